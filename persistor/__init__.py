@@ -1,0 +1,1 @@
+"""Exact, reproducible golden test fixtures from TensorFlow models."""

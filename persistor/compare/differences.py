@@ -1,0 +1,85 @@
+"""Measures how two arrays of one shape and dtype differ, a block at a time."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from persistor.compare.tolerance import Tolerance
+from persistor.tensors import STRING, is_inexact
+
+# Widening to float64 a block at a time keeps a huge tensor's comparison small in memory.
+BLOCK = 1 << 18
+
+
+@dataclass
+class Differences:
+    mismatched: int = 0
+    max_abs: float = 0.0
+    max_rel: float = 0.0
+    worst_index: int = 0
+    worst_excess: float = -1.0
+    atol_needed: float = 0.0
+    """With rtol as it is. Infinite where none would do."""
+    rtol_needed: float = 0.0
+
+
+def blocks(*arrays: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:
+    flat = [array.reshape(-1) for array in arrays]
+    for start in range(0, flat[0].size, BLOCK):
+        yield tuple(array[start : start + BLOCK] for array in flat)
+
+
+def widen(values: np.ndarray) -> np.ndarray:
+    with np.errstate(invalid="ignore"):
+        return values.astype(np.complex128 if values.dtype.kind == "c" else np.float64)
+
+
+def absolute_error(golden: np.ndarray, actual: np.ndarray) -> np.ndarray:
+    """0 where the values are the same (NaN and NaN too), infinite where just one is not finite."""
+    if golden.dtype == STRING or golden.dtype == np.bool_:
+        return np.asarray(golden != actual, dtype=np.float64)
+    if not is_inexact(golden.dtype):
+        # Unsigned arithmetic wraps to the exact distance, even across all of int64.
+        high, low = np.maximum(golden, actual), np.minimum(golden, actual)
+        return (high.astype(np.uint64) - low.astype(np.uint64)).astype(np.float64)
+    golden, actual = widen(golden), widen(actual)
+    if golden.dtype.kind == "c":
+        real = absolute_error(golden.real, actual.real)
+        return np.hypot(real, absolute_error(golden.imag, actual.imag))
+    with np.errstate(invalid="ignore", over="ignore"):
+        error = np.abs(actual - golden)
+    same = (actual == golden) | (np.isnan(actual) & np.isnan(golden))
+    return np.where(same, 0.0, np.where(np.isnan(error), np.inf, error))
+
+
+def magnitude(golden: np.ndarray) -> np.ndarray:
+    """What rtol is multiplied by: 0 for a value that is not a finite number."""
+    if golden.dtype == STRING:
+        return np.zeros(golden.shape)
+    return np.nan_to_num(np.abs(widen(golden)), nan=0.0, posinf=0.0)
+
+
+def measure(golden: np.ndarray, actual: np.ndarray, tolerance: Tolerance) -> Differences:
+    found = Differences()
+    rtol, atol = (tolerance.rtol, tolerance.atol) if is_inexact(golden.dtype) else (0.0, 0.0)
+    for number, (expected, got) in enumerate(blocks(golden, actual)):
+        if expected.dtype != STRING and expected.tobytes() == got.tobytes():
+            continue
+        error, size = absolute_error(expected, got), magnitude(expected)
+        finite = np.isfinite(error)
+        with np.errstate(all="ignore"):
+            excess = np.where(finite, error - (atol + rtol * size), np.inf)
+            relative = np.max(error / size, where=finite & (size > 0), initial=0.0)
+            wrong = excess > 0
+            rtol_needed = np.max((error - atol) / size, where=wrong, initial=0.0)
+            atol_needed = np.max(error - rtol * size, where=wrong, initial=0.0)
+        found.max_abs = max(found.max_abs, float(np.max(error, where=finite, initial=0.0)))
+        found.max_rel = max(found.max_rel, float(relative))
+        found.rtol_needed = max(found.rtol_needed, float(rtol_needed))
+        found.atol_needed = max(found.atol_needed, float(atol_needed))
+        found.mismatched += int(np.count_nonzero(wrong))
+        worst = int(np.argmax(excess))
+        if excess[worst] > found.worst_excess:
+            found.worst_excess, found.worst_index = float(excess[worst]), number * BLOCK + worst
+    return found

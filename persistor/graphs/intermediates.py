@@ -1,0 +1,114 @@
+"""Records many tensors of a graph in one run."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from persistor.errors import ModelError, did_you_mean
+from persistor.graphs.interface import numpy_dtype, value_outputs
+from persistor.graphs.nodes import needed_nodes, nodes_by_name, output_types, source_node
+from persistor.graphs.session import GraphRunner
+from persistor.graphs.slicing import graph_of, unique_name
+from persistor.graphs.tensorflow import GraphDef, NodeDef, tf
+from persistor.tensors import Arrays, matching, split_name
+
+IN_LOOP = "inside a while loop"
+DEAD = "on a branch that was not taken"
+
+
+def record_intermediates(
+    graph: GraphDef, inputs: Arrays, outputs: Sequence[str], globs: Sequence[str] = ("*",)
+) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+    """The tensors on the way to `outputs` that match `globs`, and why any were left out."""
+    nodes = needed_nodes(graph, outputs, inputs)
+    known = [name for node in nodes for name in value_outputs(node, graph) if name not in inputs]
+    chosen: set[str] = set()
+    for glob in globs:
+        found = matching(glob, known)
+        if not found and glob != "*":
+            raise ModelError(
+                f"intermediates: '{glob}' matches no tensor that the outputs are computed from."
+                f"{did_you_mean(glob, known)} Name any other tensor under `outputs`."
+            )
+        chosen.update(found)
+    return fetch_live(graph, inputs, [name for name in known if name in chosen])
+
+
+def fetch_live(
+    graph: GraphDef, inputs: Arrays, names: Sequence[str]
+) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+    """Those of the tensors that have a value, in order, and for each other the reason.
+
+    It runs in a Session of its own, so that it cannot disturb the predictions.
+    """
+    nodes = needed_nodes(graph, names, inputs)
+    looping = loop_nodes(nodes)
+    left_out = {name: IN_LOOP for name in names if split_name(name)[0] in looping}
+    wanted = [name for name in names if name not in left_out]
+    probes: dict[str, str] = {}
+    if any(node.op in ("Switch", "RefSwitch", "_SwitchN") for node in nodes):
+        graph, probes = _with_probes(graph, wanted)
+    fetches = [n for name in wanted for n in _probe_outputs(probes.get(name)) or [name]]
+    with GraphRunner(graph, [*inputs, *fetches]) as runner:
+        values = runner.run(inputs, fetches) if fetches else {}
+    recorded = {}
+    for name in wanted:
+        if name not in probes:
+            recorded[name] = values[name]
+        elif values[f"{probes[name]}:1"] == 0:
+            recorded[name] = values[probes[name]]
+        else:
+            left_out[name] = DEAD
+    return recorded, left_out
+
+
+def loop_nodes(nodes: Collection[NodeDef]) -> set[str]:
+    """The nodes inside TensorFlow 1 while loops: from an Enter up to the outermost Exit."""
+    consumers = defaultdict(list)
+    for node in nodes:
+        for edge in node.input:
+            consumers[source_node(edge)].append(node)
+    names = {node.name for node in nodes}
+    roots = [n for n in nodes if not any(source_node(edge) in names for edge in n.input)]
+    depth: dict[str, int] = {}
+    pending = [(node, 0) for node in roots]
+    while pending:
+        node, outer = pending.pop()
+        if node.name not in depth:
+            step = {"Enter": 1, "Exit": -1}.get(re.sub("^Ref", "", node.op), 0)
+            depth[node.name] = outer + step
+            pending += [(consumer, outer + step) for consumer in consumers[node.name]]
+    return {name for name, level in depth.items() if level > 0}
+
+
+def _probe_outputs(probe: str | None) -> list[str]:
+    return [probe, f"{probe}:1"] if probe else []
+
+
+def _with_probes(graph: GraphDef, names: Sequence[str]) -> tuple[GraphDef, dict[str, str]]:
+    """Fetching a dead tensor fails the run, so each is merged with a fallback that comes last."""
+    probed = graph_of(graph.node, graph)
+    nodes = nodes_by_name(graph)
+    scope = unique_name("persistor_probe", {name.partition("/")[0] for name in nodes})
+    probes = {}
+    for number, name in enumerate(names):
+        source, index = split_name(name)
+        types = output_types(nodes[source], graph)
+        if types is None or numpy_dtype(types[index]) is None:
+            continue
+        probes[name] = f"{scope}/{number}"
+        # A ControlTrigger fires once its input is settled, alive or dead.
+        settled = probed.node.add(name=f"{probes[name]}/settled", op="ControlTrigger")
+        alive = probed.node.add(name=f"{probes[name]}/value", op="Identity", input=[name])
+        settled.input.append(f"^{alive.name}")
+        fallback = probed.node.add(name=f"{probes[name]}/fallback", op="Const")
+        fallback.input.append(f"^{settled.name}")
+        kind = types[index].as_datatype_enum
+        fallback.attr["dtype"].type = fallback.attr["value"].tensor.dtype = kind
+        fallback.attr["value"].tensor.tensor_shape.CopyFrom(tf.TensorShape([0]).as_proto())
+        merge = probed.node.add(name=probes[name], op="Merge", input=[alive.name, fallback.name])
+        merge.attr["N"].i = 2
+        merge.attr["T"].type = alive.attr["T"].type = kind
+    return probed, probes

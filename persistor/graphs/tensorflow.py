@@ -1,0 +1,48 @@
+"""The one place that imports TensorFlow: quietly, and with oneDNN off unless it was asked for."""
+
+import contextlib
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+
+@contextlib.contextmanager
+def silenced_stderr() -> Iterator[None]:
+    """Hides what native code writes to standard error, which no log level reaches."""
+    sys.stderr.flush()
+    saved = os.dup(2)
+    sink = os.open(os.devnull, os.O_WRONLY)
+    try:
+        os.dup2(sink, 2)
+        yield
+    finally:
+        sys.stderr.flush()
+        os.dup2(saved, 2)
+        os.close(saved)
+        os.close(sink)
+
+
+_first_to_import = "tensorflow" not in sys.modules
+if _first_to_import:
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    # oneDNN's default depends on the CPU, and its kernels round differently.
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
+
+with silenced_stderr():
+    import tensorflow as tf
+    from tensorflow.python.framework import op_def_registry
+    from tensorflow.python.util import _pywrap_util_port
+
+if _first_to_import:
+    tf.get_logger().setLevel(logging.ERROR)
+
+GraphDef = Any
+NodeDef = Any
+
+__all__ = ["GraphDef", "NodeDef", "op_def_registry", "silenced_stderr", "tf", "uses_onednn"]
+
+
+def uses_onednn() -> bool:
+    return bool(_pywrap_util_port.IsMklEnabled())

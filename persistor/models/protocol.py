@@ -1,0 +1,71 @@
+"""What the jobs ask of a model, whatever its kind."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+from persistor.tensors import Arrays, TensorSpec
+
+
+@dataclass(frozen=True)
+class OpenOptions:
+    signature: str | None = None
+    tags: tuple[str, ...] | None = None
+    weights: Path | None = None
+    custom_objects: Mapping[str, Any] = field(default_factory=dict)
+    trust: bool = False
+
+
+@dataclass(frozen=True)
+class Run:
+    """What a model computed. The texts go into fixture.json, so they hold no path."""
+
+    predictions: Arrays
+    intermediates: Arrays = field(default_factory=dict)
+    left_out: Mapping[str, str] = field(default_factory=dict)
+    """The intermediates that could not be recorded, each with the reason."""
+    repairs: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    """What a reader of the fixture should know, such as that dropout was switched off."""
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class FrozenGraph:
+    graph: Any
+    """A self-contained GraphDef in which the fixture's tensor names are found."""
+    data: bytes
+    """The content of frozen_model.pb."""
+
+
+class Model(Protocol):
+    """Names are plain (`x`, `x:1`) but for the arguments of `find_input` and `find_output`."""
+
+    label: str
+    """The file's name, or the kind of a live object. Never a path."""
+    runs_frozen_graph: bool
+    """False where `run` computes by other means, so that the frozen graph must be verified."""
+
+    def own_outputs(self) -> list[str]:
+        """The outputs to take where the user names none."""
+
+    def find_input(self, name: str) -> TensorSpec:
+        """The tensor that a user's spelling feeds. Raises ModelError with the nearest name."""
+
+    def find_output(self, name: str) -> str:
+        """The plain name for a user's spelling. Raises ModelError with the nearest name."""
+
+    def open_inputs(self, outputs: Sequence[str], fed: Collection[str] = ()) -> list[TensorSpec]:
+        """The inputs that `outputs` need besides those `fed`, those with a default included."""
+
+    def run(self, inputs: Arrays, outputs: Sequence[str], intermediates: Sequence[str] = ()) -> Run:
+        """Runs in inference mode on inputs that fit their specs. Cheap to call again.
+
+        `intermediates` are globs; one that matches nothing raises ModelError.
+        """
+
+    def freeze(self, fed: Collection[str], outputs: Sequence[str]) -> FrozenGraph:
+        """A graph that computes `outputs` from `fed`, with the same bytes in every process."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,73 @@
+"""What a job found. Every report is a function of these values."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class Status(StrEnum):
+    CREATED = "created"
+    UPDATED = "updated"
+    UNCHANGED = "unchanged"
+    PASSED = "passed"
+    FAILED = "failed"
+    ERROR = "error"
+    SKIPPED = "skipped"
+    UNSUPPORTED = "unsupported"
+
+
+@dataclass(frozen=True, slots=True)
+class Evidence:
+    """What a person needs to see how a tensor went wrong."""
+
+    histogram: tuple[tuple[str, int], ...] = ()
+    """Labelled ranges of the absolute error, each with its count of values."""
+    pictures: tuple[tuple[str, bytes], ...] = ()
+    """Captions with PNG files: expected, actual and difference."""
+
+
+@dataclass(frozen=True, slots=True)
+class TensorResult:
+    name: str
+    passed: bool
+    max_abs: float | None = None
+    max_rel: float | None = None
+    mismatched: int = 0
+    message: str = ""
+    evidence: Evidence | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Divergence:
+    """The first op whose output is wrong although its inputs are right."""
+
+    node: str
+    op: str
+    attributes: tuple[tuple[str, str], ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    name: str
+    status: Status
+    message: str = ""
+    seconds: float = 0.0
+    warnings: tuple[str, ...] = ()
+    tensors: tuple[TensorResult, ...] = ()
+    repairs: tuple[str, ...] = ()
+    cause: str = ""
+    """Why the values moved, where that is known: the model, a library, the CPU."""
+    runtime: str | None = None
+    folded: bool | None = None
+    first_divergence: Divergence | None = None
+    ops: tuple[str, ...] = ()
+    """The op types of a replayed graph."""
+    unsupported_ops: tuple[str, ...] = ()
+    expected_failure: bool = False
+
+    def is_bad(self, strict: bool = False) -> bool:
+        """Whether this result makes the command exit with status 1."""
+        if self.expected_failure:
+            return False
+        if self.status in (Status.FAILED, Status.ERROR, Status.UNSUPPORTED):
+            return True
+        return strict and (self.status is Status.SKIPPED or bool(self.warnings))

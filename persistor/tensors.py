@@ -1,0 +1,129 @@
+"""Tensor names, dtypes and shapes, as every layer spells them. Needs no TensorFlow."""
+
+import fnmatch
+import math
+from collections.abc import Container, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from persistor.errors import InputError
+
+Arrays = Mapping[str, np.ndarray]
+Shape = tuple[int | None, ...]
+
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+STRING = np.dtype(object)
+MAX_VALUES = 2**31 - 1
+
+DTYPES: dict[str, np.dtype] = {
+    "string": STRING,
+    "bfloat16": BFLOAT16,
+    **{name: np.dtype(name) for name in ("bool", "complex64", "complex128")},
+    **{f"float{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
+    **{f"{sign}int{n}": np.dtype(f"{sign}int{n}") for sign in ("", "u") for n in (8, 16, 32, 64)},
+}
+_IMPORT_PREFIXES = ("graph/", "import/")
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """An input of a model. A shape of None is an unknown rank."""
+
+    name: str
+    dtype: np.dtype
+    shape: Shape | None
+    has_default: bool = False
+
+
+def split_name(name: str) -> tuple[str, int]:
+    """The node and the output index of a tensor's name."""
+    node, colon, index = name.rpartition(":")
+    return (node, int(index)) if colon and index.isascii() and index.isdigit() else (name, 0)
+
+
+def join_name(node: str, index: int) -> str:
+    """The name that persistor uses throughout: `x` for output 0, `x:k` for the others."""
+    return f"{node}:{index}" if index else node
+
+
+def plain_name(name: str) -> str:
+    return join_name(*split_name(name))
+
+
+def find_name(name: str, known: Container[str]) -> str | None:
+    """The plain name in `known` that `x`, `x:0` or `graph/x:0` means. An exact match wins."""
+    plain = plain_name(name)
+    spellings = [name, plain, *(plain.removeprefix(prefix) for prefix in _IMPORT_PREFIXES)]
+    return next((spelling for spelling in spellings if spelling in known), None)
+
+
+def matching(pattern: str, names: Iterable[str]) -> list[str]:
+    """The tensors that a glob matches, in whichever spelling it was written."""
+    known = list(names)
+    for glob in dict.fromkeys([pattern, *(pattern.removeprefix(p) for p in _IMPORT_PREFIXES)]):
+        found = [
+            name
+            for name in known
+            if fnmatch.fnmatchcase(name, glob)
+            or fnmatch.fnmatchcase("{}:{}".format(*split_name(name)), glob)
+        ]
+        if found:
+            return found
+    return []
+
+
+def dtype_name(dtype: np.dtype) -> str:
+    return "string" if dtype.kind in "OSU" else dtype.name
+
+
+def is_float(dtype: np.dtype) -> bool:
+    return dtype.kind == "f" or dtype == BFLOAT16
+
+
+def is_inexact(dtype: np.dtype) -> bool:
+    return is_float(dtype) or dtype.kind == "c"
+
+
+def shape_text(shape: Iterable[int | None] | None) -> str:
+    if shape is None:
+        return "of unknown rank"
+    return "[" + ", ".join("?" if size is None else str(size) for size in shape) + "]"
+
+
+def refuse_huge(name: str, shape: Iterable[int]) -> None:
+    count = math.prod(shape)
+    if count > MAX_VALUES:
+        raise InputError(
+            f"'{name}' would hold {count:,} values, and the limit is {MAX_VALUES:,}. "
+            "Use a smaller shape or batch."
+        )
+
+
+def as_array(value: Any, name: str = "a tensor") -> np.ndarray:
+    """An array in native byte order, with text as an object array of UTF-8 bytes."""
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, NotImplementedError) as error:
+        raise InputError(f"'{name}' is not a regular array: {error}") from error
+    if array.dtype.kind in "OSUT":
+        # NumPy's fixed-width strings drop trailing NUL bytes, so go back to the original items.
+        return _as_bytes(np.asarray(value, dtype=object), name)
+    if array.dtype.names and len(array.dtype.names) == 1:
+        array = array[array.dtype.names[0]]  # TensorFlow's quantised types wrap an integer.
+    if array.dtype.name not in DTYPES:
+        raise InputError(f"'{name}' has dtype {array.dtype}, which a fixture cannot hold.")
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def _as_bytes(items: np.ndarray, name: str) -> np.ndarray:
+    encoded = np.empty(items.size, dtype=object)
+    for index, item in enumerate(items.ravel()):
+        if not isinstance(item, str | bytes):
+            raise InputError(
+                f"'{name}' holds a {type(item).__name__}. Give an array of numbers or of text."
+            )
+        encoded[index] = item.encode(errors="surrogateescape") if isinstance(item, str) else item
+    return encoded.reshape(items.shape)
