@@ -100,7 +100,7 @@ def _outputs_of(node: NodeDef) -> list[str]:
 def _declared_shape(graph: GraphDef, node: NodeDef, index: int) -> Shape | None:
     if node.op in PLACEHOLDERS and "shape" in node.attr:
         shape = _shape(node.attr["shape"].shape)
-        # Before TensorFlow 1.2 an empty shape meant an unknown one. Hand-made graphs have version 0.
+        # Before TensorFlow 1.2 an empty shape meant an unknown one. Version 0 is hand-made.
         is_old = 0 < graph.versions.producer <= _LAST_VERSION_WITHOUT_SCALAR_PLACEHOLDERS
         return None if is_old and shape == () else shape
     if node.op == "Const":
