@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 import numpy as np
 
 from persistor.errors import ModelError
-from persistor.graphs.nodes import needed_nodes, output_types, source_node
+from persistor.graphs.nodes import data_inputs, input_ports, needed_nodes, output_types, source_node
 from persistor.graphs.tensorflow import GraphDef, NodeDef, tf
 from persistor.tensors import DTYPES, Shape, TensorSpec, join_name, plain_name, split_name
 
@@ -42,8 +42,9 @@ def value_outputs(node: NodeDef, graph: GraphDef) -> list[str]:
 def tensor_spec(graph: GraphDef, node: NodeDef, index: int = 0) -> TensorSpec:
     """What may be fed for an output of a node."""
     name = join_name(node.name, index)
-    types = output_types(node, graph) or []
-    dtype = numpy_dtype(types[index]) if index < len(types) else None
+    types = output_types(node, graph)
+    kinds = _types_as_consumed(graph, name) if types is None else types[index:]
+    dtype = numpy_dtype(kinds[0]) if kinds else None
     if dtype is None:
         raise ModelError(f"'{name}' ({node.op}) is not a tensor of values, so it cannot be fed.")
     shape = _declared_shape(graph, node, index)
@@ -90,6 +91,16 @@ def likely_outputs(graph: GraphDef) -> list[str]:
         for node in chosen
         for name in value_outputs(node, graph)
         if name == node.name or not node.op.startswith(_ONLY_FIRST_OUTPUT)
+    ]
+
+
+def _types_as_consumed(graph: GraphDef, name: str) -> list[tf.DType]:
+    """What an unknown op gives can only be told from the ops that take it."""
+    return [
+        tf.as_dtype(port.type).base_dtype
+        for node in graph.node
+        for edge, port in zip(data_inputs(node), input_ports(node, graph), strict=False)
+        if edge == name and port.type
     ]
 
 

@@ -1,10 +1,23 @@
 """Walks a GraphDef without importing it, so that broken and very deep graphs can be read too."""
 
 from collections.abc import Collection, Iterable, Iterator
+from typing import NamedTuple
 
 from persistor.errors import ModelError
 from persistor.graphs.tensorflow import GraphDef, NodeDef, op_def_registry, tf
 from persistor.tensors import plain_name, split_name
+
+MAX_PORTS = 1_000_000
+
+
+class Port(NamedTuple):
+    """One input or output of a node."""
+
+    label: str
+    """How a function's body spells it after the node's name, such as `output:0`."""
+    type: int
+    """A DataType; 0 where the node lacks the attribute that gives it."""
+    is_ref: bool
 
 
 def nodes_by_name(graph: GraphDef) -> dict[str, NodeDef]:
@@ -76,6 +89,11 @@ def called_functions(graph: GraphDef, nodes: Iterable[NodeDef]) -> list[NodeDef]
     return [called[name] for name in sorted(called)]
 
 
+def all_nodes(graph: GraphDef) -> list[NodeDef]:
+    """The graph's nodes, and those of every function in its library."""
+    return [*graph.node, *(n for function in graph.library.function for n in function.node_def)]
+
+
 def with_function_bodies(graph: GraphDef, nodes: Collection[NodeDef]) -> list[NodeDef]:
     """`nodes`, and the nodes inside every function that they call."""
     bodies = (function.node_def for function in called_functions(graph, nodes))
@@ -91,22 +109,50 @@ def op_definition(op: str, graph: GraphDef | None = None) -> NodeDef | None:
     return definition
 
 
+def attribute(node: NodeDef, name: str, graph: GraphDef | None = None) -> NodeDef:
+    """The AttrValue that a node has or its op gives by default; an empty one where neither does."""
+    if name in node.attr:
+        return node.attr[name]
+    definition = op_definition(node.op, graph)
+    defaults = (a.default_value for a in (definition.attr if definition else ()) if a.name == name)
+    return next(defaults, tf.compat.v1.AttrValue())
+
+
+def input_ports(node: NodeDef, graph: GraphDef | None = None) -> list[Port]:
+    """A node's data inputs as its op declares them; none for an unknown op."""
+    definition = op_definition(node.op, graph)
+    return _ports(node, definition.input_arg, graph) if definition else []
+
+
+def output_ports(node: NodeDef, graph: GraphDef | None = None) -> list[Port]:
+    definition = op_definition(node.op, graph)
+    return _ports(node, definition.output_arg, graph) if definition else []
+
+
 def output_types(node: NodeDef, graph: GraphDef | None = None) -> list[tf.DType] | None:
     """The type of each output of a node; None for an unknown op."""
-    definition = op_definition(node.op, graph)
-    if definition is None:
+    types = [port.type for port in output_ports(node, graph)]
+    if op_definition(node.op, graph) is None or not all(types):
         return None
+    return [tf.as_dtype(kind).base_dtype for kind in types]
 
-    def attr(name: str) -> NodeDef:
-        if name in node.attr:
-            return node.attr[name]
-        return next(known.default_value for known in definition.attr if known.name == name)
 
-    types: list[int] = []
-    for output in definition.output_arg:
-        if output.type_list_attr:
-            types += attr(output.type_list_attr).list.type
+def _ports(node: NodeDef, arguments: Iterable[NodeDef], graph: GraphDef | None) -> list[Port]:
+    ports = []
+    for argument in arguments:
+        if argument.type_list_attr:
+            types = list(attribute(node, argument.type_list_attr, graph).list.type)
         else:
-            count = attr(output.number_attr).i if output.number_attr else 1
-            types += [attr(output.type_attr).type if output.type_attr else output.type] * count
-    return [tf.as_dtype(kind).base_dtype for kind in types] if all(types) else None
+            count = attribute(node, argument.number_attr, graph).i if argument.number_attr else 1
+            if count > MAX_PORTS:
+                raise ModelError(
+                    f"node '{node.name}' claims {count:,} tensors, and the limit is {MAX_PORTS:,}. "
+                    "The graph is damaged: export it again."
+                )
+            kind = argument.type or attribute(node, argument.type_attr, graph).type
+            types = [kind] * count
+        ports += [
+            Port(f"{argument.name}:{position}", kind, argument.is_ref)
+            for position, kind in enumerate(types)
+        ]
+    return ports

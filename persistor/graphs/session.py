@@ -59,16 +59,14 @@ class GraphRunner:
         self._session: Any = None
 
     def run(self, inputs: Arrays, outputs: Sequence[str]) -> dict[str, np.ndarray]:
-        while True:
-            try:
-                return self._run_as_it_is(inputs, outputs)
-            except GRAPH_FAULTS as error:
-                repaired = repair(self.graph, fault_text(error), self._keep, inputs)
-                if repaired is None:
-                    raise ModelError(self._explain(error)) from error
+        graph, repairs = self.graph, list(self.repairs)
+        try:
+            return self._run_with_repairs(inputs, outputs)
+        except ModelError:
+            if self.graph is not graph:  # What was tried cured nothing, so it is not recorded.
                 self.close()
-                self.graph = repaired.graph
-                self.repairs.append(repaired.description)
+                self.graph, self.repairs = graph, repairs
+            raise
 
     def close(self) -> None:
         if self._session is not None:
@@ -80,6 +78,19 @@ class GraphRunner:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _run_with_repairs(self, inputs: Arrays, outputs: Sequence[str]) -> dict[str, np.ndarray]:
+        while True:
+            try:
+                return self._run_as_it_is(inputs, outputs)
+            except GRAPH_FAULTS as error:
+                repaired = repair(self.graph, fault_text(error), self._keep, inputs)
+                if repaired is None:
+                    raise ModelError(self._explain(error)) from error
+                self.close()
+                self.graph = repaired.graph
+                if repaired.description not in self.repairs:
+                    self.repairs.append(repaired.description)
 
     def _run_as_it_is(self, inputs: Arrays, outputs: Sequence[str]) -> dict[str, np.ndarray]:
         if self._session is None:

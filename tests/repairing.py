@@ -1,0 +1,38 @@
+"""Builds small graphs, and runs them with and without repairs."""
+
+import numpy as np
+
+from persistor.graphs.session import GraphRunner, session_config
+from persistor.graphs.tensorflow import tf
+
+
+def graph_from(build):
+    """The GraphDef of what `build` makes. Its result is named `out`."""
+    with tf.Graph().as_default() as graph:
+        tf.identity(build(), name="out")
+    return graph.as_graph_def()
+
+
+def node_named(graph, name):
+    return next(node for node in graph.node if node.name == name)
+
+
+def noise(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).normal(size=shape).astype(np.float32)
+
+
+def stock_value(build):
+    """What plain TensorFlow computes for `build`."""
+    with tf.Graph().as_default(), tf.compat.v1.Session(config=session_config()) as session:
+        result = build()
+        session.run(tf.compat.v1.global_variables_initializer())
+        return session.run(result)
+
+
+def run_repaired(graph, outputs=("out",), inputs=None):
+    """The outputs' values, and the kinds of repair that they took."""
+    before = graph.SerializeToString(deterministic=True)
+    with GraphRunner(graph, [*(inputs or {}), *outputs]) as runner:
+        values = runner.run(inputs or {}, outputs)
+    assert graph.SerializeToString(deterministic=True) == before
+    return values, [description.partition(":")[0] for description in runner.repairs]
