@@ -1,0 +1,1 @@
+"""The arrays that are fed to a model. Nothing here loads TensorFlow."""

@@ -1,0 +1,1 @@
+"""models.yaml to frozen Recipe values. Nothing here loads TensorFlow."""

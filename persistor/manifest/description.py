@@ -1,0 +1,80 @@
+"""A Recipe as fixture.json records it.
+
+Stored goldens are compared with this, so a change here makes them all stale. A new option must
+therefore be left out where it is not used.
+"""
+
+import math
+from dataclasses import asdict
+from typing import Any
+
+from persistor.manifest.recipe import (
+    Builder,
+    CodeRef,
+    Download,
+    FileInput,
+    FileRef,
+    ImageInput,
+    Input,
+    RandomInput,
+    Recipe,
+)
+from persistor.tensors import plain_name
+
+
+def describe_recipe(recipe: Recipe) -> dict[str, Any]:
+    """All that decides a fixture's files. Tolerances stand with the tensors instead."""
+    inputs = recipe.inputs
+    described = {
+        "name": recipe.name,
+        "model": _describe_model(recipe.model),
+        "signature": recipe.signature,
+        "tags": recipe.tags,
+        "weights": recipe.weights and recipe.weights.label,
+        "custom_objects": {k: _code(v) for k, v in sorted(recipe.custom_objects.items())} or None,
+        "depends": [file.label for file in recipe.depends] or None,
+        "seed": recipe.seed if uses_seed(recipe) or isinstance(recipe.model, Builder) else None,
+        "inputs": inputs and {plain_name(n): _describe_input(inputs[n]) for n in sorted(inputs)},
+        "outputs": recipe.outputs and [plain_name(name) for name in recipe.outputs],
+        "intermediates": recipe.intermediates or None,
+        "store_graph": recipe.store_graph,
+    }
+    return _as_json(_without_none(described))
+
+
+def uses_seed(recipe: Recipe) -> bool:
+    return recipe.inputs is None or any(isinstance(i, RandomInput) for i in recipe.inputs.values())
+
+
+def _code(code: CodeRef) -> str:
+    return f"{code.file.label}:{code.name}"
+
+
+def _describe_model(model: FileRef | Download | Builder) -> Any:
+    if isinstance(model, Builder):
+        return {"builder": _code(model.code), "arguments": dict(sorted(model.arguments.items()))}
+    return _without_none(asdict(model)) if isinstance(model, Download) else model.label
+
+
+def _describe_input(source: Input) -> dict[str, Any]:
+    if isinstance(source, ImageInput):
+        steps = _without_none(asdict(source.preprocess))
+        return {"image": [file.label for file in source.files], "preprocess": steps}
+    if isinstance(source, RandomInput):
+        options = _without_none(asdict(source))
+        return {"random": options.pop("distribution"), **options}
+    if isinstance(source, FileInput):
+        return _without_none({"file": source.file.label, "key": source.key})
+    return {"value": source.value}
+
+
+def _without_none(values: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_json(item) for item in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

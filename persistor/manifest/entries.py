@@ -1,0 +1,179 @@
+"""Reads one entry of the manifest into a Recipe."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from persistor.compare.tolerance import COMPARE_MODES, NO_OVERRIDE, Tolerance, ToleranceOverride
+from persistor.errors import UsageError
+from persistor.manifest import values
+from persistor.manifest.document import Node
+from persistor.manifest.input_rules import read_input
+from persistor.manifest.names import read_name
+from persistor.manifest.recipe import Builder, CodeRef, Download, FileRef, Recipe
+from persistor.manifest.values import Fields, choice, flag, items, number, pairs, text
+from persistor.tensors import plain_name
+
+_DEFAULT_KEYS = ("seed", "tolerance", "intermediates", "store_graph")
+_ENTRY_KEYS = (
+    *("name", "model", "builder", "args", "matrix", "depends", "inputs", "outputs", "compare"),
+    *("signature", "tags", "weights", "custom_objects", "trust", *_DEFAULT_KEYS),
+)
+
+
+@dataclass(frozen=True)
+class Defaults:
+    seed: int = 0
+    tolerance: Tolerance = field(default_factory=Tolerance)
+    intermediates: tuple[str, ...] = ()
+    store_graph: bool = True
+
+
+def read_defaults(node: Node, what: str) -> Defaults:
+    return _over(Fields(node, what, _DEFAULT_KEYS), Defaults())
+
+
+def read_entry(node: Node, chosen: Mapping[str, Node], defaults: Defaults, base: Path) -> Recipe:
+    fields = Fields(node, "an entry", _ENTRY_KEYS)
+    if "name" not in node.content:
+        raise node.fault("the entry has no `name`. Give it the name of its fixture's folder.")
+    own = _over(fields, defaults)
+    mode = ToleranceOverride(compare=fields.get("compare", choice(COMPARE_MODES)))
+    inputs = fields.get("inputs", pairs)
+    outputs = fields.get("outputs", _output_pairs)
+    for tensors in (inputs, outputs):
+        _refuse_repeats([key for key, _ in (tensors or {}).values()])
+    depends = fields.get("depends", lambda listed, _: items(listed)) or ()
+    return Recipe(
+        name=read_name(fields["name"]),
+        model=_read_model(fields, chosen, base),
+        inputs=inputs and {name: read_input(v, name, base) for name, (_, v) in inputs.items()},
+        outputs=outputs and {n: _tolerance(v, f"output '{n}'") for n, (_, v) in outputs.items()},
+        intermediates=own.intermediates,
+        tolerance=mode.over(own.tolerance),
+        seed=own.seed,
+        signature=fields.get("signature", text),
+        tags=fields.get("tags", values.texts),
+        weights=fields.get("weights", lambda file, what: values.file_ref(file, what, base)),
+        custom_objects=fields.get("custom_objects", lambda n, _: _custom_objects(n, base)) or {},
+        depends=tuple(values.file_ref(file, "depends", base) for file in depends),
+        store_graph=own.store_graph,
+        trust=bool(fields.get("trust", flag)),
+        manifest=node.file,
+        line=node.line,
+        tensor_lines={
+            name: k.line for name, (k, _) in {**(inputs or {}), **(outputs or {})}.items()
+        },
+    )
+
+
+def _over(fields: Fields, base: Defaults) -> Defaults:
+    seed = fields.get("seed", values.whole_number)
+    intermediates = fields.get("intermediates", _intermediates)
+    store_graph = fields.get("store_graph", flag)
+    return Defaults(
+        base.seed if seed is None else seed,
+        (fields.get("tolerance", _tolerance) or NO_OVERRIDE).over(base.tolerance),
+        base.intermediates if intermediates is None else intermediates,
+        base.store_graph if store_graph is None else store_graph,
+    )
+
+
+def _intermediates(node: Node, what: str) -> tuple[str, ...]:
+    if isinstance(node.content, str) and node.content.lower() in values.TRUTH:
+        return ("*",) if flag(node, what) else ()
+    return values.texts(node, what)
+
+
+def _tolerance(node: Node, what: str) -> ToleranceOverride:
+    if node.is_null():
+        return NO_OVERRIDE
+    fields = Fields(node, what, ("rtol", "atol", "mismatch", "compare"))
+    rtol, atol, mismatch = (
+        fields.get(key, lambda n, key: float(number(n, key)))
+        for key in ("rtol", "atol", "mismatch")
+    )
+    override = ToleranceOverride(rtol, atol, mismatch, fields.get("compare", choice(COMPARE_MODES)))
+    try:
+        override.over(Tolerance())
+    except UsageError as error:
+        raise node.fault(str(error)) from error
+    return override
+
+
+def _output_pairs(node: Node, what: str) -> dict[str, tuple[Node, Node]]:
+    found: list[tuple[Node, Node]] = []
+    for item in items(node):
+        if isinstance(item.content, dict):
+            found += item.content.values()
+        else:
+            text(item, "an output")
+            found.append((item, Node(item.file, item.line, "")))
+    if not found:
+        raise node.fault(f"{what} is empty. Name some, or leave it out for the model's own.")
+    _refuse_repeats([key for key, _ in found])
+    return {key.content: (key, value) for key, value in found}
+
+
+def _refuse_repeats(names: list[Node]) -> None:
+    seen: dict[str, Node] = {}
+    for name in names:
+        first = seen.setdefault(plain_name(name.content), name)
+        if first is not name:
+            raise name.fault(f"'{name.content}' is already listed on line {first.line}. Keep one.")
+
+
+def _custom_objects(node: Node, base: Path) -> dict[str, CodeRef]:
+    what = "a custom object"
+    if isinstance(node.content, dict):
+        return {k: values.code_ref(v, what, base, k) for k, (_, v) in node.content.items()}
+    return {code.name: code for code in (values.code_ref(i, what, base) for i in items(node))}
+
+
+def _read_model(
+    fields: Fields, chosen: Mapping[str, Node], base: Path
+) -> FileRef | Download | Builder:
+    if fields.one_of(("model", "builder"), "an entry") == "builder":
+        arguments = {key: value for key, (_, value) in (fields.get("args", pairs) or {}).items()}
+        given = {key: values.plain_value(value) for key, value in {**chosen, **arguments}.items()}
+        return Builder(values.code_ref(fields["builder"], "builder", base), given)
+    fields.refuse(["args"], "is for a `builder`")
+    node = fields["model"]
+    if isinstance(node.content, dict):
+        return _read_download(Fields(node, "model", ("url", "md5", "sha256", "member")))
+    if re.match(r"\w{2,}://", text(node, "model")):
+        return Download(_url(node, "model"))
+    return values.file_ref(node, "model", base)
+
+
+def _read_download(fields: Fields) -> Download:
+    fields.one_of(["url"], "a model given as a mapping")
+    member = fields.get("member", text)
+    return Download(
+        _url(fields["url"], "url"),
+        fields.get("md5", lambda node, what: _checksum(node, what, 32)),
+        fields.get("sha256", lambda node, what: _checksum(node, what, 64)),
+        member and member.replace("\\", "/").removeprefix("./"),
+    )
+
+
+def _url(node: Node, what: str) -> str:
+    url = text(node, what)
+    try:
+        parts = urlsplit(url)
+    except ValueError as error:
+        raise node.fault(f"{what} is not a URL: {error}.") from error
+    if parts.scheme not in ("http", "https") or not parts.netloc:
+        raise node.fault(f"{what} must start with https:// or http://. Give a file by its path.")
+    if parts.username is not None:
+        raise node.fault(f"{what} holds a user name, which the fixture would publish. Remove it.")
+    return url
+
+
+def _checksum(node: Node, what: str, digits: int) -> str:
+    spelt = text(node, what).lower()
+    if not re.fullmatch(f"[0-9a-f]{{{digits}}}", spelt):
+        raise node.fault(f"{what} must be {digits} hexadecimal digits; `{what}sum` prints them.")
+    return spelt

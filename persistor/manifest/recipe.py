@@ -1,0 +1,123 @@
+"""One entry of a manifest, with its matrix expanded and its defaults filled in."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from persistor.compare import Tolerance, ToleranceOverride
+from persistor.tensors import find_name
+
+PRESETS = ("deeplab", "inception", "vgg", "hub", "resize_only")
+FILTERS = ("nearest", "bilinear", "bicubic", "lanczos", "box")
+CHANNELS = ("rgb", "bgr", "grey")
+LAYOUTS = ("channels_last", "channels_first")
+DISTRIBUTIONS = ("uniform", "normal", "integers")
+
+
+@dataclass(frozen=True, slots=True)
+class FileRef:
+    path: Path
+    label: str
+    """As fixture.json spells it: relative to the manifest, or the bare name of an absolute path."""
+
+
+@dataclass(frozen=True, slots=True)
+class CodeRef:
+    file: FileRef
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class Download:
+    url: str
+    md5: str | None = None
+    sha256: str | None = None
+    member: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Builder:
+    code: CodeRef
+    arguments: Mapping[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Preprocess:
+    """Steps in the order in which they apply. Those that are set overrule the preset's."""
+
+    preset: str | None = None
+    channels: str | None = None
+    crop: float | None = None
+    longer_side: int | None = None
+    shorter_side: int | None = None
+    size: tuple[int, int] | None = None
+    filter: str | None = None
+    range: tuple[float, float] | None = None
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
+    layout: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class ImageInput:
+    files: tuple[FileRef, ...]
+    preprocess: Preprocess
+
+
+@dataclass(frozen=True, slots=True)
+class RandomInput:
+    distribution: str = "uniform"
+    shape: tuple[int, ...] | None = None
+    low: float | None = None
+    high: float | None = None
+    mean: float | None = None
+    std: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class FileInput:
+    file: FileRef
+    key: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class ValueInput:
+    value: Any
+
+
+Input = ImageInput | RandomInput | FileInput | ValueInput
+
+
+@dataclass(frozen=True, slots=True)
+class Recipe:
+    name: str
+    model: FileRef | Download | Builder
+    inputs: Mapping[str, Input] | None = None
+    outputs: Mapping[str, ToleranceOverride] | None = None
+    intermediates: tuple[str, ...] = ()
+    tolerance: Tolerance = field(default_factory=Tolerance)
+    seed: int = 0
+    signature: str | None = None
+    tags: tuple[str, ...] | None = None
+    weights: FileRef | None = None
+    custom_objects: Mapping[str, CodeRef] = field(default_factory=dict)
+    depends: tuple[FileRef, ...] = ()
+    store_graph: bool = True
+    trust: bool = False
+    manifest: str = "models.yaml"
+    line: int = 1
+    tensor_lines: Mapping[str, int] = field(default_factory=dict)
+
+    def place(self, tensor: str | None = None) -> str:
+        """Where the entry, or one of its inputs or outputs, stands in the manifest."""
+        return f"{self.manifest}:{self.tensor_lines.get(tensor or '', self.line)}"
+
+    def tolerance_for(self, name: str, spellings: Mapping[str, str] | None = None) -> Tolerance:
+        """The tolerance of a tensor. `spellings` gives the model's name for each listed output."""
+        outputs = self.outputs or {}
+        for spelling, override in outputs.items():
+            found = (spellings or {}).get(spelling) or find_name(spelling, (name,))
+            if found == name:
+                return override.over(self.tolerance)
+        return self.tolerance
