@@ -36,3 +36,12 @@ def run_repaired(graph, outputs=("out",), inputs=None):
         values = runner.run(inputs or {}, outputs)
     assert graph.SerializeToString(deterministic=True) == before
     return values, [description.partition(":")[0] for description in runner.repairs]
+
+
+def old_loop(*arguments):
+    """A while loop as TensorFlow 1 built it, of Enter, Merge, Switch and Exit."""
+    tf.compat.v1.disable_control_flow_v2()
+    try:
+        return tf.while_loop(*arguments)
+    finally:
+        tf.compat.v1.enable_control_flow_v2()

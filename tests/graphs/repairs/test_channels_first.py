@@ -3,7 +3,7 @@ import pytest
 
 from persistor.graphs.session import GraphRunner
 from persistor.graphs.tensorflow import tf
-from tests.repairing import graph_from, noise, run_repaired, stock_value
+from tests.repairing import graph_from, noise, old_loop, run_repaired, stock_value
 
 raw = tf.raw_ops
 
@@ -113,14 +113,6 @@ def repeated(a, loop):
         return count + 1, raw.Conv2D(input=image, filter=noise(2, 2, 3, 3), **a.window(1, 1))
 
     return loop(lambda count, _: count < 3, step, [0, a.image(1, 4, 5, 3)])[1]
-
-
-def old_loop(*arguments):
-    tf.compat.v1.disable_control_flow_v2()
-    try:
-        return tf.while_loop(*arguments)
-    finally:
-        tf.compat.v1.enable_control_flow_v2()
 
 
 CASES["in a loop's function"] = lambda a: repeated(a, tf.while_loop)
