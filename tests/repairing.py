@@ -45,3 +45,12 @@ def old_loop(*arguments):
         return tf.while_loop(*arguments)
     finally:
         tf.compat.v1.enable_control_flow_v2()
+
+
+def old_cond(*arguments):
+    """A conditional as TensorFlow 1 built it, of Switch and Merge."""
+    tf.compat.v1.disable_control_flow_v2()
+    try:
+        return tf.cond(*arguments)
+    finally:
+        tf.compat.v1.enable_control_flow_v2()

@@ -1,5 +1,6 @@
 """Runs a GraphDef under pinned settings, and repairs it where it would otherwise fail."""
 
+import copy
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -95,7 +96,8 @@ class GraphRunner:
     def _run_as_it_is(self, inputs: Arrays, outputs: Sequence[str]) -> dict[str, np.ndarray]:
         if self._session is None:
             with tf.Graph().as_default() as imported:
-                tf.import_graph_def(self.graph, name="")
+                # The import writes default attributes into the GraphDef that it is given.
+                tf.import_graph_def(copy.deepcopy(self.graph), name="")
             self._session = tf.compat.v1.Session(graph=imported, config=session_config())
         fetches = [self._tensor(name) for name in outputs]
         feeds = {self._tensor(name): values for name, values in inputs.items()}

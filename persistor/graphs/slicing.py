@@ -22,6 +22,14 @@ def placeholder_node(name: str, spec: TensorSpec) -> NodeDef:
     return node
 
 
+def has_lost_colocation(node: NodeDef, names: Container[str]) -> bool:
+    """Whether a node is colocated with one that is gone, which fails the import."""
+    places = node.attr["_class"].list.s if "_class" in node.attr else ()
+    return any(
+        place.decode(errors="replace").removeprefix("loc:@") not in names for place in places
+    )
+
+
 def graph_of(nodes: Iterable[NodeDef], like: GraphDef) -> GraphDef:
     """A graph of copies of `nodes`, with the versions of `like` and the functions they call."""
     graph = tf.compat.v1.GraphDef()
@@ -30,9 +38,7 @@ def graph_of(nodes: Iterable[NodeDef], like: GraphDef) -> GraphDef:
     graph.library.function.extend(called_functions(like, graph.node))
     names = {node.name for node in graph.node}
     for node in graph.node:
-        # Colocation with a node that is gone fails the import.
-        places = node.attr["_class"].list.s if "_class" in node.attr else ()
-        if any(place.decode().removeprefix("loc:@") not in names for place in places):
+        if has_lost_colocation(node, names):
             del node.attr["_class"]
     return graph
 

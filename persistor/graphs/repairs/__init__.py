@@ -4,17 +4,29 @@ Each is tried only after TensorFlow has failed with its symptom. A node that the
 its name and its outputs.
 """
 
+import copy
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
 
 from persistor.errors import listed
-from persistor.graphs.repairs import unneeded_nodes
+from persistor.graphs.interface import PLACEHOLDERS
+from persistor.graphs.nodes import needed_nodes, with_function_bodies
+from persistor.graphs.repairs import stale_attributes, unneeded_nodes
 from persistor.graphs.repairs.channels_first import CHANNELS_FIRST
+from persistor.graphs.repairs.devices import DEVICES
+from persistor.graphs.repairs.dilations import DILATIONS
+from persistor.graphs.repairs.references import REFERENCES
+from persistor.graphs.repairs.removed_ops import REMOVED_OPS
+from persistor.graphs.repairs.resources import RESOURCES
 from persistor.graphs.repairs.rewriting import Repair
-from persistor.graphs.tensorflow import GraphDef, tf
+from persistor.graphs.tensorflow import GraphDef
+from persistor.tensors import plain_name
 
-REPAIRS = (CHANNELS_FIRST,)
+REPAIRS = (
+    *(stale_attributes.COLOCATION, stale_attributes.OUTPUT_SHAPES, stale_attributes.KERNEL_LABELS),
+    *(REFERENCES, RESOURCES, REMOVED_OPS, DEVICES, DILATIONS, CHANNELS_FIRST),
+)
 
 
 @dataclass(frozen=True)
@@ -30,25 +42,27 @@ def repair(
 
     Dropping nodes comes last, so it is recorded only where nothing that runs was at fault.
     """
-    running = unneeded_nodes.running_part(graph, keep, fed)
+    computing = needed_nodes(graph, keep, fed)
+    running = {(node.name, node.op) for node in with_function_bodies(graph, computing)}
+    running |= {(name, op) for name in map(plain_name, fed) for op in PLACEHOLDERS}
     for candidate in REPAIRS:
-        if re.search(candidate.symptom, fault) and (faulty := candidate.find(running)):
-            ops = listed(sorted({node.op for node in faulty}))
-            if (rewritten := _rewritten(graph, candidate)) is not None:
-                return Repaired(rewritten, f"{candidate.kind}: {candidate.action.format(ops=ops)}")
-    blamed = re.search(r"\[\[\{\{node ([^}]+)\}\}\]\]", fault)
-    if blamed and any(node.name == blamed[1] and node.input for node in running.node):
+        faulty = candidate.find(graph) if re.search(candidate.symptom, fault) else []
+        ops = sorted({node.op for node in faulty if (node.name, node.op) in running})
+        if ops and (rewritten := _rewritten(graph, candidate, len(faulty))) is not None:
+            action = candidate.action.format(ops=listed(ops))
+            return Repaired(rewritten, f"{candidate.kind}: {action}")
+    failed_while_running = re.search(r"\[\[\{\{node ([^}]+)\}\}\]\]", fault)
+    if failed_while_running and any(node.name == failed_while_running[1] for node in computing):
         return None
     smaller = unneeded_nodes.without_unneeded(graph, keep, fed)
     return None if smaller is None else Repaired(smaller, unneeded_nodes.DESCRIPTION)
 
 
-def _rewritten(graph: GraphDef, candidate: Repair) -> GraphDef | None:
-    copy = tf.compat.v1.GraphDef()
-    copy.CopyFrom(graph)
+def _rewritten(graph: GraphDef, candidate: Repair, faults: int) -> GraphDef | None:
+    result = copy.deepcopy(graph)
     try:
-        candidate.rewrite(copy)
+        candidate.rewrite(result)
     except (ValueError, TypeError, IndexError):
         return None  # A node is malformed, and TensorFlow's own message says more about it.
     # Each repair leaves fewer faulty nodes than it found, which is why repairing ends.
-    return copy if len(candidate.find(copy)) < len(candidate.find(graph)) else None
+    return result if len(candidate.find(result)) < faults else None

@@ -101,6 +101,7 @@ def _expansion(node: NodeDef, build: Build, scope: str, in_function: bool) -> li
         added.input[:] = [spelt(edge) for edge in added.input]
     for added in nodes:
         added.name = f"{scope}/{added.name}"
+        added.attr.pop("_class", None)
     return nodes
 
 

@@ -13,7 +13,19 @@ from persistor.tensors import plain_name, split_name
 DESCRIPTION = "unneeded-nodes: dropped nodes that the outputs do not need"
 
 
-def running_part(graph: GraphDef, keep: Collection[str], fed: Collection[str]) -> GraphDef:
+def without_unneeded(
+    graph: GraphDef, keep: Collection[str], fed: Collection[str]
+) -> GraphDef | None:
+    """A smaller graph, or None. What leads to a fed tensor goes last: a later run may need it."""
+    with contextlib.suppress(ModelError):  # What is missing may lie behind a fed tensor.
+        pruned = prune(graph, keep)
+        if _size(pruned) != _size(graph):
+            return pruned
+    part = _running_part(graph, keep, fed)
+    return None if _ops(part) == _ops(graph) else part
+
+
+def _running_part(graph: GraphDef, keep: Collection[str], fed: Collection[str]) -> GraphDef:
     """What computes `keep`, in the graph's order, with placeholders for the `fed` tensors."""
     running = {node.name for node in needed_nodes(graph, keep, fed)}
     known = nodes_by_name(graph)
@@ -29,18 +41,6 @@ def running_part(graph: GraphDef, keep: Collection[str], fed: Collection[str]) -
         elif node.name in fed_outputs:
             nodes += _stand_in(graph, node, fed_outputs[node.name], scope)
     return graph_of(nodes, graph)
-
-
-def without_unneeded(
-    graph: GraphDef, keep: Collection[str], fed: Collection[str]
-) -> GraphDef | None:
-    """A smaller graph, or None. What leads to a fed tensor goes last: a later run may need it."""
-    with contextlib.suppress(ModelError):  # What is missing may lie behind a fed tensor.
-        pruned = prune(graph, keep)
-        if _size(pruned) != _size(graph):
-            return pruned
-    part = running_part(graph, keep, fed)
-    return None if _ops(part) == _ops(graph) else part
 
 
 def _stand_in(graph: GraphDef, node: NodeDef, indices: list[int], scope: str) -> list[NodeDef]:
