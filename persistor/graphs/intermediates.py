@@ -8,7 +8,14 @@ import numpy as np
 
 from persistor.errors import ModelError, did_you_mean
 from persistor.graphs.interface import numpy_dtype, value_outputs
-from persistor.graphs.nodes import needed_nodes, nodes_by_name, output_types, source_node
+from persistor.graphs.nodes import (
+    data_inputs,
+    input_ports,
+    needed_nodes,
+    nodes_by_name,
+    output_types,
+    source_node,
+)
 from persistor.graphs.session import GraphRunner
 from persistor.graphs.slicing import graph_of, unique_name
 from persistor.graphs.tensorflow import GraphDef, NodeDef, tf
@@ -16,14 +23,29 @@ from persistor.tensors import Arrays, matching, split_name
 
 IN_LOOP = "inside a while loop"
 DEAD = "on a branch that was not taken"
+OVERWRITTEN = "overwritten in place later in the run"
+
+# Before resources had a type of their own, a handle was a string with a counter in it.
+_STRING_HANDLES = frozenset(
+    {"TensorArray", "TensorArrayV2", "Stack", "HashTable", "MutableHashTable"}
+    | {"MutableHashTableOfTensors", "MutableDenseHashTable"}
+)
+_ALIASING = frozenset({"Identity", "Reshape", "Squeeze", "ExpandDims", "StopGradient"})
 
 
 def record_intermediates(
     graph: GraphDef, inputs: Arrays, outputs: Sequence[str], globs: Sequence[str] = ("*",)
 ) -> tuple[dict[str, np.ndarray], dict[str, str]]:
     """The tensors on the way to `outputs` that match `globs`, and why any were left out."""
-    nodes = needed_nodes(graph, outputs, inputs)
-    known = [name for node in nodes for name in value_outputs(node, graph) if name not in inputs]
+    return fetch_live(graph, inputs, intermediate_names(graph, inputs, outputs, globs))
+
+
+def intermediate_names(
+    graph: GraphDef, fed: Collection[str], outputs: Sequence[str], globs: Sequence[str]
+) -> list[str]:
+    """The tensors between `fed` and `outputs` that match `globs`, each after its inputs."""
+    nodes = [node for node in needed_nodes(graph, outputs, fed) if not _is_handle(node)]
+    known = [name for node in nodes for name in value_outputs(node, graph) if name not in fed]
     chosen: set[str] = set()
     for glob in globs:
         found = matching(glob, known)
@@ -33,7 +55,7 @@ def record_intermediates(
                 f"{did_you_mean(glob, known)} Name any other tensor under `outputs`."
             )
         chosen.update(found)
-    return fetch_live(graph, inputs, [name for name in known if name in chosen])
+    return [name for name in known if name in chosen]
 
 
 def fetch_live(
@@ -46,6 +68,7 @@ def fetch_live(
     nodes = needed_nodes(graph, names, inputs)
     looping = loop_nodes(nodes)
     left_out = {name: IN_LOOP for name in names if split_name(name)[0] in looping}
+    left_out |= dict.fromkeys(filter(_overwritten(nodes, graph).__contains__, names), OVERWRITTEN)
     wanted = [name for name in names if name not in left_out]
     probes: dict[str, str] = {}
     if any(node.op in ("Switch", "RefSwitch", "_SwitchN") for node in nodes):
@@ -81,6 +104,29 @@ def loop_nodes(nodes: Collection[NodeDef]) -> set[str]:
             depth[node.name] = outer + step
             pending += [(consumer, outer + step) for consumer in consumers[node.name]]
     return {name for name, level in depth.items() if level > 0}
+
+
+def _is_handle(node: NodeDef) -> bool:
+    is_string_reference = node.op == "RefIdentity" and node.attr["T"].type == tf.string
+    return node.op in _STRING_HANDLES or is_string_reference
+
+
+def _overwritten(nodes: Collection[NodeDef], graph: GraphDef) -> set[str]:
+    """The tensors whose memory a later op writes to, so a fetch would show that op's result."""
+    references = set()
+    written = set()
+    for node in nodes:
+        if node.op == "TemporaryVariable":
+            references.add(node.name)
+        elif references and not node.op.startswith("Ref"):
+            ports = zip(data_inputs(node), input_ports(node, graph), strict=False)
+            if targets := {edge for edge, port in ports if port.is_ref and edge in references}:
+                written |= targets
+                references.add(node.name)
+    for node in nodes if written else ():
+        if node.op in _ALIASING and data_inputs(node)[0] in written:
+            written.add(node.name)
+    return written
 
 
 def _probe_outputs(probe: str | None) -> list[str]:

@@ -1,16 +1,19 @@
 """A model that is a GraphDef."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from persistor.errors import ModelError, did_you_mean, listed
-from persistor.graphs.effects import refuse_untrusted
+from persistor.graphs.effects import random_nodes, refuse_untrusted
 from persistor.graphs.files import graph_bytes, read_graph
 from persistor.graphs.interface import input_specs, likely_outputs, tensor_spec
-from persistor.graphs.intermediates import record_intermediates
+from persistor.graphs.intermediates import fetch_live, intermediate_names
 from persistor.graphs.nodes import nodes_by_name, output_types
 from persistor.graphs.session import GraphRunner
 from persistor.graphs.tensorflow import GraphDef
+from persistor.graphs.training_mode import TrainingMode, switches, training_mode
+from persistor.models.image_limit import oversized_image
 from persistor.models.protocol import FrozenGraph, OpenOptions, Run
 from persistor.tensors import Arrays, TensorSpec, find_name, join_name, split_name
 
@@ -19,6 +22,7 @@ class GraphModel:
     """Finds names in `graph` and runs what `freeze` gives: for a frozen graph, the graph itself."""
 
     runs_frozen_graph = True
+    built_to_train = False
 
     def __init__(
         self, graph: GraphDef, label: str, options: OpenOptions, data: bytes | None = None
@@ -29,6 +33,7 @@ class GraphModel:
         self._data = data
         self._nodes = nodes_by_name(graph)
         self._runners: dict[tuple[frozenset[str], tuple[str, ...]], GraphRunner] = {}
+        self._modes: dict[Hashable, TrainingMode | None] = {}
 
     def own_outputs(self) -> list[str]:
         return likely_outputs(self.graph)
@@ -45,13 +50,15 @@ class GraphModel:
 
     def run(self, inputs: Arrays, outputs: Sequence[str], intermediates: Sequence[str] = ()) -> Run:
         runner = self._runner(inputs, outputs)
-        predictions = runner.run(inputs, outputs)
-        repairs = tuple(runner.repairs)
-        if not intermediates:
-            return Run(predictions, repairs=repairs)
-        graph = self.freeze(inputs, outputs).graph
-        recorded, left_out = record_intermediates(graph, inputs, outputs, intermediates)
-        return Run(predictions, recorded, left_out, repairs)
+        try:
+            run = Run(runner.run(inputs, outputs), repairs=tuple(runner.repairs))
+        except ModelError as error:
+            raise ModelError(self._explain(error, inputs, outputs)) from error
+        if intermediates:
+            run = self._with_intermediates(run, inputs, outputs, intermediates)
+        if mode := self._training_mode(inputs, outputs):
+            return replace(run, notes=(mode.finding,), warnings=(f"{mode.finding} {mode.remedy}",))
+        return run
 
     def freeze(self, fed: Collection[str], outputs: Sequence[str]) -> FrozenGraph:
         if self._data is None:
@@ -68,17 +75,53 @@ class GraphModel:
             graph = self.freeze(fed, outputs).graph
             if not self.options.trust:
                 refuse_untrusted(graph, outputs, fed)
+            if unfed := [s.name for s in self.open_inputs(outputs, fed) if not s.has_default]:
+                raise ModelError(
+                    f"the outputs of {self.label} also need {listed(unfed)}. "
+                    "Give a value for each under `inputs`."
+                )
             self._runners[key] = GraphRunner(graph, [*fed, *outputs])
         return self._runners[key]
+
+    def _with_intermediates(
+        self, run: Run, inputs: Arrays, outputs: Sequence[str], globs: Sequence[str]
+    ) -> Run:
+        graph = self.freeze(inputs, outputs).graph
+        names = intermediate_names(graph, inputs, outputs, globs)
+        # Another run would draw other numbers, so a random graph's predictions come from this one.
+        redrawn = outputs if random_nodes(graph, outputs, inputs) else ()
+        values, left_out = fetch_live(graph, inputs, list(dict.fromkeys([*names, *redrawn])))
+        predictions = {**run.predictions, **{n: values[n] for n in redrawn if n in values}}
+        recorded = {name: values[name] for name in names if name in values}
+        return replace(run, predictions=predictions, intermediates=recorded, left_out=left_out)
+
+    def _training_mode(self, inputs: Arrays, outputs: Sequence[str]) -> TrainingMode | None:
+        known = switches(inputs)
+        key = (tuple(outputs), frozenset((name, repr(value)) for name, value in known.items()))
+        if key not in self._modes:
+            graph = self.freeze(inputs, outputs).graph
+            self._modes[key] = training_mode(
+                graph, known, outputs, distrust_noise=self.built_to_train
+            )
+        return self._modes[key]
+
+    def _explain(self, error: ModelError, inputs: Arrays, outputs: Sequence[str]) -> str:
+        advice = oversized_image(self.freeze(inputs, outputs).graph, inputs, str(error))
+        return f"{advice} {error}" if advice else str(error)
+
+    def _own_inputs(self) -> list[str]:
+        return [spec.name for spec in input_specs(self.graph)]
 
     def _find(self, name: str, kind: str) -> tuple[str, int]:
         wanted, index = split_name(name)
         node = find_name(wanted, self._nodes)
         if node is None:
             is_input = kind == "inputs"
-            own = [s.name for s in input_specs(self.graph)] if is_input else self.own_outputs()
+            own = self._own_inputs() if is_input else self.own_outputs()
             bare = wanted.removeprefix("graph/")
-            hint = did_you_mean(bare, own) or did_you_mean(bare, self._nodes)
+            scoped = [known for known in self._nodes if known.endswith(f"/{bare}")]
+            hint = f" Did you mean '{scoped[0]}'?" if len(scoped) == 1 else did_you_mean(bare, own)
+            hint = hint or did_you_mean(bare, self._nodes)
             raise ModelError(
                 f"no tensor '{name}' in {self.label}.{hint} Its {kind}: {listed(own)}. "
                 f"`persistor inspect {self.label}` lists them."

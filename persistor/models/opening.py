@@ -4,14 +4,23 @@ import os
 from pathlib import Path
 from typing import Any
 
-from persistor.errors import ModelError
-from persistor.files import refuse_missing
+from persistor.errors import ModelError, listed
+from persistor.files import refuse_missing, shown
+from persistor.graphs.meta_files import checkpoint_prefix, is_saved_model
 from persistor.graphs.tensorflow import tf
+from persistor.models.checkpoint import open_checkpoint
 from persistor.models.graph import GraphModel, open_frozen_graph
 from persistor.models.protocol import Model, OpenOptions
+from persistor.models.saved_model import SavedModel
+
+_GRAPH_ENDINGS = (".pb", ".pbtxt")
+_MODEL_ENDINGS = (*_GRAPH_ENDINGS, ".h5", ".hdf5", ".keras")
+_SAVED_MODEL_OPTIONS = ("signature", "tags")
+_KERAS_OPTIONS = ("weights", "custom_objects")
 
 
 def open_model(source: Any, options: OpenOptions | None = None) -> Model:
+    """A model from a path, a graph, a concrete function, a tf.function or a Keras model."""
     options = options or OpenOptions()
     if isinstance(source, str | os.PathLike):
         return _open_path(Path(source), options)
@@ -19,13 +28,64 @@ def open_model(source: Any, options: OpenOptions | None = None) -> Model:
 
 
 def _open_path(path: Path, options: OpenOptions) -> Model:
+    if is_saved_model(path):
+        _refuse_options(options, path.name, "a SavedModel", _SAVED_MODEL_OPTIONS)
+        return SavedModel(path, options)
+    if prefix := checkpoint_prefix(path):
+        _refuse_options(options, path.name, "a checkpoint")
+        return open_checkpoint(path, prefix, options)
     refuse_missing(path, ModelError)
-    return open_frozen_graph(path, options)
+    if path.suffix not in _GRAPH_ENDINGS:
+        from persistor.models import keras
+
+        if keras.is_keras_file(path, options):
+            _refuse_options(options, path.name, "a Keras model", _KERAS_OPTIONS)
+            return keras.open_keras_file(path, options)
+    if path.is_dir():
+        raise ModelError(f"{shown(path)} holds no SavedModel and no checkpoint.{_inside(path)}")
+    model = open_frozen_graph(path, options)
+    _refuse_options(options, path.name, "a frozen graph")
+    return model
 
 
 def _open_live(model: Any, options: OpenOptions) -> Model:
     if isinstance(model, tf.Graph):
         model = model.as_graph_def()
     if isinstance(model, tf.compat.v1.GraphDef):
+        _refuse_options(options, "the model", "a graph")
         return GraphModel(model, "the graph", options)
-    raise ModelError(f"a {type(model).__name__} is not a model.")
+    from persistor.models import keras
+
+    if keras.is_keras_model(model):
+        _refuse_options(options, "the model", "a Keras model", _KERAS_OPTIONS)
+        return keras.open_keras_model(model, options)
+    if isinstance(model, tf.types.experimental.Callable):
+        from persistor.models.function import open_function
+
+        _refuse_options(options, "the model", "a function")
+        return open_function(model, options)
+    raise ModelError(
+        f"a {type(model).__name__} is not a model. Give a path, a Keras model, a tf.function, "
+        "a concrete function, a tf.Graph or a GraphDef."
+    )
+
+
+def _refuse_options(
+    options: OpenOptions, label: str, kind: str, allowed: tuple[str, ...] = ()
+) -> None:
+    for name in (*_SAVED_MODEL_OPTIONS, *_KERAS_OPTIONS):
+        if name not in allowed and getattr(options, name) not in (None, {}):
+            owner = "a SavedModel" if name in _SAVED_MODEL_OPTIONS else "a Keras model"
+            raise ModelError(f"{label} is {kind}, and `{name}` is only for {owner}. Leave it out.")
+
+
+def _inside(folder: Path) -> str:
+    """Advice for the commonest slip: naming the folder above the model."""
+    found = [
+        child.name
+        for child in sorted(folder.iterdir())
+        if child.suffix in _MODEL_ENDINGS or is_saved_model(child) or any(child.glob("*.index"))
+    ]
+    if found:
+        return f" Name one of the models in it: {listed(found)}."
+    return " It needs a saved_model.pb, or a checkpoint's .meta, .index and .data files."

@@ -1,0 +1,66 @@
+"""Puts the contents of a graph's lookup tables into the graph."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from persistor.graphs.functions import constant_node, copy_of, make_node
+from persistor.graphs.nodes import control_inputs, data_inputs
+from persistor.graphs.slicing import graph_of, unique_name
+from persistor.graphs.tensorflow import GraphDef, NodeDef, tf
+
+Contents = tuple[np.ndarray, np.ndarray]
+
+_KINDS = ("HashTable", "MutableHashTable", "MutableHashTableOfTensors", "MutableDenseHashTable")
+TABLES = frozenset({*_KINDS, *(f"{kind}V2" for kind in _KINDS)})
+INITIALISERS = ("InitializeTable", "LookupTableImport")
+
+
+def export_node(name: str, table: NodeDef) -> NodeDef:
+    """A node whose two outputs are a table's keys and values."""
+    op = "LookupTableExport" + _version(table)
+    keys, values = table.attr["key_dtype"].type, table.attr["value_dtype"].type
+    return make_node(name, op, [table.name], Tkeys=keys, Tvalues=values)
+
+
+def embed_tables(graph: GraphDef, contents: Mapping[str, Contents]) -> GraphDef:
+    """The graph with tables that fill themselves from constants before their first use."""
+    if not contents:
+        return graph
+    taken = {node.name for node in graph.node}
+    nodes = []
+    for node in graph.node:
+        if node.name in contents:
+            nodes += _self_filling(node, contents[node.name], taken)
+        elif node.op.startswith("InitializeTable") and data_inputs(node)[0] in contents:
+            nodes.append(make_node(node.name, "NoOp", control_inputs(node)))
+        else:
+            nodes.append(node)
+    return graph_of(nodes, graph)
+
+
+def _version(table: NodeDef) -> str:
+    return "V2" if table.op.endswith("V2") else ""
+
+
+def _self_filling(table: NodeDef, contents: Contents, taken: set[str]) -> list[NodeDef]:
+    storage, keys_name, values_name, fill = (
+        unique_name(f"{table.name}/{part}", taken) for part in ("storage", "keys", "values", "fill")
+    )
+    keys, values = contents
+    if "Dense" not in table.op:  # A dense table exports its buckets, whose order matters.
+        order = np.argsort(keys, kind="stable")
+        keys, values = keys[order], values[order]
+    holder = copy_of(table)
+    holder.name = storage
+    holder.attr["shared_name"].s = storage.encode()  # TensorFlow's holds the vocabulary's path.
+    key_kind, value_kind = table.attr["key_dtype"].type, table.attr["value_dtype"].type
+    op = "LookupTableImport" + _version(table)
+    handle, kind = ("Identity", tf.resource) if _version(table) else ("RefIdentity", tf.string)
+    return [
+        holder,
+        constant_node(keys_name, keys, key_kind),
+        constant_node(values_name, values, value_kind),
+        make_node(fill, op, [storage, keys_name, values_name], Tin=key_kind, Tout=value_kind),
+        make_node(table.name, handle, [storage, f"^{fill}"], T=kind.as_datatype_enum),
+    ]

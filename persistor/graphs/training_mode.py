@@ -1,0 +1,140 @@
+"""Tells when a run would give training values rather than those of inference."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from persistor.errors import listed
+from persistor.graphs.dropout import find_dropouts
+from persistor.graphs.effects import is_random
+from persistor.graphs.interface import PLACEHOLDERS
+from persistor.graphs.known_values import Known, Values, taken_path
+from persistor.graphs.nodes import all_nodes, attribute, data_inputs, needed_nodes, source_node
+from persistor.graphs.tensorflow import GraphDef, NodeDef, tf
+from persistor.tensors import Arrays
+
+_SWITCH_NAME = re.compile(r"(?<![a-z])(is_?)?train(ing)?(?![a-z])|phase", re.IGNORECASE)
+_ELEMENTWISE = frozenset({"Add", "AddV2", "Cast", "Reshape", "ExpandDims", "Maximum"})
+
+
+@dataclass(frozen=True)
+class TrainingMode:
+    finding: str
+    remedy: str
+
+
+def switches(inputs: Arrays) -> Known:
+    """The inputs as far as they can decide the mode: the scalars."""
+    return {name: value if np.ndim(value) == 0 else None for name, value in inputs.items()}
+
+
+def _may_train(graph: GraphDef) -> bool:
+    """A quick test that spares most graphs a closer look."""
+    return any(
+        node.op in ("SquaredDifference", "PlaceholderWithDefault")
+        or is_random(node)
+        or _is_fused_training(node)
+        for node in all_nodes(graph)
+    )
+
+
+def training_mode(
+    graph: GraphDef, known: Known, outputs: Sequence[str], *, distrust_noise: bool = False
+) -> TrainingMode | None:
+    """What is in training mode on the way to `outputs`, on the branches that `known` selects.
+
+    With `distrust_noise`, for a graph that was built to train, any other random op counts too.
+    """
+    if not _may_train(graph):
+        return None
+    path = taken_path(graph, known, outputs)
+    dropouts = list(find_dropouts(path))
+    masks = {dropout.mask.random for dropout in dropouts}
+    noise = [name for name, node in path.nodes.items() if is_random(node) and name not in masks]
+    whole = Values(needed_nodes(graph, outputs, known), known, use_defaults=True)
+    defaults = [name for name, node in whole.nodes.items() if _is_default_of_training(whole, node)]
+    found = {
+        "batch normalisation uses the batch's own statistics": _batch_statistics(path),
+        "dropout is on": [dropout.node.name for dropout in dropouts if dropout.mask.keep != 1],
+        "random noise is drawn": noise if distrust_noise else [],
+        "a training switch is true by default": defaults,
+    }
+    facts = [f"{fact} ({listed(names, 3)})" for fact, names in found.items() if names]
+    if not facts:
+        return None
+    return TrainingMode(
+        f"the graph ran in training mode, not inference: {'; '.join(facts)}.",
+        _remedy(graph, known, defaults),
+    )
+
+
+def _remedy(graph: GraphDef, known: Known, defaults: Sequence[str]) -> str:
+    scalars = [name for name, value in known.items() if value is not None]
+    scalars += [
+        node.name
+        for node in graph.node
+        if node.op == "PlaceholderWithDefault"
+        and node.name not in known
+        and not tf.TensorShape(node.attr["shape"].shape).rank
+        and node.attr["dtype"].type != tf.string.as_datatype_enum
+    ]
+    if defaults:
+        return f"Feed it under `inputs`, as in `{defaults[0]}: {{value: false}}`."
+    if scalars:
+        return f"Feed the values for inference to its switches: {listed(scalars)}."
+    return "No input switches that off. For inference values, export the model for serving."
+
+
+def _is_default_of_training(values: Values, node: NodeDef) -> bool:
+    return (
+        node.op in PLACEHOLDERS
+        and node.name not in values.known
+        and node.attr["dtype"].type == tf.bool.as_datatype_enum
+        and _SWITCH_NAME.search(node.name) is not None
+        and values.number(node.name) == 1
+    )
+
+
+def _batch_statistics(path: Values) -> list[str]:
+    varying = {source_node(name) for name in path.known}
+    for name, node in path.nodes.items():
+        # A loop's body is listed before the Merge that feeds it.
+        sources = map(source_node, node.input)
+        if any(source in varying or path.source(source).op == "Merge" for source in sources):
+            varying.add(name)
+    return [
+        name
+        for name, node in path.nodes.items()
+        if (_is_fused_training(node) and not _is_per_example(path, node))
+        or (node.op in ("Rsqrt", "Sqrt") and name in varying and _is_batch_variance(path, node))
+    ]
+
+
+def _is_fused_training(node: NodeDef) -> bool:
+    is_fused = node.op.startswith("FusedBatchNorm") and "Grad" not in node.op
+    return is_fused and attribute(node, "is_training").b
+
+
+def _is_per_example(path: Values, node: NodeDef) -> bool:
+    """Layer normalisation borrows the fused op, on a batch reshaped to [1, examples, size, 1]."""
+    reshape = path.source(node.input[0], ["Cast"])
+    if reshape.op != "Reshape" or attribute(node, "data_format").s != b"NCHW":
+        return False
+    shape = path.source(reshape.input[1])
+    sizes = path.value(reshape.input[1])
+    if shape.op == "Pack":
+        return path.number(shape.input[0]) == 1
+    return sizes is not None and sizes.size > 0 and sizes.flat[0] == 1
+
+
+def _is_batch_variance(path: Values, root: NodeDef) -> bool:
+    """Whether a root is taken of `mean((x - mean(x)) ** 2)` over the first axis."""
+    mean = path.source(root.input[0], _ELEMENTWISE)
+    if mean.op != "Mean" or (axes := path.value(mean.input[1])) is None or 0 not in axes:
+        return False
+    difference = path.source(mean.input[0])
+    if difference.op != "SquaredDifference":
+        return False
+    return any(path.source(edge).op == "Mean" for edge in data_inputs(difference))

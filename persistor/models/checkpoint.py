@@ -1,0 +1,81 @@
+"""A tf.train.Saver checkpoint, which is also what an Estimator's folder holds."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path, PureWindowsPath
+
+from persistor.errors import ModelError
+from persistor.graphs.forward_pass import predictions
+from persistor.graphs.freeze_session import table_fillers
+from persistor.graphs.functions import inline_calls
+from persistor.graphs.known_values import Values
+from persistor.graphs.meta_files import (
+    local_initialisers,
+    read_meta_graph,
+    recorded_latest,
+    refuse_incomplete_weights,
+    saver_of,
+)
+from persistor.graphs.nodes import source_node
+from persistor.graphs.restoring import Restoration
+from persistor.graphs.tensorflow import NodeDef
+from persistor.models.protocol import OpenOptions, Run
+from persistor.models.restored import RestoredModel
+from persistor.tensors import Arrays
+
+
+class Checkpoint(RestoredModel):
+    built_to_train = True
+
+    def __init__(self, prefix: Path, options: OpenOptions, warnings: tuple[str, ...] = ()) -> None:
+        self._meta = read_meta_graph(prefix)
+        refuse_incomplete_weights(prefix)
+        super().__init__(inline_calls(self._meta.graph_def), prefix.name, options)
+        self._prefix = prefix
+        self._warnings = warnings
+
+    def own_outputs(self) -> list[str]:
+        return predictions(self._meta, self.graph)
+
+    def run(self, inputs: Arrays, outputs: Sequence[str], intermediates: Sequence[str] = ()) -> Run:
+        run = super().run(inputs, outputs, intermediates)
+        return replace(run, warnings=(*self._warnings, *run.warnings))
+
+    def restoration(self, holders: Sequence[NodeDef]) -> Restoration:
+        saver = saver_of(self._meta)
+        if holders and not saver.restore_op_name:
+            raise ModelError(
+                f"the graph of {self.label} was exported without a Saver, so nothing restores its "
+                "variables. Use the .meta file that `Saver.save` writes."
+            )
+        # The graph's own init op would also start its input pipelines.
+        fillers = table_fillers(self.graph, holders)
+        names = {node.name for node in holders}
+        local = local_initialisers(self._meta).items()
+        return Restoration(
+            self._prefix,
+            source_node(saver.restore_op_name),
+            source_node(saver.filename_tensor_name),
+            [*fillers, *(source_node(op) for name, op in local if source_node(name) in names)],
+            self._vocabularies(fillers),
+        )
+
+    def _vocabularies(self, fillers: Sequence[str]) -> dict[str, Path]:
+        """A graph names its vocabulary by the path at training time. A copy beside it wins."""
+        values = Values(self.graph.node, {}, use_defaults=False)
+        files = {}
+        for name in (name for name in fillers if "FromTextFile" in self._nodes[name].op):
+            source = values.source(self._nodes[name].input[1])
+            if source.op == "Const":
+                written = source.attr["value"].tensor.string_val[0].decode(errors="surrogateescape")
+                folder, file = self._prefix.parent, PureWindowsPath(written).name
+                places = [folder / file, folder / "assets" / file, folder / written, Path(written)]
+                files[source.name] = next(filter(Path.is_file, places), places[0])
+        return files
+
+
+def open_checkpoint(path: Path, prefix: Path, options: OpenOptions) -> Checkpoint:
+    """`prefix` is the checkpoint that the user's `path` stands for."""
+    recorded = PureWindowsPath((path.is_dir() and recorded_latest(path)) or prefix.name).name
+    warning = f"the latest checkpoint, {recorded}, is not in the folder, so {prefix.name} was used."
+    return Checkpoint(prefix, options, () if recorded == prefix.name else (warning,))

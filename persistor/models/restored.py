@@ -1,0 +1,67 @@
+"""What SavedModels and checkpoints share: a graph whose weights lie in files beside it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from persistor.errors import ModelError, listed
+from persistor.graphs.canonical import canonical
+from persistor.graphs.dropout import switch_off_dropout
+from persistor.graphs.files import MAX_GRAPH_BYTES, graph_bytes
+from persistor.graphs.freeze_session import embed_state, feedable, stateful_nodes
+from persistor.graphs.restoring import Restoration, embed_assets, restore
+from persistor.graphs.tensorflow import GraphDef, NodeDef
+from persistor.models.graph import GraphModel
+from persistor.models.protocol import FrozenGraph, OpenOptions, Run
+from persistor.tensors import Arrays
+
+
+class RestoredModel(GraphModel, ABC):
+    """Freezes the part of the graph that is asked for, and runs that."""
+
+    def __init__(self, graph: GraphDef, label: str, options: OpenOptions) -> None:
+        super().__init__(graph, label, options)
+        self._frozen: dict[tuple[frozenset[str], ...], tuple[FrozenGraph, tuple[str, ...]]] = {}
+
+    @abstractmethod
+    def restoration(self, holders: Sequence[NodeDef]) -> Restoration:
+        """How these variables and tables get their contents."""
+
+    def run(self, inputs: Arrays, outputs: Sequence[str], intermediates: Sequence[str] = ()) -> Run:
+        run = super().run(inputs, outputs, intermediates)
+        return replace(run, notes=(*self._frozen_with_notes(inputs, outputs)[1], *run.notes))
+
+    def freeze(self, fed: Collection[str], outputs: Sequence[str]) -> FrozenGraph:
+        return self._frozen_with_notes(fed, outputs)[0]
+
+    def close(self) -> None:
+        super().close()
+        self._frozen.clear()
+
+    def _frozen_with_notes(
+        self, fed: Collection[str], outputs: Sequence[str]
+    ) -> tuple[FrozenGraph, tuple[str, ...]]:
+        key = (frozenset(fed), frozenset(outputs))
+        if key not in self._frozen:
+            graph = self._self_contained(fed, outputs)
+            bypassed: list[str] = []
+            if self.built_to_train:
+                graph, bypassed = switch_off_dropout(graph, fed)
+            graph = canonical(graph, outputs, fed)
+            note = f"dropout in the training graph was switched off ({listed(bypassed)})."
+            self._frozen[key] = FrozenGraph(graph, graph_bytes(graph)), (note,) * bool(bypassed)
+        return self._frozen[key]
+
+    def _self_contained(self, fed: Collection[str], outputs: Sequence[str]) -> GraphDef:
+        graph = feedable(self.graph, fed, outputs)
+        holders = stateful_nodes(graph)
+        plan = self.restoration(holders)
+        state = restore(self.graph, holders, plan, self.options.trust)
+        if (size := sum(value.nbytes for value in state.variables.values())) > MAX_GRAPH_BYTES:
+            raise ModelError(
+                f"the outputs of {self.label} need {size / 2**30:.1f} GiB of weights, and a graph "
+                "can hold 2 GiB. Take an earlier tensor as the output, or feed a later one."
+            )
+        graph = embed_state(graph, state)
+        embed_assets(graph, plan.assets)
+        return graph

@@ -1,0 +1,167 @@
+"""A SavedModel of TensorFlow 1 or 2, loaded as TensorFlow Serving does: by its graph alone."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from persistor.errors import ModelError, did_you_mean, listed
+from persistor.graphs.forward_pass import predictions
+from persistor.graphs.functions import inline_calls
+from persistor.graphs.interface import PLACEHOLDERS
+from persistor.graphs.meta_files import (
+    MetaGraphDef,
+    asset_files,
+    collected,
+    read_meta_graph,
+    refuse_incomplete_weights,
+    saved_model_file,
+)
+from persistor.graphs.naming import expose, legal_names
+from persistor.graphs.nodes import nodes_by_name, source_node
+from persistor.graphs.restoring import Restoration
+from persistor.graphs.tensorflow import NodeDef
+from persistor.models.protocol import OpenOptions
+from persistor.models.restored import RestoredModel
+from persistor.tensors import TensorSpec, join_name, plain_name, split_name
+
+_DEFAULT_SIGNATURE = "serving_default"
+_INIT_SIGNATURE = "__saved_model_init_op"
+_INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op")
+
+
+class SavedModel(RestoredModel):
+    """The keys of one signature become nodes of the graph, beside the tensors' own names."""
+
+    def __init__(self, path: Path, options: OpenOptions) -> None:
+        self._meta = meta = read_meta_graph(path, options.tags)
+        self._folder = (saved_model_file(path) or path).parent
+        label = path.resolve().name
+        self._signature = signature = _choose_signature(meta, options.signature, label)
+        inputs = dict(_tensors(signature.inputs)) if signature else {}
+        outputs = dict(_tensors(signature.outputs)) if signature else {}
+        self._inputs = _public_names(inputs, {})
+        feeds = {self._inputs[key]: tensor for key, tensor in inputs.items()}
+        self._outputs = _public_names(outputs, feeds)
+        fetches = {self._outputs[key]: tensor for key, tensor in outputs.items()}
+
+        saving = (meta.saver_def.restore_op_name, meta.saver_def.save_tensor_name)
+        own = inline_calls(meta.graph_def, skip=[source_node(name) for name in saving])
+        super().__init__(expose(own, feeds, fetches), label, options)
+        pairs = zip(own.node, self.graph.node, strict=False)
+        self._moved = {old.name: new.name for old, new in pairs if old.name != new.name}
+        self._keep_input_names(feeds, nodes_by_name(own))
+        if meta.saver_def.restore_op_name:
+            refuse_incomplete_weights(self._prefix)
+
+    def own_outputs(self) -> list[str]:
+        if self._signature is not None:
+            return list(dict.fromkeys(self._outputs.values()))
+        if names := _signature_names(self._meta):
+            raise ModelError(
+                f"{self.label} has no default signature. Set `signature` to one of: "
+                f"{listed(names, 30)}."
+            )
+        return predictions(self._meta, self.graph)
+
+    def find_input(self, name: str) -> TensorSpec:
+        return super().find_input(self._inputs.get(name) or self._tensor_name(name))
+
+    def find_output(self, name: str) -> str:
+        return super().find_output(self._outputs.get(name) or self._tensor_name(name))
+
+    def restoration(self, holders: Sequence[NodeDef]) -> Restoration:
+        meta = self._meta
+        init_ops = [name for key in _INIT_COLLECTIONS for name in collected(meta, key)]
+        if _INIT_SIGNATURE in meta.signature_def:
+            init_ops = [meta.signature_def[_INIT_SIGNATURE].outputs[_INIT_SIGNATURE].name]
+        return Restoration(
+            self._prefix,
+            self._node_name(meta.saver_def.restore_op_name),
+            self._node_name(meta.saver_def.filename_tensor_name),
+            [self._node_name(name) for name in init_ops[:1]],
+            {self._node_name(name): self._asset(file) for name, file in asset_files(meta).items()},
+        )
+
+    @property
+    def _prefix(self) -> Path:
+        return self._folder / "variables" / "variables"
+
+    def _own_inputs(self) -> list[str]:
+        return list(dict.fromkeys(self._inputs.values())) or super()._own_inputs()
+
+    def _find(self, name: str, kind: str) -> tuple[str, int]:
+        try:
+            return super()._find(name, kind)
+        except ModelError as error:
+            signatures = self._meta.signature_def
+            for key in _signature_names(self._meta):
+                if name in {*signatures[key].inputs, *signatures[key].outputs}:
+                    raise ModelError(f"{error} '{name}' is a key of `signature: {key}`.") from None
+            raise
+
+    def _node_name(self, tensor: str) -> str:
+        return self._moved.get(source_node(tensor), source_node(tensor))
+
+    def _tensor_name(self, name: str) -> str:
+        """Where a key has taken a node's name, `x:0` still means that node."""
+        node, index = split_name(name)
+        return join_name(self._moved[node], index) if node in self._moved and node != name else name
+
+    def _keep_input_names(self, feeds: Mapping[str, str], own: Mapping[str, NodeDef]) -> None:
+        for public, tensor in feeds.items():
+            if own[source_node(tensor)].op not in PLACEHOLDERS:
+                # Its consumers now take the key's placeholder, so feeding it would do nothing.
+                for spelling in (tensor, "{}:{}".format(*split_name(tensor))):
+                    self._inputs.setdefault(spelling, public)
+            elif public != tensor:
+                shapes = self._nodes[self._node_name(tensor)].attr["_output_shapes"].list.shape
+                shapes.append(self._nodes[public].attr["shape"].shape)
+
+    def _asset(self, name: str) -> Path:
+        if Path(name).is_absolute() or ".." in Path(name).parts:
+            raise ModelError(f"{self.label} names an asset outside its folder: '{name}'.")
+        return self._folder / "assets" / name
+
+
+def _signature_names(meta: MetaGraphDef) -> list[str]:
+    return sorted(name for name in meta.signature_def if not name.startswith("__saved_model"))
+
+
+def _choose_signature(meta: MetaGraphDef, wanted: str | None, label: str) -> Any:
+    """None where the model has no obvious one. Tensor names still work then."""
+    names = _signature_names(meta)
+    if not names and meta.HasField("object_graph_def"):
+        raise ModelError(
+            f"{label} was saved without a signature, so its graph computes nothing. Save it with "
+            "`signatures=`, or load it and return one of its functions from a `builder`."
+        )
+    if wanted is not None and wanted not in names:
+        raise ModelError(
+            f"{label} has no signature '{wanted}'.{did_you_mean(wanted, names)} "
+            f"Its signatures: {listed(names, 30)}."
+        )
+    chosen = wanted or (names[0] if len(names) == 1 else _DEFAULT_SIGNATURE)
+    return meta.signature_def[chosen] if chosen in names else None
+
+
+def _tensors(infos: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Each key with its tensor. A sparse or ragged value has a key for each of its parts."""
+    for key, info in sorted(infos.items()):
+        if info.HasField("coo_sparse"):
+            for part in ("indices", "values", "dense_shape"):
+                yield f"{key}/{part}", plain_name(getattr(info.coo_sparse, f"{part}_tensor_name"))
+        elif info.HasField("composite_tensor"):
+            parts = enumerate(info.composite_tensor.components)
+            yield from _tensors({f"{key}/part_{number}": part for number, part in parts})
+        else:
+            yield key, plain_name(info.name)
+
+
+def _public_names(tensors: Mapping[str, str], feeds: Mapping[str, str]) -> dict[str, str]:
+    """The node name for each key. Keys are any text, and an output may share an input's."""
+    names = legal_names((key.removesuffix(":0") for key in tensors), feeds)
+    public = dict(zip(tensors, names, strict=True))
+    if feeds:
+        return {key: key if feeds.get(key) == tensors[key] else public[key] for key in public}
+    first = {tensor: public[key] for key, tensor in reversed(list(tensors.items()))}
+    return {key: first[tensor] for key, tensor in tensors.items()}

@@ -1,0 +1,43 @@
+"""Shared by the tests of models that are graphs."""
+
+import numpy as np
+import tensorflow as tf
+
+from persistor.models.opening import open_model
+from persistor.models.protocol import OpenOptions
+from persistor.tensors import as_array, split_name
+
+v1 = tf.compat.v1
+X = np.linspace(-1, 2, 12, dtype=np.float32).reshape(4, 3)
+
+
+def run_model(source, inputs, outputs=None, intermediates=(), **options):
+    """The run and the stored graph for names as a user spells them."""
+    model = open_model(source, OpenOptions(**options))
+    fed = {model.find_input(name).name: as_array(value) for name, value in inputs.items()}
+    names = [model.find_output(name) for name in outputs] if outputs else model.own_outputs()
+    try:
+        return model.run(fed, names, intermediates), model.freeze(fed, names)
+    finally:
+        model.close()
+
+
+def run_plainly(graph, inputs, outputs):
+    """What stock TensorFlow computes from a GraphDef, with nothing initialised."""
+
+    def tensor(name):
+        return "{}:{}".format(*split_name(name))
+
+    with tf.Graph().as_default(), v1.Session() as session:
+        tf.import_graph_def(graph, name="")
+        feeds = {tensor(name): value for name, value in inputs.items()}
+        return session.run({name: tensor(name) for name in outputs}, feeds)
+
+
+def ops_of(graph):
+    functions = graph.library.function
+    return {node.op for node in (*graph.node, *(n for f in functions for n in f.node_def))}
+
+
+def assert_close(actual, expected):
+    np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-6)
