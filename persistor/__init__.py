@@ -1,1 +1,30 @@
 """Exact, reproducible golden test fixtures from TensorFlow models."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from persistor.api import TensorFlowPersistor
+    from persistor.errors import PersistorError
+    from persistor.fixtures.fixture import Fixture
+    from persistor.fixtures.stored import load_fixture
+
+__all__ = ["Fixture", "PersistorError", "TensorFlowPersistor", "load_fixture"]
+
+# Loaded on first use: pytest imports this package for its plugin in every suite.
+_HOMES = {
+    "Fixture": "persistor.fixtures.fixture",
+    "PersistorError": "persistor.errors",
+    "TensorFlowPersistor": "persistor.api",
+    "load_fixture": "persistor.fixtures.stored",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'persistor' has no attribute '{name}'")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -9,6 +9,9 @@ from types import ModuleType
 class PersistorError(Exception):
     """A fault in what persistor was given. The commands print it without a traceback."""
 
+    place: str
+    """The line of the manifest that is at fault, where that is known."""
+
 
 class UsageError(PersistorError):
     """A wrong call: the command exits with status 2."""

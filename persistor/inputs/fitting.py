@@ -27,8 +27,8 @@ def fit(value: Any, spec: TensorSpec) -> np.ndarray:
         place = np.unravel_index(int(np.argmax(changed)), array.shape)
         raise InputError(
             f"input '{spec.name}' takes dtype {wanted}, and the {given} value {array[place]} at "
-            f"{shape_text(map(int, place))} does not fit it. Convert the values yourself, or choose "
-            "a preprocessing that suits the model."
+            f"{shape_text(map(int, place))} does not fit it. Convert the values yourself, or "
+            "choose a preprocessing that suits the model."
         )
     return cast
 

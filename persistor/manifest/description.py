@@ -24,7 +24,7 @@ from persistor.tensors import plain_name
 
 def describe_recipe(recipe: Recipe) -> dict[str, Any]:
     """All that decides a fixture's files. Tolerances stand with the tensors instead."""
-    inputs = recipe.inputs
+    inputs = {plain_name(name): _describe_input(i) for name, i in (recipe.inputs or {}).items()}
     described = {
         "name": recipe.name,
         "model": _describe_model(recipe.model),
@@ -34,7 +34,7 @@ def describe_recipe(recipe: Recipe) -> dict[str, Any]:
         "custom_objects": {k: _code(v) for k, v in sorted(recipe.custom_objects.items())} or None,
         "depends": [file.label for file in recipe.depends] or None,
         "seed": recipe.seed if uses_seed(recipe) or isinstance(recipe.model, Builder) else None,
-        "inputs": inputs and {plain_name(n): _describe_input(inputs[n]) for n in sorted(inputs)},
+        "inputs": None if recipe.inputs is None else dict(sorted(inputs.items())),
         "outputs": recipe.outputs and [plain_name(name) for name in recipe.outputs],
         "intermediates": recipe.intermediates or None,
         "store_graph": recipe.store_graph,

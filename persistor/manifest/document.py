@@ -126,7 +126,10 @@ class _TreeBuilder:
         if depth >= MAX_DEPTH:
             raise here.fault(too_deep)
         children, size, end = [], 1, here.span[1]
-        while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
+        event: Any
+        for event in self._events:
+            if isinstance(event, yaml.CollectionEndEvent):
+                break
             children.append(self.build(event, depth + 1))
             size += children[-1].size
             end = max(end, event.end_mark.index, children[-1].span[1])

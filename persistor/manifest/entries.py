@@ -41,16 +41,17 @@ def read_entry(node: Node, chosen: Mapping[str, Node], defaults: Defaults, base:
         raise node.fault("the entry has no `name`. Give it the name of its fixture's folder.")
     own = _over(fields, defaults)
     mode = ToleranceOverride(compare=fields.get("compare", choice(COMPARE_MODES)))
-    inputs = fields.get("inputs", pairs)
-    outputs = fields.get("outputs", _output_pairs)
-    for tensors in (inputs, outputs):
-        _refuse_repeats([key for key, _ in (tensors or {}).values()])
+    inputs = fields.get("inputs", pairs) or {}
+    outputs = fields.get("outputs", _output_pairs) or {}
+    _refuse_repeats([key for key, _ in inputs.values()])
+    sources = {name: read_input(value, name, base) for name, (_, value) in inputs.items()}
+    overrides = {name: _tolerance(v, f"output '{name}'") for name, (_, v) in outputs.items()}
     depends = fields.get("depends", lambda listed, _: items(listed)) or ()
     return Recipe(
         name=read_name(fields["name"]),
         model=_read_model(fields, chosen, base),
-        inputs=inputs and {name: read_input(v, name, base) for name, (_, v) in inputs.items()},
-        outputs=outputs and {n: _tolerance(v, f"output '{n}'") for n, (_, v) in outputs.items()},
+        inputs=sources if "inputs" in fields else None,
+        outputs=overrides or None,
         intermediates=own.intermediates,
         tolerance=mode.over(own.tolerance),
         seed=own.seed,
@@ -63,9 +64,7 @@ def read_entry(node: Node, chosen: Mapping[str, Node], defaults: Defaults, base:
         trust=bool(fields.get("trust", flag)),
         manifest=node.file,
         line=node.line,
-        tensor_lines={
-            name: k.line for name, (k, _) in {**(inputs or {}), **(outputs or {})}.items()
-        },
+        tensor_lines={name: k.line for name, (k, _) in (inputs | outputs).items()},
     )
 
 

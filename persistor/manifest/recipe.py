@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from persistor.compare import Tolerance, ToleranceOverride
-from persistor.tensors import find_name
+from persistor.tensors import plain_name
 
 PRESETS = ("deeplab", "inception", "vgg", "hub", "resize_only")
 FILTERS = ("nearest", "bilinear", "bicubic", "lanczos", "box")
@@ -113,11 +113,9 @@ class Recipe:
         """Where the entry, or one of its inputs or outputs, stands in the manifest."""
         return f"{self.manifest}:{self.tensor_lines.get(tensor or '', self.line)}"
 
-    def tolerance_for(self, name: str, spellings: Mapping[str, str] | None = None) -> Tolerance:
+    def tolerance_for(self, name: str, spellings: Mapping[str, str]) -> Tolerance:
         """The tolerance of a tensor. `spellings` gives the model's name for each listed output."""
-        outputs = self.outputs or {}
-        for spelling, override in outputs.items():
-            found = (spellings or {}).get(spelling) or find_name(spelling, (name,))
-            if found == name:
+        for spelling, override in (self.outputs or {}).items():
+            if spellings.get(plain_name(spelling), plain_name(spelling)) == name:
                 return override.over(self.tolerance)
         return self.tolerance

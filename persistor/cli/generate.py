@@ -1,0 +1,35 @@
+import argparse
+from typing import Any
+
+from persistor.cli.options import add_job_options, add_selection, golden_store, job_options
+from persistor.cli.reporting import report
+from persistor.jobs.generate import Permissions, generate, orphans
+from persistor.manifest.loading import load_manifest
+from persistor.manifest.names import covers, select
+
+
+def add_parser(commands: Any) -> None:
+    summary = "make the manifest's fixtures; skip those that are up to date"
+    parser = commands.add_parser("generate", help=summary, description=summary)
+    add_selection(parser)
+    for flag, effect in {
+        "--force": "recompute even what is up to date, and fail where values moved",
+        "--accept": "like --force, but store the values that moved",
+        "--overwrite": "replace a fixture that persistor did not write",
+        "--prune": "remove fixtures that the manifest no longer names",
+    }.items():
+        parser.add_argument(flag, action="store_true", help=effect)
+    add_job_options(parser)
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    everything, store = load_manifest(arguments.manifest), golden_store(arguments)
+    unlisted = list(orphans(everything, store)) if arguments.prune else []
+    recipes = select(everything, arguments.names, unlisted)
+    prune = [name for name in unlisted if any(covers(p, name) for p in arguments.names or ["*"])]
+    allowed = Permissions(
+        arguments.force or arguments.accept, arguments.accept, arguments.overwrite
+    )
+    job = generate(recipes, store, job_options(arguments), allowed, prune)
+    return report(job, [*prune, *(recipe.name for recipe in recipes)], arguments)

@@ -1,0 +1,28 @@
+import argparse
+from typing import Any
+
+from persistor.cli.options import add_job_options, add_selection, golden_store
+from persistor.cli.reporting import terminal, write_reports
+from persistor.jobs.listing import list_entries
+from persistor.manifest.loading import load_manifest
+from persistor.manifest.names import select
+from persistor.reports.terminal import printable
+from persistor.results import Status
+
+
+def add_parser(commands: Any) -> None:
+    summary = "show the manifest's entries and the state of each"
+    parser = commands.add_parser("list", help=summary, description=summary)
+    add_selection(parser)
+    add_job_options(parser)
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    recipes = select(load_manifest(arguments.manifest), arguments.names)
+    results = list(list_entries(recipes, golden_store(arguments), arguments.fetch))
+    width = max((len(result.name) for result in results), default=0)
+    for result in results:
+        print(printable(f"{result.name:<{width}}  {result.message}"), file=terminal(arguments))
+    write_reports(results, arguments)
+    return int(arguments.strict and any(r.status is not Status.UNCHANGED for r in results))

@@ -1,0 +1,83 @@
+"""The options that the commands share."""
+
+import argparse
+import math
+from pathlib import Path
+
+from persistor.compare import ToleranceOverride
+from persistor.errors import UsageError
+from persistor.files import shown
+from persistor.fixtures.store import Store
+from persistor.jobs.options import JobOptions
+from persistor.jobs.pool.tasks import Execution, usable_cores
+
+
+def add_manifest_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-m", "--manifest", type=Path, default=Path("models.yaml"), metavar="FILE",
+        help="default: models.yaml",
+    )  # fmt: skip
+
+
+def add_selection(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("names", nargs="*", metavar="NAME", help="names or globs; default: all")
+    add_manifest_option(parser)
+    parser.add_argument(
+        "--golden", type=Path, metavar="DIR", help="default: golden, beside the manifest"
+    )
+
+
+def add_job_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("running").add_argument
+    add("-j", "--jobs", type=_count, metavar="N", help="workers; default: the usable cores")
+    add("--timeout", type=_seconds, metavar="SECONDS", help="for each entry; default: none")
+    add("--scheduler", metavar="ADDRESS", help="run on this Dask cluster")
+    add("--fetch", action="store_true", help="download models that are not in the cache")
+    add = parser.add_argument_group("judging").add_argument
+    add("--rtol", type=_not_negative, help="overrules every stored or listed rtol")
+    add("--atol", type=_not_negative, help="overrules every stored or listed atol")
+    add("--strict", action="store_true", help="exit 1 on skips and warnings too")
+    add = parser.add_argument_group("reporting").add_argument
+    add("--json", type=Path, metavar="FILE", help="write results as JSON; - for standard output")
+    add("--junit", type=Path, metavar="FILE", help="write results as JUnit XML")
+    add("--html", type=Path, metavar="FILE", help="write results as one HTML page")
+    add("-v", "--verbose", action="store_true", help="also print what passed or is unchanged")
+
+
+def job_options(arguments: argparse.Namespace) -> JobOptions:
+    return JobOptions(
+        Execution(arguments.jobs or usable_cores(), arguments.timeout, arguments.scheduler),
+        ToleranceOverride(arguments.rtol, arguments.atol),
+        fetch=arguments.fetch,
+        evidence=arguments.html is not None,
+        trust=getattr(arguments, "trust", False),
+    )
+
+
+def golden_store(arguments: argparse.Namespace) -> Store:
+    root = (arguments.golden or arguments.manifest.parent / "golden").absolute()
+    if root.exists() and not root.is_dir():
+        raise UsageError(f"{shown(root)} is a file. Name a folder with --golden.")
+    return Store(root)
+
+
+def _not_negative(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 0 <= value < math.inf:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a number, 0 or more")
+    return value
+
+
+def _seconds(text: str) -> float:
+    if (value := _not_negative(text)) == 0:
+        raise argparse.ArgumentTypeError("it must be above 0")
+    return value
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a whole number, 1 or more")
+    return int(text)

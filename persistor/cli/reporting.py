@@ -1,0 +1,107 @@
+"""Shows a job's results as they come, writes the reports, and gives the exit status."""
+
+import argparse
+import contextlib
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TextIO
+
+from tqdm import tqdm
+
+from persistor.errors import UsageError
+from persistor.files import shown, write_atomically
+from persistor.jobs.pool.running import Results
+from persistor.reports.json_report import json_report
+from persistor.reports.terminal import is_noteworthy, result_text
+from persistor.reports.wording import counts_text
+from persistor.results import Result, Status
+
+STANDARD_OUTPUT = Path("-")
+# Bounds the memory of a run in which everything fails, and the size of its page.
+_RESULTS_WITH_PICTURES = 100
+
+
+def report(job: Results, names: Sequence[str], arguments: argparse.Namespace) -> int:
+    """`names` are those of the results to come, in the order in which the reports list them."""
+    return exit_status(show(job, names, arguments), arguments)
+
+
+def show(job: Results, names: Sequence[str], arguments: argparse.Namespace) -> list[Result]:
+    _refuse_unwritable_reports(arguments)
+    out, started = terminal(arguments), time.perf_counter()
+    results: list[Result] = []
+    with_pictures = 0
+    try:
+        with (
+            contextlib.closing(job),
+            tqdm(total=len(names), unit=" fixtures", leave=False, disable=None) as progress,
+        ):
+            for result in job:
+                with_pictures += any(t.evidence and t.evidence.pictures for t in result.tensors)
+                is_kept_whole = with_pictures <= _RESULTS_WITH_PICTURES
+                results.append(result if is_kept_whole else _without_pictures(result))
+                if arguments.verbose or is_noteworthy(result):
+                    progress.write(result_text(result), out)
+                    out.flush()
+                progress.update()
+    except KeyboardInterrupt:
+        # An interrupted run's reports must not look like a clean one's.
+        done = {result.name for result in results}
+        left = (name for name in dict.fromkeys(names) if name not in done)
+        results += [Result(name, Status.ERROR, "interrupted before it was done.") for name in left]
+        write_reports(_in_order(results, names), arguments)
+        raise
+    results = _in_order(results, names)
+    print(f"{counts_text(results)} in {time.perf_counter() - started:.1f} s", file=out)
+    write_reports(results, arguments)
+    return results
+
+
+def exit_status(results: Sequence[Result], arguments: argparse.Namespace) -> int:
+    if all(result.status is Status.SKIPPED for result in results):
+        print("persistor: no fixture was looked at.", file=sys.stderr)
+        return 1
+    return int(any(result.is_bad(arguments.strict) for result in results))
+
+
+def terminal(arguments: argparse.Namespace) -> TextIO:
+    return sys.stderr if arguments.json == STANDARD_OUTPUT else sys.stdout
+
+
+def write_reports(results: Sequence[Result], arguments: argparse.Namespace) -> None:
+    if arguments.json == STANDARD_OUTPUT:
+        sys.stdout.writelines(chunk.decode() for chunk in json_report(results))
+    elif arguments.json:
+        write_atomically(arguments.json, json_report(results))
+
+
+def _in_order(results: list[Result], names: Sequence[str]) -> list[Result]:
+    position = {name: index for index, name in enumerate(names)}
+    return sorted(results, key=lambda result: (position[result.name], result.runtime or ""))
+
+
+def _without_pictures(result: Result) -> Result:
+    tensors = (
+        replace(tensor, evidence=tensor.evidence and replace(tensor.evidence, pictures=()))
+        for tensor in result.tensors
+    )
+    return replace(result, tensors=tuple(tensors))
+
+
+def _refuse_unwritable_reports(arguments: argparse.Namespace) -> None:
+    """Now, rather than after a night's work."""
+    for option in ("json", "junit", "html"):
+        path = getattr(arguments, option)
+        if path is None:
+            continue
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise UsageError(
+                f"--{option}: cannot write {shown(path)}: {error.strerror}."
+            ) from error
+        if path.is_dir():
+            raise UsageError(f"--{option}: {shown(path)} is a folder. Name a file.")

@@ -1,0 +1,87 @@
+"""A stored fixture together with its graph, which is the authority on names and dtypes."""
+
+import contextlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from persistor.errors import FixtureError
+from persistor.files import shown
+from persistor.fixtures.atomic import reading
+from persistor.fixtures.fixture import Fixture
+from persistor.fixtures.layout import GRAPH_FILE, Role
+from persistor.fixtures.record import read_record
+from persistor.fixtures.stored import StoredTensor, assemble, damage, stored_tensors
+from persistor.graphs.effects import refuse_untrusted
+from persistor.graphs.files import read_graph
+from persistor.graphs.interface import numpy_dtype
+from persistor.graphs.nodes import nodes_by_name, output_types
+from persistor.graphs.tensorflow import GraphDef, NodeDef
+from persistor.models.opening import open_model
+from persistor.models.protocol import OpenOptions
+from persistor.tensors import find_name, join_name, split_name
+
+
+@dataclass(frozen=True)
+class Case:
+    fixture: Fixture
+    """Under the graph's own names, in the graph's own dtypes."""
+    graph: GraphDef
+    is_published: bool
+    """Made by another tool: its floats are rounded, and its intermediates of uncertain origin."""
+    damage: tuple[str, ...] = ()
+
+
+def load_case(
+    folder: Path, model: Path | None = None, *, trust: bool = False, intermediates: bool = True
+) -> Case:
+    """`model` is the downloaded model of a fixture that has tf_model.txt in place of a graph."""
+    with reading(folder):
+        record = read_record(folder)
+        tensors = stored_tensors(folder, record)
+        graph = _downloaded(model, tensors, trust) if model else read_graph(folder / GRAPH_FILE)[0]
+        nodes = nodes_by_name(graph)
+        arrays: dict[Role, dict[str, np.ndarray]] = {role: {} for role in Role}
+        for tensor in tensors:
+            is_intermediate = tensor.role is Role.INTERMEDIATE
+            if is_intermediate and not intermediates:
+                continue
+            if found := _find(tensor, graph, nodes):
+                arrays[tensor.role][found[0]] = tensor.read(found[1])
+            elif tensor.is_recorded or not is_intermediate:
+                raise FixtureError(
+                    f"{shown(tensor.path)} is for '{tensor.names[0]}', which the graph does not "
+                    "have. Rename or remove the file."
+                )
+        fixture = assemble(folder, record, arrays)
+        faults = tuple(damage(folder, record)) if record else ()
+    if not fixture.predictions:
+        raise FixtureError(f"{shown(folder)} has no .prediction files, so nothing can be compared.")
+    if not trust:
+        refuse_untrusted(graph, [*fixture.predictions, *fixture.intermediates], fixture.inputs)
+    return Case(fixture, graph, record is None, faults)
+
+
+def _downloaded(path: Path, tensors: list[StoredTensor], trust: bool) -> GraphDef:
+    with contextlib.closing(open_model(path, OpenOptions(trust=trust))) as model:
+        fed = [model.find_input(t.names[0]).name for t in tensors if t.role is Role.INPUT]
+        fetched = [t for t in tensors if t.role is Role.PREDICTION or t.is_recorded]
+        outputs = [model.find_output(t.names[0]) for t in fetched if t.role is not Role.INPUT]
+        return model.freeze(fed, list(dict.fromkeys(outputs))).graph
+
+
+def _find(
+    tensor: StoredTensor, graph: GraphDef, nodes: dict[str, NodeDef]
+) -> tuple[str, np.dtype | None] | None:
+    """The tensor's name and dtype in the graph. The dtype of an unknown op's output is None."""
+    for name in tensor.names:
+        wanted, index = split_name(name)
+        if (node := find_name(wanted, nodes)) is None:
+            continue
+        types = output_types(nodes[node], graph)
+        if types is None:
+            return join_name(node, index), None
+        if index < len(types) and (dtype := numpy_dtype(types[index])) is not None:
+            return join_name(node, index), dtype
+    return None

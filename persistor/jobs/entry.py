@@ -1,0 +1,125 @@
+"""An entry of the manifest made ready to run: its model, outputs and inputs."""
+
+import contextlib
+import random
+import sys
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from persistor.errors import InputError, ModelError, PersistorError
+from persistor.graphs.tensorflow import tf
+from persistor.inputs.making import make_input
+from persistor.jobs.sources import Sources
+from persistor.manifest.recipe import Builder, RandomInput, Recipe
+from persistor.models.opening import open_model
+from persistor.models.protocol import Model, OpenOptions
+from persistor.tensors import TensorSpec, dtype_name, plain_name, shape_text
+from persistor.user_code import load_object, user_fault
+
+_SEED_RANGE = 2**31
+
+
+@contextlib.contextmanager
+def open_entry(recipe: Recipe, sources: Sources) -> Iterator[Model]:
+    """The entry's model, as if this worker had done nothing before."""
+    _forget_earlier_entries()
+    custom = {key: load_object(c.file.path, c.name) for key, c in recipe.custom_objects.items()}
+    weights = recipe.weights.path if recipe.weights else None
+    is_built = isinstance(recipe.model, Builder)
+    options = OpenOptions(recipe.signature, recipe.tags, weights, custom, recipe.trust)
+    source = _build(recipe.model, recipe.seed) if is_built else sources.model_path
+    with contextlib.closing(open_model(source, options)) as model:
+        yield model
+
+
+def output_names(recipe: Recipe, model: Model) -> dict[str, str]:
+    """The model's name for each output, by the entry's spelling."""
+    if recipe.outputs is None:
+        return {name: name for name in own_outputs(model)}
+    names: dict[str, str] = {}
+    for spelling in recipe.outputs:
+        with _at_line_of(spelling, recipe):
+            name = model.find_output(spelling)
+            if name in names.values():
+                raise ModelError(f"'{spelling}' is the tensor '{name}' again. Keep one.")
+            names[plain_name(spelling)] = name
+    return names
+
+
+def own_outputs(model: Model) -> list[str]:
+    if not (names := model.own_outputs()):
+        raise ModelError(f"{model.label} has no evident output. Name one under `outputs`.")
+    return names
+
+
+def make_inputs(recipe: Recipe, model: Model, outputs: Sequence[str]) -> dict[str, np.ndarray]:
+    if recipe.inputs is None:
+        return random_inputs(model, outputs, recipe.seed, recipe.name)
+    inputs = {}
+    for spelling, source in recipe.inputs.items():
+        with _at_line_of(spelling, recipe):
+            spec = model.find_input(spelling)
+            if spec.name in inputs:
+                raise InputError(f"'{spelling}' is the input '{spec.name}' again. Keep one.")
+            inputs[spec.name] = make_input(source, spec, recipe.seed, recipe.name)
+    refuse_missing_feeds(model, outputs, inputs)
+    return dict(sorted(inputs.items()))
+
+
+def random_inputs(
+    model: Model, outputs: Sequence[str], seed: int, entry: str
+) -> dict[str, np.ndarray]:
+    needed = sorted(_needed(model, outputs, ()), key=lambda spec: spec.name)
+    for spec in needed:
+        if spec.shape == ():
+            example = "false" if spec.dtype == np.bool_ else "1"
+            raise InputError(
+                f"input '{spec.name}' is a scalar, so it is a switch and is never guessed. "
+                f"List the inputs, this one as `{spec.name}: {{value: {example}}}`."
+            )
+    return {spec.name: make_input(RandomInput(), spec, seed, entry) for spec in needed}
+
+
+def refuse_missing_feeds(model: Model, outputs: Sequence[str], fed: Collection[str]) -> None:
+    if missing := _needed(model, outputs, fed):
+        names = (f"'{s.name}' ({dtype_name(s.dtype)} {shape_text(s.shape)})" for s in missing)
+        raise InputError(
+            f"missing feed: the outputs of {model.label} need {', '.join(names)}. "
+            "Add each to `inputs`."
+        )
+
+
+def _needed(model: Model, outputs: Sequence[str], fed: Collection[str]) -> list[TensorSpec]:
+    return [spec for spec in model.open_inputs(outputs, fed) if not spec.has_default]
+
+
+@contextlib.contextmanager
+def _at_line_of(tensor: str, recipe: Recipe) -> Iterator[None]:
+    try:
+        yield
+    except PersistorError as error:
+        error.place = recipe.place(tensor)
+        raise
+
+
+def _forget_earlier_entries() -> None:
+    tf.random.set_seed(None)
+    tf.compat.v1.reset_default_graph()
+
+
+def _build(builder: Any, seed: int) -> Any:
+    function = load_object(builder.code.file.path, builder.code.name)
+    # Layers are numbered, and default weights drawn, from state that earlier entries have moved.
+    if keras := sys.modules.get("keras"):
+        keras.backend.clear_session(free_memory=False)
+    if tf_keras := sys.modules.get("tf_keras"):
+        tf_keras.backend.clear_session()
+    random.seed(seed)
+    np.random.seed(seed % _SEED_RANGE)
+    tf.random.set_seed(seed % _SEED_RANGE)
+    try:
+        return function(**builder.arguments)
+    except (Exception, SystemExit) as error:
+        raise ModelError(user_fault(builder.code.file.path, error)) from error

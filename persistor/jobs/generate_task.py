@@ -1,0 +1,124 @@
+"""Computes one entry's fixture, in a worker."""
+
+from dataclasses import replace
+
+from persistor.compare import compare_all, failure_text
+from persistor.compare.evidence import add_evidence
+from persistor.errors import FixtureError, listed
+from persistor.fixtures.fixture import Fixture, all_outputs, tolerance_of
+from persistor.fixtures.layout import DOWNLOAD_FILE, PREVIEW_FILE
+from persistor.fixtures.preview import draw_preview
+from persistor.fixtures.store import Store
+from persistor.fixtures.stored import load_fixture
+from persistor.jobs.causes import cause_of_drift, touched_outputs
+from persistor.jobs.entry import make_inputs, open_entry, output_names
+from persistor.jobs.generate import keep
+from persistor.jobs.options import JobOptions
+from persistor.jobs.recording import Recording, record
+from persistor.jobs.sources import Sources
+from persistor.jobs.state import Standing, State
+from persistor.manifest.description import describe_recipe
+from persistor.manifest.recipe import ImageInput, Recipe
+from persistor.results import Result, Status, TensorResult
+
+
+def generate_one(
+    recipe: Recipe,
+    sources: Sources,
+    standing: Standing,
+    store: Store,
+    options: JobOptions,
+    accept: bool,
+) -> Result:
+    new, extra_files = _compute(recipe, sources)
+    if standing.state in (State.CURRENT, State.OTHER_TOLERANCE):
+        result = _compare_with_stored(recipe, new, standing, store, options)
+        if result.status is Status.UNCHANGED:
+            return replace(keep(recipe, sources, standing, store), tensors=result.tensors)
+        if not accept:
+            hint = "The golden is left as it was; `generate --accept` takes the new values."
+            return replace(result, message=f"{result.message}\n{hint}")
+        result = replace(result, status=Status.UPDATED, message=f"accepted. {result.message}")
+    elif standing.state is State.STALE:
+        result = _describe_update(recipe, new, standing, store)
+    elif standing.state is State.FOREIGN:
+        result = Result(recipe.name, Status.UPDATED, "replaced what persistor had not written.")
+    else:
+        result = Result(recipe.name, Status.CREATED)
+    store.put(recipe.name, new.fixture, new.provenance, extra_files)
+    store.protect_line_ends()
+    download = sources.download.warnings if sources.download else ()
+    return replace(
+        result,
+        message=" ".join(filter(None, [result.message, *new.provenance.notes])),
+        warnings=(*download, *new.provenance.warnings, *new.provenance.weaknesses),
+        repairs=new.provenance.repairs,
+    )
+
+
+def _compute(recipe: Recipe, sources: Sources) -> tuple[Recording, dict[str, bytes]]:
+    with open_entry(recipe, sources) as model:
+        names = output_names(recipe, model)
+        outputs = list(names.values())
+        inputs = make_inputs(recipe, model, outputs)
+        made = record(
+            model, inputs, outputs, recipe.intermediates, lambda n: recipe.tolerance_for(n, names)
+        )
+        given = (recipe.inputs or {}).items()
+        images = [model.find_input(n).name for n, source in given if isinstance(source, ImageInput)]
+    extra_files = {}
+    if images and (preview := draw_preview(inputs[min(images)], made.fixture.predictions)):
+        extra_files[PREVIEW_FILE] = preview
+    if sources.download and recipe.store_graph:
+        extra_files[DOWNLOAD_FILE] = sources.download.pointer
+    stores_graph = recipe.store_graph and not sources.download
+    fixture = made.fixture if stores_graph else replace(made.fixture, graph=None)
+    provenance = replace(
+        made.provenance,
+        recipe=describe_recipe(recipe),
+        sources=sources.digests,
+        output_names={spelling: name for spelling, name in names.items() if spelling != name},
+    )
+    return Recording(fixture, provenance), extra_files
+
+
+def _compare_with_stored(
+    recipe: Recipe, new: Recording, standing: Standing, store: Store, options: JobOptions
+) -> Result:
+    assert standing.record is not None
+    old = load_fixture(store.folder(recipe.name))
+    tensors = _verdicts(old, new.fixture, options)
+    if not (failures := failure_text(tensors)):
+        return Result(recipe.name, Status.UNCHANGED, tensors=tensors)
+    cause = cause_of_drift(standing.record.provenance, new.provenance) or (
+        "the recorded libraries, CPU features and files are all the same, so the model is not "
+        "deterministic, or reads a file that `depends` does not list"
+    )
+    return Result(recipe.name, Status.FAILED, failures, tensors=tensors, cause=cause)
+
+
+def _verdicts(old: Fixture, new: Fixture, options: JobOptions) -> tuple[TensorResult, ...]:
+    golden, actual = all_outputs(old), all_outputs(new)
+    tensors = compare_all(golden, actual, lambda name: tolerance_of(new, name, options.tolerance))
+    # A new Pillow or NumPy may make other inputs from the same recipe.
+    inputs = compare_all(old.inputs, new.inputs, lambda name: tolerance_of(new, name))
+    tensors += tuple(verdict for verdict in inputs if not verdict.passed)
+    if options.evidence:
+        return add_evidence(tensors, {**old.inputs, **golden}, {**new.inputs, **actual})
+    return tensors
+
+
+def _describe_update(recipe: Recipe, new: Recording, standing: Standing, store: Store) -> Result:
+    parts = [standing.cause()]
+    old = standing.record.provenance if standing.record else None
+    if old and old.sources.get("model") != new.provenance.sources["model"]:
+        parts.append(touched_outputs(old.fingerprints, new.provenance.fingerprints))
+    try:
+        stored = load_fixture(store.folder(recipe.name)).predictions
+    except FixtureError:
+        stored = {}
+    shared = {name: stored[name] for name in stored if name in new.fixture.predictions}
+    verdicts = compare_all(shared, new.fixture.predictions, lambda n: tolerance_of(new.fixture, n))
+    if moved := [verdict.name for verdict in verdicts if not verdict.passed]:
+        parts.append(f"values moved in {listed(moved)}")
+    return Result(recipe.name, Status.UPDATED, "; ".join(filter(None, parts)) + ".")

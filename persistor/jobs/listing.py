@@ -1,0 +1,32 @@
+"""The state of each entry, as the status that `generate` would give it."""
+
+from collections.abc import Sequence
+
+from persistor.errors import PersistorError
+from persistor.fixtures.store import Store
+from persistor.jobs.pool.running import Results
+from persistor.jobs.sources import SourceFinder
+from persistor.jobs.state import State, assess, could_not_start
+from persistor.manifest.recipe import Recipe
+from persistor.results import Result, Status
+
+_FORECASTS = {
+    State.MISSING: (Status.CREATED, "missing"),
+    State.FOREIGN: (Status.ERROR, "foreign: persistor did not write its folder"),
+    State.STALE: (Status.UPDATED, "stale: {cause}"),
+    State.OTHER_TOLERANCE: (Status.UPDATED, "stale: the tolerance changed"),
+    State.CURRENT: (Status.UNCHANGED, "up to date"),
+}
+
+
+def list_entries(recipes: Sequence[Recipe], store: Store, fetch: bool) -> Results:
+    finder = SourceFinder(fetch)
+    for recipe in recipes:
+        try:
+            standing = assess(recipe, finder.find(recipe), store)
+        except (PersistorError, OSError) as error:
+            result = could_not_start(recipe, error)
+            yield Result(recipe.name, result.status, f"{result.status}: {result.message}")
+            continue
+        status, text = _FORECASTS[standing.state]
+        yield Result(recipe.name, status, text.format(cause=standing.cause()))

@@ -1,0 +1,16 @@
+"""What the command line tells every job."""
+
+from dataclasses import dataclass, field
+
+from persistor.compare.tolerance import NO_OVERRIDE, ToleranceOverride
+from persistor.jobs.pool.tasks import Execution
+
+
+@dataclass(frozen=True)
+class JobOptions:
+    execution: Execution = field(default_factory=Execution)
+    tolerance: ToleranceOverride = NO_OVERRIDE
+    fetch: bool = False
+    evidence: bool = False
+    """Whether failed tensors get histograms and pictures."""
+    trust: bool = False

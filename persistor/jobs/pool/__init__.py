@@ -1,0 +1,1 @@
+"""Runs tasks in warm workers, so that a crash or a hang costs one task."""

@@ -1,0 +1,119 @@
+"""Workers on this machine."""
+
+import contextlib
+import multiprocessing
+import os
+import shutil
+import signal
+import tempfile
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
+from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
+
+from pebble import ProcessExpired, ProcessPool
+
+from persistor.jobs.pool.tasks import Execution, Numerics, Task
+from persistor.jobs.pool.worker import prepare_worker, work
+from persistor.results import Result
+
+_RESTARTS = 3
+
+
+class LocalPool:
+    def __init__(self, execution: Execution) -> None:
+        self.capacity = execution.jobs
+        self._execution = execution
+        self._logs = Path(tempfile.mkdtemp(prefix="persistor-"))
+        self._closing = contextlib.ExitStack()
+        self._closing.enter_context(_environment(execution.numerics.variables()))
+        self._pool = self._start()
+
+    def submit(self, task: Task) -> Future:
+        if not self._pool.active:
+            self._stop()
+            self._pool = self._start()
+        try:
+            return self._pool.schedule(work, (task,), timeout=self._execution.timeout)
+        except RuntimeError as error:
+            broken: Future = Future()
+            broken.set_exception(BrokenProcessPool(error))
+            return broken
+
+    def outcome(self, task: Task, future: Future) -> Result:
+        for _ in range(_RESTARTS):
+            try:
+                return future.result()
+            except TimeoutError:
+                seconds = self._execution.timeout or 0
+                return task.error(f"timed out after {seconds:g} s. Raise --timeout.", seconds)
+            except ProcessExpired as death:
+                return task.error(self._explain(death))
+            except BrokenProcessPool:
+                future = self.submit(task)  # An idle worker was killed, which is no task's fault.
+        return task.error(
+            "the workers keep dying as they start. Try `python -c 'import tensorflow'`."
+        )
+
+    def watch(self) -> None:
+        """Nothing to watch: the pool replaces its own workers."""
+
+    def close(self) -> None:
+        self._stop()
+        self._closing.close()
+        shutil.rmtree(self._logs, ignore_errors=True)
+
+    def _start(self) -> ProcessPool:
+        numerics = self._execution.numerics
+        # A process has one fork server, and TensorFlow reads its settings once, as it loads.
+        can_fork = (
+            numerics == Numerics() and "forkserver" in multiprocessing.get_all_start_methods()
+        )
+        context = multiprocessing.get_context("forkserver" if can_fork else "spawn")
+        if can_fork:
+            context.set_forkserver_preload(["persistor.jobs.pool.preload"])
+        return ProcessPool(
+            self.capacity,
+            initializer=prepare_worker,
+            initargs=(numerics, self._logs),
+            context=context,
+        )
+
+    def _stop(self) -> None:
+        self._pool.stop()
+        self._pool.join()
+
+    def _explain(self, death: ProcessExpired) -> str:
+        try:
+            cause = signal.Signals(-death.exitcode).name
+        except ValueError:
+            cause = f"exit status {death.exitcode}"
+        if cause == "SIGKILL":
+            return (
+                "its worker was killed (SIGKILL), most likely for running out of memory. "
+                "Use a smaller batch, or fewer jobs (-j)."
+            )
+        log = self._logs / str(death.pid)
+        lines = (
+            log.read_bytes()[-4000:].decode(errors="replace").splitlines() if log.exists() else []
+        )
+        telling = [
+            line for line in lines if line.strip() and not line.lstrip().startswith(("@", "*"))
+        ]
+        last_words = f" Its last words: {telling[-1].strip()[:300]}" if telling else ""
+        return f"its worker crashed ({cause}).{last_words}"
+
+
+@contextlib.contextmanager
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """Workers inherit the environment, and may be started at any time while the pool is open."""
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value

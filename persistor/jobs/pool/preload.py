@@ -1,0 +1,25 @@
+"""Imported by the fork server, so that every worker starts with TensorFlow loaded."""
+
+import contextlib
+import ctypes
+import gc
+import os
+import signal
+import sys
+
+_PR_SET_PDEATHSIG = 1
+
+signal.signal(signal.SIGINT, signal.SIG_IGN)
+if sys.platform == "linux":
+    # It would not notice the command's end while it is still importing.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+for descriptor in (1, 2):
+    os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+
+# Importing makes a million objects and no garbage. Frozen, they cost later collections nothing,
+# and their memory stays shared between the workers.
+gc.disable()
+with contextlib.suppress(Exception):  # Each task then reports why TensorFlow does not load.
+    import persistor.models.opening  # noqa: F401
+gc.freeze()
+gc.enable()

@@ -1,0 +1,86 @@
+"""A piece of work for a worker, and the settings that workers compute under."""
+
+import contextlib
+import os
+import pkgutil
+import time
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from persistor.errors import describe
+from persistor.results import Result, Status
+
+
+@dataclass(frozen=True)
+class Numerics:
+    """What moves TensorFlow's last bits. Goldens are made with the defaults."""
+
+    threads: int = 1
+    onednn: bool = False
+    optimise: bool = False
+    instruction_set: str | None = None
+
+    def variables(self) -> dict[str, str]:
+        limit = {"ONEDNN_MAX_CPU_ISA": self.instruction_set} if self.instruction_set else {}
+        return {
+            "TF_ENABLE_ONEDNN_OPTS": str(int(self.onednn)),
+            "TF_NUM_INTRAOP_THREADS": str(self.threads),
+            "OMP_NUM_THREADS": str(self.threads),
+            "OPENBLAS_NUM_THREADS": "1",
+            "CUDA_VISIBLE_DEVICES": "-1",
+            "KERAS_BACKEND": "tensorflow",
+            "TF_CPP_MIN_LOG_LEVEL": "3",
+            "PYTHONHASHSEED": "0",
+            # Or a user's keras.py or random.py would be imported in place of the real one.
+            "PYTHONSAFEPATH": "1",
+            **limit,
+        }
+
+
+@dataclass(frozen=True)
+class Execution:
+    jobs: int = 1
+    timeout: float | None = None
+    scheduler: str | None = None
+    numerics: Numerics = field(default_factory=Numerics)
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    function: str
+    """`module:name`, since importing it here would load TensorFlow. It returns a Result."""
+    arguments: tuple[Any, ...]
+    place: str = ""
+    runtime: str | None = None
+    directory: Path = field(default_factory=Path.cwd)
+
+    def error(self, fault: str, seconds: float = 0.0) -> Result:
+        message = f"{self.place}: {self.name}: {fault}" if self.place else fault
+        return Result(self.name, Status.ERROR, message, seconds, runtime=self.runtime)
+
+
+def perform(task: Task) -> Result:
+    """Runs a task in this process. Whatever it raises is its own error."""
+    with contextlib.suppress(OSError):
+        os.chdir(task.directory)  # Messages show paths as seen from there.
+    started = time.perf_counter()
+    try:
+        result = pkgutil.resolve_name(task.function)(*task.arguments)
+    except MemoryError:
+        result = task.error("out of memory. Use a smaller batch, or fewer jobs (-j).")
+    except (Exception, SystemExit) as error:
+        # An error may know its line better than the task does.
+        result = replace(task, place=getattr(error, "place", task.place)).error(describe(error))
+    return replace(result, seconds=time.perf_counter() - started)
+
+
+def usable_cores() -> int:
+    """The cores that this process may use, a container's quota included."""
+    has_affinity = hasattr(os, "sched_getaffinity")
+    cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cores = min(cores, -(-int(quota) // int(period)))
+    return cores

@@ -1,0 +1,40 @@
+"""What a worker process does before and around its tasks."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import threading
+from pathlib import Path
+
+from persistor.jobs.pool.tasks import Numerics, Task, perform
+from persistor.results import Result
+
+
+def prepare_worker(numerics: Numerics, logs: Path) -> None:
+    # A Python handler would wait for native code to return.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    log = os.open(logs / str(os.getpid()), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    os.dup2(log, 2)
+    with contextlib.suppress(OSError):
+        # If memory runs out, the kernel should take a worker and not the command.
+        Path("/proc/self/oom_score_adj").write_text("500")
+    with contextlib.suppress(Exception):  # Each task then reports why TensorFlow does not load.
+        from persistor.graphs.session import SETTINGS, pin_eager_execution
+
+        SETTINGS.threads, SETTINGS.optimise = numerics.threads, numerics.optimise
+        pin_eager_execution()
+
+
+def work(task: Task) -> Result:
+    with contextlib.suppress(OSError):
+        os.ftruncate(2, 0)  # After a crash, the log holds this task's last words alone.
+    return perform(task)
+
+
+def _end_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)

@@ -1,0 +1,115 @@
+"""Runs a model and makes sure that the outcome is fit to be a golden."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from persistor.compare import Tolerance, compare_all, compare_tensor, failure_text
+from persistor.compare.tolerance import EXACT
+from persistor.compare.weakness import weaknesses
+from persistor.errors import ModelError, listed
+from persistor.fixtures.environment import current_environment
+from persistor.fixtures.fixture import Fixture
+from persistor.fixtures.record import Provenance
+from persistor.fixtures.store import case_clashes
+from persistor.graphs.effects import random_nodes
+from persistor.graphs.fingerprint import fingerprint_tensors
+from persistor.graphs.session import SETTINGS, GraphRunner
+from persistor.graphs.tensorflow import GraphDef, uses_onednn
+from persistor.models.protocol import Model, Run
+from persistor.tensors import Arrays
+
+ToleranceFor = Callable[[str], Tolerance]
+
+
+@dataclass(frozen=True)
+class Recording:
+    fixture: Fixture
+    provenance: Provenance
+
+
+def record(
+    model: Model,
+    inputs: Arrays,
+    outputs: Sequence[str],
+    intermediates: Sequence[str],
+    tolerance_for: ToleranceFor,
+) -> Recording:
+    run = model.run(inputs, outputs, intermediates)
+    names = list({**run.predictions, **run.intermediates})
+    frozen = model.freeze(inputs, outputs if model.runs_frozen_graph else names)
+    if random_nodes(frozen.graph, outputs, inputs):
+        run = _try_again(run, frozen.graph, inputs, tolerance_for)
+    if not model.runs_frozen_graph:
+        run = _verify(run, frozen.graph, inputs, tolerance_for)
+    prints = fingerprint_tensors(frozen.graph, outputs, inputs)
+    tolerances = {name: tolerance_for(name) for name in names}
+    fixture = Fixture(inputs, run.predictions, run.intermediates, frozen.data, None, tolerances)
+    warnings = [
+        f"'{name}' could hardly fail: it depends on no input. Feed it from a placeholder."
+        for name in outputs
+        if not prints[name].inputs and tolerance_for(name).compare != "shape"
+    ]
+    if clashes := case_clashes(fixture):
+        warnings.append(f"{listed(clashes)} differ only in case, so macOS and Windows lose one.")
+    provenance = Provenance(
+        fingerprints={name: prints[name].digest for name in outputs},
+        environment=environment(),
+        repairs=run.repairs,
+        notes=run.notes,
+        warnings=(*run.warnings, *warnings),
+        weaknesses=weaknesses(run.predictions, tolerance_for),
+        left_out=dict(run.left_out),
+    )
+    return Recording(fixture, provenance)
+
+
+def environment() -> dict[str, Any]:
+    return current_environment(
+        {"threads": SETTINGS.threads, "onednn": uses_onednn(), "grappler": SETTINGS.optimise}
+    )
+
+
+def _try_again(run: Run, graph: GraphDef, inputs: Arrays, tolerance_for: ToleranceFor) -> Run:
+    """Tells ops that are truly random from seeded ones, which repeat in each fresh Session."""
+    names = list({**run.predictions, **run.intermediates})
+    with GraphRunner(graph, [*inputs, *names]) as one, GraphRunner(graph, [*inputs, *names]) as two:
+        first, later, fresh = one.run(inputs, names), one.run(inputs, names), two.run(inputs, names)
+
+    def differs(name: str, other: Arrays) -> bool:
+        tolerance = replace(EXACT, compare=tolerance_for(name).compare)
+        return not compare_tensor(name, first[name], other[name], tolerance).passed
+
+    def culprits(name: str) -> str:
+        return listed((f"'{n.name}' ({n.op})" for n in random_nodes(graph, [name], inputs)), 3)
+
+    for name in run.predictions:
+        if differs(name, fresh):
+            raise ModelError(
+                f"'{name}' differs from one run to the next, since it depends on the random op "
+                f"{culprits(name)}. Seed or remove the op, or put `compare: shape` on the entry."
+            )
+    warnings = [
+        f"'{name}' depends on the seeded random op {culprits(name)}, so only the first run of a "
+        "fresh Session gives it. Is dropout left on?"
+        for name in run.predictions
+        if differs(name, later)
+    ]
+    unsteady = {name: "random on every run" for name in run.intermediates if differs(name, fresh)}
+    return replace(
+        run,
+        intermediates={n: values for n, values in run.intermediates.items() if n not in unsteady},
+        left_out={**run.left_out, **unsteady},
+        warnings=(*run.warnings, *warnings),
+    )
+
+
+def _verify(run: Run, graph: GraphDef, inputs: Arrays, tolerance_for: ToleranceFor) -> Run:
+    golden = {**run.predictions, **run.intermediates}
+    with GraphRunner(graph, [*inputs, *golden]) as runner:
+        verdicts = compare_all(golden, runner.run(inputs, list(golden)), tolerance_for)
+    if failures := failure_text(verdicts):
+        raise ModelError(
+            f"the frozen graph does not give what the model itself computed. {failures}"
+        )
+    return replace(run, repairs=tuple(dict.fromkeys([*run.repairs, *runner.repairs])))

@@ -1,0 +1,139 @@
+"""Takes one model out of a tar or zip archive, and never writes outside its own folder."""
+
+import contextlib
+import functools
+import hashlib
+import json
+import lzma
+import shutil
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import IO
+
+from persistor.errors import ModelError, did_you_mean, listed
+from persistor.files import file_digest
+from persistor.fixtures.atomic import replacing
+
+MAX_ARCHIVE_BYTES = 32 * 2**30
+MAX_MEMBERS = 100_000
+
+_INDEX = "index.json"
+_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, EOFError, zlib.error, lzma.LZMAError)
+
+
+@dataclass(frozen=True)
+class _Member:
+    name: str
+    size: int
+    open: Callable[[], IO[bytes] | None]
+
+
+def is_archive(file: Path) -> bool:
+    with contextlib.suppress(*_DAMAGE):
+        return tarfile.is_tarfile(file) or (zipfile.is_zipfile(file) and file.suffix != ".keras")
+    return True  # Unpacking will say what is wrong with it.
+
+
+def unpack(archive: Path, member: str | None, into: Path) -> tuple[Path, str]:
+    """The unpacked member and its name. Without a member it is the archive's only .pb file."""
+    folder = into / hashlib.sha256((member or "").encode()).hexdigest()[:16]
+    if (name := _already_unpacked(folder)) is None:
+        try:
+            with _members(archive) as members, replacing(folder, into) as new:
+                name = member.rstrip("/") if member else _only_graph(archive, members)
+                digests = {
+                    m.name: _extract(m, new / "files") for m in _chosen(archive, members, name)
+                }
+                (new / _INDEX).write_text(json.dumps({"member": name, "files": digests}))
+        except _DAMAGE as error:
+            raise ModelError(
+                f"{archive.name} is a truncated or damaged archive: {error}."
+            ) from error
+    return folder / "files" / name, name
+
+
+def _already_unpacked(folder: Path) -> str | None:
+    try:
+        index = json.loads((folder / _INDEX).read_bytes())
+        files = index["files"].items()
+        is_whole = all(file_digest(folder / "files" / name) == digest for name, digest in files)
+    except (OSError, ValueError, KeyError):
+        return None
+    return index["member"] if is_whole else None
+
+
+@contextlib.contextmanager
+def _members(archive: Path) -> Iterator[list[_Member]]:
+    """The regular files. Links and devices are never unpacked."""
+    with contextlib.ExitStack() as stack:
+        if tarfile.is_tarfile(archive):
+            tar = stack.enter_context(tarfile.open(archive))
+            entries = (
+                (m.name, m.size, m.isfile(), functools.partial(tar.extractfile, m)) for m in tar
+            )
+        else:
+            zipped = stack.enter_context(zipfile.ZipFile(archive))
+            entries = (
+                (m.filename, m.file_size, not m.is_dir(), functools.partial(zipped.open, m))
+                for m in zipped.infolist()
+            )
+        members, total = [], 0
+        for count, (name, size, is_file, opener) in enumerate(entries, 1):
+            total += size
+            if total > MAX_ARCHIVE_BYTES or count > MAX_MEMBERS:
+                raise ModelError(
+                    f"{archive.name} unpacks to over {MAX_ARCHIVE_BYTES >> 30} GiB or "
+                    f"{MAX_MEMBERS:,} files. Unpack the model yourself and name its path."
+                )
+            if is_file:
+                members.append(_Member(str(PurePosixPath(name.replace("\\", "/"))), size, opener))
+        yield members
+
+
+def _only_graph(archive: Path, members: list[_Member]) -> str:
+    paths = [PurePosixPath(member.name) for member in members]
+    graphs = [
+        path
+        for path in paths
+        if path.suffix == ".pb" and path.name != "fingerprint.pb" and not path.name.startswith("._")
+    ]
+    if len(graphs) != 1:
+        raise ModelError(
+            f"{archive.name} holds {len(graphs)} .pb files. "
+            f"Set `member` to one of: {listed(map(str, graphs or paths))}."
+        )
+    return str(graphs[0].parent if graphs[0].name == "saved_model.pb" else graphs[0])
+
+
+def _chosen(archive: Path, members: list[_Member], name: str) -> list[_Member]:
+    """The file of that name, or all files in the folder or with the checkpoint prefix."""
+    chosen = [member for member in members if member.name == name] or [
+        member
+        for member in members
+        if name == "." or member.name.startswith((f"{name}/", f"{name}."))
+    ]
+    if not chosen:
+        names = [member.name for member in members]
+        hint = did_you_mean(name, names) or f" It holds: {listed(names)}."
+        raise ModelError(f"{archive.name} has no file '{name}'.{hint}")
+    for member in chosen:
+        if member.name.startswith("/") or ":" in member.name[:2] or ".." in member.name.split("/"):
+            raise ModelError(
+                f"{archive.name}: the member '{member.name}' would land outside the cache. "
+                "Do not use this archive."
+            )
+    return chosen
+
+
+def _extract(member: _Member, into: Path) -> str:
+    target = into / member.name
+    target.parent.mkdir(parents=True, exist_ok=True)
+    source = member.open()
+    assert source is not None, "only regular files are listed"
+    with source, target.open("wb") as file:
+        shutil.copyfileobj(source, file)
+    return file_digest(target)

@@ -1,0 +1,1 @@
+"""Terminal, JSON, JUnit and HTML: each a function of the same results."""

@@ -1,0 +1,49 @@
+"""The report for scripts. Keys may be added to version 1, but never removed or changed."""
+
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from persistor.reports.wording import full_message
+from persistor.results import Result
+
+
+def json_report(results: Iterable[Result]) -> Iterator[bytes]:
+    """One result a line, so that thousands of them can be searched and compared."""
+    yield b'{"version": 1, "results": ['
+    for number, result in enumerate(results):
+        yield (b",\n" if number else b"\n") + json.dumps(_as_json(result), allow_nan=False).encode()
+    yield b"\n]}\n"
+
+
+def _as_json(result: Result) -> dict[str, Any]:
+    divergence = result.first_divergence
+    optional = {
+        "repairs": result.repairs or None,
+        "cause": result.cause or None,
+        "runtime": result.runtime,
+        "folded": result.folded,
+        "unsupported_ops": result.unsupported_ops or None,
+        "expected_failure": result.expected_failure or None,
+        "first_divergence": divergence
+        and {
+            "node": divergence.node,
+            "op": divergence.op,
+            "attributes": dict(divergence.attributes),
+        },
+    }
+    return {
+        "name": result.name,
+        "status": result.status,
+        "message": full_message(result),
+        "seconds": round(result.seconds, 4),
+        "warnings": result.warnings,
+        "tensors": [
+            {
+                key: getattr(tensor, key)
+                for key in ("name", "passed", "max_abs", "max_rel", "mismatched")
+            }
+            for tensor in result.tensors
+        ],
+        **{key: value for key, value in optional.items() if value is not None},
+    }

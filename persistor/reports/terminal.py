@@ -1,0 +1,33 @@
+"""The report for a person at a terminal, or reading a nightly job's log."""
+
+import re
+
+from persistor.reports.wording import full_message
+from persistor.results import Result, Status
+
+_INDENT = " " * 12
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def is_noteworthy(result: Result) -> bool:
+    if result.expected_failure:
+        return False
+    is_routine = result.status in (Status.PASSED, Status.UNCHANGED)
+    return not is_routine or bool(result.warnings or result.message)
+
+
+def result_text(result: Result) -> str:
+    runtime = f" [{result.runtime}]" if result.runtime else ""
+    folded = " (folded)" if result.folded else ""
+    details = [
+        *full_message(result).splitlines(),
+        *(f"repaired: {repair}" for repair in result.repairs),
+        *(f"warning: {warning}" for warning in result.warnings),
+    ]
+    head = f"{result.status:<{len(_INDENT)}}{result.name}{runtime}{folded}"
+    return printable("\n".join([head, *(_INDENT + line for line in details)]))
+
+
+def printable(text: str) -> str:
+    """Names come from strangers' files, and must not steer the terminal."""
+    return _CONTROL.sub(lambda control: repr(control[0])[1:-1], text)

@@ -1,0 +1,38 @@
+"""Sentences that every report words alike."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from persistor.results import Divergence, Result, Status
+
+
+def divergence_text(divergence: Divergence) -> str:
+    attributes = ", ".join(f"{key}={value}" for key, value in divergence.attributes)
+    details = f"{divergence.op}; {attributes}" if attributes else divergence.op
+    return f"First divergence: '{divergence.node}' ({details})."
+
+
+def full_message(result: Result) -> str:
+    lines = [result.message, result.cause and f"Cause: {result.cause.rstrip('.')}."]
+    if result.first_divergence:
+        lines.append(divergence_text(result.first_divergence))
+    return "\n".join(filter(None, lines))
+
+
+def counts_text(results: Sequence[Result]) -> str:
+    """Such as `3 passed (1 folded), 1 failed, 2 with warnings`."""
+    parts = []
+    for status in Status:
+        found = [result for result in results if result.status is status]
+        details = Counter(
+            word
+            for result in found
+            for word, holds in (("folded", result.folded), ("expected", result.expected_failure))
+            if holds
+        )
+        detail = ", ".join(f"{count:,} {word}" for word, count in details.items())
+        if found:
+            parts.append(f"{len(found):,} {status}" + (f" ({detail})" if detail else ""))
+    if warned := sum(bool(result.warnings) for result in results):
+        parts.append(f"{warned:,} with warnings")
+    return ", ".join(parts) or "nothing to do"
