@@ -1,5 +1,7 @@
 """Shared by the tests of models that are graphs."""
 
+import contextlib
+
 import numpy as np
 import tensorflow as tf
 
@@ -41,3 +43,22 @@ def ops_of(graph):
 
 def assert_close(actual, expected):
     np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-6)
+
+
+@contextlib.contextmanager
+def control_flow(version):
+    """Builds `cond` and `while_loop` from Switch and Merge (1), or from functions (2)."""
+    before = v1.control_flow_v2_enabled()
+    (v1.enable_control_flow_v2 if version == 2 else v1.disable_control_flow_v2)()
+    try:
+        yield
+    finally:
+        (v1.enable_control_flow_v2 if before else v1.disable_control_flow_v2)()
+
+
+def save_checkpoint(prefix, build, step=None):
+    """Saves the graph that `build` makes from a placeholder `x`, with its initial weights."""
+    with tf.Graph().as_default(), v1.Session() as session:
+        build(v1.placeholder(tf.float32, [None, 3], "x"))
+        session.run(v1.global_variables_initializer())
+        return v1.train.Saver().save(session, str(prefix), global_step=step)

@@ -66,11 +66,12 @@ class _Flow:
         self._pipelines = {node.name for node in graph.node if node.op in PIPELINE_OPS}
         self._used: set[str] = set()
         self.consumers: dict[str, list[NodeDef]] = defaultdict(list)
+        probabilities = {node.name for node in graph.node if node.op in ("Softmax", "Sigmoid")}
         for node in graph.node:
             if _GRADIENT.search(node.name):
                 continue
-            if not node.op.endswith("Summary"):
-                self._used.update(map(source_node, node.input))
+            sources = set(map(source_node, node.input))
+            self._used |= sources - probabilities if node.op.endswith("Summary") else sources
             if not _NO_PREDICTION.search(node.op):
                 for edge in data_inputs(node):
                     self.consumers[self._key(edge)].append(node)
@@ -95,7 +96,7 @@ class _Flow:
 
 
 def _is_scalar(node: NodeDef) -> bool:
-    shapes = node.attr["_output_shapes"].list.shape if "_output_shapes" in node.attr else ()
+    shapes = node.attr["_output_shapes"].list.shape if "_output_shapes" in node.attr else []
     return bool(shapes) and not shapes[0].unknown_rank and not shapes[0].dim
 
 

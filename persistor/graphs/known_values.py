@@ -23,7 +23,8 @@ Known = Mapping[str, np.ndarray | None]
 
 _MAX_VALUES = 8
 _MAX_DEPTH = 50
-_UNCHANGED = frozenset({"Identity", "Enter", "Switch", "StopGradient", "Snapshot", "Squeeze"})
+_SWITCHES = frozenset({"Switch", "RefSwitch"})
+_UNCHANGED = _SWITCHES | {"Identity", "Enter", "StopGradient", "Snapshot", "Squeeze"}
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("Add", "AddV2"), np.add),
     **dict.fromkeys(("Div", "RealDiv"), np.divide),
@@ -165,5 +166,5 @@ def _resolve_merges(nodes: Sequence[NodeDef], known: Known) -> None:
                 node.input[:] = alive
         elif any(map(is_dead, node.input)):
             dead.add(f"^{node.name}")
-        elif node.op == "Switch" and (choice := values.number(node.input[1])) is not None:
+        elif node.op in _SWITCHES and (choice := values.number(node.input[1])) is not None:
             dead.add(join_name(node.name, 0 if choice else 1))

@@ -21,6 +21,7 @@ from tensorflow.python.training.checkpoint_state_pb2 import CheckpointState  # n
 
 MetaGraphDef = Any
 
+MODEL_FILE_ENDINGS = (".pb", ".pbtxt", ".h5", ".hdf5", ".keras")
 _SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 _CHECKPOINT_FILE = re.compile(r"(.+)\.(?:meta|index|data-\d{5}-of-\d{5})")
 _STEP = re.compile(r"(.*?)[-_]?(\d*)(?:\.ckpt)?")
@@ -51,7 +52,7 @@ def checkpoint_prefix(path: Path) -> Path | None:
         if match := _CHECKPOINT_FILE.fullmatch(path.name):
             return path.with_name(match[1])
         # The format before TensorFlow 0.12 is one file, named as the prefix.
-        return path if path.suffix not in (".pb", ".pbtxt") and _has_files(path) else None
+        return path if path.suffix not in MODEL_FILE_ENDINGS and _has_files(path) else None
     return path if _has_files(path) else None
 
 

@@ -62,7 +62,7 @@ def embed_assets(graph: GraphDef, assets: Mapping[str, Path]) -> None:
     files = {_path_bytes(file): file for file in assets.values()}
     paths = {}
     for node in graph.node if assets else ():
-        texts = node.attr["value"].tensor.string_val if node.op == "Const" else ()
+        texts = node.attr["value"].tensor.string_val if node.op == "Const" else []
         if file := assets.get(node.name) or (files.get(texts[0]) if len(texts) == 1 else None):
             paths[node.name] = file
             node.CopyFrom(constant_node(node.name, file.name, _STRING, control_inputs(node)))

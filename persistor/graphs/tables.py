@@ -43,12 +43,22 @@ def _version(table: NodeDef) -> str:
     return "V2" if table.op.endswith("V2") else ""
 
 
+def _constant(name: str, value: np.ndarray, kind: int, hide_shape: bool) -> list[NodeDef]:
+    if not hide_shape:
+        return [constant_node(name, value, kind)]
+    # Shape inference refuses the matrix of keys that a dense table's kernel demands.
+    packed = tf.make_tensor_proto(value, tf.as_dtype(kind)).SerializeToString()
+    source = constant_node(f"{name}/packed", packed, tf.string.as_datatype_enum)
+    return [source, make_node(name, "ParseTensor", [source.name], out_type=kind)]
+
+
 def _self_filling(table: NodeDef, contents: Contents, taken: set[str]) -> list[NodeDef]:
     storage, keys_name, values_name, fill = (
         unique_name(f"{table.name}/{part}", taken) for part in ("storage", "keys", "values", "fill")
     )
     keys, values = contents
-    if "Dense" not in table.op:  # A dense table exports its buckets, whose order matters.
+    is_dense = "Dense" in table.op
+    if not is_dense:  # A dense table exports its buckets, whose order matters.
         order = np.argsort(keys, kind="stable")
         keys, values = keys[order], values[order]
     holder = copy_of(table)
@@ -59,8 +69,8 @@ def _self_filling(table: NodeDef, contents: Contents, taken: set[str]) -> list[N
     handle, kind = ("Identity", tf.resource) if _version(table) else ("RefIdentity", tf.string)
     return [
         holder,
-        constant_node(keys_name, keys, key_kind),
-        constant_node(values_name, values, value_kind),
+        *_constant(keys_name, keys, key_kind, is_dense),
+        *_constant(values_name, values, value_kind, is_dense),
         make_node(fill, op, [storage, keys_name, values_name], Tin=key_kind, Tout=value_kind),
         make_node(table.name, handle, [storage, f"^{fill}"], T=kind.as_datatype_enum),
     ]

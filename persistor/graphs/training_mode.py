@@ -11,7 +11,7 @@ from persistor.graphs.dropout import find_dropouts
 from persistor.graphs.effects import is_random
 from persistor.graphs.interface import PLACEHOLDERS
 from persistor.graphs.known_values import Known, Values, taken_path
-from persistor.graphs.nodes import all_nodes, attribute, data_inputs, needed_nodes, source_node
+from persistor.graphs.nodes import all_nodes, attribute, needed_nodes, source_node
 from persistor.graphs.tensorflow import GraphDef, NodeDef, tf
 from persistor.tensors import Arrays
 
@@ -26,14 +26,19 @@ class TrainingMode:
 
 
 def switches(inputs: Arrays) -> Known:
-    """The inputs as far as they can decide the mode: the scalars."""
-    return {name: value if np.ndim(value) == 0 else None for name, value in inputs.items()}
+    """The inputs as far as they can decide the mode: single numbers and booleans."""
+    arrays = {name: np.asarray(value) for name, value in inputs.items()}
+    return {
+        name: array if array.ndim == 0 and array.dtype.kind not in "OSU" else None
+        for name, array in arrays.items()
+    }
 
 
 def _may_train(graph: GraphDef) -> bool:
     """A quick test that spares most graphs a closer look."""
     return any(
-        node.op in ("SquaredDifference", "PlaceholderWithDefault")
+        node.op in ("Square", "SquaredDifference", "PlaceholderWithDefault")
+        or node.op.startswith("StatelessRandom")
         or is_random(node)
         or _is_fused_training(node)
         for node in all_nodes(graph)
@@ -130,11 +135,16 @@ def _is_per_example(path: Values, node: NodeDef) -> bool:
 
 
 def _is_batch_variance(path: Values, root: NodeDef) -> bool:
-    """Whether a root is taken of `mean((x - mean(x)) ** 2)` over the first axis."""
-    mean = path.source(root.input[0], _ELEMENTWISE)
-    if mean.op != "Mean" or (axes := path.value(mean.input[1])) is None or 0 not in axes:
+    """Whether a root is taken of a variance over the first axis, in any of its spellings."""
+    mean = path.source(root.input[0], _ELEMENTWISE | {"Sub", "Mul"})
+    if mean.op not in ("Mean", "Sum") or (axes := path.value(mean.input[1])) is None:
         return False
-    difference = path.source(mean.input[0])
-    if difference.op != "SquaredDifference":
+    square = path.source(mean.input[0])
+    if 0 not in axes or square.op not in ("Square", "SquaredDifference"):
         return False
-    return any(path.source(edge).op == "Mean" for edge in data_inputs(difference))
+    centred = path.source(square.input[0]) if square.op == "Square" else square
+    if centred.op in ("Sub", "SquaredDifference") and path.source(centred.input[1]).op == "Mean":
+        return True
+    # mean(x ** 2) - mean(x) ** 2
+    difference = path.source(root.input[0], _ELEMENTWISE)
+    return difference.op == "Sub" and path.source(difference.input[1]).op == "Square"

@@ -1,5 +1,6 @@
 """A model that is a GraphDef."""
 
+import re
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,10 +10,11 @@ from persistor.graphs.effects import random_nodes, refuse_untrusted
 from persistor.graphs.files import graph_bytes, read_graph
 from persistor.graphs.interface import input_specs, likely_outputs, tensor_spec
 from persistor.graphs.intermediates import fetch_live, intermediate_names
-from persistor.graphs.nodes import nodes_by_name, output_types
+from persistor.graphs.nodes import needed_nodes, nodes_by_name, output_types
 from persistor.graphs.session import GraphRunner
 from persistor.graphs.tensorflow import GraphDef
 from persistor.graphs.training_mode import TrainingMode, switches, training_mode
+from persistor.graphs.variables import VARIABLES
 from persistor.models.image_limit import oversized_image
 from persistor.models.protocol import FrozenGraph, OpenOptions, Run
 from persistor.tensors import Arrays, TensorSpec, find_name, join_name, split_name
@@ -106,7 +108,14 @@ class GraphModel:
         return self._modes[key]
 
     def _explain(self, error: ModelError, inputs: Arrays, outputs: Sequence[str]) -> str:
-        advice = oversized_image(self.freeze(inputs, outputs).graph, inputs, str(error))
+        graph = self.freeze(inputs, outputs).graph
+        variables = [n.name for n in needed_nodes(graph, outputs, inputs) if n.op in VARIABLES]
+        if variables and re.search("uninitiali[sz]ed|Could not find variable", str(error)):
+            return (
+                f"{self.label} is not frozen: it has no values for variables such as "
+                f"'{variables[0]}'. Name its checkpoint or SavedModel instead."
+            )
+        advice = oversized_image(graph, inputs, str(error))
         return f"{advice} {error}" if advice else str(error)
 
     def _own_inputs(self) -> list[str]:

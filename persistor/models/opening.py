@@ -6,7 +6,7 @@ from typing import Any
 
 from persistor.errors import ModelError, listed
 from persistor.files import refuse_missing, shown
-from persistor.graphs.meta_files import checkpoint_prefix, is_saved_model
+from persistor.graphs.meta_files import MODEL_FILE_ENDINGS, checkpoint_prefix, is_saved_model
 from persistor.graphs.tensorflow import tf
 from persistor.models.checkpoint import open_checkpoint
 from persistor.models.graph import GraphModel, open_frozen_graph
@@ -14,7 +14,6 @@ from persistor.models.protocol import Model, OpenOptions
 from persistor.models.saved_model import SavedModel
 
 _GRAPH_ENDINGS = (".pb", ".pbtxt")
-_MODEL_ENDINGS = (*_GRAPH_ENDINGS, ".h5", ".hdf5", ".keras")
 _SAVED_MODEL_OPTIONS = ("signature", "tags")
 _KERAS_OPTIONS = ("weights", "custom_objects")
 
@@ -84,7 +83,7 @@ def _inside(folder: Path) -> str:
     found = [
         child.name
         for child in sorted(folder.iterdir())
-        if child.suffix in _MODEL_ENDINGS or is_saved_model(child) or any(child.glob("*.index"))
+        if child.suffix in MODEL_FILE_ENDINGS or is_saved_model(child) or any(child.glob("*.index"))
     ]
     if found:
         return f" Name one of the models in it: {listed(found)}."
