@@ -1,0 +1,37 @@
+"""Keras models of every generation, as files and as live objects."""
+
+from pathlib import Path
+from typing import Any
+
+from persistor.models.keras.files import is_keras_file
+from persistor.models.keras.libraries import fresh_names, library_of
+from persistor.models.keras.loading import load
+from persistor.models.keras.model import KerasModel
+from persistor.models.keras.weights import load_weights
+from persistor.models.protocol import OpenOptions
+
+__all__ = [
+    "KerasModel",
+    "fresh_names",
+    "is_keras_file",
+    "is_keras_model",
+    "open_keras_file",
+    "open_keras_model",
+]
+
+
+def is_keras_model(candidate: Any) -> bool:
+    library = library_of(candidate)
+    return library is not None and isinstance(candidate, library.Model)
+
+
+def open_keras_file(path: Path, options: OpenOptions) -> KerasModel:
+    loaded = load(path, options)
+    return KerasModel(loaded.model, path.name, options, loaded.notes, loaded.warnings)
+
+
+def open_keras_model(model: Any, options: OpenOptions) -> KerasModel:
+    """Wraps a live model, and leaves it as it is but for loading any `options.weights`."""
+    if options.weights is not None:
+        load_weights(model, options.weights, "the Keras model")
+    return KerasModel(model, "the Keras model", options)

@@ -1,0 +1,237 @@
+"""The tf-keras layer, and its weights, for each layer of Keras 1 that holds no other layer."""
+
+import functools
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from tf_keras import activations, backend, layers
+
+from persistor.graphs.tensorflow import tf
+from persistor.models.keras import theano
+from persistor.models.keras.files import Config
+
+Weights = list[np.ndarray]
+
+_CLASSES = {
+    "TimeDistributedDense": "Dense",
+    **{f"{old}Convolution{n}D": f"Conv{n}D" for old in ("", "Atrous") for n in (1, 2, 3)},
+    "SeparableConvolution2D": "SeparableConv2D",
+    # Keras 1 stored no rate for some of these, and in inference none of them does anything.
+    **dict.fromkeys(("GaussianNoise", "GaussianDropout", "ActivityRegularization"), "Identity"),
+    **dict.fromkeys(("Dropout", *(f"SpatialDropout{n}D" for n in (1, 2, 3))), "Identity"),
+}
+_SAME_CLASS = re.compile(
+    r"Dense|Activation|Flatten|Reshape|Permute|RepeatVector|Masking|Embedding|BatchNormalization"
+    r"|SimpleRNN|GRU|LSTM|ConvLSTM2D|LeakyReLU|ELU|ThresholdedReLU|LocallyConnected[12]D"
+    r"|((Global)?(Max|Average)Pooling|ZeroPadding|Cropping|UpSampling)[123]D"
+)
+# The settings that matter in inference, by their old names.
+_SETTINGS = {
+    **{name: name for name in ("name", "trainable", "activation", "target_shape", "dims", "n")},
+    **{name: name for name in ("mask_value", "mask_zero", "axis", "epsilon", "alpha", "theta")},
+    **{name: name for name in ("return_sequences", "go_backwards", "stateful", "unroll")},
+    **{name: name for name in ("pool_size", "strides", "cropping", "size", "depth_multiplier")},
+    **{"output_dim": "units", "nb_filter": "filters", "bias": "use_bias", "length": "size"},
+    **{"border_mode": "padding", "subsample": "strides", "subsample_length": "strides"},
+    **{"atrous_rate": "dilation_rate", "inner_activation": "recurrent_activation"},
+    **{"filter_length": "kernel_size", "pool_length": "pool_size", "stride": "strides"},
+}
+_MERGES = {"sum": "Add", "mul": "Multiply", "ave": "Average", "max": "Maximum"}
+# LSTMs kept their gates in the order i, c, f, o.
+_GATE_ORDER = {9: (0, 1, 2), 12: (0, 2, 1, 3)}
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What translating a layer needs to know beyond the layer itself."""
+
+    is_theano: bool
+    objects: Mapping[str, Any]
+
+
+class Formula(layers.Layer):
+    """A layer that later versions of Keras dropped: a function of its input and its weights."""
+
+    def __init__(self, name: str, function: Callable[..., Any], weights: Weights) -> None:
+        super().__init__(name=name)
+        self.function = function
+        self.terms = [
+            self.add_weight(f"weight_{index}", values.shape, initializer="zeros")
+            for index, values in enumerate(weights)
+        ]
+        self.set_weights(weights)
+
+    @tf.autograph.experimental.do_not_convert
+    def call(self, inputs: Any) -> Any:
+        return self.function(inputs, *self.terms)
+
+
+def weight_counts(kind: str, settings: Config) -> tuple[int, int]:
+    """How many trainable and other arrays Keras 1 stored for a layer."""
+    bias = int(settings.get("bias", True))
+    if kind == "BatchNormalization":
+        return 2, 2
+    if kind in ("GRU", "LSTM") and settings.get("consume_less") == "gpu":
+        return 3, 0
+    fixed = {"Embedding": 1, "PReLU": 1, "ParametricSoftplus": 2, "SReLU": 4, "SimpleRNN": 3}
+    fixed |= {"GRU": 9, "LSTM": 12, "ConvLSTM2D": 12}
+    fixed |= {"Highway": 2 + 2 * bias, "SeparableConvolution2D": 2 + bias}
+    has_kernel = re.fullmatch(r"\w*(Dense|[cC]onvolution\dD|LocallyConnected\dD)", kind)
+    return fixed.get(kind, 1 + bias if has_kernel else 0), 0
+
+
+def translate_layer(
+    kind: str, old: Config, weights: Weights, origin: Origin
+) -> tuple[Any, Weights]:
+    """The layer, and the weights to give it once it is built."""
+    if kind in origin.objects:
+        own = {k: v for k, v in old.items() if k not in ("input_dtype", "batch_input_shape")}
+        return origin.objects[kind].from_config(own), weights
+    if kind == "Merge":
+        return merge_layer(old, origin.objects), []
+    if kind == "Lambda":
+        keys = ("name", "function", "function_type", "arguments")
+        shape = {"output_shape": None, "output_shape_type": "raw"}
+        settings = {key: old[key] for key in keys if key in old} | shape
+        return layers.Lambda.from_config(settings, dict(origin.objects)), []
+    if formula := _formula(kind, old, origin):
+        return Formula(old["name"], formula, weights), []
+    if kind not in _CLASSES and not _SAME_CLASS.fullmatch(kind):
+        raise ValueError(f"Unknown layer: '{kind}'")
+    kind = _CLASSES.get(kind, kind)
+    if kind == "Identity":
+        return layers.Activation("linear", name=old["name"]), []
+    replacements = theano.LAYERS if origin.is_theano else {}
+    make = replacements.get(kind) or getattr(layers, kind)
+    return make(**_settings(kind, old, origin)), _weights(kind, old, weights)
+
+
+def _activation(name: str, origin: Origin) -> Any:
+    return origin.objects.get(name) or activations.get(name)
+
+
+def _settings(kind: str, old: Config, origin: Origin) -> Config:
+    new = {_SETTINGS[key]: value for key, value in old.items() if key in _SETTINGS}
+    for key in {"activation", "recurrent_activation"}.intersection(new):
+        new[key] = _activation(new[key], origin)
+    window = ("nb_row", "nb_col", "kernel_dim1", "kernel_dim2", "kernel_dim3")
+    if sizes := [old[key] for key in window if key in old]:
+        new["kernel_size"] = sizes
+    if kind.endswith(("2D", "3D")):
+        is_first = old.get("dim_ordering") == "th"
+        new["data_format"] = "channels_first" if is_first else "channels_last"
+    if kind == "Embedding":
+        new |= {"input_dim": old["input_dim"], "output_dim": new.pop("units")}
+    elif kind == "GRU":
+        new["reset_after"] = False
+    elif kind.startswith("ZeroPadding"):
+        new["padding"] = _margins(old["padding"], int(kind[-2]))
+    return new
+
+
+def _margins(padding: Any, rank: int) -> Any:
+    if isinstance(padding, dict):
+        sides = ("top", "bottom", "left", "right")[-2 * rank :]
+        padding = [padding.get(f"{side}_pad", 0) for side in sides]
+    return [padding[:2], padding[2:]] if rank == 2 and len(padding) == 4 else padding
+
+
+def _weights(kind: str, old: Config, weights: Weights) -> Weights:
+    if old.get("dim_ordering") == "th" and "Conv" in kind:
+        weights = [_channels_last(values) for values in weights]
+    if kind == "Conv1D":
+        # A 2D kernel with one column, whose layout changed during Keras 1.
+        fits = weights[0].shape[:2] == (old["filter_length"], 1)
+        is_late = fits and weights[0].shape[3] == old["nb_filter"]
+        return [(weights[0] if is_late else _channels_last(weights[0]))[:, 0], *weights[1:]]
+    if kind in ("GRU", "LSTM", "ConvLSTM2D") and len(weights) in _GATE_ORDER:
+        gates = _GATE_ORDER[len(weights)]
+        return [np.concatenate([weights[3 * g + part] for g in gates], -1) for part in range(3)]
+    return weights
+
+
+def _channels_last(kernel: np.ndarray) -> np.ndarray:
+    """(outputs, inputs, *window) to (*window, inputs, outputs)."""
+    return kernel.transpose(*range(2, kernel.ndim), 1, 0) if kernel.ndim > 2 else kernel
+
+
+def merge_layer(old: Config, objects: Mapping[str, Any]) -> Any:
+    name, mode = old["name"], old["mode"]
+    if old.get("mode_type", "raw") != "raw":
+        function = {"function": mode, "function_type": old["mode_type"]}
+        rest = {"arguments": old.get("arguments") or {}, "output_shape_type": "raw"}
+        settings = {"name": name, "output_shape": None, **function, **rest}
+        return layers.Lambda.from_config(settings, dict(objects))
+    if mode == "concat":
+        return layers.Concatenate(old.get("concat_axis", -1), name=name)
+    if mode == "dot":
+        return layers.Dot(old.get("dot_axes", -1), name=name)
+    if mode == "cos":
+        return Formula(name, functools.partial(_cosine, old.get("dot_axes", -1)), [])
+    return getattr(layers, _MERGES[mode])(name=name)
+
+
+def _cosine(axes: Any, pair: Sequence[Any]) -> Any:
+    a, b = pair
+    lengths = tf.sqrt(backend.batch_dot(a, a, axes) * backend.batch_dot(b, b, axes))
+    return tf.expand_dims(backend.batch_dot(a, b, axes) / tf.maximum(lengths, 1e-7), 1)
+
+
+def _formula(kind: str, old: Config, origin: Origin) -> Callable[..., Any] | None:
+    activation = _activation(old.get("activation", "linear"), origin)
+
+    def highway(x: Any, kernel: Any, gate_kernel: Any, bias: Any = 0, gate_bias: Any = 0) -> Any:
+        gate = tf.sigmoid(x @ gate_kernel + gate_bias)
+        return gate * activation(x @ kernel + bias) + (1 - gate) * x
+
+    def s_shaped(x: Any, left: Any, left_slope: Any, width: Any, right_slope: Any) -> Any:
+        right = left + tf.abs(width)
+        middle = tf.minimum(tf.nn.relu(x - left), right - left)
+        return (
+            left - left_slope * tf.nn.relu(left - x) + middle + right_slope * tf.nn.relu(x - right)
+        )
+
+    def normalise(x: Any, scale: Any, offset: Any, *_running: Any) -> Any:
+        if old["mode"] == 1:  # Each sample by its own statistics; epsilon does count twice.
+            mean, variance = tf.nn.moments(x, [-1], keepdims=True)
+            spread = tf.sqrt(variance + old["epsilon"]) + old["epsilon"]
+            return scale * (x - mean) / spread + offset
+        kept = old["axis"] % x.shape.rank
+        mean, variance = tf.nn.moments(
+            x, [a for a in range(x.shape.rank) if a != kept], keepdims=True
+        )
+        shape = [-1 if axis == kept else 1 for axis in range(x.shape.rank)]
+        offset, scale = tf.reshape(offset, shape), tf.reshape(scale, shape)
+        return tf.nn.batch_normalization(x, mean, variance, offset, scale, old["epsilon"])
+
+    formulas: dict[str, Callable[..., Any] | None] = {
+        "PReLU": lambda x, slope: tf.nn.relu(x) - slope * tf.nn.relu(-x),
+        "ParametricSoftplus": lambda x, scale, gain: scale * tf.nn.softplus(gain * x),
+        "SReLU": s_shaped,
+        "Highway": highway,
+        "MaxoutDense": lambda x, w, b=0: tf.reduce_max(tf.einsum("bi,fio->bfo", x, w) + b, 1),
+        "BatchNormalization": normalise if old.get("mode") else None,
+        "Deconvolution2D": lambda *terms: activation(_deconvolve(old, origin.is_theano, *terms)),
+    }
+    return formulas.get(kind)
+
+
+def _deconvolve(old: Config, is_theano: bool, x: Any, kernel: Any, bias: Any = 0) -> Any:
+    """Unlike its successor, this layer states the size of its output."""
+    is_first = old["dim_ordering"] == "th"
+    size = old["output_shape"][-2:] if is_first else old["output_shape"][-3:-1]
+    kernel = tf.transpose(kernel, (2, 3, 0, 1) if is_first else (0, 1, 3, 2))
+    padding = old["border_mode"].upper()
+    if is_theano:
+        kernel = tf.reverse(kernel, [0, 1])
+        sizes = old["nb_row"], old["nb_col"]
+        margins = [{"VALID": 0, "SAME": k // 2, "FULL": k - 1}[padding] for k in sizes]
+        padding = [[0, 0], *([margin, margin] for margin in margins), [0, 0]]
+    x = tf.transpose(x, (0, 2, 3, 1)) if is_first else x
+    shape = [tf.shape(x)[0], *size, old["nb_filter"]]
+    y = tf.nn.conv2d_transpose(x, kernel, tf.stack(shape), old["subsample"], padding) + bias
+    y = tf.ensure_shape(y, [None, *shape[1:]])
+    return tf.transpose(y, (0, 3, 1, 2)) if is_first else y

@@ -1,0 +1,73 @@
+"""The two libraries that run Keras models: Keras 3, and tf-keras for the files of Keras 1 and 2."""
+
+import collections
+import contextlib
+import importlib
+import re
+import sys
+import weakref
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
+
+from persistor.errors import ModelError
+from persistor.graphs.tensorflow import silenced_stderr, tf
+
+_LONGEST_FAULT = 400
+
+
+def library_for(generation: int) -> ModuleType:
+    with silenced_stderr():
+        library = importlib.import_module("keras" if generation >= 3 else "tf_keras")
+    refuse_other_backends(library)
+    return library
+
+
+def library_of(candidate: Any) -> ModuleType | None:
+    """The library of a layer or a layer class. One that is not imported cannot have made it."""
+    kind = candidate if isinstance(candidate, type) else type(candidate)
+    loaded = (sys.modules.get(name) for name in ("keras", "tf_keras"))
+    return next((lib for lib in loaded if lib and issubclass(kind, lib.layers.Layer)), None)
+
+
+def refuse_other_backends(library: ModuleType) -> None:
+    if (backend := library.backend.backend()) != "tensorflow":
+        raise ModelError(
+            f"Keras is set to its {backend} backend, which makes no TensorFlow graph. "
+            "Set KERAS_BACKEND=tensorflow."
+        )
+
+
+def is_keras3(library: ModuleType) -> bool:
+    return library.__name__ == "keras"
+
+
+def structures(library: ModuleType) -> Any:
+    """The library's own `flatten` and `map_structure`, which fix the order of inputs."""
+    return library.tree if is_keras3(library) else tf.nest
+
+
+@contextlib.contextmanager
+def fresh_names() -> Iterator[None]:
+    """Numbers unnamed layers as a new process would, and puts Keras's counters back afterwards."""
+    with contextlib.ExitStack() as undo:
+        if state := sys.modules.get("keras.src.backend.common.global_state"):
+            key = "object_name_uids"
+            undo.callback(state.set_global_attribute, key, state.get_global_attribute(key))
+            state.set_global_attribute(key, collections.defaultdict(int))
+        if backend := sys.modules.get("tf_keras.src.backend"):
+            empty = {"PER_GRAPH_OBJECT_NAME_UIDS": weakref.WeakKeyDictionary, "OBSERVED_NAMES": set}
+            for key, kind in empty.items():
+                undo.callback(setattr, backend, key, getattr(backend, key))
+                setattr(backend, key, kind())
+        yield
+
+
+def keras_fault(error: BaseException) -> str:
+    """Keras's words for what went wrong, without its dumps of configurations and arguments."""
+    text = re.sub(r"\x1b\[\d+m", "", str(getattr(error, "message", error)))
+    text = text.rpartition("Exception encountered: ")[2]
+    text = re.split(r"(?:Call a|A)rguments received by|Full object config", text)[0]
+    text = " ".join(re.sub(r"in user code:|File \".*\n.*\n", "", text).split()).rstrip(".")
+    shortened = text if len(text) <= _LONGEST_FAULT else f"{text[:_LONGEST_FAULT]}.."
+    return f"{type(error).__name__}: {shortened}."

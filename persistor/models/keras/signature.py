@@ -1,0 +1,101 @@
+"""What a Keras model is called with: the structure, names, shapes and types of its inputs."""
+
+import inspect
+from dataclasses import dataclass, replace
+from types import ModuleType
+from typing import Any
+
+from persistor.errors import ModelError
+from persistor.graphs.tensorflow import tf
+from persistor.models.function import named_leaves
+from persistor.models.keras.libraries import is_keras3, structures
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One input tensor. Unlike a shape, it is a leaf for every library's `flatten`."""
+
+    name: str
+    dtype: Any
+    shape: Any
+
+    def with_any_batch(self) -> "Slot":
+        has_batch = bool(self.shape.rank)
+        return replace(self, shape=tf.TensorShape([None, *self.shape[1:]])) if has_batch else self
+
+
+def is_network(model: Any) -> bool:
+    """Whether the model is a graph of layers with declared inputs, rather than a subclass."""
+    try:
+        return bool(model.inputs) and all(hasattr(t, "_keras_history") for t in model.inputs)
+    except (AttributeError, ValueError):
+        return False
+
+
+def signatures(model: Any, library: ModuleType, label: str) -> list[list[Any]]:
+    """Lists of arguments, made of Slots, to try the model with. The most general comes first."""
+    tree = structures(library)
+    if is_network(model):
+        is_sequential = isinstance(model, library.Sequential)
+        declared = model.inputs[0] if is_sequential and len(model.inputs) == 1 else model.input
+        arguments = [tree.map_structure(lambda tensor: _declared(tensor, label), declared)]
+        # A Sequential without an Input takes its shape, batch and all, from its first call.
+        was_inferred = is_keras3(library) or getattr(model, "_inferred_input_shape", None)
+        is_batch_chosen = not (is_sequential and was_inferred)
+    else:
+        arguments, is_batch_chosen = _remembered(model, library, label), False
+    if is_batch_chosen or state_variables(model):
+        return [arguments]
+    return [tree.map_structure(Slot.with_any_batch, arguments), arguments]
+
+
+def state_variables(model: Any) -> list[Any]:
+    """What stateful recurrent layers carry from one call to the next."""
+    layers = (layer for layer in model._flatten_layers() if getattr(layer, "stateful", False))
+    states = tf.nest.flatten([list(getattr(layer, "states", None) or ()) for layer in layers])
+    return [state for state in states if hasattr(state, "assign")]
+
+
+def _declared(tensor: Any, label: str) -> Slot:
+    layer = tensor._keras_history[0]
+    if getattr(layer, "sparse", False) or getattr(layer, "ragged", False):
+        raise ModelError(
+            f"input '{layer.name}' of {label} is sparse or ragged, and a fixture holds dense "
+            "arrays. Wrap the model in one with dense inputs."
+        )
+    return Slot(layer.name, tf.as_dtype(tensor.dtype), tf.TensorShape(tensor.shape))
+
+
+def _remembered(model: Any, library: ModuleType, label: str) -> list[Any]:
+    """The arguments of a subclassed model's first call, named after its parameters or keys."""
+    dtype = tf.as_dtype(model.dtype or "float32")
+    saved = None if is_keras3(library) else model.save_spec(dynamic_batch=False)
+    built = (model.get_build_config() or {}) if model.built else {}
+    if saved:
+        arguments = list(saved[0])
+    elif "shapes_dict" in built:
+        arguments = [_specs(shapes, dtype) for shapes in built["shapes_dict"].values()]
+    elif built.get("input_shape") is not None:
+        arguments = [_specs(built["input_shape"], dtype)]
+    else:
+        raise ModelError(
+            f"{label} has never been called, so it has neither weights nor known inputs. "
+            "Start it with a keras.Input, or call it once on a batch."
+        )
+    parameters = [*inspect.signature(model.call).parameters, *["input"] * len(arguments)]
+    slots = []
+    for parameter, argument in zip(parameters, arguments, strict=False):
+        stem = "" if isinstance(argument, dict) else parameter
+        names = {id(spec): name for name, spec in named_leaves(argument, stem)}
+        specs = tf.nest.flatten(argument)
+        flat = [s if s is None else Slot(names[id(s)], s.dtype, s.shape) for s in specs]
+        slots.append(tf.nest.pack_sequence_as(argument, flat))
+    return slots
+
+
+def _specs(shapes: Any, dtype: Any) -> Any:
+    if isinstance(shapes, dict):
+        return {key: _specs(shape, dtype) for key, shape in shapes.items()}
+    if all(size is None or isinstance(size, int) for size in shapes):
+        return tf.TensorSpec(list(shapes), dtype)
+    return [_specs(shape, dtype) for shape in shapes]

@@ -1,0 +1,143 @@
+"""Traces a Keras model once, into a graph in which every layer's output has a name."""
+
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+from persistor.errors import ModelError
+from persistor.graphs.interface import numpy_dtype
+from persistor.graphs.naming import legal_names
+from persistor.graphs.tensorflow import tf
+from persistor.models.function import named_leaves, named_results
+from persistor.models.keras.libraries import keras_fault, structures
+from persistor.models.keras.recording import (
+    Call,
+    calls_by_layer,
+    legal_layer_names,
+    recorded_calls,
+)
+from persistor.models.keras.signature import is_network, signatures
+from persistor.tensors import join_name
+
+from tensorflow.python.framework import auto_control_deps  # isort: skip  # noqa: TID251
+
+
+@dataclass(frozen=True)
+class Trace:
+    function: Any
+    """Holds the graph. Its `prune` makes a function of any part."""
+    inputs: Mapping[str, Any]
+    tensors: Mapping[str, Any]
+    """The inputs, the outputs of layers in the order computed, and the model's own outputs."""
+    calls: Mapping[str, Call]
+    """The call that gave each output of a layer."""
+    outputs: list[str]
+    aliases: Mapping[str, str]
+    """Other spellings: the keys of dicts, and names that no node may have."""
+
+
+def trace(model: Any, library: ModuleType, label: str) -> Trace:
+    *general, last = signatures(model, library, label)
+    for arguments in general:
+        try:
+            return _trace(model, library, label, arguments)
+        except ModelError as error:
+            if error.__cause__ is None:
+                raise
+    return _trace(model, library, label, last)
+
+
+def _trace(model: Any, library: ModuleType, label: str, arguments: list[Any]) -> Trace:
+    tree = structures(library)
+    slots = [slot for slot in tree.flatten(arguments) if slot is not None]
+    names = legal_names(slot.name for slot in slots)
+    specs = [tf.TensorSpec(s.shape, s.dtype, name) for s, name in zip(slots, names, strict=True)]
+    seen: dict[str, Any] = {}
+
+    def call_model(*placeholders: Any) -> None:
+        fed = {id(slot): tensor for slot, tensor in zip(slots, placeholders, strict=True)}
+        filled = tree.map_structure(lambda slot: fed.get(id(slot)), arguments)
+        # As in a tf.function, a read of a variable waits for the updates before it.
+        with auto_control_deps.AutomaticControlDependencies(), recorded_calls(library) as root:
+            seen.update(result=model(*filled, training=False), root=root, filled=filled)
+        seen.update(inputs=dict(zip(names, placeholders, strict=True)))
+
+    weights = len(model.weights)
+    try:
+        with legal_layer_names(model, library), warnings.catch_warnings(action="ignore"):
+            function = tf.compat.v1.wrap_function(call_model, specs)
+    except Exception as error:
+        raise ModelError(f"Keras cannot make a graph of {label}. {keras_fault(error)}") from error
+    if len(model.weights) != weights:
+        raise ModelError(
+            f"{label} has layers that had never been called, so their weights are not trained "
+            "ones. Call the model once on a batch before its weights are saved or loaded."
+        )
+    naming = _Naming(seen["inputs"])
+    naming.aliases |= {slot.name: name for slot, name in zip(slots, names, strict=True)}
+    naming.add_layers(calls_by_layer(seen["root"].inner, library))
+    if is_network(model):
+        outputs = naming.add_network_outputs(model, tree.flatten(seen["result"]))
+        naming.add_keys(seen["filled"][0], names)
+        naming.add_keys(seen["result"], outputs)
+    else:
+        outputs = naming.add_results(named_results(seen["result"]))
+    return Trace(function, seen["inputs"], naming.tensors, naming.calls, outputs, naming.aliases)
+
+
+def is_storable(tensor: Any) -> bool:
+    return isinstance(tensor, tf.Tensor) and numpy_dtype(tensor.dtype) is not None
+
+
+class _Naming:
+    def __init__(self, inputs: Mapping[str, Any]) -> None:
+        self.tensors = dict(inputs)
+        self.calls: dict[str, Call] = {}
+        self.aliases: dict[str, str] = {}
+        self._names_of_layer: dict[int, list[str]] = {}
+
+    def add_layers(self, layers: Iterable[tuple[str, list[Call]]]) -> None:
+        found = list(layers)
+        nodes = legal_names((path for path, _ in found), self.tensors)
+        for node, (path, calls) in zip(nodes, found, strict=True):
+            self.aliases.setdefault(path, node)
+            outputs = [(call, t) for call in calls for t in call.outputs if t is not None]
+            for index, (call, tensor) in enumerate(outputs):
+                name = join_name(node, index)
+                self.tensors[name], self.calls[name] = tensor, call
+                self._names_of_layer.setdefault(id(call.layer), []).append(name)
+        # A nested layer also answers to its own name, where no other has it.
+        own_names = [calls[0].layer.name for _, calls in found]
+        for node, name in zip(nodes, own_names, strict=True):
+            if own_names.count(name) == 1:
+                self.aliases.setdefault(name, node)
+
+    def add_network_outputs(self, model: Any, results: list[Any]) -> list[str]:
+        """Each output is named after the layer that gives it."""
+        names = []
+        for declared, tensor in zip(model.outputs, results, strict=True):
+            source = declared._keras_history[0]
+            # The layers of nested models come first, and one of them may be used outside as well.
+            candidates = [*reversed(self._names_of_layer.get(id(source), [])), source.name]
+            same = [name for name in candidates if self.tensors.get(name) is tensor]
+            # In Keras 3 the source may be a bare op, such as the sum of two layers.
+            names += sorted(same, key=len)[:1] or self.add_results([(source.name, tensor)])
+        return list(dict.fromkeys(names))
+
+    def add_results(self, results: Iterable[tuple[str, Any]]) -> list[str]:
+        names = []
+        for wanted, tensor in results:
+            is_there = self.tensors.get(wanted) is tensor
+            name = wanted if is_there else legal_names([wanted], self.tensors)[0]
+            self.tensors[name] = tensor
+            self.aliases.setdefault(wanted, name)
+            names.append(name)
+        return names
+
+    def add_keys(self, structure: Any, names: list[str]) -> None:
+        by_tensor = {id(self.tensors[name]): name for name in names}
+        for key, tensor in named_leaves(structure, "") if isinstance(structure, Mapping) else ():
+            if id(tensor) in by_tensor:
+                self.aliases.setdefault(key, by_tensor[id(tensor)])
