@@ -42,6 +42,8 @@ def repair(
 
     Dropping nodes comes last, so it is recorded only where nothing that runs was at fault.
     """
+    if fault.startswith("Cannot feed value"):
+        return None  # The fault is the input's.
     computing = needed_nodes(graph, keep, fed)
     running = {(node.name, node.op) for node in with_function_bodies(graph, computing)}
     running |= {(name, op) for name in map(plain_name, fed) for op in PLACEHOLDERS}

@@ -32,7 +32,7 @@ class Repair:
     """Changes the graph in place."""
 
 
-def like(node: NodeDef, inputs: Sequence[Tensor], op: str = "", **changes: Any) -> list[Tensor]:
+def like(node: NodeDef, inputs: Sequence[Tensor], op: str = "", /, **changes: Any) -> list[Tensor]:
     """The outputs of an op with the attributes of `node`, but for `changes`."""
     op = op or node.op
     declared = {attr.name for attr in getattr(op_definition(op), "attr", ())}

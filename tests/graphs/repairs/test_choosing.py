@@ -29,14 +29,13 @@ def repairs_of(graph, inputs=X):
     return repairs
 
 
-@pytest.mark.parametrize("name", ["x", "middle"])
 @pytest.mark.parametrize(
     "device", ["/gpu:0", "/device:TPU:3", "/job:ps/task:1/cpu:0", "/cpu:1", "the fast one"]
 )
-def test_pin_to_another_device_is_lifted(name, device):
+def test_pin_to_another_device_is_lifted(device):
     graph = doubling()
-    node_named(graph, name).device = device
-    assert repairs_of(graph) in (["device-pins"], [] if name == "x" else None)
+    node_named(graph, "x").device = node_named(graph, "middle").device = device
+    assert repairs_of(graph) == ["device-pins"]
 
 
 def test_pin_to_this_cpu_needs_no_repair():
@@ -105,10 +104,15 @@ def test_faults_of_several_kinds_are_all_repaired():
 
 def test_failed_run_leaves_no_repair_on_record():
     with GraphRunner(doubling(), ["x", "out"]) as runner:
-        with pytest.raises(ModelError, match="Cannot feed value of shape"):
-            runner.run({"x": noise(2, 2)}, ["out"])
+        with pytest.raises(ModelError, match="could not convert string"):
+            runner.run({"x": np.array([b"text"], object)}, ["out"])
         np.testing.assert_array_equal(runner.run(X, ["out"])["out"], [-2, 4])
     assert runner.repairs == []
+
+
+def test_input_of_the_wrong_shape_is_not_repaired_away():
+    with pytest.raises(ModelError, match="Cannot feed value of shape"):
+        run_repaired(doubling(), inputs={"middle": noise(2, 2)})
 
 
 def test_malformed_node_is_reported_in_tensorflows_words():

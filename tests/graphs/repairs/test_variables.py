@@ -124,3 +124,13 @@ def test_resource_op_on_a_frozen_variable(build, expected):
         for _ in range(2):
             np.testing.assert_array_equal(runner.run({}, ["out"])["out"], expected)
     assert [text.partition(":")[0] for text in runner.repairs] == ["resource-ops"]
+
+
+def test_batch_norm_frozen_by_tensorflow_1_gives_what_it_recorded(test_data):
+    folder = test_data / "tf1-models" / "frozen_refswitch_bn"
+    graph = v1.GraphDef.FromString((folder / "frozen.pb").read_bytes())
+    with np.load(folder / "expected.npz") as expected:
+        inputs = {name: expected[name] for name in ("x", "is_training")}
+        values, repairs = run_repaired(graph, ["probabilities"], inputs)
+        np.testing.assert_allclose(values["probabilities"], expected["probabilities"], 1e-5, 1e-7)
+    assert repairs == ["reference-ops"]
