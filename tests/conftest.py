@@ -1,16 +1,23 @@
 import hashlib
+import json
 import os
 import tarfile
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from persistor.cli import main
+
 # The tests' own TensorFlow gives expected values, so it runs as the workers' does.
 os.environ["TF_ENABLE_ONEDNN_OPTS"] = "0"
 os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
 os.environ["TF_NUM_INTRAOP_THREADS"] = "1"
+# Set before any worker starts, and away from the user's own downloads.
+_cache = tempfile.TemporaryDirectory(prefix="persistor-cache-")
+os.environ["PERSISTOR_CACHE"] = _cache.name
 
 settings.register_profile(
     "seeded",
@@ -46,3 +53,46 @@ def published(test_data):
             except OSError:
                 assert cache.exists(), "another test process should have unpacked it"
     return cache
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+    results: list
+
+    @property
+    def text(self):
+        return self.out + self.err
+
+    @property
+    def statuses(self):
+        return {result["name"]: result["status"] for result in self.results}
+
+    def __getitem__(self, name):
+        [result] = [result for result in self.results if result["name"] == name]
+        return result
+
+
+@pytest.fixture
+def persistor(tmp_path, tmp_path_factory, monkeypatch, capsys):
+    """Runs the command in `tmp_path`, in this process, which keeps the fork server warm."""
+    monkeypatch.chdir(tmp_path)
+    reports = tmp_path_factory.mktemp("reports")
+
+    def run(*words):
+        words = [str(word) for word in words]
+        report = reports / "report.json"
+        report.unlink(missing_ok=True)
+        if words[0] not in ("add", "inspect", "embed", "reduce") and "--json" not in words:
+            words += ["--json", str(report)]
+        capsys.readouterr()
+        try:
+            status = main(words)
+        except SystemExit as exit:
+            status = exit.code
+        results = json.loads(report.read_text())["results"] if report.exists() else []
+        return Outcome(status, *capsys.readouterr(), results)
+
+    return run

@@ -29,9 +29,9 @@ def _weakness(values: np.ndarray, tolerance: Tolerance) -> str | None:
     low, high = np.full(2, np.inf), np.full(2, -np.inf)
     for (block,) in blocks(values):
         wide = widen(block)
-        nan += np.count_nonzero(np.isnan(wide))
-        tiny += np.count_nonzero(np.abs(wide) < tolerance.atol)
-        zero += np.count_nonzero(wide == 0) if tolerance.atol else 0
+        nan += int(np.isnan(wide).sum())
+        tiny += int((np.abs(wide) < tolerance.atol).sum())
+        zero += int((wide == 0).sum()) if tolerance.atol else 0
         low = np.minimum(low, [wide.real.min(), wide.imag.min()])
         high = np.maximum(high, [wide.real.max(), wide.imag.max()])
     if nan == values.size:

@@ -5,11 +5,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from persistor.compare import compare_all, failure_text
-from persistor.compare.evidence import add_evidence
+from persistor.compare import failure_text
 from persistor.errors import FixtureError, PersistorError, UsageError, describe
 from persistor.files import refuse_missing, shown
-from persistor.fixtures.fixture import Fixture, tolerance_of
+from persistor.fixtures.fixture import Fixture, compare_parts
 from persistor.fixtures.record import read_record
 from persistor.fixtures.stored import find_fixtures, load_fixture
 from persistor.jobs.causes import cause_of_drift
@@ -17,6 +16,8 @@ from persistor.jobs.options import JobOptions
 from persistor.jobs.pool.running import Results
 from persistor.jobs.state import recipe_changes, source_changes
 from persistor.results import Result, Status, TensorResult
+
+_PARTS = ("predictions", "inputs", "intermediates")
 
 
 def fixtures_under(root: Path) -> dict[str, Path]:
@@ -52,19 +53,14 @@ def _diff_one(name: str, first: Path, second: Path, options: JobOptions) -> Resu
 
 
 def _compare(golden: Fixture, other: Fixture, options: JobOptions) -> tuple[TensorResult, ...]:
-    # A tensor may be stored twice, as a prediction and as an intermediate: the worse verdict counts.
-    verdicts: dict[str, TensorResult] = {}
-    for part in ("predictions", "inputs", "intermediates"):
-        expected, actual = getattr(golden, part), getattr(other, part)
-        found = compare_all(expected, actual, lambda n: tolerance_of(golden, n, options.tolerance))
-        found = add_evidence(found, expected, actual) if options.evidence else found
-        found += tuple(
-            TensorResult(name, False, message=f"{name}: only in the second fixture's {part}.")
-            for name in actual
-            if name not in expected
-        )
-        verdicts |= {v.name: v for v in found if v.name not in verdicts or verdicts[v.name].passed}
-    return tuple(verdicts.values())
+    parts = [(getattr(golden, part), getattr(other, part)) for part in _PARTS]
+    strangers = (
+        TensorResult(name, False, message=f"{name}: only in the second fixture's {part}.")
+        for part, (expected, actual) in zip(_PARTS, parts, strict=True)
+        for name in actual
+        if name not in expected
+    )
+    return (*compare_parts(golden, parts, options.tolerance, options.evidence), *strangers)
 
 
 def _cause(first: Path, second: Path) -> str:

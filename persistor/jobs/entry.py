@@ -27,9 +27,9 @@ def open_entry(recipe: Recipe, sources: Sources) -> Iterator[Model]:
     _forget_earlier_entries()
     custom = {key: load_object(c.file.path, c.name) for key, c in recipe.custom_objects.items()}
     weights = recipe.weights.path if recipe.weights else None
-    is_built = isinstance(recipe.model, Builder)
     options = OpenOptions(recipe.signature, recipe.tags, weights, custom, recipe.trust)
-    source = _build(recipe.model, recipe.seed) if is_built else sources.model_path
+    named = recipe.model
+    source = _build(named, recipe.seed) if isinstance(named, Builder) else sources.model_path
     with contextlib.closing(open_model(source, options)) as model:
         yield model
 
@@ -109,7 +109,7 @@ def _forget_earlier_entries() -> None:
     tf.compat.v1.reset_default_graph()
 
 
-def _build(builder: Any, seed: int) -> Any:
+def _build(builder: Builder, seed: int) -> Any:
     function = load_object(builder.code.file.path, builder.code.name)
     # Layers are numbered, and default weights drawn, from state that earlier entries have moved.
     if keras := sys.modules.get("keras"):
@@ -118,7 +118,7 @@ def _build(builder: Any, seed: int) -> Any:
         tf_keras.backend.clear_session()
     random.seed(seed)
     np.random.seed(seed % _SEED_RANGE)
-    tf.random.set_seed(seed % _SEED_RANGE)
+    # Not TensorFlow's seed: that would seed the graph's own random ops, and so hide them.
     try:
         return function(**builder.arguments)
     except (Exception, SystemExit) as error:

@@ -2,10 +2,9 @@
 
 from dataclasses import replace
 
-from persistor.compare import compare_all, failure_text
-from persistor.compare.evidence import add_evidence
+from persistor.compare import failure_text
 from persistor.errors import FixtureError, listed
-from persistor.fixtures.fixture import Fixture, all_outputs, tolerance_of
+from persistor.fixtures.fixture import Fixture, all_outputs, compare_parts
 from persistor.fixtures.layout import DOWNLOAD_FILE, PREVIEW_FILE
 from persistor.fixtures.preview import draw_preview
 from persistor.fixtures.store import Store
@@ -98,14 +97,11 @@ def _compare_with_stored(
 
 
 def _verdicts(old: Fixture, new: Fixture, options: JobOptions) -> tuple[TensorResult, ...]:
-    golden, actual = all_outputs(old), all_outputs(new)
-    tensors = compare_all(golden, actual, lambda name: tolerance_of(new, name, options.tolerance))
+    outputs = [(all_outputs(old), all_outputs(new))]
     # A new Pillow or NumPy may make other inputs from the same recipe.
-    inputs = compare_all(old.inputs, new.inputs, lambda name: tolerance_of(new, name))
-    tensors += tuple(verdict for verdict in inputs if not verdict.passed)
-    if options.evidence:
-        return add_evidence(tensors, {**old.inputs, **golden}, {**new.inputs, **actual})
-    return tensors
+    inputs = compare_parts(new, [(old.inputs, new.inputs)], evidence=options.evidence)
+    moved_inputs = (verdict for verdict in inputs if not verdict.passed)
+    return (*compare_parts(new, outputs, options.tolerance, options.evidence), *moved_inputs)
 
 
 def _describe_update(recipe: Recipe, new: Recording, standing: Standing, store: Store) -> Result:
@@ -118,7 +114,7 @@ def _describe_update(recipe: Recipe, new: Recording, standing: Standing, store: 
     except FixtureError:
         stored = {}
     shared = {name: stored[name] for name in stored if name in new.fixture.predictions}
-    verdicts = compare_all(shared, new.fixture.predictions, lambda n: tolerance_of(new.fixture, n))
+    verdicts = compare_parts(new.fixture, [(shared, new.fixture.predictions)])
     if moved := [verdict.name for verdict in verdicts if not verdict.passed]:
         parts.append(f"values moved in {listed(moved)}")
     return Result(recipe.name, Status.UPDATED, "; ".join(filter(None, parts)) + ".")

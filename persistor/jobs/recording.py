@@ -22,6 +22,12 @@ from persistor.tensors import Arrays
 ToleranceFor = Callable[[str], Tolerance]
 
 
+class RandomOutputError(ModelError):
+    def __init__(self, finding: str) -> None:
+        super().__init__(f"{finding} Seed or remove the op, or put `compare: shape` on the entry.")
+        self.finding = finding
+
+
 @dataclass(frozen=True)
 class Recording:
     fixture: Fixture
@@ -85,9 +91,9 @@ def _try_again(run: Run, graph: GraphDef, inputs: Arrays, tolerance_for: Toleran
 
     for name in run.predictions:
         if differs(name, fresh):
-            raise ModelError(
+            raise RandomOutputError(
                 f"'{name}' differs from one run to the next, since it depends on the random op "
-                f"{culprits(name)}. Seed or remove the op, or put `compare: shape` on the entry."
+                f"{culprits(name)}."
             )
     warnings = [
         f"'{name}' depends on the seeded random op {culprits(name)}, so only the first run of a "

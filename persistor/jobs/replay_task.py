@@ -1,33 +1,68 @@
 """Replays one fixture on TensorFlow, in a worker."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
-from persistor.compare import compare_all, failure_text
-from persistor.compare.evidence import add_evidence
+import numpy as np
+
+from persistor.compare import failure_text
 from persistor.errors import listed
-from persistor.fixtures.fixture import all_outputs, tolerance_of
-from persistor.graphs.intermediates import fetch_live
+from persistor.fixtures.fixture import all_outputs, compare_parts
+from persistor.graphs.intermediates import fetch_live, intermediate_names
+from persistor.graphs.known_reasons import cancellation_reason, known_reason
 from persistor.graphs.session import GraphRunner
-from persistor.jobs.case import load_case
+from persistor.jobs.case import Case, load_case
 from persistor.jobs.options import JobOptions
-from persistor.results import Result, Status
+from persistor.results import Result, Status, TensorResult
+from persistor.tensors import Arrays
+
+# With none of these, a tensor always has a value, and fetching it changes nothing.
+_NEED_OWN_RUN = ("Switch", "Enter", "TemporaryVariable")
 
 
 def replay_one(name: str, folder: Path, model: Path | None, options: JobOptions) -> Result:
     case = load_case(folder, model, trust=options.trust)
     fixture = case.fixture
-    with GraphRunner(case.graph, [*fixture.inputs, *fixture.predictions]) as runner:
-        actual = runner.run(fixture.inputs, list(fixture.predictions))
-    others = [name for name in fixture.intermediates if name not in actual]
-    actual |= fetch_live(case.graph, fixture.inputs, others)[0]
-    golden = all_outputs(fixture)
-    tensors = compare_all(golden, actual, lambda n: tolerance_of(fixture, n, options.tolerance))
+    actual, repairs = _run(case)
+    # Published folders also hold what has no one value, such as a tensor inside a loop.
+    intermediates = {
+        tensor: values
+        for tensor, values in fixture.intermediates.items()
+        if tensor in actual or not case.is_published
+    }
+    parts = [(fixture.predictions, actual), (intermediates, actual)]
+    tensors = compare_parts(fixture, parts, options.tolerance, options.evidence)
     failures = failure_text(tensors)
     return Result(
         name,
         Status.FAILED if failures else Status.PASSED,
         failures,
         warnings=(f"the fixture is damaged: {listed(case.damage, 3)}.",) if case.damage else (),
-        tensors=add_evidence(tensors, golden, actual) if options.evidence else tensors,
-        repairs=tuple(runner.repairs),
+        tensors=tensors,
+        repairs=repairs,
+        cause=_reason(case, tensors, actual) if failures else "",
     )
+
+
+def _run(case: Case) -> tuple[dict[str, np.ndarray], tuple[str, ...]]:
+    inputs, outputs = case.fixture.inputs, list(case.fixture.predictions)
+    others = [name for name in case.fixture.intermediates if name not in outputs]
+    if others and case.is_published:
+        defined = set(intermediate_names(case.graph, inputs, outputs, ["*"]))
+        others = [name for name in others if name in defined]
+    apart = any(word in node.op for node in case.graph.node for word in _NEED_OWN_RUN)
+    together = outputs if apart else outputs + others
+    with GraphRunner(case.graph, [*inputs, *together]) as runner:
+        actual = runner.run(inputs, together)
+    if apart and others:
+        actual |= fetch_live(case.graph, inputs, others)[0]
+    return actual, tuple(runner.repairs)
+
+
+def _reason(case: Case, tensors: Sequence[TensorResult], actual: Arrays) -> str:
+    if case.damage:
+        return ""  # The warning names the file.
+    golden = all_outputs(case.fixture)
+    failed = [tensor.name for tensor in tensors if not tensor.passed and tensor.name in actual]
+    reason = known_reason(case.graph, failed, case.fixture.inputs)
+    return reason or "".join(cancellation_reason(golden[n], actual[n]) for n in failed[:1])

@@ -69,6 +69,7 @@ def _already_unpacked(folder: Path) -> str | None:
 @contextlib.contextmanager
 def _members(archive: Path) -> Iterator[list[_Member]]:
     """The regular files. Links and devices are never unpacked."""
+    entries: Iterator[tuple[str, int, bool, Callable[[], IO[bytes] | None]]]
     with contextlib.ExitStack() as stack:
         if tarfile.is_tarfile(archive):
             tar = stack.enter_context(tarfile.open(archive))

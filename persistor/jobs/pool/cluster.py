@@ -45,7 +45,9 @@ class ClusterPool:
         try:
             if self._fault:
                 raise ConnectionError(self._fault)
-            remote = self._client.submit(_run_on_worker, (task, self._execution), pure=False)
+            remote = self._client.submit(
+                _run_on_worker, (task, self._execution, self._client.id), pure=False
+            )
         except Exception as error:
             future.set_exception(error)
             return future
@@ -86,17 +88,17 @@ class ClusterPool:
             future.set_exception(ConnectionError(describe(error)))
 
 
-def _run_on_worker(job: tuple[Task, Execution]) -> Result:
+def _run_on_worker(job: tuple[Task, Execution, str]) -> Result:
     """Each Dask thread keeps a child process, which gives the same settings, isolation and
     timeout as on one machine."""
-    task, execution = job
-    wanted = replace(execution, jobs=1, scheduler=None)
+    task, execution, run = job
     with _starting:
-        if getattr(_pools, "execution", None) != wanted:
+        # A new child for each run, since the last one's holds builders' modules as they were.
+        if getattr(_pools, "run", None) != run:
             if hasattr(_pools, "pool"):
                 _pools.pool.close()
             # Dask's nanny makes workers daemons, which Python forbids to have children.
             multiprocessing.current_process().daemon = False
-            _pools.pool, _pools.execution = LocalPool(wanted), wanted
+            _pools.pool, _pools.run = LocalPool(replace(execution, jobs=1)), run
         future = _pools.pool.submit(task)
     return _pools.pool.outcome(task, future)
