@@ -80,12 +80,15 @@ def _switch_off(
             continue
         for name in {reference.name for reference in function_attributes(node)} - set(callers):
             body = library.body(name)
-            given = dict(zip(body.arguments, map(values.value, edges), strict=False))
+            given = dict(zip(body.arguments, edges, strict=False))
             if node.op in LOOPS:  # Only what a loop hands on unchanged is known.
                 inner = Values(body.nodes, {}, use_defaults=False)
                 handed_on = dict(zip(body.arguments, map(inner.origin, body.results), strict=False))
-                given = {key: value for key, value in given.items() if handed_on.get(key) == key}
-            if inside := _switch_off(body.nodes, given, library, (*callers, name)):
+                given = {key: edge for key, edge in given.items() if handed_on.get(key) == key}
+            # Variational dropout draws its noise once, outside of the loop.
+            noise = [make_node(k, "RandomUniform") for k in given if _uniform(values, given[k])]
+            numbers = {k: values.value(e) for k, e in given.items() if not _uniform(values, e)}
+            if inside := _switch_off([*noise, *body.nodes], numbers, library, (*callers, name)):
                 library.set_body(name, body)
                 names += [f"{node.name}/{inner_name}" for inner_name in inside]
     return names

@@ -50,10 +50,15 @@ def predictions(meta: MetaGraphDef, graph: GraphDef) -> list[str]:
         for name, node in nodes.items()
         if name in forward and not _PLUMBING.search(node.op) and not _is_scalar(node)
     ]
-    unused = [name for name in ends if not flow.is_used(name)]
-    scored = [name for name in ends if any(c.name in loss for c in flow.consumers[name])]
-    chosen = unused or _last(flow, [_before_reshaping(nodes, name) for name in scored])
-    chosen = chosen or _last(flow, ends)
+    scored = [
+        _before_reshaping(nodes, name)
+        for name in ends
+        if any(consumer.name in loss for consumer in flow.consumers[name])
+    ]
+    # An unused tensor before the logits, such as an RNN's final state, is a by-product.
+    late = flow.after(scored) if scored else forward
+    unused = [name for name in ends if name in late and not flow.is_used(name)]
+    chosen = unused or _last(flow, scored) or _last(flow, ends)
     return [n for name in chosen for n in value_outputs(nodes[name], graph)[:1]] or likely_outputs(
         graph
     )

@@ -95,6 +95,18 @@ def test_dropout_in_a_loop_is_bypassed(version, rate_outside):
 
 
 @VERSIONS
+def test_dropout_whose_noise_is_drawn_before_the_loop_is_bypassed(version):
+    def build(x):
+        drawn = noise(x)
+        return tf.while_loop(
+            lambda i, _: i < 3, lambda i, h: (i + 1, h / 0.5 * tf.floor(0.5 + drawn) * 2), [0, x]
+        )[1]
+
+    off, _ = switch_off_dropout(graph_of(build, version), ["x"])
+    assert_close(run_plainly(off, {"x": X}, ["y"])["y"], X * 8)
+
+
+@VERSIONS
 @pytest.mark.parametrize(
     "layer", [DROPOUTS["select"], fused, unfused, squared_difference, mean_of_squares]
 )

@@ -165,6 +165,7 @@ def test_training_graph_on_an_iterator_gives_inference_values(tmp_path, version)
             [0, dense(features["a"] + features["b"], "first")],
         )[1]
         logits = dense(tf.nn.dropout(hidden, 0.25), "logits")
+        tf.tanh(hidden, "unused_state")
         v1.summary.histogram("activity", tf.abs(logits))
         v1.summary.scalar("zeros", tf.nn.zero_fraction(hidden))
         v1.train.AdamOptimizer().minimize(v1.losses.sparse_softmax_cross_entropy(labels, logits))
@@ -245,3 +246,17 @@ def test_later_batches_need_neither_the_files_nor_a_new_session(copy, monkeypatc
     shutil.rmtree(copy)
     monkeypatch.setattr(v1.Session, "__init__", None)
     assert_close(model.run({"x": X[:2]}, ["y"]).predictions["y"], X[:2] * 10)
+
+
+def test_queue_local_variable_and_table_of_an_early_tensorflow_are_handled(tmp_path):
+    def build(_):
+        words = tf.queue.FIFOQueue(1, [tf.string], [[]]).dequeue_many(2, name="batch")
+        table = tf.raw_ops.HashTable(key_dtype=tf.string, value_dtype=tf.int64)
+        tf.raw_ops.InitializeTable(table_handle=table, keys=["a"], values=np.int64([5]))
+        ids = tf.raw_ops.LookupTableFind(table_handle=table, keys=words, default_value=np.int64(0))
+        local = v1.Variable(np.int64(100), collections=[v1.GraphKeys.LOCAL_VARIABLES])
+        tf.add(ids + local, v1.Variable(np.int64(10)), "y")
+
+    save_checkpoint(tmp_path / "m", build)
+    run, _ = run_model(tmp_path, {"batch": ["a", "b"]}, ["y"], ["*"])
+    assert run.predictions["y"].tolist() == [115, 110]

@@ -249,3 +249,42 @@ def test_main_op_that_writes_a_file_needs_trust(tmp_path):
     assert not marker.exists()
     run_model(folder, {"features": X}, trust=True)
     assert marker.exists()
+
+
+def test_mutable_table_is_stored_with_its_saved_contents(tmp_path):
+    module = tf.Module()
+    module.table = tf.lookup.experimental.MutableHashTable(tf.string, tf.float32, [0.0, 0.0])
+    module.table.insert(["b", "a"], [[3.0, 4.0], [1.0, 2.0]])
+    module.embed = tf.function(
+        lambda text: {"r": tf.ragged.map_flat_values(module.table.lookup, tf.strings.split(text))},
+        input_signature=[tf.TensorSpec([None], tf.string)],
+    )
+    flat = tf.function(
+        lambda text: {"rows": module.embed(text)["r"].to_tensor()},
+        input_signature=[tf.TensorSpec([None], tf.string)],
+    )
+    tf.saved_model.save(module, str(tmp_path), flat)
+    run, _ = run_model(tmp_path, {"text": ["a b", "c"]})
+    assert run.predictions["rows"].tolist() == [[[1, 2], [3, 4]], [[0, 0], [0, 0]]]
+
+
+def test_ragged_output_has_a_name_for_each_part(tmp_path):
+    def build(x):
+        rows = tf.RaggedTensor.from_row_lengths(x[:, 0], [1, 3])
+        return {"only": ({"x": x}, {"r": rows})}, None
+
+    run, _ = run_model(save_v1(tmp_path / "m", build), {"x": X})
+    assert_close(run.predictions["r/part_0"], X[:, 0])
+    assert run.predictions["r/part_1"].tolist() == [0, 1, 4]
+
+
+def test_signature_input_that_is_an_iterators_output_becomes_a_placeholder(tmp_path):
+    def build(_):
+        data = tf.data.Dataset.from_tensors((X, X))
+        return doubling(v1.data.make_one_shot_iterator(data).get_next()[1])
+
+    folder = save_v1(tmp_path / "m", build)
+    for name in ("features", "IteratorGetNext:1"):
+        run, frozen = run_model(folder, {name: X + 1})
+        assert_close(run.predictions["scores"], (X + 1) * 2)
+        assert [n.name for n in frozen.graph.node if n.op == "Placeholder"] == ["features"]
