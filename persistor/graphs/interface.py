@@ -34,8 +34,10 @@ def value_outputs(node: NodeDef, graph: GraphDef) -> list[str]:
     types = output_types(node, graph)
     if types is None:
         return [node.name]
-    if node.op.startswith("FusedBatchNorm"):
-        types = types[:1]  # In inference the rest are uninitialised memory.
+    lacks_vectors = "compute_uv" in node.attr and not node.attr["compute_uv"].b
+    lacks_vectors |= "compute_v" in node.attr and not node.attr["compute_v"].b
+    if node.op.startswith("FusedBatchNorm") or lacks_vectors:
+        types = types[:1]  # The rest are uninitialised memory.
     return [join_name(node.name, i) for i, k in enumerate(types) if numpy_dtype(k) is not None]
 
 
