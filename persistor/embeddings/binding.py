@@ -1,0 +1,244 @@
+"""Works out which part of a user's batch feeds which input of a model."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from persistor.errors import InputError, ModelError, listed
+from persistor.inputs.fitting import fit
+from persistor.models.protocol import Model
+from persistor.tensors import TensorSpec, join_name, shape_text, split_name
+
+Place = tuple[Any, ...]
+"""The keys and positions that lead from a batch to one of its arrays."""
+
+
+@dataclass(frozen=True)
+class Binding:
+    places: Mapping[TensorSpec, Place]
+    constants: Mapping[str, np.ndarray]
+
+    def pick(self, batch: Any) -> dict[TensorSpec, Any]:
+        return {spec: _at(batch, place) for spec, place in self.places.items()}
+
+
+def fixed_inputs(model: Model, feed: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    specs = {name: model.find_input(name) for name in feed}
+    return {spec.name: fit(feed[name], spec) for name, spec in specs.items()}
+
+
+def data_inputs(model: Model, output: str, fed: Sequence[str]) -> list[TensorSpec]:
+    """The inputs that the data set must supply. Raises where a switch has no value."""
+    needed = [spec for spec in model.open_inputs([output], fed) if not spec.has_default]
+    if switches := [spec for spec in needed if spec.shape == ()]:
+        raise _unfed(output, switches)
+    # An input with a default is the data's where there is no other.
+    needed = needed or [spec for spec in model.open_inputs([output], fed) if spec.shape != ()]
+    if not needed:
+        raise ModelError(
+            f"'{output}' does not depend on the data, so it has no row for each sample. "
+            "Name a tensor that is computed from the model's input."
+        )
+    return needed
+
+
+def only_input(model: Model, output: str, fed: Sequence[str]) -> TensorSpec:
+    needed = data_inputs(model, output, fed)
+    if len(needed) > 1:
+        raise _unfed(output, [spec for spec in needed if spec.shape is None] or needed[1:], needed)
+    return needed[0]
+
+
+def bind(model: Model, output: str, batch: Any, constants: Mapping[str, np.ndarray]) -> Binding:
+    """Binds by the first batch: an array, a mapping, a tuple of inputs, or (features, labels)."""
+    place: Place = ()
+    while _is_tuple(part := _at(batch, place)):
+        if _is_list_of_samples(model, output, part, list(constants)):
+            break
+        if by_position := _by_position(model, output, part, list(constants)):
+            return Binding({spec: (*place, at) for spec, at in by_position.items()}, constants)
+        place = (*place, 0)
+    if not isinstance(part, Mapping):
+        return Binding({only_input(model, output, list(constants)): place}, constants)
+    keys, switches = _by_key(model, output, part, list(constants))
+    return Binding({spec: (*place, key) for spec, key in keys.items()}, {**switches, **constants})
+
+
+def is_list_of_inputs(model: Model, arrays: Sequence[Any], fed: Sequence[str]) -> bool:
+    """Whether a list holds an array for each of several inputs, as Keras takes it, or batches."""
+    specs = _all_inputs(model, fed)
+    if len(specs) < 2 or len(specs) != len(arrays) or not hasattr(arrays[0], "shape"):
+        return False
+    is_shaped = all(spec.shape for spec in specs)
+    return is_shaped and all(map(_could_feed, arrays, specs))
+
+
+def batch_shape(shape: Sequence[int], spec: TensorSpec) -> tuple[int, ...] | None:
+    """A batch's shape as the input takes it, with a channel added to grey images if need be."""
+    shape = tuple(shape)
+    if spec.shape is None:
+        return shape or None
+    return next((s for s in (shape, (*shape, 1)) if shape and suits(s[1:], spec)), None)
+
+
+def suits(sample_shape: Sequence[int], spec: TensorSpec) -> bool:
+    if not spec.shape or len(spec.shape) != len(sample_shape) + 1:
+        return False
+    return all(size in (None, n) for size, n in zip(spec.shape[1:], sample_shape, strict=True))
+
+
+def shape_of(values: Any) -> tuple[int, ...]:
+    """Without reading an array that lies on disk."""
+    try:
+        return tuple(values.shape if hasattr(values, "shape") else np.shape(values))
+    except ValueError as error:
+        raise InputError(
+            "the samples in a batch differ in shape. Pad them, or give them one by one."
+        ) from error
+
+
+def _is_tuple(part: Any) -> bool:
+    """A list may be one too, as PyTorch's loaders give [features, labels]."""
+    if not isinstance(part, tuple | list) or not part:
+        return False
+    if isinstance(part, tuple) or isinstance(part[0], Mapping | tuple):
+        return True
+    return len(getattr(part[0], "shape", ())) > 0
+
+
+def _is_list_of_samples(model: Model, output: str, parts: Sequence[Any], fed: list[str]) -> bool:
+    if not isinstance(parts, list) or len({str(getattr(p, "shape", "")) for p in parts}) > 1:
+        return False
+    if not hasattr(parts[0], "shape") or is_list_of_inputs(model, parts, fed):
+        return False
+    spec = data_inputs(model, output, fed)[0]
+    return spec.shape is None or batch_shape(shape_of(parts[0]), spec) is None
+
+
+def _at(batch: Any, place: Place) -> Any:
+    try:
+        for step in place:
+            batch = batch[step]
+    except (KeyError, IndexError, TypeError) as error:
+        raise InputError(f"a batch lacks the part {list(place)} that the first one had.") from error
+    return batch
+
+
+def _could_feed(values: Any, spec: TensorSpec) -> bool:
+    if isinstance(values, Mapping) or _is_tuple(values):
+        return False
+    shape = shape_of(values)
+    return batch_shape(shape, spec) is not None or suits(shape, spec)
+
+
+def _all_inputs(model: Model, fed: Sequence[str]) -> list[TensorSpec]:
+    try:
+        specs = model.open_inputs(model.own_outputs(), fed)
+    except ModelError:
+        return []
+    return [spec for spec in specs if spec.shape != () and not spec.has_default]
+
+
+def _by_position(
+    model: Model, output: str, parts: Sequence[Any], fed: list[str]
+) -> dict[TensorSpec, int] | None:
+    """Where the tuple has an array for each input: of the whole model, or else of the tensor."""
+    if any(isinstance(part, Mapping) for part in parts):
+        return None
+    needed = data_inputs(model, output, fed)
+    for specs in (_all_inputs(model, fed), needed):
+        is_whole = len(specs) == len(parts) and set(needed) <= set(specs)
+        if is_whole and all(map(_could_feed, parts, specs)):
+            return {spec: specs.index(spec) for spec in needed}
+    return None
+
+
+def _by_key(
+    model: Model, output: str, arrays: Mapping[Any, Any], fed: list[str]
+) -> tuple[dict[TensorSpec, Any], dict[str, np.ndarray]]:
+    """The key for each input, and the values of the switches that the mapping sets."""
+    named = _named_inputs(model, output, arrays, fed)
+    switches = {
+        spec.name: fit(arrays[key], spec)
+        for spec, key in named.items()
+        if _is_switch(arrays[key], spec)
+    }
+    keys = {spec: key for spec, key in named.items() if spec.name not in switches}
+    fed = [*fed, *switches]
+    if keys:
+        missing = model.open_inputs([output], [*fed, *(spec.name for spec in keys)])
+        missing = [spec for spec in missing if not spec.has_default]
+    else:
+        missing = data_inputs(model, output, fed)
+    spare = {key: values for key, values in arrays.items() if key not in named.values()}
+    for spec in missing:
+        if spec.shape == ():
+            raise _unfed(output, [spec])
+        fitting = [key for key, values in spare.items() if _could_feed(values, spec)]
+        is_plain = len(missing) == 1 and len(fitting) == 1 and (not keys or spec.shape is not None)
+        key = fitting[0] if is_plain else _pipeline_key(model, spec, arrays)
+        if key is None:
+            given = listed(f"{k} {shape_text(shape_of(v))}" for k, v in arrays.items())
+            raise InputError(
+                f"'{output}' needs the input '{spec.name}', shape {shape_text(spec.shape)}, and "
+                f"it is not clear which array is meant: {given}. Give it under the input's name."
+            )
+        keys[spec] = key
+    return keys, switches
+
+
+def _is_switch(values: Any, spec: TensorSpec) -> bool:
+    return not spec.shape and shape_of(values) == ()
+
+
+def _named_inputs(
+    model: Model, output: str, arrays: Mapping[Any, Any], fed: list[str]
+) -> dict[TensorSpec, Any]:
+    """The keys that name an input, or an inner tensor that takes the place of one left out."""
+    found = {}
+    for key in arrays:
+        with contextlib.suppress(ModelError):
+            found[model.find_input(str(key))] = key
+    needed = model.open_inputs([output], fed)
+    names = {spec.name for spec in needed}
+    named = {spec: key for spec, key in found.items() if spec.name in names}
+    for spec, key in found.items():
+        taken = [*fed, *(other.name for other in named)]
+        if spec.name not in (*taken, output):
+            before = model.open_inputs([output], taken)
+            if len(model.open_inputs([output], [*taken, spec.name])) < len(before):
+                named[spec] = key
+    return named
+
+
+def _pipeline_key(model: Model, spec: TensorSpec, arrays: Mapping[Any, Any]) -> Any:
+    """An Estimator's iterator has lost the features' names, and gives them in sorted order."""
+    node, index = split_name(spec.name)
+    keys = sorted(arrays, key=str)
+    if "IteratorGetNext" not in node or index >= len(keys):
+        return None
+    with contextlib.suppress(ModelError):
+        specs = [model.find_input(join_name(node, i)) for i in range(len(keys))]
+        if all(map(_could_feed, (arrays[key] for key in keys), specs)):
+            return keys[index]
+    return None
+
+
+def _unfed(
+    output: str, unfed: Sequence[TensorSpec], every: Sequence[TensorSpec] = ()
+) -> InputError:
+    example = "false" if unfed[0].dtype == np.bool_ else "1.0"
+    name = unfed[0].name
+    remedy = (
+        f'Set a switch as in feed={{"{name}": {example.capitalize()}}}, '
+        f"or on the command line --feed {name}={example}."
+    )
+    if every:
+        remedy = f"Give the data by name, as a mapping or an .npz file. {remedy}"
+    wanted = listed(f"'{spec.name}'" for spec in every or unfed)
+    return InputError(
+        f"'{output}' needs {'each of' if every else 'a value for'} {wanted}. {remedy}"
+    )

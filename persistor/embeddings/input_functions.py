@@ -1,0 +1,79 @@
+"""The batches behind a tf.data.Dataset or an input_fn."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from persistor.errors import InputError
+from persistor.graphs.interface import PIPELINE_OPS
+from persistor.graphs.session import fault_text
+from persistor.graphs.tensorflow import tf
+
+_ESTIMATOR_ARGUMENTS = {"mode": "eval", "config": None, "input_context": None}
+
+
+def call_input_fn(input_fn: Callable[..., Any], batch_size: int) -> Any:
+    """The data that the function gives, in whichever form."""
+    offered = {**_ESTIMATOR_ARGUMENTS, "params": {"batch_size": batch_size}}
+    parameters = inspect.signature(input_fn).parameters.values()
+    arguments = {
+        p.name: offered[p.name] for p in parameters if p.name in offered and p.default is p.empty
+    }
+
+    def build() -> Any:
+        return input_fn(**arguments)
+
+    if not tf.executing_eagerly():
+        return _run_as_graph(build)
+    try:
+        data = build()
+    except RuntimeError as error:
+        if "eager" not in str(error).lower():
+            raise
+        return _run_as_graph(build)
+    # Called eagerly, `iterator.get_next()` gives the first batch, and the rest would be lost.
+    is_one_batch = not isinstance(data, list) and any(map(tf.is_tensor, tf.nest.flatten(data)))
+    return _run_as_graph(build) if is_one_batch else data
+
+
+def is_dataset(data: Any) -> bool:
+    return isinstance(data, tf.data.Dataset)
+
+
+def dataset_batches(dataset: Any, limit: int | None) -> Iterator[Any]:
+    if not tf.executing_eagerly():
+        raise InputError("without eager execution, give an input_fn that makes the data set.")
+    if limit is None and dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
+        raise InputError("the data set repeats for ever. Give `limit`, the number of samples.")
+    return iter(dataset)
+
+
+def _run_as_graph(build: Callable[[], Any]) -> Iterator[Any]:
+    v1 = tf.compat.v1
+    with tf.Graph().as_default() as graph:
+        batch = build()
+        if is_dataset(batch):
+            batch = v1.data.make_initializable_iterator(batch).get_next()
+        operations = graph.get_operations()
+        iterators = [operation for operation in operations if operation.type == "MakeIterator"]
+        variables = [v1.global_variables_initializer(), v1.local_variables_initializer()]
+        tables = v1.tables_initializer()
+        batch = tf.nest.map_structure(lambda x: () if x is None else tf.identity(x), batch)
+    has_more = any(operation.type in PIPELINE_OPS for operation in operations)
+    coordinator = tf.train.Coordinator()
+    with contextlib.closing(v1.Session(graph=graph)) as session:
+        try:
+            for initialisers in (variables, tables, iterators):
+                session.run(initialisers)
+            for runner in graph.get_collection(v1.GraphKeys.QUEUE_RUNNERS):
+                runner.create_threads(session, coordinator, daemon=True, start=True)
+            yield session.run(batch)
+            while has_more:
+                yield session.run(batch)
+        except tf.errors.OutOfRangeError:
+            coordinator.raise_requested_exception()
+        except tf.errors.OpError as error:
+            raise InputError(f"the input_fn cannot run: {fault_text(error)[:600]}") from error
+        finally:
+            coordinator.request_stop()
