@@ -1,11 +1,18 @@
 import argparse
+import sys
 from pathlib import Path
 from typing import Any
 
 from persistor.cli.options import add_job_options, job_options
-from persistor.cli.reporting import report
+from persistor.cli.reporting import exit_status, show, terminal
 from persistor.jobs.diff import fixtures_under
+from persistor.jobs.expectations import Expectations, held_against, read_expectations
 from persistor.jobs.replay import replay
+from persistor.reports.matrix import matrix, matrix_text
+from persistor.reports.terminal import printable
+from persistor.runtimes.loading import find_runtimes
+
+_ROWS_SHOWN_WHOLE = 40
 
 
 def add_parser(commands: Any) -> None:
@@ -13,12 +20,42 @@ def add_parser(commands: Any) -> None:
     parser = commands.add_parser("replay", help=summary, description=summary)
     parser.add_argument("folder", type=Path, metavar="DIR", help="a fixture, or a tree of them")
     parser.add_argument(
-        "--trust", action="store_true", help="also run graphs that write files or call Python"
-    )
+        "--runtime", action="append", default=[], metavar="R",
+        help="tensorflow (the default), onnxruntime, openvino, litert, file.py:name or an entry "
+        "point; repeat it, or use commas, for a matrix",
+    )  # fmt: skip
+    parser.add_argument(
+        "--expect", type=Path, metavar="FILE",
+        help="known failures, a line `NAME` or `NAME [RUNTIME]` each; one that passes exits 1",
+    )  # fmt: skip
+    add_graph_options(parser)
     add_job_options(parser)
     parser.set_defaults(run=run)
 
 
+def add_graph_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--no-lift", dest="lift", action="store_false",
+        help="leave constant data in the graph, where a converter may fold it away",
+    )  # fmt: skip
+    parser.add_argument(
+        "--trust", action="store_true", help="also run graphs that write files or call Python"
+    )
+
+
 def run(arguments: argparse.Namespace) -> int:
+    runtimes = find_runtimes(arguments.runtime)
     fixtures = fixtures_under(arguments.folder)
-    return report(replay(fixtures, job_options(arguments)), list(fixtures), arguments)
+    known = read_expectations(arguments.expect, fixtures) if arguments.expect else Expectations({})
+    for stray in known.strays:
+        print(printable(f"persistor: warning: {stray}"), file=sys.stderr)
+    job = replay(fixtures, job_options(arguments), runtimes, lift=arguments.lift)
+    names = [name for name in fixtures for _ in range(len(runtimes) or 1)]
+    results = show(held_against(job, known), names, arguments)
+    if len(runtimes) > 1 and results:
+        most = None if arguments.verbose else _ROWS_SHOWN_WHOLE
+        print(f"\n{matrix_text(matrix(results), most=most)}", file=terminal(arguments))
+    if outdated := sum(map(known.is_outdated_by, results)):
+        print(f"persistor: {outdated:,} of the known failures passed.", file=sys.stderr)
+    is_stale = outdated > 0 or (arguments.strict and bool(known.strays))
+    return exit_status(results, arguments) or int(is_stale)

@@ -1,0 +1,114 @@
+"""Results on several runtimes side by side: by fixture, and by op type."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from persistor.reports.terminal import printable
+from persistor.results import Result, Status
+
+OUTCOMES = ("passed", "folded", "failed", "unsupported", "error", "skipped")
+UNTESTED = "untested"
+"""For an op in a fixture that went wrong at another op."""
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Rows hold a cell for each runtime, in the order of `runtimes`."""
+
+    runtimes: tuple[str, ...]
+    totals: tuple[Mapping[str, int], ...]
+    """The count of fixtures by outcome."""
+    by_fixture: Mapping[str, tuple[Result | None, ...]]
+    by_op: Mapping[str, tuple[Mapping[str, int], ...]]
+    """For each op type, the count of the fixtures that hold it, by what they say about it."""
+
+
+def outcome(result: Result) -> str:
+    """The status, with a pass in which the runtime computed nothing set apart as `folded`."""
+    return "folded" if result.status is Status.PASSED and result.folded else str(result.status)
+
+
+def matrix(results: Iterable[Result]) -> Matrix:
+    """Of the results that name a runtime. With none, `runtimes` is empty."""
+    cells = {(result.name, result.runtime): result for result in results if result.runtime}
+    runtimes = tuple(dict.fromkeys(runtime for _, runtime in cells))
+    by_fixture = {name: tuple(cells.get((name, r)) for r in runtimes) for name, _ in cells}
+    totals: list[Counter[str]] = [Counter() for _ in runtimes]
+    by_op: dict[str, list[Counter[str]]] = defaultdict(lambda: [Counter() for _ in runtimes])
+    for row in by_fixture.values():
+        # A crashed worker names no ops, but the same fixture on another runtime does.
+        ops = {op for result in row if result for op in result.ops}
+        for column, result in enumerate(row):
+            if result is not None:
+                totals[column][outcome(result)] += 1
+                blamed = _blamed(result)
+                for op in ops | blamed:
+                    is_spared = blamed and op not in blamed
+                    by_op[op][column][UNTESTED if is_spared else outcome(result)] += 1
+    return Matrix(
+        runtimes,
+        tuple(map(_in_order, totals)),
+        by_fixture,
+        {op: tuple(map(_in_order, by_op[op])) for op in sorted(by_op)},
+    )
+
+
+def cell_text(result: Result | None) -> str:
+    """Such as `passed` or `failed: LRN`."""
+    if result is None:
+        return "-"
+    ops = ", ".join(sorted(_blamed(result)))
+    expected = " (expected)" if result.expected_failure else ""
+    return f"{outcome(result)}{ops and ': '}{ops}{expected}"
+
+
+def tally_text(counts: Mapping[str, int]) -> str:
+    """Such as `3 passed, 1 failed`."""
+    return ", ".join(f"{count:,} {word}" for word, count in counts.items()) or "-"
+
+
+def matrix_text(table: Matrix, *, most: int | None = None) -> str:
+    """Both matrices and the totals. One of over `most` rows leaves out those that all passed."""
+    fixtures = [
+        ([name, *map(cell_text, row)], all(r and outcome(r) == "passed" for r in row))
+        for name, row in table.by_fixture.items()
+    ]
+    ops = [
+        ([op, *map(tally_text, row)], all(set(counts) - {UNTESTED} == {"passed"} for counts in row))
+        for op, row in table.by_op.items()
+    ]
+    totals = [
+        [runtime, *(f"{counts.get(word, 0):,}" for word in OUTCOMES)]
+        for runtime, counts in zip(table.runtimes, table.totals, strict=True)
+    ]
+    parts = [
+        _abridged(["fixture", *table.runtimes], fixtures, most),
+        _abridged(["op", *table.runtimes], ops, most),
+        _aligned([["runtime", *OUTCOMES], *totals]),
+    ]
+    return "\n\n".join(parts)
+
+
+def _blamed(result: Result) -> set[str]:
+    divergence = result.first_divergence
+    return {divergence.op} if divergence else set(result.unsupported_ops)
+
+
+def _in_order(counts: Counter[str]) -> dict[str, int]:
+    return {word: counts[word] for word in (*OUTCOMES, UNTESTED) if counts[word]}
+
+
+def _abridged(head: list[str], rows: list[tuple[list[str], bool]], most: int | None) -> str:
+    is_short = most is None or len(rows) <= most
+    shown = [row for row, all_passed in rows if is_short or not all_passed]
+    hidden = len(rows) - len(shown)
+    note = f"\n({hidden:,} more passed on every runtime; -v lists them)" if hidden else ""
+    return _aligned([head, *shown]) + note
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> str:
+    safe = [[printable(cell).replace("\n", r"\n") for cell in row] for row in rows]
+    # One long cell should not push every other row off the screen.
+    widths = [min(max(map(len, column)), 56) for column in zip(*safe, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in safe)

@@ -1,0 +1,52 @@
+"""What the built-in runtimes share."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from persistor.graphs.nodes import all_nodes, nodes_by_name, output_types
+from persistor.graphs.slicing import unique_name
+from persistor.graphs.tensorflow import GraphDef
+from persistor.tensors import split_name
+
+
+def add_output_nodes(graph: GraphDef, outputs: Sequence[str]) -> list[str]:
+    """Gives each output an Identity of its own, in place: converters lose other names."""
+    nodes = nodes_by_name(graph)
+    scope = unique_name("persistor_output", {name.partition("/")[0] for name in nodes})
+    names = [f"{scope}/{number}" for number in range(len(outputs))]
+    for name, output in zip(names, outputs, strict=True):
+        source, index = split_name(output)
+        identity = graph.node.add(name=name, op="Identity", input=[output])
+        if types := output_types(nodes[source], graph):
+            identity.attr["T"].type = types[index].as_datatype_enum
+    return names
+
+
+def op_behind(name: str, graph: GraphDef) -> str | None:
+    """The op type of the node after which a converter named one of its own."""
+    origins = [node for node in all_nodes(graph) if name.startswith(node.name)]
+    origin = max(origins, key=lambda node: len(node.name), default=None)
+    return origin.op if origin and origin.op not in ("Placeholder", "Const", "Identity") else None
+
+
+def depends_on_inputs(
+    steps: Iterable[tuple[bool, Iterable[object], Iterable[object]]], inputs: Iterable[object]
+) -> bool:
+    """Whether a converted model computes anything from its inputs.
+
+    Each step, in the order of running, says whether it computes, what it reads and what it writes.
+    """
+    live = set(inputs)
+    for computes, reads, writes in steps:
+        if not live.isdisjoint(reads):
+            if computes:
+                return True
+            live.update(writes)
+    return False
+
+
+def gist(message: object) -> str:
+    """A native library's message on one line, without the places in its own source."""
+    text = re.sub(r"(Exception from|Check '.*?' failed at) \S+:\d+:?", "", str(message))
+    text = re.sub(r"\S+\.(cc|cpp|h|hpp):\d+:?", "", text)
+    return " ".join(text.split())[:400].rstrip(".")

@@ -1,0 +1,116 @@
+"""From what a user types after --runtime to something that can be called."""
+
+import ast
+import importlib.util
+import pkgutil
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from persistor.errors import UsageError, describe, did_you_mean, listed, missing_extra
+from persistor.files import refuse_missing, shown
+from persistor.runtimes.protocol import Runtime
+from persistor.user_code import load_object, user_fault
+
+TENSORFLOW = "tensorflow"
+_ENTRY_POINTS = "persistor.runtimes"
+# For each built-in runtime: its extra, and the modules that this installs.
+_BUILT_IN = {
+    "onnxruntime": ("onnx", ("onnxruntime", "onnx", "tf2onnx")),
+    "openvino": ("openvino", ("openvino",)),
+    "litert": ("litert", ("ai_edge_litert",)),
+}
+
+
+@dataclass(frozen=True)
+class RuntimeSpec:
+    """Where a runtime is. It can be sent to a worker, and none of its code has run yet."""
+
+    name: str
+    target: str = ""
+    """A name in `file`, or else `module:name`. Empty for TensorFlow itself."""
+    file: Path | None = None
+
+
+def find_runtimes(arguments: Iterable[str]) -> list[RuntimeSpec]:
+    """Each argument is one runtime, or several with commas between them."""
+    names = []
+    for argument in arguments:
+        is_one_file = Path(argument.rpartition(":")[0]).is_file()
+        names += [argument] if is_one_file else [part.strip() for part in argument.split(",")]
+    return [find_runtime(name) for name in dict.fromkeys(names)]
+
+
+def find_runtime(name: str) -> RuntimeSpec:
+    """Raises a UsageError for a runtime that cannot be there, without importing anything."""
+    if name == TENSORFLOW:
+        return RuntimeSpec(name)
+    if name in _BUILT_IN:
+        extra, modules = _BUILT_IN[name]
+        for module in modules:
+            if importlib.util.find_spec(module) is None:
+                raise missing_extra(module, extra)
+        return RuntimeSpec(name, f"persistor.runtimes.{name}:run")
+    file, _, attribute = name.rpartition(":")
+    if file.endswith(".py"):
+        path = Path(file).expanduser().absolute()
+        _refuse_undefined(path, attribute)
+        return RuntimeSpec(name, attribute, path)
+    from importlib import metadata  # Slow to import, and needed only here.
+
+    installed = {point.name: point for point in metadata.entry_points(group=_ENTRY_POINTS)}
+    if name in installed:
+        return RuntimeSpec(name, f"{installed[name].module}:{installed[name].attr or ''}")
+    known = [TENSORFLOW, *_BUILT_IN, *sorted(installed)]
+    hint = did_you_mean({"onnx": "onnxruntime", "tflite": "litert"}.get(name, name), known)
+    raise UsageError(
+        f"there is no runtime '{name}'.{hint} The runtimes are {listed(known, 20)}; "
+        "name one of your own as file.py:function."
+    )
+
+
+def load_runtime(spec: RuntimeSpec) -> Runtime:
+    if spec.file:
+        return as_runtime(load_object(spec.file, spec.target), spec.name)
+    try:
+        found = pkgutil.resolve_name(spec.target)
+    except (ImportError, AttributeError) as error:
+        raise UsageError(f"runtime '{spec.name}' does not load: {describe(error)}") from error
+    return as_runtime(found, spec.name)
+
+
+def as_runtime(given: Any, name: str) -> Runtime:
+    """A function as it is, an object's `run`, and the same of a class's new instance."""
+    made = given() if isinstance(given, type) else given
+    runtime = getattr(made, "run", made)
+    if not callable(runtime):
+        raise UsageError(
+            f"runtime '{name}' is a {type(made).__name__}. It must be a function "
+            "(graph, inputs, outputs), or a class or object with such a method `run`."
+        )
+    return runtime
+
+
+def runtime_fault(spec: RuntimeSpec, error: BaseException) -> str:
+    return user_fault(spec.file, error) if spec.file else describe(error)
+
+
+def _refuse_undefined(file: Path, name: str) -> None:
+    refuse_missing(file, UsageError)
+    try:
+        tree = ast.parse(file.read_bytes())
+    except SyntaxError as error:
+        raise UsageError(f"{shown(file)}:{error.lineno or 1}: {error.msg}.") from error
+    except (OSError, ValueError) as error:
+        raise UsageError(f"{shown(file)} cannot be read: {describe(error)}") from error
+    names = {word for node in ast.walk(tree) if (word := _word(node))}
+    # With one of these, only running the file tells what it defines.
+    if name not in names and names.isdisjoint({"*", "globals", "__getattr__"}):
+        top = filter(None, map(_word, tree.body))
+        hint = did_you_mean(name, names) or f" Its functions and classes: {listed(top)}."
+        raise UsageError(f"{shown(file)} defines no '{name}'.{hint}")
+
+
+def _word(node: ast.AST) -> str | None:
+    return next(filter(None, (getattr(node, key, None) for key in ("asname", "name", "id"))), None)

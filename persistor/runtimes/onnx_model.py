@@ -1,0 +1,109 @@
+"""Converts a GraphDef to ONNX with tf2onnx."""
+
+import contextlib
+import copy
+import logging
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+from persistor.errors import ModelError, describe, import_extra
+from persistor.graphs.nodes import nodes_by_name
+from persistor.graphs.slicing import placeholder_node, unique_name
+from persistor.graphs.tensorflow import GraphDef
+from persistor.runtimes.converting import gist, op_behind
+from persistor.runtimes.preparing import prepare
+from persistor.runtimes.protocol import UnsupportedError
+from persistor.tensors import DTYPES, Arrays, TensorSpec, split_name
+
+OPSET = 18
+
+
+@dataclass(frozen=True)
+class OnnxModel:
+    proto: Any
+    inputs: Arrays
+    """The arrays to feed, by the model's names and in its order. Unused ones are left out."""
+    outputs: Mapping[str, str]
+    """The model's name for each output that was asked for, in the model's order."""
+
+
+def import_onnx(module: str) -> ModuleType:
+    """A module of the `onnx` extra. ONNX Runtime reads the variable as it loads."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    return import_extra(module, "onnx")
+
+
+def to_onnx(graph: GraphDef, inputs: Arrays, outputs: Sequence[str]) -> OnnxModel:
+    """Raises UnsupportedError where tf2onnx lacks an op, and ModelError where it fails."""
+    problem = prepare(graph, inputs, outputs)
+    graph = copy.deepcopy(problem.graph)
+    fed = {_full(name): values for name, values in problem.inputs.items()}
+    names = {name: _full(tensor) for name, tensor in problem.outputs.items()}
+    spare = unique_name("persistor_unused", nodes_by_name(graph))
+    if not fed:  # tf2onnx insists on an input.
+        graph.node.append(placeholder_node(spare, TensorSpec(spare, DTYPES["float32"], ())))
+    proto = _convert(graph, list(fed) or [_full(spare)], list(names.values()))
+    if not fed:
+        del proto.graph.input[:]
+    used = [value.name for value in proto.graph.input if value.name in fed]
+    return OnnxModel(proto, {name: fed[name] for name in used}, names)
+
+
+def _full(name: str) -> str:
+    return "{}:{}".format(*split_name(name))
+
+
+def _convert(graph: GraphDef, inputs: list[str], outputs: list[str]) -> Any:
+    tf2onnx = import_onnx("tf2onnx")
+    # It logs what it cannot convert and carries on, to a model that is broken or an exception.
+    with _logged_errors() as records:
+        try:
+            proto, _ = tf2onnx.convert.from_graph_def(
+                graph, name="graph", input_names=inputs, output_names=outputs, opset=OPSET
+            )
+        except Exception as error:
+            _raise_logged(records, graph)
+            raise ModelError(f"tf2onnx fails: {gist(describe(error))}.") from error
+    _raise_logged(records, graph)
+    return proto
+
+
+def _raise_logged(records: list[logging.LogRecord], graph: GraphDef) -> None:
+    said: list[tuple[str, Any, Any]] = [(str(r.msg), r.args, r.exc_info) for r in records]
+    if lacking := [args[1] for text, args, _ in said if text.endswith("is not supported")]:
+        raise UnsupportedError(*lacking, reason="tf2onnx has no conversion")
+    for text, args, exc_info in said:
+        if text.startswith("Failed to convert node"):
+            op, error = op_behind(args[0], graph) or args[0], exc_info[1]
+            fault = gist(str(error).removeprefix("make_sure failure: "))
+            if _is_refusal(error):
+                raise UnsupportedError(op, reason=f"tf2onnx says: {fault}")
+            raise ModelError(f"tf2onnx fails at '{args[0]}' ({op}): {gist(describe(error))}.")
+
+
+def _is_refusal(error: BaseException) -> bool:
+    """Whether tf2onnx turned down a form of an op on purpose, rather than tripped over it."""
+    words = ("make_sure failure", "support", "must be const", "not implemented")
+    return isinstance(error, NotImplementedError) or any(w in str(error).lower() for w in words)
+
+
+@contextlib.contextmanager
+def _logged_errors() -> Iterator[list[logging.LogRecord]]:
+    records: list[logging.LogRecord] = []
+
+    class Collector(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            records.append(record)
+
+    logger = logging.getLogger("tf2onnx")
+    before = logger.handlers, logger.propagate, logger.level
+    logger.handlers, logger.propagate = [Collector()], False
+    logger.setLevel(logging.ERROR)
+    try:
+        yield records
+    finally:
+        logger.handlers, logger.propagate = before[:2]
+        logger.setLevel(before[2])

@@ -1,0 +1,81 @@
+"""OpenVINO on the CPU, through its own TensorFlow front end."""
+
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from persistor.errors import ModelError, PersistorError, import_extra
+from persistor.graphs.tensorflow import GraphDef
+from persistor.runtimes.converting import add_output_nodes, depends_on_inputs, gist
+from persistor.runtimes.protocol import Folded, UnsupportedError
+from persistor.tensors import STRING
+
+# Left to itself it computes in bfloat16 on a CPU that can.
+_SETTINGS = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}
+_MOVES_DATA = ("Input", "Output", "Const", "Reorder")
+
+
+def run(graph: GraphDef, inputs: dict[str, np.ndarray], outputs: list[str]) -> Mapping[str, Any]:
+    ov = _import_openvino()
+    ends = [f"{name}:0" for name in add_output_nodes(graph, outputs)]
+    try:
+        with tempfile.TemporaryDirectory(prefix="persistor-") as scratch:
+            path = Path(scratch) / "graph.pb"
+            path.write_bytes(graph.SerializeToString())
+            model = ov.convert_model(path, output=ends, share_weights=False)
+        compiled = ov.Core().compile_model(model, "CPU", _SETTINGS)
+        feeds = {
+            number: _fed(inputs[name])
+            for number, port in enumerate(compiled.inputs)
+            for name in inputs
+            if f"{name}:0" in port.get_names() or name == port.get_node().get_friendly_name()
+        }
+        values = compiled(feeds, share_inputs=False)
+    except Exception as error:
+        raise _explained(str(error), graph) from error
+    arrays = {name: values[number] for number, name in enumerate(outputs)}
+    return arrays if _computes(compiled) else Folded(arrays)
+
+
+def _import_openvino() -> ModuleType:
+    """It reports its own import, unless its telemetry package is told not to or is absent."""
+    os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
+    if "openvino" in sys.modules or "openvino_telemetry" in sys.modules:
+        return import_extra("openvino", "openvino")
+    # Older releases ignore the variable, but fall back on a stub where this import fails.
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+    try:
+        return import_extra("openvino", "openvino")
+    finally:
+        del sys.modules["openvino_telemetry"]
+
+
+def _fed(values: np.ndarray) -> np.ndarray:
+    return values.astype(bytes) if values.dtype == STRING else values
+
+
+def _computes(compiled: Any) -> bool:
+    nodes = compiled.get_runtime_model().get_ordered_ops()
+    kinds = {node.get_name(): node.get_rt_info()["layerType"].astype(str) for node in nodes}
+    steps = (
+        (
+            kinds[node.get_name()] not in _MOVES_DATA,
+            [value.get_node().get_name() for value in node.input_values()],
+            [node.get_name()],
+        )
+        for node in nodes
+    )
+    return depends_on_inputs(steps, (name for name, kind in kinds.items() if kind == "Input"))
+
+
+def _explained(text: str, graph: GraphDef) -> PersistorError:
+    if found := re.search(r"No conversion rule found for operations: (.*)", text):
+        return UnsupportedError(*found[1].split(", "), reason="OpenVINO has no conversion")
+    return ModelError(f"OpenVINO fails: {gist(text)}.")

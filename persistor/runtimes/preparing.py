@@ -1,0 +1,59 @@
+"""Makes the graph that a runtime gets: the user's own, with as few changes as will do."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from persistor.graphs.lifting import lift
+from persistor.graphs.nodes import all_nodes
+from persistor.graphs.repairs import repair
+from persistor.graphs.session import GRAPH_FAULTS, fault_text
+from persistor.graphs.slicing import cut, prune
+from persistor.graphs.tensorflow import GraphDef, tf
+from persistor.tensors import Arrays, TensorSpec
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A graph with a Placeholder of fixed shape for each input, and no node that is not needed."""
+
+    graph: GraphDef
+    inputs: Arrays
+    outputs: Mapping[str, str]
+    """The graph's tensor for each of the fixture's outputs. Only a fed one may be renamed."""
+    repairs: tuple[str, ...] = ()
+
+
+def prepare(graph: GraphDef, inputs: Arrays, outputs: Sequence[str]) -> Problem:
+    """Repairs only what stops TensorFlow from importing the graph, as converters must.
+
+    What merely lacks a CPU kernel stays, since channels-first is the runtime's to get right.
+    """
+    specs = [TensorSpec(name, values.dtype, values.shape) for name, values in inputs.items()]
+    graph, names = cut(graph, specs, outputs)
+    fed = {placeholder: inputs[name] for name, placeholder in names.items()}
+    tensors = {name: names.get(name, name) for name in outputs}
+    for node in all_nodes(graph):
+        node.device = ""
+    repairs = []
+    while fault := _import_fault(graph):
+        repaired = repair(graph, fault, [*fed, *tensors.values()], fed)
+        if repaired is None:
+            break  # The runtime may know an op that TensorFlow does not.
+        graph = prune(repaired.graph, [*fed, *tensors.values()])
+        repairs.append(repaired.description)
+    return Problem(graph, fed, tensors, tuple(dict.fromkeys(repairs)))
+
+
+def lifted(problem: Problem) -> Problem:
+    graph, constants = lift(problem.graph, list(problem.outputs.values()))
+    return replace(problem, graph=graph, inputs={**problem.inputs, **constants})
+
+
+def _import_fault(graph: GraphDef) -> str:
+    try:
+        with tf.Graph().as_default():
+            tf.import_graph_def(copy.deepcopy(graph), name="")
+    except GRAPH_FAULTS as error:
+        return fault_text(error)
+    return ""

@@ -1,0 +1,37 @@
+"""The one protocol of the built-in runtimes and of a user's own."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+from persistor.errors import PersistorError
+
+
+class Runtime(Protocol):
+    """Computes a frozen graph. A class or an object may offer the same as a method `run`."""
+
+    def __call__(
+        self, graph: Any, inputs: dict[str, Any], outputs: list[str], /
+    ) -> Mapping[str, Any]:
+        """An array for each name in `outputs`, which are spelt `node` or `node:k`.
+
+        `graph` is a GraphDef with a Placeholder for each array in `inputs`, under its name.
+        All three are copies, which the runtime may change.
+        """
+        ...
+
+
+class UnsupportedError(PersistorError):
+    """Raised by a runtime that lacks the op types in `ops`, or lacks them for this `reason`."""
+
+    def __init__(self, *ops: str, reason: str = "") -> None:
+        super().__init__(*ops)
+        self.ops = tuple(sorted(set(map(str, ops))))
+        self.reason = reason
+
+    def __str__(self) -> str:
+        lacking = ", ".join(self.ops) or "this graph"
+        return f"no support for {lacking}{self.reason and ': '}{self.reason}".rstrip(".") + "."
+
+
+class Folded(dict[str, Any]):
+    """Outputs that a runtime did not compute, since its converter had made them constants."""
