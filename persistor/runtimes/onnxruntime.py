@@ -15,8 +15,6 @@ from persistor.tensors import STRING
 
 _NO_KERNEL = re.compile(r"Could not find an implementation for (\w+)\(\d+\) node with name '(.*?)'")
 _WRONG_TYPE = re.compile(r"Type .tensor\((\w+)\). of .*?operator \((\w+)\) in node \((.*?)\)")
-    r"Type 'tensor\((\w+)\)' of input .*? operator \((\w+)\) in node \((.*?)\)"
-)
 
 
 def run(graph: GraphDef, inputs: dict[str, np.ndarray], outputs: list[str]) -> Mapping[str, Any]:
