@@ -129,6 +129,11 @@ def _table_content(name: str, handle: Any, types: Sequence[tuple[int, int]]) -> 
             keys, values = tf.raw_ops.LookupTableExportV2(
                 table_handle=handle, Tkeys=key_type, Tvalues=value_type
             )
+        except (tf.errors.FailedPreconditionError, tf.errors.AbortedError) as error:
+            raise ModelError(
+                f"the lookup table '{name}' was never filled. Give it its vocabulary; a Keras "
+                "model keeps one in a .keras file, but may lose it in HDF5."
+            ) from error
         except GRAPH_FAULTS:
             continue
         order = np.argsort(keys.numpy())

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from persistor.models.keras.files import is_keras_file
-from persistor.models.keras.libraries import fresh_names, library_of
+from persistor.models.keras.libraries import library_of
 from persistor.models.keras.loading import load
 from persistor.models.keras.model import KerasModel
 from persistor.models.keras.weights import load_weights
@@ -12,7 +12,6 @@ from persistor.models.protocol import OpenOptions
 
 __all__ = [
     "KerasModel",
-    "fresh_names",
     "is_keras_file",
     "is_keras_model",
     "open_keras_file",

@@ -12,6 +12,7 @@ from tf_keras import activations, backend, layers
 from persistor.graphs.tensorflow import tf
 from persistor.models.keras import theano
 from persistor.models.keras.files import Config
+from persistor.models.keras.libraries import without_autograph
 
 Weights = list[np.ndarray]
 
@@ -64,7 +65,7 @@ class Formula(layers.Layer):
         ]
         self.set_weights(weights)
 
-    @tf.autograph.experimental.do_not_convert
+    @without_autograph
     def call(self, inputs: Any) -> Any:
         return self.function(inputs, *self.terms)
 
@@ -176,7 +177,7 @@ def merge_layer(old: Config, objects: Mapping[str, Any]) -> Any:
 
 def _cosine(axes: Any, pair: Sequence[Any]) -> Any:
     a, b = pair
-    lengths = tf.sqrt(backend.batch_dot(a, a, axes) * backend.batch_dot(b, b, axes))
+    lengths = backend.sqrt(backend.batch_dot(a, a, axes) * backend.batch_dot(b, b, axes))
     return tf.expand_dims(backend.batch_dot(a, b, axes) / tf.maximum(lengths, 1e-7), 1)
 
 

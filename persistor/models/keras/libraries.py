@@ -6,12 +6,14 @@ import importlib
 import re
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from persistor.errors import ModelError
 from persistor.graphs.tensorflow import silenced_stderr, tf
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _LONGEST_FAULT = 400
 
@@ -19,7 +21,7 @@ _LONGEST_FAULT = 400
 def library_for(generation: int) -> ModuleType:
     with silenced_stderr():
         library = importlib.import_module("keras" if generation >= 3 else "tf_keras")
-    refuse_other_backends(library)
+    refuse_unfit(library)
     return library
 
 
@@ -30,11 +32,16 @@ def library_of(candidate: Any) -> ModuleType | None:
     return next((lib for lib in loaded if lib and issubclass(kind, lib.layers.Layer)), None)
 
 
-def refuse_other_backends(library: ModuleType) -> None:
+def refuse_unfit(library: ModuleType) -> None:
     if (backend := library.backend.backend()) != "tensorflow":
         raise ModelError(
             f"Keras is set to its {backend} backend, which makes no TensorFlow graph. "
             "Set KERAS_BACKEND=tensorflow."
+        )
+    if not tf.executing_eagerly():
+        raise ModelError(
+            "Keras models need eager execution, which is off here. Open the model outside any "
+            "tf.Graph or Session, and without `disable_eager_execution()`."
         )
 
 
@@ -61,6 +68,12 @@ def fresh_names() -> Iterator[None]:
                 undo.callback(setattr, backend, key, getattr(backend, key))
                 setattr(backend, key, kind())
         yield
+
+
+def without_autograph(function: Function) -> Function:
+    """Unlike `do_not_convert`, this keeps the signature, and AutoGraph on for what it calls."""
+    vars(function)["autograph_info__"] = None
+    return function
 
 
 def keras_fault(error: BaseException) -> str:

@@ -59,6 +59,7 @@ def load(path: Path, options: OpenOptions) -> Loaded:
         refuse_code(config, path.name, known, options.trust)
         with _as_in_a_new_process():
             if is_keras3(library):
+                objects |= _bare_ops(library, config) if file.format is Format.HDF5 else {}
                 return Loaded(_load_with(library, file, config, objects, options))
             return _load_older(library, file, config, objects, options)
     except ModelError:
@@ -95,6 +96,24 @@ def _custom_objects(
     registered = {text for text in texts if isinstance(text, str) and ">" in text}
     aliases = {name: given[short] for name in registered if (short := name.split(">")[-1]) in given}
     return {**aliases, **given}
+
+
+def _bare_ops(library: ModuleType, config: Config) -> dict[str, Any]:
+    """Keras 3 writes ops such as `x * 2` into HDF5 as if they were layers, and cannot find them.
+
+    Some share a layer's name, so each is renamed in place, and given as a custom object.
+    """
+    kinds = [library.Operation]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    ops = {kind.__name__: kind for kind in kinds if kind.__module__.startswith("keras.src.ops")}
+    found = {}
+    for part in mappings(config):
+        is_op = "inbound_nodes" in part and "trainable" not in part["config"]
+        if is_op and part["class_name"] in ops:
+            found[f"ops>{part['class_name']}"] = ops[part["class_name"]]
+            part["class_name"] = f"ops>{part['class_name']}"
+    return found
 
 
 def _load_older(

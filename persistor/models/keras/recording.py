@@ -11,7 +11,7 @@ from typing import Any
 
 from persistor.graphs.naming import legal_name
 from persistor.graphs.tensorflow import tf
-from persistor.models.keras.libraries import is_keras3, structures
+from persistor.models.keras.libraries import is_keras3, structures, without_autograph
 
 _PATCHING = threading.RLock()
 
@@ -40,6 +40,7 @@ def recorded_calls(library: ModuleType) -> Iterator[Call]:
     with _PATCHING:
         original = base.__call__
 
+        @without_autograph
         @functools.wraps(original)
         def watched(layer: Any, *args: Any, **kwargs: Any) -> Any:
             nonlocal finished
@@ -57,7 +58,6 @@ def recorded_calls(library: ModuleType) -> Iterator[Call]:
             stack[-1].inner.append(call)
             return result
 
-        vars(watched)["autograph_info__"] = None  # AutoGraph would otherwise rewrite it.
         base.__call__ = watched
         try:
             yield stack[0]
@@ -94,7 +94,7 @@ def calls_by_layer(
 
 
 def _in_order_of_definition(call: Call) -> list[Call]:
-    """A functional model runs a shared layer's calls by depth, not in the order they were written."""
+    """A functional model runs a shared layer's calls by depth, not in the order written."""
     by_depth = getattr(call.layer, "_nodes_by_depth", None) or {}
     ranks: dict[int, list[int]] = defaultdict(list)
     for node in (node for depth in sorted(by_depth, reverse=True) for node in by_depth[depth]):

@@ -7,6 +7,7 @@ import numpy as np
 from tf_keras import layers
 
 from persistor.graphs.tensorflow import tf
+from persistor.models.keras.libraries import without_autograph
 
 
 def _spatial_padding(layer: Any, margins: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
@@ -26,7 +27,7 @@ class _Convolution:
         super().__init__(*args, padding=padding.replace("full", "valid"), **settings)  # type: ignore[call-arg]
         self.padding = padding
 
-    @tf.autograph.experimental.do_not_convert
+    @without_autograph
     def convolution_op(self: Any, inputs: Any, kernel: Any) -> Any:
         spans = [(k - 1) * d for k, d in zip(self.kernel_size, self.dilation_rate, strict=True)]
         is_centred = set(self.strides) == {1} and not any(span % 2 for span in spans)
@@ -45,7 +46,7 @@ class _Convolution:
 class _Pooling:
     """Theano puts nearly all of a window's `same` padding in front."""
 
-    @tf.autograph.experimental.do_not_convert
+    @without_autograph
     def call(self: Any, inputs: Any) -> Any:
         if self.padding != "same":
             return super().call(inputs)  # type: ignore[misc]

@@ -8,7 +8,7 @@ from typing import Any
 
 from persistor.errors import ModelError
 from persistor.graphs.interface import numpy_dtype
-from persistor.graphs.naming import legal_names
+from persistor.graphs.naming import legal_name, legal_names
 from persistor.graphs.tensorflow import tf
 from persistor.models.function import named_leaves, named_results
 from persistor.models.keras.libraries import keras_fault, structures
@@ -19,7 +19,7 @@ from persistor.models.keras.recording import (
     recorded_calls,
 )
 from persistor.models.keras.signature import is_network, signatures
-from persistor.tensors import join_name
+from persistor.tensors import find_name, join_name, split_name
 
 from tensorflow.python.framework import auto_control_deps  # isort: skip  # noqa: TID251
 
@@ -36,6 +36,30 @@ class Trace:
     outputs: list[str]
     aliases: Mapping[str, str]
     """Other spellings: the keys of dicts, and names that no node may have."""
+
+    def find(self, name: str) -> str | None:
+        tensors, aliases = self.tensors, self.aliases
+        if name in aliases and name not in tensors:
+            return aliases[name]
+        node, index = split_name(name)
+        known = find_name(node, tensors) or aliases.get(find_name(node, aliases) or "")
+        found = known or legal_name(node)
+        found = join_name(found, index) if index else found
+        return found if found in tensors else None
+
+    def ops_behind(self, names: Iterable[str]) -> set[Any]:
+        pending = [self.tensors[name].op for name in names]
+        seen = set(pending)
+        while pending:
+            op = pending.pop()
+            new = {*(tensor.op for tensor in op.inputs), *op.control_inputs} - seen
+            seen |= new
+            pending += new
+        return seen
+
+    def inputs_of(self, outputs: Iterable[str]) -> list[str]:
+        ops = self.ops_behind(outputs)
+        return [name for name, tensor in self.inputs.items() if tensor.op in ops]
 
 
 def trace(model: Any, library: ModuleType, label: str) -> Trace:
@@ -116,7 +140,7 @@ class _Naming:
 
     def add_network_outputs(self, model: Any, results: list[Any]) -> list[str]:
         """Each output is named after the layer that gives it."""
-        names = []
+        names: list[str] = []
         for declared, tensor in zip(model.outputs, results, strict=True):
             source = declared._keras_history[0]
             # The layers of nested models come first, and one of them may be used outside as well.

@@ -35,9 +35,10 @@ def replace_lambdas(config: Config, functions: Container[str]) -> None:
 
 
 def _set_function(settings: Config, key: str, name: str | None) -> None:
-    settings[key] = name
     if f"{key}_type" in settings:
-        settings[f"{key}_type"] = "function" if name else "raw"
+        settings.update({key: name, f"{key}_type": "function" if name else "raw"})
+    else:
+        settings[key] = name and {"module": "builtins", "class_name": "function", "config": name}
 
 
 def refuse_code(config: Config, label: str, known: Container[str], trust: bool) -> None:

@@ -28,7 +28,8 @@ _UNLOADED = -12288.0
 
 def named_variables(model: Any) -> dict[str, Any]:
     """Each weight once, under the names of the layers that lead to it: `dense/kernel`."""
-    waiting = {id(weight) for weight in model.weights}
+    # tf-keras lists vocabularies among the weights.
+    waiting = {id(weight) for weight in model.weights if hasattr(weight, "assign")}
     named: dict[str, Any] = {}
 
     def visit(layer: Any, path: str) -> None:
