@@ -14,7 +14,9 @@ from tqdm import tqdm
 from persistor.errors import UsageError
 from persistor.files import shown, write_atomically
 from persistor.jobs.pool.running import Results
+from persistor.reports.html import html_report
 from persistor.reports.json_report import json_report
+from persistor.reports.junit import junit_report
 from persistor.reports.terminal import is_noteworthy, result_text
 from persistor.reports.wording import counts_text
 from persistor.results import Result, Status
@@ -76,6 +78,10 @@ def write_reports(results: Sequence[Result], arguments: argparse.Namespace) -> N
         sys.stdout.writelines(chunk.decode() for chunk in json_report(results))
     elif arguments.json:
         write_atomically(arguments.json, json_report(results))
+    if arguments.junit:
+        write_atomically(arguments.junit, junit_report(results, strict=arguments.strict))
+    if arguments.html:
+        write_atomically(arguments.html, html_report(results, strict=arguments.strict))
 
 
 def _in_order(results: list[Result], names: Sequence[str]) -> list[Result]:

@@ -1,0 +1,17 @@
+"""Fixtures on disk, made without TensorFlow."""
+
+from pathlib import Path
+
+from persistor.fixtures.fixture import Fixture
+from persistor.fixtures.record import Provenance
+from persistor.fixtures.store import Store
+from persistor.tensors import as_array
+
+
+def store(folder, *, inputs=(), predictions=(), intermediates=(), provenance=None, **others):
+    """`folder` is a path whose first part is the tree of fixtures."""
+    root, *name = Path(folder).parts
+    parts = (inputs, predictions, intermediates)
+    arrays = ({key: as_array(value) for key, value in dict(part).items()} for part in parts)
+    fixture = Fixture(*arrays, **others)
+    return Store(Path(root).absolute()).put("/".join(name), fixture, provenance or Provenance())
