@@ -1,0 +1,1 @@
+"""Fixtures in the layouts of other test suites: a file for each."""

@@ -1,0 +1,69 @@
+"""Puts an export in place whole or not at all, and never over what a user made."""
+
+import re
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from persistor.errors import FixtureError
+from persistor.exports.seal import Files, is_untouched, sealed
+from persistor.files import shown, write_atomically, write_new
+from persistor.fixtures.atomic import replacing
+from persistor.results import Status
+
+
+@dataclass(frozen=True)
+class Destination:
+    root: Path
+    path: Path
+    overwrite: bool
+
+    def put_file(self, content: bytes) -> Status:
+        if self.path.is_dir():
+            raise FixtureError(f"{shown(self.path)} is a folder. Move it, or export elsewhere.")
+        new = sealed({"": content})
+        status = self._status({"": self.path.read_bytes()} if self.path.exists() else {}, new)
+        if status is not Status.UNCHANGED:
+            write_atomically(self.path, new[""])
+        return status
+
+    def put_folder(self, files: Files, layout: re.Pattern[str]) -> Status:
+        """`layout` matches every file that such an export may hold. Others in the folder stay."""
+        if self.path.is_symlink() or self.path.is_file():
+            raise FixtureError(
+                f"{shown(self.path)} is a file or a link. Move it, or export elsewhere."
+            )
+        present = {path.relative_to(self.path).as_posix(): path for path in self.path.rglob("*")}
+        old = {file: path.read_bytes() for file, path in present.items() if layout.fullmatch(file)}
+        new = sealed(files)
+        status = self._status(old, new)
+        if status is Status.UNCHANGED:
+            return status
+        with replacing(self.path, self.root) as staged:
+            if present:
+                shutil.copytree(self.path, staged, symlinks=True, dirs_exist_ok=True)
+            for file in old:
+                _inside(staged, file).unlink()
+            for file, content in new.items():
+                write_new(_inside(staged, file), [content])
+        return status
+
+    def _status(self, old: Files, new: Files) -> Status:
+        if not old:
+            return Status.CREATED
+        if old == new:
+            return Status.UNCHANGED
+        if not self.overwrite and not is_untouched(old):
+            raise FixtureError(
+                f"{shown(self.path)} is not an export of persistor's, or was changed since. "
+                "Move it, or pass --overwrite to replace it."
+            )
+        return Status.UPDATED
+
+
+def _inside(folder: Path, file: str) -> Path:
+    path = folder / file
+    if path.parent.is_symlink():
+        raise FixtureError(f"its folder {path.parent.name} is a link. Remove that link.")
+    path.parent.mkdir(exist_ok=True)
+    return path
