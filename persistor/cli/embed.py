@@ -64,7 +64,8 @@ def run(arguments: argparse.Namespace) -> int:
         warnings.filterwarnings("default", category=UserWarning, module="persistor")
         warnings.showwarning = _print_warning
         name, (count, width) = _embed(arguments)
-    print(f"Wrote '{name}': {count:,} points of {width:,} values. Open the Projector tab of:")
+    print(f"Wrote '{name}': {count:,} points of {width:,} values.")
+    print("To see them at http://localhost:6006/#projector, run:")
     print(f"tensorboard --logdir {shlex.quote(str(Path(arguments.output).expanduser()))}")
     return 0
 

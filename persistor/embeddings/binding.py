@@ -48,7 +48,13 @@ def data_inputs(model: Model, output: str, fed: Sequence[str]) -> list[TensorSpe
 def only_input(model: Model, output: str, fed: Sequence[str]) -> TensorSpec:
     needed = data_inputs(model, output, fed)
     if len(needed) > 1:
-        raise _unfed(output, [spec for spec in needed if spec.shape is None] or needed[1:], needed)
+        # Old scripts declare a switch without a shape.
+        unshaped = [spec for spec in needed if spec.shape is None]
+        hint = _how_to_feed(unshaped[-1]) if unshaped else ""
+        raise InputError(
+            f"'{output}' needs the inputs {listed(spec.name for spec in needed)}. Give the data "
+            f"by name, as a mapping or an .npz file.{hint}"
+        )
     return needed[0]
 
 
@@ -227,18 +233,14 @@ def _pipeline_key(model: Model, spec: TensorSpec, arrays: Mapping[Any, Any]) -> 
     return None
 
 
-def _unfed(
-    output: str, unfed: Sequence[TensorSpec], every: Sequence[TensorSpec] = ()
-) -> InputError:
-    example = "false" if unfed[0].dtype == np.bool_ else "1.0"
-    name = unfed[0].name
-    remedy = (
-        f'Set a switch as in feed={{"{name}": {example.capitalize()}}}, '
-        f"or on the command line --feed {name}={example}."
-    )
-    if every:
-        remedy = f"Give the data by name, as a mapping or an .npz file. {remedy}"
-    wanted = listed(f"'{spec.name}'" for spec in every or unfed)
-    return InputError(
-        f"'{output}' needs {'each of' if every else 'a value for'} {wanted}. {remedy}"
+def _unfed(output: str, switches: Sequence[TensorSpec]) -> InputError:
+    names = listed(spec.name for spec in switches)
+    return InputError(f"'{output}' needs a value for {names}.{_how_to_feed(switches[0])}")
+
+
+def _how_to_feed(switch: TensorSpec) -> str:
+    value = False if switch.dtype == np.bool_ else 1.0
+    return (
+        f' Set a switch as in feed={{"{switch.name}": {value}}}, '
+        f"or on the command line --feed {switch.name}={str(value).lower()}."
     )

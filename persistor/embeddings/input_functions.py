@@ -15,7 +15,11 @@ _ESTIMATOR_ARGUMENTS = {"mode": "eval", "config": None, "input_context": None}
 
 def call_input_fn(input_fn: Callable[..., Any], batch_size: int) -> Any:
     """The data that the function gives, in whichever form."""
-    offered = {**_ESTIMATOR_ARGUMENTS, "params": {"batch_size": batch_size}}
+    offered = {
+        **_ESTIMATOR_ARGUMENTS,
+        "params": {"batch_size": batch_size},
+        "batch_size": batch_size,
+    }
     parameters = inspect.signature(input_fn).parameters.values()
     arguments = {
         p.name: offered[p.name] for p in parameters if p.name in offered and p.default is p.empty

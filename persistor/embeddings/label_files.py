@@ -111,6 +111,9 @@ def _count_fault(path: Path, rows: list[Row], count: int, has_header: bool | Non
         remedy += f" If '{listed(rows[0], 3)}' is a label too, pass --no-header."
     elif has_header is None and len(rows) == count + 1:
         remedy += f" If '{listed(rows[0], 3)}' is a header, remove it or pass --header."
+    if len(rows) - bool(evident) > count:
+        first, last = (f"{listed(row, 3):.60}" for row in (rows[0], rows[-1]))
+        remedy += f" Its rows run from '{first}' to '{last}': remove any title, note or total."
     return InputError(f"{shown(path)} has {found}, and there are {count:,} samples. {remedy}")
 
 

@@ -15,6 +15,7 @@ Row = list[str]
 
 _MAX_BYTES = 256 * 2**20
 _DELIMITERS = "\t;,|"
+_NO_DELIMITER = "\x1f"
 _WORKBOOK_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _ROWS_TO_SNIFF = 200
 
@@ -38,7 +39,10 @@ def read_text(path: Path) -> str:
         )
     text = text.rstrip("\x1a\0").lstrip("\ufeff")
     if "\0" in text:
-        raise InputError(f"{shown(path)} is not text. Save the labels as CSV or TSV.")
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise InputError(
+            f"{shown(path)}:{line}: a NUL byte, which is not text. Save the labels as CSV or TSV."
+        )
     return re.sub(r"\r*\n|\r", "\n", text)
 
 
@@ -47,13 +51,13 @@ def read_rows(path: Path, text: str) -> list[Row]:
     if declared := re.match(r'"?sep=(.)"?[\t;,]*\n', text, re.IGNORECASE):
         delimiter, text = declared[1], text[declared.end() :]
     else:
-        delimiter = "\t" if path.suffix.lower() == ".tsv" else _sniff(text)
+        delimiter = _sniff(text, is_tsv=path.suffix.lower() == ".tsv")
     rows = []
     try:
         for row in _split(text, delimiter):
             rows.append([cell.strip() for cell in row])
     except csv.Error as error:
-        if delimiter == "\t":  # Scripts write TSV without quoting, so a quote is only a quote.
+        if delimiter in ("\t", _NO_DELIMITER):  # Scripts write these without quoting.
             return plain_rows(text)
         raise InputError(
             f"{shown(path)}: row {len(rows) + 1} is not valid CSV ({error}). Check its quotes."
@@ -72,11 +76,14 @@ def _split(text: str, delimiter: str) -> Iterator[Row]:
     return csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
 
 
-def _sniff(text: str) -> str:
-    """The delimiter that gives most rows the same several columns, else one that is not there."""
+def _sniff(text: str, is_tsv: bool) -> str:
+    """The delimiter that gives the most rows several columns."""
+    # In a .tsv file without tabs, `Paris, France` is one label, but `city,country` is a CSV's.
+    if is_tsv and ("\t" in text or re.match(r".*[,;] ", text)):
+        return "\t"
     shares = {delimiter: _share_in_columns(text, delimiter) for delimiter in _DELIMITERS}
     best = max(shares, key=shares.__getitem__)
-    return best if shares[best] >= 0.5 else "\t"
+    return best if shares[best] >= (1 if is_tsv else 0.5) else _NO_DELIMITER
 
 
 def _share_in_columns(text: str, delimiter: str) -> float:

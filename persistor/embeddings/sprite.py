@@ -22,6 +22,8 @@ _PHOTO_SIDE = 128
 _CHANNEL_COUNTS = (1, 2, 3, 4)
 # Resampling leaves values a little outside the range that they were meant to have.
 _OVERSHOOT = 1e-3
+# Floats that all stay below this, such as 0..16, would look black on a scale of 0..255.
+_TOO_DARK = 32
 
 
 @dataclass(frozen=True)
@@ -102,7 +104,9 @@ def _value_range(items: Sequence[Any] | np.ndarray) -> tuple[float, float]:
     if not all(map(math.isfinite, ends)):
         raise InputError("the images hold NaN or an infinity. Replace those values.")
     low, high = min(ends, default=0), max(ends, default=0)
-    usual = [(0, 1), (-1, 1), (0, 255)] if are_fractions else [(0, 255)]
+    usual = [(0, 1), (-1, 1)] if are_fractions else []
+    if not are_fractions or high > _TOO_DARK:
+        usual.append((0, 255))
     for black, white in usual:
         if black - _OVERSHOOT <= low and high <= white + _OVERSHOOT:
             return black, white

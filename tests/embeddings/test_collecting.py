@@ -78,6 +78,7 @@ FORMS = {
     "dict features": lambda: dataset({"x": X, "id": Y}, Y).batch(5),
     "keras loader": Batches,
     "input_fn": lambda: lambda params, mode: dataset({"f": X}, Y).batch(params["batch_size"]),
+    "input_fn with a batch size": lambda: lambda batch_size: dataset(X).batch(batch_size),
     "input_fn of constants": lambda: lambda: (tf.constant(X), None),
     "one-shot input_fn": lambda: (
         lambda: v1.data.make_one_shot_iterator(dataset(X, Y).batch(3)).get_next()

@@ -51,6 +51,7 @@ def test_windows_1252_is_read_with_a_warning(read):
         ("Tier\na\nb\nc\n", ["a", "b", "c"]),
         ("digit\n1\n\n3\n", ["1", "", "3"]),
         ("label\na\nb\n\n", ["a", "b", ""]),
+        ("a\tb\nc\nd\n", ["a\tb", "c", "d"]),
         ("\na\na\n", ["", "a", "a"]),
         ('"two\nlines"\nb\nc\n', ["two\nlines", "b", "c"]),
         ("tench, Tinca tinca\nshark\nhen\n", ["tench, Tinca tinca", "shark", "hen"]),
@@ -58,6 +59,10 @@ def test_windows_1252_is_read_with_a_warning(read):
 )
 def test_one_column_keeps_each_label_in_its_row(read, content, labels):
     assert read(content).rows == [[label] for label in labels]
+
+
+def test_a_csv_under_the_name_of_a_tsv_keeps_its_columns(read):
+    assert read(CLEAN, "labels.tsv").rows == ROWS
 
 
 def test_commas_and_lone_quotes_are_text_in_a_tsv(read):
@@ -72,6 +77,8 @@ def test_commas_and_lone_quotes_are_text_in_a_tsv(read):
         ("cat\ndog\ncat\ndog\n", "has 4 rows.*--header"),
         ("a\n\nb\nc\n", "either its first row is a header"),
         ('a,1\nb,2\n"c,3\n', "row 3 is not valid CSV"),
+        (CLEAN + "Total,5007\n", "to 'Total, 5007': remove any title, note or total"),
+        ("a\nb\0\nc\n", "labels.csv:2: a NUL byte"),
         ("\n\n", "has 0 rows"),
         (b"PK\x03\x04 a workbook", "Save the sheet as CSV"),
     ],

@@ -185,8 +185,9 @@ def test_channels_may_come_first(tmp_path):
     np.testing.assert_array_equal(only(tmp_path).cell(4), images[4])
 
 
-def test_other_ranges_are_stretched_alike_for_all_images(tmp_path):
-    save_embedding(points(3), tmp_path, images=[np.full((2, 2), v) for v in (-5.0, -3.0, 5.0)])
+@pytest.mark.parametrize("values", [(-5.0, -3.0, 5.0), (0.0, 3.2, 16.0)])
+def test_other_ranges_are_stretched_alike_for_all_images(tmp_path, values):
+    save_embedding(points(3), tmp_path, images=[np.full((2, 2), v) for v in values])
     assert [only(tmp_path).cell(index)[0, 0] for index in range(3)] == [0, 51, 255]
 
 
