@@ -190,7 +190,10 @@ def _tolerance(given: Mapping[str, Any] | None) -> Tolerance:
     for key in given or ():
         if key not in known:
             raise UsageError(f"tolerance has no key '{key}'.{did_you_mean(key, known)}")
-    return Tolerance(**{k: v if k == "compare" else float(v) for k, v in (given or {}).items()})
+    values: dict[str, Any] = {
+        k: v if k == "compare" else float(v) for k, v in (given or {}).items()
+    }
+    return Tolerance(**values)
 
 
 def _dtype_name(tensor: str, kind: Any) -> str:

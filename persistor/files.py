@@ -10,21 +10,26 @@ from pathlib import Path
 from persistor.errors import PersistorError, did_you_mean
 
 _BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF32_LE: "utf-32-le",
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
 }
+
+
+def text_encoding(data: bytes) -> str:
+    """The codec that reads the data, and keeps a byte order mark as its first character."""
+    for mark, encoding in _BYTE_ORDER_MARKS.items():
+        if data.startswith(mark):
+            return encoding
+    if b"\0" in data[:2]:
+        return "utf-16-be" if data[0] == 0 else "utf-16-le"
+    return "utf-8"
 
 
 def decode_text(data: bytes) -> str:
     """UTF-8, UTF-16 or UTF-32 text, with or without a byte order mark. Raises UnicodeError."""
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if data.startswith(mark):
-            return data.decode(encoding)
-    if b"\0" in data[:2]:
-        return data.decode("utf-16-be" if data[0] == 0 else "utf-16-le")
-    return data.decode("utf-8-sig")
+    return data.decode(text_encoding(data)).removeprefix("\ufeff")
 
 
 def refuse_missing(path: Path, error: type[PersistorError]) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from persistor.errors import FixtureError
+from persistor.errors import FixtureError, listed
 from persistor.files import shown
 from persistor.fixtures.atomic import reading
 from persistor.fixtures.fixture import Fixture
@@ -20,7 +20,7 @@ from persistor.graphs.nodes import nodes_by_name, output_types
 from persistor.graphs.tensorflow import GraphDef, NodeDef
 from persistor.models.opening import open_model
 from persistor.models.protocol import OpenOptions
-from persistor.tensors import find_name, join_name, split_name
+from persistor.tensors import Arrays, find_name, join_name, split_name
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,27 @@ class Case:
     is_published: bool
     """Made by another tool: its floats are rounded, and its intermediates of uncertain origin."""
     damage: tuple[str, ...] = ()
+    through_double: frozenset[str] = frozenset()
+    """Published 64-bit integers that were printed as doubles, and so kept only 53 bits."""
+
+    def warnings(self) -> tuple[str, ...]:
+        damaged = f"the fixture is damaged: {listed(self.damage, 3)}."
+        rounded = (
+            f"the integers of {listed(sorted(self.through_double), 3)} were stored as doubles, "
+            "so only their first 53 bits are compared."
+        )
+        return (*[damaged] * bool(self.damage), *[rounded] * bool(self.through_double))
+
+    def as_stored(self, golden: Arrays, actual: Arrays) -> Arrays:
+        """`actual`, with each integer that prints as the golden's double taken as the golden's."""
+        matched = dict(actual)
+        for name in self.through_double & golden.keys() & actual.keys():
+            stored, values = golden[name], actual[name]
+            if (stored.dtype, stored.shape) == (values.dtype, values.shape):
+                with np.errstate(invalid="ignore"):
+                    printed = values.astype(np.float64).astype(values.dtype)
+                matched[name] = np.where(printed == stored, stored, values)
+        return matched
 
 
 def load_case(
@@ -43,12 +64,15 @@ def load_case(
         graph = _downloaded(model, tensors, trust) if model else read_graph(folder / GRAPH_FILE)[0]
         nodes = nodes_by_name(graph)
         arrays: dict[Role, dict[str, np.ndarray]] = {role: {} for role in Role}
+        through_double = set()
         for tensor in tensors:
             is_intermediate = tensor.role is Role.INTERMEDIATE
             if is_intermediate and not intermediates:
                 continue
             if found := _find(tensor, graph, nodes):
-                arrays[tensor.role][found[0]] = tensor.read(found[1])
+                values = arrays[tensor.role][found[0]] = tensor.read(found[1])
+                if _went_through_double(tensor, values):
+                    through_double.add(found[0])
             elif tensor.is_recorded or not is_intermediate:
                 raise FixtureError(
                     f"{shown(tensor.path)} is for '{tensor.names[0]}', which the graph does not "
@@ -60,7 +84,13 @@ def load_case(
         raise FixtureError(f"{shown(folder)} has no .prediction files, so nothing can be compared.")
     if not trust:
         refuse_untrusted(graph, [*fixture.predictions, *fixture.intermediates], fixture.inputs)
-    return Case(fixture, graph, record is None, faults)
+    return Case(fixture, graph, record is None, faults, frozenset(through_double))
+
+
+def _went_through_double(tensor: StoredTensor, values: np.ndarray) -> bool:
+    if tensor.is_recorded or values.dtype not in (np.int64, np.uint64):
+        return False
+    return bool(np.any(np.abs(values / 2**53) >= 1)) and b"." in tensor.path.read_bytes()
 
 
 def _downloaded(path: Path, tensors: list[StoredTensor], trust: bool) -> GraphDef:

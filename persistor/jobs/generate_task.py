@@ -1,6 +1,7 @@
 """Computes one entry's fixture, in a worker."""
 
 from dataclasses import replace
+from typing import Any
 
 from persistor.compare import failure_text
 from persistor.errors import FixtureError, listed
@@ -9,6 +10,7 @@ from persistor.fixtures.layout import DOWNLOAD_FILE, PREVIEW_FILE
 from persistor.fixtures.preview import draw_preview
 from persistor.fixtures.store import Store
 from persistor.fixtures.stored import load_fixture
+from persistor.inputs.images import resolve_steps
 from persistor.jobs.causes import cause_of_drift, touched_outputs
 from persistor.jobs.entry import make_inputs, open_entry, output_names
 from persistor.jobs.generate import keep
@@ -16,9 +18,11 @@ from persistor.jobs.options import JobOptions
 from persistor.jobs.recording import Recording, record
 from persistor.jobs.sources import Sources
 from persistor.jobs.state import Standing, State
-from persistor.manifest.description import describe_recipe
+from persistor.manifest.description import describe_recipe, describe_steps
 from persistor.manifest.recipe import ImageInput, Recipe
+from persistor.models.protocol import Model
 from persistor.results import Result, Status, TensorResult
+from persistor.tensors import STRING
 
 
 def generate_one(
@@ -63,8 +67,7 @@ def _compute(recipe: Recipe, sources: Sources) -> tuple[Recording, dict[str, byt
         made = record(
             model, inputs, outputs, recipe.intermediates, lambda n: recipe.tolerance_for(n, names)
         )
-        given = (recipe.inputs or {}).items()
-        images = [model.find_input(n).name for n, source in given if isinstance(source, ImageInput)]
+        images = _image_steps(recipe, model)
     extra_files = {}
     if images and (preview := draw_preview(inputs[min(images)], made.fixture.predictions)):
         extra_files[PREVIEW_FILE] = preview
@@ -76,9 +79,18 @@ def _compute(recipe: Recipe, sources: Sources) -> tuple[Recording, dict[str, byt
         made.provenance,
         recipe=describe_recipe(recipe),
         sources=sources.digests,
+        preprocessing=images,
         output_names={spelling: name for spelling, name in names.items() if spelling != name},
     )
     return Recording(fixture, provenance), extra_files
+
+
+def _image_steps(recipe: Recipe, model: Model) -> dict[str, dict[str, Any]]:
+    steps = {}
+    for spelling, source in (recipe.inputs or {}).items():
+        if isinstance(source, ImageInput) and (spec := model.find_input(spelling)).dtype != STRING:
+            steps[spec.name] = describe_steps(resolve_steps(source.preprocess, spec))
+    return dict(sorted(steps.items()))
 
 
 def _compare_with_stored(

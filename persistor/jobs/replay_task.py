@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from persistor.compare import failure_text
-from persistor.errors import listed
+from persistor.errors import FixtureError
 from persistor.fixtures.fixture import all_outputs, compare_parts
+from persistor.graphs.effects import is_random
 from persistor.graphs.intermediates import fetch_live, intermediate_names
 from persistor.graphs.known_reasons import cancellation_reason, known_reason
 from persistor.graphs.session import GraphRunner
@@ -23,6 +24,7 @@ _NEED_OWN_RUN = ("Switch", "Enter", "TemporaryVariable")
 def replay_one(name: str, folder: Path, model: Path | None, options: JobOptions) -> Result:
     case = load_case(folder, model, trust=options.trust)
     fixture = case.fixture
+    _refuse_uninitialised(case)
     actual, repairs = _run(case)
     # Published folders also hold what has no one value, such as a tensor inside a loop.
     intermediates = {
@@ -30,14 +32,14 @@ def replay_one(name: str, folder: Path, model: Path | None, options: JobOptions)
         for tensor, values in fixture.intermediates.items()
         if tensor in actual or not case.is_published
     }
-    parts = [(fixture.predictions, actual), (intermediates, actual)]
+    parts = [(part, case.as_stored(part, actual)) for part in (fixture.predictions, intermediates)]
     tensors = compare_parts(fixture, parts, options.tolerance, options.evidence)
     failures = failure_text(tensors)
     return Result(
         name,
         Status.FAILED if failures else Status.PASSED,
         failures,
-        warnings=(f"the fixture is damaged: {listed(case.damage, 3)}.",) if case.damage else (),
+        warnings=case.warnings(),
         tensors=tensors,
         repairs=repairs,
         cause=_reason(case, tensors, actual) if failures else "",
@@ -57,6 +59,16 @@ def _run(case: Case) -> tuple[dict[str, np.ndarray], tuple[str, ...]]:
     if apart and others:
         actual |= fetch_live(case.graph, inputs, others)[0]
     return actual, tuple(runner.repairs)
+
+
+def _refuse_uninitialised(case: Case) -> None:
+    """Such a fixture passes now and then by luck, which is worse than never."""
+    for node in case.graph.node:
+        is_output = (
+            node.name in case.fixture.predictions and case.fixture.predictions[node.name].size
+        )
+        if node.op == "Empty" and is_random(node) and is_output:
+            raise FixtureError(known_reason(case.graph, [node.name], case.fixture.inputs))
 
 
 def _reason(case: Case, tensors: Sequence[TensorResult], actual: Arrays) -> str:

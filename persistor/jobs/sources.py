@@ -14,7 +14,7 @@ from persistor.models.downloads import Cached, obtain
 # A model's folder may also hold logs, or the goldens themselves.
 _MODEL_FILE = re.compile(
     r"saved_model\.pb(txt)?|checkpoint|(config|metadata)\.json"
-    r"|.*\.(meta|index|weights\.h5|data-\d+-of-\d+)"
+    r"|.*\.(meta|index|weights\.h5|data-\d+-of-\d+|ckpt(-\d+)?)"
 )
 _CHECKPOINT_PART = re.compile(r"\.(meta|index|data-\d+-of-\d+)$")
 
@@ -98,7 +98,11 @@ def _model_files(source: FileRef) -> list[FileRef]:
     if (prefix != path.name or not path.exists()) and path.parent.is_dir():
         folder = FileRef(path.parent, Path(source.label).parent.as_posix())
         parts = [p for p in sorted(path.parent.iterdir()) if _CHECKPOINT_PART.search(p.name)]
-        parts = [p for p in parts if _CHECKPOINT_PART.sub("", p.name) == prefix]
-        if parts:
-            return [_below(folder, part) for part in parts]
+        own = [p for p in parts if _CHECKPOINT_PART.sub("", p.name) == prefix]
+        if own and not any(part.suffix == ".meta" for part in own):
+            own += [
+                part for part in parts if part.suffix == ".meta"
+            ]  # Another step's graph serves.
+        if own:
+            return [_below(folder, part) for part in own]
     return _all_files(source, ModelError)

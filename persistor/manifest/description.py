@@ -16,6 +16,7 @@ from persistor.manifest.recipe import (
     FileRef,
     ImageInput,
     Input,
+    Preprocess,
     RandomInput,
     Recipe,
 )
@@ -33,7 +34,7 @@ def describe_recipe(recipe: Recipe) -> dict[str, Any]:
         "weights": recipe.weights and recipe.weights.label,
         "custom_objects": {k: _code(v) for k, v in sorted(recipe.custom_objects.items())} or None,
         "depends": [file.label for file in recipe.depends] or None,
-        "seed": recipe.seed if uses_seed(recipe) or isinstance(recipe.model, Builder) else None,
+        "seed": recipe.seed if _uses_seed(recipe) or isinstance(recipe.model, Builder) else None,
         "inputs": None if recipe.inputs is None else dict(sorted(inputs.items())),
         "outputs": recipe.outputs and [plain_name(name) for name in recipe.outputs],
         "intermediates": recipe.intermediates or None,
@@ -42,7 +43,11 @@ def describe_recipe(recipe: Recipe) -> dict[str, Any]:
     return _as_json(_without_none(described))
 
 
-def uses_seed(recipe: Recipe) -> bool:
+def describe_steps(steps: Preprocess) -> dict[str, Any]:
+    return _without_none(asdict(steps))
+
+
+def _uses_seed(recipe: Recipe) -> bool:
     return recipe.inputs is None or any(isinstance(i, RandomInput) for i in recipe.inputs.values())
 
 
@@ -58,7 +63,7 @@ def _describe_model(model: FileRef | Download | Builder) -> Any:
 
 def _describe_input(source: Input) -> dict[str, Any]:
     if isinstance(source, ImageInput):
-        steps = _without_none(asdict(source.preprocess))
+        steps = describe_steps(source.preprocess)
         return {"image": [file.label for file in source.files], "preprocess": steps}
     if isinstance(source, RandomInput):
         options = _without_none(asdict(source))

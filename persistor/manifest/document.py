@@ -5,7 +5,7 @@ aliases and recurse without limit. So only its parser is used.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import yaml
@@ -109,7 +109,7 @@ class _TreeBuilder:
                 raise here.fault(
                     f"no anchor &{event.anchor} is complete above this. Put a glob in quotes."
                 )
-            return self._anchors[event.anchor]
+            return replace(self._anchors[event.anchor], span=here.span)
         if event.tag and event.tag not in _PLAIN_TAGS and event.tag not in _TEXT_TAGS:
             raise here.fault(f"the YAML tag {event.tag} is not allowed. Write plain values.")
         if isinstance(event, yaml.ScalarEvent):

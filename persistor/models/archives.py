@@ -12,7 +12,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import IO
+from typing import IO, Any
 
 from persistor.errors import ModelError, did_you_mean, listed
 from persistor.files import file_digest
@@ -69,7 +69,7 @@ def _already_unpacked(folder: Path) -> str | None:
 @contextlib.contextmanager
 def _members(archive: Path) -> Iterator[list[_Member]]:
     """The regular files. Links and devices are never unpacked."""
-    entries: Iterator[tuple[str, int, bool, Callable[[], IO[bytes] | None]]]
+    entries: Iterator[tuple[str, int, bool, Any]]
     with contextlib.ExitStack() as stack:
         if tarfile.is_tarfile(archive):
             tar = stack.enter_context(tarfile.open(archive))

@@ -26,7 +26,8 @@ class LocalPool:
         self._execution = execution
         self._logs = Path(tempfile.mkdtemp(prefix="persistor-"))
         self._closing = contextlib.ExitStack()
-        self._closing.enter_context(_environment(execution.numerics.variables()))
+        at_start = Numerics(onednn=execution.numerics.onednn)
+        self._closing.enter_context(_environment(at_start.variables()))
         self._pool = self._start()
 
     def submit(self, task: Task) -> Future:
@@ -65,10 +66,8 @@ class LocalPool:
 
     def _start(self) -> ProcessPool:
         numerics = self._execution.numerics
-        # A process has one fork server, and TensorFlow reads its settings once, as it loads.
-        can_fork = (
-            numerics == Numerics() and "forkserver" in multiprocessing.get_all_start_methods()
-        )
+        # TensorFlow decides on oneDNN as it loads, and the fork server has loaded it already.
+        can_fork = not numerics.onednn and "forkserver" in multiprocessing.get_all_start_methods()
         context = multiprocessing.get_context("forkserver" if can_fork else "spawn")
         if can_fork:
             context.set_forkserver_preload(["persistor.jobs.pool.preload"])

@@ -21,6 +21,15 @@ class Numerics:
     optimise: bool = False
     instruction_set: str | None = None
 
+    def __str__(self) -> str:
+        parts = {
+            f"{self.threads} thread(s)": True,
+            "oneDNN": self.onednn,
+            "Grappler": self.optimise,
+            f"{self.instruction_set}": self.instruction_set,
+        }
+        return ", ".join(part for part, is_on in parts.items() if is_on)
+
     def variables(self) -> dict[str, str]:
         limit = {"ONEDNN_MAX_CPU_ISA": self.instruction_set} if self.instruction_set else {}
         return {

@@ -12,6 +12,7 @@ from persistor.results import Result
 
 
 def prepare_worker(numerics: Numerics, logs: Path) -> None:
+    os.environ.update(numerics.variables())
     # A Python handler would wait for native code to return.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_end_with_parent, daemon=True).start()

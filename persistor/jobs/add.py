@@ -1,0 +1,134 @@
+"""Works out an entry for a model, and proves that it runs before writing it."""
+
+import os
+import re
+import uuid
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from persistor.errors import InputError, ModelError, UsageError
+from persistor.files import shown
+from persistor.jobs.entry import make_inputs, open_entry, own_outputs
+from persistor.jobs.recording import RandomOutputError, record
+from persistor.jobs.sources import SourceFinder
+from persistor.manifest.editing import block, save_manifest, with_entry
+from persistor.manifest.loading import parse_manifest, read_manifest_text
+from persistor.manifest.names import name_fault
+from persistor.manifest.recipe import Recipe
+from persistor.models.protocol import Model
+from persistor.tensors import STRING, TensorSpec, is_inexact
+
+_SIZES = (32, 8, 64, 128, 224, 3, 1)
+_MOST_TRIES = 48
+_LARGEST_HINT = 100_000
+_SWITCHES = {r"keep": 1.0, r"drop|(^|[_/])rate$": 0.0, r"train|learning_phase": 0}
+_NAMELESS = ("model", "frozen", "frozen_model", "frozen_inference_graph", "saved_model", "export")
+
+Entry = dict[str, Any]
+
+
+def add_entry(manifest: Path, model: Path, name: str | None, options: Mapping[str, Any]) -> str:
+    """Appends the entry, and gives its text. `options` are further keys of the entry."""
+    text = read_manifest_text(manifest) if manifest.exists() else ""
+    keys = {
+        k: _relative(v, manifest) if isinstance(v, Path) else v for k, v in options.items() if v
+    }
+
+    def recipes_with(entry: Entry) -> list[Recipe]:
+        return parse_manifest(with_entry(text, entry, shown(manifest)), manifest)
+
+    if name and (fault := name_fault(name)):
+        raise UsageError(f"--name '{name}' {fault}. Choose one like `vision/classifier`.")
+    entry = {"name": name or uuid.uuid4().hex, "model": _relative(model, manifest), **keys}
+    *others, recipe = recipes_with(entry)
+    entry["name"] = name or _free_name(model, others)
+    with open_entry(recipe, SourceFinder(fetch=False).find(recipe)) as opened:
+        entry |= _working_keys(opened, entry, manifest)
+    recipes_with(entry)
+    save_manifest(manifest, with_entry(text, entry, shown(manifest)))
+    return "\n".join(line for key, value in entry.items() for line in block(key, value))
+
+
+def _relative(path: Path, manifest: Path) -> str:
+    return Path(os.path.relpath(path.absolute(), manifest.absolute().parent.resolve())).as_posix()
+
+
+def _free_name(model: Path, others: Sequence[Recipe]) -> str:
+    path = model.resolve()
+    stem = path.name if path.is_dir() else path.stem
+    stem = path.parent.name if stem in _NAMELESS and path.parent != Path.cwd() else stem
+    stem = re.sub(r"[^\w.-]+", "_", stem).strip("._")[:100] or "model"
+    taken = {recipe.name.casefold().partition("/")[0] for recipe in others}
+    names = (f"{stem}_{number}" if number > 1 else stem for number in range(1, len(taken) + 2))
+    return next(name for name in names if name.casefold() not in taken)
+
+
+def _working_keys(model: Model, entry: Entry, manifest: Path) -> Entry:
+    """Tries sizes for the unknown dimensions, and those that TensorFlow's complaints mention."""
+    outputs = own_outputs(model)
+    specs = [spec for spec in model.open_inputs(outputs) if not spec.has_default]
+    sizes: list[int] = list(_SIZES)
+    tried: list[Entry] = []
+    faults: list[Exception] = []
+    for size in sizes:
+        for guess in _guesses(size):
+            keys = {"inputs": {s.name: _rule(s, size, guess) for s in specs}, "outputs": outputs}
+            if keys in tried or len(tried) == _MOST_TRIES:
+                continue
+            tried.append(keys)
+            try:
+                return keys | _try(model, entry | keys, manifest)
+            except (ModelError, InputError) as fault:
+                faults.append(fault)
+                hints = (int(n) for n in re.findall(r"(?<![\w.])\d{1,6}(?![\w.]\w)", str(fault)))
+                at = sizes.index(size) + 1
+                new = [n for n in dict.fromkeys(hints) if 0 < n <= _LARGEST_HINT and n not in sizes]
+                sizes[at:at] = new[:2] if size in _SIZES else []
+    raise ModelError(
+        f"{model.label} did not run on any of {len(tried)} guesses at its inputs, so nothing was "
+        f"added. Write its `inputs` by hand; `persistor inspect` lists them. First: {faults[0]}"
+    )
+
+
+def _guesses(size: int) -> list[list[int]]:
+    """Shapes for an input of unknown rank."""
+    images = [[1, size, size, 3], [1, size, size, 1]] if size <= max(_SIZES) else []
+    return [[1, size], *images, [1, 8, size]]
+
+
+def _rule(spec: TensorSpec, size: int, guess: list[int]) -> Entry:
+    if spec.dtype != STRING and not spec.shape:
+        switch = next(
+            (v for word, v in _SWITCHES.items() if re.search(word, spec.name, re.I)), None
+        )
+        if spec.dtype == np.bool_:
+            return {"value": False}
+        if switch is not None or spec.shape == ():
+            value = 1 if switch is None else switch
+            return {"value": float(value) if is_inexact(spec.dtype) else int(value)}
+    shape = guess if spec.shape is None else _filled(spec.shape, size)
+    if spec.dtype == STRING:
+        return {
+            "value": np.full([1] if spec.shape is None else _filled(spec.shape, 2), "text").tolist()
+        }
+    if len(shape) == 1 and not is_inexact(spec.dtype) and "len" in spec.name.lower():
+        return {"value": [size] * shape[0]}  # A random length of 0 would compute nothing.
+    return {"random": "uniform" if is_inexact(spec.dtype) else "integers", "shape": shape}
+
+
+def _filled(shape: Sequence[int | None], size: int) -> list[int]:
+    guesses = {0: 1, 3: 3 if size in _SIZES[:-1] else size} if len(shape) == 4 else {0: 1}
+    return [guesses.get(axis, size) if known is None else known for axis, known in enumerate(shape)]
+
+
+def _try(model: Model, entry: Entry, manifest: Path) -> Entry:
+    [recipe] = parse_manifest(with_entry("", entry, ""), manifest)
+    inputs = make_inputs(recipe, model, entry["outputs"])
+    try:
+        record(model, inputs, entry["outputs"], (), lambda _: recipe.tolerance)
+    except RandomOutputError:
+        return {"compare": "shape"}
+    return {}
