@@ -1,0 +1,29 @@
+# Sourced by the scripts beside it. `use_environment [EXTRAS]` makes .venv if need be, and enters it.
+
+ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+
+use_environment() {
+    local extras=${1:-} venv=$ROOT/.venv wanted stamp
+    wanted=$({ echo "$ROOT"; cat "$ROOT/pyproject.toml" "$ROOT/constraints.txt"; } | cksum)
+    stamp=$venv/installed${extras:+-$extras}
+    if ! grep -qsxF "$wanted" "$stamp" "$venv/installed-dev"; then
+        echo "Installing persistor${extras:+[$extras]} into .venv; this takes a few minutes." >&2
+        "$venv/bin/python" -m pip --version >/dev/null 2>&1 || "$(find_python)" -m venv "$venv"
+        (cd "$ROOT" && "$venv/bin/python" -m pip install --quiet --constraint constraints.txt \
+            --editable ".${extras:+[$extras]}")
+        echo "$wanted" >"$stamp"
+    fi
+    export PATH=$venv/bin:$PATH
+}
+
+find_python() {
+    local python
+    for python in ${PYTHON:-python3 python3.13 python3.12 python3.11}; do
+        if "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+            echo "$python"
+            return
+        fi
+    done
+    echo "persistor needs Python 3.11 or later. Install it, or set PYTHON to its path." >&2
+    echo false
+}
