@@ -19,7 +19,7 @@ from persistor.graphs.slicing import graph_of, placeholder_node
 from persistor.graphs.tensorflow import GraphDef, NodeDef, tf
 from persistor.tensors import TensorSpec, as_array
 
-SHAPE_OPS = frozenset({"Shape", "ShapeN", "Size", "Rank"})
+_SHAPE_OPS = frozenset({"Shape", "ShapeN", "Size", "Rank", "TensorArraySizeV3", "TensorListLength"})
 # Inputs, by the names that ops declare, that set a shape even where they come first.
 _SHAPING = frozenset(
     {"shape", "dims", "size", "input_sizes", "split_dim", "concat_dim", "start", "element_shape"}
@@ -29,7 +29,7 @@ _SHAPING = frozenset(
 _OPERANDS = frozenset(
     {"x", "y", "a", "b", "q", "t", "e", "s1", "rhs", "imag", "input", "inputs", "values", "value"}
     | {"data", "diagonal", "updates", "indices", "targets", "labels", "scores", "boxes", "args"}
-    | {"out_backprop", "pred", "item", "tensor", "gradients", "features"}
+    | {"out_backprop", "pred", "item", "tensor", "gradients", "features", "flow_in"}
 )
 _INDEX_TYPES = (tf.int32.as_datatype_enum, tf.int64.as_datatype_enum)
 
@@ -46,18 +46,20 @@ def lift(graph: GraphDef, outputs: Sequence[str]) -> tuple[GraphDef, dict[str, n
     fed = {node.name for node in nodes if node.op == "Placeholder"}
     live = live_nodes(nodes, fed)
     weights = _behind((end for end in ends if end in live), by_name, _value_sources)
-    settings = (source for node in nodes for source in _index_sources(node, graph))
-    fixed = weights | _behind(settings, by_name, _value_sources)
-
-    def data_behind(names: Iterable[str]) -> list[NodeDef]:
-        reached = _behind(names, by_name, lambda node: _data_sources(node, graph)) - fixed
-        return [node for node in nodes if node.name in reached and _can_be_fed(node)]
-
-    dead = [end for end in ends if end not in live]
-    chosen = {n.name for n in data_behind(dead) if _was_variable(n, by_name) or _is_array(n)}
-    live = live_nodes(nodes, fed | chosen)
-    # Beside other data a scalar is a coefficient, by which converters know their patterns.
-    chosen |= {node.name for node in data_behind(end for end in dead if end not in live)}
+    settings = [source for node in nodes for source in _index_sources(node, graph)]
+    shaping = _behind(settings, by_name, _value_sources)
+    # Each kind is lifted only for outputs that the kinds before it left without an input. Beside
+    # other data a scalar is a coefficient, by which converters know their patterns.
+    kinds: list[Callable[[NodeDef], bool]] = [
+        lambda node: node.name not in shaping and (_was_variable(node, by_name) or _is_array(node)),
+        lambda node: node.name not in shaping,
+        lambda node: _was_variable(node, by_name),
+    ]
+    chosen: set[str] = set()
+    for is_of_kind in kinds:
+        dead = set(ends) - live_nodes(nodes, fed | chosen)
+        data = _behind(dead, by_name, lambda node: _data_sources(node, graph)) - weights
+        chosen |= {n for n in data if _can_be_fed(by_name[n]) and is_of_kind(by_name[n])}
     values = {
         node.name: as_array(tf.make_ndarray(node.attr["value"].tensor), node.name)
         for node in nodes
@@ -98,7 +100,7 @@ def _label(port: Port) -> str:
 
 
 def _value_sources(node: NodeDef) -> list[str]:
-    return [] if node.op in SHAPE_OPS else [source_node(edge) for edge in data_inputs(node)]
+    return [] if node.op in _SHAPE_OPS else [source_node(edge) for edge in data_inputs(node)]
 
 
 def _data_sources(node: NodeDef, graph: GraphDef) -> list[str]:

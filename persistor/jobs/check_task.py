@@ -16,6 +16,7 @@ from persistor.fixtures.stored import load_fixture
 from persistor.graphs.fingerprint import fingerprint_tensors
 from persistor.inputs.fitting import fit
 from persistor.jobs.causes import cause_of_drift, model_change
+from persistor.jobs.divergence.changed_model import model_divergence
 from persistor.jobs.entry import make_inputs, open_entry, output_names, refuse_missing_feeds
 from persistor.jobs.options import JobOptions
 from persistor.jobs.recording import environment
@@ -64,6 +65,11 @@ def check_one(
         if result.status is Status.FAILED or standing.state is State.STALE:
             now = _provenance(recipe, sources, model, golden)
             result = _explained(result, then, now)
+        if result.status is Status.FAILED and not standing.damage:
+            kept = [name for name in expected if name in actual]
+            graph = model.freeze(inputs, outputs if model.runs_frozen_graph else kept).graph
+            found = model_divergence(replace(golden, inputs=inputs), graph, tolerance_for)
+            result = replace(result, first_divergence=found)
     return _with_damage(result, standing.damage)
 
 

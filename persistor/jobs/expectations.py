@@ -15,19 +15,20 @@ from persistor.runtimes.loading import TENSORFLOW
 
 MAX_BYTES = 16 * 2**20
 _HINTS = 10
+_EVERY = "*"
 _COMMENT = re.compile(r"\s#")
 _RUNTIMES = re.compile(r"(.*\S)\s+\[([^\[\]]+)\]")
 
 
 @dataclass(frozen=True)
 class Expectations:
-    places: Mapping[tuple[str, str | None], str]
-    """The file and line of each fixture and runtime. A runtime of None is every one."""
+    places: Mapping[tuple[str, str], str]
+    """The file and line of each fixture and runtime."""
     strays: tuple[str, ...] = ()
     """A warning for each line that names no fixture."""
 
     def place(self, result: Result) -> str | None:
-        keys = ((result.name, result.runtime or TENSORFLOW), (result.name, None))
+        keys = ((result.name, result.runtime or TENSORFLOW), (result.name, _EVERY))
         return next((self.places[key] for key in keys if key in self.places), None)
 
     def is_outdated_by(self, result: Result) -> bool:
@@ -37,7 +38,7 @@ class Expectations:
 def read_expectations(path: Path, fixtures: Collection[str]) -> Expectations:
     """A line is a fixture's name, then perhaps `[runtime, ...]`, then perhaps `# a comment`."""
     known = {_normal(name): name for name in fixtures}
-    places: dict[tuple[str, str | None], str] = {}
+    places: dict[tuple[str, str], str] = {}
     strays: list[str] = []
     for number, line in enumerate(re.split(r"\r\n?|\n", _read(path)), 1):
         place, line = f"{shown(path)}:{number}", line.strip().lstrip("\ufeff")
@@ -49,7 +50,7 @@ def read_expectations(path: Path, fixtures: Collection[str]) -> Expectations:
             hint = did_you_mean(name, known) if len(strays) < _HINTS else ""
             strays.append(f"{place}: there is no fixture '{name[:200]}'.{hint}")
             continue
-        for runtime in runtimes or [None]:
+        for runtime in runtimes or [_EVERY]:
             places.setdefault((known[name], runtime), place)
     return Expectations(places, tuple(strays))
 

@@ -1,17 +1,22 @@
 """Runs each stored graph on its stored inputs. It needs no manifest."""
 
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from persistor.errors import PersistorError, describe
 from persistor.fixtures.layout import DOWNLOAD_FILE, GRAPH_FILE
+from persistor.jobs.divergence.resuming import run_searches
 from persistor.jobs.options import JobOptions
 from persistor.jobs.pool.running import Results, run_tasks
 from persistor.jobs.pool.tasks import Task
 from persistor.models.downloads import NotDownloadedError, obtain, read_pointer
 from persistor.results import Result, Status
-from persistor.runtimes.loading import RuntimeSpec
+from persistor.runtimes.loading import TENSORFLOW, RuntimeSpec
+
+_TASKS = "persistor.jobs.runtime_task"
+_MISMATCHES_HELD = 50
 
 
 def replay(
@@ -27,7 +32,36 @@ def replay(
         for name, folder in fixtures.items()
         for step in _steps(name, folder, runtimes, lift, options)
     )
-    return run_tasks(steps, options.execution)
+    specs = {spec.name: spec for spec in runtimes}
+    mismatches: list[Result] = []
+
+    def located() -> Results:
+        """A search is a task of its own, so that a crash or a timeout in it loses no verdict."""
+        waiting = {(result.name, result.runtime): result for result in mismatches}
+        mismatches.clear()
+        tasks = []
+        for (name, runtime), result in waiting.items():
+            model = find_model(name, fixtures[name], fetch=False)
+            arguments = (result, fixtures[name], model, specs[str(runtime)], lift, options)
+            tasks.append(Task(name, f"{_TASKS}:locate", arguments, runtime=runtime))
+        with contextlib.closing(run_searches(tasks, options.execution)) as searches:
+            for found in searches:
+                result = waiting[found.name, found.runtime]
+                if found.status is Status.ERROR:
+                    warning = f"the search for the first divergence stopped: {found.message}"
+                    result = replace(result, warnings=(*result.warnings, warning))
+                seconds = result.seconds + found.seconds
+                yield replace(result if found.status is Status.ERROR else found, seconds=seconds)
+
+    with contextlib.closing(run_tasks(steps, options.execution)) as results:
+        for result in results:
+            if result.status is Status.FAILED and result.runtime not in (None, TENSORFLOW):
+                mismatches.append(result)
+            else:
+                yield result
+            if len(mismatches) == _MISMATCHES_HELD:
+                yield from located()
+    yield from located()
 
 
 def find_model(name: str, folder: Path, fetch: bool) -> Path | Result | None:
@@ -54,6 +88,4 @@ def _steps(
     else:
         for spec in runtimes:
             arguments = (name, folder, model, spec, lift, options)
-            yield Task(
-                name, "persistor.jobs.runtime_task:replay_on_runtime", arguments, runtime=spec.name
-            )
+            yield Task(name, f"{_TASKS}:replay_on_runtime", arguments, runtime=spec.name)

@@ -3,11 +3,10 @@
 from dataclasses import replace
 from pathlib import Path
 
-from persistor.compare import compare_all, failure_text
-from persistor.compare.evidence import add_evidence
-from persistor.errors import listed
-from persistor.fixtures.fixture import tolerance_of
+from persistor.compare import failure_text
+from persistor.fixtures.fixture import compare_parts
 from persistor.jobs.case import Case, load_case
+from persistor.jobs.divergence.mismatches import located, located_in_golden, unsearched
 from persistor.jobs.options import JobOptions
 from persistor.jobs.replay_task import replay_one
 from persistor.results import Result, Status
@@ -21,11 +20,28 @@ def replay_on_runtime(
     name: str, folder: Path, model: Path | None, spec: RuntimeSpec, lift: bool, options: JobOptions
 ) -> Result:
     """A worker's task. It leaves a mismatch's first divergence to a task of its own."""
-    case = load_case(folder, model, trust=options.trust, intermediates=False)
     if not spec.target:
-        ops = op_types(case.graph, case.fixture.predictions, case.fixture.inputs)
-        return replace(replay_one(name, folder, model, options), runtime=spec.name, ops=ops)
-    return _verdict(name, case, load_runtime(spec), spec, lift, options)
+        return _on_tensorflow(name, folder, model, spec, options)
+    case = load_case(folder, model, trust=options.trust, intermediates=False)
+    result = verdict(name, case, load_runtime(spec), spec, lift, options)
+    if result.status is not Status.FAILED:
+        return result
+    return unsearched(result, case.graph, "the search for the first divergence did not finish")
+
+
+def locate(
+    result: Result,
+    folder: Path,
+    model: Path | None,
+    spec: RuntimeSpec,
+    lift: bool,
+    options: JobOptions,
+    journal: Path,
+) -> Result:
+    """A worker's task: the failed result with its first divergence."""
+    case = load_case(folder, model, trust=options.trust)
+    runtime = load_runtime(spec)
+    return located(result, case, problem_of(case, lift), runtime, options.tolerance, journal)
 
 
 def replay_here(
@@ -44,7 +60,10 @@ def replay_here(
     """
     options = options or JobOptions()
     case = load_case(folder, model, trust=options.trust)
-    return _verdict(name, case, runtime, RuntimeSpec(label), lift, options)
+    result = verdict(name, case, runtime, RuntimeSpec(label), lift, options)
+    if result.status is not Status.FAILED:
+        return result
+    return located(result, case, problem_of(case, lift), runtime, options.tolerance)
 
 
 def problem_of(case: Case, lift: bool) -> Problem:
@@ -52,14 +71,14 @@ def problem_of(case: Case, lift: bool) -> Problem:
     return lifted(problem) if lift else problem
 
 
-def _verdict(
+def verdict(
     name: str, case: Case, runtime: Runtime, spec: RuntimeSpec, lift: bool, options: JobOptions
 ) -> Result:
     fixture, problem = case.fixture, problem_of(case, lift)
     result = Result(
         name,
         Status.ERROR,
-        warnings=(f"the fixture is damaged: {listed(case.damage, 3)}.",) if case.damage else (),
+        warnings=case.warnings(),
         repairs=problem.repairs,
         runtime=spec.name,
         ops=op_types(problem.graph, problem.outputs.values()),
@@ -73,13 +92,26 @@ def _verdict(
     except (Exception, SystemExit) as error:
         return replace(result, message=runtime_fault(spec, error))
     actual = {name: answer[tensor] for name, tensor in problem.outputs.items() if tensor in answer}
-    golden = fixture.predictions
-    tensors = compare_all(golden, actual, lambda n: tolerance_of(fixture, n, options.tolerance))
+    parts = [(fixture.predictions, case.as_stored(fixture.predictions, actual))]
+    tensors = compare_parts(fixture, parts, options.tolerance, options.evidence)
     failures = failure_text(tensors)
     return replace(
         result,
         status=Status.FAILED if failures else Status.PASSED,
         message=failures,
-        tensors=add_evidence(tensors, golden, actual) if options.evidence else tensors,
+        tensors=tensors,
         folded=None if failures else isinstance(answer, Folded) or not result.ops,
+    )
+
+
+def _on_tensorflow(
+    name: str, folder: Path, model: Path | None, spec: RuntimeSpec, options: JobOptions
+) -> Result:
+    result = replay_one(name, folder, model, options)
+    has_failed = result.status is Status.FAILED
+    case = load_case(folder, model, trust=options.trust, intermediates=has_failed)
+    ops = op_types(case.graph, case.fixture.predictions, case.fixture.inputs)
+    result = replace(result, runtime=spec.name, ops=ops)
+    return (
+        located_in_golden(result, case, options.tolerance, result.cause) if has_failed else result
     )

@@ -12,13 +12,13 @@ from persistor.graphs.tensorflow import GraphDef
 from persistor.runtimes.protocol import Folded, Runtime, UnsupportedError
 from persistor.tensors import Arrays, as_array, find_name
 
-_PLUMBING = frozenset({"Const", "Placeholder", "Identity", "NoOp"})
+PLUMBING = frozenset({"Const", "Placeholder", "Identity", "NoOp"})
 
 
 def op_types(graph: GraphDef, outputs: Iterable[str], fed: Collection[str] = ()) -> tuple[str, ...]:
     """The types of the ops that compute `outputs`, less those that only hand values on."""
     nodes = with_function_bodies(graph, needed_nodes(graph, outputs, fed))
-    return tuple(sorted({node.op for node in nodes} - _PLUMBING))
+    return tuple(sorted({node.op for node in nodes} - PLUMBING))
 
 
 def call(

@@ -1,11 +1,12 @@
 """What the built-in runtimes share."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
-from persistor.graphs.nodes import all_nodes, nodes_by_name, output_types
+from persistor.graphs.nodes import Port, all_nodes, input_ports, nodes_by_name, output_types
 from persistor.graphs.slicing import unique_name
 from persistor.graphs.tensorflow import GraphDef
+from persistor.runtimes.calling import PLUMBING
 from persistor.tensors import split_name
 
 
@@ -24,9 +25,15 @@ def add_output_nodes(graph: GraphDef, outputs: Sequence[str]) -> list[str]:
 
 def op_behind(name: str, graph: GraphDef) -> str | None:
     """The op type of the node after which a converter named one of its own."""
-    origins = [node for node in all_nodes(graph) if name.startswith(node.name)]
-    origin = max(origins, key=lambda node: len(node.name), default=None)
-    return origin.op if origin and origin.op not in ("Placeholder", "Const", "Identity") else None
+    ops = [node for node in all_nodes(graph) if node.op not in PLUMBING]
+    origins = [node for node in ops if name.startswith(node.name) or len(ops) == 1]
+    return max(origins, key=lambda node: len(node.name)).op if origins else None
+
+
+def ops_taking(graph: GraphDef, is_lacking: Callable[[Port], bool]) -> list[str]:
+    """For a converter that refuses a kind of tensor without saying where."""
+    ops = (node for node in all_nodes(graph) if node.op not in PLUMBING)
+    return [node.op for node in ops if any(map(is_lacking, input_ports(node, graph)))]
 
 
 def depends_on_inputs(
@@ -49,4 +56,5 @@ def gist(message: object) -> str:
     """A native library's message on one line, without the places in its own source."""
     text = re.sub(r"(Exception from|Check '.*?' failed at) \S+:\d+:?", "", str(message))
     text = re.sub(r"\S+\.(cc|cpp|h|hpp):\d+:?", "", text)
+    text = re.sub(r"<unknown>:0: (note: .*|error: loc\(.*?\)+:)", "", text, flags=re.DOTALL)
     return " ".join(text.split())[:400].rstrip(".")

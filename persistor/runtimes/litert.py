@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from persistor.errors import ModelError, PersistorError, import_extra
+from persistor.errors import ModelError, PersistorError, import_extra, listed
 from persistor.graphs.tensorflow import GraphDef, tf
-from persistor.runtimes.converting import add_output_nodes, depends_on_inputs, gist
+from persistor.runtimes.converting import add_output_nodes, depends_on_inputs, gist, ops_taking
 from persistor.runtimes.protocol import Folded, UnsupportedError
+from persistor.tensors import STRING
 
 
 def run(graph: GraphDef, inputs: dict[str, np.ndarray], outputs: list[str]) -> Mapping[str, Any]:
@@ -22,10 +23,10 @@ def run(graph: GraphDef, inputs: dict[str, np.ndarray], outputs: list[str]) -> M
         for port, values in zip(interpreter.get_input_details(), inputs.values(), strict=True):
             interpreter.set_tensor(port["index"], values)
         interpreter.invoke()
-        values = [interpreter.get_tensor(p["index"]) for p in interpreter.get_output_details()]
+        given = [_fetched(interpreter, port) for port in interpreter.get_output_details()]
     except Exception as error:
         raise _explained(error, graph) from error
-    arrays = dict(zip(outputs, values, strict=True))
+    arrays = dict(zip(outputs, given, strict=True))
     return arrays if _computes(model) else Folded(arrays)
 
 
@@ -36,6 +37,12 @@ def _convert(graph: GraphDef, inputs: Sequence[str], outputs: Sequence[str]) -> 
     fed, fetched = tensors[: len(inputs)], tensors[len(inputs) :]
     # Its default allows no ops that would call back into TensorFlow, which would test nothing.
     return tf.compat.v1.lite.TFLiteConverter(graph, fed, fetched).convert()
+
+
+def _fetched(interpreter: Any, port: Mapping[str, Any]) -> np.ndarray:
+    if 0 in port["shape"]:  # It refuses to hand out an empty tensor.
+        return np.empty(port["shape"], STRING if port["dtype"] is np.bytes_ else port["dtype"])
+    return interpreter.get_tensor(port["index"])
 
 
 def _computes(model: bytes) -> bool:
@@ -49,5 +56,21 @@ def _computes(model: bytes) -> bool:
 def _explained(error: Exception, graph: GraphDef) -> PersistorError:
     text = str(error)
     if lacking := re.findall(r"'tf\.(\w+)' op is neither a custom op nor a flex op", text):
-        return UnsupportedError(*lacking, reason="LiteRT has no built-in op for it")
+        forms = listed(dict.fromkeys(re.findall(r"^\ttf\.(\w+\(.*?\)) ->", text, re.MULTILINE)), 2)
+        return UnsupportedError(*lacking, reason=f"LiteRT has no built-in op for {forms}")
+    if re.search(r"Failed to convert element type '!tf_type\.\w+ref'", text):
+        ops = ops_taking(graph, lambda port: port.is_ref)
+        return UnsupportedError(*ops, reason="LiteRT has no reference types")
+    if found := re.search(r"Unsupported TensorFlow type `<dtype: '(\w+)'>`", text):
+        ops = ops_taking(graph, lambda port: port.type == tf.as_dtype(found[1]).as_datatype_enum)
+        return UnsupportedError(*ops, reason=f"LiteRT takes no {found[1]}")
+    if found := re.search(r'"(\w+):".*?(tfl\.\w+). op operand #\d+ must be .*but got (.*)', text):
+        return UnsupportedError(found[1], reason=f"{found[2]} takes no {found[3]}")
+    if "Control Flow V1 ops" in text:
+        ops = [node.op for node in graph.node if node.op in ("Enter", "Switch", "Merge")]
+        return UnsupportedError(*ops, reason="LiteRT cannot convert this control flow")
+    if found := re.search(r"(.*not (?:currently )?support.*)Node number \d+ \((\w+)\)", text):
+        kernel = found[2].replace("_", "")
+        ops = [node.op for node in graph.node if node.op.upper().startswith(kernel)]
+        return UnsupportedError(*ops or [found[2]], reason=gist(found[1]))
     return ModelError(f"LiteRT fails: {gist(text)}.")

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import logging
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import ModuleType
@@ -13,7 +14,7 @@ from persistor.errors import ModelError, describe, import_extra
 from persistor.graphs.nodes import nodes_by_name
 from persistor.graphs.slicing import placeholder_node, unique_name
 from persistor.graphs.tensorflow import GraphDef
-from persistor.runtimes.converting import gist, op_behind
+from persistor.runtimes.converting import gist, op_behind, ops_taking
 from persistor.runtimes.preparing import prepare
 from persistor.runtimes.protocol import UnsupportedError
 from persistor.tensors import DTYPES, Arrays, TensorSpec, split_name
@@ -66,6 +67,9 @@ def _convert(graph: GraphDef, inputs: list[str], outputs: list[str]) -> Any:
             )
         except Exception as error:
             _raise_logged(records, graph)
+            if isinstance(error, KeyError) and re.fullmatch(r"tf\.\w+_ref", str(error)):
+                ops = ops_taking(graph, lambda port: port.is_ref)
+                raise UnsupportedError(*ops, reason="tf2onnx has no reference types") from error
             raise ModelError(f"tf2onnx fails: {gist(describe(error))}.") from error
     _raise_logged(records, graph)
     return proto

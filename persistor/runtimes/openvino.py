@@ -13,7 +13,7 @@ import numpy as np
 
 from persistor.errors import ModelError, PersistorError, import_extra
 from persistor.graphs.tensorflow import GraphDef
-from persistor.runtimes.converting import add_output_nodes, depends_on_inputs, gist
+from persistor.runtimes.converting import add_output_nodes, depends_on_inputs, gist, op_behind
 from persistor.runtimes.protocol import Folded, UnsupportedError
 from persistor.tensors import STRING
 
@@ -38,9 +38,10 @@ def run(graph: GraphDef, inputs: dict[str, np.ndarray], outputs: list[str]) -> M
             if f"{name}:0" in port.get_names() or name == port.get_node().get_friendly_name()
         }
         values = compiled(feeds, share_inputs=False)
+        # The model's outputs are not in the order that was asked for.
+        arrays = {name: values[end] for name, end in zip(outputs, ends, strict=True)}
     except Exception as error:
         raise _explained(str(error), graph) from error
-    arrays = {name: values[number] for number, name in enumerate(outputs)}
     return arrays if _computes(compiled) else Folded(arrays)
 
 
@@ -78,4 +79,10 @@ def _computes(compiled: Any) -> bool:
 def _explained(text: str, graph: GraphDef) -> PersistorError:
     if found := re.search(r"No conversion rule found for operations: (.*)", text):
         return UnsupportedError(*found[1].split(", "), reason="OpenVINO has no conversion")
+    failed = re.search(r"Conversion is failed for: (.*)", text)
+    if failed and (refusal := re.search(r".*\bsupport.*", text)):
+        return UnsupportedError(*failed[1].split(", "), reason=gist(refusal[0]))
+    if found := re.search(r"name '(.*?)'.*doesn't support (\w+) precision", text, re.DOTALL):
+        ops = filter(None, [op_behind(found[1], graph)])
+        return UnsupportedError(*ops, reason=f"OpenVINO has no {found[2]} kernel for it")
     return ModelError(f"OpenVINO fails: {gist(text)}.")

@@ -12,6 +12,8 @@ from persistor.graphs.slicing import cut, prune
 from persistor.graphs.tensorflow import GraphDef, tf
 from persistor.tensors import Arrays, TensorSpec
 
+_FIRST_VERSION_WITH_SCALAR_PLACEHOLDERS = 22
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -42,12 +44,21 @@ def prepare(graph: GraphDef, inputs: Arrays, outputs: Sequence[str]) -> Problem:
             break  # The runtime may know an op that TensorFlow does not.
         graph = prune(repaired.graph, [*fed, *tensors.values()])
         repairs.append(repaired.description)
-    return Problem(graph, fed, tensors, tuple(dict.fromkeys(repairs)))
+    return Problem(_with_scalar_placeholders(graph), fed, tensors, tuple(dict.fromkeys(repairs)))
 
 
 def lifted(problem: Problem) -> Problem:
     graph, constants = lift(problem.graph, list(problem.outputs.values()))
     return replace(problem, graph=graph, inputs={**problem.inputs, **constants})
+
+
+def _with_scalar_placeholders(graph: GraphDef) -> GraphDef:
+    """In a graph of an early version, or of none, a scalar Placeholder has an unknown rank."""
+    if graph.versions.producer >= _FIRST_VERSION_WITH_SCALAR_PLACEHOLDERS:
+        return graph
+    newer = copy.deepcopy(graph)
+    newer.versions.producer = _FIRST_VERSION_WITH_SCALAR_PLACEHOLDERS
+    return graph if _import_fault(newer) else newer
 
 
 def _import_fault(graph: GraphDef) -> str:

@@ -1,0 +1,36 @@
+import argparse
+from pathlib import Path
+from typing import Any
+
+from persistor.cli.options import add_job_options, job_options
+from persistor.cli.replay import add_graph_options
+from persistor.cli.reporting import report
+from persistor.errors import UsageError
+from persistor.files import shown
+from persistor.jobs.reduce import reduce
+from persistor.runtimes.loading import find_runtimes
+
+
+def add_parser(commands: Any) -> None:
+    summary = "cut a fixture that fails on a runtime down to the op at fault"
+    parser = commands.add_parser("reduce", help=summary, description=summary)
+    parser.add_argument("folder", type=Path, metavar="FIXTURE", help="one fixture's folder")
+    parser.add_argument(
+        "--runtime", action="append", required=True, metavar="R",
+        help="onnxruntime, openvino, litert, file.py:name or an entry point",
+    )  # fmt: skip
+    parser.add_argument(
+        "-o", "--output", type=Path, required=True, metavar="OUT", help="the new fixture's folder"
+    )
+    add_graph_options(parser)
+    add_job_options(parser)
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    spec, *others = find_runtimes(arguments.runtime)
+    if others:
+        raise UsageError("reduce takes one --runtime, since each fails in a way of its own.")
+    options = job_options(arguments)
+    job = reduce(arguments.folder, spec, arguments.output, options, lift=arguments.lift)
+    return report(job, [shown(arguments.folder)], arguments)

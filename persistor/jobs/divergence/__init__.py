@@ -1,0 +1,1 @@
+"""Finds the op at which a runtime, or a changed model, parts from a golden."""

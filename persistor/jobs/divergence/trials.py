@@ -1,0 +1,141 @@
+"""Runs pieces on TensorFlow and on a runtime, and remembers the outcome across a crash."""
+
+import contextlib
+import hashlib
+import json
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+
+from persistor.compare import Tolerance, compare_tensor
+from persistor.compare.differences import absolute_error, magnitude
+from persistor.errors import ModelError, describe
+from persistor.graphs.files import graph_bytes
+from persistor.graphs.session import GraphRunner
+from persistor.jobs.divergence.pieces import Piece
+from persistor.runtimes.calling import call
+from persistor.runtimes.protocol import Runtime, UnsupportedError
+from persistor.tensors import STRING, Arrays, is_inexact
+
+# An error of more than this many epsilons of a tensor's largest value is not mere rounding.
+_ROUNDING = 32
+CRASHED = "a crash"
+INVALID = "TensorFlow cannot run it"
+
+
+@dataclass(frozen=True)
+class Trial:
+    refusal: str = ""
+    """Why there are no values, worded so that the same fault in another piece reads the same."""
+    wrong: Sequence[str] = ()
+    """The outputs that fail their tolerance."""
+    slips: Mapping[str, float] = field(default_factory=dict)
+    """The outputs that are off by more than rounding, failed or not, and by what share."""
+
+
+class Bench:
+    """With a `journal`, a search that is started again skips the piece that killed it."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        tolerance_for: Callable[[str], Tolerance],
+        journal: Path | None = None,
+    ) -> None:
+        self.tolerance_for = tolerance_for
+        self._runtime = runtime
+        self._journal = journal
+        self._trials: dict[str, Trial] = {}
+        for line in journal.read_text().splitlines() if journal and journal.exists() else ():
+            key, trial = json.loads(line)
+            self._trials[key] = Trial(**trial)
+
+    def run(self, piece: Piece) -> Trial:
+        key = _key(piece)
+        if key not in self._trials:
+            self._note(key, Trial(CRASHED))
+            self._note(key, self._tried(piece))
+        return self._trials[key]
+
+    def _tried(self, piece: Piece) -> Trial:
+        try:
+            expected = on_tensorflow(piece)
+        except ModelError:
+            return Trial(INVALID)
+        try:
+            actual = call(self._runtime, piece.graph, piece.inputs, piece.outputs)
+        except UnsupportedError as error:
+            return Trial(f"no support for {', '.join(error.ops)}")
+        except (Exception, SystemExit) as error:
+            return Trial(re.sub(r"'[^']*'|\S*[\d/]\S*", "", describe(error))[:80])
+        if set(actual) != set(expected):
+            return Trial("an output is missing")
+        verdicts = (
+            compare_tensor(n, v, actual[n], self.tolerance_for(n)) for n, v in expected.items()
+        )
+        slips = {name: _slip(values, actual[name]) for name, values in expected.items()}
+        return Trial(
+            wrong=[verdict.name for verdict in verdicts if not verdict.passed],
+            slips={name: slip for name, slip in slips.items() if slip},
+        )
+
+    def _note(self, key: str, trial: Trial) -> None:
+        self._trials[key] = trial
+        if self._journal:
+            # A worker on another machine lacks the folder, and then cannot go on after a crash.
+            with contextlib.suppress(OSError), self._journal.open("a") as file:
+                file.write(json.dumps([key, asdict(trial)]) + "\n")
+
+
+@dataclass(frozen=True)
+class Symptom:
+    """How the whole graph failed, which is what to look for in its pieces."""
+
+    refusal: str
+    is_gross: bool
+    """Whether it is off by more than rounding. An op that only rounds badly is then innocent."""
+
+    @classmethod
+    def of(cls, whole: Trial) -> "Symptom":
+        return cls(whole.refusal, any(name in whole.slips for name in whole.wrong))
+
+    def wrong_in(self, trial: Trial) -> list[str]:
+        return [name for name in trial.wrong if name in trial.slips or not self.is_gross]
+
+    def shows_in(self, trial: Trial) -> bool:
+        return trial.refusal == self.refusal if self.refusal else bool(self.wrong_in(trial))
+
+
+def on_tensorflow(piece: Piece) -> Arrays:
+    with GraphRunner(piece.graph, [*piece.inputs, *piece.outputs]) as runner:
+        return runner.run(piece.inputs, piece.outputs)
+
+
+def _slip(expected: np.ndarray, actual: np.ndarray) -> float:
+    if (expected.dtype, expected.shape) != (actual.dtype, actual.shape):
+        return math.inf
+    error = float(np.max(absolute_error(expected, actual), initial=0.0))
+    scale = float(np.max(magnitude(expected), initial=0.0))
+    share = error / (scale or 1.0)
+    if not error or (is_inexact(expected.dtype) and share <= _ROUNDING * _epsilon(expected.dtype)):
+        return 0.0
+    return share
+
+
+def _epsilon(dtype: np.dtype) -> float:
+    # Runtimes may compute float64 as float32, which is no fault of any one op.
+    return max(float(ml_dtypes.finfo(dtype).eps), float(np.finfo(np.float32).eps))
+
+
+def _key(piece: Piece) -> str:
+    digest = hashlib.sha256(graph_bytes(piece.graph) + repr(list(piece.outputs)).encode())
+    for values in piece.inputs.values():
+        digest.update(
+            repr(values.tolist()).encode() if values.dtype == STRING else values.tobytes()
+        )
+    return digest.hexdigest()

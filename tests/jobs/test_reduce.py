@@ -1,0 +1,52 @@
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from persistor import load_fixture
+from tests.planted import importer, seeded, write_fixture
+
+
+@pytest.fixture
+def case(tmp_path):
+    def build(x):
+        return tf.cos(tf.nn.avg_pool2d(tf.sin(tf.abs(x), name="sine"), 2, 2, "VALID"))
+
+    return write_fixture(tmp_path / "case", build, x=seeded(1, 4, 4, 1))
+
+
+def test_op_is_fed_its_real_values_and_an_earlier_reduction_is_replaced(persistor, case):
+    assert persistor("reduce", case, "--runtime", importer("picky"), "-o", "bug").status == 0
+    assert list(load_fixture("bug").predictions) == ["sine"]
+    outcome = persistor("reduce", case, "--runtime", importer("lacks_pool"), "-o", "bug")
+    assert outcome.status == 0 and "no support for AvgPool" in outcome.out
+    small = load_fixture("bug")
+    assert list(small.predictions) == ["AvgPool2D"]
+    np.testing.assert_allclose(small.inputs["sine"], np.sin(np.abs(seeded(1, 4, 4, 1))), 1e-6)
+
+
+def test_crash_is_reduced_to_its_op(persistor, tmp_path):
+    folder = write_fixture(tmp_path / "case", lambda x: tf.tan(tf.cos(x)), x=seeded(3))
+    assert persistor("reduce", folder, "--runtime", importer("picky"), "-o", "bug").status == 0
+    bug = load_fixture("bug")
+    assert (list(bug.inputs), list(bug.predictions)) == (["Cos"], ["Tan"])
+
+
+def test_fixture_that_passes_is_not_reduced(persistor, case, tmp_path):
+    outcome = persistor("reduce", case, "--runtime", importer("sound"), "-o", "bug")
+    assert outcome.status == 1 and "so there is nothing to reduce" in outcome.out
+    assert not (tmp_path / "bug").exists()
+
+
+@pytest.mark.parametrize("out", ["case", "case/inner", "other", "notes", "notes/mine.txt", "."])
+def test_what_reduce_did_not_write_is_never_replaced(persistor, case, tmp_path, out):
+    write_fixture(tmp_path / "other", tf.sin, x=seeded(1))
+    (tmp_path / "notes").mkdir()
+    (tmp_path / "notes/mine.txt").write_text("mine")
+    before = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}
+    assert persistor("reduce", case, "--runtime", importer("picky"), "-o", out).status == 2
+    assert {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")} == before
+
+
+def test_tree_of_fixtures_is_refused_with_their_names(persistor, case):
+    outcome = persistor("reduce", ".", "--runtime", importer("picky"), "-o", "bug")
+    assert outcome.status == 2 and "Name one of those below it: case" in outcome.err

@@ -1,0 +1,72 @@
+"""The real converters and runtimes, in this process."""
+
+import os
+import sys
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from persistor.jobs.runtime_task import replay_here
+from persistor.runtimes.loading import find_runtime, load_runtime
+from tests.planted import seeded, write_fixture
+
+every_runtime = pytest.mark.parametrize("runtime", ["onnxruntime", "openvino", "litert"])
+
+
+def replayed(tmp_path, runtime, build, *, lift=True, **inputs):
+    folder = write_fixture(tmp_path / "case", build, **inputs)
+    return replay_here("case", folder, load_runtime(find_runtime(runtime)), lift=lift)
+
+
+@every_runtime
+def test_inputs_and_outputs_keep_their_names_and_layout(tmp_path, runtime):
+    def build(z, a, unused, scalar):
+        halves = tf.split(tf.nn.conv2d(z, seeded(2, 2, 3, 4), 1, "SAME"), 2, axis=3)
+        return [halves[1], tf.reduce_sum(a) - scalar, halves[0], a[:0]]
+
+    inputs = {"z": seeded(1, 5, 4, 3), "a": seeded(3), "unused": seeded(1), "s": seeded()}
+    result = replayed(tmp_path, runtime, build, **inputs)
+    assert (result.status, result.folded, len(result.tensors)) == ("passed", False, 4)
+
+
+@every_runtime
+def test_many_inputs_and_outputs_are_not_mixed_up(tmp_path, runtime):
+    inputs = {f"x{number}": seeded(2, seed=number) for number in range(12, 0, -1)}
+    result = replayed(tmp_path, runtime, lambda *fed: [x * 2 for x in fed[::-1]], **inputs)
+    assert (result.status, len(result.tensors)) == ("passed", 12)
+
+
+@every_runtime
+def test_constant_graph_is_folded_unless_it_is_lifted(tmp_path, runtime):
+    for lift in (False, True):
+        result = replayed(tmp_path, runtime, lambda: tf.sin(tf.constant(seeded(3))), lift=lift)
+        assert (result.status, result.folded) == ("passed", not lift)
+
+
+@every_runtime
+def test_missing_op_is_named(tmp_path, runtime):
+    result = replayed(tmp_path, runtime, lambda x: tf.math.zeta(x * x + 2, x + 2), x=seeded(3))
+    assert (result.status, result.unsupported_ops) == ("unsupported", ("Zeta",))
+
+
+@pytest.mark.parametrize(("runtime", "dtype"), [("onnxruntime", "float64"), ("litert", "f64")])
+def test_missing_dtype_is_named(tmp_path, runtime, dtype):
+    result = replayed(tmp_path, runtime, tf.tan, x=seeded(3).astype(np.float64))
+    assert (result.status, result.unsupported_ops) == ("unsupported", ("Tan",))
+    assert dtype in result.message
+
+
+def test_real_mismatch_is_located(tmp_path):
+    def build(x):
+        return tf.tanh(tf.raw_ops.ResizeBicubic(images=tf.sin(x), size=[9, 9], name="resize"))
+
+    result = replayed(tmp_path, "onnxruntime", build, x=seeded(1, 4, 4, 3))
+    assert (result.status, result.first_divergence.node) == ("failed", "resize")
+
+
+def test_telemetry_is_off(tmp_path):
+    for runtime in ("onnxruntime", "openvino"):
+        replayed(tmp_path, runtime, tf.sin, x=seeded(3))
+    assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"
+    assert sys.modules["openvino.tools.ovc.telemetry_utils"].tm.__name__.endswith("telemetry_stub")

@@ -1,0 +1,47 @@
+import subprocess
+import sys
+
+import pytest
+
+from persistor.runtimes.loading import find_runtime, find_runtimes, load_runtime
+
+
+@pytest.mark.parametrize(
+    ("runtime", "words"),
+    [
+        ("onnx", "Did you mean 'onnxruntime'?"),
+        ("mine.py", "file.py:function"),
+        ("min.py:run", "Did you mean 'mine.py'?"),
+        ("mine.py:rum", "mine.py defines no 'rum'. Did you mean 'run'?"),
+        ("broken.py:run", "broken.py:2: "),
+        ("litert", 'pip install ".[litert]"'),
+    ],
+)
+def test_wrong_runtime_exits_2_before_any_work(persistor, tmp_path, monkeypatch, runtime, words):
+    monkeypatch.setitem(sys.modules, "ai_edge_litert", None)
+    (tmp_path / "mine.py").write_text("def run(graph, inputs, outputs): ...")
+    (tmp_path / "broken.py").write_text("\ndef run(:")
+    outcome = persistor("replay", ".", "--runtime", runtime)
+    assert (outcome.status, outcome.out) == (2, "")
+    assert words in outcome.err
+
+
+def test_commas_part_runtimes_but_not_a_files_name(tmp_path):
+    (tmp_path / "a,b.py").write_text("run = print")
+    own = f"{tmp_path}/a,b.py:run"
+    found = find_runtimes(["litert, openvino", own, "litert"])
+    assert [spec.name for spec in found] == ["litert", "openvino", own]
+
+
+def test_entry_point_is_a_runtime(tmp_path, monkeypatch):
+    (tmp_path / "acme_importer.py").write_text("class Acme:\n def run(self, *given): return given")
+    (info := tmp_path / "acme-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: acme\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[persistor.runtimes]\nacme = acme_importer:Acme\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert load_runtime(find_runtime("acme"))(1, 2, 3) == (1, 2, 3)
+
+
+def test_protocol_loads_nothing_heavy():
+    code = "import sys, persistor.runtimes; sys.exit('numpy' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
