@@ -27,8 +27,11 @@ class Destination:
             write_atomically(self.path, new[""])
         return status
 
-    def put_folder(self, files: Files, layout: re.Pattern[str]) -> Status:
-        """`layout` matches every file that such an export may hold. Others in the folder stay."""
+    def put_folder(self, files: Files, layout: re.Pattern[str], unsteady: str) -> Status:
+        """`layout` matches every file that such an export may hold. Others in the folder stay.
+
+        The file `unsteady` differs from run to run, and is kept unless another differs too.
+        """
         if self.path.is_symlink() or self.path.is_file():
             raise FixtureError(
                 f"{shown(self.path)} is a file or a link. Move it, or export elsewhere."
@@ -36,9 +39,9 @@ class Destination:
         present = {path.relative_to(self.path).as_posix(): path for path in self.path.rglob("*")}
         old = {file: path.read_bytes() for file, path in present.items() if layout.fullmatch(file)}
         new = sealed(files)
+        if {**old, unsteady: b""} == {**new, unsteady: b""} and is_untouched(old):
+            return Status.UNCHANGED
         status = self._status(old, new)
-        if status is Status.UNCHANGED:
-            return status
         with replacing(self.path, self.root) as staged:
             if present:
                 shutil.copytree(self.path, staged, symlinks=True, dirs_exist_ok=True)

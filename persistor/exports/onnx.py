@@ -1,6 +1,7 @@
 """The folder of one test of ONNX's backend suite."""
 
 import copy
+import hashlib
 import json
 import re
 from typing import Any
@@ -17,18 +18,25 @@ LAYOUT = re.compile(r"model\.onnx|data\.json|test_data_set_0/(input|output)_\d+\
 
 
 def onnx_files(
-    model: Any, inputs: Arrays, outputs: Arrays, tolerance: Tolerance
+    model: Any, source: bytes, inputs: Arrays, outputs: Arrays, tolerance: Tolerance
 ) -> dict[str, bytes]:
-    """`inputs` and `outputs` go by the names in `model`, a ModelProto."""
+    """`inputs` and `outputs` go by the names in `model`, a ModelProto made from `source`."""
     onnx = import_extra("onnx", "onnx")
     model = copy.deepcopy(model)
     model.doc_string = BLANK_SEAL.decode()
     for output in model.graph.output:
         _declare_shape(output.type.tensor_type, outputs[output.name])
-    limits = json.dumps({"rtol": tolerance.rtol, "atol": tolerance.atol})
+    data = {
+        "rtol": tolerance.rtol,
+        "atol": tolerance.atol,
+        # tf2onnx names and orders nodes anew on each run. These say whether the model changed.
+        "graph_sha256": hashlib.sha256(source).hexdigest(),
+        "converter": f"{model.producer_name} {model.producer_version}",
+        "opsets": sorted([opset.domain, opset.version] for opset in model.opset_import),
+    }
     files = {
         MODEL_FILE: model.SerializeToString(deterministic=True),
-        "data.json": f"{limits}\n".encode(),
+        "data.json": f"{json.dumps(data)}\n".encode(),
     }
     for role, arrays in (("input", inputs), ("output", outputs)):
         for number, value in enumerate(getattr(model.graph, role)):

@@ -58,7 +58,8 @@ def _export(
     tolerances = {output: Tolerance(t.rtol, t.atol) for output, t in stored.items()}
     widest = Tolerance(max(t.rtol for t in stored.values()), max(t.atol for t in stored.values()))
     golden = {names[output]: values for output, values in fixture.predictions.items()}
-    files = onnx_files(converted.proto, converted.inputs, golden, widest)
+    source = problem.graph.SerializeToString(deterministic=True)
+    files = onnx_files(converted.proto, source, converted.inputs, golden, widest)
     computed = _run_files(files)
     parts = [(fixture.predictions, {output: computed[names[output]] for output in names})]
     tensors = compare_parts(
@@ -68,7 +69,7 @@ def _export(
         hint = _LENIENT if tolerances != stored else ""
         message = f"not exported, since ONNX Runtime does not pass it.\n{failures}{hint}"
         return Result(name, Status.FAILED, message, tensors=tensors)
-    status = destination.put_folder(files, LAYOUT)
+    status = destination.put_folder(files, LAYOUT, unsteady=MODEL_FILE)
     return Result(name, status, warnings=(_FOLDED,) * is_folded, tensors=tensors, folded=is_folded)
 
 

@@ -65,7 +65,9 @@ def test_onnx_loads_what_is_exported_and_onnx_runtime_passes_it(persistor):
     np.testing.assert_equal(tensors(cases["ops__two"], "output"), list(outputs.values()))
     np.testing.assert_equal(tensors(cases["constant"], "input"), [X])
 
-    folded = export(persistor, "--no-lift")["constant"]
+    unlifted = export(persistor, "--no-lift")
+    assert unlifted.statuses == {"relu": "unchanged", "ops/two": "unchanged", "constant": "updated"}
+    folded = unlifted["constant"]
     assert folded["folded"]
     assert "could hardly fail" in folded["warnings"][0]
     assert tensors(passing_cases()["constant"], "input") == []
@@ -96,8 +98,8 @@ def test_a_users_files_in_an_export_are_kept(persistor):
     export(persistor)
     notes, limits = Path("out/rectify/notes.txt"), Path("out/rectify/data.json")
     notes.write_text("mine")
-    assert export(persistor).statuses == {"rectify": "unchanged"}
-    assert export(persistor, "--atol", "0.5").statuses == {"rectify": "updated"}
+    store_graph("rectify", lambda x: tf.nn.relu6(x, "y"), {"y": np.maximum(X, 0)})
+    assert export(persistor).statuses == {"rectify": "updated"}
     limits.write_text('{"atol": 1}')
     assert export(persistor).statuses == {"rectify": "error"}
     assert passing_cases()["rectify"].atol == 1
