@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from persistor.errors import UsageError
 from persistor.files import shown, write_atomically
+from persistor.jobs.expectations import read_expectations
 from persistor.jobs.pool.running import Results
 from persistor.reports.html import html_report
 from persistor.reports.json_report import json_report
@@ -78,6 +79,14 @@ def write_reports(results: Sequence[Result], arguments: argparse.Namespace) -> N
         sys.stdout.writelines(chunk.decode() for chunk in json_report(results))
     elif arguments.json:
         write_atomically(arguments.json, json_report(results))
+    if getattr(arguments, "expect", None) and (arguments.junit or arguments.html):
+        # An outdated list exits 1 although no result is bad, and these two must not look green.
+        known = read_expectations(arguments.expect, {result.name for result in results})
+        results = [
+            replace(r, status=Status.FAILED) if known.is_outdated_by(r) else r for r in results
+        ]
+        if arguments.strict and known.strays:
+            results.append(Result(shown(arguments.expect), Status.ERROR, "\n".join(known.strays)))
     if arguments.junit:
         write_atomically(arguments.junit, junit_report(results, strict=arguments.strict))
     if arguments.html:

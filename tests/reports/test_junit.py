@@ -1,6 +1,8 @@
 import itertools
+from pathlib import Path
 
 import pytest
+import tensorflow as tf
 from junitparser import Error, Failure, JUnitXml, Skipped
 
 from persistor.reports.junit import junit_report
@@ -89,3 +91,17 @@ def test_strict_reaches_the_report(persistor, tmp_path):
     for flags in ([], ["--strict"]):
         status = persistor(*command, *flags).status
         assert status == JUnitXml.fromfile("junit.xml").failures == len(flags)
+
+
+@pytest.mark.parametrize(
+    ("line", "flags", "status"), [("a", [], 1), ("gone", [], 0), ("gone", ["--strict"], 1)]
+)
+def test_an_outdated_list_of_known_failures_reaches_the_report(persistor, line, flags, status):
+    with tf.Graph().as_default() as graph:
+        tf.negative(tf.compat.v1.placeholder(tf.int64, name="x"), "y")
+    data = graph.as_graph_def().SerializeToString()
+    store("golden/a", inputs={"x": [1]}, predictions={"y": [-1]}, graph=data)
+    Path("known.txt").write_text(line)
+    outcome = persistor("replay", "golden", "--expect", "known.txt", "--junit", "j.xml", *flags)
+    report = JUnitXml.fromfile("j.xml")
+    assert outcome.status == report.failures + report.errors == status
