@@ -1,0 +1,240 @@
+"""Users' suites, each run by a pytest of its own."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from junitparser import JUnitXml
+
+from persistor import load_fixture
+from tests.stored_fixtures import store
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def write(path, text):
+    Path(path).parent.mkdir(exist_ok=True, parents=True)
+    Path(path).write_text(textwrap.dedent(text))
+
+
+def run(*options, **variables):
+    """What went wrong in each test, by name (empty for a pass), and the output."""
+    plugins = ["-p", "no:cacheprovider", "-p", "no:hypothesispytest", "--assert=plain"]  # Faster.
+    command = [sys.executable, "-m", "pytest", "--strict-markers", "--junitxml=run.xml", *plugins]
+    done = subprocess.run(
+        [*command, *options], capture_output=True, text=True, env=os.environ | variables
+    )
+    assert done.returncode in (0, 1), done.stdout + done.stderr
+    faults = {
+        case.name: "".join(f"{type(r).__name__}: {r.message}" for r in case.result)
+        for suite in JUnitXml.fromfile("run.xml")
+        for case in suite
+    }
+    assert done.returncode == any(f.startswith(("Failure", "Error")) for f in faults.values())
+    return faults, done.stdout
+
+
+IMPORTER = """
+    import pytest
+
+    @pytest.mark.persistor_fixtures({})
+    def test_importer(persistor_fixture):
+        persistor_fixture.assert_matches({{"y": persistor_fixture.inputs["x"] * 2}})
+"""
+
+
+def test_each_fixture_is_a_test_that_fails_alone():
+    right, wrong = ("ops/double", "edited", "broken", "mended"), ("ops/triple", "known")
+    for name, y in {**dict.fromkeys(right, 2.0), **dict.fromkeys(wrong, 3.0)}.items():
+        store(f"golden/{name}", inputs={"x": [1.0]}, predictions={"y": [y]})
+    Path("golden/edited/y.prediction.csv").write_text("2.00000001\n")
+    Path("golden/broken/fixture.json").write_text('{"format": 1, "tensors": [')
+    write("tests/test_it.py", IMPORTER.format('"../golden", expect="known.txt"'))
+    write("tests/known.txt", "known  # triples\nmended\n")
+    faults, _ = run("-n", "2")
+    assert len(faults) == 6
+    assert faults["test_importer[ops/double]"] == ""
+    assert "golden 3.0, actual 2.0" in faults["test_importer[ops/triple]"]
+    assert "y.prediction.csv was changed" in faults["test_importer[edited]"]
+    assert "fixture.json is damaged" in faults["test_importer[broken]"]
+    assert faults["test_importer[known]"].startswith("Skipped: tests/known.txt:1 lists it")
+    assert faults["test_importer[mended]"].startswith("Failure: [XPASS(strict)]")
+
+
+def test_a_test_that_has_no_fixtures_fails_and_stops_no_other():
+    Path("empty").mkdir()
+    for name, arguments in {"empty": '"empty"', "typo": '"emty"', "bare": ""}.items():
+        write(f"test_{name}.py", IMPORTER.format(arguments).replace("importer", name))
+    write("test_more.py", "def test_unmarked(persistor_fixture): pass\ndef test_other(): pass")
+    faults, _ = run()
+    assert "empty holds no fixtures" in faults["test_empty[no fixtures]"]
+    assert "Did you mean 'empty'?" in faults["test_typo[no fixtures]"]
+    assert "the marker takes a folder" in faults["test_bare[no fixtures]"]
+    assert "no folder of fixtures is named" in faults["test_unmarked"]
+    assert faults["test_other"] == ""
+
+
+def test_a_replay_names_the_op_and_another_tools_fixture_gets_its_graphs_dtypes():
+    with tf.Graph().as_default() as graph:
+        tf.abs(tf.negative(tf.compat.v1.placeholder(tf.int64, name="x")), "y")
+    data = graph.as_graph_def().SerializeToString()
+    store("golden/a", inputs={"x": [3]}, predictions={"y": [3]}, graph=data)
+    for file in ("fixture.json", "dtypes"):
+        Path("golden/a", file).unlink()
+    write(
+        "test_it.py",
+        """
+        import pytest
+
+        pytestmark = pytest.mark.persistor_fixtures("golden/a")
+
+        def lazy(graph, inputs, outputs):
+            return dict.fromkeys(outputs, -next(iter(inputs.values())))
+
+        def test_dtype(persistor_fixture): assert persistor_fixture.inputs["x"].dtype == "int64"
+        def test_wrong(persistor_replay): persistor_replay(lazy)
+        def test_raises(persistor_replay): persistor_replay(lambda *_: 1 / 0)
+        """,
+    )
+    faults, _ = run()
+    assert faults["test_dtype[a]"] == ""
+    assert "First divergence: 'y' (Abs" in faults["test_wrong[a]"]
+    assert faults["test_raises[a]"] == "Failure: ZeroDivisionError: division by zero"
+
+
+REGRESSION = """
+    import os, numpy as np, pytest
+
+    Y = float(os.environ.get("Y", 1))
+
+    def test_two(golden):
+        golden.check({"y:0": np.float32([Y, 2])}, inputs={"x": [int(os.environ.get("X", 0))]})
+        golden.check(np.arange(3), name="counts")
+
+    class TestGroup:
+        @pytest.mark.parametrize("word", ["../a", ".._a"])
+        def test_word(self, golden, word):
+            golden.check({"word": word})
+"""
+GOLDEN = Path("test_it.golden/test_two")
+
+
+def stored_bytes():
+    return {path: path.read_bytes() for path in GOLDEN.parent.rglob("*") if path.is_file()}
+
+
+def test_a_golden_fails_when_created_then_guards_until_updated():
+    write("test_it.py", REGRESSION)
+    faults, _ = run("-n", "2")
+    assert all(fault.startswith("Failure") and "was made" in fault for fault in faults.values())
+    assert len(list(GOLDEN.parent.glob("*/fixture.json"))) == 4
+    before = stored_bytes()
+
+    faults, _ = run(Y="5")
+    assert "golden 1.0, actual 5.0" in faults.pop("test_two")
+    assert list(faults.values()) == ["", ""]
+    assert stored_bytes() == before
+
+    faults, output = run("--golden-update", "-n", "1", Y="5")
+    assert not any(faults.values())
+    assert [line for line in output.splitlines() if "golden updated" in line] == [
+        f"golden updated: {GOLDEN}"
+    ]
+    np.testing.assert_array_equal(load_fixture(GOLDEN).predictions["y"], [5, 2])
+
+
+def test_an_update_leaves_values_within_tolerance_and_mends_damage():
+    write("test_it.py", REGRESSION)
+    assert all(run("--golden-update")[0].values())
+    before = stored_bytes()
+    (GOLDEN / "y.prediction.csv").write_text("1.00000001\n2\n")
+    fault = run(X="1")[0]["test_two"]
+    assert "y.prediction.csv was changed" in fault
+    assert "input x: 1 of 1 values differ" in fault
+    assert not any(run("--golden-update")[0].values())
+    assert not any(run("--golden-update", Y="1.00001")[0].values())
+    assert stored_bytes() == before
+
+
+def test_checks_that_could_mislead_fail():
+    for name in ("tightened", "loosened", "lost", "gained", "dtype"):
+        store(f"test_it.golden/test_{name}", predictions={"a": [1.0], "b": [2.0]})
+    store("test_it.golden/test_twice", predictions={"output": [1]})
+    write("test_it.golden/test_foreign/notes.txt", "mine")
+    write(
+        "test_it.py",
+        """
+        def test_tightened(golden): golden.check({"a": [1.00001], "b": [2.0]}, rtol=0, atol=0)
+        def test_loosened(golden): golden.check({"a": [1.4], "b": [2.0]}, atol=0.5)
+        def test_lost(golden): golden.check({"a": [1.0]})
+        def test_gained(golden): golden.check({"a": [1.0], "b": [2.0], "c": [3.0]})
+        def test_dtype(golden): golden.check({"a": [1], "b": [2.0]})
+        def test_nothing(golden): golden.check({})
+        def test_twice(golden): golden.check([1]), golden.check([2])
+        def test_foreign(golden): golden.check([1])
+        def test_weak(golden): golden.check([float("nan")])
+        """,
+    )
+    faults, _ = run()
+    assert faults.pop("test_loosened") == ""
+    expected = {
+        "test_tightened": "a: 1 of 1 values differ",
+        "test_lost": "b: missing",
+        "test_gained": "c: the golden has no such tensor",
+        "test_dtype": "dtype is int64",
+        "test_nothing": "no outputs to check",
+        "test_twice": "a name= of its own",
+        "test_foreign": "holds no fixture.json",
+        "test_weak": "all its values are NaN",
+    }
+    assert {name: text for name, text in faults.items() if expected[name] not in text} == {}
+
+
+def test_a_suite_that_does_not_use_it_loads_nothing():
+    write(
+        "test_it.py",
+        """
+        import sys
+
+        def test_light(pytestconfig):
+            assert pytestconfig.pluginmanager.has_plugin("persistor")
+            ours = {name for name in sys.modules if name.startswith("persistor")}
+            assert ours == {"persistor", "persistor.pytest_plugin"}
+            assert not {"numpy", "tensorflow"} & set(sys.modules)
+        """,
+    )
+    assert run()[0] == {"test_light": ""}
+
+
+@pytest.mark.parametrize(
+    ("home", "options", "value"),
+    [
+        ("conftest.py", ("--golden-update", "all"), "all"),
+        ("suite/deep/conftest.py", (), "none"),
+        ("other_plugin.py", ("-p", "other_plugin", "--golden-update=all"), "all"),
+    ],
+)
+def test_a_suites_own_fixture_and_option_of_the_same_name_win(home, options, value):
+    write(
+        home,
+        """
+        import pytest
+
+        def pytest_addoption(parser):
+            parser.addoption("--golden-update", default="none")
+
+        @pytest.fixture(name="golden")
+        def mine(request):
+            return request.config.getoption("--golden-update")
+        """,
+    )
+    write("suite/deep/test_it.py", f"def test_mine(golden): assert golden == {value!r}")
+    assert run(*options)[0] == {"test_mine": ""}
