@@ -1,0 +1,64 @@
+"""The workflow in docs/nightly.md."""
+
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+from junitparser import JUnitXml
+
+from tests.doc_blocks import blocks, save_if_a_file
+
+[WORKFLOW] = [text for language, text in blocks("nightly.md") if language == "yaml"]
+MANIFEST = "models: [{name: scale, builder: 'scale.py:scale'}]\n"
+# It reads a file that the manifest does not list, which moves values as a new library would.
+BUILDER = """
+import pathlib, tensorflow as tf
+
+def scale():
+    factor = float(pathlib.Path(__file__).with_name("factor").read_text())
+    return tf.function(lambda x: x * factor).get_concrete_function(tf.TensorSpec([4], name="x"))
+"""
+COMMIT = "git add golden && git -c user.name=test -c user.email=test@example.org commit -qm golden"
+
+
+def shell(script, check=True):
+    return subprocess.run(["bash", "-ec", script], check=check).returncode
+
+
+def night(persistor):
+    """The exit status of each step after the installation."""
+    steps = yaml.safe_load(WORKFLOW)["jobs"]["regenerate"]["steps"]
+    _, regenerate, compare = (step["run"] for step in steps if "run" in step)
+    program, *words = shlex.split(regenerate)
+    assert program == "persistor"
+    return persistor(*words).status, shell(compare, check=False)
+
+
+def test_the_workflow_passes_actionlint(tmp_path, monkeypatch):
+    if not shutil.which("actionlint"):
+        pytest.skip("no actionlint on PATH; conda-forge has it")
+    monkeypatch.chdir(tmp_path)
+    subprocess.run(["actionlint", save_if_a_file(WORKFLOW)], check=True)
+
+
+def test_the_workflow_fails_only_when_a_golden_moves_or_is_out_of_date(persistor):
+    Path("models.yaml").write_text(MANIFEST)
+    Path("scale.py").write_text(BUILDER)
+    Path("factor").write_text("2")
+    assert persistor("generate").status == 0
+    shell(f"git init -q && {COMMIT}")
+    assert night(persistor) == (0, 0)
+
+    Path("factor").write_text("3")
+    assert night(persistor) == (1, 0)
+    assert JUnitXml.fromfile("reports/junit.xml").failures == 1
+    assert "1 of 1 did not pass" in Path("reports/goldens.html").read_text(encoding="utf-8")
+
+    Path("models.yaml").write_text(MANIFEST.replace("name: scale", "name: renamed"))
+    assert night(persistor) == (0, 1)
+    shell(f"git reset -q --hard && git apply reports/golden.patch && {COMMIT}")
+    assert night(persistor) == (0, 0)
+    assert [path.name for path in Path("golden").glob("[!.]*")] == ["renamed"]
