@@ -11,7 +11,10 @@ from typing import Any
 
 from persistor.errors import PersistorError, UsageError, describe
 
-_COMMANDS = (*("generate", "check", "listing", "diff", "replay", "inspect"),)
+_COMMANDS = (
+    *("generate", "check", "listing", "calibrate", "diff", "replay"),
+    *("inspect", "add", "export", "reduce", "embed"),
+)
 
 
 class _Version(argparse.Action):

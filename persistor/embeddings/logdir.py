@@ -22,7 +22,7 @@ from persistor.embeddings.sprite import Sprite
 from persistor.embeddings.vectors import tsv_chunks
 from persistor.errors import InputError, PersistorError
 from persistor.files import shown, write_new
-from persistor.fixtures.atomic import _locked
+from persistor.fixtures.atomic import locked
 
 FILES_FOLDER = "projector"
 
@@ -60,7 +60,7 @@ def writing_to(logdir: Path) -> Iterator[Path]:
     try:
         refuse_unusable(logdir)
         logdir.mkdir(parents=True, exist_ok=True)
-        with _locked(logdir, exclusive=True):
+        with locked(logdir, exclusive=True):
             shutil.rmtree(staging, ignore_errors=True)  # What a killed process left.
             staging.mkdir(parents=True)
             try:

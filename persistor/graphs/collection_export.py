@@ -4,9 +4,7 @@ from collections.abc import Iterator, Mapping
 from numbers import Integral, Real
 from typing import Any
 
-from tensorflow.python.framework import ops  # noqa: TID251
-
-from persistor.graphs.tensorflow import tf
+from persistor.graphs.tensorflow import ops, tf
 from persistor.tensors import split_name
 
 CollectionDef = Any

@@ -17,10 +17,8 @@ from persistor.graphs.nodes import (
 )
 from persistor.graphs.session import GRAPH_FAULTS
 from persistor.graphs.slicing import graph_of
-from persistor.graphs.tensorflow import GraphDef, NodeDef, tf
+from persistor.graphs.tensorflow import GraphDef, NodeDef, convert_to_constants, tf
 from persistor.tensors import plain_name
-
-from tensorflow.python.framework import convert_to_constants  # isort: skip  # noqa: TID251
 
 _WRITES = ("Assign", "ResourceScatter", "ResourceApply", "ResourceStridedSliceAssign", "Rng")
 _CALLS = ("While", "If", "Case", "StatefulPartitionedCall")

@@ -6,13 +6,13 @@ from pathlib import PureWindowsPath
 from typing import Any, Unpack
 
 from google.protobuf import message
-from tensorflow.core.framework.variable_pb2 import VariableDef  # noqa: TID251
 
 from persistor.errors import ModelError
 from persistor.graphs.collection_export import CollectionDef, items_of, name_in
 from persistor.graphs.meta_files import MetaGraphDef, asset_files, collected
 from persistor.graphs.nodes import nodes_by_name, source_node
 from persistor.graphs.sources import ModelLike, Options, Source, reading
+from persistor.graphs.tensorflow import VariableDef
 from persistor.tensors import plain_name
 
 VARIABLE_KEYS = (

@@ -10,14 +10,10 @@ from google.protobuf import message, text_format
 from persistor.errors import ModelError, listed
 from persistor.files import decode_text, refuse_missing, refuse_placeholder_file, shown
 from persistor.graphs.files import MAX_GRAPH_BYTES
-from persistor.graphs.tensorflow import tf
+from persistor.graphs.tensorflow import AssetFileDef, CheckpointState, SavedModel, VariableDef, tf
 
 # isort: split
 # TensorFlow's public API lacks these, and it must be loaded by the import above first.
-from tensorflow.core.framework.variable_pb2 import VariableDef  # noqa: TID251
-from tensorflow.core.protobuf.meta_graph_pb2 import AssetFileDef  # noqa: TID251
-from tensorflow.core.protobuf.saved_model_pb2 import SavedModel  # noqa: TID251
-from tensorflow.python.training.checkpoint_state_pb2 import CheckpointState  # noqa: TID251
 
 MetaGraphDef = Any
 

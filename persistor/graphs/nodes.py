@@ -20,6 +20,10 @@ class Port(NamedTuple):
     is_ref: bool
 
 
+# Any other fed node still runs where something has a control dependency on it.
+_REPLACED_WHEN_FED = ("Placeholder", "PlaceholderV2")
+
+
 def nodes_by_name(graph: GraphDef) -> dict[str, NodeDef]:
     return {node.name: node for node in graph.node}
 
@@ -52,7 +56,7 @@ def needed_nodes(
             name = source_node(edge)
             if name not in nodes:
                 raise ModelError(f"the graph refers to a node '{name}' that it does not have.")
-            is_fed_placeholder = name in stops and nodes[name].op.startswith("Placeholder")
+            is_fed_placeholder = name in stops and nodes[name].op in _REPLACED_WHEN_FED
             if plain_name(edge) not in stops and not is_fed_placeholder:
                 yield name
 

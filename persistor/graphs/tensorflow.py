@@ -32,7 +32,19 @@ if _first_to_import:
 
 with silenced_stderr():
     import tensorflow as tf
-    from tensorflow.python.framework import op_def_registry
+
+    # What TensorFlow does not export, gathered here for the day an upgrade moves it.
+    from tensorflow.core.framework.variable_pb2 import VariableDef
+    from tensorflow.core.protobuf.meta_graph_pb2 import AssetFileDef
+    from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
+    from tensorflow.python.eager import context
+    from tensorflow.python.framework import (
+        auto_control_deps,
+        convert_to_constants,
+        op_def_registry,
+        ops,
+    )
+    from tensorflow.python.training.checkpoint_state_pb2 import CheckpointState
     from tensorflow.python.util import _pywrap_util_port
 
 if _first_to_import:
@@ -41,7 +53,22 @@ if _first_to_import:
 GraphDef = Any
 NodeDef = Any
 
-__all__ = ["GraphDef", "NodeDef", "op_def_registry", "silenced_stderr", "tf", "uses_onednn"]
+__all__ = [
+    "AssetFileDef",
+    "CheckpointState",
+    "GraphDef",
+    "NodeDef",
+    "SavedModel",
+    "VariableDef",
+    "auto_control_deps",
+    "context",
+    "convert_to_constants",
+    "op_def_registry",
+    "ops",
+    "silenced_stderr",
+    "tf",
+    "uses_onednn",
+]
 
 
 def uses_onednn() -> bool:

@@ -43,6 +43,7 @@ def add_entry(manifest: Path, model: Path, name: str | None, options: Mapping[st
     if name and (fault := name_fault(name)):
         raise UsageError(f"--name '{name}' {fault}. Choose one like `vision/classifier`.")
     entry = {"name": name or uuid.uuid4().hex, "model": _relative(model, manifest), **keys}
+    manifest.parent.mkdir(parents=True, exist_ok=True)  # The model's path leads through it.
     *others, recipe = recipes_with(entry)
     entry["name"] = name or _free_name(model, others)
     with open_entry(recipe, SourceFinder(fetch=False).find(recipe)) as opened:

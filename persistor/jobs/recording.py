@@ -93,7 +93,7 @@ def _try_again(run: Run, graph: GraphDef, inputs: Arrays, tolerance_for: Toleran
         if differs(name, fresh):
             raise RandomOutputError(
                 f"'{name}' differs from one run to the next, since it depends on the random op "
-                f"{culprits(name)}."
+                f"{culprits(name)}." + "".join(f" Also, {warning}" for warning in run.warnings)
             )
     warnings = [
         f"'{name}' depends on the seeded random op {culprits(name)}, so only the first run of a "

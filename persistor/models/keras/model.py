@@ -16,7 +16,7 @@ from persistor.graphs.freeze_function import freeze_function
 from persistor.graphs.interface import numpy_dtype
 from persistor.graphs.naming import expose
 from persistor.graphs.session import GRAPH_FAULTS, GraphRunner, session_config
-from persistor.graphs.tensorflow import tf
+from persistor.graphs.tensorflow import context, tf
 from persistor.models.keras.intermediates import select_intermediates
 from persistor.models.keras.libraries import library_of, refuse_unfit
 from persistor.models.keras.signature import state_variables
@@ -30,8 +30,6 @@ from persistor.tensors import (
     as_array,
     split_name,
 )
-
-from tensorflow.python.eager import context  # isort: skip  # noqa: TID251
 
 _RESET = "Stateful recurrent layers start from their reset state."
 _NOT_ON_CPU = "Keras cannot run this model on a CPU, so its repaired frozen graph gave the golden."

@@ -9,7 +9,7 @@ from typing import Any
 from persistor.errors import ModelError
 from persistor.graphs.interface import numpy_dtype
 from persistor.graphs.naming import legal_name, legal_names
-from persistor.graphs.tensorflow import tf
+from persistor.graphs.tensorflow import auto_control_deps, tf
 from persistor.models.function import named_leaves, named_results
 from persistor.models.keras.libraries import keras_fault, structures
 from persistor.models.keras.recording import (
@@ -20,8 +20,6 @@ from persistor.models.keras.recording import (
 )
 from persistor.models.keras.signature import is_network, signatures
 from persistor.tensors import find_name, join_name, split_name
-
-from tensorflow.python.framework import auto_control_deps  # isort: skip  # noqa: TID251
 
 
 @dataclass(frozen=True)
