@@ -1,0 +1,1 @@
+"""Each module measures persistor beside its baseline, in the same run."""

@@ -1,0 +1,29 @@
+"""Runs the benchmarks named on the command line, or all, and prints one table."""
+
+import importlib
+import sys
+import tempfile
+from pathlib import Path
+
+NAMES = (
+    *("codec", "small_graphs", "one_graph", "mixed", "replay", "intermediates", "up_to_date"),
+    *("large_output", "many_entries", "embedding"),
+)
+
+
+def main() -> int:
+    chosen = sys.argv[1:] or NAMES
+    if unknown := set(chosen) - set(NAMES):
+        print(f"no benchmark {', '.join(unknown)}. They are: {', '.join(NAMES)}.", file=sys.stderr)
+        return 2
+    print("| work | measured | target | met |\n|---|---|---|---|", flush=True)
+    for name in chosen:
+        with tempfile.TemporaryDirectory(prefix="persistor-benchmark-") as scratch:
+            rows = importlib.import_module(f"benchmarks.{name}").measure(Path(scratch))
+        for work, measured, target, met in rows:
+            print(f"| {work} | {measured} | {target} | {'yes' if met else 'NO'} |", flush=True)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,156 @@
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from persistor.errors import InputError
+from persistor.inputs.images import image_batch
+from persistor.inputs.photos import open_photo
+from persistor.manifest.recipe import Preprocess
+from persistor.tensors import STRING, TensorSpec
+
+PIXELS = np.random.default_rng(0).integers(0, 256, (48, 80, 3), np.uint8)
+PHOTO = Image.fromarray(PIXELS)
+BILINEAR = Image.Resampling.BILINEAR
+
+
+@pytest.fixture
+def photo(tmp_path):
+    PHOTO.save(tmp_path / "photo.png")
+    return tmp_path / "photo.png"
+
+
+def batch(paths, shape, dtype="f4", **steps):
+    return image_batch(paths, Preprocess(**steps), TensorSpec("x", np.dtype(dtype), shape))
+
+
+def reopened(image, path, **options):
+    image.save(path, **options)
+    return np.asarray(open_photo(path))
+
+
+@pytest.mark.parametrize(
+    ("preset", "expected"),
+    [
+        ("resize_only", np.asarray(PHOTO.resize((24, 28), BILINEAR))),
+        ("hub", np.asarray(PHOTO.resize((24, 28), BILINEAR)) / 255),
+        (
+            "inception",
+            np.asarray(PHOTO.crop((5, 3, 75, 45)).resize((24, 28), BILINEAR)) / 127.5 - 1,
+        ),
+        (
+            "vgg",
+            np.asarray(PHOTO.resize((53, 32), BILINEAR))[2:30, 14:38] - [123.68, 116.78, 103.94],
+        ),
+    ],
+)
+def test_a_preset_takes_its_size_from_the_input(photo, preset, expected):
+    actual = batch([photo], (None, 28, 24, 3), preset=preset)
+    assert actual.dtype == np.float32
+    np.testing.assert_allclose(actual, expected[np.newaxis], atol=1e-5)
+
+
+def test_deeplab_fits_the_longest_side_with_lanczos(photo):
+    expected = np.asarray(PHOTO.resize((513, 307), Image.Resampling.LANCZOS))
+    assert np.array_equal(batch([photo], (1, None, None, 3), "u1", preset="deeplab"), [expected])
+
+
+def test_steps_apply_in_order(photo):
+    steps = {"channels": "bgr", "range": (0, 1), "mean": (0.1, 0.2, 0.3), "std": (2,)}
+    expected = (PIXELS[..., ::-1] / 255 - [0.1, 0.2, 0.3]) / 2
+    np.testing.assert_allclose(batch([photo], None, **steps)[0], expected, atol=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("shape", "expected"),
+    [
+        ((None, 48, 80, 1), np.asarray(PHOTO.convert("L"))[np.newaxis, ..., np.newaxis]),
+        ((None, 48, 80), np.asarray(PHOTO.convert("L"))[np.newaxis]),
+        ((None, 3, 48, 80), PIXELS.transpose(2, 0, 1)[np.newaxis]),
+        ((48, 80, 3), PIXELS),
+    ],
+)
+def test_the_inputs_shape_decides_channels_and_layout(photo, shape, expected):
+    assert np.array_equal(batch([photo], shape, preset="resize_only"), expected)
+
+
+def test_an_input_of_strings_gets_the_file_itself(photo):
+    assert batch([photo], (), STRING).item() == photo.read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("orientation", "stored"),
+    [
+        (2, PIXELS[:, ::-1]), (3, PIXELS[::-1, ::-1]), (4, PIXELS[::-1]),
+        (5, PIXELS.transpose(1, 0, 2)), (6, np.rot90(PIXELS)),
+        (7, np.rot90(PIXELS, 2).transpose(1, 0, 2)), (8, np.rot90(PIXELS, -1)), (99, PIXELS),
+    ],
+)  # fmt: skip
+@pytest.mark.parametrize("ending", ["png", "tiff"])
+def test_a_rotated_photograph_comes_out_upright(tmp_path, orientation, stored, ending):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    image = Image.fromarray(np.ascontiguousarray(stored))
+    assert np.array_equal(reopened(image, tmp_path / f"p.{ending}", exif=exif), PIXELS)
+
+
+@pytest.mark.parametrize("exif", [b"Exif\0\0garbage", b"Exif\0\0II*\0\x08\0\0\0\xff\xff\x12\x01"])
+def test_broken_exif_is_ignored(tmp_path, exif):
+    clean = reopened(PHOTO, tmp_path / "clean.jpg")
+    assert np.array_equal(reopened(PHOTO, tmp_path / "broken.jpg", exif=exif), clean)
+
+
+def test_grey_palette_alpha_and_cmyk_give_their_colours(tmp_path):
+    grey = PIXELS[..., 0]
+    assert np.array_equal(
+        reopened(Image.fromarray(grey), tmp_path / "g.png"), np.dstack([grey] * 3)
+    )
+    indexed = Image.frombytes("P", (80, 48), grey.tobytes())
+    indexed.putpalette(PIXELS.reshape(-1, 3)[:256].tobytes())
+    looked_up = PIXELS.reshape(-1, 3)[grey]
+    assert np.array_equal(reopened(indexed, tmp_path / "p.png", transparency=3), looked_up)
+    with_alpha = Image.fromarray(np.dstack([PIXELS, grey]))
+    assert np.array_equal(reopened(with_alpha, tmp_path / "a.png"), PIXELS)
+    orange = Image.new("CMYK", (16, 16), (0, 128, 255, 0))
+    np.testing.assert_allclose(reopened(orange, tmp_path / "c.jpg")[8, 8], [255, 127, 0], atol=2)
+
+
+@pytest.mark.parametrize("ending", ["png", "tiff", "pgm"])
+def test_sixteen_bit_grey_is_scaled_not_clipped(tmp_path, ending):
+    deep = Image.fromarray(PIXELS[..., 0].astype(np.uint16) * 257)
+    assert np.array_equal(reopened(deep, tmp_path / f"d.{ending}")[..., 1], PIXELS[..., 0])
+
+
+def claiming_to_be_huge(png):
+    header = b"IHDR" + struct.pack(">II", 60_000, 60_000) + png[24:29]
+    return png[:12] + header + struct.pack(">I", zlib.crc32(header)) + png[33:]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda png: png[:2000], "truncated or damaged"),
+        (lambda png: b"text", "not an image"),
+        (lambda png: b"version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
+        (claiming_to_be_huge, "60000 x 60000 pixels, and the limit is 250,000,000"),
+    ],
+)
+def test_a_bad_image_is_named(photo, spoil, message):
+    photo.write_bytes(spoil(photo.read_bytes()))
+    with pytest.raises(InputError, match=f"photo.png.*{message}"):
+        open_photo(photo)
+
+
+def test_a_preset_needs_a_size_and_a_batch_one_size(photo, tmp_path):
+    with pytest.raises(InputError, match="no size to resize to"):
+        batch([photo], (None, None, None, 3), preset="hub")
+    PHOTO.resize((9, 9)).save(tmp_path / "small.png")
+    with pytest.raises(InputError, match="A batch needs one size"):
+        batch([photo, tmp_path / "small.png"], None)
+
+
+def test_scaled_pixels_are_not_cut_down_to_uint8(photo):
+    with pytest.raises(InputError, match="takes dtype uint8"):
+        batch([photo], (1, 8, 8, 3), "u1", preset="hub")

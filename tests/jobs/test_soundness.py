@@ -1,0 +1,81 @@
+import json
+from pathlib import Path
+
+import tensorflow as tf
+
+from tests.workspace import manifest, placeholder, save_graph, write
+
+
+def noisy(seed=None):
+    x = placeholder((2, 50))
+    tf.add(x, tf.random.uniform([2, 50], seed=seed, name="noise"), name="y")
+
+
+def test_a_random_output_is_an_error_that_names_the_op_unless_shapes_are_compared(persistor):
+    save_graph("m.pb", noisy)
+    manifest("name: values, model: m.pb", "name: shapes, model: m.pb, compare: shape")
+    outcome = persistor("generate")
+    assert outcome.statuses == {"values": "error", "shapes": "created"}
+    assert "'noise/RandomUniform' (RandomUniform)" in outcome["values"]["message"]
+    assert persistor("check", "shapes", "--strict").status == 0
+    assert persistor("replay", "golden", "--strict").status == 0
+    assert persistor("generate", "shapes", "--force").statuses == {"shapes": "unchanged"}
+
+
+def test_random_ops_in_builders_and_keras_models_are_found(persistor):
+    write("b.py", """
+        import tensorflow as tf, tf_keras
+        def function():
+            noisy = tf.function(lambda x: x + tf.random.normal([9]))
+            return noisy.get_concrete_function(tf.TensorSpec([9]))
+        def keras():
+            x = tf_keras.Input([50])
+            return tf_keras.Model(x, tf_keras.layers.GaussianNoise(1.0)(x, training=True))
+    """)  # fmt: skip
+    manifest("name: function, builder: b.py:function", "name: keras, builder: b.py:keras")
+    for result in persistor("generate").results:
+        assert (result["status"], "(RandomStandardNormal)" in result["message"]) == ("error", True)
+
+
+def test_a_seeded_op_gets_a_warning_that_lasts_and_fails_strict_runs(persistor):
+    save_graph("m.pb", lambda: noisy(seed=1))
+    manifest("name: m, model: m.pb")
+    for command, status in [
+        ("generate", "created"),
+        ("generate", "unchanged"),
+        ("check", "passed"),
+    ]:
+        outcome = persistor(command)
+        assert (outcome.status, outcome["m"]["status"]) == (0, status)
+        assert "seeded random op 'noise/RandomUniform'" in outcome["m"]["warnings"][0]
+        assert persistor(command, "--strict").status == 1
+
+
+def test_a_random_op_that_changes_nothing_passes_and_its_own_values_are_left_out(persistor):
+    def build():
+        kept = tf.random.uniform([2, 50], name="noise") >= placeholder((), name="rate")
+        tf.multiply(placeholder((2, 50)), tf.cast(kept, tf.float32), name="y")
+
+    save_graph("m.pb", build)
+    inputs = "{x: {random: normal}, rate: {value: 0}}"
+    manifest(f"name: m, model: m.pb, inputs: {inputs}, intermediates: true")
+    assert persistor("generate", "--strict").status == persistor("check", "--strict").status == 0
+    left_out = json.loads(Path("golden/m/fixture.json").read_text())["left_out"]
+    assert left_out == {"noise/RandomUniform": "random on every run"}
+
+
+def test_outputs_that_could_hardly_fail_get_warnings(persistor):
+    def build():
+        x = placeholder((2, 50))
+        tf.sin(x, name="sound")
+        tf.add(x * 1e-9, 0.5, name="flat")
+        tf.sqrt(-1 - x, name="nan")
+        tf.multiply(x, [1e-7] * 40 + [1.0] * 10, name="tiny")
+        tf.cos(tf.range(9.0), name="unfed")
+
+    save_graph("m.pb", build)
+    manifest("name: m, model: m.pb")
+    outcome = persistor("generate")
+    warned = sorted(warning.split("'")[1] for warning in outcome["m"]["warnings"])
+    assert (outcome.status, warned) == (0, ["flat", "nan", "tiny", "unfed"])
+    assert persistor("check", "--strict").status == 1

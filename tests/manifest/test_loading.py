@@ -1,0 +1,225 @@
+import json
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from persistor.compare import Tolerance
+from persistor.errors import ManifestError, UsageError
+from persistor.manifest.description import describe_recipe
+from persistor.manifest.loading import load_manifest, parse_manifest
+from persistor.manifest.names import select
+
+CLEAN = """\
+defaults:
+  tolerance: {rtol: 1e-3}
+models:
+  - name: café
+    model: models/a.pb
+    tolerance: {atol: 1e-7}
+    inputs:
+      graph/x:0: {image: photos/cat.png, preprocess: deeplab}
+    outputs:
+      y:0: {rtol: 0.5}
+      z:
+"""
+
+
+def parse(text):
+    return parse_manifest(text, Path("models.yaml"))
+
+
+def entry(text):
+    return parse(f"models:\n  - {{{text}}}\n")
+
+
+def test_the_nearest_tolerance_wins():
+    [recipe] = parse(CLEAN)
+    assert recipe.tolerance_for("y", {}) == Tolerance(0.5, 1e-7)
+    assert recipe.tolerance_for("z", {}) == Tolerance(1e-3, 1e-7)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.encode("utf-16-be"),
+        CLEAN.replace("\n", "\r\n").encode(),
+        CLEAN.replace("models/a", ".\\models\\a").replace("photos/", "photos\\").encode(),
+        f"---\n{CLEAN}...\n".encode(),
+    ],
+    ids=["bom", "utf-16", "utf-16-be", "crlf", "backslashes", "markers"],
+)
+def test_a_manifest_as_people_save_it_means_the_same(tmp_path, data):
+    (tmp_path / "clean.yaml").write_text(CLEAN, "utf-8")
+    (tmp_path / "saved.yaml").write_bytes(data)
+    [clean], [saved] = (
+        load_manifest(tmp_path / "clean.yaml"),
+        load_manifest(tmp_path / "saved.yaml"),
+    )
+    assert describe_recipe(saved) == describe_recipe(clean)
+    assert (saved.model.path, saved.tolerance) == (tmp_path / "models/a.pb", clean.tolerance)
+
+
+def test_another_encoding_is_named(tmp_path):
+    (tmp_path / "m.yaml").write_bytes(CLEAN.encode("cp1252"))
+    with pytest.raises(ManifestError, match=r"m.yaml:4: .*Save the file as UTF-8"):
+        load_manifest(tmp_path / "m.yaml")
+
+
+@pytest.mark.parametrize("name", ["1.10", "no", "010", "1e3", "2024-01-01", "null", "a b/c"])
+def test_a_name_is_text_as_typed(name):
+    assert entry(f"name: {name}, model: a.pb")[0].name == name
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        (
+            "outputs:",
+            "ouputs:",
+            "models.yaml:9: unknown key 'ouputs' in an entry. Did you mean 'outputs'?",
+        ),
+        ("deeplab", "deeplap", "models.yaml:8: preprocess is 'deeplap'. Did you mean 'deeplab'?"),
+        (
+            "    inputs:",
+            "    model: b.pb\n    inputs:",
+            "models.yaml:7: duplicate key 'model', first on line 5",
+        ),
+        ("      z:", "      y:", "models.yaml:11: 'y' is already listed on line 10"),
+        (
+            "rtol: 0.5",
+            "rtol: 0,5",
+            "models.yaml:10: unknown key '5' in output 'y:0'. Write a decimal point",
+        ),
+        ("rtol: 0.5", "rtol: -1", "models.yaml:10: rtol is -1.0"),
+        ("rtol: 0.5", "mismatch: 5", "write 0.01 for 1%"),
+        ("    model", "\tmodel", "models.yaml:5: not valid YAML"),
+        ("café", "../up", "models.yaml:4: the name '../up' would leave the golden folder"),
+        ("café", "/tmp/x", "would leave the golden folder"),
+        ("café", "..\\up", "would leave the golden folder"),
+        ("models/a.pb", '"models\\new.pb"', "Put a path with backslashes in single quotes"),
+        ("models/a.pb", "!!python/object/apply:os.getcwd []", "models.yaml:5: the YAML tag"),
+        ("models/a.pb", "{url: 'file:///a.pb'}", "must start with https://"),
+        ("models/a.pb", "{url: 'https://example.com/a', md5: 12}", "32 hexadecimal digits"),
+        (
+            "    model: models/a.pb\n",
+            "",
+            "models.yaml:4: an entry needs exactly one of model, builder",
+        ),
+        ("preprocess: deeplab", "shape: [1]", "`shape` does not go with `image`"),
+    ],
+)
+def test_a_fault_is_given_with_its_line_and_remedy(old, new, message):
+    with pytest.raises(ManifestError) as caught:
+        parse(CLEAN.replace(old, new))
+    assert message in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("second", "message"),
+    [("a/b", "duplicate name"), ("A/B", "duplicate name"), ("a/b/c", "nested"), ("a", "nested")],
+)
+def test_names_that_share_a_folder_are_refused(second, message):
+    with pytest.raises(ManifestError, match=message):
+        parse(f"models:\n- {{name: a/b, model: m.pb}}\n- {{name: {second}, model: m.pb}}")
+
+
+def test_a_matrix_gives_every_combination_with_typed_arguments():
+    recipes = entry(
+        "name: 'c/{p}_{s}', builder: b.py:f, args: {k: 3}, matrix: {p: [no, 1.10], s: [[1, 2]]}"
+    )
+    assert {recipe.name: recipe.model.arguments for recipe in recipes} == {
+        "c/no_1x2": {"p": "no", "s": [1, 2], "k": 3},
+        "c/1.10_1x2": {"p": 1.1, "s": [1, 2], "k": 3},
+    }
+
+
+def test_a_matrix_fills_paths_and_shapes():
+    inputs = "inputs: {x: {random: normal, shape: [1, '{n}']}}"
+    [recipe] = entry("name: 'm{n}', model: 'm{n}.pb', matrix: {n: [2]}, " + inputs)
+    assert (recipe.model.label, recipe.inputs["x"].shape) == ("m2.pb", (1, 2))
+
+
+def test_a_matrix_key_missing_from_the_name_is_explained():
+    with pytest.raises(ManifestError, match="Put each {key} of the matrix in the name"):
+        entry("name: c, builder: b.py:f, matrix: {p: [1, 2]}")
+
+
+def test_anchors_and_merges_work():
+    first, second = parse("models:\n- &a {name: a, model: m.pb, seed: 4}\n- {<<: *a, name: b}")
+    assert (second.name, second.seed, second.model) == ("b", 4, first.model)
+
+
+BOMB = "a0: &a0 [1, 1, 1, 1, 1, 1, 1, 1, 1]\n" + "".join(
+    f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]\n" for n in range(1, 30)
+)
+WIDE = ", ".join(f"k{n}: [0, 1, 2, 3, 4, 5, 6, 7, 8, 9]" for n in range(12))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (BOMB, "once its aliases are expanded"),
+        ("models: " + "[" * 70 + "]" * 70, "deeper than 64"),
+        ("models: " + "[" * 100_000, "nesting"),
+        ("models: &a [*a]", "no anchor &a"),
+        (f"models: [{{name: a, builder: b.py:f, matrix: {{{WIDE}}}}}]", "the limit is 100,000"),
+    ],
+    ids=["aliases", "depth", "unclosed", "cycle", "matrix"],
+)
+def test_limits_are_refused(text, message):
+    with pytest.raises(ManifestError, match=message):
+        parse(text)
+
+
+def test_an_oversized_manifest_is_refused(tmp_path):
+    with (tmp_path / "m.yaml").open("wb") as file:
+        file.truncate(2**33)
+    with pytest.raises(ManifestError, match="over 32 MiB"):
+        load_manifest(tmp_path / "m.yaml")
+
+
+def test_an_absolute_path_is_not_recorded():
+    assert describe_recipe(entry("name: a, model: /somewhere/m.pb")[0])["model"] == "m.pb"
+
+
+def test_names_globs_and_folders_select_entries():
+    recipes = entry("name: '{a}', model: m.pb, matrix: {a: [conv/x, conv/y, 'p[1]', p1]}")
+    assert [r.name for r in select(recipes, ["conv", "p[1]"])] == ["conv/x", "conv/y", "p[1]"]
+    assert [r.name for r in select(recipes, ["*y"])] == ["conv/y"]
+    with pytest.raises(UsageError, match="'conv/z' matches no entry. Did you mean"):
+        select(recipes, ["conv", "conv/z"])
+
+
+@given(st.text(st.characters(codec="utf-8"), max_size=12) | st.text("./\\a:", max_size=6))
+def test_any_name_is_refused_or_stays_in_the_golden_folder(name):
+    try:
+        [recipe] = entry(f"name: {json.dumps(name, ensure_ascii=False)}, model: m.pb")
+    except ManifestError:
+        return
+    root = Path("/golden")
+    assert root in (root / recipe.name).resolve().parents
+
+
+KEYS = st.sampled_from(
+    ["name", "model", "builder", "inputs", "outputs", "matrix", "tolerance", "rtol", "image", "seed",
+     "random", "shape", "value", "preprocess", "size", "url", "args", "custom_objects",
+     "depends"]
+)  # fmt: skip
+VALUES = st.recursive(
+    st.sampled_from(["a", "b.py:f", "{name}", "uniform", "", 1, -1, 0.5, 1e400, None, True]),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=3),
+)
+
+
+@given(st.dictionaries(KEYS, VALUES, max_size=3))
+def test_any_entry_is_read_or_refused_with_a_line(keys):
+    try:
+        recipes = parse(json.dumps({"models": [{"name": "a", "model": "m.pb", **keys}]}))
+    except ManifestError as error:
+        assert str(error).startswith("models.yaml:1: ")
+    else:
+        assert json.dumps([describe_recipe(recipe) for recipe in recipes], allow_nan=False)

@@ -1,0 +1,144 @@
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from persistor import PersistorError, TensorFlowPersistor, load_fixture
+from tests.workspace import WEIGHTS, placeholder, plain_session, save_dense, tree
+
+X = np.random.default_rng(0).random((2, 4))
+
+pytestmark = pytest.mark.usefixtures("persistor")
+
+
+def quiet(name="f"):
+    return TensorFlowPersistor(name, verbose=False)
+
+
+def texts(folder="golden/f"):
+    return {name: content.decode() for name, content in tree(folder).items()}
+
+
+class TestRun:
+    def test_a_frozen_graph_is_stored_as_fed_and_as_returned(self):
+        save_dense()
+        made = quiet().run("dense.pb", inputs={"graph/x:0": X}, outputs=["graph/y:0"])
+        loaded = load_fixture("golden/f")
+        assert (loaded.inputs["x"].dtype, list(loaded.predictions)) == (np.float32, ["y"])
+        loaded.assert_matches(made.predictions, rtol=0, atol=0)
+        loaded.assert_matches({"y": X.astype("f4") @ WEIGHTS})
+
+    def test_a_live_keras_model_gives_its_own_prediction_and_a_graph_that_agrees(self):
+        pixels = keras.Input([4], name="pixels")
+        dropped = keras.layers.Dropout(0.5)(pixels)
+        model = keras.Model(pixels, keras.layers.Dense(3, name="scores")(dropped))
+        fixture = quiet().run(model, X, tolerance={"atol": 1e-6})
+        fixture.assert_matches({"scores": model.predict(X, verbose=0)})
+        stored = plain_session("golden/f/frozen_model.pb", {"graph/pixels:0": X}, "graph/scores:0")
+        load_fixture("golden/f").assert_matches({"scores": stored})
+
+    def test_a_failed_run_keeps_the_old_fixture(self):
+        save_dense()
+        quiet().run("dense.pb", X)
+        before = tree("golden")
+        with pytest.raises(PersistorError, match="takes shape"):
+            quiet().run("dense.pb", X.T)
+        assert tree("golden") == before
+
+    def test_a_weak_golden_warns(self):
+        save_dense()
+        with pytest.warns(UserWarning, match="could hardly fail"):
+            quiet().run("dense.pb", np.zeros((2, 4)))
+
+    def test_a_name_cannot_leave_the_base_folder(self):
+        with pytest.raises(PersistorError, match="leads out of"):
+            quiet("../up").save_input(X, "x")
+
+
+class TestFileByFile:
+    def test_a_deeplab_script_writes_the_files_that_the_java_reader_takes(self, monkeypatch):
+        monkeypatch.setenv("DL4J_TEST_RESOURCES", "resources")
+        tfp = TensorFlowPersistor(save_dir="deeplab", verbose=False)
+        tfp._save_input(np.array([[1, 255]], np.uint8), "graph/ImageTensor:0")
+        tfp._save_predictions({"graph/SemanticPredictions:0": np.array([[15]])})
+        tfp._save_node_dtypes({"graph/ImageTensor:0": "uint8"})
+        assert texts("resources/src/main/resources/tf_graphs/examples/deeplab") == {
+            "dtypes": "graph/ImageTensor uint8\ngraph/SemanticPredictions int64\n",
+            "graph/ImageTensor.placeholder.csv": "1\n255\n",
+            "graph/ImageTensor.placeholder.shape": "1\n2\n",
+            "graph/SemanticPredictions.prediction.csv": "15\n",
+            "graph/SemanticPredictions.prediction.shape": "1\n1\n",
+        }
+
+    @pytest.mark.parametrize("order", [(0, 1), (1, 0), (0, 1, 0)])
+    @pytest.mark.parametrize("kind", ["uint8", np.uint8, tf.uint8])
+    def test_a_declared_dtype_wins_in_any_order_and_gets_plain_digits(self, order, kind):
+        tfp = quiet()
+        calls = [lambda: tfp.save_input([7.0], "x"), lambda: tfp.save_node_dtypes({"x:0": kind})]
+        for index in order:
+            calls[index]()
+        assert (texts()["dtypes"], texts()["x.placeholder.csv"]) == ("x uint8\n", "7\n")
+
+    def test_a_float64_input_is_left_to_the_readers_default(self):
+        quiet().save_input(X, "x")
+        quiet().save_predictions({"y:1": X})
+        assert texts()["dtypes"] == "y.1 float64\n"
+        assert np.array_equal(load_fixture("golden/f").inputs["x"], X.astype("f4"))
+
+    def test_values_that_do_not_fit_the_declared_dtype_are_refused(self):
+        tfp = quiet()
+        tfp.save_input([0.5], "x")
+        with pytest.raises(PersistorError, match="'x' is declared int32"):
+            tfp.save_node_dtypes({"x": "int32"})
+        with pytest.raises(PersistorError, match="Did you mean 'float32'"):
+            tfp.save_node_dtypes({"x": "flaot32"})
+
+    def test_the_files_replay_beside_the_scripts_own_graph(self, persistor):
+        Path("golden/f").mkdir(parents=True)
+        save_dense("golden/f/frozen_model.pb")
+        quiet()._save_input(X, "graph/x:0")
+        quiet()._save_predictions({"graph/y:0": X.astype("f4") @ WEIGHTS})
+        assert persistor("replay", "golden").statuses == {"f": "passed"}
+
+
+class TestBuildSaveFrozenGraph:
+    @pytest.fixture
+    def script(self):
+        with tf.Graph().as_default():
+            x = placeholder(name="input")
+            weights = tf.compat.v1.Variable(WEIGHTS, name="w")
+            hidden = tf.matmul(x, weights, name="hidden")
+            y = tf.where(tf.greater(hidden, 0, name="positive"), hidden, -hidden, name="output")
+            tfp = quiet().set_placeholders([x]).set_output_tensors([y]).set_test_data({"input": X})
+            yield tfp, weights
+
+    def test_a_trained_session_is_frozen_with_its_intermediates(self, script, persistor):
+        tfp, weights = script
+        with tf.compat.v1.Session() as session:
+            session.run(weights.assign(2 * WEIGHTS))
+            [values] = tfp.set_training_sess(session).build_save_frozen_graph()
+            assert np.array_equal(session.run(weights), 2 * WEIGHTS)
+        np.testing.assert_allclose(values, np.abs(X @ WEIGHTS * 2), atol=1e-6)
+        intermediates = load_fixture("golden/f").intermediates
+        np.testing.assert_allclose(intermediates["hidden"], X @ WEIGHTS * 2, atol=1e-6)
+        assert intermediates["positive"].dtype == bool
+        assert persistor("replay", "golden").statuses == {"f": "passed"}
+
+    def test_without_a_session_variables_take_their_initial_values(self, script):
+        [values] = script[0].set_skip_boolean(True).build_save_frozen_graph()
+        np.testing.assert_allclose(values, np.abs(X @ WEIGHTS), atol=1e-6)
+        assert "positive" not in load_fixture("golden/f").intermediates
+        script[0].build_save_frozen_graph(skip_intermediate=True)
+        assert not load_fixture("golden/f").intermediates
+
+    def test_missing_test_data_is_named(self, script):
+        with pytest.raises(PersistorError, match="no test data for input"):
+            script[0].set_test_data({}).build_save_frozen_graph()
+
+    def test_a_script_for_a_random_op_still_runs(self, persistor):
+        with tf.Graph().as_default():
+            tfp = quiet().set_placeholders([]).set_output_tensors([tf.random.normal([9], name="y")])
+            assert tfp.set_test_data({}).build_save_frozen_graph()[0].shape == (9,)
+        assert persistor("replay", "golden").statuses == {"f": "passed"}
