@@ -2,11 +2,10 @@
 
 import fnmatch
 import math
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from persistor.errors import InputError
@@ -14,18 +13,36 @@ from persistor.errors import InputError
 Arrays = Mapping[str, np.ndarray]
 Shape = tuple[int | None, ...]
 
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 STRING = np.dtype(object)
 MAX_VALUES = 2**31 - 1
 
-DTYPES: dict[str, np.dtype] = {
+_IMPORT_PREFIXES = ("graph/", "import/")
+_NUMPY_DTYPES = {
     "string": STRING,
-    "bfloat16": BFLOAT16,
     **{name: np.dtype(name) for name in ("bool", "complex64", "complex128")},
     **{f"float{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
     **{f"{sign}int{n}": np.dtype(f"{sign}int{n}") for sign in ("", "u") for n in (8, 16, 32, 64)},
 }
-_IMPORT_PREFIXES = ("graph/", "import/")
+
+
+class _Dtypes(Mapping[str, np.dtype]):
+    """What a fixture can hold, by name."""
+
+    def __getitem__(self, name: str) -> np.dtype:
+        if name != "bfloat16":
+            return _NUMPY_DTYPES[name]
+        import ml_dtypes  # It takes longer to load than all the rest of the command.
+
+        return np.dtype(ml_dtypes.bfloat16)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([*_NUMPY_DTYPES, "bfloat16"])
+
+    def __len__(self) -> int:
+        return len(_NUMPY_DTYPES) + 1
+
+
+DTYPES = _Dtypes()
 
 
 @dataclass(frozen=True)
@@ -79,8 +96,20 @@ def dtype_name(dtype: np.dtype) -> str:
     return "string" if dtype.kind in "OSU" else dtype.name
 
 
+def is_bfloat16(dtype: np.dtype) -> bool:
+    return dtype.type.__name__ == "bfloat16"
+
+
 def is_float(dtype: np.dtype) -> bool:
-    return dtype.kind == "f" or dtype == BFLOAT16
+    return dtype.kind == "f" or is_bfloat16(dtype)
+
+
+def float_limits(dtype: np.dtype) -> np.finfo:
+    if not is_bfloat16(dtype):
+        return np.finfo(dtype)
+    import ml_dtypes
+
+    return ml_dtypes.finfo(dtype)
 
 
 def is_inexact(dtype: np.dtype) -> bool:

@@ -112,6 +112,8 @@ def _refuse_unwritable_reports(arguments: argparse.Namespace) -> None:
         path = getattr(arguments, option)
         if path is None:
             continue
+        if path == STANDARD_OUTPUT and option != "json":
+            raise UsageError(f"--{option} needs a file. Only --json can write to standard output.")
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
         except OSError as error:

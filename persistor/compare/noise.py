@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
 
 from persistor.compare.differences import magnitude
 from persistor.compare.tolerance import EXACT, Tolerance, ToleranceOverride, round_up
 from persistor.results import TensorResult
-from persistor.tensors import is_float, is_inexact
+from persistor.tensors import float_limits, is_float, is_inexact
 
 MARGIN = 10
 
@@ -46,7 +45,7 @@ def tolerance_for_noise(
         return ToleranceOverride(mismatch=round_up(MARGIN * flips / max(values.size, 1)))
     if present == EXACT and not noise.mismatched:
         return ToleranceOverride(0.0, 0.0)  # Asked for on purpose, and nothing speaks against it.
-    limits = ml_dtypes.finfo(values.dtype)
+    limits = float_limits(values.dtype)
     step, sizes = float(limits.eps), magnitude(values)
     largest = float(sizes.max(initial=0.0))
     relative = max(noise.max_rel or 0.0, step)

@@ -10,7 +10,7 @@ import numpy as np
 from persistor.exports.keys import archive_keys
 from persistor.exports.seal import BLANK_SEAL
 from persistor.fixtures.fixture import Fixture, all_outputs
-from persistor.tensors import BFLOAT16, STRING, Arrays, dtype_name
+from persistor.tensors import STRING, Arrays, dtype_name, is_bfloat16
 
 
 def hdf5_bytes(fixture: Fixture) -> bytes:
@@ -37,7 +37,7 @@ def _fill(group: h5py.Group, arrays: Arrays, keys: Mapping[str, str]) -> None:
         if array.dtype == STRING:
             dataset = _strings(group, key, array)
         else:
-            values = array.astype(np.float32) if array.dtype == BFLOAT16 else array
+            values = array.astype(np.float32) if is_bfloat16(array.dtype) else array
             dataset = group.create_dataset(key, data=values, track_times=False)
         dataset.attrs["dtype"] = dtype_name(array.dtype)
 

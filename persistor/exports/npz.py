@@ -11,7 +11,7 @@ import numpy as np
 from persistor.exports.keys import archive_keys
 from persistor.exports.seal import BLANK_SEAL
 from persistor.fixtures.fixture import Fixture, tolerance_of
-from persistor.tensors import BFLOAT16, STRING, dtype_name
+from persistor.tensors import STRING, dtype_name, is_bfloat16
 
 _UNIX, _READABLE_FILE = 3, 0o100644 << 16
 
@@ -50,4 +50,4 @@ def _description(name: str, array: np.ndarray) -> dict[str, Any]:
 def _storable(array: np.ndarray) -> np.ndarray:
     if array.dtype == STRING:
         return np.array(list(array.flat), np.bytes_).reshape(array.shape)
-    return array.astype(np.float32) if array.dtype == BFLOAT16 else array
+    return array.astype(np.float32) if is_bfloat16(array.dtype) else array

@@ -1,5 +1,6 @@
 """What goes into a GraphDef and what comes out of it."""
 
+import functools
 from collections.abc import Collection, Iterable
 
 import numpy as np
@@ -24,6 +25,7 @@ _ONLY_FIRST_OUTPUT = ("FusedBatchNorm", "Merge", "RefMerge")
 _LAST_VERSION_WITHOUT_SCALAR_PLACEHOLDERS = 21
 
 
+@functools.cache
 def numpy_dtype(kind: tf.DType) -> np.dtype | None:
     """The dtype that stores a TensorFlow type; None for handles and others that are not values."""
     return DTYPES.get(kind.name.removeprefix("q") if kind.is_quantized else kind.name)

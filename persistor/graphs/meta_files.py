@@ -12,9 +12,6 @@ from persistor.files import decode_text, refuse_missing, refuse_placeholder_file
 from persistor.graphs.files import MAX_GRAPH_BYTES
 from persistor.graphs.tensorflow import AssetFileDef, CheckpointState, SavedModel, VariableDef, tf
 
-# isort: split
-# TensorFlow's public API lacks these, and it must be loaded by the import above first.
-
 MetaGraphDef = Any
 
 MODEL_FILE_ENDINGS = (".pb", ".pbtxt", ".h5", ".hdf5", ".keras")

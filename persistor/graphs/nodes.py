@@ -1,5 +1,6 @@
 """Walks a GraphDef without importing it, so that broken and very deep graphs can be read too."""
 
+import functools
 from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
@@ -135,10 +136,16 @@ def output_ports(node: NodeDef, graph: GraphDef | None = None) -> list[Port]:
 
 def output_types(node: NodeDef, graph: GraphDef | None = None) -> list[tf.DType] | None:
     """The type of each output of a node; None for an unknown op."""
-    types = [port.type for port in output_ports(node, graph)]
-    if op_definition(node.op, graph) is None or not all(types):
+    definition = op_definition(node.op, graph)
+    if definition is None:
         return None
-    return [tf.as_dtype(kind).base_dtype for kind in types]
+    types = [port.type for port in _ports(node, definition.output_arg, graph)]
+    return [_base_type(kind) for kind in types] if all(types) else None
+
+
+@functools.cache
+def _base_type(kind: int) -> tf.DType:
+    return tf.as_dtype(kind).base_dtype
 
 
 def _ports(node: NodeDef, arguments: Iterable[NodeDef], graph: GraphDef | None) -> list[Port]:

@@ -12,7 +12,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import IO, Any
+from typing import IO
 
 from persistor.errors import ModelError, did_you_mean, listed
 from persistor.files import file_digest
@@ -69,30 +69,35 @@ def _already_unpacked(folder: Path) -> str | None:
 @contextlib.contextmanager
 def _members(archive: Path) -> Iterator[list[_Member]]:
     """The regular files. Links and devices are never unpacked."""
-    entries: Iterator[tuple[str, int, bool, Any]]
     with contextlib.ExitStack() as stack:
-        if tarfile.is_tarfile(archive):
-            tar = stack.enter_context(tarfile.open(archive))
-            entries = (
-                (m.name, m.size, m.isfile(), functools.partial(tar.extractfile, m)) for m in tar
-            )
-        else:
-            zipped = stack.enter_context(zipfile.ZipFile(archive))
-            entries = (
-                (m.filename, m.file_size, not m.is_dir(), functools.partial(zipped.open, m))
-                for m in zipped.infolist()
-            )
         members, total = [], 0
-        for count, (name, size, is_file, opener) in enumerate(entries, 1):
-            total += size
+        for count, member in enumerate(_listing(archive, stack), 1):
+            total += member.size if member else 0
             if total > MAX_ARCHIVE_BYTES or count > MAX_MEMBERS:
                 raise ModelError(
                     f"{archive.name} unpacks to over {MAX_ARCHIVE_BYTES >> 30} GiB or "
                     f"{MAX_MEMBERS:,} files. Unpack the model yourself and name its path."
                 )
-            if is_file:
-                members.append(_Member(str(PurePosixPath(name.replace("\\", "/"))), size, opener))
+            members += [member] if member else []
         yield members
+
+
+def _listing(archive: Path, stack: contextlib.ExitStack) -> Iterator[_Member | None]:
+    """Each entry as it is read, so that a limit stops the reading. None is not a regular file."""
+    if tarfile.is_tarfile(archive):
+        tar = stack.enter_context(tarfile.open(archive))  # noqa: SIM115
+        for info in tar:
+            opener = functools.partial(tar.extractfile, info)
+            yield _Member(_tidy(info.name), info.size, opener) if info.isfile() else None
+    else:
+        zipped = stack.enter_context(zipfile.ZipFile(archive))
+        for item in zipped.infolist():
+            unzip = functools.partial(zipped.open, item)
+            yield None if item.is_dir() else _Member(_tidy(item.filename), item.file_size, unzip)
+
+
+def _tidy(name: str) -> str:
+    return str(PurePosixPath(name.replace("\\", "/")))
 
 
 def _only_graph(archive: Path, members: list[_Member]) -> str:

@@ -205,8 +205,8 @@ def test_any_name_is_refused_or_stays_in_the_golden_folder(name):
 
 
 KEYS = st.sampled_from(
-    ["name", "model", "builder", "inputs", "outputs", "matrix", "tolerance", "rtol", "image", "seed",
-     "random", "shape", "value", "preprocess", "size", "url", "args", "custom_objects",
+    ["name", "model", "builder", "inputs", "outputs", "matrix", "tolerance", "rtol", "image",
+     "seed", "random", "shape", "value", "preprocess", "size", "url", "args", "custom_objects",
      "depends"]
 )  # fmt: skip
 VALUES = st.recursive(

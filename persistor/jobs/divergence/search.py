@@ -94,6 +94,7 @@ class _Search:
 
     def _in_context(self, piece: Piece) -> Finding:
         ops = [node for node in piece.ops if self._reference.outputs_of(node)]
+        ops = [node for node in ops if node.op != "Identity"] or ops
         last = ops[-1] if ops else self._reference.nodes[source_node(piece.outputs[0])]
         slipping = next((node for node in ops if node.name in self._slips), None)
         untried = [node for node in ops if node.name not in self._ran_alone]
@@ -101,6 +102,8 @@ class _Search:
             node = slipping
             alone = f"alone the op is off by {self._slips[node.name]:.1e} of its largest value"
             alone += ", which is within tolerance"
+        elif self._symptom.is_rounding:
+            node, alone = last, "no op is off by more than rounding, which adds up"
         elif untried:
             node, alone = untried[-1], "the runtime does not run the op alone"
         else:

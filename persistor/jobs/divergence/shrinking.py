@@ -32,7 +32,9 @@ def smallest_failing(
     nearest = _nearest_first(reference, outputs)
     sizes = itertools.takewhile(lambda size: size < len(nearest), (2**n for n in itertools.count()))
     size = next((n for n in sizes if fails(reference.piece(nearest[:n], outputs))), len(nearest))
-    return _without_spare_ops(reference, nearest[:size], outputs, fails)
+    # Rounding that adds up has no small cause, so a long search would be in vain.
+    budget = _MOST_REMOVALS_TRIED // 20 if symptom.is_rounding else _MOST_REMOVALS_TRIED
+    return _without_spare_ops(reference, nearest[:size], outputs, fails, budget)
 
 
 def with_shared_sources(piece: Piece, fails: Fails) -> Piece:
@@ -82,11 +84,11 @@ def _nearest_first(reference: Reference, outputs: Sequence[str]) -> list[str]:
 
 
 def _without_spare_ops(
-    reference: Reference, members: list[str], outputs: Sequence[str], fails: Fails
+    reference: Reference, members: list[str], outputs: Sequence[str], fails: Fails, budget: int
 ) -> Piece:
     """Drops runs of ops, the farthest first, and halves their length down to one."""
     best = reference.piece(members, outputs)
-    length, budget = max(len(members) // 2, 1), _MOST_REMOVALS_TRIED
+    length = max(len(members) // 2, 1)
     while length and budget:
         before, end = len(members), len(members)
         while end > 0 and budget:

@@ -104,6 +104,10 @@ class Symptom:
     def of(cls, whole: Trial) -> "Symptom":
         return cls(whole.refusal, any(name in whole.slips for name in whole.wrong))
 
+    @property
+    def is_rounding(self) -> bool:
+        return not self.refusal and not self.is_gross
+
     def wrong_in(self, trial: Trial) -> list[str]:
         return [name for name in trial.wrong if name in trial.slips or not self.is_gross]
 

@@ -19,7 +19,11 @@ for descriptor in (1, 2):
 # Importing makes a million objects and no garbage. Frozen, they cost later collections nothing,
 # and their memory stays shared between the workers.
 gc.disable()
+# TensorFlow would load all of Keras for this module's sake. Most entries need neither.
+_KERAS_OPTIMISERS = "keras.src.optimizers"
+sys.modules[_KERAS_OPTIMISERS] = None  # type: ignore[assignment]
 with contextlib.suppress(Exception):  # Each task then reports why TensorFlow does not load.
     import persistor.models.opening  # noqa: F401
+del sys.modules[_KERAS_OPTIMISERS]
 gc.freeze()
 gc.enable()
