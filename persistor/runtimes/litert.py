@@ -62,7 +62,8 @@ def _explained(error: Exception, graph: GraphDef) -> PersistorError:
         ops = ops_taking(graph, lambda port: port.is_ref)
         return UnsupportedError(*ops, reason="LiteRT has no reference types")
     if found := re.search(r"Unsupported TensorFlow type `<dtype: '(\w+)'>`", text):
-        ops = ops_taking(graph, lambda port: port.type == tf.as_dtype(found[1]).as_datatype_enum)
+        kind = tf.as_dtype(found[1]).as_datatype_enum
+        ops = ops_taking(graph, lambda port: port.type == kind)
         return UnsupportedError(*ops, reason=f"LiteRT takes no {found[1]}")
     if found := re.search(r'"(\w+):".*?(tfl\.\w+). op operand #\d+ must be .*but got (.*)', text):
         return UnsupportedError(found[1], reason=f"{found[2]} takes no {found[3]}")

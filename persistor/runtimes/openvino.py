@@ -38,8 +38,9 @@ def run(graph: GraphDef, inputs: dict[str, np.ndarray], outputs: list[str]) -> M
             if f"{name}:0" in port.get_names() or name == port.get_node().get_friendly_name()
         }
         values = compiled(feeds, share_inputs=False)
-        # The model's outputs are not in the order that was asked for.
-        arrays = {name: values[end] for name, end in zip(outputs, ends, strict=True)}
+        # The outputs may be in another order, and one that just hands on an input loses its name.
+        places = {node.get_friendly_name(): n for n, node in enumerate(model.get_results())}
+        arrays = {name: values[places[end]] for name, end in zip(outputs, ends, strict=True)}
     except Exception as error:
         raise _explained(str(error), graph) from error
     return arrays if _computes(compiled) else Folded(arrays)

@@ -33,8 +33,12 @@ def test_inputs_and_outputs_keep_their_names_and_layout(tmp_path, runtime):
 @every_runtime
 def test_many_inputs_and_outputs_are_not_mixed_up(tmp_path, runtime):
     inputs = {f"x{number}": seeded(2, seed=number) for number in range(12, 0, -1)}
-    result = replayed(tmp_path, runtime, lambda *fed: [x * 2 for x in fed[::-1]], **inputs)
-    assert (result.status, len(result.tensors)) == ("passed", 12)
+
+    def build(*fed):
+        return [*(x * 2 for x in fed[::-1]), tf.identity(fed[0]), fed[1]]
+
+    result = replayed(tmp_path, runtime, build, **inputs)
+    assert (result.status, len(result.tensors)) == ("passed", 14)
 
 
 @every_runtime
