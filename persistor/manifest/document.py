@@ -81,11 +81,15 @@ _FRAMING = (
 
 def _syntax_fault(error: yaml.MarkedYAMLError, text: str, file: str) -> ManifestError:
     number = error.problem_mark.line if error.problem_mark else 0
-    line = "".join(text.splitlines()[number : number + 1])
+    lines = text.splitlines()[: number + 1]
+    line = "".join(lines[number:])
+    no_break = [at for at, earlier in enumerate(lines, 1) if "\xa0" in earlier.partition("#")[0]]
     if "\t" in line:
         remedy = "Indent with spaces, not tabs."
-    elif "\xa0" in line:
-        remedy = "The line has a no-break space: type plain spaces instead."
+    elif line.startswith("```"):
+        remedy = "Remove the ``` lines, which belong to Markdown."
+    elif no_break:
+        remedy = f"Line {no_break[-1]} has a no-break space: type plain spaces instead."
     elif "escape" in str(error.problem) or "hexdecimal" in str(error.problem):
         remedy = "Put a path with backslashes in single quotes, or in none."
     else:

@@ -97,6 +97,8 @@ def test_a_name_is_text_as_typed(name):
         ("rtol: 0.5", "rtol: -1", "models.yaml:10: rtol is -1.0"),
         ("rtol: 0.5", "mismatch: 5", "write 0.01 for 1%"),
         ("    model", "\tmodel", "models.yaml:5: not valid YAML"),
+        ("defaults:\n", "defaults:\xa0\n", "Line 1 has a no-break space"),
+        ("defaults:", "```yaml\ndefaults:", "Remove the ``` lines"),
         ("café", "../up", "models.yaml:4: the name '../up' would leave the golden folder"),
         ("café", "/tmp/x", "would leave the golden folder"),
         ("café", "..\\up", "would leave the golden folder"),

@@ -1,0 +1,59 @@
+"""Runs the examples of the pages that have no test of their own, and follows every link."""
+
+import re
+import shlex
+import shutil
+
+import pytest
+
+from tests.workspace import ROOT, write
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+@pytest.fixture
+def checkout(persistor):
+    for folder in ("scripts", "golden"):
+        shutil.copytree(ROOT / folder, folder)
+    shutil.copy(ROOT / "models.yaml", ".")
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
+def test_python_examples_run(checkout, page):
+    examples = blocks(page, "python")
+    for example in examples:
+        exec(example, {})
+    assert examples
+
+
+def test_manifest_examples_generate(checkout, persistor):
+    local, download = blocks("docs/manifest.md", "yaml")
+    write("models.yaml", local)
+    assert list(persistor("generate", "--golden", "new").statuses.values()) == ["created"] * 6
+    write("models.yaml", download)
+    assert persistor("generate", "--golden", "new").statuses == {"ssd": "skipped"}
+
+
+def test_command_examples_succeed(checkout, persistor):
+    lines = re.findall(
+        r"^    persistor (.*)", (ROOT / "docs/commands.md").read_text(), re.MULTILINE
+    )
+    assert [persistor(*shlex.split(line)).status for line in lines] == [0, 0, 0]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    def anchors(path):
+        headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+        return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+    broken = []
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(f"{file}#{anchor}")
+    assert broken == []
