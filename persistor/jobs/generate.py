@@ -1,5 +1,6 @@
 """Makes the manifest's fixtures, like make: only those that are out of date."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -39,10 +40,16 @@ def generate(
     yield from (_prune(name, store) for name in prune)
     finder = SourceFinder(options.fetch)
     steps = (_step(recipe, finder, store, options, permissions) for recipe in recipes)
+    has_golden = False
     try:
-        yield from run_tasks(steps, options.execution)
+        with contextlib.closing(run_tasks(steps, options.execution)) as results:
+            for result in results:
+                has_golden |= result.status in (Status.CREATED, Status.UPDATED, Status.UNCHANGED)
+                yield result
     finally:
         recover(store.root)
+        if has_golden:
+            store.protect_line_ends()
 
 
 def orphans(recipes: Sequence[Recipe], store: Store) -> Iterator[str]:

@@ -49,7 +49,6 @@ def generate_one(
     else:
         result = Result(recipe.name, Status.CREATED)
     store.put(recipe.name, new.fixture, new.provenance, extra_files)
-    store.protect_line_ends()
     download = sources.download.warnings if sources.download else ()
     return replace(
         result,

@@ -11,6 +11,9 @@ from typing import Any
 from persistor.errors import describe
 from persistor.results import Result, Status
 
+# Of control groups' version 2, and of version 1.
+_QUOTA_FILES = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))
+
 
 @dataclass(frozen=True)
 class Numerics:
@@ -89,7 +92,9 @@ def usable_cores() -> int:
     """The cores that this process may use, a container's quota included."""
     has_affinity = hasattr(os, "sched_getaffinity")
     cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cores = min(cores, -(-int(quota) // int(period)))
+    for files in _QUOTA_FILES:
+        with contextlib.suppress(OSError, ValueError):
+            words = " ".join(Path("/sys/fs/cgroup", file).read_text() for file in files).split()
+            quota, period = map(int, words)
+            cores = min(cores, -(-quota // period)) if quota > 0 else cores
     return cores
