@@ -92,5 +92,7 @@ def _readings(line: str) -> Iterator[tuple[str, list[str]]]:
 
 def _normal(name: str) -> str:
     """As a shell completes a folder's name, on any system."""
+    # Under an ASCII locale, a folder's name comes as escaped UTF-8 bytes.
+    name = name.encode(errors="surrogateescape").decode(errors="surrogateescape")
     name = unicodedata.normalize("NFC", name).replace("\\", "/").rstrip("/")
     return name.removeprefix("./")

@@ -37,7 +37,8 @@ def find_runtimes(arguments: Iterable[str]) -> list[RuntimeSpec]:
     """Each argument is one runtime, or several with commas between them."""
     names = []
     for argument in arguments:
-        is_one_file = Path(argument.rpartition(":")[0]).is_file()
+        file, _, attribute = argument.rpartition(":")
+        is_one_file = "," not in attribute and Path(file).is_file()
         names += [argument] if is_one_file else [part.strip() for part in argument.split(",")]
     return [find_runtime(name) for name in dict.fromkeys(names)]
 

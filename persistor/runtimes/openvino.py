@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from persistor.errors import ModelError, PersistorError, import_extra
+from persistor.errors import ModelError, PersistorError, import_extra, listed
 from persistor.graphs.tensorflow import GraphDef
 from persistor.runtimes.converting import add_output_nodes, depends_on_inputs, gist, op_behind
 from persistor.runtimes.protocol import Folded, UnsupportedError
@@ -38,11 +38,16 @@ def run(graph: GraphDef, inputs: dict[str, np.ndarray], outputs: list[str]) -> M
             if f"{name}:0" in port.get_names() or name == port.get_node().get_friendly_name()
         }
         values = compiled(feeds, share_inputs=False)
-        # The outputs may be in another order, and one that just hands on an input loses its name.
-        places = {node.get_friendly_name(): n for n, node in enumerate(model.get_results())}
-        arrays = {name: values[places[end]] for name, end in zip(outputs, ends, strict=True)}
     except Exception as error:
         raise _explained(str(error), graph) from error
+    # The outputs may be in another order, and one that just hands on an input loses its name.
+    places = {node.get_friendly_name(): n for n, node in enumerate(model.get_results())}
+    if lost := [name for name, end in zip(outputs, ends, strict=True) if end not in places]:
+        raise ModelError(
+            f"OpenVINO's converter leaves out {listed(lost, 3)}, as it does any output that is "
+            "only a constant."
+        )
+    arrays = {name: values[places[end]] for name, end in zip(outputs, ends, strict=True)}
     return arrays if _computes(compiled) else Folded(arrays)
 
 

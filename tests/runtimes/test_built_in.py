@@ -61,6 +61,11 @@ def test_missing_dtype_is_named(tmp_path, runtime, dtype):
     assert dtype in result.message
 
 
+def test_output_that_openvino_drops_is_named(tmp_path):
+    result = replayed(tmp_path, "openvino", lambda: tf.constant(1.0, name="bare"), lift=False)
+    assert result.status == "error" and "leaves out bare" in result.message
+
+
 def test_real_mismatch_is_located(tmp_path):
     def build(x):
         return tf.tanh(tf.raw_ops.ResizeBicubic(images=tf.sin(x), size=[9, 9], name="resize"))

@@ -45,3 +45,8 @@ def test_entry_point_is_a_runtime(tmp_path, monkeypatch):
 def test_protocol_loads_nothing_heavy():
     code = "import sys, persistor.runtimes; sys.exit('numpy' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_own_runtime_may_lead_a_list(tmp_path):
+    (tmp_path / "mine.py").write_text("run = print")
+    assert len(find_runtimes([f"{tmp_path}/mine.py:run,litert"])) == 2
