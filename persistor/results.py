@@ -63,11 +63,15 @@ class Result:
     """The op types of a replayed graph."""
     unsupported_ops: tuple[str, ...] = ()
     expected_failure: bool = False
+    unexpected_pass: bool = False
+    """It passed although `--expect` lists it as a failure."""
+    crashed: bool = False
+    """Its worker died."""
 
     def is_bad(self, strict: bool = False) -> bool:
         """Whether this result makes the command exit with status 1."""
         if self.expected_failure:
             return False
-        if self.status in (Status.FAILED, Status.ERROR, Status.UNSUPPORTED):
+        if self.unexpected_pass or self.status in (Status.FAILED, Status.ERROR, Status.UNSUPPORTED):
             return True
         return strict and (self.status is Status.SKIPPED or bool(self.warnings))

@@ -5,11 +5,13 @@ from typing import Any
 
 from persistor.cli.options import add_job_options, job_options
 from persistor.cli.reporting import exit_status, show, terminal
+from persistor.files import shown
 from persistor.jobs.diff import fixtures_under
 from persistor.jobs.expectations import Expectations, held_against, read_expectations
 from persistor.jobs.replay import replay
 from persistor.reports.matrix import matrix, matrix_text
 from persistor.reports.terminal import printable
+from persistor.results import Result, Status
 from persistor.runtimes.loading import find_runtimes
 
 _ROWS_SHOWN_WHOLE = 40
@@ -51,11 +53,13 @@ def run(arguments: argparse.Namespace) -> int:
         print(printable(f"persistor: warning: {stray}"), file=sys.stderr)
     job = replay(fixtures, job_options(arguments), runtimes, lift=arguments.lift)
     names = [name for name in fixtures for _ in range(len(runtimes) or 1)]
-    results = show(held_against(job, known), names, arguments)
+    faults = []
+    if arguments.strict and known.strays:
+        faults.append(Result(shown(arguments.expect), Status.ERROR, "\n".join(known.strays)))
+    results = show(held_against(job, known), names, arguments, faults)
     if len(runtimes) > 1 and results:
         most = None if arguments.verbose else _ROWS_SHOWN_WHOLE
         print(f"\n{matrix_text(matrix(results), most=most)}", file=terminal(arguments))
-    if outdated := sum(map(known.is_outdated_by, results)):
+    if outdated := sum(result.unexpected_pass for result in results):
         print(f"persistor: {outdated:,} of the known failures passed.", file=sys.stderr)
-    is_stale = outdated > 0 or (arguments.strict and bool(known.strays))
-    return exit_status(results, arguments) or int(is_stale)
+    return exit_status(results, arguments) or int(bool(faults))

@@ -13,7 +13,6 @@ from tqdm import tqdm
 
 from persistor.errors import UsageError
 from persistor.files import shown, write_atomically
-from persistor.jobs.expectations import read_expectations
 from persistor.jobs.pool.running import Results
 from persistor.reports.html import html_report
 from persistor.reports.json_report import json_report
@@ -32,7 +31,10 @@ def report(job: Results, names: Sequence[str], arguments: argparse.Namespace) ->
     return exit_status(show(job, names, arguments), arguments)
 
 
-def show(job: Results, names: Sequence[str], arguments: argparse.Namespace) -> list[Result]:
+def show(
+    job: Results, names: Sequence[str], arguments: argparse.Namespace, faults: Sequence[Result] = ()
+) -> list[Result]:
+    """`faults` belong to no fixture, and fail the run as a whole."""
     _refuse_unwritable_reports(arguments)
     out, started = terminal(arguments), time.perf_counter()
     results: list[Result] = []
@@ -59,7 +61,7 @@ def show(job: Results, names: Sequence[str], arguments: argparse.Namespace) -> l
         raise
     results = _in_order(results, names)
     print(f"{counts_text(results)} in {time.perf_counter() - started:.1f} s", file=out)
-    write_reports(results, arguments)
+    write_reports(results, arguments, faults)
     return results
 
 
@@ -74,19 +76,16 @@ def terminal(arguments: argparse.Namespace) -> TextIO:
     return sys.stderr if arguments.json == STANDARD_OUTPUT else sys.stdout
 
 
-def write_reports(results: Sequence[Result], arguments: argparse.Namespace) -> None:
+def write_reports(
+    results: Sequence[Result], arguments: argparse.Namespace, faults: Sequence[Result] = ()
+) -> None:
     if arguments.json == STANDARD_OUTPUT:
         sys.stdout.writelines(chunk.decode() for chunk in json_report(results))
     elif arguments.json:
         write_atomically(arguments.json, json_report(results))
-    if getattr(arguments, "expect", None) and (arguments.junit or arguments.html):
-        # An outdated list exits 1 although no result is bad, and these two must not look green.
-        known = read_expectations(arguments.expect, {result.name for result in results})
-        results = [
-            replace(r, status=Status.FAILED) if known.is_outdated_by(r) else r for r in results
-        ]
-        if arguments.strict and known.strays:
-            results.append(Result(shown(arguments.expect), Status.ERROR, "\n".join(known.strays)))
+    # These two show a status alone, and must not look green when the command exits 1.
+    results = [replace(r, status=Status.FAILED) if r.unexpected_pass else r for r in results]
+    results += faults
     if arguments.junit:
         write_atomically(arguments.junit, junit_report(results, strict=arguments.strict))
     if arguments.html:

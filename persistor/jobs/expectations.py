@@ -31,9 +31,6 @@ class Expectations:
         keys = ((result.name, result.runtime or TENSORFLOW), (result.name, _EVERY))
         return next((self.places[key] for key in keys if key in self.places), None)
 
-    def is_outdated_by(self, result: Result) -> bool:
-        return result.status is Status.PASSED and self.place(result) is not None
-
 
 def read_expectations(path: Path, fixtures: Collection[str]) -> Expectations:
     """A line is a fixture's name, then perhaps `[runtime, ...]`, then perhaps `# a comment`."""
@@ -59,9 +56,9 @@ def held_against(job: Results, expectations: Expectations) -> Results:
     with contextlib.closing(job):
         for result in job:
             place = expectations.place(result)
-            if expectations.is_outdated_by(result):
+            if place and result.status is Status.PASSED:
                 message = f"it passes now, but {place} lists it as a known failure. Take it out."
-                yield replace(result, message=message)
+                yield replace(result, message=message, unexpected_pass=True)
             else:
                 yield replace(result, expected_failure=place is not None and result.is_bad())
 

@@ -50,9 +50,9 @@ def _export(
     name: str, fixture: Fixture, problem: Problem, destination: Destination, options: JobOptions
 ) -> Result:
     outputs = list(problem.outputs.values())
-    # As in `replay`: this names an op that ONNX Runtime lacks, and tells an empty test.
-    is_folded = isinstance(onnxruntime.run(problem.graph, dict(problem.inputs), outputs), Folded)
     converted = to_onnx(problem.graph, problem.inputs, outputs)
+    # As in `replay`: this names an op that ONNX Runtime lacks, and tells an empty test.
+    is_folded = isinstance(onnxruntime.run_converted(converted, problem.graph), Folded)
     names = {output: converted.outputs[tensor] for output, tensor in problem.outputs.items()}
     stored = {output: tolerance_of(fixture, output, options.tolerance) for output in names}
     tolerances = {output: Tolerance(t.rtol, t.atol) for output, t in stored.items()}

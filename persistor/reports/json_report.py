@@ -25,6 +25,7 @@ def _as_json(result: Result) -> dict[str, Any]:
         "folded": result.folded,
         "unsupported_ops": result.unsupported_ops or None,
         "expected_failure": result.expected_failure or None,
+        "unexpected_pass": result.unexpected_pass or None,
         "first_divergence": divergence
         and {
             "node": divergence.node,

@@ -67,6 +67,8 @@ def _explained(error: Exception, graph: GraphDef) -> PersistorError:
         return UnsupportedError(*ops, reason=f"LiteRT takes no {found[1]}")
     if found := re.search(r'"(\w+):".*?(tfl\.\w+). op operand #\d+ must be .*but got (.*)', text):
         return UnsupportedError(found[1], reason=f"{found[2]} takes no {found[3]}")
+    if found := re.search(r"'tf\.(\w+)' op (requires element_shape to be static)", text):
+        return UnsupportedError(found[1], reason=f"LiteRT {found[2]}")
     if "Control Flow V1 ops" in text:
         ops = [node.op for node in graph.node if node.op in ("Enter", "Switch", "Merge")]
         return UnsupportedError(*ops, reason="LiteRT cannot convert this control flow")

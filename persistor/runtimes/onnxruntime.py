@@ -9,18 +9,21 @@ import numpy as np
 from persistor.errors import ModelError, PersistorError
 from persistor.graphs.tensorflow import GraphDef
 from persistor.runtimes.converting import depends_on_inputs, gist, op_behind
-from persistor.runtimes.onnx_model import import_onnx, to_onnx
+from persistor.runtimes.onnx_model import OnnxModel, import_onnx, to_onnx
 from persistor.runtimes.protocol import Folded, UnsupportedError
-from persistor.tensors import STRING
+from persistor.tensors import STRING, is_bfloat16
 
 _NO_KERNEL = re.compile(r"Could not find an implementation for (\w+)\(\d+\) node with name '(.*?)'")
 _WRONG_TYPE = re.compile(r"Type .tensor\((\w+)\). of .*?operator \((\w+)\) in node \((.*?)\)")
 
 
 def run(graph: GraphDef, inputs: dict[str, np.ndarray], outputs: list[str]) -> Mapping[str, Any]:
+    return run_converted(to_onnx(graph, inputs, outputs), graph)
+
+
+def run_converted(model: OnnxModel, graph: GraphDef) -> Mapping[str, Any]:
     ort = import_onnx("onnxruntime")
     ort.disable_telemetry_events()
-    model = to_onnx(graph, inputs, outputs)
     options = ort.SessionOptions()
     options.intra_op_num_threads = options.inter_op_num_threads = 1
     options.log_severity_level = 4
@@ -31,7 +34,7 @@ def run(graph: GraphDef, inputs: dict[str, np.ndarray], outputs: list[str]) -> M
         )
         values = session.run(list(model.outputs.values()), feeds)
     except Exception as error:
-        raise _explained(str(error), graph, inputs) from error
+        raise _explained(str(error), graph, model.inputs) from error
     arrays = dict(zip(model.outputs, values, strict=True))
     steps = ((n.op_type != "Identity", _reads(n), n.output) for n in model.proto.graph.node)
     return arrays if depends_on_inputs(steps, feeds) else Folded(arrays)
@@ -60,4 +63,6 @@ def _explained(text: str, graph: GraphDef, inputs: Mapping[str, np.ndarray]) -> 
         dtypes = ", ".join(sorted({values.dtype.name for values in inputs.values()}))
         reason = f"ONNX Runtime has no {found[1]} for this dtype{dtypes and f' (fed: {dtypes})'}"
         return UnsupportedError(op_behind(found[2], graph) or found[1], reason=reason)
+    if "Numpy_type" in text and any(is_bfloat16(values.dtype) for values in inputs.values()):
+        return UnsupportedError("Placeholder", reason="ONNX Runtime takes no bfloat16 from NumPy")
     return ModelError(f"ONNX Runtime fails: {gist(text)}.")

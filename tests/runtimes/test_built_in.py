@@ -10,6 +10,7 @@ import tensorflow as tf
 from persistor.jobs.runtime_task import replay_here
 from persistor.runtimes.loading import find_runtime, load_runtime
 from tests.planted import seeded, write_fixture
+from tests.workspace import ROOT
 
 every_runtime = pytest.mark.parametrize("runtime", ["onnxruntime", "openvino", "litert"])
 
@@ -79,3 +80,15 @@ def test_telemetry_is_off(tmp_path):
         replayed(tmp_path, runtime, tf.sin, x=seeded(3))
     assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"
     assert sys.modules["openvino.tools.ovc.telemetry_utils"].tm.__name__.endswith("telemetry_stub")
+
+
+@pytest.mark.parametrize(
+    ("fixture", "runtime", "op"),
+    [
+        ("lstm_gru_seeded", "litert", "TensorListReserve"),
+        ("ops/reverse/bfloat16", "onnxruntime", "Placeholder"),
+    ],
+)
+def test_a_limit_of_the_runtime_is_unsupported_and_not_an_error(persistor, fixture, runtime, op):
+    result = persistor("replay", ROOT / "golden" / fixture, "--runtime", runtime)["."]
+    assert (result["status"], result["unsupported_ops"]) == ("unsupported", [op])

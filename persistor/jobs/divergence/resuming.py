@@ -8,7 +8,7 @@ from pathlib import Path
 
 from persistor.jobs.pool.running import run_tasks
 from persistor.jobs.pool.tasks import Execution, Task
-from persistor.results import Result, Status
+from persistor.results import Result
 
 MOST_CRASHES = 100
 
@@ -26,10 +26,8 @@ def run_searches(tasks: Sequence[Task], execution: Execution) -> Generator[Resul
             with contextlib.closing(run_tasks(list(pending.values()), execution)) as results:
                 for result in results:
                     key = (result.name, result.runtime)
-                    # The pool gives no time for a worker that died, unlike one that timed out.
-                    has_died = result.status is Status.ERROR and not result.seconds
                     has_advanced = _size(journals[key]) > sizes[key]
-                    if not (has_died and has_advanced and crashes < MOST_CRASHES):
+                    if not (result.crashed and has_advanced and crashes < MOST_CRASHES):
                         del pending[key]
                         yield result
             if not pending:

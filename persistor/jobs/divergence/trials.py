@@ -9,7 +9,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 
 from persistor.compare import Tolerance, compare_tensor
@@ -20,7 +19,7 @@ from persistor.graphs.session import GraphRunner
 from persistor.jobs.divergence.pieces import Piece
 from persistor.runtimes.calling import call
 from persistor.runtimes.protocol import Runtime, UnsupportedError
-from persistor.tensors import STRING, Arrays, is_inexact
+from persistor.tensors import STRING, Arrays, float_limits, is_inexact
 
 # An error of more than this many epsilons of a tensor's largest value is not mere rounding.
 _ROUNDING = 32
@@ -133,7 +132,7 @@ def _slip(expected: np.ndarray, actual: np.ndarray) -> float:
 
 def _epsilon(dtype: np.dtype) -> float:
     # Runtimes may compute float64 as float32, which is no fault of any one op.
-    return max(float(ml_dtypes.finfo(dtype).eps), float(np.finfo(np.float32).eps))
+    return max(float(float_limits(dtype).eps), float(np.finfo(np.float32).eps))
 
 
 def _key(piece: Piece) -> str:

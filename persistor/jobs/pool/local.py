@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from concurrent.futures.process import BrokenProcessPool
+from dataclasses import replace
 from pathlib import Path
 
 from pebble import ProcessExpired, ProcessPool
@@ -49,7 +50,7 @@ class LocalPool:
                 seconds = self._execution.timeout or 0
                 return task.error(f"timed out after {seconds:g} s. Raise --timeout.", seconds)
             except ProcessExpired as death:
-                return task.error(self._explain(death))
+                return replace(task.error(self._explain(death)), crashed=True)
             except BrokenProcessPool:
                 future = self.submit(task)  # An idle worker was killed, which is no task's fault.
         return task.error(
