@@ -1,11 +1,11 @@
 """Turns a concrete function into a GraphDef that holds the values of all that it captured."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from persistor.errors import ModelError, describe
+from persistor.graphs.functions import make_node
 from persistor.graphs.nodes import (
     control_inputs,
     data_inputs,
@@ -17,6 +17,7 @@ from persistor.graphs.nodes import (
 )
 from persistor.graphs.session import GRAPH_FAULTS
 from persistor.graphs.slicing import graph_of
+from persistor.graphs.tables import embed_tables
 from persistor.graphs.tensorflow import GraphDef, NodeDef, convert_to_constants, tf
 from persistor.tensors import plain_name
 
@@ -43,7 +44,7 @@ def freeze_function(function: Any) -> GraphDef:
     except GRAPH_FAULTS as error:
         raise ModelError(f"TensorFlow cannot freeze it: {describe(error)[:600]}") from error
     _drop_idle_control_inputs(graph)
-    _embed_tables(graph, function)
+    graph = _with_tables(graph, function)
     inputs = [tensor.op.name for tensor in function.inputs if tensor.dtype != tf.resource]
     known = nodes_by_name(graph)
     return graph_of(needed_nodes(graph, [*(n for n in inputs if n in known), *outputs]), graph)
@@ -97,45 +98,56 @@ def _has_effect(graph: GraphDef, node: NodeDef) -> bool:
     return any(d is not None and d.is_stateful and d.name != "Placeholder" for d in definitions)
 
 
-def _embed_tables(graph: GraphDef, function: Any) -> None:
+def _with_tables(graph: GraphDef, function: Any) -> GraphDef:
     """Puts a table that fills itself in place of each lookup table that the function captured."""
     nodes = nodes_by_name(graph)
     used = {source_node(edge) for node in graph.node for edge in node.input}
-    lookups = [n for n in with_function_bodies(graph, graph.node) if n.op == "LookupTableFindV2"]
-    types = sorted({(node.attr["Tin"].type, node.attr["Tout"].type) for node in lookups})
+    contents = {}
     for handle, placeholder in function.graph.captures:
         node = nodes.get(placeholder.op.name)
         if node is None or node.op != "Placeholder" or node.name not in used:
             continue
-        keys, values = _table_content(node.name, handle, types)
-        with tf.Graph().as_default() as scratch, scratch.name_scope(f"{node.name}/table/"):
-            table = tf.raw_ops.MutableHashTableV2(key_dtype=keys.dtype, value_dtype=values.dtype)
-            content = [tf.constant(part.numpy(), part.dtype) for part in (keys, values)]
-            fill = tf.raw_ops.LookupTableImportV2(
-                table_handle=table, keys=content[0], values=content[1]
-            )
-        graph.node.extend(scratch.as_graph_def().node)
-        edges = [table.op.name, f"^{fill.name}"]
-        node.CopyFrom(tf.compat.v1.NodeDef(name=node.name, op="Identity", input=edges))
-        node.attr["T"].type = tf.resource.as_datatype_enum
+        keys, values = _table_content(node.name, handle)
+        types = {"key_dtype": keys.dtype, "value_dtype": values.dtype}
+        op = "MutableHashTableV2" if values.shape.rank == 1 else "MutableHashTableOfTensorsV2"
+        node.CopyFrom(make_node(node.name, op, **{k: t.as_datatype_enum for k, t in types.items()}))
+        if values.shape.rank > 1:
+            node.attr["value_shape"].shape.CopyFrom(values.shape[1:].as_proto())
+        contents[node.name] = keys.numpy(), values.numpy()
+    return embed_tables(graph, contents)
 
 
-def _table_content(name: str, handle: Any, types: Sequence[tuple[int, int]]) -> tuple[Any, Any]:
-    # A handle does not tell its table's types, so try those of each lookup.
-    for key_type, value_type in types:
-        try:
-            keys, values = tf.raw_ops.LookupTableExportV2(
-                table_handle=handle, Tkeys=key_type, Tvalues=value_type
-            )
-        except (tf.errors.FailedPreconditionError, tf.errors.AbortedError) as error:
-            raise ModelError(
-                f"the lookup table '{name}' was never filled. Give it its vocabulary; a Keras "
-                "model keeps one in a .keras file, but may lose it in HDF5."
-            ) from error
-        except GRAPH_FAULTS:
-            continue
-        order = np.argsort(keys.numpy())
-        return tf.gather(keys, order), tf.gather(values, order)
+def _table_content(name: str, handle: Any) -> tuple[Any, Any]:
+    key_type, value_type = _table_types(name, handle)
+    try:
+        keys, values = tf.raw_ops.LookupTableExportV2(
+            table_handle=handle, Tkeys=key_type, Tvalues=value_type
+        )
+    except (tf.errors.FailedPreconditionError, tf.errors.AbortedError) as error:
+        raise ModelError(
+            f"the lookup table '{name}' was never filled. Give it its vocabulary; a Keras "
+            "model keeps one in a .keras file, but may lose it in HDF5."
+        ) from error
+    if keys.shape.rank != 1:  # Only a dense table exports a matrix, of all its buckets.
+        raise ModelError(
+            f"'{name}' is a DenseHashTable, which cannot be frozen from a live function. "
+            "Save it as a SavedModel, and name that."
+        )
+    return keys, values
+
+
+def _table_types(name: str, handle: Any) -> tuple[Any, Any]:
+    """A handle does not tell its table's types, and an export with wrong ones aborts the process.
+
+    A lookup does check them, and names the right ones. No table has boolean keys.
+    """
+    try:
+        tf.raw_ops.LookupTableFindV2(table_handle=handle, keys=False, default_value=False)
+    except GRAPH_FAULTS as error:
+        if found := re.search(r"expected: resource, (\w+), (\w+)->", str(error)):
+            # TensorFlow's kernels say `float` for what NumPy calls float32.
+            key, value = (tf.as_dtype({"float": "float32"}.get(t, t)) for t in found.groups())
+            return key, value
     raise ModelError(
         f"'{name}' is a resource that is neither a variable nor a lookup table, so it cannot be "
         "frozen. Pass what it yields as an input instead."

@@ -115,6 +115,11 @@ class GraphModel:
                 f"{self.label} is not frozen: it has no values for variables such as "
                 f"'{variables[0]}'. Name its checkpoint or SavedModel instead."
             )
+        if "Table not initialized" in str(error):
+            return (
+                f"{self.label} is not wholly frozen: nothing fills its lookup table before use. "
+                "Name its checkpoint or SavedModel instead; a builder can return a tf.function."
+            )
         advice = oversized_image(graph, inputs, str(error))
         return f"{advice} {error}" if advice else str(error)
 

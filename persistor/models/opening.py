@@ -63,6 +63,11 @@ def _open_live(model: Any, options: OpenOptions) -> Model:
 
         _refuse_options(options, "the model", "a function")
         return open_function(model, options)
+    if isinstance(model, tf.Module) or hasattr(model, "signatures"):
+        raise ModelError(
+            f"the {type(model).__name__} may have several functions. Give one of them, as in "
+            "`module.__call__` or `loaded.signatures['serving_default']`, or a SavedModel's path."
+        )
     raise ModelError(
         f"a {type(model).__name__} is not a model. Give a path, a Keras model, a tf.function, "
         "a concrete function, a tf.Graph or a GraphDef."

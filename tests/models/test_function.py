@@ -88,6 +88,33 @@ def test_lookup_tables_are_stored_in_the_graph():
     assert model.freeze(["words"], ["output"]).data == build().freeze(["words"], ["output"]).data
 
 
+def test_tables_of_different_types_each_keep_their_own():
+    def static(keys, values, default):
+        return tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(keys, values), default)
+
+    ids = static(["a", "b"], tf.constant([7, 9], tf.int64), -1)
+    names = static(tf.constant([9, 7], tf.int64), ["nine", "seven"], "?")
+    weights = static(["a", "b"], [0.5, 1.5], 0.0)
+    rows = tf.lookup.experimental.MutableHashTable(tf.string, tf.float64, [0.0, -1.0])
+    rows.insert(["b"], tf.constant([[3, 4]], tf.float64))
+    model = opened(
+        lambda w: {"name": names[ids[w]], "weight": weights[w], "row": rows.lookup(w)},
+        tf.TensorSpec([None], tf.string),
+    )
+    predictions = predict(model, w=np.array([b"b", b"c"], object))
+    assert {name: value.tolist() for name, value in predictions.items()} == {
+        "name": [b"nine", b"?"],
+        "weight": [1.5, 0],
+        "row": [[3, 4], [0, -1]],
+    }
+
+
+def test_a_dense_table_is_sent_to_a_saved_model():
+    table = tf.lookup.experimental.DenseHashTable(tf.int64, tf.int64, -1, 0, -2)
+    with pytest.raises(ModelError, match="DenseHashTable.*SavedModel"):
+        opened(lambda keys: table.lookup(keys), tf.TensorSpec([None], tf.int64))
+
+
 def test_an_update_that_the_outputs_do_not_see_is_left_out():
     calls = tf.Variable(5.0)
 

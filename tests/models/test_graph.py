@@ -114,6 +114,19 @@ def test_live_function_is_opened_and_other_objects_are_not():
         open_model([])
 
 
+def test_module_is_asked_for_one_of_its_functions():
+    with pytest.raises(ModelError, match="Module may have several functions"):
+        open_model(tf.Module())
+
+
+def test_table_that_nothing_fills_is_named_as_the_cause():
+    with tf.Graph().as_default() as graph:
+        table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(["a"], [1]), 0)
+        tf.identity(table.lookup(tf.constant("a")), "y")
+    with pytest.raises(ModelError, match="nothing fills its lookup table"):
+        run_model(graph, {}, ["y"])
+
+
 def test_graph_that_writes_a_file_needs_trust(tmp_path):
     with tf.Graph().as_default() as graph:
         write = tf.io.write_file(str(tmp_path / "marker"), "")

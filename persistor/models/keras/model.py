@@ -83,7 +83,7 @@ class KerasModel:
         return [(name, tuple(weight.shape), id(weight) in trainable) for name, weight in named]
 
     def own_outputs(self) -> list[str]:
-        return [self.find_output(name) for name in self._trace.outputs]
+        return [self._storable(name) for name in self._trace.outputs]
 
     def find_input(self, name: str) -> TensorSpec:
         inputs = self._trace.inputs
@@ -99,16 +99,13 @@ class KerasModel:
         return TensorSpec(found, dtype, None if tensor.shape.rank is None else tuple(tensor.shape))
 
     def find_output(self, name: str) -> str:
-        tensors = self._trace.tensors
-        found = self._trace.find(name)
+        key = name.removesuffix(":0")
+        # Where two keys give one tensor, each keeps its own name.
+        is_own = key in self._trace.outputs and key not in self._trace.inputs
+        found = (None if is_own else self._trace.output_keys.get(key)) or self._trace.find(name)
         if found is None:
             raise self._no_layer(name)
-        if not is_storable(tensors[found]):
-            raise ModelError(
-                f"'{found}' of {self.label} is a {type(tensors[found]).__name__}, and a fixture "
-                "holds dense arrays. Name another layer under `outputs`."
-            )
-        return found
+        return self._storable(found)
 
     def open_inputs(self, outputs: Sequence[str], fed: Collection[str] = ()) -> list[TensorSpec]:
         return [self.find_input(name) for name in self._trace.inputs_of(outputs) if name not in fed]
@@ -147,6 +144,14 @@ class KerasModel:
             # Wrapping registered the bodies of loops once more, and nothing else takes that back.
             for body in function.graph.as_graph_def().library.function:
                 context.remove_function(body.signature.name)
+
+    def _storable(self, name: str) -> str:
+        if not is_storable(tensor := self._trace.tensors[name]):
+            raise ModelError(
+                f"'{name}' of {self.label} is a {type(tensor).__name__}, and a fixture "
+                "holds dense arrays. Name another layer under `outputs`."
+            )
+        return name
 
     def _no_layer(self, name: str) -> ModelError:
         tensors = self._trace.tensors

@@ -11,6 +11,7 @@ from persistor.graphs.interface import numpy_dtype
 from persistor.graphs.naming import legal_name, legal_names
 from persistor.graphs.tensorflow import auto_control_deps, tf
 from persistor.models.function import named_leaves, named_results
+from persistor.models.keras.branches import drop_dead_branches
 from persistor.models.keras.libraries import keras_fault, structures
 from persistor.models.keras.recording import (
     Call,
@@ -34,6 +35,8 @@ class Trace:
     outputs: list[str]
     aliases: Mapping[str, str]
     """Other spellings: the keys of dicts, and names that no node may have."""
+    output_keys: Mapping[str, str]
+    """The output for each key, where the model returns a dict. An input may have the same key."""
 
     def find(self, name: str) -> str | None:
         tensors, aliases = self.tensors, self.aliases
@@ -97,16 +100,28 @@ def _trace(model: Any, library: ModuleType, label: str, arguments: list[Any]) ->
             f"{label} has layers that had never been called, so their weights are not trained "
             "ones. Call the model once on a batch before its weights are saved or loaded."
         )
+    drop_dead_branches(function.graph)
+    keys = {**_by_key(seen["filled"][0]), **_by_key(seen["result"])}
     naming = _Naming(seen["inputs"])
     naming.aliases |= {slot.name: name for slot, name in zip(slots, names, strict=True)}
-    naming.add_layers(calls_by_layer(seen["root"].inner, library))
+    naming.add_layers(calls_by_layer(seen["root"].inner, library), keys)
     if is_network(model):
         outputs = naming.add_network_outputs(model, tree.flatten(seen["result"]))
-        naming.add_keys(seen["filled"][0], names)
-        naming.add_keys(seen["result"], outputs)
     else:
         outputs = naming.add_results(named_results(seen["result"]))
-    return Trace(function, seen["inputs"], naming.tensors, naming.calls, outputs, naming.aliases)
+    output_keys = naming.names_by_key(seen["result"], outputs)
+    aliases = {**naming.aliases, **output_keys, **naming.names_by_key(seen["filled"][0], names)}
+    return Trace(
+        function, seen["inputs"], naming.tensors, naming.calls, outputs, aliases, output_keys
+    )
+
+
+def _by_key(structure: Any) -> dict[str, Any]:
+    return dict(named_leaves(structure, "")) if isinstance(structure, Mapping) else {}
+
+
+def _first(calls: list[Call]) -> Any:
+    return next((tensor for call in calls for tensor in call.outputs if tensor is not None), None)
 
 
 def is_storable(tensor: Any) -> bool:
@@ -120,9 +135,14 @@ class _Naming:
         self.aliases: dict[str, str] = {}
         self._names_of_layer: dict[int, list[str]] = {}
 
-    def add_layers(self, layers: Iterable[tuple[str, list[Call]]]) -> None:
+    def add_layers(self, layers: Iterable[tuple[str, list[Call]]], keys: Mapping[str, Any]) -> None:
+        """A layer gives way where its name is one of the model's `keys` for another tensor."""
         found = list(layers)
-        nodes = legal_names((path for path, _ in found), self.tensors)
+        wanted = (
+            f"{path}_inner" if path in keys and keys[path] is not _first(calls) else path
+            for path, calls in found
+        )
+        nodes = legal_names(wanted, self.tensors)
         for node, (path, calls) in zip(nodes, found, strict=True):
             self.aliases.setdefault(path, node)
             outputs = [(call, t) for call in calls for t in call.outputs if t is not None]
@@ -158,8 +178,7 @@ class _Naming:
             names.append(name)
         return names
 
-    def add_keys(self, structure: Any, names: list[str]) -> None:
+    def names_by_key(self, structure: Any, names: list[str]) -> dict[str, str]:
         by_tensor = {id(self.tensors[name]): name for name in names}
-        for key, tensor in named_leaves(structure, "") if isinstance(structure, Mapping) else ():
-            if id(tensor) in by_tensor:
-                self.aliases.setdefault(key, by_tensor[id(tensor)])
+        found = {key: by_tensor.get(id(tensor)) for key, tensor in _by_key(structure).items()}
+        return {key: name for key, name in found.items() if name is not None}

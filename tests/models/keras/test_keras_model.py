@@ -95,6 +95,44 @@ def test_dicts_of_inputs_and_outputs(keras):
         model.run({"a": X}, ["right"])
 
 
+def test_an_outputs_key_beats_a_layer_or_an_input_of_that_name(keras):
+    x = keras.Input((4,), name="x")
+    first, second = keras.layers.Dense(2, name="scores"), keras.layers.Dense(4, name="last")
+    live = seeded(keras.Model(x, {"scores": keras.layers.ReLU()(first(x)), "x": second(x)}))
+    model = opened(live)
+    names = [model.find_output(name) for name in ("scores", "x", "scores_inner")]
+    predictions = run_and_replay(model, {"x": X}, names).predictions
+    assert (dense(first, X) < 0).any()
+    assert_close(predictions[names[0]], np.maximum(dense(first, X), 0))
+    assert_close(predictions[names[1]], dense(second, X))
+    assert_close(predictions[names[2]], dense(first, X))
+    assert model.find_input("x").name == "x"
+
+
+def test_a_subclassed_models_key_beats_its_layer(keras):
+    class Head(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.mix = keras.layers.Dense(4, name="scores")
+
+        def call(self, x):
+            return {"scores": -self.mix(x)}
+
+    live = Head()
+    live(X)
+    run = run_and_replay(opened(seeded(live)), {"x": X}, intermediates=["*"])
+    assert_close(run.predictions["scores"], -dense(live.mix, X))
+    assert_close(run.intermediates["scores_inner"], dense(live.mix, X))
+
+
+def test_a_random_crop_freezes_without_its_training_branch(keras):
+    live = keras.Sequential([keras.Input((6, 6, 1), name="x"), keras.layers.RandomCrop(2, 2)])
+    images = sample(2, 6, 6, 1)
+    run = run_and_replay(opened(live), {"x": images})
+    assert_close(*run.predictions.values(), live(images, training=False).numpy())
+    assert not run.warnings
+
+
 def test_a_shared_layer_counts_its_calls_in_the_order_written(keras):
     a, b = keras.Input((4,), name="a"), keras.Input((4,), name="b")
     shared = keras.layers.Dense(4, name="shared")

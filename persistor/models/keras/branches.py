@@ -1,0 +1,25 @@
+"""Takes out the branches that only training would run."""
+
+from typing import Any
+
+from persistor.graphs.tensorflow import tf
+
+
+def drop_dead_branches(graph: Any) -> None:
+    """Makes both branches the second where a conditional's test includes a constant False.
+
+    tf-keras's RandomCrop tests `training and it fits` in the graph. Its first branch advances a
+    random generator, which no frozen graph can hold.
+    """
+    for op in graph.get_operations():
+        if op.type == "If" and _is_false(op.inputs[0]):
+            op._set_func_attr("then_branch", op.get_attr("else_branch").name)
+
+
+def _is_false(test: Any) -> bool:
+    op = test.op
+    if op.type in ("Identity", "Squeeze", "All"):
+        return _is_false(op.inputs[0])
+    if op.type in ("Pack", "LogicalAnd"):
+        return any(map(_is_false, op.inputs))
+    return op.type == "Const" and not tf.get_static_value(test).all()
