@@ -37,7 +37,7 @@ def switches(inputs: Arrays) -> Known:
 def _may_train(graph: GraphDef) -> bool:
     """A quick test that spares most graphs a closer look."""
     return any(
-        node.op in ("Square", "SquaredDifference", "PlaceholderWithDefault")
+        node.op in ("Square", "SquaredDifference", "Pow", "PlaceholderWithDefault")
         or node.op.startswith("StatelessRandom")
         or is_random(node)
         or _is_fused_training(node)
@@ -113,7 +113,7 @@ def _batch_statistics(path: Values) -> list[str]:
         name
         for name, node in path.nodes.items()
         if (_is_fused_training(node) and not _is_per_example(path, node))
-        or (node.op in ("Rsqrt", "Sqrt") and name in varying and _is_batch_variance(path, node))
+        or (_is_root(path, node) and name in varying and _is_batch_variance(path, node))
     ]
 
 
@@ -134,17 +134,29 @@ def _is_per_example(path: Values, node: NodeDef) -> bool:
     return sizes is not None and sizes.size > 0 and sizes.flat[0] == 1
 
 
+def _is_root(path: Values, node: NodeDef) -> bool:
+    return node.op in ("Rsqrt", "Sqrt") or _exponent(path, node) in (0.5, -0.5)
+
+
+def _is_square(path: Values, node: NodeDef) -> bool:
+    return node.op == "Square" or _exponent(path, node) == 2
+
+
+def _exponent(path: Values, node: NodeDef) -> float | None:
+    return path.number(node.input[1]) if node.op == "Pow" else None
+
+
 def _is_batch_variance(path: Values, root: NodeDef) -> bool:
     """Whether a root is taken of a variance over the first axis, in any of its spellings."""
     mean = path.source(root.input[0], _ELEMENTWISE | {"Sub", "Mul"})
     if mean.op not in ("Mean", "Sum") or (axes := path.value(mean.input[1])) is None:
         return False
     square = path.source(mean.input[0])
-    if 0 not in axes or square.op not in ("Square", "SquaredDifference"):
+    if 0 not in axes or not (_is_square(path, square) or square.op == "SquaredDifference"):
         return False
-    centred = path.source(square.input[0]) if square.op == "Square" else square
+    centred = path.source(square.input[0]) if _is_square(path, square) else square
     if centred.op in ("Sub", "SquaredDifference") and path.source(centred.input[1]).op == "Mean":
         return True
     # mean(x ** 2) - mean(x) ** 2
     difference = path.source(root.input[0], _ELEMENTWISE)
-    return difference.op == "Sub" and path.source(difference.input[1]).op == "Square"
+    return difference.op == "Sub" and _is_square(path, path.source(difference.input[1]))

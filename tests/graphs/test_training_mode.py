@@ -63,6 +63,11 @@ def mean_of_squares(x):
     return (x - mean) / tf.sqrt(tf.reduce_mean(tf.square(x), 0) - tf.square(mean) + 1e-3)
 
 
+def powers(x):
+    centred = x - tf.reduce_mean(x, 0)
+    return centred / (tf.reduce_mean(centred**2, 0) + 1e-3) ** 0.5
+
+
 def unfused(x, axis=0):
     mean, variance = tf.nn.moments(x, [axis], keepdims=axis > 0)
     return tf.nn.batch_normalization(x, mean, variance, None, None, 1e-3)
@@ -108,7 +113,7 @@ def test_dropout_whose_noise_is_drawn_before_the_loop_is_bypassed(version):
 
 @VERSIONS
 @pytest.mark.parametrize(
-    "layer", [DROPOUTS["select"], fused, unfused, squared_difference, mean_of_squares]
+    "layer", [DROPOUTS["select"], fused, unfused, squared_difference, mean_of_squares, powers]
 )
 def test_training_branch_counts_only_when_it_is_taken(version, layer):
     def build(x):
