@@ -23,6 +23,14 @@ def export_node(name: str, table: NodeDef) -> NodeDef:
     return make_node(name, op, [table.name], Tkeys=keys, Tvalues=values)
 
 
+def name_anonymous_tables(graph: GraphDef) -> None:
+    """An anonymous table dies with the run that filled it. This makes each an ordinary one."""
+    for node in graph.node:
+        if node.op.startswith("Anonymous") and node.op.removeprefix("Anonymous") in _KINDS:
+            node.op = node.op.removeprefix("Anonymous") + "V2"
+            node.attr["shared_name"].s = node.name.encode()
+
+
 def embed_tables(graph: GraphDef, contents: Mapping[str, Contents]) -> GraphDef:
     """The graph with tables that fill themselves from constants before their first use."""
     if not contents:

@@ -19,6 +19,7 @@ from persistor.graphs.meta_files import (
 from persistor.graphs.naming import expose, legal_names
 from persistor.graphs.nodes import nodes_by_name, source_node
 from persistor.graphs.restoring import Restoration
+from persistor.graphs.tables import name_anonymous_tables
 from persistor.graphs.tensorflow import NodeDef
 from persistor.models.protocol import OpenOptions
 from persistor.models.restored import RestoredModel
@@ -46,6 +47,7 @@ class SavedModel(RestoredModel):
 
         saving = (meta.saver_def.restore_op_name, meta.saver_def.save_tensor_name)
         own = inline_calls(meta.graph_def, skip=[source_node(name) for name in saving])
+        name_anonymous_tables(own)
         super().__init__(expose(own, feeds, fetches), label, options)
         pairs = zip(own.node, self.graph.node, strict=False)
         self._moved = {old.name: new.name for old, new in pairs if old.name != new.name}

@@ -268,6 +268,22 @@ def test_mutable_table_is_stored_with_its_saved_contents(tmp_path):
     assert run.predictions["rows"].tolist() == [[[1, 2], [3, 4]], [[0, 0], [0, 0]]]
 
 
+def test_anonymous_tables_keep_their_own_contents(tmp_path):
+    module = tf.Module()
+    module.tables = [
+        tf.lookup.StaticHashTable(
+            tf.lookup.KeyValueTensorInitializer(["a"], [value]), 0, experimental_is_anonymous=True
+        )
+        for value in (1, 20)
+    ]
+    total = tf.function(
+        lambda text: {"sum": sum(table[text] for table in module.tables)},
+        input_signature=[tf.TensorSpec([None], tf.string)],
+    )
+    tf.saved_model.save(module, str(tmp_path), total)
+    assert run_model(tmp_path, {"text": ["a", "c"]})[0].predictions["sum"].tolist() == [21, 0]
+
+
 def test_ragged_output_has_a_name_for_each_part(tmp_path):
     def build(x):
         rows = tf.RaggedTensor.from_row_lengths(x[:, 0], [1, 3])
