@@ -38,6 +38,58 @@ def test_a_random_model_is_added_to_compare_shapes(persistor):
     assert persistor("generate").status == 0
 
 
+def parsed(text):
+    features = {
+        "dense": tf.io.FixedLenFeature([5, 8], tf.float32),
+        "id": tf.io.FixedLenFeature([], tf.int64),
+        "words": tf.io.VarLenFeature(tf.string),
+    }
+    found = tf.io.parse_example(text, features)
+    return found["dense"] * tf.cast(found["id"] * found["words"].dense_shape[1], tf.float32)
+
+
+def parsed_by_tensorflow_1(text):
+    arguments = {"names": [], "sparse_keys": ["words"], "sparse_types": [tf.string]}
+    dense = {"dense_keys": ["v"], "dense_defaults": [tf.zeros([0])], "dense_shapes": [[3]]}
+    return tf.raw_ops.ParseExample(serialized=text, **arguments, **dense).dense_values[0]
+
+
+@pytest.mark.parametrize(
+    ("shape", "decode", "result"),
+    [
+        ([None], parsed, (1, 5, 8)),
+        (None, parsed_by_tensorflow_1, (1, 3)),
+        (None, tf.io.decode_jpeg, (8, 8, 3)),
+        ([None], lambda x: tf.map_fn(tf.io.decode_png, x, fn_output_signature="uint8"), None),
+        ([None], lambda x: tf.stack(tf.io.decode_csv(x, [[0.0]] * 3, ";")), (3, 1)),
+    ],
+    ids=["example", "old_example", "image", "images", "csv"],
+)
+def test_a_string_that_is_decoded_gets_a_sample_of_its_kind(persistor, shape, decode, result):
+    save_graph("m.pb", lambda: tf.identity(decode(placeholder(shape, "string")), "y"))
+    mine = write("m.input1.jpg", "mine")
+    added = persistor("add", "m.pb")
+    assert added.status == persistor("generate").status == 0, added.err
+    values = load_fixture("golden/m").predictions["y"]
+    assert (values.shape, values.any(), mine.read_text()) == (
+        result or (1, 32, 32, 3),
+        True,
+        "mine",
+    )
+    assert len(list(Path().glob("m.input*"))) <= 2
+
+
+def test_an_open_batch_follows_a_fixed_one_and_a_size_is_never_zero(persistor):
+    def build():
+        joined = tf.concat([placeholder((5, 2)), placeholder((None, 2), name="b")], 1)
+        tf.image.resize(joined[..., None], placeholder([2], "int32", "size"), name="y")
+
+    save_graph("m.pb", build)
+    assert persistor("add", "m.pb").status == persistor("generate").status == 0
+    inputs = load_fixture("golden/m").inputs
+    assert (inputs["b"].shape, inputs["size"].tolist()) == ((5, 2), [32, 32])
+
+
 def test_nothing_is_written_for_a_bad_model_or_a_taken_name(persistor):
     save_dense()
     write("bad.pb", "no graph")
