@@ -36,6 +36,12 @@ BUILDERS = """
     def exits():
         os._exit(3)
 
+    def exits_well():
+        os._exit(0)
+
+    def interrupts():
+        raise KeyboardInterrupt
+
     def waits_for_go():
         with open("waiting", "a") as file:
             print(os.getpid(), file=file)

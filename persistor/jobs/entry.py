@@ -1,6 +1,7 @@
 """An entry of the manifest made ready to run: its model, outputs and inputs."""
 
 import contextlib
+import importlib
 import random
 import sys
 from collections.abc import Collection, Iterator, Sequence
@@ -16,7 +17,7 @@ from persistor.manifest.recipe import Builder, RandomInput, Recipe
 from persistor.models.opening import open_model
 from persistor.models.protocol import Model, OpenOptions
 from persistor.tensors import TensorSpec, dtype_name, plain_name, shape_text
-from persistor.user_code import load_object, user_fault
+from persistor.user_code import forget_user_code, load_object, user_fault
 
 _SEED_RANGE = 2**31
 
@@ -24,7 +25,7 @@ _SEED_RANGE = 2**31
 @contextlib.contextmanager
 def open_entry(recipe: Recipe, sources: Sources) -> Iterator[Model]:
     """The entry's model, as if this worker had done nothing before."""
-    _forget_earlier_entries()
+    _forget_earlier_entries(will_build=isinstance(recipe.model, Builder))
     custom = {key: load_object(c.file.path, c.name) for key, c in recipe.custom_objects.items()}
     weights = recipe.weights.path if recipe.weights else None
     options = OpenOptions(recipe.signature, recipe.tags, weights, custom, recipe.trust)
@@ -104,22 +105,47 @@ def _at_line_of(tensor: str, recipe: Recipe) -> Iterator[None]:
         raise
 
 
-def _forget_earlier_entries() -> None:
-    tf.random.set_seed(None)
+def _forget_earlier_entries(will_build: bool) -> None:
+    while isinstance(
+        session := tf.compat.v1.get_default_session(), tf.compat.v1.InteractiveSession
+    ):
+        session.close()
     tf.compat.v1.reset_default_graph()
+    if forget_user_code() or will_build:
+        _reset_switches()
+    tf.random.set_seed(None)
 
 
-def _build(builder: Builder, seed: int) -> Any:
-    function = load_object(builder.code.file.path, builder.code.name)
+def _reset_switches() -> None:
+    """The global state that model code is known to move, and to read."""
+    tf.compat.v1.enable_v2_behavior()
+    tf.config.run_functions_eagerly(False)
+    for keras in filter(None, map(sys.modules.get, ("keras", "tf_keras"))):
+        keras.backend.set_floatx("float32")
+        keras.backend.set_epsilon(1e-7)
+        keras.backend.set_image_data_format("channels_last")
     # Layers are numbered, and default weights drawn, from state that earlier entries have moved.
     if keras := sys.modules.get("keras"):
         keras.backend.clear_session(free_memory=False)
     if tf_keras := sys.modules.get("tf_keras"):
         tf_keras.backend.clear_session()
-    random.seed(seed)
-    np.random.seed(seed % _SEED_RANGE)
-    # Not TensorFlow's seed: that would seed the graph's own random ops, and so hide them.
+        tf_keras.mixed_precision.set_global_policy(None)
+
+
+def _build(builder: Builder, seed: int) -> Any:
+    with contextlib.suppress(ImportError):
+        # Keras imports it, and it draws a number as it loads: in a worker's first entry alone.
+        importlib.import_module("rich.style")
+    _seed(seed)  # For what the file draws as it loads.
+    function = load_object(builder.code.file.path, builder.code.name)
+    _seed(seed)
     try:
         return function(**builder.arguments)
     except (Exception, SystemExit) as error:
         raise ModelError(user_fault(builder.code.file.path, error)) from error
+
+
+def _seed(seed: int) -> None:
+    """Not TensorFlow's seed: that would seed the graph's own random ops, and so hide them."""
+    random.seed(seed)
+    np.random.seed(seed % _SEED_RANGE)

@@ -34,12 +34,14 @@ def test_a_crash_or_hang_is_that_entrys_error_and_the_rest_finish(persistor, job
         "killed": "most likely for running out of memory",
         "out_of_memory": "MemoryError",
         "exits": "crashed (exit status 3)",
+        "exits_well": "crashed (exit status 0)",
+        "interrupts": "KeyboardInterrupt",
         "hang": "timed out after 5 s",
     }
     manifest(*(f"name: {name}, builder: b.py:{name}" for name in faults), FINE)
     outcome = persistor("generate", "-j", jobs, "--timeout", 5)
     assert outcome.status == 1
-    assert list(outcome.statuses.values()) == ["error"] * 6 + ["created"] * 6
+    assert list(outcome.statuses.values()) == ["error"] * len(faults) + ["created"] * 6
     for name, words in faults.items():
         assert words in outcome[name]["message"]
 

@@ -1,16 +1,19 @@
 """Workers on this machine."""
 
 import contextlib
+import copy
 import multiprocessing
 import os
 import shutil
 import signal
+import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from pebble import ProcessExpired, ProcessPool
 
@@ -19,6 +22,22 @@ from persistor.jobs.pool.worker import prepare_worker, work
 from persistor.results import Result
 
 _RESTARTS = 3
+_EXIT_ZERO = 256
+
+
+class _Worker(multiprocessing.process.BaseProcess):
+    @property
+    def exitcode(self) -> int | None:
+        """Never 0: pebble takes that for retirement, and waits for the task for ever."""
+        return _EXIT_ZERO if super().exitcode == 0 else super().exitcode
+
+
+class _SpawnedWorker(_Worker, multiprocessing.context.SpawnProcess): ...
+
+
+if sys.platform != "win32":
+
+    class _ForkedWorker(_Worker, multiprocessing.context.ForkServerProcess): ...
 
 
 class LocalPool:
@@ -69,7 +88,8 @@ class LocalPool:
         numerics = self._execution.numerics
         # TensorFlow decides on oneDNN as it loads, and the fork server has loaded it already.
         can_fork = not numerics.onednn and "forkserver" in multiprocessing.get_all_start_methods()
-        context = multiprocessing.get_context("forkserver" if can_fork else "spawn")
+        context: Any = copy.copy(multiprocessing.get_context("forkserver" if can_fork else "spawn"))
+        context.Process = _ForkedWorker if can_fork else _SpawnedWorker
         if can_fork:
             context.set_forkserver_preload(["persistor.jobs.pool.preload"])
         return ProcessPool(
@@ -87,7 +107,7 @@ class LocalPool:
         try:
             cause = signal.Signals(-death.exitcode).name
         except ValueError:
-            cause = f"exit status {death.exitcode}"
+            cause = f"exit status {death.exitcode % _EXIT_ZERO}"
         if cause == "SIGKILL":
             return (
                 "its worker was killed (SIGKILL), most likely for running out of memory. "

@@ -4,15 +4,18 @@ import contextlib
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from pathlib import Path
 
+from persistor.errors import describe
 from persistor.jobs.pool.tasks import Numerics, Task, perform
 from persistor.results import Result
 
 
 def prepare_worker(numerics: Numerics, logs: Path) -> None:
     os.environ.update(numerics.variables())
+    sys.dont_write_bytecode = True  # `check` writes nothing, beside a builder either.
     # A Python handler would wait for native code to return.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_end_with_parent, daemon=True).start()
@@ -32,7 +35,15 @@ def prepare_worker(numerics: Numerics, logs: Path) -> None:
 def work(task: Task) -> Result:
     with contextlib.suppress(OSError):
         os.ftruncate(2, 0)  # After a crash, the log holds this task's last words alone.
-    return perform(task)
+    variables = dict(os.environ)
+    try:
+        return perform(task)
+    except BaseException as error:  # Raised again in the command, it would stop the whole run.
+        return task.error(describe(error))
+    finally:
+        if os.environ != variables:
+            os.environ.clear()
+            os.environ.update(variables)
 
 
 def _end_with_parent() -> None:
