@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from persistor.errors import listed
 from persistor.fixtures.environment import environment_changes
 from persistor.fixtures.record import Provenance
-from persistor.jobs.state import source_changes
+from persistor.jobs.state import recipe_changes, source_changes
+
+_MODEL_KEYS = ("model", "signature", "tags", "weights", "custom_objects", "seed")
 
 
 def touched_outputs(then: Mapping[str, str], now: Mapping[str, str]) -> str:
@@ -22,8 +24,9 @@ def model_change(then: Provenance, now: Provenance) -> str:
     """Empty where the model's files are the same."""
     old, new = ({"model": side.sources.get("model", {})} for side in (then, now))
     changes = source_changes(old, new)
-    if then.recipe and now.recipe and then.recipe.get("model") != now.recipe.get("model"):
-        changes = changes or ["the entry's model changed"]
+    if then.recipe and now.recipe and not changes:
+        old, new = ({key: r.get(key) for key in _MODEL_KEYS} for r in (then.recipe, now.recipe))
+        changes = recipe_changes(old, new)
     touched = touched_outputs(then.fingerprints, now.fingerprints)
     return "; ".join(filter(None, [*changes, touched])) if changes else ""
 

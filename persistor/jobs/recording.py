@@ -1,10 +1,11 @@
 """Runs a model and makes sure that the outcome is fit to be a golden."""
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from persistor.compare import Tolerance, compare_all, compare_tensor, failure_text
+from persistor.compare import Tolerance, compare_all, failure_text
 from persistor.compare.tolerance import EXACT
 from persistor.compare.weakness import weaknesses
 from persistor.errors import ModelError, listed
@@ -20,6 +21,8 @@ from persistor.models.protocol import Model, Run
 from persistor.tensors import Arrays
 
 ToleranceFor = Callable[[str], Tolerance]
+
+_MORE_TRIES, _MORE_TRIES_SECONDS = 20, 1.0
 
 
 class RandomOutputError(ModelError):
@@ -79,18 +82,28 @@ def environment() -> dict[str, Any]:
 def _try_again(run: Run, graph: GraphDef, inputs: Arrays, tolerance_for: ToleranceFor) -> Run:
     """Tells ops that are truly random from seeded ones, which repeat in each fresh Session."""
     names = list({**run.predictions, **run.intermediates})
-    with GraphRunner(graph, [*inputs, *names]) as one, GraphRunner(graph, [*inputs, *names]) as two:
-        first, later, fresh = one.run(inputs, names), one.run(inputs, names), two.run(inputs, names)
 
-    def differs(name: str, other: Arrays) -> bool:
-        tolerance = replace(EXACT, compare=tolerance_for(name).compare)
-        return not compare_tensor(name, first[name], other[name], tolerance).passed
+    def differing(one: Arrays, other: Arrays) -> set[str]:
+        verdicts = compare_all(
+            one, other, lambda n: replace(EXACT, compare=tolerance_for(n).compare)
+        )
+        return {verdict.name for verdict in verdicts if not verdict.passed}
+
+    with GraphRunner(graph, [*inputs, *names]) as one, GraphRunner(graph, [*inputs, *names]) as two:
+        first, later = one.run(inputs, names), one.run(inputs, names)
+        advancing = differing(first, later)
+        random = differing(first, two.run(inputs, names)) | differing(later, two.run(inputs, names))
+        # A coin that is thrown twice often falls the same way, as with a random flip.
+        deadline = time.monotonic() + _MORE_TRIES_SECONDS
+        for _ in range(_MORE_TRIES):
+            if time.monotonic() < deadline:
+                random |= differing(one.run(inputs, names), two.run(inputs, names))
 
     def culprits(name: str) -> str:
         return listed((f"'{n.name}' ({n.op})" for n in random_nodes(graph, [name], inputs)), 3)
 
     for name in run.predictions:
-        if differs(name, fresh):
+        if name in random:
             raise RandomOutputError(
                 f"'{name}' differs from one run to the next, since it depends on the random op "
                 f"{culprits(name)}." + "".join(f" Also, {warning}" for warning in run.warnings)
@@ -99,9 +112,9 @@ def _try_again(run: Run, graph: GraphDef, inputs: Arrays, tolerance_for: Toleran
         f"'{name}' depends on the seeded random op {culprits(name)}, so only the first run of a "
         "fresh Session gives it. Is dropout left on?"
         for name in run.predictions
-        if differs(name, later)
+        if name in advancing
     ]
-    unsteady = {name: "random on every run" for name in run.intermediates if differs(name, fresh)}
+    unsteady = {name: "random on every run" for name in run.intermediates if name in random}
     return replace(
         run,
         intermediates={n: values for n, values in run.intermediates.items() if n not in unsteady},

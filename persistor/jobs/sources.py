@@ -17,6 +17,14 @@ _MODEL_FILE = re.compile(
     r"|.*\.(meta|index|weights\.h5|data-\d+-of-\d+|ckpt(-\d+)?)"
 )
 _CHECKPOINT_PART = re.compile(r"\.(meta|index|data-\d+-of-\d+)$")
+_WHOLE_MODELS = (
+    ".pb",
+    ".pbtxt",
+    ".h5",
+    ".hdf5",
+    ".keras",
+    ".py",
+)  # Unity puts a .meta beside each.
 
 
 @dataclass(frozen=True)
@@ -95,7 +103,9 @@ def _model_files(source: FileRef) -> list[FileRef]:
     if path.name == "checkpoint" and path.is_file():
         return _model_files(FileRef(path.parent, Path(source.label).parent.as_posix()))
     prefix = _CHECKPOINT_PART.sub("", path.name)
-    if (prefix != path.name or not path.exists()) and path.parent.is_dir():
+    # A checkpoint from before TensorFlow 0.12 keeps its weights in a file named as the prefix.
+    has_graph = path.with_name(f"{prefix}.meta").is_file() and path.suffix not in _WHOLE_MODELS
+    if (prefix != path.name or not path.exists() or has_graph) and path.parent.is_dir():
         folder = FileRef(path.parent, Path(source.label).parent.as_posix())
         parts = [p for p in sorted(path.parent.iterdir()) if _CHECKPOINT_PART.search(p.name)]
         own = [p for p in parts if _CHECKPOINT_PART.sub("", p.name) == prefix]
@@ -103,6 +113,8 @@ def _model_files(source: FileRef) -> list[FileRef]:
             own += [
                 part for part in parts if part.suffix == ".meta"
             ]  # Another step's graph serves.
+        if own and (old_style := path.with_name(prefix)).is_file():
+            own.append(old_style)
         if own:
             return [_below(folder, part) for part in own]
     return _all_files(source, ModelError)

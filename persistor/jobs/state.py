@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
+from pathlib import Path
 from typing import Any
 
 from persistor.errors import PersistorError, describe, listed
+from persistor.fixtures.atomic import reading
 from persistor.fixtures.record import DamagedRecordError, Record, read_record
 from persistor.fixtures.store import Store
 from persistor.fixtures.stored import damage
@@ -42,6 +44,11 @@ class Standing:
 
 def assess(recipe: Recipe, sources: Sources, store: Store) -> Standing:
     folder = store.folder(recipe.name)
+    with reading(folder):  # Or another run's new files would look like damage to the old record.
+        return _assess(recipe, sources, store, folder)
+
+
+def _assess(recipe: Recipe, sources: Sources, store: Store, folder: Path) -> Standing:
     try:
         record = read_record(folder)
     except DamagedRecordError as error:
@@ -52,14 +59,18 @@ def assess(recipe: Recipe, sources: Sources, store: Store) -> Standing:
         *recipe_changes(record.provenance.recipe, describe_recipe(recipe)),
         *source_changes(record.provenance.sources, sources.digests),
     ]
+    tolerances = [
+        (tensor.tolerance, recipe.tolerance_for(tensor.name, record.provenance.output_names))
+        for tensor in record.tensors
+        if tensor.tolerance
+    ]
+    # Values that nobody was to compare were never tried for randomness.
+    if any(then.compare != now.compare for then, now in tolerances):
+        changes.append("the entry's compare changed")
     faults = damage(folder, record)
     if changes or faults:
         return Standing(State.STALE, record, tuple(changes), tuple(faults))
-    spellings = record.provenance.output_names
-    is_same = all(
-        tensor.tolerance in (None, recipe.tolerance_for(tensor.name, spellings))
-        for tensor in record.tensors
-    )
+    is_same = all(then == now for then, now in tolerances)
     return Standing(State.CURRENT if is_same else State.OTHER_TOLERANCE, record)
 
 

@@ -79,3 +79,21 @@ def test_outputs_that_could_hardly_fail_get_warnings(persistor):
     warned = sorted(warning.split("'")[1] for warning in outcome["m"]["warnings"])
     assert (outcome.status, warned) == (0, ["flat", "nan", "tiny", "unfed"])
     assert persistor("check", "--strict").status == 1
+
+
+def test_a_coin_that_falls_the_same_way_twice_is_still_found_out(persistor):
+    def build():
+        x = placeholder()
+        tf.multiply(x, tf.sign(tf.random.normal([], name="coin")), name="y")
+
+    save_graph("m.pb", build)
+    manifest("name: 'm{n}', model: m.pb, matrix: {n: [0, 1, 2, 3, 4, 5, 6, 7]}")
+    assert set(persistor("generate", "-j", 1).statuses.values()) == {"error"}
+
+
+def test_a_random_output_does_not_become_a_golden_by_dropping_compare_shape(persistor):
+    save_graph("m.pb", noisy)
+    manifest("name: m, model: m.pb, compare: shape")
+    persistor("generate")
+    manifest("name: m, model: m.pb")
+    assert "(RandomUniform)" in persistor("generate")["m"]["message"]
