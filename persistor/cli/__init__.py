@@ -37,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             stream.reconfigure(errors="backslashreplace")
     previous = signal.signal(signal.SIGTERM, _interrupt)
     try:
-        arguments = _parser().parse_args(argv)
+        arguments = _parse(argv)
         status = arguments.run(arguments)
         sys.stdout.flush()
         return status
@@ -56,6 +56,17 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _interrupt(number: int, _: object) -> None:
     raise KeyboardInterrupt(number)
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _parser()
+    arguments, rest = parser.parse_known_args(argv)
+    # argparse takes one run of names alone, and leaves the `b` of `generate a --force b`.
+    if hasattr(arguments, "names") and not any(word.startswith("-") for word in rest):
+        arguments.names = [*arguments.names, *rest]
+    elif rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    return arguments
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -1,8 +1,9 @@
 import argparse
+import sys
 from typing import Any
 
 from persistor.cli.options import add_job_options, add_selection, golden_store
-from persistor.cli.reporting import terminal, write_reports
+from persistor.cli.reporting import refuse_unwritable_reports, terminal, write_reports
 from persistor.jobs.listing import list_entries
 from persistor.manifest.loading import load_manifest
 from persistor.manifest.names import select
@@ -20,9 +21,13 @@ def add_parser(commands: Any) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     recipes = select(load_manifest(arguments.manifest), arguments.names)
+    refuse_unwritable_reports(arguments)
     results = list(list_entries(recipes, golden_store(arguments), arguments.fetch))
     width = max((len(result.name) for result in results), default=0)
     for result in results:
         print(printable(f"{result.name:<{width}}  {result.message}"), file=terminal(arguments))
     write_reports(results, arguments)
+    if not results:
+        print("persistor: the manifest has no entries.", file=sys.stderr)
+        return 1
     return int(arguments.strict and any(r.status is not Status.UNCHANGED for r in results))

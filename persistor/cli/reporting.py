@@ -3,8 +3,9 @@
 import argparse
 import contextlib
 import sys
+import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TextIO
@@ -35,7 +36,7 @@ def show(
     job: Results, names: Sequence[str], arguments: argparse.Namespace, faults: Sequence[Result] = ()
 ) -> list[Result]:
     """`faults` belong to no fixture, and fail the run as a whole."""
-    _refuse_unwritable_reports(arguments)
+    refuse_unwritable_reports(arguments)
     out, started = terminal(arguments), time.perf_counter()
     results: list[Result] = []
     with_pictures = 0
@@ -82,14 +83,29 @@ def write_reports(
     if arguments.json == STANDARD_OUTPUT:
         sys.stdout.writelines(chunk.decode() for chunk in json_report(results))
     elif arguments.json:
-        write_atomically(arguments.json, json_report(results))
+        _write(arguments.json, json_report(results))
     # These two show a status alone, and must not look green when the command exits 1.
     results = [replace(r, status=Status.FAILED) if r.unexpected_pass else r for r in results]
     results += faults
     if arguments.junit:
-        write_atomically(arguments.junit, junit_report(results, strict=arguments.strict))
+        _write(arguments.junit, [junit_report(results, strict=arguments.strict)])
     if arguments.html:
-        write_atomically(arguments.html, html_report(results, strict=arguments.strict))
+        _write(arguments.html, [html_report(results, strict=arguments.strict)])
+
+
+def _write(path: Path, chunks: Iterable[bytes]) -> None:
+    if not _is_stream(path):
+        write_atomically(path, chunks)
+        return
+    sys.stdout.flush()
+    with path.open("ab") as stream:
+        stream.writelines(chunks)
+
+
+def _is_stream(path: Path) -> bool:
+    """A pipe or a device, such as /dev/stdout, must be written to and never replaced."""
+    is_descriptor = path.as_posix().startswith(("/dev/std", "/dev/fd/", "/proc/self/fd/"))
+    return is_descriptor or (path.exists() and not path.is_file())
 
 
 def _in_order(results: list[Result], names: Sequence[str]) -> list[Result]:
@@ -105,19 +121,27 @@ def _without_pictures(result: Result) -> Result:
     return replace(result, tensors=tuple(tensors))
 
 
-def _refuse_unwritable_reports(arguments: argparse.Namespace) -> None:
+def refuse_unwritable_reports(arguments: argparse.Namespace) -> None:
     """Now, rather than after a night's work."""
+    manifest = getattr(arguments, "manifest", None)
+    taken = {manifest.resolve(): "the manifest"} if manifest else {}
     for option in ("json", "junit", "html"):
         path = getattr(arguments, option)
-        if path is None:
-            continue
         if path == STANDARD_OUTPUT and option != "json":
             raise UsageError(f"--{option} needs a file. Only --json can write to standard output.")
+        if path is None or path == STANDARD_OUTPUT:
+            continue
+        if path.is_dir():
+            raise UsageError(f"--{option}: {shown(path)} is a folder. Name a file.")
+        if _is_stream(path):
+            continue
+        if other := taken.get(file := path.resolve()):
+            raise UsageError(f"--{option}: {shown(path)} is {other}. Name another file.")
+        taken[file] = f"the report of --{option}"
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
+            file.parent.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=file.parent).close()
         except OSError as error:
             raise UsageError(
                 f"--{option}: cannot write {shown(path)}: {error.strerror}."
             ) from error
-        if path.is_dir():
-            raise UsageError(f"--{option}: {shown(path)} is a folder. Name a file.")
