@@ -17,6 +17,8 @@ MAX_BYTES = 32 * 2**20
 MAX_NODES = 2_000_000
 MAX_DEPTH = 64
 
+# A long text counts as several, or its aliases could expand to terabytes.
+_CHARACTERS_OF_A_NODE = 100
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _PLAIN_TAGS = {f"tag:yaml.org,2002:{tag}" for tag in ("int", "float", "bool", "null", "seq", "map")}
 _TEXT_TAGS = ("!", "tag:yaml.org,2002:str")
@@ -118,7 +120,8 @@ class _TreeBuilder:
             raise here.fault(f"the YAML tag {event.tag} is not allowed. Write plain values.")
         if isinstance(event, yaml.ScalarEvent):
             is_quoted = bool(event.style) or event.tag in _TEXT_TAGS
-            node = Node(here.file, here.line, event.value, is_quoted, span=here.span)
+            size = 1 + len(event.value) // _CHARACTERS_OF_A_NODE
+            node = Node(here.file, here.line, event.value, is_quoted, size, span=here.span)
         else:
             node = self._collection(event, here, depth)
         if event.anchor:

@@ -55,7 +55,12 @@ def _fill(node: Node, chosen: Mapping[str, Node], as_text: bool = False) -> Node
     if isinstance(node.content, tuple):
         return replace(node, content=tuple(_fill(item, chosen) for item in node.content))
     if isinstance(node.content, dict):
-        filled = {key: (k, _fill(value, chosen)) for key, (k, value) in node.content.items()}
+        filled = {}
+        for key_node, value in node.content.values():
+            key = _fill(key_node, chosen, as_text=True)
+            if key.content in filled:
+                raise key.fault(f"the matrix makes the key '{key.content}' twice. Keep one.")
+            filled[key.content] = (key, _fill(value, chosen))
         return replace(node, content=filled)
     if "{" not in node.content:
         return node

@@ -225,3 +225,16 @@ def test_any_entry_is_read_or_refused_with_a_line(keys):
         assert str(error).startswith("models.yaml:1: ")
     else:
         assert json.dumps([describe_recipe(recipe) for recipe in recipes], allow_nan=False)
+
+
+def test_a_matrix_fills_in_the_names_of_tensors_too():
+    text = "name: '{k}', model: m.pb, matrix: {k: [a, b]}, outputs: {'{k}/y': {atol: 1}}"
+    assert [list(recipe.outputs) for recipe in entry(text)] == [["a/y"], ["b/y"]]
+    with pytest.raises(ManifestError, match="makes the key 'a/y' twice"):
+        entry(text.replace("outputs: {", "outputs: {a/y: {}, "))
+
+
+def test_aliases_of_one_long_text_count_towards_the_limit():
+    value = f"[&t {'x' * 100_000}{', *t' * 3000}]"
+    with pytest.raises(ManifestError, match="once its aliases are expanded"):
+        entry(f"name: a, model: m.pb, inputs: {{x: {{value: {value}}}}}")
