@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, MappingView, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 PathLike = str | os.PathLike[str]
 
 _DL4J_EXAMPLES = "src/main/resources/tf_graphs/examples"
+_COLLECTIONS = (list, tuple, set, frozenset, MappingView, Iterator)
 
 
 class TensorFlowPersistor:
@@ -83,8 +84,9 @@ class TensorFlowPersistor:
             trust or is_live,  # A live model is the caller's own code.
         )
         globs = ["*"] if intermediates is True else _as_list(intermediates)
+        names = [getattr(output, "name", output) for output in _as_list(outputs)]
         made = record_model(
-            model, options, inputs, _as_list(outputs), globs, _tolerance(tolerance), self._name()
+            model, options, inputs, names, globs, _tolerance(tolerance), self._name()
         )
         for warning in (*made.provenance.warnings, *made.provenance.weaknesses):
             warnings.warn(f"{self.save_dir}: {warning}", stacklevel=2)
@@ -182,11 +184,13 @@ class TensorFlowPersistor:
 def _as_list(value: Any) -> list[Any]:
     if value is None or value is False:
         return []
-    return list(value) if isinstance(value, list | tuple | set | frozenset) else [value]
+    return list(value) if isinstance(value, _COLLECTIONS) else [value]
 
 
 def _tolerance(given: Mapping[str, Any] | None) -> Tolerance:
     known = [field.name for field in fields(Tolerance)]
+    if not isinstance(given, Mapping | None):
+        raise UsageError(f'tolerance is {given!r}. Give a mapping, such as {{"atol": 1e-7}}.')
     for key in given or ():
         if key not in known:
             raise UsageError(f"tolerance has no key '{key}'.{did_you_mean(key, known)}")

@@ -22,6 +22,15 @@ def texts(folder="golden/f"):
 
 
 class TestRun:
+    def test_outputs_may_be_a_live_graphs_own_tensors(self):
+        with tf.Graph().as_default() as graph:
+            x = placeholder()
+            fetches = {"sine": tf.sin(x, name="y")}
+        made = quiet().run(graph, {x: X}, fetches.values())
+        np.testing.assert_allclose(made.predictions["y"], np.sin(X), rtol=1e-6)
+        with pytest.raises(PersistorError, match="Give a mapping"):
+            quiet().run(graph, X, tolerance=0.1)
+
     def test_a_frozen_graph_is_stored_as_fed_and_as_returned(self):
         save_dense()
         made = quiet().run("dense.pb", inputs={"graph/x:0": X}, outputs=["graph/y:0"])
