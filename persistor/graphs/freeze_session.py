@@ -132,7 +132,11 @@ def read_state(session: Any, holders: Sequence[NodeDef], readers: Mapping[str, s
         for node in holders
     }
     try:
-        values = session.run(fetches)
+        values = session.run(fetches) if fetches else {}
+    except RuntimeError as error:
+        raise ModelError(
+            f"the variables cannot be read: {error} Store the graph while its Session is open."
+        ) from error
     except tf.errors.OpError as error:
         if len(holders) > 1:
             for holder in holders:  # To name the one at fault.

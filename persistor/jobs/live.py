@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from persistor.compare import Tolerance
-from persistor.errors import InputError, listed
+from persistor.errors import InputError, UsageError, listed
 from persistor.graphs.freeze_session import freeze_session
+from persistor.graphs.interface import PLACEHOLDERS
 from persistor.graphs.session import session_config
 from persistor.graphs.tensorflow import tf
 from persistor.inputs.fitting import fit
@@ -49,14 +50,15 @@ def record_session(
     """Without a Session, the variables take their initial values."""
     given = {tensor_name(key): values for key, values in test_data.items()}
     fed = [tensor_name(placeholder) for placeholder in placeholders]
-    if missing := [tensor for tensor in fed if find_name(tensor, given) is None]:
-        raise InputError(f"no test data for {listed(missing)}. Add it with set_test_data.")
     names = [tensor_name(output) for output in outputs]
     with contextlib.ExitStack() as stack:
         if session is None:
             session = stack.enter_context(_initialised_session(outputs[0]))
-        nodes = {operation.name for operation in session.graph.get_operations()}
-        inputs = {n: values for n, values in given.items() if n in fed or (not fed and n in nodes)}
+        if any(getattr(output, "graph", session.graph) is not session.graph for output in outputs):
+            raise UsageError(
+                "the outputs belong to another graph than the Session. Give their own."
+            )
+        inputs = _feeds(session.graph, fed, given)
         graph = freeze_session(session, list(inputs), names)
     kept = {node.name for node in graph.node}
     inputs = {n: values for n, values in inputs.items() if n.partition(":")[0] in kept}
@@ -71,7 +73,24 @@ def record_session(
 
 
 def tensor_name(tensor: Any) -> str:
-    return plain_name(tensor if isinstance(tensor, str) else tensor.name)
+    if isinstance(tensor, tf.Variable) and getattr(tensor, "_parent_op", None) is not None:
+        tensor = tensor.graph.as_graph_element(tensor)  # An update stands for the read after it.
+    name = getattr(tensor, "name", tensor)
+    if not isinstance(name, str):
+        raise UsageError(
+            f"a {type(tensor).__name__} is not one tensor of a graph. Give dense tensors, or names."
+        )
+    return plain_name(name)
+
+
+def _feeds(graph: Any, fed: Sequence[str], given: Mapping[str, Any]) -> dict[str, Any]:
+    """The test data for `fed` and for any other placeholder. Scripts also pass data for nothing."""
+    nodes = (op for op in graph.get_operations() if not fed or op.type in PLACEHOLDERS)
+    known = {*fed, *(plain_name(tensor.name) for op in nodes for tensor in op.outputs)}
+    feeds = {name: values for key, values in given.items() if (name := find_name(key, known))}
+    if missing := [tensor for tensor in fed if tensor not in feeds]:
+        raise InputError(f"no test data for {listed(missing)}. Add it with set_test_data.")
+    return feeds
 
 
 def _initialised_session(output: Any) -> Any:
