@@ -73,13 +73,20 @@ def file_digest(path: Path, algorithm: str = "sha256") -> str:
 def write_new(path: Path, chunks: Iterable[bytes]) -> str:
     """Writes a file that must not exist yet through to the disk, and gives its SHA-256."""
     digest = hashlib.sha256()
+
+    def hashed(chunk: bytes) -> bytes:
+        digest.update(chunk)
+        return chunk
+
+    _write_through(path, map(hashed, chunks))
+    return digest.hexdigest()
+
+
+def _write_through(path: Path, chunks: Iterable[bytes]) -> None:
     with path.open("xb") as file:
-        for chunk in chunks:
-            file.write(chunk)
-            digest.update(chunk)
+        file.writelines(chunks)
         file.flush()
         os.fsync(file.fileno())
-    return digest.hexdigest()
 
 
 def write_atomically(path: Path, content: bytes | Iterable[bytes]) -> None:
@@ -88,7 +95,7 @@ def write_atomically(path: Path, content: bytes | Iterable[bytes]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        write_new(partial, [content] if isinstance(content, bytes) else content)
+        _write_through(partial, [content] if isinstance(content, bytes) else content)
         if path.exists():
             partial.chmod(path.stat().st_mode)
         partial.replace(path)
