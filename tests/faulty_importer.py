@@ -158,3 +158,17 @@ class Folding:
 
 def gives_a_list(graph, inputs, outputs):
     return list(sound(graph, inputs, outputs).values())
+
+
+def loose_dtypes(graph, inputs, outputs):
+    """As NumPy gives them: a shape is int64, and a cosine turns what follows to float64."""
+    ops = {node.name: node.op for node in graph.node}
+    dtypes = {"Shape": "int64", "Cos": "float64"}
+    arrays = softsign(graph, inputs, outputs)
+    return {name: v.astype(dtypes.get(ops[name], v.dtype)) for name, v in arrays.items()}
+
+
+@planted
+def masking(node, graph):
+    if node.name == "masked":
+        scale(node, graph, 2.0)

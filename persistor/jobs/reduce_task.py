@@ -75,7 +75,7 @@ def reduce_one(
     fixture = Fixture(piece.inputs, values, {}, graph_bytes(piece.graph), None, stored)
     _write(out, fixture, finding, warnings)
     count = len(piece.graph.node)
-    how = f"it meets the same fault ({trial.refusal.strip()})" if trial.refusal else "it fails"
+    how = f"it meets the same fault ({trial.refusal})" if trial.refusal else "it fails"
     return Result(
         name,
         Status.CREATED,

@@ -98,7 +98,7 @@ def _add_taps(body: NodeDef, graph: GraphDef) -> list[_Tap]:
         taps.append(_Tap(copy.deepcopy(node)))
         operands = [tf.compat.v1.placeholder(port.type) for port in ports]
         callback = body.add()
-        callback.CopyFrom(tf.compat.v1.py_func(taps[-1].record, operands, []).node_def)
+        callback.CopyFrom(tf.numpy_function(taps[-1].record, operands, []).node_def)
         callback.name = unique_name(f"{node.name}/tap", taken)
         callback.input[:] = list(node.input)
         node.input.append(f"^{callback.name}")

@@ -19,10 +19,12 @@ from persistor.graphs.session import GraphRunner
 from persistor.jobs.divergence.pieces import Piece
 from persistor.runtimes.calling import call
 from persistor.runtimes.protocol import Runtime, UnsupportedError
-from persistor.tensors import STRING, Arrays, float_limits, is_inexact
+from persistor.tensors import STRING, Arrays, dtype_name, float_limits, is_inexact
 
 # An error of more than this many epsilons of a tensor's largest value is not mere rounding.
 _ROUNDING = 32
+# Values that stand this many times above all the others, as a mask's do, are no measure for those.
+_GAP = 100
 CRASHED = "a crash"
 INVALID = "TensorFlow cannot run it"
 
@@ -35,6 +37,8 @@ class Trial:
     """The outputs that fail their tolerance."""
     slips: Mapping[str, float] = field(default_factory=dict)
     """The outputs that are off by more than rounding, failed or not, and by what share."""
+    retyped: Mapping[str, str] = field(default_factory=dict)
+    """Those of the wrong outputs that have the right values, and the dtype that they came in."""
 
 
 class Bench:
@@ -71,17 +75,22 @@ class Bench:
         except UnsupportedError as error:
             return Trial(f"no support for {', '.join(error.ops)}")
         except (Exception, SystemExit) as error:
-            return Trial(re.sub(r"'[^']*'|\S*[\d/]\S*", "", describe(error))[:80])
+            return Trial(
+                re.sub(r"( ?('[^']*'|\S*[\d/]\S*))+", " ...", describe(error))[:80].strip()
+            )
         if set(actual) != set(expected):
             return Trial("an output is missing")
-        verdicts = (
-            compare_tensor(n, v, actual[n], self.tolerance_for(n)) for n, v in expected.items()
-        )
-        slips = {name: _slip(values, actual[name]) for name, values in expected.items()}
-        return Trial(
-            wrong=[verdict.name for verdict in verdicts if not verdict.passed],
-            slips={name: slip for name, slip in slips.items() if slip},
-        )
+        wrong, slips, retyped = [], {}, {}
+        for name, values in expected.items():
+            pair = _in_one_dtype(values, actual[name])
+            if not compare_tensor(name, *pair, self.tolerance_for(name)).passed:
+                wrong.append(name)
+            elif values.dtype != actual[name].dtype:
+                wrong.append(name)
+                retyped[name] = dtype_name(actual[name].dtype)
+            if slip := _slip(*pair, _rounding(values.dtype)):
+                slips[name] = slip
+        return Trial(wrong=wrong, slips=slips, retyped=retyped)
 
     def _note(self, key: str, trial: Trial) -> None:
         self._trials[key] = trial
@@ -98,17 +107,25 @@ class Symptom:
     refusal: str
     is_gross: bool
     """Whether it is off by more than rounding. An op that only rounds badly is then innocent."""
+    dtypes: frozenset[str]
+    """Those that outputs wrongly came in. An op with right values in any other is innocent."""
 
     @classmethod
     def of(cls, whole: Trial) -> "Symptom":
-        return cls(whole.refusal, any(name in whole.slips for name in whole.wrong))
+        is_gross = bool(whole.retyped) or any(name in whole.slips for name in whole.wrong)
+        return cls(whole.refusal, is_gross, frozenset(whole.retyped.values()))
 
     @property
     def is_rounding(self) -> bool:
         return not self.refusal and not self.is_gross
 
     def wrong_in(self, trial: Trial) -> list[str]:
-        return [name for name in trial.wrong if name in trial.slips or not self.is_gross]
+        def counts(name: str) -> bool:
+            if name in trial.retyped:
+                return trial.retyped[name] in self.dtypes
+            return name in trial.slips or not self.is_gross
+
+        return list(filter(counts, trial.wrong))
 
     def shows_in(self, trial: Trial) -> bool:
         return trial.refusal == self.refusal if self.refusal else bool(self.wrong_in(trial))
@@ -119,20 +136,31 @@ def on_tensorflow(piece: Piece) -> Arrays:
         return runner.run(piece.inputs, piece.outputs)
 
 
-def _slip(expected: np.ndarray, actual: np.ndarray) -> float:
+def _in_one_dtype(expected: np.ndarray, actual: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    if not {expected.dtype.kind, actual.dtype.kind} <= set("biufc"):
+        return expected, actual
+    common = np.result_type(expected.dtype, actual.dtype)
+    return expected.astype(common, copy=False), actual.astype(common, copy=False)
+
+
+def _slip(expected: np.ndarray, actual: np.ndarray, rounding: float) -> float:
     if (expected.dtype, expected.shape) != (actual.dtype, actual.shape):
         return math.inf
-    error = float(np.max(absolute_error(expected, actual), initial=0.0))
-    scale = float(np.max(magnitude(expected), initial=0.0))
-    share = error / (scale or 1.0)
-    if not error or (is_inexact(expected.dtype) and share <= _ROUNDING * _epsilon(expected.dtype)):
+    errors, sizes = absolute_error(expected, actual), magnitude(expected)
+    scale = float(np.max(sizes, initial=0.0))
+    share = float(np.max(errors, initial=0.0)) / (scale or 1.0)
+    is_small = sizes < scale / _GAP
+    small_scale = float(np.max(sizes, where=is_small, initial=1.0))
+    if np.all(is_small | (sizes >= _GAP * small_scale)):
+        share = max(share, float(np.max(errors, where=is_small, initial=0.0)) / small_scale)
+    return share if share > rounding else 0.0
+
+
+def _rounding(dtype: np.dtype) -> float:
+    if not is_inexact(dtype):
         return 0.0
-    return share
-
-
-def _epsilon(dtype: np.dtype) -> float:
     # Runtimes may compute float64 as float32, which is no fault of any one op.
-    return max(float(float_limits(dtype).eps), float(np.finfo(np.float32).eps))
+    return _ROUNDING * max(float(float_limits(dtype).eps), float(np.finfo(np.float32).eps))
 
 
 def _key(piece: Piece) -> str:

@@ -86,6 +86,23 @@ def test_error_within_tolerance_is_blamed_and_not_what_amplifies_it(persistor, t
     assert reduced_ops(persistor, folder, "slight") == ["Abs", "Sub"]
 
 
+@pytest.mark.parametrize(("last", "op"), [(tf.nn.softsign, "Softsign"), (tf.cos, "Cos")])
+def test_harmless_dtype_of_an_earlier_op_is_not_blamed(persistor, tmp_path, last, op):
+    def build(x):
+        return last(tf.reshape(x, tf.raw_ops.Shape(input=x)))
+
+    folder = write_fixture(tmp_path / "case", build, x=seeded(8))
+    assert divergence(persistor, folder, "loose_dtypes")["first_divergence"]["op"] == op
+
+
+def test_error_beside_the_huge_values_of_a_mask_is_not_taken_for_rounding(persistor, tmp_path):
+    def build(x):
+        return tf.nn.softmax(tf.add(x, [0, 0, 0, -1e9], name="masked"))
+
+    result = divergence(persistor, write_fixture(tmp_path / "case", build, x=seeded(4)), "masking")
+    assert result["first_divergence"]["node"] == "masked"
+
+
 def test_op_that_is_refused_alone_is_still_found(persistor, deep):
     result = divergence(persistor, deep, "refuses_pool_alone")
     assert result["first_divergence"]["node"] == "pool"
