@@ -22,6 +22,7 @@ from persistor.embeddings.binding import (
 from persistor.embeddings.image_folders import as_steps, image_files, image_samples
 from persistor.embeddings.input_functions import call_input_fn, dataset_batches, is_dataset
 from persistor.errors import InputError, listed
+from persistor.graphs.tensorflow import tf
 from persistor.models.protocol import Model
 from persistor.tensors import TensorSpec, as_array, is_float, shape_text
 
@@ -104,7 +105,8 @@ def _from_folder(folder: Path, request: Request) -> Stream:
 
 def _from_arrays(data: Any, request: Request) -> Stream:
     binding = bind(request.model, request.output, data, request.constants)
-    if isinstance(data, tuple) and len(binding.places) == 1:
+    is_pair = isinstance(data, tuple) and len(binding.places) == 1
+    if is_pair and not is_list_of_inputs(request.model, data, list(request.constants)):
         _refuse_tuple_of_batches(data)
     arrays = binding.pick(data)
     size = fixed_batch_size(arrays) or request.batch_size
@@ -118,6 +120,13 @@ def _refuse_tuple_of_batches(data: tuple[Any, ...]) -> None:
         raise InputError(
             "a tuple is read as (features, labels), with the same number of rows in each. "
             "Give batches as a list."
+        )
+    shapes = [tuple(part.shape) for part in data if hasattr(part, "shape")]
+    if len(shapes) > 1 and shapes[0] == shapes[1] and data[0] is not data[1]:
+        warnings.warn(
+            "a tuple is read as (features, labels), so only its first array is run. "
+            "If the arrays are batches, give them as a list.",
+            stacklevel=5,
         )
 
 
@@ -153,6 +162,9 @@ def _common_length(arrays: Mapping[TensorSpec, Any]) -> int:
 
 
 def _sliced(arrays: Mapping[TensorSpec, Any], size: int) -> Iterator[Batch]:
+    for spec, values in arrays.items():
+        if isinstance(values, tf.SparseTensor):
+            raise InputError(f"'{spec.name}' is given a SparseTensor. Use tf.sparse.to_dense.")
     for start in range(0, _common_length(arrays), size):
         yield {spec: _shaped(values[start : start + size], spec) for spec, values in arrays.items()}
 

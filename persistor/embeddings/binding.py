@@ -1,6 +1,8 @@
 """Works out which part of a user's batch feeds which input of a model."""
 
 import contextlib
+import itertools
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +11,7 @@ import numpy as np
 
 from persistor.errors import InputError, ModelError, listed
 from persistor.inputs.fitting import fit
+from persistor.models.graph import GraphModel
 from persistor.models.protocol import Model
 from persistor.tensors import TensorSpec, join_name, shape_text, split_name
 
@@ -158,8 +161,23 @@ def _by_position(
     for specs in (_all_inputs(model, fed), needed):
         is_whole = len(specs) == len(parts) and set(needed) <= set(specs)
         if is_whole and all(map(_could_feed, parts, specs)):
+            _warn_of_a_guessed_order(model, specs, parts)
             return {spec: specs.index(spec) for spec in needed}
     return None
+
+
+def _warn_of_a_guessed_order(
+    model: Model, specs: Sequence[TensorSpec], parts: Sequence[Any]
+) -> None:
+    """Only a Keras model gives its inputs an order. A SavedModel's are sorted by name."""
+    pairs = itertools.combinations(zip(parts, specs, strict=True), 2)
+    can_swap = any(_could_feed(a, y) and _could_feed(b, x) for (a, x), (b, y) in pairs)
+    if can_swap and isinstance(model, GraphModel):
+        warnings.warn(
+            f"the arrays are fed to {listed(spec.name for spec in specs)}, in that order, and "
+            "would fit in another. Give them by name, as a mapping, to be sure.",
+            stacklevel=2,
+        )
 
 
 def _by_key(
@@ -192,6 +210,8 @@ def _by_key(
                 f"'{output}' needs the input '{spec.name}', shape {shape_text(spec.shape)}, and "
                 f"it is not clear which array is meant: {given}. Give it under the input's name."
             )
+        if is_plain and keys:  # The other keys are names, so this one may be the labels.
+            warnings.warn(f"the data has no '{spec.name}', so '{key}' is fed to it.", stacklevel=2)
         keys[spec] = key
     return keys, switches
 

@@ -29,6 +29,8 @@ def get_tensor_output(
     of batches, a tf.data.Dataset, an input_fn, or a folder of images for `preprocess`. `feed` holds
     what is the same for every batch, such as `keep_prob`. `limit` is the most samples to take.
     """
+    if not isinstance(tensor_name, str):
+        raise InputError(f"tensor_name is a {type(tensor_name).__name__}. Give the name as text.")
     for name, number in (("limit", 1 if limit is None else limit), ("batch_size", batch_size)):
         if not isinstance(number, int | np.integer) or number < 1:
             raise InputError(f"{name} is {number!r}. Give a whole number, from 1.")

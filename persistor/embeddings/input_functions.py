@@ -2,10 +2,11 @@
 
 import contextlib
 import inspect
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from persistor.errors import InputError
+from persistor.errors import InputError, describe
 from persistor.graphs.interface import PIPELINE_OPS
 from persistor.graphs.session import fault_text
 from persistor.graphs.tensorflow import tf
@@ -24,6 +25,10 @@ def call_input_fn(input_fn: Callable[..., Any], batch_size: int) -> Any:
     arguments = {
         p.name: offered[p.name] for p in parameters if p.name in offered and p.default is p.empty
     }
+    try:
+        inspect.signature(input_fn).bind(**arguments)
+    except TypeError as error:
+        raise InputError(f"the input_fn is {error}. Wrap it in a lambda that gives it.") from error
 
     def build() -> Any:
         return input_fn(**arguments)
@@ -37,8 +42,12 @@ def call_input_fn(input_fn: Callable[..., Any], batch_size: int) -> Any:
             raise
         return _run_as_graph(build)
     # Called eagerly, `iterator.get_next()` gives the first batch, and the rest would be lost.
-    is_one_batch = not isinstance(data, list) and any(map(tf.is_tensor, tf.nest.flatten(data)))
-    return _run_as_graph(build) if is_one_batch else data
+    tensors = [] if isinstance(data, list) else list(filter(tf.is_tensor, tf.nest.flatten(data)))
+    if not tensors:
+        return data
+    # The very same tensors on a second call were made beforehand, and so are all the data.
+    again = filter(tf.is_tensor, tf.nest.flatten(build()))
+    return data if all(map(operator.is_, tensors, again)) else _run_as_graph(build)
 
 
 def is_dataset(data: Any) -> bool:
@@ -56,14 +65,20 @@ def dataset_batches(dataset: Any, limit: int | None) -> Iterator[Any]:
 def _run_as_graph(build: Callable[[], Any]) -> Iterator[Any]:
     v1 = tf.compat.v1
     with tf.Graph().as_default() as graph:
-        batch = build()
-        if is_dataset(batch):
-            batch = v1.data.make_initializable_iterator(batch).get_next()
+        try:
+            batch = build()
+            if is_dataset(batch):
+                batch = v1.data.make_initializable_iterator(batch).get_next()
+            batch = tf.nest.map_structure(lambda x: () if x is None else tf.identity(x), batch)
+        except (RuntimeError, ValueError) as error:
+            raise InputError(
+                f"the input_fn cannot build its tensors in a graph ({describe(error)[:200]}). "
+                "Let it return the tf.data.Dataset, or the arrays."
+            ) from error
         operations = graph.get_operations()
         iterators = [operation for operation in operations if operation.type == "MakeIterator"]
         variables = [v1.global_variables_initializer(), v1.local_variables_initializer()]
         tables = v1.tables_initializer()
-        batch = tf.nest.map_structure(lambda x: () if x is None else tf.identity(x), batch)
     has_more = any(operation.type in PIPELINE_OPS for operation in operations)
     coordinator = tf.train.Coordinator()
     with contextlib.closing(v1.Session(graph=graph)) as session:

@@ -1,6 +1,7 @@
 """Pairs the rows of a labels file with the points: by file name where it can, else in order."""
 
 import contextlib
+import itertools
 import re
 import unicodedata
 import warnings
@@ -26,7 +27,24 @@ def read_labels(
     """The labels of `count` points. `files` are the points' relative paths, if they have any."""
     rows = _rectangular(read_rows(path, read_text(path)))
     by_name = _by_file_name(path, rows, files) if files else None
-    return by_name or _in_order(path, rows, count, has_header)
+    if by_name:
+        return by_name
+    table = _in_order(path, rows, count, has_header)
+    if has_header is None and not any(table.header) and _first_row_stands_out(table.rows):
+        warnings.warn(
+            f"{shown(path)}: '{listed(table.rows[0], 3):.60}' is taken for a label. If it is a "
+            "header, a row is missing; if not, pass --no-header.",
+            stacklevel=2,
+        )
+    for file, later in itertools.pairwise(files):
+        if _by_number(file) > _by_number(later):
+            warnings.warn(
+                f"{shown(path)} is paired with the images in order, in which {file} comes before "
+                f"{later}. If that is not its order, add a column of file names.",
+                stacklevel=2,
+            )
+            break
+    return table
 
 
 def read_metadata(path: Path, count: int) -> Table:
@@ -48,6 +66,19 @@ def read_metadata(path: Path, count: int) -> Table:
     )
 
 
+def _first_row_stands_out(rows: Sequence[Sequence[str]]) -> bool:
+    """Whether its cells occur once, above a column whose labels repeat."""
+    columns = (list(filter(None, column)) for column in zip(*rows[1:], strict=True))
+    has_repeats = any(len(set(column)) < len(column) for column in columns)
+    return has_repeats and all(rows[0]) and _starts_with_header(rows) is None
+
+
+def _by_number(file: str) -> tuple[list[str], str]:
+    """A key by which 2.png comes before 10.png."""
+    *folders, name = re.sub(r"\d+", lambda digits: digits[0].zfill(20), file).split("/")
+    return folders, name
+
+
 def _rectangular(rows: list[Row]) -> list[Row]:
     """Rows of one width, without the columns that are empty throughout."""
     used = sorted({column for row in rows for column, cell in enumerate(row) if cell}) or [0]
@@ -66,7 +97,7 @@ def _in_order(path: Path, rows: list[Row], count: int, has_header: bool | None) 
             return _table(reading, evident)
     undecided = [r for r in readings if has_header is None and _starts_with_header(r) is None]
     fitting = [reading for reading in undecided if len(reading) - count in (0, 1)]
-    if len({len(reading) for reading in fitting if any(reading[-1])}) > 1:
+    if len({str(reading[-count:]) for reading in fitting if any(reading[-1])}) > 1:
         raise InputError(
             f"{shown(path)}: either its first row is a header, or its empty row is no label. "
             "Remove the empty row, or say which with --header or --no-header."
@@ -92,7 +123,7 @@ def _readings(rows: list[Row]) -> Iterator[list[Row]]:
         yield rows
 
 
-def _starts_with_header(rows: Sequence[Row]) -> bool | None:
+def _starts_with_header(rows: Sequence[Sequence[str]]) -> bool | None:
     """None where the text does not tell."""
     columns = [(column[0], [c for c in column[1:] if c]) for column in zip(*rows, strict=True)]
     for top, below in columns:
@@ -171,9 +202,12 @@ class _FileFinder:
         return cell.casefold().endswith(self._endings)
 
     def is_name_column(self, cells: Sequence[str], found: Sequence[int | None]) -> bool:
-        """Bare stems may be labels that happen to match, so they count only if all are there."""
-        is_complete = sorted(i for i in found if i is not None) == list(range(self._count))
-        return is_complete or 2 * sum(map(self.has_image_ending, cells)) > len(cells)
+        """Bare stems may be labels that happen to match: these repeat, or are mere numbers."""
+        matched = {cell: i for cell, i in zip(cells, found, strict=True) if i is not None}
+        is_distinct = len(set(matched.values())) == len(found) - found.count(None)
+        least = self._count if all(map(_NUMBER.fullmatch, matched)) else self._count // 2 + 1
+        has_endings = 2 * sum(map(self.has_image_ending, cells)) > len(cells)
+        return has_endings or (is_distinct and len(matched) >= least)
 
 
 def _tails(path: str) -> list[str]:

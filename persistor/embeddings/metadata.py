@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,15 +25,19 @@ class Table:
 
 def as_table(metadata: Any, header: Any, count: int) -> Table:
     """A table from labels, rows of labels, or columns by name, for `count` points."""
-    if isinstance(metadata, str | bytes | os.PathLike) or not isinstance(metadata, Iterable):
+    is_unfit = isinstance(metadata, str | bytes | os.PathLike | set | frozenset)
+    if is_unfit or not isinstance(metadata, Iterable):
         raise InputError(
             f"metadata is a {type(metadata).__name__}. Give a label, or a row of labels, for each "
             "point; `save_as_embedding` takes a ready-made file."
         )
-    if hasattr(metadata, "keys") and getattr(metadata, "ndim", 2) == 2:  # A dict or a DataFrame.
-        by_name = dict(metadata)
+    if isinstance(metadata, Iterator):
+        metadata = list(metadata)
+    if by_name := _columns_by_name(metadata):
         names = list(by_name)
-        columns = [_texts(column) for column in by_name.values()]
+        if header is not None and set(_texts(header)) <= set(names):
+            names = _texts(header)  # It picks columns, which renaming them by place would mix up.
+        columns = [_texts(by_name[name]) for name in names]
         for name, column in zip(names, columns, strict=True):
             _refuse_other_count(len(column), count, f"metadata column '{name}'")
         rows: list[Sequence[str]] = list(zip(*columns, strict=True))
@@ -57,6 +61,19 @@ def metadata_bytes(table: Table) -> bytes:
     if len(table.header) > 1:  # The projector would take a lone heading for the first label.
         lines.insert(0, "\t".join(_distinct_names(table.header)))
     return ("\n".join(lines) + "\n").encode(errors="replace")
+
+
+def _columns_by_name(metadata: Any) -> dict[Any, Any]:
+    """Of a dict, a DataFrame, a structured array or a dict for each point. Otherwise empty."""
+    if hasattr(metadata, "keys") and getattr(metadata, "ndim", 2) == 2:
+        return dict(metadata)
+    if isinstance(metadata, np.ndarray) and metadata.dtype.names:
+        return {name: metadata[name] for name in metadata.dtype.names}
+    rows = _items(metadata)
+    if not all(isinstance(row, Mapping) for row in rows):
+        return {}
+    names = dict.fromkeys(name for row in rows for name in row)
+    return {name: [row.get(name) for row in rows] for name in names}
 
 
 def _refuse_other_count(found: int, count: int, what: str) -> None:

@@ -8,7 +8,9 @@ from tqdm import tqdm
 from persistor.embeddings.batches import Batch, Request, Stream, count_of, fixed_batch_size
 from persistor.errors import InputError, ModelError
 from persistor.inputs.fitting import fit
-from persistor.tensors import shape_text
+from persistor.tensors import is_float, shape_text
+
+_NOISE = 0.01
 
 
 def collect_rows(request: Request, stream: Stream, progress: bool) -> np.ndarray:
@@ -32,6 +34,8 @@ def collect_rows(request: Request, stream: Stream, progress: bool) -> np.ndarray
                     f"and {rows.shape[1]:,} for sample {sum(map(len, chunks)):,}. Give samples of "
                     "one size, or name a tensor after pooling."
                 )
+            if not chunks and not said:
+                _warn_unless_rows_follow(request, stream, batch, rows)
             for warning in (warning for warning in said if warning not in told):
                 told.add(warning)
                 warnings.warn(warning, stacklevel=3)
@@ -40,6 +44,23 @@ def collect_rows(request: Request, stream: Stream, progress: bool) -> np.ndarray
     if not chunks:
         raise InputError("the data set is empty. Give at least one sample.")
     return np.concatenate(chunks)
+
+
+def _warn_unless_rows_follow(
+    request: Request, stream: Stream, batch: Batch, rows: np.ndarray
+) -> None:
+    """An axis of time or of features may happen to be as long as the batch."""
+    if len(rows) < 2 or not is_float(rows.dtype) or not np.isfinite(rows).all():
+        return
+    turned = {spec: np.roll(values, 1, axis=0) for spec, values in batch.items()}
+    again = _run(request, stream, turned, fixed_batch_size(batch) or len(rows))[0]
+    wanted = np.roll(rows, 1, axis=0).astype(np.float64)
+    if again.shape != rows.shape or np.abs(again - wanted).sum() > _NOISE * np.abs(wanted).sum():
+        warnings.warn(
+            f"the rows of '{request.output}' do not follow the samples when their order changes. "
+            "Its first axis is not the batch, or it is random.",
+            stacklevel=4,
+        )
 
 
 def _run(

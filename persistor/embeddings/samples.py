@@ -1,5 +1,7 @@
 """What `persistor embed` reads: the samples, with the labels and thumbnails that come with them."""
 
+import re
+import warnings
 import zipfile
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -58,6 +60,11 @@ def read_stored(folder: Path, tensor: str) -> Samples:
             f"It has: {listed(stored)}."
         )
     values = stored[name]
+    if values.ndim == 1:
+        raise FixtureError(
+            f"'{name}' in {shown(folder)} has shape {shape_text(values.shape)}, and the projector "
+            "needs a row of values for each sample. Name another tensor."
+        )
     if values.ndim < 2 or len(values) < 2:
         raise FixtureError(
             f"'{name}' in {shown(folder)} has shape {shape_text(values.shape)}, and the projector "
@@ -118,14 +125,24 @@ def _read_arrays(path: Path, key: str | None) -> Samples:
     if len(lengths) != 1:
         remedy = f"Pick one of {listed(keys)} with --key." if lengths else "Save an array."
         raise InputError(f"{shown(path)} has no one number of samples. {remedy}")
-    count, table = lengths.pop(), None
-    # Beside x_test, the labels are y_test.
-    twin = [f"y{key[1:]}"] if key and key[0] in "xX" else []
-    for name in (name for name in (*twin, *_LABEL_KEYS) if name in keys and name != key):
-        labels = read_array(path, name)
-        if count and table is None and labels.shape in ((count,), (count, 1)) and len(keys) > 1:
-            table = as_table(labels, None, count)
-    return Samples(data, count, table, _only_images(arrays, count))
+    count = lengths.pop()
+    return Samples(data, count, _own_labels(path, keys, key, count), _only_images(arrays, count))
+
+
+def _own_labels(path: Path, keys: Sequence[str], key: str | None, count: int) -> Table | None:
+    # Beside x_test the labels are y_test, and beside test_images they are test_labels.
+    fed = (key or "").lower()
+    twins = (re.sub("^x", "y", fed), re.sub("images|features|data", "labels", fed))
+    others = {name.lower(): name for name in keys if name != key and len(keys) > 1}
+    for name in (others[name] for name in (*twins, *_LABEL_KEYS) if name in others):
+        try:
+            labels = read_array(path, name)
+        except InputError as error:
+            warnings.warn(f"'{name}' gives no labels: {error}", stacklevel=2)
+            continue
+        if count and labels.shape in ((count,), (count, 1)):
+            return as_table(labels, None, count)
+    return None
 
 
 def _keys(path: Path) -> list[str]:

@@ -18,6 +18,7 @@ _DELIMITERS = "\t;,|"
 _NO_DELIMITER = "\x1f"
 _WORKBOOK_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _ROWS_TO_SNIFF = 200
+_DECIMAL_COMMA = re.compile(r"([-+]?\d+(,\d+)?)?")
 
 
 def read_text(path: Path) -> str:
@@ -81,6 +82,10 @@ def _sniff(text: str, is_tsv: bool) -> str:
     # In a .tsv file without tabs, `Paris, France` is one label, but `city,country` is a CSV's.
     if is_tsv and ("\t" in text or re.match(r".*[,;] ", text)):
         return "\t"
+    # Below a single heading, `1,5` is a number with a decimal comma.
+    heading, *below = text.split("\n", _ROWS_TO_SNIFF)[:_ROWS_TO_SNIFF]
+    if re.fullmatch(r"[^\d\t;,|]+", heading) and all(map(_DECIMAL_COMMA.fullmatch, below)):
+        return _NO_DELIMITER
     shares = {delimiter: _share_in_columns(text, delimiter) for delimiter in _DELIMITERS}
     best = max(shares, key=shares.__getitem__)
     return best if shares[best] >= (1 if is_tsv else 0.5) else _NO_DELIMITER

@@ -78,6 +78,8 @@ def _as_items(images: Any) -> Sequence[Any] | np.ndarray:
             f"images is a {type(images).__name__}. Give an image for each point; "
             "`save_as_embedding` takes a ready-made sprite."
         )
+    if isinstance(images, np.ndarray) and images.dtype.kind == "U":
+        images = images.tolist()
     if len(getattr(images, "shape", ())) > 1:
         return as_array(images, "images")
     return [

@@ -1,6 +1,7 @@
 """A sprite that someone else made: finds its cells, and lays them out as the projector needs."""
 
 import math
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from persistor.files import refuse_placeholder_file, shown
 Size = tuple[int, int]
 
 _SMALLEST_GUESS = 4
+_MOST_STRETCHED = 3
 _JPEG_NOISE = 8
 
 
@@ -26,7 +28,7 @@ def read_sprite(path: Path, count: int, thumbnail_size: int | Sequence[int] | No
         raise InputError(
             f"{shown(path)} cannot be read as an image ({error}). Save it as PNG."
         ) from error
-    cell = _guess_cell(sheet, count) if thumbnail_size is None else _as_size(thumbnail_size)
+    cell = _guess_cell(path, sheet, count) if thumbnail_size is None else _as_size(thumbnail_size)
     place = f"{shown(path)} is {sheet.width} x {sheet.height} pixels"
     if cell is None:
         raise InputError(
@@ -51,18 +53,32 @@ def _as_size(size: int | Sequence[int]) -> Size:
     return int(sides[0]), int(sides[-1])
 
 
-def _guess_cell(sheet: Image.Image, count: int) -> Size | None:
-    """Several grids may divide a picture. The true one leaves its spare cells blank."""
-    side = cells_a_side(count)
+def _guess_cell(path: Path, sheet: Image.Image, count: int) -> Size | None:
+    """Several grids may divide a picture. In the true one, the blank cells are the spare ones."""
+    grey, side = np.asarray(sheet.convert("L")), cells_a_side(count)
     standard = _cell_of_grid(sheet, side)
     roomy = _cell_of_grid(sheet, math.isqrt(count) + 1)  # As `int(sqrt(count)) + 1` makes it.
-    for cell in (roomy, standard):
-        if cell and _spare_cells_are_blank(sheet, cell, count):
-            return cell
-    oblong = [c for c in _square_cells(sheet, count) if _spare_cells_are_blank(sheet, c, count)]
-    if oblong:
-        return oblong[0] if len(oblong) == 1 else None
-    return standard
+    usual = [cell for cell in (roomy, standard) if cell]
+    oblong = list(_square_cells(sheet, count))
+    most = min(sheet.size) // _SMALLEST_GUESS
+    larger = filter(None, (_cell_of_grid(sheet, n) for n in range(side + 1, most + 1)))
+    cells = dict.fromkeys([*usual, *oblong, *larger])
+    fitting = [cell for cell in cells if _is_blank_from(grey, cell, count)]
+    full = [cell for cell in fitting if count * math.prod(cell) == grey.size]
+    exact = [c for c in fitting if c not in full and not _is_blank_from(grey, c, count - 1)]
+    likely = exact or full or [cell for cell in fitting if cell in usual or cell in oblong]
+    if len(likely) == 1:
+        return likely[0]
+    if not likely and not standard:
+        return None
+    # A strip of 16 squares is also 4 by 4 cells that are 16 times as wide as high.
+    cell = min(likely or usual[-1:], key=lambda cell: max(cell) > _MOST_STRETCHED * min(cell))
+    warnings.warn(
+        f"{shown(path)} does not show the size of its thumbnails, which is taken to be "
+        f"{cell[0]} x {cell[1]}. Give thumbnail_size=(width, height) to be sure.",
+        stacklevel=4,
+    )
+    return cell
 
 
 def _cell_of_grid(sheet: Image.Image, side: int) -> Size | None:
@@ -78,10 +94,13 @@ def _square_cells(sheet: Image.Image, count: int) -> Iterator[Size]:
             yield side, side
 
 
-def _spare_cells_are_blank(sheet: Image.Image, cell: Size, count: int) -> bool:
-    cells = (sheet.width // cell[0]) * (sheet.height // cell[1])
-    spare = [np.asarray(_cut(sheet, cell, index).convert("L")) for index in range(count, cells)]
-    return not spare or int(np.ptp(spare)) <= _JPEG_NOISE
+def _is_blank_from(grey: np.ndarray, cell: Size, index: int) -> bool:
+    """Whether that cell and all after it are of one shade."""
+    row, column = divmod(index, grey.shape[1] // cell[0])
+    top, bottom = row * cell[1], (row + 1) * cell[1]
+    parts = [part for part in (grey[top:bottom, column * cell[0] :], grey[bottom:]) if part.size]
+    ends = [end for part in parts for end in (part.min(), part.max())]
+    return not ends or int(np.ptp(ends)) <= _JPEG_NOISE
 
 
 def _cut(sheet: Image.Image, cell: Size, index: int) -> Image.Image:

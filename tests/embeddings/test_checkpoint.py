@@ -75,6 +75,7 @@ def test_metadata_beside_the_checkpoint_is_found_and_mended(tmp_path, content, l
         (50, (7, 7), 10, 5, None),
         (16, (8, 8), 5, 5, None),
         (25, (6, 6), 5, 5, None),
+        (50, (8, 8), 10, 10, None),
         (7, (9, 5), 7, 1, (9, 5)),
         (5, (6, 6), 9, 9, 6),
     ],
@@ -86,6 +87,13 @@ def test_thumbnail_size_is_worked_out_or_given(tmp_path, count, cell, columns, r
     save_as_embedding(points(count), logs / "e", None, tmp_path / "sprite.png", thumbnail_size=size)
     assert tuple(only(logs).entry.sprite.single_image_dim) == cell
     np.testing.assert_array_equal(only(logs).cell(count - 1), images[-1])
+
+
+@pytest.mark.parametrize(("count", "columns", "rows"), [(16, 16, 1), (14, 4, 4)])
+def test_thumbnail_size_that_is_a_guess_is_said(tmp_path, count, columns, rows):
+    grid(pictures(16, 8, 8, 3), columns, rows).save(tmp_path / "sprite.png")
+    with pytest.warns(UserWarning, match="taken to be 8 x 8"):
+        save_as_embedding(points(count), tmp_path / "e", None, "sprite.png")
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,4 @@
+import functools
 import itertools
 
 import keras
@@ -80,6 +81,7 @@ FORMS = {
     "input_fn": lambda: lambda params, mode: dataset({"f": X}, Y).batch(params["batch_size"]),
     "input_fn with a batch size": lambda: lambda batch_size: dataset(X).batch(batch_size),
     "input_fn of constants": lambda: lambda: (tf.constant(X), None),
+    "input_fn of eager tensors": lambda: functools.partial(lambda x: {"x": x}, tf.constant(X)),
     "one-shot input_fn": lambda: (
         lambda: v1.data.make_one_shot_iterator(dataset(X, Y).batch(3)).get_next()
     ),
@@ -147,6 +149,30 @@ def test_keras_layer_runs_in_inference_mode_on_the_right_input():
     assert_close(collect(model, [-X, X], "both"), np.hstack([-X, HIDDEN]))
 
 
+def two_inputs():
+    with tf.Graph().as_default() as built:
+        tf.subtract(*(v1.placeholder(tf.float32, (None, 4), name) for name in "za"), "hidden")
+    return built
+
+
+@pytest.mark.parametrize(
+    ("model", "data", "message"),
+    [
+        (graph, (X[:5], X[5:10]), "only its first array is run"),
+        (two_inputs, (X, -X), "in that order, and would fit in another"),
+        (two_inputs, {"z": X, "labels": -X}, "no 'a', so 'labels' is fed to it"),
+        (
+            lambda: graph(finish=lambda h: tf.transpose(tf.tile(h, (1, 2)))[:4]),
+            X[:8],
+            "is not the batch",
+        ),
+    ],
+)
+def test_rows_that_may_not_be_what_was_meant_are_pointed_out(model, data, message):
+    with pytest.warns(UserWarning, match=message):
+        collect(model(), data)
+
+
 def test_estimator_folder_gives_the_layer_that_tensorflow_1_recorded(test_data):
     folder = test_data / "tf1-models" / "estimator"
     with np.load(folder / "expected.npz") as recorded:
@@ -192,6 +218,9 @@ def test_folder_of_images_is_read_in_order_without_its_litter(tmp_path):
         (graph, iter([]), "hidden", "empty"),
         (graph, {"train": X, "test": X}, "hidden", "not clear which array"),
         (graph, (X[:7], X[7:]), "hidden", "Give batches as a list"),
+        (graph, lambda features: features, "hidden", "missing a required argument: 'features'"),
+        (graph, lambda: next(iter(dataset(X).batch(3))), "hidden", "return the tf.data.Dataset"),
+        (graph, X, None, "name as text"),
         (graph, 5, "hidden", "not a data set"),
     ],
 )

@@ -72,6 +72,9 @@ def test_log_directory_among_the_images_is_not_read_as_data(logs):
     [
         ({"images": IMAGES, "labels": [7, 8, 9]}, ""),
         ({"x_test": IMAGES, "y_test": [7, 8, 9], "x_train": IMAGES[:2]}, "--key x_test"),
+        ({"test_images": IMAGES, "test_labels": [7, 8, 9], "y": [0] * 3}, "--key test_images"),
+        ({"X": IMAGES, "Y": [7, 8, 9]}, ""),
+        ({"x": IMAGES, "y": [None] * 3}, "--key x --labels labels.npy"),
         ({"arr_0": IMAGES}, "--labels labels.npy"),
     ],
 )

@@ -52,6 +52,7 @@ def test_windows_1252_is_read_with_a_warning(read):
         ("digit\n1\n\n3\n", ["1", "", "3"]),
         ("label\na\nb\n\n", ["a", "b", ""]),
         ("a\tb\nc\nd\n", ["a\tb", "c", "d"]),
+        ("Preis\n1,5\n2\n3,25\n", ["1,5", "2", "3,25"]),
         ("\na\na\n", ["", "a", "a"]),
         ('"two\nlines"\nb\nc\n', ["two\nlines", "b", "c"]),
         ("tench, Tinca tinca\nshark\nhen\n", ["tench, Tinca tinca", "shark", "hen"]),
@@ -110,6 +111,7 @@ def test_a_column_of_file_names_sets_the_order(read, content):
     [
         ("1.png,a\né.png,b\n1.png,c\n", "no row for cats/1.png, dogs/1.png"),
         ("cats/1.png,a\né.png,b\ndogs/1.png,c\né.png,d\n", "several rows for cats/é.png"),
+        ("dogs/1,a\ncats/1,b\ncats/e,c\n", "no row for cats/é.png"),
     ],
 )
 def test_each_image_needs_one_row(read, content, message):
@@ -121,3 +123,18 @@ def test_rows_for_absent_images_are_counted(read):
     with pytest.warns(UserWarning, match="1 row.s. name none of the images"):
         table = read("gone.png,z\ncats/1.png,a\né.png,b\ndogs/1.png,c\n", files=FILES)
     assert table.header == ["", ""]
+
+
+def test_a_data_frames_index_has_no_heading(read):
+    table = read(",animal\n0,cat\n1,dog\n2,cow\n")
+    assert (table.header, table.rows[0]) == (["", "animal"], ["0", "cat"])
+
+
+def test_a_likely_header_that_makes_up_for_a_missing_row_is_pointed_out(read):
+    with pytest.warns(UserWarning, match="'species' is taken for a label"):
+        read("species\ncat\ncat\n")
+
+
+def test_numbered_images_out_of_counting_order_are_pointed_out(read):
+    with pytest.warns(UserWarning, match="10.png comes before 2.png"):
+        read("a\nb\nc\n", files=["1.png", "10.png", "2.png"])

@@ -113,6 +113,7 @@ assert not {"tensorflow", "tensorboard", "keras"} & set(sys.modules)
         (np.eye(2), {"metadata": {"a": [1, 2], "b": [1]}}, "column 'b' has 1 rows"),
         (np.eye(2), {"metadata": [["a", "b"], ["c"]]}, "row 1 has 1 column"),
         (np.eye(2), {"metadata": "ab"}, "metadata is a str"),
+        (np.eye(2), {"metadata": {"a", "b"}}, "metadata is a set"),
         (np.eye(2), {"metadata": [1, 2], "metadata_header": ["a", "b"]}, "metadata_header has 2"),
         (np.eye(2), {"metadata_header": ["a"]}, "none was given"),
         (np.eye(2), {"images": np.zeros((3, 4, 4))}, "3 images and 2 vectors"),
@@ -153,6 +154,10 @@ def test_log_directory_must_be_a_local_folder(tmp_path):
         ),
         (np.eye(3, 2, dtype=int), None, ["column 1\tcolumn 2", "1\t0", "0\t1", "0\t0"]),
         ({"n": range(3), "w": ["a", "b", "c"]}, None, ["n\tw", "0\ta", "1\tb", "2\tc"]),
+        ({"n": range(3), "w": ["a", "b", "c"]}, ["w", "n"], ["w\tn", "a\t0", "b\t1", "c\t2"]),
+        ([{"n": 0, "w": "a"}, {"w": "b", "n": 1}, {"n": 2}], None, ["n\tw", "0\ta", "1\tb", "2\t"]),
+        (np.rec.fromarrays([[0, 1, 2], list("abc")]), None, ["f0\tf1", "0\ta", "1\tb", "2\tc"]),
+        (iter("abc"), None, ["a", "b", "c"]),
     ],
 )
 def test_every_label_keeps_its_row(tmp_path, metadata, header, lines):
