@@ -1,4 +1,5 @@
 import argparse
+import re
 import textwrap
 from pathlib import Path
 from typing import Any
@@ -16,18 +17,41 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("--signature", help="of a SavedModel")
     parser.add_argument("--tags", help="of a SavedModel, separated by commas")
     parser.add_argument("--weights", type=Path, metavar="FILE", help="for a Keras architecture")
+    add_custom_objects_option(parser)
     parser.add_argument("--trust", action="store_true", help="let the model run code of its own")
     parser.set_defaults(run=run)
 
 
+def add_custom_objects_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--custom-objects",
+        type=_custom_object,
+        action="append",
+        default=[],
+        metavar="[KEY=]FILE.py:NAME",
+        help="a layer or function that is not part of Keras; once for each",
+    )
+
+
+def _custom_object(text: str) -> tuple[str, Path, str]:
+    found = re.fullmatch(r"(?:([^=/]+)=)?(.+\.py):(\w+)", text)
+    if found is None or not Path(found[2]).is_file():
+        raise argparse.ArgumentTypeError(f"'{text}' is not FILE.py:NAME with a file that exists.")
+    return found[1] or found[3], Path(found[2]), found[3]
+
+
 def run(arguments: argparse.Namespace) -> int:
     from persistor.graphs.tensorflow import silenced_stderr
-    from persistor.jobs.add import add_entry
+    from persistor.jobs.add import add_entry, relative_path
 
     options = {
         "signature": arguments.signature,
         "tags": arguments.tags and arguments.tags.split(","),
         "weights": arguments.weights,
+        "custom_objects": {
+            key: f"{relative_path(file, arguments.manifest)}:{name}"
+            for key, file, name in arguments.custom_objects
+        },
         "trust": arguments.trust,
     }
     with silenced_stderr():

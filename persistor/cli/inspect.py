@@ -10,6 +10,7 @@ from itertools import starmap
 from pathlib import Path
 from typing import Any
 
+from persistor.cli.add import add_custom_objects_option
 from persistor.errors import ModelError, UsageError, listed
 from persistor.files import shown, write_atomically
 from persistor.tensors import dtype_name, shape_text
@@ -39,6 +40,7 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("--signature", help="a SavedModel's signature (default: serving_default)")
     parser.add_argument("--tags", help="a SavedModel's tags, with commas between (default: serve)")
     parser.add_argument("--weights", metavar="FILE", help="the weights for a Keras architecture")
+    add_custom_objects_option(parser)
     parser.add_argument("--trust", action="store_true", help="let the model run its own code")
     parser.set_defaults(run=run)
 
@@ -73,11 +75,15 @@ def _report(model: Path, arguments: argparse.Namespace) -> Report:
     from persistor import graphs
     from persistor.graphs.sources import Options, reading
     from persistor.graphs.tensorflow import silenced_stderr
+    from persistor.user_code import load_object
 
     tags = [tag.strip() for tag in arguments.tags.split(",")] if arguments.tags else None
     options = Options(
         signature=arguments.signature, tags=tags, weights=arguments.weights, trust=arguments.trust
     )
+    with silenced_stderr():
+        own = {key: load_object(file, name) for key, file, name in arguments.custom_objects}
+    options["custom_objects"] = own
     quiet = contextlib.redirect_stdout(io.StringIO())
     with silenced_stderr(), quiet, reading(model, options) as source:
         summary = graphs.summary(source)

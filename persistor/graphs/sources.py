@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeAlias, TypedDict
@@ -29,6 +29,7 @@ class Options(TypedDict, total=False):
     signature: str | None
     tags: Sequence[str] | None
     weights: str | os.PathLike[str] | None
+    custom_objects: Mapping[str, Any] | None
     trust: bool
 
 
@@ -40,6 +41,7 @@ class Source:
         self.signature = options.get("signature")
         self._tags = None if tags is None else (tags,) if isinstance(tags, str) else tuple(tags)
         self._weights = None if weights is None else Path(weights)
+        self._custom_objects = options.get("custom_objects") or {}
         self._trust = options.get("trust", False)
         self._given = model
         self.path = Path(model) if isinstance(model, str | os.PathLike) else None
@@ -58,7 +60,9 @@ class Source:
         # The one import that points up the layers: a Keras file holds no graph until it is traced.
         from persistor.models.opening import OpenOptions, open_model
 
-        options = OpenOptions(self.signature, self._tags, self._weights, trust=self._trust)
+        options = OpenOptions(
+            self.signature, self._tags, self._weights, self._custom_objects, self._trust
+        )
         return open_model(self.path, options)
 
     @cached_property

@@ -40,7 +40,7 @@ def add_entry(manifest: Path, model: Path, name: str | None, options: Mapping[st
     """Appends the entry, and gives its text. `options` are further keys of the entry."""
     text = read_manifest_text(manifest) if manifest.exists() else ""
     keys = {
-        k: _relative(v, manifest) if isinstance(v, Path) else v for k, v in options.items() if v
+        k: relative_path(v, manifest) if isinstance(v, Path) else v for k, v in options.items() if v
     }
 
     def recipes_with(entry: Entry) -> list[Recipe]:
@@ -48,7 +48,7 @@ def add_entry(manifest: Path, model: Path, name: str | None, options: Mapping[st
 
     if name and (fault := name_fault(name)):
         raise UsageError(f"--name '{name}' {fault}. Choose one like `vision/classifier`.")
-    entry = {"name": name or uuid.uuid4().hex, "model": _relative(model, manifest), **keys}
+    entry = {"name": name or uuid.uuid4().hex, "model": relative_path(model, manifest), **keys}
     manifest.parent.mkdir(parents=True, exist_ok=True)  # The model's path leads through it.
     *others, recipe = recipes_with(entry)
     entry["name"] = name or _free_name(model, others)
@@ -59,7 +59,7 @@ def add_entry(manifest: Path, model: Path, name: str | None, options: Mapping[st
     return "\n".join(line for key, value in entry.items() for line in block(key, value))
 
 
-def _relative(path: Path, manifest: Path) -> str:
+def relative_path(path: Path, manifest: Path) -> str:
     return Path(os.path.relpath(path.absolute(), manifest.absolute().parent.resolve())).as_posix()
 
 

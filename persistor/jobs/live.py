@@ -30,7 +30,7 @@ def record_model(
     tolerance: Tolerance,
     name: str,
 ) -> Recording:
-    with contextlib.closing(open_model(source, options)) as model:
+    with contextlib.closing(open_model(source, replace(options, batch=inputs))) as model:
         names = [model.find_output(output) for output in outputs] if outputs else own_outputs(model)
         names = list(dict.fromkeys(names))
         arrays = (

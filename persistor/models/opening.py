@@ -40,6 +40,10 @@ def _open_path(path: Path, options: OpenOptions) -> Model:
         if keras.is_keras_file(path, options):
             _refuse_options(options, path.name, "a Keras model", _KERAS_OPTIONS)
             return keras.open_keras_file(path, options)
+    if path.suffix in (".yaml", ".yml"):
+        raise ModelError(
+            f"{path.name} is YAML, not a model. Convert a Keras architecture to JSON first."
+        )
     if path.is_dir():
         raise ModelError(f"{shown(path)} holds no SavedModel and no checkpoint.{_inside(path)}")
     model = open_frozen_graph(path, options)

@@ -15,6 +15,8 @@ class OpenOptions:
     weights: Path | None = None
     custom_objects: Mapping[str, Any] = field(default_factory=dict)
     trust: bool = False
+    batch: Any = None
+    """Arrays that will be fed, by name or just one, for a model that declares no inputs."""
 
 
 @dataclass(frozen=True)

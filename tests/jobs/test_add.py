@@ -1,3 +1,4 @@
+import runpy
 from pathlib import Path
 
 import pytest
@@ -88,6 +89,20 @@ def test_an_open_batch_follows_a_fixed_one_and_a_size_is_never_zero(persistor):
     assert persistor("add", "m.pb").status == persistor("generate").status == 0
     inputs = load_fixture("golden/m").inputs
     assert (inputs["b"].shape, inputs["size"].tolist()) == ((5, 2), [32, 32])
+
+
+def test_add_and_inspect_take_custom_objects(persistor):
+    import keras
+
+    source = write("code/own.py", "def triple(x):\n    return 3 * x\n")
+    layer = keras.layers.Activation(runpy.run_path(source)["triple"], name="y")
+    keras.Sequential([keras.Input((4,), name="x"), layer]).save("m.keras")
+    option = ["--custom-objects", "code/own.py:triple"]
+    assert "Mul" in persistor("inspect", "m.keras", *option).out
+    assert persistor("add", "m.keras", "-m", "suite/models.yaml", *option).status == 0
+    assert persistor("generate", "-m", "suite/models.yaml").status == 0
+    fixture = load_fixture("suite/golden/m")
+    fixture.assert_matches({"y": 3 * fixture.inputs["x"]})
 
 
 def test_nothing_is_written_for_a_bad_model_or_a_taken_name(persistor):

@@ -114,6 +114,12 @@ def test_live_function_is_opened_and_other_objects_are_not():
         open_model([])
 
 
+def test_yaml_is_not_called_a_damaged_graph(tmp_path):
+    (tmp_path / "net.yaml").write_text("class_name: Sequential")
+    with pytest.raises(ModelError, match="Convert a Keras architecture to JSON"):
+        open_model(tmp_path / "net.yaml")
+
+
 def test_module_is_asked_for_one_of_its_functions():
     with pytest.raises(ModelError, match="Module may have several functions"):
         open_model(tf.Module())

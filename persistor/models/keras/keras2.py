@@ -28,6 +28,10 @@ def update(config: Config) -> list[str]:
     ]
     for layer in layers:
         kind, settings = layer["class_name"], layer["config"]
+        for key in ("activation", "recurrent_activation"):
+            # Since 2.13 a custom one is written in a form that the loader of HDF5 cannot read.
+            if isinstance(own := settings.get(key), dict) and own.get("class_name") == "function":
+                settings[key] = own.get("config")
         if kind in ("CuDNNLSTM", "CuDNNGRU"):
             # Keras converts the weights itself.
             layer["class_name"] = kind.removeprefix("CuDNN")

@@ -37,7 +37,7 @@ from persistor.models.protocol import OpenOptions
 
 _UNKNOWN_OBJECT = re.compile(
     r"(?:Unknown [\w ]+: |Could not (?:locate|deserialize) (?:class|function) "
-    r"|Could not interpret [\w ]+ identifier: )'?([\w>.]*\w)"
+    r"|Unknown activation function |Could not interpret [\w ]+ identifier: )'?([\w>.]*\w)"
 )
 
 

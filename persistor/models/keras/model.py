@@ -74,7 +74,7 @@ class KerasModel:
 
     @functools.cached_property
     def _trace(self) -> Trace:
-        return trace(self._model, self._library, self.label)
+        return trace(self._model, self._library, self.label, self._options.batch)
 
     def variables(self) -> list[tuple[str, tuple[int, ...], bool]]:
         """Each weight's name, its shape, and whether it is trainable."""

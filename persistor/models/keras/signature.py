@@ -1,14 +1,21 @@
 """What a Keras model is called with: the structure, names, shapes and types of its inputs."""
 
 import inspect
+import itertools
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any
+
+import numpy as np
 
 from persistor.errors import ModelError
 from persistor.graphs.tensorflow import tf
 from persistor.models.function import named_leaves
 from persistor.models.keras.libraries import is_keras3, structures
+from persistor.tensors import plain_name
+
+_MOST_GUESSES = 8
 
 
 @dataclass(frozen=True)
@@ -32,7 +39,7 @@ def is_network(model: Any) -> bool:
         return False
 
 
-def signatures(model: Any, library: ModuleType, label: str) -> list[list[Any]]:
+def signatures(model: Any, library: ModuleType, label: str, batch: Any) -> list[list[Any]]:
     """Lists of arguments, made of Slots, to try the model with. The most general comes first."""
     tree = structures(library)
     if is_network(model):
@@ -42,11 +49,43 @@ def signatures(model: Any, library: ModuleType, label: str) -> list[list[Any]]:
         # A Sequential without an Input takes its shape, batch and all, from its first call.
         was_inferred = is_keras3(library) or getattr(model, "_inferred_input_shape", None)
         is_batch_chosen = not (is_sequential and was_inferred)
+        choices = [arguments]
     else:
         arguments, is_batch_chosen = _remembered(model, library, label), False
+        choices = list(_variants(arguments, batch, has_dtypes=not is_keras3(library)))
     if is_batch_chosen or state_variables(model):
-        return [arguments]
-    return [tree.map_structure(Slot.with_any_batch, arguments), arguments]
+        return choices
+    return [s for one in choices for s in (tree.map_structure(Slot.with_any_batch, one), one)]
+
+
+def _variants(arguments: list[Any], batch: Any, has_dtypes: bool) -> Iterator[list[Any]]:
+    """A subclass remembers its first call's sizes, which need not bind, and maybe no dtypes."""
+    slots = [slot for slot in tf.nest.flatten(arguments) if slot is not None]
+    given = batch if isinstance(batch, Mapping) else {slot.name: batch for slot in slots[:1]}
+    arrays = {plain_name(name): array for name, array in given.items() if isinstance(name, str)}
+
+    def changed(changes: Mapping[str, Slot]) -> list[Any]:
+        return tf.nest.map_structure(lambda s: s and changes.get(s.name, s), arguments)
+
+    fitted = {s.name: _fitted(s, arrays.get(s.name), has_dtypes) for s in slots}
+    if list(fitted.values()) != slots:
+        yield changed(fitted)
+    yield arguments
+    # Ids fail as floats, in a gather for instance. The fewest that must be integers come first.
+    counts = range(0 if has_dtypes else len(slots))
+    groups = (group for count in counts for group in itertools.combinations(slots, count + 1))
+    for group in itertools.islice(groups, _MOST_GUESSES):
+        yield changed({slot.name: replace(slot, dtype=tf.int32) for slot in group})
+
+
+def _fitted(slot: Slot, array: Any, has_dtype: bool) -> Slot:
+    if not isinstance(array, np.ndarray | tf.Tensor) or len(array.shape) != slot.shape.rank:
+        return slot
+    kind = np.asarray(array).dtype.kind
+    if not has_dtype and kind in "biucOSU":
+        slot = replace(slot, dtype=tf.string if kind in "OSU" else tf.as_dtype(array.dtype))
+    fits = slot.with_any_batch().shape.is_compatible_with(array.shape)
+    return slot if fits else replace(slot, shape=tf.TensorShape(array.shape))
 
 
 def state_variables(model: Any) -> list[Any]:

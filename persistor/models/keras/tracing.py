@@ -63,15 +63,16 @@ class Trace:
         return [name for name, tensor in self.inputs.items() if tensor.op in ops]
 
 
-def trace(model: Any, library: ModuleType, label: str) -> Trace:
-    *general, last = signatures(model, library, label)
-    for arguments in general:
+def trace(model: Any, library: ModuleType, label: str, batch: Any) -> Trace:
+    faults = []
+    for arguments in signatures(model, library, label, batch):
         try:
             return _trace(model, library, label, arguments)
         except ModelError as error:
             if error.__cause__ is None:
                 raise
-    return _trace(model, library, label, last)
+            faults.append(error)
+    raise faults[0]
 
 
 def _trace(model: Any, library: ModuleType, label: str, arguments: list[Any]) -> Trace:

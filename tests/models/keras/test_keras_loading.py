@@ -116,6 +116,19 @@ def test_a_custom_layer_is_asked_for_by_name(keras, tmp_path, ending):
     assert_close(predict(opened(path, custom_objects={"Twice": Twice}), X), 2 * X)
 
 
+@ENDINGS
+def test_a_custom_activation_is_asked_for_by_name(keras, tmp_path, ending):
+    def triple(x):
+        return 3 * x
+
+    layer = keras.layers.Dense(2, triple, use_bias=False)
+    path = saved(model_of(keras, layer), tmp_path / f"model{ending}")
+    with pytest.raises(ModelError, match="custom_objects: {triple: file.py:triple}"):
+        opened(path)
+    model = opened(path, custom_objects={"triple": triple})
+    assert_close(predict(model, X), 3 * X @ layer.get_weights()[0])
+
+
 def test_a_custom_layer_of_the_other_library_is_named_as_such(tmp_path):
     import keras
     import tf_keras

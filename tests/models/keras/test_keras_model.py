@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 from tensorflow.python.eager import context
 
+from persistor import TensorFlowPersistor
 from persistor.errors import ModelError
 from persistor.models.keras import is_keras_model
 from persistor.models.keras.libraries import fresh_names
@@ -177,6 +178,29 @@ def test_a_subclassed_model_is_named_by_its_parameters_and_keys(keras):
     run = run_and_replay(opened(seeded(live)), {"features": X}, intermediates=["*"])
     assert_close(run.predictions["gated"], dense(live.mix, X) * X)
     assert list(run.intermediates) == ["mix"]
+
+
+def test_a_subclassed_model_takes_the_dtype_and_length_of_what_is_fed(keras, tmp_path):
+    class Half(keras.Model):
+        def call(self, ids):
+            return ids // 2
+
+    live, ids = Half(), np.array([[2**24 + 3, 5]])
+    live(ids[:, :1])
+    fixture = TensorFlowPersistor("half", tmp_path).run(live, ids)
+    np.testing.assert_array_equal(fixture.predictions["output"], ids // 2, strict=True)
+
+
+def test_a_subclassed_models_indices_are_found_to_be_integers(keras):
+    class Pick(keras.Model):
+        def call(self, given):
+            return tf.gather(given["rows"], given["ids"])
+
+    live, ids = Pick(), np.array([2, 0, 0], np.int32)
+    live({"rows": tf.constant(X), "ids": tf.constant(ids)})
+    model = opened(live)
+    assert [model.find_input(name).dtype for name in ("rows", "ids")] == [np.float32, np.int32]
+    assert_close(predict(model, ids, X), X[ids])
 
 
 def test_a_sequential_built_by_a_call_takes_any_batch(keras):
