@@ -1,5 +1,6 @@
 """Tells when a run would give training values rather than those of inference."""
 
+import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,9 +14,10 @@ from persistor.graphs.interface import PLACEHOLDERS
 from persistor.graphs.known_values import Known, Values, taken_path
 from persistor.graphs.nodes import all_nodes, attribute, needed_nodes, source_node
 from persistor.graphs.tensorflow import GraphDef, NodeDef, tf
-from persistor.tensors import Arrays
+from persistor.tensors import STRING, Arrays, TensorSpec
 
 _SWITCH_NAME = re.compile(r"(?<![a-z])(is_?)?train(ing)?(?![a-z])|phase", re.IGNORECASE)
+_MOST_SETTINGS = 64
 _ELEMENTWISE = frozenset({"Add", "AddV2", "Cast", "Reshape", "ExpandDims", "Maximum"})
 
 
@@ -73,6 +75,22 @@ def training_mode(
         f"the graph ran in training mode, not inference: {'; '.join(facts)}.",
         _remedy(graph, known, defaults),
     )
+
+
+def inference_switches(
+    graph: GraphDef, inputs: Sequence[TensorSpec], outputs: Sequence[str]
+) -> dict[str, np.ndarray]:
+    """The fewest inputs that end training mode when set to 0 or 1, whatever their names."""
+    unknown = {spec.name: None for spec in inputs if not spec.has_default}
+    scalars = [spec for spec in inputs if not spec.shape and spec.dtype != STRING]
+    settings = (
+        {spec.name: np.asarray(bit, spec.dtype) for spec, bit in zip(group, bits, strict=True)}
+        for count in range(len(scalars) + 1)
+        for group in itertools.combinations(scalars, count)
+        for bits in itertools.product((0, 1), repeat=count)
+    )
+    tried = itertools.islice(settings, _MOST_SETTINGS)
+    return next((s for s in tried if not training_mode(graph, {**unknown, **s}, outputs)), {})
 
 
 def _remedy(graph: GraphDef, known: Known, defaults: Sequence[str]) -> str:

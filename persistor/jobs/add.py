@@ -15,6 +15,7 @@ import numpy as np
 from persistor.errors import InputError, ModelError, UsageError
 from persistor.files import shown, write_atomically
 from persistor.graphs.encoded_inputs import IMAGE, TEXT, encoded_sample
+from persistor.graphs.training_mode import inference_switches
 from persistor.jobs.entry import make_inputs, open_entry, own_outputs
 from persistor.jobs.recording import RandomOutputError, record
 from persistor.jobs.sources import SourceFinder
@@ -30,7 +31,7 @@ _MOST_TRIES = 48
 _LARGEST_HINT = 100_000
 _LARGEST_IMAGE = 1024
 _LENGTHS = "len|size|shape"
-_SWITCHES = {r"keep": 1.0, r"drop|(^|[_/])rate$": 0.0, r"train|learning_phase": 0}
+_SWITCHES = {r"keep": 1.0, r"drop|(^|/)rate$": 0.0, r"train|learning_phase": 0}
 _NAMELESS = ("model", "frozen", "frozen_model", "frozen_inference_graph", "saved_model", "export")
 
 Entry = dict[str, Any]
@@ -76,7 +77,13 @@ def _free_name(model: Path, others: Sequence[Recipe]) -> str:
 def _working_keys(model: Model, entry: Entry, manifest: Path) -> Entry:
     """Tries sizes for the unknown dimensions, and those that TensorFlow's complaints mention."""
     outputs = own_outputs(model)
-    specs = [spec for spec in model.open_inputs(outputs) if not spec.has_default]
+    every = model.open_inputs(outputs)
+    specs = [spec for spec in every if not spec.has_default]
+    graph = model.freeze([spec.name for spec in specs], outputs).graph
+    switches = {
+        name: {"value": value.item()}
+        for name, value in inference_switches(graph, every, outputs).items()
+    }
     sizes: list[int] = list(_SIZES)
     tried: list[Entry] = []
     faults: list[Exception] = []
@@ -84,9 +91,13 @@ def _working_keys(model: Model, entry: Entry, manifest: Path) -> Entry:
     fixed = [s.shape[0] for s in specs if s.shape and len(s.shape) > 1 and s.shape[0]]
     batches = dict.fromkeys([1, *fixed[:1]])
     for size in sizes:
-        samples = _samples(model, specs, outputs, size)
+        samples = {
+            spec.name: encoded_sample(graph, spec.name, min(size, _LARGEST_IMAGE))
+            for spec in specs
+            if spec.dtype == STRING
+        }
         for guess, batch in itertools.product(_guesses(size), batches):
-            inputs = {s.name: _rule(s, size, guess, batch, samples) for s in specs}
+            inputs = {s.name: _rule(s, size, guess, batch, samples) for s in specs} | switches
             keys = {"inputs": inputs, "outputs": outputs}
             if keys in tried or len(tried) == _MOST_TRIES:
                 continue
@@ -114,14 +125,6 @@ def _guesses(size: int) -> list[list[int]]:
     """Shapes for an input of unknown rank."""
     images = [[1, size, size, 3], [1, size, size, 1]] if size <= max(_SIZES) else []
     return [[1, size], *images, [1, 8, size]]
-
-
-def _samples(
-    model: Model, specs: Sequence[TensorSpec], outputs: Sequence[str], size: int
-) -> dict[str, tuple[str, bytes]]:
-    names = [spec.name for spec in specs if spec.dtype == STRING]
-    graph = model.freeze([spec.name for spec in specs], outputs).graph if names else None
-    return {name: encoded_sample(graph, name, min(size, _LARGEST_IMAGE)) for name in names}
 
 
 def _string_rule(spec: TensorSpec, size: int, batch: int, kind: str, sample: bytes) -> Entry:

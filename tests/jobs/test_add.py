@@ -33,6 +33,20 @@ def test_switches_and_unknown_sizes_get_values_that_run(persistor):
     assert (inputs["x"].shape, inputs["keep_prob"], inputs["is_training"]) == ((1, 37), 1, False)
 
 
+def test_switches_are_set_for_inference_whatever_their_names_and_defaults(persistor):
+    def build():
+        v1 = tf.compat.v1
+        kept = v1.nn.dropout(placeholder(), keep_prob=placeholder(None, name="p"))
+        kept = v1.nn.dropout(kept, keep_prob=placeholder((), name="drop"))
+        tf.identity(tf.nn.dropout(kept, v1.placeholder_with_default(0.5, [], "q")), "y")
+
+    save_graph("m.pb", build)
+    assert persistor("add", "m.pb").status == persistor("generate", "--strict").status == 0
+    fixture = load_fixture("golden/m")
+    assert [fixture.inputs[name] for name in ("p", "drop", "q")] == [1, 1, 0]
+    fixture.assert_matches({"y": fixture.inputs["x"]})
+
+
 def test_a_random_model_is_added_to_compare_shapes(persistor):
     save_graph("m.pb", lambda: placeholder() + tf.random.normal([4]))
     assert "compare: shape" in persistor("add", "m.pb").out
