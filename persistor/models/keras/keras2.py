@@ -28,10 +28,7 @@ def update(config: Config) -> list[str]:
     ]
     for layer in layers:
         kind, settings = layer["class_name"], layer["config"]
-        for key in ("activation", "recurrent_activation"):
-            # Since 2.13 a custom one is written in a form that the loader of HDF5 cannot read.
-            if isinstance(own := settings.get(key), dict) and own.get("class_name") == "function":
-                settings[key] = own.get("config")
+        _simplify_functions(settings)
         if kind in ("CuDNNLSTM", "CuDNNGRU"):
             # Keras converts the weights itself.
             layer["class_name"] = kind.removeprefix("CuDNN")
@@ -42,6 +39,16 @@ def update(config: Config) -> list[str]:
             settings.setdefault("reset_after", False)  # The only kind until Keras 2.1.5.
     _legalise_names(config, layers)
     return sorted(notes)
+
+
+def _simplify_functions(settings: Config) -> None:
+    """Since 2.13, a user's function is written in a form that the loader of HDF5 cannot read."""
+    for key, value in settings.items():
+        if isinstance(value, dict) and value.get("class_name") == "function":
+            role = key.rpartition("_")[2]
+            # Only an activation matters to trained weights in inference.
+            simpler = {"activation": value.get("config"), "initializer": "zeros"}
+            settings[key] = {**simpler, "regularizer": None, "constraint": None}.get(role, value)
 
 
 def _legalise_names(config: Config, layers: list[Config]) -> None:

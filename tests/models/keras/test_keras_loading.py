@@ -129,6 +129,22 @@ def test_a_custom_activation_is_asked_for_by_name(keras, tmp_path, ending):
     assert_close(predict(model, X), 3 * X @ layer.get_weights()[0])
 
 
+@ENDINGS
+def test_functions_that_only_train_need_no_source_in_keras_2(tmp_path, ending):
+    import tf_keras
+
+    def halves(shape, dtype=None):
+        return np.full(shape, 0.5, np.float32)
+
+    def unchanged(weights):
+        return weights
+
+    layer = tf_keras.layers.Dense(2, kernel_initializer=halves, bias_constraint=unchanged)
+    path = saved(model_of(tf_keras, layer), tmp_path / f"model{ending}")
+    kernel, bias = layer.get_weights()
+    assert_close(predict(opened(path), X), X @ kernel + bias)
+
+
 def test_a_custom_layer_of_the_other_library_is_named_as_such(tmp_path):
     import keras
     import tf_keras
