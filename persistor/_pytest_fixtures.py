@@ -70,6 +70,8 @@ def replay(fixture: Fixture, importer: Any, *, lift: bool = True, trust: bool = 
         options = JobOptions(trust=trust)
         result = replay_here(name, fixture.path, watched, model=model, lift=lift, options=options)
     if result.status is Status.ERROR and raised:
+        if result.first_divergence:
+            raised[0].add_note(full_message(result))
         raise raised[0]  # With its traceback, for the report and for --pdb.
     if result.status is Status.SKIPPED:
         pytest.skip(f"{name}: {result.message}")

@@ -172,3 +172,9 @@ def loose_dtypes(graph, inputs, outputs):
 def masking(node, graph):
     if node.name == "masked":
         scale(node, graph, 2.0)
+
+
+@planted
+def ignores_padding(node, graph):
+    if node.name == "block7/conv" and node.op == "Conv2D":
+        node.attr["padding"].s = b"VALID"

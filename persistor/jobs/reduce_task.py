@@ -51,17 +51,18 @@ def reduce_one(
                 "golden that differs: see `persistor replay --runtime tensorflow`."
             )
         tolerance_for = tolerances(case.fixture, trial.wrong, options.tolerance)
-    bench, symptom = Bench(runtime, tolerance_for, journal), Symptom.of(trial)
-
-    def fails(piece: Piece) -> bool:
-        return symptom.shows_in(bench.run(piece))
-
+    bench = Bench(runtime, tolerance_for, journal)
     finding = search(whole, bench)
     if finding is None:
         raise FixtureError(
             f"no part of the graph fails on {spec.name} once it is cut out. "
             "Attach the fixture as it is."
         )
+    symptom = Symptom.of(bench.run(finding.piece) if trial.refusal else trial)
+
+    def fails(piece: Piece) -> bool:
+        return symptom.shows_in(bench.run(piece))
+
     piece, warnings = with_shared_sources(finding.piece, fails), []
     graph, constants = lift_constants(piece.graph, piece.outputs)
     if constants and fails(fed := Piece(graph, {**piece.inputs, **constants}, piece.outputs)):
@@ -75,7 +76,7 @@ def reduce_one(
     fixture = Fixture(piece.inputs, values, {}, graph_bytes(piece.graph), None, stored)
     _write(out, fixture, finding, warnings)
     count = len(piece.graph.node)
-    how = f"it meets the same fault ({trial.refusal})" if trial.refusal else "it fails"
+    how = f"it meets the same fault ({symptom.refusal})" if symptom.refusal else "it fails"
     return Result(
         name,
         Status.CREATED,

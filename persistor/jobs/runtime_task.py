@@ -6,7 +6,12 @@ from pathlib import Path
 from persistor.compare import failure_text
 from persistor.fixtures.fixture import compare_parts
 from persistor.jobs.case import Case, load_case
-from persistor.jobs.divergence.mismatches import located, located_in_golden, unsearched
+from persistor.jobs.divergence.mismatches import (
+    located,
+    located_before_error,
+    located_in_golden,
+    unsearched,
+)
 from persistor.jobs.options import JobOptions
 from persistor.jobs.replay_task import replay_one
 from persistor.results import Result, Status
@@ -23,7 +28,13 @@ def replay_on_runtime(
     if not spec.target:
         return _on_tensorflow(name, folder, model, spec, options)
     case = load_case(folder, model, trust=options.trust, intermediates=False)
-    result = verdict(name, case, load_runtime(spec), spec, lift, options)
+    runtime = load_runtime(spec)
+    result = verdict(name, case, runtime, spec, lift, options)
+    # A built-in runtime's errors are its converter's, and a search with that is slow.
+    if result.status is Status.ERROR and not spec.is_built_in:
+        return located_before_error(
+            result, case, problem_of(case, lift), runtime, options.tolerance
+        )
     if result.status is not Status.FAILED:
         return result
     return unsearched(result, case.graph, "the search for the first divergence did not finish")
@@ -61,6 +72,10 @@ def replay_here(
     options = options or JobOptions()
     case = load_case(folder, model, trust=options.trust)
     result = verdict(name, case, runtime, RuntimeSpec(label), lift, options)
+    if result.status is Status.ERROR:
+        return located_before_error(
+            result, case, problem_of(case, lift), runtime, options.tolerance
+        )
     if result.status is not Status.FAILED:
         return result
     return located(result, case, problem_of(case, lift), runtime, options.tolerance)

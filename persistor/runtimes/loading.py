@@ -32,6 +32,10 @@ class RuntimeSpec:
     """A name in `file`, or else `module:name`. Empty for TensorFlow itself."""
     file: Path | None = None
 
+    @property
+    def is_built_in(self) -> bool:
+        return self.name in _BUILT_IN
+
 
 def find_runtimes(arguments: Iterable[str]) -> list[RuntimeSpec]:
     """Each argument is one runtime, or several with commas between them."""

@@ -15,7 +15,7 @@ from persistor.jobs.case import Case
 from persistor.jobs.divergence.describing import divergence_at, graph_order, origin
 from persistor.jobs.divergence.pieces import Piece
 from persistor.jobs.divergence.search import search
-from persistor.jobs.divergence.trials import Bench, on_tensorflow
+from persistor.jobs.divergence.trials import INVALID, Bench, on_tensorflow
 from persistor.results import Result
 from persistor.runtimes.preparing import Problem
 from persistor.runtimes.protocol import Runtime
@@ -80,6 +80,21 @@ def located(
     if finding is None:
         return unsearched(result, case.graph, "no part of the graph fails once it is cut out")
     return _at(result, finding.node, finding.note, moved)
+
+
+def located_before_error(
+    result: Result, case: Case, problem: Problem, runtime: Runtime, override: ToleranceOverride
+) -> Result:
+    """Names an op only where its wrong output is what made the runtime raise."""
+    bench = Bench(runtime, tolerances(case.fixture, list(problem.outputs), override))
+    whole = whole_of(problem)
+    try:
+        finding = None if bench.run(whole).refusal in ("", INVALID) else search(whole, bench)
+    except ModelError:
+        finding = None
+    if finding is None or bench.run(finding.piece).refusal:
+        return result
+    return _at(result, finding.node, finding.note)
 
 
 def located_in_golden(result: Result, case: Case, override: ToleranceOverride, note: str) -> Result:

@@ -38,6 +38,7 @@ class _Search:
         self._reference, self._bench, self._symptom = reference, bench, symptom
         self._ran_alone: set[str] = set()
         self._slips: dict[str, float] = {}
+        self._wrong_alone: set[str] = set()
 
     def run(self, failing: Sequence[str], outputs: Sequence[str]) -> Finding | None:
         reference = self._reference
@@ -47,7 +48,7 @@ class _Search:
         piece = smallest_failing(reference, self._bench, self._symptom, choices)
         if piece is None:
             return None
-        return self._inside(piece) or self._in_context(piece)
+        return self._inside(piece) or self._before_refusal(piece) or self._in_context(piece)
 
     def _first_alone(
         self, ops: Sequence[NodeDef], apart: Callable[[Sequence[NodeDef]], Piece]
@@ -64,6 +65,7 @@ class _Search:
                 for node in batch:
                     self._slips.pop(node.name, None)
                 self._slips |= {source_node(name): slip for name, slip in trial.slips.items()}
+                self._wrong_alone.update(source_node(n) for n in trial.wrong if n in trial.slips)
             if len(batch) > 1 and trial.refusal:
                 pending[:0] = [batch[: len(batch) // 2], batch[len(batch) // 2 :]]
             elif len(batch) > 1 and not self._symptom.refusal:
@@ -91,6 +93,14 @@ class _Search:
         constants = [nodes[name] for name in names if name in nodes and nodes[name].op == "Const"]
         usable = list(filter(self._reference.outputs_of, constants))
         return None if self._symptom.refusal else self._first_alone(usable, self._reference.apart)
+
+    def _before_refusal(self, piece: Piece) -> Finding | None:
+        """A wrong shape or index often makes a later op raise, which is then innocent."""
+        for node in piece.ops if self._symptom.refusal else ():
+            alone = self._reference.apart([node])
+            if node.name in self._wrong_alone and self._bench.run(alone).wrong:
+                return Finding(node, alone, "an op's wrong output makes a later one break down")
+        return None
 
     def _in_context(self, piece: Piece) -> Finding:
         ops = [node for node in piece.ops if self._reference.outputs_of(node)]

@@ -103,6 +103,12 @@ def test_error_beside_the_huge_values_of_a_mask_is_not_taken_for_rounding(persis
     assert result["first_divergence"]["node"] == "masked"
 
 
+def test_wrong_shape_is_blamed_and_not_the_op_that_raises_on_it(persistor, deep):
+    result = persistor("replay", deep, "--runtime", importer("ignores_padding"))["."]
+    assert (result["status"], result["first_divergence"]["node"]) == ("error", "block7/conv")
+    assert reduced_ops(persistor, deep, "ignores_padding") == ["Conv2D"]
+
+
 def test_op_that_is_refused_alone_is_still_found(persistor, deep):
     result = divergence(persistor, deep, "refuses_pool_alone")
     assert result["first_divergence"]["node"] == "pool"
