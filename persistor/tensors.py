@@ -2,6 +2,7 @@
 
 import fnmatch
 import math
+import reprlib
 from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -152,7 +153,8 @@ def _as_bytes(items: np.ndarray, name: str) -> np.ndarray:
     for index, item in enumerate(items.ravel()):
         if not isinstance(item, str | bytes):
             raise InputError(
-                f"'{name}' holds a {type(item).__name__}. Give an array of numbers or of text."
+                f"'{name}' is neither all text nor all numbers of one dtype: it starts with "
+                f"{reprlib.repr(items.ravel()[:6].tolist())}. Give one of the two."
             )
         encoded[index] = item.encode(errors="surrogateescape") if isinstance(item, str) else item
     return encoded.reshape(items.shape)

@@ -51,7 +51,9 @@ def read_array(path: Path, key: str | None = None, input_name: str = "") -> np.n
 def _choose_key(path: Path, keys: list[str], key: str | None, input_name: str) -> str:
     if key is None and len(keys) == 1:
         return keys[0]
-    for wanted in [key] if key is not None else [input_name, split_name(input_name)[0]]:
+    for wanted in (
+        [key] if key is not None else [input_name, f"{input_name}:0", split_name(input_name)[0]]
+    ):
         if wanted in keys:
             return wanted
     fault = "holds several arrays." if key is None else f"has no array '{key}'."

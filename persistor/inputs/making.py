@@ -11,7 +11,7 @@ from persistor.inputs.images import image_batch
 from persistor.inputs.random_arrays import random_array
 from persistor.manifest.recipe import FileInput, ImageInput, Input, RandomInput
 from persistor.manifest.values import TRUTH
-from persistor.tensors import STRING, TensorSpec, refuse_huge
+from persistor.tensors import STRING, TensorSpec, is_bfloat16, refuse_huge
 
 
 def make_input(source: Input, spec: TensorSpec, seed: int, entry: str) -> np.ndarray:
@@ -22,6 +22,8 @@ def make_input(source: Input, spec: TensorSpec, seed: int, entry: str) -> np.nda
     if isinstance(source, FileInput):
         array = read_array(source.file.path, source.key, spec.name)
         refuse_huge(spec.name, array.shape)
+        if array.dtype == np.dtype("V2") and is_bfloat16(spec.dtype):
+            array = array.view(spec.dtype)  # numpy.save keeps only its size.
         return fit(np.array(array), spec)
     return fit(_typed(source.value, spec), spec)
 

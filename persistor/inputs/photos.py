@@ -32,7 +32,12 @@ def open_photo(path: Path) -> Image.Image:
     pillow_limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
     try:
         formats = [name for name in _FORMATS if name in Image.OPEN]
-        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=formats) as image:
+        with (
+            warnings.catch_warnings(action="ignore"),
+            # Given the path, Pillow maps a plain TIFF into memory, and scrambles a rotated one.
+            path.open("rb") as file,
+            Image.open(file, formats=formats) as image,
+        ):
             refuse_too_many_pixels(image.size, shown(path))
             image.load()
             turn = _turn(image)

@@ -64,8 +64,11 @@ def _floats(
         offset, high = _bounds(source, spec, 1)
         scale = high - offset
     # Two rounded steps: a fused multiply-add would give other bits on some CPUs.
-    values *= scale
-    values += offset
+    with np.errstate(all="ignore"):
+        values *= scale
+        values += offset
+    if not np.isfinite(values).all():
+        raise InputError(f"input '{spec.name}': its range overflows {kind.__name__}. Narrow it.")
     return values
 
 

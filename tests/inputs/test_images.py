@@ -154,3 +154,12 @@ def test_a_preset_needs_a_size_and_a_batch_one_size(photo, tmp_path):
 def test_scaled_pixels_are_not_cut_down_to_uint8(photo):
     with pytest.raises(InputError, match="takes dtype uint8"):
         batch([photo], (1, 8, 8, 3), "u1", preset="hub")
+
+
+@pytest.mark.parametrize("mode", ["L", "RGBA"])
+def test_a_rotated_tiff_without_compression_comes_out_upright(tmp_path, mode):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    upright = PHOTO.convert(mode)
+    lying = upright.transpose(Image.Transpose.ROTATE_90)
+    assert np.array_equal(reopened(lying, tmp_path / "scan.tif", exif=exif), upright.convert("RGB"))

@@ -114,3 +114,15 @@ def test_arrays_come_from_npy_and_npz_files(tmp_path):
     ]:
         with pytest.raises(InputError, match=message):
             read(file, key)
+
+
+def test_a_saved_feed_dict_gives_its_arrays_by_tensor_name_and_as_bfloat16(tmp_path):
+    feeds = {"x:0": np.array([1.5, -2], DTYPES["bfloat16"]), "y:0": np.zeros(2)}
+    np.savez(tmp_path / "feeds.npz", **feeds)
+    source = FileInput(FileRef(tmp_path / "feeds.npz", "feeds.npz"))
+    assert made(source, spec("bfloat16")).tolist() == [1.5, -2]
+
+
+def test_a_range_that_overflows_is_refused_and_not_drawn_as_infinities():
+    with pytest.raises(InputError, match="overflows float32"):
+        made(RandomInput(low=-3e38, high=3e38), spec(shape=(4,)))
