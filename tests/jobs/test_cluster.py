@@ -8,6 +8,7 @@ import sys
 import threading
 from pathlib import Path
 
+import psutil
 import pytest
 
 from persistor.jobs.pool import cluster as cluster_pool
@@ -95,3 +96,15 @@ def test_an_absent_scheduler_or_extra_is_a_wrong_call(persistor, monkeypatch):
     monkeypatch.setitem(sys.modules, "distributed", None)
     outcome = persistor("generate", "--scheduler", address)
     assert (outcome.status, 'pip install ".[dask]"' in outcome.err) == (2, True)
+
+
+def test_a_scheduler_that_dies_is_named_and_ends_the_run(persistor, dask, monkeypatch):
+    monkeypatch.setattr(cluster_pool, "CONNECT_SECONDS", 2)
+    address, start_worker = dask
+    start_worker()
+    manifest("name: slow, builder: b.py:waits_for_go", "name: fine, builder: b.py:fine")
+    [scheduler] = [child for child in psutil.Process().children() if "scheduler" in child.cmdline()]
+    threading.Thread(target=lambda: waiting_worker() and scheduler.kill(), daemon=True).start()
+    outcome = persistor("generate", "--scheduler", address)
+    assert outcome.status == 1
+    assert f"its scheduler at {address} has gone" in outcome["slow"]["message"]

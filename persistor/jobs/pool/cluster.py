@@ -59,7 +59,8 @@ class ClusterPool:
         try:
             return future.result()
         except Exception as error:
-            return task.error(f"the cluster could not run it: {self._fault or describe(error)}")
+            fault = self._lost_scheduler() or self._fault or describe(error)
+            return task.error(f"the cluster could not run it: {fault}")
 
     def watch(self) -> None:
         """Follows the cluster's size, and gives up once it has been empty for too long."""
@@ -69,7 +70,10 @@ class ClusterPool:
             threads = 0
         if threads:
             self.capacity, self._last_seen_a_worker = threads, time.monotonic()
-        elif time.monotonic() - self._last_seen_a_worker > NO_WORKER_SECONDS:
+        elif (
+            self._client.status == "closed"
+            or time.monotonic() - self._last_seen_a_worker > NO_WORKER_SECONDS
+        ):
             self._fault = f"it has had no worker for {NO_WORKER_SECONDS} s. Start `dask worker`."
             for future in list(self._pending):
                 if self._pending.pop(future, None) is not None:
@@ -77,6 +81,11 @@ class ClusterPool:
 
     def close(self) -> None:
         self._client.close()
+
+    def _lost_scheduler(self) -> str | None:
+        if self._client.status == "running":
+            return None
+        return f"its scheduler at {self._execution.scheduler} has gone. Start it, and run again."
 
     def _settle(self, future: Future) -> None:
         remote = self._pending.pop(future, None)
