@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from persistor.results import TensorResult
 from persistor.tensors import STRING, Arrays, dtype_name, is_inexact, shape_text
 
 _FAILURES_SHOWN = 5
+_BYTES_SHOWN = 80
 
 
 def compare_tensor(
@@ -65,13 +67,20 @@ def _explain(name: str, golden: np.ndarray, actual: np.ndarray, found: Differenc
     place = tuple(int(index) for index in np.unravel_index(found.worst_index, golden.shape))
     return (
         f"{name}: {found.mismatched:,} of {golden.size:,} values differ; "
-        f"worst at {shape_text(place)}: golden {_show(golden[place])}, "
-        f"actual {_show(actual[place])}. {_remedy(golden, found)}"
+        f"worst at {shape_text(place)}: golden {_show(golden[place], actual[place])}, "
+        f"actual {_show(actual[place], golden[place])}. {_remedy(golden, found)}"
     )
 
 
-def _show(value: object) -> str:
-    return repr(value[:80]) if isinstance(value, bytes) else str(value)
+def _show(value: Any, other: Any) -> str:
+    if not isinstance(value, bytes):
+        return str(value)
+    # Of a long text, the part in which it leaves the other.
+    pairs = enumerate(zip(value, other, strict=False))
+    shared = next((index for index, (a, b) in pairs if a != b), min(len(value), len(other)))
+    start = max(0, shared - _BYTES_SHOWN // 2)
+    end = start + _BYTES_SHOWN
+    return f"{'...' * (start > 0)}{value[start:end]!r}{'...' * (end < len(value))}"
 
 
 def _remedy(golden: np.ndarray, found: Differences) -> str:

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from persistor.compare import Tolerance, compare_all, failure_text
-from persistor.compare.evidence import add_evidence
 from persistor.compare.tolerance import EXACT
 from persistor.compare.weakness import weaknesses
 from persistor.errors import FixtureError, listed
-from persistor.fixtures.fixture import Fixture, all_outputs
+from persistor.fixtures.fixture import Fixture, all_outputs, compare_parts
 from persistor.fixtures.layout import Role
 from persistor.fixtures.record import Provenance, Record
 from persistor.fixtures.store import Store
@@ -29,6 +29,7 @@ from persistor.results import Result, Status
 from persistor.tensors import Arrays
 
 _REMEDY = "Run `persistor generate`."
+_RESTORE = "Restore it, or run `persistor generate`."
 
 
 def check_one(
@@ -36,7 +37,7 @@ def check_one(
 ) -> Result:
     assert standing.record is not None
     then = standing.record.provenance
-    golden = load_fixture(store.folder(recipe.name))
+    golden = _load_golden(store.folder(recipe.name), standing.record)
     with open_entry(recipe, sources) as model:
         names = output_names(recipe, model)
         outputs = list(names.values())
@@ -51,7 +52,10 @@ def check_one(
         refuse_missing_feeds(model, outputs, inputs)
         run = model.run(inputs, outputs, recipe.intermediates)
         expected, actual = all_outputs(golden), {**run.intermediates, **run.predictions}
-        tensors = compare_all(expected, actual, tolerance_for)
+        tolerances = {name: tolerance_for(name) for name in expected}
+        parts = [(golden.predictions, actual), (golden.intermediates, actual)]
+        judge = replace(golden, tolerances=tolerances)
+        tensors = compare_parts(judge, parts, evidence=options.evidence)
         download = sources.download.warnings if sources.download else ()
         warnings = (*then.warnings, *run.warnings, *weaknesses(golden.predictions, tolerance_for))
         result = Result(
@@ -59,7 +63,7 @@ def check_one(
             Status.FAILED if failure_text(tensors) else Status.PASSED,
             failure_text(tensors),
             warnings=tuple(dict.fromkeys([*download, *warnings])),
-            tensors=add_evidence(tensors, expected, actual) if options.evidence else tensors,
+            tensors=tensors,
             repairs=run.repairs,
         )
         if result.status is Status.FAILED or standing.state is State.STALE:
@@ -71,6 +75,19 @@ def check_one(
             found = model_divergence(replace(golden, inputs=inputs), graph, tolerance_for)
             result = replace(result, first_divergence=found)
     return _with_damage(result, standing.damage)
+
+
+def _load_golden(folder: Path, record: Record) -> Fixture:
+    """Without any tensor that was added to the folder, which is damage and not the model's."""
+    try:
+        found = load_fixture(folder)
+    except FixtureError as error:
+        raise FixtureError(f"{error} {_RESTORE}") from error
+    parts = zip(Role, (found.inputs, found.predictions, found.intermediates), strict=True)
+    inputs, predictions, intermediates = (
+        {name: arrays[name] for name in record.names(role)} for role, arrays in parts
+    )
+    return replace(found, inputs=inputs, predictions=predictions, intermediates=intermediates)
 
 
 def _provenance(recipe: Recipe, sources: Sources, model: Model, golden: Fixture) -> Provenance:
@@ -95,11 +112,10 @@ def _with_damage(result: Result, damage: Sequence[str]) -> Result:
     if not damage:
         return result
     fault = f"the golden is damaged: {listed(damage, 3)}"
-    remedy = "Restore it, or run `persistor generate`."
     if result.status is Status.FAILED:
         cause = "; ".join(filter(None, [fault, result.cause]))
-        return replace(result, message=f"{result.message}\n{remedy}", cause=cause)
-    return replace(result, status=Status.ERROR, message=f"{fault}. {remedy}")
+        return replace(result, message=f"{result.message}\n{_RESTORE}", cause=cause)
+    return replace(result, status=Status.ERROR, message=f"{fault}. {_RESTORE}")
 
 
 def _refuse_other_outputs(recipe: Recipe, outputs: Sequence[str], record: Record) -> None:

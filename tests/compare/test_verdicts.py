@@ -106,3 +106,8 @@ def test_shapes_and_dtypes_must_be_equal(tolerance):
     ones = np.ones((1, 2), "f4")
     assert "shape is [2], and the golden's is [1, 2]" in verdict(ones, ones[0], tolerance).message
     assert "dtype is float64" in verdict(ones, ones.astype("f8"), tolerance).message
+
+
+def test_long_texts_are_shown_where_they_differ():
+    found = verdict([b"a" * 500 + b"this"], [b"a" * 500 + b"that"], dtype=object)
+    assert re.search(r"golden \.\.\.b'a+this', actual \.\.\.b'a+that'", found.message)

@@ -128,3 +128,26 @@ class TestDiff:
         set_line("other/dense/x.placeholder.csv", 0, "5.0")
         assert load_fixture("other/dense").inputs["x"][0, 0] == 5
         assert "x: 1 of 16 values differ" in persistor("diff", "golden", "other").out
+
+
+def test_a_changed_intermediate_fails_although_it_is_a_prediction_too(persistor):
+    save_dense()
+    manifest("name: both, model: dense.pb, outputs: [y], intermediates: true")
+    persistor("generate")
+    set_line("golden/both/y.0.prediction_inbw.csv", 0, "9")
+    result = persistor("check")["both"]
+    assert result["status"] == "failed"
+    assert [tensor["name"] for tensor in result["tensors"] if not tensor["passed"]] == ["y"]
+
+
+def test_an_added_tensor_and_an_emptied_record_are_called_damage(persistor):
+    save_dense()
+    manifest("name: added, model: dense.pb", "name: emptied, model: dense.pb")
+    persistor("generate")
+    Path("golden/added/q.prediction.csv").write_text("1\n")
+    Path("golden/added/q.prediction.shape").write_text("")
+    Path("golden/emptied/fixture.json").write_text("")
+    outcome = persistor("check")
+    assert "q.prediction.csv was added" in outcome["added"]["message"]
+    assert "fixture.json is damaged" in outcome["emptied"]["message"]
+    assert set(persistor("generate").statuses.values()) == {"updated"}
