@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterator, Mapping, MappingView, Sequence
+from collections.abc import Iterator, KeysView, Mapping, Sequence, ValuesView
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 PathLike = str | os.PathLike[str]
 
 _DL4J_EXAMPLES = "src/main/resources/tf_graphs/examples"
-_COLLECTIONS = (list, tuple, set, frozenset, MappingView, Iterator)
+_COLLECTIONS = (list, tuple, set, frozenset, KeysView, ValuesView, Iterator)
 
 
 class TensorFlowPersistor:

@@ -25,8 +25,8 @@ def model_change(then: Provenance, now: Provenance) -> str:
     old, new = ({"model": side.sources.get("model", {})} for side in (then, now))
     changes = source_changes(old, new)
     if then.recipe and now.recipe and not changes:
-        old, new = ({key: r.get(key) for key in _MODEL_KEYS} for r in (then.recipe, now.recipe))
-        changes = recipe_changes(old, new)
+        recipes = ({key: r.get(key) for key in _MODEL_KEYS} for r in (then.recipe, now.recipe))
+        changes = recipe_changes(*recipes)
     touched = touched_outputs(then.fingerprints, now.fingerprints)
     return "; ".join(filter(None, [*changes, touched])) if changes else ""
 

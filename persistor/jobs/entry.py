@@ -120,10 +120,10 @@ def _reset_switches() -> None:
     """The global state that model code is known to move, and to read."""
     tf.compat.v1.enable_v2_behavior()
     tf.config.run_functions_eagerly(False)
-    for keras in filter(None, map(sys.modules.get, ("keras", "tf_keras"))):
-        keras.backend.set_floatx("float32")
-        keras.backend.set_epsilon(1e-7)
-        keras.backend.set_image_data_format("channels_last")
+    for library in filter(None, map(sys.modules.get, ("keras", "tf_keras"))):
+        library.backend.set_floatx("float32")
+        library.backend.set_epsilon(1e-7)
+        library.backend.set_image_data_format("channels_last")
     # Layers are numbered, and default weights drawn, from state that earlier entries have moved.
     if keras := sys.modules.get("keras"):
         keras.backend.clear_session(free_memory=False)
