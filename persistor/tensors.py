@@ -24,6 +24,7 @@ _NUMPY_DTYPES = {
     **{f"float{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
     **{f"{sign}int{n}": np.dtype(f"{sign}int{n}") for sign in ("", "u") for n in (8, 16, 32, 64)},
 }
+_PLAIN_DTYPES = frozenset(_NUMPY_DTYPES.values()) - {STRING}
 
 
 class _Dtypes(Mapping[str, np.dtype]):
@@ -73,14 +74,18 @@ def plain_name(name: str) -> str:
 
 def find_name(name: str, known: Container[str]) -> str | None:
     """The plain name in `known` that `x`, `x:0` or `graph/x:0` means. An exact match wins."""
+    if name in known:
+        return name
     plain = plain_name(name)
-    spellings = [name, plain, *(plain.removeprefix(prefix) for prefix in _IMPORT_PREFIXES)]
+    spellings = [plain, *(plain.removeprefix(prefix) for prefix in _IMPORT_PREFIXES)]
     return next((spelling for spelling in spellings if spelling in known), None)
 
 
 def matching(pattern: str, names: Iterable[str]) -> list[str]:
     """The tensors that a glob matches, in whichever spelling it was written."""
     known = list(names)
+    if pattern == "*":
+        return known
     for glob in dict.fromkeys([pattern, *(pattern.removeprefix(p) for p in _IMPORT_PREFIXES)]):
         found = [
             name
@@ -138,6 +143,8 @@ def as_array(value: Any, name: str = "a tensor") -> np.ndarray:
         array = np.asarray(value)
     except (ValueError, TypeError, NotImplementedError) as error:
         raise InputError(f"'{name}' is not a regular array: {error}") from error
+    if array.dtype in _PLAIN_DTYPES:
+        return array
     if array.dtype.kind in "OSUT":
         # NumPy's fixed-width strings drop trailing NUL bytes, so go back to the original items.
         return _as_bytes(np.asarray(value, dtype=object), name)

@@ -1,12 +1,13 @@
 """Measures how two arrays of one shape and dtype differ, a block at a time."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from persistor.compare.tolerance import Tolerance
-from persistor.tensors import STRING, is_inexact
+from persistor.tensors import STRING, is_float, is_inexact
 
 # Widening to float64 a block at a time keeps a huge tensor's comparison small in memory.
 BLOCK = 1 << 18
@@ -66,6 +67,10 @@ def measure(golden: np.ndarray, actual: np.ndarray, tolerance: Tolerance) -> Dif
     for number, (expected, got) in enumerate(blocks(golden, actual)):
         if expected.dtype != STRING and expected.tobytes() == got.tobytes():
             continue
+        if is_float(expected.dtype) and (close := _all_close(expected, got, rtol, atol)):
+            found.max_abs = max(found.max_abs, close[0])
+            found.max_rel = max(found.max_rel, close[1])
+            continue
         error, size = absolute_error(expected, got), magnitude(expected)
         finite = np.isfinite(error)
         with np.errstate(all="ignore"):
@@ -83,3 +88,16 @@ def measure(golden: np.ndarray, actual: np.ndarray, tolerance: Tolerance) -> Dif
         if excess[worst] > found.worst_excess:
             found.worst_excess, found.worst_index = float(excess[worst]), number * BLOCK + worst
     return found
+
+
+def _all_close(
+    golden: np.ndarray, actual: np.ndarray, rtol: float, atol: float
+) -> tuple[float, float] | None:
+    """The usual case, quickly: the largest absolute and relative error, if all finite and fine."""
+    with np.errstate(all="ignore"):
+        golden = golden.astype(np.float64)
+        error, size = np.abs(actual.astype(np.float64) - golden), np.abs(golden)
+        largest = float(error.max())
+        if not math.isfinite(largest) or not (error <= atol + rtol * size).all():
+            return None
+        return largest, float((error / size).max(where=size > 0, initial=0.0))

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 
 from persistor.errors import ModelError
-from persistor.graphs.nodes import needed_nodes, with_function_bodies
+from persistor.graphs.nodes import all_nodes, needed_nodes, with_function_bodies
 from persistor.graphs.tensorflow import GraphDef, NodeDef
 
 _RANDOM_PREFIXES = (
@@ -39,6 +39,8 @@ def random_nodes(
 
 def refuse_untrusted(graph: GraphDef, outputs: Iterable[str], fed: Collection[str] = ()) -> None:
     """Raises where computing `outputs` would write a file or call Python."""
+    if not any(map(_side_effect, all_nodes(graph))):
+        return
     for node in with_function_bodies(graph, needed_nodes(graph, outputs, fed)):
         if effect := _side_effect(node):
             raise ModelError(

@@ -139,7 +139,7 @@ def output_types(node: NodeDef, graph: GraphDef | None = None) -> list[tf.DType]
     definition = op_definition(node.op, graph)
     if definition is None:
         return None
-    types = [port.type for port in _ports(node, definition.output_arg, graph)]
+    types = [kind for output in definition.output_arg for kind in _types(node, output, graph)]
     return [_base_type(kind) for kind in types] if all(types) else None
 
 
@@ -149,21 +149,21 @@ def _base_type(kind: int) -> tf.DType:
 
 
 def _ports(node: NodeDef, arguments: Iterable[NodeDef], graph: GraphDef | None) -> list[Port]:
-    ports = []
-    for argument in arguments:
-        if argument.type_list_attr:
-            types = list(attribute(node, argument.type_list_attr, graph).list.type)
-        else:
-            count = attribute(node, argument.number_attr, graph).i if argument.number_attr else 1
-            if count > MAX_PORTS:
-                raise ModelError(
-                    f"node '{node.name}' claims {count:,} tensors, and the limit is {MAX_PORTS:,}. "
-                    "The graph is damaged: export it again."
-                )
-            kind = argument.type or attribute(node, argument.type_attr, graph).type
-            types = [kind] * count
-        ports += [
-            Port(f"{argument.name}:{position}", kind, argument.is_ref)
-            for position, kind in enumerate(types)
-        ]
-    return ports
+    return [
+        Port(f"{argument.name}:{position}", kind, argument.is_ref)
+        for argument in arguments
+        for position, kind in enumerate(_types(node, argument, graph))
+    ]
+
+
+def _types(node: NodeDef, argument: NodeDef, graph: GraphDef | None) -> list[int]:
+    """The type of each tensor that an op's argument stands for."""
+    if argument.type_list_attr:
+        return list(attribute(node, argument.type_list_attr, graph).list.type)
+    count = attribute(node, argument.number_attr, graph).i if argument.number_attr else 1
+    if count > MAX_PORTS:
+        raise ModelError(
+            f"node '{node.name}' claims {count:,} tensors, and the limit is {MAX_PORTS:,}. "
+            "The graph is damaged: export it again."
+        )
+    return [argument.type or attribute(node, argument.type_attr, graph).type] * count

@@ -1,9 +1,12 @@
 """Runs the benchmarks named on the command line, or all, and prints one table."""
 
+import compileall
 import importlib
 import sys
 import tempfile
 from pathlib import Path
+
+import persistor
 
 NAMES = (
     *("codec", "small_graphs", "one_graph", "mixed", "replay", "intermediates", "up_to_date"),
@@ -16,6 +19,8 @@ def main() -> int:
     if unknown := set(chosen) - set(NAMES):
         print(f"no benchmark {', '.join(unknown)}. They are: {', '.join(NAMES)}.", file=sys.stderr)
         return 2
+    # As pip does for an installed package. An editable one may have no bytecode.
+    compileall.compile_dir(Path(persistor.__file__).parent, quiet=1)
     print("| work | measured | target | met |\n|---|---|---|---|", flush=True)
     for name in chosen:
         with tempfile.TemporaryDirectory(prefix="persistor-benchmark-") as scratch:

@@ -45,7 +45,10 @@ def seconds(*calls: Callable[[], object], rounds: int = 3) -> list[float]:
 
 
 def faster(work: str, ours: float, baseline: float, least: float) -> Row:
-    measured = f"{baseline / ours:.1f} times faster ({ours:.3g} s against {baseline:.3g} s)"
+    ratio, word = max((baseline / ours, "faster"), (ours / baseline, "slower"))
+    measured = (
+        f"{ratio:.{1 if ratio >= 2 else 2}f} times {word} ({ours:.3g} s against {baseline:.3g} s)"
+    )
     target = f"{least:g} times faster" if least > 1 else "faster"
     return work, measured, target, baseline / ours >= least
 
