@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import sys
 from collections.abc import Iterable
 from types import ModuleType
 
@@ -75,4 +76,9 @@ def describe(error: BaseException) -> str:
         return str(error)
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
+    if isinstance(error, UnicodeEncodeError) and sys.getfilesystemencoding() != "utf-8":
+        return (
+            f"'{error.object[-200:]}' cannot be spelt in this locale's encoding, "
+            f"{sys.getfilesystemencoding()}. Set PYTHONUTF8=1, or use a UTF-8 locale."
+        )
     return f"{type(error).__name__}: {error}".strip(": ")

@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Iterable
 from pathlib import Path
 
-from persistor.errors import PersistorError, did_you_mean
+from persistor.errors import PersistorError, describe, did_you_mean
 
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32-le",
@@ -34,6 +34,10 @@ def decode_text(data: bytes) -> str:
 
 def refuse_missing(path: Path, error: type[PersistorError]) -> None:
     if not path.exists():
+        try:
+            os.fsencode(path)
+        except UnicodeEncodeError as fault:
+            raise error(describe(fault)) from fault
         siblings = [other.name for other in path.parent.iterdir()] if path.parent.is_dir() else []
         hint = did_you_mean(path.name, siblings) or " Check the path."
         raise error(f"{shown(path)} does not exist.{hint}")

@@ -47,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    except (PersistorError, OSError, MemoryError) as error:
+    except (PersistorError, OSError, MemoryError, UnicodeEncodeError) as error:
         print(f"persistor: {describe(error)}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
     finally:

@@ -1,10 +1,11 @@
 import json
 import os
+import subprocess
 from pathlib import Path
 
 import pytest
 
-from tests.workspace import manifest, write
+from tests.workspace import COMMAND, manifest, write
 
 
 @pytest.fixture(autouse=True)
@@ -38,3 +39,15 @@ def test_names_may_stand_on_both_sides_of_an_option(persistor):
 def test_listing_no_entry_exits_1(persistor):
     manifest()
     assert persistor("list").status == 1
+
+
+@pytest.mark.parametrize("entry", ["name: café, model: m.pb", "name: a, model: café.pb"])
+def test_a_locale_that_cannot_spell_a_path_is_named_as_the_cause(entry):
+    write("café.pb", "never opened")
+    manifest(entry)
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    done = subprocess.run(
+        [*COMMAND, "generate"], env=os.environ | ascii_only, capture_output=True, text=True
+    )
+    assert (done.returncode, "Traceback" in done.stderr) == (1, False)
+    assert "Set PYTHONUTF8=1" in done.stdout + done.stderr
