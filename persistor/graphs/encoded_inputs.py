@@ -1,9 +1,9 @@
 """Samples for inputs of strings that a graph decodes: images, records and numbers."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator
 
+from persistor.graphs.consumers import Consumers
 from persistor.graphs.known_values import Values
 from persistor.graphs.nodes import attribute, data_inputs, source_node, with_function_bodies
 from persistor.graphs.tensorflow import GraphDef, NodeDef, tf
@@ -40,17 +40,10 @@ def encoded_sample(graph: GraphDef, name: str, size: int) -> tuple[str, bytes]:
 
 
 def _after(graph: GraphDef, start: str) -> list[NodeDef]:
-    consumers = defaultdict(list)
-    for node in graph.node:
-        for edge in data_inputs(node):
-            consumers[source_node(edge)].append(node)
-    reached: dict[str, NodeDef] = {}
-    pending = [start]
-    while pending:
-        new = {node.name: node for node in consumers[pending.pop()] if node.name not in reached}
-        reached |= new
-        pending += new
-    return list(reached.values())
+    def takes_data(source: str, node: NodeDef) -> bool:
+        return source in map(source_node, data_inputs(node))
+
+    return list(Consumers(graph.node).reach([start], takes_data).values())
 
 
 def _features(graph: GraphDef, parser: NodeDef) -> Iterator[tuple[str, tf.DType, int]]:

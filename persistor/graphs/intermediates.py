@@ -1,12 +1,12 @@
 """Records many tensors of a graph in one run."""
 
 import re
-from collections import defaultdict
 from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from persistor.errors import ModelError, did_you_mean
+from persistor.graphs.consumers import Consumers
 from persistor.graphs.interface import numpy_dtype, value_outputs
 from persistor.graphs.nodes import (
     data_inputs,
@@ -89,10 +89,7 @@ def fetch_live(
 
 def loop_nodes(nodes: Collection[NodeDef]) -> set[str]:
     """The nodes inside TensorFlow 1 while loops: from an Enter up to the outermost Exit."""
-    consumers = defaultdict(list)
-    for node in nodes:
-        for edge in node.input:
-            consumers[source_node(edge)].append(node)
+    consumers = Consumers(nodes)
     names = {node.name for node in nodes}
     roots = [n for n in nodes if not any(source_node(edge) in names for edge in n.input)]
     depth: dict[str, int] = {}
@@ -102,7 +99,7 @@ def loop_nodes(nodes: Collection[NodeDef]) -> set[str]:
         if node.name not in depth:
             step = {"Enter": 1, "Exit": -1}.get(re.sub("^Ref", "", node.op), 0)
             depth[node.name] = outer + step
-            pending += [(consumer, outer + step) for consumer in consumers[node.name]]
+            pending += [(consumer, outer + step) for consumer in consumers.of(node.name)]
     return {name for name, level in depth.items() if level > 0}
 
 

@@ -1,9 +1,9 @@
 """Finds the ops that still expect a variable where freezing has left a constant."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from persistor.graphs.consumers import Consumers
 from persistor.graphs.nodes import Port, data_inputs, input_ports, output_ports, source_node
 from persistor.graphs.tensorflow import GraphDef, NodeDef, tf
 from persistor.tensors import split_name
@@ -51,10 +51,7 @@ class Uses:
     """Follows a variable downstream."""
 
     def __init__(self, graph: GraphDef) -> None:
-        self._consumers: dict[str, list[NodeDef]] = defaultdict(list)
-        for node in graph.node:
-            for name in dict.fromkeys(map(source_node, node.input)):
-                self._consumers[name].append(node)
+        self._consumers = Consumers(graph.node)
 
     def by_reference(self, variables: Iterable[str]) -> dict[str, NodeDef]:
         """The nodes that take one of the variables by reference, at any remove."""
@@ -63,7 +60,7 @@ class Uses:
             ports = zip(data_inputs(node), input_ports(node), strict=False)
             return any(port.is_ref and source_node(edge) == source for edge, port in ports)
 
-        return self._reach(map(source_node, variables), takes_reference)
+        return self._consumers.reach(map(source_node, variables), takes_reference)
 
     def sees_own_writes(self, variable: str) -> bool:
         """Whether it is read after it was written: by a later op, or by a loop's next round."""
@@ -74,22 +71,9 @@ class Uses:
         if any(node.op == "RefEnter" for node in users):
             return True
         start = source_node(variable)
-        aliases = {start, *self._reach([start], _forwards)}
-        later = self._reach(writers, lambda *_: True).values()
+        aliases = {start, *self._consumers.reach([start], _forwards)}
+        later = self._consumers.reach(writers, lambda *_: True).values()
         return any(source_node(edge) in aliases for node in later for edge in data_inputs(node))
-
-    def _reach(
-        self, starts: Iterable[str], follows: Callable[[str, NodeDef], bool]
-    ) -> dict[str, NodeDef]:
-        reached: dict[str, NodeDef] = {}
-        pending = list(starts)
-        while pending:
-            source = pending.pop()
-            for node in self._consumers[source]:
-                if node.name not in reached and follows(source, node):
-                    reached[node.name] = node
-                    pending.append(node.name)
-        return reached
 
 
 def _forwards(source: str, node: NodeDef) -> bool:
