@@ -3,6 +3,7 @@
 import codecs
 import hashlib
 import os
+import re
 import uuid
 from collections.abc import Iterable
 from pathlib import Path
@@ -105,3 +106,8 @@ def write_atomically(path: Path, content: bytes | Iterable[bytes]) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def is_partial(file: str) -> bool:
+    """Whether a path with forward slashes is what a killed `write_atomically` leaves."""
+    return bool(re.search(r"(^|/)\.[0-9a-f]{32}\.partial$", file))
