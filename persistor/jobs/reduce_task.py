@@ -36,13 +36,14 @@ def reduce_one(
     journal: Path,
 ) -> Result:
     case = load_case(folder, model, trust=options.trust, intermediates=False)
-    runtime, whole = load_runtime(spec), whole_of(problem_of(case, lift))
+    runtime, problem = load_runtime(spec), problem_of(case, lift)
+    whole = whole_of(problem)
     on_tensorflow(whole)  # Without its values there is nothing to cut with, and it says why.
     outputs = list(case.fixture.predictions)
     tolerance_for = tolerances(case.fixture, outputs, options.tolerance)
     trial = Bench(runtime, tolerance_for, journal).run(whole)
     if not trial.refusal:
-        replayed = verdict(name, case, runtime, spec, lift, options)
+        replayed = verdict(name, case, problem, runtime, spec, options)
         if replayed.status is Status.PASSED:
             raise FixtureError(f"it passes on {spec.name}, so there is nothing to reduce.")
         if not trial.wrong:

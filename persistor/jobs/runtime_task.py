@@ -28,13 +28,11 @@ def replay_on_runtime(
     if not spec.target:
         return _on_tensorflow(name, folder, model, spec, options)
     case = load_case(folder, model, trust=options.trust, intermediates=False)
-    runtime = load_runtime(spec)
-    result = verdict(name, case, runtime, spec, lift, options)
+    runtime, problem = load_runtime(spec), problem_of(case, lift)
+    result = verdict(name, case, problem, runtime, spec, options)
     # A built-in runtime's errors are its converter's, and a search with that is slow.
     if result.status is Status.ERROR and not spec.is_built_in:
-        return located_before_error(
-            result, case, problem_of(case, lift), runtime, options.tolerance
-        )
+        return located_before_error(result, case, problem, runtime, options.tolerance)
     if result.status is not Status.FAILED:
         return result
     return unsearched(result, case.graph, "the search for the first divergence did not finish")
@@ -71,14 +69,13 @@ def replay_here(
     """
     options = options or JobOptions()
     case = load_case(folder, model, trust=options.trust)
-    result = verdict(name, case, runtime, RuntimeSpec(label), lift, options)
+    problem = problem_of(case, lift)
+    result = verdict(name, case, problem, runtime, RuntimeSpec(label), options)
     if result.status is Status.ERROR:
-        return located_before_error(
-            result, case, problem_of(case, lift), runtime, options.tolerance
-        )
+        return located_before_error(result, case, problem, runtime, options.tolerance)
     if result.status is not Status.FAILED:
         return result
-    return located(result, case, problem_of(case, lift), runtime, options.tolerance)
+    return located(result, case, problem, runtime, options.tolerance)
 
 
 def problem_of(case: Case, lift: bool) -> Problem:
@@ -87,9 +84,14 @@ def problem_of(case: Case, lift: bool) -> Problem:
 
 
 def verdict(
-    name: str, case: Case, runtime: Runtime, spec: RuntimeSpec, lift: bool, options: JobOptions
+    name: str,
+    case: Case,
+    problem: Problem,
+    runtime: Runtime,
+    spec: RuntimeSpec,
+    options: JobOptions,
 ) -> Result:
-    fixture, problem = case.fixture, problem_of(case, lift)
+    fixture = case.fixture
     result = Result(
         name,
         Status.ERROR,

@@ -97,8 +97,10 @@ class _Search:
     def _before_refusal(self, piece: Piece) -> Finding | None:
         """A wrong shape or index often makes a later op raise, which is then innocent."""
         for node in piece.ops if self._symptom.refusal else ():
+            if node.name not in self._wrong_alone:
+                continue
             alone = self._reference.apart([node])
-            if node.name in self._wrong_alone and self._bench.run(alone).wrong:
+            if self._bench.run(alone).wrong:
                 return Finding(node, alone, "an op's wrong output makes a later one break down")
         return None
 
