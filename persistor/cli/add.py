@@ -1,10 +1,9 @@
 import argparse
-import re
 import textwrap
 from pathlib import Path
 from typing import Any
 
-from persistor.cli.options import add_manifest_option
+from persistor.cli.options import add_custom_objects_option, add_manifest_option
 from persistor.files import shown
 
 
@@ -20,24 +19,6 @@ def add_parser(commands: Any) -> None:
     add_custom_objects_option(parser)
     parser.add_argument("--trust", action="store_true", help="let the model run code of its own")
     parser.set_defaults(run=run)
-
-
-def add_custom_objects_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--custom-objects",
-        type=_custom_object,
-        action="append",
-        default=[],
-        metavar="[KEY=]FILE.py:NAME",
-        help="a layer or function that is not part of Keras; once for each",
-    )
-
-
-def _custom_object(text: str) -> tuple[str, Path, str]:
-    found = re.fullmatch(r"(?:([^=/]+)=)?(.+\.py):(\w+)", text)
-    if found is None or not Path(found[2]).is_file():
-        raise argparse.ArgumentTypeError(f"'{text}' is not FILE.py:NAME with a file that exists.")
-    return found[1] or found[3], Path(found[2]), found[3]
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -10,7 +10,7 @@ from itertools import starmap
 from pathlib import Path
 from typing import Any
 
-from persistor.cli.add import add_custom_objects_option
+from persistor.cli.options import add_custom_objects_option
 from persistor.errors import ModelError, UsageError, listed
 from persistor.files import shown, write_atomically
 from persistor.tensors import dtype_name, shape_text

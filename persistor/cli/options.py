@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import re
 from pathlib import Path
 
 from persistor.compare import ToleranceOverride
@@ -17,6 +18,24 @@ def add_manifest_option(parser: argparse.ArgumentParser) -> None:
         "-m", "--manifest", type=Path, default=Path("models.yaml"), metavar="FILE",
         help="default: models.yaml",
     )  # fmt: skip
+
+
+def add_custom_objects_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--custom-objects",
+        type=_custom_object,
+        action="append",
+        default=[],
+        metavar="[KEY=]FILE.py:NAME",
+        help="a layer or function that is not part of Keras; once for each",
+    )
+
+
+def _custom_object(text: str) -> tuple[str, Path, str]:
+    found = re.fullmatch(r"(?:([^=/]+)=)?(.+\.py):(\w+)", text)
+    if found is None or not Path(found[2]).is_file():
+        raise argparse.ArgumentTypeError(f"'{text}' is not FILE.py:NAME with a file that exists.")
+    return found[1] or found[3], Path(found[2]), found[3]
 
 
 def add_selection(parser: argparse.ArgumentParser) -> None:
