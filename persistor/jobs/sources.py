@@ -17,14 +17,8 @@ _MODEL_FILE = re.compile(
     r"|.*\.(meta|index|weights\.h5|data-\d+-of-\d+|ckpt(-\d+)?)"
 )
 _CHECKPOINT_PART = re.compile(r"\.(meta|index|data-\d+-of-\d+)$")
-_WHOLE_MODELS = (
-    ".pb",
-    ".pbtxt",
-    ".h5",
-    ".hdf5",
-    ".keras",
-    ".py",
-)  # Unity puts a .meta beside each.
+# Unity puts a .meta beside each.
+_WHOLE_MODELS = (".pb", ".pbtxt", ".h5", ".hdf5", ".keras", ".py")
 
 
 @dataclass(frozen=True)
