@@ -44,7 +44,7 @@ def unpack(archive: Path, member: str | None, into: Path) -> tuple[Path, str]:
     if (name := _already_unpacked(folder)) is None:
         try:
             with _members(archive) as members, replacing(folder, into) as new:
-                name = member.rstrip("/") if member else _only_graph(archive, members)
+                name = _tidy(member) if member else _only_graph(archive, members)
                 digests = {
                     m.name: _extract(m, new / "files") for m in _chosen(archive, members, name)
                 }
@@ -54,6 +54,13 @@ def unpack(archive: Path, member: str | None, into: Path) -> tuple[Path, str]:
                 f"{archive.name} is a truncated or damaged archive: {error}."
             ) from error
     return folder / "files" / name, name
+
+
+def spelling_in_gzipped_tar(archive: Path, member: str) -> str | None:
+    """A file's name as the archive has it, `./` included. None for any other kind of archive."""
+    with contextlib.suppress(tarfile.ReadError), tarfile.open(archive, "r:gz") as tar:
+        return next((i.name for i in tar if i.isfile() and _tidy(i.name) == member), None)
+    return None
 
 
 def _already_unpacked(folder: Path) -> str | None:

@@ -15,9 +15,12 @@ from tqdm import tqdm
 from persistor.errors import ModelError
 from persistor.files import file_digest, write_atomically
 from persistor.manifest.recipe import Download
-from persistor.models.archives import MAX_ARCHIVE_BYTES, is_archive, unpack
+from persistor.models.archives import MAX_ARCHIVE_BYTES, is_archive, spelling_in_gzipped_tar, unpack
 
 _TIMEOUT_SECONDS = 60
+# A GraphDef opens with a node's length, its name's length, its name and its op. A SavedModel, a
+# MetaGraph and a text graph, which may all be called .pb, do not.
+_FIRST_NODE = re.compile(rb"(\n[\x80-\xff]*[\x00-\x7f]){2}[\w./>-]+\x12")
 
 
 class NotDownloadedError(ModelError):
@@ -28,9 +31,29 @@ class NotDownloadedError(ModelError):
 class Cached:
     path: Path
     """The model itself, unpacked if need be."""
-    pointer: bytes
-    """The content of tf_model.txt."""
     warnings: tuple[str, ...]
+    url: str
+    md5: str
+    file: Path
+    """What was downloaded."""
+    member: str | None
+
+    @property
+    def pointer(self) -> bytes | None:
+        """The content of tf_model.txt, or None where the Java reader could not load the model."""
+        if not _is_binary_graph(self.path):
+            return None
+        # The Java reader goes by the end of the whole URL, query included.
+        if self.member is None:
+            return f"{self.url}\n{self.md5}\n".encode() if self.url.endswith(".pb") else None
+        if not self.url.endswith((".tar.gz", ".tgz")):
+            return None
+        member = spelling_in_gzipped_tar(self.file, self.member)
+        return f"{self.url}\n{self.md5}\n{member}\n".encode() if member else None
+
+
+class _Pointed(Download):
+    """A download from tf_model.txt, whose third line means nothing unless it is an archive."""
 
 
 def cache_folder() -> Path:
@@ -50,15 +73,14 @@ def obtain(download: Download, fetch: bool) -> Cached:
             state = "is not in the cache" if sums is None else "is cached with another checksum"
             raise NotDownloadedError(f"{file.name} {state}. Pass --fetch to download it.")
         sums = _fetch(download, file)
-    lines, path = [download.url, sums["md5"]], file
+    path, member = file, None
     if is_archive(file):
         path, member = unpack(file, download.member, folder / f".unpacked-{sums['sha256'][:16]}")
-        lines.append(member)
-    elif download.member:
+    elif download.member and not isinstance(download, _Pointed):
         raise ModelError(f"{file.name} is not a tar or zip archive. Remove `member`.")
     unpinned = f"the download has no checksum. Pin it with `sha256: {sums['sha256']}`."
     warnings = () if download.md5 or download.sha256 else (unpinned,)
-    return Cached(path, "".join(f"{line}\n" for line in lines).encode(), warnings)
+    return Cached(path, warnings, download.url, sums["md5"], file, member)
 
 
 def read_pointer(path: Path) -> Download:
@@ -67,7 +89,14 @@ def read_pointer(path: Path) -> Download:
     lines = [line.strip() for line in text.splitlines() if line.strip()]
     if len(lines) not in (2, 3) or urlsplit(lines[0]).scheme not in ("http", "https"):
         raise ModelError(f"{path.name} must hold an http(s) URL, an MD5 and, optionally, a member.")
-    return Download(lines[0], md5=lines[1].lower(), member=lines[2] if len(lines) == 3 else None)
+    return _Pointed(lines[0], md5=lines[1].lower(), member=lines[2] if len(lines) == 3 else None)
+
+
+def _is_binary_graph(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return bool(_FIRST_NODE.match(file.read(4096)))
 
 
 def _checksums(file: Path) -> dict[str, str]:

@@ -2,6 +2,7 @@ import functools
 import hashlib
 import http.server
 import io
+import shutil
 import tarfile
 import threading
 import zipfile
@@ -9,10 +10,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 from persistor import load_fixture
+from persistor.manifest.recipe import Download
 from persistor.models import archives
-from tests.workspace import WEIGHTS, manifest, save_dense, tree
+from persistor.models.downloads import obtain
+from tests.workspace import WEIGHTS, manifest, save_dense, tree, write
 
 
 class Server:
@@ -70,14 +74,14 @@ def test_nothing_is_downloaded_without_fetch(persistor, server):
     assert server.requests == []
 
 
-@pytest.mark.parametrize("file", ["m.tar.gz", "m.zip"])
-def test_an_archives_only_graph_is_fetched_once_and_pointed_to(persistor, server, file):
+def test_an_archives_only_graph_is_fetched_once_and_pointed_to(persistor, server):
+    file = "m.tar.gz"
     url, md5 = server.publish(file, ["./m/frozen.pb", "m/notes.txt"])
     manifest(f"name: m, model: {{url: '{url}', md5: {md5}}}")
     assert persistor("generate", "--fetch").statuses == {"m": "created"}
     fixture = load_fixture("golden/m")
     np.testing.assert_allclose(fixture.predictions["y"], fixture.inputs["x"] @ WEIGHTS, atol=1e-6)
-    assert Path("golden/m/tf_model.txt").read_text() == f"{url}\n{md5}\nm/frozen.pb\n"
+    assert Path("golden/m/tf_model.txt").read_text() == f"{url}\n{md5}\n./m/frozen.pb\n"
     assert fixture.graph is None
     assert persistor("generate", "--fetch").statuses == {"m": "unchanged"}
     assert persistor("check").statuses == persistor("replay", "golden").statuses == {"m": "passed"}
@@ -137,3 +141,51 @@ def test_an_archive_that_claims_too_much_is_refused_unread(persistor, server):
     Path("served/m.tar").write_bytes(info.tobuf(tarfile.GNU_FORMAT) + bytes(1024))
     manifest(f"name: m, model: '{server.address}/m.tar'")
     assert "unpacks to over 32 GiB" in persistor("generate", "--fetch")["m"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("file", "members", "query", "member", "rest"),
+    [
+        ("m.pb", None, "", None, ""),
+        ("m.tgz", ["./a.pb", "./b.pb"], "", "a.pb", "./a.pb\n"),
+        ("m.tgz", ["a.pb", "b.pb"], "", "./a.pb", "a.pb\n"),
+        ("m.pb", None, "?raw=true", None, None),
+        ("m.graph", None, "", None, None),
+        ("m.zip", ["a.pb"], "", None, None),
+        ("m.tar", ["a.pb"], "", None, None),
+        ("m.pb", ["a.pb"], "", None, None),
+        ("m.tgz", ["m/saved_model.pb"], "", None, None),
+    ],
+)
+def test_a_pointer_is_made_only_for_what_the_java_reader_loads(
+    server, file, members, query, member, rest
+):
+    url, md5 = server.publish(file, members)
+    pointer = obtain(Download(url + query, member=member), fetch=True).pointer
+    assert pointer == (None if rest is None else f"{url}\n{md5}\n{rest}".encode())
+
+
+def test_a_pb_file_that_is_no_binary_graph_gets_no_pointer(server):
+    graph = tf.compat.v1.GraphDef.FromString(Path("dense.pb").read_bytes())
+    write("served/text.pb", str(graph))
+    with tf.Graph().as_default():
+        tf.import_graph_def(graph)
+        tf.compat.v1.train.export_meta_graph("served/meta.pb")
+    for file in ("text.pb", "meta.pb"):
+        assert obtain(Download(f"{server.address}/{file}"), fetch=True).pointer is None
+
+
+def test_published_and_older_pointers_replay(persistor, server):
+    manifest("name: m, model: dense.pb, store_graph: false")
+    persistor("generate")
+    pointers = {
+        "bare_twice": (*server.publish("m.pb"), "m.pb"),
+        "bare_other_name": (*server.publish("m.pb"), "frozen.pb"),
+        "without_dot": (*server.publish("m.tgz", ["./a.pb", "./b.pb"]), "a.pb"),
+        "zip": (*server.publish("m.zip", ["a.pb", "b.pb"]), "a.pb"),
+        "archive_called_pb": (*server.publish("tar.pb", ["a.pb", "b.pb"]), "a.pb"),
+    }
+    for name, lines in pointers.items():
+        shutil.copytree("golden/m", f"old/{name}", ignore=shutil.ignore_patterns("fixture.json"))
+        write(f"old/{name}/tf_model.txt", "\n".join(lines))
+    assert persistor("replay", "old", "--fetch").statuses == dict.fromkeys(pointers, "passed")
