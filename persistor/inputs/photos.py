@@ -5,9 +5,11 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image, UnidentifiedImageError
+from PIL.TiffImagePlugin import TiffImageFile
 
 from persistor.errors import InputError
 from persistor.files import refuse_placeholder_file, shown
+from persistor.inputs import tiffs
 
 MAX_PIXELS = 250_000_000
 
@@ -39,6 +41,8 @@ def open_photo(path: Path) -> Image.Image:
             Image.open(file, formats=formats) as image,
         ):
             refuse_too_many_pixels(image.size, shown(path))
+            if isinstance(image, TiffImageFile):
+                tiffs.refuse_misread(image, path)
             image.load()
             turn = _turn(image)
             pixels = _as_rgb(image, path)
@@ -76,11 +80,15 @@ def _turn(image: Image.Image) -> Image.Transpose | None:
 def _as_rgb(image: Image.Image, path: Path) -> Image.Image:
     if image.mode.startswith(("I", "F")):
         # Pillow would clip these at 255.
-        values, full = np.asarray(image), 1 if image.mode == "F" else 65535
+        black, white = 0, 1 if image.mode == "F" else 65535
+        if isinstance(image, TiffImageFile):
+            black, white = tiffs.black_and_white(image)
+        values, full = np.asarray(image), max(black, white)
         if not 0 <= values.min() <= values.max() <= full:
             raise InputError(
                 f"{shown(path)} has values outside 0..{full}, so their scale is unknown. "
                 "Save it with 8 or 16 bits, or feed it as a .npy file."
             )
-        image = Image.fromarray(np.rint(values * (255 / full)).astype(np.uint8))
+        brightness = black - values if black else values
+        image = Image.fromarray(np.rint(brightness * (255 / full)).astype(np.uint8))
     return image.convert("RGB")
