@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from persistor.errors import InputError
+from persistor.inputs.whole_numbers import exact_integers, may_be_rounded
 from persistor.tensors import STRING, TensorSpec, as_array, dtype_name, is_inexact, shape_text
 
 
@@ -14,6 +15,8 @@ def fit(value: Any, spec: TensorSpec) -> np.ndarray:
     refuse_wrong_shape(array.shape, spec)
     if array.dtype == spec.dtype:
         return array
+    if isinstance(value, list | tuple) and spec.dtype.kind in "iu" and may_be_rounded(array):
+        return exact_integers(value, spec)
     wanted, given = dtype_name(spec.dtype), dtype_name(array.dtype)
     if array.size == 0:
         return np.empty(array.shape, spec.dtype)

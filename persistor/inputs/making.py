@@ -1,5 +1,6 @@
 """Makes the array that a manifest asks for."""
 
+from decimal import Decimal, InvalidOperation
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from persistor.inputs.array_files import read_array
 from persistor.inputs.fitting import fit
 from persistor.inputs.images import image_batch
 from persistor.inputs.random_arrays import random_array
+from persistor.inputs.whole_numbers import exact_integer
 from persistor.manifest.recipe import FileInput, ImageInput, Input, RandomInput
 from persistor.manifest.values import TRUTH
 from persistor.tensors import STRING, TensorSpec, is_bfloat16, refuse_huge
@@ -32,15 +34,20 @@ def _typed(value: Any, spec: TensorSpec) -> Any:
     """Reads words such as `no` and `nan` as the input's dtype calls for."""
     if isinstance(value, list):
         return [_typed(item, spec) for item in value]
-    if isinstance(value, int) and spec.dtype == np.uint64 and 0 <= value < 2**64:
-        return np.uint64(value)  # NumPy would make floats of small and large ones together.
-    if not isinstance(value, str) or spec.dtype == STRING:
+    if isinstance(value, bool) or not isinstance(value, str | int | float) or spec.dtype == STRING:
         return value
-    if spec.dtype == np.bool_ and value.lower() in TRUTH:
+    if isinstance(value, str) and spec.dtype == np.bool_ and value.lower() in TRUTH:
         return TRUTH[value.lower()]
     try:
+        if spec.dtype.kind in "iu":
+            # A float's shortest digits are those that were typed; its binary value may not be.
+            return spec.dtype.type(exact_integer(Decimal(str(value)), spec))
+        if not isinstance(value, str) and abs(value) < 2**63:
+            return value
         return complex(value) if spec.dtype.kind == "c" else float(value)
-    except ValueError as error:
+    except InputError:
+        raise
+    except (ValueError, InvalidOperation) as error:
         raise InputError(
             f"input '{spec.name}' takes dtype {spec.dtype.name}, and was given the text '{value}'."
         ) from error

@@ -47,7 +47,7 @@ def read_input(node: Node, name: str, base: Path) -> Input:
         return _read_random(fields)
     if kind == "file":
         return FileInput(values.file_ref(fields[kind], kind, base), fields.get("key", values.text))
-    return ValueInput(values.plain_value(fields[kind]))
+    return ValueInput(values.tensor_value(fields[kind]))
 
 
 def read_preprocess(node: Node, what: str) -> Preprocess:

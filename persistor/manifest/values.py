@@ -4,6 +4,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Collection
+from decimal import Decimal
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
@@ -130,6 +131,17 @@ def plain_value(node: Node, what: str = "a value") -> Any:
         return TRUTH[node.content.lower()]
     value = _as_number(node.content)
     return node.content if value is None else value
+
+
+def tensor_value(node: Node) -> Any:
+    """A plain value, but a number stays text where a float would make another integer of it."""
+    if isinstance(node.content, tuple):
+        return [tensor_value(item) for item in node.content]
+    value = plain_value(node)
+    if isinstance(value, float) and 2**52 <= abs(value) <= 2**64:
+        spelt = str(node.content).replace("_", "")
+        return value if Decimal(spelt) == Decimal(repr(value)) else spelt
+    return value
 
 
 def file_ref(node: Node, what: str, base: Path) -> FileRef:

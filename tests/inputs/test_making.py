@@ -1,9 +1,13 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 from persistor.errors import InputError
 from persistor.inputs.fitting import fit
 from persistor.inputs.making import make_input
+from persistor.manifest.document import parse_document
+from persistor.manifest.input_rules import read_input
 from persistor.manifest.recipe import FileInput, FileRef, RandomInput, ValueInput
 from persistor.tensors import DTYPES, TensorSpec
 
@@ -126,3 +130,41 @@ def test_a_saved_feed_dict_gives_its_arrays_by_tensor_name_and_as_bfloat16(tmp_p
 def test_a_range_that_overflows_is_refused_and_not_drawn_as_infinities():
     with pytest.raises(InputError, match="overflows float32"):
         made(RandomInput(low=-3e38, high=3e38), spec(shape=(4,)))
+
+
+def typed(text, dtype):
+    source = read_input(parse_document(f"value: {text}", "models.yaml"), "x", Path())
+    return made(source, spec(dtype)).tolist()
+
+
+@pytest.mark.parametrize(
+    ("text", "dtype", "expected"),
+    [
+        ("[9007199254740993, 1.0]", "int64", [2**53 + 1, 1]),
+        ("[[-9007199254740993], [1e0]]", "int64", [[-(2**53) - 1], [1]]),
+        ("['9007199254740993', true]", "int64", [2**53 + 1, 1]),
+        ("9007199254740993.0", "int64", 2**53 + 1),
+        ("9.007199254740993e15", "int64", 2**53 + 1),
+        ("1.23456789e18", "int64", 123456789 * 10**10),
+        ("1000000000000000001.0", "int64", 10**18 + 1),
+        ("[9223372036854775807, 2.0]", "int64", [2**63 - 1, 2]),
+        ("[18446744073709551615.0, 9007199254740993, 0.0]", "uint64", [2**64 - 1, 2**53 + 1, 0]),
+        ("[100000000000000000000000, 1]", "float64", [1e23, 1]),
+    ],
+)
+def test_a_large_number_keeps_every_digit(text, dtype, expected):
+    assert typed(text, dtype) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "dtype"),
+    [("9007199254740993.5", "int64"), ("[-9223372036854775809, 1.0]", "int64"), ("256", "uint8"),
+     ("[-1, 18446744073709551615]", "uint64"), ("'1e999999999'", "int64"), (".nan", "int32")],
+)  # fmt: skip
+def test_a_number_that_is_no_integer_of_the_dtype_is_refused(text, dtype):
+    with pytest.raises(InputError, match=f"takes dtype {dtype}, and the value .* does not fit"):
+        typed(text, dtype)
+
+
+def test_a_list_from_python_keeps_every_digit():
+    assert fit([[2**53 + 1, np.float32(1)]], spec("int64")).tolist() == [[2**53 + 1, 1]]
