@@ -11,8 +11,12 @@ from persistor.errors import InputError
 from persistor.files import refuse_placeholder_file, shown
 from persistor.inputs.fitting import fit
 from persistor.inputs.photos import open_photo, refuse_too_many_pixels
-from persistor.manifest.recipe import Preprocess
-from persistor.tensors import STRING, TensorSpec, shape_text
+from persistor.inputs.tf1_bilinear import resize_bilinear
+from persistor.manifest.recipe import TF1_BILINEAR, Preprocess
+from persistor.tensors import STRING, TensorSpec, refuse_huge, shape_text
+
+Size = tuple[int, int]
+"""Width and height, in Pillow's order."""
 
 _DEEPLAB_SIDE = 513
 _VGG_MARGIN = 256 / 224
@@ -33,8 +37,13 @@ def image_batch(paths: Sequence[Path], preprocess: Preprocess, spec: TensorSpec)
         files = [path.read_bytes() for path in paths]
         return fit(files[0] if len(files) == 1 and not spec.shape else files, spec)
     steps = resolve_steps(preprocess, spec)
-    images = [apply_steps(open_photo(path), steps) for path in paths]
-    for path, image in zip(paths, images, strict=True):
+    images: list[np.ndarray] = []
+    for path in paths:
+        photo = open_photo(path)
+        if not images:
+            refuse_huge(spec.name, (len(paths), *_final_shape(photo.size, steps)))
+        image = apply_steps(photo, steps)
+        images.append(image)
         if image.shape != images[0].shape:
             raise InputError(
                 f"input '{spec.name}': {shown(path)} comes out as {shape_text(image.shape)} and "
@@ -77,12 +86,15 @@ def resolve_steps(preprocess: Preprocess, spec: TensorSpec) -> Preprocess:
 
 
 def apply_steps(photo: Image.Image, steps: Preprocess) -> np.ndarray:
-    """(height, width, channel) values: uint8, unless a step scales them."""
+    """(height, width, channel) values: uint8, unless a step or the filter makes floats."""
     image = photo.convert("L") if steps.channels == "grey" else photo
     if steps.crop:
-        margins = [int((side - side * steps.crop) / 2) for side in image.size]
-        image = _central(image, image.width - 2 * margins[0], image.height - 2 * margins[1])
-    pixels = np.atleast_3d(np.asarray(_resize(image, steps)))
+        width, height = _cropped_size(image.size, steps)
+        left, top = (image.width - width) // 2, (image.height - height) // 2
+        image = image.crop((left, top, left + width, top + height))
+    pixels = _resize(image, steps)
+    if steps.shorter_side and steps.size:
+        pixels = _central(pixels, *steps.size, steps.shorter_side)
     if steps.channels == "bgr":
         pixels = pixels[..., ::-1]
     if not (steps.range or steps.mean or steps.std):
@@ -97,33 +109,48 @@ def apply_steps(photo: Image.Image, steps: Preprocess) -> np.ndarray:
     return (values - mean) / std
 
 
-def _resize(image: Image.Image, steps: Preprocess) -> Image.Image:
+def _final_shape(size: Size, steps: Preprocess) -> tuple[int, int, int]:
+    width, height = _resized_size(_cropped_size(size, steps), steps)
+    height, width = steps.size or (height, width)
+    return height, width, 1 if steps.channels == "grey" else 3
+
+
+def _cropped_size(size: Size, steps: Preprocess) -> Size:
+    """As `tf.image.central_crop` rounds it."""
+    width, height = (side - 2 * int((side - side * (steps.crop or 1)) / 2) for side in size)
+    return width, height
+
+
+def _resized_size(size: Size, steps: Preprocess) -> Size:
+    width, height = size
     if steps.longer_side:
-        ratio = steps.longer_side / max(image.size)
-        size = (max(1, int(ratio * image.width)), max(1, int(ratio * image.height)))
-    elif steps.shorter_side:
-        ratio = steps.shorter_side / min(image.size)
-        size = (round(ratio * image.width), round(ratio * image.height))
-    elif steps.size:
-        size = (steps.size[1], steps.size[0])
-    else:
-        return image
-    refuse_too_many_pixels(size, "the resized image")
-    image = image.resize(size, Image.Resampling[str(steps.filter).upper()])
-    if not (steps.shorter_side and steps.size):
-        return image
-    height, width = steps.size
-    if width > image.width or height > image.height:
+        ratio = steps.longer_side / max(size)
+        return max(1, int(ratio * width)), max(1, int(ratio * height))
+    if steps.shorter_side:
+        # TF-slim works this out in float32, which at times rounds the other way.
+        real = np.float32 if steps.filter == TF1_BILINEAR else np.float64
+        scale = real(steps.shorter_side) / real(min(size))
+        return round(scale * real(width)), round(scale * real(height))
+    return (steps.size[1], steps.size[0]) if steps.size else size
+
+
+def _resize(image: Image.Image, steps: Preprocess) -> np.ndarray:
+    width, height = _resized_size(image.size, steps)
+    refuse_too_many_pixels((width, height), "the resized image")
+    if steps.filter == TF1_BILINEAR:
+        return resize_bilinear(np.atleast_3d(np.asarray(image)), height, width)
+    resized = image.resize((width, height), Image.Resampling[str(steps.filter).upper()])
+    return np.atleast_3d(np.asarray(resized))
+
+
+def _central(pixels: np.ndarray, height: int, width: int, shorter_side: int) -> np.ndarray:
+    top, left = (pixels.shape[0] - height) // 2, (pixels.shape[1] - width) // 2
+    if top < 0 or left < 0:
         raise InputError(
-            f"shorter_side {steps.shorter_side} leaves too little to crop {height} x {width} "
-            "from. Raise it."
+            f"shorter_side {shorter_side} leaves too little to crop {height} x {width} from. "
+            "Raise it."
         )
-    return _central(image, width, height)
-
-
-def _central(image: Image.Image, width: int, height: int) -> Image.Image:
-    left, top = (image.width - width) // 2, (image.height - height) // 2
-    return image.crop((left, top, left + width, top + height))
+    return pixels[top : top + height, left : left + width].copy()
 
 
 def _layout(spec: TensorSpec) -> str:

@@ -9,7 +9,8 @@ from persistor.compare import Tolerance, ToleranceOverride
 from persistor.tensors import plain_name
 
 PRESETS = ("deeplab", "inception", "vgg", "hub", "resize_only")
-FILTERS = ("nearest", "bilinear", "bicubic", "lanczos", "box")
+TF1_BILINEAR = "tf1_bilinear"
+FILTERS = ("nearest", "bilinear", "bicubic", "lanczos", "box", TF1_BILINEAR)
 CHANNELS = ("rgb", "bgr", "grey")
 LAYOUTS = ("channels_last", "channels_first")
 DISTRIBUTIONS = ("uniform", "normal", "integers")
@@ -89,6 +90,24 @@ class ValueInput:
 Input = ImageInput | RandomInput | FileInput | ValueInput
 
 
+class _OverrideIndex:
+    """The listed outputs' tolerances by the model's names, kept for the spellings last asked of."""
+
+    def __init__(self) -> None:
+        self._spellings: Mapping[str, str] | None = None
+        self._by_name: dict[str, ToleranceOverride] = {}
+
+    def by_name(
+        self, outputs: Mapping[str, ToleranceOverride], spellings: Mapping[str, str]
+    ) -> Mapping[str, ToleranceOverride]:
+        if spellings is not self._spellings:
+            self._spellings, self._by_name = spellings, {}
+            for spelling, override in outputs.items():
+                plain = plain_name(spelling)
+                self._by_name.setdefault(spellings.get(plain, plain), override)
+        return self._by_name
+
+
 @dataclass(frozen=True, slots=True)
 class Recipe:
     name: str
@@ -108,6 +127,9 @@ class Recipe:
     manifest: str = "models.yaml"
     line: int = 1
     tensor_lines: Mapping[str, int] = field(default_factory=dict)
+    _overrides: _OverrideIndex = field(
+        default_factory=_OverrideIndex, init=False, repr=False, compare=False
+    )
 
     def place(self, tensor: str | None = None) -> str:
         """Where the entry, or one of its inputs or outputs, stands in the manifest."""
@@ -115,7 +137,5 @@ class Recipe:
 
     def tolerance_for(self, name: str, spellings: Mapping[str, str]) -> Tolerance:
         """The tolerance of a tensor. `spellings` gives the model's name for each listed output."""
-        for spelling, override in (self.outputs or {}).items():
-            if spellings.get(plain_name(spelling), plain_name(spelling)) == name:
-                return override.over(self.tolerance)
-        return self.tolerance
+        override = self._overrides.by_name(self.outputs or {}, spellings).get(name)
+        return self.tolerance if override is None else override.over(self.tolerance)

@@ -163,3 +163,12 @@ def test_a_rotated_tiff_without_compression_comes_out_upright(tmp_path, mode):
     upright = PHOTO.convert(mode)
     lying = upright.transpose(Image.Transpose.ROTATE_90)
     assert np.array_equal(reopened(lying, tmp_path / "scan.tif", exif=exif), upright.convert("RGB"))
+
+
+@pytest.mark.parametrize(
+    ("count", "steps"),
+    [(800, {"size": (1000, 1000)}), (1200, {"longer_side": 1000}), (200_000, {})],
+)
+def test_a_batch_past_the_limit_is_refused_before_a_second_image_is_opened(photo, count, steps):
+    with pytest.raises(InputError, match="'x' would hold .* the limit is 2,147,483,647"):
+        batch([photo] + [photo.with_name("absent.png")] * (count - 1), None, **steps)
