@@ -9,16 +9,11 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from persistor.embeddings.header_rows import HEADING, NUMBER, choose_header, without_units
 from persistor.embeddings.metadata import Table
 from persistor.embeddings.spreadsheets import Row, plain_rows, read_rows, read_text
 from persistor.errors import InputError, listed
 from persistor.files import shown
-
-_HEADING = re.compile(
-    r"(.*[ _-])?(label|class|classe|category|target|name|file|filename|image|id|index)s?",
-    re.IGNORECASE,
-)
-_NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?")
 
 
 def read_labels(
@@ -26,6 +21,8 @@ def read_labels(
 ) -> Table:
     """The labels of `count` points. `files` are the points' relative paths, if they have any."""
     rows = _rectangular(read_rows(path, read_text(path)))
+    if has_header is not False:
+        rows = without_units(path, rows)
     by_name = _by_file_name(path, rows, files) if files else None
     if by_name:
         return by_name
@@ -127,11 +124,11 @@ def _starts_with_header(rows: Sequence[Sequence[str]]) -> bool | None:
     """None where the text does not tell."""
     columns = [(column[0], [c for c in column[1:] if c]) for column in zip(*rows, strict=True)]
     for top, below in columns:
-        tops_numbers = below and all(map(_NUMBER.fullmatch, below)) and not _NUMBER.fullmatch(top)
-        if top and top not in below and (tops_numbers or _HEADING.fullmatch(top)):
+        tops_numbers = below and all(map(NUMBER.fullmatch, below)) and not NUMBER.fullmatch(top)
+        if top and top not in below and (tops_numbers or HEADING.fullmatch(top)):
             return True
     recurs = any(top in below for top, below in columns)
-    return False if recurs or all(_NUMBER.fullmatch(top) for top, _ in columns) else None
+    return False if recurs or all(NUMBER.fullmatch(top) for top, _ in columns) else None
 
 
 def _count_fault(path: Path, rows: list[Row], count: int, has_header: bool | None) -> InputError:
@@ -176,7 +173,7 @@ def _by_file_name(path: Path, rows: list[Row], files: Sequence[str]) -> Table | 
     if unused := times[None] - len(above):
         warnings.warn(f"{shown(path)}: {unused:,} row(s) name none of the images.", stacklevel=2)
     row_of = dict(zip(found, rows, strict=True))
-    header = above[-1] if above else [""] * len(rows[0])
+    header = choose_header(path, above) if above else [""] * len(rows[0])
     return Table(header, [row_of[index] for index in range(len(files))])
 
 
@@ -205,7 +202,7 @@ class _FileFinder:
         """Bare stems may be labels that happen to match: these repeat, or are mere numbers."""
         matched = {cell: i for cell, i in zip(cells, found, strict=True) if i is not None}
         is_distinct = len(set(matched.values())) == len(found) - found.count(None)
-        least = self._count if all(map(_NUMBER.fullmatch, matched)) else self._count // 2 + 1
+        least = self._count if all(map(NUMBER.fullmatch, matched)) else self._count // 2 + 1
         has_endings = 2 * sum(map(self.has_image_ending, cells)) > len(cells)
         return has_endings or (is_distinct and len(matched) >= least)
 

@@ -138,3 +138,31 @@ def test_a_likely_header_that_makes_up_for_a_missing_row_is_pointed_out(read):
 def test_numbered_images_out_of_counting_order_are_pointed_out(read):
     with pytest.warns(UserWarning, match="10.png comes before 2.png"):
         read("a\nb\nc\n", files=["1.png", "10.png", "2.png"])
+
+
+@pytest.mark.parametrize("units", [",kg", "-,(kg)", "[text],[stone]", "string,int", ",m/s²"])
+@pytest.mark.parametrize("title", ["", "My animals\n\n"])
+def test_a_row_of_units_is_neither_header_nor_label(read, title, units):
+    by_name = "picture,weight\ndogs/1.png,3\ncats/1.png,4\ncats/é.png,5\n"
+    for clean, files in ((CLEAN, ()), (by_name, FILES)):
+        with pytest.warns(UserWarning, match="is taken for units"):
+            table = read(title + clean.replace("\n", f"\n{units}\n", 1), files=files)
+        assert table == read(clean, files=files)
+
+
+def test_a_row_of_units_does_not_make_up_for_a_missing_label(read):
+    with pytest.warns(UserWarning), pytest.raises(InputError, match="has 2 rows of labels"):
+        read("name,weight\n,kg\ncat,4\ndog,9\n")
+
+
+@pytest.mark.parametrize(
+    "above", ["file,speed\njpg,knots", "file,speed\ngone,7", "Exported by,Ann\nfile,speed"]
+)
+def test_a_choice_among_rows_above_the_labels_is_pointed_out(read, above):
+    with pytest.warns(UserWarning, match="'file, speed' is taken for the header"):
+        table = read(f"{above}\ncats/1,4\ncats/é,5\ndogs/1,3\n", files=FILES)
+    assert table.header == ["file", "speed"]
+
+
+def test_a_label_that_is_spelt_like_a_unit_stays(read):
+    assert read("size,count\nm,-\ns,2\nl,3\n").rows[0] == ["m", "-"]
