@@ -59,9 +59,10 @@ def _locate(path: str | os.PathLike[str], logdir: Path) -> Path:
 
 
 def _write_checkpoint(vectors: np.ndarray, prefix: Path, staging: Path) -> None:
+    from persistor.graphs.session import session_config
     from persistor.graphs.tensorflow import tf
 
-    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+    with tf.Graph().as_default(), tf.compat.v1.Session(config=session_config()) as session:
         values = tf.compat.v1.placeholder(vectors.dtype)
         save = tf.raw_ops.SaveV2(
             prefix=str(staging / _NAME),

@@ -8,7 +8,7 @@ from typing import Any
 
 from persistor.errors import InputError, describe
 from persistor.graphs.interface import PIPELINE_OPS
-from persistor.graphs.session import fault_text
+from persistor.graphs.session import fault_text, session_config
 from persistor.graphs.tensorflow import tf
 
 _ESTIMATOR_ARGUMENTS = {"mode": "eval", "config": None, "input_context": None}
@@ -81,7 +81,7 @@ def _run_as_graph(build: Callable[[], Any]) -> Iterator[Any]:
         tables = v1.tables_initializer()
     has_more = any(operation.type in PIPELINE_OPS for operation in operations)
     coordinator = tf.train.Coordinator()
-    with contextlib.closing(v1.Session(graph=graph)) as session:
+    with contextlib.closing(v1.Session(graph=graph, config=session_config())) as session:
         try:
             for initialisers in (variables, tables, iterators):
                 session.run(initialisers)
