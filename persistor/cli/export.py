@@ -17,6 +17,7 @@ def add_parser(commands: Any) -> None:
     add("--format", required=True, choices=FORMATS)
     add("-o", "--output", required=True, type=Path, metavar="OUT", help="the folder to write to")
     add("--overwrite", action="store_true", help="also replace what persistor did not export")
+    add("--test-prefix", action="store_true", help="name each ONNX test test_*, for onnx's runner")
     add_graph_options(parser)
     add_job_options(parser)
     parser.set_defaults(run=run)
@@ -31,5 +32,6 @@ def run(arguments: argparse.Namespace) -> int:
         options,
         overwrite=arguments.overwrite,
         lift=arguments.lift,
+        test_prefix=arguments.test_prefix,
     )
     return report(job, list(fixtures), arguments)

@@ -35,11 +35,17 @@ def export(
     *,
     overwrite: bool = False,
     lift: bool = True,
+    test_prefix: bool = False,
 ) -> Results:
+    if test_prefix and layout != "onnx":
+        raise UsageError("--test-prefix is for --format onnx. Remove it.")
     if layout == "onnx":
         find_runtime("onnxruntime")  # Says once that the extra is missing.
     root = out.absolute()
-    paths = {name: root / _file_name(name, folder, layout) for name, folder in fixtures.items()}
+    paths = {
+        name: root / _file_name(name, folder, layout, test_prefix)
+        for name, folder in fixtures.items()
+    }
     _refuse_unfit(root, paths, fixtures)
     recover(root)
 
@@ -65,13 +71,14 @@ def refuse_damage(faults: Sequence[str]) -> None:
         )
 
 
-def _file_name(name: str, folder: Path, layout: str) -> str:
+def _file_name(name: str, folder: Path, layout: str, test_prefix: bool) -> str:
     name = folder.resolve().name if name == "." else name
     if layout != "onnx":
         return name + _ENDINGS[layout]
     # onnx's loader reads one level of folders, and trips over a name no longer than its prefix.
     name = name.replace("/", "__")
-    return name if len(name) > len(_ONNX_PREFIX) else _ONNX_PREFIX + name
+    lacks_prefix = test_prefix and not name.startswith(_ONNX_PREFIX)
+    return _ONNX_PREFIX + name if lacks_prefix or len(name) <= len(_ONNX_PREFIX) else name
 
 
 def _refuse_unfit(root: Path, paths: Mapping[str, Path], fixtures: Mapping[str, Path]) -> None:

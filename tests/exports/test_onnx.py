@@ -1,6 +1,7 @@
 """The ONNX export, read by onnx's own loader and run by ONNX Runtime's backend."""
 
 import os
+import unittest
 from pathlib import Path
 
 import numpy as np
@@ -105,3 +106,25 @@ def test_a_users_files_in_an_export_are_kept(persistor):
     assert passing_cases()["rectify"].atol == 1
     assert export(persistor, "--overwrite").statuses == {"rectify": "updated"}
     assert (passing_cases()["rectify"].atol, notes.read_text()) == (1e-5, "mine")
+
+
+def test_onnxs_own_runner_takes_tests_exported_with_the_prefix(persistor, monkeypatch):
+    def run_by_onnx(folder):
+        # The runner has no argument for a folder, so its loader is pointed at this one.
+        cases = loader.load_model_tests(".", folder)
+        load = lambda kind: cases if kind == "simple" else []  # noqa: E731
+        monkeypatch.setattr("onnx.backend.test.runner.load_model_tests", load)
+        suite = onnx.backend.test.BackendTest(backend).include("_cpu$").test_suite
+        return unittest.TextTestRunner().run(suite)
+
+    for name in ("ops/rectify", "relu", "test_named"):
+        store_relu(name)
+    assert export(persistor, "--test-prefix").status == 0
+    assert set(passing_cases()) == {"test_ops__rectify", "test_relu", "test_named"}
+    outcome = run_by_onnx("out")
+    assert outcome.wasSuccessful()
+    assert len(outcome.skipped) == 3  # Those for CUDA.
+
+    wrong = onnx.numpy_helper.from_array(X)
+    onnx.save_tensor(wrong, "out/test_ops__rectify/test_data_set_0/output_0.pb")
+    assert len(run_by_onnx("out").failures) == 1
