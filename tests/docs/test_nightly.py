@@ -1,5 +1,6 @@
 """The workflow in docs/nightly.md."""
 
+import re
 import shlex
 import shutil
 import subprocess
@@ -62,3 +63,9 @@ def test_the_workflow_fails_only_when_a_golden_moves_or_is_out_of_date(persistor
     shell(f"git reset -q --hard && git apply reports/golden.patch && {COMMIT}")
     assert night(persistor) == (0, 0)
     assert [path.name for path in Path("golden").glob("[!.]*")] == ["renamed"]
+
+
+def test_no_action_runs_on_a_deprecated_node():
+    first_on_node_24 = {"checkout": 5, "setup-python": 6, "cache": 5, "upload-artifact": 6}
+    used = dict(re.findall(r"uses: actions/(.+)@v(\d+)", WORKFLOW))
+    assert all(int(used[action]) >= first for action, first in first_on_node_24.items())
