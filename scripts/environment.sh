@@ -1,15 +1,16 @@
-# Sourced by the scripts beside it. `use_environment [EXTRAS]` makes .venv if need be, and enters it.
+# Sourced by the scripts beside it. `use_environment [EXTRAS [VENV CONSTRAINTS]]` makes the virtual
+# environment if need be, and enters it. By default that is .venv, from constraints.txt.
 
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 
 use_environment() {
-    local extras=${1:-} venv=$ROOT/.venv wanted stamp
-    wanted=$({ echo "$ROOT"; cat "$ROOT/pyproject.toml" "$ROOT/constraints.txt"; } | cksum)
+    local extras=${1:-} venv=${2:-$ROOT/.venv} constraints=${3:-constraints.txt} wanted stamp
+    wanted=$({ echo "$ROOT"; cat "$ROOT/pyproject.toml" "$ROOT/$constraints"; } | cksum)
     stamp=$venv/installed${extras:+-$extras}
     if ! grep -qsxF "$wanted" "$stamp" "$venv/installed-dev"; then
-        echo "Installing persistor${extras:+[$extras]} into .venv; this takes a few minutes." >&2
+        echo "Installing persistor${extras:+[$extras]} into $venv; this takes a few minutes." >&2
         "$venv/bin/python" -m pip --version >/dev/null 2>&1 || "$(find_python)" -m venv "$venv"
-        (cd "$ROOT" && "$venv/bin/python" -m pip install --quiet --constraint constraints.txt \
+        (cd "$ROOT" && "$venv/bin/python" -m pip install --quiet --constraint "$constraints" \
             --editable ".${extras:+[$extras]}")
         echo "$wanted" >"$stamp"
     fi

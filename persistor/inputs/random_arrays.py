@@ -64,9 +64,10 @@ def _floats(
         offset, high = _bounds(source, spec, 1)
         scale = high - offset
     # Two rounded steps: a fused multiply-add would give other bits on some CPUs.
+    # Both in `kind`, or NumPy 1 would take a large number through float64.
     with np.errstate(all="ignore"):
-        values *= scale
-        values += offset
+        values *= kind(scale)
+        values += kind(offset)
     if not np.isfinite(values).all():
         raise InputError(f"input '{spec.name}': its range overflows {kind.__name__}. Narrow it.")
     return values
