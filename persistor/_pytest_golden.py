@@ -15,7 +15,7 @@ from persistor.errors import FixtureError, InputError, MismatchError, UsageError
 from persistor.files import shown
 from persistor.fixtures.atomic import recover
 from persistor.fixtures.environment import current_environment, environment_changes
-from persistor.fixtures.fixture import Fixture, compare_to_fixture
+from persistor.fixtures.fixture import Fixture, compare_to_fixture, input_tolerance
 from persistor.fixtures.record import DamagedRecordError, Provenance, Record, read_record
 from persistor.fixtures.store import Store
 from persistor.fixtures.stored import damage, load_fixture
@@ -107,7 +107,8 @@ class Golden:
         verdicts = compare_to_fixture(replace(old, tolerances=tolerances), new.predictions)
         faults = failure_text(verdicts).splitlines()
         if old.inputs or new.inputs:
-            verdicts = compare_to_fixture(Fixture({}, old.inputs), new.inputs)
+            held = dict.fromkeys(old.inputs, input_tolerance(new))
+            verdicts = compare_to_fixture(Fixture({}, old.inputs, tolerances=held), new.inputs)
             faults += [f"input {line}" for line in failure_text(verdicts).splitlines()]
         changes = environment_changes(record.provenance.environment, current_environment({}))
         if faults and changes:

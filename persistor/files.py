@@ -10,6 +10,8 @@ from pathlib import Path
 
 from persistor.errors import PersistorError, describe, did_you_mean
 
+Stamp = tuple[int, int, int, int]
+
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32-le",
     codecs.BOM_UTF32_BE: "utf-32-be",
@@ -53,10 +55,14 @@ def refuse_placeholder_file(path: Path, error: type[PersistorError]) -> None:
         start = file.read(64)
     if not start:
         raise error(f"{shown(path)} is empty. Copy or download it again.")
-    if start.startswith(b"version https://git-lfs"):
+    if is_lfs_pointer(start):
         raise error(f"{shown(path)} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
     if start.lstrip().lower().startswith((b"<!doctype html", b"<html")):
         raise error(f"{shown(path)} is a web page. Download the raw file instead.")
+
+
+def is_lfs_pointer(start: bytes) -> bool:
+    return start.startswith(b"version https://git-lfs")
 
 
 def shown(path: Path) -> str:
@@ -73,6 +79,15 @@ def file_digest(path: Path, algorithm: str = "sha256") -> str:
         while chunk := file.read(1 << 18):
             digest.update(chunk)
     return digest.hexdigest()
+
+
+def file_stamp(path: Path) -> Stamp | None:
+    """What changes whenever a file is written or replaced. None where there is no file."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def write_new(path: Path, chunks: Iterable[bytes]) -> str:

@@ -238,3 +238,19 @@ def test_a_suites_own_fixture_and_option_of_the_same_name_win(home, options, val
     )
     write("suite/deep/test_it.py", f"def test_mine(golden): assert golden == {value!r}")
     assert run(*options)[0] == {"test_mine": ""}
+
+
+def test_inputs_are_held_as_tightly_as_the_check_asks_and_keep_their_own_dtype():
+    write(
+        "test_it.py",
+        """
+        import os
+        X = float(os.environ.get("X", 1))
+        def test_exact(golden): golden.check([2.0], inputs=[X], rtol=0, atol=0)
+        def test_one_name(golden): golden.check({"x": [0.5]}, inputs={"x": [3]})
+        """,
+    )
+    run()
+    faults, _ = run(X="1.000001")
+    assert "input input: 1 of 1 values differ" in faults["test_exact"]
+    assert faults["test_one_name"] == ""

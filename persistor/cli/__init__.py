@@ -9,6 +9,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from persistor.cli.ignored import ignored_options
 from persistor.errors import PersistorError, UsageError, describe
 
 _COMMANDS = (
@@ -38,6 +39,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     previous = signal.signal(signal.SIGTERM, _interrupt)
     try:
         arguments = _parse(argv)
+        for warning in ignored_options(arguments):
+            print(f"persistor: warning: {warning}", file=sys.stderr)
         status = arguments.run(arguments)
         sys.stdout.flush()
         return status
@@ -76,7 +79,7 @@ def _parser() -> argparse.ArgumentParser:
         epilog="Exit status: 0 all is well; 1 something failed or could not run; 2 a wrong call.",
     )
     parser.add_argument("--version", action=_Version, nargs=0, help="print the version")
-    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name in _COMMANDS:
         importlib.import_module(f"persistor.cli.{name}").add_parser(commands)
     return parser

@@ -2,8 +2,8 @@ import argparse
 from typing import Any
 
 from persistor.cli.options import add_job_options, add_selection, golden_store, job_options
-from persistor.cli.reporting import report
-from persistor.jobs.generate import Permissions, generate, orphans
+from persistor.cli.reporting import exit_status, show
+from persistor.jobs.generate import Generation, Permissions, orphans
 from persistor.manifest.loading import load_manifest
 from persistor.manifest.names import covers, select
 
@@ -31,5 +31,9 @@ def run(arguments: argparse.Namespace) -> int:
     allowed = Permissions(
         arguments.force or arguments.accept, arguments.accept, arguments.overwrite
     )
-    job = generate(recipes, store, job_options(arguments), allowed, prune)
-    return report(job, [*prune, *(recipe.name for recipe in recipes)], arguments)
+    generation = Generation(store, job_options(arguments), allowed)
+    names = [*prune, *(recipe.name for recipe in recipes)]
+    results = show(
+        generation.run(recipes, prune), names, arguments, unreported=generation.unreported
+    )
+    return exit_status(results, arguments)

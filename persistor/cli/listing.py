@@ -30,4 +30,6 @@ def run(arguments: argparse.Namespace) -> int:
     if not results:
         print("persistor: the manifest has no entries.", file=sys.stderr)
         return 1
-    return int(arguments.strict and any(r.status is not Status.UNCHANGED for r in results))
+    if arguments.strict:
+        return int(any(result.status is not Status.UNCHANGED for result in results))
+    return int(any(result.status is Status.ERROR for result in results))

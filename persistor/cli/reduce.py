@@ -4,7 +4,7 @@ from typing import Any
 
 from persistor.cli.options import add_job_options, job_options
 from persistor.cli.replay import add_graph_options
-from persistor.cli.reporting import report
+from persistor.cli.reporting import exit_status, show
 from persistor.errors import UsageError
 from persistor.files import shown
 from persistor.jobs.reduce import reduce
@@ -33,4 +33,5 @@ def run(arguments: argparse.Namespace) -> int:
         raise UsageError("reduce takes one --runtime, since each fails in a way of its own.")
     options = job_options(arguments)
     job = reduce(arguments.folder, spec, arguments.output, options, lift=arguments.lift)
-    return report(job, [shown(arguments.folder)], arguments)
+    results = show(job, [shown(arguments.folder)], arguments, runtimes=[spec.name])
+    return exit_status(results, arguments)

@@ -52,11 +52,11 @@ def run(arguments: argparse.Namespace) -> int:
     for stray in known.strays:
         print(printable(f"persistor: warning: {stray}"), file=sys.stderr)
     job = replay(fixtures, job_options(arguments), runtimes, lift=arguments.lift)
-    names = [name for name in fixtures for _ in range(len(runtimes) or 1)]
+    labels: list[str | None] = [spec.name for spec in runtimes] or [None]
     faults = []
     if arguments.strict and known.strays:
         faults.append(Result(shown(arguments.expect), Status.ERROR, "\n".join(known.strays)))
-    results = show(held_against(job, known), names, arguments, faults)
+    results = show(held_against(job, known), list(fixtures), arguments, faults, runtimes=labels)
     if len(runtimes) > 1 and results:
         most = None if arguments.verbose else _ROWS_SHOWN_WHOLE
         print(f"\n{matrix_text(matrix(results), most=most)}", file=terminal(arguments))

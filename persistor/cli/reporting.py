@@ -2,10 +2,11 @@
 
 import argparse
 import contextlib
+import itertools
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TextIO
@@ -33,9 +34,18 @@ def report(job: Results, names: Sequence[str], arguments: argparse.Namespace) ->
 
 
 def show(
-    job: Results, names: Sequence[str], arguments: argparse.Namespace, faults: Sequence[Result] = ()
+    job: Results,
+    names: Sequence[str],
+    arguments: argparse.Namespace,
+    faults: Sequence[Result] = (),
+    *,
+    runtimes: Sequence[str | None] = (None,),
+    unreported: Callable[[], Iterable[Result]] = tuple,
 ) -> list[Result]:
-    """`faults` belong to no fixture, and fail the run as a whole."""
+    """Each name has a result on each runtime. `faults` belong to no fixture, and fail the run.
+
+    After an interruption, `unreported` gives the results of work that is known to have been done.
+    """
     refuse_unwritable_reports(arguments)
     out, started = terminal(arguments), time.perf_counter()
     results: list[Result] = []
@@ -43,7 +53,9 @@ def show(
     try:
         with (
             contextlib.closing(job),
-            tqdm(total=len(names), unit=" fixtures", leave=False, disable=None) as progress,
+            tqdm(
+                total=len(names) * len(runtimes), unit=" fixtures", leave=False, disable=None
+            ) as progress,
         ):
             for result in job:
                 with_pictures += any(t.evidence and t.evidence.pictures for t in result.tensors)
@@ -55,10 +67,16 @@ def show(
                 progress.update()
     except KeyboardInterrupt:
         # An interrupted run's reports must not look like a clean one's.
-        done = {result.name for result in results}
-        left = (name for name in dict.fromkeys(names) if name not in done)
-        results += [Result(name, Status.ERROR, "interrupted before it was done.") for name in left]
-        write_reports(_in_order(results, names), arguments)
+        done = {(result.name, result.runtime): result for result in results}
+        for result in unreported():
+            known = done.get((result.name, result.runtime))
+            if known is None or known.crashed:  # The signal may have reached its worker first.
+                done[result.name, result.runtime] = result
+                print(result_text(result), file=out)
+        for name, runtime in itertools.product(names, runtimes):
+            left = Result(name, Status.ERROR, "interrupted before it was done.", runtime=runtime)
+            done.setdefault((name, runtime), left)
+        write_reports(_in_order(list(done.values()), names), arguments, faults)
         raise
     results = _in_order(results, names)
     print(f"{counts_text(results)} in {time.perf_counter() - started:.1f} s", file=out)

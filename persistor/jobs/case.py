@@ -12,12 +12,19 @@ from persistor.fixtures.atomic import reading
 from persistor.fixtures.fixture import Fixture
 from persistor.fixtures.layout import GRAPH_FILE, Role
 from persistor.fixtures.record import read_record
-from persistor.fixtures.stored import StoredTensor, assemble, damage, stored_tensors
+from persistor.fixtures.stored import (
+    StoredTensor,
+    assemble,
+    damage,
+    skipped_warnings,
+    stored_tensors,
+)
 from persistor.graphs.effects import refuse_untrusted
 from persistor.graphs.files import read_graph
 from persistor.graphs.interface import numpy_dtype
 from persistor.graphs.nodes import nodes_by_name, output_types
 from persistor.graphs.tensorflow import GraphDef, NodeDef
+from persistor.jobs.recorded_options import recorded_options
 from persistor.models.opening import open_model
 from persistor.models.protocol import OpenOptions
 from persistor.tensors import Arrays, find_name, join_name, split_name
@@ -33,6 +40,8 @@ class Case:
     damage: tuple[str, ...] = ()
     through_double: frozenset[str] = frozenset()
     """Published 64-bit integers that were printed as doubles, and so kept only 53 bits."""
+    skipped: tuple[str, ...] = ()
+    """Warnings about stored tensors that were not read."""
 
     def warnings(self) -> tuple[str, ...]:
         damaged = f"the fixture is damaged: {listed(self.damage, 3)}."
@@ -40,7 +49,11 @@ class Case:
             f"the integers of {listed(sorted(self.through_double), 3)} were stored as doubles, "
             "so only their first 53 bits are compared."
         )
-        return (*[damaged] * bool(self.damage), *[rounded] * bool(self.through_double))
+        return (
+            *[damaged] * bool(self.damage),
+            *[rounded] * bool(self.through_double),
+            *self.skipped,
+        )
 
     def as_stored(self, golden: Arrays, actual: Arrays) -> Arrays:
         """`actual`, with each integer that prints as the golden's double taken as the golden's."""
@@ -61,13 +74,16 @@ def load_case(
     with reading(folder):
         record = read_record(folder)
         tensors = stored_tensors(folder, record)
-        graph = _downloaded(model, tensors, trust) if model else read_graph(folder / GRAPH_FILE)[0]
+        if model:
+            graph = _downloaded(model, tensors, recorded_options(folder, record, trust))
+        else:
+            graph = read_graph(folder / GRAPH_FILE)[0]
         nodes = nodes_by_name(graph)
         arrays: dict[Role, dict[str, np.ndarray]] = {role: {} for role in Role}
         through_double = set()
         for tensor in tensors:
             is_intermediate = tensor.role is Role.INTERMEDIATE
-            if is_intermediate and not intermediates:
+            if is_intermediate and (not intermediates or tensor.is_skipped()):
                 continue
             if found := _find(tensor, graph, nodes):
                 values = arrays[tensor.role][found[0]] = tensor.read(found[1])
@@ -84,7 +100,8 @@ def load_case(
         raise FixtureError(f"{shown(folder)} has no .prediction files, so nothing can be compared.")
     if not trust:
         refuse_untrusted(graph, [*fixture.predictions, *fixture.intermediates], fixture.inputs)
-    return Case(fixture, graph, record is None, faults, frozenset(through_double))
+    skipped = skipped_warnings(tensors) if intermediates else ()
+    return Case(fixture, graph, record is None, faults, frozenset(through_double), skipped)
 
 
 def _went_through_double(tensor: StoredTensor, values: np.ndarray) -> bool:
@@ -93,8 +110,8 @@ def _went_through_double(tensor: StoredTensor, values: np.ndarray) -> bool:
     return bool(np.any(np.abs(values / 2**53) >= 1)) and b"." in tensor.path.read_bytes()
 
 
-def _downloaded(path: Path, tensors: list[StoredTensor], trust: bool) -> GraphDef:
-    with contextlib.closing(open_model(path, OpenOptions(trust=trust))) as model:
+def _downloaded(path: Path, tensors: list[StoredTensor], options: OpenOptions) -> GraphDef:
+    with contextlib.closing(open_model(path, options)) as model:
         fed = [model.find_input(t.names[0]).name for t in tensors if t.role is Role.INPUT]
         fetched = [t for t in tensors if t.role is Role.PREDICTION or t.is_recorded]
         outputs = [model.find_output(t.names[0]) for t in fetched if t.role is not Role.INPUT]

@@ -7,7 +7,7 @@ from persistor.fixtures.environment import environment_changes
 from persistor.fixtures.record import Provenance
 from persistor.jobs.state import recipe_changes, source_changes
 
-_MODEL_KEYS = ("model", "signature", "tags", "weights", "custom_objects", "seed")
+MODEL_KEYS = ("model", "signature", "tags", "weights", "custom_objects", "seed")
 
 
 def touched_outputs(then: Mapping[str, str], now: Mapping[str, str]) -> str:
@@ -20,12 +20,15 @@ def touched_outputs(then: Mapping[str, str], now: Mapping[str, str]) -> str:
     return f"it touches {listed(touched)}" + (f", and not {listed(spared)}" if spared else "")
 
 
+def model_file_changes(then: Provenance, now: Provenance) -> list[str]:
+    return source_changes({**then.sources, "inputs": {}}, {**now.sources, "inputs": {}})
+
+
 def model_change(then: Provenance, now: Provenance) -> str:
     """Empty where the model's files are the same."""
-    old, new = ({"model": side.sources.get("model", {})} for side in (then, now))
-    changes = source_changes(old, new)
+    changes = model_file_changes(then, now)
     if then.recipe and now.recipe and not changes:
-        recipes = ({key: r.get(key) for key in _MODEL_KEYS} for r in (then.recipe, now.recipe))
+        recipes = ({key: r.get(key) for key in MODEL_KEYS} for r in (then.recipe, now.recipe))
         changes = recipe_changes(*recipes)
     touched = touched_outputs(then.fingerprints, now.fingerprints)
     return "; ".join(filter(None, [*changes, touched])) if changes else ""

@@ -6,11 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from persistor.compare import failure_text
-from persistor.errors import FixtureError, PersistorError, UsageError, describe
+from persistor.errors import FixtureError, PersistorError, UsageError, describe, listed
 from persistor.files import refuse_missing, shown
-from persistor.fixtures.fixture import Fixture, compare_parts
+from persistor.fixtures.atomic import reading
+from persistor.fixtures.fixture import Fixture, compare_inputs, compare_parts, worst_by_name
 from persistor.fixtures.record import read_record
-from persistor.fixtures.stored import find_fixtures, load_fixture
+from persistor.fixtures.stored import damage, find_fixtures, load_fixture
 from persistor.jobs.causes import cause_of_drift
 from persistor.jobs.options import JobOptions
 from persistor.jobs.pool.running import Results
@@ -43,24 +44,40 @@ def diff(goldens: Mapping[str, Path], others: Mapping[str, Path], options: JobOp
 
 
 def _diff_one(name: str, first: Path, second: Path, options: JobOptions) -> Result:
-    golden, other = load_fixture(first), load_fixture(second)
+    (golden, old_damage), (other, new_damage) = _read(first), _read(second)
     if not golden.predictions and not other.predictions:
         raise FixtureError("neither fixture holds a prediction, so there is nothing to compare.")
     tensors = _compare(golden, other, options)
-    if not (failures := failure_text(tensors)):
-        return Result(name, Status.PASSED, tensors=tensors)
-    return Result(name, Status.FAILED, failures, tensors=tensors, cause=_cause(first, second))
+    damaged = [*old_damage, *new_damage]
+    if failures := failure_text(tensors):
+        cause = "; ".join(filter(None, [*damaged, _cause(first, second)]))
+        return Result(name, Status.FAILED, failures, tensors=tensors, cause=cause)
+    if damaged:
+        message = f"{'; '.join(damaged)}. Restore it, or run `persistor generate`."
+        return Result(name, Status.ERROR, message, tensors=tensors)
+    return Result(name, Status.PASSED, tensors=tensors)
+
+
+def _read(folder: Path) -> tuple[Fixture, list[str]]:
+    with reading(folder):
+        fixture, record = load_fixture(folder), read_record(folder)
+        faults = damage(folder, record) if record else []
+    return fixture, [f"{shown(folder)} is damaged: {listed(faults, 3)}"] if faults else []
 
 
 def _compare(golden: Fixture, other: Fixture, options: JobOptions) -> tuple[TensorResult, ...]:
-    parts = [(getattr(golden, part), getattr(other, part)) for part in _PARTS]
     strangers = (
         TensorResult(name, False, message=f"{name}: only in the second fixture's {part}.")
-        for part, (expected, actual) in zip(_PARTS, parts, strict=True)
-        for name in actual
-        if name not in expected
+        for part in _PARTS
+        for name in getattr(other, part)
+        if name not in getattr(golden, part)
     )
-    return (*compare_parts(golden, parts, options.tolerance, options.evidence), *strangers)
+    parts = [(golden.predictions, other.predictions), (golden.intermediates, other.intermediates)]
+    outputs = compare_parts(golden, parts, options.tolerance, options.evidence)
+    inputs = compare_inputs(
+        golden, golden.inputs, other.inputs, options.tolerance, options.evidence
+    )
+    return (*worst_by_name([*outputs, *inputs]), *strangers)
 
 
 def _cause(first: Path, second: Path) -> str:

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 from persistor.compare.weakness import weaknesses
 from persistor.errors import FixtureError, PersistorError, describe
-from persistor.files import shown
+from persistor.files import Stamp, file_stamp, shown
 from persistor.fixtures.atomic import recover
-from persistor.fixtures.layout import Role
+from persistor.fixtures.layout import RECORD_FILE, Role
 from persistor.fixtures.record import Record, read_record
 from persistor.fixtures.store import Store
 from persistor.fixtures.stored import find_fixtures, stored_tensors
@@ -20,6 +20,9 @@ from persistor.jobs.state import Standing, State, assess, could_not_start, store
 from persistor.manifest.recipe import Recipe
 from persistor.results import Result, Status
 
+_STORED = (Status.CREATED, Status.UPDATED, Status.UNCHANGED)
+_PRUNED = "pruned, since the manifest no longer names it."
+
 
 @dataclass(frozen=True)
 class Permissions:
@@ -28,28 +31,74 @@ class Permissions:
     overwrite: bool = False
 
 
-def generate(
-    recipes: Sequence[Recipe],
-    store: Store,
-    options: JobOptions,
-    permissions: Permissions,
-    prune: Sequence[str] = (),
-) -> Results:
-    recover(store.root)
-    # First, since a renamed entry's folder may lie inside the old one's.
-    yield from (_prune(name, store) for name in prune)
-    finder = SourceFinder(options.fetch)
-    steps = (_step(recipe, finder, store, options, permissions) for recipe in recipes)
-    has_golden = False
-    try:
-        with contextlib.closing(run_tasks(steps, options.execution)) as results:
-            for result in results:
-                has_golden |= result.status in (Status.CREATED, Status.UPDATED, Status.UNCHANGED)
-                yield result
-    finally:
+class Generation:
+    """One run of `generate`. It can tell afterwards what an interrupted run had already stored."""
+
+    def __init__(self, store: Store, options: JobOptions, permissions: Permissions) -> None:
+        self._store, self._options, self._permissions = store, options, permissions
+        self._finder = SourceFinder(options.fetch)
+        self._records_before: dict[str, Stamp | None] = {}
+
+    def run(self, recipes: Sequence[Recipe], prune: Sequence[str] = ()) -> Results:
+        store = self._store
         recover(store.root)
-        if has_golden:
-            store.protect_line_ends()
+        # First, since a renamed entry's folder may lie inside the old one's.
+        yield from map(self._prune, prune)
+        has_golden = False
+        try:
+            steps = map(self._step, recipes)
+            with contextlib.closing(run_tasks(steps, self._options.execution)) as results:
+                for result in results:
+                    has_golden |= result.status in _STORED
+                    yield result
+        finally:
+            recover(store.root)
+            if has_golden or any(self._record_stamp(name) for name in self._rewritten()):
+                store.protect_line_ends()
+
+    def unreported(self) -> Iterator[Result]:
+        """A result for each golden that has been rewritten, whether or not its worker said so."""
+        for name in self._rewritten():
+            if self._record_stamp(name) is None:
+                yield Result(name, Status.UPDATED, _PRUNED)
+            else:
+                status = Status.UPDATED if self._records_before[name] else Status.CREATED
+                yield Result(name, status, "stored just before the run was interrupted.")
+
+    def _rewritten(self) -> Iterator[str]:
+        before = self._records_before
+        return (name for name in before if self._record_stamp(name) != before[name])
+
+    def _record_stamp(self, name: str) -> Stamp | None:
+        return file_stamp(self._store.root / name / RECORD_FILE)
+
+    def _prune(self, name: str) -> Result:
+        self._records_before[name] = self._record_stamp(name)
+        try:
+            self._store.remove(name)
+        except (PersistorError, OSError) as error:
+            return Result(name, Status.ERROR, f"cannot prune it: {describe(error)}")
+        return Result(name, Status.UPDATED, _PRUNED)
+
+    def _step(self, recipe: Recipe) -> Task | Result:
+        store, allowed = self._store, self._permissions
+        try:
+            sources = self._finder.find(recipe)
+            standing = assess(recipe, sources, store)
+            if standing.state is State.FOREIGN and not allowed.overwrite:
+                raise FixtureError(
+                    f"{shown(store.folder(recipe.name))} holds files that persistor did not write. "
+                    "Pass --overwrite to replace the fixture there, or rename the entry."
+                )
+            if standing.state is not State.CURRENT or allowed.force:
+                self._records_before[recipe.name] = self._record_stamp(recipe.name)
+            if standing.record and standing.state is not State.STALE and not allowed.force:
+                return keep(recipe, sources, standing, store)
+        except (PersistorError, OSError) as error:
+            return could_not_start(recipe, error)
+        arguments = (recipe, sources, standing, store, self._options, allowed.accept)
+        function = "persistor.jobs.generate_task:generate_one"
+        return Task(recipe.name, function, arguments, recipe.place())
 
 
 def orphans(recipes: Sequence[Recipe], store: Store) -> Iterator[str]:
@@ -66,41 +115,25 @@ def orphans(recipes: Sequence[Recipe], store: Store) -> Iterator[str]:
             yield name
 
 
-def _prune(name: str, store: Store) -> Result:
-    try:
-        store.remove(name)
-    except (PersistorError, OSError) as error:
-        return Result(name, Status.ERROR, f"cannot prune it: {describe(error)}")
-    return Result(name, Status.UPDATED, "pruned, since the manifest no longer names it.")
+def keep(
+    recipe: Recipe, sources: Sources, standing: Standing, store: Store, add_hashes: bool = False
+) -> Result:
+    """Leaves the stored values as they are. A changed tolerance rewrites fixture.json alone.
 
-
-def _step(
-    recipe: Recipe, finder: SourceFinder, store: Store, options: JobOptions, allowed: Permissions
-) -> Task | Result:
-    try:
-        sources = finder.find(recipe)
-        standing = assess(recipe, sources, store)
-        if standing.state is State.FOREIGN and not allowed.overwrite:
-            raise FixtureError(
-                f"{shown(store.folder(recipe.name))} holds files that persistor did not write. "
-                "Pass --overwrite to replace the fixture there, or rename the entry."
-            )
-        if standing.record and standing.state is not State.STALE and not allowed.force:
-            return keep(recipe, sources, standing, store)
-    except (PersistorError, OSError) as error:
-        return could_not_start(recipe, error)
-    arguments = (recipe, sources, standing, store, options, allowed.accept)
-    return Task(recipe.name, "persistor.jobs.generate_task:generate_one", arguments, recipe.place())
-
-
-def keep(recipe: Recipe, sources: Sources, standing: Standing, store: Store) -> Result:
-    """Leaves the stored values as they are. A changed tolerance rewrites fixture.json alone."""
+    So does `add_hashes`, for a record that lacks those of the files that the model reaches.
+    """
     assert standing.record is not None
-    record, result = standing.record, Result(recipe.name, Status.UNCHANGED)
+    record, changes = standing.record, []
     if standing.state is State.OTHER_TOLERANCE:
         record = _with_tolerances(record, recipe, store)
+        changes.append("the tolerance changed")
+    if add_hashes and record.provenance.sources != sources.digests:
+        record = replace(record, provenance=replace(record.provenance, sources=sources.digests))
+        changes.append("the files that the model reaches are now hashed too")
+    result = Result(recipe.name, Status.UNCHANGED)
+    if changes:
         store.put_record(recipe.name, record, replaces=standing.record)
-        result = Result(recipe.name, Status.UPDATED, "the tolerance changed; the values stay.")
+        result = Result(recipe.name, Status.UPDATED, "; ".join([*changes, "the values stay."]))
     warnings = stored_warnings(record, sources)
     return replace(result, warnings=warnings, repairs=record.provenance.repairs)
 

@@ -1,5 +1,6 @@
 """Cuts a fixture that fails on a runtime down to the op at fault."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from persistor.errors import FixtureError, UsageError, listed
@@ -60,7 +61,7 @@ def _reduce(
 ) -> Results:
     model = find_model(name, folder, options.fetch)
     if isinstance(model, Result):
-        yield model
+        yield replace(model, runtime=spec.name)
         return
     arguments = (name, folder, model, spec, lift, out, options)
     task = Task(name, "persistor.jobs.reduce_task:reduce_one", arguments, runtime=spec.name)

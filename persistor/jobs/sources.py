@@ -1,13 +1,15 @@
 """Finds and hashes the files that an entry is made from, without TensorFlow."""
 
 import functools
+import hashlib
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from persistor.errors import InputError, ModelError, PersistorError
-from persistor.files import file_digest, refuse_missing
+from persistor.errors import InputError, ModelError, PersistorError, listed
+from persistor.files import Stamp, file_digest, file_stamp, refuse_missing, shown
+from persistor.jobs.reached import linked_files, reached_from
 from persistor.manifest.recipe import Builder, Download, FileInput, FileRef, ImageInput, Recipe
 from persistor.models.downloads import Cached, obtain
 
@@ -16,24 +18,80 @@ _MODEL_FILE = re.compile(
     r"saved_model\.pb(txt)?|checkpoint|(config|metadata)\.json"
     r"|.*\.(meta|index|weights\.h5|data-\d+-of-\d+|ckpt(-\d+)?)"
 )
+_MODEL_FOLDERS = ("variables", "assets")
 _CHECKPOINT_PART = re.compile(r"\.(meta|index|data-\d+-of-\d+)$")
 # Unity puts a .meta beside each.
 _WHOLE_MODELS = (".pb", ".pbtxt", ".h5", ".hdf5", ".keras", ".py")
+REACHED = "reached"
+_MOST_TEXT_BYTES = 2**28
+
+Digests = Mapping[str, Mapping[str, str]]
+
+
+@dataclass(frozen=True)
+class HashedFile:
+    path: Path
+    digest: str
+    stamp: Stamp | None
+
+    def is_as_hashed(self) -> bool:
+        now = file_stamp(self.path)
+        return now == self.stamp or (now is not None and file_digest(self.path) == self.digest)
+
+    def had_digest(self, digest: str | None) -> bool:
+        """Whether that is the digest of this file, or of its text with other line ends."""
+        if digest is None or digest == self.digest:
+            return digest is not None
+        if self.path.stat().st_size > _MOST_TEXT_BYTES or b"\0" in (data := self.path.read_bytes()):
+            return False
+        unix = data.replace(b"\r\n", b"\n")
+        spellings = (unix, unix.replace(b"\n", b"\r\n"))
+        return any(hashlib.sha256(text).hexdigest() == digest for text in spellings)
 
 
 @dataclass(frozen=True)
 class Sources:
     model_path: Path | None
     """None for a builder."""
-    digests: Mapping[str, Mapping[str, str]]
+    files: Mapping[str, Mapping[str, HashedFile]]
+    """By label, under `model`, `inputs` and, for those that the model's lead to, `reached`."""
     download: Cached | None = None
+
+    @property
+    def digests(self) -> Digests:
+        return {
+            group: {label: file.digest for label, file in files.items()}
+            for group, files in self.files.items()
+        }
+
+    def changed_files(self, then: Digests) -> dict[str, set[str]]:
+        """The labels of the `model`'s and the `inputs`' files that differ beyond line ends."""
+        changed = {}
+        for group in ("model", "inputs", REACHED):
+            old, new = then.get(group, {}), self.files.get(group, {})
+            changed[group] = {
+                label
+                for label in {*old, *new}
+                if label not in new or not new[label].had_digest(old.get(label))
+            }
+        reached = changed.pop(REACHED) if REACHED in then else set()
+        return {"model": changed["model"] | reached, "inputs": changed["inputs"]}
+
+    def refuse_replaced(self) -> None:
+        """Refuses values that may not come from the files as they were hashed."""
+        files = (file for group in self.files.values() for file in group.values())
+        if replaced := [shown(file.path) for file in files if not file.is_as_hashed()]:
+            raise ModelError(
+                f"{listed(replaced, 3)} changed during the run, so nothing was stored. Run again."
+            )
 
 
 class SourceFinder:
     """For one run, in which each file is hashed once however many entries use it."""
 
     def __init__(self, fetch: bool) -> None:
-        self._digest = functools.cache(file_digest)
+        self._hashed = functools.cache(_hashed)
+        self._reached = functools.cache(lambda path, _stamp: reached_from(path))
         self._obtain = functools.cache(functools.partial(obtain, fetch=fetch))
 
     def find(self, recipe: Recipe) -> Sources:
@@ -45,21 +103,44 @@ class SourceFinder:
         weights = [recipe.weights] if recipe.weights else []
         code = [code.file for code in recipe.custom_objects.values()]
         model_files = [part for file in (main, *weights, *code) for part in _model_files(file)]
+        reached = [
+            _beside(file, path)
+            for file in model_files
+            for path in self._reached(file.path, file_stamp(file.path))
+        ]
+        folders = [folder for folder in recipe.depends if folder.path.is_dir()]
+        parts = (_below(main, main.path / name) for name in _MODEL_FOLDERS)
+        for folder in [*folders, *(part for part in parts if part.path.is_dir())]:
+            reached += [_below(folder, path) for path in linked_files(folder.path)]
         model_files += [part for file in recipe.depends for part in _all_files(file, ModelError)]
         input_files = [
             part for file in _input_files(recipe) for part in _all_files(file, InputError)
         ]
-        digests = {"model": self._digests(model_files), "inputs": self._digests(input_files)}
-        return Sources(None if isinstance(model, Builder) else model.path, digests, download)
+        files = {"model": self._by_label(model_files), "inputs": self._by_label(input_files)}
+        named = {file.path for file in model_files}
+        reached = [file for file in reached if file.path not in named]
+        if reached or folders:  # Even if empty, so that a link that is added later shows.
+            files[REACHED] = self._by_label(reached)
+        return Sources(None if isinstance(model, Builder) else model.path, files, download)
 
-    def _digests(self, files: list[FileRef]) -> dict[str, str]:
-        digests: dict[str, str] = {}
+    def _by_label(self, files: list[FileRef]) -> dict[str, HashedFile]:
+        hashed: dict[str, HashedFile] = {}
         for file in dict.fromkeys(files):
             label = file.label
-            while label in digests:  # Two absolute paths may end in one name.
+            while label in hashed:  # Two absolute paths may end in one name.
                 label += "'"
-            digests[label] = self._digest(file.path)
-        return dict(sorted(digests.items()))
+            hashed[label] = self._hashed(file.path, file_stamp(file.path))
+        return dict(sorted(hashed.items()))
+
+
+def _hashed(path: Path, stamp: Stamp | None) -> HashedFile:
+    return HashedFile(path, file_digest(path), stamp)
+
+
+def _beside(file: FileRef, path: Path) -> FileRef:
+    if not path.is_relative_to(file.path.parent):
+        return FileRef(path, path.name)
+    return _below(FileRef(file.path.parent, Path(file.label).parent.as_posix()), path)
 
 
 def _input_files(recipe: Recipe) -> Iterator[FileRef]:
@@ -87,7 +168,7 @@ def _model_files(source: FileRef) -> list[FileRef]:
     if path.is_dir():
         files = []
         for child in (_below(source, child) for child in sorted(path.iterdir())):
-            if child.path.name in ("variables", "assets"):
+            if child.path.name in _MODEL_FOLDERS:
                 files += _all_files(child, ModelError)
             elif child.path.name.isdigit() and child.path.is_dir():
                 files += _model_files(child)

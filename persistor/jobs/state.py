@@ -11,7 +11,7 @@ from persistor.fixtures.atomic import reading
 from persistor.fixtures.record import DamagedRecordError, Record, read_record
 from persistor.fixtures.store import Store
 from persistor.fixtures.stored import damage
-from persistor.jobs.sources import Sources
+from persistor.jobs.sources import REACHED, Sources
 from persistor.manifest.description import describe_recipe
 from persistor.manifest.recipe import Recipe
 from persistor.models.downloads import NotDownloadedError
@@ -87,7 +87,10 @@ def source_changes(
 ) -> list[str]:
     changes = []
     for kind, what in (("model", "the model"), ("inputs", "an input file")):
-        old, new = then.get(kind, {}), now.get(kind, {})
+        old, new = dict(then.get(kind, {})), dict(now.get(kind, {}))
+        # A record of the first release lacks these, and must not go stale for that.
+        if kind == "model" and REACHED in then:
+            old, new = old | dict(then[REACHED]), new | dict(now.get(REACHED, {}))
         files = [file for file in {**old, **new} if old.get(file) != new.get(file)]
         if files:
             changes.append(f"{what} changed ({listed(files, 3)})")

@@ -28,6 +28,7 @@ def junit_report(results: Sequence[Result], *, strict: bool = False) -> bytes:
         suite.extend([_case(result, name, strict) for result in members])
         _add_totals(suite, members)
     _add_totals(root, results)
+    del root.attrib["skipped"]  # The schema that CI servers check allows it on a suite alone.
     ElementTree.indent(root)
     return ElementTree.tostring(root, "utf-8", xml_declaration=True) + b"\n"
 

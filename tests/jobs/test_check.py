@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 from persistor import load_fixture
 from tests.workspace import manifest, nudged, save_dense, set_line, tree
 
+LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n"
 ENTRY = "name: dense, model: dense.pb, inputs: {x: {file: x.npy}}, outputs: [y, z]"
 
 
@@ -140,7 +142,7 @@ def test_a_changed_intermediate_fails_although_it_is_a_prediction_too(persistor)
     assert [tensor["name"] for tensor in result["tensors"] if not tensor["passed"]] == ["y"]
 
 
-def test_an_added_tensor_and_an_emptied_record_are_called_damage(persistor):
+def test_an_added_tensor_is_the_users_and_an_emptied_record_is_damage(persistor):
     save_dense()
     manifest("name: added, model: dense.pb", "name: emptied, model: dense.pb")
     persistor("generate")
@@ -148,6 +150,47 @@ def test_an_added_tensor_and_an_emptied_record_are_called_damage(persistor):
     Path("golden/added/q.prediction.shape").write_text("")
     Path("golden/emptied/fixture.json").write_text("")
     outcome = persistor("check")
-    assert "q.prediction.csv was added" in outcome["added"]["message"]
+    assert outcome["added"]["status"] == "passed"
     assert "fixture.json is damaged" in outcome["emptied"]["message"]
-    assert set(persistor("generate").statuses.values()) == {"updated"}
+    assert persistor("generate").statuses == {"added": "unchanged", "emptied": "updated"}
+    assert persistor("replay", "golden/added").status == 0
+
+
+@pytest.mark.parametrize("record", [LFS_POINTER, "<<<<<<< HEAD\n", "null", "{}"])
+def test_a_record_that_cannot_be_read_never_falls_back_on_the_default_tolerance(persistor, record):
+    shutil.copytree("golden", "other")
+    Path("golden/dense/fixture.json").write_text(record)
+    for words in (["diff", "golden", "other"], ["diff", "other", "golden"], ["replay", "golden"]):
+        result = persistor(*words)["dense"]
+        assert (result["status"], "fixture.json is" in result["message"]) == ("error", True)
+
+
+def test_diff_names_a_file_that_no_longer_hashes_as_recorded(persistor):
+    set_line("golden/dense/z.prediction.csv", 0, "7.0")
+    shutil.copytree("golden", "other")
+    result = persistor("diff", "golden", "other")["dense"]
+    assert (result["status"], "z.prediction.csv was changed" in result["message"]) == (
+        "error",
+        True,
+    )
+
+
+def test_list_exits_1_for_a_missing_model(persistor):
+    assert persistor("list").status == 0
+    Path("dense.pb").unlink()
+    assert persistor("list").status == 1
+
+
+@pytest.mark.parametrize(
+    ("words", "ignored"),
+    [
+        ("list -j 1 --rtol 0", ["--jobs", "--rtol"]),
+        ("diff golden golden --fetch --atol 0", ["--fetch"]),
+        ("export golden --format npz -o out --no-lift", ["--no-lift"]),
+        ("generate --atol 1", ["--atol"]),
+        ("generate -j 1", []),
+    ],
+)
+def test_an_option_without_effect_is_accepted_and_named(persistor, words, ignored):
+    outcome = persistor(*words.split())
+    assert (outcome.status, re.findall(r"(\S+) has no effect", outcome.err)) == (0, ignored)
