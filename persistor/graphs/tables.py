@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from persistor.graphs.functions import constant_node, copy_of, make_node
-from persistor.graphs.nodes import control_inputs, data_inputs
+from persistor.graphs.nodes import control_inputs, data_inputs, nodes_by_name, source_node
 from persistor.graphs.slicing import graph_of, unique_name
 from persistor.graphs.tensorflow import GraphDef, NodeDef, tf
 
@@ -45,6 +45,28 @@ def embed_tables(graph: GraphDef, contents: Mapping[str, Contents]) -> GraphDef:
         else:
             nodes.append(node)
     return graph_of(nodes, graph)
+
+
+def take_out_contents(graph: GraphDef) -> dict[bytes, Contents]:
+    """Leaves empty each static table that fills itself from constants, in place.
+
+    Gives what they held, by their shared names.
+    """
+    nodes = nodes_by_name(graph)
+    contents = {}
+    for fill in graph.node:
+        if fill.op not in ("LookupTableImportV2", "InitializeTableV2"):
+            continue
+        table, keys, values = (nodes[source_node(edge)] for edge in data_inputs(fill))
+        if (table.op, keys.op, values.op) == ("HashTableV2", "Const", "Const"):
+            name = table.attr["shared_name"].s = table.attr["shared_name"].s or table.name.encode()
+            contents[name] = _array(keys), _array(values)
+            fill.CopyFrom(make_node(fill.name, "NoOp"))
+    return contents
+
+
+def _array(constant: NodeDef) -> np.ndarray:
+    return tf.make_ndarray(constant.attr["value"].tensor)
 
 
 def _version(table: NodeDef) -> str:

@@ -9,12 +9,14 @@ import numpy as np
 from persistor.errors import ModelError, PersistorError, import_extra, listed
 from persistor.graphs.tensorflow import GraphDef, tf
 from persistor.runtimes.converting import add_output_nodes, depends_on_inputs, gist, ops_taking
+from persistor.runtimes.list_shapes import fix_list_shapes
 from persistor.runtimes.protocol import Folded, UnsupportedError
 from persistor.tensors import STRING
 
 
 def run(graph: GraphDef, inputs: dict[str, np.ndarray], outputs: list[str]) -> Mapping[str, Any]:
     litert = import_extra("ai_edge_litert.interpreter", "litert")
+    fix_list_shapes(graph, inputs)
     ends = add_output_nodes(graph, outputs)
     try:
         model = _convert(graph, list(inputs), ends)

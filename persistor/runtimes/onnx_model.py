@@ -13,7 +13,8 @@ from typing import Any
 from persistor.errors import ModelError, describe, import_extra
 from persistor.graphs.nodes import nodes_by_name
 from persistor.graphs.slicing import placeholder_node, unique_name
-from persistor.graphs.tensorflow import GraphDef
+from persistor.graphs.tables import take_out_contents
+from persistor.graphs.tensorflow import GraphDef, tf
 from persistor.runtimes.converting import gist, op_behind, ops_taking
 from persistor.runtimes.preparing import prepare
 from persistor.runtimes.protocol import UnsupportedError
@@ -62,9 +63,7 @@ def _convert(graph: GraphDef, inputs: list[str], outputs: list[str]) -> Any:
     # It logs what it cannot convert and carries on, to a model that is broken or an exception.
     with _logged_errors() as records:
         try:
-            proto, _ = tf2onnx.convert.from_graph_def(
-                graph, name="graph", input_names=inputs, output_names=outputs, opset=OPSET
-            )
+            proto = _run_tf2onnx(tf2onnx, graph, inputs, outputs)
         except Exception as error:
             _raise_logged(records, graph)
             if isinstance(error, KeyError) and re.fullmatch(r"tf\.\w+_ref", str(error)):
@@ -73,6 +72,23 @@ def _convert(graph: GraphDef, inputs: list[str], outputs: list[str]) -> Any:
             raise ModelError(f"tf2onnx fails: {gist(describe(error))}.") from error
     _raise_logged(records, graph)
     return proto
+
+
+def _run_tf2onnx(
+    tf2onnx: ModuleType, graph: GraphDef, inputs: list[str], outputs: list[str]
+) -> Any:
+    options = {"input_names": inputs, "output_names": outputs, "opset": OPSET}
+    if not (tables := take_out_contents(graph)):
+        return tf2onnx.convert.from_graph_def(graph, name="graph", **options)[0]
+    # It wants the contents of tables beside the graph, and `from_graph_def` takes none.
+    with tf.Graph().as_default():
+        optimised = tf2onnx.tf_loader.tf_optimize(inputs, outputs, graph)
+    with tf.Graph().as_default() as imported:
+        tf.import_graph_def(optimised, name="")
+        converted = tf2onnx.tfonnx.process_tf_graph(
+            imported, continue_on_error=True, initialized_tables=tables, **options
+        )
+    return tf2onnx.optimizer.optimize_graph(converted).make_model("graph")
 
 
 def _raise_logged(records: list[logging.LogRecord], graph: GraphDef) -> None:

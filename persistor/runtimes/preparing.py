@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from persistor.graphs.lifting import lift
 from persistor.graphs.nodes import all_nodes
+from persistor.graphs.plain_form import plain_form
 from persistor.graphs.repairs import repair
 from persistor.graphs.session import GRAPH_FAULTS, fault_text
 from persistor.graphs.slicing import cut, prune
@@ -35,6 +36,7 @@ def prepare(graph: GraphDef, inputs: Arrays, outputs: Sequence[str]) -> Problem:
     graph, names = cut(graph, specs, outputs)
     fed = {placeholder: inputs[name] for name, placeholder in names.items()}
     tensors = {name: names.get(name, name) for name in outputs}
+    graph = plain_form(graph, [*fed, *tensors.values()])
     for node in all_nodes(graph):
         node.device = ""
     repairs = []

@@ -75,6 +75,15 @@ def test_real_mismatch_is_located(tmp_path):
     assert (result.status, result.first_divergence.node) == ("failed", "resize")
 
 
+def test_constant_that_a_converter_changes_harmlessly_is_not_blamed(tmp_path):
+    def build(boxes, scores):  # LiteRT pads the result, and makes the threshold of -inf finite.
+        return tf.image.non_max_suppression(boxes, scores, 10, 0.3)
+
+    boxes = np.float32([[0, 0, 1, 1], [0, 0, 1, 0.9], [2, 2, 3, 3]])
+    result = replayed(tmp_path, "litert", build, boxes=boxes, scores=np.float32([0.9, 0.5, 0.7]))
+    assert (result.status, result.first_divergence.op) == ("failed", "NonMaxSuppressionV3")
+
+
 def test_telemetry_is_off(tmp_path):
     for runtime in ("onnxruntime", "openvino"):
         replayed(tmp_path, runtime, tf.sin, x=seeded(3))
@@ -82,13 +91,7 @@ def test_telemetry_is_off(tmp_path):
     assert sys.modules["openvino.tools.ovc.telemetry_utils"].tm.__name__.endswith("telemetry_stub")
 
 
-@pytest.mark.parametrize(
-    ("fixture", "runtime", "op"),
-    [
-        ("lstm_gru_seeded", "litert", "TensorListReserve"),
-        ("ops/reverse/bfloat16", "onnxruntime", "Placeholder"),
-    ],
-)
-def test_a_limit_of_the_runtime_is_unsupported_and_not_an_error(persistor, fixture, runtime, op):
-    result = persistor("replay", ROOT / "golden" / fixture, "--runtime", runtime)["."]
-    assert (result["status"], result["unsupported_ops"]) == ("unsupported", [op])
+def test_a_limit_of_the_runtime_is_unsupported_and_not_an_error(persistor):
+    fixture = ROOT / "golden/ops/reverse/bfloat16"
+    result = persistor("replay", fixture, "--runtime", "onnxruntime")["."]
+    assert (result["status"], result["unsupported_ops"]) == ("unsupported", ["Placeholder"])

@@ -92,7 +92,12 @@ class _Search:
         names = [node.name for node in piece.graph.node if node.op == "Const"]
         constants = [nodes[name] for name in names if name in nodes and nodes[name].op == "Const"]
         usable = list(filter(self._reference.outputs_of, constants))
-        return None if self._symptom.refusal else self._first_alone(usable, self._reference.apart)
+        while usable and not self._symptom.refusal:
+            found = self._first_alone(usable, self._reference.apart)
+            if found is None or self._bench.misreading_matters(found.piece, piece):
+                return found
+            usable.remove(found.node)
+        return None
 
     def _before_refusal(self, piece: Piece) -> Finding | None:
         """A wrong shape or index often makes a later op raise, which is then innocent."""

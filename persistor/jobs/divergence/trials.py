@@ -6,17 +6,18 @@ import json
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
-from persistor.compare import Tolerance, compare_tensor
+from persistor.compare import Tolerance, compare_all, compare_tensor
 from persistor.compare.differences import absolute_error, magnitude
 from persistor.errors import ModelError, describe
 from persistor.graphs.files import graph_bytes
 from persistor.graphs.session import GraphRunner
-from persistor.jobs.divergence.pieces import Piece
+from persistor.graphs.slicing import graph_of
+from persistor.jobs.divergence.pieces import Piece, source_for
 from persistor.runtimes.calling import call
 from persistor.runtimes.protocol import Runtime, UnsupportedError
 from persistor.tensors import STRING, Arrays, dtype_name, float_limits, is_inexact
@@ -64,6 +65,24 @@ class Bench:
             self._note(key, Trial(CRASHED))
             self._note(key, self._tried(piece))
         return self._trials[key]
+
+    def misreading_matters(self, constant: Piece, piece: Piece) -> bool:
+        """Whether TensorFlow too gets `piece` wrong, given the runtime's value for a constant.
+
+        A converter may change one harmlessly, as LiteRT makes a threshold of -inf finite.
+        """
+        try:
+            misread = call(self._runtime, constant.graph, constant.inputs, constant.outputs)
+            nodes = (
+                source_for(n.name, misread[n.name], is_fed=False) if n.name in misread else n
+                for n in piece.graph.node
+            )
+            actual = on_tensorflow(replace(piece, graph=graph_of(nodes, piece.graph)))
+        except (Exception, SystemExit):
+            return True  # The op cannot even take it.
+        return not all(
+            v.passed for v in compare_all(on_tensorflow(piece), actual, self.tolerance_for)
+        )
 
     def _tried(self, piece: Piece) -> Trial:
         try:
