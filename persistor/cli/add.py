@@ -3,6 +3,7 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
+from persistor.cli.inspect import tag_list
 from persistor.cli.options import add_custom_objects_option, add_manifest_option
 from persistor.files import shown
 
@@ -14,7 +15,9 @@ def add_parser(commands: Any) -> None:
     add_manifest_option(parser)
     parser.add_argument("--name", help="the entry's name; default: the model's")
     parser.add_argument("--signature", help="of a SavedModel")
-    parser.add_argument("--tags", help="of a SavedModel, separated by commas")
+    parser.add_argument(
+        "--tags", type=tag_list, help='of a SavedModel, separated by commas; "" for none'
+    )
     parser.add_argument("--weights", type=Path, metavar="FILE", help="for a Keras architecture")
     add_custom_objects_option(parser)
     parser.add_argument("--trust", action="store_true", help="let the model run code of its own")
@@ -27,7 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     options = {
         "signature": arguments.signature,
-        "tags": arguments.tags and arguments.tags.split(","),
+        "tags": arguments.tags,
         "weights": arguments.weights,
         "custom_objects": {
             key: f"{relative_path(file, arguments.manifest)}:{name}"

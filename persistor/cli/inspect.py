@@ -38,11 +38,19 @@ def add_parser(commands: Any) -> None:
         help="print JSON in place of text, or write it to FILE as well",
     )
     parser.add_argument("--signature", help="a SavedModel's signature (default: serving_default)")
-    parser.add_argument("--tags", help="a SavedModel's tags, with commas between (default: serve)")
+    parser.add_argument(
+        "--tags",
+        type=tag_list,
+        help='a SavedModel\'s tags, with commas between; "" for none (default: serve)',
+    )
     parser.add_argument("--weights", metavar="FILE", help="the weights for a Keras architecture")
     add_custom_objects_option(parser)
     parser.add_argument("--trust", action="store_true", help="let the model run its own code")
     parser.set_defaults(run=run)
+
+
+def tag_list(text: str) -> list[str]:
+    return [tag.strip() for tag in text.split(",") if tag.strip()]
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -77,9 +85,11 @@ def _report(model: Path, arguments: argparse.Namespace) -> Report:
     from persistor.graphs.tensorflow import silenced_stderr
     from persistor.user_code import load_object
 
-    tags = [tag.strip() for tag in arguments.tags.split(",")] if arguments.tags else None
     options = Options(
-        signature=arguments.signature, tags=tags, weights=arguments.weights, trust=arguments.trust
+        signature=arguments.signature,
+        tags=arguments.tags,
+        weights=arguments.weights,
+        trust=arguments.trust,
     )
     with silenced_stderr():
         own = {key: load_object(file, name) for key, file, name in arguments.custom_objects}

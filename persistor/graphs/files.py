@@ -6,6 +6,7 @@ from google.protobuf import message, text_format
 
 from persistor.errors import ModelError
 from persistor.files import decode_text, refuse_placeholder_file
+from persistor.graphs.other_formats import refuse_other_framework
 from persistor.graphs.tensorflow import GraphDef, tf
 
 MAX_GRAPH_BYTES = 2**31 - 1  # Protocol Buffers' own limit.
@@ -38,14 +39,13 @@ def read_graph(path: Path) -> tuple[GraphDef, bytes]:
 
 
 def _refuse_other_formats(path: Path, data: bytes) -> None:
+    refuse_other_framework(path)
     # A SavedModel opens with its schema version, 1, and then its meta graphs.
     if data.startswith((b"\x08\x01\x12", b"saved_model_schema_version")):
         raise ModelError(
             f"{path.name} is a SavedModel's file, not a frozen graph. "
             "Name the folder that holds saved_model.pb and variables/ instead."
         )
-    if data[4:8] == b"TFL3":
-        raise ModelError(f"{path.name} is a LiteRT model. Give the model it was converted from.")
     for magic, what in _OTHER_FORMATS.items():
         if data.startswith(magic):
             raise ModelError(f"{path.name} is not a frozen graph but {what}.")

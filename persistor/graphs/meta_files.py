@@ -35,6 +35,12 @@ def saved_model_file(path: Path) -> Path | None:
     return next((file for file in files if file.is_file()), None)
 
 
+def default_signature(path: Path | None) -> str:
+    """The signature to take where none is named. A TensorFlow 1 Hub module has its own."""
+    file = path and saved_model_file(path)
+    return "default" if file and file.with_name("tfhub_module.pb").exists() else "serving_default"
+
+
 def checkpoint_prefix(path: Path) -> Path | None:
     """The checkpoint that a prefix, one of its files or a folder (its latest) stands for."""
     if path.is_dir():
@@ -121,9 +127,13 @@ def collected(meta: MetaGraphDef, key: str) -> list[str]:
     return list(_collection(meta, key).node_list.value)
 
 
+def collected_variables(meta: MetaGraphDef, key: str) -> list[VariableDef]:
+    return list(map(VariableDef.FromString, _collection(meta, key).bytes_list.value))
+
+
 def local_initialisers(meta: MetaGraphDef) -> dict[str, str]:
     """The op that sets each variable that is never saved, such as the count of a metric."""
-    variables = map(VariableDef.FromString, _collection(meta, "local_variables").bytes_list.value)
+    variables = collected_variables(meta, "local_variables")
     return {variable.variable_name: variable.initializer_name for variable in variables}
 
 
@@ -235,6 +245,8 @@ def _with_tags(metas: Any, tags: Collection[str] | None, file: Path) -> MetaGrap
         )
     if tags is None and len(by_tags) == 1:
         return next(iter(by_tags.values()))
+    if tags is None and frozenset(["serve"]) not in by_tags and frozenset() in by_tags:
+        return by_tags[frozenset()]  # A TensorFlow 1 Hub module's graph for inference.
     wanted = frozenset(["serve"] if tags is None else tags)
     if wanted not in by_tags:
         raise ModelError(

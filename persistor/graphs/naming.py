@@ -12,12 +12,13 @@ from persistor.graphs.slicing import placeholder_node, rewire, unique_name
 from persistor.graphs.tensorflow import GraphDef, NodeDef, tf
 from persistor.tensors import join_name, plain_name, split_name
 
-_LEGAL_NAME = re.compile(r"[A-Za-z0-9.][A-Za-z0-9_./>-]*")
+# A `>` separates parts, each of which must begin as a name does.
+_LEGAL_NAME = re.compile(r"[A-Za-z0-9.][A-Za-z0-9_./-]*(>[A-Za-z0-9.][A-Za-z0-9_./-]*)*")
 
 
 def legal_name(name: str) -> str:
     """The nearest name that TensorFlow takes for a node."""
-    legal = re.sub(r"[^A-Za-z0-9_./>-]", "_", name)
+    legal = re.sub(r"[^A-Za-z0-9_./>-]|>(?![A-Za-z0-9.])", "_", name)
     return legal if _LEGAL_NAME.fullmatch(legal) else f"x{legal}"
 
 

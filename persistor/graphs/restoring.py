@@ -4,8 +4,8 @@ import contextlib
 import re
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass, field, replace
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from persistor.errors import ModelError
@@ -14,7 +14,8 @@ from persistor.graphs.effects import refuse_untrusted
 from persistor.graphs.freeze_session import State, open_session, read_state, with_readers
 from persistor.graphs.functions import constant_node
 from persistor.graphs.known_values import Values
-from persistor.graphs.nodes import control_inputs, data_inputs, source_node
+from persistor.graphs.missing_restores import SavedAs, add_restore_op
+from persistor.graphs.nodes import control_inputs, data_inputs, nodes_by_name, source_node
 from persistor.graphs.session import GRAPH_FAULTS, fault_text
 from persistor.graphs.slicing import prune
 from persistor.graphs.tensorflow import GraphDef, NodeDef, tf
@@ -32,13 +33,24 @@ class Restoration:
     init_ops: Sequence[str] = ()
     assets: Mapping[str, Path] = field(default_factory=dict)
     """The file for each node that holds a path."""
+    copies: Mapping[str, str] = field(default_factory=dict)
+    """For a variable that the restore op leaves out, the one that gets its value."""
+    saved_as: Mapping[str, SavedAs] = field(default_factory=dict)
+    """The variables to read from the checkpoint, where the graph has no restore op."""
 
 
 def restore(graph: GraphDef, holders: Sequence[NodeDef], plan: Restoration, trust: bool) -> State:
     """The contents of `holders`, which are variables and tables of the graph."""
     if not holders:
         return State({}, {})
-    graph, readers = with_readers(graph, holders)
+    nodes = nodes_by_name(graph)
+    sources = {holder.name: plan.copies.get(holder.name, holder.name) for holder in holders}
+    graph, readers = with_readers(graph, [nodes[name] for name in sources.values()])
+    readers = {name: readers[source] for name, source in sources.items()}
+    if plan.saved_as:
+        wanted = [(nodes[name], saved) for name, saved in plan.saved_as.items()]
+        restore_op, filename = add_restore_op(graph, wanted)
+        plan = replace(plan, restore_op=restore_op, filename=filename)
     steps = [*filter(None, [plan.restore_op, plan.filename]), *plan.init_ops]
     graph = prune(graph, [*steps, *readers.values()])
     if not trust:
@@ -55,6 +67,23 @@ def restore(graph: GraphDef, holders: Sequence[NodeDef], plan: Restoration, trus
         with _explained("its tables and assets cannot be initialised"):
             session.run(list(plan.init_ops))
         return read_state(session, holders, readers)
+
+
+def vocabularies(graph: GraphDef, fillers: Sequence[str], folder: Path) -> dict[str, Path]:
+    """The files that `fillers` read, by the node that holds each path.
+
+    A graph names its vocabulary by the path at training time. A copy in its `folder` wins.
+    """
+    nodes, values = nodes_by_name(graph), Values(graph.node, {}, use_defaults=False)
+    files = {}
+    for name in (name for name in fillers if "FromTextFile" in nodes[name].op):
+        source = values.source(nodes[name].input[1])
+        if source.op == "Const":
+            written = source.attr["value"].tensor.string_val[0].decode(errors="surrogateescape")
+            file = PureWindowsPath(written).name
+            places = [folder / file, folder / "assets" / file, folder / written, Path(written)]
+            files[source.name] = next(filter(Path.is_file, places), places[0])
+    return files
 
 
 def embed_assets(graph: GraphDef, assets: Mapping[str, Path]) -> None:

@@ -9,6 +9,7 @@ from persistor.errors import ModelError, did_you_mean, listed
 from persistor.graphs.effects import is_random
 from persistor.graphs.forward_pass import predictions
 from persistor.graphs.interface import input_specs, likely_outputs
+from persistor.graphs.meta_files import default_signature
 from persistor.graphs.nodes import op_definition, source_node, with_function_bodies
 from persistor.graphs.sources import (
     FROZEN_GRAPH,
@@ -93,7 +94,7 @@ def _chosen_signatures(source: Source) -> list[Any]:
             f"{did_you_mean(source.signature, signatures)} "
             f"Its signatures: {listed(signatures, 30)}."
         )
-    name = source.signature or "serving_default"
+    name = source.signature or default_signature(source.path)
     return [signatures[name]] if name in signatures else list(signatures.values())
 
 

@@ -24,7 +24,9 @@ def add_entry(manifest: Path, model: Path, name: str | None, options: Mapping[st
     """Appends the entry, and gives its text. `options` are further keys of the entry."""
     text = read_manifest_text(manifest) if manifest.exists() else ""
     keys = {
-        k: relative_path(v, manifest) if isinstance(v, Path) else v for k, v in options.items() if v
+        key: relative_path(value, manifest) if isinstance(value, Path) else value
+        for key, value in options.items()
+        if value or (key == "tags" and value is not None)  # No tags at all name a graph too.
     }
 
     def recipes_with(entry: Entry) -> list[Recipe]:

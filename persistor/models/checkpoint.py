@@ -8,7 +8,6 @@ from persistor.errors import ModelError
 from persistor.graphs.forward_pass import predictions
 from persistor.graphs.freeze_session import table_fillers
 from persistor.graphs.functions import inline_calls
-from persistor.graphs.known_values import Values
 from persistor.graphs.meta_files import (
     local_initialisers,
     read_meta_graph,
@@ -17,7 +16,7 @@ from persistor.graphs.meta_files import (
     saver_of,
 )
 from persistor.graphs.nodes import source_node
-from persistor.graphs.restoring import Restoration
+from persistor.graphs.restoring import Restoration, vocabularies
 from persistor.graphs.tensorflow import NodeDef
 from persistor.models.protocol import OpenOptions, Run
 from persistor.models.restored import RestoredModel
@@ -57,21 +56,8 @@ class Checkpoint(RestoredModel):
             source_node(saver.restore_op_name),
             source_node(saver.filename_tensor_name),
             [*fillers, *(source_node(op) for name, op in local if source_node(name) in names)],
-            self._vocabularies(fillers),
+            vocabularies(self.graph, fillers, self._prefix.parent),
         )
-
-    def _vocabularies(self, fillers: Sequence[str]) -> dict[str, Path]:
-        """A graph names its vocabulary by the path at training time. A copy beside it wins."""
-        values = Values(self.graph.node, {}, use_defaults=False)
-        files = {}
-        for name in (name for name in fillers if "FromTextFile" in self._nodes[name].op):
-            source = values.source(self._nodes[name].input[1])
-            if source.op == "Const":
-                written = source.attr["value"].tensor.string_val[0].decode(errors="surrogateescape")
-                folder, file = self._prefix.parent, PureWindowsPath(written).name
-                places = [folder / file, folder / "assets" / file, folder / written, Path(written)]
-                files[source.name] = next(filter(Path.is_file, places), places[0])
-        return files
 
 
 def open_checkpoint(path: Path, prefix: Path, options: OpenOptions) -> Checkpoint:

@@ -10,15 +10,35 @@ from persistor.graphs.naming import expose, legal_names
 from persistor.graphs.tensorflow import GraphDef, tf
 from persistor.models.graph import GraphModel
 from persistor.models.protocol import OpenOptions
+from persistor.tensors import TensorSpec
+
+Names = list[tuple[str, str]]
 
 
 class FunctionModel(GraphModel):
-    def __init__(self, graph: GraphDef, outputs: list[str], options: OpenOptions) -> None:
+    """`inputs` and `outputs` pair the function's own names, which are any text, with the nodes'."""
+
+    def __init__(
+        self, graph: GraphDef, inputs: Names, outputs: Names, options: OpenOptions
+    ) -> None:
         super().__init__(graph, "the function", options)
+        self._inputs = inputs
         self._outputs = outputs
 
     def own_outputs(self) -> list[str]:
-        return list(self._outputs)
+        return [node for _, node in self._outputs]
+
+    def find_input(self, name: str) -> TensorSpec:
+        return super().find_input(_node_for(name, self._inputs))
+
+    def find_output(self, name: str) -> str:
+        return super().find_output(_node_for(name, self._outputs))
+
+
+def _node_for(name: str, names: Names) -> str:
+    if any(node == name for _, node in names):
+        return name
+    return next((node for key, node in names if key == name), name)
 
 
 def is_function(candidate: Any) -> bool:
@@ -35,12 +55,18 @@ def open_function(function: Any, options: OpenOptions) -> FunctionModel:
         raise ModelError("the function returns no tensor. Return one, a list or a dict of them.")
     if not all(isinstance(value, tf.Tensor | tf.TensorSpec) for _, value in results):
         raise ModelError("the function returns a sparse or ragged tensor. Return dense ones.")
-    input_names = legal_names(_argument_name(tensor) for tensor in arguments)
-    output_names = legal_names((name for name, _ in results), input_names)
+    input_keys, output_keys = list(map(_argument_name, arguments)), [key for key, _ in results]
+    input_names = legal_names(input_keys)
+    output_names = legal_names(output_keys, input_names)
     inputs = {name: tensor.name for name, tensor in zip(input_names, arguments, strict=True)}
     outputs = {n: tensor.name for n, tensor in zip(output_names, concrete.outputs, strict=True)}
     graph = expose(freeze_function(concrete), inputs, outputs)
-    return FunctionModel(canonical(graph, output_names, input_names), output_names, options)
+    return FunctionModel(
+        canonical(graph, output_names, input_names),
+        list(zip(input_keys, input_names, strict=True)),
+        list(zip(output_keys, output_names, strict=True)),
+        options,
+    )
 
 
 def named_results(results: Any) -> Iterator[tuple[str, Any]]:

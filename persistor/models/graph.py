@@ -3,11 +3,10 @@
 import re
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from persistor.errors import ModelError, did_you_mean, listed
 from persistor.graphs.effects import random_nodes, refuse_untrusted
-from persistor.graphs.files import graph_bytes, read_graph
+from persistor.graphs.files import graph_bytes
 from persistor.graphs.interface import input_specs, likely_outputs, tensor_spec
 from persistor.graphs.intermediates import fetch_live, intermediate_names
 from persistor.graphs.nodes import needed_nodes, nodes_by_name, output_types
@@ -147,8 +146,3 @@ class GraphModel:
                 f"{len(types)} output(s), counted from 0."
             )
         return node, index
-
-
-def open_frozen_graph(path: Path, options: OpenOptions) -> GraphModel:
-    graph, data = read_graph(path)
-    return GraphModel(graph, path.name, options, data)

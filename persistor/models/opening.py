@@ -7,9 +7,10 @@ from typing import Any
 from persistor.errors import ModelError, listed
 from persistor.files import refuse_missing, shown
 from persistor.graphs.meta_files import MODEL_FILE_ENDINGS, checkpoint_prefix, is_saved_model
+from persistor.graphs.other_formats import refuse_other_framework
 from persistor.graphs.tensorflow import tf
 from persistor.models.checkpoint import open_checkpoint
-from persistor.models.graph import GraphModel, open_frozen_graph
+from persistor.models.frozen import open_frozen_graph, open_graph
 from persistor.models.protocol import Model, OpenOptions
 from persistor.models.saved_model import SavedModel
 
@@ -38,6 +39,8 @@ def _open_path(path: Path, options: OpenOptions) -> Model:
         from persistor.models import keras
 
         if keras.is_keras_file(path, options):
+            if path.is_file():
+                refuse_other_framework(path)
             _refuse_options(options, path.name, "a Keras model", _KERAS_OPTIONS)
             return keras.open_keras_file(path, options)
     if path.suffix in (".yaml", ".yml"):
@@ -56,7 +59,7 @@ def _open_live(model: Any, options: OpenOptions) -> Model:
         model = model.as_graph_def()
     if isinstance(model, tf.compat.v1.GraphDef):
         _refuse_options(options, "the model", "a graph")
-        return GraphModel(model, "the graph", options)
+        return open_graph(model, "the graph", options)
     from persistor.models import keras
 
     if keras.is_keras_model(model):

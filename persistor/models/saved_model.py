@@ -6,26 +6,30 @@ from typing import Any
 
 from persistor.errors import ModelError, did_you_mean, listed
 from persistor.graphs.forward_pass import predictions
+from persistor.graphs.freeze_session import table_fillers
 from persistor.graphs.functions import inline_calls
 from persistor.graphs.interface import PLACEHOLDERS
 from persistor.graphs.meta_files import (
     MetaGraphDef,
     asset_files,
     collected,
+    default_signature,
+    local_initialisers,
     read_meta_graph,
     refuse_incomplete_weights,
     saved_model_file,
 )
+from persistor.graphs.missing_restores import SavedAs, restored_copies, saved_parts
 from persistor.graphs.naming import expose, legal_names
 from persistor.graphs.nodes import nodes_by_name, source_node
 from persistor.graphs.restoring import Restoration
 from persistor.graphs.tables import name_anonymous_tables
 from persistor.graphs.tensorflow import NodeDef
+from persistor.graphs.variables import VARIABLES
 from persistor.models.protocol import OpenOptions
 from persistor.models.restored import RestoredModel
 from persistor.tensors import TensorSpec, join_name, plain_name, split_name
 
-_DEFAULT_SIGNATURE = "serving_default"
 _INIT_SIGNATURE = "__saved_model_init_op"
 _INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op")
 
@@ -37,7 +41,8 @@ class SavedModel(RestoredModel):
         self._meta = meta = read_meta_graph(path, options.tags)
         self._folder = (saved_model_file(path) or path).parent
         label = path.resolve().name
-        self._signature = signature = _choose_signature(meta, options.signature, label)
+        signature = _choose_signature(meta, options.signature, default_signature(path), label)
+        self._signature = signature
         inputs = dict(_tensors(signature.inputs)) if signature else {}
         outputs = dict(_tensors(signature.outputs)) if signature else {}
         self._inputs = _public_names(inputs, {})
@@ -73,16 +78,48 @@ class SavedModel(RestoredModel):
 
     def restoration(self, holders: Sequence[NodeDef]) -> Restoration:
         meta = self._meta
-        init_ops = [name for key in _INIT_COLLECTIONS for name in collected(meta, key)]
-        if _INIT_SIGNATURE in meta.signature_def:
-            init_ops = [meta.signature_def[_INIT_SIGNATURE].outputs[_INIT_SIGNATURE].name]
+        restore_op = self._node_name(meta.saver_def.restore_op_name)
+        init_ops = self._init_ops(holders)
+        assets = {self._node_name(n): self._asset(file) for n, file in asset_files(meta).items()}
+        is_object_based = restore_op and meta.HasField("object_graph_def")
         return Restoration(
             self._prefix,
-            self._node_name(meta.saver_def.restore_op_name),
+            restore_op,
             self._node_name(meta.saver_def.filename_tensor_name),
-            [self._node_name(name) for name in init_ops[:1]],
-            {self._node_name(name): self._asset(file) for name, file in asset_files(meta).items()},
+            init_ops,
+            assets,
+            copies=restored_copies(self.graph, restore_op) if is_object_based else {},
+            saved_as={} if restore_op else self._saved_names(holders),
         )
+
+    def _init_ops(self, holders: Sequence[NodeDef]) -> list[str]:
+        """The model's own init op. Without one, what `tf.saved_model.load` runs in its place."""
+        meta = self._meta
+        own = [name for key in _INIT_COLLECTIONS for name in collected(meta, key)]
+        if _INIT_SIGNATURE in meta.signature_def:
+            own = [meta.signature_def[_INIT_SIGNATURE].outputs[_INIT_SIGNATURE].name]
+        if own:
+            return [self._node_name(own[0])]
+        local = self._local_initialisers()
+        return [
+            *table_fillers(self.graph, holders),
+            *(local[n.name] for n in holders if n.name in local),
+        ]
+
+    def _local_initialisers(self) -> dict[str, str]:
+        pairs = local_initialisers(self._meta).items()
+        return {self._node_name(variable): self._node_name(op) for variable, op in pairs}
+
+    def _saved_names(self, holders: Sequence[NodeDef]) -> dict[str, SavedAs]:
+        """A Hub module's graph has no Saver, and its checkpoint goes by the variables' names."""
+        local = self._local_initialisers()
+        names = [node.name for node in holders if node.op in VARIABLES and node.name not in local]
+        if names:
+            refuse_incomplete_weights(self._prefix)
+        before = {new: old for old, new in self._moved.items()}
+        own_names = {name: before.get(name, name) for name in names}
+        parts = saved_parts(self._meta)
+        return {name: parts.get(own, SavedAs(own)) for name, own in own_names.items()}
 
     @property
     def _prefix(self) -> Path:
@@ -129,7 +166,7 @@ def _signature_names(meta: MetaGraphDef) -> list[str]:
     return sorted(name for name in meta.signature_def if not name.startswith("__saved_model"))
 
 
-def _choose_signature(meta: MetaGraphDef, wanted: str | None, label: str) -> Any:
+def _choose_signature(meta: MetaGraphDef, wanted: str | None, default: str, label: str) -> Any:
     """None where the model has no obvious one. Tensor names still work then."""
     names = _signature_names(meta)
     if not names and meta.HasField("object_graph_def"):
@@ -142,7 +179,7 @@ def _choose_signature(meta: MetaGraphDef, wanted: str | None, label: str) -> Any
             f"{label} has no signature '{wanted}'.{did_you_mean(wanted, names)} "
             f"Its signatures: {listed(names, 30)}."
         )
-    chosen = wanted or (names[0] if len(names) == 1 else _DEFAULT_SIGNATURE)
+    chosen = wanted or (names[0] if len(names) == 1 else default)
     return meta.signature_def[chosen] if chosen in names else None
 
 

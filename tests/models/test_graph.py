@@ -127,8 +127,8 @@ def test_module_is_asked_for_one_of_its_functions():
 
 def test_table_that_nothing_fills_is_named_as_the_cause():
     with tf.Graph().as_default() as graph:
-        table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(["a"], [1]), 0)
-        tf.identity(table.lookup(tf.constant("a")), "y")
+        table = tf.raw_ops.HashTableV2(key_dtype=tf.string, value_dtype=tf.int32)
+        tf.raw_ops.LookupTableFindV2(table_handle=table, keys="a", default_value=0, name="y")
     with pytest.raises(ModelError, match="nothing fills its lookup table"):
         run_model(graph, {}, ["y"])
 
