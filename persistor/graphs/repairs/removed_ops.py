@@ -23,7 +23,8 @@ def _renamed(op: str) -> Build:
 
 def _compare_and_bitpack(_: NodeDef, inputs: list[Tensor]) -> list[Tensor]:
     values, threshold = inputs
-    above = values & ~threshold if values.dtype.is_bool else values > threshold
+    # The kernel for booleans packed them as they were, whatever the threshold.
+    above = values if values.dtype.is_bool else values > threshold
     shape = tf.shape(values)
     bits = tf.reshape(tf.cast(above, tf.int32), tf.concat([shape[:-1], [shape[-1] // 8, 8]], 0))
     return [tf.cast(tf.reduce_sum(bits * [128, 64, 32, 16, 8, 4, 2, 1], axis=-1), tf.uint8)]

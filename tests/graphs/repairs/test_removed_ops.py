@@ -111,6 +111,12 @@ def test_compare_and_bitpack(dtype, shape):
     np.testing.assert_array_equal(packed, np.packbits(values > threshold, axis=-1), strict=True)
 
 
+def test_compare_and_bitpack_ignores_the_threshold_of_booleans():
+    values = noise(2, 16) > 0
+    graph = graph_with("CompareAndBitpack", [values, True], {"T": tf.bool})
+    np.testing.assert_array_equal(run_repaired(graph)[0]["out"], np.packbits(values, axis=-1))
+
+
 def test_op_without_an_equivalent_is_named():
     with pytest.raises(ModelError, match="uses the op Resampler"):
         run_repaired(graph_with("Resampler", [SQUARES], {"T": tf.float32}))
