@@ -69,7 +69,7 @@ models:
   # Published, trained models. They are skipped until `persistor generate --fetch` downloads them.
   - name: deeplab_mobilenetv2_coco_voc_trainval
     model:
-      url: https://download.tensorflow.org/models/deeplabv3_mnv2_pascal_trainval_2018_01_29.tar.gz
+      url: https://storage.googleapis.com/download.tensorflow.org/models/deeplabv3_mnv2_pascal_trainval_2018_01_29.tar.gz
       md5: 4020e71ab31636648101b000cca3b6b4
     inputs: &deeplab_inputs
       graph/ImageTensor:0: {image: scripts/photos/chelsea.png, preprocess: deeplab}
@@ -78,7 +78,7 @@ models:
 
   - name: deeplabv3_xception_voc_trainaug
     model:
-      url: https://download.tensorflow.org/models/deeplabv3_pascal_train_aug_2018_01_04.tar.gz
+      url: https://storage.googleapis.com/download.tensorflow.org/models/deeplabv3_pascal_train_aug_2018_01_04.tar.gz
       md5: a9b468a2928a5006a216ab84a3031e4d
     inputs: *deeplab_inputs
     outputs:
@@ -87,14 +87,14 @@ models:
   # No checksum is known for this one. Fetching it prints the SHA-256 to pin here.
   - name: deeplab_mobilenetv2_dm05_coco_voc_trainaug
     model:
-      url: https://download.tensorflow.org/models/deeplabv3_mnv2_dm05_pascal_trainaug_2018_10_01.tar.gz
+      url: https://storage.googleapis.com/download.tensorflow.org/models/deeplabv3_mnv2_dm05_pascal_trainaug_2018_10_01.tar.gz
     inputs: *deeplab_inputs
     outputs:
       graph/SemanticPredictions:0: {mismatch: 0.001}
 
   - name: mobilenet_v1_0.5_128
     model:
-      url: https://download.tensorflow.org/models/mobilenet_v1_2018_02_22/mobilenet_v1_0.5_128.tgz
+      url: https://storage.googleapis.com/download.tensorflow.org/models/mobilenet_v1_2018_02_22/mobilenet_v1_0.5_128.tgz
       md5: 1950d02e12e2c85613c6f973b1213d1b
     inputs:
       input: {image: scripts/photos/chelsea.png, preprocess: inception, size: 128}
@@ -104,7 +104,7 @@ models:
 
   - name: ssd_mobilenet_v1_coco_2018_01_28
     model:
-      url: https://download.tensorflow.org/models/object_detection/ssd_mobilenet_v1_coco_2018_01_28.tar.gz
+      url: https://storage.googleapis.com/download.tensorflow.org/models/object_detection/ssd_mobilenet_v1_coco_2018_01_28.tar.gz
       md5: 7612ea0c6f01400500442dd66006f955
       member: ssd_mobilenet_v1_coco_2018_01_28/frozen_inference_graph.pb
     inputs:

@@ -22,6 +22,11 @@ MAX_ARCHIVE_BYTES = 32 * 2**30
 MAX_MEMBERS = 100_000
 
 _INDEX = "index.json"
+# What lies beside saved_model.pb and may be, or hold, a .pb file that is no model.
+_SAVED_MODEL_PARTS = (
+    *("keras_metadata.pb", "tfhub_module.pb"),
+    *("assets", "assets.extra", "debug", "variables"),
+)
 _DAMAGE = (tarfile.TarError, zipfile.BadZipFile, EOFError, zlib.error, lzma.LZMAError)
 
 
@@ -38,13 +43,20 @@ def is_archive(file: Path) -> bool:
     return True  # Unpacking will say what is wrong with it.
 
 
+def is_keras_archive(file: Path) -> bool:
+    """Whether it is a .keras file, whatever it is called."""
+    with contextlib.suppress(*_DAMAGE), zipfile.ZipFile(file) as zipped:
+        return {"config.json", "metadata.json", "model.weights.h5"} <= set(zipped.namelist())
+    return False
+
+
 def unpack(archive: Path, member: str | None, into: Path) -> tuple[Path, str]:
-    """The unpacked member and its name. Without a member it is the archive's only .pb file."""
+    """The unpacked member and its name. Without a member it is the only graph or SavedModel."""
     folder = into / hashlib.sha256((member or "").encode()).hexdigest()[:16]
     if (name := _already_unpacked(folder)) is None:
         try:
             with _members(archive) as members, replacing(folder, into) as new:
-                name = _tidy(member) if member else _only_graph(archive, members)
+                name = _tidy(member) if member else _only_model(archive, members)
                 digests = {
                     m.name: _extract(m, new / "files") for m in _chosen(archive, members, name)
                 }
@@ -107,19 +119,25 @@ def _tidy(name: str) -> str:
     return str(PurePosixPath(name.replace("\\", "/")))
 
 
-def _only_graph(archive: Path, members: list[_Member]) -> str:
+def _only_model(archive: Path, members: list[_Member]) -> str:
     paths = [PurePosixPath(member.name) for member in members]
+    folders = {path.parent for path in paths if path.name == "saved_model.pb"}
+    parts = {folder / part for folder in folders for part in _SAVED_MODEL_PARTS}
     graphs = [
         path
         for path in paths
-        if path.suffix == ".pb" and path.name != "fingerprint.pb" and not path.name.startswith("._")
+        if path.suffix == ".pb"
+        and path.name != "fingerprint.pb"
+        and not path.name.startswith("._")
+        and parts.isdisjoint([path, *path.parents])
     ]
-    if len(graphs) != 1:
+    models = [str(path.parent if path.name == "saved_model.pb" else path) for path in graphs]
+    if len(models) != 1:
         raise ModelError(
-            f"{archive.name} holds {len(graphs)} .pb files. "
-            f"Set `member` to one of: {listed(map(str, graphs or paths))}."
+            f"{archive.name} holds {len(models)} .pb files. "
+            f"Set `member` to one of: {listed(models or map(str, paths))}."
         )
-    return str(graphs[0].parent if graphs[0].name == "saved_model.pb" else graphs[0])
+    return models[0]
 
 
 def _chosen(archive: Path, members: list[_Member], name: str) -> list[_Member]:
@@ -133,6 +151,7 @@ def _chosen(archive: Path, members: list[_Member], name: str) -> list[_Member]:
         names = [member.name for member in members]
         hint = did_you_mean(name, names) or f" It holds: {listed(names)}."
         raise ModelError(f"{archive.name} has no file '{name}'.{hint}")
+    # tarfile's `data` filter would not serve zip archives, and Python has it only from 3.11.4.
     for member in chosen:
         if member.name.startswith("/") or ":" in member.name[:2] or ".." in member.name.split("/"):
             raise ModelError(

@@ -1,23 +1,29 @@
 """The cache of downloaded models. Nothing here loads TensorFlow."""
 
+import contextlib
 import hashlib
-import http.client
 import os
 import re
-import urllib.request
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from tqdm import tqdm
-
 from persistor.errors import ModelError
-from persistor.files import file_digest, write_atomically
+from persistor.files import file_digest
+from persistor.fixtures.atomic import locked
 from persistor.manifest.recipe import Download
-from persistor.models.archives import MAX_ARCHIVE_BYTES, is_archive, spelling_in_gzipped_tar, unpack
+from persistor.models.archives import is_archive, is_keras_archive, spelling_in_gzipped_tar, unpack
+from persistor.models.web_pages import WebPageError, is_web_page
 
-_TIMEOUT_SECONDS = 60
+# The first is the one to ask: the old host's certificate is not valid for its name.
+_TENSORFLOW_ADDRESSES = (
+    "https://storage.googleapis.com/download.tensorflow.org/",
+    "https://download.tensorflow.org/",
+    "http://download.tensorflow.org/",
+)
+_HUB_HOSTS = ("tfhub.dev", "hub.tensorflow.google.cn")
+_HUB_QUERY = "tf-hub-format=compressed"
+_FILE_ENDINGS = (".pb", ".pbtxt", ".h5", ".hdf5", ".keras", ".json", ".zip", ".tar", ".gz", ".tgz")
 # A GraphDef opens with a node's length, its name's length, its name and its op. A SavedModel, a
 # MetaGraph and a text graph, which may all be called .pb, do not.
 _FIRST_NODE = re.compile(rb"(\n[\x80-\xff]*[\x00-\x7f]){2}[\w./>-]+\x12")
@@ -64,18 +70,16 @@ def cache_folder() -> Path:
 
 def obtain(download: Download, fetch: bool) -> Cached:
     """The model from the cache, checked against its checksum. Only `fetch` uses the network."""
-    name = re.sub(r"[^\w.-]", "_", urlsplit(download.url).path.rpartition("/")[2])[-100:]
-    folder = cache_folder() / hashlib.sha256(download.url.encode()).hexdigest()[:16]
-    file = folder / (name.lstrip(".") or "model")
-    sums = _checksums(file) if file.is_file() else None
-    if sums is None or _mismatch(download, sums):
-        if not fetch:
-            state = "is not in the cache" if sums is None else "is cached with another checksum"
-            raise NotDownloadedError(f"{file.name} {state}. Pass --fetch to download it.")
-        sums = _fetch(download, file)
+    copies = _copies(download.url)
+    found = _matching(download, copies)
+    if found is None and not fetch:
+        state = "is cached with another checksum" if copies else "is not in the cache"
+        raise NotDownloadedError(f"{_own_name(download.url)} {state}. Pass --fetch to download it.")
+    file, sums = found or _fetch(download)
     path, member = file, None
-    if is_archive(file):
-        path, member = unpack(file, download.member, folder / f".unpacked-{sums['sha256'][:16]}")
+    if is_archive(file) and (download.member or not is_keras_archive(file)):
+        unpacked = file.with_name(f".unpacked-{sums['sha256'][:16]}")
+        path, member = unpack(file, download.member, unpacked)
     elif download.member and not isinstance(download, _Pointed):
         raise ModelError(f"{file.name} is not a tar or zip archive. Remove `member`.")
     unpinned = f"the download has no checksum. Pin it with `sha256: {sums['sha256']}`."
@@ -93,10 +97,12 @@ def read_pointer(path: Path) -> Download:
 
 
 def _is_binary_graph(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return bool(_FIRST_NODE.match(file.read(4096)))
+    return path.is_file() and bool(_FIRST_NODE.match(_start(path)))
+
+
+def _start(file: Path) -> bytes:
+    with file.open("rb") as opened:
+        return opened.read(4096)
 
 
 def _checksums(file: Path) -> dict[str, str]:
@@ -110,44 +116,103 @@ def _mismatch(download: Download, sums: dict[str, str]) -> str | None:
     return None
 
 
-def _fetch(download: Download, file: Path) -> dict[str, str]:
-    sums: dict[str, str] = {}
-
-    def checked_chunks() -> Iterator[bytes]:
-        digests = [hashlib.md5(usedforsecurity=False), hashlib.sha256()]
-        for chunk in _chunks(download.url, file.name):
-            for digest in digests:
-                digest.update(chunk)
-            yield chunk
-        sums.update({digest.name: digest.hexdigest() for digest in digests})
-        if fault := _mismatch(download, sums):
-            raise ModelError(
-                f"{download.url} fails its checksum: {fault}. Nothing was kept. "
-                "Check the URL and the checksum."
-            )
-
-    write_atomically(file, checked_chunks())
-    return sums
+def _spellings(url: str) -> list[str]:
+    """The addresses of one file, with the one to ask first."""
+    for address in _TENSORFLOW_ADDRESSES:
+        if url.startswith(address):
+            return [other + url.removeprefix(address) for other in _TENSORFLOW_ADDRESSES]
+    return [url]
 
 
-def _chunks(url: str, label: str) -> Iterator[bytes]:
+def _folder(url: str) -> Path:
+    return cache_folder() / hashlib.sha256(url.encode()).hexdigest()[:16]
+
+
+def _safe_name(path: str) -> str:
+    name = re.sub(r"[^\w.-]", "_", path.rpartition("/")[2])[-100:]
+    # A file system allows 255 bytes, and names with a dot in front are the cache's own.
+    return name.encode()[-255:].decode(errors="ignore").lstrip(".")
+
+
+def _own_name(url: str) -> str:
+    return _safe_name(urlsplit(url).path) or "model"
+
+
+def _copies(url: str) -> list[Path]:
+    """The cached files of a URL. Each address has a folder, with one file that is not hidden."""
+    files = (file for address in _spellings(url) for file in _folder(address).glob("[!.]*"))
+    return [file for file in files if file.is_file() and not is_web_page(file)]
+
+
+def _matching(download: Download, files: list[Path]) -> tuple[Path, dict[str, str]] | None:
+    summed = ((file, _checksums(file)) for file in files)
+    return next(((file, sums) for file, sums in summed if not _mismatch(download, sums)), None)
+
+
+def _fetch(download: Download) -> tuple[Path, dict[str, str]]:
+    url = _spellings(download.url)[0]
+    folder = _folder(url)
+    folder.mkdir(parents=True, exist_ok=True)
+    with locked(folder, exclusive=True):
+        if found := _matching(download, _copies(url)):
+            return found  # Another run fetched it while this one waited.
+        *pages, last = _addresses_to_try(url)
+        for address in pages:
+            with contextlib.suppress(WebPageError):
+                return _fetch_from(download, address, folder)
+        return _fetch_from(download, last, folder)
+
+
+def _addresses_to_try(url: str) -> list[str]:
+    """TF Hub and its mirrors give a model's page, unless the query asks for its archive."""
+    parts = urlsplit(url)
+    if "tf-hub-format=" in parts.query or parts.path.endswith(_FILE_ENDINGS):
+        return [url]
+    archive = parts._replace(query="&".join(filter(None, [parts.query, _HUB_QUERY]))).geturl()
+    return [archive] if parts.hostname in _HUB_HOSTS else [url, archive]
+
+
+def _fetch_from(download: Download, url: str, folder: Path) -> tuple[Path, dict[str, str]]:
+    from persistor.models.transfer import Transfer  # Most runs are spared importing requests.
+
+    transfer = Transfer(url, folder / f".incomplete-{_folder(url).name}")
+    is_pinned, is_resumed = bool(download.md5 or download.sha256), transfer.received() > 0
+    served = transfer.complete(_own_name(url), is_pinned)
+    sums = _checksums(transfer.file)
     try:
-        with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response:
-            total, received = int(response.headers.get("Content-Length") or 0), 0
-            with tqdm(
-                total=total or None, desc=label, unit="B", unit_scale=True, disable=None
-            ) as bar:
-                while max(total, received) <= MAX_ARCHIVE_BYTES and (
-                    chunk := response.read(1 << 18)
-                ):
-                    received += len(chunk)
-                    bar.update(len(chunk))
-                    yield chunk
-    except (OSError, ValueError, http.client.HTTPException) as error:
-        raise ModelError(
-            f"cannot download {url}: {error}. Check the URL and the network."
-        ) from error
-    if max(total, received) > MAX_ARCHIVE_BYTES:
-        raise ModelError(f"{url} is over the limit of {MAX_ARCHIVE_BYTES >> 30} GiB.")
-    if received < total:
-        raise ModelError(f"{url} broke off after {received:,} of {total:,} bytes. Try again.")
+        if fault := _fault(download, transfer.file, sums):
+            if not is_resumed:
+                raise ModelError(fault)
+            transfer.discard()  # What an earlier run left may be to blame.
+            return _fetch_from(download, url, folder)
+        file = transfer.file.replace(folder / _name_to_keep(url, served.name, transfer.file))
+    finally:
+        transfer.discard()
+    for superseded in set(folder.glob("[!.]*")) - {file}:
+        superseded.unlink()
+    return file, sums
+
+
+def _fault(download: Download, file: Path, sums: dict[str, str]) -> str | None:
+    start = _start(file)
+    if not start or start.startswith(b"version https://git-lfs"):
+        what = "a Git LFS pointer" if start else "an empty file"
+        return f"{download.url} gives {what}. Nothing was kept. Give the address of the raw file."
+    if mismatch := _mismatch(download, sums):
+        return (
+            f"{download.url} fails its checksum: {mismatch}. Nothing was kept. "
+            "Check the URL and the checksum."
+        )
+    return None
+
+
+def _name_to_keep(url: str, served_name: str | None, file: Path) -> str:
+    """The server's name, but for a bare model that opens under the URL's.
+
+    That one's name is a key in the records of stored goldens, which another would make stale.
+    """
+    own, served = _own_name(url), _safe_name((served_name or "").replace("\\", "/"))
+    if not served or own.endswith((".keras", ".pbtxt", ".txt")):
+        return own
+    needs_ending = served.endswith(".pbtxt") and not _start(file).lstrip().startswith(b"node")
+    return served if needs_ending or is_archive(file) else own
