@@ -9,7 +9,9 @@ if TYPE_CHECKING:
     from persistor.fixtures.fixture import Fixture
     from persistor.fixtures.stored import load_fixture
 
-__all__ = ["Fixture", "PersistorError", "TensorFlowPersistor", "load_fixture"]
+    BASE_DIR: str
+
+__all__ = ["BASE_DIR", "Fixture", "PersistorError", "TensorFlowPersistor", "load_fixture"]
 
 # Loaded on first use: pytest imports this package for its plugin in every suite.
 _HOMES = {
@@ -21,6 +23,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "BASE_DIR":
+        return importlib.import_module("persistor.api").default_base_dir()
     if name not in _HOMES:
         raise AttributeError(f"module 'persistor' has no attribute '{name}'")
     return getattr(importlib.import_module(_HOMES[name]), name)

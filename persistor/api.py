@@ -1,5 +1,6 @@
 """TensorFlowPersistor: fixtures from Python."""
 
+import contextlib
 import os
 import warnings
 from collections.abc import Iterator, KeysView, Mapping, Sequence, ValuesView
@@ -9,19 +10,22 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+import persistor
 from persistor.compare import Tolerance
-from persistor.errors import InputError, UsageError, did_you_mean
+from persistor.errors import FixtureError, UsageError, did_you_mean
 from persistor.files import shown
 from persistor.fixtures.atomic import recover
 from persistor.fixtures.fixture import Fixture
-from persistor.fixtures.layout import PREVIEW_FILE, Role
-from persistor.fixtures.loose import LooseWriter
+from persistor.fixtures.java import java_warnings
+from persistor.fixtures.layout import GRAPH_FILE, PREVIEW_FILE
+from persistor.fixtures.loose import LooseWriter, declared_dtype
 from persistor.fixtures.preview import draw_preview
 from persistor.fixtures.store import Store
 from persistor.models.protocol import OpenOptions
-from persistor.tensors import DTYPES, as_array, dtype_name, plain_name
+from persistor.tensors import as_array
 
 if TYPE_CHECKING:
+    from persistor.graphs.tensorflow import tf
     from persistor.jobs.recording import Recording
 
 PathLike = str | os.PathLike[str]
@@ -30,8 +34,22 @@ _DL4J_EXAMPLES = "src/main/resources/tf_graphs/examples"
 _COLLECTIONS = (list, tuple, set, frozenset, KeysView, ValuesView, Iterator)
 
 
+def default_base_dir() -> str:
+    resources = os.environ.get("DL4J_TEST_RESOURCES")
+    return os.fspath(Path(resources, _DL4J_EXAMPLES)) if resources else "golden"
+
+
+class _PackageBaseDir:
+    """A class attribute that follows `persistor.BASE_DIR`, and so the environment."""
+
+    def __get__(self, *_: object) -> str:
+        return persistor.BASE_DIR
+
+
 class TensorFlowPersistor:
     """Writes the fixture `base_dir/save_dir`."""
+
+    BASE_DIR = _PackageBaseDir()
 
     def __init__(
         self, save_dir: PathLike, base_dir: PathLike | None = None, verbose: bool = True
@@ -39,8 +57,7 @@ class TensorFlowPersistor:
         if base_dir is None and Path(save_dir).is_absolute():
             base_dir, save_dir = Path(save_dir).parent, Path(save_dir).name
         elif base_dir is None:
-            resources = os.environ.get("DL4J_TEST_RESOURCES")
-            base_dir = Path(resources, _DL4J_EXAMPLES) if resources else "golden"
+            base_dir = self.BASE_DIR
         self.base_dir, self.save_dir, self.verbose = (
             os.fspath(base_dir),
             os.fspath(save_dir),
@@ -52,6 +69,9 @@ class TensorFlowPersistor:
         self._test_data: Mapping[Any, Any] = {}
         self._session: Any = None
         self._skip_boolean = False
+        # Scripts copy their own files into the folder. The first write names any fault.
+        with contextlib.suppress(FixtureError, OSError):
+            self._folder().mkdir(parents=True, exist_ok=True)
 
     def run(
         self,
@@ -92,22 +112,57 @@ class TensorFlowPersistor:
             warnings.warn(f"{self.save_dir}: {warning}", stacklevel=2)
         return self._store(made, made.fixture if store_graph else replace(made.fixture, graph=None))
 
-    def save_input(self, nparray: Any, varname: str) -> None:
-        """Writes one input's files, and leaves all others as they are."""
-        self._writer().save(varname, Role.INPUT, as_array(nparray, varname))
+    def save_input(self, nparray: Any, varname: str, name: str = "placeholder") -> None:
+        """Writes `varname.name.csv` and its shape, and leaves all other tensors as they are."""
+        self._save({varname: nparray}, name)
 
-    def save_predictions(self, predictions: Mapping[str, Any]) -> None:
-        arrays = {name: as_array(values, name) for name, values in predictions.items()}
-        for name, array in arrays.items():
-            self._writer().save(name, Role.PREDICTION, array)
+    def save_intermediate(self, nparray: Any, varname: str, name: str = "prediction_inbw") -> None:
+        self._save({varname: nparray}, name)
+
+    def save_predictions(self, predictions: Mapping[str, Any], name: str = "prediction") -> None:
+        self._save(predictions, name)
 
     def save_node_dtypes(self, dtypes: Mapping[str, Any]) -> None:
         """Adds to the `dtypes` file. A dtype is a name, or NumPy's or TensorFlow's object."""
-        self._writer().declare({name: _dtype_name(name, kind) for name, kind in dtypes.items()})
+        self._writer().declare({name: declared_dtype(name, kind) for name, kind in dtypes.items()})
 
     _save_input = save_input
+    _save_intermediate = save_intermediate
     _save_predictions = save_predictions
     _save_node_dtypes = save_node_dtypes
+
+    def _save_intermediate_nodes(self, input_dict: Mapping[Any, Any]) -> dict[str, np.ndarray]:
+        """Writes the intermediates of the folder's frozen graph."""
+        return self._save_intermediate_nodes2(input_dict, self.load_frozen_graph())
+
+    def _save_intermediate_nodes2(
+        self, input_dict: Mapping[Any, Any], graph: "tf.Graph"
+    ) -> dict[str, np.ndarray]:
+        """Writes a graph's intermediates. Gives the output tensors' values, under `node.0`."""
+        from persistor.jobs.script_graphs import trace
+
+        traced = trace(graph, input_dict, self._output_tensors)
+        self._writer().declare(traced.input_dtypes)
+        self._save(self._wanted(traced.intermediates), "prediction_inbw")
+        return traced.outputs
+
+    def load_frozen_graph(self, model_file: PathLike = GRAPH_FILE) -> "tf.Graph":
+        """A graph file in the fixture's folder, with its own names."""
+        from persistor.jobs.script_graphs import load_graph
+
+        return load_graph(self._folder() / model_file, prefix="")
+
+    def load_external_graph(self, model_file: PathLike) -> "tf.Graph":
+        """Any graph file, with `import/` before its names."""
+        from persistor.jobs.script_graphs import load_graph
+
+        return load_graph(Path(model_file), prefix="import")
+
+    def write_frozen_graph_txt(self, model_file: PathLike = GRAPH_FILE) -> None:
+        """Writes a graph file in the fixture's folder once more, as frozen_graph.pbtxt."""
+        from persistor.jobs.script_graphs import write_as_text
+
+        write_as_text(self._folder() / model_file, self._folder() / "frozen_graph.pbtxt")
 
     def set_placeholders(self, placeholders: Sequence[Any]) -> Self:
         self._placeholders = _as_list(placeholders)
@@ -134,28 +189,40 @@ class TensorFlowPersistor:
         self.verbose = verbose
         return self
 
-    def build_save_frozen_graph(self, skip_intermediate: bool = False) -> list[np.ndarray]:
-        """Freezes the Session and replaces the fixture whole. Gives the outputs' values."""
-        from persistor.jobs.live import record_session, tensor_name
+    def build_save_frozen_graph(self, skip_intermediate: bool = False) -> list[Any]:
+        """Freezes the Session, replaces the fixture whole, and resets the default graph.
+
+        Gives the outputs' values, nested as the outputs are.
+        """
+        from persistor.jobs.live import record_session
+        from persistor.jobs.script_graphs import dense_parts, reset_default_graph, values_like
 
         self._folder()
-        if not self._output_tensors:
+        if not (outputs := dense_parts(self._output_tensors)):
             raise UsageError("there are no outputs to store. Call set_output_tensors first.")
         made = record_session(
             self._session,
             self._placeholders,
             self._test_data or {},
-            self._output_tensors,
+            outputs,
             [] if skip_intermediate else ["*"],
             self._name(),
         )
-        intermediates = {
+        intermediates = self._wanted(made.fixture.intermediates)
+        fixture = self._store(made, replace(made.fixture, intermediates=intermediates))
+        reset_default_graph(outputs)
+        return values_like(self._output_tensors, fixture.predictions)
+
+    def _wanted(self, intermediates: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        return {
             name: values
-            for name, values in made.fixture.intermediates.items()
+            for name, values in intermediates.items()
             if not (self._skip_boolean and values.dtype == np.bool_)
         }
-        fixture = self._store(made, replace(made.fixture, intermediates=intermediates))
-        return [fixture.predictions[tensor_name(output)] for output in self._output_tensors]
+
+    def _save(self, tensors: Mapping[str, Any], kind: str) -> None:
+        arrays = {name: as_array(values, name) for name, values in tensors.items()}
+        self._writer().save(arrays, kind)
 
     def _name(self) -> str:
         return Path(self.save_dir).as_posix()
@@ -175,6 +242,8 @@ class TensorFlowPersistor:
         extra_files = {PREVIEW_FILE: preview} if preview else {}
         folder = store.put(self._name(), fixture, made.provenance, extra_files)
         store.protect_line_ends()
+        for warning in java_warnings(fixture):
+            warnings.warn(f"{self.save_dir}: {warning}", stacklevel=3)
         if self.verbose:
             lines = (f"stored {shown(folder)}", *made.provenance.notes, *made.provenance.repairs)
             print(*lines, sep="\n  ")
@@ -198,18 +267,3 @@ def _tolerance(given: Mapping[str, Any] | None) -> Tolerance:
         k: v if k == "compare" else float(v) for k, v in (given or {}).items()
     }
     return Tolerance(**values)
-
-
-def _dtype_name(tensor: str, kind: Any) -> str:
-    spelt = getattr(kind, "name", kind)
-    if isinstance(spelt, str) and spelt.removesuffix("_ref") in DTYPES:
-        return spelt.removesuffix("_ref")
-    try:
-        # To TensorFlow and to Deeplearning4j, "float" is 32 bits.
-        name = "float32" if spelt == "float" else dtype_name(np.dtype(kind))
-    except TypeError:
-        name = ""
-    if name not in DTYPES:
-        hint = did_you_mean(str(spelt), DTYPES) or " Use a NumPy name such as float32, or string."
-        raise InputError(f"'{plain_name(tensor)}': '{spelt}' is not a dtype.{hint}")
-    return name

@@ -4,8 +4,11 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow.python.eager import context
 
 from persistor import PersistorError, TensorFlowPersistor, load_fixture
+from persistor.fixtures.record import read_record
+from persistor.fixtures.stored import damage
 from tests.workspace import WEIGHTS, placeholder, plain_session, save_dense, tree
 
 X = np.random.default_rng(0).random((2, 4))
@@ -151,3 +154,105 @@ class TestBuildSaveFrozenGraph:
             tfp = quiet().set_placeholders([]).set_output_tensors([tf.random.normal([9], name="y")])
             assert tfp.set_test_data({}).build_save_frozen_graph()[0].shape == (9,)
         assert persistor("replay", "golden").statuses == {"f": "passed"}
+
+
+class TestDefaultGraph:
+    @pytest.fixture(autouse=True)
+    def graph_mode(self):
+        """As after `disable_v2_behavior()`, which cannot be undone."""
+        with context.graph_mode():
+            tf.compat.v1.reset_default_graph()
+            yield
+            tf.compat.v1.reset_default_graph()
+
+    def script(self, name="f"):
+        x = placeholder(name="input")
+        y = tf.matmul(x, tf.Variable(WEIGHTS), name="output")
+        return quiet(name).set_placeholders([x]).set_output_tensors([y]).set_test_data({"input": X})
+
+    def test_the_next_script_can_use_the_same_names(self):
+        for name in ("one", "two"):
+            self.script(name).build_save_frozen_graph()
+            assert list(load_fixture(f"golden/{name}").predictions) == ["output"]
+
+    @pytest.mark.parametrize("outputs", [None, ["output"]])
+    def test_a_fixture_can_be_built_twice(self, outputs):
+        tfp = self.script()
+        if outputs:
+            tfp.set_output_tensors(outputs).set_placeholders(["input"])
+        for _ in range(2):
+            np.testing.assert_allclose(*tfp.build_save_frozen_graph(), X @ WEIGHTS, atol=1e-6)
+
+    def test_a_sessions_block_keeps_its_graph(self):
+        tfp = self.script()
+        with tf.compat.v1.Session() as session:
+            tfp.build_save_frozen_graph()
+        assert tf.compat.v1.get_default_graph() is session.graph
+
+
+class TestTheRestOfTheClass:
+    def test_the_folder_is_there_for_a_scripts_own_files(self, monkeypatch):
+        monkeypatch.setenv("DL4J_TEST_RESOURCES", "resources")
+        from persistor import BASE_DIR
+
+        assert BASE_DIR == quiet("a/b").BASE_DIR == TensorFlowPersistor.BASE_DIR
+        assert Path(BASE_DIR) == Path("resources/src/main/resources/tf_graphs/examples")
+        assert Path(BASE_DIR, "a/b").is_dir()
+
+    def test_nested_and_ragged_outputs_come_back_as_a_session_gives_them(self, persistor):
+        with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+            x = placeholder([2, 4])
+            ragged = tf.RaggedTensor.from_nested_row_lengths(-x[0], [[2, 1], [1, 0, 3]])
+            outputs = [tf.unstack(x), [tf.math.top_k(x, 2), [ragged]]]
+            expected = session.run(outputs, {x: X})
+            tfp = quiet().set_placeholders([x]).set_output_tensors(outputs)
+            rows, [top, [pieces]] = tfp.set_test_data({"x": X}).build_save_frozen_graph()
+        np.testing.assert_equal([rows, top.indices], [expected[0], expected[1][0].indices])
+        assert pieces.to_list() == expected[1][1][0].to_list()
+        assert len(load_fixture("golden/f").predictions) == 7
+        assert persistor("replay", "golden").statuses == {"f": "passed"}
+
+    def test_name_chooses_the_kind_of_file(self):
+        tfp = quiet()
+        tfp._save_input([1], "a", name="prediction")
+        tfp._save_predictions({"b:0": [2]}, name="label")
+        tfp._save_intermediate([3], "block____c.1")
+        tfp._save_intermediate([4], "block/d:0", name="prediction_inbw")
+        assert {file: text for file, text in texts().items() if file.endswith(".csv")} == {
+            "a.prediction.csv": "1\n",
+            "b.label.csv": "2\n",
+            "block____c.1.prediction_inbw.csv": "3\n",
+            "block____d.0.prediction_inbw.csv": "4\n",
+        }
+        with pytest.raises(PersistorError, match="Give one word"):
+            tfp._save_input([1], "a", name="../up")
+
+    @pytest.mark.parametrize("key", ["x", "import/x:0"])
+    def test_an_external_graphs_intermediates_are_written(self, key):
+        save_dense()
+        tfp = quiet().set_output_tensors(["import/y:0"])
+        graph = tfp.load_external_graph("dense.pb")
+        outputs = tfp._save_intermediate_nodes2(input_dict={key: X}, graph=graph)
+        np.testing.assert_allclose(outputs["import/y.0"], X @ WEIGHTS, atol=1e-6)
+        sines = np.loadtxt("golden/f/import____z.0.prediction_inbw.csv")
+        np.testing.assert_allclose(sines, np.sin(X).ravel(), rtol=1e-6)
+        with pytest.raises(PersistorError, match="no data for import/x"):
+            tfp._save_intermediate_nodes2({}, graph)
+
+    def test_a_stored_fixture_stays_whole_when_a_script_adds_to_it(self, persistor):
+        save_dense()
+        tfp = quiet()
+        tfp.run("dense.pb", X)
+        tfp._save_intermediate_nodes({"x": X})
+        tfp.write_frozen_graph_txt()
+        folder = Path("golden/f")
+        assert np.array_equal(load_fixture(folder).intermediates["weights"], WEIGHTS)
+        assert not damage(folder, read_record(folder))
+        assert persistor("replay", "golden").statuses == {"f": "passed"}
+        for file in ("frozen_model.pb", "frozen_graph.pbtxt"):
+            with tf.compat.v1.Session(graph=tfp.load_frozen_graph(file)) as session:
+                np.testing.assert_allclose(session.run("y:0", {"x:0": X}), X @ WEIGHTS, atol=1e-6)
+
+    def test_what_the_java_reader_cannot_read_warns(self):
+        with tf.Graph().as_default(), pytest.warns(UserWarning, match="cannot read 'y'"):
+            quiet().set_output_tensors([tf.complex(1.0, 2.0, "y")]).build_save_frozen_graph()

@@ -16,7 +16,7 @@ from tests.workspace import ROOT, manifest, run_python, save_dense
 
 # Released names. Add to these lists, and never take from them.
 PUBLIC = {
-    "persistor": "Fixture PersistorError TensorFlowPersistor load_fixture",
+    "persistor": "BASE_DIR Fixture PersistorError TensorFlowPersistor load_fixture",
     "persistor.embeddings": "get_tensor_output save_as_embedding save_embedding",
     "persistor.graphs": "Fingerprint ParameterCounts Summary asset_annotations collection_defs "
     "count_parameters fingerprints node_names_in_collections summary train_ops variables_to_save",

@@ -53,7 +53,7 @@ def record_session(
     names = [tensor_name(output) for output in outputs]
     with contextlib.ExitStack() as stack:
         if session is None:
-            session = stack.enter_context(_initialised_session(outputs[0]))
+            session = stack.enter_context(_initialised_session([*outputs, *placeholders]))
         if any(getattr(output, "graph", session.graph) is not session.graph for output in outputs):
             raise UsageError(
                 "the outputs belong to another graph than the Session. Give their own."
@@ -93,8 +93,9 @@ def _feeds(graph: Any, fed: Sequence[str], given: Mapping[str, Any]) -> dict[str
     return feeds
 
 
-def _initialised_session(output: Any) -> Any:
-    graph = getattr(output, "graph", None) or tf.compat.v1.get_default_graph()
+def _initialised_session(tensors: Sequence[Any]) -> Any:
+    graphs = (getattr(tensor, "graph", None) for tensor in tensors)
+    graph = next(filter(None, graphs), None) or tf.compat.v1.get_default_graph()
     session = tf.compat.v1.Session(graph=graph, config=session_config())
     keys = tf.compat.v1.GraphKeys
     variables = [
