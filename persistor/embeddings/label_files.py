@@ -142,6 +142,7 @@ def _count_fault(path: Path, rows: list[Row], count: int, has_header: bool | Non
     if len(rows) - bool(evident) > count:
         first, last = (f"{listed(row, 3):.60}" for row in (rows[0], rows[-1]))
         remedy += f" Its rows run from '{first}' to '{last}': remove any title, note or total."
+        remedy += " Keep one row of headings, without units."
     return InputError(f"{shown(path)} has {found}, and there are {count:,} samples. {remedy}")
 
 
