@@ -6,16 +6,31 @@ from persistor.errors import ModelError
 from persistor.graphs.nodes import all_nodes, needed_nodes, with_function_bodies
 from persistor.graphs.tensorflow import GraphDef, NodeDef
 
-_RANDOM_PREFIXES = (
+RANDOM_PREFIXES = (
     *("Random", "Stateful", "TruncatedNormal", "ParameterizedTruncatedNormal", "Multinomial"),
-    *("SampleDistortedBoundingBox", "Rng", "Timestamp"),
+    *("SampleDistortedBoundingBox", "Rng", "Timestamp", "NonDeterministicInts"),
+    *("ShuffleDataset", "ShuffleAndRepeatDataset", "GlobalShuffleDataset", "SamplingDataset"),
+    *("ExperimentalRandomDataset", "RecordInput", "Skipgram", "NegTrain"),
 )
-_CALLS_PYTHON = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc"})
-_WRITES_FILES = (
-    *("WriteFile", "Save", "MergeV2Checkpoints", "CreateSummaryFileWriter", "CreateSummaryDb"),
-    *("DatasetToTFRecord", "ExperimentalDatasetToTFRecord", "Snapshot", "CacheDataset"),
-    *("DebugIdentity", "DebugNanCount", "DebugNumericSummary", "DistributedSave", "DumpTensor"),
-)
+# The start of an op's name stands for its later versions too.
+UNTRUSTED_PREFIXES = {
+    "calls Python": ("PyFunc", "EagerPyFunc"),
+    "writes files": (
+        *("WriteFile", "Save", "MergeV2Checkpoints", "CreateSummaryFileWriter", "CreateSummaryDb"),
+        *("DatasetToTFRecord", "ExperimentalDatasetToTFRecord", "CacheDataset", "DistributedSave"),
+        *("SnapshotDataset", "SnapshotChunkDataset", "SnapshotNestedDataset"),
+        *("DebugIdentity", "DebugNanCount", "DebugNumericSummary", "DumpTensor"),
+        *("CalibrationStatisticsSaver", "StoreMinibatchStatisticsInFdo"),
+    ),
+    "opens connections": (
+        *("Rpc", "TryRpc", "DataServiceDataset", "RegisterDataset", "RemoteCall"),
+        *("SqlDataset", "ExperimentalSqlDataset"),
+    ),
+    "changes how files are reached": ("FileSystemSetConfiguration",),
+    # Its ops are bytes in a tensor, where none of them can be refused.
+    "runs a graph that it is given": ("DatasetFromGraph",),
+}
+_ANY_UNTRUSTED = tuple(prefix for group in UNTRUSTED_PREFIXES.values() for prefix in group)
 
 
 def is_random(node: NodeDef) -> bool:
@@ -26,7 +41,7 @@ def is_random(node: NodeDef) -> bool:
         return not ("init" in node.attr and node.attr["init"].b)
     if node.op in ("FractionalAvgPool", "FractionalMaxPool"):
         return not ("deterministic" in node.attr and node.attr["deterministic"].b)
-    return node.op.startswith(_RANDOM_PREFIXES) or node.op.endswith("CandidateSampler")
+    return node.op.startswith(RANDOM_PREFIXES) or node.op.endswith("CandidateSampler")
 
 
 def random_nodes(
@@ -38,21 +53,21 @@ def random_nodes(
 
 
 def refuse_untrusted(graph: GraphDef, outputs: Iterable[str], fed: Collection[str] = ()) -> None:
-    """Raises where computing `outputs` would write a file or call Python."""
-    if not any(map(_side_effect, all_nodes(graph))):
+    """Raises where computing `outputs` would write a file, open a connection or call Python."""
+    if not any(map(side_effect, all_nodes(graph))):
         return
     for node in with_function_bodies(graph, needed_nodes(graph, outputs, fed)):
-        if effect := _side_effect(node):
+        if effect := side_effect(node):
             raise ModelError(
                 f"node '{node.name}' is a {node.op} op, which {effect}. If you trust the model, "
                 "put `trust: true` on its entry, or pass --trust (trust=True in Python)."
             )
 
 
-def _side_effect(node: NodeDef) -> str | None:
-    if node.op in _CALLS_PYTHON:
-        return "calls Python"
+def side_effect(node: NodeDef) -> str | None:
+    """What an op does that needs `trust`, in the words of the refusal."""
     if node.op == "PrintV2" and "output_stream" in node.attr:
         return "writes files" if node.attr["output_stream"].s.startswith(b"file:") else None
-    # A plain Snapshot only copies a tensor.
-    return "writes files" if node.op.startswith(_WRITES_FILES) and node.op != "Snapshot" else None
+    if not node.op.startswith(_ANY_UNTRUSTED):
+        return None
+    return next(effect for effect, ops in UNTRUSTED_PREFIXES.items() if node.op.startswith(ops))

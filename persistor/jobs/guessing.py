@@ -3,9 +3,11 @@
 import contextlib
 import io
 import itertools
+import math
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,27 +15,40 @@ import numpy as np
 
 from persistor.errors import InputError, ModelError
 from persistor.files import write_atomically
+from persistor.graphs.composite_inputs import Composite, composites
 from persistor.graphs.encoded_inputs import IMAGE, TEXT, encoded_sample
+from persistor.graphs.index_inputs import Lookup, lookups
+from persistor.graphs.tensorflow import GraphDef
 from persistor.graphs.training_mode import inference_switches
 from persistor.jobs.entry import make_inputs, own_outputs
 from persistor.jobs.recording import RandomOutputError, record
 from persistor.manifest.editing import with_entry
 from persistor.manifest.loading import parse_manifest
 from persistor.models.protocol import Model
-from persistor.tensors import STRING, TensorSpec, is_inexact
+from persistor.tensors import STRING, TensorSpec, float_limits, is_inexact
 
 _SIZES = (32, 8, 64, 128, 224, 3, 1)
 _MOST_TRIES = 48
 _LARGEST_HINT = 100_000
 _LARGEST_IMAGE = 1024
+_ENOUGH_IDS = 16
+_COMPOSITE_ROWS = 3
 _LENGTHS = "len|size|shape"
 _SWITCHES = {r"keep": 1.0, r"drop|(^|/)rate$": 0.0, r"train|learning_phase": 0}
 
 Entry = dict[str, Any]
 
 
+@dataclass(frozen=True)
+class _Clues:
+    """What a graph tells of the values that its inputs take."""
+
+    ids: Mapping[str, Sequence[Lookup]] = field(default_factory=dict)
+    composites: Sequence[Composite] = ()
+
+
 def working_keys(model: Model, entry: Entry, manifest: Path) -> Entry:
-    """Tries sizes for the unknown dimensions, and those that TensorFlow's complaints mention."""
+    """The keys of the first guess that runs."""
     outputs = own_outputs(model)
     every = model.open_inputs(outputs)
     specs = [spec for spec in every if not spec.has_default]
@@ -42,41 +57,115 @@ def working_keys(model: Model, entry: Entry, manifest: Path) -> Entry:
         name: {"value": value.item()}
         for name, value in inference_switches(graph, every, outputs).items()
     }
-    sizes: list[int] = list(_SIZES)
-    tried: list[Entry] = []
+    ids = lookups(graph, {spec.name: spec.shape for spec in specs}, outputs)
+    clues = _Clues(ids, composites(graph, specs, outputs, ids))
     faults: list[Exception] = []
-    # An input that leaves the batch open must still agree with one that fixes it.
-    fixed = [s.shape[0] for s in specs if s.shape and len(s.shape) > 1 and s.shape[0]]
-    batches = dict.fromkeys([1, *fixed[:1]])
+    tried: list[Entry] = []
+    # A graph can mislead, so what it tells is dropped once it has led nowhere.
+    for used in (clues, _Clues()) if clues.ids or clues.composites else (clues,):
+        most = len(tried) + _MOST_TRIES
+        for inputs in _candidates(graph, specs, used, faults):
+            if inputs in tried:
+                continue
+            if len(tried) == most:
+                break
+            tried.append(inputs)
+            try:
+                return _tried_keys(model, entry, manifest, inputs | switches, outputs)
+            except (ModelError, InputError) as fault:
+                faults.append(fault)
+    raise ModelError(
+        f"{model.label} did not run on any of {len(tried)} guesses at its inputs, so nothing was "
+        f"added. Write its `inputs` by hand; `persistor inspect` lists them. First: {faults[0]}"
+    )
+
+
+def _candidates(
+    graph: GraphDef, specs: Sequence[TensorSpec], clues: _Clues, faults: Sequence[Exception]
+) -> Iterator[Entry]:
+    """Rules for all inputs, with the usual sizes and those that the latest `faults` mention."""
+    sizes: list[int] = list(_SIZES)
     for size in sizes:
         samples = {
             spec.name: encoded_sample(graph, spec.name, min(size, _LARGEST_IMAGE))
             for spec in specs
             if spec.dtype == STRING
         }
-        for guess, batch in itertools.product(_guesses(size), batches):
-            inputs = {s.name: _rule(s, size, guess, batch, samples) for s in specs} | switches
-            keys = {"inputs": inputs, "outputs": outputs}
-            if keys in tried or len(tried) == _MOST_TRIES:
-                continue
-            tried.append(keys)
-            try:
-                with contextlib.ExitStack() as undo:
-                    written = {n: _written(r, entry, manifest, undo) for n, r in inputs.items()}
-                    keys = {"inputs": written, "outputs": outputs}
-                    keys |= _try(model, entry | keys, manifest)
-                    undo.pop_all()
-                return keys
-            except (ModelError, InputError) as fault:
-                faults.append(fault)
+        for guess, batch in itertools.product(_guesses(size), _batches(specs, clues)):
+            known_faults = len(faults)
+            yield _rules(specs, size, guess, batch, samples, clues)
+            for fault in faults[known_faults:] if size in _SIZES else ():
                 hints = (int(n) for n in re.findall(r"(?<![\w.])\d{1,6}(?![\w.]\w)", str(fault)))
                 at = sizes.index(size) + 1
                 new = [n for n in dict.fromkeys(hints) if 0 < n <= _LARGEST_HINT and n not in sizes]
-                sizes[at:at] = new[:2] if size in _SIZES else []
-    raise ModelError(
-        f"{model.label} did not run on any of {len(tried)} guesses at its inputs, so nothing was "
-        f"added. Write its `inputs` by hand; `persistor inspect` lists them. First: {faults[0]}"
+                sizes[at:at] = new[:2]
+
+
+def _batches(specs: Sequence[TensorSpec], clues: _Clues) -> list[int]:
+    # An input that leaves the batch open must still agree with one that fixes it.
+    fixed = [s.shape[0] for s in specs if s.shape and len(s.shape) > 1 and s.shape[0]]
+    if clues.composites:
+        return list(dict.fromkeys([*fixed[:1], _COMPOSITE_ROWS, 1]))
+    has_few_ids = any(
+        math.prod(size or _ENOUGH_IDS for size in spec.shape[1:]) < _ENOUGH_IDS
+        for spec in specs
+        if spec.name in clues.ids and spec.shape and spec.shape[0] is None
     )
+    return list(dict.fromkeys([_ENOUGH_IDS if has_few_ids else 1, *fixed[:1], 1]))
+
+
+def _rules(
+    specs: Sequence[TensorSpec],
+    size: int,
+    guess: list[int],
+    batch: int,
+    samples: Mapping[str, tuple[str, bytes]],
+    clues: _Clues,
+) -> Entry:
+    parts: dict[str, list[Any]] = {}
+    counts: dict[str, int] = {}
+    for composite in clues.composites:
+        structure, count = composite.sample(batch, size)
+        parts |= structure
+        counts |= dict.fromkeys(composite.values, count)
+    rules: Entry = {}
+    for spec in specs:
+        rows = counts.get(spec.name, batch)
+        shape = [rows] if spec.name in counts else guess
+        if spec.name in parts:
+            rules[spec.name] = {"value": parts[spec.name]}
+        elif found := clues.ids.get(spec.name):
+            rules[spec.name] = _id_rule(spec, found, size, shape, rows)
+        else:
+            rules[spec.name] = _rule(spec, size, shape, rows, samples)
+    return rules
+
+
+def _id_rule(
+    spec: TensorSpec, found: Sequence[Lookup], size: int, guess: list[int], batch: int
+) -> Entry:
+    """Ids that every table takes, and that the input's dtype holds exactly."""
+    rule = _rule(spec, size, guess, batch, {})
+    if "value" in rule and not any(lookup.is_table for lookup in found):
+        return rule  # A length that picks the last step, or a switch.
+    is_whole = spec.dtype.kind in "iu"
+    most = np.iinfo(spec.dtype).max if is_whole else 2 ** (float_limits(spec.dtype).nmant + 1)
+    low = max(0, *(lookup.ids.start for lookup in found))
+    high = min(int(most) + 1, *(lookup.ids.stop for lookup in found))
+    shape = guess if spec.shape is None else _filled(spec.shape, size, batch)
+    return {"random": "integers", "shape": shape, "low": low, "high": high}
+
+
+def _tried_keys(
+    model: Model, entry: Entry, manifest: Path, inputs: Entry, outputs: list[str]
+) -> Entry:
+    """Raises where the model does not run on `inputs`, and then leaves no file behind."""
+    with contextlib.ExitStack() as undo:
+        written = {name: _written(rule, entry, manifest, undo) for name, rule in inputs.items()}
+        keys = {"inputs": written, "outputs": outputs}
+        keys |= _try(model, entry | keys, manifest)
+        undo.pop_all()
+    return keys
 
 
 def _guesses(size: int) -> list[list[int]]:

@@ -14,8 +14,11 @@ from persistor.fixtures.fixture import Fixture
 from persistor.fixtures.record import Provenance
 from persistor.fixtures.store import case_clashes
 from persistor.graphs.effects import random_nodes
+from persistor.graphs.file_reads import file_warnings
 from persistor.graphs.fingerprint import fingerprint_tensors
+from persistor.graphs.index_inputs import narrow_id_warnings
 from persistor.graphs.session import SETTINGS, GraphRunner
+from persistor.graphs.static_shapes import refuse_huge_outputs
 from persistor.graphs.tensorflow import GraphDef, uses_onednn
 from persistor.models.protocol import Model, Run
 from persistor.tensors import Arrays
@@ -44,6 +47,7 @@ def record(
     intermediates: Sequence[str],
     tolerance_for: ToleranceFor,
 ) -> Recording:
+    refuse_huge_outputs(model.freeze(inputs, outputs).graph, inputs, outputs)
     run = model.run(inputs, outputs, intermediates)
     names = list({**run.predictions, **run.intermediates})
     frozen = model.freeze(inputs, outputs if model.runs_frozen_graph else names)
@@ -59,6 +63,8 @@ def record(
         for name in outputs
         if not prints[name].inputs and tolerance_for(name).compare != "shape"
     ]
+    warnings += narrow_id_warnings(frozen.graph, inputs, outputs)
+    warnings += file_warnings(frozen.graph, outputs, inputs)
     if clashes := case_clashes(fixture):
         warnings.append(f"{listed(clashes)} differ only in case, so macOS and Windows lose one.")
     provenance = Provenance(

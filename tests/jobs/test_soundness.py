@@ -97,3 +97,32 @@ def test_a_random_output_does_not_become_a_golden_by_dropping_compare_shape(pers
     persistor("generate")
     manifest("name: m, model: m.pb")
     assert "(RandomUniform)" in persistor("generate")["m"]["message"]
+
+
+def test_a_shuffled_data_set_is_random(persistor):
+    def build():
+        rows = tf.data.Dataset.from_tensor_slices(placeholder((50, 2)))
+        tf.identity(rows.shuffle(50).batch(50).get_single_element(), "y")
+
+    save_graph("m.pb", build)
+    manifest("name: m, model: m.pb, outputs: [y]")
+    assert "(ShuffleDataset" in persistor("generate")["m"]["message"]
+
+
+def test_a_file_that_the_graph_chooses_to_read_is_named_in_a_lasting_warning(persistor):
+    def build():
+        tf.multiply(placeholder(), tf.strings.to_number(tf.io.read_file("scale.txt")), name="y")
+
+    write("scale.txt", "3")
+    save_graph("m.pb", build)
+    manifest("name: m, model: m.pb")
+    for command in ("generate", "check"):
+        [warning] = persistor(command)["m"]["warnings"]
+        assert "ReadFile op reads 'scale.txt'" in warning
+
+
+def test_an_output_past_the_tensor_limit_is_refused_before_it_is_computed(persistor):
+    save_graph("m.pb", lambda: tf.tile(placeholder(), [10**7, 10**7], name="y"))
+    manifest("name: m, model: m.pb")
+    message = persistor("generate")["m"]["message"]
+    assert "'y' would hold 400,000,000,000,000 values, and the limit is" in message
