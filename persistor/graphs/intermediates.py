@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from persistor.errors import ModelError, did_you_mean
+from persistor.graphs.bulk_fetch import fetch_all
 from persistor.graphs.consumers import Consumers
 from persistor.graphs.interface import numpy_dtype, value_outputs
 from persistor.graphs.nodes import (
@@ -16,7 +17,6 @@ from persistor.graphs.nodes import (
     output_types,
     source_node,
 )
-from persistor.graphs.session import GraphRunner
 from persistor.graphs.slicing import graph_of, unique_name
 from persistor.graphs.tensorflow import GraphDef, NodeDef, tf
 from persistor.tensors import Arrays, matching, split_name
@@ -74,8 +74,7 @@ def fetch_live(
     if any(node.op in ("Switch", "RefSwitch", "_SwitchN") for node in nodes):
         graph, probes = _with_probes(graph, wanted)
     fetches = [n for name in wanted for n in _probe_outputs(probes.get(name)) or [name]]
-    with GraphRunner(graph, [*inputs, *fetches]) as runner:
-        values = runner.run(inputs, fetches) if fetches else {}
+    values = fetch_all(graph, inputs, fetches)
     recorded = {}
     for name in wanted:
         if name not in probes:

@@ -79,9 +79,14 @@ class _Pair:
 
     def first_divergence(self, failed: Sequence[str]) -> Divergence:
         order = graph_order(self._graph, failed, self._inputs)
-        position = {node.name: number for number, node in enumerate(order)}
-        # A Keras layer's name is an Identity off to the side, anywhere in the file.
-        order.sort(key=lambda node: position.get(origin(node.name, self._nodes).name, -1))
+        position: dict[str, int] = {}
+        for number, node in enumerate(order):
+            # A Keras layer's name is an Identity off to the side, anywhere in the file.
+            is_copy = node.op == "Identity" and node.input
+            position[node.name] = (
+                position.get(source_node(node.input[0]), -1) if is_copy else number
+            )
+        order.sort(key=lambda node: position[node.name])
         computing = [node for node in order if node.name in self._live] or order
         last = self._nodes[source_node(failed[0])]
         wrong = next((node for node in computing if self._has_gone_wrong(node)), last)
