@@ -69,6 +69,24 @@ def make_tiles(rows: str) -> None:
     Path(f"tiles{rows}.pb").write_bytes(graph.as_graph_def().SerializeToString())
 
 
+def make_chain(path: str, ops: str, middle: str) -> None:
+    """Additions in a row, each of its own constant. The one in the `middle` is given."""
+    count = int(ops) // 2
+    with tf.Graph().as_default() as graph:
+        y = v1.placeholder(tf.float32, [1, 4], "x")
+        for number in range(count):
+            y = tf.add(y, float(middle) if number == count // 2 else 0.001, f"sum{number}")
+    Path(path).write_bytes(graph.as_graph_def().SerializeToString())
+
+
+def make_fan(outputs: str) -> None:
+    with tf.Graph().as_default() as graph:
+        x = v1.placeholder(tf.float32, [1, 4], "x")
+        for number in range(int(outputs)):
+            tf.sin(x, f"y{number}")
+    Path("fan.pb").write_bytes(graph.as_graph_def().SerializeToString())
+
+
 def make_mobilenet() -> None:
     import keras
 

@@ -53,6 +53,13 @@ def faster(work: str, ours: float, baseline: float, least: float) -> Row:
     return work, measured, target, baseline / ours >= least
 
 
+def growth(work: str, small: float, large: float, scale: int) -> Row:
+    """For work that is `scale` times as large. A quarter more is room for a busy machine."""
+    most = 1.25 * scale
+    measured = f"{large / small:.1f} times ({large:.3g} s against {small:.3g} s)"
+    return work, measured, f"at most {most:g} times", large / small <= most
+
+
 def peak_megabytes(command: Command, folder: Path) -> tuple[float, float]:
     """The peak resident memory of a command's process, and of its largest worker. Linux only."""
     peaks: dict[psutil.Process, float] = {}
