@@ -194,11 +194,11 @@ class TensorFlowPersistor:
 
         Gives the outputs' values, nested as the outputs are.
         """
+        from persistor.jobs import script_graphs
         from persistor.jobs.live import record_session
-        from persistor.jobs.script_graphs import dense_parts, reset_default_graph, values_like
 
         self._folder()
-        if not (outputs := dense_parts(self._output_tensors)):
+        if not (outputs := script_graphs.dense_parts(self._output_tensors)):
             raise UsageError("there are no outputs to store. Call set_output_tensors first.")
         made = record_session(
             self._session,
@@ -210,8 +210,9 @@ class TensorFlowPersistor:
         )
         intermediates = self._wanted(made.fixture.intermediates)
         fixture = self._store(made, replace(made.fixture, intermediates=intermediates))
-        reset_default_graph(outputs)
-        return values_like(self._output_tensors, fixture.predictions)
+        values = script_graphs.as_the_session_rounds(self._session, fixture)
+        script_graphs.reset_default_graph(outputs)
+        return script_graphs.values_like(self._output_tensors, values)
 
     def _wanted(self, intermediates: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         return {

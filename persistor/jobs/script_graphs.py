@@ -9,17 +9,26 @@ from typing import Any
 import numpy as np
 from google.protobuf import text_format
 
+from persistor.compare import Tolerance, compare_all
 from persistor.errors import InputError, ModelError, listed
 from persistor.files import write_atomically
+from persistor.fixtures.fixture import Fixture
 from persistor.graphs.files import read_graph
 from persistor.graphs.interface import PLACEHOLDERS
+from persistor.graphs.nodes import needed_nodes
 from persistor.graphs.session import GRAPH_FAULTS, fault_text
 from persistor.graphs.tensorflow import tf
 from persistor.inputs.fitting import fit
 from persistor.jobs.live import tensor_name
 from persistor.models.graph import GraphModel
 from persistor.models.protocol import OpenOptions
-from persistor.tensors import Arrays, dtype_name, find_name, join_name, split_name
+from persistor.tensors import Arrays, as_array, dtype_name, find_name, join_name, split_name
+
+# Ops that count as stateful or take a reference, and yet leave variables and tables as they are.
+_READERS = (
+    *("Variable", "VarHandleOp", "ReadVariableOp", "ResourceGather", "Ref", "Assert"),
+    *("TensorArray", "HashTable", "LookupTableFind", "RandomUniform"),
+)
 
 
 @dataclass(frozen=True)
@@ -38,6 +47,39 @@ def dense_parts(outputs: Sequence[Any]) -> list[Any]:
         is_ragged = isinstance(output, tf.RaggedTensor)
         parts += [output.flat_values, *output.nested_row_splits] if is_ragged else [output]
     return parts
+
+
+def as_the_session_rounds(session: Any, fixture: Fixture) -> Arrays:
+    """The predictions in the Session's own last bits, where asking it changes nothing.
+
+    Scripts assert that they get exactly what their Session gave, with its fused kernels and its
+    threads, while a fixture is computed without either.
+    """
+    stored = fixture.predictions
+    if session is None or _may_write(session.graph, list(stored), fixture.inputs):
+        return stored
+
+    def spelt(name: str) -> str:
+        return "{}:{}".format(*split_name(name))
+
+    feeds = {spelt(name): values for name, values in fixture.inputs.items()}
+    try:
+        fetched = session.run({name: spelt(name) for name in stored}, feeds)
+    except (RuntimeError, *GRAPH_FAULTS):
+        return stored  # It is closed, or the graph runs only once repaired.
+    own = {name: as_array(values, name) for name, values in fetched.items()}
+    agree = all(verdict.passed for verdict in compare_all(stored, own, lambda _: Tolerance()))
+    return own if agree else stored
+
+
+def _may_write(graph: tf.Graph, outputs: Sequence[str], fed: Arrays) -> bool:
+    nodes = needed_nodes(graph.as_graph_def(), outputs, fed)
+    kinds = (graph.get_operation_by_name(node.name).op_def for node in nodes)
+    return any(
+        (kind.is_stateful or any(port.is_ref for port in kind.input_arg))
+        and not kind.name.startswith(_READERS)
+        for kind in kinds
+    )
 
 
 def values_like(outputs: Sequence[Any], values: Arrays) -> list[Any]:

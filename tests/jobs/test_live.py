@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from persistor import TensorFlowPersistor
+from persistor import TensorFlowPersistor, load_fixture
 from persistor.errors import ModelError, UsageError
 from tests.saved_models import X, assert_close, v1
 
@@ -30,6 +30,16 @@ def test_an_update_of_a_resource_variable_is_an_output(script):
     session.run(total.initializer)
     assert_close(*tfp.set_output_tensors([total.assign_add(x)]).build_save_frozen_graph(), X + 1)
     np.testing.assert_array_equal(session.run(total), np.ones((4, 3)))
+
+
+def test_the_returned_values_are_the_sessions_own_to_the_last_bit(script, tmp_path):
+    tfp, x, session = script
+    y = tf.add(x + 5.3, -5.1, "y")  # Grappler adds the two constants first.
+    [values] = tfp.set_output_tensors([y]).build_save_frozen_graph()
+    np.testing.assert_array_equal(values, session.run(y, {x: X}))
+    stored = load_fixture(tmp_path / "made").predictions["y"]
+    np.testing.assert_array_equal(stored, np.float32(X) + np.float32(5.3) - np.float32(5.1))
+    assert not np.array_equal(values, stored)
 
 
 def test_a_closed_session_matters_only_to_variables(script):
