@@ -3,21 +3,21 @@
 import contextlib
 import importlib
 import random
-import sys
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from persistor.errors import InputError, ModelError, PersistorError
-from persistor.graphs.tensorflow import tf
 from persistor.inputs.making import make_input
+from persistor.jobs.pool.leftovers import HISTORY
 from persistor.jobs.sources import Sources
 from persistor.manifest.recipe import Builder, RandomInput, Recipe
 from persistor.models.opening import open_model
+from persistor.models.optional_input import OptionalInput
 from persistor.models.protocol import Model, OpenOptions
 from persistor.tensors import TensorSpec, dtype_name, plain_name, shape_text
-from persistor.user_code import forget_user_code, load_object, user_fault
+from persistor.user_code import load_object, user_fault
 
 _SEED_RANGE = 2**31
 
@@ -25,12 +25,16 @@ _SEED_RANGE = 2**31
 @contextlib.contextmanager
 def open_entry(recipe: Recipe, sources: Sources) -> Iterator[Model]:
     """The entry's model, as if this worker had done nothing before."""
-    _forget_earlier_entries(will_build=isinstance(recipe.model, Builder))
-    custom = {key: load_object(c.file.path, c.name) for key, c in recipe.custom_objects.items()}
+    named = recipe.model
+    runs_code = isinstance(named, Builder) or bool(recipe.custom_objects) or recipe.trust
+    with HISTORY.new_entry(runs_code):
+        if runs_code:
+            _seed(recipe.seed)  # For what the files draw as they load.
+        objects = recipe.custom_objects.items()
+        custom = {key: load_object(code.file.path, code.name) for key, code in objects}
+        source = _build(named, recipe.seed) if isinstance(named, Builder) else sources.model_path
     weights = recipe.weights.path if recipe.weights else None
     options = OpenOptions(recipe.signature, recipe.tags, weights, custom, recipe.trust)
-    named = recipe.model
-    source = _build(named, recipe.seed) if isinstance(named, Builder) else sources.model_path
     with contextlib.closing(open_model(source, options)) as model:
         yield model
 
@@ -72,7 +76,8 @@ def make_inputs(recipe: Recipe, model: Model, outputs: Sequence[str]) -> dict[st
 def random_inputs(
     model: Model, outputs: Sequence[str], seed: int, entry: str
 ) -> dict[str, np.ndarray]:
-    needed = sorted(_needed(model, outputs, ()), key=lambda spec: spec.name)
+    specs = sorted(model.open_inputs(outputs), key=lambda spec: spec.name)
+    needed = [spec for spec in specs if _is_drawn(spec)]
     for spec in needed:
         if spec.shape == ():
             example = "false" if spec.dtype == np.bool_ else "1"
@@ -92,6 +97,10 @@ def refuse_missing_feeds(model: Model, outputs: Sequence[str], fed: Collection[s
         )
 
 
+def _is_drawn(spec: TensorSpec) -> bool:
+    return not spec.has_default or (isinstance(spec, OptionalInput) and spec.shape != ())
+
+
 def _needed(model: Model, outputs: Sequence[str], fed: Collection[str]) -> list[TensorSpec]:
     return [spec for spec in model.open_inputs(outputs, fed) if not spec.has_default]
 
@@ -105,38 +114,8 @@ def _at_line_of(tensor: str, recipe: Recipe) -> Iterator[None]:
         raise
 
 
-def _forget_earlier_entries(will_build: bool) -> None:
-    while isinstance(
-        session := tf.compat.v1.get_default_session(), tf.compat.v1.InteractiveSession
-    ):
-        session.close()
-    tf.compat.v1.reset_default_graph()
-    if forget_user_code() or will_build:
-        _reset_switches()
-    tf.random.set_seed(None)
-
-
-def _reset_switches() -> None:
-    """The global state that model code is known to move, and to read."""
-    tf.compat.v1.enable_v2_behavior()
-    tf.config.run_functions_eagerly(False)
-    for library in filter(None, map(sys.modules.get, ("keras", "tf_keras"))):
-        library.backend.set_floatx("float32")
-        library.backend.set_epsilon(1e-7)
-        library.backend.set_image_data_format("channels_last")
-    # Layers are numbered, and default weights drawn, from state that earlier entries have moved.
-    if keras := sys.modules.get("keras"):
-        keras.backend.clear_session(free_memory=False)
-    if tf_keras := sys.modules.get("tf_keras"):
-        tf_keras.backend.clear_session()
-        tf_keras.mixed_precision.set_global_policy(None)
-
-
 def _build(builder: Builder, seed: int) -> Any:
-    with contextlib.suppress(ImportError):
-        # Keras imports it, and it draws a number as it loads: in a worker's first entry alone.
-        importlib.import_module("rich.style")
-    _seed(seed)  # For what the file draws as it loads.
+    _seed(seed)  # The files of custom objects may have drawn numbers.
     function = load_object(builder.code.file.path, builder.code.name)
     _seed(seed)
     try:
@@ -147,5 +126,8 @@ def _build(builder: Builder, seed: int) -> Any:
 
 def _seed(seed: int) -> None:
     """Not TensorFlow's seed: that would seed the graph's own random ops, and so hide them."""
+    with contextlib.suppress(ImportError):
+        # Keras imports it, and it draws a number as it loads: in a worker's first entry alone.
+        importlib.import_module("rich.style")
     random.seed(seed)
     np.random.seed(seed % _SEED_RANGE)

@@ -63,3 +63,70 @@ def test_switches_that_one_builder_throws_do_not_reach_the_next(persistor):
     assert outcome.status == 0, outcome.text
     assert output("last").dtype == np.float32
     assert output("last").tolist() == output("first").tolist()
+
+
+def test_whatever_a_builder_leaves_behind_the_next_entry_is_as_in_a_new_worker(persistor):
+    write("b.py", """
+        import os, keras, tensorflow as tf
+        def probe():
+            assert not keras.saving.get_custom_objects()
+            assert keras.config.dtype_policy().name == "float32"
+            assert not hasattr(tf.constant(1), "astype") and not tf.config.optimizer.get_jit()
+            return tf.function(lambda x: tf.nn.relu(x - 2), input_signature=[tf.TensorSpec([3])])
+        def messy(deed):
+            with open("workers.txt", "a") as log:
+                print(deed, os.getpid(), file=log)
+            model = probe()
+            DEEDS[deed]()
+            return model
+        def undoable():
+            keras.saving.register_keras_serializable()(probe)
+            keras.config.set_dtype_policy("mixed_float16")
+        DEEDS = {
+            "undoable": undoable,
+            "numpy": tf.experimental.numpy.experimental_enable_numpy_behavior,
+            "patch": lambda: setattr(tf.nn, "relu", tf.abs),
+            "alias": lambda: keras.saving.get_custom_objects().update(relu=tf.abs),
+        }
+    """)  # fmt: skip
+    manifest(
+        "name: '{deed}', builder: b.py:messy, matrix: {deed: [undoable, numpy, patch, alias]}",
+        f"name: last, builder: b.py:probe, {ONES}",
+    )
+    outcome = persistor("generate", "-j", 1)
+    assert outcome.status == 0, outcome.text
+    assert output("last").tolist() == [0, 0, 0]
+    workers = dict(line.split() for line in Path("workers.txt").read_text().splitlines())
+    assert workers["undoable"] == workers["numpy"] != workers["patch"]
+
+
+def test_a_builder_that_asks_for_legacy_keras_gets_it_and_no_other_does(persistor):
+    write("b.py", """
+        import os, tensorflow as tf
+        def model(legacy):
+            if legacy:
+                os.environ["TF_USE_LEGACY_KERAS"] = "1"
+            curve = tf.keras.activations.hard_sigmoid
+            return tf.function(lambda x: curve(x), input_signature=[tf.TensorSpec([3])])
+    """)  # fmt: skip
+    names = {"before": "false", "legacy": "true", "after": "false"}
+    entry = "name: {}, builder: b.py:model, args: {{legacy: {}}}, {}"
+    manifest(*(entry.format(name, legacy, ONES) for name, legacy in names.items()))
+    outcome = persistor("generate", "-j", 1)
+    assert outcome.status == 0, outcome.text
+    np.testing.assert_allclose([output(name)[0] for name in names], [2 / 3, 0.7, 2 / 3], 1e-6)
+
+
+def test_a_seed_that_one_builder_gives_tf_keras_does_not_reach_the_next(persistor):
+    write("b.py", """
+        import tf_keras as keras
+        def dense():
+            return keras.Sequential([keras.Input([3], name="x"), keras.layers.Dense(2)])
+        def seeding():
+            keras.utils.set_random_seed(5)
+            return dense()
+    """)  # fmt: skip
+    dense = "builder: b.py:dense, inputs: {x: {value: [[1, 2, 3]]}}"
+    manifest(f"name: first, {dense}", "name: seeds, builder: b.py:seeding", f"name: last, {dense}")
+    assert persistor("generate", "-j", 1).status == 0
+    assert output("last").tolist() == output("first").tolist()

@@ -3,12 +3,10 @@
 import contextlib
 import copy
 import multiprocessing
-import os
 import shutil
 import signal
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import replace
@@ -18,7 +16,8 @@ from typing import Any
 from pebble import ProcessExpired, ProcessPool
 
 from persistor.jobs.pool.tasks import Execution, Numerics, Task
-from persistor.jobs.pool.worker import prepare_worker, work
+from persistor.jobs.pool.worker import prepare_worker, retirement_mark, work
+from persistor.models.library_settings import changed_environment, default_libraries
 from persistor.results import Result
 
 _RESTARTS = 3
@@ -47,7 +46,9 @@ class LocalPool:
         self._logs = Path(tempfile.mkdtemp(prefix="persistor-"))
         self._closing = contextlib.ExitStack()
         at_start = Numerics(onednn=execution.numerics.onednn)
-        self._closing.enter_context(_environment(at_start.variables()))
+        # Workers inherit the environment, and may be started at any time while the pool is open.
+        self._closing.enter_context(default_libraries())
+        self._closing.enter_context(changed_environment(at_start.variables()))
         self._pool = self._start()
 
     def submit(self, task: Task) -> Future:
@@ -55,22 +56,28 @@ class LocalPool:
             self._stop()
             self._pool = self._start()
         try:
-            return self._pool.schedule(work, (task,), timeout=self._execution.timeout)
+            return self._pool.schedule(work, (task, self._logs), timeout=self._execution.timeout)
         except RuntimeError as error:
             broken: Future = Future()
             broken.set_exception(BrokenProcessPool(error))
             return broken
 
     def outcome(self, task: Task, future: Future) -> Result:
-        for _ in range(_RESTARTS):
+        restarts = 0
+        while restarts < _RESTARTS:
             try:
                 return future.result()
             except TimeoutError:
                 seconds = self._execution.timeout or 0
                 return task.error(f"timed out after {seconds:g} s. Raise --timeout.", seconds)
             except ProcessExpired as death:
-                return replace(task.error(self._explain(death)), crashed=True)
+                mark = retirement_mark(self._logs, death.pid)
+                if not mark.exists():
+                    return replace(task.error(self._explain(death)), crashed=True)
+                mark.unlink()
+                future = self.submit(task)
             except BrokenProcessPool:
+                restarts += 1
                 future = self.submit(task)  # An idle worker was killed, which is no task's fault.
         return task.error(
             "the workers keep dying as they start. Try `python -c 'import tensorflow'`."
@@ -122,18 +129,3 @@ class LocalPool:
         ]
         last_words = f" Its last words: {telling[-1].strip()[:300]}" if telling else ""
         return f"its worker crashed ({cause}).{last_words}"
-
-
-@contextlib.contextmanager
-def _environment(variables: Mapping[str, str]) -> Iterator[None]:
-    """Workers inherit the environment, and may be started at any time while the pool is open."""
-    before = {name: os.environ.get(name) for name in variables}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value

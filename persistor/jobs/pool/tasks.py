@@ -73,6 +73,10 @@ class Task:
         return Result(self.name, Status.ERROR, message, seconds, runtime=self.runtime)
 
 
+class SpoiltWorker(BaseException):
+    """Raised by a task that needs a new worker, since earlier ones have changed this for good."""
+
+
 def perform(task: Task) -> Result:
     """Runs a task in this process. Whatever it raises is its own error."""
     with contextlib.suppress(OSError):

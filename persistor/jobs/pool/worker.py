@@ -9,11 +9,20 @@ import threading
 from pathlib import Path
 
 from persistor.errors import describe
-from persistor.jobs.pool.tasks import Numerics, Task, perform
+from persistor.jobs.pool.tasks import Numerics, SpoiltWorker, Task, perform
+from persistor.models.library_settings import default_libraries
 from persistor.results import Result
+
+_for_life = contextlib.ExitStack()
+
+
+def retirement_mark(logs: Path, pid: int | None) -> Path:
+    """The file by which a worker says that it left on purpose, and its task is still to do."""
+    return logs / f"{pid}.retired"
 
 
 def prepare_worker(numerics: Numerics, logs: Path) -> None:
+    _for_life.enter_context(default_libraries())
     os.environ.update(numerics.variables())
     sys.dont_write_bytecode = True  # `check` writes nothing, beside a builder either.
     # A Python handler would wait for native code to return.
@@ -30,14 +39,20 @@ def prepare_worker(numerics: Numerics, logs: Path) -> None:
 
         SETTINGS.threads, SETTINGS.optimise = numerics.threads, numerics.optimise
         pin_eager_execution()
+        from persistor.jobs.pool.leftovers import HISTORY
+
+        HISTORY.start()
 
 
-def work(task: Task) -> Result:
+def work(task: Task, logs: Path) -> Result:
     with contextlib.suppress(OSError):
         os.ftruncate(2, 0)  # After a crash, the log holds this task's last words alone.
     variables = dict(os.environ)
     try:
         return perform(task)
+    except SpoiltWorker:
+        retirement_mark(logs, os.getpid()).touch()
+        os._exit(1)
     except BaseException as error:  # Raised again in the command, it would stop the whole run.
         return task.error(describe(error))
     finally:

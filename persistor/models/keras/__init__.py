@@ -26,7 +26,7 @@ def is_keras_model(candidate: Any) -> bool:
 
 def open_keras_file(path: Path, options: OpenOptions) -> KerasModel:
     loaded = load(path, options)
-    return KerasModel(loaded.model, path.name, options, loaded.notes, loaded.warnings)
+    return KerasModel(loaded.model, path.name, options, loaded.notes, loaded.warnings, is_file=True)
 
 
 def open_keras_model(model: Any, options: OpenOptions) -> KerasModel:

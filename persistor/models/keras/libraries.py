@@ -12,6 +12,8 @@ from typing import Any, TypeVar
 
 from persistor.errors import ModelError
 from persistor.graphs.tensorflow import silenced_stderr, tf
+from persistor.models.library_settings import changed_environment, has_own_defaults
+from persistor.models.switches import keras3_state, reset_switches
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -19,10 +21,23 @@ _LONGEST_FAULT = 400
 
 
 def library_for(generation: int) -> ModuleType:
+    package = "keras" if generation >= 3 else "tf_keras"
     with silenced_stderr():
-        library = importlib.import_module("keras" if generation >= 3 else "tf_keras")
+        try:
+            library = importlib.import_module(package)
+        except ImportError:
+            # The user's settings may name a backend that is not installed.
+            for name in [name for name in sys.modules if name.startswith(f"{package}.")]:
+                del sys.modules[name]
+            with changed_environment({"KERAS_BACKEND": "tensorflow"}):
+                library = importlib.import_module(package)
     refuse_unfit(library)
     return library
+
+
+def file_settings(library: ModuleType) -> contextlib.ExitStack:
+    """The defaults that a file is loaded and traced under, until the result is closed."""
+    return contextlib.ExitStack() if has_own_defaults(library.__name__) else reset_switches()
 
 
 def library_of(candidate: Any) -> ModuleType | None:
@@ -57,11 +72,7 @@ def structures(library: ModuleType) -> Any:
 @contextlib.contextmanager
 def fresh_names() -> Iterator[None]:
     """Numbers unnamed layers as a new process would, and puts Keras's counters back afterwards."""
-    with contextlib.ExitStack() as undo:
-        if state := sys.modules.get("keras.src.backend.common.global_state"):
-            key = "object_name_uids"
-            undo.callback(state.set_global_attribute, key, state.get_global_attribute(key))
-            state.set_global_attribute(key, collections.defaultdict(int))
+    with keras3_state("object_name_uids", collections.defaultdict(int)) as undo:
         if backend := sys.modules.get("tf_keras.src.backend"):
             empty = {"PER_GRAPH_OBJECT_NAME_UIDS": weakref.WeakKeyDictionary, "OBSERVED_NAMES": set}
             for key, kind in empty.items():

@@ -12,10 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import numpy as np
-
 from persistor.errors import ModelError
-from persistor.graphs.tensorflow import tf
 from persistor.models.keras.files import (
     Config,
     Format,
@@ -24,7 +21,9 @@ from persistor.models.keras.files import (
     read_keras_file,
     staged,
 )
+from persistor.models.keras.lambdas import imports_of, lambda_names, undefined_name
 from persistor.models.keras.libraries import (
+    file_settings,
     fresh_names,
     is_keras3,
     keras_fault,
@@ -34,6 +33,7 @@ from persistor.models.keras.libraries import (
 from persistor.models.keras.trust import refuse_code, replace_lambdas
 from persistor.models.keras.weights import load_weights, no_weights, trained_on_theano
 from persistor.models.protocol import OpenOptions
+from persistor.models.switches import keras3_state
 
 _UNKNOWN_OBJECT = re.compile(
     r"(?:Unknown [\w ]+: |Could not (?:locate|deserialize) (?:class|function) "
@@ -57,7 +57,12 @@ def load(path: Path, options: OpenOptions) -> Loaded:
         replace_lambdas(config, objects)
         known = {*objects, *library.saving.get_custom_objects()}
         refuse_code(config, path.name, known, options.trust)
-        with _as_in_a_new_process():
+        with (
+            file_settings(library),
+            keras3_state("safe_mode_saving", not options.trust),
+            lambda_names(library, objects),
+            _as_in_a_new_process(),
+        ):
             if is_keras3(library):
                 objects |= _bare_ops(library, config) if file.format is Format.HDF5 else {}
                 return Loaded(_load_with(library, file, config, objects, options))
@@ -128,8 +133,8 @@ def _load_older(
 
     weights = options.weights or file.path
     is_theano = trained_on_theano(weights)
-    # The usual names, for the bodies of Lambda layers, which are stored without their imports.
-    objects = {"tf": tf, "np": np, "K": library.backend, "keras": library, **objects}
+    # As custom objects, they win over the globals of the module that a Lambda names.
+    objects = {**imports_of(library), **objects}
     if file.generation == 1:
         has_weights = options.weights or file.format is Format.HDF5
         model, doubts = keras1.translate(
@@ -180,11 +185,8 @@ def _explained(error: Exception, file: KerasFile) -> ModelError:
             f"{label} uses '{name}', which is not part of Keras. Name its source: "
             f"`custom_objects: {{{name}: file.py:{name}}}`."
         )
-    if undefined := re.search(r"name '(\w+)' is not defined", str(error)):
-        return ModelError(
-            f"{label}: a Lambda layer uses '{undefined[1]}', which the file does not define. Name "
-            "a function for that layer: `custom_objects: {LAYER: file.py:function}`."
-        )
+    if advice := undefined_name(error):
+        return ModelError(f"{label}: {advice}")
     if re.search(r"count mismatch|variables, but received|could not be loaded|Shape mism", fault):
         return ModelError(
             f"{label}: the weights do not cover the architecture. Save the model again. "

@@ -1,7 +1,6 @@
 """A Keras model behind the Model protocol."""
 
 import contextlib
-import functools
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,11 +17,12 @@ from persistor.graphs.naming import expose
 from persistor.graphs.session import GRAPH_FAULTS, GraphRunner, session_config
 from persistor.graphs.tensorflow import context, tf
 from persistor.models.keras.intermediates import select_intermediates
-from persistor.models.keras.libraries import library_of, refuse_unfit
+from persistor.models.keras.libraries import file_settings, library_of, refuse_unfit
 from persistor.models.keras.signature import state_variables
 from persistor.models.keras.tracing import Trace, is_storable, trace
 from persistor.models.keras.training_mode import training_warnings
 from persistor.models.keras.weights import named_variables
+from persistor.models.optional_input import OptionalInput
 from persistor.models.protocol import FrozenGraph, OpenOptions, Run
 from persistor.tensors import (
     Arrays,
@@ -60,6 +60,7 @@ class KerasModel:
         options: OpenOptions,
         notes: tuple[str, ...] = (),
         warnings: tuple[str, ...] = (),
+        is_file: bool = False,
     ) -> None:
         library = library_of(model)
         assert library is not None
@@ -69,12 +70,42 @@ class KerasModel:
         self._states = state_variables(model)
         self._notes = (*notes, _RESET) if self._states else notes
         self._warnings = warnings
+        self._is_file = is_file
+        self._traces: dict[frozenset[str], Trace] = {}
         self._parts: dict[tuple[frozenset[str], frozenset[str]], _Part] = {}
         self._selections: dict[tuple[tuple[str, ...], ...], tuple[list[str], dict[str, str]]] = {}
 
-    @functools.cached_property
+    @property
     def _trace(self) -> Trace:
-        return trace(self._model, self._library, self.label, self._options.batch)
+        return self._trace_without(())
+
+    def _trace_without(self, left_out: Collection[str]) -> Trace:
+        """Layers take other paths where an optional input is None, so each choice has its graph."""
+        key = frozenset(left_out)
+        if key not in self._traces:
+            # A live model was made under its owner's settings, and is called under them.
+            with file_settings(self._library) if self._is_file else contextlib.nullcontext():
+                self._traces[key] = trace(
+                    self._model, self._library, self.label, self._options.batch, key
+                )
+        return self._traces[key]
+
+    def _trace_for(self, fed: Collection[str], outputs: Sequence[str]) -> Trace:
+        unfed = [name for name in self._trace.inputs_of(outputs) if name not in fed]
+        if missing := [name for name in unfed if not self._can_do_without(name, outputs)]:
+            raise ModelError(f"{self.label} also needs a value for {listed(missing)}.")
+        traced = self._trace_without(unfed)
+        if not _gives(traced, outputs):
+            raise ModelError(f"{self.label} also needs a value for one of {listed(unfed)}.")
+        return traced
+
+    def _can_do_without(self, name: str, outputs: Sequence[str]) -> bool:
+        if name not in self._trace.optional:
+            return name in self._trace.row_lengths
+        try:
+            return _gives(self._trace_without([name]), outputs)
+        except ModelError:  # The input is declared optional, but a layer does not take None.
+            return False
 
     def variables(self) -> list[tuple[str, tuple[int, ...], bool]]:
         """Each weight's name, its shape, and whether it is trainable."""
@@ -108,13 +139,20 @@ class KerasModel:
         return self._storable(found)
 
     def open_inputs(self, outputs: Sequence[str], fed: Collection[str] = ()) -> list[TensorSpec]:
-        return [self.find_input(name) for name in self._trace.inputs_of(outputs) if name not in fed]
+        specs = []
+        for name in (name for name in self._trace.inputs_of(outputs) if name not in fed):
+            spec = self.find_input(name)
+            if self._can_do_without(name, outputs):
+                kind = OptionalInput if name in self._trace.optional else TensorSpec
+                spec = kind(name, spec.dtype, spec.shape, has_default=True)
+            specs.append(spec)
+        return specs
 
     def run(self, inputs: Arrays, outputs: Sequence[str], intermediates: Sequence[str] = ()) -> Run:
         key = (tuple(inputs), tuple(outputs), tuple(intermediates))
         if key not in self._selections:
             self._selections[key] = select_intermediates(
-                self._trace, inputs, outputs, intermediates
+                self._trace_for(inputs, outputs), inputs, outputs, intermediates
             )
         recorded, left_out = self._selections[key]
         part = self._part(inputs, [*outputs, *recorded])
@@ -136,8 +174,8 @@ class KerasModel:
         for part in self._parts.values():
             if part.runner is not None:
                 part.runner.close()
-        if "_trace" in vars(self):
-            functions.append(vars(self).pop("_trace").function)
+        functions += [traced.function for traced in self._traces.values()]
+        self._traces.clear()
         self._parts.clear()
         self._selections.clear()
         for function in functions:
@@ -169,10 +207,8 @@ class KerasModel:
     def _part(self, fed: Collection[str], outputs: Sequence[str]) -> _Part:
         key = (frozenset(fed), frozenset(outputs))
         if key not in self._parts:
-            traced = self._trace
             wanted = sorted(set(outputs))
-            if missing := [name for name in self._trace.inputs_of(wanted) if name not in fed]:
-                raise ModelError(f"{self.label} also needs a value for {listed(missing)}.")
+            traced = self._trace_for(fed, wanted)
             inputs = [name for name in traced.inputs if name in fed]
             function = traced.function.prune(
                 [traced.inputs[name] for name in inputs], [traced.tensors[name] for name in wanted]
@@ -229,6 +265,10 @@ class KerasModel:
                 undo.callback(state.assign, values)
                 state.assign(np.zeros_like(values))
             yield
+
+
+def _gives(traced: Trace, outputs: Sequence[str]) -> bool:
+    return all(is_storable(traced.tensors.get(name)) for name in outputs)
 
 
 @contextlib.contextmanager

@@ -25,6 +25,10 @@ class Slot:
     name: str
     dtype: Any
     shape: Any
+    is_optional: bool = False
+    is_sparse: bool = False
+    ragged: Any = None
+    """The RaggedTensorSpec, if the model takes a ragged tensor."""
 
     def with_any_batch(self) -> "Slot":
         has_batch = bool(self.shape.rank)
@@ -45,7 +49,7 @@ def signatures(model: Any, library: ModuleType, label: str, batch: Any) -> list[
     if is_network(model):
         is_sequential = isinstance(model, library.Sequential)
         declared = model.inputs[0] if is_sequential and len(model.inputs) == 1 else model.input
-        arguments = [tree.map_structure(lambda tensor: _declared(tensor, label), declared)]
+        arguments = [tree.map_structure(_declared, declared)]
         # A Sequential without an Input takes its shape, batch and all, from its first call.
         was_inferred = is_keras3(library) or getattr(model, "_inferred_input_shape", None)
         is_batch_chosen = not (is_sequential and was_inferred)
@@ -95,14 +99,18 @@ def state_variables(model: Any) -> list[Any]:
     return [state for state in states if hasattr(state, "assign")]
 
 
-def _declared(tensor: Any, label: str) -> Slot:
+def _declared(tensor: Any) -> Slot:
     layer = tensor._keras_history[0]
-    if getattr(layer, "sparse", False) or getattr(layer, "ragged", False):
-        raise ModelError(
-            f"input '{layer.name}' of {label} is sparse or ragged, and a fixture holds dense "
-            "arrays. Wrap the model in one with dense inputs."
-        )
-    return Slot(layer.name, tf.as_dtype(tensor.dtype), tf.TensorShape(tensor.shape))
+    slot = Slot(layer.name, tf.as_dtype(tensor.dtype), tf.TensorShape(tensor.shape))
+    spec = getattr(tensor, "type_spec", None)  # Only tf-keras has one.
+    if getattr(tensor, "ragged", False):
+        spec = tf.RaggedTensorSpec(slot.shape, slot.dtype, getattr(tensor, "ragged_rank", None))
+    return replace(
+        slot,
+        is_optional=getattr(layer, "optional", False),
+        is_sparse=getattr(tensor, "sparse", False) or isinstance(spec, tf.SparseTensorSpec),
+        ragged=spec if isinstance(spec, tf.RaggedTensorSpec) else None,
+    )
 
 
 def _remembered(model: Any, library: ModuleType, label: str) -> list[Any]:
@@ -127,12 +135,20 @@ def _remembered(model: Any, library: ModuleType, label: str) -> list[Any]:
         stem = "" if isinstance(argument, dict) else parameter
         names = {id(spec): name for name, spec in named_leaves(argument, stem)}
         specs = tf.nest.flatten(argument)
-        flat = [s if s is None else Slot(names[id(s)], s.dtype, s.shape) for s in specs]
+        flat = [s if s is None else _slot(names[id(s)], s) for s in specs]
         slots.append(tf.nest.pack_sequence_as(argument, flat))
     return slots
 
 
+def _slot(name: str, spec: Any) -> Slot:
+    ragged = spec if isinstance(spec, tf.RaggedTensorSpec) else None
+    is_sparse = isinstance(spec, tf.SparseTensorSpec)
+    return Slot(name, spec.dtype, spec.shape, is_sparse=is_sparse, ragged=ragged)
+
+
 def _specs(shapes: Any, dtype: Any) -> Any:
+    if shapes is None:
+        return None
     if isinstance(shapes, dict):
         return {key: _specs(shape, dtype) for key, shape in shapes.items()}
     if all(size is None or isinstance(size, int) for size in shapes):

@@ -1,17 +1,19 @@
 """Traces a Keras model once, into a graph in which every layer's output has a name."""
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
-from persistor.errors import ModelError
+from persistor.errors import ModelError, listed
 from persistor.graphs.interface import numpy_dtype
 from persistor.graphs.naming import legal_name, legal_names
 from persistor.graphs.tensorflow import auto_control_deps, tf
 from persistor.models.function import named_leaves, named_results
 from persistor.models.keras.branches import drop_dead_branches
+from persistor.models.keras.feeding import Feeds
+from persistor.models.keras.lambdas import undefined_name
 from persistor.models.keras.libraries import keras_fault, structures
 from persistor.models.keras.recording import (
     Call,
@@ -37,6 +39,10 @@ class Trace:
     """Other spellings: the keys of dicts, and names that no node may have."""
     output_keys: Mapping[str, str]
     """The output for each key, where the model returns a dict. An input may have the same key."""
+    optional: Collection[str]
+    """The inputs that Keras lets a caller leave out."""
+    row_lengths: Collection[str]
+    """The inputs that cut the rows of ragged ones, which are whole without them."""
 
     def find(self, name: str) -> str | None:
         tensors, aliases = self.tensors, self.aliases
@@ -63,11 +69,13 @@ class Trace:
         return [name for name, tensor in self.inputs.items() if tensor.op in ops]
 
 
-def trace(model: Any, library: ModuleType, label: str, batch: Any) -> Trace:
+def trace(
+    model: Any, library: ModuleType, label: str, batch: Any, left_out: Collection[str] = ()
+) -> Trace:
     faults = []
     for arguments in signatures(model, library, label, batch):
         try:
-            return _trace(model, library, label, arguments)
+            return _trace(model, library, label, arguments, left_out)
         except ModelError as error:
             if error.__cause__ is None:
                 raise
@@ -75,27 +83,30 @@ def trace(model: Any, library: ModuleType, label: str, batch: Any) -> Trace:
     raise faults[0]
 
 
-def _trace(model: Any, library: ModuleType, label: str, arguments: list[Any]) -> Trace:
+def _trace(
+    model: Any, library: ModuleType, label: str, arguments: list[Any], left_out: Collection[str]
+) -> Trace:
     tree = structures(library)
-    slots = [slot for slot in tree.flatten(arguments) if slot is not None]
-    names = legal_names(slot.name for slot in slots)
-    specs = [tf.TensorSpec(s.shape, s.dtype, name) for s, name in zip(slots, names, strict=True)]
+    feeds = Feeds([slot for slot in tree.flatten(arguments) if slot is not None], left_out)
     seen: dict[str, Any] = {}
 
     def call_model(*placeholders: Any) -> None:
-        fed = {id(slot): tensor for slot, tensor in zip(slots, placeholders, strict=True)}
-        filled = tree.map_structure(lambda slot: fed.get(id(slot)), arguments)
+        inputs = dict(zip(feeds.specs, placeholders, strict=True))
+        filled = tree.map_structure(lambda slot: slot and feeds.argument(slot, inputs), arguments)
         # As in a tf.function, a read of a variable waits for the updates before it.
         with auto_control_deps.AutomaticControlDependencies(), recorded_calls(library) as root:
             seen.update(result=model(*filled, training=False), root=root, filled=filled)
-        seen.update(inputs=dict(zip(names, placeholders, strict=True)))
+        seen.update(inputs=inputs)
 
     weights = len(model.weights)
     try:
         with legal_layer_names(model, library), warnings.catch_warnings(action="ignore"):
-            function = tf.compat.v1.wrap_function(call_model, specs)
+            function = tf.compat.v1.wrap_function(call_model, list(feeds.specs.values()))
     except Exception as error:
-        raise ModelError(f"Keras cannot make a graph of {label}. {keras_fault(error)}") from error
+        without = f" without {listed(sorted(left_out))}" if left_out else ""
+        advice = undefined_name(error)
+        fault = f": {advice}" if advice else f". {keras_fault(error)}"
+        raise ModelError(f"Keras cannot make a graph of {label}{without}{fault}") from error
     if len(model.weights) != weights:
         raise ModelError(
             f"{label} has layers that had never been called, so their weights are not trained "
@@ -103,17 +114,26 @@ def _trace(model: Any, library: ModuleType, label: str, arguments: list[Any]) ->
         )
     drop_dead_branches(function.graph)
     keys = {**_by_key(seen["filled"][0]), **_by_key(seen["result"])}
-    naming = _Naming(seen["inputs"])
-    naming.aliases |= {slot.name: name for slot, name in zip(slots, names, strict=True)}
+    naming = _Naming(seen["inputs"], left_out)
+    naming.aliases |= {slot.name: feeds.name_of(slot) for slot in feeds.slots}
     naming.add_layers(calls_by_layer(seen["root"].inner, library), keys)
     if is_network(model):
         outputs = naming.add_network_outputs(model, tree.flatten(seen["result"]))
     else:
         outputs = naming.add_results(named_results(seen["result"]))
     output_keys = naming.names_by_key(seen["result"], outputs)
-    aliases = {**naming.aliases, **output_keys, **naming.names_by_key(seen["filled"][0], names)}
+    input_keys = {key: feeds.name_of(s) for key, s in _by_key(arguments[0]).items() if s}
+    aliases = {**naming.aliases, **output_keys, **input_keys}
     return Trace(
-        function, seen["inputs"], naming.tensors, naming.calls, outputs, aliases, output_keys
+        function,
+        seen["inputs"],
+        naming.tensors,
+        naming.calls,
+        outputs,
+        aliases,
+        output_keys,
+        feeds.optional,
+        feeds.row_lengths,
     )
 
 
@@ -130,8 +150,9 @@ def is_storable(tensor: Any) -> bool:
 
 
 class _Naming:
-    def __init__(self, inputs: Mapping[str, Any]) -> None:
-        self.tensors = dict(inputs)
+    def __init__(self, inputs: Mapping[str, Any], left_out: Collection[str]) -> None:
+        # An input that is left out keeps its name, so that no layer's name moves.
+        self.tensors = {**inputs, **dict.fromkeys(left_out)}
         self.calls: dict[str, Call] = {}
         self.aliases: dict[str, str] = {}
         self._names_of_layer: dict[int, list[str]] = {}
