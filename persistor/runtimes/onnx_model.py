@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from persistor.errors import ModelError, describe, import_extra
+from persistor.graphs.functions import LOOPS, make_node
 from persistor.graphs.nodes import nodes_by_name
 from persistor.graphs.slicing import placeholder_node, unique_name
 from persistor.graphs.tables import take_out_contents
@@ -47,11 +48,27 @@ def to_onnx(graph: GraphDef, inputs: Arrays, outputs: Sequence[str]) -> OnnxMode
     spare = unique_name("persistor_unused", nodes_by_name(graph))
     if not fed:  # tf2onnx insists on an input.
         graph.node.append(placeholder_node(spare, TensorSpec(spare, DTYPES["float32"], ())))
+    _separate_loop_limits(graph)
     proto = _convert(graph, list(fed) or [_full(spare)], list(names.values()))
     if not fed:
         del proto.graph.input[:]
     used = [value.name for value in proto.graph.input if value.name in fed]
     return OnnxModel(proto, {name: fed[name] for name in used}, names)
+
+
+def _separate_loop_limits(graph: GraphDef) -> None:
+    """tf2onnx retypes a loop's limit where it is constant, even if the loop takes it as data too.
+
+    An RNN's number of steps is both, and is constant only because the inputs' shapes are fixed.
+    """
+    taken = nodes_by_name(graph)
+    for loop in [node for node in graph.node if node.op in LOOPS]:
+        if loop.input[2:] and loop.input[1] in loop.input[2:]:
+            name = unique_name(f"{loop.name}/limit", taken)
+            kind = loop.attr["T"].list.type[1]
+            # A copy that Grappler does not remove, as it would an Identity.
+            graph.node.append(make_node(name, "Maximum", [loop.input[1]] * 2, T=kind))
+            loop.input[1] = name
 
 
 def _full(name: str) -> str:

@@ -60,8 +60,9 @@ def stateful_gru(folder):
 
 
 def exported_lstm(folder):
-    x = keras.Input((4, 2), name="x")
-    model = keras.Model(x, keras.layers.LSTM(3, return_sequences=True)(x))
+    x = keras.Input((None, 2), name="x")
+    steps = keras.layers.SimpleRNN(3, return_sequences=True)(x)
+    model = keras.Model(x, keras.layers.LSTM(3, return_sequences=True)(steps))
     model.export(folder, verbose=False)
     return folder, STEPS, model(STEPS)
 
