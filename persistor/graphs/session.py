@@ -12,7 +12,7 @@ from persistor.errors import ModelError
 from persistor.graphs.interface import numpy_dtype
 from persistor.graphs.repairs import repair
 from persistor.graphs.tensorflow import GraphDef, tf
-from persistor.tensors import Arrays, as_array, split_name
+from persistor.tensors import Arrays, as_array, refuse_huge, split_name
 
 GRAPH_FAULTS = (tf.errors.OpError, ValueError, TypeError)
 
@@ -100,6 +100,9 @@ class GraphRunner:
                 tf.import_graph_def(copy.deepcopy(self.graph), name="")
             self._session = tf.compat.v1.Session(graph=imported, config=session_config())
         fetches = [self._tensor(name) for name in outputs]
+        for name, tensor in zip(outputs, fetches, strict=True):
+            if tensor.shape.is_fully_defined():
+                refuse_huge(name, tensor.shape)
         feeds = {self._tensor(name): values for name, values in inputs.items()}
         values = self._session.run(fetches, feeds)
         return {name: as_array(value, name) for name, value in zip(outputs, values, strict=True)}

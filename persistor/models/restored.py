@@ -7,6 +7,7 @@ from dataclasses import replace
 from persistor.errors import ModelError, listed
 from persistor.graphs.canonical import canonical
 from persistor.graphs.dropout import switch_off_dropout
+from persistor.graphs.file_reads import file_warnings
 from persistor.graphs.files import MAX_GRAPH_BYTES, graph_bytes
 from persistor.graphs.freeze_session import embed_state, feedable, stateful_nodes
 from persistor.graphs.restoring import Restoration, embed_assets, restore
@@ -21,6 +22,7 @@ class RestoredModel(GraphModel, ABC):
 
     def __init__(self, graph: GraphDef, label: str, options: OpenOptions) -> None:
         super().__init__(graph, label, options)
+        self._start_up_warnings: list[str] = []
         self._frozen: dict[tuple[frozenset[str], ...], tuple[FrozenGraph, tuple[str, ...]]] = {}
 
     @abstractmethod
@@ -29,7 +31,8 @@ class RestoredModel(GraphModel, ABC):
 
     def run(self, inputs: Arrays, outputs: Sequence[str], intermediates: Sequence[str] = ()) -> Run:
         run = super().run(inputs, outputs, intermediates)
-        return replace(run, notes=(*self._frozen_with_notes(inputs, outputs)[1], *run.notes))
+        notes = (*self._frozen_with_notes(inputs, outputs)[1], *run.notes)
+        return replace(run, notes=notes, warnings=(*self._start_up_warnings, *run.warnings))
 
     def freeze(self, fed: Collection[str], outputs: Sequence[str]) -> FrozenGraph:
         return self._frozen_with_notes(fed, outputs)[0]
@@ -57,6 +60,8 @@ class RestoredModel(GraphModel, ABC):
         holders = stateful_nodes(graph)
         plan = self.restoration(holders)
         state = restore(self.graph, holders, plan, self.options.trust)
+        if holders:
+            self._start_up_warnings = file_warnings(self.graph, plan.init_ops, plan.assets)
         if (size := sum(value.nbytes for value in state.variables.values())) > MAX_GRAPH_BYTES:
             raise ModelError(
                 f"the outputs of {self.label} need {size / 2**30:.1f} GiB of weights, and a graph "

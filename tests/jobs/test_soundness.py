@@ -126,3 +126,37 @@ def test_an_output_past_the_tensor_limit_is_refused_before_it_is_computed(persis
     manifest("name: m, model: m.pb")
     message = persistor("generate")["m"]["message"]
     assert "'y' would hold 400,000,000,000,000 values, and the limit is" in message
+
+
+def test_a_table_filled_from_a_file_gets_a_warning_unless_that_is_an_asset(persistor):
+    v1 = tf.compat.v1
+    write("words.txt", "a\nb\n")
+    for name in ("asset", "loose"):
+        with tf.Graph().as_default(), v1.Session() as session:
+            table = v1.lookup.StaticHashTable(
+                tf.lookup.TextFileInitializer("words.txt", tf.string, -2, tf.int64, -1), -1
+            )
+            x = placeholder([None], "string")
+            signature = v1.saved_model.predict_signature_def({"x": x}, {"y": table.lookup(x)})
+            assets = v1.get_collection("asset_filepaths") if name == "asset" else None
+            builder = v1.saved_model.Builder(name)
+            builder.add_meta_graph_and_variables(
+                session,
+                ["serve"],
+                {"serving_default": signature},
+                assets,
+                main_op=table.initializer,
+            )
+            builder.save()
+    manifest("name: '{m}', model: '{m}', matrix: {m: [asset, loose]}, inputs: {x: {value: [a, b]}}")
+    outcome = persistor("generate", "-j", 1)
+    assert (outcome["asset"]["status"], outcome["asset"]["warnings"]) == ("created", [])
+    assert "reads 'words.txt'" in outcome["loose"]["warnings"][0]
+
+
+def test_check_refuses_a_changed_model_whose_output_is_past_the_limit(persistor):
+    save_graph("m.pb", lambda: tf.tile(placeholder((1, 4)), [2, 2], name="y"))
+    manifest("name: m, model: m.pb")
+    persistor("generate")
+    save_graph("m.pb", lambda: tf.tile(placeholder((1, 4)), [10**7, 10**7], name="y"))
+    assert "and the limit is" in persistor("check")["m"]["message"]
