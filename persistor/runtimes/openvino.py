@@ -83,7 +83,8 @@ def _computes(compiled: Any) -> bool:
 
 
 def _explained(text: str, graph: GraphDef) -> PersistorError:
-    if found := re.search(r"No conversion rule found for operations: (.*)", text):
+    lacking = r"(?:No conversion rule found for operations|no translator found for operation\(s\))"
+    if found := re.search(rf"{lacking}: (.*)", text):
         return UnsupportedError(*found[1].split(", "), reason="OpenVINO has no conversion")
     failed = re.search(r"Conversion is failed for: (.*)", text)
     if failed and (refusal := re.search(r".*\bsupport.*", text)):

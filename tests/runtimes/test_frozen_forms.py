@@ -63,7 +63,7 @@ def exported_lstm(folder):
     x = keras.Input((None, 2), name="x")
     steps = keras.layers.SimpleRNN(3, return_sequences=True)(x)
     model = keras.Model(x, keras.layers.LSTM(3, return_sequences=True)(steps))
-    model.export(folder, verbose=False)
+    model.export(str(folder))
     return folder, STEPS, model(STEPS)
 
 
