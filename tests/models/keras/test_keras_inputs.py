@@ -1,5 +1,7 @@
 """Inputs that are optional, ragged or sparse."""
 
+import inspect
+
 import keras as keras3
 import numpy as np
 import pytest
@@ -15,8 +17,14 @@ Q = sample(2, 3, 4)
 MASK = np.tril(np.ones((2, 3, 3), bool))
 
 
+def need_inputs(keras, kind):
+    if kind not in inspect.signature(keras.Input).parameters:
+        pytest.skip(f"Keras {keras.__version__} has no {kind} inputs")
+
+
 @pytest.fixture(scope="module")
 def attention(tmp_path_factory):
+    need_inputs(keras3, "optional")
     q = keras3.Input((3, 4), name="q")
     mask = keras3.Input((3, 3), name="mask", dtype="bool", optional=True)
     y = keras3.layers.MultiHeadAttention(1, 2, name="y")(q, q, attention_mask=mask)
@@ -40,6 +48,7 @@ def test_an_optional_input_is_drawn_only_where_no_inputs_are_given(attention, tm
 
 
 def test_an_optional_input_that_a_layer_needs_is_asked_for():
+    need_inputs(keras3, "optional")
     a, b = keras3.Input((4,), name="a"), keras3.Input((4,), name="b", optional=True)
     model = opened(keras3.Model([a, b], keras3.layers.Add(name="y")([a, b])))
     assert [spec.has_default for spec in model.open_inputs(["y"])] == [False, False]
@@ -61,6 +70,8 @@ def test_a_ragged_input_is_fed_padded_with_the_lengths_of_its_rows(tmp_path, end
 
 
 def test_ragged_rows_of_ragged_rows_reach_either_keras(keras):
+    need_inputs(keras, "ragged")
+
     class Total(keras.layers.Layer):
         def call(self, rows):
             return tf.reduce_sum(rows, [1, 2])

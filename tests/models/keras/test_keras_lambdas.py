@@ -42,9 +42,10 @@ def test_keras_3_lambdas_find_the_usual_modules_at_any_depth(tmp_path, ending):
         opened(path)
 
 
-@pytest.mark.parametrize("shape", [None, (3, 4)])
+@pytest.mark.parametrize("shape", [None, lambda shape: shape], ids=["inferred", "given"])
 def test_another_global_is_asked_for_and_taken_from_the_custom_objects(tmp_path, shape):
-    saved(keras, path := tmp_path / "m.keras", layers.Lambda(lambda t: t * FACTOR, shape))
+    x = keras.Input((3, 4), name="x")
+    keras.Model(x, layers.Lambda(lambda t: t * FACTOR, shape)(x)).save(path := tmp_path / "m.keras")
     with pytest.raises(ModelError, match="uses 'FACTOR'.*FACTOR: file.py:FACTOR"):
         predict(opened(path, trust=True), X)
     assert_close(predict(opened(path, trust=True, custom_objects={"FACTOR": 3.0}), X), X * 3)
