@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 import persistor
+from persistor.atomic import recover
 from persistor.compare import Tolerance
 from persistor.errors import FixtureError, UsageError, did_you_mean
 from persistor.files import shown
-from persistor.fixtures.atomic import recover
 from persistor.fixtures.fixture import Fixture
 from persistor.fixtures.java import java_warnings
 from persistor.fixtures.layout import GRAPH_FILE, PREVIEW_FILE
@@ -25,8 +25,8 @@ from persistor.models.protocol import OpenOptions
 from persistor.tensors import as_array
 
 if TYPE_CHECKING:
-    from persistor.graphs.tensorflow import tf
-    from persistor.jobs.recording import Recording
+    from persistor.goldens.recording import Recording
+    from persistor.graphdef.tensorflow import tf
 
 PathLike = str | os.PathLike[str]
 
@@ -92,7 +92,7 @@ class TensorFlowPersistor:
 
         `inputs` are arrays by name, or one array. The other arguments are a manifest entry's.
         """
-        from persistor.jobs.live import record_model
+        from persistor.goldens.live import record_model
 
         self._folder()
         is_live = not isinstance(model, str | os.PathLike)
@@ -139,7 +139,7 @@ class TensorFlowPersistor:
         self, input_dict: Mapping[Any, Any], graph: "tf.Graph"
     ) -> dict[str, np.ndarray]:
         """Writes a graph's intermediates. Gives the output tensors' values, under `node.0`."""
-        from persistor.jobs.script_graphs import trace
+        from persistor.goldens.script_graphs import trace
 
         traced = trace(graph, input_dict, self._output_tensors)
         self._writer().declare(traced.input_dtypes)
@@ -148,19 +148,19 @@ class TensorFlowPersistor:
 
     def load_frozen_graph(self, model_file: PathLike = GRAPH_FILE) -> "tf.Graph":
         """A graph file in the fixture's folder, with its own names."""
-        from persistor.jobs.script_graphs import load_graph
+        from persistor.goldens.script_graphs import load_graph
 
         return load_graph(self._folder() / model_file, prefix="")
 
     def load_external_graph(self, model_file: PathLike) -> "tf.Graph":
         """Any graph file, with `import/` before its names."""
-        from persistor.jobs.script_graphs import load_graph
+        from persistor.goldens.script_graphs import load_graph
 
         return load_graph(Path(model_file), prefix="import")
 
     def write_frozen_graph_txt(self, model_file: PathLike = GRAPH_FILE) -> None:
         """Writes a graph file in the fixture's folder once more, as frozen_graph.pbtxt."""
-        from persistor.jobs.script_graphs import write_as_text
+        from persistor.goldens.script_graphs import write_as_text
 
         write_as_text(self._folder() / model_file, self._folder() / "frozen_graph.pbtxt")
 
@@ -194,8 +194,8 @@ class TensorFlowPersistor:
 
         Gives the outputs' values, nested as the outputs are.
         """
-        from persistor.jobs import script_graphs
-        from persistor.jobs.live import record_session
+        from persistor.goldens import script_graphs
+        from persistor.goldens.live import record_session
 
         self._folder()
         if not (outputs := script_graphs.dense_parts(self._output_tensors)):

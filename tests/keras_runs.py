@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from persistor.graphs.session import GraphRunner
+from persistor.execution.session import GraphRunner
 from persistor.models.keras import open_keras_file, open_keras_model
 from persistor.models.protocol import OpenOptions
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from persistor.graphs.session import GraphRunner, session_config
-from persistor.graphs.tensorflow import tf
+from persistor.execution.session import GraphRunner, session_config
+from persistor.graphdef.tensorflow import tf
 
 
 def graph_from(build):

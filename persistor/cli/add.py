@@ -25,8 +25,8 @@ def add_parser(commands: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from persistor.graphs.tensorflow import silenced_stderr
-    from persistor.jobs.add import add_entry, relative_path
+    from persistor.graphdef.tensorflow import silenced_stderr
+    from persistor.jobs.add.job import add_entry, relative_path
 
     options = {
         "signature": arguments.signature,

@@ -5,7 +5,7 @@ from persistor.cli.options import add_job_options, add_selection, job_options
 from persistor.cli.reporting import exit_status, show, terminal
 from persistor.errors import UsageError
 from persistor.files import shown
-from persistor.jobs.calibrate import Tolerances, calibrate
+from persistor.jobs.calibrate.job import Tolerances, calibrate
 from persistor.manifest.loading import load_manifest
 from persistor.manifest.names import select
 from persistor.manifest.tolerances import write_tolerances

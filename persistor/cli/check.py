@@ -3,7 +3,7 @@ from typing import Any
 
 from persistor.cli.options import add_job_options, add_selection, golden_store, job_options
 from persistor.cli.reporting import report
-from persistor.jobs.check import check
+from persistor.jobs.check.job import check
 from persistor.manifest.loading import load_manifest
 from persistor.manifest.names import select
 

@@ -6,7 +6,7 @@ from persistor.cli.options import add_job_options, job_options
 from persistor.cli.replay import add_graph_options
 from persistor.cli.reporting import report
 from persistor.jobs.diff import fixtures_under
-from persistor.jobs.export import FORMATS, export
+from persistor.jobs.export.job import FORMATS, export
 
 
 def add_parser(commands: Any) -> None:

@@ -3,7 +3,7 @@ from typing import Any
 
 from persistor.cli.options import add_job_options, add_selection, golden_store, job_options
 from persistor.cli.reporting import exit_status, show
-from persistor.jobs.generate import Generation, Permissions, orphans
+from persistor.jobs.generate.job import Generation, Permissions, orphans
 from persistor.manifest.loading import load_manifest
 from persistor.manifest.names import covers, select
 

@@ -81,8 +81,8 @@ def _model_and_target(arguments: argparse.Namespace) -> tuple[Path, str | None]:
 
 def _report(model: Path, arguments: argparse.Namespace) -> Report:
     from persistor import graphs
-    from persistor.graphs.sources import Options, reading
-    from persistor.graphs.tensorflow import silenced_stderr
+    from persistor.graphdef.tensorflow import silenced_stderr
+    from persistor.graphs.inspected import Options, reading
     from persistor.user_code import load_object
 
     options = Options(

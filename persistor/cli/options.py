@@ -10,7 +10,7 @@ from persistor.errors import UsageError
 from persistor.files import shown
 from persistor.fixtures.store import Store
 from persistor.jobs.options import JobOptions
-from persistor.jobs.pool.tasks import Execution, usable_cores
+from persistor.workers.tasks import Execution, usable_cores
 
 
 def add_manifest_option(parser: argparse.ArgumentParser) -> None:

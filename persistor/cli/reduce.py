@@ -7,7 +7,7 @@ from persistor.cli.replay import add_graph_options
 from persistor.cli.reporting import exit_status, show
 from persistor.errors import UsageError
 from persistor.files import shown
-from persistor.jobs.reduce import reduce
+from persistor.jobs.reduce.job import reduce
 from persistor.runtimes.loading import find_runtimes
 
 

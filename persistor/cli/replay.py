@@ -7,8 +7,8 @@ from persistor.cli.options import add_job_options, job_options
 from persistor.cli.reporting import exit_status, show, terminal
 from persistor.files import shown
 from persistor.jobs.diff import fixtures_under
-from persistor.jobs.expectations import Expectations, held_against, read_expectations
-from persistor.jobs.replay import replay
+from persistor.jobs.replay.expectations import Expectations, held_against, read_expectations
+from persistor.jobs.replay.job import replay
 from persistor.reports.matrix import matrix, matrix_text
 from persistor.reports.terminal import printable
 from persistor.results import Result, Status

@@ -15,13 +15,13 @@ from tqdm import tqdm
 
 from persistor.errors import UsageError
 from persistor.files import shown, write_atomically
-from persistor.jobs.pool.running import Results
 from persistor.reports.html import html_report
 from persistor.reports.json_report import json_report
 from persistor.reports.junit import junit_report
 from persistor.reports.terminal import is_noteworthy, result_text
 from persistor.reports.wording import counts_text
 from persistor.results import Result, Status
+from persistor.workers.running import Results
 
 STANDARD_OUTPUT = Path("-")
 # Bounds the memory of a run in which everything fails, and the size of its page.

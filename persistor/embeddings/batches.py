@@ -22,7 +22,7 @@ from persistor.embeddings.binding import (
 from persistor.embeddings.image_folders import as_steps, image_files, image_samples
 from persistor.embeddings.input_functions import call_input_fn, dataset_batches, is_dataset
 from persistor.errors import InputError, listed
-from persistor.graphs.tensorflow import tf
+from persistor.graphdef.tensorflow import tf
 from persistor.models.protocol import Model
 from persistor.tensors import TensorSpec, as_array, is_float, shape_text
 

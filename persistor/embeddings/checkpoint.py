@@ -59,8 +59,8 @@ def _locate(path: str | os.PathLike[str], logdir: Path) -> Path:
 
 
 def _write_checkpoint(vectors: np.ndarray, prefix: Path, staging: Path) -> None:
-    from persistor.graphs.session import session_config
-    from persistor.graphs.tensorflow import tf
+    from persistor.execution.session import session_config
+    from persistor.graphdef.tensorflow import tf
 
     with tf.Graph().as_default(), tf.compat.v1.Session(config=session_config()) as session:
         values = tf.compat.v1.placeholder(vectors.dtype)
@@ -84,7 +84,7 @@ def _write_checkpoint(vectors: np.ndarray, prefix: Path, staging: Path) -> None:
 
 
 def _holds_only_an_embedding(prefix: str) -> bool:
-    from persistor.graphs.tensorflow import tf
+    from persistor.graphdef.tensorflow import tf
 
     try:
         names = {name for name, _ in tf.train.list_variables(prefix)}

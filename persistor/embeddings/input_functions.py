@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from persistor.errors import InputError, describe
-from persistor.graphs.interface import PIPELINE_OPS
-from persistor.graphs.session import fault_text, session_config
-from persistor.graphs.tensorflow import tf
+from persistor.execution.session import fault_text, session_config
+from persistor.graphdef.interface import PIPELINE_OPS
+from persistor.graphdef.tensorflow import tf
 
 _ESTIMATOR_ARGUMENTS = {"mode": "eval", "config": None, "input_context": None}
 

@@ -16,13 +16,13 @@ from pathlib import Path
 
 import numpy as np
 
+from persistor.atomic import locked
 from persistor.embeddings.config import fresh_entry, listed_files, read_config, write_config
 from persistor.embeddings.metadata import Table, metadata_bytes
 from persistor.embeddings.sprite import Sprite
 from persistor.embeddings.vectors import tsv_chunks
 from persistor.errors import InputError, PersistorError
 from persistor.files import shown, write_new
-from persistor.fixtures.atomic import locked
 
 FILES_FOLDER = "projector"
 

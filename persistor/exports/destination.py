@@ -5,10 +5,10 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+from persistor.atomic import replacing
 from persistor.errors import FixtureError
 from persistor.exports.seal import Files, is_untouched, sealed
 from persistor.files import shown, write_atomically, write_new
-from persistor.fixtures.atomic import replacing
 from persistor.results import Status
 
 

@@ -5,8 +5,8 @@ the keywords `signature`, `tags`, `weights` and `trust` mean what they do in a m
 """
 
 # First, so that TensorFlow loads quietly and pinned, whichever submodule is imported.
-from persistor.graphs import tensorflow  # noqa: F401
-from persistor.graphs.fingerprint import Fingerprint
+from persistor.graphdef import tensorflow  # noqa: F401
+from persistor.graphdef.fingerprint import Fingerprint
 from persistor.graphs.graph_collections import (
     asset_annotations,
     collection_defs,

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from numbers import Integral, Real
 from typing import Any
 
-from persistor.graphs.tensorflow import ops, tf
+from persistor.graphdef.tensorflow import ops, tf
 from persistor.tensors import split_name
 
 CollectionDef = Any

@@ -8,11 +8,11 @@ from typing import Any, Unpack
 from google.protobuf import message
 
 from persistor.errors import ModelError
+from persistor.graphdef.nodes import nodes_by_name, source_node
+from persistor.graphdef.tensorflow import VariableDef
 from persistor.graphs.collection_export import CollectionDef, items_of, name_in
-from persistor.graphs.meta_files import MetaGraphDef, asset_files, collected
-from persistor.graphs.nodes import nodes_by_name, source_node
-from persistor.graphs.sources import ModelLike, Options, Source, reading
-from persistor.graphs.tensorflow import VariableDef
+from persistor.graphs.inspected import ModelLike, Options, Source, reading
+from persistor.models.meta_files import MetaGraphDef, asset_files, collected
 from persistor.tensors import plain_name
 
 VARIABLE_KEYS = (

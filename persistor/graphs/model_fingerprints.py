@@ -5,13 +5,13 @@ from collections.abc import Iterable
 from typing import Unpack
 
 from persistor.errors import ModelError, did_you_mean
-from persistor.graphs.fingerprint import Fingerprint, fingerprint_tensors
+from persistor.graphdef.fingerprint import Fingerprint, fingerprint_tensors
+from persistor.graphdef.nodes import data_inputs, nodes_by_name, output_types, source_node
+from persistor.graphdef.tensorflow import GraphDef, NodeDef
 from persistor.graphs.graph_collections import VARIABLE_KEYS, variable_defs
-from persistor.graphs.nodes import data_inputs, nodes_by_name, output_types, source_node
-from persistor.graphs.sources import FROZEN_GRAPH, ModelLike, Options, Source, reading
+from persistor.graphs.inspected import FROZEN_GRAPH, ModelLike, Options, Source, reading
 from persistor.graphs.summaries import interface_of
-from persistor.graphs.tables import INITIALISERS
-from persistor.graphs.tensorflow import GraphDef, NodeDef
+from persistor.models.freezing.tables import INITIALISERS
 from persistor.tensors import find_name, join_name, split_name
 
 

@@ -6,14 +6,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Unpack
 
+from persistor.graphdef.nodes import all_nodes, attribute, nodes_by_name, source_node
+from persistor.graphdef.slicing import unique_name
+from persistor.graphdef.tensorflow import GraphDef, tf
 from persistor.graphs.collection_export import items_of
 from persistor.graphs.graph_collections import variable_defs
-from persistor.graphs.meta_files import MetaGraphDef
-from persistor.graphs.nodes import all_nodes, attribute, nodes_by_name, source_node
-from persistor.graphs.slicing import unique_name
-from persistor.graphs.sources import FROZEN_GRAPH, KERAS, ModelLike, Options, Source, reading
-from persistor.graphs.tensorflow import GraphDef, tf
-from persistor.graphs.variables import VARIABLES
+from persistor.graphs.inspected import FROZEN_GRAPH, KERAS, ModelLike, Options, Source, reading
+from persistor.models.freezing.variables import VARIABLES
+from persistor.models.meta_files import MetaGraphDef
 
 _SAVED_KEYS = ("trainable_variables", "variables", "model_variables", "moving_average_variables")
 _FLOATS = {kind.as_datatype_enum for kind in (tf.float16, tf.bfloat16, tf.float32, tf.float64)}

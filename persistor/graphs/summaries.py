@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from typing import Any, Unpack
 
 from persistor.errors import ModelError, did_you_mean, listed
-from persistor.graphs.effects import is_random
-from persistor.graphs.forward_pass import predictions
-from persistor.graphs.interface import input_specs, likely_outputs
-from persistor.graphs.meta_files import default_signature
-from persistor.graphs.nodes import op_definition, source_node, with_function_bodies
-from persistor.graphs.sources import (
+from persistor.graphdef.effects import is_random
+from persistor.graphdef.interface import input_specs, likely_outputs
+from persistor.graphdef.nodes import op_definition, source_node, with_function_bodies
+from persistor.graphdef.tensorflow import GraphDef, NodeDef
+from persistor.graphs.inspected import (
     FROZEN_GRAPH,
     KERAS,
     SAVED_MODEL,
@@ -20,7 +19,8 @@ from persistor.graphs.sources import (
     Source,
     reading,
 )
-from persistor.graphs.tensorflow import GraphDef, NodeDef
+from persistor.models.forward_pass import predictions
+from persistor.models.meta_files import default_signature
 from persistor.tensors import TensorSpec, plain_name
 
 

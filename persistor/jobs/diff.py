@@ -5,18 +5,18 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from persistor.atomic import reading
 from persistor.compare import failure_text
 from persistor.errors import FixtureError, PersistorError, UsageError, describe, listed
 from persistor.files import refuse_missing, shown
-from persistor.fixtures.atomic import reading
 from persistor.fixtures.fixture import Fixture, compare_inputs, compare_parts, worst_by_name
 from persistor.fixtures.record import read_record
 from persistor.fixtures.stored import damage, find_fixtures, load_fixture
-from persistor.jobs.causes import cause_of_drift
+from persistor.goldens.causes import cause_of_drift
+from persistor.goldens.staleness import recipe_changes, source_changes
 from persistor.jobs.options import JobOptions
-from persistor.jobs.pool.running import Results
-from persistor.jobs.state import recipe_changes, source_changes
 from persistor.results import Result, Status, TensorResult
+from persistor.workers.running import Results
 
 _PARTS = ("predictions", "inputs", "intermediates")
 

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from persistor.errors import PersistorError
 from persistor.fixtures.store import Store
-from persistor.jobs.pool.running import Results
-from persistor.jobs.sources import SourceFinder
-from persistor.jobs.state import State, assess, could_not_start
+from persistor.goldens.digests import SourceFinder
+from persistor.goldens.staleness import State, assess, could_not_start
 from persistor.manifest.recipe import Recipe
 from persistor.results import Result, Status
+from persistor.workers.running import Results
 
 _FORECASTS = {
     State.MISSING: (Status.CREATED, "missing"),

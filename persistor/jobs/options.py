@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from persistor.compare.tolerance import NO_OVERRIDE, ToleranceOverride
-from persistor.jobs.pool.tasks import Execution
+from persistor.workers.tasks import Execution
 
 
 @dataclass(frozen=True)

@@ -5,19 +5,19 @@ from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 
 from persistor.errors import ModelError
-from persistor.graphs.forward_pass import predictions
-from persistor.graphs.freeze_session import table_fillers
-from persistor.graphs.functions import inline_calls
-from persistor.graphs.meta_files import (
+from persistor.graphdef.functions import inline_calls
+from persistor.graphdef.nodes import source_node
+from persistor.graphdef.tensorflow import NodeDef
+from persistor.models.forward_pass import predictions
+from persistor.models.freezing.restoring import Restoration, vocabularies
+from persistor.models.freezing.session import table_fillers
+from persistor.models.meta_files import (
     local_initialisers,
     read_meta_graph,
     recorded_latest,
     refuse_incomplete_weights,
     saver_of,
 )
-from persistor.graphs.nodes import source_node
-from persistor.graphs.restoring import Restoration, vocabularies
-from persistor.graphs.tensorflow import NodeDef
 from persistor.models.protocol import OpenOptions, Run
 from persistor.models.restored import RestoredModel
 from persistor.tensors import Arrays

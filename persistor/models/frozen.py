@@ -5,14 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from persistor.errors import listed
-from persistor.graphs.files import read_graph
-from persistor.graphs.freeze_session import stateful_nodes, table_fillers
-from persistor.graphs.functions import inline_calls
-from persistor.graphs.nodes import all_nodes, needed_nodes
-from persistor.graphs.restoring import Restoration, vocabularies
-from persistor.graphs.tables import INITIALISERS
-from persistor.graphs.tensorflow import GraphDef, NodeDef
-from persistor.graphs.variables import VARIABLES
+from persistor.graphdef.functions import inline_calls
+from persistor.graphdef.nodes import all_nodes, needed_nodes
+from persistor.graphdef.serialising import read_graph
+from persistor.graphdef.tensorflow import GraphDef, NodeDef
+from persistor.models.freezing.restoring import Restoration, vocabularies
+from persistor.models.freezing.session import stateful_nodes, table_fillers
+from persistor.models.freezing.tables import INITIALISERS
+from persistor.models.freezing.variables import VARIABLES
 from persistor.models.graph import GraphModel
 from persistor.models.protocol import FrozenGraph, OpenOptions, Run
 from persistor.models.restored import RestoredModel

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from persistor.errors import ModelError
-from persistor.graphs.canonical import canonical
-from persistor.graphs.freeze_function import freeze_function
-from persistor.graphs.naming import expose, legal_names
-from persistor.graphs.tensorflow import GraphDef, tf
+from persistor.graphdef.canonical import canonical
+from persistor.graphdef.naming import expose, legal_names
+from persistor.graphdef.tensorflow import GraphDef, tf
+from persistor.models.freezing.function import freeze_function
 from persistor.models.graph import GraphModel
 from persistor.models.protocol import OpenOptions
 from persistor.tensors import TensorSpec

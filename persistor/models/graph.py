@@ -5,15 +5,15 @@ from collections.abc import Collection, Hashable, Sequence
 from dataclasses import replace
 
 from persistor.errors import ModelError, did_you_mean, listed
-from persistor.graphs.effects import random_nodes, refuse_untrusted
-from persistor.graphs.files import graph_bytes
-from persistor.graphs.interface import input_specs, likely_outputs, tensor_spec
-from persistor.graphs.intermediates import fetch_live, intermediate_names
-from persistor.graphs.nodes import needed_nodes, nodes_by_name, output_types
-from persistor.graphs.session import GraphRunner
-from persistor.graphs.tensorflow import GraphDef
-from persistor.graphs.training_mode import TrainingMode, switches, training_mode
-from persistor.graphs.variables import VARIABLES
+from persistor.execution.intermediates import fetch_live, intermediate_names
+from persistor.execution.session import GraphRunner
+from persistor.graphdef.effects import random_nodes, refuse_untrusted
+from persistor.graphdef.interface import input_specs, likely_outputs, tensor_spec
+from persistor.graphdef.nodes import needed_nodes, nodes_by_name, output_types
+from persistor.graphdef.serialising import graph_bytes
+from persistor.graphdef.tensorflow import GraphDef
+from persistor.models.freezing.training_mode import TrainingMode, switches, training_mode
+from persistor.models.freezing.variables import VARIABLES
 from persistor.models.image_limit import oversized_image
 from persistor.models.protocol import FrozenGraph, OpenOptions, Run
 from persistor.tensors import Arrays, TensorSpec, find_name, join_name, split_name

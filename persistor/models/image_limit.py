@@ -2,8 +2,8 @@
 
 import re
 
-from persistor.graphs.known_values import Values
-from persistor.graphs.tensorflow import GraphDef
+from persistor.graphdef.known_values import Values
+from persistor.graphdef.tensorflow import GraphDef
 from persistor.tensors import Arrays
 
 _SYMPTOM = re.compile(r"padded_shape\[\d\]=\d+ is not divisible")

@@ -6,11 +6,11 @@ from typing import Any
 
 from persistor.errors import ModelError, listed
 from persistor.files import refuse_missing, shown
-from persistor.graphs.meta_files import MODEL_FILE_ENDINGS, checkpoint_prefix, is_saved_model
-from persistor.graphs.other_formats import refuse_other_framework
-from persistor.graphs.tensorflow import tf
+from persistor.graphdef.other_formats import refuse_other_framework
+from persistor.graphdef.tensorflow import tf
 from persistor.models.checkpoint import open_checkpoint
 from persistor.models.frozen import open_frozen_graph, open_graph
+from persistor.models.meta_files import MODEL_FILE_ENDINGS, checkpoint_prefix, is_saved_model
 from persistor.models.protocol import Model, OpenOptions
 from persistor.models.saved_model import SavedModel
 

@@ -5,13 +5,13 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from persistor.errors import ModelError, listed
-from persistor.graphs.canonical import canonical
-from persistor.graphs.dropout import switch_off_dropout
-from persistor.graphs.file_reads import file_warnings
-from persistor.graphs.files import MAX_GRAPH_BYTES, graph_bytes
-from persistor.graphs.freeze_session import embed_state, feedable, stateful_nodes
-from persistor.graphs.restoring import Restoration, embed_assets, restore
-from persistor.graphs.tensorflow import GraphDef, NodeDef
+from persistor.graphdef.canonical import canonical
+from persistor.graphdef.file_reads import file_warnings
+from persistor.graphdef.serialising import MAX_GRAPH_BYTES, graph_bytes
+from persistor.graphdef.tensorflow import GraphDef, NodeDef
+from persistor.models.freezing.dropout import switch_off_dropout
+from persistor.models.freezing.restoring import Restoration, embed_assets, restore
+from persistor.models.freezing.session import embed_state, feedable, stateful_nodes
 from persistor.models.graph import GraphModel
 from persistor.models.protocol import FrozenGraph, OpenOptions, Run
 from persistor.tensors import Arrays

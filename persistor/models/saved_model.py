@@ -5,11 +5,18 @@ from pathlib import Path
 from typing import Any
 
 from persistor.errors import ModelError, did_you_mean, listed
-from persistor.graphs.forward_pass import predictions
-from persistor.graphs.freeze_session import table_fillers
-from persistor.graphs.functions import inline_calls
-from persistor.graphs.interface import PLACEHOLDERS
-from persistor.graphs.meta_files import (
+from persistor.graphdef.functions import inline_calls
+from persistor.graphdef.interface import PLACEHOLDERS
+from persistor.graphdef.naming import expose, legal_names
+from persistor.graphdef.nodes import nodes_by_name, source_node
+from persistor.graphdef.tensorflow import NodeDef
+from persistor.models.forward_pass import predictions
+from persistor.models.freezing.missing_restores import SavedAs, restored_copies, saved_parts
+from persistor.models.freezing.restoring import Restoration
+from persistor.models.freezing.session import table_fillers
+from persistor.models.freezing.tables import name_anonymous_tables
+from persistor.models.freezing.variables import VARIABLES
+from persistor.models.meta_files import (
     MetaGraphDef,
     asset_files,
     collected,
@@ -19,13 +26,6 @@ from persistor.graphs.meta_files import (
     refuse_incomplete_weights,
     saved_model_file,
 )
-from persistor.graphs.missing_restores import SavedAs, restored_copies, saved_parts
-from persistor.graphs.naming import expose, legal_names
-from persistor.graphs.nodes import nodes_by_name, source_node
-from persistor.graphs.restoring import Restoration
-from persistor.graphs.tables import name_anonymous_tables
-from persistor.graphs.tensorflow import NodeDef
-from persistor.graphs.variables import VARIABLES
 from persistor.models.protocol import OpenOptions
 from persistor.models.restored import RestoredModel
 from persistor.tensors import TensorSpec, join_name, plain_name, split_name

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 
-from persistor.graphs.tensorflow import ops, tf
+from persistor.graphdef.tensorflow import ops, tf
 
 _KERAS_JSON = {"_FLOATX": "float32", "_EPSILON": 1e-7, "_IMAGE_DATA_FORMAT": "channels_last"}
 # By module. Several have no public setter, or no getter to restore a caller's choice from.

@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 import numpy as np
 
 from persistor.errors import ModelError, listed
-from persistor.graphs.nodes import needed_nodes, with_function_bodies
-from persistor.graphs.tensorflow import GraphDef
+from persistor.graphdef.nodes import needed_nodes, with_function_bodies
+from persistor.graphdef.tensorflow import GraphDef
 from persistor.runtimes.protocol import Folded, Runtime, UnsupportedError
 from persistor.tensors import Arrays, as_array, find_name
 

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Callable, Iterable, Sequence
 
-from persistor.graphs.nodes import Port, all_nodes, input_ports, nodes_by_name, output_types
-from persistor.graphs.slicing import unique_name
-from persistor.graphs.tensorflow import GraphDef
+from persistor.graphdef.nodes import Port, all_nodes, input_ports, nodes_by_name, output_types
+from persistor.graphdef.slicing import unique_name
+from persistor.graphdef.tensorflow import GraphDef
 from persistor.runtimes.calling import PLUMBING
 from persistor.tensors import split_name
 

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 
 from persistor.errors import ModelError
-from persistor.graphs.functions import LOOPS, constant_node
-from persistor.graphs.nodes import data_inputs, nodes_by_name
-from persistor.graphs.session import GraphRunner
-from persistor.graphs.slicing import unique_name
-from persistor.graphs.tensorflow import GraphDef, NodeDef, tf
+from persistor.execution.session import GraphRunner
+from persistor.graphdef.functions import LOOPS, constant_node
+from persistor.graphdef.nodes import data_inputs, nodes_by_name
+from persistor.graphdef.slicing import unique_name
+from persistor.graphdef.tensorflow import GraphDef, NodeDef, tf
 from persistor.tensors import Arrays, split_name
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from persistor.errors import ModelError, PersistorError, import_extra, listed
-from persistor.graphs.tensorflow import GraphDef, tf
+from persistor.graphdef.tensorflow import GraphDef, tf
 from persistor.runtimes.converting import add_output_nodes, depends_on_inputs, gist, ops_taking
 from persistor.runtimes.list_shapes import fix_list_shapes
 from persistor.runtimes.protocol import Folded, UnsupportedError

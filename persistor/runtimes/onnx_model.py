@@ -11,11 +11,11 @@ from types import ModuleType
 from typing import Any
 
 from persistor.errors import ModelError, describe, import_extra
-from persistor.graphs.functions import LOOPS, make_node
-from persistor.graphs.nodes import nodes_by_name
-from persistor.graphs.slicing import placeholder_node, unique_name
-from persistor.graphs.tables import take_out_contents
-from persistor.graphs.tensorflow import GraphDef, tf
+from persistor.graphdef.functions import LOOPS, make_node
+from persistor.graphdef.nodes import nodes_by_name
+from persistor.graphdef.slicing import placeholder_node, unique_name
+from persistor.graphdef.tensorflow import GraphDef, tf
+from persistor.models.freezing.tables import take_out_contents
 from persistor.runtimes.converting import gist, op_behind, ops_taking
 from persistor.runtimes.preparing import prepare
 from persistor.runtimes.protocol import UnsupportedError

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from persistor.errors import ModelError, PersistorError
-from persistor.graphs.tensorflow import GraphDef
+from persistor.graphdef.tensorflow import GraphDef
 from persistor.runtimes.converting import depends_on_inputs, gist, op_behind
 from persistor.runtimes.onnx_model import OnnxModel, import_onnx, to_onnx
 from persistor.runtimes.protocol import Folded, UnsupportedError

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from persistor.errors import ModelError, PersistorError, import_extra, listed
-from persistor.graphs.tensorflow import GraphDef
+from persistor.graphdef.tensorflow import GraphDef
 from persistor.runtimes.converting import add_output_nodes, depends_on_inputs, gist, op_behind
 from persistor.runtimes.protocol import Folded, UnsupportedError
 from persistor.tensors import STRING

@@ -4,13 +4,13 @@ import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from persistor.graphs.lifting import lift
-from persistor.graphs.nodes import all_nodes
-from persistor.graphs.plain_form import plain_form
-from persistor.graphs.repairs import repair
-from persistor.graphs.session import GRAPH_FAULTS, fault_text
-from persistor.graphs.slicing import cut, prune
-from persistor.graphs.tensorflow import GraphDef, tf
+from persistor.execution.repairs import repair
+from persistor.execution.session import GRAPH_FAULTS, fault_text
+from persistor.graphdef.lifting import lift
+from persistor.graphdef.nodes import all_nodes
+from persistor.graphdef.slicing import cut, prune
+from persistor.graphdef.tensorflow import GraphDef, tf
+from persistor.runtimes.plain_form import plain_form
 from persistor.tensors import Arrays, TensorSpec
 
 _FIRST_VERSION_WITH_SCALAR_PLACEHOLDERS = 22

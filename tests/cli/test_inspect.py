@@ -5,7 +5,7 @@ import pytest
 
 from persistor.cli import inspect
 from persistor.errors import ModelError, UsageError
-from persistor.graphs.tensorflow import tf
+from persistor.graphdef.tensorflow import tf
 from tests.repairing import graph_from
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from persistor import graphs
 from persistor.errors import ModelError
-from persistor.graphs.tensorflow import tf
+from persistor.graphdef.tensorflow import tf
 from tests.repairing import graph_from, old_cond, old_loop
 
 v1 = tf.compat.v1

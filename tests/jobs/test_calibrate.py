@@ -5,12 +5,12 @@ import pytest
 
 from persistor.compare import Tolerance
 from persistor.fixtures.store import Store
-from persistor.jobs.calibrate import trial_settings
-from persistor.jobs.check import check
+from persistor.jobs.calibrate.job import trial_settings
+from persistor.jobs.check.job import check
 from persistor.jobs.options import JobOptions
-from persistor.jobs.pool.tasks import Execution, Numerics
 from persistor.manifest.loading import load_manifest
 from persistor.results import Status
+from persistor.workers.tasks import Execution, Numerics
 from tests.workspace import ROOT, write
 
 UNSEEN = Numerics(threads=3, onednn=True, instruction_set="AVX")

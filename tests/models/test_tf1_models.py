@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from persistor.graphs.session import GraphRunner
+from persistor.execution.session import GraphRunner
 from persistor.models.opening import open_model
 from persistor.tensors import as_array, plain_name
 from tests.saved_models import assert_close, run_model, run_plainly

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from persistor.models.keras.files import is_keras_file
+from persistor.models.keras.formats import is_keras_file
 from persistor.models.keras.libraries import library_of
 from persistor.models.keras.loading import load
 from persistor.models.keras.model import KerasModel

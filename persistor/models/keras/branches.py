@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from persistor.graphs.tensorflow import tf
+from persistor.graphdef.tensorflow import tf
 
 
 def drop_dead_branches(graph: Any) -> None:

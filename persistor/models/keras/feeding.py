@@ -3,8 +3,8 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from persistor.graphs.naming import legal_names
-from persistor.graphs.tensorflow import tf
+from persistor.graphdef.naming import legal_names
+from persistor.graphdef.tensorflow import tf
 from persistor.models.keras.signature import Slot
 
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from persistor.errors import ModelError, did_you_mean
-from persistor.graphs.tensorflow import tf
+from persistor.graphdef.tensorflow import tf
 from persistor.models.keras.tracing import Trace, is_storable
 from persistor.tensors import matching
 

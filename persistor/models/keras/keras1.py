@@ -9,9 +9,9 @@ from typing import Any
 import tf_keras
 
 from persistor.errors import ModelError
-from persistor.graphs.naming import legal_name
+from persistor.graphdef.naming import legal_name
 from persistor.models.keras import theano
-from persistor.models.keras.files import Config, mappings, text_of
+from persistor.models.keras.formats import Config, mappings, text_of
 from persistor.models.keras.keras1_layers import Origin, Weights, translate_layer, weight_counts
 from persistor.models.keras.weights import layer_names, no_weights, weights_group
 

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from tf_keras import activations, backend, layers
 
-from persistor.graphs.tensorflow import tf
+from persistor.graphdef.tensorflow import tf
 from persistor.models.keras import theano
-from persistor.models.keras.files import Config
+from persistor.models.keras.formats import Config
 from persistor.models.keras.libraries import without_autograph
 
 Weights = list[np.ndarray]

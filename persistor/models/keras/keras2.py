@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from persistor.graphs.naming import legal_names
-from persistor.models.keras.files import Config, mappings
+from persistor.graphdef.naming import legal_names
+from persistor.models.keras.formats import Config, mappings
 from persistor.models.keras.keras1_layers import merge_layer
 
 

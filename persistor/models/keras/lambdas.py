@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from persistor.graphs.tensorflow import tf
+from persistor.graphdef.tensorflow import tf
 from persistor.models.keras.libraries import is_keras3
 
 _SUBMODULES = ("activations", "backend", "layers", "ops")

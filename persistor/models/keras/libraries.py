@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 from persistor.errors import ModelError
-from persistor.graphs.tensorflow import silenced_stderr, tf
+from persistor.graphdef.tensorflow import silenced_stderr, tf
 from persistor.models.library_settings import changed_environment, has_own_defaults
 from persistor.models.switches import keras3_state, reset_switches
 

@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from persistor.errors import ModelError
-from persistor.models.keras.files import (
+from persistor.models.keras.formats import (
     Config,
     Format,
     KerasFile,

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from persistor.errors import ModelError, did_you_mean, listed
-from persistor.graphs.canonical import canonical
-from persistor.graphs.effects import refuse_untrusted
-from persistor.graphs.files import MAX_GRAPH_BYTES, graph_bytes
-from persistor.graphs.freeze_function import freeze_function
-from persistor.graphs.interface import numpy_dtype
-from persistor.graphs.naming import expose
-from persistor.graphs.session import GRAPH_FAULTS, GraphRunner, session_config
-from persistor.graphs.tensorflow import context, tf
+from persistor.execution.session import GRAPH_FAULTS, GraphRunner, session_config
+from persistor.graphdef.canonical import canonical
+from persistor.graphdef.effects import refuse_untrusted
+from persistor.graphdef.interface import numpy_dtype
+from persistor.graphdef.naming import expose
+from persistor.graphdef.serialising import MAX_GRAPH_BYTES, graph_bytes
+from persistor.graphdef.tensorflow import context, tf
+from persistor.models.freezing.function import freeze_function
 from persistor.models.keras.intermediates import select_intermediates
 from persistor.models.keras.libraries import file_settings, library_of, refuse_unfit
 from persistor.models.keras.signature import state_variables

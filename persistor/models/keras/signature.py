@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from persistor.errors import ModelError
-from persistor.graphs.tensorflow import tf
+from persistor.graphdef.tensorflow import tf
 from persistor.models.function import named_leaves
 from persistor.models.keras.libraries import is_keras3, structures
 from persistor.tensors import plain_name

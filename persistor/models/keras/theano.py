@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from tf_keras import layers
 
-from persistor.graphs.tensorflow import tf
+from persistor.graphdef.tensorflow import tf
 from persistor.models.keras.libraries import without_autograph
 
 

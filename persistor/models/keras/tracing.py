@@ -7,20 +7,20 @@ from types import ModuleType
 from typing import Any
 
 from persistor.errors import ModelError, listed
-from persistor.graphs.interface import numpy_dtype
-from persistor.graphs.naming import legal_name, legal_names
-from persistor.graphs.tensorflow import auto_control_deps, tf
+from persistor.graphdef.interface import numpy_dtype
+from persistor.graphdef.naming import legal_name, legal_names
+from persistor.graphdef.tensorflow import auto_control_deps, tf
 from persistor.models.function import named_leaves, named_results
 from persistor.models.keras.branches import drop_dead_branches
 from persistor.models.keras.feeding import Feeds
 from persistor.models.keras.lambdas import undefined_name
-from persistor.models.keras.libraries import keras_fault, structures
-from persistor.models.keras.recording import (
+from persistor.models.keras.layer_outputs import (
     Call,
     calls_by_layer,
     legal_layer_names,
     recorded_calls,
 )
+from persistor.models.keras.libraries import keras_fault, structures
 from persistor.models.keras.signature import is_network, signatures
 from persistor.tensors import find_name, join_name, split_name
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from persistor.errors import listed
-from persistor.graphs.effects import is_random
-from persistor.graphs.nodes import with_function_bodies
-from persistor.graphs.tensorflow import GraphDef, NodeDef
+from persistor.graphdef.effects import is_random
+from persistor.graphdef.nodes import with_function_bodies
+from persistor.graphdef.tensorflow import GraphDef, NodeDef
 from persistor.models.keras.tracing import Trace
 from persistor.tensors import split_name
 

@@ -6,9 +6,9 @@ from collections.abc import Container, Iterator
 from typing import Any
 
 from persistor.errors import ModelError
-from persistor.graphs.tensorflow import tf
+from persistor.graphdef.tensorflow import tf
 from persistor.models.keras.bytecode import is_native
-from persistor.models.keras.files import Config, mappings
+from persistor.models.keras.formats import Config, mappings
 
 _TRUST = "put `trust: true` on its entry (trust=True in Python)"
 _KERAS_PACKAGES = ("keras", "tf_keras")

@@ -10,7 +10,7 @@ import numpy as np
 
 from persistor.errors import ModelError, listed
 from persistor.files import refuse_placeholder_file
-from persistor.models.keras.files import (
+from persistor.models.keras.formats import (
     HDF5_FAULTS,
     Format,
     damaged,

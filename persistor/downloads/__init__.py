@@ -1,0 +1,1 @@
+"""Fetches and caches published models. Nothing here loads TensorFlow."""

@@ -1,0 +1,1 @@
+"""Runs a GraphDef on TensorFlow: sessions, intermediates, repairs, and pieces of a graph."""

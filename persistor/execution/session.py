@@ -1,0 +1,138 @@
+"""Runs a GraphDef under pinned settings, and repairs it where it would otherwise fail."""
+
+import copy
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from persistor.errors import ModelError
+from persistor.execution.repairs import repair
+from persistor.graphdef.interface import numpy_dtype
+from persistor.graphdef.tensorflow import GraphDef, tf
+from persistor.tensors import Arrays, as_array, refuse_huge, split_name
+
+GRAPH_FAULTS = (tf.errors.OpError, ValueError, TypeError)
+
+
+@dataclass
+class SessionSettings:
+    """One thread and no Grappler give the same bits on every run. Only `calibrate` varies them."""
+
+    threads: int = 1
+    optimise: bool = False
+
+
+SETTINGS = SessionSettings()
+
+
+def session_config() -> Any:
+    config = tf.compat.v1.ConfigProto(
+        intra_op_parallelism_threads=SETTINGS.threads,
+        inter_op_parallelism_threads=1,
+        device_count={"GPU": 0},
+    )
+    if not SETTINGS.optimise:
+        config.graph_options.rewrite_options.disable_meta_optimizer = True
+        config.graph_options.optimizer_options.opt_level = tf.compat.v1.OptimizerOptions.L0
+    return config
+
+
+def pin_eager_execution() -> None:
+    """Puts Keras under the same settings. For a process of persistor's own, before any op ran."""
+    tf.config.threading.set_intra_op_parallelism_threads(SETTINGS.threads)
+    tf.config.threading.set_inter_op_parallelism_threads(1)
+    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": not SETTINGS.optimise})
+
+
+class GraphRunner:
+    """One Session on a graph. `keep` names every tensor that will be fed or fetched.
+
+    `graph` is the graph that runs and `repairs` says how it differs; the caller's is not changed.
+    """
+
+    def __init__(self, graph: GraphDef, keep: Collection[str]) -> None:
+        self.graph = graph
+        self.repairs: list[str] = []
+        self._keep = keep
+        self._session: Any = None
+
+    def run(self, inputs: Arrays, outputs: Sequence[str]) -> dict[str, np.ndarray]:
+        graph, repairs = self.graph, list(self.repairs)
+        try:
+            return self._run_with_repairs(inputs, outputs)
+        except ModelError:
+            if self.graph is not graph:  # What was tried cured nothing, so it is not recorded.
+                self.close()
+                self.graph, self.repairs = graph, repairs
+            raise
+
+    def close(self) -> None:
+        if self._session is not None:
+            self._session.close()
+            self._session = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _run_with_repairs(self, inputs: Arrays, outputs: Sequence[str]) -> dict[str, np.ndarray]:
+        while True:
+            try:
+                return self._run_as_it_is(inputs, outputs)
+            except GRAPH_FAULTS as error:
+                repaired = repair(self.graph, fault_text(error), self._keep, inputs)
+                if repaired is None:
+                    raise ModelError(self._explain(error)) from error
+                self.close()
+                self.graph = repaired.graph
+                if repaired.description not in self.repairs:
+                    self.repairs.append(repaired.description)
+
+    def _run_as_it_is(self, inputs: Arrays, outputs: Sequence[str]) -> dict[str, np.ndarray]:
+        if self._session is None:
+            with tf.Graph().as_default() as imported:
+                # The import writes default attributes into the GraphDef that it is given.
+                tf.import_graph_def(copy.deepcopy(self.graph), name="")
+            self._session = tf.compat.v1.Session(graph=imported, config=session_config())
+        fetches = [self._tensor(name) for name in outputs]
+        for name, tensor in zip(outputs, fetches, strict=True):
+            if tensor.shape.is_fully_defined():
+                refuse_huge(name, tensor.shape)
+        feeds = {self._tensor(name): values for name, values in inputs.items()}
+        values = self._session.run(fetches, feeds)
+        return {name: as_array(value, name) for name, value in zip(outputs, values, strict=True)}
+
+    def _tensor(self, name: str) -> Any:
+        try:
+            tensor = self._session.graph.get_tensor_by_name("{}:{}".format(*split_name(name)))
+        except KeyError as error:
+            raise ModelError(f"the graph has no tensor '{name}'.") from error
+        if numpy_dtype(tensor.dtype.base_dtype) is None:
+            raise ModelError(f"'{name}' is a {tensor.dtype.name}, which has no values to store.")
+        return tensor
+
+    def _explain(self, error: Exception) -> str:
+        text = fault_text(error)
+        if unknown := re.search(r"Op type not registered '([^']+)'", text):
+            return (
+                f"the graph uses the op {unknown[1]}, which TensorFlow {tf.__version__} does not "
+                "have. Export the model without it, or load its library from a builder."
+            )
+        place = re.search(r"\{\{node ([^}]+)\}\}", text)
+        text = " ".join(re.sub(r"\[\[.*?\]\]|\{\{function_node [^}]*\}\}", "", text).split())
+        text = re.sub(r"\{\{node ([^}]+)\}\}", r"'\1'", text).rstrip(".")
+        node = next((node for node in self.graph.node if place and node.name == place[1]), None)
+        where = f" at '{node.name}' ({node.op})" if node else ""
+        return f"TensorFlow cannot run the graph{where}: {text[:600]}."
+
+
+def fault_text(error: BaseException) -> str:
+    """TensorFlow's own words, without the Python stack that a Session pastes into them."""
+    while isinstance(error, tf.errors.OpError) and isinstance(error.__context__, type(error)):
+        error = error.__context__
+    return str(getattr(error, "message", error))

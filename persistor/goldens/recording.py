@@ -1,0 +1,140 @@
+"""Runs a model and makes sure that the outcome is fit to be a golden."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from persistor.compare import Tolerance, compare_all, failure_text
+from persistor.compare.tolerance import EXACT
+from persistor.compare.weakness import weaknesses
+from persistor.errors import ModelError, listed
+from persistor.execution.session import SETTINGS, GraphRunner
+from persistor.fixtures.environment import current_environment
+from persistor.fixtures.fixture import Fixture
+from persistor.fixtures.record import Provenance
+from persistor.fixtures.store import case_clashes
+from persistor.graphdef.effects import random_nodes
+from persistor.graphdef.file_reads import file_warnings
+from persistor.graphdef.fingerprint import fingerprint_tensors
+from persistor.graphdef.index_inputs import narrow_id_warnings
+from persistor.graphdef.static_shapes import refuse_huge_outputs
+from persistor.graphdef.tensorflow import GraphDef, uses_onednn
+from persistor.models.protocol import Model, Run
+from persistor.tensors import Arrays
+
+ToleranceFor = Callable[[str], Tolerance]
+
+_MORE_TRIES, _MORE_TRIES_SECONDS = 20, 1.0
+
+
+class RandomOutputError(ModelError):
+    def __init__(self, finding: str) -> None:
+        super().__init__(f"{finding} Seed or remove the op, or put `compare: shape` on the entry.")
+        self.finding = finding
+
+
+@dataclass(frozen=True)
+class Recording:
+    fixture: Fixture
+    provenance: Provenance
+
+
+def record(
+    model: Model,
+    inputs: Arrays,
+    outputs: Sequence[str],
+    intermediates: Sequence[str],
+    tolerance_for: ToleranceFor,
+) -> Recording:
+    refuse_huge_outputs(model.freeze(inputs, outputs).graph, inputs, outputs)
+    run = model.run(inputs, outputs, intermediates)
+    names = list({**run.predictions, **run.intermediates})
+    frozen = model.freeze(inputs, outputs if model.runs_frozen_graph else names)
+    if random_nodes(frozen.graph, outputs, inputs):
+        run = _try_again(run, frozen.graph, inputs, tolerance_for)
+    if not model.runs_frozen_graph:
+        run = _verify(run, frozen.graph, inputs, tolerance_for)
+    prints = fingerprint_tensors(frozen.graph, outputs, inputs)
+    tolerances = {name: tolerance_for(name) for name in names}
+    fixture = Fixture(inputs, run.predictions, run.intermediates, frozen.data, None, tolerances)
+    warnings = [
+        f"'{name}' could hardly fail: it depends on no input. Feed it from a placeholder."
+        for name in outputs
+        if not prints[name].inputs and tolerance_for(name).compare != "shape"
+    ]
+    warnings += narrow_id_warnings(frozen.graph, inputs, outputs)
+    warnings += file_warnings(frozen.graph, outputs, inputs)
+    if clashes := case_clashes(fixture):
+        warnings.append(f"{listed(clashes)} differ only in case, so macOS and Windows lose one.")
+    provenance = Provenance(
+        fingerprints={name: prints[name].digest for name in outputs},
+        environment=environment(),
+        repairs=run.repairs,
+        notes=run.notes,
+        warnings=(*run.warnings, *warnings),
+        weaknesses=weaknesses(run.predictions, tolerance_for),
+        left_out=dict(run.left_out),
+    )
+    return Recording(fixture, provenance)
+
+
+def environment() -> dict[str, Any]:
+    return current_environment(
+        {"threads": SETTINGS.threads, "onednn": uses_onednn(), "grappler": SETTINGS.optimise}
+    )
+
+
+def _try_again(run: Run, graph: GraphDef, inputs: Arrays, tolerance_for: ToleranceFor) -> Run:
+    """Tells ops that are truly random from seeded ones, which repeat in each fresh Session."""
+    names = list({**run.predictions, **run.intermediates})
+
+    def differing(one: Arrays, other: Arrays) -> set[str]:
+        verdicts = compare_all(
+            one, other, lambda n: replace(EXACT, compare=tolerance_for(n).compare)
+        )
+        return {verdict.name for verdict in verdicts if not verdict.passed}
+
+    with GraphRunner(graph, [*inputs, *names]) as one, GraphRunner(graph, [*inputs, *names]) as two:
+        first, later = one.run(inputs, names), one.run(inputs, names)
+        advancing = differing(first, later)
+        random = differing(first, two.run(inputs, names)) | differing(later, two.run(inputs, names))
+        # A coin that is thrown twice often falls the same way, as with a random flip.
+        deadline = time.monotonic() + _MORE_TRIES_SECONDS
+        for _ in range(_MORE_TRIES):
+            if time.monotonic() < deadline:
+                random |= differing(one.run(inputs, names), two.run(inputs, names))
+
+    def culprits(name: str) -> str:
+        return listed((f"'{n.name}' ({n.op})" for n in random_nodes(graph, [name], inputs)), 3)
+
+    for name in run.predictions:
+        if name in random:
+            raise RandomOutputError(
+                f"'{name}' differs from one run to the next, since it depends on the random op "
+                f"{culprits(name)}." + "".join(f" Also, {warning}" for warning in run.warnings)
+            )
+    warnings = [
+        f"'{name}' depends on the seeded random op {culprits(name)}, so only the first run of a "
+        "fresh Session gives it. Is dropout left on?"
+        for name in run.predictions
+        if name in advancing
+    ]
+    unsteady = {name: "random on every run" for name in run.intermediates if name in random}
+    return replace(
+        run,
+        intermediates={n: values for n, values in run.intermediates.items() if n not in unsteady},
+        left_out={**run.left_out, **unsteady},
+        warnings=(*run.warnings, *warnings),
+    )
+
+
+def _verify(run: Run, graph: GraphDef, inputs: Arrays, tolerance_for: ToleranceFor) -> Run:
+    golden = {**run.predictions, **run.intermediates}
+    with GraphRunner(graph, [*inputs, *golden]) as runner:
+        verdicts = compare_all(golden, runner.run(inputs, list(golden)), tolerance_for)
+    if failures := failure_text(verdicts):
+        raise ModelError(
+            f"the frozen graph does not give what the model itself computed. {failures}"
+        )
+    return replace(run, repairs=tuple(dict.fromkeys([*run.repairs, *runner.repairs])))

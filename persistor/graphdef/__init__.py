@@ -1,0 +1,1 @@
+"""Pure work on a GraphDef: nodes, naming, slicing, functions, fingerprints, effects."""

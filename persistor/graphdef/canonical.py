@@ -1,0 +1,207 @@
+"""Rids a traced graph of everything that depends on the process that traced it."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+
+from persistor.graphdef.naming import rename_nodes, renamed_edge
+from persistor.graphdef.nodes import control_inputs, needed_nodes, source_node
+from persistor.graphdef.slicing import graph_of
+from persistor.graphdef.tensorflow import GraphDef, NodeDef, tf
+
+# Hints for Grappler, placement and gradients. They hold UUIDs, counters or the thread settings.
+_PROCESS_ATTRS = frozenset(
+    {"api_implements", "api_preferred_device", "backward_function_name", "forward_function_name"}
+    | {"_gradient_op_type", "_has_manual_control_dependencies", "_user_specified_name", "_class"}
+    | {"_acd_function_control_output", "_read_only_resource_inputs", "_collective_manager_ids"}
+    | {"_construction_context", "_original_func_name", "_XlaScope", "config_proto"}
+)
+# Inlining and lowering end names in `/_12`, and a captured tensor is named `scope/12`.
+_GENERATED_SUFFIX = re.compile(r"(?<=/)_\d+(?=/|$)")
+_CAPTURE_NUMBER = re.compile(r"(?:(?<=/)|^)\d+(?:_\d+)?$")
+_FUNCTION_COUNTERS = re.compile(r"_\d+")
+
+
+def canonical(graph: GraphDef, outputs: Sequence[str], keep: Collection[str] = ()) -> GraphDef:
+    """What `outputs` and the `keep` nodes need, with the same bytes in every process.
+
+    Only names that TensorFlow numbered are changed, and never those in `outputs` or `keep`.
+    """
+    roots = [*sorted(outputs), *sorted(keep)]
+    result = graph_of(needed_nodes(graph, roots), graph)
+    order = _ordered(result.node, roots)
+    rename_nodes(order, _steady_names(order, {source_node(root) for root in roots}))
+    order = _ordered(order, roots)
+    functions = _functions_in_calling_order(order, result.library.function)
+    for function in functions:
+        _tidy_function(function)
+    everything = [*order, *(node for function in functions for node in function.node_def)]
+    for node in everything:
+        _tidy_node(node)
+    _rename_functions(functions, everything)
+    _rename_resources(everything)
+
+    tidy = tf.compat.v1.GraphDef()
+    tidy.versions.CopyFrom(graph.versions)
+    tidy.node.extend(order)
+    tidy.library.function.extend(functions)
+    return tidy
+
+
+def _stem(name: str) -> str:
+    return _CAPTURE_NUMBER.sub("", _GENERATED_SUFFIX.sub("_", name))
+
+
+def _ordered(nodes: Iterable[NodeDef], roots: Iterable[str]) -> list[NodeDef]:
+    """Each node after its inputs, in an order that follows from the graph's structure."""
+    by_name = {node.name: node for node in nodes}
+
+    def rank(edge: str) -> tuple[str, list[str], int, str]:
+        name = _source(edge)
+        sources = [_stem(_source(e)) for e in by_name[name].input] if name in by_name else []
+        return _stem(name), sorted(sources), len(name), name
+
+    def sources(node: NodeDef) -> Iterator[str]:
+        controls = sorted(control_inputs(node), key=rank)
+        data = [edge for edge in node.input if not edge.startswith("^")]
+        return map(_source, [*data, *controls])
+
+    ordered: list[NodeDef] = []
+    seen: set[str] = set()
+    stack: list[tuple[NodeDef | None, Iterator[str]]] = [(None, map(_source, roots))]
+    while stack:
+        node, pending = stack[-1]
+        name = next((name for name in pending if name in by_name and name not in seen), None)
+        if name is not None:
+            seen.add(name)
+            stack.append((by_name[name], sources(by_name[name])))
+            continue
+        stack.pop()
+        if node is not None:
+            ordered.append(node)
+    return ordered
+
+
+def _source(edge: str) -> str:
+    """The node behind an edge, also in a function's `node:output:0` spelling."""
+    return edge.removeprefix("^").partition(":")[0]
+
+
+def _steady_names(nodes: Sequence[NodeDef], fixed: Collection[str]) -> dict[str, str]:
+    """New names for the numbered nodes, counted in the order given."""
+    # The elements of a packed list are numbered too, but by their position.
+    elements = {f"{n.name}/{i}" for n in nodes if n.op == "Pack" for i in range(len(n.input))}
+    stems = {}
+    for node in nodes:
+        stem = _GENERATED_SUFFIX.sub("_", node.name)
+        if node.op == "Const" and node.name not in elements:
+            stem = _CAPTURE_NUMBER.sub("captured", stem)
+        if stem != node.name and node.name not in fixed:
+            stems[node.name] = stem
+    return _numbered(stems, {node.name for node in nodes} - set(stems))
+
+
+def _numbered(stems: Mapping[str, str], taken: Collection[str] = ()) -> dict[str, str]:
+    used = set(taken)
+    counts: Counter[str] = Counter()
+    names = {}
+    for old, stem in stems.items():
+        separator = "" if stem.endswith("/_") else "_"
+        while (name := f"{stem}{separator}{counts[stem]}") in used:
+            counts[stem] += 1
+        used.add(name)
+        names[old] = name
+    return names
+
+
+def _function_references(node: NodeDef) -> Iterator[NodeDef]:
+    for key in sorted(node.attr):
+        attr = node.attr[key]
+        if attr.HasField("func"):
+            yield attr.func
+        elif attr.HasField("list"):
+            yield from attr.list.func
+
+
+def _functions_in_calling_order(
+    nodes: Sequence[NodeDef], library: Iterable[NodeDef]
+) -> list[NodeDef]:
+    waiting = {function.signature.name: function for function in library}
+    functions = []
+    callers = list(nodes) if waiting else []
+    for node in callers:
+        for name in (node.op, *(reference.name for reference in _function_references(node))):
+            if name in waiting:
+                functions.append(waiting.pop(name))
+                callers += _body(functions[-1])
+    return functions
+
+
+def _body(function: NodeDef) -> list[NodeDef]:
+    results = [function.ret[output.name] for output in function.signature.output_arg]
+    effects = sorted(function.control_ret.values(), key=lambda name: (_stem(name), len(name), name))
+    rest = sorted(node.name for node in function.node_def)
+    return _ordered(function.node_def, [*results, *effects, *rest])
+
+
+def _tidy_function(function: NodeDef) -> None:
+    """Nothing outside can name a function's arguments, and they quote the names of captures."""
+    signature = function.signature
+    body = _body(function)
+    names = _steady_names(body, ())
+    taken = {names.get(node.name, node.name) for node in body}
+    names |= _numbered({argument.name: "argument" for argument in signature.input_arg}, taken)
+    rename_nodes(body, names)
+    for argument in signature.input_arg:
+        argument.name = names[argument.name]
+    results = [renamed_edge(function.ret[output.name], names) for output in signature.output_arg]
+    function.ret.clear()
+    for position, output in enumerate(signature.output_arg):
+        output.name = f"result_{position}"
+        function.ret[output.name] = results[position]
+    effects = sorted(names.get(name, name) for name in function.control_ret.values())
+    function.control_ret.clear()
+    function.control_ret.update({name: name for name in effects})
+    signature.control_output[:] = effects
+
+    sorted_body = tf.compat.v1.GraphDef(node=body)
+    del function.node_def[:]
+    function.node_def.extend(sorted_body.node)
+    function.ClearField("resource_arg_unique_id")
+    for holder in (function, *function.arg_attr.values()):
+        _drop_process_attrs(holder)
+
+
+def _tidy_node(node: NodeDef) -> None:
+    node.ClearField("device")
+    node.ClearField("experimental_debug_info")
+    data = [edge for edge in node.input if not edge.startswith("^")]
+    node.input[:] = [*data, *sorted(set(control_inputs(node)))]
+    for holder in (node, *_function_references(node)):
+        _drop_process_attrs(holder)
+
+
+def _drop_process_attrs(holder: NodeDef) -> None:
+    for key in _PROCESS_ATTRS.intersection(holder.attr):
+        del holder.attr[key]
+
+
+def _rename_functions(functions: Sequence[NodeDef], nodes: Iterable[NodeDef]) -> None:
+    old = [function.signature.name for function in functions]
+    names = _numbered({name: _FUNCTION_COUNTERS.sub("", name) for name in old})
+    for function in functions:
+        function.signature.name = names[function.signature.name]
+    for node in nodes if names else ():
+        node.op = names.get(node.op, node.op)
+        for reference in _function_references(node):
+            reference.name = names.get(reference.name, reference.name)
+
+
+def _rename_resources(nodes: Iterable[NodeDef]) -> None:
+    """Tables are shared under a UUID, and a lowered loop's frame is named after a counter."""
+    names: dict[tuple[str, bytes], bytes] = {}
+    for node in nodes:
+        for key in ("shared_name", "frame_name"):
+            if key in node.attr and (old := node.attr[key].s):
+                fresh = f"{key.removesuffix('_name')}_{len(names)}".encode()
+                node.attr[key].s = names.setdefault((key, old), fresh)

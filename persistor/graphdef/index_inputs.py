@@ -1,0 +1,191 @@
+"""Finds the inputs that are ids, and the range that each takes from the table it indexes.
+
+The search starts at each lookup with the ids that it accepts, and walks back through the ops that
+only move or shift values, until it meets an input.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from persistor.graphdef.functions import inline_calls
+from persistor.graphdef.known_values import Values, taken_path
+from persistor.graphdef.lifting import live_nodes
+from persistor.graphdef.nodes import all_nodes, attribute, data_inputs, nodes_by_name, source_node
+from persistor.graphdef.static_shapes import Shapes, constant_shape, static_shapes
+from persistor.graphdef.tensorflow import GraphDef, NodeDef, tf
+from persistor.tensors import Arrays, Shape, split_name
+
+_GATHERS = frozenset({"Gather", "GatherV2", "ResourceGather"}) | {
+    f"SparseSegment{kind}{suffix}"
+    for kind in ("Sum", "Mean", "SqrtN")
+    for suffix in ("", "WithNumSegments")
+}
+# The inputs whose values an op's output is made of.
+_CARRIED = {
+    **dict.fromkeys(
+        (
+            *("Identity", "StopGradient", "Snapshot", "EnsureShape", "CheckNumerics", "Cast"),
+            *("Reshape", "Squeeze", "ExpandDims", "Transpose", "Tile", "BroadcastTo", "ReverseV2"),
+            *("Slice", "StridedSlice", "SplitV", "Unpack", "Pad", "PadV2", "ReverseSequence"),
+            *("Gather", "GatherV2", "GatherNd", "DynamicPartition", "Unique", "UniqueV2"),
+            *("Enter", "Exit", "Switch", "NextIteration", "Floor", "Round", "Abs", "ClipByValue"),
+            *("TensorListFromTensor", "TensorListGetItem"),
+        ),
+        slice(0, 1),
+    ),
+    **dict.fromkeys(("Pack", "Merge", "Minimum", "Maximum"), slice(None)),
+    **dict.fromkeys(("Split", "SparseFillEmptyRows", "RaggedTensorToTensor"), slice(1, 2)),
+    **dict.fromkeys(("SparseToDense", "TensorArrayReadV3", "TensorArrayScatterV3"), slice(2, 3)),
+    **dict.fromkeys(("Select", "SelectV2"), slice(1, 3)),
+    "ConcatV2": slice(0, -1),
+}
+# Of these ops' outputs, only one holds the values.
+_VALUE_OUTPUT = {"Unique": 0, "UniqueV2": 0, "Merge": 0, "SparseFillEmptyRows": 1}
+# A loop that shifts its ids would give a new range on every round.
+_MOST_RANGES = 8
+
+# A table of segments or classes may be this large and still be meant for ids of 0 and 1.
+_MOST_ROWS_UNJUDGED = 16
+# Random ids fall into so few of a table's equal bands less than once in 4,000 times.
+_BANDS, _SLIVER_BANDS, _FEWEST_IDS_JUDGED = 40, 2, 5
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """An op that an input's values reach as indices."""
+
+    node: str
+    ids: range
+    """The values of the input that select a row."""
+    is_table: bool
+    """False where the rows are computed from the inputs, as a sequence's steps are."""
+
+
+def lookups(graph: GraphDef, fed: Shapes, outputs: Sequence[str]) -> dict[str, list[Lookup]]:
+    """For each fed input that is used as an index on the way to `outputs`, where."""
+    if not any(map(_is_lookup, all_nodes(graph))):
+        return {}
+    path = taken_path(graph, dict.fromkeys(fed), outputs)
+    reached = {
+        node.name: node
+        for node in filter(_is_lookup, path.nodes.values())
+        if any(_inputs_behind(path, _indices(node), range(2**31)))
+    }
+    shapes = _table_shapes(graph, fed, path, [n for n in reached.values() if n.op != "OneHot"])
+    live = live_nodes(path.nodes.values(), map(source_node, fed))
+    found = defaultdict(list)
+    for node in reached.values():
+        is_table = node.op == "OneHot" or source_node(node.input[0]) not in live
+        if rows := _rows(node, path, shapes.get(node.name)):
+            for name, ids in _inputs_behind(path, _indices(node), range(rows)):
+                found[name].append(Lookup(node.name, ids, is_table))
+    return dict(found)
+
+
+def narrow_id_warnings(graph: GraphDef, inputs: Arrays, outputs: Sequence[str]) -> list[str]:
+    """A warning for each input whose ids are confined to a sliver of its largest table."""
+    fed = {name: values.shape for name, values in inputs.items()}
+    warnings = []
+    for name, found in sorted(lookups(graph, fed, outputs).items()):
+        ids = max((lookup.ids for lookup in found if lookup.is_table), key=len, default=range(0))
+        if len(ids) <= _MOST_ROWS_UNJUDGED or inputs[name].dtype == np.bool_:
+            continue
+        with np.errstate(invalid="ignore"):
+            rows = (inputs[name].astype(np.int64).ravel() - ids.start) % len(ids)
+        bands = np.unique(np.floor(rows / len(ids) * _BANDS))
+        is_confined = rows.size >= _FEWEST_IDS_JUDGED and bands.size <= _SLIVER_BANDS
+        if is_confined or (rows.size and rows.max() <= 1):
+            warnings.append(
+                f"'{name}' touches only {np.unique(rows).size:,} of the {len(ids):,} rows of the "
+                "table that it indexes, so a change to the rest would pass. Spread its ids, as "
+                f"with `random: integers, low: {max(ids.start, 0)}, high: {ids.stop}`."
+            )
+    return warnings
+
+
+def _is_lookup(node: NodeDef) -> bool:
+    return node.op in _GATHERS or node.op == "OneHot"
+
+
+def _indices(lookup: NodeDef) -> str:
+    return data_inputs(lookup)[0 if lookup.op == "OneHot" else 1]
+
+
+def _rows(lookup: NodeDef, path: Values, table: Shape | None) -> int | None:
+    if lookup.op == "OneHot":
+        return int(path.number(lookup.input[1]) or 0)
+    is_v2 = lookup.op == "GatherV2"
+    axis = path.number(lookup.input[2]) if is_v2 else attribute(lookup, "batch_dims").i
+    if table is None or axis is None or not -len(table) <= axis < len(table):
+        return None
+    return table[int(axis)]
+
+
+def _table_shapes(
+    graph: GraphDef, fed: Shapes, path: Values, gathers: Sequence[NodeDef]
+) -> dict[str, Shape]:
+    """By the gather's name. Shapes are inferred only for tables that are not plain constants."""
+    own = nodes_by_name(graph)
+    shapes: dict[str, Shape] = {}
+    computed = {}
+    for gather in gathers:
+        table = path.origin(data_inputs(gather)[0], ("Cast", "Dequantize", "ReadVariableOp"))
+        # The path holds no weights of the graph's own, only their names.
+        source = own.get(source_node(table), path.nodes.get(source_node(table)))
+        if source is not None and source.op == "Const":
+            shapes[gather.name] = constant_shape(source)
+        else:
+            computed[gather.name] = table or data_inputs(gather)[0]
+    if computed:
+        flat = inline_calls(graph)
+        names = nodes_by_name(flat)
+        inferred = static_shapes(
+            flat, fed, [table for table in computed.values() if source_node(table) in names]
+        )
+        shapes |= {name: inferred[table] for name, table in computed.items() if table in inferred}
+    return shapes
+
+
+def _inputs_behind(path: Values, indices: str, ids: range) -> Iterator[tuple[str, range]]:
+    """The fed tensors that `indices` are made of, each with the values that give `ids`."""
+    seen: dict[str, set[range]] = defaultdict(set)
+    pending = [(indices, ids)]
+    while pending:
+        tensor, ids = pending.pop()
+        # Keras adds the table's size to negative ids, which leaves no others on that branch.
+        if ids.stop <= 0 or ids in seen[tensor] or len(seen[tensor]) == _MOST_RANGES:
+            continue
+        seen[tensor].add(ids)
+        if tensor in path.known:
+            yield tensor, ids
+        else:
+            pending += _step_back(path, tensor, ids)
+
+
+def _step_back(path: Values, tensor: str, ids: range) -> list[tuple[str, range]]:
+    name, index = split_name(tensor)
+    node = path.nodes.get(name, tf.compat.v1.NodeDef())
+    edges = data_inputs(node)
+    if node.op == "IdentityN":
+        return [(edges[index], ids)]
+    if node.op == "Cast" and node.attr["SrcT"].type == tf.bool.as_datatype_enum:
+        return []
+    if node.op in _CARRIED and _VALUE_OUTPUT.get(node.op, index) == index:
+        return [(edge, ids) for edge in edges[_CARRIED[node.op]]]
+    if node.op not in ("Add", "AddV2", "Sub", "FloorDiv", "FloorMod", "Mod"):
+        return []
+    if node.op.startswith("Add") and path.number(edges[0]) is not None:
+        edges.reverse()
+    number = path.number(edges[1])
+    if number is None or not number.is_integer():
+        return []
+    step = int(number)
+    if node.op == "FloorDiv":
+        return [(edges[0], range(ids.start * step, ids.stop * step))]
+    if node.op.endswith("Mod"):
+        return [(edges[0], range(ids.start, min(ids.stop, step)))]
+    step = step if node.op == "Sub" else -step
+    return [(edges[0], range(ids.start + step, ids.stop + step))]

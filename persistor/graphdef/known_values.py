@@ -1,0 +1,170 @@
+"""What can be told about a run without making it: small values, and the branches they select."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from persistor.graphdef.functions import (
+    BRANCHES,
+    LOOPS,
+    MAX_CALL_DEPTH,
+    Library,
+    copy_of,
+    inlined,
+    make_node,
+)
+from persistor.graphdef.nodes import data_inputs, needed_nodes, source_node
+from persistor.graphdef.tensorflow import GraphDef, NodeDef, tf
+from persistor.tensors import join_name, plain_name, split_name
+
+Known = Mapping[str, np.ndarray | None]
+"""Values by tensor; None for one that is fed but not known."""
+
+_MAX_VALUES = 8
+_MAX_DEPTH = 50
+_SWITCHES = frozenset({"Switch", "RefSwitch"})
+_UNCHANGED = _SWITCHES | {"Identity", "Enter", "StopGradient", "Snapshot", "Squeeze"}
+_ARITHMETIC: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(("Add", "AddV2"), np.add),
+    **dict.fromkeys(("Div", "RealDiv"), np.divide),
+    **dict.fromkeys(("Inv", "Reciprocal"), np.reciprocal),
+    **dict.fromkeys(("Select", "SelectV2"), np.where),
+    **{"Sub": np.subtract, "Mul": np.multiply, "Minimum": np.minimum, "Maximum": np.maximum},
+    **{"LogicalNot": np.logical_not, "LogicalAnd": np.logical_and, "LogicalOr": np.logical_or},
+    **{"Equal": np.equal, "NotEqual": np.not_equal, "Less": np.less, "Greater": np.greater},
+}
+
+
+class Values:
+    """Follows edges backwards through `nodes`."""
+
+    def __init__(self, nodes: Collection[NodeDef], known: Known, use_defaults: bool) -> None:
+        self.nodes = {node.name: node for node in nodes}
+        self.known = known
+        self._use_defaults = use_defaults
+        self._values = dict(known)
+
+    def source(self, tensor: str, through: Collection[str] = ()) -> NodeDef:
+        """The node that computes a tensor, behind copies and `through` ops; blank if it is fed."""
+        node = self.nodes.get(source_node(self.origin(tensor, through)))
+        return node or tf.compat.v1.NodeDef()
+
+    def origin(self, tensor: str, through: Collection[str] = ()) -> str:
+        for _ in self.nodes:
+            name, index = split_name(tensor)
+            node = self.nodes.get(name)
+            if node is None or tensor in self.known or not data_inputs(node):
+                break
+            if node.op == "IdentityN":
+                tensor = data_inputs(node)[index]
+            elif node.op in _UNCHANGED or node.op in through:
+                tensor = data_inputs(node)[0]
+            else:
+                break
+        return "" if tensor in self.known and self.known[tensor] is None else tensor
+
+    def value(self, tensor: str, depth: int = 0) -> np.ndarray | None:
+        tensor = self.origin(plain_name(tensor))
+        if tensor not in self._values and depth < _MAX_DEPTH:
+            self._values[tensor] = None
+            node = self.nodes.get(source_node(tensor))
+            self._values[tensor] = None if node is None else self._compute(node, depth + 1)
+        return self._values.get(tensor)
+
+    def number(self, tensor: str) -> float | None:
+        value = self.value(tensor)
+        is_number = value is not None and value.size == 1 and value.dtype.kind not in "OSUc"
+        return float(value.item()) if value is not None and is_number else None
+
+    def _compute(self, node: NodeDef, depth: int) -> np.ndarray | None:
+        if node.op == "Const":
+            return np.asarray(tf.make_ndarray(node.attr["value"].tensor)) if _small(node) else None
+        is_default = node.op == "PlaceholderWithDefault" and self._use_defaults
+        if not (is_default or node.op == "Cast" or node.op in _ARITHMETIC):
+            return None
+        given = []
+        for edge in data_inputs(node):
+            if (value := self.value(edge, depth)) is None:
+                return None
+            given.append(value)
+        try:
+            with np.errstate(all="ignore"):
+                if node.op == "Cast":
+                    return given[0].astype(tf.as_dtype(node.attr["DstT"].type).as_numpy_dtype)
+                return given[0] if is_default else np.asarray(_ARITHMETIC[node.op](*given))
+        except (TypeError, ValueError):
+            return None
+
+
+def taken_path(graph: GraphDef, known: Known, outputs: Sequence[str]) -> Values:
+    """The nodes that the values of `outputs` come from, with functions opened, in order.
+
+    A branch whose condition is known counts alone, and a loop's body counts once.
+    """
+    library = Library(graph)
+    nodes = [_light(node) for node in needed_nodes(graph, outputs, known)]
+    for _ in range(MAX_CALL_DEPTH):
+        nodes = inlined(nodes, library)
+        values = Values(nodes, known, use_defaults=True)
+        functional = [node for node in nodes if node.op in BRANCHES | LOOPS]
+        for node in functional:
+            _become_call(node, values)
+        if not functional:
+            break
+    flat = tf.compat.v1.GraphDef(node=nodes)
+    absent = {source_node(name) for name in known} - {node.name for node in nodes}
+    flat.node.extend(make_node(name, "Placeholder") for name in sorted(absent))
+    _resolve_merges(needed_nodes(flat, outputs, known), known)
+    for node in flat.node:
+        node.input[:] = data_inputs(node)
+    return Values(needed_nodes(flat, outputs, known), known, use_defaults=True)
+
+
+def _small(constant: NodeDef) -> bool:
+    sizes = [dim.size for dim in constant.attr["value"].tensor.tensor_shape.dim]
+    return len(sizes) <= 1 and sum(sizes) <= _MAX_VALUES
+
+
+def _light(node: NodeDef) -> NodeDef:
+    is_weight = node.op == "Const" and not _small(node)
+    return make_node(node.name, "NoOp", node.input) if is_weight else copy_of(node)
+
+
+def _become_call(node: NodeDef, values: Values) -> None:
+    inputs = list(node.input)
+    if node.op in LOOPS:
+        function = node.attr["body"].func.name
+    else:
+        choice = values.number(inputs.pop(0))
+        if node.op.endswith("If"):
+            function = node.attr["else_branch" if choice == 0 else "then_branch"].func.name
+        else:
+            branches = node.attr["branches"].list.func
+            is_valid = choice is not None and 0 <= choice < len(branches)
+            function = branches[int(choice or 0) if is_valid else -1].name
+    node.CopyFrom(make_node(node.name, "PartitionedCall", inputs))
+    node.attr["f"].func.name = function
+
+
+def _resolve_merges(nodes: Sequence[NodeDef], known: Known) -> None:
+    """Turns each Merge of which only one input can arrive into an Identity."""
+    values = Values(nodes, known, use_defaults=True)
+    dead: set[str] = set()
+
+    def is_dead(edge: str) -> bool:
+        return plain_name(edge) in dead or f"^{source_node(edge)}" in dead
+
+    for node in nodes:
+        if node.op == "Merge":
+            edges = [e for e in data_inputs(node) if values.source(e).op != "NextIteration"]
+            alive = [edge for edge in edges if not is_dead(edge)]
+            if not alive:
+                dead.add(f"^{node.name}")
+            elif len(alive) == 1 < len(edges):
+                node.op = "Identity"
+                node.input[:] = alive
+        elif any(map(is_dead, node.input)):
+            dead.add(f"^{node.name}")
+        elif node.op in _SWITCHES and (choice := values.number(node.input[1])) is not None:
+            dead.add(join_name(node.name, 0 if choice else 1))

@@ -1,0 +1,169 @@
+"""Walks a GraphDef without importing it, so that broken and very deep graphs can be read too."""
+
+import functools
+from collections.abc import Collection, Iterable, Iterator
+from typing import NamedTuple
+
+from persistor.errors import ModelError
+from persistor.graphdef.tensorflow import GraphDef, NodeDef, op_def_registry, tf
+from persistor.tensors import plain_name, split_name
+
+MAX_PORTS = 1_000_000
+
+
+class Port(NamedTuple):
+    """One input or output of a node."""
+
+    label: str
+    """How a function's body spells it after the node's name, such as `output:0`."""
+    type: int
+    """A DataType; 0 where the node lacks the attribute that gives it."""
+    is_ref: bool
+
+
+# Any other fed node still runs where something has a control dependency on it.
+_REPLACED_WHEN_FED = ("Placeholder", "PlaceholderV2")
+
+
+def nodes_by_name(graph: GraphDef) -> dict[str, NodeDef]:
+    return {node.name: node for node in graph.node}
+
+
+def source_node(edge: str) -> str:
+    """The node behind an entry of `NodeDef.input`: `x`, `x:1` or `^x`."""
+    return split_name(edge.removeprefix("^"))[0]
+
+
+def data_inputs(node: NodeDef) -> list[str]:
+    return [plain_name(edge) for edge in node.input if not edge.startswith("^")]
+
+
+def control_inputs(node: NodeDef) -> list[str]:
+    return [edge for edge in node.input if edge.startswith("^")]
+
+
+def needed_nodes(
+    graph: GraphDef, outputs: Iterable[str], fed: Collection[str] = ()
+) -> list[NodeDef]:
+    """The nodes that run to compute `outputs`, each after its inputs (a loop's back edge aside).
+
+    The walk stops at the `fed` tensors, whose own nodes are left out unless they run as well.
+    """
+    nodes = nodes_by_name(graph)
+    stops = {plain_name(name) for name in fed}
+
+    def sources(edges: Iterable[str]) -> Iterator[str]:
+        for edge in edges:
+            name = source_node(edge)
+            if name not in nodes:
+                raise ModelError(f"the graph refers to a node '{name}' that it does not have.")
+            is_fed_placeholder = name in stops and nodes[name].op in _REPLACED_WHEN_FED
+            if plain_name(edge) not in stops and not is_fed_placeholder:
+                yield name
+
+    ordered: list[NodeDef] = []
+    seen: set[str] = set()
+    stack: list[tuple[NodeDef | None, Iterator[str]]] = [(None, sources(outputs))]
+    while stack:
+        node, pending = stack[-1]
+        name = next((source for source in pending if source not in seen), None)
+        if name is not None:
+            seen.add(name)
+            stack.append((nodes[name], sources(nodes[name].input)))
+            continue
+        stack.pop()
+        if node is not None:
+            ordered.append(node)
+    return ordered
+
+
+def called_functions(graph: GraphDef, nodes: Iterable[NodeDef]) -> list[NodeDef]:
+    """The FunctionDefs of the graph's library that `nodes` call, at any depth."""
+    library = {function.signature.name: function for function in graph.library.function}
+    called: dict[str, NodeDef] = {}
+    pending = list(nodes) if library else []
+    while pending:
+        node = pending.pop()
+        names = [node.op]
+        for attr in node.attr.values():
+            names += [attr.func.name, *(function.name for function in attr.list.func)]
+        for name in names:
+            if name in library and name not in called:
+                called[name] = library[name]
+                pending.extend(library[name].node_def)
+    return [called[name] for name in sorted(called)]
+
+
+def all_nodes(graph: GraphDef) -> list[NodeDef]:
+    """The graph's nodes, and those of every function in its library."""
+    return [*graph.node, *(n for function in graph.library.function for n in function.node_def)]
+
+
+def with_function_bodies(graph: GraphDef, nodes: Collection[NodeDef]) -> list[NodeDef]:
+    """`nodes`, and the nodes inside every function that they call."""
+    bodies = (function.node_def for function in called_functions(graph, nodes))
+    return [*nodes, *(node for body in bodies for node in body)]
+
+
+def op_definition(op: str, graph: GraphDef | None = None) -> NodeDef | None:
+    """The OpDef of a registered op or of a function in the graph; None for an unknown op."""
+    definition = op_def_registry.get(op)
+    if definition is None and graph is not None:
+        signatures = (function.signature for function in graph.library.function)
+        return next((signature for signature in signatures if signature.name == op), None)
+    return definition
+
+
+def attribute(node: NodeDef, name: str, graph: GraphDef | None = None) -> NodeDef:
+    """The AttrValue that a node has or its op gives by default; an empty one where neither does."""
+    if name in node.attr:
+        return node.attr[name]
+    definition = op_definition(node.op, graph)
+    defaults = (a.default_value for a in (definition.attr if definition else ()) if a.name == name)
+    return next(defaults, tf.compat.v1.AttrValue())
+
+
+def input_ports(node: NodeDef, graph: GraphDef | None = None) -> list[Port]:
+    """A node's data inputs as its op declares them; none for an unknown op."""
+    definition = op_definition(node.op, graph)
+    return _ports(node, definition.input_arg, graph) if definition else []
+
+
+def output_ports(node: NodeDef, graph: GraphDef | None = None) -> list[Port]:
+    definition = op_definition(node.op, graph)
+    return _ports(node, definition.output_arg, graph) if definition else []
+
+
+def output_types(node: NodeDef, graph: GraphDef | None = None) -> list[tf.DType] | None:
+    """The type of each output of a node; None for an unknown op."""
+    definition = op_definition(node.op, graph)
+    if definition is None:
+        return None
+    types = [kind for output in definition.output_arg for kind in _types(node, output, graph)]
+    return [_base_type(kind) for kind in types] if all(types) else None
+
+
+@functools.cache
+def _base_type(kind: int) -> tf.DType:
+    return tf.as_dtype(kind).base_dtype
+
+
+def _ports(node: NodeDef, arguments: Iterable[NodeDef], graph: GraphDef | None) -> list[Port]:
+    return [
+        Port(f"{argument.name}:{position}", kind, argument.is_ref)
+        for argument in arguments
+        for position, kind in enumerate(_types(node, argument, graph))
+    ]
+
+
+def _types(node: NodeDef, argument: NodeDef, graph: GraphDef | None) -> list[int]:
+    """The type of each tensor that an op's argument stands for."""
+    if argument.type_list_attr:
+        return list(attribute(node, argument.type_list_attr, graph).list.type)
+    count = attribute(node, argument.number_attr, graph).i if argument.number_attr else 1
+    if count > MAX_PORTS:
+        raise ModelError(
+            f"node '{node.name}' claims {count:,} tensors, and the limit is {MAX_PORTS:,}. "
+            "The graph is damaged: export it again."
+        )
+    return [argument.type or attribute(node, argument.type_attr, graph).type] * count

@@ -1,0 +1,1 @@
+"""`persistor add`: appends a working entry to the manifest."""

@@ -1,0 +1,1 @@
+"""`persistor calibrate`: measures each output's noise."""

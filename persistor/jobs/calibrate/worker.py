@@ -1,0 +1,64 @@
+"""Runs one entry under one setting, in a worker."""
+
+import json
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from persistor.compare import compare_tensor
+from persistor.compare.differences import measure
+from persistor.compare.tolerance import EXACT
+from persistor.fixtures.store import Store
+from persistor.fixtures.stored import load_fixture
+from persistor.goldens.digests import Sources
+from persistor.goldens.recipes import make_inputs, open_entry, output_names
+from persistor.goldens.recording import record
+from persistor.graphdef.nodes import needed_nodes, output_types, with_function_bodies
+from persistor.graphdef.tensorflow import GraphDef
+from persistor.jobs.calibrate.job import FACTS_FILE
+from persistor.manifest.recipe import Recipe
+from persistor.results import Result, Status, TensorResult
+from persistor.tensors import Arrays
+
+
+def baseline(recipe: Recipe, sources: Sources, scratch: Store) -> Result:
+    with open_entry(recipe, sources) as model:
+        names = output_names(recipe, model)
+        outputs = list(names.values())
+        inputs = make_inputs(recipe, model, outputs)
+        made = record(model, inputs, outputs, (), lambda name: recipe.tolerance_for(name, names))
+        graph = model.freeze(inputs, outputs).graph
+    facts = {
+        spelling: (name, _comes_from_floats(graph, name, inputs))
+        for spelling, name in zip(recipe.outputs or names, outputs, strict=True)
+        if recipe.tolerance_for(name, names).compare != "shape"
+    }
+    fixture = replace(made.fixture, graph=None)
+    scratch.put(recipe.name, fixture, made.provenance, {FACTS_FILE: json.dumps(facts).encode()})
+    return Result(recipe.name, Status.PASSED)
+
+
+def trial(recipe: Recipe, sources: Sources, scratch: Store) -> Result:
+    """A tensor fails only where no tolerance could cover its difference."""
+    fixture = load_fixture(scratch.folder(recipe.name))
+    with open_entry(recipe, sources) as model:
+        actual = model.run(fixture.inputs, list(fixture.predictions)).predictions
+    tensors = (
+        _noise(name, values, actual[name])
+        for name, values in fixture.predictions.items()
+        if fixture.tolerances[name].compare != "shape"
+    )
+    return Result(recipe.name, Status.PASSED, tensors=tuple(tensors))
+
+
+def _noise(name: str, golden: np.ndarray, actual: np.ndarray) -> TensorResult:
+    verdict = compare_tensor(name, golden, actual, EXACT)
+    is_alike = (golden.shape, golden.dtype) == (actual.shape, actual.dtype)
+    is_bounded = is_alike and math.isfinite(measure(golden, actual, EXACT).atol_needed)
+    return replace(verdict, passed=is_bounded)
+
+
+def _comes_from_floats(graph: GraphDef, name: str, inputs: Arrays) -> bool:
+    nodes = with_function_bodies(graph, needed_nodes(graph, [name], inputs))
+    return any(kind.is_floating for node in nodes for kind in output_types(node, graph) or ())

@@ -1,0 +1,1 @@
+"""`persistor check`: holds today's models against their goldens."""

@@ -1,0 +1,42 @@
+"""Runs today's models on the stored inputs and compares. It writes nothing."""
+
+from collections.abc import Sequence
+
+from persistor.errors import FixtureError, PersistorError, listed
+from persistor.files import shown
+from persistor.fixtures.store import Store
+from persistor.goldens.digests import SourceFinder
+from persistor.goldens.staleness import State, assess, could_not_start
+from persistor.jobs.options import JobOptions
+from persistor.manifest.recipe import Recipe
+from persistor.results import Result
+from persistor.workers.running import Results, run_tasks
+from persistor.workers.tasks import Task
+
+
+def check(recipes: Sequence[Recipe], store: Store, options: JobOptions) -> Results:
+    finder = SourceFinder(options.fetch)
+    steps = (_step(recipe, finder, store, options) for recipe in recipes)
+    return run_tasks(steps, options.execution)
+
+
+def _step(recipe: Recipe, finder: SourceFinder, store: Store, options: JobOptions) -> Task | Result:
+    try:
+        sources = finder.find(recipe)
+        standing = assess(recipe, sources, store)
+        folder = shown(store.folder(recipe.name))
+        if standing.state is State.MISSING:
+            raise FixtureError(f"the golden is missing from {folder}. Run `persistor generate`.")
+        if standing.state is State.FOREIGN:
+            raise FixtureError(
+                f"{folder} has no fixture.json of persistor's. Use `persistor replay` on it, or "
+                "make it anew with `persistor generate --overwrite`."
+            )
+        if standing.record is None:
+            raise FixtureError(
+                f"{listed(standing.damage)}. Restore it, or run `persistor generate`."
+            )
+    except (PersistorError, OSError) as error:
+        return could_not_start(recipe, error)
+    arguments = (recipe, sources, standing, store, options)
+    return Task(recipe.name, "persistor.jobs.check.worker:check_one", arguments, recipe.place())

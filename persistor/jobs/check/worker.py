@@ -1,0 +1,148 @@
+"""Checks one entry against its golden, in a worker."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from persistor.compare import Tolerance, compare_all, failure_text
+from persistor.compare.tolerance import EXACT
+from persistor.compare.weakness import weaknesses
+from persistor.divergence.changed_model import model_divergence
+from persistor.errors import FixtureError, listed
+from persistor.fixtures.fixture import Fixture, all_outputs, compare_parts
+from persistor.fixtures.layout import Role
+from persistor.fixtures.record import Provenance, Record
+from persistor.fixtures.store import Store
+from persistor.fixtures.stored import load_fixture
+from persistor.goldens.causes import cause_of_drift, model_change
+from persistor.goldens.digests import Sources
+from persistor.goldens.recipes import make_inputs, open_entry, output_names, refuse_missing_feeds
+from persistor.goldens.recording import environment
+from persistor.goldens.staleness import Standing, State
+from persistor.graphdef.fingerprint import fingerprint_tensors
+from persistor.inputs.fitting import fit
+from persistor.jobs.options import JobOptions
+from persistor.manifest.description import describe_recipe
+from persistor.manifest.recipe import Recipe
+from persistor.models.protocol import Model
+from persistor.results import Result, Status
+from persistor.tensors import Arrays
+
+_REMEDY = "Run `persistor generate`."
+_RESTORE = "Restore it, or run `persistor generate`."
+
+
+def check_one(
+    recipe: Recipe, sources: Sources, standing: Standing, store: Store, options: JobOptions
+) -> Result:
+    assert standing.record is not None
+    then = standing.record.provenance
+    golden = _load_golden(store.folder(recipe.name), standing.record)
+    with open_entry(recipe, sources) as model:
+        names = output_names(recipe, model)
+        outputs = list(names.values())
+
+        def tolerance_for(name: str) -> Tolerance:
+            return options.tolerance.over(recipe.tolerance_for(name, names))
+
+        _refuse_other_outputs(recipe, outputs, standing.record)
+        if not _has_same_input_rules(recipe, sources, then):
+            _refuse_other_inputs(golden.inputs, make_inputs(recipe, model, outputs))
+        inputs = {name: fit(v, model.find_input(name)) for name, v in golden.inputs.items()}
+        refuse_missing_feeds(model, outputs, inputs)
+        run = model.run(inputs, outputs, recipe.intermediates)
+        expected, actual = all_outputs(golden), {**run.intermediates, **run.predictions}
+        tolerances = {name: tolerance_for(name) for name in expected}
+        parts = [(golden.predictions, actual), (golden.intermediates, actual)]
+        judge = replace(golden, tolerances=tolerances)
+        tensors = compare_parts(judge, parts, evidence=options.evidence)
+        download = sources.download.warnings if sources.download else ()
+        warnings = (*then.warnings, *run.warnings, *weaknesses(golden.predictions, tolerance_for))
+        result = Result(
+            recipe.name,
+            Status.FAILED if failure_text(tensors) else Status.PASSED,
+            failure_text(tensors),
+            warnings=tuple(dict.fromkeys([*download, *warnings])),
+            tensors=tensors,
+            repairs=run.repairs,
+        )
+        if result.status is Status.FAILED or standing.state is State.STALE:
+            now = _provenance(recipe, sources, model, golden)
+            result = _explained(result, then, now)
+        if result.status is Status.FAILED and not standing.damage:
+            kept = [name for name in expected if name in actual]
+            graph = model.freeze(inputs, outputs if model.runs_frozen_graph else kept).graph
+            found = model_divergence(replace(golden, inputs=inputs), graph, tolerance_for)
+            result = replace(result, first_divergence=found)
+    return _with_damage(result, standing.damage)
+
+
+def _load_golden(folder: Path, record: Record) -> Fixture:
+    """Without any tensor that was added to the folder, which is damage and not the model's."""
+    try:
+        found = load_fixture(folder)
+    except FixtureError as error:
+        raise FixtureError(f"{error} {_RESTORE}") from error
+    parts = zip(Role, (found.inputs, found.predictions, found.intermediates), strict=True)
+    inputs, predictions, intermediates = (
+        {name: arrays[name] for name in record.names(role)} for role, arrays in parts
+    )
+    return replace(found, inputs=inputs, predictions=predictions, intermediates=intermediates)
+
+
+def _provenance(recipe: Recipe, sources: Sources, model: Model, golden: Fixture) -> Provenance:
+    outputs = list(golden.predictions)
+    prints = fingerprint_tensors(model.freeze(golden.inputs, outputs).graph, outputs, golden.inputs)
+    return Provenance(
+        describe_recipe(recipe),
+        sources.digests,
+        fingerprints={name: fingerprint.digest for name, fingerprint in prints.items()},
+        environment=environment(),
+    )
+
+
+def _explained(result: Result, then: Provenance, now: Provenance) -> Result:
+    if result.status is Status.FAILED:
+        return replace(result, cause=cause_of_drift(then, now))
+    change = model_change(then, now)
+    return replace(result, message=change and f"{change}; the values are within tolerance.")
+
+
+def _with_damage(result: Result, damage: Sequence[str]) -> Result:
+    if not damage:
+        return result
+    fault = f"the golden is damaged: {listed(damage, 3)}"
+    if result.status is Status.FAILED:
+        cause = "; ".join(filter(None, [fault, result.cause]))
+        return replace(result, message=f"{result.message}\n{_RESTORE}", cause=cause)
+    return replace(result, status=Status.ERROR, message=f"{fault}. {_RESTORE}")
+
+
+def _refuse_other_outputs(recipe: Recipe, outputs: Sequence[str], record: Record) -> None:
+    stored = record.names(Role.PREDICTION)
+    if set(stored) != set(outputs):
+        raise FixtureError(
+            f"the golden was made from other outputs ({listed(stored)}) than the entry names "
+            f"({listed(outputs)}). {_REMEDY}"
+        )
+    then = record.provenance.recipe
+    if then and tuple(then.get("intermediates", ())) != recipe.intermediates:
+        raise FixtureError(f"the golden was made with other intermediates. {_REMEDY}")
+
+
+def _has_same_input_rules(recipe: Recipe, sources: Sources, then: Provenance) -> bool:
+    now = describe_recipe(recipe)
+    return (
+        then.recipe is not None
+        and all(then.recipe.get(key) == now.get(key) for key in ("name", "seed", "inputs"))
+        and then.sources.get("inputs") == sources.digests["inputs"]
+    )
+
+
+def _refuse_other_inputs(stored: Arrays, made: Arrays) -> None:
+    other = [v.name for v in compare_all(stored, made, lambda _: EXACT) if not v.passed]
+    if other := other + [name for name in made if name not in stored]:
+        raise FixtureError(
+            f"the golden was made from other inputs than the entry now gives ({listed(other)}). "
+            + _REMEDY
+        )

@@ -1,0 +1,1 @@
+"""`persistor export`: writes fixtures in another suite's layout."""

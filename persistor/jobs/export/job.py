@@ -1,0 +1,135 @@
+"""Writes fixtures in another suite's layout. Only ONNX needs TensorFlow, and so workers."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from persistor.atomic import reading, recover
+from persistor.errors import FixtureError, PersistorError, UsageError, describe, listed
+from persistor.exports.destination import Destination
+from persistor.files import shown
+from persistor.fixtures.fixture import Fixture
+from persistor.fixtures.layout import Role
+from persistor.fixtures.record import read_record
+from persistor.fixtures.stored import damage, load_fixture, stored_tensors
+from persistor.jobs.options import JobOptions
+from persistor.jobs.replay.job import find_model
+from persistor.results import Result, Status
+from persistor.runtimes.loading import find_runtime
+from persistor.workers.running import Results, run_tasks
+from persistor.workers.tasks import Task
+
+FORMATS = ("npz", "onnx", "hdf5")
+_ENDINGS = {"npz": ".npz", "hdf5": "_inputs_and_outputs.h5"}
+_ONNX_PREFIX = "test_"
+
+
+def export(
+    fixtures: Mapping[str, Path],
+    layout: str,
+    out: Path,
+    options: JobOptions,
+    *,
+    overwrite: bool = False,
+    lift: bool = True,
+    test_prefix: bool = False,
+) -> Results:
+    if test_prefix and layout != "onnx":
+        raise UsageError("--test-prefix is for --format onnx. Remove it.")
+    if layout == "onnx":
+        find_runtime("onnxruntime")  # Says once that the extra is missing.
+    root = out.absolute()
+    paths = {
+        name: root / _file_name(name, folder, layout, test_prefix)
+        for name, folder in fixtures.items()
+    }
+    _refuse_unfit(root, paths, fixtures)
+    recover(root)
+
+    def steps() -> Iterator[Task | Result]:
+        owners: dict[Path, str] = {}
+        for name, folder in fixtures.items():
+            destination = Destination(root, paths[name], overwrite)
+            if (owner := owners.setdefault(paths[name], name)) != name:
+                clash = f"'{owner}' is exported as {shown(paths[name])} too. Rename one of them."
+                yield Result(name, Status.ERROR, clash)
+            elif layout == "onnx":
+                yield _onnx_step(name, folder, destination, lift, options)
+            else:
+                yield _export_arrays(name, folder, layout, destination)
+
+    return run_tasks(steps(), options.execution)
+
+
+def refuse_damage(faults: Sequence[str]) -> None:
+    if faults:
+        raise FixtureError(
+            f"the fixture is damaged: {listed(faults, 3)}. Restore it, or run `persistor generate`."
+        )
+
+
+def _file_name(name: str, folder: Path, layout: str, test_prefix: bool) -> str:
+    name = folder.resolve().name if name == "." else name
+    if layout != "onnx":
+        return name + _ENDINGS[layout]
+    # onnx's loader reads one level of folders, and trips over a name no longer than its prefix.
+    name = name.replace("/", "__")
+    lacks_prefix = test_prefix and not name.startswith(_ONNX_PREFIX)
+    return _ONNX_PREFIX + name if lacks_prefix or len(name) <= len(_ONNX_PREFIX) else name
+
+
+def _refuse_unfit(root: Path, paths: Mapping[str, Path], fixtures: Mapping[str, Path]) -> None:
+    if root.exists() and not root.is_dir():
+        raise UsageError(f"{shown(root)} is a file. Name a folder with -o.")
+    folders = {folder.resolve() for folder in fixtures.values()}
+    for path in paths.values():
+        resolved = path.resolve()
+        if not folders.isdisjoint([resolved, *resolved.parents]):
+            raise UsageError(f"{shown(path)} would lie in a fixture. Name another folder with -o.")
+
+
+def _export_arrays(name: str, folder: Path, layout: str, destination: Destination) -> Result:
+    # Imported here, since every command loads this module, and h5py is slow to import.
+    from persistor.exports.hdf5 import hdf5_bytes
+    from persistor.exports.npz import npz_bytes
+
+    started = time.perf_counter()
+    try:
+        with reading(folder):
+            fixture, record = load_fixture(folder), read_record(folder)
+            refuse_damage(damage(folder, record) if record else ())
+        if not fixture.predictions:
+            raise FixtureError(f"{shown(folder)} has no .prediction files, so it tests nothing.")
+        status = destination.put_file((npz_bytes if layout == "npz" else hdf5_bytes)(fixture))
+        result = Result(name, status, warnings=() if record else _guessed_dtypes(folder, fixture))
+    except (PersistorError, OSError, MemoryError) as error:
+        result = Result(name, Status.ERROR, describe(error))
+    return replace(result, seconds=time.perf_counter() - started)
+
+
+def _guessed_dtypes(folder: Path, fixture: Fixture) -> tuple[str, ...]:
+    arrays = {Role.INPUT: fixture.inputs, Role.PREDICTION: fixture.predictions}
+    guessed = {
+        tensor.names[0]: arrays[tensor.role][tensor.names[0]]
+        for tensor in stored_tensors(folder, None)
+        if tensor.dtype is None and tensor.role in arrays
+    }
+    whole = [n for n, v in guessed.items() if v.dtype == np.float32 and np.all(v == np.round(v))]
+    warning = (
+        f"{listed(whole)}: exported as float32, since no dtype is stored, but every value is a "
+        "whole number. If that is wrong, add a line to the fixture's `dtypes` file."
+    )
+    return (warning,) if whole else ()
+
+
+def _onnx_step(
+    name: str, folder: Path, destination: Destination, lift: bool, options: JobOptions
+) -> Task | Result:
+    model = find_model(name, folder, options.fetch)
+    if isinstance(model, Result):
+        return model
+    arguments = (name, folder, model, destination, lift, options)
+    return Task(name, "persistor.jobs.export.worker:export_onnx", arguments)

@@ -1,0 +1,1 @@
+"""`persistor generate`: makes the fixtures that are out of date."""

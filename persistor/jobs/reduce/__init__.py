@@ -1,0 +1,1 @@
+"""`persistor reduce`: cuts a failing fixture down to the op at fault."""

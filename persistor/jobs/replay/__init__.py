@@ -1,0 +1,1 @@
+"""`persistor replay`: runs each stored graph on its stored inputs."""

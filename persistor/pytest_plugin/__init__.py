@@ -1,0 +1,121 @@
+"""The pytest plugin: a test for each fixture under a folder, and the `golden` fixture.
+
+pytest loads this module in every suite. So it imports nothing heavy until a test asks for it, and
+gives way where a suite has a fixture or an option of the same name.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Generator, Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+if TYPE_CHECKING:
+    from persistor.fixtures.fixture import Fixture
+    from persistor.pytest_plugin.golden import Golden
+
+__all__ = ["persistor_fixture", "persistor_golden", "persistor_replay"]
+
+_UPDATE = "--golden-update"
+_UPDATED = "golden updated"
+_goldens_in_use: dict[pytest.Item, Golden] = {}
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_load_initial_conftests(parser: pytest.Parser, args: list[str]) -> Generator:
+    # After the conftests, and only on demand: an option that is added twice stops pytest.
+    yield
+    if not {_UPDATE, "--help", "-h"}.isdisjoint(args) and _is_free(parser, _UPDATE):
+        summary = "store the new values of each `golden` check that would fail"
+        parser.getgroup("persistor").addoption(_UPDATE, action="store_true", help=summary)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers",
+        "persistor_fixtures(folder, *, expect=None): run the test once for each fixture under the "
+        "folder, through `persistor_fixture` or `persistor_replay`.",
+    )
+    if not any(map(_defines_golden, config.pluginmanager.get_plugins())):
+        config.pluginmanager.register(_ShortName(), "persistor-golden")
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if marker := metafunc.definition.get_closest_marker("persistor_fixtures"):
+        from persistor.pytest_plugin.fixtures import parametrize
+
+        parametrize(metafunc, marker)
+
+
+@pytest.fixture
+def persistor_fixture(request: pytest.FixtureRequest) -> Fixture:
+    """Each fixture under the folder that `@pytest.mark.persistor_fixtures(folder)` names."""
+    from persistor.pytest_plugin.fixtures import open_fixture
+
+    return open_fixture(getattr(request, "param", None))
+
+
+@pytest.fixture
+def persistor_replay(persistor_fixture: Fixture) -> Callable[..., None]:
+    """Takes an importer, as `replay --runtime` does, and fails the test unless that passes."""
+    from persistor.pytest_plugin.fixtures import replay
+
+    return functools.partial(replay, persistor_fixture)
+
+
+@pytest.fixture
+def persistor_golden(request: pytest.FixtureRequest) -> Iterator[Golden]:
+    """`check(outputs)` compares arrays with those stored beside the test file."""
+    from persistor.pytest_plugin.golden import golden_for
+
+    update = request.config.getoption(_UPDATE, False) is True
+    golden = _goldens_in_use[request.node] = golden_for(request.node, update)
+    yield golden
+    del _goldens_in_use[request.node]
+    request.node.user_properties += [(_UPDATED, folder) for folder in golden.updated]
+    golden.fail_if_created()
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_call(item: pytest.Item) -> None:
+    # Once the test's body is through, so that one run creates all of its goldens.
+    if item in _goldens_in_use:
+        _goldens_in_use[item].fail_if_created()
+
+
+def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
+    if config.getoption(_UPDATE, False) is not True:
+        return
+    reports = (report for group in terminalreporter.stats.values() for report in group)
+    properties = (pair for report in reports for pair in getattr(report, "user_properties", ()))
+    for folder in sorted({value for key, value in properties if key == _UPDATED}):
+        terminalreporter.write_line(f"{_UPDATED}: {folder}")
+
+
+class _ShortName:
+    @pytest.fixture
+    def golden(self, persistor_golden: Golden) -> Golden:
+        """`golden.check(outputs)` compares arrays with those stored beside the test file."""
+        return persistor_golden
+
+
+def _is_free(parser: pytest.Parser, option: str) -> bool:
+    try:
+        return option in parser.parse_known_and_unknown_args([option])[1]
+    except pytest.UsageError:
+        return False
+
+
+def _defines_golden(plugin: object) -> bool:
+    """Another plugin's fixture would lose to ours. A conftest's wins in any case."""
+    if (
+        not isinstance(plugin, ModuleType)
+        or Path(vars(plugin).get("__file__") or "").stem == "conftest"
+    ):
+        return False
+    fixtures = (v for v in vars(plugin).values() if type(v).__module__ == "_pytest.fixtures")
+    return "golden" in vars(plugin) or any(getattr(f, "name", "") == "golden" for f in fixtures)

@@ -1,0 +1,127 @@
+"""The pytest plugin's test for each fixture under a folder."""
+
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from persistor.atomic import reading
+from persistor.errors import FixtureError, PersistorError, UsageError, describe, listed
+from persistor.files import refuse_missing, shown
+from persistor.fixtures.fixture import Fixture
+from persistor.fixtures.layout import GRAPH_FILE
+from persistor.fixtures.record import read_record
+from persistor.fixtures.stored import damage, find_fixtures, load_fixture
+from persistor.jobs.options import JobOptions
+from persistor.jobs.replay.expectations import Expectations, read_expectations
+from persistor.jobs.replay.job import find_model
+from persistor.reports.wording import full_message
+from persistor.results import Result, Status
+from persistor.runtimes.loading import as_runtime
+
+_ARGUMENT = "persistor_fixture"
+_USAGE = 'Write @pytest.mark.persistor_fixtures("golden") on a test that takes persistor_fixture.'
+
+
+def parametrize(metafunc: pytest.Metafunc, marker: pytest.Mark) -> None:
+    """A fault becomes a test that fails, since an error here would stop the whole suite."""
+    if _ARGUMENT not in metafunc.fixturenames:
+        return
+    try:
+        cases = _cases(metafunc.definition.path.parent, marker)
+    except (PersistorError, OSError) as error:
+        cases = [pytest.param(describe(error), id="no fixtures")]
+    metafunc.parametrize(_ARGUMENT, cases, indirect=True)
+
+
+def open_fixture(case: Path | str | None) -> Fixture:
+    """`case` is the fixture's folder, or else what went wrong in looking for it."""
+    try:
+        if isinstance(case, Path):
+            return _load(case)
+        fault = case or f"no folder of fixtures is named. {_USAGE}"
+    except (PersistorError, OSError) as error:
+        fault = describe(error)
+    pytest.fail(fault, pytrace=False)
+
+
+def replay(fixture: Fixture, importer: Any, *, lift: bool = True, trust: bool = False) -> None:
+    __tracebackhide__ = True
+    from persistor.jobs.replay.on_runtime import replay_here  # It loads TensorFlow.
+
+    assert fixture.path is not None
+    name, runtime = shown(fixture.path), as_runtime(importer, "the importer")
+    raised: list[Exception] = []
+
+    def watched(*arguments: Any) -> Any:
+        __tracebackhide__ = True
+        try:
+            return runtime(*arguments)
+        except Exception as error:
+            raised.append(error)
+            raise
+
+    model = find_model(name, fixture.path, fetch=False)
+    if isinstance(model, Result):
+        result = model
+    else:
+        options = JobOptions(trust=trust)
+        result = replay_here(name, fixture.path, watched, model=model, lift=lift, options=options)
+    if result.status is Status.ERROR and raised:
+        if result.first_divergence:
+            raised[0].add_note(full_message(result))
+        raise raised[0]  # With its traceback, for the report and for --pdb.
+    if result.status is Status.SKIPPED:
+        pytest.skip(f"{name}: {result.message}")
+    if result.is_bad():
+        pytest.fail(f"{name}: {full_message(result)}", pytrace=False)
+    for warning in [*result.warnings, *["folded: it computed nothing."] * bool(result.folded)]:
+        warnings.warn(f"{name}: {warning}", pytest.PytestWarning, stacklevel=2)
+
+
+def _cases(home: Path, marker: pytest.Mark) -> list:
+    arguments = dict(zip(["folder"], marker.args, strict=False)) | dict(marker.kwargs)
+    are_paths = all(isinstance(path, str | os.PathLike) for path in arguments.values())
+    if len(marker.args) > 1 or set(arguments) - {"expect"} != {"folder"} or not are_paths:
+        raise UsageError(f"the marker takes a folder, and a file as expect=. {_USAGE}")
+    root = home / arguments["folder"]
+    refuse_missing(root, UsageError)
+    folders = {folder.relative_to(root).as_posix(): folder for folder in find_fixtures(root)}
+    if not folders:
+        raise UsageError(f"{shown(root)} holds no fixtures. Make some with `persistor generate`.")
+    known = Expectations({})
+    if "expect" in arguments:
+        known = read_expectations(home / arguments["expect"], folders)
+    for stray in known.strays:
+        warnings.warn(stray, pytest.PytestWarning, stacklevel=1)
+    return [
+        pytest.param(
+            folder,
+            id=root.resolve().name if name == "." else name,
+            marks=_marks(known.place(Result(name, Status.FAILED, runtime="pytest"))),
+        )
+        for name, folder in folders.items()
+    ]
+
+
+def _marks(listed_at: str | None) -> list[pytest.MarkDecorator]:
+    reason = f"{listed_at} lists it as a known failure"
+    return [pytest.mark.xfail(reason=reason, strict=True)] if listed_at else []
+
+
+def _load(folder: Path) -> Fixture:
+    with reading(folder):
+        record = read_record(folder)
+        if record and (faults := damage(folder, record)):
+            raise FixtureError(
+                f"{shown(folder)} is damaged: {listed(faults, 3)}. "
+                "Restore it, or run `persistor generate`."
+            )
+        if record or not (folder / GRAPH_FILE).is_file():
+            return load_fixture(folder)
+    # Another tool's `dtypes` file may be wrong or missing. Only TensorFlow can ask the graph.
+    from persistor.models.replayable import load_case
+
+    return load_case(folder, trust=True).fixture

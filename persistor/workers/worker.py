@@ -1,0 +1,67 @@
+"""What a worker process does before and around its tasks."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from pathlib import Path
+
+from persistor.errors import describe
+from persistor.models.library_settings import default_libraries
+from persistor.results import Result
+from persistor.workers.tasks import Numerics, SpoiltWorker, Task, perform
+
+_for_life = contextlib.ExitStack()
+
+
+def retirement_mark(logs: Path, pid: int | None) -> Path:
+    """The file by which a worker says that it left on purpose, and its task is still to do."""
+    return logs / f"{pid}.retired"
+
+
+def prepare_worker(numerics: Numerics, logs: Path) -> None:
+    _for_life.enter_context(default_libraries())
+    os.environ.update(numerics.variables())
+    sys.dont_write_bytecode = True  # `check` writes nothing, beside a builder either.
+    # A Python handler would wait for native code to return.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    log = os.open(logs / str(os.getpid()), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    os.dup2(log, 2)
+    with contextlib.suppress(OSError):
+        # If memory runs out, the kernel should take a worker and not the command.
+        Path("/proc/self/oom_score_adj").write_text("500")
+    with contextlib.suppress(Exception):  # Each task then reports why TensorFlow does not load.
+        from persistor.execution.session import SETTINGS, pin_eager_execution
+
+        SETTINGS.threads, SETTINGS.optimise = numerics.threads, numerics.optimise
+        pin_eager_execution()
+        from persistor.workers.leftovers import HISTORY
+
+        HISTORY.start()
+
+
+def work(task: Task, logs: Path) -> Result:
+    with contextlib.suppress(OSError):
+        os.ftruncate(2, 0)  # After a crash, the log holds this task's last words alone.
+    variables = dict(os.environ)
+    try:
+        return perform(task)
+    except SpoiltWorker:
+        retirement_mark(logs, os.getpid()).touch()
+        os._exit(1)
+    except BaseException as error:  # Raised again in the command, it would stop the whole run.
+        return task.error(describe(error))
+    finally:
+        if os.environ != variables:
+            os.environ.clear()
+            os.environ.update(variables)
+
+
+def _end_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
