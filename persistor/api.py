@@ -4,7 +4,7 @@ import contextlib
 import os
 import warnings
 from collections.abc import Iterator, KeysView, Mapping, Sequence, ValuesView
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -12,8 +12,8 @@ import numpy as np
 
 import persistor
 from persistor.atomic import recover
-from persistor.compare import Tolerance
-from persistor.errors import FixtureError, UsageError, did_you_mean
+from persistor.compare import Tolerance, ToleranceOverride
+from persistor.errors import FixtureError, UsageError
 from persistor.files import shown
 from persistor.fixtures.fixture import Fixture
 from persistor.fixtures.java import java_warnings
@@ -25,7 +25,7 @@ from persistor.models.protocol import OpenOptions
 from persistor.tensors import as_array
 
 if TYPE_CHECKING:
-    from persistor.goldens.recording import Recording
+    from persistor.goldens.recording import Golden
     from persistor.graphdef.tensorflow import tf
 
 PathLike = str | os.PathLike[str]
@@ -235,7 +235,7 @@ class TensorFlowPersistor:
         folder = self._folder()
         return self._writers.setdefault(folder, LooseWriter(folder))
 
-    def _store(self, made: "Recording", fixture: Fixture) -> Fixture:
+    def _store(self, made: "Golden", fixture: Fixture) -> Fixture:
         store = Store(Path(self.base_dir))
         photos = [v for v in fixture.inputs.values() if v.dtype == np.uint8 and v.ndim == 4]
         preview = draw_preview(photos[0], fixture.predictions) if photos else None
@@ -257,14 +257,7 @@ def _as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, _COLLECTIONS) else [value]
 
 
-def _tolerance(given: Mapping[str, Any] | None) -> Tolerance:
-    known = [field.name for field in fields(Tolerance)]
+def _tolerance(given: Mapping[str, object] | None) -> Tolerance:
     if not isinstance(given, Mapping | None):
         raise UsageError(f'tolerance is {given!r}. Give a mapping, such as {{"atol": 1e-7}}.')
-    for key in given or ():
-        if key not in known:
-            raise UsageError(f"tolerance has no key '{key}'.{did_you_mean(key, known)}")
-    values: dict[str, Any] = {
-        k: v if k == "compare" else float(v) for k, v in (given or {}).items()
-    }
-    return Tolerance(**values)
+    return ToleranceOverride.of(given or {}).over(Tolerance())

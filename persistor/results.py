@@ -1,7 +1,9 @@
 """What a job found. Every report is a function of these values."""
 
+from collections.abc import Generator
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import NamedTuple
 
 
 class Status(StrEnum):
@@ -45,6 +47,19 @@ class Divergence:
     attributes: tuple[tuple[str, str], ...] = ()
 
 
+class ResultKey(NamedTuple):
+    """What tells a result from every other of its run."""
+
+    name: str
+    case: str | None = None
+    runtime: str | None = None
+    target: str | None = None
+
+    def result(self, status: Status, message: str = "") -> "Result":
+        name, case, runtime, target = self
+        return Result(name, status, message, runtime=runtime, case=case, target=target)
+
+
 @dataclass(frozen=True, slots=True)
 class Result:
     name: str
@@ -67,6 +82,12 @@ class Result:
     """It passed although `--expect` lists it as a failure."""
     crashed: bool = False
     """Its worker died."""
+    case: str | None = None
+    target: str | None = None
+
+    @property
+    def key(self) -> ResultKey:
+        return ResultKey(self.name, self.case, self.runtime, self.target)
 
     def is_bad(self, strict: bool = False) -> bool:
         """Whether this result makes the command exit with status 1."""
@@ -75,3 +96,7 @@ class Result:
         if self.unexpected_pass or self.status in (Status.FAILED, Status.ERROR, Status.UNSUPPORTED):
             return True
         return strict and (self.status is Status.SKIPPED or bool(self.warnings))
+
+
+Results = Generator[Result, None, None]
+"""A job at work. Closing it stops its workers."""

@@ -11,6 +11,7 @@ from typing import Any
 
 from persistor.cli.ignored import ignored_options
 from persistor.errors import PersistorError, UsageError, describe
+from persistor.models.library_settings import default_libraries
 
 _COMMANDS = (
     *("generate", "check", "listing", "calibrate", "diff", "replay"),
@@ -41,7 +42,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments = _parse(argv)
         for warning in ignored_options(arguments):
             print(f"persistor: warning: {warning}", file=sys.stderr)
-        status = arguments.run(arguments)
+        with default_libraries():
+            status = arguments.run(arguments)
         sys.stdout.flush()
         return status
     except KeyboardInterrupt as interrupt:

@@ -2,13 +2,15 @@ import argparse
 from typing import Any
 
 from persistor.cli.options import add_job_options, add_selection, job_options
-from persistor.cli.reporting import exit_status, show, terminal
+from persistor.cli.reporting import exit_status, report_options
 from persistor.errors import UsageError
 from persistor.files import shown
 from persistor.jobs.calibrate.job import Tolerances, calibrate
 from persistor.manifest.loading import load_manifest
 from persistor.manifest.names import select
 from persistor.manifest.tolerances import write_tolerances
+from persistor.reports.progress import follow
+from persistor.results import ResultKey
 
 
 def add_parser(commands: Any) -> None:
@@ -30,11 +32,12 @@ def run(arguments: argparse.Namespace) -> int:
         lines = {recipe.line for recipe in recipes}
         recipes = [recipe for recipe in everything if recipe.line in lines]
     found: dict[str, Tolerances] = {}
+    reports = report_options(arguments)
     job = calibrate(recipes, job_options(arguments), found)
-    results = show(job, [recipe.name for recipe in recipes], arguments)
+    results = follow(job, [ResultKey(recipe.name) for recipe in recipes], reports)
     if not arguments.write:
         return exit_status(results, arguments)
     count, refusals = write_tolerances(arguments.manifest, found)
     written = f"Wrote the tolerances of {count:,} fixtures to {shown(arguments.manifest)}."
-    print(*refusals, written, sep="\n", file=terminal(arguments))
+    print(*refusals, written, sep="\n", file=reports.terminal)
     return exit_status(results, arguments) or int(bool(refusals))

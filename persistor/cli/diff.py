@@ -4,7 +4,8 @@ from typing import Any
 
 from persistor.cli.options import add_job_options, job_options
 from persistor.cli.reporting import report
-from persistor.jobs.diff import diff, fixtures_under
+from persistor.fixtures.folders import fixtures_under
+from persistor.jobs.diff import diff
 
 
 def add_parser(commands: Any) -> None:

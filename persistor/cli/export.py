@@ -2,10 +2,9 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from persistor.cli.options import add_job_options, job_options
-from persistor.cli.replay import add_graph_options
+from persistor.cli.options import add_graph_options, add_job_options, job_options
 from persistor.cli.reporting import report
-from persistor.jobs.diff import fixtures_under
+from persistor.fixtures.folders import fixtures_under
 from persistor.jobs.export.job import FORMATS, export
 
 
@@ -31,7 +30,6 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.output,
         options,
         overwrite=arguments.overwrite,
-        lift=arguments.lift,
         test_prefix=arguments.test_prefix,
     )
     return report(job, list(fixtures), arguments)

@@ -2,10 +2,11 @@ import argparse
 from typing import Any
 
 from persistor.cli.options import add_job_options, add_selection, golden_store, job_options
-from persistor.cli.reporting import exit_status, show
-from persistor.jobs.generate.job import Generation, Permissions, orphans
+from persistor.cli.reporting import exit_status, report_options
+from persistor.jobs.generate.job import Generation, Permissions, selection
 from persistor.manifest.loading import load_manifest
-from persistor.manifest.names import covers, select
+from persistor.reports.progress import follow
+from persistor.results import ResultKey
 
 
 def add_parser(commands: Any) -> None:
@@ -25,15 +26,12 @@ def add_parser(commands: Any) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     everything, store = load_manifest(arguments.manifest), golden_store(arguments)
-    unlisted = list(orphans(everything, store)) if arguments.prune else []
-    recipes = select(everything, arguments.names, unlisted)
-    prune = [name for name in unlisted if any(covers(p, name) for p in arguments.names or ["*"])]
+    recipes, prune = selection(everything, arguments.names, store, prune=arguments.prune)
     allowed = Permissions(
         arguments.force or arguments.accept, arguments.accept, arguments.overwrite
     )
     generation = Generation(store, job_options(arguments), allowed)
-    names = [*prune, *(recipe.name for recipe in recipes)]
-    results = show(
-        generation.run(recipes, prune), names, arguments, unreported=generation.unreported
-    )
+    keys = [ResultKey(name) for name in (*prune, *(recipe.name for recipe in recipes))]
+    job = generation.run(recipes, prune)
+    results = follow(job, keys, report_options(arguments), unreported=generation.unreported)
     return exit_status(results, arguments)

@@ -3,11 +3,12 @@ import sys
 from typing import Any
 
 from persistor.cli.options import add_job_options, add_selection, golden_store
-from persistor.cli.reporting import refuse_unwritable_reports, terminal, write_reports
+from persistor.cli.reporting import report_options
 from persistor.jobs.listing import list_entries
 from persistor.manifest.loading import load_manifest
 from persistor.manifest.names import select
-from persistor.reports.terminal import printable
+from persistor.reports.terminal import listing_text
+from persistor.reports.writing import refuse_unwritable, write_reports
 from persistor.results import Status
 
 
@@ -21,12 +22,10 @@ def add_parser(commands: Any) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     recipes = select(load_manifest(arguments.manifest), arguments.names)
-    refuse_unwritable_reports(arguments)
+    refuse_unwritable(reports := report_options(arguments))
     results = list(list_entries(recipes, golden_store(arguments), arguments.fetch))
-    width = max((len(result.name) for result in results), default=0)
-    for result in results:
-        print(printable(f"{result.name:<{width}}  {result.message}"), file=terminal(arguments))
-    write_reports(results, arguments)
+    reports.terminal.write(listing_text(results))
+    write_reports(results, reports)
     if not results:
         print("persistor: the manifest has no entries.", file=sys.stderr)
         return 1

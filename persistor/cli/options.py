@@ -46,6 +46,16 @@ def add_selection(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_graph_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--no-lift", dest="lift", action="store_false",
+        help="leave constant data in the graph, where a converter may fold it away",
+    )  # fmt: skip
+    parser.add_argument(
+        "--trust", action="store_true", help="also run graphs that write files or call Python"
+    )
+
+
 def add_job_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("running").add_argument
     add("-j", "--jobs", type=_count, metavar="N", help="workers; default: the usable cores")
@@ -70,6 +80,7 @@ def job_options(arguments: argparse.Namespace) -> JobOptions:
         fetch=arguments.fetch,
         evidence=arguments.html is not None,
         trust=getattr(arguments, "trust", False),
+        lift=getattr(arguments, "lift", True),
     )
 
 

@@ -2,12 +2,13 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from persistor.cli.options import add_job_options, job_options
-from persistor.cli.replay import add_graph_options
-from persistor.cli.reporting import exit_status, show
+from persistor.cli.options import add_graph_options, add_job_options, job_options
+from persistor.cli.reporting import exit_status, report_options
 from persistor.errors import UsageError
 from persistor.files import shown
 from persistor.jobs.reduce.job import reduce
+from persistor.reports.progress import follow
+from persistor.results import ResultKey
 from persistor.runtimes.loading import find_runtimes
 
 
@@ -32,6 +33,8 @@ def run(arguments: argparse.Namespace) -> int:
     if others:
         raise UsageError("reduce takes one --runtime, since each fails in a way of its own.")
     options = job_options(arguments)
-    job = reduce(arguments.folder, spec, arguments.output, options, lift=arguments.lift)
-    results = show(job, [shown(arguments.folder)], arguments, runtimes=[spec.name])
+    job = reduce(arguments.folder, spec, arguments.output, options)
+    results = follow(
+        job, [ResultKey(shown(arguments.folder), runtime=spec.name)], report_options(arguments)
+    )
     return exit_status(results, arguments)

@@ -3,13 +3,14 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from persistor.cli.options import add_job_options, job_options
-from persistor.cli.reporting import exit_status, show, terminal
+from persistor.cli.options import add_graph_options, add_job_options, job_options
+from persistor.cli.reporting import exit_status, report_options
 from persistor.files import shown
-from persistor.jobs.diff import fixtures_under
+from persistor.fixtures.folders import fixtures_under
 from persistor.jobs.replay.expectations import Expectations, held_against, read_expectations
-from persistor.jobs.replay.job import replay
+from persistor.jobs.replay.job import replay, result_keys
 from persistor.reports.matrix import matrix, matrix_text
+from persistor.reports.progress import follow
 from persistor.reports.terminal import printable
 from persistor.results import Result, Status
 from persistor.runtimes.loading import find_runtimes
@@ -35,31 +36,21 @@ def add_parser(commands: Any) -> None:
     parser.set_defaults(run=run)
 
 
-def add_graph_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--no-lift", dest="lift", action="store_false",
-        help="leave constant data in the graph, where a converter may fold it away",
-    )  # fmt: skip
-    parser.add_argument(
-        "--trust", action="store_true", help="also run graphs that write files or call Python"
-    )
-
-
 def run(arguments: argparse.Namespace) -> int:
     runtimes = find_runtimes(arguments.runtime)
     fixtures = fixtures_under(arguments.folder)
     known = read_expectations(arguments.expect, fixtures) if arguments.expect else Expectations({})
     for stray in known.strays:
         print(printable(f"persistor: warning: {stray}"), file=sys.stderr)
-    job = replay(fixtures, job_options(arguments), runtimes, lift=arguments.lift)
-    labels: list[str | None] = [spec.name for spec in runtimes] or [None]
+    job = held_against(replay(fixtures, job_options(arguments), runtimes), known)
     faults = []
     if arguments.strict and known.strays:
         faults.append(Result(shown(arguments.expect), Status.ERROR, "\n".join(known.strays)))
-    results = show(held_against(job, known), list(fixtures), arguments, faults, runtimes=labels)
+    reports = report_options(arguments)
+    results = follow(job, result_keys(list(fixtures), runtimes), reports, faults)
     if len(runtimes) > 1 and results:
         most = None if arguments.verbose else _ROWS_SHOWN_WHOLE
-        print(f"\n{matrix_text(matrix(results), most=most)}", file=terminal(arguments))
+        print(f"\n{matrix_text(matrix(results), most=most)}", file=reports.terminal)
     if outdated := sum(result.unexpected_pass for result in results):
         print(f"persistor: {outdated:,} of the known failures passed.", file=sys.stderr)
     return exit_status(results, arguments) or int(bool(faults))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from persistor.compare.tolerance import Tolerance
+from persistor.compare.tolerance import EXACT, Tolerance
 from persistor.tensors import STRING, is_float, is_inexact
 
 # Widening to float64 a block at a time keeps a huge tensor's comparison small in memory.
@@ -63,22 +63,22 @@ def magnitude(golden: np.ndarray) -> np.ndarray:
 
 def measure(golden: np.ndarray, actual: np.ndarray, tolerance: Tolerance) -> Differences:
     found = Differences()
-    rtol, atol = (tolerance.rtol, tolerance.atol) if is_inexact(golden.dtype) else (0.0, 0.0)
+    tolerance = tolerance if is_inexact(golden.dtype) else EXACT
     for number, (expected, got) in enumerate(blocks(golden, actual)):
         if expected.dtype != STRING and expected.tobytes() == got.tobytes():
             continue
-        if is_float(expected.dtype) and (close := _all_close(expected, got, rtol, atol)):
+        if is_float(expected.dtype) and (close := _all_close(expected, got, tolerance)):
             found.max_abs = max(found.max_abs, close[0])
             found.max_rel = max(found.max_rel, close[1])
             continue
         error, size = absolute_error(expected, got), magnitude(expected)
         finite = np.isfinite(error)
         with np.errstate(all="ignore"):
-            excess = np.where(finite, error - (atol + rtol * size), np.inf)
+            excess = np.where(finite, error - tolerance.allowance(size), np.inf)
             relative = np.max(error / size, where=finite & (size > 0), initial=0.0)
             wrong = excess > 0
-            rtol_needed = np.max((error - atol) / size, where=wrong, initial=0.0)
-            atol_needed = np.max(error - rtol * size, where=wrong, initial=0.0)
+            rtol_needed = np.max((error - tolerance.atol) / size, where=wrong, initial=0.0)
+            atol_needed = np.max(error - tolerance.rtol * size, where=wrong, initial=0.0)
         found.max_abs = max(found.max_abs, float(np.max(error, where=finite, initial=0.0)))
         found.max_rel = max(found.max_rel, float(relative))
         found.rtol_needed = max(found.rtol_needed, float(rtol_needed))
@@ -91,13 +91,13 @@ def measure(golden: np.ndarray, actual: np.ndarray, tolerance: Tolerance) -> Dif
 
 
 def _all_close(
-    golden: np.ndarray, actual: np.ndarray, rtol: float, atol: float
+    golden: np.ndarray, actual: np.ndarray, tolerance: Tolerance
 ) -> tuple[float, float] | None:
     """The usual case, quickly: the largest absolute and relative error, if all finite and fine."""
     with np.errstate(all="ignore"):
         golden = golden.astype(np.float64)
         error, size = np.abs(actual.astype(np.float64) - golden), np.abs(golden)
         largest = float(error.max())
-        if not math.isfinite(largest) or not (error <= atol + rtol * size).all():
+        if not math.isfinite(largest) or not (error <= tolerance.allowance(size)).all():
             return None
         return largest, float((error / size).max(where=size > 0, initial=0.0))

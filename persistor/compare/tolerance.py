@@ -1,28 +1,37 @@
 """How far a value may stray from its golden."""
 
 import math
-from dataclasses import asdict, dataclass, replace
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
-from persistor.errors import UsageError
+import numpy as np
 
-COMPARE_MODES = ("values", "shape")
+from persistor.compare.comparison import OptionValue, comparison, refuse_unknown
+from persistor.errors import UsageError, did_you_mean
+
+BOUNDS = ("rtol", "atol", "mismatch")
+COMMON_KEYS = (*BOUNDS, "compare")
+
+Options = tuple[tuple[str, OptionValue], ...]
+Size = TypeVar("Size", float, np.ndarray)
 
 
 @dataclass(frozen=True, slots=True)
 class Tolerance:
-    """A float passes when `|actual - golden| <= atol + rtol * |golden|`; other dtypes are exact.
+    """`compare` names the kind of comparison, and `options` are that kind's own keys.
 
-    `mismatch` is the share of values that may fail. `compare="shape"` ignores the values.
+    `mismatch` is the share of values that may fail.
     """
 
     rtol: float = 1e-4
     atol: float = 1e-5
     mismatch: float = 0.0
     compare: str = "values"
+    options: Options = ()
 
     def __post_init__(self) -> None:
-        for key in ("rtol", "atol", "mismatch"):
+        for key in BOUNDS:
             value = getattr(self, key)
             if not math.isfinite(value) or value < 0:
                 raise UsageError(f"{key} is {value}. It must be a finite number, 0 or more.")
@@ -31,8 +40,25 @@ class Tolerance:
                 f"mismatch is {self.mismatch:g}, which lets every value differ. "
                 "It is a share below 1: write 0.01 for 1%."
             )
-        if self.compare not in COMPARE_MODES:
-            raise UsageError(f"compare is '{self.compare}'. It must be 'values' or 'shape'.")
+        refuse_unknown(self.compare)
+
+    @property
+    def reads_values(self) -> bool:
+        return comparison(self.compare).reads_values
+
+    def allowance(self, size: Size) -> Size:
+        """The pass rule: how far a float may be from a golden of this absolute value."""
+        return self.atol + self.rtol * size
+
+    def option(self, key: str) -> OptionValue | None:
+        return dict(self.options).get(key)
+
+    def as_keys(self) -> dict[str, OptionValue]:
+        """As a manifest or a record spells it."""
+        return {key: getattr(self, key) for key in COMMON_KEYS} | dict(self.options)
+
+
+ToleranceFor = Callable[[str], Tolerance]
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,16 +69,54 @@ class ToleranceOverride:
     atol: float | None = None
     mismatch: float | None = None
     compare: str | None = None
+    options: Options = ()
 
-    def given(self) -> dict[str, Any]:
-        return {key: value for key, value in asdict(self).items() if value is not None}
+    @classmethod
+    def of(cls, keys: Mapping[str, object], base: Tolerance | None = None) -> "ToleranceOverride":
+        """Reads a user's keys. An option belongs to the comparison named here, or else `base`'s."""
+        named = None if keys.get("compare") is None else str(keys["compare"])
+        readers = comparison(named or (base or DEFAULT).compare).options
+        options = []
+        for key in sorted(keys.keys() - set(COMMON_KEYS)):
+            if key not in readers:
+                hint = did_you_mean(key, [*COMMON_KEYS, *readers])
+                raise UsageError(f"tolerance has no key '{key}'.{hint}")
+            options.append((key, _read(key, keys[key], readers[key])))
+        rtol, atol, mismatch = (
+            None if keys.get(key) is None else _read(key, keys[key], _number) for key in BOUNDS
+        )
+        return cls(rtol, atol, mismatch, named, tuple(options))
+
+    def given(self) -> dict[str, OptionValue]:
+        common = {key: getattr(self, key) for key in COMMON_KEYS}
+        return {key: v for key, v in common.items() if v is not None} | dict(self.options)
 
     def over(self, base: Tolerance) -> Tolerance:
-        return base if self == NO_OVERRIDE else replace(base, **self.given())
+        if self == NO_OVERRIDE:
+            return base
+        inherited = base.options if self.compare in (None, base.compare) else ()
+        options = tuple(sorted((dict(inherited) | dict(self.options)).items()))
+        common = {key: v for key in COMMON_KEYS if (v := getattr(self, key)) is not None}
+        return replace(base, options=options, **common)
 
 
-NO_OVERRIDE = ToleranceOverride()
+Value = TypeVar("Value")
+
+
+def _read(key: str, value: object, reader: Callable[[object], Value]) -> Value:
+    try:
+        return reader(value)
+    except (ValueError, TypeError) as error:
+        raise UsageError(f"{key} is {value!r}: {error}.") from error
+
+
+def _number(value: object) -> float:
+    return float(value)  # type: ignore[arg-type]
+
+
+DEFAULT = Tolerance()
 EXACT = Tolerance(rtol=0.0, atol=0.0)
+NO_OVERRIDE = ToleranceOverride()
 
 
 def round_up(value: float) -> float:

@@ -1,11 +1,9 @@
 """Goldens that could hardly fail."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from persistor.compare.differences import blocks, widen
-from persistor.compare.tolerance import Tolerance
+from persistor.compare.tolerance import Tolerance, ToleranceFor
 from persistor.tensors import STRING, Arrays, is_inexact
 
 # Exact zeros are common in sound outputs (after a ReLU), so they only count once they dominate.
@@ -13,13 +11,13 @@ _MOST_TINY, _MOST_TINY_OR_ZERO = 0.5, 0.9
 _SAMPLE = 4096
 
 
-def weaknesses(predictions: Arrays, tolerance_for: Callable[[str], Tolerance]) -> tuple[str, ...]:
+def weaknesses(predictions: Arrays, tolerance_for: ToleranceFor) -> tuple[str, ...]:
     found = ((name, _weakness(values, tolerance_for(name))) for name, values in predictions.items())
     return tuple(f"'{name}' could hardly fail: {fault}" for name, fault in found if fault)
 
 
 def _weakness(values: np.ndarray, tolerance: Tolerance) -> str | None:
-    if tolerance.compare == "shape":
+    if not tolerance.reads_values:
         return None
     if values.size == 0:
         return "it holds no values. Choose inputs that give some."
@@ -38,7 +36,7 @@ def _weakness(values: np.ndarray, tolerance: Tolerance) -> str | None:
         return "all its values are NaN. Check the inputs' range and the weights."
     with np.errstate(all="ignore"):
         middle = (low + high) / 2
-        reach = tolerance.atol + tolerance.rtol * np.hypot(*middle)
+        reach = tolerance.allowance(np.hypot(*middle))
         is_flat = np.all(low == high) or np.hypot(*(high - low)) / 2 <= reach < np.inf
     if values.size > 1 and is_flat:
         return (

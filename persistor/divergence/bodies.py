@@ -7,13 +7,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from persistor.divergence.describing import in_order
-from persistor.divergence.trials import on_tensorflow
 from persistor.errors import ModelError
-from persistor.execution.pieces import Piece, source_for
+from persistor.execution.pieces import Piece, on_tensorflow, source_for
 from persistor.graphdef.interface import numpy_dtype, value_outputs
 from persistor.graphdef.lifting import data_positions
 from persistor.graphdef.nodes import called_functions, input_ports
+from persistor.graphdef.order import in_order
 from persistor.graphdef.slicing import graph_of, unique_name
 from persistor.graphdef.tensorflow import GraphDef, NodeDef, tf
 from persistor.tensors import as_array

@@ -1,25 +1,24 @@
 """Finds the op at which a changed model parts from its golden."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from persistor.compare import Tolerance, compare_tensor
-from persistor.divergence.describing import attributes, divergence_at, graph_order, origin
+from persistor.compare import ToleranceFor, compare_tensor
+from persistor.divergence.describing import attributes, divergence_at
 from persistor.errors import PersistorError, listed
 from persistor.execution.intermediates import record_intermediates
 from persistor.fixtures.fixture import Fixture, all_outputs
 from persistor.graphdef.effects import refuse_untrusted
 from persistor.graphdef.lifting import live_nodes
 from persistor.graphdef.nodes import data_inputs, nodes_by_name, source_node
+from persistor.graphdef.order import graph_order, origin
 from persistor.graphdef.tensorflow import GraphDef, NodeDef, tf
 from persistor.results import Divergence
 from persistor.tensors import STRING, Arrays
-
-ToleranceFor = Callable[[str], Tolerance]
 
 
 def model_divergence(

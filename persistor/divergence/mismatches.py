@@ -5,20 +5,20 @@ from dataclasses import replace
 from pathlib import Path
 
 from persistor.compare import Tolerance, ToleranceOverride, compare_all, compare_tensor
-from persistor.divergence.describing import divergence_at, graph_order, origin
+from persistor.divergence.describing import divergence_at
 from persistor.divergence.search import search
-from persistor.divergence.trials import INVALID, Bench, on_tensorflow
+from persistor.divergence.trials import INVALID, Bench
 from persistor.errors import ModelError
 from persistor.execution.intermediates import fetch_live
-from persistor.execution.pieces import Piece
+from persistor.execution.pieces import Piece, on_tensorflow
 from persistor.fixtures.fixture import Fixture, tolerance_of
 from persistor.graphdef.effects import random_nodes
 from persistor.graphdef.nodes import nodes_by_name, source_node
+from persistor.graphdef.order import graph_order, origin
 from persistor.graphdef.tensorflow import GraphDef, NodeDef, tf
-from persistor.models.replayable import Case
+from persistor.models.replayable import Replayable
 from persistor.results import Result
-from persistor.runtimes.preparing import Problem
-from persistor.runtimes.protocol import Runtime
+from persistor.runtimes.backend import Backend
 
 _ONLY_THE_LAST = "the op named is only the one that gives the wrong output"
 
@@ -36,10 +36,6 @@ def tolerances(
     return tolerance_for
 
 
-def whole_of(problem: Problem) -> Piece:
-    return Piece(problem.graph, problem.inputs, list(problem.outputs.values()))
-
-
 def unsearched(result: Result, graph: GraphDef, reason: str) -> Result:
     """For want of better, names the op at which the failure was seen."""
     node = origin(_failed(result)[0], nodes_by_name(graph))
@@ -48,46 +44,58 @@ def unsearched(result: Result, graph: GraphDef, reason: str) -> Result:
 
 def located(
     result: Result,
-    case: Case,
-    problem: Problem,
-    runtime: Runtime,
+    replayable: Replayable,
+    whole: Piece,
+    backend: Backend,
     override: ToleranceOverride,
     journal: Path | None = None,
 ) -> Result:
     """The failed result with its first divergence."""
-    tolerance_for = tolerances(case.fixture, _failed(result), override)
-    whole, today = whole_of(problem), f"TensorFlow {tf.__version__}"
+    tolerance_for = tolerances(replayable.fixture, _failed(result), override)
+    today = f"TensorFlow {tf.__version__}"
     try:
         values = on_tensorflow(whole)
     except ModelError:
-        return unsearched(result, case.graph, f"{today} cannot run the graph")
-    now = {name: values[tensor] for name, tensor in problem.outputs.items()}
-    now = dict(case.as_stored(case.fixture.predictions, now))
-    has_moved = not all(v.passed for v in compare_all(case.fixture.predictions, now, tolerance_for))
+        return unsearched(result, replayable.graph, f"{today} cannot run the graph")
+    now = replayable.allowances.as_stored(
+        replayable.fixture.predictions, whole.by_stored_name(values)
+    )
+    has_moved = not all(
+        v.passed for v in compare_all(replayable.fixture.predictions, now, tolerance_for)
+    )
     moved = f"{today} does not give the golden either" if has_moved else ""
-    bench = Bench(runtime, tolerance_for, journal)
+    bench = Bench(backend, tolerance_for, journal)
     trial = bench.run(whole)
     if trial.refusal:
-        return unsearched(result, case.graph, f"a second run gave no values ({trial.refusal})")
+        return unsearched(
+            result, replayable.graph, f"a second run gave no values ({trial.refusal})"
+        )
     if not trial.wrong and has_moved:
-        return located_in_golden(result, case, override, f"{moved}, and the runtime agrees with it")
+        return located_in_golden(
+            result, replayable, override, f"{moved}, and the runtime agrees with it"
+        )
     if not trial.wrong:
-        return unsearched(result, case.graph, f"a second run was within tolerance of {today}")
+        return unsearched(result, replayable.graph, f"a second run was within tolerance of {today}")
     try:
         finding = search(whole, bench)
     except ModelError:
         finding = None
     if finding is None:
-        return unsearched(result, case.graph, "no part of the graph fails once it is cut out")
+        return unsearched(result, replayable.graph, "no part of the graph fails once it is cut out")
     return _at(result, finding.node, finding.note, moved)
 
 
 def located_before_error(
-    result: Result, case: Case, problem: Problem, runtime: Runtime, override: ToleranceOverride
+    result: Result,
+    replayable: Replayable,
+    whole: Piece,
+    backend: Backend,
+    override: ToleranceOverride,
 ) -> Result:
     """Names an op only where its wrong output is what made the runtime raise."""
-    bench = Bench(runtime, tolerances(case.fixture, list(problem.outputs), override))
-    whole = whole_of(problem)
+    bench = Bench(
+        backend, tolerances(replayable.fixture, list(replayable.fixture.predictions), override)
+    )
     try:
         finding = None if bench.run(whole).refusal in ("", INVALID) else search(whole, bench)
     except ModelError:
@@ -97,27 +105,29 @@ def located_before_error(
     return _at(result, finding.node, finding.note)
 
 
-def located_in_golden(result: Result, case: Case, override: ToleranceOverride, note: str) -> Result:
+def located_in_golden(
+    result: Result, replayable: Replayable, override: ToleranceOverride, note: str
+) -> Result:
     """Where TensorFlow itself parts from the golden, only the stored tensors can tell the op."""
-    fixture, failed = case.fixture, _failed(result)
+    fixture, failed = replayable.fixture, _failed(result)
     tolerance_for, note = tolerances(fixture, failed, override), note.rstrip(".")
-    if random := random_nodes(case.graph, failed, fixture.inputs):
+    if random := random_nodes(replayable.graph, failed, fixture.inputs):
         return _at(result, random[0], note)
-    order = {node.name: node for node in graph_order(case.graph, failed, fixture.inputs)}
+    order = {node.name: node for node in graph_order(replayable.graph, failed, fixture.inputs)}
     position = {name: number for number, name in enumerate(order)}
     stored = [name for name in fixture.intermediates if source_node(name) in order]
     stored.sort(key=lambda name: position[source_node(name)])
     try:
-        now = fetch_live(case.graph, fixture.inputs, stored)[0]
+        now = fetch_live(replayable.graph, fixture.inputs, stored)[0]
     except ModelError:
         now = {}
     for name, values in now.items():
         if not compare_tensor(
             name, fixture.intermediates[name], values, tolerance_for(name)
         ).passed:
-            return _at(result, origin(name, nodes_by_name(case.graph)), note)
+            return _at(result, origin(name, nodes_by_name(replayable.graph)), note)
     reason = "; ".join(filter(None, [note, "no stored intermediate differs"]))
-    return unsearched(result, case.graph, reason)
+    return unsearched(result, replayable.graph, reason)
 
 
 def _failed(result: Result) -> list[str]:

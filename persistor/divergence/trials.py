@@ -14,13 +14,12 @@ import numpy as np
 from persistor.compare import Tolerance, compare_all, compare_tensor
 from persistor.compare.differences import absolute_error, magnitude
 from persistor.errors import ModelError, describe
-from persistor.execution.pieces import Piece, source_for
-from persistor.execution.session import GraphRunner
+from persistor.execution.pieces import Piece, on_tensorflow, source_for
 from persistor.graphdef.serialising import graph_bytes
 from persistor.graphdef.slicing import graph_of
-from persistor.runtimes.calling import call
-from persistor.runtimes.protocol import Runtime, UnsupportedError
-from persistor.tensors import STRING, Arrays, dtype_name, float_limits, is_inexact
+from persistor.runtimes.backend import Backend, run_once
+from persistor.runtimes.protocol import UnsupportedError
+from persistor.tensors import STRING, dtype_name, float_limits, is_inexact
 
 # An error of more than this many epsilons of a tensor's largest value is not mere rounding.
 _ROUNDING = 32
@@ -47,12 +46,12 @@ class Bench:
 
     def __init__(
         self,
-        runtime: Runtime,
+        backend: Backend,
         tolerance_for: Callable[[str], Tolerance],
         journal: Path | None = None,
     ) -> None:
         self.tolerance_for = tolerance_for
-        self._runtime = runtime
+        self._backend = backend
         self._journal = journal
         self._trials: dict[str, Trial] = {}
         for line in journal.read_text().splitlines() if journal and journal.exists() else ():
@@ -72,7 +71,7 @@ class Bench:
         A converter may change one harmlessly, as LiteRT makes a threshold of -inf finite.
         """
         try:
-            misread = call(self._runtime, constant.graph, constant.inputs, constant.outputs)
+            misread = run_once(self._backend, constant).arrays
             nodes = (
                 source_for(n.name, misread[n.name], is_fed=False) if n.name in misread else n
                 for n in piece.graph.node
@@ -90,7 +89,7 @@ class Bench:
         except ModelError:
             return Trial(INVALID)
         try:
-            actual = call(self._runtime, piece.graph, piece.inputs, piece.outputs)
+            actual = run_once(self._backend, piece).arrays
         except UnsupportedError as error:
             return Trial(f"no support for {', '.join(error.ops)}")
         except (Exception, SystemExit) as error:
@@ -148,11 +147,6 @@ class Symptom:
 
     def shows_in(self, trial: Trial) -> bool:
         return trial.refusal == self.refusal if self.refusal else bool(self.wrong_in(trial))
-
-
-def on_tensorflow(piece: Piece) -> Arrays:
-    with GraphRunner(piece.graph, [*piece.inputs, *piece.outputs]) as runner:
-        return runner.run(piece.inputs, piece.outputs)
 
 
 def _in_one_dtype(expected: np.ndarray, actual: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

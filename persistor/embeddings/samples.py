@@ -16,7 +16,8 @@ from persistor.embeddings.metadata import Table, as_table
 from persistor.embeddings.sprite import looks_like_images
 from persistor.errors import FixtureError, InputError, UsageError, did_you_mean, listed
 from persistor.files import refuse_missing, shown
-from persistor.fixtures.stored import find_fixtures, load_fixture
+from persistor.fixtures.folders import find_fixtures
+from persistor.fixtures.stored import load_fixture
 from persistor.inputs.array_files import read_array
 from persistor.tensors import find_name, shape_text
 

@@ -1,12 +1,13 @@
 """Cuts pieces out of a graph, and feeds them what TensorFlow computes at the cuts."""
 
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
 
 import numpy as np
 
-from persistor.divergence.describing import graph_order, origin
 from persistor.execution.intermediates import fetch_live, loop_nodes
+from persistor.execution.session import GraphRunner
 from persistor.graphdef.interface import value_outputs
 from persistor.graphdef.lifting import live_nodes
 from persistor.graphdef.nodes import (
@@ -17,22 +18,40 @@ from persistor.graphdef.nodes import (
     output_ports,
     source_node,
 )
+from persistor.graphdef.order import graph_order, origin
 from persistor.graphdef.slicing import graph_of, placeholder_node, unique_name
 from persistor.graphdef.tensorflow import GraphDef, NodeDef, tf
 from persistor.tensors import Arrays, TensorSpec, join_name, plain_name, split_name
 
 SOURCES = ("Const", "Placeholder")
 
+Value = TypeVar("Value")
+
 
 @dataclass(frozen=True)
 class Piece:
+    """A graph that can be run: a fixture's whole graph, or a part that was cut out of it."""
+
     graph: GraphDef
     inputs: Arrays
     outputs: Sequence[str]
+    intermediates: Sequence[str] = ()
+    """Further tensors, which a runtime gives only where they have a value."""
+    stored_names: Mapping[str, str] = field(default_factory=dict)
+    """The fixture's name for each output that has another here. Only a fed one can."""
+    repairs: tuple[str, ...] = ()
 
     @property
     def ops(self) -> list[NodeDef]:
         return [node for node in self.graph.node if node.op not in SOURCES]
+
+    def by_stored_name(self, values: Mapping[str, Value]) -> dict[str, Value]:
+        return {self.stored_names.get(name, name): value for name, value in values.items()}
+
+
+def on_tensorflow(piece: Piece) -> Arrays:
+    with GraphRunner(piece.graph, [*piece.inputs, *piece.outputs]) as runner:
+        return runner.run(piece.inputs, piece.outputs)
 
 
 def source_for(name: str, values: np.ndarray, *, is_fed: bool) -> NodeDef:

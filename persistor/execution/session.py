@@ -11,10 +11,8 @@ import numpy as np
 from persistor.errors import ModelError
 from persistor.execution.repairs import repair
 from persistor.graphdef.interface import numpy_dtype
-from persistor.graphdef.tensorflow import GraphDef, tf
+from persistor.graphdef.tensorflow import GRAPH_FAULTS, GraphDef, tf, uses_onednn
 from persistor.tensors import Arrays, as_array, refuse_huge, split_name
-
-GRAPH_FAULTS = (tf.errors.OpError, ValueError, TypeError)
 
 
 @dataclass
@@ -26,6 +24,11 @@ class SessionSettings:
 
 
 SETTINGS = SessionSettings()
+
+
+def current_settings() -> dict[str, bool | int]:
+    """As a record notes them."""
+    return {"threads": SETTINGS.threads, "onednn": uses_onednn(), "grappler": SETTINGS.optimise}
 
 
 def session_config() -> Any:

@@ -3,7 +3,6 @@
 import io
 import json
 import zipfile
-from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -23,7 +22,7 @@ def npz_bytes(fixture: Fixture) -> bytes:
         for name, key in archive_keys(tensors).items():
             description = _description(name, tensors[name])
             if group != "inputs":
-                description["tolerance"] = asdict(tolerance_of(fixture, name))
+                description["tolerance"] = tolerance_of(fixture, name).as_keys()
             descriptions[f"{group}/{key}"] = description
             arrays[f"{group}/{key}"] = _storable(tensors[name])
     arrays["metadata"] = np.array(json.dumps(descriptions, sort_keys=True))

@@ -13,21 +13,20 @@ from pathlib import Path
 
 import numpy as np
 
-from persistor.compare import compare_tensor
+from persistor.compare import ToleranceOverride, compare_tensor
 from persistor.compare.tolerance import EXACT
 from persistor.errors import FixtureError
 from persistor.fixtures.environment import environment_changes
 from persistor.fixtures.fixture import Fixture, arrays_of, compare_inputs, compare_parts
-from persistor.fixtures.layout import Role, parse_tensor_file
+from persistor.fixtures.layout import Role, stem_of
 from persistor.fixtures.record import Record
-from persistor.fixtures.stored import StoredTensor, stored_tensors
-from persistor.fixtures.tensor_files import encode_tensor
+from persistor.fixtures.store import encode_tensor
+from persistor.fixtures.stored import StoredFixture, StoredTensor
 from persistor.goldens.causes import MODEL_KEYS
 from persistor.goldens.digests import Sources
-from persistor.goldens.recording import Recording
+from persistor.goldens.recording import Golden
 from persistor.graphdef.fingerprint import fingerprint_tensors
 from persistor.graphdef.tensorflow import tf
-from persistor.jobs.options import JobOptions
 from persistor.manifest.description import describe_recipe
 from persistor.manifest.recipe import Builder, Recipe
 from persistor.results import TensorResult
@@ -39,17 +38,18 @@ def drifted(
     record: Record | None,
     recipe: Recipe,
     sources: Sources,
-    new: Recording,
-    options: JobOptions,
+    new: Golden,
+    override: ToleranceOverride,
+    evidence: bool,
 ) -> tuple[TensorResult, ...]:
     """The verdicts of the tensors that drifted. `record` is None where it cannot be read."""
     old, lost = _stored_values(folder, record, new.fixture)
     moved_inputs = _failed(
-        compare_inputs(new.fixture, old.inputs, new.fixture.inputs, evidence=options.evidence)
+        compare_inputs(new.fixture, old.inputs, new.fixture.inputs, evidence=evidence)
     )
     parts = [(old.predictions, new.fixture.predictions)]
     parts.append((old.intermediates, new.fixture.intermediates))
-    moved = _failed(compare_parts(new.fixture, parts, options.tolerance, options.evidence))
+    moved = _failed(compare_parts(new.fixture, parts, override, evidence))
     moved_inputs += tuple(verdict for role, verdict in lost if role is Role.INPUT)
     moved += tuple(verdict for role, verdict in lost if role is not Role.INPUT)
     if record is None or not (moved or moved_inputs):
@@ -65,7 +65,7 @@ class _Change:
     """What was changed on purpose since a golden was made."""
 
     def __init__(
-        self, record: Record, recipe: Recipe, sources: Sources, new: Recording, old_inputs: Arrays
+        self, record: Record, recipe: Recipe, sources: Sources, new: Golden, old_inputs: Arrays
     ) -> None:
         self._then, self._recipe, self._new = record.provenance, recipe, new
         self._stored_inputs = {t.name: t for t in record.tensors if t.role is Role.INPUT}
@@ -164,7 +164,7 @@ def _shared(
 ) -> Iterator[tuple[StoredTensor, str, np.ndarray]]:
     tensors: list[StoredTensor] = []
     with contextlib.suppress(FixtureError):  # Nothing is stored, so nothing can be lost.
-        tensors = stored_tensors(folder, record)
+        tensors = StoredFixture(folder, record).tensors()
     by_role = {role: dict(arrays_of(new, role)) for role in Role}
     for tensor in tensors:
         arrays = by_role[tensor.role]
@@ -175,10 +175,10 @@ def _shared(
 def _hashes_as_recorded(
     folder: Path, record: Record, tensor: StoredTensor, values: np.ndarray
 ) -> bool:
-    parsed = parse_tensor_file(tensor.path.relative_to(folder).as_posix())
-    if parsed is None or tensor.dtype != values.dtype:
+    stem = stem_of(tensor.path.relative_to(folder).as_posix())
+    if tensor.dtype != values.dtype:
         return False
-    for file, chunks in encode_tensor(parsed[0], tensor.role, values).items():
+    for file, chunks in encode_tensor(stem, tensor.role, values).items():
         digest = hashlib.sha256()
         for chunk in chunks:
             digest.update(chunk)

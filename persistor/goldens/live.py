@@ -1,6 +1,7 @@
 """Makes fixtures in the caller's own process, from models and Sessions that live there."""
 
 import contextlib
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,14 +12,18 @@ from persistor.compare import Tolerance
 from persistor.errors import InputError, UsageError, listed
 from persistor.execution.session import session_config
 from persistor.goldens.recipes import own_outputs, random_inputs, refuse_missing_feeds
-from persistor.goldens.recording import RandomOutputError, Recording, record
+from persistor.goldens.recording import Golden, RandomOutputError, make_golden
 from persistor.graphdef.interface import PLACEHOLDERS
 from persistor.graphdef.tensorflow import tf
 from persistor.inputs.fitting import fit
 from persistor.models.freezing.session import freeze_session
+from persistor.models.library_settings import library_variables
 from persistor.models.opening import open_model
 from persistor.models.protocol import Model, OpenOptions
 from persistor.tensors import find_name, plain_name
+
+# The record notes oneDNN, and the other two only choose a Keras.
+_NOTED_VARIABLES = {"TF_ENABLE_ONEDNN_OPTS", "KERAS_BACKEND", "TF_USE_LEGACY_KERAS"}
 
 
 def record_model(
@@ -29,14 +34,20 @@ def record_model(
     intermediates: Sequence[str],
     tolerance: Tolerance,
     name: str,
-) -> Recording:
+) -> Golden:
+    if variables := sorted(library_variables().keys() - _NOTED_VARIABLES):
+        warnings.warn(
+            f"{listed(variables)} may change the values, unlike under `persistor generate`. "
+            "Unset such variables before Python starts.",
+            stacklevel=3,
+        )
     with contextlib.closing(open_model(source, replace(options, batch=inputs))) as model:
         names = [model.find_output(output) for output in outputs] if outputs else own_outputs(model)
         names = list(dict.fromkeys(names))
         arrays = (
             random_inputs(model, names, 0, name) if inputs is None else _fit(model, names, inputs)
         )
-        return record(model, arrays, names, intermediates, lambda _: tolerance)
+        return make_golden(model, arrays, names, intermediates, lambda _: tolerance)
 
 
 def record_session(
@@ -46,7 +57,7 @@ def record_session(
     outputs: Sequence[Any],
     intermediates: Sequence[str],
     name: str,
-) -> Recording:
+) -> Golden:
     """Without a Session, the variables take their initial values."""
     given = {tensor_name(key): values for key, values in test_data.items()}
     fed = [tensor_name(placeholder) for placeholder in placeholders]

@@ -23,7 +23,7 @@ _SEED_RANGE = 2**31
 
 
 @contextlib.contextmanager
-def open_entry(recipe: Recipe, sources: Sources) -> Iterator[Model]:
+def open_recipe(recipe: Recipe, sources: Sources) -> Iterator[Model]:
     """The entry's model, as if this worker had done nothing before."""
     named = recipe.model
     runs_code = isinstance(named, Builder) or bool(recipe.custom_objects) or recipe.trust

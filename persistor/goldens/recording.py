@@ -1,29 +1,26 @@
 """Runs a model and makes sure that the outcome is fit to be a golden."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
-from persistor.compare import Tolerance, compare_all, failure_text
+from persistor.compare import ToleranceFor, compare_all, failure_text
 from persistor.compare.tolerance import EXACT
 from persistor.compare.weakness import weaknesses
 from persistor.errors import ModelError, listed
-from persistor.execution.session import SETTINGS, GraphRunner
-from persistor.fixtures.environment import current_environment
+from persistor.execution.session import GraphRunner, current_settings
 from persistor.fixtures.fixture import Fixture
 from persistor.fixtures.record import Provenance
 from persistor.fixtures.store import case_clashes
+from persistor.goldens.provenance import Findings, Origin, make_provenance
 from persistor.graphdef.effects import random_nodes
 from persistor.graphdef.file_reads import file_warnings
 from persistor.graphdef.fingerprint import fingerprint_tensors
 from persistor.graphdef.index_inputs import narrow_id_warnings
 from persistor.graphdef.static_shapes import refuse_huge_outputs
-from persistor.graphdef.tensorflow import GraphDef, uses_onednn
-from persistor.models.protocol import Model, Run
+from persistor.graphdef.tensorflow import GraphDef
+from persistor.models.protocol import Computed, Model
 from persistor.tensors import Arrays
-
-ToleranceFor = Callable[[str], Tolerance]
 
 _MORE_TRIES, _MORE_TRIES_SECONDS = 20, 1.0
 
@@ -35,18 +32,21 @@ class RandomOutputError(ModelError):
 
 
 @dataclass(frozen=True)
-class Recording:
+class Golden:
+    """A fixture that has just been computed, and how."""
+
     fixture: Fixture
     provenance: Provenance
 
 
-def record(
+def make_golden(
     model: Model,
     inputs: Arrays,
     outputs: Sequence[str],
     intermediates: Sequence[str],
     tolerance_for: ToleranceFor,
-) -> Recording:
+    origin: Origin | None = None,
+) -> Golden:
     refuse_huge_outputs(model.freeze(inputs, outputs).graph, inputs, outputs)
     run = model.run(inputs, outputs, intermediates)
     names = list({**run.predictions, **run.intermediates})
@@ -61,37 +61,32 @@ def record(
     warnings = [
         f"'{name}' could hardly fail: it depends on no input. Feed it from a placeholder."
         for name in outputs
-        if not prints[name].inputs and tolerance_for(name).compare != "shape"
+        if not prints[name].inputs and tolerance_for(name).reads_values
     ]
     warnings += narrow_id_warnings(frozen.graph, inputs, outputs)
     warnings += file_warnings(frozen.graph, outputs, inputs)
     if clashes := case_clashes(fixture):
         warnings.append(f"{listed(clashes)} differ only in case, so macOS and Windows lose one.")
-    provenance = Provenance(
-        fingerprints={name: prints[name].digest for name in outputs},
-        environment=environment(),
-        repairs=run.repairs,
-        notes=run.notes,
-        warnings=(*run.warnings, *warnings),
-        weaknesses=weaknesses(run.predictions, tolerance_for),
-        left_out=dict(run.left_out),
+    findings = Findings(
+        {name: prints[name].digest for name in outputs},
+        run.repairs,
+        run.notes,
+        (*run.warnings, *warnings),
+        weaknesses(run.predictions, tolerance_for),
+        run.left_out,
     )
-    return Recording(fixture, provenance)
+    return Golden(fixture, make_provenance(current_settings(), findings, origin))
 
 
-def environment() -> dict[str, Any]:
-    return current_environment(
-        {"threads": SETTINGS.threads, "onednn": uses_onednn(), "grappler": SETTINGS.optimise}
-    )
-
-
-def _try_again(run: Run, graph: GraphDef, inputs: Arrays, tolerance_for: ToleranceFor) -> Run:
+def _try_again(
+    run: Computed, graph: GraphDef, inputs: Arrays, tolerance_for: ToleranceFor
+) -> Computed:
     """Tells ops that are truly random from seeded ones, which repeat in each fresh Session."""
     names = list({**run.predictions, **run.intermediates})
 
     def differing(one: Arrays, other: Arrays) -> set[str]:
         verdicts = compare_all(
-            one, other, lambda n: replace(EXACT, compare=tolerance_for(n).compare)
+            one, other, lambda n: EXACT if tolerance_for(n).reads_values else tolerance_for(n)
         )
         return {verdict.name for verdict in verdicts if not verdict.passed}
 
@@ -129,7 +124,9 @@ def _try_again(run: Run, graph: GraphDef, inputs: Arrays, tolerance_for: Toleran
     )
 
 
-def _verify(run: Run, graph: GraphDef, inputs: Arrays, tolerance_for: ToleranceFor) -> Run:
+def _verify(
+    run: Computed, graph: GraphDef, inputs: Arrays, tolerance_for: ToleranceFor
+) -> Computed:
     golden = {**run.predictions, **run.intermediates}
     with GraphRunner(graph, [*inputs, *golden]) as runner:
         verdicts = compare_all(golden, runner.run(inputs, list(golden)), tolerance_for)

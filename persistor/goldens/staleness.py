@@ -3,22 +3,20 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
-from pathlib import Path
 from typing import Any
 
-from persistor.atomic import reading
 from persistor.downloads.cache import NotDownloadedError
 from persistor.errors import PersistorError, describe, listed
-from persistor.fixtures.record import DamagedRecordError, Record, read_record
+from persistor.fixtures.record import DamagedRecordError, Record
 from persistor.fixtures.store import Store
-from persistor.fixtures.stored import damage
+from persistor.fixtures.stored import open_stored
 from persistor.goldens.digests import REACHED, Sources
 from persistor.manifest.description import describe_recipe
 from persistor.manifest.recipe import Recipe
 from persistor.results import Result, Status
 
 
-class State(StrEnum):
+class Freshness(StrEnum):
     MISSING = "missing"
     FOREIGN = "foreign"
     STALE = "stale"
@@ -27,8 +25,8 @@ class State(StrEnum):
 
 
 @dataclass(frozen=True)
-class Standing:
-    state: State
+class Assessment:
+    freshness: Freshness
     record: Record | None = None
     changes: tuple[str, ...] = ()
     """In the entry, the model and the input files."""
@@ -42,19 +40,14 @@ class Standing:
         return "; ".join([*self.changes, *stored])
 
 
-def assess(recipe: Recipe, sources: Sources, store: Store) -> Standing:
-    folder = store.folder(recipe.name)
-    with reading(folder):  # Or another run's new files would look like damage to the old record.
-        return _assess(recipe, sources, store, folder)
-
-
-def _assess(recipe: Recipe, sources: Sources, store: Store, folder: Path) -> Standing:
+def assess(recipe: Recipe, sources: Sources, store: Store) -> Assessment:
     try:
-        record = read_record(folder)
+        with open_stored(store.folder(recipe.name)) as stored:
+            record, faults = stored.record, stored.damage()
     except DamagedRecordError as error:
-        return Standing(State.STALE, damage=(str(error).rstrip("."),))
+        return Assessment(Freshness.STALE, damage=(str(error).rstrip("."),))
     if record is None:
-        return Standing(State.FOREIGN if store.is_foreign(recipe.name) else State.MISSING)
+        return Assessment(Freshness.FOREIGN if store.is_foreign(recipe.name) else Freshness.MISSING)
     changes = [
         *recipe_changes(record.provenance.recipe, describe_recipe(recipe)),
         *source_changes(record.provenance.sources, sources.digests),
@@ -65,13 +58,12 @@ def _assess(recipe: Recipe, sources: Sources, store: Store, folder: Path) -> Sta
         if tensor.tolerance
     ]
     # Values that nobody was to compare were never tried for randomness.
-    if any(then.compare != now.compare for then, now in tolerances):
+    if any(then.reads_values != now.reads_values for then, now in tolerances):
         changes.append("the entry's compare changed")
-    faults = damage(folder, record)
     if changes or faults:
-        return Standing(State.STALE, record, tuple(changes), tuple(faults))
+        return Assessment(Freshness.STALE, record, tuple(changes), tuple(faults))
     is_same = all(then == now for then, now in tolerances)
-    return Standing(State.CURRENT if is_same else State.OTHER_TOLERANCE, record)
+    return Assessment(Freshness.CURRENT if is_same else Freshness.OTHER_TOLERANCE, record)
 
 
 def recipe_changes(then: Mapping[str, Any] | None, now: Mapping[str, Any]) -> list[str]:

@@ -1,11 +1,11 @@
 """Turns the constants that stand for a graph's data into inputs, so that no converter folds it."""
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
+from persistor.fixtures.published import names_data
 from persistor.graphdef.interface import numpy_dtype
 from persistor.graphdef.nodes import (
     Port,
@@ -138,7 +138,7 @@ def _can_be_fed(node: NodeDef) -> bool:
 
 
 def _was_variable(node: NodeDef, nodes: dict[str, NodeDef]) -> bool:
-    return f"{node.name}/read" in nodes or re.fullmatch(r"in_\d+", node.name) is not None
+    return f"{node.name}/read" in nodes or names_data(node.name)
 
 
 def _is_array(node: NodeDef) -> bool:

@@ -9,6 +9,7 @@ from persistor.graphdef.tensorflow import GraphDef, NodeDef, op_def_registry, tf
 from persistor.tensors import plain_name, split_name
 
 MAX_PORTS = 1_000_000
+PLUMBING = frozenset({"Const", "Placeholder", "Identity", "NoOp"})
 
 
 class Port(NamedTuple):
@@ -103,6 +104,12 @@ def with_function_bodies(graph: GraphDef, nodes: Collection[NodeDef]) -> list[No
     """`nodes`, and the nodes inside every function that they call."""
     bodies = (function.node_def for function in called_functions(graph, nodes))
     return [*nodes, *(node for body in bodies for node in body)]
+
+
+def op_types(graph: GraphDef, outputs: Iterable[str], fed: Collection[str] = ()) -> tuple[str, ...]:
+    """The types of the ops that compute `outputs`, less those that only hand values on."""
+    nodes = with_function_bodies(graph, needed_nodes(graph, outputs, fed))
+    return tuple(sorted({node.op for node in nodes} - PLUMBING))
 
 
 def op_definition(op: str, graph: GraphDef | None = None) -> NodeDef | None:

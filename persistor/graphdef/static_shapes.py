@@ -3,13 +3,12 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
-from persistor.execution.session import GRAPH_FAULTS
 from persistor.graphdef.effects import side_effect
 from persistor.graphdef.functions import make_node
 from persistor.graphdef.interface import PLACEHOLDERS
 from persistor.graphdef.nodes import needed_nodes, nodes_by_name, source_node, with_function_bodies
 from persistor.graphdef.slicing import graph_of
-from persistor.graphdef.tensorflow import GraphDef, NodeDef, tf
+from persistor.graphdef.tensorflow import GRAPH_FAULTS, GraphDef, NodeDef, tf
 from persistor.tensors import Arrays, Shape, refuse_huge, split_name
 
 Shapes = Mapping[str, Shape | None]

@@ -50,10 +50,13 @@ with silenced_stderr():
 if _first_to_import:
     tf.get_logger().setLevel(logging.ERROR)
 
+GRAPH_FAULTS = (tf.errors.OpError, ValueError, TypeError)
+
 GraphDef = Any
 NodeDef = Any
 
 __all__ = [
+    "GRAPH_FAULTS",
     "AssetFileDef",
     "CheckpointState",
     "GraphDef",

@@ -1,5 +1,5 @@
-"""The work behind each command.
+"""The work behind each command: a file, or a folder where part of it runs in a worker.
 
-A job's own module runs in the command's process and loads no TensorFlow. What needs TensorFlow is
-a task, and runs in a worker.
+In a folder, `job` runs in the command's process and loads no TensorFlow, `request` is what it
+sends, and `worker` is what answers.
 """

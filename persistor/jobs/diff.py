@@ -5,28 +5,18 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from persistor.atomic import reading
-from persistor.compare import failure_text
-from persistor.errors import FixtureError, PersistorError, UsageError, describe, listed
-from persistor.files import refuse_missing, shown
-from persistor.fixtures.fixture import Fixture, compare_inputs, compare_parts, worst_by_name
-from persistor.fixtures.record import read_record
-from persistor.fixtures.stored import damage, find_fixtures, load_fixture
+from persistor.compare import failure_text, worst_by_name
+from persistor.errors import FixtureError, PersistorError, describe
+from persistor.files import shown
+from persistor.fixtures.fixture import Fixture, compare_inputs, compare_parts
+from persistor.fixtures.record import Record
+from persistor.fixtures.stored import RESTORE, damage_text, open_stored
 from persistor.goldens.causes import cause_of_drift
 from persistor.goldens.staleness import recipe_changes, source_changes
 from persistor.jobs.options import JobOptions
-from persistor.results import Result, Status, TensorResult
-from persistor.workers.running import Results
+from persistor.results import Result, Results, Status, TensorResult
 
 _PARTS = ("predictions", "inputs", "intermediates")
-
-
-def fixtures_under(root: Path) -> dict[str, Path]:
-    """The fixture folders by their name: the path relative to `root`, `.` for itself."""
-    refuse_missing(root, UsageError)
-    if not root.is_dir():
-        raise UsageError(f"{shown(root)} is a file. Name a fixture's folder, or a tree of them.")
-    return {path.relative_to(root).as_posix(): path.absolute() for path in find_fixtures(root)}
 
 
 def diff(goldens: Mapping[str, Path], others: Mapping[str, Path], options: JobOptions) -> Results:
@@ -44,25 +34,21 @@ def diff(goldens: Mapping[str, Path], others: Mapping[str, Path], options: JobOp
 
 
 def _diff_one(name: str, first: Path, second: Path, options: JobOptions) -> Result:
-    (golden, old_damage), (other, new_damage) = _read(first), _read(second)
+    with open_stored(first) as old, open_stored(second) as new:
+        golden, other = old.load(), new.load()
+        sides = [(shown(side.folder), side.damage()) for side in (old, new)]
     if not golden.predictions and not other.predictions:
         raise FixtureError("neither fixture holds a prediction, so there is nothing to compare.")
     tensors = _compare(golden, other, options)
-    damaged = [*old_damage, *new_damage]
+    warnings = tuple(dict.fromkeys([*old.warnings(), *new.warnings()]))
+    result = Result(name, Status.PASSED, warnings=warnings, tensors=tensors)
+    damaged = [damage_text(folder, faults) for folder, faults in sides if faults]
     if failures := failure_text(tensors):
-        cause = "; ".join(filter(None, [*damaged, _cause(first, second)]))
-        return Result(name, Status.FAILED, failures, tensors=tensors, cause=cause)
+        cause = "; ".join(filter(None, [*damaged, _cause(old.record, new.record)]))
+        return replace(result, status=Status.FAILED, message=failures, cause=cause)
     if damaged:
-        message = f"{'; '.join(damaged)}. Restore it, or run `persistor generate`."
-        return Result(name, Status.ERROR, message, tensors=tensors)
-    return Result(name, Status.PASSED, tensors=tensors)
-
-
-def _read(folder: Path) -> tuple[Fixture, list[str]]:
-    with reading(folder):
-        fixture, record = load_fixture(folder), read_record(folder)
-        faults = damage(folder, record) if record else []
-    return fixture, [f"{shown(folder)} is damaged: {listed(faults, 3)}"] if faults else []
+        return replace(result, status=Status.ERROR, message=f"{'; '.join(damaged)}. {RESTORE}")
+    return result
 
 
 def _compare(golden: Fixture, other: Fixture, options: JobOptions) -> tuple[TensorResult, ...]:
@@ -80,8 +66,7 @@ def _compare(golden: Fixture, other: Fixture, options: JobOptions) -> tuple[Tens
     return (*worst_by_name([*outputs, *inputs]), *strangers)
 
 
-def _cause(first: Path, second: Path) -> str:
-    old, new = read_record(first), read_record(second)
+def _cause(old: Record | None, new: Record | None) -> str:
     if old is None or new is None:
         return ""
     then, now = old.provenance, new.provenance

@@ -5,17 +5,16 @@ from collections.abc import Sequence
 from persistor.errors import PersistorError
 from persistor.fixtures.store import Store
 from persistor.goldens.digests import SourceFinder
-from persistor.goldens.staleness import State, assess, could_not_start
+from persistor.goldens.staleness import Freshness, assess, could_not_start
 from persistor.manifest.recipe import Recipe
-from persistor.results import Result, Status
-from persistor.workers.running import Results
+from persistor.results import Result, Results, Status
 
 _FORECASTS = {
-    State.MISSING: (Status.CREATED, "missing"),
-    State.FOREIGN: (Status.ERROR, "foreign: persistor did not write its folder"),
-    State.STALE: (Status.UPDATED, "stale: {cause}"),
-    State.OTHER_TOLERANCE: (Status.UPDATED, "stale: the tolerance changed"),
-    State.CURRENT: (Status.UNCHANGED, "up to date"),
+    Freshness.MISSING: (Status.CREATED, "missing"),
+    Freshness.FOREIGN: (Status.ERROR, "foreign: persistor did not write its folder"),
+    Freshness.STALE: (Status.UPDATED, "stale: {cause}"),
+    Freshness.OTHER_TOLERANCE: (Status.UPDATED, "stale: the tolerance changed"),
+    Freshness.CURRENT: (Status.UNCHANGED, "up to date"),
 }
 
 
@@ -23,10 +22,10 @@ def list_entries(recipes: Sequence[Recipe], store: Store, fetch: bool) -> Result
     finder = SourceFinder(fetch)
     for recipe in recipes:
         try:
-            standing = assess(recipe, finder.find(recipe), store)
+            assessment = assess(recipe, finder.find(recipe), store)
         except (PersistorError, OSError) as error:
             result = could_not_start(recipe, error)
             yield Result(recipe.name, result.status, f"{result.status}: {result.message}")
             continue
-        status, text = _FORECASTS[standing.state]
-        yield Result(recipe.name, status, text.format(cause=standing.cause()))
+        status, text = _FORECASTS[assessment.freshness]
+        yield Result(recipe.name, status, text.format(cause=assessment.cause()))

@@ -14,3 +14,5 @@ class JobOptions:
     evidence: bool = False
     """Whether failed tensors get histograms and pictures."""
     trust: bool = False
+    lift: bool = True
+    """Whether a runtime gets constant data as inputs, which its converter cannot fold away."""

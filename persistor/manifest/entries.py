@@ -2,11 +2,18 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from persistor.compare.tolerance import COMPARE_MODES, NO_OVERRIDE, Tolerance, ToleranceOverride
+from persistor.compare.comparison import comparison, comparison_names
+from persistor.compare.tolerance import (
+    BOUNDS,
+    COMMON_KEYS,
+    NO_OVERRIDE,
+    Tolerance,
+    ToleranceOverride,
+)
 from persistor.errors import UsageError
 from persistor.manifest import values
 from persistor.manifest.document import Node
@@ -39,13 +46,16 @@ def read_entry(node: Node, chosen: Mapping[str, Node], defaults: Defaults, base:
     fields = Fields(node, "an entry", _ENTRY_KEYS)
     if "name" not in node.content:
         raise node.fault("the entry has no `name`. Give it the name of its fixture's folder.")
-    own = _over(fields, defaults)
-    mode = ToleranceOverride(compare=fields.get("compare", choice(COMPARE_MODES)))
+    kind = ToleranceOverride(compare=fields.get("compare", _comparison))
+    own = _over(fields, replace(defaults, tolerance=kind.over(defaults.tolerance)))
+    tolerance = kind.over(own.tolerance)
     inputs = fields.get("inputs", pairs) or {}
     outputs = fields.get("outputs", _output_pairs) or {}
     _refuse_repeats([key for key, _ in inputs.values()])
     sources = {name: read_input(value, name, base) for name, (_, value) in inputs.items()}
-    overrides = {name: _tolerance(v, f"output '{name}'") for name, (_, v) in outputs.items()}
+    overrides = {
+        name: _tolerance(v, f"output '{name}'", tolerance) for name, (_, v) in outputs.items()
+    }
     depends = fields.get("depends", lambda listed, _: items(listed)) or ()
     return Recipe(
         name=read_name(fields["name"]),
@@ -53,7 +63,7 @@ def read_entry(node: Node, chosen: Mapping[str, Node], defaults: Defaults, base:
         inputs=sources if "inputs" in fields else None,
         outputs=overrides or None,
         intermediates=own.intermediates,
-        tolerance=mode.over(own.tolerance),
+        tolerance=tolerance,
         seed=own.seed,
         signature=fields.get("signature", text),
         tags=fields.get("tags", values.texts),
@@ -72,9 +82,10 @@ def _over(fields: Fields, base: Defaults) -> Defaults:
     seed = fields.get("seed", values.whole_number)
     intermediates = fields.get("intermediates", _intermediates)
     store_graph = fields.get("store_graph", flag)
+    override = fields.get("tolerance", lambda node, what: _tolerance(node, what, base.tolerance))
     return Defaults(
         base.seed if seed is None else seed,
-        (fields.get("tolerance", _tolerance) or NO_OVERRIDE).over(base.tolerance),
+        (override or NO_OVERRIDE).over(base.tolerance),
         base.intermediates if intermediates is None else intermediates,
         base.store_graph if store_graph is None else store_graph,
     )
@@ -86,20 +97,25 @@ def _intermediates(node: Node, what: str) -> tuple[str, ...]:
     return values.texts(node, what)
 
 
-def _tolerance(node: Node, what: str) -> ToleranceOverride:
+def _tolerance(node: Node, what: str, base: Tolerance) -> ToleranceOverride:
     if node.is_null():
         return NO_OVERRIDE
-    fields = Fields(node, what, ("rtol", "atol", "mismatch", "compare"))
-    rtol, atol, mismatch = (
-        fields.get(key, lambda n, key: float(number(n, key)))
-        for key in ("rtol", "atol", "mismatch")
-    )
-    override = ToleranceOverride(rtol, atol, mismatch, fields.get("compare", choice(COMPARE_MODES)))
+    named = pairs(node, what).get("compare")
+    kind = _comparison(named[1], "compare") if named and not named[1].is_null() else None
+    own_keys = comparison(kind or base.compare).options
+    fields = Fields(node, what, (*COMMON_KEYS, *own_keys))
+    keys = {key: fields.get(key, number) for key in BOUNDS}
+    options = {key: values.plain_value(fields[key]) for key in own_keys if key in fields}
     try:
-        override.over(Tolerance())
+        override = ToleranceOverride.of({**keys, "compare": kind, **options}, base)
+        override.over(base)
     except UsageError as error:
         raise node.fault(str(error)) from error
     return override
+
+
+def _comparison(node: Node, what: str) -> str:
+    return choice(comparison_names())(node, what)
 
 
 def _output_pairs(node: Node, what: str) -> dict[str, tuple[Node, Node]]:

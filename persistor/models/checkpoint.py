@@ -18,7 +18,7 @@ from persistor.models.meta_files import (
     refuse_incomplete_weights,
     saver_of,
 )
-from persistor.models.protocol import OpenOptions, Run
+from persistor.models.protocol import Computed, OpenOptions
 from persistor.models.restored import RestoredModel
 from persistor.tensors import Arrays
 
@@ -36,7 +36,9 @@ class Checkpoint(RestoredModel):
     def own_outputs(self) -> list[str]:
         return predictions(self._meta, self.graph)
 
-    def run(self, inputs: Arrays, outputs: Sequence[str], intermediates: Sequence[str] = ()) -> Run:
+    def run(
+        self, inputs: Arrays, outputs: Sequence[str], intermediates: Sequence[str] = ()
+    ) -> Computed:
         run = super().run(inputs, outputs, intermediates)
         return replace(run, warnings=(*self._warnings, *run.warnings))
 

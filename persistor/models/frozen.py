@@ -14,7 +14,7 @@ from persistor.models.freezing.session import stateful_nodes, table_fillers
 from persistor.models.freezing.tables import INITIALISERS
 from persistor.models.freezing.variables import VARIABLES
 from persistor.models.graph import GraphModel
-from persistor.models.protocol import FrozenGraph, OpenOptions, Run
+from persistor.models.protocol import Computed, FrozenGraph, OpenOptions
 from persistor.models.restored import RestoredModel
 from persistor.tensors import Arrays
 
@@ -70,7 +70,9 @@ class _GraphWithTables(GraphModel):
         super().__init__(graph, initialised.label, initialised.options, data)
         self._initialised = initialised
 
-    def run(self, inputs: Arrays, outputs: Sequence[str], intermediates: Sequence[str] = ()) -> Run:
+    def run(
+        self, inputs: Arrays, outputs: Sequence[str], intermediates: Sequence[str] = ()
+    ) -> Computed:
         run = super().run(inputs, outputs, intermediates)
         plan = self._initialised.restoration(self._initialised.waiting_tables(inputs, outputs))
         if not plan.assets:

@@ -15,7 +15,7 @@ from persistor.graphdef.tensorflow import GraphDef
 from persistor.models.freezing.training_mode import TrainingMode, switches, training_mode
 from persistor.models.freezing.variables import VARIABLES
 from persistor.models.image_limit import oversized_image
-from persistor.models.protocol import FrozenGraph, OpenOptions, Run
+from persistor.models.protocol import Computed, FrozenGraph, OpenOptions
 from persistor.tensors import Arrays, TensorSpec, find_name, join_name, split_name
 
 
@@ -49,10 +49,12 @@ class GraphModel:
     def open_inputs(self, outputs: Sequence[str], fed: Collection[str] = ()) -> list[TensorSpec]:
         return input_specs(self.graph, outputs, fed)
 
-    def run(self, inputs: Arrays, outputs: Sequence[str], intermediates: Sequence[str] = ()) -> Run:
+    def run(
+        self, inputs: Arrays, outputs: Sequence[str], intermediates: Sequence[str] = ()
+    ) -> Computed:
         runner = self._runner(inputs, outputs)
         try:
-            run = Run(runner.run(inputs, outputs), repairs=tuple(runner.repairs))
+            run = Computed(runner.run(inputs, outputs), repairs=tuple(runner.repairs))
         except ModelError as error:
             raise ModelError(self._explain(error, inputs, outputs)) from error
         if intermediates:
@@ -85,8 +87,8 @@ class GraphModel:
         return self._runners[key]
 
     def _with_intermediates(
-        self, run: Run, inputs: Arrays, outputs: Sequence[str], globs: Sequence[str]
-    ) -> Run:
+        self, run: Computed, inputs: Arrays, outputs: Sequence[str], globs: Sequence[str]
+    ) -> Computed:
         graph = self.freeze(inputs, outputs).graph
         names = intermediate_names(graph, inputs, outputs, globs)
         # Another run would draw other numbers, so a random graph's predictions come from this one.

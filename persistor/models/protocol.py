@@ -20,7 +20,7 @@ class OpenOptions:
 
 
 @dataclass(frozen=True)
-class Run:
+class Computed:
     """What a model computed. The texts go into fixture.json, so they hold no path."""
 
     predictions: Arrays
@@ -61,7 +61,9 @@ class Model(Protocol):
     def open_inputs(self, outputs: Sequence[str], fed: Collection[str] = ()) -> list[TensorSpec]:
         """The inputs that `outputs` need besides those `fed`, those with a default included."""
 
-    def run(self, inputs: Arrays, outputs: Sequence[str], intermediates: Sequence[str] = ()) -> Run:
+    def run(
+        self, inputs: Arrays, outputs: Sequence[str], intermediates: Sequence[str] = ()
+    ) -> Computed:
         """Runs in inference mode on inputs that fit their specs. Cheap to call again.
 
         `intermediates` are globs; one that matches nothing raises ModelError.

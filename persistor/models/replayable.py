@@ -1,24 +1,20 @@
 """A stored fixture together with its graph, which is the authority on names and dtypes."""
 
 import contextlib
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from persistor.atomic import reading
-from persistor.errors import FixtureError, listed
+from persistor.downloads.stored_models import StoredModel
+from persistor.errors import FixtureError
+from persistor.execution.intermediates import intermediate_names
 from persistor.files import shown
 from persistor.fixtures.fixture import Fixture
 from persistor.fixtures.layout import GRAPH_FILE, Role
-from persistor.fixtures.record import read_record
-from persistor.fixtures.stored import (
-    StoredTensor,
-    assemble,
-    damage,
-    skipped_warnings,
-    stored_tensors,
-)
+from persistor.fixtures.published import Allowances, went_through_double
+from persistor.fixtures.stored import StoredTensor, damage_text, open_stored
 from persistor.graphdef.effects import refuse_untrusted
 from persistor.graphdef.interface import numpy_dtype
 from persistor.graphdef.nodes import nodes_by_name, output_types
@@ -31,83 +27,61 @@ from persistor.tensors import Arrays, find_name, join_name, split_name
 
 
 @dataclass(frozen=True)
-class Case:
+class Replayable:
     fixture: Fixture
     """Under the graph's own names, in the graph's own dtypes."""
     graph: GraphDef
-    is_published: bool
-    """Made by another tool: its floats are rounded, and its intermediates of uncertain origin."""
-    damage: tuple[str, ...] = ()
-    through_double: frozenset[str] = frozenset()
-    """Published 64-bit integers that were printed as doubles, and so kept only 53 bits."""
-    skipped: tuple[str, ...] = ()
-    """Warnings about stored tensors that were not read."""
-
-    def warnings(self) -> tuple[str, ...]:
-        damaged = f"the fixture is damaged: {listed(self.damage, 3)}."
-        rounded = (
-            f"the integers of {listed(sorted(self.through_double), 3)} were stored as doubles, "
-            "so only their first 53 bits are compared."
-        )
-        return (
-            *[damaged] * bool(self.damage),
-            *[rounded] * bool(self.through_double),
-            *self.skipped,
-        )
-
-    def as_stored(self, golden: Arrays, actual: Arrays) -> Arrays:
-        """`actual`, with each integer that prints as the golden's double taken as the golden's."""
-        matched = dict(actual)
-        for name in self.through_double & golden.keys() & actual.keys():
-            stored, values = golden[name], actual[name]
-            if (stored.dtype, stored.shape) == (values.dtype, values.shape):
-                with np.errstate(invalid="ignore"):
-                    printed = values.astype(np.float64).astype(values.dtype)
-                matched[name] = np.where(printed == stored, stored, values)
-        return matched
+    allowances: Allowances
+    damage: Sequence[str]
+    warnings: tuple[str, ...]
 
 
-def load_case(
-    folder: Path, model: Path | None = None, *, trust: bool = False, intermediates: bool = True
-) -> Case:
-    """`model` is the downloaded model of a fixture that has tf_model.txt in place of a graph."""
-    with reading(folder):
-        record = read_record(folder)
-        tensors = stored_tensors(folder, record)
-        if model:
-            graph = _downloaded(model, tensors, recorded_options(folder, record, trust))
+def load_replayable(
+    model: StoredModel, *, trust: bool = False, intermediates: bool = True
+) -> Replayable:
+    folder = model.folder
+    with open_stored(folder) as stored:
+        if model.download:
+            options = recorded_options(folder, stored.record, trust)
+            graph = _downloaded(model.download, stored.tensors(), options)
         else:
             graph = read_graph(folder / GRAPH_FILE)[0]
-        nodes = nodes_by_name(graph)
-        arrays: dict[Role, dict[str, np.ndarray]] = {role: {} for role in Role}
-        through_double = set()
-        for tensor in tensors:
-            is_intermediate = tensor.role is Role.INTERMEDIATE
-            if is_intermediate and (not intermediates or tensor.is_skipped()):
-                continue
-            if found := _find(tensor, graph, nodes):
-                values = arrays[tensor.role][found[0]] = tensor.read(found[1])
-                if _went_through_double(tensor, values):
-                    through_double.add(found[0])
-            elif tensor.is_recorded or not is_intermediate:
-                raise FixtureError(
-                    f"{shown(tensor.path)} is for '{tensor.names[0]}', which the graph does not "
-                    "have. Rename or remove the file."
-                )
-        fixture = assemble(folder, record, arrays)
-        faults = tuple(damage(folder, record)) if record else ()
+        roles = tuple(Role) if intermediates else (Role.INPUT, Role.PREDICTION)
+        arrays, through_double = _read(stored.tensors(roles), graph)
+        fixture, damage = stored.with_values(arrays), stored.damage()
     if not fixture.predictions:
         raise FixtureError(f"{shown(folder)} has no .prediction files, so nothing can be compared.")
     if not trust:
         refuse_untrusted(graph, [*fixture.predictions, *fixture.intermediates], fixture.inputs)
-    skipped = skipped_warnings(tensors) if intermediates else ()
-    return Case(fixture, graph, record is None, faults, frozenset(through_double), skipped)
+    allowances = Allowances(stored.record is None, through_double)
+    if allowances.has_stray_intermediates and fixture.intermediates:
+        defined = intermediate_names(graph, fixture.inputs, list(fixture.predictions), ["*"])
+        kept = allowances.comparable(fixture.intermediates, [*defined, *fixture.predictions])
+        fixture = replace(fixture, intermediates=kept)
+    damaged = [f"{damage_text('the fixture', damage)}."] if damage else []
+    warnings = (*damaged, *allowances.warnings(), *(stored.warnings() if intermediates else ()))
+    return Replayable(fixture, graph, allowances, damage, warnings)
 
 
-def _went_through_double(tensor: StoredTensor, values: np.ndarray) -> bool:
-    if tensor.is_recorded or values.dtype not in (np.int64, np.uint64):
-        return False
-    return bool(np.any(np.abs(values / 2**53) >= 1)) and b"." in tensor.path.read_bytes()
+def _read(
+    tensors: Iterable[StoredTensor], graph: GraphDef
+) -> tuple[Mapping[Role, Arrays], frozenset[str]]:
+    """The values by the graph's names, and the tensors whose integers were printed as doubles."""
+    nodes = nodes_by_name(graph)
+    arrays: dict[Role, dict[str, np.ndarray]] = {role: {} for role in Role}
+    through_double = set()
+    for tensor in tensors:
+        if found := _find(tensor, graph, nodes):
+            name, dtype = found
+            values = arrays[tensor.role][name] = tensor.read(dtype)
+            if not tensor.is_recorded and went_through_double(tensor.path, values):
+                through_double.add(name)
+        elif tensor.is_recorded or tensor.role is not Role.INTERMEDIATE:
+            raise FixtureError(
+                f"{shown(tensor.path)} is for '{tensor.names[0]}', which the graph does not "
+                "have. Rename or remove the file."
+            )
+    return arrays, frozenset(through_double)
 
 
 def _downloaded(path: Path, tensors: list[StoredTensor], options: OpenOptions) -> GraphDef:

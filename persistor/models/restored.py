@@ -13,7 +13,7 @@ from persistor.models.freezing.dropout import switch_off_dropout
 from persistor.models.freezing.restoring import Restoration, embed_assets, restore
 from persistor.models.freezing.session import embed_state, feedable, stateful_nodes
 from persistor.models.graph import GraphModel
-from persistor.models.protocol import FrozenGraph, OpenOptions, Run
+from persistor.models.protocol import Computed, FrozenGraph, OpenOptions
 from persistor.tensors import Arrays
 
 
@@ -29,7 +29,9 @@ class RestoredModel(GraphModel, ABC):
     def restoration(self, holders: Sequence[NodeDef]) -> Restoration:
         """How these variables and tables get their contents."""
 
-    def run(self, inputs: Arrays, outputs: Sequence[str], intermediates: Sequence[str] = ()) -> Run:
+    def run(
+        self, inputs: Arrays, outputs: Sequence[str], intermediates: Sequence[str] = ()
+    ) -> Computed:
         run = super().run(inputs, outputs, intermediates)
         notes = (*self._frozen_with_notes(inputs, outputs)[1], *run.notes)
         return replace(run, notes=notes, warnings=(*self._start_up_warnings, *run.warnings))

@@ -16,13 +16,13 @@ import pytest
 
 if TYPE_CHECKING:
     from persistor.fixtures.fixture import Fixture
-    from persistor.pytest_plugin.golden import Golden
+    from persistor.pytest_plugin.golden import GoldenChecks
 
 __all__ = ["persistor_fixture", "persistor_golden", "persistor_replay"]
 
 _UPDATE = "--golden-update"
 _UPDATED = "golden updated"
-_goldens_in_use: dict[pytest.Item, Golden] = {}
+_goldens_in_use: dict[pytest.Item, GoldenChecks] = {}
 
 
 @pytest.hookimpl(hookwrapper=True)
@@ -68,7 +68,7 @@ def persistor_replay(persistor_fixture: Fixture) -> Callable[..., None]:
 
 
 @pytest.fixture
-def persistor_golden(request: pytest.FixtureRequest) -> Iterator[Golden]:
+def persistor_golden(request: pytest.FixtureRequest) -> Iterator[GoldenChecks]:
     """`check(outputs)` compares arrays with those stored beside the test file."""
     from persistor.pytest_plugin.golden import golden_for
 
@@ -98,7 +98,7 @@ def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> Non
 
 class _ShortName:
     @pytest.fixture
-    def golden(self, persistor_golden: Golden) -> Golden:
+    def golden(self, persistor_golden: GoldenChecks) -> GoldenChecks:
         """`golden.check(outputs)` compares arrays with those stored beside the test file."""
         return persistor_golden
 

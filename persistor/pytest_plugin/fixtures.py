@@ -7,18 +7,16 @@ from typing import Any
 
 import pytest
 
-from persistor.atomic import reading
-from persistor.errors import FixtureError, PersistorError, UsageError, describe, listed
+from persistor.downloads.stored_models import StoredModel, find_model
+from persistor.errors import PersistorError, UsageError, describe
 from persistor.files import refuse_missing, shown
 from persistor.fixtures.fixture import Fixture
+from persistor.fixtures.folders import find_fixtures
 from persistor.fixtures.layout import GRAPH_FILE
-from persistor.fixtures.record import read_record
-from persistor.fixtures.stored import damage, find_fixtures, load_fixture
-from persistor.jobs.options import JobOptions
+from persistor.fixtures.stored import open_stored, refuse_damage
 from persistor.jobs.replay.expectations import Expectations, read_expectations
-from persistor.jobs.replay.job import find_model
 from persistor.reports.wording import full_message
-from persistor.results import Result, Status
+from persistor.results import Result, ResultKey, Status
 from persistor.runtimes.loading import as_runtime
 
 _ARGUMENT = "persistor_fixture"
@@ -30,18 +28,18 @@ def parametrize(metafunc: pytest.Metafunc, marker: pytest.Mark) -> None:
     if _ARGUMENT not in metafunc.fixturenames:
         return
     try:
-        cases = _cases(metafunc.definition.path.parent, marker)
+        parameters = _parameters(metafunc.definition.path.parent, marker)
     except (PersistorError, OSError) as error:
-        cases = [pytest.param(describe(error), id="no fixtures")]
-    metafunc.parametrize(_ARGUMENT, cases, indirect=True)
+        parameters = [pytest.param(describe(error), id="no fixtures")]
+    metafunc.parametrize(_ARGUMENT, parameters, indirect=True)
 
 
-def open_fixture(case: Path | str | None) -> Fixture:
-    """`case` is the fixture's folder, or else what went wrong in looking for it."""
+def open_fixture(found: Path | str | None) -> Fixture:
+    """`found` is the fixture's folder, or else what went wrong in looking for it."""
     try:
-        if isinstance(case, Path):
-            return _load(case)
-        fault = case or f"no folder of fixtures is named. {_USAGE}"
+        if isinstance(found, Path):
+            return _load(found)
+        fault = found or f"no folder of fixtures is named. {_USAGE}"
     except (PersistorError, OSError) as error:
         fault = describe(error)
     pytest.fail(fault, pytrace=False)
@@ -49,7 +47,7 @@ def open_fixture(case: Path | str | None) -> Fixture:
 
 def replay(fixture: Fixture, importer: Any, *, lift: bool = True, trust: bool = False) -> None:
     __tracebackhide__ = True
-    from persistor.jobs.replay.on_runtime import replay_here  # It loads TensorFlow.
+    from persistor.jobs.replay.worker import replay_here  # It loads TensorFlow.
 
     assert fixture.path is not None
     name, runtime = shown(fixture.path), as_runtime(importer, "the importer")
@@ -63,12 +61,12 @@ def replay(fixture: Fixture, importer: Any, *, lift: bool = True, trust: bool = 
             raised.append(error)
             raise
 
-    model = find_model(name, fixture.path, fetch=False)
-    if isinstance(model, Result):
-        result = model
+    stored = find_model(ResultKey(name), fixture.path, fetch=False)
+    if isinstance(stored, Result):
+        result = stored
     else:
-        options = JobOptions(trust=trust)
-        result = replay_here(name, fixture.path, watched, model=model, lift=lift, options=options)
+        download = stored.download
+        result = replay_here(name, fixture.path, watched, download=download, lift=lift, trust=trust)
     if result.status is Status.ERROR and raised:
         if result.first_divergence:
             raised[0].add_note(full_message(result))
@@ -77,11 +75,12 @@ def replay(fixture: Fixture, importer: Any, *, lift: bool = True, trust: bool = 
         pytest.skip(f"{name}: {result.message}")
     if result.is_bad():
         pytest.fail(f"{name}: {full_message(result)}", pytrace=False)
-    for warning in [*result.warnings, *["folded: it computed nothing."] * bool(result.folded)]:
+    folded = ["folded: it computed nothing."] if result.folded else []
+    for warning in [*result.warnings, *folded]:
         warnings.warn(f"{name}: {warning}", pytest.PytestWarning, stacklevel=2)
 
 
-def _cases(home: Path, marker: pytest.Mark) -> list:
+def _parameters(home: Path, marker: pytest.Mark) -> list:
     arguments = dict(zip(["folder"], marker.args, strict=False)) | dict(marker.kwargs)
     are_paths = all(isinstance(path, str | os.PathLike) for path in arguments.values())
     if len(marker.args) > 1 or set(arguments) - {"expect"} != {"folder"} or not are_paths:
@@ -112,16 +111,11 @@ def _marks(listed_at: str | None) -> list[pytest.MarkDecorator]:
 
 
 def _load(folder: Path) -> Fixture:
-    with reading(folder):
-        record = read_record(folder)
-        if record and (faults := damage(folder, record)):
-            raise FixtureError(
-                f"{shown(folder)} is damaged: {listed(faults, 3)}. "
-                "Restore it, or run `persistor generate`."
-            )
-        if record or not (folder / GRAPH_FILE).is_file():
-            return load_fixture(folder)
+    with open_stored(folder) as stored:
+        refuse_damage(shown(folder), stored.damage())
+        if stored.record or not (folder / GRAPH_FILE).is_file():
+            return stored.load()
     # Another tool's `dtypes` file may be wrong or missing. Only TensorFlow can ask the graph.
-    from persistor.models.replayable import load_case
+    from persistor.models.replayable import load_replayable
 
-    return load_case(folder, trust=True).fixture
+    return load_replayable(StoredModel(folder), trust=True).fixture

@@ -22,14 +22,14 @@ def badge(word: str) -> Markup:
 
 
 def result_entry(result: Result, anchor: str, is_open: bool) -> Markup:
-    gist = result.warnings[0] if result.warnings and not result.is_bad() else result.message
+    headline = result.warnings[0] if result.warnings and not result.is_bad() else result.message
     summary = tag(
         "summary",
         badge(label(result)),
         tag("span", result.name, class_="name"),
         result.runtime and tag("span", result.runtime, class_="runtime"),
         badge("warning") if result.warnings else None,
-        tag("span", gist.partition("\n")[0], class_="gist"),
+        tag("span", headline.partition("\n")[0], class_="gist"),
         tag("span", f"{result.seconds:.2f} s", class_="seconds"),
     )
     return tag(

@@ -1,6 +1,7 @@
 """The report for a person at a terminal, or reading a nightly job's log."""
 
 import re
+from collections.abc import Sequence
 
 from persistor.reports.wording import full_message
 from persistor.results import Result, Status
@@ -26,6 +27,11 @@ def result_text(result: Result) -> str:
     ]
     head = f"{result.status:<{len(_INDENT)}}{result.name}{runtime}{folded}"
     return printable("\n".join([head, *(_INDENT + line for line in details)]))
+
+
+def listing_text(results: Sequence[Result]) -> str:
+    width = max((len(result.name) for result in results), default=0)
+    return "".join(printable(f"{r.name:<{width}}  {r.message}\n") for r in results)
 
 
 def printable(text: str) -> str:

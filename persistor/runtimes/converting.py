@@ -1,13 +1,31 @@
 """What the built-in runtimes share."""
 
+import contextlib
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from persistor.graphdef.nodes import Port, all_nodes, input_ports, nodes_by_name, output_types
+from persistor.errors import PersistorError
+from persistor.execution.pieces import Piece
+from persistor.graphdef.nodes import (
+    PLUMBING,
+    Port,
+    all_nodes,
+    input_ports,
+    nodes_by_name,
+    output_types,
+)
 from persistor.graphdef.slicing import unique_name
 from persistor.graphdef.tensorflow import GraphDef
-from persistor.runtimes.calling import PLUMBING
 from persistor.tensors import split_name
+
+
+@contextlib.contextmanager
+def explaining(explain: Callable[[str, Piece], PersistorError], piece: Piece) -> Iterator[None]:
+    """Raises what `explain` makes of the text of any exception of the runtime's."""
+    try:
+        yield
+    except Exception as error:
+        raise explain(str(error), piece) from error
 
 
 def add_output_nodes(graph: GraphDef, outputs: Sequence[str]) -> list[str]:
@@ -52,7 +70,7 @@ def depends_on_inputs(
     return False
 
 
-def gist(message: object) -> str:
+def one_line(message: object) -> str:
     """A native library's message on one line, without the places in its own source."""
     text = re.sub(r"(Exception from|Check '.*?' failed at) \S+:\d+:?", "", str(message))
     text = re.sub(r"\S+\.(cc|cpp|h|hpp):\d+:?", "", text)

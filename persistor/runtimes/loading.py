@@ -6,17 +6,22 @@ import pkgutil
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from persistor.errors import UsageError, describe, did_you_mean, listed, missing_extra
 from persistor.files import refuse_missing, shown
+from persistor.runtimes import built_in
 from persistor.runtimes.protocol import Runtime
-from persistor.user_code import load_object, user_fault
+from persistor.user_code import load_object
+
+if TYPE_CHECKING:
+    from persistor.runtimes.backend import Backend
 
 TENSORFLOW = "tensorflow"
 _ENTRY_POINTS = "persistor.runtimes"
-# For each built-in runtime: its extra, and the modules that this installs.
-_BUILT_IN = {
+_BUILT_IN = tuple(module.name for module in pkgutil.iter_modules(built_in.__path__))
+# For a built-in runtime that needs an extra: its name, and the modules that it installs.
+_EXTRAS = {
     "onnxruntime": ("onnx", ("onnxruntime", "onnx", "tf2onnx")),
     "openvino": ("openvino", ("openvino",)),
     "litert": ("litert", ("ai_edge_litert",)),
@@ -28,8 +33,8 @@ class RuntimeSpec:
     """Where a runtime is. It can be sent to a worker, and none of its code has run yet."""
 
     name: str
-    target: str = ""
-    """A name in `file`, or else `module:name`. Empty for TensorFlow itself."""
+    attribute: str
+    """A name in `file`, or else `module:name`."""
     file: Path | None = None
 
     @property
@@ -49,14 +54,12 @@ def find_runtimes(arguments: Iterable[str]) -> list[RuntimeSpec]:
 
 def find_runtime(name: str) -> RuntimeSpec:
     """Raises a UsageError for a runtime that cannot be there, without importing anything."""
-    if name == TENSORFLOW:
-        return RuntimeSpec(name)
     if name in _BUILT_IN:
-        extra, modules = _BUILT_IN[name]
+        extra, modules = _EXTRAS.get(name, ("", ()))
         for module in modules:
             if importlib.util.find_spec(module) is None:
                 raise missing_extra(module, extra)
-        return RuntimeSpec(name, f"persistor.runtimes.{name}:run")
+        return RuntimeSpec(name, f"{built_in.__name__}.{name}:BACKEND")
     file, _, attribute = name.rpartition(":")
     if file.endswith(".py"):
         path = Path(file).expanduser().absolute()
@@ -67,7 +70,7 @@ def find_runtime(name: str) -> RuntimeSpec:
     installed = {point.name: point for point in metadata.entry_points(group=_ENTRY_POINTS)}
     if name in installed:
         return RuntimeSpec(name, f"{installed[name].module}:{installed[name].attr or ''}")
-    known = [TENSORFLOW, *_BUILT_IN, *sorted(installed)]
+    known = [*_BUILT_IN, *sorted(installed)]
     hint = did_you_mean({"onnx": "onnxruntime", "tflite": "litert"}.get(name, name), known)
     raise UsageError(
         f"there is no runtime '{name}'.{hint} The runtimes are {listed(known, 20)}; "
@@ -75,17 +78,17 @@ def find_runtime(name: str) -> RuntimeSpec:
     )
 
 
-def load_runtime(spec: RuntimeSpec) -> Runtime:
+def load_runtime(spec: RuntimeSpec) -> "Runtime | Backend":
     if spec.file:
-        return as_runtime(load_object(spec.file, spec.target), spec.name)
+        return as_runtime(load_object(spec.file, spec.attribute), spec.name)
     try:
-        found = pkgutil.resolve_name(spec.target)
+        found = pkgutil.resolve_name(spec.attribute)
     except (ImportError, AttributeError) as error:
         raise UsageError(f"runtime '{spec.name}' does not load: {describe(error)}") from error
-    return as_runtime(found, spec.name)
+    return found if spec.is_built_in else as_runtime(found, spec.name)
 
 
-def as_runtime(given: Any, name: str) -> Runtime:
+def as_runtime(given: object, name: str) -> Runtime:
     """A function as it is, an object's `run`, and the same of a class's new instance."""
     made = given() if isinstance(given, type) else given
     runtime = getattr(made, "run", made)
@@ -95,10 +98,6 @@ def as_runtime(given: Any, name: str) -> Runtime:
             "(graph, inputs, outputs), or a class or object with such a method `run`."
         )
     return runtime
-
-
-def runtime_fault(spec: RuntimeSpec, error: BaseException) -> str:
-    return user_fault(spec.file, error) if spec.file else describe(error)
 
 
 def _refuse_undefined(file: Path, name: str) -> None:

@@ -5,18 +5,19 @@ import copy
 import logging
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
 from persistor.errors import ModelError, describe, import_extra
+from persistor.execution.pieces import Piece
 from persistor.graphdef.functions import LOOPS, make_node
 from persistor.graphdef.nodes import nodes_by_name
 from persistor.graphdef.slicing import placeholder_node, unique_name
 from persistor.graphdef.tensorflow import GraphDef, tf
 from persistor.models.freezing.tables import take_out_contents
-from persistor.runtimes.converting import gist, op_behind, ops_taking
+from persistor.runtimes.converting import one_line, op_behind, ops_taking
 from persistor.runtimes.preparing import prepare
 from persistor.runtimes.protocol import UnsupportedError
 from persistor.tensors import DTYPES, Arrays, TensorSpec, split_name
@@ -27,10 +28,14 @@ OPSET = 18
 @dataclass(frozen=True)
 class OnnxModel:
     proto: Any
-    inputs: Arrays
-    """The arrays to feed, by the model's names and in its order. Unused ones are left out."""
+    source: Piece
+    inputs: Mapping[str, str]
+    """The graph's name for each of the model's inputs, in its order. Unused ones are left out."""
     outputs: Mapping[str, str]
     """The model's name for each output that was asked for, in the model's order."""
+
+    def feeds(self, inputs: Arrays) -> Arrays:
+        return {own: inputs[name] for own, name in self.inputs.items()}
 
 
 def import_onnx(module: str) -> ModuleType:
@@ -39,12 +44,12 @@ def import_onnx(module: str) -> ModuleType:
     return import_extra(module, "onnx")
 
 
-def to_onnx(graph: GraphDef, inputs: Arrays, outputs: Sequence[str]) -> OnnxModel:
+def to_onnx(piece: Piece) -> OnnxModel:
     """Raises UnsupportedError where tf2onnx lacks an op, and ModelError where it fails."""
-    problem = prepare(graph, inputs, outputs)
-    graph = copy.deepcopy(problem.graph)
-    fed = {_full(name): values for name, values in problem.inputs.items()}
-    names = {name: _full(tensor) for name, tensor in problem.outputs.items()}
+    prepared = prepare(piece.graph, piece.inputs, piece.outputs)
+    graph = copy.deepcopy(prepared.graph)
+    fed = {_full(name): name for name in prepared.inputs}
+    names = prepared.by_stored_name({tensor: _full(tensor) for tensor in prepared.outputs})
     spare = unique_name("persistor_unused", nodes_by_name(graph))
     if not fed:  # tf2onnx insists on an input.
         graph.node.append(placeholder_node(spare, TensorSpec(spare, DTYPES["float32"], ())))
@@ -53,7 +58,7 @@ def to_onnx(graph: GraphDef, inputs: Arrays, outputs: Sequence[str]) -> OnnxMode
     if not fed:
         del proto.graph.input[:]
     used = [value.name for value in proto.graph.input if value.name in fed]
-    return OnnxModel(proto, {name: fed[name] for name in used}, names)
+    return OnnxModel(proto, piece, {name: fed[name] for name in used}, names)
 
 
 def _separate_loop_limits(graph: GraphDef) -> None:
@@ -86,7 +91,7 @@ def _convert(graph: GraphDef, inputs: list[str], outputs: list[str]) -> Any:
             if isinstance(error, KeyError) and re.fullmatch(r"tf\.\w+_ref", str(error)):
                 ops = ops_taking(graph, lambda port: port.is_ref)
                 raise UnsupportedError(*ops, reason="tf2onnx has no reference types") from error
-            raise ModelError(f"tf2onnx fails: {gist(describe(error))}.") from error
+            raise ModelError(f"tf2onnx fails: {one_line(describe(error))}.") from error
     _raise_logged(records, graph)
     return proto
 
@@ -115,10 +120,10 @@ def _raise_logged(records: list[logging.LogRecord], graph: GraphDef) -> None:
     for text, args, exc_info in said:
         if text.startswith("Failed to convert node"):
             op, error = op_behind(args[0], graph) or args[0], exc_info[1]
-            fault = gist(str(error).removeprefix("make_sure failure: "))
+            fault = one_line(str(error).removeprefix("make_sure failure: "))
             if _is_refusal(error):
                 raise UnsupportedError(op, reason=f"tf2onnx says: {fault}")
-            raise ModelError(f"tf2onnx fails at '{args[0]}' ({op}): {gist(describe(error))}.")
+            raise ModelError(f"tf2onnx fails at '{args[0]}' ({op}): {one_line(describe(error))}.")
 
 
 def _is_refusal(error: BaseException) -> bool:

@@ -1,9 +1,10 @@
 """Makes the graph that a runtime gets: the user's own, with as few changes as will do."""
 
 import copy
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 
+from persistor.execution.pieces import Piece
 from persistor.execution.repairs import repair
 from persistor.execution.session import GRAPH_FAULTS, fault_text
 from persistor.graphdef.lifting import lift
@@ -16,20 +17,10 @@ from persistor.tensors import Arrays, TensorSpec
 _FIRST_VERSION_WITH_SCALAR_PLACEHOLDERS = 22
 
 
-@dataclass(frozen=True)
-class Problem:
-    """A graph with a Placeholder of fixed shape for each input, and no node that is not needed."""
+def prepare(graph: GraphDef, inputs: Arrays, outputs: Sequence[str]) -> Piece:
+    """A graph with a Placeholder of fixed shape for each input, and no node that is not needed.
 
-    graph: GraphDef
-    inputs: Arrays
-    outputs: Mapping[str, str]
-    """The graph's tensor for each of the fixture's outputs. Only a fed one may be renamed."""
-    repairs: tuple[str, ...] = ()
-
-
-def prepare(graph: GraphDef, inputs: Arrays, outputs: Sequence[str]) -> Problem:
-    """Repairs only what stops TensorFlow from importing the graph, as converters must.
-
+    It repairs only what stops TensorFlow from importing the graph, as converters must.
     What merely lacks a CPU kernel stays, since channels-first is the runtime's to get right.
     """
     specs = [TensorSpec(name, values.dtype, values.shape) for name, values in inputs.items()]
@@ -46,12 +37,18 @@ def prepare(graph: GraphDef, inputs: Arrays, outputs: Sequence[str]) -> Problem:
             break  # The runtime may know an op that TensorFlow does not.
         graph = prune(repaired.graph, [*fed, *tensors.values()])
         repairs.append(repaired.description)
-    return Problem(_with_scalar_placeholders(graph), fed, tensors, tuple(dict.fromkeys(repairs)))
+    return Piece(
+        _with_scalar_placeholders(graph),
+        fed,
+        list(tensors.values()),
+        stored_names={tensor: name for name, tensor in tensors.items() if tensor != name},
+        repairs=tuple(dict.fromkeys(repairs)),
+    )
 
 
-def lifted(problem: Problem) -> Problem:
-    graph, constants = lift(problem.graph, list(problem.outputs.values()))
-    return replace(problem, graph=graph, inputs={**problem.inputs, **constants})
+def lifted(piece: Piece) -> Piece:
+    graph, constants = lift(piece.graph, piece.outputs)
+    return replace(piece, graph=graph, inputs={**piece.inputs, **constants})
 
 
 def _with_scalar_placeholders(graph: GraphDef) -> GraphDef:

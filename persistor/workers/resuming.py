@@ -2,33 +2,30 @@
 
 import contextlib
 import tempfile
-from collections.abc import Generator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from persistor.results import Result
+from persistor.results import ResultKey, Results
 from persistor.workers.running import run_tasks
-from persistor.workers.tasks import Execution, Task
+from persistor.workers.tasks import Execution, Request, Task
 
 MOST_CRASHES = 100
 
 
-def run_searches(tasks: Sequence[Task], execution: Execution) -> Generator[Result, None, None]:
-    """Each task's function gets the path of its journal as a further, last argument."""
+def run_searches(
+    searches: Mapping[ResultKey, Callable[[Path], Request]], execution: Execution
+) -> Results:
+    """Each request is made for the path of a journal, in which its search notes what it tries."""
     with tempfile.TemporaryDirectory(prefix="persistor-") as scratch:
-        journals = {(t.name, t.runtime): Path(scratch, str(n)) for n, t in enumerate(tasks)}
-        pending = {
-            key: replace(task, arguments=(*task.arguments, journal))
-            for task, (key, journal) in zip(tasks, journals.items(), strict=True)
-        }
+        journals = {key: Path(scratch, str(number)) for number, key in enumerate(searches)}
+        pending = {key: Task(key, request(journals[key])) for key, request in searches.items()}
         for crashes in range(MOST_CRASHES + 1):
             sizes = {key: _size(journals[key]) for key in pending}
             with contextlib.closing(run_tasks(list(pending.values()), execution)) as results:
                 for result in results:
-                    key = (result.name, result.runtime)
-                    has_advanced = _size(journals[key]) > sizes[key]
+                    has_advanced = _size(journals[result.key]) > sizes[result.key]
                     if not (result.crashed and has_advanced and crashes < MOST_CRASHES):
-                        del pending[key]
+                        del pending[result.key]
                         yield result
             if not pending:
                 return

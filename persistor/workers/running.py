@@ -2,15 +2,13 @@
 
 import contextlib
 import itertools
-from collections.abc import Generator, Iterable
+from collections.abc import Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import replace
 from typing import Protocol
 
-from persistor.results import Result
+from persistor.results import Result, Results
 from persistor.workers.tasks import Execution, Task
-
-Results = Generator[Result, None, None]
 
 _QUEUED_FOR_EACH_WORKER = 4
 _WATCH_SECONDS = 2

@@ -2,14 +2,13 @@
 
 import contextlib
 import os
-import pkgutil
 import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Protocol
 
 from persistor.errors import describe
-from persistor.results import Result, Status
+from persistor.results import Result, ResultKey, Status
 
 # Of control groups' version 2, and of version 1.
 _QUOTA_FILES = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))
@@ -58,19 +57,24 @@ class Execution:
     numerics: Numerics = field(default_factory=Numerics)
 
 
+class Request(Protocol):
+    """A job's frozen description of one piece of work, which is pickled and sent to a worker."""
+
+    def perform(self) -> Result:
+        """Imports the job's worker half only now, since that loads TensorFlow."""
+
+
 @dataclass(frozen=True)
 class Task:
-    name: str
-    function: str
-    """`module:name`, since importing it here would load TensorFlow. It returns a Result."""
-    arguments: tuple[Any, ...]
+    key: ResultKey
+    request: Request
     place: str = ""
-    runtime: str | None = None
+    """The manifest's line that an error is told at."""
     directory: Path = field(default_factory=Path.cwd)
 
     def error(self, fault: str, seconds: float = 0.0) -> Result:
-        message = f"{self.place}: {self.name}: {fault}" if self.place else fault
-        return Result(self.name, Status.ERROR, message, seconds, runtime=self.runtime)
+        message = f"{self.place}: {self.key.name}: {fault}" if self.place else fault
+        return replace(self.key.result(Status.ERROR, message), seconds=seconds)
 
 
 class SpoiltWorker(BaseException):
@@ -83,7 +87,7 @@ def perform(task: Task) -> Result:
         os.chdir(task.directory)  # Messages show paths as seen from there.
     started = time.perf_counter()
     try:
-        result = pkgutil.resolve_name(task.function)(*task.arguments)
+        result = task.request.perform()
     except MemoryError:
         result = task.error("out of memory. Use a smaller batch, or fewer jobs (-j).")
     except (Exception, SystemExit) as error:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from persistor.jobs.replay.on_runtime import replay_here
+from persistor.jobs.replay.worker import replay_here
 from persistor.runtimes.loading import find_runtime, load_runtime
 from tests.planted import seeded, write_fixture
 from tests.workspace import ROOT

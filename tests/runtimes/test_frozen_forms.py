@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 import tf_keras
 
-from persistor.runtimes.calling import call
+from persistor.runtimes.backend import run_once
 from persistor.runtimes.loading import find_runtime, load_runtime
 from persistor.runtimes.preparing import prepare
 from tests.planted import seeded
@@ -23,10 +23,7 @@ def prepared(source, x):
 
 
 def output_on(runtime, problem):
-    outputs = list(problem.outputs.values())
-    return call(load_runtime(find_runtime(runtime)), problem.graph, problem.inputs, outputs)[
-        outputs[0]
-    ]
+    return run_once(load_runtime(find_runtime(runtime)), problem).arrays[problem.outputs[0]]
 
 
 def saved(folder, function, spec, **tracked):

@@ -9,8 +9,8 @@ import pytest
 
 from persistor.results import Status
 from persistor.workers.running import run_tasks
-from persistor.workers.tasks import Execution, Task
-from tests.faults import is_gone, wait_until, waiting_worker, write_builders
+from persistor.workers.tasks import Execution
+from tests.faults import is_gone, passing_task, wait_until, waiting_worker, write_builders
 from tests.workspace import COMMAND, manifest, run_python, tree
 
 FINE = "name: 'fine/{n}', builder: b.py:fine, matrix: {n: [0, 1, 2, 3, 4, 5]}"
@@ -92,11 +92,11 @@ def test_killing_idle_workers_fails_no_task():
         return [p for p in psutil.Process().children(recursive=True) if p.ppid() != os.getpid()]
 
     def steps():
-        yield Task("first", "persistor.results:Result", ("first", Status.PASSED))
+        yield passing_task("first")
         for worker in wait_until(workers):
             wait_until(lambda w=worker: w.num_threads() > 1 and w.cpu_percent(0.3) == 0)
             worker.kill()
-        yield Task("second", "persistor.results:Result", ("second", Status.PASSED))
+        yield passing_task("second")
 
     assert [result.status for result in run_tasks(steps(), Execution())] == [Status.PASSED] * 2
 
@@ -107,7 +107,7 @@ def test_tasks_are_drawn_a_few_at_a_time():
     def steps():
         for number in range(500):
             drawn.append(number)
-            yield Task(str(number), "persistor.results:Result", (str(number), Status.PASSED))
+            yield passing_task(str(number))
 
     ahead = [len(drawn) - done for done, _ in enumerate(run_tasks(steps(), Execution(jobs=2)))]
     assert (len(ahead), max(ahead)) == (500, 8)

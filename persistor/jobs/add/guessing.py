@@ -16,7 +16,7 @@ import numpy as np
 from persistor.errors import InputError, ModelError
 from persistor.files import write_atomically
 from persistor.goldens.recipes import make_inputs, own_outputs
-from persistor.goldens.recording import RandomOutputError, record
+from persistor.goldens.recording import RandomOutputError, make_golden
 from persistor.graphdef.composite_inputs import Composite, composites
 from persistor.graphdef.encoded_inputs import IMAGE, TEXT, encoded_sample
 from persistor.graphdef.index_inputs import Lookup, lookups
@@ -232,7 +232,7 @@ def _try(model: Model, entry: Entry, manifest: Path) -> Entry:
     [recipe] = parse_manifest(with_entry("", entry, ""), manifest)
     inputs = make_inputs(recipe, model, entry["outputs"])
     try:
-        record(model, inputs, entry["outputs"], (), lambda _: recipe.tolerance)
+        make_golden(model, inputs, entry["outputs"], (), lambda _: recipe.tolerance)
     except RandomOutputError:
         return {"compare": "shape"}
     return {}

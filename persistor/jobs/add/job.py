@@ -10,7 +10,7 @@ from typing import Any
 from persistor.errors import UsageError
 from persistor.files import shown
 from persistor.goldens.digests import SourceFinder
-from persistor.goldens.recipes import open_entry
+from persistor.goldens.recipes import open_recipe
 from persistor.jobs.add.guessing import Entry, working_keys
 from persistor.manifest.editing import block, save_manifest, with_entry
 from persistor.manifest.loading import parse_manifest, read_manifest_text
@@ -38,7 +38,7 @@ def add_entry(manifest: Path, model: Path, name: str | None, options: Mapping[st
     manifest.parent.mkdir(parents=True, exist_ok=True)  # The model's path leads through it.
     *others, recipe = recipes_with(entry)
     entry["name"] = name or _free_name(model, others)
-    with open_entry(recipe, SourceFinder(fetch=False).find(recipe)) as opened:
+    with open_recipe(recipe, SourceFinder(fetch=False).find(recipe)) as opened:
         entry |= working_keys(opened, entry, manifest)
     recipes_with(entry)
     save_manifest(manifest, with_entry(text, entry, shown(manifest)))

@@ -17,18 +17,16 @@ from persistor.fixtures.store import Store
 from persistor.fixtures.stored import load_fixture
 from persistor.goldens.digests import SourceFinder
 from persistor.goldens.staleness import could_not_start
+from persistor.jobs.calibrate.request import FACTS_FILE, BaselineRequest, TrialRequest
 from persistor.jobs.options import JobOptions
 from persistor.manifest.editing import flow
 from persistor.manifest.recipe import Recipe
-from persistor.results import Result, Status, TensorResult
+from persistor.results import Result, ResultKey, Results, Status, TensorResult
 from persistor.tensors import is_inexact
-from persistor.workers.running import Results, run_tasks
+from persistor.workers.running import run_tasks
 from persistor.workers.tasks import Numerics, Task
 
-FACTS_FILE = "calibration.json"
-
 _MOST_MISMATCH = 0.5
-_TASKS = "persistor.jobs.calibrate.worker"
 
 Tolerances = dict[str, Calibrated]
 
@@ -52,18 +50,20 @@ def calibrate(
     """Fills `found` with each entry's tolerances, by the entry's spelling of its outputs."""
     finder = SourceFinder(options.fetch)
 
-    def steps(function: str, among: Sequence[Recipe], scratch: Store) -> Iterator[Task | Result]:
+    def steps(
+        kind: type[BaselineRequest | TrialRequest], among: Sequence[Recipe], scratch: Store
+    ) -> Iterator[Task | Result]:
         for recipe in among:
             try:
-                arguments = (recipe, finder.find(recipe), scratch)
-                yield Task(recipe.name, f"{_TASKS}:{function}", arguments, recipe.place())
+                request = kind(recipe, finder.find(recipe), scratch)
+                yield Task(ResultKey(recipe.name), request, recipe.place())
             except (PersistorError, OSError) as error:
                 yield could_not_start(recipe, error)
 
     with tempfile.TemporaryDirectory(prefix="persistor-") as folder:
         scratch = Store(Path(folder, "baseline"))
         baselines = {}
-        for result in run_tasks(steps("baseline", recipes, scratch), options.execution):
+        for result in run_tasks(steps(BaselineRequest, recipes, scratch), options.execution):
             if result.status is Status.PASSED:
                 baselines[result.name] = result
             else:
@@ -72,7 +72,7 @@ def calibrate(
         trials: dict[str, dict[Numerics, Result]] = defaultdict(dict)
         for numerics in tqdm(trial_settings(), unit=" settings", leave=False, disable=None):
             execution = replace(options.execution, numerics=numerics)
-            for result in run_tasks(steps("trial", ready, scratch), execution):
+            for result in run_tasks(steps(TrialRequest, ready, scratch), execution):
                 trials[result.name][numerics] = result
         for name in (recipe.name for recipe in ready):
             result, tolerances = _conclude(baselines[name], trials[name], scratch.folder(name))

@@ -9,45 +9,46 @@ import numpy as np
 from persistor.compare import compare_tensor
 from persistor.compare.differences import measure
 from persistor.compare.tolerance import EXACT
-from persistor.fixtures.store import Store
 from persistor.fixtures.stored import load_fixture
-from persistor.goldens.digests import Sources
-from persistor.goldens.recipes import make_inputs, open_entry, output_names
-from persistor.goldens.recording import record
+from persistor.goldens.recipes import make_inputs, open_recipe, output_names
+from persistor.goldens.recording import make_golden
 from persistor.graphdef.nodes import needed_nodes, output_types, with_function_bodies
 from persistor.graphdef.tensorflow import GraphDef
-from persistor.jobs.calibrate.job import FACTS_FILE
-from persistor.manifest.recipe import Recipe
+from persistor.jobs.calibrate.request import FACTS_FILE, BaselineRequest, TrialRequest
 from persistor.results import Result, Status, TensorResult
 from persistor.tensors import Arrays
 
 
-def baseline(recipe: Recipe, sources: Sources, scratch: Store) -> Result:
-    with open_entry(recipe, sources) as model:
+def baseline(request: BaselineRequest) -> Result:
+    recipe, sources, scratch = request.recipe, request.sources, request.scratch
+    with open_recipe(recipe, sources) as model:
         names = output_names(recipe, model)
         outputs = list(names.values())
         inputs = make_inputs(recipe, model, outputs)
-        made = record(model, inputs, outputs, (), lambda name: recipe.tolerance_for(name, names))
+        made = make_golden(
+            model, inputs, outputs, (), lambda name: recipe.tolerance_for(name, names)
+        )
         graph = model.freeze(inputs, outputs).graph
     facts = {
         spelling: (name, _comes_from_floats(graph, name, inputs))
         for spelling, name in zip(recipe.outputs or names, outputs, strict=True)
-        if recipe.tolerance_for(name, names).compare != "shape"
+        if recipe.tolerance_for(name, names).reads_values
     }
     fixture = replace(made.fixture, graph=None)
     scratch.put(recipe.name, fixture, made.provenance, {FACTS_FILE: json.dumps(facts).encode()})
     return Result(recipe.name, Status.PASSED)
 
 
-def trial(recipe: Recipe, sources: Sources, scratch: Store) -> Result:
+def trial(request: TrialRequest) -> Result:
     """A tensor fails only where no tolerance could cover its difference."""
+    recipe, sources, scratch = request.recipe, request.sources, request.scratch
     fixture = load_fixture(scratch.folder(recipe.name))
-    with open_entry(recipe, sources) as model:
+    with open_recipe(recipe, sources) as model:
         actual = model.run(fixture.inputs, list(fixture.predictions)).predictions
     tensors = (
         _noise(name, values, actual[name])
         for name, values in fixture.predictions.items()
-        if fixture.tolerances[name].compare != "shape"
+        if fixture.tolerances[name].reads_values
     )
     return Result(recipe.name, Status.PASSED, tensors=tuple(tensors))
 

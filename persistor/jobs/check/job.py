@@ -6,11 +6,12 @@ from persistor.errors import FixtureError, PersistorError, listed
 from persistor.files import shown
 from persistor.fixtures.store import Store
 from persistor.goldens.digests import SourceFinder
-from persistor.goldens.staleness import State, assess, could_not_start
+from persistor.goldens.staleness import Freshness, assess, could_not_start
+from persistor.jobs.check.request import CheckRequest
 from persistor.jobs.options import JobOptions
 from persistor.manifest.recipe import Recipe
-from persistor.results import Result
-from persistor.workers.running import Results, run_tasks
+from persistor.results import Result, ResultKey, Results
+from persistor.workers.running import run_tasks
 from persistor.workers.tasks import Task
 
 
@@ -23,20 +24,20 @@ def check(recipes: Sequence[Recipe], store: Store, options: JobOptions) -> Resul
 def _step(recipe: Recipe, finder: SourceFinder, store: Store, options: JobOptions) -> Task | Result:
     try:
         sources = finder.find(recipe)
-        standing = assess(recipe, sources, store)
+        assessment = assess(recipe, sources, store)
         folder = shown(store.folder(recipe.name))
-        if standing.state is State.MISSING:
+        if assessment.freshness is Freshness.MISSING:
             raise FixtureError(f"the golden is missing from {folder}. Run `persistor generate`.")
-        if standing.state is State.FOREIGN:
+        if assessment.freshness is Freshness.FOREIGN:
             raise FixtureError(
                 f"{folder} has no fixture.json of persistor's. Use `persistor replay` on it, or "
                 "make it anew with `persistor generate --overwrite`."
             )
-        if standing.record is None:
+        if assessment.record is None:
             raise FixtureError(
-                f"{listed(standing.damage)}. Restore it, or run `persistor generate`."
+                f"{listed(assessment.damage)}. Restore it, or run `persistor generate`."
             )
     except (PersistorError, OSError) as error:
         return could_not_start(recipe, error)
-    arguments = (recipe, sources, standing, store, options)
-    return Task(recipe.name, "persistor.jobs.check.worker:check_one", arguments, recipe.place())
+    request = CheckRequest(recipe, sources, assessment, store, options)
+    return Task(ResultKey(recipe.name), request, recipe.place())

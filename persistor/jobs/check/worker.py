@@ -9,19 +9,19 @@ from persistor.compare.tolerance import EXACT
 from persistor.compare.weakness import weaknesses
 from persistor.divergence.changed_model import model_divergence
 from persistor.errors import FixtureError, listed
+from persistor.execution.session import current_settings
 from persistor.fixtures.fixture import Fixture, all_outputs, compare_parts
 from persistor.fixtures.layout import Role
 from persistor.fixtures.record import Provenance, Record
-from persistor.fixtures.store import Store
-from persistor.fixtures.stored import load_fixture
+from persistor.fixtures.stored import RESTORE, damage_text, load_fixture
 from persistor.goldens.causes import cause_of_drift, model_change
 from persistor.goldens.digests import Sources
-from persistor.goldens.recipes import make_inputs, open_entry, output_names, refuse_missing_feeds
-from persistor.goldens.recording import environment
-from persistor.goldens.staleness import Standing, State
+from persistor.goldens.provenance import Findings, Origin, make_provenance
+from persistor.goldens.recipes import make_inputs, open_recipe, output_names, refuse_missing_feeds
+from persistor.goldens.staleness import Freshness
 from persistor.graphdef.fingerprint import fingerprint_tensors
 from persistor.inputs.fitting import fit
-from persistor.jobs.options import JobOptions
+from persistor.jobs.check.request import CheckRequest
 from persistor.manifest.description import describe_recipe
 from persistor.manifest.recipe import Recipe
 from persistor.models.protocol import Model
@@ -29,33 +29,32 @@ from persistor.results import Result, Status
 from persistor.tensors import Arrays
 
 _REMEDY = "Run `persistor generate`."
-_RESTORE = "Restore it, or run `persistor generate`."
 
 
-def check_one(
-    recipe: Recipe, sources: Sources, standing: Standing, store: Store, options: JobOptions
-) -> Result:
-    assert standing.record is not None
-    then = standing.record.provenance
-    golden = _load_golden(store.folder(recipe.name), standing.record)
-    with open_entry(recipe, sources) as model:
+def check_one(request: CheckRequest) -> Result:
+    recipe, sources, assessment = request.recipe, request.sources, request.assessment
+    store, options = request.store, request.options
+    assert assessment.record is not None
+    then = assessment.record.provenance
+    golden = _load_golden(store.folder(recipe.name), assessment.record)
+    with open_recipe(recipe, sources) as model:
         names = output_names(recipe, model)
         outputs = list(names.values())
 
         def tolerance_for(name: str) -> Tolerance:
             return options.tolerance.over(recipe.tolerance_for(name, names))
 
-        _refuse_other_outputs(recipe, outputs, standing.record)
+        _refuse_other_outputs(recipe, outputs, assessment.record)
         if not _has_same_input_rules(recipe, sources, then):
             _refuse_other_inputs(golden.inputs, make_inputs(recipe, model, outputs))
         inputs = {name: fit(v, model.find_input(name)) for name, v in golden.inputs.items()}
         refuse_missing_feeds(model, outputs, inputs)
         run = model.run(inputs, outputs, recipe.intermediates)
         expected, actual = all_outputs(golden), {**run.intermediates, **run.predictions}
-        tolerances = {name: tolerance_for(name) for name in expected}
         parts = [(golden.predictions, actual), (golden.intermediates, actual)]
-        judge = replace(golden, tolerances=tolerances)
-        tensors = compare_parts(judge, parts, evidence=options.evidence)
+        tensors = compare_parts(
+            golden, parts, evidence=options.evidence, tolerance_for=tolerance_for
+        )
         download = sources.download.warnings if sources.download else ()
         warnings = (*then.warnings, *run.warnings, *weaknesses(golden.predictions, tolerance_for))
         result = Result(
@@ -66,15 +65,15 @@ def check_one(
             tensors=tensors,
             repairs=run.repairs,
         )
-        if result.status is Status.FAILED or standing.state is State.STALE:
+        if result.status is Status.FAILED or assessment.freshness is Freshness.STALE:
             now = _provenance(recipe, sources, model, golden)
             result = _explained(result, then, now)
-        if result.status is Status.FAILED and not standing.damage:
+        if result.status is Status.FAILED and not assessment.damage:
             kept = [name for name in expected if name in actual]
             graph = model.freeze(inputs, outputs if model.runs_frozen_graph else kept).graph
             found = model_divergence(replace(golden, inputs=inputs), graph, tolerance_for)
             result = replace(result, first_divergence=found)
-    return _with_damage(result, standing.damage)
+    return _with_damage(result, assessment.damage)
 
 
 def _load_golden(folder: Path, record: Record) -> Fixture:
@@ -82,7 +81,7 @@ def _load_golden(folder: Path, record: Record) -> Fixture:
     try:
         found = load_fixture(folder)
     except FixtureError as error:
-        raise FixtureError(f"{error} {_RESTORE}") from error
+        raise FixtureError(f"{error} {RESTORE}") from error
     parts = zip(Role, (found.inputs, found.predictions, found.intermediates), strict=True)
     inputs, predictions, intermediates = (
         {name: arrays[name] for name in record.names(role)} for role, arrays in parts
@@ -93,12 +92,8 @@ def _load_golden(folder: Path, record: Record) -> Fixture:
 def _provenance(recipe: Recipe, sources: Sources, model: Model, golden: Fixture) -> Provenance:
     outputs = list(golden.predictions)
     prints = fingerprint_tensors(model.freeze(golden.inputs, outputs).graph, outputs, golden.inputs)
-    return Provenance(
-        describe_recipe(recipe),
-        sources.digests,
-        fingerprints={name: fingerprint.digest for name, fingerprint in prints.items()},
-        environment=environment(),
-    )
+    findings = Findings({name: fingerprint.digest for name, fingerprint in prints.items()})
+    return make_provenance(current_settings(), findings, Origin(recipe, sources))
 
 
 def _explained(result: Result, then: Provenance, now: Provenance) -> Result:
@@ -111,11 +106,11 @@ def _explained(result: Result, then: Provenance, now: Provenance) -> Result:
 def _with_damage(result: Result, damage: Sequence[str]) -> Result:
     if not damage:
         return result
-    fault = f"the golden is damaged: {listed(damage, 3)}"
+    fault = damage_text("the golden", damage)
     if result.status is Status.FAILED:
         cause = "; ".join(filter(None, [fault, result.cause]))
-        return replace(result, message=f"{result.message}\n{_RESTORE}", cause=cause)
-    return replace(result, status=Status.ERROR, message=f"{fault}. {_RESTORE}")
+        return replace(result, message=f"{result.message}\n{RESTORE}", cause=cause)
+    return replace(result, status=Status.ERROR, message=f"{fault}. {RESTORE}")
 
 
 def _refuse_other_outputs(recipe: Recipe, outputs: Sequence[str], record: Record) -> None:

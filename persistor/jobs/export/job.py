@@ -1,25 +1,24 @@
 """Writes fixtures in another suite's layout. Only ONNX needs TensorFlow, and so workers."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
-from persistor.atomic import reading, recover
-from persistor.errors import FixtureError, PersistorError, UsageError, describe, listed
+from persistor.atomic import recover
+from persistor.downloads.stored_models import find_model
+from persistor.errors import FixtureError, PersistorError, UsageError, describe
 from persistor.exports.destination import Destination
 from persistor.files import shown
-from persistor.fixtures.fixture import Fixture
+from persistor.fixtures.fixture import Fixture, arrays_of
 from persistor.fixtures.layout import Role
-from persistor.fixtures.record import read_record
-from persistor.fixtures.stored import damage, load_fixture, stored_tensors
+from persistor.fixtures.published import guessed_dtype_warnings
+from persistor.fixtures.stored import StoredFixture, open_stored, refuse_damage
+from persistor.jobs.export.request import OnnxRequest
 from persistor.jobs.options import JobOptions
-from persistor.jobs.replay.job import find_model
-from persistor.results import Result, Status
+from persistor.results import Result, ResultKey, Results, Status
 from persistor.runtimes.loading import find_runtime
-from persistor.workers.running import Results, run_tasks
+from persistor.workers.running import run_tasks
 from persistor.workers.tasks import Task
 
 FORMATS = ("npz", "onnx", "hdf5")
@@ -34,7 +33,6 @@ def export(
     options: JobOptions,
     *,
     overwrite: bool = False,
-    lift: bool = True,
     test_prefix: bool = False,
 ) -> Results:
     if test_prefix and layout != "onnx":
@@ -57,18 +55,11 @@ def export(
                 clash = f"'{owner}' is exported as {shown(paths[name])} too. Rename one of them."
                 yield Result(name, Status.ERROR, clash)
             elif layout == "onnx":
-                yield _onnx_step(name, folder, destination, lift, options)
+                yield _onnx_step(name, folder, destination, options)
             else:
                 yield _export_arrays(name, folder, layout, destination)
 
     return run_tasks(steps(), options.execution)
-
-
-def refuse_damage(faults: Sequence[str]) -> None:
-    if faults:
-        raise FixtureError(
-            f"the fixture is damaged: {listed(faults, 3)}. Restore it, or run `persistor generate`."
-        )
 
 
 def _file_name(name: str, folder: Path, layout: str, test_prefix: bool) -> str:
@@ -98,38 +89,29 @@ def _export_arrays(name: str, folder: Path, layout: str, destination: Destinatio
 
     started = time.perf_counter()
     try:
-        with reading(folder):
-            fixture, record = load_fixture(folder), read_record(folder)
-            refuse_damage(damage(folder, record) if record else ())
+        with open_stored(folder) as stored:
+            fixture = stored.load()
+            refuse_damage("the fixture", stored.damage())
         if not fixture.predictions:
             raise FixtureError(f"{shown(folder)} has no .prediction files, so it tests nothing.")
         status = destination.put_file((npz_bytes if layout == "npz" else hdf5_bytes)(fixture))
-        result = Result(name, status, warnings=() if record else _guessed_dtypes(folder, fixture))
+        result = Result(name, status, warnings=(*stored.warnings(), *_guessed(stored, fixture)))
     except (PersistorError, OSError, MemoryError) as error:
         result = Result(name, Status.ERROR, describe(error))
     return replace(result, seconds=time.perf_counter() - started)
 
 
-def _guessed_dtypes(folder: Path, fixture: Fixture) -> tuple[str, ...]:
-    arrays = {Role.INPUT: fixture.inputs, Role.PREDICTION: fixture.predictions}
-    guessed = {
-        tensor.names[0]: arrays[tensor.role][tensor.names[0]]
-        for tensor in stored_tensors(folder, None)
-        if tensor.dtype is None and tensor.role in arrays
-    }
-    whole = [n for n, v in guessed.items() if v.dtype == np.float32 and np.all(v == np.round(v))]
-    warning = (
-        f"{listed(whole)}: exported as float32, since no dtype is stored, but every value is a "
-        "whole number. If that is wrong, add a line to the fixture's `dtypes` file."
+def _guessed(stored: StoredFixture, fixture: Fixture) -> tuple[str, ...]:
+    tensors = () if stored.record else stored.tensors([Role.INPUT, Role.PREDICTION])
+    return guessed_dtype_warnings(
+        {t.names[0]: arrays_of(fixture, t.role)[t.names[0]] for t in tensors if t.dtype is None}
     )
-    return (warning,) if whole else ()
 
 
 def _onnx_step(
-    name: str, folder: Path, destination: Destination, lift: bool, options: JobOptions
+    name: str, folder: Path, destination: Destination, options: JobOptions
 ) -> Task | Result:
-    model = find_model(name, folder, options.fetch)
-    if isinstance(model, Result):
-        return model
-    arguments = (name, folder, model, destination, lift, options)
-    return Task(name, "persistor.jobs.export.worker:export_onnx", arguments)
+    stored = find_model(key := ResultKey(name), folder, options.fetch)
+    if isinstance(stored, Result):
+        return stored
+    return Task(key, OnnxRequest(name, stored, destination, options))

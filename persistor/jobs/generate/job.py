@@ -2,22 +2,28 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from persistor.atomic import recover
-from persistor.compare.weakness import weaknesses
 from persistor.errors import FixtureError, PersistorError, describe
 from persistor.files import Stamp, file_stamp, shown
-from persistor.fixtures.layout import RECORD_FILE, Role
-from persistor.fixtures.record import Record, read_record
+from persistor.fixtures.folders import find_fixtures
+from persistor.fixtures.layout import RECORD_FILE
+from persistor.fixtures.record import read_record
 from persistor.fixtures.store import Store
-from persistor.fixtures.stored import find_fixtures, stored_tensors
-from persistor.goldens.digests import SourceFinder, Sources
-from persistor.goldens.staleness import Standing, State, assess, could_not_start, stored_warnings
+from persistor.goldens.digests import SourceFinder
+from persistor.goldens.keeping import keep
+from persistor.goldens.staleness import (
+    Freshness,
+    assess,
+    could_not_start,
+)
+from persistor.jobs.generate.request import GenerateRequest
 from persistor.jobs.options import JobOptions
+from persistor.manifest.names import covers, select
 from persistor.manifest.recipe import Recipe
-from persistor.results import Result, Status
-from persistor.workers.running import Results, run_tasks
+from persistor.results import Result, ResultKey, Results, Status
+from persistor.workers.running import run_tasks
 from persistor.workers.tasks import Task
 
 _STORED = (Status.CREATED, Status.UPDATED, Status.UNCHANGED)
@@ -84,24 +90,36 @@ class Generation:
         store, allowed = self._store, self._permissions
         try:
             sources = self._finder.find(recipe)
-            standing = assess(recipe, sources, store)
-            if standing.state is State.FOREIGN and not allowed.overwrite:
+            assessment = assess(recipe, sources, store)
+            if assessment.freshness is Freshness.FOREIGN and not allowed.overwrite:
                 raise FixtureError(
                     f"{shown(store.folder(recipe.name))} holds files that persistor did not write. "
                     "Pass --overwrite to replace the fixture there, or rename the entry."
                 )
-            if standing.state is not State.CURRENT or allowed.force:
+            if assessment.freshness is not Freshness.CURRENT or allowed.force:
                 self._records_before[recipe.name] = self._record_stamp(recipe.name)
-            if standing.record and standing.state is not State.STALE and not allowed.force:
-                return keep(recipe, sources, standing, store)
+            if (
+                assessment.record
+                and assessment.freshness is not Freshness.STALE
+                and not allowed.force
+            ):
+                return keep(recipe, sources, assessment, store)
         except (PersistorError, OSError) as error:
             return could_not_start(recipe, error)
-        arguments = (recipe, sources, standing, store, self._options, allowed.accept)
-        function = "persistor.jobs.generate.worker:generate_one"
-        return Task(recipe.name, function, arguments, recipe.place())
+        request = GenerateRequest(recipe, sources, assessment, store, self._options, allowed.accept)
+        return Task(ResultKey(recipe.name), request, recipe.place())
 
 
-def orphans(recipes: Sequence[Recipe], store: Store) -> Iterator[str]:
+def selection(
+    everything: Sequence[Recipe], patterns: Sequence[str], store: Store, *, prune: bool
+) -> tuple[list[Recipe], list[str]]:
+    """The recipes that the patterns cover, and the names of the fixtures to prune."""
+    unlisted = list(_orphans(everything, store)) if prune else []
+    covered = [name for name in unlisted if any(covers(p, name) for p in patterns or ["*"])]
+    return select(everything, patterns, unlisted), covered
+
+
+def _orphans(recipes: Sequence[Recipe], store: Store) -> Iterator[str]:
     """The fixtures that `generate` wrote here, and that the manifest no longer names."""
     names = {recipe.name for recipe in recipes}
     for folder in find_fixtures(store.root):
@@ -113,38 +131,3 @@ def orphans(recipes: Sequence[Recipe], store: Store) -> Iterator[str]:
         # A copy under another name, or a fixture made from Python, is its user's.
         if record and record.provenance.recipe and record.provenance.recipe.get("name") == name:
             yield name
-
-
-def keep(
-    recipe: Recipe, sources: Sources, standing: Standing, store: Store, add_hashes: bool = False
-) -> Result:
-    """Leaves the stored values as they are. A changed tolerance rewrites fixture.json alone.
-
-    So does `add_hashes`, for a record that lacks those of the files that the model reaches.
-    """
-    assert standing.record is not None
-    record, changes = standing.record, []
-    if standing.state is State.OTHER_TOLERANCE:
-        record = _with_tolerances(record, recipe, store)
-        changes.append("the tolerance changed")
-    if add_hashes and record.provenance.sources != sources.digests:
-        record = replace(record, provenance=replace(record.provenance, sources=sources.digests))
-        changes.append("the files that the model reaches are now hashed too")
-    result = Result(recipe.name, Status.UNCHANGED)
-    if changes:
-        store.put_record(recipe.name, record, replaces=standing.record)
-        result = Result(recipe.name, Status.UPDATED, "; ".join([*changes, "the values stay."]))
-    warnings = stored_warnings(record, sources)
-    return replace(result, warnings=warnings, repairs=record.provenance.repairs)
-
-
-def _with_tolerances(record: Record, recipe: Recipe, store: Store) -> Record:
-    spellings = record.provenance.output_names
-    tensors = tuple(
-        replace(tensor, tolerance=tensor.tolerance and recipe.tolerance_for(tensor.name, spellings))
-        for tensor in record.tensors
-    )
-    stored = stored_tensors(store.folder(recipe.name), record)
-    predictions = {t.names[0]: t.read() for t in stored if t.role is Role.PREDICTION}
-    found = weaknesses(predictions, lambda name: recipe.tolerance_for(name, spellings))
-    return Record(replace(record.provenance, weaknesses=found), tensors, record.files)

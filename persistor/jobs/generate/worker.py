@@ -1,9 +1,9 @@
 """Computes one entry's fixture, in a worker."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from persistor.atomic import reading
 from persistor.compare import failure_text
@@ -11,22 +11,22 @@ from persistor.errors import FixtureError, listed
 from persistor.fixtures.environment import environment_changes
 from persistor.fixtures.fixture import Fixture, all_outputs, compare_inputs, compare_parts
 from persistor.fixtures.java import java_warnings
-from persistor.fixtures.layout import DOWNLOAD_FILE, PREVIEW_FILE
+from persistor.fixtures.layout import DOWNLOAD_FILE, PREVIEW_FILE, Role
 from persistor.fixtures.preview import draw_preview
 from persistor.fixtures.record import salvaged_versions
-from persistor.fixtures.store import Store
-from persistor.fixtures.stored import load_fixture
+from persistor.fixtures.stored import StoredFixture, load_fixture
 from persistor.goldens.causes import cause_of_drift, model_file_changes, touched_outputs
 from persistor.goldens.digests import Sources
 from persistor.goldens.drift import drifted
-from persistor.goldens.recipes import make_inputs, open_entry, output_names
-from persistor.goldens.recording import Recording, record
-from persistor.goldens.staleness import Standing, State
+from persistor.goldens.keeping import keep
+from persistor.goldens.provenance import Origin
+from persistor.goldens.recipes import make_inputs, open_recipe, output_names
+from persistor.goldens.recording import Golden, make_golden
+from persistor.goldens.staleness import Assessment, Freshness
 from persistor.inputs.images import resolve_steps
-from persistor.jobs.generate.job import keep
+from persistor.jobs.generate.request import GenerateRequest
 from persistor.jobs.options import JobOptions
-from persistor.manifest.description import describe_recipe, describe_steps
-from persistor.manifest.recipe import ImageInput, Recipe
+from persistor.manifest.recipe import ImageInput, Preprocess, Recipe
 from persistor.models.protocol import Model
 from persistor.results import Result, Status, TensorResult
 from persistor.tensors import STRING
@@ -37,26 +37,21 @@ _NO_KNOWN_CAUSE = (
 )
 
 
-def generate_one(
-    recipe: Recipe,
-    sources: Sources,
-    standing: Standing,
-    store: Store,
-    options: JobOptions,
-    accept: bool,
-) -> Result:
+def generate_one(request: GenerateRequest) -> Result:
+    recipe, sources, assessment = request.recipe, request.sources, request.assessment
+    store, accept = request.store, request.accept
     new, extra_files = _compute(recipe, sources)
     sources.refuse_replaced()
-    if standing.state in (State.CURRENT, State.OTHER_TOLERANCE):
-        result = _compare_with_stored(recipe, new, standing, store, options)
-    elif standing.state is State.STALE:
-        result = _update(recipe, sources, new, standing, store, options)
-    elif standing.state is State.FOREIGN:
+    if assessment.freshness in (Freshness.CURRENT, Freshness.OTHER_TOLERANCE):
+        result = _compare_with_stored(request, new)
+    elif assessment.freshness is Freshness.STALE:
+        result = _update(request, new)
+    elif assessment.freshness is Freshness.FOREIGN:
         result = Result(recipe.name, Status.UPDATED, "replaced what persistor had not written.")
     else:
         result = Result(recipe.name, Status.CREATED)
     if result.status is Status.UNCHANGED:
-        kept = keep(recipe, sources, standing, store, add_hashes=accept)
+        kept = keep(recipe, sources, assessment, store, add_hashes=accept)
         return replace(kept, tensors=result.tensors)
     if result.status is Status.FAILED and not accept:
         hint = "The golden is left as it was; `generate --accept` takes the new values."
@@ -76,47 +71,38 @@ def generate_one(
     )
 
 
-def _compute(recipe: Recipe, sources: Sources) -> tuple[Recording, dict[str, bytes]]:
-    with open_entry(recipe, sources) as model:
+def _compute(recipe: Recipe, sources: Sources) -> tuple[Golden, dict[str, bytes]]:
+    with open_recipe(recipe, sources) as model:
         names = output_names(recipe, model)
         outputs = list(names.values())
-        inputs = make_inputs(recipe, model, outputs)
-        made = record(
-            model, inputs, outputs, recipe.intermediates, lambda n: recipe.tolerance_for(n, names)
-        )
-        images = _image_steps(recipe, model)
+        inputs, images = make_inputs(recipe, model, outputs), _image_steps(recipe, model)
+        tolerance_for = functools.partial(recipe.tolerance_for, spellings=names)
+        origin = Origin(recipe, sources, names, images)
+        made = make_golden(model, inputs, outputs, recipe.intermediates, tolerance_for, origin)
     extra_files = {}
     if images and (preview := draw_preview(inputs[min(images)], made.fixture.predictions)):
         extra_files[PREVIEW_FILE] = preview
-    if sources.download and sources.download.pointer and recipe.store_graph:
-        extra_files[DOWNLOAD_FILE] = sources.download.pointer
-    provenance = replace(
-        made.provenance,
-        recipe=describe_recipe(recipe),
-        sources=sources.digests,
-        preprocessing=images,
-        output_names={spelling: name for spelling, name in names.items() if spelling != name},
-    )
-    return Recording(made.fixture, provenance), extra_files
+    if recipe.store_graph and sources.download and (pointer := sources.download.pointer):
+        extra_files[DOWNLOAD_FILE] = pointer
+    return made, extra_files
 
 
-def _image_steps(recipe: Recipe, model: Model) -> dict[str, dict[str, Any]]:
+def _image_steps(recipe: Recipe, model: Model) -> dict[str, Preprocess]:
     steps = {}
     for spelling, source in (recipe.inputs or {}).items():
         if isinstance(source, ImageInput) and (spec := model.find_input(spelling)).dtype != STRING:
-            steps[spec.name] = describe_steps(resolve_steps(source.preprocess, spec))
-    return dict(sorted(steps.items()))
+            steps[spec.name] = resolve_steps(source.preprocess, spec)
+    return steps
 
 
-def _compare_with_stored(
-    recipe: Recipe, new: Recording, standing: Standing, store: Store, options: JobOptions
-) -> Result:
-    assert standing.record is not None
-    old = load_fixture(store.folder(recipe.name))
-    tensors = _verdicts(old, new.fixture, options)
+def _compare_with_stored(request: GenerateRequest, new: Golden) -> Result:
+    recipe, assessment = request.recipe, request.assessment
+    assert assessment.record is not None
+    old = load_fixture(request.store.folder(recipe.name))
+    tensors = _verdicts(old, new.fixture, request.options)
     if not (failures := failure_text(tensors)):
         return Result(recipe.name, Status.UNCHANGED, tensors=tensors)
-    cause = cause_of_drift(standing.record.provenance, new.provenance) or _NO_KNOWN_CAUSE
+    cause = cause_of_drift(assessment.record.provenance, new.provenance) or _NO_KNOWN_CAUSE
     return Result(recipe.name, Status.FAILED, failures, tensors=tensors, cause=cause)
 
 
@@ -128,26 +114,28 @@ def _verdicts(old: Fixture, new: Fixture, options: JobOptions) -> tuple[TensorRe
     return (*compare_parts(new, outputs, options.tolerance, options.evidence), *moved_inputs)
 
 
-def _update(
-    recipe: Recipe,
-    sources: Sources,
-    new: Recording,
-    standing: Standing,
-    store: Store,
-    options: JobOptions,
-) -> Result:
+def _update(request: GenerateRequest, new: Golden) -> Result:
     """A stale golden's result: `failed` where values moved that the change does not explain."""
-    folder = store.folder(recipe.name)
+    recipe, assessment, options = request.recipe, request.assessment, request.options
+    folder = request.store.folder(recipe.name)
     with reading(folder):
-        tensors = drifted(folder, standing.record, recipe, sources, new, options)
+        tensors = drifted(
+            folder,
+            assessment.record,
+            recipe,
+            request.sources,
+            new,
+            options.tolerance,
+            options.evidence,
+        )
         if not tensors:
-            return _describe_update(recipe, new, standing, store)
+            return _describe_update(recipe, new, assessment, folder)
         now = new.provenance.environment
-        if standing.record:
-            changes = environment_changes(standing.record.provenance.environment, now)
-            causes = [*(changes or [_NO_KNOWN_CAUSE]), f"besides, {standing.cause()}"]
+        if assessment.record:
+            changes = environment_changes(assessment.record.provenance.environment, now)
+            causes = [*(changes or [_NO_KNOWN_CAUSE]), f"besides, {assessment.cause()}"]
         else:
-            causes = [*_salvaged_changes(folder, now["libraries"]), standing.cause()]
+            causes = [*_salvaged_changes(folder, now["libraries"]), assessment.cause()]
     failures = failure_text(tensors)
     return Result(recipe.name, Status.FAILED, failures, tensors=tensors, cause="; ".join(causes))
 
@@ -160,13 +148,13 @@ def _salvaged_changes(folder: Path, libraries: Mapping[str, str]) -> list[str]:
     ]
 
 
-def _describe_update(recipe: Recipe, new: Recording, standing: Standing, store: Store) -> Result:
-    parts = [standing.cause()]
-    old = standing.record.provenance if standing.record else None
+def _describe_update(recipe: Recipe, new: Golden, assessment: Assessment, folder: Path) -> Result:
+    parts = [assessment.cause()]
+    old = assessment.record.provenance if assessment.record else None
     if old and model_file_changes(old, new.provenance):
         parts.append(touched_outputs(old.fingerprints, new.provenance.fingerprints))
     try:
-        stored = load_fixture(store.folder(recipe.name)).predictions
+        stored = StoredFixture(folder, assessment.record).load([Role.PREDICTION]).predictions
     except FixtureError:
         stored = {}
     shared = {name: stored[name] for name in stored if name in new.fixture.predictions}

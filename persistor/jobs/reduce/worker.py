@@ -4,46 +4,39 @@ from pathlib import Path
 
 from persistor.compare import compare_all
 from persistor.divergence.describing import divergence_at
-from persistor.divergence.mismatches import tolerances, whole_of
+from persistor.divergence.mismatches import tolerances
 from persistor.divergence.search import Finding, search
 from persistor.divergence.shrinking import with_shared_sources
-from persistor.divergence.trials import Bench, Symptom, on_tensorflow
+from persistor.divergence.trials import Bench, Symptom
 from persistor.errors import FixtureError
-from persistor.execution.pieces import Piece
+from persistor.execution.pieces import Piece, on_tensorflow
+from persistor.execution.session import current_settings
 from persistor.files import shown
 from persistor.fixtures.fixture import Fixture
-from persistor.fixtures.record import Provenance
 from persistor.fixtures.store import Store
-from persistor.goldens.recording import environment
+from persistor.goldens.provenance import Findings, make_provenance
 from persistor.graphdef.lifting import lift as lift_constants
 from persistor.graphdef.serialising import graph_bytes
-from persistor.jobs.options import JobOptions
-from persistor.jobs.reduce.job import MARK, refuse_taken
-from persistor.jobs.replay.on_runtime import problem_of, verdict
-from persistor.models.replayable import load_case
+from persistor.jobs.reduce.destination import MARK, refuse_taken
+from persistor.jobs.reduce.request import ReduceRequest
+from persistor.jobs.replay.verdicts import verdict
+from persistor.models.replayable import load_replayable
 from persistor.results import Result, Status
-from persistor.runtimes.loading import RuntimeSpec, load_runtime
+from persistor.runtimes.function import as_backend
+from persistor.runtimes.loading import load_runtime
 
 
-def reduce_one(
-    name: str,
-    folder: Path,
-    model: Path | None,
-    spec: RuntimeSpec,
-    lift: bool,
-    out: Path,
-    options: JobOptions,
-    journal: Path,
-) -> Result:
-    case = load_case(folder, model, trust=options.trust, intermediates=False)
-    runtime, problem = load_runtime(spec), problem_of(case, lift)
-    whole = whole_of(problem)
+def reduce_one(request: ReduceRequest) -> Result:
+    spec, options, journal, out = request.runtime, request.options, request.journal, request.out
+    source = load_replayable(request.stored, trust=options.trust, intermediates=False)
+    backend = as_backend(load_runtime(spec))
+    whole = backend.piece_for(source.graph, source.fixture, lift=options.lift)
     on_tensorflow(whole)  # Without its values there is nothing to cut with, and it says why.
-    outputs = list(case.fixture.predictions)
-    tolerance_for = tolerances(case.fixture, outputs, options.tolerance)
-    trial = Bench(runtime, tolerance_for, journal).run(whole)
+    outputs = list(source.fixture.predictions)
+    tolerance_for = tolerances(source.fixture, outputs, options.tolerance)
+    trial = Bench(backend, tolerance_for, journal).run(whole)
     if not trial.refusal:
-        replayed = verdict(name, case, problem, runtime, spec, options)
+        replayed = verdict(request.key, source, whole, backend, options, spec.file)
         if replayed.status is Status.PASSED:
             raise FixtureError(f"it passes on {spec.name}, so there is nothing to reduce.")
         if not trial.wrong:
@@ -51,8 +44,8 @@ def reduce_one(
                 f"{spec.name} agrees with TensorFlow, so there is nothing to reduce. It is the "
                 "golden that differs: see `persistor replay --runtime tensorflow`."
             )
-        tolerance_for = tolerances(case.fixture, trial.wrong, options.tolerance)
-    bench = Bench(runtime, tolerance_for, journal)
+        tolerance_for = tolerances(source.fixture, trial.wrong, options.tolerance)
+    bench = Bench(backend, tolerance_for, journal)
     finding = search(whole, bench)
     if finding is None:
         raise FixtureError(
@@ -79,9 +72,9 @@ def reduce_one(
     count = len(piece.graph.node)
     how = f"it meets the same fault ({symptom.refusal})" if symptom.refusal else "it fails"
     return Result(
-        name,
+        request.key.name,
         Status.CREATED,
-        f"{shown(out)} holds {count} of the graph's {len(case.graph.node):,} nodes, with "
+        f"{shown(out)} holds {count} of the graph's {len(source.graph.node):,} nodes, with "
         f"TensorFlow's values. On {spec.name} {how}.",
         warnings=tuple(warnings),
         cause=finding.note,
@@ -92,6 +85,6 @@ def reduce_one(
 
 def _write(out: Path, fixture: Fixture, finding: Finding, warnings: list[str]) -> None:
     note = f"{MARK} to show a runtime's fault at '{finding.node.name}' ({finding.node.op})."
-    provenance = Provenance(environment=environment(), notes=(note,), warnings=tuple(warnings))
+    provenance = make_provenance(current_settings(), Findings(notes=[note], warnings=warnings))
     refuse_taken(out)
     Store(out.parent).put(out.name, fixture, provenance)

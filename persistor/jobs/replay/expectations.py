@@ -9,9 +9,8 @@ from pathlib import Path
 
 from persistor.errors import UsageError, describe, did_you_mean
 from persistor.files import decode_text, refuse_missing, shown
-from persistor.results import Result, Status
+from persistor.results import Result, Results, Status
 from persistor.runtimes.loading import TENSORFLOW
-from persistor.workers.running import Results
 
 MAX_BYTES = 16 * 2**20
 _HINTS = 10

@@ -1,91 +1,69 @@
-"""Runs each stored graph on its stored inputs. It needs no manifest."""
+"""Hands each fixture and runtime to a worker, and then each mismatch to a search."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from persistor.downloads.cache import NotDownloadedError, obtain, read_pointer
-from persistor.errors import PersistorError, describe
-from persistor.fixtures.layout import DOWNLOAD_FILE, GRAPH_FILE
+from persistor.downloads.stored_models import find_model
 from persistor.jobs.options import JobOptions
-from persistor.results import Result, Status
-from persistor.runtimes.loading import TENSORFLOW, RuntimeSpec
+from persistor.jobs.replay.request import LocateRequest, ReplayRequest
+from persistor.results import Result, ResultKey, Results, Status
+from persistor.runtimes.loading import TENSORFLOW, RuntimeSpec, find_runtime
 from persistor.workers.resuming import run_searches
-from persistor.workers.running import Results, run_tasks
+from persistor.workers.running import run_tasks
 from persistor.workers.tasks import Task
 
-_TASKS = "persistor.jobs.replay.on_runtime"
 _MISMATCHES_HELD = 50
 
 
+def result_keys(names: Sequence[str], runtimes: Sequence[RuntimeSpec]) -> list[ResultKey]:
+    """Without runtimes the graphs run on TensorFlow, and the results name no runtime."""
+    labels: list[str | None] = [spec.name for spec in runtimes] or [None]
+    return [ResultKey(name, runtime=label) for name in names for label in labels]
+
+
 def replay(
-    fixtures: Mapping[str, Path],
-    options: JobOptions,
-    runtimes: Sequence[RuntimeSpec] = (),
-    *,
-    lift: bool = True,
+    fixtures: Mapping[str, Path], options: JobOptions, runtimes: Sequence[RuntimeSpec] = ()
 ) -> Results:
-    """A result for each fixture on each runtime; without runtimes, on TensorFlow."""
-    steps = (
-        step
-        for name, folder in fixtures.items()
-        for step in _steps(name, folder, runtimes, lift, options)
-    )
-    specs = {spec.name: spec for spec in runtimes}
-    mismatches: list[Result] = []
+    specs = list(runtimes) or [find_runtime(TENSORFLOW)]
+    running: dict[ResultKey, ReplayRequest] = {}
 
-    def located() -> Results:
-        """A search is a task of its own, so that a crash or a timeout in it loses no verdict."""
-        waiting = {(result.name, result.runtime): result for result in mismatches}
-        mismatches.clear()
-        tasks = []
-        for (name, runtime), result in waiting.items():
-            model = find_model(name, fixtures[name], fetch=False)
-            arguments = (result, fixtures[name], model, specs[str(runtime)], lift, options)
-            tasks.append(Task(name, f"{_TASKS}:locate", arguments, runtime=runtime))
-        with contextlib.closing(run_searches(tasks, options.execution)) as searches:
-            for found in searches:
-                result = waiting[found.name, found.runtime]
-                if found.status is Status.ERROR:
-                    warning = f"the search for the first divergence stopped: {found.message}"
-                    result = replace(result, warnings=(*result.warnings, warning))
-                seconds = result.seconds + found.seconds
-                yield replace(result if found.status is Status.ERROR else found, seconds=seconds)
+    def steps() -> Iterator[Task | Result]:
+        for name, folder in fixtures.items():
+            stored = find_model(ResultKey(name), folder, options.fetch)
+            for key, spec in zip(result_keys([name], runtimes), specs, strict=True):
+                if isinstance(stored, Result):
+                    yield replace(stored, runtime=key.runtime)
+                else:
+                    running[key] = ReplayRequest(key, stored, spec, options)
+                    yield Task(key, running[key])
 
-    with contextlib.closing(run_tasks(steps, options.execution)) as results:
+    mismatches: list[tuple[Result, ReplayRequest]] = []
+    with contextlib.closing(run_tasks(steps(), options.execution)) as results:
         for result in results:
-            if result.status is Status.FAILED and result.runtime not in (None, TENSORFLOW):
-                mismatches.append(result)
+            request = running.pop(result.key, None)
+            if request and result.status is Status.FAILED and request.runtime.name != TENSORFLOW:
+                mismatches.append((result, request))
             else:
                 yield result
             if len(mismatches) == _MISMATCHES_HELD:
-                yield from located()
-    yield from located()
+                yield from _located(mismatches, options)
+                mismatches.clear()
+    yield from _located(mismatches, options)
 
 
-def find_model(name: str, folder: Path, fetch: bool) -> Path | Result | None:
-    """A fixture's downloaded model, None if it holds its graph, or why it cannot be replayed."""
-    if (folder / GRAPH_FILE).exists():
-        return None
-    if not (folder / DOWNLOAD_FILE).exists():
-        return Result(name, Status.SKIPPED, f"it stores no {GRAPH_FILE}, so there is no graph.")
-    try:
-        return obtain(read_pointer(folder / DOWNLOAD_FILE), fetch).path
-    except (PersistorError, OSError) as error:
-        status = Status.SKIPPED if isinstance(error, NotDownloadedError) else Status.ERROR
-        return Result(name, status, describe(error))
-
-
-def _steps(
-    name: str, folder: Path, runtimes: Sequence[RuntimeSpec], lift: bool, options: JobOptions
-) -> Iterator[Task | Result]:
-    model = find_model(name, folder, options.fetch)
-    if isinstance(model, Result):
-        yield from [replace(model, runtime=spec.name) for spec in runtimes] or [model]
-    elif not runtimes:
-        yield Task(name, "persistor.jobs.replay.worker:replay_one", (name, folder, model, options))
-    else:
-        for spec in runtimes:
-            arguments = (name, folder, model, spec, lift, options)
-            yield Task(name, f"{_TASKS}:replay_on_runtime", arguments, runtime=spec.name)
+def _located(mismatches: Sequence[tuple[Result, ReplayRequest]], options: JobOptions) -> Results:
+    """A search is a task of its own, so that a crash or a timeout in it loses no verdict."""
+    waiting = {result.key: result for result, _ in mismatches}
+    searches = {r.key: functools.partial(LocateRequest, r, request) for r, request in mismatches}
+    with contextlib.closing(run_searches(searches, options.execution)) as outcomes:
+        for found in outcomes:
+            result = waiting[found.key]
+            seconds = result.seconds + found.seconds
+            if found.status is Status.ERROR:
+                warning = f"the search for the first divergence stopped: {found.message}"
+                yield replace(result, warnings=(*result.warnings, warning), seconds=seconds)
+            else:
+                yield replace(found, seconds=seconds)

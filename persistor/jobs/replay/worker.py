@@ -1,80 +1,63 @@
-"""Replays one fixture on TensorFlow, in a worker."""
+"""Replays one fixture on one runtime, in a worker or in the caller's own process."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-
-from persistor.compare import failure_text
-from persistor.errors import FixtureError
-from persistor.execution.intermediates import fetch_live, intermediate_names
-from persistor.execution.session import GraphRunner
-from persistor.fixtures.fixture import all_outputs, compare_parts
-from persistor.graphdef.effects import is_random
-from persistor.graphdef.known_reasons import cancellation_reason, known_reason
+from persistor.divergence.mismatches import located, located_before_error, unsearched
+from persistor.downloads.stored_models import StoredModel
 from persistor.jobs.options import JobOptions
-from persistor.models.replayable import Case, load_case
-from persistor.results import Result, Status, TensorResult
-from persistor.tensors import Arrays
+from persistor.jobs.replay.request import LocateRequest, ReplayRequest
+from persistor.jobs.replay.verdicts import verdict
+from persistor.models.replayable import load_replayable
+from persistor.results import Result, ResultKey, Status
+from persistor.runtimes.backend import Backend
+from persistor.runtimes.function import as_backend
+from persistor.runtimes.loading import load_runtime
+from persistor.runtimes.protocol import Runtime
 
-# With none of these, a tensor always has a value, and fetching it changes nothing.
-_NEED_OWN_RUN = ("Switch", "Enter", "TemporaryVariable")
 
-
-def replay_one(name: str, folder: Path, model: Path | None, options: JobOptions) -> Result:
-    case = load_case(folder, model, trust=options.trust)
-    fixture = case.fixture
-    _refuse_uninitialised(case)
-    actual, repairs = _run(case)
-    # Published folders also hold what has no one value, such as a tensor inside a loop.
-    intermediates = {
-        tensor: values
-        for tensor, values in fixture.intermediates.items()
-        if tensor in actual or not case.is_published
-    }
-    parts = [(part, case.as_stored(part, actual)) for part in (fixture.predictions, intermediates)]
-    tensors = compare_parts(fixture, parts, options.tolerance, options.evidence)
-    failures = failure_text(tensors)
-    return Result(
-        name,
-        Status.FAILED if failures else Status.PASSED,
-        failures,
-        warnings=case.warnings(),
-        tensors=tensors,
-        repairs=repairs,
-        cause=_reason(case, tensors, actual) if failures else "",
+def replay_one(request: ReplayRequest) -> Result:
+    options, spec = request.options, request.runtime
+    backend = as_backend(load_runtime(spec))
+    stored = load_replayable(
+        request.stored, trust=options.trust, intermediates=backend.is_reference
     )
+    piece = backend.piece_for(stored.graph, stored.fixture, lift=options.lift)
+    result = verdict(request.key, stored, piece, backend, options, spec.file)
+    # A built-in runtime's errors are its converter's, and a search with that is slow.
+    if result.status is Status.ERROR and not spec.is_built_in:
+        return located_before_error(result, stored, piece, backend, options.tolerance)
+    if result.status is not Status.FAILED or backend.is_reference:
+        return result
+    return unsearched(result, stored.graph, "the search for the first divergence did not finish")
 
 
-def _run(case: Case) -> tuple[dict[str, np.ndarray], tuple[str, ...]]:
-    inputs, outputs = case.fixture.inputs, list(case.fixture.predictions)
-    others = [name for name in case.fixture.intermediates if name not in outputs]
-    if others and case.is_published:
-        defined = set(intermediate_names(case.graph, inputs, outputs, ["*"]))
-        others = [name for name in others if name in defined]
-    apart = any(word in node.op for node in case.graph.node for word in _NEED_OWN_RUN)
-    together = outputs if apart else outputs + others
-    with GraphRunner(case.graph, [*inputs, *together]) as runner:
-        actual = runner.run(inputs, together)
-    if apart and others:
-        actual |= fetch_live(case.graph, inputs, others)[0]
-    return actual, tuple(runner.repairs)
+def locate(request: LocateRequest) -> Result:
+    """The failed result with its first divergence."""
+    options = request.replay.options
+    backend = as_backend(load_runtime(request.replay.runtime))
+    stored = load_replayable(request.replay.stored, trust=options.trust)
+    piece = backend.piece_for(stored.graph, stored.fixture, lift=options.lift)
+    return located(request.failed, stored, piece, backend, options.tolerance, request.journal)
 
 
-def _refuse_uninitialised(case: Case) -> None:
-    """Such a fixture passes now and then by luck, which is worse than never."""
-    for node in case.graph.node:
-        is_output = (
-            node.name in case.fixture.predictions and case.fixture.predictions[node.name].size
-        )
-        if node.op == "Empty" and is_random(node) and is_output:
-            raise FixtureError(known_reason(case.graph, [node.name], case.fixture.inputs))
+def replay_here(
+    name: str,
+    folder: Path,
+    runtime: Runtime | Backend,
+    *,
+    download: Path | None = None,
+    lift: bool = True,
+    trust: bool = False,
+) -> Result:
+    """The whole result for one fixture, computed in this process.
 
-
-def _reason(case: Case, tensors: Sequence[TensorResult], actual: Arrays) -> str:
-    if case.damage:
-        return ""  # The warning names the file.
-    golden = all_outputs(case.fixture)
-    failed = [tensor.name for tensor in tensors if not tensor.passed and tensor.name in actual]
-    reason = known_reason(case.graph, failed, case.fixture.inputs)
-    return reason or "".join(cancellation_reason(golden[n], actual[n]) for n in failed[:1])
+    A fixture that cannot be read raises. What the runtime raises is an `error` result.
+    """
+    options, backend = JobOptions(), as_backend(runtime)
+    stored = load_replayable(StoredModel(folder, download), trust=trust)
+    piece = backend.piece_for(stored.graph, stored.fixture, lift=lift)
+    result = verdict(ResultKey(name, runtime="runtime"), stored, piece, backend, options)
+    if backend.is_reference or result.status not in (Status.ERROR, Status.FAILED):
+        return result
+    search = located if result.status is Status.FAILED else located_before_error
+    return search(result, stored, piece, backend, options.tolerance)

@@ -37,7 +37,8 @@ from persistor.models.switches import keras3_state
 
 _UNKNOWN_OBJECT = re.compile(
     r"(?:Unknown [\w ]+: |Could not (?:locate|deserialize) (?:class|function) "
-    r"|Unknown activation function |Could not interpret [\w ]+ identifier: )'?([\w>.]*\w)"
+    r"|Unknown activation function |Could not interpret [\w ]+ identifier: (?:\{.*?'config': )?)"
+    r"'?([\w>.]*\w)"
 )
 
 

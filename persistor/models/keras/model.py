@@ -23,7 +23,7 @@ from persistor.models.keras.tracing import Trace, is_storable, trace
 from persistor.models.keras.training_mode import training_warnings
 from persistor.models.keras.weights import named_variables
 from persistor.models.optional_input import OptionalInput
-from persistor.models.protocol import FrozenGraph, OpenOptions, Run
+from persistor.models.protocol import Computed, FrozenGraph, OpenOptions
 from persistor.tensors import (
     Arrays,
     TensorSpec,
@@ -148,7 +148,9 @@ class KerasModel:
             specs.append(spec)
         return specs
 
-    def run(self, inputs: Arrays, outputs: Sequence[str], intermediates: Sequence[str] = ()) -> Run:
+    def run(
+        self, inputs: Arrays, outputs: Sequence[str], intermediates: Sequence[str] = ()
+    ) -> Computed:
         key = (tuple(inputs), tuple(outputs), tuple(intermediates))
         if key not in self._selections:
             self._selections[key] = select_intermediates(
@@ -157,7 +159,7 @@ class KerasModel:
         recorded, left_out = self._selections[key]
         part = self._part(inputs, [*outputs, *recorded])
         values = self._compute(part, inputs)
-        return Run(
+        return Computed(
             {name: values[name] for name in outputs},
             {name: values[name] for name in recorded},
             left_out,

@@ -68,7 +68,9 @@ def test_equivalent_gives_what_the_retired_kernel_gives(op):
     values, repairs = run_repaired(graph_with(op, inputs, attrs), outputs)
     assert (none, repairs) == ([], ["removed-ops"])
     for name in outputs:
-        np.testing.assert_allclose(values[name], expected[name], rtol=1e-5, atol=1e-6, strict=True)
+        got, wanted = values[name], expected[name]
+        assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape)
+        np.testing.assert_allclose(got, wanted, rtol=1e-5, atol=1e-6)
 
 
 @pytest.mark.parametrize("version", [1, 1000])

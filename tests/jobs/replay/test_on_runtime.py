@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from persistor.jobs.replay.on_runtime import replay_here
+from persistor.jobs.replay.worker import replay_here
 from tests import faulty_importer
 from tests.planted import importer, seeded, write_fixture
 

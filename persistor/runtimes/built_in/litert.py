@@ -1,35 +1,65 @@
 """LiteRT with its built-in ops, through TensorFlow's converter."""
 
+import copy
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from persistor.errors import ModelError, PersistorError, import_extra, listed
+from persistor.execution.pieces import Piece
 from persistor.graphdef.tensorflow import GraphDef, tf
-from persistor.runtimes.converting import add_output_nodes, depends_on_inputs, gist, ops_taking
+from persistor.runtimes.backend import Backend, Runner
+from persistor.runtimes.converting import (
+    add_output_nodes,
+    depends_on_inputs,
+    explaining,
+    one_line,
+    ops_taking,
+)
 from persistor.runtimes.list_shapes import fix_list_shapes
 from persistor.runtimes.protocol import Folded, UnsupportedError
-from persistor.tensors import STRING
+from persistor.tensors import STRING, Arrays
 
 
-def run(graph: GraphDef, inputs: dict[str, np.ndarray], outputs: list[str]) -> Mapping[str, Any]:
-    litert = import_extra("ai_edge_litert.interpreter", "litert")
-    fix_list_shapes(graph, inputs)
-    ends = add_output_nodes(graph, outputs)
-    try:
-        model = _convert(graph, list(inputs), ends)
-        interpreter = litert.Interpreter(model_content=model, num_threads=1)
-        interpreter.allocate_tensors()
-        for port, values in zip(interpreter.get_input_details(), inputs.values(), strict=True):
-            interpreter.set_tensor(port["index"], values)
-        interpreter.invoke()
-        given = [_fetched(interpreter, port) for port in interpreter.get_output_details()]
-    except Exception as error:
-        raise _explained(error, graph) from error
-    arrays = dict(zip(outputs, given, strict=True))
-    return arrays if _computes(model) else Folded(arrays)
+@dataclass(frozen=True)
+class _Converted:
+    model: bytes
+    source: Piece
+
+
+class LiteRt(Backend[_Converted]):
+    def convert(self, piece: Piece) -> _Converted:
+        graph = copy.deepcopy(piece.graph)
+        fix_list_shapes(graph, piece.inputs)
+        ends = add_output_nodes(graph, piece.outputs)
+        with explaining(_explained, piece):
+            return _Converted(_convert(graph, list(piece.inputs), ends), piece)
+
+    def open(self, artefact: _Converted) -> Runner:
+        return _Interpreter(artefact)
+
+
+class _Interpreter(Runner):
+    def __init__(self, converted: _Converted) -> None:
+        litert = import_extra("ai_edge_litert.interpreter", "litert")
+        self._converted = converted
+        with explaining(_explained, converted.source):
+            self._interpreter = litert.Interpreter(model_content=converted.model, num_threads=1)
+            self._interpreter.allocate_tensors()
+
+    def run(self, inputs: Arrays) -> Mapping[str, ArrayLike]:
+        interpreter, source = self._interpreter, self._converted.source
+        with explaining(_explained, source):
+            for port, name in zip(interpreter.get_input_details(), source.inputs, strict=True):
+                interpreter.set_tensor(port["index"], inputs[name])
+            interpreter.invoke()
+            given = [_fetched(interpreter, port) for port in interpreter.get_output_details()]
+        arrays = dict(zip(source.outputs, given, strict=True))
+        return arrays if _computes(self._converted.model) else Folded(arrays)
 
 
 def _convert(graph: GraphDef, inputs: Sequence[str], outputs: Sequence[str]) -> bytes:
@@ -55,8 +85,8 @@ def _computes(model: bytes) -> bool:
     return depends_on_inputs(steps, map(main.Inputs, range(main.InputsLength())))
 
 
-def _explained(error: Exception, graph: GraphDef) -> PersistorError:
-    text = str(error)
+def _explained(text: str, piece: Piece) -> PersistorError:
+    graph = piece.graph
     if lacking := re.findall(r"'tf\.(\w+)' op is neither a custom op nor a flex op", text):
         forms = listed(dict.fromkeys(re.findall(r"^\ttf\.(\w+\(.*?\)) ->", text, re.MULTILINE)), 2)
         return UnsupportedError(*lacking, reason=f"LiteRT has no built-in op for {forms}")
@@ -77,5 +107,8 @@ def _explained(error: Exception, graph: GraphDef) -> PersistorError:
     if found := re.search(r"(.*not (?:currently )?support.*)Node number \d+ \((\w+)\)", text):
         kernel = found[2].replace("_", "")
         ops = [node.op for node in graph.node if node.op.upper().startswith(kernel)]
-        return UnsupportedError(*ops or [found[2]], reason=gist(found[1]))
-    return ModelError(f"LiteRT fails: {gist(text)}.")
+        return UnsupportedError(*ops or [found[2]], reason=one_line(found[1]))
+    return ModelError(f"LiteRT fails: {one_line(text)}.")
+
+
+BACKEND = LiteRt()

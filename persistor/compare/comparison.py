@@ -1,0 +1,57 @@
+"""What a kind of comparison is, and how one is found by its name."""
+
+import functools
+import importlib
+import pkgutil
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, TypeAlias
+
+import numpy as np
+
+from persistor.compare import kinds
+from persistor.errors import UsageError, did_you_mean
+from persistor.results import TensorResult
+
+if TYPE_CHECKING:
+    from persistor.compare.tolerance import Tolerance
+
+OptionValue: TypeAlias = bool | int | float | str | tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Pair:
+    """A golden tensor and its counterpart, of one shape and dtype."""
+
+    name: str
+    golden: np.ndarray
+    actual: np.ndarray
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The `COMPARISON` of a file in `kinds`."""
+
+    judge: Callable[[Pair, "Tolerance"], TensorResult]
+    options: Mapping[str, Callable[[object], OptionValue]] = field(default_factory=dict)
+    """Its own keys in a tolerance, each with a reader that raises ValueError for a wrong value."""
+    reads_values: bool = True
+
+
+@functools.cache
+def comparison_names() -> tuple[str, ...]:
+    return tuple(module.name for module in pkgutil.iter_modules(kinds.__path__))
+
+
+def refuse_unknown(name: str) -> None:
+    if name not in (names := comparison_names()):
+        raise UsageError(
+            f"compare is '{name}'.{did_you_mean(name, names)} It can be {', '.join(names)}."
+        )
+
+
+@functools.cache
+def comparison(name: str) -> Comparison:
+    refuse_unknown(name)
+    found: Comparison = importlib.import_module(f"{kinds.__name__}.{name}").COMPARISON
+    return found

@@ -1,0 +1,62 @@
+"""Each value is within its tolerance, but for a share of `mismatch`."""
+
+import math
+
+import numpy as np
+
+from persistor.compare.comparison import Comparison, Pair
+from persistor.compare.differences import Differences, measure
+from persistor.compare.tolerance import Tolerance, round_up
+from persistor.results import TensorResult
+from persistor.tensors import STRING, is_inexact, shape_text
+
+_BYTES_SHOWN = 80
+
+
+def _judge(pair: Pair, tolerance: Tolerance) -> TensorResult:
+    found = measure(pair.golden, pair.actual, tolerance)
+    passed = found.mismatched == 0 or found.mismatched / pair.golden.size <= tolerance.mismatch
+    is_text = pair.golden.dtype == STRING
+    return TensorResult(
+        pair.name,
+        passed,
+        max_abs=None if is_text else found.max_abs,
+        max_rel=None if is_text or math.isinf(found.max_rel) else found.max_rel,
+        mismatched=found.mismatched,
+        message="" if passed else _explain(pair.name, pair.golden, pair.actual, found),
+    )
+
+
+def _explain(name: str, golden: np.ndarray, actual: np.ndarray, found: Differences) -> str:
+    place = tuple(int(index) for index in np.unravel_index(found.worst_index, golden.shape))
+    return (
+        f"{name}: {found.mismatched:,} of {golden.size:,} values differ; "
+        f"worst at {shape_text(place)}: golden {_show(golden[place], actual[place])}, "
+        f"actual {_show(actual[place], golden[place])}. {_remedy(golden, found)}"
+    )
+
+
+def _show(value: object, other: object) -> str:
+    if not isinstance(value, bytes) or not isinstance(other, bytes):
+        return str(value)
+    # Of a long text, the part in which it leaves the other.
+    pairs = enumerate(zip(value, other, strict=False))
+    shared = next((index for index, (a, b) in pairs if a != b), min(len(value), len(other)))
+    start = max(0, shared - _BYTES_SHOWN // 2)
+    end = start + _BYTES_SHOWN
+    before, after = "..." if start else "", "..." if end < len(value) else ""
+    return f"{before}{value[start:end]!r}{after}"
+
+
+def _remedy(golden: np.ndarray, found: Differences) -> str:
+    options = []
+    if is_inexact(golden.dtype):
+        needed = {"atol": found.atol_needed, "rtol": found.rtol_needed}
+        options = [f"{key} {round_up(n):g}" for key, n in needed.items() if math.isfinite(n)]
+    share = round_up(found.mismatched / golden.size)
+    if not options and share < 1:
+        options = [f"mismatch {share:g}"]
+    return f"It would pass with {' or '.join(options)}." if options else "No tolerance would pass."
+
+
+COMPARISON = Comparison(_judge)

@@ -1,0 +1,29 @@
+"""Finds the model of a stored fixture: its own graph, or the download that it points to."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from persistor.downloads.cache import NotDownloadedError, obtain, read_pointer
+from persistor.errors import PersistorError, describe
+from persistor.fixtures.layout import DOWNLOAD_FILE, GRAPH_FILE
+from persistor.results import Result, ResultKey, Status
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    folder: Path
+    download: Path | None = None
+    """The model in the cache, where the folder has tf_model.txt in place of a graph."""
+
+
+def find_model(key: ResultKey, folder: Path, fetch: bool) -> StoredModel | Result:
+    """A result says why the fixture cannot be run."""
+    if (folder / GRAPH_FILE).exists():
+        return StoredModel(folder)
+    if not (folder / DOWNLOAD_FILE).exists():
+        return key.result(Status.SKIPPED, f"it stores no {GRAPH_FILE}, so there is no graph.")
+    try:
+        return StoredModel(folder, obtain(read_pointer(folder / DOWNLOAD_FILE), fetch).path)
+    except (PersistorError, OSError) as error:
+        status = Status.SKIPPED if isinstance(error, NotDownloadedError) else Status.ERROR
+        return key.result(status, describe(error))

@@ -1,0 +1,87 @@
+"""Writes the reports that were asked for, each to its file."""
+
+import sys
+import tempfile
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TextIO
+
+from persistor.errors import UsageError
+from persistor.files import shown, write_atomically
+from persistor.reports.html import html_report
+from persistor.reports.json_report import json_report
+from persistor.reports.junit import junit_report
+from persistor.results import Result, Status
+
+STANDARD_OUTPUT = Path("-")
+
+
+@dataclass(frozen=True)
+class ReportOptions:
+    json: Path | None = None
+    junit: Path | None = None
+    html: Path | None = None
+    strict: bool = False
+    verbose: bool = False
+    manifest: Path | None = None
+    """No report may replace it."""
+
+    @property
+    def terminal(self) -> TextIO:
+        return sys.stderr if self.json == STANDARD_OUTPUT else sys.stdout
+
+
+def write_reports(
+    results: Sequence[Result], options: ReportOptions, faults: Sequence[Result] = ()
+) -> None:
+    if options.json:
+        write_report(options.json, json_report(results))
+    # These two show a status alone, and must not look green when the command exits 1.
+    results = [replace(r, status=Status.FAILED) if r.unexpected_pass else r for r in results]
+    results += faults
+    if options.junit:
+        write_report(options.junit, [junit_report(results, strict=options.strict)])
+    if options.html:
+        write_report(options.html, [html_report(results, strict=options.strict)])
+
+
+def write_report(path: Path, chunks: Iterable[bytes]) -> None:
+    if path == STANDARD_OUTPUT:
+        sys.stdout.writelines(chunk.decode() for chunk in chunks)
+    elif _is_stream(path):
+        sys.stdout.flush()
+        with path.open("ab") as stream:
+            stream.writelines(chunks)
+    else:
+        write_atomically(path, chunks)
+
+
+def refuse_unwritable(options: ReportOptions) -> None:
+    """Refuses a report path that cannot be written, before the work starts."""
+    taken = {options.manifest.resolve(): "the manifest"} if options.manifest else {}
+    for option, path in (("json", options.json), ("junit", options.junit), ("html", options.html)):
+        if path == STANDARD_OUTPUT and option != "json":
+            raise UsageError(f"--{option} needs a file. Only --json can write to standard output.")
+        if path is None or path == STANDARD_OUTPUT:
+            continue
+        if path.is_dir():
+            raise UsageError(f"--{option}: {shown(path)} is a folder. Name a file.")
+        if _is_stream(path):
+            continue
+        if other := taken.get(file := path.resolve()):
+            raise UsageError(f"--{option}: {shown(path)} is {other}. Name another file.")
+        taken[file] = f"the report of --{option}"
+        try:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=file.parent).close()
+        except OSError as error:
+            raise UsageError(
+                f"--{option}: cannot write {shown(path)}: {error.strerror}."
+            ) from error
+
+
+def _is_stream(path: Path) -> bool:
+    """A pipe or a device, such as /dev/stdout, must be written to and never replaced."""
+    is_descriptor = path.as_posix().startswith(("/dev/std", "/dev/fd/", "/proc/self/fd/"))
+    return is_descriptor or (path.exists() and not path.is_file())
