@@ -5,7 +5,6 @@ import logging
 import os
 import sys
 from collections.abc import Iterator
-from typing import Any
 
 
 @contextlib.contextmanager
@@ -34,6 +33,8 @@ with silenced_stderr():
     import tensorflow as tf
 
     # What TensorFlow does not export, gathered here for the day an upgrade moves it.
+    from tensorflow.core.framework.graph_pb2 import GraphDef
+    from tensorflow.core.framework.node_def_pb2 import NodeDef
     from tensorflow.core.framework.variable_pb2 import VariableDef
     from tensorflow.core.protobuf.meta_graph_pb2 import AssetFileDef
     from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
@@ -51,9 +52,6 @@ if _first_to_import:
     tf.get_logger().setLevel(logging.ERROR)
 
 GRAPH_FAULTS = (tf.errors.OpError, ValueError, TypeError)
-
-GraphDef = Any
-NodeDef = Any
 
 __all__ = [
     "GRAPH_FAULTS",
