@@ -4,12 +4,16 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from persistor.reports.tables import aligned
 from persistor.reports.terminal import printable
 from persistor.results import Result, Status
 
 OUTCOMES = ("passed", "folded", "failed", "unsupported", "error", "skipped")
 UNTESTED = "untested"
 """For an op in a fixture that went wrong at another op."""
+
+# One long cell should not push every other row off the screen.
+_WIDEST_COLUMN = 56
 
 
 @dataclass(frozen=True)
@@ -58,9 +62,10 @@ def cell_text(result: Result | None) -> str:
     """Such as `passed` or `failed: LRN`."""
     if result is None:
         return "-"
-    ops = ", ".join(sorted(_blamed(result)))
+    blamed = _blamed(result)
+    ops = f": {', '.join(sorted(blamed))}" if blamed else ""
     expected = " (expected)" if result.expected_failure else ""
-    return f"{outcome(result)}{ops and ': '}{ops}{expected}"
+    return f"{outcome(result)}{ops}{expected}"
 
 
 def tally_text(counts: Mapping[str, int]) -> str:
@@ -85,7 +90,7 @@ def matrix_text(table: Matrix, *, most: int | None = None) -> str:
     parts = [
         _abridged(["fixture", *table.runtimes], fixtures, most),
         _abridged(["op", *table.runtimes], ops, most),
-        _aligned([["runtime", *OUTCOMES], *totals]),
+        _table([["runtime", *OUTCOMES], *totals]),
     ]
     return "\n\n".join(parts)
 
@@ -104,11 +109,9 @@ def _abridged(head: list[str], rows: list[tuple[list[str], bool]], most: int | N
     shown = [row for row, all_passed in rows if is_short or not all_passed]
     hidden = len(rows) - len(shown)
     note = f"\n({hidden:,} more passed on every runtime; -v lists them)" if hidden else ""
-    return _aligned([head, *shown]) + note
+    return _table([head, *shown]) + note
 
 
-def _aligned(rows: Sequence[Sequence[str]]) -> str:
+def _table(rows: Sequence[Sequence[str]]) -> str:
     safe = [[printable(cell).replace("\n", r"\n") for cell in row] for row in rows]
-    # One long cell should not push every other row off the screen.
-    widths = [min(max(map(len, column)), 56) for column in zip(*safe, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in safe)
+    return "\n".join(aligned(safe, _WIDEST_COLUMN))
