@@ -2,15 +2,24 @@
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
+
+from google.protobuf.message import Message
 
 from persistor.errors import ModelError
-from persistor.graphdef.nodes import control_inputs, data_inputs, output_ports, source_node
+from persistor.graphdef.nodes import (
+    control_inputs,
+    data_inputs,
+    functions_by_name,
+    output_ports,
+    source_node,
+)
 from persistor.graphdef.slicing import unique_name
-from persistor.graphdef.tensorflow import GraphDef, NodeDef, tf
+from persistor.graphdef.tensorflow import DataType, FunctionDef, GraphDef, NameAttrList, NodeDef, tf
+from persistor.graphdef.walks import reachable
 from persistor.tensors import join_name, plain_name, split_name
 
-FunctionDef = Any
+Proto = TypeVar("Proto", bound=Message)
 
 CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
 BRANCHES = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
@@ -34,7 +43,7 @@ class Library:
 
     def __init__(self, graph: GraphDef) -> None:
         self._graph = graph
-        self.functions = {function.signature.name: function for function in graph.library.function}
+        self.functions = functions_by_name(graph)
 
     def body(self, name: str) -> Body:
         """A copy of a function's content."""
@@ -90,26 +99,26 @@ class Library:
             yield join_name(node.name, index), f"{node.name}:{label}"
 
 
-def copy_of(proto: Any) -> Any:
+def copy_of(proto: Proto) -> Proto:
     copy = type(proto)()
     copy.CopyFrom(proto)
     return copy
 
 
 def make_node(name: str, op: str, inputs: Iterable[str] = (), **types: int) -> NodeDef:
-    node = tf.compat.v1.NodeDef(name=name, op=op, input=inputs)
+    node = NodeDef(name=name, op=op, input=inputs)
     for key, kind in types.items():
-        node.attr[key].type = kind
+        node.attr[key].type = DataType(kind)
     return node
 
 
-def constant_node(name: str, value: Any, kind: int, after: Iterable[str] = ()) -> NodeDef:
+def constant_node(name: str, value: object, kind: int, after: Iterable[str] = ()) -> NodeDef:
     node = make_node(name, "Const", after, dtype=kind)
     node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(value, tf.as_dtype(kind)))
     return node
 
 
-def function_attributes(node: NodeDef) -> list[Any]:
+def function_attributes(node: NodeDef) -> list[NameAttrList]:
     """The references to functions among the attributes of a call, a branch or a loop."""
     values = [node.attr[key] for key in sorted(node.attr)]
     return [ref for value in values for ref in (value.func, *value.list.func) if ref.name]
@@ -219,13 +228,11 @@ def _not_implied(body: Body) -> list[str]:
     nodes = {node.name: node for node in body.nodes}
     effects = {name for name in body.effects if nodes[name].op != "ReadVariableOp"}
     implied = set(effects) if body.results else set()
+
+    def sources(name: str) -> Iterable[str]:
+        return map(source_node, nodes[name].input if name in nodes else ())
+
     for result in body.results:
-        seen: set[str] = set()
-        pending = [source_node(result)] if implied else []
-        while pending:
-            name = pending.pop()
-            if name in nodes and name not in seen:
-                seen.add(name)
-                pending += map(source_node, nodes[name].input)
-        implied &= seen
+        if implied:
+            implied &= reachable([source_node(result)], sources)
     return sorted(effects - implied)

@@ -5,7 +5,17 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from persistor.errors import ModelError
-from persistor.graphdef.tensorflow import GraphDef, NodeDef, op_def_registry, tf
+from persistor.graphdef.tensorflow import (
+    AttrValue,
+    DataType,
+    FunctionDef,
+    GraphDef,
+    NodeDef,
+    OpDef,
+    registered_op,
+    tf,
+)
+from persistor.graphdef.walks import post_order, reachable
 from persistor.tensors import plain_name, split_name
 
 MAX_PORTS = 1_000_000
@@ -17,8 +27,8 @@ class Port(NamedTuple):
 
     label: str
     """How a function's body spells it after the node's name, such as `output:0`."""
-    type: int
-    """A DataType; 0 where the node lacks the attribute that gives it."""
+    type: DataType
+    """It is 0 where the node lacks the attribute that gives it."""
     is_ref: bool
 
 
@@ -62,37 +72,30 @@ def needed_nodes(
             if plain_name(edge) not in stops and not is_fed_placeholder:
                 yield name
 
-    ordered: list[NodeDef] = []
-    seen: set[str] = set()
-    stack: list[tuple[NodeDef | None, Iterator[str]]] = [(None, sources(outputs))]
-    while stack:
-        node, pending = stack[-1]
-        name = next((source for source in pending if source not in seen), None)
-        if name is not None:
-            seen.add(name)
-            stack.append((nodes[name], sources(nodes[name].input)))
-            continue
-        stack.pop()
-        if node is not None:
-            ordered.append(node)
-    return ordered
+    ordered = post_order(sources(outputs), lambda name: sources(nodes[name].input))
+    return [nodes[name] for name in ordered]
 
 
-def called_functions(graph: GraphDef, nodes: Iterable[NodeDef]) -> list[NodeDef]:
-    """The FunctionDefs of the graph's library that `nodes` call, at any depth."""
-    library = {function.signature.name: function for function in graph.library.function}
-    called: dict[str, NodeDef] = {}
-    pending = list(nodes) if library else []
-    while pending:
-        node = pending.pop()
-        names = [node.op]
-        for attr in node.attr.values():
-            names += [attr.func.name, *(function.name for function in attr.list.func)]
-        for name in names:
-            if name in library and name not in called:
-                called[name] = library[name]
-                pending.extend(library[name].node_def)
-    return [called[name] for name in sorted(called)]
+def functions_by_name(graph: GraphDef) -> dict[str, FunctionDef]:
+    return {function.signature.name: function for function in graph.library.function}
+
+
+def called_functions(graph: GraphDef, nodes: Iterable[NodeDef]) -> list[FunctionDef]:
+    """The functions of the graph's library that `nodes` call, at any depth."""
+    library = functions_by_name(graph)
+    if not library:
+        return []
+
+    def called_by(callers: Iterable[NodeDef]) -> set[str]:
+        names = set()
+        for node in callers:
+            names.add(node.op)
+            for value in node.attr.values():
+                names.update([value.func.name], [function.name for function in value.list.func])
+        return names & library.keys()
+
+    called = reachable(called_by(nodes), lambda name: called_by(library[name].node_def))
+    return [library[name] for name in sorted(called)]
 
 
 def all_nodes(graph: GraphDef) -> list[NodeDef]:
@@ -112,22 +115,22 @@ def op_types(graph: GraphDef, outputs: Iterable[str], fed: Collection[str] = ())
     return tuple(sorted({node.op for node in nodes} - PLUMBING))
 
 
-def op_definition(op: str, graph: GraphDef | None = None) -> NodeDef | None:
-    """The OpDef of a registered op or of a function in the graph; None for an unknown op."""
-    definition = op_def_registry.get(op)
+def op_definition(op: str, graph: GraphDef | None = None) -> OpDef | None:
+    """The definition of a registered op or of a function in the graph; None for an unknown op."""
+    definition = registered_op(op)
     if definition is None and graph is not None:
         signatures = (function.signature for function in graph.library.function)
         return next((signature for signature in signatures if signature.name == op), None)
     return definition
 
 
-def attribute(node: NodeDef, name: str, graph: GraphDef | None = None) -> NodeDef:
-    """The AttrValue that a node has or its op gives by default; an empty one where neither does."""
+def attribute(node: NodeDef, name: str, graph: GraphDef | None = None) -> AttrValue:
+    """The attribute that a node has or its op gives by default; an empty one where neither does."""
     if name in node.attr:
         return node.attr[name]
     definition = op_definition(node.op, graph)
     defaults = (a.default_value for a in (definition.attr if definition else ()) if a.name == name)
-    return next(defaults, tf.compat.v1.AttrValue())
+    return next(defaults, AttrValue())
 
 
 def input_ports(node: NodeDef, graph: GraphDef | None = None) -> list[Port]:
@@ -155,7 +158,7 @@ def _base_type(kind: int) -> tf.DType:
     return tf.as_dtype(kind).base_dtype
 
 
-def _ports(node: NodeDef, arguments: Iterable[NodeDef], graph: GraphDef | None) -> list[Port]:
+def _ports(node: NodeDef, arguments: Iterable[OpDef.ArgDef], graph: GraphDef | None) -> list[Port]:
     return [
         Port(f"{argument.name}:{position}", kind, argument.is_ref)
         for argument in arguments
@@ -163,7 +166,7 @@ def _ports(node: NodeDef, arguments: Iterable[NodeDef], graph: GraphDef | None) 
     ]
 
 
-def _types(node: NodeDef, argument: NodeDef, graph: GraphDef | None) -> list[int]:
+def _types(node: NodeDef, argument: OpDef.ArgDef, graph: GraphDef | None) -> list[DataType]:
     """The type of each tensor that an op's argument stands for."""
     if argument.type_list_attr:
         return list(attribute(node, argument.type_list_attr, graph).list.type)

@@ -1,10 +1,16 @@
-"""The one place that imports TensorFlow: quietly, and with oneDNN off unless it was asked for."""
+"""The one place that imports TensorFlow: quietly, and with oneDNN off unless it was asked for.
+
+What TensorFlow does not export is used here alone, for the day that an upgrade moves it.
+"""
 
 import contextlib
 import logging
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeAlias
+
+from google.protobuf.message import Message
 
 
 @contextlib.contextmanager
@@ -31,46 +37,146 @@ if _first_to_import:
 
 with silenced_stderr():
     import tensorflow as tf
-
-    # What TensorFlow does not export, gathered here for the day an upgrade moves it.
+    from tensorflow.core.framework import types_pb2
+    from tensorflow.core.framework.attr_value_pb2 import AttrValue, NameAttrList
+    from tensorflow.core.framework.function_pb2 import FunctionDef
     from tensorflow.core.framework.graph_pb2 import GraphDef
     from tensorflow.core.framework.node_def_pb2 import NodeDef
+    from tensorflow.core.framework.op_def_pb2 import OpDef
+    from tensorflow.core.framework.tensor_pb2 import TensorProto
+    from tensorflow.core.framework.tensor_shape_pb2 import TensorShapeProto
     from tensorflow.core.framework.variable_pb2 import VariableDef
-    from tensorflow.core.protobuf.meta_graph_pb2 import AssetFileDef
+    from tensorflow.core.protobuf.config_pb2 import ConfigProto
+    from tensorflow.core.protobuf.meta_graph_pb2 import (
+        AssetFileDef,
+        CollectionDef,
+        MetaGraphDef,
+        SignatureDef,
+        TensorInfo,
+    )
     from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
-    from tensorflow.python.eager import context
+    from tensorflow.core.protobuf.saver_pb2 import SaverDef
+    from tensorflow.python.eager import context  # type: ignore[attr-defined]
     from tensorflow.python.framework import (
         auto_control_deps,
+        config,
         convert_to_constants,
         op_def_registry,
         ops,
     )
-    from tensorflow.python.training.checkpoint_state_pb2 import CheckpointState
-    from tensorflow.python.util import _pywrap_util_port
+    from tensorflow.python.training.checkpoint_state_pb2 import (  # type: ignore[attr-defined]
+        CheckpointState,
+    )
+    from tensorflow.python.util import _pywrap_util_port  # type: ignore[attr-defined]
 
 if _first_to_import:
     tf.get_logger().setLevel(logging.ERROR)
 
 GRAPH_FAULTS = (tf.errors.OpError, ValueError, TypeError)
 
+DataType: TypeAlias = types_pb2.DataType.ValueType
+"""The number that stands for a `tf.DType` in a protocol buffer."""
+
+# By module. Several have no public setter, or no getter to restore a caller's choice from.
+DEFAULT_SWITCHES: dict[str, dict[str, object]] = {
+    "tensorflow.python.framework.ops": {
+        "_dtype_conversion_mode": ops.PromoMode.OFF,
+        "_numpy_style_slicing": False,
+    },
+    "tensorflow.python.ops.control_flow_util": {"ENABLE_CONTROL_FLOW_V2": True},
+    "tensorflow.python.ops.control_flow_util_v2": {
+        "_EXPERIMENTAL_OUTPUT_ALL_INTERMEDIATES_OVERRIDE": None
+    },
+    "tensorflow.python.ops.numpy_ops.np_dtypes": {"_prefer_float32": False, "_allow_float64": True},
+    "tensorflow.python.ops.stateful_random_ops": {"global_generator": None},
+}
+
 __all__ = [
-    "GRAPH_FAULTS",
     "AssetFileDef",
+    "AttrValue",
     "CheckpointState",
+    "CollectionDef",
+    "ConfigProto",
+    "FunctionDef",
     "GraphDef",
+    "MetaGraphDef",
+    "NameAttrList",
     "NodeDef",
+    "OpDef",
     "SavedModel",
+    "SaverDef",
+    "SignatureDef",
+    "TensorInfo",
+    "TensorProto",
+    "TensorShapeProto",
     "VariableDef",
     "auto_control_deps",
     "context",
     "convert_to_constants",
-    "op_def_registry",
     "ops",
-    "silenced_stderr",
     "tf",
-    "uses_onednn",
 ]
 
 
 def uses_onednn() -> bool:
     return bool(_pywrap_util_port.IsMklEnabled())
+
+
+def registered_op(name: str) -> OpDef | None:
+    return op_def_registry.get(name)
+
+
+def collection_serialiser(key: str) -> Callable[[object], Message] | None:
+    """What turns an item of a collection into its protocol buffer, where one is registered."""
+    return ops.get_to_proto_function(key)
+
+
+def eager_settings() -> tuple[bool, int, str]:
+    """Whether ops are deterministic, how many callbacks watch them, and their device."""
+    eager = context.context()
+    return config.is_op_determinism_enabled(), len(eager.op_callbacks), eager.device_name
+
+
+@contextlib.contextmanager
+def function_calls_with(settings: ConfigProto) -> Iterator[None]:
+    """Runs this thread's calls of a `tf.function` as a session with these settings would."""
+    eager = context.context()
+    before = eager.function_call_options
+    eager.function_call_options = context.FunctionCallOptions(config_proto=settings)
+    try:
+        yield
+    finally:
+        eager.function_call_options = before
+
+
+def unregister_function(name: str) -> None:
+    context.remove_function(name)
+
+
+def automatic_control_dependencies() -> contextlib.AbstractContextManager[object]:
+    """Orders the stateful ops that are made inside it, as `tf.function` does."""
+    return auto_control_deps.AutomaticControlDependencies()
+
+
+def set_function_attribute(op: tf.Operation, attribute: str, function: str) -> None:
+    op._set_func_attr(attribute, function)
+
+
+def is_variable_update(value: object) -> bool:
+    """Whether this is what a variable's `assign` and its like return in a graph."""
+    return isinstance(value, tf.Variable) and getattr(value, "_parent_op", None) is not None
+
+
+def with_variables_as_constants(
+    function: tf.types.experimental.ConcreteFunction, check: Callable[[GraphDef], None]
+) -> GraphDef:
+    """A function's graph, inlined and frozen. `check` sees it while it still has its variables.
+
+    The public converter imports its result as a new function, which fails on every update of a
+    variable, and takes as long again.
+    """
+    data = convert_to_constants._FunctionConverterDataInEager(
+        func=function, lower_control_flow=False, aggressive_inlining=True
+    )
+    check(data.graph_def)
+    return convert_to_constants._replace_variables_by_constants(data)[0]
