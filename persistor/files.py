@@ -2,6 +2,7 @@
 
 import codecs
 import hashlib
+import json
 import os
 import re
 import uuid
@@ -12,27 +13,19 @@ from persistor.errors import PersistorError, describe, did_you_mean
 
 Stamp = tuple[int, int, int, int]
 
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
 
-
-def text_encoding(data: bytes) -> str:
-    """The codec that reads the data, and keeps a byte order mark as its first character."""
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if data.startswith(mark):
-            return encoding
-    if b"\0" in data[:2]:
-        return "utf-16-be" if data[0] == 0 else "utf-16-le"
-    return "utf-8"
-
-
-def decode_text(data: bytes) -> str:
+def decode_text(data: bytes, errors: str = "strict") -> str:
     """UTF-8, UTF-16 or UTF-32 text, with or without a byte order mark. Raises UnicodeError."""
-    return data.decode(text_encoding(data)).removeprefix("\ufeff")
+    # JSON's rule reads only the first bytes. A statistical guesser misreads short, valid UTF-8.
+    return data.decode(json.detect_encoding(data), errors).lstrip("\ufeff")
+
+
+def encode_like(text: str, original: bytes) -> bytes:
+    """Text in the encoding of `original`, with a byte order mark if that has one."""
+    encoding = json.detect_encoding(original)
+    if original.startswith((codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)):
+        return f"\ufeff{text}".encode(f"{encoding}-be")  # Python would use the machine's order.
+    return text.encode(encoding)
 
 
 def refuse_missing(path: Path, error: type[PersistorError]) -> None:
@@ -74,11 +67,9 @@ def shown(path: Path) -> str:
 
 
 def file_digest(path: Path, algorithm: str = "sha256") -> str:
+    digest = hashlib.new(algorithm, usedforsecurity=False)
     with path.open("rb", buffering=0) as file:
-        digest = hashlib.new(algorithm, usedforsecurity=False)
-        while chunk := file.read(1 << 18):
-            digest.update(chunk)
-    return digest.hexdigest()
+        return hashlib.file_digest(file, lambda: digest).hexdigest()
 
 
 def file_stamp(path: Path) -> Stamp | None:

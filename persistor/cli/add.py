@@ -1,14 +1,16 @@
+"""`persistor add`: a working entry for a model."""
+
 import argparse
 import textwrap
 from pathlib import Path
-from typing import Any
 
+from persistor.cli.commands import Commands
 from persistor.cli.inspect import tag_list
 from persistor.cli.options import add_custom_objects_option, add_manifest_option
 from persistor.files import shown
 
 
-def add_parser(commands: Any) -> None:
+def add_parser(commands: Commands) -> None:
     summary = "append a working entry for a model to the manifest"
     parser = commands.add_parser("add", help=summary, description=summary)
     parser.add_argument("model", type=Path, metavar="MODEL", help="a model's file or folder")

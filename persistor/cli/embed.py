@@ -1,18 +1,17 @@
 """`persistor embed`: a tensor over a data set, for TensorBoard's projector."""
 
 import argparse
-import shlex
 import sys
-import warnings
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
+from persistor.cli.commands import Commands
 from persistor.errors import UsageError
 
 _NEED_DATA = ("key", "feed", "preprocess", "batch_size", "signature", "trust")
 
 
-def add_parser(commands: Any) -> None:
+def add_parser(commands: Commands) -> None:
     parser = commands.add_parser(
         "embed",
         help="a tensor over a data set, for TensorBoard's projector",
@@ -54,73 +53,40 @@ def add_parser(commands: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from persistor.jobs.embed import EmbedOptions, embed
+    from persistor.reports.embedding import embedded_text, plain_warnings
+
     if arguments.data is None:
         for name in (name for name in _NEED_DATA if getattr(arguments, name)):
             raise UsageError(f"--{name.replace('_', '-')} is for a model, and needs --data.")
     if arguments.header is not None and arguments.labels is None:
         raise UsageError("--header and --no-header describe the file of --labels. Name one.")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        warnings.filterwarnings("default", category=UserWarning, module="persistor")
-        warnings.showwarning = _print_warning
-        name, (count, width) = _embed(arguments)
-    print(f"Wrote '{name}': {count:,} points of {width:,} values.")
-    print("To see them at http://localhost:6006/#projector, run:")
-    print(f"tensorboard --logdir {shlex.quote(str(Path(arguments.output).expanduser()))}")
+    options = EmbedOptions(
+        source=arguments.source,
+        tensor=arguments.tensor,
+        logdir=arguments.output,
+        data=arguments.data,
+        key=arguments.key,
+        labels=arguments.labels,
+        has_header=arguments.header,
+        preprocess=arguments.preprocess,
+        feed=dict(arguments.feed or ()),
+        limit=arguments.limit,
+        batch_size=arguments.batch_size,
+        tag=arguments.tag,
+        step=arguments.step,
+        thumbnails=not arguments.no_thumbnails,
+        signature=arguments.signature,
+        trust=arguments.trust,
+        progress=sys.stderr.isatty(),
+    )
+    with plain_warnings():
+        embedded = embed(options)
+    print(embedded_text(embedded))
     return 0
 
 
-def _embed(arguments: argparse.Namespace) -> tuple[str, tuple[int, ...]]:
-    from persistor.embeddings import get_tensor_output, save_embedding
-    from persistor.embeddings.logdir import local_path, refuse_unusable
-    from persistor.embeddings.samples import read_data, read_stored, with_labels
-    from persistor.embeddings.saving import shown_name
-    from persistor.tensors import plain_name
-
-    tag = plain_name(arguments.tensor) if arguments.tag is None else arguments.tag
-    # What can be refused is refused before the model runs, which may take long.
-    shown_name(tag, arguments.step)
-    refuse_unusable(local_path(arguments.output))
-    if arguments.data is None:
-        samples = read_stored(arguments.source, arguments.tensor)
-    else:
-        samples = read_data(arguments.data, arguments.key)
-    if arguments.labels is not None:
-        samples = with_labels(samples, arguments.labels, arguments.header, arguments.limit)
-    if arguments.data is None:
-        vectors = samples.data[: arguments.limit]
-    else:
-        vectors = get_tensor_output(
-            arguments.source,
-            samples.data,
-            arguments.tensor,
-            limit=arguments.limit,
-            feed=dict(arguments.feed or ()),
-            preprocess=arguments.preprocess,
-            progress=sys.stderr.isatty(),
-            signature=arguments.signature,
-            trust=arguments.trust,
-            **({"batch_size": arguments.batch_size} if arguments.batch_size else {}),
-        )
-    count, table = len(vectors), samples.table
-    has_thumbnails = samples.images is not None and not arguments.no_thumbnails
-    name = save_embedding(
-        vectors,
-        arguments.output,
-        tag=tag,
-        step=arguments.step,
-        metadata=table.rows[:count] if table else None,
-        metadata_header=table.header if table else None,
-        images=samples.images[:count] if has_thumbnails else None,
-    )
-    return name, vectors.reshape(count, -1).shape
-
-
-def _print_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    print(f"warning: {message}", file=sys.stderr)
-
-
-def _at_least(least: int) -> Any:
+def _at_least(least: int) -> Callable[[str], int]:
     def whole_number(text: str) -> int:
         if int(text) < least:
             raise argparse.ArgumentTypeError(f"must be {least} or more")
@@ -129,7 +95,7 @@ def _at_least(least: int) -> Any:
     return whole_number
 
 
-def _switch(text: str) -> tuple[str, Any]:
+def _switch(text: str) -> tuple[str, object]:
     from persistor.manifest.document import parse_document
     from persistor.manifest.values import plain_value
 

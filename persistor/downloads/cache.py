@@ -17,7 +17,7 @@ from persistor.downloads.archives import (
 )
 from persistor.downloads.web_pages import WebPageError, is_web_page
 from persistor.errors import ModelError
-from persistor.files import file_digest
+from persistor.files import decode_text, file_digest
 from persistor.manifest.recipe import Download
 
 # The first is the one to ask: the old host's certificate is not valid for its name.
@@ -94,7 +94,7 @@ def obtain(download: Download, fetch: bool) -> Cached:
 
 def read_pointer(path: Path) -> Download:
     """The download that a fixture's tf_model.txt names."""
-    text = path.read_text("utf-8-sig", errors="replace")
+    text = decode_text(path.read_bytes(), errors="replace")
     lines = [line.strip() for line in text.splitlines() if line.strip()]
     if len(lines) not in (2, 3) or urlsplit(lines[0]).scheme not in ("http", "https"):
         raise ModelError(f"{path.name} must hold an http(s) URL, an MD5 and, optionally, a member.")

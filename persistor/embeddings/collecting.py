@@ -8,6 +8,8 @@ import numpy as np
 
 from persistor.errors import InputError
 
+BATCH_SIZE = 64
+
 
 def get_tensor_output(
     model: Any,
@@ -15,7 +17,7 @@ def get_tensor_output(
     tensor_name: str,
     *,
     limit: int | None = None,
-    batch_size: int = 64,
+    batch_size: int = BATCH_SIZE,
     feed: Mapping[str, Any] | None = None,
     preprocess: str | Mapping[str, Any] | None = None,
     progress: bool = True,

@@ -62,7 +62,8 @@ def _walk(folder: Path, above: frozenset[str]) -> Iterator[Path]:
         return
     children = [child for child in sorted(folder.iterdir()) if not child.name.startswith(".")]
     # A log directory may lie among the pictures, and its sprites are none of them.
-    skipped = (*_ARCHIVE_LITTER, *[FILES_FOLDER] * (folder / CONFIG_FILE).exists())
+    is_logdir = (folder / CONFIG_FILE).exists()
+    skipped = (*_ARCHIVE_LITTER, FILES_FOLDER) if is_logdir else _ARCHIVE_LITTER
     subfolders = {child for child in children if child.is_dir()}
     yield from (c for c in children if c not in subfolders and c.suffix.lower() in _ENDINGS)
     for subfolder in sorted(subfolders):

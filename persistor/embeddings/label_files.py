@@ -50,11 +50,12 @@ def read_metadata(path: Path, count: int) -> Table:
     rows = plain_rows(text)
     has_columns = len(rows[0]) > 1
     is_plain = path.suffix.lower() != ".csv"
-    if is_plain and len(rows) == count + has_columns and any(rows[-1]):
+    if is_plain and _label_count(rows, has_columns) == count and any(rows[-1]):
         table = _table(_rectangular(rows), has_header=has_columns)
         if has_columns or len(table.header) == 1:
             return table
-    for cells in [rows] * is_plain + [read_rows(path, text)]:
+    parsed = read_rows(path, text)
+    for cells in [rows, parsed] if is_plain else [parsed]:
         with contextlib.suppress(InputError):
             return _in_order(path, _rectangular(cells), count, None)
     raise InputError(
@@ -86,11 +87,15 @@ def _table(rows: Sequence[Row], has_header: bool) -> Table:
     return Table(rows[0], rows[1:]) if has_header else Table([""] * len(rows[0]), rows)
 
 
+def _label_count(rows: Sequence[Row], has_header: bool) -> int:
+    return len(rows) - 1 if has_header else len(rows)
+
+
 def _in_order(path: Path, rows: list[Row], count: int, has_header: bool | None) -> Table:
     readings = list(_readings(rows))
     for reading in readings:
         evident = _starts_with_header(reading) if has_header is None else has_header
-        if evident is not None and len(reading) - evident == count:
+        if evident is not None and _label_count(reading, evident) == count:
             return _table(reading, evident)
     undecided = [r for r in readings if has_header is None and _starts_with_header(r) is None]
     fitting = [reading for reading in undecided if len(reading) - count in (0, 1)]
@@ -132,14 +137,15 @@ def _starts_with_header(rows: Sequence[Sequence[str]]) -> bool | None:
 
 
 def _count_fault(path: Path, rows: list[Row], count: int, has_header: bool | None) -> InputError:
-    evident = rows and (_starts_with_header(rows) if has_header is None else has_header)
-    found = f"{len(rows) - bool(evident):,} rows of labels{' below its header' if evident else ''}"
+    evident = bool(rows and (_starts_with_header(rows) if has_header is None else has_header))
+    labels = _label_count(rows, evident)
+    found = f"{labels:,} rows of labels{' below its header' if evident else ''}"
     remedy = "Give one row for each."
     if has_header is None and evident and len(rows) == count:
         remedy += f" If '{listed(rows[0], 3)}' is a label too, pass --no-header."
     elif has_header is None and len(rows) == count + 1:
         remedy += f" If '{listed(rows[0], 3)}' is a header, remove it or pass --header."
-    if len(rows) - bool(evident) > count:
+    if labels > count:
         first, last = (f"{listed(row, 3):.60}" for row in (rows[0], rows[-1]))
         remedy += f" Its rows run from '{first}' to '{last}': remove any title, note or total."
         remedy += " Keep one row of headings, without units."

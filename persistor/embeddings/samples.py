@@ -3,10 +3,9 @@
 import re
 import warnings
 import zipfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -26,10 +25,10 @@ _LABEL_KEYS = ("labels", "label", "y", "target")
 
 @dataclass(frozen=True)
 class Samples:
-    data: Any
+    data: Path | np.ndarray | Mapping[str, np.ndarray]
     count: int
     table: Table | None = None
-    images: Any = None
+    images: np.ndarray | Sequence[Path] | None = None
     files: Sequence[str] = ()
 
 
@@ -116,18 +115,15 @@ def _read_arrays(path: Path, key: str | None) -> Samples:
         raise InputError(
             f"{shown(path)} has no array '{key}'.{did_you_mean(key, keys)} It has: {listed(keys)}."
         )
-    if key is not None or len(keys) < 2:
-        data: Any = read_array(path, key)
-        arrays = [data]
-    else:
-        data = {name: read_array(path, name) for name in keys}
-        arrays = list(data.values())
+    by_name = {name: read_array(path, name) for name in keys if key is None and len(keys) > 1}
+    arrays = list(by_name.values()) or [read_array(path, key)]
     lengths = {len(array) for array in arrays if array.ndim}
     if len(lengths) != 1:
         remedy = f"Pick one of {listed(keys)} with --key." if lengths else "Save an array."
         raise InputError(f"{shown(path)} has no one number of samples. {remedy}")
     count = lengths.pop()
-    return Samples(data, count, _own_labels(path, keys, key, count), _only_images(arrays, count))
+    labels = _own_labels(path, keys, key, count)
+    return Samples(by_name or arrays[0], count, labels, _only_images(arrays, count))
 
 
 def _own_labels(path: Path, keys: Sequence[str], key: str | None, count: int) -> Table | None:

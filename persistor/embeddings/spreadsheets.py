@@ -38,7 +38,7 @@ def read_text(path: Path) -> str:
             "save it as UTF-8.",
             stacklevel=2,
         )
-    text = text.rstrip("\x1a\0").lstrip("\ufeff")
+    text = text.rstrip("\x1a\0")
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise InputError(

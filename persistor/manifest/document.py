@@ -51,9 +51,10 @@ def manifest_text(data: bytes, file: str) -> str:
     try:
         return decode_text(data)
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
+        byte = error.object[error.start]
         raise ManifestError(
-            f"{file}:{line}: the text is neither UTF-8 nor UTF-16 (byte 0x{data[error.start]:02x})."
+            f"{file}:{line}: the text is neither UTF-8 nor UTF-16 (byte 0x{byte:02x})."
             " Save the file as UTF-8."
         ) from error
 

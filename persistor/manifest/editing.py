@@ -4,9 +4,8 @@ import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
-from persistor.files import text_encoding, write_atomically
+from persistor.files import encode_like, write_atomically
 from persistor.manifest.document import Node, parse_document
 from persistor.manifest.loading import entry_nodes
 from persistor.manifest.values import plain_value
@@ -15,7 +14,7 @@ _PLAIN = re.compile(r"[A-Za-z_][\w./-]*(:\d+)?", re.ASCII)
 _COMMENT = re.compile(r"(?:^|\s)(#.*?)\r?$", re.MULTILINE)
 
 
-def flow(value: Any) -> str:
+def flow(value: object) -> str:
     """A value as YAML on one line."""
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{flow(key)}: {flow(item)}" for key, item in value.items()) + "}"
@@ -32,14 +31,14 @@ def flow(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def block(key: str, value: Any) -> list[str]:
+def block(key: str, value: object) -> list[str]:
     """A key of an entry. One that maps tensors to their options takes a line for each."""
     if isinstance(value, Mapping) and value and all(isinstance(v, Mapping) for v in value.values()):
         return [f"{key}:", *(f"  {flow(name)}: {flow(item)}" for name, item in value.items())]
     return [f"{key}: {flow(value)}"]
 
 
-def with_entry(text: str, entry: Mapping[str, Any], file: str) -> str:
+def with_entry(text: str, entry: Mapping[str, object], file: str) -> str:
     """The manifest with one more entry after its last."""
     lines = [line for key, value in entry.items() for line in block(key, value)]
     lines = [f"- {lines[0]}", *(f"  {line}" for line in lines[1:])]
@@ -57,7 +56,7 @@ def with_entry(text: str, entry: Mapping[str, Any], file: str) -> str:
     return f"{text[:after]}{', ' if entries else ''}{flow(entry)}{text[after:]}"
 
 
-def with_key(text: str, entry: Node, key: str, value: Any) -> str:
+def with_key(text: str, entry: Node, key: str, value: object) -> str:
     """The manifest with one key of an entry set. Comments within its old value move above it."""
     own = [pair for pair in entry.content.values() if entry.span[0] <= pair[0].span[0]]
     old = next((pair for pair in own if pair[0].content == key), None)
@@ -72,10 +71,7 @@ def with_key(text: str, entry: Node, key: str, value: Any) -> str:
 
 
 def save_manifest(path: Path, text: str) -> None:
-    old = path.read_bytes() if path.exists() else b""
-    encoding = text_encoding(old)
-    mark = "\ufeff" if old.decode(encoding).startswith("\ufeff") else ""
-    write_atomically(path, (mark + text).encode(encoding))
+    write_atomically(path, encode_like(text, path.read_bytes() if path.exists() else b""))
 
 
 def _is_flow(text: str, node: Node) -> bool:

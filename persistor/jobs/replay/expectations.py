@@ -37,6 +37,7 @@ def read_expectations(path: Path, fixtures: Collection[str]) -> Expectations:
     places: dict[tuple[str, str], str] = {}
     strays: list[str] = []
     for number, line in enumerate(re.split(r"\r\n?|\n", _read(path)), 1):
+        # Files that were joined with `cat` keep their byte order marks.
         place, line = f"{shown(path)}:{number}", line.strip().lstrip("\ufeff")
         if not line or line.startswith("#"):
             continue
