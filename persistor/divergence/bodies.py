@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
 
 from persistor.errors import ModelError
 from persistor.execution.pieces import Piece, on_tensorflow, source_for
@@ -83,7 +84,7 @@ def passes(piece: Piece) -> Iterator[Pass]:
             yield Pass(function, [node for node, _ in reached], operands, piece.graph)
 
 
-def _add_taps(body: NodeDef, graph: GraphDef) -> list[_Tap]:
+def _add_taps(body: "RepeatedCompositeFieldContainer[NodeDef]", graph: GraphDef) -> list[_Tap]:
     taps, taken = [], {node.name for node in body}
     for node in in_order(list(body)):
         ports = input_ports(node, graph)

@@ -1,7 +1,7 @@
 """Describes the op at fault."""
 
 from persistor.graphdef.nodes import op_definition
-from persistor.graphdef.tensorflow import NodeDef, tf
+from persistor.graphdef.tensorflow import AttrValue, NameAttrList, NodeDef, TensorProto, TensorShapeProto, tf
 from persistor.results import Divergence
 from persistor.tensors import shape_text
 
@@ -21,27 +21,29 @@ def attributes(node: NodeDef) -> dict[str, str]:
     return {key: _value_text(values[key]) for key in sorted(values)}
 
 
-def _value_text(value: NodeDef) -> str:
+def _value_text(value: AttrValue) -> str:
     kind = value.WhichOneof("value")
     if kind != "list":
         return _item_text(kind, getattr(value, kind)) if kind else ""
     items = [(field.name, item) for field, held in value.list.ListFields() for item in held]
     texts = [_item_text(*item) for item in items[:_LIST_ITEMS_SHOWN]]
-    return f"[{', '.join(texts)}{', ...' * (len(items) > len(texts))}]"
+    if len(items) > len(texts):
+        texts.append("...")
+    return f"[{', '.join(texts)}]"
 
 
-def _item_text(kind: str, item: NodeDef) -> str:
-    match kind:
-        case "s":
+def _item_text(kind: str, item: object) -> str:
+    match item:
+        case bytes():
             return item[:80].decode(errors="replace")
-        case "f":
+        case float():
             return f"{item:.7g}"
-        case "type":
+        case int() if kind == "type":
             return tf.as_dtype(item).name if item else "none"
-        case "shape":
-            return shape_text(None if item.unknown_rank else tf.TensorShape(item).as_list())
-        case "tensor":
+        case TensorShapeProto():
+            return shape_text(None if item.unknown_rank else [None if d.size < 0 else d.size for d in item.dim])
+        case TensorProto():
             return _item_text("type", item.dtype) + _item_text("shape", item.tensor_shape)
-        case "func":
+        case NameAttrList():
             return item.name
     return str(item).lower()

@@ -7,7 +7,7 @@ from pathlib import Path
 from persistor.compare import Tolerance, ToleranceOverride, compare_all, compare_tensor
 from persistor.divergence.describing import divergence_at
 from persistor.divergence.search import search
-from persistor.divergence.trials import INVALID, Bench
+from persistor.divergence.trials import Obstacle, Trials
 from persistor.errors import ModelError
 from persistor.execution.intermediates import fetch_live
 from persistor.execution.pieces import Piece, on_tensorflow
@@ -64,8 +64,8 @@ def located(
         v.passed for v in compare_all(replayable.fixture.predictions, now, tolerance_for)
     )
     moved = f"{today} does not give the golden either" if has_moved else ""
-    bench = Bench(backend, tolerance_for, journal)
-    trial = bench.run(whole)
+    trials = Trials(backend, tolerance_for, journal)
+    trial = trials.run(whole)
     if trial.refusal:
         return unsearched(
             result, replayable.graph, f"a second run gave no values ({trial.refusal})"
@@ -77,7 +77,7 @@ def located(
     if not trial.wrong:
         return unsearched(result, replayable.graph, f"a second run was within tolerance of {today}")
     try:
-        finding = search(whole, bench)
+        finding = search(whole, trials)
     except ModelError:
         finding = None
     if finding is None:
@@ -93,14 +93,17 @@ def located_before_error(
     override: ToleranceOverride,
 ) -> Result:
     """Names an op only where its wrong output is what made the runtime raise."""
-    bench = Bench(
+    trials = Trials(
         backend, tolerances(replayable.fixture, list(replayable.fixture.predictions), override)
     )
+    refusal = trials.run(whole).refusal
+    if refusal is None or refusal.obstacle is Obstacle.INVALID_PIECE:
+        return result
     try:
-        finding = None if bench.run(whole).refusal in ("", INVALID) else search(whole, bench)
+        finding = search(whole, trials)
     except ModelError:
-        finding = None
-    if finding is None or bench.run(finding.piece).refusal:
+        return result
+    if finding is None or trials.run(finding.piece).refusal:
         return result
     return _at(result, finding.node, finding.note)
 

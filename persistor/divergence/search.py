@@ -1,11 +1,20 @@
-"""Finds the first op that a runtime gets wrong, and a small piece of the graph that shows it."""
+"""Finds the first op that a runtime gets wrong, and a small piece of the graph that shows it.
+
+TensorFlow runs the whole graph once, which gives the right value of every tensor. Each op behind
+the wrong outputs is then cut out and fed those values, so that it cannot inherit an error, and the
+runtime runs the ops side by side in batches. The first that fails alone, with the symptom that the
+whole graph showed, is the answer, unless the fault is in its body (`bodies`) or in a constant that
+it reads. Where every op passes alone, the fault needs neighbours, as a wrong fusion does:
+`shrinking` bisects for the earliest tensor that is wrong when everything behind it runs, and drops
+ops from that piece for as long as it still fails.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from persistor.divergence.bodies import passes
 from persistor.divergence.shrinking import smallest_failing
-from persistor.divergence.trials import Bench, Symptom
+from persistor.divergence.trials import Trials, Symptom
 from persistor.errors import listed
 from persistor.execution.pieces import Piece, Reference
 from persistor.graphdef.nodes import source_node
@@ -24,20 +33,20 @@ class Finding:
     """What to know where it is not simply an op of the graph that fails alone."""
 
 
-def search(whole: Piece, bench: Bench) -> Finding | None:
-    """For a graph that fails on the bench. None where no piece of it fails in the same way."""
-    trial = bench.run(whole)
+def search(whole: Piece, trials: Trials) -> Finding | None:
+    """For a graph that fails on the runtime. None where no piece of it fails in the same way."""
+    trial = trials.run(whole)
     symptom = Symptom.of(trial)
-    return _Search(Reference(whole), bench, symptom).run(
+    return _Search(Reference(whole), trials, symptom).run(
         symptom.wrong_in(trial) or whole.outputs, whole.outputs
     )
 
 
 class _Search:
-    def __init__(self, reference: Reference, bench: Bench, symptom: Symptom) -> None:
-        self._reference, self._bench, self._symptom = reference, bench, symptom
+    def __init__(self, reference: Reference, trials: Trials, symptom: Symptom) -> None:
+        self._reference, self._trials, self._symptom = reference, trials, symptom
         self._ran_alone: set[str] = set()
-        self._slips: dict[str, float] = {}
+        self._large_errors: dict[str, float] = {}
         self._wrong_alone: set[str] = set()
 
     def run(self, failing: Sequence[str], outputs: Sequence[str]) -> Finding | None:
@@ -45,7 +54,7 @@ class _Search:
         if alone := self._first_alone(reference.ops_behind(failing), reference.apart):
             return self._inside(alone.piece) or self._constant(alone.piece) or alone
         choices = [*([name] for name in failing[:3]), outputs]
-        piece = smallest_failing(reference, self._bench, self._symptom, choices)
+        piece = smallest_failing(reference, self._trials, self._symptom, choices)
         if piece is None:
             return None
         return self._inside(piece) or self._before_refusal(piece) or self._in_context(piece)
@@ -57,15 +66,15 @@ class _Search:
         pending = [ops[start : start + _OPS_AT_ONCE] for start in range(0, len(ops), _OPS_AT_ONCE)]
         while pending:
             batch = pending.pop(0)
-            trial = self._bench.run(piece := apart(batch))
+            trial = self._trials.run(piece := apart(batch))
             if len(batch) == 1 and self._symptom.shows_in(trial):
                 return Finding(batch[0], piece)
             if not trial.refusal:
                 self._ran_alone.update(node.name for node in batch)
                 for node in batch:
-                    self._slips.pop(node.name, None)
-                self._slips |= {source_node(name): slip for name, slip in trial.slips.items()}
-                self._wrong_alone.update(source_node(n) for n in trial.wrong if n in trial.slips)
+                    self._large_errors.pop(node.name, None)
+                self._large_errors |= {source_node(name): share for name, share in trial.large_errors.items()}
+                self._wrong_alone.update(source_node(n) for n in trial.wrong if n in trial.large_errors)
             if len(batch) > 1 and trial.refusal:
                 pending[:0] = [batch[: len(batch) // 2], batch[len(batch) // 2 :]]
             elif len(batch) > 1 and not self._symptom.refusal:
@@ -94,7 +103,7 @@ class _Search:
         usable = list(filter(self._reference.outputs_of, constants))
         while usable and not self._symptom.refusal:
             found = self._first_alone(usable, self._reference.apart)
-            if found is None or self._bench.misreading_matters(found.piece, piece):
+            if found is None or self._trials.misreading_matters(found.piece, piece):
                 return found
             usable.remove(found.node)
         return None
@@ -105,7 +114,7 @@ class _Search:
             if node.name not in self._wrong_alone:
                 continue
             alone = self._reference.apart([node])
-            if self._bench.run(alone).wrong:
+            if self._trials.run(alone).wrong:
                 return Finding(node, alone, "an op's wrong output makes a later one break down")
         return None
 
@@ -113,11 +122,11 @@ class _Search:
         ops = [node for node in piece.ops if self._reference.outputs_of(node)]
         ops = [node for node in ops if node.op != "Identity"] or ops
         last = ops[-1] if ops else self._reference.nodes[source_node(piece.outputs[0])]
-        slipping = next((node for node in ops if node.name in self._slips), None)
+        inexact = next((node for node in ops if node.name in self._large_errors), None)
         untried = [node for node in ops if node.name not in self._ran_alone]
-        if slipping and not self._symptom.refusal:
-            node = slipping
-            alone = f"alone the op is off by {self._slips[node.name]:.1e} of its largest value"
+        if inexact and not self._symptom.refusal:
+            node = inexact
+            alone = f"alone the op is off by {self._large_errors[node.name]:.1e} of its largest value"
             alone += ", which is within tolerance"
         elif self._symptom.is_rounding:
             node, alone = last, "no op is off by more than rounding, which adds up"
@@ -126,4 +135,5 @@ class _Search:
         else:
             node, alone = last, "the op passes alone"
         others = listed((f"'{n.name}' ({n.op})" for n in ops if n.name != node.name), 4)
-        return Finding(node, piece, f"{alone}; it fails together with {others}" * (len(ops) > 1))
+        note = f"{alone}; it fails together with {others}" if len(ops) > 1 else ""
+        return Finding(node, piece, note)

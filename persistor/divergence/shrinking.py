@@ -4,7 +4,7 @@ import copy
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
-from persistor.divergence.trials import Bench, Symptom
+from persistor.divergence.trials import Trials, Symptom
 from persistor.execution.pieces import SOURCES, Piece, Reference
 from persistor.graphdef.nodes import data_inputs, source_node
 from persistor.graphdef.slicing import prune, rewire
@@ -18,17 +18,17 @@ Fails = Callable[[Piece], bool]
 
 
 def smallest_failing(
-    reference: Reference, bench: Bench, symptom: Symptom, choices: Sequence[Sequence[str]]
+    reference: Reference, trials: Trials, symptom: Symptom, choices: Sequence[Sequence[str]]
 ) -> Piece | None:
     """Starts from the first of the `choices` of outputs that fails when it is cut out."""
 
     def fails(piece: Piece) -> bool:
-        return symptom.shows_in(bench.run(piece))
+        return symptom.shows_in(trials.run(piece))
 
     outputs = next((names for names in choices if fails(_cone(reference, names))), None)
     if outputs is None:
         return None
-    outputs = _earliest(reference, bench, symptom, outputs)
+    outputs = _earliest(reference, trials, symptom, outputs)
     nearest = _nearest_first(reference, outputs)
     sizes = itertools.takewhile(lambda size: size < len(nearest), (2**n for n in itertools.count()))
     size = next((n for n in sizes if fails(reference.piece(nearest[:n], outputs))), len(nearest))
@@ -53,14 +53,14 @@ def _cone(reference: Reference, outputs: Sequence[str]) -> Piece:
 
 
 def _earliest(
-    reference: Reference, bench: Bench, symptom: Symptom, outputs: Sequence[str]
+    reference: Reference, trials: Trials, symptom: Symptom, outputs: Sequence[str]
 ) -> Sequence[str]:
     """Bisects for an early op that fails. Only its outputs are fetched, so fusion goes on."""
     suspects = reference.ops_behind(outputs)
     while suspects:
         middle = suspects[(len(suspects) - 1) // 2]
         tensors = reference.outputs_of(middle)
-        trial = bench.run(_cone(reference, tensors))
+        trial = trials.run(_cone(reference, tensors))
         behind = {node.name for node in reference.ops_behind(tensors)}
         if symptom.shows_in(trial):
             outputs = tensors

@@ -7,8 +7,10 @@ import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from enum import StrEnum, auto
 from pathlib import Path
 
+import msgspec
 import numpy as np
 
 from persistor.compare import Tolerance, compare_all, compare_tensor
@@ -25,24 +27,53 @@ from persistor.tensors import STRING, dtype_name, float_limits, is_inexact
 _ROUNDING = 32
 # Values that stand this many times above all the others, as a mask's do, are no measure for those.
 _GAP = 100
-CRASHED = "a crash"
-INVALID = "TensorFlow cannot run it"
+_NAMES_AND_NUMBERS = re.compile(r"( ?('[^']*'|\S*[\d/]\S*))+")
+
+
+class Obstacle(StrEnum):
+    CRASH = auto()
+    INVALID_PIECE = auto()
+    UNSUPPORTED = auto()
+    EXCEPTION = auto()
+    MISSING_OUTPUT = auto()
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """Why a trial gave no values. The same fault in another piece is an equal value."""
+
+    obstacle: Obstacle
+    detail: str = ""
+    """The ops that the runtime lacks, or its exception without names and numbers."""
+
+    def __str__(self) -> str:
+        return {
+            Obstacle.CRASH: "a crash",
+            Obstacle.INVALID_PIECE: "TensorFlow cannot run it",
+            Obstacle.UNSUPPORTED: f"no support for {self.detail}",
+            Obstacle.EXCEPTION: self.detail,
+            Obstacle.MISSING_OUTPUT: "an output is missing",
+        }[self.obstacle]
 
 
 @dataclass(frozen=True)
 class Trial:
-    refusal: str = ""
-    """Why there are no values, worded so that the same fault in another piece reads the same."""
+    """What a runtime made of one piece."""
+
+    refusal: Refusal | None = None
     wrong: Sequence[str] = ()
     """The outputs that fail their tolerance."""
-    slips: Mapping[str, float] = field(default_factory=dict)
+    large_errors: Mapping[str, float] = field(default_factory=dict)
     """The outputs that are off by more than rounding, failed or not, and by what share."""
     retyped: Mapping[str, str] = field(default_factory=dict)
     """Those of the wrong outputs that have the right values, and the dtype that they came in."""
 
 
-class Bench:
-    """With a `journal`, a search that is started again skips the piece that killed it."""
+class Trials:
+    """The pieces that were tried on one runtime. Each runs once.
+
+    With a `journal`, a search that is started again skips the piece that killed it.
+    """
 
     def __init__(
         self,
@@ -56,12 +87,12 @@ class Bench:
         self._trials: dict[str, Trial] = {}
         for line in journal.read_text().splitlines() if journal and journal.exists() else ():
             key, trial = json.loads(line)
-            self._trials[key] = Trial(**trial)
+            self._trials[key] = msgspec.convert(trial, Trial)
 
     def run(self, piece: Piece) -> Trial:
         key = _key(piece)
         if key not in self._trials:
-            self._note(key, Trial(CRASHED))
+            self._note(key, Trial(Refusal(Obstacle.CRASH)))
             self._note(key, self._tried(piece))
         return self._trials[key]
 
@@ -87,18 +118,17 @@ class Bench:
         try:
             expected = on_tensorflow(piece)
         except ModelError:
-            return Trial(INVALID)
+            return Trial(Refusal(Obstacle.INVALID_PIECE))
         try:
             actual = run_once(self._backend, piece).arrays
         except UnsupportedError as error:
-            return Trial(f"no support for {', '.join(error.ops)}")
+            return Trial(Refusal(Obstacle.UNSUPPORTED, ", ".join(error.ops)))
         except (Exception, SystemExit) as error:
-            return Trial(
-                re.sub(r"( ?('[^']*'|\S*[\d/]\S*))+", " ...", describe(error))[:80].strip()
-            )
+            general = _NAMES_AND_NUMBERS.sub(" ...", describe(error))[:80].strip()
+            return Trial(Refusal(Obstacle.EXCEPTION, general))
         if set(actual) != set(expected):
-            return Trial("an output is missing")
-        wrong, slips, retyped = [], {}, {}
+            return Trial(Refusal(Obstacle.MISSING_OUTPUT))
+        wrong, large_errors, retyped = [], {}, {}
         for name, values in expected.items():
             pair = _in_one_dtype(values, actual[name])
             if not compare_tensor(name, *pair, self.tolerance_for(name)).passed:
@@ -106,9 +136,9 @@ class Bench:
             elif values.dtype != actual[name].dtype:
                 wrong.append(name)
                 retyped[name] = dtype_name(actual[name].dtype)
-            if slip := _slip(*pair, _rounding(values.dtype)):
-                slips[name] = slip
-        return Trial(wrong=wrong, slips=slips, retyped=retyped)
+            if share := _large_error(*pair, _rounding(values.dtype)):
+                large_errors[name] = share
+        return Trial(wrong=wrong, large_errors=large_errors, retyped=retyped)
 
     def _note(self, key: str, trial: Trial) -> None:
         self._trials[key] = trial
@@ -122,26 +152,26 @@ class Bench:
 class Symptom:
     """How the whole graph failed, which is what to look for in its pieces."""
 
-    refusal: str
-    is_gross: bool
+    refusal: Refusal | None
+    is_beyond_rounding: bool
     """Whether it is off by more than rounding. An op that only rounds badly is then innocent."""
     dtypes: frozenset[str]
     """Those that outputs wrongly came in. An op with right values in any other is innocent."""
 
     @classmethod
     def of(cls, whole: Trial) -> "Symptom":
-        is_gross = bool(whole.retyped) or any(name in whole.slips for name in whole.wrong)
-        return cls(whole.refusal, is_gross, frozenset(whole.retyped.values()))
+        is_beyond_rounding = bool(whole.retyped) or any(name in whole.large_errors for name in whole.wrong)
+        return cls(whole.refusal, is_beyond_rounding, frozenset(whole.retyped.values()))
 
     @property
     def is_rounding(self) -> bool:
-        return not self.refusal and not self.is_gross
+        return not self.refusal and not self.is_beyond_rounding
 
     def wrong_in(self, trial: Trial) -> list[str]:
         def counts(name: str) -> bool:
             if name in trial.retyped:
                 return trial.retyped[name] in self.dtypes
-            return name in trial.slips or not self.is_gross
+            return name in trial.large_errors or not self.is_beyond_rounding
 
         return list(filter(counts, trial.wrong))
 
@@ -156,7 +186,7 @@ def _in_one_dtype(expected: np.ndarray, actual: np.ndarray) -> tuple[np.ndarray,
     return expected.astype(common, copy=False), actual.astype(common, copy=False)
 
 
-def _slip(expected: np.ndarray, actual: np.ndarray, rounding: float) -> float:
+def _large_error(expected: np.ndarray, actual: np.ndarray, rounding: float) -> float:
     if (expected.dtype, expected.shape) != (actual.dtype, actual.shape):
         return math.inf
     errors, sizes = absolute_error(expected, actual), magnitude(expected)

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING
 
 from persistor.errors import ModelError, describe, import_extra
 from persistor.execution.pieces import Piece
@@ -22,12 +22,15 @@ from persistor.runtimes.preparing import prepare
 from persistor.runtimes.protocol import UnsupportedError
 from persistor.tensors import DTYPES, Arrays, TensorSpec, split_name
 
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
 OPSET = 18
 
 
 @dataclass(frozen=True)
 class OnnxModel:
-    proto: Any
+    proto: "ModelProto"
     source: Piece
     inputs: Mapping[str, str]
     """The graph's name for each of the model's inputs, in its order. Unused ones are left out."""
@@ -80,7 +83,7 @@ def _full(name: str) -> str:
     return "{}:{}".format(*split_name(name))
 
 
-def _convert(graph: GraphDef, inputs: list[str], outputs: list[str]) -> Any:
+def _convert(graph: GraphDef, inputs: list[str], outputs: list[str]) -> "ModelProto":
     tf2onnx = import_onnx("tf2onnx")
     # It logs what it cannot convert and carries on, to a model that is broken or an exception.
     with _logged_errors() as records:
@@ -98,7 +101,7 @@ def _convert(graph: GraphDef, inputs: list[str], outputs: list[str]) -> Any:
 
 def _run_tf2onnx(
     tf2onnx: ModuleType, graph: GraphDef, inputs: list[str], outputs: list[str]
-) -> Any:
+) -> "ModelProto":
     options = {"input_names": inputs, "output_names": outputs, "opset": OPSET}
     if not (tables := take_out_contents(graph)):
         return tf2onnx.convert.from_graph_def(graph, name="graph", **options)[0]
@@ -114,16 +117,22 @@ def _run_tf2onnx(
 
 
 def _raise_logged(records: list[logging.LogRecord], graph: GraphDef) -> None:
-    said: list[tuple[str, Any, Any]] = [(str(r.msg), r.args, r.exc_info) for r in records]
-    if lacking := [args[1] for text, args, _ in said if text.endswith("is not supported")]:
+    unsupported = (record for record in records if str(record.msg).endswith("is not supported"))
+    if lacking := [_arguments(record)[1] for record in unsupported]:
         raise UnsupportedError(*lacking, reason="tf2onnx has no conversion")
-    for text, args, exc_info in said:
-        if text.startswith("Failed to convert node"):
-            op, error = op_behind(args[0], graph) or args[0], exc_info[1]
+    for record in records:
+        error = record.exc_info[1] if record.exc_info else None
+        if error is not None and str(record.msg).startswith("Failed to convert node"):
+            node = _arguments(record)[0]
+            op = op_behind(node, graph) or node
             fault = one_line(str(error).removeprefix("make_sure failure: "))
             if _is_refusal(error):
                 raise UnsupportedError(op, reason=f"tf2onnx says: {fault}")
-            raise ModelError(f"tf2onnx fails at '{args[0]}' ({op}): {one_line(describe(error))}.")
+            raise ModelError(f"tf2onnx fails at '{node}' ({op}): {one_line(describe(error))}.")
+
+
+def _arguments(record: logging.LogRecord) -> list[str]:
+    return [str(argument) for argument in record.args or ()]
 
 
 def _is_refusal(error: BaseException) -> bool:

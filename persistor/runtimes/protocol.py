@@ -1,17 +1,23 @@
 """The one protocol of the built-in runtimes and of a user's own."""
 
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Protocol
+
+import numpy as np
+from numpy.typing import ArrayLike
 
 from persistor.errors import PersistorError
+
+if TYPE_CHECKING:
+    from persistor.graphdef.tensorflow import GraphDef
 
 
 class Runtime(Protocol):
     """Computes a frozen graph. A class or an object may offer the same as a method `run`."""
 
     def __call__(
-        self, graph: Any, inputs: dict[str, Any], outputs: list[str], /
-    ) -> Mapping[str, Any]:
+        self, graph: "GraphDef", inputs: dict[str, np.ndarray], outputs: list[str], /
+    ) -> Mapping[str, ArrayLike]:
         """An array for each name in `outputs`, which are spelt `node` or `node:k`.
 
         `graph` is a GraphDef with a Placeholder for each array in `inputs`, under its name.
@@ -30,8 +36,9 @@ class UnsupportedError(PersistorError):
 
     def __str__(self) -> str:
         lacking = ", ".join(self.ops) or "this graph"
-        return f"no support for {lacking}{self.reason and ': '}{self.reason}".rstrip(".") + "."
+        reason = f": {self.reason}" if self.reason else ""
+        return f"no support for {lacking}{reason}".rstrip(".") + "."
 
 
-class Folded(dict[str, Any]):
+class Folded(dict[str, ArrayLike]):
     """Outputs that a runtime did not compute, since its converter had made them constants."""

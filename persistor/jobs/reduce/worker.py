@@ -7,7 +7,7 @@ from persistor.divergence.describing import divergence_at
 from persistor.divergence.mismatches import tolerances
 from persistor.divergence.search import Finding, search
 from persistor.divergence.shrinking import with_shared_sources
-from persistor.divergence.trials import Bench, Symptom
+from persistor.divergence.trials import Trials, Symptom
 from persistor.errors import FixtureError
 from persistor.execution.pieces import Piece, on_tensorflow
 from persistor.execution.session import current_settings
@@ -34,7 +34,7 @@ def reduce_one(request: ReduceRequest) -> Result:
     on_tensorflow(whole)  # Without its values there is nothing to cut with, and it says why.
     outputs = list(source.fixture.predictions)
     tolerance_for = tolerances(source.fixture, outputs, options.tolerance)
-    trial = Bench(backend, tolerance_for, journal).run(whole)
+    trial = Trials(backend, tolerance_for, journal).run(whole)
     if not trial.refusal:
         replayed = verdict(request.key, source, whole, backend, options, spec.file)
         if replayed.status is Status.PASSED:
@@ -45,17 +45,17 @@ def reduce_one(request: ReduceRequest) -> Result:
                 "golden that differs: see `persistor replay --runtime tensorflow`."
             )
         tolerance_for = tolerances(source.fixture, trial.wrong, options.tolerance)
-    bench = Bench(backend, tolerance_for, journal)
-    finding = search(whole, bench)
+    trials = Trials(backend, tolerance_for, journal)
+    finding = search(whole, trials)
     if finding is None:
         raise FixtureError(
             f"no part of the graph fails on {spec.name} once it is cut out. "
             "Attach the fixture as it is."
         )
-    symptom = Symptom.of(bench.run(finding.piece) if trial.refusal else trial)
+    symptom = Symptom.of(trials.run(finding.piece) if trial.refusal else trial)
 
     def fails(piece: Piece) -> bool:
-        return symptom.shows_in(bench.run(piece))
+        return symptom.shows_in(trials.run(piece))
 
     piece, warnings = with_shared_sources(finding.piece, fails), []
     graph, constants = lift_constants(piece.graph, piece.outputs)

@@ -4,7 +4,7 @@ import copy
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, TypedDict
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -23,6 +23,15 @@ from persistor.runtimes.converting import (
 from persistor.runtimes.list_shapes import fix_list_shapes
 from persistor.runtimes.protocol import Folded, UnsupportedError
 from persistor.tensors import STRING, Arrays
+
+if TYPE_CHECKING:
+    from ai_edge_litert.interpreter import Interpreter
+
+
+class _TensorDetails(TypedDict):
+    index: int
+    shape: np.ndarray
+    dtype: type[np.generic]
 
 
 @dataclass(frozen=True)
@@ -71,7 +80,7 @@ def _convert(graph: GraphDef, inputs: Sequence[str], outputs: Sequence[str]) -> 
     return tf.compat.v1.lite.TFLiteConverter(graph, fed, fetched).convert()
 
 
-def _fetched(interpreter: Any, port: Mapping[str, Any]) -> np.ndarray:
+def _fetched(interpreter: "Interpreter", port: _TensorDetails) -> np.ndarray:
     if 0 in port["shape"]:  # It refuses to hand out an empty tensor.
         return np.empty(port["shape"], STRING if port["dtype"] is np.bytes_ else port["dtype"])
     return interpreter.get_tensor(port["index"])

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,6 +14,9 @@ from persistor.runtimes.converting import depends_on_inputs, explaining, one_lin
 from persistor.runtimes.onnx_model import OnnxModel, import_onnx, to_onnx
 from persistor.runtimes.protocol import Folded, UnsupportedError
 from persistor.tensors import STRING, Arrays, is_bfloat16
+
+if TYPE_CHECKING:
+    from onnx import NodeProto
 
 _NO_KERNEL = re.compile(r"Could not find an implementation for (\w+)\(\d+\) node with name '(.*?)'")
 _WRONG_TYPE = re.compile(r"Type .tensor\((\w+)\). of .*?operator \((\w+)\) in node \((.*?)\)")
@@ -57,7 +60,7 @@ def _fed(values: np.ndarray) -> np.ndarray:
     return np.array([item.decode() for item in values.ravel()], STRING).reshape(values.shape)
 
 
-def _reads(node: Any) -> Iterator[str]:
+def _reads(node: "NodeProto") -> Iterator[str]:
     """A branch or a loop's body may read any tensor from outside."""
     yield from node.input
     for attribute in node.attribute:
@@ -72,7 +75,8 @@ def _explained(text: str, piece: Piece) -> PersistorError:
         return UnsupportedError(op, reason=f"ONNX's {found[2]} takes no {found[1]}")
     if found := _NO_KERNEL.search(text):
         dtypes = ", ".join(sorted({values.dtype.name for values in inputs.values()}))
-        reason = f"ONNX Runtime has no {found[1]} for this dtype{dtypes and f' (fed: {dtypes})'}"
+        fed = f" (fed: {dtypes})" if dtypes else ""
+        reason = f"ONNX Runtime has no {found[1]} for this dtype{fed}"
         return UnsupportedError(op_behind(found[2], graph) or found[1], reason=reason)
     if "Numpy_type" in text and any(is_bfloat16(values.dtype) for values in inputs.values()):
         return UnsupportedError("Placeholder", reason="ONNX Runtime takes no bfloat16 from NumPy")

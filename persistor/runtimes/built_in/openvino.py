@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -27,6 +27,9 @@ from persistor.runtimes.converting import (
 from persistor.runtimes.protocol import Folded, UnsupportedError
 from persistor.tensors import STRING, Arrays
 
+if TYPE_CHECKING:
+    from openvino import CompiledModel, Model
+
 # Left to itself it computes in bfloat16 on a CPU that can.
 _SETTINGS = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}
 _MOVES_DATA = ("Input", "Output", "Const", "Reorder")
@@ -34,7 +37,7 @@ _MOVES_DATA = ("Input", "Output", "Const", "Reorder")
 
 @dataclass(frozen=True)
 class _Converted:
-    model: Any
+    model: "Model"
     source: Piece
     ends: Sequence[str]
     """The model's name for each output."""
@@ -100,7 +103,7 @@ def _fed(values: np.ndarray) -> np.ndarray:
     return values.astype(bytes) if values.dtype == STRING else values
 
 
-def _computes(compiled: Any) -> bool:
+def _computes(compiled: "CompiledModel") -> bool:
     nodes = compiled.get_runtime_model().get_ordered_ops()
     kinds = {node.get_name(): node.get_rt_info()["layerType"].astype(str) for node in nodes}
     steps = (
