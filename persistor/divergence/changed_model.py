@@ -17,6 +17,7 @@ from persistor.graphdef.lifting import live_nodes
 from persistor.graphdef.nodes import data_inputs, nodes_by_name, source_node
 from persistor.graphdef.order import graph_order, origin
 from persistor.graphdef.tensorflow import GraphDef, NodeDef, tf
+from persistor.graphdef.walks import reachable
 from persistor.results import Divergence
 from persistor.tensors import STRING, Arrays
 
@@ -133,13 +134,12 @@ class _Pair:
 
     def _unsettled(self, node: NodeDef) -> set[str]:
         """The node, and those behind it as far as the tensors that are exactly as they were."""
-        reached, pending = set(), [node.name]
-        while pending:
-            if (name := pending.pop()) not in reached:
-                reached.add(name)
-                edges = data_inputs(self._nodes[name])
-                pending += [source_node(edge) for edge in edges if not self._is_known(edge)]
-        return reached
+
+        def moved_sources(name: str) -> list[str]:
+            edges = data_inputs(self._nodes[name])
+            return [source_node(edge) for edge in edges if not self._is_known(edge)]
+
+        return reachable([node.name], moved_sources)
 
     def _changes(self, node: NodeDef) -> list[str]:
         changes = []

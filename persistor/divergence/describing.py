@@ -1,7 +1,14 @@
 """Describes the op at fault."""
 
 from persistor.graphdef.nodes import op_definition
-from persistor.graphdef.tensorflow import AttrValue, NameAttrList, NodeDef, TensorProto, TensorShapeProto, tf
+from persistor.graphdef.tensorflow import (
+    AttrValue,
+    NameAttrList,
+    NodeDef,
+    TensorProto,
+    TensorShapeProto,
+    tf,
+)
 from persistor.results import Divergence
 from persistor.tensors import shape_text
 
@@ -41,7 +48,9 @@ def _item_text(kind: str, item: object) -> str:
         case int() if kind == "type":
             return tf.as_dtype(item).name if item else "none"
         case TensorShapeProto():
-            return shape_text(None if item.unknown_rank else [None if d.size < 0 else d.size for d in item.dim])
+            return shape_text(
+                None if item.unknown_rank else [None if d.size < 0 else d.size for d in item.dim]
+            )
         case TensorProto():
             return _item_text("type", item.dtype) + _item_text("shape", item.tensor_shape)
         case NameAttrList():

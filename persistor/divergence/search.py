@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 from persistor.divergence.bodies import passes
 from persistor.divergence.shrinking import smallest_failing
-from persistor.divergence.trials import Trials, Symptom
+from persistor.divergence.trials import Symptom, Trials
 from persistor.errors import listed
 from persistor.execution.pieces import Piece, Reference
 from persistor.graphdef.nodes import source_node
@@ -73,8 +73,12 @@ class _Search:
                 self._ran_alone.update(node.name for node in batch)
                 for node in batch:
                     self._large_errors.pop(node.name, None)
-                self._large_errors |= {source_node(name): share for name, share in trial.large_errors.items()}
-                self._wrong_alone.update(source_node(n) for n in trial.wrong if n in trial.large_errors)
+                self._large_errors |= {
+                    source_node(name): share for name, share in trial.large_errors.items()
+                }
+                self._wrong_alone.update(
+                    source_node(n) for n in trial.wrong if n in trial.large_errors
+                )
             if len(batch) > 1 and trial.refusal:
                 pending[:0] = [batch[: len(batch) // 2], batch[len(batch) // 2 :]]
             elif len(batch) > 1 and not self._symptom.refusal:
@@ -126,7 +130,9 @@ class _Search:
         untried = [node for node in ops if node.name not in self._ran_alone]
         if inexact and not self._symptom.refusal:
             node = inexact
-            alone = f"alone the op is off by {self._large_errors[node.name]:.1e} of its largest value"
+            alone = (
+                f"alone the op is off by {self._large_errors[node.name]:.1e} of its largest value"
+            )
             alone += ", which is within tolerance"
         elif self._symptom.is_rounding:
             node, alone = last, "no op is off by more than rounding, which adds up"

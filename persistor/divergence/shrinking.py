@@ -4,7 +4,7 @@ import copy
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
-from persistor.divergence.trials import Trials, Symptom
+from persistor.divergence.trials import Symptom, Trials
 from persistor.execution.pieces import SOURCES, Piece, Reference
 from persistor.graphdef.nodes import data_inputs, source_node
 from persistor.graphdef.slicing import prune, rewire
@@ -72,6 +72,7 @@ def _earliest(
 
 
 def _nearest_first(reference: Reference, outputs: Sequence[str]) -> list[str]:
+    """Breadth first, so that any start of the list is a connected piece."""
     ops = {node.name for node in reference.ops_behind(outputs)}
     queue = list(dict.fromkeys(map(source_node, outputs)))
     seen = set(queue)

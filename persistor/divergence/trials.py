@@ -160,7 +160,9 @@ class Symptom:
 
     @classmethod
     def of(cls, whole: Trial) -> "Symptom":
-        is_beyond_rounding = bool(whole.retyped) or any(name in whole.large_errors for name in whole.wrong)
+        is_beyond_rounding = bool(whole.retyped) or any(
+            name in whole.large_errors for name in whole.wrong
+        )
         return cls(whole.refusal, is_beyond_rounding, frozenset(whole.retyped.values()))
 
     @property

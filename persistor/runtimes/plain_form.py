@@ -18,6 +18,7 @@ from persistor.graphdef.nodes import (
 )
 from persistor.graphdef.slicing import prune
 from persistor.graphdef.tensorflow import GraphDef, NodeDef, tf
+from persistor.graphdef.walks import pre_order
 from persistor.models.freezing.variables import embed_variables
 
 _UPDATES = ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp", "ResourceScatter")
@@ -44,14 +45,12 @@ def _consumers(graph: GraphDef) -> Consumers:
 
 def _users(handle: str, consumers: Consumers) -> list[NodeDef]:
     """The ops that take a handle, behind any Identity."""
-    users, pending = [], [handle]
-    while pending:
-        for node in consumers[pending.pop()]:
-            if node.op == "Identity":
-                pending.append(node.name)
-            else:
-                users.append(node)
-    return users
+    copies = pre_order([handle], lambda name: (n.name for n in consumers[name] if _is_copy(n)))
+    return [node for name in copies for node in consumers[name] if not _is_copy(node)]
+
+
+def _is_copy(node: NodeDef) -> bool:
+    return node.op == "Identity"
 
 
 def _prepared_handles(graph: GraphDef, op: str) -> list[tuple[NodeDef, NodeDef, NodeDef]]:

@@ -7,7 +7,7 @@ from persistor.divergence.describing import divergence_at
 from persistor.divergence.mismatches import tolerances
 from persistor.divergence.search import Finding, search
 from persistor.divergence.shrinking import with_shared_sources
-from persistor.divergence.trials import Trials, Symptom
+from persistor.divergence.trials import Symptom, Trials
 from persistor.errors import FixtureError
 from persistor.execution.pieces import Piece, on_tensorflow
 from persistor.execution.session import current_settings
