@@ -12,7 +12,7 @@ from persistor.execution.session import GraphRunner
 from persistor.graphdef.interface import numpy_dtype
 from persistor.graphdef.nodes import nodes_by_name, output_types
 from persistor.graphdef.slicing import graph_of, unique_name
-from persistor.graphdef.tensorflow import GraphDef, tf
+from persistor.graphdef.tensorflow import DataType, GraphDef, tf
 from persistor.tensors import Arrays, split_name
 
 MOST_PLAIN_FETCHES = 1000
@@ -45,8 +45,8 @@ def fetch_all(graph: GraphDef, inputs: Arrays, names: Sequence[str]) -> dict[str
     return {name: values[name] for name in names}
 
 
-def _numeric_types(graph: GraphDef, names: Sequence[str]) -> dict[str, int]:
-    """The DataType of each tensor that reaches Python just as a fetch would give it."""
+def _numeric_types(graph: GraphDef, names: Sequence[str]) -> dict[str, DataType]:
+    """The type of each tensor that reaches Python just as a fetch would give it."""
     nodes = nodes_by_name(graph)
     kinds = {}
     for name in names:

@@ -1,6 +1,5 @@
 """Records many tensors of a graph in one run."""
 
-import re
 from collections.abc import Collection, Sequence
 
 import numpy as np
@@ -15,10 +14,12 @@ from persistor.graphdef.nodes import (
     needed_nodes,
     nodes_by_name,
     output_types,
+    shape_proto,
     source_node,
 )
-from persistor.graphdef.slicing import graph_of, unique_name
+from persistor.graphdef.slicing import graph_of, unique_scope
 from persistor.graphdef.tensorflow import GraphDef, NodeDef, tf
+from persistor.graphdef.walks import pre_order
 from persistor.tensors import Arrays, matching, split_name
 
 IN_LOOP = "inside a while loop"
@@ -30,6 +31,7 @@ _STRING_HANDLES = frozenset(
     {"TensorArray", "TensorArrayV2", "Stack", "HashTable", "MutableHashTable"}
     | {"MutableHashTableOfTensors", "MutableDenseHashTable"}
 )
+_DEPTH_CHANGES = {"Enter": 1, "RefEnter": 1, "Exit": -1, "RefExit": -1}
 _ALIASING = frozenset({"Identity", "Reshape", "Squeeze", "ExpandDims", "StopGradient"})
 
 
@@ -89,21 +91,25 @@ def fetch_live(
 def loop_nodes(nodes: Collection[NodeDef]) -> set[str]:
     """The nodes inside TensorFlow 1 while loops: from an Enter up to the outermost Exit."""
     consumers = Consumers(nodes)
-    names = {node.name for node in nodes}
-    roots = [n for n in nodes if not any(source_node(edge) in names for edge in n.input)]
-    depth: dict[str, int] = {}
-    pending = [(node, 0) for node in roots]
-    while pending:
-        node, outer = pending.pop()
-        if node.name not in depth:
-            step = {"Enter": 1, "Exit": -1}.get(re.sub("^Ref", "", node.op), 0)
-            depth[node.name] = outer + step
-            pending += [(consumer, outer + step) for consumer in consumers.of(node.name)]
+    ops = {node.name: node.op for node in nodes}
+    roots = [n.name for n in nodes if not any(source_node(edge) in ops for edge in n.input)]
+
+    def after(name: str) -> list[str]:
+        return [node.name for node in reversed(consumers.of(name))]
+
+    outer = dict.fromkeys(roots, 0)
+    depth = {}
+    for name in pre_order(reversed(roots), after):
+        depth[name] = outer[name] + _DEPTH_CHANGES.get(ops[name], 0)
+        for node in consumers.of(name):
+            outer[node.name] = depth[name]
     return {name for name, level in depth.items() if level > 0}
 
 
 def _is_handle(node: NodeDef) -> bool:
-    is_string_reference = node.op == "RefIdentity" and node.attr["T"].type == tf.string
+    is_string_reference = (
+        node.op == "RefIdentity" and node.attr["T"].type == tf.string.as_datatype_enum
+    )
     return node.op in _STRING_HANDLES or is_string_reference
 
 
@@ -130,10 +136,13 @@ def _probe_outputs(probe: str | None) -> list[str]:
 
 
 def _with_probes(graph: GraphDef, names: Sequence[str]) -> tuple[GraphDef, dict[str, str]]:
-    """Fetching a dead tensor fails the run, so each is merged with a fallback that comes last."""
+    """The graph with a Merge of each tensor and a late fallback, and each Merge's name.
+
+    Fetching a dead tensor would fail the run. A Merge's second output says which input arrived.
+    """
     probed = graph_of(graph.node, graph)
     nodes = nodes_by_name(graph)
-    scope = unique_name("persistor_probe", {name.partition("/")[0] for name in nodes})
+    scope = unique_scope("persistor_probe", graph.node)
     probes = {}
     for number, name in enumerate(names):
         source, index = split_name(name)
@@ -149,7 +158,7 @@ def _with_probes(graph: GraphDef, names: Sequence[str]) -> tuple[GraphDef, dict[
         fallback.input.append(f"^{settled.name}")
         kind = types[index].as_datatype_enum
         fallback.attr["dtype"].type = fallback.attr["value"].tensor.dtype = kind
-        fallback.attr["value"].tensor.tensor_shape.CopyFrom(tf.TensorShape([0]).as_proto())
+        fallback.attr["value"].tensor.tensor_shape.CopyFrom(shape_proto((0,)))
         merge = probed.node.add(name=probes[name], op="Merge", input=[alive.name, fallback.name])
         merge.attr["N"].i = 2
         merge.attr["T"].type = alive.attr["T"].type = kind

@@ -1,6 +1,6 @@
 """Cuts pieces out of a graph, and feeds them what TensorFlow computes at the cuts."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -8,19 +8,21 @@ import numpy as np
 
 from persistor.execution.intermediates import fetch_live, loop_nodes
 from persistor.execution.session import GraphRunner
+from persistor.graphdef.functions import copy_of
 from persistor.graphdef.interface import value_outputs
 from persistor.graphdef.lifting import live_nodes
 from persistor.graphdef.nodes import (
     data_inputs,
     input_ports,
+    is_stateful,
     nodes_by_name,
-    op_definition,
     output_ports,
     source_node,
 )
 from persistor.graphdef.order import graph_order, origin
 from persistor.graphdef.slicing import graph_of, placeholder_node, unique_name
 from persistor.graphdef.tensorflow import GraphDef, NodeDef, tf
+from persistor.graphdef.walks import reachable
 from persistor.tensors import Arrays, TensorSpec, join_name, plain_name, split_name
 
 SOURCES = ("Const", "Placeholder")
@@ -57,7 +59,7 @@ def on_tensorflow(piece: Piece) -> Arrays:
 def source_for(name: str, values: np.ndarray, *, is_fed: bool) -> NodeDef:
     if is_fed:
         return placeholder_node(name, TensorSpec(name, values.dtype, values.shape))
-    node = tf.compat.v1.NodeDef(name=name, op="Const")
+    node = NodeDef(name=name, op="Const")
     node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(values))
     node.attr["dtype"].type = node.attr["value"].tensor.dtype
     return node
@@ -74,14 +76,14 @@ class Reference:
         self.graph = whole.graph
         self.nodes = nodes_by_name(whole.graph)
         self.order = graph_order(whole.graph, whole.outputs)
-        self._guarded = _guarded(self.order)
+        self._in_control_flow = _in_control_flow(self.order)
         self._live = live_nodes(self.order, whole.inputs)
         used = {*whole.outputs, *(edge for node in self.order for edge in data_inputs(node))}
-        used -= _tied(self.order, whole.graph)
+        used -= _state_tensors(self.order, whole.graph)
         names = [
             name
             for node in self.order
-            if node.name not in self._guarded
+            if node.name not in self._in_control_flow
             for name in value_outputs(node, whole.graph)
             if name in used and name not in whole.inputs
         ]
@@ -89,17 +91,12 @@ class Reference:
         self._wanted = {*self._values, *whole.outputs}
 
     def outputs_of(self, node: NodeDef) -> list[str]:
-        """Those that the graph uses and that can be fetched."""
+        """The outputs of a node that the graph uses and that can be fetched."""
         return [name for name in value_outputs(node, self.graph) if name in self._wanted]
 
     def ops_behind(self, tensors: Iterable[str]) -> list[NodeDef]:
         """The ops that compute `tensors` and can end a piece, in graph order."""
-        reached, pending = set(), list(map(source_node, tensors))
-        while pending:
-            if (name := pending.pop()) not in reached:
-                reached.add(name)
-                node = self.nodes[name]
-                pending += [source_node(edge) for edge in node.input if self._matters(edge)]
+        reached = self._behind(tensors, lambda edge: False)
         return [
             node
             for node in self.order
@@ -117,15 +114,10 @@ class Reference:
         def is_cut(edge: str) -> bool:
             return plain_name(edge) in self._values and source_node(edge) not in members
 
-        kept: dict[str, NodeDef] = {}
-        pending = list(map(source_node, outputs))
-        while pending:
-            if (name := pending.pop()) not in kept:
-                node = kept[name] = tf.compat.v1.NodeDef()
-                node.CopyFrom(self.nodes[name])
-                node.input[:] = filter(self._matters, self.nodes[name].input)
-                pending += [source_node(edge) for edge in node.input if not is_cut(edge)]
-        nodes = [kept[node.name] for node in self.order if node.name in kept]
+        kept = self._behind(outputs, is_cut)
+        nodes = [copy_of(node) for node in self.order if node.name in kept]
+        for node in nodes:
+            node.input[:] = [edge for edge in node.input if self._matters(edge)]
         sources: dict[str, NodeDef] = {}
         inputs = {node.name: self._values[node.name] for node in nodes if node.op == "Placeholder"}
         taken = set(self.nodes)
@@ -139,36 +131,43 @@ class Reference:
         inputs |= {n.name: self._values[t] for t, n in sources.items() if n.op == "Placeholder"}
         return Piece(graph_of([*sources.values(), *nodes], self.graph), inputs, outputs)
 
+    def _behind(self, tensors: Iterable[str], is_cut: Callable[[str], bool]) -> set[str]:
+        """The nodes that compute `tensors`, as far back as the edges that are cut."""
+
+        def sources(name: str) -> list[str]:
+            edges = filter(self._matters, self.nodes[name].input)
+            return [source_node(edge) for edge in edges if not is_cut(edge)]
+
+        return reachable(map(source_node, tensors), sources)
+
     def _behind_reads(self, tensor: str) -> str:
         made = origin(tensor, self.nodes)
         return made.name if made.op == "Const" and made.name in self._values else tensor
 
     def _source(self, tensor: str, kept: Collection[str], taken: set[str]) -> NodeDef:
-        """What a converter could work out beforehand stays a constant, as in the whole graph."""
+        """The node that stands for a cut tensor: a constant, unless it depends on an input."""
         node, index = self.nodes[source_node(tensor)], split_name(tensor)[1]
         keeps_name = index == 0 and node.name not in kept
         name = node.name if keeps_name else unique_name(f"{node.name}_{index}", taken)
         taken.add(name)
         if node.op == "Const":  # Its encoding may be what the runtime gets wrong.
-            return tf.compat.v1.NodeDef(name=name, op="Const", attr=dict(node.attr))
+            return NodeDef(name=name, op="Const", attr=dict(node.attr))
         return source_for(name, self._values[tensor], is_fed=node.name in self._live)
 
     def _matters(self, edge: str) -> bool:
-        """All but the control edges that change no value, such as those from assertions."""
-        if not edge.startswith("^") or edge[1:] in self._guarded:
+        """Whether an edge can change a value, which an assertion's control edge cannot."""
+        if not edge.startswith("^") or edge[1:] in self._in_control_flow:
             return True
         node = self.nodes[edge[1:]]
-        definition = op_definition(node.op, self.graph)
         if node.op == "NoOp":
             return any(
                 self.nodes[source_node(e)].op != "NoOp" and self._matters(e) for e in node.input
             )
-        is_stateful = definition is not None and definition.is_stateful
         writes = any(port.is_ref for port in input_ports(node, self.graph))
-        return (is_stateful or writes) and node.op not in ("Assert", "PrintV2")
+        return (is_stateful(node.op, self.graph) or writes) and node.op not in ("Assert", "PrintV2")
 
 
-def _guarded(order: Sequence[NodeDef]) -> set[str]:
+def _in_control_flow(order: Sequence[NodeDef]) -> set[str]:
     """The nodes inside TensorFlow 1's loops and branches."""
     looping = loop_nodes(order)
     conditions: dict[str, frozenset[str]] = {}
@@ -187,13 +186,13 @@ def _guarded(order: Sequence[NodeDef]) -> set[str]:
     return looping | set(switches) | {name for name, held in conditions.items() if held}
 
 
-def _tied(order: Sequence[NodeDef], graph: GraphDef) -> set[str]:
+def _state_tensors(order: Sequence[NodeDef], graph: GraphDef) -> set[str]:
     """Tensors that stand for state: references, and the `flow` that orders a TensorArray's ops."""
-    tied = set()
+    state = set()
     for node in order:
         for index, port in enumerate(output_ports(node, graph)):
             if port.is_ref or port.label.startswith("flow"):
-                tied.add(join_name(node.name, index))
+                state.add(join_name(node.name, index))
         ports = zip(data_inputs(node), input_ports(node, graph), strict=False)
-        tied |= {edge for edge, port in ports if port.label.startswith("flow")}
-    return tied
+        state |= {edge for edge, port in ports if port.label.startswith("flow")}
+    return state

@@ -2,22 +2,34 @@
 
 import copy
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Protocol, Self
 
 import numpy as np
 
 from persistor.errors import ModelError
 from persistor.execution.repairs import repair
 from persistor.graphdef.interface import numpy_dtype
-from persistor.graphdef.tensorflow import GRAPH_FAULTS, GraphDef, tf, uses_onednn
+from persistor.graphdef.tensorflow import GRAPH_FAULTS, ConfigProto, GraphDef, tf, uses_onednn
 from persistor.tensors import Arrays, as_array, refuse_huge, split_name
+
+
+class Session(Protocol):
+    """What is used of `tf.compat.v1.Session`, which TensorFlow's stubs lack."""
+
+    graph: tf.Graph
+
+    def run(
+        self, fetches: Sequence[tf.Tensor], feeds: Mapping[tf.Tensor, np.ndarray], /
+    ) -> list[np.ndarray]: ...
+
+    def close(self) -> None: ...
 
 
 @dataclass
 class SessionSettings:
-    """One thread and no Grappler give the same bits on every run. Only `calibrate` varies them."""
+    """How sessions run. The defaults give the same bits every time; `calibrate` varies them."""
 
     threads: int = 1
     optimise: bool = False
@@ -27,12 +39,12 @@ SETTINGS = SessionSettings()
 
 
 def current_settings() -> dict[str, bool | int]:
-    """As a record notes them."""
+    """The settings in force, as a record notes them."""
     return {"threads": SETTINGS.threads, "onednn": uses_onednn(), "grappler": SETTINGS.optimise}
 
 
-def session_config() -> Any:
-    config = tf.compat.v1.ConfigProto(
+def session_config() -> ConfigProto:
+    config = ConfigProto(
         intra_op_parallelism_threads=SETTINGS.threads,
         inter_op_parallelism_threads=1,
         device_count={"GPU": 0},
@@ -60,7 +72,7 @@ class GraphRunner:
         self.graph = graph
         self.repairs: list[str] = []
         self._keep = keep
-        self._session: Any = None
+        self._session: Session | None = None
 
     def run(self, inputs: Arrays, outputs: Sequence[str]) -> dict[str, np.ndarray]:
         graph, repairs = self.graph, list(self.repairs)
@@ -102,22 +114,13 @@ class GraphRunner:
                 # The import writes default attributes into the GraphDef that it is given.
                 tf.import_graph_def(copy.deepcopy(self.graph), name="")
             self._session = tf.compat.v1.Session(graph=imported, config=session_config())
-        fetches = [self._tensor(name) for name in outputs]
+        fetches = [_tensor(self._session.graph, name) for name in outputs]
         for name, tensor in zip(outputs, fetches, strict=True):
             if tensor.shape.is_fully_defined():
-                refuse_huge(name, tensor.shape)
-        feeds = {self._tensor(name): values for name, values in inputs.items()}
+                refuse_huge(name, (size or 0 for size in tensor.shape))
+        feeds = {_tensor(self._session.graph, name): values for name, values in inputs.items()}
         values = self._session.run(fetches, feeds)
         return {name: as_array(value, name) for name, value in zip(outputs, values, strict=True)}
-
-    def _tensor(self, name: str) -> Any:
-        try:
-            tensor = self._session.graph.get_tensor_by_name("{}:{}".format(*split_name(name)))
-        except KeyError as error:
-            raise ModelError(f"the graph has no tensor '{name}'.") from error
-        if numpy_dtype(tensor.dtype.base_dtype) is None:
-            raise ModelError(f"'{name}' is a {tensor.dtype.name}, which has no values to store.")
-        return tensor
 
     def _explain(self, error: Exception) -> str:
         text = fault_text(error)
@@ -132,6 +135,16 @@ class GraphRunner:
         node = next((node for node in self.graph.node if place and node.name == place[1]), None)
         where = f" at '{node.name}' ({node.op})" if node else ""
         return f"TensorFlow cannot run the graph{where}: {text[:600]}."
+
+
+def _tensor(graph: tf.Graph, name: str) -> tf.Tensor:
+    try:
+        tensor = graph.get_tensor_by_name("{}:{}".format(*split_name(name)))
+    except KeyError as error:
+        raise ModelError(f"the graph has no tensor '{name}'.") from error
+    if numpy_dtype(tensor.dtype.base_dtype) is None:
+        raise ModelError(f"'{name}' is a {tensor.dtype.name}, which has no values to store.")
+    return tensor
 
 
 def fault_text(error: BaseException) -> str:

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from persistor.graphdef.nodes import op_definition
-from persistor.graphdef.tensorflow import NodeDef, tf
+from persistor.graphdef.nodes import declared_attributes
+from persistor.graphdef.tensorflow import AttrValue, NodeDef, TensorProto, tf
 
 # These hold names, or settings of the process that built the graph.
 _IGNORED = frozenset(
@@ -43,27 +43,29 @@ def node_hash(node: NodeDef, function_hash: FunctionHash) -> bytes:
 
 
 @functools.cache
-def _defaults(op: str) -> dict[str, NodeDef]:
-    attrs = getattr(op_definition(op), "attr", ())
+def _defaults(op: str) -> dict[str, AttrValue]:
+    attrs = declared_attributes(op)
     return {attr.name: attr.default_value for attr in attrs if attr.HasField("default_value")}
 
 
-def _attribute_parts(value: NodeDef, function_hash: FunctionHash) -> Iterator[bytes]:
+def _attribute_parts(value: AttrValue, function_hash: FunctionHash) -> Iterator[bytes]:
     kind = value.WhichOneof("value")
     if kind == "tensor":
         yield _tensor_hash(value.tensor)
     elif kind == "func" or (kind == "list" and value.list.func):
         for call in value.list.func or [value.func]:
-            yield node_hash(tf.compat.v1.NodeDef(op=call.name, attr=call.attr), function_hash)
+            yield node_hash(NodeDef(op=call.name, attr=call.attr), function_hash)
     elif kind == "list" and value.list.tensor:
         yield from map(_tensor_hash, value.list.tensor)
     else:
         yield value.SerializeToString(deterministic=True)
 
 
-def _tensor_hash(tensor: NodeDef) -> bytes:
-    """A constant is raw bytes, or a list whose last value repeats. It is hashed as the shortest
-    such list, so a huge constant of one value is never spelt out."""
+def _tensor_hash(tensor: TensorProto) -> bytes:
+    """A constant's hash, whether it is stored as raw bytes or as a list whose last value repeats.
+
+    It is hashed as the shortest such list, so a huge constant of one value is never spelt out.
+    """
     shape = [dim.size for dim in tensor.tensor_shape.dim]
     header = f"{tensor.dtype}{shape}".encode()
     if math.prod(shape) == 0:
@@ -79,12 +81,12 @@ def _tensor_hash(tensor: NodeDef) -> bytes:
         return hashed(header, tensor.SerializeToString(deterministic=True))
 
 
-def _stored_values(tensor: NodeDef) -> np.ndarray:
+def _stored_values(tensor: TensorProto) -> np.ndarray:
     kind = tf.as_dtype(tensor.dtype)
     if tensor.tensor_content:
         return np.frombuffer(tensor.tensor_content, kind.as_numpy_dtype)
     listed = sum(len(items) for field, items in tensor.ListFields() if field.name.endswith("_val"))
-    short = type(tensor)()
+    short = TensorProto()
     short.CopyFrom(tensor)
     del short.tensor_shape.dim[:]
     short.tensor_shape.dim.add(size=max(listed // 2 if kind.is_complex else listed, 1))

@@ -2,12 +2,21 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from persistor.graphdef.naming import rename_nodes, renamed_edge
-from persistor.graphdef.nodes import control_inputs, needed_nodes, source_node
+from persistor.graphdef.nodes import (
+    callees,
+    control_inputs,
+    function_attributes,
+    functions_by_name,
+    needed_nodes,
+    source_in_body,
+    source_node,
+)
 from persistor.graphdef.slicing import graph_of
-from persistor.graphdef.tensorflow import GraphDef, NodeDef, tf
+from persistor.graphdef.tensorflow import FunctionDef, GraphDef, NameAttrList, NodeDef
+from persistor.graphdef.walks import post_order
 
 # Hints for Grappler, placement and gradients. They hold UUIDs, counters or the thread settings.
 _PROCESS_ATTRS = frozenset(
@@ -32,7 +41,7 @@ def canonical(graph: GraphDef, outputs: Sequence[str], keep: Collection[str] = (
     order = _ordered(result.node, roots)
     rename_nodes(order, _steady_names(order, {source_node(root) for root in roots}))
     order = _ordered(order, roots)
-    functions = _functions_in_calling_order(order, result.library.function)
+    functions = _functions_in_calling_order(order, result)
     for function in functions:
         _tidy_function(function)
     everything = [*order, *(node for function in functions for node in function.node_def)]
@@ -41,7 +50,7 @@ def canonical(graph: GraphDef, outputs: Sequence[str], keep: Collection[str] = (
     _rename_functions(functions, everything)
     _rename_resources(everything)
 
-    tidy = tf.compat.v1.GraphDef()
+    tidy = GraphDef()
     tidy.versions.CopyFrom(graph.versions)
     tidy.node.extend(order)
     tidy.library.function.extend(functions)
@@ -57,34 +66,18 @@ def _ordered(nodes: Iterable[NodeDef], roots: Iterable[str]) -> list[NodeDef]:
     by_name = {node.name: node for node in nodes}
 
     def rank(edge: str) -> tuple[str, list[str], int, str]:
-        name = _source(edge)
-        sources = [_stem(_source(e)) for e in by_name[name].input] if name in by_name else []
-        return _stem(name), sorted(sources), len(name), name
+        name = source_in_body(edge)
+        edges = by_name[name].input if name in by_name else ()
+        return _stem(name), sorted(_stem(source_in_body(e)) for e in edges), len(name), name
 
-    def sources(node: NodeDef) -> Iterator[str]:
-        controls = sorted(control_inputs(node), key=rank)
-        data = [edge for edge in node.input if not edge.startswith("^")]
-        return map(_source, [*data, *controls])
+    def known(edges: Iterable[str]) -> list[str]:
+        return [name for name in map(source_in_body, edges) if name in by_name]
 
-    ordered: list[NodeDef] = []
-    seen: set[str] = set()
-    stack: list[tuple[NodeDef | None, Iterator[str]]] = [(None, map(_source, roots))]
-    while stack:
-        node, pending = stack[-1]
-        name = next((name for name in pending if name in by_name and name not in seen), None)
-        if name is not None:
-            seen.add(name)
-            stack.append((by_name[name], sources(by_name[name])))
-            continue
-        stack.pop()
-        if node is not None:
-            ordered.append(node)
-    return ordered
+    def sources(name: str) -> list[str]:
+        data = [edge for edge in by_name[name].input if not edge.startswith("^")]
+        return known([*data, *sorted(control_inputs(by_name[name]), key=rank)])
 
-
-def _source(edge: str) -> str:
-    """The node behind an edge, also in a function's `node:output:0` spelling."""
-    return edge.removeprefix("^").partition(":")[0]
+    return [by_name[name] for name in post_order(known(roots), sources)]
 
 
 def _steady_names(nodes: Sequence[NodeDef], fixed: Collection[str]) -> dict[str, str]:
@@ -114,38 +107,27 @@ def _numbered(stems: Mapping[str, str], taken: Collection[str] = ()) -> dict[str
     return names
 
 
-def _function_references(node: NodeDef) -> Iterator[NodeDef]:
-    for key in sorted(node.attr):
-        attr = node.attr[key]
-        if attr.HasField("func"):
-            yield attr.func
-        elif attr.HasField("list"):
-            yield from attr.list.func
-
-
-def _functions_in_calling_order(
-    nodes: Sequence[NodeDef], library: Iterable[NodeDef]
-) -> list[NodeDef]:
-    waiting = {function.signature.name: function for function in library}
+def _functions_in_calling_order(nodes: Sequence[NodeDef], graph: GraphDef) -> list[FunctionDef]:
+    waiting = functions_by_name(graph)
     functions = []
     callers = list(nodes) if waiting else []
     for node in callers:
-        for name in (node.op, *(reference.name for reference in _function_references(node))):
+        for name in callees(node):
             if name in waiting:
                 functions.append(waiting.pop(name))
                 callers += _body(functions[-1])
     return functions
 
 
-def _body(function: NodeDef) -> list[NodeDef]:
+def _body(function: FunctionDef) -> list[NodeDef]:
     results = [function.ret[output.name] for output in function.signature.output_arg]
     effects = sorted(function.control_ret.values(), key=lambda name: (_stem(name), len(name), name))
     rest = sorted(node.name for node in function.node_def)
     return _ordered(function.node_def, [*results, *effects, *rest])
 
 
-def _tidy_function(function: NodeDef) -> None:
-    """Nothing outside can name a function's arguments, and they quote the names of captures."""
+def _tidy_function(function: FunctionDef) -> None:
+    """Orders its body, and numbers its arguments and results, which quote captures' names."""
     signature = function.signature
     body = _body(function)
     names = _steady_names(body, ())
@@ -164,12 +146,11 @@ def _tidy_function(function: NodeDef) -> None:
     function.control_ret.update({name: name for name in effects})
     signature.control_output[:] = effects
 
-    sorted_body = tf.compat.v1.GraphDef(node=body)
+    sorted_body = GraphDef(node=body)
     del function.node_def[:]
     function.node_def.extend(sorted_body.node)
     function.ClearField("resource_arg_unique_id")
-    for holder in (function, *function.arg_attr.values()):
-        _drop_process_attrs(holder)
+    _drop_process_attrs(function, *function.arg_attr.values())
 
 
 def _tidy_node(node: NodeDef) -> None:
@@ -177,28 +158,30 @@ def _tidy_node(node: NodeDef) -> None:
     node.ClearField("experimental_debug_info")
     data = [edge for edge in node.input if not edge.startswith("^")]
     node.input[:] = [*data, *sorted(set(control_inputs(node)))]
-    for holder in (node, *_function_references(node)):
-        _drop_process_attrs(holder)
+    _drop_process_attrs(node, *function_attributes(node))
 
 
-def _drop_process_attrs(holder: NodeDef) -> None:
-    for key in _PROCESS_ATTRS.intersection(holder.attr):
-        del holder.attr[key]
+def _drop_process_attrs(
+    *holders: NodeDef | NameAttrList | FunctionDef | FunctionDef.ArgAttrs,
+) -> None:
+    for holder in holders:
+        for key in _PROCESS_ATTRS.intersection(holder.attr):
+            del holder.attr[key]
 
 
-def _rename_functions(functions: Sequence[NodeDef], nodes: Iterable[NodeDef]) -> None:
+def _rename_functions(functions: Sequence[FunctionDef], nodes: Iterable[NodeDef]) -> None:
     old = [function.signature.name for function in functions]
     names = _numbered({name: _FUNCTION_COUNTERS.sub("", name) for name in old})
     for function in functions:
         function.signature.name = names[function.signature.name]
     for node in nodes if names else ():
         node.op = names.get(node.op, node.op)
-        for reference in _function_references(node):
+        for reference in function_attributes(node):
             reference.name = names.get(reference.name, reference.name)
 
 
 def _rename_resources(nodes: Iterable[NodeDef]) -> None:
-    """Tables are shared under a UUID, and a lowered loop's frame is named after a counter."""
+    """Numbers tables and the frames of lowered loops, whose names hold a UUID or a counter."""
     names: dict[tuple[str, bytes], bytes] = {}
     for node in nodes:
         for key in ("shared_name", "frame_name"):

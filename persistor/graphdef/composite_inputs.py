@@ -11,7 +11,6 @@ from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any
 
 import numpy as np
 
@@ -20,8 +19,12 @@ from persistor.graphdef.nodes import attribute, data_inputs, input_ports
 from persistor.graphdef.tensorflow import GraphDef, NodeDef
 from persistor.tensors import TensorSpec, split_name
 
+PartValues = list[int] | list[list[int]]
+
 
 class Part(Enum):
+    """What an input of integers is to its ragged or sparse tensor."""
+
     ROW_SPLITS = auto()
     ROW_LENGTHS = auto()
     ROW_IDS = auto()
@@ -54,12 +57,12 @@ class Composite:
     values: Mapping[str, int | None]
     """The inputs that have a row for each value, with their number of rows where it is fixed."""
 
-    def sample(self, rows: int, size: int) -> tuple[dict[str, list[Any]], int]:
+    def sample(self, rows: int, size: int) -> tuple[dict[str, PartValues], int]:
         """Values for the parts, and how many values they call for. Open sides have `size`."""
         fixed = next(filter(None, self.values.values()), None)
         if indices := next((spec for spec, part in self.parts if part is Part.INDICES), None):
             return self._sparse(indices, rows, size, fixed)
-        sample = {}
+        sample: dict[str, PartValues] = {}
         for spec, part in self.parts:
             length = spec.shape[0] if spec.shape else None
             if length and part is Part.ROW_IDS:
@@ -76,7 +79,7 @@ class Composite:
 
     def _sparse(
         self, indices: TensorSpec, rows: int, size: int, fixed: int | None
-    ) -> tuple[dict[str, list[Any]], int]:
+    ) -> tuple[dict[str, PartValues], int]:
         shapes = [spec for spec, part in self.parts if part is Part.DENSE_SHAPE]
         count, rank = indices.shape or (None, None)
         rank = rank or next((spec.shape[0] for spec in shapes if spec.shape), None) or 2
@@ -85,7 +88,9 @@ class Composite:
         count = count or fixed or min(cells, 2 * rows + 1)
         # Evenly spread, in the row-major order that sparse ops demand.
         chosen = np.linspace(0, cells - 1, count).astype(np.int64)
-        sample = {indices.name: np.stack(np.unravel_index(chosen, dense_shape), 1).tolist()}
+        sample: dict[str, PartValues] = {
+            indices.name: np.stack(np.unravel_index(chosen, dense_shape), 1).tolist()
+        }
         return sample | {spec.name: dense_shape for spec in shapes}, count
 
 

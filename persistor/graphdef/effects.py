@@ -1,10 +1,22 @@
 """Ops that do more than compute: random ones, and those that a stranger's graph may not run."""
 
 from collections.abc import Collection, Iterable
+from enum import StrEnum
 
 from persistor.errors import ModelError
 from persistor.graphdef.nodes import all_nodes, needed_nodes, with_function_bodies
 from persistor.graphdef.tensorflow import GraphDef, NodeDef
+
+
+class SideEffect(StrEnum):
+    """What an op does that needs `trust`, in the words of the refusal."""
+
+    PYTHON = "calls Python"
+    FILES = "writes files"
+    CONNECTIONS = "opens connections"
+    FILE_SYSTEM = "changes how files are reached"
+    GIVEN_GRAPH = "runs a graph that it is given"
+
 
 RANDOM_PREFIXES = (
     *("Random", "Stateful", "TruncatedNormal", "ParameterizedTruncatedNormal", "Multinomial"),
@@ -14,21 +26,21 @@ RANDOM_PREFIXES = (
 )
 # The start of an op's name stands for its later versions too.
 UNTRUSTED_PREFIXES = {
-    "calls Python": ("PyFunc", "EagerPyFunc"),
-    "writes files": (
+    SideEffect.PYTHON: ("PyFunc", "EagerPyFunc"),
+    SideEffect.FILES: (
         *("WriteFile", "Save", "MergeV2Checkpoints", "CreateSummaryFileWriter", "CreateSummaryDb"),
         *("DatasetToTFRecord", "ExperimentalDatasetToTFRecord", "CacheDataset", "DistributedSave"),
         *("SnapshotDataset", "SnapshotChunkDataset", "SnapshotNestedDataset"),
         *("DebugIdentity", "DebugNanCount", "DebugNumericSummary", "DumpTensor"),
         *("CalibrationStatisticsSaver", "StoreMinibatchStatisticsInFdo"),
     ),
-    "opens connections": (
+    SideEffect.CONNECTIONS: (
         *("Rpc", "TryRpc", "DataServiceDataset", "RegisterDataset", "RemoteCall"),
         *("SqlDataset", "ExperimentalSqlDataset"),
     ),
-    "changes how files are reached": ("FileSystemSetConfiguration",),
+    SideEffect.FILE_SYSTEM: ("FileSystemSetConfiguration",),
     # Its ops are bytes in a tensor, where none of them can be refused.
-    "runs a graph that it is given": ("DatasetFromGraph",),
+    SideEffect.GIVEN_GRAPH: ("DatasetFromGraph",),
 }
 _ANY_UNTRUSTED = tuple(prefix for group in UNTRUSTED_PREFIXES.values() for prefix in group)
 
@@ -64,10 +76,9 @@ def refuse_untrusted(graph: GraphDef, outputs: Iterable[str], fed: Collection[st
             )
 
 
-def side_effect(node: NodeDef) -> str | None:
-    """What an op does that needs `trust`, in the words of the refusal."""
+def side_effect(node: NodeDef) -> SideEffect | None:
     if node.op == "PrintV2" and "output_stream" in node.attr:
-        return "writes files" if node.attr["output_stream"].s.startswith(b"file:") else None
+        return SideEffect.FILES if node.attr["output_stream"].s.startswith(b"file:") else None
     if not node.op.startswith(_ANY_UNTRUSTED):
         return None
     return next(effect for effect, ops in UNTRUSTED_PREFIXES.items() if node.op.startswith(ops))

@@ -3,16 +3,18 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from persistor.errors import listed
-from persistor.graphdef.functions import BRANCHES, Library, function_attributes
+from persistor.graphdef.functions import BRANCHES, Library
 from persistor.graphdef.nodes import (
     all_nodes,
     attribute,
+    callees,
     data_inputs,
     input_ports,
     needed_nodes,
     source_node,
 )
-from persistor.graphdef.tensorflow import GraphDef, NodeDef, tf
+from persistor.graphdef.tensorflow import FunctionDef, GraphDef, NodeDef, tf
+from persistor.graphdef.walks import pre_order
 from persistor.tensors import plain_name
 
 # The inputs or attributes from which each op takes its paths.
@@ -59,7 +61,7 @@ def file_warnings(graph: GraphDef, outputs: Sequence[str], given: Collection[str
         f"the graph's {op} op reads {listed((f'{path!r}' for path in paths), 3)}, outside the "
         "model. The golden may hold what is there, and may not repeat elsewhere. Make it an asset "
         "or feed its content."
-        for op, paths in _reads(top, Library(graph), set())
+        for op, paths in _reads(top, Library(graph))
         if paths
     ]
     return list(dict.fromkeys(warnings))
@@ -75,32 +77,29 @@ class _Scope:
     def texts(self, edges: Sequence[str]) -> tuple[str, ...]:
         """The constant strings that the tensors are made of."""
         found: list[str] = []
-        seen, pending = set(), list(reversed(edges))
-        while pending:
-            if (edge := pending.pop()) in seen:
-                continue
-            seen.add(edge)
+        for edge in pre_order(edges, self._sources):
             node = self.nodes.get(source_node(edge))
             if edge in self._outer or node is None:
                 found += self._outer.get(edge, ())
-            elif node.op != "Const":
-                pending += reversed(data_inputs(node))
-            elif node.attr["dtype"].type == _STRING:
+            elif node.op == "Const" and node.attr["dtype"].type == _STRING:
                 found += map(_path_text, tf.make_ndarray(node.attr["value"].tensor).ravel())
         return tuple(dict.fromkeys(filter(None, found)))
 
+    def _sources(self, edge: str) -> list[str]:
+        node = self.nodes.get(source_node(edge))
+        return [] if edge in self._outer or node is None else data_inputs(node)
 
-def _reads(
-    top: _Scope, library: Library, visited: set[tuple[object, ...]]
-) -> Iterator[tuple[str, tuple[str, ...]]]:
+
+def _reads(top: _Scope, library: Library) -> Iterator[tuple[str, tuple[str, ...]]]:
     """Each reading op with its paths, inside functions too."""
+    visited = set()
     pending = [top]
     while pending:
         scope = pending.pop()
         for node in scope.nodes.values():
             if node.op in READERS:
                 yield node.op, _paths(node, scope)
-            for name in (node.op, *(called.name for called in function_attributes(node))):
+            for name in callees(node):
                 if name in library.functions:
                     arguments = _arguments(node, library.functions[name], scope)
                     if (call := (name, *arguments.values())) not in visited:
@@ -119,7 +118,7 @@ def _paths(reader: NodeDef, scope: _Scope) -> tuple[str, ...]:
     return (*scope.texts(edges), *(_path_text(path) for path in named if path))
 
 
-def _arguments(call: NodeDef, function: NodeDef, scope: _Scope) -> dict[str, tuple[str, ...]]:
+def _arguments(call: NodeDef, function: FunctionDef, scope: _Scope) -> dict[str, tuple[str, ...]]:
     """The texts behind each string argument. A data set's function may get any of its inputs."""
     edges = data_inputs(call)[1:] if call.op in BRANCHES else data_inputs(call)
     declared = function.signature.input_arg

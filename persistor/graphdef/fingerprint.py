@@ -14,8 +14,14 @@ from typing import NamedTuple
 from persistor.errors import ModelError, did_you_mean
 from persistor.graphdef.attribute_hashes import hashed, node_hash
 from persistor.graphdef.interface import PIPELINE_OPS, PLACEHOLDERS
-from persistor.graphdef.nodes import nodes_by_name, op_definition, output_types
-from persistor.graphdef.tensorflow import GraphDef, NodeDef
+from persistor.graphdef.nodes import (
+    functions_by_name,
+    is_stateful,
+    nodes_by_name,
+    output_types,
+)
+from persistor.graphdef.tensorflow import FunctionDef, GraphDef, NodeDef
+from persistor.graphdef.walks import post_order
 from persistor.tensors import plain_name, split_name
 
 MAX_CALL_DEPTH = 64
@@ -85,6 +91,8 @@ def _node_step(
 
 
 class _Walker:
+    """Fingerprints tensors of one graph or function, and hashes each node only once."""
+
     def __init__(self, make_step: Callable[[str], _Step]) -> None:
         self._make_step = make_step
         self._steps: dict[str, _Step] = {}
@@ -118,7 +126,7 @@ class _Walker:
                 digest.update(f"{controls_done}^{sorted(map(number, controls))}".encode())
             controls_done += 1
         inputs = sorted((plain_name(key), n) for key, n in numbers.items() if steps[n].is_input)
-        digest.update(_order_of_twins((steps[n].own_hash, n) for _, n in inputs))
+        digest.update(_order_of_alike_inputs((steps[n].own_hash, n) for _, n in inputs))
         return Fingerprint(digest.hexdigest(), tuple(name for name, _ in inputs))
 
     def _step(self, key: str) -> _Step:
@@ -129,32 +137,38 @@ class _Walker:
     def _ancestry(self, start: str) -> bytes:
         """A hash of hashes back to the inputs, with loops cut open: a sort key free of names."""
         known = self._ancestries
-        pending = [(start, False)]
-        while pending:
-            key, is_ready = pending.pop()
+
+        def unhashed_before(key: str) -> list[str]:
             step = self._step(key)
-            if is_ready:
-                data = [known[source] + output.encode() for source, output in step.sources]
-                known[key] = hashed(step.own_hash, *data, *sorted(known[c] for c in step.controls))
-            elif key not in known:
+            before = [*(source for source, _ in step.sources), *step.controls]
+            return [] if step.closes_loop else [k for k in reversed(before) if k not in known]
+
+        def hash_of(key: str) -> bytes:
+            return known.get(key) or self._step(key).own_hash
+
+        for key in post_order([] if start in known else [start], unhashed_before):
+            step = self._step(key)
+            if step.closes_loop:
                 known[key] = step.own_hash
-                if not step.closes_loop:
-                    before = [*(source for source, _ in step.sources), *step.controls]
-                    pending += [(key, True), *((source, False) for source in before)]
+            else:
+                data = [hash_of(source) + output.encode() for source, output in step.sources]
+                known[key] = hashed(step.own_hash, *data, *sorted(map(hash_of, step.controls)))
         return known[start]
 
 
-def _order_of_twins(inputs_by_name: Iterable[tuple[bytes, int]]) -> bytes:
-    """Between inputs of one type and shape, only the order of their names tells x-y from y-x."""
-    twins = defaultdict(list)
+def _order_of_alike_inputs(inputs_by_name: Iterable[tuple[bytes, int]]) -> bytes:
+    """The numbers of inputs of one type and shape, in name order: it tells x-y from y-x."""
+    alike = defaultdict(list)
     for own_hash, number in inputs_by_name:
-        twins[own_hash].append(number)
-    return str(sorted(twins.values())).encode()
+        alike[own_hash].append(number)
+    return str(sorted(alike.values())).encode()
 
 
 class _FunctionHashes:
+    """The hash of each function's body, made when it is first asked for."""
+
     def __init__(self, graph: GraphDef) -> None:
-        self._library = {function.signature.name: function for function in graph.library.function}
+        self._library = functions_by_name(graph)
         self._hashes: dict[str, bytes] = {}
         self._calling: list[str] = []
 
@@ -174,7 +188,7 @@ class _FunctionHashes:
             self._calling.pop()
         return self._hashes[name]
 
-    def _body_hash(self, function: NodeDef) -> bytes:
+    def _body_hash(self, function: FunctionDef) -> bytes:
         signature = function.signature
         nodes = {node.name: node for node in function.node_def}
         arguments = {arg.name: f"{n}:{arg.type}" for n, arg in enumerate(signature.input_arg)}
@@ -194,6 +208,6 @@ class _FunctionHashes:
             return _Step(hashed(b"argument", arguments.get(key, "missing").encode()))
 
         results = [source(function.ret.get(arg.name, "")) for arg in signature.output_arg]
-        effects = [n for n in nodes if getattr(op_definition(nodes[n].op), "is_stateful", False)]
+        effects = [n for n in nodes if is_stateful(nodes[n].op)]
         controls = list(dict.fromkeys([*effects, *sorted(function.control_ret.values())]))
         return _Walker(step).fingerprint(_Step(b"", results, controls)).digest.encode()

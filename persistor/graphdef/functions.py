@@ -10,12 +10,13 @@ from persistor.errors import ModelError
 from persistor.graphdef.nodes import (
     control_inputs,
     data_inputs,
+    function_attributes,
     functions_by_name,
     output_ports,
     source_node,
 )
 from persistor.graphdef.slicing import unique_name
-from persistor.graphdef.tensorflow import DataType, FunctionDef, GraphDef, NameAttrList, NodeDef, tf
+from persistor.graphdef.tensorflow import DataType, FunctionDef, GraphDef, NodeDef, tf
 from persistor.graphdef.walks import reachable
 from persistor.tensors import join_name, plain_name, split_name
 
@@ -118,12 +119,6 @@ def constant_node(name: str, value: object, kind: int, after: Iterable[str] = ()
     return node
 
 
-def function_attributes(node: NodeDef) -> list[NameAttrList]:
-    """The references to functions among the attributes of a call, a branch or a loop."""
-    values = [node.attr[key] for key in sorted(node.attr)]
-    return [ref for value in values for ref in (value.func, *value.list.func) if ref.name]
-
-
 def inline_calls(graph: GraphDef, skip: Collection[str] = ()) -> GraphDef:
     """The graph with each called function's nodes under the call's name, in loop bodies too.
 
@@ -196,9 +191,8 @@ def _expand(
     entries = []
     if gate or in_frames:
         entries = [
-            make_node(names[argument.name], "Identity", [given[argument.name], *gate], T=kind)
-            for argument in function.signature.input_arg
-            for kind in [argument.type]
+            make_node(names[arg.name], "Identity", [given[arg.name], *gate], T=arg.type)
+            for arg in function.signature.input_arg
         ]
         given = {argument: names[argument] for argument in given}
     if in_frames:

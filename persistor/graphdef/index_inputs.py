@@ -13,8 +13,15 @@ import numpy as np
 from persistor.graphdef.functions import inline_calls
 from persistor.graphdef.known_values import Values, taken_path
 from persistor.graphdef.lifting import live_nodes
-from persistor.graphdef.nodes import all_nodes, attribute, data_inputs, nodes_by_name, source_node
-from persistor.graphdef.static_shapes import Shapes, constant_shape, static_shapes
+from persistor.graphdef.nodes import (
+    all_nodes,
+    attribute,
+    constant_shape,
+    data_inputs,
+    nodes_by_name,
+    source_node,
+)
+from persistor.graphdef.static_shapes import Shapes, static_shapes
 from persistor.graphdef.tensorflow import GraphDef, NodeDef, tf
 from persistor.tensors import Arrays, Shape, split_name
 
@@ -50,7 +57,7 @@ _MOST_RANGES = 8
 # A table of segments or classes may be this large and still be meant for ids of 0 and 1.
 _MOST_ROWS_UNJUDGED = 16
 # Random ids fall into so few of a table's equal bands less than once in 4,000 times.
-_BANDS, _SLIVER_BANDS, _FEWEST_IDS_JUDGED = 40, 2, 5
+_BANDS, _MOST_CONFINED_BANDS, _FEWEST_IDS_JUDGED = 40, 2, 5
 
 
 @dataclass(frozen=True)
@@ -86,7 +93,7 @@ def lookups(graph: GraphDef, fed: Shapes, outputs: Sequence[str]) -> dict[str, l
 
 
 def narrow_id_warnings(graph: GraphDef, inputs: Arrays, outputs: Sequence[str]) -> list[str]:
-    """A warning for each input whose ids are confined to a sliver of its largest table."""
+    """A warning for each input whose ids are confined to a small part of its largest table."""
     fed = {name: values.shape for name, values in inputs.items()}
     warnings = []
     for name, found in sorted(lookups(graph, fed, outputs).items()):
@@ -96,7 +103,7 @@ def narrow_id_warnings(graph: GraphDef, inputs: Arrays, outputs: Sequence[str]) 
         with np.errstate(invalid="ignore"):
             rows = (inputs[name].astype(np.int64).ravel() - ids.start) % len(ids)
         bands = np.unique(np.floor(rows / len(ids) * _BANDS))
-        is_confined = rows.size >= _FEWEST_IDS_JUDGED and bands.size <= _SLIVER_BANDS
+        is_confined = rows.size >= _FEWEST_IDS_JUDGED and bands.size <= _MOST_CONFINED_BANDS
         if is_confined or (rows.size and rows.max() <= 1):
             warnings.append(
                 f"'{name}' touches only {np.unique(rows).size:,} of the {len(ids):,} rows of the "
@@ -167,7 +174,7 @@ def _inputs_behind(path: Values, indices: str, ids: range) -> Iterator[tuple[str
 
 def _step_back(path: Values, tensor: str, ids: range) -> list[tuple[str, range]]:
     name, index = split_name(tensor)
-    node = path.nodes.get(name, tf.compat.v1.NodeDef())
+    node = path.nodes.get(name, NodeDef())
     edges = data_inputs(node)
     if node.op == "IdentityN":
         return [(edges[index], ids)]

@@ -11,6 +11,7 @@ from persistor.graphdef.nodes import (
     input_ports,
     needed_nodes,
     output_types,
+    shape_of,
     source_node,
 )
 from persistor.graphdef.tensorflow import GraphDef, NodeDef, tf
@@ -105,7 +106,7 @@ def likely_outputs(graph: GraphDef) -> list[str]:
 
 
 def _types_as_consumed(graph: GraphDef, name: str) -> list[tf.DType]:
-    """What an unknown op gives can only be told from the ops that take it."""
+    """The types that its consumers take a tensor for: all that is known of an unknown op's."""
     return [
         tf.as_dtype(port.type).base_dtype
         for node in graph.node
@@ -120,19 +121,13 @@ def _outputs_of(node: NodeDef) -> list[str]:
 
 def _declared_shape(graph: GraphDef, node: NodeDef, index: int) -> Shape | None:
     if node.op in PLACEHOLDERS and "shape" in node.attr:
-        shape = _shape(node.attr["shape"].shape)
+        shape = shape_of(node.attr["shape"].shape)
         # Before TensorFlow 1.2 an empty shape meant an unknown one. Version 0 is hand-made.
         is_old = 0 < graph.versions.producer <= _LAST_VERSION_WITHOUT_SCALAR_PLACEHOLDERS
         return None if is_old and shape == () else shape
     if node.op == "Const":
-        return _shape(node.attr["value"].tensor.tensor_shape)
+        return shape_of(node.attr["value"].tensor.tensor_shape)
     for key in ("output_shapes", "_output_shapes"):
         if key in node.attr and index < len(node.attr[key].list.shape):
-            return _shape(node.attr[key].list.shape[index])
+            return shape_of(node.attr[key].list.shape[index])
     return None
-
-
-def _shape(proto: NodeDef) -> Shape | None:
-    if proto.unknown_rank:
-        return None
-    return tuple(None if dim.size < 0 else dim.size for dim in proto.dim)

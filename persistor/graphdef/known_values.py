@@ -1,7 +1,6 @@
 """What can be told about a run without making it: small values, and the branches they select."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from persistor.graphdef.functions import (
     inlined,
     make_node,
 )
-from persistor.graphdef.nodes import data_inputs, needed_nodes, source_node
+from persistor.graphdef.nodes import constant_shape, data_inputs, needed_nodes, source_node
 from persistor.graphdef.tensorflow import GraphDef, NodeDef, tf
 from persistor.tensors import join_name, plain_name, split_name
 
@@ -25,7 +24,7 @@ _MAX_VALUES = 8
 _MAX_DEPTH = 50
 _SWITCHES = frozenset({"Switch", "RefSwitch"})
 _UNCHANGED = _SWITCHES | {"Identity", "Enter", "StopGradient", "Snapshot", "Squeeze"}
-_ARITHMETIC: dict[str, Callable[..., Any]] = {
+_ARITHMETIC: dict[str, Callable[..., object]] = {
     **dict.fromkeys(("Add", "AddV2"), np.add),
     **dict.fromkeys(("Div", "RealDiv"), np.divide),
     **dict.fromkeys(("Inv", "Reciprocal"), np.reciprocal),
@@ -37,7 +36,7 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
 
 
 class Values:
-    """Follows edges backwards through `nodes`."""
+    """The small values that follow from constants and `known` tensors, and where they are made."""
 
     def __init__(self, nodes: Collection[NodeDef], known: Known, use_defaults: bool) -> None:
         self.nodes = {node.name: node for node in nodes}
@@ -48,7 +47,7 @@ class Values:
     def source(self, tensor: str, through: Collection[str] = ()) -> NodeDef:
         """The node that computes a tensor, behind copies and `through` ops; blank if it is fed."""
         node = self.nodes.get(source_node(self.origin(tensor, through)))
-        return node or tf.compat.v1.NodeDef()
+        return node or NodeDef()
 
     def origin(self, tensor: str, through: Collection[str] = ()) -> str:
         for _ in self.nodes:
@@ -74,12 +73,15 @@ class Values:
 
     def number(self, tensor: str) -> float | None:
         value = self.value(tensor)
-        is_number = value is not None and value.size == 1 and value.dtype.kind not in "OSUc"
-        return float(value.item()) if value is not None and is_number else None
+        if value is None or value.size != 1 or value.dtype.kind in "OSUc":
+            return None
+        return float(value.item())
 
     def _compute(self, node: NodeDef, depth: int) -> np.ndarray | None:
         if node.op == "Const":
-            return np.asarray(tf.make_ndarray(node.attr["value"].tensor)) if _small(node) else None
+            return (
+                np.asarray(tf.make_ndarray(node.attr["value"].tensor)) if _is_small(node) else None
+            )
         is_default = node.op == "PlaceholderWithDefault" and self._use_defaults
         if not (is_default or node.op == "Cast" or node.op in _ARITHMETIC):
             return None
@@ -103,7 +105,7 @@ def taken_path(graph: GraphDef, known: Known, outputs: Sequence[str]) -> Values:
     A branch whose condition is known counts alone, and a loop's body counts once.
     """
     library = Library(graph)
-    nodes = [_light(node) for node in needed_nodes(graph, outputs, known)]
+    nodes = [_without_weights(node) for node in needed_nodes(graph, outputs, known)]
     for _ in range(MAX_CALL_DEPTH):
         nodes = inlined(nodes, library)
         values = Values(nodes, known, use_defaults=True)
@@ -112,7 +114,7 @@ def taken_path(graph: GraphDef, known: Known, outputs: Sequence[str]) -> Values:
             _become_call(node, values)
         if not functional:
             break
-    flat = tf.compat.v1.GraphDef(node=nodes)
+    flat = GraphDef(node=nodes)
     absent = {source_node(name) for name in known} - {node.name for node in nodes}
     flat.node.extend(make_node(name, "Placeholder") for name in sorted(absent))
     _resolve_merges(needed_nodes(flat, outputs, known), known)
@@ -121,13 +123,13 @@ def taken_path(graph: GraphDef, known: Known, outputs: Sequence[str]) -> Values:
     return Values(needed_nodes(flat, outputs, known), known, use_defaults=True)
 
 
-def _small(constant: NodeDef) -> bool:
-    sizes = [dim.size for dim in constant.attr["value"].tensor.tensor_shape.dim]
+def _is_small(constant: NodeDef) -> bool:
+    sizes = constant_shape(constant)
     return len(sizes) <= 1 and sum(sizes) <= _MAX_VALUES
 
 
-def _light(node: NodeDef) -> NodeDef:
-    is_weight = node.op == "Const" and not _small(node)
+def _without_weights(node: NodeDef) -> NodeDef:
+    is_weight = node.op == "Const" and not _is_small(node)
     return make_node(node.name, "NoOp", node.input) if is_weight else copy_of(node)
 
 
@@ -150,21 +152,22 @@ def _become_call(node: NodeDef, values: Values) -> None:
 def _resolve_merges(nodes: Sequence[NodeDef], known: Known) -> None:
     """Turns each Merge of which only one input can arrive into an Identity."""
     values = Values(nodes, known, use_defaults=True)
-    dead: set[str] = set()
+    dead_nodes: set[str] = set()
+    dead_tensors: set[str] = set()
 
     def is_dead(edge: str) -> bool:
-        return plain_name(edge) in dead or f"^{source_node(edge)}" in dead
+        return plain_name(edge) in dead_tensors or source_node(edge) in dead_nodes
 
     for node in nodes:
         if node.op == "Merge":
             edges = [e for e in data_inputs(node) if values.source(e).op != "NextIteration"]
             alive = [edge for edge in edges if not is_dead(edge)]
             if not alive:
-                dead.add(f"^{node.name}")
+                dead_nodes.add(node.name)
             elif len(alive) == 1 < len(edges):
                 node.op = "Identity"
                 node.input[:] = alive
         elif any(map(is_dead, node.input)):
-            dead.add(f"^{node.name}")
+            dead_nodes.add(node.name)
         elif node.op in _SWITCHES and (choice := values.number(node.input[1])) is not None:
-            dead.add(join_name(node.name, 0 if choice else 1))
+            dead_tensors.add(join_name(node.name, 0 if choice else 1))

@@ -9,6 +9,7 @@ from persistor.fixtures.published import names_data
 from persistor.graphdef.interface import numpy_dtype
 from persistor.graphdef.nodes import (
     Port,
+    constant_shape,
     data_inputs,
     input_ports,
     needed_nodes,
@@ -17,6 +18,7 @@ from persistor.graphdef.nodes import (
 )
 from persistor.graphdef.slicing import graph_of, placeholder_node
 from persistor.graphdef.tensorflow import GraphDef, NodeDef, tf
+from persistor.graphdef.walks import reachable
 from persistor.tensors import TensorSpec, as_array
 
 _SHAPE_OPS = frozenset({"Shape", "ShapeN", "Size", "Rank", "TensorArraySizeV3", "TensorListLength"})
@@ -75,12 +77,7 @@ def live_nodes(nodes: Iterable[NodeDef], fed: Iterable[str]) -> set[str]:
     for node in nodes:
         for source in _value_sources(node):
             consumers[source].append(node.name)
-    live, pending = set(), list(fed)
-    while pending:
-        if (name := pending.pop()) not in live:
-            live.add(name)
-            pending += consumers[name]
-    return live
+    return reachable(fed, lambda name: consumers[name])
 
 
 def data_positions(node: NodeDef, graph: GraphDef) -> list[int]:
@@ -121,12 +118,7 @@ def _index_sources(node: NodeDef, graph: GraphDef) -> list[str]:
 def _behind(
     names: Iterable[str], nodes: dict[str, NodeDef], sources: Callable[[NodeDef], list[str]]
 ) -> set[str]:
-    reached, pending = set(), list(names)
-    while pending:
-        if (name := pending.pop()) not in reached:
-            reached.add(name)
-            pending += sources(nodes[name])
-    return reached
+    return reachable(names, lambda name: sources(nodes[name]))
 
 
 def _can_be_fed(node: NodeDef) -> bool:
@@ -142,4 +134,4 @@ def _was_variable(node: NodeDef, nodes: dict[str, NodeDef]) -> bool:
 
 
 def _is_array(node: NodeDef) -> bool:
-    return bool(node.attr["value"].tensor.tensor_shape.dim)
+    return bool(constant_shape(node))

@@ -6,10 +6,11 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
 from persistor.errors import ModelError
+from persistor.graphdef.functions import constant_node, copy_of
 from persistor.graphdef.interface import PLACEHOLDERS, tensor_spec
 from persistor.graphdef.nodes import nodes_by_name, output_types
 from persistor.graphdef.slicing import placeholder_node, rewire, unique_name
-from persistor.graphdef.tensorflow import GraphDef, NodeDef, tf
+from persistor.graphdef.tensorflow import DataType, GraphDef, NodeDef, tf
 from persistor.tensors import join_name, plain_name, split_name
 
 # A `>` separates parts, each of which must begin as a name does.
@@ -60,8 +61,7 @@ def expose(graph: GraphDef, inputs: Mapping[str, str], outputs: Mapping[str, str
     An input's name becomes a Placeholder. An output's name may be `x:k`, and is then output k of
     a node `x`. A node that is in the way is renamed; every other name stays.
     """
-    exposed = tf.compat.v1.GraphDef()
-    exposed.CopyFrom(graph)
+    exposed = copy_of(graph)
     feeds = {plain_name(public): plain_name(tensor) for public, tensor in inputs.items()}
     groups: dict[str, dict[int, str]] = defaultdict(dict)
     for public, tensor in outputs.items():
@@ -117,8 +117,7 @@ def _add_placeholders(graph: GraphDef, fed: Mapping[str, str]) -> None:
         spec = tensor_spec(graph, node, index)
         if node.op in PLACEHOLDERS:
             # The old name lives on behind the new one, which takes over any default.
-            added.append(tf.compat.v1.NodeDef())
-            added[-1].CopyFrom(node)
+            added.append(copy_of(node))
             added[-1].name = public
             node.CopyFrom(_identity(name, [public], [node.attr["dtype"].type]))
         else:
@@ -131,9 +130,7 @@ def _output_nodes(
     graph: GraphDef, name: str, tensors: Mapping[int, str], taken: Collection[str]
 ) -> list[NodeDef]:
     # Outputs that nobody asked for still need a tensor in their place.
-    gap = tf.compat.v1.NodeDef(name=unique_name(f"{name}/unused", taken), op="Const")
-    gap.attr["dtype"].type = tf.float32.as_datatype_enum
-    gap.attr["value"].tensor.CopyFrom(tf.make_tensor_proto([], tf.float32))
+    gap = constant_node(unique_name(f"{name}/unused", taken), [], tf.float32.as_datatype_enum)
     edges = [tensors.get(index, gap.name) for index in range(max(tensors) + 1)]
     wanted = {split_name(edge)[0] for edge in edges}
     sources = {node.name: node for node in (*graph.node, gap) if node.name in wanted}
@@ -141,15 +138,15 @@ def _output_nodes(
     return [*([gap] if gap.name in edges else []), _identity(name, edges, types)]
 
 
-def _type(graph: GraphDef, node: NodeDef, index: int) -> int:
+def _type(graph: GraphDef, node: NodeDef, index: int) -> DataType:
     types = output_types(node, graph) or []
     if index >= len(types):
         raise ModelError(f"the graph has no tensor '{join_name(node.name, index)}' of known type.")
     return types[index].as_datatype_enum
 
 
-def _identity(name: str, edges: list[str], types: list[int]) -> NodeDef:
-    node = tf.compat.v1.NodeDef(name=name, op="IdentityN" if edges[1:] else "Identity", input=edges)
+def _identity(name: str, edges: list[str], types: list[DataType]) -> NodeDef:
+    node = NodeDef(name=name, op="IdentityN" if edges[1:] else "Identity", input=edges)
     if edges[1:]:
         node.attr["T"].list.type.extend(types)
     else:

@@ -1,4 +1,4 @@
-"""Walks a GraphDef without importing it, so that broken and very deep graphs can be read too."""
+"""Reads a GraphDef without importing it, so that broken and very deep graphs can be read too."""
 
 import functools
 from collections.abc import Collection, Iterable, Iterator
@@ -10,13 +10,15 @@ from persistor.graphdef.tensorflow import (
     DataType,
     FunctionDef,
     GraphDef,
+    NameAttrList,
     NodeDef,
     OpDef,
+    TensorShapeProto,
     registered_op,
     tf,
 )
 from persistor.graphdef.walks import post_order, reachable
-from persistor.tensors import plain_name, split_name
+from persistor.tensors import Shape, plain_name, split_name
 
 MAX_PORTS = 1_000_000
 PLUMBING = frozenset({"Const", "Placeholder", "Identity", "NoOp"})
@@ -43,6 +45,11 @@ def nodes_by_name(graph: GraphDef) -> dict[str, NodeDef]:
 def source_node(edge: str) -> str:
     """The node behind an entry of `NodeDef.input`: `x`, `x:1` or `^x`."""
     return split_name(edge.removeprefix("^"))[0]
+
+
+def source_in_body(edge: str) -> str:
+    """The node behind an edge that may be spelt as in a function's body: `x:output:1`."""
+    return edge.removeprefix("^").partition(":")[0]
 
 
 def data_inputs(node: NodeDef) -> list[str]:
@@ -80,6 +87,20 @@ def functions_by_name(graph: GraphDef) -> dict[str, FunctionDef]:
     return {function.signature.name: function for function in graph.library.function}
 
 
+def function_attributes(node: NodeDef) -> list[NameAttrList]:
+    """The references to functions among the attributes of a call, a branch or a loop."""
+    references: list[NameAttrList] = []
+    for key in sorted(node.attr):
+        value = node.attr[key]
+        references += [value.func] if value.HasField("func") else value.list.func
+    return [reference for reference in references if reference.name]
+
+
+def callees(node: NodeDef) -> list[str]:
+    """The names by which a node may call functions: its op's, and those in its attributes."""
+    return [node.op, *(reference.name for reference in function_attributes(node))]
+
+
 def called_functions(graph: GraphDef, nodes: Iterable[NodeDef]) -> list[FunctionDef]:
     """The functions of the graph's library that `nodes` call, at any depth."""
     library = functions_by_name(graph)
@@ -87,12 +108,7 @@ def called_functions(graph: GraphDef, nodes: Iterable[NodeDef]) -> list[Function
         return []
 
     def called_by(callers: Iterable[NodeDef]) -> set[str]:
-        names = set()
-        for node in callers:
-            names.add(node.op)
-            for value in node.attr.values():
-                names.update([value.func.name], [function.name for function in value.list.func])
-        return names & library.keys()
+        return {name for node in callers for name in callees(node) if name in library}
 
     called = reachable(called_by(nodes), lambda name: called_by(library[name].node_def))
     return [library[name] for name in sorted(called)]
@@ -124,6 +140,16 @@ def op_definition(op: str, graph: GraphDef | None = None) -> OpDef | None:
     return definition
 
 
+def is_stateful(op: str, graph: GraphDef | None = None) -> bool:
+    definition = op_definition(op, graph)
+    return definition is not None and definition.is_stateful
+
+
+def declared_attributes(op: str) -> Iterable[OpDef.AttrDef]:
+    definition = op_definition(op)
+    return definition.attr if definition else ()
+
+
 def attribute(node: NodeDef, name: str, graph: GraphDef | None = None) -> AttrValue:
     """The attribute that a node has or its op gives by default; an empty one where neither does."""
     if name in node.attr:
@@ -131,6 +157,23 @@ def attribute(node: NodeDef, name: str, graph: GraphDef | None = None) -> AttrVa
     definition = op_definition(node.op, graph)
     defaults = (a.default_value for a in (definition.attr if definition else ()) if a.name == name)
     return next(defaults, AttrValue())
+
+
+def shape_of(proto: TensorShapeProto) -> Shape | None:
+    if proto.unknown_rank:
+        return None
+    return tuple(None if dim.size < 0 else dim.size for dim in proto.dim)
+
+
+def shape_proto(shape: Shape | None) -> TensorShapeProto:
+    if shape is None:
+        return TensorShapeProto(unknown_rank=True)
+    sizes = (-1 if size is None else size for size in shape)
+    return TensorShapeProto(dim=[TensorShapeProto.Dim(size=size) for size in sizes])
+
+
+def constant_shape(constant: NodeDef) -> tuple[int, ...]:
+    return tuple(dim.size for dim in constant.attr["value"].tensor.tensor_shape.dim)
 
 
 def input_ports(node: NodeDef, graph: GraphDef | None = None) -> list[Port]:

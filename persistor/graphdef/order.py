@@ -4,7 +4,7 @@ import heapq
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 
-from persistor.graphdef.nodes import needed_nodes, source_node
+from persistor.graphdef.nodes import needed_nodes, source_in_body, source_node
 from persistor.graphdef.tensorflow import GraphDef, NodeDef
 
 
@@ -17,11 +17,11 @@ def graph_order(
 
 
 def in_order(nodes: list[NodeDef]) -> list[NodeDef]:
-    """Also for a function's body. A loop's back edge does not count as an input."""
+    """A graph's or a function's nodes, each after its inputs (a loop's back edge aside)."""
     forward = {node.name for node in nodes if not node.op.endswith("NextIteration")}
     consumers, waiting = defaultdict(list), []
     for position, node in enumerate(nodes):
-        sources = {edge.removeprefix("^").partition(":")[0] for edge in node.input} & forward
+        sources = set(map(source_in_body, node.input)) & forward
         waiting.append(len(sources))
         for source in sources:
             consumers[source].append(position)

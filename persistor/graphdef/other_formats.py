@@ -58,7 +58,8 @@ def _by_fields(path: Path, start: bytes) -> tuple[str, str] | None:
         content = empty_pb2.Empty.FromString(path.read_bytes())
     except message.DecodeError:
         return None
-    fields = {field.field_number for field in unknown_fields.UnknownFieldSet(content)}
+    found = unknown_fields.UnknownFieldSet(content)
+    fields = {found[position].field_number for position in range(len(found))}
     if fields >= _ONNX_FIELDS:
         return _ONNX
     return _CORE_ML if fields >= _CORE_ML_FIELDS and max(fields) >= _FIRST_CORE_ML_KIND else None

@@ -7,7 +7,7 @@ from google.protobuf import message, text_format
 from persistor.errors import ModelError
 from persistor.files import decode_text, refuse_placeholder_file
 from persistor.graphdef.other_formats import refuse_other_framework
-from persistor.graphdef.tensorflow import GraphDef, tf
+from persistor.graphdef.tensorflow import GraphDef
 
 MAX_GRAPH_BYTES = 2**31 - 1  # Protocol Buffers' own limit.
 _OTHER_FORMATS = {
@@ -28,7 +28,7 @@ def read_graph(path: Path) -> tuple[GraphDef, bytes]:
         raise ModelError(f"{path.name} is over 2 GiB, the most that a GraphDef can hold.")
     data = path.read_bytes()
     try:
-        graph = tf.compat.v1.GraphDef.FromString(data)
+        graph = GraphDef.FromString(data)
         if graph.node and all(node.name and node.op for node in graph.node):
             return graph, data
     except message.DecodeError:
@@ -59,7 +59,7 @@ def _parse_text(path: Path, data: bytes) -> GraphDef:
             "or another kind of file. Copy or download it again."
         )
     try:
-        graph = text_format.Parse(decode_text(data), tf.compat.v1.GraphDef())
+        graph = text_format.Parse(decode_text(data), GraphDef())
     except (text_format.ParseError, UnicodeError, RecursionError) as error:
         raise ModelError(
             f"{path.name} is truncated or not a GraphDef in text form: {str(error)[:300]}"

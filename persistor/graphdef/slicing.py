@@ -2,7 +2,13 @@
 
 from collections.abc import Collection, Container, Iterable, Mapping
 
-from persistor.graphdef.nodes import called_functions, needed_nodes, nodes_by_name, source_node
+from persistor.graphdef.nodes import (
+    called_functions,
+    needed_nodes,
+    nodes_by_name,
+    shape_proto,
+    source_node,
+)
 from persistor.graphdef.tensorflow import GraphDef, NodeDef, tf
 from persistor.tensors import TensorSpec, plain_name, split_name
 
@@ -15,10 +21,15 @@ def unique_name(wanted: str, taken: Container[str]) -> str:
     return name
 
 
+def unique_scope(wanted: str, nodes: Iterable[NodeDef]) -> str:
+    """A first part for new names, with which no name of `nodes` begins."""
+    return unique_name(wanted, {node.name.partition("/")[0] for node in nodes})
+
+
 def placeholder_node(name: str, spec: TensorSpec) -> NodeDef:
-    node = tf.compat.v1.NodeDef(name=name, op="Placeholder")
+    node = NodeDef(name=name, op="Placeholder")
     node.attr["dtype"].type = tf.as_dtype(spec.dtype).as_datatype_enum
-    node.attr["shape"].shape.CopyFrom(tf.TensorShape(spec.shape).as_proto())
+    node.attr["shape"].shape.CopyFrom(shape_proto(spec.shape))
     return node
 
 
@@ -32,7 +43,7 @@ def has_lost_colocation(node: NodeDef, names: Container[str]) -> bool:
 
 def graph_of(nodes: Iterable[NodeDef], like: GraphDef) -> GraphDef:
     """A graph of copies of `nodes`, with the versions of `like` and the functions they call."""
-    graph = tf.compat.v1.GraphDef()
+    graph = GraphDef()
     graph.versions.CopyFrom(like.versions)
     graph.node.extend(nodes)
     graph.library.function.extend(called_functions(like, graph.node))

@@ -6,7 +6,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from persistor.graphdef.effects import side_effect
 from persistor.graphdef.functions import make_node
 from persistor.graphdef.interface import PLACEHOLDERS
-from persistor.graphdef.nodes import needed_nodes, nodes_by_name, source_node, with_function_bodies
+from persistor.graphdef.nodes import (
+    constant_shape,
+    needed_nodes,
+    nodes_by_name,
+    shape_proto,
+    source_node,
+    with_function_bodies,
+)
 from persistor.graphdef.slicing import graph_of
 from persistor.graphdef.tensorflow import GRAPH_FAULTS, GraphDef, NodeDef, tf
 from persistor.tensors import Arrays, Shape, refuse_huge, split_name
@@ -51,10 +58,6 @@ def refuse_huge_outputs(graph: GraphDef, inputs: Arrays, outputs: Iterable[str])
         refuse_huge(name, (size or 0 for size in shape))
 
 
-def constant_shape(constant: NodeDef) -> tuple[int, ...]:
-    return tuple(dim.size for dim in constant.attr["value"].tensor.tensor_shape.dim)
-
-
 def _without_weights(node: NodeDef) -> NodeDef:
     if node.op == "Const" and math.prod(constant_shape(node)) > _MOST_SHAPING_VALUES:
         return _placeholder(node, constant_shape(node))
@@ -63,5 +66,5 @@ def _without_weights(node: NodeDef) -> NodeDef:
 
 def _placeholder(node: NodeDef, shape: Shape | None) -> NodeDef:
     placeholder = make_node(node.name, "Placeholder", dtype=node.attr["dtype"].type)
-    placeholder.attr["shape"].shape.CopyFrom(tf.TensorShape(shape).as_proto())
+    placeholder.attr["shape"].shape.CopyFrom(shape_proto(shape))
     return placeholder

@@ -4,14 +4,16 @@ from collections.abc import Iterator, Mapping
 from numbers import Integral, Real
 from typing import Any
 
-from persistor.graphdef.tensorflow import ops, tf
+from persistor.graphdef.tensorflow import (
+    CollectionDef,
+    collection_serialiser,
+    tf,
+)
 from persistor.tensors import split_name
-
-CollectionDef = Any
 
 
 def exported_collections(graph: tf.Graph) -> dict[str, CollectionDef]:
-    """A collection of Python objects, or of several kinds of item, has no serialised form."""
+    """Each collection but those of Python objects or of mixed items, which have no such form."""
     found = {key: _exported(graph, key) for key in sorted(graph.get_all_collection_keys())}
     return {key: collection for key, collection in found.items() if collection is not None}
 
@@ -32,7 +34,7 @@ def items_of(graph: tf.Graph, key: str) -> Iterator[Any]:
             pending += reversed(sorted(parts, key=str) if isinstance(item, set) else list(parts))
 
 
-def name_in(graph: tf.Graph, item: Any) -> str | None:
+def name_in(graph: tf.Graph, item: object) -> str | None:
     """The name of an op, a tensor or a variable of the graph; None for anything else."""
     name = getattr(item, "name", None)
     if not isinstance(name, str):
@@ -48,16 +50,16 @@ def _exported(graph: tf.Graph, key: str) -> CollectionDef | None:
     items = list(items_of(graph, key))
     if not items:
         return None
-    collection = tf.compat.v1.MetaGraphDef().collection_def[key]
+    collection = CollectionDef()
     names = [name_in(graph, item) for item in items]
-    if to_proto := ops.get_to_proto_function(key):  # Variables, savers, control-flow contexts.
+    if to_proto := collection_serialiser(key):  # Variables, savers, control-flow contexts.
         try:
             with graph.as_default():
                 collection.bytes_list.value.extend(to_proto(x).SerializeToString() for x in items)
         except (AttributeError, RuntimeError, TypeError):
             return None  # A function's graph lists variables that live outside it.
     elif all(names):
-        collection.node_list.value.extend(names)
+        collection.node_list.value.extend(filter(None, names))
     elif all(isinstance(item, str | bytes) for item in items):
         collection.bytes_list.value.extend(map(tf.compat.as_bytes, items))
     elif all(isinstance(item, Integral) and abs(int(item)) < 2**63 for item in items):

@@ -3,16 +3,16 @@
 import copy
 from collections.abc import Iterable
 from pathlib import PureWindowsPath
-from typing import Any, Unpack
+from typing import Unpack
 
 from google.protobuf import message
 
 from persistor.errors import ModelError
 from persistor.graphdef.nodes import nodes_by_name, source_node
-from persistor.graphdef.tensorflow import VariableDef
-from persistor.graphs.collection_export import CollectionDef, items_of, name_in
+from persistor.graphdef.tensorflow import CollectionDef, MetaGraphDef, VariableDef
+from persistor.graphs.collection_export import items_of, name_in
 from persistor.graphs.inspected import ModelLike, Options, Source, reading
-from persistor.models.meta_files import MetaGraphDef, asset_files, collected
+from persistor.models.meta_files import asset_files, collected
 from persistor.tensors import plain_name
 
 VARIABLE_KEYS = (
@@ -67,7 +67,7 @@ def asset_annotations(model: ModelLike, **options: Unpack[Options]) -> dict[str,
     return {**annotated, **others}
 
 
-def variable_defs(meta: MetaGraphDef, key: str) -> list[Any]:
+def variable_defs(meta: MetaGraphDef, key: str) -> list[VariableDef]:
     if key not in meta.collection_def:
         return []
     try:
@@ -95,7 +95,7 @@ def _texts(meta: MetaGraphDef, key: str) -> list[str]:
 
 
 def _asset_constants(source: Source) -> dict[str, str]:
-    """Until it is saved as a SavedModel, a graph has its assets' paths only as constants."""
+    """The assets of a graph that is not yet a SavedModel, and has their paths as constants."""
     names = _node_names(source, "asset_filepaths")
     nodes = nodes_by_name(source.graph) if names else {}
     return {

@@ -9,7 +9,7 @@ from persistor.graphdef.fingerprint import Fingerprint, fingerprint_tensors
 from persistor.graphdef.nodes import data_inputs, nodes_by_name, output_types, source_node
 from persistor.graphdef.tensorflow import GraphDef, NodeDef
 from persistor.graphs.graph_collections import VARIABLE_KEYS, variable_defs
-from persistor.graphs.inspected import FROZEN_GRAPH, ModelLike, Options, Source, reading
+from persistor.graphs.inspected import Kind, ModelLike, Options, Source, reading
 from persistor.graphs.summaries import interface_of
 from persistor.models.freezing.tables import INITIALISERS
 from persistor.tensors import find_name, join_name, split_name
@@ -29,7 +29,7 @@ def fingerprints(
     with reading(model, options) as source:
         given = interface_of(source)[1] if names is None else _as_list(names)
         if source.path is None:
-            graph = source.graph if source.kind == FROZEN_GRAPH else _with_initialisers(source)
+            graph = source.graph if source.kind is Kind.FROZEN_GRAPH else _with_initialisers(source)
             nodes = nodes_by_name(graph)
             wanted = [_find(name, graph, nodes) for name in given]
             stops = [_find(name, graph, nodes) for name in _as_list(fed)]
@@ -43,7 +43,7 @@ def fingerprints(
 
 
 def _as_list(names: Iterable[str]) -> list[str]:
-    """One name is not taken for its letters, and a tensor stands for its name."""
+    """The names in a list, from one name or several. A tensor stands for its name."""
     return [names] if isinstance(names, str) else [getattr(name, "name", name) for name in names]
 
 

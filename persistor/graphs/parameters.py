@@ -4,16 +4,22 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Unpack
+from typing import NamedTuple, Unpack, cast
 
-from persistor.graphdef.nodes import all_nodes, attribute, nodes_by_name, source_node
+from persistor.graphdef.nodes import all_nodes, attribute, nodes_by_name, shape_of, source_node
 from persistor.graphdef.slicing import unique_name
-from persistor.graphdef.tensorflow import GraphDef, tf
+from persistor.graphdef.tensorflow import GraphDef, MetaGraphDef, TensorShapeProto, tf
 from persistor.graphs.collection_export import items_of
 from persistor.graphs.graph_collections import variable_defs
-from persistor.graphs.inspected import FROZEN_GRAPH, KERAS, ModelLike, Options, Source, reading
+from persistor.graphs.inspected import (
+    Kind,
+    ListsVariables,
+    ModelLike,
+    Options,
+    Source,
+    reading,
+)
 from persistor.models.freezing.variables import VARIABLES
-from persistor.models.meta_files import MetaGraphDef
 
 _SAVED_KEYS = ("trainable_variables", "variables", "model_variables", "moving_average_variables")
 _FLOATS = {kind.as_datatype_enum for kind in (tf.float16, tf.bfloat16, tf.float32, tf.float64)}
@@ -43,7 +49,7 @@ def count_parameters(model: ModelLike, **options: Unpack[Options]) -> ParameterC
     """Counts the trainable parameters: in total, by top scope and by name."""
     with reading(model, options) as source:
         variables = _variables(source)
-        if source.kind == FROZEN_GRAPH:
+        if source.kind is Kind.FROZEN_GRAPH:
             variables += _float_constants(source.graph)
     variables = _with_unique_names(variables)
     by_name = {v.name: v.size for v in variables if v.is_trainable and v.size is not None}
@@ -66,18 +72,20 @@ def variables_to_save(model: ModelLike, **options: Unpack[Options]) -> list[str]
 
 
 def _variables(source: Source) -> list[_Variable]:
-    if source.kind == KERAS:
+    if source.kind is Kind.KERAS:
         return [
-            _Variable(source_node(name), _size(shape), is_trainable)
-            for name, shape, is_trainable in source.model.variables()
+            _Variable(source_node(name), math.prod(shape), is_trainable)
+            for name, shape, is_trainable in cast(ListsVariables, source.model).variables()
         ]
-    if source.kind == FROZEN_GRAPH:  # One that was never frozen does not say which are trained.
+    if (
+        source.kind is Kind.FROZEN_GRAPH
+    ):  # One that was never frozen does not say which are trained.
         nodes = (node for node in source.graph.node if node.op in VARIABLES)
         return [_Variable(n.name, _size(attribute(n, "shape").shape), True) for n in nodes]
     if source.live is not None:
         return _live_variables(source.live)
     if source.meta.HasField("object_graph_def"):
-        return _object_variables(source.meta.object_graph_def.nodes)
+        return _object_variables(source.meta)
     return _collected_variables(source.meta)
 
 
@@ -87,7 +95,7 @@ def _live_variables(graph: tf.Graph) -> list[_Variable]:
     trained = {id(v) for v in (*collected[_SAVED_KEYS[0]], *(v for v in captured if v.trainable))}
     everything = {id(v): v for items in (*collected.values(), captured) for v in items}
     return [
-        _Variable(source_node(variable.name), _size(variable.shape), key in trained)
+        _Variable(source_node(variable.name), variable.shape.num_elements(), key in trained)
         for key, variable in everything.items()
         if isinstance(variable, tf.Variable)
     ]
@@ -104,8 +112,9 @@ def _collected_variables(meta: MetaGraphDef) -> list[_Variable]:
     return list(found.values())
 
 
-def _object_variables(objects: Any) -> list[_Variable]:
+def _object_variables(meta: MetaGraphDef) -> list[_Variable]:
     """The variables of a TensorFlow 2 SavedModel."""
+    objects = meta.object_graph_def.nodes
     # Freezing a Keras layer leaves its variables' flags set, but takes them off its own list.
     frozen: set[int] = set()
     for saved in objects:
@@ -116,10 +125,10 @@ def _object_variables(objects: Any) -> list[_Variable]:
                 for key in ("variables", "trainable_variables")
             )
             frozen |= every - trained
+    variables = {n: saved.variable for n, saved in enumerate(objects) if saved.HasField("variable")}
     return [
-        _Variable(v.name, _size(v.shape), v.trainable and number not in frozen)
-        for number, saved in enumerate(objects)
-        for v in ([saved.variable] if saved.HasField("variable") else [])
+        _Variable(variable.name, _size(variable.shape), variable.trainable and number not in frozen)
+        for number, variable in variables.items()
     ]
 
 
@@ -130,7 +139,7 @@ def _float_constants(graph: GraphDef) -> Iterator[_Variable]:
 
 
 def _with_unique_names(variables: Iterable[_Variable]) -> list[_Variable]:
-    """TensorFlow 2 lets variables share a name."""
+    """The variables, numbered where they share a name, as TensorFlow 2 lets them."""
     named: dict[str, _Variable] = {}
     for variable in variables:
         name = unique_name(variable.name, named)
@@ -138,6 +147,6 @@ def _with_unique_names(variables: Iterable[_Variable]) -> list[_Variable]:
     return list(named.values())
 
 
-def _size(shape: Any) -> int | None:
-    known = tf.TensorShape(shape)
-    return math.prod(known) if known.is_fully_defined() else None
+def _size(proto: TensorShapeProto) -> int | None:
+    shape = shape_of(proto)
+    return None if shape is None or None in shape else math.prod(dim.size for dim in proto.dim)

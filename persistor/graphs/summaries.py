@@ -3,17 +3,15 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Unpack
+from typing import Unpack
 
 from persistor.errors import ModelError, did_you_mean, listed
 from persistor.graphdef.effects import is_random
 from persistor.graphdef.interface import input_specs, likely_outputs
 from persistor.graphdef.nodes import op_definition, source_node, with_function_bodies
-from persistor.graphdef.tensorflow import GraphDef, NodeDef
+from persistor.graphdef.tensorflow import GraphDef, NodeDef, SignatureDef
 from persistor.graphs.inspected import (
-    FROZEN_GRAPH,
-    KERAS,
-    SAVED_MODEL,
+    Kind,
     ModelLike,
     Options,
     Source,
@@ -49,13 +47,14 @@ def summary(model: ModelLike, **options: Unpack[Options]) -> Summary:
     nodes = with_function_bodies(graph, graph.node)
     counts = Counter(node.op for node in nodes)
     definitions = {op: op_definition(op, graph) for op in counts}
+    stateful = {op for op, found in definitions.items() if found and found.is_stateful}
     return Summary(
         tuple(inputs),
         tuple(outputs),
         signatures,
         op_counts=dict(sorted(counts.items(), key=lambda item: (-item[1], item[0]))),
         random_ops=_by_op(nodes, is_random),
-        stateful_ops=_by_op(nodes, lambda n: getattr(definitions[n.op], "is_stateful", False)),
+        stateful_ops=_by_op(nodes, lambda node: node.op in stateful),
         unknown_ops=_by_op(nodes, lambda node: definitions[node.op] is None),
     )
 
@@ -63,13 +62,13 @@ def summary(model: ModelLike, **options: Unpack[Options]) -> Summary:
 def interface_of(source: Source) -> tuple[Sequence[TensorSpec], list[str]]:
     """The inputs and outputs, by the names that a manifest would use for a path."""
     chosen = _chosen_signatures(source)
-    if source.kind == KERAS or (source.kind == SAVED_MODEL and len(chosen) == 1):
+    if source.kind is Kind.KERAS or (source.kind is Kind.SAVED_MODEL and len(chosen) == 1):
         try:
             outputs = source.model.own_outputs()
             return source.model.open_inputs(outputs), outputs
         except ModelError:
             # A SavedModel that has lost its weights still has a graph to show.
-            if source.kind == KERAS:
+            if source.kind is Kind.KERAS:
                 raise
     graph = source.graph
     tensors = (info.name for s in chosen for _, info in sorted(s.outputs.items()) if info.name)
@@ -77,24 +76,24 @@ def interface_of(source: Source) -> tuple[Sequence[TensorSpec], list[str]]:
         return input_specs(graph, outputs), outputs
     if source.meta.HasField("object_graph_def"):
         return [], []  # Without a signature, its graph only saves and restores.
-    is_bare = source.kind == FROZEN_GRAPH
+    is_bare = source.kind is Kind.FROZEN_GRAPH
     return _own_inputs(graph), likely_outputs(graph) if is_bare else predictions(source.meta, graph)
 
 
-def _signatures(source: Source) -> Mapping[str, Any]:
+def _signatures(source: Source) -> Mapping[str, SignatureDef]:
     found = source.meta.signature_def
     return {name: found[name] for name in sorted(found) if not name.startswith("__saved_model")}
 
 
-def _chosen_signatures(source: Source) -> list[Any]:
-    signatures = _signatures(source)
-    if source.signature is not None and source.signature not in signatures:
+def _chosen_signatures(source: Source) -> list[SignatureDef]:
+    signatures, wanted = _signatures(source), source.options.signature
+    if wanted is not None and wanted not in signatures:
         raise ModelError(
-            f"the model has no signature '{source.signature}'."
-            f"{did_you_mean(source.signature, signatures)} "
+            f"the model has no signature '{wanted}'."
+            f"{did_you_mean(wanted, signatures)} "
             f"Its signatures: {listed(signatures, 30)}."
         )
-    name = source.signature or default_signature(source.path)
+    name = wanted or default_signature(source.path)
     return [signatures[name]] if name in signatures else list(signatures.values())
 
 

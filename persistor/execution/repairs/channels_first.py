@@ -3,7 +3,7 @@
 BiasAdd and FusedBatchNorm are absent because the CPU runs them in either layout.
 """
 
-from persistor.execution.repairs.rewriting import Repair, Tensor, like, replace_nodes
+from persistor.execution.repairs.rewriting import Repair, like, replace_nodes
 from persistor.graphdef.nodes import all_nodes, attribute
 from persistor.graphdef.tensorflow import NodeDef, tf
 
@@ -30,7 +30,7 @@ def _is_channels_first(node: NodeDef) -> bool:
     return node.op in _INPUTS and attribute(node, "data_format").s in _CHANNELS_LAST
 
 
-def _as_channels_last(node: NodeDef, inputs: list[Tensor]) -> list[Tensor]:
+def _as_channels_last(node: NodeDef, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
     layout = node.attr["data_format"].s
     if node.op == "Conv":
         spatial, batch = len(attribute(node, "strides").list.i) - 2, attribute(node, "batch_dims").i
@@ -39,7 +39,7 @@ def _as_channels_last(node: NodeDef, inputs: list[Tensor]) -> list[Tensor]:
     forth = [*range(batch), *range(batch + 1, batch + 1 + spatial), batch]
     back = [forth.index(axis) for axis in range(len(forth))]
 
-    def converted(role: str, tensor: Tensor) -> Tensor:
+    def converted(role: str, tensor: tf.Tensor) -> tf.Tensor:
         if role == "v":  # It may hold the spatial sizes alone.
             head, sizes = tensor[:-spatial], tensor[-spatial:]
             return tf.concat([head[:1], sizes, head[1:]], axis=0)

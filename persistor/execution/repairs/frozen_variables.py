@@ -4,8 +4,15 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from persistor.graphdef.consumers import Consumers
-from persistor.graphdef.nodes import Port, data_inputs, input_ports, output_ports, source_node
-from persistor.graphdef.tensorflow import GraphDef, NodeDef, tf
+from persistor.graphdef.nodes import (
+    Port,
+    data_inputs,
+    input_ports,
+    nodes_by_name,
+    output_ports,
+    source_node,
+)
+from persistor.graphdef.tensorflow import DataType, GraphDef, NodeDef, tf
 from persistor.tensors import split_name
 
 REF_FORWARDERS = frozenset(
@@ -17,11 +24,12 @@ _ONLY_READING = REF_FORWARDERS | {"IsVariableInitialized", "RefSelect"}
 
 
 class FrozenInput(NamedTuple):
+    """An input of a node that takes a variable, and the plain tensor that it is given."""
+
     node: NodeDef
     position: int
     tensor: str
-    type: int
-    """The tensor's DataType."""
+    type: DataType
 
 
 def is_reference(port: Port) -> bool:
@@ -34,7 +42,7 @@ def is_resource(port: Port) -> bool:
 
 def frozen_inputs(graph: GraphDef, is_variable: Callable[[Port], bool]) -> list[FrozenInput]:
     """The inputs that take a variable and are given a plain tensor."""
-    nodes = {node.name: node for node in graph.node}
+    nodes = nodes_by_name(graph)
     found = []
     for node in graph.node:
         ports = zip(data_inputs(node), input_ports(node, graph), strict=False)

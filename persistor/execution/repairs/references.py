@@ -10,10 +10,10 @@ from persistor.execution.repairs.frozen_variables import (
     frozen_inputs,
     is_reference,
 )
-from persistor.execution.repairs.rewriting import Repair, Tensor, like, replace_nodes
+from persistor.execution.repairs.rewriting import Repair, like, replace_nodes
 from persistor.graphdef.nodes import input_ports
-from persistor.graphdef.slicing import rewire, unique_name
-from persistor.graphdef.tensorflow import GraphDef, NodeDef, tf
+from persistor.graphdef.slicing import rewire, unique_scope
+from persistor.graphdef.tensorflow import DataType, GraphDef, NodeDef, tf
 
 _PLAIN_OPS = {"AssignAdd": "AddV2", "AssignSub": "Sub"}
 
@@ -32,7 +32,7 @@ def _rewrite(graph: GraphDef) -> None:
     replace_nodes(graph, lambda node: node.name in writers, _without_references)
 
 
-def _without_references(node: NodeDef, inputs: list[Tensor]) -> list[Tensor]:
+def _without_references(node: NodeDef, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
     if node.op == "Assign":
         return [inputs[1]]
     if node.op in _PLAIN_OPS:
@@ -42,14 +42,14 @@ def _without_references(node: NodeDef, inputs: list[Tensor]) -> list[Tensor]:
     return like(node, [_mutable_copy(value) if port.is_ref else value for value, port in pairs])
 
 
-def _mutable_copy(value: Tensor) -> Tensor:
+def _mutable_copy(value: tf.Tensor) -> tf.Tensor:
     storage = tf.raw_ops.TemporaryVariable(shape=[0], dtype=value.dtype)
     return tf.raw_ops.Assign(ref=storage, value=value, validate_shape=False)
 
 
-def _restore_variables(graph: GraphDef, variables: dict[str, int]) -> None:
+def _restore_variables(graph: GraphDef, variables: dict[str, DataType]) -> None:
     """Puts a variable that lives for one run between each frozen value and its consumers."""
-    scope = unique_name("variables", {node.name.partition("/")[0] for node in graph.node})
+    scope = unique_scope("variables", graph.node)
     names = {tensor: f"{scope}/{number}" for number, tensor in enumerate(variables)}
     rewire(graph, names)
     for tensor, name in names.items():

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from persistor.execution.repairs.rewriting import Build, Repair, Tensor, like, replace_nodes
+from persistor.execution.repairs.rewriting import Build, Repair, like, replace_nodes
 from persistor.graphdef.nodes import all_nodes, attribute, op_definition
 from persistor.graphdef.tensorflow import GraphDef, NodeDef, tf
 
@@ -15,13 +15,13 @@ _ONCE_BATCH = (
 
 
 def _renamed(op: str) -> Build:
-    def build(node: NodeDef, inputs: list[Tensor]) -> list[Tensor]:
+    def build(node: NodeDef, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
         return like(node, inputs, op)
 
     return build
 
 
-def _compare_and_bitpack(_: NodeDef, inputs: list[Tensor]) -> list[Tensor]:
+def _compare_and_bitpack(_: NodeDef, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
     values, threshold = inputs
     # The kernel for booleans packed them as they were, whatever the threshold.
     above = values if values.dtype.is_bool else values > threshold
@@ -30,7 +30,7 @@ def _compare_and_bitpack(_: NodeDef, inputs: list[Tensor]) -> list[Tensor]:
     return [tf.cast(tf.reduce_sum(bits * [128, 64, 32, 16, 8, 4, 2, 1], axis=-1), tf.uint8)]
 
 
-def _global_batch_norm(node: NodeDef, inputs: list[Tensor]) -> list[Tensor]:
+def _global_batch_norm(node: NodeDef, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
     values, mean, variance, beta, gamma = inputs
     scale = tf.math.rsqrt(variance + node.attr["variance_epsilon"].f)
     if node.attr["scale_after_normalization"].b:
@@ -38,17 +38,17 @@ def _global_batch_norm(node: NodeDef, inputs: list[Tensor]) -> list[Tensor]:
     return [(values - mean) * scale + beta]
 
 
-def _top_k(node: NodeDef, inputs: list[Tensor]) -> list[Tensor]:
+def _top_k(node: NodeDef, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
     return like(node, [*inputs, tf.constant(node.attr["k"].i)], "TopKV2")
 
 
-def _quantize_and_dequantize(node: NodeDef, inputs: list[Tensor]) -> list[Tensor]:
+def _quantize_and_dequantize(node: NodeDef, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
     ends = [attribute(node, name).f for name in ("input_min", "input_max")]
     limits = [tf.constant(end, inputs[0].dtype) for end in ends]
     return like(node, [*inputs, *limits], "QuantizeAndDequantizeV2")
 
 
-def _adjust_contrast(_: NodeDef, inputs: list[Tensor]) -> list[Tensor]:
+def _adjust_contrast(_: NodeDef, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
     images, factor, low, high = inputs
     adjusted = tf.raw_ops.AdjustContrastv2(
         images=tf.cast(images, tf.float32), contrast_factor=factor
@@ -57,18 +57,18 @@ def _adjust_contrast(_: NodeDef, inputs: list[Tensor]) -> list[Tensor]:
 
 
 def _taking_a_shape(op: str, position: int) -> Build:
-    def build(node: NodeDef, inputs: list[Tensor]) -> list[Tensor]:
+    def build(node: NodeDef, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
         return like(node, [tf.shape(x) if n == position else x for n, x in enumerate(inputs)], op)
 
     return build
 
 
-def _eigenvalues_over_vectors(_: NodeDef, inputs: list[Tensor]) -> list[Tensor]:
+def _eigenvalues_over_vectors(_: NodeDef, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
     values, vectors = tf.linalg.eigh(inputs[0])
     return [tf.concat([values[..., None, :], vectors], axis=-2)]
 
 
-def _random_poisson(node: NodeDef, inputs: list[Tensor]) -> list[Tensor]:
+def _random_poisson(node: NodeDef, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
     return like(node, inputs, "RandomPoissonV2", R=inputs[1].dtype)
 
 

@@ -5,12 +5,12 @@ TensorFlow 1 froze Keras embeddings, batch norms and recurrent layers that way.
 
 from persistor.execution.repairs.frozen_variables import frozen_inputs, is_resource
 from persistor.execution.repairs.rewriting import Repair
-from persistor.graphdef.slicing import unique_name
-from persistor.graphdef.tensorflow import GraphDef, tf
+from persistor.graphdef.slicing import unique_scope
+from persistor.graphdef.tensorflow import DataType, GraphDef, tf
 
 
 def _rewrite(graph: GraphDef) -> None:
-    scope = unique_name("handles", {node.name.partition("/")[0] for node in graph.node})
+    scope = unique_scope("handles", graph.node)
     handles: dict[str, str] = {}
     for found in frozen_inputs(graph, is_resource):
         if found.tensor not in handles:
@@ -19,7 +19,7 @@ def _rewrite(graph: GraphDef) -> None:
         found.node.input[found.position] = handles[found.tensor]
 
 
-def _add_variable(graph: GraphDef, name: str, value: str, kind: int) -> None:
+def _add_variable(graph: GraphDef, name: str, value: str, kind: DataType) -> None:
     """Adds a handle, called `name`, of a variable that each run sets to `value` first."""
     storage = graph.node.add(name=f"{name}/storage", op="VarHandleOp")
     storage.attr["shape"].shape.unknown_rank = True

@@ -1,26 +1,27 @@
 """What the repairs share: how one is declared, and how a node is replaced by several."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, MutableSequence, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from persistor.graphdef.nodes import (
     control_inputs,
+    declared_attributes,
     input_ports,
-    op_definition,
     output_ports,
 )
-from persistor.graphdef.slicing import unique_name
-from persistor.graphdef.tensorflow import GraphDef, NodeDef, tf
+from persistor.graphdef.slicing import unique_scope
+from persistor.graphdef.tensorflow import AttrValue, GraphDef, NodeDef, tf
 from persistor.tensors import join_name, split_name
 
-Tensor = Any
-Build = Callable[[NodeDef, list[Tensor]], Sequence[Tensor]]
+Setting = str | bool | tf.DType | Sequence[int]
+Build = Callable[[NodeDef, list[tf.Tensor]], Sequence[tf.Tensor]]
 """Computes a node's outputs from its inputs, with TensorFlow's own functions."""
 
 
 @dataclass(frozen=True)
 class Repair:
+    """A rewrite of a graph, and the failure that calls for it."""
+
     kind: str
     action: str
     """What is done, with `{ops}` for the ops that it is done to."""
@@ -32,10 +33,12 @@ class Repair:
     """Changes the graph in place."""
 
 
-def like(node: NodeDef, inputs: Sequence[Tensor], op: str = "", /, **changes: Any) -> list[Tensor]:
+def like(
+    node: NodeDef, inputs: Sequence[tf.Tensor], op: str = "", /, **changes: Setting
+) -> list[tf.Tensor]:
     """The outputs of an op with the attributes of `node`, but for `changes`."""
     op = op or node.op
-    declared = {attr.name for attr in getattr(op_definition(op), "attr", ())}
+    declared = {attr.name for attr in declared_attributes(op)}
     attrs = {name: value for name, value in node.attr.items() if name in declared}
     attrs |= {name: _attr_value(value) for name, value in changes.items()}
     return list(tf.compat.v1.get_default_graph().create_op(op, list(inputs), attrs=attrs).outputs)
@@ -53,11 +56,14 @@ def replace_nodes(graph: GraphDef, applies: Callable[[NodeDef], bool], build: Bu
 
 
 def _replace_in(
-    body: Any, applies: Callable[[NodeDef], bool], build: Build, *, in_function: bool
+    body: MutableSequence[NodeDef],
+    applies: Callable[[NodeDef], bool],
+    build: Build,
+    *,
+    in_function: bool,
 ) -> dict[str, str]:
-    """Gives the edges whose spelling changed: in a function, it names the op's output."""
-    taken = {node.name.partition("/")[0] for node in body}
-    scope = unique_name("repaired", taken)
+    """Replaces nodes, and gives the new spelling of their outputs inside a function."""
+    scope = unique_scope("repaired", body)
     renamed: dict[str, str] = {}
     for node in [node for node in body if applies(node)]:
         *added, last = _expansion(node, build, f"{scope}/{node.name}", in_function)
@@ -84,7 +90,7 @@ def _expansion(node: NodeDef, build: Build, scope: str, in_function: bool) -> li
     nodes = list(scratch.as_graph_def().node)
     for entry, edge in zip(nodes, edges, strict=False):
         kind = entry.attr["dtype"].type
-        entry.CopyFrom(tf.compat.v1.NodeDef(name=entry.name, op="Identity"))
+        entry.CopyFrom(NodeDef(name=entry.name, op="Identity"))
         entry.attr["T"].type = kind
         entry.input.extend([edge, *control_inputs(node)])
     by_name = {added.name: added for added in nodes}
@@ -109,7 +115,7 @@ def _input_types(node: NodeDef, count: int) -> Iterable[int]:
     return [port.type for port in input_ports(node)] or [node.attr["T"].type] * count
 
 
-def _join(outputs: Sequence[Tensor]) -> None:
+def _join(outputs: Sequence[tf.Tensor]) -> None:
     if len(outputs) == 1:
         tf.raw_ops.Identity(input=outputs[0])
     elif outputs:
@@ -118,12 +124,11 @@ def _join(outputs: Sequence[Tensor]) -> None:
         tf.no_op()
 
 
-def _attr_value(value: str | bool | tf.DType | Sequence[int]) -> Any:
-    make = tf.compat.v1.AttrValue
+def _attr_value(value: Setting) -> AttrValue:
     if isinstance(value, str):
-        return make(s=value.encode())
+        return AttrValue(s=value.encode())
     if isinstance(value, bool):
-        return make(b=value)
+        return AttrValue(b=value)
     if isinstance(value, tf.DType):
-        return make(type=value.as_datatype_enum)
-    return make(list=make.ListValue(i=value))
+        return AttrValue(type=value.as_datatype_enum)
+    return AttrValue(list=AttrValue.ListValue(i=value))

@@ -6,8 +6,8 @@ from collections.abc import Collection
 from persistor.errors import ModelError
 from persistor.graphdef.interface import tensor_spec
 from persistor.graphdef.nodes import needed_nodes, nodes_by_name
-from persistor.graphdef.slicing import graph_of, placeholder_node, prune, unique_name
-from persistor.graphdef.tensorflow import GraphDef, NodeDef, tf
+from persistor.graphdef.slicing import graph_of, placeholder_node, prune, unique_scope
+from persistor.graphdef.tensorflow import GraphDef, NodeDef
 from persistor.tensors import plain_name, split_name
 
 DESCRIPTION = "unneeded-nodes: dropped nodes that the outputs do not need"
@@ -33,7 +33,7 @@ def _running_part(graph: GraphDef, keep: Collection[str], fed: Collection[str]) 
     for name, index in map(split_name, map(plain_name, fed)):
         if name in known and name not in running:
             fed_outputs.setdefault(name, []).append(index)
-    scope = unique_name("fed", {name.partition("/")[0] for name in known})
+    scope = unique_scope("fed", graph.node)
     nodes = []
     for node in graph.node:
         if node.name in running or (node.name in fed_outputs and node.op == "Placeholder"):
@@ -52,7 +52,7 @@ def _stand_in(graph: GraphDef, node: NodeDef, indices: list[int], scope: str) ->
         placeholder_node(f"{scope}/{node.name}/{index}", specs.get(index, specs[indices[0]]))
         for index in range(max(indices) + 1)
     ]
-    joined = tf.compat.v1.NodeDef(name=node.name, op="IdentityN", input=[s.name for s in sources])
+    joined = NodeDef(name=node.name, op="IdentityN", input=[s.name for s in sources])
     joined.attr["T"].list.type.extend(source.attr["dtype"].type for source in sources)
     return [*sources, joined]
 
