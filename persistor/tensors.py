@@ -5,7 +5,6 @@ import math
 import reprlib
 from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -137,7 +136,7 @@ def refuse_huge(name: str, shape: Iterable[int]) -> None:
         )
 
 
-def as_array(value: Any, name: str = "a tensor") -> np.ndarray:
+def as_array(value: object, name: str = "a tensor") -> np.ndarray:
     """An array in native byte order, with text as an object array of UTF-8 bytes."""
     try:
         array = np.asarray(value)

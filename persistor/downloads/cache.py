@@ -169,7 +169,7 @@ def _fetch(download: Download) -> tuple[Path, dict[str, str]]:
 
 
 def _addresses_to_try(url: str) -> list[str]:
-    """TF Hub and its mirrors give a model's page, unless the query asks for its archive."""
+    """The addresses to ask, in turn. TF Hub gives a page unless the query asks for an archive."""
     parts = urlsplit(url)
     if "tf-hub-format=" in parts.query or parts.path.endswith(_FILE_ENDINGS):
         return [url]

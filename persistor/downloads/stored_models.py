@@ -17,7 +17,7 @@ class StoredModel:
 
 
 def find_model(key: ResultKey, folder: Path, fetch: bool) -> StoredModel | Result:
-    """A result says why the fixture cannot be run."""
+    """The fixture's model, or a result that says why it cannot be run."""
     if (folder / GRAPH_FILE).exists():
         return StoredModel(folder)
     if not (folder / DOWNLOAD_FILE).exists():

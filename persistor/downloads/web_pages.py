@@ -17,7 +17,7 @@ class WebPageError(ModelError):
 
 
 def is_web_page(file: Path, content_type: str = "") -> bool:
-    """The content decides, since servers also call models text/html and pages anything else."""
+    """Whether it is a page. The content decides, since servers mislabel models and pages."""
     with file.open("rb") as opened:
         start = opened.read(4096)
     if start.startswith(b"\x1f\x8b"):  # Some servers compress a page although asked not to.

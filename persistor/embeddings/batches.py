@@ -1,4 +1,4 @@
-"""Any form of data set, as a stream of batches by input."""
+"""Every form of data set, as a stream of batches by input."""
 
 import itertools
 import os
@@ -7,11 +7,11 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from persistor.embeddings.binding import (
+    Values,
     batch_shape,
     bind,
     is_list_of_inputs,
@@ -38,7 +38,7 @@ class Request:
     constants: Mapping[str, np.ndarray]
     batch_size: int
     limit: int | None
-    preprocess: str | Mapping[str, Any] | None
+    preprocess: str | Mapping[str, object] | None
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Stream:
     """The number of samples, where it is known beforehand."""
 
 
-def open_stream(data: Any, request: Request) -> Stream:
+def open_stream(data: object, request: Request) -> Stream:
     if isinstance(data, str | os.PathLike):
         return _from_folder(Path(data).expanduser(), request)
     if request.preprocess is not None:
@@ -81,7 +81,7 @@ def count_of(batch: Batch) -> int:
     return len(next(iter(batch.values())))
 
 
-def _is_plain_list(data: Any) -> bool:
+def _is_plain_list(data: object) -> bool:
     """A list of numbers or of texts, or a list of such lists."""
     first = data
     for _ in range(2):
@@ -103,10 +103,10 @@ def _from_folder(folder: Path, request: Request) -> Stream:
     return Stream(_stacked(samples, size), request.constants, len(files))
 
 
-def _from_arrays(data: Any, request: Request) -> Stream:
+def _from_arrays(data: object, request: Request) -> Stream:
     binding = bind(request.model, request.output, data, request.constants)
-    is_pair = isinstance(data, tuple) and len(binding.places) == 1
-    if is_pair and not is_list_of_inputs(request.model, data, list(request.constants)):
+    is_one_input, fed = len(binding.places) == 1, list(request.constants)
+    if isinstance(data, tuple) and is_one_input and not is_list_of_inputs(request.model, data, fed):
         _refuse_tuple_of_batches(data)
     arrays = binding.pick(data)
     size = fixed_batch_size(arrays) or request.batch_size
@@ -114,7 +114,7 @@ def _from_arrays(data: Any, request: Request) -> Stream:
     return Stream(_limited(_sliced(arrays, size), request.limit), binding.constants, total)
 
 
-def _refuse_tuple_of_batches(data: tuple[Any, ...]) -> None:
+def _refuse_tuple_of_batches(data: tuple[object, ...]) -> None:
     lengths = {shape_of(part)[:1] for part in data if hasattr(part, "shape")}
     if len(lengths) > 1 or len(data) > _FEATURES_LABELS_WEIGHTS:
         raise InputError(
@@ -130,7 +130,7 @@ def _refuse_tuple_of_batches(data: tuple[Any, ...]) -> None:
         )
 
 
-def _from_batches(items: Iterator[Any], request: Request) -> Stream:
+def _from_batches(items: Iterator[object], request: Request) -> Stream:
     first = next(items, None)
     if first is None:
         raise InputError("the data set is empty. If it is an iterator, it may have been used up.")
@@ -145,7 +145,7 @@ def _from_batches(items: Iterator[Any], request: Request) -> Stream:
     return Stream(_limited(batches, request.limit), binding.constants, request.limit)
 
 
-def _is_one_sample(values: Any, spec: TensorSpec) -> bool:
+def _is_one_sample(values: object, spec: TensorSpec) -> bool:
     shape = shape_of(values)
     if suits(shape[1:], spec) and shape:
         return False
@@ -153,7 +153,7 @@ def _is_one_sample(values: Any, spec: TensorSpec) -> bool:
     return not shape or suits(shape, spec) or is_grey_image
 
 
-def _common_length(arrays: Mapping[TensorSpec, Any]) -> int:
+def _common_length(arrays: Mapping[TensorSpec, object]) -> int:
     lengths = {spec.name: shape_of(values)[:1] for spec, values in arrays.items()}
     if () in lengths.values() or len(set(lengths.values())) > 1:
         shapes = listed(f"'{s.name}' {shape_text(shape_of(v))}" for s, v in arrays.items())
@@ -161,7 +161,7 @@ def _common_length(arrays: Mapping[TensorSpec, Any]) -> int:
     return next(iter(lengths.values()))[0]
 
 
-def _sliced(arrays: Mapping[TensorSpec, Any], size: int) -> Iterator[Batch]:
+def _sliced(arrays: Mapping[TensorSpec, Values], size: int) -> Iterator[Batch]:
     for spec, values in arrays.items():
         if isinstance(values, tf.SparseTensor):
             raise InputError(f"'{spec.name}' is given a SparseTensor. Use tf.sparse.to_dense.")
@@ -169,7 +169,7 @@ def _sliced(arrays: Mapping[TensorSpec, Any], size: int) -> Iterator[Batch]:
         yield {spec: _shaped(values[start : start + size], spec) for spec, values in arrays.items()}
 
 
-def _stacked(samples: Iterable[Mapping[TensorSpec, Any]], size: int) -> Iterator[Batch]:
+def _stacked(samples: Iterable[Mapping[TensorSpec, object]], size: int) -> Iterator[Batch]:
     """Single samples in batches. One of another shape starts a new batch."""
     # Copied, since a generator may fill the same buffer again.
     copies = ({s: as_array(v, s.name).copy() for s, v in sample.items()} for sample in samples)
@@ -178,7 +178,7 @@ def _stacked(samples: Iterable[Mapping[TensorSpec, Any]], size: int) -> Iterator
             yield {s: _shaped(np.stack([sample[s] for sample in group]), s) for s in group[0]}
 
 
-def _shaped(values: Any, spec: TensorSpec) -> np.ndarray:
+def _shaped(values: object, spec: TensorSpec) -> np.ndarray:
     array = as_array(values, spec.name)
     shape = batch_shape(array.shape, spec)
     if shape is None:

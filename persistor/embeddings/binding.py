@@ -3,9 +3,9 @@
 import contextlib
 import itertools
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Protocol, TypeGuard, cast
 
 import numpy as np
 
@@ -15,8 +15,14 @@ from persistor.models.graph import GraphModel
 from persistor.models.protocol import Model
 from persistor.tensors import TensorSpec, join_name, shape_text, split_name
 
-Place = tuple[Any, ...]
+Place = tuple[Hashable, ...]
 """The keys and positions that lead from a batch to one of its arrays."""
+
+
+class Values(Protocol):
+    """One input's part of a batch: an array, a tensor, a list or a data set on disk."""
+
+    def __getitem__(self, key: object, /) -> "Values": ...
 
 
 @dataclass(frozen=True)
@@ -24,11 +30,11 @@ class Binding:
     places: Mapping[TensorSpec, Place]
     constants: Mapping[str, np.ndarray]
 
-    def pick(self, batch: Any) -> dict[TensorSpec, Any]:
+    def pick(self, batch: object) -> dict[TensorSpec, Values]:
         return {spec: _at(batch, place) for spec, place in self.places.items()}
 
 
-def fixed_inputs(model: Model, feed: Mapping[str, Any]) -> dict[str, np.ndarray]:
+def fixed_inputs(model: Model, feed: Mapping[str, object]) -> dict[str, np.ndarray]:
     specs = {name: model.find_input(name) for name in feed}
     return {spec.name: fit(feed[name], spec) for name, spec in specs.items()}
 
@@ -61,7 +67,7 @@ def only_input(model: Model, output: str, fed: Sequence[str]) -> TensorSpec:
     return needed[0]
 
 
-def bind(model: Model, output: str, batch: Any, constants: Mapping[str, np.ndarray]) -> Binding:
+def bind(model: Model, output: str, batch: object, constants: Mapping[str, np.ndarray]) -> Binding:
     """Binds by the first batch: an array, a mapping, a tuple of inputs, or (features, labels)."""
     place: Place = ()
     while _is_tuple(part := _at(batch, place)):
@@ -76,7 +82,7 @@ def bind(model: Model, output: str, batch: Any, constants: Mapping[str, np.ndarr
     return Binding({spec: (*place, key) for spec, key in keys.items()}, {**switches, **constants})
 
 
-def is_list_of_inputs(model: Model, arrays: Sequence[Any], fed: Sequence[str]) -> bool:
+def is_list_of_inputs(model: Model, arrays: Sequence[object], fed: Sequence[str]) -> bool:
     """Whether a list holds an array for each of several inputs, as Keras takes it, or batches."""
     specs = _all_inputs(model, fed)
     if len(specs) < 2 or len(specs) != len(arrays) or not hasattr(arrays[0], "shape"):
@@ -99,18 +105,18 @@ def suits(sample_shape: Sequence[int], spec: TensorSpec) -> bool:
     return all(size in (None, n) for size, n in zip(spec.shape[1:], sample_shape, strict=True))
 
 
-def shape_of(values: Any) -> tuple[int, ...]:
-    """Without reading an array that lies on disk."""
+def shape_of(values: object) -> tuple[int, ...]:
+    """The shape, found without reading an array that lies on disk."""
     try:
-        return tuple(values.shape if hasattr(values, "shape") else np.shape(values))
+        return tuple(values.shape if hasattr(values, "shape") else np.asarray(values).shape)
     except ValueError as error:
         raise InputError(
             "the samples in a batch differ in shape. Pad them, or give them one by one."
         ) from error
 
 
-def _is_tuple(part: Any) -> bool:
-    """A list may be one too, as PyTorch's loaders give [features, labels]."""
+def _is_tuple(part: object) -> TypeGuard[Sequence[object]]:
+    """Whether it is a tuple of arrays, or a list such as PyTorch's [features, labels]."""
     if not isinstance(part, tuple | list) or not part:
         return False
     if isinstance(part, tuple) or isinstance(part[0], Mapping | tuple):
@@ -118,7 +124,7 @@ def _is_tuple(part: Any) -> bool:
     return len(getattr(part[0], "shape", ())) > 0
 
 
-def _is_list_of_samples(model: Model, output: str, parts: Sequence[Any], fed: list[str]) -> bool:
+def _is_list_of_samples(model: Model, output: str, parts: Sequence[object], fed: list[str]) -> bool:
     if not isinstance(parts, list) or len({str(getattr(p, "shape", "")) for p in parts}) > 1:
         return False
     if not hasattr(parts[0], "shape") or is_list_of_inputs(model, parts, fed):
@@ -127,16 +133,17 @@ def _is_list_of_samples(model: Model, output: str, parts: Sequence[Any], fed: li
     return spec.shape is None or batch_shape(shape_of(parts[0]), spec) is None
 
 
-def _at(batch: Any, place: Place) -> Any:
+def _at(batch: object, place: Place) -> Values:
+    part = cast(Values, batch)
     try:
         for step in place:
-            batch = batch[step]
+            part = part[step]
     except (KeyError, IndexError, TypeError) as error:
         raise InputError(f"a batch lacks the part {list(place)} that the first one had.") from error
-    return batch
+    return part
 
 
-def _could_feed(values: Any, spec: TensorSpec) -> bool:
+def _could_feed(values: object, spec: TensorSpec) -> bool:
     if isinstance(values, Mapping) or _is_tuple(values):
         return False
     shape = shape_of(values)
@@ -152,7 +159,7 @@ def _all_inputs(model: Model, fed: Sequence[str]) -> list[TensorSpec]:
 
 
 def _by_position(
-    model: Model, output: str, parts: Sequence[Any], fed: list[str]
+    model: Model, output: str, parts: Sequence[object], fed: list[str]
 ) -> dict[TensorSpec, int] | None:
     """Where the tuple has an array for each input: of the whole model, or else of the tensor."""
     if any(isinstance(part, Mapping) for part in parts):
@@ -167,7 +174,7 @@ def _by_position(
 
 
 def _warn_of_a_guessed_order(
-    model: Model, specs: Sequence[TensorSpec], parts: Sequence[Any]
+    model: Model, specs: Sequence[TensorSpec], parts: Sequence[object]
 ) -> None:
     """Only a Keras model gives its inputs an order. A SavedModel's are sorted by name."""
     pairs = itertools.combinations(zip(parts, specs, strict=True), 2)
@@ -181,8 +188,8 @@ def _warn_of_a_guessed_order(
 
 
 def _by_key(
-    model: Model, output: str, arrays: Mapping[Any, Any], fed: list[str]
-) -> tuple[dict[TensorSpec, Any], dict[str, np.ndarray]]:
+    model: Model, output: str, arrays: Mapping[Hashable, object], fed: list[str]
+) -> tuple[dict[TensorSpec, Hashable], dict[str, np.ndarray]]:
     """The key for each input, and the values of the switches that the mapping sets."""
     named = _named_inputs(model, output, arrays, fed)
     switches = {
@@ -216,13 +223,13 @@ def _by_key(
     return keys, switches
 
 
-def _is_switch(values: Any, spec: TensorSpec) -> bool:
+def _is_switch(values: object, spec: TensorSpec) -> bool:
     return not spec.shape and shape_of(values) == ()
 
 
 def _named_inputs(
-    model: Model, output: str, arrays: Mapping[Any, Any], fed: list[str]
-) -> dict[TensorSpec, Any]:
+    model: Model, output: str, arrays: Mapping[Hashable, object], fed: list[str]
+) -> dict[TensorSpec, Hashable]:
     """The keys that name an input, or an inner tensor that takes the place of one left out."""
     found = {}
     for key in arrays:
@@ -240,7 +247,9 @@ def _named_inputs(
     return named
 
 
-def _pipeline_key(model: Model, spec: TensorSpec, arrays: Mapping[Any, Any]) -> Any:
+def _pipeline_key(
+    model: Model, spec: TensorSpec, arrays: Mapping[Hashable, object]
+) -> Hashable | None:
     """An Estimator's iterator has lost the features' names, and gives them in sorted order."""
     node, index = split_name(spec.name)
     keys = sorted(arrays, key=str)

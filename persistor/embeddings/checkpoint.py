@@ -3,9 +3,9 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from persistor.embeddings.label_files import read_metadata
 from persistor.embeddings.logdir import Embedding, local_path, publish, writing_to
@@ -20,7 +20,7 @@ _STATE_FILE = "checkpoint"
 
 
 def save_as_embedding(
-    data: Any,
+    data: ArrayLike,
     save_path: str | os.PathLike[str],
     metadata_path: str | os.PathLike[str] | None = None,
     sprite_image_path: str | os.PathLike[str] | None = None,

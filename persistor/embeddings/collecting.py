@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
@@ -12,17 +11,17 @@ BATCH_SIZE = 64
 
 
 def get_tensor_output(
-    model: Any,
-    data: Any,
+    model: object,
+    data: object,
     tensor_name: str,
     *,
     limit: int | None = None,
     batch_size: int = BATCH_SIZE,
-    feed: Mapping[str, Any] | None = None,
-    preprocess: str | Mapping[str, Any] | None = None,
+    feed: Mapping[str, object] | None = None,
+    preprocess: str | Mapping[str, object] | None = None,
     progress: bool = True,
     signature: str | None = None,
-    custom_objects: Mapping[str, Any] | None = None,
+    custom_objects: Mapping[str, object] | None = None,
     trust: bool = False,
 ) -> np.ndarray:
     """A tensor or layer of a model in inference mode: one flattened row a sample, in order.

@@ -2,12 +2,15 @@
 
 import functools
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 
 from persistor.errors import InputError
 from persistor.files import decode_text, shown, write_atomically
+
+if TYPE_CHECKING:
+    from tensorboard.plugins.projector.projector_config_pb2 import EmbeddingInfo, ProjectorConfig
 
 CONFIG_FILE = "projector_config.pbtxt"
 
@@ -36,7 +39,7 @@ message_type {
 """
 
 
-def read_config(logdir: Path) -> Any:
+def read_config(logdir: Path) -> "ProjectorConfig":
     """The folder's ProjectorConfig, or an empty one."""
     path, config = logdir / CONFIG_FILE, _config_class()()
     if not path.exists():
@@ -50,11 +53,11 @@ def read_config(logdir: Path) -> Any:
         ) from error
 
 
-def write_config(logdir: Path, config: Any) -> None:
+def write_config(logdir: Path, config: "ProjectorConfig") -> None:
     write_atomically(logdir / CONFIG_FILE, text_format.MessageToBytes(config, as_utf8=False))
 
 
-def fresh_entry(config: Any, name: str) -> Any:
+def fresh_entry(config: "ProjectorConfig", name: str) -> "EmbeddingInfo":
     """An empty entry for `name`, in the place of the old one if there was one."""
     entries = config.embeddings
     places = [i for i, entry in enumerate(entries) if entry.tensor_name in (name, f"{name}:0")]
@@ -66,7 +69,7 @@ def fresh_entry(config: Any, name: str) -> Any:
     return entry
 
 
-def listed_files(config: Any) -> set[str]:
+def listed_files(config: "ProjectorConfig") -> set[str]:
     return {
         path
         for entry in config.embeddings
@@ -75,7 +78,7 @@ def listed_files(config: Any) -> set[str]:
 
 
 @functools.cache
-def _config_class() -> Any:
+def _config_class() -> "type[ProjectorConfig]":
     pool = descriptor_pool.DescriptorPool()
     pool.Add(text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto()))
     return message_factory.GetMessageClass(pool.FindMessageTypeByName("ProjectorConfig"))

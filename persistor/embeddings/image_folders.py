@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import orjson
@@ -37,7 +36,7 @@ def image_files(folder: Path) -> list[Path]:
     return files
 
 
-def as_steps(preprocess: str | Mapping[str, Any] | None) -> Preprocess:
+def as_steps(preprocess: str | Mapping[str, object] | None) -> Preprocess:
     """A preset or a mapping of steps, as in a manifest."""
     if preprocess is None:
         return Preprocess()

@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TypeGuard
 
 from persistor.errors import InputError, describe
 from persistor.execution.session import fault_text, session_config
@@ -14,7 +14,7 @@ from persistor.graphdef.tensorflow import tf
 _ESTIMATOR_ARGUMENTS = {"mode": "eval", "config": None, "input_context": None}
 
 
-def call_input_fn(input_fn: Callable[..., Any], batch_size: int) -> Any:
+def call_input_fn(input_fn: Callable[..., object], batch_size: int) -> object:
     """The data that the function gives, in whichever form."""
     offered = {
         **_ESTIMATOR_ARGUMENTS,
@@ -30,7 +30,7 @@ def call_input_fn(input_fn: Callable[..., Any], batch_size: int) -> Any:
     except TypeError as error:
         raise InputError(f"the input_fn is {error}. Wrap it in a lambda that gives it.") from error
 
-    def build() -> Any:
+    def build() -> object:
         return input_fn(**arguments)
 
     if not tf.executing_eagerly():
@@ -50,11 +50,11 @@ def call_input_fn(input_fn: Callable[..., Any], batch_size: int) -> Any:
     return data if all(map(operator.is_, tensors, again)) else _run_as_graph(build)
 
 
-def is_dataset(data: Any) -> bool:
+def is_dataset(data: object) -> TypeGuard[tf.data.Dataset]:
     return isinstance(data, tf.data.Dataset)
 
 
-def dataset_batches(dataset: Any, limit: int | None) -> Iterator[Any]:
+def dataset_batches(dataset: tf.data.Dataset, limit: int | None) -> Iterator[object]:
     if not tf.executing_eagerly():
         raise InputError("without eager execution, give an input_fn that makes the data set.")
     if limit is None and dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
@@ -62,7 +62,7 @@ def dataset_batches(dataset: Any, limit: int | None) -> Iterator[Any]:
     return iter(dataset)
 
 
-def _run_as_graph(build: Callable[[], Any]) -> Iterator[Any]:
+def _run_as_graph(build: Callable[[], object]) -> Iterator[object]:
     v1 = tf.compat.v1
     with tf.Graph().as_default() as graph:
         try:

@@ -2,9 +2,9 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import cast
 
 import numpy as np
 
@@ -23,7 +23,7 @@ class Table:
     rows: Sequence[Sequence[str]]
 
 
-def as_table(metadata: Any, header: Any, count: int) -> Table:
+def as_table(metadata: object, header: object, count: int) -> Table:
     """A table from labels, rows of labels, or columns by name, for `count` points."""
     is_unfit = isinstance(metadata, str | bytes | os.PathLike | set | frozenset)
     if is_unfit or not isinstance(metadata, Iterable):
@@ -34,14 +34,14 @@ def as_table(metadata: Any, header: Any, count: int) -> Table:
     if isinstance(metadata, Iterator):
         metadata = list(metadata)
     if by_name := _columns_by_name(metadata):
-        names = list(by_name)
-        if header is not None and set(_texts(header)) <= set(names):
-            names = _texts(header)  # It picks columns, which renaming them by place would mix up.
-        columns = [_texts(by_name[name]) for name in names]
-        for name, column in zip(names, columns, strict=True):
-            _refuse_other_count(len(column), count, f"metadata column '{name}'")
+        keys: Sequence[Hashable] = list(by_name)
+        if header is not None and set(_texts(header)) <= set(keys):
+            keys = _texts(header)  # It picks columns, which renaming them by place would mix up.
+        columns = [_texts(by_name[key]) for key in keys]
+        for key, column in zip(keys, columns, strict=True):
+            _refuse_other_count(len(column), count, f"metadata column '{key}'")
         rows: list[Sequence[str]] = list(zip(*columns, strict=True))
-        header = names if header is None else header
+        header = keys if header is None else header
     else:
         rows = [_texts(row) for row in _items(metadata)]
     _refuse_other_count(len(rows), count, "metadata")
@@ -63,14 +63,15 @@ def metadata_bytes(table: Table) -> bytes:
     return ("\n".join(lines) + "\n").encode(errors="replace")
 
 
-def _columns_by_name(metadata: Any) -> dict[Any, Any]:
+def _columns_by_name(metadata: object) -> dict[Hashable, object]:
     """Of a dict, a DataFrame, a structured array or a dict for each point. Otherwise empty."""
     if hasattr(metadata, "keys") and getattr(metadata, "ndim", 2) == 2:
-        return dict(metadata)
+        return dict(cast(Mapping[Hashable, object], metadata))
     if isinstance(metadata, np.ndarray) and metadata.dtype.names:
         return {name: metadata[name] for name in metadata.dtype.names}
-    rows = _items(metadata)
-    if not all(isinstance(row, Mapping) for row in rows):
+    items = _items(metadata)
+    rows = [item for item in items if isinstance(item, Mapping)]
+    if len(rows) < len(items):
         return {}
     names = dict.fromkeys(name for row in rows for name in row)
     return {name: [row.get(name) for row in rows] for name in names}
@@ -84,19 +85,20 @@ def _refuse_other_count(found: int, count: int, what: str) -> None:
         )
 
 
-def _items(values: Any) -> list[Any]:
+def _items(values: object) -> list[object]:
     values = values.numpy() if hasattr(values, "numpy") else values
     if isinstance(values, np.ndarray) and values.ndim == 0:
         return [values[()]]
-    is_one = isinstance(values, str | bytes) or not isinstance(values, Iterable)
-    return [values] if is_one else list(values)
+    if isinstance(values, Iterable) and not isinstance(values, str | bytes):
+        return list(values)
+    return [values]
 
 
-def _texts(values: Any) -> list[str]:
+def _texts(values: object) -> list[str]:
     return [_text(value) for value in _items(values)]
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     value = value.numpy() if hasattr(value, "numpy") else value
     if isinstance(value, bytes):
         return value.decode(errors="replace")

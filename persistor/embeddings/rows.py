@@ -49,7 +49,7 @@ def collect_rows(request: Request, stream: Stream, progress: bool) -> np.ndarray
 def _warn_unless_rows_follow(
     request: Request, stream: Stream, batch: Batch, rows: np.ndarray
 ) -> None:
-    """An axis of time or of features may happen to be as long as the batch."""
+    """Warns where the first axis is one of time or features, and only as long as the batch."""
     if len(rows) < 2 or not is_float(rows.dtype) or not np.isfinite(rows).all():
         return
     turned = {spec: np.roll(values, 1, axis=0) for spec, values in batch.items()}

@@ -3,9 +3,9 @@
 import os
 import re
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from persistor.embeddings.logdir import Embedding, local_path, publish, writing_to
 from persistor.embeddings.metadata import as_table
@@ -20,14 +20,14 @@ _LONGEST_TAG = 500
 
 
 def save_embedding(
-    vectors: Any,
+    vectors: ArrayLike,
     logdir: str | os.PathLike[str],
     *,
     tag: str = "default",
     step: int | None = 0,
-    metadata: Any = None,
+    metadata: object = None,
     metadata_header: Sequence[str] | None = None,
-    images: Any = None,
+    images: object = None,
 ) -> str:
     """Adds an embedding to a log directory, or replaces the one of the same tag and step.
 
@@ -45,7 +45,7 @@ def save_embedding(
     return name
 
 
-def shown_name(tag: str, step: Any) -> str:
+def shown_name(tag: str, step: int | None) -> str:
     is_text = isinstance(tag, str) and not re.search(r"[\x00-\x1f\ud800-\udfff]", tag)
     if not (is_text and tag.strip() and len(tag) <= _LONGEST_TAG):
         raise InputError(

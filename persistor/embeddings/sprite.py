@@ -7,7 +7,6 @@ import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -15,6 +14,8 @@ from PIL import Image
 from persistor.errors import InputError
 from persistor.inputs.photos import open_photo
 from persistor.tensors import as_array, is_float, shape_text
+
+_Picture = np.ndarray | Image.Image | str | os.PathLike[str]
 
 MAX_SIDE = 8192
 
@@ -37,7 +38,7 @@ def cells_a_side(count: int) -> int:
     return math.isqrt(count - 1) + 1
 
 
-def make_sprite(images: Any, count: int) -> Sprite:
+def make_sprite(images: object, count: int) -> Sprite:
     """A sprite of arrays, Pillow images or image files, shrunk as far as the limit demands."""
     items = _as_items(images)
     if len(items) != count:
@@ -72,7 +73,7 @@ def looks_like_images(array: np.ndarray) -> bool:
     return array.shape[3] in (1, 3, 4) or array.shape[1] in (1, 3)
 
 
-def _as_items(images: Any) -> Sequence[Any] | np.ndarray:
+def _as_items(images: object) -> Sequence[_Picture] | np.ndarray:
     if isinstance(images, str | os.PathLike) or not isinstance(images, Iterable):
         raise InputError(
             f"images is a {type(images).__name__}. Give an image for each point; "
@@ -92,7 +93,7 @@ def _holds_numbers(array: np.ndarray) -> bool:
     return is_float(array.dtype) or array.dtype.kind in "biu"
 
 
-def _value_range(items: Sequence[Any] | np.ndarray) -> tuple[float, float]:
+def _value_range(items: Sequence[_Picture] | np.ndarray) -> tuple[float, float]:
     """The values that stand for black and white: the same for all, so that they compare."""
     arrays = [items] if isinstance(items, np.ndarray) else items
     ends, are_fractions = [], False
@@ -115,7 +116,7 @@ def _value_range(items: Sequence[Any] | np.ndarray) -> tuple[float, float]:
     return low, high if high > low else low + 1
 
 
-def _thumbnail(item: Any, low: float, high: float, largest: int) -> Image.Image:
+def _thumbnail(item: _Picture, low: float, high: float, largest: int) -> Image.Image:
     if isinstance(item, np.ndarray | np.generic):
         image = Image.fromarray(_pixels(np.asarray(item), low, high))
     elif isinstance(item, Image.Image):

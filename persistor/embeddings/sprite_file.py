@@ -54,7 +54,7 @@ def _as_size(size: int | Sequence[int]) -> Size:
 
 
 def _guess_cell(path: Path, sheet: Image.Image, count: int) -> Size | None:
-    """Several grids may divide a picture. In the true one, the blank cells are the spare ones."""
+    """The cell of the grid in which the blank cells are just the spare ones."""
     grey, side = np.asarray(sheet.convert("L")), cells_a_side(count)
     standard = _cell_of_grid(sheet, side)
     roomy = _cell_of_grid(sheet, math.isqrt(count) + 1)  # As `int(sqrt(count)) + 1` makes it.

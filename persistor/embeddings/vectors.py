@@ -1,7 +1,6 @@
 """The points of an embedding: checked, and written as exact text."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from persistor.tensors import as_array, dtype_name, is_float, shape_text
 _VALUES_A_CHUNK = 1 << 18
 
 
-def as_vectors(values: Any) -> np.ndarray:
+def as_vectors(values: object) -> np.ndarray:
     """One flattened row a point. Raises for what the projector would hide or choke on."""
     array = as_array(values, "vectors")
     if not (is_float(array.dtype) or array.dtype.kind in "biu"):

@@ -28,7 +28,7 @@ class Destination:
         return status
 
     def put_folder(self, files: Files, layout: re.Pattern[str], unsteady: str) -> Status:
-        """`layout` matches every file that such an export may hold. Others in the folder stay.
+        """Writes an export's folder. Files there that `layout` does not match stay.
 
         The file `unsteady` differs from run to run, and is kept unless another differs too.
         """

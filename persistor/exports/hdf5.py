@@ -52,7 +52,7 @@ def _strings(group: h5py.Group, key: str, array: np.ndarray) -> h5py.Dataset:
 
 
 def _is_text(item: bytes) -> bool:
-    """An HDF5 string is UTF-8, and ends at its first NUL byte."""
+    """Whether an HDF5 string, which is UTF-8 and ends at its first NUL byte, can hold it."""
     try:
         return "\0" not in item.decode()
     except UnicodeError:

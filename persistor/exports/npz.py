@@ -3,7 +3,6 @@
 import io
 import json
 import zipfile
-from typing import Any
 
 import numpy as np
 
@@ -38,8 +37,8 @@ def npz_bytes(fixture: Fixture) -> bytes:
     return buffer.getvalue()
 
 
-def _description(name: str, array: np.ndarray) -> dict[str, Any]:
-    description: dict[str, Any] = {"name": name, "dtype": dtype_name(array.dtype)}
+def _description(name: str, array: np.ndarray) -> dict[str, object]:
+    description: dict[str, object] = {"name": name, "dtype": dtype_name(array.dtype)}
     if array.dtype == STRING and any(item.endswith(b"\0") for item in array.flat):
         # NumPy pads fixed-width strings with NUL bytes, and drops them all when it reads one.
         description["lengths"] = [len(item) for item in array.flat]

@@ -4,7 +4,7 @@ import copy
 import hashlib
 import json
 import re
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,14 +13,17 @@ from persistor.errors import import_extra
 from persistor.exports.seal import BLANK_SEAL
 from persistor.tensors import Arrays
 
+if TYPE_CHECKING:
+    from onnx import ModelProto, TypeProto
+
 MODEL_FILE = "model.onnx"
 LAYOUT = re.compile(r"model\.onnx|data\.json|test_data_set_0/(input|output)_\d+\.pb")
 
 
 def onnx_files(
-    model: Any, source: bytes, inputs: Arrays, outputs: Arrays, tolerance: Tolerance
+    model: "ModelProto", source: bytes, inputs: Arrays, outputs: Arrays, tolerance: Tolerance
 ) -> dict[str, bytes]:
-    """`inputs` and `outputs` go by the names in `model`, a ModelProto made from `source`."""
+    """The files by path. `model` was made from `source`, and the arrays go by its names."""
     onnx = import_extra("onnx", "onnx")
     model = copy.deepcopy(model)
     model.doc_string = BLANK_SEAL.decode()
@@ -45,8 +48,8 @@ def onnx_files(
     return files
 
 
-def _declare_shape(tensor_type: Any, array: np.ndarray) -> None:
-    """onnx's checker refuses an output of unknown rank."""
+def _declare_shape(tensor_type: "TypeProto.Tensor", array: np.ndarray) -> None:
+    """Gives an output of unknown rank the array's, since onnx's checker refuses it otherwise."""
     if not tensor_type.HasField("shape"):
         tensor_type.shape.SetInParent()
         for _ in array.shape:

@@ -1,7 +1,5 @@
 """Fits an array to a model's input, without changing what it says."""
 
-from typing import Any
-
 import numpy as np
 
 from persistor.errors import InputError
@@ -9,7 +7,7 @@ from persistor.inputs.whole_numbers import exact_integers, may_be_rounded
 from persistor.tensors import STRING, TensorSpec, as_array, dtype_name, is_inexact, shape_text
 
 
-def fit(value: Any, spec: TensorSpec) -> np.ndarray:
+def fit(value: object, spec: TensorSpec) -> np.ndarray:
     """The array in the input's dtype. Raises if its shape differs, or a value would change."""
     array = as_array(value, spec.name)
     refuse_wrong_shape(array.shape, spec)

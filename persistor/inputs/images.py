@@ -116,7 +116,7 @@ def _final_shape(size: Size, steps: Preprocess) -> tuple[int, int, int]:
 
 
 def _cropped_size(size: Size, steps: Preprocess) -> Size:
-    """As `tf.image.central_crop` rounds it."""
+    """The size of a central crop, as `tf.image.central_crop` rounds it."""
     width, height = (side - 2 * int((side - side * (steps.crop or 1)) / 2) for side in size)
     return width, height
 
@@ -160,7 +160,7 @@ def _layout(spec: TensorSpec) -> str:
 
 
 def _lacks_channel_axis(spec: TensorSpec) -> bool:
-    """As in [batch, height, width], for grey images."""
+    """Whether the input takes grey images as [batch, height, width]."""
     shape = spec.shape or ()
     return len(shape) == 3 and shape[0] in (None, 1) and shape[2] not in (None, 1, 3)
 

@@ -1,7 +1,6 @@
 """Makes the array that a manifest asks for."""
 
 from decimal import Decimal, InvalidOperation
-from typing import Any
 
 import numpy as np
 
@@ -30,7 +29,7 @@ def make_input(source: Input, spec: TensorSpec, seed: int, entry: str) -> np.nda
     return fit(_typed(source.value, spec), spec)
 
 
-def _typed(value: Any, spec: TensorSpec) -> Any:
+def _typed(value: object, spec: TensorSpec) -> object:
     """Reads words such as `no` and `nan` as the input's dtype calls for."""
     if isinstance(value, list):
         return [_typed(item, spec) for item in value]

@@ -26,7 +26,10 @@ _TEXT_TAGS = ("!", "tag:yaml.org,2002:str")
 
 @dataclass(frozen=True, slots=True)
 class Node:
-    """`content` is a scalar's text, a tuple of nodes, or a dict of (key, value) nodes by key."""
+    """A YAML value.
+
+    `content` is a scalar's text, a tuple of nodes, or a dict of (key, value) nodes by key.
+    """
 
     file: str
     line: int
@@ -103,20 +106,22 @@ def _syntax_fault(error: yaml.MarkedYAMLError, text: str, file: str) -> Manifest
 
 
 class _TreeBuilder:
-    def __init__(self, events: Iterator[Any], file: str) -> None:
+    def __init__(self, events: Iterator[yaml.Event], file: str) -> None:
         self._events = events
         self._file = file
         self._anchors: dict[str, Node] = {}
 
-    def build(self, event: Any, depth: int) -> Node:
-        start = event.start_mark
-        here = Node(self._file, start.line + 1, "", span=(start.index, event.end_mark.index))
+    def build(self, event: yaml.Event, depth: int) -> Node:
+        assert event.start_mark is not None
+        span = (event.start_mark.index, _end(event))
+        here = Node(self._file, event.start_mark.line + 1, "", span=span)
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
                 raise here.fault(
                     f"no anchor &{event.anchor} is complete above this. Put a glob in quotes."
                 )
             return replace(self._anchors[event.anchor], span=here.span)
+        assert isinstance(event, yaml.ScalarEvent | yaml.CollectionStartEvent)
         if event.tag and event.tag not in _PLAIN_TAGS and event.tag not in _TEXT_TAGS:
             raise here.fault(f"the YAML tag {event.tag} is not allowed. Write plain values.")
         if isinstance(event, yaml.ScalarEvent):
@@ -129,18 +134,17 @@ class _TreeBuilder:
             self._anchors[event.anchor] = node
         return node
 
-    def _collection(self, start: Any, here: Node, depth: int) -> Node:
+    def _collection(self, start: yaml.CollectionStartEvent, here: Node, depth: int) -> Node:
         too_deep = f"nesting is deeper than {MAX_DEPTH} levels. Flatten it."
         if depth >= MAX_DEPTH:
             raise here.fault(too_deep)
         children, size, end = [], 1, here.span[1]
-        event: Any
         for event in self._events:
             if isinstance(event, yaml.CollectionEndEvent):
                 break
             children.append(self.build(event, depth + 1))
             size += children[-1].size
-            end = max(end, event.end_mark.index, children[-1].span[1])
+            end = max(end, _end(event), children[-1].span[1])
             if size > MAX_NODES:
                 raise here.fault(
                     f"this holds over {MAX_NODES:,} values once its aliases are expanded. "
@@ -151,8 +155,13 @@ class _TreeBuilder:
             raise here.fault(too_deep)
         is_mapping = isinstance(start, yaml.MappingStartEvent)
         content = _pairs(children) if is_mapping else tuple(children)
-        span = (here.span[0], event.end_mark.index if start.flow_style else end)
+        span = (here.span[0], _end(event) if start.flow_style else end)
         return Node(here.file, here.line, content, size=size, depth=height, span=span)
+
+
+def _end(event: yaml.Event) -> int:
+    assert event.end_mark is not None  # Only an event that was not parsed has no marks.
+    return event.end_mark.index
 
 
 def _pairs(children: list[Node]) -> dict[str, tuple[Node, Node]]:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Collection
 from decimal import Decimal
 from pathlib import Path, PurePosixPath
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from persistor.errors import did_you_mean
 from persistor.manifest.document import Node
@@ -117,7 +117,7 @@ def whole_number(node: Node, what: str, least: int = 0) -> int:
     return int(value)
 
 
-def plain_value(node: Node, what: str = "a value") -> Any:
+def plain_value(node: Node, what: str = "a value") -> object:
     """Numbers, true, false and null by YAML 1.2's rules; everything else is text."""
     if isinstance(node.content, dict):
         return {key: plain_value(value, what) for key, (_, value) in node.content.items()}
@@ -133,7 +133,7 @@ def plain_value(node: Node, what: str = "a value") -> Any:
     return node.content if value is None else value
 
 
-def tensor_value(node: Node) -> Any:
+def tensor_value(node: Node) -> object:
     """A plain value, but a number stays text where a float would make another integer of it."""
     if isinstance(node.content, tuple):
         return [tensor_value(item) for item in node.content]

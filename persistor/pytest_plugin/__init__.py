@@ -10,7 +10,7 @@ import functools
 from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pytest
 
@@ -87,7 +87,9 @@ def pytest_runtest_call(item: pytest.Item) -> None:
         _goldens_in_use[item].fail_if_created()
 
 
-def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
+def pytest_terminal_summary(
+    terminalreporter: pytest.TerminalReporter, config: pytest.Config
+) -> None:
     if config.getoption(_UPDATE, False) is not True:
         return
     reports = (report for group in terminalreporter.stats.values() for report in group)
@@ -111,7 +113,7 @@ def _is_free(parser: pytest.Parser, option: str) -> bool:
 
 
 def _defines_golden(plugin: object) -> bool:
-    """Another plugin's fixture would lose to ours. A conftest's wins in any case."""
+    """Whether a plugin has its own `golden`, which would lose to ours. A conftest's wins."""
     if (
         not isinstance(plugin, ModuleType)
         or Path(vars(plugin).get("__file__") or "").stem == "conftest"

@@ -2,9 +2,10 @@
 
 import os
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 import pytest
 
 from persistor.downloads.stored_models import StoredModel, find_model
@@ -24,7 +25,7 @@ _USAGE = 'Write @pytest.mark.persistor_fixtures("golden") on a test that takes p
 
 
 def parametrize(metafunc: pytest.Metafunc, marker: pytest.Mark) -> None:
-    """A fault becomes a test that fails, since an error here would stop the whole suite."""
+    """Gives the test its fixtures. A fault becomes a failing test, not the end of the suite."""
     if _ARGUMENT not in metafunc.fixturenames:
         return
     try:
@@ -35,7 +36,7 @@ def parametrize(metafunc: pytest.Metafunc, marker: pytest.Mark) -> None:
 
 
 def open_fixture(found: Path | str | None) -> Fixture:
-    """`found` is the fixture's folder, or else what went wrong in looking for it."""
+    """Opens a fixture. `found` is its folder, or else what went wrong in looking for it."""
     try:
         if isinstance(found, Path):
             return _load(found)
@@ -45,7 +46,7 @@ def open_fixture(found: Path | str | None) -> Fixture:
     pytest.fail(fault, pytrace=False)
 
 
-def replay(fixture: Fixture, importer: Any, *, lift: bool = True, trust: bool = False) -> None:
+def replay(fixture: Fixture, importer: object, *, lift: bool = True, trust: bool = False) -> None:
     __tracebackhide__ = True
     from persistor.jobs.replay.worker import replay_here  # It loads TensorFlow.
 
@@ -53,10 +54,12 @@ def replay(fixture: Fixture, importer: Any, *, lift: bool = True, trust: bool = 
     name, runtime = shown(fixture.path), as_runtime(importer, "the importer")
     raised: list[Exception] = []
 
-    def watched(*arguments: Any) -> Any:
+    def watched(
+        graph: object, inputs: dict[str, np.ndarray], outputs: list[str]
+    ) -> Mapping[str, object]:
         __tracebackhide__ = True
         try:
-            return runtime(*arguments)
+            return runtime(graph, inputs, outputs)
         except Exception as error:
             raised.append(error)
             raise

@@ -71,7 +71,7 @@ def golden_for(item: pytest.Item, update: bool) -> GoldenChecks:
 
 
 def _folder_name(name: str) -> str:
-    """Where a name has to be changed, a digest keeps it apart from every other."""
+    """A name that is safe for a folder, with a digest where it had to be changed."""
     safe = _UNSAFE.sub("_", name[:_LONGEST_NAME])
     digest = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:10]
     return name if safe == name else f"{safe}~{digest}"

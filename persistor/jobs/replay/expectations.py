@@ -79,7 +79,7 @@ def _read(path: Path) -> str:
 
 
 def _readings(line: str) -> Iterator[tuple[str, list[str]]]:
-    """A name may itself hold `#` or brackets, so the longest comes first."""
+    """Each name and runtimes that a line may mean. A name may hold `#`, so the longest is first."""
     ends = [len(line), *reversed([mark.start() for mark in _COMMENT.finditer(line)][:20])]
     for text in (line[:end].rstrip() for end in ends):
         yield _normal(text), []
@@ -88,7 +88,7 @@ def _readings(line: str) -> Iterator[tuple[str, list[str]]]:
 
 
 def _normal(name: str) -> str:
-    """As a shell completes a folder's name, on any system."""
+    """A fixture's name, from the way that a shell completes its folder on any system."""
     # Under an ASCII locale, a folder's name comes as escaped UTF-8 bytes.
     name = name.encode(errors="surrogateescape").decode(errors="surrogateescape")
     name = unicodedata.normalize("NFC", name).replace("\\", "/").rstrip("/")
