@@ -35,7 +35,9 @@ def run(command, persistor):
     return done.returncode, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize(("page", "count"), [("test-your-importer.md", 10), ("pytest.md", 4)])
+@pytest.mark.parametrize(
+    ("page", "count"), [("guides/test-an-importer.md", 10), ("reference/pytest.md", 4)]
+)
 def test_the_page_works_as_written(persistor, page, count):
     commands = []
     for language, text in blocks(page):

@@ -1,4 +1,4 @@
-"""The workflow in docs/nightly.md."""
+"""The workflow in docs/guides/guard-a-model.md."""
 
 import re
 import shlex
@@ -12,7 +12,7 @@ from junitparser import JUnitXml
 
 from tests.doc_blocks import blocks, save_if_a_file
 
-[WORKFLOW] = [text for language, text in blocks("nightly.md") if language == "yaml"]
+[WORKFLOW] = [text for language, text in blocks("guides/guard-a-model.md") if language == "yaml"]
 MANIFEST = "models: [{name: scale, builder: 'scale.py:scale'}]\n"
 # It reads a file that the manifest does not list, which moves values as a new library would.
 BUILDER = """

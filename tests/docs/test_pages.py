@@ -8,7 +8,7 @@ import pytest
 
 from tests.workspace import ROOT, write
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def blocks(page, language):
@@ -22,7 +22,9 @@ def checkout(persistor):
     shutil.copy(ROOT / "models.yaml", ".")
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/reference/python.md", "docs/guides/deeplearning4j-scripts.md"]
+)
 def test_python_examples_run(checkout, page):
     examples = blocks(page, "python")
     for example in examples:
@@ -31,7 +33,7 @@ def test_python_examples_run(checkout, page):
 
 
 def test_manifest_examples_generate(checkout, persistor):
-    local, download = blocks("docs/manifest.md", "yaml")
+    local, download = blocks("docs/reference/manifest.md", "yaml")
     write("models.yaml", local)
     assert list(persistor("generate", "--golden", "new").statuses.values()) == ["created"] * 6
     write("models.yaml", download)
@@ -40,7 +42,7 @@ def test_manifest_examples_generate(checkout, persistor):
 
 def test_command_examples_succeed(checkout, persistor):
     lines = re.findall(
-        r"^    persistor (.*)", (ROOT / "docs/commands.md").read_text(), re.MULTILINE
+        r"^    persistor (.*)", (ROOT / "docs/reference/commands.md").read_text(), re.MULTILINE
     )
     assert [persistor(*shlex.split(line)).status for line in lines] == [0, 0, 0]
 
@@ -58,3 +60,8 @@ def test_links_lead_somewhere(page):
         if not target.exists() or (anchor and anchor not in anchors(target)):
             broken.append(f"{file}#{anchor}")
     assert broken == []
+
+
+def test_the_readme_leads_to_every_page():
+    linked = re.findall(r"\]\((docs/[^)#]*)", (ROOT / "README.md").read_text())
+    assert {ROOT / page for page in linked} == set(PAGES[1:])

@@ -1,4 +1,4 @@
-"""The numbered steps of docs/upgrading.md, from the floor's TensorFlow to this one."""
+"""The upgrade in docs/guides/guard-a-model.md, from the floor's TensorFlow to this one."""
 
 import json
 import os
@@ -26,7 +26,8 @@ def test_a_golden_recorded_on_the_oldest_tensorflow_is_checked_on_this_one(tmp_p
     (tmp_path / "old").symlink_to(FLOOR)
     (tmp_path / "new").symlink_to(sys.prefix)
     subprocess.run([FLOOR / "bin/python", "-c", SAVE], cwd=tmp_path, check=True)
-    steps = re.findall(r"^ +(\w+/bin/persistor .*)", (ROOT / "docs/upgrading.md").read_text(), re.M)
+    page = (ROOT / "docs/guides/guard-a-model.md").read_text()
+    steps = re.findall(r"^ +(\w+/bin/persistor .*)", page, re.M)
     outputs = [subprocess.check_output(step, shell=True, cwd=tmp_path, text=True) for step in steps]
     _, generated, checked, replayed, accepted = outputs
     assert "1 created" in generated and "1 unchanged" in accepted
