@@ -4,9 +4,11 @@ import os
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pytest
+from numpy.typing import ArrayLike
 
 from persistor.downloads.stored_models import StoredModel, find_model
 from persistor.errors import PersistorError, UsageError, describe
@@ -19,6 +21,9 @@ from persistor.jobs.replay.expectations import Expectations, read_expectations
 from persistor.reports.wording import full_message
 from persistor.results import Result, ResultKey, Status
 from persistor.runtimes.loading import as_runtime
+
+if TYPE_CHECKING:
+    from persistor.graphdef.tensorflow import GraphDef
 
 _ARGUMENT = "persistor_fixture"
 _USAGE = 'Write @pytest.mark.persistor_fixtures("golden") on a test that takes persistor_fixture.'
@@ -55,8 +60,8 @@ def replay(fixture: Fixture, importer: object, *, lift: bool = True, trust: bool
     raised: list[Exception] = []
 
     def watched(
-        graph: object, inputs: dict[str, np.ndarray], outputs: list[str]
-    ) -> Mapping[str, object]:
+        graph: "GraphDef", inputs: dict[str, np.ndarray], outputs: list[str]
+    ) -> Mapping[str, ArrayLike]:
         __tracebackhide__ = True
         try:
             return runtime(graph, inputs, outputs)
