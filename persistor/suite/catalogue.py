@@ -1,0 +1,75 @@
+"""Every op's cases, gathered from the families."""
+
+import functools
+import hashlib
+import importlib
+import pkgutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from persistor.errors import UsageError, did_you_mean
+from persistor.suite import families
+from persistor.suite.definitions import Definition, unfold
+from persistor.suite.op_case import OpCase
+from persistor.suite.registry import SNAPSHOT
+
+_FOLDER = Path(__file__).parent
+# What every case is made by, besides its family's file.
+_SHARED_MODULES = (
+    "accuracy",
+    "definitions",
+    "dtypes",
+    "expressions",
+    "graph_def",
+    "op_case",
+    "registry",
+    "values",
+    "windows",
+    "wiring",
+)
+
+
+@functools.cache
+def definitions() -> dict[str, list[tuple[str, Definition]]]:
+    """For each op, its definition and then its extensions, each with its family's name."""
+    found: dict[str, list[tuple[str, Definition]]] = {}
+    for module in pkgutil.iter_modules(families.__path__):
+        for definition in importlib.import_module(f"{families.__name__}.{module.name}").OPS:
+            for op in definition.ops:
+                found.setdefault(op, []).append((module.name, definition))
+    return {op: sorted(found[op], key=lambda pair: pair[1].first is None) for op in sorted(found)}
+
+
+def op_names() -> tuple[str, ...]:
+    return tuple(definitions())
+
+
+def family_of(op: str) -> str:
+    return _definitions_of(op)[0][0]
+
+
+def cases_of(op: str) -> tuple[OpCase, ...]:
+    return tuple(case for _, definition in _definitions_of(op) for case in unfold(definition, op))
+
+
+def all_cases() -> Iterator[OpCase]:
+    for op in op_names():
+        yield from cases_of(op)
+
+
+def op_digest(op: str) -> str:
+    """A digest of the files that an op's cases are made by. No case changes unless it does."""
+    own = (_FOLDER / "families" / f"{family}.py" for family, _ in _definitions_of(op))
+    shared = (_FOLDER / f"{module}.py" for module in _SHARED_MODULES)
+    return hashlib.sha256(b"".join(map(_file_digest, [*own, *shared, SNAPSHOT]))).hexdigest()
+
+
+@functools.cache
+def _file_digest(path: Path) -> bytes:
+    return hashlib.sha256(path.read_bytes()).digest()
+
+
+def _definitions_of(op: str) -> list[tuple[str, Definition]]:
+    if op not in definitions():
+        raise UsageError(f"the suite has no op '{op}'.{did_you_mean(op, definitions())}")
+    return definitions()[op]

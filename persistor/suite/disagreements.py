@@ -1,0 +1,1 @@
+def disagreement(case): return None

@@ -1,0 +1,131 @@
+"""Branches, loops and calls: the functional ops, and TensorFlow 1's frames."""
+
+from collections.abc import Callable
+from typing import Any
+
+from persistor.suite.accuracy import ROUNDED, summed
+from persistor.suite.definitions import Definition, Variation, case, chain, define
+from persistor.suite.dtypes import COMMON, INT32
+from persistor.suite.edges import Edge
+from persistor.suite.expressions import Argument, BackEdge, Function, Node, Operand
+from persistor.suite.values import Values, const, data, fed, small
+
+_a, _b = Argument("a"), Argument("b")
+_count, _limit = Argument("count", "int32"), Argument("limit", "int32")
+_flag = Argument("flag", "bool")
+
+
+def _passed(*operands: Operand) -> tuple[Node, ...]:
+    return tuple(Node("Identity", operand) for operand in operands)
+
+
+_IN_ORDER = Function("in_order", (_a, _b), _passed(_a, _b))
+_SWAPPED = Function("swapped", (_a, _b), _passed(_b, _a))
+_DIFFERENCE = Function("difference", (_a, _b), (Node("Sub", _a, _b),))
+_PRODUCT = Function("product", (_a, _b), (Node("Mul", _a, _b),))
+_LOGARITHM = Function("logarithm", (_a, _b), (Node("Log", _a),))
+_JOINED = Function("joined", (_a, _b), (Node("ConcatV2", (_a, _b), 0),))
+_ARITHMETIC = {"then_branch": _DIFFERENCE, "else_branch": _PRODUCT}
+
+_STATE = (_count, _limit, _a, _b)
+_BELOW_LIMIT = Function("below_limit", _STATE, (Node("Less", _count, _limit),))
+
+
+def _loop(name: str, steps: int, next_a: Operand, next_b: Operand, start: tuple[Values, Values] | None = None, **options: Any) -> Variation:
+    body = Function("body", _STATE, (Node("AddV2", _count, 1), *_passed(_limit, next_a, next_b)))
+    state = (const(0, "int32"), fed(steps, "int32"), *(start or (small(2, 3), small(2, 3))))
+    return case(name, state, cond=_BELOW_LIMIT, body=body, **options)
+
+
+def _branch(op: str) -> Definition:
+    inner = Function("nested", (_flag, _a, _b), (Node(op, _flag, (_a, _b), **_ARITHMETIC),))
+    first = Function("first", (_flag, _a, _b), _passed(_a))
+    pair = (small(2, 3), small(2, 3))
+    return define(
+        op,
+        case("else", fed(False, "bool"), (data(2, 3), data(2, 3)), then_branch=_IN_ORDER, else_branch=_SWAPPED),
+        case("then_arithmetic", fed(True, "bool"), pair, **_ARITHMETIC, on=COMMON, output_shapes=[[2, 3]]),
+        case("else_arithmetic", fed(False, "bool"), pair, **_ARITHMETIC, on=COMMON),
+        case("constant_condition", const(False, "bool"), pair, **_ARITHMETIC),
+        case("integer_condition", fed(-2, "int32"), pair, **_ARITHMETIC),
+        case("nan_not_taken", fed(False, "bool"), pair, then_branch=_LOGARITHM, else_branch=_PRODUCT, edge=Edge.NAN),
+        case("branches_differ_in_shape", fed(True, "bool"), pair, then_branch=_JOINED, else_branch=_PRODUCT, output_shapes=[[-1, 3]]),
+        case("nested", fed(True, "bool"), (fed(False, "bool"), *pair), then_branch=inner, else_branch=first),
+        accuracy=ROUNDED,
+    )
+
+
+def _while(op: str) -> Definition:
+    is_even = Node("Equal", Node("FloorMod", _count, 2), 0)
+    return define(
+        op,
+        _loop("swaps", 3, _b, _a, (data(2, 3), data(2, 3))),
+        _loop("recurrence", 5, _b, Node("Sub", _a, _b), on=COMMON, output_shapes=[[], [], [2, 3], [2, 3]]),
+        _loop("never_runs", 0, _b, Node("Sub", _a, _b), edge=Edge.ZERO),
+        _loop("runs_once", 1, _b, Node("Sub", _a, _b), parallel_iterations=1),
+        _loop("many_steps", 1100, Node("AddV2", _a, _b), _b, on=INT32, edge=Edge.LONG),
+        _loop("grows", 3, Node("ConcatV2", (_a, _b), 0), Node("Neg", _b), output_shapes=[[], [], [-1, 3], [2, 3]]),
+        _loop("holds_a_branch", 3, Node("StatelessIf", is_even, (_a, _b), **_ARITHMETIC), _b),
+        _loop("one_result_used", 3, _b, Node("Sub", _a, _b), then=lambda y: y.output(3)),
+        accuracy=summed(8),
+    )
+
+
+def _switched(condition: bool, x: Values, if_false: str = "Identity", if_true: str = "Identity") -> Node:
+    switch = Node("Switch", x, fed(condition))
+    return Node("Merge", (Node(if_false, switch.output(0)), Node(if_true, switch.output(1))))
+
+
+def _chosen(condition: bool) -> Node:
+    flag = fed(condition)
+    sides = (Node("Switch", data(2, 3), flag).output(side) for side in (0, 1))
+    return Node("Merge", tuple(sides))
+
+
+def _frame(steps: int, x: Values, step: Callable[[Operand, Operand], Node], **attributes: Any) -> tuple[Node, Node]:
+    """`tf.while_loop` as TensorFlow 1 wrote it. `step` gets the value and a loop constant."""
+
+    def entered(operand: Operand, is_constant: bool = False) -> Node:
+        return Node("Enter", operand, is_constant=is_constant, **({"frame_name": "loop"} | attributes))
+
+    back_edges = BackEdge(), BackEdge()
+    starts = entered(const(0, "int32")), entered(x)
+    merges = [Node("Merge", pair) for pair in zip(starts, back_edges, strict=True)]
+    goes_on = Node("LoopCond", Node("Less", merges[0], entered(fed(steps, "int32"), True)))
+    count, value = (Node("Switch", merge, goes_on) for merge in merges)
+    inside = _passed(count.output(1), value.output(1))
+    next_count = Node("AddV2", inside[0], entered(const(1, "int32"), True))
+    back_edges[0].source = Node("NextIteration", next_count)
+    back_edges[1].source = Node("NextIteration", step(inside[1], entered(small(*x.shape), True)))
+    return Node("Exit", value.output(0)), Node("Exit", count.output(0))
+
+
+def _subtracted_from(value: Operand, constant: Operand) -> Node:
+    return Node("Sub", constant, Node("AddV2", value, value))
+
+
+_FRAMES = (
+    chain("three_steps", *_frame(3, small(2, 3), _subtracted_from), on=COMMON),
+    chain("never_runs", *_frame(0, small(2, 3), _subtracted_from), edge=Edge.ZERO),
+    chain("one_step_at_a_time", *_frame(2, small(2, 3), _subtracted_from, parallel_iterations=1, frame_name="outer/loop")),
+)
+_CARRIED = chain("carried", *_frame(2, data(2, 3), lambda value, _: Node("Identity", value)))
+
+OPS = [
+    _branch("If"),
+    _branch("StatelessIf"),
+    _while("While"),
+    _while("StatelessWhile"),
+    define(("PartitionedCall", "StatefulPartitionedCall"), case("two_results", (data(2, 3), data(4)), f=_SWAPPED, on=COMMON), case("arithmetic", (small(2, 3), small(3)), f=_DIFFERENCE), accuracy=ROUNDED),
+    define("ToBool", case("scalar", fed(2)), case("zero", fed(0.0), edge=Edge.ZERO), case("vector_of_zeros", fed([0.0, 0.0])), case("empty", data(0, 2))),
+    define(
+        ("Switch", "Merge"),
+        chain("true", _chosen(True).output(0)),
+        chain("false", _chosen(False).output(0), on=COMMON),
+        chain("true_with_index", _switched(True, data(2, 3), "Neg", "Abs")),
+        chain("false_with_index", _switched(False, data(2, 3), "Neg", "Abs")),
+        chain("nan_not_taken", _switched(False, data(2, 3), "Neg", "Log").output(0), edge=Edge.NAN),
+    ),
+    define(("Enter", "Exit", "NextIteration"), _CARRIED, *_FRAMES, accuracy=summed(8)),
+    define("LoopCond", *_FRAMES, accuracy=summed(8), dtypes=COMMON),
+]

@@ -1,0 +1,68 @@
+"""Pools."""
+
+from typing import Any
+
+from persistor.suite.accuracy import summed
+from persistor.suite.definitions import Variation, case, define
+from persistor.suite.dtypes import COMMON, FLOATS
+from persistor.suite.expressions import Node
+from persistor.suite.values import INF, NAN, Sampler, between, data, fed, positive, small
+from persistor.suite.windows import EQUAL_STRIDES, EXPLICIT, UNEQUAL_STRIDES, VOLUMES, Window
+
+_PLANES = (*EQUAL_STRIDES, *UNEQUAL_STRIDES)
+_negative = between(-90, -1)
+_HALVING = Window("halving", (4, 6), (2, 2), "VALID", (2, 2))
+_PADDED = EQUAL_STRIDES[0]
+_PAIRS = {"ksize": [1, 1, 2, 1], "strides": [1, 1, 2, 1], "padding": "VALID"}
+
+
+def _pool(window: Window, values: Sampler = data, name: str = "", batch: int = 1, **options: Any) -> Variation:
+    image = values(batch, *window.image, 2)
+    return case(name or window.name, image, ksize=window.sizes, **window.options, **options)
+
+
+def _pool_with_operands(window: Window, values: Sampler = data, name: str = "") -> Variation:
+    options = window.options
+    strides = options.pop("strides")
+    return case(name or window.name, values(1, *window.image, 2), window.sizes, strides, **options)
+
+
+def _unpooled(window: Window) -> Variation:
+    image = data(1, *window.image, 2)
+    attributes = {name: value for name, value in window.options.items() if name != "edge"}
+    pooled = Node("MaxPool", image, ksize=window.sizes, **attributes)
+    return case(window.name, image, pooled, small(1, *window.output, 2), ksize=window.sizes, **window.options)
+
+
+OPS = [
+    define(
+        "MaxPool",
+        *map(_pool, (*_PLANES, *EXPLICIT)),
+        _pool(_HALVING, batch=3),
+        _pool(_PADDED, _negative, "all_negative_same", on=COMMON),
+        _pool(EXPLICIT[0], _negative, "all_negative_explicit_padding"),
+        _pool(_HALVING, name="empty_batch", batch=0),
+        case("infinities", fed([[[[-INF], [2.0], [INF], [1.0], [-3e38], [-INF]]]]), **_PAIRS),
+        case("across_channels", data(1, 2, 3, 6), ksize=[1, 1, 1, 3], strides=[1, 1, 1, 3], padding="VALID"),
+    ),
+    define("MaxPoolV2", *map(_pool_with_operands, (*EQUAL_STRIDES[:6], *UNEQUAL_STRIDES)), _pool_with_operands(_PADDED, _negative, "all_negative_same")),
+    define(
+        "MaxPoolWithArgmax",
+        *map(_pool, (*EQUAL_STRIDES[:6], *UNEQUAL_STRIDES)),
+        _pool(_HALVING, name="batch_not_in_index", batch=3),
+        _pool(_HALVING, name="batch_in_index", batch=3, include_batch_in_index=True),
+        _pool(_PADDED, _negative, "all_negative_same"),
+    ),
+    define(
+        "AvgPool",
+        *map(_pool, _PLANES),
+        _pool(_HALVING, batch=3),
+        _pool(_HALVING, name="empty_batch", batch=0),
+        _pool(Window("large_window", (17, 19), (17, 19), "VALID"), positive),
+        case("not_finite", fed([[[[NAN], [2.0], [INF], [1.0], [3.0], [-1.0], [INF], [-INF]]]]), **_PAIRS),
+        accuracy=summed(1),
+    ),
+    define("MaxPool3D", *map(_pool, VOLUMES), _pool(VOLUMES[0], _negative, "all_negative_same", batch=2)),
+    define("AvgPool3D", *map(_pool, VOLUMES), _pool(VOLUMES[1], name="batch", batch=2), accuracy=summed(1)),
+    define("MaxPoolGrad", *map(_unpooled, (_HALVING, _PADDED, *UNEQUAL_STRIDES)), accuracy=summed(2), dtypes=FLOATS),
+]

@@ -1,0 +1,105 @@
+"""Writes a case's nodes as a GraphDef. The one module of the suite that loads TensorFlow."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from persistor.graphs.tensorflow import GraphDef, NodeDef, tf
+from persistor.suite.registry import signature
+from persistor.suite.wiring import Wire, WiredNode, Wiring
+
+# Fixed, so that a graph's bytes do not follow TensorFlow's version. It is TensorFlow 2.10's.
+_PRODUCER = 1205
+# Older importers refuse these even at their defaults.
+_RECENT_ATTRIBUTES = frozenset(
+    {
+        "bad_indices_policy",
+        "grad_a",
+        "grad_b",
+        "grad_x",
+        "grad_y",
+        "resize_if_index_out_of_bounds",
+        "sparse_gradient",
+    }
+)
+_FIELDS = {"int": "i", "float": "f", "bool": "b", "string": "s", "type": "type"}
+
+ArrayOf = Callable[[WiredNode], np.ndarray]
+
+
+def graph_def(wiring: Wiring, array_of: ArrayOf, leave_out_defaults: bool = False) -> GraphDef:
+    graph = tf.compat.v1.GraphDef()
+    for node in wiring.nodes:
+        inputs = [wire.name for wire in node.inputs]
+        _write_node(graph.node.add(), node, inputs, array_of, leave_out_defaults)
+    _write_functions(graph, wiring, array_of)
+    removals = filter(None, (signature(node.op).removed_in for node in wiring.nodes))
+    graph.versions.producer = min(removals, default=_PRODUCER + 1) - 1
+    return graph
+
+
+def _write_functions(graph: GraphDef, wiring: Wiring, array_of: ArrayOf) -> None:
+    for name, body in wiring.functions.items():
+        function = graph.library.function.add()
+        function.signature.name = name
+        for argument in body.arguments:
+            function.signature.input_arg.add(name=argument.node, type=_enum(argument.dtype))
+        for number, result in enumerate(body.results):
+            function.signature.output_arg.add(name=f"result_{number}", type=_enum(result.dtype))
+            function.ret[f"result_{number}"] = _in_function(result)
+        for node in body.nodes:
+            inputs = [_in_function(wire) for wire in node.inputs]
+            _write_node(function.node_def.add(), node, inputs, array_of, leave_out_defaults=False)
+        _write_functions(graph, body, array_of)
+
+
+def _in_function(wire: Wire) -> str:
+    return f"{wire.node}:{wire.port}" if wire.port else wire.node
+
+
+def _write_node(
+    proto: NodeDef, node: WiredNode, inputs: list[str], array_of: ArrayOf, leave_out_defaults: bool
+) -> None:
+    op = signature(node.op)
+    proto.name, proto.op = node.name, node.op
+    proto.input.extend([*inputs, *(f"^{name}" for name in node.after)])
+    for name, value in node.attributes.items():
+        kind = op.attributes[name]
+        is_default = name in op.defaults and op.defaults[name] == value
+        is_optional = name in _RECENT_ATTRIBUTES or (leave_out_defaults and kind != "type")
+        if not (is_default and is_optional):
+            _write_attribute(proto.attr[name], kind, value)
+    if node.op == "Const":
+        proto.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(array_of(node)))
+
+
+def _write_attribute(proto: Any, kind: str, value: Any) -> None:
+    if kind == "func":
+        proto.func.name = value
+    elif kind == "shape":
+        proto.shape.CopyFrom(_shape(value))
+    elif kind == "list(shape)":
+        proto.list.SetInParent()
+        proto.list.shape.extend(map(_shape, value))
+    elif kind.startswith("list("):
+        item_kind = kind.removeprefix("list(").removesuffix(")")
+        proto.list.SetInParent()
+        getattr(proto.list, _FIELDS[item_kind]).extend(_item(item_kind, item) for item in value)
+    else:
+        setattr(proto, _FIELDS[kind], _item(kind, value))
+
+
+def _item(kind: str, value: Any) -> Any:
+    if kind == "type":
+        return _enum(value)
+    return value.encode() if kind == "string" else value
+
+
+def _shape(sizes: list[int] | None) -> Any:
+    known = None if sizes is None else [None if size < 0 else size for size in sizes]
+    return tf.TensorShape(known).as_proto()
+
+
+def _enum(dtype: str) -> int:
+    return tf.as_dtype(dtype).as_datatype_enum

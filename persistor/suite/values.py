@@ -1,0 +1,205 @@
+"""Arrays that are drawn on demand, with the same bits on every machine and NumPy version.
+
+Randomness is SHAKE-256 of a key, and all arithmetic on it is exactly rounded.
+"""
+
+import hashlib
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from persistor.suite.edges import Edge
+from persistor.tensors import DTYPES
+
+NAN, INF = math.nan, math.inf
+_SYLLABLES = (b"ka", b"Lo", b"mi", b"Nu", b"pe", b"ra", b"St", b"vo")
+
+
+class Bits:
+    """A stream of random numbers that depends on its key alone."""
+
+    def __init__(self, key: str) -> None:
+        self._keys = (f"{key}#{number}".encode() for number in itertools.count())
+
+    def fractions(self, count: int) -> np.ndarray:
+        words = np.frombuffer(hashlib.shake_256(next(self._keys)).digest(8 * count), "<u8")
+        return (words >> np.uint64(11)).astype(np.float64) / 2.0**53
+
+    def permutation(self, count: int) -> np.ndarray:
+        return np.argsort(self.fractions(count), kind="stable").astype(np.int64)
+
+
+Draw = Callable[[Bits, tuple[int, ...], str], Any]
+"""From bits, a shape and a dtype's name to as many values, in any shape and a wide enough type."""
+
+
+@dataclass(frozen=True, eq=False)
+class Values:
+    """An operand's array. Without a dtype it takes the one that its op asks for."""
+
+    shape: tuple[int, ...]
+    draw: Draw
+    edges: tuple[Edge, ...] = ()
+    dtype: str | None = None
+    is_fed: bool = True
+    unknown_axes: tuple[int, ...] = ()
+
+    def array(self, key: str, dtype: str) -> np.ndarray:
+        drawn = self.draw(Bits(key), self.shape, dtype)
+        if dtype == "string":
+            items = np.asarray(drawn, dtype=object).ravel()
+            encoded = [item.encode() if isinstance(item, str) else item for item in items]
+            return np.array(encoded, dtype=object).reshape(self.shape)
+        if dtype == "bfloat16":  # Versions of ml_dtypes round a float64 in different ways.
+            drawn = np.asarray(drawn, dtype=np.float32)
+        return np.array(drawn, dtype=DTYPES[dtype]).reshape(self.shape)
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """A kind of values. Calling it with a shape gives an operand."""
+
+    draw: Draw
+    edges: tuple[Edge, ...] = ()
+
+    def __call__(self, *shape: int, dtype: str | None = None) -> Values:
+        return Values(shape, self.draw, self.edges, dtype)
+
+
+def fed(literal: Any, dtype: str | None = None) -> Values:
+    """A placeholder that is fed these values."""
+    items = np.array(literal, dtype=object)
+    floats = [item for item in items.ravel() if isinstance(item, float)]
+    found = {Edge.NAN: any(map(math.isnan, floats)), Edge.INFINITY: any(map(math.isinf, floats))}
+    edges = tuple(edge for edge, holds in found.items() if holds)
+    return Values(items.shape, lambda *_: literal, edges, dtype)
+
+
+def const(values: Any, dtype: str | None = None) -> Values:
+    """A constant in the graph, of an operand's values or of a literal."""
+    operand = values if isinstance(values, Values) else fed(values)
+    return replace(operand, is_fed=False, dtype=dtype or operand.dtype)
+
+
+def unknown(values: Values, *axes: int) -> Values:
+    """A placeholder that leaves the sizes of these axes open."""
+    return replace(values, unknown_axes=axes)
+
+
+def crossed(left: Sequence[Any], right: Sequence[Any]) -> tuple[Values, Values]:
+    """Two operands that hold every pair."""
+    pairs = list(itertools.product(left, right))
+    return fed([pair[0] for pair in pairs]), fed([pair[1] for pair in pairs])
+
+
+def _floats(bits: Bits, count: int, low: float, high: float) -> np.ndarray:
+    """One value from each of `count` equal bins, so they differ and reach across the range."""
+    places = bits.permutation(count) + (0.2 + 0.6 * bits.fractions(count))
+    return low + (high - low) * (places / max(count, 1))
+
+
+def _integers(bits: Bits, count: int, low: int, high: int) -> list[int]:
+    """All different, where the range has enough."""
+    span = high - low + 1
+    width = span // max(count, 1)
+    draws = zip(bits.permutation(count).tolist(), bits.fractions(count).tolist(), strict=True)
+    return [low + place * span // count + int(share * width) for place, share in draws]
+
+
+def _word(number: int) -> bytes:
+    return b"".join(_SYLLABLES[int(digit)] for digit in f"{number:o}")
+
+
+def between(low: float, high: float, integers: tuple[int, int] | None = None) -> Sampler:
+    """Values spread over a range. For unsigned dtypes, the range is moved up to start at 0."""
+    first, last = integers or (math.ceil(low), math.floor(high))
+
+    def draw(bits: Bits, shape: tuple[int, ...], dtype: str) -> Any:
+        count = math.prod(shape)
+        if dtype == "bool":
+            return bits.permutation(count) % 2 == 0
+        if dtype == "string":
+            return [_word(number - first) for number in _integers(bits, count, first, last)]
+        if "int" in dtype:
+            shift = max(-first, 0) if dtype.startswith("uint") else 0
+            return _integers(bits, count, first + shift, last + shift)
+        if dtype.startswith("complex"):
+            return _floats(bits, count, low, high) + 1j * _floats(bits, count, low, high)
+        return _floats(bits, count, low, high)
+
+    return Sampler(draw, (Edge.MIXED_SIGNS,) if low < 0 < high else ())
+
+
+def either_sign(magnitudes: Sampler) -> Sampler:
+    """These magnitudes, half of them negative where the dtype allows."""
+
+    def draw(bits: Bits, shape: tuple[int, ...], dtype: str) -> Any:
+        values = np.asarray(magnitudes.draw(bits, shape, dtype))
+        if dtype.startswith("uint"):
+            return values
+        return np.where(bits.permutation(values.size) % 2 == 1, -values, values)
+
+    return Sampler(draw, (*magnitudes.edges, Edge.MIXED_SIGNS))
+
+
+def among(*choices: Any, edges: tuple[Edge, ...] = (Edge.TIES,)) -> Sampler:
+    """These values, equally often, in a random order."""
+
+    def draw(bits: Bits, shape: tuple[int, ...], dtype: str) -> Any:
+        return [choices[place % len(choices)] for place in bits.permutation(math.prod(shape))]
+
+    return Sampler(draw, edges)
+
+
+def arranged(sampler: Sampler, arrange: Callable[[np.ndarray], np.ndarray]) -> Sampler:
+    """Drawn values after a change, which must be exactly rounded."""
+
+    def draw(bits: Bits, shape: tuple[int, ...], dtype: str) -> Any:
+        return arrange(np.asarray(sampler.draw(bits, shape, dtype)).reshape(shape))
+
+    return Sampler(draw, sampler.edges)
+
+
+def _with_not_finite(bits: Bits, shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    values = _floats(bits, math.prod(shape), -3, 3)
+    places = bits.permutation(values.size) % 6
+    return np.select([places == 0, places == 2, places == 4], [NAN, INF, -INF], values)
+
+
+def _off_steps(bits: Bits, shape: tuple[int, ...], dtype: str) -> Any:
+    count = math.prod(shape)
+    whole = between(-6, 6).draw(bits, shape, dtype if "int" in dtype else "int32")
+    if "int" in dtype:
+        return whole
+    return np.array(whole) + 0.5 * (bits.permutation(count) % 2) + _floats(bits, count, 0.1, 0.4)
+
+
+def _large(share: int) -> Sampler:
+    def draw(bits: Bits, shape: tuple[int, ...], dtype: str) -> Any:
+        # A uint64 stays below 2^63, since Deeplearning4j's reader drops an array that does not.
+        top = min(int(np.iinfo(dtype).max), 2**63 - 1) // share
+        values = _integers(bits, math.prod(shape), top // 2, top - 1)
+        return [value | 1 for value in values]
+
+    return either_sign(Sampler(draw, (Edge.LARGE,)))
+
+
+data = between(-3, 3, integers=(-100, 100))
+"""For ops that move or compare values."""
+small = between(-2, 2, integers=(-5, 5))
+"""For sums and products, which must not overflow an int8."""
+unit = between(-1, 1, integers=(-2, 2))
+positive = between(0.25, 4, integers=(1, 9))
+fraction = between(0.02, 0.98)
+nonzero = either_sign(between(0.5, 3, integers=(2, 9)))
+off_steps = Sampler(_off_steps, (Edge.MIXED_SIGNS,))
+"""Away from whole numbers and halves."""
+not_finite = Sampler(_with_not_finite, (Edge.NAN, Edge.INFINITY))
+full_range = _large(1)
+"""Odd integers in the top half of the dtype's range, which no float of that width holds."""
+large = _large(16)
+"""The same, with room to add a few."""

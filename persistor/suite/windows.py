@@ -1,0 +1,99 @@
+"""The placements of a sliding window that convolutions, pools and patches share."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from persistor.suite.edges import Edge
+
+
+@dataclass(frozen=True)
+class Window:
+    """Sizes along the spatial axes. `padding` is SAME, VALID, or each axis's two amounts."""
+
+    name: str
+    image: tuple[int, ...]
+    kernel: tuple[int, ...]
+    padding: str | tuple[int, ...]
+    stride: tuple[int, ...] | None = None
+    dilation: tuple[int, ...] | None = None
+
+    @property
+    def strides(self) -> list[int]:
+        return self._for_all_axes(self.stride)
+
+    @property
+    def dilations(self) -> list[int]:
+        return self._for_all_axes(self.dilation)
+
+    @property
+    def sizes(self) -> list[int]:
+        return self._for_all_axes(self.kernel)
+
+    @property
+    def output(self) -> list[int]:
+        sizes = []
+        for axis, size in enumerate(self.image):
+            reach = (self.kernel[axis] - 1) * self.dilations[axis + 1]
+            added = 0 if isinstance(self.padding, str) else sum(self.padding[2 * axis :][:2])
+            starts = size if self.padding == "SAME" else size + added - reach
+            sizes.append(-(-starts // self.strides[axis + 1]))
+        return sizes
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The strides and padding as attributes, and the edges that the window holds."""
+        found = {
+            Edge.PADDING: self.padding != "VALID",
+            Edge.STRIDE: bool(self.stride),
+            Edge.DILATION: bool(self.dilation),
+            Edge.KERNEL_SHAPE: len(set(self.kernel)) > 1 or self.kernel[0] % 2 == 0,
+        }
+        edges = tuple(edge for edge, holds in found.items() if holds)
+        options = {"strides": self.strides, "padding": self.padding, "edge": edges}
+        if isinstance(self.padding, str):
+            return options
+        return options | {"padding": "EXPLICIT", "explicit_paddings": [0, 0, *self.padding, 0, 0]}
+
+    def _for_all_axes(self, spatial: tuple[int, ...] | None) -> list[int]:
+        return [1, *(spatial or [1] * len(self.image)), 1]
+
+
+# The first pads one axis unevenly and the other evenly, which shows the side that SAME favours.
+EQUAL_STRIDES = (
+    Window("same_stride_2", (6, 5), (3, 3), "SAME", (2, 2)),
+    Window("same", (4, 5), (3, 3), "SAME"),
+    Window("valid", (4, 6), (2, 3), "VALID"),
+    Window("valid_stride_does_not_divide", (6, 8), (3, 3), "VALID", (2, 2)),
+    Window("same_even_kernel", (4, 5), (2, 2), "SAME"),
+    Window("same_even_kernel_stride_2", (5, 7), (2, 4), "SAME", (2, 2)),
+    Window("same_row_kernel_stride_2", (3, 4), (1, 3), "SAME", (2, 2)),
+    Window("same_column_kernel_stride_2", (4, 3), (3, 1), "SAME", (2, 2)),
+    Window("same_stride_beyond_kernel", (6, 8), (2, 1), "SAME", (3, 3)),
+    Window("same_kernel_beyond_image", (3, 5), (4, 6), "SAME"),
+    Window("whole_image", (3, 4), (3, 4), "VALID"),
+    Window("pointwise", (3, 4), (1, 1), "VALID"),
+)
+UNEQUAL_STRIDES = (
+    Window("same_unequal_strides", (7, 7), (3, 2), "SAME", (3, 2)),
+    Window("valid_unequal_strides", (5, 7), (2, 2), "VALID", (1, 3)),
+)
+DILATED = (
+    Window("same_dilated", (5, 6), (3, 3), "SAME", dilation=(2, 2)),
+    Window("same_dilated_even_kernel", (5, 6), (2, 2), "SAME", dilation=(3, 2)),
+    Window("valid_unequal_dilations", (6, 7), (2, 3), "VALID", dilation=(3, 2)),
+)
+STRIDED_AND_DILATED = (
+    Window("same_strided_and_dilated", (8, 7), (3, 2), "SAME", (2, 2), (2, 3)),
+    Window("valid_strided_and_dilated", (8, 9), (2, 3), "VALID", (2, 2), (3, 2)),
+)
+EXPLICIT = (
+    Window("explicit_padding", (4, 5), (3, 3), (1, 2, 0, 1)),
+    Window("explicit_padding_stride_2", (5, 6), (3, 3), (2, 0, 1, 2), (2, 2)),
+)
+VOLUMES = (
+    Window("same_stride_2", (4, 3, 5), (3, 2, 3), "SAME", (2, 2, 2)),
+    Window("same_even_kernel", (2, 3, 4), (2, 2, 2), "SAME"),
+    Window("valid", (3, 4, 5), (2, 3, 1), "VALID"),
+    Window("valid_unequal_strides", (3, 5, 6), (2, 2, 2), "VALID", (1, 2, 3)),
+)
+DILATED_VOLUME = Window("same_dilated", (4, 3, 5), (2, 2, 2), "SAME", dilation=(2, 1, 3))

@@ -1,0 +1,169 @@
+"""Turns a case's expression into a list of named nodes with every attribute and dtype settled."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from persistor.suite.dtypes import OF_CASE
+from persistor.suite.expressions import Argument, BackEdge, Function, Node, Operand, Output
+from persistor.suite.registry import Port, Signature, signature
+from persistor.suite.values import Values, const
+from persistor.tensors import join_name
+
+
+@dataclass(frozen=True)
+class Wire:
+    """A tensor. `port` is how a function's body spells the output, such as `values:0`."""
+
+    node: str
+    index: int
+    dtype: str
+    port: str = ""
+
+    @property
+    def name(self) -> str:
+        return join_name(self.node, self.index)
+
+
+@dataclass(frozen=True)
+class WiredNode:
+    name: str
+    op: str
+    attributes: dict[str, Any]
+    outputs: list[Wire]
+    inputs: list[Wire] = field(default_factory=list)
+    after: tuple[str, ...] = ()
+    values: Values | None = None
+    """Of a placeholder or a constant."""
+
+
+class Wiring:
+    """The nodes of a graph or of a function's body, each after those that it reads."""
+
+    def __init__(
+        self, results: Sequence[Operand], dtype: str, arguments: Sequence[Argument] = ()
+    ) -> None:
+        self.dtype = dtype
+        self.nodes: list[WiredNode] = []
+        self.functions: dict[str, Wiring] = {}
+        self.arguments = [Wire(given.name, 0, given.dtype or dtype) for given in arguments]
+        self._wires: dict[object, Wire] = dict(zip(arguments, self.arguments, strict=True))
+        self._made: dict[Node, WiredNode] = {}
+        self._names = {argument.name for argument in arguments}
+        self._back_edges: list[tuple[WiredNode, BackEdge]] = []
+        roots = (result.node if isinstance(result, Output) else result for result in results)
+        self._root_names = {root: self._new_name("output") for root in dict.fromkeys(roots)}
+        self.results = [self._wire(result, dtype, "output") for result in results]
+        while self._back_edges:
+            merge, edge = self._back_edges.pop(0)
+            merge.inputs.append(self._wire(edge.source, dtype, "next"))
+
+    def all_nodes(self) -> Iterator[WiredNode]:
+        yield from self.nodes
+        for body in self.functions.values():
+            yield from body.all_nodes()
+
+    def node(self, node: Node) -> WiredNode:
+        if node not in self._made:
+            self._made[node] = self._wire_node(node)
+            self.nodes.append(self._made[node])
+        return self._made[node]
+
+    def _new_name(self, wanted: str) -> str:
+        name, number = wanted, 0
+        while name in self._names:
+            number += 1
+            name = f"{wanted}_{number}"
+        self._names.add(name)
+        return name
+
+    def _own_dtype(self, operand: Operand) -> str | None:
+        if isinstance(operand, Node | Output | Argument):
+            return self._wire(operand, self.dtype, "").dtype
+        if isinstance(operand, Values):
+            if operand in self._wires:
+                return self._wires[operand].dtype
+            return self.dtype if operand.dtype == OF_CASE else operand.dtype
+        return None
+
+    def _wire(self, operand: Operand, dtype: str, name: str) -> Wire:
+        if isinstance(operand, Node):
+            return self.node(operand).outputs[0]
+        if isinstance(operand, Output):
+            return self.node(operand.node).outputs[operand.index]
+        if not isinstance(operand, Values | Argument):
+            operand = const(operand)
+        if operand not in self._wires:
+            name = self._root_names.get(operand) or self._new_name(name)
+            self._wires[operand] = self._wire_values(operand, self._own_dtype(operand) or dtype, name)
+        return self._wires[operand]
+
+    def _wire_values(self, values: Values, dtype: str, name: str) -> Wire:
+        wire = Wire(name, 0, dtype, "output:0")
+        attributes: dict[str, Any] = {"dtype": dtype}
+        if values.is_fed:
+            sizes = enumerate(values.shape)
+            attributes["shape"] = [-1 if axis in values.unknown_axes else n for axis, n in sizes]
+        op = "Placeholder" if values.is_fed else "Const"
+        self.nodes.append(WiredNode(name, op, attributes, [wire], values=values))
+        return wire
+
+    def _wire_node(self, node: Node) -> WiredNode:
+        op = signature(node.op)
+        operands = [given if isinstance(given, tuple) else (given,) for given in node.operands]
+        ports = list(zip(op.inputs, operands, strict=True))
+        attributes = self._attributes(node, op, ports)
+        inputs = [
+            self._wire(operand, dtype, port.name.lower())
+            for port, group in ports
+            for operand, dtype in zip(group, _dtypes(port, attributes), strict=True)
+            if not isinstance(operand, BackEdge)
+        ]
+        after = tuple(self.node(earlier).name for earlier in node.after)
+        name = self._root_names.get(node) or self._new_name(_snake_case(node.op))
+        places = [
+            (dtype, f"{port.name}:{place}")
+            for port in op.outputs
+            for place, dtype in enumerate(_dtypes(port, attributes))
+        ]
+        outputs = [Wire(name, index, *place) for index, place in enumerate(places)]
+        wired = WiredNode(name, node.op, attributes, outputs, inputs, after)
+        edges = [operand for group in operands for operand in group]
+        self._back_edges += [(wired, edge) for edge in edges if isinstance(edge, BackEdge)]
+        return wired
+
+    def _attributes(
+        self, node: Node, op: Signature, ports: list[tuple[Port, tuple[Operand, ...]]]
+    ) -> dict[str, Any]:
+        """What is given, else what the operands imply, else the case's dtype or the default."""
+        attributes = dict(node.attributes)
+        for port, group in ports:
+            known = [self._own_dtype(operand) for operand in group]
+            if port.count:
+                attributes[port.count] = len(group)
+            if op.attributes.get(port.type) == "list(type)":
+                attributes[port.type] = [dtype or self.dtype for dtype in known]
+            elif port.type in op.attributes and any(known):
+                attributes.setdefault(port.type, next(filter(None, known)))
+        for name, function in node.attributes.items():
+            if isinstance(function, Function):
+                body = Wiring(function.results, self.dtype, function.arguments)
+                self.functions[function.name] = body
+                attributes[name] = function.name
+                if "Tout" in op.attributes:
+                    attributes["Tout"] = [result.dtype for result in body.results]
+        if op.data_attribute:
+            attributes.setdefault(op.data_attribute, self.dtype)
+        return dict.fromkeys(op.kernels, "int32") | dict(op.defaults) | attributes
+
+
+def _dtypes(port: Port, attributes: dict[str, Any]) -> list[str]:
+    dtype = attributes.get(port.type, port.type)
+    if isinstance(dtype, list):
+        return dtype
+    return [dtype] * (attributes[port.count] if port.count else 1)
+
+
+def _snake_case(op: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", op).lower().lstrip("_")

@@ -1,0 +1,107 @@
+"""Checks the whole op catalogue against TensorFlow, NumPy and SciPy.
+
+    python -m scripts.check_suite [OP or GLOB...]
+
+Every case must run, give the same result with Grappler and with oneDNN on, be able to fail, and
+agree with its reference unless it is listed as a disagreement.
+"""
+
+import fnmatch
+import multiprocessing
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+
+from persistor.compare import compare_all, failure_text
+from persistor.compare.weakness import weaknesses
+from persistor.errors import PersistorError
+from persistor.suite import OpCase, cases_of, op_names
+from persistor.suite.disagreements import disagreement
+from persistor.tensors import Arrays
+
+Runs = dict[str, Arrays | str]
+"""Each case's outputs, or why it gave none."""
+
+
+def run(case: OpCase, grappler: bool = False) -> Arrays:
+    from persistor.graphs.session import SETTINGS, GraphRunner
+    from persistor.graphs.tensorflow import tf
+
+    inputs, graph = case.inputs(), tf.compat.v1.GraphDef.FromString(case.graph())
+    before, SETTINGS.optimise = SETTINGS.optimise, grappler
+    try:
+        with GraphRunner(graph, [*inputs, *case.outputs]) as runner:
+            outputs = runner.run(inputs, case.outputs)
+    finally:
+        SETTINGS.optimise = before
+    if runner.repairs:
+        raise PersistorError(f"it runs only after a repair: {runner.repairs[0]}")
+    return outputs
+
+
+def difference(case: OpCase, golden: Arrays, actual: Arrays) -> str:
+    shared = {name: golden[name] for name in actual}
+    return failure_text(compare_all(shared, actual, case.tolerances.__getitem__)) or ""
+
+
+def faults(case: OpCase, golden: Arrays) -> Iterator[str]:
+    """What is wrong with a case, as far as its golden and its reference show."""
+    if not case.is_weak_on_purpose:
+        yield from weaknesses(golden, case.tolerances.__getitem__)
+    try:
+        differs = "" if case.unordered else difference(case, golden, case.reference_outputs())
+    except (ValueError, IndexError) as error:
+        differs = f"it refuses the operands: {error}"
+    if differs and not disagreement(case):
+        yield f"the reference disagrees: {differs}"
+    if disagreement(case) and not differs:
+        yield "it is listed as a disagreement, but agrees with its reference"
+
+
+def _run_all(ops: Sequence[str], grappler: bool) -> Runs:
+    runs: Runs = {}
+    for case in (case for op in ops for case in cases_of(op)):
+        try:
+            runs[case.path] = run(case, grappler)
+        except PersistorError as error:
+            runs[case.path] = str(error)
+    return runs
+
+
+def _in_new_process(ops: Sequence[str], optimised: bool, onednn: bool) -> Runs:
+    os.environ["TF_ENABLE_ONEDNN_OPTS"] = "1" if onednn else "0"  # It is read once, on import.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_run_all, ops, optimised).result()
+
+
+def main(patterns: Sequence[str]) -> int:
+    ops = [op for op in op_names() if any(fnmatch.fnmatchcase(op, p) for p in patterns or ["*"])]
+    goldens = _in_new_process(ops, optimised=False, onednn=False)
+    others = {
+        "Grappler": _in_new_process(ops, optimised=True, onednn=False),
+        "oneDNN": _in_new_process(ops, optimised=False, onednn=True),
+        "oneDNN and Grappler": _in_new_process(ops, optimised=True, onednn=True),
+    }
+    cases = [case for op in ops for case in cases_of(op)]
+    found = [f"{case.path}: {fault}" for case in cases for fault in _judge(case, goldens, others)]
+    with_reference = sum(case.reference is not None for case in cases)
+    print(*found, sep="\n")
+    print(f"{len(cases):,} cases, {with_reference:,} with a reference: {len(found):,} faults.")
+    return 1 if found else 0
+
+
+def _judge(case: OpCase, goldens: Runs, others: dict[str, Runs]) -> Iterator[str]:
+    golden = goldens[case.path]
+    if isinstance(golden, str):
+        yield golden
+        return
+    yield from faults(case, golden)
+    for setting, runs in others.items():
+        actual = runs[case.path]
+        if differs := actual if isinstance(actual, str) else difference(case, golden, actual):
+            yield f"with {setting}: {differs}"
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
