@@ -35,7 +35,7 @@ def run(case: OpCase, grappler: bool = False) -> Arrays:
             outputs = runner.run(inputs, case.outputs)
     finally:
         SETTINGS.optimise = before
-    if runner.repairs:
+    if runner.repairs and not case.needs_repair:
         raise PersistorError(f"it runs only after a repair: {runner.repairs[0]}")
     return outputs
 
@@ -61,7 +61,7 @@ def faults(case: OpCase, golden: Arrays) -> Iterator[str]:
 
 def _run_all(ops: Sequence[str], grappler: bool) -> Runs:
     runs: Runs = {}
-    for case in (case for op in ops for case in cases_of(op)):
+    for case in (case for op in ops for case in cases_of(op, with_repairs=True)):
         try:
             runs[case.path] = run(case, grappler)
         except PersistorError as error:
@@ -83,7 +83,7 @@ def main(patterns: Sequence[str]) -> int:
         "oneDNN": _in_new_process(ops, optimised=False, onednn=True),
         "oneDNN and Grappler": _in_new_process(ops, optimised=True, onednn=True),
     }
-    cases = [case for op in ops for case in cases_of(op)]
+    cases = [case for op in ops for case in cases_of(op, with_repairs=True)]
     found = [f"{case.path}: {fault}" for case in cases for fault in _judge(case, goldens, others)]
     with_reference = sum(case.reference is not None for case in cases)
     print(*found, sep="\n")

@@ -48,13 +48,15 @@ def family_of(op: str) -> str:
     return _definitions_of(op)[0][0]
 
 
-def cases_of(op: str) -> tuple[OpCase, ...]:
-    return tuple(case for _, definition in _definitions_of(op) for case in unfold(definition, op))
+def cases_of(op: str, with_repairs: bool = False) -> tuple[OpCase, ...]:
+    """The cases that plain TensorFlow runs on a CPU; `with_repairs`, those that need one too."""
+    cases = (case for _, definition in _definitions_of(op) for case in unfold(definition, op))
+    return tuple(case for case in cases if with_repairs or not case.needs_repair)
 
 
-def all_cases() -> Iterator[OpCase]:
+def all_cases(with_repairs: bool = False) -> Iterator[OpCase]:
     for op in op_names():
-        yield from cases_of(op)
+        yield from cases_of(op, with_repairs)
 
 
 def op_digest(op: str) -> str:

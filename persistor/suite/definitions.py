@@ -34,6 +34,7 @@ class Variation:
     graph: tuple[Operand, ...] = ()
     unordered: Unordered | None = None
     uniform: bool = False
+    needs_repair: bool = False
 
 
 def case(
@@ -61,6 +62,11 @@ def case(
 def chain(name: str, /, *outputs: Operand, **options: Any) -> Variation:
     """A whole graph that holds the op, with the options of `case`."""
     return replace(case(name, **options), graph=outputs)
+
+
+def needing_repair(*variations: Variation) -> Iterator[Variation]:
+    """Marks cases that TensorFlow specifies, but whose CPU kernel refuses them."""
+    return (replace(variation, needs_repair=True) for variation in variations)
 
 
 @dataclass(frozen=True)
@@ -123,6 +129,7 @@ def _op_case(definition: Definition, op: str, variation: Variation, dtype: str) 
         reference=definition.reference if is_alone else None,
         unordered=variation.unordered,
         declared_uniform=variation.uniform or definition.uniform,
+        needs_repair=variation.needs_repair,
     )
 
 

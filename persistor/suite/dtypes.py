@@ -23,3 +23,8 @@ WRAPPING = ("int8", "int16", "uint8", "uint32")
 
 OF_CASE = "of the case"
 """For an operand that has the case's dtype, though its op would not give it that."""
+
+
+def without(dtypes: Dtypes, *refused: str) -> Dtypes:
+    """For a kernel that is registered for a dtype, and then refuses it."""
+    return tuple(dtype for dtype in dtypes if dtype not in refused)

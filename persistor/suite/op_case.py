@@ -42,6 +42,8 @@ class OpCase:
     reference: Reference | None = field(repr=False, compare=False)
     unordered: Unordered | None = field(repr=False)
     declared_uniform: bool = field(repr=False)
+    needs_repair: bool = field(repr=False)
+    """Whether the CPU runs it only after one of persistor's repairs, as for a channels-first pool."""
 
     @property
     def path(self) -> str:

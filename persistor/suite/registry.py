@@ -42,7 +42,7 @@ class Signature:
         if first_input.name == "shape" and self.outputs[0].type in self.kernels:
             return self.outputs[0].type  # For random ops, T is the dtype of that shape.
         candidates = [*_DATA_ATTRIBUTES, first_input.type]
-        return next((name for name in candidates if name in self.kernels), None)
+        return next((name for name in candidates if self.kernels.get(name)), None)
 
 
 @functools.cache

@@ -150,7 +150,8 @@ def among(*choices: Any, edges: tuple[Edge, ...] = (Edge.TIES,)) -> Sampler:
     """These values, equally often, in a random order."""
 
     def draw(bits: Bits, shape: tuple[int, ...], dtype: str) -> Any:
-        return [choices[place % len(choices)] for place in bits.permutation(math.prod(shape))]
+        drawn = [choices[place % len(choices)] for place in bits.permutation(math.prod(shape))]
+        return list(map(_word, drawn)) if dtype == "string" else drawn
 
     return Sampler(draw, edges)
 

@@ -54,8 +54,17 @@ class Window:
             return options
         return options | {"padding": "EXPLICIT", "explicit_paddings": [0, 0, *self.padding, 0, 0]}
 
+    @property
+    def channels_first_options(self) -> dict[str, Any]:
+        data_format = "NCHW" if len(self.image) == 2 else "NCDHW"
+        return self.options | {"strides": channels_first(self.strides), "data_format": data_format}
+
     def _for_all_axes(self, spatial: tuple[int, ...] | None) -> list[int]:
         return [1, *(spatial or [1] * len(self.image)), 1]
+
+
+def channels_first(sizes: list[int]) -> list[int]:
+    return [sizes[0], sizes[-1], *sizes[1:-1]]
 
 
 # The first pads one axis unevenly and the other evenly, which shows the side that SAME favours.

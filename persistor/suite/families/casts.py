@@ -3,7 +3,11 @@
 
 import numpy as np
 
-from persistor.suite.definitions import Variation, case, define
+from persistor.suite.definitions import (
+    Variation,
+    case,
+    define,
+)
 from persistor.suite.dtypes import (
     COMMON,
     COMPLEX,

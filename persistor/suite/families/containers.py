@@ -2,12 +2,32 @@
 
 from typing import Any
 
-from persistor.suite.accuracy import summed
-from persistor.suite.definitions import Definition, Variation, case, chain, define
-from persistor.suite.dtypes import COMMON, FLOAT32, REAL, Dtypes
+from persistor.suite.accuracy import (
+    summed,
+)
+from persistor.suite.definitions import (
+    Definition,
+    Variation,
+    case,
+    chain,
+    define,
+)
+from persistor.suite.dtypes import (
+    COMMON,
+    FLOAT32,
+    REAL,
+    Dtypes,
+)
 from persistor.suite.edges import Edge
 from persistor.suite.expressions import Argument, Function, Node, Operand
-from persistor.suite.values import Values, const, data, fed, small, unknown
+from persistor.suite.values import (
+    Values,
+    const,
+    data,
+    fed,
+    small,
+    unknown,
+)
 
 _SOME = ("float32", "int32", "int64", "float16", "float64", "bool", "uint8")
 
@@ -108,9 +128,9 @@ def _closed() -> Node:
 
 
 OPS = [
-    _on_lists("TensorListFromTensor", chain("stacked", _stacked(_list())), chain("unknown_length", _stacked(_list(unknown(data(4, 3), 0)))), dtypes=REAL),
+    _on_lists("TensorListFromTensor", chain("stacked", _stacked(_list())), chain("unknown_length", _stacked(_list(unknown(data(4, 3), 0)))), case("int64_shape", data(4, 3), const([3], "int64"), then=_stacked), dtypes=REAL),
     _on_lists("TensorListStack", chain("known_length", _stacked(_list(), num_elements=4)), chain("empty", _stacked(_list(data(0, 3)))), chain("after_a_loop", _collected_in_loop(), accuracy=summed(4)), dtypes=REAL),
-    _on_lists("TensorListReserve", chain("unset_items_are_zero", _stacked(_set(_reserved(3), 1)))),
+    _on_lists("TensorListReserve", chain("unset_items_are_zero", _stacked(_set(_reserved(3), 1))), case("int64_shape", const([3], "int64"), 2, then=lambda y: _stacked(_set(y, 0)))),
     _on_lists("TensorListGetItem", case("item", _list(), fed(2), [3]), case("last", _list(), 3, [-1]), case("unset", _set(_reserved(3), 1), fed(0), [3], uniform=True), dtypes=REAL),
     _on_lists(
         "TensorListSetItem",
@@ -121,9 +141,9 @@ OPS = [
     ),
     _on_lists("TensorListLength", chain("after_push", Node("TensorListLength", _pushed(_list()))), chain("unknown_length", Node("TensorListLength", _list(unknown(data(4, 3), 0)))), dtypes=COMMON),
     _on_lists("TensorListResize", chain("longer", _stacked(Node("TensorListResize", _list(), 6))), chain("shorter", _stacked(Node("TensorListResize", _list(), fed(2))))),
-    _on_lists("EmptyTensorList", chain("pushed_twice", _stacked(_pushed(_pushed(Node("EmptyTensorList", [3], -1)))))),
+    _on_lists("EmptyTensorList", chain("pushed_twice", _stacked(_pushed(_pushed(Node("EmptyTensorList", [3], -1))))), case("int64_shape_and_limit", const([3], "int64"), 2, then=lambda y: _stacked(_pushed(y)))),
     _on_lists("TensorListPushBack", chain("appends", _stacked(_pushed(_list())))),
-    _on_lists("TensorListPopBack", case("last_and_rest", _list(), [3], then=lambda y: (y.output(1), _stacked(y)))),
+    _on_lists("TensorListPopBack", case("last_and_rest", _list(), [3], then=lambda y: (y.output(1), _stacked(y))), dtypes=COMMON),
     _on_lists("TensorListGather", case("duplicates", _list(), fed([3, 0, 3]), [3], edge=Edge.DUPLICATES)),
     _on_lists("TensorListScatter", case("permuted", data(3, 3), fed([2, 0, 1]), [3], then=_stacked)),
     _on_lists("TensorListScatterV2", case("with_gaps", data(2, 3), fed([2, 0]), [3], 4, then=_stacked)),

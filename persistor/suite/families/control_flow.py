@@ -3,12 +3,33 @@
 from collections.abc import Callable
 from typing import Any
 
-from persistor.suite.accuracy import ROUNDED, summed
-from persistor.suite.definitions import Definition, Variation, case, chain, define
-from persistor.suite.dtypes import COMMON, INT32
+from persistor.suite.accuracy import (
+    ROUNDED,
+    summed,
+)
+from persistor.suite.definitions import (
+    Definition,
+    Variation,
+    case,
+    chain,
+    define,
+    extend,
+)
+from persistor.suite.dtypes import (
+    COMMON,
+    INT32,
+    SIGNED,
+    WIDE_FLOATS,
+)
 from persistor.suite.edges import Edge
 from persistor.suite.expressions import Argument, BackEdge, Function, Node, Operand
-from persistor.suite.values import Values, const, data, fed, small
+from persistor.suite.values import (
+    Values,
+    const,
+    data,
+    fed,
+    small,
+)
 
 _a, _b = Argument("a"), Argument("b")
 _count, _limit = Argument("count", "int32"), Argument("limit", "int32")
@@ -29,10 +50,12 @@ _ARITHMETIC = {"then_branch": _DIFFERENCE, "else_branch": _PRODUCT}
 
 _STATE = (_count, _limit, _a, _b)
 _BELOW_LIMIT = Function("below_limit", _STATE, (Node("Less", _count, _limit),))
+_A_BELOW_B = Function("a_below_b", (_a, _b), (Node("Less", _a, _b),))
+_DOUBLED = Function("doubled", (_a, _b), (Node("AddV2", _a, _a), *_passed(_b)))
 
 
 def _loop(name: str, steps: int, next_a: Operand, next_b: Operand, start: tuple[Values, Values] | None = None, **options: Any) -> Variation:
-    body = Function("body", _STATE, (Node("AddV2", _count, 1), *_passed(_limit, next_a, next_b)))
+    body = Function(name, _STATE, (Node("AddV2", _count, 1), *_passed(_limit, next_a, next_b)))
     state = (const(0, "int32"), fed(steps, "int32"), *(start or (small(2, 3), small(2, 3))))
     return case(name, state, cond=_BELOW_LIMIT, body=body, **options)
 
@@ -66,6 +89,7 @@ def _while(op: str) -> Definition:
         _loop("many_steps", 1100, Node("AddV2", _a, _b), _b, on=INT32, edge=Edge.LONG),
         _loop("grows", 3, Node("ConcatV2", (_a, _b), 0), Node("Neg", _b), output_shapes=[[], [], [-1, 3], [2, 3]]),
         _loop("holds_a_branch", 3, Node("StatelessIf", is_even, (_a, _b), **_ARITHMETIC), _b),
+        case("until_a_value_is_reached", (fed(3), fed(100)), cond=_A_BELOW_B, body=_DOUBLED, on=COMMON),
         _loop("one_result_used", 3, _b, Node("Sub", _a, _b), then=lambda y: y.output(3)),
         accuracy=summed(8),
     )
@@ -80,6 +104,12 @@ def _chosen(condition: bool) -> Node:
     flag = fed(condition)
     sides = (Node("Switch", data(2, 3), flag).output(side) for side in (0, 1))
     return Node("Merge", tuple(sides))
+
+
+def _third_of_three() -> Node:
+    outer = Node("Switch", data(2, 3), fed(True))
+    inner = Node("Switch", outer.output(1), fed(True))
+    return Node("Merge", (outer.output(0), Node("Abs", inner.output(0)), Node("Neg", inner.output(1))))
 
 
 def _frame(steps: int, x: Values, step: Callable[[Operand, Operand], Node], **attributes: Any) -> tuple[Node, Node]:
@@ -117,7 +147,7 @@ OPS = [
     _while("While"),
     _while("StatelessWhile"),
     define(("PartitionedCall", "StatefulPartitionedCall"), case("two_results", (data(2, 3), data(4)), f=_SWAPPED, on=COMMON), case("arithmetic", (small(2, 3), small(3)), f=_DIFFERENCE), accuracy=ROUNDED),
-    define("ToBool", case("scalar", fed(2)), case("zero", fed(0.0), edge=Edge.ZERO), case("vector_of_zeros", fed([0.0, 0.0])), case("empty", data(0, 2))),
+    define("ToBool", case("scalar", fed(2)), case("zero", fed(0.0), edge=Edge.ZERO), case("vector_of_zeros", fed([0.0, 0.0])), case("empty", data(0, 2)), dtypes=(*WIDE_FLOATS, *SIGNED, "uint8", "bool")),
     define(
         ("Switch", "Merge"),
         chain("true", _chosen(True).output(0)),
@@ -126,6 +156,7 @@ OPS = [
         chain("false_with_index", _switched(False, data(2, 3), "Neg", "Abs")),
         chain("nan_not_taken", _switched(False, data(2, 3), "Neg", "Log").output(0), edge=Edge.NAN),
     ),
+    extend("Merge", chain("three_inputs", _third_of_three())),
     define(("Enter", "Exit", "NextIteration"), _CARRIED, *_FRAMES, accuracy=summed(8)),
     define("LoopCond", *_FRAMES, accuracy=summed(8), dtypes=COMMON),
 ]

@@ -2,10 +2,28 @@
 
 
 
-from persistor.suite.accuracy import Accuracy, summed
-from persistor.suite.definitions import Variation, case, define
+from persistor.suite.accuracy import (
+    Accuracy,
+    summed,
+)
+from persistor.suite.definitions import (
+    Variation,
+    case,
+    define,
+    needing_repair,
+)
 from persistor.suite.edges import Edge
-from persistor.suite.values import INF, NAN, between, const, data, fed, nonzero, small, unit
+from persistor.suite.values import (
+    INF,
+    NAN,
+    between,
+    const,
+    data,
+    fed,
+    nonzero,
+    small,
+    unit,
+)
 from persistor.suite.windows import (
     DILATED,
     DILATED_VOLUME,
@@ -18,7 +36,7 @@ from persistor.suite.windows import (
 )
 
 _SUM = summed(4)
-_PLANES = (*EQUAL_STRIDES, *UNEQUAL_STRIDES, *DILATED, *EXPLICIT)
+_PLANES = (*EQUAL_STRIDES, *UNEQUAL_STRIDES, *EXPLICIT)
 _SAME = {"strides": [1, 1, 1, 1], "padding": "SAME"}
 _VALID = {"strides": [1, 1, 1, 1], "padding": "VALID"}
 _ONE_NAN_ONE_INFINITY = fed([[[[NAN], [1.0], [2.0], [-1.0], [INF], [3.0]]]])
@@ -36,6 +54,17 @@ def _transposed(window: Window, filters: int = 3, depthwise: bool = False) -> Va
     return case(window.name, sizes, weights, values, dilations=window.dilations, **window.options)
 
 
+def _forward_channels_first(window: Window) -> Variation:
+    weights = const(unit(*window.kernel, 3, 2))
+    return case("channels_first", small(1, 3, *window.image), weights, **window.channels_first_options)
+
+
+def _transposed_channels_first(window: Window, channels: int = 3) -> Variation:
+    sizes, weights = [1, 2, *window.image], const(unit(*window.kernel, 2, 3))
+    values = small(1, channels, *window.output)
+    return case("channels_first", sizes, weights, values, **window.channels_first_options)
+
+
 def _dilation(window: Window) -> Variation:
     weights = const(small(*window.kernel, 2))
     return case(window.name, small(1, *window.image, 2), weights, rates=window.dilations, **window.options)
@@ -48,7 +77,8 @@ def _patches(window: Window) -> Variation:
 OPS = [
     define(
         "Conv2D",
-        *map(_forward, (*_PLANES, *STRIDED_AND_DILATED)),
+        *map(_forward, (*_PLANES, *DILATED, *STRIDED_AND_DILATED)),
+*needing_repair(_forward_channels_first(UNEQUAL_STRIDES[0])),
         case("batch_equal_channels", small(3, 3, 3, 3), const(unit(3, 3, 3, 3)), **_SAME, edge=Edge.DEFAULTS_LEFT_OUT),
         case("grouped", small(1, 4, 5, 4), const(unit(2, 2, 2, 6)), **_VALID),
         case("grouped_one_channel_each", small(1, 4, 5, 3), const(unit(3, 3, 1, 6)), **_SAME),
@@ -60,10 +90,11 @@ OPS = [
     ),
     define(
         "DepthwiseConv2dNative",
-        *(_forward(window, channels=3, filters=2) for window in (*EQUAL_STRIDES, *DILATED, *EXPLICIT)),
+        *(_forward(window, channels=3, filters=2) for window in (*EQUAL_STRIDES, *EXPLICIT)),
+*needing_repair(*map(_forward, DILATED), _forward_channels_first(EQUAL_STRIDES[0])),
         case("multiplier_1", small(2, 4, 5, 3), const(unit(3, 3, 3, 1)), **_SAME, edge=Edge.DEFAULTS_LEFT_OUT),
         case("multiplier_1_even_kernel", small(1, 3, 4, 2), const(unit(2, 2, 2, 1)), **_SAME, edge=Edge.KERNEL_SHAPE),
-        case("multiplier_1_dilated", small(1, 5, 6, 4), const(unit(3, 3, 4, 1)), **_SAME, dilations=[1, 2, 2, 1], edge=Edge.DILATION),
+        *needing_repair(case("multiplier_1_dilated", small(1, 5, 6, 4), const(unit(3, 3, 4, 1)), **_SAME, dilations=[1, 2, 2, 1], edge=Edge.DILATION)),
         case("multiplier_equals_channels", small(1, 4, 5, 2), const(unit(2, 3, 2, 2)), **_VALID),
         case("one_channel", small(1, 4, 5, 1), const(unit(3, 3, 1, 4)), **_SAME),
         case("many_channels", small(1, 3, 4, 19), const(unit(3, 3, 19, 1)), **_SAME),
@@ -73,12 +104,13 @@ OPS = [
     define(
         "Conv2DBackpropInput",
         *map(_transposed, _PLANES),
+*needing_repair(*map(_transposed, DILATED), _transposed_channels_first(UNEQUAL_STRIDES[0])),
         case("batch_equal_channels", [2, 6, 8, 3], const(unit(4, 4, 3, 3)), small(2, 3, 4, 3), strides=[1, 2, 2, 1], padding="SAME", use_cudnn_on_gpu=False, edge=(Edge.STRIDE, Edge.KERNEL_SHAPE)),
         accuracy=_SUM,
     ),
-    define("DepthwiseConv2dNativeBackpropInput", *(_transposed(window, 2, depthwise=True) for window in (*EQUAL_STRIDES[:5], *EXPLICIT)), accuracy=_SUM),
-    define("Conv3D", *map(_forward, (*VOLUMES, DILATED_VOLUME)), accuracy=summed(6)),
-    define("Conv3DBackpropInputV2", *map(_transposed, VOLUMES), accuracy=summed(6)),
+    define("DepthwiseConv2dNativeBackpropInput", *(_transposed(window, 2, depthwise=True) for window in (*EQUAL_STRIDES[:5], *EXPLICIT)), *needing_repair(_transposed(DILATED[0], 2, depthwise=True), _transposed_channels_first(EQUAL_STRIDES[0], channels=6)), accuracy=_SUM),
+    define("Conv3D", *map(_forward, VOLUMES), *needing_repair(_forward(DILATED_VOLUME), _forward_channels_first(VOLUMES[-1])), accuracy=summed(6)),
+    define("Conv3DBackpropInputV2", *map(_transposed, VOLUMES), *needing_repair(_transposed(DILATED_VOLUME), _transposed_channels_first(VOLUMES[-1])), accuracy=summed(6)),
     define(
         "Dilation2D",
         *map(_dilation, (*EQUAL_STRIDES[:6], *UNEQUAL_STRIDES, *DILATED, *STRIDED_AND_DILATED)),

@@ -2,9 +2,17 @@
 
 from typing import Any
 
-from persistor.suite.accuracy import FUNCTION
-from persistor.suite.definitions import Variation, case, define
-from persistor.suite.dtypes import FLOAT32
+from persistor.suite.accuracy import (
+    FUNCTION,
+)
+from persistor.suite.definitions import (
+    Variation,
+    case,
+    define,
+)
+from persistor.suite.dtypes import (
+    FLOAT32,
+)
 from persistor.suite.edges import Edge
 from persistor.suite.values import (
     INF,
@@ -41,7 +49,7 @@ _SCENES: dict[str, tuple[Values, Values, int, float, tuple[Edge, ...]]] = {
 
 
 def _scenes(*rest: float) -> list[Variation]:
-    return [case(name, *scene[:4], *rest, edge=scene[4]) for name, scene in _SCENES.items()]
+    return [case(name, *scene[:4], *rest, edge=scene[4], uniform=Edge.TIES in scene[4]) for name, scene in _SCENES.items()]
 
 
 def _score_thresholds(*rest: float) -> list[Variation]:
@@ -50,6 +58,10 @@ def _score_thresholds(*rest: float) -> list[Variation]:
         case("score_at_threshold", fed(_BOXES), fed(_SCORES), 6, 0.5, 0.625, *rest, edge=Edge.THRESHOLD),
         case("nothing_left", fed(_BOXES), fed(_SCORES), 6, 0.5, 2.0, *rest, edge=Edge.EMPTY),
     ]
+
+
+def _half_threshold(*rest: float) -> Variation:
+    return case("float16_thresholds", fed(_BOXES), fed(_SCORES), 6, 0.5, *rest, T_threshold="float16", on=("float16",))
 
 
 def _padded(*rest: float) -> Variation:
@@ -65,9 +77,9 @@ def _combined(name: str, per_class: int, total: int, classes_share_boxes: bool =
 
 OPS = [
     define("NonMaxSuppression", *(case(name, *scene[:3], iou_threshold=scene[3], edge=scene[4]) for name, scene in _SCENES.items()), dtypes=FLOAT32),
-    define("NonMaxSuppressionV2", *_scenes()),
-    define("NonMaxSuppressionV3", *_scenes(-INF), *_score_thresholds()),
-    define("NonMaxSuppressionV4", *_scenes(-INF), *_score_thresholds(), _padded()),
+    define("NonMaxSuppressionV2", *_scenes(), _half_threshold()),
+    define("NonMaxSuppressionV3", *_scenes(-INF), *_score_thresholds(), _half_threshold(0.3125)),
+    define("NonMaxSuppressionV4", *_scenes(-INF), *_score_thresholds(), _half_threshold(0.3125), _padded()),
     define(
         "NonMaxSuppressionV5",
         *_scenes(-INF, 0.0),

@@ -2,9 +2,20 @@
 
 from typing import Any
 
-from persistor.suite.accuracy import EXACT, Accuracy, summed
-from persistor.suite.definitions import Definition, Variation, case, define
-from persistor.suite.dtypes import COMMON
+from persistor.suite.accuracy import (
+    EXACT,
+    Accuracy,
+    summed,
+)
+from persistor.suite.definitions import (
+    Definition,
+    Variation,
+    case,
+    define,
+)
+from persistor.suite.dtypes import (
+    COMMON,
+)
 from persistor.suite.edges import Edge
 from persistor.suite.values import (
     Sampler,

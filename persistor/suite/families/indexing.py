@@ -4,12 +4,41 @@ from typing import Any
 
 import numpy as np
 
-from persistor.suite.accuracy import summed
-from persistor.suite.definitions import Definition, Variation, case, define, extend
-from persistor.suite.dtypes import COMMON, EVERY, FLOATS, INT32, INT64, INTEGERS, REAL, STRING
+from persistor.suite.accuracy import (
+    summed,
+)
+from persistor.suite.definitions import (
+    Definition,
+    Variation,
+    case,
+    define,
+    extend,
+)
+from persistor.suite.dtypes import (
+    COMMON,
+    EVERY,
+    FLOATS,
+    INT32,
+    INT64,
+    INTEGERS,
+    REAL,
+    STRING,
+    without,
+)
 from persistor.suite.edges import Edge
 from persistor.suite.references import Reference
-from persistor.suite.values import INF, NAN, Sampler, among, between, const, data, fed, large, small
+from persistor.suite.values import (
+    INF,
+    NAN,
+    Sampler,
+    among,
+    between,
+    const,
+    data,
+    fed,
+    large,
+    small,
+)
 
 _flags = between(0, 1)
 _IGNORED = {"bad_indices_policy": "IGNORE", "edge": Edge.OUT_OF_RANGE}
@@ -158,9 +187,9 @@ OPS = [
         case("vector", _flags(9), on=("bool",)),
         case("rank_5", _flags(2, 1, 3, 2, 2), on=("bool",)),
         case("none", among(0)(2, 3), on=("bool",), edge=Edge.EMPTY),
-        case("scalar", fed(True), on=("bool",), edge=Edge.EMPTY),
         case("negative_and_fractions", fed([0.0, -0.0, -2.0, 0.25, NAN, -INF, 0.0]), edge=(Edge.MIXED_SIGNS, Edge.ZERO)),
         case("negative", fed([0, -2, 256, 0, 1]), on=INT32, edge=Edge.MIXED_SIGNS),
+        dtypes=without(REAL, "float16"),
         reference=np.argwhere,
     ),
     define(

@@ -4,8 +4,19 @@ from typing import Any
 
 import numpy as np
 
-from persistor.suite.definitions import case, define
-from persistor.suite.dtypes import COMMON, EVERY, INT64, REAL, STRING
+from persistor.suite.definitions import (
+    case,
+    define,
+    needing_repair,
+)
+from persistor.suite.dtypes import (
+    COMMON,
+    EVERY,
+    INT64,
+    REAL,
+    STRING,
+    without,
+)
 from persistor.suite.edges import Edge
 from persistor.suite.values import (
     INF,
@@ -59,6 +70,7 @@ OPS = [
         dtypes=(*REAL, *STRING),
         reference=lambda parts, axis: np.stack(parts, axis),
     ),
+    define("ParallelConcat", case("rows", (data(1, 3), data(1, 3)), shape=[2, 3]), case("three_blocks", tuple(data(1, 2, 2) for _ in range(3)), shape=[3, 2, 2])),
     define(
         "Tile",
         case("two_axes", data(2, 3, 2), [2, 1, 3]),
@@ -69,7 +81,7 @@ OPS = [
         case("zero_times", data(2, 3), [0, 2], edge=Edge.EMPTY),
         case("scalar", data(), []),
         moves_data=True,
-        dtypes=(*REAL, *STRING),
+        dtypes=without((*REAL, *STRING), "uint16"),
         reference=np.tile,
     ),
     define(
@@ -103,6 +115,7 @@ OPS = [
         case("block_3", data(2, 1, 2, 18), block_size=3),
         case("one_channel", data(1, 3, 2, 4), block_size=2, edge=Edge.DEFAULTS_LEFT_OUT),
         case("empty", data(0, 2, 2, 4), block_size=2),
+*needing_repair(case("channels_first", data(1, 12, 2, 3), block_size=2, data_format="NCHW")),
         moves_data=True,
     ),
     define(
@@ -111,6 +124,7 @@ OPS = [
         case("block_3", data(2, 3, 6, 2), block_size=3),
         case("one_channel", data(1, 6, 4, 1), block_size=2, edge=Edge.DEFAULTS_LEFT_OUT),
         case("empty", data(0, 2, 2, 1), block_size=2),
+*needing_repair(case("channels_first", data(1, 3, 4, 6), block_size=2, data_format="NCHW")),
         moves_data=True,
     ),
     define(

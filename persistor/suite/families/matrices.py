@@ -4,12 +4,36 @@ from typing import Any
 
 import numpy as np
 
-from persistor.suite.accuracy import Accuracy, summed
-from persistor.suite.definitions import Definition, Variation, case, define
-from persistor.suite.dtypes import COMMON, COMPLEX, FLOATS, REAL, SIGNED
+from persistor.suite.accuracy import (
+    Accuracy,
+    summed,
+)
+from persistor.suite.definitions import (
+    Definition,
+    Variation,
+    case,
+    define,
+)
+from persistor.suite.dtypes import (
+    COMMON,
+    COMPLEX,
+    FLOATS,
+    REAL,
+    SIGNED,
+)
 from persistor.suite.edges import Edge
 from persistor.suite.expressions import Node, Operand
-from persistor.suite.values import INF, NAN, arranged, const, data, fed, large, small, unit
+from persistor.suite.values import (
+    INF,
+    NAN,
+    arranged,
+    const,
+    data,
+    fed,
+    large,
+    small,
+    unit,
+)
 
 _NUMBERS = (*REAL, *COMPLEX)
 _PRODUCT = summed(4)
@@ -75,7 +99,7 @@ def _reconstructed(svd: Node) -> tuple[Operand, ...]:
     return svd.output(0), Node("MatMul", scaled, svd.output(2), transpose_b=True)
 
 
-_SAME_TYPES = {"Tb": {dtype: dtype for dtype in _NUMBERS}, "Tout": {dtype: dtype for dtype in _NUMBERS}}
+_SAME_TYPES = {"Tb": {dtype: dtype for dtype in _NUMBERS}, "Tout": {dtype: dtype for dtype in _NUMBERS} | {"int8": "int32", "uint8": "int32"}}
 _DIAGONALS = (
     case("main", data(2, 3), 0, -1, -1, 0),
     case("above_with_padding", data(2, 3), 1, -1, -1, 9),

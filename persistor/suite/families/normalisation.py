@@ -4,9 +4,22 @@ from typing import Any
 
 import numpy as np
 
-from persistor.suite.accuracy import RELATIVE, ROUNDED, Accuracy, summed
-from persistor.suite.definitions import Definition, Variation, case, define
-from persistor.suite.dtypes import COMMON, WIDE_FLOATS
+from persistor.suite.accuracy import (
+    RELATIVE,
+    ROUNDED,
+    Accuracy,
+    summed,
+)
+from persistor.suite.definitions import (
+    Definition,
+    Variation,
+    case,
+    define,
+)
+from persistor.suite.dtypes import (
+    COMMON,
+    WIDE_FLOATS,
+)
 from persistor.suite.edges import Edge
 from persistor.suite.expressions import Node, Operand
 from persistor.suite.references import scipy

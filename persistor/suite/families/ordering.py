@@ -4,13 +4,32 @@ from typing import Any
 
 import numpy as np
 
-from persistor.suite.definitions import Definition, case, define
-from persistor.suite.dtypes import COMMON, FLOATS, INT64, INTEGERS, REAL, STRING
+from persistor.suite.definitions import (
+    Definition,
+    case,
+    define,
+)
+from persistor.suite.dtypes import (
+    COMMON,
+    FLOATS,
+    INT64,
+    INTEGERS,
+    REAL,
+    STRING,
+)
 from persistor.suite.edges import Edge
 from persistor.suite.expressions import Node
 from persistor.suite.op_case import Unordered
 from persistor.suite.references import Reference
-from persistor.suite.values import INF, NAN, among, arranged, between, data, fed
+from persistor.suite.values import (
+    INF,
+    NAN,
+    among,
+    arranged,
+    between,
+    data,
+    fed,
+)
 
 _repeated = among(4, 1, 7, 2, 9)
 _ascending = arranged(data, np.sort)
@@ -44,7 +63,7 @@ def _bound(op: str, side: str) -> Definition:
 
 
 _IN_TOP_K = {
-    "values": (data(6, 5), fed([0, 3, 1, 4, 2, 2]), 3),
+    "values": (fed([[0.5, -1.0, 2.0, 1.5, 0.25]] * 5), fed([0, 3, 1, 4, 2]), 3),
     "ties_all_count": (fed([[1.0, 1.0, 1.0], [2.0, 1.0, 1.0], [3.0, 2.0, 1.0]]), fed([2, 2, 2]), 2),
     "target_not_finite": (fed([[NAN, 1.0, 0.0], [2.0, 1.0, 0.0], [INF, 1.0, 0.0]]), fed([0, 0, 0]), 1),
 }

@@ -4,11 +4,29 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from persistor.suite.accuracy import FUNCTION, ROUNDED, summed
-from persistor.suite.definitions import Variation, chain, extend
+from persistor.suite.accuracy import (
+    FUNCTION,
+    ROUNDED,
+    summed,
+)
+from persistor.suite.definitions import (
+    Variation,
+    chain,
+    extend,
+)
 from persistor.suite.edges import Edge
 from persistor.suite.expressions import Node, Operand, Output
-from persistor.suite.values import Values, between, const, data, fed, nonzero, positive, small, unit
+from persistor.suite.values import (
+    Values,
+    between,
+    const,
+    data,
+    fed,
+    nonzero,
+    positive,
+    small,
+    unit,
+)
 
 _SAME = {"strides": [1, 1, 1, 1], "padding": "SAME"}
 _VALID = {"strides": [1, 1, 1, 1], "padding": "VALID"}

@@ -1,13 +1,40 @@
 """Pools."""
 
+from collections.abc import Iterator
 from typing import Any
 
-from persistor.suite.accuracy import summed
-from persistor.suite.definitions import Variation, case, define
-from persistor.suite.dtypes import COMMON, FLOATS
+from persistor.suite.accuracy import (
+    summed,
+)
+from persistor.suite.definitions import (
+    Variation,
+    case,
+    define,
+    needing_repair,
+)
+from persistor.suite.dtypes import (
+    COMMON,
+    FLOATS,
+)
 from persistor.suite.expressions import Node
-from persistor.suite.values import INF, NAN, Sampler, between, data, fed, positive, small
-from persistor.suite.windows import EQUAL_STRIDES, EXPLICIT, UNEQUAL_STRIDES, VOLUMES, Window
+from persistor.suite.values import (
+    INF,
+    NAN,
+    Sampler,
+    between,
+    data,
+    fed,
+    positive,
+    small,
+)
+from persistor.suite.windows import (
+    EQUAL_STRIDES,
+    EXPLICIT,
+    UNEQUAL_STRIDES,
+    VOLUMES,
+    Window,
+    channels_first,
+)
 
 _PLANES = (*EQUAL_STRIDES, *UNEQUAL_STRIDES)
 _negative = between(-90, -1)
@@ -19,6 +46,11 @@ _PAIRS = {"ksize": [1, 1, 2, 1], "strides": [1, 1, 2, 1], "padding": "VALID"}
 def _pool(window: Window, values: Sampler = data, name: str = "", batch: int = 1, **options: Any) -> Variation:
     image = values(batch, *window.image, 2)
     return case(name or window.name, image, ksize=window.sizes, **window.options, **options)
+
+
+def _channels_first(window: Window) -> Iterator[Variation]:
+    image, sizes = data(1, 2, *window.image), channels_first(window.sizes)
+    return needing_repair(case("channels_first", image, ksize=sizes, **window.channels_first_options))
 
 
 def _pool_with_operands(window: Window, values: Sampler = data, name: str = "") -> Variation:
@@ -39,13 +71,15 @@ OPS = [
         "MaxPool",
         *map(_pool, (*_PLANES, *EXPLICIT)),
         _pool(_HALVING, batch=3),
+*_channels_first(UNEQUAL_STRIDES[0]),
         _pool(_PADDED, _negative, "all_negative_same", on=COMMON),
         _pool(EXPLICIT[0], _negative, "all_negative_explicit_padding"),
         _pool(_HALVING, name="empty_batch", batch=0),
         case("infinities", fed([[[[-INF], [2.0], [INF], [1.0], [-3e38], [-INF]]]]), **_PAIRS),
+        case("nan", fed([[[[NAN], [2.0], [3.0], [NAN], [1.0], [4.0]]]]), **_PAIRS),
         case("across_channels", data(1, 2, 3, 6), ksize=[1, 1, 1, 3], strides=[1, 1, 1, 3], padding="VALID"),
     ),
-    define("MaxPoolV2", *map(_pool_with_operands, (*EQUAL_STRIDES[:6], *UNEQUAL_STRIDES)), _pool_with_operands(_PADDED, _negative, "all_negative_same")),
+    define("MaxPoolV2", *map(_pool_with_operands, (*EQUAL_STRIDES[:6], *UNEQUAL_STRIDES)), _pool_with_operands(_PADDED, _negative, "all_negative_same"), *needing_repair(case("channels_first", data(1, 2, 5, 6), [1, 1, 3, 2], [1, 1, 2, 1], padding="SAME", data_format="NCHW"))),
     define(
         "MaxPoolWithArgmax",
         *map(_pool, (*EQUAL_STRIDES[:6], *UNEQUAL_STRIDES)),
@@ -57,12 +91,13 @@ OPS = [
         "AvgPool",
         *map(_pool, _PLANES),
         _pool(_HALVING, batch=3),
+*_channels_first(UNEQUAL_STRIDES[0]),
         _pool(_HALVING, name="empty_batch", batch=0),
         _pool(Window("large_window", (17, 19), (17, 19), "VALID"), positive),
         case("not_finite", fed([[[[NAN], [2.0], [INF], [1.0], [3.0], [-1.0], [INF], [-INF]]]]), **_PAIRS),
         accuracy=summed(1),
     ),
-    define("MaxPool3D", *map(_pool, VOLUMES), _pool(VOLUMES[0], _negative, "all_negative_same", batch=2)),
-    define("AvgPool3D", *map(_pool, VOLUMES), _pool(VOLUMES[1], name="batch", batch=2), accuracy=summed(1)),
-    define("MaxPoolGrad", *map(_unpooled, (_HALVING, _PADDED, *UNEQUAL_STRIDES)), accuracy=summed(2), dtypes=FLOATS),
+    define("MaxPool3D", *map(_pool, VOLUMES), *_channels_first(VOLUMES[0]), _pool(VOLUMES[0], _negative, "all_negative_same", batch=2)),
+    define("AvgPool3D", *map(_pool, VOLUMES), *_channels_first(VOLUMES[0]), _pool(VOLUMES[1], name="batch", batch=2), accuracy=summed(1)),
+    define("MaxPoolGrad", *map(_unpooled, (_HALVING, _PADDED, *UNEQUAL_STRIDES, *EXPLICIT)), accuracy=summed(2), dtypes=FLOATS),
 ]

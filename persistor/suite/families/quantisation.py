@@ -4,12 +4,28 @@ from typing import Any
 
 import numpy as np
 
-from persistor.suite.accuracy import summed
-from persistor.suite.definitions import Variation, case, define
-from persistor.suite.dtypes import FLOAT32, WIDE_FLOATS
+from persistor.suite.accuracy import (
+    summed,
+)
+from persistor.suite.definitions import (
+    Variation,
+    case,
+    define,
+)
+from persistor.suite.dtypes import (
+    FLOAT32,
+    WIDE_FLOATS,
+)
 from persistor.suite.edges import Edge
 from persistor.suite.expressions import Node
-from persistor.suite.values import INF, Values, arranged, between, data, fed
+from persistor.suite.values import (
+    INF,
+    Values,
+    arranged,
+    between,
+    data,
+    fed,
+)
 
 _STEP = summed(1)
 # The ranges have steps of a power of two, so these values are exactly as far from a step as meant.
@@ -61,7 +77,7 @@ OPS = [
         case("narrow_range", fed([-9.0, -0.9, 0.2, 1.3, 9.0]), -3.5, 3.5, range_given=True, narrow_range=True, num_bits=4),
         case("halves_to_even", _HALF_STEPS, -4.0, 3.96875, range_given=True, edge=Edge.THRESHOLD),
         case("halves_up", _HALF_STEPS, -4.0, 3.96875, range_given=True, round_mode="HALF_UP", edge=Edge.THRESHOLD),
-        case("by_channel", _by_channel, [-4.0, -8.0, -2.0], [3.5, 7.0, 1.75], range_given=True, num_bits=4, axis=1),
+        case("by_channel", fed([[-4.0, 7.0], [0.6, 3.3], [1.9, -5.8]]), [0.0, 0.0], [0.0, 0.0], num_bits=4, axis=1),
         accuracy=_STEP,
     ),
     define(
@@ -73,6 +89,5 @@ OPS = [
         _dequantize("scaled_narrow_range", "qint8", -4.0, 2.0, mode="SCALED", narrow_range=True),
         _dequantize("scaled_by_channel", "qint8", [-4.0, -1.0, -8.0], [3.0, 2.0, 8.0], mode="SCALED", axis=1),
         accuracy=_STEP,
-        dtypes=FLOAT32,
     ),
 ]

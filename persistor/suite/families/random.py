@@ -2,13 +2,29 @@
 
 from collections.abc import Callable
 
-from persistor.suite.accuracy import EXACT, SHAPE_ONLY
-from persistor.suite.definitions import Definition, Variation, case, define
-from persistor.suite.dtypes import FLOATS, Dtypes
+from persistor.suite.accuracy import (
+    EXACT,
+    SHAPE_ONLY,
+)
+from persistor.suite.definitions import (
+    Definition,
+    Variation,
+    case,
+    define,
+)
+from persistor.suite.dtypes import (
+    FLOATS,
+    Dtypes,
+)
 from persistor.suite.edges import Edge
 from persistor.suite.expressions import Node, Operand
 from persistor.suite.op_case import Unordered
-from persistor.suite.values import INF, data, fed, positive
+from persistor.suite.values import (
+    INF,
+    data,
+    fed,
+    positive,
+)
 
 _SEEDS = {"seed": 7, "seed2": 11}
 

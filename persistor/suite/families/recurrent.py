@@ -2,10 +2,27 @@
 
 
 
-from persistor.suite.accuracy import Accuracy, summed
-from persistor.suite.definitions import Definition, Variation, case, define
+from persistor.suite.accuracy import (
+    Accuracy,
+    summed,
+)
+from persistor.suite.definitions import (
+    Definition,
+    Variation,
+    case,
+    define,
+)
 from persistor.suite.edges import Edge
-from persistor.suite.values import Sampler, Values, between, const, either_sign, fed, small, unit
+from persistor.suite.values import (
+    Sampler,
+    Values,
+    between,
+    const,
+    either_sign,
+    fed,
+    small,
+    unit,
+)
 
 _STEPS, _BATCH, _INPUTS, _CELLS = 4, 2, 5, 3
 _GATED = summed(2)
@@ -33,7 +50,7 @@ def _lstm(op: str, length: tuple[int, ...], *others: Variation) -> Definition:
 
 def _logits(*best: list[int]) -> Values:
     """For each sequence, logits of four classes in which the given ones lead."""
-    return fed([[[2.0 + step / 4 if label == row[step] else label / 8 for label in range(4)] for row in best] for step in range(len(best[0]))])
+    return fed([[[2.0 + step / 4 + row[0] if label == row[step] else label / 8 for label in range(4)] for row in best] for step in range(len(best[0]))])
 
 
 _REPEATS = _logits([0, 0, 3, 0, 1, 1], [2, 3, 3, 1, 1, 2])
@@ -54,9 +71,9 @@ OPS = [
     ),
     define(
         "CTCLoss",
-        case("values", small(5, 2, 4), *_LABELS, fed([5, 4])),
-        case("labels_collapsed", small(5, 2, 4), *_LABELS, fed([5, 4]), preprocess_collapse_repeated=True),
-        case("repeats_kept", small(5, 2, 4), *_LABELS, fed([5, 4]), ctc_merge_repeated=False),
+        case("values", small(5, 2, 4), *_LABELS, fed([5, 3])),
+        case("labels_collapsed", small(5, 2, 4), *_LABELS, fed([5, 3]), preprocess_collapse_repeated=True),
+        case("repeats_kept", small(5, 2, 4), *_LABELS, fed([5, 3]), ctc_merge_repeated=False),
         case("too_short_is_ignored", small(5, 2, 4), *_LABELS, fed([5, 1]), ignore_longer_outputs_than_inputs=True),
         accuracy=Accuracy(4, scale=1, computed_in_float32=True),
     ),

@@ -5,12 +5,23 @@ from typing import Any
 
 import numpy as np
 
-from persistor.suite.accuracy import EXACT, RELATIVE, Accuracy, summed
-from persistor.suite.definitions import Definition, Variation, case, define
+from persistor.suite.accuracy import (
+    EXACT,
+    RELATIVE,
+    Accuracy,
+    summed,
+)
+from persistor.suite.definitions import (
+    Definition,
+    Variation,
+    case,
+    define,
+)
 from persistor.suite.dtypes import (
     COMMON,
     COMPLEX,
     FLOATS,
+    HALVES,
     INT32,
     INT64,
     INTEGERS,
@@ -175,6 +186,7 @@ OPS = [
     reduction(
         "Sum", small, np.sum, NOT_FINITE, LARGE_INTEGERS, EMPTY_AXIS,
         case("long", fraction(2, 4099), 1, accuracy=Accuracy(4)),
+        case("long", fraction(2, 4099), 1, on=HALVES, uniform=True),
         case("long", between(0, 9000)(2, 4099), 1, on=INT32),
         case("wraps_around", full_range(3, 5), 1, on=("uint8", "int8")),
         accuracy=summed(4), dtypes=(*REAL, *COMPLEX),
@@ -184,6 +196,9 @@ OPS = [
         case("empty_axis", data(3, 0), 1),
         case("long", fraction(2, 4099), 1, accuracy=Accuracy(4)),
         case("truncates", fed([[1, 2], [-1, -2], [3, 4], [-7, 0], [5, 5]]), 1, on=SIGNED, edge=(Edge.MIXED_SIGNS, Edge.THRESHOLD)),
+        case("sum_overflows", between(20000, 60000)(3, 7), 1, on=("float16", "uint16"), edge=Edge.LARGE),
+        case("sum_overflows", between(2**30, 2**31 - 1)(3, 7), 1, on=INT32, edge=Edge.LARGE),
+        case("long", fraction(2, 4099), 1, on=HALVES, uniform=True),
         case("sum_overflows", between(90, 127)(3, 7), 1, on=("int8", "uint8"), edge=Edge.LARGE),
         accuracy=summed(1),
     ),
@@ -205,6 +220,7 @@ OPS = [
         "Cumsum", small, np.add, summed(4), LARGE_INTEGERS,
         case("long", between(0, 9)(70001), 0, on=INT32),
         case("long", fraction(4099), 0, accuracy=Accuracy(4)),
+        case("very_long", among(0, 0, 1, edges=())(300007), 0, accuracy=EXACT),
         case("exclusive_after_large", fed([1.0, 2.0, 1e20, 3.0]), 0, exclusive=True, edge=Edge.LARGE),
     ),
     _scan(

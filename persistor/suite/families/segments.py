@@ -5,9 +5,22 @@ from typing import Any
 
 import numpy as np
 
-from persistor.suite.accuracy import EXACT, RELATIVE, Accuracy, summed
-from persistor.suite.definitions import Definition, Variation, case, define
-from persistor.suite.dtypes import COMMON, INT32
+from persistor.suite.accuracy import (
+    EXACT,
+    RELATIVE,
+    Accuracy,
+    summed,
+)
+from persistor.suite.definitions import (
+    Definition,
+    Variation,
+    case,
+    define,
+)
+from persistor.suite.dtypes import (
+    COMMON,
+    INT32,
+)
 from persistor.suite.edges import Edge
 from persistor.suite.references import Reference
 from persistor.suite.values import (
@@ -73,7 +86,7 @@ def _sparse(ops: tuple[str, ...], *count: int) -> Definition:
         case("rows", small(5, 3), fed([4, 0, 2, 2, 1, 0]), fed([0, 0, 0, 1, 2, 2]), *count, edge=Edge.DUPLICATES),
         case("skipped_ids", small(4, 2), fed([3, 3, 0]), fed([1, 1, 3]), *count, edge=Edge.EMPTY),
         case("vector", small(6), [5, 1, 2], [0, 0, 1], *count),
-        case("nan_not_picked", _NAN, [0, 2, 3], [0, 0, 1], *count),
+        case("nan_not_picked", _NAN, [0, 2, 3], [0, 1, 1], *count),
         case("long_segment", small(12, 2), between(0, 11)(21), [0] * 19 + [1] * 2, *count, accuracy=summed(4)),
         accuracy=summed(2),
     )

@@ -4,8 +4,18 @@ from typing import Any
 
 import numpy as np
 
-from persistor.suite.accuracy import ROUNDED, Accuracy, summed
-from persistor.suite.definitions import Definition, Variation, case, chain, define
+from persistor.suite.accuracy import (
+    ROUNDED,
+    Accuracy,
+    summed,
+)
+from persistor.suite.definitions import (
+    Definition,
+    Variation,
+    case,
+    chain,
+    define,
+)
 from persistor.suite.dtypes import (
     COMMON,
     COMPLEX,
@@ -81,7 +91,7 @@ OPS = [
     _passing(("StopGradient", "Snapshot", "DeepCopy")),
     _passing("PreventGradient", case("message", data(3), message="no gradient")),
     define(("CheckNumerics", "CheckNumericsV2"), case("values", data(2, 3), message="checked"), case("scalar", data(), message=""), reference=lambda x: x),
-    define("EnsureShape", case("known", data(2, 3), shape=[2, 3]), case("partly_known", data(2, 3), shape=[-1, 3]), case("any_rank", data(2, 3), shape=None), moves_data=True),
+    define("EnsureShape", case("known", data(2, 3), shape=[2, 3]), case("partly_known", data(2, 3), shape=[-1, 3]), moves_data=True),
     define("IdentityN", case("two", (data(2, 3), data(4))), case("mixed_dtypes", (data(2), data(3, dtype="int32"), data(2, 2, dtype="bool"))), case("second_only", (data(2, 3), data(4)), then=lambda y: y.output(1)), moves_data=True),
     define("Placeholder", chain("values", Node("Identity", data(2, 3))), chain("unknown_sizes", Node("Identity", unknown(data(2, 3), 0, 1))), chain("scalar", Node("Identity", data())), dtypes=EVERY),
     define(

@@ -5,13 +5,33 @@ from typing import Any
 
 import numpy as np
 
-from persistor.suite.accuracy import EXACT, FUNCTION, ROUNDED, Accuracy, summed
-from persistor.suite.definitions import Definition, Variation, case, define
-from persistor.suite.dtypes import COMPLEX, FLOAT32
+from persistor.suite.accuracy import (
+    EXACT,
+    FUNCTION,
+    ROUNDED,
+    Accuracy,
+    summed,
+)
+from persistor.suite.definitions import (
+    Definition,
+    Variation,
+    case,
+    define,
+)
+from persistor.suite.dtypes import (
+    COMPLEX,
+    FLOAT32,
+)
 from persistor.suite.edges import Edge
 from persistor.suite.expressions import Node
 from persistor.suite.references import Reference
-from persistor.suite.values import data, fed, positive, small, unit
+from persistor.suite.values import (
+    data,
+    fed,
+    positive,
+    small,
+    unit,
+)
 
 _SPECTRUM = summed(8)
 _REAL_OF = {"complex64": "float32", "complex128": "float64"}

@@ -5,8 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from persistor.suite.definitions import Variation, case, define
-from persistor.suite.dtypes import COMMON, EVERY, REAL, STRING
+from persistor.suite.definitions import (
+    Variation,
+    case,
+    define,
+)
+from persistor.suite.dtypes import (
+    COMMON,
+    EVERY,
+    REAL,
+    STRING,
+)
 from persistor.suite.edges import Edge
 from persistor.suite.values import (
     Values,

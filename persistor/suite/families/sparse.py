@@ -2,11 +2,24 @@
 
 
 
-from persistor.suite.accuracy import ROUNDED, summed
-from persistor.suite.definitions import case, define
-from persistor.suite.dtypes import COMMON, INT64
+from persistor.suite.accuracy import (
+    ROUNDED,
+    summed,
+)
+from persistor.suite.definitions import (
+    case,
+    define,
+)
+from persistor.suite.dtypes import (
+    COMMON,
+    INT64,
+)
 from persistor.suite.edges import Edge
-from persistor.suite.values import data, fed, small
+from persistor.suite.values import (
+    data,
+    fed,
+    small,
+)
 
 _PLACES = [[0, 1], [0, 3], [2, 0], [3, 2]]
 _SPLITS = [0, 3, 3, 4, 6]
@@ -46,7 +59,7 @@ OPS = [
     ),
     define(
         "RaggedTensorToTensor",
-        case("row_splits", -1, data(6), 9, (fed(_SPLITS),), row_partition_types=["ROW_SPLITS"]),
+        case("row_splits", [-1, -1], data(6), 9, (fed(_SPLITS),), row_partition_types=["ROW_SPLITS"]),
         case("cropped_and_padded", [5, 2], data(6), 9, (fed(_SPLITS),), row_partition_types=["ROW_SPLITS"]),
         case("row_ids", -1, data(6), 9, (5, fed([0, 0, 0, 2, 3, 3])), row_partition_types=["FIRST_DIM_SIZE", "VALUE_ROWIDS"]),
         case("two_levels", -1, data(6), 9, (fed([0, 1, 4]), fed(_SPLITS)), row_partition_types=["ROW_SPLITS"] * 2),
@@ -57,6 +70,7 @@ OPS = [
         "RaggedGather",
         case("rows", (fed(_SPLITS),), data(6), fed([3, 1, 0, 3]), OUTPUT_RAGGED_RANK=1, edge=Edge.DUPLICATES),
         case("matrix_of_indices", (fed(_SPLITS),), data(6), fed([[3, 1], [0, 2]]), OUTPUT_RAGGED_RANK=2),
+case("two_levels", (fed([0, 1, 4]), fed(_SPLITS)), data(6), fed([1, 0]), OUTPUT_RAGGED_RANK=2),
     ),
     define(
         "RaggedRange",

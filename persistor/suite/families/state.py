@@ -2,11 +2,25 @@
 
 from typing import Any
 
-from persistor.suite.definitions import Definition, chain, define
-from persistor.suite.dtypes import COMMON, INT64, OF_CASE
+from persistor.suite.definitions import (
+    Definition,
+    chain,
+    define,
+)
+from persistor.suite.dtypes import (
+    COMMON,
+    INT64,
+    OF_CASE,
+)
 from persistor.suite.edges import Edge
 from persistor.suite.expressions import Node
-from persistor.suite.values import const, data, fed, positive, small
+from persistor.suite.values import (
+    const,
+    data,
+    fed,
+    positive,
+    small,
+)
 
 _KEYS: dict[str, list[Any]] = {"string": ["oak", "Ash", "elm", "fir tree"], "int64": [7, -2, 2**40 + 7, 0]}
 _QUERIES: dict[str, list[Any]] = {"string": [["elm", "ash", "oak"], ["fir tree", "", "elm"]], "int64": [[0, 3, 7], [2**40 + 7, -2, 2**32 + 7]]}

@@ -2,8 +2,16 @@
 
 from typing import Any
 
-from persistor.suite.definitions import Definition, Variation, case, define
-from persistor.suite.dtypes import INT32, STRING
+from persistor.suite.definitions import (
+    Definition,
+    Variation,
+    case,
+    define,
+)
+from persistor.suite.dtypes import (
+    INT32,
+    STRING,
+)
 from persistor.suite.edges import Edge
 from persistor.suite.values import (
     data,
@@ -41,15 +49,15 @@ OPS = [
         "StringSplit",
         case("spaces", fed(_SENTENCES), " "),
         case("any_of_several", fed(_SENTENCES), ",;"),
-        case("keeps_empty", fed(_SENTENCES[:4]), ", ", skip_empty=False),
+        case("keeps_empty", fed(_SENTENCES), ", ", skip_empty=False),
         case("into_bytes", fed(["abc", "de"]), ""),
     ),
     _on_text(
         "StringSplitV2",
-        case("separator", fed(_SENTENCES[:4]), ","),
-        case("long_separator", fed(["a<>b<c", "<>d"]), "<>"),
+        case("separator", fed(_SENTENCES), ","),
+        case("long_separator", fed(["a<>b<c", "<>d<>e"]), "<>"),
         case("runs_of_white_space", fed(_SENTENCES), ""),
-        case("maxsplit", fed(_SENTENCES[:4]), ",", maxsplit=1),
+        case("maxsplit", fed(_SENTENCES), ",", maxsplit=1),
     ),
     _on_text(
         "StaticRegexReplace",

@@ -3,8 +3,19 @@
 
 import numpy as np
 
-from persistor.suite.accuracy import EXACT, FUNCTION, RELATIVE, ROUNDED, Accuracy
-from persistor.suite.definitions import Definition, Variation, case, define
+from persistor.suite.accuracy import (
+    EXACT,
+    FUNCTION,
+    RELATIVE,
+    ROUNDED,
+    Accuracy,
+)
+from persistor.suite.definitions import (
+    Definition,
+    Variation,
+    case,
+    define,
+)
 from persistor.suite.dtypes import (
     COMMON,
     COMPLEX,
