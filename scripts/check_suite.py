@@ -25,8 +25,8 @@ Runs = dict[str, Arrays | str]
 
 
 def run(case: OpCase, grappler: bool = False) -> Arrays:
-    from persistor.graphs.session import SETTINGS, GraphRunner
-    from persistor.graphs.tensorflow import tf
+    from persistor.execution.session import SETTINGS, GraphRunner
+    from persistor.graphdef.tensorflow import tf
 
     inputs, graph = case.inputs(), tf.compat.v1.GraphDef.FromString(case.graph())
     before, SETTINGS.optimise = SETTINGS.optimise, grappler

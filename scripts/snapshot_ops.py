@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from tensorflow.python.framework import kernels
 
-from persistor.graphs.tensorflow import op_def_registry, tf
+from persistor.graphdef.tensorflow import op_def_registry, tf
 from persistor.suite.catalogue import definitions
 from persistor.suite.dtypes import EVERY
 from persistor.suite.expressions import BackEdge, Function, Node, Output

@@ -15,7 +15,7 @@ from persistor.models.library_settings import default_libraries
 
 _COMMANDS = (
     *("generate", "check", "listing", "calibrate", "diff", "replay"),
-    *("inspect", "add", "export", "reduce", "embed"),
+    *("inspect", "add", "export", "reduce", "embed", "suite"),
 )
 
 

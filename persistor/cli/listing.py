@@ -5,7 +5,7 @@ from typing import Any
 from persistor.cli.options import add_job_options, add_selection, golden_store
 from persistor.cli.reporting import report_options
 from persistor.jobs.listing import list_entries
-from persistor.manifest.loading import load_manifest
+from persistor.jobs.manifests import load_recipes
 from persistor.manifest.names import select
 from persistor.reports.terminal import listing_text
 from persistor.reports.writing import refuse_unwritable, write_reports
@@ -21,7 +21,7 @@ def add_parser(commands: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    recipes = select(load_manifest(arguments.manifest), arguments.names)
+    recipes = select(load_recipes(arguments.manifest), arguments.names)
     refuse_unwritable(reports := report_options(arguments))
     results = list(list_entries(recipes, golden_store(arguments), arguments.fetch))
     reports.terminal.write(listing_text(results))

@@ -11,7 +11,16 @@ from persistor.downloads.cache import Cached, obtain
 from persistor.errors import InputError, ModelError, PersistorError, listed
 from persistor.files import Stamp, file_digest, file_stamp, refuse_missing, shown
 from persistor.goldens.reached import linked_files, reached_from
-from persistor.manifest.recipe import Builder, Download, FileInput, FileRef, ImageInput, Recipe
+from persistor.manifest.recipe import (
+    Builder,
+    Download,
+    FileInput,
+    FileRef,
+    ImageInput,
+    ReadyMade,
+    Recipe,
+    SuiteSelection,
+)
 
 # A model's folder may also hold logs, or the goldens themselves.
 _MODEL_FILE = re.compile(
@@ -52,7 +61,7 @@ class HashedFile:
 @dataclass(frozen=True)
 class Sources:
     model_path: Path | None
-    """None for a builder."""
+    """None for a builder, and for a case of the suite."""
     files: Mapping[str, Mapping[str, HashedFile]]
     """By label, under `model`, `inputs` and, for those that the model's lead to, `reached`."""
     download: Cached | None = None
@@ -96,6 +105,8 @@ class SourceFinder:
 
     def find(self, recipe: Recipe) -> Sources:
         model, download = recipe.model, None
+        if isinstance(model, ReadyMade | SuiteSelection):
+            return Sources(None, {"model": {}, "inputs": {}})
         if isinstance(model, Download):
             download = self._obtain(model)
             model = FileRef(download.path, download.path.name)

@@ -28,7 +28,7 @@ from persistor.goldens.recording import Golden
 from persistor.graphdef.fingerprint import fingerprint_tensors
 from persistor.graphdef.tensorflow import tf
 from persistor.manifest.description import describe_recipe
-from persistor.manifest.recipe import Builder, Recipe
+from persistor.manifest.recipe import Builder, ReadyMade, Recipe
 from persistor.results import TensorResult
 from persistor.tensors import Arrays, find_name
 
@@ -85,6 +85,7 @@ class _Change:
         is_drawn = now is None or "random" in now
         return (
             not self._entries[0]
+            or (isinstance(self._recipe.model, ReadyMade) and self._differ("model"))
             or (old is not None and old.dtype != values.dtype)
             or repr(then) != repr(now)
             or (is_drawn and self._differ("seed", "name"))

@@ -45,5 +45,8 @@ def _with_tolerances(record: Record, recipe: Recipe, store: Store) -> Record:
     predictions = (
         StoredFixture(store.folder(recipe.name), record).load([Role.PREDICTION]).predictions
     )
-    found = weaknesses(predictions, lambda name: recipe.tolerance_for(name, spellings))
+    found = weaknesses(
+        recipe.held_to_be_strong(predictions, spellings),
+        lambda name: recipe.tolerance_for(name, spellings),
+    )
     return replace(record, provenance=replace(record.provenance, weaknesses=found), tensors=tensors)

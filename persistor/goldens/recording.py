@@ -48,41 +48,46 @@ def make_golden(
     origin: Origin | None = None,
 ) -> Golden:
     refuse_huge_outputs(model.freeze(inputs, outputs).graph, inputs, outputs)
-    run = model.run(inputs, outputs, intermediates)
-    names = list({**run.predictions, **run.intermediates})
+    computed = model.run(inputs, outputs, intermediates)
+    names = list({**computed.predictions, **computed.intermediates})
     frozen = model.freeze(inputs, outputs if model.runs_frozen_graph else names)
     if random_nodes(frozen.graph, outputs, inputs):
-        run = _try_again(run, frozen.graph, inputs, tolerance_for)
+        computed = _try_again(computed, frozen.graph, inputs, tolerance_for)
     if not model.runs_frozen_graph:
-        run = _verify(run, frozen.graph, inputs, tolerance_for)
+        computed = _verify(computed, frozen.graph, inputs, tolerance_for)
     prints = fingerprint_tensors(frozen.graph, outputs, inputs)
     tolerances = {name: tolerance_for(name) for name in names}
-    fixture = Fixture(inputs, run.predictions, run.intermediates, frozen.data, None, tolerances)
+    fixture = Fixture(
+        inputs, computed.predictions, computed.intermediates, frozen.data, None, tolerances
+    )
+    judged = computed.predictions
+    if origin:
+        judged = origin.recipe.held_to_be_strong(judged, origin.output_names)
     warnings = [
         f"'{name}' could hardly fail: it depends on no input. Feed it from a placeholder."
-        for name in outputs
+        for name in judged
         if not prints[name].inputs and tolerance_for(name).reads_values
     ]
-    warnings += narrow_id_warnings(frozen.graph, inputs, outputs)
+    warnings += narrow_id_warnings(frozen.graph, inputs, list(judged))
     warnings += file_warnings(frozen.graph, outputs, inputs)
     if clashes := case_clashes(fixture):
         warnings.append(f"{listed(clashes)} differ only in case, so macOS and Windows lose one.")
     findings = Findings(
         {name: prints[name].digest for name in outputs},
-        run.repairs,
-        run.notes,
-        (*run.warnings, *warnings),
-        weaknesses(run.predictions, tolerance_for),
-        run.left_out,
+        computed.repairs,
+        computed.notes,
+        (*computed.warnings, *warnings),
+        weaknesses(judged, tolerance_for),
+        computed.left_out,
     )
     return Golden(fixture, make_provenance(current_settings(), findings, origin))
 
 
 def _try_again(
-    run: Computed, graph: GraphDef, inputs: Arrays, tolerance_for: ToleranceFor
+    computed: Computed, graph: GraphDef, inputs: Arrays, tolerance_for: ToleranceFor
 ) -> Computed:
     """Tells ops that are truly random from seeded ones, which repeat in each fresh Session."""
-    names = list({**run.predictions, **run.intermediates})
+    names = list({**computed.predictions, **computed.intermediates})
 
     def differing(one: Arrays, other: Arrays) -> set[str]:
         verdicts = compare_all(
@@ -103,35 +108,37 @@ def _try_again(
     def culprits(name: str) -> str:
         return listed((f"'{n.name}' ({n.op})" for n in random_nodes(graph, [name], inputs)), 3)
 
-    for name in run.predictions:
+    for name in computed.predictions:
         if name in random:
             raise RandomOutputError(
                 f"'{name}' differs from one run to the next, since it depends on the random op "
-                f"{culprits(name)}." + "".join(f" Also, {warning}" for warning in run.warnings)
+                f"{culprits(name)}." + "".join(f" Also, {warning}" for warning in computed.warnings)
             )
     warnings = [
         f"'{name}' depends on the seeded random op {culprits(name)}, so only the first run of a "
         "fresh Session gives it. Is dropout left on?"
-        for name in run.predictions
+        for name in computed.predictions
         if name in advancing
     ]
-    unsteady = {name: "random on every run" for name in run.intermediates if name in random}
+    unsteady = {name: "random on every run" for name in computed.intermediates if name in random}
     return replace(
-        run,
-        intermediates={n: values for n, values in run.intermediates.items() if n not in unsteady},
-        left_out={**run.left_out, **unsteady},
-        warnings=(*run.warnings, *warnings),
+        computed,
+        intermediates={
+            n: values for n, values in computed.intermediates.items() if n not in unsteady
+        },
+        left_out={**computed.left_out, **unsteady},
+        warnings=(*computed.warnings, *warnings),
     )
 
 
 def _verify(
-    run: Computed, graph: GraphDef, inputs: Arrays, tolerance_for: ToleranceFor
+    computed: Computed, graph: GraphDef, inputs: Arrays, tolerance_for: ToleranceFor
 ) -> Computed:
-    golden = {**run.predictions, **run.intermediates}
+    golden = {**computed.predictions, **computed.intermediates}
     with GraphRunner(graph, [*inputs, *golden]) as runner:
         verdicts = compare_all(golden, runner.run(inputs, list(golden)), tolerance_for)
     if failures := failure_text(verdicts):
         raise ModelError(
             f"the frozen graph does not give what the model itself computed. {failures}"
         )
-    return replace(run, repairs=tuple(dict.fromkeys([*run.repairs, *runner.repairs])))
+    return replace(computed, repairs=tuple(dict.fromkeys([*computed.repairs, *runner.repairs])))

@@ -7,6 +7,7 @@ import numpy as np
 
 from persistor.errors import InputError
 from persistor.inputs.fitting import fit, refuse_wrong_shape
+from persistor.inputs.special_values import with_special_values
 from persistor.manifest.recipe import RandomInput
 from persistor.tensors import STRING, TensorSpec, is_inexact, refuse_huge, shape_text
 
@@ -21,11 +22,14 @@ def random_array(source: RandomInput, spec: TensorSpec, seed: int, entry: str) -
     key = hashlib.sha256(json.dumps([seed, entry, spec.name]).encode()).digest()
     generator = np.random.Generator(np.random.PCG64(int.from_bytes(key)))
     if source.distribution == "integers" or not is_inexact(spec.dtype):
-        return fit(_integers(generator, source, spec, shape), spec)
-    values = _floats(generator, source, spec, shape)
-    if spec.dtype.kind == "c":
-        values = values + 1j * _floats(generator, source, spec, shape)
-    return fit(values, spec)
+        values = _integers(generator, source, spec, shape)
+    else:
+        values = _floats(generator, source, spec, shape)
+        if spec.dtype.kind == "c":
+            values = values + 1j * _floats(generator, source, spec, shape)
+    if source.special is None:
+        return fit(values, spec)
+    return with_special_values(fit(values, spec), source.special, generator, spec.name)
 
 
 def _model_shape(spec: TensorSpec) -> tuple[int, ...]:

@@ -18,7 +18,9 @@ from persistor.manifest.recipe import (
     Input,
     Preprocess,
     RandomInput,
+    ReadyMade,
     Recipe,
+    SuiteSelection,
 )
 from persistor.tensors import plain_name
 
@@ -27,18 +29,19 @@ def describe_recipe(recipe: Recipe) -> dict[str, Any]:
     """All that decides a fixture's files. Tolerances stand with the tensors instead."""
     inputs = {plain_name(name): _describe_input(i) for name, i in (recipe.inputs or {}).items()}
     described = {
-        "name": recipe.name,
+        "name": recipe.manifest and recipe.name,  # `--prune` takes only what a manifest named.
         "model": _describe_model(recipe.model),
         "signature": recipe.signature,
         "tags": recipe.tags,
         "weights": recipe.weights and recipe.weights.label,
         "custom_objects": {k: _code(v) for k, v in sorted(recipe.custom_objects.items())} or None,
         "depends": [file.label for file in recipe.depends] or None,
-        "seed": recipe.seed if _uses_seed(recipe) or isinstance(recipe.model, Builder) else None,
+        "seed": recipe.seed if _uses_seed(recipe) else None,
         "inputs": None if recipe.inputs is None else dict(sorted(inputs.items())),
         "outputs": recipe.outputs and [plain_name(name) for name in recipe.outputs],
         "intermediates": recipe.intermediates or None,
         "store_graph": recipe.store_graph,
+        "allow_weak": recipe.allow_weak or None,
     }
     return _as_json(_without_none(described))
 
@@ -48,6 +51,8 @@ def describe_steps(steps: Preprocess) -> dict[str, Any]:
 
 
 def _uses_seed(recipe: Recipe) -> bool:
+    if isinstance(recipe.model, Builder | ReadyMade):
+        return isinstance(recipe.model, Builder)
     return recipe.inputs is None or any(isinstance(i, RandomInput) for i in recipe.inputs.values())
 
 
@@ -55,7 +60,10 @@ def _code(code: CodeRef) -> str:
     return f"{code.file.label}:{code.name}"
 
 
-def _describe_model(model: FileRef | Download | Builder) -> Any:
+def _describe_model(model: FileRef | Download | Builder | SuiteSelection | ReadyMade) -> Any:
+    assert not isinstance(model, SuiteSelection), "its cases are described, one by one"
+    if isinstance(model, ReadyMade):
+        return model.description()
     if isinstance(model, Builder):
         return {"builder": _code(model.code), "arguments": dict(sorted(model.arguments.items()))}
     return _without_none(asdict(model)) if isinstance(model, Download) else model.label

@@ -19,7 +19,7 @@ from persistor.manifest import values
 from persistor.manifest.document import Node
 from persistor.manifest.input_rules import read_input
 from persistor.manifest.names import read_name
-from persistor.manifest.recipe import Builder, CodeRef, Download, FileRef, Recipe
+from persistor.manifest.recipe import Builder, CodeRef, Download, FileRef, Recipe, SuiteSelection
 from persistor.manifest.values import Fields, choice, flag, items, number, pairs, text
 from persistor.tensors import plain_name
 
@@ -27,7 +27,9 @@ _DEFAULT_KEYS = ("seed", "tolerance", "intermediates", "store_graph")
 _ENTRY_KEYS = (
     *("name", "model", "builder", "args", "matrix", "depends", "inputs", "outputs", "compare"),
     *("signature", "tags", "weights", "custom_objects", "trust", *_DEFAULT_KEYS),
+    *("suite", "dtypes", "allow_weak"),
 )
+_SUITE_KEYS = ("name", "suite", "dtypes", "matrix", "tolerance", "intermediates", "store_graph")
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,9 @@ def read_entry(node: Node, chosen: Mapping[str, Node], defaults: Defaults, base:
     fields = Fields(node, "an entry", _ENTRY_KEYS)
     if "name" not in node.content:
         raise node.fault("the entry has no `name`. Give it the name of its fixture's folder.")
+    if "suite" in fields:
+        return _read_suite(fields, defaults)
+    fields.refuse(["dtypes"], "is for a `suite`")
     kind = ToleranceOverride(compare=fields.get("compare", _comparison))
     own = _over(fields, replace(defaults, tolerance=kind.over(defaults.tolerance)))
     tolerance = kind.over(own.tolerance)
@@ -72,15 +77,35 @@ def read_entry(node: Node, chosen: Mapping[str, Node], defaults: Defaults, base:
         depends=tuple(values.file_ref(file, "depends", base) for file in depends),
         store_graph=own.store_graph,
         trust=bool(fields.get("trust", flag)),
+        allow_weak=fields.get("allow_weak", _all_or_globs) or (),
         manifest=node.file,
         line=node.line,
         tensor_lines={name: k.line for name, (k, _) in (inputs | outputs).items()},
     )
 
 
+def _read_suite(fields: Fields, defaults: Defaults) -> Recipe:
+    """Each case has a tolerance of its own, which the manifest's defaults leave alone."""
+    fields.refuse(
+        [key for key in _ENTRY_KEYS if key not in _SUITE_KEYS], "does not go with `suite`"
+    )
+    if not (patterns := _all_or_globs(fields["suite"], "suite")):
+        raise fields["suite"].fault("suite selects nothing. List ops, or write `suite: true`.")
+    override = fields.get("tolerance", lambda node, what: _tolerance(node, what, Tolerance()))
+    own = _over(fields, defaults)
+    return Recipe(
+        name=read_name(fields["name"]),
+        model=SuiteSelection(patterns, fields.get("dtypes", values.texts), override or NO_OVERRIDE),
+        intermediates=own.intermediates,
+        store_graph=own.store_graph,
+        manifest=fields.node.file,
+        line=fields.node.line,
+    )
+
+
 def _over(fields: Fields, base: Defaults) -> Defaults:
     seed = fields.get("seed", values.whole_number)
-    intermediates = fields.get("intermediates", _intermediates)
+    intermediates = fields.get("intermediates", _all_or_globs)
     store_graph = fields.get("store_graph", flag)
     override = fields.get("tolerance", lambda node, what: _tolerance(node, what, base.tolerance))
     return Defaults(
@@ -91,7 +116,7 @@ def _over(fields: Fields, base: Defaults) -> Defaults:
     )
 
 
-def _intermediates(node: Node, what: str) -> tuple[str, ...]:
+def _all_or_globs(node: Node, what: str) -> tuple[str, ...]:
     if isinstance(node.content, str) and node.content.lower() in values.TRUTH:
         return ("*",) if flag(node, what) else ()
     return values.texts(node, what)

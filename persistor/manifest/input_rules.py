@@ -1,5 +1,6 @@
 """Reads an entry's `inputs`."""
 
+import math
 from dataclasses import fields as dataclass_fields
 from dataclasses import replace
 from pathlib import Path
@@ -7,11 +8,13 @@ from pathlib import Path
 from persistor.manifest import values
 from persistor.manifest.document import Node
 from persistor.manifest.recipe import (
+    ALL_SPECIAL,
     CHANNELS,
     DISTRIBUTIONS,
     FILTERS,
     LAYOUTS,
     PRESETS,
+    SPECIAL_VALUES,
     FileInput,
     ImageInput,
     Input,
@@ -23,7 +26,7 @@ from persistor.manifest.values import Fields, choice, items, number, whole_numbe
 
 _OPTIONS = {
     "image": ("preprocess", "size"),
-    "random": ("shape", "low", "high", "mean", "std"),
+    "random": ("shape", "low", "high", "mean", "std", "special"),
     "file": ("key",),
     "value": (),
 }
@@ -93,11 +96,29 @@ def _read_random(fields: Fields) -> RandomInput:
     source = RandomInput(
         distribution,
         fields.get("shape", lambda node, _: tuple(whole_number(n, "a size") for n in items(node))),
-        *(fields.get(key, number) for key in ("low", "high", "mean", "std")),
+        low=fields.get("low", number),
+        high=fields.get("high", number),
+        mean=fields.get("mean", number),
+        std=fields.get("std", number),
+        special=fields.get("special", _special),
     )
     if source.low is not None and source.high is not None and source.low >= source.high:
         raise fields["high"].fault("high must be above low; it is never drawn itself.")
     return source
+
+
+def _special(node: Node, what: str) -> tuple[str | float, ...] | None:
+    if isinstance(node.content, str) and node.content.lower() in values.TRUTH:
+        return ALL_SPECIAL if values.flag(node, what) else None
+    return tuple(_special_value(item, what) for item in items(node)) or None
+
+
+def _special_value(node: Node, what: str) -> str | float:
+    value = values.plain_value(node)
+    if isinstance(value, int | float):
+        return value if math.isfinite(value) else str(value)
+    word = values.text(node, what).lower().replace("infinity", "inf").removeprefix("+")
+    return choice(SPECIAL_VALUES)(replace(node, content=word), what)
 
 
 def _side(node: Node, what: str) -> int:

@@ -1,12 +1,14 @@
 """One entry of a manifest, with its matrix expanded and its defaults filled in."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from persistor.compare import Tolerance, ToleranceOverride
-from persistor.tensors import plain_name
+from persistor.compare.tolerance import NO_OVERRIDE
+from persistor.tensors import Arrays, matching, plain_name
 
 PRESETS = ("deeplab", "inception", "vgg", "hub", "resize_only")
 TF1_BILINEAR = "tf1_bilinear"
@@ -14,6 +16,8 @@ FILTERS = ("nearest", "bilinear", "bicubic", "lanczos", "box", TF1_BILINEAR)
 CHANNELS = ("rgb", "bgr", "grey")
 LAYOUTS = ("channels_last", "channels_first")
 DISTRIBUTIONS = ("uniform", "normal", "integers")
+SPECIAL_VALUES = ("nan", "inf", "-inf", "zero", "-zero", "min", "max", "tiny")
+ALL_SPECIAL = ("all",)
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +45,29 @@ class Download:
 class Builder:
     code: CodeRef
     arguments: Mapping[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class SuiteSelection:
+    """Cases of the op catalogue. Its recipe stands for one recipe for each of them."""
+
+    patterns: tuple[str, ...]
+    dtypes: tuple[str, ...] | None = None
+    tolerance: ToleranceOverride = NO_OVERRIDE
+
+
+class ReadyMade(ABC):
+    """A graph that comes with its inputs, as each case of the op catalogue does."""
+
+    @abstractmethod
+    def description(self) -> dict[str, str | list[str]]:
+        """For the record. It changes whenever the graph or the inputs do."""
+
+    @abstractmethod
+    def graph(self) -> bytes: ...
+
+    @abstractmethod
+    def inputs(self) -> Arrays: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,6 +101,7 @@ class RandomInput:
     high: float | None = None
     mean: float | None = None
     std: float | None = None
+    special: tuple[str | float, ...] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,7 +139,7 @@ class _OverrideIndex:
 @dataclass(frozen=True, slots=True)
 class Recipe:
     name: str
-    model: FileRef | Download | Builder
+    model: FileRef | Download | Builder | SuiteSelection | ReadyMade
     inputs: Mapping[str, Input] | None = None
     outputs: Mapping[str, ToleranceOverride] | None = None
     intermediates: tuple[str, ...] = ()
@@ -124,7 +152,10 @@ class Recipe:
     depends: tuple[FileRef, ...] = ()
     store_graph: bool = True
     trust: bool = False
-    manifest: str = "models.yaml"
+    allow_weak: tuple[str, ...] = ()
+    """Globs of the outputs that are known to be weak, and get no warning for it."""
+    manifest: str | None = "models.yaml"
+    """None where a command made the recipe."""
     line: int = 1
     tensor_lines: Mapping[str, int] = field(default_factory=dict)
     _overrides: _OverrideIndex = field(
@@ -133,7 +164,15 @@ class Recipe:
 
     def place(self, tensor: str | None = None) -> str:
         """Where the entry, or one of its inputs or outputs, stands in the manifest."""
+        if self.manifest is None:
+            return "suite"
         return f"{self.manifest}:{self.tensor_lines.get(tensor or '', self.line)}"
+
+    def held_to_be_strong(self, outputs: Arrays, spellings: Mapping[str, str]) -> Arrays:
+        """Those of the outputs that get a warning if they could hardly fail."""
+        globs = (spellings.get(plain_name(glob), glob) for glob in self.allow_weak)
+        allowed = {name for glob in globs for name in matching(glob, outputs)}
+        return {name: values for name, values in outputs.items() if name not in allowed}
 
     def tolerance_for(self, name: str, spellings: Mapping[str, str]) -> Tolerance:
         """The tolerance of a tensor. `spellings` gives the model's name for each listed output."""

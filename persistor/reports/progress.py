@@ -41,7 +41,7 @@ def follow(
                     with_pictures += 1
                 is_kept_whole = with_pictures <= _RESULTS_WITH_PICTURES
                 done[result.key] = result if is_kept_whole else _without_pictures(result)
-                if options.verbose or is_noteworthy(result):
+                if _is_shown(result, options):
                     progress.write(result_text(result), out)
                     out.flush()
                 progress.update()
@@ -60,6 +60,12 @@ def follow(
     print(f"{counts_text(results)} in {time.perf_counter() - started:.1f} s", file=out)
     write_reports(results, options, faults)
     return results
+
+
+def _is_shown(result: Result, options: ReportOptions) -> bool:
+    if options.creating_is_routine and result.status is Status.CREATED:
+        return options.verbose or bool(result.warnings)
+    return options.verbose or is_noteworthy(result)
 
 
 def _in_order(results: Iterable[Result], keys: Sequence[ResultKey]) -> list[Result]:

@@ -26,6 +26,8 @@ class ReportOptions:
     verbose: bool = False
     manifest: Path | None = None
     """No report may replace it."""
+    creating_is_routine: bool = False
+    """Whether a new fixture gets no line of its own, as in a suite of thousands."""
 
     @property
     def terminal(self) -> TextIO:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from persistor.graphs.tensorflow import GraphDef, NodeDef, tf
+from persistor.graphdef.tensorflow import GraphDef, NodeDef, tf
 from persistor.suite.registry import signature
 from persistor.suite.wiring import Wire, WiredNode, Wiring
 

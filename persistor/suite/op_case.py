@@ -86,6 +86,10 @@ class OpCase:
         graph = graph_def(self.wiring, self._array, Edge.DEFAULTS_LEFT_OUT in self.declared_edges)
         return graph.SerializeToString(deterministic=True)
 
+    def arrays(self) -> list[np.ndarray]:
+        """Those of every placeholder and constant, inside functions too."""
+        return [self._array(node) for node in self.wiring.all_nodes() if node.values]
+
     def constants(self) -> dict[str, np.ndarray]:
         return {node.name: self._array(node) for node in self.wiring.nodes if node.op == "Const"}
 

@@ -20,7 +20,7 @@ from persistor.goldens.staleness import could_not_start
 from persistor.jobs.calibrate.request import FACTS_FILE, BaselineRequest, TrialRequest
 from persistor.jobs.options import JobOptions
 from persistor.manifest.editing import flow
-from persistor.manifest.recipe import Recipe
+from persistor.manifest.recipe import Recipe, SuiteSelection
 from persistor.results import Result, ResultKey, Results, Status, TensorResult
 from persistor.tensors import is_inexact
 from persistor.workers.running import run_tasks
@@ -54,6 +54,9 @@ def calibrate(
         kind: type[BaselineRequest | TrialRequest], among: Sequence[Recipe], scratch: Store
     ) -> Iterator[Task | Result]:
         for recipe in among:
+            if isinstance(recipe.model, SuiteSelection):
+                yield Result(recipe.name, Status.SKIPPED, "a suite brings its own tolerances.")
+                continue
             try:
                 request = kind(recipe, finder.find(recipe), scratch)
                 yield Task(ResultKey(recipe.name), request, recipe.place())

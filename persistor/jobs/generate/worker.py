@@ -20,13 +20,14 @@ from persistor.goldens.digests import Sources
 from persistor.goldens.drift import drifted
 from persistor.goldens.keeping import keep
 from persistor.goldens.provenance import Origin
+from persistor.goldens.ready_made import ready_made_golden
 from persistor.goldens.recipes import make_inputs, open_recipe, output_names
 from persistor.goldens.recording import Golden, make_golden
 from persistor.goldens.staleness import Assessment, Freshness
 from persistor.inputs.images import resolve_steps
 from persistor.jobs.generate.request import GenerateRequest
 from persistor.jobs.options import JobOptions
-from persistor.manifest.recipe import ImageInput, Preprocess, Recipe
+from persistor.manifest.recipe import ImageInput, Preprocess, ReadyMade, Recipe
 from persistor.models.protocol import Model
 from persistor.results import Result, Status, TensorResult
 from persistor.tensors import STRING
@@ -54,7 +55,7 @@ def generate_one(request: GenerateRequest) -> Result:
         kept = keep(recipe, sources, assessment, store, add_hashes=accept)
         return replace(kept, tensors=result.tensors)
     if result.status is Status.FAILED and not accept:
-        hint = "The golden is left as it was; `generate --accept` takes the new values."
+        hint = "The golden is left as it was; `--accept` takes the new values."
         return replace(result, message=f"{result.message}\n{hint}")
     if result.status is Status.FAILED:
         result = replace(result, status=Status.UPDATED, message=f"accepted. {result.message}")
@@ -62,7 +63,9 @@ def generate_one(request: GenerateRequest) -> Result:
     fixture = new.fixture if stores_graph else replace(new.fixture, graph=None)
     store.put(recipe.name, fixture, new.provenance, extra_files)
     download = sources.download.warnings if sources.download else ()
-    java = java_warnings(fixture) if recipe.store_graph else ()
+    # The suite holds complex values and odd strings on purpose.
+    is_for_java = recipe.store_graph and not isinstance(recipe.model, ReadyMade)
+    java = java_warnings(fixture) if is_for_java else ()
     return replace(
         result,
         message=" ".join(filter(None, [result.message, *new.provenance.notes])),
@@ -72,6 +75,8 @@ def generate_one(request: GenerateRequest) -> Result:
 
 
 def _compute(recipe: Recipe, sources: Sources) -> tuple[Golden, dict[str, bytes]]:
+    if isinstance(recipe.model, ReadyMade):
+        return ready_made_golden(recipe.model, Origin(recipe, sources)), {}
     with open_recipe(recipe, sources) as model:
         names = output_names(recipe, model)
         outputs = list(names.values())

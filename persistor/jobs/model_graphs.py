@@ -1,0 +1,30 @@
+"""The frozen graph of whatever `--like` names: a model of any kind, or a fixture."""
+
+import contextlib
+from pathlib import Path
+
+from persistor.downloads.stored_models import find_model
+from persistor.errors import FixtureError
+from persistor.execution.pieces import Piece
+from persistor.files import shown
+from persistor.fixtures.layout import DOWNLOAD_FILE, GRAPH_FILE
+from persistor.goldens.recipes import own_outputs
+from persistor.graphdef.tensorflow import silenced_stderr
+from persistor.models.opening import open_model
+from persistor.models.protocol import OpenOptions
+from persistor.models.replayable import load_replayable
+from persistor.results import Result, ResultKey
+
+
+def graph_of_model(path: Path, *, trust: bool) -> Piece:
+    """Only a fixture's comes with inputs."""
+    if (path / GRAPH_FILE).is_file() or (path / DOWNLOAD_FILE).is_file():
+        stored = find_model(ResultKey(shown(path)), path, fetch=False)
+        if isinstance(stored, Result):
+            raise FixtureError(f"{stored.name}: {stored.message}")
+        found = load_replayable(stored, trust=trust, intermediates=False)
+        return Piece(found.graph, found.fixture.inputs, list(found.fixture.predictions))
+    with silenced_stderr(), contextlib.closing(open_model(path, OpenOptions(trust=trust))) as model:
+        outputs = own_outputs(model)
+        fed = [spec.name for spec in model.open_inputs(outputs) if not spec.has_default]
+        return Piece(model.freeze(fed, outputs).graph, {}, outputs)

@@ -1,0 +1,29 @@
+"""The op catalogue as a list."""
+
+import json
+import sys
+from collections import defaultdict
+from collections.abc import Sequence
+
+from persistor.reports.writing import STANDARD_OUTPUT, ReportOptions, write_report
+from persistor.suite.left_out import LEFT_OUT
+from persistor.suite.op_case import OpCase
+
+
+def print_catalogue(cases: Sequence[OpCase], options: ReportOptions, *, left_out: bool) -> None:
+    """Standard output gets the names alone, a line each, so that a script can read them."""
+    reasons = LEFT_OUT if left_out else {}
+    if options.json:
+        listing = [{"name": case.path, "op": case.op, "dtype": case.dtype} for case in cases]
+        document = {"version": 1, "cases": listing, "left_out": reasons}
+        write_report(options.json, [f"{json.dumps(document, indent=1)}\n".encode()])
+    if options.json != STANDARD_OUTPUT:
+        print(*(case.path for case in cases), sep="\n", flush=True)
+    by_reason = defaultdict(list)
+    for op, reason in reasons.items():
+        by_reason[reason].append(op)
+    for reason, ops in by_reason.items():
+        print(f"Left out: {', '.join(ops)}. {reason}", file=sys.stderr)
+    ops, pairs = [case.op for case in cases], {(case.op, case.dtype) for case in cases}
+    counts = f"{len(cases):,} cases of {len(set(ops)):,} ops, in {len(pairs):,} pairs"
+    print(f"{counts} of op and dtype.", file=sys.stderr)

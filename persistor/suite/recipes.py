@@ -1,0 +1,144 @@
+"""The catalogue's cases as recipes, so that they are made and checked like any entry's."""
+
+import fnmatch
+import functools
+import hashlib
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from persistor.compare import Tolerance, ToleranceOverride
+from persistor.errors import ManifestError, UsageError, did_you_mean, listed
+from persistor.manifest.names import refuse_clashes
+from persistor.manifest.recipe import ReadyMade, Recipe, SuiteSelection
+from persistor.suite.catalogue import cases_of, op_names
+from persistor.suite.left_out import LEFT_OUT
+from persistor.suite.op_case import OpCase
+from persistor.suite.wiring import Wiring
+from persistor.tensors import DTYPES, STRING, Arrays
+
+
+@dataclass(frozen=True)
+class _Catalogued(ReadyMade):
+    """It names its case, since an OpCase holds functions and cannot be sent to a worker."""
+
+    op: str
+    name: str
+
+    @property
+    def _case(self) -> OpCase:
+        return _cases_by_name(self.op)[self.name]
+
+    def description(self) -> dict[str, str | list[str]]:
+        case = self._case
+        edges = sorted(edge.label for edge in case.edges)
+        return {"suite": case.path, "dtype": case.dtype, "edges": edges, "digest": _digest(case)}
+
+    def graph(self) -> bytes:
+        return self._case.graph()
+
+    def inputs(self) -> Arrays:
+        return dict(sorted(self._case.inputs().items()))
+
+
+def selected_cases(selection: SuiteSelection) -> list[OpCase]:
+    """In the catalogue's order. Refuses a pattern or a dtype that selects nothing."""
+    for dtype in selection.dtypes or ():
+        if dtype not in DTYPES:
+            raise UsageError(f"'{dtype}' is not a dtype.{did_you_mean(dtype, DTYPES)}")
+    paths = {case.path for pattern in selection.patterns for case in _matching(pattern)}
+    ops = sorted({path.partition("/")[0] for path in paths})
+    cases = [case for op in ops for case in _cases_by_name(op).values() if case.path in paths]
+    chosen = [case for case in cases if case.dtype in (selection.dtypes or DTYPES)]
+    if not chosen:
+        raise UsageError(
+            f"no case of {listed(ops, 3)} is in {listed(selection.dtypes or ())}. "
+            f"There are cases in {listed(sorted({case.dtype for case in cases}), 20)}."
+        )
+    return chosen
+
+
+def suite_recipes(entry: Recipe, selection: SuiteSelection) -> list[Recipe]:
+    """A recipe for each case, in a folder below the entry's name if it has one."""
+    return [
+        replace(
+            entry,
+            name=f"{entry.name}/{case.path}".lstrip("/"),
+            model=_Catalogued(case.op, case.name),
+            outputs=_overrides(case, selection.tolerance),
+            tolerance=selection.tolerance.over(Tolerance()),
+            allow_weak=("*",) if case.is_weak_on_purpose else entry.allow_weak,
+        )
+        for case in selected_cases(selection)
+    ]
+
+
+def with_suites_expanded(recipes: Sequence[Recipe]) -> list[Recipe]:
+    expanded = [member for recipe in recipes for member in _members(recipe)]
+    refuse_clashes(expanded)
+    return expanded
+
+
+def known_ops(ops: Collection[str]) -> tuple[list[str], list[str]]:
+    """Those that the catalogue has, and the others."""
+    known = set(op_names())
+    return sorted(known.intersection(ops)), sorted(set(ops) - known)
+
+
+def _members(recipe: Recipe) -> list[Recipe]:
+    if not isinstance(recipe.model, SuiteSelection):
+        return [recipe]
+    try:
+        return suite_recipes(recipe, recipe.model)
+    except UsageError as error:
+        raise ManifestError(f"{recipe.place()}: {recipe.name}: {error}") from error
+
+
+def _matching(pattern: str) -> list[OpCase]:
+    """A pattern is `OP` or `OP/CASE`, and either part may be a glob."""
+    op_glob, _, case_glob = pattern.rstrip("/").partition("/")
+    ops = [op for op in op_names() if fnmatch.fnmatchcase(op, op_glob)]
+    if not ops and op_glob in LEFT_OUT:
+        raise UsageError(f"the suite leaves out {op_glob}. {LEFT_OUT[op_glob]}")
+    cases = [case for op in ops for case in _cases_by_name(op).values()]
+    if found := [case for case in cases if fnmatch.fnmatchcase(case.name, case_glob or "*")]:
+        return found
+    hint = did_you_mean(pattern, [case.path for case in cases] or op_names())
+    raise UsageError(
+        f"'{pattern}' matches nothing in the suite.{hint} `persistor suite --list` shows it all."
+    )
+
+
+@functools.cache
+def _cases_by_name(op: str) -> dict[str, OpCase]:
+    return {case.name: case for case in cases_of(op)}
+
+
+def _overrides(case: OpCase, entry: ToleranceOverride) -> dict[str, ToleranceOverride]:
+    overrides = {}
+    for name, own in case.tolerances.items():
+        keys: dict[str, object] = dict(own.as_keys())
+        if case.unordered and case.unordered.output == name:
+            keys |= {"compare": "unordered", "axis": case.unordered.axis}
+            keys |= (
+                {"with": list(case.unordered.with_outputs)} if case.unordered.with_outputs else {}
+            )
+        tolerance = entry.over(ToleranceOverride.of(keys).over(Tolerance()))
+        overrides[name] = ToleranceOverride.of(tolerance.as_keys())
+    return overrides
+
+
+def _digest(case: OpCase) -> str:
+    """Of all that the case's graph and inputs are made from. It needs no TensorFlow."""
+    digest = hashlib.sha256(repr([*_structure(case.wiring), case.outputs]).encode())
+    for array in case.arrays():
+        digest.update(repr(array.tolist()).encode() if array.dtype == STRING else array.tobytes())
+    return digest.hexdigest()
+
+
+def _structure(wiring: Wiring) -> Iterator[object]:
+    for node in wiring.nodes:
+        inputs = [wire.name for wire in node.inputs]
+        shape = node.values.shape if node.values else None
+        yield node.name, node.op, inputs, node.after, sorted(node.attributes.items()), shape
+    for name, body in wiring.functions.items():
+        yield name, [wire.name for wire in body.results], list(_structure(body))
