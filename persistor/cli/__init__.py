@@ -15,7 +15,8 @@ from persistor.models.library_settings import default_libraries
 
 _COMMANDS = (
     *("generate", "check", "listing", "calibrate", "diff", "replay"),
-    *("inspect", "add", "export", "reduce", "embed", "suite"),
+    *("inspect", "add", "export", "reduce", "embed"),
+    *("suite", "coverage", "split"),
 )
 
 

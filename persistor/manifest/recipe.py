@@ -8,6 +8,7 @@ from typing import Any
 
 from persistor.compare import Tolerance, ToleranceOverride
 from persistor.compare.tolerance import NO_OVERRIDE
+from persistor.errors import ModelError, did_you_mean, listed
 from persistor.tensors import Arrays, matching, plain_name
 
 PRESETS = ("deeplab", "inception", "vgg", "hub", "resize_only")
@@ -170,8 +171,12 @@ class Recipe:
 
     def held_to_be_strong(self, outputs: Arrays, spellings: Mapping[str, str]) -> Arrays:
         """Those of the outputs that get a warning if they could hardly fail."""
-        globs = (spellings.get(plain_name(glob), glob) for glob in self.allow_weak)
-        allowed = {name for glob in globs for name in matching(glob, outputs)}
+        allowed = set()
+        for glob in self.allow_weak:
+            if not (found := matching(spellings.get(plain_name(glob), glob), outputs)):
+                hint = did_you_mean(glob, outputs) or f" The outputs: {listed(outputs)}."
+                raise ModelError(f"allow_weak: '{glob}' matches no output.{hint}")
+            allowed.update(found)
         return {name: values for name, values in outputs.items() if name not in allowed}
 
     def tolerance_for(self, name: str, spellings: Mapping[str, str]) -> Tolerance:

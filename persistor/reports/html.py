@@ -1,13 +1,11 @@
 """The report for a person with a browser: one file that loads nothing else."""
 
-import base64
-import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from importlib import resources
 
 from persistor.reports.html_markup import Content, Markup, table, tag
 from persistor.reports.html_matrix import matrices
+from persistor.reports.html_page import page
 from persistor.reports.html_result import label, result_entry
 from persistor.reports.wording import counts_text
 from persistor.results import Result, Status
@@ -26,16 +24,6 @@ Anchored = tuple[str, Result]
 def html_report(results: Sequence[Result], *, strict: bool = False) -> bytes:
     anchored = [(f"r{number}", result) for number, result in enumerate(results)]
     tone, verdict = _verdict(results, strict)
-    script, style = _asset("html.js"), _asset("html.css")
-    head = tag(
-        "head",
-        tag("meta", charset="utf-8"),
-        tag("meta", http_equiv="Content-Security-Policy", content=_policy(script)),
-        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
-        tag("title", f"persistor: {verdict}"),
-        tag("link", rel="icon", href="data:,"),
-        tag("style", style),
-    )
     counts = Counter(map(label, results))
     shares = (
         tag("span", class_=word, style=f"flex:{counts[word]}", title=f"{counts[word]:,} {word}")
@@ -49,20 +37,7 @@ def html_report(results: Sequence[Result], *, strict: bool = False) -> bytes:
         tag("div", shares, class_="shares"),
     )
     main = tag("main", matrices(anchored), _causes(anchored), _groups(anchored, strict))
-    body = tag("body", header, _filter(results), main, tag("script", script))
-    return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n".encode()
-
-
-def _asset(name: str) -> Markup:
-    return Markup(resources.files("persistor.reports").joinpath(name).read_text(encoding="utf-8"))
-
-
-def _policy(script: str) -> str:
-    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    return (
-        f"default-src 'none'; img-src data:; style-src 'unsafe-inline'; "
-        f"script-src 'sha256-{digest}'"
-    )
+    return page(verdict, header, _filter(results), main, script="html.js")
 
 
 def _verdict(results: Sequence[Result], strict: bool) -> tuple[str, str]:

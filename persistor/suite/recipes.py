@@ -43,12 +43,12 @@ class _Catalogued(ReadyMade):
 def selected_cases(selection: SuiteSelection) -> list[OpCase]:
     """In the catalogue's order. Refuses a pattern or a dtype that selects nothing."""
     for dtype in selection.dtypes or ():
-        if dtype not in DTYPES:
+        if dtype not in list(DTYPES):
             raise UsageError(f"'{dtype}' is not a dtype.{did_you_mean(dtype, DTYPES)}")
     paths = {case.path for pattern in selection.patterns for case in _matching(pattern)}
     ops = sorted({path.partition("/")[0] for path in paths})
     cases = [case for op in ops for case in _cases_by_name(op).values() if case.path in paths]
-    chosen = [case for case in cases if case.dtype in (selection.dtypes or DTYPES)]
+    chosen = [case for case in cases if not selection.dtypes or case.dtype in selection.dtypes]
     if not chosen:
         raise UsageError(
             f"no case of {listed(ops, 3)} is in {listed(selection.dtypes or ())}. "

@@ -1,0 +1,98 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from persistor import load_fixture
+from tests.workspace import manifest, plain_session, run_python, save_dense, set_line, tree
+
+CASE = "FloorDiv/int32_all_signs"
+
+
+def listed(persistor, *words):
+    outcome = persistor("suite", "--list", *words, "--json", "-")
+    return [case["name"] for case in json.loads(outcome.out)["cases"]]
+
+
+def test_each_case_is_an_ordinary_fixture_and_a_rerun_loads_no_tensorflow(persistor):
+    outcome = persistor("suite", "FloorDiv", "Unique*/*empty*", "-o", "s", "--strict")
+    assert (outcome.status, set(outcome.statuses.values())) == (0, {"created"})
+    assert list(outcome.statuses) == listed(persistor, "FloorDiv", "Unique*/*empty*")
+    assert len(outcome.out.splitlines()) == 1
+    fixture = load_fixture(f"s/{CASE}")
+    x, y = fixture.inputs["x"], fixture.inputs["y"]
+    fixture.assert_matches({"output": np.floor_divide(x, y)})
+    with pytest.raises(AssertionError, match="values differ"):
+        fixture.assert_matches({"output": np.trunc(x / y).astype("i4")})
+    feeds = {"graph/x:0": x, "graph/y:0": y}
+    fixture.assert_matches(
+        {"output": plain_session(f"s/{CASE}/frozen_model.pb", feeds, "graph/output:0")}
+    )
+    assert persistor("replay", "s", "--strict").status == 0
+    before = tree("s")
+    done = run_python("""
+        import sys
+        from persistor.cli import main
+        main(["suite", "FloorDiv", "-o", "s"]), main(["suite", "--list"])
+        print("tensorflow" in sys.modules)
+    """)
+    assert (" unchanged in" in done.stdout, done.stdout[-6:]) == (True, "False\n")
+    assert "Left out: " in done.stderr
+    set_line(f"s/{CASE}/output.prediction.csv", 0, "99")
+    assert persistor("suite", CASE, "-o", "s").statuses == {CASE: "updated"}
+    assert tree("s") == before
+
+
+def test_dtypes_and_a_model_narrow_the_suite(persistor):
+    save_dense()
+    names = listed(persistor, "--like", "dense.pb", "--dtypes", "float16,float64")
+    assert {name.partition("_")[0] for name in names} == {
+        f"{op}/{dtype}" for op in ("MatMul", "Sin") for dtype in ("float16", "float64")
+    }
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("Conv2d -o s", "Did you mean 'Conv2D'?"),
+        ("VarHandleOp -o s", "leaves out VarHandleOp. It holds"),
+        ("Sin --dtypes flaot32 -o s", "Did you mean 'float32'?"),
+        ("Sin --dtypes bool -o s", "no case of Sin is in bool"),
+        ("Sin", "with -o"),
+    ],
+)
+def test_a_wrong_selection_exits_2(persistor, words, message):
+    outcome = persistor("suite", *words.split())
+    assert (outcome.status, message in outcome.err, Path("s").exists()) == (2, True, False)
+
+
+def test_a_suite_is_an_entry_like_any_other(persistor):
+    manifest("name: ops, suite: [FloorDiv, 'Shape*', RandomUniform], dtypes: [int32, float32]")
+    names = list(persistor("generate", "--strict").statuses)
+    assert f"ops/{CASE}" in names
+    checked = persistor("check", "--strict")
+    assert (checked.status, checked.statuses) == (0, dict.fromkeys(names, "passed"))
+    assert persistor("list", "--strict").status == 0
+    shutil.copytree(f"golden/ops/{CASE}", "kept")
+    persistor("suite", "Sin/float32_not_finite", "-o", "golden")
+    manifest(f"name: ops, suite: [{CASE}]")
+    assert persistor("generate", "--prune").status == 0
+    left = {file.rpartition("/")[0] for file in tree("golden")}
+    assert left == {"", f"ops/{CASE}", "Sin/float32_not_finite"}
+    assert tree(f"golden/ops/{CASE}") == tree("kept")
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [("suite: [Sinn]", "Did you mean 'Sin"), ("suite: Sin, seed: 3", "does not go with `suite`")],
+)
+def test_a_wrong_suite_entry_is_named_at_its_line(persistor, entry, message):
+    manifest(f"name: ops, {entry}")
+    outcome = persistor("generate")
+    assert (outcome.status, "models.yaml:2" in outcome.err, message in outcome.err) == (
+        2,
+        True,
+        True,
+    )
