@@ -13,11 +13,13 @@ import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 
+import numpy as np
+
 from persistor.compare import compare_all, failure_text
 from persistor.compare.weakness import weaknesses
 from persistor.errors import PersistorError
-from persistor.suite import OpCase, cases_of, op_names
-from persistor.suite.disagreements import disagreement
+from persistor.suite import OpCase, Unordered, cases_of, op_names
+from persistor.suite.disagreements import DISAGREEMENTS
 from persistor.tensors import Arrays
 
 Runs = dict[str, Arrays | str]
@@ -40,7 +42,16 @@ def run(case: OpCase, grappler: bool = False) -> Arrays:
     return outputs
 
 
+def _sorted(outputs: Arrays, unordered: Unordered) -> Arrays:
+    rows = np.moveaxis(outputs[unordered.output], unordered.axis, 0)
+    order = np.lexsort(rows.reshape(len(rows), -1).T)
+    names = (unordered.output, *unordered.with_outputs)
+    return {**outputs, **{name: np.take(outputs[name], order, unordered.axis) for name in names}}
+
+
 def difference(case: OpCase, golden: Arrays, actual: Arrays) -> str:
+    if case.unordered and actual:
+        golden, actual = _sorted(golden, case.unordered), _sorted(actual, case.unordered)
     shared = {name: golden[name] for name in actual}
     return failure_text(compare_all(shared, actual, case.tolerances.__getitem__)) or ""
 
@@ -50,12 +61,12 @@ def faults(case: OpCase, golden: Arrays) -> Iterator[str]:
     if not case.is_weak_on_purpose:
         yield from weaknesses(golden, case.tolerances.__getitem__)
     try:
-        differs = "" if case.unordered else difference(case, golden, case.reference_outputs())
+        differs = difference(case, golden, case.reference_outputs())
     except (ValueError, IndexError) as error:
         differs = f"it refuses the operands: {error}"
-    if differs and not disagreement(case):
+    if differs and case.path not in DISAGREEMENTS:
         yield f"the reference disagrees: {differs}"
-    if disagreement(case) and not differs:
+    if case.path in DISAGREEMENTS and not differs:
         yield "it is listed as a disagreement, but agrees with its reference"
 
 

@@ -147,10 +147,12 @@ def either_sign(magnitudes: Sampler) -> Sampler:
 
 
 def among(*choices: Any, edges: tuple[Edge, ...] = (Edge.TIES,)) -> Sampler:
-    """These values, equally often, in a random order."""
+    """These values, equally often, in a random order. As booleans, the odd ones are true."""
 
     def draw(bits: Bits, shape: tuple[int, ...], dtype: str) -> Any:
         drawn = [choices[place % len(choices)] for place in bits.permutation(math.prod(shape))]
+        if dtype == "bool":
+            return [choice % 2 == 1 for choice in drawn]
         return list(map(_word, drawn)) if dtype == "string" else drawn
 
     return Sampler(draw, edges)

@@ -96,7 +96,9 @@ class Wiring:
             operand = const(operand)
         if operand not in self._wires:
             name = self._root_names.get(operand) or self._new_name(name)
-            self._wires[operand] = self._wire_values(operand, self._own_dtype(operand) or dtype, name)
+            self._wires[operand] = self._wire_values(
+                operand, self._own_dtype(operand) or dtype, name
+            )
         return self._wires[operand]
 
     def _wire_values(self, values: Values, dtype: str, name: str) -> Wire:

@@ -54,7 +54,14 @@ _A_BELOW_B = Function("a_below_b", (_a, _b), (Node("Less", _a, _b),))
 _DOUBLED = Function("doubled", (_a, _b), (Node("AddV2", _a, _a), *_passed(_b)))
 
 
-def _loop(name: str, steps: int, next_a: Operand, next_b: Operand, start: tuple[Values, Values] | None = None, **options: Any) -> Variation:
+def _loop(
+    name: str,
+    steps: int,
+    next_a: Operand,
+    next_b: Operand,
+    start: tuple[Values, Values] | None = None,
+    **options: Any,
+) -> Variation:
     body = Function(name, _STATE, (Node("AddV2", _count, 1), *_passed(_limit, next_a, next_b)))
     state = (const(0, "int32"), fed(steps, "int32"), *(start or (small(2, 3), small(2, 3))))
     return case(name, state, cond=_BELOW_LIMIT, body=body, **options)
@@ -66,14 +73,47 @@ def _branch(op: str) -> Definition:
     pair = (small(2, 3), small(2, 3))
     return define(
         op,
-        case("else", fed(False, "bool"), (data(2, 3), data(2, 3)), then_branch=_IN_ORDER, else_branch=_SWAPPED),
-        case("then_arithmetic", fed(True, "bool"), pair, **_ARITHMETIC, on=COMMON, output_shapes=[[2, 3]]),
+        case(
+            "else",
+            fed(False, "bool"),
+            (data(2, 3), data(2, 3)),
+            then_branch=_IN_ORDER,
+            else_branch=_SWAPPED,
+        ),
+        case(
+            "then_arithmetic",
+            fed(True, "bool"),
+            pair,
+            **_ARITHMETIC,
+            on=COMMON,
+            output_shapes=[[2, 3]],
+        ),
         case("else_arithmetic", fed(False, "bool"), pair, **_ARITHMETIC, on=COMMON),
         case("constant_condition", const(False, "bool"), pair, **_ARITHMETIC),
         case("integer_condition", fed(-2, "int32"), pair, **_ARITHMETIC),
-        case("nan_not_taken", fed(False, "bool"), pair, then_branch=_LOGARITHM, else_branch=_PRODUCT, edge=Edge.NAN),
-        case("branches_differ_in_shape", fed(True, "bool"), pair, then_branch=_JOINED, else_branch=_PRODUCT, output_shapes=[[-1, 3]]),
-        case("nested", fed(True, "bool"), (fed(False, "bool"), *pair), then_branch=inner, else_branch=first),
+        case(
+            "nan_not_taken",
+            fed(False, "bool"),
+            pair,
+            then_branch=_LOGARITHM,
+            else_branch=_PRODUCT,
+            edge=Edge.NAN,
+        ),
+        case(
+            "branches_differ_in_shape",
+            fed(True, "bool"),
+            pair,
+            then_branch=_JOINED,
+            else_branch=_PRODUCT,
+            output_shapes=[[-1, 3]],
+        ),
+        case(
+            "nested",
+            fed(True, "bool"),
+            (fed(False, "bool"), *pair),
+            then_branch=inner,
+            else_branch=first,
+        ),
         accuracy=ROUNDED,
     )
 
@@ -83,19 +123,40 @@ def _while(op: str) -> Definition:
     return define(
         op,
         _loop("swaps", 3, _b, _a, (data(2, 3), data(2, 3))),
-        _loop("recurrence", 5, _b, Node("Sub", _a, _b), on=COMMON, output_shapes=[[], [], [2, 3], [2, 3]]),
+        _loop(
+            "recurrence",
+            5,
+            _b,
+            Node("Sub", _a, _b),
+            on=COMMON,
+            output_shapes=[[], [], [2, 3], [2, 3]],
+        ),
         _loop("never_runs", 0, _b, Node("Sub", _a, _b), edge=Edge.ZERO),
         _loop("runs_once", 1, _b, Node("Sub", _a, _b), parallel_iterations=1),
         _loop("many_steps", 1100, Node("AddV2", _a, _b), _b, on=INT32, edge=Edge.LONG),
-        _loop("grows", 3, Node("ConcatV2", (_a, _b), 0), Node("Neg", _b), output_shapes=[[], [], [-1, 3], [2, 3]]),
+        _loop(
+            "grows",
+            3,
+            Node("ConcatV2", (_a, _b), 0),
+            Node("Neg", _b),
+            output_shapes=[[], [], [-1, 3], [2, 3]],
+        ),
         _loop("holds_a_branch", 3, Node("StatelessIf", is_even, (_a, _b), **_ARITHMETIC), _b),
-        case("until_a_value_is_reached", (fed(3), fed(100)), cond=_A_BELOW_B, body=_DOUBLED, on=COMMON),
+        case(
+            "until_a_value_is_reached",
+            (fed(3), fed(100)),
+            cond=_A_BELOW_B,
+            body=_DOUBLED,
+            on=COMMON,
+        ),
         _loop("one_result_used", 3, _b, Node("Sub", _a, _b), then=lambda y: y.output(3)),
         accuracy=summed(8),
     )
 
 
-def _switched(condition: bool, x: Values, if_false: str = "Identity", if_true: str = "Identity") -> Node:
+def _switched(
+    condition: bool, x: Values, if_false: str = "Identity", if_true: str = "Identity"
+) -> Node:
     switch = Node("Switch", x, fed(condition))
     return Node("Merge", (Node(if_false, switch.output(0)), Node(if_true, switch.output(1))))
 
@@ -109,14 +170,20 @@ def _chosen(condition: bool) -> Node:
 def _third_of_three() -> Node:
     outer = Node("Switch", data(2, 3), fed(True))
     inner = Node("Switch", outer.output(1), fed(True))
-    return Node("Merge", (outer.output(0), Node("Abs", inner.output(0)), Node("Neg", inner.output(1))))
+    return Node(
+        "Merge", (outer.output(0), Node("Abs", inner.output(0)), Node("Neg", inner.output(1)))
+    )
 
 
-def _frame(steps: int, x: Values, step: Callable[[Operand, Operand], Node], **attributes: Any) -> tuple[Node, Node]:
+def _frame(
+    steps: int, x: Values, step: Callable[[Operand, Operand], Node], **attributes: Any
+) -> tuple[Node, Node]:
     """`tf.while_loop` as TensorFlow 1 wrote it. `step` gets the value and a loop constant."""
 
     def entered(operand: Operand, is_constant: bool = False) -> Node:
-        return Node("Enter", operand, is_constant=is_constant, **({"frame_name": "loop"} | attributes))
+        return Node(
+            "Enter", operand, is_constant=is_constant, **({"frame_name": "loop"} | attributes)
+        )
 
     back_edges = BackEdge(), BackEdge()
     starts = entered(const(0, "int32")), entered(x)
@@ -137,7 +204,10 @@ def _subtracted_from(value: Operand, constant: Operand) -> Node:
 _FRAMES = (
     chain("three_steps", *_frame(3, small(2, 3), _subtracted_from), on=COMMON),
     chain("never_runs", *_frame(0, small(2, 3), _subtracted_from), edge=Edge.ZERO),
-    chain("one_step_at_a_time", *_frame(2, small(2, 3), _subtracted_from, parallel_iterations=1, frame_name="outer/loop")),
+    chain(
+        "one_step_at_a_time",
+        *_frame(2, small(2, 3), _subtracted_from, parallel_iterations=1, frame_name="outer/loop"),
+    ),
 )
 _CARRIED = chain("carried", *_frame(2, data(2, 3), lambda value, _: Node("Identity", value)))
 
@@ -146,8 +216,20 @@ OPS = [
     _branch("StatelessIf"),
     _while("While"),
     _while("StatelessWhile"),
-    define(("PartitionedCall", "StatefulPartitionedCall"), case("two_results", (data(2, 3), data(4)), f=_SWAPPED, on=COMMON), case("arithmetic", (small(2, 3), small(3)), f=_DIFFERENCE), accuracy=ROUNDED),
-    define("ToBool", case("scalar", fed(2)), case("zero", fed(0.0), edge=Edge.ZERO), case("vector_of_zeros", fed([0.0, 0.0])), case("empty", data(0, 2)), dtypes=(*WIDE_FLOATS, *SIGNED, "uint8", "bool")),
+    define(
+        ("PartitionedCall", "StatefulPartitionedCall"),
+        case("two_results", (data(2, 3), data(4)), f=_SWAPPED, on=COMMON),
+        case("arithmetic", (small(2, 3), small(3)), f=_DIFFERENCE),
+        accuracy=ROUNDED,
+    ),
+    define(
+        "ToBool",
+        case("scalar", fed(2)),
+        case("zero", fed(0.0), edge=Edge.ZERO),
+        case("vector_of_zeros", fed([0.0, 0.0])),
+        case("empty", data(0, 2)),
+        dtypes=(*WIDE_FLOATS, *SIGNED, "uint8", "bool"),
+    ),
     define(
         ("Switch", "Merge"),
         chain("true", _chosen(True).output(0)),

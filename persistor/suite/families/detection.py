@@ -32,7 +32,10 @@ _BOXES = [
     [5.0, 0.0, 5.5, 0.5],
 ]
 _SCORES = [0.875, 0.75, 0.625, 0.375, 0.9375, 0.25]
-_FLIPPED = [[box[2], box[1], box[0], box[3]] if place % 2 else box[2:] + box[:2] for place, box in enumerate(_BOXES)]
+_FLIPPED = [
+    [box[2], box[1], box[0], box[3]] if place % 2 else box[2:] + box[:2]
+    for place, box in enumerate(_BOXES)
+]
 _HALF_COVERED = [[0.0, 0.0, 1.0, 2.0], [0.0, 0.0, 1.0, 1.0], [0.0, 0.0, 1.0, 1.5]]
 # Name: boxes, scores, most boxes, overlap threshold, edges.
 _SCENES: dict[str, tuple[Values, Values, int, float, tuple[Edge, ...]]] = {
@@ -41,7 +44,13 @@ _SCENES: dict[str, tuple[Values, Values, int, float, tuple[Edge, ...]]] = {
     "loose_threshold": (fed(_BOXES), fed(_SCORES), 9, 0.75, ()),
     "zero_threshold": (fed(_BOXES), fed(_SCORES), 6, 0.0, (Edge.ZERO,)),
     "flipped_corners": (fed(_FLIPPED), fed(_SCORES), 6, 0.5, ()),
-    "negative_scores": (fed(_BOXES), fed([score - 0.8 for score in _SCORES]), 6, 0.5, (Edge.MIXED_SIGNS,)),
+    "negative_scores": (
+        fed(_BOXES),
+        fed([score - 0.8 for score in _SCORES]),
+        6,
+        0.5,
+        (Edge.MIXED_SIGNS,),
+    ),
     "equal_scores": (fed(_BOXES), fed([0.5] * 6), 6, 0.5, (Edge.TIES,)),
     "overlap_at_threshold": (fed(_HALF_COVERED), fed([0.75, 0.5, 0.25]), 3, 0.5, (Edge.THRESHOLD,)),
     "no_boxes": (data(0, 4), data(0), 3, 0.5, ()),
@@ -49,37 +58,85 @@ _SCENES: dict[str, tuple[Values, Values, int, float, tuple[Edge, ...]]] = {
 
 
 def _scenes(*rest: float) -> list[Variation]:
-    return [case(name, *scene[:4], *rest, edge=scene[4], uniform=Edge.TIES in scene[4]) for name, scene in _SCENES.items()]
+    return [
+        case(name, *scene[:4], *rest, edge=scene[4], uniform=Edge.TIES in scene[4])
+        for name, scene in _SCENES.items()
+    ]
 
 
 def _score_thresholds(*rest: float) -> list[Variation]:
     return [
         case("score_threshold", fed(_BOXES), fed(_SCORES), 6, 0.5, 0.5, *rest),
-        case("score_at_threshold", fed(_BOXES), fed(_SCORES), 6, 0.5, 0.625, *rest, edge=Edge.THRESHOLD),
+        case(
+            "score_at_threshold",
+            fed(_BOXES),
+            fed(_SCORES),
+            6,
+            0.5,
+            0.625,
+            *rest,
+            edge=Edge.THRESHOLD,
+        ),
         case("nothing_left", fed(_BOXES), fed(_SCORES), 6, 0.5, 2.0, *rest, edge=Edge.EMPTY),
     ]
 
 
 def _half_threshold(*rest: float) -> Variation:
-    return case("float16_thresholds", fed(_BOXES), fed(_SCORES), 6, 0.5, *rest, T_threshold="float16", on=("float16",))
+    return case(
+        "float16_thresholds",
+        fed(_BOXES),
+        fed(_SCORES),
+        6,
+        0.5,
+        *rest,
+        T_threshold="float16",
+        on=("float16",),
+    )
 
 
 def _padded(*rest: float) -> Variation:
-    return case("padded", fed(_BOXES), fed(_SCORES), 6, 0.5, 0.0, *rest, pad_to_max_output_size=True)
+    return case(
+        "padded", fed(_BOXES), fed(_SCORES), 6, 0.5, 0.0, *rest, pad_to_max_output_size=True
+    )
 
 
-def _combined(name: str, per_class: int, total: int, classes_share_boxes: bool = True, **options: Any) -> Variation:
+def _combined(
+    name: str, per_class: int, total: int, classes_share_boxes: bool = True, **options: Any
+) -> Variation:
     scaled = [[corner / 4 for corner in box] for box in _BOXES]
     others = [] if classes_share_boxes else [scaled[::-1]]
     boxes = [list(group) for group in zip(scaled, *others, strict=True)]
-    return case(name, fed([boxes, boxes[::-1]]), fraction(2, 6, 2), per_class, total, 0.5, 0.2, uniform=True, **options)
+    return case(
+        name,
+        fed([boxes, boxes[::-1]]),
+        fraction(2, 6, 2),
+        per_class,
+        total,
+        0.5,
+        0.2,
+        uniform=True,
+        **options,
+    )
 
 
 OPS = [
-    define("NonMaxSuppression", *(case(name, *scene[:3], iou_threshold=scene[3], edge=scene[4]) for name, scene in _SCENES.items()), dtypes=FLOAT32),
+    define(
+        "NonMaxSuppression",
+        *(
+            case(name, *scene[:3], iou_threshold=scene[3], edge=scene[4])
+            for name, scene in _SCENES.items()
+        ),
+        dtypes=FLOAT32,
+    ),
     define("NonMaxSuppressionV2", *_scenes(), _half_threshold()),
     define("NonMaxSuppressionV3", *_scenes(-INF), *_score_thresholds(), _half_threshold(0.3125)),
-    define("NonMaxSuppressionV4", *_scenes(-INF), *_score_thresholds(), _half_threshold(0.3125), _padded()),
+    define(
+        "NonMaxSuppressionV4",
+        *_scenes(-INF),
+        *_score_thresholds(),
+        _half_threshold(0.3125),
+        _padded(),
+    ),
     define(
         "NonMaxSuppressionV5",
         *_scenes(-INF, 0.0),
@@ -89,7 +146,14 @@ OPS = [
     ),
     define(
         "NonMaxSuppressionWithOverlaps",
-        case("overlaps", fed([[1.0, 0.7, 0.2], [0.7, 1.0, 0.6], [0.2, 0.6, 1.0]]), fed([0.5, 0.25, 0.75]), 3, 0.5, 0.0),
+        case(
+            "overlaps",
+            fed([[1.0, 0.7, 0.2], [0.7, 1.0, 0.6], [0.2, 0.6, 1.0]]),
+            fed([0.5, 0.25, 0.75]),
+            3,
+            0.5,
+            0.0,
+        ),
         dtypes=FLOAT32,
     ),
     define(

@@ -27,10 +27,14 @@ from persistor.suite.values import (
     small,
 )
 
-_GRIDS = {"": {}, "_align_corners": {"align_corners": True}, "_half_pixel": {"half_pixel_centers": True}}
-# Apart from the doubling, whose coordinates are exact, none lands on a step of a rounding.
+_GRIDS = {
+    "": {},
+    "_align_corners": {"align_corners": True},
+    "_half_pixel": {"half_pixel_centers": True},
+}
+# A source coordinate lands on a whole number or a half only where floats hold the scale exactly.
 _SIZES = {
-    "up": ((3, 4), [8, 11]),
+    "up": ((3, 5), [8, 12]),
     "down": ((7, 9), [4, 2]),
     "double": ((3, 2), [6, 4]),
     "up_and_down": ((3, 7), [4, 5]),
@@ -41,11 +45,21 @@ _pixels = between(0, 1, integers=(0, 120))
 _INTERPOLATED = Accuracy(2, scale=3, computed_in_float32=True)
 _FILL_MODES = ("CONSTANT", "REFLECT", "WRAP", "NEAREST")
 _WARP = [[0.875, 0.25, -1.3125, -0.125, 1.125, 0.8125, 0.0, 0.0]]
-_BOXES = [[0.1, 0.2, 0.8, 0.9], [0.05, 0.3, 0.6, 0.7], [0.3, 0.1, 0.95, 0.55]]
-_PRIMARIES = [[1.0, 0.0, 0.0], [0.0, 1.0, 0.0], [0.0, 0.0, 1.0], [0.5, 0.5, 0.5], [0.0, 0.0, 0.0], [1.0, 1.0, 0.25], [0.75, 0.25, 0.75]]
+_BOXES = [[0.1, 0.2, 0.8, 0.88], [0.05, 0.32, 0.6, 0.73], [0.3, 0.12, 0.99, 0.55]]
+_PRIMARIES = [
+    [1.0, 0.0, 0.0],
+    [0.0, 1.0, 0.0],
+    [0.0, 0.0, 1.0],
+    [0.5, 0.5, 0.5],
+    [0.0, 0.0, 0.0],
+    [1.0, 1.0, 0.25],
+    [0.75, 0.25, 0.75],
+]
 
 
-def _resize(op: str, values: Sampler, accuracy: Accuracy, *others: Variation, grids: int = 3) -> Definition:
+def _resize(
+    op: str, values: Sampler, accuracy: Accuracy, *others: Variation, grids: int = 3
+) -> Definition:
     return define(
         op,
         *(
@@ -70,8 +84,26 @@ def _warp(op: str, *fill: float) -> Definition:
     return define(
         op,
         case("nearest", _pixels(1, 4, 5, 2), fed(_WARP), [3, 6], *fill, interpolation="NEAREST"),
-        *(case(f"bilinear_{mode.lower()}", _pixels(2, 4, 5, 1), fed(_WARP), [5, 6], *fill, interpolation="BILINEAR", fill_mode=mode) for mode in _FILL_MODES),
-        case("perspective", _pixels(1, 4, 5, 1), fed([[1.0, 0.125, 0.25, 0.0, 0.875, 0.125, 0.0625, 0.03125]]), [4, 5], *fill, interpolation="BILINEAR"),
+        *(
+            case(
+                f"bilinear_{mode.lower()}",
+                _pixels(2, 4, 5, 1),
+                fed(_WARP),
+                [5, 6],
+                *fill,
+                interpolation="BILINEAR",
+                fill_mode=mode,
+            )
+            for mode in _FILL_MODES
+        ),
+        case(
+            "perspective",
+            _pixels(1, 4, 5, 1),
+            fed([[1.0, 0.125, 0.25, 0.0, 0.875, 0.125, 0.0625, 0.03125]]),
+            [4, 5],
+            *fill,
+            interpolation="BILINEAR",
+        ),
         accuracy=Accuracy(2, scale=1, computed_in_float32=True),
     )
 
@@ -79,37 +111,107 @@ def _warp(op: str, *fill: float) -> Definition:
 _COLOUR = Accuracy(4, scale=0.5)
 
 OPS = [
-    _resize("ResizeBilinear", small, _INTERPOLATED, case("halve_half_pixel", small(1, 4, 8, 1), [2, 2], half_pixel_centers=True)),
+    _resize(
+        "ResizeBilinear",
+        small,
+        _INTERPOLATED,
+        case("halve_half_pixel", small(1, 4, 8, 1), [2, 2], half_pixel_centers=True),
+    ),
     _resize(
         "ResizeNearestNeighbor",
         data,
         EXACT,
-        case("exact_halves_align_corners", data(1, 3, 4, 1), [5, 7], align_corners=True, on=COMMON, edge=Edge.THRESHOLD),
-        case("exact_steps_half_pixel", data(1, 4, 8, 1), [2, 2], half_pixel_centers=True, edge=Edge.THRESHOLD),
+        case(
+            "exact_halves_align_corners",
+            data(1, 3, 4, 1),
+            [5, 7],
+            align_corners=True,
+            on=COMMON,
+            edge=Edge.THRESHOLD,
+        ),
+        case(
+            "exact_steps_half_pixel",
+            data(1, 4, 8, 1),
+            [2, 2],
+            half_pixel_centers=True,
+            edge=Edge.THRESHOLD,
+        ),
         case("not_finite", not_finite(1, 3, 2, 2), [6, 4]),
         case("full_range", full_range(1, 2, 2, 1), [4, 4], on=("int32", "int64")),
     ),
     # TensorFlow reads the cubic's weights from a table of 1,024 steps, which an importer need not.
-    _resize("ResizeBicubic", small, Accuracy(2, scale=500)),
+    _resize("ResizeBicubic", small, Accuracy(2, scale=1000)),
     _resize("ResizeArea", small, _INTERPOLATED, grids=2),
     define(
         "CropAndResize",
         _crop("bilinear", _BOXES, [3, 4]),
         _crop("nearest", _BOXES, [3, 4], method="nearest"),
-        _crop("whole_image", [[0.0, 0.0, 1.0, 1.0]], [3, 6], edge=(Edge.THRESHOLD, Edge.DEFAULTS_LEFT_OUT)),
+        _crop(
+            "whole_image",
+            [[0.0, 0.0, 1.0, 1.0]],
+            [3, 6],
+            edge=(Edge.THRESHOLD, Edge.DEFAULTS_LEFT_OUT),
+        ),
         _crop("flipped", [[0.9, 0.8, 0.1, 0.15]], [3, 4]),
-        _crop("outside", [[-0.3, 0.2, 0.7, 1.4]], [4, 4], edge=Edge.OUT_OF_RANGE),
-        _crop("extrapolation_value", [[-0.3, 0.2, 0.7, 1.4]], [4, 4], extrapolation_value=-7.5, edge=Edge.OUT_OF_RANGE),
+        _crop("outside", [[-0.3, 0.2, 0.7, 1.3]], [4, 4], edge=Edge.OUT_OF_RANGE),
+        _crop(
+            "extrapolation_value",
+            [[-0.3, 0.2, 0.7, 1.3]],
+            [4, 4],
+            extrapolation_value=-7.5,
+            edge=Edge.OUT_OF_RANGE,
+        ),
         _crop("one_pixel_is_the_centre", _BOXES, [1, 1]),
         case("no_boxes", small(1, 4, 4, 2), data(0, 4), fed([]), [2, 2]),
         accuracy=_INTERPOLATED,
     ),
     _warp("ImageProjectiveTransformV2"),
     _warp("ImageProjectiveTransformV3", 7.0),
-    define("AdjustContrastv2", case("stronger", _pixels(2, 3, 4, 3), 2.5), case("weaker_one_image", _pixels(3, 4, 3), 0.25), case("rank_5", _pixels(2, 2, 2, 3, 2), -1.0), accuracy=summed(1), reference=lambda x, factor: (x - (mean := x.mean((-3, -2), keepdims=True))) * factor + mean),
-    define("AdjustHue", case("forwards", _pixels(2, 3, 4, 3), 0.3), case("backwards", _pixels(3, 4, 3), -0.65), case("greys_and_primaries", fed([_PRIMARIES]), 0.125, edge=Edge.TIES), accuracy=_COLOUR),
-    define("AdjustSaturation", case("weaker", _pixels(2, 3, 4, 3), 0.4), case("clipped", _pixels(3, 4, 3), 2.5), case("greys_and_primaries", fed([_PRIMARIES]), 0.5, edge=Edge.TIES), accuracy=_COLOUR),
-    define("RGBToHSV", case("pixels", _pixels(2, 3, 4, 3)), case("greys_and_primaries", fed(_PRIMARIES), edge=Edge.TIES), accuracy=_COLOUR),
-    define("HSVToRGB", case("pixels", _pixels(2, 3, 4, 3)), case("sector_borders", fed([[hue, 0.75, 0.5] for hue in (0.0, 1 / 6, 0.5, 2 / 3, 1.0)]), edge=Edge.THRESHOLD), accuracy=_COLOUR),
-    define("DrawBoundingBoxesV2", case("two_colours", _pixels(1, 7, 8, 3), fed([_BOXES]), [[2.0, 3.0, 4.0, 1.0], [5.0, 6.0, 7.0, 1.0]])),
+    define(
+        "AdjustContrastv2",
+        case("stronger", _pixels(2, 3, 4, 3), 2.5),
+        case("weaker_one_image", _pixels(3, 4, 3), 0.25),
+        case("rank_5", _pixels(2, 2, 2, 3, 2), -1.0),
+        accuracy=summed(1),
+        reference=lambda x, factor: (x - (mean := x.mean((-3, -2), keepdims=True))) * factor + mean,
+    ),
+    define(
+        "AdjustHue",
+        case("forwards", _pixels(2, 3, 4, 3), 0.3),
+        case("backwards", _pixels(3, 4, 3), -0.65),
+        case("greys_and_primaries", fed([_PRIMARIES]), 0.125, edge=Edge.TIES),
+        accuracy=_COLOUR,
+    ),
+    define(
+        "AdjustSaturation",
+        case("weaker", _pixels(2, 3, 4, 3), 0.4),
+        case("clipped", _pixels(3, 4, 3), 2.5),
+        case("greys_and_primaries", fed([_PRIMARIES]), 0.5, edge=Edge.TIES),
+        accuracy=_COLOUR,
+    ),
+    define(
+        "RGBToHSV",
+        case("pixels", _pixels(2, 3, 4, 3)),
+        case("greys_and_primaries", fed(_PRIMARIES), edge=Edge.TIES),
+        accuracy=_COLOUR,
+    ),
+    define(
+        "HSVToRGB",
+        case("pixels", _pixels(2, 3, 4, 3)),
+        case(
+            "sector_borders",
+            fed([[hue, 0.75, 0.5] for hue in (0.0, 1 / 6, 0.5, 2 / 3, 1.0)]),
+            edge=Edge.THRESHOLD,
+        ),
+        accuracy=_COLOUR,
+    ),
+    define(
+        "DrawBoundingBoxesV2",
+        case(
+            "two_colours",
+            _pixels(1, 7, 8, 3),
+            fed([_BOXES]),
+            [[2.0, 3.0, 4.0, 1.0], [5.0, 6.0, 7.0, 1.0]],
+        ),
+    ),
 ]

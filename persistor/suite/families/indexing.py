@@ -56,7 +56,9 @@ def _gather(x: np.ndarray, indices: np.ndarray, axis: Any, batch_dims: int) -> n
     axis, batch_dims = int(axis) % x.ndim, batch_dims + (indices.ndim if batch_dims < 0 else 0)
     if not batch_dims:
         return np.take(x, indices, axis)
-    return np.stack([_gather(*pair, axis - 1, batch_dims - 1) for pair in zip(x, indices, strict=True)])
+    return np.stack(
+        [_gather(*pair, axis - 1, batch_dims - 1) for pair in zip(x, indices, strict=True)]
+    )
 
 
 def _scattered(function: np.ufunc) -> Reference:
@@ -74,7 +76,12 @@ def _tensor_scatter(op: str, values: Sampler, *others: Variation, **options: Any
         op,
         case("elements", values(3, 4), fed([[2, 1], [0, 3], [1, 0]]), values(3)),
         case("rows", values(5, 3), [[3], [0]], values(2, 3), on=COMMON),
-        case("matrix_of_indices", values(3, 4, 2), fed([[[0, 1], [2, 3]], [[1, 1], [2, 0]]]), values(2, 2, 2)),
+        case(
+            "matrix_of_indices",
+            values(3, 4, 2),
+            fed([[[0, 1], [2, 3]], [[1, 1], [2, 0]]]),
+            values(2, 2, 2),
+        ),
         case("infinities", fed([1.0, INF, 3.0, -INF]), fed([[1], [2]]), fed([5.0, -INF])),
         case("large", large(5), fed([[3], [1]]), large(2), on=INT64),
         case("no_updates", values(3, 2), data(0, 1), values(0, 2)),
@@ -85,7 +92,14 @@ def _tensor_scatter(op: str, values: Sampler, *others: Variation, **options: Any
 
 
 def _with_duplicates(values: Sampler) -> Variation:
-    return case("duplicates", values(4, 3), fed([[2], [0], [2], [2], [0]]), values(5, 3), on=COMMON, edge=Edge.DUPLICATES)
+    return case(
+        "duplicates",
+        values(4, 3),
+        fed([[2], [0], [2], [2], [0]]),
+        values(5, 3),
+        on=COMMON,
+        edge=Edge.DUPLICATES,
+    )
 
 
 def _select(op: str, *others: Variation, reference: Reference) -> Definition:
@@ -93,8 +107,19 @@ def _select(op: str, *others: Variation, reference: Reference) -> Definition:
         op,
         case("values", _flags(3, 5), data(3, 5), data(3, 5)),
         case("scalar_condition", fed(False), data(2, 3), data(2, 3)),
-        case("nan_not_taken", fed([True, False, True, False]), fed([1.0, NAN, 3.0, NAN]), fed([NAN, 2.0, NAN, 4.0]), on=FLOATS),
-        case("infinity_not_taken", fed([True, False, True, False]), fed([1.0, INF, 3.0, -INF]), fed([-INF, 2.0, INF, 4.0])),
+        case(
+            "nan_not_taken",
+            fed([True, False, True, False]),
+            fed([1.0, NAN, 3.0, NAN]),
+            fed([NAN, 2.0, NAN, 4.0]),
+            on=FLOATS,
+        ),
+        case(
+            "infinity_not_taken",
+            fed([True, False, True, False]),
+            fed([1.0, INF, 3.0, -INF]),
+            fed([-INF, 2.0, INF, 4.0]),
+        ),
         case("far_apart", _flags(8), between(1e20, 1e30)(8), data(8), edge=Edge.LARGE),
         case("scalars", fed(True), data(), data()),
         case("empty", _flags(0, 3), data(0, 3), data(0, 3)),
@@ -121,7 +146,13 @@ OPS = [
         case("negative_axis", data(2, 3, 4), [3, 0, 1], -1, on=COMMON, edge=Edge.DEFAULTS_LEFT_OUT),
         case("scalar_index_last_axis", data(2, 3, 4), fed(1), 2),
         case("batch_dims_1", data(3, 5), fed([[4, 0], [1, 1], [2, 3]]), 1, batch_dims=1, on=COMMON),
-        case("batch_dims_1_later_axis", data(2, 3, 4, 2), fed([[3, 0, 1], [2, 2, 0]]), 2, batch_dims=1),
+        case(
+            "batch_dims_1_later_axis",
+            data(2, 3, 4, 2),
+            fed([[3, 0, 1], [2, 2, 0]]),
+            2,
+            batch_dims=1,
+        ),
         case("batch_dims_2", data(2, 3, 4), between(0, 3)(2, 3, 2), 2, batch_dims=2),
         case("batch_dims_one_index_each", data(3, 4, 2), fed([3, 0, 2]), 1, batch_dims=1),
         case("negative_batch_dims", data(3, 5), fed([[4, 0], [1, 1], [2, 3]]), 1, batch_dims=-1),
@@ -154,31 +185,85 @@ OPS = [
     define(
         "ScatterNd",
         case("elements", fed([[2, 1], [0, 3], [1, 0]]), data(3), [3, 4]),
-        case("duplicates_add_up", fed([[2], [0], [2], [2]]), small(4, 3), [4, 3], on=COMMON, edge=Edge.DUPLICATES, accuracy=summed(2)),
+        case(
+            "duplicates_add_up",
+            fed([[2], [0], [2], [2]]),
+            small(4, 3),
+            [4, 3],
+            on=COMMON,
+            edge=Edge.DUPLICATES,
+            accuracy=summed(2),
+        ),
         case("matrix_of_indices", [[[0, 1], [2, 3]], [[1, 1], [2, 0]]], data(2, 2, 2), [3, 4, 2]),
         case("no_updates", data(0, 1), data(0, 2), [3, 2]),
         case("ignores_bad_index", fed([[1], [9], [3]]), data(3), [4], **_IGNORED),
         moves_data=True,
-        reference=lambda indices, updates, shape: _scattered(np.add)(np.zeros(shape, updates.dtype), indices, updates),
+        reference=lambda indices, updates, shape: _scattered(np.add)(
+            np.zeros(shape, updates.dtype), indices, updates
+        ),
     ),
     # Which of several updates to one place wins is not specified.
     _tensor_scatter("TensorScatterUpdate", data, moves_data=True),
-    _tensor_scatter("TensorScatterAdd", small, _with_duplicates(small), accuracy=summed(2), reference=_scattered(np.add), dtypes=(*FLOATS, *INTEGERS)),
-    _tensor_scatter("TensorScatterSub", small, _with_duplicates(small), accuracy=summed(2), reference=_scattered(np.subtract), dtypes=(*FLOATS, *INTEGERS)),
-    _tensor_scatter("TensorScatterMax", data, _with_duplicates(data), reference=_scattered(np.maximum)),
-    _tensor_scatter("TensorScatterMin", data, _with_duplicates(data), reference=_scattered(np.minimum)),
+    _tensor_scatter(
+        "TensorScatterAdd",
+        small,
+        _with_duplicates(small),
+        accuracy=summed(2),
+        reference=_scattered(np.add),
+        dtypes=(*FLOATS, *INTEGERS),
+    ),
+    _tensor_scatter(
+        "TensorScatterSub",
+        small,
+        _with_duplicates(small),
+        accuracy=summed(2),
+        reference=_scattered(np.subtract),
+        dtypes=(*FLOATS, *INTEGERS),
+    ),
+    _tensor_scatter(
+        "TensorScatterMax", data, _with_duplicates(data), reference=_scattered(np.maximum)
+    ),
+    _tensor_scatter(
+        "TensorScatterMin", data, _with_duplicates(data), reference=_scattered(np.minimum)
+    ),
     _select(
         "Select",
-        case("condition_picks_rows", fed([True, False, False]), data(3, 3), data(3, 3), on=COMMON, edge=Edge.BROADCAST),
-        case("condition_picks_blocks", fed([False, True]), data(2, 3, 4), data(2, 3, 4), edge=Edge.BROADCAST),
+        case(
+            "condition_picks_rows",
+            fed([True, False, False]),
+            data(3, 3),
+            data(3, 3),
+            on=COMMON,
+            edge=Edge.BROADCAST,
+        ),
+        case(
+            "condition_picks_blocks",
+            fed([False, True]),
+            data(2, 3, 4),
+            data(2, 3, 4),
+            edge=Edge.BROADCAST,
+        ),
         reference=_select_rows,
     ),
     _select(
         "SelectV2",
-        case("condition_picks_columns", fed([True, False, False]), data(3, 3), data(3, 3), on=COMMON, edge=Edge.BROADCAST),
+        case(
+            "condition_picks_columns",
+            fed([True, False, False]),
+            data(3, 3),
+            data(3, 3),
+            on=COMMON,
+            edge=Edge.BROADCAST,
+        ),
         case("all_broadcast", _flags(2, 1, 4), data(3, 1), data(4), edge=Edge.BROADCAST),
         case("constant_mask_value", _flags(3, 4), data(3, 4), -INF, edge=Edge.BROADCAST),
-        case("broadcast_rank_5", _flags(2, 1, 2, 1, 2), data(1, 3, 1, 2, 1), data(2), edge=Edge.BROADCAST),
+        case(
+            "broadcast_rank_5",
+            _flags(2, 1, 2, 1, 2),
+            data(1, 3, 1, 2, 1),
+            data(2),
+            edge=Edge.BROADCAST,
+        ),
         reference=np.where,
     ),
     define(
@@ -187,7 +272,11 @@ OPS = [
         case("vector", _flags(9), on=("bool",)),
         case("rank_5", _flags(2, 1, 3, 2, 2), on=("bool",)),
         case("none", among(0)(2, 3), on=("bool",), edge=Edge.EMPTY),
-        case("negative_and_fractions", fed([0.0, -0.0, -2.0, 0.25, NAN, -INF, 0.0]), edge=(Edge.MIXED_SIGNS, Edge.ZERO)),
+        case(
+            "negative_and_fractions",
+            fed([0.0, -0.0, -2.0, 0.25, NAN, -INF, 0.0]),
+            edge=(Edge.MIXED_SIGNS, Edge.ZERO),
+        ),
         case("negative", fed([0, -2, 256, 0, 1]), on=INT32, edge=Edge.MIXED_SIGNS),
         dtypes=without(REAL, "float16"),
         reference=np.argwhere,
@@ -216,7 +305,9 @@ OPS = [
         case("elements", data(2, 3), fed([[1, 0, 1], [0, 0, 1]]), num_partitions=2),
         case("one_is_empty", data(4), fed([2, 0, 0, 2]), num_partitions=3, edge=Edge.EMPTY),
         moves_data=True,
-        reference=lambda x, parts, num_partitions: tuple(x[parts == n] for n in range(num_partitions)),
+        reference=lambda x, parts, num_partitions: tuple(
+            x[parts == n] for n in range(num_partitions)
+        ),
     ),
     define(
         ("DynamicStitch", "ParallelDynamicStitch"),
@@ -224,5 +315,14 @@ OPS = [
         case("mixed_ranks", (4, [[0, 5], [2, 1]], [3]), (data(2), data(2, 2, 2), data(1, 2))),
         moves_data=True,
     ),
-    extend("DynamicStitch", case("last_duplicate_wins", (fed([0, 1, 2]), fed([1, 3, 1])), (data(3), data(3)), on=COMMON, edge=Edge.DUPLICATES)),
+    extend(
+        "DynamicStitch",
+        case(
+            "last_duplicate_wins",
+            (fed([0, 1, 2]), fed([1, 3, 1])),
+            (data(3), data(3)),
+            on=COMMON,
+            edge=Edge.DUPLICATES,
+        ),
+    ),
 ]

@@ -6,6 +6,7 @@ import numpy as np
 
 from persistor.suite.definitions import (
     case,
+    chain,
     define,
     needing_repair,
 )
@@ -18,6 +19,7 @@ from persistor.suite.dtypes import (
     without,
 )
 from persistor.suite.edges import Edge
+from persistor.suite.expressions import Node
 from persistor.suite.values import (
     INF,
     Values,
@@ -54,8 +56,19 @@ def _mirror_pad(x: np.ndarray, paddings: np.ndarray, mode: Any) -> np.ndarray:
 
 
 OPS = [
-    define("ConcatV2", *(case(name, *operands) for name, operands in _CONCATENATIONS.items()), moves_data=True, dtypes=EVERY, reference=lambda parts, axis: np.concatenate(parts, int(axis))),
-    define("Concat", *(case(name, axis, parts) for name, (parts, axis) in _CONCATENATIONS.items()), moves_data=True, reference=lambda axis, parts: np.concatenate(parts, int(axis))),
+    define(
+        "ConcatV2",
+        *(case(name, *operands) for name, operands in _CONCATENATIONS.items()),
+        moves_data=True,
+        dtypes=EVERY,
+        reference=lambda parts, axis: np.concatenate(parts, int(axis)),
+    ),
+    define(
+        "Concat",
+        *(case(name, axis, parts) for name, (parts, axis) in _CONCATENATIONS.items()),
+        moves_data=True,
+        reference=lambda axis, parts: np.concatenate(parts, int(axis)),
+    ),
     define(
         "Pack",
         case("middle_axis", (data(2, 4), data(2, 4), data(2, 4)), axis=1),
@@ -70,7 +83,11 @@ OPS = [
         dtypes=(*REAL, *STRING),
         reference=lambda parts, axis: np.stack(parts, axis),
     ),
-    define("ParallelConcat", case("rows", (data(1, 3), data(1, 3)), shape=[2, 3]), case("three_blocks", tuple(data(1, 2, 2) for _ in range(3)), shape=[3, 2, 2])),
+    define(
+        "ParallelConcat",
+        chain("rows", Node("ParallelConcat", (data(1, 3), data(1, 3)), shape=[2, 3])),
+        case("three_blocks", tuple(data(1, 2, 2) for _ in range(3)), shape=[3, 2, 2]),
+    ),
     define(
         "Tile",
         case("two_axes", data(2, 3, 2), [2, 1, 3]),
@@ -104,7 +121,11 @@ OPS = [
     ),
     define(
         "MirrorPad",
-        *(case(f"{mode.lower()}_{name}", *operands, mode=mode) for mode in ("REFLECT", "SYMMETRIC") for name, operands in _PADDINGS.items()),
+        *(
+            case(f"{mode.lower()}_{name}", *operands, mode=mode)
+            for mode in ("REFLECT", "SYMMETRIC")
+            for name, operands in _PADDINGS.items()
+        ),
         case("symmetric_whole_size", data(2, 3), [[2, 2], [3, 1]], mode="SYMMETRIC", on=COMMON),
         moves_data=True,
         reference=_mirror_pad,
@@ -115,7 +136,9 @@ OPS = [
         case("block_3", data(2, 1, 2, 18), block_size=3),
         case("one_channel", data(1, 3, 2, 4), block_size=2, edge=Edge.DEFAULTS_LEFT_OUT),
         case("empty", data(0, 2, 2, 4), block_size=2),
-*needing_repair(case("channels_first", data(1, 12, 2, 3), block_size=2, data_format="NCHW")),
+        *needing_repair(
+            case("channels_first", data(1, 12, 2, 3), block_size=2, data_format="NCHW")
+        ),
         moves_data=True,
     ),
     define(
@@ -124,7 +147,7 @@ OPS = [
         case("block_3", data(2, 3, 6, 2), block_size=3),
         case("one_channel", data(1, 6, 4, 1), block_size=2, edge=Edge.DEFAULTS_LEFT_OUT),
         case("empty", data(0, 2, 2, 1), block_size=2),
-*needing_repair(case("channels_first", data(1, 3, 4, 6), block_size=2, data_format="NCHW")),
+        *needing_repair(case("channels_first", data(1, 3, 4, 6), block_size=2, data_format="NCHW")),
         moves_data=True,
     ),
     define(
@@ -145,6 +168,14 @@ OPS = [
         case("two_trailing_axes", data(4, 2, 2, 3), [2], [[0, 0]]),
         moves_data=True,
     ),
-    define("SpaceToBatch", case("uneven_padding", data(2, 3, 4, 2), [[1, 0], [0, 2]], block_size=2), case("block_3", data(1, 3, 6, 2), [[0, 0], [0, 0]], block_size=3)),
-    define("BatchToSpace", case("uneven_crops", data(8, 2, 3, 2), [[1, 0], [0, 2]], block_size=2), case("block_3", data(9, 1, 2, 2), [[0, 0], [0, 0]], block_size=3)),
+    define(
+        "SpaceToBatch",
+        case("uneven_padding", data(2, 3, 4, 2), [[1, 0], [0, 2]], block_size=2),
+        case("block_3", data(1, 3, 6, 2), [[0, 0], [0, 0]], block_size=3),
+    ),
+    define(
+        "BatchToSpace",
+        case("uneven_crops", data(8, 2, 3, 2), [[1, 0], [0, 2]], block_size=2),
+        case("block_3", data(9, 1, 2, 2), [[0, 0], [0, 0]], block_size=3),
+    ),
 ]

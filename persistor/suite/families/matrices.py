@@ -57,9 +57,30 @@ def _batched(ops: str | tuple[str, ...], *others: Variation, **attributes: Any) 
     return define(
         ops,
         case("values", small(2, 3, 4), unit(2, 4, 5), **attributes),
-        case("adjoint_x", small(2, 4, 3), unit(2, 4, 5), adj_x=True, on=("float32", "complex64"), **attributes),
-        case("adjoint_y", small(2, 3, 4), unit(2, 5, 4), adj_y=True, on=("float32", "complex64"), **attributes),
-        case("adjoint_both_square", small(2, 3, 3), unit(2, 3, 3), adj_x=True, adj_y=True, **attributes),
+        case(
+            "adjoint_x",
+            small(2, 4, 3),
+            unit(2, 4, 5),
+            adj_x=True,
+            on=("float32", "complex64"),
+            **attributes,
+        ),
+        case(
+            "adjoint_y",
+            small(2, 3, 4),
+            unit(2, 5, 4),
+            adj_y=True,
+            on=("float32", "complex64"),
+            **attributes,
+        ),
+        case(
+            "adjoint_both_square",
+            small(2, 3, 3),
+            unit(2, 3, 3),
+            adj_x=True,
+            adj_y=True,
+            **attributes,
+        ),
         case("adjoint_y_square", small(3, 3, 3), unit(3, 3, 3), adj_y=True, **attributes),
         case("no_batch", small(3, 4), const(unit(4, 2)), edge=Edge.DEFAULTS_LEFT_OUT, **attributes),
         case("rank_5", small(2, 1, 3, 2, 4), unit(2, 1, 3, 4, 3), **attributes),
@@ -76,7 +97,14 @@ def _broadcasts(**attributes: Any) -> tuple[Variation, ...]:
     return (
         case("broadcast_both", small(2, 1, 3, 4), unit(3, 4, 2), edge=Edge.BROADCAST, **attributes),
         case("broadcast_left", small(3, 4), unit(2, 4, 2), edge=Edge.BROADCAST, **attributes),
-        case("constant_weights", small(2, 3, 4), const(unit(5, 4)), adj_y=True, edge=Edge.BROADCAST, **attributes),
+        case(
+            "constant_weights",
+            small(2, 3, 4),
+            const(unit(5, 4)),
+            adj_y=True,
+            edge=Edge.BROADCAST,
+            **attributes,
+        ),
     )
 
 
@@ -99,7 +127,10 @@ def _reconstructed(svd: Node) -> tuple[Operand, ...]:
     return svd.output(0), Node("MatMul", scaled, svd.output(2), transpose_b=True)
 
 
-_SAME_TYPES = {"Tb": {dtype: dtype for dtype in _NUMBERS}, "Tout": {dtype: dtype for dtype in _NUMBERS} | {"int8": "int32", "uint8": "int32"}}
+_SAME_TYPES = {
+    "Tb": {dtype: dtype for dtype in _NUMBERS},
+    "Tout": {dtype: dtype for dtype in _NUMBERS} | {"int8": "int32", "uint8": "int32"},
+}
 _DIAGONALS = (
     case("main", data(2, 3), 0, -1, -1, 0),
     case("above_with_padding", data(2, 3), 1, -1, -1, 9),
@@ -134,23 +165,44 @@ OPS = [
         case("transpose_both", small(4, 3), unit(5, 4), transpose_a=True, transpose_b=True),
         case("transpose_a_square", small(4, 4), unit(4, 4), transpose_a=True),
         case("constant_weights", small(3, 4), const(unit(4, 5)), edge=Edge.DEFAULTS_LEFT_OUT),
-        case("constant_weights_transposed_square", small(4, 4), const(unit(4, 4)), transpose_b=True),
+        case(
+            "constant_weights_transposed_square", small(4, 4), const(unit(4, 4)), transpose_b=True
+        ),
         case("constant_left", const(small(3, 4)), unit(4, 2)),
         case("row_by_column", small(1, 7), unit(7, 1)),
         case("column_by_row", small(3, 1), unit(1, 4)),
         case("odd_blocks", small(17, 19), unit(19, 9), accuracy=summed(8)),
         case("long", unit(2, 1031), unit(1031, 3), accuracy=summed(30)),
-        case("not_finite", fed([[1.0, NAN], [INF, 2.0], [1.0, 2.0]]), fed([[0.0, 1.0, -1.0], [3.0, 0.0, 2.0]])),
+        case(
+            "not_finite",
+            fed([[1.0, NAN], [INF, 2.0], [1.0, 2.0]]),
+            fed([[0.0, 1.0, -1.0], [3.0, 0.0, 2.0]]),
+        ),
         case("large", large(2, 3), unit(3, 2), on=("int32", "int64")),
         case("empty_inner", small(3, 0), unit(0, 4)),
         case("empty_result", small(0, 3), unit(3, 4)),
         accuracy=_PRODUCT,
         dtypes=_NUMBERS,
-        reference=lambda a, b, transpose_a, transpose_b: _transposed(a, transpose_a) @ _transposed(b, transpose_b),
+        reference=lambda a, b, transpose_a, transpose_b: (
+            _transposed(a, transpose_a) @ _transposed(b, transpose_b)
+        ),
     ),
     _batched("BatchMatMul"),
     _batched("BatchMatMulV2", *_broadcasts()),
-    _batched("BatchMatMulV3", *_broadcasts(**_SAME_TYPES), case("widens_to_int32", data(2, 3, 4), data(2, 4, 2), Tb="int8", Tout="int32", on=("int8",), edge=Edge.LARGE), **_SAME_TYPES),
+    _batched(
+        "BatchMatMulV3",
+        *_broadcasts(**_SAME_TYPES),
+        case(
+            "widens_to_int32",
+            data(2, 3, 4),
+            data(2, 4, 2),
+            Tb="int8",
+            Tout="int32",
+            on=("int8",),
+            edge=Edge.LARGE,
+        ),
+        **_SAME_TYPES,
+    ),
     define(
         "Einsum",
         _einsum("batched_product", "bij,bjk->bik", (2, 3, 4), (2, 4, 5)),
@@ -171,7 +223,15 @@ OPS = [
         accuracy=summed(6),
         reference=lambda operands, equation: np.einsum(equation, *operands),
     ),
-    define("Cross", case("rows", small(4, 3), small(4, 3)), case("three_by_three", small(3, 3), small(3, 3)), case("vector", small(3), small(3)), accuracy=summed(2), reference=np.cross, dtypes=(*FLOATS, *SIGNED)),
+    define(
+        "Cross",
+        case("rows", small(4, 3), small(4, 3)),
+        case("three_by_three", small(3, 3), small(3, 3)),
+        case("vector", small(3), small(3)),
+        accuracy=summed(2),
+        reference=np.cross,
+        dtypes=(*FLOATS, *SIGNED),
+    ),
     define(
         "MatrixInverse",
         case("batch", _invertible(2, 3, 3)),
@@ -182,11 +242,42 @@ OPS = [
         dtypes=_NUMBERS,
         reference=lambda x, adjoint: np.linalg.inv(_adjoint(x, adjoint)),
     ),
-    define("BatchMatrixInverse", case("batch", _invertible(2, 3, 3)), case("adjoint", _invertible(2, 4, 4), adjoint=True), accuracy=Accuracy(8, scale=0.1), reference=lambda x, adjoint: np.linalg.inv(_adjoint(x, adjoint))),
-    define("MatrixDeterminant", case("batch", _invertible(3, 4, 4)), case("two_by_two", _invertible(2, 2)), case("three_by_three", _invertible(2, 3, 3)), case("singular", fed([[1.0, 2.0], [2.0, 4.0]]), uniform=True, edge=Edge.ZERO), accuracy=_SOLVED, reference=np.linalg.det),
-    define("LogMatrixDeterminant", case("both_signs", fed([[[1.0, 4.0], [3.0, 2.0]], [[5.0, 1.0], [2.0, 3.0]]])), case("determinant_overflows", fed([[[1e30, 0.0], [1.0, -1e30]]]), edge=Edge.LARGE), accuracy=_SOLVED, reference=lambda x: tuple(np.linalg.slogdet(x))),
-    define("Cholesky", case("batch", _positive_definite(2, 4, 4)), accuracy=_SOLVED, reference=np.linalg.cholesky),
-    define("MatrixSolve", case("batch", _invertible(2, 3, 3), data(2, 3, 2)), case("adjoint", _invertible(3, 3), data(3, 4), adjoint=True), accuracy=Accuracy(8, scale=0.25), reference=lambda a, b, adjoint: np.linalg.solve(_adjoint(a, adjoint), b)),
+    define(
+        "BatchMatrixInverse",
+        case("batch", _invertible(2, 3, 3)),
+        case("adjoint", _invertible(2, 4, 4), adjoint=True),
+        accuracy=Accuracy(8, scale=0.1),
+        reference=lambda x, adjoint: np.linalg.inv(_adjoint(x, adjoint)),
+    ),
+    define(
+        "MatrixDeterminant",
+        case("batch", _invertible(3, 4, 4)),
+        case("two_by_two", _invertible(2, 2)),
+        case("three_by_three", _invertible(2, 3, 3)),
+        case("singular", fed([[1.0, 2.0], [2.0, 4.0]]), uniform=True, edge=Edge.ZERO),
+        accuracy=_SOLVED,
+        reference=np.linalg.det,
+    ),
+    define(
+        "LogMatrixDeterminant",
+        case("both_signs", fed([[[1.0, 4.0], [3.0, 2.0]], [[5.0, 1.0], [2.0, 3.0]]])),
+        case("determinant_overflows", fed([[[1e30, 0.0], [1.0, -1e30]]]), edge=Edge.LARGE),
+        accuracy=_SOLVED,
+        reference=lambda x: tuple(np.linalg.slogdet(x)),
+    ),
+    define(
+        "Cholesky",
+        case("batch", _positive_definite(2, 4, 4)),
+        accuracy=_SOLVED,
+        reference=np.linalg.cholesky,
+    ),
+    define(
+        "MatrixSolve",
+        case("batch", _invertible(2, 3, 3), data(2, 3, 2)),
+        case("adjoint", _invertible(3, 3), data(3, 4), adjoint=True),
+        accuracy=Accuracy(8, scale=0.25),
+        reference=lambda a, b, adjoint: np.linalg.solve(_adjoint(a, adjoint), b),
+    ),
     define(
         "MatrixTriangularSolve",
         case("lower", _dominant(2, 3, 3), data(2, 3, 2)),
@@ -215,11 +306,34 @@ OPS = [
         moves_data=True,
         reference=_band,
     ),
-    define("Diag", case("vector", data(4)), case("matrix", data(2, 3)), moves_data=True, reference=lambda x: np.diag(x.ravel()).reshape(x.shape * 2)),
+    define(
+        "Diag",
+        case("vector", data(4)),
+        case("matrix", data(2, 3)),
+        moves_data=True,
+        reference=lambda x: np.diag(x.ravel()).reshape(x.shape * 2),
+    ),
     define("DiagPart", case("matrix", data(4, 4)), case("rank_4", data(2, 3, 2, 3))),
-    define("MatrixDiag", case("batch", data(2, 3)), case("vector", data(4)), case("empty", data(0, 2)), moves_data=True),
-    define("MatrixDiagPart", case("wide", data(2, 3, 4)), case("tall", data(4, 2)), moves_data=True, reference=lambda x: np.diagonal(x, axis1=-2, axis2=-1)),
-    define("MatrixSetDiag", case("wide", data(2, 3, 4), data(2, 3)), case("tall", data(4, 2), data(2)), moves_data=True),
+    define(
+        "MatrixDiag",
+        case("batch", data(2, 3)),
+        case("vector", data(4)),
+        case("empty", data(0, 2)),
+        moves_data=True,
+    ),
+    define(
+        "MatrixDiagPart",
+        case("wide", data(2, 3, 4)),
+        case("tall", data(4, 2)),
+        moves_data=True,
+        reference=lambda x: np.diagonal(x, axis1=-2, axis2=-1),
+    ),
+    define(
+        "MatrixSetDiag",
+        case("wide", data(2, 3, 4), data(2, 3)),
+        case("tall", data(4, 2), data(2)),
+        moves_data=True,
+    ),
     define("MatrixDiagV2", *_DIAGONALS, moves_data=True),
     define("MatrixDiagV3", *_DIAGONALS, *_aligned(_DIAGONALS), moves_data=True),
     define("MatrixDiagPartV2", *_DIAGONAL_PARTS),

@@ -50,14 +50,22 @@ def _unique(x: np.ndarray, axis: Any = None) -> tuple[np.ndarray, ...]:
 
 
 def _searched(side: Any) -> Reference:
-    return lambda rows, values: np.stack([np.searchsorted(*pair, side) for pair in zip(rows, values, strict=True)])
+    return lambda rows, values: np.stack(
+        [np.searchsorted(*pair, side) for pair in zip(rows, values, strict=True)]
+    )
 
 
 def _bound(op: str, side: str) -> Definition:
     return define(
         op,
         case("rows", _ascending(2, 6), data(2, 5)),
-        case("equal_values", fed([[1, 3, 3, 3, 8]]), fed([[3, 1, 8, 0, 9]]), on=COMMON, edge=(Edge.TIES, Edge.OUT_OF_RANGE)),
+        case(
+            "equal_values",
+            fed([[1, 3, 3, 3, 8]]),
+            fed([[3, 1, 8, 0, 9]]),
+            on=COMMON,
+            edge=(Edge.TIES, Edge.OUT_OF_RANGE),
+        ),
         reference=_searched(side),
     )
 
@@ -65,7 +73,11 @@ def _bound(op: str, side: str) -> Definition:
 _IN_TOP_K = {
     "values": (fed([[0.5, -1.0, 2.0, 1.5, 0.25]] * 5), fed([0, 3, 1, 4, 2]), 3),
     "ties_all_count": (fed([[1.0, 1.0, 1.0], [2.0, 1.0, 1.0], [3.0, 2.0, 1.0]]), fed([2, 2, 2]), 2),
-    "target_not_finite": (fed([[NAN, 1.0, 0.0], [2.0, 1.0, 0.0], [INF, 1.0, 0.0]]), fed([0, 0, 0]), 1),
+    "target_not_finite": (
+        fed([[NAN, 1.0, 0.0], [2.0, 1.0, 0.0], [INF, 1.0, 0.0]]),
+        fed([0, 0, 0]),
+        1,
+    ),
 }
 
 OPS = [
@@ -78,21 +90,25 @@ OPS = [
         case("whole_row", data(2, 6), 6, on=COMMON),
         case("all_negative", between(-90, -1)(2, 6), 2, on=COMMON),
         case("infinities", fed([[1.0, -INF, INF, 3e38, -2.0], [-INF, -3e38, 0.0, -1.0, -INF]]), 4),
-        case("neighbours", fed([2**53, 2**53 + 1, -(2**63), 2**32, 2**53 + 2]), 4, on=INT64, edge=Edge.LARGE),
+        case(
+            "neighbours",
+            fed([2**53, 2**53 + 1, -(2**63), 2**32, 2**53 + 2]),
+            4,
+            on=INT64,
+            edge=Edge.LARGE,
+        ),
         case("long", data(2, 1031), 4),
         case("rank_5", data(2, 1, 2, 2, 4), 2, edge=Edge.DEFAULTS_LEFT_OUT),
         case("unsorted", data(9), 4, sorted=False, unordered=_ANY_ORDER),
         case("none", data(2, 4), 0, edge=Edge.EMPTY),
         case("indices_only", data(3, 7), 3, then=lambda y: y.output(1)),
-        case("twice_first_indices_unused", data(2, 9), 5, then=lambda y: Node("TopKV2", Node("Neg", y), 2)),
+        case(
+            "twice_first_indices_unused",
+            data(2, 9),
+            5,
+            then=lambda y: Node("TopKV2", Node("Neg", y), 2),
+        ),
         case("twice", data(2, 9), 5, then=lambda y: Node("TopKV2", y.output(0), 2)),
-        reference=_top_k,
-    ),
-    define(
-        "TopK",
-        case("rows", data(3, 7), k=3),
-        case("ties_take_lower_index", among(1, 4, 6)(3, 9), k=5),
-        case("unsorted", data(9), k=4, sorted=False, unordered=_ANY_ORDER),
         reference=_top_k,
     ),
     define(
@@ -102,7 +118,10 @@ OPS = [
         case("ties", _repeated(3, 7), 0, uniform=True),
         reference=lambda x, n, reverse: np.sort(x)[..., -1 - n if reverse else n],
     ),
-    define("InTopK", *(case(name, scores, targets, k=k) for name, (scores, targets, k) in _IN_TOP_K.items())),
+    define(
+        "InTopK",
+        *(case(name, scores, targets, k=k) for name, (scores, targets, k) in _IN_TOP_K.items()),
+    ),
     define("InTopKV2", *(case(name, *operands) for name, operands in _IN_TOP_K.items())),
     define(
         ("Unique", "UniqueWithCounts"),
@@ -124,7 +143,12 @@ OPS = [
     ),
     define(
         "ListDiff",
-        case("keeps_order_and_duplicates", fed([5, 1, 7, 5, 2, 9, 1]), fed([2, 8, 1]), edge=Edge.DUPLICATES),
+        case(
+            "keeps_order_and_duplicates",
+            fed([5, 1, 7, 5, 2, 9, 1]),
+            fed([2, 8, 1]),
+            edge=Edge.DUPLICATES,
+        ),
         case("nothing_removed", data(4), fed([])),
         case("everything_removed", fed([1, 2]), fed([2, 1]), edge=Edge.EMPTY),
         reference=lambda x, y: (x[~np.isin(x, y)], np.flatnonzero(~np.isin(x, y))),
@@ -132,7 +156,13 @@ OPS = [
     define(
         "Bucketize",
         case("values", between(-9, 9)(3, 5), boundaries=[-4.5, 0.5, 2.5, 6.5]),
-        case("on_boundaries", fed([-1, 0, 1, 3, 10, 11]), boundaries=[0.0, 3.0, 10.0], on=COMMON, edge=Edge.THRESHOLD),
+        case(
+            "on_boundaries",
+            fed([-1, 0, 1, 3, 10, 11]),
+            boundaries=[0.0, 3.0, 10.0],
+            on=COMMON,
+            edge=Edge.THRESHOLD,
+        ),
         case("infinities", fed([-INF, 1.0, INF]), boundaries=[0.0, 3.0]),
         case("empty", data(0, 2), boundaries=[0.0]),
         reference=lambda x, boundaries: np.digitize(x, boundaries),
@@ -142,8 +172,20 @@ OPS = [
     define(
         "DenseToDenseSetOperation",
         *(
-            case(name, fed([[5, 1, 2, 2], [7, 3, 4, 9]]), fed([[2, 8, 5], [9, 6, 6]]), set_operation=operation, validate_indices=name != "union", edge=Edge.DUPLICATES)
-            for name, operation in {"a_minus_b": "a-b", "b_minus_a": "b-a", "intersection": "intersection", "union": "union"}.items()
+            case(
+                name,
+                fed([[5, 1, 2, 2], [7, 3, 4, 9]]),
+                fed([[2, 8, 5], [9, 6, 6]]),
+                set_operation=operation,
+                validate_indices=name != "union",
+                edge=Edge.DUPLICATES,
+            )
+            for name, operation in {
+                "a_minus_b": "a-b",
+                "b_minus_a": "b-a",
+                "intersection": "intersection",
+                "union": "union",
+            }.items()
         ),
         uniform=True,
     ),

@@ -18,6 +18,7 @@ from persistor.suite.edges import Edge
 from persistor.suite.expressions import Node, Operand, Output
 from persistor.suite.values import (
     Values,
+    among,
     between,
     const,
     data,
@@ -53,7 +54,9 @@ def _biased(x: Operand) -> Node:
 
 def _normalised(x: Operand) -> Output:
     statistics = (const(kind(4)) for kind in (nonzero, small, small, positive))
-    return Node("FusedBatchNormV3", x, *statistics, U="float32", epsilon=0.125, is_training=False).output(0)
+    return Node(
+        "FusedBatchNormV3", x, *statistics, U="float32", epsilon=0.125, is_training=False
+    ).output(0)
 
 
 def _dense(**attributes: Any) -> Node:
@@ -68,26 +71,53 @@ def _atrous(op: str) -> Node:
 def _convolution_chains(op: str) -> list[Variation]:
     shared = _biased(_convolved(op=op))
     return [
-        *(chain(f"bias_{name}", then(_biased(_convolved(op=op)))) for name, then in _ACTIVATIONS.items()),
+        *(
+            chain(f"bias_{name}", then(_biased(_convolved(op=op))))
+            for name, then in _ACTIVATIONS.items()
+        ),
         chain("batch_norm_relu", Node("Relu", _normalised(_convolved(op=op)))),
         chain("bias_batch_norm", _normalised(_biased(_convolved(op=op)))),
         chain("relu_batch_norm", _normalised(Node("Relu", _convolved(op=op)))),
-        chain("scale_and_shift", Node("AddV2", Node("Mul", _convolved(op=op), const(nonzero(4))), const(small(4)))),
-        chain("scale_along_width", Node("Mul", _convolved(small(1, 3, 4, 2), op), const(nonzero(4, 1)))),
+        chain(
+            "scale_and_shift",
+            Node("AddV2", Node("Mul", _convolved(op=op), const(nonzero(4))), const(small(4))),
+        ),
+        chain(
+            "scale_along_width",
+            Node("Mul", _convolved(small(1, 3, 4, 2), op), const(nonzero(4, 1))),
+        ),
         chain("subtracted_from_constant", Node("Sub", const(small(4)), _convolved(op=op))),
-        chain("residual_relu", Node("Relu", Node("AddV2", _biased(_convolved(op=op)), small(1, 4, 5, 4)))),
+        chain(
+            "residual_relu",
+            Node("Relu", Node("AddV2", _biased(_convolved(op=op)), small(1, 4, 5, 4))),
+        ),
         chain("also_read_before_relu", Node("Relu", shared), shared),
-        chain("after_pad", _convolved(Node("Pad", small(1, 4, 5, 2), _BORDER), op, strides=[1, 2, 2, 1], padding="VALID")),
+        chain(
+            "after_pad",
+            _convolved(
+                Node("Pad", small(1, 4, 5, 2), _BORDER), op, strides=[1, 2, 2, 1], padding="VALID"
+            ),
+        ),
         chain("after_pad_same", _convolved(Node("Pad", small(1, 3, 3, 2), _BORDER), op)),
-        chain("after_pad_with_value", _convolved(Node("PadV2", small(1, 3, 3, 2), _BORDER, 1.5), op, **_VALID)),
-        chain("after_mirror_pad", _convolved(Node("MirrorPad", small(1, 3, 4, 2), _BORDER, mode="REFLECT"), op, **_VALID)),
+        chain(
+            "after_pad_with_value",
+            _convolved(Node("PadV2", small(1, 3, 3, 2), _BORDER, 1.5), op, **_VALID),
+        ),
+        chain(
+            "after_mirror_pad",
+            _convolved(Node("MirrorPad", small(1, 3, 4, 2), _BORDER, mode="REFLECT"), op, **_VALID),
+        ),
         chain("after_shift", _convolved(Node("AddV2", small(1, 4, 5, 2), const(nonzero(2))), op)),
         chain("space_to_batch_dilation", _atrous(op), edge=Edge.DILATION),
     ]
 
 
 def _gelu(x: Values) -> Node:
-    return Node("Mul", Node("Mul", 0.5, x), Node("AddV2", 1.0, Node("Erf", Node("RealDiv", x, math.sqrt(2)))))
+    return Node(
+        "Mul",
+        Node("Mul", 0.5, x),
+        Node("AddV2", 1.0, Node("Erf", Node("RealDiv", x, math.sqrt(2)))),
+    )
 
 
 def _tanh_gelu(x: Values, cubic: float) -> Node:
@@ -101,9 +131,17 @@ def _gated(x: Values, gate: Callable[[Values], Node]) -> Node:
 
 def _layer_norm(x: Values, axes: list[int], epsilon: float) -> Node:
     mean = Node("Mean", x, axes, keep_dims=True)
-    variance = Node("Mean", Node("SquaredDifference", x, Node("StopGradient", mean)), axes, keep_dims=True)
-    scale = Node("Mul", Node("Rsqrt", Node("AddV2", variance, epsilon)), const(nonzero(x.shape[-1])))
-    return Node("AddV2", Node("Mul", x, scale), Node("Sub", const(small(x.shape[-1])), Node("Mul", mean, scale)))
+    variance = Node(
+        "Mean", Node("SquaredDifference", x, Node("StopGradient", mean)), axes, keep_dims=True
+    )
+    scale = Node(
+        "Mul", Node("Rsqrt", Node("AddV2", variance, epsilon)), const(nonzero(x.shape[-1]))
+    )
+    return Node(
+        "AddV2",
+        Node("Mul", x, scale),
+        Node("Sub", const(small(x.shape[-1])), Node("Mul", mean, scale)),
+    )
 
 
 def _l2_normalised(x: Values, axis: int) -> Node:
@@ -113,20 +151,30 @@ def _l2_normalised(x: Values, axis: int) -> Node:
 
 def _log_sum_exp(x: Values) -> Node:
     most = Node("Max", x, -1, keep_dims=True)
-    return Node("AddV2", Node("Log", Node("Sum", Node("Exp", Node("Sub", x, most)), -1, keep_dims=True)), most)
+    return Node(
+        "AddV2",
+        Node("Log", Node("Sum", Node("Exp", Node("Sub", x, most)), -1, keep_dims=True)),
+        most,
+    )
 
 
 def _attention() -> Node:
     scores = Node("Mul", Node("BatchMatMulV2", small(2, 3, 4), small(2, 5, 4), adj_y=True), 0.5)
-    masked = Node("AddV2", scores, fed([[[0.0, 0.0, 0.0, -1e9, -1e9]], [[0.0, -1e9, 0.0, 0.0, 0.0]]]))
+    masked = Node(
+        "AddV2", scores, fed([[[0.0, 0.0, 0.0, -1e9, -1e9]], [[0.0, -1e9, 0.0, 0.0, 0.0]]])
+    )
     return Node("BatchMatMulV2", Node("Softmax", masked), small(2, 5, 2))
 
 
 def _prelu(x: Values) -> Node:
-    return Node("AddV2", Node("Relu", x), Node("Mul", const(small(x.shape[-1])), Node("Neg", Node("Relu", Node("Neg", x)))))
+    return Node(
+        "AddV2",
+        Node("Relu", x),
+        Node("Mul", const(small(x.shape[-1])), Node("Neg", Node("Relu", Node("Neg", x)))),
+    )
 
 
-def _scaled_maximum(x: Values, factor: float) -> Node:
+def _scaled_maximum(x: Values, factor: Operand) -> Node:
     return Node("Maximum", Node("Mul", x, factor), x)
 
 
@@ -139,55 +187,144 @@ _wide = between(-7, 7)
 
 OPS = [
     extend("Conv2D", *_convolution_chains("Conv2D"), accuracy=summed(12)),
-    extend("DepthwiseConv2dNative", *_convolution_chains("DepthwiseConv2dNative"), accuracy=summed(12)),
+    extend(
+        "DepthwiseConv2dNative", *_convolution_chains("DepthwiseConv2dNative"), accuracy=summed(12)
+    ),
     extend(
         "MatMul",
         *(chain(f"bias_{name}", then(_biased(_dense()))) for name, then in _ACTIVATIONS.items()),
         chain("transposed_then_add", Node("AddV2", _dense(transpose_b=True), const(small(4)))),
-        chain("add_a_column", Node("AddV2", Node("MatMul", small(4, 3), const(small(3, 4))), const(small(4, 1)))),
-        chain("after_transpose", Node("MatMul", Node("Transpose", small(4, 4), [1, 0]), small(4, 4), transpose_a=True)),
-        chain("after_convolution_and_flatten", Node("MatMul", Node("Reshape", _convolved(small(1, 2, 3, 2)), [1, -1]), const(unit(24, 3))), accuracy=summed(16)),
+        chain(
+            "add_a_column",
+            Node("AddV2", Node("MatMul", small(4, 3), const(small(3, 4))), const(small(4, 1))),
+        ),
+        chain(
+            "after_transpose",
+            Node("MatMul", Node("Transpose", small(4, 4), [1, 0]), small(4, 4), transpose_a=True),
+        ),
+        chain(
+            "after_convolution_and_flatten",
+            Node(
+                "MatMul",
+                Node("Reshape", _convolved(small(1, 2, 3, 2)), [1, -1]),
+                const(unit(24, 3)),
+            ),
+            accuracy=summed(16),
+        ),
         accuracy=summed(4),
     ),
     extend("BatchMatMulV2", chain("attention", _attention()), accuracy=summed(4)),
-    extend("MaxPool", chain("after_zero_pad", Node("MaxPool", Node("Pad", between(-9, 1)(1, 4, 4, 2), _BORDER), **_HALVING), edge=Edge.PADDING)),
-    extend("AvgPool", chain("after_zero_pad", Node("AvgPool", Node("Pad", data(1, 4, 4, 2), _BORDER), **_HALVING), edge=Edge.PADDING), accuracy=summed(1)),
+    extend(
+        "MaxPool",
+        chain(
+            "after_zero_pad",
+            Node("MaxPool", Node("Pad", between(-9, 1)(1, 4, 4, 2), _BORDER), **_HALVING),
+            edge=Edge.PADDING,
+        ),
+    ),
+    extend(
+        "AvgPool",
+        chain(
+            "after_zero_pad",
+            Node("AvgPool", Node("Pad", data(1, 4, 4, 2), _BORDER), **_HALVING),
+            edge=Edge.PADDING,
+        ),
+        accuracy=summed(1),
+    ),
     extend("Erf", chain("gelu", _gelu(data(3, 7))), accuracy=FUNCTION),
-    extend("Tanh", chain("gelu", _tanh_gelu(data(3, 7), 0.044715)), chain("gelu_with_another_constant", _tanh_gelu(data(3, 7), 0.0625)), accuracy=FUNCTION),
+    extend(
+        "Tanh",
+        chain("gelu", _tanh_gelu(data(3, 7), 0.044715)),
+        chain("gelu_with_another_constant", _tanh_gelu(data(3, 7), 0.0625)),
+        accuracy=FUNCTION,
+    ),
     extend(
         "Sigmoid",
         chain("swish", _gated(_wide(3, 7), lambda x: Node("Sigmoid", x))),
-        chain("swish_with_beta", _gated(_wide(3, 7), lambda x: Node("Sigmoid", Node("Mul", 1.702, x)))),
+        chain(
+            "swish_with_beta", _gated(_wide(3, 7), lambda x: Node("Sigmoid", Node("Mul", 1.702, x)))
+        ),
         chain("gates_another_tensor", Node("Mul", data(3, 7), Node("Sigmoid", data(3, 7)))),
         accuracy=FUNCTION,
     ),
-    extend("Softplus", chain("mish", _gated(_wide(3, 7), lambda x: Node("Tanh", Node("Softplus", x)))), accuracy=FUNCTION),
+    extend(
+        "Softplus",
+        chain("mish", _gated(_wide(3, 7), lambda x: Node("Tanh", Node("Softplus", x)))),
+        accuracy=FUNCTION,
+    ),
     extend(
         "Relu6",
-        chain("hard_swish", _gated(_wide(3, 7), lambda x: Node("Mul", Node("Relu6", Node("AddV2", x, 3.0)), 1 / 6))),
-        chain("hard_swish_with_another_offset", _gated(_wide(3, 7), lambda x: Node("Mul", Node("Relu6", Node("AddV2", x, 2.0)), 1 / 6))),
+        chain(
+            "hard_swish",
+            _gated(_wide(3, 7), lambda x: Node("Mul", Node("Relu6", Node("AddV2", x, 3.0)), 1 / 6)),
+        ),
+        chain(
+            "hard_swish_with_another_offset",
+            _gated(_wide(3, 7), lambda x: Node("Mul", Node("Relu6", Node("AddV2", x, 2.0)), 1 / 6)),
+        ),
         accuracy=FUNCTION,
     ),
     extend("Relu", chain("prelu", _prelu(data(1, 3, 3, 3))), accuracy=ROUNDED),
     extend(
         "Maximum",
         chain("leaky_relu", _scaled_maximum(data(3, 7), 0.125)),
-        chain("factor_above_one", _scaled_maximum(data(3, 7), 1.5)),
+        # With oneDNN, Grappler takes a scalar factor above one for a leaky ReLU too.
+        chain("factors_above_one", _scaled_maximum(data(3, 7), const(among(1.5, edges=())(7)))),
         chain("clip", Node("Maximum", Node("Minimum", _wide(3, 7), 5.0), -1.0)),
         accuracy=ROUNDED,
     ),
     extend(
         "Rsqrt",
         chain("layer_norm", _layer_norm(data(2, 3, 5), [-1], 0.001)),
-        chain("layer_norm_small_variance", _layer_norm(between(-0.01, 0.01)(2, 3, 5), [2], 0.001), edge=Edge.TINY),
+        chain(
+            "layer_norm_small_variance",
+            _layer_norm(between(-0.01, 0.01)(2, 3, 5), [2], 0.001),
+            edge=Edge.TINY,
+        ),
         chain("instance_norm", _layer_norm(data(2, 3, 4, 2), [1, 2], 0.25)),
         chain("l2_normalise", _l2_normalised(data(3, 5), -1)),
-        chain("l2_normalise_columns_with_zeros", _l2_normalised(fed([[0.0, 3.0, 1e-7], [0.0, -4.0, 0.0]]), 0), edge=Edge.ZERO),
+        chain(
+            "l2_normalise_columns_with_zeros",
+            _l2_normalised(fed([[0.0, 3.0, 1e-7], [0.0, -4.0, 0.0]]), 0),
+            edge=Edge.ZERO,
+        ),
         accuracy=summed(2),
     ),
-    extend("Exp", chain("log_sum_exp", _log_sum_exp(fed([[1000.0, 999.0], [-1000.0, -1001.5], [0.5, 1.0]])), edge=Edge.LARGE), accuracy=FUNCTION),
-    extend("Softmax", chain("along_channels_first", Node("Transpose", Node("Softmax", Node("Transpose", data(2, 3, 3, 3), [0, 3, 2, 1])), [0, 3, 2, 1])), accuracy=FUNCTION),
-    extend("Reshape", chain("channel_shuffle", _channel_shuffle()), chain("after_convolution", Node("Reshape", _convolved(), [1, 10, 8]), accuracy=summed(8))),
-    extend("ConcatV2", chain("after_convolutions", Node("ConcatV2", (_convolved(), _convolved()), 2), accuracy=summed(8))),
-    extend("Mean", chain("after_convolution", Node("Mean", _convolved(), [1, 3]), accuracy=summed(8))),
+    extend(
+        "Exp",
+        chain(
+            "log_sum_exp",
+            _log_sum_exp(fed([[1000.0, 999.0], [-1000.0, -1001.5], [0.5, 1.0]])),
+            edge=Edge.LARGE,
+        ),
+        accuracy=FUNCTION,
+    ),
+    extend(
+        "Softmax",
+        chain(
+            "along_channels_first",
+            Node(
+                "Transpose",
+                Node("Softmax", Node("Transpose", data(2, 3, 3, 3), [0, 3, 2, 1])),
+                [0, 3, 2, 1],
+            ),
+        ),
+        accuracy=FUNCTION,
+    ),
+    extend(
+        "Reshape",
+        chain("channel_shuffle", _channel_shuffle()),
+        chain("after_convolution", Node("Reshape", _convolved(), [1, 10, 8]), accuracy=summed(8)),
+    ),
+    extend(
+        "ConcatV2",
+        chain(
+            "after_convolutions",
+            Node("ConcatV2", (_convolved(), _convolved()), 2),
+            accuracy=summed(8),
+        ),
+    ),
+    extend(
+        "Mean", chain("after_convolution", Node("Mean", _convolved(), [1, 3]), accuracy=summed(8))
+    ),
 ]

@@ -9,6 +9,7 @@ from persistor.suite.accuracy import (
 from persistor.suite.definitions import (
     Variation,
     case,
+    chain,
     define,
     needing_repair,
 )
@@ -43,14 +44,18 @@ _PADDED = EQUAL_STRIDES[0]
 _PAIRS = {"ksize": [1, 1, 2, 1], "strides": [1, 1, 2, 1], "padding": "VALID"}
 
 
-def _pool(window: Window, values: Sampler = data, name: str = "", batch: int = 1, **options: Any) -> Variation:
+def _pool(
+    window: Window, values: Sampler = data, name: str = "", batch: int = 1, **options: Any
+) -> Variation:
     image = values(batch, *window.image, 2)
     return case(name or window.name, image, ksize=window.sizes, **window.options, **options)
 
 
 def _channels_first(window: Window) -> Iterator[Variation]:
     image, sizes = data(1, 2, *window.image), channels_first(window.sizes)
-    return needing_repair(case("channels_first", image, ksize=sizes, **window.channels_first_options))
+    return needing_repair(
+        case("channels_first", image, ksize=sizes, **window.channels_first_options)
+    )
 
 
 def _pool_with_operands(window: Window, values: Sampler = data, name: str = "") -> Variation:
@@ -61,9 +66,10 @@ def _pool_with_operands(window: Window, values: Sampler = data, name: str = "") 
 
 def _unpooled(window: Window) -> Variation:
     image = data(1, *window.image, 2)
-    attributes = {name: value for name, value in window.options.items() if name != "edge"}
-    pooled = Node("MaxPool", image, ksize=window.sizes, **attributes)
-    return case(window.name, image, pooled, small(1, *window.output, 2), ksize=window.sizes, **window.options)
+    attributes = window.options | {"ksize": window.sizes}
+    edges = attributes.pop("edge")
+    operands = (image, Node("MaxPool", image, **attributes), small(1, *window.output, 2))
+    return chain(window.name, Node("MaxPoolGrad", *operands, **attributes), edge=edges)
 
 
 OPS = [
@@ -71,15 +77,35 @@ OPS = [
         "MaxPool",
         *map(_pool, (*_PLANES, *EXPLICIT)),
         _pool(_HALVING, batch=3),
-*_channels_first(UNEQUAL_STRIDES[0]),
+        *_channels_first(UNEQUAL_STRIDES[0]),
         _pool(_PADDED, _negative, "all_negative_same", on=COMMON),
         _pool(EXPLICIT[0], _negative, "all_negative_explicit_padding"),
         _pool(_HALVING, name="empty_batch", batch=0),
         case("infinities", fed([[[[-INF], [2.0], [INF], [1.0], [-3e38], [-INF]]]]), **_PAIRS),
         case("nan", fed([[[[NAN], [2.0], [3.0], [NAN], [1.0], [4.0]]]]), **_PAIRS),
-        case("across_channels", data(1, 2, 3, 6), ksize=[1, 1, 1, 3], strides=[1, 1, 1, 3], padding="VALID"),
+        case(
+            "across_channels",
+            data(1, 2, 3, 6),
+            ksize=[1, 1, 1, 3],
+            strides=[1, 1, 1, 3],
+            padding="VALID",
+        ),
     ),
-    define("MaxPoolV2", *map(_pool_with_operands, (*EQUAL_STRIDES[:6], *UNEQUAL_STRIDES)), _pool_with_operands(_PADDED, _negative, "all_negative_same"), *needing_repair(case("channels_first", data(1, 2, 5, 6), [1, 1, 3, 2], [1, 1, 2, 1], padding="SAME", data_format="NCHW"))),
+    define(
+        "MaxPoolV2",
+        *map(_pool_with_operands, (*EQUAL_STRIDES[:6], *UNEQUAL_STRIDES)),
+        _pool_with_operands(_PADDED, _negative, "all_negative_same"),
+        *needing_repair(
+            case(
+                "channels_first",
+                data(1, 2, 5, 6),
+                [1, 1, 3, 2],
+                [1, 1, 2, 1],
+                padding="SAME",
+                data_format="NCHW",
+            )
+        ),
+    ),
     define(
         "MaxPoolWithArgmax",
         *map(_pool, (*EQUAL_STRIDES[:6], *UNEQUAL_STRIDES)),
@@ -91,13 +117,33 @@ OPS = [
         "AvgPool",
         *map(_pool, _PLANES),
         _pool(_HALVING, batch=3),
-*_channels_first(UNEQUAL_STRIDES[0]),
+        *_channels_first(UNEQUAL_STRIDES[0]),
         _pool(_HALVING, name="empty_batch", batch=0),
         _pool(Window("large_window", (17, 19), (17, 19), "VALID"), positive),
-        case("not_finite", fed([[[[NAN], [2.0], [INF], [1.0], [3.0], [-1.0], [INF], [-INF]]]]), **_PAIRS),
+        case(
+            "not_finite",
+            fed([[[[NAN], [2.0], [INF], [1.0], [3.0], [-1.0], [INF], [-INF]]]]),
+            **_PAIRS,
+        ),
         accuracy=summed(1),
     ),
-    define("MaxPool3D", *map(_pool, VOLUMES), *_channels_first(VOLUMES[0]), _pool(VOLUMES[0], _negative, "all_negative_same", batch=2)),
-    define("AvgPool3D", *map(_pool, VOLUMES), *_channels_first(VOLUMES[0]), _pool(VOLUMES[1], name="batch", batch=2), accuracy=summed(1)),
-    define("MaxPoolGrad", *map(_unpooled, (_HALVING, _PADDED, *UNEQUAL_STRIDES, *EXPLICIT)), accuracy=summed(2), dtypes=FLOATS),
+    define(
+        "MaxPool3D",
+        *map(_pool, VOLUMES),
+        *_channels_first(VOLUMES[0]),
+        _pool(VOLUMES[0], _negative, "all_negative_same", batch=2),
+    ),
+    define(
+        "AvgPool3D",
+        *map(_pool, VOLUMES),
+        *_channels_first(VOLUMES[0]),
+        _pool(VOLUMES[1], name="batch", batch=2),
+        accuracy=summed(1),
+    ),
+    define(
+        "MaxPoolGrad",
+        *map(_unpooled, (_HALVING, _PADDED, *UNEQUAL_STRIDES, *EXPLICIT)),
+        accuracy=summed(2),
+        dtypes=FLOATS,
+    ),
 ]

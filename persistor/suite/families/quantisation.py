@@ -29,7 +29,9 @@ from persistor.suite.values import (
 
 _STEP = summed(1)
 # The ranges have steps of a power of two, so these values are exactly as far from a step as meant.
-_quarters_off_steps = arranged(between(-40, 40), lambda x: (np.floor(x) * 5 + 0.25 + np.floor(x) % 2 / 2) / 32)
+_quarters_off_steps = arranged(
+    between(-40, 40), lambda x: (np.floor(x) * 5 + 0.25 + np.floor(x) % 2 / 2) / 32
+)
 _HALF_STEPS = fed([(step + 0.5) / 32 for step in (-4, -3, -2, -1, 0, 1, 2, 3)])
 # Name: values, least, most, attributes.
 _RANGES: dict[str, tuple[Values, float, float, dict[str, Any]]] = {
@@ -38,7 +40,12 @@ _RANGES: dict[str, tuple[Values, float, float, dict[str, Any]]] = {
     "four_bits": (fed([-9.0, -3.3, -0.6, 0.1, 0.4, 1.9, 3.1, 9.0]), -4.0, 3.5, {"num_bits": 4}),
     "zero_is_nudged": (fed([-2.0, -0.4, 0.0, 0.3, 1.1, 2.2, 9.0]), -1.1, 2.4, {"num_bits": 3}),
     "range_above_zero": (fed([-1.0, 0.1, 0.7, 2.1, 3.4, 3.9, 9.0]), 0.5, 4.0, {"num_bits": 3}),
-    "range_below_zero": (fed([1.0, -0.1, -0.7, -2.1, -3.4, -3.9, -9.0]), -4.0, -0.5, {"num_bits": 3}),
+    "range_below_zero": (
+        fed([1.0, -0.1, -0.7, -2.1, -3.4, -3.9, -9.0]),
+        -4.0,
+        -0.5,
+        {"num_bits": 3},
+    ),
     "half_steps": (_HALF_STEPS, -4.0, 3.96875, {"edge": Edge.THRESHOLD}),
     "infinities": (fed([-INF, 0.5, INF]), -4.0, 3.96875, {}),
 }
@@ -55,12 +62,23 @@ def _dequantize(name: str, quantised: str, least: Any, most: Any, **attributes: 
 OPS = [
     define(
         "FakeQuantWithMinMaxArgs",
-        *(case(name, x, min=least, max=most, **options) for name, (x, least, most, options) in _RANGES.items()),
+        *(
+            case(name, x, min=least, max=most, **options)
+            for name, (x, least, most, options) in _RANGES.items()
+        ),
         case("defaults", fed([-7.0, -2.5, 0.1, 1.0, 3.3, 7.0]), edge=Edge.DEFAULTS_LEFT_OUT),
         accuracy=_STEP,
         dtypes=FLOAT32,
     ),
-    define("FakeQuantWithMinMaxVars", *(case(name, x, least, most, **options) for name, (x, least, most, options) in _RANGES.items()), accuracy=_STEP, dtypes=FLOAT32),
+    define(
+        "FakeQuantWithMinMaxVars",
+        *(
+            case(name, x, least, most, **options)
+            for name, (x, least, most, options) in _RANGES.items()
+        ),
+        accuracy=_STEP,
+        dtypes=FLOAT32,
+    ),
     define(
         "FakeQuantWithMinMaxVarsPerChannel",
         case("four_bits", _by_channel, *_CHANNEL_RANGES, num_bits=4),
@@ -71,13 +89,51 @@ OPS = [
     ),
     define(
         "QuantizeAndDequantizeV4",
-        case("range_given", _quarters_off_steps(3, 7), -4.0, 3.96875, range_given=True, on=WIDE_FLOATS),
+        case(
+            "range_given",
+            _quarters_off_steps(3, 7),
+            -4.0,
+            3.96875,
+            range_given=True,
+            on=WIDE_FLOATS,
+        ),
         case("range_from_values", fed([-3.0, -0.9, 0.2, 1.3, 3.5]), 0.0, 0.0, num_bits=4),
-        case("unsigned", fed([-1.0, 0.2, 1.3, 3.1, 9.0]), 0.0, 7.5, range_given=True, signed_input=False, num_bits=4),
-        case("narrow_range", fed([-9.0, -0.9, 0.2, 1.3, 9.0]), -3.5, 3.5, range_given=True, narrow_range=True, num_bits=4),
+        case(
+            "unsigned",
+            fed([-1.0, 0.2, 1.3, 3.1, 9.0]),
+            0.0,
+            7.5,
+            range_given=True,
+            signed_input=False,
+            num_bits=4,
+        ),
+        case(
+            "narrow_range",
+            fed([-9.0, -0.9, 0.2, 1.3, 9.0]),
+            -3.5,
+            3.5,
+            range_given=True,
+            narrow_range=True,
+            num_bits=4,
+        ),
         case("halves_to_even", _HALF_STEPS, -4.0, 3.96875, range_given=True, edge=Edge.THRESHOLD),
-        case("halves_up", _HALF_STEPS, -4.0, 3.96875, range_given=True, round_mode="HALF_UP", edge=Edge.THRESHOLD),
-        case("by_channel", fed([[-4.0, 7.0], [0.6, 3.3], [1.9, -5.8]]), [0.0, 0.0], [0.0, 0.0], num_bits=4, axis=1),
+        case(
+            "halves_up",
+            _HALF_STEPS,
+            -4.0,
+            3.96875,
+            range_given=True,
+            round_mode="HALF_UP",
+            edge=Edge.THRESHOLD,
+        ),
+        case(
+            "by_channel",
+            fed([[-4.0, 7.0], [0.6, 3.3], [1.9, -5.8]]),
+            [0.0, 0.0],
+            [0.0, 0.0],
+            num_bits=4,
+            axis=1,
+        ),
         accuracy=_STEP,
     ),
     define(
@@ -87,7 +143,9 @@ OPS = [
         _dequantize("min_first", "quint8", -1.0, 6.96875, mode="MIN_FIRST"),
         _dequantize("scaled", "qint8", -4.0, 2.0, mode="SCALED"),
         _dequantize("scaled_narrow_range", "qint8", -4.0, 2.0, mode="SCALED", narrow_range=True),
-        _dequantize("scaled_by_channel", "qint8", [-4.0, -1.0, -8.0], [3.0, 2.0, 8.0], mode="SCALED", axis=1),
+        _dequantize(
+            "scaled_by_channel", "qint8", [-4.0, -1.0, -8.0], [3.0, 2.0, 8.0], mode="SCALED", axis=1
+        ),
         accuracy=_STEP,
     ),
 ]

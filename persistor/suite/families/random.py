@@ -34,7 +34,9 @@ def _within(low: float, high: float) -> Callable[[Node], Node]:
     return lambda y: Node("LogicalAnd", Node("GreaterEqual", y, low), Node("Less", y, high))
 
 
-def _random(op: str, *operands: Operand, others: tuple[Variation, ...] = (), dtypes: Dtypes = FLOATS) -> Definition:
+def _random(
+    op: str, *operands: Operand, others: tuple[Variation, ...] = (), dtypes: Dtypes = FLOATS
+) -> Definition:
     return define(
         op,
         case("shape", fed([2, 3]), *operands, **_SEEDS),
@@ -47,14 +49,24 @@ def _random(op: str, *operands: Operand, others: tuple[Variation, ...] = (), dty
 
 
 def _in_range(low: float, high: float, *operands: Operand) -> Variation:
-    return case("in_range", fed([200]), *operands, **_SEEDS, then=_within(low, high), accuracy=EXACT, uniform=True)
+    return case(
+        "in_range",
+        fed([200]),
+        *operands,
+        **_SEEDS,
+        then=_within(low, high),
+        accuracy=EXACT,
+        uniform=True,
+    )
 
 
 OPS = [
     _random("RandomUniform", others=(_in_range(0.0, 1.0),)),
     _random("RandomStandardNormal"),
     _random("TruncatedNormal", others=(_in_range(-2.0, 2.001),)),
-    _random("RandomUniformInt", -3, 4, others=(_in_range(-3, 4, -3, 4),), dtypes=("int32", "int64")),
+    _random(
+        "RandomUniformInt", -3, 4, others=(_in_range(-3, 4, -3, 4),), dtypes=("int32", "int64")
+    ),
     _random("RandomGamma", positive(2)),
     define(
         "RandomPoissonV2",
@@ -66,14 +78,28 @@ OPS = [
     define(
         "Multinomial",
         case("shape", data(2, 5), 3, **_SEEDS),
-        case("one_class_is_certain", fed([[-1e9, 0.0, -1e9], [-INF, -INF, 2.0]]), 4, seed=3, seed2=5, accuracy=EXACT),
+        case(
+            "one_class_is_certain",
+            fed([[-1e9, 0.0, -1e9], [-INF, -INF, 2.0]]),
+            4,
+            seed=3,
+            seed2=5,
+            accuracy=EXACT,
+        ),
         accuracy=SHAPE_ONLY,
         dtypes=FLOATS,
     ),
     define(
         "RandomShuffle",
         case("shape", data(5, 2), **_SEEDS),
-        case("keeps_rows_whole", data(6, 3), seed=3, seed2=5, accuracy=EXACT, unordered=Unordered("output", axis=0)),
+        case(
+            "keeps_rows_whole",
+            data(6, 3),
+            seed=3,
+            seed2=5,
+            accuracy=EXACT,
+            unordered=Unordered("output", axis=0),
+        ),
         accuracy=SHAPE_ONLY,
     ),
 ]

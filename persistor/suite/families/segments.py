@@ -51,7 +51,14 @@ def _by_segment(fold: Callable[..., Any], empty: Callable[[np.dtype], Any]) -> R
     return reference
 
 
-def _sorted(op: str, values: Sampler, fold: Callable[..., Any], empty: int, accuracy: Accuracy, *others: Variation) -> Definition:
+def _sorted(
+    op: str,
+    values: Sampler,
+    fold: Callable[..., Any],
+    empty: int,
+    accuracy: Accuracy,
+    *others: Variation,
+) -> Definition:
     return define(
         op,
         case("rows", values(6, 3), fed([0, 0, 0, 1, 2, 2]), edge=Edge.DUPLICATES),
@@ -65,11 +72,24 @@ def _sorted(op: str, values: Sampler, fold: Callable[..., Any], empty: int, accu
     )
 
 
-def _unsorted(op: str, values: Sampler, accuracy: Accuracy, *others: Variation, reference: Reference | None = None) -> Definition:
+def _unsorted(
+    op: str,
+    values: Sampler,
+    accuracy: Accuracy,
+    *others: Variation,
+    reference: Reference | None = None,
+) -> Definition:
     return define(
         op,
         case("rows", values(6, 3), fed([2, 0, 2, 1, 0, 2]), 3, edge=Edge.DUPLICATES),
-        case("empty_segments", values(4, 2), fed([3, 0, 3, 1]), 6, on=(*COMMON, "float64", "int64"), edge=Edge.EMPTY),
+        case(
+            "empty_segments",
+            values(4, 2),
+            fed([3, 0, 3, 1]),
+            6,
+            on=(*COMMON, "float64", "int64"),
+            edge=Edge.EMPTY,
+        ),
         case("negative_ids_are_dropped", values(5, 2), fed([1, -1, 0, -2, 1]), 2, on=COMMON),
         case("all_negative", _negative(4, 2), [1, 0, 0, 1], 2),
         case("matrix_of_ids", values(2, 3, 2), fed([[1, 0, 2], [2, 2, 0]]), 3),
@@ -83,11 +103,25 @@ def _unsorted(op: str, values: Sampler, accuracy: Accuracy, *others: Variation, 
 def _sparse(ops: tuple[str, ...], *count: int) -> Definition:
     return define(
         ops,
-        case("rows", small(5, 3), fed([4, 0, 2, 2, 1, 0]), fed([0, 0, 0, 1, 2, 2]), *count, edge=Edge.DUPLICATES),
+        case(
+            "rows",
+            small(5, 3),
+            fed([4, 0, 2, 2, 1, 0]),
+            fed([0, 0, 0, 1, 2, 2]),
+            *count,
+            edge=Edge.DUPLICATES,
+        ),
         case("skipped_ids", small(4, 2), fed([3, 3, 0]), fed([1, 1, 3]), *count, edge=Edge.EMPTY),
         case("vector", small(6), [5, 1, 2], [0, 0, 1], *count),
         case("nan_not_picked", _NAN, [0, 2, 3], [0, 1, 1], *count),
-        case("long_segment", small(12, 2), between(0, 11)(21), [0] * 19 + [1] * 2, *count, accuracy=summed(4)),
+        case(
+            "long_segment",
+            small(12, 2),
+            between(0, 11)(21),
+            [0] * 19 + [1] * 2,
+            *count,
+            accuracy=summed(4),
+        ),
         accuracy=summed(2),
     )
 
@@ -107,17 +141,40 @@ OPS = [
     _sorted("SegmentProd", _factors, np.prod, 1, RELATIVE, _WITH_NAN),
     _sorted("SegmentMax", data, np.max, 0, EXACT, _LARGE),
     _sorted("SegmentMin", data, np.min, 0, EXACT, _LARGE),
-    _unsorted("UnsortedSegmentSum", small, summed(2), _UNSORTED_LARGE, case("nan", _NAN, fed([1, 0, 1, 2]), 3), reference=_by_segment(np.sum, lambda _: 0)),
-    _unsorted("UnsortedSegmentProd", _factors, RELATIVE, reference=_by_segment(np.prod, lambda _: 1)),
+    _unsorted(
+        "UnsortedSegmentSum",
+        small,
+        summed(2),
+        _UNSORTED_LARGE,
+        case("nan", _NAN, fed([1, 0, 1, 2]), 3),
+        reference=_by_segment(np.sum, lambda _: 0),
+    ),
+    _unsorted(
+        "UnsortedSegmentProd", _factors, RELATIVE, reference=_by_segment(np.prod, lambda _: 1)
+    ),
     _unsorted("UnsortedSegmentMax", data, EXACT, _UNSORTED_LARGE),
     _unsorted("UnsortedSegmentMin", data, EXACT, _UNSORTED_LARGE),
     _sparse(("SparseSegmentSum", "SparseSegmentMean", "SparseSegmentSqrtN")),
-    _sparse(("SparseSegmentSumWithNumSegments", "SparseSegmentMeanWithNumSegments", "SparseSegmentSqrtNWithNumSegments"), 5),
+    _sparse(
+        (
+            "SparseSegmentSumWithNumSegments",
+            "SparseSegmentMeanWithNumSegments",
+            "SparseSegmentSqrtNWithNumSegments",
+        ),
+        5,
+    ),
     define(
         "Bincount",
         case("weights", between(0, 4)(11), 6, small(11), edge=Edge.DUPLICATES),
         case("no_weights", fed([1, 1, 4, 0, 1, 4]), 5, const([]), on=COMMON),
-        case("values_beyond_size", fed([1, 7, 2, 3, 1]), 3, const([]), on=INT32, edge=Edge.OUT_OF_RANGE),
+        case(
+            "values_beyond_size",
+            fed([1, 7, 2, 3, 1]),
+            3,
+            const([]),
+            on=INT32,
+            edge=Edge.OUT_OF_RANGE,
+        ),
         case("empty", fed([]), 3, const([]), on=INT32),
         accuracy=summed(2),
         reference=_bincount,
@@ -133,6 +190,12 @@ OPS = [
     define(
         "HistogramFixedWidth",
         case("values", fed([1, 3, 5, 5, 9, 11, 13, 15, 15, 15]), [0, 16], 4),
-        case("outside_and_on_edges", fed([-3.0, 0.0, 1.0, 2.0, 2.0, 4.0, 9.0]), [0.0, 4.0], 4, edge=(Edge.THRESHOLD, Edge.OUT_OF_RANGE)),
+        case(
+            "outside_and_on_edges",
+            fed([-3.0, 0.0, 1.0, 2.0, 2.0, 4.0, 9.0]),
+            [0.0, 4.0],
+            4,
+            edge=(Edge.THRESHOLD, Edge.OUT_OF_RANGE),
+        ),
     ),
 ]

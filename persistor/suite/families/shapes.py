@@ -6,6 +6,7 @@ import numpy as np
 
 from persistor.suite.accuracy import (
     ROUNDED,
+    SHAPE_ONLY,
     Accuracy,
     summed,
 )
@@ -90,13 +91,40 @@ OPS = [
     _passing("Identity", dtypes=EVERY),
     _passing(("StopGradient", "Snapshot", "DeepCopy")),
     _passing("PreventGradient", case("message", data(3), message="no gradient")),
-    define(("CheckNumerics", "CheckNumericsV2"), case("values", data(2, 3), message="checked"), case("scalar", data(), message=""), reference=lambda x: x),
-    define("EnsureShape", case("known", data(2, 3), shape=[2, 3]), case("partly_known", data(2, 3), shape=[-1, 3]), moves_data=True),
-    define("IdentityN", case("two", (data(2, 3), data(4))), case("mixed_dtypes", (data(2), data(3, dtype="int32"), data(2, 2, dtype="bool"))), case("second_only", (data(2, 3), data(4)), then=lambda y: y.output(1)), moves_data=True),
-    define("Placeholder", chain("values", Node("Identity", data(2, 3))), chain("unknown_sizes", Node("Identity", unknown(data(2, 3), 0, 1))), chain("scalar", Node("Identity", data())), dtypes=EVERY),
+    define(
+        ("CheckNumerics", "CheckNumericsV2"),
+        case("values", data(2, 3), message="checked"),
+        case("scalar", data(), message=""),
+        reference=lambda x: x,
+    ),
+    define(
+        "EnsureShape",
+        case("known", data(2, 3), shape=[2, 3]),
+        case("partly_known", data(2, 3), shape=[-1, 3]),
+        moves_data=True,
+    ),
+    define(
+        "IdentityN",
+        case("two", (data(2, 3), data(4))),
+        case("mixed_dtypes", (data(2), data(3, dtype="int32"), data(2, 2, dtype="bool"))),
+        case("second_only", (data(2, 3), data(4)), then=lambda y: y.output(1)),
+        moves_data=True,
+    ),
+    define(
+        "Placeholder",
+        chain("values", Node("Identity", data(2, 3))),
+        chain("unknown_sizes", Node("Identity", unknown(data(2, 3), 0, 1))),
+        chain("scalar", Node("Identity", data())),
+        dtypes=EVERY,
+    ),
     define(
         "PlaceholderWithDefault",
-        chain("constant_default", _among_fed_values(Node("PlaceholderWithDefault", const(data(2, 4)), shape=[2, 4]), 2, 4)),
+        chain(
+            "constant_default",
+            _among_fed_values(
+                Node("PlaceholderWithDefault", const(data(2, 4)), shape=[2, 4]), 2, 4
+            ),
+        ),
         case("computed_default", data(2, 3), shape=[-1, 3]),
     ),
     define(
@@ -108,19 +136,43 @@ OPS = [
         chain("full_range", _among_fed_values(const(full_range(3, 4)), 3, 4), on=INTEGERS),
         dtypes=EVERY,
     ),
-    define("NoOp", chain("control_dependency", Node("Neg", data(2, 3), after=(Node("NoOp", after=(Node("Abs", data(4)),)),))), dtypes=FLOAT32),
+    define(
+        "NoOp",
+        chain(
+            "control_dependency",
+            Node("Neg", data(2, 3), after=(Node("NoOp", after=(Node("Abs", data(4)),)),)),
+        ),
+        dtypes=FLOAT32,
+    ),
     define(
         "Assert",
         chain("holds", Node("Neg", data(2, 3), after=(Node("Assert", fed(True), (data(2),)),))),
-        chain("summarize", Node("Neg", data(2, 3), after=(Node("Assert", fed(True), (const("wrong", "string"),), summarize=1),))),
+        chain(
+            "summarize",
+            Node(
+                "Neg",
+                data(2, 3),
+                after=(Node("Assert", fed(True), (const("wrong", "string"),), summarize=1),),
+            ),
+        ),
         dtypes=FLOAT32,
+    ),
+    define(
+        "Empty",
+        case("zeroed", fed([2, 3]), init=True),
+        case("not_initialised", fed([2, 3]), accuracy=SHAPE_ONLY),
+        uniform=True,
     ),
     _measuring("Shape", lambda x: np.array(x.shape)),
     _measuring("Size", np.size),
     _measuring("Rank", np.ndim),
     _measuring("ZerosLike", np.zeros_like, uniform=True),
     _measuring("OnesLike", np.ones_like, uniform=True),
-    define("ShapeN", case("three", (data(2, 3), data(4), data(1, 5, 2))), case("scalar_and_empty", (data(), data(0, 3)))),
+    define(
+        "ShapeN",
+        case("three", (data(2, 3), data(4), data(1, 5, 2))),
+        case("scalar_and_empty", (data(), data(0, 3))),
+    ),
     define(
         "Reshape",
         case("regroup", data(2, 3, 4), [4, 6]),
@@ -181,14 +233,31 @@ OPS = [
         case("rank_6", data(2, 3, 2, 1, 2, 3), [5, 2, 0, 4, 1, 3]),
         case("scalar", data(), []),
         case("empty", data(2, 0, 3), [2, 0, 1]),
-        case("pair_that_cancels", data(2, 3, 4, 5), [0, 3, 1, 2], then=lambda y: Node("Transpose", Node("Relu", y), [0, 2, 3, 1])),
-        case("pair_that_does_not_cancel", data(2, 3, 4, 5), [0, 3, 1, 2], then=lambda y: Node("Transpose", y, [0, 3, 1, 2])),
-        case("then_reshape", data(2, 3, 4), [0, 2, 1], then=lambda y: Node("Reshape", y, [2, 3, 4])),
+        case(
+            "pair_that_cancels",
+            data(2, 3, 4, 5),
+            [0, 3, 1, 2],
+            then=lambda y: Node("Transpose", Node("Relu", y), [0, 2, 3, 1]),
+        ),
+        case(
+            "pair_that_does_not_cancel",
+            data(2, 3, 4, 5),
+            [0, 3, 1, 2],
+            then=lambda y: Node("Transpose", y, [0, 3, 1, 2]),
+        ),
+        case(
+            "then_reshape", data(2, 3, 4), [0, 2, 1], then=lambda y: Node("Reshape", y, [2, 3, 4])
+        ),
         moves_data=True,
         dtypes=EVERY,
         reference=np.transpose,
     ),
-    define("ConjugateTranspose", case("rotation", data(2, 3, 4), [1, 2, 0]), dtypes=(*COMPLEX, *FLOAT32), reference=lambda x, order: np.transpose(x, order).conj()),
+    define(
+        "ConjugateTranspose",
+        case("rotation", data(2, 3, 4), [1, 2, 0]),
+        dtypes=(*COMPLEX, *FLOAT32),
+        reference=lambda x, order: np.transpose(x, order).conj(),
+    ),
     define(
         "BroadcastTo",
         case("both_ways", data(3, 1), [2, 3, 4]),
@@ -241,7 +310,13 @@ OPS = [
         accuracy=summed(2),
         reference=lambda start, stop, count: np.linspace(start, stop, int(count)),
     ),
-    define("InvertPermutation", case("cycle", fed([3, 4, 0, 2, 1])), case("one", fed([0])), case("empty", fed([])), reference=np.argsort),
+    define(
+        "InvertPermutation",
+        case("cycle", fed([3, 4, 0, 2, 1])),
+        case("one", fed([0])),
+        case("empty", fed([])),
+        reference=np.argsort,
+    ),
     define(
         "UnravelIndex",
         case("vector", fed([22, 41, 0, 59]), [3, 4, 5]),

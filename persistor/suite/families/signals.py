@@ -85,7 +85,9 @@ def _inverse_real_transform(op: str, rank: int) -> Definition:
         return case(name, spectrum, lengths)
 
     # Real and alike along the leading axes, which makes it the spectrum of a real signal.
-    spectrum = fed(np.broadcast_to([3.0, 1 - 2j, -0.5 + 1j, 2.5j, -1.5], (*(2, 3)[: rank - 1], 5)).tolist())
+    spectrum = fed(
+        np.broadcast_to([3.0, 1 - 2j, -0.5 + 1j, 2.5j, -1.5], (*(2, 3)[: rank - 1], 5)).tolist()
+    )
     return define(
         op,
         case("even_length", spectrum, [*(2, 3)[: rank - 1], 8], Treal=_REAL_OF),
@@ -98,27 +100,58 @@ def _inverse_real_transform(op: str, rank: int) -> Definition:
 
 
 OPS = [
-    define("Complex", case("values", data(3, 5), data(3, 5), Tout=_COMPLEX_OF), case("broadcast", data(3, 1), data(4), edge=Edge.BROADCAST), reference=lambda real, imaginary: real + 1j * imaginary),
+    define(
+        "Complex",
+        case("values", data(3, 5), data(3, 5), Tout=_COMPLEX_OF),
+        case("broadcast", data(3, 1), data(4), edge=Edge.BROADCAST),
+        reference=lambda real, imaginary: real + 1j * imaginary,
+    ),
     _part("Real", np.real, EXACT),
     _part("Imag", np.imag, EXACT),
     _part("Angle", np.angle, FUNCTION),
-    _part("ComplexAbs", np.abs, ROUNDED, case("squares_overflow", fed([3e30 + 4e30j, -5e-30 + 12e-30j]), edge=(Edge.LARGE, Edge.TINY))),
+    _part(
+        "ComplexAbs",
+        np.abs,
+        ROUNDED,
+        case(
+            "squares_overflow", fed([3e30 + 4e30j, -5e-30 + 12e-30j]), edge=(Edge.LARGE, Edge.TINY)
+        ),
+    ),
     define("Conj", case("values", data(3, 5)), dtypes=COMPLEX, reference=np.conj),
-    *(_complex_transform(f"FFT{suffix}", rank, np.fft.fftn) for rank, suffix in enumerate(("", "2D", "3D"), 1)),
-    *(_complex_transform(f"IFFT{suffix}", rank, np.fft.ifftn) for rank, suffix in enumerate(("", "2D", "3D"), 1)),
+    *(
+        _complex_transform(f"FFT{suffix}", rank, np.fft.fftn)
+        for rank, suffix in enumerate(("", "2D", "3D"), 1)
+    ),
+    *(
+        _complex_transform(f"IFFT{suffix}", rank, np.fft.ifftn)
+        for rank, suffix in enumerate(("", "2D", "3D"), 1)
+    ),
     *(_real_transform(f"RFFT{suffix}", rank) for rank, suffix in enumerate(("", "2D", "3D"), 1)),
-    *(_inverse_real_transform(f"IRFFT{suffix}", rank) for rank, suffix in enumerate(("", "2D", "3D"), 1)),
+    *(
+        _inverse_real_transform(f"IRFFT{suffix}", rank)
+        for rank, suffix in enumerate(("", "2D", "3D"), 1)
+    ),
     define(
         "AudioSpectrogram",
         case("magnitudes", unit(40, 2), window_size=16, stride=8),
-        case("squared_window_padded", unit(41, 1), window_size=12, stride=5, magnitude_squared=True),
+        case(
+            "squared_window_padded", unit(41, 1), window_size=12, stride=5, magnitude_squared=True
+        ),
         accuracy=summed(4),
         dtypes=FLOAT32,
     ),
     define(
         "Mfcc",
         case("defaults", positive(1, 2, 257), 16000),
-        case("every_attribute", positive(2, 2, 65), 8000, upper_frequency_limit=3500.0, lower_frequency_limit=100.0, filterbank_channel_count=10, dct_coefficient_count=6),
+        case(
+            "every_attribute",
+            positive(2, 2, 65),
+            8000,
+            upper_frequency_limit=3500.0,
+            lower_frequency_limit=100.0,
+            filterbank_channel_count=10,
+            dct_coefficient_count=6,
+        ),
         accuracy=summed(4),
         dtypes=FLOAT32,
     ),

@@ -29,7 +29,14 @@ _MOST = 2**31 - 1
 def _strided(name: str, x: Values, index: Any, **options: Any) -> Variation:
     """The StridedSlice that `x[index]` makes. What a mask overrides is filled with a wrong value."""
     items = index if isinstance(index, tuple) else (index,)
-    bounds = [item if isinstance(item, slice) else slice(item, item + 1, 1) if isinstance(item, int) else slice(0, 0, 1) for item in items]
+    bounds = [
+        item
+        if isinstance(item, slice)
+        else slice(item, item + 1, 1)
+        if isinstance(item, int)
+        else slice(0, 0, 1)
+        for item in items
+    ]
 
     def mask(holds: Callable[[Any], bool]) -> int:
         return sum(1 << place for place, item in enumerate(items) if holds(item))
@@ -49,8 +56,15 @@ def _strided(name: str, x: Values, index: Any, **options: Any) -> Variation:
 
 
 def _strided_slice(
-    x: np.ndarray, begin: np.ndarray, end: np.ndarray, strides: np.ndarray,
-    begin_mask: int, end_mask: int, ellipsis_mask: int, new_axis_mask: int, shrink_axis_mask: int,
+    x: np.ndarray,
+    begin: np.ndarray,
+    end: np.ndarray,
+    strides: np.ndarray,
+    begin_mask: int,
+    end_mask: int,
+    ellipsis_mask: int,
+    new_axis_mask: int,
+    shrink_axis_mask: int,
 ) -> np.ndarray:
     def item(place: int) -> Any:
         bit = 1 << place
@@ -91,7 +105,12 @@ OPS = [
         _strided("stride_does_not_divide", data(7, 8), np.s_[::3, 1::4]),
         _strided("stride_beyond_size", data(3, 5), np.s_[:, 1::9]),
         _strided("bounds_out_of_range", data(4, 5), np.s_[-9:3, 2:99], edge=(Edge.OUT_OF_RANGE,)),
-        _strided("bounds_out_of_range_backwards", data(4, 5), np.s_[99:1:-1, 3:-99:-1], edge=(Edge.OUT_OF_RANGE,)),
+        _strided(
+            "bounds_out_of_range_backwards",
+            data(4, 5),
+            np.s_[99:1:-1, 3:-99:-1],
+            edge=(Edge.OUT_OF_RANGE,),
+        ),
         _strided("largest_bounds", data(4, 5), np.s_[1:_MOST, -_MOST:3], edge=(Edge.OUT_OF_RANGE,)),
         _strided("fewer_indices_than_axes", data(4, 3, 2), np.s_[1:3]),
         _strided("shrink", data(3, 4, 5), np.s_[:, 2, 1:4], on=COMMON),
@@ -110,7 +129,15 @@ OPS = [
         _strided("rank_6", data(2, 3, 2, 3, 2, 3), np.s_[:, 1:, ::-1, :2, 1, ::2]),
         _strided("empty_result", data(4, 5), np.s_[3:1, 1:4], edge=(Edge.EMPTY,)),
         _strided("empty", data(0, 5), np.s_[:, 1:4]),
-        case("shrink_ignores_end", data(4, 5), [1, 0], [4, 5], [1, 1], shrink_axis_mask=1, edge=Edge.MASKS),
+        case(
+            "shrink_ignores_end",
+            data(4, 5),
+            [1, 0],
+            [4, 5],
+            [1, 1],
+            shrink_axis_mask=1,
+            edge=Edge.MASKS,
+        ),
         case("no_masks", data(4, 5), [1, 0], [3, 5], [1, 2], edge=Edge.DEFAULTS_LEFT_OUT),
         moves_data=True,
         dtypes=EVERY,
@@ -189,7 +216,13 @@ OPS = [
         case("batch_first", data(3, 5, 2), fed([4, 2, 5]), seq_dim=1),
         case("time_first", data(5, 3, 2), fed([3, 5, 2]), seq_dim=0, batch_dim=1),
         case("later_axes", data(2, 4, 2, 3), [4, 3, 2], seq_dim=1, batch_dim=3),
-        case("lengths_zero_and_one", data(4, 4), fed([0, 1, 4, 3]), seq_dim=1, edge=(Edge.ZERO, Edge.DEFAULTS_LEFT_OUT)),
+        case(
+            "lengths_zero_and_one",
+            data(4, 4),
+            fed([0, 1, 4, 3]),
+            seq_dim=1,
+            edge=(Edge.ZERO, Edge.DEFAULTS_LEFT_OUT),
+        ),
         moves_data=True,
     ),
     define(

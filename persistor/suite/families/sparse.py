@@ -1,7 +1,5 @@
 """Ops on sparse and ragged tensors."""
 
-
-
 from persistor.suite.accuracy import (
     ROUNDED,
     summed,
@@ -49,7 +47,11 @@ OPS = [
         case("no_values", data(0, 2), fed([4, 6]), [24]),
         dtypes=INT64,
     ),
-    define("SparseTensorDenseAdd", case("matrix", fed(_PLACES), small(4), [4, 5], small(4, 5)), accuracy=ROUNDED),
+    define(
+        "SparseTensorDenseAdd",
+        case("matrix", fed(_PLACES), small(4), [4, 5], small(4, 5)),
+        accuracy=ROUNDED,
+    ),
     define(
         "SparseTensorDenseMatMul",
         case("values", fed(_PLACES), small(4), [4, 5], small(5, 3)),
@@ -59,22 +61,77 @@ OPS = [
     ),
     define(
         "RaggedTensorToTensor",
-        case("row_splits", [-1, -1], data(6), 9, (fed(_SPLITS),), row_partition_types=["ROW_SPLITS"]),
-        case("cropped_and_padded", [5, 2], data(6), 9, (fed(_SPLITS),), row_partition_types=["ROW_SPLITS"]),
-        case("row_ids", -1, data(6), 9, (5, fed([0, 0, 0, 2, 3, 3])), row_partition_types=["FIRST_DIM_SIZE", "VALUE_ROWIDS"]),
-        case("two_levels", -1, data(6), 9, (fed([0, 1, 4]), fed(_SPLITS)), row_partition_types=["ROW_SPLITS"] * 2),
-        case("rows_of_vectors", [-1, -1, 2], data(6, 2), 9, (fed(_SPLITS),), row_partition_types=["ROW_SPLITS"]),
+        case(
+            "row_splits", [-1, -1], data(6), 9, (fed(_SPLITS),), row_partition_types=["ROW_SPLITS"]
+        ),
+        case(
+            "cropped_and_padded",
+            [5, 2],
+            data(6),
+            9,
+            (fed(_SPLITS),),
+            row_partition_types=["ROW_SPLITS"],
+        ),
+        case(
+            "row_ids",
+            -1,
+            data(6),
+            9,
+            (5, fed([0, 0, 0, 2, 3, 3])),
+            row_partition_types=["FIRST_DIM_SIZE", "VALUE_ROWIDS"],
+        ),
+        case(
+            "two_levels",
+            -1,
+            data(6),
+            9,
+            (fed([0, 1, 4]), fed(_SPLITS)),
+            row_partition_types=["ROW_SPLITS"] * 2,
+        ),
+        case(
+            "rows_of_vectors",
+            [-1, -1, 2],
+            data(6, 2),
+            9,
+            (fed(_SPLITS),),
+            row_partition_types=["ROW_SPLITS"],
+        ),
     ),
-    define("RaggedTensorToSparse", case("one_level", (fed(_SPLITS),), data(6)), case("two_levels", (fed([0, 1, 4]), fed(_SPLITS)), data(6, 2))),
+    define(
+        "RaggedTensorToSparse",
+        case("one_level", (fed(_SPLITS),), data(6)),
+        case("two_levels", (fed([0, 1, 4]), fed(_SPLITS)), data(6, 2)),
+    ),
     define(
         "RaggedGather",
-        case("rows", (fed(_SPLITS),), data(6), fed([3, 1, 0, 3]), OUTPUT_RAGGED_RANK=1, edge=Edge.DUPLICATES),
-        case("matrix_of_indices", (fed(_SPLITS),), data(6), fed([[3, 1], [0, 2]]), OUTPUT_RAGGED_RANK=2),
-case("two_levels", (fed([0, 1, 4]), fed(_SPLITS)), data(6), fed([1, 0]), OUTPUT_RAGGED_RANK=2),
+        case(
+            "rows",
+            (fed(_SPLITS),),
+            data(6),
+            fed([3, 1, 0, 3]),
+            OUTPUT_RAGGED_RANK=1,
+            edge=Edge.DUPLICATES,
+        ),
+        case(
+            "matrix_of_indices",
+            (fed(_SPLITS),),
+            data(6),
+            fed([[3, 1], [0, 2]]),
+            OUTPUT_RAGGED_RANK=2,
+        ),
+        case(
+            "two_levels", (fed([0, 1, 4]), fed(_SPLITS)), data(6), fed([1, 0]), OUTPUT_RAGGED_RANK=2
+        ),
     ),
     define(
         "RaggedRange",
-        case("both_directions", fed([2, 5, 8, 9]), fed([9, 5, 3, 1]), fed([3, 1, -2, 1]), edge=Edge.MIXED_SIGNS),
+        case(
+            "both_directions",
+            fed([2, 5, 8, 9]),
+            fed([9, 5, 3, 1]),
+            fed([3, 1, -2, 1]),
+            edge=Edge.MIXED_SIGNS,
+        ),
         case("scalar_start_and_step", 0, fed([3, 0, 2]), 1, on=COMMON, edge=Edge.BROADCAST),
     ),
 ]

@@ -22,8 +22,14 @@ from persistor.suite.values import (
     small,
 )
 
-_KEYS: dict[str, list[Any]] = {"string": ["oak", "Ash", "elm", "fir tree"], "int64": [7, -2, 2**40 + 7, 0]}
-_QUERIES: dict[str, list[Any]] = {"string": [["elm", "ash", "oak"], ["fir tree", "", "elm"]], "int64": [[0, 3, 7], [2**40 + 7, -2, 2**32 + 7]]}
+_KEYS: dict[str, list[Any]] = {
+    "string": ["oak", "Ash", "elm", "fir tree"],
+    "int64": [7, -2, 2**40 + 7, 0],
+}
+_QUERIES: dict[str, list[Any]] = {
+    "string": [["elm", "ash", "oak"], ["fir tree", "", "elm"]],
+    "int64": [[0, 3, 7], [2**40 + 7, -2, 2**32 + 7]],
+}
 _VALUE_DTYPES = ("int64", "float32", "int32", "string")
 
 
@@ -41,8 +47,18 @@ def _found(op: str, filler: str, key: str) -> Node:
 def _lookups(ops: str | tuple[str, ...], table: str, filler: str) -> Definition:
     return define(
         ops,
-        chain("by_string", _found(table, filler, "string"), on=_VALUE_DTYPES[:3], edge=Edge.OUT_OF_RANGE),
-        chain("by_int64", _found(table, filler, "int64"), on=_VALUE_DTYPES, edge=(Edge.OUT_OF_RANGE, Edge.LARGE)),
+        chain(
+            "by_string",
+            _found(table, filler, "string"),
+            on=_VALUE_DTYPES[:3],
+            edge=Edge.OUT_OF_RANGE,
+        ),
+        chain(
+            "by_int64",
+            _found(table, filler, "int64"),
+            on=_VALUE_DTYPES,
+            edge=(Edge.OUT_OF_RANGE, Edge.LARGE),
+        ),
         dtypes=_VALUE_DTYPES,
     )
 
@@ -57,18 +73,29 @@ def _assigned(shape: list[int], **attributes: Any) -> Node:
 
 
 OPS = [
-    _lookups(("HashTableV2", "LookupTableFindV2", "LookupTableImportV2"), "HashTableV2", "LookupTableImportV2"),
-    _lookups(("HashTable", "LookupTableFind", "LookupTableImport"), "HashTable", "LookupTableImport"),
+    _lookups(
+        ("HashTableV2", "LookupTableFindV2", "LookupTableImportV2"),
+        "HashTableV2",
+        "LookupTableImportV2",
+    ),
+    _lookups(
+        ("HashTable", "LookupTableFind", "LookupTableImport"), "HashTable", "LookupTableImport"
+    ),
     _lookups("InitializeTableV2", "HashTableV2", "InitializeTableV2"),
     _lookups("InitializeTable", "HashTable", "InitializeTable"),
-    _lookups(("MutableHashTableV2", "LookupTableInsertV2"), "MutableHashTableV2", "LookupTableInsertV2"),
+    _lookups(
+        ("MutableHashTableV2", "LookupTableInsertV2"), "MutableHashTableV2", "LookupTableInsertV2"
+    ),
     _lookups(("MutableHashTable", "LookupTableInsert"), "MutableHashTable", "LookupTableInsert"),
     _size("LookupTableSizeV2", "HashTableV2", "LookupTableImportV2"),
     _size("LookupTableSize", "HashTable", "LookupTableImport"),
     define(
         "Assign",
         chain("read_back", Node("Identity", _assigned([2, 3]))),
-        chain("another_shape", Node("Identity", _assigned([1], validate_shape=False, use_locking=False))),
+        chain(
+            "another_shape",
+            Node("Identity", _assigned([1], validate_shape=False, use_locking=False)),
+        ),
         dtypes=COMMON,
     ),
 ]

@@ -28,12 +28,24 @@ def _on_text(ops: str | tuple[str, ...], *variations: Variation, **options: Any)
 
 
 def _ngrams(name: str, **attributes: Any) -> Variation:
-    plain = {"separator": " ", "ngram_widths": [2], "left_pad": "", "right_pad": "", "pad_width": 0, "preserve_short_sequences": False}
+    plain = {
+        "separator": " ",
+        "ngram_widths": [2],
+        "left_pad": "",
+        "right_pad": "",
+        "pad_width": 0,
+        "preserve_short_sequences": False,
+    }
     return case(name, data(6), fed([0, 3, 4, 6]), **(plain | attributes))
 
 
 OPS = [
-    _on_text(("StringLower", "StringUpper"), case("ascii_only", fed(_MIXED_CASE)), case("utf_8", fed(_MIXED_CASE), encoding="utf-8"), case("empty", data(0, 2))),
+    _on_text(
+        ("StringLower", "StringUpper"),
+        case("ascii_only", fed(_MIXED_CASE)),
+        case("utf_8", fed(_MIXED_CASE), encoding="utf-8"),
+        case("empty", data(0, 2)),
+    ),
     _on_text(
         "StringJoin",
         case("separator", (data(2, 3), data(2, 3), data(2, 3)), separator=", "),
@@ -65,12 +77,26 @@ OPS = [
         case("first_only", fed(_SENTENCES), pattern="[aeiou]", rewrite="_", replace_global=False),
         case("groups", fed(_SENTENCES), pattern=r"(\w+) (\w+)", rewrite=r"\2 \1"),
     ),
-    _on_text("StaticRegexFullMatch", case("whole_text", fed(["abc", "abcd", "xabc", "ac"]), pattern="ab?c"), case("alternatives", fed(["a", "ab", "b", "c"]), pattern="a|b")),
+    _on_text(
+        "StaticRegexFullMatch",
+        case("whole_text", fed(["abc", "abcd", "xabc", "ac"]), pattern="ab?c"),
+        case("alternatives", fed(["a", "ab", "b", "c"]), pattern="a|b"),
+    ),
     _on_text(
         "StringToHashBucketFast",
         case("words", data(2, 4), num_buckets=1000),
         # The hash takes another path at 4, 8, 17, 33 and 65 bytes.
-        case("every_length", fed([("abcdefghijk" * 14)[:size] for size in (0, 1, 3, 4, 8, 16, 17, 32, 33, 64, 65, 150)]), num_buckets=2**40 + 15, edge=Edge.LARGE),
+        case(
+            "every_length",
+            fed(
+                [
+                    ("abcdefghijk" * 14)[:size]
+                    for size in (0, 1, 3, 4, 8, 16, 17, 32, 33, 64, 65, 150)
+                ]
+            ),
+            num_buckets=2**40 + 15,
+            edge=Edge.LARGE,
+        ),
         case("not_ascii", fed(_MIXED_CASE), num_buckets=97),
     ),
     _on_text(
@@ -83,7 +109,9 @@ OPS = [
     _on_text(
         "StringNGrams",
         _ngrams("pairs"),
-        _ngrams("padded", ngram_widths=[1, 3], separator="|", left_pad="<", right_pad=">", pad_width=-1),
+        _ngrams(
+            "padded", ngram_widths=[1, 3], separator="|", left_pad="<", right_pad=">", pad_width=-1
+        ),
         _ngrams("short_are_kept", ngram_widths=[3], preserve_short_sequences=True),
     ),
     define(

@@ -1,6 +1,5 @@
 """Functions of one value: arithmetic, rounding, the math library and activations."""
 
-
 import numpy as np
 
 from persistor.suite.accuracy import (
@@ -60,12 +59,29 @@ _inside_one = between(-0.97, 0.97)
 
 # Past where exp(x), exp(2x) and x * x overflow, in each width.
 LARGE = (
-    case("large", _both_signs(9.5, 20, 45.5, 87, 120, 400, 1e3, 1e10, 1e30), on=WIDE_FLOATS, edge=Edge.LARGE),
+    case(
+        "large",
+        _both_signs(9.5, 20, 45.5, 87, 120, 400, 1e3, 1e10, 1e30),
+        on=WIDE_FLOATS,
+        edge=Edge.LARGE,
+    ),
     case("large", _both_signs(6.5, 10, 20, 300, 6e4), on=("float16",), edge=Edge.LARGE),
 )
 LARGE_POSITIVE = case("large", fed([300.5, 7e4, 3e9, 1e20, 1e36]), on=WIDE_FLOATS, edge=Edge.LARGE)
-TINY = case("tiny", _both_signs(1e-3, 2e-5, 3e-8, 1e-12, 1e-18, 1e-30), on=WIDE_FLOATS, edge=Edge.TINY, accuracy=RELATIVE)
-TINY_POSITIVE = case("tiny", fed([1e-3, 2e-7, 3e-11, 1e-15, 1e-30]), on=WIDE_FLOATS, edge=Edge.TINY, accuracy=RELATIVE)
+TINY = case(
+    "tiny",
+    _both_signs(1e-3, 2e-5, 3e-8, 1e-12, 1e-18, 1e-30),
+    on=WIDE_FLOATS,
+    edge=Edge.TINY,
+    accuracy=RELATIVE,
+)
+TINY_POSITIVE = case(
+    "tiny",
+    fed([1e-3, 2e-7, 3e-11, 1e-15, 1e-30]),
+    on=WIDE_FLOATS,
+    edge=Edge.TINY,
+    accuracy=RELATIVE,
+)
 MANY_TURNS = case("many_turns", _both_signs(10.5, 100.25, 1000.5, 12345.5), edge=Edge.LARGE)
 ZEROS_AND_ONES = case("zeros_and_ones", fed([0.0, -0.0, 1.0, -1.0, 0.5]), edge=Edge.ZERO)
 OUTSIDE_DOMAIN = case("outside_domain", fed([-5.0, -1.5, -0.5, 0.5, 1.5, 5.0]), edge=Edge.NAN)
@@ -74,8 +90,18 @@ STEPS = (
     case("halves", _both_signs(0.5, 1.5, 2.5, 3.5, 4.5, 100.5), on=FLOATS, edge=Edge.THRESHOLD),
     case("whole_numbers", _both_signs(0.0, 1.0, 2.0, 7.0), edge=Edge.THRESHOLD),
     # The neighbours of 0.5 and of 1 in float32, which floor(x + 0.5) or an added epsilon move.
-    case("next_to_steps", _both_signs(0.5 - 2**-25, 0.5 + 2**-24, 1 - 2**-24, 1 + 2**-23, 2**-60), on=WIDE_FLOATS, edge=Edge.THRESHOLD),
-    case("beyond_integers", _both_signs(2**23 + 1, 2**31 + 0.75, 2**52 + 1, 1e19, 1e30), on=WIDE_FLOATS, edge=Edge.LARGE),
+    case(
+        "next_to_steps",
+        _both_signs(0.5 - 2**-25, 0.5 + 2**-24, 1 - 2**-24, 1 + 2**-23, 2**-60),
+        on=WIDE_FLOATS,
+        edge=Edge.THRESHOLD,
+    ),
+    case(
+        "beyond_integers",
+        _both_signs(2**23 + 1, 2**31 + 0.75, 2**52 + 1, 1e19, 1e30),
+        on=WIDE_FLOATS,
+        edge=Edge.LARGE,
+    ),
 )
 
 
@@ -93,7 +119,11 @@ def unary(
         case("scalar", domain()),
         case("empty", domain(2, 0, 3)),
         case("long_rank_6", domain(1, 1, 1, 1, 1, 1031)),
-        case("not_finite", fed([NAN, 0.75, INF, 1.5, -INF, -0.5, NAN, 0.25, 2.0]), on=("float32", "float16")),
+        case(
+            "not_finite",
+            fed([NAN, 0.75, INF, 1.5, -INF, -0.5, NAN, 0.25, 2.0]),
+            on=("float32", "float16"),
+        ),
         *others,
         accuracy=accuracy,
         reference=reference,
@@ -131,21 +161,90 @@ def _reciprocal_of(result: Node) -> Node:
 
 
 OPS = [
-    unary("Abs", data, np.abs, ZEROS_AND_ONES, FULL_RANGE, *LARGE, case("negative_zero", fed([-0.0, 0.0, -2.0]), then=_reciprocal_of, edge=Edge.ZERO), accuracy=EXACT),
-    unary("Neg", data, np.negative, FULL_RANGE, case("negative_zero", fed([-0.0, 0.0, -2.0]), then=_reciprocal_of, edge=Edge.ZERO), accuracy=EXACT, dtypes=_NUMBERS),
-    unary("Sign", data, np.sign, ZEROS_AND_ONES, TINY, FULL_RANGE, case("zero", fed([-3, 0, 4, 0]), on=SIGNED, edge=Edge.ZERO), accuracy=EXACT),
-    unary("Square", small, np.square, case("large", fed([46339, -4097, 30001]), on=INT32, edge=Edge.LARGE), case("large", fed([3_000_000_001, -94906267]), on=INT64, edge=Edge.LARGE), accuracy=ROUNDED, dtypes=_NUMBERS),
-    unary(("Reciprocal", "Inv"), nonzero, np.reciprocal, ZEROS_AND_ONES, TINY, accuracy=ROUNDED, dtypes=(*FLOATS, *COMPLEX)),
-    unary("Sqrt", positive, np.sqrt, ZEROS_AND_ONES, LARGE_POSITIVE, TINY_POSITIVE, accuracy=ROUNDED, dtypes=_NUMBERS),
-    unary("Rsqrt", positive, lambda x: 1 / np.sqrt(x), ZEROS_AND_ONES, LARGE_POSITIVE, TINY_POSITIVE, accuracy=RELATIVE),
+    unary(
+        "Abs",
+        data,
+        np.abs,
+        ZEROS_AND_ONES,
+        FULL_RANGE,
+        *LARGE,
+        case("negative_zero", fed([-0.0, 0.0, -2.0]), then=_reciprocal_of, edge=Edge.ZERO),
+        accuracy=EXACT,
+    ),
+    unary(
+        "Neg",
+        data,
+        np.negative,
+        FULL_RANGE,
+        case("negative_zero", fed([-0.0, 0.0, -2.0]), then=_reciprocal_of, edge=Edge.ZERO),
+        accuracy=EXACT,
+        dtypes=_NUMBERS,
+    ),
+    unary(
+        "Sign",
+        data,
+        np.sign,
+        ZEROS_AND_ONES,
+        TINY,
+        FULL_RANGE,
+        case("zero", fed([-3, 0, 4, 0]), on=SIGNED, edge=Edge.ZERO),
+        accuracy=EXACT,
+    ),
+    unary(
+        "Square",
+        small,
+        np.square,
+        case("large", fed([46339, -4097, 30001]), on=INT32, edge=Edge.LARGE),
+        case("large", fed([3_000_000_001, -94906267]), on=INT64, edge=Edge.LARGE),
+        accuracy=ROUNDED,
+        dtypes=_NUMBERS,
+    ),
+    unary(
+        ("Reciprocal", "Inv"),
+        nonzero,
+        np.reciprocal,
+        ZEROS_AND_ONES,
+        TINY,
+        accuracy=ROUNDED,
+        dtypes=(*FLOATS, *COMPLEX),
+    ),
+    unary(
+        "Sqrt",
+        positive,
+        np.sqrt,
+        ZEROS_AND_ONES,
+        LARGE_POSITIVE,
+        TINY_POSITIVE,
+        accuracy=ROUNDED,
+        dtypes=_NUMBERS,
+    ),
+    unary(
+        "Rsqrt",
+        positive,
+        lambda x: 1 / np.sqrt(x),
+        ZEROS_AND_ONES,
+        LARGE_POSITIVE,
+        TINY_POSITIVE,
+        accuracy=RELATIVE,
+    ),
     unary("Floor", off_steps, np.floor, *STEPS, accuracy=EXACT),
     unary("Ceil", off_steps, np.ceil, *STEPS, accuracy=EXACT),
     unary("Rint", off_steps, np.rint, *STEPS, accuracy=EXACT),
     unary("Round", off_steps, np.round, *STEPS, FULL_RANGE, accuracy=EXACT),
-    unary("Exp", data, np.exp, *LARGE, ZEROS_AND_ONES, case("small_results", between(-80, -10)(9), accuracy=RELATIVE, edge=Edge.TINY), dtypes=_NUMBERS),
+    unary(
+        "Exp",
+        data,
+        np.exp,
+        *LARGE,
+        ZEROS_AND_ONES,
+        case("small_results", between(-80, -10)(9), accuracy=RELATIVE, edge=Edge.TINY),
+        dtypes=_NUMBERS,
+    ),
     unary("Expm1", data, np.expm1, *LARGE, TINY),
     unary("Log", positive, np.log, ZEROS_AND_ONES, LARGE_POSITIVE, TINY_POSITIVE, dtypes=_NUMBERS),
-    unary("Log1p", between(-0.9, 4), np.log1p, ZEROS_AND_ONES, OUTSIDE_DOMAIN, LARGE_POSITIVE, TINY),
+    unary(
+        "Log1p", between(-0.9, 4), np.log1p, ZEROS_AND_ONES, OUTSIDE_DOMAIN, LARGE_POSITIVE, TINY
+    ),
     unary("Sin", _wide, np.sin, MANY_TURNS, TINY),
     unary("Cos", _wide, np.cos, MANY_TURNS, ZEROS_AND_ONES),
     unary("Tan", between(-1.4, 1.4), np.tan, MANY_TURNS, TINY),
@@ -159,15 +258,55 @@ OPS = [
     unary("Acosh", between(1.05, 9), np.arccosh, ZEROS_AND_ONES, OUTSIDE_DOMAIN, LARGE_POSITIVE),
     unary("Atanh", _inside_one, np.arctanh, ZEROS_AND_ONES, OUTSIDE_DOMAIN, TINY),
     unary("Erf", data, scipy("special.erf"), *LARGE, TINY),
-    unary("Erfc", data, scipy("special.erfc"), *LARGE, case("tail", between(3, 8)(9), on=WIDE_FLOATS, accuracy=Accuracy(10), edge=Edge.TINY)),
+    unary(
+        "Erfc",
+        data,
+        scipy("special.erfc"),
+        *LARGE,
+        case("tail", between(3, 8)(9), on=WIDE_FLOATS, accuracy=Accuracy(10), edge=Edge.TINY),
+    ),
     unary("Erfinv", _inside_one, scipy("special.erfinv"), ZEROS_AND_ONES),
-    unary("Lgamma", positive, scipy("special.gammaln"), case("negative", fed([-0.5, -1.25, -2.75, -6.5]), edge=Edge.MIXED_SIGNS), case("large", fed([40.5, 200.0, 1e6]), edge=Edge.LARGE)),
-    unary("Digamma", positive, scipy("special.digamma"), case("negative", fed([-0.25, -1.25, -2.75]), edge=Edge.MIXED_SIGNS), LARGE_POSITIVE),
+    unary(
+        "Lgamma",
+        positive,
+        scipy("special.gammaln"),
+        case("negative", fed([-0.5, -1.25, -2.75, -6.5]), edge=Edge.MIXED_SIGNS),
+        case("large", fed([40.5, 200.0, 1e6]), edge=Edge.LARGE),
+    ),
+    unary(
+        "Digamma",
+        positive,
+        scipy("special.digamma"),
+        case("negative", fed([-0.25, -1.25, -2.75]), edge=Edge.MIXED_SIGNS),
+        LARGE_POSITIVE,
+    ),
     unary("Sigmoid", _wide, scipy("special.expit"), *LARGE, ZEROS_AND_ONES),
-    unary("Softplus", _wide, lambda x: np.logaddexp(x, 0), *LARGE, case("around_thresholds", between(-25, 25)(51), on=WIDE_FLOATS)),
+    unary(
+        "Softplus",
+        _wide,
+        lambda x: np.logaddexp(x, 0),
+        *LARGE,
+        case("around_thresholds", between(-25, 25)(51), on=WIDE_FLOATS),
+    ),
     unary("Softsign", _wide, lambda x: x / (1 + np.abs(x)), *LARGE, TINY),
-    unary("Relu", data, lambda x: np.maximum(x, 0), ZEROS_AND_ONES, FULL_RANGE, *LARGE, TINY, accuracy=EXACT),
-    unary("Relu6", between(-4, 10), _relu6, case("at_limits", fed([-1, 0, 5, 6, 7]), on=COMMON, edge=Edge.THRESHOLD), *LARGE, accuracy=EXACT),
+    unary(
+        "Relu",
+        data,
+        lambda x: np.maximum(x, 0),
+        ZEROS_AND_ONES,
+        FULL_RANGE,
+        *LARGE,
+        TINY,
+        accuracy=EXACT,
+    ),
+    unary(
+        "Relu6",
+        between(-4, 10),
+        _relu6,
+        case("at_limits", fed([-1, 0, 5, 6, 7]), on=COMMON, edge=Edge.THRESHOLD),
+        *LARGE,
+        accuracy=EXACT,
+    ),
     unary("Elu", data, _elu, ZEROS_AND_ONES, *LARGE),
     unary("Selu", data, lambda x: _SELU_SCALE * _elu(x, _SELU_ALPHA), ZEROS_AND_ONES, *LARGE),
     unary(

@@ -1,0 +1,166 @@
+import csv
+import hashlib
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from persistor.compare import Tolerance
+from persistor.errors import UsageError
+from persistor.suite import LEFT_OUT, Edge, all_cases, cases_of, catalogue, op_digest, op_names
+from persistor.suite.disagreements import DISAGREEMENTS
+from persistor.suite.registry import signature
+from persistor.tensors import dtype_name
+
+# Users keep these names in lists of known failures, and these inputs in their fixtures. Change
+# the digest when you add or mend a case, and never to follow a machine or a version of NumPy.
+NAMES_AND_INPUTS = "PIN"
+
+UNVARIED = {
+    "They only tell XLA that a product belongs to a gradient.": "grad_a grad_b grad_x grad_y",
+    "It changes only the op's gradient.": "sparse_gradient",
+    "They name a table for sharing between graphs.": "container shared_name",
+    "They choose an executor, and not a result.": "config config_proto executor_type",
+    "Its cases differ in their values, which are drawn later.": "Const.value",
+    "A gradient op, tested for its use in unpooling.": "MaxPoolGrad.data_format",
+}
+
+
+@pytest.fixture(scope="module")
+def cases():
+    return list(all_cases(with_repairs=True))
+
+
+@pytest.fixture(scope="module")
+def claims(test_data):
+    with (test_data / "importer-ops.tsv").open(encoding="utf-8") as file:
+        return list(csv.DictReader(file, delimiter="\t"))
+
+
+def named(path):
+    return next(case for case in cases_of(path.split("/")[0]) if case.path == path)
+
+
+def test_listing_and_inputs_do_not_load_tensorflow_or_scipy():
+    program = (
+        "import sys; from persistor import suite; cases = list(suite.all_cases());"
+        "suite.op_digest('Erf'); case = cases[0]; case.inputs(), case.tolerances, case.edges;"
+        "assert not {'tensorflow', 'scipy'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_the_suite_is_broad_and_within_its_limit():
+    plain = list(all_cases())
+    assert len({case.op for case in plain}) == len(op_names()) >= 350
+    assert len({(case.op, case.dtype) for case in plain}) >= 1800
+    assert len(plain) <= 15_000
+
+
+def test_nearly_every_op_that_two_importers_claim_is_tested(claims):
+    shared = {
+        row["op"]
+        for row in claims
+        if int(row["importers"]) >= 2 and (row["stateful"], row["cpu_kernel"]) == ("0", "1")
+    }
+    assert len(shared & set(op_names())) >= 280
+
+
+def test_a_claimed_op_is_either_tested_or_left_out_with_a_reason(claims):
+    registered = {row["op"] for row in claims if row["registered"] == "1"}
+    assert registered - set(op_names()) == set(LEFT_OUT)
+
+
+def test_names_are_distinct_folder_names_on_any_system(cases):
+    assert len({case.path.lower() for case in cases}) == len(cases)
+    assert [case.path for case in cases if not re.fullmatch("[a-z0-9_]+", case.name)] == []
+
+
+def test_every_case_holds_its_op(cases):
+    assert [c.path for c in cases if all(n.op != c.op for n in c.wiring.all_nodes())] == []
+
+
+def test_every_attribute_is_varied(cases):
+    seen = {}
+    for case in cases:
+        for node in case.wiring.all_nodes():
+            for name, value in node.attributes.items() if node.op == case.op else ():
+                seen.setdefault((case.op, name), set()).add(repr(value))
+    fixed = [
+        (op, name)
+        for op in op_names()
+        for name in signature(op).attributes
+        if len(seen.get((op, name), ())) < 2 and len(signature(op).kernels.get(name, "..")) > 1
+    ]
+    exempt = {name for names in UNVARIED.values() for name in names.split()}
+    assert [(op, name) for op, name in fixed if not {name, f"{op}.{name}"} & exempt] == []
+    assert exempt <= {spelling for op, name in fixed for spelling in (name, f"{op}.{name}")}
+
+
+def test_names_and_inputs_are_the_same_on_every_machine(cases):
+    digest = hashlib.sha256()
+    for case in cases:
+        for name, array in (case.inputs() | case.constants()).items():
+            digest.update(f"{case.path} {name} {dtype_name(array.dtype)} {array.shape}".encode())
+            digest.update(b"\0".join(array.flat) if array.dtype == object else array.tobytes())
+    assert digest.hexdigest() == NAMES_AND_INPUTS
+
+
+def test_no_input_is_denormal(cases):
+    for case in (case for case in cases if case.dtype in ("float32", "float64")):
+        for array in case.inputs().values():
+            if array.dtype.kind == "f":
+                is_denormal = (array != 0) & (np.abs(array) < np.finfo(array.dtype).tiny)
+                assert not is_denormal.any(), case.path
+
+
+def test_every_kind_of_edge_is_held_by_some_case(cases):
+    assert {edge for case in cases for edge in case.edges} == set(Edge)
+
+
+@pytest.mark.parametrize(
+    ("path", "edges"),
+    [
+        ("Roll/float32_negative_shift", {Edge.NEGATIVE_INDEX, Edge.MIXED_SIGNS}),
+        ("Abs/uint8_full_range", {Edge.LARGE}),
+        ("Select/float32_nan_not_taken", {Edge.NAN}),
+        ("Split/float32_middle_only", {Edge.UNUSED_OUTPUT, Edge.MIXED_SIGNS}),
+        ("AvgPool/float32_same", {Edge.PADDING, Edge.MIXED_SIGNS}),
+    ],
+)
+def test_a_case_names_the_edges_that_it_holds(path, edges):
+    assert named(path).edges == edges
+
+
+def test_tolerances_follow_the_op_and_the_dtype():
+    exact = Tolerance(rtol=0, atol=0)
+    assert named("Transpose/float16_rotation").tolerances == {"output": exact}
+    assert named("Sum/int32_middle_axis").tolerances == {"output": exact}
+    assert named("RandomUniform/float32_shape").tolerances["output"].compare == "shape"
+    widths = ("float64", "float32", "float16", "bfloat16")
+    rtols = [named(f"Tanh/{dtype}_values").tolerances["output"].rtol for dtype in widths]
+    assert rtols == sorted(set(rtols))
+    assert rtols[0] < np.finfo(np.float32).eps / 100
+
+
+def test_an_ops_digest_follows_its_own_family_only(tmp_path, monkeypatch):
+    before = op_digest("Abs"), op_digest("Slice")
+    copy = shutil.copytree(Path(catalogue.__file__).parent, tmp_path / "suite")
+    with (copy / "families" / "unary.py").open("a") as file:
+        file.write("OPS.pop()\n")
+    monkeypatch.setattr(catalogue, "_FOLDER", copy)
+    assert op_digest("Abs") != before[0]
+    assert op_digest("Slice") == before[1]
+
+
+def test_an_unknown_op_gets_a_suggestion():
+    with pytest.raises(UsageError, match="no op 'conv2d'. Did you mean 'Conv2D'"):
+        cases_of("conv2d")
+
+
+def test_disagreements_name_cases_that_have_a_reference():
+    assert all(named(path).reference for path in DISAGREEMENTS)
