@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from persistor.graphs.tensorflow import tf
+from persistor.graphdef.tensorflow import tf
 from persistor.suite import cases_of, family_of, op_names
 from persistor.suite.registry import SNAPSHOT
 from scripts.check_suite import difference, faults, run
