@@ -3,7 +3,7 @@
 import functools
 import importlib
 import pkgutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -12,9 +12,10 @@ import numpy as np
 from persistor.compare import kinds
 from persistor.errors import UsageError, did_you_mean
 from persistor.results import TensorResult
+from persistor.tensors import Arrays
 
 if TYPE_CHECKING:
-    from persistor.compare.tolerance import Tolerance
+    from persistor.compare.tolerance import Tolerance, ToleranceFor
 
 OptionValue: TypeAlias = bool | int | float | str | tuple[str, ...]
 
@@ -36,6 +37,10 @@ class Comparison:
     options: Mapping[str, Callable[[object], OptionValue]] = field(default_factory=dict)
     """Its own keys in a tolerance, each with a reader that raises ValueError for a wrong value."""
     reads_values: bool = True
+    arrange: Callable[[Mapping[str, Pair], "ToleranceFor"], Arrays] | None = None
+    """Sees all the tensors before any is judged, and gives those that it put in another order."""
+    refuse_misfit: Callable[["Tolerance", Sequence[str], Arrays], None] | None = None
+    """Gets a tolerance, the outputs that have it and all outputs. Raises where it cannot apply."""
 
 
 @functools.cache

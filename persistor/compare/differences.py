@@ -61,6 +61,15 @@ def magnitude(golden: np.ndarray) -> np.ndarray:
     return np.nan_to_num(np.abs(widen(golden)), nan=0.0, posinf=0.0)
 
 
+def outside(golden: np.ndarray, actual: np.ndarray, tolerance: Tolerance) -> np.ndarray:
+    """For each value, whether it fails its tolerance."""
+    error = absolute_error(golden, actual)
+    if not is_inexact(golden.dtype):
+        return error > 0
+    with np.errstate(over="ignore"):
+        return np.isinf(error) | (error > tolerance.allowance(magnitude(golden)))
+
+
 def measure(golden: np.ndarray, actual: np.ndarray, tolerance: Tolerance) -> Differences:
     found = Differences()
     tolerance = tolerance if is_inexact(golden.dtype) else EXACT

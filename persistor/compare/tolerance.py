@@ -7,8 +7,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from persistor.compare.comparison import OptionValue, comparison, refuse_unknown
+from persistor.compare.comparison import OptionValue, comparison, comparison_names, refuse_unknown
 from persistor.errors import UsageError, did_you_mean
+from persistor.tensors import plain_name
 
 BOUNDS = ("rtol", "atol", "mismatch")
 COMMON_KEYS = (*BOUNDS, "compare")
@@ -53,6 +54,19 @@ class Tolerance:
     def option(self, key: str) -> OptionValue | None:
         return dict(self.options).get(key)
 
+    @property
+    def companions(self) -> tuple[str, ...]:
+        """The outputs under `with`."""
+        names = self.option("with")
+        return names if isinstance(names, tuple) else ()
+
+    def respelt(self, spellings: Mapping[str, str]) -> "Tolerance":
+        """With the model's name for each companion that the user spelt in another way."""
+        if not self.companions:
+            return self
+        names = tuple(spellings.get(plain_name(name), name) for name in self.companions)
+        return replace(self, options=tuple((dict(self.options) | {"with": names}).items()))
+
     def as_keys(self) -> dict[str, OptionValue]:
         """As a manifest or a record spells it."""
         return {key: getattr(self, key) for key in COMMON_KEYS} | dict(self.options)
@@ -79,13 +93,24 @@ class ToleranceOverride:
         options = []
         for key in sorted(keys.keys() - set(COMMON_KEYS)):
             if key not in readers:
+                owners = [name for name in comparison_names() if key in comparison(name).options]
                 hint = did_you_mean(key, [*COMMON_KEYS, *readers])
+                if owners:
+                    hint = f" It belongs to compare: {' or '.join(owners)}."
                 raise UsageError(f"tolerance has no key '{key}'.{hint}")
             options.append((key, _read(key, keys[key], readers[key])))
         rtol, atol, mismatch = (
             None if keys.get(key) is None else _read(key, keys[key], _number) for key in BOUNDS
         )
         return cls(rtol, atol, mismatch, named, tuple(options))
+
+    @classmethod
+    def of_arguments(
+        cls, arguments: Mapping[str, object], base: Tolerance | None = None
+    ) -> "ToleranceOverride":
+        """Reads keyword arguments, in which `with` is spelt `with_` and None is not given."""
+        given = {key.removesuffix("_"): v for key, v in arguments.items() if v is not None}
+        return cls.of(given, base)
 
     def given(self) -> dict[str, OptionValue]:
         common = {key: getattr(self, key) for key in COMMON_KEYS}

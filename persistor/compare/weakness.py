@@ -4,6 +4,7 @@ import numpy as np
 
 from persistor.compare.differences import blocks, widen
 from persistor.compare.tolerance import Tolerance, ToleranceFor
+from persistor.compare.verdicts import refuse_misfits
 from persistor.tensors import STRING, Arrays, is_inexact
 
 # Exact zeros are common in sound outputs (after a ReLU), so they only count once they dominate.
@@ -12,6 +13,8 @@ _SAMPLE = 4096
 
 
 def weaknesses(predictions: Arrays, tolerance_for: ToleranceFor) -> tuple[str, ...]:
+    """A warning for each such output. A tolerance that cannot apply at all raises."""
+    refuse_misfits(predictions, tolerance_for)
     found = ((name, _weakness(values, tolerance_for(name))) for name, values in predictions.items())
     return tuple(f"'{name}' could hardly fail: {fault}" for name, fault in found if fault)
 

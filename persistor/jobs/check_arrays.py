@@ -7,6 +7,7 @@ import numpy as np
 
 from persistor.atomic import recover
 from persistor.compare import Tolerance, failure_text
+from persistor.compare.verdicts import refuse_misfits
 from persistor.compare.weakness import weaknesses
 from persistor.errors import FixtureError, InputError, listed
 from persistor.files import shown
@@ -76,6 +77,7 @@ def fixture_of(outputs: object, inputs: object, tolerance: Tolerance) -> Fixture
     if not predictions:
         raise InputError("there are no outputs to check. Give an array, or arrays by name.")
     fed = {} if inputs is None else _arrays(inputs, "input")
+    refuse_misfits(predictions, lambda _: tolerance)
     return Fixture(fed, predictions, tolerances=dict.fromkeys(predictions, tolerance))
 
 
