@@ -19,6 +19,7 @@ _SHARED_MODULES = (
     "accuracy",
     "definitions",
     "dtypes",
+    "elementwise",
     "expressions",
     "graph_def",
     "op_case",

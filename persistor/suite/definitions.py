@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from persistor.suite.accuracy import EXACT, Accuracy
-from persistor.suite.dtypes import EVERY, FLOAT32, INT64, INTEGERS, REAL, Dtypes
+from persistor.suite.dtypes import EVERY, FLOAT32, INTEGERS, REAL, Dtypes
 from persistor.suite.edges import Edge
 from persistor.suite.expressions import Node, Operand
 from persistor.suite.op_case import OpCase, Unordered
@@ -89,8 +89,8 @@ def define(
     """Ops that take the same cases.
 
     The options: `dtypes` to try, where there is a kernel; the `usual` ones, for variations that
-    name none; the `accuracy`; a `reference`; `moves_data`, for an op that must pass NaN and int64
-    through untouched; how many of its `outputs` are specified; and `uniform`, as for a case.
+    name none; the `accuracy`; a `reference`; `moves_data`, for an op that must pass NaN and large
+    integers on untouched; how many of its `outputs` are specified; and `uniform`, as for a case.
     """
     return Definition((ops,) if isinstance(ops, str) else ops, first, others, **options)
 
@@ -165,7 +165,7 @@ def _derived(first: Variation, op: Signature, moves_data: bool) -> Iterator[Vari
             yield replace(base, name=f"{name.lower()}_{other}", attributes=attributes)
     if moves_data:
         yield _changed(replace(base, on=FLOAT32), "not_finite", _drawn_from(not_finite))
-        yield _changed(replace(base, on=INT64), "beyond_float64", _drawn_from(full_range))
+        yield _changed(replace(base, on=("int32", "int64")), "full_range", _drawn_from(full_range))
 
 
 def _flat(operands: Sequence[Operand]) -> list[Operand]:

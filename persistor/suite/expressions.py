@@ -6,6 +6,7 @@ from typing import Any
 Operand = Any
 """Values, a Node, an Output, an Argument or a BackEdge; a literal, which becomes a constant; or a
 tuple of those, for an input that takes several tensors."""
+Attributes = dict[str, Any]
 
 
 class Node:

@@ -43,7 +43,7 @@ class OpCase:
     unordered: Unordered | None = field(repr=False)
     declared_uniform: bool = field(repr=False)
     needs_repair: bool = field(repr=False)
-    """Whether the CPU runs it only after one of persistor's repairs, as for a channels-first pool."""
+    """Whether the CPU runs it only after a repair, as with a channels-first pool."""
 
     @property
     def path(self) -> str:

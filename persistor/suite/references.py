@@ -2,6 +2,7 @@
 
 import inspect
 import pkgutil
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -32,7 +33,7 @@ def call_reference(reference: Reference, node: WiredNode, arrays: Arrays) -> dic
     ]
     named = list(inspect.signature(reference).parameters) if inspect.isfunction(reference) else []
     attributes = {name: node.attributes[name] for name in named if name in node.attributes}
-    with np.errstate(all="ignore"):
+    with warnings.catch_warnings(action="ignore"):  # NaN and empty means are the point.
         found = reference(*operands, **attributes)
         results = found if isinstance(found, tuple) else (found,)
         pairs = zip(node.outputs, results, strict=False)

@@ -18,7 +18,7 @@ from persistor.tensors import dtype_name
 
 # Users keep these names in lists of known failures, and these inputs in their fixtures. Change
 # the digest when you add or mend a case, and never to follow a machine or a version of NumPy.
-NAMES_AND_INPUTS = "PIN"
+NAMES_AND_INPUTS = "9b49f3fe41b9f77187bea15f1538a64aec1ae999dd45b309c1bec002a26a78b5"
 
 UNVARIED = {
     "They only tell XLA that a product belongs to a gradient.": "grad_a grad_b grad_x grad_y",
@@ -26,6 +26,9 @@ UNVARIED = {
     "They name a table for sharing between graphs.": "container shared_name",
     "They choose an executor, and not a result.": "config config_proto executor_type",
     "Its cases differ in their values, which are drawn later.": "Const.value",
+    "The CPU kernel silently ignores it, so there is no golden.": (
+        "DepthwiseConv2dNativeBackpropInput.dilations"
+    ),
     "A gradient op, tested for its use in unpooling.": "MaxPoolGrad.data_format",
 }
 

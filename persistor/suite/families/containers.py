@@ -19,7 +19,12 @@ from persistor.suite.dtypes import (
     Dtypes,
 )
 from persistor.suite.edges import Edge
-from persistor.suite.expressions import Argument, Function, Node, Operand
+from persistor.suite.expressions import (
+    Argument,
+    Function,
+    Node,
+    Operand,
+)
 from persistor.suite.values import (
     Values,
     const,

@@ -22,7 +22,14 @@ from persistor.suite.dtypes import (
     WIDE_FLOATS,
 )
 from persistor.suite.edges import Edge
-from persistor.suite.expressions import Argument, BackEdge, Function, Node, Operand
+from persistor.suite.expressions import (
+    Argument,
+    Attributes,
+    BackEdge,
+    Function,
+    Node,
+    Operand,
+)
 from persistor.suite.values import (
     Values,
     const,
@@ -46,7 +53,7 @@ _DIFFERENCE = Function("difference", (_a, _b), (Node("Sub", _a, _b),))
 _PRODUCT = Function("product", (_a, _b), (Node("Mul", _a, _b),))
 _LOGARITHM = Function("logarithm", (_a, _b), (Node("Log", _a),))
 _JOINED = Function("joined", (_a, _b), (Node("ConcatV2", (_a, _b), 0),))
-_ARITHMETIC = {"then_branch": _DIFFERENCE, "else_branch": _PRODUCT}
+_ARITHMETIC: Attributes = {"then_branch": _DIFFERENCE, "else_branch": _PRODUCT}
 
 _STATE = (_count, _limit, _a, _b)
 _BELOW_LIMIT = Function("below_limit", _STATE, (Node("Less", _count, _limit),))
@@ -181,9 +188,8 @@ def _frame(
     """`tf.while_loop` as TensorFlow 1 wrote it. `step` gets the value and a loop constant."""
 
     def entered(operand: Operand, is_constant: bool = False) -> Node:
-        return Node(
-            "Enter", operand, is_constant=is_constant, **({"frame_name": "loop"} | attributes)
-        )
+        named: Attributes = {"frame_name": "loop"} | attributes
+        return Node("Enter", operand, is_constant=is_constant, **named)
 
     back_edges = BackEdge(), BackEdge()
     starts = entered(const(0, "int32")), entered(x)

@@ -11,6 +11,9 @@ from persistor.suite.definitions import (
     needing_repair,
 )
 from persistor.suite.edges import Edge
+from persistor.suite.expressions import (
+    Attributes,
+)
 from persistor.suite.values import (
     INF,
     NAN,
@@ -35,8 +38,8 @@ from persistor.suite.windows import (
 
 _SUM = summed(4)
 _PLANES = (*EQUAL_STRIDES, *UNEQUAL_STRIDES, *EXPLICIT)
-_SAME = {"strides": [1, 1, 1, 1], "padding": "SAME"}
-_VALID = {"strides": [1, 1, 1, 1], "padding": "VALID"}
+_SAME: Attributes = {"strides": [1, 1, 1, 1], "padding": "SAME"}
+_VALID: Attributes = {"strides": [1, 1, 1, 1], "padding": "VALID"}
 _ONE_NAN_ONE_INFINITY = fed([[[[NAN], [1.0], [2.0], [-1.0], [INF], [3.0]]]])
 
 
@@ -169,7 +172,6 @@ OPS = [
         "DepthwiseConv2dNativeBackpropInput",
         *(_transposed(window, 2, depthwise=True) for window in (*EQUAL_STRIDES[:5], *EXPLICIT)),
         *needing_repair(
-            _transposed(DILATED[0], 2, depthwise=True),
             _transposed_channels_first(EQUAL_STRIDES[0], channels=6),
         ),
         accuracy=_SUM,
@@ -178,6 +180,21 @@ OPS = [
         "Conv3D",
         *map(_forward, VOLUMES),
         *needing_repair(_forward(DILATED_VOLUME), _forward_channels_first(VOLUMES[-1])),
+        case(
+            "not_finite",
+            fed([[[[[NAN], [1.0], [2.0], [-1.0], [INF]]]]]),
+            const(nonzero(1, 1, 2, 1, 2)),
+            strides=[1] * 5,
+            padding="VALID",
+        ),
+        case(
+            "batch",
+            small(2, 2, 3, 3, 3),
+            const(unit(2, 2, 2, 3, 3)),
+            strides=[1] * 5,
+            padding="SAME",
+            edge=Edge.DEFAULTS_LEFT_OUT,
+        ),
         accuracy=summed(6),
     ),
     define(

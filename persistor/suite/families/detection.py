@@ -14,6 +14,10 @@ from persistor.suite.dtypes import (
     FLOAT32,
 )
 from persistor.suite.edges import Edge
+from persistor.suite.expressions import (
+    Node,
+    Operand,
+)
 from persistor.suite.values import (
     INF,
     Values,
@@ -95,9 +99,14 @@ def _half_threshold(*rest: float) -> Variation:
 
 
 def _padded(*rest: float) -> Variation:
-    return case(
-        "padded", fed(_BOXES), fed(_SCORES), 6, 0.5, 0.0, *rest, pad_to_max_output_size=True
-    )
+    """What it is padded with is not specified, so only the length and the four real boxes count."""
+
+    def specified(y: Node) -> tuple[Operand, ...]:
+        count = y.output(1 + len(rest))
+        return Node("Slice", y, [0], [4]), Node("Shape", y), count
+
+    operands = (fed(_BOXES), fed(_SCORES), 6, 0.5, 0.0, *rest)
+    return case("padded", *operands, pad_to_max_output_size=True, then=specified)
 
 
 def _combined(

@@ -17,6 +17,9 @@ from persistor.suite.dtypes import (
     COMMON,
 )
 from persistor.suite.edges import Edge
+from persistor.suite.expressions import (
+    Attributes,
+)
 from persistor.suite.values import (
     Sampler,
     between,
@@ -27,7 +30,7 @@ from persistor.suite.values import (
     small,
 )
 
-_GRIDS = {
+_GRIDS: dict[str, Attributes] = {
     "": {},
     "_align_corners": {"align_corners": True},
     "_half_pixel": {"half_pixel_centers": True},

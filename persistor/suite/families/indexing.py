@@ -26,6 +26,9 @@ from persistor.suite.dtypes import (
     without,
 )
 from persistor.suite.edges import Edge
+from persistor.suite.expressions import (
+    Attributes,
+)
 from persistor.suite.references import Reference
 from persistor.suite.values import (
     INF,
@@ -41,7 +44,7 @@ from persistor.suite.values import (
 )
 
 _flags = between(0, 1)
-_IGNORED = {"bad_indices_policy": "IGNORE", "edge": Edge.OUT_OF_RANGE}
+_IGNORED: Attributes = {"bad_indices_policy": "IGNORE", "edge": Edge.OUT_OF_RANGE}
 _GATHERS = {
     "duplicates": (data(5, 3), fed([4, 0, 2, 4])),
     "matrix_of_indices": (data(5, 2), fed([[4, 0, 1], [2, 2, 3]])),
@@ -278,6 +281,7 @@ OPS = [
             edge=(Edge.MIXED_SIGNS, Edge.ZERO),
         ),
         case("negative", fed([0, -2, 256, 0, 1]), on=INT32, edge=Edge.MIXED_SIGNS),
+        case("high_bits", fed([0, 2**32, 0, -(2**40)]), on=INT64, edge=Edge.LARGE),
         dtypes=without(REAL, "float16"),
         reference=np.argwhere,
     ),

@@ -19,7 +19,9 @@ from persistor.suite.dtypes import (
     without,
 )
 from persistor.suite.edges import Edge
-from persistor.suite.expressions import Node
+from persistor.suite.expressions import (
+    Node,
+)
 from persistor.suite.values import (
     INF,
     Values,

@@ -22,7 +22,11 @@ from persistor.suite.dtypes import (
     SIGNED,
 )
 from persistor.suite.edges import Edge
-from persistor.suite.expressions import Node, Operand
+from persistor.suite.expressions import (
+    Attributes,
+    Node,
+    Operand,
+)
 from persistor.suite.values import (
     INF,
     NAN,
@@ -84,6 +88,12 @@ def _batched(ops: str | tuple[str, ...], *others: Variation, **attributes: Any) 
         case("adjoint_y_square", small(3, 3, 3), unit(3, 3, 3), adj_y=True, **attributes),
         case("no_batch", small(3, 4), const(unit(4, 2)), edge=Edge.DEFAULTS_LEFT_OUT, **attributes),
         case("rank_5", small(2, 1, 3, 2, 4), unit(2, 1, 3, 4, 3), **attributes),
+        case(
+            "not_finite",
+            fed([[[1.0, NAN], [INF, 2.0], [1.0, 2.0]]]),
+            fed([[[0.0, -1.0], [3.0, 2.0]]]),
+            **attributes,
+        ),
         case("empty_inner", small(2, 3, 0), unit(2, 0, 4), **attributes),
         case("large", large(1, 2, 3), unit(1, 3, 2), on=("int32", "int64"), **attributes),
         *others,
@@ -127,7 +137,7 @@ def _reconstructed(svd: Node) -> tuple[Operand, ...]:
     return svd.output(0), Node("MatMul", scaled, svd.output(2), transpose_b=True)
 
 
-_SAME_TYPES = {
+_SAME_TYPES: Attributes = {
     "Tb": {dtype: dtype for dtype in _NUMBERS},
     "Tout": {dtype: dtype for dtype in _NUMBERS} | {"int8": "int32", "uint8": "int32"},
 }
@@ -220,6 +230,11 @@ OPS = [
         _einsum("ellipsis_broadcast", "...ij,...jk->...ik", (2, 1, 3, 4), (3, 4, 2)),
         _einsum("upper_case", "aA,Ab->ba", (2, 3), (3, 4)),
         _einsum("empty", "ij,jk->ik", (2, 0), (0, 3)),
+        case(
+            "not_finite",
+            (fed([[1.0, NAN], [INF, 2.0], [1.0, 2.0]]), fed([3.0, -1.0])),
+            equation="ij,j->i",
+        ),
         accuracy=summed(6),
         reference=lambda operands, equation: np.einsum(equation, *operands),
     ),
@@ -293,6 +308,12 @@ OPS = [
         case("values_only", data(2, 4, 3), compute_uv=False, then=lambda y: y.output(0)),
         case("reconstructed", data(4, 3), then=_reconstructed),
         case("full_matrices", data(3, 3), full_matrices=True, then=_reconstructed),
+        case(
+            "full_matrices_shape",
+            data(2, 4, 3),
+            full_matrices=True,
+            then=lambda y: Node("Shape", y.output(1)),
+        ),
         accuracy=Accuracy(8, scale=2),
     ),
     define(

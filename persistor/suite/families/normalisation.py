@@ -21,7 +21,11 @@ from persistor.suite.dtypes import (
     WIDE_FLOATS,
 )
 from persistor.suite.edges import Edge
-from persistor.suite.expressions import Node, Operand
+from persistor.suite.expressions import (
+    Attributes,
+    Node,
+    Operand,
+)
 from persistor.suite.references import scipy
 from persistor.suite.values import (
     INF,
@@ -47,7 +51,7 @@ _SHIFTED_ROWS = [
     [95.0, 0.0, -95.0],
 ]
 _tiny_variance = between(1e-6, 1e-4)
-_INFERENCE = {"is_training": False}
+_INFERENCE: Attributes = {"is_training": False}
 
 
 def _softmax(op: str, function: str, accuracy: Accuracy) -> Definition:
@@ -233,6 +237,10 @@ OPS = [
         case("radius_1_equal_sizes", data(1, 4, 4, 4), depth_radius=1, beta=1.0),
         case("radius_0", data(1, 2, 3, 4), depth_radius=0, alpha=2.0),
         case("radius_beyond_channels", data(1, 2, 3, 3), depth_radius=4, beta=0.25),
+        case(
+            "nan_stays_in_its_pixel", fed([[[[NAN, NAN, NAN], [1.0, -2.0, 3.0]]]]), depth_radius=1
+        ),
+        case("empty", data(0, 2, 2, 3)),
         accuracy=Accuracy(4, scale=0.1),
         reference=_lrn,
     ),

@@ -18,7 +18,9 @@ from persistor.suite.dtypes import (
     STRING,
 )
 from persistor.suite.edges import Edge
-from persistor.suite.expressions import Node
+from persistor.suite.expressions import (
+    Node,
+)
 from persistor.suite.op_case import Unordered
 from persistor.suite.references import Reference
 from persistor.suite.values import (
@@ -115,7 +117,7 @@ OPS = [
         "NthElement",
         case("rows", data(3, 7), 2),
         case("reverse", data(3, 7), 2, reverse=True),
-        case("ties", _repeated(3, 7), 0, uniform=True),
+        case("ties", _repeated(3, 7), 3),
         reference=lambda x, n, reverse: np.sort(x)[..., -1 - n if reverse else n],
     ),
     define(
@@ -151,6 +153,13 @@ OPS = [
         ),
         case("nothing_removed", data(4), fed([])),
         case("everything_removed", fed([1, 2]), fed([2, 1]), edge=Edge.EMPTY),
+        case(
+            "neighbours",
+            fed([2**53 + 1, 2**53, 2**32 + 1, 1]),
+            fed([2**53, 1]),
+            on=INT64,
+            edge=Edge.LARGE,
+        ),
         reference=lambda x, y: (x[~np.isin(x, y)], np.flatnonzero(~np.isin(x, y))),
     ),
     define(

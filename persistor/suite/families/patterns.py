@@ -15,7 +15,12 @@ from persistor.suite.definitions import (
     extend,
 )
 from persistor.suite.edges import Edge
-from persistor.suite.expressions import Node, Operand, Output
+from persistor.suite.expressions import (
+    Attributes,
+    Node,
+    Operand,
+    Output,
+)
 from persistor.suite.values import (
     Values,
     among,
@@ -29,9 +34,9 @@ from persistor.suite.values import (
     unit,
 )
 
-_SAME = {"strides": [1, 1, 1, 1], "padding": "SAME"}
-_VALID = {"strides": [1, 1, 1, 1], "padding": "VALID"}
-_HALVING = {"ksize": [1, 3, 3, 1], "strides": [1, 2, 2, 1], "padding": "VALID"}
+_SAME: Attributes = {"strides": [1, 1, 1, 1], "padding": "SAME"}
+_VALID: Attributes = {"strides": [1, 1, 1, 1], "padding": "VALID"}
+_HALVING: Attributes = {"ksize": [1, 3, 3, 1], "strides": [1, 2, 2, 1], "padding": "VALID"}
 _BORDER = [[0, 0], [0, 1], [2, 1], [0, 0]]
 _ACTIVATIONS: dict[str, Callable[[Operand], Node]] = {
     "relu": lambda x: Node("Relu", x),

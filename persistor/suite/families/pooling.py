@@ -17,7 +17,10 @@ from persistor.suite.dtypes import (
     COMMON,
     FLOATS,
 )
-from persistor.suite.expressions import Node
+from persistor.suite.expressions import (
+    Attributes,
+    Node,
+)
 from persistor.suite.values import (
     INF,
     NAN,
@@ -41,7 +44,8 @@ _PLANES = (*EQUAL_STRIDES, *UNEQUAL_STRIDES)
 _negative = between(-90, -1)
 _HALVING = Window("halving", (4, 6), (2, 2), "VALID", (2, 2))
 _PADDED = EQUAL_STRIDES[0]
-_PAIRS = {"ksize": [1, 1, 2, 1], "strides": [1, 1, 2, 1], "padding": "VALID"}
+_PAIRS: Attributes = {"ksize": [1, 1, 2, 1], "strides": [1, 1, 2, 1], "padding": "VALID"}
+_PAIRS_IN_VOLUME: Attributes = _PAIRS | {"ksize": [1, 1, 1, 2, 1], "strides": [1, 1, 1, 2, 1]}
 
 
 def _pool(
@@ -66,7 +70,7 @@ def _pool_with_operands(window: Window, values: Sampler = data, name: str = "") 
 
 def _unpooled(window: Window) -> Variation:
     image = data(1, *window.image, 2)
-    attributes = window.options | {"ksize": window.sizes}
+    attributes: Attributes = window.options | {"ksize": window.sizes}
     edges = attributes.pop("edge")
     operands = (image, Node("MaxPool", image, **attributes), small(1, *window.output, 2))
     return chain(window.name, Node("MaxPoolGrad", *operands, **attributes), edge=edges)
@@ -132,12 +136,20 @@ OPS = [
         *map(_pool, VOLUMES),
         *_channels_first(VOLUMES[0]),
         _pool(VOLUMES[0], _negative, "all_negative_same", batch=2),
+        case(
+            "infinities",
+            fed([[[[[-INF], [2.0], [INF], [1.0], [-3e38], [-INF]]]]]),
+            **_PAIRS_IN_VOLUME,
+        ),
     ),
     define(
         "AvgPool3D",
         *map(_pool, VOLUMES),
         *_channels_first(VOLUMES[0]),
         _pool(VOLUMES[1], name="batch", batch=2),
+        case(
+            "not_finite", fed([[[[[NAN], [2.0], [INF], [1.0], [3.0], [-1.0]]]]]), **_PAIRS_IN_VOLUME
+        ),
         accuracy=summed(1),
     ),
     define(

@@ -17,7 +17,9 @@ from persistor.suite.dtypes import (
     WIDE_FLOATS,
 )
 from persistor.suite.edges import Edge
-from persistor.suite.expressions import Node
+from persistor.suite.expressions import (
+    Node,
+)
 from persistor.suite.values import (
     INF,
     Values,

@@ -17,7 +17,11 @@ from persistor.suite.dtypes import (
     Dtypes,
 )
 from persistor.suite.edges import Edge
-from persistor.suite.expressions import Node, Operand
+from persistor.suite.expressions import (
+    Attributes,
+    Node,
+    Operand,
+)
 from persistor.suite.op_case import Unordered
 from persistor.suite.values import (
     INF,
@@ -26,7 +30,7 @@ from persistor.suite.values import (
     positive,
 )
 
-_SEEDS = {"seed": 7, "seed2": 11}
+_SEEDS: Attributes = {"seed": 7, "seed2": 11}
 
 
 def _within(low: float, high: float) -> Callable[[Node], Node]:
@@ -60,10 +64,20 @@ def _in_range(low: float, high: float, *operands: Operand) -> Variation:
     )
 
 
+def _moments(mean: float, mean_square: float) -> Variation:
+    """Whether two moments of 40,000 values are near these. The margin is 10 standard errors."""
+
+    def are_near(y: Node) -> Node:
+        found = Node("Pack", (Node("Mean", y, 0), Node("Mean", Node("Square", y), 0)))
+        return Node("Less", Node("Abs", Node("Sub", found, [mean, mean_square])), 0.07)
+
+    return case("moments", fed([40000]), **_SEEDS, then=are_near, accuracy=EXACT, uniform=True)
+
+
 OPS = [
-    _random("RandomUniform", others=(_in_range(0.0, 1.0),)),
-    _random("RandomStandardNormal"),
-    _random("TruncatedNormal", others=(_in_range(-2.0, 2.001),)),
+    _random("RandomUniform", others=(_in_range(0.0, 1.0), _moments(1 / 2, 1 / 3))),
+    _random("RandomStandardNormal", others=(_moments(0, 1),)),
+    _random("TruncatedNormal", others=(_in_range(-2.0, 2.001), _moments(0, 0.774))),
     _random(
         "RandomUniformInt", -3, 4, others=(_in_range(-3, 4, -3, 4),), dtypes=("int32", "int64")
     ),

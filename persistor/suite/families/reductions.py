@@ -64,7 +64,7 @@ _mostly_false = among(*[False] * 7, True, edges=())
 NOT_FINITE = case("not_finite", fed(_ROWS_NOT_FINITE), 1, on=FLOATS)
 LARGE_INTEGERS = case("large", large(3, 5), 1, on=("int32", "int64"))
 ONE_SIGN = (
-    case("all_negative", between(-9, -1)(3, 5), 1, on=COMMON, uniform=True),
+    case("all_negative", between(-9, -1)(3, 5), 1, on=COMMON),
     case("all_positive", between(1, 90)(3, 5), 1, on=COMMON),
 )
 EMPTY_AXIS = case("empty_axis", data(3, 0), 1, on=(*COMMON, "bool"))
@@ -118,9 +118,11 @@ def _norm(x: np.ndarray, **options: Any) -> np.ndarray:
     return np.sqrt(np.sum(np.abs(x * 1.0) ** 2, **options))
 
 
-def _extreme(op: str, function: Callable[..., Any], identity: float) -> Definition:
+def _extreme(op: str, function: Callable[..., Any], of_nothing: tuple[float, int]) -> Definition:
     def fold(x: np.ndarray, **options: Any) -> np.ndarray:
-        return function(x, **options, **({"initial": identity} if x.dtype.kind == "f" else {}))
+        if x.size:
+            return function(x, **options)
+        return function(x, **options, initial=of_nothing[0 if x.dtype.kind == "f" else 1])
 
     return reduction(
         op,
@@ -129,7 +131,7 @@ def _extreme(op: str, function: Callable[..., Any], identity: float) -> Definiti
         NOT_FINITE,
         LARGE_INTEGERS,
         *ONE_SIGN,
-        case("empty_axis", data(3, 0), 1),
+        EMPTY_AXIS,
         case("long", data(2, 1031), 1),
         case("huge", either_sign(between(1e37, 3e38))(8, 2), 1, edge=Edge.LARGE),
     )
@@ -247,8 +249,8 @@ OPS = [
         accuracy=RELATIVE,
     ),
     reduction("EuclideanNorm", small, _norm, NOT_FINITE, EMPTY_AXIS, accuracy=RELATIVE),
-    _extreme("Max", np.max, -INF),
-    _extreme("Min", np.min, INF),
+    _extreme("Max", np.max, (-INF, -(2**31))),
+    _extreme("Min", np.min, (INF, 2**31 - 1)),
     reduction("All", _mostly_true, np.all, EMPTY_AXIS, dtypes=("bool",)),
     reduction("Any", _mostly_false, np.any, EMPTY_AXIS, dtypes=("bool",)),
     _place("ArgMax", np.argmax),

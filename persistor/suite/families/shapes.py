@@ -32,7 +32,10 @@ from persistor.suite.dtypes import (
     Dtypes,
 )
 from persistor.suite.edges import Edge
-from persistor.suite.expressions import Node, Operand
+from persistor.suite.expressions import (
+    Node,
+    Operand,
+)
 from persistor.suite.references import Reference
 from persistor.suite.values import (
     NAN,

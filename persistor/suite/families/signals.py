@@ -23,7 +23,10 @@ from persistor.suite.dtypes import (
     FLOAT32,
 )
 from persistor.suite.edges import Edge
-from persistor.suite.expressions import Node
+from persistor.suite.expressions import (
+    Attributes,
+    Node,
+)
 from persistor.suite.references import Reference
 from persistor.suite.values import (
     data,
@@ -80,7 +83,7 @@ def _inverse_real_transform(op: str, rank: int) -> Definition:
 
     def of_signal(name: str, *shape: int) -> Variation:
         lengths = list(shape[-rank:])
-        types = {"Treal": "float32", "Tcomplex": "complex64"}
+        types: Attributes = {"Treal": "float32", "Tcomplex": "complex64"}
         spectrum = Node(op.removeprefix("I"), small(*shape), lengths, **types)
         return case(name, spectrum, lengths)
 

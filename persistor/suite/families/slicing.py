@@ -17,6 +17,9 @@ from persistor.suite.dtypes import (
     STRING,
 )
 from persistor.suite.edges import Edge
+from persistor.suite.expressions import (
+    Attributes,
+)
 from persistor.suite.values import (
     Values,
     data,
@@ -27,7 +30,7 @@ _MOST = 2**31 - 1
 
 
 def _strided(name: str, x: Values, index: Any, **options: Any) -> Variation:
-    """The StridedSlice that `x[index]` makes. What a mask overrides is filled with a wrong value."""
+    """The StridedSlice that `x[index]` makes. Bounds that a mask overrides are made wrong."""
     items = index if isinstance(index, tuple) else (index,)
     bounds = [
         item
@@ -41,7 +44,7 @@ def _strided(name: str, x: Values, index: Any, **options: Any) -> Variation:
     def mask(holds: Callable[[Any], bool]) -> int:
         return sum(1 << place for place, item in enumerate(items) if holds(item))
 
-    masks = {
+    masks: Attributes = {
         "begin_mask": mask(lambda item: isinstance(item, slice) and item.start is None),
         "end_mask": mask(lambda item: isinstance(item, slice) and item.stop is None),
         "ellipsis_mask": mask(lambda item: item is Ellipsis),

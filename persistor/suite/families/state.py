@@ -13,7 +13,9 @@ from persistor.suite.dtypes import (
     OF_CASE,
 )
 from persistor.suite.edges import Edge
-from persistor.suite.expressions import Node
+from persistor.suite.expressions import (
+    Node,
+)
 from persistor.suite.values import (
     const,
     data,
@@ -65,7 +67,8 @@ def _lookups(ops: str | tuple[str, ...], table: str, filler: str) -> Definition:
 
 def _size(op: str, table_op: str, filler: str) -> Definition:
     table, filled = _table(table_op, filler, "string")
-    return define(op, chain("four_keys", Node(op, table, after=(filled,))), dtypes=INT64)
+    size = Node(op, table, after=(filled,))
+    return define(op, chain("four_keys", Node("AddV2", size, data(3))), dtypes=INT64)
 
 
 def _assigned(shape: list[int], **attributes: Any) -> Node:

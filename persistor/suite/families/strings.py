@@ -13,6 +13,9 @@ from persistor.suite.dtypes import (
     STRING,
 )
 from persistor.suite.edges import Edge
+from persistor.suite.expressions import (
+    Attributes,
+)
 from persistor.suite.values import (
     data,
     fed,
@@ -28,7 +31,7 @@ def _on_text(ops: str | tuple[str, ...], *variations: Variation, **options: Any)
 
 
 def _ngrams(name: str, **attributes: Any) -> Variation:
-    plain = {
+    plain: Attributes = {
         "separator": " ",
         "ngram_widths": [2],
         "left_pad": "",

@@ -28,7 +28,9 @@ from persistor.suite.dtypes import (
     Dtypes,
 )
 from persistor.suite.edges import Edge
-from persistor.suite.expressions import Node
+from persistor.suite.expressions import (
+    Node,
+)
 from persistor.suite.references import Reference, scipy
 from persistor.suite.values import (
     INF,
@@ -112,6 +114,7 @@ def unary(
     *others: Variation,
     accuracy: Accuracy = FUNCTION,
     dtypes: Dtypes = REAL,
+    lowest: float = -INF,
 ) -> Definition:
     return define(
         ops,
@@ -121,7 +124,7 @@ def unary(
         case("long_rank_6", domain(1, 1, 1, 1, 1, 1031)),
         case(
             "not_finite",
-            fed([NAN, 0.75, INF, 1.5, -INF, -0.5, NAN, 0.25, 2.0]),
+            fed([NAN, 0.75, INF, 1.5, lowest, -0.5, NAN, 0.25, 2.0]),
             on=("float32", "float16"),
         ),
         *others,
@@ -272,6 +275,7 @@ OPS = [
         scipy("special.gammaln"),
         case("negative", fed([-0.5, -1.25, -2.75, -6.5]), edge=Edge.MIXED_SIGNS),
         case("large", fed([40.5, 200.0, 1e6]), edge=Edge.LARGE),
+        lowest=-2.5,  # At minus infinity, C gives infinity and SciPy its opposite.
     ),
     unary(
         "Digamma",
@@ -318,7 +322,7 @@ OPS = [
         case("negative_alpha", data(3, 7), alpha=-0.75),
         case("zero_alpha", data(3, 7), alpha=0.0),
         case("default_alpha", data(3, 7), edge=Edge.DEFAULTS_LEFT_OUT),
-        accuracy=Accuracy(1, computed_in_float32=True),
+        accuracy=ROUNDED,
     ),
     _predicate("IsFinite", np.isfinite),
     _predicate("IsInf", np.isinf),

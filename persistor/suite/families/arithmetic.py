@@ -1,4 +1,4 @@
-"""Functions of two values or more: arithmetic, comparisons, logic and bits."""
+"""Arithmetic on two values or more."""
 
 import numpy as np
 
@@ -6,13 +6,10 @@ from persistor.suite.accuracy import (
     EXACT,
     FUNCTION,
     RELATIVE,
-    ROUNDED,
     Accuracy,
     summed,
 )
 from persistor.suite.definitions import (
-    Definition,
-    Variation,
     case,
     define,
 )
@@ -20,19 +17,17 @@ from persistor.suite.dtypes import (
     COMMON,
     COMPLEX,
     EVERY,
-    FLOAT32,
     FLOATS,
     INT32,
     INT64,
-    INTEGERS,
     REAL,
     SIGNED,
     WIDE_FLOATS,
     WRAPPING,
-    Dtypes,
 )
 from persistor.suite.edges import Edge
-from persistor.suite.references import Reference, scipy
+from persistor.suite.elementwise import NEIGHBOURS, NOT_FINITE, SPECIAL, binary
+from persistor.suite.references import scipy
 from persistor.suite.values import (
     INF,
     NAN,
@@ -54,11 +49,6 @@ from persistor.suite.values import (
 )
 
 _NUMBERS = (*REAL, *COMPLEX)
-_SPECIAL = (NAN, INF, -INF, 0.0, 1.5, -2.0)
-_repeated = among(2, 1, 5)
-_shifts = between(0, 7)
-
-NOT_FINITE = case("not_finite", *crossed(_SPECIAL, _SPECIAL), on=("float32", "float16"))
 ALL_SIGNS = case(
     "all_signs",
     *crossed((7, -7, 6, -6, 1, -1, 0), (2, -2, 3, -3)),
@@ -70,7 +60,6 @@ LARGE_BY_SMALL = case(
     "large_by_small", large(2, 5), nonzero(2, 5), on=("int32", "int64", "uint32", "uint64")
 )
 WRAPS_AROUND = case("wraps_around", full_range(3, 5), full_range(3, 5), on=WRAPPING)
-FULL_RANGE = case("full_range", full_range(3, 5), full_range(3, 5), on=INTEGERS)
 BY_ZERO = case(
     "by_zero", *crossed((1.5, -2.0, 0.0), (0.0, -0.0, 4.0)), edge=(Edge.ZERO, Edge.INFINITY)
 )
@@ -88,82 +77,6 @@ LARGE_QUOTIENT = case(
     on=WIDE_FLOATS,
     edge=Edge.LARGE,
 )
-NEIGHBOURS = (
-    case(
-        "neighbours",
-        *crossed(*[(2**24, 2**24 + 1, 2**31 - 1, 2**31 - 2, -(2**31))] * 2),
-        on=INT32,
-        edge=Edge.LARGE,
-    ),
-    case(
-        "neighbours",
-        *crossed(*[(1, 2**32 + 1, 2**53, 2**53 + 1, -(2**63), 2**63 - 1)] * 2),
-        on=INT64,
-        edge=Edge.LARGE,
-    ),
-    case(
-        "neighbours",
-        *crossed(*[(1.0, 1 + 2**-23, 1 + 2**-50, 0.0, -0.0, 1e-30)] * 2),
-        on=WIDE_FLOATS,
-        edge=(Edge.THRESHOLD, Edge.ZERO),
-    ),
-    case("top_bit", *crossed(*[(1, 127, 128, 255)] * 2), on=("uint8",), edge=Edge.LARGE),
-    case(
-        "top_bit",
-        *crossed(*[(1, 2**31 - 1, 2**31, 2**32 - 1)] * 2),
-        on=("uint32",),
-        edge=Edge.LARGE,
-    ),
-)
-
-
-def binary(
-    ops: str | tuple[str, ...],
-    left: Sampler,
-    right: Sampler,
-    reference: Reference,
-    *others: Variation,
-    accuracy: Accuracy = ROUNDED,
-    dtypes: Dtypes = REAL,
-) -> Definition:
-    return define(
-        ops,
-        case("values", left(3, 7), right(3, 7)),
-        case(
-            "broadcast_both", left(3, 1, 5), right(4, 1), on=(*COMMON, "bool"), edge=Edge.BROADCAST
-        ),
-        case("broadcast_left", left(4), right(2, 4, 4), edge=Edge.BROADCAST),
-        case("broadcast_rank_6", left(2, 1, 3, 2, 2, 2), right(2, 1, 1, 2, 1), edge=Edge.BROADCAST),
-        case("constant_channels", left(2, 3, 3, 3), const(right(3)), edge=Edge.BROADCAST),
-        case(
-            "constant_scalar_left",
-            const(left()),
-            right(3, 7),
-            edge=Edge.BROADCAST,
-            uniform=dtypes == ("bool",),
-        ),
-        case("scalar_right", left(3, 7), right(), edge=Edge.BROADCAST, uniform=dtypes == ("bool",)),
-        case("scalars", left(), right()),
-        case("empty", left(0, 3), right(1, 3), edge=Edge.BROADCAST),
-        *others,
-        accuracy=accuracy,
-        reference=reference,
-        dtypes=dtypes,
-    )
-
-
-def _comparison(
-    op: str, reference: Reference, *others: Variation, dtypes: Dtypes = REAL
-) -> Definition:
-    signs = case(
-        "all_signs",
-        *crossed(*[(7, -7, 2, -2, 0)] * 2),
-        on=(*SIGNED, *FLOAT32),
-        edge=(Edge.MIXED_SIGNS, Edge.ZERO),
-    )
-    return binary(
-        op, _repeated, _repeated, reference, NOT_FINITE, signs, *NEIGHBOURS, *others, dtypes=dtypes
-    )
 
 
 def _truncated(x: np.ndarray, y: np.ndarray) -> np.ndarray:
@@ -184,7 +97,6 @@ _quarters = Sampler(
     (Edge.MIXED_SIGNS,),
 )
 _divisors = either_sign(among(2, 3, 5, 1, edges=()))
-_mismatched = case("incompatible_shapes", data(2, 3), data(4), incompatible_shape_error=False)
 _powers = between(-2, 3, integers=(0, 3))
 _zero_first = case("zero_first", *crossed((0.0, 2.0), (0.0, -1.0, 3.0, INF, NAN)), edge=Edge.ZERO)
 _zero_second = case(
@@ -366,87 +278,6 @@ OPS = [
         scipy("special.polygamma"),
         accuracy=RELATIVE,
     ),
-    _comparison("Equal", np.equal, _mismatched, dtypes=EVERY),
-    _comparison("NotEqual", np.not_equal, _mismatched, dtypes=EVERY),
-    _comparison("Greater", np.greater),
-    _comparison("GreaterEqual", np.greater_equal),
-    _comparison("Less", np.less),
-    _comparison("LessEqual", np.less_equal),
-    binary(
-        "LogicalAnd",
-        data,
-        data,
-        np.logical_and,
-        case("truth_table", *crossed((False, True), (False, True))),
-        dtypes=("bool",),
-    ),
-    binary(
-        "LogicalOr",
-        data,
-        data,
-        np.logical_or,
-        case("truth_table", *crossed((False, True), (False, True))),
-        dtypes=("bool",),
-    ),
-    define(
-        "LogicalNot",
-        case("values", data(3, 7)),
-        case("scalar", data()),
-        case("empty", data(0, 2)),
-        dtypes=("bool",),
-        reference=np.logical_not,
-    ),
-    binary("BitwiseAnd", data, data, np.bitwise_and, FULL_RANGE),
-    binary("BitwiseOr", data, data, np.bitwise_or, FULL_RANGE),
-    binary("BitwiseXor", data, data, np.bitwise_xor, FULL_RANGE),
-    define(
-        "Invert",
-        case("values", data(3, 7)),
-        case("full_range", full_range(2, 5), on=("int32", "int64", "uint8", "uint32")),
-        case("scalar", data()),
-        case("empty", data(0, 2)),
-        reference=np.invert,
-        dtypes=INTEGERS,
-    ),
-    # A shift that is negative, or as wide as the dtype, is left to the implementation.
-    binary(
-        "LeftShift",
-        between(0, 15),
-        between(0, 3),
-        np.left_shift,
-        case("drops_high_bits", full_range(3, 5), _shifts(3, 5), on=("uint8", "uint16", "uint32")),
-        case("far", fed([1, 3, 5]), fed([62, 40, 32]), on=("int64", "uint64"), edge=Edge.LARGE),
-        case("negative", fed([-1, -5, 7]), fed([4, 20, 27]), edge=Edge.MIXED_SIGNS),
-    ),
-    binary(
-        "RightShift",
-        data,
-        between(0, 4),
-        np.right_shift,
-        case("full_range", full_range(3, 5), _shifts(3, 5), on=INTEGERS),
-        case("far", full_range(6), between(32, 62)(6), on=("int64", "uint64")),
-    ),
-    define(
-        "ApproximateEqual",
-        case("values", _repeated(3, 7), _repeated(3, 7), tolerance=1.5),
-        case(
-            "default_tolerance",
-            fed([1.0, 1.0, 1e3, 0.0]),
-            fed([1.000004, 1.00004, 1000.004, -4e-6]),
-            edge=Edge.DEFAULTS_LEFT_OUT,
-        ),
-        # Exactly at the tolerance, the kernel says yes and its documentation no.
-        case(
-            "near_tolerance",
-            fed([1.0, 1.0, 1.0, 1.0]),
-            fed([1.499, 1.501, 0.499, 0.501]),
-            tolerance=0.5,
-            edge=Edge.THRESHOLD,
-        ),
-        case("not_finite", *crossed(_SPECIAL, _SPECIAL)),
-        reference=lambda x, y, tolerance: np.abs(x - y) < tolerance,
-        dtypes=FLOATS,
-    ),
     define(
         "AddN",
         case("three", (small(3, 5), small(3, 5), small(3, 5))),
@@ -454,7 +285,7 @@ OPS = [
         case("two_scalars", (small(), small())),
         case("eleven", tuple(small(2, 3) for _ in range(11)), on=COMMON),
         case("same_operand_twice", (small(3, 5),) * 2 + (const(small(3, 5)),)),
-        case("not_finite", crossed(_SPECIAL, _SPECIAL)),
+        case("not_finite", crossed(SPECIAL, SPECIAL)),
         case("large", (large(5), large(5), large(5)), on=("int32", "int64")),
         case("empty", (small(0, 3), small(0, 3))),
         accuracy=summed(2),
