@@ -129,7 +129,7 @@ def test_every_kind_of_edge_is_held_by_some_case(cases):
     ("path", "edges"),
     [
         ("Roll/float32_negative_shift", {Edge.NEGATIVE_INDEX, Edge.MIXED_SIGNS}),
-        ("Abs/uint8_full_range", {Edge.LARGE}),
+        ("Invert/uint8_full_range", {Edge.LARGE}),
         ("Select/float32_nan_not_taken", {Edge.NAN}),
         ("Split/float32_middle_only", {Edge.UNUSED_OUTPUT, Edge.MIXED_SIGNS}),
         ("AvgPool/float32_same", {Edge.PADDING, Edge.MIXED_SIGNS}),
