@@ -81,23 +81,24 @@ def file_stamp(path: Path) -> Stamp | None:
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def write_new(path: Path, chunks: Iterable[bytes]) -> str:
-    """Writes a file that must not exist yet through to the disk, and gives its SHA-256."""
+def write_new(path: Path, chunks: Iterable[bytes], *, sync: bool = True) -> str:
+    """Writes a file that must not exist yet, and gives its SHA-256."""
     digest = hashlib.sha256()
 
     def hashed(chunk: bytes) -> bytes:
         digest.update(chunk)
         return chunk
 
-    _write_through(path, map(hashed, chunks))
+    _write(path, map(hashed, chunks), sync=sync)
     return digest.hexdigest()
 
 
-def _write_through(path: Path, chunks: Iterable[bytes]) -> None:
+def _write(path: Path, chunks: Iterable[bytes], *, sync: bool = True) -> None:
     with path.open("xb") as file:
         file.writelines(chunks)
-        file.flush()
-        os.fsync(file.fileno())
+        if sync:
+            file.flush()
+            os.fsync(file.fileno())
 
 
 def write_atomically(path: Path, content: bytes | Iterable[bytes]) -> None:
@@ -106,7 +107,7 @@ def write_atomically(path: Path, content: bytes | Iterable[bytes]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        _write_through(partial, [content] if isinstance(content, bytes) else content)
+        _write(partial, [content] if isinstance(content, bytes) else content)
         if path.exists():
             partial.chmod(path.stat().st_mode)
         partial.replace(path)

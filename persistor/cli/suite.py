@@ -31,9 +31,8 @@ def add_parser(commands: Any) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     # Imported here, since no other command needs the catalogue.
-    from persistor.jobs.suite import choose, recipes_of
+    from persistor.jobs.suite import choose, labels, recipes_of
     from persistor.reports.catalogue import print_catalogue
-    from persistor.suite.recipes import selected_cases
 
     if arguments.output is None and not arguments.list:
         raise UsageError("name a folder for the suite with -o, or see its cases with --list.")
@@ -43,11 +42,12 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"persistor: warning: {warning}", file=sys.stderr)
     if arguments.list:
         is_whole = not (arguments.names or arguments.like or dtypes)
-        print_catalogue(selected_cases(selection), report_options(arguments), left_out=is_whole)
+        print_catalogue(labels(selection), report_options(arguments), left_out=is_whole)
         return 0
-    recipes, store = recipes_of(selection), output_store(arguments.output)
+    store = output_store(arguments.output)
+    names, recipes = recipes_of(selection)
     generation = Generation(store, job_options(arguments), permissions(arguments))
     reports = replace(report_options(arguments), creating_is_routine=True)
-    keys = [ResultKey(recipe.name) for recipe in recipes]
+    keys = list(map(ResultKey, names))
     results = follow(generation.run(recipes), keys, reports, unreported=generation.unreported)
     return exit_status(results, arguments) or int(arguments.strict and bool(warnings))

@@ -1,12 +1,13 @@
 """`persistor suite`: picks the cases of the op catalogue that were asked for."""
 
 import fnmatch
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from persistor.errors import UsageError, listed
 from persistor.files import shown
 from persistor.manifest.recipe import Recipe, SuiteSelection
+from persistor.suite.labels import Label
 from persistor.suite.recipes import known_ops, selected_cases, suite_recipes
 
 
@@ -30,5 +31,15 @@ def choose(
     return SuiteSelection(tuple(case.path for case in cases)), warnings
 
 
-def recipes_of(selection: SuiteSelection) -> list[Recipe]:
-    return suite_recipes(Recipe("", selection, manifest=None), selection)
+def labels(selection: SuiteSelection) -> list[Label]:
+    return [
+        Label(case.op, case.name, case.dtype, frozenset(edge.label for edge in case.edges))
+        for case in selected_cases(selection)
+    ]
+
+
+def recipes_of(selection: SuiteSelection) -> tuple[list[str], Iterator[Recipe]]:
+    """The names, and the recipes as they are needed, so that the workers can start at once."""
+    cases = selected_cases(selection)
+    recipes = suite_recipes(Recipe("", selection, manifest=None), selection, cases)
+    return [case.path for case in cases], recipes

@@ -70,6 +70,13 @@ class ReadyMade(ABC):
     @abstractmethod
     def inputs(self) -> Arrays: ...
 
+    @abstractmethod
+    def outputs(self) -> tuple[str, ...]: ...
+
+    @abstractmethod
+    def companions(self) -> tuple["ReadyMade", ...]:
+        """Those that are likely to be asked for next, and are quicker to compute together."""
+
 
 @dataclass(frozen=True, slots=True)
 class Preprocess:

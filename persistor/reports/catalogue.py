@@ -6,15 +6,18 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from persistor.reports.writing import STANDARD_OUTPUT, ReportOptions, write_report
+from persistor.suite.labels import Label
 from persistor.suite.left_out import LEFT_OUT
-from persistor.suite.op_case import OpCase
 
 
-def print_catalogue(cases: Sequence[OpCase], options: ReportOptions, *, left_out: bool) -> None:
+def print_catalogue(cases: Sequence[Label], options: ReportOptions, *, left_out: bool) -> None:
     """Standard output gets the names alone, a line each, so that a script can read them."""
     reasons = LEFT_OUT if left_out else {}
     if options.json:
-        listing = [{"name": case.path, "op": case.op, "dtype": case.dtype} for case in cases]
+        listing = [
+            {"name": case.path, "op": case.op, "dtype": case.dtype, "edges": sorted(case.edges)}
+            for case in cases
+        ]
         document = {"version": 1, "cases": listing, "left_out": reasons}
         write_report(options.json, [f"{json.dumps(document, indent=1)}\n".encode()])
     if options.json != STANDARD_OUTPUT:

@@ -17,6 +17,10 @@ class Label:
     edges: frozenset[str]
     """The `label` of each Edge that it holds."""
 
+    @property
+    def path(self) -> str:
+        return f"{self.op}/{self.case}"
+
 
 def labels_of(fixtures: Mapping[str, Path]) -> dict[str, Label]:
     """By the fixtures' names, for those that the catalogue made."""

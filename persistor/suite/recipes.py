@@ -3,7 +3,7 @@
 import fnmatch
 import functools
 import hashlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from persistor.compare import Tolerance, ToleranceOverride
@@ -12,7 +12,7 @@ from persistor.manifest.names import refuse_clashes
 from persistor.manifest.recipe import ReadyMade, Recipe, SuiteSelection
 from persistor.suite.catalogue import cases_of, op_names
 from persistor.suite.left_out import LEFT_OUT
-from persistor.suite.op_case import OpCase
+from persistor.suite.op_case import OpCase, Unordered
 from persistor.suite.wiring import Wiring
 from persistor.tensors import DTYPES, STRING, Arrays
 
@@ -39,6 +39,12 @@ class _Catalogued(ReadyMade):
     def inputs(self) -> Arrays:
         return dict(sorted(self._case.inputs().items()))
 
+    def outputs(self) -> tuple[str, ...]:
+        return self._case.outputs
+
+    def companions(self) -> tuple[ReadyMade, ...]:
+        return _plain_cases(self.op)
+
 
 def selected_cases(selection: SuiteSelection) -> list[OpCase]:
     """In the catalogue's order. Refuses a pattern or a dtype that selects nothing."""
@@ -57,19 +63,20 @@ def selected_cases(selection: SuiteSelection) -> list[OpCase]:
     return chosen
 
 
-def suite_recipes(entry: Recipe, selection: SuiteSelection) -> list[Recipe]:
+def suite_recipes(
+    entry: Recipe, selection: SuiteSelection, cases: Iterable[OpCase]
+) -> Iterator[Recipe]:
     """A recipe for each case, in a folder below the entry's name if it has one."""
-    return [
-        replace(
+    tolerance = selection.tolerance.over(Tolerance())
+    for case in cases:
+        yield replace(
             entry,
             name=f"{entry.name}/{case.path}".lstrip("/"),
             model=_Catalogued(case.op, case.name),
             outputs=_overrides(case, selection.tolerance),
-            tolerance=selection.tolerance.over(Tolerance()),
-            allow_weak=("*",) if case.is_weak_on_purpose else entry.allow_weak,
+            tolerance=tolerance,
+            allow_weak=("*",) if case.is_weak_on_purpose else (),
         )
-        for case in selected_cases(selection)
-    ]
 
 
 def with_suites_expanded(recipes: Sequence[Recipe]) -> list[Recipe]:
@@ -88,7 +95,7 @@ def _members(recipe: Recipe) -> list[Recipe]:
     if not isinstance(recipe.model, SuiteSelection):
         return [recipe]
     try:
-        return suite_recipes(recipe, recipe.model)
+        return list(suite_recipes(recipe, recipe.model, selected_cases(recipe.model)))
     except UsageError as error:
         raise ManifestError(f"{recipe.place()}: {recipe.name}: {error}") from error
 
@@ -113,18 +120,30 @@ def _cases_by_name(op: str) -> dict[str, OpCase]:
     return {case.name: case for case in cases_of(op)}
 
 
+@functools.cache
+def _plain_cases(op: str) -> tuple[ReadyMade, ...]:
+    cases = _cases_by_name(op).values()
+    return tuple(_Catalogued(op, case.name) for case in cases if not case.needs_repair)
+
+
 def _overrides(case: OpCase, entry: ToleranceOverride) -> dict[str, ToleranceOverride]:
-    overrides = {}
-    for name, own in case.tolerances.items():
-        keys: dict[str, object] = dict(own.as_keys())
-        if case.unordered and case.unordered.output == name:
-            keys |= {"compare": "unordered", "axis": case.unordered.axis}
-            keys |= (
-                {"with": list(case.unordered.with_outputs)} if case.unordered.with_outputs else {}
-            )
-        tolerance = entry.over(ToleranceOverride.of(keys).over(Tolerance()))
-        overrides[name] = ToleranceOverride.of(tolerance.as_keys())
-    return overrides
+    order = case.unordered
+    return {
+        name: _override(own, order if order and order.output == name else None, entry)
+        for name, own in case.tolerances.items()
+    }
+
+
+@functools.cache
+def _override(
+    own: Tolerance, order: Unordered | None, entry: ToleranceOverride
+) -> ToleranceOverride:
+    if order:
+        keys: dict[str, object] = {"compare": "unordered", "axis": order.axis}
+        if order.with_outputs:
+            keys["with"] = list(order.with_outputs)
+        own = ToleranceOverride.of(keys).over(own)
+    return ToleranceOverride.of(entry.over(own).as_keys())
 
 
 def _digest(case: OpCase) -> str:

@@ -1,5 +1,6 @@
 """The baselines, and the seeded models they share: plain TensorFlow, with no persistor in it."""
 
+import pickle
 import sys
 import time
 from pathlib import Path
@@ -177,6 +178,13 @@ def session_a_tensor(*names: str) -> None:
         with v1.Session(graph=imported.graph, config=imported._config) as session:
             session.run(name, {"x:0": x})
     print(time.perf_counter() - started)
+
+
+def run_graphs(file: str) -> None:
+    for data, inputs, outputs in pickle.loads(Path(file).read_bytes()):
+        with session_on(v1.GraphDef.FromString(data)) as session:
+            fetches = [name if ":" in name else f"{name}:0" for name in outputs]
+            session.run(fetches, {f"{name}:0": values for name, values in inputs.items()})
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Makes the manifest's fixtures, like make: only those that are out of date."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from persistor.atomic import recover
@@ -45,7 +45,7 @@ class Generation:
         self._finder = SourceFinder(options.fetch)
         self._records_before: dict[str, Stamp | None] = {}
 
-    def run(self, recipes: Sequence[Recipe], prune: Sequence[str] = ()) -> Results:
+    def run(self, recipes: Iterable[Recipe], prune: Sequence[str] = ()) -> Results:
         store = self._store
         recover(store.root)
         # First, since a renamed entry's folder may lie inside the old one's.

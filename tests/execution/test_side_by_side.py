@@ -1,0 +1,24 @@
+import numpy as np
+import tensorflow as tf
+
+from persistor.execution.pieces import Piece
+from persistor.execution.side_by_side import run_side_by_side
+from tests.workspace import placeholder
+
+
+def piece(op, x):
+    with tf.Graph().as_default() as graph:
+        tf.identity(op(placeholder([None])), "y")
+    return Piece(graph.as_graph_def(), {"x": np.float32(x)}, ["y"])
+
+
+def test_graphs_of_the_same_names_keep_their_own_values_and_a_stateful_one_is_left_out():
+    pieces = {"neg": piece(tf.negative, [1, 2]), "square": piece(tf.square, [3])}
+    pieces["random"] = piece(lambda x: tf.random.shuffle(x, seed=1), [4])
+    values = {key: found["y"].tolist() for key, found in run_side_by_side(pieces).items()}
+    assert values == {"neg": [-1, -2], "square": [9]}
+
+
+def test_one_graph_that_fails_leaves_all_to_run_alone():
+    pieces = {"neg": piece(tf.negative, [1]), "bad": piece(lambda x: tf.reshape(x, [5]), [1])}
+    assert run_side_by_side(pieces) == {}
