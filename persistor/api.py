@@ -9,17 +9,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 import persistor
-from persistor.atomic import recover
 from persistor.compare import Tolerance, ToleranceOverride
 from persistor.errors import FixtureError, UsageError
 from persistor.files import shown
 from persistor.fixtures.fixture import Fixture
 from persistor.fixtures.java import java_warnings
-from persistor.fixtures.layout import GRAPH_FILE, PREVIEW_FILE
+from persistor.fixtures.layout import GRAPH_FILE
 from persistor.fixtures.loose import LooseWriter, declared_dtype
-from persistor.fixtures.preview import draw_preview
 from persistor.fixtures.store import Store
 from persistor.models.protocol import OpenOptions
 from persistor.tensors import as_array
@@ -58,16 +57,14 @@ class TensorFlowPersistor:
             base_dir, save_dir = Path(save_dir).parent, Path(save_dir).name
         elif base_dir is None:
             base_dir = self.BASE_DIR
-        self.base_dir, self.save_dir, self.verbose = (
-            os.fspath(base_dir),
-            os.fspath(save_dir),
-            verbose,
-        )
+        self.base_dir = os.fspath(base_dir)
+        self.save_dir = os.fspath(save_dir)
+        self.verbose = verbose
         self._writers: dict[Path, LooseWriter] = {}
-        self._placeholders: Sequence[Any] = ()
-        self._output_tensors: Sequence[Any] = ()
-        self._test_data: Mapping[Any, Any] = {}
-        self._session: Any = None
+        self._placeholders: Sequence[object] = ()
+        self._output_tensors: Sequence[object] = ()
+        self._test_data: Mapping[Any, ArrayLike] = {}
+        self._session: tf.compat.v1.Session | None = None
         self._skip_boolean = False
         # Scripts copy their own files into the folder. The first write names any fault.
         with contextlib.suppress(FixtureError, OSError):
@@ -75,17 +72,17 @@ class TensorFlowPersistor:
 
     def run(
         self,
-        model: Any,
-        inputs: Any = None,
+        model: object,
+        inputs: object = None,
         outputs: str | Sequence[str] | None = None,
         *,
         intermediates: bool | str | Sequence[str] = False,
-        tolerance: Mapping[str, Any] | None = None,
+        tolerance: Mapping[str, object] | None = None,
         store_graph: bool = True,
         signature: str | None = None,
         tags: Sequence[str] | None = None,
         weights: PathLike | None = None,
-        custom_objects: Mapping[str, Any] | None = None,
+        custom_objects: Mapping[str, object] | None = None,
         trust: bool = False,
     ) -> Fixture:
         """Runs a model, given by its path or live, and replaces the fixture whole.
@@ -105,24 +102,30 @@ class TensorFlowPersistor:
         )
         globs = ["*"] if intermediates is True else _as_list(intermediates)
         names = [getattr(output, "name", output) for output in _as_list(outputs)]
-        made = record_model(
+        golden = record_model(
             model, options, inputs, names, globs, _tolerance(tolerance), self._name()
         )
-        for warning in (*made.provenance.warnings, *made.provenance.weaknesses):
+        for warning in (*golden.provenance.warnings, *golden.provenance.weaknesses):
             warnings.warn(f"{self.save_dir}: {warning}", stacklevel=2)
-        return self._store(made, made.fixture if store_graph else replace(made.fixture, graph=None))
+        return self._store(
+            golden, golden.fixture if store_graph else replace(golden.fixture, graph=None)
+        )
 
-    def save_input(self, nparray: Any, varname: str, name: str = "placeholder") -> None:
+    def save_input(self, nparray: ArrayLike, varname: str, name: str = "placeholder") -> None:
         """Writes `varname.name.csv` and its shape, and leaves all other tensors as they are."""
         self._save({varname: nparray}, name)
 
-    def save_intermediate(self, nparray: Any, varname: str, name: str = "prediction_inbw") -> None:
+    def save_intermediate(
+        self, nparray: ArrayLike, varname: str, name: str = "prediction_inbw"
+    ) -> None:
         self._save({varname: nparray}, name)
 
-    def save_predictions(self, predictions: Mapping[str, Any], name: str = "prediction") -> None:
+    def save_predictions(
+        self, predictions: Mapping[str, ArrayLike], name: str = "prediction"
+    ) -> None:
         self._save(predictions, name)
 
-    def save_node_dtypes(self, dtypes: Mapping[str, Any]) -> None:
+    def save_node_dtypes(self, dtypes: Mapping[str, object]) -> None:
         """Adds to the `dtypes` file. A dtype is a name, or NumPy's or TensorFlow's object."""
         self._writer().declare({name: declared_dtype(name, kind) for name, kind in dtypes.items()})
 
@@ -131,12 +134,14 @@ class TensorFlowPersistor:
     _save_predictions = save_predictions
     _save_node_dtypes = save_node_dtypes
 
-    def _save_intermediate_nodes(self, input_dict: Mapping[Any, Any]) -> dict[str, np.ndarray]:
+    def _save_intermediate_nodes(
+        self, input_dict: Mapping[Any, ArrayLike]
+    ) -> dict[str, np.ndarray]:
         """Writes the intermediates of the folder's frozen graph."""
         return self._save_intermediate_nodes2(input_dict, self.load_frozen_graph())
 
     def _save_intermediate_nodes2(
-        self, input_dict: Mapping[Any, Any], graph: "tf.Graph"
+        self, input_dict: Mapping[Any, ArrayLike], graph: "tf.Graph"
     ) -> dict[str, np.ndarray]:
         """Writes a graph's intermediates. Gives the output tensors' values, under `node.0`."""
         from persistor.goldens.script_graphs import trace
@@ -164,19 +169,19 @@ class TensorFlowPersistor:
 
         write_as_text(self._folder() / model_file, self._folder() / "frozen_graph.pbtxt")
 
-    def set_placeholders(self, placeholders: Sequence[Any]) -> Self:
+    def set_placeholders(self, placeholders: Sequence[object]) -> Self:
         self._placeholders = _as_list(placeholders)
         return self
 
-    def set_output_tensors(self, output_tensors: Sequence[Any]) -> Self:
+    def set_output_tensors(self, output_tensors: Sequence[object]) -> Self:
         self._output_tensors = _as_list(output_tensors)
         return self
 
-    def set_test_data(self, test_data: Mapping[Any, Any]) -> Self:
+    def set_test_data(self, test_data: Mapping[Any, ArrayLike]) -> Self:
         self._test_data = test_data
         return self
 
-    def set_training_sess(self, sess: Any) -> Self:
+    def set_training_sess(self, sess: "tf.compat.v1.Session | None") -> Self:
         self._session = sess
         return self
 
@@ -194,13 +199,12 @@ class TensorFlowPersistor:
 
         Gives the outputs' values, nested as the outputs are.
         """
-        from persistor.goldens import script_graphs
-        from persistor.goldens.live import record_session
+        from persistor.goldens import sessions
 
         self._folder()
-        if not (outputs := script_graphs.dense_parts(self._output_tensors)):
+        if not (outputs := sessions.dense_parts(self._output_tensors)):
             raise UsageError("there are no outputs to store. Call set_output_tensors first.")
-        made = record_session(
+        golden = sessions.record_session(
             self._session,
             self._placeholders,
             self._test_data or {},
@@ -208,11 +212,11 @@ class TensorFlowPersistor:
             [] if skip_intermediate else ["*"],
             self._name(),
         )
-        intermediates = self._wanted(made.fixture.intermediates)
-        fixture = self._store(made, replace(made.fixture, intermediates=intermediates))
-        values = script_graphs.as_the_session_rounds(self._session, fixture)
-        script_graphs.reset_default_graph(outputs)
-        return script_graphs.values_like(self._output_tensors, values)
+        intermediates = self._wanted(golden.fixture.intermediates)
+        fixture = self._store(golden, replace(golden.fixture, intermediates=intermediates))
+        values = sessions.as_the_session_rounds(self._session, fixture)
+        sessions.reset_default_graph(outputs)
+        return sessions.values_like(self._output_tensors, values)
 
     def _wanted(self, intermediates: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         return {
@@ -221,7 +225,7 @@ class TensorFlowPersistor:
             if not (self._skip_boolean and values.dtype == np.bool_)
         }
 
-    def _save(self, tensors: Mapping[str, Any], kind: str) -> None:
+    def _save(self, tensors: Mapping[str, ArrayLike], kind: str) -> None:
         arrays = {name: as_array(values, name) for name, values in tensors.items()}
         self._writer().save(arrays, kind)
 
@@ -235,23 +239,23 @@ class TensorFlowPersistor:
         folder = self._folder()
         return self._writers.setdefault(folder, LooseWriter(folder))
 
-    def _store(self, made: "Golden", fixture: Fixture) -> Fixture:
-        store = Store(Path(self.base_dir))
-        photos = [v for v in fixture.inputs.values() if v.dtype == np.uint8 and v.ndim == 4]
-        preview = draw_preview(photos[0], fixture.predictions) if photos else None
-        recover(store.root)
-        extra_files = {PREVIEW_FILE: preview} if preview else {}
-        folder = store.put(self._name(), fixture, made.provenance, extra_files)
-        store.protect_line_ends()
+    def _store(self, golden: "Golden", fixture: Fixture) -> Fixture:
+        from persistor.goldens.live import store_golden
+
+        folder = store_golden(Store(Path(self.base_dir)), self._name(), golden, fixture)
         for warning in java_warnings(fixture):
             warnings.warn(f"{self.save_dir}: {warning}", stacklevel=3)
         if self.verbose:
-            lines = (f"stored {shown(folder)}", *made.provenance.notes, *made.provenance.repairs)
+            lines = (
+                f"stored {shown(folder)}",
+                *golden.provenance.notes,
+                *golden.provenance.repairs,
+            )
             print(*lines, sep="\n  ")
         return replace(fixture, path=folder)
 
 
-def _as_list(value: Any) -> list[Any]:
+def _as_list(value: object) -> list[Any]:
     if value is None or value is False:
         return []
     return list(value) if isinstance(value, _COLLECTIONS) else [value]

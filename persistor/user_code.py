@@ -32,8 +32,9 @@ def user_fault(file: Path, error: BaseException) -> str:
 
 
 def forget_user_code() -> bool:
-    """Unloads the users' files, and those that they imported from beside them. Gives whether there
-    were any. Else the next entry would get a used generator, or another folder's `helpers.py`.
+    """Unloads the users' files and their imports from beside them. Gives whether there were any.
+
+    Otherwise the next entry would get a used generator, or another folder's `helpers.py`.
     """
     had_any = bool(_folders)
     while _folders:

@@ -4,7 +4,6 @@ import contextlib
 import importlib
 import random
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -13,8 +12,7 @@ from persistor.goldens.digests import Sources
 from persistor.inputs.making import make_input
 from persistor.manifest.recipe import Builder, RandomInput, Recipe
 from persistor.models.opening import open_model
-from persistor.models.optional_input import OptionalInput
-from persistor.models.protocol import Model, OpenOptions
+from persistor.models.protocol import Model, OpenOptions, OptionalInput
 from persistor.tensors import TensorSpec, dtype_name, plain_name, shape_text
 from persistor.user_code import load_object, user_fault
 from persistor.workers.leftovers import HISTORY
@@ -89,7 +87,7 @@ def random_inputs(
 
 
 def refuse_missing_feeds(model: Model, outputs: Sequence[str], fed: Collection[str]) -> None:
-    if missing := _needed(model, outputs, fed):
+    if missing := [spec for spec in model.open_inputs(outputs, fed) if not spec.has_default]:
         names = (f"'{s.name}' ({dtype_name(s.dtype)} {shape_text(s.shape)})" for s in missing)
         raise InputError(
             f"missing feed: the outputs of {model.label} need {', '.join(names)}. "
@@ -101,10 +99,6 @@ def _is_drawn(spec: TensorSpec) -> bool:
     return not spec.has_default or (isinstance(spec, OptionalInput) and spec.shape != ())
 
 
-def _needed(model: Model, outputs: Sequence[str], fed: Collection[str]) -> list[TensorSpec]:
-    return [spec for spec in model.open_inputs(outputs, fed) if not spec.has_default]
-
-
 @contextlib.contextmanager
 def _at_line_of(tensor: str, recipe: Recipe) -> Iterator[None]:
     try:
@@ -114,7 +108,7 @@ def _at_line_of(tensor: str, recipe: Recipe) -> Iterator[None]:
         raise
 
 
-def _build(builder: Builder, seed: int) -> Any:
+def _build(builder: Builder, seed: int) -> object:
     _seed(seed)  # The files of custom objects may have drawn numbers.
     function = load_object(builder.code.file.path, builder.code.name)
     _seed(seed)

@@ -8,16 +8,11 @@ from persistor.errors import ModelError
 from persistor.graphdef.functions import inline_calls
 from persistor.graphdef.nodes import source_node
 from persistor.graphdef.tensorflow import NodeDef
+from persistor.models.checkpoint_files import recorded_latest, refuse_incomplete_weights
 from persistor.models.forward_pass import predictions
 from persistor.models.freezing.restoring import Restoration, vocabularies
 from persistor.models.freezing.session import table_fillers
-from persistor.models.meta_files import (
-    local_initialisers,
-    read_meta_graph,
-    recorded_latest,
-    refuse_incomplete_weights,
-    saver_of,
-)
+from persistor.models.meta_files import local_initialisers, read_meta_graph, saver_of
 from persistor.models.protocol import Computed, OpenOptions
 from persistor.models.restored import RestoredModel
 from persistor.tensors import Arrays
@@ -39,8 +34,8 @@ class Checkpoint(RestoredModel):
     def run(
         self, inputs: Arrays, outputs: Sequence[str], intermediates: Sequence[str] = ()
     ) -> Computed:
-        run = super().run(inputs, outputs, intermediates)
-        return replace(run, warnings=(*self._warnings, *run.warnings))
+        computed = super().run(inputs, outputs, intermediates)
+        return replace(computed, warnings=(*self._warnings, *computed.warnings))
 
     def restoration(self, holders: Sequence[NodeDef]) -> Restoration:
         saver = saver_of(self._meta)

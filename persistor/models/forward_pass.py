@@ -18,7 +18,7 @@ _NO_PREDICTION = re.compile(
     "^(Shape|Size|Rank|Assert|Save|ZerosLike|OnesLike|Optional|Stack)"
     "|Assign|Apply|Summary|Scatter(Add|Sub|Update)$"
 )
-_PLUMBING = re.compile("Switch|Enter|Exit|NextIteration|LoopCond|TensorArray|TensorList")
+_CONTROL_FLOW = re.compile("Switch|Enter|Exit|NextIteration|LoopCond|TensorArray|TensorList")
 _RESHAPING = frozenset({"Reshape", "Identity", "Cast", "Squeeze", "Neg"})
 
 
@@ -40,15 +40,15 @@ def predictions(meta: MetaGraphDef, graph: GraphDef) -> list[str]:
     }
     features = [name for name in inputs if not layers or reach[name] & layers]
     scopes = tuple(f"{n.rpartition('/')[0]}/" for n in collected(meta, "losses") if "/" in n)
-    lossy = [
+    in_loss_scopes = [
         n for n in nodes if n.startswith(scopes) and not any(x.startswith(scopes) for x in layers)
     ]
-    loss = flow.after([*(name for name in inputs if name not in features), *lossy])
+    loss = flow.after([*(name for name in inputs if name not in features), *in_loss_scopes])
     forward = (flow.after(features) & weights) - loss
     ends = [
         name
         for name, node in nodes.items()
-        if name in forward and not _PLUMBING.search(node.op) and not _is_scalar(node)
+        if name in forward and not _CONTROL_FLOW.search(node.op) and not _is_scalar(node)
     ]
     scored = [
         _before_reshaping(nodes, name)

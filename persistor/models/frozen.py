@@ -73,16 +73,16 @@ class _GraphWithTables(GraphModel):
     def run(
         self, inputs: Arrays, outputs: Sequence[str], intermediates: Sequence[str] = ()
     ) -> Computed:
-        run = super().run(inputs, outputs, intermediates)
+        computed = super().run(inputs, outputs, intermediates)
         plan = self._initialised.restoration(self._initialised.waiting_tables(inputs, outputs))
         if not plan.assets:
-            return run
+            return computed
         files = listed(file.name for file in plan.assets.values())
         warning = (
             f"the graph fills its tables from {files}, outside the model. "
             "A change there is noticed only if it is listed under `depends`."
         )
-        return replace(run, warnings=(*run.warnings, warning))
+        return replace(computed, warnings=(*computed.warnings, warning))
 
     def freeze(self, fed: Collection[str], outputs: Sequence[str]) -> FrozenGraph:
         if self._initialised.waiting_tables(fed, outputs):

@@ -1,12 +1,11 @@
 """A model that is a TensorFlow function."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from persistor.errors import ModelError
 from persistor.graphdef.canonical import canonical
 from persistor.graphdef.naming import expose, legal_names
-from persistor.graphdef.tensorflow import GraphDef, tf
+from persistor.graphdef.tensorflow import ConcreteFunction, GraphDef, tf
 from persistor.models.freezing.function import freeze_function
 from persistor.models.graph import GraphModel
 from persistor.models.protocol import OpenOptions
@@ -41,12 +40,14 @@ def _node_for(name: str, names: Names) -> str:
     return next((node for key, node in names if key == name), name)
 
 
-def is_function(candidate: Any) -> bool:
+def is_function(candidate: object) -> bool:
     kinds = tf.types.experimental
     return isinstance(candidate, kinds.ConcreteFunction | kinds.PolymorphicFunction)
 
 
-def open_function(function: Any, options: OpenOptions) -> FunctionModel:
+def open_function(
+    function: ConcreteFunction | tf.types.experimental.PolymorphicFunction, options: OpenOptions
+) -> FunctionModel:
     """Freezes a concrete function, or a tf.function that has an input signature."""
     concrete = _concrete(function)
     arguments = concrete.inputs[: len(concrete.inputs) - len(concrete.captured_inputs)]
@@ -69,7 +70,7 @@ def open_function(function: Any, options: OpenOptions) -> FunctionModel:
     )
 
 
-def named_results(results: Any) -> Iterator[tuple[str, Any]]:
+def named_results(results: object) -> Iterator[tuple[str, object]]:
     """The leaves of what a call returned, in tf.nest's order, named by key or by position."""
     if isinstance(results, list | tuple) and len(results) == 1 and not hasattr(results, "_fields"):
         results = results[0]
@@ -77,7 +78,7 @@ def named_results(results: Any) -> Iterator[tuple[str, Any]]:
     return named_leaves(results, "" if has_keys else "output")
 
 
-def named_leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+def named_leaves(value: object, name: str) -> Iterator[tuple[str, object]]:
     if isinstance(value, Mapping):
         parts = [(key, value[key]) for key in sorted(value)]
     elif isinstance(value, list | tuple):
@@ -90,7 +91,9 @@ def named_leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
         yield from named_leaves(part, f"{name}_{key}" if name else str(key))
 
 
-def _concrete(function: Any) -> Any:
+def _concrete(
+    function: ConcreteFunction | tf.types.experimental.PolymorphicFunction,
+) -> ConcreteFunction:
     if isinstance(function, tf.types.experimental.ConcreteFunction):
         return function
     try:
@@ -104,7 +107,7 @@ def _concrete(function: Any) -> Any:
         ) from error
 
 
-def _argument_name(tensor: Any) -> str:
+def _argument_name(tensor: tf.Tensor) -> str:
     """TensorFlow lowers the case of a placeholder's name in places, but notes the user's own."""
     node = tensor.op.node_def
     if "_user_specified_name" in node.attr:

@@ -1,6 +1,5 @@
 """A model that is a GraphDef."""
 
-import re
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import replace
 
@@ -9,12 +8,11 @@ from persistor.execution.intermediates import fetch_live, intermediate_names
 from persistor.execution.session import GraphRunner
 from persistor.graphdef.effects import random_nodes, refuse_untrusted
 from persistor.graphdef.interface import input_specs, likely_outputs, tensor_spec
-from persistor.graphdef.nodes import needed_nodes, nodes_by_name, output_types
+from persistor.graphdef.nodes import nodes_by_name, output_types
 from persistor.graphdef.serialising import graph_bytes
 from persistor.graphdef.tensorflow import GraphDef
 from persistor.models.freezing.training_mode import TrainingMode, switches, training_mode
-from persistor.models.freezing.variables import VARIABLES
-from persistor.models.image_limit import oversized_image
+from persistor.models.graph_faults import explain
 from persistor.models.protocol import Computed, FrozenGraph, OpenOptions
 from persistor.tensors import Arrays, TensorSpec, find_name, join_name, split_name
 
@@ -40,11 +38,11 @@ class GraphModel:
         return likely_outputs(self.graph)
 
     def find_input(self, name: str) -> TensorSpec:
-        node, index = self._find(name, "inputs")
+        node, index = self._find(name, is_input=True)
         return tensor_spec(self.graph, self._nodes[node], index)
 
     def find_output(self, name: str) -> str:
-        return join_name(*self._find(name, "likely outputs"))
+        return join_name(*self._find(name, is_input=False))
 
     def open_inputs(self, outputs: Sequence[str], fed: Collection[str] = ()) -> list[TensorSpec]:
         return input_specs(self.graph, outputs, fed)
@@ -54,14 +52,17 @@ class GraphModel:
     ) -> Computed:
         runner = self._runner(inputs, outputs)
         try:
-            run = Computed(runner.run(inputs, outputs), repairs=tuple(runner.repairs))
+            computed = Computed(runner.run(inputs, outputs), repairs=tuple(runner.repairs))
         except ModelError as error:
-            raise ModelError(self._explain(error, inputs, outputs)) from error
+            graph = self.freeze(inputs, outputs).graph
+            raise ModelError(explain(str(error), graph, inputs, outputs, self.label)) from error
         if intermediates:
-            run = self._with_intermediates(run, inputs, outputs, intermediates)
+            computed = self._with_intermediates(computed, inputs, outputs, intermediates)
         if mode := self._training_mode(inputs, outputs):
-            return replace(run, notes=(mode.finding,), warnings=(f"{mode.finding} {mode.remedy}",))
-        return run
+            return replace(
+                computed, notes=(mode.finding,), warnings=(f"{mode.finding} {mode.remedy}",)
+            )
+        return computed
 
     def freeze(self, fed: Collection[str], outputs: Sequence[str]) -> FrozenGraph:
         if self._data is None:
@@ -87,16 +88,16 @@ class GraphModel:
         return self._runners[key]
 
     def _with_intermediates(
-        self, run: Computed, inputs: Arrays, outputs: Sequence[str], globs: Sequence[str]
+        self, computed: Computed, inputs: Arrays, outputs: Sequence[str], globs: Sequence[str]
     ) -> Computed:
         graph = self.freeze(inputs, outputs).graph
         names = intermediate_names(graph, inputs, outputs, globs)
         # Another run would draw other numbers, so a random graph's predictions come from this one.
         redrawn = outputs if random_nodes(graph, outputs, inputs) else ()
         values, left_out = fetch_live(graph, inputs, list(dict.fromkeys([*names, *redrawn])))
-        predictions = {**run.predictions, **{n: values[n] for n in redrawn if n in values}}
+        predictions = {**computed.predictions, **{n: values[n] for n in redrawn if n in values}}
         recorded = {name: values[name] for name in names if name in values}
-        return replace(run, predictions=predictions, intermediates=recorded, left_out=left_out)
+        return replace(computed, predictions=predictions, intermediates=recorded, left_out=left_out)
 
     def _training_mode(self, inputs: Arrays, outputs: Sequence[str]) -> TrainingMode | None:
         known = switches(inputs)
@@ -108,30 +109,14 @@ class GraphModel:
             )
         return self._modes[key]
 
-    def _explain(self, error: ModelError, inputs: Arrays, outputs: Sequence[str]) -> str:
-        graph = self.freeze(inputs, outputs).graph
-        variables = [n.name for n in needed_nodes(graph, outputs, inputs) if n.op in VARIABLES]
-        if variables and re.search("uninitiali[sz]ed|Could not find variable", str(error)):
-            return (
-                f"{self.label} is not frozen: it has no values for variables such as "
-                f"'{variables[0]}'. Name its checkpoint or SavedModel instead."
-            )
-        if "Table not initialized" in str(error):
-            return (
-                f"{self.label} is not wholly frozen: nothing fills its lookup table before use. "
-                "Name its checkpoint or SavedModel instead; a builder can return a tf.function."
-            )
-        advice = oversized_image(graph, inputs, str(error))
-        return f"{advice} {error}" if advice else str(error)
-
     def _own_inputs(self) -> list[str]:
         return [spec.name for spec in input_specs(self.graph)]
 
-    def _find(self, name: str, kind: str) -> tuple[str, int]:
+    def _find(self, name: str, *, is_input: bool) -> tuple[str, int]:
         wanted, index = split_name(name)
         node = find_name(wanted, self._nodes)
         if node is None:
-            is_input = kind == "inputs"
+            kind = "inputs" if is_input else "likely outputs"
             own = self._own_inputs() if is_input else self.own_outputs()
             bare = wanted.removeprefix("graph/")
             scoped = [known for known in self._nodes if known.endswith(f"/{bare}")]

@@ -1,24 +1,28 @@
-"""Finds and reads the two kinds of model that hold a MetaGraphDef: SavedModels and checkpoints."""
+"""Reads the MetaGraphDef of a SavedModel or a checkpoint."""
 
 import re
-from collections.abc import Collection
-from pathlib import Path, PureWindowsPath
-from typing import Any
+from collections.abc import Collection, Iterable
+from pathlib import Path
+from typing import TypeVar
 
 from google.protobuf import message, text_format
 
 from persistor.errors import ModelError, listed
 from persistor.files import decode_text, refuse_missing, refuse_placeholder_file, shown
 from persistor.graphdef.serialising import MAX_GRAPH_BYTES
-from persistor.graphdef.tensorflow import AssetFileDef, CheckpointState, SavedModel, VariableDef, tf
+from persistor.graphdef.tensorflow import (
+    AssetFileDef,
+    CollectionDef,
+    MetaGraphDef,
+    SavedModel,
+    SaverDef,
+    VariableDef,
+)
+from persistor.models.checkpoint_files import checkpoint_prefix, meta_file
 
-MetaGraphDef = Any
+Proto = TypeVar("Proto", bound=message.Message)
 
-MODEL_FILE_ENDINGS = (".pb", ".pbtxt", ".h5", ".hdf5", ".keras")
 _SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
-_CHECKPOINT_FILE = re.compile(r"(.+)\.(?:meta|index|data-\d{5}-of-\d{5})")
-_STEP = re.compile(r"(.*?)[-_]?(\d*)(?:\.ckpt)?")
-_OBJECT_GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 
 
 def is_saved_model(path: Path) -> bool:
@@ -41,41 +45,10 @@ def default_signature(path: Path | None) -> str:
     return "default" if file and file.with_name("tfhub_module.pb").exists() else "serving_default"
 
 
-def checkpoint_prefix(path: Path) -> Path | None:
-    """The checkpoint that a prefix, one of its files or a folder (its latest) stands for."""
-    if path.is_dir():
-        return _latest(path)
-    if path.name == "checkpoint" and path.is_file() and not _has_files(path):
-        return _latest(path.parent)
-    if path.is_file():
-        if match := _CHECKPOINT_FILE.fullmatch(path.name):
-            return path.with_name(match[1])
-        # The format before TensorFlow 0.12 is one file, named as the prefix.
-        return path if path.suffix not in MODEL_FILE_ENDINGS and _has_files(path) else None
-    return path if _has_files(path) else None
-
-
-def recorded_latest(folder: Path) -> str | None:
-    """What a folder's `checkpoint` file names as the latest, as it was written there."""
-    file = folder / "checkpoint"
-    if not file.is_file() or not file.stat().st_size:
-        return None
-    state = CheckpointState()
-    refuse_placeholder_file(file, ModelError)
-    try:
-        text_format.Merge(decode_text(file.read_bytes()), state)
-    except (text_format.ParseError, UnicodeError) as error:
-        raise ModelError(
-            f"{shown(file)} is damaged ({str(error)[:200]}). Name a checkpoint's .meta file, "
-            "or delete it and the highest step is taken."
-        ) from error
-    return state.model_checkpoint_path or None
-
-
 def read_meta_graph(path: Path, tags: Collection[str] | None = None) -> MetaGraphDef:
     """The graph of a checkpoint, or a SavedModel's with these tags: by default the serving one."""
     if file := saved_model_file(path):
-        saved = _parse(file, SavedModel(), "SavedModel")
+        saved = _parse(file, SavedModel())
         return _with_tags(saved.meta_graphs, tags, file)
     prefix = checkpoint_prefix(path)
     if prefix is None:
@@ -83,36 +56,11 @@ def read_meta_graph(path: Path, tags: Collection[str] | None = None) -> MetaGrap
         raise ModelError(f"{shown(path)} is neither a SavedModel nor a checkpoint.")
     if tags is not None:
         raise ModelError(f"{prefix.name} is a checkpoint, which has no tags. Leave `tags` out.")
-    file = _meta_file(prefix)
-    meta = _parse(file, tf.compat.v1.MetaGraphDef(), "MetaGraphDef")
+    file = meta_file(prefix)
+    meta = _parse(file, MetaGraphDef())
     if not meta.graph_def.node:
         raise ModelError(f"{shown(file)} is truncated: it holds no graph. Copy it again.")
     return meta
-
-
-def refuse_incomplete_weights(prefix: Path) -> None:
-    """Raises unless a checkpoint's index and every one of its shards is really there."""
-    if prefix.is_file():
-        refuse_placeholder_file(prefix, ModelError)
-        return
-    index = _with_ending(prefix, ".index")
-    siblings = sorted(file.name for file in prefix.parent.glob("*"))
-    pattern = re.compile(re.escape(prefix.name) + r"\.data-\d{5}-of-(\d{5})")
-    counts = [int(match[1]) for name in siblings if (match := pattern.fullmatch(name))] or [1]
-    layouts = [
-        [_with_ending(prefix, f".data-{shard:05}-of-{count:05}") for shard in range(count)]
-        for count in counts
-    ]
-    shards = next((files for files in layouts if all(map(Path.exists, files))), layouts[0])
-    for file in (index, *shards):
-        if not file.exists():
-            raise ModelError(
-                f"{shown(file)} is missing, so the weights cannot be read. "
-                f"Copy the .index file and every .data shard of {prefix.name}."
-            )
-        # TensorFlow leaves a shard empty where a device had nothing to save.
-        if file == index or len(shards) == 1 or file.stat().st_size:
-            refuse_placeholder_file(file, ModelError)
 
 
 def asset_files(meta: MetaGraphDef) -> dict[str, str]:
@@ -137,88 +85,20 @@ def local_initialisers(meta: MetaGraphDef) -> dict[str, str]:
     return {variable.variable_name: variable.initializer_name for variable in variables}
 
 
-def saver_of(meta: MetaGraphDef) -> Any:
+def saver_of(meta: MetaGraphDef) -> SaverDef:
     """The SaverDef that a graph was saved with; a blank one where it has none."""
     savers = _collection(meta, "savers").bytes_list.value
     if meta.saver_def.restore_op_name or not savers:
         return meta.saver_def
-    return tf.compat.v1.train.SaverDef.FromString(savers[0])
+    return SaverDef.FromString(savers[0])
 
 
-def _collection(meta: MetaGraphDef, key: str) -> Any:
-    return meta.collection_def.get(key) or tf.compat.v1.MetaGraphDef().collection_def[key]
+def _collection(meta: MetaGraphDef, key: str) -> CollectionDef:
+    return meta.collection_def.get(key) or CollectionDef()
 
 
-def _with_ending(prefix: Path, ending: str) -> Path:
-    return prefix.with_name(prefix.name + ending)
-
-
-def _prefixes(folder: Path) -> list[str]:
-    matches = (_CHECKPOINT_FILE.fullmatch(file.name) for file in folder.glob("[!.]*"))
-    return sorted({match[1] for match in matches if match}, key=_series_and_step)
-
-
-def _has_files(prefix: Path) -> bool:
-    return prefix.name in _prefixes(prefix.parent)
-
-
-def _series_and_step(name: str) -> tuple[str, int]:
-    match = _STEP.fullmatch(name)
-    return (match[1], int(match[2] or -1)) if match else (name, -1)
-
-
-def _latest(folder: Path) -> Path | None:
-    """A copied folder's `checkpoint` file still points at the original, so only its name counts."""
-    own = _prefixes(folder)
-    recorded = recorded_latest(folder)
-    if recorded is not None:
-        written = PureWindowsPath(recorded)  # It splits at both kinds of slash.
-        if written.name in own:
-            return folder / written.name
-        below = folder.joinpath(*written.parts)
-        if not written.anchor and ".." not in written.parts and _has_files(below):
-            return below
-        if not own:
-            raise ModelError(
-                f"{shown(folder / 'checkpoint')} names '{recorded}', but that checkpoint's files "
-                "are not in its folder. Copy them there, or name them directly."
-            )
-    own = [name for name in own if _with_ending(folder / name, ".index").exists()] or own
-    if len({_series_and_step(name)[0] for name in own}) > 1:
-        raise ModelError(
-            f"{shown(folder)} holds several checkpoints and does not say which is the latest: "
-            f"{listed(own)}. Name one of them."
-        )
-    return folder / own[-1] if own else None
-
-
-def _meta_file(prefix: Path) -> Path:
-    """A checkpoint's own graph, or one of its series: many scripts write the graph only once."""
-    series = _series_and_step(prefix.name)[0]
-    others = [name for name in _prefixes(prefix.parent) if _series_and_step(name)[0] == series]
-    for name in (prefix.name, *reversed(others)):
-        if (file := prefix.with_name(f"{name}.meta")).exists():
-            return file
-    refuse_incomplete_weights(prefix)
-    if _is_object_based(prefix):
-        raise ModelError(
-            f"{shown(prefix)} is an object-based TensorFlow 2 checkpoint: it holds weights but no "
-            "graph. Export a SavedModel, or build the model and restore it in a `builder`."
-        )
-    raise ModelError(
-        f"{shown(prefix)}.meta is missing, so the checkpoint has weights but no graph. "
-        "Copy that file too, or build the model and restore it in a `builder`."
-    )
-
-
-def _is_object_based(prefix: Path) -> bool:
-    try:
-        return bool(tf.train.load_checkpoint(str(prefix)).has_tensor(_OBJECT_GRAPH_KEY))
-    except (tf.errors.OpError, ValueError, RuntimeError):
-        return False
-
-
-def _parse(file: Path, proto: Any, kind: str) -> Any:
+def _parse(file: Path, proto: Proto) -> Proto:
+    kind = type(proto).__name__
     refuse_placeholder_file(file, ModelError)
     if file.stat().st_size > MAX_GRAPH_BYTES:
         raise ModelError(f"{shown(file)} is over 2 GiB, the most that a {kind} can hold.")
@@ -236,7 +116,9 @@ def _parse(file: Path, proto: Any, kind: str) -> Any:
         ) from error
 
 
-def _with_tags(metas: Any, tags: Collection[str] | None, file: Path) -> MetaGraphDef:
+def _with_tags(
+    metas: Iterable[MetaGraphDef], tags: Collection[str] | None, file: Path
+) -> MetaGraphDef:
     by_tags = {frozenset(meta.meta_info_def.tags): meta for meta in metas if meta.graph_def.node}
     if not by_tags:
         raise ModelError(

@@ -2,15 +2,15 @@
 
 import os
 from pathlib import Path
-from typing import Any
 
 from persistor.errors import ModelError, listed
 from persistor.files import refuse_missing, shown
 from persistor.graphdef.other_formats import refuse_other_framework
-from persistor.graphdef.tensorflow import tf
+from persistor.graphdef.tensorflow import GraphDef, tf
 from persistor.models.checkpoint import open_checkpoint
+from persistor.models.checkpoint_files import MODEL_FILE_ENDINGS, checkpoint_prefix
 from persistor.models.frozen import open_frozen_graph, open_graph
-from persistor.models.meta_files import MODEL_FILE_ENDINGS, checkpoint_prefix, is_saved_model
+from persistor.models.meta_files import is_saved_model
 from persistor.models.protocol import Model, OpenOptions
 from persistor.models.saved_model import SavedModel
 
@@ -19,7 +19,7 @@ _SAVED_MODEL_OPTIONS = ("signature", "tags")
 _KERAS_OPTIONS = ("weights", "custom_objects")
 
 
-def open_model(source: Any, options: OpenOptions | None = None) -> Model:
+def open_model(source: object, options: OpenOptions | None = None) -> Model:
     """A model from a path, a graph, a concrete function, a tf.function or a Keras model."""
     options = options or OpenOptions()
     if isinstance(source, str | os.PathLike):
@@ -54,10 +54,10 @@ def _open_path(path: Path, options: OpenOptions) -> Model:
     return model
 
 
-def _open_live(model: Any, options: OpenOptions) -> Model:
+def _open_live(model: object, options: OpenOptions) -> Model:
     if isinstance(model, tf.Graph):
         model = model.as_graph_def()
-    if isinstance(model, tf.compat.v1.GraphDef):
+    if isinstance(model, GraphDef):
         _refuse_options(options, "the model", "a graph")
         return open_graph(model, "the graph", options)
     from persistor.models import keras
@@ -91,7 +91,7 @@ def _refuse_options(
 
 
 def _inside(folder: Path) -> str:
-    """Advice for the commonest slip: naming the folder above the model."""
+    """Advice for the commonest mistake: naming the folder above the model."""
     found = [
         child.name
         for child in sorted(folder.iterdir())

@@ -3,9 +3,16 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from persistor.tensors import Arrays, TensorSpec
+
+if TYPE_CHECKING:
+    from persistor.graphdef.tensorflow import GraphDef
+
+
+class OptionalInput(TensorSpec):
+    """An input that a model can do without, yet drawn at random where an entry lists none."""
 
 
 @dataclass(frozen=True)
@@ -13,9 +20,9 @@ class OpenOptions:
     signature: str | None = None
     tags: tuple[str, ...] | None = None
     weights: Path | None = None
-    custom_objects: Mapping[str, Any] = field(default_factory=dict)
+    custom_objects: Mapping[str, object] = field(default_factory=dict)
     trust: bool = False
-    batch: Any = None
+    batch: object = None
     """Arrays that will be fed, by name or just one, for a model that declares no inputs."""
 
 
@@ -35,7 +42,7 @@ class Computed:
 
 @dataclass(frozen=True)
 class FrozenGraph:
-    graph: Any
+    graph: "GraphDef"
     """A self-contained GraphDef in which the fixture's tensor names are found."""
     data: bytes
     """The content of frozen_model.pb."""

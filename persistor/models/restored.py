@@ -32,9 +32,11 @@ class RestoredModel(GraphModel, ABC):
     def run(
         self, inputs: Arrays, outputs: Sequence[str], intermediates: Sequence[str] = ()
     ) -> Computed:
-        run = super().run(inputs, outputs, intermediates)
-        notes = (*self._frozen_with_notes(inputs, outputs)[1], *run.notes)
-        return replace(run, notes=notes, warnings=(*self._start_up_warnings, *run.warnings))
+        computed = super().run(inputs, outputs, intermediates)
+        notes = (*self._frozen_with_notes(inputs, outputs)[1], *computed.notes)
+        return replace(
+            computed, notes=notes, warnings=(*self._start_up_warnings, *computed.warnings)
+        )
 
     def freeze(self, fed: Collection[str], outputs: Sequence[str]) -> FrozenGraph:
         return self._frozen_with_notes(fed, outputs)[0]
@@ -54,7 +56,7 @@ class RestoredModel(GraphModel, ABC):
                 graph, bypassed = switch_off_dropout(graph, fed)
             graph = canonical(graph, outputs, fed)
             note = f"dropout in the training graph was switched off ({listed(bypassed)})."
-            self._frozen[key] = FrozenGraph(graph, graph_bytes(graph)), (note,) * bool(bypassed)
+            self._frozen[key] = FrozenGraph(graph, graph_bytes(graph)), (note,) if bypassed else ()
         return self._frozen[key]
 
     def _self_contained(self, fed: Collection[str], outputs: Sequence[str]) -> GraphDef:

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from persistor.errors import ModelError, did_you_mean, listed
 from persistor.graphdef.functions import inline_calls
 from persistor.graphdef.interface import PLACEHOLDERS
 from persistor.graphdef.naming import expose, legal_names
 from persistor.graphdef.nodes import nodes_by_name, source_node
-from persistor.graphdef.tensorflow import NodeDef
+from persistor.graphdef.tensorflow import MetaGraphDef, NodeDef, SignatureDef, TensorInfo
+from persistor.models.checkpoint_files import refuse_incomplete_weights
 from persistor.models.forward_pass import predictions
 from persistor.models.freezing.missing_restores import SavedAs, restored_copies, saved_parts
 from persistor.models.freezing.restoring import Restoration
@@ -17,13 +17,11 @@ from persistor.models.freezing.session import table_fillers
 from persistor.models.freezing.tables import name_anonymous_tables
 from persistor.models.freezing.variables import VARIABLES
 from persistor.models.meta_files import (
-    MetaGraphDef,
     asset_files,
     collected,
     default_signature,
     local_initialisers,
     read_meta_graph,
-    refuse_incomplete_weights,
     saved_model_file,
 )
 from persistor.models.protocol import OpenOptions
@@ -128,9 +126,9 @@ class SavedModel(RestoredModel):
     def _own_inputs(self) -> list[str]:
         return list(dict.fromkeys(self._inputs.values())) or super()._own_inputs()
 
-    def _find(self, name: str, kind: str) -> tuple[str, int]:
+    def _find(self, name: str, *, is_input: bool) -> tuple[str, int]:
         try:
-            return super()._find(name, kind)
+            return super()._find(name, is_input=is_input)
         except ModelError as error:
             signatures = self._meta.signature_def
             for key in _signature_names(self._meta):
@@ -166,7 +164,9 @@ def _signature_names(meta: MetaGraphDef) -> list[str]:
     return sorted(name for name in meta.signature_def if not name.startswith("__saved_model"))
 
 
-def _choose_signature(meta: MetaGraphDef, wanted: str | None, default: str, label: str) -> Any:
+def _choose_signature(
+    meta: MetaGraphDef, wanted: str | None, default: str, label: str
+) -> SignatureDef | None:
     """None where the model has no obvious one. Tensor names still work then."""
     names = _signature_names(meta)
     if not names and meta.HasField("object_graph_def"):
@@ -183,7 +183,7 @@ def _choose_signature(meta: MetaGraphDef, wanted: str | None, default: str, labe
     return meta.signature_def[chosen] if chosen in names else None
 
 
-def _tensors(infos: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+def _tensors(infos: Mapping[str, TensorInfo]) -> Iterator[tuple[str, str]]:
     """Each key with its tensor. A sparse or ragged value has a key for each of its parts."""
     for key, info in sorted(infos.items()):
         if info.HasField("coo_sparse"):

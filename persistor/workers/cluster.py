@@ -6,12 +6,15 @@ import threading
 import time
 from concurrent.futures import Future
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING
 
 from persistor.errors import UsageError, describe, import_extra
 from persistor.results import Result
 from persistor.workers.local import LocalPool
 from persistor.workers.tasks import Execution, Task
+
+if TYPE_CHECKING:
+    import distributed
 
 CONNECT_SECONDS = 10
 NO_WORKER_SECONDS = 120
@@ -22,11 +25,11 @@ _starting = threading.Lock()
 
 class ClusterPool:
     def __init__(self, execution: Execution) -> None:
-        distributed = import_extra("distributed", "dask")
+        dask = import_extra("distributed", "dask")
         logging.getLogger("distributed").setLevel(logging.CRITICAL)
         self._execution = execution
         try:
-            self._client = distributed.Client(
+            self._client = dask.Client(
                 execution.scheduler, timeout=CONNECT_SECONDS, set_as_default=False
             )
         except (OSError, ValueError) as error:
@@ -34,7 +37,7 @@ class ClusterPool:
                 f"--scheduler: no Dask scheduler answers at {execution.scheduler} ({error}). "
                 "Start one with `dask scheduler`, and give the address that it prints."
             ) from error
-        self._pending: dict[Future, Any] = {}
+        self._pending: dict[Future, distributed.Future] = {}
         self._last_seen_a_worker = time.monotonic()
         self._fault: str | None = None
         self.capacity = 1
@@ -100,14 +103,14 @@ class ClusterPool:
 def _run_on_worker(job: tuple[Task, Execution, str]) -> Result:
     """Each Dask thread keeps a child process, which gives the same settings, isolation and
     timeout as on one machine."""
-    task, execution, run = job
+    task, execution, client = job
     with _starting:
         # A new child for each run, since the last one's holds builders' modules as they were.
-        if getattr(_pools, "run", None) != run:
+        if getattr(_pools, "client", None) != client:
             if hasattr(_pools, "pool"):
                 _pools.pool.close()
             # Dask's nanny makes workers daemons, which Python forbids to have children.
             multiprocessing.current_process().daemon = False
-            _pools.pool, _pools.run = LocalPool(replace(execution, jobs=1)), run
+            _pools.pool, _pools.client = LocalPool(replace(execution, jobs=1)), client
         future = _pools.pool.submit(task)
     return _pools.pool.outcome(task, future)

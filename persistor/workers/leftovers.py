@@ -8,11 +8,12 @@ import contextlib
 import sys
 from collections.abc import Iterator, Mapping
 from types import ModuleType
-from typing import Any
 
 from persistor.graphdef.tensorflow import context, tf
-from persistor.models.library_settings import KERAS_FINDER, KERAS_PACKAGES, library_variables
-from persistor.models.switches import reset_switches
+from persistor.models import keras_internals
+from persistor.models.library_settings.loading import KERAS_FINDER
+from persistor.models.library_settings.switches import reset_switches
+from persistor.models.library_settings.variables import library_variables
 from persistor.user_code import forget_user_code
 from persistor.workers.tasks import SpoiltWorker
 
@@ -30,8 +31,8 @@ class History:
     def __init__(self) -> None:
         self._is_worker = self._is_used = self._ran_code = self._saw_variables_change = False
         self._settings: tuple[object, ...] = ()
-        self._functions: list[tuple[Mapping[str, Any], dict[str, Any]]] = []
-        self._registries: list[tuple[dict[Any, Any], dict[Any, Any]]] = []
+        self._functions: list[tuple[Mapping[str, object], dict[str, object]]] = []
+        self._registries: list[tuple[dict[object, object], dict[object, object]]] = []
 
     def start(self) -> None:
         self._is_worker, self._settings = True, _lasting_settings()
@@ -71,7 +72,7 @@ class History:
             raise
         if had_code or runs_code:
             _reset_libraries()
-        tf.random.set_seed(None)
+        tf.random.set_seed(None)  # type: ignore[arg-type]
 
     def _retire(self) -> None:
         if self._is_worker and self._is_used:
@@ -95,16 +96,14 @@ class History:
             for name in filter(None, path.split(".")):
                 module = getattr(module, name)
             self._note_functions(vars(module))
-        if package.__name__ in KERAS_PACKAGES:
+        if package.__name__ in keras_internals.KERAS_PACKAGES:
             for layer in vars(package.layers).values():
                 if isinstance(layer, type):
                     self._note_functions(vars(layer))
-            module = sys.modules[f"{package.__name__}.src.saving.object_registration"]
-            for name, registry in vars(module).items():
-                if name.endswith(("GLOBAL_CUSTOM_OBJECTS", "GLOBAL_CUSTOM_NAMES")):
-                    self._registries.append((registry, dict(registry)))
+            for registry in keras_internals.custom_object_registries(package):
+                self._registries.append((registry, dict(registry)))
 
-    def _note_functions(self, namespace: Mapping[str, Any]) -> None:
+    def _note_functions(self, namespace: Mapping[str, object]) -> None:
         functions = {name: value for name, value in namespace.items() if callable(value)}
         self._functions.append((namespace, functions))
 
@@ -141,8 +140,7 @@ def _reset_libraries() -> None:
     if tf_keras := sys.modules.get("tf_keras"):
         tf_keras.backend.clear_session()
         tf_keras.mixed_precision.set_global_policy(None)
-        vars(sys.modules["tf_keras.src.backend"]._SEED_GENERATOR).clear()
-        vars(sys.modules["tf_keras.src.saving.serialization_lib"].SAFE_MODE).clear()
+        keras_internals.clear_thread_state()
 
 
 HISTORY = History()

@@ -1,4 +1,4 @@
-"""Workers on this machine."""
+"""Workers on this machine. The one module that knows pebble."""
 
 import contextlib
 import copy
@@ -15,7 +15,8 @@ from typing import Any
 
 from pebble import ProcessExpired, ProcessPool
 
-from persistor.models.library_settings import changed_environment, default_libraries
+from persistor.models.library_settings import default_libraries
+from persistor.models.library_settings.variables import changed_environment
 from persistor.results import Result
 from persistor.workers.tasks import Execution, Numerics, Task
 from persistor.workers.worker import prepare_worker, retirement_mark, work
@@ -124,8 +125,8 @@ class LocalPool:
         lines = (
             log.read_bytes()[-4000:].decode(errors="replace").splitlines() if log.exists() else []
         )
-        telling = [
+        messages = [
             line for line in lines if line.strip() and not line.lstrip().startswith(("@", "*"))
         ]
-        last_words = f" Its last words: {telling[-1].strip()[:300]}" if telling else ""
+        last_words = f" Its last words: {messages[-1].strip()[:300]}" if messages else ""
         return f"its worker crashed ({cause}).{last_words}"

@@ -7,6 +7,8 @@ import os
 import signal
 import sys
 
+from persistor.models.keras_internals import OPTIMISERS_MODULE
+
 _PR_SET_PDEATHSIG = 1
 
 signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -20,10 +22,9 @@ for descriptor in (1, 2):
 # and their memory stays shared between the workers.
 gc.disable()
 # TensorFlow would load all of Keras for this module's sake. Most entries need neither.
-_KERAS_OPTIMISERS = "keras.src.optimizers"
-sys.modules[_KERAS_OPTIMISERS] = None  # type: ignore[assignment]
+sys.modules[OPTIMISERS_MODULE] = None  # type: ignore[assignment]
 with contextlib.suppress(Exception):  # Each task then reports why TensorFlow does not load.
     import persistor.models.opening  # noqa: F401
-del sys.modules[_KERAS_OPTIMISERS]
+del sys.modules[OPTIMISERS_MODULE]
 gc.freeze()
 gc.enable()

@@ -1,6 +1,7 @@
 """A piece of work for a worker, and the settings that workers compute under."""
 
 import contextlib
+import math
 import os
 import time
 from dataclasses import dataclass, field, replace
@@ -24,18 +25,19 @@ class Numerics:
     instruction_set: str | None = None
 
     def __str__(self) -> str:
-        parts = {
-            f"{self.threads} thread(s)": True,
-            "oneDNN": self.onednn,
-            "Grappler": self.optimise,
-            f"{self.instruction_set}": self.instruction_set,
-        }
-        return ", ".join(part for part, is_on in parts.items() if is_on)
+        parts = [f"{self.threads} thread(s)"]
+        if self.onednn:
+            parts.append("oneDNN")
+        if self.optimise:
+            parts.append("Grappler")
+        if self.instruction_set:
+            parts.append(self.instruction_set)
+        return ", ".join(parts)
 
     def variables(self) -> dict[str, str]:
         limit = {"ONEDNN_MAX_CPU_ISA": self.instruction_set} if self.instruction_set else {}
         return {
-            "TF_ENABLE_ONEDNN_OPTS": str(int(self.onednn)),
+            "TF_ENABLE_ONEDNN_OPTS": "1" if self.onednn else "0",
             "TF_NUM_INTRAOP_THREADS": str(self.threads),
             "OMP_NUM_THREADS": str(self.threads),
             "OPENBLAS_NUM_THREADS": "1",
@@ -104,5 +106,5 @@ def usable_cores() -> int:
         with contextlib.suppress(OSError, ValueError):
             words = " ".join(Path("/sys/fs/cgroup", file).read_text() for file in files).split()
             quota, period = map(int, words)
-            cores = min(cores, -(-quota // period)) if quota > 0 else cores
+            cores = min(cores, math.ceil(quota / period)) if quota > 0 else cores
     return cores

@@ -5,13 +5,13 @@ import re
 import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from persistor.errors import UsageError
 from persistor.files import shown
 from persistor.goldens.digests import SourceFinder
 from persistor.goldens.recipes import open_recipe
-from persistor.jobs.add.guessing import Entry, working_keys
+from persistor.jobs.add.guessing import working_keys
+from persistor.jobs.add.rules import Entry
 from persistor.manifest.editing import block, save_manifest, with_entry
 from persistor.manifest.loading import parse_manifest, read_manifest_text
 from persistor.manifest.names import name_fault
@@ -20,7 +20,7 @@ from persistor.manifest.recipe import Recipe
 _NAMELESS = ("model", "frozen", "frozen_model", "frozen_inference_graph", "saved_model", "export")
 
 
-def add_entry(manifest: Path, model: Path, name: str | None, options: Mapping[str, Any]) -> str:
+def add_entry(manifest: Path, model: Path, name: str | None, options: Mapping[str, object]) -> str:
     """Appends the entry, and gives its text. `options` are further keys of the entry."""
     text = read_manifest_text(manifest) if manifest.exists() else ""
     keys = {

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any
 
 from persistor.errors import ModelError, describe
 from persistor.execution.session import GRAPH_FAULTS
@@ -17,7 +16,13 @@ from persistor.graphdef.nodes import (
     with_function_bodies,
 )
 from persistor.graphdef.slicing import graph_of
-from persistor.graphdef.tensorflow import GraphDef, NodeDef, convert_to_constants, tf
+from persistor.graphdef.tensorflow import (
+    ConcreteFunction,
+    GraphDef,
+    NodeDef,
+    convert_to_constants,
+    tf,
+)
 from persistor.models.freezing.tables import embed_tables
 from persistor.tensors import plain_name
 
@@ -26,7 +31,7 @@ _CALLS = ("While", "If", "Case", "StatefulPartitionedCall")
 _UNORDERED = ("Random", "TruncatedNormal", "Multinomial", "LookupTableFind", "LookupTableSize")
 
 
-def freeze_function(function: Any) -> GraphDef:
+def freeze_function(function: ConcreteFunction) -> GraphDef:
     """The function's graph with calls inlined, and constants for its variables and tables.
 
     Its inputs and outputs keep their tensor names. Updates of variables are left out, so the graph
@@ -98,7 +103,7 @@ def _has_effect(graph: GraphDef, node: NodeDef) -> bool:
     return any(d is not None and d.is_stateful and d.name != "Placeholder" for d in definitions)
 
 
-def _with_tables(graph: GraphDef, function: Any) -> GraphDef:
+def _with_tables(graph: GraphDef, function: ConcreteFunction) -> GraphDef:
     """Puts a table that fills itself in place of each lookup table that the function captured."""
     nodes = nodes_by_name(graph)
     used = {source_node(edge) for node in graph.node for edge in node.input}
@@ -117,7 +122,7 @@ def _with_tables(graph: GraphDef, function: Any) -> GraphDef:
     return embed_tables(graph, contents)
 
 
-def _table_content(name: str, handle: Any) -> tuple[Any, Any]:
+def _table_content(name: str, handle: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     key_type, value_type = _table_types(name, handle)
     try:
         keys, values = tf.raw_ops.LookupTableExportV2(
@@ -136,7 +141,7 @@ def _table_content(name: str, handle: Any) -> tuple[Any, Any]:
     return keys, values
 
 
-def _table_types(name: str, handle: Any) -> tuple[Any, Any]:
+def _table_types(name: str, handle: tf.Tensor) -> tuple[tf.DType, tf.DType]:
     """A handle does not tell its table's types, and an export with wrong ones aborts the process.
 
     A lookup does check them, and names the right ones. No table has boolean keys.

@@ -6,11 +6,10 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PureWindowsPath
-from typing import Any
 
 from persistor.errors import ModelError
 from persistor.execution.session import GRAPH_FAULTS, fault_text
-from persistor.files import refuse_placeholder_file, shown
+from persistor.files import is_lfs_pointer, refuse_placeholder_file, shown
 from persistor.graphdef.effects import refuse_untrusted
 from persistor.graphdef.functions import constant_node
 from persistor.graphdef.known_values import Values
@@ -118,11 +117,11 @@ def _refuse_absent(asset: Path) -> None:
         raise ModelError(f"{shown(asset)} is missing, and the model reads it. Copy it there.")
     with asset.open("rb") as file:
         # An asset may well be empty or a web page.
-        if file.read(32).startswith(b"version https://git-lfs"):
+        if is_lfs_pointer(file.read(32)):
             refuse_placeholder_file(asset, ModelError)
 
 
-def _run_restore_op(session: Any, plan: Restoration) -> None:
+def _run_restore_op(session: tf.compat.v1.Session, plan: Restoration) -> None:
     with _without_wildcards(plan.prefix) as prefix:
         try:
             session.run(

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -30,7 +29,9 @@ class State:
     tables: Mapping[str, Contents]
 
 
-def freeze_session(session: Any, fed: Collection[str], outputs: Sequence[str]) -> GraphDef:
+def freeze_session(
+    session: tf.compat.v1.Session, fed: Collection[str], outputs: Sequence[str]
+) -> GraphDef:
     """A self-contained graph from `fed` to `outputs`. Neither session nor graph is changed."""
     whole = session.graph.as_graph_def()
     graph = feedable(inline_calls(whole), fed, outputs)
@@ -62,21 +63,20 @@ def feedable(graph: GraphDef, fed: Collection[str], outputs: Sequence[str]) -> G
     for node in graph.node:
         if node.name not in fed_nodes or node.op in PLACEHOLDERS:
             replaced.append(node)
-        elif node.name in running and node.op not in PIPELINE_OPS and _count(graph, node) > 1:
+        elif (
+            node.name in running and node.op not in PIPELINE_OPS and _output_count(graph, node) > 1
+        ):
             replaced.append(node)  # Its other outputs are still computed.
         else:
-            is_single = node.name not in running or _count(graph, node) == 1
-            is_single &= not any(join_name(node.name, i) in plain for i in _later(graph, node))
+            count = _output_count(graph, node)
+            feeds_later_output = any(join_name(node.name, i) in plain for i in range(1, count))
+            is_single = (node.name not in running or count == 1) and not feeds_later_output
             replaced += _stand_ins(graph, node, is_single, nodes)
     return prune(graph_of(replaced, graph), [*plain, *outputs])
 
 
-def _count(graph: GraphDef, node: NodeDef) -> int:
+def _output_count(graph: GraphDef, node: NodeDef) -> int:
     return len(output_types(node, graph) or [None])
-
-
-def _later(graph: GraphDef, node: NodeDef) -> range:
-    return range(1, _count(graph, node))
 
 
 def _stand_ins(
@@ -87,7 +87,7 @@ def _stand_ins(
     # A placeholder has one output, so `x:1` keeps its name only behind an IdentityN.
     holders = [
         placeholder_node(unique_name(f"{node.name}/{i}", taken), tensor_spec(graph, node, i))
-        for i in range(_count(graph, node))
+        for i in range(_output_count(graph, node))
     ]
     bundle = make_node(node.name, "IdentityN", [holder.name for holder in holders])
     bundle.attr["T"].list.type.extend(holder.attr["dtype"].type for holder in holders)
@@ -126,13 +126,15 @@ def with_readers(graph: GraphDef, holders: Iterable[NodeDef]) -> tuple[GraphDef,
     return result, readers
 
 
-def open_session(graph: GraphDef) -> Any:
+def open_session(graph: GraphDef) -> tf.compat.v1.Session:
     with tf.Graph().as_default() as imported:
         tf.import_graph_def(portable(graph), name="")
     return tf.compat.v1.Session(graph=imported, config=session_config())
 
 
-def read_state(session: Any, holders: Sequence[NodeDef], readers: Mapping[str, str]) -> State:
+def read_state(
+    session: tf.compat.v1.Session, holders: Sequence[NodeDef], readers: Mapping[str, str]
+) -> State:
     fetches = {
         node.name: [f"{readers[node.name]}:{i}" for i in range(2 if node.op in TABLES else 1)]
         for node in holders
@@ -153,7 +155,7 @@ def read_state(session: Any, holders: Sequence[NodeDef], readers: Mapping[str, s
             f"TensorFlow says: {fault_text(error).splitlines()[0][:200]}"
         ) from error
 
-    def array(value: Any) -> np.ndarray:
+    def array(value: object) -> np.ndarray:
         return np.asarray(value, dtype=object if isinstance(value, bytes) else None)
 
     return State(

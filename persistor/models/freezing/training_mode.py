@@ -62,13 +62,17 @@ def training_mode(
     noise = [name for name, node in path.nodes.items() if is_random(node) and name not in masks]
     whole = Values(needed_nodes(graph, outputs, known), known, use_defaults=True)
     defaults = [name for name, node in whole.nodes.items() if _is_default_of_training(whole, node)]
-    found = {
-        "batch normalisation uses the batch's own statistics": _batch_statistics(path),
-        "dropout is on": [dropout.node.name for dropout in dropouts if dropout.mask.keep != 1],
-        "random noise is drawn": noise if distrust_noise else [],
-        "a training switch is true by default": defaults,
-    }
-    facts = [f"{fact} ({listed(names, 3)})" for fact, names in found.items() if names]
+    facts = []
+    if normalising := _batch_statistics(path):
+        facts.append(
+            f"batch normalisation uses the batch's own statistics ({listed(normalising, 3)})"
+        )
+    if dropping := [dropout.node.name for dropout in dropouts if dropout.mask.keep != 1]:
+        facts.append(f"dropout is on ({listed(dropping, 3)})")
+    if noise and distrust_noise:
+        facts.append(f"random noise is drawn ({listed(noise, 3)})")
+    if defaults:
+        facts.append(f"a training switch is true by default ({listed(defaults, 3)})")
     if not facts:
         return None
     return TrainingMode(

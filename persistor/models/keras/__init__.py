@@ -1,12 +1,23 @@
 """Keras models of every generation, as files and as live objects."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from persistor.models.keras.formats import is_keras_file
 from persistor.models.keras.libraries import library_of
 from persistor.models.keras.loading import load
 from persistor.models.keras.model import KerasModel
+from persistor.models.keras.types import (
+    Config,
+    CustomObjects,
+    Hdf5Group,
+    Json,
+    KerasTensor,
+    Layer,
+    LiveModel,
+    Nested,
+    Weight,
+)
 from persistor.models.keras.weights import load_weights
 from persistor.models.protocol import OpenOptions
 
@@ -19,7 +30,7 @@ __all__ = [
 ]
 
 
-def is_keras_model(candidate: Any) -> bool:
+def is_keras_model(candidate: object) -> TypeGuard[LiveModel]:
     library = library_of(candidate)
     return library is not None and isinstance(candidate, library.Model)
 
@@ -29,7 +40,7 @@ def open_keras_file(path: Path, options: OpenOptions) -> KerasModel:
     return KerasModel(loaded.model, path.name, options, loaded.notes, loaded.warnings, is_file=True)
 
 
-def open_keras_model(model: Any, options: OpenOptions) -> KerasModel:
+def open_keras_model(model: LiveModel, options: OpenOptions) -> KerasModel:
     """Wraps a live model, and leaves it as it is but for loading any `options.weights`."""
     if options.weights is not None:
         load_weights(model, options.weights, "the Keras model")

@@ -1,11 +1,9 @@
 """Takes out the branches that only training would run."""
 
-from typing import Any
-
 from persistor.graphdef.tensorflow import tf
 
 
-def drop_dead_branches(graph: Any) -> None:
+def drop_dead_branches(graph: tf.Graph) -> None:
     """Makes both branches the second where a conditional's test includes a constant False.
 
     tf-keras's RandomCrop tests `training and it fits` in the graph. Its first branch advances a
@@ -16,7 +14,7 @@ def drop_dead_branches(graph: Any) -> None:
             op._set_func_attr("then_branch", op.get_attr("else_branch").name)
 
 
-def _is_false(test: Any) -> bool:
+def _is_false(test: tf.Tensor) -> bool:
     op = test.op
     if op.type in ("Identity", "Squeeze", "All"):
         return _is_false(op.inputs[0])

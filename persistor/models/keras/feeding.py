@@ -1,7 +1,6 @@
 """Makes a model's arguments, ragged and sparse ones included, from a fixture's dense arrays."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
 
 from persistor.graphdef.naming import legal_names
 from persistor.graphdef.tensorflow import tf
@@ -32,7 +31,9 @@ class Feeds:
     def name_of(self, slot: Slot) -> str:
         return self._names[id(slot)]
 
-    def argument(self, slot: Slot, placeholders: Mapping[str, Any]) -> Any:
+    def argument(
+        self, slot: Slot, placeholders: Mapping[str, tf.Tensor]
+    ) -> tf.Tensor | tf.SparseTensor | tf.RaggedTensor | None:
         name = self.name_of(slot)
         if name not in placeholders:
             return None
@@ -42,7 +43,9 @@ class Feeds:
         return tf.sparse.from_dense(dense) if slot.is_sparse else dense
 
 
-def _ragged(padded: Any, lengths: Any, spec: Any) -> Any:
+def _ragged(
+    padded: tf.Tensor, lengths: tf.Tensor | None, spec: tf.RaggedTensorSpec
+) -> tf.RaggedTensor:
     dtype = spec.row_splits_dtype
     if lengths is not None:
         lengths = tf.cast(lengths, dtype)

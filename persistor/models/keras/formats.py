@@ -2,26 +2,26 @@
 
 import contextlib
 import json
-import shutil
-import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
-from typing import Any
 
 import h5py
 
 from persistor.errors import ModelError
 from persistor.files import decode_text, refuse_placeholder_file
+from persistor.models.keras.types import (
+    Config,
+    Hdf5Group,
+    Json,
+)
 from persistor.models.protocol import OpenOptions
 
-Config = dict[str, Any]
-
 _ENDINGS = (".h5", ".hdf5", ".keras", ".json")
-_CONFIG = "config.json"
+CONFIG_FILE = "config.json"
 _KERAS1_KEYS = {"input_dtype", "nb_filter", "inner_init", "W_regularizer"}
 HDF5_FAULTS = (OSError, KeyError, RuntimeError)
 _ZIP_FAULTS = (zipfile.BadZipFile, zlib.error, EOFError, OSError, NotImplementedError)
@@ -55,7 +55,7 @@ class KerasFile:
         return 3 if "module" in keys and "batch_input_shape" not in keys else 2
 
 
-def mappings(value: Any) -> Iterator[Config]:
+def mappings(value: Json) -> Iterator[Config]:
     """Every dict in a configuration, outer ones first."""
     pending = [value]
     while pending:
@@ -70,13 +70,13 @@ def mappings(value: Any) -> Iterator[Config]:
 def is_keras_file(path: Path, options: OpenOptions) -> bool:
     """Whether the Keras loader is the one to open this path, or to say what is wrong with it."""
     if path.is_dir():
-        return all((path / name).is_file() for name in (_CONFIG, "metadata.json"))
+        return all((path / name).is_file() for name in (CONFIG_FILE, "metadata.json"))
     if path.suffix.lower() in _ENDINGS:
         return True
     found = format_of(path) if path.is_file() else None
     if found is Format.ARCHIVE:
         with contextlib.suppress(*_ZIP_FAULTS), zipfile.ZipFile(path) as archive:
-            return _CONFIG in archive.namelist()
+            return CONFIG_FILE in archive.namelist()
     return found is Format.HDF5 or (found is Format.JSON and options.weights is not None)
 
 
@@ -117,7 +117,7 @@ def damaged(path: Path, error: BaseException) -> ModelError:
     )
 
 
-def text_of(value: Any) -> str:
+def text_of(value: object) -> str:
     """An HDF5 attribute, which is bytes or text depending on the h5py that wrote it."""
     return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
 
@@ -134,12 +134,12 @@ def _read_hdf5(path: Path) -> KerasFile:
     return KerasFile(path, Format.HDF5, config, text_of(version), text_of(backend))
 
 
-def holds_only_weights(file: Any) -> bool:
+def holds_only_weights(file: Hdf5Group) -> bool:
     legacy = {"layer_names", "layer_names0", "nb_layers"} & set(file.attrs)
     return bool(legacy or {"vars", "layers", "_layer_checkpoint_dependencies"} & set(file))
 
 
-def _other_hdf5(file: Any) -> str:
+def _other_hdf5(file: Hdf5Group) -> str:
     if holds_only_weights(file):
         return (
             "holds weights but no architecture. Name the architecture's JSON file as the model, "
@@ -158,14 +158,15 @@ def _read_archive(path: Path, found: Format) -> KerasFile:
         with contextlib.ExitStack() as stack:
             is_zip = found is Format.ARCHIVE
             root = zipfile.Path(stack.enter_context(zipfile.ZipFile(path))) if is_zip else path
-            for name in (_CONFIG, "metadata.json"):
+            for name in (CONFIG_FILE, "metadata.json"):
                 if not (root / name).is_file():
                     raise ModelError(
                         f"{path.name} has no {name}, so it is not a .keras model. "
                         "If it is an archive with a model in it, unpack it."
                     )
-            config = _parse(path, (root / _CONFIG).read_bytes())
-            version = json.loads((root / "metadata.json").read_bytes()).get("keras_version", "")
+            config = _parse(path, (root / CONFIG_FILE).read_bytes())
+            metadata = json.loads(decode_text((root / "metadata.json").read_bytes()))
+            version = metadata.get("keras_version", "")
     except (*_ZIP_FAULTS, ValueError, AttributeError) as error:
         raise damaged(path, error) from error
     return KerasFile(path, found, config, str(version))
@@ -185,37 +186,3 @@ def _parse(path: Path, data: bytes) -> Config:
         )
     config.pop("compile_config", None)  # Losses and optimisers play no part in inference.
     return config
-
-
-@contextlib.contextmanager
-def staged(path: Path, ending: str, config: Config | None = None) -> Iterator[Path]:
-    """The file under the ending that Keras expects of its content, with `config` for its own."""
-    if config is None and (path.is_dir() or path.name.endswith(ending)):
-        yield path
-        return
-    with tempfile.TemporaryDirectory(prefix="persistor-") as folder:
-        stand_in = Path(folder) / f"model{ending}"
-        if config is not None:
-            _copy_with_config(path, stand_in, json.dumps(config))
-        else:
-            try:
-                stand_in.symlink_to(path.resolve())
-            except OSError:
-                shutil.copyfile(path, stand_in)
-        yield stand_in
-
-
-def _copy_with_config(path: Path, copy: Path, config: str) -> None:
-    if path.is_dir():
-        shutil.copytree(path, copy, copy_function=shutil.copyfile)
-        (copy / _CONFIG).write_text(config)
-    elif copy.suffix == Format.HDF5.value:
-        shutil.copyfile(path, copy)
-        with h5py.File(copy, "r+") as file:
-            file.attrs["model_config"] = config
-    else:
-        with zipfile.ZipFile(path) as old, zipfile.ZipFile(copy, "w") as new:
-            new.writestr(_CONFIG, config)
-            for name in (name for name in old.namelist() if name != _CONFIG):
-                with old.open(name) as source, new.open(name, "w", force_zip64=True) as target:
-                    shutil.copyfileobj(source, target)

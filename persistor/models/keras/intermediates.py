@@ -1,11 +1,13 @@
 """Picks the layers whose outputs are recorded beside the predictions."""
 
 from collections.abc import Collection, Sequence
-from typing import Any
 
 from persistor.errors import ModelError, did_you_mean
 from persistor.graphdef.tensorflow import tf
 from persistor.models.keras.tracing import Trace, is_storable
+from persistor.models.keras.types import (
+    Nested,
+)
 from persistor.tensors import matching
 
 
@@ -43,6 +45,6 @@ def select_intermediates(
     return [name for name in known if name in chosen and name not in left_out], left_out
 
 
-def _ops_of(value: Any) -> set[Any]:
+def _ops_of(value: Nested) -> set[tf.Operation]:
     parts = tf.nest.flatten(value, expand_composites=True)
     return {part.op for part in parts if tf.is_symbolic_tensor(part)}

@@ -2,17 +2,22 @@
 
 import functools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from tf_keras import activations, backend, layers
 
 from persistor.graphdef.tensorflow import tf
 from persistor.models.keras import theano
-from persistor.models.keras.formats import Config
 from persistor.models.keras.libraries import without_autograph
+from persistor.models.keras.types import (
+    Config,
+    CustomObjects,
+    Json,
+    Layer,
+    Nested,
+)
 
 Weights = list[np.ndarray]
 
@@ -50,13 +55,13 @@ class Origin:
     """What translating a layer needs to know beyond the layer itself."""
 
     is_theano: bool
-    objects: Mapping[str, Any]
+    objects: CustomObjects
 
 
 class Formula(layers.Layer):
     """A layer that later versions of Keras dropped: a function of its input and its weights."""
 
-    def __init__(self, name: str, function: Callable[..., Any], weights: Weights) -> None:
+    def __init__(self, name: str, function: Callable[..., tf.Tensor], weights: Weights) -> None:
         super().__init__(name=name)
         self.function = function
         self.terms = [
@@ -66,27 +71,27 @@ class Formula(layers.Layer):
         self.set_weights(weights)
 
     @without_autograph
-    def call(self, inputs: Any) -> Any:
+    def call(self, inputs: Nested) -> tf.Tensor:
         return self.function(inputs, *self.terms)
 
 
 def weight_counts(kind: str, settings: Config) -> tuple[int, int]:
     """How many trainable and other arrays Keras 1 stored for a layer."""
-    bias = int(settings.get("bias", True))
+    biases = 1 if settings.get("bias", True) else 0
     if kind == "BatchNormalization":
         return 2, 2
     if kind in ("GRU", "LSTM") and settings.get("consume_less") == "gpu":
         return 3, 0
     fixed = {"Embedding": 1, "PReLU": 1, "ParametricSoftplus": 2, "SReLU": 4, "SimpleRNN": 3}
     fixed |= {"GRU": 9, "LSTM": 12, "ConvLSTM2D": 12}
-    fixed |= {"Highway": 2 + 2 * bias, "SeparableConvolution2D": 2 + bias}
+    fixed |= {"Highway": 2 * (1 + biases), "SeparableConvolution2D": 2 + biases}
     has_kernel = re.fullmatch(r"\w*(Dense|[cC]onvolution\dD|LocallyConnected\dD)", kind)
-    return fixed.get(kind, 1 + bias if has_kernel else 0), 0
+    return fixed.get(kind, 1 + biases if has_kernel else 0), 0
 
 
 def translate_layer(
     kind: str, old: Config, weights: Weights, origin: Origin
-) -> tuple[Any, Weights]:
+) -> tuple[Layer, Weights]:
     """The layer, and the weights to give it once it is built."""
     if kind in origin.objects:
         own = {k: v for k, v in old.items() if k not in ("input_dtype", "batch_input_shape")}
@@ -110,7 +115,7 @@ def translate_layer(
     return make(**_settings(kind, old, origin)), _weights(kind, old, weights)
 
 
-def _activation(name: str, origin: Origin) -> Any:
+def _activation(name: str, origin: Origin) -> Callable[[tf.Tensor], tf.Tensor]:
     return origin.objects.get(name) or activations.get(name)
 
 
@@ -133,7 +138,7 @@ def _settings(kind: str, old: Config, origin: Origin) -> Config:
     return new
 
 
-def _margins(padding: Any, rank: int) -> Any:
+def _margins(padding: Json, rank: int) -> Json:
     if isinstance(padding, dict):
         sides = ("top", "bottom", "left", "right")[-2 * rank :]
         padding = [padding.get(f"{side}_pad", 0) for side in sides]
@@ -159,7 +164,7 @@ def _channels_last(kernel: np.ndarray) -> np.ndarray:
     return kernel.transpose(*range(2, kernel.ndim), 1, 0) if kernel.ndim > 2 else kernel
 
 
-def merge_layer(old: Config, objects: Mapping[str, Any]) -> Any:
+def merge_layer(old: Config, objects: CustomObjects) -> Layer:
     name, mode = old["name"], old["mode"]
     if old.get("mode_type", "raw") != "raw":
         function = {"function": mode, "function_type": old["mode_type"]}
@@ -175,27 +180,41 @@ def merge_layer(old: Config, objects: Mapping[str, Any]) -> Any:
     return getattr(layers, _MERGES[mode])(name=name)
 
 
-def _cosine(axes: Any, pair: Sequence[Any]) -> Any:
+def _cosine(axes: Json, pair: Sequence[tf.Tensor]) -> tf.Tensor:
     a, b = pair
     lengths = backend.sqrt(backend.batch_dot(a, a, axes) * backend.batch_dot(b, b, axes))
     return tf.expand_dims(backend.batch_dot(a, b, axes) / tf.maximum(lengths, 1e-7), 1)
 
 
-def _formula(kind: str, old: Config, origin: Origin) -> Callable[..., Any] | None:
+def _formula(kind: str, old: Config, origin: Origin) -> Callable[..., tf.Tensor] | None:
     activation = _activation(old.get("activation", "linear"), origin)
 
-    def highway(x: Any, kernel: Any, gate_kernel: Any, bias: Any = 0, gate_bias: Any = 0) -> Any:
+    def highway(
+        x: tf.Tensor,
+        kernel: tf.Tensor,
+        gate_kernel: tf.Tensor,
+        bias: tf.Tensor | int = 0,
+        gate_bias: tf.Tensor | int = 0,
+    ) -> tf.Tensor:
         gate = tf.sigmoid(x @ gate_kernel + gate_bias)
         return gate * activation(x @ kernel + bias) + (1 - gate) * x
 
-    def s_shaped(x: Any, left: Any, left_slope: Any, width: Any, right_slope: Any) -> Any:
+    def s_shaped(
+        x: tf.Tensor,
+        left: tf.Tensor,
+        left_slope: tf.Tensor,
+        width: tf.Tensor,
+        right_slope: tf.Tensor,
+    ) -> tf.Tensor:
         right = left + tf.abs(width)
         middle = tf.minimum(tf.nn.relu(x - left), right - left)
         return (
             left - left_slope * tf.nn.relu(left - x) + middle + right_slope * tf.nn.relu(x - right)
         )
 
-    def normalise(x: Any, scale: Any, offset: Any, *_running: Any) -> Any:
+    def normalise(
+        x: tf.Tensor, scale: tf.Tensor, offset: tf.Tensor, *_running: tf.Tensor
+    ) -> tf.Tensor:
         if old["mode"] == 1:  # Each sample by its own statistics; epsilon does count twice.
             mean, variance = tf.nn.moments(x, [-1], keepdims=True)
             spread = tf.sqrt(variance + old["epsilon"]) + old["epsilon"]
@@ -208,7 +227,7 @@ def _formula(kind: str, old: Config, origin: Origin) -> Callable[..., Any] | Non
         offset, scale = tf.reshape(offset, shape), tf.reshape(scale, shape)
         return tf.nn.batch_normalization(x, mean, variance, offset, scale, old["epsilon"])
 
-    formulas: dict[str, Callable[..., Any] | None] = {
+    formulas: dict[str, Callable[..., tf.Tensor] | None] = {
         "PReLU": lambda x, slope: tf.nn.relu(x) - slope * tf.nn.relu(-x),
         "ParametricSoftplus": lambda x, scale, gain: scale * tf.nn.softplus(gain * x),
         "SReLU": s_shaped,
@@ -220,7 +239,9 @@ def _formula(kind: str, old: Config, origin: Origin) -> Callable[..., Any] | Non
     return formulas.get(kind)
 
 
-def _deconvolve(old: Config, is_theano: bool, x: Any, kernel: Any, bias: Any = 0) -> Any:
+def _deconvolve(
+    old: Config, is_theano: bool, x: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor | int = 0
+) -> tf.Tensor:
     """Unlike its successor, this layer states the size of its output."""
     is_first = old["dim_ordering"] == "th"
     size = old["output_shape"][-2:] if is_first else old["output_shape"][-3:-1]

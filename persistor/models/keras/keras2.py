@@ -1,17 +1,21 @@
 """Brings the configurations of early Keras 2 up to what tf-keras expects."""
 
-from typing import Any
-
 from persistor.graphdef.naming import legal_names
-from persistor.models.keras.formats import Config, mappings
+from persistor.models.keras.formats import mappings
 from persistor.models.keras.keras1_layers import merge_layer
+from persistor.models.keras.types import (
+    Config,
+    CustomObjects,
+    Json,
+    Layer,
+)
 
 
 class _Merge:
     """The Merge layer of Keras 1 lived on until Keras 2.2."""
 
     @staticmethod
-    def from_config(config: Config, custom_objects: dict[str, Any] | None = None) -> Any:
+    def from_config(config: Config, custom_objects: CustomObjects | None = None) -> Layer:
         return merge_layer(config, custom_objects or {})
 
 
@@ -57,7 +61,7 @@ def _legalise_names(config: Config, layers: list[Config]) -> None:
     old = list(dict.fromkeys(name for name in names if isinstance(name, str) and name))
     new = {a: b for a, b in zip(old, legal_names(old), strict=True) if a != b}
 
-    def renamed(value: Any) -> Any:
+    def renamed(value: Json) -> Json:
         if isinstance(value, list):
             return [renamed(item) for item in value]
         if isinstance(value, dict):

@@ -1,17 +1,20 @@
 """Gives the bodies of Lambda layers, which are stored without their imports, the usual ones."""
 
 import contextlib
-import importlib
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from types import FunctionType, ModuleType
-from typing import Any
 
 import numpy as np
 
 from persistor.graphdef.tensorflow import tf
-from persistor.models.keras.libraries import is_keras3
+from persistor.models import keras_internals
+from persistor.models.keras.types import (
+    CustomObjects,
+    Json,
+)
+from persistor.models.keras_internals import is_keras3
 
 _SUBMODULES = ("activations", "backend", "layers", "ops")
 
@@ -23,18 +26,17 @@ class _TensorFlowWith(ModuleType):
         super().__init__(tf.__name__)
         self.keras = keras
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(tf, name)
 
 
-def imports_of(library: ModuleType) -> dict[str, Any]:
-    # Keras 3 as `tf.keras` has it: with the backend's functions, such as K.sum.
-    keras = importlib.import_module("keras._tf_keras.keras") if is_keras3(library) else library
+def imports_of(library: ModuleType) -> dict[str, ModuleType]:
+    keras = keras_internals.as_tf_keras(library)
     return {"tf": _TensorFlowWith(keras), "np": np, "K": keras.backend, "keras": keras}
 
 
 @contextlib.contextmanager
-def lambda_names(library: ModuleType, custom_objects: Mapping[str, Any]) -> Iterator[None]:
+def lambda_names(library: ModuleType, custom_objects: CustomObjects) -> Iterator[None]:
     """Functions that Keras unmarshals meanwhile, at any depth, find the usual names.
 
     Keras 3 gives them the globals of one of its own modules, and has no option for others.
@@ -43,12 +45,11 @@ def lambda_names(library: ModuleType, custom_objects: Mapping[str, Any]) -> Iter
     keras = names["keras"]
     names |= {name: getattr(keras, name) for name in _SUBMODULES if hasattr(keras, name)}
     names |= {"tensorflow": names["tf"], "numpy": np, "math": math, library.__name__: keras}
-    module = "python_utils" if is_keras3(library) else "generic_utils"
-    utilities = vars(importlib.import_module(f"{library.__name__}.src.utils.{module}"))
+    utilities = vars(keras_internals.unmarshalling_module(library))
     original = utilities["func_load"]
 
     def func_load(
-        code: Any, defaults: Any = None, closure: Any = None, globs: Mapping[str, Any] | None = None
+        code: Json, defaults: Json = None, closure: Json = None, globs: CustomObjects | None = None
     ) -> FunctionType:
         if is_keras3(library):  # Its Lambda hands these on as they were stored.
             defaults, closure = (_stored_tuple(items, library) for items in (defaults, closure))
@@ -61,7 +62,7 @@ def lambda_names(library: ModuleType, custom_objects: Mapping[str, Any]) -> Iter
         utilities["func_load"] = original
 
 
-def _stored_tuple(stored: Any, library: ModuleType) -> tuple[Any, ...] | None:
+def _stored_tuple(stored: Json, library: ModuleType) -> tuple[object, ...] | None:
     if isinstance(stored, dict):
         stored = library.saving.deserialize_keras_object(stored)
     return None if stored is None else tuple(stored)

@@ -7,47 +7,54 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import ModuleType
-from typing import Any
 
 from persistor.graphdef.naming import legal_name
 from persistor.graphdef.tensorflow import tf
-from persistor.models.keras.libraries import is_keras3, structures, without_autograph
+from persistor.models import keras_internals
+from persistor.models.keras.libraries import structures, without_autograph
+from persistor.models.keras.types import (
+    Layer,
+    LiveModel,
+    Nested,
+)
+from persistor.models.keras_internals import KERAS_PACKAGES
 
 _PATCHING = threading.RLock()
 
 
 @dataclass
 class Call:
-    layer: Any
-    outputs: list[Any] = field(default_factory=list)
+    layer: Layer
+    outputs: list[Nested] = field(default_factory=list)
     inner: list["Call"] = field(default_factory=list)
     finished: int = 0
     """How many calls had ended before this one did."""
-    training_ops: list[Any] = field(default_factory=list)
+    training_ops: list[tf.Operation] = field(default_factory=list)
     """The ops that it made, if it was called with training=True."""
 
 
 @contextlib.contextmanager
-def recorded_calls(library: ModuleType) -> Iterator[Call]:
-    """Collects the layer calls that build the current graph, under the Call that it yields.
+def recorded_calls(library: ModuleType) -> Iterator[list[Call]]:
+    """Collects the layer calls that build the current graph. The list holds the outermost.
 
     A layer keeps no record of its tensors that would serve subclassed and nested models too, so
     the base class's __call__ is wrapped for the moment. Calls for other graphs pass through.
     """
     graph, base = tf.compat.v1.get_default_graph(), library.layers.Layer
-    stack = [Call(None)]
+    stack: list[list[Call]] = [[]]
     finished = 0
     with _PATCHING:
         original = base.__call__
 
         @without_autograph
         @functools.wraps(original)
-        def watched(layer: Any, *args: Any, **kwargs: Any) -> Any:
+        def watched(layer: Layer, *args: Nested, **kwargs: Nested) -> Nested:
             nonlocal finished
             if tf.executing_eagerly() or tf.compat.v1.get_default_graph() is not graph:
                 return original(layer, *args, **kwargs)
             before = len(graph.get_operations()) if kwargs.get("training") is True else None
-            stack.append(call := Call(layer))
+            call = Call(layer)
+            stack.append(call.inner)
             try:
                 result = original(layer, *args, **kwargs)
             finally:
@@ -55,7 +62,7 @@ def recorded_calls(library: ModuleType) -> Iterator[Call]:
             call.outputs = structures(library).flatten(result)
             call.training_ops = [] if before is None else graph.get_operations()[before:]
             call.finished, finished = finished, finished + 1
-            stack[-1].inner.append(call)
+            stack[-1].append(call)
             return result
 
         base.__call__ = watched
@@ -66,14 +73,15 @@ def recorded_calls(library: ModuleType) -> Iterator[Call]:
 
 
 @contextlib.contextmanager
-def legal_layer_names(model: Any, library: ModuleType) -> Iterator[None]:
+def legal_layer_names(model: LiveModel, library: ModuleType) -> Iterator[None]:
     """Keras takes any text for a name, and then fails to make a name scope of it in a graph."""
-    key = "name" if is_keras3(library) else "_name"
-    layers = [layer for layer in model._flatten_layers() if layer.name != legal_name(layer.name)]
+    layers = [
+        layer for layer in keras_internals.all_layers(model) if layer.name != legal_name(layer.name)
+    ]
     with contextlib.ExitStack() as undo:
         for layer in layers:
-            undo.callback(object.__setattr__, layer, key, layer.name)
-            object.__setattr__(layer, key, legal_name(layer.name))
+            undo.callback(keras_internals.rename, layer, layer.name, library)
+            keras_internals.rename(layer, legal_name(layer.name), library)
         yield
 
 
@@ -87,7 +95,7 @@ def calls_by_layer(
             groups[id(inner.layer)].append(inner)
     for group in sorted(groups.values(), key=lambda group: min(c.finished for c in group)):
         layer = group[0].layer
-        is_users = type(layer).__module__.partition(".")[0] not in ("keras", "tf_keras")
+        is_users = type(layer).__module__.partition(".")[0] not in KERAS_PACKAGES
         if isinstance(layer, library.Model) or is_users:
             yield from calls_by_layer(group, library, f"{prefix}{layer.name}/")
         yield prefix + layer.name, group
@@ -95,11 +103,7 @@ def calls_by_layer(
 
 def _in_order_of_definition(call: Call) -> list[Call]:
     """A functional model runs a shared layer's calls by depth, not in the order written."""
-    by_depth = getattr(call.layer, "_nodes_by_depth", None) or {}
-    ranks: dict[int, list[int]] = defaultdict(list)
-    for node in (node for depth in sorted(by_depth, reverse=True) for node in by_depth[depth]):
-        layer = node.operation if hasattr(node, "operation") else node.layer
-        ranks[id(layer)].append(layer._inbound_nodes.index(node))
+    ranks = keras_internals.call_positions(call.layer)
     waiting = {layer: iter(positions) for layer, positions in ranks.items()}
     keys = [next(waiting.get(id(inner.layer), iter(())), 0) for inner in call.inner]
     return [inner for _, inner in sorted(zip(keys, call.inner, strict=True), key=lambda p: p[0])]

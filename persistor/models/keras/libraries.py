@@ -1,21 +1,21 @@
 """The two libraries that run Keras models: Keras 3, and tf-keras for the files of Keras 1 and 2."""
 
-import collections
 import contextlib
 import importlib
 import re
 import sys
-import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from persistor.errors import ModelError
 from persistor.graphdef.tensorflow import silenced_stderr, tf
-from persistor.models.library_settings import changed_environment, has_own_defaults
-from persistor.models.switches import keras3_state, reset_switches
+from persistor.models.keras_internals import KERAS_PACKAGES, is_keras3
+from persistor.models.library_settings.loading import has_own_defaults
+from persistor.models.library_settings.switches import reset_switches
+from persistor.models.library_settings.variables import changed_environment
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., object])
 
 _LONGEST_FAULT = 400
 
@@ -40,10 +40,10 @@ def file_settings(library: ModuleType) -> contextlib.ExitStack:
     return contextlib.ExitStack() if has_own_defaults(library.__name__) else reset_switches()
 
 
-def library_of(candidate: Any) -> ModuleType | None:
+def library_of(candidate: object) -> ModuleType | None:
     """The library of a layer or a layer class. One that is not imported cannot have made it."""
     kind = candidate if isinstance(candidate, type) else type(candidate)
-    loaded = (sys.modules.get(name) for name in ("keras", "tf_keras"))
+    loaded = (sys.modules.get(name) for name in KERAS_PACKAGES)
     return next((lib for lib in loaded if lib and issubclass(kind, lib.layers.Layer)), None)
 
 
@@ -60,25 +60,9 @@ def refuse_unfit(library: ModuleType) -> None:
         )
 
 
-def is_keras3(library: ModuleType) -> bool:
-    return library.__name__ == "keras"
-
-
-def structures(library: ModuleType) -> Any:
+def structures(library: ModuleType) -> ModuleType:
     """The library's own `flatten` and `map_structure`, which fix the order of inputs."""
     return library.tree if is_keras3(library) else tf.nest
-
-
-@contextlib.contextmanager
-def fresh_names() -> Iterator[None]:
-    """Numbers unnamed layers as a new process would, and puts Keras's counters back afterwards."""
-    with keras3_state("object_name_uids", collections.defaultdict(int)) as undo:
-        if backend := sys.modules.get("tf_keras.src.backend"):
-            empty = {"PER_GRAPH_OBJECT_NAME_UIDS": weakref.WeakKeyDictionary, "OBSERVED_NAMES": set}
-            for key, kind in empty.items():
-                undo.callback(setattr, backend, key, getattr(backend, key))
-                setattr(backend, key, kind())
-        yield
 
 
 def without_autograph(function: Function) -> Function:

@@ -6,34 +6,36 @@ import json
 import random
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 from persistor.errors import ModelError
+from persistor.models import keras_internals
 from persistor.models.keras.formats import (
-    Config,
     Format,
     KerasFile,
     mappings,
     read_keras_file,
-    staged,
 )
 from persistor.models.keras.lambdas import imports_of, lambda_names, undefined_name
 from persistor.models.keras.libraries import (
     file_settings,
-    fresh_names,
-    is_keras3,
     keras_fault,
     library_for,
     library_of,
 )
+from persistor.models.keras.staging import staged
 from persistor.models.keras.trust import refuse_code, replace_lambdas
+from persistor.models.keras.types import (
+    Config,
+    CustomObjects,
+    LiveModel,
+)
 from persistor.models.keras.weights import load_weights, no_weights, trained_on_theano
+from persistor.models.keras_internals import is_keras3
 from persistor.models.protocol import OpenOptions
-from persistor.models.switches import keras3_state
 
 _UNKNOWN_OBJECT = re.compile(
     r"(?:Unknown [\w ]+: |Could not (?:locate|deserialize) (?:class|function) "
@@ -44,7 +46,7 @@ _UNKNOWN_OBJECT = re.compile(
 
 @dataclass(frozen=True)
 class Loaded:
-    model: Any
+    model: LiveModel
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
 
@@ -60,7 +62,7 @@ def load(path: Path, options: OpenOptions) -> Loaded:
         refuse_code(config, path.name, known, options.trust)
         with (
             file_settings(library),
-            keras3_state("safe_mode_saving", not options.trust),
+            keras_internals.safe_mode(not options.trust),
             lambda_names(library, objects),
             _as_in_a_new_process(),
         ):
@@ -80,19 +82,19 @@ def _as_in_a_new_process() -> Iterator[None]:
     state = random.getstate()
     random.seed(0)
     try:
-        with fresh_names(), warnings.catch_warnings(action="ignore"):
+        with keras_internals.fresh_names(), warnings.catch_warnings(action="ignore"):
             yield
     finally:
         random.setstate(state)
 
 
 def _custom_objects(
-    file: KerasFile, library: ModuleType, given: Mapping[str, Any]
-) -> dict[str, Any]:
+    file: KerasFile, library: ModuleType, given: CustomObjects
+) -> dict[str, object]:
     """The user's objects, also under the `package>name` that a file knows registered ones by."""
     for name, value in given.items():
-        if (own := library_of(value)) not in (None, library):
-            assert own is not None
+        own = library_of(value)
+        if own is not None and own is not library:
             raise ModelError(
                 f"the custom object '{name}' is built on {own.__name__}, but {file.path.name} was "
                 f"written by Keras {file.generation}, which {library.__name__} loads. "
@@ -104,15 +106,12 @@ def _custom_objects(
     return {**aliases, **given}
 
 
-def _bare_ops(library: ModuleType, config: Config) -> dict[str, Any]:
+def _bare_ops(library: ModuleType, config: Config) -> dict[str, type]:
     """Keras 3 writes ops such as `x * 2` into HDF5 as if they were layers, and cannot find them.
 
     Some share a layer's name, so each is renamed in place, and given as a custom object.
     """
-    kinds = [library.Operation]
-    for kind in kinds:
-        kinds += kind.__subclasses__()
-    ops = {kind.__name__: kind for kind in kinds if kind.__module__.startswith("keras.src.ops")}
+    ops = keras_internals.op_classes(library)
     found = {}
     for part in mappings(config):
         is_op = "inbound_nodes" in part and "trainable" not in part["config"]
@@ -126,7 +125,7 @@ def _load_older(
     library: ModuleType,
     file: KerasFile,
     config: Config,
-    objects: dict[str, Any],
+    objects: CustomObjects,
     options: OpenOptions,
 ) -> Loaded:
     # These subclass tf-keras's layers, and importing that takes seconds.
@@ -138,7 +137,7 @@ def _load_older(
     objects = {**imports_of(library), **objects}
     if file.generation == 1:
         has_weights = options.weights or file.format is Format.HDF5
-        model, doubts = keras1.translate(
+        model, layer_warnings = keras1.translate(
             config, weights if has_weights else None, is_theano, objects, file.path.name
         )
         notes = ["The configuration and weights of Keras 1 were translated for tf-keras."]
@@ -146,19 +145,19 @@ def _load_older(
         notes = keras2.update(config)
         objects = {**keras2.RETIRED_LAYERS, **(theano.LAYERS if is_theano else {}), **objects}
         model = _load_with(library, file, config, objects, options)
-        doubts = theano.doubts(model) if is_theano else []
+        layer_warnings = theano.padding_warnings(model) if is_theano else []
     if is_theano and theano.flip_kernels(model):
         notes.append("The weights come from Theano, so convolution kernels were flipped.")
-    return Loaded(model, tuple(notes), tuple(doubts))
+    return Loaded(model, tuple(notes), tuple(layer_warnings))
 
 
 def _load_with(
     library: ModuleType,
     file: KerasFile,
     config: Config,
-    objects: dict[str, Any],
+    objects: CustomObjects,
     options: OpenOptions,
-) -> Any:
+) -> LiveModel:
     safe = not options.trust
     if file.format is not Format.JSON:
         with staged(

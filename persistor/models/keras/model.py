@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -14,22 +13,19 @@ from persistor.graphdef.effects import refuse_untrusted
 from persistor.graphdef.interface import numpy_dtype
 from persistor.graphdef.naming import expose
 from persistor.graphdef.serialising import MAX_GRAPH_BYTES, graph_bytes
-from persistor.graphdef.tensorflow import context, tf
+from persistor.graphdef.tensorflow import ConcreteFunction, context, tf
 from persistor.models.freezing.function import freeze_function
 from persistor.models.keras.intermediates import select_intermediates
 from persistor.models.keras.libraries import file_settings, library_of, refuse_unfit
 from persistor.models.keras.signature import state_variables
 from persistor.models.keras.tracing import Trace, is_storable, trace
 from persistor.models.keras.training_mode import training_warnings
-from persistor.models.keras.weights import named_variables
-from persistor.models.optional_input import OptionalInput
-from persistor.models.protocol import Computed, FrozenGraph, OpenOptions
-from persistor.tensors import (
-    Arrays,
-    TensorSpec,
-    as_array,
-    split_name,
+from persistor.models.keras.types import (
+    LiveModel,
 )
+from persistor.models.keras.weights import named_variables
+from persistor.models.protocol import Computed, FrozenGraph, OpenOptions, OptionalInput
+from persistor.tensors import Arrays, TensorSpec, as_array, split_name
 
 _RESET = "Stateful recurrent layers start from their reset state."
 _NOT_ON_CPU = "Keras cannot run this model on a CPU, so its repaired frozen graph gave the golden."
@@ -41,7 +37,7 @@ class _Part:
 
     inputs: list[str]
     outputs: list[str]
-    function: Any
+    function: ConcreteFunction
     warnings: tuple[str, ...]
     frozen: FrozenGraph | None = None
     runner: GraphRunner | None = None
@@ -55,7 +51,7 @@ class KerasModel:
 
     def __init__(
         self,
-        model: Any,
+        model: LiveModel,
         label: str,
         options: OpenOptions,
         notes: tuple[str, ...] = (),

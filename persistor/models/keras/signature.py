@@ -5,14 +5,21 @@ import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from types import ModuleType
-from typing import Any
 
 import numpy as np
 
 from persistor.errors import ModelError
 from persistor.graphdef.tensorflow import tf
+from persistor.models import keras_internals
 from persistor.models.function import named_leaves
-from persistor.models.keras.libraries import is_keras3, structures
+from persistor.models.keras.libraries import structures
+from persistor.models.keras.types import (
+    KerasTensor,
+    LiveModel,
+    Nested,
+    Weight,
+)
+from persistor.models.keras_internals import is_keras3
 from persistor.tensors import plain_name
 
 _MOST_GUESSES = 8
@@ -23,27 +30,28 @@ class Slot:
     """One input tensor. Unlike a shape, it is a leaf for every library's `flatten`."""
 
     name: str
-    dtype: Any
-    shape: Any
+    dtype: tf.DType
+    shape: tf.TensorShape
     is_optional: bool = False
     is_sparse: bool = False
-    ragged: Any = None
-    """The RaggedTensorSpec, if the model takes a ragged tensor."""
+    ragged: tf.RaggedTensorSpec | None = None
 
     def with_any_batch(self) -> "Slot":
         has_batch = bool(self.shape.rank)
         return replace(self, shape=tf.TensorShape([None, *self.shape[1:]])) if has_batch else self
 
 
-def is_network(model: Any) -> bool:
+def is_network(model: LiveModel) -> bool:
     """Whether the model is a graph of layers with declared inputs, rather than a subclass."""
     try:
-        return bool(model.inputs) and all(hasattr(t, "_keras_history") for t in model.inputs)
+        return bool(model.inputs) and all(map(keras_internals.is_keras_tensor, model.inputs))
     except (AttributeError, ValueError):
         return False
 
 
-def signatures(model: Any, library: ModuleType, label: str, batch: Any) -> list[list[Any]]:
+def signatures(
+    model: LiveModel, library: ModuleType, label: str, batch: object
+) -> list[list[Nested]]:
     """Lists of arguments, made of Slots, to try the model with. The most general comes first."""
     tree = structures(library)
     if is_network(model):
@@ -51,7 +59,7 @@ def signatures(model: Any, library: ModuleType, label: str, batch: Any) -> list[
         declared = model.inputs[0] if is_sequential and len(model.inputs) == 1 else model.input
         arguments = [tree.map_structure(_declared, declared)]
         # A Sequential without an Input takes its shape, batch and all, from its first call.
-        was_inferred = is_keras3(library) or getattr(model, "_inferred_input_shape", None)
+        was_inferred = keras_internals.has_inferred_input(model, library)
         is_batch_chosen = not (is_sequential and was_inferred)
         choices = [arguments]
     else:
@@ -62,13 +70,13 @@ def signatures(model: Any, library: ModuleType, label: str, batch: Any) -> list[
     return [s for one in choices for s in (tree.map_structure(Slot.with_any_batch, one), one)]
 
 
-def _variants(arguments: list[Any], batch: Any, has_dtypes: bool) -> Iterator[list[Any]]:
+def _variants(arguments: list[Nested], batch: object, has_dtypes: bool) -> Iterator[list[Nested]]:
     """A subclass remembers its first call's sizes, which need not bind, and maybe no dtypes."""
     slots = [slot for slot in tf.nest.flatten(arguments) if slot is not None]
     given = batch if isinstance(batch, Mapping) else {slot.name: batch for slot in slots[:1]}
     arrays = {plain_name(name): array for name, array in given.items() if isinstance(name, str)}
 
-    def changed(changes: Mapping[str, Slot]) -> list[Any]:
+    def changed(changes: Mapping[str, Slot]) -> list[Nested]:
         return tf.nest.map_structure(lambda s: s and changes.get(s.name, s), arguments)
 
     fitted = {s.name: _fitted(s, arrays.get(s.name), has_dtypes) for s in slots}
@@ -82,7 +90,7 @@ def _variants(arguments: list[Any], batch: Any, has_dtypes: bool) -> Iterator[li
         yield changed({slot.name: replace(slot, dtype=tf.int32) for slot in group})
 
 
-def _fitted(slot: Slot, array: Any, has_dtype: bool) -> Slot:
+def _fitted(slot: Slot, array: object, has_dtype: bool) -> Slot:
     if not isinstance(array, np.ndarray | tf.Tensor) or len(array.shape) != slot.shape.rank:
         return slot
     kind = np.asarray(array).dtype.kind
@@ -92,15 +100,15 @@ def _fitted(slot: Slot, array: Any, has_dtype: bool) -> Slot:
     return slot if fits else replace(slot, shape=tf.TensorShape(array.shape))
 
 
-def state_variables(model: Any) -> list[Any]:
+def state_variables(model: LiveModel) -> list[Weight]:
     """What stateful recurrent layers carry from one call to the next."""
-    layers = (layer for layer in model._flatten_layers() if getattr(layer, "stateful", False))
+    layers = (one for one in keras_internals.all_layers(model) if getattr(one, "stateful", False))
     states = tf.nest.flatten([list(getattr(layer, "states", None) or ()) for layer in layers])
     return [state for state in states if hasattr(state, "assign")]
 
 
-def _declared(tensor: Any) -> Slot:
-    layer = tensor._keras_history[0]
+def _declared(tensor: KerasTensor) -> Slot:
+    layer = keras_internals.source_layer(tensor)
     slot = Slot(layer.name, tf.as_dtype(tensor.dtype), tf.TensorShape(tensor.shape))
     spec = getattr(tensor, "type_spec", None)  # Only tf-keras has one.
     if getattr(tensor, "ragged", False):
@@ -113,7 +121,7 @@ def _declared(tensor: Any) -> Slot:
     )
 
 
-def _remembered(model: Any, library: ModuleType, label: str) -> list[Any]:
+def _remembered(model: LiveModel, library: ModuleType, label: str) -> list[Nested]:
     """The arguments of a subclassed model's first call, named after its parameters or keys."""
     dtype = tf.as_dtype(model.dtype or "float32")
     saved = None if is_keras3(library) else model.save_spec(dynamic_batch=False)
@@ -140,13 +148,13 @@ def _remembered(model: Any, library: ModuleType, label: str) -> list[Any]:
     return slots
 
 
-def _slot(name: str, spec: Any) -> Slot:
+def _slot(name: str, spec: tf.TensorSpec | tf.RaggedTensorSpec | tf.SparseTensorSpec) -> Slot:
     ragged = spec if isinstance(spec, tf.RaggedTensorSpec) else None
     is_sparse = isinstance(spec, tf.SparseTensorSpec)
     return Slot(name, spec.dtype, spec.shape, is_sparse=is_sparse, ragged=ragged)
 
 
-def _specs(shapes: Any, dtype: Any) -> Any:
+def _specs(shapes: Nested, dtype: tf.DType) -> Nested:
     if shapes is None:
         return None
     if isinstance(shapes, dict):

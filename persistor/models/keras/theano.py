@@ -7,15 +7,23 @@ import numpy as np
 from tf_keras import layers
 
 from persistor.graphdef.tensorflow import tf
+from persistor.models import keras_internals
 from persistor.models.keras.libraries import without_autograph
+from persistor.models.keras.types import (
+    Json,
+    LiveModel,
+)
 
 
-def _spatial_padding(layer: Any, margins: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
+def _spatial_padding(
+    layer: layers.Layer, margins: Sequence[tuple[int, int]]
+) -> list[tuple[int, int]]:
     is_first = layer.data_format == "channels_first"
     return [(0, 0), (0, 0), *margins] if is_first else [(0, 0), *margins, (0, 0)]
 
 
-def _layout(layer: Any, rank: int) -> str:
+def _layout(layer: layers.Layer, rank: int) -> Any:
+    """A data format such as NHWC. TensorFlow's stubs take other literals for each rank."""
     axes = "DHW"[-rank:]
     return f"NC{axes}" if layer.data_format == "channels_first" else f"N{axes}C"
 
@@ -23,12 +31,12 @@ def _layout(layer: Any, rank: int) -> str:
 class _Convolution:
     """Theano pads half a kernel in front whatever the stride, and also knows `full` padding."""
 
-    def __init__(self: Any, *args: Any, padding: str = "valid", **settings: Any) -> None:
+    def __init__(self: layers.Layer, *args: Json, padding: str = "valid", **settings: Json) -> None:
         super().__init__(*args, padding=padding.replace("full", "valid"), **settings)  # type: ignore[call-arg]
         self.padding = padding
 
     @without_autograph
-    def convolution_op(self: Any, inputs: Any, kernel: Any) -> Any:
+    def convolution_op(self: layers.Layer, inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
         spans = [(k - 1) * d for k, d in zip(self.kernel_size, self.dilation_rate, strict=True)]
         is_centred = set(self.strides) == {1} and not any(span % 2 for span in spans)
         if self.padding != "full" and (self.padding != "same" or is_centred):
@@ -47,12 +55,12 @@ class _Pooling:
     """Theano puts nearly all of a window's `same` padding in front."""
 
     @without_autograph
-    def call(self: Any, inputs: Any) -> Any:
+    def call(self: layers.Layer, inputs: tf.Tensor) -> tf.Tensor:
         if self.padding != "same":
             return super().call(inputs)  # type: ignore[misc]
         margins = [(p - 2, 1) if p > 2 and p % 2 else (p - 1, 0) for p in self.pool_size]
 
-        def pooled(values: Any, kind: str, filler: float) -> Any:
+        def pooled(values: tf.Tensor, kind: str, filler: float) -> tf.Tensor:
             padded = tf.pad(values, _spatial_padding(self, margins), constant_values=filler)
             if len(margins) == 1:
                 pool = tf.nn.max_pool1d if kind == "max" else tf.nn.avg_pool1d
@@ -78,10 +86,10 @@ def flipped(kernel: np.ndarray) -> np.ndarray:
     return np.flip(kernel, tuple(range(kernel.ndim - 2)))
 
 
-def flip_kernels(model: Any) -> bool:
+def flip_kernels(model: LiveModel) -> bool:
     """Turns every convolution into TensorFlow's correlation. Tells whether there was one."""
     kernels = []
-    for layer in model._flatten_layers():
+    for layer in keras_internals.all_layers(model):
         if isinstance(layer, layers.Conv1D | layers.Conv2D | layers.Conv3D):
             kernels.append(layer.kernel)
         elif isinstance(layer, layers.ConvLSTM2D):
@@ -91,10 +99,10 @@ def flip_kernels(model: Any) -> bool:
     return bool(kernels)
 
 
-def doubts(model: Any) -> list[str]:
+def padding_warnings(model: LiveModel) -> list[str]:
     """Warnings for the layers whose padding on Theano is not reproduced."""
     found = []
-    for layer in model._flatten_layers():
+    for layer in keras_internals.all_layers(model):
         if getattr(layer, "padding", None) != "same" or type(layer) in LAYERS.values():
             continue
         sizes, strides = getattr(layer, "kernel_size", ()), getattr(layer, "strides", ())

@@ -4,12 +4,12 @@ import warnings
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any
 
 from persistor.errors import ModelError, listed
 from persistor.graphdef.interface import numpy_dtype
 from persistor.graphdef.naming import legal_name, legal_names
-from persistor.graphdef.tensorflow import auto_control_deps, tf
+from persistor.graphdef.tensorflow import ConcreteFunction, auto_control_deps, tf
+from persistor.models import keras_internals
 from persistor.models.function import named_leaves, named_results
 from persistor.models.keras.branches import drop_dead_branches
 from persistor.models.keras.feeding import Feeds
@@ -22,15 +22,19 @@ from persistor.models.keras.layer_outputs import (
 )
 from persistor.models.keras.libraries import keras_fault, structures
 from persistor.models.keras.signature import is_network, signatures
+from persistor.models.keras.types import (
+    LiveModel,
+    Nested,
+)
 from persistor.tensors import find_name, join_name, split_name
 
 
 @dataclass(frozen=True)
 class Trace:
-    function: Any
+    function: ConcreteFunction
     """Holds the graph. Its `prune` makes a function of any part."""
-    inputs: Mapping[str, Any]
-    tensors: Mapping[str, Any]
+    inputs: Mapping[str, tf.Tensor]
+    tensors: Mapping[str, Nested]
     """The inputs, the outputs of layers in the order computed, and the model's own outputs."""
     calls: Mapping[str, Call]
     """The call that gave each output of a layer."""
@@ -54,7 +58,7 @@ class Trace:
         found = join_name(found, index) if index else found
         return found if found in tensors else None
 
-    def ops_behind(self, names: Iterable[str]) -> set[Any]:
+    def ops_behind(self, names: Iterable[str]) -> set[tf.Operation]:
         pending = [self.tensors[name].op for name in names]
         seen = set(pending)
         while pending:
@@ -70,7 +74,7 @@ class Trace:
 
 
 def trace(
-    model: Any, library: ModuleType, label: str, batch: Any, left_out: Collection[str] = ()
+    model: LiveModel, library: ModuleType, label: str, batch: object, left_out: Collection[str] = ()
 ) -> Trace:
     faults = []
     for arguments in signatures(model, library, label, batch):
@@ -84,18 +88,22 @@ def trace(
 
 
 def _trace(
-    model: Any, library: ModuleType, label: str, arguments: list[Any], left_out: Collection[str]
+    model: LiveModel,
+    library: ModuleType,
+    label: str,
+    arguments: list[Nested],
+    left_out: Collection[str],
 ) -> Trace:
     tree = structures(library)
     feeds = Feeds([slot for slot in tree.flatten(arguments) if slot is not None], left_out)
-    seen: dict[str, Any] = {}
+    seen: dict[str, Nested] = {}
 
-    def call_model(*placeholders: Any) -> None:
+    def call_model(*placeholders: tf.Tensor) -> None:
         inputs = dict(zip(feeds.specs, placeholders, strict=True))
         filled = tree.map_structure(lambda slot: slot and feeds.argument(slot, inputs), arguments)
         # As in a tf.function, a read of a variable waits for the updates before it.
-        with auto_control_deps.AutomaticControlDependencies(), recorded_calls(library) as root:
-            seen.update(result=model(*filled, training=False), root=root, filled=filled)
+        with auto_control_deps.AutomaticControlDependencies(), recorded_calls(library) as calls:
+            seen.update(result=model(*filled, training=False), calls=calls, filled=filled)
         seen.update(inputs=inputs)
 
     weights = len(model.weights)
@@ -116,7 +124,7 @@ def _trace(
     keys = {**_by_key(seen["filled"][0]), **_by_key(seen["result"])}
     naming = _Naming(seen["inputs"], left_out)
     naming.aliases |= {slot.name: feeds.name_of(slot) for slot in feeds.slots}
-    naming.add_layers(calls_by_layer(seen["root"].inner, library), keys)
+    naming.add_layers(calls_by_layer(seen["calls"], library), keys)
     if is_network(model):
         outputs = naming.add_network_outputs(model, tree.flatten(seen["result"]))
     else:
@@ -137,27 +145,29 @@ def _trace(
     )
 
 
-def _by_key(structure: Any) -> dict[str, Any]:
+def _by_key(structure: Nested) -> dict[str, Nested]:
     return dict(named_leaves(structure, "")) if isinstance(structure, Mapping) else {}
 
 
-def _first(calls: list[Call]) -> Any:
+def _first(calls: list[Call]) -> Nested:
     return next((tensor for call in calls for tensor in call.outputs if tensor is not None), None)
 
 
-def is_storable(tensor: Any) -> bool:
+def is_storable(tensor: object) -> bool:
     return isinstance(tensor, tf.Tensor) and numpy_dtype(tensor.dtype) is not None
 
 
 class _Naming:
-    def __init__(self, inputs: Mapping[str, Any], left_out: Collection[str]) -> None:
+    def __init__(self, inputs: Mapping[str, tf.Tensor], left_out: Collection[str]) -> None:
         # An input that is left out keeps its name, so that no layer's name moves.
-        self.tensors = {**inputs, **dict.fromkeys(left_out)}
+        self.tensors: dict[str, Nested] = {**inputs, **dict.fromkeys(left_out)}
         self.calls: dict[str, Call] = {}
         self.aliases: dict[str, str] = {}
         self._names_of_layer: dict[int, list[str]] = {}
 
-    def add_layers(self, layers: Iterable[tuple[str, list[Call]]], keys: Mapping[str, Any]) -> None:
+    def add_layers(
+        self, layers: Iterable[tuple[str, list[Call]]], keys: Mapping[str, Nested]
+    ) -> None:
         """A layer gives way where its name is one of the model's `keys` for another tensor."""
         found = list(layers)
         wanted = (
@@ -178,11 +188,11 @@ class _Naming:
             if own_names.count(name) == 1:
                 self.aliases.setdefault(name, node)
 
-    def add_network_outputs(self, model: Any, results: list[Any]) -> list[str]:
+    def add_network_outputs(self, model: LiveModel, results: list[Nested]) -> list[str]:
         """Each output is named after the layer that gives it."""
         names: list[str] = []
         for declared, tensor in zip(model.outputs, results, strict=True):
-            source = declared._keras_history[0]
+            source = keras_internals.source_layer(declared)
             # The layers of nested models come first, and one of them may be used outside as well.
             candidates = [*reversed(self._names_of_layer.get(id(source), [])), source.name]
             same = [name for name in candidates if self.tensors.get(name) is tensor]
@@ -190,7 +200,7 @@ class _Naming:
             names += sorted(same, key=len)[:1] or self.add_results([(source.name, tensor)])
         return list(dict.fromkeys(names))
 
-    def add_results(self, results: Iterable[tuple[str, Any]]) -> list[str]:
+    def add_results(self, results: Iterable[tuple[str, Nested]]) -> list[str]:
         names = []
         for wanted, tensor in results:
             is_there = self.tensors.get(wanted) is tensor
@@ -200,7 +210,7 @@ class _Naming:
             names.append(name)
         return names
 
-    def names_by_key(self, structure: Any, names: list[str]) -> dict[str, str]:
+    def names_by_key(self, structure: Nested, names: list[str]) -> dict[str, str]:
         by_tensor = {id(self.tensors[name]): name for name in names}
         found = {key: by_tensor.get(id(tensor)) for key, tensor in _by_key(structure).items()}
         return {key: name for key, name in found.items() if name is not None}

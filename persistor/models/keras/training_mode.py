@@ -1,12 +1,11 @@
 """Finds the parts of a model that stay in training mode although it was called for inference."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from persistor.errors import listed
 from persistor.graphdef.effects import is_random
 from persistor.graphdef.nodes import with_function_bodies
-from persistor.graphdef.tensorflow import GraphDef, NodeDef
+from persistor.graphdef.tensorflow import GraphDef, NodeDef, tf
 from persistor.models.keras.tracing import Trace
 from persistor.tensors import split_name
 
@@ -14,7 +13,7 @@ from persistor.tensors import split_name
 def training_warnings(traced: Trace, graph: GraphDef, outputs: Sequence[str]) -> tuple[str, ...]:
     """One for each layer that overrides training=False, or is random in inference too."""
     ops = traced.ops_behind(outputs)
-    blamed: set[Any] = set()
+    blamed: set[tf.Operation] = set()
     warnings = []
     for name, call in traced.calls.items():
         own = [op for op in call.training_ops if op not in blamed]

@@ -3,15 +3,18 @@
 import functools
 import sys
 from collections.abc import Container, Iterator
-from typing import Any
 
 from persistor.errors import ModelError
 from persistor.graphdef.tensorflow import tf
 from persistor.models.keras.bytecode import is_native
-from persistor.models.keras.formats import Config, mappings
+from persistor.models.keras.formats import mappings
+from persistor.models.keras.types import (
+    Config,
+    Json,
+)
+from persistor.models.keras_internals import KERAS_PACKAGES
 
 _TRUST = "put `trust: true` on its entry (trust=True in Python)"
-_KERAS_PACKAGES = ("keras", "tf_keras")
 _MODELLING_MODULES = {
     *("activations", "backend", "constraints", "initializers", "losses", "metrics", "ops"),
     *("regularizers", "applications"),
@@ -59,7 +62,7 @@ def _bytecode(settings: Config) -> Iterator[tuple[str, str]]:
             yield key, _first_text(stored)
 
 
-def _first_text(value: Any) -> str:
+def _first_text(value: Json) -> str:
     """The code in any of the wrappings that Keras has given to (code, defaults, closure)."""
     while isinstance(value, dict | list) and value:
         if isinstance(value, list):
@@ -115,7 +118,7 @@ def _is_keras_own(module: str, name: str) -> bool:
     package, *parts = module.split(".")
     if module == "builtins":  # How Keras spells its own activations.
         return name not in vars(sys.modules["builtins"]) or name in ("abs", "max", "min", "sum")
-    if package not in _KERAS_PACKAGES:
+    if package not in KERAS_PACKAGES:
         return False
     is_class = name.lstrip("_")[:1].isupper() and "." not in name
     return "utils" not in parts if is_class else bool(_MODELLING_MODULES.intersection(parts))

@@ -3,37 +3,43 @@
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import h5py
 import numpy as np
 
 from persistor.errors import ModelError, listed
 from persistor.files import refuse_placeholder_file
+from persistor.models import keras_internals
 from persistor.models.keras.formats import (
     HDF5_FAULTS,
     Format,
     damaged,
     format_of,
     holds_only_weights,
-    staged,
     text_of,
 )
 from persistor.models.keras.libraries import keras_fault
+from persistor.models.keras.staging import staged
+from persistor.models.keras.types import (
+    Hdf5Group,
+    Layer,
+    LiveModel,
+    Weight,
+)
 from persistor.tensors import is_float
 
 # Every float type holds this exactly, and no trained tensor holds nothing else.
 _UNLOADED = -12288.0
 
 
-def named_variables(model: Any) -> dict[str, Any]:
+def named_variables(model: LiveModel) -> dict[str, Weight]:
     """Each weight once, under the names of the layers that lead to it: `dense/kernel`."""
     # tf-keras lists vocabularies among the weights.
     waiting = {id(weight) for weight in model.weights if hasattr(weight, "assign")}
-    named: dict[str, Any] = {}
+    named: dict[str, Weight] = {}
 
-    def visit(layer: Any, path: str) -> None:
-        for inner in layer._flatten_layers(include_self=False, recursive=False):
+    def visit(layer: Layer, path: str) -> None:
+        for inner in keras_internals.inner_layers(layer):
             visit(inner, f"{path}{inner.name}/")
         for weight in (weight for weight in layer.weights if id(weight) in waiting):
             waiting.remove(id(weight))
@@ -44,7 +50,7 @@ def named_variables(model: Any) -> dict[str, Any]:
     return named
 
 
-def load_weights(model: Any, path: Path, label: str) -> None:
+def load_weights(model: LiveModel, path: Path, label: str) -> None:
     """Raises, and leaves the model as it was, unless the file has a value for every weight."""
     weights = {
         name: (weight, values)
@@ -74,7 +80,7 @@ def no_weights(label: str) -> ModelError:
     )
 
 
-def _load(model: Any, path: Path, failure: str) -> None:
+def _load(model: LiveModel, path: Path, failure: str) -> None:
     try:
         status = model.load_weights(str(path))
     except Exception as error:
@@ -108,7 +114,7 @@ def _under_its_ending(path: Path) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def weights_group(path: Path) -> Iterator[Any]:
+def weights_group(path: Path) -> Iterator[Hdf5Group]:
     """The HDF5 group with the weights, in a whole model's file or in one of weights alone."""
     refuse_placeholder_file(path, ModelError)
     try:
@@ -123,7 +129,7 @@ def weights_group(path: Path) -> Iterator[Any]:
         raise damaged(path, error) from error
 
 
-def layer_names(group: Any) -> list[str] | None:
+def layer_names(group: Hdf5Group) -> list[str] | None:
     """The layers of a file in the format of Keras 1 and 2; None for the format of Keras 3."""
     # A long list is split over layer_names0, layer_names1 and so on.
     keys = sorted(

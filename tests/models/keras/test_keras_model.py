@@ -8,7 +8,7 @@ from tensorflow.python.eager import context
 from persistor import TensorFlowPersistor
 from persistor.errors import ModelError
 from persistor.models.keras import is_keras_model
-from persistor.models.keras.libraries import fresh_names
+from persistor.models.keras_internals import fresh_names
 from tests.keras_runs import assert_close, opened, predict, run_and_replay, sample, seeded
 
 X = sample(3, 4)

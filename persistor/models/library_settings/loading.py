@@ -4,53 +4,14 @@ import contextlib
 import importlib.abc
 import importlib.machinery
 import os
-import re
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 
-KERAS_PACKAGES = ("keras", "tf_keras")
-
-# Families, not all of TF_*: a builder or a runtime may have a TF_MODEL_DIR of its own.
-_TENSORFLOW_FAMILIES = (
-    *("AUTO", "COND", "CONFIG$", "CONV2D", "DATA_EXPERIMENT", "DETERMINISTIC", "DISABLE", "EAGER"),
-    *("ENABLE", "FLAG", "FORWARD", "FP16", "FUNCTION", "GRAPH_CACHING", "JIT", "MATMUL", "MKL"),
-    *("MLIR", "ONEDNN", "OPTIONALS", "OVERRIDE", "PLUGGABLE", "RUN_", "SET_ONEDNN", "USE_", "XLA"),
-)
-_LIBRARY_VARIABLE = re.compile(
-    rf"TF_({'|'.join(_TENSORFLOW_FAMILIES)})|(KERAS|XLA|ONEDNN|DNNL|ZENDNN|AUTOGRAPH)_"
-)
-# The limits are recorded with a golden. Keras keeps its downloads in its home.
-_HONOURED = ("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA", "KERAS_HOME")
-
-
-def library_variables() -> dict[str, str]:
-    """The variables now set that can change what TensorFlow or Keras builds or computes."""
-    return {
-        name: value
-        for name, value in os.environ.items()
-        if _LIBRARY_VARIABLE.match(name) and name not in _HONOURED
-    }
-
-
-@contextlib.contextmanager
-def changed_environment(variables: Mapping[str, str | None]) -> Iterator[None]:
-    """Sets variables for the moment. None unsets one."""
-    before = {name: os.environ.get(name) for name in variables}
-    _set_variables(variables)
-    try:
-        yield
-    finally:
-        _set_variables(before)
-
-
-def _set_variables(variables: Mapping[str, str | None]) -> None:
-    for name, value in variables.items():
-        if value is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = value
+from persistor.models import keras_internals
+from persistor.models.keras_internals import KERAS_PACKAGES
+from persistor.models.library_settings.variables import changed_environment, library_variables
 
 
 class _DefaultKerasFinder(importlib.abc.MetaPathFinder):
@@ -78,7 +39,7 @@ class _DefaultKerasLoader(importlib.machinery.SourceFileLoader):
         if self.name == "keras":
             # Keras 3 remembers its home, and looks there for the weights that it has downloaded.
             home = os.environ.get("KERAS_HOME", str(Path("~/.keras").expanduser()))
-            vars(sys.modules["keras.src.backend.config"])["_KERAS_DIR"] = home
+            keras_internals.set_home(home)
         KERAS_FINDER.loaded.add(self.name)
         for listener in KERAS_FINDER.listeners:
             listener(module)

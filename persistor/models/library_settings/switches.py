@@ -4,15 +4,11 @@ import contextlib
 import sys
 
 from persistor.graphdef.tensorflow import ops, tf
+from persistor.models import keras_internals
 
-_KERAS_JSON = {"_FLOATX": "float32", "_EPSILON": 1e-7, "_IMAGE_DATA_FORMAT": "channels_last"}
 # By module. Several have no public setter, or no getter to restore a caller's choice from.
 DEFAULTS: dict[str, dict[str, object]] = {
-    "keras.src.backend.config": {**_KERAS_JSON, "_USE_BACKEND_AGNOSTIC_OPS": False},
-    "tf_keras.src.backend_config": {**_KERAS_JSON},
-    "tf_keras.src.backend": {"_USE_GENERATOR_FOR_RNG": False},
-    "tf_keras.src.engine.base_layer_utils": {"V2_DTYPE_BEHAVIOR": None},
-    "tf_keras.src.mixed_precision.policy": {"_global_policy": None},
+    **keras_internals.SWITCHES,
     "tensorflow.python.framework.ops": {
         "_dtype_conversion_mode": ops.PromoMode.OFF,
         "_numpy_style_slicing": False,
@@ -36,14 +32,5 @@ def reset_switches() -> contextlib.ExitStack:
         values.update({name: defaults[name] for name in known})
     undo.callback(tf.config.run_functions_eagerly, tf.config.functions_run_eagerly())
     tf.config.run_functions_eagerly(False)
-    undo.enter_context(keras3_state("dtype_policy", None))
-    return undo
-
-
-def keras3_state(key: str, value: object) -> contextlib.ExitStack:
-    """Sets one of Keras 3's global attributes, if it is loaded. Closing the result undoes that."""
-    undo = contextlib.ExitStack()
-    if state := sys.modules.get("keras.src.backend.common.global_state"):
-        undo.callback(state.set_global_attribute, key, state.get_global_attribute(key))
-        state.set_global_attribute(key, value)
+    undo.enter_context(keras_internals.default_dtype_policy())
     return undo

@@ -1,0 +1,140 @@
+"""What Keras and tf-keras do not export, gathered here for the day an upgrade moves it.
+
+It lies outside `persistor.models.keras` because every command imports it, without TensorFlow.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import importlib
+import sys
+import weakref
+from collections.abc import Iterator
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from persistor.models.keras.types import KerasTensor, Layer
+
+KERAS_PACKAGES = ("keras", "tf_keras")
+OPTIMISERS_MODULE = "keras.src.optimizers"
+
+_KERAS_JSON = {"_FLOATX": "float32", "_EPSILON": 1e-7, "_IMAGE_DATA_FORMAT": "channels_last"}
+SWITCHES: dict[str, dict[str, object]] = {
+    "keras.src.backend.config": {**_KERAS_JSON, "_USE_BACKEND_AGNOSTIC_OPS": False},
+    "tf_keras.src.backend_config": {**_KERAS_JSON},
+    "tf_keras.src.backend": {"_USE_GENERATOR_FOR_RNG": False},
+    "tf_keras.src.engine.base_layer_utils": {"V2_DTYPE_BEHAVIOR": None},
+    "tf_keras.src.mixed_precision.policy": {"_global_policy": None},
+}
+"""The default of each process-wide switch, by its module."""
+
+
+def is_keras3(library: ModuleType) -> bool:
+    return library.__name__ == "keras"
+
+
+def set_home(home: str) -> None:
+    """Sets the folder in which a loaded Keras 3 keeps its downloads."""
+    vars(sys.modules["keras.src.backend.config"])["_KERAS_DIR"] = home
+
+
+def default_dtype_policy() -> contextlib.ExitStack:
+    return _keras3_state("dtype_policy", None)
+
+
+def safe_mode(is_on: bool) -> contextlib.ExitStack:
+    return _keras3_state("safe_mode_saving", is_on)
+
+
+def _keras3_state(key: str, value: object) -> contextlib.ExitStack:
+    """Sets one of Keras 3's global attributes, if it is loaded. Closing the result undoes that."""
+    undo = contextlib.ExitStack()
+    if state := sys.modules.get("keras.src.backend.common.global_state"):
+        undo.callback(state.set_global_attribute, key, state.get_global_attribute(key))
+        state.set_global_attribute(key, value)
+    return undo
+
+
+@contextlib.contextmanager
+def fresh_names() -> Iterator[None]:
+    """Numbers unnamed layers as a new process would, and puts Keras's counters back afterwards."""
+    with _keras3_state("object_name_uids", collections.defaultdict(int)) as undo:
+        if backend := sys.modules.get("tf_keras.src.backend"):
+            empty = {"PER_GRAPH_OBJECT_NAME_UIDS": weakref.WeakKeyDictionary, "OBSERVED_NAMES": set}
+            for key, kind in empty.items():
+                undo.callback(setattr, backend, key, getattr(backend, key))
+                setattr(backend, key, kind())
+        yield
+
+
+def clear_thread_state() -> None:
+    """Forgets the seed and the safe mode of a loaded tf-keras, which `clear_session` keeps."""
+    vars(sys.modules["tf_keras.src.backend"]._SEED_GENERATOR).clear()
+    vars(sys.modules["tf_keras.src.saving.serialization_lib"].SAFE_MODE).clear()
+
+
+def custom_object_registries(library: ModuleType) -> list[dict[object, object]]:
+    """The dicts that `register_keras_serializable` fills: objects by name, and names by object."""
+    module = sys.modules[f"{library.__name__}.src.saving.object_registration"]
+    endings = ("GLOBAL_CUSTOM_OBJECTS", "GLOBAL_CUSTOM_NAMES")
+    return [registry for name, registry in vars(module).items() if name.endswith(endings)]
+
+
+def as_tf_keras(library: ModuleType) -> ModuleType:
+    """The library as `tf.keras` has it: with the backend's functions, such as K.sum."""
+    return importlib.import_module("keras._tf_keras.keras") if is_keras3(library) else library
+
+
+def unmarshalling_module(library: ModuleType) -> ModuleType:
+    """The module whose `func_load` makes a function of a Lambda's bytecode."""
+    module = "python_utils" if is_keras3(library) else "generic_utils"
+    return importlib.import_module(f"{library.__name__}.src.utils.{module}")
+
+
+def op_classes(library: ModuleType) -> dict[str, type]:
+    """The classes of Keras 3's own ops, by name."""
+    kinds = [library.Operation]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    return {kind.__name__: kind for kind in kinds if kind.__module__.startswith("keras.src.ops")}
+
+
+def all_layers(layer: Layer) -> list[Layer]:
+    """The layer itself, and those inside it at any depth."""
+    return list(layer._flatten_layers())  # type: ignore[attr-defined]
+
+
+def inner_layers(layer: Layer) -> list[Layer]:
+    return list(layer._flatten_layers(include_self=False, recursive=False))  # type: ignore[attr-defined]
+
+
+def rename(layer: Layer, name: str, library: ModuleType) -> None:
+    object.__setattr__(layer, "name" if is_keras3(library) else "_name", name)
+
+
+def is_keras_tensor(candidate: object) -> bool:
+    return hasattr(candidate, "_keras_history")
+
+
+def source_layer(tensor: KerasTensor) -> Layer:
+    return tensor._keras_history[0]
+
+
+def has_inferred_input(sequential: Layer, library: ModuleType) -> bool:
+    """Whether a Sequential may have taken its shape from its first call. Keras 3 does not tell."""
+    return is_keras3(library) or bool(getattr(sequential, "_inferred_input_shape", None))
+
+
+def call_positions(model: Layer) -> dict[int, list[int]]:
+    """By a layer's id, where each of its calls was written, in the order that the model runs them.
+
+    Empty for any but a functional model.
+    """
+    by_depth = getattr(model, "_nodes_by_depth", None) or {}
+    positions: dict[int, list[int]] = collections.defaultdict(list)
+    for node in (node for depth in sorted(by_depth, reverse=True) for node in by_depth[depth]):
+        layer = node.operation if hasattr(node, "operation") else node.layer
+        positions[id(layer)].append(layer._inbound_nodes.index(node))
+    return positions
