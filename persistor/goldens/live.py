@@ -17,7 +17,7 @@ from persistor.fixtures.preview import draw_preview
 from persistor.fixtures.store import Store
 from persistor.goldens.recipes import own_outputs, random_inputs, refuse_missing_feeds
 from persistor.goldens.recording import Golden, make_golden
-from persistor.graphdef.tensorflow import tf
+from persistor.graphdef.tensorflow import is_variable_update, tf
 from persistor.inputs.fitting import fit
 from persistor.models.library_settings.variables import library_variables
 from persistor.models.opening import open_model
@@ -63,7 +63,7 @@ def store_golden(store: Store, name: str, golden: Golden, fixture: Fixture) -> P
 
 
 def tensor_name(tensor: object) -> str:
-    if isinstance(tensor, tf.Variable) and getattr(tensor, "_parent_op", None) is not None:
+    if isinstance(tensor, tf.Variable) and is_variable_update(tensor):
         tensor = tensor.graph.as_graph_element(tensor)  # An update stands for the read after it.
     name = getattr(tensor, "name", tensor)
     if not isinstance(name, str):

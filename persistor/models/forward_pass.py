@@ -6,9 +6,10 @@ from collections.abc import Iterable
 
 from persistor.graphdef.interface import PIPELINE_OPS, input_specs, likely_outputs, value_outputs
 from persistor.graphdef.nodes import data_inputs, nodes_by_name, source_node
-from persistor.graphdef.tensorflow import GraphDef, NodeDef
+from persistor.graphdef.tensorflow import GraphDef, MetaGraphDef, NodeDef
+from persistor.graphdef.walks import reachable
 from persistor.models.freezing.variables import VARIABLES
-from persistor.models.meta_files import MetaGraphDef, collected
+from persistor.models.meta_files import collected
 from persistor.tensors import plain_name
 
 _OUTPUT_COLLECTIONS = ("outputs", "output", "predictions", "prediction", "logits")
@@ -86,14 +87,7 @@ class _Flow:
 
     def after(self, starts: Iterable[str]) -> set[str]:
         """`starts`, and the nodes that are computed from them."""
-        seen = set(starts)
-        pending = list(seen)
-        while pending:
-            for node in self.consumers[pending.pop()]:
-                if node.name not in seen:
-                    seen.add(node.name)
-                    pending.append(node.name)
-        return seen
+        return reachable(starts, lambda name: (node.name for node in self.consumers[name]))
 
     def _key(self, edge: str) -> str:
         # Features and labels come out of one pipeline node, and must be told apart.

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from persistor.errors import ModelError
 from persistor.graphdef.canonical import canonical
 from persistor.graphdef.naming import expose, legal_names
-from persistor.graphdef.tensorflow import ConcreteFunction, GraphDef, tf
-from persistor.models.freezing.function import freeze_function
+from persistor.graphdef.tensorflow import GraphDef, tf
+from persistor.models.freezing.function import ConcreteFunction, freeze_function
 from persistor.models.graph import GraphModel
 from persistor.models.protocol import OpenOptions
 from persistor.tensors import TensorSpec

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from types import ModuleType
 
-from persistor.graphdef.tensorflow import context, tf
+from persistor.graphdef.tensorflow import eager_settings, tf
 from persistor.models import keras_internals
 from persistor.models.library_settings.loading import KERAS_FINDER
 from persistor.models.library_settings.switches import reset_switches
@@ -117,16 +117,13 @@ class History:
 
 def _lasting_settings() -> tuple[object, ...]:
     """Read without starting TensorFlow's runtime, which a builder may still want to configure."""
-    eager = context.context()
     return (
         tf.config.optimizer.get_jit(),
         tf.config.optimizer.get_experimental_options(),
         tf.config.threading.get_intra_op_parallelism_threads(),
         tf.config.threading.get_inter_op_parallelism_threads(),
-        sys.modules["tensorflow.python.framework.config"].is_op_determinism_enabled(),
+        *eager_settings(),
         tf.distribute.has_strategy(),
-        len(eager.op_callbacks),
-        eager.device_name,
         hasattr(tf.Tensor, "astype"),  # NumPy's behaviour adds methods.
     )
 

@@ -15,6 +15,7 @@ from persistor.graphdef.functions import (
 from persistor.graphdef.known_values import Known, Values
 from persistor.graphdef.nodes import control_inputs, data_inputs, source_node
 from persistor.graphdef.tensorflow import GraphDef, NodeDef
+from persistor.graphdef.walks import pre_order
 
 _UNIFORM = frozenset({"RandomUniform", "StatelessRandomUniform", "StatelessRandomUniformV2"})
 _RESHAPING = frozenset({"Cast", "Reshape", "ExpandDims", "BroadcastTo"})
@@ -144,16 +145,12 @@ def _unscaled(values: Values, dropout: Dropout) -> str | None:
 
 def _is_optional(values: Values, node: NodeDef) -> bool:
     """Whether a node lies in a TensorFlow 1 branch that an input selects."""
-    seen: set[str] = set()
-    pending = [node]
-    while pending:
-        node = pending.pop()
-        if node.op == "Switch":
-            is_loop = values.source(node.input[1]).op == "LoopCond"
-            if not is_loop and values.number(node.input[1]) is None:
-                return True
-        if node.op not in ("Merge", "Exit"):
-            sources = {source_node(edge) for edge in node.input} - seen
-            seen |= sources
-            pending += [values.nodes[name] for name in sources if name in values.nodes]
-    return False
+
+    def sources(name: str) -> list[str]:
+        if values.nodes[name].op in ("Merge", "Exit"):
+            return []
+        return [n for n in map(source_node, values.nodes[name].input) if n in values.nodes]
+
+    behind = (values.nodes[name] for name in pre_order([node.name], sources))
+    conditions = (switch.input[1] for switch in behind if switch.op == "Switch")
+    return any(values.source(c).op != "LoopCond" and values.number(c) is None for c in conditions)

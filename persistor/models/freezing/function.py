@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from typing import TypeAlias
 
 from persistor.errors import ModelError, describe
 from persistor.execution.session import GRAPH_FAULTS
@@ -20,11 +21,13 @@ from persistor.graphdef.tensorflow import (
     ConcreteFunction,
     GraphDef,
     NodeDef,
-    convert_to_constants,
     tf,
+    with_variables_as_constants,
 )
 from persistor.models.freezing.tables import embed_tables
 from persistor.tensors import plain_name
+
+ConcreteFunction: TypeAlias = tf.types.experimental.ConcreteFunction
 
 _WRITES = ("Assign", "ResourceScatter", "ResourceApply", "ResourceStridedSliceAssign", "Rng")
 _CALLS = ("While", "If", "Case", "StatefulPartitionedCall")
@@ -39,13 +42,9 @@ def freeze_function(function: ConcreteFunction) -> GraphDef:
     """
     outputs = [plain_name(tensor.name) for tensor in function.outputs]
     try:
-        # The public door imports the result as a new function, which fails on every update of a
-        # variable, and takes as long again.
-        data = convert_to_constants._FunctionConverterDataInEager(
-            func=function, lower_control_flow=False, aggressive_inlining=True
+        graph = with_variables_as_constants(
+            function, lambda g: _refuse_reads_after_writes(g, outputs)
         )
-        _refuse_reads_after_writes(data.graph_def, outputs)
-        graph, _ = convert_to_constants._replace_variables_by_constants(data)
     except GRAPH_FAULTS as error:
         raise ModelError(f"TensorFlow cannot freeze it: {describe(error)[:600]}") from error
     _drop_idle_control_inputs(graph)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from persistor.graphdef.functions import constant_node, make_node
 from persistor.graphdef.nodes import data_inputs, needed_nodes, nodes_by_name, source_node
 from persistor.graphdef.slicing import unique_name
-from persistor.graphdef.tensorflow import GraphDef, NodeDef, tf
-from persistor.models.meta_files import MetaGraphDef, collected_variables
+from persistor.graphdef.tensorflow import GraphDef, MetaGraphDef, NodeDef, tf
+from persistor.models.meta_files import collected_variables
 
 _STRING = tf.string.as_datatype_enum
 
@@ -42,7 +42,9 @@ def saved_parts(meta: MetaGraphDef) -> dict[str, SavedAs]:
     parts = {}
     for variable in collected_variables(meta, "variables"):
         if variable.HasField("save_slice_info_def"):
-            info = tf.Variable.SaveSliceInfo(save_slice_info_def=variable.save_slice_info_def)
+            info = tf.Variable.SaveSliceInfo(  # type: ignore[attr-defined]
+                save_slice_info_def=variable.save_slice_info_def
+            )
             parts[source_node(variable.variable_name)] = SavedAs(info.full_name, info.spec)
     return parts
 

@@ -104,7 +104,7 @@ def _remedy(graph: GraphDef, known: Known, defaults: Sequence[str]) -> str:
         for node in graph.node
         if node.op == "PlaceholderWithDefault"
         and node.name not in known
-        and not tf.TensorShape(node.attr["shape"].shape).rank
+        and not node.attr["shape"].shape.dim
         and node.attr["dtype"].type != tf.string.as_datatype_enum
     ]
     if defaults:

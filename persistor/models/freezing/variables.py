@@ -17,7 +17,8 @@ from persistor.graphdef.functions import (
 )
 from persistor.graphdef.nodes import control_inputs, data_inputs, op_definition, source_node
 from persistor.graphdef.slicing import graph_of, unique_name
-from persistor.graphdef.tensorflow import GraphDef, NodeDef, tf
+from persistor.graphdef.tensorflow import DataType, GraphDef, NodeDef, tf
+from persistor.graphdef.walks import pre_order
 from persistor.tensors import join_name
 
 VARIABLES = frozenset({"Variable", "VariableV2", "VarHandleOp"})
@@ -88,14 +89,13 @@ class _Reads:
         for node in nodes:
             for position, edge in enumerate(data_inputs(node)):
                 consumers[edge].append((node, position))
-        pending = list(handles)
-        while pending:
-            tensor = pending.pop()
+
+        def onward(tensor: str) -> Iterator[str]:
             for node, position in consumers[tensor]:
-                for output in self._passed_on(node, position, handles[tensor]):
-                    if output not in handles:
-                        handles[output] = handles[tensor]
-                        pending.append(output)
+                yield from self._passed_on(node, position, handles[tensor])
+
+        for tensor in pre_order(list(handles), onward):
+            handles.update(dict.fromkeys(onward(tensor), handles[tensor]))
         taken = {node.name for node in nodes}
         for node in list(nodes):
             given = {i: handles[e] for i, e in enumerate(data_inputs(node)) if e in handles}
@@ -136,7 +136,7 @@ class _Reads:
         elif node.op in CALLS | BRANCHES | LOOPS:
             self._specialise(node, resources)
         else:
-            return _read_from_value(node, kinds.get(0, 0), nodes, taken)
+            return _read_from_value(node, kinds.get(0, DataType(0)), nodes, taken)
         return True
 
     def _specialise(self, node: NodeDef, given: dict[int, str]) -> None:
@@ -172,7 +172,7 @@ class _Reads:
                     self.written.update(filter(None, [handles.get(result), expected.get(index)]))
 
 
-def _read_from_value(node: NodeDef, kind: int, nodes: list[NodeDef], taken: set[str]) -> bool:
+def _read_from_value(node: NodeDef, kind: DataType, nodes: list[NodeDef], taken: set[str]) -> bool:
     """Turns an op that reads through a handle into its twin for values; False if it has none."""
     if node.op == "ReadVariableOp":
         node.CopyFrom(make_node(node.name, "Identity", list(node.input), T=kind))
@@ -185,7 +185,7 @@ def _read_from_value(node: NodeDef, kind: int, nodes: list[NodeDef], taken: set[
         node.attr["Tparams"].type = kind
         node.op = "GatherV2" if node.op == "ResourceGather" else "GatherNd"
         if node.op == "GatherV2":
-            int32 = node.attr["Taxis"].type = tf.int32.as_datatype_enum
+            int32 = node.attr["Taxis"].type = DataType(tf.int32.as_datatype_enum)
             axis = node.attr["batch_dims"].i if "batch_dims" in node.attr else 0
             # The control edge keeps the axis in the same loop or branch as the indices.
             name = unique_name(f"{node.name}/axis", taken)

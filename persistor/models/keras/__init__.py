@@ -1,23 +1,13 @@
 """Keras models of every generation, as files and as live objects."""
 
 from pathlib import Path
-from typing import Any, TypeGuard
+from typing import TypeGuard
 
 from persistor.models.keras.formats import is_keras_file
 from persistor.models.keras.libraries import library_of
 from persistor.models.keras.loading import load
 from persistor.models.keras.model import KerasModel
-from persistor.models.keras.types import (
-    Config,
-    CustomObjects,
-    Hdf5Group,
-    Json,
-    KerasTensor,
-    Layer,
-    LiveModel,
-    Nested,
-    Weight,
-)
+from persistor.models.keras.types import LiveModel
 from persistor.models.keras.weights import load_weights
 from persistor.models.protocol import OpenOptions
 

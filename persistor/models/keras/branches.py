@@ -1,6 +1,6 @@
 """Takes out the branches that only training would run."""
 
-from persistor.graphdef.tensorflow import tf
+from persistor.graphdef.tensorflow import set_function_attribute, tf
 
 
 def drop_dead_branches(graph: tf.Graph) -> None:
@@ -11,7 +11,7 @@ def drop_dead_branches(graph: tf.Graph) -> None:
     """
     for op in graph.get_operations():
         if op.type == "If" and _is_false(op.inputs[0]):
-            op._set_func_attr("then_branch", op.get_attr("else_branch").name)
+            set_function_attribute(op, "then_branch", op.get_attr("else_branch").name)
 
 
 def _is_false(test: tf.Tensor) -> bool:

@@ -13,8 +13,8 @@ from persistor.graphdef.effects import refuse_untrusted
 from persistor.graphdef.interface import numpy_dtype
 from persistor.graphdef.naming import expose
 from persistor.graphdef.serialising import MAX_GRAPH_BYTES, graph_bytes
-from persistor.graphdef.tensorflow import ConcreteFunction, context, tf
-from persistor.models.freezing.function import freeze_function
+from persistor.graphdef.tensorflow import function_calls_with, tf, unregister_function
+from persistor.models.freezing.function import ConcreteFunction, freeze_function
 from persistor.models.keras.intermediates import select_intermediates
 from persistor.models.keras.libraries import file_settings, library_of, refuse_unfit
 from persistor.models.keras.signature import state_variables
@@ -179,7 +179,7 @@ class KerasModel:
         for function in functions:
             # Wrapping registered the bodies of loops once more, and nothing else takes that back.
             for body in function.graph.as_graph_def().library.function:
-                context.remove_function(body.signature.name)
+                unregister_function(body.signature.name)
 
     def _storable(self, name: str) -> str:
         if not is_storable(tensor := self._trace.tensors[name]):
@@ -223,7 +223,12 @@ class KerasModel:
         fed = {name: inputs[name] for name in part.inputs}
         if part.runner is None:
             dtypes = [tensor.dtype for tensor in part.function.inputs]
-            with contextlib.suppress(*GRAPH_FAULTS), self._reset_state(), _pinned_settings():
+            with (
+                contextlib.suppress(*GRAPH_FAULTS),
+                self._reset_state(),
+                function_calls_with(session_config()),  # A caller's process may have Grappler on.
+                tf.device("/cpu:0"),
+            ):
                 results = part.function(*map(tf.constant, fed.values(), dtypes))
                 return {
                     n: as_array(r.numpy(), n) for n, r in zip(part.outputs, results, strict=True)
@@ -267,16 +272,3 @@ class KerasModel:
 
 def _gives(traced: Trace, outputs: Sequence[str]) -> bool:
     return all(is_storable(traced.tensors.get(name)) for name in outputs)
-
-
-@contextlib.contextmanager
-def _pinned_settings() -> Iterator[None]:
-    """Keeps Grappler off for this thread's calls, also in a process that is not persistor's."""
-    eager = context.context()
-    before = eager.function_call_options
-    eager.function_call_options = context.FunctionCallOptions(config_proto=session_config())
-    try:
-        with tf.device("/cpu:0"):
-            yield
-    finally:
-        eager.function_call_options = before

@@ -8,8 +8,10 @@ from types import ModuleType
 from persistor.errors import ModelError, listed
 from persistor.graphdef.interface import numpy_dtype
 from persistor.graphdef.naming import legal_name, legal_names
-from persistor.graphdef.tensorflow import ConcreteFunction, auto_control_deps, tf
+from persistor.graphdef.tensorflow import automatic_control_dependencies, tf
+from persistor.graphdef.walks import reachable
 from persistor.models import keras_internals
+from persistor.models.freezing.function import ConcreteFunction
 from persistor.models.function import named_leaves, named_results
 from persistor.models.keras.branches import drop_dead_branches
 from persistor.models.keras.feeding import Feeds
@@ -59,14 +61,10 @@ class Trace:
         return found if found in tensors else None
 
     def ops_behind(self, names: Iterable[str]) -> set[tf.Operation]:
-        pending = [self.tensors[name].op for name in names]
-        seen = set(pending)
-        while pending:
-            op = pending.pop()
-            new = {*(tensor.op for tensor in op.inputs), *op.control_inputs} - seen
-            seen |= new
-            pending += new
-        return seen
+        return reachable(
+            (self.tensors[name].op for name in names),
+            lambda op: [*(tensor.op for tensor in op.inputs), *op.control_inputs],
+        )
 
     def inputs_of(self, outputs: Iterable[str]) -> list[str]:
         ops = self.ops_behind(outputs)
@@ -102,7 +100,7 @@ def _trace(
         inputs = dict(zip(feeds.specs, placeholders, strict=True))
         filled = tree.map_structure(lambda slot: slot and feeds.argument(slot, inputs), arguments)
         # As in a tf.function, a read of a variable waits for the updates before it.
-        with auto_control_deps.AutomaticControlDependencies(), recorded_calls(library) as calls:
+        with automatic_control_dependencies(), recorded_calls(library) as calls:
             seen.update(result=model(*filled, training=False), calls=calls, filled=filled)
         seen.update(inputs=inputs)
 

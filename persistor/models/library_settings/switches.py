@@ -3,29 +3,14 @@
 import contextlib
 import sys
 
-from persistor.graphdef.tensorflow import ops, tf
+from persistor.graphdef.tensorflow import DEFAULT_SWITCHES, tf
 from persistor.models import keras_internals
-
-# By module. Several have no public setter, or no getter to restore a caller's choice from.
-DEFAULTS: dict[str, dict[str, object]] = {
-    **keras_internals.SWITCHES,
-    "tensorflow.python.framework.ops": {
-        "_dtype_conversion_mode": ops.PromoMode.OFF,
-        "_numpy_style_slicing": False,
-    },
-    "tensorflow.python.ops.control_flow_util": {"ENABLE_CONTROL_FLOW_V2": True},
-    "tensorflow.python.ops.control_flow_util_v2": {
-        "_EXPERIMENTAL_OUTPUT_ALL_INTERMEDIATES_OVERRIDE": None
-    },
-    "tensorflow.python.ops.numpy_ops.np_dtypes": {"_prefer_float32": False, "_allow_float64": True},
-    "tensorflow.python.ops.stateful_random_ops": {"global_generator": None},
-}
 
 
 def reset_switches() -> contextlib.ExitStack:
     """Puts every switch to its default. Closing the result puts them back as they were."""
     undo = contextlib.ExitStack()
-    for module, defaults in DEFAULTS.items():
+    for module, defaults in (keras_internals.SWITCHES | DEFAULT_SWITCHES).items():
         values = vars(sys.modules[module]) if module in sys.modules else {}
         known = defaults.keys() & values.keys()  # Older versions lack some.
         undo.callback(values.update, {name: values[name] for name in known})
