@@ -99,7 +99,7 @@ def _concrete(
     try:
         return function.get_concrete_function()
     except TypeError as error:
-        if function.input_signature is not None:
+        if getattr(function, "input_signature", None) is not None:
             raise
         raise ModelError(
             "the tf.function has no input signature, so its inputs are unknown. Give it "

@@ -104,7 +104,7 @@ class History:
                 self._registries.append((registry, dict(registry)))
 
     def _note_functions(self, namespace: Mapping[str, object]) -> None:
-        functions = {name: value for name, value in namespace.items() if callable(value)}
+        functions = {name: namespace[name] for name in namespace if callable(namespace[name])}
         self._functions.append((namespace, functions))
 
     def _unregister_forgotten_objects(self) -> None:

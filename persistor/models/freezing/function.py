@@ -18,7 +18,6 @@ from persistor.graphdef.nodes import (
 )
 from persistor.graphdef.slicing import graph_of
 from persistor.graphdef.tensorflow import (
-    ConcreteFunction,
     GraphDef,
     NodeDef,
     tf,

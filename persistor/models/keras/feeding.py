@@ -1,6 +1,7 @@
 """Makes a model's arguments, ragged and sparse ones included, from a fixture's dense arrays."""
 
 from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 from persistor.graphdef.naming import legal_names
 from persistor.graphdef.tensorflow import tf
@@ -26,7 +27,7 @@ class Feeds:
         specs = [tf.TensorSpec(slot.shape, slot.dtype, name) for name, slot in named.items()]
         for name, lengths in self._lengths_of.items():
             specs.append(tf.TensorSpec(named[name].shape[:1], tf.int64, lengths))
-        self.specs = {spec.name: spec for spec in specs if spec.name not in left_out}
+        self.specs = {str(spec.name): spec for spec in specs if spec.name not in left_out}
 
     def name_of(self, slot: Slot) -> str:
         return self._names[id(slot)]
@@ -43,15 +44,15 @@ class Feeds:
         return tf.sparse.from_dense(dense) if slot.is_sparse else dense
 
 
-def _ragged(
-    padded: tf.Tensor, lengths: tf.Tensor | None, spec: tf.RaggedTensorSpec
-) -> tf.RaggedTensor:
+def _ragged(padded: tf.Tensor, lengths: tf.Tensor | None, spec: Any) -> tf.RaggedTensor:
+    # TensorFlow's stubs lack `from_tensor`, and the attributes of a RaggedTensorSpec.
+    from_tensor = tf.RaggedTensor.from_tensor  # type: ignore[attr-defined]
     dtype = spec.row_splits_dtype
     if lengths is not None:
         lengths = tf.cast(lengths, dtype)
-    rows = tf.RaggedTensor.from_tensor(padded, lengths, row_splits_dtype=dtype)
+    rows = from_tensor(padded, lengths, row_splits_dtype=dtype)
     if spec.ragged_rank <= 1:
         return rows
     rank = spec.ragged_rank - 1
-    inner = tf.RaggedTensor.from_tensor(rows.values, ragged_rank=rank, row_splits_dtype=dtype)
+    inner = from_tensor(rows.values, ragged_rank=rank, row_splits_dtype=dtype)
     return rows.with_values(inner)
