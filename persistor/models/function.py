@@ -1,6 +1,7 @@
 """A model that is a TensorFlow function."""
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from persistor.errors import ModelError
 from persistor.graphdef.canonical import canonical
@@ -45,9 +46,7 @@ def is_function(candidate: object) -> bool:
     return isinstance(candidate, kinds.ConcreteFunction | kinds.PolymorphicFunction)
 
 
-def open_function(
-    function: ConcreteFunction | tf.types.experimental.PolymorphicFunction, options: OpenOptions
-) -> FunctionModel:
+def open_function(function: tf.types.experimental.Callable, options: OpenOptions) -> FunctionModel:
     """Freezes a concrete function, or a tf.function that has an input signature."""
     concrete = _concrete(function)
     arguments = concrete.inputs[: len(concrete.inputs) - len(concrete.captured_inputs)]
@@ -91,15 +90,13 @@ def named_leaves(value: object, name: str) -> Iterator[tuple[str, object]]:
         yield from named_leaves(part, f"{name}_{key}" if name else str(key))
 
 
-def _concrete(
-    function: ConcreteFunction | tf.types.experimental.PolymorphicFunction,
-) -> ConcreteFunction:
+def _concrete(function: Any) -> ConcreteFunction:
     if isinstance(function, tf.types.experimental.ConcreteFunction):
         return function
     try:
         return function.get_concrete_function()
     except TypeError as error:
-        if getattr(function, "input_signature", None) is not None:
+        if function.input_signature is not None:
             raise
         raise ModelError(
             "the tf.function has no input signature, so its inputs are unknown. Give it "

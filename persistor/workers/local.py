@@ -15,6 +15,7 @@ from typing import Any
 
 from pebble import ProcessExpired, ProcessPool
 
+from persistor.files import decode_text
 from persistor.models.library_settings import default_libraries
 from persistor.models.library_settings.variables import changed_environment
 from persistor.results import Result
@@ -122,9 +123,8 @@ class LocalPool:
                 "Use a smaller batch, or fewer jobs (-j)."
             )
         log = self._logs / str(death.pid)
-        lines = (
-            log.read_bytes()[-4000:].decode(errors="replace").splitlines() if log.exists() else []
-        )
+        tail = log.read_bytes()[-4000:] if log.exists() else b""
+        lines = decode_text(tail, "replace").splitlines()
         messages = [
             line for line in lines if line.strip() and not line.lstrip().startswith(("@", "*"))
         ]

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from persistor.errors import ModelError, describe
 from persistor.execution.session import GRAPH_FAULTS
@@ -26,7 +26,8 @@ from persistor.graphdef.tensorflow import (
 from persistor.models.freezing.tables import embed_tables
 from persistor.tensors import plain_name
 
-ConcreteFunction: TypeAlias = tf.types.experimental.ConcreteFunction
+ConcreteFunction: TypeAlias = Any
+"""A traced function. TensorFlow's stub of it has no inputs, outputs or graph."""
 
 _WRITES = ("Assign", "ResourceScatter", "ResourceApply", "ResourceStridedSliceAssign", "Rng")
 _CALLS = ("While", "If", "Case", "StatefulPartitionedCall")

@@ -89,7 +89,7 @@ def format_of(path: Path) -> Format | None:
         return Format.ARCHIVE
     if start.startswith(b"\x89HDF") or h5py.is_hdf5(path):
         return Format.HDF5
-    is_json = start.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith((b"{", b'"{'))
+    is_json = decode_text(start, "replace").lstrip().startswith(("{", '"{'))
     return Format.JSON if is_json else None
 
 
@@ -119,7 +119,7 @@ def damaged(path: Path, error: BaseException) -> ModelError:
 
 def text_of(value: object) -> str:
     """An HDF5 attribute, which is bytes or text depending on the h5py that wrote it."""
-    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+    return decode_text(value, "replace") if isinstance(value, bytes) else str(value)
 
 
 def _read_hdf5(path: Path) -> KerasFile:
