@@ -97,8 +97,8 @@ def _as_html(coverage: Coverage) -> bytes:
     main = tag(
         "main",
         _section("Totals", table(("", "Held", "Share"), totals, "matrix")),
-        _section("No fixture has", _paragraph(", ".join(coverage.lacking_ops))),
         _section("What each op lacks", table(("Op", "Fixtures", *ASPECTS), rows, "coverage")),
+        _section("No fixture has", _paragraph(", ".join(coverage.lacking_ops))),
         _section("Beyond the target", _paragraph(", ".join(coverage.other_ops))),
         _section("Warnings", list(map(_paragraph, [*notes, *coverage.warnings]))),
     )

@@ -4,14 +4,17 @@
 const filter = document.getElementById("filter");
 const search = filter.querySelector("input");
 const buttons = [...filter.querySelectorAll("button")];
-const results = [...document.querySelectorAll(".result")];
+// A result, or a line of a scoreboard.
+const results = [...document.querySelectorAll(".card > [data-labels]")];
 const isPressed = (button) => button.getAttribute("aria-pressed") === "true";
 const searchTexts = new Map();
 
 function textOf(result) {
   if (!searchTexts.has(result)) {
     // Not headings and figures, which every result has.
-    const parts = result.querySelectorAll(".name, .runtime, dd, .tensors td:first-child");
+    const parts = result.querySelectorAll(
+      ".name, .runtime, .conditions > *, li, dd, .tensors td:first-child",
+    );
     searchTexts.set(result, [...parts].map((part) => part.textContent).join("\n").toLowerCase());
   }
   return searchTexts.get(result);
@@ -30,7 +33,7 @@ function applyFilter() {
     row.hidden = ![...row.querySelectorAll("a")].some(isShown);
   }
   for (const group of document.querySelectorAll(".group")) {
-    group.hidden = !group.querySelector(".result:not([hidden])");
+    group.hidden = !group.querySelector(".card > [data-labels]:not([hidden])");
   }
   const count = (list) => list.length.toLocaleString("en");
   const shown = results.filter((result) => !result.hidden);
@@ -44,10 +47,9 @@ function clearFilter() {
 }
 
 function reveal(hash) {
-  const result = document.getElementById(hash.slice(1));
-  if (!result?.matches(".result")) return;
-  if (result.hidden) clearFilter();
-  result.open = true;
+  const target = document.getElementById(hash.slice(1));
+  if (target?.closest("[hidden]")) clearFilter();
+  for (let fold = target; fold?.matches("details"); fold = fold.parentElement) fold.open = true;
 }
 
 for (const button of buttons) {

@@ -1,14 +1,17 @@
 """The report for a person with a browser: one file that loads nothing else."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from persistor.reports.html_markup import Content, Markup, table, tag
 from persistor.reports.html_matrix import matrices
 from persistor.reports.html_page import page
 from persistor.reports.html_result import label, result_entry
+from persistor.reports.html_scoreboard import scoreboard_sections, scoreboard_totals
+from persistor.reports.scoreboard import is_scored, scoreboard
 from persistor.reports.wording import counts_text
 from persistor.results import Result, Status
+from persistor.suite.labels import Label
 
 _WORST_FIRST = (
     *("failed", "error", "unsupported", "skipped", "expected", "folded"),
@@ -21,8 +24,14 @@ _CAUSES_SHOWN, _EXAMPLES_OF_A_CAUSE = 10, 3
 Anchored = tuple[str, Result]
 
 
-def html_report(results: Sequence[Result], *, strict: bool = False) -> bytes:
-    anchored = [(f"r{number}", result) for number, result in enumerate(results)]
+def html_report(
+    results: Sequence[Result], *, strict: bool = False, labels: Mapping[str, Label] | None = None
+) -> bytes:
+    """The results of the fixtures in `labels` are shown as a scoreboard, above the others."""
+    labels = labels or {}
+    board = scoreboard(results, labels)
+    others = (result for result in results if not is_scored(result, labels))
+    anchored = [(f"r{number}", result) for number, result in enumerate(others)]
     tone, verdict = _verdict(results, strict)
     counts = Counter(map(label, results))
     shares = (
@@ -36,8 +45,15 @@ def html_report(results: Sequence[Result], *, strict: bool = False) -> bytes:
         tag("p", f"persistor: {counts_text(results)}", " (strict)" * strict, class_="note"),
         tag("div", shares, class_="shares"),
     )
-    main = tag("main", matrices(anchored), _causes(anchored), _groups(anchored, strict))
-    return page(verdict, header, _filter(results), main, script="html.js")
+    totals = scoreboard_totals(board) if board.ops else None
+    main = tag(
+        "main",
+        scoreboard_sections(board, labels) if board.ops else None,
+        matrices(anchored),
+        _causes(anchored),
+        _groups(anchored, strict),
+    )
+    return page(verdict, header, totals, _filter(results), main, script="html.js")
 
 
 def _verdict(results: Sequence[Result], strict: bool) -> tuple[str, str]:

@@ -1,7 +1,7 @@
 """One result on the HTML page: a line that opens to its cause, pictures and tensors."""
 
 import base64
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from persistor.reports.html_markup import Content, Markup, table, tag
 from persistor.results import Divergence, Evidence, Result, Status, TensorResult
@@ -17,16 +17,26 @@ def label(result: Result) -> str:
     return "folded" if result.folded and result.status is Status.PASSED else result.status.value
 
 
+def filter_labels(results: Iterable[Result]) -> str:
+    """The values of the filter's buttons that keep these results' line in sight."""
+    words = set()
+    for result in results:
+        words.update([label(result), "warning"] if result.warnings else [label(result)])
+    return " ".join(sorted(words))
+
+
 def badge(word: str) -> Markup:
     return tag("span", word, class_=f"badge {word}")
 
 
-def result_entry(result: Result, anchor: str, is_open: bool) -> Markup:
+def result_entry(result: Result, anchor: str, is_open: bool, alike: int = 0) -> Markup:
+    """`alike` counts the other results that the entry stands for."""
     headline = result.warnings[0] if result.warnings and not result.is_bad() else result.message
     summary = tag(
         "summary",
         badge(label(result)),
         tag("span", result.name, class_="name"),
+        tag("span", f"and {alike:,} alike", class_="note") if alike else None,
         result.runtime and tag("span", result.runtime, class_="runtime"),
         badge("warning") if result.warnings else None,
         tag("span", headline.partition("\n")[0], class_="gist"),
@@ -38,7 +48,7 @@ def result_entry(result: Result, anchor: str, is_open: bool) -> Markup:
         tag("div", _facts(result), _evidence(result), _tensors(result.tensors), class_="body"),
         class_="result",
         id=anchor,
-        data_labels=label(result) + (" warning" if result.warnings else ""),
+        data_labels=filter_labels([result]),
         open=is_open,
     )
 

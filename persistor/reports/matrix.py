@@ -90,7 +90,7 @@ def matrix_text(table: Matrix, *, most: int | None = None) -> str:
     parts = [
         _abridged(["fixture", *table.runtimes], fixtures, most),
         _abridged(["op", *table.runtimes], ops, most),
-        _table([["runtime", *OUTCOMES], *totals]),
+        table_text([["runtime", *OUTCOMES], *totals]),
     ]
     return "\n\n".join(parts)
 
@@ -109,9 +109,9 @@ def _abridged(head: list[str], rows: list[tuple[list[str], bool]], most: int | N
     shown = [row for row, all_passed in rows if is_short or not all_passed]
     hidden = len(rows) - len(shown)
     note = f"\n({hidden:,} more passed on every runtime; -v lists them)" if hidden else ""
-    return _table([head, *shown]) + note
+    return table_text([head, *shown]) + note
 
 
-def _table(rows: Sequence[Sequence[str]]) -> str:
+def table_text(rows: Sequence[Sequence[str]]) -> str:
     safe = [[printable(cell).replace("\n", r"\n") for cell in row] for row in rows]
     return "\n".join(aligned(safe, _WIDEST_COLUMN))

@@ -2,8 +2,8 @@
 
 import sys
 import tempfile
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TextIO
 
@@ -13,6 +13,7 @@ from persistor.reports.html import html_report
 from persistor.reports.json_report import json_report
 from persistor.reports.junit import junit_report
 from persistor.results import Result, Status
+from persistor.suite.labels import Label
 
 STANDARD_OUTPUT = Path("-")
 
@@ -28,6 +29,8 @@ class ReportOptions:
     """No report may replace it."""
     creating_is_routine: bool = False
     """Whether a new fixture gets no line of its own, as in a suite of thousands."""
+    labels: Mapping[str, Label] = field(default_factory=dict)
+    """Of a suite's fixtures, by name. Their results are shown as a scoreboard."""
 
     @property
     def terminal(self) -> TextIO:
@@ -45,7 +48,8 @@ def write_reports(
     if options.junit:
         write_report(options.junit, [junit_report(results, strict=options.strict)])
     if options.html:
-        write_report(options.html, [html_report(results, strict=options.strict)])
+        page = html_report(results, strict=options.strict, labels=options.labels)
+        write_report(options.html, [page])
 
 
 def write_report(path: Path, chunks: Iterable[bytes]) -> None:

@@ -1,0 +1,207 @@
+"""Says in words what the failing cases of one op have in common.
+
+A condition is some dtypes and up to two traits. A trait is an edge kind or a piece of a case's
+name, or the lack of one. Each set of traits is given every dtype in which it covers a failure and
+no other case. The failures are then covered greedily: by the simplest condition that covers all
+that are left, or else by the one that covers most for its length. What remains is named case by
+case. Sets of cases are the bits of an int, which keeps thousands of such searches quick.
+"""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from persistor.errors import listed
+from persistor.suite import dtypes
+from persistor.suite.edges import Edge
+from persistor.suite.labels import Label
+
+_FAMILIES = {
+    "integer": dtypes.INTEGERS,
+    "signed integer": dtypes.SIGNED,
+    "unsigned integer": dtypes.UNSIGNED,
+    "float": dtypes.FLOATS,
+    "complex": dtypes.COMPLEX,
+}
+_EDGE_PHRASES = {
+    Edge.NEGATIVE_INDEX.label: "a negative index",
+    Edge.OUT_OF_RANGE.label: "something out of range",
+    Edge.STRIDE.label: "a stride",
+    Edge.KERNEL_SHAPE.label: "an even or flat kernel",
+    Edge.ATTRIBUTE.label: "an attribute off its default",
+    Edge.ZERO.label: "zeros",
+    Edge.EMPTY.label: "an empty tensor",
+    Edge.SCALAR.label: "a scalar",
+    Edge.LONG.label: "a long axis",
+    Edge.BROADCAST.label: "broadcasting",
+    Edge.THRESHOLD.label: "values at a half or a threshold",
+    Edge.UNUSED_OUTPUT.label: "an unused output",
+    Edge.FED_OPERAND.label: "a fed operand",
+}
+# A part of a condition must earn its place: this is how many failures it has to cover.
+_DTYPE_COST, _EDGE_COST, _NAME_COST, _LACK_COST = 0.5, 1.0, 1.1, 1.5
+_FEWEST_CASES = 2
+_LONGEST_PHRASE = 4
+_CASES_NAMED = 6
+
+
+@dataclass(frozen=True, slots=True)
+class Trait:
+    text: str
+    in_name: bool = False
+    """Whether `text` is a piece of the case's name, and not an edge kind."""
+    lacking: bool = False
+
+    def holds(self, label: Label) -> bool:
+        return (self.text in (label.case if self.in_name else label.edges)) != self.lacking
+
+    @property
+    def cost(self) -> float:
+        return (_NAME_COST if self.in_name else _EDGE_COST) + (_LACK_COST if self.lacking else 0)
+
+    def __str__(self) -> str:
+        edge = _EDGE_PHRASES.get(self.text, self.text)
+        subject = f"'{self.text}' in its name" if self.in_name else edge
+        return f"{'without' if self.lacking else 'with'} {subject}"
+
+
+@dataclass(frozen=True, slots=True)
+class Condition:
+    dtypes: tuple[str, ...]
+    """Empty for any dtype."""
+    traits: tuple[Trait, ...]
+
+    def covers(self, label: Label) -> bool:
+        has_dtype = not self.dtypes or label.dtype in self.dtypes
+        return has_dtype and all(trait.holds(label) for trait in self.traits)
+
+    @property
+    def cost(self) -> float:
+        return sum(trait.cost for trait in self.traits) + (_DTYPE_COST if self.dtypes else 0)
+
+    def __str__(self) -> str:
+        family = next((name for name, of in _FAMILIES.items() if of == self.dtypes), None)
+        kinds = family or " and ".join(
+            filter(None, [", ".join(self.dtypes[:-1]), *self.dtypes[-1:]])
+        )
+        traits = " and ".join(map(str, self.traits))
+        return " ".join(filter(None, ["every", kinds, "case", traits]))
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    """Failures that share a condition. Two groups may overlap."""
+
+    text: str
+    fixtures: tuple[str, ...]
+    condition: Condition | None = None
+    """None for the failures that share nothing, which `text` names."""
+
+
+def grouped(
+    failing: Mapping[str, Label], others: Collection[Label], untried: Collection[Label] = ()
+) -> list[Group]:
+    """No condition covers one of `others`. One that covers an `untried` case says "that ran"."""
+    names = list(failing)
+    left = (1 << len(names)) - 1
+    candidates = _candidates([*failing.values(), *others], left) if len(names) > 1 else {}
+    groups = []
+    while cases := _best(candidates, left):
+        condition = candidates[cases]
+        text = f"{condition} that ran" if any(map(condition.covers, untried)) else str(condition)
+        groups.append(Group(text, _members(names, cases), condition))
+        left &= ~cases
+    if rest := _members(names, left):
+        groups.append(Group(listed((failing[name].case for name in rest), _CASES_NAMED), rest))
+    return groups
+
+
+def _best(candidates: Mapping[int, Condition], left: int) -> int:
+    """The cases of the condition to state next, or none."""
+    ranks = {
+        cases: (gain == left.bit_count(), gain - condition.cost)
+        for cases, condition in candidates.items()
+        if (gain := (cases & left).bit_count()) >= _FEWEST_CASES and gain > condition.cost
+    }
+    return max(ranks, key=ranks.__getitem__, default=0)
+
+
+def _candidates(labels: Sequence[Label], failing: int) -> dict[int, Condition]:
+    """For each set of failures that a condition covers alone, the simplest such condition."""
+    by_dtype: dict[str, int] = defaultdict(int)
+    for position, label in enumerate(labels):
+        by_dtype[label.dtype] |= 1 << position
+    found: dict[int, Condition] = {}
+    for cases, traits in _trait_sets(labels, failing).items():
+        parts = {dtype: cases & own for dtype, own in by_dtype.items() if cases & own}
+        clean = [dtype for dtype, part in parts.items() if not part & ~failing]
+        if covered := sum(parts[dtype] for dtype in clean):
+            condition = Condition(_dtypes_to_state(clean, parts), traits)
+            if covered not in found or condition.cost < found[covered].cost:
+                found[covered] = condition
+    return found
+
+
+def _dtypes_to_state(clean: Sequence[str], present: Collection[str]) -> tuple[str, ...]:
+    if len(clean) == len(present):
+        return ()
+    if len(clean) > 2:
+        for family in sorted(_FAMILIES.values(), key=len):
+            if set(family).intersection(present) == set(clean):
+                return family
+    return tuple(sorted(clean, key=dtype_order))
+
+
+def dtype_order(dtype: str) -> tuple[int, str]:
+    """A sort key: floats, then integers, then the rest."""
+    return (dtypes.EVERY.index(dtype) if dtype in dtypes.EVERY else len(dtypes.EVERY)), dtype
+
+
+def _trait_sets(labels: Sequence[Label], failing: int) -> dict[int, tuple[Trait, ...]]:
+    """The simplest traits that select each set of cases with enough failures in it."""
+    every = (1 << len(labels)) - 1
+    found: dict[int, tuple[Trait, ...]] = {every: ()}
+    if every == failing:
+        return found
+
+    def offer(cases: int, *traits: Trait) -> None:
+        if (cases & failing).bit_count() >= _FEWEST_CASES:
+            found.setdefault(cases, traits)
+
+    held = {trait: _bits(map(trait.holds, labels)) for trait in _traits(labels)}
+    for trait, cases in held.items():
+        offer(cases, trait)
+    present = [(cases, traits[0]) for cases, traits in found.items() if traits]
+    for (cases, trait), (more, other) in itertools.combinations(present, 2):
+        offer(cases & more, trait, other)
+    lacks = [(every & ~cases, Trait(t.text, t.in_name, lacking=True)) for t, cases in held.items()]
+    for cases, lack in lacks:
+        offer(cases, lack)
+    for (cases, trait), (more, lack) in itertools.product(present, lacks):
+        offer(cases & more, trait, lack)
+    return found
+
+
+def _traits(labels: Sequence[Label]) -> Iterator[Trait]:
+    """Edge kinds first, then the longest pieces: 'align_corners' says more than 'align'."""
+    yield from map(Trait, sorted({edge for label in labels for edge in label.edges}))
+    phrases = {phrase for label in labels for phrase in _phrases(label)}
+    for phrase in sorted(phrases, key=lambda phrase: (-len(phrase), phrase)):
+        yield Trait(phrase, in_name=True)
+
+
+def _phrases(label: Label) -> Iterator[str]:
+    words = label.case.removeprefix(f"{label.dtype}_").split("_")
+    for start, end in itertools.combinations(range(len(words) + 1), 2):
+        # A piece of one or two letters is found inside other words.
+        if end - start <= _LONGEST_PHRASE and len(phrase := "_".join(words[start:end])) > 2:
+            yield phrase
+
+
+def _bits(flags: Iterable[bool]) -> int:
+    return sum(1 << position for position, flag in enumerate(flags) if flag)
+
+
+def _members(names: Sequence[str], cases: int) -> tuple[str, ...]:
+    return tuple(name for position, name in enumerate(names) if cases >> position & 1)
