@@ -66,6 +66,15 @@ models:
     matrix: {dtype: [float16, bfloat16, float64, uint8, int64, bool]}
     tolerance: {rtol: 0, atol: 0}
 
+  # A sample of the op suite. `persistor suite` writes all of it.
+  - name: conformance
+    suite:
+      - Conv2D/float32_same_*stride_2
+      - FloorDiv/int32_all_signs
+      - Round/float32_halves
+      - StridedSlice/float32_negative_stride*
+      - TopKV2/float32_unsorted
+
   # Published, trained models. They are skipped until `persistor generate --fetch` downloads them.
   - name: deeplab_mobilenetv2_coco_voc_trainval
     model:

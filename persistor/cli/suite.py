@@ -10,6 +10,7 @@ from persistor.cli.reporting import exit_status, report_options
 from persistor.errors import UsageError
 from persistor.fixtures.store import output_store
 from persistor.jobs.generate.job import Generation
+from persistor.manifest.recipe import SuiteSelection
 from persistor.reports.progress import follow
 from persistor.results import ResultKey
 
@@ -23,6 +24,7 @@ def add_parser(commands: Any) -> None:
     add("--dtypes", action="append", metavar="DTYPES", help="only these, with commas between")
     add("--like", type=Path, metavar="MODEL", help="only the ops that this model or fixture uses")
     add("--trust", action="store_true", help="let the model of --like run code of its own")
+    add("--with-repairs", action="store_true", help="also cases that only a GPU runs as they are")
     add("--list", action="store_true", help="print the cases' names, and write nothing")
     add_permissions(parser)
     add_job_options(parser)
@@ -31,13 +33,16 @@ def add_parser(commands: Any) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     # Imported here, since no other command needs the catalogue.
-    from persistor.jobs.suite import choose, labels, recipes_of
+    from persistor.jobs.suite import labels, narrowed, recipes_of
     from persistor.reports.catalogue import print_catalogue
 
     if arguments.output is None and not arguments.list:
         raise UsageError("name a folder for the suite with -o, or see its cases with --list.")
     dtypes = [word.strip() for given in arguments.dtypes or () for word in given.split(",")]
-    selection, warnings = choose(arguments.names, dtypes, arguments.like, trust=arguments.trust)
+    asked = SuiteSelection(
+        tuple(arguments.names) or ("*",), tuple(dtypes) or None, with_repairs=arguments.with_repairs
+    )
+    selection, warnings = narrowed(asked, arguments.like, trust=arguments.trust)
     for warning in warnings:
         print(f"persistor: warning: {warning}", file=sys.stderr)
     if arguments.list:

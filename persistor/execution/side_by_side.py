@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import TypeVar
 
+import numpy as np
+
 from persistor.errors import ModelError
 from persistor.execution.pieces import Piece
 from persistor.execution.session import GraphRunner
@@ -17,7 +19,8 @@ def run_side_by_side(pieces: Mapping[Key, Piece]) -> dict[Key, Arrays]:
     """The outputs of those that can share a graph. None, if any of them fails or needs a repair."""
     version = max((piece.graph.versions.producer for piece in pieces.values()), default=0)
     sharing = {key: piece for key, piece in pieces.items() if _can_share(piece.graph, version)}
-    graph, feeds = GraphDef(), {}
+    graph = GraphDef()
+    feeds: dict[str, np.ndarray] = {}
     graph.versions.producer = version
     scopes = {key: f"graph{number}/" for number, key in enumerate(sharing)}
     for key, piece in sharing.items():

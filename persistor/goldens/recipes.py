@@ -4,26 +4,43 @@ import contextlib
 import importlib
 import random
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from persistor.errors import InputError, ModelError, PersistorError
 from persistor.goldens.digests import Sources
+from persistor.graphdef.tensorflow import GraphDef
 from persistor.inputs.making import make_input
-from persistor.manifest.recipe import Builder, RandomInput, Recipe
+from persistor.manifest.recipe import Builder, RandomInput, ReadyMade, Recipe
+from persistor.models.graph import GraphModel
 from persistor.models.opening import open_model
-from persistor.models.protocol import Model, OpenOptions, OptionalInput
-from persistor.tensors import TensorSpec, dtype_name, plain_name, shape_text
+from persistor.models.protocol import Computed, Model, OpenOptions, OptionalInput
+from persistor.tensors import Arrays, TensorSpec, dtype_name, plain_name, shape_text
 from persistor.user_code import load_object, user_fault
 from persistor.workers.leftovers import HISTORY
 
 _SEED_RANGE = 2**31
 
 
+class _VettedGraph(GraphModel):
+    """A case of the suite, which tests training mode and the like on purpose."""
+
+    def run(
+        self, inputs: Arrays, outputs: Sequence[str], intermediates: Sequence[str] = ()
+    ) -> Computed:
+        return replace(super().run(inputs, outputs, intermediates), notes=(), warnings=())
+
+
 @contextlib.contextmanager
 def open_recipe(recipe: Recipe, sources: Sources) -> Iterator[Model]:
     """The entry's model, as if this worker had done nothing before."""
     named = recipe.model
+    if isinstance(named, ReadyMade):
+        graph = GraphDef.FromString(named.graph())
+        with contextlib.closing(_VettedGraph(graph, "the case", OpenOptions())) as case:
+            yield case
+        return
     runs_code = isinstance(named, Builder) or bool(recipe.custom_objects) or recipe.trust
     with HISTORY.new_entry(runs_code):
         if runs_code:
@@ -58,6 +75,8 @@ def own_outputs(model: Model) -> list[str]:
 
 
 def make_inputs(recipe: Recipe, model: Model, outputs: Sequence[str]) -> dict[str, np.ndarray]:
+    if isinstance(recipe.model, ReadyMade):
+        return dict(recipe.model.inputs())
     if recipe.inputs is None:
         return random_inputs(model, outputs, recipe.seed, recipe.name)
     inputs = {}

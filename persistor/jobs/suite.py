@@ -1,7 +1,7 @@
 """`persistor suite`: picks the cases of the op catalogue that were asked for."""
 
 import fnmatch
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 from persistor.errors import UsageError, listed
@@ -11,11 +11,10 @@ from persistor.suite.labels import Label
 from persistor.suite.recipes import known_ops, selected_cases, suite_recipes
 
 
-def choose(
-    patterns: Sequence[str], dtypes: Sequence[str] | None, like: Path | None, *, trust: bool
+def narrowed(
+    selection: SuiteSelection, like: Path | None, *, trust: bool
 ) -> tuple[SuiteSelection, list[str]]:
-    """The selection, and warnings. With `like`, the patterns narrow down the model's ops."""
-    selection = SuiteSelection(tuple(patterns) or ("*",), tuple(dtypes) if dtypes else None)
+    """The selection within the ops of the model `like`, and warnings."""
     if like is None:
         return selection, []
     from persistor.graphdef.nodes import op_types

@@ -27,9 +27,12 @@ _DEFAULT_KEYS = ("seed", "tolerance", "intermediates", "store_graph")
 _ENTRY_KEYS = (
     *("name", "model", "builder", "args", "matrix", "depends", "inputs", "outputs", "compare"),
     *("signature", "tags", "weights", "custom_objects", "trust", *_DEFAULT_KEYS),
-    *("suite", "dtypes", "allow_weak"),
+    *("suite", "dtypes", "with_repairs", "allow_weak"),
 )
-_SUITE_KEYS = ("name", "suite", "dtypes", "matrix", "tolerance", "intermediates", "store_graph")
+_SUITE_KEYS = (
+    *("name", "suite", "dtypes", "with_repairs", "matrix"),
+    *("tolerance", "intermediates", "store_graph"),
+)
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,7 @@ def read_entry(node: Node, chosen: Mapping[str, Node], defaults: Defaults, base:
         raise node.fault("the entry has no `name`. Give it the name of its fixture's folder.")
     if "suite" in fields:
         return _read_suite(fields, defaults)
-    fields.refuse(["dtypes"], "is for a `suite`")
+    fields.refuse(["dtypes", "with_repairs"], "is for a `suite`")
     kind = ToleranceOverride(compare=fields.get("compare", _comparison))
     own = _over(fields, replace(defaults, tolerance=kind.over(defaults.tolerance)))
     tolerance = kind.over(own.tolerance)
@@ -95,7 +98,12 @@ def _read_suite(fields: Fields, defaults: Defaults) -> Recipe:
     own = _over(fields, defaults)
     return Recipe(
         name=read_name(fields["name"]),
-        model=SuiteSelection(patterns, fields.get("dtypes", values.texts), override or NO_OVERRIDE),
+        model=SuiteSelection(
+            patterns,
+            fields.get("dtypes", values.texts),
+            override or NO_OVERRIDE,
+            bool(fields.get("with_repairs", flag)),
+        ),
         intermediates=own.intermediates,
         store_graph=own.store_graph,
         manifest=fields.node.file,

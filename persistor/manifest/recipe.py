@@ -55,6 +55,8 @@ class SuiteSelection:
     patterns: tuple[str, ...]
     dtypes: tuple[str, ...] | None = None
     tolerance: ToleranceOverride = NO_OVERRIDE
+    with_repairs: bool = False
+    """Whether it takes in the cases that TensorFlow's CPU kernels run only after a repair."""
 
 
 class ReadyMade(ABC):

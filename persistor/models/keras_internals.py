@@ -138,3 +138,8 @@ def call_positions(model: Layer) -> dict[int, list[int]]:
         layer = node.operation if hasattr(node, "operation") else node.layer
         positions[id(layer)].append(layer._inbound_nodes.index(node))
     return positions
+
+
+def add_api_name(name: str, kind: type) -> None:
+    """Lets Keras 3 find one of its own classes under a further name."""
+    sys.modules["keras.src.api_export"].REGISTERED_NAMES_TO_OBJS.setdefault(name, kind)

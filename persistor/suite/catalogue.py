@@ -1,33 +1,14 @@
 """Every op's cases, gathered from the families."""
 
 import functools
-import hashlib
 import importlib
 import pkgutil
 from collections.abc import Iterator
-from pathlib import Path
 
 from persistor.errors import UsageError, did_you_mean
 from persistor.suite import families
 from persistor.suite.definitions import Definition, unfold
 from persistor.suite.op_case import OpCase
-from persistor.suite.registry import SNAPSHOT
-
-_FOLDER = Path(__file__).parent
-# What every case is made by, besides its family's file.
-_SHARED_MODULES = (
-    "accuracy",
-    "definitions",
-    "dtypes",
-    "elementwise",
-    "expressions",
-    "graph_def",
-    "op_case",
-    "registry",
-    "values",
-    "windows",
-    "wiring",
-)
 
 
 @functools.cache
@@ -58,18 +39,6 @@ def cases_of(op: str, with_repairs: bool = False) -> tuple[OpCase, ...]:
 def all_cases(with_repairs: bool = False) -> Iterator[OpCase]:
     for op in op_names():
         yield from cases_of(op, with_repairs)
-
-
-def op_digest(op: str) -> str:
-    """A digest of the files that an op's cases are made by. No case changes unless it does."""
-    own = (_FOLDER / "families" / f"{family}.py" for family, _ in _definitions_of(op))
-    shared = (_FOLDER / f"{module}.py" for module in _SHARED_MODULES)
-    return hashlib.sha256(b"".join(map(_file_digest, [*own, *shared, SNAPSHOT]))).hexdigest()
-
-
-@functools.cache
-def _file_digest(path: Path) -> bytes:
-    return hashlib.sha256(path.read_bytes()).digest()
 
 
 def _definitions_of(op: str) -> list[tuple[str, Definition]]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from persistor.graphdef.tensorflow import GraphDef, NodeDef, tf
+from persistor.graphdef.tensorflow import GraphDef, NodeDef, TensorShapeProto, tf
 from persistor.suite.registry import signature
 from persistor.suite.wiring import Wire, WiredNode, Wiring
 
@@ -96,9 +96,10 @@ def _item(kind: str, value: Any) -> Any:
     return value.encode() if kind == "string" else value
 
 
-def _shape(sizes: list[int] | None) -> Any:
-    known = None if sizes is None else [None if size < 0 else size for size in sizes]
-    return tf.TensorShape(known).as_proto()
+def _shape(sizes: list[int] | None) -> TensorShapeProto:
+    if sizes is None:
+        return TensorShapeProto(unknown_rank=True)
+    return TensorShapeProto(dim=[TensorShapeProto.Dim(size=max(size, -1)) for size in sizes])
 
 
 def _enum(dtype: str) -> int:

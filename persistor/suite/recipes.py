@@ -51,7 +51,11 @@ def selected_cases(selection: SuiteSelection) -> list[OpCase]:
     for dtype in selection.dtypes or ():
         if dtype not in list(DTYPES):
             raise UsageError(f"'{dtype}' is not a dtype.{did_you_mean(dtype, DTYPES)}")
-    paths = {case.path for pattern in selection.patterns for case in _matching(pattern)}
+    paths = {
+        case.path
+        for pattern in selection.patterns
+        for case in _matching(pattern, selection.with_repairs)
+    }
     ops = sorted({path.partition("/")[0] for path in paths})
     cases = [case for op in ops for case in _cases_by_name(op).values() if case.path in paths]
     chosen = [case for case in cases if not selection.dtypes or case.dtype in selection.dtypes]
@@ -100,7 +104,7 @@ def _members(recipe: Recipe) -> list[Recipe]:
         raise ManifestError(f"{recipe.place()}: {recipe.name}: {error}") from error
 
 
-def _matching(pattern: str) -> list[OpCase]:
+def _matching(pattern: str, with_repairs: bool) -> list[OpCase]:
     """A pattern is `OP` or `OP/CASE`, and either part may be a glob."""
     op_glob, _, case_glob = pattern.rstrip("/").partition("/")
     ops = [op for op in op_names() if fnmatch.fnmatchcase(op, op_glob)]
@@ -108,7 +112,8 @@ def _matching(pattern: str) -> list[OpCase]:
         raise UsageError(f"the suite leaves out {op_glob}. {LEFT_OUT[op_glob]}")
     cases = [case for op in ops for case in _cases_by_name(op).values()]
     if found := [case for case in cases if fnmatch.fnmatchcase(case.name, case_glob or "*")]:
-        return found
+        # Those that need a repair also come where nothing else was asked for.
+        return [case for case in found if with_repairs or not case.needs_repair] or found
     hint = did_you_mean(pattern, [case.path for case in cases] or op_names())
     raise UsageError(
         f"'{pattern}' matches nothing in the suite.{hint} `persistor suite --list` shows it all."
@@ -117,7 +122,7 @@ def _matching(pattern: str) -> list[OpCase]:
 
 @functools.cache
 def _cases_by_name(op: str) -> dict[str, OpCase]:
-    return {case.name: case for case in cases_of(op)}
+    return {case.name: case for case in cases_of(op, with_repairs=True)}
 
 
 @functools.cache

@@ -16,9 +16,7 @@ print(*sys.modules)
 
 def measure(scratch: Path) -> list[Row]:
     # The baseline is handed its graphs and inputs, and stores nothing.
-    cases = [
-        (case.graph(), case.inputs(), case.outputs) for case in all_cases() if not case.needs_repair
-    ]
+    cases = [(case.graph(), case.inputs(), case.outputs) for case in all_cases()]
     (scratch / "cases.pickle").write_bytes(pickle.dumps(cases))
     folders = (f"suite{number}" for number in range(100))
 

@@ -1,17 +1,15 @@
 import csv
 import hashlib
 import re
-import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from persistor.compare import Tolerance
 from persistor.errors import UsageError
-from persistor.suite import LEFT_OUT, Edge, all_cases, cases_of, catalogue, op_digest, op_names
+from persistor.suite import LEFT_OUT, Edge, all_cases, cases_of, op_names
 from persistor.suite.disagreements import DISAGREEMENTS
 from persistor.suite.registry import signature
 from persistor.tensors import dtype_name
@@ -51,7 +49,7 @@ def named(path):
 def test_listing_and_inputs_do_not_load_tensorflow_or_scipy():
     program = (
         "import sys; from persistor import suite; cases = list(suite.all_cases());"
-        "suite.op_digest('Erf'); case = cases[0]; case.inputs(), case.tolerances, case.edges;"
+        "case = cases[0]; case.inputs(), case.tolerances, case.edges;"
         "assert not {'tensorflow', 'scipy'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
@@ -148,16 +146,6 @@ def test_tolerances_follow_the_op_and_the_dtype():
     rtols = [named(f"Tanh/{dtype}_values").tolerances["output"].rtol for dtype in widths]
     assert rtols == sorted(set(rtols))
     assert rtols[0] < np.finfo(np.float32).eps / 100
-
-
-def test_an_ops_digest_follows_its_own_family_only(tmp_path, monkeypatch):
-    before = op_digest("Abs"), op_digest("Slice")
-    copy = shutil.copytree(Path(catalogue.__file__).parent, tmp_path / "suite")
-    with (copy / "families" / "unary.py").open("a") as file:
-        file.write("OPS.pop()\n")
-    monkeypatch.setattr(catalogue, "_FOLDER", copy)
-    assert op_digest("Abs") != before[0]
-    assert op_digest("Slice") == before[1]
 
 
 def test_an_unknown_op_gets_a_suggestion():

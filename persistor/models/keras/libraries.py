@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from persistor.errors import ModelError
 from persistor.graphdef.tensorflow import silenced_stderr, tf
-from persistor.models.keras_internals import KERAS_PACKAGES, is_keras3
+from persistor.models.keras_internals import KERAS_PACKAGES, add_api_name, is_keras3
 from persistor.models.library_settings.loading import has_own_defaults
 from persistor.models.library_settings.switches import reset_switches
 from persistor.models.library_settings.variables import changed_environment
@@ -32,6 +32,9 @@ def library_for(generation: int) -> ModuleType:
             with changed_environment({"KERAS_BACKEND": "tensorflow"}):
                 library = importlib.import_module(package)
     refuse_unfit(library)
+    if generation >= 3:
+        # Keras 3.3 saves a recurrent layer's initialiser under a name that 3.16 refuses.
+        add_api_name("keras.initializers.OrthogonalInitializer", library.initializers.Orthogonal)
     return library
 
 
