@@ -1,6 +1,6 @@
 """What a job found. Every report is a function of these values."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
@@ -36,6 +36,16 @@ class TensorResult:
     mismatched: int = 0
     message: str = ""
     evidence: Evidence | None = None
+    rounding: bool = False
+    """It is outside its tolerance, and rounding in its dtype explains that."""
+    open_order: bool = False
+    """It fails only by an order that TensorFlow leaves open."""
+    nan_only: bool = False
+    """It fails only where one side is NaN and the other is not."""
+
+    @property
+    def has_fault(self) -> bool:
+        return not (self.passed or self.rounding or self.open_order)
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,6 +99,28 @@ class Result:
     def key(self) -> ResultKey:
         return ResultKey(self.name, self.case, self.runtime, self.target)
 
+    @property
+    def has_fault(self) -> bool:
+        """Whether a tensor failed for a reason that some op is to blame for."""
+        return any(tensor.has_fault for tensor in self.tensors)
+
+    @property
+    def rounding(self) -> bool:
+        """Whether rounding is all that is amiss. The status says whether it was allowed."""
+        return _holds_for_all(tensor.rounding for tensor in self._amiss)
+
+    @property
+    def open_order(self) -> bool:
+        return _holds_for_all(tensor.open_order for tensor in self._amiss)
+
+    @property
+    def nan_only(self) -> bool:
+        return _holds_for_all(tensor.nan_only for tensor in self._amiss)
+
+    @property
+    def _amiss(self) -> list[TensorResult]:
+        return [tensor for tensor in self.tensors if tensor.rounding or not tensor.passed]
+
     def is_bad(self, strict: bool = False) -> bool:
         """Whether this result makes the command exit with status 1."""
         if self.expected_failure:
@@ -96,6 +128,11 @@ class Result:
         if self.unexpected_pass or self.status in (Status.FAILED, Status.ERROR, Status.UNSUPPORTED):
             return True
         return strict and (self.status is Status.SKIPPED or bool(self.warnings))
+
+
+def _holds_for_all(facts: Iterable[bool]) -> bool:
+    """Unlike `all`, not where there are none."""
+    return set(facts) == {True}
 
 
 Results = Generator[Result, None, None]

@@ -1,7 +1,13 @@
 import argparse
 from typing import Any
 
-from persistor.cli.options import add_job_options, add_selection, golden_store, job_options
+from persistor.cli.options import (
+    add_job_options,
+    add_rounding_option,
+    add_selection,
+    golden_store,
+    job_options,
+)
 from persistor.cli.reporting import report
 from persistor.jobs.check.job import check
 from persistor.manifest.loading import load_manifest
@@ -12,6 +18,7 @@ def add_parser(commands: Any) -> None:
     summary = "run today's models on the stored inputs and compare; write nothing"
     parser = commands.add_parser("check", help=summary, description=summary)
     add_selection(parser)
+    add_rounding_option(parser)
     add_job_options(parser)
     parser.set_defaults(run=run)
 

@@ -56,6 +56,13 @@ def add_graph_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_rounding_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--allow-rounding", action="store_true",
+        help="pass a float tensor that is outside its tolerance by no more than rounding explains",
+    )  # fmt: skip
+
+
 def add_job_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("running").add_argument
     add("-j", "--jobs", type=_count, metavar="N", help="workers; default: the usable cores")
@@ -81,6 +88,7 @@ def job_options(arguments: argparse.Namespace) -> JobOptions:
         evidence=arguments.html is not None,
         trust=getattr(arguments, "trust", False),
         lift=getattr(arguments, "lift", True),
+        allow_rounding=getattr(arguments, "allow_rounding", False),
     )
 
 

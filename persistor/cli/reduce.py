@@ -2,7 +2,12 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from persistor.cli.options import add_graph_options, add_job_options, job_options
+from persistor.cli.options import (
+    add_graph_options,
+    add_job_options,
+    add_rounding_option,
+    job_options,
+)
 from persistor.cli.reporting import exit_status, report_options
 from persistor.errors import UsageError
 from persistor.files import shown
@@ -24,6 +29,7 @@ def add_parser(commands: Any) -> None:
         "-o", "--output", type=Path, required=True, metavar="OUT", help="the new fixture's folder"
     )
     add_graph_options(parser)
+    add_rounding_option(parser)
     add_job_options(parser)
     parser.set_defaults(run=run)
 

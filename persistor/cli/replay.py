@@ -3,7 +3,12 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from persistor.cli.options import add_graph_options, add_job_options, job_options
+from persistor.cli.options import (
+    add_graph_options,
+    add_job_options,
+    add_rounding_option,
+    job_options,
+)
 from persistor.cli.reporting import exit_status, report_options
 from persistor.files import shown
 from persistor.fixtures.folders import fixtures_under
@@ -32,6 +37,7 @@ def add_parser(commands: Any) -> None:
         help="known failures, a line `NAME` or `NAME [RUNTIME]` each; one that passes exits 1",
     )  # fmt: skip
     add_graph_options(parser)
+    add_rounding_option(parser)
     add_job_options(parser)
     parser.set_defaults(run=run)
 

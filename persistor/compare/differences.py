@@ -23,6 +23,9 @@ class Differences:
     atol_needed: float = 0.0
     """With rtol as it is. Infinite where none would do."""
     rtol_needed: float = 0.0
+    lost_nans: int = 0
+    """The values that are NaN in the golden alone."""
+    new_nans: int = 0
 
 
 def blocks(*arrays: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:
@@ -93,6 +96,10 @@ def measure(golden: np.ndarray, actual: np.ndarray, tolerance: Tolerance) -> Dif
         found.rtol_needed = max(found.rtol_needed, float(rtol_needed))
         found.atol_needed = max(found.atol_needed, float(atol_needed))
         found.mismatched += int(np.count_nonzero(wrong))
+        if is_inexact(expected.dtype):
+            was_nan, is_nan = np.isnan(widen(expected)), np.isnan(widen(got))
+            found.lost_nans += int(np.count_nonzero(was_nan & ~is_nan))
+            found.new_nans += int(np.count_nonzero(is_nan & ~was_nan))
         worst = int(np.argmax(excess))
         if excess[worst] > found.worst_excess:
             found.worst_excess, found.worst_index = float(excess[worst]), number * BLOCK + worst

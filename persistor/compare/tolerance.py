@@ -1,7 +1,7 @@
 """How far a value may stray from its golden."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -64,8 +64,12 @@ class Tolerance:
         """With the model's name for each companion that the user spelt in another way."""
         if not self.companions:
             return self
-        names = tuple(spellings.get(plain_name(name), name) for name in self.companions)
-        return replace(self, options=tuple((dict(self.options) | {"with": names}).items()))
+        return self.followed_by([spellings.get(plain_name(n), n) for n in self.companions])
+
+    def followed_by(self, companions: Sequence[str]) -> "Tolerance":
+        others = [(key, value) for key, value in self.options if key != "with"]
+        named = [("with", tuple(companions))] if companions else []
+        return replace(self, options=(*others, *named))
 
     def as_keys(self) -> dict[str, OptionValue]:
         """As a manifest or a record spells it."""

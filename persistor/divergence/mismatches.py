@@ -6,6 +6,7 @@ from pathlib import Path
 
 from persistor.compare import Tolerance, ToleranceOverride, compare_all, compare_tensor
 from persistor.divergence.describing import divergence_at
+from persistor.divergence.open_order import open_order_cause, unsorted_top_k
 from persistor.divergence.search import search
 from persistor.divergence.trials import Obstacle, Trials
 from persistor.errors import ModelError
@@ -82,6 +83,10 @@ def located(
         finding = None
     if finding is None:
         return unsearched(result, replayable.graph, "no part of the graph fails once it is cut out")
+    if len(finding.piece.ops) > 1 and (unsorted := unsorted_top_k(finding.piece)):
+        # No op fails alone, and those after this one may rightly depend on its order.
+        node = next(iter(unsorted.values()))
+        return replace(result, cause=open_order_cause(node), first_divergence=None)
     return _at(result, finding.node, finding.note, moved)
 
 
@@ -134,7 +139,7 @@ def located_in_golden(
 
 
 def _failed(result: Result) -> list[str]:
-    return [tensor.name for tensor in result.tensors if not tensor.passed]
+    return [tensor.name for tensor in result.tensors if tensor.has_fault]
 
 
 def _at(result: Result, node: NodeDef, *notes: str) -> Result:

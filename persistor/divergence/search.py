@@ -46,7 +46,6 @@ class _Search:
     def __init__(self, reference: Reference, trials: Trials, symptom: Symptom) -> None:
         self._reference, self._trials, self._symptom = reference, trials, symptom
         self._ran_alone: set[str] = set()
-        self._large_errors: dict[str, float] = {}
         self._wrong_alone: set[str] = set()
 
     def run(self, failing: Sequence[str], outputs: Sequence[str]) -> Finding | None:
@@ -63,7 +62,7 @@ class _Search:
         self, ops: Sequence[NodeDef], apart: Callable[[Sequence[NodeDef]], Piece]
     ) -> Finding | None:
         """A batch that the runtime refuses is halved, until the op that it refuses is alone."""
-        pending = [ops[start : start + _OPS_AT_ONCE] for start in range(0, len(ops), _OPS_AT_ONCE)]
+        pending = _batches(ops)
         while pending:
             batch = pending.pop(0)
             trial = self._trials.run(piece := apart(batch))
@@ -71,14 +70,7 @@ class _Search:
                 return Finding(batch[0], piece)
             if not trial.refusal:
                 self._ran_alone.update(node.name for node in batch)
-                for node in batch:
-                    self._large_errors.pop(node.name, None)
-                self._large_errors |= {
-                    source_node(name): share for name, share in trial.large_errors.items()
-                }
-                self._wrong_alone.update(
-                    source_node(n) for n in trial.wrong if n in trial.large_errors
-                )
+                self._wrong_alone.update(source_node(n) for n in trial.faulty if n in trial.errors)
             if len(batch) > 1 and trial.refusal:
                 pending[:0] = [batch[: len(batch) // 2], batch[len(batch) // 2 :]]
             elif len(batch) > 1 and not self._symptom.refusal:
@@ -126,13 +118,10 @@ class _Search:
         ops = [node for node in piece.ops if self._reference.outputs_of(node)]
         ops = [node for node in ops if node.op != "Identity"] or ops
         last = ops[-1] if ops else self._reference.nodes[source_node(piece.outputs[0])]
-        inexact = next((node for node in ops if node.name in self._large_errors), None)
         untried = [node for node in ops if node.name not in self._ran_alone]
-        if inexact and not self._symptom.refusal:
-            node = inexact
-            alone = (
-                f"alone the op is off by {self._large_errors[node.name]:.1e} of its largest value"
-            )
+        if inexact := self._first_beyond_rounding(ops):
+            node, share = inexact
+            alone = f"alone the op is off by {share:.1e} of its largest value"
             alone += ", which is within tolerance"
         elif self._symptom.is_rounding:
             node, alone = last, "no op is off by more than rounding, which adds up"
@@ -143,3 +132,16 @@ class _Search:
         others = listed((f"'{n.name}' ({n.op})" for n in ops if n.name != node.name), 4)
         note = f"{alone}; it fails together with {others}" if len(ops) > 1 else ""
         return Finding(node, piece, note)
+
+    def _first_beyond_rounding(self, ops: Sequence[NodeDef]) -> tuple[NodeDef, float] | None:
+        """An op that passes alone may still make the error that later ops magnify."""
+        runnable = [node for node in ops if node.name in self._ran_alone]
+        for batch in () if self._symptom.refusal else _batches(runnable):
+            trial = self._trials.run(self._reference.apart(batch), exactly=True)
+            if name := next((name for name in trial.faulty if name in trial.errors), None):
+                return self._reference.nodes[source_node(name)], trial.errors[name]
+        return None
+
+
+def _batches(ops: Sequence[NodeDef]) -> list[Sequence[NodeDef]]:
+    return [ops[start : start + _OPS_AT_ONCE] for start in range(0, len(ops), _OPS_AT_ONCE)]

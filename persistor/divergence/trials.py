@@ -5,7 +5,7 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from enum import StrEnum, auto
 from pathlib import Path
@@ -13,20 +13,24 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from persistor.compare import Tolerance, compare_all, compare_tensor
+from persistor.compare import (
+    ToleranceFor,
+    ToleranceOverride,
+    compare_all,
+)
 from persistor.compare.differences import absolute_error, magnitude
+from persistor.compare.verdicts import are_alike, rearranged
+from persistor.divergence.open_order import with_open_order
 from persistor.errors import ModelError, describe
+from persistor.execution.float64.verdict import judge_rounding
 from persistor.execution.pieces import Piece, on_tensorflow, source_for
 from persistor.graphdef.serialising import graph_bytes
 from persistor.graphdef.slicing import graph_of
 from persistor.runtimes.backend import Backend, run_once
 from persistor.runtimes.protocol import UnsupportedError
-from persistor.tensors import STRING, dtype_name, float_limits, is_inexact
+from persistor.tensors import STRING, Arrays, dtype_name
 
-# An error of more than this many epsilons of a tensor's largest value is not mere rounding.
-_ROUNDING = 32
-# Values that stand this many times above all the others, as a mask's do, are no measure for those.
-_GAP = 100
+_EXACTLY = ToleranceOverride(rtol=0.0, atol=0.0)
 _NAMES_AND_NUMBERS = re.compile(r"( ?('[^']*'|\S*[\d/]\S*))+")
 
 
@@ -63,10 +67,17 @@ class Trial:
     refusal: Refusal | None = None
     wrong: Sequence[str] = ()
     """The outputs that fail their tolerance."""
-    large_errors: Mapping[str, float] = field(default_factory=dict)
-    """The outputs that are off by more than rounding, failed or not, and by what share."""
+    rounded: Sequence[str] = ()
+    """Those of the wrong outputs that rounding explains."""
+    errors: Mapping[str, float] = field(default_factory=dict)
+    """How far each wrong output is off, as a share of its largest value."""
     retyped: Mapping[str, str] = field(default_factory=dict)
     """Those of the wrong outputs that have the right values, and the dtype that they came in."""
+
+    @property
+    def faulty(self) -> list[str]:
+        """The outputs that are off by more than rounding."""
+        return [name for name in self.wrong if name not in self.rounded]
 
 
 class Trials:
@@ -78,7 +89,7 @@ class Trials:
     def __init__(
         self,
         backend: Backend,
-        tolerance_for: Callable[[str], Tolerance],
+        tolerance_for: ToleranceFor,
         journal: Path | None = None,
     ) -> None:
         self.tolerance_for = tolerance_for
@@ -89,11 +100,12 @@ class Trials:
             key, trial = json.loads(line)
             self._trials[key] = msgspec.convert(trial, Trial)
 
-    def run(self, piece: Piece) -> Trial:
-        key = _key(piece)
+    def run(self, piece: Piece, *, exactly: bool = False) -> Trial:
+        """With `exactly`, any difference is wrong, so that only rounding can excuse it."""
+        key = f"{_key(piece)} {exactly}"
         if key not in self._trials:
             self._note(key, Trial(Refusal(Obstacle.CRASH)))
-            self._note(key, self._tried(piece))
+            self._note(key, self._tried(piece, exactly))
         return self._trials[key]
 
     def misreading_matters(self, constant: Piece, piece: Piece) -> bool:
@@ -114,7 +126,7 @@ class Trials:
             v.passed for v in compare_all(on_tensorflow(piece), actual, self.tolerance_for)
         )
 
-    def _tried(self, piece: Piece) -> Trial:
+    def _tried(self, piece: Piece, exactly: bool) -> Trial:
         try:
             expected = on_tensorflow(piece)
         except ModelError:
@@ -128,17 +140,10 @@ class Trials:
             return Trial(Refusal(Obstacle.EXCEPTION, general))
         if set(actual) != set(expected):
             return Trial(Refusal(Obstacle.MISSING_OUTPUT))
-        wrong, large_errors, retyped = [], {}, {}
-        for name, values in expected.items():
-            pair = _in_one_dtype(values, actual[name])
-            if not compare_tensor(name, *pair, self.tolerance_for(name)).passed:
-                wrong.append(name)
-            elif values.dtype != actual[name].dtype:
-                wrong.append(name)
-                retyped[name] = dtype_name(actual[name].dtype)
-            if share := _large_error(*pair, _rounding(values.dtype)):
-                large_errors[name] = share
-        return Trial(wrong=wrong, large_errors=large_errors, retyped=retyped)
+        held_to = with_open_order(piece, self.tolerance_for)
+        if exactly:
+            return _judged(piece, expected, actual, lambda name: _EXACTLY.over(held_to(name)))
+        return _judged(piece, expected, actual, held_to)
 
     def _note(self, key: str, trial: Trial) -> None:
         self._trials[key] = trial
@@ -160,10 +165,7 @@ class Symptom:
 
     @classmethod
     def of(cls, whole: Trial) -> "Symptom":
-        is_beyond_rounding = bool(whole.retyped) or any(
-            name in whole.large_errors for name in whole.wrong
-        )
-        return cls(whole.refusal, is_beyond_rounding, frozenset(whole.retyped.values()))
+        return cls(whole.refusal, bool(whole.faulty), frozenset(whole.retyped.values()))
 
     @property
     def is_rounding(self) -> bool:
@@ -173,7 +175,7 @@ class Symptom:
         def counts(name: str) -> bool:
             if name in trial.retyped:
                 return trial.retyped[name] in self.dtypes
-            return name in trial.large_errors or not self.is_beyond_rounding
+            return name not in trial.rounded or not self.is_beyond_rounding
 
         return list(filter(counts, trial.wrong))
 
@@ -188,24 +190,26 @@ def _in_one_dtype(expected: np.ndarray, actual: np.ndarray) -> tuple[np.ndarray,
     return expected.astype(common, copy=False), actual.astype(common, copy=False)
 
 
-def _large_error(expected: np.ndarray, actual: np.ndarray, rounding: float) -> float:
-    if (expected.dtype, expected.shape) != (actual.dtype, actual.shape):
+def _judged(piece: Piece, expected: Arrays, actual: Arrays, held_to: ToleranceFor) -> Trial:
+    pairs = {name: _in_one_dtype(values, actual[name]) for name, values in expected.items()}
+    golden, given = ({name: pair[side] for name, pair in pairs.items()} for side in (0, 1))
+    given |= rearranged(golden, given, held_to)
+    failed = {verdict.name for verdict in compare_all(golden, given, held_to) if not verdict.passed}
+    dtypes = {n: dtype_name(v.dtype) for n, v in actual.items() if v.dtype != expected[n].dtype}
+    suspects = {name: v for name, v in expected.items() if name in failed and name not in dtypes}
+    return Trial(
+        wrong=[name for name in expected if name in failed or name in dtypes],
+        rounded=sorted(judge_rounding(piece, suspects, given, held_to).explained),
+        errors={name: _error_share(golden[name], given[name]) for name in sorted(failed)},
+        retyped={name: dtype for name, dtype in dtypes.items() if name not in failed},
+    )
+
+
+def _error_share(expected: np.ndarray, actual: np.ndarray) -> float:
+    if not are_alike(expected, actual):
         return math.inf
-    errors, sizes = absolute_error(expected, actual), magnitude(expected)
-    scale = float(np.max(sizes, initial=0.0))
-    share = float(np.max(errors, initial=0.0)) / (scale or 1.0)
-    is_small = sizes < scale / _GAP
-    small_scale = float(np.max(sizes, where=is_small, initial=1.0))
-    if np.all(is_small | (sizes >= _GAP * small_scale)):
-        share = max(share, float(np.max(errors, where=is_small, initial=0.0)) / small_scale)
-    return share if share > rounding else 0.0
-
-
-def _rounding(dtype: np.dtype) -> float:
-    if not is_inexact(dtype):
-        return 0.0
-    # Runtimes may compute float64 as float32, which is no fault of any one op.
-    return _ROUNDING * max(float(float_limits(dtype).eps), float(np.finfo(np.float32).eps))
+    largest = float(np.max(magnitude(expected), initial=0.0))
+    return float(np.max(absolute_error(expected, actual), initial=0.0)) / (largest or 1.0)
 
 
 def _key(piece: Piece) -> str:

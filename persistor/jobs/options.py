@@ -16,3 +16,5 @@ class JobOptions:
     trust: bool = False
     lift: bool = True
     """Whether a runtime gets constant data as inputs, which its converter cannot fold away."""
+    allow_rounding: bool = False
+    """Whether a tensor passes where rounding explains its failure."""

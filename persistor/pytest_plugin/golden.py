@@ -33,14 +33,19 @@ class GoldenChecks:
         rtol: float | None = None,
         atol: float | None = None,
         mismatch: float | None = None,
+        compare: str | None = None,
+        **options: object,
     ) -> None:
         """`outputs` and `inputs` are each an array, or arrays by name.
 
-        `name` tells apart the checks of one test.
+        `name` tells apart the checks of one test. `options` are the comparison's own, such as
+        `axis` and `with_`.
         """
         __tracebackhide__ = True
         key = self._claim(name)
-        new = fixture_of(outputs, inputs, ToleranceOverride(rtol, atol, mismatch).over(Tolerance()))
+        arguments = {"rtol": rtol, "atol": atol, "mismatch": mismatch, "compare": compare}
+        tolerance = ToleranceOverride.of_arguments(arguments | options).over(Tolerance())
+        new = fixture_of(outputs, inputs, tolerance)
         result = check_arrays(self._store, key, new, update=self._update)
         if result.status is Status.CREATED:
             self._created.append(result.message)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from persistor.reports.wording import full_message
-from persistor.results import Result
+from persistor.results import Result, TensorResult
 
 
 def json_report(results: Iterable[Result]) -> Iterator[bytes]:
@@ -14,6 +14,12 @@ def json_report(results: Iterable[Result]) -> Iterator[bytes]:
     for number, result in enumerate(results):
         yield (b",\n" if number else b"\n") + json.dumps(_as_json(result), allow_nan=False).encode()
     yield b"\n]}\n"
+
+
+def _findings(found: Result | TensorResult) -> dict[str, bool]:
+    """Each is written only where it holds."""
+    facts = {"rounding": found.rounding, "open_order": found.open_order, "nan_only": found.nan_only}
+    return {key: holds for key, holds in facts.items() if holds}
 
 
 def _as_json(result: Result) -> dict[str, Any]:
@@ -26,6 +32,7 @@ def _as_json(result: Result) -> dict[str, Any]:
         "unsupported_ops": result.unsupported_ops or None,
         "expected_failure": result.expected_failure or None,
         "unexpected_pass": result.unexpected_pass or None,
+        **_findings(result),
         "first_divergence": divergence
         and {
             "node": divergence.node,
@@ -44,6 +51,7 @@ def _as_json(result: Result) -> dict[str, Any]:
                 key: getattr(tensor, key)
                 for key in ("name", "passed", "max_abs", "max_rel", "mismatched")
             }
+            | _findings(tensor)
             for tensor in result.tensors
         ],
         **{key: value for key, value in optional.items() if value is not None},

@@ -19,17 +19,25 @@ def full_message(result: Result) -> str:
     return "\n".join(filter(None, lines))
 
 
+def qualifiers(result: Result) -> list[str]:
+    """The words that stand beside a result's status."""
+    facts = {
+        "folded": result.folded,
+        "rounding": result.rounding,
+        "order only": result.open_order,
+        "NaN only": result.nan_only,
+    }
+    return [word for word, holds in facts.items() if holds]
+
+
 def counts_text(results: Sequence[Result]) -> str:
     """Such as `3 passed (1 folded), 1 failed, 2 with warnings`."""
     parts = []
     for status in Status:
         found = [result for result in results if result.status is status]
-        details = Counter(
-            word
-            for result in found
-            for word, holds in (("folded", result.folded), ("expected", result.expected_failure))
-            if holds
-        )
+        details = Counter(word for result in found for word in qualifiers(result))
+        if expected := sum(result.expected_failure for result in found):
+            details["expected"] = expected
         detail = ", ".join(f"{count:,} {word}" for word, count in details.items())
         if found:
             parts.append(f"{len(found):,} {status}" + (f" ({detail})" if detail else ""))

@@ -24,15 +24,28 @@ def _judge(pair: Pair, tolerance: Tolerance) -> TensorResult:
         max_rel=None if is_text or math.isinf(found.max_rel) else found.max_rel,
         mismatched=found.mismatched,
         message="" if passed else _explain(pair.name, pair.golden, pair.actual, found),
+        nan_only=not passed and _is_nan_handling(pair.golden, found),
     )
+
+
+def _is_nan_handling(golden: np.ndarray, found: Differences) -> bool:
+    """A tensor that has become NaN throughout has more wrong with it."""
+    is_all_lost = found.new_nans == golden.size > 1
+    return found.mismatched == found.lost_nans + found.new_nans and not is_all_lost
 
 
 def _explain(name: str, golden: np.ndarray, actual: np.ndarray, found: Differences) -> str:
     place = tuple(int(index) for index in np.unravel_index(found.worst_index, golden.shape))
+    nans = ""
+    if _is_nan_handling(golden, found):
+        nans = (
+            f"The difference is in NaN handling alone: {found.lost_nans:,} NaN only in the "
+            f"golden, {found.new_nans:,} only in the actual. "
+        )
     return (
         f"{name}: {found.mismatched:,} of {golden.size:,} values differ; "
         f"worst at {shape_text(place)}: golden {_show(golden[place], actual[place])}, "
-        f"actual {_show(actual[place], golden[place])}. {_remedy(golden, found)}"
+        f"actual {_show(actual[place], golden[place])}. {nans}{_remedy(golden, found)}"
     )
 
 

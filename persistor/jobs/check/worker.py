@@ -8,7 +8,9 @@ from persistor.compare import Tolerance, compare_all, failure_text
 from persistor.compare.tolerance import EXACT
 from persistor.compare.weakness import weaknesses
 from persistor.divergence.changed_model import model_divergence
+from persistor.divergence.harmless import with_harmless_marked
 from persistor.errors import FixtureError, listed
+from persistor.execution.pieces import Piece
 from persistor.execution.session import current_settings
 from persistor.fixtures.fixture import Fixture, all_outputs, compare_parts
 from persistor.fixtures.layout import Role
@@ -65,12 +67,21 @@ def check_one(request: CheckRequest) -> Result:
             tensors=tensors,
             repairs=run.repairs,
         )
-        if result.status is Status.FAILED or assessment.freshness is Freshness.STALE:
-            now = _provenance(recipe, sources, model, golden)
-            result = _explained(result, then, now)
         if result.status is Status.FAILED and not assessment.damage:
             kept = [name for name in expected if name in actual]
             graph = model.freeze(inputs, outputs if model.runs_frozen_graph else kept).graph
+            result = with_harmless_marked(
+                result,
+                Piece(graph, inputs, kept),
+                expected,
+                actual,
+                tolerance_for,
+                allow_rounding=options.allow_rounding,
+            )
+        if result.status is Status.FAILED or assessment.freshness is Freshness.STALE:
+            now = _provenance(recipe, sources, model, golden)
+            result = _explained(result, then, now)
+        if result.has_fault and not assessment.damage:
             found = model_divergence(replace(golden, inputs=inputs), graph, tolerance_for)
             result = replace(result, first_divergence=found)
     return _with_damage(result, assessment.damage)
@@ -98,9 +109,14 @@ def _provenance(recipe: Recipe, sources: Sources, model: Model, golden: Fixture)
 
 def _explained(result: Result, then: Provenance, now: Provenance) -> Result:
     if result.status is Status.FAILED:
-        return replace(result, cause=cause_of_drift(then, now))
-    change = model_change(then, now)
-    return replace(result, message=change and f"{change}; the values are within tolerance.")
+        return replace(
+            result, cause="; ".join(filter(None, [result.cause, cause_of_drift(then, now)]))
+        )
+    if not (change := model_change(then, now)):
+        return result
+    if result.rounding:
+        return replace(result, message=f"{change}.\n{result.message}")
+    return replace(result, message=f"{change}; the values are within tolerance.")
 
 
 def _with_damage(result: Result, damage: Sequence[str]) -> Result:

@@ -5,6 +5,7 @@ from pathlib import Path
 from persistor.compare import compare_all
 from persistor.divergence.describing import divergence_at
 from persistor.divergence.mismatches import tolerances
+from persistor.divergence.open_order import with_open_order
 from persistor.divergence.search import Finding, search
 from persistor.divergence.shrinking import with_shared_sources
 from persistor.divergence.trials import Symptom, Trials
@@ -21,7 +22,7 @@ from persistor.jobs.reduce.destination import MARK, refuse_taken
 from persistor.jobs.reduce.request import ReduceRequest
 from persistor.jobs.replay.verdicts import verdict
 from persistor.models.replayable import load_replayable
-from persistor.results import Result, Status
+from persistor.results import Result, Status, TensorResult
 from persistor.runtimes.function import as_backend
 from persistor.runtimes.loading import load_runtime
 
@@ -35,16 +36,21 @@ def reduce_one(request: ReduceRequest) -> Result:
     outputs = list(source.fixture.predictions)
     tolerance_for = tolerances(source.fixture, outputs, options.tolerance)
     trial = Trials(backend, tolerance_for, journal).run(whole)
+    rounded: tuple[TensorResult, ...] = ()
     if not trial.refusal:
         replayed = verdict(request.key, source, whole, backend, options, spec.file)
         if replayed.status is Status.PASSED:
-            raise FixtureError(f"it passes on {spec.name}, so there is nothing to reduce.")
+            how = " but for rounding" if replayed.rounding else ""
+            raise FixtureError(f"it passes on {spec.name}{how}, so there is nothing to reduce.")
+        if replayed.open_order:
+            raise FixtureError(f"there is nothing to reduce: {replayed.cause}.")
+        rounded = replayed.tensors if replayed.rounding else ()
         if not trial.wrong:
             raise FixtureError(
                 f"{spec.name} agrees with TensorFlow, so there is nothing to reduce. It is the "
                 "golden that differs: see `persistor replay --runtime tensorflow`."
             )
-        tolerance_for = tolerances(source.fixture, trial.wrong, options.tolerance)
+        tolerance_for = tolerances(source.fixture, trial.faulty or trial.wrong, options.tolerance)
     trials = Trials(backend, tolerance_for, journal)
     finding = search(whole, trials)
     if finding is None:
@@ -66,20 +72,24 @@ def reduce_one(request: ReduceRequest) -> Result:
     values = on_tensorflow(piece)
     if not all(v.passed for v in compare_all(values, on_tensorflow(piece), tolerance_for)):
         warnings.append("its values differ on every run, so it fails on TensorFlow too.")
-    stored = {tensor: tolerance_for(tensor) for tensor in values}
+    held_to = with_open_order(piece, tolerance_for)
+    stored = {tensor: held_to(tensor) for tensor in values}
     fixture = Fixture(piece.inputs, values, {}, graph_bytes(piece.graph), None, stored)
     _write(out, fixture, finding, warnings)
     count = len(piece.graph.node)
     how = f"it meets the same fault ({symptom.refusal})" if symptom.refusal else "it fails"
+    if rounded:
+        how += ", but only by rounding"
     return Result(
         request.key.name,
         Status.CREATED,
         f"{shown(out)} holds {count} of the graph's {len(source.graph.node):,} nodes, with "
         f"TensorFlow's values. On {spec.name} {how}.",
         warnings=tuple(warnings),
+        tensors=rounded,
         cause=finding.note,
         runtime=spec.name,
-        first_divergence=divergence_at(finding.node),
+        first_divergence=None if rounded else divergence_at(finding.node),
     )
 
 

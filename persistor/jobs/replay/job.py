@@ -44,7 +44,7 @@ def replay(
     with contextlib.closing(run_tasks(steps(), options.execution)) as results:
         for result in results:
             request = running.pop(result.key, None)
-            if request and result.status is Status.FAILED and request.runtime.name != TENSORFLOW:
+            if request and result.has_fault and request.runtime.name != TENSORFLOW:
                 mismatches.append((result, request))
             else:
                 yield result

@@ -1,14 +1,16 @@
 """Runs a fixture's graph on a runtime, and judges what it gives."""
 
+import functools
 from dataclasses import replace
 from pathlib import Path
 
 from persistor.compare import failure_text
+from persistor.divergence.harmless import with_harmless_marked
 from persistor.divergence.mismatches import located_in_golden
 from persistor.errors import describe
 from persistor.execution.pieces import Piece
-from persistor.fixtures.fixture import all_outputs, compare_parts
-from persistor.graphdef.known_reasons import cancellation_reason, known_reason
+from persistor.fixtures.fixture import all_outputs, compare_parts, tolerance_of
+from persistor.graphdef.known_reasons import known_reason
 from persistor.graphdef.nodes import op_types
 from persistor.jobs.options import JobOptions
 from persistor.models.replayable import Replayable
@@ -47,11 +49,20 @@ def verdict(
     pairs = [(part, stored.allowances.as_stored(part, actual)) for part in parts]
     tensors = compare_parts(fixture, pairs, options.tolerance, options.evidence)
     result = replace(result, tensors=tensors, repairs=(*piece.repairs, *answer.repairs))
-    if not (failures := failure_text(tensors)):
+    if failures := failure_text(tensors):
+        golden = all_outputs(fixture)
+        result = with_harmless_marked(
+            replace(result, status=Status.FAILED, message=failures),
+            Piece(stored.graph, fixture.inputs, [name for name in golden if name in actual]),
+            golden,
+            actual,
+            functools.partial(tolerance_of, fixture, override=options.tolerance),
+            allow_rounding=options.allow_rounding,
+        )
+    if all(tensor.passed for tensor in result.tensors):
         is_folded = None if backend.is_reference else answer.is_folded or not ops
         return replace(result, status=Status.PASSED, folded=is_folded)
-    result = replace(result, status=Status.FAILED, message=failures)
-    if not backend.is_reference:
+    if not (backend.is_reference and result.has_fault):
         return result
     reason = _known_reason(result, stored, actual)
     if key.runtime:
@@ -62,7 +73,5 @@ def verdict(
 def _known_reason(result: Result, stored: Replayable, actual: Arrays) -> str:
     if stored.damage:
         return ""  # The warning names the file.
-    golden = all_outputs(stored.fixture)
-    failed = [t.name for t in result.tensors if not t.passed and t.name in actual]
-    reason = known_reason(stored.graph, failed, stored.fixture.inputs)
-    return reason or "".join(cancellation_reason(golden[n], actual[n]) for n in failed[:1])
+    failed = [t.name for t in result.tensors if t.has_fault and t.name in actual]
+    return known_reason(stored.graph, failed, stored.fixture.inputs)

@@ -26,7 +26,7 @@ def replay_one(request: ReplayRequest) -> Result:
     # A built-in runtime's errors are its converter's, and a search with that is slow.
     if result.status is Status.ERROR and not spec.is_built_in:
         return located_before_error(result, stored, piece, backend, options.tolerance)
-    if result.status is not Status.FAILED or backend.is_reference:
+    if not result.has_fault or backend.is_reference:
         return result
     return unsearched(result, stored.graph, "the search for the first divergence did not finish")
 
@@ -48,16 +48,17 @@ def replay_here(
     download: Path | None = None,
     lift: bool = True,
     trust: bool = False,
+    allow_rounding: bool = False,
 ) -> Result:
     """The whole result for one fixture, computed in this process.
 
     A fixture that cannot be read raises. What the runtime raises is an `error` result.
     """
-    options, backend = JobOptions(), as_backend(runtime)
+    options, backend = JobOptions(allow_rounding=allow_rounding), as_backend(runtime)
     stored = load_replayable(StoredModel(folder, download), trust=trust)
     piece = backend.piece_for(stored.graph, stored.fixture, lift=lift)
     result = verdict(ResultKey(name, runtime="runtime"), stored, piece, backend, options)
-    if backend.is_reference or result.status not in (Status.ERROR, Status.FAILED):
+    if backend.is_reference or not (result.status is Status.ERROR or result.has_fault):
         return result
     search = located if result.status is Status.FAILED else located_before_error
     return search(result, stored, piece, backend, options.tolerance)
