@@ -64,8 +64,6 @@ def _in_open_order(
     if not (sources := unsorted_top_k(piece)):
         return {}
     verdicts = compare_all(golden, actual, with_open_order(piece, tolerance_for))
-    return {
-        verdict.name: open_order_cause(node)
-        for verdict in verdicts
-        if verdict.passed and (node := sources.get(verdict.name))
-    }
+    # Values that match in some order are not right unless their indices follow them.
+    broken = {sources[v.name].name for v in verdicts if not v.passed and v.name in sources}
+    return {name: open_order_cause(op) for name, op in sources.items() if op.name not in broken}

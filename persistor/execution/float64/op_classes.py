@@ -2,6 +2,7 @@
 
 from enum import Enum, auto
 
+from persistor.graphdef.effects import is_random
 from persistor.graphdef.nodes import input_ports, op_definition, output_ports
 from persistor.graphdef.tensorflow import NodeDef, tf
 
@@ -70,7 +71,8 @@ def how_it_rounds(node: NodeDef) -> Rounds:
 
 
 def keeps_its_dtypes(node: NodeDef) -> bool:
-    return not _hands_on(node) and (node.op.startswith(_TIED_TO_DTYPE) or _holds_state(node))
+    is_tied = node.op.startswith(_TIED_TO_DTYPE) or is_random(node)
+    return not _hands_on(node) and (is_tied or _holds_state(node))
 
 
 def _hands_on(node: NodeDef) -> bool:

@@ -9,6 +9,7 @@ from persistor.execution.float64.noise import Noise
 from persistor.execution.float64.widening import RETYPINGS, WidenedGraph
 from persistor.execution.pieces import Piece
 from persistor.execution.session import GraphRunner, fault_text
+from persistor.graphdef.effects import is_random
 from persistor.graphdef.nodes import all_nodes
 from persistor.graphdef.slicing import cut
 from persistor.graphdef.tensorflow import GraphDef
@@ -31,6 +32,7 @@ class Float64Reference:
         graph, fed = cut(piece.graph, specs, piece.outputs)
         self._inputs = {placeholder: piece.inputs[name] for name, placeholder in fed.items()}
         self._outputs, self._noise = piece.outputs, Noise()
+        self._is_random = any(map(is_random, all_nodes(graph)))
         with GraphRunner(graph, [*self._inputs, *self._outputs]) as runner:
             self.in_own_dtypes = runner.run(self._inputs, self._outputs)
         self.exact = self._first_run(runner.graph)  # With the repairs that it needed.
@@ -43,7 +45,7 @@ class Float64Reference:
     @property
     def description(self) -> str:
         narrow = [f"{op} in {dtype}" for op, dtype in sorted(self._widened.narrow_ops.items())]
-        exceptions = f" (with {listed(narrow, 4)}, as TensorFlow has no wider)" if narrow else ""
+        exceptions = f" (but for {listed(narrow, 4)})" if narrow else ""
         return f"the graph in float64{exceptions}"
 
     def pushed_runs(self, *, accumulates_in_float16: bool) -> Iterator[Arrays]:
@@ -77,6 +79,8 @@ class Float64Reference:
                     raise
 
     def _run(self) -> Arrays:
+        if self._is_random:
+            self._runner.close()  # A seed gives the same numbers only in a fresh Session.
         names = self._widened.outputs
         values = self._runner.run(self._inputs, list(names.values()))
         return {name: values[widened] for name, widened in names.items()}

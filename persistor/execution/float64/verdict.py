@@ -18,6 +18,7 @@ from persistor.execution.pieces import Piece
 from persistor.graphdef.effects import is_random, side_effect
 from persistor.graphdef.nodes import (
     all_nodes,
+    attribute,
     needed_nodes,
     output_ports,
     with_function_bodies,
@@ -74,9 +75,9 @@ def judge_rounding(
 
 
 def _may_round(piece: Piece, name: str) -> bool:
-    """Moving and casting values has one right answer, and a random op has none."""
+    """Moving and casting values has one right answer, and an unseeded random op has none."""
     nodes = with_function_bodies(piece.graph, needed_nodes(piece.graph, [name], piece.inputs))
-    if any(is_random(node) or side_effect(node) for node in nodes):
+    if any(_is_unseeded(node) or side_effect(node) for node in nodes):
         return False
     return any(
         any(port.type in TO_FLOAT64 for port in output_ports(node))
@@ -84,6 +85,10 @@ def _may_round(piece: Piece, name: str) -> bool:
         for node in reversed(nodes)
         if node.op != "Cast"
     )
+
+
+def _is_unseeded(node: NodeDef) -> bool:
+    return is_random(node) and not (attribute(node, "seed").i or attribute(node, "seed2").i)
 
 
 def _gives_float16(node: NodeDef) -> bool:

@@ -10,11 +10,11 @@ import tensorflow as tf
 from tests.workspace import manifest, placeholder, save_dense, save_graph, set_line, write
 
 CANNOT_PASS = {
-    "conv_4": "nearly cancel",
+    "conv_4": "Cause: rounding",
     "empty/shape_5_float32": "uninitialised memory",
     "empty/shape_5_uint8": "uninitialised memory",
     "non_max_suppression/float32_with_thresholds_4": "iou_threshold must be in [0, 1]",
-    "random_gamma/rank3_half": "computes in float16",
+    "random_gamma/rank3_half": "Cause: rounding",
     "random_poisson_v2/rank1_float16": "has no seed",
     "random_poisson_v2/rank1_float32": "has no seed",
     "topk/rank1_k5": "sorted=False",
