@@ -108,9 +108,7 @@ class _Suspect:
     ) -> None:
         self.name, self._shape, self._size = name, golden.shape, golden.size
         self._spare = tolerance.mismatch * golden.size
-        self._places = np.concatenate(
-            [outside(g, a, tolerance) for g, a in blocks(golden, actual)]
-        )
+        self._places = np.concatenate([outside(g, a, tolerance) for g, a in blocks(golden, actual)])
         self._exact = self._failing(reference.exact[name])
         golden, actual = self._failing(golden), self._failing(actual)
         # A golden that TensorFlow still gives needs no excuse, however TensorFlow rounds.
