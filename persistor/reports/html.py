@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from persistor.reports.html_markup import Content, Markup, table, tag
 from persistor.reports.html_matrix import matrices
 from persistor.reports.html_page import page
-from persistor.reports.html_result import label, result_entry
+from persistor.reports.html_result import label, label_text, result_entry
 from persistor.reports.html_scoreboard import scoreboard_sections, scoreboard_totals
 from persistor.reports.scoreboard import is_scored, scoreboard
 from persistor.reports.wording import counts_text
@@ -14,7 +14,17 @@ from persistor.results import Result, Status
 from persistor.suite.labels import Label
 
 _WORST_FIRST = (
-    *("failed", "error", "unsupported", "skipped", "expected", "folded"),
+    *(
+        "failed",
+        "nan",
+        "order",
+        "rounding",
+        "error",
+        "unsupported",
+        "skipped",
+        "expected",
+        "folded",
+    ),
     *("updated", "created", "passed", "unchanged"),
 )
 _GROUPS = ("Failures", "Worth a look", "All is well")
@@ -35,7 +45,7 @@ def html_report(
     tone, verdict = _verdict(results, strict)
     counts = Counter(map(label, results))
     shares = (
-        tag("span", class_=word, style=f"flex:{counts[word]}", title=f"{counts[word]:,} {word}")
+        tag("span", class_=word, style=f"flex:{counts[word]}", title=_counted(word, counts))
         for word in _WORST_FIRST
         if counts[word]
     )
@@ -64,12 +74,16 @@ def _verdict(results: Sequence[Result], strict: bool) -> tuple[str, str]:
     return "passed", f"No failures in {len(results):,}"
 
 
+def _counted(word: str, counts: Counter[str]) -> str:
+    return f"{counts[word]:,} {label_text(word)}"
+
+
 def _filter(results: Sequence[Result]) -> Markup:
     counts = Counter(map(label, results))
     counts["warning"] = sum(bool(result.warnings) for result in results)
     hint = "Filter by name, tensor, op or message"
     buttons = (
-        tag("button", f"{counts[word]:,} {word}", value=word, class_=word, aria_pressed="false")
+        tag("button", _counted(word, counts), value=word, class_=word, aria_pressed="false")
         for word in (*_WORST_FIRST, "warning")
         if counts[word]
     )

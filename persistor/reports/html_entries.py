@@ -10,7 +10,9 @@ from persistor.reports.html_result import filter_labels, result_entry
 from persistor.reports.scoreboard import OUTCOMES, Scoreboard, outcome_of
 from persistor.results import Result, ResultKey, Status
 
-_MOST_CHARACTERS = 4_000_000
+# In characters. The entries get what the table of ops leaves of the page.
+_PAGE, _TABLE_PER_RESULT, _LEAST_ROOM = 9_000_000, 110, 2_000_000
+_TOO_LITTLE_TO_FILL = 40_000
 
 
 class Place(NamedTuple):
@@ -39,14 +41,16 @@ def entries_within_limit(board: Scoreboard) -> Entries:
         for place, own in results.items()
         for rank, alike in enumerate(_alike(own))
     ]
-    markup, anchors, room = defaultdict(list), {}, _MOST_CHARACTERS
+    cells = sum(sum(counts.values()) for counts in board.case_totals.values())
+    room = max(_PAGE - cells * _TABLE_PER_RESULT, _LEAST_ROOM)
+    markup, anchors = defaultdict(list), {}
     for number, (_, place, alike) in enumerate(sorted(queue, key=lambda item: item[0])):
         entry = result_entry(alike[0], f"s{number}", is_open=False, alike=len(alike) - 1)
         if len(entry) <= room:
             room -= len(entry)
             markup[place].append(entry)
             anchors.update({result.key: f"s{number}" for result in alike})
-        elif room < _MOST_CHARACTERS // 100:
+        elif room < _TOO_LITTLE_TO_FILL:
             break
     return Entries(results, markup, anchors, {place: f"p{n}" for n, place in enumerate(results)})
 
@@ -56,15 +60,21 @@ def _by_place(board: Scoreboard) -> dict[Place, list[Result]]:
     for op, rows in board.ops.items():
         for row in rows.values():
             for runtime, result in zip(board.runtimes, row, strict=True):
-                if result and (result.status != Status.PASSED or result.message or result.warnings):
+                if result and _has_more_to_say(result):
                     found[Place(outcome_of(result), op, runtime)].append(result)
     return dict(found)
+
+
+def _has_more_to_say(result: Result) -> bool:
+    is_plain = result.status is Status.PASSED and not result.rounding
+    return not is_plain or bool(result.message or result.warnings)
 
 
 def _alike(results: Sequence[Result]) -> list[list[Result]]:
     """Results that say the same, with no wrong tensor to show, share an entry."""
     found: dict[Hashable, list[Result]] = defaultdict(list)
     for result in results:
+        differs = any(tensor.rounding or not tensor.passed for tensor in result.tensors)
         said = result.message, result.warnings, result.unsupported_ops, filter_labels([result])
-        found[said if all(t.passed for t in result.tensors) else result.key].append(result)
+        found[result.key if differs else said].append(result)
     return list(found.values())

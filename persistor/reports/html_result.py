@@ -4,6 +4,7 @@ import base64
 from collections.abc import Iterable, Iterator, Sequence
 
 from persistor.reports.html_markup import Content, Markup, table, tag
+from persistor.reports.scoreboard import OUTCOMES, failure_kind
 from persistor.results import Divergence, Evidence, Result, Status, TensorResult
 
 # A fixture may hold thousands of intermediates. The JSON report has them all.
@@ -11,9 +12,11 @@ _FAILED_TENSORS_SHOWN, _PASSED_TENSORS_SHOWN = 20, 5
 
 
 def label(result: Result) -> str:
-    """The status, but for the two cases in which it would mislead."""
+    """The status, but for the cases in which it would mislead."""
     if result.expected_failure:
         return "expected"
+    if result.status is Status.FAILED:
+        return failure_kind(result)
     return "folded" if result.folded and result.status is Status.PASSED else result.status.value
 
 
@@ -25,19 +28,26 @@ def filter_labels(results: Iterable[Result]) -> str:
     return " ".join(sorted(words))
 
 
+def label_text(word: str) -> str:
+    return OUTCOMES[word] if word in ("nan", "order") else word
+
+
 def badge(word: str) -> Markup:
-    return tag("span", word, class_=f"badge {word}")
+    return tag("span", label_text(word), class_=f"badge {word}")
 
 
 def result_entry(result: Result, anchor: str, is_open: bool, alike: int = 0) -> Markup:
     """`alike` counts the other results that the entry stands for."""
     headline = result.warnings[0] if result.warnings and not result.is_bad() else result.message
+    # Rounding that was allowed, or a known failure, still shows its kind.
+    kind = failure_kind(result)
     summary = tag(
         "summary",
         badge(label(result)),
         tag("span", result.name, class_="name"),
         tag("span", f"and {alike:,} alike", class_="note") if alike else None,
         result.runtime and tag("span", result.runtime, class_="runtime"),
+        badge(kind) if kind not in ("failed", label(result)) else None,
         badge("warning") if result.warnings else None,
         tag("span", headline.partition("\n")[0], class_="gist"),
         tag("span", f"{result.seconds:.2f} s", class_="seconds"),
@@ -127,11 +137,11 @@ def _tensors(tensors: Sequence[TensorResult]) -> Content:
 
 
 def _tensor_row(tensor: TensorResult) -> Markup:
-    verdict = "passed" if tensor.passed else "failed"
+    verdict = "passed" if tensor.passed and not tensor.rounding else failure_kind(tensor)
     errors = ("–" if n is None else f"{n:.3g}" for n in (tensor.max_abs, tensor.max_rel))
     return tag(
         "tr",
         tag("td", tensor.name),
-        tag("td", verdict, class_=verdict),
+        tag("td", label_text(verdict), class_=verdict),
         (tag("td", number) for number in (f"{tensor.mismatched:,}", *errors)),
     )

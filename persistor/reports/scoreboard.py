@@ -5,12 +5,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from persistor.reports.conditions import Group, grouped
-from persistor.results import Result, Status
+from persistor.results import Result, Status, TensorResult
 from persistor.suite.labels import Label
 
 OUTCOMES = {
     "failed": "wrong",
     "nan": "NaN only",
+    "order": "order only",
     "rounding": "rounding",
     "error": "error",
     "unsupported": "unsupported",
@@ -22,6 +23,7 @@ OUTCOMES = {
 FAILURES = {
     "failed": "Wrong values",
     "nan": "Differences in NaN handling alone",
+    "order": "Differences in an order that TensorFlow leaves open",
     "rounding": "Differences that rounding explains",
     "error": "Errors",
     "unsupported": "Unsupported",
@@ -31,6 +33,7 @@ VERDICTS = {
     "passed": "wholly right",
     "failed": "wrong value",
     "nan": "NaN only",
+    "order": "order only",
     "rounding": "rounding",
     "error": "error",
     "partial": "partly unsupported",
@@ -113,7 +116,13 @@ def outcome_of(result: Result) -> str:
     """A key of OUTCOMES. It is what the runtime did, whatever `--expect` says of it."""
     if result.status is Status.PASSED or result.unexpected_pass:
         return "folded" if result.folded else "passed"
-    return result.status.value
+    return failure_kind(result) if result.status is Status.FAILED else result.status.value
+
+
+def failure_kind(found: Result | TensorResult) -> str:
+    """A key of OUTCOMES, for values that differ."""
+    kinds = {"rounding": found.rounding, "order": found.open_order, "nan": found.nan_only}
+    return next((kind for kind, holds in kinds.items() if holds), "failed")
 
 
 def tallies(rows: Iterable[Row]) -> list[dict[str, int]]:

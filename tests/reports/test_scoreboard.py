@@ -118,6 +118,27 @@ def test_a_page_of_many_long_failures_stays_small_and_shows_one_of_each_op():
         Result(name, Status.FAILED, f"{name}\n" + "x" * 20_000, runtime="r") for name in labels
     ]
     page = html_report(results, labels=labels).decode()
-    assert len(page) < 5_000_000
+    assert len(page) < 10_000_000
     assert all(f"<dd>{name}\n" in page for name in labels if name.endswith("/float32_values"))
     assert "are left out to keep the page small" in page
+
+
+def test_nan_handling_order_and_rounding_are_shown_apart_from_wrong_values(show):
+    kinds = ({"rounding": True}, {"open_order": True}, {"nan_only": True}, {})
+    results = [
+        Result(name, Status.FAILED, tensors=(TensorResult("y", False, **kind),), runtime="r")
+        for name, kind in zip(LABELS, kinds, strict=False)
+    ]
+    allowed = (TensorResult("y", passed=True, rounding=True),)
+    results.append(Result("Erf/int32_values", Status.PASSED, tensors=allowed, runtime="r"))
+    totals = scoreboard(results, LABELS).case_totals["r"]
+    assert totals == {"failed": 1, "nan": 1, "order": 1, "rounding": 1, "passed": 1}
+
+    for labels in (LABELS, {}):
+        page = show(html_report(results, labels=labels))
+        assert page.locator(".result .badge").all_text_contents() == [
+            *("failed", "NaN only", "order only", "rounding", "passed", "rounding")
+        ]
+        page.click("button[value=nan]")
+        shown = page.locator(".card > :not([hidden])").locator("css=.tensors td:nth-child(2)")
+        assert shown.all_text_contents() == ["NaN only"]
