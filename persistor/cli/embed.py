@@ -48,7 +48,11 @@ def add_parser(commands: Commands) -> None:
     add("--step", type=_at_least(0), default=0, metavar="N", help="shown after the tag")
     add("--no-thumbnails", action="store_true", help="draw dots, even if the inputs are images")
     add("--signature", metavar="NAME", help="the signature of a SavedModel")
-    add("--trust", action="store_true", help="allow a model that runs code or writes files")
+    add(
+        "--trust",
+        action="store_true",
+        help="allow a model that runs code, writes files or connects",
+    )
     parser.set_defaults(run=run)
 
 
