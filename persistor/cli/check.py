@@ -1,6 +1,6 @@
 import argparse
-from typing import Any
 
+from persistor.cli.commands import Commands
 from persistor.cli.options import (
     add_job_options,
     add_rounding_option,
@@ -10,11 +10,11 @@ from persistor.cli.options import (
 )
 from persistor.cli.reporting import report
 from persistor.jobs.check.job import check
-from persistor.manifest.loading import load_manifest
+from persistor.jobs.manifests import load_recipes
 from persistor.manifest.names import select
 
 
-def add_parser(commands: Any) -> None:
+def add_parser(commands: Commands) -> None:
     summary = "run today's models on the stored inputs and compare; write nothing"
     parser = commands.add_parser("check", help=summary, description=summary)
     add_selection(parser)
@@ -24,6 +24,6 @@ def add_parser(commands: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    recipes = select(load_manifest(arguments.manifest), arguments.names)
+    recipes = select(load_recipes(arguments.manifest), arguments.names)
     job = check(recipes, golden_store(arguments), job_options(arguments))
     return report(job, [recipe.name for recipe in recipes], arguments)

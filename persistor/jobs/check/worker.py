@@ -25,7 +25,7 @@ from persistor.graphdef.fingerprint import fingerprint_tensors
 from persistor.inputs.fitting import fit
 from persistor.jobs.check.request import CheckRequest
 from persistor.manifest.description import describe_recipe
-from persistor.manifest.recipe import Recipe
+from persistor.manifest.recipe import ReadyMade, Recipe
 from persistor.models.protocol import Model
 from persistor.results import Result, Status
 from persistor.tensors import Arrays
@@ -51,21 +51,22 @@ def check_one(request: CheckRequest) -> Result:
             _refuse_other_inputs(golden.inputs, make_inputs(recipe, model, outputs))
         inputs = {name: fit(v, model.find_input(name)) for name, v in golden.inputs.items()}
         refuse_missing_feeds(model, outputs, inputs)
-        run = model.run(inputs, outputs, recipe.intermediates)
-        expected, actual = all_outputs(golden), {**run.intermediates, **run.predictions}
+        computed = model.run(inputs, outputs, recipe.intermediates)
+        expected, actual = all_outputs(golden), {**computed.intermediates, **computed.predictions}
         parts = [(golden.predictions, actual), (golden.intermediates, actual)]
         tensors = compare_parts(
             golden, parts, evidence=options.evidence, tolerance_for=tolerance_for
         )
         download = sources.download.warnings if sources.download else ()
-        warnings = (*then.warnings, *run.warnings, *weaknesses(golden.predictions, tolerance_for))
+        weak = weaknesses(recipe.held_to_be_strong(golden.predictions, names), tolerance_for)
+        warnings = (*then.warnings, *computed.warnings, *weak)
         result = Result(
             recipe.name,
             Status.FAILED if failure_text(tensors) else Status.PASSED,
             failure_text(tensors),
             warnings=tuple(dict.fromkeys([*download, *warnings])),
             tensors=tensors,
-            repairs=run.repairs,
+            repairs=computed.repairs,
         )
         if result.status is Status.FAILED and not assessment.damage:
             kept = [name for name in expected if name in actual]
@@ -143,9 +144,10 @@ def _refuse_other_outputs(recipe: Recipe, outputs: Sequence[str], record: Record
 
 def _has_same_input_rules(recipe: Recipe, sources: Sources, then: Provenance) -> bool:
     now = describe_recipe(recipe)
+    keys = ("model",) if isinstance(recipe.model, ReadyMade) else ("name", "seed", "inputs")
     return (
         then.recipe is not None
-        and all(then.recipe.get(key) == now.get(key) for key in ("name", "seed", "inputs"))
+        and all(then.recipe.get(key) == now.get(key) for key in keys)
         and then.sources.get("inputs") == sources.digests["inputs"]
     )
 
