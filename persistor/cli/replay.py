@@ -1,8 +1,9 @@
 import argparse
 import sys
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
+from persistor.cli.commands import Commands
 from persistor.cli.options import (
     add_graph_options,
     add_job_options,
@@ -14,16 +15,17 @@ from persistor.files import shown
 from persistor.fixtures.folders import fixtures_under
 from persistor.jobs.replay.expectations import Expectations, held_against, read_expectations
 from persistor.jobs.replay.job import replay, result_keys
-from persistor.reports.matrix import matrix, matrix_text
 from persistor.reports.progress import follow
+from persistor.reports.scoreboard_text import runtimes_text
 from persistor.reports.terminal import printable
 from persistor.results import Result, Status
 from persistor.runtimes.loading import find_runtimes
+from persistor.suite.labels import labels_of
 
 _ROWS_SHOWN_WHOLE = 40
 
 
-def add_parser(commands: Any) -> None:
+def add_parser(commands: Commands) -> None:
     summary = "run each stored graph under a folder on its stored inputs"
     parser = commands.add_parser("replay", help=summary, description=summary)
     parser.add_argument("folder", type=Path, metavar="DIR", help="a fixture, or a tree of them")
@@ -53,10 +55,12 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.strict and known.strays:
         faults.append(Result(shown(arguments.expect), Status.ERROR, "\n".join(known.strays)))
     reports = report_options(arguments)
+    if reports.html or len(runtimes) > 1:
+        reports = replace(reports, labels=labels_of(fixtures))
     results = follow(job, result_keys(list(fixtures), runtimes), reports, faults)
     if len(runtimes) > 1 and results:
         most = None if arguments.verbose else _ROWS_SHOWN_WHOLE
-        print(f"\n{matrix_text(matrix(results), most=most)}", file=reports.terminal)
+        print(f"\n{runtimes_text(results, reports.labels, most=most)}", file=reports.terminal)
     if outdated := sum(result.unexpected_pass for result in results):
         print(f"persistor: {outdated:,} of the known failures passed.", file=sys.stderr)
     return exit_status(results, arguments) or int(bool(faults))
