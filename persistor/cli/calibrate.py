@@ -1,6 +1,6 @@
 import argparse
-from typing import Any
 
+from persistor.cli.commands import Commands
 from persistor.cli.options import add_job_options, add_selection, job_options
 from persistor.cli.reporting import exit_status, report_options
 from persistor.errors import UsageError
@@ -13,7 +13,7 @@ from persistor.reports.progress import follow
 from persistor.results import ResultKey
 
 
-def add_parser(commands: Any) -> None:
+def add_parser(commands: Commands) -> None:
     summary = "measure each output's numerical noise, and give a tolerance for it"
     parser = commands.add_parser("calibrate", help=summary, description=summary)
     add_selection(parser)

@@ -1,15 +1,15 @@
 import argparse
 import sys
 from pathlib import Path
-from typing import Any
 
+from persistor.cli.commands import Commands
 from persistor.errors import UsageError
 from persistor.files import shown
 from persistor.fixtures.folders import fixtures_under
 from persistor.reports.writing import ReportOptions, refuse_unwritable
 
 
-def add_parser(commands: Any) -> None:
+def add_parser(commands: Commands) -> None:
     summary = "show the ops, dtypes, attribute values and edge kinds that fixtures hold and lack"
     parser = commands.add_parser("coverage", help=summary, description=summary)
     add = parser.add_argument

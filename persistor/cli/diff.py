@@ -1,14 +1,14 @@
 import argparse
 from pathlib import Path
-from typing import Any
 
+from persistor.cli.commands import Commands
 from persistor.cli.options import add_job_options, job_options
 from persistor.cli.reporting import report
 from persistor.fixtures.folders import fixtures_under
 from persistor.jobs.diff import diff
 
 
-def add_parser(commands: Any) -> None:
+def add_parser(commands: Commands) -> None:
     summary = "compare two fixtures, or two trees of them"
     parser = commands.add_parser("diff", help=summary, description=summary)
     parser.add_argument("first", type=Path, metavar="A", help="the golden, whose tolerances count")

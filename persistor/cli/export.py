@@ -1,14 +1,14 @@
 import argparse
 from pathlib import Path
-from typing import Any
 
+from persistor.cli.commands import Commands
 from persistor.cli.options import add_graph_options, add_job_options, job_options
 from persistor.cli.reporting import report
 from persistor.fixtures.folders import fixtures_under
 from persistor.jobs.export.job import FORMATS, export
 
 
-def add_parser(commands: Any) -> None:
+def add_parser(commands: Commands) -> None:
     summary = "write the fixtures under a folder in another suite's layout"
     parser = commands.add_parser("export", help=summary, description=summary)
     add = parser.add_argument

@@ -1,6 +1,6 @@
 import argparse
-from typing import Any
 
+from persistor.cli.commands import Commands
 from persistor.cli.options import add_job_options, add_selection, golden_store, job_options
 from persistor.cli.reporting import exit_status, report_options
 from persistor.jobs.generate.job import Generation, Permissions, selection
@@ -9,7 +9,7 @@ from persistor.reports.progress import follow
 from persistor.results import ResultKey
 
 
-def add_parser(commands: Any) -> None:
+def add_parser(commands: Commands) -> None:
     summary = "make the manifest's fixtures; skip those that are up to date"
     parser = commands.add_parser("generate", help=summary, description=summary)
     add_selection(parser)

@@ -1,7 +1,7 @@
 import argparse
 import sys
-from typing import Any
 
+from persistor.cli.commands import Commands
 from persistor.cli.options import add_job_options, add_selection, golden_store
 from persistor.cli.reporting import report_options
 from persistor.jobs.listing import list_entries
@@ -12,7 +12,7 @@ from persistor.reports.writing import refuse_unwritable, write_reports
 from persistor.results import Status
 
 
-def add_parser(commands: Any) -> None:
+def add_parser(commands: Commands) -> None:
     summary = "show the manifest's entries and the state of each"
     parser = commands.add_parser("list", help=summary, description=summary)
     add_selection(parser)

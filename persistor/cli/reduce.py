@@ -1,7 +1,7 @@
 import argparse
 from pathlib import Path
-from typing import Any
 
+from persistor.cli.commands import Commands
 from persistor.cli.options import (
     add_graph_options,
     add_job_options,
@@ -17,7 +17,7 @@ from persistor.results import ResultKey
 from persistor.runtimes.loading import find_runtimes
 
 
-def add_parser(commands: Any) -> None:
+def add_parser(commands: Commands) -> None:
     summary = "cut a fixture that fails on a runtime down to the op at fault"
     parser = commands.add_parser("reduce", help=summary, description=summary)
     parser.add_argument("folder", type=Path, metavar="FIXTURE", help="one fixture's folder")

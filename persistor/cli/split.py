@@ -1,14 +1,14 @@
 import argparse
 from pathlib import Path
-from typing import Any
 
+from persistor.cli.commands import Commands
 from persistor.cli.options import add_job_options, job_options
 from persistor.cli.reporting import report
 from persistor.files import shown
 from persistor.jobs.split.job import split
 
 
-def add_parser(commands: Any) -> None:
+def add_parser(commands: Commands) -> None:
     summary = "make a fixture of each distinct op of a model, fed with its real values"
     parser = commands.add_parser("split", help=summary, description=summary)
     add = parser.add_argument

@@ -2,8 +2,8 @@ import argparse
 import sys
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
+from persistor.cli.commands import Commands
 from persistor.cli.generate import add_permissions, permissions
 from persistor.cli.options import add_job_options, job_options
 from persistor.cli.reporting import exit_status, report_options
@@ -15,7 +15,7 @@ from persistor.reports.progress import follow
 from persistor.results import ResultKey
 
 
-def add_parser(commands: Any) -> None:
+def add_parser(commands: Commands) -> None:
     summary = "write a conformance suite for TensorFlow's ops"
     parser = commands.add_parser("suite", help=summary, description=summary)
     add = parser.add_argument
