@@ -22,7 +22,7 @@ def test_the_committed_goldens_are_up_to_date_sound_and_pass(persistor):
     }
     outcome = persistor("check", "-m", MANIFEST)
     assert [r for r in local(outcome) if r["status"] != "passed" or r["warnings"]] == []
-    assert (outcome.status, len(local(outcome))) == (0, 21)
+    assert (outcome.status, len(local(outcome))) == (0, 33)
     assert persistor("replay", ROOT / "golden", "--strict").status == 0
     assert sum(map(len, tree(ROOT / "golden").values())) < 10e6
 
