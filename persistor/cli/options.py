@@ -51,9 +51,8 @@ def add_graph_options(parser: argparse.ArgumentParser) -> None:
         "--no-lift", dest="lift", action="store_false",
         help="leave constant data in the graph, where a converter may fold it away",
     )  # fmt: skip
-    parser.add_argument(
-        "--trust", action="store_true", help="also run graphs that write files or call Python"
-    )
+    summary = "also run graphs that write files, open connections or call Python"
+    parser.add_argument("--trust", action="store_true", help=summary)
 
 
 def add_rounding_option(parser: argparse.ArgumentParser) -> None:

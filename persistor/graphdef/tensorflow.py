@@ -8,7 +8,7 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Iterator
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 from google.protobuf.message import Message
 
@@ -73,6 +73,8 @@ if _first_to_import:
     tf.get_logger().setLevel(logging.ERROR)
 
 GRAPH_FAULTS = (tf.errors.OpError, ValueError, TypeError)
+
+Function = TypeVar("Function", bound=Callable[..., object])
 
 DataType: TypeAlias = types_pb2.DataType.ValueType
 """The number that stands for a `tf.DType` in a protocol buffer."""
@@ -165,6 +167,17 @@ def set_function_attribute(op: tf.Operation, attribute: str, function: str) -> N
 def is_variable_update(value: object) -> bool:
     """Whether this is what a variable's `assign` and its like return in a graph."""
     return isinstance(value, tf.Variable) and getattr(value, "_parent_op", None) is not None
+
+
+def without_autograph(function: Function) -> Function:
+    """Unlike `do_not_convert`, this keeps the signature, and AutoGraph on for what it calls."""
+    vars(function)["autograph_info__"] = None
+    return function
+
+
+def is_dispatched(function: object) -> bool:
+    """Whether TensorFlow lets other kinds of tensor take over this function of its own."""
+    return hasattr(function, "_tf_fallback_dispatchers")
 
 
 def with_variables_as_constants(

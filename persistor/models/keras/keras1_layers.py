@@ -8,9 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 from tf_keras import activations, backend, layers
 
-from persistor.graphdef.tensorflow import tf
+from persistor.graphdef.tensorflow import tf, without_autograph
 from persistor.models.keras import theano
-from persistor.models.keras.libraries import without_autograph
 from persistor.models.keras.types import (
     Config,
     CustomObjects,

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from types import ModuleType
 
 from persistor.graphdef.naming import legal_name
-from persistor.graphdef.tensorflow import tf
+from persistor.graphdef.tensorflow import tf, without_autograph
 from persistor.models import keras_internals
-from persistor.models.keras.libraries import structures, without_autograph
+from persistor.models.keras.libraries import structures
 from persistor.models.keras.types import (
     Layer,
     LiveModel,

@@ -4,9 +4,7 @@ import contextlib
 import importlib
 import re
 import sys
-from collections.abc import Callable
 from types import ModuleType
-from typing import TypeVar
 
 from persistor.errors import ModelError
 from persistor.graphdef.tensorflow import silenced_stderr, tf
@@ -14,8 +12,6 @@ from persistor.models.keras_internals import KERAS_PACKAGES, add_api_name, is_ke
 from persistor.models.library_settings.loading import has_own_defaults
 from persistor.models.library_settings.switches import reset_switches
 from persistor.models.library_settings.variables import changed_environment
-
-Function = TypeVar("Function", bound=Callable[..., object])
 
 _LONGEST_FAULT = 400
 
@@ -66,12 +62,6 @@ def refuse_unfit(library: ModuleType) -> None:
 def structures(library: ModuleType) -> ModuleType:
     """The library's own `flatten` and `map_structure`, which fix the order of inputs."""
     return library.tree if is_keras3(library) else tf.nest
-
-
-def without_autograph(function: Function) -> Function:
-    """Unlike `do_not_convert`, this keeps the signature, and AutoGraph on for what it calls."""
-    vars(function)["autograph_info__"] = None
-    return function
 
 
 def keras_fault(error: BaseException) -> str:

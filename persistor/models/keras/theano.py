@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 from tf_keras import layers
 
-from persistor.graphdef.tensorflow import tf
+from persistor.graphdef.tensorflow import tf, without_autograph
 from persistor.models import keras_internals
-from persistor.models.keras.libraries import without_autograph
 from persistor.models.keras.types import (
     Json,
     LiveModel,

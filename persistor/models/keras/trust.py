@@ -5,7 +5,7 @@ import sys
 from collections.abc import Container, Iterator
 
 from persistor.errors import ModelError
-from persistor.graphdef.tensorflow import tf
+from persistor.graphdef.tensorflow import is_dispatched, tf
 from persistor.models.keras.bytecode import is_native
 from persistor.models.keras.formats import mappings
 from persistor.models.keras.types import (
@@ -130,4 +130,4 @@ def _is_tensor_op(name: str) -> bool:
         function = functools.reduce(getattr, name.split("."), tf)
     except AttributeError:
         return name.startswith("__operators__.")
-    return hasattr(function, "_tf_fallback_dispatchers")
+    return is_dispatched(function)
