@@ -15,6 +15,7 @@ from persistor.files import shown
 from persistor.fixtures.folders import fixtures_under
 from persistor.jobs.replay.expectations import Expectations, held_against, read_expectations
 from persistor.jobs.replay.job import replay, result_keys
+from persistor.jobs.replay.selection import by_name, by_op
 from persistor.reports.progress import follow
 from persistor.reports.scoreboard_text import runtimes_text
 from persistor.reports.terminal import printable
@@ -35,6 +36,14 @@ def add_parser(commands: Commands) -> None:
         "point; repeat it, or use commas, for a matrix",
     )  # fmt: skip
     parser.add_argument(
+        "--only", action="append", default=[], metavar="GLOB",
+        help="just the fixtures of this name, folder or glob; repeat it for more",
+    )  # fmt: skip
+    parser.add_argument(
+        "--op", action="append", default=[], metavar="GLOB",
+        help="just the fixtures that compute with such an op; repeat it for more",
+    )  # fmt: skip
+    parser.add_argument(
         "--expect", type=Path, metavar="FILE",
         help="known failures, a line `NAME` or `NAME [RUNTIME]` each; one that passes exits 1",
     )  # fmt: skip
@@ -50,7 +59,9 @@ def run(arguments: argparse.Namespace) -> int:
     known = read_expectations(arguments.expect, fixtures) if arguments.expect else Expectations({})
     for stray in known.strays:
         print(printable(f"persistor: warning: {stray}"), file=sys.stderr)
-    job = held_against(replay(fixtures, job_options(arguments), runtimes), known)
+    options = job_options(arguments)
+    fixtures = by_op(by_name(fixtures, arguments.only), arguments.op, options)
+    job = held_against(replay(fixtures, options, runtimes), known)
     faults = []
     if arguments.strict and known.strays:
         faults.append(Result(shown(arguments.expect), Status.ERROR, "\n".join(known.strays)))

@@ -34,3 +34,17 @@ class LocateRequest:
         from persistor.jobs.replay.worker import locate
 
         return locate(self)
+
+
+@dataclass(frozen=True)
+class OpsRequest:
+    """Asks which ops a fixture computes with. Nothing is run."""
+
+    key: ResultKey
+    stored: StoredModel
+    trust: bool
+
+    def perform(self) -> Result:
+        from persistor.jobs.replay.worker import with_ops
+
+        return with_ops(self)

@@ -1,11 +1,13 @@
 """Replays one fixture on one runtime, in a worker or in the caller's own process."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from persistor.divergence.mismatches import located, located_before_error, unsearched
 from persistor.downloads.stored_models import StoredModel
+from persistor.graphdef.nodes import op_types
 from persistor.jobs.options import JobOptions
-from persistor.jobs.replay.request import LocateRequest, ReplayRequest
+from persistor.jobs.replay.request import LocateRequest, OpsRequest, ReplayRequest
 from persistor.jobs.replay.verdicts import verdict
 from persistor.models.replayable import load_replayable
 from persistor.results import Result, ResultKey, Status
@@ -38,6 +40,12 @@ def locate(request: LocateRequest) -> Result:
     stored = load_replayable(request.replay.stored, trust=options.trust)
     piece = backend.piece_for(stored.graph, stored.fixture, lift=options.lift)
     return located(request.failed, stored, piece, backend, options.tolerance, request.journal)
+
+
+def with_ops(request: OpsRequest) -> Result:
+    stored = load_replayable(request.stored, trust=request.trust, intermediates=False)
+    ops = op_types(stored.graph, stored.fixture.predictions, stored.fixture.inputs)
+    return replace(request.key.result(Status.PASSED), ops=ops)
 
 
 def replay_here(
