@@ -94,6 +94,8 @@ class Result:
     """Its worker died."""
     case: str | None = None
     target: str | None = None
+    adaptations: tuple[str, ...] = ()
+    """What was done to the golden's tensors and a target's, so that they fit each other."""
 
     @property
     def key(self) -> ResultKey:

@@ -6,22 +6,19 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from persistor.compare.comparison import comparison, comparison_names
 from persistor.compare.tolerance import (
-    BOUNDS,
-    COMMON_KEYS,
     NO_OVERRIDE,
     Tolerance,
     ToleranceOverride,
 )
-from persistor.errors import UsageError
 from persistor.manifest import values
 from persistor.manifest.document import Node
 from persistor.manifest.input_rules import read_input
 from persistor.manifest.names import read_name
+from persistor.manifest.outputs import output_pairs, read_comparison, read_tolerance, refuse_repeats
 from persistor.manifest.recipe import Builder, CodeRef, Download, FileRef, Recipe, SuiteSelection
-from persistor.manifest.values import Fields, choice, flag, items, number, pairs, text
-from persistor.tensors import plain_name
+from persistor.manifest.targets import read_targets
+from persistor.manifest.values import Fields, flag, items, pairs, text
 
 _DEFAULT_KEYS = ("seed", "tolerance", "intermediates", "store_graph")
 _ENTRY_KEYS = (
@@ -54,15 +51,15 @@ def read_entry(node: Node, chosen: Mapping[str, Node], defaults: Defaults, base:
     if "suite" in fields:
         return _read_suite(fields, defaults)
     fields.refuse(["dtypes", "with_repairs"], "is for a `suite`")
-    kind = ToleranceOverride(compare=fields.get("compare", _comparison))
+    kind = ToleranceOverride(compare=fields.get("compare", read_comparison))
     own = _over(fields, replace(defaults, tolerance=kind.over(defaults.tolerance)))
     tolerance = kind.over(own.tolerance)
     inputs = fields.get("inputs", pairs) or {}
-    outputs = fields.get("outputs", _output_pairs) or {}
-    _refuse_repeats([key for key, _ in inputs.values()])
+    outputs = fields.get("outputs", output_pairs) or {}
+    refuse_repeats([key for key, _ in inputs.values()])
     sources = {name: read_input(value, name, base) for name, (_, value) in inputs.items()}
     overrides = {
-        name: _tolerance(v, f"output '{name}'", tolerance) for name, (_, v) in outputs.items()
+        name: read_tolerance(v, f"output '{name}'", tolerance) for name, (_, v) in outputs.items()
     }
     depends = fields.get("depends", lambda listed, _: items(listed)) or ()
     return Recipe(
@@ -81,6 +78,8 @@ def read_entry(node: Node, chosen: Mapping[str, Node], defaults: Defaults, base:
         store_graph=own.store_graph,
         trust=bool(fields.get("trust", flag)),
         allow_weak=fields.get("allow_weak", _all_or_globs) or (),
+        targets=fields.get("targets", lambda n, _: read_targets(n, tolerance, overrides, base))
+        or (),
         manifest=node.file,
         line=node.line,
         tensor_lines={name: k.line for name, (k, _) in (inputs | outputs).items()},
@@ -94,7 +93,7 @@ def _read_suite(fields: Fields, defaults: Defaults) -> Recipe:
     )
     if not (patterns := _all_or_globs(fields["suite"], "suite")):
         raise fields["suite"].fault("suite selects nothing. List ops, or write `suite: true`.")
-    override = fields.get("tolerance", lambda node, what: _tolerance(node, what, Tolerance()))
+    override = fields.get("tolerance", lambda node, what: read_tolerance(node, what, Tolerance()))
     own = _over(fields, defaults)
     return Recipe(
         name=read_name(fields["name"]),
@@ -115,7 +114,9 @@ def _over(fields: Fields, base: Defaults) -> Defaults:
     seed = fields.get("seed", values.whole_number)
     intermediates = fields.get("intermediates", _all_or_globs)
     store_graph = fields.get("store_graph", flag)
-    override = fields.get("tolerance", lambda node, what: _tolerance(node, what, base.tolerance))
+    override = fields.get(
+        "tolerance", lambda node, what: read_tolerance(node, what, base.tolerance)
+    )
     return Defaults(
         base.seed if seed is None else seed,
         (override or NO_OVERRIDE).over(base.tolerance),
@@ -128,49 +129,6 @@ def _all_or_globs(node: Node, what: str) -> tuple[str, ...]:
     if isinstance(node.content, str) and node.content.lower() in values.TRUTH:
         return ("*",) if flag(node, what) else ()
     return values.texts(node, what)
-
-
-def _tolerance(node: Node, what: str, base: Tolerance) -> ToleranceOverride:
-    if node.is_null():
-        return NO_OVERRIDE
-    named = pairs(node, what).get("compare")
-    kind = _comparison(named[1], "compare") if named and not named[1].is_null() else None
-    own_keys = comparison(kind or base.compare).options
-    fields = Fields(node, what, (*COMMON_KEYS, *own_keys))
-    keys = {key: fields.get(key, number) for key in BOUNDS}
-    options = {key: values.plain_value(fields[key]) for key in own_keys if key in fields}
-    try:
-        override = ToleranceOverride.of({**keys, "compare": kind, **options}, base)
-        override.over(base)
-    except UsageError as error:
-        raise node.fault(str(error)) from error
-    return override
-
-
-def _comparison(node: Node, what: str) -> str:
-    return choice(comparison_names())(node, what)
-
-
-def _output_pairs(node: Node, what: str) -> dict[str, tuple[Node, Node]]:
-    found: list[tuple[Node, Node]] = []
-    for item in items(node):
-        if isinstance(item.content, dict):
-            found += item.content.values()
-        else:
-            text(item, "an output")
-            found.append((item, Node(item.file, item.line, "")))
-    if not found:
-        raise node.fault(f"{what} is empty. Name some, or leave it out for the model's own.")
-    _refuse_repeats([key for key, _ in found])
-    return {key.content: (key, value) for key, value in found}
-
-
-def _refuse_repeats(names: list[Node]) -> None:
-    seen: dict[str, Node] = {}
-    for name in names:
-        first = seen.setdefault(plain_name(name.content), name)
-        if first is not name:
-            raise name.fault(f"'{name.content}' is already listed on line {first.line}. Keep one.")
 
 
 def _custom_objects(node: Node, base: Path) -> dict[str, CodeRef]:

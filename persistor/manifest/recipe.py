@@ -16,6 +16,8 @@ TF1_BILINEAR = "tf1_bilinear"
 FILTERS = ("nearest", "bilinear", "bicubic", "lanczos", "box", TF1_BILINEAR)
 CHANNELS = ("rgb", "bgr", "grey")
 LAYOUTS = ("channels_last", "channels_first")
+TARGET_RUNTIMES = ("litert", "onnxruntime", "openvino", "tensorflow")
+COMMAND_PREFIX = "cmd:"
 DISTRIBUTIONS = ("uniform", "normal", "integers")
 SPECIAL_VALUES = ("nan", "inf", "-inf", "zero", "-zero", "min", "max", "tiny")
 ALL_SPECIAL = ("all",)
@@ -128,6 +130,32 @@ class ValueInput:
 Input = ImageInput | RandomInput | FileInput | ValueInput
 
 
+@dataclass(frozen=True, slots=True)
+class Target:
+    """A converted model that `check` holds against its entry's goldens. No record mentions it."""
+
+    name: str
+    model: FileRef | None
+    runtime: CodeRef | str | None = None
+    """A function, a command after `cmd:`, or a built-in name; by default the file decides."""
+    names: Mapping[str, str] = field(default_factory=dict)
+    """The target's own name for a tensor of the golden."""
+    tolerance: ToleranceOverride = NO_OVERRIDE
+    outputs: Mapping[str, ToleranceOverride] | None = None
+    layout: Mapping[str, str] | str | None = None
+    """The target's own: for all tensors, or for each by the golden's name."""
+    signature: str | None = None
+    directory: Path = field(default_factory=Path.cwd)
+    """Where a command runs."""
+    places: Mapping[tuple[str, ...], str] = field(default_factory=dict, repr=False, compare=False)
+    """Lines of the manifest, by the keys that lead to them. Empty where a command made it."""
+
+    def place(self, *keys: str) -> str:
+        """Where the target, a key of it, or a tensor under that key stands in the manifest."""
+        nearest = (self.places.get(keys[:count]) for count in range(len(keys), -1, -1))
+        return next(filter(None, nearest), "")
+
+
 class _OverrideIndex:
     """The listed outputs' tolerances by the model's names, kept for the spellings last asked of."""
 
@@ -164,6 +192,7 @@ class Recipe:
     trust: bool = False
     allow_weak: tuple[str, ...] = ()
     """Globs of the outputs that are known to be weak, and get no warning for it."""
+    targets: tuple[Target, ...] = ()
     manifest: str | None = "models.yaml"
     """None where a command made the recipe."""
     line: int = 1

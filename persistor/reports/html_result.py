@@ -46,7 +46,7 @@ def result_entry(result: Result, anchor: str, is_open: bool, alike: int = 0) -> 
         badge(label(result)),
         tag("span", result.name, class_="name"),
         tag("span", f"and {alike:,} alike", class_="note") if alike else None,
-        result.runtime and tag("span", result.runtime, class_="runtime"),
+        (tag("span", name, class_="runtime") for name in (result.runtime, result.target) if name),
         badge(kind) if kind not in ("failed", label(result)) else None,
         badge("warning") if result.warnings else None,
         tag("span", headline.partition("\n")[0], class_="gist"),
@@ -74,6 +74,7 @@ def _facts(result: Result) -> Content:
         ("Folded", "The runtime computed nothing: it only held constants." * bool(result.folded)),
         *(("Warning", warning) for warning in result.warnings),
         *(("Repaired", repair) for repair in result.repairs),
+        *(("Adapted", adaptation) for adaptation in result.adaptations),
     ]
     rows = [(tag("dt", term), tag("dd", fact)) for term, fact in facts if fact]
     if not rows and not result.tensors:

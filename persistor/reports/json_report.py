@@ -28,6 +28,8 @@ def _as_json(result: Result) -> dict[str, Any]:
         "repairs": result.repairs or None,
         "cause": result.cause or None,
         "runtime": result.runtime,
+        "target": result.target,
+        "adaptations": result.adaptations or None,
         "folded": result.folded,
         "unsupported_ops": result.unsupported_ops or None,
         "expected_failure": result.expected_failure or None,

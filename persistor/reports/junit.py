@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
-from persistor.reports.wording import full_message
+from persistor.reports.wording import change_notes, full_message
 from persistor.results import Result, Status
 
 # XML 1.0 cannot carry these, even as references. A carriage return would be read as a line feed.
@@ -16,12 +16,13 @@ _NOTHING_LOOKED_AT = Result("any fixture", Status.ERROR, "no fixture was looked 
 
 
 def junit_report(results: Sequence[Result], *, strict: bool = False) -> bytes:
-    """A suite for each runtime, and a test case for each result."""
+    """A suite for each runtime or target, and a test case for each result."""
     if all(result.status is Status.SKIPPED for result in results):
         results = [*results, _NOTHING_LOOKED_AT]
     by_suite = defaultdict(list)
     for result in results:
-        by_suite[f"persistor.{result.runtime}" if result.runtime else "persistor"].append(result)
+        other = result.target or result.runtime
+        by_suite[f"persistor.{other}" if other else "persistor"].append(result)
     root = Element("testsuites", name="persistor")
     for name, members in by_suite.items():
         suite = SubElement(root, "testsuite", name=_legal(name))
@@ -39,7 +40,7 @@ def _case(result: Result, suite: str, strict: bool) -> Element:
     )
     message = full_message(result)
     warnings = [f"warning: {warning}" for warning in result.warnings]
-    notes = [*(f"repaired: {repair}" for repair in result.repairs), *warnings]
+    notes = [*change_notes(result), *warnings]
     if result.folded:
         notes.append("folded: the runtime computed nothing.")
     if outcome := _outcome(result, strict):

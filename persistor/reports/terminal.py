@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from persistor.reports.wording import full_message, qualifiers
+from persistor.reports.wording import change_notes, full_message, qualifiers, subject
 from persistor.results import Result, Status
 
 _INDENT = " " * 12
@@ -18,14 +18,13 @@ def is_noteworthy(result: Result) -> bool:
 
 
 def result_text(result: Result) -> str:
-    runtime = f" [{result.runtime}]" if result.runtime else ""
     words = "".join(f" ({word})" for word in qualifiers(result))
     details = [
         *full_message(result).splitlines(),
-        *(f"repaired: {repair}" for repair in result.repairs),
+        *change_notes(result),
         *(f"warning: {warning}" for warning in result.warnings),
     ]
-    head = f"{result.status:<{len(_INDENT)}}{result.name}{runtime}{words}"
+    head = f"{result.status:<{len(_INDENT)}}{subject(result)}{words}"
     return printable("\n".join([head, *(_INDENT + line for line in details)]))
 
 

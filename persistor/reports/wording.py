@@ -19,6 +19,20 @@ def full_message(result: Result) -> str:
     return "\n".join(filter(None, lines))
 
 
+def subject(result: Result) -> str:
+    """Its name, with what was run in place of the entry's own model."""
+    other = result.target or result.runtime
+    return f"{result.name} [{other}]" if other else result.name
+
+
+def change_notes(result: Result) -> list[str]:
+    """A line for each thing that had to be changed before it could be run and compared."""
+    return [
+        *(f"repaired: {repair}" for repair in result.repairs),
+        *(f"adapted: {adaptation}" for adaptation in result.adaptations),
+    ]
+
+
 def qualifiers(result: Result) -> list[str]:
     """The words that stand beside a result's status."""
     facts = {
