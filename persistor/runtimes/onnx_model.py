@@ -17,6 +17,7 @@ from persistor.graphdef.nodes import nodes_by_name
 from persistor.graphdef.slicing import placeholder_node, unique_name
 from persistor.graphdef.tensorflow import GraphDef, tf
 from persistor.models.freezing.tables import take_out_contents
+from persistor.models.library_settings.variables import changed_environment
 from persistor.runtimes.converting import one_line, op_behind, ops_taking
 from persistor.runtimes.preparing import prepare
 from persistor.runtimes.protocol import UnsupportedError
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from onnx import ModelProto
 
 OPSET = 18
+_NO_COPIES = {"TF2ONNX_CATCH_ERRORS": "FALSE"}
 
 
 @dataclass(frozen=True)
@@ -104,6 +106,10 @@ def _run_tf2onnx(
 ) -> "ModelProto":
     options = {"input_names": inputs, "output_names": outputs, "opset": OPSET}
     if not (tables := take_out_contents(graph)):
+        # By default it copies the whole graph before each optimiser, so as to skip one that raises.
+        # That is half of its time, and is needed only once one has.
+        with contextlib.suppress(Exception), changed_environment(_NO_COPIES):
+            return tf2onnx.convert.from_graph_def(graph, name="graph", **options)[0]
         return tf2onnx.convert.from_graph_def(graph, name="graph", **options)[0]
     # It wants the contents of tables beside the graph, and `from_graph_def` takes none.
     with tf.Graph().as_default():
