@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike
 
 from persistor.errors import ModelError, PersistorError, import_extra, listed
 from persistor.execution.pieces import Piece
+from persistor.graphdef.tensorflow import tf
 from persistor.runtimes.backend import Backend, Runner
 from persistor.runtimes.converting import (
     add_output_nodes,
@@ -23,16 +24,18 @@ from persistor.runtimes.converting import (
     explaining,
     one_line,
     op_behind,
+    ops_taking,
 )
 from persistor.runtimes.protocol import Folded, UnsupportedError
-from persistor.tensors import STRING, Arrays
+from persistor.tensors import DTYPES, STRING, Arrays
 
 if TYPE_CHECKING:
-    from openvino import CompiledModel, Model
+    from openvino import CompiledModel, ConstOutput, Model
 
 # Left to itself it computes in bfloat16 on a CPU that can.
 _SETTINGS = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}
 _MOVES_DATA = ("Input", "Output", "Const", "Reorder")
+_COMPLEX = (tf.complex64.as_datatype_enum, tf.complex128.as_datatype_enum)
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,7 @@ class _Converted:
 
 class OpenVino(Backend[_Converted]):
     def convert(self, piece: Piece) -> _Converted:
+        _refuse_complex_inputs(piece)
         ov, graph = _import_openvino(), copy.deepcopy(piece.graph)
         ends = [f"{name}:0" for name in add_output_nodes(graph, piece.outputs)]
         with explaining(_explained, piece), tempfile.TemporaryDirectory() as scratch:
@@ -82,7 +86,8 @@ class _CompiledModel(Runner):
                 f"OpenVINO's converter leaves out {listed(lost, 3)}, as it does any output that is "
                 "only a constant."
             )
-        arrays = {name: values[places[end]] for name, end in ends.items()}
+        ports = {name: self._compiled.output(places[end]) for name, end in ends.items()}
+        arrays = {name: _fetched(values[port], port) for name, port in ports.items()}
         return arrays if _computes(self._compiled) else Folded(arrays)
 
 
@@ -97,6 +102,19 @@ def _import_openvino() -> ModuleType:
         return import_extra("openvino", "openvino")
     finally:
         del sys.modules["openvino_telemetry"]
+
+
+def _refuse_complex_inputs(piece: Piece) -> None:
+    """Its converter makes them float32, so feeding one would drop the imaginary parts."""
+    if any(values.dtype.kind == "c" for values in piece.inputs.values()):
+        ops = ops_taking(piece.graph, lambda port: port.type in _COMPLEX)
+        raise UnsupportedError(*ops or ["Placeholder"], reason="OpenVINO takes no complex input")
+
+
+def _fetched(values: np.ndarray, port: "ConstOutput") -> np.ndarray:
+    """It hands out the bits of bfloat16 in an array of float16."""
+    is_bfloat16 = port.get_element_type().get_type_name() == "bf16"
+    return values.view(DTYPES["bfloat16"]) if is_bfloat16 else values
 
 
 def _fed(values: np.ndarray) -> np.ndarray:
@@ -122,11 +140,16 @@ def _explained(text: str, piece: Piece) -> PersistorError:
     if found := re.search(rf"{lacking}: (.*)", text):
         return UnsupportedError(*found[1].split(", "), reason="OpenVINO has no conversion")
     failed = re.search(r"Conversion is failed for: (.*)", text)
-    if failed and (refusal := re.search(r".*\bsupport.*", text)):
+    if failed and (refusal := re.search(r".*\b(Un|un)?support.*", text)):
         return UnsupportedError(*failed[1].split(", "), reason=one_line(refusal[0]))
     if found := re.search(r"name '(.*?)'.*doesn't support (\w+) precision", text, re.DOTALL):
         ops = filter(None, [op_behind(found[1], piece.graph)])
         return UnsupportedError(*ops, reason=f"OpenVINO has no {found[2]} kernel for it")
+    if found := re.search(
+        r"Unsupported operation of type: (\w+) name: (\S+)\s+Details:\s+(.*)", text
+    ):
+        op = op_behind(found[2], piece.graph) or found[1]
+        return UnsupportedError(op, reason=f"OpenVINO's {found[1]} says: {one_line(found[3])}")
     return ModelError(f"OpenVINO fails: {one_line(text)}.")
 
 
