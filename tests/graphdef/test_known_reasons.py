@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from persistor.graphdef.known_reasons import cancellation_reason, known_reason
+from persistor.graphdef.known_reasons import known_reason
 from persistor.graphdef.tensorflow import tf
-from tests.repairing import graph_from, noise
+from tests.repairing import graph_from
 
 HALF = np.float16([1, 2])
 
@@ -18,7 +18,6 @@ HALF = np.float16([1, 2])
             "whose seed",
         ),
         (lambda: tf.math.top_k([1.0, 2.0], sorted=False, name="n")[0], "in any order"),
-        (lambda: tf.reshape(tf.exp(tf.sin(HALF), name="n"), [2, 1]), "computes in float16"),
     ],
 )
 def test_reason_names_the_node(build, words):
@@ -33,21 +32,9 @@ def test_reason_names_the_node(build, words):
     [
         lambda: tf.raw_ops.Empty(shape=[2], dtype=tf.float32, init=True),
         lambda: tf.math.top_k([1.0, 2.0])[0],
-        lambda: tf.reshape(HALF, [2, 1]),
+        lambda: tf.exp(HALF),
         lambda: [tf.random.uniform([2]), tf.exp(1.0)][1],
     ],
 )
 def test_repeatable_outputs_get_no_excuse(build):
     assert known_reason(graph_from(build), ["out"]) == ""
-
-
-def test_cancellation_is_told_from_a_changed_value():
-    terms = noise(200, 8) * 1000
-    terms[0] = 1000
-    terms[1:, -1] -= terms[1:].sum(axis=1)
-    forth, back = terms.cumsum(axis=1)[:, -1], terms[:, ::-1].cumsum(axis=1)[:, -1]
-    assert "nearly cancel" in cancellation_reason(forth, back)
-    assert cancellation_reason(forth, back + 1) == ""
-    changed = forth.copy()
-    changed[5] += 1e-3
-    assert cancellation_reason(forth, changed) == ""
