@@ -1,0 +1,76 @@
+import importlib
+import inspect
+import os
+import pkgutil
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+Bug = Callable[[], tuple[np.ndarray, np.ndarray]]
+
+_SETTINGS = {
+    "TF_CPP_MIN_LOG_LEVEL": "3",
+    "TF_ENABLE_ONEDNN_OPTS": "0",
+    "CUDA_VISIBLE_DEVICES": "-1",
+    "ORT_DISABLE_TELEMETRY": "1",
+    "OPENVINO_TELEMETRY_OPTOUT": "1",
+}
+
+
+def runtimes() -> list[str]:
+    modules = pkgutil.iter_modules([str(Path(__file__).parent)])
+    return [module.name for module in modules if not module.name.startswith("_")]
+
+
+def bugs_of(runtime: str) -> dict[str, Bug]:
+    module = importlib.import_module(f"{__package__}.{runtime}")
+    return {
+        name: member
+        for name, member in vars(module).items()
+        if inspect.isfunction(member) and member.__module__ == module.__name__
+        if not name.startswith("_")
+    }
+
+
+def differ(expected: np.ndarray, actual: np.ndarray) -> bool:
+    """By shape, or by far more than rounding."""
+    if expected.shape != actual.shape:
+        return True
+    if expected.dtype.kind not in "fc":
+        return not np.array_equal(expected, actual)
+    return not np.allclose(actual, expected, rtol=1e-3, atol=0, equal_nan=True)
+
+
+def show(runtime: str, name: str, bug: Bug) -> bool:
+    """Whether the bug is still there."""
+    expected, actual = map(np.asarray, bug())
+    is_there = differ(expected, actual)
+    print(f"{runtime}.{name}{'' if is_there else ' (NO LONGER DIFFERS)'}")
+    for source, values in (("tensorflow", expected), (runtime, actual)):
+        print(f"  {source:<12}", " ".join(np.array2string(values, separator=", ").split()))
+    return is_there
+
+
+def main(choices: Sequence[str]) -> int:
+    os.environ.update(_SETTINGS)
+    shown = []
+    for choice in choices or runtimes():
+        runtime, _, only = choice.partition(".")
+        if runtime not in runtimes():
+            sys.exit(f"There is no runtime '{runtime}'. They are {', '.join(runtimes())}.")
+        try:
+            bugs = bugs_of(runtime)
+        except ImportError as error:
+            print(f"{runtime} is skipped: {error}")
+            continue
+        if only and only not in bugs:
+            sys.exit(f"{runtime} has no '{only}'. It has {', '.join(bugs)}.")
+        shown += [show(runtime, name, bugs[name]) for name in ([only] if only else bugs)]
+    print(f"{sum(shown)} of {len(shown)} differ from TensorFlow.")
+    return 0 if shown and all(shown) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
