@@ -50,11 +50,18 @@ class TensorResult:
 
 @dataclass(frozen=True, slots=True)
 class Divergence:
-    """The first op whose output is wrong although its inputs are right."""
+    """An op that is wrong, raises or is refused although its inputs are right."""
 
     node: str
     op: str
     attributes: tuple[tuple[str, str], ...] = ()
+    dtype: str = ""
+    """That of the data that it works on."""
+    status: Status = Status.FAILED
+    """What the runtime makes of it."""
+    message: str = ""
+    confirmed: bool | None = None
+    """Whether it was shown at fault in place. False is a suspicion, and None was not put to it."""
 
 
 class ResultKey(NamedTuple):
@@ -84,8 +91,12 @@ class Result:
     runtime: str | None = None
     folded: bool | None = None
     first_divergence: Divergence | None = None
+    divergences: tuple[Divergence, ...] | None = None
+    """Every op at fault, where all were looked for."""
     ops: tuple[str, ...] = ()
     """The op types of a replayed graph."""
+    typed_ops: tuple[tuple[str, str], ...] = ()
+    """Each with the dtypes that it works on, where a rule of `--expect` asks for them."""
     unsupported_ops: tuple[str, ...] = ()
     expected_failure: bool = False
     unexpected_pass: bool = False

@@ -1,8 +1,9 @@
 """Describes the op at fault."""
 
-from persistor.graphdef.nodes import op_definition
+from persistor.graphdef.nodes import attribute, input_ports, op_definition, output_ports
 from persistor.graphdef.tensorflow import (
     AttrValue,
+    GraphDef,
     NameAttrList,
     NodeDef,
     TensorProto,
@@ -16,7 +17,18 @@ _LIST_ITEMS_SHOWN = 12
 
 
 def divergence_at(node: NodeDef) -> Divergence:
-    return Divergence(node.name, node.op, tuple(attributes(node).items()))
+    return Divergence(node.name, node.op, tuple(attributes(node).items()), data_dtype(node))
+
+
+def data_dtype(node: NodeDef) -> str:
+    """The dtype of what an op works on: its attribute T, or else its first tensor of values."""
+    return _item_text("type", kind) if (kind := attribute(node, "T").type) else port_dtype(node)
+
+
+def port_dtype(node: NodeDef, graph: GraphDef | None = None) -> str:
+    ports = [*input_ports(node, graph), *output_ports(node, graph)]
+    dtypes = (tf.as_dtype(port.type).base_dtype.name for port in ports if port.type)
+    return next((name for name in dtypes if name not in ("resource", "variant")), "")
 
 
 def attributes(node: NodeDef) -> dict[str, str]:

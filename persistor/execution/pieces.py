@@ -10,20 +10,23 @@ from persistor.execution.intermediates import fetch_live, loop_nodes
 from persistor.execution.session import GraphRunner
 from persistor.graphdef.functions import copy_of
 from persistor.graphdef.interface import value_outputs
-from persistor.graphdef.lifting import live_nodes
+from persistor.graphdef.lifting import SHAPE_OPS, live_nodes
 from persistor.graphdef.nodes import (
+    attribute,
     data_inputs,
     input_ports,
     is_stateful,
     nodes_by_name,
     output_ports,
+    shape_of,
     source_node,
 )
 from persistor.graphdef.order import graph_order, origin
 from persistor.graphdef.slicing import graph_of, placeholder_node, unique_name
+from persistor.graphdef.static_shapes import static_shapes
 from persistor.graphdef.tensorflow import GraphDef, NodeDef, tf
 from persistor.graphdef.walks import reachable
-from persistor.tensors import Arrays, TensorSpec, join_name, plain_name, split_name
+from persistor.tensors import Arrays, Shape, TensorSpec, join_name, plain_name, split_name
 
 SOURCES = ("Const", "Placeholder")
 
@@ -70,14 +73,15 @@ class Reference:
 
     It cannot be cut inside a loop or a branch, or at a handle. A piece that reaches such a tensor
     takes in the nodes behind it, so a whole loop comes with any of its exits.
+
+    With `dynamic`, a cut leaves unknown each dimension that is unknown at that place in the graph.
     """
 
-    def __init__(self, whole: Piece) -> None:
+    def __init__(self, whole: Piece, *, dynamic: bool = False) -> None:
         self.graph = whole.graph
         self.nodes = nodes_by_name(whole.graph)
         self.order = graph_order(whole.graph, whole.outputs)
         self._in_control_flow = _in_control_flow(self.order)
-        self._live = live_nodes(self.order, whole.inputs)
         used = {*whole.outputs, *(edge for node in self.order for edge in data_inputs(node))}
         used -= _state_tensors(self.order, whole.graph)
         names = [
@@ -89,6 +93,10 @@ class Reference:
         ]
         self._values = {**whole.inputs, **fetch_live(whole.graph, whole.inputs, names)[0]}
         self._wanted = {*self._values, *whole.outputs}
+        self._open_shapes = _open_shapes(whole, list(self._values)) if dynamic else {}
+        measuring = (node for node in self.order if node.op in SHAPE_OPS)
+        varying = [n.name for n in measuring if self._open_shapes.keys() & set(data_inputs(n))]
+        self._live = live_nodes(self.order, [*whole.inputs, *varying])
 
     def outputs_of(self, node: NodeDef) -> list[str]:
         """The outputs of a node that the graph uses and that can be fetched."""
@@ -107,6 +115,11 @@ class Reference:
     def apart(self, ops: Iterable[NodeDef]) -> Piece:
         """One graph in which each op stands alone, on inputs that are right."""
         return self.piece((), [name for node in ops for name in self.outputs_of(node)])
+
+    def cone(self, tensors: Sequence[str], mended: Collection[str] = ()) -> Piece:
+        """All that computes `tensors`, with TensorFlow's values in place of the `mended` nodes."""
+        members = {node.name for node in self.ops_behind(tensors)}.difference(mended)
+        return self.piece(members, [name for name in tensors if source_node(name) not in mended])
 
     def piece(self, members: Collection[str], outputs: Sequence[str]) -> Piece:
         """The nodes of `outputs`, and those of `members` that lead to them."""
@@ -152,7 +165,10 @@ class Reference:
         taken.add(name)
         if node.op == "Const":  # Its encoding may be what the runtime gets wrong.
             return NodeDef(name=name, op="Const", attr=dict(node.attr))
-        return source_for(name, self._values[tensor], is_fed=node.name in self._live)
+        values, is_fed = self._values[tensor], node.name in self._live
+        if is_fed and tensor in self._open_shapes:
+            return placeholder_node(name, TensorSpec(name, values.dtype, self._open_shapes[tensor]))
+        return source_for(name, values, is_fed=is_fed)
 
     def _matters(self, edge: str) -> bool:
         """Whether an edge can change a value, which an assertion's control edge cannot."""
@@ -165,6 +181,20 @@ class Reference:
             )
         writes = any(port.is_ref for port in input_ports(node, self.graph))
         return (is_stateful(node.op, self.graph) or writes) and node.op not in ("Assert", "PrintV2")
+
+
+def _open_shapes(whole: Piece, tensors: Sequence[str]) -> dict[str, Shape | None]:
+    """The shapes of those of the tensors whose size the graph leaves open."""
+    nodes = nodes_by_name(whole.graph)
+    declared = {name: shape_of(attribute(nodes[name], "shape").shape) for name in whole.inputs}
+    if not any(map(is_open, declared.values())):
+        return {}
+    inferred = static_shapes(whole.graph, declared, tensors)
+    return {name: inferred.get(name) for name in tensors if is_open(inferred.get(name))}
+
+
+def is_open(shape: Shape | None) -> bool:
+    return shape is None or None in shape
 
 
 def _in_control_flow(order: Sequence[NodeDef]) -> set[str]:

@@ -21,7 +21,7 @@ from persistor.graphdef.tensorflow import GraphDef, NodeDef, tf
 from persistor.graphdef.walks import reachable
 from persistor.tensors import TensorSpec, as_array
 
-_SHAPE_OPS = frozenset({"Shape", "ShapeN", "Size", "Rank", "TensorArraySizeV3", "TensorListLength"})
+SHAPE_OPS = frozenset({"Shape", "ShapeN", "Size", "Rank", "TensorArraySizeV3", "TensorListLength"})
 # Inputs, by the names that ops declare, that set a shape even where they come first.
 _SHAPING = frozenset(
     {"shape", "dims", "size", "input_sizes", "split_dim", "concat_dim", "start", "element_shape"}
@@ -97,7 +97,7 @@ def _label(port: Port) -> str:
 
 
 def _value_sources(node: NodeDef) -> list[str]:
-    return [] if node.op in _SHAPE_OPS else [source_node(edge) for edge in data_inputs(node)]
+    return [] if node.op in SHAPE_OPS else [source_node(edge) for edge in data_inputs(node)]
 
 
 def _data_sources(node: NodeDef, graph: GraphDef) -> list[str]:

@@ -18,3 +18,9 @@ class JobOptions:
     """Whether a runtime gets constant data as inputs, which its converter cannot fold away."""
     allow_rounding: bool = False
     """Whether a tensor passes where rounding explains its failure."""
+    dynamic: bool = False
+    """Whether a runtime gets the inputs' unknown dimensions as unknown."""
+    all_ops: bool = False
+    """Whether a search goes on past the first op at fault."""
+    typed_ops: bool = False
+    """Whether results hold their `typed_ops`."""

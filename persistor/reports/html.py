@@ -9,7 +9,7 @@ from persistor.reports.html_page import page
 from persistor.reports.html_result import label, label_text, result_entry
 from persistor.reports.html_scoreboard import scoreboard_sections, scoreboard_totals
 from persistor.reports.scoreboard import is_scored, scoreboard
-from persistor.reports.wording import counts_text
+from persistor.reports.wording import counts_text, divergence_term
 from persistor.results import Result, Status
 from persistor.suite.labels import Label
 
@@ -116,8 +116,8 @@ def _causes_of(result: Result) -> Iterator[str]:
     runtime = f" on {result.runtime}" if result.runtime else ""
     if result.cause:
         yield result.cause
-    if result.first_divergence:
-        yield f"first divergence at an op of type {result.first_divergence.op}{runtime}"
+    if first := result.first_divergence:
+        yield f"{divergence_term(first).lower()} at an op of type {first.op}{runtime}"
     for op in result.unsupported_ops:
         yield f"{op} is unsupported{runtime}"
 

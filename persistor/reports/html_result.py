@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from persistor.reports.html_markup import Content, Markup, table, tag
 from persistor.reports.scoreboard import OUTCOMES, failure_kind
+from persistor.reports.wording import divergence_term, fault_word
 from persistor.results import Divergence, Evidence, Result, Status, TensorResult
 
 # A fixture may hold thousands of intermediates. The JSON report has them all.
@@ -52,10 +53,11 @@ def result_entry(result: Result, anchor: str, is_open: bool, alike: int = 0) -> 
         tag("span", headline.partition("\n")[0], class_="gist"),
         tag("span", f"{result.seconds:.2f} s", class_="seconds"),
     )
+    body = [_facts(result), _faults(result), _evidence(result), _tensors(result.tensors)]
     return tag(
         "details",
         summary,
-        tag("div", _facts(result), _evidence(result), _tensors(result.tensors), class_="body"),
+        tag("div", body, class_="body"),
         class_="result",
         id=anchor,
         data_labels=filter_labels([result]),
@@ -67,7 +69,7 @@ def _facts(result: Result) -> Content:
     divergence = result.first_divergence
     facts: list[tuple[str, Content]] = [
         ("Cause", result.cause),
-        ("First divergence", _divergence(divergence) if divergence else None),
+        *([(divergence_term(divergence), _divergence(divergence))] if divergence else []),
         (result.status.capitalize(), result.message),
         ("Unsupported ops", ", ".join(result.unsupported_ops)),
         ("Expected", "It is listed as a known failure." if result.expected_failure else None),
@@ -86,6 +88,19 @@ def _divergence(divergence: Divergence) -> Content:
     attributes = ", ".join(f"{key}={value}" for key, value in divergence.attributes)
     details = tag("span", attributes, class_="note") if attributes else None
     return [tag("code", divergence.node), f" ({divergence.op}) ", details]
+
+
+def _faults(result: Result) -> Content:
+    rows = [
+        tag(
+            "tr",
+            tag("td", _divergence(divergence)),
+            tag("td", fault_word(divergence), class_=divergence.status.value),
+            tag("td", divergence.message),
+        )
+        for divergence in result.divergences or ()
+    ]
+    return table(("Op at fault", "Fault", "Alone"), rows, "causes") if rows else None
 
 
 def _evidence(result: Result) -> Iterator[Markup]:

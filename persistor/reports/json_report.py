@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from persistor.reports.wording import full_message
-from persistor.results import Result, TensorResult
+from persistor.results import Divergence, Result, TensorResult
 
 
 def json_report(results: Iterable[Result]) -> Iterator[bytes]:
@@ -22,8 +22,20 @@ def _findings(found: Result | TensorResult) -> dict[str, bool]:
     return {key: holds for key, holds in facts.items() if holds}
 
 
+def _divergence(divergence: Divergence) -> dict[str, object]:
+    named = {
+        "node": divergence.node,
+        "op": divergence.op,
+        "attributes": dict(divergence.attributes),
+    }
+    if divergence.confirmed is None:
+        return {**named}
+    keys = ("dtype", "status", "message", "confirmed")
+    return named | {key: getattr(divergence, key) for key in keys}
+
+
 def _as_json(result: Result) -> dict[str, Any]:
-    divergence = result.first_divergence
+    first, every = result.first_divergence, result.divergences
     optional = {
         "repairs": result.repairs or None,
         "cause": result.cause or None,
@@ -35,12 +47,8 @@ def _as_json(result: Result) -> dict[str, Any]:
         "expected_failure": result.expected_failure or None,
         "unexpected_pass": result.unexpected_pass or None,
         **_findings(result),
-        "first_divergence": divergence
-        and {
-            "node": divergence.node,
-            "op": divergence.op,
-            "attributes": dict(divergence.attributes),
-        },
+        "first_divergence": first and _divergence(first),
+        "divergences": None if every is None else list(map(_divergence, every)),
     }
     return {
         "name": result.name,

@@ -2,20 +2,52 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
+from persistor.errors import listed
 from persistor.results import Divergence, Result, Status
+
+_FAULTS = {Status.FAILED: "wrong", Status.ERROR: "raises", Status.UNSUPPORTED: "unsupported"}
+
+
+def divergence_term(divergence: Divergence) -> str:
+    return "Suspected first divergence" if divergence.confirmed is False else "First divergence"
 
 
 def divergence_text(divergence: Divergence) -> str:
+    return f"{divergence_term(divergence)}: {_op_text(divergence)}."
+
+
+def fault_word(divergence: Divergence) -> str:
+    return _FAULTS[divergence.status] + (" (suspected)" if divergence.confirmed is False else "")
+
+
+def _op_text(divergence: Divergence) -> str:
     attributes = ", ".join(f"{key}={value}" for key, value in divergence.attributes)
     details = f"{divergence.op}; {attributes}" if attributes else divergence.op
-    return f"First divergence: '{divergence.node}' ({details})."
+    return f"'{divergence.node}' ({details})"
+
+
+def _fault_lines(divergences: Sequence[Divergence]) -> list[str]:
+    """Ops that differ by their names alone share a line."""
+    alike: dict[Divergence, list[Divergence]] = {}
+    for divergence in divergences:
+        message = "" if divergence.status is Status.FAILED else divergence.message
+        alike.setdefault(replace(divergence, node="", message=message), []).append(divergence)
+    lines = [f"Ops at fault: {len(divergences):,}"]
+    for first, *others in alike.values():
+        names = listed((f"'{other.node}'" for other in others), 3)
+        parts = [f"{_op_text(first)}.", first.message, f"Likewise {names}." if others else ""]
+        lines.append(f"  {fault_word(first)}: {' '.join(filter(None, parts))}")
+    return lines
 
 
 def full_message(result: Result) -> str:
     lines = [result.message, result.cause and f"Cause: {result.cause.rstrip('.')}."]
     if result.first_divergence:
         lines.append(divergence_text(result.first_divergence))
+    if result.divergences:
+        lines += _fault_lines(result.divergences)
     return "\n".join(filter(None, lines))
 
 

@@ -19,6 +19,10 @@ from persistor.tensors import Arrays, as_array, find_name
 Artefact = TypeVar("Artefact")
 
 
+class AnswerError(ModelError):
+    """What a runtime gave back is no answer at all, which is the fault of no op."""
+
+
 class Runner(ABC):
     """An opened artefact."""
 
@@ -64,7 +68,7 @@ def run_once(backend: Backend, piece: Piece) -> Answer:
     with contextlib.closing(backend.open(backend.convert(piece))) as runner:
         given = runner.run(piece.inputs)
         if not isinstance(given, Mapping):
-            raise ModelError(
+            raise AnswerError(
                 f"the runtime gave a {type(given).__name__}. "
                 f"It must give a dict of arrays by name, for {listed(piece.outputs)}."
             )

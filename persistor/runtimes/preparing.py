@@ -4,11 +4,12 @@ import copy
 from collections.abc import Sequence
 from dataclasses import replace
 
-from persistor.execution.pieces import Piece
+from persistor.execution.pieces import Piece, is_open
 from persistor.execution.repairs import repair
 from persistor.execution.session import GRAPH_FAULTS, fault_text
+from persistor.graphdef.interface import PIPELINE_OPS, PLACEHOLDERS, tensor_spec
 from persistor.graphdef.lifting import lift
-from persistor.graphdef.nodes import all_nodes
+from persistor.graphdef.nodes import all_nodes, nodes_by_name, shape_proto
 from persistor.graphdef.slicing import cut, prune
 from persistor.graphdef.tensorflow import GraphDef, tf
 from persistor.runtimes.plain_form import plain_form
@@ -49,6 +50,19 @@ def prepare(graph: GraphDef, inputs: Arrays, outputs: Sequence[str]) -> Piece:
 def lifted(piece: Piece) -> Piece:
     graph, constants = lift(piece.graph, piece.outputs)
     return replace(piece, graph=graph, inputs={**piece.inputs, **constants})
+
+
+def with_unknown_dimensions(piece: Piece, stored: GraphDef) -> Piece:
+    """The piece, with each input's size left open wherever the `stored` graph leaves it so."""
+    graph, originals = copy.deepcopy(piece.graph), nodes_by_name(stored)
+    for node in graph.node:
+        original = originals.get(node.name) if node.name in piece.inputs else None
+        # Any other fed node declares no shape, which is not the same as an unknown one.
+        if original is not None and original.op in PLACEHOLDERS | PIPELINE_OPS:
+            declared = tensor_spec(stored, original).shape
+            if is_open(declared):
+                node.attr["shape"].shape.CopyFrom(shape_proto(declared))
+    return replace(piece, graph=graph)
 
 
 def _with_scalar_placeholders(graph: GraphDef) -> GraphDef:

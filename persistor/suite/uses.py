@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from persistor.divergence.describing import attributes
+from persistor.divergence.describing import attributes, port_dtype
 from persistor.graphdef.nodes import (
     PLUMBING,
     data_inputs,
@@ -61,7 +61,7 @@ def uses_in(
         tensors = [join_name(node.name, i) for i in range(len(output_ports(node, graph)))]
         yield Use(
             node.op,
-            given.pop(data_attribute, "") or _port_dtype(node, graph),
+            given.pop(data_attribute, "") or port_dtype(node, graph),
             {key: text for key, text in given.items() if _is_a_setting(node, key)},
             defaults,
             any(key not in node.attr for key in defaults),
@@ -80,12 +80,6 @@ def _is_a_setting(node: NodeDef, key: str) -> bool:
     definition = op_definition(node.op)
     kinds = {attribute.name: attribute.type for attribute in definition.attr} if definition else {}
     return kinds.get(key, "string") not in ("tensor", "func", "list(func)") and key != "shared_name"
-
-
-def _port_dtype(node: NodeDef, graph: GraphDef) -> str:
-    ports = [*input_ports(node, graph), *output_ports(node, graph)]
-    dtypes = (tf.as_dtype(port.type).base_dtype.name for port in ports if port.type)
-    return next((name for name in dtypes if name not in ("resource", "variant")), "")
 
 
 def _operands(
