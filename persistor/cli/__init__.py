@@ -12,6 +12,7 @@ from typing import Any
 from persistor.cli.ignored import ignored_options
 from persistor.errors import PersistorError, UsageError, describe
 from persistor.models.library_settings import default_libraries
+from persistor.runtimes.loading import fetch_runtimes
 
 _COMMANDS = (
     *("generate", "check", "listing", "calibrate", "diff", "replay"),
@@ -43,6 +44,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments = _parse(argv)
         for warning in ignored_options(arguments):
             print(f"persistor: warning: {warning}", file=sys.stderr)
+        if arguments.command in ("replay", "reduce") and arguments.fetch:
+            fetch_runtimes(arguments.runtime)
         with default_libraries():
             status = arguments.run(arguments)
         sys.stdout.flush()

@@ -20,10 +20,12 @@ from persistor.fixtures.stored import open_stored, refuse_damage
 from persistor.jobs.replay.expectations import Expectations, read_expectations
 from persistor.reports.wording import full_message
 from persistor.results import Result, ResultKey, Status
-from persistor.runtimes.loading import as_runtime
+from persistor.runtimes.loading import as_runtime, find_runtime, load_runtime
+from persistor.runtimes.protocol import Runtime
 
 if TYPE_CHECKING:
     from persistor.graphdef.tensorflow import GraphDef
+    from persistor.runtimes.backend import Backend
 
 _ARGUMENT = "persistor_fixture"
 _USAGE = 'Write @pytest.mark.persistor_fixtures("golden") on a test that takes persistor_fixture.'
@@ -51,30 +53,26 @@ def open_fixture(found: Path | str | None) -> Fixture:
     pytest.fail(fault, pytrace=False)
 
 
-def replay(fixture: Fixture, importer: object, *, lift: bool = True, trust: bool = False) -> None:
+def replay(
+    fixture: Fixture,
+    importer: object,
+    *,
+    lift: bool = True,
+    trust: bool = False,
+    timeout: float | None = None,
+) -> None:
     __tracebackhide__ = True
     from persistor.jobs.replay.worker import replay_here  # It loads TensorFlow.
 
     assert fixture.path is not None
-    name, runtime = shown(fixture.path), as_runtime(importer, "the importer")
-    raised: list[Exception] = []
-
-    def watched(
-        graph: "GraphDef", inputs: dict[str, np.ndarray], outputs: list[str]
-    ) -> Mapping[str, ArrayLike]:
-        __tracebackhide__ = True
-        try:
-            return runtime(graph, inputs, outputs)
-        except Exception as error:
-            raised.append(error)
-            raise
-
+    name, raised = shown(fixture.path), list[Exception]()
+    runtime = _runtime(importer, timeout, raised)
     stored = find_model(ResultKey(name), fixture.path, fetch=False)
     if isinstance(stored, Result):
         result = stored
     else:
         download = stored.download
-        result = replay_here(name, fixture.path, watched, download=download, lift=lift, trust=trust)
+        result = replay_here(name, fixture.path, runtime, download=download, lift=lift, trust=trust)
     if result.status is Status.ERROR and raised:
         if result.first_divergence:
             raised[0].add_note(full_message(result))
@@ -86,6 +84,35 @@ def replay(fixture: Fixture, importer: object, *, lift: bool = True, trust: bool
     folded = ["folded: it computed nothing."] if result.folded else []
     for warning in [*result.warnings, *folded]:
         warnings.warn(f"{name}: {warning}", pytest.PytestWarning, stacklevel=2)
+
+
+def _runtime(
+    importer: object, timeout: float | None, raised: list[Exception]
+) -> "Runtime | Backend":
+    """A string is what `--runtime` takes. What a function raises is added to `raised`."""
+    from persistor.runtimes.backend import Backend
+    from persistor.runtimes.command.backend import CommandBackend
+
+    found = load_runtime(find_runtime(importer)) if isinstance(importer, str) else importer
+    if isinstance(found, CommandBackend):
+        return CommandBackend(found.command, timeout)
+    if timeout is not None:
+        raise UsageError("timeout= is for a command. A runtime in this process cannot be stopped.")
+    if isinstance(found, Backend):
+        return found
+    runtime = as_runtime(found, "the importer")
+
+    def watched(
+        graph: "GraphDef", inputs: dict[str, np.ndarray], outputs: list[str]
+    ) -> Mapping[str, ArrayLike]:
+        __tracebackhide__ = True
+        try:
+            return runtime(graph, inputs, outputs)
+        except Exception as error:
+            raised.append(error)
+            raise
+
+    return watched
 
 
 def _parameters(home: Path, marker: pytest.Mark) -> list:

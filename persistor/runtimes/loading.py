@@ -3,6 +3,7 @@
 import ast
 import importlib.util
 import pkgutil
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,16 +11,20 @@ from typing import TYPE_CHECKING
 
 from persistor.errors import UsageError, describe, did_you_mean, listed, missing_extra
 from persistor.files import refuse_missing, shown
-from persistor.runtimes import built_in
+from persistor.runtimes import built_in, shipped
+from persistor.runtimes.command.words import PREFIX, Command, parse_command
 from persistor.runtimes.protocol import Runtime
 from persistor.user_code import load_object
 
 if TYPE_CHECKING:
     from persistor.runtimes.backend import Backend
+    from persistor.runtimes.shipped.program import Program
 
 TENSORFLOW = "tensorflow"
 _ENTRY_POINTS = "persistor.runtimes"
 _BUILT_IN = tuple(module.name for module in pkgutil.iter_modules(built_in.__path__))
+_SHIPPED = tuple(module.name for module in pkgutil.iter_modules(shipped.__path__) if module.ispkg)
+_COMMAND_IN_LIST = re.compile(rf"(?:^|,)\s*(?={PREFIX})")
 # For a built-in runtime that needs an extra: its name, and the modules that it installs.
 _EXTRAS = {
     "onnxruntime": ("onnx", ("onnxruntime", "onnx", "tf2onnx")),
@@ -36,6 +41,7 @@ class RuntimeSpec:
     attribute: str
     """A name in `file`, or else `module:name`."""
     file: Path | None = None
+    command: Command | None = None
 
     @property
     def is_built_in(self) -> bool:
@@ -44,16 +50,40 @@ class RuntimeSpec:
 
 def find_runtimes(arguments: Iterable[str]) -> list[RuntimeSpec]:
     """Each argument is one runtime, or several with commas between them."""
+    return [find_runtime(name) for name in _names(arguments)]
+
+
+def fetch_runtimes(arguments: Iterable[str]) -> None:
+    """Installs the dependencies of the shipped commands among them."""
+    for name in _names(arguments):
+        if name in _SHIPPED:
+            shipped_program(name).require(fetch=True)
+
+
+def shipped_program(name: str) -> "Program":
+    return pkgutil.resolve_name(f"{shipped.__name__}.{name}:PROGRAM")
+
+
+def _names(arguments: Iterable[str]) -> list[str]:
+    """A command takes the rest of its argument, commas and all."""
     names = []
     for argument in arguments:
-        file, _, attribute = argument.rpartition(":")
-        is_one_file = "," not in attribute and Path(file).is_file()
-        names += [argument] if is_one_file else [part.strip() for part in argument.split(",")]
-    return [find_runtime(name) for name in dict.fromkeys(names)]
+        others, *command = _COMMAND_IN_LIST.split(argument, maxsplit=1)
+        file, _, attribute = others.rpartition(":")
+        if "," not in attribute and Path(file).is_file():
+            names.append(others)
+        elif others or not command:
+            names += [part.strip() for part in others.split(",")]
+        names += command
+    return list(dict.fromkeys(names))
 
 
 def find_runtime(name: str) -> RuntimeSpec:
-    """Raises a UsageError for a runtime that cannot be there, without importing anything."""
+    """Raises a UsageError for a runtime that cannot be there, without running any of its code."""
+    if name.startswith(PREFIX):
+        return RuntimeSpec(name, "", command=parse_command(name))
+    if name in _SHIPPED:
+        shipped_program(name).require()
     if name in _BUILT_IN:
         extra, modules = _EXTRAS.get(name, ("", ()))
         for module in modules:
@@ -74,11 +104,15 @@ def find_runtime(name: str) -> RuntimeSpec:
     hint = did_you_mean({"onnx": "onnxruntime", "tflite": "litert"}.get(name, name), known)
     raise UsageError(
         f"there is no runtime '{name}'.{hint} The runtimes are {listed(known, 20)}; "
-        "name one of your own as file.py:function."
+        "name one of your own as file.py:function or 'cmd:COMMAND'."
     )
 
 
 def load_runtime(spec: RuntimeSpec) -> "Runtime | Backend":
+    if spec.command:
+        from persistor.runtimes.command.backend import CommandBackend  # It loads TensorFlow.
+
+        return CommandBackend(spec.command)
     if spec.file:
         return as_runtime(load_object(spec.file, spec.attribute), spec.name)
     try:

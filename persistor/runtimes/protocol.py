@@ -1,14 +1,16 @@
 """The one protocol of the built-in runtimes and of a user's own."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Protocol
 
-import numpy as np
-from numpy.typing import ArrayLike
-
-from persistor.errors import PersistorError
+from persistor.errors import ModelError, PersistorError
 
 if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import ArrayLike
+
     from persistor.graphdef.tensorflow import GraphDef
 
 
@@ -16,7 +18,7 @@ class Runtime(Protocol):
     """Computes a frozen graph. A class or an object may offer the same as a method `run`."""
 
     def __call__(
-        self, graph: "GraphDef", inputs: dict[str, np.ndarray], outputs: list[str], /
+        self, graph: GraphDef, inputs: dict[str, np.ndarray], outputs: list[str], /
     ) -> Mapping[str, ArrayLike]:
         """An array for each name in `outputs`, which are spelt `node` or `node:k`.
 
@@ -40,5 +42,13 @@ class UnsupportedError(PersistorError):
         return f"no support for {lacking}{reason}".rstrip(".") + "."
 
 
-class Folded(dict[str, ArrayLike]):
+class NodeError(ModelError):
+    """An exception in a runtime, with the `node` or the `op` type that raised it, if it says."""
+
+    def __init__(self, message: str, *, node: str = "", op: str = "") -> None:
+        super().__init__(message)
+        self.node, self.op = node, op
+
+
+class Folded(dict[str, "ArrayLike"]):
     """Outputs that a runtime did not compute, since its converter had made them constants."""

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import multiprocessing
 import shutil
-import signal
 import sys
 import tempfile
 from concurrent.futures import Future
@@ -15,12 +14,13 @@ from typing import Any
 
 from pebble import ProcessExpired, ProcessPool
 
-from persistor.files import decode_text
 from persistor.models.library_settings import default_libraries
 from persistor.models.library_settings.variables import changed_environment
+from persistor.processes import ending, kill_descendants, last_lines
 from persistor.results import Result
+from persistor.runtimes.command.process import quoted_at_work
 from persistor.workers.tasks import Execution, Numerics, Task
-from persistor.workers.worker import prepare_worker, retirement_mark, work
+from persistor.workers.worker import prepare_worker, retirement_mark, scratch_of, work
 
 _RESTARTS = 3
 _EXIT_ZERO = 256
@@ -31,6 +31,11 @@ class _Worker(multiprocessing.process.BaseProcess):
     def exitcode(self) -> int | None:
         """Never 0: pebble takes that for retirement, and waits for the task for ever."""
         return _EXIT_ZERO if super().exitcode == 0 else super().exitcode
+
+    def terminate(self) -> None:
+        if self.pid and self.is_alive():
+            kill_descendants(self.pid)
+        super().terminate()
 
 
 class _SpawnedWorker(_Worker, multiprocessing.context.SpawnProcess): ...
@@ -70,8 +75,7 @@ class LocalPool:
             try:
                 return future.result()
             except TimeoutError:
-                seconds = self._execution.timeout or 0
-                return task.error(f"timed out after {seconds:g} s. Raise --timeout.", seconds)
+                return self._timed_out(task)
             except ProcessExpired as death:
                 mark = retirement_mark(self._logs, death.pid)
                 if not mark.exists():
@@ -112,21 +116,19 @@ class LocalPool:
         self._pool.stop()
         self._pool.join()
 
+    def _timed_out(self, task: Task) -> Result:
+        seconds, scratch = self._execution.timeout or 0, scratch_of(task, self._logs)
+        quotation = quoted_at_work(scratch) if scratch else ""
+        return task.error(f"timed out after {seconds:g} s. Raise --timeout.{quotation}", seconds)
+
     def _explain(self, death: ProcessExpired) -> str:
-        try:
-            cause = signal.Signals(-death.exitcode).name
-        except ValueError:
-            cause = f"exit status {death.exitcode % _EXIT_ZERO}"
+        cause = ending(0 if death.exitcode == _EXIT_ZERO else death.exitcode)
         if cause == "SIGKILL":
             return (
                 "its worker was killed (SIGKILL), most likely for running out of memory. "
                 "Use a smaller batch, or fewer jobs (-j)."
             )
-        log = self._logs / str(death.pid)
-        tail = log.read_bytes()[-4000:] if log.exists() else b""
-        lines = decode_text(tail, "replace").splitlines()
-        messages = [
-            line for line in lines if line.strip() and not line.lstrip().startswith(("@", "*"))
-        ]
+        lines = last_lines(self._logs / str(death.pid))
+        messages = [line for line in lines if not line.lstrip().startswith(("@", "*"))]
         last_words = f" Its last words: {messages[-1].strip()[:300]}" if messages else ""
         return f"its worker crashed ({cause}).{last_words}"

@@ -10,10 +10,13 @@ from pathlib import Path
 
 from persistor.errors import describe
 from persistor.models.library_settings import default_libraries
+from persistor.processes import Guard, kill_descendants
 from persistor.results import Result
+from persistor.runtimes.command.process import SCRATCH
 from persistor.workers.tasks import Numerics, SpoiltWorker, Task, perform
 
 _for_life = contextlib.ExitStack()
+_TASK_NOTE = "task"
 
 
 def retirement_mark(logs: Path, pid: int | None) -> Path:
@@ -21,7 +24,16 @@ def retirement_mark(logs: Path, pid: int | None) -> Path:
     return logs / f"{pid}.retired"
 
 
+def scratch_of(task: Task, logs: Path) -> Path | None:
+    """The folder of the worker whose last task this was."""
+    notes = logs.glob(f"*.scratch/{_TASK_NOTE}")
+    return next((note.parent for note in notes if note.read_text() == ascii(task.key)), None)
+
+
 def prepare_worker(numerics: Numerics, logs: Path) -> None:
+    _guard_children()
+    SCRATCH.root = logs / f"{os.getpid()}.scratch"
+    SCRATCH.root.mkdir(exist_ok=True)
     _for_life.enter_context(default_libraries())
     os.environ.update(numerics.variables())
     sys.dont_write_bytecode = True  # `check` writes nothing, beside a builder either.
@@ -47,6 +59,7 @@ def prepare_worker(numerics: Numerics, logs: Path) -> None:
 def work(task: Task, logs: Path) -> Result:
     with contextlib.suppress(OSError):
         os.ftruncate(2, 0)  # After a crash, the log holds this task's last words alone.
+        (logs / f"{os.getpid()}.scratch" / _TASK_NOTE).write_text(ascii(task.key))
     variables = dict(os.environ)
     try:
         return perform(task)
@@ -61,7 +74,17 @@ def work(task: Task, logs: Path) -> Result:
             os.environ.update(variables)
 
 
+def _guard_children() -> None:
+    """The guard also ends a worker that is stuck in native code when the command is killed."""
+    parent = multiprocessing.parent_process()
+    guard = Guard(also=parent.sentinel if parent else None)
+    _for_life.callback(guard.release)
+    if guard.group is not None:
+        os.setpgid(0, guard.group)
+
+
 def _end_with_parent() -> None:
     if parent := multiprocessing.parent_process():
         parent.join()
+        kill_descendants(os.getpid())
         os._exit(1)

@@ -1,0 +1,1 @@
+"""Runtimes in another process: `--runtime cmd:COMMAND`. Only `backend` needs TensorFlow."""
