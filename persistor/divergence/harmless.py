@@ -45,6 +45,8 @@ def with_harmless_marked(
         lines.append(f"{names}: outside the tolerance by rounding alone, which is allowed.")
     if rounding.obstacle:
         lines.append(f"Rounding was not judged, since {rounding.obstacle}")
+    if not rounding.is_all_float64 and any(tensor.has_fault for tensor in tensors):
+        lines.append(f"It is more than rounding, judged against {rounding.reference}.")
     result = replace(result, tensors=tensors, message="\n".join(filter(None, lines)))
     if all(tensor.passed for tensor in tensors):
         result = replace(result, status=Status.PASSED)

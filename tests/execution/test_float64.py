@@ -152,6 +152,14 @@ def test_small_value_is_not_hidden_by_large_ones(dtype):
     assert not judged(piece_of(tf.exp, x), actual, Tolerance()).explained
 
 
+@pytest.mark.parametrize(("rows", "wrong"), [(8, np.s_[:]), (2, np.s_[0, 0])])
+def test_float16_product_that_is_off_to_one_side_is_not_taken_for_float16_sums(rows, wrong):
+    a, b = normal(rows, 2048, dtype=HALF), normal(2048, rows, seed=1, dtype=HALF)
+    actual = wide(a) @ wide(b)
+    actual[wrong] *= 1.02
+    assert not judged(piece_of(tf.matmul, a, b), actual, Tolerance()).explained
+
+
 def test_golden_that_is_wrong_is_not_excused_by_a_right_answer():
     x = normal(9)
     assert not judged(piece_of(tf.sin, x), np.sin(x), golden=np.sin(x) * np.float32(1.02)).explained

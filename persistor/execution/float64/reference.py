@@ -43,6 +43,10 @@ class Float64Reference:
         self._runs = min(max(MOST_VALUES // max(work, 1), FEWEST_RUNS), _MOST_RUNS)
 
     @property
+    def is_all_float64(self) -> bool:
+        return not self._widened.narrow_ops
+
+    @property
     def description(self) -> str:
         narrow = [f"{op} in {dtype}" for op, dtype in sorted(self._widened.narrow_ops.items())]
         exceptions = f" (but for {listed(narrow, 4)})" if narrow else ""

@@ -32,6 +32,8 @@ _HOPELESS = 10
 _PLAINLY_WRONG_VALUES = 64
 # Accumulating in float16 shows in at least this share of a tensor. A lone value is a fault.
 _WIDESPREAD = 0.1
+# It errs both ways. Values that are off to one side by more than this share have a fault.
+_MOST_BIAS = 0.012
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class RoundingVerdict:
     """What they were held against."""
     obstacle: str = ""
     """Why nothing could be judged."""
+    is_all_float64: bool = True
 
 
 def judge_rounding(
@@ -68,10 +71,12 @@ def judge_rounding(
         ]
         _measure(suspects, reference.pushed_runs(accumulates_in_float16=False))
         if any(map(_gives_float16, all_nodes(piece.graph))):
-            again = [suspect for suspect in suspects if suspect.is_widely_unexplained]
+            again = [suspect for suspect in suspects if suspect.may_be_float16_sums]
             _measure(again, reference.pushed_runs(accumulates_in_float16=True))
     explained = frozenset(suspect.name for suspect in suspects if suspect.is_explained)
-    return RoundingVerdict(explained, reference.description)
+    return RoundingVerdict(
+        explained, reference.description, is_all_float64=reference.is_all_float64
+    )
 
 
 def _may_round(piece: Piece, name: str) -> bool:
@@ -111,6 +116,7 @@ class _Suspect:
         self._places = np.concatenate([outside(g, a, tolerance) for g, a in blocks(golden, actual)])
         self._exact = self._failing(reference.exact[name])
         golden, actual = self._failing(golden), self._failing(actual)
+        self._actual = actual
         # A golden that TensorFlow still gives needs no excuse, however TensorFlow rounds.
         today = reference.in_own_dtypes[name]
         has_moved = np.ones(golden.shape, bool)
@@ -140,8 +146,13 @@ class _Suspect:
         return self._count_beyond(1) <= self._spare < self._errors.size
 
     @property
-    def is_widely_unexplained(self) -> bool:
-        return not self.is_explained and self._count_beyond(1) >= _WIDESPREAD * self._size
+    def may_be_float16_sums(self) -> bool:
+        beyond = self._beyond(1)
+        if self.is_explained or np.count_nonzero(beyond) < max(_WIDESPREAD * self._size, 1):
+            return False
+        with np.errstate(all="ignore"):
+            shares = np.real(widen(self._actual[beyond]) / self._exact[beyond]) - 1
+            return bool(abs(np.median(np.nan_to_num(shares))) <= _MOST_BIAS)
 
     @property
     def is_settled(self) -> bool:
@@ -151,11 +162,14 @@ class _Suspect:
         return self._runs > 1 and hopeless > max(_PLAINLY_WRONG_VALUES, self._errors.size / 2)
 
     def _count_beyond(self, times: float) -> int:
+        return int(np.count_nonzero(self._beyond(times)))
+
+    def _beyond(self, times: float) -> np.ndarray:
         scatter = np.sqrt(self._squares / max(self._runs, 1))
         with np.errstate(over="ignore"):
             allowed = times * np.maximum(_SCATTERS_ALLOWED * scatter, 1) * self._least
         beyond = np.isinf(self._errors) | (self._errors > allowed)
-        return int(np.count_nonzero(beyond & ~(self._is_nan & self._may_be_nan)))
+        return beyond & ~(self._is_nan & self._may_be_nan)
 
     def _error(self, values: np.ndarray) -> np.ndarray:
         """0 for the nearest number that the dtype has, which may be an infinity."""
