@@ -28,6 +28,8 @@ class Runner(ABC):
 
     repairs: tuple[str, ...] = ()
     """What it had to change in order to run."""
+    notes: tuple[str, ...] = ()
+    """What the runtime does by design that bears on the verdict, such as narrowing a dtype."""
 
     @abstractmethod
     def run(self, inputs: Arrays) -> Mapping[str, ArrayLike]:
@@ -62,6 +64,7 @@ class Answer:
     """Those of the tensors asked for that the runtime gave."""
     is_folded: bool
     repairs: tuple[str, ...]
+    notes: tuple[str, ...] = ()
 
 
 def run_once(backend: Backend, piece: Piece) -> Answer:
@@ -78,4 +81,4 @@ def run_once(backend: Backend, piece: Piece) -> Answer:
             for spelling, values in given.items()
             if (name := find_name(str(spelling), wanted))
         }
-        return Answer(arrays, isinstance(given, Folded), runner.repairs)
+        return Answer(arrays, isinstance(given, Folded), runner.repairs, runner.notes)
