@@ -28,6 +28,37 @@ class Evidence:
 
 
 @dataclass(frozen=True, slots=True)
+class Agreement:
+    """The figure that a comparison reached."""
+
+    measure: str
+    """Such as `top-1`, `cosine` or `IoU`."""
+    unit: str
+    """What is counted: samples, masks, boxes or rows."""
+    agreeing: int
+    total: int
+    needed: float
+    """The share of them that must agree."""
+    least: float | None = None
+    """The lowest cosine or IoU."""
+    threshold: float | None = None
+    """The cosine or IoU from which one agrees."""
+
+    @property
+    def share(self) -> float:
+        return self.agreeing / self.total if self.total else 1.0
+
+    @property
+    def is_enough(self) -> bool:
+        return self.share >= self.needed - 1e-15  # 1 - mismatch may have been rounded up.
+
+    @property
+    def reached(self) -> float:
+        """What `min` is held against."""
+        return self.share if self.least is None else self.least
+
+
+@dataclass(frozen=True, slots=True)
 class TensorResult:
     name: str
     passed: bool
@@ -42,6 +73,7 @@ class TensorResult:
     """It fails only by an order that TensorFlow leaves open."""
     nan_only: bool = False
     """It fails only where one side is NaN and the other is not."""
+    agreement: Agreement | None = None
 
     @property
     def has_fault(self) -> bool:

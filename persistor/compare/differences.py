@@ -1,4 +1,4 @@
-"""Measures how two arrays of one shape and dtype differ, a block at a time."""
+"""Measures how two arrays of one shape differ, a block at a time."""
 
 import math
 from collections.abc import Iterator
@@ -41,6 +41,8 @@ def widen(values: np.ndarray) -> np.ndarray:
 
 def absolute_error(golden: np.ndarray, actual: np.ndarray) -> np.ndarray:
     """0 where the values are the same (NaN and NaN too), infinite where just one is not finite."""
+    if golden.dtype != actual.dtype and STRING not in (golden.dtype, actual.dtype):
+        return _error_across_dtypes(golden, actual)
     if golden.dtype == STRING or golden.dtype == np.bool_:
         return np.asarray(golden != actual, dtype=np.float64)
     if not is_inexact(golden.dtype):
@@ -55,6 +57,25 @@ def absolute_error(golden: np.ndarray, actual: np.ndarray) -> np.ndarray:
         error = np.abs(actual - golden)
     same = (actual == golden) | (np.isnan(actual) & np.isnan(golden))
     return np.where(same, 0.0, np.where(np.isnan(error), np.inf, error))
+
+
+def _error_across_dtypes(golden: np.ndarray, actual: np.ndarray) -> np.ndarray:
+    """Integers too large for a float64 are subtracted as Python's, which lose nothing."""
+    golden, actual = np.broadcast_arrays(golden, actual)
+    expected, got = np.broadcast_arrays(widen(golden), widen(actual))
+    common = np.result_type(expected, got)
+    error = np.array(absolute_error(expected.astype(common), got.astype(common)))
+    if not (is_inexact(golden.dtype) and is_inexact(actual.dtype)):
+        large = np.minimum(np.abs(expected.real), np.abs(got.real)) >= 2.0**52
+        large &= np.isfinite(error)
+        pairs = zip(_as_integers(golden[large]), _as_integers(actual[large]), strict=True)
+        distances = [float(abs(one - other)) for one, other in pairs]
+        error[large] = np.hypot(distances, (expected - got).imag[large])
+    return error
+
+
+def _as_integers(values: np.ndarray) -> list[int]:
+    return [int(v) for v in (widen(values).real if is_inexact(values.dtype) else values).tolist()]
 
 
 def magnitude(golden: np.ndarray) -> np.ndarray:
@@ -77,9 +98,10 @@ def measure(golden: np.ndarray, actual: np.ndarray, tolerance: Tolerance) -> Dif
     found = Differences()
     tolerance = tolerance if is_inexact(golden.dtype) else EXACT
     for number, (expected, got) in enumerate(blocks(golden, actual)):
-        if expected.dtype != STRING and expected.tobytes() == got.tobytes():
+        if expected.dtype == got.dtype != STRING and expected.tobytes() == got.tobytes():
             continue
-        if is_float(expected.dtype) and (close := _all_close(expected, got, tolerance)):
+        are_floats = is_float(expected.dtype) and is_float(got.dtype)
+        if are_floats and (close := _all_close(expected, got, tolerance)):
             found.max_abs = max(found.max_abs, close[0])
             found.max_rel = max(found.max_rel, close[1])
             continue

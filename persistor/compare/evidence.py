@@ -9,7 +9,7 @@ from PIL import Image
 from persistor.compare import pictures
 from persistor.compare.differences import absolute_error, blocks
 from persistor.results import Evidence, TensorResult
-from persistor.tensors import Arrays
+from persistor.tensors import Arrays, is_float
 
 _TENSORS_WITH_EVIDENCE = 4
 _PICTURE_SIDE = 192
@@ -25,6 +25,7 @@ def add_evidence(
         (position, golden[tensor.name], actual[tensor.name])
         for position, tensor in enumerate(results)
         if not tensor.passed and tensor.max_abs is not None and tensor.name in actual
+        if not (tensor.agreement and tensor.agreement.unit == "boxes")  # They have another order.
     ]
     for position, expected, got in comparable[:_TENSORS_WITH_EVIDENCE]:
         evidence = Evidence(_histogram(expected, got), _pictures(expected, got))
@@ -53,7 +54,7 @@ def _pictures(golden: np.ndarray, actual: np.ndarray) -> tuple[tuple[str, bytes]
         np.argmax([absolute_error(*pair).max() for pair in zip(expected, got, strict=True)])
     )
     planes = (expected[sample], got[sample])
-    if pictures.is_mask(expected):
+    if pictures.is_mask(expected) and not is_float(got.dtype):
         colours = [pictures.mask_colours(plane[..., 0]) for plane in planes]
         error = np.any(planes[0] != planes[1], axis=-1).astype(np.float64)
     else:

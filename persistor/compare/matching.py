@@ -77,11 +77,11 @@ def _matched(tables: Sequence[Table], order: np.ndarray) -> np.ndarray:
 
 def _keys(table: Table) -> list[_Key]:
     step = max(table.golden.shape[2] // _KEY_COLUMNS, 1)
-    both = np.stack([table.golden[..., ::step], table.actual[..., ::step]])
-    if both.dtype == STRING:
-        both = np.unique(both, return_inverse=True)[1].reshape(both.shape)
-    tolerance = table.tolerance if is_inexact(both.dtype) else EXACT
-    golden, actual = widen(both)
+    sides = [table.golden[..., ::step], table.actual[..., ::step]]
+    if table.golden.dtype == STRING:
+        sides = list(np.unique(np.stack(sides), return_inverse=True)[1].reshape(2, *sides[0].shape))
+    tolerance = table.tolerance if is_inexact(table.golden.dtype) else EXACT
+    golden, actual = map(widen, sides)
     with np.errstate(all="ignore"):
         # Doubled, so that rounding cannot put a partner just outside the window.
         reach = 2 * tolerance.allowance(np.nan_to_num(np.abs(golden), posinf=0.0))

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import numpy as np
 
@@ -13,16 +13,18 @@ from persistor.tensors import plain_name
 
 BOUNDS = ("rtol", "atol", "mismatch")
 COMMON_KEYS = (*BOUNDS, "compare")
+_NAMING_KEYS = ("scores", "count")
 
 Options = tuple[tuple[str, OptionValue], ...]
+Setting = TypeVar("Setting", int, float, str)
 Size = TypeVar("Size", float, np.ndarray)
 
 
 @dataclass(frozen=True, slots=True)
 class Tolerance:
-    """`compare` names the kind of comparison, and `options` are that kind's own keys.
+    """`compare` names the kind of comparison, and `options` are that kind's own keys and `dtype`.
 
-    `mismatch` is the share of values that may fail.
+    `mismatch` is the share of values, or else of samples or boxes, that may fail.
     """
 
     rtol: float = 1e-4
@@ -47,12 +49,32 @@ class Tolerance:
     def reads_values(self) -> bool:
         return comparison(self.compare).reads_values
 
+    @property
+    def is_by_value(self) -> bool:
+        return comparison(self.compare).is_by_value
+
+    @property
+    def any_dtype(self) -> bool:
+        return self.option("dtype") == "any"
+
+    def by_values(self) -> "Tolerance":
+        """For a tensor that the comparison does not suit."""
+        return ToleranceOverride(compare="values").over(self)
+
     def allowance(self, size: Size) -> Size:
         """The pass rule: how far a float may be from a golden of this absolute value."""
         return self.atol + self.rtol * size
 
     def option(self, key: str) -> OptionValue | None:
         return dict(self.options).get(key)
+
+    def setting(self, key: str, default: Setting) -> Setting:
+        """An option whose reader gives the default's type."""
+        return cast(Setting, dict(self.options).get(key, default))
+
+    @property
+    def named_outputs(self) -> tuple[str, ...]:
+        return (*self.companions, *filter(None, (self.setting(key, "") for key in _NAMING_KEYS)))
 
     @property
     def companions(self) -> tuple[str, ...]:
@@ -62,9 +84,15 @@ class Tolerance:
 
     def respelt(self, spellings: Mapping[str, str]) -> "Tolerance":
         """With the model's name for each companion that the user spelt in another way."""
-        if not self.companions:
+        if not self.named_outputs:
             return self
-        return self.followed_by([spellings.get(plain_name(n), n) for n in self.companions])
+
+        def respelt(key: str, value: OptionValue) -> OptionValue:
+            if key == "with":
+                return tuple(spellings.get(plain_name(name), name) for name in self.companions)
+            return spellings.get(plain_name(str(value)), value) if key in _NAMING_KEYS else value
+
+        return replace(self, options=tuple((k, respelt(k, v)) for k, v in self.options))
 
     def followed_by(self, companions: Sequence[str]) -> "Tolerance":
         others = [(key, value) for key, value in self.options if key != "with"]
@@ -97,10 +125,7 @@ class ToleranceOverride:
         options = []
         for key in sorted(keys.keys() - set(COMMON_KEYS)):
             if key not in readers:
-                owners = [name for name in comparison_names() if key in comparison(name).options]
-                hint = did_you_mean(key, [*COMMON_KEYS, *readers])
-                if owners:
-                    hint = f" It belongs to compare: {' or '.join(owners)}."
+                hint = owners_hint(key) or did_you_mean(key, [*COMMON_KEYS, *readers])
                 raise UsageError(f"tolerance has no key '{key}'.{hint}")
             options.append((key, _read(key, keys[key], readers[key])))
         rtol, atol, mismatch = (
@@ -123,10 +148,24 @@ class ToleranceOverride:
     def over(self, base: Tolerance) -> Tolerance:
         if self == NO_OVERRIDE:
             return base
-        inherited = base.options if self.compare in (None, base.compare) else ()
-        options = tuple(sorted((dict(inherited) | dict(self.options)).items()))
+        options = dict(base.options)
         common = {key: v for key in COMMON_KEYS if (v := getattr(self, key)) is not None}
-        return replace(base, options=options, **common)
+        if self.compare is not None and self.compare != base.compare:
+            options = {"dtype": "any"} if base.any_dtype else {}
+            if not (base.is_by_value and comparison(self.compare).is_by_value):
+                common.setdefault("mismatch", 0.0)  # It was a share of something else.
+        options |= self.options
+        if options.get("dtype") == "same":
+            del options["dtype"]
+        tolerance = replace(base, options=tuple(sorted(options.items())), **common)
+        comparison(tolerance.compare).refuse_conflict(tolerance)
+        return tolerance
+
+
+def owners_hint(key: str) -> str:
+    """For a key that the comparison in effect lacks; empty unless another has it."""
+    owners = [name for name in comparison_names() if key in comparison(name).options]
+    return f" It belongs to compare: {' or '.join(owners)}." if owners else ""
 
 
 Value = TypeVar("Value")

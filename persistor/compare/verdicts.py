@@ -6,10 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from persistor.compare.comparison import Pair, comparison
+from persistor.compare.comparison import Comparison, Pair, comparison
 from persistor.compare.tolerance import Tolerance, ToleranceFor
+from persistor.errors import UsageError
 from persistor.results import TensorResult
-from persistor.tensors import Arrays, dtype_name, shape_text
+from persistor.tensors import STRING, Arrays, dtype_name, shape_text
 
 _FAILURES_SHOWN = 5
 
@@ -20,64 +21,104 @@ def compare_tensor(
     return compare_all({name: golden}, {name: actual}, lambda _: tolerance)[0]
 
 
-def _judge(name: str, golden: np.ndarray, actual: np.ndarray, tolerance: Tolerance) -> TensorResult:
-    if golden.dtype != actual.dtype:
-        got, expected = dtype_name(actual.dtype), dtype_name(golden.dtype)
-        return _unlike(name, golden, f"dtype is {got}, and the golden's is {expected}.")
-    if golden.shape != actual.shape:
-        got, expected = shape_text(actual.shape), shape_text(golden.shape)
-        return _unlike(name, golden, f"shape is {got}, and the golden's is {expected}.")
-    return comparison(tolerance.compare).judge(Pair(name, golden, actual), tolerance)
-
-
 def compare_all(
     golden: Arrays, actual: Arrays, tolerance_for: ToleranceFor
 ) -> tuple[TensorResult, ...]:
     """A verdict for each golden tensor. One that `actual` lacks fails."""
-    moved = rearranged(golden, actual, tolerance_for)
-    return judge_all(golden, actual, moved, tolerance_for)
+    return compare_some(golden, golden, actual, tolerance_for)
+
+
+def compare_some(
+    names: Iterable[str], golden: Arrays, actual: Arrays, tolerance_for: ToleranceFor
+) -> tuple[TensorResult, ...]:
+    """The other goldens are there for the tensors that share an order with them."""
+    together: dict[str, TensorResult] = {}
+    for kind in _kinds(golden, tolerance_for):
+        found = kind.judge_together(golden, actual, tolerance_for) if kind.judge_together else {}
+        together |= {n: v for n, v in found.items() if n not in together or together[n].passed}
+
+    def verdict(name: str) -> TensorResult:
+        if name not in actual:
+            return unlike(name, golden[name], "missing, although the golden has it.")
+        return judge_one(Pair(name, golden[name], actual[name]), tolerance_for(name))
+
+    return tuple(together.get(name) or verdict(name) for name in names)
+
+
+def judge_one(pair: Pair, tolerance: Tolerance) -> TensorResult:
+    golden, actual = pair.golden, pair.actual
+    if fault := dtype_fault(golden, actual, tolerance):
+        return unlike(pair.name, golden, fault)
+    if golden.shape != actual.shape:
+        got, expected = shape_text(actual.shape), shape_text(golden.shape)
+        return unlike(pair.name, golden, f"shape is {got}, and the golden's is {expected}.")
+    kind = comparison(tolerance.compare)
+    if not (misfit := kind.misfit(golden, tolerance)):
+        return kind.judge(pair, tolerance)
+    found = judge_one(pair, tolerance.by_values())
+    note = f"It was compared by values, as {tolerance.compare} does not suit it: {misfit}."
+    return found if found.passed else replace(found, message=f"{found.message} {note}")
+
+
+def dtype_fault(golden: np.ndarray, actual: np.ndarray, tolerance: Tolerance) -> str | None:
+    if golden.dtype == actual.dtype:
+        return None
+    dtypes = (golden.dtype, actual.dtype)
+    is_numeric = STRING not in dtypes and (tolerance.is_by_value or actual.dtype.kind != "c")
+    if tolerance.any_dtype and (is_numeric or not tolerance.reads_values):
+        return None
+    return f"dtype is {dtype_name(actual.dtype)}, and the golden's is {dtype_name(golden.dtype)}."
+
+
+def comparable_pairs(
+    golden: Arrays, actual: Arrays, tolerance_for: ToleranceFor
+) -> dict[str, Pair]:
+    return {
+        name: Pair(name, values, actual[name])
+        for name, values in golden.items()
+        if name in actual and values.shape == actual[name].shape
+        if not dtype_fault(values, actual[name], tolerance_for(name))
+    }
 
 
 def rearranged(golden: Arrays, actual: Arrays, tolerance_for: ToleranceFor) -> Arrays:
     """Those of `actual` whose order is open, each in the order that is closest to its golden."""
-    kinds = dict.fromkeys(tolerance_for(name).compare for name in golden)
-    arrangers = [arrange for kind in kinds if (arrange := comparison(kind).arrange)]
-    pairs = {
-        name: Pair(name, values, actual[name])
-        for name, values in (golden.items() if arrangers else ())
-        if name in actual and are_alike(values, actual[name])
-    }
+    arrangers = [kind.arrange for kind in _kinds(golden, tolerance_for) if kind.arrange]
+    pairs = comparable_pairs(golden, actual, tolerance_for) if arrangers else {}
     return {n: v for arrange in arrangers for n, v in arrange(pairs, tolerance_for).items()}
 
 
-def judge_all(
-    golden: Arrays, actual: Arrays, moved: Arrays, tolerance_for: ToleranceFor
-) -> tuple[TensorResult, ...]:
-    """As `compare_all`, where `moved` is what `rearranged` gave."""
-
-    def verdict(name: str) -> TensorResult:
-        if name not in actual:
-            return _unlike(name, golden[name], "missing, although the golden has it.")
-        found = _judge(name, golden[name], moved.get(name, actual[name]), tolerance_for(name))
-        if found.passed or name not in moved:
-            return found
-        return replace(found, message=f"{found.message} The rows were put in the closest order.")
-
-    return tuple(map(verdict, golden))
+def _kinds(golden: Arrays, tolerance_for: ToleranceFor) -> list[Comparison]:
+    return [comparison(kind) for kind in dict.fromkeys(tolerance_for(n).compare for n in golden)]
 
 
 def are_alike(golden: np.ndarray, actual: np.ndarray) -> bool:
     return (golden.dtype, golden.shape) == (actual.dtype, actual.shape)
 
 
+def in_effect(outputs: Arrays, tolerance_for: ToleranceFor) -> dict[str, Tolerance]:
+    """Each output's tolerance, which for a box's score or class is not the entry's `iou`."""
+    held = {name: tolerance_for(name) for name in outputs}
+    for kind in _kinds(outputs, tolerance_for):
+        held |= kind.followers(outputs, tolerance_for) if kind.followers else {}
+    return held
+
+
 def refuse_misfits(outputs: Arrays, tolerance_for: ToleranceFor) -> None:
-    """Raises a UsageError for a comparison's option that these outputs cannot meet."""
+    """Raises a UsageError for a comparison that suits none of the outputs that have it."""
     holders = defaultdict(list)
-    for name in outputs:
-        holders[tolerance_for(name)].append(name)
+    for name, tolerance in in_effect(outputs, tolerance_for).items():
+        holders[tolerance].append(name)
     for tolerance, names in holders.items():
-        if refuse := comparison(tolerance.compare).refuse_misfit:
-            refuse(tolerance, names, outputs)
+        kind = comparison(tolerance.compare)
+        if all(kind.misfit(outputs[name], tolerance) for name in names):
+            name = max(names, key=lambda name: outputs[name].size)
+            raise UsageError(
+                f"compare: {tolerance.compare} does not suit '{name}', which is "
+                f"{shape_text(outputs[name].shape)}: {kind.misfit(outputs[name], tolerance)}."
+            )
+        if kind.refuse_misfit:
+            kind.refuse_misfit(tolerance, names, outputs)
 
 
 def worst_by_name(verdicts: Iterable[TensorResult]) -> tuple[TensorResult, ...]:
@@ -97,5 +138,5 @@ def failure_text(tensors: Iterable[TensorResult]) -> str:
     return "\n".join(lines)
 
 
-def _unlike(name: str, golden: np.ndarray, fault: str) -> TensorResult:
+def unlike(name: str, golden: np.ndarray, fault: str) -> TensorResult:
     return TensorResult(name, passed=False, mismatched=golden.size, message=f"{name}: {fault}")

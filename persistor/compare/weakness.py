@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from persistor.compare.comparison import comparison
 from persistor.compare.differences import blocks, widen
 from persistor.compare.tolerance import Tolerance, ToleranceFor
-from persistor.compare.verdicts import refuse_misfits
+from persistor.compare.verdicts import in_effect, refuse_misfits
 from persistor.tensors import STRING, Arrays, is_inexact
 
 # Exact zeros are common in sound outputs (after a ReLU), so they only count once they dominate.
@@ -15,7 +16,8 @@ _SAMPLE = 4096
 def weaknesses(predictions: Arrays, tolerance_for: ToleranceFor) -> tuple[str, ...]:
     """A warning for each such output. A tolerance that cannot apply at all raises."""
     refuse_misfits(predictions, tolerance_for)
-    found = ((name, _weakness(values, tolerance_for(name))) for name, values in predictions.items())
+    held = in_effect(predictions, tolerance_for)
+    found = ((name, _weakness(values, held[name])) for name, values in predictions.items())
     return tuple(f"'{name}' could hardly fail: {fault}" for name, fault in found if fault)
 
 
@@ -24,6 +26,11 @@ def _weakness(values: np.ndarray, tolerance: Tolerance) -> str | None:
         return None
     if values.size == 0:
         return "it holds no values. Choose inputs that give some."
+    if not tolerance.is_by_value:
+        kind = comparison(tolerance.compare)
+        if not kind.misfit(values, tolerance):
+            return kind.weakness(values, tolerance)
+        tolerance = tolerance.by_values()
     if not is_inexact(values.dtype):
         return _nearly_one_value(values, tolerance)
     nan = tiny = zero = 0

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator
+from dataclasses import asdict
 from typing import Any
 
 from persistor.reports.wording import full_message
@@ -62,6 +63,7 @@ def _as_json(result: Result) -> dict[str, Any]:
                 for key in ("name", "passed", "max_abs", "max_rel", "mismatched")
             }
             | _findings(tensor)
+            | ({"agreement": asdict(tensor.agreement)} if tensor.agreement else {})
             for tensor in result.tensors
         ],
         **{key: value for key, value in optional.items() if value is not None},

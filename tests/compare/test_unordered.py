@@ -113,7 +113,7 @@ def test_search_gives_up_at_its_limit(monkeypatch):
         ({"with_": [1]}, "list of outputs"),
         ({"with_": ["indexes"]}, "Did you mean 'indices'"),
         ({"with_": ["other"]}, "same sizes"),
-        ({"compare": "values", "axis": 1}, "belongs to compare: unordered"),
+        ({"compare": "values", "axis": 1}, "belongs to compare: .* or unordered"),
     ],
 )
 def test_wrong_option_is_named(keys, words):

@@ -1,31 +1,52 @@
 """Each value is within its tolerance, but for a share of `mismatch`."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
+from persistor.compare.agreement import agreement_text
 from persistor.compare.comparison import Comparison, Pair
-from persistor.compare.differences import Differences, measure
+from persistor.compare.differences import Differences, measure, outside
+from persistor.compare.samples import row_blocks
 from persistor.compare.tolerance import Tolerance, round_up
-from persistor.results import TensorResult
+from persistor.results import Agreement, TensorResult
 from persistor.tensors import STRING, is_inexact, shape_text
 
 _BYTES_SHOWN = 80
 
 
-def _judge(pair: Pair, tolerance: Tolerance) -> TensorResult:
+def judge(pair: Pair, tolerance: Tolerance, *, advises: bool = True) -> TensorResult:
     found = measure(pair.golden, pair.actual, tolerance)
     passed = found.mismatched == 0 or found.mismatched / pair.golden.size <= tolerance.mismatch
     is_text = pair.golden.dtype == STRING
+    message = "" if passed else _explain(pair.name, pair.golden, pair.actual, found)
     return TensorResult(
         pair.name,
         passed,
         max_abs=None if is_text else found.max_abs,
         max_rel=None if is_text or math.isinf(found.max_rel) else found.max_rel,
         mismatched=found.mismatched,
-        message="" if passed else _explain(pair.name, pair.golden, pair.actual, found),
+        message=f"{message} {_remedy(pair.golden, found)}" if message and advises else message,
         nan_only=not passed and _is_nan_handling(pair.golden, found),
     )
+
+
+def judge_rows(pair: Pair, tolerance: Tolerance, axis: int, unit: str, note: str) -> TensorResult:
+    """For rows that were put in the golden's order. `mismatch` is still a share of values."""
+    verdict = judge(pair, tolerance, advises=False)
+    total = math.prod(pair.golden.shape[: axis + 1])
+    wrong = 0
+    if verdict.mismatched:
+        rows = row_blocks(pair.golden.reshape(total, -1), pair.actual.reshape(total, -1))
+        wrong = sum(int(outside(g, a, tolerance).any(axis=1).sum()) for g, a in rows)
+    needed = max(0.0, 1 - tolerance.mismatch * pair.golden.size / max(total, 1))
+    agreement = Agreement("values", unit, total - wrong, total, needed)
+    if not verdict.passed:
+        values = verdict.message.removeprefix(f"{pair.name}: ")
+        message = f"{pair.name}: {agreement_text(agreement)}. {values} {note}"
+        verdict = replace(verdict, message=message)
+    return replace(verdict, agreement=agreement)
 
 
 def _is_nan_handling(golden: np.ndarray, found: Differences) -> bool:
@@ -39,13 +60,13 @@ def _explain(name: str, golden: np.ndarray, actual: np.ndarray, found: Differenc
     nans = ""
     if _is_nan_handling(golden, found):
         nans = (
-            f"The difference is in NaN handling alone: {found.lost_nans:,} NaN only in the "
-            f"golden, {found.new_nans:,} only in the actual. "
+            f" The difference is in NaN handling alone: {found.lost_nans:,} NaN only in the "
+            f"golden, {found.new_nans:,} only in the actual."
         )
     return (
         f"{name}: {found.mismatched:,} of {golden.size:,} values differ; "
         f"worst at {shape_text(place)}: golden {_show(golden[place], actual[place])}, "
-        f"actual {_show(actual[place], golden[place])}. {nans}{_remedy(golden, found)}"
+        f"actual {_show(actual[place], golden[place])}.{nans}"
     )
 
 
@@ -72,4 +93,4 @@ def _remedy(golden: np.ndarray, found: Differences) -> str:
     return f"It would pass with {' or '.join(options)}." if options else "No tolerance would pass."
 
 
-COMPARISON = Comparison(_judge)
+COMPARISON = Comparison(judge)

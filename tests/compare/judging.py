@@ -1,0 +1,24 @@
+"""Shorthands for the tests of the comparisons."""
+
+import numpy as np
+
+from persistor.compare import Tolerance, ToleranceOverride, compare_all, compare_tensor
+from persistor.compare.weakness import weaknesses
+
+
+def held(compare, **keys):
+    return ToleranceOverride.of_arguments({"compare": compare, **keys}).over(Tolerance())
+
+
+def judged(compare, golden, actual, **keys):
+    return compare_tensor("t", np.asarray(golden), np.asarray(actual), held(compare, **keys))
+
+
+def judged_together(compare, golden, actual, **keys):
+    """Under one tolerance for all, by name."""
+    tolerance = held(compare, **keys)
+    return {verdict.name: verdict for verdict in compare_all(golden, actual, lambda _: tolerance)}
+
+
+def warned(compare, golden, **keys):
+    return " ".join(weaknesses({"t": np.asarray(golden)}, lambda _: held(compare, **keys)))
