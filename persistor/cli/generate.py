@@ -1,9 +1,11 @@
 import argparse
+import sys
 
 from persistor.cli.commands import Commands
 from persistor.cli.options import add_job_options, add_selection, golden_store, job_options
 from persistor.cli.reporting import exit_status, report_options
-from persistor.jobs.generate.job import Generation, Permissions, selection
+from persistor.errors import listed
+from persistor.jobs.generate.job import Generation, Permissions, leftover_cases, selection
 from persistor.jobs.manifests import load_recipes
 from persistor.reports.progress import follow
 from persistor.results import ResultKey
@@ -40,4 +42,10 @@ def run(arguments: argparse.Namespace) -> int:
     keys = [ResultKey(name) for name in (*prune, *(recipe.name for recipe in recipes))]
     job = generation.run(recipes, prune)
     results = follow(job, keys, report_options(arguments), unreported=generation.unreported)
+    if leftover := leftover_cases(everything, recipes, store):
+        print(
+            f"persistor: the manifest no longer gives {listed(leftover, 3)}. "
+            "`persistor generate --prune` removes such cases.",
+            file=sys.stderr,
+        )
     return exit_status(results, arguments)

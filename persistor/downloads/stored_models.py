@@ -4,8 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from persistor.downloads.cache import NotDownloadedError, obtain, read_pointer
-from persistor.errors import PersistorError, describe
+from persistor.errors import FixtureError, PersistorError, describe
+from persistor.files import shown
 from persistor.fixtures.layout import DOWNLOAD_FILE, GRAPH_FILE
+from persistor.fixtures.shared_graphs import graph_file
 from persistor.results import Result, ResultKey, Status
 
 
@@ -20,10 +22,21 @@ def find_model(key: ResultKey, folder: Path, fetch: bool) -> StoredModel | Resul
     """The fixture's model, or a result that says why it cannot be run."""
     if (folder / GRAPH_FILE).exists():
         return StoredModel(folder)
-    if not (folder / DOWNLOAD_FILE).exists():
-        return key.result(Status.SKIPPED, f"it stores no {GRAPH_FILE}, so there is no graph.")
     try:
+        if not (folder / DOWNLOAD_FILE).exists():
+            return _with_shared_graph(key, folder)
         return StoredModel(folder, obtain(read_pointer(folder / DOWNLOAD_FILE), fetch).path)
     except (PersistorError, OSError) as error:
         status = Status.SKIPPED if isinstance(error, NotDownloadedError) else Status.ERROR
         return key.result(status, describe(error))
+
+
+def _with_shared_graph(key: ResultKey, folder: Path) -> StoredModel | Result:
+    if (graph := graph_file(folder)).name == GRAPH_FILE:
+        return key.result(Status.SKIPPED, f"it stores no {GRAPH_FILE}, so there is no graph.")
+    if not graph.exists():
+        raise FixtureError(
+            f"its graph {shown(graph)} is missing. The cases of an entry share it, so copy the "
+            "entry's whole folder, or run `persistor generate`."
+        )
+    return StoredModel(folder)

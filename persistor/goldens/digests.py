@@ -3,8 +3,9 @@
 import functools
 import hashlib
 import re
+import uuid
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from persistor.downloads.cache import Cached, obtain
@@ -12,6 +13,7 @@ from persistor.errors import InputError, ModelError, PersistorError, listed
 from persistor.files import Stamp, file_digest, file_stamp, refuse_missing, shown
 from persistor.goldens.reached import linked_files, reached_from
 from persistor.manifest.recipe import (
+    AudioInput,
     Builder,
     Download,
     FileInput,
@@ -65,6 +67,8 @@ class Sources:
     files: Mapping[str, Mapping[str, HashedFile]]
     """By label, under `model`, `inputs` and, for those that the model's lead to, `reached`."""
     download: Cached | None = None
+    run: str = field(default="", compare=False)
+    """Tells one run from the next, since a cluster's worker may hold a model from the last."""
 
     @property
     def digests(self) -> Digests:
@@ -99,11 +103,14 @@ class SourceFinder:
     """For one run, in which each file is hashed once however many entries use it."""
 
     def __init__(self, fetch: bool) -> None:
+        self._run = uuid.uuid4().hex
         self._hashed = functools.cache(_hashed)
         self._reached = functools.cache(lambda path, _stamp: reached_from(path))
         self._obtain = functools.cache(functools.partial(obtain, fetch=fetch))
 
     def find(self, recipe: Recipe) -> Sources:
+        if recipe.has_cases:
+            raise InputError(recipe.fault or "the entry has cases, which are taken one by one.")
         model, download = recipe.model, None
         if isinstance(model, ReadyMade | SuiteSelection):
             return Sources(None, {"model": {}, "inputs": {}})
@@ -132,7 +139,8 @@ class SourceFinder:
         reached = [file for file in reached if file.path not in named]
         if reached or folders:  # Even if empty, so that a link that is added later shows.
             files[REACHED] = self._by_label(reached)
-        return Sources(None if isinstance(model, Builder) else model.path, files, download)
+        path = None if isinstance(model, Builder) else model.path
+        return Sources(path, files, download, self._run)
 
     def _by_label(self, files: list[FileRef]) -> dict[str, HashedFile]:
         hashed: dict[str, HashedFile] = {}
@@ -156,7 +164,7 @@ def _beside(file: FileRef, path: Path) -> FileRef:
 
 def _input_files(recipe: Recipe) -> Iterator[FileRef]:
     for _, source in sorted((recipe.inputs or {}).items()):
-        if isinstance(source, ImageInput):
+        if isinstance(source, ImageInput | AudioInput):
             yield from source.files
         elif isinstance(source, FileInput):
             yield source.file

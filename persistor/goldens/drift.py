@@ -137,7 +137,8 @@ def _rule(entry: Mapping, name: str) -> Mapping | None:
 def _input_files(rule: Mapping | None, changed: set[str]) -> set[str]:
     if rule is None or rule.keys() & {"value"}:
         return set()
-    named = {*rule.get("image", ()), *([rule["file"]] if "file" in rule else ())}
+    listed = (*rule.get("image", ()), *rule.get("audio", ()))
+    named = {*listed, *([rule["file"]] if "file" in rule else ())}
     # Two absolute paths that end in one name are told apart by primes.
     return {label for label in changed if not named or label.rstrip("'") in named}
 
@@ -179,7 +180,8 @@ def _hashes_as_recorded(
     stem = stem_of(tensor.path.relative_to(folder).as_posix())
     if tensor.dtype != values.dtype:
         return False
-    for file, chunks in encode_tensor(stem, tensor.role, values).items():
+    is_binary = "storage" in (record.provenance.recipe or {})
+    for file, chunks in encode_tensor(stem, tensor.role, values, is_binary).items():
         digest = hashlib.sha256()
         for chunk in chunks:
             digest.update(chunk)

@@ -1,6 +1,7 @@
 """An entry of the manifest made ready to run: its model, outputs and inputs."""
 
 import contextlib
+import functools
 import importlib
 import random
 from collections.abc import Collection, Iterator, Sequence
@@ -10,6 +11,7 @@ import numpy as np
 
 from persistor.errors import InputError, ModelError, PersistorError
 from persistor.goldens.digests import Sources
+from persistor.goldens.kept_models import KEPT_MODEL
 from persistor.graphdef.tensorflow import GraphDef
 from persistor.inputs.making import make_input
 from persistor.manifest.recipe import Builder, RandomInput, ReadyMade, Recipe
@@ -32,9 +34,18 @@ class _VettedGraph(GraphModel):
         return replace(super().run(inputs, outputs, intermediates), notes=(), warnings=())
 
 
+def open_recipe(recipe: Recipe, sources: Sources) -> contextlib.AbstractContextManager[Model]:
+    """The entry's model, as if this worker had done nothing before. Its cases share one."""
+    if recipe.case is None:
+        KEPT_MODEL.release()
+        return _open_afresh(recipe, sources)
+    model_files = {group: files for group, files in sources.digests.items() if group != "inputs"}
+    key = (sources.run, recipe.entry, recipe.model, model_files)
+    return KEPT_MODEL.borrow(key, functools.partial(_open_afresh, recipe, sources))
+
+
 @contextlib.contextmanager
-def open_recipe(recipe: Recipe, sources: Sources) -> Iterator[Model]:
-    """The entry's model, as if this worker had done nothing before."""
+def _open_afresh(recipe: Recipe, sources: Sources) -> Iterator[Model]:
     named = recipe.model
     if isinstance(named, ReadyMade):
         graph = GraphDef.FromString(named.graph())

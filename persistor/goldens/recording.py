@@ -13,11 +13,9 @@ from persistor.fixtures.fixture import Fixture
 from persistor.fixtures.record import Provenance
 from persistor.fixtures.store import case_clashes
 from persistor.goldens.provenance import Findings, Origin, make_provenance
+from persistor.goldens.studies import Study, study_of
 from persistor.graphdef.effects import random_nodes
-from persistor.graphdef.file_reads import file_warnings
-from persistor.graphdef.fingerprint import fingerprint_tensors
 from persistor.graphdef.index_inputs import narrow_id_warnings
-from persistor.graphdef.static_shapes import refuse_huge_outputs
 from persistor.graphdef.tensorflow import GraphDef
 from persistor.models.protocol import Computed, Model
 from persistor.tensors import Arrays
@@ -47,15 +45,17 @@ def make_golden(
     tolerance_for: ToleranceFor,
     origin: Origin | None = None,
 ) -> Golden:
-    refuse_huge_outputs(model.freeze(inputs, outputs).graph, inputs, outputs)
+    study_of(model.freeze(inputs, outputs)).refuse_huge_outputs(inputs, outputs)
     computed = model.run(inputs, outputs, intermediates)
     names = list({**computed.predictions, **computed.intermediates})
     frozen = model.freeze(inputs, outputs if model.runs_frozen_graph else names)
-    if random_nodes(frozen.graph, outputs, inputs):
+    study = study_of(frozen)
+    facts = study.facts(inputs, outputs)
+    if facts.is_random:
         computed = _try_again(computed, frozen.graph, inputs, tolerance_for)
     if not model.runs_frozen_graph:
-        computed = _verify(computed, frozen.graph, inputs, tolerance_for)
-    prints = fingerprint_tensors(frozen.graph, outputs, inputs)
+        computed = _verify(computed, study, inputs, tolerance_for)
+    prints = facts.fingerprints
     tolerances = {name: tolerance_for(name) for name in names}
     fixture = Fixture(
         inputs, computed.predictions, computed.intermediates, frozen.data, None, tolerances
@@ -69,7 +69,7 @@ def make_golden(
         if not prints[name].inputs and tolerance_for(name).reads_values
     ]
     warnings += narrow_id_warnings(frozen.graph, inputs, list(judged))
-    warnings += file_warnings(frozen.graph, outputs, inputs)
+    warnings += facts.file_warnings
     if clashes := case_clashes(fixture):
         warnings.append(f"{listed(clashes)} differ only in case, so macOS and Windows lose one.")
     findings = Findings(
@@ -132,11 +132,11 @@ def _try_again(
 
 
 def _verify(
-    computed: Computed, graph: GraphDef, inputs: Arrays, tolerance_for: ToleranceFor
+    computed: Computed, study: Study, inputs: Arrays, tolerance_for: ToleranceFor
 ) -> Computed:
     golden = {**computed.predictions, **computed.intermediates}
-    with GraphRunner(graph, [*inputs, *golden]) as runner:
-        verdicts = compare_all(golden, runner.run(inputs, list(golden)), tolerance_for)
+    runner = study.runner(inputs, list(golden))
+    verdicts = compare_all(golden, runner.run(inputs, list(golden)), tolerance_for)
     if failures := failure_text(verdicts):
         raise ModelError(
             f"the frozen graph does not give what the model itself computed. {failures}"

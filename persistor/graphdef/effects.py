@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 from enum import StrEnum
 
 from persistor.errors import ModelError
-from persistor.graphdef.nodes import all_nodes, needed_nodes, with_function_bodies
+from persistor.graphdef.nodes import all_nodes, is_stateful, needed_nodes, with_function_bodies
 from persistor.graphdef.tensorflow import GraphDef, NodeDef
 
 
@@ -42,6 +42,13 @@ UNTRUSTED_PREFIXES = {
     # Its ops are bytes in a tensor, where none of them can be refused.
     SideEffect.GIVEN_GRAPH: ("DatasetFromGraph",),
 }
+# TensorFlow calls these stateful, yet a run leaves nothing by them that the next would see.
+_FORGETFUL_PREFIXES = (
+    *("VarHandleOp", "VariableShape", "VarIsInitializedOp", "ReadVariableOp", "ResourceGather"),
+    *("While", "If", "Case", "StatefulPartitionedCall", "Assert", "Print", "CheckNumerics"),
+    *("TensorArray", "Stack", "HashTable", "MutableHashTable", "MutableDenseHashTable"),
+    *("LookupTableFind", "LookupTableSize", "LookupTableImport", "InitializeTable", "ReadFile"),
+)
 _ANY_UNTRUSTED = tuple(prefix for group in UNTRUSTED_PREFIXES.values() for prefix in group)
 
 
@@ -62,6 +69,13 @@ def random_nodes(
     """The random ops that `outputs` depend on, inside functions too."""
     nodes = with_function_bodies(graph, needed_nodes(graph, outputs, fed))
     return [node for node in nodes if is_random(node)]
+
+
+def leaves_state(graph: GraphDef, outputs: Iterable[str], fed: Collection[str] = ()) -> bool:
+    """Whether computing `outputs` may change what the next run of the same Session gives."""
+    nodes = list(with_function_bodies(graph, needed_nodes(graph, outputs, fed)))
+    ops = {node.op for node in nodes if not node.op.startswith(_FORGETFUL_PREFIXES)}
+    return any(map(is_stateful, ops)) or any(map(is_random, nodes))
 
 
 def refuse_untrusted(graph: GraphDef, outputs: Iterable[str], fed: Collection[str] = ()) -> None:

@@ -1,5 +1,6 @@
 """Arrays from .npy and .npz files."""
 
+import contextlib
 import zipfile
 import zlib
 from pathlib import Path
@@ -13,6 +14,19 @@ from persistor.tensors import refuse_huge, split_name
 _NPY_MAGIC, _ZIP_MAGIC = b"\x93NUMPY", b"PK"
 
 
+def holds_arrays(path: Path) -> bool:
+    """Whether a file is NumPy's, by its content or else by its ending."""
+    if path.suffix.lower() in (".npy", ".npz") or not path.is_file():
+        return True
+    with path.open("rb") as file:
+        magic = file.read(len(_NPY_MAGIC))
+    with contextlib.suppress(zipfile.BadZipFile):
+        if magic.startswith(_ZIP_MAGIC):
+            with zipfile.ZipFile(path) as archive:
+                return any(name.endswith(".npy") for name in archive.namelist())
+    return magic == _NPY_MAGIC
+
+
 def read_array(path: Path, key: str | None = None, input_name: str = "") -> np.ndarray:
     """A .npy file, mapped rather than read, or an array of an .npz file.
 
@@ -21,6 +35,8 @@ def read_array(path: Path, key: str | None = None, input_name: str = "") -> np.n
     refuse_placeholder_file(path, InputError)
     with path.open("rb") as file:
         magic = file.read(len(_NPY_MAGIC))
+    if magic.startswith(b"RIFF") and path.suffix.lower() == ".wav":
+        raise InputError(f"{shown(path)} is a WAV file. Give its samples with `audio`.")
     if not magic.startswith((_NPY_MAGIC, _ZIP_MAGIC)):
         raise InputError(f"{shown(path)} is not a .npy or .npz file. Save it with numpy.save.")
     if magic == _NPY_MAGIC and key is not None:

@@ -35,17 +35,17 @@ def fit(value: object, spec: TensorSpec) -> np.ndarray:
 
 
 def refuse_wrong_shape(shape: tuple[int, ...], spec: TensorSpec) -> None:
-    if spec.shape is None or _fits(shape, spec):
+    if fits(shape, spec):
         return
-    hint = " Add the batch dimension." if _fits((1, *shape), spec) else ""
+    hint = " Add the batch dimension." if fits((1, *shape), spec) else ""
     raise InputError(
         f"input '{spec.name}' takes shape {shape_text(spec.shape)}, "
         f"and was given {shape_text(shape)}.{hint}"
     )
 
 
-def _fits(shape: tuple[int, ...], spec: TensorSpec) -> bool:
-    wanted = spec.shape or ()
+def fits(shape: tuple[int, ...], spec: TensorSpec) -> bool:
+    wanted = shape if spec.shape is None else spec.shape
     sizes = zip(wanted, shape, strict=False)
     return len(wanted) == len(shape) and all(size in (None, given) for size, given in sizes)
 

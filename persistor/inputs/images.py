@@ -11,6 +11,7 @@ from persistor.errors import InputError
 from persistor.files import refuse_placeholder_file, shown
 from persistor.inputs.fitting import fit
 from persistor.inputs.photos import open_photo, refuse_too_many_pixels
+from persistor.inputs.raw_files import file_bytes
 from persistor.inputs.tf1_bilinear import resize_bilinear
 from persistor.manifest.recipe import TF1_BILINEAR, Preprocess
 from persistor.tensors import STRING, TensorSpec, refuse_huge, shape_text
@@ -34,8 +35,7 @@ def image_batch(paths: Sequence[Path], preprocess: Preprocess, spec: TensorSpec)
     if spec.dtype == STRING:
         for path in paths:
             refuse_placeholder_file(path, InputError)
-        files = [path.read_bytes() for path in paths]
-        return fit(files[0] if len(files) == 1 and not spec.shape else files, spec)
+        return file_bytes(paths, spec)
     steps = resolve_steps(preprocess, spec)
     images: list[np.ndarray] = []
     for path in paths:

@@ -8,6 +8,7 @@ from persistor.errors import FixtureError
 from persistor.execution.pieces import Piece
 from persistor.files import shown
 from persistor.fixtures.layout import DOWNLOAD_FILE, GRAPH_FILE
+from persistor.fixtures.shared_graphs import graph_file
 from persistor.goldens.recipes import own_outputs
 from persistor.graphdef.tensorflow import silenced_stderr
 from persistor.models.opening import open_model
@@ -15,10 +16,12 @@ from persistor.models.protocol import OpenOptions
 from persistor.models.replayable import load_replayable
 from persistor.results import Result, ResultKey
 
+_MODEL_FILES = (GRAPH_FILE, DOWNLOAD_FILE)
+
 
 def graph_of_model(path: Path, *, trust: bool) -> Piece:
     """Only a fixture's comes with inputs."""
-    if (path / GRAPH_FILE).is_file() or (path / DOWNLOAD_FILE).is_file():
+    if graph_file(path) != path / GRAPH_FILE or any((path / f).is_file() for f in _MODEL_FILES):
         stored = find_model(ResultKey(shown(path)), path, fetch=False)
         if isinstance(stored, Result):
             raise FixtureError(f"{stored.name}: {stored.message}")

@@ -9,9 +9,11 @@ from dataclasses import asdict
 from typing import Any
 
 from persistor.manifest.recipe import (
+    AudioInput,
     Builder,
     CodeRef,
     Download,
+    EachInput,
     FileInput,
     FileRef,
     ImageInput,
@@ -42,6 +44,8 @@ def describe_recipe(recipe: Recipe) -> dict[str, Any]:
         "intermediates": recipe.intermediates or None,
         "store_graph": recipe.store_graph,
         "allow_weak": recipe.allow_weak or None,
+        "storage": "binary" if recipe.is_binary else None,
+        "case": recipe.case,
     }
     return _as_json(_without_none(described))
 
@@ -70,6 +74,10 @@ def _describe_model(model: FileRef | Download | Builder | SuiteSelection | Ready
 
 
 def _describe_input(source: Input) -> dict[str, Any]:
+    assert not isinstance(source, EachInput), "its cases are described, one by one"
+    if isinstance(source, AudioInput):
+        options = {"rate": source.rate, "samples": source.samples, "mono": source.mono or None}
+        return {"audio": [file.label for file in source.files], **_without_none(options)}
     if isinstance(source, ImageInput):
         steps = describe_steps(source.preprocess)
         return {"image": [file.label for file in source.files], "preprocess": steps}

@@ -12,6 +12,7 @@ from persistor.compare.tolerance import (
     ToleranceOverride,
 )
 from persistor.manifest import values
+from persistor.manifest.cases import read_cases
 from persistor.manifest.document import Node
 from persistor.manifest.input_rules import read_input
 from persistor.manifest.names import read_name
@@ -20,15 +21,15 @@ from persistor.manifest.recipe import Builder, CodeRef, Download, FileRef, Recip
 from persistor.manifest.targets import read_targets
 from persistor.manifest.values import Fields, flag, items, pairs, text
 
-_DEFAULT_KEYS = ("seed", "tolerance", "intermediates", "store_graph")
+_DEFAULT_KEYS = ("seed", "tolerance", "intermediates", "store_graph", "storage")
 _ENTRY_KEYS = (
     *("name", "model", "builder", "args", "matrix", "depends", "inputs", "outputs", "compare"),
     *("signature", "tags", "weights", "custom_objects", "trust", *_DEFAULT_KEYS),
-    *("suite", "dtypes", "with_repairs", "allow_weak"),
+    *("suite", "dtypes", "with_repairs", "allow_weak", "cases"),
 )
 _SUITE_KEYS = (
     *("name", "suite", "dtypes", "with_repairs", "matrix"),
-    *("tolerance", "intermediates", "store_graph"),
+    *("tolerance", "intermediates", "store_graph", "storage"),
 )
 
 
@@ -38,6 +39,7 @@ class Defaults:
     tolerance: Tolerance = field(default_factory=Tolerance)
     intermediates: tuple[str, ...] = ()
     store_graph: bool = True
+    is_binary: bool = False
 
 
 def read_defaults(node: Node, what: str) -> Defaults:
@@ -76,6 +78,8 @@ def read_entry(node: Node, chosen: Mapping[str, Node], defaults: Defaults, base:
         custom_objects=fields.get("custom_objects", lambda n, _: _custom_objects(n, base)) or {},
         depends=tuple(values.file_ref(file, "depends", base) for file in depends),
         store_graph=own.store_graph,
+        is_binary=own.is_binary,
+        cases=fields.get("cases", lambda listed, _: read_cases(listed, sources, base)) or {},
         trust=bool(fields.get("trust", flag)),
         allow_weak=fields.get("allow_weak", _all_or_globs) or (),
         targets=fields.get("targets", lambda n, _: read_targets(n, tolerance, overrides, base))
@@ -105,6 +109,7 @@ def _read_suite(fields: Fields, defaults: Defaults) -> Recipe:
         ),
         intermediates=own.intermediates,
         store_graph=own.store_graph,
+        is_binary=own.is_binary,
         manifest=fields.node.file,
         line=fields.node.line,
     )
@@ -114,6 +119,7 @@ def _over(fields: Fields, base: Defaults) -> Defaults:
     seed = fields.get("seed", values.whole_number)
     intermediates = fields.get("intermediates", _all_or_globs)
     store_graph = fields.get("store_graph", flag)
+    storage = fields.get("storage", values.choice(("text", "binary")))
     override = fields.get(
         "tolerance", lambda node, what: read_tolerance(node, what, base.tolerance)
     )
@@ -122,6 +128,7 @@ def _over(fields: Fields, base: Defaults) -> Defaults:
         (override or NO_OVERRIDE).over(base.tolerance),
         base.intermediates if intermediates is None else intermediates,
         base.store_graph if store_graph is None else store_graph,
+        base.is_binary if storage is None else storage == "binary",
     )
 
 

@@ -1,9 +1,10 @@
 """Reads an entry's `inputs`."""
 
 import math
+import os
 from dataclasses import fields as dataclass_fields
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from persistor.manifest import values
 from persistor.manifest.document import Node
@@ -15,7 +16,11 @@ from persistor.manifest.recipe import (
     LAYOUTS,
     PRESETS,
     SPECIAL_VALUES,
+    AudioInput,
+    EachInput,
     FileInput,
+    FileRef,
+    Glob,
     ImageInput,
     Input,
     Preprocess,
@@ -29,8 +34,12 @@ _OPTIONS = {
     "random": ("shape", "low", "high", "mean", "std", "special"),
     "file": ("key",),
     "value": (),
+    "audio": ("rate", "samples", "mono"),
 }
-_KEYS = [key for kind, options in _OPTIONS.items() for key in (kind, *options)]
+_FILE_KINDS = ("image", "audio", "file")
+_OPTIONS["each"] = tuple(option for kind in _FILE_KINDS for option in _OPTIONS[kind])
+_KEYS = list(dict.fromkeys(key for kind, options in _OPTIONS.items() for key in (kind, *options)))
+_IMAGE_ENDINGS = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
 _STEPS = [step.name for step in dataclass_fields(Preprocess)]
 
 
@@ -44,13 +53,29 @@ def read_input(node: Node, name: str, base: Path) -> Input:
     fields = Fields(node, what, _KEYS)
     kind = fields.one_of(_OPTIONS, what)
     fields.refuse(set(_KEYS) - {kind, *_OPTIONS[kind]}, f"does not go with `{kind}`")
+    if kind == "each":
+        return _read_each(fields, base)
     if kind == "image":
-        return _read_image(fields, base)
+        return _read_image(fields, _files(fields, kind, base))
+    if kind == "audio":
+        return _read_audio(fields, _files(fields, kind, base))
     if kind == "random":
         return _read_random(fields)
     if kind == "file":
         return FileInput(values.file_ref(fields[kind], kind, base), fields.get("key", values.text))
     return ValueInput(values.tensor_value(fields[kind]))
+
+
+def rule_for_file(each: EachInput, file: FileRef) -> Input:
+    """What `each` stands for in one case: the kind that its options imply, else the ending's."""
+    if isinstance(each.like, ImageInput | AudioInput):
+        return replace(each.like, files=(file,))
+    ending = file.path.suffix.lower()
+    if each.key is None and ending in _IMAGE_ENDINGS:
+        return ImageInput((file,), Preprocess())
+    if each.key is None and ending == ".wav":
+        return AudioInput((file,))
+    return FileInput(file, each.key)
 
 
 def read_preprocess(node: Node, what: str) -> Preprocess:
@@ -79,10 +104,32 @@ def read_preprocess(node: Node, what: str) -> Preprocess:
     return steps
 
 
-def _read_image(fields: Fields, base: Path) -> ImageInput:
-    files = tuple(values.file_ref(item, "image", base) for item in items(fields["image"]))
-    if not files:
-        raise fields["image"].fault("image is an empty list. Name at least one file.")
+def _files(fields: Fields, kind: str, base: Path) -> tuple[FileRef, ...]:
+    if not (files := tuple(values.file_ref(item, kind, base) for item in items(fields[kind]))):
+        raise fields[kind].fault(f"{kind} is an empty list. Name at least one file.")
+    return files
+
+
+def _read_each(fields: Fields, base: Path) -> EachInput:
+    _files(fields, "each", base)  # Globs are spelt as paths are.
+    spelt = (text.replace("\\", "/") for text in values.texts(fields["each"], "each"))
+    globs = tuple(Glob(base, os.path.expanduser(PurePosixPath(text))) for text in spelt)  # noqa: PTH111
+    given = [(kind, key) for kind in _FILE_KINDS for key in _OPTIONS[kind] if key in fields]
+    if not given:
+        return EachInput(globs)
+    kind, option = given[0]
+    fields.refuse([key for other, key in given if other != kind], f"does not go with `{option}`")
+    if kind == "file":
+        return EachInput(globs, key=fields.get("key", values.text))
+    return EachInput(globs, (_read_image if kind == "image" else _read_audio)(fields, ()))
+
+
+def _read_audio(fields: Fields, files: tuple[FileRef, ...]) -> AudioInput:
+    rate, samples = fields.get("rate", _side), fields.get("samples", _side)
+    return AudioInput(files, rate, samples, bool(fields.get("mono", values.flag)))
+
+
+def _read_image(fields: Fields, files: tuple[FileRef, ...]) -> ImageInput:
     steps = fields.get("preprocess", read_preprocess) or Preprocess()
     return ImageInput(files, replace(steps, size=fields.get("size", _size) or steps.size))
 

@@ -13,6 +13,7 @@ from persistor.manifest.values import text
 _LONGEST_PART = 255
 # A folder that holds one of these is taken for a fixture.
 _RESERVED = ("dtypes", "fixture.json", "frozen_model.pb", "tf_model.txt")
+_SHARED_GRAPH = re.compile(r"graph-[0-9a-f]{16}\.pb")
 
 
 def read_name(node: Node) -> str:
@@ -39,11 +40,23 @@ def name_fault(name: str) -> str | None:
     return None
 
 
+def case_name_fault(name: str) -> str | None:
+    if "/" in name or "\\" in name:
+        return "holds a slash, although a case is one folder"
+    if name.lower() in _RESERVED or _SHARED_GRAPH.fullmatch(name):
+        return "is spelt like a fixture's own file"
+    return name_fault(name)
+
+
+def folded(name: str) -> str:
+    """Without letter case and accents' encoding, which macOS and Windows ignore."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
 def refuse_clashes(recipes: Sequence[Recipe]) -> None:
-    """Case and accents' encoding are ignored, as macOS and Windows ignore them."""
     folders: dict[str, Recipe] = {}
     for recipe in recipes:
-        first = folders.setdefault(unicodedata.normalize("NFC", recipe.name).casefold(), recipe)
+        first = folders.setdefault(folded(recipe.name), recipe)
         if first is not recipe:
             is_matrix = first.line == recipe.line
             remedy = "Put each {key} of the matrix in the name." if is_matrix else "Rename one."
@@ -73,9 +86,12 @@ def select(
     if not patterns:
         return list(recipes)
     names = dict.fromkeys([*(recipe.name for recipe in recipes), *others])
+    # Where an entry's cases cannot be listed, asking for one of them tells why.
+    unlisted = [recipe.name for recipe in recipes if recipe.has_cases]
     chosen: set[str] = set()
     for pattern in patterns:
         found = [pattern] if pattern in names else [n for n in names if covers(pattern, n)]
+        found += [name for name in unlisted if pattern.startswith(f"{name}/")]
         if not found:
             hint = did_you_mean(pattern, names)
             raise UsageError(f"'{pattern}' matches no entry.{hint} `persistor list` shows them.")

@@ -127,7 +127,40 @@ class ValueInput:
     value: Any
 
 
-Input = ImageInput | RandomInput | FileInput | ValueInput
+@dataclass(frozen=True, slots=True)
+class AudioInput:
+    files: tuple[FileRef, ...]
+    rate: int | None = None
+    """The samples a second that each file must have."""
+    samples: int | None = None
+    """The length to which each clip is cut, or padded with silence."""
+    mono: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Glob:
+    base: Path
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class EachInput:
+    """A case for each file that the globs match."""
+
+    globs: tuple[Glob, ...]
+    like: ImageInput | AudioInput | None = None
+    """The rule for each, without its files, where options say what kind they are."""
+    key: str | None = None
+
+
+Input = ImageInput | RandomInput | FileInput | ValueInput | AudioInput | EachInput
+
+
+@dataclass(frozen=True, slots=True)
+class Case:
+    inputs: Mapping[str, Input]
+    """They take the place of the entry's inputs of those names."""
+    lines: Mapping[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -193,6 +226,12 @@ class Recipe:
     allow_weak: tuple[str, ...] = ()
     """Globs of the outputs that are known to be weak, and get no warning for it."""
     targets: tuple[Target, ...] = ()
+    is_binary: bool = False
+    cases: Mapping[str, Case] = field(default_factory=dict)
+    case: str | None = None
+    """Set, and the last part of `name`, where this is one case of an entry."""
+    fault: str = ""
+    """Why the entry's cases could not be listed."""
     manifest: str | None = "models.yaml"
     """None where a command made the recipe."""
     line: int = 1
@@ -200,6 +239,17 @@ class Recipe:
     _overrides: _OverrideIndex = field(
         default_factory=_OverrideIndex, init=False, repr=False, compare=False
     )
+
+    @property
+    def has_cases(self) -> bool:
+        """Whether it stands for one recipe for each case, which `cases_of` gives."""
+        rules = (self.inputs or {}).values()
+        return bool(self.cases) or any(isinstance(rule, EachInput) for rule in rules)
+
+    @property
+    def entry(self) -> str:
+        """The name in the manifest."""
+        return self.name.rpartition("/")[0] if self.case else self.name
 
     def place(self, tensor: str | None = None) -> str:
         """Where the entry, or one of its inputs or outputs, stands in the manifest."""

@@ -6,7 +6,7 @@ from dataclasses import replace
 from persistor.errors import ModelError, did_you_mean, listed
 from persistor.execution.intermediates import fetch_live, intermediate_names
 from persistor.execution.session import GraphRunner
-from persistor.graphdef.effects import random_nodes, refuse_untrusted
+from persistor.graphdef.effects import leaves_state, random_nodes, refuse_untrusted
 from persistor.graphdef.interface import input_specs, likely_outputs, tensor_spec
 from persistor.graphdef.nodes import nodes_by_name, output_types
 from persistor.graphdef.serialising import graph_bytes
@@ -22,6 +22,7 @@ class GraphModel:
 
     runs_frozen_graph = True
     built_to_train = False
+    has_moved_on = False
 
     def __init__(
         self, graph: GraphDef, label: str, options: OpenOptions, data: bytes | None = None
@@ -30,6 +31,7 @@ class GraphModel:
         self.label = label
         self.options = options
         self._data = data
+        self._whole: FrozenGraph | None = None
         self._nodes = nodes_by_name(graph)
         self._runners: dict[tuple[frozenset[str], tuple[str, ...]], GraphRunner] = {}
         self._modes: dict[Hashable, TrainingMode | None] = {}
@@ -65,11 +67,12 @@ class GraphModel:
         return computed
 
     def freeze(self, fed: Collection[str], outputs: Sequence[str]) -> FrozenGraph:
-        if self._data is None:
-            self._data = graph_bytes(self.graph)
-        return FrozenGraph(self.graph, self._data)
+        if self._whole is None:
+            self._whole = FrozenGraph(self.graph, self._data or graph_bytes(self.graph))
+        return self._whole
 
     def close(self) -> None:
+        self._whole = None
         while self._runners:
             self._runners.popitem()[1].close()
 
@@ -84,6 +87,7 @@ class GraphModel:
                     f"the outputs of {self.label} also need {listed(unfed)}. "
                     "Give a value for each under `inputs`."
                 )
+            self.has_moved_on |= leaves_state(graph, outputs, fed)
             self._runners[key] = GraphRunner(graph, [*fed, *outputs])
         return self._runners[key]
 

@@ -40,7 +40,7 @@ class Computed:
     warnings: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class FrozenGraph:
     graph: "GraphDef"
     """A self-contained GraphDef in which the fixture's tensor names are found."""
@@ -55,6 +55,8 @@ class Model(Protocol):
     """The file's name, or the kind of a live object. Never a path."""
     runs_frozen_graph: bool
     """False where `run` computes by other means, so that the frozen graph must be verified."""
+    has_moved_on: bool
+    """Whether a run has left state, such as a random op's, that would change the next."""
 
     def own_outputs(self) -> list[str]:
         """The outputs to take where the user names none."""

@@ -12,7 +12,7 @@ from persistor.errors import FixtureError
 from persistor.execution.intermediates import intermediate_names
 from persistor.files import shown
 from persistor.fixtures.fixture import Fixture
-from persistor.fixtures.layout import GRAPH_FILE, Role
+from persistor.fixtures.layout import Role
 from persistor.fixtures.published import Allowances, went_through_double
 from persistor.fixtures.stored import StoredTensor, damage_text, open_stored
 from persistor.graphdef.effects import refuse_untrusted
@@ -45,7 +45,7 @@ def load_replayable(
             options = recorded_options(folder, stored.record, trust)
             graph = _downloaded(model.download, stored.tensors(), options)
         else:
-            graph = read_graph(folder / GRAPH_FILE)[0]
+            graph = read_graph(stored.graph_file)[0]
         roles = tuple(Role) if intermediates else (Role.INPUT, Role.PREDICTION)
         arrays, through_double = _read(stored.tensors(roles), graph)
         fixture, damage = stored.with_values(arrays), stored.damage()

@@ -9,16 +9,17 @@ from persistor.goldens.digests import SourceFinder
 from persistor.goldens.staleness import Freshness, assess, could_not_start
 from persistor.jobs.check.request import CheckRequest
 from persistor.jobs.options import JobOptions
+from persistor.manifest.cases import entries_by_case
 from persistor.manifest.recipe import Recipe
 from persistor.results import Result, ResultKey, Results
-from persistor.workers.running import run_tasks
+from persistor.workers.lanes import run_in_lanes
 from persistor.workers.tasks import Task
 
 
 def check(recipes: Sequence[Recipe], store: Store, options: JobOptions) -> Results:
     finder = SourceFinder(options.fetch)
     steps = (_step(recipe, finder, store, options) for recipe in recipes)
-    return run_tasks(steps, options.execution)
+    return run_in_lanes(steps, options.execution, entries_by_case(recipes))
 
 
 def _step(recipe: Recipe, finder: SourceFinder, store: Store, options: JobOptions) -> Task | Result:

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from persistor.atomic import recover
 from persistor.errors import FixtureError, PersistorError, describe
@@ -20,10 +21,11 @@ from persistor.goldens.staleness import (
 )
 from persistor.jobs.generate.request import GenerateRequest
 from persistor.jobs.options import JobOptions
+from persistor.manifest.cases import entries_by_case
 from persistor.manifest.names import covers, select
 from persistor.manifest.recipe import Recipe
 from persistor.results import Result, ResultKey, Results, Status
-from persistor.workers.running import run_tasks
+from persistor.workers.lanes import run_in_lanes
 from persistor.workers.tasks import Task
 
 _STORED = (Status.CREATED, Status.UPDATED, Status.UNCHANGED)
@@ -45,20 +47,23 @@ class Generation:
         self._finder = SourceFinder(options.fetch)
         self._records_before: dict[str, Stamp | None] = {}
 
-    def run(self, recipes: Iterable[Recipe], prune: Sequence[str] = ()) -> Results:
+    def run(self, recipes: Sequence[Recipe], prune: Sequence[str] = ()) -> Results:
         store = self._store
         recover(store.root)
         # First, since a renamed entry's folder may lie inside the old one's.
         yield from map(self._prune, prune)
-        has_golden = False
+        self._sweep(name.rpartition("/")[0] for name in prune)
+        has_golden, entries = False, entries_by_case(recipes)
         try:
             steps = map(self._step, recipes)
-            with contextlib.closing(run_tasks(steps, self._options.execution)) as results:
+            job = run_in_lanes(steps, self._options.execution, entries)
+            with contextlib.closing(job) as results:
                 for result in results:
                     has_golden |= result.status in _STORED
                     yield result
         finally:
             recover(store.root)
+            self._sweep(entries.values())
             if has_golden or any(self._record_stamp(name) for name in self._rewritten()):
                 store.protect_line_ends()
 
@@ -70,6 +75,10 @@ class Generation:
             else:
                 status = Status.UPDATED if self._records_before[name] else Status.CREATED
                 yield Result(name, status, "stored just before the run was interrupted.")
+
+    def _sweep(self, entries: Iterable[str]) -> None:
+        for entry in filter(None, set(entries)):
+            self._store.sweep(entry)
 
     def _rewritten(self) -> Iterator[str]:
         before = self._records_before
@@ -96,6 +105,8 @@ class Generation:
                     f"{shown(store.folder(recipe.name))} holds files that persistor did not write. "
                     "Pass --overwrite to replace the fixture there, or rename the entry."
                 )
+            if assessment.freshness is Freshness.MISSING and recipe.case:
+                store.refuse_nesting(recipe.name)  # Before the model is opened for nothing.
             if assessment.freshness is not Freshness.CURRENT or allowed.force:
                 self._records_before[recipe.name] = self._record_stamp(recipe.name)
             if (
@@ -114,16 +125,28 @@ def selection(
     everything: Sequence[Recipe], patterns: Sequence[str], store: Store, *, prune: bool
 ) -> tuple[list[Recipe], list[str]]:
     """The recipes that the patterns cover, and the names of the fixtures to prune."""
-    unlisted = list(_orphans(everything, store)) if prune else []
+    unlisted = list(_orphans(everything, store, store.root)) if prune else []
     covered = [name for name in unlisted if any(covers(p, name) for p in patterns or ["*"])]
     return select(everything, patterns, unlisted), covered
 
 
-def _orphans(recipes: Sequence[Recipe], store: Store) -> Iterator[str]:
+def leftover_cases(
+    everything: Sequence[Recipe], chosen: Sequence[Recipe], store: Store
+) -> list[str]:
+    """The stored cases of the chosen entries that `--prune` would remove."""
+    entries = sorted(set(entries_by_case(chosen).values()))
+    return [name for entry in entries for name in _orphans(everything, store, store.root / entry)]
+
+
+def _orphans(recipes: Sequence[Recipe], store: Store, below: Path) -> Iterator[str]:
     """The fixtures that `generate` wrote here, and that the manifest no longer names."""
     names = {recipe.name for recipe in recipes}
-    for folder in find_fixtures(store.root):
+    # A mistyped glob, or a folder that is not mounted, must not cost an entry all its cases.
+    unlisted = {recipe.name for recipe in recipes if recipe.fault}
+    for folder in find_fixtures(below):
         name = folder.relative_to(store.root).as_posix()
+        if name.rpartition("/")[0] in unlisted:
+            continue
         try:
             record = None if name in names else read_record(folder)
         except FixtureError:

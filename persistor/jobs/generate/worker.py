@@ -14,6 +14,7 @@ from persistor.fixtures.java import java_warnings
 from persistor.fixtures.layout import DOWNLOAD_FILE, PREVIEW_FILE, Role
 from persistor.fixtures.preview import draw_preview
 from persistor.fixtures.record import salvaged_versions
+from persistor.fixtures.store import Form
 from persistor.fixtures.stored import StoredFixture, load_fixture
 from persistor.goldens.causes import cause_of_drift, model_file_changes, touched_outputs
 from persistor.goldens.digests import Sources
@@ -61,11 +62,12 @@ def generate_one(request: GenerateRequest) -> Result:
         result = replace(result, status=Status.UPDATED, message=f"accepted. {result.message}")
     stores_graph = recipe.store_graph and DOWNLOAD_FILE not in extra_files
     fixture = new.fixture if stores_graph else replace(new.fixture, graph=None)
-    store.put(recipe.name, fixture, new.provenance, extra_files)
+    form = Form(recipe.is_binary, shares_graph=recipe.case is not None)
+    store.put(recipe.name, fixture, new.provenance, extra_files, form)
     download = sources.download.warnings if sources.download else ()
     # The suite holds complex values and odd strings on purpose.
     is_for_java = recipe.store_graph and not isinstance(recipe.model, ReadyMade)
-    java = java_warnings(fixture) if is_for_java else ()
+    java = java_warnings(fixture) if is_for_java and not recipe.is_binary else ()
     return replace(
         result,
         message=" ".join(filter(None, [result.message, *new.provenance.notes])),

@@ -9,7 +9,7 @@ import numpy as np
 from persistor.errors import ModelError, did_you_mean, listed
 from persistor.execution.session import GRAPH_FAULTS, GraphRunner, session_config
 from persistor.graphdef.canonical import canonical
-from persistor.graphdef.effects import refuse_untrusted
+from persistor.graphdef.effects import leaves_state, refuse_untrusted
 from persistor.graphdef.interface import numpy_dtype
 from persistor.graphdef.naming import expose
 from persistor.graphdef.serialising import MAX_GRAPH_BYTES, graph_bytes
@@ -48,6 +48,7 @@ class KerasModel:
     """Names are those of inputs and layers. `run` calls Keras's own graph on its live variables."""
 
     runs_frozen_graph = False
+    has_moved_on = False
 
     def __init__(
         self,
@@ -212,8 +213,11 @@ class KerasModel:
                 [traced.inputs[name] for name in inputs], [traced.tensors[name] for name in wanted]
             )
             graph = function.graph.as_graph_def()
+            results = [tensor.name for tensor in function.outputs]
             if not self._options.trust:
-                refuse_untrusted(graph, [tensor.name for tensor in function.outputs])
+                refuse_untrusted(graph, results)
+            # An update of a variable runs even where no output waits for it.
+            self.has_moved_on |= leaves_state(graph, [node.name for node in graph.node])
             self._parts[key] = _Part(
                 inputs, wanted, function, training_warnings(traced, graph, wanted)
             )

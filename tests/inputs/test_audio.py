@@ -1,0 +1,143 @@
+import struct
+import zipfile
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from persistor.errors import InputError
+from persistor.inputs.making import make_input
+from persistor.manifest.recipe import AudioInput, FileInput, FileRef
+from persistor.tensors import STRING, TensorSpec
+
+# Each is exact in 8 bits.
+STEREO = np.array([[-1, 0.5], [0, -0.25], [127 / 128, 0.125]])
+MONO = STEREO[:, :1]
+GUID_END = bytes.fromhex("000000001000800000aa00389b71")
+
+
+def wav(samples, bits=16, tag=1, extensible=False, before=b""):
+    """A file built by hand from the RIFF layout. Tag 1 is PCM, and 3 is float."""
+    width, channels = bits // 8, samples.shape[1]
+    if tag == 3:
+        data = samples.astype(f"<f{width}").tobytes()
+    else:
+        whole = (int(v * 2 ** (bits - 1)) + 128 * (bits == 8) for v in samples.flat)
+        data = b"".join(v.to_bytes(width, "little", signed=bits > 8) for v in whole)
+    block = width * channels
+    kind = 0xFFFE if extensible else tag
+    form = struct.pack("<HHIIHH", kind, channels, 8000, 8000 * block, block, bits)
+    if extensible:
+        form += struct.pack("<HHIH", 22, bits, 3, tag) + GUID_END
+    body = b"WAVE" + chunk(b"fmt ", form) + before + chunk(b"data", data)
+    return chunk(b"RIFF", body)
+
+
+def chunk(name, content):
+    return name + struct.pack("<I", len(content)) + content + b"\0" * (len(content) % 2)
+
+
+@pytest.fixture
+def feed(tmp_path):
+    def run(*contents, shape=(None, None, None), dtype="float32", **options):
+        files = [FileRef(tmp_path / f"{n}.wav", f"{n}.wav") for n in range(len(contents))]
+        for file, content in zip(files, contents, strict=True):
+            file.path.write_bytes(content)
+        spec = TensorSpec("x", np.dtype(dtype), shape)
+        return make_input(AudioInput(tuple(files), **options), spec, 0, "e")
+
+    return run
+
+
+@pytest.mark.parametrize("extensible", [False, True])
+@pytest.mark.parametrize(("bits", "tag"), [(8, 1), (16, 1), (24, 1), (32, 1), (32, 3), (64, 3)])
+def test_every_sample_format_gives_the_same_floats(feed, bits, tag, extensible):
+    content = wav(STEREO, bits, tag, extensible, before=chunk(b"bext", b"odd"))
+    np.testing.assert_array_equal(feed(content), STEREO[np.newaxis].astype("float32"), strict=True)
+
+
+@pytest.mark.parametrize("samples", [40, 60])
+def test_samples_are_those_of_decode_wav(feed, samples):
+    content = wav(np.random.default_rng(0).uniform(-1, 1, (50, 2)))
+    expected = tf.audio.decode_wav(content, desired_samples=samples).audio
+    np.testing.assert_array_equal(feed(content, shape=(samples, 2), samples=samples), expected)
+
+
+@pytest.mark.parametrize(
+    ("clip", "shape", "expected"),
+    [
+        (MONO, (None,), MONO[:, 0]),
+        (MONO, (None, None), MONO.T),
+        (MONO, (None, 3), MONO.T),
+        (MONO, (None, 1), MONO),
+        (MONO, (1, 1, None), [MONO.T]),
+        (MONO, None, MONO.T),
+        (STEREO, (None, 2), STEREO),
+        (STEREO, (1, 2, None), [STEREO.T]),
+    ],
+)
+def test_the_inputs_shape_decides_the_axes(feed, clip, shape, expected):
+    assert feed(wav(clip), shape=shape).tolist() == np.array(expected).tolist()
+
+
+def test_several_files_are_a_batch_and_mono_averages(feed):
+    batch = feed(wav(STEREO), wav(MONO), shape=(None, 3), mono=True)
+    np.testing.assert_array_equal(batch, [STEREO.mean(axis=1), MONO[:, 0]])
+
+
+def test_a_file_that_was_written_to_a_pipe_is_read_whole(feed):
+    content = bytearray(wav(STEREO))
+    content[4:8] = content[40:44] = b"\xff" * 4
+    np.testing.assert_array_equal(feed(content)[0], STEREO)
+
+
+def with_data_size(content, size):
+    return content[:40] + struct.pack("<I", size) + content[44:]
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "words"),
+    [
+        (wav(STEREO), {"shape": (None, None)}, "`mono: true` averages the channels"),
+        (wav(MONO), {"shape": (1, 16000)}, "`samples: 16000` cuts a clip"),
+        (wav(MONO), {"rate": 16000}, "has 8000 samples a second"),
+        (wav(MONO), {"dtype": "int16"}, "`audio` gives floats"),
+        (wav(MONO, 8, tag=7), {}, "MULAW"),
+        (wav(STEREO)[:-4], {}, "is truncated"),
+        (with_data_size(wav(STEREO), 400), {}, "is truncated"),
+        (wav(STEREO[:0]), {}, "holds no samples"),
+        (b"ID3\x04 an MP3 file", {}, "cannot be read as a WAV file"),
+        (chunk(b"RIFF", b"WAVE"), {}, "cannot be read as a WAV file"),
+        (b"version https://git-lfs.github.com/spec/v1", {}, "Git LFS pointer"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_cannot_be_read_right_is_refused(feed, content, options, words):
+    with pytest.raises(InputError) as refusal:
+        feed(content, **options)
+    assert words in str(refusal.value)
+
+
+def test_an_input_of_strings_gets_the_wav_itself(feed):
+    assert feed(wav(MONO), shape=(), dtype=object).item() == wav(MONO)
+
+
+def from_file(path, shape=()):
+    return make_input(FileInput(FileRef(path, path.name)), TensorSpec("x", STRING, shape), 0, "e")
+
+
+@pytest.mark.parametrize("content", [b"\xff\r\n\0\0", b"", b"<html>", b"PK not an archive"])
+def test_file_gives_an_input_of_strings_any_files_bytes(tmp_path, content):
+    (path := tmp_path / "raw.bin").write_bytes(content)
+    assert from_file(path).tolist() == content
+    assert from_file(path, (None, 1)).tolist() == [[content]]
+
+
+def test_numpys_files_still_give_their_arrays_and_other_archives_their_bytes(tmp_path):
+    for save in (np.save, np.savez):
+        with (path := tmp_path / "words.dat").open("wb") as file:
+            save(file, np.array(["a", "b"]))
+        assert from_file(path, (None,)).tolist() == [b"a", b"b"]
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("document.xml", "")
+    assert from_file(path).item() == path.read_bytes()
