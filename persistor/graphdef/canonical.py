@@ -172,13 +172,6 @@ def _drop_process_attrs(
 def _rename_functions(functions: Sequence[FunctionDef], nodes: Iterable[NodeDef]) -> None:
     old = [function.signature.name for function in functions]
     names = _numbered({name: _FUNCTION_COUNTERS.sub("", name) for name in old})
-    rename_functions(functions, nodes, names)
-
-
-def rename_functions(
-    functions: Iterable[FunctionDef], nodes: Iterable[NodeDef], names: Mapping[str, str]
-) -> None:
-    """In place, with the calls of them among `nodes`."""
     for function in functions:
         function.signature.name = names[function.signature.name]
     for node in nodes if names else ():

@@ -3,7 +3,8 @@
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Generic, TypeVar
 
 from numpy.typing import ArrayLike
@@ -29,7 +30,9 @@ class Runner(ABC):
     repairs: tuple[str, ...] = ()
     """What it had to change in order to run."""
     notes: tuple[str, ...] = ()
-    """What the runtime does by design that bears on the verdict, such as narrowing a dtype."""
+    """What the runtime does by design that bears on the verdict, such as moving axes."""
+    narrowed: Mapping[str, str] = MappingProxyType({})
+    """The graph's dtypes that it lacks, each with the one that it computed in."""
 
     @abstractmethod
     def run(self, inputs: Arrays) -> Mapping[str, ArrayLike]:
@@ -65,6 +68,7 @@ class Answer:
     is_folded: bool
     repairs: tuple[str, ...]
     notes: tuple[str, ...] = ()
+    narrowed: Mapping[str, str] = field(default_factory=dict)
 
 
 def run_once(backend: Backend, piece: Piece) -> Answer:
@@ -81,4 +85,7 @@ def run_once(backend: Backend, piece: Piece) -> Answer:
             for spelling, values in given.items()
             if (name := find_name(str(spelling), wanted))
         }
-        return Answer(arrays, isinstance(given, Folded), runner.repairs, runner.notes)
+        narrowed = runner.narrowed
+        notes = [f"the runtime computes {wide} in {held}" for wide, held in narrowed.items()]
+        is_folded = isinstance(given, Folded)
+        return Answer(arrays, is_folded, runner.repairs, (*notes, *runner.notes), narrowed)

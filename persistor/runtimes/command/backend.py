@@ -35,7 +35,7 @@ class _CommandRunner(Runner):
     def run(self, inputs: Arrays) -> Mapping[str, ArrayLike]:
         command, timeout = self._backend.command, self._backend.timeout
         reply = exchange(command, self._graph, inputs, self._outputs, timeout=timeout)
-        self.notes = reply.notes
+        self.notes, self.narrowed = reply.notes, reply.narrowed
         return Folded(reply.arrays) if reply.is_folded else reply.arrays
 
 

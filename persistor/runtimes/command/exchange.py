@@ -21,6 +21,7 @@ _BFLOAT16_BYTES = np.dtype("V2")
 class Reply:
     arrays: Arrays
     notes: tuple[str, ...]
+    narrowed: Mapping[str, str]
     is_folded: bool
 
 
@@ -63,13 +64,13 @@ def exchange(
             raise CommandError(fault + quotation)
         arrays = {name: _read(file, name, quotation) for name, file in files.items()}
     widened = [n for n in outputs if outputs[n] == "bfloat16" and arrays[n].dtype == np.float32]
-    narrowed = {name: arrays[name].astype(DTYPES["bfloat16"]) for name in widened}
+    rounded = {name: arrays[name].astype(DTYPES["bfloat16"]) for name in widened}
     notes = [
         f"the command's float32 values for '{name}' were rounded to bfloat16"
-        for name, values in narrowed.items()
+        for name, values in rounded.items()
         if not np.array_equal(values.astype(np.float32), arrays[name], equal_nan=True)
     ]
-    return Reply(arrays | narrowed, (*answer.notes, *notes), answer.folded)
+    return Reply(arrays | rounded, (*answer.notes, *notes), answer.narrowed, answer.folded)
 
 
 def _raised(failure: Failure, quotation: str) -> NodeError:

@@ -38,6 +38,7 @@ class CommandError(ModelError):
 
 class Ok(msgspec.Struct, tag_field="status", tag="ok"):
     notes: tuple[str, ...] = ()
+    narrowed: dict[str, str] = {}
     folded: bool = False
 
 
