@@ -1,43 +1,59 @@
 import argparse
 
 from persistor.cli.commands import Commands
-from persistor.cli.options import add_job_options, add_selection, job_options
+from persistor.cli.options import add_job_options, add_selection, golden_store, job_options
 from persistor.cli.reporting import exit_status, report_options
+from persistor.cli.targets import add_target_options, target_choice
 from persistor.errors import UsageError
 from persistor.files import shown
-from persistor.jobs.calibrate.job import Tolerances, calibrate
+from persistor.jobs.calibrate.job import Tolerances, calibrate, calibration_keys
+from persistor.jobs.targets.job import in_turn, run_targets
+from persistor.jobs.targets.selection import choose_trials
+from persistor.manifest.cases import cases_of
 from persistor.manifest.loading import load_manifest
 from persistor.manifest.names import select
 from persistor.manifest.tolerances import write_tolerances
 from persistor.reports.progress import follow
-from persistor.results import ResultKey
 
 
 def add_parser(commands: Commands) -> None:
-    summary = "measure each output's numerical noise, and give a tolerance for it"
+    summary = "give a tolerance for each output's numerical noise, and a threshold for each target"
     parser = commands.add_parser("calibrate", help=summary, description=summary)
     add_selection(parser)
     parser.add_argument("--write", action="store_true", help="put the tolerances in the manifest")
+    add_target_options(parser)
     add_job_options(parser)
     parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    everything = load_manifest(arguments.manifest)
-    recipes = select(everything, arguments.names)
+    everything = [case for entry in load_manifest(arguments.manifest) for case in cases_of(entry)]
+    recipes, choice = select(everything, arguments.names), target_choice(arguments)
     if arguments.scheduler:
         raise UsageError("calibrate measures this machine's CPU. Leave --scheduler out.")
+    if arguments.write and choice.is_alone:
+        raise UsageError(
+            "a target's threshold is yours to accept. Leave --write out, and paste it."
+        )
+    trials = choose_trials(recipes, choice)
     if arguments.write:
-        # The members of a matrix share one tolerance, so it has to suit them all.
+        # An entry's cases, and the members of a matrix, share one tolerance, which must suit all.
         lines = {recipe.line for recipe in recipes}
         recipes = [recipe for recipe in everything if recipe.line in lines]
+    own = [] if choice.is_alone else recipes
     found: dict[str, Tolerances] = {}
-    reports = report_options(arguments)
-    job = calibrate(recipes, job_options(arguments), found)
-    results = follow(job, [ResultKey(recipe.name) for recipe in recipes], reports)
+    reports, options = report_options(arguments), job_options(arguments)
+    proposals = (
+        [run_targets(trials, golden_store(arguments), options, proposes=True)] if trials else []
+    )
+    job = in_turn(calibrate(own, options, found), *proposals)
+    results = follow(
+        job, [*calibration_keys(own), *(key for trial in trials for key in trial.keys)], reports
+    )
     if not arguments.write:
         return exit_status(results, arguments)
     count, refusals = write_tolerances(arguments.manifest, found)
     written = f"Wrote the tolerances of {count:,} fixtures to {shown(arguments.manifest)}."
-    print(*refusals, written, sep="\n", file=reports.terminal)
+    unwritten = ["The targets' thresholds were not written. Paste those that you accept."]
+    print(*refusals, written, *(unwritten if trials else ()), sep="\n", file=reports.terminal)
     return exit_status(results, arguments) or int(bool(refusals))

@@ -25,7 +25,7 @@ _DEFAULT_KEYS = ("seed", "tolerance", "intermediates", "store_graph", "storage")
 _ENTRY_KEYS = (
     *("name", "model", "builder", "args", "matrix", "depends", "inputs", "outputs", "compare"),
     *("signature", "tags", "weights", "custom_objects", "trust", *_DEFAULT_KEYS),
-    *("suite", "dtypes", "with_repairs", "allow_weak", "cases"),
+    *("suite", "dtypes", "with_repairs", "allow_weak", "targets", "cases"),
 )
 _SUITE_KEYS = (
     *("name", "suite", "dtypes", "with_repairs", "matrix"),

@@ -160,7 +160,7 @@ Input = ImageInput | RandomInput | FileInput | ValueInput | AudioInput | EachInp
 class Case:
     inputs: Mapping[str, Input]
     """They take the place of the entry's inputs of those names."""
-    lines: Mapping[str, int] = field(default_factory=dict)
+    lines: Mapping[str, int] = field(default_factory=dict, repr=False, compare=False)
 
 
 @dataclass(frozen=True, slots=True)

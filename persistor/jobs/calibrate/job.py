@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from persistor.compare import failure_text
+from persistor.compare import ToleranceOverride, failure_text
 from persistor.compare.noise import MARGIN, Calibrated, tolerance_for_noise, worst_noise
 from persistor.errors import PersistorError
 from persistor.fixtures.store import Store
@@ -19,14 +19,16 @@ from persistor.goldens.digests import SourceFinder
 from persistor.goldens.staleness import could_not_start
 from persistor.jobs.calibrate.request import FACTS_FILE, BaselineRequest, TrialRequest
 from persistor.jobs.options import JobOptions
+from persistor.manifest.cases import entries_by_case
 from persistor.manifest.editing import flow
 from persistor.manifest.recipe import Recipe, SuiteSelection
 from persistor.results import Result, ResultKey, Results, Status, TensorResult
 from persistor.tensors import is_inexact
-from persistor.workers.running import run_tasks
+from persistor.workers.lanes import run_in_lanes
 from persistor.workers.tasks import Numerics, Task
 
 _MOST_MISMATCH = 0.5
+_NO_NOISE = "no output is compared value by value, so there is no noise to allow for."
 
 Tolerances = dict[str, Calibrated]
 
@@ -48,7 +50,7 @@ def calibrate(
     recipes: Sequence[Recipe], options: JobOptions, found: dict[str, Tolerances]
 ) -> Results:
     """Fills `found` with each entry's tolerances, by the entry's spelling of its outputs."""
-    finder = SourceFinder(options.fetch)
+    finder, lanes = SourceFinder(options.fetch), entries_by_case(recipes)
 
     def steps(
         kind: type[BaselineRequest | TrialRequest], among: Sequence[Recipe], scratch: Store
@@ -66,7 +68,8 @@ def calibrate(
     with tempfile.TemporaryDirectory(prefix="persistor-") as folder:
         scratch = Store(Path(folder, "baseline"))
         baselines = {}
-        for result in run_tasks(steps(BaselineRequest, recipes, scratch), options.execution):
+        first = run_in_lanes(steps(BaselineRequest, recipes, scratch), options.execution, lanes)
+        for result in first:
             if result.status is Status.PASSED:
                 baselines[result.name] = result
             else:
@@ -75,13 +78,39 @@ def calibrate(
         trials: dict[str, dict[Numerics, Result]] = defaultdict(dict)
         for numerics in tqdm(trial_settings(), unit=" settings", leave=False, disable=None):
             execution = replace(options.execution, numerics=numerics)
-            for result in run_tasks(steps(TrialRequest, ready, scratch), execution):
+            for result in run_in_lanes(steps(TrialRequest, ready, scratch), execution, lanes):
                 trials[result.name][numerics] = result
+        by_case: dict[str, Tolerances] = {}
         for name in (recipe.name for recipe in ready):
             result, tolerances = _conclude(baselines[name], trials[name], scratch.folder(name))
             if result.status is Status.PASSED:
-                found[name] = tolerances
-            yield result
+                (by_case if name in lanes else found)[name] = tolerances
+            is_in_its_entry = name in by_case
+            yield replace(result, message="") if is_in_its_entry else result
+    for entry in dict.fromkeys(lanes.values()):
+        cases = [by_case.get(name) for name in lanes if lanes[name] == entry]
+        yield _conclude_entry(entry, cases, found)
+
+
+def calibration_keys(recipes: Sequence[Recipe]) -> list[ResultKey]:
+    """Of the results to come. An entry with cases gets one of its own, for the tolerances."""
+    names = [*(recipe.name for recipe in recipes), *entries_by_case(recipes).values()]
+    return list(map(ResultKey, dict.fromkeys(names)))
+
+
+def _conclude_entry(
+    entry: str, cases: Sequence[Tolerances | None], found: dict[str, Tolerances]
+) -> Result:
+    measured = [case for case in cases if case is not None]
+    if len(measured) < len(cases):
+        return Result(entry, Status.SKIPPED, "not all of its cases could be calibrated.")
+    found[entry] = {
+        spelling: replace(first, tolerance=_widest([case[spelling].tolerance for case in measured]))
+        for spelling, first in measured[0].items()
+    }
+    lines = [f"{flow(name)}: {flow(own.tolerance.given())}" for name, own in found[entry].items()]
+    heading = f"{MARGIN} times the noise, in the noisiest of {len(cases):,} cases:"
+    return Result(entry, Status.PASSED, "\n".join([heading, *lines]) if lines else _NO_NOISE)
 
 
 def _conclude(
@@ -114,8 +143,13 @@ def _conclude(
         lines.append(f"{flow(spelling)}: {flow(tolerance.given())}  # {seen}")
         noises.append(noise)
         tolerances[spelling] = Calibrated(tolerance, values.dtype)
-    message = "\n".join(lines) if facts else "only shapes are compared, so there is no noise."
+    message = "\n".join(lines) if facts else _NO_NOISE
     return replace(result, message=message, tensors=tuple(noises)), tolerances
+
+
+def _widest(tolerances: Sequence[ToleranceOverride]) -> ToleranceOverride:
+    given = [tolerance.given() for tolerance in tolerances]
+    return ToleranceOverride.of({key: max(float(str(g[key])) for g in given) for key in given[0]})
 
 
 def _noise_text(noise: TensorResult, is_float: bool) -> str:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from persistor.compare import compare_tensor
+from persistor.compare import Tolerance, compare_tensor
 from persistor.compare.differences import measure
 from persistor.compare.tolerance import EXACT
 from persistor.fixtures.stored import load_fixture
@@ -32,7 +32,7 @@ def baseline(request: BaselineRequest) -> Result:
     facts = {
         spelling: (name, _comes_from_floats(graph, name, inputs))
         for spelling, name in zip(recipe.outputs or names, outputs, strict=True)
-        if recipe.tolerance_for(name, names).reads_values
+        if _has_noise(recipe.tolerance_for(name, names))
     }
     fixture = replace(made.fixture, graph=None)
     scratch.put(recipe.name, fixture, made.provenance, {FACTS_FILE: json.dumps(facts).encode()})
@@ -48,9 +48,14 @@ def trial(request: TrialRequest) -> Result:
     tensors = (
         _noise(name, values, actual[name])
         for name, values in fixture.predictions.items()
-        if fixture.tolerances[name].reads_values
+        if _has_noise(fixture.tolerances[name])
     )
     return Result(recipe.name, Status.PASSED, tensors=tuple(tensors))
+
+
+def _has_noise(tolerance: Tolerance) -> bool:
+    """A share of classes, a cosine or an IoU is chosen by the task, and not by the last bits."""
+    return tolerance.reads_values and tolerance.is_by_value
 
 
 def _noise(name: str, golden: np.ndarray, actual: np.ndarray) -> TensorResult:

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from persistor.errors import FixtureError, PersistorError, listed
-from persistor.files import shown
+from persistor.errors import PersistorError
 from persistor.fixtures.store import Store
 from persistor.goldens.digests import SourceFinder
-from persistor.goldens.staleness import Freshness, assess, could_not_start
+from persistor.goldens.staleness import assess, could_not_start
 from persistor.jobs.check.request import CheckRequest
 from persistor.jobs.options import JobOptions
+from persistor.jobs.records import record_of
 from persistor.manifest.cases import entries_by_case
 from persistor.manifest.recipe import Recipe
 from persistor.results import Result, ResultKey, Results
@@ -26,18 +26,7 @@ def _step(recipe: Recipe, finder: SourceFinder, store: Store, options: JobOption
     try:
         sources = finder.find(recipe)
         assessment = assess(recipe, sources, store)
-        folder = shown(store.folder(recipe.name))
-        if assessment.freshness is Freshness.MISSING:
-            raise FixtureError(f"the golden is missing from {folder}. Run `persistor generate`.")
-        if assessment.freshness is Freshness.FOREIGN:
-            raise FixtureError(
-                f"{folder} has no fixture.json of persistor's. Use `persistor replay` on it, or "
-                "make it anew with `persistor generate --overwrite`."
-            )
-        if assessment.record is None:
-            raise FixtureError(
-                f"{listed(assessment.damage)}. Restore it, or run `persistor generate`."
-            )
+        record_of(assessment, store.folder(recipe.name))
     except (PersistorError, OSError) as error:
         return could_not_start(recipe, error)
     request = CheckRequest(recipe, sources, assessment, store, options)

@@ -1,0 +1,1 @@
+"""The part of `check` and `calibrate` that runs targets."""

@@ -1,0 +1,1 @@
+"""A file for each way to run a target. `opening` picks one."""

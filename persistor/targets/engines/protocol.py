@@ -1,0 +1,54 @@
+"""What an opened target offers."""
+
+import contextlib
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from persistor.errors import ModelError
+from persistor.manifest.recipe import Recipe, Target
+from persistor.targets.ports import Port
+from persistor.tensors import Arrays
+
+_SOURCE_PLACE = re.compile(r"(Exception from |Check '.*?' failed at )?\S+\.(cc|cpp|h|hpp):\d+:?")
+_LONGEST_MESSAGE = 500
+
+
+@dataclass(frozen=True)
+class Order:
+    """A target to open, and the tensors that will be looked for, with `names` applied."""
+
+    target: Target
+    recipe: Recipe
+    inputs: Sequence[str]
+    outputs: Mapping[str, str]
+    """The name of the golden's dtype for each."""
+
+
+class Engine(ABC):
+    inputs: Sequence[Port] | None = None
+    """None where it takes whatever it is given."""
+    outputs: Sequence[Port] = ()
+    """Those that it declares. It may give others."""
+    warnings: tuple[str, ...] = ()
+    repairs: tuple[str, ...] = ()
+
+    @abstractmethod
+    def run(self, feeds: Arrays) -> Arrays:
+        """Arrays by the ports' names. No run depends on an earlier one, or changes its arrays."""
+
+    def close(self) -> None:  # noqa: B027 (most engines hold nothing but memory)
+        """Frees what it holds."""
+
+
+@contextlib.contextmanager
+def native_faults(lead: str) -> Iterator[None]:
+    """Turns a native library's exception into a ModelError of one line."""
+    try:
+        yield
+    except (ModelError, MemoryError):
+        raise
+    except Exception as error:
+        text = " ".join(_SOURCE_PLACE.sub("", str(error)).split())[:_LONGEST_MESSAGE]
+        raise ModelError(f"{lead}: {text.rstrip('.')}.") from error

@@ -1,0 +1,41 @@
+"""The part of a golden that a target is fed and held to."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from persistor.fixtures.layout import Role
+from persistor.fixtures.stored import open_stored
+from persistor.targets.engines.protocol import Engine
+from persistor.targets.plan import Plan
+from persistor.targets.ports import find_port
+from persistor.tensors import Arrays
+
+
+@dataclass(frozen=True)
+class Golden:
+    inputs: Arrays
+    intermediates: Arrays
+    """Those that the target's inputs are named for: a model is often converted from its middle."""
+    outputs: Arrays
+
+
+def read_golden(folder: Path, plan: Plan, engine: Engine) -> Golden:
+    """Neither the graph nor the other intermediates are read."""
+    inputs, intermediates, outputs = {}, {}, {}
+    with open_stored(folder) as stored:
+        for tensor in (tensor for tensor in stored.tensors() if tensor.is_recorded):
+            name = tensor.names[0]
+            if tensor.role is Role.INPUT:
+                inputs[name] = tensor.read()
+            elif name in plan.tolerances:
+                outputs[name] = outputs[name] if name in outputs else tensor.read()
+            elif tensor.role is Role.INTERMEDIATE and _is_fed(name, plan, engine):
+                intermediates[name] = tensor.read()
+    return Golden(inputs, intermediates, outputs)
+
+
+def _is_fed(name: str, plan: Plan, engine: Engine) -> bool:
+    own_name = plan.naming.own_name(name)
+    if engine.inputs is None:
+        return own_name in plan.order.inputs
+    return name not in plan.left_out and find_port(own_name, engine.inputs) is not None

@@ -1,0 +1,236 @@
+"""Pairing and adapting, on engines that are a line of NumPy behind declared ports."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from persistor.compare.tolerance import NO_OVERRIDE
+from persistor.errors import InputError
+from persistor.fixtures.layout import Role
+from persistor.fixtures.record import Provenance, Record, TensorRecord
+from persistor.manifest.loading import parse_manifest
+from persistor.targets.engines.protocol import Engine
+from persistor.targets.golden import Golden
+from persistor.targets.judging import answer_for, verdicts_on, weaknesses_of
+from persistor.targets.plan import make_plan
+from persistor.targets.ports import MisfitError, Port, Quantisation
+
+F32 = np.dtype(np.float32)
+A, B = np.random.default_rng(0).random((2, 3, 4), F32)
+IMAGES = np.random.default_rng(1).random((2, 5, 6, 3), F32)
+
+
+class Computing(Engine):
+    """It refuses what its ports do not declare, as a real runtime would."""
+
+    def __init__(self, inputs, function, outputs=()):
+        self.inputs, self.outputs, self._function, self.fed = inputs, outputs, function, []
+
+    def run(self, feeds):
+        for port in self.inputs:
+            values = feeds[port.name]
+            assert values.dtype == port.dtype
+            assert all(size in (None, n) for size, n in zip(port.shape, values.shape, strict=True))
+        self.fed.append(feeds)
+        return self._function(*(feeds[port.name] for port in self.inputs))
+
+
+def plan_for(inputs, outputs, keys=""):
+    text = f"models:\n- name: net\n  model: m\n  targets:\n    t: {{model: t, {keys}}}"
+    [recipe] = parse_manifest(text, Path("models.yaml"))
+    tensors = [
+        TensorRecord(role, name, "", values.dtype.name, values.shape, None)
+        for role, arrays in ((Role.INPUT, inputs), (Role.PREDICTION, outputs))
+        for name, values in arrays.items()
+    ]
+    return make_plan(recipe, recipe.targets[0], [Record(Provenance(), tensors, {})], NO_OVERRIDE)
+
+
+def judge(inputs, outputs, engine, keys=""):
+    """The failures' messages, and the adaptations."""
+    plan = plan_for(inputs, outputs, keys)
+    golden = Golden(inputs, {}, {name: outputs[name] for name in plan.tolerances})
+    answer = answer_for(golden, engine, plan)
+    failures = [v.message for v in verdicts_on(answer, evidence=False) if not v.passed]
+    return "\n".join(failures), "\n".join([*answer.adaptations, *answer.outputs.run.warnings])
+
+
+def misfit(*arguments):
+    with pytest.raises(MisfitError) as raised:
+        judge(*arguments)
+    assert raised.value.place == "models.yaml:5"
+    return str(raised.value)
+
+
+def port(name="x", shape=(None, 4), dtype=F32, **more):
+    return Port(name, np.dtype(dtype), shape, **more)
+
+
+def test_the_only_tensors_that_fit_are_paired_and_that_is_said():
+    engine = Computing([port("in")], lambda x: {"sum": x.sum(1), "twice": 2 * x})
+    failures, said = judge({"x": A}, {"y": 2 * A, "z": A.sum(1)}, engine)
+    assert not failures
+    assert "input 'x': paired with 'in', the only one that fits" in said
+    assert "output 'z': paired with 'sum', the only one that fits" in said
+
+
+def test_equal_names_are_paired_although_the_values_are_swapped():
+    engine = Computing([port()], lambda x: {"y:0": -x, "z:0": 2 * x})
+    failures, said = judge({"x": A}, {"y": 2 * A, "z": -A}, engine)
+    assert "Its values match the target's 'z:0'. If that is meant" in failures
+    assert "`names: {y: z:0}`" in failures
+    assert not said
+
+
+def test_ambiguous_outputs_get_the_names_that_make_them_pass():
+    outputs, engine = {"y": 2 * A, "z": -A}, Computing([port()], lambda x: {"p": -x, "q": 2 * x})
+    names = misfit({"x": A}, outputs, engine).splitlines()[-1]
+    assert names == "names: {y: q, z: p}"
+    assert judge({"x": A}, outputs, engine, names)[0] == ""
+
+
+def test_ambiguous_inputs_get_the_names_that_make_them_pass():
+    engine = Computing([port("p"), port("q")], lambda p, q: {"u": q - p, "v": q * p})
+    golden = {"a": A, "b": B}, {"y": A - B, "z": A * B}
+    names = misfit(*golden, engine).splitlines()[-1]
+    assert names == "names: {b: p, a: q, y: u, z: v}"
+    assert judge(*golden, engine, names)[0] == ""
+
+
+def test_values_that_match_nothing_suggest_nothing():
+    engine = Computing([port()], lambda x: {"p": x + 5, "q": x - 5})
+    assert "The values suggest nothing" in misfit({"x": A}, {"y": A, "z": -A}, engine)
+
+
+@pytest.mark.parametrize(
+    ("keys", "fault"),
+    [
+        ("names: {y: outt}", "no output 'outt'. Did you mean 'out'?"),
+        ("names: {x: out}", "no input 'out'. Its inputs: 'x' (float32 [?, 4])"),
+        ("names: {out: y}", "the golden has no 'out'"),
+        ("outputs: [x]", "the golden has no 'x'"),
+        ("layout: {q: channels_first}", "the golden has no 'q'"),
+    ],
+)
+def test_a_name_that_neither_side_has_is_refused(keys, fault):
+    assert fault in misfit({"x": A}, {"y": A}, Computing([port()], lambda x: {"out": x}), keys)
+
+
+def test_two_inputs_cannot_feed_one():
+    engine = Computing([port("p"), port("q")], None)
+    assert "both feed 'p'" in misfit({"a": A, "b": B}, {"y": A}, engine, "names: {a: p, b: p}")
+
+
+def test_an_output_that_the_target_lacks_must_be_left_out_in_so_many_words():
+    golden, engine = ({"x": A}, {"y": A, "z": A.sum(1)}), Computing([port()], lambda x: {"y": x})
+    assert "no output of the target is named or shaped like 'z'" in misfit(*golden, engine)
+    assert judge(*golden, engine, "outputs: [y]") == (
+        "",
+        "not compared, since its `outputs` lacks them: z",
+    )
+
+
+def test_an_input_of_another_shape_does_not_fit():
+    assert "takes 'in' (float32 [1, 5])" in misfit(
+        {"x": A}, {"y": A}, Computing([port("in", (1, 5))], None)
+    )
+    with pytest.raises(InputError, match=r"takes 'x' \(float32 \[1, 5\]\).* is \[3, 4\]"):
+        judge({"x": A}, {"y": A}, Computing([port("x", (1, 5))], None))
+
+
+def test_an_input_that_the_target_ignores_gets_a_warning():
+    said = judge({"x": A, "mask": B}, {"y": A}, Computing([port()], lambda x: {"y": x}))[1]
+    assert said == "input 'mask' is not fed: the target takes none like it."
+
+
+@given(count=st.integers(1, 7), batch=st.integers(1, 4))
+def test_any_batch_runs_through_any_fixed_batch(count, batch):
+    x = np.arange(count * 4, dtype=F32).reshape(count, 4)
+    ports = [port("x", (batch, 4)), port("w", (None,)), port("scale", ())]
+    engine = Computing(ports, lambda x, w, scale: {"y": x * w[:, None] * scale})
+    inputs = {"x": x, "w": x[:, 0], "scale": np.array(3, F32)}
+    failures, said = judge(inputs, {"y": x * x[:, :1] * 3}, engine)
+    assert not failures
+    assert len(engine.fed) == -(-count // batch)
+    assert ("fixed batch" in said) == (count != batch)
+
+
+def test_a_target_without_a_batch_axis_takes_one_sample_at_a_time():
+    engine = Computing([port("x", (4,))], lambda x: {"y": x[:2], "top": x.max()})
+    assert judge({"x": A}, {"y": A[:, :2], "top": A.max(1)}, engine)[0] == ""
+
+
+def test_channels_first_is_seen_from_the_input_and_leaves_a_square_mask_alone():
+    images = IMAGES[:, :, :5]
+    engine = Computing([port("x", (1, 3, 5, 5))], lambda x: {"y": 2 * x, "mask": x.argmax(1)})
+    outputs = {"y": 2 * images, "mask": images.argmax(3).astype(np.int32)}
+    failures, said = judge({"x": images}, outputs, engine)
+    assert not failures
+    assert "input 'x': channels-first" in said
+    assert "output 'mask': cast from int64 to int32" in said
+
+
+def test_a_channels_first_golden_feeds_a_channels_last_target():
+    first = IMAGES.transpose(0, 3, 1, 2)
+    engine = Computing([port("x", (None, 5, 6, 3))], lambda x: {"y": -x})
+    assert judge({"x": first}, {"y": -first}, engine)[0] == ""
+
+
+@pytest.mark.parametrize("images", [IMAGES, IMAGES[:, :3, :3]], ids=["oblong", "cube"])
+def test_a_transposed_output_fails_with_the_layout_that_makes_it_pass(images):
+    engine = Computing([port("x", images.shape)], lambda x: {"y": x.transpose(0, 3, 1, 2)})
+    failures, _ = judge({"x": images}, {"y": images}, engine)
+    assert "Its values match the target's 'y', transposed by [0, 2, 3, 1]" in failures
+    assert judge({"x": images}, {"y": images}, engine, failures.split("`")[-2])[0] == ""
+
+
+def test_a_renamed_and_transposed_output_is_recognised_but_not_paired():
+    engine = Computing([port()], lambda x: {"out": x.T})
+    assert "match the target's 'out', transposed by [1, 0]" in misfit({"x": A}, {"y": A}, engine)
+
+
+def test_wrong_values_get_no_hint():
+    failures, _ = judge({"x": A}, {"y": A}, Computing([port()], lambda x: {"y": B, "z": -x}))
+    assert "12 of 12 values differ" in failures
+    assert "match" not in failures
+
+
+def test_inputs_are_quantised_and_outputs_dequantised():
+    steps = Quantisation(0.5, -3)
+    x = np.array([[-1.25, 0.2, 0.25, 99.0]], F32)
+    engine = Computing(
+        [port("x", dtype=np.int8, quantisation=steps)],
+        lambda x: {"y": x},
+        [Port("y", quantisation=steps)],
+    )
+    failures, said = judge({"x": x}, {"y": np.array([[-1.5, 0, 0.5, 65]], F32)}, engine)
+    assert engine.fed[0]["x"].tolist() == [[-6, -3, -2, 127]]
+    assert not failures
+    assert "over 10% of 'x' lies outside -62.5..65" in said
+
+
+def test_integers_are_cast_only_where_each_keeps_its_value():
+    ids = np.array([[1, 2, 3, 2**40]])
+    with pytest.raises(InputError, match="1099511627776"):
+        judge({"x": ids}, {"y": ids}, Computing([port(dtype=np.int32)], None))
+    wrapping = Computing([port(dtype=np.int64)], lambda x: {"y": x + 2**32})
+    small = ids[:, [0, 1, 2, 2]].astype(np.int32)
+    assert "dtype is int64" in judge({"x": small}, {"y": small}, wrapping)[0]
+
+
+def test_scores_become_a_mask_where_the_golden_holds_one():
+    engine = Computing([port("x", IMAGES.shape)], lambda x: {"logits": x})
+    failures, said = judge({"x": IMAGES}, {"mask": IMAGES.argmax(3)}, engine)
+    assert not failures
+    assert "its scores become a mask" in said
+
+
+def test_a_tolerance_that_cannot_fail_or_cannot_apply_is_told():
+    golden = Golden({"x": A}, {}, {"y": A})
+    loose = plan_for({"x": A}, {"y": A}, "tolerance: {atol: 5}")
+    assert "could hardly fail" in weaknesses_of(golden, loose)["y"]
+    with pytest.raises(MisfitError, match="k is 9"):
+        weaknesses_of(golden, plan_for({"x": A}, {"y": A}, "tolerance: {compare: top_k, k: 9}"))
