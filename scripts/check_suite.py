@@ -7,19 +7,20 @@ agree with its reference unless it is listed as a disagreement.
 """
 
 import fnmatch
+import functools
 import multiprocessing
 import os
 import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 
-import numpy as np
-
 from persistor.compare import compare_all, failure_text
 from persistor.compare.weakness import weaknesses
 from persistor.errors import PersistorError
-from persistor.suite import OpCase, Unordered, cases_of, op_names
+from persistor.manifest.recipe import Recipe, SuiteSelection
+from persistor.suite import OpCase, cases_of, op_names
 from persistor.suite.disagreements import DISAGREEMENTS
+from persistor.suite.recipes import suite_recipes
 from persistor.tensors import Arrays
 
 Runs = dict[str, Arrays | str]
@@ -42,18 +43,13 @@ def run(case: OpCase, grappler: bool = False) -> Arrays:
     return outputs
 
 
-def _sorted(outputs: Arrays, unordered: Unordered) -> Arrays:
-    rows = np.moveaxis(outputs[unordered.output], unordered.axis, 0)
-    order = np.lexsort(rows.reshape(len(rows), -1).T)
-    names = (unordered.output, *unordered.with_outputs)
-    return {**outputs, **{name: np.take(outputs[name], order, unordered.axis) for name in names}}
-
-
 def difference(case: OpCase, golden: Arrays, actual: Arrays) -> str:
-    if case.unordered and actual:
-        golden, actual = _sorted(golden, case.unordered), _sorted(actual, case.unordered)
+    """What a replay would say, under the tolerances that the case's fixture stores."""
+    selection = SuiteSelection((case.path,))
+    (recipe,) = suite_recipes(Recipe("", selection), selection, [case])
+    tolerance_for = functools.partial(recipe.tolerance_for, spellings={n: n for n in case.outputs})
     shared = {name: golden[name] for name in actual}
-    return failure_text(compare_all(shared, actual, case.tolerances.__getitem__)) or ""
+    return failure_text(compare_all(shared, actual, tolerance_for)) or ""
 
 
 def faults(case: OpCase, golden: Arrays) -> Iterator[str]:

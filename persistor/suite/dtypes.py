@@ -18,6 +18,8 @@ FLOAT64 = ("float64",)
 INT32 = ("int32",)
 INT64 = ("int64",)
 COMMON = ("float32", "int32")
+WIDE_INTEGERS = ("int32", "int64")
+WIDE = (*WIDE_FLOATS, *WIDE_INTEGERS)
 # C++ leaves the overflow of int32 and int64 undefined. These wrap around.
 WRAPPING = ("int8", "int16", "uint8", "uint32")
 

@@ -50,6 +50,7 @@ NEIGHBOURS = (
         edge=(Edge.THRESHOLD, Edge.ZERO),
     ),
     case("top_bit", *crossed(*[(1, 127, 128, 255)] * 2), on=("uint8",), edge=Edge.LARGE),
+    case("top_bit", *crossed(*[(1, 32767, 32768, 65535)] * 2), on=("uint16",), edge=Edge.LARGE),
     case(
         "top_bit",
         *crossed(*[(1, 2**31 - 1, 2**31, 2**32 - 1)] * 2),

@@ -71,7 +71,18 @@ def _write_node(
         if not (is_default and is_optional):
             _write_attribute(proto.attr[name], kind, value)
     if node.op == "Const":
-        proto.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(array_of(node)))
+        encode = _as_list if node.values and node.values.is_listed else tf.make_tensor_proto
+        proto.attr["value"].tensor.CopyFrom(encode(array_of(node)))
+
+
+def _as_list(array: np.ndarray) -> Any:
+    """As `tf.constant` and Grappler shorten it: the last value repeats, and none means zeros."""
+    flat = array.ravel()
+    count = np.flatnonzero(flat != flat[-1]).max(initial=-1) + 2
+    tensor = tf.make_tensor_proto(flat[:count], shape=array.shape)
+    if flat.any():
+        return tensor
+    return type(tensor)(dtype=tensor.dtype, tensor_shape=tensor.tensor_shape)
 
 
 def _write_attribute(proto: Any, kind: str, value: Any) -> None:

@@ -25,6 +25,14 @@ def scipy(name: str) -> Callable[..., Any]:
     return lambda *args, **options: pkgutil.resolve_name(f"scipy.{name}")(*args, **options)
 
 
+def truncated_mean(x: np.ndarray, **options: Any) -> np.ndarray:
+    """NumPy's mean, but that of integers is exact and rounds towards zero."""
+    if x.dtype.kind == "f":
+        return np.mean(x, **options)
+    total = np.sum(x, **options)
+    return np.sign(total) * (np.abs(total) // np.sum(np.ones_like(x), **options))
+
+
 def call_reference(reference: Reference, node: WiredNode, arrays: Arrays) -> dict[str, np.ndarray]:
     flat = iter(_widened(arrays[wire.node]) for wire in node.inputs)
     operands = [

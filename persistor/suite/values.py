@@ -47,6 +47,7 @@ class Values:
     dtype: str | None = None
     is_fed: bool = True
     unknown_axes: tuple[int, ...] = ()
+    is_listed: bool = False
 
     def array(self, key: str, dtype: str) -> np.ndarray:
         drawn = self.draw(Bits(key), self.shape, dtype)
@@ -83,6 +84,11 @@ def const(values: Any, dtype: str | None = None) -> Values:
     """A constant in the graph, of an operand's values or of a literal."""
     operand = values if isinstance(values, Values) else fed(values)
     return replace(operand, is_fed=False, dtype=dtype or operand.dtype)
+
+
+def listed(literal: Any) -> Values:
+    """A constant that is stored as a list, of which a graph leaves out the repeats at the end."""
+    return replace(const(literal), is_listed=True)
 
 
 def unknown(values: Values, *axes: int) -> Values:
@@ -181,6 +187,22 @@ def _off_steps(bits: Bits, shape: tuple[int, ...], dtype: str) -> Any:
     return np.array(whole) + 0.5 * (bits.permutation(count) % 2) + _floats(bits, count, 0.1, 0.4)
 
 
+def _last_bits(bits: Bits, shape: tuple[int, ...], dtype: str) -> Any:
+    steps = bits.permutation(math.prod(shape))
+    if dtype == "int64":  # An int32 loses the high bits, and a float64 the low one.
+        return 2**60 + (steps // 2 << 32) + steps % 2
+    return 2**30 + steps if dtype == "int32" else 1 + steps * float(np.finfo(dtype).eps)
+
+
+def nan_in_first(sampler: Sampler) -> Sampler:
+    """All NaN at index 0 of the first axis. How far one NaN spreads often depends on the method."""
+
+    def spoiled(values: np.ndarray) -> np.ndarray:
+        return np.concatenate([np.full_like(values[:1], NAN), values[1:]])
+
+    return replace(arranged(sampler, spoiled), edges=(*sampler.edges, Edge.NAN))
+
+
 def _large(share: int) -> Sampler:
     def draw(bits: Bits, shape: tuple[int, ...], dtype: str) -> Any:
         # A uint64 stays below 2^63, since Deeplearning4j's reader drops an array that does not.
@@ -202,6 +224,8 @@ nonzero = either_sign(between(0.5, 3, integers=(2, 9)))
 off_steps = Sampler(_off_steps, (Edge.MIXED_SIGNS,))
 """Away from whole numbers and halves."""
 not_finite = Sampler(_with_not_finite, (Edge.NAN, Edge.INFINITY))
+last_bits = Sampler(_last_bits, (Edge.THRESHOLD,))
+"""Different values of 32 or 64 bits, which any narrower dtype makes equal."""
 full_range = _large(1)
 """Odd integers in the top half of the dtype's range, which no float of that width holds."""
 large = _large(16)

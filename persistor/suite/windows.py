@@ -81,6 +81,10 @@ EQUAL_STRIDES = (
     Window("same_kernel_beyond_image", (3, 5), (4, 6), "SAME"),
     Window("whole_image", (3, 4), (3, 4), "VALID"),
     Window("pointwise", (3, 4), (1, 1), "VALID"),
+    Window("pointwise_stride_2", (5, 6), (1, 1), "SAME", (2, 2)),
+    Window("same_whole_image", (3, 4), (3, 4), "SAME"),
+    Window("same_halving_odd_sizes", (5, 7), (2, 2), "SAME", (2, 2)),
+    Window("same_large_kernel", (10, 9), (7, 7), "SAME", (2, 2)),
 )
 UNEQUAL_STRIDES = (
     Window("same_unequal_strides", (7, 7), (3, 2), "SAME", (3, 2)),

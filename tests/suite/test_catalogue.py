@@ -16,7 +16,7 @@ from persistor.tensors import dtype_name
 
 # Users keep these names in lists of known failures, and these inputs in their fixtures. Change
 # the digest when you add or mend a case, and never to follow a machine or a version of NumPy.
-NAMES_AND_INPUTS = "9b49f3fe41b9f77187bea15f1538a64aec1ae999dd45b309c1bec002a26a78b5"
+NAMES_AND_INPUTS = "c30cce39de972adbdf29ab1ce5494cf57103e6301eaba5fceaf248761e9f214a"
 
 UNVARIED = {
     "They only tell XLA that a product belongs to a gradient.": "grad_a grad_b grad_x grad_y",

@@ -10,6 +10,7 @@ from persistor.suite.accuracy import (
     summed,
 )
 from persistor.suite.definitions import (
+    Variation,
     case,
     define,
 )
@@ -23,6 +24,7 @@ from persistor.suite.dtypes import (
     REAL,
     SIGNED,
     WIDE_FLOATS,
+    WIDE_INTEGERS,
     WRAPPING,
 )
 from persistor.suite.edges import Edge
@@ -33,6 +35,7 @@ from persistor.suite.values import (
     NAN,
     Sampler,
     among,
+    arranged,
     between,
     const,
     crossed,
@@ -42,6 +45,7 @@ from persistor.suite.values import (
     fraction,
     full_range,
     large,
+    nan_in_first,
     nonzero,
     not_finite,
     positive,
@@ -49,6 +53,7 @@ from persistor.suite.values import (
 )
 
 _NUMBERS = (*REAL, *COMPLEX)
+_third_of_range = arranged(full_range, lambda values: values // 3)
 ALL_SIGNS = case(
     "all_signs",
     *crossed((7, -7, 6, -6, 1, -1, 0), (2, -2, 3, -3)),
@@ -79,6 +84,22 @@ LARGE_QUOTIENT = case(
 )
 
 
+BY_CONSTANT = case("by_constant_power_of_two", data(3, 7), 4, on=INT32, edge=Edge.BROADCAST)
+FRACTIONAL_DIVISORS = case(
+    "fractional_divisors",
+    *crossed((7.3, -7.3, 0.2, -0.2), (1.5, -2.5, 0.375)),
+    on=WIDE_FLOATS,
+    edge=Edge.MIXED_SIGNS,
+)
+NEAR_THE_LIMITS = case("near_the_limits", full_range(3, 5), _third_of_range(3, 5), on=WIDE_INTEGERS)
+
+
+def _by_neutral(value: float) -> Variation:
+    """It changes no value, but a converter that drops it loses the shape."""
+    neutral = const(np.full((2, 1, 1), value).tolist())
+    return case("neutral_constant_broadcasts", data(3, 4), neutral, edge=Edge.BROADCAST)
+
+
 def _truncated(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     return np.trunc(x / y) if x.dtype.kind == "f" else (x - np.fmod(x, y)) // y
 
@@ -106,6 +127,8 @@ _zero_second = case(
     edge=Edge.ZERO,
 )
 _above_one = between(1.5, 5)
+_at_zero = case("zero_and_far", positive(3), fed([0.0, 1.0, 60.0]), edge=Edge.ZERO)
+_nan_second = case("nan", positive(3), nan_in_first(positive)(3))
 
 OPS = [
     binary(
@@ -117,10 +140,19 @@ OPS = [
         LARGE_INTEGERS,
         WRAPS_AROUND,
         case("long", small(1031), small(1031)),
+        _by_neutral(0),
         dtypes=EVERY,
     ),
     binary(
-        "Sub", small, small, np.subtract, NOT_FINITE, LARGE_INTEGERS, WRAPS_AROUND, dtypes=_NUMBERS
+        "Sub",
+        small,
+        small,
+        np.subtract,
+        NOT_FINITE,
+        LARGE_INTEGERS,
+        WRAPS_AROUND,
+        _by_neutral(0),
+        dtypes=_NUMBERS,
     ),
     binary(
         "Mul",
@@ -131,6 +163,7 @@ OPS = [
         LARGE_BY_SMALL,
         WRAPS_AROUND,
         FAR_APART,
+        _by_neutral(1),
         case(
             "by_constant_zero",
             fed([NAN, INF, 2.0, -1.0]),
@@ -147,6 +180,7 @@ OPS = [
         NOT_FINITE,
         BY_ZERO,
         FAR_APART,
+        _by_neutral(1),
         dtypes=(*FLOATS, *COMPLEX),
     ),
     binary(
@@ -158,6 +192,7 @@ OPS = [
         ALL_SIGNS,
         BY_ZERO,
         LARGE_BY_SMALL,
+        BY_CONSTANT,
         dtypes=_NUMBERS,
     ),
     binary(
@@ -182,8 +217,22 @@ OPS = [
         BY_ZERO,
         LARGE_BY_SMALL,
         LARGE_QUOTIENT,
+        BY_CONSTANT,
+        FRACTIONAL_DIVISORS,
+        NEAR_THE_LIMITS,
     ),
-    binary("TruncateDiv", _quarters, _divisors, _truncated, NOT_FINITE, ALL_SIGNS, LARGE_BY_SMALL),
+    binary(
+        "TruncateDiv",
+        _quarters,
+        _divisors,
+        _truncated,
+        NOT_FINITE,
+        ALL_SIGNS,
+        LARGE_BY_SMALL,
+        LARGE_QUOTIENT,
+        BY_CONSTANT,
+        FRACTIONAL_DIVISORS,
+    ),
     binary(
         "FloorMod",
         _quarters,
@@ -195,6 +244,8 @@ OPS = [
         LARGE_BY_SMALL,
         case("near_the_limits", full_range(3, 5), full_range(3, 5), on=("int32", "int64", "int8")),
         LARGE_QUOTIENT,
+        BY_CONSTANT,
+        FRACTIONAL_DIVISORS,
     ),
     binary(
         ("Mod", "TruncateMod"),
@@ -205,6 +256,8 @@ OPS = [
         ALL_SIGNS,
         LARGE_BY_SMALL,
         LARGE_QUOTIENT,
+        BY_CONSTANT,
+        FRACTIONAL_DIVISORS,
     ),
     binary(
         "Pow",
@@ -225,6 +278,13 @@ OPS = [
             case(f"constant_{name}", data(3, 7), exponent)
             for name, exponent in {"square": 2.0, "cube": 3.0, "root": 0.5, "inverse": -1.0}.items()
         ),
+        _by_neutral(1),
+        case("constant_inverse_root", positive(3, 7), -0.5),
+        case(
+            "large_exponent",
+            *crossed((-1.0, 1.0, -1.0078125, 0.9921875), (301.0, -300.0)),
+            edge=Edge.LARGE,
+        ),
         accuracy=RELATIVE,
     ),
     binary("Maximum", data, data, np.maximum, NOT_FINITE, *NEIGHBOURS, accuracy=EXACT),
@@ -236,6 +296,14 @@ OPS = [
         lambda x, y: (x - y) ** 2,
         NOT_FINITE,
         case("close_and_large", between(1000, 1001)(9), between(1000, 1001)(9), edge=Edge.LARGE),
+        case(
+            "large",
+            fed([2**30 + 46339, -7, 2**24 + 1]),
+            fed([2**30, 4090, 2**24]),
+            on=INT32,
+            edge=Edge.LARGE,
+        ),
+        case("large", fed([3_000_000_001, 2**60 + 3]), fed([-6, 2**60]), on=INT64, edge=Edge.LARGE),
         accuracy=Accuracy(2),
     ),
     binary(
@@ -268,14 +336,38 @@ OPS = [
         case("tiny", data(3), fed([1e-6, -1e-9, 1e-20]), accuracy=RELATIVE, edge=Edge.TINY),
         accuracy=FUNCTION,
     ),
-    binary("Igamma", positive, positive, scipy("special.gammainc"), accuracy=FUNCTION),
-    binary("Igammac", positive, positive, scipy("special.gammaincc"), accuracy=FUNCTION),
-    binary("Zeta", _above_one, positive, scipy("special.zeta"), accuracy=RELATIVE),
+    binary(
+        "Igamma",
+        positive,
+        positive,
+        scipy("special.gammainc"),
+        _at_zero,
+        _nan_second,
+        accuracy=FUNCTION,
+    ),
+    binary(
+        "Igammac",
+        positive,
+        positive,
+        scipy("special.gammaincc"),
+        _at_zero,
+        _nan_second,
+        accuracy=FUNCTION,
+    ),
+    binary(
+        "Zeta",
+        _above_one,
+        positive,
+        scipy("special.zeta"),
+        case("nan", fed([NAN, 2.0, 3.0]), positive(3)),
+        accuracy=RELATIVE,
+    ),
     binary(
         "Polygamma",
         among(1, 2, 3, edges=()),
         positive,
         scipy("special.polygamma"),
+        case("nan", fed([1, 2, 3]), nan_in_first(positive)(3)),
         accuracy=RELATIVE,
     ),
     define(
@@ -305,6 +397,8 @@ OPS = [
         case("not_finite", not_finite(3, 7), -1.0, 2.0),
         case("open_above", not_finite(3, 7), 0.0, INF),
         case("large", large(3, 5), -(2**58) - 1, 2**58 + 2**57 + 1, on=INT64),
+        case("large", large(3, 5), -(2**26) - 2**25 - 1, 2**26 + 2**25 + 1, on=INT32),
+        case("equal_limits", data(3, 5), 1.5, 1.5, uniform=True, edge=Edge.TIES),
         case("scalar", fed(7.5), 1.0, 5.0),
         case("empty", data(0, 3), 1.0, 5.0),
         reference=np.clip,
@@ -313,12 +407,14 @@ OPS = [
         "Betainc",
         case("values", positive(3, 5), positive(3, 5), fraction(3, 5)),
         case("limits", positive(3), positive(3), fed([0.0, 0.5, 1.0]), edge=Edge.THRESHOLD),
+        case("nan", positive(3), positive(3), nan_in_first(fraction)(3)),
         accuracy=Accuracy(4, 0.25),
         reference=scipy("special.betainc"),
     ),
     define(
         "SigmoidGrad",
         case("values", fraction(3, 5), data(3, 5)),
+        case("not_finite", fraction(3, 5), not_finite(3, 5)),
         accuracy=FUNCTION,
         reference=lambda y, dy: dy * y * (1 - y),
     ),

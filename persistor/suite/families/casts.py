@@ -178,6 +178,15 @@ OPS = [
             on=COMMON,
         ),
         case("truncate_to_bfloat16", data(3, 7), DstT="bfloat16", Truncate=True),
+        *(
+            case(
+                f"full_range_to_{target}",
+                full_range(2, 5),
+                DstT=target,
+                on=("int8", "int16", "uint16"),
+            )
+            for target in ("int32", "float32")
+        ),
         case("scalar", fed(-2.5), DstT="int32"),
         case("empty", data(0, 3), DstT="int32"),
         dtypes=(*REAL, *COMPLEX),
@@ -189,6 +198,7 @@ OPS = [
         case("to_bytes", data(2, 3), type="uint8", on=COMMON),
         case("from_bytes", data(3, 4), type="int32", on=("uint8",)),
         case("to_float32", fed([0x3F800000, -0x3FB70A3D, 0x7F800000]), type="float32", on=INT32),
+        case("high_and_low_halves", full_range(2, 3), type="int32", on=INT64),
         case("empty", data(0, 3), type="int32"),
         dtypes=(*FLOATS, *INTEGERS),
     ),

@@ -1,5 +1,6 @@
 """Tensor lists and tensor arrays, each op in the shortest chain that shows it."""
 
+from collections.abc import Callable
 from typing import Any
 
 from persistor.suite.accuracy import (
@@ -16,6 +17,7 @@ from persistor.suite.dtypes import (
     COMMON,
     FLOAT32,
     REAL,
+    WIDE_INTEGERS,
     Dtypes,
 )
 from persistor.suite.edges import Edge
@@ -26,10 +28,13 @@ from persistor.suite.expressions import (
     Operand,
 )
 from persistor.suite.values import (
+    Sampler,
     Values,
     const,
     data,
     fed,
+    full_range,
+    not_finite,
     small,
     unknown,
 )
@@ -59,6 +64,18 @@ def _pushed(handle: Operand) -> Node:
 
 def _on_lists(op: str, first: Variation, *others: Variation, dtypes: Dtypes = _SOME) -> Definition:
     return define(op, first, *others, dtypes=dtypes)
+
+
+def _filling_list(op: str, first: Variation) -> Definition:
+    return define(op, first, dtypes=_SOME, moves_data=True)
+
+
+def _untouched(make_list: Callable[[Sampler], Node]) -> list[Variation]:
+    """What `moves_data` gives an op whose first case is not a chain."""
+    return [
+        chain("not_finite", _stacked(make_list(not_finite))),
+        chain("full_range", _stacked(make_list(full_range)), on=WIDE_INTEGERS),
+    ]
 
 
 def _blocks() -> Node:
@@ -146,6 +163,7 @@ OPS = [
         chain("stacked", _stacked(_list())),
         chain("unknown_length", _stacked(_list(unknown(data(4, 3), 0)))),
         case("int64_shape", data(4, 3), const([3], "int64"), then=_stacked),
+        *_untouched(lambda values: _list(values(4, 3))),
         dtypes=REAL,
     ),
     _on_lists(
@@ -170,6 +188,7 @@ OPS = [
     _on_lists(
         "TensorListSetItem",
         chain("replaces", _stacked(_set(_list(), 2))),
+        *_untouched(lambda values: Node("TensorListSetItem", _list(), 1, values(3))),
         chain("twice", _stacked(_set(_set(_list(), 0), 0)), edge=Edge.DUPLICATES),
         chain(
             "grows",
@@ -194,7 +213,11 @@ OPS = [
         chain("pushed_twice", _stacked(_pushed(_pushed(Node("EmptyTensorList", [3], -1))))),
         case("int64_shape_and_limit", const([3], "int64"), 2, then=lambda y: _stacked(_pushed(y))),
     ),
-    _on_lists("TensorListPushBack", chain("appends", _stacked(_pushed(_list())))),
+    _on_lists(
+        "TensorListPushBack",
+        chain("appends", _stacked(_pushed(_list()))),
+        *_untouched(lambda values: Node("TensorListPushBack", _list(), values(3))),
+    ),
     _on_lists(
         "TensorListPopBack",
         case("last_and_rest", _list(), [3], then=lambda y: (y.output(1), _stacked(y))),
@@ -203,17 +226,17 @@ OPS = [
     _on_lists(
         "TensorListGather", case("duplicates", _list(), fed([3, 0, 3]), [3], edge=Edge.DUPLICATES)
     ),
-    _on_lists(
+    _filling_list(
         "TensorListScatter", case("permuted", data(3, 3), fed([2, 0, 1]), [3], then=_stacked)
     ),
-    _on_lists(
+    _filling_list(
         "TensorListScatterV2", case("with_gaps", data(2, 3), fed([2, 0]), [3], 4, then=_stacked)
     ),
-    _on_lists(
+    _filling_list(
         "TensorListScatterIntoExistingList",
         case("replaces", _list(), data(2, 3), fed([3, 1]), then=_stacked),
     ),
-    _on_lists(
+    _filling_list(
         "TensorListSplit",
         case(
             "uneven",

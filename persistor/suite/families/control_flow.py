@@ -18,6 +18,7 @@ from persistor.suite.definitions import (
 from persistor.suite.dtypes import (
     COMMON,
     INT32,
+    INT64,
     SIGNED,
     WIDE_FLOATS,
 )
@@ -31,6 +32,7 @@ from persistor.suite.expressions import (
     Operand,
 )
 from persistor.suite.values import (
+    NAN,
     Values,
     const,
     data,
@@ -121,6 +123,7 @@ def _branch(op: str) -> Definition:
             then_branch=inner,
             else_branch=first,
         ),
+        moves_data=True,
         accuracy=ROUNDED,
     )
 
@@ -157,6 +160,7 @@ def _while(op: str) -> Definition:
             on=COMMON,
         ),
         _loop("one_result_used", 3, _b, Node("Sub", _a, _b), then=lambda y: y.output(3)),
+        moves_data=True,
         accuracy=summed(8),
     )
 
@@ -226,12 +230,17 @@ OPS = [
         ("PartitionedCall", "StatefulPartitionedCall"),
         case("two_results", (data(2, 3), data(4)), f=_SWAPPED, on=COMMON),
         case("arithmetic", (small(2, 3), small(3)), f=_DIFFERENCE),
+        moves_data=True,
         accuracy=ROUNDED,
     ),
     define(
         "ToBool",
         case("scalar", fed(2)),
         case("zero", fed(0.0), edge=Edge.ZERO),
+        case("nan", fed(NAN)),
+        case("tiny", fed(1e-30), edge=Edge.TINY),
+        case("tiny", fed(1e-300), on=("float64",), edge=Edge.TINY),
+        case("high_bits", fed(2**32), on=INT64, edge=Edge.LARGE),
         case("vector_of_zeros", fed([0.0, 0.0])),
         case("empty", data(0, 2)),
         dtypes=(*WIDE_FLOATS, *SIGNED, "uint8", "bool"),

@@ -10,6 +10,7 @@ from persistor.suite.definitions import (
     define,
     needing_repair,
 )
+from persistor.suite.dtypes import WIDE_INTEGERS
 from persistor.suite.edges import Edge
 from persistor.suite.expressions import (
     Attributes,
@@ -17,10 +18,13 @@ from persistor.suite.expressions import (
 from persistor.suite.values import (
     INF,
     NAN,
+    Sampler,
     between,
     const,
     data,
     fed,
+    large,
+    nan_in_first,
     nonzero,
     small,
     unit,
@@ -53,6 +57,27 @@ def _transposed(window: Window, filters: int = 3, depthwise: bool = False) -> Va
     values = small(1, *window.output, 2 * filters if depthwise else filters)
     sizes = [1, *window.image, 2]
     return case(window.name, sizes, weights, values, dilations=window.dilations, **window.options)
+
+
+def _transposed_batch(name: str, window: Window, values: Sampler, channels: int = 3) -> Variation:
+    weights = const(nonzero(*window.kernel, 2, 3))
+    sizes, outputs = [2, *window.image, 2], values(2, *window.output, channels)
+    return case(name, sizes, weights, outputs, **window.options, accuracy=summed(12))
+
+
+def _transposed_batches(window: Window, channels: int = 3) -> tuple[Variation, ...]:
+    return (
+        _transposed_batch("batch", window, small, channels),
+        _transposed_batch("nan_stays_in_its_image", window, nan_in_first(small), channels),
+    )
+
+
+def _channels_first_cube(filters: int) -> Variation:
+    """It has the same shapes in either layout, so an importer that mistakes it gets no error."""
+    weights = const(unit(2, 3, 3, filters))
+    return case(
+        "channels_first_equal_sizes", small(1, 3, 3, 3), weights, **_SAME, data_format="NCHW"
+    )
 
 
 def _forward_channels_first(window: Window) -> Variation:
@@ -89,7 +114,14 @@ OPS = [
     define(
         "Conv2D",
         *map(_forward, (*_PLANES, *DILATED, *STRIDED_AND_DILATED)),
-        *needing_repair(_forward_channels_first(UNEQUAL_STRIDES[0])),
+        *needing_repair(_forward_channels_first(UNEQUAL_STRIDES[0]), _channels_first_cube(3)),
+        _forward(Window("explicit_padding_dilated", (5, 6), (2, 3), (2, 1, 0, 3), dilation=(2, 2))),
+        case(
+            "grouped_stride_2",
+            small(2, 6, 5, 4),
+            const(unit(3, 3, 2, 4)),
+            **EQUAL_STRIDES[0].options,
+        ),
         case(
             "batch_equal_channels",
             small(3, 3, 3, 3),
@@ -121,7 +153,17 @@ OPS = [
     define(
         "DepthwiseConv2dNative",
         *(_forward(window, channels=3, filters=2) for window in (*EQUAL_STRIDES, *EXPLICIT)),
-        *needing_repair(*map(_forward, DILATED), _forward_channels_first(EQUAL_STRIDES[0])),
+        *needing_repair(
+            *map(_forward, DILATED),
+            _forward_channels_first(EQUAL_STRIDES[0]),
+            _channels_first_cube(1),
+        ),
+        case(
+            "multiplier_1_stride_2",
+            small(2, 6, 5, 3),
+            const(unit(3, 3, 3, 1)),
+            **EQUAL_STRIDES[0].options,
+        ),
         case(
             "multiplier_1",
             small(2, 4, 5, 3),
@@ -155,6 +197,7 @@ OPS = [
     define(
         "Conv2DBackpropInput",
         *map(_transposed, _PLANES),
+        *_transposed_batches(EQUAL_STRIDES[0]),
         *needing_repair(*map(_transposed, DILATED), _transposed_channels_first(UNEQUAL_STRIDES[0])),
         case(
             "batch_equal_channels",
@@ -171,6 +214,7 @@ OPS = [
     define(
         "DepthwiseConv2dNativeBackpropInput",
         *(_transposed(window, 2, depthwise=True) for window in (*EQUAL_STRIDES[:5], *EXPLICIT)),
+        *_transposed_batches(EQUAL_STRIDES[0], channels=6),
         *needing_repair(
             _transposed_channels_first(EQUAL_STRIDES[0], channels=6),
         ),
@@ -200,6 +244,7 @@ OPS = [
     define(
         "Conv3DBackpropInputV2",
         *map(_transposed, VOLUMES),
+        *_transposed_batches(VOLUMES[0]),
         *needing_repair(_transposed(DILATED_VOLUME), _transposed_channels_first(VOLUMES[-1])),
         accuracy=summed(6),
     ),
@@ -214,11 +259,21 @@ OPS = [
             **_SAME,
             edge=Edge.PADDING,
         ),
+        case("batch", small(2, 3, 4, 2), const(small(2, 3, 2)), rates=[1, 1, 1, 1], **_SAME),
+        case(
+            "large",
+            large(1, 3, 4, 2),
+            const(small(2, 2, 2)),
+            rates=[1, 1, 1, 1],
+            **_VALID,
+            on=WIDE_INTEGERS,
+        ),
         accuracy=summed(1),
     ),
     define(
         "ExtractImagePatches",
         *map(_patches, (*EQUAL_STRIDES[:6], *UNEQUAL_STRIDES, *DILATED, *STRIDED_AND_DILATED)),
+        case("batch", data(2, 3, 4, 3), ksizes=[1, 2, 3, 1], rates=[1, 1, 1, 1], **_VALID),
         moves_data=True,
     ),
     define(

@@ -41,6 +41,7 @@ _FLIPPED = [
     for place, box in enumerate(_BOXES)
 ]
 _HALF_COVERED = [[0.0, 0.0, 1.0, 2.0], [0.0, 0.0, 1.0, 1.0], [0.0, 0.0, 1.0, 1.5]]
+_WITHOUT_AREA = [[0.0, 0.0, 1.0, 1.0], [0.5, 0.5, 0.5, 0.5], [0.5, 0.25, 0.5, 0.75]]
 # Name: boxes, scores, most boxes, overlap threshold, edges.
 _SCENES: dict[str, tuple[Values, Values, int, float, tuple[Edge, ...]]] = {
     "clusters": (fed(_BOXES), fed(_SCORES), 6, 0.5, ()),
@@ -57,13 +58,22 @@ _SCENES: dict[str, tuple[Values, Values, int, float, tuple[Edge, ...]]] = {
     ),
     "equal_scores": (fed(_BOXES), fed([0.5] * 6), 6, 0.5, (Edge.TIES,)),
     "overlap_at_threshold": (fed(_HALF_COVERED), fed([0.75, 0.5, 0.25]), 3, 0.5, (Edge.THRESHOLD,)),
+    "close_scores": (fed(_BOXES), fed([0.5 + score / 2**16 for score in _SCORES]), 6, 0.5, ()),
+    "boxes_without_area": (fed(_WITHOUT_AREA), fed([0.25, 0.5, 0.75]), 3, 0.5, (Edge.ZERO,)),
+    "limit_of_zero": (fed(_BOXES), fed(_SCORES), 0, 0.5, (Edge.EMPTY,)),
     "no_boxes": (data(0, 4), data(0), 3, 0.5, ()),
 }
 
 
 def _scenes(*rest: float) -> list[Variation]:
     return [
-        case(name, *scene[:4], *rest, edge=scene[4], uniform=Edge.TIES in scene[4])
+        case(
+            name,
+            *scene[:4],
+            *rest,
+            edge=scene[4],
+            uniform=Edge.TIES in scene[4] or name == "close_scores",
+        )
         for name, scene in _SCENES.items()
     ]
 
@@ -162,6 +172,15 @@ OPS = [
             3,
             0.5,
             0.0,
+        ),
+        case(
+            "next_to_threshold",
+            fed([[1.0, 0.5001, 0.4999], [0.5001, 1.0, 0.0], [0.4999, 0.0, 1.0]]),
+            fed([0.75, 0.5, 0.25]),
+            3,
+            0.5,
+            0.0,
+            edge=Edge.THRESHOLD,
         ),
         dtypes=FLOAT32,
     ),

@@ -26,6 +26,7 @@ from persistor.suite.values import (
     data,
     fed,
     full_range,
+    nan_in_first,
     not_finite,
     small,
 )
@@ -49,6 +50,7 @@ _INTERPOLATED = Accuracy(2, scale=3, computed_in_float32=True)
 _FILL_MODES = ("CONSTANT", "REFLECT", "WRAP", "NEAREST")
 _WARP = [[0.875, 0.25, -1.3125, -0.125, 1.125, 0.8125, 0.0, 0.0]]
 _BOXES = [[0.1, 0.2, 0.8, 0.88], [0.05, 0.32, 0.6, 0.73], [0.3, 0.12, 0.99, 0.55]]
+_JUST_OUTSIDE = [[-0.05, 0.11, 0.9, 1.04], [0.13, -0.03, 1.06, 0.85]]
 _PRIMARIES = [
     [1.0, 0.0, 0.0],
     [0.0, 1.0, 0.0],
@@ -72,6 +74,7 @@ def _resize(
         ),
         case("same_size_batch", values(2, 3, 4, 3), [3, 4]),
         case("defaults_batch", values(2, 2, 3, 3), [5, 4], edge=Edge.DEFAULTS_LEFT_OUT),
+        case("nan_stays_in_its_image", nan_in_first(values)(2, 2, 3, 2), [3, 4]),
         case("top_half", between(128, 255)(1, 2, 3, 1), [3, 4], on=("uint8",), edge=Edge.LARGE),
         *others,
         accuracy=accuracy,
@@ -165,6 +168,30 @@ OPS = [
             edge=Edge.OUT_OF_RANGE,
         ),
         _crop("one_pixel_is_the_centre", _BOXES, [1, 1]),
+        _crop("one_row", _BOXES, [1, 3]),
+        _crop("just_outside", _JUST_OUTSIDE, [3, 4], edge=Edge.OUT_OF_RANGE),
+        _crop(
+            "nearest_extrapolation_value",
+            _JUST_OUTSIDE,
+            [3, 4],
+            method="nearest",
+            extrapolation_value=2.5,
+            edge=Edge.OUT_OF_RANGE,
+        ),
+        _crop(
+            "nearest_exact_halves",
+            [[0.0, 0.0, 1.0, 1.0]],
+            [9, 11],
+            method="nearest",
+            edge=Edge.THRESHOLD,
+        ),
+        case(
+            "nan_stays_in_its_image",
+            nan_in_first(small)(2, 4, 5, 1),
+            fed(_BOXES),
+            fed([1, 0, 1]),
+            [2, 3],
+        ),
         case("no_boxes", small(1, 4, 4, 2), data(0, 4), fed([]), [2, 2]),
         accuracy=_INTERPOLATED,
     ),
@@ -174,6 +201,7 @@ OPS = [
         "AdjustContrastv2",
         case("stronger", _pixels(2, 3, 4, 3), 2.5),
         case("weaker_one_image", _pixels(3, 4, 3), 0.25),
+        case("nan_stays_in_its_image", nan_in_first(_pixels)(2, 3, 4, 3), 1.5),
         case("rank_5", _pixels(2, 2, 2, 3, 2), -1.0),
         accuracy=summed(1),
         reference=lambda x, factor: (x - (mean := x.mean((-3, -2), keepdims=True))) * factor + mean,

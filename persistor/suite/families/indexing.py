@@ -40,6 +40,7 @@ from persistor.suite.values import (
     data,
     fed,
     large,
+    nan_in_first,
     small,
 )
 
@@ -87,6 +88,7 @@ def _tensor_scatter(op: str, values: Sampler, *others: Variation, **options: Any
         ),
         case("infinities", fed([1.0, INF, 3.0, -INF]), fed([[1], [2]]), fed([5.0, -INF])),
         case("large", large(5), fed([[3], [1]]), large(2), on=INT64),
+        case("long", values(2100), fed([[2099], [257], [2049]]), values(3)),
         case("no_updates", values(3, 2), data(0, 1), values(0, 2)),
         case("ignores_bad_index", values(4), fed([[1], [9], [3]]), values(3), **_IGNORED),
         *others,
@@ -103,6 +105,9 @@ def _with_duplicates(values: Sampler) -> Variation:
         on=COMMON,
         edge=Edge.DUPLICATES,
     )
+
+
+_ONE_NAN = case("nan", nan_in_first(small)(4), fed([[2], [1]]), nan_in_first(small)(2))
 
 
 def _select(op: str, *others: Variation, reference: Reference) -> Definition:
@@ -161,6 +166,15 @@ OPS = [
         case("negative_batch_dims", data(3, 5), fed([[4, 0], [1, 1], [2, 3]]), 1, batch_dims=-1),
         case("rank_5", data(2, 2, 3, 2, 2), fed([2, 0]), -3),
         case("long", data(2100), fed([2099, 2049, 257, 0]), 0),
+        case("to_scalar", data(5), fed(3), 0),
+        case("negative_axis_equal_sizes", data(3, 3, 3), fed([2, 0, 1]), -2),
+        case(
+            "batch_dims_1_negative_axis",
+            data(3, 4, 4),
+            fed([[3, 0], [1, 2], [2, 2]]),
+            -1,
+            batch_dims=1,
+        ),
         moves_data=True,
         dtypes=EVERY,
         reference=_gather,
@@ -180,6 +194,7 @@ OPS = [
         case("one_index", data(3, 4, 2), fed([2, 1])),
         case("matrix_of_indices", data(3, 4, 2), between(0, 2)(2, 3, 2)),
         case("rank_5", data(2, 3, 2, 3, 2), fed([[1, 2, 0, 1, 1], [0, 1, 1, 2, 0]])),
+        case("long", data(2100, 2), fed([[2099, 1], [257, 0], [2049, 1]])),
         case("no_indices", data(3, 4), data(0, 2)),
         case("ignores_bad_index", data(3, 2), fed([[1], [7], [0]]), **_IGNORED),
         moves_data=True,
@@ -198,6 +213,7 @@ OPS = [
             accuracy=summed(2),
         ),
         case("matrix_of_indices", [[[0, 1], [2, 3]], [[1, 1], [2, 0]]], data(2, 2, 2), [3, 4, 2]),
+        case("long", fed([[2099], [257], [2049]]), data(3), [2100]),
         case("no_updates", data(0, 1), data(0, 2), [3, 2]),
         case("ignores_bad_index", fed([[1], [9], [3]]), data(3), [4], **_IGNORED),
         moves_data=True,
@@ -211,6 +227,7 @@ OPS = [
         "TensorScatterAdd",
         small,
         _with_duplicates(small),
+        _ONE_NAN,
         accuracy=summed(2),
         reference=_scattered(np.add),
         dtypes=(*FLOATS, *INTEGERS),
@@ -219,6 +236,7 @@ OPS = [
         "TensorScatterSub",
         small,
         _with_duplicates(small),
+        _ONE_NAN,
         accuracy=summed(2),
         reference=_scattered(np.subtract),
         dtypes=(*FLOATS, *INTEGERS),
@@ -280,6 +298,8 @@ OPS = [
             fed([0.0, -0.0, -2.0, 0.25, NAN, -INF, 0.0]),
             edge=(Edge.MIXED_SIGNS, Edge.ZERO),
         ),
+        case("tiny", fed([0.0, 1e-30, 0.0, -1e-20]), edge=Edge.TINY),
+        case("tiny", fed([0.0, 1e-300, 0.0, -1e-50]), on=("float64",), edge=Edge.TINY),
         case("negative", fed([0, -2, 256, 0, 1]), on=INT32, edge=Edge.MIXED_SIGNS),
         case("high_bits", fed([0, 2**32, 0, -(2**40)]), on=INT64, edge=Edge.LARGE),
         dtypes=without(REAL, "float16"),
@@ -299,6 +319,9 @@ OPS = [
         case("default_axis", fed([[2, 0, 3], [1, 1, 0]]), 4, 1, 0, edge=Edge.DEFAULTS_LEFT_OUT),
         case("int32_indices", fed([2, -1, 0], "int32"), 3, 1, 0),
         case("uint8_indices", fed([2, 200, 0], "uint8"), 3, 1, 0, edge=Edge.OUT_OF_RANGE),
+        case("fractions", fed([2, 0, 1]), 3, 0.9, 0.05, on=FLOATS),
+        case("nan_on_value", fed([2, 0, 1]), 3, NAN, 1.0),
+        case("deep", fed([299, 257, 1]), 300, 1, 0),
         case("scalar", fed(2), 4, 1, 0),
         case("empty", fed([]), 3, 1, 0),
         reference=_one_hot,

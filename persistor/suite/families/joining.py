@@ -51,6 +51,9 @@ _PADDINGS: dict[str, tuple[Values, list[list[int]]]] = {
     "rank_5": (data(2, 2, 2, 2, 2), [[0, 1], [0, 0], [1, 0], [0, 0], [1, 1]]),
 }
 _BEYOND_SIZE = (data(2, 2), [[3, 0], [1, 5]])
+_CHANNELS_FIRST_CUBE = case(
+    "channels_first_equal_sizes", data(1, 4, 4, 4), block_size=2, data_format="NCHW"
+)
 
 
 def _mirror_pad(x: np.ndarray, paddings: np.ndarray, mode: Any) -> np.ndarray:
@@ -98,6 +101,7 @@ OPS = [
         case("sizes_of_one", data(1, 3, 1), [2, 2, 4]),
         case("rank_6", data(2, 1, 2, 1, 1, 3), [1, 2, 2, 1, 2, 1]),
         case("zero_times", data(2, 3), [0, 2], edge=Edge.EMPTY),
+        case("empty", data(0, 3), [2, 2]),
         case("scalar", data(), []),
         moves_data=True,
         dtypes=without((*REAL, *STRING), "uint16"),
@@ -136,10 +140,12 @@ OPS = [
         "DepthToSpace",
         case("three_channels", data(1, 2, 3, 12), block_size=2),
         case("block_3", data(2, 1, 2, 18), block_size=3),
+        case("block_4", data(1, 2, 1, 32), block_size=4),
         case("one_channel", data(1, 3, 2, 4), block_size=2, edge=Edge.DEFAULTS_LEFT_OUT),
         case("empty", data(0, 2, 2, 4), block_size=2),
         *needing_repair(
-            case("channels_first", data(1, 12, 2, 3), block_size=2, data_format="NCHW")
+            case("channels_first", data(1, 12, 2, 3), block_size=2, data_format="NCHW"),
+            _CHANNELS_FIRST_CUBE,
         ),
         moves_data=True,
     ),
@@ -149,7 +155,11 @@ OPS = [
         case("block_3", data(2, 3, 6, 2), block_size=3),
         case("one_channel", data(1, 6, 4, 1), block_size=2, edge=Edge.DEFAULTS_LEFT_OUT),
         case("empty", data(0, 2, 2, 1), block_size=2),
-        *needing_repair(case("channels_first", data(1, 3, 4, 6), block_size=2, data_format="NCHW")),
+        *needing_repair(
+            case("channels_first", data(1, 3, 4, 6), block_size=2, data_format="NCHW"),
+            _CHANNELS_FIRST_CUBE,
+        ),
+        case("block_4", data(1, 4, 8, 2), block_size=4),
         moves_data=True,
     ),
     define(
@@ -174,10 +184,12 @@ OPS = [
         "SpaceToBatch",
         case("uneven_padding", data(2, 3, 4, 2), [[1, 0], [0, 2]], block_size=2),
         case("block_3", data(1, 3, 6, 2), [[0, 0], [0, 0]], block_size=3),
+        moves_data=True,
     ),
     define(
         "BatchToSpace",
         case("uneven_crops", data(8, 2, 3, 2), [[1, 0], [0, 2]], block_size=2),
         case("block_3", data(9, 1, 2, 2), [[0, 0], [0, 0]], block_size=3),
+        moves_data=True,
     ),
 ]

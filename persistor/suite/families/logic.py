@@ -11,6 +11,7 @@ from persistor.suite.definitions import (
 from persistor.suite.dtypes import (
     EVERY,
     FLOAT32,
+    FLOAT64,
     FLOATS,
     INTEGERS,
     REAL,
@@ -27,6 +28,7 @@ from persistor.suite.values import (
     data,
     fed,
     full_range,
+    not_finite,
 )
 
 _repeated = among(2, 1, 5)
@@ -43,8 +45,18 @@ def _comparison(
         on=(*SIGNED, *FLOAT32),
         edge=(Edge.MIXED_SIGNS, Edge.ZERO),
     )
+    itself = case("with_itself", *[not_finite(3, 4)] * 2, uniform=True)
     return binary(
-        op, _repeated, _repeated, reference, NOT_FINITE, signs, *NEIGHBOURS, *others, dtypes=dtypes
+        op,
+        _repeated,
+        _repeated,
+        reference,
+        NOT_FINITE,
+        signs,
+        itself,
+        *NEIGHBOURS,
+        *others,
+        dtypes=dtypes,
     )
 
 
@@ -127,6 +139,13 @@ OPS = [
             fed([1.499, 1.501, 0.499, 0.501]),
             tolerance=0.5,
             edge=Edge.THRESHOLD,
+        ),
+        case(
+            "large_and_close",
+            fed([1e6, 1e6]),
+            fed([1e6 + 1e-6, 1e6 + 1e-3]),
+            on=FLOAT64,
+            edge=Edge.LARGE,
         ),
         case("not_finite", *crossed(SPECIAL, SPECIAL)),
         reference=lambda x, y, tolerance: np.abs(x - y) < tolerance,

@@ -20,6 +20,7 @@ from persistor.suite.dtypes import (
     FLOATS,
     REAL,
     SIGNED,
+    WIDE_INTEGERS,
 )
 from persistor.suite.edges import Edge
 from persistor.suite.expressions import (
@@ -35,6 +36,7 @@ from persistor.suite.values import (
     data,
     fed,
     large,
+    nan_in_first,
     small,
     unit,
 )
@@ -85,6 +87,7 @@ def _batched(ops: str | tuple[str, ...], *others: Variation, **attributes: Any) 
             adj_y=True,
             **attributes,
         ),
+        case("adjoint_x_square", small(3, 3, 3), unit(3, 3, 3), adj_x=True, **attributes),
         case("adjoint_y_square", small(3, 3, 3), unit(3, 3, 3), adj_y=True, **attributes),
         case("no_batch", small(3, 4), const(unit(4, 2)), edge=Edge.DEFAULTS_LEFT_OUT, **attributes),
         case("rank_5", small(2, 1, 3, 2, 4), unit(2, 1, 3, 4, 3), **attributes),
@@ -141,14 +144,19 @@ _SAME_TYPES: Attributes = {
     "Tb": {dtype: dtype for dtype in _NUMBERS},
     "Tout": {dtype: dtype for dtype in _NUMBERS} | {"int8": "int32", "uint8": "int32"},
 }
+_NOT_FINITE_DIAGONAL = case(
+    "not_finite_diagonal", fed([[NAN, 1.0, 2.0], [3.0, -INF, 4.0], [5.0, 6.0, 7.0]])
+)
 _DIAGONALS = (
     case("main", data(2, 3), 0, -1, -1, 0),
     case("above_with_padding", data(2, 3), 1, -1, -1, 9),
+    case("main_in_rectangle", data(3), 0, 3, 5, 9),
     case("below_in_rectangle", data(2), -1, 3, 4, 9),
     case("band", data(2, 3, 3), [-1, 1], -1, -1, 9),
 )
 _DIAGONAL_PARTS = (
     case("main", data(2, 3, 4), 0, 0),
+    case("not_finite_diagonal", *_NOT_FINITE_DIAGONAL.operands, 0, 0),
     case("above", data(3, 4), 2, 0),
     case("below", data(4, 3), -1, 0),
     case("band", data(2, 3, 4), [-1, 2], 9),
@@ -173,6 +181,13 @@ OPS = [
         case("transpose_a", small(4, 3), unit(4, 5), transpose_a=True, on=(*COMMON, "complex64")),
         case("transpose_b", small(3, 4), unit(5, 4), transpose_b=True, on=(*COMMON, "complex64")),
         case("transpose_both", small(4, 3), unit(5, 4), transpose_a=True, transpose_b=True),
+        case("transpose_both_square", small(4, 4), unit(4, 4), transpose_a=True, transpose_b=True),
+        case(
+            "zero_times_infinity",
+            fed([[0.0, 1.0], [2.0, 0.0]]),
+            fed([[INF, 1.0, 2.0], [3.0, NAN, -1.0]]),
+            edge=Edge.ZERO,
+        ),
         case("transpose_a_square", small(4, 4), unit(4, 4), transpose_a=True),
         case("constant_weights", small(3, 4), const(unit(4, 5)), edge=Edge.DEFAULTS_LEFT_OUT),
         case(
@@ -235,6 +250,7 @@ OPS = [
             (fed([[1.0, NAN], [INF, 2.0], [1.0, 2.0]]), fed([3.0, -1.0])),
             equation="ij,j->i",
         ),
+        case("large", (large(2, 3), unit(3, 2)), equation="ij,jk->ik", on=WIDE_INTEGERS),
         accuracy=summed(6),
         reference=lambda operands, equation: np.einsum(equation, *operands),
     ),
@@ -243,6 +259,8 @@ OPS = [
         case("rows", small(4, 3), small(4, 3)),
         case("three_by_three", small(3, 3), small(3, 3)),
         case("vector", small(3), small(3)),
+        case("nan_stays_in_its_row", nan_in_first(small)(2, 3), small(2, 3)),
+        case("large", large(2, 3), unit(2, 3), on=WIDE_INTEGERS),
         accuracy=summed(2),
         reference=np.cross,
         dtypes=(*FLOATS, *SIGNED),
@@ -283,23 +301,27 @@ OPS = [
     define(
         "Cholesky",
         case("batch", _positive_definite(2, 4, 4)),
+        case("reads_only_lower_triangle", _dominant(4, 4)),
         accuracy=_SOLVED,
         reference=np.linalg.cholesky,
     ),
     define(
         "MatrixSolve",
         case("batch", _invertible(2, 3, 3), data(2, 3, 2)),
-        case("adjoint", _invertible(3, 3), data(3, 4), adjoint=True),
+        case("adjoint", _invertible(3, 3), data(3, 4), adjoint=True, on=("float32", "complex64")),
         accuracy=Accuracy(8, scale=0.25),
+        dtypes=_NUMBERS,
         reference=lambda a, b, adjoint: np.linalg.solve(_adjoint(a, adjoint), b),
     ),
     define(
         "MatrixTriangularSolve",
         case("lower", _dominant(2, 3, 3), data(2, 3, 2)),
         case("upper", _dominant(3, 3), data(3, 2), lower=False),
-        case("adjoint", _dominant(3, 3), data(3, 2), adjoint=True),
+        case("adjoint", _dominant(3, 3), data(3, 2), adjoint=True, on=("float32", "complex64")),
+        case("adjoint_of_upper", _dominant(3, 3), data(3, 3), adjoint=True, lower=False),
         case("broadcast", _dominant(3, 3), data(2, 3, 2), edge=Edge.BROADCAST),
         accuracy=Accuracy(4, scale=0.25),
+        dtypes=_NUMBERS,
         reference=_triangular_solve,
     ),
     define("Lu", case("pivots", _invertible(2, 4, 4)), accuracy=_SOLVED),
@@ -334,7 +356,13 @@ OPS = [
         moves_data=True,
         reference=lambda x: np.diag(x.ravel()).reshape(x.shape * 2),
     ),
-    define("DiagPart", case("matrix", data(4, 4)), case("rank_4", data(2, 3, 2, 3))),
+    define(
+        "DiagPart",
+        case("matrix", data(4, 4)),
+        case("rank_4", data(2, 3, 2, 3)),
+        _NOT_FINITE_DIAGONAL,
+        moves_data=True,
+    ),
     define(
         "MatrixDiag",
         case("batch", data(2, 3)),
@@ -346,6 +374,7 @@ OPS = [
         "MatrixDiagPart",
         case("wide", data(2, 3, 4)),
         case("tall", data(4, 2)),
+        _NOT_FINITE_DIAGONAL,
         moves_data=True,
         reference=lambda x: np.diagonal(x, axis1=-2, axis2=-1),
     ),
@@ -357,8 +386,8 @@ OPS = [
     ),
     define("MatrixDiagV2", *_DIAGONALS, moves_data=True),
     define("MatrixDiagV3", *_DIAGONALS, *_aligned(_DIAGONALS), moves_data=True),
-    define("MatrixDiagPartV2", *_DIAGONAL_PARTS),
-    define("MatrixDiagPartV3", *_DIAGONAL_PARTS, *_aligned(_DIAGONAL_PARTS)),
-    define("MatrixSetDiagV2", *_SET_DIAGONALS),
+    define("MatrixDiagPartV2", *_DIAGONAL_PARTS, moves_data=True),
+    define("MatrixDiagPartV3", *_DIAGONAL_PARTS, *_aligned(_DIAGONAL_PARTS), moves_data=True),
+    define("MatrixSetDiagV2", *_SET_DIAGONALS, moves_data=True),
     define("MatrixSetDiagV3", *_SET_DIAGONALS, *_aligned(_SET_DIAGONALS), moves_data=True),
 ]

@@ -38,6 +38,7 @@ from persistor.suite.values import (
     data,
     fed,
     large,
+    nan_in_first,
     nonzero,
     not_finite,
     positive,
@@ -138,6 +139,24 @@ def _batch_norm(ops: str | tuple[str, ...], *others: Variation, **types: Any) ->
             edge=Edge.DEFAULTS_LEFT_OUT,
         ),
         case("training_ignores_moving_statistics", *usual, **types),
+        case("training_large_epsilon", data(2, 2, 2, 3), *untrained, epsilon=0.5, **types),
+        case(
+            "training_channels_first",
+            data(2, 3, 3, 3),
+            *untrained,
+            data_format="NCHW",
+            **types,
+            then=_with_statistics,
+        ),
+        case(
+            "zero_variance",
+            *_batch_norm_operands(1, 2, 3, 4, channels=4, variance=among(0, 0, 1, edges=())),
+            epsilon=0.001,
+            **_INFERENCE,
+            **types,
+            edge=Edge.ZERO,
+            accuracy=summed(100),
+        ),
         case(
             "training_far_from_zero",
             between(199, 201)(2, 3, 4, 3),
@@ -195,6 +214,8 @@ OPS = [
     define(
         "BiasAddV1",
         case("image", small(2, 3, 3, 3), const(small(3))),
+        case("not_finite", not_finite(3, 6), not_finite(6)),
+        case("large", large(2, 3), large(3), on=("int32", "int64")),
         accuracy=ROUNDED,
         reference=np.add,
     ),
@@ -218,12 +239,16 @@ OPS = [
         *(
             case(
                 name,
-                data(2, 2, 3, 4),
+                values(2, 2, 3, 4),
                 *(const(kind(4)) for kind in (small, positive, small, nonzero)),
                 variance_epsilon=epsilon,
                 scale_after_normalization=scaled,
             )
-            for name, epsilon, scaled in (("scaled", 0.001, True), ("unscaled", 0.5, False))
+            for name, values, epsilon, scaled in (
+                ("scaled", data, 0.001, True),
+                ("unscaled", data, 0.5, False),
+                ("not_finite", not_finite, 0.001, True),
+            )
         ),
         accuracy=summed(4),
     ),
@@ -248,6 +273,7 @@ OPS = [
         "SoftmaxCrossEntropyWithLogits",
         case("soft_labels", data(4, 3), fed(_DISTRIBUTIONS)),
         case("rows_far_apart", fed(_SHIFTED_ROWS), fed(_DISTRIBUTIONS), edge=Edge.LARGE),
+        case("nan_stays_in_its_row", nan_in_first(data)(4, 3), fed(_DISTRIBUTIONS)),
         case("loss_only", data(4, 3), fed(_DISTRIBUTIONS), then=lambda y: y.output(0)),
         accuracy=summed(1),
         reference=_cross_entropy,
@@ -256,6 +282,7 @@ OPS = [
         "SparseSoftmaxCrossEntropyWithLogits",
         case("labels", data(4, 5), fed([3, 0, 4, 3])),
         case("rows_far_apart", fed(_SHIFTED_ROWS), fed([0, 1, 2, 2]), edge=Edge.LARGE),
+        case("nan_stays_in_its_row", nan_in_first(data)(4, 5), fed([3, 0, 4, 3])),
         case("loss_only", data(4, 5), fed([3, 0, 4, 3]), then=lambda y: y.output(0)),
         accuracy=summed(1),
         reference=lambda logits, labels: _cross_entropy(logits, np.eye(logits.shape[1])[labels]),

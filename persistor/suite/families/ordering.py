@@ -16,6 +16,8 @@ from persistor.suite.dtypes import (
     INTEGERS,
     REAL,
     STRING,
+    WIDE,
+    WIDE_FLOATS,
 )
 from persistor.suite.edges import Edge
 from persistor.suite.expressions import (
@@ -31,6 +33,7 @@ from persistor.suite.values import (
     between,
     data,
     fed,
+    last_bits,
 )
 
 _repeated = among(4, 1, 7, 2, 9)
@@ -68,6 +71,8 @@ def _bound(op: str, side: str) -> Definition:
             on=COMMON,
             edge=(Edge.TIES, Edge.OUT_OF_RANGE),
         ),
+        case("last_bits", arranged(last_bits, np.sort)(2, 6), last_bits(2, 5), on=WIDE),
+        case("infinities", fed([[-INF, 0.0, 1.0, INF]]), fed([[INF, -INF, 3e38, -3e38]])),
         reference=_searched(side),
     )
 
@@ -99,6 +104,7 @@ OPS = [
             on=INT64,
             edge=Edge.LARGE,
         ),
+        case("last_bits", last_bits(2, 7), 4, on=WIDE),
         case("long", data(2, 1031), 4),
         case("rank_5", data(2, 1, 2, 2, 4), 2, edge=Edge.DEFAULTS_LEFT_OUT),
         case("unsorted", data(9), 4, sorted=False, unordered=_ANY_ORDER),
@@ -118,6 +124,7 @@ OPS = [
         case("rows", data(3, 7), 2),
         case("reverse", data(3, 7), 2, reverse=True),
         case("ties", _repeated(3, 7), 3),
+        case("last_bits", last_bits(3, 7), 2, on=WIDE),
         reference=lambda x, n, reverse: np.sort(x)[..., -1 - n if reverse else n],
     ),
     define(
@@ -132,6 +139,7 @@ OPS = [
         case("all_different", data(7), uniform=True),
         case("signs", fed([3, -3, 0, -3, 2, 3, -3]), on=COMMON, edge=Edge.MIXED_SIGNS),
         case("neighbours", fed([2**53 + 1, 2**53, 1, 2**32 + 1, 2**53]), on=INT64, edge=Edge.LARGE),
+        case("last_bits", last_bits(7), on=WIDE, uniform=True),
         case("empty", data(0)),
         dtypes=(*REAL, *STRING),
         reference=_unique,
@@ -141,6 +149,8 @@ OPS = [
         case("rows", fed([[3, 1], [0, 2], [3, 1], [1, 3], [3, 1]]), [0], edge=Edge.TIES),
         case("columns", fed([[3, 0, 3, 1], [1, 2, 1, 3]]), [-1], edge=Edge.TIES),
         case("no_axis", _repeated(12), []),
+        case("second_axis", fed([[3, 0, 3, 1], [1, 2, 1, 3]]), [1], edge=Edge.TIES),
+        case("last_bits", last_bits(4, 2), [0], on=WIDE, uniform=True),
         reference=_unique,
     ),
     define(
@@ -151,6 +161,7 @@ OPS = [
             fed([2, 8, 1]),
             edge=Edge.DUPLICATES,
         ),
+        case("last_bits", last_bits(9), last_bits(3), on=WIDE),
         case("nothing_removed", data(4), fed([])),
         case("everything_removed", fed([1, 2]), fed([2, 1]), edge=Edge.EMPTY),
         case(
@@ -171,6 +182,20 @@ OPS = [
             boundaries=[0.0, 3.0, 10.0],
             on=COMMON,
             edge=Edge.THRESHOLD,
+        ),
+        case(
+            "next_to_boundaries",
+            fed([1 - 2**-24, 1.0, 3 - 2**-50, 3 + 2**-22]),
+            boundaries=[1.0, 3.0],
+            on=WIDE_FLOATS,
+            edge=Edge.THRESHOLD,
+        ),
+        case(
+            "beyond_int32",
+            fed([2**32 + 1, 1, -(2**32) + 1]),
+            boundaries=[0.0, 3.0],
+            on=INT64,
+            edge=Edge.LARGE,
         ),
         case("infinities", fed([-INF, 1.0, INF]), boundaries=[0.0, 3.0]),
         case("empty", data(0, 2), boundaries=[0.0]),
@@ -195,6 +220,13 @@ OPS = [
                 "intersection": "intersection",
                 "union": "union",
             }.items()
+        ),
+        case(
+            "last_bits",
+            last_bits(1, 5),
+            last_bits(1, 2),
+            set_operation="a-b",
+            on=("int32", "int64"),
         ),
         uniform=True,
     ),

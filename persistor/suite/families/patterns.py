@@ -188,7 +188,21 @@ def _channel_shuffle() -> Node:
     return Node("Reshape", Node("Transpose", groups, [0, 1, 2, 4, 3]), [1, 2, 3, 6])
 
 
+def _rejoined(op: str) -> Node:
+    """Parts that are put together in another way than they were cut."""
+    if op == "Pack":
+        parts = Node("Unpack", data(2, 2, 3), num=2)
+        return Node(op, (parts.output(0), parts.output(1)), axis=1)
+    parts = Node("Split", 1, data(2, 4), num_split=2)
+    return Node(op, (parts.output(1), parts.output(0)), 1)
+
+
+def _every_other(x: Operand) -> Node:
+    return Node("StridedSlice", x, [1], [0], [2], end_mask=1)
+
+
 _wide = between(-7, 7)
+_SCALES_OF_BOTH_SIGNS = [1.5, -0.5]
 
 OPS = [
     extend("Conv2D", *_convolution_chains("Conv2D"), accuracy=summed(12)),
@@ -198,6 +212,7 @@ OPS = [
     extend(
         "MatMul",
         *(chain(f"bias_{name}", then(_biased(_dense()))) for name, then in _ACTIVATIONS.items()),
+        chain("transposed_then_bias", _biased(_dense(transpose_b=True))),
         chain("transposed_then_add", Node("AddV2", _dense(transpose_b=True), const(small(4)))),
         chain(
             "add_a_column",
@@ -218,13 +233,26 @@ OPS = [
         ),
         accuracy=summed(4),
     ),
-    extend("BatchMatMulV2", chain("attention", _attention()), accuracy=summed(4)),
+    extend(
+        "BatchMatMulV2",
+        chain("attention", _attention()),
+        chain(
+            "after_transpose",
+            Node("BatchMatMulV2", Node("Transpose", small(3, 3, 3), [1, 0, 2]), small(3, 3, 2)),
+        ),
+        accuracy=summed(4),
+    ),
     extend(
         "MaxPool",
         chain(
             "after_zero_pad",
             Node("MaxPool", Node("Pad", between(-9, 1)(1, 4, 4, 2), _BORDER), **_HALVING),
             edge=Edge.PADDING,
+        ),
+        chain(
+            "after_negative_scale",
+            Node("MaxPool", Node("Mul", data(1, 5, 5, 2), _SCALES_OF_BOTH_SIGNS), **_HALVING),
+            accuracy=ROUNDED,
         ),
     ),
     extend(
@@ -269,7 +297,12 @@ OPS = [
         ),
         accuracy=FUNCTION,
     ),
-    extend("Relu", chain("prelu", _prelu(data(1, 3, 3, 3))), accuracy=ROUNDED),
+    extend(
+        "Relu",
+        chain("prelu", _prelu(data(1, 3, 3, 3))),
+        chain("after_negative_scale", Node("Relu", Node("Mul", data(7, 2), _SCALES_OF_BOTH_SIGNS))),
+        accuracy=ROUNDED,
+    ),
     extend(
         "Maximum",
         chain("leaky_relu", _scaled_maximum(data(3, 7), 0.125)),
@@ -328,8 +361,28 @@ OPS = [
             Node("ConcatV2", (_convolved(), _convolved()), 2),
             accuracy=summed(8),
         ),
+        chain("after_split_in_another_order", _rejoined("ConcatV2")),
+        chain(
+            "nested_on_another_axis",
+            Node("ConcatV2", (Node("ConcatV2", (data(1, 2), data(1, 2)), 0), data(2, 2)), 1),
+        ),
     ),
     extend(
-        "Mean", chain("after_convolution", Node("Mean", _convolved(), [1, 3]), accuracy=summed(8))
+        "Mean",
+        chain("after_convolution", Node("Mean", _convolved(), [1, 3])),
+        chain(
+            "after_transpose",
+            Node("Mean", Node("Transpose", data(2, 3, 3, 3), [0, 3, 1, 2]), [2, 3]),
+        ),
+        accuracy=summed(8),
+    ),
+    extend("Pack", chain("after_unpack_on_another_axis", _rejoined("Pack"))),
+    extend("Pad", chain("twice", Node("Pad", Node("Pad", data(1, 2, 3, 2), _BORDER), _BORDER))),
+    extend("StridedSlice", chain("twice", _every_other(_every_other(data(13))))),
+    extend("Minimum", chain("relu_capped_at_4", Node("Minimum", Node("Relu", _wide(3, 7)), 4.0))),
+    extend("Sqrt", chain("of_square", Node("Sqrt", Node("Square", data(3, 7)))), accuracy=FUNCTION),
+    *(
+        extend(op, chain("after_negation", Node(op, Node("Neg", data(4, 5)), 1)))
+        for op in ("Max", "ArgMax")
     ),
 ]

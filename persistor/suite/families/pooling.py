@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from persistor.suite.accuracy import (
+    SHAPE_ONLY,
     summed,
 )
 from persistor.suite.definitions import (
@@ -16,6 +17,7 @@ from persistor.suite.definitions import (
 from persistor.suite.dtypes import (
     COMMON,
     FLOATS,
+    WIDE_INTEGERS,
 )
 from persistor.suite.expressions import (
     Attributes,
@@ -28,6 +30,7 @@ from persistor.suite.values import (
     between,
     data,
     fed,
+    full_range,
     positive,
     small,
 )
@@ -55,6 +58,9 @@ def _pool(
     return case(name or window.name, image, ksize=window.sizes, **window.options, **options)
 
 
+_FULL_RANGE = _pool(_PADDED, full_range, "full_range", on=WIDE_INTEGERS)
+
+
 def _channels_first(window: Window) -> Iterator[Variation]:
     image, sizes = data(1, 2, *window.image), channels_first(window.sizes)
     return needing_repair(
@@ -62,10 +68,14 @@ def _channels_first(window: Window) -> Iterator[Variation]:
     )
 
 
-def _pool_with_operands(window: Window, values: Sampler = data, name: str = "") -> Variation:
-    options = window.options
+def _pool_with_operands(
+    window: Window, values: Sampler = data, name: str = "", batch: int = 1, **options: Any
+) -> Variation:
+    options |= window.options
     strides = options.pop("strides")
-    return case(name or window.name, values(1, *window.image, 2), window.sizes, strides, **options)
+    return case(
+        name or window.name, values(batch, *window.image, 2), window.sizes, strides, **options
+    )
 
 
 def _unpooled(window: Window) -> Variation:
@@ -86,7 +96,14 @@ OPS = [
         _pool(EXPLICIT[0], _negative, "all_negative_explicit_padding"),
         _pool(_HALVING, name="empty_batch", batch=0),
         case("infinities", fed([[[[-INF], [2.0], [INF], [1.0], [-3e38], [-INF]]]]), **_PAIRS),
-        case("nan", fed([[[[NAN], [2.0], [3.0], [NAN], [1.0], [4.0]]]]), **_PAIRS),
+        # The CPU kernel skips NaN, but nothing says so, and other kernels pass it on.
+        case(
+            "nan",
+            fed([[[[NAN], [2.0], [3.0], [NAN], [1.0], [4.0]]]]),
+            **_PAIRS,
+            accuracy=SHAPE_ONLY,
+        ),
+        _FULL_RANGE,
         case(
             "across_channels",
             data(1, 2, 3, 6),
@@ -99,6 +116,8 @@ OPS = [
         "MaxPoolV2",
         *map(_pool_with_operands, (*EQUAL_STRIDES[:6], *UNEQUAL_STRIDES)),
         _pool_with_operands(_PADDED, _negative, "all_negative_same"),
+        _pool_with_operands(_HALVING, batch=3),
+        _pool_with_operands(_PADDED, full_range, "full_range", on=WIDE_INTEGERS),
         *needing_repair(
             case(
                 "channels_first",
@@ -115,6 +134,7 @@ OPS = [
         *map(_pool, (*EQUAL_STRIDES[:6], *UNEQUAL_STRIDES)),
         _pool(_HALVING, name="batch_not_in_index", batch=3),
         _pool(_HALVING, name="batch_in_index", batch=3, include_batch_in_index=True),
+        _FULL_RANGE,
         _pool(_PADDED, _negative, "all_negative_same"),
     ),
     define(

@@ -49,6 +49,18 @@ _RANGES: dict[str, tuple[Values, float, float, dict[str, Any]]] = {
         {"num_bits": 3},
     ),
     "half_steps": (_HALF_STEPS, -4.0, 3.96875, {"edge": Edge.THRESHOLD}),
+    "zero_point_at_a_half": (
+        fed([-2.0, -1.4, 0.1, 1.9, 2.4, 9.0]),
+        -1.25,
+        2.25,
+        {"num_bits": 3, "edge": Edge.THRESHOLD},
+    ),
+    "sixteen_bits": (
+        arranged(_quarters_off_steps, lambda x: x / 256 + 3)(3, 7),
+        0.0,
+        65535 / 8192,
+        {"num_bits": 16},
+    ),
     "infinities": (fed([-INF, 0.5, INF]), -4.0, 3.96875, {}),
 }
 _CHANNEL_RANGES = ([-4.0, 0.0, -1.1], [3.5, 15.0, 6.4])
@@ -100,6 +112,14 @@ OPS = [
             on=WIDE_FLOATS,
         ),
         case("range_from_values", fed([-3.0, -0.9, 0.2, 1.3, 3.5]), 0.0, 0.0, num_bits=4),
+        case(
+            "next_to_half_steps",
+            fed([(step + 0.5 + side / 2**12) / 32 for step in (2, 3) for side in (-1, 1)]),
+            -4.0,
+            3.96875,
+            range_given=True,
+            edge=Edge.THRESHOLD,
+        ),
         case(
             "unsigned",
             fed([-1.0, 0.2, 1.3, 3.1, 9.0]),

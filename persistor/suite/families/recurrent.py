@@ -18,6 +18,7 @@ from persistor.suite.values import (
     const,
     either_sign,
     fed,
+    nan_in_first,
     small,
     unit,
 )
@@ -53,6 +54,13 @@ def _lstm(op: str, length: tuple[int, ...], *others: Variation) -> Definition:
             "default_clip", *length, *large_state, edge=Edge.DEFAULTS_LEFT_OUT, accuracy=summed(8)
         ),
         case("unclipped", *length, *large_state, cell_clip=-1.0, accuracy=summed(8)),
+        case(
+            "nan_stays_in_its_row",
+            *length,
+            *_lstm_operands(*length, state=nan_in_first(unit)),
+            cell_clip=-1.0,
+            then=lambda y: y.output(6),
+        ),
         case("last_output_only", *length, *_lstm_operands(*length), then=lambda y: y.output(6)),
         *others,
         accuracy=_GATED,
@@ -93,6 +101,12 @@ OPS = [
     define(
         "GRUBlockCell",
         case("values", unit(_BATCH, _INPUTS), unit(_BATCH, _CELLS), *map(const, _GRU_WEIGHTS)),
+        case(
+            "nan_stays_in_its_row",
+            nan_in_first(unit)(_BATCH, _INPUTS),
+            unit(_BATCH, _CELLS),
+            *map(const, _GRU_WEIGHTS),
+        ),
         accuracy=_GATED,
     ),
     define(

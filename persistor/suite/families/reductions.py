@@ -26,10 +26,11 @@ from persistor.suite.dtypes import (
     INTEGERS,
     REAL,
     SIGNED,
+    WIDE,
     Dtypes,
 )
 from persistor.suite.edges import Edge
-from persistor.suite.references import Reference
+from persistor.suite.references import Reference, truncated_mean
 from persistor.suite.values import (
     INF,
     NAN,
@@ -42,6 +43,7 @@ from persistor.suite.values import (
     fraction,
     full_range,
     large,
+    last_bits,
     small,
 )
 
@@ -93,6 +95,9 @@ def reduction(
         case("unsorted_axes", values(2, 7, 3), [2, -3]),
         case("spatial_axes", values(2, 2, 3, 5), [1, 2]),
         case("spatial_axes_keep_dims", values(2, 2, 3, 5), [1, 2], keep_dims=True),
+        case("channels", values(2, 3, 3, 3), [3]),
+        case("negative_axes_keep_dims", values(3, 4, 5, 2), [-1, -3], keep_dims=True),
+        case("other_sizes_of_one", values(1, 3, 1, 7), [1]),
         case("all_axes", values(2, 3, 4), [0, 1, 2]),
         case("all_axes_keep_dims", values(2, 3, 4), [0, 1, 2], keep_dims=True),
         case("no_axes", values(3, 4), []),
@@ -105,13 +110,6 @@ def reduction(
         accuracy=accuracy,
         dtypes=dtypes,
     )
-
-
-def _mean(x: np.ndarray, **options: Any) -> np.ndarray:
-    if x.dtype.kind == "f":
-        return np.mean(x, **options)
-    total = np.sum(x, **options)
-    return np.sign(total) * (np.abs(total) // np.sum(np.ones_like(x), **options))
 
 
 def _norm(x: np.ndarray, **options: Any) -> np.ndarray:
@@ -167,6 +165,17 @@ def _place(op: str, function: Callable[..., Any]) -> Definition:
         # The raw op promises nothing here, but tf.argmax and tf.argmin, which are this op and no
         # more, document the smallest index.
         case("ties_take_first", among(1, 4)(6, 7), 1, on=COMMON),
+        case("ties_across_rows", among(1, 4)(7, 6), 0, on=COMMON),
+        case("ties_in_long_rows", among(*range(20))(4, 200), 1),
+        case(
+            "only_infinities",
+            fed([[-INF, -INF, -INF], [INF, INF, INF], [1.0, 3.0, 0.0]]),
+            1,
+            edge=Edge.TIES,
+        ),
+        case("last_bits", last_bits(6, 5), 1, on=WIDE),
+        case("channels", data(2, 3, 3, 3), 3),
+        case("other_sizes_of_one", data(1, 4, 1, 5), 1),
         case("empty_result", data(0, 3), 1),
         reference=lambda x, axis: function(x, axis),
     )
@@ -214,7 +223,7 @@ OPS = [
     reduction(
         "Mean",
         small,
-        _mean,
+        truncated_mean,
         NOT_FINITE,
         LARGE_INTEGERS,
         case("empty_axis", data(3, 0), 1),
@@ -248,7 +257,15 @@ OPS = [
         ),
         accuracy=RELATIVE,
     ),
-    reduction("EuclideanNorm", small, _norm, NOT_FINITE, EMPTY_AXIS, accuracy=RELATIVE),
+    reduction(
+        "EuclideanNorm",
+        small,
+        _norm,
+        NOT_FINITE,
+        EMPTY_AXIS,
+        case("large", fed([[30000, 40000], [-500000, 1200000]]), 1, on=INT64, edge=Edge.LARGE),
+        accuracy=RELATIVE,
+    ),
     _extreme("Max", np.max, (-INF, -(2**31))),
     _extreme("Min", np.min, (INF, 2**31 - 1)),
     reduction("All", _mostly_true, np.all, EMPTY_AXIS, dtypes=("bool",)),
@@ -289,6 +306,7 @@ OPS = [
         case("scalar", small()),
         case("empty", small(0, 2)),
         case("infinity", fed([1.0, -INF])),
+        case("nan", fed([1.0, NAN]), uniform=True),
         accuracy=RELATIVE,
         reference=lambda x: np.sum(x * x) / 2,
     ),

@@ -20,9 +20,11 @@ from persistor.suite.definitions import (
 from persistor.suite.dtypes import (
     COMMON,
     INT32,
+    INT64,
+    WIDE_FLOATS,
 )
 from persistor.suite.edges import Edge
-from persistor.suite.references import Reference
+from persistor.suite.references import Reference, truncated_mean
 from persistor.suite.values import (
     INF,
     NAN,
@@ -114,6 +116,8 @@ def _sparse(ops: tuple[str, ...], *count: int) -> Definition:
         case("skipped_ids", small(4, 2), fed([3, 3, 0]), fed([1, 1, 3]), *count, edge=Edge.EMPTY),
         case("vector", small(6), [5, 1, 2], [0, 0, 1], *count),
         case("nan_not_picked", _NAN, [0, 2, 3], [0, 1, 1], *count),
+        case("nan_picked", _NAN, [0, 1, 3], [0, 1, 1], *count),
+        case("large", large(4, 2), [3, 0, 1], [0, 0, 1], *count, on=INT64),
         case(
             "long_segment",
             small(12, 2),
@@ -127,18 +131,31 @@ def _sparse(ops: tuple[str, ...], *count: int) -> Definition:
 
 
 def _bincount(values: np.ndarray, size: Any, weights: np.ndarray) -> np.ndarray:
-    counted = np.bincount(values.ravel(), weights.ravel() if weights.size else None, int(size))
-    return counted[: int(size)]
+    bins = values.ravel() == np.arange(size)[:, None]
+    return np.where(bins, weights.ravel() if weights.size else 1, 0).sum(axis=1)
 
 
+_LARGE_FACTORS = fed([2_000_000_011, -2_000_000_033, 7])
+_HEAVY_WEIGHTS = (
+    case("nan_weight", fed([1, 0, 2, 1]), 3, _NAN),
+    case("large_weights", fed([1, 0, 2, 1]), 3, large(4), on=INT64),
+)
 _WITH_NAN = case("nan", _NAN, fed([0, 0, 1, 1]))
 _LARGE = case("large", large(4, 2), fed([0, 0, 1, 1]), on=("int32", "int64"))
 _UNSORTED_LARGE = case("large", large(4, 2), fed([1, 0, 1, 0]), 2, on=("int32", "int64"))
 
 OPS = [
     _sorted("SegmentSum", small, np.sum, 0, summed(2), _WITH_NAN, _LARGE),
-    _sorted("SegmentMean", small, np.mean, 0, summed(1), _WITH_NAN),
-    _sorted("SegmentProd", _factors, np.prod, 1, RELATIVE, _WITH_NAN),
+    _sorted("SegmentMean", small, truncated_mean, 0, summed(1), _WITH_NAN, _LARGE),
+    _sorted(
+        "SegmentProd",
+        _factors,
+        np.prod,
+        1,
+        RELATIVE,
+        _WITH_NAN,
+        case("large", _LARGE_FACTORS, fed([0, 0, 1]), on=INT64, edge=Edge.LARGE),
+    ),
     _sorted("SegmentMax", data, np.max, 0, EXACT, _LARGE),
     _sorted("SegmentMin", data, np.min, 0, EXACT, _LARGE),
     _unsorted(
@@ -150,7 +167,12 @@ OPS = [
         reference=_by_segment(np.sum, lambda _: 0),
     ),
     _unsorted(
-        "UnsortedSegmentProd", _factors, RELATIVE, reference=_by_segment(np.prod, lambda _: 1)
+        "UnsortedSegmentProd",
+        _factors,
+        RELATIVE,
+        case("nan", _NAN, fed([1, 0, 1, 2]), 3),
+        case("large", _LARGE_FACTORS, fed([1, 1, 0]), 2, on=INT64, edge=Edge.LARGE),
+        reference=_by_segment(np.prod, lambda _: 1),
     ),
     _unsorted("UnsortedSegmentMax", data, EXACT, _UNSORTED_LARGE),
     _unsorted("UnsortedSegmentMin", data, EXACT, _UNSORTED_LARGE),
@@ -176,6 +198,7 @@ OPS = [
             edge=Edge.OUT_OF_RANGE,
         ),
         case("empty", fed([]), 3, const([]), on=INT32),
+        *_HEAVY_WEIGHTS,
         accuracy=summed(2),
         reference=_bincount,
     ),
@@ -185,6 +208,7 @@ OPS = [
         case("rows", fed([[1, 1, 3], [0, 2, 9]]), 4, const([]), on=COMMON, edge=Edge.OUT_OF_RANGE),
         case("rows_with_weights", between(0, 3)(2, 5), 4, small(2, 5)),
         case("binary", fed([[1, 1, 3], [0, 2, 2]]), 4, const([]), binary_output=True, on=COMMON),
+        *_HEAVY_WEIGHTS,
         accuracy=summed(2),
     ),
     define(
@@ -196,6 +220,22 @@ OPS = [
             [0.0, 4.0],
             4,
             edge=(Edge.THRESHOLD, Edge.OUT_OF_RANGE),
+        ),
+        case(
+            "next_to_edges",
+            fed([1 - 2**-20, 2 - 2**-40, 2 + 2**-20, 2.5]),
+            [0.0, 4.0],
+            4,
+            on=WIDE_FLOATS,
+            edge=Edge.THRESHOLD,
+        ),
+        case(
+            "large",
+            fed([2**33, 3 * 2**33, 3 * 2**33 + 5]),
+            [0, 2**35],
+            2,
+            on=INT64,
+            edge=Edge.LARGE,
         ),
     ),
 ]

@@ -45,6 +45,7 @@ from persistor.suite.values import (
     data,
     fed,
     full_range,
+    listed,
     not_finite,
     unknown,
 )
@@ -90,6 +91,12 @@ def _broadcast_shape(left: np.ndarray, right: np.ndarray) -> np.ndarray:
     return np.array(np.broadcast_shapes(tuple(left), tuple(right)))
 
 
+_SHORTENED = {
+    "one_value_for_all": [[3, 3, 3], [3, 3, 3]],
+    "last_value_repeats": [[0, 5, 2], [2, 2, 2]],
+    "no_values_are_zeros": [[0, 0, 0], [0, 0, 0]],
+}
+
 OPS = [
     _passing("Identity", dtypes=EVERY),
     _passing(("StopGradient", "Snapshot", "DeepCopy")),
@@ -129,11 +136,17 @@ OPS = [
             ),
         ),
         case("computed_default", data(2, 3), shape=[-1, 3]),
+        case("not_finite", not_finite(2, 3), shape=[2, 3]),
+        case("full_range", full_range(2, 3), shape=[2, 3], on=("int32", "int64")),
     ),
     define(
         "Const",
         chain("values", _among_fed_values(const(data(3, 4)), 3, 4)),
         chain("scalar", _among_fed_values(const(data()), 3, 4), on=REAL),
+        *(
+            chain(name, Node("ConcatV2", (listed(values), data(1, 3)), 0), on=REAL)
+            for name, values in _SHORTENED.items()
+        ),
         chain("empty", Node("ConcatV2", (const(data(0, 3)), data(2, 3)), 0)),
         chain("not_finite", _among_fed_values(const(not_finite(3, 4)), 3, 4), on=FLOATS),
         chain("full_range", _among_fed_values(const(full_range(3, 4)), 3, 4), on=INTEGERS),
@@ -187,6 +200,7 @@ OPS = [
         case("to_scalar", data(1, 1), []),
         case("from_scalar", data(), [1, 1]),
         case("zero_is_a_size", data(2, 0, 3), [0, 6]),
+        case("zero_for_a_size_of_three", data(3, 0), [0, 0]),
         case("empty_inferred", data(0, 4), [-1, 2]),
         case("rank_7", data(6, 8), [2, 1, 3, 2, 1, 2, 2]),
         chain("by_own_shape", _flattened_by_own_shape(unknown(data(2, 3, 4), 0))),
@@ -216,6 +230,7 @@ OPS = [
         case("all_by_default", data(1, 3, 1), edge=Edge.DEFAULTS_LEFT_OUT),
         case("negative_axes", data(1, 3, 1, 2, 1), squeeze_dims=[-1, -3]),
         case("unsorted_axes", data(2, 1, 1, 5), squeeze_dims=[2, 1]),
+        case("among_other_ones", data(1, 1, 3, 1, 1, 2), squeeze_dims=[1, -2]),
         case("nothing_to_do", data(2, 3)),
         case("to_scalar", data(1, 1)),
         case("empty", data(1, 0, 3)),
@@ -249,6 +264,12 @@ OPS = [
             then=lambda y: Node("Transpose", y, [0, 3, 1, 2]),
         ),
         case(
+            "pair_in_either_order",
+            data(3, 3, 3),
+            [1, 0, 2],
+            then=lambda y: Node("Transpose", y, [0, 2, 1]),
+        ),
+        case(
             "then_reshape", data(2, 3, 4), [0, 2, 1], then=lambda y: Node("Reshape", y, [2, 3, 4])
         ),
         moves_data=True,
@@ -258,6 +279,7 @@ OPS = [
     define(
         "ConjugateTranspose",
         case("rotation", data(2, 3, 4), [1, 2, 0]),
+        moves_data=True,
         dtypes=(*COMPLEX, *FLOAT32),
         reference=lambda x, order: np.transpose(x, order).conj(),
     ),
@@ -276,6 +298,7 @@ OPS = [
         case("both_ways", fed([3, 1, 5]), fed([4, 1])),
         case("longer_right", fed([1]), fed([2, 3, 4])),
         case("zero_against_one", fed([0, 1, 3]), fed([1, 0, 1]), edge=Edge.ZERO),
+        case("large", fed([2**32 + 1, 1]), fed([1, 5]), on=INT64, edge=Edge.LARGE),
         case("scalar_shape", fed([]), fed([2, 3])),
         reference=_broadcast_shape,
     ),
@@ -297,6 +320,15 @@ OPS = [
         case("downwards", fed(7), fed(-6), fed(-3), on=(*COMMON, "int64"), edge=Edge.MIXED_SIGNS),
         case("constant_start_and_step", 0, fed(5), 1, on=COMMON),
         case("fractional_step", fed(-0.5), fed(1.3), fed(0.25), on=WIDE_FLOATS),
+        case(
+            "fractional_step_downwards",
+            fed(1.1),
+            fed(-0.25),
+            fed(-0.2),
+            on=WIDE_FLOATS,
+            accuracy=summed(1),
+            edge=Edge.MIXED_SIGNS,
+        ),
         case("long", fed(0.0), fed(102.95), fed(0.1), accuracy=Accuracy(4), edge=Edge.LONG),
         case("large", fed(2**53 + 1), fed(2**53 + 9), fed(2), on=INT64, edge=Edge.LARGE),
         case("large", fed(2**30 + 1), fed(2**30 + 9), fed(2), on=INT32, edge=Edge.LARGE),

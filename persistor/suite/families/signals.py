@@ -31,6 +31,7 @@ from persistor.suite.references import Reference
 from persistor.suite.values import (
     data,
     fed,
+    not_finite,
     positive,
     small,
     unit,
@@ -107,6 +108,7 @@ OPS = [
         "Complex",
         case("values", data(3, 5), data(3, 5), Tout=_COMPLEX_OF),
         case("broadcast", data(3, 1), data(4), edge=Edge.BROADCAST),
+        case("not_finite", not_finite(3, 4), data(3, 4)),
         reference=lambda real, imaginary: real + 1j * imaginary,
     ),
     _part("Real", np.real, EXACT),

@@ -11,11 +11,15 @@ from persistor.suite.definitions import (
 from persistor.suite.dtypes import (
     COMMON,
     INT64,
+    WIDE_FLOATS,
 )
 from persistor.suite.edges import Edge
 from persistor.suite.values import (
     data,
     fed,
+    large,
+    nan_in_first,
+    not_finite,
     small,
 )
 
@@ -39,17 +43,23 @@ OPS = [
         case("gaps", fed(_PLACES), data(4), [6, 5], 9),
         case("no_gaps", fed([[0, 1], [1, 0]]), data(2), [2, 3], 9, uniform=True),
         case("no_values", data(0, 2), data(0), [3, 2], 9),
+        moves_data=True,
     ),
     define(
         "SparseReshape",
         case("regroup", fed(_PLACES), fed([4, 6]), [3, 2, 4]),
         case("inferred", fed(_PLACES), fed([4, 6]), [-1, 8], edge=Edge.NEGATIVE_INDEX),
         case("no_values", data(0, 2), fed([4, 6]), [24]),
+        case(
+            "large", fed([[2**20 + 1, 2**20], [3, 7]]), fed([2**21, 2**21]), [-1], edge=Edge.LARGE
+        ),
         dtypes=INT64,
     ),
     define(
         "SparseTensorDenseAdd",
         case("matrix", fed(_PLACES), small(4), [4, 5], small(4, 5)),
+        case("not_finite", fed(_PLACES), small(4), [4, 5], not_finite(4, 5)),
+        case("large", fed(_PLACES), large(4), [4, 5], large(4, 5), on=INT64),
         accuracy=ROUNDED,
     ),
     define(
@@ -57,6 +67,7 @@ OPS = [
         case("values", fed(_PLACES), small(4), [4, 5], small(5, 3)),
         case("adjoint_a", fed(_PLACES), small(4), [4, 4], small(4, 3), adjoint_a=True),
         case("adjoint_b", fed(_PLACES), small(4), [4, 4], small(4, 4), adjoint_b=True),
+        case("nan_stays_in_its_row", fed(_PLACES), nan_in_first(small)(4), [4, 5], small(5, 3)),
         accuracy=summed(2),
     ),
     define(
@@ -96,11 +107,13 @@ OPS = [
             (fed(_SPLITS),),
             row_partition_types=["ROW_SPLITS"],
         ),
+        moves_data=True,
     ),
     define(
         "RaggedTensorToSparse",
         case("one_level", (fed(_SPLITS),), data(6)),
         case("two_levels", (fed([0, 1, 4]), fed(_SPLITS)), data(6, 2)),
+        moves_data=True,
     ),
     define(
         "RaggedGather",
@@ -122,6 +135,7 @@ OPS = [
         case(
             "two_levels", (fed([0, 1, 4]), fed(_SPLITS)), data(6), fed([1, 0]), OUTPUT_RAGGED_RANK=2
         ),
+        moves_data=True,
     ),
     define(
         "RaggedRange",
@@ -132,6 +146,15 @@ OPS = [
             fed([3, 1, -2, 1]),
             edge=Edge.MIXED_SIGNS,
         ),
+        case(
+            "fractions",
+            fed([0.1, 2.3]),
+            fed([1.0, 1.0]),
+            fed([0.35, -0.4]),
+            on=WIDE_FLOATS,
+            accuracy=summed(1),
+        ),
+        case("large", fed([2**53 + 1]), fed([2**53 + 7]), fed([2]), on=INT64, edge=Edge.LARGE),
         case("scalar_start_and_step", 0, fed([3, 0, 2]), 1, on=COMMON, edge=Edge.BROADCAST),
     ),
 ]

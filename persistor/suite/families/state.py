@@ -6,6 +6,7 @@ from persistor.suite.definitions import (
     Definition,
     chain,
     define,
+    extend,
 )
 from persistor.suite.dtypes import (
     COMMON,
@@ -71,6 +72,14 @@ def _size(op: str, table_op: str, filler: str) -> Definition:
     return define(op, chain("four_keys", Node("AddV2", size, data(3))), dtypes=INT64)
 
 
+def _inserted_twice() -> Node:
+    table, filled = _table("MutableHashTableV2", "LookupTableInsertV2", "int64")
+    keys, values = const([3, 7], "int64"), const(data(2), OF_CASE)
+    again = Node("LookupTableInsertV2", table, keys, values, after=(filled,))
+    queries = fed(_QUERIES["int64"], "int64")
+    return Node("LookupTableFindV2", table, queries, const(positive(), OF_CASE), after=(again,))
+
+
 def _assigned(shape: list[int], **attributes: Any) -> Node:
     return Node("Assign", Node("VariableV2", shape=shape), small(2, 3), **attributes)
 
@@ -90,6 +99,9 @@ OPS = [
         ("MutableHashTableV2", "LookupTableInsertV2"), "MutableHashTableV2", "LookupTableInsertV2"
     ),
     _lookups(("MutableHashTable", "LookupTableInsert"), "MutableHashTable", "LookupTableInsert"),
+    extend(
+        "LookupTableInsertV2", chain("keeps_and_replaces", _inserted_twice(), edge=Edge.DUPLICATES)
+    ),
     _size("LookupTableSizeV2", "HashTableV2", "LookupTableImportV2"),
     _size("LookupTableSize", "HashTable", "LookupTableImport"),
     define(

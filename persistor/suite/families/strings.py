@@ -9,7 +9,9 @@ from persistor.suite.definitions import (
     define,
 )
 from persistor.suite.dtypes import (
+    FLOAT64,
     INT32,
+    INT64,
     STRING,
 )
 from persistor.suite.edges import Edge
@@ -58,6 +60,7 @@ OPS = [
         "ReduceJoin",
         case("last_axis", data(2, 3), -1, separator="-"),
         case("axes_in_given_order", data(2, 3), [1, 0]),
+        case("second_axis", data(2, 3), 1),
         case("keep_dims", data(2, 3), [0], keep_dims=True),
     ),
     _on_text(
@@ -73,6 +76,7 @@ OPS = [
         case("long_separator", fed(["a<>b<c", "<>d<>e"]), "<>"),
         case("runs_of_white_space", fed(_SENTENCES), ""),
         case("maxsplit", fed(_SENTENCES), ",", maxsplit=1),
+        case("maxsplit_2", fed(_SENTENCES), ",", maxsplit=2),
     ),
     _on_text(
         "StaticRegexReplace",
@@ -122,6 +126,8 @@ OPS = [
         case("values", fed([3, 0, 100, 17])),
         case("precision", _NUMBERS, precision=4),
         case("scientific", _NUMBERS, scientific=True, precision=7),
+        case("large", fed([2**53 + 1, -(2**40)]), on=INT64, edge=Edge.LARGE),
+        case("many_digits", fed([123456789.125, -0.5]), on=FLOAT64, edge=Edge.LARGE),
         case("shortest", _NUMBERS, shortest=True),
         case("width_and_fill", fed([3, -12, 12345]), width=4, fill="0", on=INT32),
     ),

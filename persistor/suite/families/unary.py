@@ -190,6 +190,9 @@ OPS = [
         ZEROS_AND_ONES,
         TINY,
         FULL_RANGE,
+        case(
+            "beyond_float32", _both_signs(1e-300, 1e300), on=FLOAT64, edge=(Edge.TINY, Edge.LARGE)
+        ),
         case("zero", fed([-3, 0, 4, 0]), on=SIGNED, edge=Edge.ZERO),
         accuracy=EXACT,
     ),
@@ -240,6 +243,7 @@ OPS = [
         np.exp,
         *LARGE,
         ZEROS_AND_ONES,
+        case("near_overflow", fed([80.0, 88.25, 88.625, 89.0]), accuracy=RELATIVE, edge=Edge.LARGE),
         case("small_results", between(-80, -10)(9), accuracy=RELATIVE, edge=Edge.TINY),
         dtypes=_NUMBERS,
     ),
@@ -268,12 +272,21 @@ OPS = [
         *LARGE,
         case("tail", between(3, 8)(9), on=WIDE_FLOATS, accuracy=Accuracy(10), edge=Edge.TINY),
     ),
-    unary("Erfinv", _inside_one, scipy("special.erfinv"), ZEROS_AND_ONES),
+    unary(
+        "Erfinv",
+        _inside_one,
+        scipy("special.erfinv"),
+        ZEROS_AND_ONES,
+        case(
+            "tails", _both_signs(1 - 2**-7, 1 - 2**-10), accuracy=Accuracy(10), edge=Edge.THRESHOLD
+        ),
+    ),
     unary(
         "Lgamma",
         positive,
         scipy("special.gammaln"),
         case("negative", fed([-0.5, -1.25, -2.75, -6.5]), edge=Edge.MIXED_SIGNS),
+        case("poles", fed([0.0, -1.0, -4.0, 1.0, 3.0]), edge=Edge.ZERO),
         case("large", fed([40.5, 200.0, 1e6]), edge=Edge.LARGE),
         lowest=-2.5,  # At minus infinity, C gives infinity and SciPy its opposite.
     ),
@@ -291,6 +304,8 @@ OPS = [
         lambda x: np.logaddexp(x, 0),
         *LARGE,
         case("around_thresholds", between(-25, 25)(51), on=WIDE_FLOATS),
+        # It is documented to be positive, and models divide by it. Rounding 1 + exp(x) gives 0.
+        case("small_results", between(-60, -18)(9), accuracy=Accuracy(20), edge=Edge.TINY),
     ),
     unary("Softsign", _wide, lambda x: x / (1 + np.abs(x)), *LARGE, TINY),
     unary(
@@ -308,6 +323,7 @@ OPS = [
         between(-4, 10),
         _relu6,
         case("at_limits", fed([-1, 0, 5, 6, 7]), on=COMMON, edge=Edge.THRESHOLD),
+        case("high_bits", fed([2**32 + 1, 3, 1 - 2**32]), on=INT64, edge=Edge.LARGE),
         *LARGE,
         accuracy=EXACT,
     ),
