@@ -17,6 +17,19 @@ class Status(StrEnum):
     UNSUPPORTED = "unsupported"
 
 
+class Change(StrEnum):
+    """What became of a tensor between two versions of a golden."""
+
+    SAME = "same"
+    WITHIN_TOLERANCE = "within_tolerance"
+    MOVED = "moved"
+    SHAPE = "shape"
+    DTYPE = "dtype"
+    ADDED = "added"
+    REMOVED = "removed"
+    UNKNOWN = "unknown"
+
+
 @dataclass(frozen=True, slots=True)
 class Evidence:
     """What a person needs to see how a tensor went wrong."""
@@ -74,6 +87,7 @@ class TensorResult:
     nan_only: bool = False
     """It fails only where one side is NaN and the other is not."""
     agreement: Agreement | None = None
+    change: Change | None = None
 
     @property
     def has_fault(self) -> bool:

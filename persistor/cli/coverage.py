@@ -20,12 +20,15 @@ def add_parser(commands: Commands) -> None:
     add("--strict", action="store_true", help="exit 1 if anything lacks, or was not counted")
     add("--json", type=Path, metavar="FILE", help="write it as JSON; - for standard output")
     add("--html", type=Path, metavar="FILE", help="write it as one HTML page")
+    add("--markdown", type=Path, metavar="FILE", help="write a summary; - for standard output")
     add("-v", "--verbose", action="store_true", help="list all that each op lacks")
     parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    options = ReportOptions(arguments.json, html=arguments.html, verbose=arguments.verbose)
+    options = ReportOptions(
+        arguments.json, html=arguments.html, verbose=arguments.verbose, markdown=arguments.markdown
+    )
     refuse_unwritable(options)
     if not (fixtures := fixtures_under(arguments.folder)):
         raise UsageError(f"{shown(arguments.folder)} holds no fixtures. Name a tree of them.")

@@ -7,6 +7,7 @@ from persistor.compare.tolerance import (
     NO_OVERRIDE,
     Tolerance,
     ToleranceOverride,
+    owners_hint,
 )
 from persistor.errors import UsageError
 from persistor.manifest import values
@@ -21,9 +22,17 @@ def read_tolerance(node: Node, what: str, base: Tolerance) -> ToleranceOverride:
     named = pairs(node, what).get("compare")
     kind = read_comparison(named[1], "compare") if named and not named[1].is_null() else None
     own_keys = comparison(kind or base.compare).options
+    for key, (key_node, _) in pairs(node, what).items():
+        if key not in own_keys and (hint := owners_hint(key)):
+            raise key_node.fault(f"`{key}` does not go with compare: {kind or base.compare}.{hint}")
     fields = Fields(node, what, (*COMMON_KEYS, *own_keys))
     keys = {key: fields.get(key, number) for key in BOUNDS}
     options = {key: values.plain_value(fields[key]) for key in own_keys if key in fields}
+    for key, value in options.items():
+        try:
+            ToleranceOverride.of({"compare": kind, key: value}, base)
+        except UsageError as error:
+            raise fields[key].fault(str(error)) from error
     try:
         override = ToleranceOverride.of({**keys, "compare": kind, **options}, base)
         override.over(base)

@@ -5,6 +5,7 @@ import textwrap
 from collections.abc import Iterator
 
 from persistor.errors import listed
+from persistor.reports import markdown_markup as markdown
 from persistor.reports.html_markup import Content, Markup, table, tag
 from persistor.reports.html_page import page
 from persistor.reports.tables import aligned
@@ -20,6 +21,7 @@ _TITLES = {
 }
 _ITEMS_SHOWN = 4
 _WIDTH = 100
+_ROOM_FOR_TOTALS, _SUMMARY_LINES = 1_000, 100
 
 
 def write_coverage(coverage: Coverage, options: ReportOptions) -> None:
@@ -28,6 +30,8 @@ def write_coverage(coverage: Coverage, options: ReportOptions) -> None:
         write_report(options.json, [f"{json.dumps(_as_json(coverage), indent=1)}\n".encode()])
     if options.html:
         write_report(options.html, [_as_html(coverage)])
+    if options.markdown:
+        write_report(options.markdown, [_as_markdown(coverage)])
 
 
 def _headline(coverage: Coverage) -> str:
@@ -35,6 +39,12 @@ def _headline(coverage: Coverage) -> str:
 
 
 def _lines(coverage: Coverage, verbose: bool) -> Iterator[str]:
+    yield from _gap_lines(coverage, verbose)
+    yield f"\n{_headline(coverage)}:"
+    yield from aligned([["", *row] for row in _total_rows(coverage)])
+
+
+def _gap_lines(coverage: Coverage, verbose: bool) -> Iterator[str]:
     partial = [(op, found) for op, found in coverage.ops.items() if found.fixtures and _gaps(found)]
     for op, found in partial:
         yield f"{op} (in {found.fixtures:,}) lacks"
@@ -50,8 +60,6 @@ def _lines(coverage: Coverage, verbose: bool) -> Iterator[str]:
             yield from textwrap.wrap(f"{title}: {', '.join(ops)}", _WIDTH, subsequent_indent="  ")
     yield from (f"warning: {name} is not counted: {why}" for name, why in coverage.unread.items())
     yield from (f"warning: {warning}" for warning in coverage.warnings)
-    yield f"\n{_headline(coverage)}:"
-    yield from aligned([["", *row] for row in _total_rows(coverage)])
 
 
 def _total_rows(coverage: Coverage) -> list[tuple[str, str, str]]:
@@ -82,6 +90,17 @@ def _as_json(coverage: Coverage) -> dict[str, object]:
         "not_counted": coverage.unread,
         "warnings": coverage.warnings,
     }
+
+
+def _as_markdown(coverage: Coverage) -> bytes:
+    gaps = "\n".join(_gap_lines(coverage, verbose=False)).strip()
+    totals = _total_rows(coverage)
+    return markdown.document(
+        f"### persistor coverage: {coverage.fixtures:,} fixtures against "
+        + markdown.code(coverage.target),
+        markdown.table(("", "Held", "Share"), totals, len(totals), _ROOM_FOR_TOTALS),
+        gaps and markdown.code_block(gaps, _SUMMARY_LINES),
+    )
 
 
 def _as_html(coverage: Coverage) -> bytes:

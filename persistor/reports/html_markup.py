@@ -39,5 +39,10 @@ def table(headings: Iterable[str], rows: Iterable[Markup], kind: str) -> Markup:
     return tag("div", tag("table", head, tag("tbody", rows), class_=kind), class_="scrolls")
 
 
+def spelt_out(text: str) -> str:
+    """With an escape for each character that cannot be shown."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
 def _escape(text: str) -> str:
-    return html.escape(_UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text))
+    return html.escape(spelt_out(text))

@@ -64,6 +64,7 @@ def _as_json(result: Result) -> dict[str, Any]:
             }
             | _findings(tensor)
             | ({"agreement": asdict(tensor.agreement)} if tensor.agreement else {})
+            | ({"change": tensor.change} if tensor.change else {})
             for tensor in result.tensors
         ],
         **{key: value for key, value in optional.items() if value is not None},

@@ -130,7 +130,7 @@ def test_boxes_of_low_score_may_come_and_go():
 def test_other_forms_of_a_box():
     one, other = np.int32([[4, 4, 2, 2]]), np.int32([[4, 4, 4, 2]])
     assert judged("iou", one, other, of="xywh").agreement.least == 0.5
-    assert judged("iou", one, other + [1, 0, 0, 0], of="cxcywh", dtype="any").agreement.least == 0.5
+    assert judged("iou", one, np.int32([[5, 4, 4, 2]]), of="cxcywh").agreement.least == 0.5
     with_class = np.float32([[0, 0, 2, 2, 1], [5, 5, 6, 6, 2]])
     assert judged("iou", with_class, with_class[::-1], of="boxes").passed
     assert not judged("iou", with_class, with_class + np.float32([0] * 4 + [1]), of="boxes").passed
