@@ -30,6 +30,7 @@ _EXTRAS = {
     "onnxruntime": ("onnx", ("onnxruntime", "onnx", "tf2onnx")),
     "openvino": ("openvino", ("openvino",)),
     "litert": ("litert", ("ai_edge_litert",)),
+    "opencv": ("opencv", ("cv2",)),
 }
 
 

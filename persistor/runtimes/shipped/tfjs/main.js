@@ -1,0 +1,120 @@
+// Runs TensorFlow.js for `persistor replay`: a JSON request on each line in, an answer on each out.
+console.log = console.info = console.error; // Standard output is for the answers alone.
+
+const readline = require("readline");
+const tf = require("@tensorflow/tfjs-core");
+const { GraphModel } = require("@tensorflow/tfjs-converter");
+require("@tensorflow/tfjs-backend-cpu");
+const { readGraph, constant, dtypesOf } = require("./graph");
+const tensors = require("./tensors");
+
+// The dtypes that TensorFlow.js knows, each with the one that it computes in.
+const HELD_AS = {
+  float16: "float32", float32: "float32", float64: "float32",
+  int8: "int32", uint8: "int32", int32: "int32", int64: "int32",
+  complex64: "complex64", complex128: "complex64",
+  bool: "bool", string: "string", resource: "resource", variant: "variant",
+};
+const REFUSAL = /not (yet |currently )?(support|implemented)|unsupported|only supports?|tensor, but got \w+ tensor/i;
+
+class Unsupported extends Error {
+  constructor(nodes, reason = "") {
+    super(reason);
+    const computing = nodes.filter(({ op }) => !["Const", "Placeholder", "Identity"].includes(op));
+    this.ops = (computing.length ? computing : nodes).map(({ op }) => op);
+  }
+}
+
+function toTensor({ dtype, shape, values }, takers) {
+  const held = HELD_AS[dtype];
+  if (held === "string") return tf.tensor(values.map((v) => new Uint8Array(v)), shape, held);
+  const Holder = { int32: Int32Array, bool: Uint8Array }[held] ?? Float32Array;
+  const narrow = dtype === "int64" ? Holder.from(values, Number) : new Holder(values);
+  const isLost = (value, at) =>
+    held === "int32" ? value != values[at] : Number.isFinite(values[at]) && !Number.isFinite(value);
+  if (held !== dtype && narrow.some(isLost)) {
+    throw new Unsupported(takers(), `TensorFlow.js holds ${dtype} as ${held}, and a value does not fit`);
+  }
+  if (held !== "complex64") return tf.tensor(narrow, shape, held);
+  const part = (odd) => tf.tensor(narrow.filter((_, at) => at % 2 === odd), shape);
+  return tf.complex(part(0), part(1));
+}
+
+function load(file, inputs) {
+  const { topology, nodes } = readGraph(file);
+  const unknown = (node) => dtypesOf(node).filter((dtype) => !HELD_AS[dtype]);
+  const [lacking] = nodes.flatMap(unknown);
+  if (lacking) {
+    throw new Unsupported(nodes.filter((node) => unknown(node).length), `TensorFlow.js has no ${lacking}`);
+  }
+  const takers = (name) => () =>
+    nodes.filter((node) => [node.name, ...node.input].some((edge) => edge.split(":")[0] === name));
+  const named = (pairs) =>
+    Object.fromEntries(pairs.map(([name, values]) => [name, toTensor(values, takers(name))]));
+  const weights = named(nodes.filter(({ op }) => op === "Const").map((n) => [n.name, constant(n)]));
+  const feeds = named(Object.entries(inputs).map(([name, path]) => [name, tensors.read(path)]));
+  const model = new GraphModel({});
+  model.loadWithWeightMap({ modelTopology: topology }, weights);
+  const narrowed = [...new Set(nodes.flatMap(dtypesOf))].filter((dtype) => HELD_AS[dtype] !== dtype);
+  return { model, feeds, narrowed: Object.fromEntries(narrowed.map((d) => [d, HELD_AS[d]])) };
+}
+
+// Refuses the ops that it has no entry for, and follows which node runs, since its errors name none.
+function watch(model, state) {
+  const { graph } = model.executor;
+  const nodes = [graph, ...Object.values(graph.functions)].flatMap((g) => Object.values(g.nodes));
+  const lacking = nodes.filter((node) => !node.category);
+  if (lacking.length) throw new Unsupported(lacking);
+  for (const node of nodes) {
+    const { category } = node;
+    Object.defineProperty(node, "category", { get: () => ((state.node = node), category) });
+  }
+}
+
+async function execute(model, feeds, names) {
+  try {
+    return model.execute(feeds, names);
+  } catch (error) {
+    if (!error.message.includes("executeAsync")) throw error;
+    return model.executeAsync(feeds, names);
+  }
+}
+
+async function run({ graph, inputs, outputs }, state) {
+  const { model, feeds, narrowed } = load(graph, inputs);
+  watch(model, state);
+  const results = [await execute(model, feeds, outputs.map(({ name }) => name))].flat();
+  state.node = undefined;
+  for (const [at, { name, dtype, file }] of outputs.entries()) {
+    const result = results[at];
+    if (!result) throw new Error(`TensorFlow.js gives no tensor for '${name}'`);
+    const values = await (result.dtype === "string" ? result.bytes() : result.data());
+    // Any other dtype than its own for this one is a fault, which must show.
+    const written = result.dtype === HELD_AS[dtype] ? dtype : result.dtype;
+    tensors.write(file, { dtype: written, shape: result.shape, values });
+  }
+  model.dispose();
+  return { status: "ok", narrowed };
+}
+
+async function answer(request) {
+  const state = {};
+  tf.engine().startScope();
+  try {
+    return await run(request, state);
+  } catch (error) {
+    const { message } = error, { name, op } = state.node ?? {};
+    const ops = error.ops ?? (op && REFUSAL.test(message) && [op]);
+    return ops ? { status: "unsupported", ops, reason: message } : { status: "error", message, node: name, op };
+  } finally {
+    tf.engine().endScope();
+  }
+}
+
+(async () => {
+  tf.enableProdMode(); // Or it prints advice to install its native backend.
+  await tf.setBackend("cpu");
+  for await (const line of readline.createInterface({ input: process.stdin })) {
+    process.stdout.write(`${JSON.stringify(await answer(JSON.parse(line)))}\n`);
+  }
+})();

@@ -1,0 +1,184 @@
+"""TensorFlow.js, OpenCV and XLA, and that the way to and from them causes no failure."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from persistor.compare import Tolerance, compare_all
+from persistor.execution.pieces import Piece
+from persistor.jobs.replay.worker import replay_here
+from persistor.results import Result, Status
+from persistor.runtimes.backend import Answer, run_once
+from persistor.runtimes.command.process import stop_all
+from persistor.runtimes.loading import find_runtime, load_runtime
+from persistor.runtimes.narrowing import with_narrowing_explained
+from persistor.runtimes.protocol import NodeError
+from persistor.tensors import as_array
+from tests.planted import seeded, write_fixture
+from tests.shipped import installed
+
+every_runtime = pytest.mark.parametrize("runtime", ["tfjs", "opencv", "xla"])
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _no_command_stays():
+    yield
+    stop_all()
+
+
+def backend(runtime):
+    return load_runtime(find_runtime(installed(runtime) if runtime == "tfjs" else runtime))
+
+
+def replayed(tmp_path, runtime, build, **inputs):
+    return replay_here("case", write_fixture(tmp_path / "case", build, **inputs), backend(runtime))
+
+
+def piece_of(build, values):
+    with tf.Graph().as_default() as graph:
+        output = build(tf.compat.v1.placeholder(values.dtype, values.shape, "x"))
+    return Piece(graph.as_graph_def(), {"x": values}, [output.op.name])
+
+
+@every_runtime
+def test_a_network_keeps_its_names_and_layout_where_all_sizes_are_equal(tmp_path, runtime):
+    def build(image, unused, vector):
+        biased = tf.nn.bias_add(tf.nn.conv2d(image, seeded(3, 3, 4, 4), 1, "SAME"), seeded(4))
+        joined = tf.concat([biased, tf.nn.relu(biased)], axis=3)
+        scores = tf.matmul(tf.reshape(joined, [1, -1]), seeded(128, 3))
+        return [tf.identity(biased), joined, tf.argmax(vector), tf.nn.softmax(scores)]
+
+    inputs = {"image": seeded(1, 4, 4, 4), "unused": seeded(2), "vector": seeded(7)}
+    result = replayed(tmp_path, runtime, build, **inputs)
+    assert (result.status, result.folded, len(result.tensors)) == ("passed", False, 4)
+
+
+@every_runtime
+@pytest.mark.parametrize("shape", [(), (3,), (2, 1, 3), (2, 2, 2, 2), (2, 3, 2, 3, 2)])
+def test_every_rank_comes_back(tmp_path, runtime, shape):
+    assert replayed(tmp_path, runtime, tf.tanh, x=seeded(*shape)).status == "passed"
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda x: tf.concat([x, tf.tanh(x)], axis=3),
+        lambda x: tf.transpose(tf.nn.max_pool2d(x, 1, 1, "VALID"), [0, 3, 1, 2]),
+        lambda x: tf.nn.conv2d(tf.transpose(x, [0, 2, 3, 1]), seeded(1, 1, 3, 3), 1, "SAME"),
+    ],
+)
+def test_opencvs_layout_follows_the_graph(tmp_path, build):
+    assert replayed(tmp_path, "opencv", build, x=seeded(1, 3, 3, 3)).status == "passed"
+
+
+@pytest.mark.parametrize(
+    ("runtime", "dtype", "notes"),
+    [
+        ("tfjs", "int64", ["the runtime computes int64 in int32"]),
+        ("opencv", "int64", ["the runtime computes int64 in float32", "channels-first"]),
+        ("xla", "int64", []),
+    ],
+)
+def test_what_a_runtime_does_by_design_is_undone_and_noted(runtime, dtype, notes):
+    values = np.arange(-12, 12, dtype=dtype).reshape(1, 2, 3, 4)
+    answer = run_once(backend(runtime), piece_of(lambda x: tf.abs(x, name="y"), values))
+    np.testing.assert_array_equal(answer.arrays["y"], np.abs(values), strict=True)
+    assert all(words in note for words, note in zip(notes, answer.notes, strict=True))
+
+
+def test_tfjs_gives_back_every_kind_of_input_and_constant():
+    every_half = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    kinds = [every_half, [b"", b"\xff\n"], np.zeros((0, 2), "f"), np.int8(-3), [True, False]]
+    for values in map(as_array, [*kinds, np.complex64([1 - 2j]), np.full((2, 2), 7)]):
+        for build in (tf.identity, lambda _, values=values: tf.identity(tf.constant(values))):
+            [given] = run_once(backend("tfjs"), piece_of(build, values)).arrays.values()
+            np.testing.assert_array_equal(given, values, strict=True)
+
+
+def test_tfjs_rounds_to_float16_as_numpy_does():
+    halfway = np.float32([1 + 2**-11, 1 + 3 * 2**-11, 2**-25, 65519.9, 65520, 2047.5])
+    values = np.concatenate([halfway, seeded(200) * 10.0 ** np.linspace(-9, 6, 200, dtype="f")])
+    answer = run_once(backend("tfjs"), piece_of(lambda x: tf.cast(x, "half", name="y"), values))
+    with np.errstate(over="ignore"):
+        np.testing.assert_array_equal(answer.arrays["y"], values.astype(np.float16))
+
+
+@pytest.mark.parametrize("runtime", ["tfjs", "xla"])
+def test_functions_with_constants_of_one_name_are_kept_apart(runtime):
+    def branches(x):
+        tf.compat.v1.enable_control_flow_v2()
+        return tf.cond(tf.reduce_sum(x) > 0, lambda: x * 2.0, lambda: x * 3.0)
+
+    for values, expected in (([1.0], [2.0]), ([-1.0], [-3.0])):
+        answer = run_once(backend(runtime), piece_of(branches, np.float32(values)))
+        assert [given.tolist() for given in answer.arrays.values()] == [expected]
+
+
+@pytest.mark.parametrize(
+    ("runtime", "build", "values", "op", "words"),
+    [
+        ("tfjs", tf.math.digamma, seeded(2), "Digamma", ""),
+        ("tfjs", tf.abs, np.int64([2**40]), "Abs", "does not fit"),
+        ("tfjs", tf.abs, seeded(2).astype(ml_dtypes.bfloat16), "Abs", "has no bfloat16"),
+        ("opencv", tf.math.digamma, seeded(2), "Digamma", "no such layer"),
+        ("opencv", tf.abs, np.int32([2**24 + 1]), "Abs", "does not fit"),
+        ("xla", lambda x: tf.raw_ops.NthElement(input=x, n=1), seeded(3), "NthElement", "kernel"),
+    ],
+)
+def test_what_a_runtime_lacks_is_unsupported(tmp_path, runtime, build, values, op, words):
+    result = replayed(tmp_path, runtime, build, x=values)
+    assert (result.status, result.unsupported_ops) == ("unsupported", (op,))
+    assert words in result.message
+
+
+def test_tfjs_names_the_node_that_throws():
+    def build(x):
+        return tf.abs(tf.complex(tf.tanh(x), tf.ones([3, 1]), name="pair"))
+
+    with pytest.raises(NodeError) as raised:
+        run_once(backend("tfjs"), piece_of(build, seeded(2)))
+    assert (raised.value.node, raised.value.op) == ("pair", "Complex")
+
+
+@pytest.mark.parametrize(
+    ("runtime", "op", "build"),
+    [
+        ("tfjs", "FloorDiv", lambda x: tf.math.floordiv(x, 0.3)),
+        ("opencv", "Sub", lambda x: 2.0 - x),
+        ("xla", "EuclideanNorm", lambda x: tf.math.reduce_euclidean_norm(x, [])),
+    ],
+)
+def test_a_real_bug_is_found_at_its_op(tmp_path, runtime, op, build):
+    result = replayed(tmp_path, runtime, lambda x: tf.identity(build(tf.tanh(x))), x=seeded(2, 4))
+    assert (result.status, result.first_divergence.op) == ("failed", op)
+
+
+@pytest.mark.parametrize(("factor", "status"), [(1, "unsupported"), (1.01, "failed")])
+def test_narrowing_excuses_only_what_it_explains(factor, status):
+    values = np.float64([0.1, 0.7])
+    piece = piece_of(lambda x: tf.exp(x, name="y"), values)
+    given = {"y": np.exp(values.astype(np.float32)).astype(np.float64) * factor}
+    tensors = compare_all({"y": np.exp(values)}, given, lambda _: Tolerance(1e-12, 0.0))
+    failed = Result("case", Status.FAILED, tensors=tensors)
+    answer = Answer(given, False, (), narrowed={"float64": "float32"})
+    assert with_narrowing_explained(failed, piece, answer).status == status
+
+
+def test_tfjs_without_node_or_its_packages_gets_the_remedy(persistor, tmp_path, monkeypatch):
+    monkeypatch.setenv("PERSISTOR_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("PATH", str(tmp_path))
+
+    def refusal(*more):
+        outcome = persistor("replay", ".", "--runtime", "tfjs", *more)
+        return outcome.status, outcome.err
+
+    for tool in ("node", "npm"):
+        status, text = refusal("--fetch")
+        assert (status, f"needs `{tool}`" in text, "Install Node.js" in text) == (2, True, True)
+        (tmp_path / tool).write_text("#!/bin/sh\necho 'npm error: offline' >&2; exit 7")
+        (tmp_path / tool).chmod(0o755)
+    status, text = refusal("--fetch")
+    assert (status, "(exit status 7)" in text, "npm error: offline" in text) == (1, True, True)
+    status, text = refusal()
+    assert (status, "Pass --fetch once" in text) == (2, True)
