@@ -99,6 +99,7 @@ class TensorFlowPersistor:
             Path(weights) if weights else None,
             custom_objects or {},
             trust or is_live,  # A live model is the caller's own code.
+            outline=not store_graph,
         )
         globs = ["*"] if intermediates is True else _as_list(intermediates)
         names = [getattr(output, "name", output) for output in _as_list(outputs)]

@@ -11,6 +11,7 @@ import numpy as np
 from persistor.errors import ModelError
 from persistor.execution.repairs import repair
 from persistor.graphdef.interface import numpy_dtype
+from persistor.graphdef.outlines import open_for_weights
 from persistor.graphdef.tensorflow import GRAPH_FAULTS, ConfigProto, GraphDef, tf, uses_onednn
 from persistor.tensors import Arrays, as_array, refuse_huge, split_name
 
@@ -72,6 +73,7 @@ class GraphRunner:
         self.graph = graph
         self.repairs: list[str] = []
         self._keep = keep
+        self._weights: Arrays = {}
         self._session: Session | None = None
 
     def run(self, inputs: Arrays, outputs: Sequence[str]) -> dict[str, np.ndarray]:
@@ -87,7 +89,7 @@ class GraphRunner:
     def close(self) -> None:
         if self._session is not None:
             self._session.close()
-            self._session = None
+            self._session, self._weights = None, {}
 
     def __enter__(self) -> Self:
         return self
@@ -110,15 +112,18 @@ class GraphRunner:
 
     def _run_as_it_is(self, inputs: Arrays, outputs: Sequence[str]) -> dict[str, np.ndarray]:
         if self._session is None:
+            # The import writes default attributes into the GraphDef that it is given.
+            self._weights = open_for_weights(graph := copy.deepcopy(self.graph))
             with tf.Graph().as_default() as imported:
-                # The import writes default attributes into the GraphDef that it is given.
-                tf.import_graph_def(copy.deepcopy(self.graph), name="")
+                tf.import_graph_def(graph, name="")
+            del graph
             self._session = tf.compat.v1.Session(graph=imported, config=session_config())
         fetches = [_tensor(self._session.graph, name) for name in outputs]
         for name, tensor in zip(outputs, fetches, strict=True):
             if tensor.shape.is_fully_defined():
                 refuse_huge(name, (size or 0 for size in tensor.shape))
-        feeds = {_tensor(self._session.graph, name): values for name, values in inputs.items()}
+        fed = {**self._weights, **inputs}
+        feeds = {_tensor(self._session.graph, name): values for name, values in fed.items()}
         values = self._session.run(fetches, feeds)
         return {name: as_array(value, name) for name, value in zip(outputs, values, strict=True)}
 

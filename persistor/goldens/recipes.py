@@ -60,7 +60,9 @@ def _open_afresh(recipe: Recipe, sources: Sources) -> Iterator[Model]:
         custom = {key: load_object(code.file.path, code.name) for key, code in objects}
         source = _build(named, recipe.seed) if isinstance(named, Builder) else sources.model_path
     weights = recipe.weights.path if recipe.weights else None
-    options = OpenOptions(recipe.signature, recipe.tags, weights, custom, recipe.trust)
+    options = OpenOptions(
+        recipe.signature, recipe.tags, weights, custom, recipe.trust, outline=not recipe.store_graph
+    )
     with contextlib.closing(open_model(source, options)) as model:
         yield model
 

@@ -53,7 +53,8 @@ def make_golden(
     facts = study.facts(inputs, outputs)
     if facts.is_random:
         computed = _try_again(computed, frozen.graph, inputs, tolerance_for)
-    if not model.runs_frozen_graph:
+    # An outline is never stored, so nobody relies on what it computes.
+    if not model.runs_frozen_graph and not facts.is_outline:
         computed = _verify(computed, study, inputs, tolerance_for)
     prints = facts.fingerprints
     tolerances = {name: tolerance_for(name) for name in names}

@@ -8,6 +8,7 @@ from persistor.execution.session import GraphRunner
 from persistor.graphdef.effects import leaves_state, random_nodes
 from persistor.graphdef.file_reads import file_warnings
 from persistor.graphdef.fingerprint import Fingerprint, fingerprint_tensors
+from persistor.graphdef.outlines import left_out_bytes
 from persistor.graphdef.static_shapes import refuse_huge_outputs
 from persistor.graphdef.tensorflow import GraphDef
 from persistor.models.protocol import FrozenGraph
@@ -20,6 +21,7 @@ class Facts:
 
     fingerprints: Mapping[str, Fingerprint]
     is_random: bool
+    is_outline: bool
     file_warnings: Sequence[str]
 
 
@@ -35,6 +37,7 @@ class Study:
             self._facts[key] = Facts(
                 fingerprint_tensors(self.graph, outputs, fed),
                 bool(random_nodes(self.graph, outputs, fed)),
+                left_out_bytes(self.graph) > 0,
                 file_warnings(self.graph, outputs, fed),
             )
         return self._facts[key]

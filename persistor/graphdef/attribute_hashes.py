@@ -15,11 +15,13 @@ _IGNORED = frozenset(
     {"frame_name", "shared_name", "container", "debug_name", "tensor_array_name", "var_name"}
     | {"allowed_devices", "config", "config_proto", "executor_type", "metadata"}
 )
+STAND_IN_VERSION = -256
+"""Marks a tensor whose content is a SHA-256. TensorFlow's own are all of version 0."""
 FunctionHash = Callable[[str], bytes]
 """The hash of a function's body by its name; the name itself for one that is not in the library."""
 
 
-def hashed(*parts: bytes) -> bytes:
+def hashed(*parts: bytes | memoryview) -> bytes:
     digest = hashlib.sha256()
     for part in parts:
         digest.update(len(part).to_bytes(8, "big"))
@@ -40,6 +42,20 @@ def node_hash(node: NodeDef, function_hash: FunctionHash) -> bytes:
             continue
         parts += [name.encode(), *_attribute_parts(value, function_hash)]
     return hashed(*parts)
+
+
+def values_hash(kind: int, values: np.ndarray) -> bytes:
+    """The hash that a constant of these numbers has."""
+    return hashed(_header(kind, list(values.shape)), _without_final_repeats(values.ravel()))
+
+
+def stand_in_hash(tensor: TensorProto) -> bytes:
+    """The hash that an outline holds in place of a weight's values; empty for a real constant."""
+    return tensor.tensor_content if tensor.version_number == STAND_IN_VERSION else b""
+
+
+def _header(kind: int, shape: list[int]) -> bytes:
+    return f"{kind}{shape}".encode()
 
 
 @functools.cache
@@ -67,7 +83,9 @@ def _tensor_hash(tensor: TensorProto) -> bytes:
     It is hashed as the shortest such list, so a huge constant of one value is never spelt out.
     """
     shape = [dim.size for dim in tensor.tensor_shape.dim]
-    header = f"{tensor.dtype}{shape}".encode()
+    header = _header(tensor.dtype, shape)
+    if known := stand_in_hash(tensor):
+        return known
     if math.prod(shape) == 0:
         return hashed(header)
     if tensor.dtype == tf.string.as_datatype_enum and not tensor.tensor_content:
@@ -93,9 +111,9 @@ def _stored_values(tensor: TensorProto) -> np.ndarray:
     return tf.make_ndarray(short)
 
 
-def _without_final_repeats(values: np.ndarray) -> bytes:
+def _without_final_repeats(values: np.ndarray) -> memoryview:
     items = values.view(f"V{values.itemsize}")  # Bit for bit: -0.0 is not 0.0, and NaN is NaN.
     if items.size > 1 and items[-1] == items[-2]:
         differs = (items != items[-1])[::-1]
         items = items[: items.size - int(differs.argmax()) + 1 if differs.any() else 1]
-    return items.tobytes()
+    return items.view(np.uint8).data

@@ -1,17 +1,20 @@
-"""Samples for inputs of strings that a graph decodes: images, records and numbers."""
+"""Samples for inputs of strings that a graph decodes: images, sounds, records and numbers."""
 
 import math
 from collections.abc import Iterator
+
+import numpy as np
 
 from persistor.graphdef.consumers import Consumers
 from persistor.graphdef.known_values import Values
 from persistor.graphdef.nodes import attribute, data_inputs, source_node, with_function_bodies
 from persistor.graphdef.tensorflow import GraphDef, NodeDef, tf
 
-IMAGE, EXAMPLE, TEXT = "image", "example", "text"
+IMAGE, AUDIO, EXAMPLE, TEXT = "image", "audio", "example", "text"
 
 _IMAGE_OPS = frozenset({"DecodeImage", "DecodeJpeg", "DecodePng", "DecodeAndCropJpeg"})
 _PARSERS = frozenset({"ParseExample", "ParseExampleV2", "ParseSingleExample"})
+_SAMPLE_RATE = 16_000
 
 
 def encoded_sample(graph: GraphDef, name: str, size: int) -> tuple[str, bytes]:
@@ -22,6 +25,8 @@ def encoded_sample(graph: GraphDef, name: str, size: int) -> tuple[str, bytes]:
     if ops & _IMAGE_OPS:
         ramp = tf.reshape(tf.linspace(0.0, 255.0, size * size * 3), [size, size, 3])
         kind, text = IMAGE, tf.io.encode_jpeg(tf.cast(ramp, tf.uint8)).numpy()
+    elif "DecodeWav" in ops:
+        kind, text = AUDIO, _rising_tone()
     if reader := next((node for node in nodes if node.op == "DecodeCSV"), None):
         columns = attribute(reader, "select_cols").list.i or range(len(data_inputs(reader)) - 1)
         return TEXT, attribute(reader, "field_delim").s.join([b"1"] * (max(columns) + 1))
@@ -37,6 +42,13 @@ def encoded_sample(graph: GraphDef, name: str, size: int) -> tuple[str, bytes]:
         else:
             feature.float_list.value[:] = [(n % 8 + 1) / 8 for n in range(count)]
     return (EXAMPLE, example.SerializeToString(deterministic=True)) if parsers else (kind, text)
+
+
+def _rising_tone() -> bytes:
+    """A second of it, as a WAV file. It passes through every band of a spectrogram."""
+    seconds = np.arange(_SAMPLE_RATE, dtype=np.float64) / _SAMPLE_RATE
+    tone = 0.5 * np.sin(np.pi * _SAMPLE_RATE / 2 * seconds**2)
+    return tf.audio.encode_wav(tone.astype(np.float32)[:, np.newaxis], _SAMPLE_RATE).numpy()
 
 
 def _after(graph: GraphDef, start: str) -> list[NodeDef]:

@@ -21,6 +21,14 @@ def graph_bytes(graph: GraphDef) -> bytes:
     return graph.SerializeToString(deterministic=True)
 
 
+def refuse_too_heavy(weight_bytes: int) -> None:
+    if weight_bytes > MAX_GRAPH_BYTES:
+        raise ModelError(
+            f"the outputs need {weight_bytes / 2**30:.1f} GiB of weights, and a frozen graph holds "
+            "at most 2 GiB. Put `store_graph: false` on the entry, or take a part of the model."
+        )
+
+
 def read_graph(path: Path) -> tuple[GraphDef, bytes]:
     """A binary or text GraphDef, and the binary file to store for it: its own, where it is one."""
     refuse_placeholder_file(path, ModelError)

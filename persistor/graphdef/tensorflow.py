@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import TypeAlias, TypeVar
 
+import numpy as np
 from google.protobuf.message import Message
 
 
@@ -181,15 +182,38 @@ def is_dispatched(function: object) -> bool:
 
 
 def with_variables_as_constants(
-    function: tf.types.experimental.ConcreteFunction, check: Callable[[GraphDef], None]
-) -> GraphDef:
+    function: tf.types.experimental.ConcreteFunction,
+    check: Callable[[GraphDef], None],
+    leave_out: Callable[[np.ndarray], bool] = lambda _: False,
+) -> tuple[GraphDef, dict[str, np.ndarray]]:
     """A function's graph, inlined and frozen. `check` sees it while it still has its variables.
+
+    The constants of values that `leave_out` picks hold zeros, and those values come by node.
 
     The public converter imports its result as a new function, which fails on every update of a
     variable, and takes as long again.
     """
-    data = convert_to_constants._FunctionConverterDataInEager(
-        func=function, lower_control_flow=False, aggressive_inlining=True
-    )
+    data = _UncopiedValues(func=function, lower_control_flow=False, aggressive_inlining=True)
     check(data.graph_def)
-    return convert_to_constants._replace_variables_by_constants(data)[0]
+    captured = data.tensor_data
+    left_out = {name: item.numpy for name, item in captured.items() if leave_out(item.numpy)}
+    for name, values in left_out.items():
+        captured[name] = captured[name]._replace(numpy=_Zeros(values.shape, values.dtype))
+    return convert_to_constants._replace_variables_by_constants(data)[0], left_out
+
+
+class _UncopiedValues(convert_to_constants._FunctionConverterDataInEager):
+    def _eval(self, tensor: tf.Tensor) -> np.ndarray:
+        """It shares the variable's memory, which a later assignment then leaves alone."""
+        with tf.device("/cpu:0"):
+            return tf.identity(tensor)._numpy()
+
+
+class _Zeros:
+    """To the converter, an array of that shape. Its constant holds one value, which repeats."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: np.dtype) -> None:
+        self.shape, self._dtype = shape, dtype
+
+    def __array__(self, *_: object, **__: object) -> np.ndarray:
+        return np.zeros(1, self._dtype)

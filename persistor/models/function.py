@@ -6,6 +6,7 @@ from typing import Any
 from persistor.errors import ModelError
 from persistor.graphdef.canonical import canonical
 from persistor.graphdef.naming import expose, legal_names
+from persistor.graphdef.outlines import Weights
 from persistor.graphdef.tensorflow import GraphDef, tf
 from persistor.models.freezing.function import ConcreteFunction, freeze_function
 from persistor.models.graph import GraphModel
@@ -19,9 +20,15 @@ class FunctionModel(GraphModel):
     """`inputs` and `outputs` pair the function's own names, which are any text, with the nodes'."""
 
     def __init__(
-        self, graph: GraphDef, inputs: Names, outputs: Names, options: OpenOptions
+        self,
+        graph: GraphDef,
+        inputs: Names,
+        outputs: Names,
+        options: OpenOptions,
+        weights: Weights | None,
     ) -> None:
         super().__init__(graph, "the function", options)
+        self.weights = weights
         self._inputs = inputs
         self._outputs = outputs
 
@@ -60,12 +67,14 @@ def open_function(function: tf.types.experimental.Callable, options: OpenOptions
     output_names = legal_names(output_keys, input_names)
     inputs = {name: tensor.name for name, tensor in zip(input_names, arguments, strict=True)}
     outputs = {n: tensor.name for n, tensor in zip(output_names, concrete.outputs, strict=True)}
-    graph = expose(freeze_function(concrete), inputs, outputs)
+    weights = Weights() if options.outline else None
+    graph = expose(freeze_function(concrete, weights), inputs, outputs)
     return FunctionModel(
         canonical(graph, output_names, input_names),
         list(zip(input_keys, input_names, strict=True)),
         list(zip(output_keys, output_names, strict=True)),
         options,
+        weights,
     )
 
 

@@ -9,6 +9,7 @@ from persistor.execution.session import GraphRunner
 from persistor.graphdef.effects import leaves_state, random_nodes, refuse_untrusted
 from persistor.graphdef.interface import input_specs, likely_outputs, tensor_spec
 from persistor.graphdef.nodes import nodes_by_name, output_types
+from persistor.graphdef.outlines import Weights
 from persistor.graphdef.serialising import graph_bytes
 from persistor.graphdef.tensorflow import GraphDef
 from persistor.models.freezing.training_mode import TrainingMode, switches, training_mode
@@ -30,6 +31,7 @@ class GraphModel:
         self.graph = graph
         self.label = label
         self.options = options
+        self.weights = Weights() if options.outline else None
         self._data = data
         self._whole: FrozenGraph | None = None
         self._nodes = nodes_by_name(graph)
@@ -73,6 +75,8 @@ class GraphModel:
 
     def close(self) -> None:
         self._whole = None
+        if self.weights:
+            self.weights.release()
         while self._runners:
             self._runners.popitem()[1].close()
 

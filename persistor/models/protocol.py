@@ -24,6 +24,8 @@ class OpenOptions:
     trust: bool = False
     batch: object = None
     """Arrays that will be fed, by name or just one, for a model that declares no inputs."""
+    outline: bool = False
+    """Whether `freeze` gives an outline, which leaves the weights out and cannot be stored."""
 
 
 @dataclass(frozen=True)

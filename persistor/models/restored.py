@@ -4,10 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from persistor.errors import ModelError, listed
+from persistor.errors import listed
 from persistor.graphdef.canonical import canonical
 from persistor.graphdef.file_reads import file_warnings
-from persistor.graphdef.serialising import MAX_GRAPH_BYTES, graph_bytes
+from persistor.graphdef.serialising import graph_bytes
 from persistor.graphdef.tensorflow import GraphDef, NodeDef
 from persistor.models.freezing.dropout import switch_off_dropout
 from persistor.models.freezing.restoring import Restoration, embed_assets, restore
@@ -66,11 +66,6 @@ class RestoredModel(GraphModel, ABC):
         state = restore(self.graph, holders, plan, self.options.trust)
         if holders:
             self._start_up_warnings = file_warnings(self.graph, plan.init_ops, plan.assets)
-        if (size := sum(value.nbytes for value in state.variables.values())) > MAX_GRAPH_BYTES:
-            raise ModelError(
-                f"the outputs of {self.label} need {size / 2**30:.1f} GiB of weights, and a graph "
-                "can hold 2 GiB. Take an earlier tensor as the output, or feed a later one."
-            )
-        graph = embed_state(graph, state)
+        graph = embed_state(graph, state, self.weights)
         embed_assets(graph, plan.assets)
         return graph

@@ -19,9 +19,9 @@ PERSISTOR = (sys.executable, "-m", "persistor")
 SETTINGS = {"TF_ENABLE_ONEDNN_OPTS": "0", "TF_CPP_MIN_LOG_LEVEL": "3", "CUDA_VISIBLE_DEVICES": "-1"}
 
 
-def stock(function: str, *arguments: str | Path) -> Command:
-    """The command that runs a function of stock.py, which knows nothing of persistor."""
-    return (sys.executable, Path(__file__).with_name("stock.py"), function, *arguments)
+def stock(function: str, *arguments: str | Path, file: str = "stock.py") -> Command:
+    """The command that runs a function of that file, which knows nothing of persistor."""
+    return (sys.executable, Path(__file__).with_name(file), function, *arguments)
 
 
 def run(command: Command, folder: Path, allowed: Sequence[int] = (0,)) -> str:
@@ -53,6 +53,11 @@ def faster(work: str, ours: float, baseline: float, least: float) -> Row:
     return work, measured, target, baseline / ours >= least
 
 
+def at_most(work: str, ours: float, baseline: float, most: float, unit: str = "s") -> Row:
+    measured = f"{ours / baseline:.2f} times ({ours:.4g} {unit} against {baseline:.4g} {unit})"
+    return work, measured, f"at most {most:g} times", ours / baseline <= most
+
+
 def growth(work: str, small: float, large: float, scale: int) -> Row:
     """For work that is `scale` times as large. A quarter more is room for a busy machine."""
     most = 1.25 * scale
@@ -75,7 +80,7 @@ def peak_megabytes(command: Command, folder: Path) -> tuple[float, float]:
             time.sleep(0.02)
     if driver.returncode:
         raise RuntimeError(f"{command} failed")
-    return peaks[driver], max(peaks.get(worker, 0.0) for worker in workers)
+    return peaks[driver], max((peaks.get(worker, 0.0) for worker in workers), default=0.0)
 
 
 def write_manifest(folder: Path, entries: Sequence[str]) -> None:

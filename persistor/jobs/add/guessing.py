@@ -10,24 +10,27 @@ from pathlib import Path
 
 from persistor.errors import InputError, ModelError
 from persistor.files import write_atomically
+from persistor.fixtures.sizes import LARGE_FILE_BYTES
 from persistor.goldens.recipes import make_inputs, own_outputs
 from persistor.goldens.recording import RandomOutputError, make_golden
 from persistor.graphdef.composite_inputs import composites
 from persistor.graphdef.encoded_inputs import encoded_sample
 from persistor.graphdef.index_inputs import lookups
+from persistor.graphdef.outlines import left_out_bytes
 from persistor.graphdef.tensorflow import GraphDef
 from persistor.jobs.add.rules import SIZES, Clues, Entry, input_rules
 from persistor.manifest.editing import with_entry
 from persistor.manifest.loading import parse_manifest
 from persistor.models.freezing.training_mode import inference_switches
 from persistor.models.protocol import Model
-from persistor.tensors import STRING, TensorSpec
+from persistor.tensors import STRING, Arrays, TensorSpec
 
 _MOST_TRIES = 48
 _LARGEST_HINT = 100_000
 _LARGEST_IMAGE = 1024
 _ENOUGH_IDS = 16
 _COMPOSITE_ROWS = 3
+_MOST_VALUES_AS_TEXT = 1_000_000
 
 
 def working_keys(model: Model, entry: Entry, manifest: Path) -> Entry:
@@ -118,7 +121,7 @@ def _shapes_for_unknown_rank(size: int) -> list[list[int]]:
 
 def _written(rule: Entry, entry: Entry, manifest: Path, undo: contextlib.ExitStack) -> Entry:
     """The rule with a new file, beside the manifest, in place of a file's content."""
-    for key, ending in (("image", "jpg"), ("file", "npy")):
+    for key, ending in (("image", "jpg"), ("audio", "wav"), ("file", "npy")):
         if key in rule:
             stem = entry["name"].replace("/", "_")
             paths = (manifest.with_name(f"{stem}.input{n}.{ending}") for n in itertools.count(1))
@@ -134,7 +137,16 @@ def _try(model: Model, entry: Entry, manifest: Path) -> Entry:
     [recipe] = parse_manifest(with_entry("", entry, ""), manifest)
     inputs = make_inputs(recipe, model, entry["outputs"])
     try:
-        make_golden(model, inputs, entry["outputs"], (), lambda _: recipe.tolerance)
+        made = make_golden(model, inputs, entry["outputs"], (), lambda _: recipe.tolerance)
     except RandomOutputError:
-        return {"compare": "shape"}
-    return {}
+        return {"compare": "shape", **_for_size(model, inputs, entry["outputs"], {})}
+    return _for_size(model, inputs, entry["outputs"], made.fixture.predictions)
+
+
+def _for_size(model: Model, inputs: Arrays, outputs: Sequence[str], predictions: Arrays) -> Entry:
+    """The keys that keep a golden's files small."""
+    frozen = model.freeze(inputs, outputs)
+    if len(frozen.data) + left_out_bytes(frozen.graph) > LARGE_FILE_BYTES:
+        return {"store_graph": False, "storage": "binary"}
+    values = sum(array.size for array in (*inputs.values(), *predictions.values()))
+    return {"storage": "binary"} if values > _MOST_VALUES_AS_TEXT else {}

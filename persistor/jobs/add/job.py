@@ -4,10 +4,12 @@ import os
 import re
 import uuid
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from persistor.errors import UsageError
 from persistor.files import shown
+from persistor.fixtures.sizes import LARGE_FILE_BYTES
 from persistor.goldens.digests import SourceFinder
 from persistor.goldens.recipes import open_recipe
 from persistor.jobs.add.guessing import working_keys
@@ -38,7 +40,10 @@ def add_entry(manifest: Path, model: Path, name: str | None, options: Mapping[st
     manifest.parent.mkdir(parents=True, exist_ok=True)  # The model's path leads through it.
     *others, recipe = recipes_with(entry)
     entry["name"] = name or _free_name(model, others)
-    with open_recipe(recipe, SourceFinder(fetch=False).find(recipe)) as opened:
+    sources = SourceFinder(fetch=False).find(recipe)
+    if sum(file.path.stat().st_size for file in sources.files["model"].values()) > LARGE_FILE_BYTES:
+        recipe = replace(recipe, store_graph=False)  # It may be too large to freeze.
+    with open_recipe(recipe, sources) as opened:
         entry |= working_keys(opened, entry, manifest)
     recipes_with(entry)
     save_manifest(manifest, with_entry(text, entry, shown(manifest)))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from persistor.graphdef.composite_inputs import Composite
-from persistor.graphdef.encoded_inputs import IMAGE, TEXT
+from persistor.graphdef.encoded_inputs import AUDIO, IMAGE, TEXT
 from persistor.graphdef.index_inputs import Lookup
 from persistor.tensors import STRING, TensorSpec, float_limits, is_inexact
 
@@ -77,8 +77,8 @@ def _string_rule(spec: TensorSpec, size: int, batch: int, kind: str, sample: byt
     shape = [] if spec.shape is None and size != SIZES[0] else shape
     if kind == TEXT:
         return {"value": np.full(shape, sample.decode()).tolist()}
-    if kind == IMAGE and shape == ([1] if spec.shape else []):
-        return {"image": sample}
+    if kind in (IMAGE, AUDIO) and shape == ([1] if spec.shape else []):
+        return {kind: sample}
     np.save(file := io.BytesIO(), np.full(shape, sample))
     return {"file": file.getvalue()}
 

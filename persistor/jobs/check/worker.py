@@ -21,7 +21,9 @@ from persistor.goldens.digests import Sources
 from persistor.goldens.provenance import Findings, Origin, make_provenance
 from persistor.goldens.recipes import make_inputs, open_recipe, output_names, refuse_missing_feeds
 from persistor.goldens.staleness import Freshness
-from persistor.graphdef.fingerprint import fingerprint_tensors
+from persistor.goldens.studies import study_of
+from persistor.graphdef.outlines import filled_in, left_out_bytes
+from persistor.graphdef.tensorflow import GraphDef
 from persistor.inputs.fitting import fit
 from persistor.jobs.check.request import CheckRequest
 from persistor.manifest.description import describe_recipe
@@ -31,6 +33,8 @@ from persistor.results import Result, Status
 from persistor.tensors import Arrays
 
 _REMEDY = "Run `persistor generate`."
+# In float64 they take twice as much, and a graph holds 2 GiB.
+_MOST_BYTES_LOOKED_INTO, _MOST_BYTES_ON_REQUEST = 2**29, 2**30
 
 
 def check_one(request: CheckRequest) -> Result:
@@ -68,9 +72,11 @@ def check_one(request: CheckRequest) -> Result:
             tensors=tensors,
             repairs=computed.repairs,
         )
+        kept, graph = [name for name in expected if name in actual], None
         if result.status is Status.FAILED and not assessment.damage:
-            kept = [name for name in expected if name in actual]
-            graph = model.freeze(inputs, outputs if model.runs_frozen_graph else kept).graph
+            frozen = model.freeze(inputs, outputs if model.runs_frozen_graph else kept)
+            result, graph = _with_whole_graph(result, frozen.graph, options.allow_rounding)
+        if graph is not None:
             result = with_harmless_marked(
                 result,
                 Piece(graph, inputs, kept),
@@ -82,10 +88,24 @@ def check_one(request: CheckRequest) -> Result:
         if result.status is Status.FAILED or assessment.freshness is Freshness.STALE:
             now = _provenance(recipe, sources, model, golden)
             result = _explained(result, then, now)
-        if result.has_fault and not assessment.damage:
+        if result.has_fault and graph is not None:
             found = model_divergence(replace(golden, inputs=inputs), graph, tolerance_for)
             result = replace(result, first_divergence=found)
     return _with_damage(result, assessment.damage)
+
+
+def _with_whole_graph(
+    result: Result, graph: GraphDef, allow_rounding: bool
+) -> tuple[Result, GraphDef | None]:
+    """The graph to look into a failure with; None where it is an outline of too many weights."""
+    size = left_out_bytes(graph)
+    if size <= (_MOST_BYTES_ON_REQUEST if allow_rounding else _MOST_BYTES_LOOKED_INTO):
+        return result, filled_in(graph)
+    note = (
+        f"Rounding and the op at fault were not looked for, since the weights take "
+        f"{size / 2**30:.1f} GiB."
+    )
+    return replace(result, message=f"{result.message}\n{note}"), None
 
 
 def _load_golden(folder: Path, record: Record) -> Fixture:
@@ -103,7 +123,8 @@ def _load_golden(folder: Path, record: Record) -> Fixture:
 
 def _provenance(recipe: Recipe, sources: Sources, model: Model, golden: Fixture) -> Provenance:
     outputs = list(golden.predictions)
-    prints = fingerprint_tensors(model.freeze(golden.inputs, outputs).graph, outputs, golden.inputs)
+    study = study_of(model.freeze(golden.inputs, outputs))
+    prints = study.facts(golden.inputs, outputs).fingerprints
     findings = Findings({name: fingerprint.digest for name, fingerprint in prints.items()})
     return make_provenance(current_settings(), findings, Origin(recipe, sources))
 

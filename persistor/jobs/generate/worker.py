@@ -1,7 +1,7 @@
 """Computes one entry's fixture, in a worker."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,8 +14,10 @@ from persistor.fixtures.java import java_warnings
 from persistor.fixtures.layout import DOWNLOAD_FILE, PREVIEW_FILE, Role
 from persistor.fixtures.preview import draw_preview
 from persistor.fixtures.record import salvaged_versions
+from persistor.fixtures.shared_graphs import shared_graphs
+from persistor.fixtures.sizes import size_warnings
 from persistor.fixtures.store import Form
-from persistor.fixtures.stored import StoredFixture, load_fixture
+from persistor.fixtures.stored import StoredFixture, load_fixture, open_stored
 from persistor.goldens.causes import cause_of_drift, model_file_changes, touched_outputs
 from persistor.goldens.digests import Sources
 from persistor.goldens.drift import drifted
@@ -63,7 +65,10 @@ def generate_one(request: GenerateRequest) -> Result:
     stores_graph = recipe.store_graph and DOWNLOAD_FILE not in extra_files
     fixture = new.fixture if stores_graph else replace(new.fixture, graph=None)
     form = Form(recipe.is_binary, shares_graph=recipe.case is not None)
+    folder = store.folder(recipe.name)
+    graphs_before = set(shared_graphs(folder.parent)) if recipe.case else set()
     store.put(recipe.name, fixture, new.provenance, extra_files, form)
+    large = _large_files(folder, graphs_before)
     download = sources.download.warnings if sources.download else ()
     # The suite holds complex values and odd strings on purpose.
     is_for_java = recipe.store_graph and not isinstance(recipe.model, ReadyMade)
@@ -71,9 +76,19 @@ def generate_one(request: GenerateRequest) -> Result:
     return replace(
         result,
         message=" ".join(filter(None, [result.message, *new.provenance.notes])),
-        warnings=(*download, *new.provenance.warnings, *new.provenance.weaknesses, *java),
+        warnings=(*download, *new.provenance.warnings, *new.provenance.weaknesses, *java, *large),
         repairs=new.provenance.repairs,
     )
+
+
+def _large_files(folder: Path, graphs_before: Collection[Path]) -> list[str]:
+    """Only the case that brings a shared graph in warns of it."""
+    with open_stored(folder) as stored:
+        assert stored.record is not None
+        files = [folder / file for file in stored.record.files]
+        if stored.record.shared_graph and stored.graph_file not in graphs_before:
+            files.append(stored.graph_file)
+        return size_warnings(files)
 
 
 def _compute(recipe: Recipe, sources: Sources) -> tuple[Golden, dict[str, bytes]]:

@@ -16,6 +16,8 @@ from persistor.graphdef.nodes import (
     source_node,
     with_function_bodies,
 )
+from persistor.graphdef.outlines import Weights, is_weight
+from persistor.graphdef.serialising import refuse_too_heavy
 from persistor.graphdef.slicing import graph_of
 from persistor.graphdef.tensorflow import (
     GraphDef,
@@ -34,19 +36,27 @@ _CALLS = ("While", "If", "Case", "StatefulPartitionedCall")
 _UNORDERED = ("Random", "TruncatedNormal", "Multinomial", "LookupTableFind", "LookupTableSize")
 
 
-def freeze_function(function: ConcreteFunction) -> GraphDef:
+def freeze_function(function: ConcreteFunction, weights: Weights | None = None) -> GraphDef:
     """The function's graph with calls inlined, and constants for its variables and tables.
 
     Its inputs and outputs keep their tensor names. Updates of variables are left out, so the graph
-    computes what the function's next call would.
+    computes what the function's next call would. With `weights`, it is an outline.
     """
+    if weights is None:
+        variables = function.graph.variables
+        refuse_too_heavy(sum((v.shape.num_elements() or 0) * v.dtype.size for v in variables))
     outputs = [plain_name(tensor.name) for tensor in function.outputs]
     try:
-        graph = with_variables_as_constants(
-            function, lambda g: _refuse_reads_after_writes(g, outputs)
+        graph, left_out = with_variables_as_constants(
+            function,
+            lambda g: _refuse_reads_after_writes(g, outputs),
+            lambda values: weights is not None and is_weight(values),
         )
     except GRAPH_FAULTS as error:
         raise ModelError(f"TensorFlow cannot freeze it: {describe(error)[:600]}") from error
+    for node in graph.node:
+        if weights and node.name in left_out:
+            node.CopyFrom(weights.constant(node.name, left_out[node.name], node.attr["dtype"].type))
     _drop_idle_control_inputs(graph)
     graph = _with_tables(graph, function)
     inputs = [tensor.op.name for tensor in function.inputs if tensor.dtype != tf.resource]

@@ -7,9 +7,11 @@ import numpy as np
 
 from persistor.errors import ModelError
 from persistor.execution.session import fault_text, session_config
-from persistor.graphdef.functions import copy_of, inline_calls, make_node
+from persistor.graphdef.functions import constant_node, copy_of, inline_calls, make_node
 from persistor.graphdef.interface import PIPELINE_OPS, PLACEHOLDERS, tensor_spec
 from persistor.graphdef.nodes import data_inputs, needed_nodes, nodes_by_name, output_types
+from persistor.graphdef.outlines import Weights
+from persistor.graphdef.serialising import refuse_too_heavy
 from persistor.graphdef.slicing import graph_of, placeholder_node, prune, unique_name
 from persistor.graphdef.tensorflow import GraphDef, NodeDef, tf
 from persistor.models.freezing.tables import (
@@ -43,8 +45,12 @@ def freeze_session(
     )
 
 
-def embed_state(graph: GraphDef, state: State) -> GraphDef:
-    return portable(embed_tables(embed_variables(graph, state.variables), state.tables))
+def embed_state(graph: GraphDef, state: State, weights: Weights | None = None) -> GraphDef:
+    """With `weights` to hold the variables' values, it gives an outline."""
+    if weights is None:
+        refuse_too_heavy(sum(value.nbytes for value in state.variables.values()))
+    graph = embed_variables(graph, state.variables, weights.constant if weights else constant_node)
+    return portable(embed_tables(graph, state.tables))
 
 
 def stateful_nodes(graph: GraphDef) -> list[NodeDef]:

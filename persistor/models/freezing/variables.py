@@ -1,7 +1,7 @@
 """Puts the values of a graph's variables into the graph."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
@@ -25,8 +25,13 @@ VARIABLES = frozenset({"Variable", "VariableV2", "VarHandleOp"})
 _PASS_ON = {"Identity": 1, "Enter": 1, "Switch": 2}  # Each with its number of outputs.
 _BOOKKEEPING = ("_output_shapes", "_handle_dtypes", "_handle_shapes", "_read_only_resource_inputs")
 
+Constant = Callable[[str, np.ndarray, int], NodeDef]
+"""Makes the node for a name, values and a dtype."""
 
-def embed_variables(graph: GraphDef, values: Mapping[str, np.ndarray]) -> GraphDef:
+
+def embed_variables(
+    graph: GraphDef, values: Mapping[str, np.ndarray], constant: Constant = constant_node
+) -> GraphDef:
     """The graph with a constant for each variable that it only reads.
 
     One that it also writes stays a variable, and starts every run from its value.
@@ -41,15 +46,17 @@ def embed_variables(graph: GraphDef, values: Mapping[str, np.ndarray]) -> GraphD
     nodes = []
     for node in trial.nodes:
         if node.name in written:
-            nodes += _self_initialising(node, values[node.name], taken)
+            nodes += _self_initialising(node, values[node.name], taken, constant)
         elif node.name in variables:
-            nodes.append(constant_node(node.name, values[node.name], node.attr["dtype"].type))
+            nodes.append(constant(node.name, values[node.name], node.attr["dtype"].type))
         else:
             nodes.append(node)
     return graph_of(nodes, trial.graph)
 
 
-def _self_initialising(variable: NodeDef, value: np.ndarray, taken: set[str]) -> list[NodeDef]:
+def _self_initialising(
+    variable: NodeDef, value: np.ndarray, taken: set[str], constant: Constant
+) -> list[NodeDef]:
     kind = variable.attr["dtype"].type
     storage, start, reset = (
         unique_name(f"{variable.name}/{part}", taken) for part in ("storage", "start", "reset")
@@ -59,12 +66,12 @@ def _self_initialising(variable: NodeDef, value: np.ndarray, taken: set[str]) ->
     if not is_resource:
         holder.attr["shape"].shape.CopyFrom(tf.TensorShape(value.shape).as_proto())
         assign = make_node(variable.name, "Assign", [storage, start], T=kind)
-        return [holder, constant_node(start, value, kind), assign]
+        return [holder, constant(start, value, kind), assign]
     holder.attr["shape"].CopyFrom(variable.attr["shape"])
     holder.attr["shared_name"].s = storage.encode()
     return [
         holder,
-        constant_node(start, value, kind),
+        constant(start, value, kind),
         make_node(reset, "AssignVariableOp", [storage, start], dtype=kind),
         make_node(
             variable.name, "Identity", [storage, f"^{reset}"], T=tf.resource.as_datatype_enum

@@ -12,7 +12,8 @@ from persistor.graphdef.canonical import canonical
 from persistor.graphdef.effects import leaves_state, refuse_untrusted
 from persistor.graphdef.interface import numpy_dtype
 from persistor.graphdef.naming import expose
-from persistor.graphdef.serialising import MAX_GRAPH_BYTES, graph_bytes
+from persistor.graphdef.outlines import Weights
+from persistor.graphdef.serialising import graph_bytes
 from persistor.graphdef.tensorflow import function_calls_with, tf, unregister_function
 from persistor.models.freezing.function import ConcreteFunction, freeze_function
 from persistor.models.keras.intermediates import select_intermediates
@@ -68,6 +69,7 @@ class KerasModel:
         self._notes = (*notes, _RESET) if self._states else notes
         self._warnings = warnings
         self._is_file = is_file
+        self._weights = Weights() if options.outline else None
         self._traces: dict[frozenset[str], Trace] = {}
         self._parts: dict[tuple[frozenset[str], frozenset[str]], _Part] = {}
         self._selections: dict[tuple[tuple[str, ...], ...], tuple[list[str], dict[str, str]]] = {}
@@ -177,6 +179,8 @@ class KerasModel:
         self._traces.clear()
         self._parts.clear()
         self._selections.clear()
+        if self._weights:
+            self._weights.release()
         for function in functions:
             # Wrapping registered the bodies of loops once more, and nothing else takes that back.
             for body in function.graph.as_graph_def().library.function:
@@ -249,14 +253,8 @@ class KerasModel:
 
     def _frozen(self, part: _Part) -> FrozenGraph:
         if part.frozen is None:
-            size = sum(v.shape.num_elements() * v.dtype.size for v in part.function.graph.variables)
-            if size > MAX_GRAPH_BYTES:
-                raise ModelError(
-                    f"the weights of {self.label} take {size:,} bytes, and a frozen graph holds at "
-                    "most 2 GiB. Make fixtures of its parts."
-                )
             with self._reset_state():
-                graph = freeze_function(part.function)
+                graph = freeze_function(part.function, self._weights)
             inputs = dict(zip(part.inputs, (t.name for t in part.function.inputs), strict=False))
             outputs = dict(zip(part.outputs, (t.name for t in part.function.outputs), strict=True))
             graph = canonical(expose(graph, inputs, outputs), part.outputs, part.inputs)
