@@ -31,7 +31,8 @@ class Outputs:
         others = [name for name in plan.left_out if name not in plan.naming.given]
         # An output that is left out still keeps its namesake from the others.
         named = pair_by_name([*compared, *others], self.ports, plan.naming, "output")
-        free = [port for port in self.ports if port not in named.values()]
+        taken = set(named.values())
+        free = [port for port in self.ports if port not in taken]
         forced, left = pair_by_shape([n for n in compared if n not in named], free, self._cost)
         pairs = {name: port for name, port in (named | forced).items() if name in compared}
         return Pairing(pairs, forced, {n: [p.name for p in ports] for n, ports in left.items()})

@@ -7,7 +7,7 @@ from persistor.fixtures.layout import Role
 from persistor.fixtures.stored import open_stored
 from persistor.targets.engines.protocol import Engine
 from persistor.targets.plan import Plan
-from persistor.targets.ports import find_port
+from persistor.targets.ports import PortIndex
 from persistor.tensors import Arrays
 
 
@@ -38,4 +38,4 @@ def _is_fed(name: str, plan: Plan, engine: Engine) -> bool:
     own_name = plan.naming.own_name(name)
     if engine.inputs is None:
         return own_name in plan.order.inputs
-    return name not in plan.left_out and find_port(own_name, engine.inputs) is not None
+    return name not in plan.left_out and PortIndex(engine.inputs).find(own_name) is not None

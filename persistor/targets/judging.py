@@ -18,6 +18,9 @@ from persistor.targets.plan import Plan
 from persistor.targets.ports import MisfitError
 from persistor.tensors import Arrays
 
+# Each looks through all the outputs, and a message shows no more failures than this.
+_MOST_HINTS = 5
+
 
 @dataclass(frozen=True)
 class Answer:
@@ -65,9 +68,14 @@ def verdicts_on(answer: Answer, *, evidence: bool) -> tuple[TensorResult, ...]:
     golden = outputs.golden.outputs
 
     def with_hint(verdict: TensorResult) -> TensorResult:
-        hint = failure_hint(verdict.name, answer.pairing.pairs[verdict.name], outputs)
-        return replace(verdict, message=verdict.message + hint)
+        port = answer.pairing.pairs[verdict.name]
+        hint = failure_hint(verdict.name, port, outputs)
+        message = verdict.message
+        if hint or port.quantisation:  # A wider rtol is the remedy for neither.
+            message = message.partition(" It would pass with ")[0]
+        return replace(verdict, message=message + hint)
 
     found = compare_all(golden, answer.arrays, outputs.plan.tolerance_for)
-    found = tuple(verdict if verdict.passed else with_hint(verdict) for verdict in found)
+    hinted = [verdict.name for verdict in found if not verdict.passed][:_MOST_HINTS]
+    found = tuple(with_hint(verdict) if verdict.name in hinted else verdict for verdict in found)
     return add_evidence(found, golden, answer.arrays) if evidence else found

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from persistor.errors import did_you_mean
-from persistor.targets.ports import MisfitError, Port, find_port, ports_text
+from persistor.targets.ports import MisfitError, Port, PortIndex, ports_text
 
 Seeker = TypeVar("Seeker")
 Offer = TypeVar("Offer")
@@ -48,20 +48,20 @@ def pair_by_name(
     goldens: Iterable[str], ports: Sequence[Port], naming: Naming, role: str
 ) -> dict[str, Port]:
     """By `names` first, and then by an equal name, among the ports that `names` leaves."""
-    goldens, pairs = list(goldens), {}
+    goldens, index, pairs = list(goldens), PortIndex(ports), {}
     for golden in filter(naming.given.__contains__, goldens):
-        if (port := find_port(name := naming.given[golden], ports)) is None:
+        if (port := index.find(name := naming.given[golden])) is None:
             hint = did_you_mean(name, (port.name for port in ports))
             raise MisfitError(
                 f"the target has no {role} '{name}'.{hint} Its {role}s: {ports_text(ports)}.",
                 naming.places[golden],
             )
         pairs[golden] = port
-    for golden in goldens:
-        free = [port for port in ports if port not in pairs.values()]
-        found = find_port(golden, free) or find_port(naming.spellings.get(golden, golden), free)
-        if found:
-            pairs.setdefault(golden, found)
+    taken = set(pairs.values())
+    for golden in (golden for golden in goldens if golden not in naming.given):
+        found = index.find(golden) or index.find(naming.spellings.get(golden, golden))
+        if found and found not in taken:
+            pairs[golden] = found
     return pairs
 
 

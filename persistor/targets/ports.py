@@ -54,10 +54,14 @@ def ports_text(ports: Iterable[Port]) -> str:
     return listed(map(str, ports))
 
 
-def find_port(name: str, ports: Sequence[Port]) -> Port | None:
-    """A port's own name comes before another's alias, and `x` is `x:0`."""
-    aliased = {plain_name(alias): port for port in ports for alias in port.aliases}
-    plain = {plain_name(port.name): port for port in ports}
-    known = aliased | plain | {port.name: port for port in ports}
-    found = find_name(name, known)
-    return None if found is None else known[found]
+class PortIndex:
+    """Finds ports by any spelling. A port's own name comes before another's alias."""
+
+    def __init__(self, ports: Sequence[Port]) -> None:
+        aliased = {plain_name(alias): port for port in ports for alias in port.aliases}
+        plain = {plain_name(port.name): port for port in ports}
+        self._known = aliased | plain | {port.name: port for port in ports}
+
+    def find(self, name: str) -> Port | None:
+        found = find_name(name, self._known)
+        return None if found is None else self._known[found]

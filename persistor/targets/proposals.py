@@ -91,6 +91,19 @@ def propose(probes: Sequence[Probe], held: Tolerance) -> list[Proposal]:
     return [Proposal({**kind, "mismatch": round_up(_LOSS_MARGIN * wrong / size)}, figure)]
 
 
+def telling_figure(probes: Sequence[Probe]) -> Agreement | None:
+    """By the comparison that suits an output best, where it is held to its values."""
+    return next(iter(_other_figures(probes).values()), None)
+
+
+def _other_figures(probes: Sequence[Probe]) -> dict[str, Agreement]:
+    found = {
+        kind: [agreement for probe in probes if (agreement := probe.others.get(kind))]
+        for kind in probes[0].others
+    }
+    return {kind: pooled(cases) for kind, cases in found.items() if len(cases) == len(probes)}
+
+
 def _suitable(name: str, golden: np.ndarray) -> list[str]:
     is_image = sum(side >= _SMALLEST_SIDE for side in golden.shape[1:]) >= 2
     if not is_float(golden.dtype):
@@ -107,15 +120,10 @@ def _suitable(name: str, golden: np.ndarray) -> list[str]:
 
 def _by_other_comparisons(probes: Sequence[Probe], held: Tolerance) -> Iterator[Proposal]:
     """Raises if the most telling one finds too little agreement, and drops any other that does."""
-    is_first = True
-    for kind in probes[0].others:
-        found = [agreement for probe in probes if (agreement := probe.others.get(kind))]
-        if len(found) < len(probes):
-            continue
+    for rank, (kind, agreement) in enumerate(_other_figures(probes).items()):
         keys = {**_kind_keys(held, kind), **({"k": 1} if kind == "top_k" else {})}
-        if is_first or pooled(found).reached >= _LEAST_AGREEMENT:
-            yield _threshold(probes[0].verdict.name, pooled(found), keys)
-        is_first = False
+        if rank == 0 or agreement.reached >= _LEAST_AGREEMENT:
+            yield _threshold(probes[0].verdict.name, agreement, keys)
 
 
 def _kind_keys(held: Tolerance, kind: str | None) -> Keys:
@@ -126,16 +134,22 @@ def _kind_keys(held: Tolerance, kind: str | None) -> Keys:
     return options if kind == "values" else {"compare": kind, **options}
 
 
+def figure_of(agreement: Agreement) -> str:
+    """Without the threshold that it was measured under."""
+    if agreement.least is None:
+        return agreement_text(agreement)
+    among = f" of {agreement.total:,} {agreement.unit}" if agreement.total > 1 else ""
+    return f"the least {agreement.measure}{among} is {figure_text(agreement.least)}"
+
+
 def _threshold(name: str, agreement: Agreement, keys: Keys) -> Proposal:
+    figure = figure_of(agreement)
     if agreement.least is None:
         spared = agreement.agreeing - (agreement.total >= _SAMPLES_TO_SPARE_ONE)
         digits = max(2, len(str(agreement.total)))
         least = math.floor(spared / max(agreement.total, 1) * 10**digits + 1e-6) / 10**digits
-        figure = agreement_text(agreement)
     else:
         least = round(1 - round_up(max(_LOSS_MARGIN * (1 - agreement.least), _LEAST_LOSS)), 12)
-        count = f"{agreement.total:,} {agreement.unit}" if agreement.total > 1 else "one"
-        figure = f"the least {agreement.measure} of {count} is {figure_text(agreement.least)}"
     if agreement.reached < _LEAST_AGREEMENT or not agreement.total:
         raise NoThresholdError(f"{name}: {figure}.")
     return Proposal({**keys, "min": least}, figure)

@@ -211,6 +211,13 @@ def test_a_share_is_of_all_the_cases_and_the_target_is_opened_once(run):
     assert Path("opened.txt").read_text().count("opened") == 2
 
 
+def test_an_int8_file_without_a_threshold_hears_how_its_classes_agree(run):
+    outcome = run("check --target *", "int8: {model: int8.tflite, outputs: [scores]}")
+    assert whole(outcome)["int8"]["status"] == "failed"
+    assert "scores: top-1 agrees on 10 of 10 samples. If it is meant" in outcome.out
+    assert "would pass with" not in outcome.out
+
+
 def test_one_bad_target_costs_no_other_and_is_told_at_its_line(run):
     Path("cut.tflite").write_bytes(Path("net.tflite").read_bytes()[:200])
     for file in ("junk.onnx", "junk.xml", "net.pt"):

@@ -16,6 +16,7 @@ from persistor.targets.engines.protocol import Engine
 from persistor.targets.golden import Golden
 from persistor.targets.judging import answer_for, verdicts_on, weaknesses_of
 from persistor.targets.plan import make_plan
+from persistor.targets.pooling import measured, pool
 from persistor.targets.ports import MisfitError, Port, Quantisation
 
 F32 = np.dtype(np.float32)
@@ -234,3 +235,17 @@ def test_a_tolerance_that_cannot_fail_or_cannot_apply_is_told():
     assert "could hardly fail" in weaknesses_of(golden, loose)["y"]
     with pytest.raises(MisfitError, match="k is 9"):
         weaknesses_of(golden, plan_for({"x": A}, {"y": A}, "tolerance: {compare: top_k, k: 9}"))
+
+
+@pytest.mark.parametrize(
+    ("answers", "passed"),
+    [([[1], [1], [1], [0]], True), ([[1], [1], [0], [0]], False), ([[1]] * 9 + [[1, 1]], False)],
+    ids=["enough", "too few", "another shape"],
+)
+def test_mismatch_is_a_share_of_all_cases_but_no_share_outweighs_a_shape(answers, passed):
+    golden, cases = Golden({"x": A}, {}, {"y": np.array([1])}), {}
+    plan = plan_for(golden.inputs, golden.outputs, "tolerance: {mismatch: 0.25}")
+    for number, ids in enumerate(answers):
+        answer = answer_for(golden, Computing([port()], lambda _, y=ids: {"y": np.array(y)}), plan)
+        cases[str(number)] = measured(verdicts_on(answer, evidence=False), answer)["y"]
+    assert pool(cases).verdict.passed == passed

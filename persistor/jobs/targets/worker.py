@@ -19,10 +19,12 @@ from persistor.targets.judging import answer_for, verdicts_on, weaknesses_of
 from persistor.targets.plan import Plan, make_plan
 from persistor.targets.pooling import Measured, Pooled, measured, pool
 from persistor.targets.ports import MisfitError
-from persistor.targets.proposals import Probe, probe
+from persistor.targets.proposals import Probe, figure_of, probe, telling_figure
 
 # Pictures are the bulk of a result, and the page shows no more than this many.
 _CASES_WITH_EVIDENCE = 100
+# `check` takes further figures only in case it fails, so they must cost little.
+_MOST_VALUES_PROBED = 2**20
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,7 @@ def perform(request: TargetRequest) -> Result:
         warnings=_once([*engine.warnings, *(w for o in outcomes for w in o.warnings), *weak]),
         adaptations=_once(text for outcome in outcomes for text in outcome.adaptations),
         repairs=engine.repairs,
+        notes=engine.notes,
     )
 
 
@@ -92,6 +95,9 @@ def _run_case(case: Case, engine: Engine, plan: Plan, *, evidence: bool, probes:
     answer = answer_for(golden, engine, plan)
     verdicts = verdicts_on(answer, evidence=evidence)
 
+    is_small = sum(values.size for values in golden.outputs.values()) <= _MOST_VALUES_PROBED
+    has_no_threshold = not plan.target.tolerance.given()
+
     def probed(verdict: TensorResult) -> Probe:
         name = verdict.name
         return probe(verdict, golden.outputs[name], answer.arrays[name], plan.tolerance_for(name))
@@ -100,7 +106,11 @@ def _run_case(case: Case, engine: Engine, plan: Plan, *, evidence: bool, probes:
         case.recipe.name,
         case.recipe.case or "",
         measured(verdicts, answer),
-        {verdict.name: probed(verdict) for verdict in verdicts if probes},
+        {
+            verdict.name: probed(verdict)
+            for verdict in verdicts
+            if probes or (is_small and has_no_threshold)
+        },
         weaknesses,
         answer.adaptations,
         answer.outputs.run.warnings,
@@ -117,11 +127,24 @@ def _judged(key: ResultKey, outcomes: Sequence[_Outcome]) -> TargetResult:
     tensors = tuple(output.verdict for output in outputs.values())
     status = Status.PASSED if all(tensor.passed for tensor in tensors) else Status.FAILED
     message = "\n".join(output.text for output in outputs.values())
+    advice = [line for t in tensors if not t.passed for line in _advice(t.name, outcomes)][:1]
     if outcomes[0].case:
         cases = tuple(_case_result(key, outcome, outputs) for outcome in outcomes)
-        return replace(_whole(key, status, message, cases), tensors=tensors)
+        return replace(_whole(key, status, "\n".join([message, *advice]), cases), tensors=tensors)
     own = outcomes[0].verdicts
-    return replace(_whole(key, status, failure_text(own) or message), tensors=own)
+    message = "\n".join([failure_text(own) or message, *advice])
+    return replace(_whole(key, status, message), tensors=own)
+
+
+def _advice(name: str, outcomes: Sequence[_Outcome]) -> list[str]:
+    """For an output that failed by its values, as any quantised one does."""
+    probes = [outcome.probes[name] for outcome in outcomes if name in outcome.probes]
+    if len(probes) < len(outcomes) or not (agreement := telling_figure(probes)):
+        return []
+    return [
+        f"{name}: {figure_of(agreement)}. If it is meant to be approximate, "
+        "`persistor calibrate` proposes a threshold."
+    ]
 
 
 def _case_result(key: ResultKey, outcome: _Outcome, outputs: Mapping[str, Pooled]) -> Result:

@@ -18,7 +18,9 @@ class Program(Engine):
 
     def run(self, feeds: Arrays) -> Arrays:
         more = None if self._path else {"graph": None}
-        return exchange(self._command, self._path or Path(), feeds, self._outputs, more=more).arrays
+        reply = exchange(self._command, self._path or Path(), feeds, self._outputs, more=more)
+        self.notes = tuple(dict.fromkeys([*self.notes, *reply.notes]))
+        return reply.arrays
 
     def close(self) -> None:
         stop(self._command)

@@ -13,6 +13,7 @@ from persistor.targets.ports import MisfitError, Port, Quantisation
 from persistor.tensors import STRING, Arrays, as_array
 
 _DEFAULT_SIGNATURE = "serving_default"
+_DELEGATE_FAULT = "(TfLiteXNNPackDelegate) failed to prepare"
 
 
 class _Details(TypedDict):
@@ -28,6 +29,7 @@ class LiteRt(Engine):
     def __init__(self, path: Path, order: Order) -> None:
         litert = import_extra("ai_edge_litert.interpreter", "litert")
         self._open = functools.partial(litert.Interpreter, model_path=str(path), num_threads=1)
+        self._plain_kernels = litert.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
         self._label, self._is_used = path.name, False
         with native_faults(f"LiteRT cannot open {path.name}"):
             self._interpreter = lite = self._open()
@@ -45,11 +47,25 @@ class LiteRt(Engine):
     def run(self, feeds: Arrays) -> Arrays:
         with native_faults(f"LiteRT cannot run {self._label}"):
             self._forget_last_run()
-            if self._key is None:
+            try:
                 given = self._invoke(feeds)
-            else:
-                given = self._interpreter.get_signature_runner(self._key)(**feeds)
+            except RuntimeError as error:
+                if _DELEGATE_FAULT not in str(error):
+                    raise
+                self._do_without_delegate(str(error))
+                given = self._invoke(feeds)
         return {name: as_array(values, name) for name, values in given.items()}
+
+    def _do_without_delegate(self, fault: str) -> None:
+        """XNNPACK takes on some ops of older files, and then refuses them."""
+        self._open = functools.partial(
+            self._open, experimental_op_resolver_type=self._plain_kernels
+        )
+        self._interpreter = self._open()
+        self.notes = (
+            "it ran on LiteRT's plain kernels, as an app would have to, since the default delegate "
+            f"refuses it: {fault.partition('Node number')[0].strip() or fault}",
+        )
 
     def _forget_last_run(self) -> None:
         """Recurrent layers keep their state. Nothing resets one that is held in a resource."""
@@ -61,6 +77,8 @@ class LiteRt(Engine):
 
     def _invoke(self, feeds: Arrays) -> Mapping[str, np.ndarray]:
         lite = self._interpreter
+        if self._key is not None:
+            return lite.get_signature_runner(self._key)(**feeds)
         for name, values in feeds.items():
             lite.resize_tensor_input(self._fed[name]["index"], np.array(values.shape, np.int32))
         lite.allocate_tensors()

@@ -33,6 +33,7 @@ class Engine(ABC):
     """Those that it declares. It may give others."""
     warnings: tuple[str, ...] = ()
     repairs: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
 
     @abstractmethod
     def run(self, feeds: Arrays) -> Arrays:
