@@ -43,6 +43,11 @@ class Outputs:
         if (axis := self._class_axis(name, port)) is not None:
             values, port = values.argmax(axis).astype(expected.dtype), Port(port.name)
             phrases = [f"its scores become a mask, by the best class along axis {axis}"]
+        elif self._gives_labels(name, port):
+            labels = values.reshape(*expected.shape[:-1], 1)
+            values = (labels == np.arange(expected.shape[-1])).astype(expected.dtype)
+            values[~values.any(axis=-1)] = np.nan  # A class that the golden lacks must not pass.
+            phrases = ["its labels are held against the golden's best classes"]
         if form := self._form(name, values.shape):
             values = form.move.undo(values).reshape(expected.shape)
             phrases += form.phrases()
@@ -50,7 +55,7 @@ class Outputs:
         return Adapted(typed.values, (*phrases, *typed.phrases))
 
     def _cost(self, name: str, port: Port) -> int | None:
-        if self._class_axis(name, port) is not None:
+        if self._class_axis(name, port) is not None or self._gives_labels(name, port):
             return 4
         form = self._form(name, self.run.arrays[port.name].shape)
         unlike = dtypes.unlikeness(self.golden.outputs[name].dtype, port)
@@ -68,6 +73,20 @@ class Outputs:
         if self.plan.layout_of(name) and move is Move.NONE and expected.ndim > 2:
             moves.append(Move.LAST)
         return output_form(expected.shape, given, moves)
+
+    def _gives_labels(self, name: str, port: Port) -> bool:
+        """Whether `iou` is to judge the golden's class scores, and the target goes on to a mask."""
+        expected, values = self.golden.outputs[name], self.run.arrays[port.name]
+        tolerance = self.plan.tolerance_for(name)
+        return (
+            tolerance.compare == "iou"
+            and tolerance.option("axis") in (None, -1, expected.ndim - 1)
+            and is_float(expected.dtype)
+            and expected.ndim > 3
+            and expected.shape[-1] > 1
+            and values.dtype.kind in "iu"
+            and output_form(expected.shape[:-1], values.shape, [Move.NONE]) is not None
+        )
 
     def _class_axis(self, name: str, port: Port) -> int | None:
         """Where the golden holds a mask of labels, and the target stops before the ArgMax."""

@@ -229,6 +229,14 @@ def test_scores_become_a_mask_where_the_golden_holds_one():
     assert "its scores become a mask" in said
 
 
+@pytest.mark.parametrize(("offset", "passes"), [(0, True), (3, False)])
+def test_a_mask_is_held_to_the_goldens_best_classes_under_iou(offset, passes):
+    engine = Computing([port("x", IMAGES.shape)], lambda x: {"mask": x.argmax(3) + offset})
+    scores = IMAGES if passes else IMAGES + np.array([9, 0, 0], F32)
+    failures, _ = judge({"x": scores}, {"logits": scores}, engine, "tolerance: {compare: iou}")
+    assert (not failures) == passes
+
+
 def test_a_tolerance_that_cannot_fail_or_cannot_apply_is_told():
     golden = Golden({"x": A}, {}, {"y": A})
     loose = plan_for({"x": A}, {"y": A}, "tolerance: {atol: 5}")

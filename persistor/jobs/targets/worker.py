@@ -67,9 +67,8 @@ def perform(request: TargetRequest) -> Result:
         whole,
         cases=(*whole.cases, *errors),
         warnings=_once([*engine.warnings, *(w for o in outcomes for w in o.warnings), *weak]),
-        adaptations=_once(text for outcome in outcomes for text in outcome.adaptations),
+        adaptations=_once([*engine.notes, *(text for o in outcomes for text in o.adaptations)]),
         repairs=engine.repairs,
-        notes=engine.notes,
     )
 
 
