@@ -46,24 +46,25 @@ class Generation:
         self._store, self._options, self._permissions = store, options, permissions
         self._finder = SourceFinder(options.fetch)
         self._records_before: dict[str, Stamp | None] = {}
+        self._entries: dict[str, str] = {}
 
-    def run(self, recipes: Sequence[Recipe], prune: Sequence[str] = ()) -> Results:
+    def run(self, recipes: Iterable[Recipe], prune: Sequence[str] = ()) -> Results:
         store = self._store
         recover(store.root)
         # First, since a renamed entry's folder may lie inside the old one's.
         yield from map(self._prune, prune)
         self._sweep(name.rpartition("/")[0] for name in prune)
-        has_golden, entries = False, entries_by_case(recipes)
+        has_golden = False
         try:
             steps = map(self._step, recipes)
-            job = run_in_lanes(steps, self._options.execution, entries)
+            job = run_in_lanes(steps, self._options.execution, self._entries)
             with contextlib.closing(job) as results:
                 for result in results:
                     has_golden |= result.status in _STORED
                     yield result
         finally:
             recover(store.root)
-            self._sweep(entries.values())
+            self._sweep(self._entries.values())
             if has_golden or any(self._record_stamp(name) for name in self._rewritten()):
                 store.protect_line_ends()
 
@@ -97,6 +98,7 @@ class Generation:
 
     def _step(self, recipe: Recipe) -> Task | Result:
         store, allowed = self._store, self._permissions
+        self._entries |= entries_by_case([recipe])  # One by one, since a suite comes as a stream.
         try:
             sources = self._finder.find(recipe)
             assessment = assess(recipe, sources, store)

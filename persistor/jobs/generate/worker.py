@@ -22,6 +22,7 @@ from persistor.goldens.causes import cause_of_drift, model_file_changes, touched
 from persistor.goldens.digests import Sources
 from persistor.goldens.drift import drifted
 from persistor.goldens.keeping import keep
+from persistor.goldens.movement import with_movement
 from persistor.goldens.provenance import Origin
 from persistor.goldens.ready_made import ready_made_golden
 from persistor.goldens.recipes import make_inputs, open_recipe, output_names
@@ -62,10 +63,16 @@ def generate_one(request: GenerateRequest) -> Result:
         return replace(result, message=f"{result.message}\n{hint}")
     if result.status is Status.FAILED:
         result = replace(result, status=Status.UPDATED, message=f"accepted. {result.message}")
+    result = replace(
+        result, message=" ".join(filter(None, [result.message, *new.provenance.notes]))
+    )
+    folder = store.folder(recipe.name)
+    if result.status is Status.UPDATED:
+        evidence = request.options.evidence
+        result = with_movement(result, folder, assessment.record, new.fixture, evidence=evidence)
     stores_graph = recipe.store_graph and DOWNLOAD_FILE not in extra_files
     fixture = new.fixture if stores_graph else replace(new.fixture, graph=None)
     form = Form(recipe.is_binary, shares_graph=recipe.case is not None)
-    folder = store.folder(recipe.name)
     graphs_before = set(shared_graphs(folder.parent)) if recipe.case else set()
     store.put(recipe.name, fixture, new.provenance, extra_files, form)
     large = _large_files(folder, graphs_before)
@@ -75,7 +82,6 @@ def generate_one(request: GenerateRequest) -> Result:
     java = java_warnings(fixture) if is_for_java and not recipe.is_binary else ()
     return replace(
         result,
-        message=" ".join(filter(None, [result.message, *new.provenance.notes])),
         warnings=(*download, *new.provenance.warnings, *new.provenance.weaknesses, *java, *large),
         repairs=new.provenance.repairs,
     )
