@@ -14,7 +14,7 @@ def blocks(page):
 
 def save_if_a_file(text):
     """Saves a block whose first line is a comment that names its file, and gives the path."""
-    if named := re.match(r"# (\S+\.\w+)\n", text):
+    if named := re.match(r"(?:#|//) (\S+\.\w+)\n", text):
         path = Path(named[1])
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text, encoding="utf-8")

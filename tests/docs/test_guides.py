@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 
@@ -40,6 +41,8 @@ def run(command, persistor):
     [("guides/test-an-importer.md", 10), ("reference/pytest.md", 4), ("reference/suite.md", 4)],
 )
 def test_the_page_works_as_written(persistor, page, count):
+    if "js" in dict(blocks(page)) and not shutil.which("node"):
+        pytest.skip("Node.js is not installed")
     commands = []
     for language, text in blocks(page):
         if language != "console":
