@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from persistor.compare.comparison import Comparison, Pair, comparison
+from persistor.compare.kinds.values import judge as judge_values
 from persistor.compare.tolerance import Tolerance, ToleranceFor
 from persistor.errors import UsageError
 from persistor.results import TensorResult
@@ -55,7 +56,7 @@ def judge_one(pair: Pair, tolerance: Tolerance) -> TensorResult:
     kind = comparison(tolerance.compare)
     if not (misfit := kind.misfit(golden, tolerance)):
         return kind.judge(pair, tolerance)
-    found = judge_one(pair, tolerance.by_values())
+    found = judge_values(pair, tolerance.by_values(), advises=False)
     note = f"It was compared by values, as {tolerance.compare} does not suit it: {misfit}."
     return found if found.passed else replace(found, message=f"{found.message} {note}")
 

@@ -270,4 +270,4 @@ class Recipe:
     def tolerance_for(self, name: str, spellings: Mapping[str, str]) -> Tolerance:
         """The tolerance of a tensor. `spellings` gives the model's name for each listed output."""
         override = self._overrides.by_name(self.outputs or {}, spellings).get(name)
-        return self.tolerance if override is None else override.over(self.tolerance)
+        return (override or NO_OVERRIDE).over(self.tolerance).respelt(spellings)

@@ -2,12 +2,15 @@
 
 import json
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
+from persistor.reports import markdown_markup as markdown
 from persistor.reports.writing import STANDARD_OUTPUT, ReportOptions, write_report
 from persistor.suite.labels import Label
 from persistor.suite.left_out import LEFT_OUT
+
+_ROOM_FOR_OPS = 50_000
 
 
 def print_catalogue(cases: Sequence[Label], options: ReportOptions, *, left_out: bool) -> None:
@@ -20,7 +23,13 @@ def print_catalogue(cases: Sequence[Label], options: ReportOptions, *, left_out:
         ]
         document = {"version": 1, "cases": listing, "left_out": reasons}
         write_report(options.json, [f"{json.dumps(document, indent=1)}\n".encode()])
-    if options.json != STANDARD_OUTPUT:
+    if options.markdown:
+        counts = Counter(case.op for case in cases)
+        rows = ([markdown.code(op), f"{count:,}"] for op, count in counts.items())
+        heading = f"### persistor suite: {len(cases):,} cases of {len(counts):,} ops"
+        table = markdown.table(("Op", "Cases"), rows, len(counts), _ROOM_FOR_OPS)
+        write_report(options.markdown, [markdown.document(heading, table)])
+    if STANDARD_OUTPUT not in (options.json, options.markdown):
         print(*(case.path for case in cases), sep="\n", flush=True)
     by_reason = defaultdict(list)
     for op, reason in reasons.items():

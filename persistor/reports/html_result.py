@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from persistor.reports.html_markup import Content, Markup, table, tag
 from persistor.reports.scoreboard import OUTCOMES, failure_kind
-from persistor.reports.wording import divergence_term, fault_word
+from persistor.reports.wording import divergence_term, fault_word, tensor_verdict
 from persistor.results import Divergence, Evidence, Result, Status, TensorResult
 
 # A fixture may hold thousands of intermediates. The JSON report has them all.
@@ -158,6 +158,6 @@ def _tensor_row(tensor: TensorResult) -> Markup:
     return tag(
         "tr",
         tag("td", tensor.name),
-        tag("td", label_text(verdict), class_=verdict),
+        tag("td", tensor_verdict(tensor, label_text(verdict)), class_=verdict),
         (tag("td", number) for number in (f"{tensor.mismatched:,}", *errors)),
     )

@@ -3,10 +3,16 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from persistor.compare.agreement import agreement_text
 from persistor.reports.markdown_markup import code, code_block, document, fitting, left_out, table
 from persistor.reports.terminal import is_noteworthy
-from persistor.reports.wording import change_notes, counts_text, full_message, qualifiers, subject
+from persistor.reports.wording import (
+    change_notes,
+    counts_text,
+    full_message,
+    qualifiers,
+    subject,
+    tensor_verdict,
+)
 from persistor.results import Change, Result, Status, TensorResult
 
 # In bytes. Together they stay below the 65,536 characters of a comment on GitHub.
@@ -15,11 +21,6 @@ _ROOM_FOR_TENSORS, _ROOM_FOR_MESSAGES = 18_000, 26_000
 _TENSORS_FOR_A_RESULT = 10
 _MOST_ROUTINE_ROWS = 20
 _MOST_OPEN_MESSAGES = 10
-_CHANGES = {
-    Change.WITHIN_TOLERANCE: "within tolerance",
-    Change.SHAPE: "other shape",
-    Change.DTYPE: "other dtype",
-}
 
 
 def markdown_report(results: Sequence[Result], command: str = "", *, strict: bool = False) -> bytes:
@@ -108,11 +109,7 @@ def _is_telling(tensor: TensorResult) -> bool:
 
 
 def _figures(tensor: TensorResult) -> list[str]:
-    verdict = "passed" if tensor.passed else "failed"
-    if tensor.change:
-        verdict = _CHANGES.get(tensor.change, tensor.change)
-    if tensor.agreement:
-        verdict += f": {agreement_text(tensor.agreement)}"
+    verdict = tensor_verdict(tensor, "passed" if tensor.passed else "failed")
     errors = ("" if error is None else f"{error:.3g}" for error in (tensor.max_abs, tensor.max_rel))
     return [verdict, f"{tensor.mismatched:,}", *errors]
 

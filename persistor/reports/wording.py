@@ -4,9 +4,15 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+from persistor.compare.agreement import agreement_text
 from persistor.errors import listed
-from persistor.results import Divergence, Result, Status
+from persistor.results import Change, Divergence, Result, Status, TensorResult
 
+_CHANGES = {
+    Change.WITHIN_TOLERANCE: "within tolerance",
+    Change.SHAPE: "other shape",
+    Change.DTYPE: "other dtype",
+}
 _FAULTS = {Status.FAILED: "wrong", Status.ERROR: "raises", Status.UNSUPPORTED: "unsupported"}
 
 
@@ -74,6 +80,13 @@ def qualifiers(result: Result) -> list[str]:
         "NaN only": result.nan_only,
     }
     return [word for word, holds in facts.items() if holds]
+
+
+def tensor_verdict(tensor: TensorResult, word: str) -> str:
+    """The word for its status, or else its change, and the figure that it reached."""
+    if tensor.change:
+        word = _CHANGES.get(tensor.change, tensor.change)
+    return f"{word}: {agreement_text(tensor.agreement)}" if tensor.agreement else word
 
 
 def counts_text(results: Sequence[Result]) -> str:

@@ -2,6 +2,7 @@
 
 import json
 from fractions import Fraction
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from persistor.compare import Tolerance, ToleranceOverride
 from persistor.errors import MismatchError, UsageError
 from persistor.fixtures.fixture import Fixture
 from persistor.fixtures.store import Store
+from persistor.manifest.loading import parse_manifest
 from persistor.pytest_plugin.golden import GoldenChecks
 from persistor.tensors import DTYPES
 from tests.compare.judging import held, judged
@@ -135,3 +137,11 @@ def test_golden_check_takes_them(tmp_path):
     check(np.eye(5)[[0, 1, 2, 3, 0]], mismatch=0.08)
     with pytest.raises(MismatchError, match="top-1 agrees on 3 of 5"):
         check(np.eye(5)[[0, 1, 2, 0, 0]], compare="top_k", min=0.8)
+
+
+def test_outputs_under_with_may_be_spelt_as_the_entry_lists_them():
+    keys = "{compare: iou, with: [labels], count: found}"
+    text = f"models: [{{name: m, model: m, outputs: {{boxes: {keys}, labels: , found: }}}}]"
+    [recipe] = parse_manifest(text, Path("models.yaml"))
+    spellings = {"boxes": "Identity", "labels": "Identity_1", "found": "Identity_2"}
+    assert recipe.tolerance_for("Identity", spellings).named_outputs == ("Identity_1", "Identity_2")

@@ -40,8 +40,7 @@ def judge_rows(pair: Pair, tolerance: Tolerance, axis: int, unit: str, note: str
     if verdict.mismatched:
         rows = row_blocks(pair.golden.reshape(total, -1), pair.actual.reshape(total, -1))
         wrong = sum(int(outside(g, a, tolerance).any(axis=1).sum()) for g, a in rows)
-    needed = max(0.0, 1 - tolerance.mismatch * pair.golden.size / max(total, 1))
-    agreement = Agreement("values", unit, total - wrong, total, needed)
+    agreement = Agreement("values", unit, total - wrong, total, 1 - tolerance.mismatch)
     if not verdict.passed:
         values = verdict.message.removeprefix(f"{pair.name}: ")
         message = f"{pair.name}: {agreement_text(agreement)}. {values} {note}"
