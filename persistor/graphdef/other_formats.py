@@ -9,7 +9,10 @@ from persistor.errors import ModelError
 
 _START_BYTES = 4096
 _LARGEST_MESSAGE = 2**31 - 1
-_CONVERTED = "Give the TensorFlow or Keras model that it was converted from"
+_CONVERTED = (
+    "Give the TensorFlow or Keras model that it was converted from, and check this file against "
+    "it with `persistor check NAME --model FILE`"
+)
 _FOREIGN = "Give a frozen graph, a SavedModel, a checkpoint or a Keras file"
 _ONNX = ("an ONNX model", _CONVERTED)
 _CORE_ML = ("a Core ML model", _CONVERTED)
