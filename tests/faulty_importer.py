@@ -178,3 +178,12 @@ def masking(node, graph):
 def ignores_padding(node, graph):
     if node.name == "block7/conv" and node.op == "Conv2D":
         node.attr["padding"].s = b"VALID"
+
+
+def reshapes_known_sizes(graph, inputs, outputs):
+    with tf.Graph().as_default() as imported:
+        tf.import_graph_def(graph, name="")
+    for op in imported.get_operations():
+        if op.type == "Reshape" and not op.inputs[0].shape.is_fully_defined():
+            raise ValueError("a size is missing")
+    return sound(graph, inputs, outputs)

@@ -21,10 +21,13 @@ def seeded(*shape, seed=0):
     return np.random.default_rng(seed).uniform(-1, 1, shape).astype(np.float32)
 
 
-def write_fixture(folder, build, **inputs):
+def write_fixture(folder, build, *, any_batch=False, **inputs):
     """`build` gets a placeholder for each input, and gives a tensor or a list of them."""
     with tf.Graph().as_default() as graph:
-        fed = [tf.compat.v1.placeholder(v.dtype, v.shape, name) for name, v in inputs.items()]
+        fed = [
+            tf.compat.v1.placeholder(v.dtype, (None, *v.shape[1:]) if any_batch else v.shape, name)
+            for name, v in inputs.items()
+        ]
         outputs = [tensor.name.removesuffix(":0") for tensor in tf.nest.flatten(build(*fed))]
     data = graph.as_graph_def().SerializeToString()
     values = faulty_importer.sound(graph.as_graph_def(), inputs, outputs)

@@ -69,6 +69,33 @@ def test_each_fixture_is_a_test_that_fails_alone():
     assert faults["test_importer[mended]"].startswith("Failure: [XPASS(strict)]")
 
 
+def test_known_failures_take_globs_rules_and_pinned_statuses():
+    with tf.Graph().as_default() as graph:
+        tf.negative(tf.compat.v1.placeholder(tf.float64, name="x"), "y")
+    data = graph.as_graph_def().SerializeToString()
+    for name in ("glob/wrong", "glob/right", "pinned", "moved", "cured", "other"):
+        y = 2.0 if name in ("glob/right", "cured") else 3.0
+        store(f"golden/{name}", inputs={"x": [1.0]}, predictions={"y": [y]})
+    store("golden/rule", inputs={"x": [1.0]}, predictions={"y": [-1.0]}, graph=data)
+    replaying = """
+    @pytest.mark.persistor_fixtures("golden/rule", expect="rules.txt")
+    def test_replay(persistor_replay):
+        persistor_replay(lambda graph, inputs, outputs: {outputs[0]: inputs["x"]})
+    """
+    write("test_it.py", IMPORTER.format('"golden", expect="known.txt", runtime="mine"') + replaying)
+    lines = ["glob/*", "pinned [mine] status=failed", "moved status=unsupported", "op=Neg"]
+    write("known.txt", "\n".join([*lines, "cured status=failed", "other [litert]"]))
+    write("rules.txt", "op=Neg dtype=float64 status=failed")
+    faults, out = run()
+    assert {name: fault.partition(":")[0] for name, fault in faults.items()} == {
+        **{f"test_importer[{name}]": "Skipped" for name in ("glob/wrong", "pinned", "rule")},
+        **{f"test_importer[{name}]": "Failure" for name in ("moved", "cured", "other")},
+        "test_importer[glob/right]": "",
+        "test_replay[rule]": "Skipped",
+    }
+    assert "known.txt:3 expects unsupported, not failed" in out and "runtime='litert'" in out
+
+
 def test_a_test_that_has_no_fixtures_fails_and_stops_no_other():
     Path("empty").mkdir()
     for name, arguments in {"empty": '"empty"', "typo": '"emty"', "bare": ""}.items():

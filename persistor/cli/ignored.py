@@ -32,10 +32,11 @@ def _unused(arguments: argparse.Namespace) -> Iterator[tuple[tuple[str, ...], st
         case "reduce":
             yield ("jobs",), "`reduce` uses one worker"
         case "export" if arguments.format != "onnx":
-            unused = (*_WORKERS, *_TOLERANCES, "fetch", "lift", "trust")
+            unused = (*_WORKERS, *_TOLERANCES, "fetch", "lift", "dynamic", "trust")
             yield unused, f"the {arguments.format} format runs no graph"
         case "replay" if set(arguments.runtime) <= {"tensorflow"}:
-            yield ("lift",), "TensorFlow gets the graph as it is stored"
+            yield ("lift", "dynamic"), "TensorFlow gets the graph as it is stored"
+            yield ("all_ops",), "ops are held against TensorFlow, so it needs another --runtime"
         case "generate" if not (arguments.force or arguments.accept):
             yield _TOLERANCES, "only the manifest sets a fixture's own, and this judges drift alone"
 
@@ -47,4 +48,4 @@ def _is_given(name: str, value: object) -> bool:
 
 
 def _flag(name: str) -> str:
-    return "--no-lift" if name == "lift" else f"--{name}"
+    return "--no-lift" if name == "lift" else f"--{name.replace('_', '-')}"

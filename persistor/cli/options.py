@@ -51,6 +51,8 @@ def add_graph_options(parser: argparse.ArgumentParser) -> None:
         "--no-lift", dest="lift", action="store_false",
         help="leave constant data in the graph, where a converter may fold it away",
     )  # fmt: skip
+    summary = "leave the inputs' unknown dimensions unknown in the graph that a runtime gets"
+    parser.add_argument("--dynamic", action="store_true", help=summary)
     summary = "also run graphs that write files, open connections or call Python"
     parser.add_argument("--trust", action="store_true", help=summary)
 
@@ -88,6 +90,8 @@ def job_options(arguments: argparse.Namespace) -> JobOptions:
         trust=getattr(arguments, "trust", False),
         lift=getattr(arguments, "lift", True),
         allow_rounding=getattr(arguments, "allow_rounding", False),
+        dynamic=getattr(arguments, "dynamic", False),
+        all_ops=getattr(arguments, "all_ops", False),
     )
 
 

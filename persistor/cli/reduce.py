@@ -8,6 +8,7 @@ from persistor.cli.options import (
     add_rounding_option,
     job_options,
 )
+from persistor.cli.replay import RUNTIMES
 from persistor.cli.reporting import exit_status, report_options
 from persistor.errors import UsageError
 from persistor.files import shown
@@ -23,7 +24,7 @@ def add_parser(commands: Commands) -> None:
     parser.add_argument("folder", type=Path, metavar="FIXTURE", help="one fixture's folder")
     parser.add_argument(
         "--runtime", action="append", required=True, metavar="R",
-        help="onnxruntime, openvino, litert, file.py:name or an entry point",
+        help=RUNTIMES,
     )  # fmt: skip
     parser.add_argument(
         "-o", "--output", type=Path, required=True, metavar="OUT", help="the new fixture's folder"

@@ -1,5 +1,6 @@
 import argparse
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,8 +12,10 @@ from persistor.cli.options import (
     job_options,
 )
 from persistor.cli.reporting import exit_status, report_options
+from persistor.errors import UsageError
 from persistor.files import shown
 from persistor.fixtures.folders import fixtures_under
+from persistor.jobs.replay.expect_writing import refuse_foreign, write_expectations
 from persistor.jobs.replay.expectations import Expectations, held_against, read_expectations
 from persistor.jobs.replay.job import replay, result_keys
 from persistor.jobs.replay.selection import by_name, by_op
@@ -23,6 +26,10 @@ from persistor.results import Result, Status
 from persistor.runtimes.loading import find_runtimes
 from persistor.suite.labels import labels_of
 
+RUNTIMES = (
+    "xla, onnxruntime, openvino, litert, opencv, tfjs, dl4j, cmd:COMMAND, file.py:name or an entry "
+    "point"
+)
 _ROWS_SHOWN_WHOLE = 40
 
 
@@ -32,8 +39,7 @@ def add_parser(commands: Commands) -> None:
     parser.add_argument("folder", type=Path, metavar="DIR", help="a fixture, or a tree of them")
     parser.add_argument(
         "--runtime", action="append", default=[], metavar="R",
-        help="tensorflow (the default), onnxruntime, openvino, litert, file.py:name or an entry "
-        "point; repeat it, or use commas, for a matrix",
+        help=f"tensorflow (the default), {RUNTIMES}; repeat it, or use commas, for a matrix",
     )  # fmt: skip
     parser.add_argument(
         "--only", action="append", default=[], metavar="GLOB",
@@ -45,7 +51,16 @@ def add_parser(commands: Commands) -> None:
     )  # fmt: skip
     parser.add_argument(
         "--expect", type=Path, metavar="FILE",
-        help="known failures, a line `NAME` or `NAME [RUNTIME]` each; one that passes exits 1",
+        help="known failures, a line each: `NAME-OR-GLOB [RUNTIME] op=GLOB dtype=GLOB status=S`, "
+        "with any part left out; one that passes exits 1",
+    )  # fmt: skip
+    parser.add_argument(
+        "--write-expect", type=Path, metavar="FILE",
+        help="write this run's failures as such a file, or bring one up to date",
+    )  # fmt: skip
+    parser.add_argument(
+        "--all-ops", action="store_true",
+        help="list every wrong or unsupported op of a fixture, not just the first",
     )  # fmt: skip
     add_graph_options(parser)
     add_rounding_option(parser)
@@ -54,18 +69,24 @@ def add_parser(commands: Commands) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    runtimes = find_runtimes(arguments.runtime)
-    fixtures = fixtures_under(arguments.folder)
-    known = read_expectations(arguments.expect, fixtures) if arguments.expect else Expectations({})
-    for stray in known.strays:
-        print(printable(f"persistor: warning: {stray}"), file=sys.stderr)
-    options = job_options(arguments)
-    fixtures = by_op(by_name(fixtures, arguments.only), arguments.op, options)
-    job = held_against(replay(fixtures, options, runtimes), known)
-    faults = []
-    if arguments.strict and known.strays:
-        faults.append(Result(shown(arguments.expect), Status.ERROR, "\n".join(known.strays)))
-    reports = report_options(arguments)
+    runtimes, written = find_runtimes(arguments.runtime), arguments.write_expect
+    every, reports = fixtures_under(arguments.folder), report_options(arguments)
+    known = read_expectations(arguments.expect, every) if arguments.expect else Expectations()
+    _refuse_clashes(arguments)
+    if written:
+        refuse_foreign(written, arguments.expect, every)
+    faults: list[Result] = []
+
+    def warn(warnings: Sequence[str]) -> None:
+        for warning in warnings:
+            print(printable(f"persistor: warning: {warning}"), file=sys.stderr)
+        if arguments.strict and warnings:
+            faults.append(Result(shown(arguments.expect), Status.ERROR, "\n".join(warnings)))
+
+    warn(known.strays)
+    options = replace(job_options(arguments), typed_ops=known.asks_for_ops or bool(written))
+    fixtures = by_op(by_name(every, arguments.only), arguments.op, options)
+    job = held_against(replay(fixtures, options, runtimes), known, fixtures, warn)
     if reports.html or len(runtimes) > 1:
         reports = replace(reports, labels=labels_of(fixtures))
     results = follow(job, result_keys(list(fixtures), runtimes), reports, faults)
@@ -74,4 +95,14 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"\n{runtimes_text(results, reports.labels, most=most)}", file=reports.terminal)
     if outdated := sum(result.unexpected_pass for result in results):
         print(f"persistor: {outdated:,} of the known failures passed.", file=sys.stderr)
+    if written:
+        print(printable(write_expectations(written, results, every)), file=reports.terminal)
     return exit_status(results, arguments) or int(bool(faults))
+
+
+def _refuse_clashes(arguments: argparse.Namespace) -> None:
+    """No report may replace a file of known failures."""
+    lists = {path.resolve() for path in (arguments.expect, arguments.write_expect) if path}
+    for option in ("json", "junit", "html", "markdown"):
+        if (path := getattr(arguments, option, None)) and path.resolve() in lists:
+            raise UsageError(f"--{option}: {shown(path)} is for known failures. Name another file.")

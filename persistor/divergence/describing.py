@@ -1,6 +1,14 @@
 """Describes the op at fault."""
 
-from persistor.graphdef.nodes import attribute, input_ports, op_definition, output_ports
+from persistor.execution.pieces import Piece
+from persistor.graphdef.nodes import (
+    attribute,
+    input_ports,
+    needed_nodes,
+    op_definition,
+    output_ports,
+    with_function_bodies,
+)
 from persistor.graphdef.tensorflow import (
     AttrValue,
     GraphDef,
@@ -18,6 +26,14 @@ _LIST_ITEMS_SHOWN = 12
 
 def divergence_at(node: NodeDef) -> Divergence:
     return Divergence(node.name, node.op, tuple(attributes(node).items()), data_dtype(node))
+
+
+def typed_ops(piece: Piece) -> tuple[tuple[str, str], ...]:
+    """Each op type that the outputs need, with each dtype that it works on there."""
+    needed = needed_nodes(piece.graph, piece.outputs, piece.inputs)
+    nodes = with_function_bodies(piece.graph, needed)
+    nodes += [node for node in piece.graph.node if node.name in piece.inputs]
+    return tuple(sorted({(node.op, data_dtype(node)) for node in nodes}))
 
 
 def data_dtype(node: NodeDef) -> str:

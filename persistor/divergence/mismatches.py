@@ -5,10 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from persistor.compare import Tolerance, ToleranceOverride, compare_all, compare_tensor
+from persistor.divergence.blame import lacks_culprit
 from persistor.divergence.describing import divergence_at
+from persistor.divergence.every_op import with_every_op
+from persistor.divergence.findings import as_divergence
 from persistor.divergence.open_order import open_order_cause, unsorted_top_k
+from persistor.divergence.refusals import located_refusal, with_evident_op
 from persistor.divergence.search import search
-from persistor.divergence.trials import Obstacle, Trials
+from persistor.divergence.trials import Trials
 from persistor.errors import ModelError
 from persistor.execution.intermediates import fetch_live
 from persistor.execution.pieces import Piece, on_tensorflow
@@ -29,6 +33,8 @@ def tolerances(
 ) -> Callable[[str], Tolerance]:
     """A tensor without a tolerance of its own has that of the failed output, for every value."""
     inherited = replace(tolerance_of(fixture, failed[0], override), mismatch=0.0)
+    if inherited.reads_values and not inherited.is_by_value:
+        inherited = inherited.by_values()  # Classes, masks and boxes are the output's alone.
 
     def tolerance_for(name: str) -> Tolerance:
         has_own = name in fixture.tolerances
@@ -40,19 +46,40 @@ def tolerances(
 def unsearched(result: Result, graph: GraphDef, reason: str) -> Result:
     """For want of better, names the op at which the failure was seen."""
     node = origin(_failed(result)[0], nodes_by_name(graph))
-    return _at(result, node, f"{reason}, so {_ONLY_THE_LAST}")
+    return _at(result, node, f"{reason}, so {_ONLY_THE_LAST}", confirmed=False)
 
 
-def located(
+def diagnosed(
     result: Result,
     replayable: Replayable,
     whole: Piece,
     backend: Backend,
     override: ToleranceOverride,
     journal: Path | None = None,
+    *,
+    all_ops: bool = False,
 ) -> Result:
-    """The failed result with its first divergence."""
-    tolerance_for = tolerances(replayable.fixture, _failed(result), override)
+    """A result that did not pass, with the first op at fault and perhaps with all."""
+    fixture = replayable.fixture
+    tolerance_for = tolerances(fixture, _failed(result) or list(fixture.predictions), override)
+    trials = Trials(backend, tolerance_for, journal)
+    if result.crashed:
+        result = with_evident_op(result, whole)
+    if result.has_fault:
+        result = _located(result, replayable, whole, trials, override)
+    elif lacks_culprit(result):
+        result = located_refusal(result, whole, trials)
+    return with_every_op(result, whole, trials) if all_ops else result
+
+
+def _located(
+    result: Result,
+    replayable: Replayable,
+    whole: Piece,
+    trials: Trials,
+    override: ToleranceOverride,
+) -> Result:
+    tolerance_for = trials.tolerance_for
     today = f"TensorFlow {tf.__version__}"
     try:
         values = on_tensorflow(whole)
@@ -65,7 +92,6 @@ def located(
         v.passed for v in compare_all(replayable.fixture.predictions, now, tolerance_for)
     )
     moved = f"{today} does not give the golden either" if has_moved else ""
-    trials = Trials(backend, tolerance_for, journal)
     trial = trials.run(whole)
     if trial.refusal:
         return unsearched(
@@ -87,30 +113,8 @@ def located(
         # No op fails alone, and those after this one may rightly depend on its order.
         node = next(iter(unsorted.values()))
         return replace(result, cause=open_order_cause(node), first_divergence=None)
-    return _at(result, finding.node, finding.note, moved)
-
-
-def located_before_error(
-    result: Result,
-    replayable: Replayable,
-    whole: Piece,
-    backend: Backend,
-    override: ToleranceOverride,
-) -> Result:
-    """Names an op only where its wrong output is what made the runtime raise."""
-    trials = Trials(
-        backend, tolerances(replayable.fixture, list(replayable.fixture.predictions), override)
-    )
-    refusal = trials.run(whole).refusal
-    if refusal is None or refusal.obstacle is Obstacle.INVALID_PIECE:
-        return result
-    try:
-        finding = search(whole, trials)
-    except ModelError:
-        return result
-    if finding is None or trials.run(finding.piece).refusal:
-        return result
-    return _at(result, finding.node, finding.note)
+    cause = "; ".join(filter(None, [finding.note, moved]))
+    return replace(result, first_divergence=as_divergence(finding, trials), cause=cause)
 
 
 def located_in_golden(
@@ -142,6 +146,6 @@ def _failed(result: Result) -> list[str]:
     return [tensor.name for tensor in result.tensors if tensor.has_fault]
 
 
-def _at(result: Result, node: NodeDef, *notes: str) -> Result:
-    cause = "; ".join(filter(None, notes))
-    return replace(result, first_divergence=divergence_at(node), cause=cause)
+def _at(result: Result, node: NodeDef, cause: str, confirmed: bool | None = None) -> Result:
+    divergence = replace(divergence_at(node), confirmed=confirmed)
+    return replace(result, first_divergence=divergence, cause=cause)

@@ -1,147 +1,160 @@
 """Finds the first op that a runtime gets wrong, and a small piece of the graph that shows it.
 
-TensorFlow runs the whole graph once, which gives the right value of every tensor. Each op behind
-the wrong outputs is then cut out and fed those values, so that it cannot inherit an error, and the
-runtime runs the ops side by side in batches. The first that fails alone, with the symptom that the
-whole graph showed, is the answer, unless the fault is in its body (`bodies`) or in a constant that
-it reads. Where every op passes alone, the fault needs neighbours, as a wrong fusion does:
-`shrinking` bisects for the earliest tensor that is wrong when everything behind it runs, and drops
-ops from that piece for as long as it still fails.
+TensorFlow runs the whole graph once, which gives the right value of every tensor. The suspects are
+the ops that fail `alone` on those values, with the symptom that the whole graph showed, or else an
+op in their bodies or a constant that they read. Each in turn is put to the test `in_place`: it is
+cleared if the fault is not there after it, or was there before it, and confirmed if mending its
+output mends the result. Where none is left, the fault needs neighbours, as a wrong fusion does:
+`shrinking` bisects for the earliest tensor that spoils the result, and drops ops from the piece
+behind it for as long as that still fails.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
 
-from persistor.divergence.bodies import passes
-from persistor.divergence.shrinking import smallest_failing
+from persistor.divergence.alone import Alone
+from persistor.divergence.findings import Finding
+from persistor.divergence.in_place import InPlace, computed_inputs
+from persistor.divergence.shrinking import earliest_failing, smallest_failing
 from persistor.divergence.trials import Symptom, Trials
 from persistor.errors import listed
-from persistor.execution.pieces import Piece, Reference
-from persistor.graphdef.nodes import source_node
+from persistor.execution.pieces import SOURCES, Piece, Reference
+from persistor.graphdef.nodes import PLUMBING, data_inputs, nodes_by_name, source_node
 from persistor.graphdef.tensorflow import NodeDef
 
-# A conversion has a high fixed cost, so this many ops are tried side by side in one graph.
-_OPS_AT_ONCE = 48
-
-
-@dataclass(frozen=True)
-class Finding:
-    node: NodeDef
-    piece: Piece
-    """It fails on the runtime as the whole graph does."""
-    note: str = ""
-    """What to know where it is not simply an op of the graph that fails alone."""
+# Each costs conversions of the graph up to it. Past this many, bisecting is cheaper.
+_MOST_SUSPECTS = 8
+_UNMENDED = "mending its output does not mend the result"
 
 
 def search(whole: Piece, trials: Trials) -> Finding | None:
     """For a graph that fails on the runtime. None where no piece of it fails in the same way."""
-    trial = trials.run(whole)
-    symptom = Symptom.of(trial)
-    return _Search(Reference(whole), trials, symptom).run(
-        symptom.wrong_in(trial) or whole.outputs, whole.outputs
-    )
+    return _Search(whole, trials).run()
 
 
 class _Search:
-    def __init__(self, reference: Reference, trials: Trials, symptom: Symptom) -> None:
-        self._reference, self._trials, self._symptom = reference, trials, symptom
-        self._ran_alone: set[str] = set()
-        self._wrong_alone: set[str] = set()
+    def __init__(self, whole: Piece, trials: Trials) -> None:
+        trial = trials.run(whole)
+        self._whole, self._trials, self._symptom = whole, trials, Symptom.of(trial)
+        self._reference = Reference(whole, dynamic=True)
+        self._alone = Alone(self._reference, trials, self._symptom)
+        self._in_place = InPlace(whole, self._reference, trials, self._symptom)
+        self._failing = self._symptom.wrong_in(trial) or whole.outputs
+        self._ops = self._reference.ops_behind(self._failing)
+        self._cleared: list[NodeDef] = []
 
-    def run(self, failing: Sequence[str], outputs: Sequence[str]) -> Finding | None:
+    def run(self) -> Finding | None:
+        doubtful = None
+        for suspect in itertools.islice(self._alone.failing(self._ops), _MOST_SUSPECTS):
+            starts_here = self._starts_at(suspect.outlet)
+            if starts_here is False:
+                self._cleared.append(suspect.outlet)
+                continue
+            finding = self._put_to_mending(self._refined(suspect))
+            if starts_here or finding.confirmed:
+                return finding
+            doubtful = doubtful or finding
+        together = self._with_neighbours()
+        return together if together and together.confirmed else doubtful or together
+
+    def _starts_at(self, node: NodeDef) -> bool | None:
+        """Whether the fault is there after an op and not before. None where that cannot be run."""
+        if [op.name for op in self._whole.ops if op.op not in PLUMBING] == [node.name]:
+            return True
+        after = self._in_place.spoil(self._reference.outputs_of(node))
+        if after is False or self._in_place.spoil(computed_inputs(self._reference, node)):
+            return False
+        return after
+
+    def _refined(self, suspect: Finding) -> Finding:
+        inner = next(self._alone.inside(suspect), None)
+        return inner or self._alone.misread_constant(suspect) or suspect
+
+    def _put_to_mending(self, finding: Finding) -> Finding:
+        outlet = finding.outlet.name
+        if self._in_place.is_mended_by([outlet]):
+            return replace(finding, confirmed=True)
+        innocent = {outlet, *(node.name for node in self._cleared)}
+        others = list(self._alone.failing([op for op in self._ops if op.name not in innocent]))
+        # The rest of the graph starts at the op's readers, which a runtime may only then get wrong.
+        cleared = [node.name for node in self._cleared]
+        if not self._in_place.is_mended_by([outlet, *cleared, *(o.node.name for o in others)]):
+            return finding.noting(_UNMENDED)
+        # Each exit of a loop brings the whole loop with it.
+        apart = [o.node for o in others if finding.node.name not in nodes_by_name(o.piece.graph)]
+        note = f"to mend the result, also mend what fails alone after it: {_named(apart)}"
+        return replace(finding.noting(note if apart else ""), confirmed=True)
+
+    def _with_neighbours(self) -> Finding | None:
         reference = self._reference
-        if alone := self._first_alone(reference.ops_behind(failing), reference.apart):
-            return self._inside(alone.piece) or self._constant(alone.piece) or alone
-        choices = [*([name] for name in failing[:3]), outputs]
-        piece = smallest_failing(reference, self._trials, self._symptom, choices)
-        if piece is None:
+        choices = [*([name] for name in self._failing[:3]), self._whole.outputs]
+        outputs = next((names for names in choices if self._fails(reference.cone(names))), None)
+        if outputs is None:
             return None
-        return self._inside(piece) or self._before_refusal(piece) or self._in_context(piece)
+        outputs = earliest_failing(reference, self._in_place.spoil, outputs)
+        piece = smallest_failing(reference, self._fails, outputs, self._symptom.is_rounding)
+        if wrong := self._before_refusal(piece):
+            return wrong
+        suspects = list(self._suspects_in(piece))
+        for suspect in suspects[-_MOST_SUSPECTS:]:
+            if self._starts_at(suspect.outlet) is not False:
+                return self._put_to_mending(suspect)
+        return suspects[-1].noting("the fault does not start there when the graph is cut after it")
 
-    def _first_alone(
-        self, ops: Sequence[NodeDef], apart: Callable[[Sequence[NodeDef]], Piece]
-    ) -> Finding | None:
-        """A batch that the runtime refuses is halved, until the op that it refuses is alone."""
-        pending = _batches(ops)
-        while pending:
-            batch = pending.pop(0)
-            trial = self._trials.run(piece := apart(batch))
-            if len(batch) == 1 and self._symptom.shows_in(trial):
-                return Finding(batch[0], piece)
-            if not trial.refusal:
-                self._ran_alone.update(node.name for node in batch)
-                self._wrong_alone.update(source_node(n) for n in trial.faulty if n in trial.errors)
-            if len(batch) > 1 and trial.refusal:
-                pending[:0] = [batch[: len(batch) // 2], batch[len(batch) // 2 :]]
-            elif len(batch) > 1 and not self._symptom.refusal:
-                wrong = set(map(source_node, self._symptom.wrong_in(trial)))
-                pending[:0] = [[node] for node in batch if node.name in wrong]
-        return None
-
-    def _inside(self, piece: Piece) -> Finding | None:
-        """An op that fails alone among those that no cut reaches."""
-        hidden = {node.name for node in piece.ops if not self._reference.outputs_of(node)}
-        if not hidden and not piece.graph.library.function:
-            return None
-        for one in passes(piece):
-            ops = [node for node in one.ops if one.function or node.name in hidden]
-            if found := self._first_alone(ops, one.apart):
-                place = f"the function '{one.function}'" if one.function else "control flow"
-                end = source_node(piece.outputs[0])
-                return Finding(found.node, found.piece, f"the op is inside {place}, behind '{end}'")
-        return None
-
-    def _constant(self, piece: Piece) -> Finding | None:
-        """The runtime may have misread a constant, so that the op's inputs were not right."""
-        nodes = self._reference.nodes
-        names = [node.name for node in piece.graph.node if node.op == "Const"]
-        constants = [nodes[name] for name in names if name in nodes and nodes[name].op == "Const"]
-        usable = list(filter(self._reference.outputs_of, constants))
-        while usable and not self._symptom.refusal:
-            found = self._first_alone(usable, self._reference.apart)
-            if found is None or self._trials.misreading_matters(found.piece, piece):
-                return found
-            usable.remove(found.node)
-        return None
+    def _fails(self, piece: Piece) -> bool:
+        """A piece that starts at a cleared op would show what that does alone, not the fault."""
+        nodes = nodes_by_name(piece.graph)
+        for node in self._cleared:
+            if node.name in nodes and computed_inputs(self._reference, node):
+                sources = [nodes[source_node(edge)] for edge in data_inputs(nodes[node.name])]
+                if sources and all(source.op in SOURCES for source in sources):
+                    return False
+        return self._symptom.shows_in(self._trials.run(piece))
 
     def _before_refusal(self, piece: Piece) -> Finding | None:
         """A wrong shape or index often makes a later op raise, which is then innocent."""
+        reference = self._reference
         for node in piece.ops if self._symptom.refusal else ():
-            if node.name not in self._wrong_alone:
+            if node.name not in self._alone.wrong:
                 continue
-            alone = self._reference.apart([node])
-            if self._trials.run(alone).wrong:
-                return Finding(node, alone, "an op's wrong output makes a later one break down")
+            alone, cone = reference.apart([node]), reference.cone(reference.outputs_of(node))
+            if self._trials.run(alone).wrong and self._trials.run(cone).wrong:
+                note = "an op's wrong output makes a later one break down"
+                if self._in_place.is_mended_by([node.name]):
+                    return Finding(node, alone, node, note, confirmed=True)
+                return Finding(node, alone, node, note).noting(_UNMENDED)
         return None
 
-    def _in_context(self, piece: Piece) -> Finding:
+    def _suspects_in(self, piece: Piece) -> Iterator[Finding]:
+        """Those of a piece that no smaller one replaces, the likeliest first."""
         ops = [node for node in piece.ops if self._reference.outputs_of(node)]
         ops = [node for node in ops if node.op != "Identity"] or ops
         last = ops[-1] if ops else self._reference.nodes[source_node(piece.outputs[0])]
-        untried = [node for node in ops if node.name not in self._ran_alone]
-        if inexact := self._first_beyond_rounding(ops):
-            node, share = inexact
-            alone = f"alone the op is off by {share:.1e} of its largest value"
-            alone += ", which is within tolerance"
-        elif self._symptom.is_rounding:
-            node, alone = last, "no op is off by more than rounding, which adds up"
-        elif untried:
-            node, alone = untried[-1], "the runtime does not run the op alone"
-        else:
-            node, alone = last, "the op passes alone"
-        others = listed((f"'{n.name}' ({n.op})" for n in ops if n.name != node.name), 4)
-        note = f"{alone}; it fails together with {others}" if len(ops) > 1 else ""
-        return Finding(node, piece, note)
 
-    def _first_beyond_rounding(self, ops: Sequence[NodeDef]) -> tuple[NodeDef, float] | None:
-        """An op that passes alone may still make the error that later ops magnify."""
-        runnable = [node for node in ops if node.name in self._ran_alone]
-        for batch in () if self._symptom.refusal else _batches(runnable):
-            trial = self._trials.run(self._reference.apart(batch), exactly=True)
-            if name := next((name for name in trial.faulty if name in trial.errors), None):
-                return self._reference.nodes[source_node(name)], trial.errors[name]
-        return None
+        def blaming(node: NodeDef, alone: str) -> Finding:
+            others = _named([other for other in ops if other.name != node.name])
+            return Finding(node, piece, node, f"{alone}; it fails together with {others}")
+
+        if len(ops) < 2:
+            yield self._refined(Finding(last, piece, last))
+            return
+        yield from itertools.islice(self._alone.inside(Finding(last, piece, last)), 1)
+        # An op that passes alone may still make the error that later ops magnify.
+        inexact = () if self._symptom.refusal else self._alone.beyond_rounding(ops)
+        for node, share in inexact:
+            if node not in self._cleared:
+                off = f"alone the op is off by {share:.1e} of its largest value"
+                yield blaming(node, f"{off}, which is within tolerance")
+        if self._symptom.is_rounding:
+            yield blaming(last, "no op is off by more than rounding, which adds up")
+            return
+        untried = [node for node in ops if node.name not in self._alone.ran]
+        if untried:
+            yield blaming(untried[-1], "the runtime does not run the op alone")
+        if last not in untried:
+            yield blaming(last, "the op passes alone")
 
 
-def _batches(ops: Sequence[NodeDef]) -> list[Sequence[NodeDef]]:
-    return [ops[start : start + _OPS_AT_ONCE] for start in range(0, len(ops), _OPS_AT_ONCE)]
+def _named(nodes: list[NodeDef]) -> str:
+    return listed((f"'{node.name}' ({node.op})" for node in nodes), 4)

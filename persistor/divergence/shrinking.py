@@ -4,7 +4,6 @@ import copy
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
-from persistor.divergence.trials import Symptom, Trials
 from persistor.execution.pieces import SOURCES, Piece, Reference
 from persistor.graphdef.nodes import data_inputs, source_node
 from persistor.graphdef.slicing import prune, rewire
@@ -17,23 +16,34 @@ _SMALL_ENOUGH = 5
 Fails = Callable[[Piece], bool]
 
 
+def earliest_failing(
+    reference: Reference, spoil: Callable[[Sequence[str]], bool | None], outputs: Sequence[str]
+) -> Sequence[str]:
+    """Bisects for an early op whose outputs `spoil` the result. With no others, fusion goes on."""
+    suspects = reference.ops_behind(outputs)
+    while suspects:
+        middle = suspects[(len(suspects) - 1) // 2]
+        tensors = reference.outputs_of(middle)
+        is_spoilt = spoil(tensors)
+        behind = {node.name for node in reference.ops_behind(tensors)}
+        if is_spoilt:
+            outputs = tensors
+            suspects = [node for node in suspects if node.name in behind]
+        elif is_spoilt is not None:
+            suspects = [node for node in suspects if node.name not in behind]
+        suspects = [node for node in suspects if node.name != middle.name]
+    return outputs
+
+
 def smallest_failing(
-    reference: Reference, trials: Trials, symptom: Symptom, choices: Sequence[Sequence[str]]
-) -> Piece | None:
-    """Starts from the first of the `choices` of outputs that fails when it is cut out."""
-
-    def fails(piece: Piece) -> bool:
-        return symptom.shows_in(trials.run(piece))
-
-    outputs = next((names for names in choices if fails(_cone(reference, names))), None)
-    if outputs is None:
-        return None
-    outputs = _earliest(reference, trials, symptom, outputs)
+    reference: Reference, fails: Fails, outputs: Sequence[str], is_rounding: bool
+) -> Piece:
+    """For outputs that fail when all behind them runs."""
     nearest = _nearest_first(reference, outputs)
     sizes = itertools.takewhile(lambda size: size < len(nearest), (2**n for n in itertools.count()))
     size = next((n for n in sizes if fails(reference.piece(nearest[:n], outputs))), len(nearest))
     # Rounding that adds up has no small cause, so a long search would be in vain.
-    budget = _MOST_REMOVALS_TRIED // 20 if symptom.is_rounding else _MOST_REMOVALS_TRIED
+    budget = _MOST_REMOVALS_TRIED // 20 if is_rounding else _MOST_REMOVALS_TRIED
     return _without_spare_ops(reference, nearest[:size], outputs, fails, budget)
 
 
@@ -46,29 +56,6 @@ def with_shared_sources(piece: Piece, fails: Fails) -> Piece:
             break
         piece = smaller
     return piece
-
-
-def _cone(reference: Reference, outputs: Sequence[str]) -> Piece:
-    return reference.piece({node.name for node in reference.ops_behind(outputs)}, outputs)
-
-
-def _earliest(
-    reference: Reference, trials: Trials, symptom: Symptom, outputs: Sequence[str]
-) -> Sequence[str]:
-    """Bisects for an early op that fails. Only its outputs are fetched, so fusion goes on."""
-    suspects = reference.ops_behind(outputs)
-    while suspects:
-        middle = suspects[(len(suspects) - 1) // 2]
-        tensors = reference.outputs_of(middle)
-        trial = trials.run(_cone(reference, tensors))
-        behind = {node.name for node in reference.ops_behind(tensors)}
-        if symptom.shows_in(trial):
-            outputs = tensors
-            suspects = [node for node in suspects if node.name in behind]
-        elif not trial.refusal:
-            suspects = [node for node in suspects if node.name not in behind]
-        suspects = [node for node in suspects if node.name != middle.name]
-    return outputs
 
 
 def _nearest_first(reference: Reference, outputs: Sequence[str]) -> list[str]:

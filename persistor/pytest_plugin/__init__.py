@@ -37,8 +37,8 @@ def pytest_load_initial_conftests(parser: pytest.Parser, args: list[str]) -> Gen
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        "persistor_fixtures(folder, *, expect=None): run the test once for each fixture under the "
-        "folder, through `persistor_fixture` or `persistor_replay`.",
+        "persistor_fixtures(folder, *, expect=None, runtime='pytest'): run the test once for each "
+        "fixture under the folder, through `persistor_fixture` or `persistor_replay`.",
     )
     if not any(map(_defines_golden, config.pluginmanager.get_plugins())):
         config.pluginmanager.register(_ShortName(), "persistor-golden")
@@ -60,11 +60,23 @@ def persistor_fixture(request: pytest.FixtureRequest) -> Fixture:
 
 
 @pytest.fixture
-def persistor_replay(persistor_fixture: Fixture) -> Callable[..., None]:
+def persistor_replay(
+    request: pytest.FixtureRequest, persistor_fixture: Fixture
+) -> Callable[..., None]:
     """Takes an importer, as `replay --runtime` does, and fails the test unless that passes."""
     from persistor.pytest_plugin.fixtures import replay
 
-    return functools.partial(replay, persistor_fixture)
+    return functools.partial(replay, _listing(request.node), persistor_fixture)
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator:
+    outcome = yield
+    if pyfuncitem.get_closest_marker("persistor_fixtures"):
+        from persistor.pytest_plugin.known_failures import Listing
+
+        if isinstance(listing := _listing(pyfuncitem), Listing):
+            listing.settle(pyfuncitem, outcome.excinfo[1] if outcome.excinfo else None)
 
 
 @pytest.fixture
@@ -103,6 +115,11 @@ class _ShortName:
     def golden(self, persistor_golden: GoldenChecks) -> GoldenChecks:
         """`golden.check(outputs)` compares arrays with those stored beside the test file."""
         return persistor_golden
+
+
+def _listing(item: pytest.Item) -> object:
+    """What the marker gave a test."""
+    return item.callspec.params.get("persistor_fixture") if hasattr(item, "callspec") else None
 
 
 def _is_free(parser: pytest.Parser, option: str) -> bool:

@@ -18,6 +18,7 @@ from persistor.fixtures.folders import find_fixtures
 from persistor.fixtures.layout import GRAPH_FILE
 from persistor.fixtures.stored import open_stored, refuse_damage
 from persistor.jobs.replay.expectations import Expectations, read_expectations
+from persistor.pytest_plugin.known_failures import Listing
 from persistor.reports.wording import full_message
 from persistor.results import Result, ResultKey, Status
 from persistor.runtimes.loading import as_runtime, find_runtime, load_runtime
@@ -42,11 +43,11 @@ def parametrize(metafunc: pytest.Metafunc, marker: pytest.Mark) -> None:
     metafunc.parametrize(_ARGUMENT, parameters, indirect=True)
 
 
-def open_fixture(found: Path | str | None) -> Fixture:
-    """Opens a fixture. `found` is its folder, or else what went wrong in looking for it."""
+def open_fixture(found: Listing | str | None) -> Fixture:
+    """Opens a fixture. A string is what went wrong in looking for it."""
     try:
-        if isinstance(found, Path):
-            return _load(found)
+        if isinstance(found, Listing):
+            return _load(found.folder)
         fault = found or f"no folder of fixtures is named. {_USAGE}"
     except (PersistorError, OSError) as error:
         fault = describe(error)
@@ -54,11 +55,14 @@ def open_fixture(found: Path | str | None) -> Fixture:
 
 
 def replay(
+    listing: object,
     fixture: Fixture,
     importer: object,
     *,
     lift: bool = True,
     trust: bool = False,
+    dynamic: bool = False,
+    all_ops: bool = False,
     timeout: float | None = None,
 ) -> None:
     __tracebackhide__ = True
@@ -71,8 +75,10 @@ def replay(
     if isinstance(stored, Result):
         result = stored
     else:
-        download = stored.download
-        result = replay_here(name, fixture.path, runtime, download=download, lift=lift, trust=trust)
+        options = {"lift": lift, "trust": trust, "dynamic": dynamic, "all_ops": all_ops}
+        result = replay_here(name, fixture.path, runtime, download=stored.download, **options)
+    if isinstance(listing, Listing):
+        listing.replayed = result
     if result.status is Status.ERROR and raised:
         if result.first_divergence:
             raised[0].add_note(full_message(result))
@@ -117,6 +123,7 @@ def _runtime(
 
 def _parameters(home: Path, marker: pytest.Mark) -> list:
     arguments = dict(zip(["folder"], marker.args, strict=False)) | dict(marker.kwargs)
+    runtime = str(arguments.pop("runtime", "pytest"))
     are_paths = all(isinstance(path, str | os.PathLike) for path in arguments.values())
     if len(marker.args) > 1 or set(arguments) - {"expect"} != {"folder"} or not are_paths:
         raise UsageError(f"the marker takes a folder, and a file as expect=. {_USAGE}")
@@ -125,24 +132,22 @@ def _parameters(home: Path, marker: pytest.Mark) -> list:
     folders = {folder.relative_to(root).as_posix(): folder for folder in find_fixtures(root)}
     if not folders:
         raise UsageError(f"{shown(root)} holds no fixtures. Make some with `persistor generate`.")
-    known = Expectations({})
+    known = Expectations()
     if "expect" in arguments:
         known = read_expectations(home / arguments["expect"], folders)
     for stray in known.strays:
         warnings.warn(stray, pytest.PytestWarning, stacklevel=1)
+    listings = (
+        Listing(path, ResultKey(name, runtime=runtime), known) for name, path in folders.items()
+    )
     return [
         pytest.param(
-            folder,
-            id=root.resolve().name if name == "." else name,
-            marks=_marks(known.place(Result(name, Status.FAILED, runtime="pytest"))),
+            listing,
+            id=root.resolve().name if listing.key.name == "." else listing.key.name,
+            marks=listing.marks(),
         )
-        for name, folder in folders.items()
+        for listing in listings
     ]
-
-
-def _marks(listed_at: str | None) -> list[pytest.MarkDecorator]:
-    reason = f"{listed_at} lists it as a known failure"
-    return [pytest.mark.xfail(reason=reason, strict=True)] if listed_at else []
 
 
 def _load(folder: Path) -> Fixture:

@@ -4,14 +4,16 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from persistor.divergence.blame import faults_of
 from persistor.reports.tables import aligned
 from persistor.reports.terminal import printable
 from persistor.results import Result, Status
 
 OUTCOMES = ("passed", "folded", "failed", "unsupported", "error", "skipped")
 UNTESTED = "untested"
-"""For an op in a fixture that went wrong at another op."""
+"""For an op in a fixture that went wrong at another op, or at none that is known."""
 
+_WORST_LAST = (Status.UNSUPPORTED, Status.ERROR, Status.FAILED)
 # One long cell should not push every other row off the screen.
 _WIDEST_COLUMN = 56
 
@@ -46,10 +48,8 @@ def matrix(results: Iterable[Result]) -> Matrix:
         for column, result in enumerate(row):
             if result is not None:
                 totals[column][outcome(result)] += 1
-                blamed = _blamed(result)
-                for op in ops | blamed:
-                    is_spared = blamed and op not in blamed
-                    by_op[op][column][UNTESTED if is_spared else outcome(result)] += 1
+                for op, word in _by_op(result, ops).items():
+                    by_op[op][column][word] += 1
     return Matrix(
         runtimes,
         tuple(map(_in_order, totals)),
@@ -59,11 +59,14 @@ def matrix(results: Iterable[Result]) -> Matrix:
 
 
 def cell_text(result: Result | None) -> str:
-    """Such as `passed` or `failed: LRN`."""
+    """Such as `passed`, `failed: LRN`, or for a suspicion `failed: LRN?`."""
     if result is None:
         return "-"
-    blamed = _blamed(result)
-    ops = f": {', '.join(sorted(blamed))}" if blamed else ""
+    divergences = result.divergences or filter(None, [result.first_divergence])
+    suspected = set(blamed(result)) - {d.op for d in divergences if d.confirmed is not False}
+    suspected -= set(result.unsupported_ops)
+    names = [f"{op}?" if op in suspected else op for op in sorted(blamed(result))]
+    ops = f": {', '.join(names)}" if names else ""
     expected = " (expected)" if result.expected_failure else ""
     return f"{outcome(result)}{ops}{expected}"
 
@@ -95,9 +98,20 @@ def matrix_text(table: Matrix, *, most: int | None = None) -> str:
     return "\n\n".join(parts)
 
 
-def _blamed(result: Result) -> set[str]:
-    divergence = result.first_divergence
-    return {divergence.op} if divergence else set(result.unsupported_ops)
+def blamed(result: Result) -> dict[str, Status]:
+    """The op types at fault, each with the worst that the runtime makes of it."""
+    faults = faults_of(result)
+    return {
+        fault.op: status for status in _WORST_LAST for fault in faults if fault.status is status
+    }
+
+
+def _by_op(result: Result, ops: set[str]) -> dict[str, str]:
+    """What a result says about each op of its graph."""
+    at_fault = {op: str(status) for op, status in blamed(result).items()}
+    gave_no_values = result.status in (Status.ERROR, Status.UNSUPPORTED)
+    is_spared = at_fault or (gave_no_values and len(ops) > 1)
+    return dict.fromkeys(ops, UNTESTED if is_spared else outcome(result)) | at_fault
 
 
 def _in_order(counts: Counter[str]) -> dict[str, int]:

@@ -50,7 +50,7 @@ def test_one_wrong_value_is_not_allowed(persistor, sigmoid):
 
 def test_fault_says_what_was_used_in_place_of_float64(tmp_path):
     def doubled(graph, inputs, outputs):
-        return {name: inputs["x"] * 2 for name in outputs}
+        return dict.fromkeys(outputs, inputs["x"] * 2)
 
     folder = write_fixture(tmp_path / "lrn", tf.nn.lrn, x=seeded(1, 2, 2, 4))
     assert "(but for LRN in float32)" in replay_here("lrn", folder, doubled).message

@@ -14,6 +14,7 @@ from persistor.exports.onnx import LAYOUT, MODEL_FILE, onnx_files
 from persistor.fixtures.fixture import Fixture, compare_parts, tolerance_of
 from persistor.fixtures.stored import refuse_damage
 from persistor.jobs.export.request import OnnxRequest
+from persistor.jobs.replay.verdicts import piece_for
 from persistor.models.replayable import load_replayable
 from persistor.results import Result, Status
 from persistor.runtimes.built_in.onnxruntime import BACKEND
@@ -30,7 +31,7 @@ def export_onnx(request: OnnxRequest) -> Result:
     options = request.options
     stored = load_replayable(request.stored, trust=options.trust, intermediates=False)
     refuse_damage("the fixture", stored.damage)
-    piece = BACKEND.piece_for(stored.graph, stored.fixture, lift=options.lift)
+    piece = piece_for(BACKEND, stored, options)
     try:
         result = _export(request, stored.fixture, piece)
     except UnsupportedError as error:

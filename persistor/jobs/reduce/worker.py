@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from persistor.compare import compare_all
-from persistor.divergence.describing import divergence_at
+from persistor.divergence.findings import Finding, as_divergence
 from persistor.divergence.mismatches import tolerances
 from persistor.divergence.open_order import with_open_order
-from persistor.divergence.search import Finding, search
+from persistor.divergence.search import search
 from persistor.divergence.shrinking import with_shared_sources
 from persistor.divergence.trials import Symptom, Trials
 from persistor.errors import FixtureError
@@ -20,18 +20,19 @@ from persistor.graphdef.lifting import lift as lift_constants
 from persistor.graphdef.serialising import graph_bytes
 from persistor.jobs.reduce.destination import MARK, refuse_taken
 from persistor.jobs.reduce.request import ReduceRequest
-from persistor.jobs.replay.verdicts import verdict
+from persistor.jobs.replay.verdicts import piece_for, verdict
 from persistor.models.replayable import load_replayable
 from persistor.results import Result, Status, TensorResult
 from persistor.runtimes.function import as_backend
 from persistor.runtimes.loading import load_runtime
+from persistor.runtimes.preparing import prepare
 
 
 def reduce_one(request: ReduceRequest) -> Result:
     spec, options, journal, out = request.runtime, request.options, request.journal, request.out
     source = load_replayable(request.stored, trust=options.trust, intermediates=False)
     backend = as_backend(load_runtime(spec))
-    whole = backend.piece_for(source.graph, source.fixture, lift=options.lift)
+    whole = piece_for(backend, source, options)
     on_tensorflow(whole)  # Without its values there is nothing to cut with, and it says why.
     outputs = list(source.fixture.predictions)
     tolerance_for = tolerances(source.fixture, outputs, options.tolerance)
@@ -69,6 +70,8 @@ def reduce_one(request: ReduceRequest) -> Result:
         piece = fed
     elif constants:
         warnings.append("it fails only with constants for inputs, so replay it with --no-lift.")
+    if options.dynamic and not fails(prepare(piece.graph, piece.inputs, piece.outputs)):
+        warnings.append("it fails only with unknown dimensions, so replay it with --dynamic.")
     values = on_tensorflow(piece)
     if not all(v.passed for v in compare_all(values, on_tensorflow(piece), tolerance_for)):
         warnings.append("its values differ on every run, so it fails on TensorFlow too.")
@@ -89,12 +92,13 @@ def reduce_one(request: ReduceRequest) -> Result:
         tensors=rounded,
         cause=finding.note,
         runtime=spec.name,
-        first_divergence=None if rounded else divergence_at(finding.node),
+        first_divergence=None if rounded else as_divergence(finding, trials),
     )
 
 
 def _write(out: Path, fixture: Fixture, finding: Finding, warnings: list[str]) -> None:
-    note = f"{MARK} to show a runtime's fault at '{finding.node.name}' ({finding.node.op})."
+    fault = "fault" if finding.confirmed else "suspected fault"
+    note = f"{MARK} to show a runtime's {fault} at '{finding.node.name}' ({finding.node.op})."
     provenance = make_provenance(current_settings(), Findings(notes=[note], warnings=warnings))
     refuse_taken(out)
     Store(out.parent).put(out.name, fixture, provenance)

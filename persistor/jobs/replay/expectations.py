@@ -1,95 +1,154 @@
-"""The file of known failures that `replay --expect` holds a run against."""
+"""Holds results against the known failures."""
 
 import contextlib
-import re
-import unicodedata
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from persistor.errors import UsageError, describe, did_you_mean
-from persistor.files import decode_text, refuse_missing, shown
-from persistor.results import Result, Results, Status
+from persistor.divergence.blame import faults_of
+from persistor.files import shown
+from persistor.jobs.replay.expect_file import FAILURES, Line, LineReader, read_text
+from persistor.results import Divergence, Result, Results, Status
 from persistor.runtimes.loading import TENSORFLOW
 
-MAX_BYTES = 16 * 2**20
-_HINTS = 10
-_EVERY = "*"
-_COMMENT = re.compile(r"\s#")
-_RUNTIMES = re.compile(r"(.*\S)\s+\[([^\[\]]+)\]")
 
-
-@dataclass(frozen=True)
 class Expectations:
-    places: Mapping[tuple[str, str], str]
-    """The file and line of each fixture and runtime."""
-    strays: tuple[str, ...] = ()
-    """A warning for each line that names no fixture."""
+    def __init__(self, lines: Iterable[Line] = (), strays: Iterable[str] = ()) -> None:
+        self.lines = tuple(lines)
+        self.strays = tuple(strays)
+        """A warning for each line that can cover nothing."""
+        self.patterns = [line for line in self.lines if line.is_pattern]
+        self.asks_for_ops = any(line.asks_for_ops for line in self.lines)
+        self._own: dict[str, list[Line]] = defaultdict(list)
+        for line in self.lines:
+            for name in () if line.is_pattern else line.fixtures:
+                self._own[name].append(line)
+
+    def own_lines(self, result: Result) -> list[Line]:
+        return [line for line in self._own.get(result.name, ()) if _covers(line, result)]
+
+    def patterns_over(self, result: Result) -> list[Line]:
+        return [line for line in self.patterns if _covers(line, result)]
+
+    def lines_for(self, result: Result) -> list[Line]:
+        """A fixture's own lines overrule globs and rules."""
+        return self.own_lines(result) or self.patterns_over(result)
 
     def place(self, result: Result) -> str | None:
-        keys = ((result.name, result.runtime or TENSORFLOW), (result.name, _EVERY))
-        return next((self.places[key] for key in keys if key in self.places), None)
+        """The line by which a failure is known, if it is."""
+        lines, faults = self.lines_for(result), _faults(result)
+        for line in lines:
+            if result.status in line.statuses and not (line.asks_for_ops and faults):
+                return line.place
+        # Every op at fault needs a rule, or a known one would hide a new one.
+        rules = [line for line in lines if line.asks_for_ops]
+        found = [next((r for r in rules if _excuses(r, fault, result)), None) for fault in faults]
+        return found[0].place if found and all(found) and found[0] else None
+
+    def unmet_pin(self, result: Result) -> str:
+        """For a failure that is not known: a sentence on the line that pins another status."""
+        for line in self.lines_for(result):
+            if result.status not in line.statuses:
+                return f"{line.place} expects {' or '.join(line.statuses)}, not {result.status}."
+        return ""
+
+    def outdated(self, results: Sequence[Result], selected: Collection[str]) -> list[Line]:
+        """The globs and rules under which all passed, as far as a run of `selected` can tell."""
+        passes: dict[Line, list[bool]] = defaultdict(list)
+        for result in results:
+            for line in self.patterns_over(result):
+                passes[line].append(result.status is Status.PASSED)
+        names = set(selected)
+        return [line for line, passed in passes.items() if all(passed) and line.fixtures <= names]
+
+    def idle(self, results: Sequence[Result]) -> list[str]:
+        """A warning for each rule that met no such op, although all its fixtures were run."""
+        warnings = []
+        for line in (line for line in self.lines if line.asks_for_ops):
+            met = [r for r in results if r.name in line.fixtures and line.is_for(_runtime(r))]
+            is_whole = line.fixtures == {result.name for result in met}
+            if is_whole and not any(_covers(line, result) for result in met):
+                warnings.append(f"{line.place}: no fixture has such an op. Check its spelling.")
+        return warnings
 
 
 def read_expectations(path: Path, fixtures: Collection[str]) -> Expectations:
-    """A line is a fixture's name, then perhaps `[runtime, ...]`, then perhaps `# a comment`."""
-    known = {_normal(name): name for name in fixtures}
-    places: dict[tuple[str, str], str] = {}
-    strays: list[str] = []
-    for number, line in enumerate(re.split(r"\r\n?|\n", _read(path)), 1):
-        # Files that were joined with `cat` keep their byte order marks.
-        place, line = f"{shown(path)}:{number}", line.strip().lstrip("\ufeff")
-        if not line or line.startswith("#"):
-            continue
-        readings = list(_readings(line))
-        name, runtimes = next((r for r in readings if r[0] in known), readings[-1])
-        if name not in known:
-            hint = did_you_mean(name, known) if len(strays) < _HINTS else ""
-            strays.append(f"{place}: there is no fixture '{name[:200]}'.{hint}")
-            continue
-        for runtime in runtimes or [_EVERY]:
-            places.setdefault((known[name], runtime), place)
-    return Expectations(places, tuple(strays))
+    return Expectations(*LineReader(fixtures).read(read_text(path), shown(path)))
 
 
-def held_against(job: Results, expectations: Expectations) -> Results:
+def held_against(
+    job: Results,
+    known: Expectations,
+    selected: Collection[str],
+    warn: Callable[[Sequence[str]], None],
+) -> Results:
+    """A pass under a glob or rule waits, until something else under it fails or the run ends."""
+    seen: list[Result] = []
+    waiting: list[Result] = []
+    needed: set[Line] = set()
     with contextlib.closing(job):
         for result in job:
-            place = expectations.place(result)
-            if place and result.status is Status.PASSED:
-                message = f"it passes now, but {place} lists it as a known failure. Take it out."
-                yield replace(result, message=message, unexpected_pass=True)
+            patterns = known.patterns_over(result)
+            if known.patterns or known.asks_for_ops:
+                seen.append(replace(result, tensors=()))
+            if result.status is not Status.PASSED:
+                needed.update(patterns)
+                yield _judged(result, known)
+            elif own := known.own_lines(result):
+                yield _cured(result, f"{own[0].place} lists it as a known failure")
+            elif needed.issuperset(patterns):
+                yield result
             else:
-                yield replace(result, expected_failure=place is not None and result.is_bad())
+                waiting.append(result)
+    warn(known.idle(seen))
+    outdated = known.outdated(seen, selected)
+    for result in waiting:
+        line = next((line for line in outdated if _covers(line, result)), None)
+        yield _cured(result, f"{line.place} covers it, and nothing that fails") if line else result
 
 
-def _read(path: Path) -> str:
-    refuse_missing(path, UsageError)
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise UsageError(f"--expect: {describe(error)}") from error
-    if len(data) > MAX_BYTES:
-        raise UsageError(f"{shown(path)} is over {MAX_BYTES >> 20} MiB, the limit for --expect.")
-    with contextlib.suppress(UnicodeError):
-        if "\0" not in (text := decode_text(data)):
-            return text.removesuffix("\x1a")
-    raise UsageError(f"{shown(path)} is not UTF-8 or UTF-16 text. Save it as UTF-8.")
+def _judged(result: Result, known: Expectations) -> Result:
+    if result.status not in FAILURES:
+        return result
+    if known.place(result):
+        return replace(result, expected_failure=True)
+    lines = filter(None, [result.message, known.unmet_pin(result)])
+    return replace(result, message="\n".join(lines))
 
 
-def _readings(line: str) -> Iterator[tuple[str, list[str]]]:
-    """Each name and runtimes that a line may mean. A name may hold `#`, so the longest is first."""
-    ends = [len(line), *reversed([mark.start() for mark in _COMMENT.finditer(line)][:20])]
-    for text in (line[:end].rstrip() for end in ends):
-        yield _normal(text), []
-        if found := _RUNTIMES.fullmatch(text):
-            yield _normal(found[1]), [found[2].strip(), *map(str.strip, found[2].split(","))]
+def _cured(result: Result, listing: str) -> Result:
+    message = f"it passes now, but {listing}. Take it out."
+    return replace(result, message=message, unexpected_pass=True)
 
 
-def _normal(name: str) -> str:
-    """A fixture's name, from the way that a shell completes its folder on any system."""
-    # Under an ASCII locale, a folder's name comes as escaped UTF-8 bytes.
-    name = name.encode(errors="surrogateescape").decode(errors="surrogateescape")
-    name = unicodedata.normalize("NFC", name).replace("\\", "/").rstrip("/")
-    return name.removeprefix("./")
+def _runtime(result: Result) -> str:
+    return result.runtime or TENSORFLOW
+
+
+def _faults(result: Result) -> list[Divergence]:
+    """A suspicion is no ground to refuse a rule about another op of the graph."""
+    faults = faults_of(result)
+    return faults if any(fault.confirmed is not False for fault in faults) else []
+
+
+def _covers(line: Line, result: Result) -> bool:
+    """Whether the line speaks of this fixture and runtime, whatever came of them."""
+    if not (result.name in line.fixtures and line.is_for(_runtime(result))):
+        return False
+    # Constants and the like count only where they are blamed, or are all that there is.
+    held = [pair for pair in result.typed_ops if pair[0] in result.ops] or result.typed_ops
+    return (
+        not line.asks_for_ops
+        or any(line.takes(*pair) for pair in held)
+        or any(_is_about(line, fault, result) for fault in faults_of(result))
+    )
+
+
+def _is_about(line: Line, fault: Divergence, result: Result) -> bool:
+    possible = [dtype for op, dtype in result.typed_ops if op == fault.op and not fault.node]
+    return any(line.takes(fault.op, dtype) for dtype in possible or [fault.dtype])
+
+
+def _excuses(line: Line, fault: Divergence, result: Result) -> bool:
+    return fault.status in line.statuses and _is_about(line, fault, result)

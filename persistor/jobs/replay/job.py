@@ -1,4 +1,4 @@
-"""Hands each fixture and runtime to a worker, and then each mismatch to a search."""
+"""Hands each fixture and runtime to a worker, and then each fault to a search."""
 
 import contextlib
 import functools
@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from persistor.divergence.blame import needs_search
 from persistor.downloads.stored_models import find_model
 from persistor.jobs.options import JobOptions
 from persistor.jobs.replay.request import LocateRequest, ReplayRequest
@@ -44,8 +45,12 @@ def replay(
     with contextlib.closing(run_tasks(steps(), options.execution)) as results:
         for result in results:
             request = running.pop(result.key, None)
-            if request and result.has_fault and request.runtime.name != TENSORFLOW:
+            if request is None or request.runtime.name == TENSORFLOW:
+                yield result
+            elif needs_search(result, all_ops=options.all_ops):
                 mismatches.append((result, request))
+            elif options.all_ops and result.tensors:
+                yield replace(result, divergences=())
             else:
                 yield result
             if len(mismatches) == _MISMATCHES_HELD:
@@ -66,4 +71,4 @@ def _located(mismatches: Sequence[tuple[Result, ReplayRequest]], options: JobOpt
                 warning = f"the search for the first divergence stopped: {found.message}"
                 yield replace(result, warnings=(*result.warnings, warning), seconds=seconds)
             else:
-                yield replace(found, seconds=seconds)
+                yield replace(found, status=result.status, crashed=result.crashed, seconds=seconds)

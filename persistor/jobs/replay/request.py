@@ -5,7 +5,7 @@ from pathlib import Path
 
 from persistor.downloads.stored_models import StoredModel
 from persistor.jobs.options import JobOptions
-from persistor.results import Result, ResultKey
+from persistor.results import Result, ResultKey, Status
 from persistor.runtimes.loading import RuntimeSpec
 
 
@@ -45,6 +45,6 @@ class OpsRequest:
     trust: bool
 
     def perform(self) -> Result:
-        from persistor.jobs.replay.worker import with_ops
+        from persistor.jobs.replay.worker import with_stored_ops
 
-        return with_ops(self)
+        return with_stored_ops(self.key.result(Status.PASSED), self.stored, self.trust)

@@ -3,12 +3,13 @@
 from dataclasses import replace
 from pathlib import Path
 
-from persistor.divergence.mismatches import located, located_before_error, unsearched
+from persistor.divergence.blame import needs_search
+from persistor.divergence.mismatches import diagnosed, unsearched
 from persistor.downloads.stored_models import StoredModel
-from persistor.graphdef.nodes import op_types
+from persistor.execution.pieces import Piece
 from persistor.jobs.options import JobOptions
-from persistor.jobs.replay.request import LocateRequest, OpsRequest, ReplayRequest
-from persistor.jobs.replay.verdicts import verdict
+from persistor.jobs.replay.request import LocateRequest, ReplayRequest
+from persistor.jobs.replay.verdicts import piece_for, verdict, with_ops
 from persistor.models.replayable import load_replayable
 from persistor.results import Result, ResultKey, Status
 from persistor.runtimes.backend import Backend
@@ -23,29 +24,31 @@ def replay_one(request: ReplayRequest) -> Result:
     stored = load_replayable(
         request.stored, trust=options.trust, intermediates=backend.is_reference
     )
-    piece = backend.piece_for(stored.graph, stored.fixture, lift=options.lift)
+    piece = piece_for(backend, stored, options)
     result = verdict(request.key, stored, piece, backend, options, spec.file)
-    # A built-in runtime's errors are its converter's, and a search with that is slow.
-    if result.status is Status.ERROR and not spec.is_built_in:
-        return located_before_error(result, stored, piece, backend, options.tolerance)
     if not result.has_fault or backend.is_reference:
         return result
     return unsearched(result, stored.graph, "the search for the first divergence did not finish")
 
 
 def locate(request: LocateRequest) -> Result:
-    """The failed result with its first divergence."""
+    """The result with its ops at fault, and as `failed`: an `error` would be the search's own."""
     options = request.replay.options
     backend = as_backend(load_runtime(request.replay.runtime))
     stored = load_replayable(request.replay.stored, trust=options.trust)
-    piece = backend.piece_for(stored.graph, stored.fixture, lift=options.lift)
-    return located(request.failed, stored, piece, backend, options.tolerance, request.journal)
+    piece = piece_for(backend, stored, options)
+    result = with_ops(request.failed, piece, options)  # A crashed worker told none.
+    result = diagnosed(
+        result, stored, piece, backend, options.tolerance, request.journal, all_ops=options.all_ops
+    )
+    return replace(result, status=Status.FAILED, crashed=False)
 
 
-def with_ops(request: OpsRequest) -> Result:
-    stored = load_replayable(request.stored, trust=request.trust, intermediates=False)
-    ops = op_types(stored.graph, stored.fixture.predictions, stored.fixture.inputs)
-    return replace(request.key.result(Status.PASSED), ops=ops)
+def with_stored_ops(result: Result, model: StoredModel, trust: bool) -> Result:
+    """The result with the ops of a fixture's graph, which is not run."""
+    stored = load_replayable(model, trust=trust, intermediates=False)
+    piece = Piece(stored.graph, stored.fixture.inputs, list(stored.fixture.predictions))
+    return with_ops(result, piece, JobOptions(typed_ops=True))
 
 
 def replay_here(
@@ -57,16 +60,18 @@ def replay_here(
     lift: bool = True,
     trust: bool = False,
     allow_rounding: bool = False,
+    dynamic: bool = False,
+    all_ops: bool = False,
 ) -> Result:
     """The whole result for one fixture, computed in this process.
 
     A fixture that cannot be read raises. What the runtime raises is an `error` result.
     """
-    options, backend = JobOptions(allow_rounding=allow_rounding), as_backend(runtime)
+    backend = as_backend(runtime)
+    options = JobOptions(lift=lift, allow_rounding=allow_rounding, dynamic=dynamic, typed_ops=True)
     stored = load_replayable(StoredModel(folder, download), trust=trust)
-    piece = backend.piece_for(stored.graph, stored.fixture, lift=lift)
+    piece = piece_for(backend, stored, options)
     result = verdict(ResultKey(name, runtime="runtime"), stored, piece, backend, options)
-    if backend.is_reference or not (result.status is Status.ERROR or result.has_fault):
+    if backend.is_reference or not needs_search(result, all_ops=all_ops):
         return result
-    search = located if result.status is Status.FAILED else located_before_error
-    return search(result, stored, piece, backend, options.tolerance)
+    return diagnosed(result, stored, piece, backend, options.tolerance, all_ops=all_ops)
