@@ -78,6 +78,7 @@ def add_job_options(parser: argparse.ArgumentParser) -> None:
     add("--json", type=Path, metavar="FILE", help="write results as JSON; - for standard output")
     add("--junit", type=Path, metavar="FILE", help="write results as JUnit XML")
     add("--html", type=Path, metavar="FILE", help="write results as one HTML page")
+    add("--markdown", type=Path, metavar="FILE", help="write a summary; - for standard output")
     add("-v", "--verbose", action="store_true", help="also print what passed or is unchanged")
 
 

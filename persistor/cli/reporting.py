@@ -17,6 +17,8 @@ def report_options(arguments: argparse.Namespace) -> ReportOptions:
         arguments.strict,
         arguments.verbose,
         getattr(arguments, "manifest", None),
+        markdown=arguments.markdown,
+        command=arguments.command,
     )
 
 

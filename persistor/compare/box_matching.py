@@ -22,16 +22,16 @@ Relation = Callable[[Rows, Rows], np.ndarray]
 
 def box_ious(golden: np.ndarray, actual: np.ndarray) -> np.ndarray:
     """Of corners on the last axis. 0 for a box without an area."""
+    one, other = np.moveaxis(golden, -1, 0), np.moveaxis(actual, -1, 0)
+    lows, highs = map(np.maximum, one[:2], other[:2]), map(np.minimum, one[2:], other[2:])
     with np.errstate(all="ignore"):
-        low = np.maximum(golden[..., :2], actual[..., :2])
-        both = _area(np.concatenate([low, np.minimum(golden[..., 2:], actual[..., 2:])], axis=-1))
-        ious = both / (_area(golden) + _area(actual) - both)
+        both = _area(*lows, *highs)
+        ious = both / (_area(*one) + _area(*other) - both)
     return np.where(np.isfinite(ious), ious, 0.0)
 
 
-def _area(corners: np.ndarray) -> np.ndarray:
-    sides = np.maximum(corners[..., 2:] - corners[..., :2], 0.0)
-    return np.asarray(sides[..., 0] * sides[..., 1])
+def _area(left: np.ndarray, top: np.ndarray, right: np.ndarray, bottom: np.ndarray) -> np.ndarray:
+    return np.asarray(np.maximum(right - left, 0.0) * np.maximum(bottom - top, 0.0))
 
 
 def has_area(corners: np.ndarray) -> np.ndarray:

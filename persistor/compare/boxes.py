@@ -236,12 +236,12 @@ class _Match:
 
     def _overlap(self, golden: Rows, actual: Rows) -> np.ndarray:
         """A box without an area can only be held to its values, as can what follows a box."""
-        ious = box_ious(self.golden.corners[golden], self.actual.corners[actual])
-        expected, got = self.golden.boxes[golden], self.actual.boxes[actual]
-        tolerance = self._detector.tolerance
-        if np.any(lacks_area := self._lacks_area[golden]):
+        ious = box_ious(self.golden.corners[golden], self.actual.corners.take(actual, axis=0))
+        lacks_area, has_more = self._lacks_area[golden], self.golden.boxes.shape[-1] > 4
+        if lacks_area.any() or has_more:
+            expected, got = self.golden.boxes[golden], self.actual.boxes[actual]
+            tolerance = self._detector.tolerance
             ious = np.where(lacks_area, _are_close(expected, got, tolerance, 1), ious)
-        if expected.shape[-1] > 4:
             ious = ious * _are_close(expected[..., 4:], got[..., 4:], tolerance, 1)
         return ious
 

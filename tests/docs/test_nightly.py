@@ -1,5 +1,6 @@
-"""The workflow in docs/guides/guard-a-model.md."""
+"""The workflows in docs/guides/guard-a-model.md."""
 
+import os
 import re
 import shlex
 import shutil
@@ -12,7 +13,7 @@ from junitparser import JUnitXml
 
 from tests.doc_blocks import blocks, save_if_a_file
 
-[WORKFLOW] = [text for language, text in blocks("guides/guard-a-model.md") if language == "yaml"]
+REVIEW, WORKFLOW = [text for _, text in blocks("guides/guard-a-model.md") if "\njobs:" in text]
 MANIFEST = "models: [{name: scale, builder: 'scale.py:scale'}]\n"
 # It reads a file that the manifest does not list, which moves values as a new library would.
 BUILDER = """
@@ -33,7 +34,7 @@ def night(persistor):
     """The exit status of each step after the installation."""
     steps = yaml.safe_load(WORKFLOW)["jobs"]["regenerate"]["steps"]
     _, regenerate, compare = (step["run"] for step in steps if "run" in step)
-    program, *words = shlex.split(regenerate)
+    program, *words = shlex.split(os.path.expandvars(regenerate))
     assert program == "persistor"
     return persistor(*words).status, shell(compare, check=False)
 
@@ -42,10 +43,12 @@ def test_the_workflow_passes_actionlint(tmp_path, monkeypatch):
     if not shutil.which("actionlint"):
         pytest.skip("no actionlint on PATH; conda-forge has it")
     monkeypatch.chdir(tmp_path)
-    subprocess.run(["actionlint", save_if_a_file(WORKFLOW)], check=True)
+    subprocess.run(["actionlint", *map(save_if_a_file, (REVIEW, WORKFLOW))], check=True)
 
 
-def test_the_workflow_fails_only_when_a_golden_moves_or_is_out_of_date(persistor):
+def test_the_workflow_fails_only_when_a_golden_moves_or_is_out_of_date(persistor, monkeypatch):
+    (summary := Path("summary").absolute()).touch()
+    monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(summary))
     Path("models.yaml").write_text(MANIFEST)
     Path("scale.py").write_text(BUILDER)
     Path("factor").write_text("2")
@@ -57,6 +60,7 @@ def test_the_workflow_fails_only_when_a_golden_moves_or_is_out_of_date(persistor
     assert night(persistor) == (1, 0)
     assert JUnitXml.fromfile("reports/junit.xml").failures == 1
     assert "1 of 1 did not pass" in Path("reports/goldens.html").read_text(encoding="utf-8")
+    assert "| **failed** | `scale` |" in summary.read_text()
 
     Path("models.yaml").write_text(MANIFEST.replace("name: scale", "name: renamed"))
     assert night(persistor) == (0, 1)
@@ -67,5 +71,5 @@ def test_the_workflow_fails_only_when_a_golden_moves_or_is_out_of_date(persistor
 
 def test_no_action_runs_on_a_deprecated_node():
     first_on_node_24 = {"checkout": 5, "setup-python": 6, "cache": 5, "upload-artifact": 6}
-    used = dict(re.findall(r"uses: actions/(.+)@v(\d+)", WORKFLOW))
+    used = dict(re.findall(r"uses: actions/(.+)@v(\d+)", REVIEW + WORKFLOW))
     assert all(int(used[action]) >= first for action, first in first_on_node_24.items())
