@@ -127,7 +127,7 @@ def selection(
     everything: Sequence[Recipe], patterns: Sequence[str], store: Store, *, prune: bool
 ) -> tuple[list[Recipe], list[str]]:
     """The recipes that the patterns cover, and the names of the fixtures to prune."""
-    unlisted = list(_orphans(everything, store, store.root)) if prune else []
+    unlisted = list(_orphans(everything, store, [store.root])) if prune else []
     covered = [name for name in unlisted if any(covers(p, name) for p in patterns or ["*"])]
     return select(everything, patterns, unlisted), covered
 
@@ -137,15 +137,15 @@ def leftover_cases(
 ) -> list[str]:
     """The stored cases of the chosen entries that `--prune` would remove."""
     entries = sorted(set(entries_by_case(chosen).values()))
-    return [name for entry in entries for name in _orphans(everything, store, store.root / entry)]
+    return list(_orphans(everything, store, [store.root / entry for entry in entries]))
 
 
-def _orphans(recipes: Sequence[Recipe], store: Store, below: Path) -> Iterator[str]:
+def _orphans(recipes: Sequence[Recipe], store: Store, trees: Iterable[Path]) -> Iterator[str]:
     """The fixtures that `generate` wrote here, and that the manifest no longer names."""
     names = {recipe.name for recipe in recipes}
     # A mistyped glob, or a folder that is not mounted, must not cost an entry all its cases.
     unlisted = {recipe.name for recipe in recipes if recipe.fault}
-    for folder in find_fixtures(below):
+    for folder in (folder for tree in trees for folder in find_fixtures(tree)):
         name = folder.relative_to(store.root).as_posix()
         if name.rpartition("/")[0] in unlisted:
             continue

@@ -1,0 +1,93 @@
+"""Guards a trained DistilBERT at three lengths, and shows that a changed layer fails.
+
+It downloads 268 MB from Hugging Face (Apache-2.0), and needs transformers 4, the last with
+TensorFlow models:
+
+    pip install 'transformers<5'
+    python -m scripts.guard_distilbert FOLDER
+"""
+
+import importlib
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from persistor import load_fixture
+
+MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+REVIEWS = [
+    "A warm, funny film that earns every one of its tears. " * 12,
+    "The plot drags, and the actors look as bored as I was.",
+]
+LENGTHS = {"short": 16, "medium": 64, "long": 128}
+CHANGED_LAYER, CHANGE = 3, 1.01
+MOST_BYTES = 1_000_000
+
+
+def export(model: Any, folder: Path) -> None:
+    import tensorflow as tf
+
+    def serve(input_ids: tf.Tensor, attention_mask: tf.Tensor) -> dict[str, tf.Tensor]:
+        return {"logits": model(input_ids=input_ids, attention_mask=attention_mask).logits}
+
+    specs = [tf.TensorSpec([None, None], tf.int32)] * 2
+    tf.saved_model.save(model, folder, signatures=tf.function(serve, input_signature=specs))
+
+
+def persistor(command: str, folder: Path) -> dict[str, dict[str, Any]]:
+    report = folder / f"{command}.json"
+    words = [sys.executable, "-m", "persistor", command, "-m", str(folder / "models.yaml")]
+    report.unlink(missing_ok=True)
+    subprocess.run([*words, "--json", str(report)], check=False)
+    return {result["name"]: result for result in json.loads(report.read_text())["results"]}
+
+
+def main(folder: Path) -> int:
+    os.environ["TF_ENABLE_ONEDNN_OPTS"] = "0"  # As in persistor's workers.
+    transformers = importlib.import_module("transformers")
+    model = transformers.TFDistilBertForSequenceClassification.from_pretrained(MODEL)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+
+    (folder / "texts").mkdir(parents=True)
+    expected = {}
+    for case, length in LENGTHS.items():
+        tokens = tokenizer(REVIEWS, max_length=length, padding="max_length", truncation=True)
+        arrays: dict[str, Any] = {name: np.array(ids, np.int32) for name, ids in tokens.items()}
+        np.savez(folder / f"texts/{case}.npz", **arrays)
+        expected[case] = model(**arrays).logits.numpy()
+    export(model, folder / "export")
+    (folder / "models.yaml").write_text(
+        "models:\n"
+        "  - name: sentiment\n"
+        "    model: export\n"
+        "    store_graph: false\n"
+        "    inputs: {input_ids: {each: texts/*.npz}, attention_mask: {each: texts/*.npz}}\n"
+    )
+
+    persistor("generate", folder)
+    size = sum(path.stat().st_size for path in (folder / "golden").rglob("*") if path.is_file())
+    logits = {
+        c: load_fixture(folder / "golden/sentiment" / c).predictions["logits"] for c in LENGTHS
+    }
+    error = max(float(np.abs(logits[case] - expected[case]).max()) for case in LENGTHS)
+    same = persistor("check", folder)
+
+    kernel = model.distilbert.transformer.layer[CHANGED_LAYER].ffn.lin1.kernel
+    kernel.assign(kernel * CHANGE)
+    export(model, folder / "export")
+    changed = persistor("check", folder)
+
+    passed = sum(result["status"] == "passed" for result in same.values())
+    failed = sum(result["status"] == "failed" for result in changed.values())
+    print(f"goldens: {size:,} bytes; largest difference from transformers' logits: {error:.2g}")
+    print(f"as trained, {passed} of {len(LENGTHS)} pass; with one kernel changed, {failed} fail")
+    return 0 if size < MOST_BYTES and error < 1e-5 and passed == failed == len(LENGTHS) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main(Path(sys.argv[1])) if len(sys.argv) == 2 else __doc__)
