@@ -7,18 +7,28 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from persistor.graphdef.tensorflow import tf
+from persistor.graphdef.tensorflow import GraphDef, tf
 from persistor.runtimes.channels import to_first, to_last
 from persistor.tensors import dtype_name, is_float
 
-IMAGE_FORMATS = {4: (b"NHWC", b"NCHW"), 5: (b"NDHWC", b"NCDHW")}
+_IMAGE_RANKS = (4, 5)
+# These have no layout in TensorFlow, and OpenCV takes any four axes that they get for an image's.
+_IMAGE_OPS = frozenset(
+    {
+        *("Add", "AddV2", "Sub", "Mul", "RealDiv", "Max", "Mean", "Sum", "Pad", "MirrorPad"),
+        *("Reshape", "Transpose", "LRN", "ResizeBilinear", "ResizeNearestNeighbor"),
+        *("CropAndResize", "FusedResizeAndPadConv2D"),
+    }
+)
 _MOVED = "OpenCV holds images channels-first, so their axes were moved"
 _RESHAPED = "OpenCV keeps or adds axes of size 1, so an output's rank was restored"
 
 
-def is_moved(rank: int, is_first: bool | None) -> bool:
-    """OpenCV takes any four axes for an image, and five only beside an op with a layout."""
-    return not is_first if rank == 4 else rank == 5 and is_first is False
+def is_image(rank: int | None, is_first: bool | None, graph: GraphDef) -> bool:
+    """Whether OpenCV holds a tensor with its axes moved, given the layout of the ops beside it."""
+    if is_first is None:
+        return rank in (4, None) and any(node.op in _IMAGE_OPS for node in graph.node)
+    return rank in (*_IMAGE_RANKS, None) and not is_first
 
 
 def input_fault(values: np.ndarray) -> str | None:
@@ -52,16 +62,16 @@ class Blobs:
             values = values.reshape(-1, 1)
         return np.ascontiguousarray(np.atleast_2d(values), np.float32)
 
-    def taken(self, blob: np.ndarray, spec: tf.TensorSpec, *, is_first: bool | None) -> np.ndarray:
-        """`is_first` says that the graph's own tensor is channels-first."""
-        return self._typed(self._ranked(self._laid_out(blob, spec, is_first), spec), spec.dtype)
+    def taken(self, blob: np.ndarray, spec: tf.TensorSpec, *, is_image: bool) -> np.ndarray:
+        """`is_image` decides the layout where the shape fits either."""
+        return self._typed(self._ranked(self._laid_out(blob, spec, is_image), spec), spec.dtype)
 
-    def _laid_out(self, blob: np.ndarray, spec: tf.TensorSpec, is_first: bool | None) -> np.ndarray:
-        if blob.ndim not in IMAGE_FORMATS or spec.shape.rank not in (None, blob.ndim):
+    def _laid_out(self, blob: np.ndarray, spec: tf.TensorSpec, is_image: bool) -> np.ndarray:
+        if blob.ndim not in _IMAGE_RANKS or spec.shape.rank not in (None, blob.ndim):
             return blob
         moved = blob.transpose(to_last(blob.ndim))
         fits_as_it_is, fits_moved = (spec.shape.is_compatible_with(b.shape) for b in (blob, moved))
-        if not (is_moved(blob.ndim, is_first) if fits_as_it_is == fits_moved else fits_moved):
+        if not (is_image if fits_as_it_is == fits_moved else fits_moved):
             return blob
         self.notes.add(_MOVED)
         return moved

@@ -13,19 +13,21 @@ from numpy.typing import ArrayLike
 from persistor.errors import PersistorError, import_extra
 from persistor.execution.pieces import Piece
 from persistor.graphdef.functions import inline_calls
-from persistor.graphdef.nodes import PLUMBING, nodes_by_name, source_node
+from persistor.graphdef.nodes import nodes_by_name, source_node
 from persistor.graphdef.serialising import graph_bytes
 from persistor.graphdef.tensorflow import GraphDef, tf
 from persistor.runtimes.backend import Backend, Runner
 from persistor.runtimes.channels import Layouts
 from persistor.runtimes.converting import add_output_nodes, one_line
-from persistor.runtimes.opencv_blobs import IMAGE_FORMATS, Blobs, input_fault, is_moved
+from persistor.runtimes.opencv_blobs import Blobs, input_fault, is_image
 from persistor.runtimes.output_specs import output_specs
 from persistor.runtimes.protocol import NodeError, UnsupportedError
 from persistor.tensors import Arrays
 
 # Its name for a layer that copies. An Identity would be removed, and the output's name with it.
 _COPY = "Silence"
+# Those that it knows, by rank and by whether the channels come first.
+_LAYOUTS = {(4, False): b"NHWC", (4, True): b"NCHW", (5, False): b"NDHWC"}
 # These count a vector's axis from the front, so it must be a column. For others it is the last.
 _COLUMN_OPS = frozenset(
     {"ArgMax", "ArgMin", "ConcatV2", "MirrorPad", "Pad", "Slice", "Split", "StridedSlice"}
@@ -36,7 +38,8 @@ _NODE = re.compile(r"Can't parse layer for node='(.*?)' of type='(\w+)'")
 _CLUTTER = re.compile(r"^OpenCV\(.*?error: \(.*?\)|^>|(?<=function ')[^'(]*::(\w+)\([^']*", re.M)
 _LIMITS = {
     r"data type is not supported|type\(\) == CV_32F": "OpenCV takes no constant of this dtype here",
-    r"inp\.total\(\)|!field\.empty\(\)": "OpenCV takes no empty tensor",
+    r"inp\.total\(\)|!field\.empty\(\)|total\(os\[i\]\)": "OpenCV takes no empty tensor",
+    r"outputBlobs\.empty\(\)": "OpenCV runs no graph without an input",
     r"in function 'getConstBlob'": "OpenCV needs a constant operand here",
     r"Input layer not found": "OpenCV takes no constant operand here",
     r"Requested blob .* not found": "OpenCV drops an input, as it does any that steers a Switch",
@@ -47,7 +50,7 @@ _LIMITS = {
 class _Output:
     layer: str
     spec: tf.TensorSpec
-    is_channels_first: bool | None
+    is_image: bool
 
 
 @dataclass(frozen=True)
@@ -70,18 +73,21 @@ class OpenCv(Backend[_Converted]):
             # It would take a bool for Keras's training switch, and drop it.
             nodes[name].attr["dtype"].type = tf.float32.as_datatype_enum
             is_first = layouts.is_taken_first(name)
-            if is_moved(values.ndim, is_first):
+            if is_image(values.ndim, is_first, graph):
                 images.add(name)
-            if values.ndim in IMAGE_FORMATS and (is_first or name in images):
+            is_told = is_first or name in images
+            if is_told and (layout := _LAYOUTS.get((values.ndim, bool(is_first)))):
                 # It reads this attribute on any node, and else guesses from an op's neighbours.
-                nodes[name].attr["data_format"].s = IMAGE_FORMATS[values.ndim][bool(is_first)]
+                nodes[name].attr["data_format"].s = layout
             if values.ndim == 1 and _COLUMN_OPS.intersection(_takers(name, graph)):
                 columns.add(name)
         layers = add_output_nodes(graph, piece.outputs)
         for node in graph.node[-len(layers) :]:
             node.op = _COPY
         outputs = {
-            name: _Output(layer, spec, layouts.is_made_first(name))
+            name: _Output(
+                layer, spec, is_image(spec.shape.rank, layouts.is_made_first(name), graph)
+            )
             for name, layer, spec in zip(piece.outputs, layers, output_specs(piece), strict=True)
         }
         return _Converted(graph_bytes(graph), frozenset(images), frozenset(columns), outputs)
@@ -107,7 +113,7 @@ class _Net(Runner):
                 self._net.setInput(self._cv2.Mat(blob, wrap_channels=False), name)
             given = self._net.forward([output.layer for output in outputs.values()])
         arrays = {
-            name: blobs.taken(blob, output.spec, is_first=output.is_channels_first)
+            name: blobs.taken(blob, output.spec, is_image=output.is_image)
             for (name, output), blob in zip(outputs.items(), given, strict=True)
         }
         self.notes, self.narrowed = tuple(sorted(blobs.notes)), blobs.narrowed
@@ -115,8 +121,10 @@ class _Net(Runner):
 
 
 def _takers(name: str, graph: GraphDef) -> list[str]:
-    takers = [node.op for node in graph.node if name in map(source_node, node.input)]
-    return [op for op in takers if op not in PLUMBING] or takers
+    """The op types that take a tensor, behind any Identity."""
+    takers = [node for node in graph.node if name in map(source_node, node.input)]
+    behind = ([node.op] if node.op != "Identity" else _takers(node.name, graph) for node in takers)
+    return [op for ops in behind for op in ops] or [node.op for node in takers]
 
 
 @contextlib.contextmanager
