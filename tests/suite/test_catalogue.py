@@ -16,7 +16,7 @@ from persistor.tensors import dtype_name
 
 # Users keep these names in lists of known failures, and these inputs in their fixtures. Change
 # the digest when you add or mend a case, and never to follow a machine or a version of NumPy.
-NAMES_AND_INPUTS = "c30cce39de972adbdf29ab1ce5494cf57103e6301eaba5fceaf248761e9f214a"
+NAMES_AND_INPUTS = "5cbd957607520f4956392b3a477ca30f213f1db005164fcfb1c8959169586fea"
 
 UNVARIED = {
     "They only tell XLA that a product belongs to a gradient.": "grad_a grad_b grad_x grad_y",
@@ -27,7 +27,6 @@ UNVARIED = {
     "The CPU kernel silently ignores it, so there is no golden.": (
         "DepthwiseConv2dNativeBackpropInput.dilations"
     ),
-    "A gradient op, tested for its use in unpooling.": "MaxPoolGrad.data_format",
 }
 
 

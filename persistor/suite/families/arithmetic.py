@@ -360,6 +360,7 @@ OPS = [
         positive,
         scipy("special.zeta"),
         case("nan", fed([NAN, 2.0, 3.0]), positive(3)),
+        case("nan_offset", _above_one(3), nan_in_first(positive)(3)),
         accuracy=RELATIVE,
     ),
     binary(

@@ -66,8 +66,8 @@ def _on_lists(op: str, first: Variation, *others: Variation, dtypes: Dtypes = _S
     return define(op, first, *others, dtypes=dtypes)
 
 
-def _filling_list(op: str, first: Variation) -> Definition:
-    return define(op, first, dtypes=_SOME, moves_data=True)
+def _filling_list(op: str, first: Variation, *others: Variation) -> Definition:
+    return define(op, first, *others, dtypes=_SOME, moves_data=True)
 
 
 def _untouched(make_list: Callable[[Sampler], Node]) -> list[Variation]:
@@ -244,6 +244,13 @@ OPS = [
             [-1, 2],
             fed([1, 3, 2]),
             then=lambda y: Node("TensorListGetItem", y, 1, [-1, 2]),
+        ),
+        case(
+            "not_finite_joined_again",
+            not_finite(6, 2),
+            [-1, 2],
+            fed([1, 3, 2]),
+            then=lambda y: Node("TensorListConcat", y),
         ),
     ),
     _on_lists(

@@ -15,6 +15,7 @@ from persistor.suite.definitions import (
 )
 from persistor.suite.dtypes import (
     COMMON,
+    INT64,
 )
 from persistor.suite.edges import Edge
 from persistor.suite.expressions import (
@@ -46,6 +47,7 @@ _SIZES = {
     "from_one_row": ((1, 3), [3, 4]),
 }
 _pixels = between(0, 1, integers=(0, 120))
+_beyond_int32 = Sampler(between(2**40, 2**41).draw, (Edge.LARGE,))
 _INTERPOLATED = Accuracy(2, scale=3, computed_in_float32=True)
 _FILL_MODES = ("CONSTANT", "REFLECT", "WRAP", "NEAREST")
 _WARP = [[0.875, 0.25, -1.3125, -0.125, 1.125, 0.8125, 0.0, 0.0]]
@@ -75,6 +77,7 @@ def _resize(
         case("same_size_batch", values(2, 3, 4, 3), [3, 4]),
         case("defaults_batch", values(2, 2, 3, 3), [5, 4], edge=Edge.DEFAULTS_LEFT_OUT),
         case("nan_stays_in_its_image", nan_in_first(values)(2, 2, 3, 2), [3, 4]),
+        case("large_same_size", _beyond_int32(1, 2, 3, 1), [2, 3], on=INT64),
         case("top_half", between(128, 255)(1, 2, 3, 1), [3, 4], on=("uint8",), edge=Edge.LARGE),
         *others,
         accuracy=accuracy,
@@ -101,6 +104,15 @@ def _warp(op: str, *fill: float) -> Definition:
                 fill_mode=mode,
             )
             for mode in _FILL_MODES
+        ),
+        case(
+            "large",
+            _beyond_int32(1, 4, 5, 1),
+            fed(_WARP),
+            [3, 6],
+            *fill,
+            interpolation="NEAREST",
+            on=INT64,
         ),
         case(
             "perspective",
@@ -192,6 +204,7 @@ OPS = [
             fed([1, 0, 1]),
             [2, 3],
         ),
+        case("large", _beyond_int32(1, 4, 5, 1), fed(_BOXES[:1]), fed([0]), [2, 3], on=INT64),
         case("no_boxes", small(1, 4, 4, 2), data(0, 4), fed([]), [2, 2]),
         accuracy=_INTERPOLATED,
     ),

@@ -86,6 +86,13 @@ def _unpooled(window: Window) -> Variation:
     return chain(window.name, Node("MaxPoolGrad", *operands, **attributes), edge=edges)
 
 
+def _unpooled_channels_first() -> Iterator[Variation]:
+    image, halving = data(1, 2, 4, 6), [1, 1, 2, 2]
+    attributes: Attributes = _PAIRS | {"ksize": halving, "strides": halving, "data_format": "NCHW"}
+    operands = (image, Node("MaxPool", image, **attributes), small(1, 2, 2, 3))
+    return needing_repair(chain("channels_first", Node("MaxPoolGrad", *operands, **attributes)))
+
+
 OPS = [
     define(
         "MaxPool",
@@ -175,6 +182,7 @@ OPS = [
     define(
         "MaxPoolGrad",
         *map(_unpooled, (_HALVING, _PADDED, *UNEQUAL_STRIDES, *EXPLICIT)),
+        *_unpooled_channels_first(),
         accuracy=summed(2),
         dtypes=FLOATS,
     ),

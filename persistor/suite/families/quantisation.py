@@ -113,6 +113,9 @@ OPS = [
         ),
         case("range_from_values", fed([-3.0, -0.9, 0.2, 1.3, 3.5]), 0.0, 0.0, num_bits=4),
         case(
+            "uneven_range", fed([-3.1, -0.9, 0.2, 1.3, 3.3]), 0.0, 0.0, num_bits=4, on=WIDE_FLOATS
+        ),
+        case(
             "next_to_half_steps",
             fed([(step + 0.5 + side / 2**12) / 32 for step in (2, 3) for side in (-1, 1)]),
             -4.0,

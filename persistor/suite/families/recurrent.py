@@ -10,6 +10,7 @@ from persistor.suite.definitions import (
     case,
     define,
 )
+from persistor.suite.dtypes import WIDE_FLOATS
 from persistor.suite.edges import Edge
 from persistor.suite.values import (
     Sampler,
@@ -113,6 +114,7 @@ OPS = [
         "CTCGreedyDecoder",
         case("repeats_merged", _REPEATS, fed([6, 5]), merge_repeated=True, edge=Edge.DUPLICATES),
         case("repeats_kept", _REPEATS, fed([6, 4]), edge=Edge.DEFAULTS_LEFT_OUT),
+        case("any_logits", small(9, 2, 4), fed([9, 7]), on=WIDE_FLOATS),
         case("blank_first", _REPEATS, fed([6, 6]), merge_repeated=True, blank_index=0),
         accuracy=summed(4),
     ),

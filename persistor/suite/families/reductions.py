@@ -264,6 +264,7 @@ OPS = [
         NOT_FINITE,
         EMPTY_AXIS,
         case("large", fed([[30000, 40000], [-500000, 1200000]]), 1, on=INT64, edge=Edge.LARGE),
+        case("beyond_int32", fed([[-3_000_000_000, 0], [3, 4]]), 1, on=INT64, edge=Edge.LARGE),
         accuracy=RELATIVE,
     ),
     _extreme("Max", np.max, (-INF, -(2**31))),
