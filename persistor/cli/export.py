@@ -17,6 +17,7 @@ def add_parser(commands: Commands) -> None:
     add("-o", "--output", required=True, type=Path, metavar="OUT", help="the folder to write to")
     add("--overwrite", action="store_true", help="also replace what persistor did not export")
     add("--test-prefix", action="store_true", help="name each ONNX test test_*, for onnx's runner")
+    add("--prepared", action="store_true", help="for dl4j: the graph that a runtime gets, lifted")
     add_graph_options(parser)
     add_job_options(parser)
     parser.set_defaults(run=run)
@@ -31,5 +32,6 @@ def run(arguments: argparse.Namespace) -> int:
         options,
         overwrite=arguments.overwrite,
         test_prefix=arguments.test_prefix,
+        prepared=arguments.prepared,
     )
     return report(job, list(fixtures), arguments)

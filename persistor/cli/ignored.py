@@ -31,7 +31,9 @@ def _unused(arguments: argparse.Namespace) -> Iterator[tuple[tuple[str, ...], st
             yield ("golden",), "`calibrate` reads no golden"
         case "reduce":
             yield ("jobs",), "`reduce` uses one worker"
-        case "export" if arguments.format != "onnx":
+        case "export" if arguments.format == "dl4j" and not arguments.prepared:
+            yield (*_TOLERANCES, "lift", "dynamic"), "only --prepared changes the fixture"
+        case "export" if arguments.format in ("npz", "hdf5"):
             unused = (*_WORKERS, *_TOLERANCES, "fetch", "lift", "dynamic", "trust")
             yield unused, f"the {arguments.format} format runs no graph"
         case "replay" if set(arguments.runtime) <= {"tensorflow"}:

@@ -27,7 +27,7 @@ class Destination:
             write_atomically(self.path, new[""])
         return status
 
-    def put_folder(self, files: Files, layout: re.Pattern[str], unsteady: str) -> Status:
+    def put_folder(self, files: Files, layout: re.Pattern[str], unsteady: str = "") -> Status:
         """Writes an export's folder. Files there that `layout` does not match stay.
 
         The file `unsteady` differs from run to run, and is kept unless another differs too.
@@ -66,7 +66,8 @@ class Destination:
 
 def _inside(folder: Path, file: str) -> Path:
     path = folder / file
-    if path.parent.is_symlink():
-        raise FixtureError(f"its folder {path.parent.name} is a link. Remove that link.")
-    path.parent.mkdir(exist_ok=True)
+    for parent in Path(file).parents[:-1]:
+        if (folder / parent).is_symlink():
+            raise FixtureError(f"its folder {parent} is a link. Remove that link.")
+    path.parent.mkdir(parents=True, exist_ok=True)
     return path

@@ -1,4 +1,4 @@
-"""Writes fixtures in another suite's layout. Only ONNX needs TensorFlow, and so workers."""
+"""Writes fixtures in another suite's layout. One with a graph needs TensorFlow, and so workers."""
 
 import time
 from collections.abc import Iterator, Mapping
@@ -14,14 +14,14 @@ from persistor.fixtures.fixture import Fixture, arrays_of
 from persistor.fixtures.layout import Role
 from persistor.fixtures.published import guessed_dtype_warnings
 from persistor.fixtures.stored import StoredFixture, open_stored, refuse_damage
-from persistor.jobs.export.request import OnnxRequest
+from persistor.jobs.export.request import GraphRequest, OnnxRequest
 from persistor.jobs.options import JobOptions
 from persistor.results import Result, ResultKey, Results, Status
 from persistor.runtimes.loading import find_runtime
 from persistor.workers.running import run_tasks
 from persistor.workers.tasks import Task
 
-FORMATS = ("npz", "onnx", "hdf5")
+FORMATS = ("npz", "onnx", "hdf5", "graph", "dl4j")
 _ENDINGS = {"npz": ".npz", "hdf5": "_inputs_and_outputs.h5"}
 _ONNX_PREFIX = "test_"
 
@@ -34,7 +34,10 @@ def export(
     *,
     overwrite: bool = False,
     test_prefix: bool = False,
+    prepared: bool = False,
 ) -> Results:
+    if prepared and layout != "dl4j":
+        raise UsageError("--prepared is for --format dl4j. Remove it.")
     if test_prefix and layout != "onnx":
         raise UsageError("--test-prefix is for --format onnx. Remove it.")
     if layout == "onnx":
@@ -54,10 +57,19 @@ def export(
             if (owner := owners.setdefault(paths[name], name)) != name:
                 clash = f"'{owner}' is exported as {shown(paths[name])} too. Rename one of them."
                 yield Result(name, Status.ERROR, clash)
-            elif layout == "onnx":
-                yield _onnx_step(name, folder, destination, options)
-            else:
+            elif layout in _ENDINGS:
                 yield _export_arrays(name, folder, layout, destination)
+            else:
+                yield graph_step(name, folder, destination)
+
+    def graph_step(name: str, folder: Path, destination: Destination) -> Task | Result:
+        stored = find_model(key := ResultKey(name), folder, options.fetch)
+        if isinstance(stored, Result):
+            return stored
+        if layout == "onnx":
+            return Task(key, OnnxRequest(name, stored, destination, options))
+        is_prepared = prepared or layout == "graph"
+        return Task(key, GraphRequest(name, stored, destination, options, layout, is_prepared))
 
     return run_tasks(steps(), options.execution)
 
@@ -65,7 +77,7 @@ def export(
 def _file_name(name: str, folder: Path, layout: str, test_prefix: bool) -> str:
     name = folder.resolve().name if name == "." else name
     if layout != "onnx":
-        return name + _ENDINGS[layout]
+        return name + _ENDINGS.get(layout, "")
     # onnx's loader reads one level of folders, and trips over a name no longer than its prefix.
     name = name.replace("/", "__")
     lacks_prefix = test_prefix and not name.startswith(_ONNX_PREFIX)
@@ -76,10 +88,13 @@ def _refuse_unfit(root: Path, paths: Mapping[str, Path], fixtures: Mapping[str, 
     if root.exists() and not root.is_dir():
         raise UsageError(f"{shown(root)} is a file. Name a folder with -o.")
     folders = {folder.resolve() for folder in fixtures.values()}
+    around = {parent for folder in folders for parent in folder.parents}
     for path in paths.values():
         resolved = path.resolve()
         if not folders.isdisjoint([resolved, *resolved.parents]):
             raise UsageError(f"{shown(path)} would lie in a fixture. Name another folder with -o.")
+        if resolved in around:
+            raise UsageError(f"{shown(path)} holds a fixture. Name another folder with -o.")
 
 
 def _export_arrays(name: str, folder: Path, layout: str, destination: Destination) -> Result:
@@ -106,12 +121,3 @@ def _guessed(stored: StoredFixture, fixture: Fixture) -> tuple[str, ...]:
     return guessed_dtype_warnings(
         {t.names[0]: arrays_of(fixture, t.role)[t.names[0]] for t in tensors if t.dtype is None}
     )
-
-
-def _onnx_step(
-    name: str, folder: Path, destination: Destination, options: JobOptions
-) -> Task | Result:
-    stored = find_model(key := ResultKey(name), folder, options.fetch)
-    if isinstance(stored, Result):
-        return stored
-    return Task(key, OnnxRequest(name, stored, destination, options))

@@ -19,3 +19,19 @@ class OnnxRequest:
         from persistor.jobs.export.worker import export_onnx
 
         return export_onnx(self)
+
+
+@dataclass(frozen=True)
+class GraphRequest:
+    name: str
+    stored: StoredModel
+    destination: Destination
+    options: JobOptions
+    layout: str
+    is_prepared: bool
+    """Whether to write the graph that a runtime gets, and not the stored one."""
+
+    def perform(self) -> Result:
+        from persistor.jobs.export.graphs import export_with_graph
+
+        return export_with_graph(self)
