@@ -48,7 +48,8 @@ def pair_inputs(golden: Golden, engine: Engine, plan: Plan) -> Pairing:
 
 def run_target(golden: Golden, pairing: Pairing, engine: Engine, plan: Plan) -> Run:
     offered = {**golden.inputs, **golden.intermediates}
-    feeds, forms, adaptations, warnings = {}, {}, [], []
+    feeds, forms, adaptations = {}, {}, []
+    warnings: list[str] = []
     for name, port in pairing.pairs.items():
         if (form := _form(name, golden, port, plan)) is None:
             raise InputError(
@@ -59,11 +60,12 @@ def run_target(golden: Golden, pairing: Pairing, engine: Engine, plan: Plan) -> 
         adapted = dtypes.as_input(name, offered[name], port)
         feeds[port], forms[port] = form.move.apply(adapted.values), form
         phrases = [*pairing_phrases(name, pairing, plan.naming), *form.phrases(), *adapted.phrases]
-        role = "input" if name in golden.inputs else "the fed intermediate"
-        if phrases or name not in golden.inputs:
-            adaptations.append(f"{role} '{name}': {'; '.join(phrases) or 'as it is'}")
+        if name in golden.intermediates:
+            phrases.insert(0, "taken from the golden's intermediates")
+        if phrases:
+            adaptations.append(f"input '{name}': {'; '.join(phrases)}")
         warnings += adapted.warnings
-    for name in golden.inputs.keys() - pairing.pairs.keys():
+    for name in (name for name in golden.inputs if name not in pairing.pairs):
         # A converter freezes a switch, and drops all that leads to the place where it starts.
         is_usual = offered[name].ndim == 0 or bool(golden.intermediates)
         unfed = f"input '{name}' is not fed: the target takes none like it"

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from persistor.fixtures.layout import Role
 from persistor.fixtures.stored import open_stored
 from persistor.targets.engines.protocol import Engine
@@ -21,7 +23,8 @@ class Golden:
 
 def read_golden(folder: Path, plan: Plan, engine: Engine) -> Golden:
     """Neither the graph nor the other intermediates are read."""
-    inputs, intermediates, outputs = {}, {}, {}
+    inputs, intermediates = {}, {}
+    outputs: dict[str, np.ndarray] = {}
     with open_stored(folder) as stored:
         for tensor in (tensor for tensor in stored.tensors() if tensor.is_recorded):
             name = tensor.names[0]

@@ -8,6 +8,9 @@ import numpy as np
 from persistor.errors import ModelError, listed
 from persistor.tensors import Shape, dtype_name, find_name, plain_name, shape_text
 
+# A file that was converted from a SavedModel, and has no signatures, spells their keys with this.
+_SIGNATURE_PREFIX = "serving_default_"
+
 
 class MisfitError(ModelError):
     """A target cannot be held against any of its entry's goldens."""
@@ -60,7 +63,8 @@ class PortIndex:
     def __init__(self, ports: Sequence[Port]) -> None:
         aliased = {plain_name(alias): port for port in ports for alias in port.aliases}
         plain = {plain_name(port.name): port for port in ports}
-        self._known = aliased | plain | {port.name: port for port in ports}
+        keys = {name.removeprefix(_SIGNATURE_PREFIX): port for name, port in plain.items()}
+        self._known = keys | aliased | plain | {port.name: port for port in ports}
 
     def find(self, name: str) -> Port | None:
         found = find_name(name, self._known)

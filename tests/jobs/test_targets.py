@@ -267,6 +267,20 @@ def test_no_case_sees_the_state_that_another_left(run):
     assert outcome.status == 0, outcome.text
 
 
+def test_a_model_that_was_converted_from_its_middle_is_fed_an_intermediate(run):
+    Path("models.yaml").write_text("""
+        models:
+          - name: middle
+            model: net.pb
+            outputs: [scores]
+            intermediates: [features]
+            targets:
+              head: {runtime: 'head.py:run', names: {features: maps}}
+    """)
+    write("head.py", "run = lambda model, inputs, outputs: {'mean': inputs['maps'].mean((1, 2))}")
+    assert main(["generate", "-j", "1"]) == main(["check", "--target", "head"]) == 0
+
+
 def test_a_damaged_or_missing_golden_is_not_signed_off(run):
     set_line("golden/net/b/scores.prediction.csv", 0, "9")
     shutil.rmtree("golden/net/c")

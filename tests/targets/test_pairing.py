@@ -86,6 +86,12 @@ def test_equal_names_are_paired_although_the_values_are_swapped():
     assert not said
 
 
+def test_a_signatures_prefix_is_no_other_name():
+    ports = [port("serving_default_b:0"), port("serving_default_a:0")]
+    engine = Computing(ports, lambda b, a: {"y": a - b})
+    assert judge({"a": A, "b": B}, {"y": A - B}, engine) == ("", "")
+
+
 def test_ambiguous_outputs_get_the_names_that_make_them_pass():
     outputs, engine = {"y": 2 * A, "z": -A}, Computing([port()], lambda x: {"p": -x, "q": 2 * x})
     names = misfit({"x": A}, outputs, engine).splitlines()[-1]

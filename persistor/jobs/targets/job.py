@@ -58,7 +58,8 @@ def run_targets(
         except (PersistorError, OSError) as error:
             yield error_result(trial.key.name, trial.target, error, trial.target.place("model"))
             continue
-        usable, errors, warnings = [], [], []
+        usable, errors = [], []
+        warnings: list[str] = []
         for recipe in trial.recipes:
             try:
                 case, doubts = case_named(recipe.name)

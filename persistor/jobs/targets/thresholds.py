@@ -20,7 +20,8 @@ def thresholds_result(probes: Mapping[str, Sequence[Probe]], plan: Plan) -> tupl
         figures = (f"# {name}: {best.figure}" for name, (best, *_) in proposals.items())
         return Status.PASSED, "\n".join(["# It passes as it is.", *figures])
     if len(proposals) == 1 and plan.target.outputs is None:
-        return Status.PASSED, "\n".join(_lines("tolerance", *proposals.values(), {}))
+        [only] = proposals.values()
+        return Status.PASSED, "\n".join(_lines("tolerance", only, {}))
     # Every output is listed, since one that `outputs` lacks is not compared.
     lines = [
         f"  {line}"

@@ -2,6 +2,7 @@
 
 import importlib.util
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from persistor.errors import ModelError, missing_extra
@@ -14,7 +15,11 @@ from persistor.targets.engines.openvino import OpenVino
 from persistor.targets.engines.protocol import Engine, Order
 
 _TENSORFLOW = "tensorflow"
-_ENGINES = {"litert": LiteRt, "onnxruntime": OnnxRuntime, "openvino": OpenVino}
+_ENGINES: dict[str, Callable[[Path, Order], Engine]] = {
+    "litert": LiteRt,
+    "onnxruntime": OnnxRuntime,
+    "openvino": OpenVino,
+}
 _MODULES_AND_EXTRAS = {
     "litert": ("ai_edge_litert", "litert"),
     "onnxruntime": ("onnxruntime", "onnx"),
@@ -81,7 +86,7 @@ def refuse_unusable_file(target: Target) -> None:
 
 def open_engine(order: Order) -> Engine:
     runtime = runtime_of(order.target)
-    path: Path | None = order.target.model and order.target.model.path
+    path = order.target.model.path if order.target.model else None
     if isinstance(runtime, CodeRef):
         return Function(runtime, path, order)
     if runtime.startswith(COMMAND_PREFIX):
