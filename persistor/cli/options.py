@@ -69,7 +69,7 @@ def add_job_options(parser: argparse.ArgumentParser) -> None:
     add("-j", "--jobs", type=_count, metavar="N", help="workers; default: the usable cores")
     add("--timeout", type=_seconds, metavar="SECONDS", help="for each entry; default: none")
     add("--scheduler", metavar="ADDRESS", help="run on this Dask cluster")
-    add("--fetch", action="store_true", help="download models that are not in the cache")
+    add("--fetch", action="store_true", help="download models and runtimes that the cache lacks")
     add = parser.add_argument_group("judging").add_argument
     add("--rtol", type=_not_negative, help="overrules every stored or listed rtol")
     add("--atol", type=_not_negative, help="overrules every stored or listed atol")
