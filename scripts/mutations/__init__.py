@@ -1,0 +1,1 @@
+"""Wrong kernels, which the conformance suite must tell from right ones."""

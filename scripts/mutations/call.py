@@ -1,0 +1,119 @@
+"""One node with its operands' values, as a kernel sees it."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from persistor.graphdef.tensorflow import tf
+from persistor.suite import OpCase
+from persistor.suite.accuracy import EXACT
+from persistor.suite.expressions import Node
+from persistor.suite.registry import signature
+from persistor.suite.values import Values
+from scripts.check_suite import run
+
+_MOST_ITERATIONS = 2000
+_RENAMED = {"squeeze_dims": "axis"}
+
+
+@dataclass(frozen=True)
+class Call:
+    """`call[0]` is an operand and `call["axis"]` an attribute."""
+
+    op: str
+    operands: Sequence[Any]
+    """Arrays, but for a tensor list, which stays TensorFlow's."""
+    attributes: Mapping[str, Any]
+    sources: Sequence["Call | None"] = ()
+    """The node that gave each operand; None for a placeholder or a constant."""
+    functions: Mapping[str, Callable[..., list[Any]]] = field(default_factory=dict)
+    needs_repair: bool = False
+
+    def __getitem__(self, key: int | str) -> Any:
+        return self.operands[key] if isinstance(key, int) else self.attributes[key]
+
+    def having(self, index: int, operand: object) -> "Call":
+        operands = list(self.operands)
+        operands[index] = np.asarray(operand).astype(operands[index].dtype)
+        return replace(self, operands=operands)
+
+    def run(self, op: str = "", /, **attributes: object) -> Any:
+        """What TensorFlow gives, for this op or another: an array, or a list of several."""
+        changed = replace(self, op=op or self.op, attributes={**self.attributes, **attributes})
+        outputs = changed.outputs()
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def outputs(self) -> list[Any]:
+        if "then_branch" in self.attributes:
+            taken = "then_branch" if run_op("ToBool", self[0]) else "else_branch"
+            return self.functions[self[taken]](*self.operands[1:])
+        if "body" in self.attributes:
+            return self.loop(self.operands)
+        if "f" in self.attributes:
+            return self.functions[self["f"]](*self.operands)
+        if self.needs_repair or signature(self.op).removed_in:
+            return self._outputs_of_session()
+        results = tf.nest.flatten(getattr(tf.raw_ops, self.op)(**self._arguments()))
+        return [_unwrapped(result) for result in results if result is not None]
+
+    def loop(self, state: Sequence[Any]) -> list[Any]:
+        for _ in range(_MOST_ITERATIONS):
+            if not run_op("ToBool", self.functions[self["cond"]](*state)[0]):
+                return list(state)
+            state = self.functions[self["body"]](*state)
+        raise ValueError("the loop does not end")
+
+    def ports(self) -> list[str]:
+        """The registry's name for each operand."""
+        inputs = signature(self.op).inputs
+        return [port.name for port in inputs for _ in range(self._length(port.count, port.type))]
+
+    def _outputs_of_session(self) -> list[Any]:
+        """Of this node alone. Only a graph can be repaired, or hold an op that was removed."""
+        node = Node(self.op, *map(_as_constant, self.operands), **self.attributes)
+        alone = OpCase(self.op, "", self["T"], (node,), EXACT, (), None, None, False, True)
+        return list(run(alone).values())
+
+    def _length(self, count: str, dtype: str) -> int:
+        dtypes = self.attributes.get(dtype)
+        return self[count] if count else len(dtypes) if isinstance(dtypes, list) else 1
+
+    def _arguments(self) -> dict[str, object]:
+        op, names = signature(self.op), _parameters(self.op)
+        tensors = map(tf.convert_to_tensor, self.operands)
+        arguments: dict[str, object] = {}
+        for name, port in zip(names, op.inputs, strict=False):
+            group = [next(tensors) for _ in range(self._length(port.count, port.type))]
+            is_list = port.count or op.attributes.get(port.type) == "list(type)"
+            arguments[name] = group if is_list else group[0]
+        for name in self.attributes.keys() & op.attributes.keys():
+            value, kind = self[name], op.attributes[name]
+            if (parameter := _RENAMED.get(name, name)) not in names:
+                continue  # It follows from the operands.
+            if kind == "shape":
+                value = tf.TensorShape(value and [None if size < 0 else size for size in value])
+            arguments[parameter] = tf.as_dtype(value) if kind == "type" else value
+        return arguments
+
+
+def run_op(op: str, *operands: object, **attributes: object) -> Any:
+    return Call(op, operands, attributes).run()
+
+
+@functools.cache
+def _parameters(op: str) -> list[str]:
+    return list(inspect.signature(getattr(tf.raw_ops, op)).parameters)
+
+
+def _as_constant(array: np.ndarray) -> Values:
+    return Values(array.shape, lambda *_: array, dtype=array.dtype.name, is_fed=False)
+
+
+def _unwrapped(tensor: Any) -> Any:
+    if tensor.dtype == tf.variant:
+        return tensor
+    return np.asarray(tensor.numpy(), tensor.dtype.as_numpy_dtype)

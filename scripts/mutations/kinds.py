@@ -1,0 +1,28 @@
+"""Every mutant, under the heading that it is counted by."""
+
+from persistor.suite import op_names
+
+from . import (
+    arithmetic,
+    chains,
+    generic,
+    movement,
+    reductions,
+    reported,
+    structures,
+    windows,
+)
+from .mutant import Mutant
+
+
+def specific_mutants() -> list[Mutant]:
+    modules = (arithmetic, reductions, movement, windows, structures, chains)
+    return [mutant for module in modules for mutant in module.MUTANTS]
+
+
+def mutants_by_kind() -> dict[str, list[Mutant]]:
+    made = {
+        kind: [mutant for op in op_names() for mutant in make(op)]
+        for kind, make in generic.KINDS.items()
+    }
+    return {"reported": reported.MUTANTS, "specific": specific_mutants(), **made}
