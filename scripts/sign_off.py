@@ -113,9 +113,8 @@ def main() -> int:
     results = json.loads((folder / "results.json").read_text())["results"]
     is_as_expected = True
     for result in (result for result in results if "/" not in result["name"]):
-        print(
-            f"| {result['name']} | {result['target']} | {result['status']} | {result['message']} |"
-        )
+        figure = result["message"].partition("\n")[0].partition(" It differs")[0]
+        print(f"| {result['name']} | {result['target']} | {result['status']} | {figure} |")
         expected = "failed" if result["target"].startswith("faulty") else "passed"
         is_as_expected &= result["status"] == expected
     return int(not is_as_expected)

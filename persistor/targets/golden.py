@@ -34,7 +34,7 @@ def read_golden(folder: Path, plan: Plan, engine: Engine) -> Golden:
                 outputs[name] = outputs[name] if name in outputs else tensor.read()
             elif tensor.role is Role.INTERMEDIATE and _is_fed(name, plan, engine):
                 intermediates[name] = tensor.read()
-    return Golden(inputs, intermediates, outputs)
+    return Golden(inputs, {n: v for n, v in intermediates.items() if n not in inputs}, outputs)
 
 
 def _is_fed(name: str, plan: Plan, engine: Engine) -> bool:
