@@ -28,7 +28,10 @@ def _unused(arguments: argparse.Namespace) -> Iterator[tuple[tuple[str, ...], st
             yield (*_WORKERS, "fetch"), "`diff` runs no model"
         case "calibrate":
             yield _TOLERANCES, "`calibrate` measures the tolerances"
-            yield ("golden",), "`calibrate` reads no golden"
+            if arguments.no_targets:
+                yield ("golden",), "`calibrate` reads goldens only for targets"
+        case "check" if arguments.target or arguments.model:
+            yield ("allow_rounding",), "a target gets no verdict on rounding"
         case "reduce":
             yield ("jobs",), "`reduce` uses one worker"
         case "export" if arguments.format == "dl4j" and not arguments.prepared:

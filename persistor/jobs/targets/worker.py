@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from persistor.compare import failure_text
+from persistor.compare.tolerance import NO_OVERRIDE
 from persistor.errors import PersistorError
 from persistor.jobs.targets.request import Case, TargetRequest, TargetResult, error_result
 from persistor.jobs.targets.thresholds import thresholds_result
@@ -50,7 +51,8 @@ def perform(request: TargetRequest) -> Result:
     key = ResultKey(recipe.entry, target=target.name)
     records = [case.record for case in request.cases]
     try:
-        plan = make_plan(recipe, target, records, request.options.tolerance)
+        override = NO_OVERRIDE if request.proposes else request.options.tolerance
+        plan = make_plan(recipe, target, records, override)
         with contextlib.closing(open_engine(plan.order)) as engine:
             found = list(_run_cases(request, engine, plan))
     except UnsupportedError as error:
