@@ -1,5 +1,7 @@
 """Goldens that could hardly fail."""
 
+from collections.abc import Container
+
 import numpy as np
 
 from persistor.compare.comparison import comparison
@@ -13,10 +15,19 @@ _MOST_TINY, _MOST_TINY_OR_ZERO = 0.5, 0.9
 _SAMPLE = 4096
 
 
+class Shortlist(dict[str, np.ndarray]):
+    """The outputs to warn of. Their tolerances may name any of those that they are `among`."""
+
+    def __init__(self, among: Arrays, excused: Container[str]) -> None:
+        super().__init__((name, values) for name, values in among.items() if name not in excused)
+        self.among = among
+
+
 def weaknesses(predictions: Arrays, tolerance_for: ToleranceFor) -> tuple[str, ...]:
     """A warning for each such output. A tolerance that cannot apply at all raises."""
-    refuse_misfits(predictions, tolerance_for)
-    held = in_effect(predictions, tolerance_for)
+    outputs = predictions.among if isinstance(predictions, Shortlist) else predictions
+    refuse_misfits(outputs, tolerance_for)
+    held = in_effect(outputs, tolerance_for)
     found = ((name, _weakness(values, held[name])) for name, values in predictions.items())
     return tuple(f"'{name}' could hardly fail: {fault}" for name, fault in found if fault)
 

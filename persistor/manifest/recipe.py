@@ -8,6 +8,7 @@ from typing import Any
 
 from persistor.compare import Tolerance, ToleranceOverride
 from persistor.compare.tolerance import NO_OVERRIDE
+from persistor.compare.weakness import Shortlist
 from persistor.errors import ModelError, did_you_mean, listed
 from persistor.tensors import Arrays, matching, plain_name
 
@@ -265,7 +266,7 @@ class Recipe:
                 hint = did_you_mean(glob, outputs) or f" The outputs: {listed(outputs)}."
                 raise ModelError(f"allow_weak: '{glob}' matches no output.{hint}")
             allowed.update(found)
-        return {name: values for name, values in outputs.items() if name not in allowed}
+        return Shortlist(outputs, excused=allowed)
 
     def tolerance_for(self, name: str, spellings: Mapping[str, str]) -> Tolerance:
         """The tolerance of a tensor. `spellings` gives the model's name for each listed output."""

@@ -12,6 +12,7 @@ from hypothesis.extra import numpy as hnp
 
 from persistor import load_fixture
 from persistor.compare import Tolerance, ToleranceOverride
+from persistor.compare.weakness import weaknesses
 from persistor.errors import MismatchError, UsageError
 from persistor.fixtures.fixture import Fixture
 from persistor.fixtures.store import Store
@@ -145,3 +146,13 @@ def test_outputs_under_with_may_be_spelt_as_the_entry_lists_them():
     [recipe] = parse_manifest(text, Path("models.yaml"))
     spellings = {"boxes": "Identity", "labels": "Identity_1", "found": "Identity_2"}
     assert recipe.tolerance_for("Identity", spellings).named_outputs == ("Identity_1", "Identity_2")
+
+
+def test_output_that_is_allowed_to_be_weak_can_still_follow_boxes():
+    outputs = "{boxes: {compare: iou, with: [classes]}, classes: }"
+    text = f"models: [{{name: m, model: m, allow_weak: [classes], outputs: {outputs}}}]"
+    [recipe] = parse_manifest(text, Path("models.yaml"))
+    found = {"boxes": np.float32([[0, 0, 1, 1], [2, 2, 3, 3]]), "classes": np.int32([1, 1])}
+    assert weaknesses(found, lambda name: recipe.tolerance_for(name, {}))
+    strong = recipe.held_to_be_strong(found, {})
+    assert not weaknesses(strong, lambda name: recipe.tolerance_for(name, {}))
