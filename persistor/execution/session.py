@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol, Self
 
@@ -12,7 +12,14 @@ from persistor.errors import ModelError
 from persistor.execution.repairs import repair
 from persistor.graphdef.interface import numpy_dtype
 from persistor.graphdef.outlines import open_for_weights
-from persistor.graphdef.tensorflow import GRAPH_FAULTS, ConfigProto, GraphDef, tf, uses_onednn
+from persistor.graphdef.tensorflow import (
+    GRAPH_FAULTS,
+    ConfigProto,
+    GraphDef,
+    import_for_running,
+    tf,
+    uses_onednn,
+)
 from persistor.tensors import Arrays, as_array, refuse_huge, split_name
 
 
@@ -90,6 +97,7 @@ class GraphRunner:
         if self._session is not None:
             self._session.close()
             self._session, self._weights = None, {}
+            del self._operation  # It holds the graph.
 
     def __enter__(self) -> Self:
         return self
@@ -114,16 +122,15 @@ class GraphRunner:
         if self._session is None:
             # The import writes default attributes into the GraphDef that it is given.
             self._weights = open_for_weights(graph := copy.deepcopy(self.graph))
-            with tf.Graph().as_default() as imported:
-                tf.import_graph_def(graph, name="")
+            imported, self._operation = import_for_running(graph)
             del graph
             self._session = tf.compat.v1.Session(graph=imported, config=session_config())
-        fetches = [_tensor(self._session.graph, name) for name in outputs]
+        fetches = [_tensor(self._operation, name) for name in outputs]
         for name, tensor in zip(outputs, fetches, strict=True):
             if tensor.shape.is_fully_defined():
                 refuse_huge(name, (size or 0 for size in tensor.shape))
         fed = {**self._weights, **inputs}
-        feeds = {_tensor(self._session.graph, name): values for name, values in fed.items()}
+        feeds = {_tensor(self._operation, name): values for name, values in fed.items()}
         values = self._session.run(fetches, feeds)
         return {name: as_array(value, name) for name, value in zip(outputs, values, strict=True)}
 
@@ -142,10 +149,11 @@ class GraphRunner:
         return f"TensorFlow cannot run the graph{where}: {text[:600]}."
 
 
-def _tensor(graph: tf.Graph, name: str) -> tf.Tensor:
+def _tensor(operation: Callable[[str], tf.Operation], name: str) -> tf.Tensor:
+    node, index = split_name(name)
     try:
-        tensor = graph.get_tensor_by_name("{}:{}".format(*split_name(name)))
-    except KeyError as error:
+        tensor = operation(node).outputs[index]
+    except (KeyError, IndexError) as error:
         raise ModelError(f"the graph has no tensor '{name}'.") from error
     if numpy_dtype(tensor.dtype.base_dtype) is None:
         raise ModelError(f"'{name}' is a {tensor.dtype.name}, which has no values to store.")

@@ -4,6 +4,7 @@ What TensorFlow does not export is used here alone, for the day that an upgrade 
 """
 
 import contextlib
+import functools
 import logging
 import os
 import sys
@@ -57,9 +58,11 @@ with silenced_stderr():
     )
     from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
     from tensorflow.core.protobuf.saver_pb2 import SaverDef
+    from tensorflow.python.client import pywrap_tf_session  # type: ignore[attr-defined]
     from tensorflow.python.eager import context  # type: ignore[attr-defined]
     from tensorflow.python.framework import (
         auto_control_deps,
+        c_api_util,
         config,
         convert_to_constants,
         op_def_registry,
@@ -127,6 +130,38 @@ def uses_onednn() -> bool:
 
 def registered_op(name: str) -> OpDef | None:
     return op_def_registry.get(name)
+
+
+def import_for_running(graph: GraphDef) -> tuple[tf.Graph, Callable[[str], tf.Operation]]:
+    """A graph for a Session, and what finds an op in it by name or raises KeyError.
+
+    Two thirds of a public import go into a Python object for each op. Here only those that are
+    asked for get one, unless there are functions or devices, which the Python side has a part in.
+    """
+    imported = tf.Graph()
+    if graph.library.function or any(node.device for node in graph.node):
+        with imported.as_default():
+            tf.import_graph_def(graph, name="")
+        return imported, imported.get_operation_by_name
+    options = c_api_util.ScopedTFImportGraphDefOptions()
+    try:
+        with (
+            c_api_util.tf_buffer(graph.SerializeToString()) as data,
+            imported._c_graph.get() as own,
+        ):
+            results = pywrap_tf_session.TF_GraphImportGraphDefWithResults(
+                own, data, options.options
+            )
+    except tf.errors.InvalidArgumentError as error:
+        raise ValueError(str(error)) from None
+    pywrap_tf_session.TF_DeleteImportGraphDefResults(results)
+    native = {pywrap_tf_session.TF_OperationName(op): op for op in imported.new_operations()}
+
+    @functools.cache
+    def operation(name: str) -> tf.Operation:
+        return ops.Operation._from_c_op(native[name], imported)
+
+    return imported, operation
 
 
 def collection_serialiser(key: str) -> Callable[[object], Message] | None:

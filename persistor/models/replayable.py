@@ -11,6 +11,7 @@ from persistor.downloads.stored_models import StoredModel
 from persistor.errors import FixtureError
 from persistor.execution.intermediates import intermediate_names
 from persistor.files import shown
+from persistor.fixtures.early import EarlyRead
 from persistor.fixtures.fixture import Fixture
 from persistor.fixtures.layout import Role
 from persistor.fixtures.published import Allowances, went_through_double
@@ -37,17 +38,22 @@ class Replayable:
 
 
 def load_replayable(
-    model: StoredModel, *, trust: bool = False, intermediates: bool = True
+    model: StoredModel,
+    *,
+    trust: bool = False,
+    intermediates: bool = True,
+    early: EarlyRead | None = None,
 ) -> Replayable:
     folder = model.folder
-    with open_stored(folder) as stored:
+    with open_stored(folder) as opened:
+        stored, ready = (early.stored, early.values) if early and early.is_current else (opened, {})
         if model.download:
             options = recorded_options(folder, stored.record, trust)
             graph = _downloaded(model.download, stored.tensors(), options)
         else:
             graph = read_graph(stored.graph_file)[0]
         roles = tuple(Role) if intermediates else (Role.INPUT, Role.PREDICTION)
-        arrays, through_double = _read(stored.tensors(roles), graph)
+        arrays, through_double = _read(stored.tensors(roles), graph, ready)
         fixture, damage = stored.with_values(arrays), stored.damage()
     if not fixture.predictions:
         raise FixtureError(f"{shown(folder)} has no .prediction files, so nothing can be compared.")
@@ -64,7 +70,7 @@ def load_replayable(
 
 
 def _read(
-    tensors: Iterable[StoredTensor], graph: GraphDef
+    tensors: Iterable[StoredTensor], graph: GraphDef, ready: Mapping[Path, np.ndarray]
 ) -> tuple[Mapping[Role, Arrays], frozenset[str]]:
     """The values by the graph's names, and the tensors whose integers were printed as doubles."""
     nodes = nodes_by_name(graph)
@@ -73,7 +79,10 @@ def _read(
     for tensor in tensors:
         if found := _find(tensor, graph, nodes):
             name, dtype = found
-            values = arrays[tensor.role][name] = tensor.read(dtype)
+            values = ready.get(tensor.path)
+            if values is None or (dtype is not None and values.dtype != dtype):
+                values = tensor.read(dtype)
+            arrays[tensor.role][name] = values
             if not tensor.is_recorded and went_through_double(tensor.path, values):
                 through_double.add(name)
         elif tensor.is_recorded or tensor.role is not Role.INTERMEDIATE:

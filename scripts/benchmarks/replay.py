@@ -9,7 +9,7 @@ WORK = "replay the 914 published fixtures, against one stock TensorFlow process"
 
 def measure(scratch: Path) -> list[Row]:
     if not (data := os.environ.get("PERSISTOR_TEST_DATA")):
-        return [(WORK, "not measured: PERSISTOR_TEST_DATA is not set", "faster", False)]
+        return [(WORK, "not measured: PERSISTOR_TEST_DATA is not set", "1.6 times faster", False)]
     with tarfile.open(Path(data, "dl4j-fixtures.tar.xz")) as archive:
         archive.extractall(scratch, filter="data")
     ours, theirs = seconds(
@@ -17,4 +17,4 @@ def measure(scratch: Path) -> list[Row]:
         lambda: run(stock("replay", "graphs"), scratch),
         rounds=5,
     )
-    return [faster(WORK, ours, theirs, 1)]
+    return [faster(WORK, ours, theirs, 1.6)]

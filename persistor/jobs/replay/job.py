@@ -9,6 +9,7 @@ from pathlib import Path
 from persistor.divergence.blame import needs_search
 from persistor.downloads.stored_models import find_model
 from persistor.jobs.options import JobOptions
+from persistor.jobs.replay.reading_ahead import ReadingAhead
 from persistor.jobs.replay.request import LocateRequest, ReplayRequest
 from persistor.results import Result, ResultKey, Results, Status
 from persistor.runtimes.loading import TENSORFLOW, RuntimeSpec, find_runtime
@@ -30,21 +31,27 @@ def replay(
 ) -> Results:
     specs = list(runtimes) or [find_runtime(TENSORFLOW)]
     running: dict[ResultKey, ReplayRequest] = {}
+    execution, ahead = options.execution, ReadingAhead()
+    # Beside a conversion reading costs nothing, and a cluster's workers have TensorFlow loaded.
+    reads_ahead = len(specs) == 1 and specs[0].name == TENSORFLOW and not execution.scheduler
 
     def steps() -> Iterator[Task | Result]:
-        for name, folder in fixtures.items():
+        for number, (name, folder) in enumerate(fixtures.items()):
+            if reads_ahead and number == 2 * execution.jobs:  # The workers are on their way.
+                ahead.start(list(fixtures.values())[2 * number :])
             stored = find_model(ResultKey(name), folder, options.fetch)
             for key, spec in zip(result_keys([name], runtimes), specs, strict=True):
                 if isinstance(stored, Result):
                     yield replace(stored, runtime=key.runtime)
                 else:
-                    running[key] = ReplayRequest(key, stored, spec, options)
+                    running[key] = ReplayRequest(key, stored, spec, options, ahead.take(folder))
                     yield Task(key, running[key])
 
     mismatches: list[tuple[Result, ReplayRequest]] = []
-    with contextlib.closing(run_tasks(steps(), options.execution)) as results:
+    with contextlib.closing(run_tasks(steps(), execution)) as results, contextlib.closing(ahead):
         for result in results:
-            request = running.pop(result.key, None)
+            if request := running.pop(result.key, None):
+                ahead.close()
             if request is None or request.runtime.name == TENSORFLOW:
                 yield result
             elif needs_search(result, all_ops=options.all_ops):

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from persistor.downloads.stored_models import StoredModel
+from persistor.fixtures.early import EarlyRead
 from persistor.jobs.options import JobOptions
 from persistor.results import Result, ResultKey, Status
 from persistor.runtimes.loading import RuntimeSpec
@@ -17,6 +18,7 @@ class ReplayRequest:
     stored: StoredModel
     runtime: RuntimeSpec
     options: JobOptions
+    early: EarlyRead | None = None
 
     def perform(self) -> Result:
         from persistor.jobs.replay.worker import replay_one

@@ -22,7 +22,7 @@ def replay_one(request: ReplayRequest) -> Result:
     options, spec = request.options, request.runtime
     backend = as_backend(load_runtime(spec))
     stored = load_replayable(
-        request.stored, trust=options.trust, intermediates=backend.is_reference
+        request.stored, trust=options.trust, intermediates=backend.is_reference, early=request.early
     )
     piece = piece_for(backend, stored, options)
     result = verdict(request.key, stored, piece, backend, options, spec.file)

@@ -7,6 +7,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from persistor.downloads.stored_models import StoredModel
+from persistor.fixtures.early import read_early
+from persistor.models.replayable import load_replayable
+from tests.planted import write_fixture
 from tests.workspace import manifest, placeholder, save_dense, save_graph, set_line, write
 
 CANNOT_PASS = {
@@ -123,3 +127,18 @@ def test_a_repair_serves_generate_is_recorded_and_leaves_the_graph_alone(persist
     assert json.loads(Path("golden/m/fixture.json").read_text())["repairs"] == [repair]
     assert Path("golden/m/y.prediction.csv").read_text() == "5.0\n7.0\n"
     assert Path("golden/m/frozen_model.pb").read_bytes() == Path("m.pb").read_bytes()
+
+
+def test_values_read_early_count_only_in_the_graphs_dtype_and_from_the_same_folder(tmp_path):
+    folder = write_fixture(tmp_path / "case", tf.negative, x=np.int64([2**40 + 1]))
+    for file in ("fixture.json", "dtypes"):
+        (folder / file).unlink()
+    early = read_early(folder)
+    assert {values.dtype.name for values in early.values.values()} == {"float32"}
+    assert load_replayable(StoredModel(folder), early=early).fixture.inputs["x"] == 2**40 + 1
+
+    early = read_early(write_fixture(folder, tf.negative, x=np.float32([1])))
+    [fed] = (values for path, values in early.values.items() if "placeholder" in path.name)
+    assert load_replayable(StoredModel(folder), early=early).fixture.inputs["x"] is fed
+    write_fixture(folder, tf.negative, x=np.float32([2]))
+    assert load_replayable(StoredModel(folder), early=early).fixture.inputs["x"] == 2
