@@ -201,7 +201,7 @@ def _detections(detector: _Detector, side: Arrays) -> Iterator[_Detections]:
     counts = np.ones(is_real.shape, bool)
     if detector.scores:
         scores = widen(companions.as_rows(side[detector.scores], detector.axis))
-        counts = ~(scores <= detector.tolerance.setting("above", -np.inf)).all(axis=-1)
+        counts &= ~(scores <= detector.tolerance.setting("above", -np.inf)).all(axis=-1)
     followers = {
         name: side[name].reshape(*is_real.shape, *side[name].shape[detector.axis + 1 :])
         for name in detector.followers

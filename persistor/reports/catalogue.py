@@ -24,10 +24,10 @@ def print_catalogue(cases: Sequence[Label], options: ReportOptions, *, left_out:
         document = {"version": 1, "cases": listing, "left_out": reasons}
         write_report(options.json, [f"{json.dumps(document, indent=1)}\n".encode()])
     if options.markdown:
-        counts = Counter(case.op for case in cases)
-        rows = ([markdown.code(op), f"{count:,}"] for op, count in counts.items())
-        heading = f"### persistor suite: {len(cases):,} cases of {len(counts):,} ops"
-        table = markdown.table(("Op", "Cases"), rows, len(counts), _ROOM_FOR_OPS)
+        by_op = Counter(case.op for case in cases)
+        rows = ([markdown.code(op), f"{count:,}"] for op, count in by_op.items())
+        heading = f"### persistor suite: {len(cases):,} cases of {len(by_op):,} ops"
+        table = markdown.table(("Op", "Cases"), rows, len(by_op), _ROOM_FOR_OPS)
         write_report(options.markdown, [markdown.document(heading, table)])
     if STANDARD_OUTPUT not in (options.json, options.markdown):
         print(*(case.path for case in cases), sep="\n", flush=True)

@@ -65,14 +65,14 @@ def _agrees(golden: np.ndarray, actual: np.ndarray, k: int) -> np.ndarray:
 
 def _judge(pair: Pair, tolerance: Tolerance) -> TensorResult:
     k, golden, actual = _k(tolerance), *(_scores(v, tolerance) for v in (pair.golden, pair.actual))
-    agrees = np.concatenate([_agrees(*block, k) for block in samples.row_blocks(golden, actual)])
+    agrees = np.concatenate([_agrees(g, a, k) for g, a in samples.row_blocks(golden, actual)])
     needed = tolerance.setting("min", 1.0 - tolerance.mismatch)
     agreement = Agreement(f"top-{k}", "samples", int(agrees.sum()), agrees.size, needed)
     shape = samples.shape_without(pair.golden, tolerance.setting("axis", -1))
     wrong = np.flatnonzero(~agrees)
     texts = (
         f"{place_text(i, shape)} (golden {_classes(golden[i], k)}, actual {_classes(actual[i], k)})"
-        for i in wrong
+        for i in map(int, wrong)
     )
     details = f"It differs in sample {some_of(wrong, texts)}."
     return with_distance(verdict_of(pair.name, agreement, details), pair)
