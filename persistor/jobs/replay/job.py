@@ -33,12 +33,11 @@ def replay(
     running: dict[ResultKey, ReplayRequest] = {}
     execution, ahead = options.execution, ReadingAhead()
     # Beside a conversion reading costs nothing, and a cluster's workers have TensorFlow loaded.
-    reads_ahead = len(specs) == 1 and specs[0].name == TENSORFLOW and not execution.scheduler
+    if len(specs) == 1 and specs[0].name == TENSORFLOW and not execution.scheduler:
+        ahead.start(list(fixtures.values())[execution.jobs :])
 
     def steps() -> Iterator[Task | Result]:
-        for number, (name, folder) in enumerate(fixtures.items()):
-            if reads_ahead and number == 2 * execution.jobs:  # The workers are on their way.
-                ahead.start(list(fixtures.values())[2 * number :])
+        for name, folder in fixtures.items():
             stored = find_model(ResultKey(name), folder, options.fetch)
             for key, spec in zip(result_keys([name], runtimes), specs, strict=True):
                 if isinstance(stored, Result):

@@ -9,6 +9,8 @@ from persistor.errors import PersistorError
 from persistor.fixtures.early import EarlyRead, read_early
 
 _MOST_BYTES = 2**27
+# Until the fork server is on its way, reading would take the interpreter from its start.
+_HEAD_START_SECONDS = 0.1
 
 
 class ReadingAhead:
@@ -28,6 +30,7 @@ class ReadingAhead:
 
     def _work(self, folders: Sequence[Path]) -> None:
         held = 0
+        self._is_over.wait(_HEAD_START_SECONDS)
         for folder in folders:
             if self._is_over.is_set() or held > _MOST_BYTES:
                 return
