@@ -46,6 +46,11 @@ def test_reading_comparing_and_help_load_no_tensorflow():
     assert done.stdout.endswith("[]\n")
 
 
+def shipped_sources(root):
+    files = (root / "persistor/runtimes/shipped").rglob("*.*")
+    return sorted(file.relative_to(root) for file in files if file.suffix != ".pyc")
+
+
 def sh(*command, **options):
     done = subprocess.run(command, capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -79,6 +84,7 @@ def test_an_installed_copy_runs_a_manifest_outside_the_checkout(persistor, tmp_p
         environment / "bin/python", "-c", "import persistor as p; print(p.__file__)", env=clean
     )
     assert Path(where.strip()).is_relative_to(packages)
+    assert shipped_sources(packages) == shipped_sources(ROOT) != []
     save_dense()
     manifest("name: dense, model: dense.pb")
     assert "1 created" in sh(

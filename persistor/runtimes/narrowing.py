@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from persistor.compare import Tolerance, compare_all
+from persistor.compare.verdicts import are_alike
 from persistor.errors import ModelError
 from persistor.execution.pieces import Piece, on_tensorflow
 from persistor.results import Result, Status
@@ -31,11 +32,9 @@ def with_narrowing_explained(result: Result, piece: Piece, answer: Answer) -> Re
         return result
     failed = [tensor.name for tensor in result.tensors if tensor.has_fault]
     tolerance = Tolerance() if any(is_inexact(DTYPES[wide]) for wide in lossy) else _EXACT
-    verdicts = compare_all(
-        {name: _narrowed(ideal[name], lossy) for name in failed},
-        piece.by_stored_name(answer.arrays),
-        lambda _: tolerance,
-    )
+    given = piece.by_stored_name(answer.arrays)
+    best = {name: _best_possible(ideal[name], given.get(name), lossy) for name in failed}
+    verdicts = compare_all(best, given, lambda _: tolerance)
     if not all(verdict.passed for verdict in verdicts):
         return result
     dtypes = " and ".join(f"{wide} in {held}" for wide, held in lossy.items())
@@ -47,6 +46,16 @@ def with_narrowing_explained(result: Result, piece: Piece, answer: Answer) -> Re
 
 def _loses(wide: str, held: str) -> bool:
     return {wide, held} <= set(DTYPES) - {"string"} and not np.can_cast(DTYPES[wide], DTYPES[held])
+
+
+def _best_possible(
+    ideal: np.ndarray, given: np.ndarray | None, lossy: Mapping[str, str]
+) -> np.ndarray:
+    """An integer that overflows the narrower dtype has no right value there, so any will do."""
+    best = _narrowed(ideal, lossy)
+    if is_inexact(ideal.dtype) or given is None or not are_alike(ideal, given):
+        return best
+    return np.where(best == ideal, best, given)
 
 
 def _narrowed(values: np.ndarray, lossy: Mapping[str, str]) -> np.ndarray:

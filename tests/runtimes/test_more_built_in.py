@@ -82,7 +82,8 @@ def test_opencvs_layout_follows_the_graph(tmp_path, build):
 )
 def test_what_a_runtime_does_by_design_is_undone_and_noted(runtime, dtype, notes):
     values = np.arange(-12, 12, dtype=dtype).reshape(1, 2, 3, 4)
-    answer = run_once(backend(runtime), piece_of(lambda x: tf.abs(x, name="y"), values))
+    piece = piece_of(lambda x: tf.abs(tf.pad(x, [[0, 0]] * 4), name="y"), values)
+    answer = run_once(backend(runtime), piece)
     np.testing.assert_array_equal(answer.arrays["y"], np.abs(values), strict=True)
     assert all(words in note for words, note in zip(notes, answer.notes, strict=True))
 
@@ -163,6 +164,13 @@ def test_narrowing_excuses_only_what_it_explains(factor, status):
     failed = Result("case", Status.FAILED, tensors=tensors)
     answer = Answer(given, False, (), narrowed={"float64": "float32"})
     assert with_narrowing_explained(failed, piece, answer).status == status
+
+
+def test_a_result_says_what_was_narrowed_and_whether_that_was_too_much(tmp_path):
+    exact = replayed(tmp_path / "exact", "tfjs", tf.square, x=np.int64([3]))
+    overflowing = replayed(tmp_path / "overflowing", "tfjs", tf.square, x=np.int64([70_000]))
+    assert (exact.status, overflowing.status) == ("passed", "unsupported")
+    assert exact.adaptations == overflowing.adaptations == ("the runtime computes int64 in int32",)
 
 
 def test_tfjs_without_node_or_its_packages_gets_the_remedy(persistor, tmp_path, monkeypatch):

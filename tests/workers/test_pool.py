@@ -89,7 +89,8 @@ def test_two_runs_on_one_folder_give_the_bytes_of_one_whatever_the_jobs(persisto
 
 def test_killing_idle_workers_fails_no_task():
     def workers():
-        return [p for p in psutil.Process().children(recursive=True) if p.ppid() != os.getpid()]
+        servers = [child for child in psutil.Process().children() if child.name() != "sh"]
+        return [worker for server in servers for worker in server.children()]
 
     def steps():
         yield passing_task("first")

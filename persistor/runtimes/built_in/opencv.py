@@ -10,17 +10,18 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from persistor.errors import PersistorError, import_extra
+from persistor.errors import MissingExtraError, PersistorError, import_extra
 from persistor.execution.pieces import Piece
 from persistor.graphdef.functions import inline_calls
 from persistor.graphdef.nodes import nodes_by_name, source_node
 from persistor.graphdef.serialising import graph_bytes
+from persistor.graphdef.static_shapes import static_shapes
 from persistor.graphdef.tensorflow import GraphDef, tf
 from persistor.runtimes.backend import Backend, Runner
 from persistor.runtimes.channels import Layouts
 from persistor.runtimes.converting import add_output_nodes, one_line
 from persistor.runtimes.opencv_blobs import Blobs, input_fault, is_image
-from persistor.runtimes.output_specs import output_specs
+from persistor.runtimes.output_dtypes import output_dtypes
 from persistor.runtimes.protocol import NodeError, UnsupportedError
 from persistor.tensors import Arrays
 
@@ -88,7 +89,7 @@ class OpenCv(Backend[_Converted]):
             name: _Output(
                 layer, spec, is_image(spec.shape.rank, layouts.is_made_first(name), graph)
             )
-            for name, layer, spec in zip(piece.outputs, layers, output_specs(piece), strict=True)
+            for name, layer, spec in zip(piece.outputs, layers, _specs(piece), strict=True)
         }
         return _Converted(graph_bytes(graph), frozenset(images), frozenset(columns), outputs)
 
@@ -99,6 +100,11 @@ class OpenCv(Backend[_Converted]):
 class _Net(Runner):
     def __init__(self, converted: _Converted) -> None:
         self._converted, self._cv2 = converted, import_extra("cv2", "opencv")
+        if not hasattr(self._cv2.dnn, "readNetFromTensorflow"):
+            raise MissingExtraError(
+                f"OpenCV {self._cv2.__version__} cannot read TensorFlow's graphs. "
+                "Put version 4 in its place: `pip install 'opencv-python-headless<5'`."
+            )
         self._cv2.setNumThreads(1)
         with _explaining():
             content = np.frombuffer(converted.graph, np.uint8)
@@ -118,6 +124,12 @@ class _Net(Runner):
         }
         self.notes, self.narrowed = tuple(sorted(blobs.notes)), blobs.narrowed
         return arrays
+
+
+def _specs(piece: Piece) -> list[tf.TensorSpec]:
+    fed = {name: values.shape for name, values in piece.inputs.items()}
+    shapes, dtypes = static_shapes(piece.graph, fed, piece.outputs), output_dtypes(piece)
+    return [tf.TensorSpec(shapes.get(name), dtypes.get(name, tf.float32)) for name in piece.outputs]
 
 
 def _takers(name: str, graph: GraphDef) -> list[str]:

@@ -10,11 +10,11 @@ from persistor.errors import PersistorError
 from persistor.execution.pieces import Piece
 from persistor.execution.session import session_config
 from persistor.graphdef.functions import Body, Library, copy_of, inline_calls, make_node
-from persistor.graphdef.nodes import PLUMBING, all_nodes, needed_nodes, nodes_by_name
+from persistor.graphdef.nodes import PLUMBING, all_nodes, needed_nodes, nodes_by_name, source_node
 from persistor.graphdef.tensorflow import GraphDef, tf
 from persistor.runtimes.backend import Backend, Runner
 from persistor.runtimes.converting import explaining, one_line, ops_taking
-from persistor.runtimes.output_specs import output_specs
+from persistor.runtimes.output_dtypes import output_dtypes
 from persistor.runtimes.protocol import Folded, NodeError, UnsupportedError
 from persistor.tensors import Arrays
 
@@ -80,8 +80,11 @@ def _as_one_call(piece: Piece) -> GraphDef:
         graph.node.append(nodes[name])
         graph.node[-1].name = argument
         nodes[name] = make_node(name, "Identity", [argument], T=kind)
-    for number, spec in enumerate(output_specs(piece)):
-        signature.output_arg.add(name=f"output_{number}", type=spec.dtype.as_datatype_enum)
+    dtypes = output_dtypes(piece)
+    for number, name in enumerate(piece.outputs):
+        if name not in dtypes:
+            raise UnsupportedError(nodes[source_node(name)].op, reason="TensorFlow has no such op")
+        signature.output_arg.add(name=f"output_{number}", type=dtypes[name].as_datatype_enum)
     Library(graph).set_body(_CALL, Body(arguments, [*nodes.values()], [*piece.outputs], []))
     call = graph.node.add(name=_CALL, op="StatefulPartitionedCall", input=arguments)
     call.attr["f"].func.name = _CALL

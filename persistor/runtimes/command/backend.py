@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from numpy.typing import ArrayLike
 
 from persistor.execution.pieces import Piece
-from persistor.graphdef.nodes import nodes_by_name, output_types
 from persistor.graphdef.serialising import graph_bytes
 from persistor.runtimes.backend import Backend, Runner
 from persistor.runtimes.command.exchange import exchange
 from persistor.runtimes.command.words import Command
+from persistor.runtimes.output_dtypes import output_dtypes
 from persistor.runtimes.protocol import Folded
-from persistor.tensors import Arrays, split_name
+from persistor.tensors import Arrays
 
 
 class CommandBackend(Backend[Piece]):
@@ -30,7 +30,7 @@ class CommandBackend(Backend[Piece]):
 class _CommandRunner(Runner):
     def __init__(self, backend: CommandBackend, piece: Piece) -> None:
         self._backend = backend
-        self._graph, self._outputs = graph_bytes(piece.graph), _output_dtypes(piece)
+        self._graph, self._outputs = graph_bytes(piece.graph), _dtype_names(piece)
 
     def run(self, inputs: Arrays) -> Mapping[str, ArrayLike]:
         command, timeout = self._backend.command, self._backend.timeout
@@ -39,11 +39,7 @@ class _CommandRunner(Runner):
         return Folded(reply.arrays) if reply.is_folded else reply.arrays
 
 
-def _output_dtypes(piece: Piece) -> dict[str, str]:
-    nodes, dtypes = nodes_by_name(piece.graph), {}
-    for name in piece.outputs:
-        node, index = split_name(name)
-        types = output_types(nodes[node], piece.graph) or []
-        # A quantised type is stored as the integer that it wraps.
-        dtypes[name] = types[index].name.removeprefix("q") if index < len(types) else "unknown"
-    return dtypes
+def _dtype_names(piece: Piece) -> dict[str, str]:
+    # A quantised type is stored as the integer that it wraps.
+    known = {name: dtype.name.removeprefix("q") for name, dtype in output_dtypes(piece).items()}
+    return {name: known.get(name, "unknown") for name in piece.outputs}
