@@ -1,9 +1,9 @@
 """Guards a trained DistilBERT at three lengths, and shows that a changed layer fails.
 
-It downloads 268 MB from Hugging Face (Apache-2.0), and needs transformers 4, the last with
-TensorFlow models:
+It downloads 268 MB from Hugging Face (Apache-2.0), and needs an older transformers: version 5 has
+no TensorFlow models, and 4.57 cannot load safetensors into them.
 
-    pip install 'transformers<5'
+    pip install transformers==4.48.3
     python -m scripts.guard_distilbert FOLDER
 """
 
