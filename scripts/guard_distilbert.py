@@ -4,7 +4,9 @@ It downloads 268 MB from Hugging Face (Apache-2.0), and needs an older transform
 no TensorFlow models, and 4.57 cannot load safetensors into them.
 
     pip install transformers==4.48.3
-    python -m scripts.guard_distilbert FOLDER
+    python -m scripts.guard_distilbert FOLDER [FACTOR]
+
+The change multiplies one feed-forward kernel by FACTOR, which is 1.1 by default.
 """
 
 import importlib
@@ -25,7 +27,7 @@ REVIEWS = [
     "The plot drags, and the actors look as bored as I was.",
 ]
 LENGTHS = {"short": 16, "medium": 64, "long": 128}
-CHANGED_LAYER, CHANGE = 3, 1.01
+CHANGED_LAYER = 3
 MOST_BYTES = 1_000_000
 
 
@@ -36,7 +38,7 @@ def export(model: Any, folder: Path) -> None:
         return {"logits": model(input_ids=input_ids, attention_mask=attention_mask).logits}
 
     specs = [tf.TensorSpec([None, None], tf.int32)] * 2
-    tf.saved_model.save(model, folder, signatures=tf.function(serve, input_signature=specs))
+    tf.saved_model.save(model, folder, signatures=tf.function(serve, specs, autograph=False))
 
 
 def persistor(command: str, folder: Path) -> dict[str, dict[str, Any]]:
@@ -47,7 +49,7 @@ def persistor(command: str, folder: Path) -> dict[str, dict[str, Any]]:
     return {result["name"]: result for result in json.loads(report.read_text())["results"]}
 
 
-def main(folder: Path) -> int:
+def main(folder: Path, factor: float = 1.1) -> int:
     os.environ["TF_ENABLE_ONEDNN_OPTS"] = "0"  # As in persistor's workers.
     transformers = importlib.import_module("transformers")
     model = transformers.TFDistilBertForSequenceClassification.from_pretrained(MODEL)
@@ -78,7 +80,7 @@ def main(folder: Path) -> int:
     same = persistor("check", folder)
 
     kernel = model.distilbert.transformer.layer[CHANGED_LAYER].ffn.lin1.kernel
-    kernel.assign(kernel * CHANGE)
+    kernel.assign(kernel * factor)
     export(model, folder / "export")
     changed = persistor("check", folder)
 
@@ -90,4 +92,4 @@ def main(folder: Path) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(Path(sys.argv[1])) if len(sys.argv) == 2 else __doc__)
+    sys.exit(main(Path(sys.argv[1]), *map(float, sys.argv[2:3])) if sys.argv[1:] else __doc__)

@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from persistor.compare import ToleranceFor, compare_all, failure_text
+from persistor.compare import ToleranceFor, compare_all
 from persistor.compare.tolerance import EXACT
 from persistor.compare.weakness import weaknesses
 from persistor.errors import ModelError, listed
@@ -13,7 +13,7 @@ from persistor.fixtures.fixture import Fixture
 from persistor.fixtures.record import Provenance
 from persistor.fixtures.store import case_clashes
 from persistor.goldens.provenance import Findings, Origin, make_provenance
-from persistor.goldens.studies import Study, study_of
+from persistor.goldens.studies import study_of
 from persistor.graphdef.effects import random_nodes
 from persistor.graphdef.index_inputs import narrow_id_warnings
 from persistor.graphdef.tensorflow import GraphDef
@@ -55,7 +55,9 @@ def make_golden(
         computed = _try_again(computed, frozen.graph, inputs, tolerance_for)
     # An outline is never stored, so nobody relies on what it computes.
     if not model.runs_frozen_graph and not facts.is_outline:
-        computed = _verify(computed, study, inputs, tolerance_for)
+        golden = {**computed.predictions, **computed.intermediates}
+        repairs = (*computed.repairs, *study.verify(inputs, golden, tolerance_for))
+        computed = replace(computed, repairs=tuple(dict.fromkeys(repairs)))
     prints = facts.fingerprints
     tolerances = {name: tolerance_for(name) for name in names}
     fixture = Fixture(
@@ -130,16 +132,3 @@ def _try_again(
         left_out={**computed.left_out, **unsteady},
         warnings=(*computed.warnings, *warnings),
     )
-
-
-def _verify(
-    computed: Computed, study: Study, inputs: Arrays, tolerance_for: ToleranceFor
-) -> Computed:
-    golden = {**computed.predictions, **computed.intermediates}
-    runner = study.runner(inputs, list(golden))
-    verdicts = compare_all(golden, runner.run(inputs, list(golden)), tolerance_for)
-    if failures := failure_text(verdicts):
-        raise ModelError(
-            f"the frozen graph does not give what the model itself computed. {failures}"
-        )
-    return replace(computed, repairs=tuple(dict.fromkeys([*computed.repairs, *runner.repairs])))

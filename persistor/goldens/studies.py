@@ -4,6 +4,8 @@ import weakref
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
+from persistor.compare import ToleranceFor, compare_all, failure_text
+from persistor.errors import ModelError
 from persistor.execution.session import GraphRunner
 from persistor.graphdef.effects import leaves_state, random_nodes
 from persistor.graphdef.file_reads import file_warnings
@@ -31,6 +33,7 @@ class Study:
         self._facts: dict[Hashable, Facts] = {}
         self._runners: dict[Hashable, GraphRunner] = {}
         self._bounded: set[Hashable] = set()
+        self._verified: dict[Hashable, tuple[str, ...]] = {}
 
     def facts(self, fed: Collection[str], outputs: Sequence[str]) -> Facts:
         if (key := (frozenset(fed), *outputs)) not in self._facts:
@@ -43,12 +46,30 @@ class Study:
         return self._facts[key]
 
     def refuse_huge_outputs(self, inputs: Arrays, outputs: Sequence[str]) -> None:
-        shapes = frozenset((name, values.shape) for name, values in inputs.items())
-        if (key := (shapes, *outputs)) not in self._bounded:
+        if (key := _by_shapes(inputs, outputs)) not in self._bounded:
             refuse_huge_outputs(self.graph, inputs, outputs)
             self._bounded.add(key)
 
-    def runner(self, fed: Collection[str], outputs: Sequence[str]) -> GraphRunner:
+    def verify(
+        self, inputs: Arrays, golden: Arrays, tolerance_for: ToleranceFor
+    ) -> tuple[str, ...]:
+        """Raises unless the graph gives what the model did, and gives the repairs that it needs.
+
+        Without branches or loops, inputs of the same shapes run the same ops: once shows it.
+        """
+        if (key := _by_shapes(inputs, list(golden))) in self._verified:
+            return self._verified[key]
+        runner = self._runner(inputs, list(golden))
+        verdicts = compare_all(golden, runner.run(inputs, list(golden)), tolerance_for)
+        if failures := failure_text(verdicts):
+            raise ModelError(
+                f"the frozen graph does not give what the model itself computed. {failures}"
+            )
+        if not self.graph.library.function and all(n.op != "Switch" for n in self.graph.node):
+            self._verified[key] = tuple(runner.repairs)
+        return tuple(runner.repairs)
+
+    def _runner(self, fed: Collection[str], outputs: Sequence[str]) -> GraphRunner:
         """One whose next run gives what a fresh Session's would."""
         key = (frozenset(fed), *outputs)
         runner = self._runners.get(key) or GraphRunner(self.graph, [*fed, *outputs])
@@ -59,6 +80,10 @@ class Study:
     def close(self) -> None:
         while self._runners:
             self._runners.popitem()[1].close()
+
+
+def _by_shapes(inputs: Arrays, outputs: Sequence[str]) -> Hashable:
+    return frozenset((name, values.shape) for name, values in inputs.items()), *outputs
 
 
 _STUDIES: weakref.WeakKeyDictionary[FrozenGraph, Study] = weakref.WeakKeyDictionary()

@@ -36,6 +36,7 @@ class GraphModel:
         self._whole: FrozenGraph | None = None
         self._nodes = nodes_by_name(graph)
         self._runners: dict[tuple[frozenset[str], tuple[str, ...]], GraphRunner] = {}
+        self._open_inputs: dict[Hashable, list[TensorSpec]] = {}
         self._modes: dict[Hashable, TrainingMode | None] = {}
 
     def own_outputs(self) -> list[str]:
@@ -49,7 +50,9 @@ class GraphModel:
         return join_name(*self._find(name, is_input=False))
 
     def open_inputs(self, outputs: Sequence[str], fed: Collection[str] = ()) -> list[TensorSpec]:
-        return input_specs(self.graph, outputs, fed)
+        if (key := (frozenset(fed), *outputs)) not in self._open_inputs:
+            self._open_inputs[key] = input_specs(self.graph, outputs, fed)
+        return list(self._open_inputs[key])
 
     def run(
         self, inputs: Arrays, outputs: Sequence[str], intermediates: Sequence[str] = ()

@@ -108,7 +108,8 @@ def _compute(recipe: Recipe, sources: Sources) -> tuple[Golden, dict[str, bytes]
         origin = Origin(recipe, sources, names, images)
         made = make_golden(model, inputs, outputs, recipe.intermediates, tolerance_for, origin)
     extra_files = {}
-    if images and (preview := draw_preview(inputs[min(images)], made.fixture.predictions)):
+    predictions, is_one_of_many = made.fixture.predictions, recipe.case is not None
+    if images and (preview := draw_preview(inputs[min(images)], predictions, is_one_of_many)):
         extra_files[PREVIEW_FILE] = preview
     if recipe.store_graph and sources.download and (pointer := sources.download.pointer):
         extra_files[DOWNLOAD_FILE] = pointer

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import ModuleType
 
 from persistor.errors import ModelError, listed
@@ -49,6 +49,7 @@ class Trace:
     """The inputs that Keras lets a caller leave out."""
     row_lengths: Collection[str]
     """The inputs that cut the rows of ragged ones, which are whole without them."""
+    _inputs_of: dict[frozenset[str], list[str]] = field(default_factory=dict, init=False)
 
     def find(self, name: str) -> str | None:
         tensors, aliases = self.tensors, self.aliases
@@ -67,8 +68,10 @@ class Trace:
         )
 
     def inputs_of(self, outputs: Iterable[str]) -> list[str]:
-        ops = self.ops_behind(outputs)
-        return [name for name, tensor in self.inputs.items() if tensor.op in ops]
+        if (key := frozenset(outputs)) not in self._inputs_of:
+            ops = self.ops_behind(key)
+            self._inputs_of[key] = [name for name, t in self.inputs.items() if t.op in ops]
+        return list(self._inputs_of[key])
 
 
 def trace(
