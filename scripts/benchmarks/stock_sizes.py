@@ -25,9 +25,10 @@ def keras_cases(out: str) -> None:
 
 
 def graph_cases(out: str, builders: str) -> None:
-    sys.path.append(builders)
+    sys.path += [builders, str(Path(__file__).parent.parent)]
     from mobilenet import classifier
-    from stock import session_on
+
+    from benchmarks.stock import session_on
 
     with session_on(classifier()) as session:
         side = session.graph.get_tensor_by_name("input:0").shape[1]
