@@ -134,6 +134,11 @@ WRONG = {
     "sigmoid through float16": (tf.sigmoid, lambda x: sigmoid(through_half(x)), normal(99)),
     "tie": (lambda x: tf.round(x * 0.5), lambda x: np.floor(x * 0.5 + 0.5), np.float32([1, 5, 2])),
     "overflow": (tf.nn.softplus, lambda x: [np.inf, np.log(2)], np.float32([100, 0])),
+    "empty segment": (
+        lambda x: tf.math.unsorted_segment_max(x + x, [0], 2),
+        lambda x: [x[0] * 2, -np.inf],
+        normal(1),
+    ),
     "cast": (lambda x: tf.cast(x, HALF), lambda x: np.nextafter(HALF(x), HALF(0)), normal(9)),
 }
 

@@ -50,12 +50,15 @@ _PREFIXES = {
         *("MatrixSetDiag", "MatrixBandPart", "TensorScatterUpdate", "SparseToDense", "Unique"),
         *("ResizeNearest", "Switch", "Merge", "Enter", "Exit", "NextIteration", "Select"),
         *("Max", "Min", "ClipByValue", "Relu", "TopK", "Neg", "Abs", "Sign", "Bitcast", "Conj"),
+        *("SegmentMax", "SegmentMin", "UnsortedSegmentMax", "UnsortedSegmentMin"),
+        *("TensorScatterMax", "TensorScatterMin", "NthElement"),
         *("Floor", "Ceil", "Round", "Rint", "Truncate", "Mod", "NextAfter", "Real", "Imag"),
     ),
 }
 # What these give depends on the dtype by definition, and not by rounding.
 _TIED_TO_DTYPE = (
     *("Const", "Placeholder", "Bitcast", "NextAfter", "Range", "FloorDiv", "TruncateDiv"),
+    *("SegmentMaxV2", "SegmentMinV2", "UnsortedSegmentMax", "UnsortedSegmentMin"),
     *("Decode", "Parse", "Serialize", "String", "AsString"),
     *("StatelessRandom", "StatelessTruncated", "StatelessMultinomial"),
 )
