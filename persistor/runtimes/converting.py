@@ -12,11 +12,13 @@ from persistor.graphdef.nodes import (
     all_nodes,
     input_ports,
     nodes_by_name,
+    output_ports,
     output_types,
 )
 from persistor.graphdef.slicing import unique_name
-from persistor.graphdef.tensorflow import GraphDef
-from persistor.tensors import split_name
+from persistor.graphdef.tensorflow import GraphDef, tf
+from persistor.runtimes.protocol import UnsupportedError
+from persistor.tensors import Arrays, split_name
 
 
 @contextlib.contextmanager
@@ -41,6 +43,15 @@ def add_output_nodes(graph: GraphDef, outputs: Sequence[str]) -> list[str]:
     return names
 
 
+def give_ranks(graph: GraphDef, inputs: Arrays) -> None:
+    """In place. Converters take unknown sizes, but no unknown rank."""
+    for node in graph.node:
+        is_fed = node.op == "Placeholder" and node.name in inputs
+        if is_fed and ("shape" not in node.attr or node.attr["shape"].shape.unknown_rank):
+            shape = tf.TensorShape([None] * inputs[node.name].ndim)
+            node.attr["shape"].shape.CopyFrom(shape.as_proto())
+
+
 def op_behind(name: str, graph: GraphDef) -> str | None:
     """The op type of the node after which a converter named one of its own."""
     ops = [node for node in all_nodes(graph) if node.op not in PLUMBING]
@@ -52,6 +63,17 @@ def ops_taking(graph: GraphDef, is_lacking: Callable[[Port], bool]) -> list[str]
     """For a converter that refuses a kind of tensor without saying where."""
     ops = (node for node in all_nodes(graph) if node.op not in PLUMBING)
     return [node.op for node in ops if any(map(is_lacking, input_ports(node, graph)))]
+
+
+def lacking_dtype(graph: GraphDef, dtype: str, converter: str) -> UnsupportedError:
+    kind = tf.as_dtype(dtype).as_datatype_enum
+    ops = [
+        node.op
+        for node in all_nodes(graph)
+        if node.op not in PLUMBING
+        if kind in {port.type for port in (*input_ports(node, graph), *output_ports(node, graph))}
+    ]
+    return UnsupportedError(*ops or ["Placeholder"], reason=f"{converter} takes no {dtype}")
 
 
 def depends_on_inputs(

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from persistor.errors import ModelError, describe, import_extra
+from persistor.errors import ModelError, PersistorError, describe, import_extra
 from persistor.execution.pieces import Piece
 from persistor.graphdef.functions import LOOPS, make_node
 from persistor.graphdef.nodes import nodes_by_name
@@ -18,8 +18,15 @@ from persistor.graphdef.slicing import placeholder_node, unique_name
 from persistor.graphdef.tensorflow import GraphDef, tf
 from persistor.models.freezing.tables import take_out_contents
 from persistor.models.library_settings.variables import changed_environment
-from persistor.runtimes.converting import one_line, op_behind, ops_taking
-from persistor.runtimes.preparing import prepare
+from persistor.runtimes.converting import (
+    add_output_nodes,
+    give_ranks,
+    lacking_dtype,
+    one_line,
+    op_behind,
+    ops_taking,
+)
+from persistor.runtimes.preparing import prepare, with_unknown_dimensions
 from persistor.runtimes.protocol import UnsupportedError
 from persistor.tensors import DTYPES, Arrays, TensorSpec, split_name
 
@@ -52,14 +59,31 @@ def import_onnx(module: str) -> ModuleType:
 def to_onnx(piece: Piece) -> OnnxModel:
     """Raises UnsupportedError where tf2onnx lacks an op, and ModelError where it fails."""
     prepared = prepare(piece.graph, piece.inputs, piece.outputs)
+    prepared = with_unknown_dimensions(prepared, piece.graph)
     graph = copy.deepcopy(prepared.graph)
+    give_ranks(graph, prepared.inputs)
     fed = {_full(name): name for name in prepared.inputs}
     names = prepared.by_stored_name({tensor: _full(tensor) for tensor in prepared.outputs})
     spare = unique_name("persistor_unused", nodes_by_name(graph))
     if not fed:  # tf2onnx insists on an input.
         graph.node.append(placeholder_node(spare, TensorSpec(spare, DTYPES["float32"], ())))
     _separate_loop_limits(graph)
-    proto = _convert(graph, list(fed) or [_full(spare)], list(names.values()))
+    inputs = list(fed) or [_full(spare)]
+    try:
+        proto = _convert(graph, inputs, list(names.values()))
+    except ModelError as error:
+        if "_raw_output_" not in str(error):
+            raise
+        # It loses an output of some ops that have several, unless an Identity follows, as one does
+        # in a traced function. Only then do the model's outputs get other names.
+        ends = add_output_nodes(graph, list(names.values()))
+        names = dict(zip(names, map(_full, ends), strict=True))
+        try:
+            proto = _convert(graph, inputs, list(names.values()))
+        except ModelError:
+            raise ModelError(
+                "tf2onnx leaves out an output, such as a loop's limit or a loss's gradient."
+            ) from error
     if not fed:
         del proto.graph.input[:]
     used = [value.name for value in proto.graph.input if value.name in fed]
@@ -93,10 +117,7 @@ def _convert(graph: GraphDef, inputs: list[str], outputs: list[str]) -> "ModelPr
             proto = _run_tf2onnx(tf2onnx, graph, inputs, outputs)
         except Exception as error:
             _raise_logged(records, graph)
-            if isinstance(error, KeyError) and re.fullmatch(r"tf\.\w+_ref", str(error)):
-                ops = ops_taking(graph, lambda port: port.is_ref)
-                raise UnsupportedError(*ops, reason="tf2onnx has no reference types") from error
-            raise ModelError(f"tf2onnx fails: {one_line(describe(error))}.") from error
+            raise _explained(error, graph) from error
     _raise_logged(records, graph)
     return proto
 
@@ -120,6 +141,18 @@ def _run_tf2onnx(
             imported, continue_on_error=True, initialized_tables=tables, **options
         )
     return tf2onnx.optimizer.optimize_graph(converted).make_model("graph")
+
+
+def _explained(error: Exception, graph: GraphDef) -> PersistorError:
+    text = str(error)
+    ops = ops_taking(graph, lambda port: port.is_ref)
+    if re.fullmatch(r"tf\.\w+_ref", text) or (ops and "use uninitialized value" in text):
+        return UnsupportedError(*ops, reason="tf2onnx has no reference types")
+    if found := re.fullmatch(r"tf\.(qu?int\d+)", text):
+        return lacking_dtype(graph, found[1], "tf2onnx")
+    if found := re.search(r"make_sure failure: (.* for (\w+) node .* is not supported)", text):
+        return UnsupportedError(found[2], reason=f"tf2onnx says: {found[1]}")
+    return ModelError(f"tf2onnx fails: {one_line(describe(error))}.")
 
 
 def _raise_logged(records: list[logging.LogRecord], graph: GraphDef) -> None:

@@ -2,11 +2,13 @@
 
 import os
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 import tensorflow as tf
 
+from persistor.execution.pieces import Piece
 from persistor.jobs.replay.worker import replay_here
 from persistor.runtimes.loading import find_runtime, load_runtime
 from tests.planted import seeded, write_fixture
@@ -95,3 +97,48 @@ def test_a_limit_of_the_runtime_is_unsupported_and_not_an_error(persistor):
     fixture = ROOT / "golden/ops/reverse/bfloat16"
     result = persistor("replay", fixture, "--runtime", "onnxruntime")["."]
     assert (result["status"], result["unsupported_ops"]) == ("unsupported", ["Placeholder"])
+
+
+def test_openvino_gives_bfloat16_as_bfloat16(tmp_path):
+    x = tf.cast(seeded(3), tf.bfloat16).numpy()
+    assert replayed(tmp_path, "openvino", tf.abs, x=x).status == "passed"
+
+
+def _dequantised(x):
+    return tf.quantization.dequantize(tf.bitcast(x, tf.qint8), -1.0, 1.0)
+
+
+@pytest.mark.parametrize(
+    ("runtime", "build", "x", "op", "words"),
+    [
+        ("openvino", tf.math.angle, np.complex64([1j, -2]), "Angle", "takes no complex64"),
+        ("openvino", tf.negative, np.int64([2**40 + 1, 3]), "Neg", "int64 in int32"),
+        ("openvino", lambda x: tf.concat([[1], [2]], x), np.array(0, "int32"), "ConcatV2", "Const"),
+        ("litert", tf.signal.rfft, seeded(6), "RFFT", "powers of two"),
+        ("onnxruntime", _dequantised, np.int8([1, 9]), "Dequantize", "takes no qint8"),
+    ],
+)
+def test_refusal_is_unsupported(tmp_path, runtime, build, x, op, words):
+    result = replayed(tmp_path, runtime, build, x=x, lift=False)
+    assert result.status == "unsupported" and op in result.unsupported_ops
+    assert words in result.message
+
+
+@every_runtime
+def test_unknown_sizes_and_ranks_stay_unknown(runtime):
+    with tf.Graph().as_default() as graph:
+        x = tf.compat.v1.placeholder(tf.float32, [None, None, None, 3], "x")
+        shift = tf.compat.v1.placeholder(tf.float32, None, "shift")
+        tf.add(tf.nn.conv2d(x, seeded(2, 2, 3, 4), 1, "VALID"), shift, name="y")
+    backend, shift = load_runtime(find_runtime(runtime)), seeded(4)
+    piece = Piece(graph.as_graph_def(), {"x": seeded(1, 4, 5, 3), "shift": shift}, ["y"])
+    runner = backend.open(backend.convert(piece))
+    for x in (piece.inputs["x"], seeded(2, 3, 6, 3)):
+        expected = tf.nn.conv2d(x, seeded(2, 2, 3, 4), 1, "VALID") + shift
+        np.testing.assert_allclose(runner.run({"x": x, "shift": shift})["y"], expected, atol=1e-5)
+
+
+def test_tf2onnx_gives_an_output_of_an_op_that_it_replaces(persistor):
+    assert persistor("suite", "Switch/float32_false", "-o", "suite", "-j", "1").status == 0
+    backend = load_runtime(find_runtime("onnxruntime"))
+    assert replay_here("case", Path("suite/Switch/float32_false"), backend).status == "passed"

@@ -17,6 +17,8 @@ from persistor.runtimes.converting import (
     add_output_nodes,
     depends_on_inputs,
     explaining,
+    give_ranks,
+    lacking_dtype,
     one_line,
     ops_taking,
 )
@@ -26,6 +28,8 @@ from persistor.tensors import STRING, Arrays
 
 if TYPE_CHECKING:
     from ai_edge_litert.interpreter import Interpreter
+
+_NO_SUCH_DTYPE = re.compile(r"(?:TensorFlow type `<dtype: '|element type '!tf_type\.(?=q))(\w+)")
 
 
 class _TensorDetails(TypedDict):
@@ -44,6 +48,7 @@ class LiteRt(Backend[_Converted]):
     def convert(self, piece: Piece) -> _Converted:
         graph = copy.deepcopy(piece.graph)
         fix_list_shapes(graph, piece.inputs)
+        give_ranks(graph, piece.inputs)
         ends = add_output_nodes(graph, piece.outputs)
         with explaining(_explained, piece):
             return _Converted(_convert(graph, list(piece.inputs), ends), piece)
@@ -58,12 +63,16 @@ class _Interpreter(Runner):
         self._converted = converted
         with explaining(_explained, converted.source):
             self._interpreter = litert.Interpreter(model_content=converted.model, num_threads=1)
-            self._interpreter.allocate_tensors()
 
     def run(self, inputs: Arrays) -> Mapping[str, ArrayLike]:
         interpreter, source = self._interpreter, self._converted.source
         with explaining(_explained, source):
-            for port, name in zip(interpreter.get_input_details(), source.inputs, strict=True):
+            ports = dict(zip(source.inputs, interpreter.get_input_details(), strict=True))
+            for name, port in ports.items():
+                if tuple(port["shape"]) != inputs[name].shape:  # An unknown size starts as 1.
+                    interpreter.resize_tensor_input(port["index"], inputs[name].shape)
+            interpreter.allocate_tensors()
+            for name, port in ports.items():
                 interpreter.set_tensor(port["index"], inputs[name])
             interpreter.invoke()
             given = [_fetched(interpreter, port) for port in interpreter.get_output_details()]
@@ -102,10 +111,13 @@ def _explained(text: str, piece: Piece) -> PersistorError:
     if re.search(r"Failed to convert element type '!tf_type\.\w+ref'", text):
         ops = ops_taking(graph, lambda port: port.is_ref)
         return UnsupportedError(*ops, reason="LiteRT has no reference types")
-    if found := re.search(r"Unsupported TensorFlow type `<dtype: '(\w+)'>`", text):
-        kind = tf.as_dtype(found[1]).as_datatype_enum
-        ops = ops_taking(graph, lambda port: port.type == kind)
-        return UnsupportedError(*ops, reason=f"LiteRT takes no {found[1]}")
+    if found := _NO_SUCH_DTYPE.search(text):
+        return lacking_dtype(graph, found[1], "LiteRT")
+    if found := re.search(r"'tf\.(\w+)' op is illegal in a TFLite pipeline", text):
+        return UnsupportedError(found[1], reason="LiteRT's converter refuses it")
+    if "IsPowerOfTwo(fft_length" in text:
+        ops = [node.op for node in graph.node if "FFT" in node.op]
+        return UnsupportedError(*ops, reason="LiteRT takes only lengths that are powers of two")
     if found := re.search(r'"(\w+):".*?(tfl\.\w+). op operand #\d+ must be .*but got (.*)', text):
         return UnsupportedError(found[1], reason=f"{found[2]} takes no {found[3]}")
     if found := re.search(r"'tf\.(\w+)' op (requires element_shape to be static)", text):

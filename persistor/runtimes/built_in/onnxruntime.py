@@ -10,7 +10,13 @@ from numpy.typing import ArrayLike
 from persistor.errors import ModelError, PersistorError
 from persistor.execution.pieces import Piece
 from persistor.runtimes.backend import Backend, Runner
-from persistor.runtimes.converting import depends_on_inputs, explaining, one_line, op_behind
+from persistor.runtimes.converting import (
+    depends_on_inputs,
+    explaining,
+    lacking_dtype,
+    one_line,
+    op_behind,
+)
 from persistor.runtimes.onnx_model import OnnxModel, import_onnx, to_onnx
 from persistor.runtimes.protocol import Folded, UnsupportedError
 from persistor.tensors import STRING, Arrays, is_bfloat16
@@ -78,6 +84,8 @@ def _explained(text: str, piece: Piece) -> PersistorError:
         fed = f" (fed: {dtypes})" if dtypes else ""
         reason = f"ONNX Runtime has no {found[1]} for this dtype{fed}"
         return UnsupportedError(op_behind(found[2], graph) or found[1], reason=reason)
+    if found := re.search(r"MLDataType for: tensor\((complex\d+)\) is not", text):
+        return lacking_dtype(graph, found[1], "ONNX Runtime")
     if "Numpy_type" in text and any(is_bfloat16(values.dtype) for values in inputs.values()):
         return UnsupportedError("Placeholder", reason="ONNX Runtime takes no bfloat16 from NumPy")
     return ModelError(f"ONNX Runtime fails: {one_line(text)}.")

@@ -16,26 +16,32 @@ from numpy.typing import ArrayLike
 
 from persistor.errors import ModelError, PersistorError, import_extra, listed
 from persistor.execution.pieces import Piece
-from persistor.graphdef.tensorflow import tf
 from persistor.runtimes.backend import Backend, Runner
 from persistor.runtimes.converting import (
     add_output_nodes,
     depends_on_inputs,
     explaining,
+    give_ranks,
+    lacking_dtype,
     one_line,
     op_behind,
-    ops_taking,
 )
 from persistor.runtimes.protocol import Folded, UnsupportedError
-from persistor.tensors import DTYPES, STRING, Arrays
+from persistor.tensors import DTYPES, STRING, Arrays, is_bfloat16
 
 if TYPE_CHECKING:
-    from openvino import CompiledModel, ConstOutput, Model
+    from openvino import CompiledModel, ConstOutput, Model, Tensor
 
 # Left to itself it computes in bfloat16 on a CPU that can.
 _SETTINGS = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}
+# The CPU plugin has no 64-bit kernels, and converts without a word.
+_NARROWED = {"float64": "float32", "int64": "int32", "uint64": "int32"}
 _MOVES_DATA = ("Input", "Output", "Const", "Reorder")
-_COMPLEX = (tf.complex64.as_datatype_enum, tf.complex128.as_datatype_enum)
+# The line in which it turns something down on purpose. A table of strings has an unknown type.
+_REFUSAL = re.compile(
+    r"^.*(\b([Uu]n)?support|cannot be folded to Constant|Unknown type|`\S+` is not initialized).*",
+    re.MULTILINE,
+)
 
 
 @dataclass(frozen=True)
@@ -50,6 +56,7 @@ class OpenVino(Backend[_Converted]):
     def convert(self, piece: Piece) -> _Converted:
         _refuse_complex_inputs(piece)
         ov, graph = _import_openvino(), copy.deepcopy(piece.graph)
+        give_ranks(graph, piece.inputs)
         ends = [f"{name}:0" for name in add_output_nodes(graph, piece.outputs)]
         with explaining(_explained, piece), tempfile.TemporaryDirectory() as scratch:
             path = Path(scratch) / "graph.pb"
@@ -88,6 +95,8 @@ class _CompiledModel(Runner):
             )
         ports = {name: self._compiled.output(places[end]) for name, end in ends.items()}
         arrays = {name: _fetched(values[port], port) for name, port in ports.items()}
+        dtypes = {tensor.dtype.name for tensor in (*inputs.values(), *arrays.values())}
+        self.narrowed = {wide: held for wide, held in _NARROWED.items() if wide in dtypes}
         return arrays if _computes(self._compiled) else Folded(arrays)
 
 
@@ -106,18 +115,23 @@ def _import_openvino() -> ModuleType:
 
 def _refuse_complex_inputs(piece: Piece) -> None:
     """Its converter makes them float32, so feeding one would drop the imaginary parts."""
-    if any(values.dtype.kind == "c" for values in piece.inputs.values()):
-        ops = ops_taking(piece.graph, lambda port: port.type in _COMPLEX)
-        raise UnsupportedError(*ops or ["Placeholder"], reason="OpenVINO takes no complex input")
+    for values in piece.inputs.values():
+        if values.dtype.kind == "c":
+            raise lacking_dtype(piece.graph, values.dtype.name, "OpenVINO")
 
 
 def _fetched(values: np.ndarray, port: "ConstOutput") -> np.ndarray:
     """It hands out the bits of bfloat16 in an array of float16."""
-    is_bfloat16 = port.get_element_type().get_type_name() == "bf16"
-    return values.view(DTYPES["bfloat16"]) if is_bfloat16 else values
+    kind = port.get_element_type().get_type_name()
+    return values.view(DTYPES["bfloat16"]) if kind == "bf16" else values
 
 
-def _fed(values: np.ndarray) -> np.ndarray:
+def _fed(values: np.ndarray) -> "np.ndarray | Tensor":
+    if is_bfloat16(values.dtype):  # It would convert the values to float16, and take those bits.
+        ov = _import_openvino()
+        tensor = ov.Tensor(ov.Type.bf16, ov.Shape(values.shape))
+        tensor.data[...] = values.view(np.float16)
+        return tensor
     return values.astype(bytes) if values.dtype == STRING else values
 
 
@@ -139,17 +153,15 @@ def _explained(text: str, piece: Piece) -> PersistorError:
     lacking = r"(?:No conversion rule found for operations|no translator found for operation\(s\))"
     if found := re.search(rf"{lacking}: (.*)", text):
         return UnsupportedError(*found[1].split(", "), reason="OpenVINO has no conversion")
-    failed = re.search(r"Conversion is failed for: (.*)", text)
-    if failed and (refusal := re.search(r".*\b(Un|un)?support.*", text)):
+    refusal = _REFUSAL.search(text)
+    if refusal and (failed := re.search(r"Conversion is failed for: (.*)", text)):
         return UnsupportedError(*failed[1].split(", "), reason=one_line(refusal[0]))
     if found := re.search(r"name '(.*?)'.*doesn't support (\w+) precision", text, re.DOTALL):
         ops = filter(None, [op_behind(found[1], piece.graph)])
         return UnsupportedError(*ops, reason=f"OpenVINO has no {found[2]} kernel for it")
-    if found := re.search(
-        r"Unsupported operation of type: (\w+) name: (\S+)\s+Details:\s+(.*)", text
-    ):
-        op = op_behind(found[2], piece.graph) or found[1]
-        return UnsupportedError(op, reason=f"OpenVINO's {found[1]} says: {one_line(found[3])}")
+    if refusal and (node := re.search(r"\bname:? '?([^\s']+)", text)):
+        ops = filter(None, [op_behind(node[1], piece.graph)])
+        return UnsupportedError(*ops, reason=f"OpenVINO says: {one_line(refusal[0])}")
     return ModelError(f"OpenVINO fails: {one_line(text)}.")
 
 
