@@ -23,3 +23,55 @@ def _both(model: Model, *inputs: np.ndarray) -> Pair:
 
 def add_n() -> Pair:
     return _both(lambda *x: tf.add_n(x), floats(np.inf), floats(1), floats(2))
+
+
+def is_inf() -> Pair:
+    return _both(tf.math.is_inf, floats(np.inf))
+
+
+def log_nan() -> Pair:
+    return _both(tf.math.log, floats(np.nan, np.inf))
+
+
+def expm1() -> Pair:
+    return _both(tf.math.expm1, floats(3e-8))
+
+
+def fake_quant() -> Pair:
+    def model(x: tf.Tensor) -> tf.Tensor:
+        return tf.quantization.fake_quant_with_min_max_args(x, -1.1, 2.4, num_bits=3)
+
+    return _both(model, floats(0.3))
+
+
+def cast_truncate() -> Pair:
+    def model(x: tf.Tensor) -> tf.Tensor:
+        return tf.cast(tf.raw_ops.Cast(x=x, DstT=tf.bfloat16, Truncate=True), tf.float32)
+
+    return _both(model, floats(1.007))
+
+
+def suppression_padded() -> Pair:
+    def model(boxes: tf.Tensor, scores: tf.Tensor) -> tf.Tensor:
+        return tf.image.non_max_suppression(boxes, scores, 3)
+
+    return _both(model, floats([0, 0, 1, 1], [5, 5, 6, 6]), floats(0.8, 0.9))
+
+
+def quantize_own_range() -> Pair:
+    return _both(lambda x: tf.quantization.quantize_and_dequantize_v2(x, 0, 0), floats(-1, 3.5))
+
+
+def negative_zero() -> Pair:
+    return _both(lambda x: 1 / -x, floats(0))
+
+
+def loop_swap() -> Pair:
+    def model(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
+        return tf.while_loop(lambda i, a, b: i < 3, lambda i, a, b: (i + 1, b, a), (0, a, b))[2]
+
+    return _both(model, floats(1), floats(2))
+
+
+def softplus() -> Pair:
+    return _both(tf.nn.softplus, floats(100))
