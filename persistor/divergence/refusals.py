@@ -8,12 +8,20 @@ import numpy as np
 from persistor.divergence.describing import divergence_at
 from persistor.divergence.findings import as_divergence
 from persistor.divergence.search import search
-from persistor.divergence.trials import Obstacle, Trials
+from persistor.divergence.trials import Obstacle, Refusal, Trials
 from persistor.errors import ModelError
-from persistor.execution.pieces import Piece, source_for
+from persistor.execution.pieces import SOURCES, Piece, source_for
 from persistor.graphdef.functions import make_node
-from persistor.graphdef.nodes import PLUMBING, needed_nodes, with_function_bodies
-from persistor.graphdef.slicing import graph_of
+from persistor.graphdef.interface import value_outputs
+from persistor.graphdef.nodes import (
+    PLUMBING,
+    control_inputs,
+    needed_nodes,
+    nodes_by_name,
+    with_function_bodies,
+)
+from persistor.graphdef.order import graph_order
+from persistor.graphdef.slicing import graph_of, prune
 from persistor.graphdef.tensorflow import GraphDef, NodeDef
 from persistor.results import Result, Status
 from persistor.runtimes.protocol import NodeError
@@ -40,7 +48,8 @@ def located_refusal(result: Result, whole: Piece, trials: Trials) -> Result:
     if trial.refusal is None:
         return replace(result, cause="no op can be tried, since a second run gave values")
     if trial.refusal.obstacle is Obstacle.INVALID_PIECE:
-        return replace(result, cause="no op can be tried, since TensorFlow cannot run the graph")
+        refusal = trials.refusal(whole)
+        return _suspecting_earliest(result, whole, trials, refusal) if refusal else result
 
     def fails_alike(node: NodeDef, values: np.ndarray) -> bool:
         return trials.run(_handing_on(node, values, whole.graph)).message == trial.message
@@ -57,8 +66,34 @@ def located_refusal(result: Result, whole: Piece, trials: Trials) -> Result:
     except ModelError:
         finding = None
     if finding is None:
-        return replace(result, cause="no part of the graph meets the same once it is cut out")
+        return _suspecting_earliest(result, whole, trials, trial.refusal)
     return replace(result, first_divergence=as_divergence(finding, trials), cause=finding.note)
+
+
+def _suspecting_earliest(result: Result, whole: Piece, trials: Trials, refusal: Refusal) -> Result:
+    """Bisects for where the graph must end to meet the fault, with nothing before that cut away.
+
+    This reaches what has no values to cut at, such as an assertion and its control edges.
+    """
+    graph, found = whole.graph, None
+    suspects = [node for node in graph_order(graph, whole.outputs) if node.op not in SOURCES]
+    suspects = [node for node in suspects if value_outputs(node, graph)]
+    while suspects:
+        middle = suspects.pop((len(suspects) - 1) // 2)
+        ends = value_outputs(middle, graph)[:1]
+        part = prune(graph, ends)
+        behind = nodes_by_name(part)
+        fed = {name: values for name, values in whole.inputs.items() if name in behind}
+        met = trials.refusal(Piece(part, fed, ends))
+        if met == refusal:
+            found, suspects = middle, [node for node in suspects if node.name in behind]
+        elif met is None:
+            suspects = [node for node in suspects if node.name not in behind]
+    if found is None:
+        return replace(result, cause="no part of the graph meets the same once it is cut out")
+    edge = ", which has a control input" if control_inputs(found) else ""
+    cause = f"no op could be mended, but the fault appears once the graph reaches this one{edge}"
+    return _at(replace(result, cause=cause), found, confirmed=False)
 
 
 def _handing_on(placeholder: NodeDef, values: np.ndarray, like: GraphDef) -> Piece:

@@ -69,7 +69,10 @@ class _Search:
 
     def _refined(self, suspect: Finding) -> Finding:
         inner = next(self._alone.inside(suspect), None)
-        return inner or self._alone.misread_constant(suspect) or suspect
+        others = {node.op for node in suspect.piece.ops} - PLUMBING - {suspect.node.op}
+        note = f"it stands for what it cannot be cut from: {listed(sorted(others))}"
+        whole = suspect.noting(note) if others else suspect
+        return inner or self._alone.misread_constant(suspect) or whole
 
     def _put_to_mending(self, finding: Finding) -> Finding:
         outlet = finding.outlet.name

@@ -121,6 +121,16 @@ class Trials:
         key = _key(part)
         return self._once(f"{key} {_key(whole)}", lambda: self._carried(part, key, whole))
 
+    def refusal(self, piece: Piece) -> Refusal | None:
+        """Of a piece that TensorFlow need not be able to run."""
+        key = _key(piece)
+
+        def attempt() -> Trial:
+            given = self._answer(piece, key)
+            return given if isinstance(given, Trial) else Trial()
+
+        return self._once(f"{key} unjudged", attempt).refusal
+
     def values(self, piece: Piece) -> Arrays | None:
         """What the runtime gives, if anything."""
         given = None if self.run(piece).refusal else self._answer(piece, _key(piece))

@@ -46,14 +46,15 @@ def load_replayable(
 ) -> Replayable:
     folder = model.folder
     with open_stored(folder) as opened:
-        stored, ready = (early.stored, early.values) if early and early.is_current else (opened, {})
+        early = early if early and early.is_current else None
+        stored = early.stored if early else opened
         if model.download:
             options = recorded_options(folder, stored.record, trust)
             graph = _downloaded(model.download, stored.tensors(), options)
         else:
             graph = read_graph(stored.graph_file)[0]
         roles = tuple(Role) if intermediates else (Role.INPUT, Role.PREDICTION)
-        arrays, through_double = _read(stored.tensors(roles), graph, ready)
+        arrays, through_double = _read(stored.tensors(roles), graph, early)
         fixture, damage = stored.with_values(arrays), stored.damage()
     if not fixture.predictions:
         raise FixtureError(f"{shown(folder)} has no .prediction files, so nothing can be compared.")
@@ -70,7 +71,7 @@ def load_replayable(
 
 
 def _read(
-    tensors: Iterable[StoredTensor], graph: GraphDef, ready: Mapping[Path, np.ndarray]
+    tensors: Iterable[StoredTensor], graph: GraphDef, early: EarlyRead | None
 ) -> tuple[Mapping[Role, Arrays], frozenset[str]]:
     """The values by the graph's names, and the tensors whose integers were printed as doubles."""
     nodes = nodes_by_name(graph)
@@ -79,9 +80,7 @@ def _read(
     for tensor in tensors:
         if found := _find(tensor, graph, nodes):
             name, dtype = found
-            values = ready.get(tensor.path)
-            if values is None or (dtype is not None and values.dtype != dtype):
-                values = tensor.read(dtype)
+            values = early.read(tensor, dtype) if early else tensor.read(dtype)
             arrays[tensor.role][name] = values
             if not tensor.is_recorded and went_through_double(tensor.path, values):
                 through_double.add(name)

@@ -15,6 +15,8 @@ from typing import TYPE_CHECKING
 import pytest
 
 if TYPE_CHECKING:
+    import pluggy
+
     from persistor.fixtures.fixture import Fixture
     from persistor.pytest_plugin.golden import GoldenChecks
 
@@ -70,7 +72,7 @@ def persistor_replay(
 
 
 @pytest.hookimpl(hookwrapper=True)
-def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator:
+def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, pluggy.Result, None]:
     outcome = yield
     if pyfuncitem.get_closest_marker("persistor_fixtures"):
         from persistor.pytest_plugin.known_failures import Listing

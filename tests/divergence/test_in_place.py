@@ -127,6 +127,16 @@ def test_exception_in_a_graph_of_one_op_takes_no_second_run(replayed):
     assert (named(result), len(calls)) == (("exp0", True), 1)
 
 
+def test_exception_in_an_assertion_gets_a_suspect(replayed):
+    def build(x):
+        is_small = tf.reduce_all(tf.exp(x, name="guard") < 9)
+        with tf.control_dependencies([tf.raw_ops.Assert(condition=is_small, data=[x])]):
+            return tf.cos(tf.cos(x))
+
+    result = replayed(build, picky)
+    assert (result.status, *named(result)) == ("error", "guard", False)
+
+
 def test_refusal_without_a_name_gets_one(replayed):
     @planted
     def terse(node, graph):

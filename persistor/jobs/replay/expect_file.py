@@ -101,7 +101,9 @@ class LineReader:
 
     def read(self, text: str, file: str) -> tuple[list[Line], list[str]]:
         """The lines, and a warning for each that can cover nothing."""
-        lines, strays, patterns = [], [], 0
+        lines: list[Line] = []
+        strays: list[str] = []
+        patterns = 0
         for number, written in enumerate(split_lines(text), 1):
             if (line := self.line(written, f"{file}:{number}", number)) is None:
                 continue

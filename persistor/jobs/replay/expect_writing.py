@@ -102,7 +102,7 @@ def _spelt(reading: Reading, reader: LineReader) -> str:
     """Plainly where that reads back the same, and else with the quotes of JSON."""
     plain = _plain(reading)
     back = reader.line(plain) if (reading.name + "".join(reading.runtimes)).isprintable() else None
-    meant = ({reading.name}, False, reading.runtimes, reading.fields)
+    meant = (frozenset([reading.name]), False, reading.runtimes, reading.fields)
     if (
         back
         and (back.fixtures, back.is_pattern, back.reading.runtimes, back.reading.fields) == meant

@@ -130,12 +130,12 @@ def test_a_repair_serves_generate_is_recorded_and_leaves_the_graph_alone(persist
 
 
 def test_values_read_early_count_only_in_the_graphs_dtype_and_from_the_same_folder(tmp_path):
-    folder = write_fixture(tmp_path / "case", tf.negative, x=np.int64([2**40 + 1]))
+    folder = write_fixture(tmp_path / "case", tf.negative, x=np.int64([2**60 + 1]))
     for file in ("fixture.json", "dtypes"):
         (folder / file).unlink()
     early = read_early(folder)
-    assert {values.dtype.name for values in early.values.values()} == {"float32"}
-    assert load_replayable(StoredModel(folder), early=early).fixture.inputs["x"] == 2**40 + 1
+    assert {values.dtype.name for values in early.values.values()} == {"float64"}
+    assert load_replayable(StoredModel(folder), early=early).fixture.inputs["x"] == 2**60 + 1
 
     early = read_early(write_fixture(folder, tf.negative, x=np.float32([1])))
     [fed] = (values for path, values in early.values.items() if "placeholder" in path.name)
