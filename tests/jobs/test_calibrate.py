@@ -7,6 +7,7 @@ from persistor.compare import Tolerance
 from persistor.fixtures.store import Store
 from persistor.jobs.calibrate.job import trial_settings
 from persistor.jobs.check.job import check
+from persistor.jobs.manifests import load_recipes
 from persistor.jobs.options import JobOptions
 from persistor.manifest.loading import load_manifest
 from persistor.results import Status
@@ -24,7 +25,7 @@ def edit(path, old, new):
 
 def check_under(numerics, manifest, golden):
     options = JobOptions(Execution(numerics=numerics))
-    results = check(load_manifest(manifest), Store(golden.absolute()), options)
+    results = check(load_recipes(manifest), Store(golden.absolute()), options)
     return [result for result in results if result.status is not Status.SKIPPED]
 
 
