@@ -222,4 +222,7 @@ def was_read(file, values):
     if values.dtype == STRING:
         return same_bits(BASE64.decode(file.with_suffix(".json"), STRING), values)
     widened = values.astype(np.float32) if is_bfloat16(values.dtype) else values
-    return same_bits(np.load(file.with_suffix(".npy")), widened)
+    read = np.load(file.with_suffix(".npy"))
+    if read.dtype.kind == "f":
+        read[np.isnan(read)] = np.nan  # The format keeps no NaN's payload, and ND4J has its own.
+    return same_bits(read, widened)
