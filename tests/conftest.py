@@ -92,7 +92,7 @@ def persistor(tmp_path, tmp_path_factory, monkeypatch, capsys):
             status = main(words)
         except SystemExit as exit:
             status = exit.code
-        results = json.loads(report.read_text())["results"] if report.exists() else []
+        results = json.loads(report.read_text()).get("results", []) if report.exists() else []
         return Outcome(status, *capsys.readouterr(), results)
 
     return run

@@ -9,7 +9,6 @@ from persistor.jobs.calibrate.job import trial_settings
 from persistor.jobs.check.job import check
 from persistor.jobs.manifests import load_recipes
 from persistor.jobs.options import JobOptions
-from persistor.manifest.loading import load_manifest
 from persistor.results import Status
 from persistor.workers.tasks import Execution, Numerics
 from tests.workspace import ROOT, write
@@ -42,7 +41,7 @@ def test_a_calibrated_tolerance_holds_on_an_unseen_setting_and_catches_real_faul
             tolerance: {rtol: 0, atol: 0}
     """)  # fmt: skip
     outcome = persistor("calibrate", "--write", "-j", 1)
-    net, exact = load_manifest(Path("models.yaml"))
+    net, exact = load_recipes(Path("models.yaml"))
     noise = outcome["net"]["tensors"][0]["max_abs"]
     assert (outcome.status, outcome["net"]["warnings"]) == (0, [])
     assert 0 < 10 * noise <= net.tolerance_for("logits", {}).atol <= 11.1 * noise
