@@ -54,7 +54,9 @@ class Trait:
     lacking: bool = False
 
     def holds(self, label: Label) -> bool:
-        return (self.text in (label.case if self.in_name else label.edges)) != self.lacking
+        # Whole words, or 'float16' would be found in 'bfloat16'.
+        has_it = f"_{self.text}_" in f"_{label.case}_" if self.in_name else self.text in label.edges
+        return has_it != self.lacking
 
     @property
     def cost(self) -> float:
@@ -102,14 +104,14 @@ class Group:
 def grouped(
     failing: Mapping[str, Label], others: Collection[Label], untried: Collection[Label] = ()
 ) -> list[Group]:
-    """No condition covers one of `others`. One that covers an `untried` case says "that ran"."""
+    """No condition covers one of `others`. One that covers an `untried` case says so."""
     names = list(failing)
     left = (1 << len(names)) - 1
     candidates = _candidates([*failing.values(), *others], left) if len(names) > 1 else {}
     groups = []
     while cases := _best(candidates, left):
         condition = candidates[cases]
-        text = f"{condition} that ran" if any(map(condition.covers, untried)) else str(condition)
+        text = f"{condition}{', of those that ran' if any(map(condition.covers, untried)) else ''}"
         groups.append(Group(text, _members(names, cases), condition))
         left &= ~cases
     if rest := _members(names, left):
@@ -194,7 +196,7 @@ def _traits(labels: Sequence[Label]) -> Iterator[Trait]:
 def _phrases(label: Label) -> Iterator[str]:
     words = label.case.removeprefix(f"{label.dtype}_").split("_")
     for start, end in itertools.combinations(range(len(words) + 1), 2):
-        # A piece of one or two letters is found inside other words.
+        # A piece of one or two letters tells a reader nothing.
         if end - start <= _LONGEST_PHRASE and len(phrase := "_".join(words[start:end])) > 2:
             yield phrase
 

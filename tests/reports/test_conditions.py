@@ -53,7 +53,7 @@ def test_failures_get_the_simplest_true_description(fails, expected):
 
 def test_cases_that_did_not_run_are_not_held_against_every():
     found = texts(lambda c: "NaN" in c.edges, untried=lambda c: c.dtype == "float16")
-    assert found == ["every case with NaN that ran"]
+    assert found == ["every case with NaN, of those that ran"]
 
 
 @given(

@@ -113,7 +113,7 @@ def _explained(text: str, piece: Piece) -> PersistorError:
         return UnsupportedError(*ops, reason="LiteRT has no reference types")
     if found := _NO_SUCH_DTYPE.search(text):
         return lacking_dtype(graph, found[1], "LiteRT")
-    if found := re.search(r"'tf\.(\w+)' op is illegal in a TFLite pipeline", text):
+    if found := re.search(r"'tf\.(\w+)' (op is|that was explicitly marked) illegal", text):
         return UnsupportedError(found[1], reason="LiteRT's converter refuses it")
     if "IsPowerOfTwo(fft_length" in text:
         ops = [node.op for node in graph.node if "FFT" in node.op]
