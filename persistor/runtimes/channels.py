@@ -19,7 +19,8 @@ def to_last(rank: int) -> tuple[int, ...]:
 class Layouts:
     """The nearest op with a `data_format` decides, or a nearer Transpose between the layouts.
 
-    Where there is neither, the answer is None.
+    Where there is neither, the answer is None. A Transpose of five axes is passed over, since
+    OpenCV carries it out as written, and drops only one of four.
     """
 
     def __init__(self, graph: GraphDef) -> None:
@@ -32,11 +33,11 @@ class Layouts:
     def is_taken_first(self, name: str) -> bool | None:
         """Whether the ops after a tensor take it as channels-first."""
         takers = self._takers
-        return self._nearest(takers[source_node(name)], lambda n: takers[n.name], to_last)
+        return self._nearest(takers[source_node(name)], lambda n: takers[n.name], to_last(4))
 
     def is_made_first(self, name: str) -> bool | None:
         """Whether the ops before a tensor give it channels-first."""
-        return self._nearest([self._nodes[source_node(name)]], self._sources, to_first)
+        return self._nearest([self._nodes[source_node(name)]], self._sources, to_first(4))
 
     def _sources(self, node: NodeDef) -> list[NodeDef]:
         return [self._nodes[source_node(edge)] for edge in data_inputs(node)]
@@ -45,7 +46,7 @@ class Layouts:
         self,
         start: Iterable[NodeDef],
         neighbours: Callable[[NodeDef], Iterable[NodeDef]],
-        telling_order: Callable[[int], tuple[int, ...]],
+        telling_order: tuple[int, ...],
     ) -> bool | None:
         waiting, seen = deque(start), set()
         while waiting:
@@ -56,8 +57,8 @@ class Layouts:
             if layout := attribute(node, "data_format").s:
                 return layout.startswith(b"NC")
             order = self._order(node)
-            if len(order) > 3 and order in (to_first(len(order)), to_last(len(order))):
-                return order == telling_order(len(order))
+            if order in (to_first(4), to_last(4)):
+                return order == telling_order
             waiting.extend(neighbours(node))
         return None
 

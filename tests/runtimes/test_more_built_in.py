@@ -72,6 +72,14 @@ def test_opencvs_layout_follows_the_graph(tmp_path, build):
     assert replayed(tmp_path, "opencv", build, x=seeded(1, 3, 3, 3)).status == "passed"
 
 
+def test_opencv_gets_a_channels_first_volume_that_is_transposed_for_its_op(tmp_path):
+    def build(x):
+        pooled = tf.nn.max_pool3d(tf.transpose(x, [0, 2, 3, 4, 1]), 2, 1, "SAME")
+        return tf.transpose(pooled, [0, 4, 1, 2, 3])
+
+    assert replayed(tmp_path, "opencv", build, x=seeded(1, 3, 3, 3, 3)).status == "passed"
+
+
 @pytest.mark.parametrize(
     ("runtime", "dtype", "notes"),
     [

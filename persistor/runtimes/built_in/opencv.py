@@ -129,7 +129,10 @@ class _Net(Runner):
 def _specs(piece: Piece) -> list[tf.TensorSpec]:
     fed = {name: values.shape for name, values in piece.inputs.items()}
     shapes, dtypes = static_shapes(piece.graph, fed, piece.outputs), output_dtypes(piece)
-    return [tf.TensorSpec(shapes.get(name), dtypes.get(name, tf.float32)) for name in piece.outputs]
+    return [
+        tf.TensorSpec(tf.TensorShape(shapes.get(name)), dtypes.get(name, tf.float32))
+        for name in piece.outputs
+    ]
 
 
 def _takers(name: str, graph: GraphDef) -> list[str]:

@@ -99,7 +99,8 @@ def _explained(text: str, piece: Piece) -> PersistorError:
     graph = piece.graph
     if lacking := _NO_KERNEL.findall(text):
         computing = [op for op in lacking if op not in PLUMBING and not op.startswith("_")]
-        ops = computing or ops_taking(graph, lambda port: port.type == tf.string) or lacking
+        string = tf.string.as_datatype_enum
+        ops = computing or ops_taking(graph, lambda port: port.type == string) or lacking
         return UnsupportedError(*ops, reason="XLA has no kernel for it, or none for its dtypes")
     nodes = {node.name: node for node in all_nodes(inline_calls(graph))}
     node = next(filter(None, map(nodes.get, _NODE.findall(text))), None)

@@ -98,6 +98,8 @@ def _read(file: Path, name: str, quotation: str) -> np.ndarray:
             return BASE64.decode(file, STRING)
         with file.open("rb") as opened:
             values = np.lib.format.read_array(opened, allow_pickle=False)
+            if opened.read(1):
+                raise ValueError("it holds more values than its shape takes")
         # What np.save makes of bfloat16.
         is_raw = values.dtype == _BFLOAT16_BYTES
         return as_array(values.view(DTYPES["bfloat16"]) if is_raw else values, name)

@@ -89,6 +89,9 @@ async function run({ graph, inputs, outputs }, state) {
     const result = results[at];
     if (!result) throw new Error(`TensorFlow.js gives no tensor for '${name}'`);
     const values = await (result.dtype === "string" ? result.bytes() : result.data());
+    if (values.length !== result.size * (result.dtype === "complex64" ? 2 : 1)) {
+      throw new Error(`TensorFlow.js gives '${name}' the shape [${result.shape}] and ${values.length} values`);
+    }
     // Any other dtype than its own for this one is a fault, which must show.
     const written = result.dtype === HELD_AS[dtype] ? dtype : result.dtype;
     tensors.write(file, { dtype: written, shape: result.shape, values });
