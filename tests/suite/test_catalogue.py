@@ -16,7 +16,7 @@ from persistor.tensors import dtype_name
 
 # Users keep these names in lists of known failures, and these inputs in their fixtures. Change
 # the digest when you add or mend a case, and never to follow a machine or a version of NumPy.
-NAMES_AND_INPUTS = "5cbd957607520f4956392b3a477ca30f213f1db005164fcfb1c8959169586fea"
+NAMES_AND_INPUTS = "19aa855affa35a89fad528624134c38f05ea3f47afceaa39a2cd2cd29a18fa83"
 
 UNVARIED = {
     "They only tell XLA that a product belongs to a gradient.": "grad_a grad_b grad_x grad_y",

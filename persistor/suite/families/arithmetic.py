@@ -360,7 +360,7 @@ OPS = [
         positive,
         scipy("special.zeta"),
         case("nan", fed([NAN, 2.0, 3.0]), positive(3)),
-        case("nan_offset", _above_one(3), nan_in_first(positive)(3)),
+        case("nan_offset", fed([2.0, 2.5, 3.0]), nan_in_first(positive)(3)),
         accuracy=RELATIVE,
     ),
     binary(
