@@ -5,12 +5,12 @@ the ops that fail `alone` on those values, with the symptom that the whole graph
 op in their bodies or a constant that they read. Each in turn is put to the test `in_place`: it is
 cleared if the fault is not there after it, or was there before it, and confirmed if mending its
 output mends the result. Where none is left, the fault needs neighbours, as a wrong fusion does:
-`shrinking` bisects for the earliest tensor that spoils the result, and drops ops from the piece
-behind it for as long as that still fails.
+`shrinking` bisects for the earliest wrong tensor that spoils the result, and drops ops from the
+piece behind it for as long as that still fails.
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from persistor.divergence.alone import Alone
@@ -95,7 +95,7 @@ class _Search:
         outputs = next((names for names in choices if self._fails(reference.cone(names))), None)
         if outputs is None:
             return None
-        outputs = earliest_failing(reference, self._in_place.spoil, outputs)
+        outputs = earliest_failing(reference, self._fail_and_spoil, outputs)
         piece = smallest_failing(reference, self._fails, outputs, self._symptom.is_rounding)
         if wrong := self._before_refusal(piece):
             return wrong
@@ -104,6 +104,13 @@ class _Search:
             if self._starts_at(suspect.outlet) is not False:
                 return self._put_to_mending(suspect)
         return suspects[-1].noting("the fault does not start there when the graph is cut after it")
+
+    def _fail_and_spoil(self, tensors: Sequence[str]) -> bool | None:
+        """One within its tolerance may spoil the result too, but is no end for a failing piece."""
+        trial = self._trials.run(self._reference.cone(tensors))
+        if self._symptom.shows_in(trial):
+            return self._in_place.spoil(tensors) is not False
+        return None if trial.refusal else False
 
     def _fails(self, piece: Piece) -> bool:
         """A piece that starts at a cleared op would show what that does alone, not the fault."""
