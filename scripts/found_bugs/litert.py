@@ -4,7 +4,7 @@ import numpy as np
 import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
 
-from scripts.found_bugs._tracing import Model, Pair, eagerly, floats, specs
+from ._tracing import Model, Pair, eagerly, floats, specs
 
 
 def _both(model: Model, *inputs: np.ndarray) -> Pair:

@@ -5,7 +5,7 @@ import onnxruntime
 import tensorflow as tf
 import tf2onnx
 
-from scripts.found_bugs._tracing import Model, Pair, counting, eagerly, floats, ints, specs
+from ._tracing import Model, Pair, counting, eagerly, floats, ints, specs
 
 
 def _both(model: Model, *inputs: np.ndarray) -> Pair:

@@ -4,7 +4,7 @@ import numpy as np
 import openvino
 import tensorflow as tf
 
-from scripts.found_bugs._tracing import Model, Pair, counting, eagerly, floats, ints, specs
+from ._tracing import Model, Pair, counting, eagerly, floats, ints, specs
 
 
 def _both(model: Model, *inputs: np.ndarray) -> Pair:
