@@ -48,10 +48,11 @@ def test_generic_mutants_are_caught(kind):
 
 
 def test_no_case_fails_a_right_kernel():
-    kernels = [k for k in right_kernels() if k.op in ("MaxPool", "Softplus", "Sum", "TopKV2")]
+    ops = {"MaxPool", "Softplus", "Sum", "TopKV2"}
+    kernels = [kernel for kernel in right_kernels() if kernel.op in ops]
     outcomes = [outcome for kernel in kernels for outcome in verdicts(kernel)]
     assert [outcome.case.path for outcome in outcomes if outcome.verdict is Verdict.CAUGHT] == []
-    assert sum(outcome.verdict is Verdict.SURVIVED for outcome in outcomes) > 200
+    assert {outcome.case.op for outcome in outcomes if outcome.verdict is Verdict.SURVIVED} == ops
 
 
 @pytest.mark.parametrize(
