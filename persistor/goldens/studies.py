@@ -36,7 +36,7 @@ class Study:
         self._verified: dict[Hashable, tuple[str, ...]] = {}
 
     def facts(self, fed: Collection[str], outputs: Sequence[str]) -> Facts:
-        if (key := (frozenset(fed), *outputs)) not in self._facts:
+        if (key := (frozenset(fed), tuple(outputs))) not in self._facts:
             self._facts[key] = Facts(
                 fingerprint_tensors(self.graph, outputs, fed),
                 bool(random_nodes(self.graph, outputs, fed)),
@@ -71,7 +71,7 @@ class Study:
 
     def _runner(self, fed: Collection[str], outputs: Sequence[str]) -> GraphRunner:
         """One whose next run gives what a fresh Session's would."""
-        key = (frozenset(fed), *outputs)
+        key = (frozenset(fed), tuple(outputs))
         runner = self._runners.get(key) or GraphRunner(self.graph, [*fed, *outputs])
         if key not in self._runners and not leaves_state(self.graph, outputs, fed):
             self._runners[key] = runner
@@ -83,7 +83,7 @@ class Study:
 
 
 def _by_shapes(inputs: Arrays, outputs: Sequence[str]) -> Hashable:
-    return frozenset((name, values.shape) for name, values in inputs.items()), *outputs
+    return frozenset((name, values.shape) for name, values in inputs.items()), tuple(outputs)
 
 
 _STUDIES: weakref.WeakKeyDictionary[FrozenGraph, Study] = weakref.WeakKeyDictionary()

@@ -50,7 +50,7 @@ class GraphModel:
         return join_name(*self._find(name, is_input=False))
 
     def open_inputs(self, outputs: Sequence[str], fed: Collection[str] = ()) -> list[TensorSpec]:
-        if (key := (frozenset(fed), *outputs)) not in self._open_inputs:
+        if (key := (frozenset(fed), tuple(outputs))) not in self._open_inputs:
             self._open_inputs[key] = input_specs(self.graph, outputs, fed)
         return list(self._open_inputs[key])
 
