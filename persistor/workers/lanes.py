@@ -7,7 +7,8 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field, replace
 
 from persistor.results import Result, Results
-from persistor.workers.running import Pool, run_tasks
+from persistor.workers.bundles import run_in_bundles
+from persistor.workers.running import Pool
 from persistor.workers.tasks import Execution, Task
 
 _QUEUED = 4
@@ -30,7 +31,7 @@ class _Lane:
 def run_in_lanes(
     steps: Iterable[Task | Result], execution: Execution, lanes: Mapping[str, str]
 ) -> Results:
-    """As `run_tasks`. `lanes` gives the lane for a task's name; those with none run first.
+    """As `run_in_bundles`. `lanes` gives the lane for a task's name; those with none run first.
 
     A cluster's scheduler places every task itself.
     """
@@ -43,7 +44,7 @@ def run_in_lanes(
             else:
                 yield step
 
-    yield from run_tasks(unrelated(), execution)
+    yield from run_in_bundles(unrelated(), execution)
     if groups:
         yield from _run_groups(deque(groups.values()), execution)
 

@@ -59,7 +59,7 @@ def test_a_changed_model_updates_and_names_the_outputs_it_touches(persistor, gen
     save_dense(weights=nudged())
     assert "stale: the model changed (dense.pb)" in persistor("list").out
     result = persistor("generate")["dense"]
-    assert (result["status"], result["message"]) == (
+    assert (result["status"], result["message"].splitlines()[0]) == (
         "updated",
         "the model changed (dense.pb); it touches y, and not z; values moved in y.",
     )

@@ -22,12 +22,13 @@ from persistor.goldens.provenance import Findings, Origin, make_provenance
 from persistor.goldens.recipes import make_inputs, open_recipe, output_names, refuse_missing_feeds
 from persistor.goldens.staleness import Freshness
 from persistor.goldens.studies import study_of
+from persistor.graphdef.index_inputs import narrow_id_warnings
 from persistor.graphdef.outlines import filled_in, left_out_bytes
 from persistor.graphdef.tensorflow import GraphDef
 from persistor.inputs.fitting import fit
 from persistor.jobs.check.request import CheckRequest
 from persistor.manifest.description import describe_recipe
-from persistor.manifest.recipe import ReadyMade, Recipe
+from persistor.manifest.recipe import RandomInput, ReadyMade, Recipe
 from persistor.models.protocol import Model
 from persistor.results import Result, Status
 from persistor.tensors import Arrays
@@ -63,7 +64,7 @@ def check_one(request: CheckRequest) -> Result:
         )
         download = sources.download.warnings if sources.download else ()
         weak = weaknesses(recipe.held_to_be_strong(golden.predictions, names), tolerance_for)
-        warnings = (*then.warnings, *computed.warnings, *weak)
+        warnings = (*then.warnings, *computed.warnings, *weak, *_narrow_ids(recipe, model, golden))
         result = Result(
             recipe.name,
             Status.FAILED if failure_text(tensors) else Status.PASSED,
@@ -92,6 +93,17 @@ def check_one(request: CheckRequest) -> Result:
             found = model_divergence(replace(golden, inputs=inputs), graph, tolerance_for)
             result = replace(result, first_divergence=found)
     return _with_damage(result, assessment.damage)
+
+
+def _narrow_ids(recipe: Recipe, model: Model, golden: Fixture) -> list[str]:
+    """Older goldens got ids of 0 and 1 from `add`, and their records hold no warning of it."""
+    rules = (recipe.inputs or {}).values()
+    is_drawn = not rules or any(isinstance(rule, RandomInput) for rule in rules)
+    has_bits = any(v.dtype.kind in "iu" and v.max(initial=0) <= 1 for v in golden.inputs.values())
+    if isinstance(recipe.model, ReadyMade) or recipe.allow_weak or not (is_drawn and has_bits):
+        return []
+    outputs = list(golden.predictions)
+    return narrow_id_warnings(model.freeze(golden.inputs, outputs).graph, golden.inputs, outputs)
 
 
 def _with_whole_graph(

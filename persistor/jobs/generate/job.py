@@ -23,8 +23,9 @@ from persistor.jobs.generate.request import GenerateRequest
 from persistor.jobs.options import JobOptions
 from persistor.manifest.cases import entries_by_case
 from persistor.manifest.names import covers, select
-from persistor.manifest.recipe import Recipe
+from persistor.manifest.recipe import ReadyMade, Recipe
 from persistor.results import Result, ResultKey, Results, Status
+from persistor.workers.bundles import QuickTask
 from persistor.workers.lanes import run_in_lanes
 from persistor.workers.tasks import Task
 
@@ -120,7 +121,11 @@ class Generation:
         except (PersistorError, OSError) as error:
             return could_not_start(recipe, error)
         request = GenerateRequest(recipe, sources, assessment, store, self._options, allowed.accept)
-        return Task(ResultKey(recipe.name), request, recipe.place())
+        key = ResultKey(recipe.name)
+        if isinstance(recipe.model, ReadyMade) and assessment.freshness is Freshness.MISSING:
+            # An op's cases are computed together, so one worker should get them all.
+            return QuickTask(key, request, recipe.place(), bundle=recipe.name.rpartition("/")[0])
+        return Task(key, request, recipe.place())
 
 
 def selection(

@@ -13,11 +13,13 @@ from persistor.jobs.replay.reading_ahead import ReadingAhead
 from persistor.jobs.replay.request import LocateRequest, ReplayRequest
 from persistor.results import Result, ResultKey, Results, Status
 from persistor.runtimes.loading import TENSORFLOW, RuntimeSpec, find_runtime
+from persistor.workers.bundles import QuickTask, run_in_bundles
 from persistor.workers.resuming import run_searches
-from persistor.workers.running import run_tasks
 from persistor.workers.tasks import Task
 
 _MISMATCHES_HELD = 50
+# Each worker makes several trips, so that a few slow fixtures are still shared out.
+_MOST_IN_A_BUNDLE, _FEWEST_TRIPS = 16, 16
 
 
 def result_keys(names: Sequence[str], runtimes: Sequence[RuntimeSpec]) -> list[ResultKey]:
@@ -32,22 +34,26 @@ def replay(
     specs = list(runtimes) or [find_runtime(TENSORFLOW)]
     running: dict[ResultKey, ReplayRequest] = {}
     execution, ahead = options.execution, ReadingAhead()
-    # Beside a conversion reading costs nothing, and a cluster's workers have TensorFlow loaded.
-    if len(specs) == 1 and specs[0].name == TENSORFLOW and not execution.scheduler:
-        ahead.start(list(fixtures.values())[execution.jobs :])
+    # Beside a conversion, neither reading nor a trip to a worker costs anything.
+    is_quick = len(specs) == 1 and specs[0].name == TENSORFLOW and not execution.scheduler
+    bundled = min(_MOST_IN_A_BUNDLE, len(fixtures) // (execution.jobs * _FEWEST_TRIPS))
+    if is_quick:
+        ahead.start(list(fixtures.values())[execution.jobs * max(bundled, 1) :])
 
     def steps() -> Iterator[Task | Result]:
-        for name, folder in fixtures.items():
+        for number, (name, folder) in enumerate(fixtures.items()):
+            bundle = str(number // bundled) if is_quick and bundled > 1 else None
             stored = find_model(ResultKey(name), folder, options.fetch)
             for key, spec in zip(result_keys([name], runtimes), specs, strict=True):
                 if isinstance(stored, Result):
                     yield replace(stored, runtime=key.runtime)
                 else:
                     running[key] = ReplayRequest(key, stored, spec, options, ahead.take(folder))
-                    yield Task(key, running[key])
+                    yield QuickTask(key, running[key], bundle=bundle)
 
     mismatches: list[tuple[Result, ReplayRequest]] = []
-    with contextlib.closing(run_tasks(steps(), execution)) as results, contextlib.closing(ahead):
+    results = run_in_bundles(steps(), execution)
+    with contextlib.closing(results), contextlib.closing(ahead):
         for result in results:
             if request := running.pop(result.key, None):
                 ahead.close()
