@@ -1,11 +1,12 @@
 """Finds and hashes the files that an entry is made from, without TensorFlow."""
 
+import contextlib
 import functools
 import hashlib
 import re
 import uuid
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from persistor.downloads.cache import Cached, obtain
@@ -131,16 +132,27 @@ class SourceFinder:
         for folder in [*folders, *(part for part in parts if part.path.is_dir())]:
             reached += [_below(folder, path) for path in linked_files(folder.path)]
         model_files += [part for file in recipe.depends for part in _all_files(file, ModelError)]
-        input_files = [
-            part for file in _input_files(recipe) for part in _all_files(file, InputError)
-        ]
-        files = {"model": self._by_label(model_files), "inputs": self._by_label(input_files)}
+        files = {"model": self._by_label(model_files), "inputs": self._inputs(recipe)}
         named = {file.path for file in model_files}
         reached = [file for file in reached if file.path not in named]
         if reached or folders:  # Even if empty, so that a link that is added later shows.
             files[REACHED] = self._by_label(reached)
         path = None if isinstance(model, Builder) else model.path
         return Sources(path, files, download, self._run)
+
+    def digests_at_hand(self, recipe: Recipe) -> Digests:
+        """Where `find` fails: the model's or the inputs', if all of those are on this machine."""
+        found: dict[str, Mapping[str, str]] = {}
+        with contextlib.suppress(PersistorError, OSError):
+            found |= self.find(replace(recipe, inputs=None)).digests
+            del found["inputs"]
+        with contextlib.suppress(PersistorError, OSError):
+            found["inputs"] = {label: file.digest for label, file in self._inputs(recipe).items()}
+        return found
+
+    def _inputs(self, recipe: Recipe) -> dict[str, HashedFile]:
+        files = _input_files(recipe)
+        return self._by_label([part for file in files for part in _all_files(file, InputError)])
 
     def _by_label(self, files: list[FileRef]) -> dict[str, HashedFile]:
         hashed: dict[str, HashedFile] = {}

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from persistor.errors import ModelError, listed
 from persistor.files import refuse_missing, shown
+from persistor.fixtures.shared_graphs import graph_file
 from persistor.graphdef.other_formats import refuse_other_framework
 from persistor.graphdef.tensorflow import GraphDef, tf
 from persistor.models.checkpoint import open_checkpoint
@@ -97,6 +98,8 @@ def _inside(folder: Path) -> str:
         for child in sorted(folder.iterdir())
         if child.suffix in MODEL_FILE_ENDINGS or is_saved_model(child) or any(child.glob("*.index"))
     ]
+    if not found and (graph := graph_file(folder)).is_file():
+        return f" It is a case, so name its graph: {shown(graph)}."
     if found:
         return f" Name one of the models in it: {listed(found)}."
     return " It needs a saved_model.pb, or a checkpoint's .meta, .index and .data files."

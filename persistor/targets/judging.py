@@ -50,6 +50,8 @@ def answer_for(golden: Golden, engine: Engine, plan: Plan) -> Answer:
             adaptations.append(f"output '{name}': {'; '.join(phrases)}")
     if plan.left_out:
         adaptations.append(f"not compared, since its `outputs` lacks them: {listed(plan.left_out)}")
+    if unread := [name for name in arrays if not plan.tolerance_for(name).reads_values]:
+        adaptations.append(f"only the shape is compared, and no value: {listed(unread)}")
     return Answer(arrays, adaptations, outputs, pairing)
 
 

@@ -302,6 +302,45 @@ def test_a_stale_golden_is_an_error_unless_its_model_is_checked_too(run):
     assert "the golden is stale" in both["warnings"][0]
 
 
+@pytest.mark.parametrize(
+    ("absent", "changed", "change"),
+    [("net.pb", "x.npy", "an input file changed"), ("x.npy", "net.pb", "the model changed")],
+)
+def test_an_absent_file_does_not_hide_that_another_changed(run, persistor, absent, changed, change):
+    shutil.copy("samples/a.npy", "x.npy")
+    entry = "{name: one, model: net.pb, inputs: {x: {file: x.npy}}, outputs: [scores]}"
+    write("models.yaml", f"models: [{entry}]")
+    assert persistor("generate", "-j", 1).status == 0
+    Path(absent).unlink()
+    shutil.copy({"x.npy": "samples/b.npy", "net.pb": "longer.pb"}[changed], changed)
+    [result] = persistor("check", "--model", "net.onnx").results
+    assert result["status"] == "error"
+    assert f"the golden is stale: {change} ({changed})" in result["message"]
+
+
+def test_a_threshold_that_a_constant_would_reach_gets_a_warning(run):
+    count = np.bincount((IMAGES @ KERNEL[0, 0]).mean((2, 3)).argmax(-1).ravel()).max()
+    target = "{{runtime: 'own.py:right', outputs: {{scores: {{compare: top_k, min: {}}}}}}}"
+    targets = [f"low: {target.format(count / 10)}", f"high: {target.format(count / 10 + 0.01)}"]
+    found = whole(run("check --target *", *targets))
+    assert f"{count} of its 10 samples have class" in found["low"]["warnings"][0]
+    assert found["high"]["warnings"] == []
+
+
+def test_a_target_says_where_no_value_was_compared(run):
+    found = whole(
+        run("check --target *", "a: {runtime: 'own.py:negated', tolerance: {compare: shape}}")
+    )
+    assert found["a"]["adaptations"] == [
+        "only the shape is compared, and no value: features, scores"
+    ]
+
+
+def test_a_case_that_is_given_as_a_model_names_its_graph(run):
+    [graph] = Path("golden/net").glob("*.pb")
+    assert f"name its graph: {graph}." in run("check net/a --model golden/net/a").out
+
+
 def test_a_file_is_checked_without_tensorflow_and_without_the_entrys_model(run):
     write("models.yaml", ENTRY + "          a: net.tflite\n          b: net.onnx\n")
     Path("net.pb").unlink()

@@ -5,6 +5,8 @@ NaN is the highest. Where the golden's own scores tie for the last place, either
 Scores that are all equal name no class, so they agree only with others that are all equal.
 """
 
+from collections import Counter
+
 import numpy as np
 
 from persistor.compare import samples
@@ -88,6 +90,16 @@ def _classes(sample: np.ndarray, k: int) -> str:
     tie = " by a tie" if np.count_nonzero(scores >= _last_place(scores, k)) > k else ""
     more = ", ..." if k > _CLASSES_SHOWN else ""
     return f"{'class' if k == 1 else 'classes'} {str(best[:_CLASSES_SHOWN])[1:-1]}{more}{tie}"
+
+
+def class_counts(values: np.ndarray, tolerance: Tolerance) -> Counter[tuple[int, ...]]:
+    """How many samples have each set of k best classes."""
+    counts: Counter[tuple[int, ...]] = Counter()
+    k = _k(tolerance)
+    for (block,) in samples.row_blocks(_scores(values, tolerance)):
+        classes = np.nonzero(_chosen(_sortable(block), k))[1].reshape(-1, k)
+        counts.update(map(tuple, classes.tolist()))
+    return counts
 
 
 def _may_be_ids(values: np.ndarray) -> bool:

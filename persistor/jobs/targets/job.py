@@ -9,7 +9,7 @@ from persistor.errors import FixtureError, PersistorError, describe, listed
 from persistor.fixtures.store import Store
 from persistor.fixtures.stored import refuse_damage
 from persistor.goldens.digests import SourceFinder, Sources
-from persistor.goldens.staleness import assess, recipe_changes
+from persistor.goldens.staleness import assess, recipe_changes, source_changes
 from persistor.jobs.options import JobOptions
 from persistor.jobs.records import record_of
 from persistor.jobs.targets.request import Case, TargetRequest, TargetResult, error_result
@@ -110,7 +110,11 @@ def _case(
     refuse_damage("the golden", assessment.damage)
     changes = list(assessment.changes)
     if warnings:
-        changes = recipe_changes(record.provenance.recipe, describe_recipe(recipe))
+        then = record.provenance
+        changes = [
+            *recipe_changes(then.recipe, describe_recipe(recipe)),
+            *source_changes(then.sources, {**then.sources, **finder.digests_at_hand(recipe)}),
+        ]
     if changes:
         stale = f"the golden is stale: {'; '.join(changes)}. {_REMEDY}"
         if warnings or not may_be_stale:

@@ -21,6 +21,7 @@ from persistor.targets.plan import Plan, make_plan
 from persistor.targets.pooling import Measured, Pooled, measured, pool
 from persistor.targets.ports import MisfitError
 from persistor.targets.proposals import Probe, figure_of, probe, telling_figure
+from persistor.targets.variety import Classes, classes_of, too_few_classes
 
 # Pictures are the bulk of a result, and the page shows no more than this many.
 _CASES_WITH_EVIDENCE = 100
@@ -37,6 +38,7 @@ class _Outcome:
     outputs: Mapping[str, Measured]
     probes: Mapping[str, Probe]
     weaknesses: Mapping[str, str]
+    classes: Mapping[str, Classes]
     adaptations: Sequence[str]
     warnings: Sequence[str]
     seconds: float
@@ -65,6 +67,7 @@ def perform(request: TargetRequest) -> Result:
         return _whole(key, Status.ERROR, "", errors)
     whole = _proposed(key, outcomes, plan) if request.proposes else _judged(key, outcomes)
     weak = [] if request.proposes else _weak_throughout(outcomes)
+    weak += too_few_classes([outcome.classes for outcome in outcomes], plan)
     return replace(
         whole,
         cases=(*whole.cases, *errors),
@@ -103,16 +106,14 @@ def _run_case(case: Case, engine: Engine, plan: Plan, *, evidence: bool, probes:
         name = verdict.name
         return probe(verdict, golden.outputs[name], answer.arrays[name], plan.tolerance_for(name))
 
+    found = {v.name: probed(v) for v in verdicts if probes or (is_small and has_no_threshold)}
     return _Outcome(
         case.recipe.name,
         case.recipe.case or "",
         measured(verdicts, answer),
-        {
-            verdict.name: probed(verdict)
-            for verdict in verdicts
-            if probes or (is_small and has_no_threshold)
-        },
+        found,
         weaknesses,
+        classes_of(golden, plan, found if probes else {}),
         answer.adaptations,
         answer.outputs.run.warnings,
         time.perf_counter() - started,
