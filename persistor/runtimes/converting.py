@@ -1,7 +1,6 @@
 """What the built-in runtimes share."""
 
 import contextlib
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from persistor.errors import PersistorError
@@ -90,11 +89,3 @@ def depends_on_inputs(
                 return True
             live.update(writes)
     return False
-
-
-def one_line(message: object) -> str:
-    """A native library's message on one line, without the places in its own source."""
-    text = re.sub(r"(Exception from|Check '.*?' failed at) \S+:\d+:?", "", str(message))
-    text = re.sub(r"\S+\.(cc|cpp|h|hpp):\d+:?", "", text)
-    text = re.sub(r"<unknown>:0: (note: .*|error: loc\(.*?\)+:)", "", text, flags=re.DOTALL)
-    return " ".join(text.split())[:400].rstrip(".")

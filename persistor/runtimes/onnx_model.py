@@ -3,14 +3,13 @@
 import contextlib
 import copy
 import logging
-import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from persistor.errors import ModelError, PersistorError, describe, import_extra
+from persistor.errors import ModelError, PersistorError, describe
 from persistor.execution.pieces import Piece
 from persistor.graphdef.functions import LOOPS, make_node
 from persistor.graphdef.nodes import nodes_by_name
@@ -22,10 +21,10 @@ from persistor.runtimes.converting import (
     add_output_nodes,
     give_ranks,
     lacking_dtype,
-    one_line,
     op_behind,
     ops_taking,
 )
+from persistor.runtimes.libraries import import_onnx, one_line
 from persistor.runtimes.preparing import prepare, with_unknown_dimensions
 from persistor.runtimes.protocol import UnsupportedError
 from persistor.tensors import DTYPES, Arrays, TensorSpec, split_name
@@ -48,12 +47,6 @@ class OnnxModel:
 
     def feeds(self, inputs: Arrays) -> Arrays:
         return {own: inputs[name] for own, name in self.inputs.items()}
-
-
-def import_onnx(module: str) -> ModuleType:
-    """A module of the `onnx` extra. ONNX Runtime reads the variable as it loads."""
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    return import_extra(module, "onnx")
 
 
 def to_onnx(piece: Piece) -> OnnxModel:

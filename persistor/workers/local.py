@@ -98,9 +98,10 @@ class LocalPool:
         shutil.rmtree(self._logs, ignore_errors=True)
 
     def _start(self) -> ProcessPool:
-        numerics = self._execution.numerics
+        execution = self._execution
         # TensorFlow decides on oneDNN as it loads, and the fork server has loaded it already.
-        can_fork = not numerics.onednn and "forkserver" in multiprocessing.get_all_start_methods()
+        wants_fork = execution.loads_tensorflow and not execution.numerics.onednn
+        can_fork = wants_fork and "forkserver" in multiprocessing.get_all_start_methods()
         context: Any = copy.copy(multiprocessing.get_context("forkserver" if can_fork else "spawn"))
         context.Process = _ForkedWorker if can_fork else _SpawnedWorker
         if can_fork:
@@ -108,7 +109,7 @@ class LocalPool:
         return ProcessPool(
             self.capacity,
             initializer=prepare_worker,
-            initargs=(numerics, self._logs),
+            initargs=(execution, self._logs),
             context=context,
         )
 

@@ -57,6 +57,8 @@ class Execution:
     timeout: float | None = None
     scheduler: str | None = None
     numerics: Numerics = field(default_factory=Numerics)
+    loads_tensorflow: bool = True
+    """False for tasks that need none, whose workers then do not wait for it."""
 
 
 class Request(Protocol):

@@ -13,7 +13,7 @@ from persistor.models.library_settings import default_libraries
 from persistor.processes import Guard, kill_descendants
 from persistor.results import Result
 from persistor.runtimes.command.process import SCRATCH
-from persistor.workers.tasks import Numerics, SpoiltWorker, Task, perform
+from persistor.workers.tasks import Execution, Numerics, SpoiltWorker, Task, perform
 
 _for_life = contextlib.ExitStack()
 _TASK_NOTE = "task"
@@ -30,12 +30,12 @@ def scratch_of(task: Task, logs: Path) -> Path | None:
     return next((note.parent for note in notes if note.read_text() == ascii(task.key)), None)
 
 
-def prepare_worker(numerics: Numerics, logs: Path) -> None:
+def prepare_worker(execution: Execution, logs: Path) -> None:
     _guard_children()
     SCRATCH.root = logs / f"{os.getpid()}.scratch"
     SCRATCH.root.mkdir(exist_ok=True)
     _for_life.enter_context(default_libraries())
-    os.environ.update(numerics.variables())
+    os.environ.update(execution.numerics.variables())
     sys.dont_write_bytecode = True  # `check` writes nothing, beside a builder either.
     # A Python handler would wait for native code to return.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -46,6 +46,11 @@ def prepare_worker(numerics: Numerics, logs: Path) -> None:
     with contextlib.suppress(OSError):
         # If memory runs out, the kernel should take a worker and not the command.
         Path("/proc/self/oom_score_adj").write_text("500")
+    if execution.loads_tensorflow:
+        _prepare_tensorflow(execution.numerics)
+
+
+def _prepare_tensorflow(numerics: Numerics) -> None:
     with contextlib.suppress(Exception):  # Each task then reports why TensorFlow does not load.
         from persistor.execution.session import SETTINGS, pin_eager_execution
 

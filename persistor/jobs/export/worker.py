@@ -18,8 +18,7 @@ from persistor.jobs.replay.verdicts import piece_for
 from persistor.models.replayable import load_replayable
 from persistor.results import Result, Status
 from persistor.runtimes.built_in.onnxruntime import BACKEND
-from persistor.runtimes.converting import one_line
-from persistor.runtimes.onnx_model import import_onnx
+from persistor.runtimes.libraries import import_onnx, one_line
 from persistor.runtimes.protocol import Folded, UnsupportedError
 from persistor.tensors import as_array
 

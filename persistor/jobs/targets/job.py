@@ -19,7 +19,7 @@ from persistor.manifest.recipe import Recipe
 from persistor.results import Result, ResultKey, Results, Status
 from persistor.targets.engines.opening import needs_tensorflow, refuse_unusable_file
 from persistor.workers.running import run_tasks
-from persistor.workers.tasks import Execution, Task
+from persistor.workers.tasks import Task
 
 _REMEDY = "Run `persistor generate`."
 
@@ -74,7 +74,8 @@ def run_targets(
         request = TargetRequest(trial.target, usable, options, proposes)
         is_heavy = options.execution.scheduler or needs_tensorflow(trial.target)
         (heavy if is_heavy else light).append(Task(trial.key, request, trial.target.place()))
-    job = in_turn(_run_light(light, options.execution), run_tasks(heavy, options.execution))
+    unburdened = replace(options.execution, loads_tensorflow=False)
+    job = in_turn(run_tasks(light, unburdened), run_tasks(heavy, options.execution))
     with contextlib.closing(job):
         for result in job:
             yield from _results(result, goldens[result.key])
@@ -84,13 +85,6 @@ def in_turn(*jobs: Results) -> Results:
     """Unlike a chain, it closes the job that is at work when it is closed."""
     for job in jobs:
         yield from job
-
-
-def _run_light(tasks: Sequence[Task], execution: Execution) -> Results:
-    if tasks:
-        from persistor.workers.light import run_light_tasks  # Other runs do not pay for it.
-
-        yield from run_light_tasks(tasks, execution)
 
 
 def _case(

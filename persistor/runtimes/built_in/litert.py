@@ -19,9 +19,9 @@ from persistor.runtimes.converting import (
     explaining,
     give_ranks,
     lacking_dtype,
-    one_line,
     ops_taking,
 )
+from persistor.runtimes.libraries import one_line
 from persistor.runtimes.list_shapes import fix_list_shapes
 from persistor.runtimes.protocol import Folded, UnsupportedError
 from persistor.tensors import STRING, Arrays

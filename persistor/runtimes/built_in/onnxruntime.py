@@ -10,14 +10,9 @@ from numpy.typing import ArrayLike
 from persistor.errors import ModelError, PersistorError
 from persistor.execution.pieces import Piece
 from persistor.runtimes.backend import Backend, Runner
-from persistor.runtimes.converting import (
-    depends_on_inputs,
-    explaining,
-    lacking_dtype,
-    one_line,
-    op_behind,
-)
-from persistor.runtimes.onnx_model import OnnxModel, import_onnx, to_onnx
+from persistor.runtimes.converting import depends_on_inputs, explaining, lacking_dtype, op_behind
+from persistor.runtimes.libraries import import_onnx, one_line
+from persistor.runtimes.onnx_model import OnnxModel, to_onnx
 from persistor.runtimes.protocol import Folded, UnsupportedError
 from persistor.tensors import STRING, Arrays, is_bfloat16
 

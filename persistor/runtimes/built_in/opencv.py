@@ -19,7 +19,8 @@ from persistor.graphdef.static_shapes import static_shapes
 from persistor.graphdef.tensorflow import GraphDef, tf
 from persistor.runtimes.backend import Backend, Runner
 from persistor.runtimes.channels import Layouts
-from persistor.runtimes.converting import add_output_nodes, one_line
+from persistor.runtimes.converting import add_output_nodes
+from persistor.runtimes.libraries import one_line
 from persistor.runtimes.opencv_blobs import Blobs, input_fault, is_image
 from persistor.runtimes.output_dtypes import output_dtypes
 from persistor.runtimes.protocol import NodeError, UnsupportedError
@@ -130,7 +131,7 @@ def _specs(piece: Piece) -> list[tf.TensorSpec]:
     fed = {name: values.shape for name, values in piece.inputs.items()}
     shapes, dtypes = static_shapes(piece.graph, fed, piece.outputs), output_dtypes(piece)
     return [
-        tf.TensorSpec(tf.TensorShape(shapes.get(name)), dtypes.get(name, tf.float32))
+        tf.TensorSpec(shapes.get(name), dtypes.get(name, tf.float32))  # type: ignore[arg-type]
         for name in piece.outputs
     ]
 

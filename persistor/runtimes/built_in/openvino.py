@@ -1,20 +1,17 @@
 """OpenVINO on the CPU, through its own TensorFlow front end."""
 
 import copy
-import os
 import re
-import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from persistor.errors import ModelError, PersistorError, import_extra, listed
+from persistor.errors import ModelError, PersistorError, listed
 from persistor.execution.pieces import Piece
 from persistor.runtimes.backend import Backend, Runner
 from persistor.runtimes.converting import (
@@ -23,9 +20,9 @@ from persistor.runtimes.converting import (
     explaining,
     give_ranks,
     lacking_dtype,
-    one_line,
     op_behind,
 )
+from persistor.runtimes.libraries import import_openvino, one_line
 from persistor.runtimes.protocol import Folded, UnsupportedError
 from persistor.tensors import DTYPES, STRING, Arrays, is_bfloat16
 
@@ -55,7 +52,7 @@ class _Converted:
 class OpenVino(Backend[_Converted]):
     def convert(self, piece: Piece) -> _Converted:
         _refuse_complex_inputs(piece)
-        ov, graph = _import_openvino(), copy.deepcopy(piece.graph)
+        ov, graph = import_openvino(), copy.deepcopy(piece.graph)
         give_ranks(graph, piece.inputs)
         ends = [f"{name}:0" for name in add_output_nodes(graph, piece.outputs)]
         with explaining(_explained, piece), tempfile.TemporaryDirectory() as scratch:
@@ -71,7 +68,7 @@ class _CompiledModel(Runner):
     def __init__(self, converted: _Converted) -> None:
         self._converted = converted
         with explaining(_explained, converted.source):
-            core = _import_openvino().Core()
+            core = import_openvino().Core()
             self._compiled = core.compile_model(converted.model, "CPU", _SETTINGS)
 
     def run(self, inputs: Arrays) -> Mapping[str, ArrayLike]:
@@ -100,19 +97,6 @@ class _CompiledModel(Runner):
         return arrays if _computes(self._compiled) else Folded(arrays)
 
 
-def _import_openvino() -> ModuleType:
-    """It reports its own import, unless its telemetry package is told not to or is absent."""
-    os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
-    if "openvino" in sys.modules or "openvino_telemetry" in sys.modules:
-        return import_extra("openvino", "openvino")
-    # Older releases ignore the variable, but fall back on a stub where this import fails.
-    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
-    try:
-        return import_extra("openvino", "openvino")
-    finally:
-        del sys.modules["openvino_telemetry"]
-
-
 def _refuse_complex_inputs(piece: Piece) -> None:
     """Its converter makes them float32, so feeding one would drop the imaginary parts."""
     for values in piece.inputs.values():
@@ -128,7 +112,7 @@ def _fetched(values: np.ndarray, port: "ConstOutput") -> np.ndarray:
 
 def _fed(values: np.ndarray) -> "np.ndarray | Tensor":
     if is_bfloat16(values.dtype):  # It would convert the values to float16, and take those bits.
-        ov = _import_openvino()
+        ov = import_openvino()
         tensor = ov.Tensor(ov.Type.bf16, ov.Shape(values.shape))
         tensor.data[...] = values.view(np.float16)
         return tensor

@@ -13,7 +13,8 @@ from persistor.graphdef.functions import Body, Library, copy_of, inline_calls, m
 from persistor.graphdef.nodes import PLUMBING, all_nodes, needed_nodes, nodes_by_name, source_node
 from persistor.graphdef.tensorflow import GraphDef, tf
 from persistor.runtimes.backend import Backend, Runner
-from persistor.runtimes.converting import explaining, one_line, ops_taking
+from persistor.runtimes.converting import explaining, ops_taking
+from persistor.runtimes.libraries import one_line
 from persistor.runtimes.output_dtypes import output_dtypes
 from persistor.runtimes.protocol import Folded, NodeError, UnsupportedError
 from persistor.tensors import Arrays

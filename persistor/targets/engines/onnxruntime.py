@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from persistor.errors import import_extra
+from persistor.runtimes.libraries import import_onnx
 from persistor.targets.engines.protocol import Engine, Order, native_faults
 from persistor.targets.ports import Port, Quantisation
 from persistor.tensors import DTYPES, STRING, Arrays, as_array
@@ -21,7 +22,7 @@ _QUANTISED = (np.dtype(np.int8), np.dtype(np.uint8))
 
 class OnnxRuntime(Engine):
     def __init__(self, path: Path, order: Order) -> None:
-        ort = import_extra("onnxruntime", "onnx")
+        ort = import_onnx("onnxruntime")
         ort.disable_telemetry_events()
         options = ort.SessionOptions()
         options.intra_op_num_threads = options.inter_op_num_threads = 1

@@ -1,11 +1,9 @@
 """An OpenVINO IR, or any other file that OpenVINO reads, on its CPU device."""
 
-import os
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from persistor.errors import import_extra
+from persistor.runtimes.libraries import import_openvino
 from persistor.targets.engines.protocol import Engine, Order, native_faults
 from persistor.targets.ports import Port
 from persistor.tensors import STRING, Arrays, as_array
@@ -19,10 +17,7 @@ _SETTINGS = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}
 
 class OpenVino(Engine):
     def __init__(self, path: Path, order: Order) -> None:
-        # It reports its own import, unless it is told not to and cannot import its telemetry.
-        os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
-        sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
-        core = import_extra("openvino", "openvino").Core()
+        core = import_openvino().Core()
         self._label = path.name
         with native_faults(f"OpenVINO cannot open {path.name}"):
             compiled = core.compile_model(core.read_model(path), "CPU", _SETTINGS)

@@ -1,18 +1,15 @@
 """What an opened target offers."""
 
 import contextlib
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from persistor.errors import ModelError
 from persistor.manifest.recipe import Recipe, Target
+from persistor.runtimes.libraries import one_line
 from persistor.targets.ports import Port
 from persistor.tensors import Arrays
-
-_SOURCE_PLACE = re.compile(r"(Exception from |Check '.*?' failed at )?\S+\.(cc|cpp|h|hpp):\d+:?")
-_LONGEST_MESSAGE = 500
 
 
 @dataclass(frozen=True)
@@ -51,5 +48,4 @@ def native_faults(lead: str) -> Iterator[None]:
     except (ModelError, MemoryError):
         raise
     except Exception as error:
-        text = " ".join(_SOURCE_PLACE.sub("", str(error)).split())[:_LONGEST_MESSAGE]
-        raise ModelError(f"{lead}: {text.rstrip('.')}.") from error
+        raise ModelError(f"{lead}: {one_line(error)}.") from error
