@@ -31,7 +31,10 @@ def name_fault(name: str) -> str | None:
         return "has an empty part"
     if any(part.startswith(".") for part in parts):
         return "has a part that starts with a dot"
-    if any(unicodedata.category(character) in ("Cc", "Cs") for character in name):
+    categories = set(map(unicodedata.category, name))
+    if "Cs" in categories:
+        return "holds bytes that are not text in this locale's encoding"
+    if "Cc" in categories:
         return "holds a control character"
     if any(len(part.encode()) > _LONGEST_PART for part in parts):
         return f"has a part of over {_LONGEST_PART} bytes"

@@ -1,11 +1,16 @@
-"""Whether an entry's goldens have enough classes for `top_k` to tell a target from a constant."""
+"""Whether an entry's goldens differ enough for a comparison to tell a target from a constant."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
+from persistor.compare import compare_tensor
+from persistor.compare.agreement import pooled
 from persistor.compare.comparison import comparison
 from persistor.compare.kinds.top_k import class_counts
 from persistor.compare.tolerance import Tolerance, ToleranceOverride
+from persistor.results import Agreement
 from persistor.targets.golden import Golden
 from persistor.targets.plan import Plan
 from persistor.targets.proposals import Probe
@@ -50,3 +55,48 @@ def too_few_classes(cases: Sequence[Mapping[str, Classes]], plan: Plan) -> list[
 
 def _needed(held: Tolerance) -> float:
     return held.setting("min", 1.0 - held.mismatch) if held.compare == "top_k" else 1.0
+
+
+class FirstSample:
+    """A rival under `cosine` and `iou`, which answers every sample with the first one's golden."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._answers: dict[str, np.ndarray] = {}
+        self._figures: dict[str, list[Agreement]] = defaultdict(list)
+        self._samples: Counter[str] = Counter()
+        self._beaten = {
+            name
+            for name, held in plan.tolerances.items()
+            if held.compare not in ("cosine", "iou")
+            or held.named_outputs
+            or name not in plan.strong
+        }
+
+    def meet(self, golden: Golden) -> None:
+        for name in golden.outputs.keys() - self._beaten:
+            figure = self._figure(name, golden.outputs[name])
+            if figure is None or (figure.needed == 1 and not figure.is_enough):
+                self._beaten.add(name)
+            else:
+                self._figures[name].append(figure)
+                self._samples[name] += len(golden.outputs[name])
+
+    def warnings(self) -> list[str]:
+        return [
+            f"'{name}' could hardly fail by {self._plan.tolerance_for(name).compare}: its "
+            f"{self._samples[name]:,} samples are so alike that a constant output, the first of "
+            "them, would pass. Use real inputs that differ, or raise min."
+            for name, figures in sorted(self._figures.items())
+            if name not in self._beaten and self._samples[name] >= _FEWEST_SAMPLES
+            if pooled(figures).is_enough
+        ]
+
+    def _figure(self, name: str, values: np.ndarray) -> Agreement | None:
+        if values.ndim < 2 or not values.size:
+            return None
+        answer = self._answers.setdefault(name, np.array(values[0]))
+        if answer.shape != values.shape[1:]:
+            return None
+        constant = np.broadcast_to(answer, values.shape)
+        return compare_tensor(name, values, constant, self._plan.tolerance_for(name)).agreement

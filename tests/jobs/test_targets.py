@@ -327,6 +327,17 @@ def test_a_threshold_that_a_constant_would_reach_gets_a_warning(run):
     assert found["high"]["warnings"] == []
 
 
+def test_samples_that_are_all_alike_by_cosine_get_a_warning(run):
+    scores = (IMAGES @ KERNEL[0, 0]).mean((2, 3)).reshape(10, 4)
+    directions = scores / np.linalg.norm(scores, axis=1, keepdims=True)
+    least = (directions @ directions[0]).min()
+    target = "{{runtime: 'own.py:right', outputs: {{scores: {{compare: cosine, min: {}}}}}}}"
+    targets = [f"low: {target.format(least - 0.001)}", f"high: {target.format(least + 0.001)}"]
+    found = whole(run("check --target *", *targets))
+    assert "its 10 samples are so alike that a constant" in found["low"]["warnings"][0]
+    assert found["high"]["warnings"] == []
+
+
 def test_a_target_says_where_no_value_was_compared(run):
     found = whole(
         run("check --target *", "a: {runtime: 'own.py:negated', tolerance: {compare: shape}}")

@@ -62,7 +62,7 @@ def test_a_record_holds_no_absolute_path_and_one_spelling_of_an_accent(expand, t
         (["in/caf\xe9.png", "in/cafe\u0301.jpg"], "same stem"),
         (["in/dtypes.png"], "is spelt like a fixture's own file"),
         (["in/a\nb.png"], "holds a control character"),
-        (["in/\udcff.png"], "holds a control character"),
+        (["in/\udcff.png"], "not text in this locale's encoding"),
         (["in/ .png"], "has an empty part"),
         (["in/a\\b.png"], "holds a slash"),
         (["in/README"], "matches no file"),

@@ -15,13 +15,13 @@ from persistor.results import Result, ResultKey, Status, TensorResult
 from persistor.runtimes.protocol import UnsupportedError
 from persistor.targets.engines.opening import open_engine
 from persistor.targets.engines.protocol import Engine
-from persistor.targets.golden import read_golden
+from persistor.targets.golden import Golden, read_golden
 from persistor.targets.judging import answer_for, verdicts_on, weaknesses_of
 from persistor.targets.plan import Plan, make_plan
 from persistor.targets.pooling import Measured, Pooled, measured, pool
 from persistor.targets.ports import MisfitError
 from persistor.targets.proposals import Probe, figure_of, probe, telling_figure
-from persistor.targets.variety import Classes, classes_of, too_few_classes
+from persistor.targets.variety import Classes, FirstSample, classes_of, too_few_classes
 
 # Pictures are the bulk of a result, and the page shows no more than this many.
 _CASES_WITH_EVIDENCE = 100
@@ -55,8 +55,9 @@ def perform(request: TargetRequest) -> Result:
     try:
         override = NO_OVERRIDE if request.proposes else request.options.tolerance
         plan = make_plan(recipe, target, records, override)
+        rival = FirstSample(plan)
         with contextlib.closing(open_engine(plan.order)) as engine:
-            found = list(_run_cases(request, engine, plan))
+            found = list(_run_cases(request, engine, plan, rival))
     except UnsupportedError as error:
         return replace(key.result(Status.UNSUPPORTED, str(error)), unsupported_ops=error.ops)
     except PersistorError as error:
@@ -66,7 +67,7 @@ def perform(request: TargetRequest) -> Result:
     if not outcomes:
         return _whole(key, Status.ERROR, "", errors)
     whole = _proposed(key, outcomes, plan) if request.proposes else _judged(key, outcomes)
-    weak = [] if request.proposes else _weak_throughout(outcomes)
+    weak = [] if request.proposes else _weak_throughout(outcomes) or rival.warnings()
     weak += too_few_classes([outcome.classes for outcome in outcomes], plan)
     return replace(
         whole,
@@ -77,12 +78,18 @@ def perform(request: TargetRequest) -> Result:
     )
 
 
-def _run_cases(request: TargetRequest, engine: Engine, plan: Plan) -> Iterator[_Outcome | Result]:
+def _run_cases(
+    request: TargetRequest, engine: Engine, plan: Plan, rival: FirstSample
+) -> Iterator[_Outcome | Result]:
     failures = 0
     for case in request.cases:
         evidence = request.options.evidence and failures < _CASES_WITH_EVIDENCE
         try:
-            outcome = _run_case(case, engine, plan, evidence=evidence, probes=request.proposes)
+            golden = read_golden(case.folder, plan, engine)
+            outcome = _run_case(
+                case, golden, engine, plan, evidence=evidence, probes=request.proposes
+            )
+            rival.meet(golden)
         except (MisfitError, UnsupportedError):
             raise
         except PersistorError as error:
@@ -92,9 +99,10 @@ def _run_cases(request: TargetRequest, engine: Engine, plan: Plan) -> Iterator[_
             yield outcome
 
 
-def _run_case(case: Case, engine: Engine, plan: Plan, *, evidence: bool, probes: bool) -> _Outcome:
+def _run_case(
+    case: Case, golden: Golden, engine: Engine, plan: Plan, *, evidence: bool, probes: bool
+) -> _Outcome:
     started = time.perf_counter()
-    golden = read_golden(case.folder, plan, engine)
     weaknesses = weaknesses_of(golden, plan)
     answer = answer_for(golden, engine, plan)
     verdicts = verdicts_on(answer, evidence=evidence)
