@@ -84,7 +84,11 @@ def run(arguments: argparse.Namespace) -> int:
             faults.append(Result(shown(arguments.expect), Status.ERROR, "\n".join(warnings)))
 
     warn(known.strays)
-    options = replace(job_options(arguments), typed_ops=known.asks_for_ops or bool(written))
+    options = replace(
+        job_options(arguments),
+        typed_ops=known.asks_for_ops or bool(written),
+        all_wrong_ops=known.asks_for_ops,
+    )
     fixtures = by_op(by_name(every, arguments.only), arguments.op, options)
     job = held_against(replay(fixtures, options, runtimes), known, fixtures, warn)
     if reports.html or len(runtimes) > 1:

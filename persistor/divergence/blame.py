@@ -13,6 +13,12 @@ def faults_of(result: Result) -> list[Divergence]:
     return [*found, *(Divergence("", op, status=Status.UNSUPPORTED) for op in lacking)]
 
 
+def doubted(result: Result) -> Result:
+    """With the op named as a mere suspect, so that a search puts it to the test."""
+    first = result.first_divergence
+    return replace(result, first_divergence=replace(first, confirmed=False)) if first else result
+
+
 def lacks_culprit(result: Result) -> bool:
     """Whether a runtime gave no values for a graph, and no op is known to be the reason."""
     gave_none = result.status in (Status.ERROR, Status.UNSUPPORTED)

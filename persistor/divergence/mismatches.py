@@ -10,7 +10,7 @@ from persistor.divergence.describing import divergence_at
 from persistor.divergence.every_op import with_every_op
 from persistor.divergence.findings import as_divergence
 from persistor.divergence.open_order import open_order_cause, unsorted_top_k
-from persistor.divergence.refusals import located_refusal, with_evident_op
+from persistor.divergence.refusals import NO_OP_AT_FAULT, located_refusal
 from persistor.divergence.search import search
 from persistor.divergence.trials import Trials
 from persistor.errors import ModelError
@@ -58,17 +58,25 @@ def diagnosed(
     journal: Path | None = None,
     *,
     all_ops: bool = False,
+    all_wrong_ops: bool = False,
 ) -> Result:
     """A result that did not pass, with the first op at fault and perhaps with all."""
     fixture = replayable.fixture
     tolerance_for = tolerances(fixture, _failed(result) or list(fixture.predictions), override)
     trials = Trials(backend, tolerance_for, journal)
-    if result.crashed:
-        result = with_evident_op(result, whole)
     if result.has_fault:
         result = _located(result, replayable, whole, trials, override)
+        # There is a cause wherever it is less simple than one op whose mending mends the result.
+        all_ops |= all_wrong_ops and bool(result.cause and result.first_divergence)
     elif lacks_culprit(result):
         result = located_refusal(result, whole, trials)
+        first = result.first_divergence
+        # In these two cases any op would seem to fail.
+        if all_ops and result.cause == NO_OP_AT_FAULT:
+            return replace(result, divergences=())
+        if all_ops and first and first.confirmed and first.node in whole.inputs:
+            cause = f"{result.cause}; the list of ops is not complete, since that hides the rest"
+            return replace(result, divergences=(first,), cause=cause)
     return with_every_op(result, whole, trials) if all_ops else result
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from persistor.divergence.describing import divergence_at
-from persistor.divergence.findings import as_divergence
+from persistor.divergence.findings import Finding, as_divergence
 from persistor.divergence.search import search
 from persistor.divergence.trials import Obstacle, Refusal, Trials
 from persistor.errors import ModelError
@@ -27,12 +27,12 @@ from persistor.results import Result, Status
 from persistor.runtimes.protocol import NodeError
 
 _NAMED_BY_TENSORFLOW = re.compile(r"TensorFlow cannot run the graph at '(.*?)' \(")
+NO_OP_AT_FAULT = "no op is at fault, since a graph that only hands its input on meets the same"
 
 
 def with_evident_op(result: Result, whole: Piece, error: BaseException | None = None) -> Result:
     """Names the graph's only op, or else suspects the one that the runtime's error names."""
-    needed = needed_nodes(whole.graph, whole.outputs, whole.inputs)
-    ops = [node for node in with_function_bodies(whole.graph, needed) if node.op not in PLUMBING]
+    ops = _computing_ops(whole)
     if len(ops) == 1:
         return _at(result, ops[0], confirmed=True)
     name, op = (error.node, error.op) if isinstance(error, NodeError) else ("", "")
@@ -50,17 +50,14 @@ def located_refusal(result: Result, whole: Piece, trials: Trials) -> Result:
     if trial.refusal.obstacle is Obstacle.INVALID_PIECE:
         refusal = trials.refusal(whole)
         return _suspecting_earliest(result, whole, trials, refusal) if refusal else result
-
-    def fails_alike(node: NodeDef, values: np.ndarray) -> bool:
-        return trials.run(_handing_on(node, values, whole.graph)).message == trial.message
-
-    plain = np.zeros((1, 2, 2, 1), np.float32)
-    if fails_alike(source_for("input", plain, is_fed=True), plain):
-        cause = "no op is at fault, since a graph that only hands its input on meets the same"
-        return replace(result, cause=cause, first_divergence=None)
-    for node in whole.graph.node:
-        if node.name in whole.inputs and fails_alike(node, whole.inputs[node.name]):
-            return _at(replace(result, cause="the input alone is enough"), node, confirmed=True)
+    if refuses_any_graph(whole, trials):
+        result = replace(result, cause=NO_OP_AT_FAULT, first_divergence=None)
+        # Without its ops, no rule of `--expect` excuses an importer that is simply broken.
+        return replace(result, ops=(), typed_ops=()) if result.status is Status.ERROR else result
+    if finding := refused_input(whole, trials):
+        return _at(replace(result, cause=finding.note), finding.node, confirmed=True)
+    if len(ops := _computing_ops(whole)) == 1:
+        return _at(result, ops[0], confirmed=True)
     try:
         finding = search(whole, trials)
     except ModelError:
@@ -68,6 +65,38 @@ def located_refusal(result: Result, whole: Piece, trials: Trials) -> Result:
     if finding is None:
         return _suspecting_earliest(result, whole, trials, trial.refusal)
     return replace(result, first_divergence=as_divergence(finding, trials), cause=finding.note)
+
+
+def refuses_any_graph(whole: Piece, trials: Trials) -> bool:
+    """Whether what stops `whole` also stops the plainest graph, as with a broken command."""
+    plain = _plain(whole)
+    bare = Piece(prune(plain.graph, list(plain.inputs)), plain.inputs, list(plain.inputs))
+    return all(_fails_alike(piece, whole, trials) for piece in (plain, bare))
+
+
+def refused_input(whole: Piece, trials: Trials) -> Finding | None:
+    """The first placeholder whose dtype or shape is enough to meet what stops `whole`."""
+    if _fails_alike(_plain(whole), whole, trials):
+        return None  # It may lack Identity.
+    for node in (node for node in whole.graph.node if node.name in whole.inputs):
+        piece = _handing_on(node, whole.inputs[node.name], whole.graph)
+        if _fails_alike(piece, whole, trials):
+            return Finding(node, piece, node, "the input alone is enough", confirmed=True)
+    return None
+
+
+def _plain(like: Piece) -> Piece:
+    values = np.zeros((1, 2, 2, 1), np.float32)
+    return _handing_on(source_for("input", values, is_fed=True), values, like.graph)
+
+
+def _fails_alike(piece: Piece, whole: Piece, trials: Trials) -> bool:
+    return trials.run(piece).message == trials.run(whole).message
+
+
+def _computing_ops(whole: Piece) -> list[NodeDef]:
+    needed = needed_nodes(whole.graph, whole.outputs, whole.inputs)
+    return [node for node in with_function_bodies(whole.graph, needed) if node.op not in PLUMBING]
 
 
 def _suspecting_earliest(result: Result, whole: Piece, trials: Trials, refusal: Refusal) -> Result:

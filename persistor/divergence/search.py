@@ -84,8 +84,9 @@ class _Search:
         cleared = [node.name for node in self._cleared]
         if not self._in_place.is_mended_by([outlet, *cleared, *(o.node.name for o in others)]):
             return finding.noting(_UNMENDED)
-        # Each exit of a loop brings the whole loop with it.
-        apart = [o.node for o in others if finding.node.name not in nodes_by_name(o.piece.graph)]
+        # Each exit of a loop brings the whole loop with it. A reader has only the op's name, fed.
+        name = finding.node.name
+        apart = [o.node for o in others if all(op.name != name for op in o.piece.ops)]
         note = f"to mend the result, also mend what fails alone after it: {_named(apart)}"
         return replace(finding.noting(note if apart else ""), confirmed=True)
 

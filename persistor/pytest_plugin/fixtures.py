@@ -76,6 +76,7 @@ def replay(
         result = stored
     else:
         options = {"lift": lift, "trust": trust, "dynamic": dynamic, "all_ops": all_ops}
+        options["all_wrong_ops"] = isinstance(listing, Listing) and listing.known.asks_for_ops
         result = replay_here(name, fixture.path, runtime, download=stored.download, **options)
     if isinstance(listing, Listing):
         listing.replayed = result

@@ -121,10 +121,11 @@ def test_exception_names_its_op(replayed):
     assert (result.status, *named(result)) == ("error", "exp2", True)
 
 
-def test_exception_in_a_graph_of_one_op_takes_no_second_run(replayed):
+def test_exception_in_a_graph_of_one_op_takes_no_search(replayed):
     calls = []
     result = replayed(chain("exp"), lambda *given: calls.append(given) or picky(*given))
-    assert (named(result), len(calls)) == (("exp0", True), 1)
+    assert named(result) == ("exp0", True)
+    assert sum(node.op == "Exp" for graph, *_ in calls for node in graph.node) == 2
 
 
 def test_exception_in_an_assertion_gets_a_suspect(replayed):

@@ -6,9 +6,10 @@ from persistor.compare import compare_all
 from persistor.divergence.findings import Finding, as_divergence
 from persistor.divergence.mismatches import tolerances
 from persistor.divergence.open_order import with_open_order
+from persistor.divergence.refusals import NO_OP_AT_FAULT, refused_input, refuses_any_graph
 from persistor.divergence.search import search
 from persistor.divergence.shrinking import with_shared_sources
-from persistor.divergence.trials import Symptom, Trials
+from persistor.divergence.trials import Obstacle, Symptom, Trials
 from persistor.errors import FixtureError
 from persistor.execution.pieces import Piece, on_tensorflow
 from persistor.execution.session import current_settings
@@ -53,7 +54,10 @@ def reduce_one(request: ReduceRequest) -> Result:
             )
         tolerance_for = tolerances(source.fixture, trial.faulty or trial.wrong, options.tolerance)
     trials = Trials(backend, tolerance_for, journal)
-    finding = search(whole, trials)
+    names_no_op = trial.refusal is not None and not trial.refusal.ops
+    if names_no_op and refuses_any_graph(whole, trials):
+        raise FixtureError(f"{NO_OP_AT_FAULT}, so there is nothing to reduce: {trial.message}")
+    finding = (refused_input(whole, trials) if names_no_op else None) or search(whole, trials)
     if finding is None:
         raise FixtureError(
             f"no part of the graph fails on {spec.name} once it is cut out. "
@@ -80,7 +84,10 @@ def reduce_one(request: ReduceRequest) -> Result:
     fixture = Fixture(piece.inputs, values, {}, graph_bytes(piece.graph), None, stored)
     _write(out, fixture, finding, warnings)
     count = len(piece.graph.node)
-    how = f"it meets the same fault ({symptom.refusal})" if symptom.refusal else "it fails"
+    how = "it fails"
+    if refusal := symptom.refusal:
+        words = trials.run(piece).message if refusal.obstacle is Obstacle.EXCEPTION else refusal
+        how = f"it meets the same fault ({str(words).rstrip('.')})"
     if rounded:
         how += ", but only by rounding"
     return Result(

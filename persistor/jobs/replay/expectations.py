@@ -127,9 +127,10 @@ def _runtime(result: Result) -> str:
 
 
 def _faults(result: Result) -> list[Divergence]:
-    """A suspicion is no ground to refuse a rule about another op of the graph."""
+    """Neither a suspicion nor a refused input is ground to refuse a rule about another op."""
     faults = faults_of(result)
-    return faults if any(fault.confirmed is not False for fault in faults) else []
+    is_firm = any(f.confirmed is not False and f.op != "Placeholder" for f in faults)
+    return faults if is_firm else []
 
 
 def _covers(line: Line, result: Result) -> bool:

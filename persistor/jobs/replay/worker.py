@@ -3,8 +3,9 @@
 from dataclasses import replace
 from pathlib import Path
 
-from persistor.divergence.blame import needs_search
+from persistor.divergence.blame import doubted, needs_search
 from persistor.divergence.mismatches import diagnosed, unsearched
+from persistor.divergence.refusals import with_evident_op
 from persistor.downloads.stored_models import StoredModel
 from persistor.execution.pieces import Piece
 from persistor.jobs.options import JobOptions
@@ -27,7 +28,8 @@ def replay_one(request: ReplayRequest) -> Result:
     piece = piece_for(backend, stored, options)
     result = verdict(request.key, stored, piece, backend, options, spec.file)
     if not result.has_fault or backend.is_reference:
-        return result
+        # A user's importer may be failing on every graph, or only now and then.
+        return result if spec.is_built_in else doubted(result)
     return unsearched(result, stored.graph, "the search for the first divergence did not finish")
 
 
@@ -38,9 +40,11 @@ def locate(request: LocateRequest) -> Result:
     stored = load_replayable(request.replay.stored, trust=options.trust)
     piece = piece_for(backend, stored, options)
     result = with_ops(request.failed, piece, options)  # A crashed worker told none.
-    result = diagnosed(
-        result, stored, piece, backend, options.tolerance, request.journal, all_ops=options.all_ops
-    )
+    if result.crashed:
+        result = with_evident_op(result, piece)
+        result = result if request.replay.runtime.is_built_in else doubted(result)
+    extent = {"all_ops": options.all_ops, "all_wrong_ops": options.all_wrong_ops}
+    result = diagnosed(result, stored, piece, backend, options.tolerance, request.journal, **extent)
     return replace(result, status=Status.FAILED, crashed=False)
 
 
@@ -62,6 +66,7 @@ def replay_here(
     allow_rounding: bool = False,
     dynamic: bool = False,
     all_ops: bool = False,
+    all_wrong_ops: bool = False,
 ) -> Result:
     """The whole result for one fixture, computed in this process.
 
@@ -72,6 +77,7 @@ def replay_here(
     stored = load_replayable(StoredModel(folder, download), trust=trust)
     piece = piece_for(backend, stored, options)
     result = verdict(ResultKey(name, runtime="runtime"), stored, piece, backend, options)
-    if backend.is_reference or not needs_search(result, all_ops=all_ops):
+    if backend.is_reference or not needs_search(result := doubted(result), all_ops=all_ops):
         return result
-    return diagnosed(result, stored, piece, backend, options.tolerance, all_ops=all_ops)
+    extent = {"all_ops": all_ops, "all_wrong_ops": all_wrong_ops}
+    return diagnosed(result, stored, piece, backend, options.tolerance, None, **extent)

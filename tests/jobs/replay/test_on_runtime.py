@@ -71,6 +71,6 @@ def test_runtime_gets_channels_first_as_it_is(published):
         raise NotImplementedError
 
     replay_here("case", published / "graphs/Conv3DBackpropInputV2/NCDHW_VALID_float32", runtime)
-    [conv] = [node for node in seen if node.op == "Conv3DBackpropInputV2"]
+    conv = next(node for node in seen if node.op == "Conv3DBackpropInputV2")
     assert conv.attr["data_format"].s == b"NCDHW"
     assert not any(node.op == "Transpose" for node in seen)
