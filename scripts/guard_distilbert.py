@@ -15,11 +15,14 @@ import os
 import subprocess
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from persistor import load_fixture
+
+if TYPE_CHECKING:
+    from tf_keras import Model
 
 MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 REVIEWS = [
@@ -31,7 +34,7 @@ CHANGED_LAYER = 3
 MOST_BYTES = 1_000_000
 
 
-def export(model: Any, folder: Path) -> None:
+def export(model: "Model", folder: Path) -> None:
     import tensorflow as tf
 
     def serve(input_ids: tf.Tensor, attention_mask: tf.Tensor) -> dict[str, tf.Tensor]:
@@ -41,12 +44,15 @@ def export(model: Any, folder: Path) -> None:
     tf.saved_model.save(model, folder, signatures=tf.function(serve, specs, autograph=False))
 
 
-def persistor(command: str, folder: Path) -> dict[str, dict[str, Any]]:
+def persistor(command: str, folder: Path) -> dict[str, str]:
+    """The status of each case."""
     report = folder / f"{command}.json"
     words = [sys.executable, "-m", "persistor", command, "-m", str(folder / "models.yaml")]
     report.unlink(missing_ok=True)
     subprocess.run([*words, "--json", str(report)], check=False)
-    return {result["name"]: result for result in json.loads(report.read_text())["results"]}
+    return {
+        result["name"]: result["status"] for result in json.loads(report.read_text())["results"]
+    }
 
 
 def main(folder: Path, factor: float = 1.1) -> int:
@@ -59,8 +65,12 @@ def main(folder: Path, factor: float = 1.1) -> int:
     expected = {}
     for case, length in LENGTHS.items():
         tokens = tokenizer(REVIEWS, max_length=length, padding="max_length", truncation=True)
-        arrays: dict[str, Any] = {name: np.array(ids, np.int32) for name, ids in tokens.items()}
-        np.savez(folder / f"texts/{case}.npz", **arrays)
+        arrays = {name: np.array(ids, np.int32) for name, ids in tokens.items()}
+        np.savez(
+            folder / f"texts/{case}.npz",
+            input_ids=arrays["input_ids"],
+            attention_mask=arrays["attention_mask"],
+        )
         expected[case] = model(**arrays).logits.numpy()
     export(model, folder / "export")
     (folder / "models.yaml").write_text(
@@ -84,8 +94,8 @@ def main(folder: Path, factor: float = 1.1) -> int:
     export(model, folder / "export")
     changed = persistor("check", folder)
 
-    passed = sum(result["status"] == "passed" for result in same.values())
-    failed = sum(result["status"] == "failed" for result in changed.values())
+    passed = sum(status == "passed" for status in same.values())
+    failed = sum(status == "failed" for status in changed.values())
     print(f"goldens: {size:,} bytes; largest difference from transformers' logits: {error:.2g}")
     print(f"as trained, {passed} of {len(LENGTHS)} pass; with one kernel changed, {failed} fail")
     return 0 if size < MOST_BYTES and error < 1e-5 and passed == failed == len(LENGTHS) else 1

@@ -6,12 +6,12 @@ op's usual dtype unless it names more, so dtypes and conditions are combined and
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TypedDict, Unpack
 
 from persistor.suite.accuracy import EXACT, Accuracy
 from persistor.suite.dtypes import EVERY, FLOAT32, INTEGERS, REAL, Dtypes
 from persistor.suite.edges import Edge
-from persistor.suite.expressions import Node, Operand
+from persistor.suite.expressions import Attribute, Node, Operand
 from persistor.suite.op_case import OpCase, Unordered
 from persistor.suite.references import Reference
 from persistor.suite.registry import Signature, signature
@@ -26,7 +26,7 @@ class Variation:
 
     name: str
     operands: tuple[Operand, ...] = ()
-    attributes: Mapping[str, Any] = field(default_factory=dict)
+    attributes: Mapping[str, Attribute | Mapping[str, Attribute]] = field(default_factory=dict)
     on: Dtypes | None = None
     edges: tuple[Edge, ...] = ()
     accuracy: Accuracy | None = None
@@ -35,6 +35,17 @@ class Variation:
     unordered: Unordered | None = None
     uniform: bool = False
     needs_repair: bool = False
+
+
+class CaseOptions(TypedDict, total=False):
+    """The keywords of `case` that are not attributes."""
+
+    on: Dtypes | None
+    edge: Edge | tuple[Edge, ...]
+    accuracy: Accuracy | None
+    then: Callable[[Node], Operand] | None
+    unordered: Unordered | None
+    uniform: bool
 
 
 def case(
@@ -47,7 +58,7 @@ def case(
     then: Callable[[Node], Operand] | None = None,
     unordered: Unordered | None = None,
     uniform: bool = False,
-    **attributes: Any,
+    **attributes: Attribute | Mapping[str, Attribute],
 ) -> Variation:
     """The op on these operands, in the dtypes `on`.
 
@@ -59,7 +70,7 @@ def case(
     return Variation(name, operands, attributes, on, edges, accuracy, then, (), unordered, uniform)
 
 
-def chain(name: str, /, *outputs: Operand, **options: Any) -> Variation:
+def chain(name: str, /, *outputs: Operand, **options: Unpack[CaseOptions]) -> Variation:
     """A whole graph that holds the op, with the options of `case`."""
     return replace(case(name, **options), graph=outputs)
 
@@ -83,8 +94,21 @@ class Definition:
     uniform: bool = False
 
 
+class DefinitionOptions(TypedDict, total=False):
+    dtypes: Dtypes
+    usual: Dtypes | None
+    accuracy: Accuracy
+    reference: Reference | None
+    moves_data: bool
+    outputs: int | None
+    uniform: bool
+
+
 def define(
-    ops: str | tuple[str, ...], first: Variation, *others: Variation, **options: Any
+    ops: str | tuple[str, ...],
+    first: Variation,
+    *others: Variation,
+    **options: Unpack[DefinitionOptions],
 ) -> Definition:
     """Ops that take the same cases.
 
@@ -95,7 +119,9 @@ def define(
     return Definition((ops,) if isinstance(ops, str) else ops, first, others, **options)
 
 
-def extend(ops: str | tuple[str, ...], *variations: Variation, **options: Any) -> Definition:
+def extend(
+    ops: str | tuple[str, ...], *variations: Variation, **options: Unpack[DefinitionOptions]
+) -> Definition:
     """More cases for ops that are defined elsewhere."""
     return Definition((ops,) if isinstance(ops, str) else ops, None, variations, **options)
 
@@ -137,7 +163,7 @@ def _results(
     definition: Definition, op: str, variation: Variation, dtype: str
 ) -> tuple[Operand, ...]:
     attributes = {
-        name: value[dtype] if isinstance(value, dict) else value
+        name: value[dtype] if isinstance(value, Mapping) else value
         for name, value in variation.attributes.items()
     }
     node = Node(op, *variation.operands, **attributes)
@@ -160,7 +186,8 @@ def _derived(first: Variation, op: Signature, moves_data: bool) -> Iterator[Vari
         yield _changed(with_edge, "fed_operands", _as_fed)
     for name, dtypes in op.kernels.items():
         if name != op.data_attribute and {*_OTHER_INDEX_TYPE} <= {*dtypes} <= {*INTEGERS}:
-            other = _OTHER_INDEX_TYPE[first.attributes.get(name, op.defaults.get(name, "int32"))]
+            given = first.attributes.get(name, op.defaults.get(name, "int32"))
+            other = _OTHER_INDEX_TYPE[str(given)]
             attributes = {**first.attributes, name: other}
             yield replace(base, name=f"{name.lower()}_{other}", attributes=attributes)
     if moves_data:

@@ -1,34 +1,32 @@
 """A case's graph as nested values. Dtypes and names are settled later, in `wiring`."""
 
-from dataclasses import dataclass
-from typing import Any
+from __future__ import annotations
 
-Operand = Any
-"""Values, a Node, an Output, an Argument or a BackEdge; a literal, which becomes a constant; or a
-tuple of those, for an input that takes several tensors."""
-Attributes = dict[str, Any]
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from persistor.suite.values import Values, Written
 
 
 class Node:
     """An op with its operands in the registry's order. As an operand, it is its first output.
 
-    `after` gives control dependencies. Type attributes follow from the operands and the case.
+    Type attributes follow from the operands and the case.
     """
 
-    def __init__(
-        self,
-        op: str,
-        /,
-        *operands: Operand,
-        after: tuple["Node", ...] = (),
-        **attributes: Any,
-    ) -> None:
+    def __init__(self, op: str, /, *operands: Operand, **attributes: Attribute) -> None:
         self.op = op
         self.operands = operands
-        self.after = after
+        self.after: tuple[Node, ...] = ()
         self.attributes = attributes
 
-    def output(self, index: int) -> "Output":
+    def waiting_for(self, *earlier: Node) -> Node:
+        """The same op with these control dependencies."""
+        node = Node(self.op, *self.operands, **self.attributes)
+        node.after = earlier
+        return node
+
+    def output(self, index: int) -> Output:
         return Output(self, index)
 
 
@@ -60,3 +58,10 @@ class Function:
     name: str
     arguments: tuple[Argument, ...]
     results: tuple[Operand, ...]
+
+
+Operand = Values | Node | Output | Argument | BackEdge | Written | tuple["Operand", ...]
+"""A literal becomes a constant. A tuple is for an input that takes several tensors."""
+Attribute = bool | int | float | str | Function | Sequence["Attribute"] | None
+"""A dtype is its name, and a shape is a list of sizes, or None where the rank is unknown."""
+Attributes = dict[str, Attribute]

@@ -1,11 +1,18 @@
 """Writes a case's nodes as a GraphDef. The one module of the suite that loads TensorFlow."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from persistor.graphdef.tensorflow import GraphDef, NodeDef, TensorShapeProto, tf
+from persistor.graphdef.tensorflow import (
+    AttrValue,
+    GraphDef,
+    NodeDef,
+    TensorProto,
+    TensorShapeProto,
+    tf,
+)
+from persistor.suite.expressions import Attribute
 from persistor.suite.registry import signature
 from persistor.suite.wiring import Wire, WiredNode, Wiring
 
@@ -75,7 +82,7 @@ def _write_node(
         proto.attr["value"].tensor.CopyFrom(encode(array_of(node)))
 
 
-def _as_list(array: np.ndarray) -> Any:
+def _as_list(array: np.ndarray) -> TensorProto:
     """As `tf.constant` and Grappler shorten it: the last value repeats, and none means zeros."""
     flat = array.ravel()
     count = np.flatnonzero(flat != flat[-1]).max(initial=-1) + 2
@@ -85,32 +92,44 @@ def _as_list(array: np.ndarray) -> Any:
     return type(tensor)(dtype=tensor.dtype, tensor_shape=tensor.tensor_shape)
 
 
-def _write_attribute(proto: Any, kind: str, value: Any) -> None:
+def _write_attribute(proto: AttrValue, kind: str, value: Attribute) -> None:
     if kind == "func":
-        proto.func.name = value
+        proto.func.name = _text(value)
     elif kind == "shape":
         proto.shape.CopyFrom(_shape(value))
     elif kind == "list(shape)":
         proto.list.SetInParent()
-        proto.list.shape.extend(map(_shape, value))
+        proto.list.shape.extend(map(_shape, _items(value)))
     elif kind.startswith("list("):
         item_kind = kind.removeprefix("list(").removesuffix(")")
         proto.list.SetInParent()
-        getattr(proto.list, _FIELDS[item_kind]).extend(_item(item_kind, item) for item in value)
+        items = (_item(item_kind, item) for item in _items(value))
+        getattr(proto.list, _FIELDS[item_kind]).extend(items)
     else:
         setattr(proto, _FIELDS[kind], _item(kind, value))
 
 
-def _item(kind: str, value: Any) -> Any:
+def _item(kind: str, value: Attribute) -> Attribute | bytes:
     if kind == "type":
-        return _enum(value)
-    return value.encode() if kind == "string" else value
+        return _enum(_text(value))
+    return _text(value).encode() if kind == "string" else value
 
 
-def _shape(sizes: list[int] | None) -> TensorShapeProto:
-    if sizes is None:
+def _shape(value: Attribute) -> TensorShapeProto:
+    if value is None:
         return TensorShapeProto(unknown_rank=True)
-    return TensorShapeProto(dim=[TensorShapeProto.Dim(size=max(size, -1)) for size in sizes])
+    sizes = np.maximum(np.array(value, int), -1).tolist()
+    return TensorShapeProto(dim=[TensorShapeProto.Dim(size=size) for size in sizes])
+
+
+def _text(value: Attribute) -> str:
+    assert isinstance(value, str), f"{value!r} is not text"
+    return value
+
+
+def _items(value: Attribute) -> Sequence[Attribute]:
+    assert isinstance(value, Sequence), f"{value!r} is not a list"
+    return value
 
 
 def _enum(dtype: str) -> int:

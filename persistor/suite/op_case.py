@@ -103,7 +103,7 @@ class OpCase:
 
     def _array(self, node: WiredNode) -> np.ndarray:
         assert node.values is not None
-        return node.values.array(f"{self.path}/{node.name}", node.attributes["dtype"])
+        return node.values.array(f"{self.path}/{node.name}", node.outputs[0].dtype)
 
     def _evident_edges(self) -> Iterator[Edge]:
         nodes = self.wiring.nodes
@@ -121,7 +121,7 @@ class OpCase:
         data_attribute = signature(node.op).data_attribute
         if any(node.attributes[n] != defaults[n] for n in defaults if n != data_attribute):
             yield Edge.ATTRIBUTE
-        if any(np.any(np.less(node.attributes.get(name, 0), 0)) for name in _INDEX_ATTRIBUTES):
+        if any(np.any(np.array(node.attributes.get(name, 0)) < 0) for name in _INDEX_ATTRIBUTES):
             yield Edge.NEGATIVE_INDEX
         if len(node.outputs) > 1 and any(isinstance(result, Output) for result in self.results):
             read = {wire.name for other in self.wiring.nodes for wire in other.inputs}
@@ -131,7 +131,7 @@ class OpCase:
     def _edges_of_operand(self, node: WiredNode) -> Iterator[Edge]:
         if node.values is None:
             return
-        values, dtype = node.values, node.attributes["dtype"]
+        values, dtype = node.values, node.outputs[0].dtype
         has_sign = dtype.startswith(("float", "bfloat", "int", "complex"))
         yield from (edge for edge in values.edges if has_sign or edge is not Edge.MIXED_SIGNS)
         is_index = dtype in _INDEX_TYPES and dtype != self.dtype

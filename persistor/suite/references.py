@@ -4,15 +4,16 @@ import inspect
 import pkgutil
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import TypedDict, Unpack
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from persistor.suite.registry import signature
 from persistor.suite.wiring import WiredNode
 from persistor.tensors import DTYPES, Arrays, is_inexact
 
-Reference = Callable[..., Any]
+Reference = Callable[..., ArrayLike]
 """A function of the op's operands.
 
 A function of the catalogue's own also gets the attributes that it names as parameters. It returns
@@ -20,12 +21,22 @@ an array, or a tuple for the first few outputs.
 """
 
 
-def scipy(name: str) -> Callable[..., Any]:
+ArrayFunction = Callable[..., np.ndarray]
+
+
+class Axes(TypedDict, total=False):
+    """What a NumPy reduction runs over."""
+
+    axis: int | tuple[int, ...]
+    keepdims: bool
+
+
+def scipy(name: str) -> ArrayFunction:
     """A function of SciPy's, imported when it is called: only the checks need it installed."""
     return lambda *args, **options: pkgutil.resolve_name(f"scipy.{name}")(*args, **options)
 
 
-def truncated_mean(x: np.ndarray, **options: Any) -> np.ndarray:
+def truncated_mean(x: np.ndarray, **options: Unpack[Axes]) -> np.ndarray:
     """NumPy's mean, but that of integers is exact and rounds towards zero."""
     if x.dtype.kind == "f":
         return np.mean(x, **options)
@@ -36,7 +47,7 @@ def truncated_mean(x: np.ndarray, **options: Any) -> np.ndarray:
 def call_reference(reference: Reference, node: WiredNode, arrays: Arrays) -> dict[str, np.ndarray]:
     flat = iter(_widened(arrays[wire.node]) for wire in node.inputs)
     operands = [
-        [next(flat) for _ in range(node.attributes[port.count])] if port.count else next(flat)
+        [next(flat) for _ in range(port.length(node.attributes))] if port.count else next(flat)
         for port in signature(node.op).inputs
     ]
     named = list(inspect.signature(reference).parameters) if inspect.isfunction(reference) else []

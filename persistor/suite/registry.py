@@ -8,7 +8,9 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
+
+from persistor.suite.expressions import Attribute, Attributes
 
 SNAPSHOT = Path(__file__).with_name("registry.json")
 _DATA_ATTRIBUTES = ("T", "element_dtype", "dtype", "value_dtype", "Tvalues")
@@ -22,6 +24,12 @@ class Port:
     type: str
     count: str = ""
 
+    def length(self, attributes: Attributes) -> int:
+        """What the `count` attribute says, or 1 without one."""
+        length = attributes[self.count] if self.count else 1
+        assert isinstance(length, int), f"{self.count} is {length!r}"
+        return length
+
 
 @dataclass(frozen=True)
 class Signature:
@@ -29,7 +37,7 @@ class Signature:
     outputs: tuple[Port, ...]
     attributes: Mapping[str, str]
     """The kind of each, such as `int` or `list(type)`."""
-    defaults: Mapping[str, Any]
+    defaults: Mapping[str, Attribute]
     kernels: Mapping[str, list[str]]
     """For each type attribute, the dtypes that have a CPU kernel and that a fixture can hold."""
     removed_in: int | None
@@ -45,8 +53,17 @@ class Signature:
         return next((name for name in candidates if self.kernels.get(name)), None)
 
 
+class _Entry(TypedDict, total=False):
+    inputs: str
+    outputs: str
+    attributes: dict[str, str]
+    defaults: Attributes
+    kernels: dict[str, str]
+    removed_in: int
+
+
 @functools.cache
-def _snapshot() -> dict[str, dict[str, Any]]:
+def _snapshot() -> dict[str, _Entry]:
     return json.loads(SNAPSHOT.read_bytes())
 
 

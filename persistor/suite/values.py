@@ -8,7 +8,6 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -33,7 +32,10 @@ class Bits:
         return np.argsort(self.fractions(count), kind="stable").astype(np.int64)
 
 
-Draw = Callable[[Bits, tuple[int, ...], str], Any]
+Scalar = bool | int | float | complex | str | bytes
+Written = Scalar | np.ndarray | Sequence["Written"]
+"""A literal, as a case spells it out."""
+Draw = Callable[[Bits, tuple[int, ...], str], Written]
 """From bits, a shape and a dtype's name to as many values, in any shape and a wide enough type."""
 
 
@@ -71,7 +73,7 @@ class Sampler:
         return Values(shape, self.draw, self.edges, dtype)
 
 
-def fed(literal: Any, dtype: str | None = None) -> Values:
+def fed(literal: Written, dtype: str | None = None) -> Values:
     """A placeholder that is fed these values."""
     items = np.array(literal, dtype=object)
     floats = [item for item in items.ravel() if isinstance(item, float)]
@@ -80,13 +82,13 @@ def fed(literal: Any, dtype: str | None = None) -> Values:
     return Values(items.shape, lambda *_: literal, edges, dtype)
 
 
-def const(values: Any, dtype: str | None = None) -> Values:
+def const(values: Values | Written, dtype: str | None = None) -> Values:
     """A constant in the graph, of an operand's values or of a literal."""
     operand = values if isinstance(values, Values) else fed(values)
     return replace(operand, is_fed=False, dtype=dtype or operand.dtype)
 
 
-def listed(literal: Any) -> Values:
+def listed(literal: Written) -> Values:
     """A constant that is stored as a list, of which a graph leaves out the repeats at the end."""
     return replace(const(literal), is_listed=True)
 
@@ -96,7 +98,7 @@ def unknown(values: Values, *axes: int) -> Values:
     return replace(values, unknown_axes=axes)
 
 
-def crossed(left: Sequence[Any], right: Sequence[Any]) -> tuple[Values, Values]:
+def crossed(left: Sequence[Scalar], right: Sequence[Scalar]) -> tuple[Values, Values]:
     """Two operands that hold every pair."""
     pairs = list(itertools.product(left, right))
     return fed([pair[0] for pair in pairs]), fed([pair[1] for pair in pairs])
@@ -124,7 +126,7 @@ def between(low: float, high: float, integers: tuple[int, int] | None = None) ->
     """Values spread over a range. For unsigned dtypes, the range is moved up to start at 0."""
     first, last = integers or (math.ceil(low), math.floor(high))
 
-    def draw(bits: Bits, shape: tuple[int, ...], dtype: str) -> Any:
+    def draw(bits: Bits, shape: tuple[int, ...], dtype: str) -> Written:
         count = math.prod(shape)
         if dtype == "bool":
             return bits.permutation(count) % 2 == 0
@@ -143,7 +145,7 @@ def between(low: float, high: float, integers: tuple[int, int] | None = None) ->
 def either_sign(magnitudes: Sampler) -> Sampler:
     """These magnitudes, half of them negative where the dtype allows."""
 
-    def draw(bits: Bits, shape: tuple[int, ...], dtype: str) -> Any:
+    def draw(bits: Bits, shape: tuple[int, ...], dtype: str) -> Written:
         values = np.asarray(magnitudes.draw(bits, shape, dtype))
         if dtype.startswith("uint"):
             return values
@@ -152,10 +154,10 @@ def either_sign(magnitudes: Sampler) -> Sampler:
     return Sampler(draw, (*magnitudes.edges, Edge.MIXED_SIGNS))
 
 
-def among(*choices: Any, edges: tuple[Edge, ...] = (Edge.TIES,)) -> Sampler:
+def among(*choices: float, edges: tuple[Edge, ...] = (Edge.TIES,)) -> Sampler:
     """These values, equally often, in a random order. As booleans, the odd ones are true."""
 
-    def draw(bits: Bits, shape: tuple[int, ...], dtype: str) -> Any:
+    def draw(bits: Bits, shape: tuple[int, ...], dtype: str) -> Written:
         drawn = [choices[place % len(choices)] for place in bits.permutation(math.prod(shape))]
         if dtype == "bool":
             return [choice % 2 == 1 for choice in drawn]
@@ -167,7 +169,7 @@ def among(*choices: Any, edges: tuple[Edge, ...] = (Edge.TIES,)) -> Sampler:
 def arranged(sampler: Sampler, arrange: Callable[[np.ndarray], np.ndarray]) -> Sampler:
     """Drawn values after a change, which must be exactly rounded."""
 
-    def draw(bits: Bits, shape: tuple[int, ...], dtype: str) -> Any:
+    def draw(bits: Bits, shape: tuple[int, ...], dtype: str) -> Written:
         return arrange(np.asarray(sampler.draw(bits, shape, dtype)).reshape(shape))
 
     return Sampler(draw, sampler.edges)
@@ -179,7 +181,7 @@ def _with_not_finite(bits: Bits, shape: tuple[int, ...], dtype: str) -> np.ndarr
     return np.select([places == 0, places == 2, places == 4], [NAN, INF, -INF], values)
 
 
-def _off_steps(bits: Bits, shape: tuple[int, ...], dtype: str) -> Any:
+def _off_steps(bits: Bits, shape: tuple[int, ...], dtype: str) -> Written:
     count = math.prod(shape)
     whole = between(-6, 6).draw(bits, shape, dtype if "int" in dtype else "int32")
     if "int" in dtype:
@@ -187,7 +189,7 @@ def _off_steps(bits: Bits, shape: tuple[int, ...], dtype: str) -> Any:
     return np.array(whole) + 0.5 * (bits.permutation(count) % 2) + _floats(bits, count, 0.1, 0.4)
 
 
-def _last_bits(bits: Bits, shape: tuple[int, ...], dtype: str) -> Any:
+def _last_bits(bits: Bits, shape: tuple[int, ...], dtype: str) -> Written:
     steps = bits.permutation(math.prod(shape))
     if dtype == "int64":  # An int32 loses the high bits, and a float64 the low one.
         return 2**60 + (steps // 2 << 32) + steps % 2
@@ -204,7 +206,7 @@ def nan_in_first(sampler: Sampler) -> Sampler:
 
 
 def _large(share: int) -> Sampler:
-    def draw(bits: Bits, shape: tuple[int, ...], dtype: str) -> Any:
+    def draw(bits: Bits, shape: tuple[int, ...], dtype: str) -> Written:
         # A uint64 stays below 2^63, since Deeplearning4j's reader drops an array that does not.
         top = min(int(np.iinfo(dtype).max), 2**63 - 1) // share
         values = _integers(bits, math.prod(shape), top // 2, top - 1)

@@ -1,9 +1,30 @@
 """The placements of a sliding window that convolutions, pools and patches share."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import NotRequired, TypedDict
 
 from persistor.suite.edges import Edge
+
+
+class Placement(TypedDict):
+    """The attributes that place a window."""
+
+    strides: list[int]
+    padding: str
+
+
+class Padding(TypedDict):
+    padding: str
+    explicit_paddings: NotRequired[list[int]]
+
+
+class WindowOptions(Padding):
+    strides: list[int]
+    edge: tuple[Edge, ...]
+
+
+class ChannelsFirstOptions(WindowOptions):
+    data_format: str
 
 
 @dataclass(frozen=True)
@@ -40,24 +61,30 @@ class Window:
         return sizes
 
     @property
-    def options(self) -> dict[str, Any]:
-        """The strides and padding as attributes, and the edges that the window holds."""
+    def edges(self) -> tuple[Edge, ...]:
         found = {
             Edge.PADDING: self.padding != "VALID",
             Edge.STRIDE: bool(self.stride),
             Edge.DILATION: bool(self.dilation),
             Edge.KERNEL_SHAPE: len(set(self.kernel)) > 1 or self.kernel[0] % 2 == 0,
         }
-        edges = tuple(edge for edge, holds in found.items() if holds)
-        options = {"strides": self.strides, "padding": self.padding, "edge": edges}
-        if isinstance(self.padding, str):
-            return options
-        return options | {"padding": "EXPLICIT", "explicit_paddings": [0, 0, *self.padding, 0, 0]}
+        return tuple(edge for edge, holds in found.items() if holds)
 
     @property
-    def channels_first_options(self) -> dict[str, Any]:
+    def padding_attributes(self) -> Padding:
+        if isinstance(self.padding, str):
+            return {"padding": self.padding}
+        return {"padding": "EXPLICIT", "explicit_paddings": [0, 0, *self.padding, 0, 0]}
+
+    @property
+    def options(self) -> WindowOptions:
+        """The strides and padding as attributes, and the edges that the window holds."""
+        return {"strides": self.strides, "edge": self.edges, **self.padding_attributes}
+
+    @property
+    def channels_first_options(self) -> ChannelsFirstOptions:
         data_format = "NCHW" if len(self.image) == 2 else "NCDHW"
-        return self.options | {"strides": channels_first(self.strides), "data_format": data_format}
+        return {**self.options, "strides": channels_first(self.strides), "data_format": data_format}
 
     def _for_all_axes(self, spatial: tuple[int, ...] | None) -> list[int]:
         return [1, *(spatial or [1] * len(self.image)), 1]

@@ -3,10 +3,17 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from persistor.suite.dtypes import OF_CASE
-from persistor.suite.expressions import Argument, BackEdge, Function, Node, Operand, Output
+from persistor.suite.expressions import (
+    Argument,
+    Attributes,
+    BackEdge,
+    Function,
+    Node,
+    Operand,
+    Output,
+)
 from persistor.suite.registry import Port, Signature, signature
 from persistor.suite.values import Values, const
 from persistor.tensors import join_name
@@ -30,7 +37,7 @@ class Wire:
 class WiredNode:
     name: str
     op: str
-    attributes: dict[str, Any]
+    attributes: Attributes
     outputs: list[Wire]
     inputs: list[Wire] = field(default_factory=list)
     after: tuple[str, ...] = ()
@@ -57,6 +64,7 @@ class Wiring:
         self.results = [self._wire(result, dtype, "output") for result in results]
         while self._back_edges:
             merge, edge = self._back_edges.pop(0)
+            assert edge.source is not None, f"the loop through {merge.name} is not closed"
             merge.inputs.append(self._wire(edge.source, dtype, "next"))
 
     def all_nodes(self) -> Iterator[WiredNode]:
@@ -92,7 +100,10 @@ class Wiring:
             return self.node(operand).outputs[0]
         if isinstance(operand, Output):
             return self.node(operand.node).outputs[operand.index]
-        if not isinstance(operand, Values | Argument):
+        if isinstance(operand, Argument):
+            return self._wires[operand]
+        assert not isinstance(operand, BackEdge | tuple), "these stand only among a node's operands"
+        if not isinstance(operand, Values):
             operand = const(operand)
         if operand not in self._wires:
             name = self._root_names.get(operand) or self._new_name(name)
@@ -103,7 +114,7 @@ class Wiring:
 
     def _wire_values(self, values: Values, dtype: str, name: str) -> Wire:
         wire = Wire(name, 0, dtype, "output:0")
-        attributes: dict[str, Any] = {"dtype": dtype}
+        attributes: Attributes = {"dtype": dtype}
         if values.is_fed:
             sizes = enumerate(values.shape)
             attributes["shape"] = [-1 if axis in values.unknown_axes else n for axis, n in sizes]
@@ -137,7 +148,7 @@ class Wiring:
 
     def _attributes(
         self, node: Node, op: Signature, ports: list[tuple[Port, tuple[Operand, ...]]]
-    ) -> dict[str, Any]:
+    ) -> Attributes:
         """What is given, else what the operands imply, else the case's dtype or the default."""
         attributes = dict(node.attributes)
         for port, group in ports:
@@ -160,11 +171,11 @@ class Wiring:
         return dict.fromkeys(op.kernels, "int32") | dict(op.defaults) | attributes
 
 
-def _dtypes(port: Port, attributes: dict[str, Any]) -> list[str]:
+def _dtypes(port: Port, attributes: Attributes) -> list[str]:
     dtype = attributes.get(port.type, port.type)
     if isinstance(dtype, list):
-        return dtype
-    return [dtype] * (attributes[port.count] if port.count else 1)
+        return list(map(str, dtype))
+    return [str(dtype)] * port.length(attributes)
 
 
 def _snake_case(op: str) -> str:

@@ -1,13 +1,13 @@
 """Wrong elementwise kernels and casts."""
 
 import math
-from typing import Any
 
 import numpy as np
 from numpy import exp, log, sqrt, where
 
-from .call import Call, run_op
+from .call import Call, Outputs, run_op
 from .mutant import (
+    Kernel,
     attribute,
     forced,
     formula,
@@ -27,12 +27,12 @@ _BROADCASTING = (
 )
 
 
-def _repeated_flat(call: Call) -> Any:
+def _repeated_flat(call: Call) -> Outputs:
     shape = np.broadcast_shapes(*(given.shape for given in call.operands))
     return on_operands(call, lambda given: np.resize(given, shape)).run()
 
 
-def _aligned_left(call: Call) -> Any:
+def _aligned_left(call: Call) -> Outputs:
     rank = max(given.ndim for given in call.operands)
     return on_operands(call, lambda x: x.reshape(x.shape + (1,) * (rank - x.ndim))).run()
 
@@ -41,17 +41,17 @@ def _to_integer(call: Call) -> bool:
     return call[0].dtype.kind == "f" and "int" in call["DstT"]
 
 
-def _saturated(call: Call) -> Any:
+def _saturated(call: Call) -> Outputs:
     limits = np.iinfo(call["DstT"]) if "int" in call["DstT"] else None
     return np.clip(call[0].astype(np.int64), limits.min, limits.max) if limits else call.run()
 
 
-def _without_neutral(neutral: int) -> Any:
+def _without_neutral(neutral: int) -> Kernel:
     """Drops an operand that changes no value, and with it the shape that it broadcasts to."""
     return when(lambda c: c[1].size and (c[1] == neutral).all(), formula(lambda x, y: x))
 
 
-def _erf_by_tanh(x: Any) -> Any:
+def _erf_by_tanh(x: np.ndarray) -> np.ndarray:
     return np.tanh(2 / math.sqrt(math.pi) * (x + 0.08943 * x**3))
 
 
@@ -260,7 +260,7 @@ MUTANTS = [
     *wrong(
         _BROADCASTING,
         "broadcasts only its second operand",
-        when(lambda c: c[0].size < c.run().size, _repeated_flat),
+        when(lambda c: c[0].size < c.array().size, _repeated_flat),
     ),
     *wrong("AddV2 Sub Mul RealDiv SelectV2", "broadcasts from the left", _aligned_left),
     *wrong(
@@ -341,7 +341,7 @@ MUTANTS = [
     *wrong(
         "Bitcast",
         "is big-endian",
-        when(lambda c: c.run().ndim > c[0].ndim, result(lambda o, x: o[..., ::-1])),
+        when(lambda c: c.array().ndim > c[0].ndim, result(lambda o, x: o[..., ::-1])),
     ),
     *wrong("AddV2 Sub", "drops zeros that broadcast", _without_neutral(0)),
     *wrong("Mul RealDiv Pow", "drops ones that broadcast", _without_neutral(1)),

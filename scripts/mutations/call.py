@@ -4,14 +4,15 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast, overload
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from persistor.graphdef.tensorflow import tf
 from persistor.suite import OpCase
 from persistor.suite.accuracy import EXACT
-from persistor.suite.expressions import Node
+from persistor.suite.expressions import Attribute, Node
 from persistor.suite.registry import signature
 from persistor.suite.values import Values
 from scripts.check_suite import run
@@ -19,35 +20,47 @@ from scripts.check_suite import run
 _MOST_ITERATIONS = 2000
 _RENAMED = {"squeeze_dims": "axis"}
 
+Outputs = np.ndarray | list[np.ndarray]
+
 
 @dataclass(frozen=True)
 class Call:
     """`call[0]` is an operand and `call["axis"]` an attribute."""
 
     op: str
-    operands: Sequence[Any]
+    operands: Sequence[np.ndarray]
     """Arrays, but for a tensor list, which stays TensorFlow's."""
-    attributes: Mapping[str, Any]
+    attributes: Mapping[str, Attribute]
     sources: Sequence["Call | None"] = ()
     """The node that gave each operand; None for a placeholder or a constant."""
-    functions: Mapping[str, Callable[..., list[Any]]] = field(default_factory=dict)
+    functions: Mapping[str, Callable[..., list[np.ndarray]]] = field(default_factory=dict)
     needs_repair: bool = False
 
-    def __getitem__(self, key: int | str) -> Any:
+    @overload
+    def __getitem__(self, key: int) -> np.ndarray: ...
+    @overload
+    def __getitem__(self, key: str) -> Any: ...  # The op and the name decide its type.
+    def __getitem__(self, key: int | str) -> np.ndarray | Attribute:
         return self.operands[key] if isinstance(key, int) else self.attributes[key]
 
-    def having(self, index: int, operand: object) -> "Call":
+    def having(self, index: int, operand: ArrayLike) -> "Call":
         operands = list(self.operands)
         operands[index] = np.asarray(operand).astype(operands[index].dtype)
         return replace(self, operands=operands)
 
-    def run(self, op: str = "", /, **attributes: object) -> Any:
+    def run(self, op: str = "", /, **attributes: Attribute) -> Outputs:
         """What TensorFlow gives, for this op or another: an array, or a list of several."""
         changed = replace(self, op=op or self.op, attributes={**self.attributes, **attributes})
         outputs = changed.outputs()
         return outputs[0] if len(outputs) == 1 else outputs
 
-    def outputs(self) -> list[Any]:
+    def array(self, op: str = "", /, **attributes: Attribute) -> np.ndarray:
+        """As `run`, for an op that has one output."""
+        output = self.run(op, **attributes)
+        assert not isinstance(output, list), f"{op or self.op} has several outputs"
+        return output
+
+    def outputs(self) -> list[np.ndarray]:
         if "then_branch" in self.attributes:
             taken = "then_branch" if run_op("ToBool", self[0]) else "else_branch"
             return self.functions[self[taken]](*self.operands[1:])
@@ -60,7 +73,7 @@ class Call:
         results = tf.nest.flatten(getattr(tf.raw_ops, self.op)(**self._arguments()))
         return [_unwrapped(result) for result in results if result is not None]
 
-    def loop(self, state: Sequence[Any]) -> list[Any]:
+    def loop(self, state: Sequence[np.ndarray]) -> list[np.ndarray]:
         for _ in range(_MOST_ITERATIONS):
             if not run_op("ToBool", self.functions[self["cond"]](*state)[0]):
                 return list(state)
@@ -72,7 +85,7 @@ class Call:
         inputs = signature(self.op).inputs
         return [port.name for port in inputs for _ in range(self._length(port.count, port.type))]
 
-    def _outputs_of_session(self) -> list[Any]:
+    def _outputs_of_session(self) -> list[np.ndarray]:
         """Of this node alone. Only a graph can be repaired, or hold an op that was removed."""
         node = Node(self.op, *map(_as_constant, self.operands), **self.attributes)
         alone = OpCase(self.op, "", self["T"], (node,), EXACT, (), None, None, False, True)
@@ -100,8 +113,9 @@ class Call:
         return arguments
 
 
-def run_op(op: str, *operands: object, **attributes: object) -> Any:
-    return Call(op, operands, attributes).run()
+def run_op(op: str, *operands: np.ndarray, **attributes: Attribute) -> np.ndarray:
+    """The op's first output."""
+    return Call(op, operands, attributes).outputs()[0]
 
 
 @functools.cache
@@ -113,7 +127,7 @@ def _as_constant(array: np.ndarray) -> Values:
     return Values(array.shape, lambda *_: array, dtype=array.dtype.name, is_fed=False)
 
 
-def _unwrapped(tensor: Any) -> Any:
+def _unwrapped(tensor: tf.Tensor) -> np.ndarray:
     if tensor.dtype == tf.variant:
-        return tensor
+        return cast(np.ndarray, tensor)  # It is only ever handed back to TensorFlow.
     return np.asarray(tensor.numpy(), tensor.dtype.as_numpy_dtype)

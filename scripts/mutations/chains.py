@@ -1,38 +1,36 @@
 """Neighbouring ops that are fused or folded wrongly."""
 
-from typing import Any
-
 import numpy as np
 
-from .call import Call
+from .call import Call, Outputs
 from .mutant import fused
 
 
-def _skipping(first: Call, second: Call) -> Any:
+def _skipping(first: Call, second: Call) -> Outputs:
     return second.having(second.sources.index(first), first[0]).run()
 
 
-def _pad_as_same(pad: Call, window: Call) -> Any:
+def _pad_as_same(pad: Call, window: Call) -> Outputs:
     return window.having(0, pad[0]).run(padding="SAME")
 
 
-def _pad_never_wins(pad: Call, pool: Call) -> Any:
+def _pad_never_wins(pad: Call, pool: Call) -> Outputs:
     return pool.having(0, np.pad(pad[0], pad[1], constant_values=-np.inf)).run()
 
 
-def _pad_not_counted(pad: Call, pool: Call) -> Any:
-    return pool.run() / pool.having(0, np.pad(np.ones_like(pad[0]), pad[1])).run()
+def _pad_not_counted(pad: Call, pool: Call) -> Outputs:
+    return pool.array() / pool.having(0, np.pad(np.ones_like(pad[0]), pad[1])).array()
 
 
-def _pad_with_zeros(pad: Call, window: Call) -> Any:
+def _pad_with_zeros(pad: Call, window: Call) -> Outputs:
     return window.having(0, np.pad(pad[0], pad[1])).run()
 
 
-def _activation_first(bias: Call, activation: Call) -> Any:
+def _activation_first(bias: Call, activation: Call) -> Outputs:
     return bias.having(0, activation.having(0, bias[0]).run()).run()
 
 
-def _bias_unscaled(bias: Call, norm: Call) -> Any:
+def _bias_unscaled(bias: Call, norm: Call) -> Outputs:
     outputs = norm.having(0, bias[0]).outputs()
     return [outputs[0] + bias[1], *outputs[1:]]
 

@@ -1,14 +1,14 @@
 """Mistakes that are made in the same way for every op that they fit."""
 
 import itertools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from persistor.suite.expressions import Attribute
 from persistor.suite.registry import signature
 
-from .call import Call
+from .call import Call, Outputs
 from .mutant import Mutant, forced, on_operands, through
 from .trials import trials_of
 
@@ -25,7 +25,7 @@ def _ignored_attributes(op: str) -> Iterator[Mutant]:
             yield _ignoring(op, name, default)
 
 
-def _ignoring(op: str, name: str, default: object) -> Mutant:
+def _ignoring(op: str, name: str, default: Attribute) -> Mutant:
     kernel = forced(**{name: default})
     return Mutant(op, f"{name} is ignored", kernel, lambda n: n.attr.pop(name, None), dtypes=())
 
@@ -38,7 +38,7 @@ def _swapped_operands(op: str) -> Iterator[Mutant]:
 
 
 def _swapping(op: str, first: str, second: str) -> Mutant:
-    def kernel(call: Call) -> Any:
+    def kernel(call: Call) -> Outputs:
         one, other = map(call.ports().index, (first, second))
         return call.having(one, call[other]).having(other, call[one]).outputs()
 
@@ -52,8 +52,10 @@ def _shifted_axes(op: str) -> Iterator[Mutant]:
         yield _shifting(op, name, "is off by one if negative", lambda axis: axis - (axis < 0))
 
 
-def _shifting(op: str, name: str, mistake: str, shift: Any) -> Mutant:
-    def kernel(call: Call) -> Any:
+def _shifting(
+    op: str, name: str, mistake: str, shift: Callable[[np.ndarray], np.ndarray]
+) -> Mutant:
+    def kernel(call: Call) -> Outputs:
         if name in call.ports():
             index = call.ports().index(name)
             return call.having(index, shift(call[index])).outputs()
@@ -63,7 +65,7 @@ def _shifting(op: str, name: str, mistake: str, shift: Any) -> Mutant:
 
 
 def _dropped_nan(op: str) -> Iterator[Mutant]:
-    def zeroed(array: Any) -> Any:
+    def zeroed(array: np.ndarray) -> np.ndarray:
         is_float = isinstance(array, np.ndarray) and array.dtype == np.float32
         return np.where(np.isnan(array), np.float32(0), array) if is_float else array
 

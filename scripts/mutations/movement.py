@@ -1,13 +1,13 @@
 """Wrong kernels that move data: shapes, slices, joins, gathers and scatters."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from numpy import where
 
-from .call import Call
+from .call import Call, Outputs
 from .mutant import (
+    Condition,
     attribute,
     forced,
     formula,
@@ -19,12 +19,12 @@ from .mutant import (
 )
 
 
-def _assigned(target: Any, indices: Any, updates: Any) -> Any:
+def _assigned(target: np.ndarray, indices: np.ndarray, updates: np.ndarray) -> np.ndarray:
     target[tuple(np.moveaxis(indices, -1, 0))] = updates
     return target
 
 
-def _channels_major(call: Call) -> Any:
+def _channels_major(call: Call) -> Outputs:
     """DepthToSpace in the order of PyTorch's pixel shuffle."""
     x, block = call[0], call["block_size"]
     return call.having(
@@ -32,23 +32,23 @@ def _channels_major(call: Call) -> Any:
     ).run()
 
 
-def _reordered(array: Any, axis: int, groups: int) -> Any:
+def _reordered(array: np.ndarray, axis: int, groups: int) -> np.ndarray:
     moved = np.moveaxis(array, axis, 0)
     shuffled = moved.reshape(groups, -1, *moved.shape[1:]).swapaxes(0, 1).reshape(moved.shape)
     return np.moveaxis(shuffled, 0, axis)
 
 
-def _first_stitch_wins(call: Call) -> Any:
+def _first_stitch_wins(call: Call) -> Outputs:
     half = len(call.operands) // 2
     operands = [*call.operands[:half][::-1], *call.operands[half:][::-1]]
     return replace(call, operands=operands).run()
 
 
-def _has_masks(*names: str) -> Any:
+def _has_masks(*names: str) -> Condition:
     return lambda call: all(call[f"{name}_mask"] for name in names)
 
 
-def _one_roll_for_each_axis(x: Any, shifts: Any, axes: Any) -> Any:
+def _one_roll_for_each_axis(x: np.ndarray, shifts: np.ndarray, axes: np.ndarray) -> np.ndarray:
     last = dict(zip(axes.ravel() % x.ndim, shifts.ravel(), strict=True))
     return np.roll(x, tuple(last.values()), tuple(last))
 
@@ -319,13 +319,13 @@ MUTANTS = [
     *wrong(
         "SpaceToDepth",
         "has PyTorch's order",
-        lambda c: _reordered(c.run(), 3, c["block_size"] ** 2),
+        lambda c: _reordered(c.array(), 3, c["block_size"] ** 2),
     ),
     *wrong("DepthToSpace SpaceToDepth", "blocks are always 2", forced(block_size=2)),
     *wrong(
         "SpaceToBatchND",
         "the batch is the outer index",
-        lambda c: _reordered(c.run(), 0, c[1].prod()),
+        lambda c: _reordered(c.array(), 0, c[1].prod()),
     ),
     *wrong(
         "BatchToSpaceND",

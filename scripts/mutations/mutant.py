@@ -2,18 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from persistor.graphdef.tensorflow import NodeDef
+from persistor.suite.expressions import Attribute
 
 from .call import Call
 
-Kernel = Callable[[Call], Any]
+Kernel = Callable[[Call], ArrayLike]
 """Gives a node's output, or a list of them. Each is then cast to the dtype that it should have."""
 Edit = Callable[[NodeDef], object]
-Formula = Callable[..., Any]
+Condition = Callable[[Call], object]
+Formula = Callable[..., ArrayLike]
 
 # Every importer has these. A catch in float16 alone could be the mutant's rounding.
 COMMON_DTYPES = ("float32", "int32", "bool", "string", "complex64")
@@ -50,7 +52,7 @@ def edited(ops: str, mistake: str, edit: Edit) -> list[Mutant]:
 def fused(first: str, second: str, mistake: str, kernel: Formula) -> list[Mutant]:
     """`kernel` takes both nodes, where an op in `second` reads one in `first`."""
 
-    def run(call: Call) -> Any:
+    def run(call: Call) -> ArrayLike:
         source = next((s for s in call.sources if s and s.op in first.split()), None)
         return kernel(source, call) if source else call.run()
 
@@ -66,7 +68,7 @@ def result(function: Formula) -> Kernel:
     return lambda call: function(call.run(), *call.operands)
 
 
-def output(index: int, function: Formula) -> Kernel:
+def output(index: int, function: Callable[[np.ndarray], np.ndarray]) -> Kernel:
     """Changes one of several outputs."""
     return lambda call: [function(o) if n == index else o for n, o in enumerate(call.outputs())]
 
@@ -75,30 +77,30 @@ def operand(index: int, function: Formula) -> Kernel:
     return lambda call: call.having(index, function(call[index])).run()
 
 
-def attribute(name: str, function: Formula) -> Kernel:
+def attribute(name: str, function: Callable[..., Attribute]) -> Kernel:
     return lambda call: call.run(**{name: function(call[name])})
 
 
-def forced(op: str = "", /, **attributes: object) -> Kernel:
+def forced(op: str = "", /, **attributes: Attribute) -> Kernel:
     """Runs another op, or sets attributes whatever the node says."""
     return lambda call: call.run(op, **attributes)
 
 
-def when(condition: Kernel, kernel: Kernel) -> Kernel:
+def when(condition: Condition, kernel: Kernel) -> Kernel:
     return lambda call: kernel(call) if condition(call) else call.run()
 
 
-def on_operands(call: Call, function: Formula) -> Call:
+def on_operands(call: Call, function: Callable[[np.ndarray], np.ndarray]) -> Call:
     return replace(call, operands=[function(given) for given in call.operands])
 
 
 def through(narrow: str, wide: str = "") -> Kernel:
     """Holds operands and outputs in a narrower dtype: those of `wide`, or of the first's dtype."""
 
-    def run(call: Call) -> list[Any]:
+    def run(call: Call) -> list[np.ndarray]:
         dtype = wide or call[0].dtype
 
-        def narrowed(array: Any) -> Any:
+        def narrowed(array: np.ndarray) -> np.ndarray:
             is_wide = isinstance(array, np.ndarray) and array.dtype == dtype
             return array.astype(narrow).astype(dtype) if is_wide else array
 
@@ -107,5 +109,5 @@ def through(narrow: str, wide: str = "") -> Kernel:
     return run
 
 
-def half_away(x: Any) -> Any:
+def half_away(x: np.ndarray) -> np.ndarray:
     return np.sign(x) * np.floor(np.abs(np.float64(x)) + 0.5)

@@ -1,11 +1,9 @@
 """Wrong kernels that combine or order values: reductions, softmaxes, segments and matrices."""
 
-from typing import Any
-
 import numpy as np
 from numpy import exp, log, where
 
-from .call import Call, run_op
+from .call import Call, Outputs, run_op
 from .mutant import (
     attribute,
     forced,
@@ -21,56 +19,56 @@ from .mutant import (
 _REDUCTIONS = "Sum Mean Prod Max Min All Any EuclideanNorm"
 
 
-def _top_k_last_of_ties(call: Call) -> Any:
+def _top_k_last_of_ties(call: Call) -> Outputs:
     values, indices = call.having(0, call[0][..., ::-1]).run()
     return [values, call[0].shape[-1] - 1 - indices]
 
 
-def last_of_ties(call: Call) -> Any:
+def last_of_ties(call: Call) -> Outputs:
     return call[0].shape[call[1]] - 1 - call.having(0, np.flip(call[0], int(call[1]))).run()
 
 
-def top_k_backwards(call: Call) -> Any:
+def top_k_backwards(call: Call) -> Outputs:
     return [part[..., ::-1] for part in call.run()]
 
 
-def _skipping_zeros(a: Any, b: Any) -> Any:
+def _skipping_zeros(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return where(a[:, :, None] == 0, 0, a[:, :, None] * b).sum(1)
 
 
-def _variance_from_squares(call: Call) -> Any:
+def _variance_from_squares(call: Call) -> Outputs:
     x, scale, offset = call.operands[:3]
     mean = x.mean((0, 1, 2))
     variance = (x * x).mean((0, 1, 2)) - mean * mean
     return [(x - mean) / np.sqrt(variance + call["epsilon"]) * scale + offset, *call.run()[1:]]
 
 
-def _softmax(x: Any, shift: Any) -> Any:
+def _softmax(x: np.ndarray, shift: np.ndarray | float) -> np.ndarray:
     return exp(x - shift) / exp(x - shift).sum(-1, keepdims=True)
 
 
 def _count(call: Call) -> int:
-    return call[0].size // max(call.run().size, 1)
+    return call[0].size // max(call.array().size, 1)
 
 
-def _sorted_unique(call: Call) -> Any:
+def _sorted_unique(call: Call) -> Outputs:
     values, places, counts = np.unique(call[0], return_inverse=True, return_counts=True)
     return [values, places, counts] if "Counts" in call.op else [values, places]
 
 
-def _empty_segments(call: Call, value: float) -> Any:
-    out = call.run()
+def _empty_segments(call: Call, value: float) -> np.ndarray:
+    out = call.array()
     out[~np.isin(np.arange(len(out)), call[1])] = value
     return out
 
 
-def _batch_statistics(call: Call) -> Any:
+def _batch_statistics(call: Call) -> Outputs:
     outputs = call.outputs()
     count = call[0].size // call[1].size
     return [*outputs[:2], outputs[2] * (count - 1) / count, *outputs[3:]]
 
 
-def _in_top_k_by_sorting(predictions: Any, targets: Any, k: Any) -> Any:
+def _in_top_k_by_sorting(predictions: np.ndarray, targets: np.ndarray, k: np.ndarray) -> np.ndarray:
     return (np.argsort(-predictions, kind="stable")[:, : int(k)] == targets[:, None]).any(1)
 
 
@@ -105,9 +103,9 @@ MUTANTS = [
         "starts from the largest finite value",
         result(lambda o, *_: np.nan_to_num(o, nan=np.nan)),
     ),
-    *wrong("Mean", "integers are floored", lambda c: c.run("Sum") // _count(c), "int32"),
-    *wrong("Mean", "integers are rounded", lambda c: np.rint(c.run("Sum") / _count(c)), "int32"),
-    *wrong("Mean", "sums in 8 bits", lambda c: c.run("Sum") / _count(c), "int8 uint8"),
+    *wrong("Mean", "integers are floored", lambda c: c.array("Sum") // _count(c), "int32"),
+    *wrong("Mean", "integers are rounded", lambda c: np.rint(c.array("Sum") / _count(c)), "int32"),
+    *wrong("Mean", "sums in 8 bits", lambda c: c.array("Sum") / _count(c), "int8 uint8"),
     *wrong("Sum Prod Max Cumsum MatMul", "int32 goes through float32", through("float32"), "int32"),
     *wrong(
         "Sum Mean",
@@ -166,7 +164,7 @@ MUTANTS = [
         "Softmax LogSoftmax",
         "flattens from axis 1",
         lambda c: (
-            c.having(0, c[0].reshape(len(c[0]), -1)).run().reshape(c[0].shape)
+            c.having(0, c[0].reshape(len(c[0]), -1)).array().reshape(c[0].shape)
             if c[0].ndim > 2
             else c.run()
         ),
@@ -230,7 +228,7 @@ MUTANTS = [
     ),
     *wrong("InTopKV2", "ties at k are out", formula(_in_top_k_by_sorting)),
     *wrong("Unique UniqueWithCounts", "sorts", _sorted_unique),
-    *wrong("ListDiff", "drops repeats", operand(0, lambda x: run_op("Unique", x)[0])),
+    *wrong("ListDiff", "drops repeats", operand(0, lambda x: run_op("Unique", x))),
     *wrong("LowerBound", "goes past equals", forced("UpperBound")),
     *wrong("UpperBound", "stops at equals", forced("LowerBound")),
     *wrong(
@@ -309,7 +307,7 @@ MUTANTS = [
     *wrong(
         "BatchMatMulV2",
         "repeats flat batches",
-        lambda c: c.having(0, np.resize(c[0], c.run().shape[:-2] + c[0].shape[-2:])).run(),
+        lambda c: c.having(0, np.resize(c[0], c.array().shape[:-2] + c[0].shape[-2:])).run(),
     ),
     *wrong(
         "BatchMatMulV2",
@@ -334,7 +332,7 @@ MUTANTS = [
     *wrong(
         "MatrixBandPart",
         "a negative count is 0",
-        lambda c: c.having(1, max(c[1], 0)).having(2, max(c[2], 0)).run(),
+        lambda c: c.having(1, np.maximum(c[1], 0)).having(2, np.maximum(c[2], 0)).run(),
     ),
     *wrong(
         "MatrixDiagV3 MatrixDiagPartV3", "k has the other sign", operand(1, lambda k: -np.flip(k))
@@ -378,7 +376,7 @@ MUTANTS = [
         "runs over the flat data",
         when(
             lambda c: c[0].ndim > 1,
-            lambda c: c.having(0, c[0].ravel()).having(1, 0).run().reshape(c[0].shape),
+            lambda c: c.having(0, c[0].ravel()).having(1, 0).array().reshape(c[0].shape),
         ),
     ),
     *wrong(

@@ -1,11 +1,9 @@
 """Mistakes that real importers have made. Each names its public report."""
 
-from typing import Any
-
 import numpy as np
 from numpy import where
 
-from .call import Call
+from .call import Call, Outputs
 from .mutant import (
     forced,
     formula,
@@ -23,18 +21,18 @@ from .windows import evenly, is_same, nearest, padded_by_hand
 _DEPTHWISE = "DepthwiseConv2dNative"
 
 
-def _erf_of_positives(x: Any) -> Any:
+def _erf_of_positives(x: np.ndarray) -> np.ndarray:
     """Abramowitz and Stegun's 7.1.26, which holds only from 0 up."""
     t = 1 / (1 + 0.3275911 * np.float64(x))
     terms = [1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592, 0]
     return 1 - np.polyval(terms, t) * np.exp(-x * x)
 
 
-def _masked(call: Call, name: str) -> Any:
+def _masked(call: Call, name: str) -> np.ndarray:
     return (call[f"{name}_mask"] >> np.arange(len(call[1])) & 1).astype(bool)
 
 
-def _whole_axis_backwards(call: Call) -> Any:
+def _whole_axis_backwards(call: Call) -> Outputs:
     backwards = _masked(call, "end") & (call[3] < 0)
     bits = int(sum(1 << place for place in np.flatnonzero(backwards)))
     return call.having(2, where(backwards, 0, call[2])).run(end_mask=call["end_mask"] - bits)
@@ -44,28 +42,28 @@ def _shrinks_to_end(call: Call) -> bool:
     return bool((_masked(call, "shrink_axis") & (call[2] != call[1] + 1)).any())
 
 
-def _blended(flags: Any, x: Any, y: Any) -> Any:
+def _blended(flags: np.ndarray, x: np.ndarray, y: np.ndarray) -> np.ndarray:
     flags = flags.reshape(flags.shape + (1,) * (x.ndim - flags.ndim))
     return flags * x + ~flags * y
 
 
-def _lrn_over_rows(call: Call) -> Any:
-    return call.having(0, call[0].swapaxes(1, 3)).run().swapaxes(1, 3)
+def _lrn_over_rows(call: Call) -> Outputs:
+    return call.having(0, call[0].swapaxes(1, 3)).array().swapaxes(1, 3)
 
 
-def _contrast_over_channels(x: Any, factor: Any) -> Any:
+def _contrast_over_channels(x: np.ndarray, factor: np.ndarray) -> np.ndarray:
     mean = x.mean((-3, -2, -1), keepdims=True)
     return (x - mean) * factor + mean
 
 
-def _transposed_as_valid(call: Call) -> Any:
+def _transposed_as_valid(call: Call) -> Outputs:
     sizes = (np.array(call[2].shape) - 1) * call["strides"] + [0, *call[1].shape[:2], 0]
     whole = call.having(0, [len(call[2]), *sizes[1:3], call[1].shape[2]]).run(padding="VALID")
-    height, width = call.run().shape[1:3]
+    height, width = call.array().shape[1:3]
     return np.pad(whole, [(0, 0), (0, height), (0, width), (0, 0)])[:, :height, :width]
 
 
-def _restarted(call: Call) -> Any:
+def _restarted(call: Call) -> Outputs:
     axis = int(call[1])
     blocks = np.split(call[0], range(2**16, call[0].shape[axis], 2**16), axis)
     return np.concatenate([call.having(0, block).run() for block in blocks], axis)

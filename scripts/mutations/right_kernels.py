@@ -1,14 +1,12 @@
 """Kernels that differ from TensorFlow's and are right, so that no case may fail them."""
 
-from typing import Any
-
 import numpy as np
 
 from persistor.suite import op_names
 from persistor.suite.dtypes import HALVES
 from persistor.suite.references import scipy
 
-from .call import Call
+from .call import Call, Outputs
 from .mutant import Kernel, Mutant, formula, on_operands, operand, when, wrong
 from .reductions import top_k_backwards
 
@@ -17,19 +15,19 @@ _BOUND_TO_DTYPE = ("Bitcast", "Cast", "UnsortedSegmentMax", "UnsortedSegmentMin"
 
 
 def _computed_in(wide: str, *narrow: str) -> Kernel:
-    def widened(array: Any) -> Any:
+    def widened(array: np.ndarray) -> np.ndarray:
         is_narrow = isinstance(array, np.ndarray) and array.dtype.name in narrow
         return array.astype(wide) if is_narrow else array
 
     return lambda call: on_operands(call, widened).outputs()
 
 
-def _summed_backwards(call: Call) -> Any:
+def _summed_backwards(call: Call) -> Outputs:
     return call.having(0, np.flip(call[0], tuple(call[1].ravel()))).run()
 
 
-def _nan_wins(call: Call) -> Any:
-    has_nan = call.having(0, np.isnan(call[0])).run() > 0
+def _nan_wins(call: Call) -> Outputs:
+    has_nan = call.having(0, np.isnan(call[0])).array() > 0
     return np.where(has_nan, np.nan, call.run())
 
 

@@ -1,14 +1,15 @@
 """Wrong kernels for control flow, state, boxes, quantisation, signals, sparse data and text."""
 
 import math
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
 from persistor.graphdef.tensorflow import NodeDef
 
-from .call import Call
+from .call import Call, Outputs
 from .mutant import (
+    Kernel,
     attribute,
     edited,
     forced,
@@ -24,13 +25,13 @@ _NMS = "NonMaxSuppressionV3 NonMaxSuppressionV4 NonMaxSuppressionV5"
 _FAKE_QUANT = "FakeQuantWithMinMaxVars"
 
 
-def _without_nudging(call: Call) -> Any:
+def _without_nudging(call: Call) -> Outputs:
     low, high = call.operands[1:] or (call["min"], call["max"])
     step = (high - low) / (2 ** call["num_bits"] - 1 - call["narrow_range"])
     return np.floor((np.clip(call[0], low, high) - low) / step + 0.5) * step + low
 
 
-def _just_below(threshold: Any) -> Any:
+def _just_below(threshold: np.ndarray) -> np.ndarray:
     return threshold - np.float32(1e-6)
 
 
@@ -45,7 +46,7 @@ def _padded_with_zeros(node: NodeDef) -> None:
         tensor.float_val.extend([0.0] * (size - len(tensor.float_val)))
 
 
-def _each(function: Any) -> Any:
+def _each(function: Callable[..., object]) -> Kernel:
     return formula(np.vectorize(function, otypes=[object]))
 
 
@@ -102,7 +103,7 @@ MUTANTS = [
     *wrong(
         "NonMaxSuppressionV3",
         "ties go to the higher index",
-        lambda c: len(c[1]) - 1 - c.having(0, c[0][::-1]).having(1, c[1][::-1]).run(),
+        lambda c: len(c[1]) - 1 - c.having(0, c[0][::-1]).having(1, c[1][::-1]).array(),
     ),
     *wrong("NonMaxSuppressionV5", "is never soft", operand(5, np.zeros_like)),
     *wrong(f"{_FAKE_QUANT} FakeQuantWithMinMaxArgs", "does not nudge the range", _without_nudging),

@@ -12,6 +12,7 @@ from enum import StrEnum
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from persistor.errors import PersistorError
 from persistor.execution.session import GraphRunner
@@ -100,8 +101,8 @@ class Trial:
         return {name: values[name] for name in self.case.outputs}
 
     def _evaluate(
-        self, wiring: Wiring, mutant: Mutant | None, arguments: Sequence[Any]
-    ) -> dict[str, Any]:
+        self, wiring: Wiring, mutant: Mutant | None, arguments: Sequence[np.ndarray]
+    ) -> Arrays:
         values = {wire.name: given for wire, given in zip(wiring.arguments, arguments, strict=True)}
         functions = {
             name: functools.partial(self._call_function, body, mutant)
@@ -124,7 +125,9 @@ class Trial:
             values.update(zip([wire.name for wire in node.outputs], outputs, strict=True))
         return values
 
-    def _call_function(self, body: Wiring, mutant: Mutant | None, *arguments: Any) -> list[Any]:
+    def _call_function(
+        self, body: Wiring, mutant: Mutant | None, *arguments: np.ndarray
+    ) -> list[np.ndarray]:
         values = self._evaluate(body, mutant, arguments)
         return [values[wire.name] for wire in body.results]
 
@@ -134,8 +137,9 @@ class Trial:
         return self._arrays[id(node)].copy()
 
 
-def _typed(outputs: Any, node: WiredNode) -> list[Any]:
-    listed = outputs if isinstance(outputs, list) else [outputs]
+def _typed(outputs: ArrayLike, node: WiredNode) -> list[np.ndarray]:
+    # A tensor list is neither an array nor like one.
+    listed: list[Any] = outputs if isinstance(outputs, list) else [outputs]
     return [
         array
         if wire.dtype == "variant"

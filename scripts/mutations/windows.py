@@ -1,13 +1,12 @@
 """Wrong convolutions, pools, resizes and other image kernels."""
 
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 from numpy import where
 
-from .call import Call, run_op
+from .call import Call, Outputs, run_op
 from .mutant import (
-    Formula,
     Kernel,
     attribute,
     forced,
@@ -26,10 +25,12 @@ def is_same(call: Call) -> bool:
     return call["padding"] == "SAME" and call["data_format"].endswith("C")
 
 
-def padded_by_hand(split: Formula, value: float = 0, dilate: bool = True) -> Kernel:
+def padded_by_hand(
+    split: Callable[[int, int], tuple[int, int]], value: float = 0, dilate: bool = True
+) -> Kernel:
     """SAME as a Pad and VALID. `split` takes the total padding and the window's size."""
 
-    def run(call: Call) -> Any:
+    def run(call: Call) -> Outputs:
         x = call[0]
         window = np.array(call["ksize"][1:-1] if "Pool" in call.op else call[1].shape[:-2])
         if dilate and "dilations" in call.attributes:
@@ -46,7 +47,7 @@ def evenly(total: int, window: int) -> tuple[int, int]:
     return total // 2, total - total // 2
 
 
-def _extra_first(call: Call) -> Any:
+def _extra_first(call: Call) -> Outputs:
     """Mirroring the input, the filter and the output moves SAME's extra cell to the front."""
     axes = tuple(range(1, call[0].ndim - 1))
     if "Pool" not in call.op:
@@ -58,10 +59,10 @@ def _square(values: list[int]) -> list[int]:
     return [1, *[values[1]] * (len(values) - 2), 1] if values[-1] == 1 else values
 
 
-def nearest(coordinate: Formula) -> Kernel:
+def nearest(coordinate: Callable[[np.ndarray, int, int], np.ndarray]) -> Kernel:
     """`coordinate` takes the output's indices, the old size and the new."""
 
-    def run(call: Call) -> Any:
+    def run(call: Call) -> Outputs:
         x = call[0]
         for axis, new in enumerate(call[1], 1):
             x = x.take(
@@ -76,12 +77,12 @@ def _is_legacy(call: Call) -> bool:
     return not call["align_corners"] and not call["half_pixel_centers"]
 
 
-def _just_inside(boxes: Any) -> Any:
+def _just_inside(boxes: np.ndarray) -> np.ndarray:
     return where(abs(boxes - boxes.clip(0, 1)) < 0.1, boxes.clip(0, 1), boxes)
 
 
-def _patches_by_channel(call: Call) -> Any:
-    out = call.run()
+def _patches_by_channel(call: Call) -> Outputs:
+    out = call.array()
     return out.reshape(*out.shape[:3], -1, call[0].shape[3]).swapaxes(3, 4).reshape(out.shape)
 
 
@@ -253,7 +254,7 @@ MUTANTS = [
         "a crop of 1 is the corner",
         when(
             lambda c: 1 in c[3],
-            lambda c: c.having(3, np.maximum(c[3], 2)).run()[:, : c[3][0], : c[3][1]],
+            lambda c: c.having(3, np.maximum(c[3], 2)).array()[:, : c[3][0], : c[3][1]],
         ),
     ),
     *wrong(

@@ -1,7 +1,6 @@
 """Tensor lists and tensor arrays, each op in the shortest chain that shows it."""
 
 from collections.abc import Callable
-from typing import Any
 
 from persistor.suite.accuracy import (
     summed,
@@ -23,6 +22,7 @@ from persistor.suite.dtypes import (
 from persistor.suite.edges import Edge
 from persistor.suite.expressions import (
     Argument,
+    Attribute,
     Function,
     Node,
     Operand,
@@ -46,7 +46,7 @@ def _list(rows: Values | None = None) -> Node:
     return Node("TensorListFromTensor", rows or data(4, 3), [3])
 
 
-def _stacked(handle: Operand, **attributes: Any) -> Node:
+def _stacked(handle: Operand, **attributes: Attribute) -> Node:
     return Node("TensorListStack", handle, [3], **attributes)
 
 
@@ -54,7 +54,7 @@ def _reserved(count: int) -> Node:
     return Node("TensorListReserve", [3], count)
 
 
-def _set(handle: Operand, index: int, **attributes: Any) -> Node:
+def _set(handle: Operand, index: int, **attributes: Attribute) -> Node:
     return Node("TensorListSetItem", handle, fed(index), data(3), **attributes)
 
 
@@ -97,7 +97,7 @@ def _collected_in_loop() -> Node:
     return _stacked(Node("While", start, cond=goes_on, body=body).output(3))
 
 
-def _array(size: int = 3, **attributes: Any) -> Node:
+def _array(size: int = 3, /, **attributes: Attribute) -> Node:
     return Node("TensorArrayV3", size, **attributes)
 
 
@@ -107,11 +107,13 @@ def _filled(array: Node, *indices: int) -> Node:
     )
 
 
-def _gathered(array: Node, flow: Operand, *indices: int, **attributes: Any) -> Node:
+def _gathered(array: Node, flow: Operand, *indices: int, **attributes: Attribute) -> Node:
     return Node("TensorArrayGatherV3", array, list(indices), flow, **attributes)
 
 
-def _scattered_and_gathered(element_shape: list[int] | None = None, **attributes: Any) -> Node:
+def _scattered_and_gathered(
+    element_shape: list[int] | None = None, **attributes: Attribute
+) -> Node:
     array = _array(element_shape=element_shape, **attributes)
     return _gathered(array, _filled(array, 2, 0, 1), 1, 2, element_shape=element_shape)
 
@@ -127,13 +129,13 @@ def _written_and_gathered(array: Node, *indices: int) -> Node:
     return _gathered(array, _written(array, *indices), 0, 1, 2)
 
 
-def _read(*indices: int, **attributes: Any) -> tuple[Node, ...]:
+def _read(*indices: int, **attributes: Attribute) -> tuple[Node, ...]:
     array = _array(**attributes)
     flow = _filled(array, 2, 0, 1)
     return tuple(Node("TensorArrayReadV3", array, fed(index), flow) for index in indices)
 
 
-def _size(*written: int, **attributes: Any) -> Node:
+def _size(*written: int, **attributes: Attribute) -> Node:
     array = _array(**attributes)
     return Node("TensorArraySizeV3", array, _written(array, *written))
 
@@ -152,8 +154,8 @@ def _second_block() -> Node:
 
 def _closed() -> Node:
     (item,) = _read(1)
-    return Node(
-        "Identity", item, after=(Node("TensorArrayCloseV3", item.operands[0], after=(item,)),)
+    return Node("Identity", item).waiting_for(
+        Node("TensorArrayCloseV3", item.operands[0]).waiting_for(item)
     )
 
 

@@ -1,13 +1,14 @@
 """Branches, loops and calls: the functional ops, and TensorFlow 1's frames."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypedDict, Unpack
 
 from persistor.suite.accuracy import (
     ROUNDED,
     summed,
 )
 from persistor.suite.definitions import (
+    CaseOptions,
     Definition,
     Variation,
     case,
@@ -25,6 +26,7 @@ from persistor.suite.dtypes import (
 from persistor.suite.edges import Edge
 from persistor.suite.expressions import (
     Argument,
+    Attribute,
     Attributes,
     BackEdge,
     Function,
@@ -55,12 +57,24 @@ _DIFFERENCE = Function("difference", (_a, _b), (Node("Sub", _a, _b),))
 _PRODUCT = Function("product", (_a, _b), (Node("Mul", _a, _b),))
 _LOGARITHM = Function("logarithm", (_a, _b), (Node("Log", _a),))
 _JOINED = Function("joined", (_a, _b), (Node("ConcatV2", (_a, _b), 0),))
-_ARITHMETIC: Attributes = {"then_branch": _DIFFERENCE, "else_branch": _PRODUCT}
+
+
+class _Branches(TypedDict):
+    then_branch: Function
+    else_branch: Function
+
+
+_ARITHMETIC: _Branches = {"then_branch": _DIFFERENCE, "else_branch": _PRODUCT}
 
 _STATE = (_count, _limit, _a, _b)
 _BELOW_LIMIT = Function("below_limit", _STATE, (Node("Less", _count, _limit),))
 _A_BELOW_B = Function("a_below_b", (_a, _b), (Node("Less", _a, _b),))
 _DOUBLED = Function("doubled", (_a, _b), (Node("AddV2", _a, _a), *_passed(_b)))
+
+
+class _LoopOptions(CaseOptions, total=False):
+    output_shapes: list[list[int]]
+    parallel_iterations: int
 
 
 def _loop(
@@ -69,7 +83,7 @@ def _loop(
     next_a: Operand,
     next_b: Operand,
     start: tuple[Values, Values] | None = None,
-    **options: Any,
+    **options: Unpack[_LoopOptions],
 ) -> Variation:
     body = Function(name, _STATE, (Node("AddV2", _count, 1), *_passed(_limit, next_a, next_b)))
     state = (const(0, "int32"), fed(steps, "int32"), *(start or (small(2, 3), small(2, 3))))
@@ -187,7 +201,7 @@ def _third_of_three() -> Node:
 
 
 def _frame(
-    steps: int, x: Values, step: Callable[[Operand, Operand], Node], **attributes: Any
+    steps: int, x: Values, step: Callable[[Operand, Operand], Node], **attributes: Attribute
 ) -> tuple[Node, Node]:
     """`tf.while_loop` as TensorFlow 1 wrote it. `step` gets the value and a loop constant."""
 

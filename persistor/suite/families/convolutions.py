@@ -12,9 +12,6 @@ from persistor.suite.definitions import (
 )
 from persistor.suite.dtypes import WIDE_INTEGERS
 from persistor.suite.edges import Edge
-from persistor.suite.expressions import (
-    Attributes,
-)
 from persistor.suite.values import (
     INF,
     NAN,
@@ -37,13 +34,14 @@ from persistor.suite.windows import (
     STRIDED_AND_DILATED,
     UNEQUAL_STRIDES,
     VOLUMES,
+    Placement,
     Window,
 )
 
 _SUM = summed(4)
 _PLANES = (*EQUAL_STRIDES, *UNEQUAL_STRIDES, *EXPLICIT)
-_SAME: Attributes = {"strides": [1, 1, 1, 1], "padding": "SAME"}
-_VALID: Attributes = {"strides": [1, 1, 1, 1], "padding": "VALID"}
+_SAME: Placement = {"strides": [1, 1, 1, 1], "padding": "SAME"}
+_VALID: Placement = {"strides": [1, 1, 1, 1], "padding": "VALID"}
 _ONE_NAN_ONE_INFINITY = fed([[[[NAN], [1.0], [2.0], [-1.0], [INF], [3.0]]]])
 
 

@@ -1,6 +1,6 @@
 """Non-maximum suppression."""
 
-from typing import Any
+from typing import TypedDict, Unpack
 
 from persistor.suite.accuracy import (
     FUNCTION,
@@ -115,12 +115,21 @@ def _padded(*rest: float) -> Variation:
         count = y.output(1 + len(rest))
         return Node("Slice", y, [0], [4]), Node("Shape", y), count
 
-    operands = (fed(_BOXES), fed(_SCORES), 6, 0.5, 0.0, *rest)
+    operands: tuple[Operand, ...] = (fed(_BOXES), fed(_SCORES), 6, 0.5, 0.0, *rest)
     return case("padded", *operands, pad_to_max_output_size=True, then=specified)
 
 
+class _CombinedAttributes(TypedDict, total=False):
+    clip_boxes: bool
+    pad_per_class: bool
+
+
 def _combined(
-    name: str, per_class: int, total: int, classes_share_boxes: bool = True, **options: Any
+    name: str,
+    per_class: int,
+    total: int,
+    classes_share_boxes: bool = True,
+    **options: Unpack[_CombinedAttributes],
 ) -> Variation:
     scaled = [[corner / 4 for corner in box] for box in _BOXES]
     others = [] if classes_share_boxes else [scaled[::-1]]

@@ -1,6 +1,6 @@
 """Ops that resize, crop, warp or recolour images."""
 
-from typing import Any
+from typing import TypedDict, Unpack
 
 from persistor.suite.accuracy import (
     EXACT,
@@ -8,6 +8,7 @@ from persistor.suite.accuracy import (
     summed,
 )
 from persistor.suite.definitions import (
+    CaseOptions,
     Definition,
     Variation,
     case,
@@ -18,9 +19,6 @@ from persistor.suite.dtypes import (
     INT64,
 )
 from persistor.suite.edges import Edge
-from persistor.suite.expressions import (
-    Attributes,
-)
 from persistor.suite.values import (
     Sampler,
     between,
@@ -32,7 +30,13 @@ from persistor.suite.values import (
     small,
 )
 
-_GRIDS: dict[str, Attributes] = {
+
+class _Grid(TypedDict, total=False):
+    align_corners: bool
+    half_pixel_centers: bool
+
+
+_GRIDS: dict[str, _Grid] = {
     "": {},
     "_align_corners": {"align_corners": True},
     "_half_pixel": {"half_pixel_centers": True},
@@ -84,7 +88,14 @@ def _resize(
     )
 
 
-def _crop(name: str, boxes: list[list[float]], size: list[int], **options: Any) -> Variation:
+class _CropOptions(CaseOptions, total=False):
+    method: str
+    extrapolation_value: float
+
+
+def _crop(
+    name: str, boxes: list[list[float]], size: list[int], **options: Unpack[_CropOptions]
+) -> Variation:
     images = fed([(1 + place) % 2 for place in range(len(boxes))])
     return case(name, small(2, 5, 6, 2), fed(boxes), images, size, **options)
 

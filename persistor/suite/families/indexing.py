@@ -1,6 +1,6 @@
 """Ops that pick or place values by index or by condition."""
 
-from typing import Any
+from typing import TypedDict, Unpack
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from persistor.suite.accuracy import (
 )
 from persistor.suite.definitions import (
     Definition,
+    DefinitionOptions,
     Variation,
     case,
     define,
@@ -26,9 +27,7 @@ from persistor.suite.dtypes import (
     without,
 )
 from persistor.suite.edges import Edge
-from persistor.suite.expressions import (
-    Attributes,
-)
+from persistor.suite.expressions import Operand
 from persistor.suite.references import Reference
 from persistor.suite.values import (
     INF,
@@ -45,8 +44,15 @@ from persistor.suite.values import (
 )
 
 _flags = between(0, 1)
-_IGNORED: Attributes = {"bad_indices_policy": "IGNORE", "edge": Edge.OUT_OF_RANGE}
-_GATHERS = {
+
+
+class _IndexPolicy(TypedDict, total=False):
+    bad_indices_policy: str
+    edge: Edge
+
+
+_IGNORED: _IndexPolicy = {"bad_indices_policy": "IGNORE", "edge": Edge.OUT_OF_RANGE}
+_GATHERS: dict[str, tuple[Operand, Operand]] = {
     "duplicates": (data(5, 3), fed([4, 0, 2, 4])),
     "matrix_of_indices": (data(5, 2), fed([[4, 0, 1], [2, 2, 3]])),
     "scalar_index": (data(4, 3), 2),
@@ -56,7 +62,9 @@ _GATHERS = {
 }
 
 
-def _gather(x: np.ndarray, indices: np.ndarray, axis: Any, batch_dims: int) -> np.ndarray:
+def _gather(
+    x: np.ndarray, indices: np.ndarray, axis: np.ndarray | int, batch_dims: int
+) -> np.ndarray:
     axis, batch_dims = int(axis) % x.ndim, batch_dims + (indices.ndim if batch_dims < 0 else 0)
     if not batch_dims:
         return np.take(x, indices, axis)
@@ -75,7 +83,9 @@ def _scattered(function: np.ufunc) -> Reference:
     return reference
 
 
-def _tensor_scatter(op: str, values: Sampler, *others: Variation, **options: Any) -> Definition:
+def _tensor_scatter(
+    op: str, values: Sampler, *others: Variation, **options: Unpack[DefinitionOptions]
+) -> Definition:
     return define(
         op,
         case("elements", values(3, 4), fed([[2, 1], [0, 3], [1, 0]]), values(3)),
@@ -142,8 +152,10 @@ def _select_rows(condition: np.ndarray, x: np.ndarray, y: np.ndarray) -> np.ndar
     return np.where(condition.T, x.T, y.T).T
 
 
-def _one_hot(indices: np.ndarray, depth: Any, on: Any, off: Any, axis: int) -> np.ndarray:
-    return np.moveaxis(np.where(indices[..., None] == np.arange(depth), on, off), -1, axis)
+def _one_hot(
+    indices: np.ndarray, depth: np.ndarray, on: np.ndarray, off: np.ndarray, axis: int
+) -> np.ndarray:
+    return np.moveaxis(np.where(indices[..., None] == np.arange(int(depth)), on, off), -1, axis)
 
 
 OPS = [

@@ -1,7 +1,5 @@
 """Ops that join, repeat or pad tensors, or move blocks of them between axes."""
 
-from typing import Any
-
 import numpy as np
 
 from persistor.suite.definitions import (
@@ -56,8 +54,8 @@ _CHANNELS_FIRST_CUBE = case(
 )
 
 
-def _mirror_pad(x: np.ndarray, paddings: np.ndarray, mode: Any) -> np.ndarray:
-    return np.pad(x, paddings, mode.lower())
+def _mirror_pad(x: np.ndarray, paddings: np.ndarray, mode: str) -> np.ndarray:
+    return np.pad(x, paddings, "reflect" if mode == "REFLECT" else "symmetric")
 
 
 OPS = [

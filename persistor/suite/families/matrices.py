@@ -1,6 +1,6 @@
 """Matrix products, factorisations and diagonals."""
 
-from typing import Any
+from typing import TypedDict, Unpack
 
 import numpy as np
 
@@ -24,7 +24,7 @@ from persistor.suite.dtypes import (
 )
 from persistor.suite.edges import Edge
 from persistor.suite.expressions import (
-    Attributes,
+    Attribute,
     Node,
     Operand,
 )
@@ -59,7 +59,14 @@ def _adjoint(x: np.ndarray, flag: bool) -> np.ndarray:
     return _transposed(x, flag).conj() if flag else x
 
 
-def _batched(ops: str | tuple[str, ...], *others: Variation, **attributes: Any) -> Definition:
+class _Types(TypedDict, total=False):
+    Tb: dict[str, Attribute]
+    Tout: dict[str, Attribute]
+
+
+def _batched(
+    ops: str | tuple[str, ...], *others: Variation, **attributes: Unpack[_Types]
+) -> Definition:
     return define(
         ops,
         case("values", small(2, 3, 4), unit(2, 4, 5), **attributes),
@@ -106,7 +113,7 @@ def _batched(ops: str | tuple[str, ...], *others: Variation, **attributes: Any) 
     )
 
 
-def _broadcasts(**attributes: Any) -> tuple[Variation, ...]:
+def _broadcasts(**attributes: Unpack[_Types]) -> tuple[Variation, ...]:
     return (
         case("broadcast_both", small(2, 1, 3, 4), unit(3, 4, 2), edge=Edge.BROADCAST, **attributes),
         case("broadcast_left", small(3, 4), unit(2, 4, 2), edge=Edge.BROADCAST, **attributes),
@@ -125,7 +132,7 @@ def _einsum(name: str, equation: str, *shapes: tuple[int, ...]) -> Variation:
     return case(name, tuple(small(*shape) for shape in shapes), equation=equation)
 
 
-def _band(x: np.ndarray, lower: Any, upper: Any) -> np.ndarray:
+def _band(x: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
     kept = x if lower < 0 else np.triu(x, -int(lower))
     return kept if upper < 0 else np.tril(kept, int(upper))
 
@@ -140,7 +147,7 @@ def _reconstructed(svd: Node) -> tuple[Operand, ...]:
     return svd.output(0), Node("MatMul", scaled, svd.output(2), transpose_b=True)
 
 
-_SAME_TYPES: Attributes = {
+_SAME_TYPES: _Types = {
     "Tb": {dtype: dtype for dtype in _NUMBERS},
     "Tout": {dtype: dtype for dtype in _NUMBERS} | {"int8": "int32", "uint8": "int32"},
 }

@@ -1,6 +1,6 @@
 """Biases, normalisations, softmax and the losses made from it."""
 
-from typing import Any
+from typing import TypedDict, Unpack
 
 import numpy as np
 
@@ -22,7 +22,6 @@ from persistor.suite.dtypes import (
 )
 from persistor.suite.edges import Edge
 from persistor.suite.expressions import (
-    Attributes,
     Node,
     Operand,
 )
@@ -52,7 +51,13 @@ _SHIFTED_ROWS = [
     [95.0, 0.0, -95.0],
 ]
 _tiny_variance = between(1e-6, 1e-4)
-_INFERENCE: Attributes = {"is_training": False}
+
+
+class _Mode(TypedDict):
+    is_training: bool
+
+
+_INFERENCE: _Mode = {"is_training": False}
 
 
 def _softmax(op: str, function: str, accuracy: Accuracy) -> Definition:
@@ -97,7 +102,13 @@ def _with_statistics(norm: Node) -> tuple[Operand, ...]:
     return tuple(norm.output(index) for index in range(3))
 
 
-def _batch_norm(ops: str | tuple[str, ...], *others: Variation, **types: Any) -> Definition:
+class _Types(TypedDict, total=False):
+    U: str
+
+
+def _batch_norm(
+    ops: str | tuple[str, ...], *others: Variation, **types: Unpack[_Types]
+) -> Definition:
     usual = _batch_norm_operands(2, 3, 4, 5, channels=5)
     sensitive = _batch_norm_operands(1, 2, 3, 4, channels=4, variance=_tiny_variance)
     untrained = (const(nonzero(3)), const(small(3)), const([]), const([]))

@@ -1,6 +1,6 @@
 """Ops that sort, search or compare sets."""
 
-from typing import Any
+from typing import Literal
 
 import numpy as np
 
@@ -41,26 +41,26 @@ _ascending = arranged(data, np.sort)
 _ANY_ORDER = Unordered("output", axis=-1, with_outputs=("output:1",))
 
 
-def _top_k(x: np.ndarray, k: Any) -> tuple[np.ndarray, np.ndarray]:
+def _top_k(x: np.ndarray, k: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     backwards = np.argsort(x[..., ::-1], axis=-1, kind="stable")[..., ::-1]
     indices = (x.shape[-1] - 1 - backwards)[..., : int(k)]
     return np.take_along_axis(x, indices, -1), indices
 
 
-def _unique(x: np.ndarray, axis: Any = None) -> tuple[np.ndarray, ...]:
+def _unique(x: np.ndarray, axis: np.ndarray | None = None) -> tuple[np.ndarray, ...]:
     along = None if axis is None or not axis.size else axis.item()
     values, first, inverse, counts = np.unique(x, True, True, True, axis=along)
     order = np.argsort(first)
     return np.take(values, order, along), np.argsort(order)[inverse.ravel()], counts[order]
 
 
-def _searched(side: Any) -> Reference:
+def _searched(side: Literal["left", "right"]) -> Reference:
     return lambda rows, values: np.stack(
         [np.searchsorted(*pair, side) for pair in zip(rows, values, strict=True)]
     )
 
 
-def _bound(op: str, side: str) -> Definition:
+def _bound(op: str, side: Literal["left", "right"]) -> Definition:
     return define(
         op,
         case("rows", _ascending(2, 6), data(2, 5)),

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 from persistor.suite.accuracy import (
     FUNCTION,
@@ -16,6 +15,7 @@ from persistor.suite.definitions import (
 )
 from persistor.suite.edges import Edge
 from persistor.suite.expressions import (
+    Attribute,
     Attributes,
     Node,
     Operand,
@@ -47,7 +47,7 @@ _ACTIVATIONS: dict[str, Callable[[Operand], Node]] = {
 }
 
 
-def _convolved(x: Operand = None, op: str = "Conv2D", **attributes: Any) -> Node:
+def _convolved(x: Operand | None = None, op: str = "Conv2D", **attributes: Attribute) -> Node:
     """Two channels become four."""
     weights = const(small(3, 3, 2, 4 if op == "Conv2D" else 2))
     return Node(op, x or small(1, 4, 5, 2), weights, **(_SAME | attributes))
@@ -64,7 +64,7 @@ def _normalised(x: Operand) -> Output:
     ).output(0)
 
 
-def _dense(**attributes: Any) -> Node:
+def _dense(**attributes: Attribute) -> Node:
     return Node("MatMul", small(3, 4), const(small(4, 4)), **attributes)
 
 

@@ -1,7 +1,7 @@
 """Pools."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import TypedDict, Unpack
 
 from persistor.suite.accuracy import (
     SHAPE_ONLY,
@@ -18,6 +18,7 @@ from persistor.suite.dtypes import (
     COMMON,
     FLOATS,
     WIDE_INTEGERS,
+    Dtypes,
 )
 from persistor.suite.expressions import (
     Attributes,
@@ -39,6 +40,7 @@ from persistor.suite.windows import (
     EXPLICIT,
     UNEQUAL_STRIDES,
     VOLUMES,
+    Padding,
     Window,
     channels_first,
 )
@@ -47,12 +49,28 @@ _PLANES = (*EQUAL_STRIDES, *UNEQUAL_STRIDES)
 _negative = between(-90, -1)
 _HALVING = Window("halving", (4, 6), (2, 2), "VALID", (2, 2))
 _PADDED = EQUAL_STRIDES[0]
-_PAIRS: Attributes = {"ksize": [1, 1, 2, 1], "strides": [1, 1, 2, 1], "padding": "VALID"}
-_PAIRS_IN_VOLUME: Attributes = _PAIRS | {"ksize": [1, 1, 1, 2, 1], "strides": [1, 1, 1, 2, 1]}
+
+
+class _Pool(Padding):
+    ksize: list[int]
+    strides: list[int]
+
+
+_PAIRS: _Pool = {"ksize": [1, 1, 2, 1], "strides": [1, 1, 2, 1], "padding": "VALID"}
+_PAIRS_IN_VOLUME: _Pool = _PAIRS | {"ksize": [1, 1, 1, 2, 1], "strides": [1, 1, 1, 2, 1]}
+
+
+class _PoolOptions(TypedDict, total=False):
+    on: Dtypes
+    include_batch_in_index: bool
 
 
 def _pool(
-    window: Window, values: Sampler = data, name: str = "", batch: int = 1, **options: Any
+    window: Window,
+    values: Sampler = data,
+    name: str = "",
+    batch: int = 1,
+    **options: Unpack[_PoolOptions],
 ) -> Variation:
     image = values(batch, *window.image, 2)
     return case(name or window.name, image, ksize=window.sizes, **window.options, **options)
@@ -69,26 +87,37 @@ def _channels_first(window: Window) -> Iterator[Variation]:
 
 
 def _pool_with_operands(
-    window: Window, values: Sampler = data, name: str = "", batch: int = 1, **options: Any
+    window: Window,
+    values: Sampler = data,
+    name: str = "",
+    batch: int = 1,
+    **options: Unpack[_PoolOptions],
 ) -> Variation:
-    options |= window.options
-    strides = options.pop("strides")
+    operands = (values(batch, *window.image, 2), window.sizes, window.strides)
     return case(
-        name or window.name, values(batch, *window.image, 2), window.sizes, strides, **options
+        name or window.name, *operands, edge=window.edges, **window.padding_attributes, **options
     )
 
 
 def _unpooled(window: Window) -> Variation:
     image = data(1, *window.image, 2)
-    attributes: Attributes = window.options | {"ksize": window.sizes}
-    edges = attributes.pop("edge")
+    attributes: _Pool = {
+        "ksize": window.sizes,
+        "strides": window.strides,
+        **window.padding_attributes,
+    }
     operands = (image, Node("MaxPool", image, **attributes), small(1, *window.output, 2))
-    return chain(window.name, Node("MaxPoolGrad", *operands, **attributes), edge=edges)
+    return chain(window.name, Node("MaxPoolGrad", *operands, **attributes), edge=window.edges)
 
 
 def _unpooled_channels_first() -> Iterator[Variation]:
     image, halving = data(1, 2, 4, 6), [1, 1, 2, 2]
-    attributes: Attributes = _PAIRS | {"ksize": halving, "strides": halving, "data_format": "NCHW"}
+    attributes: Attributes = {
+        "ksize": halving,
+        "strides": halving,
+        "padding": "VALID",
+        "data_format": "NCHW",
+    }
     operands = (image, Node("MaxPool", image, **attributes), small(1, 2, 2, 3))
     return needing_repair(chain("channels_first", Node("MaxPoolGrad", *operands, **attributes)))
 

@@ -1,6 +1,6 @@
 """Ops that simulate or undo quantisation."""
 
-from typing import Any
+from typing import TypedDict, Unpack
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from persistor.suite.dtypes import (
 from persistor.suite.edges import Edge
 from persistor.suite.expressions import (
     Node,
+    Operand,
 )
 from persistor.suite.values import (
     INF,
@@ -35,8 +36,16 @@ _quarters_off_steps = arranged(
     between(-40, 40), lambda x: (np.floor(x) * 5 + 0.25 + np.floor(x) % 2 / 2) / 32
 )
 _HALF_STEPS = fed([(step + 0.5) / 32 for step in (-4, -3, -2, -1, 0, 1, 2, 3)])
+
+
+class _RangeOptions(TypedDict, total=False):
+    narrow_range: bool
+    num_bits: int
+    edge: Edge
+
+
 # Name: values, least, most, attributes.
-_RANGES: dict[str, tuple[Values, float, float, dict[str, Any]]] = {
+_RANGES: dict[str, tuple[Values, float, float, _RangeOptions]] = {
     "eight_bits": (_quarters_off_steps(3, 7), -4.0, 3.96875, {}),
     "narrow_range": (_quarters_off_steps(3, 7), -3.96875, 3.96875, {"narrow_range": True}),
     "four_bits": (fed([-9.0, -3.3, -0.6, 0.1, 0.4, 1.9, 3.1, 9.0]), -4.0, 3.5, {"num_bits": 4}),
@@ -67,7 +76,15 @@ _CHANNEL_RANGES = ([-4.0, 0.0, -1.1], [3.5, 15.0, 6.4])
 _by_channel = fed([[-9.0, -1.0, -0.7], [0.6, 3.3, 0.1], [1.9, 7.8, 2.1], [9.0, 20.0, 9.0]])
 
 
-def _dequantize(name: str, quantised: str, least: Any, most: Any, **attributes: Any) -> Variation:
+class _Mode(TypedDict, total=False):
+    mode: str
+    narrow_range: bool
+    axis: int
+
+
+def _dequantize(
+    name: str, quantised: str, least: Operand, most: Operand, **attributes: Unpack[_Mode]
+) -> Variation:
     stored = quantised.removeprefix("q")
     values = Node("Bitcast", data(4, 3, dtype=stored), type=quantised)
     return case(name, values, least, most, **attributes)

@@ -1,6 +1,7 @@
 """Random ops. No importer shares TensorFlow's generators, so most cases hold only the shape."""
 
 from collections.abc import Callable
+from typing import TypedDict
 
 from persistor.suite.accuracy import (
     EXACT,
@@ -18,7 +19,6 @@ from persistor.suite.dtypes import (
 )
 from persistor.suite.edges import Edge
 from persistor.suite.expressions import (
-    Attributes,
     Node,
     Operand,
 )
@@ -30,7 +30,13 @@ from persistor.suite.values import (
     positive,
 )
 
-_SEEDS: Attributes = {"seed": 7, "seed2": 11}
+
+class _Seeds(TypedDict):
+    seed: int
+    seed2: int
+
+
+_SEEDS: _Seeds = {"seed": 7, "seed2": 11}
 
 
 def _within(low: float, high: float) -> Callable[[Node], Node]:

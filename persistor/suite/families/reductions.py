@@ -1,7 +1,6 @@
 """Ops that fold axes: sums, extremes, their places, and running totals."""
 
-from collections.abc import Callable
-from typing import Any
+from typing import Unpack
 
 import numpy as np
 
@@ -30,7 +29,7 @@ from persistor.suite.dtypes import (
     Dtypes,
 )
 from persistor.suite.edges import Edge
-from persistor.suite.references import Reference, truncated_mean
+from persistor.suite.references import ArrayFunction, Axes, Reference, truncated_mean
 from persistor.suite.values import (
     INF,
     NAN,
@@ -72,7 +71,7 @@ ONE_SIGN = (
 EMPTY_AXIS = case("empty_axis", data(3, 0), 1, on=(*COMMON, "bool"))
 
 
-def _over_axes(function: Callable[..., Any]) -> Reference:
+def _over_axes(function: ArrayFunction) -> Reference:
     def reference(x: np.ndarray, axes: np.ndarray, keep_dims: bool) -> np.ndarray:
         return function(x, axis=tuple(axes.ravel()), keepdims=keep_dims)
 
@@ -82,7 +81,7 @@ def _over_axes(function: Callable[..., Any]) -> Reference:
 def reduction(
     op: str,
     values: Sampler,
-    function: Callable[..., Any],
+    function: ArrayFunction,
     *others: Variation,
     accuracy: Accuracy = EXACT,
     dtypes: Dtypes = REAL,
@@ -112,12 +111,12 @@ def reduction(
     )
 
 
-def _norm(x: np.ndarray, **options: Any) -> np.ndarray:
+def _norm(x: np.ndarray, **options: Unpack[Axes]) -> np.ndarray:
     return np.sqrt(np.sum(np.abs(x * 1.0) ** 2, **options))
 
 
-def _extreme(op: str, function: Callable[..., Any], of_nothing: tuple[float, int]) -> Definition:
-    def fold(x: np.ndarray, **options: Any) -> np.ndarray:
+def _extreme(op: str, function: ArrayFunction, of_nothing: tuple[float, int]) -> Definition:
+    def fold(x: np.ndarray, **options: Unpack[Axes]) -> np.ndarray:
         if x.size:
             return function(x, **options)
         return function(x, **options, initial=of_nothing[0 if x.dtype.kind == "f" else 1])
@@ -135,7 +134,7 @@ def _extreme(op: str, function: Callable[..., Any], of_nothing: tuple[float, int
     )
 
 
-def _place(op: str, function: Callable[..., Any]) -> Definition:
+def _place(op: str, function: ArrayFunction) -> Definition:
     return define(
         op,
         case("middle_axis", data(3, 4, 5), 1, on=(*FLOATS, *INTEGERS)),

@@ -1,9 +1,9 @@
 """Ops that fold rows by a segment's id, and those that count."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from persistor.suite.accuracy import (
     EXACT,
@@ -24,7 +24,7 @@ from persistor.suite.dtypes import (
     WIDE_FLOATS,
 )
 from persistor.suite.edges import Edge
-from persistor.suite.references import Reference, truncated_mean
+from persistor.suite.references import ArrayFunction, Reference, truncated_mean
 from persistor.suite.values import (
     INF,
     NAN,
@@ -44,8 +44,8 @@ _negative = between(-9, -1)
 _NAN = fed([1.0, NAN, 2.0, 3.0])
 
 
-def _by_segment(fold: Callable[..., Any], empty: Callable[[np.dtype], Any]) -> Reference:
-    def reference(x: np.ndarray, ids: np.ndarray, count: Any = None) -> np.ndarray:
+def _by_segment(fold: ArrayFunction, empty: Callable[[np.dtype], ArrayLike]) -> Reference:
+    def reference(x: np.ndarray, ids: np.ndarray, count: np.ndarray | None = None) -> np.ndarray:
         groups = [x[ids == n] for n in range(ids.max() + 1 if count is None else count)]
         filler = np.full(x.shape[ids.ndim :], empty(x.dtype), x.dtype)
         return np.stack([fold(group, axis=0) if len(group) else filler for group in groups])
@@ -56,7 +56,7 @@ def _by_segment(fold: Callable[..., Any], empty: Callable[[np.dtype], Any]) -> R
 def _sorted(
     op: str,
     values: Sampler,
-    fold: Callable[..., Any],
+    fold: ArrayFunction,
     empty: int,
     accuracy: Accuracy,
     *others: Variation,
@@ -130,8 +130,8 @@ def _sparse(ops: tuple[str, ...], *count: int) -> Definition:
     )
 
 
-def _bincount(values: np.ndarray, size: Any, weights: np.ndarray) -> np.ndarray:
-    bins = values.ravel() == np.arange(size)[:, None]
+def _bincount(values: np.ndarray, size: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    bins = values.ravel() == np.arange(int(size))[:, None]
     return np.where(bins, weights.ravel() if weights.size else 1, 0).sum(axis=1)
 
 

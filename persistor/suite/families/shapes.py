@@ -1,7 +1,5 @@
 """Ops that read, make or change a shape, and those that pass a tensor on."""
 
-from typing import Any
-
 import numpy as np
 
 from persistor.suite.accuracy import (
@@ -64,7 +62,7 @@ def _passing(ops: str | tuple[str, ...], *others: Variation, dtypes: Dtypes = RE
     )
 
 
-def _measuring(op: str, reference: Reference, **options: Any) -> Definition:
+def _measuring(op: str, reference: Reference, uniform: bool = False) -> Definition:
     return define(
         op,
         case("values", data(2, 3, 5)),
@@ -73,7 +71,7 @@ def _measuring(op: str, reference: Reference, **options: Any) -> Definition:
         case("rank_6", data(2, 1, 3, 1, 2, 4)),
         case("not_finite", not_finite(3, 4)),
         reference=reference,
-        **options,
+        uniform=uniform,
     )
 
 
@@ -156,20 +154,19 @@ OPS = [
         "NoOp",
         chain(
             "control_dependency",
-            Node("Neg", data(2, 3), after=(Node("NoOp", after=(Node("Abs", data(4)),)),)),
+            Node("Neg", data(2, 3)).waiting_for(Node("NoOp").waiting_for(Node("Abs", data(4)))),
         ),
         dtypes=FLOAT32,
     ),
     define(
         "Assert",
-        chain("holds", Node("Neg", data(2, 3), after=(Node("Assert", fed(True), (data(2),)),))),
+        chain("holds", Node("Neg", data(2, 3)).waiting_for(Node("Assert", fed(True), (data(2),)))),
         chain(
             "summarize",
             Node(
                 "Neg",
                 data(2, 3),
-                after=(Node("Assert", fed(True), (const("wrong", "string"),), summarize=1),),
-            ),
+            ).waiting_for(Node("Assert", fed(True), (const("wrong", "string"),), summarize=1)),
         ),
         dtypes=FLOAT32,
     ),

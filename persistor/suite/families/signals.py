@@ -1,8 +1,5 @@
 """Complex numbers, Fourier transforms and audio features."""
 
-from collections.abc import Callable
-from typing import Any
-
 import numpy as np
 
 from persistor.suite.accuracy import (
@@ -27,7 +24,7 @@ from persistor.suite.expressions import (
     Attributes,
     Node,
 )
-from persistor.suite.references import Reference
+from persistor.suite.references import ArrayFunction, Reference
 from persistor.suite.values import (
     data,
     fed,
@@ -56,7 +53,7 @@ def _part(op: str, reference: Reference, accuracy: Accuracy, *others: Variation)
     )
 
 
-def _complex_transform(op: str, rank: int, function: Callable[..., Any]) -> Definition:
+def _complex_transform(op: str, rank: int, function: ArrayFunction) -> Definition:
     return define(
         op,
         case("powers_of_two", small(2, *(2, 4, 8)[-rank:])),

@@ -1,7 +1,8 @@
 """Ops that cut, reverse or rotate a tensor."""
 
 from collections.abc import Callable
-from typing import Any
+from types import EllipsisType
+from typing import TypedDict
 
 import numpy as np
 
@@ -15,11 +16,9 @@ from persistor.suite.dtypes import (
     EVERY,
     REAL,
     STRING,
+    Dtypes,
 )
 from persistor.suite.edges import Edge
-from persistor.suite.expressions import (
-    Attributes,
-)
 from persistor.suite.values import (
     Values,
     data,
@@ -29,7 +28,24 @@ from persistor.suite.values import (
 _MOST = 2**31 - 1
 
 
-def _strided(name: str, x: Values, index: Any, **options: Any) -> Variation:
+_Index = int | slice | EllipsisType | None
+
+
+class _Masks(TypedDict):
+    begin_mask: int
+    end_mask: int
+    ellipsis_mask: int
+    new_axis_mask: int
+    shrink_axis_mask: int
+
+
+def _strided(
+    name: str,
+    x: Values,
+    index: _Index | tuple[_Index, ...],
+    on: Dtypes | None = None,
+    edge: tuple[Edge, ...] = (),
+) -> Variation:
     """The StridedSlice that `x[index]` makes. Bounds that a mask overrides are made wrong."""
     items = index if isinstance(index, tuple) else (index,)
     bounds = [
@@ -41,21 +57,21 @@ def _strided(name: str, x: Values, index: Any, **options: Any) -> Variation:
         for item in items
     ]
 
-    def mask(holds: Callable[[Any], bool]) -> int:
+    def mask(holds: Callable[[_Index], bool]) -> int:
         return sum(1 << place for place, item in enumerate(items) if holds(item))
 
-    masks: Attributes = {
+    masks: _Masks = {
         "begin_mask": mask(lambda item: isinstance(item, slice) and item.start is None),
         "end_mask": mask(lambda item: isinstance(item, slice) and item.stop is None),
         "ellipsis_mask": mask(lambda item: item is Ellipsis),
         "new_axis_mask": mask(lambda item: item is None),
         "shrink_axis_mask": mask(lambda item: isinstance(item, int)),
     }
-    edges = (*options.pop("edge", ()), *([Edge.MASKS] if any(masks.values()) else []))
+    edges = (*edge, *([Edge.MASKS] if any(masks.values()) else []))
     begin = [1 if bound.start is None else bound.start for bound in bounds]
     end = [1 if bound.stop is None else bound.stop for bound in bounds]
     strides = [bound.step or 1 for bound in bounds]
-    return case(name, x, begin, end, strides, edge=edges, **masks, **options)
+    return case(name, x, begin, end, strides, on=on, edge=edges, **masks)
 
 
 def _strided_slice(
@@ -69,7 +85,7 @@ def _strided_slice(
     new_axis_mask: int,
     shrink_axis_mask: int,
 ) -> np.ndarray:
-    def item(place: int) -> Any:
+    def item(place: int) -> _Index:
         bit = 1 << place
         if ellipsis_mask & bit:
             return Ellipsis

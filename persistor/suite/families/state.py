@@ -1,7 +1,5 @@
 """Lookup tables and variables, which each graph fills for itself through a control dependency."""
 
-from typing import Any
-
 from persistor.suite.definitions import (
     Definition,
     chain,
@@ -15,9 +13,11 @@ from persistor.suite.dtypes import (
 )
 from persistor.suite.edges import Edge
 from persistor.suite.expressions import (
+    Attribute,
     Node,
 )
 from persistor.suite.values import (
+    Written,
     const,
     data,
     fed,
@@ -25,11 +25,11 @@ from persistor.suite.values import (
     small,
 )
 
-_KEYS: dict[str, list[Any]] = {
+_KEYS: dict[str, Written] = {
     "string": ["oak", "Ash", "elm", "fir tree"],
     "int64": [7, -2, 2**40 + 7, 0],
 }
-_QUERIES: dict[str, list[Any]] = {
+_QUERIES: dict[str, Written] = {
     "string": [["elm", "ash", "oak"], ["fir tree", "", "elm"]],
     "int64": [[0, 3, 7], [2**40 + 7, -2, 2**32 + 7]],
 }
@@ -44,7 +44,9 @@ def _table(op: str, filler: str, key: str) -> tuple[Node, Node]:
 def _found(op: str, filler: str, key: str) -> Node:
     table, filled = _table(op, filler, key)
     finder = "LookupTableFindV2" if op.endswith("V2") else "LookupTableFind"
-    return Node(finder, table, fed(_QUERIES[key], key), const(positive(), OF_CASE), after=(filled,))
+    return Node(finder, table, fed(_QUERIES[key], key), const(positive(), OF_CASE)).waiting_for(
+        filled
+    )
 
 
 def _lookups(ops: str | tuple[str, ...], table: str, filler: str) -> Definition:
@@ -68,19 +70,19 @@ def _lookups(ops: str | tuple[str, ...], table: str, filler: str) -> Definition:
 
 def _size(op: str, table_op: str, filler: str) -> Definition:
     table, filled = _table(table_op, filler, "string")
-    size = Node(op, table, after=(filled,))
+    size = Node(op, table).waiting_for(filled)
     return define(op, chain("four_keys", Node("AddV2", size, data(3))), dtypes=INT64)
 
 
 def _inserted_twice() -> Node:
     table, filled = _table("MutableHashTableV2", "LookupTableInsertV2", "int64")
     keys, values = const([3, 7], "int64"), const(data(2), OF_CASE)
-    again = Node("LookupTableInsertV2", table, keys, values, after=(filled,))
+    again = Node("LookupTableInsertV2", table, keys, values).waiting_for(filled)
     queries = fed(_QUERIES["int64"], "int64")
-    return Node("LookupTableFindV2", table, queries, const(positive(), OF_CASE), after=(again,))
+    return Node("LookupTableFindV2", table, queries, const(positive(), OF_CASE)).waiting_for(again)
 
 
-def _assigned(shape: list[int], **attributes: Any) -> Node:
+def _assigned(shape: list[int], **attributes: Attribute) -> Node:
     return Node("Assign", Node("VariableV2", shape=shape), small(2, 3), **attributes)
 
 

@@ -1,6 +1,6 @@
 """Ops on text."""
 
-from typing import Any
+from typing import TypedDict, Unpack
 
 from persistor.suite.definitions import (
     Definition,
@@ -15,9 +15,6 @@ from persistor.suite.dtypes import (
     STRING,
 )
 from persistor.suite.edges import Edge
-from persistor.suite.expressions import (
-    Attributes,
-)
 from persistor.suite.values import (
     data,
     fed,
@@ -28,12 +25,21 @@ _MIXED_CASE = ["Hello World", "MiXeD 123", "", "ÉCOLE été"]
 _NUMBERS = fed([0.5, -12.25, 1234.0625, 0.0])
 
 
-def _on_text(ops: str | tuple[str, ...], *variations: Variation, **options: Any) -> Definition:
-    return define(ops, *variations, dtypes=STRING, **options)
+def _on_text(ops: str | tuple[str, ...], *variations: Variation) -> Definition:
+    return define(ops, *variations, dtypes=STRING)
 
 
-def _ngrams(name: str, **attributes: Any) -> Variation:
-    plain: Attributes = {
+class _NGramAttributes(TypedDict, total=False):
+    separator: str
+    ngram_widths: list[int]
+    left_pad: str
+    right_pad: str
+    pad_width: int
+    preserve_short_sequences: bool
+
+
+def _ngrams(name: str, **attributes: Unpack[_NGramAttributes]) -> Variation:
+    plain: _NGramAttributes = {
         "separator": " ",
         "ngram_widths": [2],
         "left_pad": "",
