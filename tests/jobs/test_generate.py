@@ -261,5 +261,5 @@ def test_the_real_command_prints_results_and_none_of_tensorflows_noise(generated
     done = subprocess.run(command, capture_output=True, text=True, env=plain)
     assert (done.returncode, done.stderr) == (0, "")
     assert done.stdout.splitlines()[0] == "updated     dense"
-    assert len(done.stdout.splitlines()) == 3
+    assert len(done.stdout.splitlines()) == 4
     assert tree("golden") == generated
