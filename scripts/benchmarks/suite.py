@@ -27,7 +27,6 @@ def measure(scratch: Path) -> list[Row]:
         lambda: write(1),
         lambda: write(2),
         lambda: run(stock("run_graphs", "cases.pickle"), scratch),
-        rounds=1,
     )
     modules: list[str] = []
     [again] = seconds(

@@ -75,11 +75,12 @@ def generate_one(request: GenerateRequest) -> Result:
     form = Form(recipe.is_binary, shares_graph=recipe.case is not None)
     graphs_before = set(shared_graphs(folder.parent)) if recipe.case else set()
     store.put(recipe.name, fixture, new.provenance, extra_files, form)
-    large = _large_files(folder, graphs_before)
+    # The suite's cases are small, and hold complex values and odd strings on purpose.
+    is_users = not isinstance(recipe.model, ReadyMade)
+    large = _large_files(folder, graphs_before) if is_users else ()
     download = sources.download.warnings if sources.download else ()
-    # The suite holds complex values and odd strings on purpose.
-    is_for_java = recipe.store_graph and not isinstance(recipe.model, ReadyMade)
-    java = java_warnings(fixture) if is_for_java and not recipe.is_binary else ()
+    is_for_java = is_users and recipe.store_graph and not recipe.is_binary
+    java = java_warnings(fixture) if is_for_java else ()
     return replace(
         result,
         warnings=(*download, *new.provenance.warnings, *new.provenance.weaknesses, *java, *large),
