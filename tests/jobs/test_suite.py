@@ -45,6 +45,12 @@ def test_each_case_is_an_ordinary_fixture_and_a_rerun_loads_no_tensorflow(persis
     assert tree("s") == before
 
 
+def test_cases_whose_values_are_open_replay_clean(persistor):
+    assert persistor("suite", "Empty", "Random*", "-o", "s").status == 0
+    assert persistor("replay", "s", "--strict").status == 0
+    assert not load_fixture("s/Empty/float32_not_initialised").predictions["output"].any()
+
+
 def test_dtypes_and_a_model_narrow_the_suite(persistor):
     save_dense()
     names = listed(persistor, "--like", "dense.pb", "--dtypes", "float16,float64")

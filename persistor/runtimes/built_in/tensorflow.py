@@ -4,7 +4,7 @@ from persistor.errors import FixtureError
 from persistor.execution.intermediates import fetch_live
 from persistor.execution.pieces import Piece
 from persistor.execution.session import GraphRunner
-from persistor.fixtures.fixture import Fixture
+from persistor.fixtures.fixture import Fixture, tolerance_of
 from persistor.graphdef.effects import is_random
 from persistor.graphdef.known_reasons import known_reason
 from persistor.graphdef.tensorflow import GraphDef
@@ -52,7 +52,8 @@ def _refuse_uninitialised(graph: GraphDef, fixture: Fixture) -> None:
     for node in graph.node:
         if node.op == "Empty" and is_random(node):
             values = fixture.predictions.get(node.name)
-            if values is not None and values.size:
+            is_shape_only = tolerance_of(fixture, node.name).compare == "shape"
+            if values is not None and values.size and not is_shape_only:
                 raise FixtureError(known_reason(graph, [node.name], fixture.inputs))
 
 

@@ -2,12 +2,7 @@
 
 import numpy as np
 
-from persistor.suite.accuracy import (
-    ROUNDED,
-    SHAPE_ONLY,
-    Accuracy,
-    summed,
-)
+from persistor.suite.accuracy import ROUNDED, Accuracy, summed
 from persistor.suite.definitions import (
     Definition,
     Variation,
@@ -173,7 +168,8 @@ OPS = [
     define(
         "Empty",
         case("zeroed", fed([2, 3]), init=True),
-        case("not_initialised", fed([2, 3]), accuracy=SHAPE_ONLY),
+        # The memory itself would put other bytes into the golden on every run.
+        case("not_initialised", fed([2, 3]), then=lambda empty: Node("ZerosLike", empty)),
         uniform=True,
     ),
     _measuring("Shape", lambda x: np.array(x.shape)),

@@ -7,8 +7,12 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from persistor import Fixture
+from persistor.compare import Tolerance
 from persistor.downloads.stored_models import StoredModel
 from persistor.fixtures.early import read_early
+from persistor.fixtures.record import Provenance
+from persistor.fixtures.store import Store
 from persistor.models.replayable import load_replayable
 from tests.planted import write_fixture
 from tests.workspace import manifest, placeholder, save_dense, save_graph, set_line, write
@@ -142,3 +146,13 @@ def test_values_read_early_count_only_in_the_graphs_dtype_and_from_the_same_fold
     assert load_replayable(StoredModel(folder), early=early).fixture.inputs["x"] is fed
     write_fixture(folder, tf.negative, x=np.float32([2]))
     assert load_replayable(StoredModel(folder), early=early).fixture.inputs["x"] == 2
+
+
+@pytest.mark.parametrize(("compare", "status"), [("shape", "passed"), ("values", "error")])
+def test_uninitialised_memory_can_be_compared_by_its_shape_alone(persistor, compare, status):
+    with tf.Graph().as_default() as graph:
+        tf.raw_ops.Empty(shape=[2, 3], dtype=tf.float32, name="y")
+    data, tolerances = graph.as_graph_def().SerializeToString(), {"y": Tolerance(compare=compare)}
+    fixture = Fixture({}, {"y": np.ones((2, 3), "f4")}, graph=data, tolerances=tolerances)
+    Store(Path("tree").absolute()).put("empty", fixture, Provenance())
+    assert persistor("replay", "tree").statuses == {"empty": status}
