@@ -32,15 +32,15 @@ UNTRUSTED_PREFIXES = {
         *("DatasetToTFRecord", "ExperimentalDatasetToTFRecord", "CacheDataset", "DistributedSave"),
         *("SnapshotDataset", "SnapshotChunkDataset", "SnapshotNestedDataset"),
         *("DebugIdentity", "DebugNanCount", "DebugNumericSummary", "DumpTensor"),
-        *("CalibrationStatisticsSaver", "StoreMinibatchStatisticsInFdo"),
+        *("CalibrationStatisticsSaver", "StoreMinibatchStatisticsInFdo", "SerializeTRTResource"),
     ),
     SideEffect.CONNECTIONS: (
         *("Rpc", "TryRpc", "DataServiceDataset", "RegisterDataset", "RemoteCall"),
         *("SqlDataset", "ExperimentalSqlDataset"),
     ),
     SideEffect.FILE_SYSTEM: ("FileSystemSetConfiguration",),
-    # Its ops are bytes in a tensor, where none of them can be refused.
-    SideEffect.GIVEN_GRAPH: ("DatasetFromGraph",),
+    # Their ops are bytes in a tensor, an attribute or a file, where none of them can be refused.
+    SideEffect.GIVEN_GRAPH: ("DatasetFromGraph", "TRTEngineOp", "InitializeTRTResource"),
 }
 # TensorFlow calls these stateful, yet a run leaves nothing by them that the next would see.
 _FORGETFUL_PREFIXES = (

@@ -27,6 +27,7 @@ REGISTRY = {
 MAY_BE_ABSENT = {
     *("TryRpc", "CalibrationStatisticsSaver", "GlobalShuffleDataset", "DumpTensor"),
     *("StoreMinibatchStatisticsInFdo", "ListSnapshotChunksDataset"),
+    *("SerializeTRTResource", "InitializeTRTResource", "TRTEngineOp"),
 }
 # Stateful ops that need no guard of their own, by the reason.
 HARMLESS = {
@@ -46,7 +47,7 @@ HARMLESS = {
     "call functions, whose ops are judged in turn": "Case|_?If|_?While|RiscWhile|StatefulPart",
     "compute, check or print": (
         "Assert|CheckNumerics|CudnnRNN|DeepCopy|DeviceIndex|GuaranteeConst|Print|SyncDevice"
-        "|StatelessRandomGetAlg|_(Device)?(Arg|Retval)"
+        "|StatelessRandomGetAlg|_(Device)?(Arg|Retval)|CustomAggregator"
     ),
     "write through a writer whose creation needs trust": (
         "(Close|Flush)?SummaryWriter|Write.*Summary|ImportEvent"
@@ -55,7 +56,7 @@ HARMLESS = {
     "need an accelerator, a compiler or a cluster that the Session does not have": (
         ".*TPU|_?Xla|_?Nccl|Collective|AllToAll|CrossReplicaSum|(In|Out)feed|_?(Host)?(Send|Recv)$"
         "|ComputeDedupData|ConvertToCooTensor|GetMinibatch|GlobalIterId|UpdateTaskId"
-        "|WorkerHeartbeat"
+        "|WorkerHeartbeat|CreateTRTResourceHandle|GetCalibrationDataOp"
     ),
     "belong to TensorFlow's own tests": (
         "DevicePlacementOp|DtypeWithDefaultOp|GraphDefVersion|RequiresOlderGraphVersion|TestAttr"
@@ -107,7 +108,9 @@ def test_every_op_that_takes_a_path_or_an_address_is_guarded():
     ("op", "effect"),
     [
         ("CalibrationStatisticsSaver", "writes files"),
+        ("SerializeTRTResource", "writes files"),
         ("DatasetFromGraph", "runs a graph"),
+        ("TRTEngineOp", "runs a graph"),
         *((op, "opens connections") for op in ("Rpc", "RpcClient", "RpcServer", "RemoteCall")),
         *((op, "opens connections") for op in ("DataServiceDatasetV4", "RegisterDatasetV2")),
     ],
