@@ -138,7 +138,9 @@ def _explained(text: str, piece: Piece) -> PersistorError:
     if found := re.search(rf"{lacking}: (.*)", text):
         return UnsupportedError(*found[1].split(", "), reason="OpenVINO has no conversion")
     refusal = _REFUSAL.search(text)
-    if refusal and (failed := re.search(r"Conversion is failed for: (.*)", text)):
+    failed = re.search(r"Conversion is failed for: (.*)", text)
+    failed = failed or re.search(r"conversion is failed for (\w+) operation", text)  # In 2026.0.
+    if refusal and failed:
         return UnsupportedError(*failed[1].split(", "), reason=one_line(refusal[0]))
     if found := re.search(r"name '(.*?)'.*doesn't support (\w+) precision", text, re.DOTALL):
         ops = filter(None, [op_behind(found[1], piece.graph)])
