@@ -6,11 +6,16 @@ import textwrap
 from pathlib import Path
 
 import numpy as np
+import pytest
 import tensorflow as tf
 
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "persistor"]
 WEIGHTS = np.arange(12, dtype=np.float32).reshape(4, 3) / 7 - 0.6
+on_pinned_tensorflow = pytest.mark.skipif(
+    f"tensorflow=={tf.__version__}" not in (ROOT / "constraints.txt").read_text().split(),
+    reason="is about the kernels of the pinned TensorFlow",
+)
 
 
 def write(path, text):

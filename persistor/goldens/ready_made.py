@@ -16,9 +16,10 @@ from persistor.manifest.recipe import ReadyMade
 from persistor.tensors import Arrays
 
 
-def ready_made_golden(source: ReadyMade, origin: Origin) -> Golden:
+def ready_made_golden(source: ReadyMade, origin: Origin, *, alone: bool) -> Golden:
     recipe, outputs = origin.recipe, source.outputs()
-    piece, predictions = _computed_together(source.companions()).get(source, (None, None))
+    together = {} if alone else _computed_together(source.companions())
+    piece, predictions = together.get(source, (None, None))
     piece, repairs = piece or _piece(source), []
     graph, inputs = piece.graph, piece.inputs
     if predictions is None:

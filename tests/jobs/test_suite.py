@@ -1,11 +1,19 @@
 import json
+import os
 import shutil
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from persistor import load_fixture
+from persistor.fixtures.store import Store
+from persistor.jobs.generate.job import Generation, Permissions
+from persistor.jobs.options import JobOptions
+from persistor.jobs.suite import recipes_of
+from persistor.manifest.recipe import SuiteSelection
+from persistor.suite.recipes import _Catalogued
 from tests.workspace import manifest, plain_session, run_python, save_dense, set_line, tree
 
 CASE = "FloorDiv/int32_all_signs"
@@ -49,6 +57,25 @@ def test_cases_whose_values_are_open_replay_clean(persistor):
     assert persistor("suite", "Empty", "Random*", "-o", "s").status == 0
     assert persistor("replay", "s", "--strict").status == 0
     assert not load_fixture("s/Empty/float32_not_initialised").predictions["output"].any()
+
+
+@dataclass(frozen=True)
+class CrashesInFloat64(_Catalogued):
+    def graph(self):
+        return os.abort() if self.name.startswith("float64") else super().graph()
+
+    def companions(self):
+        return tuple(CrashesInFloat64(self.op, f"float{bits}_values") for bits in (32, 64))
+
+
+def test_a_case_that_crashes_tensorflow_costs_no_other_case_of_its_op(tmp_path):
+    _, recipes = recipes_of(SuiteSelection(("Relu6/float[36]?_values",)))
+    recipes = [replace(r, model=CrashesInFloat64(r.model.op, r.model.name)) for r in recipes]
+    results = Generation(Store(tmp_path / "s"), JobOptions(), Permissions()).run(recipes)
+    assert [(result.name, result.status) for result in sorted(results, key=lambda r: r.name)] == [
+        ("Relu6/float32_values", "created"),
+        ("Relu6/float64_values", "error"),
+    ]
 
 
 def test_dtypes_and_a_model_narrow_the_suite(persistor):

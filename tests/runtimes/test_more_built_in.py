@@ -17,6 +17,7 @@ from persistor.runtimes.protocol import NodeError
 from persistor.tensors import as_array
 from tests.planted import seeded, write_fixture
 from tests.shipped import installed
+from tests.workspace import on_pinned_tensorflow
 
 every_runtime = pytest.mark.parametrize("runtime", ["tfjs", "opencv", "xla"])
 
@@ -155,7 +156,12 @@ def test_tfjs_names_the_node_that_throws():
     [
         ("tfjs", "FloorDiv", lambda x: tf.math.floordiv(x, 0.3)),
         ("opencv", "Sub", lambda x: 2.0 - x),
-        ("xla", "EuclideanNorm", lambda x: tf.math.reduce_euclidean_norm(x, [])),
+        pytest.param(
+            "xla",
+            "EuclideanNorm",
+            lambda x: tf.math.reduce_euclidean_norm(x, []),
+            marks=on_pinned_tensorflow,
+        ),
     ],
 )
 def test_a_real_bug_is_found_at_its_op(tmp_path, runtime, op, build):

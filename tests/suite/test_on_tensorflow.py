@@ -11,6 +11,7 @@ from persistor.suite import cases_of, family_of, op_names
 from persistor.suite.registry import SNAPSHOT
 from scripts.check_suite import difference, faults, run
 from scripts.snapshot_ops import describe, used_ops
+from tests.workspace import on_pinned_tensorflow
 
 FAMILIES = sorted({family_of(op) for op in op_names()})
 
@@ -23,11 +24,13 @@ def graph_of(path):
     return tf.compat.v1.GraphDef.FromString(named(path).graph())
 
 
+@on_pinned_tensorflow
 def test_the_snapshot_is_what_the_registry_says():
     stale = "Run `python -m scripts.snapshot_ops`."
     assert json.loads(SNAPSHOT.read_bytes()) == {op: describe(op) for op in used_ops()}, stale
 
 
+@on_pinned_tensorflow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_cases_run_can_fail_and_agree_with_their_references(family):
     ops = [op for op in op_names() if family_of(op) == family]

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from persistor.atomic import recover
@@ -27,6 +27,7 @@ from persistor.manifest.recipe import ReadyMade, Recipe
 from persistor.results import Result, ResultKey, Results, Status
 from persistor.workers.bundles import QuickTask
 from persistor.workers.lanes import run_in_lanes
+from persistor.workers.running import run_tasks
 from persistor.workers.tasks import Task
 
 _STORED = (Status.CREATED, Status.UPDATED, Status.UNCHANGED)
@@ -48,6 +49,7 @@ class Generation:
         self._finder = SourceFinder(options.fetch)
         self._records_before: dict[str, Stamp | None] = {}
         self._entries: dict[str, str] = {}
+        self._retries: dict[ResultKey, Task] = {}
 
     def run(self, recipes: Iterable[Recipe], prune: Sequence[str] = ()) -> Results:
         store = self._store
@@ -57,9 +59,7 @@ class Generation:
         self._sweep(name.rpartition("/")[0] for name in prune)
         has_golden = False
         try:
-            steps = map(self._step, recipes)
-            job = run_in_lanes(steps, self._options.execution, self._entries)
-            with contextlib.closing(job) as results:
+            with contextlib.closing(self._results(recipes)) as results:
                 for result in results:
                     has_golden |= result.status in _STORED
                     yield result
@@ -77,6 +77,18 @@ class Generation:
             else:
                 status = Status.UPDATED if self._records_before[name] else Status.CREATED
                 yield Result(name, status, "stored just before the run was interrupted.")
+
+    def _results(self, recipes: Iterable[Recipe]) -> Results:
+        """A case that crashed is tried again alone, since a companion may have been the cause."""
+        execution, again = self._options.execution, []
+        job = run_in_lanes(map(self._step, recipes), execution, self._entries)
+        with contextlib.closing(job) as results:
+            for result in results:
+                if (retry := self._retries.pop(result.key, None)) and result.crashed:
+                    again.append(retry)
+                else:
+                    yield result
+        yield from run_tasks(again, execution)
 
     def _sweep(self, entries: Iterable[str]) -> None:
         for entry in filter(None, set(entries)):
@@ -122,9 +134,12 @@ class Generation:
             return could_not_start(recipe, error)
         request = GenerateRequest(recipe, sources, assessment, store, self._options, allowed.accept)
         key = ResultKey(recipe.name)
-        if isinstance(recipe.model, ReadyMade) and assessment.freshness is Freshness.MISSING:
-            # An op's cases are computed together, so one worker should get them all.
-            return QuickTask(key, request, recipe.place(), bundle=recipe.name.rpartition("/")[0])
+        if isinstance(recipe.model, ReadyMade):
+            self._retries[key] = Task(key, replace(request, alone=True), recipe.place())
+            if assessment.freshness is Freshness.MISSING:
+                # An op's cases are computed together, so one worker should get them all.
+                bundle = recipe.name.rpartition("/")[0]
+                return QuickTask(key, request, recipe.place(), bundle=bundle)
         return Task(key, request, recipe.place())
 
 

@@ -18,6 +18,8 @@ class GenerateRequest:
     store: Store
     options: JobOptions
     accept: bool
+    alone: bool = False
+    """Whether a ready-made graph runs without its companions."""
 
     def perform(self) -> Result:
         from persistor.jobs.generate.worker import generate_one

@@ -45,7 +45,7 @@ _NO_KNOWN_CAUSE = (
 def generate_one(request: GenerateRequest) -> Result:
     recipe, sources, assessment = request.recipe, request.sources, request.assessment
     store, accept = request.store, request.accept
-    new, extra_files = _compute(recipe, sources)
+    new, extra_files = _compute(recipe, sources, alone=request.alone)
     sources.refuse_replaced()
     if assessment.freshness in (Freshness.CURRENT, Freshness.OTHER_TOLERANCE):
         result = _compare_with_stored(request, new)
@@ -98,9 +98,9 @@ def _large_files(folder: Path, graphs_before: Collection[Path]) -> list[str]:
         return size_warnings(files)
 
 
-def _compute(recipe: Recipe, sources: Sources) -> tuple[Golden, dict[str, bytes]]:
+def _compute(recipe: Recipe, sources: Sources, *, alone: bool) -> tuple[Golden, dict[str, bytes]]:
     if isinstance(recipe.model, ReadyMade):
-        return ready_made_golden(recipe.model, Origin(recipe, sources)), {}
+        return ready_made_golden(recipe.model, Origin(recipe, sources), alone=alone), {}
     with open_recipe(recipe, sources) as model:
         names = output_names(recipe, model)
         outputs = list(names.values())
