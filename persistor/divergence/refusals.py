@@ -71,16 +71,18 @@ def refuses_any_graph(whole: Piece, trials: Trials) -> bool:
     """Whether what stops `whole` also stops the plainest graph, as with a broken command."""
     plain = _plain(whole)
     bare = Piece(prune(plain.graph, list(plain.inputs)), plain.inputs, list(plain.inputs))
-    return all(_fails_alike(piece, whole, trials) for piece in (plain, bare))
+    message = trials.run(whole).message
+    return all(trials.run(piece).message == message for piece in (plain, bare))
 
 
 def refused_input(whole: Piece, trials: Trials) -> Finding | None:
     """The first placeholder whose dtype or shape is enough to meet what stops `whole`."""
-    if _fails_alike(_plain(whole), whole, trials):
+    message = trials.run(whole).message
+    if trials.run(_plain(whole)).message == message:
         return None  # It may lack Identity.
     for node in (node for node in whole.graph.node if node.name in whole.inputs):
         piece = _handing_on(node, whole.inputs[node.name], whole.graph)
-        if _fails_alike(piece, whole, trials):
+        if trials.run(piece).message == message:
             return Finding(node, piece, node, "the input alone is enough", confirmed=True)
     return None
 
@@ -88,10 +90,6 @@ def refused_input(whole: Piece, trials: Trials) -> Finding | None:
 def _plain(like: Piece) -> Piece:
     values = np.zeros((1, 2, 2, 1), np.float32)
     return _handing_on(source_for("input", values, is_fed=True), values, like.graph)
-
-
-def _fails_alike(piece: Piece, whole: Piece, trials: Trials) -> bool:
-    return trials.run(piece).message == trials.run(whole).message
 
 
 def _computing_ops(whole: Piece) -> list[NodeDef]:
