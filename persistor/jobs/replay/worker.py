@@ -43,8 +43,16 @@ def locate(request: LocateRequest) -> Result:
     if result.crashed:
         result = with_evident_op(result, piece)
         result = result if request.replay.runtime.is_built_in else doubted(result)
-    extent = {"all_ops": options.all_ops, "all_wrong_ops": options.all_wrong_ops}
-    result = diagnosed(result, stored, piece, backend, options.tolerance, request.journal, **extent)
+    result = diagnosed(
+        result,
+        stored,
+        piece,
+        backend,
+        options.tolerance,
+        request.journal,
+        all_ops=options.all_ops,
+        all_wrong_ops=options.all_wrong_ops,
+    )
     return replace(result, status=Status.FAILED, crashed=False)
 
 
@@ -79,5 +87,12 @@ def replay_here(
     result = verdict(ResultKey(name, runtime="runtime"), stored, piece, backend, options)
     if backend.is_reference or not needs_search(result := doubted(result), all_ops=all_ops):
         return result
-    extent = {"all_ops": all_ops, "all_wrong_ops": all_wrong_ops}
-    return diagnosed(result, stored, piece, backend, options.tolerance, None, **extent)
+    return diagnosed(
+        result,
+        stored,
+        piece,
+        backend,
+        options.tolerance,
+        all_ops=all_ops,
+        all_wrong_ops=all_wrong_ops,
+    )
