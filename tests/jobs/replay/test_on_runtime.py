@@ -67,10 +67,10 @@ def test_runtime_gets_channels_first_as_it_is(published):
     seen = []
 
     def runtime(graph, inputs, outputs):
-        seen.extend(graph.node)
+        seen.append(graph)
         raise NotImplementedError
 
     replay_here("case", published / "graphs/Conv3DBackpropInputV2/NCDHW_VALID_float32", runtime)
-    conv = next(node for node in seen if node.op == "Conv3DBackpropInputV2")
+    [conv] = [node for node in seen[0].node if node.op == "Conv3DBackpropInputV2"]
     assert conv.attr["data_format"].s == b"NCDHW"
-    assert not any(node.op == "Transpose" for node in seen)
+    assert not any(node.op == "Transpose" for graph in seen for node in graph.node)
