@@ -7,6 +7,7 @@ import numpy as np
 from persistor.errors import ModelError, did_you_mean
 from persistor.execution.bulk_fetch import fetch_all
 from persistor.graphdef.consumers import Consumers
+from persistor.graphdef.graph import pre_order
 from persistor.graphdef.interface import numpy_dtype, value_outputs
 from persistor.graphdef.nodes import (
     data_inputs,
@@ -19,7 +20,6 @@ from persistor.graphdef.nodes import (
 )
 from persistor.graphdef.slicing import graph_of, unique_scope
 from persistor.graphdef.tensorflow import GraphDef, NodeDef, tf
-from persistor.graphdef.walks import pre_order
 from persistor.tensors import Arrays, matching, split_name
 
 IN_LOOP = "inside a while loop"

@@ -10,6 +10,7 @@ import numpy as np
 
 from persistor.errors import ModelError
 from persistor.execution.repairs import repair
+from persistor.graphdef.graph import as_graph
 from persistor.graphdef.interface import numpy_dtype
 from persistor.graphdef.outlines import open_for_weights
 from persistor.graphdef.tensorflow import (
@@ -77,7 +78,7 @@ class GraphRunner:
     """
 
     def __init__(self, graph: GraphDef, keep: Collection[str]) -> None:
-        self.graph = graph
+        self.graph = as_graph(graph)
         self.repairs: list[str] = []
         self._keep = keep
         self._weights: Arrays = {}

@@ -6,8 +6,8 @@ from typing import TypeVar
 import numpy as np
 
 from persistor.errors import ModelError
-from persistor.execution.pieces import Piece
 from persistor.execution.session import GraphRunner
+from persistor.execution.subgraphs import Subgraph
 from persistor.graphdef.nodes import op_definition
 from persistor.graphdef.tensorflow import GraphDef
 from persistor.tensors import Arrays
@@ -15,7 +15,7 @@ from persistor.tensors import Arrays
 Key = TypeVar("Key")
 
 
-def run_side_by_side(pieces: Mapping[Key, Piece]) -> dict[Key, Arrays]:
+def run_side_by_side(pieces: Mapping[Key, Subgraph]) -> dict[Key, Arrays]:
     """The outputs of those that can share a graph. None, if any of them fails or needs a repair."""
     version = max((piece.graph.versions.producer for piece in pieces.values()), default=0)
     sharing = {key: piece for key, piece in pieces.items() if _can_share(piece.graph, version)}

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
+from persistor.graphdef.graph import Graph, post_order
 from persistor.graphdef.naming import rename_nodes, renamed_edge
 from persistor.graphdef.nodes import (
     callees,
@@ -16,7 +17,6 @@ from persistor.graphdef.nodes import (
 )
 from persistor.graphdef.slicing import graph_of
 from persistor.graphdef.tensorflow import FunctionDef, GraphDef, NameAttrList, NodeDef
-from persistor.graphdef.walks import post_order
 
 # Hints for Grappler, placement and gradients. They hold UUIDs, counters or the thread settings.
 _PROCESS_ATTRS = frozenset(
@@ -54,7 +54,7 @@ def canonical(graph: GraphDef, outputs: Sequence[str], keep: Collection[str] = (
     tidy.versions.CopyFrom(graph.versions)
     tidy.node.extend(order)
     tidy.library.function.extend(functions)
-    return tidy
+    return Graph(tidy)
 
 
 def _stem(name: str) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from persistor.errors import listed
 from persistor.graphdef.functions import BRANCHES, Library
+from persistor.graphdef.graph import pre_order
 from persistor.graphdef.nodes import (
     all_nodes,
     attribute,
@@ -14,7 +15,6 @@ from persistor.graphdef.nodes import (
     source_node,
 )
 from persistor.graphdef.tensorflow import FunctionDef, GraphDef, NodeDef, tf
-from persistor.graphdef.walks import pre_order
 from persistor.tensors import plain_name
 
 # The inputs or attributes from which each op takes its paths.

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from persistor.errors import ModelError, did_you_mean
 from persistor.graphdef.attribute_hashes import hashed, node_hash
+from persistor.graphdef.graph import post_order
 from persistor.graphdef.interface import PIPELINE_OPS, PLACEHOLDERS
 from persistor.graphdef.nodes import (
     functions_by_name,
@@ -21,7 +22,6 @@ from persistor.graphdef.nodes import (
     output_types,
 )
 from persistor.graphdef.tensorflow import FunctionDef, GraphDef, NodeDef
-from persistor.graphdef.walks import post_order
 from persistor.tensors import plain_name, split_name
 
 MAX_CALL_DEPTH = 64

@@ -7,6 +7,7 @@ from typing import TypeVar
 from google.protobuf.message import Message
 
 from persistor.errors import ModelError
+from persistor.graphdef.graph import Graph, reachable
 from persistor.graphdef.nodes import (
     control_inputs,
     data_inputs,
@@ -17,7 +18,6 @@ from persistor.graphdef.nodes import (
 )
 from persistor.graphdef.slicing import unique_name
 from persistor.graphdef.tensorflow import DataType, FunctionDef, GraphDef, NodeDef, tf
-from persistor.graphdef.walks import reachable
 from persistor.tensors import join_name, plain_name, split_name
 
 Proto = TypeVar("Proto", bound=Message)
@@ -101,6 +101,7 @@ class Library:
 
 
 def copy_of(proto: Proto) -> Proto:
+    proto = getattr(proto, "proto", proto)
     copy = type(proto)()
     copy.CopyFrom(proto)
     return copy
@@ -127,7 +128,7 @@ def inline_calls(graph: GraphDef, skip: Collection[str] = ()) -> GraphDef:
     result = copy_of(graph)
     library = Library(result)
     if not library.functions:
-        return result
+        return Graph(result)
     nodes = inlined([copy_of(node) for node in graph.node], library, skip)
     del result.node[:]
     result.node.extend(nodes)
@@ -142,7 +143,7 @@ def inline_calls(graph: GraphDef, skip: Collection[str] = ()) -> GraphDef:
                     body.nodes = inlined(body.nodes, library)
                     library.set_body(reference.name, body)
                 nodes += body.nodes
-    return result
+    return Graph(result)
 
 
 def inlined(nodes: list[NodeDef], library: Library, skip: Collection[str] = ()) -> list[NodeDef]:

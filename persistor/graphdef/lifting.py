@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from persistor.fixtures.published import names_data
+from persistor.graphdef.graph import reachable
 from persistor.graphdef.interface import numpy_dtype
 from persistor.graphdef.nodes import (
     Port,
@@ -18,7 +19,6 @@ from persistor.graphdef.nodes import (
 )
 from persistor.graphdef.slicing import graph_of, placeholder_node
 from persistor.graphdef.tensorflow import GraphDef, NodeDef, tf
-from persistor.graphdef.walks import reachable
 from persistor.tensors import TensorSpec, as_array
 
 SHAPE_OPS = frozenset({"Shape", "ShapeN", "Size", "Rank", "TensorArraySizeV3", "TensorListLength"})

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from persistor.errors import ModelError
 from persistor.graphdef.functions import constant_node, copy_of
+from persistor.graphdef.graph import Graph
 from persistor.graphdef.interface import PLACEHOLDERS, tensor_spec
 from persistor.graphdef.nodes import nodes_by_name, output_types
 from persistor.graphdef.slicing import placeholder_node, rewire, unique_name
@@ -91,7 +92,7 @@ def expose(graph: GraphDef, inputs: Mapping[str, str], outputs: Mapping[str, str
         tensors = {index: renamed_edge(tensor, moved) for index, tensor in group.items()}
         sources = {index: fed.get(tensor, tensor) for index, tensor in tensors.items()}
         exposed.node.extend(_output_nodes(exposed, name, sources, taken))
-    return exposed
+    return Graph(exposed)
 
 
 def _refuse_impossible(

@@ -17,7 +17,6 @@ from persistor.graphdef.tensorflow import (
     registered_op,
     tf,
 )
-from persistor.graphdef.walks import post_order, reachable
 from persistor.tensors import Shape, plain_name, split_name
 
 MAX_PORTS = 1_000_000
@@ -67,6 +66,8 @@ def needed_nodes(
 
     The walk stops at the `fed` tensors, whose own nodes are left out unless they run as well.
     """
+    from persistor.graphdef.graph import post_order
+
     nodes = nodes_by_name(graph)
     stops = {plain_name(name) for name in fed}
 
@@ -103,6 +104,8 @@ def callees(node: NodeDef) -> list[str]:
 
 def called_functions(graph: GraphDef, nodes: Iterable[NodeDef]) -> list[FunctionDef]:
     """The functions of the graph's library that `nodes` call, at any depth."""
+    from persistor.graphdef.graph import reachable
+
     library = functions_by_name(graph)
     if not library:
         return []

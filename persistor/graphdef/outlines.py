@@ -13,6 +13,7 @@ import numpy as np
 from persistor.errors import ModelError
 from persistor.graphdef.attribute_hashes import STAND_IN_VERSION, stand_in_hash, values_hash
 from persistor.graphdef.functions import constant_node, copy_of, make_node
+from persistor.graphdef.graph import Graph
 from persistor.graphdef.nodes import constant_shape, shape_proto
 from persistor.graphdef.tensorflow import GraphDef, NodeDef, tf
 
@@ -74,7 +75,7 @@ def filled_in(graph: GraphDef) -> GraphDef:
     frozen = copy_of(graph)
     for node in _stand_ins(frozen):
         node.CopyFrom(constant_node(node.name, _values(node), node.attr["dtype"].type, node.input))
-    return frozen
+    return Graph(frozen)
 
 
 def _stand_ins(graph: GraphDef) -> Iterator[NodeDef]:

@@ -6,6 +6,7 @@ from google.protobuf import message, text_format
 
 from persistor.errors import ModelError
 from persistor.files import decode_text, refuse_placeholder_file
+from persistor.graphdef.graph import Graph
 from persistor.graphdef.other_formats import refuse_other_framework
 from persistor.graphdef.tensorflow import GraphDef
 
@@ -38,12 +39,12 @@ def read_graph(path: Path) -> tuple[GraphDef, bytes]:
     try:
         graph = GraphDef.FromString(data)
         if graph.node and all(node.name and node.op for node in graph.node):
-            return graph, data
+            return Graph(graph), data
     except message.DecodeError:
         pass
     _refuse_other_formats(path, data)
     graph = _parse_text(path, data)
-    return graph, graph_bytes(graph)
+    return Graph(graph), graph_bytes(graph)
 
 
 def _refuse_other_formats(path: Path, data: bytes) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Container, Iterable, Mapping
 
+from persistor.graphdef.graph import Graph
 from persistor.graphdef.nodes import (
     called_functions,
     needed_nodes,
@@ -51,7 +52,7 @@ def graph_of(nodes: Iterable[NodeDef], like: GraphDef) -> GraphDef:
     for node in graph.node:
         if has_lost_colocation(node, names):
             del node.attr["_class"]
-    return graph
+    return Graph(graph)
 
 
 def prune(graph: GraphDef, keep: Iterable[str]) -> GraphDef:

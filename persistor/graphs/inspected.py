@@ -14,7 +14,7 @@ from persistor.graphs.collection_export import exported_collections
 from persistor.models.graph import GraphModel
 from persistor.models.meta_files import checkpoint_prefix, is_saved_model, read_meta_graph
 from persistor.models.opening import open_model
-from persistor.models.protocol import Model, OpenOptions
+from persistor.models.protocol import Model, OpenOptions, open_options
 
 
 class Kind(StrEnum):
@@ -36,21 +36,6 @@ class Options(TypedDict, total=False):
     weights: str | os.PathLike[str] | None
     custom_objects: Mapping[str, object] | None
     trust: bool
-
-
-def open_options(keywords: Options) -> OpenOptions:
-    if unknown := sorted(set(keywords) - set(Options.__annotations__)):
-        raise TypeError(f"unexpected keyword argument '{unknown[0]}'")
-    tags, weights = keywords.get("tags"), keywords.get("weights")
-    if isinstance(tags, str):
-        tags = [tags]
-    return OpenOptions(
-        signature=keywords.get("signature"),
-        tags=None if tags is None else tuple(tags),
-        weights=None if weights is None else Path(weights),
-        custom_objects=keywords.get("custom_objects") or {},
-        trust=keywords.get("trust", False),
-    )
 
 
 @runtime_checkable
@@ -144,5 +129,5 @@ def reading(model: ModelLike, options: Options) -> Iterator[Source]:
     if isinstance(model, Source):
         yield model
         return
-    with contextlib.closing(Source(model, open_options(options))) as source:
+    with contextlib.closing(Source(model, open_options(**options))) as source:
         yield source

@@ -4,10 +4,10 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 
+from persistor.graphdef.graph import reachable
 from persistor.graphdef.interface import PIPELINE_OPS, input_specs, likely_outputs, value_outputs
 from persistor.graphdef.nodes import data_inputs, nodes_by_name, source_node
 from persistor.graphdef.tensorflow import GraphDef, MetaGraphDef, NodeDef
-from persistor.graphdef.walks import reachable
 from persistor.models.freezing.variables import VARIABLES
 from persistor.models.meta_files import collected
 from persistor.tensors import plain_name

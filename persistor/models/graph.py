@@ -7,6 +7,7 @@ from persistor.errors import ModelError, did_you_mean, listed
 from persistor.execution.intermediates import fetch_live, intermediate_names
 from persistor.execution.session import GraphRunner
 from persistor.graphdef.effects import leaves_state, random_nodes, refuse_untrusted
+from persistor.graphdef.graph import as_graph
 from persistor.graphdef.interface import input_specs, likely_outputs, tensor_spec
 from persistor.graphdef.nodes import nodes_by_name, output_types
 from persistor.graphdef.outlines import Weights
@@ -28,7 +29,7 @@ class GraphModel:
     def __init__(
         self, graph: GraphDef, label: str, options: OpenOptions, data: bytes | None = None
     ) -> None:
-        self.graph = graph
+        self.graph = as_graph(graph)
         self.label = label
         self.options = options
         self.weights = Weights() if options.outline else None

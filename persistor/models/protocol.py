@@ -1,6 +1,7 @@
 """What the jobs ask of a model, whatever its kind."""
 
-from collections.abc import Collection, Mapping, Sequence
+import os
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Protocol
 from persistor.tensors import Arrays, TensorSpec
 
 if TYPE_CHECKING:
-    from persistor.graphdef.tensorflow import GraphDef
+    from persistor.graphdef.graph import Graph
 
 
 class OptionalInput(TensorSpec):
@@ -28,6 +29,31 @@ class OpenOptions:
     """Whether `freeze` gives an outline, which leaves the weights out and cannot be stored."""
 
 
+def open_options(
+    *,
+    signature: str | None = None,
+    tags: str | Iterable[str] | None = None,
+    weights: str | os.PathLike[str] | None = None,
+    custom_objects: Mapping[str, object] | None = None,
+    trust: bool = False,
+    outline: bool = False,
+) -> OpenOptions:
+    """Converts model options as a user gives them: in Python, a manifest or a command line.
+
+    `tags=None` chooses a SavedModel's default graph, and `tags=[]` chooses its untagged graph.
+    """
+    if isinstance(tags, str):
+        tags = [tags] if tags else []
+    return OpenOptions(
+        signature=signature,
+        tags=None if tags is None else tuple(tags),
+        weights=Path(weights) if weights else None,
+        custom_objects=custom_objects or {},
+        trust=trust,
+        outline=outline,
+    )
+
+
 @dataclass(frozen=True)
 class Computed:
     """What a model computed. The texts go into fixture.json, so they hold no path."""
@@ -44,10 +70,15 @@ class Computed:
 
 @dataclass(frozen=True, eq=False)
 class FrozenGraph:
-    graph: "GraphDef"
+    graph: "Graph"
     """A self-contained GraphDef in which the fixture's tensor names are found."""
     data: bytes
     """The content of frozen_model.pb."""
+
+    def __post_init__(self) -> None:
+        from persistor.graphdef.graph import as_graph
+
+        object.__setattr__(self, "graph", as_graph(self.graph))
 
 
 class Model(Protocol):

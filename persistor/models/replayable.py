@@ -17,6 +17,7 @@ from persistor.fixtures.layout import Role
 from persistor.fixtures.published import Allowances, went_through_double
 from persistor.fixtures.stored import StoredTensor, damage_text, open_stored
 from persistor.graphdef.effects import refuse_untrusted
+from persistor.graphdef.graph import Graph, as_graph
 from persistor.graphdef.interface import numpy_dtype
 from persistor.graphdef.nodes import nodes_by_name, output_types
 from persistor.graphdef.serialising import read_graph
@@ -31,10 +32,13 @@ from persistor.tensors import Arrays, find_name, join_name, split_name
 class Replayable:
     fixture: Fixture
     """Under the graph's own names, in the graph's own dtypes."""
-    graph: GraphDef
+    graph: Graph
     allowances: Allowances
     damage: Sequence[str]
     warnings: tuple[str, ...]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "graph", as_graph(self.graph))
 
 
 def load_replayable(

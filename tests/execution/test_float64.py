@@ -8,7 +8,7 @@ import tensorflow as tf
 from persistor.compare import Tolerance, compare_tensor
 from persistor.execution.float64 import reference
 from persistor.execution.float64.verdict import judge_rounding
-from persistor.execution.pieces import Piece, on_tensorflow
+from persistor.execution.subgraphs import Subgraph, on_tensorflow
 
 HALF, BRAIN, TIGHT = np.float16, ml_dtypes.bfloat16, Tolerance(1e-7, 0)
 
@@ -26,7 +26,7 @@ def piece_of(build, *inputs):
     with tf.Graph().as_default() as graph:
         placeholders = [tf.compat.v1.placeholder(v.dtype, v.shape, name) for name, v in fed.items()]
         tf.identity(build(*placeholders), name="y")
-    return Piece(graph.as_graph_def(), fed, ["y"])
+    return Subgraph(graph.as_graph_def(), fed, ["y"])
 
 
 def judged(piece, actual, tolerance=TIGHT, golden=None):

@@ -1,15 +1,15 @@
 import numpy as np
 import tensorflow as tf
 
-from persistor.execution.pieces import Piece
 from persistor.execution.side_by_side import run_side_by_side
+from persistor.execution.subgraphs import Subgraph
 from tests.workspace import placeholder
 
 
 def piece(op, x):
     with tf.Graph().as_default() as graph:
         tf.identity(op(placeholder([None])), "y")
-    return Piece(graph.as_graph_def(), {"x": np.float32(x)}, ["y"])
+    return Subgraph(graph.as_graph_def(), {"x": np.float32(x)}, ["y"])
 
 
 def test_graphs_of_the_same_names_keep_their_own_values_and_a_stateful_one_is_left_out():

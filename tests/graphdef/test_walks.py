@@ -1,4 +1,4 @@
-from persistor.graphdef.walks import post_order, pre_order, reachable
+from persistor.graphdef.graph import post_order, pre_order, reachable
 
 DIAMOND_WITH_A_LOOP = {"a": "bc", "b": "d", "c": "d", "d": "a", "e": "a"}
 

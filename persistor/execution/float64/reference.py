@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from persistor.errors import ModelError, listed
 from persistor.execution.float64.noise import Noise
 from persistor.execution.float64.widening import RETYPINGS, WidenedGraph
-from persistor.execution.pieces import Piece
 from persistor.execution.session import GraphRunner, fault_text
+from persistor.execution.subgraphs import Subgraph
 from persistor.graphdef.effects import is_random
 from persistor.graphdef.nodes import all_nodes
 from persistor.graphdef.slicing import cut
@@ -25,7 +25,7 @@ _MOST_REFUSALS = 12
 class Float64Reference:
     """Raises a ModelError where the piece is too large, or cannot be made to run."""
 
-    def __init__(self, piece: Piece) -> None:
+    def __init__(self, piece: Subgraph) -> None:
         if piece.graph.ByteSize() > MOST_GRAPH_BYTES:
             raise ModelError(f"the graph is over {MOST_GRAPH_BYTES >> 20} MiB.")
         specs = [TensorSpec(name, v.dtype, v.shape) for name, v in piece.inputs.items()]

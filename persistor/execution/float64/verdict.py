@@ -14,7 +14,7 @@ from persistor.execution.float64.noise import roundoff, underflow
 from persistor.execution.float64.op_classes import Rounds, how_it_rounds
 from persistor.execution.float64.reference import FEWEST_RUNS, Float64Reference
 from persistor.execution.float64.widening import TO_FLOAT64
-from persistor.execution.pieces import Piece
+from persistor.execution.subgraphs import Subgraph
 from persistor.graphdef.effects import is_random, side_effect
 from persistor.graphdef.nodes import (
     all_nodes,
@@ -48,7 +48,7 @@ class RoundingVerdict:
 
 
 def judge_rounding(
-    piece: Piece, golden: Arrays, actual: Arrays, tolerance_for: ToleranceFor
+    piece: Subgraph, golden: Arrays, actual: Arrays, tolerance_for: ToleranceFor
 ) -> RoundingVerdict:
     """For those tensors of a piece, named in `golden`, that failed their tolerance."""
     names = [
@@ -79,7 +79,7 @@ def judge_rounding(
     )
 
 
-def _may_round(piece: Piece, name: str) -> bool:
+def _may_round(piece: Subgraph, name: str) -> bool:
     """Moving and casting values has one right answer, and an unseeded random op has none."""
     nodes = with_function_bodies(piece.graph, needed_nodes(piece.graph, [name], piece.inputs))
     if any(_is_unseeded(node) or side_effect(node) for node in nodes):

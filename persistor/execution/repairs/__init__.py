@@ -18,6 +18,7 @@ from persistor.execution.repairs.references import REFERENCES
 from persistor.execution.repairs.removed_ops import REMOVED_OPS
 from persistor.execution.repairs.resources import RESOURCES
 from persistor.execution.repairs.rewriting import Repair
+from persistor.graphdef.graph import Graph
 from persistor.graphdef.interface import PLACEHOLDERS
 from persistor.graphdef.nodes import needed_nodes, with_function_bodies
 from persistor.graphdef.tensorflow import GraphDef
@@ -52,7 +53,7 @@ def repair(
         ops = sorted({node.op for node in faulty if (node.name, node.op) in running})
         if ops and (rewritten := _rewritten(graph, candidate, len(faulty))) is not None:
             action = candidate.action.format(ops=listed(ops))
-            return Repaired(rewritten, f"{candidate.kind}: {action}")
+            return Repaired(Graph(rewritten), f"{candidate.kind}: {action}")
     failed_while_running = re.search(r"\[\[\{\{node ([^}]+)\}\}\]\]", fault)
     if failed_while_running and any(node.name == failed_while_running[1] for node in computing):
         return None

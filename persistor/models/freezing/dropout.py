@@ -12,10 +12,10 @@ from persistor.graphdef.functions import (
     function_attributes,
     make_node,
 )
+from persistor.graphdef.graph import pre_order
 from persistor.graphdef.known_values import Known, Values
 from persistor.graphdef.nodes import control_inputs, data_inputs, source_node
 from persistor.graphdef.tensorflow import GraphDef, NodeDef
-from persistor.graphdef.walks import pre_order
 
 _UNIFORM = frozenset({"RandomUniform", "StatelessRandomUniform", "StatelessRandomUniformV2"})
 _RESHAPING = frozenset({"Cast", "Reshape", "ExpandDims", "BroadcastTo"})

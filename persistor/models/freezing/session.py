@@ -8,6 +8,7 @@ import numpy as np
 from persistor.errors import ModelError
 from persistor.execution.session import fault_text, session_config
 from persistor.graphdef.functions import constant_node, copy_of, inline_calls, make_node
+from persistor.graphdef.graph import Graph
 from persistor.graphdef.interface import PIPELINE_OPS, PLACEHOLDERS, tensor_spec
 from persistor.graphdef.nodes import data_inputs, needed_nodes, nodes_by_name, output_types
 from persistor.graphdef.outlines import Weights
@@ -112,7 +113,7 @@ def portable(graph: GraphDef) -> GraphDef:
             node.attr.pop("_class", None)
             if node.op != "IdentityN":
                 node.attr.pop("_output_shapes", None)
-    return result
+    return Graph(result)
 
 
 def with_readers(graph: GraphDef, holders: Iterable[NodeDef]) -> tuple[GraphDef, dict[str, str]]:

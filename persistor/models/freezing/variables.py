@@ -15,10 +15,10 @@ from persistor.graphdef.functions import (
     function_attributes,
     make_node,
 )
+from persistor.graphdef.graph import pre_order
 from persistor.graphdef.nodes import control_inputs, data_inputs, op_definition, source_node
 from persistor.graphdef.slicing import graph_of, unique_name
 from persistor.graphdef.tensorflow import DataType, GraphDef, NodeDef, tf
-from persistor.graphdef.walks import pre_order
 from persistor.tensors import join_name
 
 VARIABLES = frozenset({"Variable", "VariableV2", "VarHandleOp"})

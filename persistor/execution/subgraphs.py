@@ -9,6 +9,7 @@ import numpy as np
 from persistor.execution.intermediates import fetch_live, loop_nodes
 from persistor.execution.session import GraphRunner
 from persistor.graphdef.functions import copy_of
+from persistor.graphdef.graph import Graph, as_graph, reachable
 from persistor.graphdef.interface import value_outputs
 from persistor.graphdef.lifting import SHAPE_OPS, live_nodes
 from persistor.graphdef.nodes import (
@@ -25,7 +26,6 @@ from persistor.graphdef.order import graph_order, origin
 from persistor.graphdef.slicing import graph_of, placeholder_node, unique_name
 from persistor.graphdef.static_shapes import static_shapes
 from persistor.graphdef.tensorflow import GraphDef, NodeDef, tf
-from persistor.graphdef.walks import reachable
 from persistor.tensors import Arrays, Shape, TensorSpec, join_name, plain_name, split_name
 
 SOURCES = ("Const", "Placeholder")
@@ -34,10 +34,10 @@ Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
-class Piece:
+class Subgraph:
     """A graph that can be run: a fixture's whole graph, or a part that was cut out of it."""
 
-    graph: GraphDef
+    graph: Graph
     inputs: Arrays
     outputs: Sequence[str]
     intermediates: Sequence[str] = ()
@@ -45,6 +45,9 @@ class Piece:
     stored_names: Mapping[str, str] = field(default_factory=dict)
     """The fixture's name for each output that has another here. Only a fed one can."""
     repairs: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "graph", as_graph(self.graph))
 
     @property
     def ops(self) -> list[NodeDef]:
@@ -54,7 +57,7 @@ class Piece:
         return {self.stored_names.get(name, name): value for name, value in values.items()}
 
 
-def on_tensorflow(piece: Piece) -> Arrays:
+def on_tensorflow(piece: Subgraph) -> Arrays:
     with GraphRunner(piece.graph, [*piece.inputs, *piece.outputs]) as runner:
         return runner.run(piece.inputs, piece.outputs)
 
@@ -68,7 +71,7 @@ def source_for(name: str, values: np.ndarray, *, is_fed: bool) -> NodeDef:
     return node
 
 
-class Reference:
+class GraphCutter:
     """A graph, with TensorFlow's value for each tensor at which it can be cut.
 
     It cannot be cut inside a loop or a branch, or at a handle. A piece that reaches such a tensor
@@ -77,7 +80,7 @@ class Reference:
     With `dynamic`, a cut leaves unknown each dimension that is unknown at that place in the graph.
     """
 
-    def __init__(self, whole: Piece, *, dynamic: bool = False) -> None:
+    def __init__(self, whole: Subgraph, *, dynamic: bool = False) -> None:
         self.graph = whole.graph
         self.nodes = nodes_by_name(whole.graph)
         self.order = graph_order(whole.graph, whole.outputs)
@@ -112,16 +115,18 @@ class Reference:
             if origin(node.name, self.nodes).op != "Const"
         ]
 
-    def apart(self, ops: Iterable[NodeDef]) -> Piece:
+    def isolated(self, ops: Iterable[NodeDef]) -> Subgraph:
         """One graph in which each op stands alone, on inputs that are right."""
-        return self.piece((), [name for node in ops for name in self.outputs_of(node)])
+        return self.subgraph((), [name for node in ops for name in self.outputs_of(node)])
 
-    def cone(self, tensors: Sequence[str], mended: Collection[str] = ()) -> Piece:
+    def computing(self, tensors: Sequence[str], substituted: Collection[str] = ()) -> Subgraph:
         """All that computes `tensors`, with TensorFlow's values in place of the `mended` nodes."""
-        members = {node.name for node in self.ops_behind(tensors)}.difference(mended)
-        return self.piece(members, [name for name in tensors if source_node(name) not in mended])
+        members = {node.name for node in self.ops_behind(tensors)}.difference(substituted)
+        return self.subgraph(
+            members, [name for name in tensors if source_node(name) not in substituted]
+        )
 
-    def piece(self, members: Collection[str], outputs: Sequence[str]) -> Piece:
+    def subgraph(self, members: Collection[str], outputs: Sequence[str]) -> Subgraph:
         """The nodes of `outputs`, and those of `members` that lead to them."""
 
         def is_cut(edge: str) -> bool:
@@ -142,7 +147,9 @@ class Reference:
                         sources[tensor] = self._source(tensor, kept, taken)
                     node.input[position] = sources[tensor].name
         inputs |= {n.name: self._values[t] for t, n in sources.items() if n.op == "Placeholder"}
-        return Piece(graph_of([*sources.values(), *nodes], self.graph), inputs, outputs)
+        return Subgraph(graph_of([*sources.values(), *nodes], self.graph), inputs, outputs)
+
+    piece, apart, cone = subgraph, isolated, computing  # SHIM
 
     def _behind(self, tensors: Iterable[str], is_cut: Callable[[str], bool]) -> set[str]:
         """The nodes that compute `tensors`, as far back as the edges that are cut."""
@@ -183,7 +190,7 @@ class Reference:
         return (is_stateful(node.op, self.graph) or writes) and node.op not in ("Assert", "PrintV2")
 
 
-def _open_shapes(whole: Piece, tensors: Sequence[str]) -> dict[str, Shape | None]:
+def _open_shapes(whole: Subgraph, tensors: Sequence[str]) -> dict[str, Shape | None]:
     """The shapes of those of the tensors whose size the graph leaves open."""
     nodes = nodes_by_name(whole.graph)
     declared = {name: shape_of(attribute(nodes[name], "shape").shape) for name in whole.inputs}
