@@ -7,8 +7,8 @@ from pathlib import Path
 
 from persistor.atomic import replacing
 from persistor.errors import FixtureError
-from persistor.exports.seal import Files, is_untouched, sealed
 from persistor.files import shown, write_atomically, write_new
+from persistor.fixtures.ownership import Files, check_export, has_intact_seal, sealed
 from persistor.results import Status
 
 
@@ -39,7 +39,7 @@ class Destination:
         present = {path.relative_to(self.path).as_posix(): path for path in self.path.rglob("*")}
         old = {file: path.read_bytes() for file, path in present.items() if layout.fullmatch(file)}
         new = sealed(files)
-        if {**old, unsteady: b""} == {**new, unsteady: b""} and is_untouched(old):
+        if {**old, unsteady: b""} == {**new, unsteady: b""} and has_intact_seal(old):
             return Status.UNCHANGED
         status = self._status(old, new)
         with replacing(self.path, self.root) as staged:
@@ -56,11 +56,8 @@ class Destination:
             return Status.CREATED
         if old == new:
             return Status.UNCHANGED
-        if not self.overwrite and not is_untouched(old):
-            raise FixtureError(
-                f"{shown(self.path)} is not an export of persistor's, or was changed since. "
-                "Move it, or pass --overwrite to replace it."
-            )
+        if not self.overwrite:
+            check_export(self.path, old)
         return Status.UPDATED
 
 

@@ -5,9 +5,9 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from persistor.exports.seal import BLANK_SEAL
 from persistor.fixtures.fixture import Fixture
 from persistor.fixtures.folders import files_in
+from persistor.fixtures.ownership import BLANK_SEAL
 from persistor.fixtures.record import Provenance
 from persistor.fixtures.store import Store
 

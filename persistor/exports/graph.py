@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from persistor.compare import Tolerance
-from persistor.exports.seal import BLANK_SEAL
 from persistor.fixtures.encodings import BASE64, NPY
+from persistor.fixtures.ownership import BLANK_SEAL
 from persistor.tensors import STRING, Arrays, dtype_name, is_bfloat16
 
 LAYOUT = re.compile(r"graph\.pb|test\.json|(input|output)_\d+\.(npy|json)")

@@ -8,8 +8,8 @@ import h5py
 import numpy as np
 
 from persistor.exports.keys import archive_keys
-from persistor.exports.seal import BLANK_SEAL
 from persistor.fixtures.fixture import Fixture, all_outputs
+from persistor.fixtures.ownership import BLANK_SEAL
 from persistor.tensors import STRING, Arrays, dtype_name, is_bfloat16
 
 

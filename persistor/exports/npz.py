@@ -7,8 +7,8 @@ import zipfile
 import numpy as np
 
 from persistor.exports.keys import archive_keys
-from persistor.exports.seal import BLANK_SEAL
 from persistor.fixtures.fixture import Fixture, tolerance_of
+from persistor.fixtures.ownership import BLANK_SEAL
 from persistor.tensors import STRING, dtype_name, is_bfloat16
 
 _UNIX, _READABLE_FILE = 3, 0o100644 << 16

@@ -10,7 +10,7 @@ import numpy as np
 
 from persistor.compare import Tolerance
 from persistor.errors import import_extra
-from persistor.exports.seal import BLANK_SEAL
+from persistor.fixtures.ownership import BLANK_SEAL
 from persistor.tensors import Arrays
 
 if TYPE_CHECKING:

@@ -48,7 +48,11 @@ def test_dl4j_makes_text_fixtures_of_binary_cases_and_replaces_only_its_own(pers
     assert persistor(*words, "out").statuses == {"dense/n1": "created", "dense/n3": "created"}
 
     alone = Path(shutil.copytree("out/dense/n3", "alone"))
-    assert json.loads((alone / "fixture.json").read_text())["format"] == 1
+    assert (
+        json.loads((alone / "fixture.json").read_text())["recipe"]
+        .keys()
+        .isdisjoint({"case", "storage"})
+    )
     assert not list(alone.glob("*.npy")) and (alone / "frozen_model.pb").is_file()
     y = np.loadtxt(alone / "y.prediction.csv").reshape(3, 3)
     np.testing.assert_allclose(y, x @ WEIGHTS, rtol=1e-5, atol=1e-6)
