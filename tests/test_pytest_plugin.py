@@ -281,3 +281,52 @@ def test_inputs_are_held_as_tightly_as_the_check_asks_and_keep_their_own_dtype()
     faults, _ = run(X="1.000001")
     assert "input input: 1 of 1 values differ" in faults["test_exact"]
     assert faults["test_one_name"] == ""
+
+
+def test_running_a_failed_test_again_does_not_pass_a_golden_that_was_missing():
+    write(
+        "test_it.py",
+        """
+        attempts = []
+
+        def test_new(golden): golden.check([1.0])
+
+        def test_new_and_flaky(golden):
+            golden.check([1.0])
+            attempts.append(1)
+            assert len(attempts) > 1
+        """,
+    )
+    faults, out = run("--reruns", "1")
+    assert "2 failed" in out and all("Nothing was compared" in f for f in faults.values())
+    assert not any(run("--reruns", "1")[0].values())
+
+
+def test_ids_that_differ_only_in_case_get_their_own_folders_and_old_goldens_are_found():
+    store("test_it.golden/test_word[Old]", predictions={"output": "Old"})
+    write(
+        "test_it.py",
+        """
+        import pytest
+
+        @pytest.mark.parametrize("word", ["a", "A", "Old", "old"])
+        def test_word(golden, word): golden.check(word)
+
+        def test_names(golden): golden.check([1], name="n"), golden.check([2], name="N")
+        """,
+    )
+    assert [name for name, fault in run()[0].items() if not fault] == ["test_word[Old]"]
+    folders = [path.parent.name for path in Path("test_it.golden").glob("*/fixture.json")]
+    assert len({name.lower() for name in folders}) == len(folders) == 6
+    assert not any(run()[0].values())
+
+
+@pytest.mark.parametrize("place", ["arguments", "environment", "configuration"])
+def test_the_update_option_may_stand_in_a_file_of_arguments(place):
+    store("test_it.golden/test_it", predictions={"output": [1]})
+    write("test_it.py", "def test_it(golden): golden.check([2])")
+    write("options.txt", "--golden-update\ntest_it.py\n")
+    write("pytest.ini", "[pytest]\n" + "addopts = @options.txt" * (place == "configuration"))
+    variables = {"PYTEST_ADDOPTS": "@options.txt"} if place == "environment" else {}
+    assert run(*["@options.txt"] * (place == "arguments"), **variables)[0] == {"test_it": ""}
+    assert load_fixture("test_it.golden/test_it").predictions["output"] == [2]

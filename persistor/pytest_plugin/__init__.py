@@ -28,10 +28,14 @@ _goldens_in_use: dict[pytest.Item, GoldenChecks] = {}
 
 
 @pytest.hookimpl(hookwrapper=True)
-def pytest_load_initial_conftests(parser: pytest.Parser, args: list[str]) -> Generator:
-    # After the conftests, and only on demand: an option that is added twice stops pytest.
+def pytest_load_initial_conftests(
+    parser: pytest.Parser, args: list[str]
+) -> Generator[None, object, None]:
+    # pytest stops if an option is added twice. So this waits for the conftest files, and adds the
+    # option only if it is wanted. The parser reads any @file in the arguments.
     yield
-    if not {_UPDATE, "--help", "-h"}.isdisjoint(args) and _is_free(parser, _UPDATE):
+    known, unknown = parser.parse_known_and_unknown_args(args)
+    if _UPDATE in unknown or (known.help and _is_free(parser, _UPDATE)):
         summary = "store the new values of each `golden` check that would fail"
         parser.getgroup("persistor").addoption(_UPDATE, action="store_true", help=summary)
 

@@ -1,18 +1,23 @@
 """The `golden` fixture of the pytest plugin."""
 
+import functools
 import hashlib
 import re
+from collections.abc import Sequence
+from pathlib import Path
 
 import pytest
 
 from persistor.compare import Tolerance, ToleranceOverride
 from persistor.errors import MismatchError, UsageError
+from persistor.fixtures.record import PYTHON
 from persistor.fixtures.store import Store
 from persistor.jobs.check_arrays import check_arrays, fixture_of
 from persistor.results import Status
 
 _UNSAFE = re.compile(r"[^\w.,=+\[\]-]|\.$", re.ASCII)
 _LONGEST_NAME = 100
+_CREATED = pytest.StashKey[list[str]]()
 
 
 class GoldenChecks:
@@ -21,7 +26,9 @@ class GoldenChecks:
     def __init__(self, store: Store, test: str, update: bool) -> None:
         self._store, self._test, self._update = store, test, update
         self._checked: set[str] = set()
-        self._created: list[str] = []
+        self.created: list[str] = []
+        """A message for each golden that this test has had to create."""
+        self._has_failed = False
         self.updated: list[str] = []
 
     def check(
@@ -48,7 +55,7 @@ class GoldenChecks:
         new = fixture_of(outputs, inputs, tolerance)
         result = check_arrays(self._store, key, new, update=self._update)
         if result.status is Status.CREATED:
-            self._created.append(result.message)
+            self.created.append(result.message)
         elif result.status is Status.UPDATED:
             self.updated.append(result.name)
         elif result.status is Status.FAILED:
@@ -56,13 +63,14 @@ class GoldenChecks:
             raise MismatchError(f"{result.name}: {result.message}\n{remedy}")
 
     def fail_if_created(self) -> None:
-        created, self._created = self._created, []
-        if created:
-            remedy = "Nothing was compared. Look the values over, commit them, and run again."
-            pytest.fail("\n".join([*created, remedy]), pytrace=False)
+        """Fails the test once if it has created a golden, also in an earlier attempt."""
+        if self.created and not self._has_failed:
+            self._has_failed = True
+            remedy = "Nothing was compared. Review the values, commit them, and run again."
+            pytest.fail("\n".join([*self.created, remedy]), pytrace=False)
 
     def _claim(self, name: str | None) -> str:
-        key = self._test if name is None else f"{self._test}@{_folder_name(str(name))}"
+        key = _golden_name(self._store.root, [self._test, *([] if name is None else [str(name)])])
         if key in self._checked:
             raise UsageError(f"'{key}' is checked twice. Give each check a name= of its own.")
         self._checked.add(key)
@@ -71,12 +79,38 @@ class GoldenChecks:
 
 def golden_for(item: pytest.Item, update: bool) -> GoldenChecks:
     classes = [node.name for node in item.listchain() if isinstance(node, pytest.Class)]
-    test = _folder_name(".".join([*classes, item.name]))
-    return GoldenChecks(Store(item.path.with_suffix(".golden")), test, update)
+    test = ".".join([*classes, item.name])
+    checks = GoldenChecks(Store(item.path.with_suffix(".golden"), PYTHON), test, update)
+    # The list stays with the item, so that a plugin that runs a failed test again cannot make it
+    # pass by comparing with the golden of the first attempt.
+    checks.created = item.stash.setdefault(_CREATED, [])
+    return checks
 
 
-def _folder_name(name: str) -> str:
-    """A name that is safe for a folder, with a digest where it had to be changed."""
+def _golden_name(root: Path, parts: Sequence[str]) -> str:
+    """The folder for a test's id and, if there is one, the name of its check.
+
+    macOS and Windows ignore case, so a part with capital letters gets a digest. A folder from
+    before version 0.2 has none, and is still used.
+    """
+    plain = "@".join(_folder_name(part, with_digest=False) for part in parts)
+    spellings = _existing_folders(root).get(plain.lower(), [])
+    if plain in spellings:
+        return plain
+    return "@".join(_folder_name(p, with_digest=p != p.lower() or bool(spellings)) for p in parts)
+
+
+@functools.cache
+def _existing_folders(root: Path) -> dict[str, list[str]]:
+    """The names under `root` before this process wrote any, by their lower case."""
+    names: dict[str, list[str]] = {}
+    for path in root.glob("*"):
+        names.setdefault(path.name.lower(), []).append(path.name)
+    return names
+
+
+def _folder_name(name: str, with_digest: bool) -> str:
+    """A name that is safe for a folder. It also gets a digest if it had to be changed."""
     safe = _UNSAFE.sub("_", name[:_LONGEST_NAME])
     digest = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:10]
-    return name if safe == name else f"{safe}~{digest}"
+    return f"{safe}~{digest}" if with_digest or safe != name else name

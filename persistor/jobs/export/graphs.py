@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from persistor.compare import failure_text
 from persistor.errors import ModelError
-from persistor.execution.pieces import on_tensorflow
+from persistor.execution.subgraphs import on_tensorflow
 from persistor.exports import dl4j, graph
 from persistor.fixtures.fixture import Fixture, compare_parts, tolerance_of
 from persistor.fixtures.java import java_warnings

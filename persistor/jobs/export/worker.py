@@ -9,7 +9,7 @@ import numpy as np
 
 from persistor.compare import Tolerance, failure_text
 from persistor.errors import ModelError, describe
-from persistor.execution.pieces import Piece
+from persistor.execution.subgraphs import Subgraph
 from persistor.exports.onnx import LAYOUT, MODEL_FILE, onnx_files
 from persistor.fixtures.fixture import Fixture, compare_parts, tolerance_of
 from persistor.fixtures.stored import refuse_damage
@@ -38,7 +38,7 @@ def export_onnx(request: OnnxRequest) -> Result:
     return replace(result, repairs=piece.repairs)
 
 
-def _export(request: OnnxRequest, fixture: Fixture, piece: Piece) -> Result:
+def _export(request: OnnxRequest, fixture: Fixture, piece: Subgraph) -> Result:
     name, options = request.name, request.options
     converted = BACKEND.convert(piece)
     # As in `replay`: this names an op that ONNX Runtime lacks, and tells an empty test.

@@ -8,8 +8,8 @@ from persistor.atomic import recover
 from persistor.compare import Tolerance
 from persistor.divergence.single_ops import SingleOp, distinct_ops
 from persistor.errors import FixtureError, ModelError, listed
-from persistor.execution.pieces import on_tensorflow
 from persistor.execution.session import current_settings
+from persistor.execution.subgraphs import on_tensorflow
 from persistor.files import shown
 from persistor.fixtures.fixture import Fixture
 from persistor.fixtures.folders import files_in
