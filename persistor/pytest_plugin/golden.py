@@ -97,7 +97,8 @@ def _golden_name(root: Path, parts: Sequence[str]) -> str:
     spellings = _existing_folders(root).get(plain.lower(), [])
     if plain in spellings:
         return plain
-    return "@".join(_folder_name(p, with_digest=p != p.lower() or bool(spellings)) for p in parts)
+    is_taken = bool(spellings) and plain == plain.lower()
+    return "@".join(_folder_name(p, with_digest=is_taken or p != p.lower()) for p in parts)
 
 
 @functools.cache
