@@ -1,4 +1,4 @@
-"""Takes one model out of a tar or zip archive, and never writes outside its own folder."""
+"""Unpacks one model from a tar or zip archive. It never writes outside the folder it is given."""
 
 import contextlib
 import functools
@@ -22,12 +22,12 @@ MAX_ARCHIVE_BYTES = 32 * 2**30
 MAX_MEMBERS = 100_000
 
 _INDEX = "index.json"
-# What lies beside saved_model.pb and may be, or hold, a .pb file that is no model.
+# These parts of a SavedModel may be, or may contain, a .pb file that is not a model.
 _SAVED_MODEL_PARTS = (
     *("keras_metadata.pb", "tfhub_module.pb"),
     *("assets", "assets.extra", "debug", "variables"),
 )
-_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, EOFError, zlib.error, lzma.LZMAError)
+_ARCHIVE_ERRORS = (tarfile.TarError, zipfile.BadZipFile, EOFError, zlib.error, lzma.LZMAError)
 
 
 @dataclass(frozen=True)
@@ -38,40 +38,41 @@ class _Member:
 
 
 def is_archive(file: Path) -> bool:
-    with contextlib.suppress(*_DAMAGE):
+    with contextlib.suppress(*_ARCHIVE_ERRORS):
         return tarfile.is_tarfile(file) or (zipfile.is_zipfile(file) and file.suffix != ".keras")
-    return True  # Unpacking will say what is wrong with it.
+    return True  # It is damaged, and `unpack` will report how.
 
 
 def is_keras_archive(file: Path) -> bool:
-    """Whether it is a .keras file, whatever it is called."""
-    with contextlib.suppress(*_DAMAGE), zipfile.ZipFile(file) as zipped:
+    """Whether the file has the content of a .keras file, whatever its name is."""
+    with contextlib.suppress(*_ARCHIVE_ERRORS), zipfile.ZipFile(file) as zipped:
         return {"config.json", "metadata.json", "model.weights.h5"} <= set(zipped.namelist())
     return False
 
 
 def unpack(archive: Path, member: str | None, into: Path) -> tuple[Path, str]:
-    """The unpacked member and its name. Without a member it is the only graph or SavedModel."""
+    """Returns the unpacked member's path and name. The default member is the only model."""
     folder = into / hashlib.sha256((member or "").encode()).hexdigest()[:16]
     if (name := _already_unpacked(folder)) is None:
         try:
             with _members(archive) as members, replacing(folder, into) as new:
-                name = _tidy(member) if member else _only_model(archive, members)
+                name = _normalised(member) if member else _only_model(archive, members)
                 digests = {
-                    m.name: _extract(m, new / "files") for m in _chosen(archive, members, name)
+                    m.name: _extract(m, new / "files")
+                    for m in _select_members(archive, members, name)
                 }
                 (new / _INDEX).write_text(json.dumps({"member": name, "files": digests}))
-        except _DAMAGE as error:
+        except _ARCHIVE_ERRORS as error:
             raise ModelError(
                 f"{archive.name} is a truncated or damaged archive: {error}."
             ) from error
     return folder / "files" / name, name
 
 
-def spelling_in_gzipped_tar(archive: Path, member: str) -> str | None:
-    """A file's name as the archive has it, `./` included. None for any other kind of archive."""
+def name_in_gzipped_tar(archive: Path, member: str) -> str | None:
+    """Returns a member's exact name, with any `./`, or None if the archive is not a .tar.gz."""
     with contextlib.suppress(tarfile.ReadError), tarfile.open(archive, "r:gz") as tar:
-        return next((i.name for i in tar if i.isfile() and _tidy(i.name) == member), None)
+        return next((i.name for i in tar if i.isfile() and _normalised(i.name) == member), None)
     return None
 
 
@@ -82,12 +83,12 @@ def _already_unpacked(folder: Path) -> str | None:
         is_whole = all(file_digest(folder / "files" / name) == digest for name, digest in files)
     except (OSError, ValueError, KeyError):
         return None
-    return index["member"] if is_whole else None
+    return str(index["member"]) if is_whole else None
 
 
 @contextlib.contextmanager
 def _members(archive: Path) -> Iterator[list[_Member]]:
-    """The regular files. Links and devices are never unpacked."""
+    """Lists the archive's regular files. Links and devices are never unpacked."""
     with contextlib.ExitStack() as stack:
         members, total = [], 0
         for count, member in enumerate(_listing(archive, stack), 1):
@@ -95,27 +96,31 @@ def _members(archive: Path) -> Iterator[list[_Member]]:
             if total > MAX_ARCHIVE_BYTES or count > MAX_MEMBERS:
                 raise ModelError(
                     f"{archive.name} unpacks to over {MAX_ARCHIVE_BYTES >> 30} GiB or "
-                    f"{MAX_MEMBERS:,} files. Unpack the model yourself and name its path."
+                    f"{MAX_MEMBERS:,} files. Unpack the model yourself and give its path."
                 )
             members += [member] if member else []
         yield members
 
 
 def _listing(archive: Path, stack: contextlib.ExitStack) -> Iterator[_Member | None]:
-    """Each entry as it is read, so that a limit stops the reading. None is not a regular file."""
+    """Yields entries lazily, so that a limit stops the reading. A non-file entry gives None."""
     if tarfile.is_tarfile(archive):
         tar = stack.enter_context(tarfile.open(archive))  # noqa: SIM115
         for info in tar:
             opener = functools.partial(tar.extractfile, info)
-            yield _Member(_tidy(info.name), info.size, opener) if info.isfile() else None
+            yield _Member(_normalised(info.name), info.size, opener) if info.isfile() else None
     else:
         zipped = stack.enter_context(zipfile.ZipFile(archive))
         for item in zipped.infolist():
             unzip = functools.partial(zipped.open, item)
-            yield None if item.is_dir() else _Member(_tidy(item.filename), item.file_size, unzip)
+            yield (
+                None
+                if item.is_dir()
+                else _Member(_normalised(item.filename), item.file_size, unzip)
+            )
 
 
-def _tidy(name: str) -> str:
+def _normalised(name: str) -> str:
     return str(PurePosixPath(name.replace("\\", "/")))
 
 
@@ -140,8 +145,8 @@ def _only_model(archive: Path, members: list[_Member]) -> str:
     return models[0]
 
 
-def _chosen(archive: Path, members: list[_Member], name: str) -> list[_Member]:
-    """The file of that name, or all files in the folder or with the checkpoint prefix."""
+def _select_members(archive: Path, members: list[_Member], name: str) -> list[_Member]:
+    """Returns the file with this name, or else all files in this folder or with this prefix."""
     chosen = [member for member in members if member.name == name] or [
         member
         for member in members
@@ -151,7 +156,7 @@ def _chosen(archive: Path, members: list[_Member], name: str) -> list[_Member]:
         names = [member.name for member in members]
         hint = did_you_mean(name, names) or f" It holds: {listed(names)}."
         raise ModelError(f"{archive.name} has no file '{name}'.{hint}")
-    # tarfile's `data` filter would not serve zip archives, and Python has it only from 3.11.4.
+    # tarfile's `data` filter does not cover zip archives, and needs Python 3.11.4.
     for member in chosen:
         if member.name.startswith("/") or ":" in member.name[:2] or ".." in member.name.split("/"):
             raise ModelError(

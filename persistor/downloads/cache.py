@@ -1,26 +1,29 @@
-"""The cache of downloaded models. Nothing here loads TensorFlow."""
+"""Finds a model in the download cache, fetches it into the cache, and reads tf_model.txt.
+
+Each URL has a folder in the cache, named by the URL's hash, with one file that is not hidden.
+A pointer is the tf_model.txt that a fixture stores in place of a downloaded graph.
+"""
 
 import contextlib
 import hashlib
 import os
 import re
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from persistor.atomic import locked
-from persistor.downloads.archives import (
-    is_archive,
-    is_keras_archive,
-    spelling_in_gzipped_tar,
-    unpack,
-)
-from persistor.downloads.web_pages import WebPageError, is_web_page
-from persistor.errors import ModelError
-from persistor.files import decode_text, file_digest
+from persistor.downloads.archives import is_archive, is_keras_archive, name_in_gzipped_tar, unpack
+from persistor.errors import FixtureError, ModelError, PersistorError, describe
+from persistor.files import decode_text, file_digest, is_lfs_pointer, shown
+from persistor.fixtures.layout import DOWNLOAD_FILE, GRAPH_FILE
+from persistor.fixtures.shared_graphs import graph_file
 from persistor.manifest.recipe import Download
+from persistor.results import Result, ResultKey, Status
+from persistor.urls import public_url
 
-# The first is the one to ask: the old host's certificate is not valid for its name.
+# Only the first is requested, because the other host's certificate is not valid for its name.
 _TENSORFLOW_ADDRESSES = (
     "https://storage.googleapis.com/download.tensorflow.org/",
     "https://download.tensorflow.org/",
@@ -28,43 +31,71 @@ _TENSORFLOW_ADDRESSES = (
 )
 _HUB_HOSTS = ("tfhub.dev", "hub.tensorflow.google.cn")
 _HUB_QUERY = "tf-hub-format=compressed"
-_FILE_ENDINGS = (".pb", ".pbtxt", ".h5", ".hdf5", ".keras", ".json", ".zip", ".tar", ".gz", ".tgz")
-# A GraphDef opens with a node's length, its name's length, its name and its op. A SavedModel, a
+_GZIP_MAGIC = b"\x1f\x8b"
+_MODEL_ENDINGS = (".pb", ".pbtxt", ".h5", ".hdf5", ".keras", ".json", ".zip", ".tar", ".gz", ".tgz")
+# A GraphDef starts with a node's length, its name's length, its name and its op. A SavedModel, a
 # MetaGraph and a text graph, which may all be called .pb, do not.
 _FIRST_NODE = re.compile(rb"(\n[\x80-\xff]*[\x00-\x7f]){2}[\w./>-]+\x12")
+_MARKUP = re.compile(rb"(\xef\xbb\xbf)?\s*<[!?a-zA-Z]")
+# Every model format has a control character or a brace in its first bytes.
+_SIGN_OF_A_MODEL = re.compile(rb"[{\x00-\x08]")
 
 
-class NotDownloadedError(ModelError):
+class ModelUnavailableError(ModelError):
+    """A fixture has no model to run here. Commands skip such a fixture, and do not fail it."""
+
+
+class NotDownloadedError(ModelUnavailableError):
     """The model is not in the cache, and the network may not be used."""
 
 
+class _WebPageError(ModelError):
+    """The server sent a web page, such as a login form, in place of the file."""
+
+
 @dataclass(frozen=True)
-class Cached:
-    path: Path
-    """The model itself, unpacked if need be."""
-    warnings: tuple[str, ...]
-    url: str
-    md5: str
+class CachedModel:
+    """A downloaded model that has passed its checksum, if it has one."""
+
+    download: Download
     file: Path
-    """What was downloaded."""
+    """The file that was downloaded, which may be an archive."""
+    checksums: dict[str, str]
+    path: Path
+    """The model itself: `file`, or what was unpacked from it."""
     member: str | None
 
     @property
+    def warnings(self) -> tuple[str, ...]:
+        sha256 = self.checksums["sha256"]
+        unpinned = f"the download has no checksum. Pin it with `sha256: {sha256}`."
+        return () if _has_checksum(self.download) else (unpinned,)
+
+    @property
     def pointer(self) -> bytes | None:
-        """The content of tf_model.txt, or None where the Java reader could not load the model."""
-        if not _is_binary_graph(self.path):
+        """The content of tf_model.txt, or None if the fixture has to store the graph itself.
+
+        That is so if the URL may hold a secret, or if the Java reader could not load the model.
+        """
+        url, md5 = self.download.url, self.checksums["md5"]
+        is_graph = self.path.is_file() and _FIRST_NODE.match(_first_bytes(self.path))
+        if url != public_url(url) or not is_graph:
             return None
-        # The Java reader goes by the end of the whole URL, query included.
         if self.member is None:
-            return f"{self.url}\n{self.md5}\n".encode() if self.url.endswith(".pb") else None
-        if not self.url.endswith((".tar.gz", ".tgz")):
+            return f"{url}\n{md5}\n".encode() if url.endswith(".pb") else None
+        if not url.endswith((".tar.gz", ".tgz")):
             return None
-        member = spelling_in_gzipped_tar(self.file, self.member)
-        return f"{self.url}\n{self.md5}\n{member}\n".encode() if member else None
+        member = name_in_gzipped_tar(self.file, self.member)
+        return f"{url}\n{md5}\n{member}\n".encode() if member else None
 
 
-class _Pointed(Download):
-    """A download from tf_model.txt, whose third line means nothing unless it is an archive."""
+@dataclass(frozen=True)
+class StoredModel:
+    """Where the model of a stored fixture is."""
+
+    folder: Path
+    download: Path | None = None
+    """The model in the cache, if the folder has tf_model.txt in place of a graph."""
 
 
 def cache_folder() -> Path:
@@ -73,151 +104,212 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "persistor"
 
 
-def obtain(download: Download, fetch: bool) -> Cached:
-    """The model from the cache, checked against its checksum. Only `fetch` uses the network."""
-    copies = _copies(download.url)
-    found = _matching(download, copies)
-    if found is None and not fetch:
-        state = "is cached with another checksum" if copies else "is not in the cache"
-        raise NotDownloadedError(f"{_own_name(download.url)} {state}. Pass --fetch to download it.")
-    file, sums = found or _fetch(download)
-    path, member = file, None
-    if is_archive(file) and (download.member or not is_keras_archive(file)):
-        unpacked = file.with_name(f".unpacked-{sums['sha256'][:16]}")
-        path, member = unpack(file, download.member, unpacked)
-    elif download.member and not isinstance(download, _Pointed):
-        raise ModelError(f"{file.name} is not a tar or zip archive. Remove `member`.")
-    unpinned = f"the download has no checksum. Pin it with `sha256: {sums['sha256']}`."
-    warnings = () if download.md5 or download.sha256 else (unpinned,)
-    return Cached(path, warnings, download.url, sums["md5"], file, member)
+def obtain(download: Download, fetch: bool) -> CachedModel:
+    """Returns the model from the cache. If it is not there and `fetch` is set, downloads it."""
+    model = _obtain(download, fetch)
+    if download.member and model.member is None:
+        raise ModelError(f"{model.file.name} is not a tar or zip archive. Remove `member`.")
+    return model
 
 
-def read_pointer(path: Path) -> Download:
-    """The download that a fixture's tf_model.txt names."""
-    text = decode_text(path.read_bytes(), errors="replace")
+def find_stored_model(folder: Path, fetch: bool) -> StoredModel:
+    """Finds a fixture's own graph, its entry's shared graph, or the download that it points to.
+
+    Raises ModelUnavailableError if the fixture stores no graph or its download is not cached.
+    """
+    if (folder / GRAPH_FILE).exists():
+        return StoredModel(folder)
+    if (folder / DOWNLOAD_FILE).exists():
+        # Published pointers name a member even for a file that is no archive.
+        return StoredModel(folder, _obtain(_read_pointer(folder / DOWNLOAD_FILE), fetch).path)
+    if (graph := graph_file(folder)).name == GRAPH_FILE:
+        raise ModelUnavailableError(f"it stores no {GRAPH_FILE}, so there is no graph.")
+    if not graph.exists():
+        raise FixtureError(
+            f"its graph {shown(graph)} is missing. The cases of an entry share it, so copy the "
+            "entry's whole folder, or run `persistor generate`."
+        )
+    return StoredModel(folder)
+
+
+def find_model(key: ResultKey, folder: Path, fetch: bool) -> StoredModel | Result:
+    try:
+        return find_stored_model(folder, fetch)
+    except (PersistorError, OSError) as error:
+        status = Status.SKIPPED if isinstance(error, ModelUnavailableError) else Status.ERROR
+        return key.result(status, describe(error))
+
+
+def _read_pointer(path: Path) -> Download:
+    text = decode_text(path.read_bytes())
     lines = [line.strip() for line in text.splitlines() if line.strip()]
     if len(lines) not in (2, 3) or urlsplit(lines[0]).scheme not in ("http", "https"):
         raise ModelError(f"{path.name} must hold an http(s) URL, an MD5 and, optionally, a member.")
-    return _Pointed(lines[0], md5=lines[1].lower(), member=lines[2] if len(lines) == 3 else None)
+    return Download(lines[0], md5=lines[1].lower(), member=lines[2] if len(lines) == 3 else None)
 
 
-def _is_binary_graph(path: Path) -> bool:
-    return path.is_file() and bool(_FIRST_NODE.match(_start(path)))
+def _obtain(download: Download, fetch: bool) -> CachedModel:
+    found = _find_in_cache(download)
+    if found is None and not fetch:
+        is_cached = bool(_cached_files(download.url))
+        state = "is cached with another checksum" if is_cached else "is not in the cache"
+        raise NotDownloadedError(f"{_url_name(download.url)} {state}. Pass --fetch to download it.")
+    file, checksums = found or _fetch(download)
+    if is_archive(file) and (download.member or not is_keras_archive(file)):
+        unpacked = file.with_name(f".unpacked-{checksums['sha256'][:16]}")
+        return CachedModel(download, file, checksums, *unpack(file, download.member, unpacked))
+    return CachedModel(download, file, checksums, file, None)
 
 
-def _start(file: Path) -> bytes:
+def _find_in_cache(download: Download) -> tuple[Path, dict[str, str]] | None:
+    for file in _cached_files(download.url):
+        if not _checksum_mismatch(download, checksums := _checksums(file)):
+            return file, checksums
+    return None
+
+
+def _cached_files(url: str) -> list[Path]:
+    files = (file for address in _equivalent_urls(url) for file in _folder(address).glob("[!.]*"))
+    return [file for file in files if file.is_file() and not _is_web_page(file)]
+
+
+def _fetch(download: Download) -> tuple[Path, dict[str, str]]:
+    url = _equivalent_urls(download.url)[0]
+    folder = _folder(url)
+    folder.mkdir(parents=True, exist_ok=True)
+    with locked(folder, exclusive=True):
+        if found := _find_in_cache(download):
+            return found  # Another run fetched it while this one waited for the lock.
+        *earlier, last = _urls_to_try(url)
+        for address in earlier:
+            with contextlib.suppress(_WebPageError):
+                return _fetch_from(download, address, folder)
+        return _fetch_from(download, last, folder)
+
+
+def _fetch_from(
+    download: Download, url: str, folder: Path, may_resume: bool = True
+) -> tuple[Path, dict[str, str]]:
+    from persistor.downloads.transfer import Transfer  # requests is slow to import.
+
+    partial = folder / f".incomplete-{_folder(url).name}"
+    transfer = Transfer(url, partial, _has_checksum(download))
+    headers = transfer.complete(_url_name(url), may_resume)
+    name = _file_name(url, headers.name)
+    try:
+        if _needs_decompressing(download, partial, name, headers.encoding):
+            transfer.decompress()
+        checksums = _checksums(partial)
+        _check_content(download, partial, headers.content_type, checksums)
+        file = partial.replace(folder / name)
+    except ModelError:
+        if not transfer.was_resumed:
+            raise
+        # The file may have changed between the two parts.
+        return _fetch_from(download, url, folder, may_resume=False)
+    finally:
+        transfer.discard()
+    for superseded in set(folder.glob("[!.]*")) - {file}:
+        superseded.unlink()
+    return file, checksums
+
+
+def _needs_decompressing(download: Download, file: Path, name: str, encoding: str) -> bool:
+    """Whether the server compressed the file for the transfer, although it was asked not to."""
+    if encoding in ("br", "zstd", "compress"):
+        raise ModelError(
+            f"{public_url(download.url)} was sent with the unsupported encoding '{encoding}'. "
+            "Download the model yourself and give its path."
+        )
+    if encoding not in ("gzip", "x-gzip") or not _first_bytes(file).startswith(_GZIP_MAGIC):
+        return encoding == "deflate"
+    # Some servers give the gzip encoding to a .tar.gz file that they send unchanged.
+    if _has_checksum(download):
+        return bool(_checksum_mismatch(download, _checksums(file)))
+    return not (name.endswith((".gz", ".tgz")) and is_archive(file))
+
+
+def _check_content(
+    download: Download, file: Path, content_type: str, checksums: dict[str, str]
+) -> None:
+    url, start = public_url(download.url), _first_bytes(file)
+    if _is_web_page(file, content_type):
+        raise _WebPageError(
+            f"{url} gives a web page, not a model. Nothing was kept. "
+            "Give the address of the raw file, which must need no login."
+        )
+    if not start or is_lfs_pointer(start):
+        what = "a Git LFS pointer" if start else "an empty file"
+        raise ModelError(f"{url} gives {what}. Nothing was kept. Give the address of the raw file.")
+    if mismatch := _checksum_mismatch(download, checksums):
+        raise ModelError(
+            f"{url} fails its checksum: {mismatch}. Nothing was kept. "
+            "Check the URL and the checksum."
+        )
+
+
+def _is_web_page(file: Path, content_type: str = "") -> bool:
+    """The content decides before the type, because servers mislabel both models and pages."""
+    start = _first_bytes(file)
+    if start.startswith(_GZIP_MAGIC):
+        with contextlib.suppress(zlib.error):
+            start = zlib.decompressobj(wbits=31).decompress(start, 4096)
+    is_html_text = content_type == "text/html" and not _SIGN_OF_A_MODEL.search(start)
+    return bool(_MARKUP.match(start)) or is_html_text
+
+
+def _first_bytes(file: Path) -> bytes:
     with file.open("rb") as opened:
         return opened.read(4096)
+
+
+def _has_checksum(download: Download) -> bool:
+    return bool(download.md5 or download.sha256)
 
 
 def _checksums(file: Path) -> dict[str, str]:
     return {algorithm: file_digest(file, algorithm) for algorithm in ("md5", "sha256")}
 
 
-def _mismatch(download: Download, sums: dict[str, str]) -> str | None:
+def _checksum_mismatch(download: Download, checksums: dict[str, str]) -> str | None:
     for algorithm, expected in (("md5", download.md5), ("sha256", download.sha256)):
-        if expected and expected != sums[algorithm]:
-            return f"its {algorithm} is {sums[algorithm]}, not {expected}"
+        if expected and expected != checksums[algorithm]:
+            return f"its {algorithm} is {checksums[algorithm]}, not {expected}"
     return None
 
 
-def _spellings(url: str) -> list[str]:
-    """The addresses of one file, with the one to ask first."""
+def _equivalent_urls(url: str) -> list[str]:
+    """Returns all the addresses of one file. The first is the one to request."""
     for address in _TENSORFLOW_ADDRESSES:
         if url.startswith(address):
             return [other + url.removeprefix(address) for other in _TENSORFLOW_ADDRESSES]
     return [url]
 
 
-def _folder(url: str) -> Path:
-    return cache_folder() / hashlib.sha256(url.encode()).hexdigest()[:16]
-
-
-def _safe_name(path: str) -> str:
-    name = re.sub(r"[^\w.-]", "_", path.rpartition("/")[2])[-100:]
-    # A file system allows 255 bytes, and names with a dot in front are the cache's own.
-    return name.encode()[-255:].decode(errors="ignore").lstrip(".")
-
-
-def _own_name(url: str) -> str:
-    return _safe_name(urlsplit(url).path) or "model"
-
-
-def _copies(url: str) -> list[Path]:
-    """The cached files of a URL. Each address has a folder, with one file that is not hidden."""
-    files = (file for address in _spellings(url) for file in _folder(address).glob("[!.]*"))
-    return [file for file in files if file.is_file() and not is_web_page(file)]
-
-
-def _matching(download: Download, files: list[Path]) -> tuple[Path, dict[str, str]] | None:
-    summed = ((file, _checksums(file)) for file in files)
-    return next(((file, sums) for file, sums in summed if not _mismatch(download, sums)), None)
-
-
-def _fetch(download: Download) -> tuple[Path, dict[str, str]]:
-    url = _spellings(download.url)[0]
-    folder = _folder(url)
-    folder.mkdir(parents=True, exist_ok=True)
-    with locked(folder, exclusive=True):
-        if found := _matching(download, _copies(url)):
-            return found  # Another run fetched it while this one waited.
-        *pages, last = _addresses_to_try(url)
-        for address in pages:
-            with contextlib.suppress(WebPageError):
-                return _fetch_from(download, address, folder)
-        return _fetch_from(download, last, folder)
-
-
-def _addresses_to_try(url: str) -> list[str]:
-    """The addresses to ask, in turn. TF Hub gives a page unless the query asks for an archive."""
+def _urls_to_try(url: str) -> list[str]:
+    """TF Hub and its mirrors send a web page unless the query asks for an archive."""
     parts = urlsplit(url)
-    if "tf-hub-format=" in parts.query or parts.path.endswith(_FILE_ENDINGS):
+    if "tf-hub-format=" in parts.query or parts.path.endswith(_MODEL_ENDINGS):
         return [url]
     archive = parts._replace(query="&".join(filter(None, [parts.query, _HUB_QUERY]))).geturl()
     return [archive] if parts.hostname in _HUB_HOSTS else [url, archive]
 
 
-def _fetch_from(download: Download, url: str, folder: Path) -> tuple[Path, dict[str, str]]:
-    from persistor.downloads.transfer import Transfer  # Most runs are spared importing requests.
-
-    transfer = Transfer(url, folder / f".incomplete-{_folder(url).name}")
-    is_pinned, is_resumed = bool(download.md5 or download.sha256), transfer.received() > 0
-    served = transfer.complete(_own_name(url), is_pinned)
-    sums = _checksums(transfer.file)
-    try:
-        if fault := _fault(download, transfer.file, sums):
-            if not is_resumed:
-                raise ModelError(fault)
-            transfer.discard()  # What an earlier run left may be to blame.
-            return _fetch_from(download, url, folder)
-        file = transfer.file.replace(folder / _name_to_keep(url, served.name, transfer.file))
-    finally:
-        transfer.discard()
-    for superseded in set(folder.glob("[!.]*")) - {file}:
-        superseded.unlink()
-    return file, sums
+def _folder(url: str) -> Path:
+    return cache_folder() / hashlib.sha256(url.encode()).hexdigest()[:16]
 
 
-def _fault(download: Download, file: Path, sums: dict[str, str]) -> str | None:
-    start = _start(file)
-    if not start or start.startswith(b"version https://git-lfs"):
-        what = "a Git LFS pointer" if start else "an empty file"
-        return f"{download.url} gives {what}. Nothing was kept. Give the address of the raw file."
-    if mismatch := _mismatch(download, sums):
-        return (
-            f"{download.url} fails its checksum: {mismatch}. Nothing was kept. "
-            "Check the URL and the checksum."
-        )
-    return None
+def _file_name(url: str, served_name: str | None) -> str:
+    """Returns the URL's file name if it has a model's ending, and otherwise the server's."""
+    name = _url_name(url)
+    return name if name.endswith(_MODEL_ENDINGS) else _safe_name(served_name or "") or name
 
 
-def _name_to_keep(url: str, served_name: str | None, file: Path) -> str:
-    """The server's name, but for a bare model that opens under the URL's.
+def _url_name(url: str) -> str:
+    return _safe_name(urlsplit(public_url(url)).path) or "model"
 
-    That one's name is a key in the records of stored goldens, which another would make stale.
-    """
-    own, served = _own_name(url), _safe_name((served_name or "").replace("\\", "/"))
-    if not served or own.endswith((".keras", ".pbtxt", ".txt")):
-        return own
-    needs_ending = served.endswith(".pbtxt") and not _start(file).lstrip().startswith(b"node")
-    return served if needs_ending or is_archive(file) else own
+
+def _safe_name(path: str) -> str:
+    name = re.sub(r"[^\w.-]", "_", re.split(r"[/\\]", path)[-1])[-100:]
+    # A file system allows 255 bytes, and a leading dot marks the cache's own files.
+    return name.encode()[-255:].decode(errors="ignore").lstrip(".")

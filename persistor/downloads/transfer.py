@@ -1,10 +1,19 @@
-"""Copies one URL into a file, with retries, and goes on from where an earlier try broke off."""
+"""Copies one URL into a file, with retries.
 
+A transfer that breaks off is resumed only where the two parts cannot come from different versions
+of the file unnoticed: the server confirms a strong ETag, or the caller will verify a checksum.
+"""
+
+import contextlib
 import email.message
+import http.client
 import json
+import logging
 import os
 import re
 import ssl
+import zlib
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -14,185 +23,219 @@ from requests.adapters import HTTPAdapter
 from tqdm import tqdm
 
 from persistor.downloads.archives import MAX_ARCHIVE_BYTES
-from persistor.downloads.web_pages import WebPageError, is_web_page
 from persistor.errors import ModelError
 from persistor.files import write_atomically
+from persistor.urls import public_url
 
-RETRIES = 3
-BACKOFF_SECONDS = 0.5
-
+_RETRIES = 3
+_BACKOFF_SECONDS = 0.5
 _TIMEOUT_SECONDS = 60
-_PASSING_FAULTS = (408, 429, 500, 502, 503, 504)
+_TEMPORARY_STATUSES = (408, 429, 500, 502, 503, 504)
+_CHUNK_BYTES = 2**16
 
 
 @dataclass(frozen=True)
-class Served:
-    """What a server said of a file."""
+class FileHeaders:
+    """What a server's response says about the file."""
 
     name: str | None
     content_type: str
+    encoding: str
     size: int | None
-    version: str | None
-    """Its strong ETag, or else its date."""
+    strong_etag: str | None
+    """A weak ETag or a date may stay the same when the bytes change, so neither is kept."""
 
 
 class _Retry(urllib3.Retry):
     def parse_retry_after(self, retry_after: str) -> float:
-        return min(super().parse_retry_after(retry_after), _TIMEOUT_SECONDS)
+        try:
+            return min(super().parse_retry_after(retry_after), _TIMEOUT_SECONDS)
+        except (urllib3.exceptions.InvalidHeader, ValueError, OverflowError):
+            return 0  # urllib3 then waits for its usual back-off time.
 
 
-@dataclass(frozen=True)
 class Transfer:
-    url: str
-    file: Path
+    """One download into `file`. What has arrived stays there for the next run if it fails."""
 
-    def complete(self, label: str, is_pinned: bool) -> Served:
-        """Brings the rest of the file. What has arrived stays if the network fails."""
-        served = self._noted()
-        # Only a version or a checksum can tell that yesterday's bytes belong to today's file.
-        if served is None or not (served.version or is_pinned):
-            self.discard()
-            served = None
-        breaks = furthest = 0
+    def __init__(self, url: str, file: Path, has_checksum: bool) -> None:
+        self.file = file
+        self.was_resumed = False
+        self._url, self._shown_url, self._has_checksum = url, public_url(url), has_checksum
+        self._headers_file = file.with_name(f"{file.name}.json")
+
+    def complete(self, label: str, may_resume: bool) -> FileHeaders:
+        """Downloads the rest of the file as the server sends it, which may be compressed."""
+        headers = self._saved_headers()
+        failures = furthest = 0
         with _session() as session:
-            while True:
-                try:
-                    with self._ask(session, served) as response:
-                        if response.status_code != 206 or served is None:
-                            served = self._begin(response)
-                        self._append(response, served, label)
-                except requests.RequestException as error:
-                    raise ModelError(
-                        f"cannot download {self.url}: {_cause(error)}. "
-                        "Check the URL and the network."
-                    ) from error
-                except urllib3.exceptions.HTTPError:
-                    pass  # The body broke off.
-                else:
-                    if served.size in (None, self.received()):
-                        self._refuse_page(served)
-                        return served
-                breaks = 0 if self.received() > furthest else breaks + 1
-                furthest = max(furthest, self.received())
-                if breaks == RETRIES:
-                    size = f" of {served.size:,}" if served and served.size else ""
-                    raise ModelError(
-                        f"{self.url} broke off after {self.received():,}{size} bytes. Try again."
-                    )
+            while failures < _RETRIES:
+                with self._request(session, headers if may_resume else None) as response:
+                    if response.status_code == 200 or headers is None:
+                        headers = self._start_again(response)
+                    is_whole = self._receive(response, headers, label)
+                if is_whole:
+                    return headers
+                failures = 0 if self._received() > furthest else failures + 1
+                furthest = max(furthest, self._received())
+        size = f" of {headers.size:,}" if headers and headers.size else ""
+        raise ModelError(
+            f"{self._shown_url} broke off after {self._received():,}{size} bytes. Try again."
+        )
 
-    def received(self) -> int:
-        return self.file.stat().st_size if self.file.is_file() else 0
+    def decompress(self) -> None:
+        """Replaces a file that was sent with the gzip or deflate encoding by its content."""
+        try:
+            write_atomically(self.file, self._within_limit(_decompressed(self.file), 0))
+        except zlib.error:
+            raise ModelError(
+                f"{self._shown_url} was sent compressed, and the data is damaged or incomplete. "
+                "Try again."
+            ) from None
 
     def discard(self) -> None:
         self.file.unlink(missing_ok=True)
-        self._note.unlink(missing_ok=True)
+        self._headers_file.unlink(missing_ok=True)
 
-    @property
-    def _note(self) -> Path:
-        return self.file.with_name(f"{self.file.name}.json")
+    def _received(self) -> int:
+        return self.file.stat().st_size if self.file.is_file() else 0
 
-    def _noted(self) -> Served | None:
+    def _saved_headers(self) -> FileHeaders | None:
         try:
-            return Served(**json.loads(self._note.read_bytes()))
+            return FileHeaders(**json.loads(self._headers_file.read_bytes()))
         except (OSError, ValueError, TypeError):
             return None
 
-    def _ask(self, session: requests.Session, begun: Served | None) -> requests.Response:
-        """The rest of the file where the server has the same one still, and else all of it."""
-        if begun and (start := self.received()):
-            headers = {"Range": f"bytes={start}-"}
-            if begun.version:
-                headers["If-Range"] = begun.version
-            response = session.get(self.url, headers=headers, stream=True, timeout=_TIMEOUT_SECONDS)
-            if response.status_code == 200 or _continues(response, begun, start):
+    def _request(self, session: requests.Session, first: FileHeaders | None) -> requests.Response:
+        """Returns a response with the rest of the file (206) where that is safe, else all of it."""
+        if first and (first.strong_etag or self._has_checksum) and (start := self._received()):
+            condition = {"If-Range": first.strong_etag} if first.strong_etag else {}
+            response = self._get(session, {"Range": f"bytes={start}-", **condition})
+            if response.status_code == 200:
+                return response
+            if self._is_continuation(response, first):
+                self.was_resumed = True
                 return response
             response.close()
-        response = session.get(self.url, stream=True, timeout=_TIMEOUT_SECONDS)
-        response.raise_for_status()
-        if response.status_code != 200:
-            raise requests.HTTPError(response=response)
+        response = self._get(session, {})
+        if (status := response.status_code) != 200:
+            response.close()
+            phrase = http.client.responses.get(status, "")
+            raise self._failure(f"the server answers {status} {phrase}".rstrip())
         return response
 
-    def _begin(self, response: requests.Response) -> Served:
-        served = _served(response)
-        self.discard()
-        self._refuse_size(served.size or 0)
-        write_atomically(self._note, json.dumps(asdict(served)).encode())
-        return served
+    def _get(self, session: requests.Session, headers: dict[str, str]) -> requests.Response:
+        try:
+            return session.get(self._url, headers=headers, stream=True, timeout=_TIMEOUT_SECONDS)
+        except (requests.RequestException, urllib3.exceptions.HTTPError, ValueError) as error:
+            reason = _root_cause(error)
+        # Raised outside the handler, so that no chained exception holds the whole URL.
+        raise self._failure(reason)
 
-    def _append(self, response: requests.Response, served: Served, label: str) -> None:
-        bar = tqdm(
-            desc=label,
-            initial=self.received(),
-            total=served.size,
-            unit="B",
-            unit_scale=True,
-            disable=None,
+    def _failure(self, reason: str) -> ModelError:
+        return ModelError(
+            f"cannot download {self._shown_url}: {reason}. Check the URL and the network."
         )
-        with bar, self.file.open("ab") as file:
-            # Undecoded: servers call a .tar.gz "gzip-encoded", and its checksum is of the whole.
-            for chunk in response.raw.stream(1 << 16, decode_content=False):
-                file.write(chunk)
-                bar.update(len(chunk))
-                if file.tell() > MAX_ARCHIVE_BYTES:
-                    break
-        self._refuse_size(self.received())
 
-    def _refuse_size(self, size: int) -> None:
+    def _is_continuation(self, response: requests.Response, first: FileHeaders) -> bool:
+        span = re.fullmatch(r"bytes (\d+)-\d+/(\d+)", response.headers.get("Content-Range", ""))
+        if response.status_code != 206 or span is None:
+            return False
+        now = _file_headers(response)
+        # A server may ignore If-Range, so its response has to name the same ETag.
+        is_verified = self._has_checksum or now.strong_etag == first.strong_etag
+        is_adjacent = span.groups() == (str(self._received()), str(first.size))
+        return is_verified and is_adjacent and now.encoding == first.encoding
+
+    def _start_again(self, response: requests.Response) -> FileHeaders:
+        headers = _file_headers(response)
+        self.discard()
+        self.was_resumed = False
+        self._check_size(headers.size or 0)
+        write_atomically(self._headers_file, json.dumps(asdict(headers)).encode())
+        return headers
+
+    def _receive(self, response: requests.Response, headers: FileHeaders, label: str) -> bool:
+        """Appends the response's body to the file. Returns whether the file is now whole."""
+        start = self._received()
+        bar = tqdm(
+            desc=label, initial=start, total=headers.size, unit="B", unit_scale=True, disable=None
+        )
+        chunks = response.raw.stream(_CHUNK_BYTES, decode_content=False)
+        try:
+            with bar, self.file.open("ab") as file:
+                for chunk in self._within_limit(chunks, start):
+                    bar.update(file.write(chunk))
+        except urllib3.exceptions.HTTPError:
+            return False
+        return headers.size in (None, self._received())
+
+    def _within_limit(self, chunks: Iterable[bytes], size: int) -> Iterator[bytes]:
+        for chunk in chunks:
+            size += len(chunk)
+            self._check_size(size)
+            yield chunk
+
+    def _check_size(self, size: int) -> None:
         if size > MAX_ARCHIVE_BYTES:
             self.discard()
-            raise ModelError(f"{self.url} is over the limit of {MAX_ARCHIVE_BYTES >> 30} GiB.")
-
-    def _refuse_page(self, served: Served) -> None:
-        if is_web_page(self.file, served.content_type):
-            self.discard()
-            raise WebPageError(
-                f"{self.url} gives a web page, not a model. Nothing was kept. "
-                "Give the address of the raw file, which must need no login."
+            raise ModelError(
+                f"{self._shown_url} is over the limit of {MAX_ARCHIVE_BYTES >> 30} GiB. "
+                "Download the model yourself and give its path."
             )
 
 
-def _session() -> requests.Session:
+@contextlib.contextmanager
+def _session() -> Iterator[requests.Session]:
     retry = _Retry(
-        total=RETRIES,
-        other=0,  # A bad certificate stays bad.
-        backoff_factor=BACKOFF_SECONDS,
-        status_forcelist=_PASSING_FAULTS,
+        total=_RETRIES,
+        other=0,  # Retrying does not help with a bad certificate.
+        backoff_factor=_BACKOFF_SECONDS,
+        status_forcelist=_TEMPORARY_STATUSES,
         raise_on_status=False,
     )
-    session = requests.Session()
-    for scheme in ("http://", "https://"):
-        session.mount(scheme, HTTPAdapter(max_retries=retry))
-    session.headers["Accept-Encoding"] = "identity"  # Ranges and checksums count the file's bytes.
-    # The system's authorities include a company's own, which those of requests do not.
-    authorities = os.environ.get("REQUESTS_CA_BUNDLE") or ssl.get_default_verify_paths().cafile
-    session.verify = authorities or True
-    return session
+    with requests.Session() as session, contextlib.ExitStack() as undo:
+        for scheme in ("http://", "https://"):
+            session.mount(scheme, HTTPAdapter(max_retries=retry))
+        session.headers["Accept-Encoding"] = "identity"
+        # The system's certificates include a company's own, which those of requests do not.
+        bundle = os.environ.get("REQUESTS_CA_BUNDLE") or ssl.get_default_verify_paths().cafile
+        session.verify = bundle or True
+        log = logging.getLogger("urllib3")  # It logs each retry with the URL's query.
+        undo.callback(log.setLevel, log.level)
+        log.setLevel(logging.CRITICAL)
+        yield session
 
 
-def _served(response: requests.Response) -> Served:
-    headers = email.message.Message()
+def _file_headers(response: requests.Response) -> FileHeaders:
+    parsed = email.message.Message()
     for key in ("Content-Disposition", "Content-Type"):
-        headers[key] = response.headers.get(key, "")
-    length, tag = response.headers.get("Content-Length", ""), response.headers.get("ETag", "")
-    version = tag if tag.startswith('"') else response.headers.get("Last-Modified")
-    size = int(length) if length.isdecimal() else None
-    return Served(headers.get_filename(), headers.get_content_type(), size, version)
+        parsed[key] = response.headers.get(key, "")
+    length, etag = response.headers.get("Content-Length", ""), response.headers.get("ETag", "")
+    return FileHeaders(
+        name=parsed.get_filename(),
+        content_type=parsed.get_content_type(),
+        encoding=response.headers.get("Content-Encoding", "").strip().lower(),
+        size=int(length) if length.isdecimal() else None,
+        strong_etag=etag if etag.startswith('"') else None,
+    )
 
 
-def _continues(response: requests.Response, begun: Served, start: int) -> bool:
-    span = re.fullmatch(r"bytes (\d+)-\d+/(\d+)", response.headers.get("Content-Range", ""))
-    if response.status_code != 206 or span is None:
-        return False
-    is_same_version = _served(response).version in (None, begun.version)
-    return is_same_version and int(span[1]) == start and int(span[2]) == begun.size
+def _decompressed(path: Path) -> Iterator[bytes]:
+    gzip_or_zlib = 32 + zlib.MAX_WBITS
+    decoder = zlib.decompressobj(gzip_or_zlib)
+    with path.open("rb") as file:
+        while data := decoder.unused_data or file.read(_CHUNK_BYTES):
+            if decoder.eof:  # A gzip stream may have several members.
+                decoder = zlib.decompressobj(gzip_or_zlib)
+            yield decoder.decompress(data)
+    if not decoder.eof:
+        raise zlib.error
 
 
-def _cause(error: requests.RequestException) -> str:
-    """The innermost fault, without the wrappers of requests and urllib3."""
-    if error.response is not None:
-        return f"the server answers {error.response.status_code} {error.response.reason}"
-    cause: BaseException = error
-    while inner := cause.__cause__ or cause.__context__:
-        cause = inner
-    return str(cause).rstrip(".")
+def _root_cause(error: BaseException) -> str:
+    """Describes the innermost exception. Only the system's own text is quoted: it has no URL."""
+    while inner := error.__cause__ or error.__context__:
+        error = inner
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror.rstrip(".")
+    return f"the request failed with {type(error).__name__}"

@@ -4,9 +4,13 @@ import gzip
 import hashlib
 import http.server
 import io
+import logging
+import socket
 import tarfile
 import threading
+import traceback
 import zipfile
+import zlib
 from pathlib import Path
 
 import pytest
@@ -31,7 +35,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
         answer = server.answers.pop(0) if len(server.answers) > 1 else server.answers[0]
         body, headers = answer.get("body", MODEL), dict(answer.get("headers", {}))
         status = answer.get("status", 200)
-        is_same = self.headers["If-Range"] in (None, headers.get("ETag"))
+        validators = (None, headers.get("ETag"), headers.get("Last-Modified"))
+        is_same = self.headers["If-Range"] in validators or answer.get("ignores_if_range")
         if self.headers["Range"] and is_same and answer.get("ranges", True):
             start = int(self.headers["Range"].removeprefix("bytes=").rstrip("-"))
             headers["Content-Range"] = f"bytes {start}-{len(body) - 1}/{len(body)}"
@@ -174,8 +179,9 @@ def test_the_servers_name_is_made_safe_and_found_offline(server, header, name):
     assert obtain(Download(f"{server.address}/get?id=1"), fetch=False).path == path
 
 
-def test_a_bare_model_keeps_the_name_that_stored_goldens_know_it_by(server):
-    assert fetch(server, named("filename=v2.pb"), path="/get?id=1").path.name == "get"
+def test_the_urls_name_wins_only_where_it_has_a_models_ending(server):
+    assert fetch(server, named("filename=v2.pb"), path="/get?id=1").path.name == "v2.pb"
+    assert fetch(server, named("filename=blob"), path="/m.pb").path.name == "m.pb"
 
 
 @pytest.mark.parametrize(("header", "name"), [("filename=net.keras", "net.keras"), ("", "get")])
@@ -216,3 +222,126 @@ def test_an_old_address_is_fetched_from_the_new_one(server, monkeypatch):
     monkeypatch.setattr(downloads, "_TENSORFLOW_ADDRESSES", addresses)
     fetch(server, {}, path="/old/m.pb")
     assert server.asked == [("/new/m.pb", None)]
+
+
+DATE = "Wed, 21 Oct 2015 07:28:00 GMT"
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "md5"),
+    [
+        ({}, {}, None),
+        ({"ETag": 'W/"1"'}, {"ETag": 'W/"1"'}, None),
+        ({"Last-Modified": DATE}, {"Last-Modified": DATE}, None),
+        ({"ETag": '"1"'}, {"ETag": '"2"'}, None),
+        ({"ETag": '"1"'}, {}, None),
+        ({}, {}, MD5),
+    ],
+    ids=["no validator", "weak tag", "same date", "new tag", "tag not confirmed", "pinned"],
+)
+def test_a_retry_never_joins_two_versions_of_a_file(server, first, second, md5):
+    old = {"body": MODEL[::-1], "cut": 400, "headers": first}
+    new = {"headers": second, "ignores_if_range": True}
+    assert fetch(server, old, new, md5=md5).path.read_bytes() == MODEL
+
+
+def test_a_retry_resumes_under_a_strong_etag(server):
+    tagged = {"headers": {"ETag": '"1"'}}
+    assert fetch(server, {**tagged, "cut": 400}, tagged).path.read_bytes() == MODEL
+    assert ranges(server) == [None, "bytes=400-"]
+
+
+def encoded(body, encoding="gzip", **answer):
+    return {"body": body, "headers": {"Content-Encoding": encoding}, **answer}
+
+
+@pytest.mark.parametrize("md5", [None, MD5])
+@pytest.mark.parametrize(
+    "answer",
+    [
+        encoded(gzip.compress(MODEL)),
+        encoded(gzip.compress(MODEL[:99]) + gzip.compress(MODEL[99:]), "X-GZIP"),
+        encoded(zlib.compress(MODEL), "deflate"),
+        encoded(MODEL),
+    ],
+    ids=["gzip", "two members", "deflate", "mislabelled"],
+)
+def test_a_content_encoding_is_decoded(server, answer, md5):
+    assert fetch(server, answer, md5=md5).path.read_bytes() == MODEL
+
+
+@pytest.mark.parametrize("is_pinned", [False, True])
+@pytest.mark.parametrize("name", ["unchanged.tar.gz", "twice.tar.gz", "plain.tar"])
+def test_an_encoded_archive_is_cached_as_it_was_published(server, name, is_pinned):
+    published = gzip.decompress(tar_of("a.pb")) if name == "plain.tar" else tar_of("a.pb")
+    body = published if name == "unchanged.tar.gz" else gzip.compress(published)
+    md5 = hashlib.md5(published).hexdigest() if is_pinned else None
+    cached = fetch(server, encoded(body), path=f"/{name}", md5=md5)
+    assert (cached.file.read_bytes(), cached.path.read_bytes()) == (published, MODEL)
+
+
+@pytest.mark.parametrize(
+    ("answer", "words"),
+    [
+        (encoded(gzip.compress(MODEL)[:-9]), "damaged or incomplete"),
+        (encoded(gzip.compress(bytes(10**6))), "over the limit"),
+        (encoded(MODEL, "br"), "unsupported encoding 'br'"),
+    ],
+)
+def test_an_encoding_that_cannot_be_decoded_leaves_nothing(server, monkeypatch, answer, words):
+    monkeypatch.setattr("persistor.downloads.transfer.MAX_ARCHIVE_BYTES", 10**5)
+    with pytest.raises(ModelError, match=words):
+        fetch(server, answer)
+    assert tree("cache") == {}
+
+
+@pytest.mark.parametrize("value", ["soon", "0.5", "-1", "Wed, 21 Oct 99999999999 07:28:00 GMT"])
+def test_a_malformed_retry_after_is_ignored(server, value):
+    busy = {"status": 503, "headers": {"Retry-After": value}}
+    assert fetch(server, busy, {}).path.read_bytes() == MODEL
+
+
+def redirect(location):
+    return {"status": 302, "headers": {"Location": location}}
+
+
+@pytest.mark.parametrize(
+    "answers",
+    [
+        [{"status": 404}],
+        [{"status": 503}],
+        [{"cut": 0}],
+        [{"body": PAGE}],
+        [{"body": b"another checksum"}],
+        [redirect("/signed?key=S3CRET")],
+        [redirect("/signed?key=S3CRET"), {"status": 403}],
+        [redirect("unknown://127.0.0.1/m.pb?key=S3CRET")],
+        [redirect("http://[127.0.0.1/m.pb?key=S3CRET")],
+        [redirect("http://127.0.0.1:{closed_port}/m.pb?key=S3CRET")],
+    ],
+)
+def test_no_error_or_log_holds_a_token(server, caplog, answers):
+    caplog.set_level(logging.DEBUG)
+    with socket.socket() as closed:  # It is bound and not listening, so it rejects connections.
+        closed.bind(("127.0.0.1", 0))
+        for headers in (answer["headers"] for answer in answers if "headers" in answer):
+            headers["Location"] = headers["Location"].format(closed_port=closed.getsockname()[1])
+        path = "/m.pb?private_token=S3CRET"
+        with pytest.raises(ModelError, match=r"/m\.pb") as caught:
+            fetch(server, *answers, path=path, md5=MD5)
+    assert "S3CRET" not in "".join(traceback.format_exception(caught.value)) + caplog.text
+    assert "S3CRET" not in str(tree("cache"))
+
+
+@pytest.mark.parametrize("secret", ["?token=S3CRET.pb", "#S3CRET.pb", ";session=S3CRET.pb"])
+def test_no_cached_file_or_pointer_holds_a_token(server, secret):
+    graph = b"\n\x06\n\x01x\x12\x01y"
+    assert fetch(server, {"body": graph}).pointer is not None
+    assert fetch(server, {"body": graph}, path=f"/m.pb{secret}").pointer is None
+    assert "S3CRET" not in str(tree("cache"))
+
+
+def test_urls_that_differ_only_in_their_query_are_different_models(server):
+    first = fetch(server, {}, path="/get?id=1")
+    second = fetch(server, {"body": MODEL[::-1]}, path="/get?id=2")
+    assert (first.path.read_bytes(), second.path.read_bytes()) == (MODEL, MODEL[::-1])

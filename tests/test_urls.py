@@ -1,0 +1,24 @@
+import pytest
+
+from persistor.urls import public_url
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "https://host:8/a@1/m.pb",
+        "https://host:8/a@1/m.pb?private_token=S3CRET&x=1",
+        "https://host:8/a@1/m.pb?S3CRET",
+        "https://host:8/a@1/m.pb?user=me@example.org/S3CRET",
+        "https://host:8/a@1/m.pb#S3CRET",
+        "https://host:8/a@1/m.pb;jsessionid=S3CRET",
+        "https://me:S3CRET@host:8/a@1/m.pb",
+        "https://me@example.org:S3;CRET@host:8/a@1/m.pb?a#b",
+    ],
+)
+def test_only_the_host_and_the_path_are_kept(url):
+    assert public_url(url) == "https://host:8/a@1/m.pb"
+
+
+def test_a_malformed_url_loses_its_secret_too():
+    assert public_url("http://[bad/m.pb?token=S3CRET") == "http://[bad/m.pb"
