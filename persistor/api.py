@@ -20,6 +20,7 @@ from persistor.fixtures.java import java_warnings
 from persistor.fixtures.layout import GRAPH_FILE
 from persistor.fixtures.loose import LooseWriter, declared_dtype
 from persistor.fixtures.store import Store
+from persistor.fixtures.stored import load_fixture as load_fixture
 from persistor.models.protocol import OpenOptions
 from persistor.tensors import as_array
 
