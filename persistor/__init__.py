@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
     BASE_DIR: str
 
+__version__ = "0.2.0"
 __all__ = ["BASE_DIR", "Fixture", "PersistorError", "TensorFlowPersistor", "load_fixture"]
 
 # Loaded on first use: pytest imports this package for its plugin in every suite.

@@ -26,6 +26,10 @@ class MissingExtraError(UsageError, ImportError):
     """An optional dependency is not installed."""
 
 
+class TensorFlowImportError(UsageError, ImportError):
+    """TensorFlow cannot be imported. It stops the whole command, since every task would fail."""
+
+
 class ModelError(PersistorError):
     """A model cannot be opened or run."""
 

@@ -1,31 +1,41 @@
 """Files as people have them, and writes that never leave half a file."""
 
-import codecs
 import hashlib
-import json
 import os
 import re
 import uuid
 from collections.abc import Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from persistor.errors import PersistorError, describe, did_you_mean
+
+if TYPE_CHECKING:
+    from bs4.dammit import UnicodeDammit
 
 Stamp = tuple[int, int, int, int]
 
 
+def read_text(path: Path) -> str:
+    return decode_text(path.read_bytes())
+
+
 def decode_text(data: bytes, errors: str = "strict") -> str:
-    """UTF-8, UTF-16 or UTF-32 text, with or without a byte order mark. Raises UnicodeError."""
-    # JSON's rule reads only the first bytes. A statistical guesser misreads short, valid UTF-8.
-    return data.decode(json.detect_encoding(data), errors).lstrip("\ufeff")
+    """Decodes UTF-8, Windows-1252, or any Unicode encoding that has a byte order mark."""
+    return _decoded(data).unicode_markup or ""
 
 
 def encode_like(text: str, original: bytes) -> bytes:
-    """Text in the encoding of `original`, with a byte order mark if that has one."""
-    encoding = json.detect_encoding(original)
-    if original.startswith((codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)):
-        return f"\ufeff{text}".encode(f"{encoding}-be")  # Python would use the machine's order.
-    return text.encode(encoding)
+    """Encodes text with the byte order mark and encoding of `original`, or else as UTF-8."""
+    decoded = _decoded(original)
+    mark = original.removesuffix(decoded.markup)
+    return mark + text.encode((mark and decoded.original_encoding) or "utf-8")
+
+
+def _decoded(data: bytes) -> "UnicodeDammit":
+    from bs4.dammit import UnicodeDammit  # Slow to import, and many commands read no text.
+
+    return UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"])
 
 
 def refuse_missing(path: Path, error: type[PersistorError]) -> None:

@@ -1,9 +1,15 @@
-"""What a job found. Every report is a function of these values."""
+"""What a job found, as plain data. Every report is made from these values.
+
+A `Result` holds no sentences. It holds `Cause` objects, which `reports.sentences` puts into words.
+Code that needs to know why something failed looks at the type and fields of a cause.
+"""
 
 from collections.abc import Generator, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
+
+from persistor.errors import PersistorError, describe
 
 
 class Status(StrEnum):
@@ -15,6 +21,84 @@ class Status(StrEnum):
     ERROR = "error"
     SKIPPED = "skipped"
     UNSUPPORTED = "unsupported"
+
+
+@dataclass(frozen=True)
+class Cause:
+    """One fact about a result: why it failed, a warning, or a change that was made to run it.
+
+    Each package defines its own subclasses, in a module that does not load TensorFlow.
+    """
+
+
+_CauseT = TypeVar("_CauseT", bound=Cause)
+
+
+@dataclass(frozen=True)
+class Raised(Cause):
+    """An exception stopped the work."""
+
+    text: str
+    kind: type[PersistorError] | None = None
+    """The class of the exception, if it is one of persistor's own."""
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Raised":
+        return cls(describe(error), type(error) if isinstance(error, PersistorError) else None)
+
+    def is_a(self, kind: type[PersistorError]) -> bool:
+        return self.kind is not None and issubclass(self.kind, kind)
+
+
+@dataclass(frozen=True)
+class Crashed(Cause):
+    """The worker process died."""
+
+    ending: str
+    """Such as `SIGSEGV` or `exit status 3`."""
+    last_output: str = ""
+
+
+@dataclass(frozen=True)
+class TimedOut(Cause):
+    seconds: float
+    command_output: str = ""
+    """The end of the standard error of a `cmd:` runtime that the worker was waiting for."""
+
+
+@dataclass(frozen=True)
+class OutOfMemory(Cause):
+    """An allocation failed."""
+
+
+@dataclass(frozen=True)
+class WorkersDoNotStart(Cause):
+    """Several workers in a row died before they took a task."""
+
+
+@dataclass(frozen=True)
+class SchedulerLost(Cause):
+    """The Dask scheduler stopped answering."""
+
+    address: str
+
+
+@dataclass(frozen=True)
+class ClusterHasNoWorker(Cause):
+    seconds: float
+    """How long the command waited for one."""
+
+
+@dataclass(frozen=True)
+class ClusterFailed(Cause):
+    """Dask raised an exception of its own."""
+
+    error: str
+
+
+@dataclass(frozen=True)
+class Unfinished(Cause):
+    """The command stopped before this result was ready."""
 
 
 class Change(StrEnum):
@@ -79,6 +163,8 @@ class TensorResult:
     max_rel: float | None = None
     mismatched: int = 0
     message: str = ""
+    cause: Cause | None = None
+    """Why the tensor failed."""
     evidence: Evidence | None = None
     rounding: bool = False
     """It is outside its tolerance, and rounding in its dtype explains that."""
@@ -106,21 +192,41 @@ class Divergence:
     status: Status = Status.FAILED
     """What the runtime makes of it."""
     message: str = ""
-    confirmed: bool | None = None
-    """Whether it was shown at fault in place. False is a suspicion, and None was not put to it."""
+    causes: tuple[Cause, ...] = ()
+    """What went wrong when the op ran alone."""
+    confirmed: bool | None = True
+    """False if the op is only suspected, because the search could not prove that it is at fault."""
+    is_first: bool = False
+    """Whether this is the op at which the values first go wrong."""
+
+
+def unsupported(op_types: Iterable[str]) -> tuple[Divergence, ...]:
+    """The `faulty_ops` for a runtime that named these op types as unsupported."""
+    return tuple(Divergence("", op, status=Status.UNSUPPORTED) for op in op_types)
 
 
 class ResultKey(NamedTuple):
     """What tells a result from every other of its run."""
 
     name: str
-    case: str | None = None
     runtime: str | None = None
     target: str | None = None
 
-    def result(self, status: Status, message: str = "") -> "Result":
-        name, case, runtime, target = self
-        return Result(name, status, message, runtime=runtime, case=case, target=target)
+    def result(self, status: Status, *causes: Cause | str) -> "Result":
+        message = "".join(cause for cause in causes if isinstance(cause, str))
+        return Result(
+            self.name,
+            status,
+            message,
+            causes=tuple(cause for cause in causes if isinstance(cause, Cause)),
+            runtime=self.runtime,
+            target=self.target,
+        )
+
+    def error(self, error: BaseException, place: str = "") -> "Result":
+        """The result of an exception. An error that knows its own place overrides `place`."""
+        result = self.result(Status.ERROR, Raised.of(error))
+        return replace(result, place=getattr(error, "place", place))
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,9 +235,9 @@ class Result:
     status: Status
     message: str = ""
     seconds: float = 0.0
-    warnings: tuple[str, ...] = ()
+    warnings: tuple[Cause | str, ...] = ()
     tensors: tuple[TensorResult, ...] = ()
-    repairs: tuple[str, ...] = ()
+    repairs: tuple[Cause | str, ...] = ()
     cause: str = ""
     """Why the values moved, where that is known: the model, a library, the CPU."""
     runtime: str | None = None
@@ -149,14 +255,36 @@ class Result:
     """It passed although `--expect` lists it as a failure."""
     crashed: bool = False
     """Its worker died."""
-    case: str | None = None
     target: str | None = None
-    adaptations: tuple[str, ...] = ()
+    adaptations: tuple[Cause | str, ...] = ()
     """What was done to the golden's tensors and a target's, so that they fit each other."""
+    causes: tuple[Cause, ...] = ()
+    """Why the result has its status. Each is one or more lines of the reports' message."""
+    root_cause: Cause | None = None
+    """Why the values changed, if that is known: the model, a library or the CPU."""
+    place: str = ""
+    """The line of the manifest that an error refers to, such as `models.yaml:14`."""
+    faulty_ops: tuple[Divergence, ...] = ()
+    """The ops at fault. One without a `node` is an op type that the runtime itself named."""
+    searched_all_ops: bool = False
+    """Whether the search went on past the first op at fault."""
+
+    @property
+    def first_faulty_op(self) -> Divergence | None:
+        located = [op for op in self.faulty_ops if op.node]
+        return next((op for op in located if op.is_first), next(iter(located), None))
+
+    @property
+    def unsupported_op_types(self) -> list[str]:
+        return sorted({op.op for op in self.faulty_ops if op.status is Status.UNSUPPORTED})
+
+    def find(self, kind: type[_CauseT]) -> _CauseT | None:
+        """The first of the result's causes that has this type."""
+        return next((cause for cause in self.causes if isinstance(cause, kind)), None)
 
     @property
     def key(self) -> ResultKey:
-        return ResultKey(self.name, self.case, self.runtime, self.target)
+        return ResultKey(self.name, self.runtime, self.target)
 
     @property
     def has_fault(self) -> bool:

@@ -1,5 +1,3 @@
-import codecs
-
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
@@ -22,14 +20,14 @@ def test_valid_utf_8_is_never_taken_for_anything_else(text):
 
 @pytest.mark.parametrize("encoding", ENCODINGS)
 @QUICK
-@given(start=st.sampled_from(["\ufeff", "\ufeff猫", "m", "#", "3", "é"]), text=TEXTS, new=TEXTS)
-def test_text_is_read_and_written_back_however_it_was_saved(encoding, start, text, new):
-    saved, first = (start + text).encode(encoding), start.removeprefix("\ufeff")
-    assert decode_text(saved) == first + text
-    assert encode_like(first + new, saved) == (start + new).encode(encoding)
+@given(text=TEXTS.filter(bool), new=TEXTS)
+def test_text_with_a_byte_order_mark_is_read_and_written_back_in_its_encoding(encoding, text, new):
+    saved = f"\ufeff{text}".encode(encoding)
+    assert decode_text(saved) == text
+    assert encode_like(new, saved) == f"\ufeff{new}".encode(encoding)
 
 
-@pytest.mark.parametrize("mark", [b"", codecs.BOM_UTF8])
-def test_a_code_page_is_not_guessed_at(mark):
-    with pytest.raises(UnicodeError):
-        decode_text(mark + "label\n€5\n€5\n".encode("cp1252"))
+def test_windows_1252_is_read_and_written_back_as_utf_8():
+    saved = "label\n€5\ncafé\n".encode("cp1252")
+    assert decode_text(saved) == "label\n€5\ncafé\n"
+    assert encode_like("猫", saved) == "猫".encode()

@@ -2,37 +2,34 @@
 
 import argparse
 import importlib
+import importlib.util
 import io
 import os
 import signal
 import sys
 from collections.abc import Sequence
-from typing import Any
 
-from persistor.cli.ignored import ignored_options
+from persistor import __version__
 from persistor.errors import PersistorError, UsageError, describe
-from persistor.models.library_settings import default_libraries
-from persistor.runtimes.loading import fetch_runtimes
 
-_COMMANDS = (
-    *("generate", "check", "listing", "calibrate", "diff", "replay"),
-    *("inspect", "add", "export", "reduce", "embed"),
-    *("suite", "coverage", "split"),
-)
-
-
-class _Version(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
-        from importlib import metadata  # Slow to import, and needed only here.
-
-        print(f"persistor {metadata.version('persistor')}")
-        parser.exit()
-
-
-class _Parser(argparse.ArgumentParser):
-    def __init__(self, **options: Any) -> None:
-        # An abbreviation that works today would break when a later release adds an option.
-        super().__init__(allow_abbrev=False, **options)
+# Each command has a module of that name in this package, with `add_arguments` and `run`. Only the
+# module of the command that was called is imported, so that `persistor --help` is quick.
+_COMMANDS = {
+    "generate": "make the manifest's fixtures, and skip those that are up to date",
+    "check": "run the models and their targets on the stored inputs, and compare the outputs",
+    "list": "show the manifest's entries, and whether each is up to date",
+    "calibrate": "measure a tolerance for each output, and a threshold for each target",
+    "add": "add a working entry for a model to the manifest",
+    "diff": "compare two fixtures, two folders of fixtures, or a folder with a git revision",
+    "replay": "run each stored graph on its stored inputs, on TensorFlow or another runtime",
+    "reduce": "cut a fixture that fails on a runtime down to the op at fault",
+    "suite": "write a conformance suite for TensorFlow's ops",
+    "coverage": "show which ops, dtypes, attributes and edge cases a folder of fixtures lacks",
+    "split": "make a fixture for each distinct op of a model, fed with its real values",
+    "export": "write fixtures in another test suite's format",
+    "inspect": "show a model's inputs, outputs, ops and parameters",
+    "embed": "export a tensor to TensorBoard's projector",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -42,12 +39,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     previous = signal.signal(signal.SIGTERM, _interrupt)
     try:
         arguments = _parse(argv)
-        for warning in ignored_options(arguments):
-            print(f"persistor: warning: {warning}", file=sys.stderr)
+        from persistor.models.library_settings import default_libraries
+
         if arguments.command in ("replay", "reduce") and arguments.fetch:
+            from persistor.runtimes.loading import fetch_runtimes
+
             fetch_runtimes(arguments.runtime)
         with default_libraries():
-            status = arguments.run(arguments)
+            status: int = arguments.run(arguments)
         sys.stdout.flush()
         return status
     except KeyboardInterrupt as interrupt:
@@ -68,8 +67,9 @@ def _interrupt(number: int, _: object) -> None:
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = _parser()
-    arguments, rest = parser.parse_known_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = _parser(called=next(iter(words), None))
+    arguments, rest = parser.parse_known_args(words)
     # argparse takes one run of names alone, and leaves the `b` of `generate a --force b`.
     if hasattr(arguments, "names") and not any(word.startswith("-") for word in rest):
         arguments.names = [*arguments.names, *rest]
@@ -78,14 +78,27 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     return arguments
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(
+def _parser(called: str | None) -> argparse.ArgumentParser:
+    # An abbreviation that works today would break when a later release adds an option.
+    parser = argparse.ArgumentParser(
         prog="persistor",
         description="Exact, reproducible golden test fixtures from TensorFlow models.",
-        epilog="Exit status: 0 all is well; 1 something failed or could not run; 2 a wrong call.",
+        epilog="Exit status: 0 for success, 1 if something failed or could not run, "
+        "2 for a wrong call.",
+        allow_abbrev=False,
     )
-    parser.add_argument("--version", action=_Version, nargs=0, help="print the version")
+    parser.add_argument("--version", action="version", version=f"persistor {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for name in _COMMANDS:
-        importlib.import_module(f"persistor.cli.{name}").add_parser(commands)
+    for name, summary in _COMMANDS.items():
+        module = None
+        if name == called:
+            is_listing = name == "list" and importlib.util.find_spec("persistor.cli.list") is None
+            module = importlib.import_module(f"persistor.cli.{'listing' if is_listing else name}")
+            if hasattr(module, "add_parser"):
+                module.add_parser(commands)
+                continue
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if module:
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
     return parser

@@ -3,6 +3,7 @@
 import argparse
 import math
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from persistor.compare import ToleranceOverride
@@ -64,35 +65,67 @@ def add_rounding_option(parser: argparse.ArgumentParser) -> None:
     )  # fmt: skip
 
 
-def add_job_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("running").add_argument
-    add("-j", "--jobs", type=_count, metavar="N", help="workers; default: the usable cores")
-    add("--timeout", type=_seconds, metavar="SECONDS", help="for each entry; default: none")
-    add("--scheduler", metavar="ADDRESS", help="run on this Dask cluster")
-    add("--fetch", action="store_true", help="download models and runtimes that the cache lacks")
-    add = parser.add_argument_group("judging").add_argument
-    add("--rtol", type=_not_negative, help="overrules every stored or listed rtol")
-    add("--atol", type=_not_negative, help="overrules every stored or listed atol")
+def add_worker_options(
+    parser: argparse.ArgumentParser, *, jobs: bool = True, cluster: bool = True
+) -> None:
+    add = parser.add_argument_group("workers").add_argument
+    if jobs:
+        add("-j", "--jobs", type=_count, metavar="N", help="workers; default: the usable cores")
+    add("--timeout", type=_seconds, metavar="SECONDS", help="for each fixture; default: none")
+    if cluster:
+        add("--scheduler", metavar="ADDRESS", help="run on this Dask cluster")
+
+
+def add_fetch_option(parser: argparse.ArgumentParser) -> None:
+    summary = "download models and runtimes that are not in the cache"
+    parser.add_argument("--fetch", action="store_true", help=summary)
+
+
+def add_tolerance_options(parser: argparse.ArgumentParser) -> None:
+    for name in ("rtol", "atol"):
+        summary = f"use this {name} in place of the stored ones, for this run only"
+        parser.add_argument(f"--{name}", type=_not_negative, help=summary)
+
+
+def add_report_options(parser: argparse.ArgumentParser, *, verbose: bool = True) -> None:
+    add = parser.add_argument_group("reports").add_argument
     add("--strict", action="store_true", help="exit 1 on skips and warnings too")
-    add = parser.add_argument_group("reporting").add_argument
     add("--json", type=Path, metavar="FILE", help="write results as JSON; - for standard output")
     add("--junit", type=Path, metavar="FILE", help="write results as JUnit XML")
     add("--html", type=Path, metavar="FILE", help="write results as one HTML page")
     add("--markdown", type=Path, metavar="FILE", help="write a summary; - for standard output")
-    add("-v", "--verbose", action="store_true", help="also print what passed or is unchanged")
+    if verbose:
+        add("-v", "--verbose", action="store_true", help="also print what passed or is unchanged")
+
+
+def add_job_options(parser: argparse.ArgumentParser) -> None:
+    add_worker_options(parser)
+    add_fetch_option(parser)
+    add_tolerance_options(parser)
+    add_report_options(parser)
+
+
+def reject_options(arguments: argparse.Namespace, names: Iterable[str], reason: str) -> None:
+    """Raises if one of these options was given. `reason` says why it cannot apply to this call."""
+    for name in names:
+        value = getattr(arguments, name)
+        if value is not None and value is not False:
+            raise UsageError(f"--{name.replace('_', '-')} cannot be used here: {reason}.")
 
 
 def job_options(arguments: argparse.Namespace) -> JobOptions:
+    """The options that the command declared. The others have their defaults."""
+    given = vars(arguments).get
     return JobOptions(
-        Execution(arguments.jobs or usable_cores(), arguments.timeout, arguments.scheduler),
-        ToleranceOverride(arguments.rtol, arguments.atol),
-        fetch=arguments.fetch,
-        evidence=arguments.html is not None,
-        trust=getattr(arguments, "trust", False),
-        lift=getattr(arguments, "lift", True),
-        allow_rounding=getattr(arguments, "allow_rounding", False),
-        dynamic=getattr(arguments, "dynamic", False),
-        all_ops=getattr(arguments, "all_ops", False),
+        Execution(given("jobs") or usable_cores(), given("timeout"), given("scheduler")),
+        ToleranceOverride(given("rtol"), given("atol")),
+        fetch=given("fetch", False),
+        evidence=given("html") is not None,
+        trust=given("trust", False),
+        lift=given("lift", True),
+        allow_rounding=given("allow_rounding", False),
+        dynamic=given("dynamic", False),
+        all_ops=given("all_ops", False),
     )
 
 

@@ -15,7 +15,7 @@ def report_options(arguments: argparse.Namespace) -> ReportOptions:
         arguments.junit,
         arguments.html,
         arguments.strict,
-        arguments.verbose,
+        getattr(arguments, "verbose", False),
         getattr(arguments, "manifest", None),
         markdown=arguments.markdown,
         command=arguments.command,

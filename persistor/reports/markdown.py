@@ -83,8 +83,7 @@ def _results(results: Sequence[Result], strict: bool) -> str:
 
 
 def _name(result: Result) -> str:
-    is_apart = result.case and not result.name.endswith(f"/{result.case}")
-    return f"{result.name}/{result.case}" if is_apart else result.name
+    return result.name
 
 
 def _tensors(results: Sequence[Result]) -> str:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from persistor.divergence.blame import faults_of
 from persistor.reports.tables import aligned
 from persistor.reports.terminal import printable
+from persistor.reports.wording import worded
 from persistor.results import Result, Status
 
 OUTCOMES = ("passed", "folded", "failed", "unsupported", "error", "skipped")
@@ -37,7 +38,7 @@ def outcome(result: Result) -> str:
 
 def matrix(results: Iterable[Result]) -> Matrix:
     """Of the results that name a runtime. With none, `runtimes` is empty."""
-    cells = {(result.name, result.runtime): result for result in results if result.runtime}
+    cells = {(result.name, result.runtime): result for result in map(worded, results) if result.runtime}
     runtimes = tuple(dict.fromkeys(runtime for _, runtime in cells))
     by_fixture = {name: tuple(cells.get((name, r)) for r in runtimes) for name, _ in cells}
     totals: list[Counter[str]] = [Counter() for _ in runtimes]

@@ -7,10 +7,11 @@ from dataclasses import replace
 
 from tqdm import tqdm
 
+from persistor.errors import PersistorError
 from persistor.reports.terminal import is_noteworthy, result_text
 from persistor.reports.wording import counts_text
 from persistor.reports.writing import ReportOptions, refuse_unwritable, write_reports
-from persistor.results import Result, ResultKey, Results, Status
+from persistor.results import Result, ResultKey, Results, Status, Unfinished
 
 # Bounds the memory of a run in which everything fails, and the size of its page.
 _RESULTS_WITH_PICTURES = 100
@@ -45,7 +46,7 @@ def follow(
                     progress.write(result_text(result), out)
                     out.flush()
                 progress.update()
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, PersistorError):
         for result in unreported():
             # The signal may have reached its worker first.
             if result.key not in done or done[result.key].crashed:
@@ -53,7 +54,7 @@ def follow(
                 print(result_text(result), file=out)
         # An interrupted run's reports must not look like a clean one's.
         for key in keys:
-            done.setdefault(key, key.result(Status.ERROR, "interrupted before it was done."))
+            done.setdefault(key, key.result(Status.ERROR, Unfinished()))
         write_reports(_in_order(done.values(), keys), options, faults)
         raise
     results = _in_order(done.values(), keys)
@@ -70,7 +71,7 @@ def _is_shown(result: Result, options: ReportOptions) -> bool:
 
 def _in_order(results: Iterable[Result], keys: Sequence[ResultKey]) -> list[Result]:
     position = {key.name: index for index, key in enumerate(keys)}
-    return sorted(results, key=lambda r: (position[r.name], *(part or "" for part in r.key[1:])))
+    return sorted(results, key=lambda r: (position.get(r.name, len(keys)), *(part or "" for part in r.key[1:])))
 
 
 def _without_pictures(result: Result) -> Result:

@@ -1,10 +1,189 @@
-"""Rows of text in aligned columns."""
+"""The one model of a table, and its rendering for the terminal and as Markdown.
 
-from collections.abc import Sequence
+A report is a list of blocks, each a `Table` or a `Paragraph`. `html.py` renders the same blocks
+as a page. Every renderer escapes its text, since names come from other people's files.
+"""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+# Control characters, lone surrogates, non-characters, and marks that reverse the text's direction.
+_UNPRINTABLE = re.compile(
+    r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
+)
+# A wider cell shifts only the rest of its own row, and not every row of the table.
+_WIDEST_COLUMN = 56
+_LONGEST_NAME, _LONGEST_LINE, _MOST_LINES = 120, 400, 15
+# In bytes. A comment on GitHub may have 65,536 characters.
+_MARKDOWN_ROOM = 58_000
+
+
+@dataclass(frozen=True)
+class Span:
+    """Part of a cell's text. A format ignores the properties that it cannot show."""
+
+    text: str
+    is_code: bool = False
+    """Set it for a user's text. Markdown then makes no link, mention or HTML of it."""
+    is_strong: bool = False
+    style: str = ""
+    """CSS classes, such as `failed` or `badge passed`."""
+    link: str = ""
+    """The id of an element on the same page."""
+    tooltip: str = ""
+
+
+Cell = str | Span | tuple[str | Span, ...]
+"""A plain `str` is persistor's own text. Use `code` for anything that a user wrote."""
+
+
+@dataclass(frozen=True)
+class Table:
+    headings: Sequence[str | Span]
+    """May be empty."""
+    rows: Sequence[Sequence[Cell]]
+    title: str = ""
+    note: str = ""
+    """A sentence below the table, such as how many rows were left out."""
+    style: str = ""
+    """The CSS class of the table."""
+
+
+@dataclass(frozen=True)
+class Paragraph:
+    """Text that may come from a user. Its line breaks are kept."""
+
+    text: str
+    title: str = ""
+
+
+Block = Table | Paragraph
+
+
+def code(text: str) -> Span:
+    return Span(text, is_code=True)
+
+
+def spans(cell: Cell) -> list[Span]:
+    parts = cell if isinstance(cell, tuple) else (cell,)
+    return [part if isinstance(part, Span) else Span(part) for part in parts]
+
+
+def printable(text: str) -> str:
+    """Writes each character that could control a terminal or break a file as an escape."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def as_text(blocks: Iterable[Block]) -> str:
+    """The blocks for a terminal. The content of a block with a title is indented below it."""
+    parts = []
+    for block in blocks:
+        lines = _aligned(block) if isinstance(block, Table) else printable(block.text).split("\n")
+        if block.title:
+            lines = [printable(block.title), *(f"  {line}" for line in lines)]
+        parts.append("\n".join(lines))
+    return "\n\n".join(parts)
+
+
+def _aligned(table: Table) -> list[str]:
+    rows = [
+        [_one_line("".join(span.text for span in spans(cell))) for cell in row]
+        for row in filter(None, [table.headings, *table.rows])
+    ]
+    widths = [min(max(map(len, column)), _WIDEST_COLUMN) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return [*lines, f"({table.note})"] if table.note else lines
+
+
+def _one_line(text: str) -> str:
+    return printable(text).replace("\n", r"\n")
+
+
+def as_markdown(heading: Cell, blocks: Sequence[Block]) -> bytes:
+    """A document that fits a comment on GitHub. Each block gets an equal share of the room left."""
+    parts, room = [f"### {markdown_cell(heading)}"], _MARKDOWN_ROOM
+    for position, block in enumerate(blocks):
+        share = room // (len(blocks) - position)
+        if isinstance(block, Table):
+            body = markdown_table(block, share)
+        else:
+            body = markdown_code_block(block.text, most_lines=share // _LONGEST_LINE)
+        room -= len(body.encode())
+        parts += [f"**{block.title}**" if block.title and body else "", body]
+    return markdown_document(parts)
+
+
+def markdown_document(parts: Iterable[str]) -> bytes:
+    """The document ends in an empty line, so that another can be appended to it."""
+    return "".join(f"{part}\n\n" for part in parts if part).encode()
+
+
+def markdown_table(table: Table, room: int) -> str:
+    """As many rows as fit in `room` bytes, and a note of how many did not."""
+    if not table.rows:
+        return ""
+
+    def line(cells: Iterable[Cell]) -> str:
+        return f"| {' | '.join(map(markdown_cell, cells))} |"
+
+    headings = table.headings or [""] * len(table.rows[0])
+    lines = fitting(map(line, table.rows), room)
+    body = "\n".join([line(headings), line(["---"] * len(headings)), *lines])
+    notes = [left_out(len(table.rows) - len(lines), "rows"), table.note]
+    return "\n\n".join([body, *filter(None, notes)])
+
+
+def markdown_cell(cell: Cell) -> str:
+    parts = []
+    for span in spans(cell):
+        text = _code_span(span.text) if span.is_code else span.text
+        parts.append(f"**{text}**" if span.is_strong else text)
+    return "".join(parts)
+
+
+def markdown_code_block(text: str, most_lines: int = _MOST_LINES) -> str:
+    lines = [_shortened(line, _LONGEST_LINE) for line in printable(text).split("\n")]
+    if len(lines) > most_lines:
+        lines[most_lines:] = [f"... and {len(lines) - most_lines:,} more lines"]
+    fence = _backticks(body := "\n".join(lines), 3)
+    return f"{fence}text\n{body}\n{fence}"
+
+
+def fitting(parts: Iterable[str], room: int) -> list[str]:
+    """The first parts that fit in `room` bytes together."""
+    kept = []
+    for part in parts:
+        if (room := room - len(part.encode()) - 2) < 0:
+            break
+        kept.append(part)
+    return kept
+
+
+def left_out(count: int, what: str) -> str:
+    return f"{count:,} more {what} are left out; `--json` has them all." if count else ""
+
+
+def _code_span(text: str) -> str:
+    line = _shortened(_one_line(text), _LONGEST_NAME)
+    if not line.strip():
+        return ""
+    ticks = _backticks(line, 1)
+    padded = f" {line} " if "`" in line else line
+    return f"{ticks}{padded}{ticks}".replace("|", "\\|")
+
+
+def _backticks(text: str, fewest: int) -> str:
+    """More backticks than the longest run of them in the text."""
+    return "`" * max([fewest, *(len(run) + 1 for run in re.findall("`+", text))])
+
+
+def _shortened(line: str, longest: int) -> str:
+    """Cuts out the middle, since long names tend to differ at their ends."""
+    return line if len(line) <= longest else f"{line[: longest // 2]}...{line[-longest // 2 :]}"
 
 
 def aligned(rows: Sequence[Sequence[str]], widest: int | None = None) -> list[str]:
-    """A line for each row. A cell longer than `widest` shifts only the rest of its own row."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     widths = [min(width, widest or width) for width in widths]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

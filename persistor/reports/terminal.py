@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from persistor.reports.wording import change_notes, full_message, qualifiers, subject
+from persistor.reports.wording import change_notes, full_message, qualifiers, subject, worded
 from persistor.results import Result, Status
 
 _INDENT = " " * 12
@@ -14,10 +14,11 @@ def is_noteworthy(result: Result) -> bool:
     if result.expected_failure:
         return False
     is_routine = result.status in (Status.PASSED, Status.UNCHANGED)
-    return not is_routine or bool(result.warnings or result.message)
+    return not is_routine or bool(result.warnings or result.message or result.causes)
 
 
 def result_text(result: Result) -> str:
+    result = worded(result)
     words = "".join(f" ({word})" for word in qualifiers(result))
     details = [
         *full_message(result).splitlines(),
@@ -30,7 +31,7 @@ def result_text(result: Result) -> str:
 
 def listing_text(results: Sequence[Result]) -> str:
     width = max((len(result.name) for result in results), default=0)
-    return "".join(printable(f"{r.name:<{width}}  {r.message}\n") for r in results)
+    return "".join(printable(f"{r.name:<{width}}  {r.message}\n") for r in map(worded, results))
 
 
 def printable(text: str) -> str:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from persistor.compare.agreement import agreement_text
 from persistor.errors import listed
+from persistor.reports.sentences import sentence
 from persistor.results import Change, Divergence, Result, Status, TensorResult
 
 _CHANGES = {
@@ -103,3 +104,37 @@ def counts_text(results: Sequence[Result]) -> str:
     if warned := sum(bool(result.warnings) for result in results):
         parts.append(f"{warned:,} with warnings")
     return ", ".join(parts) or "nothing to do"
+
+
+def worded(result: Result) -> Result:
+    """The result with its causes as sentences."""
+
+    def op(found: Divergence) -> Divergence:
+        return replace(
+            found,
+            message="\n".join(filter(None, [found.message, *map(sentence, found.causes)])),
+            causes=(),
+        )
+
+    if result.faulty_ops or result.searched_all_ops:
+        result = replace(
+            result,
+            first_divergence=result.first_faulty_op,
+            unsupported_ops=tuple(result.unsupported_op_types),
+            divergences=tuple(d for d in result.faulty_ops if d.node)
+            if result.searched_all_ops
+            else None,
+        )
+    message = "\n".join(filter(None, [result.message, *map(sentence, result.causes)]))
+    return replace(
+        result,
+        message=f"{result.place}: {result.name}: {message}" if result.place else message,
+        causes=(),
+        place="",
+        cause=sentence(result.root_cause) if result.root_cause else result.cause,
+        warnings=tuple(map(sentence, result.warnings)),
+        repairs=tuple(map(sentence, result.repairs)),
+        adaptations=tuple(map(sentence, result.adaptations)),
+        first_divergence=result.first_divergence and op(result.first_divergence),
+        divergences=result.divergences and tuple(map(op, result.divergences)),
+    )

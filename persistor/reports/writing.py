@@ -14,6 +14,7 @@ from persistor.reports.html import html_report
 from persistor.reports.json_report import json_report
 from persistor.reports.junit import junit_report
 from persistor.reports.markdown import markdown_report
+from persistor.reports.wording import worded
 from persistor.results import Result, Status
 from persistor.suite.labels import Label
 
@@ -45,6 +46,7 @@ class ReportOptions:
 def write_reports(
     results: Sequence[Result], options: ReportOptions, faults: Sequence[Result] = ()
 ) -> None:
+    results, faults = list(map(worded, results)), list(map(worded, faults))
     if options.json:
         write_report(options.json, json_report(results))
     # The others show a status alone, and must not look green when the command exits 1.

@@ -5,25 +5,30 @@ import multiprocessing
 import threading
 import time
 from concurrent.futures import Future
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from persistor.errors import UsageError, describe, import_extra
-from persistor.results import Result
-from persistor.workers.local import LocalPool
-from persistor.workers.tasks import Execution, Task
+from persistor.results import Cause, ClusterFailed, ClusterHasNoWorker, SchedulerLost
+from persistor.workers.local import LocalWorkers, without_follow_ups
+from persistor.workers.tasks import Batch, Execution
 
 if TYPE_CHECKING:
     import distributed
 
 CONNECT_SECONDS = 10
 NO_WORKER_SECONDS = 120
+# More slots than threads keep each thread busy while messages travel.
+_SLOTS_FOR_EACH_THREAD = 2
 
-_pools = threading.local()
+_thread_state = threading.local()
 _starting = threading.Lock()
 
 
-class ClusterPool:
+class ClusterWorkers:
+    """Dask places each batch itself, so the slot that a batch is sent to makes no difference."""
+
     def __init__(self, execution: Execution) -> None:
         dask = import_extra("distributed", "dask")
         logging.getLogger("distributed").setLevel(logging.CRITICAL)
@@ -37,60 +42,61 @@ class ClusterPool:
                 f"--scheduler: no Dask scheduler answers at {execution.scheduler} ({error}). "
                 "Start one with `dask scheduler`, and give the address that it prints."
             ) from error
-        self._pending: dict[Future, distributed.Future] = {}
+        self._pending: dict[Future[list[object]], distributed.Future] = {}
         self._last_seen_a_worker = time.monotonic()
-        self._fault: str | None = None
-        self.capacity = 1
+        self._has_given_up = False
+        self.count = 1
         self.watch()
 
-    def submit(self, task: Task) -> Future:
-        future: Future = Future()
+    def submit(self, slot: int, batch: Batch) -> Future[list[object]]:
+        future: Future[list[object]] = Future()
+        message = _Message(without_follow_ups(batch), self._execution, Path.cwd(), self._client.id)
         try:
-            if self._fault:
-                raise ConnectionError(self._fault)
-            remote = self._client.submit(
-                _run_on_worker, (task, self._execution, self._client.id), pure=False
-            )
+            if self._has_given_up:
+                raise ConnectionError
+            remote = self._client.submit(message.run, pure=False)
         except Exception as error:
             future.set_exception(error)
             return future
         self._pending[future] = remote
-        remote.add_done_callback(lambda _: self._settle(future))
+        remote.add_done_callback(lambda _: self._copy_outcome(future))
         return future
 
-    def outcome(self, task: Task, future: Future) -> Result:
+    def outcome(
+        self, slot: int, batch: Batch, future: Future[list[object]]
+    ) -> list[object] | Cause:
         try:
             return future.result()
         except Exception as error:
-            fault = self._lost_scheduler() or self._fault or describe(error)
-            return task.error(f"the cluster could not run it: {fault}")
+            if self._client.status != "running":
+                return SchedulerLost(self._execution.scheduler or "")
+            if self._has_given_up:
+                return ClusterHasNoWorker(NO_WORKER_SECONDS)
+            return ClusterFailed(describe(error))
 
     def watch(self) -> None:
-        """Follows the cluster's size, and gives up once it has been empty for too long."""
+        """Follows the cluster's size, and gives up once it has had no worker for too long."""
         try:
             threads = sum(self._client.nthreads().values())
         except Exception:
             threads = 0
         if threads:
-            self.capacity, self._last_seen_a_worker = threads, time.monotonic()
+            # The count never shrinks, since every slot may still have tasks of its group waiting.
+            self.count = max(self.count, threads * _SLOTS_FOR_EACH_THREAD)
+            self._last_seen_a_worker = time.monotonic()
         elif (
             self._client.status == "closed"
             or time.monotonic() - self._last_seen_a_worker > NO_WORKER_SECONDS
         ):
-            self._fault = f"it has had no worker for {NO_WORKER_SECONDS} s. Start `dask worker`."
+            self._has_given_up = True
             for future in list(self._pending):
                 if self._pending.pop(future, None) is not None:
-                    future.set_exception(ConnectionError(self._fault))
+                    future.set_exception(ConnectionError())
 
     def close(self) -> None:
         self._client.close()
 
-    def _lost_scheduler(self) -> str | None:
-        if self._client.status == "running":
-            return None
-        return f"its scheduler at {self._execution.scheduler} has gone. Start it, and run again."
-
-    def _settle(self, future: Future) -> None:
+    def _copy_outcome(self, future: Future[list[object]]) -> None:
         remote = self._pending.pop(future, None)
         if remote is None:
             return
@@ -100,17 +106,30 @@ class ClusterPool:
             future.set_exception(ConnectionError(describe(error)))
 
 
-def _run_on_worker(job: tuple[Task, Execution, str]) -> Result:
-    """Each Dask thread keeps a child process, which gives the same settings, isolation and
-    timeout as on one machine."""
-    task, execution, client = job
-    with _starting:
-        # A new child for each run, since the last one's holds builders' modules as they were.
-        if getattr(_pools, "client", None) != client:
-            if hasattr(_pools, "pool"):
-                _pools.pool.close()
-            # Dask's nanny makes workers daemons, which Python forbids to have children.
-            multiprocessing.current_process().daemon = False
-            _pools.pool, _pools.client = LocalPool(replace(execution, jobs=1)), client
-        future = _pools.pool.submit(task)
-    return _pools.pool.outcome(task, future)
+@dataclass(frozen=True)
+class _Message:
+    """A batch on its way to a Dask worker."""
+
+    batch: Batch
+    execution: Execution
+    directory: Path
+    client: str
+
+    def run(self) -> list[object] | Cause:
+        """Runs the batch in a child process that this Dask thread keeps.
+
+        The child gives the same settings, isolation and timeout as a worker on one machine.
+        """
+        with _starting:
+            # Each command gets a new child, since an old one holds builders' modules as they were.
+            if getattr(_thread_state, "client", None) != self.client:
+                if hasattr(_thread_state, "workers"):
+                    _thread_state.workers.close()
+                # Dask's nanny makes its workers daemons, which Python forbids to have children.
+                multiprocessing.current_process().daemon = False
+                execution = replace(self.execution, jobs=1)
+                _thread_state.workers = LocalWorkers(execution, self.directory)
+                _thread_state.client = self.client
+            workers: LocalWorkers = _thread_state.workers
+            future = workers.submit(0, self.batch)
+        return workers.outcome(0, self.batch, future)

@@ -1,35 +1,50 @@
-"""Workers on this machine. The one module that knows pebble."""
+"""Workers on this machine. This is the only module that uses pebble, the process pool."""
 
 import contextlib
 import copy
 import multiprocessing
+import os
 import shutil
 import sys
 import tempfile
+import threading
 from concurrent.futures import Future
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
+import psutil
 from pebble import ProcessExpired, ProcessPool
 
+from persistor.files import decode_text
 from persistor.models.library_settings import default_libraries
 from persistor.models.library_settings.variables import changed_environment
-from persistor.processes import ending, kill_descendants, last_lines
-from persistor.results import Result
+from persistor.processes import ending, kill_descendants
+from persistor.results import Cause, Crashed, TimedOut, WorkersDoNotStart
 from persistor.runtimes.command.process import quoted_at_work
-from persistor.workers.tasks import Execution, Numerics, Task
-from persistor.workers.worker import prepare_worker, retirement_mark, scratch_of, work
+from persistor.workers.tasks import Batch, Execution, Numerics
+from persistor.workers.worker import (
+    MARKER_START,
+    WorkerFiles,
+    prepare_worker,
+    run_batch,
+    task_marker,
+)
 
 _RESTARTS = 3
 _EXIT_ZERO = 256
+_LONGEST_QUOTE = 300
+_TAIL_BYTES = 8000
+_PIPE_BYTES = 2**20
+# The fork server listens on a socket in the temporary folder. A socket's path can have 103 bytes
+# on macOS and 107 on Linux, and multiprocessing needs 32 of them.
+_LONGEST_TEMPORARY_PATH = 71
 
 
 class _Worker(multiprocessing.process.BaseProcess):
     @property
     def exitcode(self) -> int | None:
-        """Never 0: pebble takes that for retirement, and waits for the task for ever."""
+        """Never 0, which pebble takes for a planned exit. It would wait for the task forever."""
         return _EXIT_ZERO if super().exitcode == 0 else super().exitcode
 
     def terminate(self) -> None:
@@ -46,90 +61,159 @@ if sys.platform != "win32":
     class _ForkedWorker(_Worker, multiprocessing.context.ForkServerProcess): ...
 
 
-class LocalPool:
-    def __init__(self, execution: Execution) -> None:
-        self.capacity = execution.jobs
-        self._execution = execution
-        self._logs = Path(tempfile.mkdtemp(prefix="persistor-"))
+class LocalWorkers:
+    """Each slot's process starts when the slot gets its first batch."""
+
+    def __init__(self, execution: Execution, directory: Path | None = None) -> None:
+        self.count = execution.jobs
+        self._execution, self._directory = execution, directory or Path.cwd()
+        self._slots: dict[int, _WorkerProcess] = {}
         self._closing = contextlib.ExitStack()
         at_start = Numerics(onednn=execution.numerics.onednn)
-        # Workers inherit the environment, and may be started at any time while the pool is open.
+        # Workers inherit the environment, and may be started at any time until `close`.
         self._closing.enter_context(default_libraries())
         self._closing.enter_context(changed_environment(at_start.variables()))
+
+    def submit(self, slot: int, batch: Batch) -> Future[list[object]]:
+        if slot not in self._slots:
+            self._slots[slot] = _WorkerProcess(self._execution, self._directory)
+            self._closing.callback(self._slots[slot].close)
+        return self._slots[slot].submit(batch)
+
+    def outcome(
+        self, slot: int, batch: Batch, future: Future[list[object]]
+    ) -> list[object] | Cause:
+        return self._slots[slot].outcome(batch, future)
+
+    def watch(self) -> None:
+        """There is nothing to watch, since pebble replaces a worker that dies."""
+
+    def close(self) -> None:
+        for process in self._slots.values():
+            process.stop()  # All stop at once, before any is waited for.
+        self._closing.close()
+
+
+class _WorkerProcess:
+    """A pool of one process, so that the scheduler can choose which worker gets a batch."""
+
+    def __init__(self, execution: Execution, directory: Path) -> None:
+        self._execution, self._directory = execution, directory
+        self._files = WorkerFiles(Path(tempfile.mkdtemp(prefix="persistor-")))
+        self._errors = _ErrorOutput()
         self._pool = self._start()
 
-    def submit(self, task: Task) -> Future:
+    def submit(self, batch: Batch) -> Future[list[object]]:
         if not self._pool.active:
-            self._stop()
+            self._pool.stop()
+            self._pool.join()
             self._pool = self._start()
+        arguments = without_follow_ups(batch), self._directory, self._files
+        future: Future[list[object]] = Future()
         try:
-            return self._pool.schedule(work, (task, self._logs), timeout=self._execution.timeout)
+            future = self._pool.schedule(run_batch, arguments, timeout=self._execution.timeout)
         except RuntimeError as error:
-            broken: Future = Future()
-            broken.set_exception(BrokenProcessPool(error))
-            return broken
+            future.set_exception(BrokenProcessPool(error))
+        return future
 
-    def outcome(self, task: Task, future: Future) -> Result:
+    def outcome(self, batch: Batch, future: Future[list[object]]) -> list[object] | Cause:
         restarts = 0
         while restarts < _RESTARTS:
             try:
                 return future.result()
             except TimeoutError:
-                return self._timed_out(task)
+                return TimedOut(self._execution.timeout or 0, self._clear_dead_workers())
             except ProcessExpired as death:
-                mark = retirement_mark(self._logs, death.pid)
+                self._clear_dead_workers()
+                mark = self._files.restart_mark(death.pid)
                 if not mark.exists():
-                    return replace(task.error(self._explain(death)), crashed=True)
+                    status = 0 if death.exitcode == _EXIT_ZERO else death.exitcode
+                    return Crashed(ending(status), self._errors.last_line(death.pid))
                 mark.unlink()
-                future = self.submit(task)
             except BrokenProcessPool:
-                restarts += 1
-                future = self.submit(task)  # An idle worker was killed, which is no task's fault.
-        return task.error(
-            "the workers keep dying as they start. Try `python -c 'import tensorflow'`."
-        )
+                restarts += 1  # An idle worker was killed, which no task is to blame for.
+            future = self.submit(batch)
+        return WorkersDoNotStart()
 
-    def watch(self) -> None:
-        """Nothing to watch: the pool replaces its own workers."""
+    def stop(self) -> None:
+        self._pool.stop()
 
     def close(self) -> None:
-        self._stop()
-        self._closing.close()
-        shutil.rmtree(self._logs, ignore_errors=True)
+        self._pool.join()
+        self._errors.close()
+        shutil.rmtree(self._files.folder, ignore_errors=True)
 
     def _start(self) -> ProcessPool:
-        execution = self._execution
-        # TensorFlow decides on oneDNN as it loads, and the fork server has loaded it already.
-        wants_fork = execution.loads_tensorflow and not execution.numerics.onednn
-        can_fork = wants_fork and "forkserver" in multiprocessing.get_all_start_methods()
-        context: Any = copy.copy(multiprocessing.get_context("forkserver" if can_fork else "spawn"))
-        context.Process = _ForkedWorker if can_fork else _SpawnedWorker
-        if can_fork:
-            context.set_forkserver_preload(["persistor.workers.preload"])
         return ProcessPool(
-            self.capacity,
+            1,
             initializer=prepare_worker,
-            initargs=(execution, self._logs),
-            context=context,
+            initargs=(self._execution, self._files, self._errors.writer),
+            context=_process_context(self._execution),
         )
 
-    def _stop(self) -> None:
-        self._pool.stop()
-        self._pool.join()
+    def _clear_dead_workers(self) -> str:
+        """Removes their scratch folders. Returns what a `cmd:` runtime printed in one of them."""
+        quoted = ""
+        for folder in self._files.scratch_folders():
+            if not psutil.pid_exists(int(folder.stem)):
+                quoted = quoted_at_work(folder) or quoted
+                shutil.rmtree(folder, ignore_errors=True)
+        return quoted
 
-    def _timed_out(self, task: Task) -> Result:
-        seconds, scratch = self._execution.timeout or 0, scratch_of(task, self._logs)
-        quotation = quoted_at_work(scratch) if scratch else ""
-        return task.error(f"timed out after {seconds:g} s. Raise --timeout.{quotation}", seconds)
 
-    def _explain(self, death: ProcessExpired) -> str:
-        cause = ending(0 if death.exitcode == _EXIT_ZERO else death.exitcode)
-        if cause == "SIGKILL":
-            return (
-                "its worker was killed (SIGKILL), most likely for running out of memory. "
-                "Use a smaller batch, or fewer jobs (-j)."
-            )
-        lines = last_lines(self._logs / str(death.pid))
-        messages = [line for line in lines if not line.lstrip().startswith(("@", "*"))]
-        last_words = f" Its last words: {messages[-1].strip()[:300]}" if messages else ""
-        return f"its worker crashed ({cause}).{last_words}"
+class _ErrorOutput:
+    """Reads a worker's standard error from a pipe. It keeps only the end, however much comes."""
+
+    def __init__(self) -> None:
+        self._reader, self.writer = multiprocessing.Pipe(duplex=False)
+        self._tail = b""
+        self._reading = threading.Lock()
+        threading.Thread(target=self._follow, daemon=True).start()
+
+    def last_line(self, pid: int) -> str:
+        """The last line that the worker with this process ID printed in its last task."""
+        self._read()
+        _, start, rest = self._tail.rpartition(task_marker(pid))
+        # A long output has pushed the marker out. A later marker belongs to the next worker.
+        output = (rest if start else self._tail).partition(MARKER_START)[0]
+        lines = [line.strip() for line in decode_text(output).splitlines()]
+        # Lines that start with these characters belong to a native stack trace.
+        messages = [line for line in lines if line and not line.startswith(("@", "*"))]
+        return messages[-1][:_LONGEST_QUOTE] if messages else ""
+
+    def close(self) -> None:
+        self.writer.close()
+
+    def _follow(self) -> None:
+        with self._reader:
+            while self._reader.poll(None) and self._read():
+                pass
+
+    def _read(self) -> bool:
+        """Reads what is in the pipe now. Returns False once every writer has closed it."""
+        with self._reading:
+            if not self._reader.poll():
+                return True
+            data = os.read(self._reader.fileno(), _PIPE_BYTES)
+            self._tail = (self._tail + data)[-_TAIL_BYTES:]
+            return bool(data)
+
+
+def without_follow_ups(batch: Batch) -> Batch:
+    """The tasks as they are sent. `Task.then` stays in the command, and may not be picklable."""
+    return tuple(replace(task, then=None) for task in batch)
+
+
+def _process_context(execution: Execution) -> multiprocessing.context.BaseContext:
+    """Workers are forked from a server that has loaded TensorFlow, wherever that is possible."""
+    can_fork = (
+        execution.loads_tensorflow
+        and not execution.numerics.onednn  # The server has loaded TensorFlow without oneDNN.
+        and "forkserver" in multiprocessing.get_all_start_methods()
+        and len(tempfile.gettempdirb()) <= _LONGEST_TEMPORARY_PATH
+    )
+    context = copy.copy(multiprocessing.get_context("forkserver" if can_fork else "spawn"))
+    vars(context)["Process"] = _ForkedWorker if can_fork else _SpawnedWorker
+    if can_fork:
+        context.set_forkserver_preload(["persistor.workers.preload"])
+    return context

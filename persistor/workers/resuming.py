@@ -6,14 +6,14 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from persistor.results import ResultKey, Results
-from persistor.workers.running import run_tasks
-from persistor.workers.tasks import Execution, Request, Task
+from persistor.workers.scheduler import run_tasks
+from persistor.workers.tasks import Execution, Task
 
 MOST_CRASHES = 100
 
 
 def run_searches(
-    searches: Mapping[ResultKey, Callable[[Path], Request]], execution: Execution
+    searches: Mapping[ResultKey, Callable[[Path], object]], execution: Execution
 ) -> Results:
     """Each request is made for the path of a journal, in which its search notes what it tries."""
     with tempfile.TemporaryDirectory(prefix="persistor-") as scratch:

@@ -1,23 +1,24 @@
-"""A piece of work for a worker, and the settings that workers compute under."""
+"""A task for a worker process, and the settings under which workers compute."""
 
 import contextlib
 import math
 import os
-import time
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Generic, TypeAlias, TypeVar
 
-from persistor.errors import describe
-from persistor.results import Result, ResultKey, Status
+from persistor.results import Result, ResultKey
 
-# Of control groups' version 2, and of version 1.
+_Value = TypeVar("_Value")
+
+# The files that hold a container's CPU quota, in cgroups version 2 and in version 1.
 _QUOTA_FILES = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))
 
 
 @dataclass(frozen=True)
 class Numerics:
-    """What moves TensorFlow's last bits. Goldens are made with the defaults."""
+    """The settings that change TensorFlow's rounding. Goldens are made with the defaults."""
 
     threads: int = 1
     onednn: bool = False
@@ -45,7 +46,7 @@ class Numerics:
             "KERAS_BACKEND": "tensorflow",
             "TF_CPP_MIN_LOG_LEVEL": "3",
             "PYTHONHASHSEED": "0",
-            # Or a user's keras.py or random.py would be imported in place of the real one.
+            # Otherwise a user's keras.py or random.py could be imported in place of the real one.
             "PYTHONSAFEPATH": "1",
             **limit,
         }
@@ -53,6 +54,8 @@ class Numerics:
 
 @dataclass(frozen=True)
 class Execution:
+    """Where and how tasks run."""
+
     jobs: int = 1
     timeout: float | None = None
     scheduler: str | None = None
@@ -61,43 +64,38 @@ class Execution:
     """False for tasks that need none, whose workers then do not wait for it."""
 
 
-class Request(Protocol):
-    """A job's frozen description of one piece of work, which is pickled and sent to a worker."""
-
-    def perform(self) -> Result:
-        """Imports the job's worker half only now, since that loads TensorFlow."""
-
-
 @dataclass(frozen=True)
-class Task:
+class Task(Generic[_Value]):
+    """One call to make in a worker.
+
+    If the call raises, crashes or times out, its value is a `Result` with the status `error`.
+    """
+
     key: ResultKey
-    request: Request
+    work: Callable[[], _Value]
+    """Usually a `functools.partial` of a module's function, since it must be pickled."""
     place: str = ""
-    """The manifest's line that an error is told at."""
-    directory: Path = field(default_factory=Path.cwd)
+    """The line of the manifest that an error refers to."""
+    group: str | None = None
+    """Tasks of one group stay on the same worker if they can, to share what it has opened."""
+    is_quick: bool = False
+    """Consecutive quick tasks of one group are sent together. They must be safe to repeat."""
+    then: "Callable[[_Value | Result], Iterable[Step]] | None" = None
+    """Turns the value into results and further tasks, in the command's own process.
 
-    def error(self, fault: str, seconds: float = 0.0) -> Result:
-        message = f"{self.place}: {self.key.name}: {fault}" if self.place else fault
-        return replace(self.key.result(Status.ERROR, message), seconds=seconds)
+    Without it, the value must be the task's `Result`.
+    """
 
 
-class SpoiltWorker(BaseException):
-    """Raised by a task that needs a new worker, since earlier ones have changed this for good."""
+Step: TypeAlias = Task[Any] | Result
+"""Work still to do, or a result that needed no worker."""
+
+Batch: TypeAlias = tuple[Task[Any], ...]
+"""The tasks that are sent to a worker in one message."""
 
 
-def perform(task: Task) -> Result:
-    """Runs a task in this process. Whatever it raises is its own error."""
-    with contextlib.suppress(OSError):
-        os.chdir(task.directory)  # Messages show paths as seen from there.
-    started = time.perf_counter()
-    try:
-        result = task.request.perform()
-    except MemoryError:
-        result = task.error("out of memory. Use a smaller batch, or fewer jobs (-j).")
-    except (Exception, SystemExit) as error:
-        # An error may know its line better than the task does.
-        result = replace(task, place=getattr(error, "place", task.place)).error(describe(error))
-    return replace(result, seconds=time.perf_counter() - started)
+class RestartWorker(BaseException):
+    """Raised by a task that needs a new worker, because earlier tasks have changed this one."""
 
 
 def usable_cores() -> int:

@@ -1,4 +1,4 @@
-"""What a worker process does before and around its tasks."""
+"""The inside of a worker process: how it starts, and how it runs a batch of tasks."""
 
 import contextlib
 import multiprocessing
@@ -6,52 +6,66 @@ import os
 import signal
 import sys
 import threading
+import time
+from dataclasses import dataclass, replace
+from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
-from persistor.errors import describe
 from persistor.models.library_settings import default_libraries
 from persistor.processes import Guard, kill_descendants
-from persistor.results import Result
+from persistor.results import OutOfMemory, Result, Status
 from persistor.runtimes.command.process import SCRATCH
-from persistor.workers.tasks import Execution, Numerics, SpoiltWorker, Task, perform
+from persistor.workers.tasks import Batch, Execution, Numerics, RestartWorker, Task
 
-_for_life = contextlib.ExitStack()
-_TASK_NOTE = "task"
+MARKER_START = b"\0persistor task "
 
-
-def retirement_mark(logs: Path, pid: int | None) -> Path:
-    """The file by which a worker says that it left on purpose, and its task is still to do."""
-    return logs / f"{pid}.retired"
+_until_exit = contextlib.ExitStack()
 
 
-def scratch_of(task: Task, logs: Path) -> Path | None:
-    """The folder of the worker whose last task this was."""
-    notes = logs.glob(f"*.scratch/{_TASK_NOTE}")
-    return next((note.parent for note in notes if note.read_text() == ascii(task.key)), None)
+@dataclass(frozen=True)
+class WorkerFiles:
+    """A temporary folder that the command shares with a worker, and with its replacements."""
+
+    folder: Path
+
+    def restart_mark(self, pid: int | None) -> Path:
+        """The file by which a worker says that it exited on purpose, with its batch still to do."""
+        return self.folder / f"{pid}.restart"
+
+    def scratch(self, pid: int | None) -> Path:
+        return self.folder / f"{pid}.scratch"
+
+    def scratch_folders(self) -> list[Path]:
+        return list(self.folder.glob("*.scratch"))
 
 
-def prepare_worker(execution: Execution, logs: Path) -> None:
+def task_marker(pid: int) -> bytes:
+    """What a worker writes to standard error before each task, to set that task's output apart."""
+    return MARKER_START + b"%d\n" % pid
+
+
+def prepare_worker(execution: Execution, files: WorkerFiles, errors: Connection) -> None:
     _guard_children()
-    SCRATCH.root = logs / f"{os.getpid()}.scratch"
+    SCRATCH.root = files.scratch(os.getpid())
     SCRATCH.root.mkdir(exist_ok=True)
-    _for_life.enter_context(default_libraries())
+    _until_exit.enter_context(default_libraries())
     os.environ.update(execution.numerics.variables())
-    sys.dont_write_bytecode = True  # `check` writes nothing, beside a builder either.
-    # A Python handler would wait for native code to return.
+    sys.dont_write_bytecode = True  # `check` must not write a __pycache__ beside a builder.
+    # A handler in Python would have to wait for native code to return.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    log = os.open(logs / str(os.getpid()), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-    os.dup2(log, 2)
+    os.dup2(errors.fileno(), 2)
     with contextlib.suppress(OSError):
-        # If memory runs out, the kernel should take a worker and not the command.
+        # If memory runs out, the kernel should kill a worker and not the command.
         Path("/proc/self/oom_score_adj").write_text("500")
     if execution.loads_tensorflow:
         _prepare_tensorflow(execution.numerics)
 
 
 def _prepare_tensorflow(numerics: Numerics) -> None:
-    with contextlib.suppress(Exception):  # Each task then reports why TensorFlow does not load.
+    with contextlib.suppress(Exception):  # The first task reports why TensorFlow does not load.
         from persistor.execution.session import SETTINGS, pin_eager_execution
 
         SETTINGS.threads, SETTINGS.optimise = numerics.threads, numerics.optimise
@@ -61,29 +75,41 @@ def _prepare_tensorflow(numerics: Numerics) -> None:
         HISTORY.start()
 
 
-def work(task: Task, logs: Path) -> Result:
-    with contextlib.suppress(OSError):
-        os.ftruncate(2, 0)  # After a crash, the log holds this task's last words alone.
-        (logs / f"{os.getpid()}.scratch" / _TASK_NOTE).write_text(ascii(task.key))
-    variables = dict(os.environ)
+def run_batch(batch: Batch, directory: Path, files: WorkerFiles) -> list[object]:
+    """The value of each task. `directory` is the command's, from which messages show paths."""
     try:
-        return perform(task)
-    except SpoiltWorker:
-        retirement_mark(logs, os.getpid()).touch()
+        return [_run_task(task, directory) for task in batch]
+    except RestartWorker:
+        files.restart_mark(os.getpid()).touch()
         os._exit(1)
-    except BaseException as error:  # Raised again in the command, it would stop the whole run.
-        return task.error(describe(error))
-    finally:
-        if os.environ != variables:
-            os.environ.clear()
-            os.environ.update(variables)
+
+
+def _run_task(task: Task[Any], directory: Path) -> object:
+    with contextlib.suppress(OSError):
+        os.write(2, task_marker(os.getpid()))
+        os.chdir(directory)
+    variables, started = dict(os.environ), time.perf_counter()
+    try:
+        value = task.work.perform() if hasattr(task.work, "perform") else task.work()
+    except RestartWorker:
+        raise
+    except MemoryError:
+        value = replace(task.key.result(Status.ERROR, OutOfMemory()), place=task.place)
+    except BaseException as error:  # Even a builder's SystemExit must cost only its own task.
+        value = task.key.error(error, task.place)
+    if os.environ != variables:
+        os.environ.clear()
+        os.environ.update(variables)
+    if isinstance(value, Result):
+        return replace(value, seconds=time.perf_counter() - started)
+    return value
 
 
 def _guard_children() -> None:
     """The guard also ends a worker that is stuck in native code when the command is killed."""
     parent = multiprocessing.parent_process()
     guard = Guard(also=parent.sentinel if parent else None)
-    _for_life.callback(guard.release)
+    _until_exit.callback(guard.release)
     if guard.group is not None:
         os.setpgid(0, guard.group)
 

@@ -7,10 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from persistor.results import Status
-from persistor.workers.running import run_tasks
-from persistor.workers.tasks import Execution
-from tests.faults import is_gone, passing_task, wait_until, waiting_worker, write_builders
+from tests.faults import is_gone, wait_until, waiting_worker, write_builders
 from tests.workspace import COMMAND, manifest, run_python, tree
 
 FINE = "name: 'fine/{n}', builder: b.py:fine, matrix: {n: [0, 1, 2, 3, 4, 5]}"
@@ -30,7 +27,7 @@ def start(*words):
 def test_a_crash_or_hang_is_that_entrys_error_and_the_rest_finish(persistor, jobs):
     faults = {
         "segfault": "crashed (SIGSEGV)",
-        "abort": "crashed (SIGABRT). Its last words: Check failed: rank == 4",
+        "abort": "crashed (SIGABRT). The last line that it printed: Check failed: rank == 4",
         "killed": "most likely for running out of memory",
         "out_of_memory": "MemoryError",
         "exits": "crashed (exit status 3)",
@@ -87,31 +84,12 @@ def test_two_runs_on_one_folder_give_the_bytes_of_one_whatever_the_jobs(persisto
     assert not list(Path().rglob(".*staging*"))
 
 
-def test_killing_idle_workers_fails_no_task():
-    def workers():
-        servers = [child for child in psutil.Process().children() if child.name() != "sh"]
-        return [worker for server in servers for worker in server.children()]
-
-    def steps():
-        yield passing_task("first")
-        for worker in wait_until(workers):
-            wait_until(lambda w=worker: w.num_threads() > 1 and w.cpu_percent(0.3) == 0)
-            worker.kill()
-        yield passing_task("second")
-
-    assert [result.status for result in run_tasks(steps(), Execution())] == [Status.PASSED] * 2
-
-
-def test_tasks_are_drawn_a_few_at_a_time():
-    drawn = []
-
-    def steps():
-        for number in range(500):
-            drawn.append(number)
-            yield passing_task(str(number))
-
-    ahead = [len(drawn) - done for done, _ in enumerate(run_tasks(steps(), Execution(jobs=2)))]
-    assert (len(ahead), max(ahead)) == (500, 8)
+def test_a_long_temporary_folder_works(tmp_path):
+    (long := tmp_path / ("x" * 120)).mkdir()
+    manifest("name: m, builder: b.py:fine")
+    environment = {**os.environ, "TMPDIR": str(long)}
+    done = subprocess.run([*COMMAND, "generate"], env=environment, capture_output=True, timeout=200)
+    assert (done.returncode, done.stderr) == (0, b"")
 
 
 def test_jobs_default_to_the_cores_that_the_process_may_use():

@@ -1,0 +1,65 @@
+"""Sentences for tasks that did not finish."""
+
+from persistor.reports.sentences import words
+from persistor.results import (
+    ClusterFailed,
+    ClusterHasNoWorker,
+    Crashed,
+    OutOfMemory,
+    Raised,
+    SchedulerLost,
+    TimedOut,
+    Unfinished,
+    WorkersDoNotStart,
+)
+
+_USE_LESS_MEMORY = "Use a smaller batch, or fewer jobs (-j)."
+
+
+@words
+def _raised(cause: Raised) -> str:
+    return cause.text
+
+
+@words
+def _crashed(cause: Crashed) -> str:
+    if cause.ending == "SIGKILL":
+        killed = "its worker was killed (SIGKILL), most likely for running out of memory."
+        return f"{killed} {_USE_LESS_MEMORY}"
+    output = f" The last line that it printed: {cause.last_output}" if cause.last_output else ""
+    return f"its worker crashed ({cause.ending}).{output}"
+
+
+@words
+def _timed_out(cause: TimedOut) -> str:
+    return f"timed out after {cause.seconds:g} s. Raise --timeout.{cause.command_output}"
+
+
+@words
+def _out_of_memory(_: OutOfMemory) -> str:
+    return f"out of memory. {_USE_LESS_MEMORY}"
+
+
+@words
+def _workers_do_not_start(_: WorkersDoNotStart) -> str:
+    return "the workers keep dying as they start. Try `python -c 'import tensorflow'`."
+
+
+@words
+def _scheduler_lost(cause: SchedulerLost) -> str:
+    return f"the Dask scheduler at {cause.address} has stopped. Start it, and run this again."
+
+
+@words
+def _cluster_has_no_worker(cause: ClusterHasNoWorker) -> str:
+    return f"the cluster has had no worker for {cause.seconds:g} s. Start one with `dask worker`."
+
+
+@words
+def _cluster_failed(cause: ClusterFailed) -> str:
+    return f"the cluster could not run it: {cause.error}"
+
+
+@words
+def _unfinished(_: Unfinished) -> str:
+    return "the command was interrupted before this was done."
