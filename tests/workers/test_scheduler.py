@@ -10,7 +10,6 @@ from persistor.errors import TensorFlowImportError
 from persistor.results import Crashed, Raised, Result, ResultKey, Status
 from persistor.workers.scheduler import run_tasks
 from persistor.workers.tasks import Execution, Task
-from tests.faults import wait_until
 
 ONE = Execution(jobs=1, loads_tensorflow=False)
 TWO = Execution(jobs=2, loads_tensorflow=False)
@@ -97,7 +96,7 @@ def test_tasks_are_drawn_a_few_at_a_time():
 def test_killing_an_idle_worker_fails_no_task():
     def kill_the_worker(pid):
         worker = psutil.Process(pid)
-        wait_until(lambda: worker.cpu_percent(0.3) == 0)
+        assert any(worker.cpu_percent(0.3) == 0 for _ in range(100))
         worker.kill()
         yield passing_task("second")
 
