@@ -12,7 +12,7 @@ from persistor.embeddings.config import CONFIG_FILE
 from persistor.embeddings.logdir import FILES_FOLDER
 from persistor.errors import InputError
 from persistor.files import refuse_missing, shown
-from persistor.inputs.images import image_batch
+from persistor.inputs.preprocessing import image_batch
 from persistor.manifest.document import parse_document
 from persistor.manifest.input_rules import read_preprocess
 from persistor.manifest.recipe import Preprocess

@@ -17,7 +17,7 @@ from persistor.errors import FixtureError, InputError, UsageError, did_you_mean,
 from persistor.files import refuse_missing, shown
 from persistor.fixtures.folders import find_fixtures
 from persistor.fixtures.stored import load_fixture
-from persistor.inputs.array_files import read_array
+from persistor.inputs.data_files import read_array
 from persistor.tensors import find_name, shape_text
 
 _LABEL_KEYS = ("labels", "label", "y", "target")

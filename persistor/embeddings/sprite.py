@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 from persistor.errors import InputError
-from persistor.inputs.photos import open_photo
+from persistor.inputs.pictures import TransparencyError, open_picture
 from persistor.tensors import as_array, is_float, shape_text
 
 _Picture = np.ndarray | Image.Image | str | os.PathLike[str]
@@ -124,12 +124,19 @@ def _thumbnail(item: _Picture, low: float, high: float, largest: int) -> Image.I
             return _thumbnail(np.asarray(item), *_value_range(np.asarray(item)), largest)
         image = item.convert("RGBA" if item.has_transparency_data else "RGB")
     else:
-        image, largest = open_photo(Path(item)), min(largest, _PHOTO_SIDE)
+        image, largest = _open_file(Path(item)), min(largest, _PHOTO_SIDE)
     ratio = largest / max(image.size)
     if ratio >= 1:
         return image
     size = (max(1, round(image.width * ratio)), max(1, round(image.height * ratio)))
     return image.resize(size, Image.Resampling.BILINEAR, reducing_gap=3)
+
+
+def _open_file(path: Path) -> Image.Image:
+    try:
+        return open_picture(path)
+    except TransparencyError as error:
+        return open_picture(path, error.background)
 
 
 def _pixels(array: np.ndarray, low: float, high: float) -> np.ndarray:

@@ -1,1 +1,1 @@
-"""The arrays that are fed to a model. Nothing here loads TensorFlow."""
+"""Makes the arrays that are fed to a model. Importing these modules loads no TensorFlow."""

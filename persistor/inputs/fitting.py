@@ -1,20 +1,24 @@
-"""Fits an array to a model's input, without changing what it says."""
+"""Converts an array to the dtype of a model's input, and checks that no value changes."""
+
+from decimal import Decimal
 
 import numpy as np
 
 from persistor.errors import InputError
-from persistor.inputs.whole_numbers import exact_integers, may_be_rounded
 from persistor.tensors import STRING, TensorSpec, as_array, dtype_name, is_inexact, shape_text
 
 
 def fit(value: object, spec: TensorSpec) -> np.ndarray:
-    """The array in the input's dtype. Raises if its shape differs, or a value would change."""
+    """Returns the array in the input's dtype.
+
+    Raises InputError if the shape is wrong, or if a value would change by more than float rounding.
+    """
     array = as_array(value, spec.name)
-    refuse_wrong_shape(array.shape, spec)
+    check_shape(array.shape, spec)
     if array.dtype == spec.dtype:
         return array
-    if isinstance(value, list | tuple) and spec.dtype.kind in "iu" and may_be_rounded(array):
-        return exact_integers(value, spec)
+    if isinstance(value, list | tuple) and spec.dtype.kind in "iu" and _may_be_rounded(array):
+        return _exact_integers(value, spec)
     wanted, given = dtype_name(spec.dtype), dtype_name(array.dtype)
     if array.size == 0:
         return np.empty(array.shape, spec.dtype)
@@ -34,7 +38,7 @@ def fit(value: object, spec: TensorSpec) -> np.ndarray:
     return cast
 
 
-def refuse_wrong_shape(shape: tuple[int, ...], spec: TensorSpec) -> None:
+def check_shape(shape: tuple[int, ...], spec: TensorSpec) -> None:
     if fits(shape, spec):
         return
     hint = " Add the batch dimension." if fits((1, *shape), spec) else ""
@@ -45,6 +49,7 @@ def refuse_wrong_shape(shape: tuple[int, ...], spec: TensorSpec) -> None:
 
 
 def fits(shape: tuple[int, ...], spec: TensorSpec) -> bool:
+    """Whether the input accepts an array of this shape."""
     wanted = shape if spec.shape is None else spec.shape
     sizes = zip(wanted, shape, strict=False)
     return len(wanted) == len(shape) and all(size in (None, given) for size, given in sizes)
@@ -63,3 +68,26 @@ def _changed(array: np.ndarray, cast: np.ndarray) -> np.ndarray:
     if array.dtype.kind == "c" and cast.dtype.kind != "c":
         changed = changed | (array.imag != 0)
     return np.asarray(changed)
+
+
+def _may_be_rounded(array: np.ndarray) -> bool:
+    """Whether the array has floats so large that neighbouring integers round to the same one."""
+    return array.dtype == np.float64 and bool(np.any(np.abs(array) >= 2**53))
+
+
+def exact_integer(number: float | Decimal, spec: TensorSpec) -> int:
+    exact, limits = Decimal(number), np.iinfo(spec.dtype)
+    is_in_range = exact.is_finite() and limits.min <= exact <= limits.max
+    if not is_in_range or exact != int(exact):
+        raise InputError(
+            f"input '{spec.name}' takes dtype {spec.dtype.name}, and the value {exact:.24g} does "
+            f"not fit it. Give whole numbers from {limits.min} to {limits.max}."
+        )
+    return int(exact)
+
+
+def _exact_integers(numbers: object, spec: TensorSpec) -> np.ndarray:
+    """Converts nested lists item by item, because a float64 array would round large integers."""
+    items = np.asarray(numbers, dtype=object)
+    whole = [exact_integer(np.asarray(item).item(), spec) for item in items.flat]
+    return np.array(whole, spec.dtype).reshape(items.shape)

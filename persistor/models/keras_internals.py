@@ -11,6 +11,7 @@ import importlib
 import sys
 import weakref
 from collections.abc import Iterator
+from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
@@ -29,6 +30,22 @@ SWITCHES: dict[str, dict[str, object]] = {
     "tf_keras.src.mixed_precision.policy": {"_global_policy": None},
 }
 """The default of each process-wide switch, by its module."""
+
+# For each of TensorFlow's packages, the folders of tf-keras that it searches for `keras`, `layers`
+# and `rnn_cell` if TF_USE_LEGACY_KERAS is set while TensorFlow is imported.
+_LEGACY_SEARCH_PATHS = {
+    "tensorflow": ["api/_v2"],
+    "tensorflow.compat.v2": ["api/_v2"],
+    "tensorflow.compat.v1": ["api/_v1", "api/_v1/keras/__internal__/legacy"],
+    "tensorflow.compat.v1.nn": ["api/_v1/keras/__internal__/legacy"],
+}
+
+
+def import_tf_keras_from(package: Path) -> None:
+    """Makes later imports of `tensorflow.keras` and its `compat` forms load tf-keras's modules."""
+    for name, folders in _LEGACY_SEARCH_PATHS.items():
+        module = importlib.import_module(name)
+        module.__path__ = [*(str(package / folder) for folder in folders), *module.__path__]
 
 
 def is_keras3(library: ModuleType) -> bool:

@@ -1,4 +1,7 @@
+import shutil
 import struct
+import subprocess
+import tracemalloc
 import zipfile
 
 import numpy as np
@@ -16,7 +19,7 @@ MONO = STEREO[:, :1]
 GUID_END = bytes.fromhex("000000001000800000aa00389b71")
 
 
-def wav(samples, bits=16, tag=1, extensible=False, before=b""):
+def wav(samples, bits=16, tag=1, extensible=False, before=b"", rate=8000):
     """A file built by hand from the RIFF layout. Tag 1 is PCM, and 3 is float."""
     width, channels = bits // 8, samples.shape[1]
     if tag == 3:
@@ -26,7 +29,7 @@ def wav(samples, bits=16, tag=1, extensible=False, before=b""):
         data = b"".join(v.to_bytes(width, "little", signed=bits > 8) for v in whole)
     block = width * channels
     kind = 0xFFFE if extensible else tag
-    form = struct.pack("<HHIIHH", kind, channels, 8000, 8000 * block, block, bits)
+    form = struct.pack("<HHIIHH", kind, channels, rate, rate * block, block, bits)
     if extensible:
         form += struct.pack("<HHIH", 22, bits, 3, tag) + GUID_END
     body = b"WAVE" + chunk(b"fmt ", form) + before + chunk(b"data", data)
@@ -91,6 +94,56 @@ def test_a_file_that_was_written_to_a_pipe_is_read_whole(feed):
     np.testing.assert_array_equal(feed(content)[0], STEREO)
 
 
+def as_rf64(content):
+    data = content[44:]
+    sizes = chunk(b"ds64", struct.pack("<QQQI", len(content) + 28, len(data), 0, 0))
+    return b"RF64\xff\xff\xff\xffWAVE" + sizes + content[12:40] + b"\xff" * 4 + data
+
+
+def test_an_rf64_file_ends_where_its_header_says(feed):
+    content = as_rf64(wav(STEREO)) + chunk(b"LIST", b"after the samples")
+    np.testing.assert_array_equal(feed(content)[0], STEREO)
+
+
+@pytest.mark.skipif(not shutil.which("sox"), reason="sox is not installed")
+@pytest.mark.parametrize("order", ["-L", "-B"])
+@pytest.mark.parametrize(
+    ("options", "clip"),
+    [("-b16", STEREO), ("-b24", STEREO), ("-b24", MONO), ("-b8", STEREO), ("-efloat", MONO)],
+)
+def test_what_sox_writes_to_a_pipe_is_read_whole(feed, options, clip, order):
+    source = f"sox -D -traw -r8000 -esigned -b16 -c{clip.shape[1]} -".split()
+    command = [*source, "-twav", order, options, "-"]
+    piped = subprocess.run(command, input=wav(clip)[44:], capture_output=True, timeout=60).stdout
+    np.testing.assert_array_equal(feed(piped)[0], clip)
+
+
+def test_floats_slightly_outside_the_range_are_kept(feed):
+    np.testing.assert_array_equal(feed(wav(STEREO * 1.5, 32, tag=3))[0], STEREO * 1.5)
+
+
+def test_a_batch_cannot_mix_sample_rates(feed):
+    with pytest.raises(InputError, match=r"0\.wav has 8000 Hz and .*1\.wav has 44100 Hz"):
+        feed(wav(MONO), wav(MONO, rate=44100))
+
+
+@pytest.mark.parametrize(("bits", "tag"), [(8, 1), (16, 1), (24, 1), (32, 3)])
+def test_only_the_wanted_samples_of_a_long_file_are_read(tmp_path, bits, tag):
+    size = 120 * 2**20
+    with (path := tmp_path / "long.wav").open("wb") as file:
+        file.write(with_data_size(wav(STEREO, bits, tag), size))
+        file.truncate(44 + size)
+    source = AudioInput((FileRef(path, path.name),), samples=16000)
+    tracemalloc.start()
+    try:
+        batch = make_input(source, TensorSpec("x", np.dtype("f4"), (1, None, 2)), 0, "e")
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 5 * 2**20
+    np.testing.assert_array_equal(batch[0, :3], STEREO)
+
+
 def with_data_size(content, size):
     return content[:40] + struct.pack("<I", size) + content[44:]
 
@@ -102,9 +155,13 @@ def with_data_size(content, size):
         (wav(MONO), {"shape": (1, 16000)}, "`samples: 16000` cuts a clip"),
         (wav(MONO), {"rate": 16000}, "has 8000 samples a second"),
         (wav(MONO), {"dtype": "int16"}, "`audio` gives floats"),
-        (wav(MONO, 8, tag=7), {}, "MULAW"),
+        (wav(MONO, 8, tag=7), {}, "compressed, in format 0x0007"),
         (wav(STEREO)[:-4], {}, "is truncated"),
         (with_data_size(wav(STEREO), 400), {}, "is truncated"),
+        (as_rf64(wav(STEREO))[:-4], {}, "is truncated"),
+        (with_data_size(wav(STEREO), 0x7FFFF000)[:-2], {}, "is truncated"),
+        (wav(STEREO * 20_000, 32, tag=3), {}, "must lie in -1..1"),
+        (wav(STEREO * np.nan, 64, tag=3), {}, "must lie in -1..1"),
         (wav(STEREO[:0]), {}, "holds no samples"),
         (b"ID3\x04 an MP3 file", {}, "cannot be read as a WAV file"),
         (chunk(b"RIFF", b"WAVE"), {}, "cannot be read as a WAV file"),

@@ -3,13 +3,14 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageDraw
 
 from persistor.errors import InputError
-from persistor.inputs.images import image_batch
-from persistor.inputs.photos import open_photo
+from persistor.inputs.pictures import open_picture
+from persistor.inputs.preprocessing import image_batch
 from persistor.manifest.recipe import Preprocess
 from persistor.tensors import STRING, TensorSpec
+from tests.workspace import ROOT
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (48, 80, 3), np.uint8)
 PHOTO = Image.fromarray(PIXELS)
@@ -28,7 +29,7 @@ def batch(paths, shape, dtype="f4", **steps):
 
 def reopened(image, path, **options):
     image.save(path, **options)
-    return np.asarray(open_photo(path))
+    return np.asarray(open_picture(path))
 
 
 @pytest.mark.parametrize(
@@ -140,7 +141,7 @@ def claiming_to_be_huge(png):
 def test_a_bad_image_is_named(photo, spoil, message):
     photo.write_bytes(spoil(photo.read_bytes()))
     with pytest.raises(InputError, match=f"photo.png.*{message}"):
-        open_photo(photo)
+        open_picture(photo)
 
 
 def test_a_preset_needs_a_size_and_a_batch_one_size(photo, tmp_path):
@@ -172,3 +173,61 @@ def test_a_rotated_tiff_without_compression_comes_out_upright(tmp_path, mode):
 def test_a_batch_past_the_limit_is_refused_before_a_second_image_is_opened(photo, count, steps):
     with pytest.raises(InputError, match="'x' would hold .* the limit is 2,147,483,647"):
         batch([photo] + [photo.with_name("absent.png")] * (count - 1), None, **steps)
+
+
+def drawing(ink, hidden):
+    image = Image.new("RGBA", (32, 32), (*hidden, 0))
+    ImageDraw.Draw(image).ellipse((6, 6, 24, 24), outline=(*ink, 255), width=2)
+    return image
+
+
+def as_palette(image):
+    indexed = Image.fromarray((np.asarray(image)[..., 3] > 0).astype(np.uint8))
+    indexed.putpalette([0, 0, 0, 0, 0, 0])
+    indexed.info["transparency"] = 0
+    return indexed
+
+
+BLACK, WHITE, RED = (0, 0, 0), (255, 255, 255), (200, 0, 0)
+WITH_RED_DOT = drawing(BLACK, BLACK)
+WITH_RED_DOT.paste((*RED, 255), (14, 14, 18, 18))
+
+
+@pytest.mark.parametrize(
+    "image",
+    [
+        drawing(BLACK, BLACK),
+        drawing(WHITE, WHITE),
+        drawing((9, 9, 9), BLACK),
+        drawing(BLACK, BLACK).convert("LA"),
+        as_palette(drawing(BLACK, BLACK)),
+        WITH_RED_DOT,
+    ],
+    ids=["black", "white", "nearly black", "grey", "palette", "partly red"],
+)
+def test_a_drawing_that_needs_its_alpha_needs_a_background(tmp_path, image):
+    image.save(path := tmp_path / "ink.png")
+    with pytest.raises(InputError, match=r"ink\.png.*`background: (white|black)`"):
+        batch([path], None)
+    rgba = np.asarray(image.convert("RGBA"))
+    expected = np.where(rgba[..., 3:] > 0, rgba[..., :3], (0, 90, 0))
+    assert np.array_equal(batch([path], None, background=(0, 90, 0))[0], expected)
+
+
+def test_a_background_shows_through_half_transparent_pixels(tmp_path):
+    Image.new("RGBA", (2, 2), (0, 100, 255, 51)).save(path := tmp_path / "veil.png")
+    assert batch([path], None, background=WHITE)[0, 0, 0].tolist() == [204, 224, 255]
+
+
+@pytest.mark.parametrize("kind", ["opaque", "veiled", "masked", "cut out", "red ink"])
+def test_a_picture_that_survives_without_alpha_keeps_its_colours(tmp_path, kind):
+    colours = np.asarray(Image.open(ROOT / "scripts/photos/coffee.png").convert("RGB"))
+    alpha = np.full(colours.shape[:2], 128 if kind == "veiled" else 255, np.uint8)
+    if kind in ("masked", "cut out"):
+        alpha[:, : alpha.shape[1] // 2] = 0
+    if kind == "cut out":
+        colours = colours * (alpha[..., np.newaxis] > 0)
+    image = (
+        drawing(RED, BLACK) if kind == "red ink" else Image.fromarray(np.dstack([colours, alpha]))
+    )
+    assert np.array_equal(reopened(image, tmp_path / "p.png"), np.asarray(image)[..., :3])

@@ -5,10 +5,12 @@ import pytest
 import tensorflow as tf
 from PIL import Image
 
-from persistor.inputs.images import image_batch
+from persistor.inputs.preprocessing import image_batch
 from persistor.manifest.document import parse_document
 from persistor.manifest.input_rules import read_preprocess
+from persistor.manifest.recipe import Preprocess
 from persistor.tensors import TensorSpec
+from tests.workspace import ROOT
 
 SHAPES = [(48, 80), (375, 500), (333, 97), (1, 1), (224, 224)]
 
@@ -49,3 +51,23 @@ def test_with_the_vgg_preset_it_gives_slims_values(preprocessed, shape):
     size = tf.cast(tf.math.rint(sides * (256 / tf.reduce_min(sides))), tf.int32)
     image = tf.image.resize_with_crop_or_pad(resized(pixels, size), 224, 224)
     np.testing.assert_allclose(actual, image - [123.68, 116.78, 103.94], rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("mode", "options"),
+    [("RGB", {}), ("RGB", {"subsampling": 0, "progressive": True}), ("L", {}), ("CMYK", {})],
+)
+def test_a_jpeg_is_decoded_as_slim_does_unless_pillow_is_asked_for(tmp_path, mode, options):
+    path = tmp_path / "photo.jpg"
+    Image.open(ROOT / "scripts/photos/chelsea.png").convert(mode).save(path, **options)
+    by_tensorflow = tf.io.decode_jpeg(path.read_bytes(), channels=3).numpy()
+    by_pillow = np.asarray(Image.open(path).convert("RGB"))
+    assert not np.array_equal(by_tensorflow, by_pillow)
+    for steps, expected in (
+        (Preprocess(filter="tf1_bilinear"), by_tensorflow),
+        (Preprocess(filter="tf1_bilinear", decoder="pillow"), by_pillow),
+        (Preprocess(decoder="tensorflow"), by_tensorflow),
+        (Preprocess(), by_pillow),
+    ):
+        actual = image_batch([path], steps, TensorSpec("x", np.dtype("f4"), None))
+        np.testing.assert_array_equal(actual[0], expected)

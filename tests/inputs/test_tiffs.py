@@ -7,7 +7,7 @@ import pytest
 import tifffile
 
 from persistor.errors import InputError
-from persistor.inputs.photos import open_photo
+from persistor.inputs.pictures import open_picture
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (20, 24, 3), np.uint8)
 GREY = PIXELS[..., 0]
@@ -20,7 +20,7 @@ def read(tmp_path):
         with tifffile.TiffFile(tmp_path / "scan.tif", mode="r+b") as file:
             for name, value in (tags or {}).items():
                 file.pages[0].tags[name].overwrite(value)
-        return np.asarray(open_photo(tmp_path / "scan.tif"))
+        return np.asarray(open_picture(tmp_path / "scan.tif"))
 
     return read
 

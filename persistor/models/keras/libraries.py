@@ -9,15 +9,20 @@ from types import ModuleType
 from persistor.errors import ModelError
 from persistor.graphdef.tensorflow import silenced_stderr, tf
 from persistor.models.keras_internals import KERAS_PACKAGES, add_api_name, is_keras3
-from persistor.models.library_settings.loading import has_own_defaults
-from persistor.models.library_settings.switches import reset_switches
-from persistor.models.library_settings.variables import changed_environment
+from persistor.models.library_settings import (
+    changed_environment,
+    has_own_defaults,
+    reset_switches,
+    tf_keras_folder,
+)
 
 _LONGEST_FAULT = 400
 
 
 def library_for(generation: int) -> ModuleType:
     package = "keras" if generation >= 3 else "tf_keras"
+    if generation < 3:
+        tf_keras_folder(f"a file of Keras {generation}")
     with silenced_stderr():
         try:
             library = importlib.import_module(package)

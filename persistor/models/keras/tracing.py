@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from types import ModuleType
 
 from persistor.errors import ModelError, listed
+from persistor.graphdef.graph import reachable
 from persistor.graphdef.interface import numpy_dtype
 from persistor.graphdef.naming import legal_name, legal_names
 from persistor.graphdef.tensorflow import automatic_control_dependencies, tf
-from persistor.graphdef.walks import reachable
 from persistor.models import keras_internals
 from persistor.models.freezing.function import ConcreteFunction
 from persistor.models.function import named_leaves, named_results

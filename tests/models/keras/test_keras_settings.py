@@ -3,12 +3,16 @@
 import json
 import os
 import subprocess
+import sys
 
 import numpy as np
 import pytest
+import tensorflow as tf
 import tf_keras
 
 from persistor import load_fixture
+from persistor.errors import ModelError
+from persistor.models.library_settings import watch_library_variables
 from tests.keras_runs import assert_close, opened, predict, sample
 from tests.workspace import COMMAND, manifest, run_python, write
 
@@ -108,3 +112,46 @@ def test_python_opens_a_file_although_keras_json_names_a_missing_backend(home, t
     done = run_python(code, env=home)
     assert done.stdout.splitlines()[-1:] == ["float16"], done.stderr
     assert_close(np.load("y.npy"), EXPECTED)
+
+
+KERAS_3 = "from tensorflow.keras.layers import Activation"
+LEGACY_IMPORTS = {
+    "layers": KERAS_3,
+    "attribute": "import tensorflow as tf; Activation = tf.keras.layers.Activation",
+    "compat": "from tensorflow.compat.v1.keras.layers import Activation",
+    "restored": f"{KERAS_3}; del os.environ['TF_USE_LEGACY_KERAS']",
+}
+
+
+def test_a_builder_that_asks_for_keras_2_gets_it_and_the_next_gets_keras_3(persistor):
+    def entry(name, imports):
+        write(f"{name}.py", f"""
+            import os; {imports}
+            def model():
+                import tensorflow as tf
+                layer, spec = Activation("hard_sigmoid"), tf.TensorSpec([3], name="x")
+                return tf.function(lambda x: dict(y=layer(x))).get_concrete_function(spec)
+        """)  # fmt: skip
+        return f"name: {name}, builder: {name}.py:model, inputs: {{x: {{value: [-2, 1, 2]}}}}"
+
+    entries = []
+    for name, imports in LEGACY_IMPORTS.items():
+        entries.append(entry(name, f"os.environ['TF_USE_LEGACY_KERAS'] = '1'; {imports}"))
+        entries += [entry(f"after_{name}", KERAS_3)] if name in ("layers", "compat") else []
+    manifest(*entries, entry("after_all", KERAS_3))
+    done = subprocess.run([*COMMAND, "generate", "-j", "1"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    for name in (*LEGACY_IMPORTS, "after_layers", "after_compat", "after_all"):
+        expected = [0.1, 0.7, 0.9] if name in LEGACY_IMPORTS else [1 / 6, 4 / 6, 5 / 6]
+        values = load_fixture(f"golden/{name}").predictions["y"]
+        np.testing.assert_allclose(values, expected, atol=1e-6, err_msg=name)
+
+
+def test_a_missing_tf_keras_gets_the_command_that_installs_it(tmp_path, monkeypatch):
+    path = save_bare_architecture(tf_keras, tmp_path / "model.json")
+    release = tf.__version__.rpartition(".")[0]
+    monkeypatch.setitem(sys.modules, "tf_keras", None)
+    with pytest.raises(ModelError, match=f"pip install --no-deps .tf-keras=={release}"):
+        opened(path)
+    with pytest.raises(ModelError, match="needs tf-keras"), watch_library_variables():
+        monkeypatch.setenv("TF_USE_LEGACY_KERAS", "1")

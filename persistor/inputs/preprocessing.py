@@ -1,4 +1,7 @@
-"""Photographs to the batch that a model takes."""
+"""Turns pictures into the batch that a model takes: cropped, resized, scaled and laid out.
+
+The steps are the fields of `Preprocess`. A preset is a named set of steps.
+"""
 
 from collections.abc import Sequence
 from dataclasses import asdict, replace
@@ -9,10 +12,9 @@ from PIL import Image
 
 from persistor.errors import InputError
 from persistor.files import refuse_placeholder_file, shown
+from persistor.inputs.data_files import file_bytes
 from persistor.inputs.fitting import fit
-from persistor.inputs.photos import open_photo, refuse_too_many_pixels
-from persistor.inputs.raw_files import file_bytes
-from persistor.inputs.tf1_bilinear import resize_bilinear
+from persistor.inputs.pictures import check_pixel_count, open_picture
 from persistor.manifest.recipe import TF1_BILINEAR, Preprocess
 from persistor.tensors import STRING, TensorSpec, refuse_huge, shape_text
 
@@ -31,7 +33,7 @@ _PRESETS = {
 
 
 def image_batch(paths: Sequence[Path], preprocess: Preprocess, spec: TensorSpec) -> np.ndarray:
-    """The images as the input takes them. An input of strings gets the files' own bytes."""
+    """Returns the pictures in the input's shape. An input of strings gets the files' own bytes."""
     if spec.dtype == STRING:
         for path in paths:
             refuse_placeholder_file(path, InputError)
@@ -39,10 +41,12 @@ def image_batch(paths: Sequence[Path], preprocess: Preprocess, spec: TensorSpec)
     steps = resolve_steps(preprocess, spec)
     images: list[np.ndarray] = []
     for path in paths:
-        photo = open_photo(path)
+        # TF-slim decodes with TensorFlow, so its resizing filter implies that decoder.
+        default_decoder = "tensorflow" if steps.filter == TF1_BILINEAR else "pillow"
+        photo = open_picture(path, steps.background, steps.decoder or default_decoder)
         if not images:
             refuse_huge(spec.name, (len(paths), *_final_shape(photo.size, steps)))
-        image = apply_steps(photo, steps)
+        image = _apply_steps(photo, steps)
         images.append(image)
         if image.shape != images[0].shape:
             raise InputError(
@@ -61,7 +65,7 @@ def image_batch(paths: Sequence[Path], preprocess: Preprocess, spec: TensorSpec)
 
 
 def resolve_steps(preprocess: Preprocess, spec: TensorSpec) -> Preprocess:
-    """Every step spelt out: the user's, else the preset's, else what the input's shape implies."""
+    """Fills in each step that the user left out, from the preset or else the input's shape."""
     given = {key: value for key, value in asdict(preprocess).items() if value is not None}
     steps = replace(_PRESETS.get(preprocess.preset or "", Preprocess()), **given)
     layout = steps.layout or _layout(spec)
@@ -85,8 +89,8 @@ def resolve_steps(preprocess: Preprocess, spec: TensorSpec) -> Preprocess:
     )
 
 
-def apply_steps(photo: Image.Image, steps: Preprocess) -> np.ndarray:
-    """(height, width, channel) values: uint8, unless a step or the filter makes floats."""
+def _apply_steps(photo: Image.Image, steps: Preprocess) -> np.ndarray:
+    """Returns [height, width, channel] values, which are uint8 unless a step makes floats."""
     image = photo.convert("L") if steps.channels == "grey" else photo
     if steps.crop:
         width, height = _cropped_size(image.size, steps)
@@ -106,7 +110,7 @@ def apply_steps(photo: Image.Image, steps: Preprocess) -> np.ndarray:
     mean, std = np.array(steps.mean or (0,)), np.array(steps.std or (1,))
     if steps.channels == "grey":
         mean, std = mean.mean(), std.mean()
-    return (values - mean) / std
+    return np.asarray((values - mean) / std)
 
 
 def _final_shape(size: Size, steps: Preprocess) -> tuple[int, int, int]:
@@ -127,7 +131,7 @@ def _resized_size(size: Size, steps: Preprocess) -> Size:
         ratio = steps.longer_side / max(size)
         return max(1, int(ratio * width)), max(1, int(ratio * height))
     if steps.shorter_side:
-        # TF-slim works this out in float32, which at times rounds the other way.
+        # TF-slim computes this in float32, which sometimes rounds the other way.
         real = np.float32 if steps.filter == TF1_BILINEAR else np.float64
         scale = real(steps.shorter_side) / real(min(size))
         return round(scale * real(width)), round(scale * real(height))
@@ -136,9 +140,9 @@ def _resized_size(size: Size, steps: Preprocess) -> Size:
 
 def _resize(image: Image.Image, steps: Preprocess) -> np.ndarray:
     width, height = _resized_size(image.size, steps)
-    refuse_too_many_pixels((width, height), "the resized image")
+    check_pixel_count((width, height), "the resized image")
     if steps.filter == TF1_BILINEAR:
-        return resize_bilinear(np.atleast_3d(np.asarray(image)), height, width)
+        return _tf1_resize_bilinear(np.atleast_3d(np.asarray(image)), height, width)
     resized = image.resize((width, height), Image.Resampling[str(steps.filter).upper()])
     return np.atleast_3d(np.asarray(resized))
 
@@ -147,8 +151,8 @@ def _central(pixels: np.ndarray, height: int, width: int, shorter_side: int) -> 
     top, left = (pixels.shape[0] - height) // 2, (pixels.shape[1] - width) // 2
     if top < 0 or left < 0:
         raise InputError(
-            f"shorter_side {shorter_side} leaves too little to crop {height} x {width} from. "
-            "Raise it."
+            f"shorter_side {shorter_side} makes the image too small for a crop of {height} x "
+            f"{width}. Raise `shorter_side`."
         )
     return pixels[top : top + height, left : left + width].copy()
 
@@ -177,3 +181,30 @@ def _image_shape(spec: TensorSpec, layout: str) -> tuple[int | None, int | None,
     if _lacks_channel_axis(spec) and layout == "channels_last":
         return second, third, 1
     return (second, third, first) if layout == "channels_first" else (first, second, third)
+
+
+def _tf1_resize_bilinear(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
+    """Resizes as TensorFlow 1 does: without smoothing, aligned corners or half-pixel centres."""
+    above, below, down = _neighbours(pixels.shape[0], height)
+    left, right, across = _neighbours(pixels.shape[1], width)
+    top, bottom = (
+        _blend(pixels[np.ix_(rows, left)], pixels[np.ix_(rows, right)], across[:, np.newaxis])
+        for rows in (above, below)
+    )
+    return _blend(top, bottom, down[:, np.newaxis, np.newaxis])
+
+
+def _neighbours(old_size: int, new_size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each new pixel, returns its two neighbours in the old image and the second's weight."""
+    # TensorFlow's kernel computes in float32.
+    places = np.arange(new_size, dtype=np.float32) * (np.float32(old_size) / np.float32(new_size))
+    before, after = (
+        np.minimum(whole.astype(np.intp), old_size - 1)
+        for whole in (np.floor(places), np.ceil(places))
+    )
+    return before, after, places - np.floor(places)
+
+
+def _blend(first: np.ndarray, second: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    first = first.astype(np.float32, copy=False)
+    return np.asarray(first + (second - first) * weight)

@@ -1,0 +1,183 @@
+"""Reads an input from a data file: a NumPy array, a WAV's samples, or any file's own bytes."""
+
+import contextlib
+import zipfile
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from persistor.errors import InputError, did_you_mean, listed
+from persistor.files import is_lfs_pointer, refuse_missing, refuse_placeholder_file, shown
+from persistor.inputs.fitting import fit, fits
+from persistor.manifest.recipe import AudioInput
+from persistor.tensors import (
+    STRING,
+    TensorSpec,
+    dtype_name,
+    is_float,
+    refuse_huge,
+    shape_text,
+    split_name,
+)
+from persistor.wav import WavFile, check_same_rate, open_wav
+
+_NPY_MAGIC, _ZIP_MAGIC = b"\x93NUMPY", b"PK"
+
+
+def holds_arrays(path: Path) -> bool:
+    """Whether the file is a .npy or .npz file, judged by its ending or its content."""
+    if path.suffix.lower() in (".npy", ".npz") or not path.is_file():
+        return True
+    with path.open("rb") as file:
+        magic = file.read(len(_NPY_MAGIC))
+    with contextlib.suppress(zipfile.BadZipFile):
+        if magic.startswith(_ZIP_MAGIC):
+            with zipfile.ZipFile(path) as archive:
+                return any(name.endswith(".npy") for name in archive.namelist())
+    return magic == _NPY_MAGIC
+
+
+def read_array(path: Path, key: str | None = None, input_name: str = "") -> np.ndarray:
+    """Returns a memory map of a .npy file, or one array of an .npz file.
+
+    Without a key, it returns the file's only array, or else the one that has the input's name.
+    """
+    refuse_placeholder_file(path, InputError)
+    with path.open("rb") as file:
+        magic = file.read(len(_NPY_MAGIC))
+    if magic.startswith(b"RIFF") and path.suffix.lower() == ".wav":
+        raise InputError(f"{shown(path)} is a WAV file. Give its samples with `audio`.")
+    if not magic.startswith((_NPY_MAGIC, _ZIP_MAGIC)):
+        raise InputError(f"{shown(path)} is not a .npy or .npz file. Save it with numpy.save.")
+    if magic == _NPY_MAGIC and key is not None:
+        raise InputError(f"{shown(path)} holds one array, so it has no key '{key}'. Remove `key`.")
+    try:
+        if magic == _NPY_MAGIC:
+            return np.asanyarray(np.load(path, mmap_mode="r", allow_pickle=False))
+        with np.load(path, allow_pickle=False) as archive:
+            key = _choose_key(path, archive.files, key, input_name)
+            with archive.zip.open(f"{key}.npy") as member:
+                is_version_1 = np.lib.format.read_magic(member) == (1, 0)
+                header = f"read_array_header_{1 if is_version_1 else 2}_0"
+                refuse_huge(key, getattr(np.lib.format, header)(member)[0])
+            return np.asarray(archive[key])
+    except InputError:
+        raise
+    except (ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        if "object" in str(error).lower():
+            raise InputError(
+                f"{shown(path)} holds pickled objects, which are never loaded. "
+                "Save an array of numbers, or text with dtype str."
+            ) from error
+        raise InputError(
+            f"{shown(path)} is truncated or damaged ({error}). Save it again."
+        ) from error
+
+
+def _choose_key(path: Path, keys: list[str], key: str | None, input_name: str) -> str:
+    if key is None and len(keys) == 1:
+        return keys[0]
+    for wanted in (
+        [key] if key is not None else [input_name, f"{input_name}:0", split_name(input_name)[0]]
+    ):
+        if wanted in keys:
+            return wanted
+    fault = "holds several arrays." if key is None else f"has no array '{key}'."
+    hint = did_you_mean(key, keys) if key else ""
+    raise InputError(f"{shown(path)} {fault}{hint} Set `key` to one of: {listed(keys)}.")
+
+
+def audio_batch(source: AudioInput, spec: TensorSpec) -> np.ndarray:
+    """Returns the samples in the input's shape. An input of strings gets the files' own bytes."""
+    paths = [file.path for file in source.files]
+    if spec.dtype == STRING:
+        if source.samples or source.mono:
+            raise InputError(
+                f"input '{spec.name}' takes strings, so it gets the file's own bytes. "
+                "Remove `samples` and `mono`."
+            )
+        for path in paths if source.rate else ():
+            _open_clip(path, source)
+        return file_bytes(paths, spec)
+    if not is_float(spec.dtype):
+        raise InputError(
+            f"input '{spec.name}' takes dtype {dtype_name(spec.dtype)}, and `audio` gives floats "
+            "from -1 to 1. Save the samples as a .npy file, and give that under `file`."
+        )
+    wavs = [_open_clip(path, source) for path in paths]
+    check_same_rate(paths)
+    for wav in wavs:
+        refuse_huge(spec.name, (len(wavs), source.samples or wav.frames, wav.channels))
+    clips = [_read_clip(wav, source) for wav in wavs]
+    for path, clip in zip(paths, clips, strict=True):
+        if clip.shape != clips[0].shape:
+            raise InputError(
+                f"input '{spec.name}': {_describe_clip(path, clip)}, and "
+                f"{_describe_clip(paths[0], clips[0])}. A batch needs one size: give `samples`, or "
+                "make a case of each with `each`."
+            )
+    return fit(_arrange_axes(np.stack(clips), spec, paths[0]), spec)
+
+
+def _open_clip(path: Path, source: AudioInput) -> WavFile:
+    wav = open_wav(path)
+    if source.rate not in (None, wav.rate):
+        raise InputError(
+            f"{shown(path)} has {wav.rate} samples a second, and `rate` is {source.rate}. "
+            "Resample the file."
+        )
+    return wav
+
+
+def _read_clip(wav: WavFile, source: AudioInput) -> np.ndarray:
+    length = source.samples or wav.frames
+    samples = wav.read(length)
+    if source.mono:
+        samples = samples.mean(axis=1, keepdims=True)
+    return np.pad(samples, [(0, length - len(samples)), (0, 0)])
+
+
+def _arrange_axes(batch: np.ndarray, spec: TensorSpec, path: Path) -> np.ndarray:
+    """Rearranges [clip, sample, channel] into the first layout that the input accepts."""
+    count, _, channels = batch.shape
+    layouts = [batch[..., 0]] if channels == 1 else []
+    layouts += [batch, batch.transpose(0, 2, 1)]
+    if count == 1:
+        layouts += [batch[0, :, 0]] if channels == 1 else []
+        # An input of shape [?, ?] takes a batch of clips, not one clip's samples and channels.
+        layouts += [batch[0]] if spec.shape != (None, None) else []
+    for layout in layouts:
+        if fits(layout.shape, spec):
+            return np.ascontiguousarray(layout)
+    length = max((size or 0 for size in spec.shape or ()), default=0)
+    remedies = ["`mono: true` averages the channels"] if channels > 1 else []
+    if length > channels and length != batch.shape[1]:
+        remedies.append(f"`samples: {length}` cuts a clip, or pads it with silence")
+    raise InputError(
+        f"input '{spec.name}' takes shape {shape_text(spec.shape)}, and "
+        f"{_describe_clip(path, batch[0])}. "
+        f"{'; '.join(remedies) or 'Give an array of that shape under `file`'}."
+    )
+
+
+def _describe_clip(path: Path, clip: np.ndarray) -> str:
+    return f"{shown(path)} has {clip.shape[0]} samples in {clip.shape[1]} channel(s)"
+
+
+def file_bytes(paths: Sequence[Path], spec: TensorSpec) -> np.ndarray:
+    """Returns the files' bytes as a batch, or as a scalar for one file and a scalar input."""
+    batch = np.array([_content(path) for path in paths], STRING)
+    rank = len(spec.shape or ())
+    if len(paths) == 1 and rank == 0:
+        return fit(batch.reshape(()), spec)
+    return fit(batch.reshape(-1, *[1] * (rank - 1)), spec)
+
+
+def _content(path: Path) -> bytes:
+    refuse_missing(path, InputError)
+    # An empty file or a web page is valid here, so only a folder or an LFS pointer is rejected.
+    if not path.is_file() or is_lfs_pointer(content := path.read_bytes()):
+        refuse_placeholder_file(path, InputError)
+    return content

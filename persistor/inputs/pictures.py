@@ -1,0 +1,227 @@
+"""Opens a picture file as upright 8-bit RGB, or raises an error if it would be misread."""
+
+import math
+import warnings
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, UnidentifiedImageError
+from PIL import TiffImagePlugin as tiff
+
+from persistor.errors import InputError
+from persistor.files import refuse_placeholder_file, shown
+
+Colour = tuple[int, int, int]
+
+MAX_PIXELS = 250_000_000
+
+_MAX_INSPECTED_PIXELS = 2**22
+# Colours count as the same if no channel differs by more than this.
+_SIMILAR_LEVELS = 16
+# Dropping alpha may erase this much visible area for each unit of area that it keeps.
+_MAX_ERASED_RATIO = 0.25
+
+_ORIENTATION_TAG = 0x0112
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+# Other formats are left out for safety: for EPS, Pillow would run an external interpreter.
+_FORMATS = ("PNG", "JPEG", "GIF", "BMP", "TIFF", "WEBP", "PPM", "JPEG2000", "AVIF", "TGA", "ICO")
+
+_WHITE_IS_ZERO, _YCBCR = 0, 6
+_SIGNED = 2
+_SEPARATE_PLANES = 2
+_LOWEST_BIT_FIRST = 2
+
+
+class TransparencyError(InputError):
+    """A picture needs a background colour, because it is drawn with its alpha channel."""
+
+    background: Colour
+    """Black or white, whichever the drawing is visible on."""
+
+
+def open_picture(
+    path: Path, background: Colour | None = None, decoder: str = "pillow"
+) -> Image.Image:
+    """Returns the first frame as RGB, turned upright by its EXIF orientation.
+
+    Transparent pixels show `background`. Without one, alpha is dropped if that keeps the picture.
+    The decoder "tensorflow" affects only JPEG files.
+    """
+    refuse_placeholder_file(path, InputError)
+    Image.init()
+    # Pillow's own limit is below what the largest cameras take.
+    pillow_limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+    try:
+        formats = [name for name in _FORMATS if name in Image.OPEN]
+        with (
+            warnings.catch_warnings(action="ignore"),
+            # Given the path, Pillow maps a plain TIFF into memory, and scrambles a rotated one.
+            path.open("rb") as file,
+            Image.open(file, formats=formats) as image,
+        ):
+            check_pixel_count(image.size, shown(path))
+            if isinstance(image, tiff.TiffImageFile):
+                _check_tiff(image, path)
+            image.load()
+            turn = _exif_rotation(image)
+            if decoder == "tensorflow" and image.format in ("JPEG", "MPO"):
+                pixels = _decode_jpeg_with_tensorflow(path)
+            else:
+                pixels = _without_alpha(_as_8_bits(image, path), background, path)
+        return pixels if turn is None else pixels.transpose(turn)
+    except UnidentifiedImageError as error:
+        raise InputError(
+            f"{shown(path)} is damaged, or not an image that Pillow reads. Save it as PNG or JPEG."
+        ) from error
+    except InputError:
+        raise
+    except (OSError, SyntaxError, ValueError, EOFError) as error:
+        raise InputError(
+            f"{shown(path)} is truncated or damaged ({error}). Copy it again."
+        ) from error
+    finally:
+        Image.MAX_IMAGE_PIXELS = pillow_limit
+
+
+def check_pixel_count(size: tuple[int, int], what: str) -> None:
+    if size[0] * size[1] > MAX_PIXELS:
+        raise InputError(
+            f"{what} is {size[0]} x {size[1]} pixels, and the limit is {MAX_PIXELS:,}. "
+            "Scale it down."
+        )
+
+
+def _exif_rotation(image: Image.Image) -> Image.Transpose | None:
+    # ImageOps.exif_transpose also rewrites the EXIF block, and fails if that is malformed.
+    try:
+        return _TURNS.get(image.getexif().get(_ORIENTATION_TAG, 1))
+    except Exception:
+        return None
+
+
+def _as_8_bits(image: Image.Image, path: Path) -> Image.Image:
+    """Scales grey values of more than 8 bits, which Pillow would clip at 255."""
+    if not image.mode.startswith(("I", "F")):
+        return image
+    black, white = 0, 1 if image.mode == "F" else 65535
+    if isinstance(image, tiff.TiffImageFile):
+        black, white = _black_and_white(image)
+    values, full = np.asarray(image), max(black, white)
+    if not 0 <= values.min() <= values.max() <= full:
+        raise InputError(
+            f"{shown(path)} has values outside 0..{full}, so their scale is unknown. "
+            "Save it with 8 or 16 bits, or feed it as a .npy file."
+        )
+    brightness = black - values if black else values
+    grey = Image.fromarray(np.rint(brightness * (255 / full)).astype(np.uint8))
+    if "transparency" in image.info:
+        grey.putalpha(Image.fromarray(values != image.info["transparency"]).convert("L"))
+    return grey
+
+
+def _without_alpha(image: Image.Image, background: Colour | None, path: Path) -> Image.Image:
+    if not image.has_transparency_data:
+        return image.convert("RGB")
+    rgba = image.convert("RGBA")
+    if background is not None:
+        return Image.alpha_composite(Image.new("RGBA", rgba.size, background), rgba).convert("RGB")
+    ink = _erased_colour(rgba)
+    if ink is None:
+        return rgba.convert("RGB")
+    name, level = ("white", 255) if ink.mean() < 128 else ("black", 0)
+    error = TransparencyError(
+        f"{shown(path)} is drawn on a transparent background, and the drawing would be lost "
+        f"without its alpha channel. Add the step `background: {name}` to `preprocess`."
+    )
+    error.background = (level, level, level)
+    raise error
+
+
+def _erased_colour(rgba: Image.Image) -> np.ndarray | None:
+    """Returns the colour that disappears without alpha, if that erases much of the picture.
+
+    Each transparent pixel has a hidden colour. If most of them share one, dropping alpha makes it
+    the background, and visible shapes of that colour disappear, as black ink does on hidden black.
+    """
+    step = 1 + math.isqrt(rgba.width * rgba.height // _MAX_INSPECTED_PIXELS)
+    pixels = np.asarray(rgba)[::step, ::step].reshape(-1, 4)
+    colours, opacity = pixels[:, :3], pixels[:, 3] / 255
+    if opacity.min() == opacity.max():
+        return None
+    is_hidden = opacity < (opacity.min() + opacity.max()) / 2
+    hidden_colour = np.asarray(np.median(colours[is_hidden], axis=0))
+    blends_in = np.abs(colours - hidden_colour).max(axis=1) <= _SIMILAR_LEVELS
+    if blends_in[is_hidden].mean() < 0.5:
+        return None
+    erased = np.abs(opacity[blends_in] - np.median(opacity[blends_in])).sum()
+    return hidden_colour if erased > _MAX_ERASED_RATIO * opacity[~blends_in].sum() else None
+
+
+def _decode_jpeg_with_tensorflow(path: Path) -> Image.Image:
+    """TensorFlow uses a faster and less exact inverse DCT than Pillow, which cannot select it."""
+    from persistor.graphdef.tensorflow import tf
+
+    try:
+        with tf.init_scope():
+            return Image.fromarray(np.asarray(tf.io.decode_jpeg(path.read_bytes(), channels=3)))
+    except tf.errors.OpError as error:
+        raise InputError(
+            f"TensorFlow cannot decode {shown(path)}. Save it again as a JPEG, or add "
+            "`decoder: pillow` under `preprocess`."
+        ) from error
+
+
+def _check_tiff(image: tiff.TiffImageFile, path: Path) -> None:
+    """Raises InputError for a kind of TIFF that Pillow would decode to the wrong pixels."""
+    if kind := _unsupported_tiff_kind(image):
+        raise InputError(
+            f"{shown(path)} is a TIFF {kind}. Save it as PNG, or feed its values as a .npy file."
+        )
+
+
+def _black_and_white(image: tiff.TiffImageFile) -> tuple[int, int]:
+    """Returns the values of black and of white in a grey TIFF of more than 8 bits."""
+    full = 1 if image.mode == "F" else 2 ** _bits(image) - 1
+    is_inverted = image.tag_v2.get(tiff.PHOTOMETRIC_INTERPRETATION) == _WHITE_IS_ZERO
+    return (full, 0) if is_inverted else (0, full)
+
+
+def _unsupported_tiff_kind(image: tiff.TiffImageFile) -> str | None:
+    tags = image.tag_v2
+    if _SIGNED in tags.get(tiff.SAMPLEFORMAT, ()) or image.mode == "I":
+        return "of signed or 32-bit integers, which have no agreed black and white"
+    if image.mode.startswith("P") and 0 < max(tags[tiff.COLORMAP]) < 256:
+        return "whose palette has 8 bits a colour, where the format calls for 16"
+    if image.info["compression"] != "raw":
+        is_swapped = image.mode == "F" and tags.prefix == tiff.MM
+        return "of compressed big-endian floats, which Pillow misreads" if is_swapped else None
+    # Pillow 11 reads these as if they were RGB.
+    if tags.get(tiff.PHOTOMETRIC_INTERPRETATION) == _YCBCR and image.mode == "RGB":
+        return "of uncompressed YCbCr, which this Pillow misreads"
+    if tags.get(tiff.PLANAR_CONFIGURATION) == _SEPARATE_PLANES and not _has_plain_planes(image):
+        return f"with uncompressed {_bits(image)}-bit planes of a kind that Pillow misreads"
+    return None
+
+
+def _has_plain_planes(image: tiff.TiffImageFile) -> bool:
+    """Whether the planes are in Pillow's own memory format. Pillow copies them unconverted."""
+    tags = image.tag_v2
+    if image.mode == "F":
+        return tags.prefix == tiff.II
+    return (
+        (_bits(image) == 8 or image.mode == "1")
+        and tags.get(tiff.PHOTOMETRIC_INTERPRETATION) != _WHITE_IS_ZERO
+        and tags.get(tiff.FILLORDER) != _LOWEST_BIT_FIRST
+    )
+
+
+def _bits(image: tiff.TiffImageFile) -> int:
+    return int(image.tag_v2.get(tiff.BITSPERSAMPLE, (1,))[0])
