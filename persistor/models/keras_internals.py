@@ -1,6 +1,6 @@
-"""What Keras and tf-keras do not export, gathered here for the day an upgrade moves it.
+"""Every use of the private API of Keras and tf-keras, in one place to check after an upgrade.
 
-It lies outside `persistor.models.keras` because every command imports it, without TensorFlow.
+This module is outside `persistor.models.keras` because it must be importable without TensorFlow.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from persistor.models.keras.types import KerasTensor, Layer
+    from persistor.models.keras.libraries import KerasTensor, Layer
 
 KERAS_PACKAGES = ("keras", "tf_keras")
 OPTIMISERS_MODULE = "keras.src.optimizers"
@@ -93,25 +93,25 @@ def clear_thread_state() -> None:
 
 
 def custom_object_registries(library: ModuleType) -> list[dict[object, object]]:
-    """The dicts that `register_keras_serializable` fills: objects by name, and names by object."""
+    """Returns the two dicts that `register_keras_serializable` fills."""
     module = sys.modules[f"{library.__name__}.src.saving.object_registration"]
     endings = ("GLOBAL_CUSTOM_OBJECTS", "GLOBAL_CUSTOM_NAMES")
     return [registry for name, registry in vars(module).items() if name.endswith(endings)]
 
 
 def as_tf_keras(library: ModuleType) -> ModuleType:
-    """The library as `tf.keras` has it: with the backend's functions, such as K.sum."""
+    """Returns the library in its `tf.keras` form, which has backend functions such as K.sum."""
     return importlib.import_module("keras._tf_keras.keras") if is_keras3(library) else library
 
 
 def unmarshalling_module(library: ModuleType) -> ModuleType:
-    """The module whose `func_load` makes a function of a Lambda's bytecode."""
+    """Returns the module whose `func_load` makes a function from a Lambda's bytecode."""
     module = "python_utils" if is_keras3(library) else "generic_utils"
     return importlib.import_module(f"{library.__name__}.src.utils.{module}")
 
 
 def op_classes(library: ModuleType) -> dict[str, type]:
-    """The classes of Keras 3's own ops, by name."""
+    """Returns the classes of Keras 3's own ops, by name."""
     kinds = [library.Operation]
     for kind in kinds:
         kinds += kind.__subclasses__()
@@ -119,7 +119,7 @@ def op_classes(library: ModuleType) -> dict[str, type]:
 
 
 def all_layers(layer: Layer) -> list[Layer]:
-    """The layer itself, and those inside it at any depth."""
+    """Returns the layer itself, and the layers inside it at any depth."""
     return list(layer._flatten_layers())  # type: ignore[attr-defined]
 
 
@@ -145,9 +145,9 @@ def has_inferred_input(sequential: Layer, library: ModuleType) -> bool:
 
 
 def call_positions(model: Layer) -> dict[int, list[int]]:
-    """By a layer's id, where each of its calls was written, in the order that the model runs them.
+    """Maps each layer's id to the positions of its calls, in the order in which they run.
 
-    Empty for any but a functional model.
+    Position 0 is the call that the user wrote first. Only a functional model gives any.
     """
     by_depth = getattr(model, "_nodes_by_depth", None) or {}
     positions: dict[int, list[int]] = collections.defaultdict(list)
@@ -158,5 +158,5 @@ def call_positions(model: Layer) -> dict[int, list[int]]:
 
 
 def add_api_name(name: str, kind: type) -> None:
-    """Lets Keras 3 find one of its own classes under a further name."""
+    """Lets Keras 3 find one of its own classes under an additional name."""
     sys.modules["keras.src.api_export"].REGISTERED_NAMES_TO_OBJS.setdefault(name, kind)

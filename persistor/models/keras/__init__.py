@@ -1,14 +1,12 @@
-"""Keras models of every generation, as files and as live objects."""
+"""Opens models of Keras 1, 2 and 3, from files or as live objects in memory."""
 
 from pathlib import Path
 from typing import TypeGuard
 
-from persistor.models.keras.formats import is_keras_file
-from persistor.models.keras.libraries import library_of
+from persistor.models.keras.files import is_keras_file, load_weights
+from persistor.models.keras.libraries import LiveModel, library_of
 from persistor.models.keras.loading import load
 from persistor.models.keras.model import KerasModel
-from persistor.models.keras.types import LiveModel
-from persistor.models.keras.weights import load_weights
 from persistor.models.protocol import OpenOptions
 
 __all__ = [
@@ -31,7 +29,7 @@ def open_keras_file(path: Path, options: OpenOptions) -> KerasModel:
 
 
 def open_keras_model(model: LiveModel, options: OpenOptions) -> KerasModel:
-    """Wraps a live model, and leaves it as it is but for loading any `options.weights`."""
+    """Wraps a live model. The model is not changed, except that `options.weights` are loaded."""
     if options.weights is not None:
         load_weights(model, options.weights, "the Keras model")
     return KerasModel(model, "the Keras model", options)

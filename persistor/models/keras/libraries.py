@@ -1,10 +1,18 @@
-"""The two libraries that run Keras models: Keras 3, and tf-keras for the files of Keras 1 and 2."""
+"""Chooses between the two Keras libraries, and describes the objects that they return.
+
+A library is the module `keras` (Keras 3) or `tf_keras` (Keras 2, which also runs Keras 1 models).
+Neither ships type annotations, so the types that persistor needs are declared here.
+"""
 
 import contextlib
 import importlib
 import re
 import sys
+from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
 
 from persistor.errors import ModelError
 from persistor.graphdef.tensorflow import silenced_stderr, tf
@@ -16,10 +24,59 @@ from persistor.models.library_settings import (
     tf_keras_folder,
 )
 
-_LONGEST_FAULT = 400
+Json: TypeAlias = Any
+"""Any value in a configuration."""
+Config: TypeAlias = dict[str, Json]
+CustomObjects: TypeAlias = Mapping[str, Any]
+"""A user's classes, functions and modules, by the names that a file knows them by."""
+KerasTensor: TypeAlias = Any
+"""A symbolic tensor of a functional model, whose attributes differ between the libraries."""
+Nested: TypeAlias = Any
+"""A value, or lists, tuples and dicts of values, as tf.nest takes them."""
+Hdf5Group: TypeAlias = Any
+
+_MAX_ERROR_LENGTH = 400
+
+
+class Weight(Protocol):
+    name: str
+    shape: Sequence[int]
+
+    def numpy(self) -> np.ndarray: ...
+
+    def assign(self, values: np.ndarray) -> object: ...
+
+
+class Layer(Protocol):
+    name: str
+    weights: list[Weight]
+
+    def __call__(self, *inputs: Nested, training: bool = ...) -> Nested: ...
+
+    def set_weights(self, values: Sequence[np.ndarray]) -> None: ...
+
+
+class LiveModel(Layer, Protocol):
+    """A `Model` of either library. Only a functional model has inputs and outputs."""
+
+    input: Nested
+    inputs: list[KerasTensor]
+    outputs: list[KerasTensor]
+    trainable_weights: list[Weight]
+    built: bool
+    dtype: str | None
+    call: Callable[..., Nested]
+
+    def get_build_config(self) -> Config | None: ...
+
+    def load_weights(self, path: str) -> object: ...
+
+    def save_spec(self, dynamic_batch: bool) -> Nested:
+        """Only tf-keras has this method."""
 
 
 def library_for(generation: int) -> ModuleType:
+    """Imports the library that loads the files of this major version of Keras."""
     package = "keras" if generation >= 3 else "tf_keras"
     if generation < 3:
         tf_keras_folder(f"a file of Keras {generation}")
@@ -32,26 +89,27 @@ def library_for(generation: int) -> ModuleType:
                 del sys.modules[name]
             with changed_environment({"KERAS_BACKEND": "tensorflow"}):
                 library = importlib.import_module(package)
-    refuse_unfit(library)
+    check_usable(library)
     if generation >= 3:
-        # Keras 3.3 saves a recurrent layer's initialiser under a name that 3.16 refuses.
+        # Keras 3.3 saves a recurrent layer's initialiser under a name that 3.16 does not know.
         add_api_name("keras.initializers.OrthogonalInitializer", library.initializers.Orthogonal)
     return library
 
 
 def file_settings(library: ModuleType) -> contextlib.ExitStack:
-    """The defaults that a file is loaded and traced under, until the result is closed."""
+    """Applies Keras's default settings for loading and tracing a file, until it is closed."""
     return contextlib.ExitStack() if has_own_defaults(library.__name__) else reset_switches()
 
 
 def library_of(candidate: object) -> ModuleType | None:
-    """The library of a layer or a layer class. One that is not imported cannot have made it."""
+    """Returns the library that a layer or a layer class belongs to. It imports neither."""
     kind = candidate if isinstance(candidate, type) else type(candidate)
     loaded = (sys.modules.get(name) for name in KERAS_PACKAGES)
     return next((lib for lib in loaded if lib and issubclass(kind, lib.layers.Layer)), None)
 
 
-def refuse_unfit(library: ModuleType) -> None:
+def check_usable(library: ModuleType) -> None:
+    """Raises ModelError unless the library can make TensorFlow graphs in this process."""
     if (backend := library.backend.backend()) != "tensorflow":
         raise ModelError(
             f"Keras is set to its {backend} backend, which makes no TensorFlow graph. "
@@ -65,15 +123,15 @@ def refuse_unfit(library: ModuleType) -> None:
 
 
 def structures(library: ModuleType) -> ModuleType:
-    """The library's own `flatten` and `map_structure`, which fix the order of inputs."""
+    """Returns the library's module for nested structures, which decides the order of inputs."""
     return library.tree if is_keras3(library) else tf.nest
 
 
-def keras_fault(error: BaseException) -> str:
-    """Keras's words for what went wrong, without its dumps of configurations and arguments."""
+def describe_keras_error(error: BaseException) -> str:
+    """Returns Keras's error message, without its long dumps of configurations and arguments."""
     text = re.sub(r"\x1b\[\d+m", "", str(getattr(error, "message", error)))
     text = text.rpartition("Exception encountered: ")[2]
-    text = re.split(r"(?:Call a|A)rguments received by|Full object config", text)[0]
+    text = re.split(r"(?:LayerCall a|A)rguments received by|Full object config", text)[0]
     text = " ".join(re.sub(r"in user code:|File \".*\n.*\n", "", text).split()).rstrip(".")
-    shortened = text if len(text) <= _LONGEST_FAULT else f"{text[:_LONGEST_FAULT]}.."
+    shortened = text if len(text) <= _MAX_ERROR_LENGTH else f"{text[:_MAX_ERROR_LENGTH]}.."
     return f"{type(error).__name__}: {shortened}."

@@ -13,27 +13,32 @@ from types import ModuleType
 
 from persistor.errors import ModelError
 from persistor.models import keras_internals
-from persistor.models.keras.formats import (
-    Format,
+from persistor.models.keras.files import (
     KerasFile,
+    KerasFormat,
+    load_weights,
     mappings,
+    missing_weights_error,
     read_keras_file,
+    staged,
+    trained_on_theano,
 )
-from persistor.models.keras.lambdas import imports_of, lambda_names, undefined_name
 from persistor.models.keras.libraries import (
-    file_settings,
-    keras_fault,
-    library_for,
-    library_of,
-)
-from persistor.models.keras.staging import staged
-from persistor.models.keras.trust import refuse_code, replace_lambdas
-from persistor.models.keras.types import (
     Config,
     CustomObjects,
     LiveModel,
+    describe_keras_error,
+    file_settings,
+    library_for,
+    library_of,
 )
-from persistor.models.keras.weights import load_weights, no_weights, trained_on_theano
+from persistor.models.keras.stored_code import (
+    check_stored_code,
+    default_imports,
+    lambda_imports,
+    replace_lambdas,
+    undefined_name_advice,
+)
 from persistor.models.keras_internals import is_keras3
 from persistor.models.protocol import OpenOptions
 
@@ -45,13 +50,13 @@ _UNKNOWN_OBJECT = re.compile(
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedModel:
     model: LiveModel
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
 
 
-def load(path: Path, options: OpenOptions) -> Loaded:
+def load(path: Path, options: OpenOptions) -> LoadedModel:
     file = read_keras_file(path)
     library = library_for(file.generation)
     objects = _custom_objects(file, library, options.custom_objects)
@@ -59,21 +64,21 @@ def load(path: Path, options: OpenOptions) -> Loaded:
         config = copy.deepcopy(file.config)
         replace_lambdas(config, objects)
         known = {*objects, *library.saving.get_custom_objects()}
-        refuse_code(config, path.name, known, options.trust)
+        check_stored_code(config, path.name, known, options.trust)
         with (
             file_settings(library),
             keras_internals.safe_mode(not options.trust),
-            lambda_names(library, objects),
+            lambda_imports(library, objects),
             _as_in_a_new_process(),
         ):
             if is_keras3(library):
-                objects |= _bare_ops(library, config) if file.format is Format.HDF5 else {}
-                return Loaded(_load_with(library, file, config, objects, options))
+                objects |= _bare_ops(library, config) if file.format is KerasFormat.HDF5 else {}
+                return LoadedModel(_load_with(library, file, config, objects, options))
             return _load_older(library, file, config, objects, options)
     except ModelError:
         raise
     except Exception as error:
-        raise _explained(error, file) from error
+        raise _loading_error(error, file) from error
 
 
 @contextlib.contextmanager
@@ -91,7 +96,7 @@ def _as_in_a_new_process() -> Iterator[None]:
 def _custom_objects(
     file: KerasFile, library: ModuleType, given: CustomObjects
 ) -> dict[str, object]:
-    """The user's objects, also under the `package>name` that a file knows registered ones by."""
+    """Returns the user's objects, also under the `package>name` of each registered object."""
     for name, value in given.items():
         own = library_of(value)
         if own is not None and own is not library:
@@ -109,7 +114,7 @@ def _custom_objects(
 def _bare_ops(library: ModuleType, config: Config) -> dict[str, type]:
     """Keras 3 writes ops such as `x * 2` into HDF5 as if they were layers, and cannot find them.
 
-    Some share a layer's name, so each is renamed in place, and given as a custom object.
+    Some have the name of a layer class, so this renames each and returns it as a custom object.
     """
     ops = keras_internals.op_classes(library)
     found = {}
@@ -127,28 +132,32 @@ def _load_older(
     config: Config,
     objects: CustomObjects,
     options: OpenOptions,
-) -> Loaded:
+) -> LoadedModel:
     # These subclass tf-keras's layers, and importing that takes seconds.
-    from persistor.models.keras import keras1, keras2, theano
+    from persistor.models.keras import old_layers, old_models
 
     weights = options.weights or file.path
     is_theano = trained_on_theano(weights)
     # As custom objects, they win over the globals of the module that a Lambda names.
-    objects = {**imports_of(library), **objects}
+    objects = {**default_imports(library), **objects}
     if file.generation == 1:
-        has_weights = options.weights or file.format is Format.HDF5
-        model, layer_warnings = keras1.translate(
+        has_weights = options.weights or file.format is KerasFormat.HDF5
+        model, layer_warnings = old_models.translate_keras1(
             config, weights if has_weights else None, is_theano, objects, file.path.name
         )
         notes = ["The configuration and weights of Keras 1 were translated for tf-keras."]
     else:
-        notes = keras2.update(config)
-        objects = {**keras2.RETIRED_LAYERS, **(theano.LAYERS if is_theano else {}), **objects}
+        notes = old_models.update_keras2(config)
+        objects = {
+            **old_models.RETIRED_LAYERS,
+            **(old_layers.THEANO_LAYERS if is_theano else {}),
+            **objects,
+        }
         model = _load_with(library, file, config, objects, options)
-        layer_warnings = theano.padding_warnings(model) if is_theano else []
-    if is_theano and theano.flip_kernels(model):
+        layer_warnings = old_layers.padding_warnings(model) if is_theano else []
+    if is_theano and old_layers.flip_kernels(model):
         notes.append("The weights come from Theano, so convolution kernels were flipped.")
-    return Loaded(model, tuple(notes), tuple(layer_warnings))
+    return LoadedModel(model, tuple(notes), tuple(layer_warnings))
 
 
 def _load_with(
@@ -159,7 +168,7 @@ def _load_with(
     options: OpenOptions,
 ) -> LiveModel:
     safe = not options.trust
-    if file.format is not Format.JSON:
+    if file.format is not KerasFormat.JSON:
         with staged(
             file.path, file.format.value, None if config == file.config else config
         ) as path:
@@ -172,20 +181,20 @@ def _load_with(
         raise ModelError(f"{file.path.name} holds a {type(model).__name__}, not a whole model.")
     if options.weights is not None:
         load_weights(model, options.weights, file.path.name)
-    elif file.format is Format.JSON and model.weights:
-        raise no_weights(file.path.name)
+    elif file.format is KerasFormat.JSON and model.weights:
+        raise missing_weights_error(file.path.name)
     return model
 
 
-def _explained(error: Exception, file: KerasFile) -> ModelError:
-    label, fault = file.path.name, keras_fault(error)
+def _loading_error(error: Exception, file: KerasFile) -> ModelError:
+    label, fault = file.path.name, describe_keras_error(error)
     if unknown := _UNKNOWN_OBJECT.search(str(error)):
         name = unknown[1].rpartition(">")[2]
         return ModelError(
             f"{label} uses '{name}', which is not part of Keras. Name its source: "
             f"`custom_objects: {{{name}: file.py:{name}}}`."
         )
-    if advice := undefined_name(error):
+    if advice := undefined_name_advice(error):
         return ModelError(f"{label}: {advice}")
     if re.search(r"count mismatch|variables, but received|could not be loaded|Shape mism", fault):
         return ModelError(

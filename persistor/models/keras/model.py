@@ -1,4 +1,4 @@
-"""A Keras model behind the Model protocol."""
+"""Implements the `Model` protocol for a Keras model: runs it, and freezes it into a graph."""
 
 import contextlib
 from collections.abc import Collection, Iterator, Sequence
@@ -9,32 +9,42 @@ import numpy as np
 from persistor.errors import ModelError, did_you_mean, listed
 from persistor.execution.session import GRAPH_FAULTS, GraphRunner, session_config
 from persistor.graphdef.canonical import canonical
-from persistor.graphdef.effects import leaves_state, refuse_untrusted
+from persistor.graphdef.effects import is_random, leaves_state, refuse_untrusted
 from persistor.graphdef.interface import numpy_dtype
 from persistor.graphdef.naming import expose
+from persistor.graphdef.nodes import with_function_bodies
 from persistor.graphdef.outlines import Weights
 from persistor.graphdef.serialising import graph_bytes
-from persistor.graphdef.tensorflow import function_calls_with, tf, unregister_function
+from persistor.graphdef.tensorflow import (
+    GraphDef,
+    NodeDef,
+    function_calls_with,
+    tf,
+    unregister_function,
+)
 from persistor.models.freezing.function import ConcreteFunction, freeze_function
-from persistor.models.keras.intermediates import select_intermediates
-from persistor.models.keras.libraries import file_settings, library_of, refuse_unfit
+from persistor.models.keras.files import named_variables
+from persistor.models.keras.libraries import (
+    LiveModel,
+    Nested,
+    check_usable,
+    file_settings,
+    library_of,
+)
 from persistor.models.keras.signature import state_variables
 from persistor.models.keras.tracing import Trace, is_storable, trace
-from persistor.models.keras.training_mode import training_warnings
-from persistor.models.keras.types import (
-    LiveModel,
-)
-from persistor.models.keras.weights import named_variables
 from persistor.models.protocol import Computed, FrozenGraph, OpenOptions, OptionalInput
-from persistor.tensors import Arrays, TensorSpec, as_array, split_name
+from persistor.tensors import Arrays, TensorSpec, as_array, matching, split_name
 
-_RESET = "Stateful recurrent layers start from their reset state."
-_NOT_ON_CPU = "Keras cannot run this model on a CPU, so its repaired frozen graph gave the golden."
+_RESET_NOTE = "Stateful recurrent layers start from their reset state."
+_NOT_ON_CPU_NOTE = (
+    "Keras cannot run this model on a CPU, so its repaired frozen graph gave the golden."
+)
 
 
 @dataclass
-class _Part:
-    """The part of a model that leads from some inputs to some outputs."""
+class _PrunedModel:
+    """The subgraph that computes some of a model's outputs from some of its inputs."""
 
     inputs: list[str]
     outputs: list[str]
@@ -42,11 +52,11 @@ class _Part:
     warnings: tuple[str, ...]
     frozen: FrozenGraph | None = None
     runner: GraphRunner | None = None
-    """Set once Keras has failed to run it."""
+    """Runs the frozen graph. It is set only after Keras has failed to run the function."""
 
 
 class KerasModel:
-    """Names are those of inputs and layers. `run` calls Keras's own graph on its live variables."""
+    """Tensors are named after inputs and layers. `run` uses Keras's graph and live variables."""
 
     runs_frozen_graph = False
     has_moved_on = False
@@ -62,16 +72,16 @@ class KerasModel:
     ) -> None:
         library = library_of(model)
         assert library is not None
-        refuse_unfit(library)
+        check_usable(library)
         self.label = label
         self._model, self._library, self._options = model, library, options
         self._states = state_variables(model)
-        self._notes = (*notes, _RESET) if self._states else notes
+        self._notes = (*notes, _RESET_NOTE) if self._states else notes
         self._warnings = warnings
         self._is_file = is_file
         self._weights = Weights() if options.outline else None
         self._traces: dict[frozenset[str], Trace] = {}
-        self._parts: dict[tuple[frozenset[str], frozenset[str]], _Part] = {}
+        self._parts: dict[tuple[frozenset[str], frozenset[str]], _PrunedModel] = {}
         self._selections: dict[tuple[tuple[str, ...], ...], tuple[list[str], dict[str, str]]] = {}
 
     @property
@@ -79,7 +89,7 @@ class KerasModel:
         return self._trace_without(())
 
     def _trace_without(self, left_out: Collection[str]) -> Trace:
-        """Layers take other paths where an optional input is None, so each choice has its graph."""
+        """Layers behave differently if an optional input is None, so each choice gets a trace."""
         key = frozenset(left_out)
         if key not in self._traces:
             # A live model was made under its owner's settings, and is called under them.
@@ -91,23 +101,23 @@ class KerasModel:
 
     def _trace_for(self, fed: Collection[str], outputs: Sequence[str]) -> Trace:
         unfed = [name for name in self._trace.inputs_of(outputs) if name not in fed]
-        if missing := [name for name in unfed if not self._can_do_without(name, outputs)]:
+        if missing := [name for name in unfed if not self._is_optional_for(name, outputs)]:
             raise ModelError(f"{self.label} also needs a value for {listed(missing)}.")
         traced = self._trace_without(unfed)
-        if not _gives(traced, outputs):
+        if not _has_outputs(traced, outputs):
             raise ModelError(f"{self.label} also needs a value for one of {listed(unfed)}.")
         return traced
 
-    def _can_do_without(self, name: str, outputs: Sequence[str]) -> bool:
+    def _is_optional_for(self, name: str, outputs: Sequence[str]) -> bool:
         if name not in self._trace.optional:
             return name in self._trace.row_lengths
         try:
-            return _gives(self._trace_without([name]), outputs)
+            return _has_outputs(self._trace_without([name]), outputs)
         except ModelError:  # The input is declared optional, but a layer does not take None.
             return False
 
     def variables(self) -> list[tuple[str, tuple[int, ...], bool]]:
-        """Each weight's name, its shape, and whether it is trainable."""
+        """Returns each weight's name, its shape, and whether it is trainable."""
         trainable = {id(weight) for weight in self._model.trainable_weights}
         named = named_variables(self._model).items()
         return [(name, tuple(weight.shape), id(weight) in trainable) for name, weight in named]
@@ -141,7 +151,7 @@ class KerasModel:
         specs = []
         for name in (name for name in self._trace.inputs_of(outputs) if name not in fed):
             spec = self.find_input(name)
-            if self._can_do_without(name, outputs):
+            if self._is_optional_for(name, outputs):
                 kind = OptionalInput if name in self._trace.optional else TensorSpec
                 spec = kind(name, spec.dtype, spec.shape, has_default=True)
             specs.append(spec)
@@ -152,7 +162,7 @@ class KerasModel:
     ) -> Computed:
         key = (tuple(inputs), tuple(outputs), tuple(intermediates))
         if key not in self._selections:
-            self._selections[key] = select_intermediates(
+            self._selections[key] = _select_intermediates(
                 self._trace_for(inputs, outputs), inputs, outputs, intermediates
             )
         recorded, left_out = self._selections[key]
@@ -163,7 +173,7 @@ class KerasModel:
             {name: values[name] for name in recorded},
             left_out,
             tuple(part.runner.repairs) if part.runner else (),
-            (*self._notes, _NOT_ON_CPU) if part.runner else self._notes,
+            (*self._notes, _NOT_ON_CPU_NOTE) if part.runner else self._notes,
             (*self._warnings, *part.warnings),
         )
 
@@ -182,7 +192,7 @@ class KerasModel:
         if self._weights:
             self._weights.release()
         for function in functions:
-            # Wrapping registered the bodies of loops once more, and nothing else takes that back.
+            # wrap_function registers the bodies of loops again, and never unregisters them.
             for body in function.graph.as_graph_def().library.function:
                 unregister_function(body.signature.name)
 
@@ -207,7 +217,7 @@ class KerasModel:
             f"Its outputs: {listed(self._trace.outputs)}. Its layers: {listed(self._trace.calls)}."
         )
 
-    def _part(self, fed: Collection[str], outputs: Sequence[str]) -> _Part:
+    def _part(self, fed: Collection[str], outputs: Sequence[str]) -> _PrunedModel:
         key = (frozenset(fed), frozenset(outputs))
         if key not in self._parts:
             wanted = sorted(set(outputs))
@@ -222,12 +232,12 @@ class KerasModel:
                 refuse_untrusted(graph, results)
             # An update of a variable runs even where no output waits for it.
             self.has_moved_on |= leaves_state(graph, [node.name for node in graph.node])
-            self._parts[key] = _Part(
-                inputs, wanted, function, training_warnings(traced, graph, wanted)
+            self._parts[key] = _PrunedModel(
+                inputs, wanted, function, _training_warnings(traced, graph, wanted)
             )
         return self._parts[key]
 
-    def _compute(self, part: _Part, inputs: Arrays) -> dict[str, np.ndarray]:
+    def _compute(self, part: _PrunedModel, inputs: Arrays) -> dict[str, np.ndarray]:
         fed = {name: inputs[name] for name in part.inputs}
         if part.runner is None:
             dtypes = [tensor.dtype for tensor in part.function.inputs]
@@ -251,7 +261,7 @@ class KerasModel:
         part.runner = runner
         return values
 
-    def _frozen(self, part: _Part) -> FrozenGraph:
+    def _frozen(self, part: _PrunedModel) -> FrozenGraph:
         if part.frozen is None:
             with self._reset_state():
                 graph = freeze_function(part.function, self._weights)
@@ -263,7 +273,7 @@ class KerasModel:
 
     @contextlib.contextmanager
     def _reset_state(self) -> Iterator[None]:
-        """Zeroes the state of stateful layers, and gives a live model its own back afterwards."""
+        """Zeroes the state of stateful layers inside the `with` block, and then restores it."""
         with contextlib.ExitStack() as undo:
             for state in self._states:
                 values = state.numpy()
@@ -272,5 +282,76 @@ class KerasModel:
             yield
 
 
-def _gives(traced: Trace, outputs: Sequence[str]) -> bool:
+def _has_outputs(traced: Trace, outputs: Sequence[str]) -> bool:
     return all(is_storable(traced.tensors.get(name)) for name in outputs)
+
+
+def _select_intermediates(
+    traced: Trace, fed: Collection[str], outputs: Sequence[str], globs: Sequence[str]
+) -> tuple[list[str], dict[str, str]]:
+    """Returns the matching layers that `outputs` depend on, and why any cannot be recorded."""
+    if not globs:
+        return [], {}
+    tensors, calls = traced.tensors, traced.calls
+    ops = traced.upstream_ops(outputs)
+    # A layer such as Dropout adds no op in inference, so the order of calls is needed as well.
+    last = max(calls[n].finished if n in calls else float("inf") for n in outputs)
+    used = {
+        id(call)
+        for name, call in calls.items()
+        if call.finished <= last and _ops_of(tensors[name]) & ops
+    }
+    known = [name for name, call in calls.items() if id(call) in used]
+    chosen: set[str] = set()
+    for glob in globs:
+        found = matching(glob, known) or [n for n in known if n == traced.find(glob)]
+        if not found and glob != "*":
+            raise ModelError(
+                f"intermediates: '{glob}' matches no layer that the outputs are computed from."
+                f"{did_you_mean(glob, known)} Name any other layer under `outputs`."
+            )
+        chosen.update(found)
+    left_out = {}
+    for name in (name for name in known if name in chosen):
+        if not is_storable(tensors[name]):
+            left_out[name] = "not a dense tensor"
+        elif tensors[name].op not in ops and not set(traced.inputs_of([name])) <= set(fed):
+            left_out[name] = "needs an input that the outputs do not"
+    return [name for name in known if name in chosen and name not in left_out], left_out
+
+
+def _ops_of(value: Nested) -> set[tf.Operation]:
+    parts = tf.nest.flatten(value, expand_composites=True)
+    return {part.op for part in parts if tf.is_symbolic_tensor(part)}
+
+
+def _training_warnings(traced: Trace, graph: GraphDef, outputs: Sequence[str]) -> tuple[str, ...]:
+    """One for each layer that overrides training=False, or is random in inference too."""
+    ops = traced.upstream_ops(outputs)
+    reported: set[tf.Operation] = set()
+    warnings = []
+    for name, call in traced.calls.items():
+        own = [op for op in call.training_ops if op not in reported]
+        nodes = with_function_bodies(graph, [op.node_def for op in own])
+        if ops.intersection(own) and any(_is_training_op(node) for node in nodes):
+            reported.update(own)
+            warnings.append(
+                f"layer '{split_name(name)[0]}' is hard-wired to training mode "
+                "(training=True), so the golden is not one of inference and may not repeat."
+            )
+    rest = with_function_bodies(graph, [op.node_def for op in ops - reported])
+    if random := sorted(node.name for node in rest if _is_random(node)):
+        warnings.append(
+            f"the model draws random numbers even with training=False, as if hard-wired to "
+            f"training mode ({listed(random, 3)}), so the golden may not repeat."
+        )
+    return tuple(dict.fromkeys(warnings))
+
+
+def _is_random(node: NodeDef) -> bool:
+    is_seeded = node.op.startswith(("StatelessRandom", "StatelessTruncatedNormal"))
+    return is_seeded or (is_random(node) and node.op != "Empty")
+
+
+def _is_training_op(node: NodeDef) -> bool:
+    return _is_random(node) or node.op.startswith("Assign")

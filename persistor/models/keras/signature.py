@@ -1,33 +1,33 @@
-"""What a Keras model is called with: the structure, names, shapes and types of its inputs."""
+"""Works out the arguments that a Keras model is called with, and makes placeholders for them.
+
+A signature is a list of arguments, each an `InputSlot` or a nested structure of them. A functional
+model declares its signature. For a subclassed model there are several candidates to try.
+"""
 
 import inspect
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 
 from persistor.errors import ModelError
+from persistor.graphdef.naming import legal_names
 from persistor.graphdef.tensorflow import tf
 from persistor.models import keras_internals
 from persistor.models.function import named_leaves
-from persistor.models.keras.libraries import structures
-from persistor.models.keras.types import (
-    KerasTensor,
-    LiveModel,
-    Nested,
-    Weight,
-)
+from persistor.models.keras.libraries import KerasTensor, LiveModel, Nested, Weight, structures
 from persistor.models.keras_internals import is_keras3
 from persistor.tensors import plain_name
 
-_MOST_GUESSES = 8
+_MAX_DTYPE_GUESSES = 8
 
 
 @dataclass(frozen=True)
-class Slot:
-    """One input tensor. Unlike a shape, it is a leaf for every library's `flatten`."""
+class InputSlot:
+    """Describes one input tensor. It is a class so that `flatten` treats it as a single leaf."""
 
     name: str
     dtype: tf.DType
@@ -36,12 +36,12 @@ class Slot:
     is_sparse: bool = False
     ragged: tf.RaggedTensorSpec | None = None
 
-    def with_any_batch(self) -> "Slot":
+    def with_any_batch(self) -> "InputSlot":
         has_batch = bool(self.shape.rank)
         return replace(self, shape=tf.TensorShape([None, *self.shape[1:]])) if has_batch else self
 
 
-def is_network(model: LiveModel) -> bool:
+def is_functional(model: LiveModel) -> bool:
     """Whether the model is a graph of layers with declared inputs, rather than a subclass."""
     try:
         return bool(model.inputs) and all(map(keras_internals.is_keras_tensor, model.inputs))
@@ -52,9 +52,9 @@ def is_network(model: LiveModel) -> bool:
 def signatures(
     model: LiveModel, library: ModuleType, label: str, batch: object
 ) -> list[list[Nested]]:
-    """Lists of arguments, made of Slots, to try the model with. The most general comes first."""
+    """Returns the signatures to try the model with. The most general one comes first."""
     tree = structures(library)
-    if is_network(model):
+    if is_functional(model):
         is_sequential = isinstance(model, library.Sequential)
         declared = model.inputs[0] if is_sequential and len(model.inputs) == 1 else model.input
         arguments = [tree.map_structure(_declared, declared)]
@@ -63,34 +63,38 @@ def signatures(
         is_batch_chosen = not (is_sequential and was_inferred)
         choices = [arguments]
     else:
-        arguments, is_batch_chosen = _remembered(model, library, label), False
+        arguments, is_batch_chosen = _first_call_arguments(model, library, label), False
         choices = list(_variants(arguments, batch, has_dtypes=not is_keras3(library)))
     if is_batch_chosen or state_variables(model):
         return choices
-    return [s for one in choices for s in (tree.map_structure(Slot.with_any_batch, one), one)]
+    return [s for one in choices for s in (tree.map_structure(InputSlot.with_any_batch, one), one)]
 
 
 def _variants(arguments: list[Nested], batch: object, has_dtypes: bool) -> Iterator[list[Nested]]:
-    """A subclass remembers its first call's sizes, which need not bind, and maybe no dtypes."""
+    """Yields candidate signatures for a subclassed model.
+
+    Such a model remembers the sizes of its first call, although it may accept others. In Keras 3 it
+    does not remember the dtypes.
+    """
     slots = [slot for slot in tf.nest.flatten(arguments) if slot is not None]
     given = batch if isinstance(batch, Mapping) else {slot.name: batch for slot in slots[:1]}
     arrays = {plain_name(name): array for name, array in given.items() if isinstance(name, str)}
 
-    def changed(changes: Mapping[str, Slot]) -> list[Nested]:
+    def changed(changes: Mapping[str, InputSlot]) -> list[Nested]:
         return tf.nest.map_structure(lambda s: s and changes.get(s.name, s), arguments)
 
     fitted = {s.name: _fitted(s, arrays.get(s.name), has_dtypes) for s in slots}
     if list(fitted.values()) != slots:
         yield changed(fitted)
     yield arguments
-    # Ids fail as floats, in a gather for instance. The fewest that must be integers come first.
+    # Token ids fail as floats, so some inputs are tried as integers, starting with the fewest.
     counts = range(0 if has_dtypes else len(slots))
     groups = (group for count in counts for group in itertools.combinations(slots, count + 1))
-    for group in itertools.islice(groups, _MOST_GUESSES):
+    for group in itertools.islice(groups, _MAX_DTYPE_GUESSES):
         yield changed({slot.name: replace(slot, dtype=tf.int32) for slot in group})
 
 
-def _fitted(slot: Slot, array: object, has_dtype: bool) -> Slot:
+def _fitted(slot: InputSlot, array: object, has_dtype: bool) -> InputSlot:
     if not isinstance(array, np.ndarray | tf.Tensor) or len(array.shape) != slot.shape.rank:
         return slot
     kind = np.asarray(array).dtype.kind
@@ -101,15 +105,15 @@ def _fitted(slot: Slot, array: object, has_dtype: bool) -> Slot:
 
 
 def state_variables(model: LiveModel) -> list[Weight]:
-    """What stateful recurrent layers carry from one call to the next."""
+    """Returns the variables that stateful recurrent layers keep from one call to the next."""
     layers = (one for one in keras_internals.all_layers(model) if getattr(one, "stateful", False))
     states = tf.nest.flatten([list(getattr(layer, "states", None) or ()) for layer in layers])
     return [state for state in states if hasattr(state, "assign")]
 
 
-def _declared(tensor: KerasTensor) -> Slot:
+def _declared(tensor: KerasTensor) -> InputSlot:
     layer = keras_internals.source_layer(tensor)
-    slot = Slot(layer.name, tf.as_dtype(tensor.dtype), tf.TensorShape(tensor.shape))
+    slot = InputSlot(layer.name, tf.as_dtype(tensor.dtype), tf.TensorShape(tensor.shape))
     spec = getattr(tensor, "type_spec", None)  # Only tf-keras has one.
     if getattr(tensor, "ragged", False):
         spec = tf.RaggedTensorSpec(slot.shape, slot.dtype, getattr(tensor, "ragged_rank", None))
@@ -121,8 +125,8 @@ def _declared(tensor: KerasTensor) -> Slot:
     )
 
 
-def _remembered(model: LiveModel, library: ModuleType, label: str) -> list[Nested]:
-    """The arguments of a subclassed model's first call, named after its parameters or keys."""
+def _first_call_arguments(model: LiveModel, library: ModuleType, label: str) -> list[Nested]:
+    """Returns the signature of a subclassed model's first call, named by parameter or dict key."""
     dtype = tf.as_dtype(model.dtype or "float32")
     saved = None if is_keras3(library) else model.save_spec(dynamic_batch=False)
     built = (model.get_build_config() or {}) if model.built else {}
@@ -148,10 +152,10 @@ def _remembered(model: LiveModel, library: ModuleType, label: str) -> list[Neste
     return slots
 
 
-def _slot(name: str, spec: tf.TensorSpec | tf.RaggedTensorSpec | tf.SparseTensorSpec) -> Slot:
+def _slot(name: str, spec: tf.TensorSpec | tf.RaggedTensorSpec | tf.SparseTensorSpec) -> InputSlot:
     ragged = spec if isinstance(spec, tf.RaggedTensorSpec) else None
     is_sparse = isinstance(spec, tf.SparseTensorSpec)
-    return Slot(name, spec.dtype, spec.shape, is_sparse=is_sparse, ragged=ragged)
+    return InputSlot(name, spec.dtype, spec.shape, is_sparse=is_sparse, ragged=ragged)
 
 
 def _specs(shapes: Nested, dtype: tf.DType) -> Nested:
@@ -162,3 +166,53 @@ def _specs(shapes: Nested, dtype: tf.DType) -> Nested:
     if all(size is None or isinstance(size, int) for size in shapes):
         return tf.TensorSpec(list(shapes), dtype)
     return [_specs(shape, dtype) for shape in shapes]
+
+
+class Placeholders:
+    """The placeholders of one trace.
+
+    A sparse input is fed as the equivalent dense array. A ragged `x` is fed padded, and
+    `x_row_lengths` says where each row ends.
+    """
+
+    def __init__(self, slots: Sequence[InputSlot], left_out: Collection[str]) -> None:
+        self.slots = slots
+        names = legal_names(slot.name for slot in slots)
+        self._names = {id(slot): name for slot, name in zip(slots, names, strict=True)}
+        named = dict(zip(names, slots, strict=True))
+        ragged = [name for name, slot in named.items() if slot.ragged is not None]
+        self.row_lengths = legal_names((f"{name}_row_lengths" for name in ragged), names)
+        self._lengths_of = dict(zip(ragged, self.row_lengths, strict=True))
+        self.optional = [name for name, slot in named.items() if slot.is_optional]
+        specs = [tf.TensorSpec(slot.shape, slot.dtype, name) for name, slot in named.items()]
+        for name, lengths in self._lengths_of.items():
+            specs.append(tf.TensorSpec(named[name].shape[:1], tf.int64, lengths))
+        self.specs = {str(spec.name): spec for spec in specs if spec.name not in left_out}
+
+    def name_of(self, slot: InputSlot) -> str:
+        return self._names[id(slot)]
+
+    def argument(
+        self, slot: InputSlot, placeholders: Mapping[str, tf.Tensor]
+    ) -> tf.Tensor | tf.SparseTensor | tf.RaggedTensor | None:
+        name = self.name_of(slot)
+        if name not in placeholders:
+            return None
+        dense = placeholders[name]
+        if slot.ragged is not None:
+            return _ragged(dense, placeholders.get(self._lengths_of[name]), slot.ragged)
+        return tf.sparse.from_dense(dense) if slot.is_sparse else dense
+
+
+def _ragged(padded: tf.Tensor, lengths: tf.Tensor | None, spec: Any) -> tf.RaggedTensor:
+    # TensorFlow's stubs lack `from_tensor`, and the attributes of a RaggedTensorSpec.
+    from_tensor = tf.RaggedTensor.from_tensor  # type: ignore[attr-defined]
+    dtype = spec.row_splits_dtype
+    if lengths is not None:
+        lengths = tf.cast(lengths, dtype)
+    rows = from_tensor(padded, lengths, row_splits_dtype=dtype)
+    if spec.ragged_rank <= 1:
+        return rows
+    rank = spec.ragged_rank - 1
+    inner = from_tensor(rows.values, ragged_rank=rank, row_splits_dtype=dtype)
+    return rows.with_values(inner)

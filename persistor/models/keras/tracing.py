@@ -1,7 +1,14 @@
-"""Traces a Keras model once, into a graph in which every layer's output has a name."""
+"""Traces a Keras model into a TensorFlow graph in which every layer's output has a name.
 
+The model is called once on placeholders, with training=False, while each layer call is recorded.
+"""
+
+import contextlib
+import functools
+import threading
 import warnings
-from collections.abc import Collection, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import ModuleType
 
@@ -9,46 +16,50 @@ from persistor.errors import ModelError, listed
 from persistor.graphdef.graph import reachable
 from persistor.graphdef.interface import numpy_dtype
 from persistor.graphdef.naming import legal_name, legal_names
-from persistor.graphdef.tensorflow import automatic_control_dependencies, tf
+from persistor.graphdef.tensorflow import (
+    automatic_control_dependencies,
+    set_function_attribute,
+    tf,
+    without_autograph,
+)
 from persistor.models import keras_internals
 from persistor.models.freezing.function import ConcreteFunction
 from persistor.models.function import named_leaves, named_results
-from persistor.models.keras.branches import drop_dead_branches
-from persistor.models.keras.feeding import Feeds
-from persistor.models.keras.lambdas import undefined_name
-from persistor.models.keras.layer_outputs import (
-    Call,
-    calls_by_layer,
-    legal_layer_names,
-    recorded_calls,
-)
-from persistor.models.keras.libraries import keras_fault, structures
-from persistor.models.keras.signature import is_network, signatures
-from persistor.models.keras.types import (
+from persistor.models.keras.libraries import (
+    Layer,
     LiveModel,
     Nested,
+    describe_keras_error,
+    structures,
 )
+from persistor.models.keras.signature import Placeholders, is_functional, signatures
+from persistor.models.keras.stored_code import undefined_name_advice
+from persistor.models.keras_internals import KERAS_PACKAGES
 from persistor.tensors import find_name, join_name, split_name
+
+_PATCHING = threading.RLock()
 
 
 @dataclass(frozen=True)
 class Trace:
+    """A model's graph, and the names of its tensors."""
+
     function: ConcreteFunction
-    """Holds the graph. Its `prune` makes a function of any part."""
+    """The function that holds the graph. Its `prune` makes a function of any subgraph."""
     inputs: Mapping[str, tf.Tensor]
     tensors: Mapping[str, Nested]
     """The inputs, the outputs of layers in the order computed, and the model's own outputs."""
-    calls: Mapping[str, Call]
+    calls: Mapping[str, LayerCall]
     """The call that gave each output of a layer."""
     outputs: list[str]
     aliases: Mapping[str, str]
-    """Other spellings: the keys of dicts, and names that no node may have."""
+    """Other names for tensors: dict keys, and layer names that TensorFlow does not allow."""
     output_keys: Mapping[str, str]
     """The output for each key, where the model returns a dict. An input may have the same key."""
     optional: Collection[str]
     """The inputs that Keras lets a caller leave out."""
     row_lengths: Collection[str]
-    """The inputs that cut the rows of ragged ones, which are whole without them."""
+    """The optional inputs that give the row lengths of ragged inputs."""
     _inputs_of: dict[frozenset[str], list[str]] = field(default_factory=dict, init=False)
 
     def find(self, name: str) -> str | None:
@@ -61,7 +72,7 @@ class Trace:
         found = join_name(found, index) if index else found
         return found if found in tensors else None
 
-    def ops_behind(self, names: Iterable[str]) -> set[tf.Operation]:
+    def upstream_ops(self, names: Iterable[str]) -> set[tf.Operation]:
         return reachable(
             (self.tensors[name].op for name in names),
             lambda op: [*(tensor.op for tensor in op.inputs), *op.control_inputs],
@@ -69,7 +80,7 @@ class Trace:
 
     def inputs_of(self, outputs: Iterable[str]) -> list[str]:
         if (key := frozenset(outputs)) not in self._inputs_of:
-            ops = self.ops_behind(key)
+            ops = self.upstream_ops(key)
             self._inputs_of[key] = [name for name, t in self.inputs.items() if t.op in ops]
         return list(self._inputs_of[key])
 
@@ -77,15 +88,16 @@ class Trace:
 def trace(
     model: LiveModel, library: ModuleType, label: str, batch: object, left_out: Collection[str] = ()
 ) -> Trace:
-    faults = []
+    """Traces the model with the first signature that works. Inputs in `left_out` are None."""
+    errors = []
     for arguments in signatures(model, library, label, batch):
         try:
             return _trace(model, library, label, arguments, left_out)
         except ModelError as error:
             if error.__cause__ is None:
                 raise
-            faults.append(error)
-    raise faults[0]
+            errors.append(error)
+    raise errors[0]
 
 
 def _trace(
@@ -96,38 +108,38 @@ def _trace(
     left_out: Collection[str],
 ) -> Trace:
     tree = structures(library)
-    feeds = Feeds([slot for slot in tree.flatten(arguments) if slot is not None], left_out)
+    feeds = Placeholders([slot for slot in tree.flatten(arguments) if slot is not None], left_out)
     seen: dict[str, Nested] = {}
 
     def call_model(*placeholders: tf.Tensor) -> None:
         inputs = dict(zip(feeds.specs, placeholders, strict=True))
         filled = tree.map_structure(lambda slot: slot and feeds.argument(slot, inputs), arguments)
         # As in a tf.function, a read of a variable waits for the updates before it.
-        with automatic_control_dependencies(), recorded_calls(library) as calls:
+        with automatic_control_dependencies(), _recorded_calls(library) as calls:
             seen.update(result=model(*filled, training=False), calls=calls, filled=filled)
         seen.update(inputs=inputs)
 
     weights = len(model.weights)
     try:
-        with legal_layer_names(model, library), warnings.catch_warnings(action="ignore"):
+        with _legal_layer_names(model, library), warnings.catch_warnings(action="ignore"):
             function = tf.compat.v1.wrap_function(call_model, list(feeds.specs.values()))
     except Exception as error:
         without = f" without {listed(sorted(left_out))}" if left_out else ""
-        advice = undefined_name(error)
-        fault = f": {advice}" if advice else f". {keras_fault(error)}"
-        raise ModelError(f"Keras cannot make a graph of {label}{without}{fault}") from error
+        advice = undefined_name_advice(error)
+        reason = f": {advice}" if advice else f". {describe_keras_error(error)}"
+        raise ModelError(f"Keras cannot make a graph of {label}{without}{reason}") from error
     if len(model.weights) != weights:
         raise ModelError(
             f"{label} has layers that had never been called, so their weights are not trained "
-            "ones. Call the model once on a batch before its weights are saved or loaded."
+            "ones. LayerCall the model once on a batch before its weights are saved or loaded."
         )
-    drop_dead_branches(function.graph)
+    _drop_dead_branches(function.graph)
     keys = {**_by_key(seen["filled"][0]), **_by_key(seen["result"])}
     naming = _Naming(seen["inputs"], left_out)
     naming.aliases |= {slot.name: feeds.name_of(slot) for slot in feeds.slots}
-    naming.add_layers(calls_by_layer(seen["calls"], library), keys)
-    if is_network(model):
-        outputs = naming.add_network_outputs(model, tree.flatten(seen["result"]))
+    naming.add_layers(_calls_by_layer(seen["calls"], library), keys)
+    if is_functional(model):
+        outputs = naming.add_functional_outputs(model, tree.flatten(seen["result"]))
     else:
         outputs = naming.add_results(named_results(seen["result"]))
     output_keys = naming.names_by_key(seen["result"], outputs)
@@ -150,7 +162,7 @@ def _by_key(structure: Nested) -> dict[str, Nested]:
     return dict(named_leaves(structure, "")) if isinstance(structure, Mapping) else {}
 
 
-def _first(calls: list[Call]) -> Nested:
+def _first(calls: list[LayerCall]) -> Nested:
     return next((tensor for call in calls for tensor in call.outputs if tensor is not None), None)
 
 
@@ -159,17 +171,19 @@ def is_storable(tensor: object) -> bool:
 
 
 class _Naming:
+    """Gives a unique name to each input, layer output and model output of one trace."""
+
     def __init__(self, inputs: Mapping[str, tf.Tensor], left_out: Collection[str]) -> None:
         # An input that is left out keeps its name, so that no layer's name moves.
         self.tensors: dict[str, Nested] = {**inputs, **dict.fromkeys(left_out)}
-        self.calls: dict[str, Call] = {}
+        self.calls: dict[str, LayerCall] = {}
         self.aliases: dict[str, str] = {}
         self._names_of_layer: dict[int, list[str]] = {}
 
     def add_layers(
-        self, layers: Iterable[tuple[str, list[Call]]], keys: Mapping[str, Nested]
+        self, layers: Iterable[tuple[str, list[LayerCall]]], keys: Mapping[str, Nested]
     ) -> None:
-        """A layer gives way where its name is one of the model's `keys` for another tensor."""
+        """Names the layers' outputs. A layer gets `_inner` if a dict key already has its name."""
         found = list(layers)
         wanted = (
             f"{path}_inner" if path in keys and keys[path] is not _first(calls) else path
@@ -183,13 +197,13 @@ class _Naming:
                 name = join_name(node, index)
                 self.tensors[name], self.calls[name] = tensor, call
                 self._names_of_layer.setdefault(id(call.layer), []).append(name)
-        # A nested layer also answers to its own name, where no other has it.
+        # A nested layer can also be found by its own name, if that is unique.
         own_names = [calls[0].layer.name for _, calls in found]
         for node, name in zip(nodes, own_names, strict=True):
             if own_names.count(name) == 1:
                 self.aliases.setdefault(name, node)
 
-    def add_network_outputs(self, model: LiveModel, results: list[Nested]) -> list[str]:
+    def add_functional_outputs(self, model: LiveModel, results: list[Nested]) -> list[str]:
         """Each output is named after the layer that gives it."""
         names: list[str] = []
         for declared, tensor in zip(model.outputs, results, strict=True):
@@ -215,3 +229,112 @@ class _Naming:
         by_tensor = {id(self.tensors[name]): name for name in names}
         found = {key: by_tensor.get(id(tensor)) for key, tensor in _by_key(structure).items()}
         return {key: name for key, name in found.items() if name is not None}
+
+
+@dataclass
+class LayerCall:
+    """One call of a layer during tracing, with the calls that it made."""
+
+    layer: Layer
+    outputs: list[Nested] = field(default_factory=list)
+    inner: list["LayerCall"] = field(default_factory=list)
+    finished: int = 0
+    """How many calls had ended before this one did."""
+    training_ops: list[tf.Operation] = field(default_factory=list)
+    """The ops that the call added to the graph, if it had training=True."""
+
+
+@contextlib.contextmanager
+def _recorded_calls(library: ModuleType) -> Iterator[list[LayerCall]]:
+    """Collects the layer calls that build the current graph. It yields the outermost calls.
+
+    Keras does not record the tensors of layers in subclassed or nested models, so this wraps the
+    base class's __call__ inside the `with` block. Calls for other graphs are not recorded.
+    """
+    graph, base = tf.compat.v1.get_default_graph(), library.layers.Layer
+    stack: list[list[LayerCall]] = [[]]
+    finished = 0
+    with _PATCHING:
+        original = base.__call__
+
+        @without_autograph
+        @functools.wraps(original)
+        def watched(layer: Layer, *args: Nested, **kwargs: Nested) -> Nested:
+            nonlocal finished
+            if tf.executing_eagerly() or tf.compat.v1.get_default_graph() is not graph:
+                return original(layer, *args, **kwargs)
+            before = len(graph.get_operations()) if kwargs.get("training") is True else None
+            call = LayerCall(layer)
+            stack.append(call.inner)
+            try:
+                result = original(layer, *args, **kwargs)
+            finally:
+                stack.pop()
+            call.outputs = structures(library).flatten(result)
+            call.training_ops = [] if before is None else graph.get_operations()[before:]
+            call.finished, finished = finished, finished + 1
+            stack[-1].append(call)
+            return result
+
+        base.__call__ = watched
+        try:
+            yield stack[0]
+        finally:
+            base.__call__ = original
+
+
+@contextlib.contextmanager
+def _legal_layer_names(model: LiveModel, library: ModuleType) -> Iterator[None]:
+    """Temporarily renames layers whose names Keras allows, but a name scope does not."""
+    layers = [
+        layer for layer in keras_internals.all_layers(model) if layer.name != legal_name(layer.name)
+    ]
+    with contextlib.ExitStack() as undo:
+        for layer in layers:
+            undo.callback(keras_internals.rename, layer, layer.name, library)
+            keras_internals.rename(layer, legal_name(layer.name), library)
+        yield
+
+
+def _calls_by_layer(
+    calls: list[LayerCall], library: ModuleType, prefix: str = ""
+) -> Iterator[tuple[str, list[LayerCall]]]:
+    """Yields the path and the calls of each layer inside one model's `calls`, at any depth."""
+    groups: dict[int, list[LayerCall]] = defaultdict(list)
+    for call in calls:
+        for inner in _in_order_of_definition(call):
+            groups[id(inner.layer)].append(inner)
+    for group in sorted(groups.values(), key=lambda group: min(c.finished for c in group)):
+        layer = group[0].layer
+        is_custom = type(layer).__module__.partition(".")[0] not in KERAS_PACKAGES
+        if isinstance(layer, library.Model) or is_custom:
+            yield from _calls_by_layer(group, library, f"{prefix}{layer.name}/")
+        yield prefix + layer.name, group
+
+
+def _in_order_of_definition(call: LayerCall) -> list[LayerCall]:
+    """A functional model runs a shared layer's calls by depth, not in the order written."""
+    ranks = keras_internals.call_positions(call.layer)
+    waiting = {layer: iter(positions) for layer, positions in ranks.items()}
+    keys = [next(waiting.get(id(inner.layer), iter(())), 0) for inner in call.inner]
+    return [inner for _, inner in sorted(zip(keys, call.inner, strict=True), key=lambda p: p[0])]
+
+
+def _drop_dead_branches(graph: tf.Graph) -> None:
+    """Replaces the `then` branch of each If op whose condition is always False.
+
+    tf-keras's RandomCrop tests `training and it fits` in the graph. Its `then` branch advances a
+    random generator, which no frozen graph can hold.
+    """
+    for op in graph.get_operations():
+        if op.type == "If" and _is_false(op.inputs[0]):
+            set_function_attribute(op, "then_branch", op.get_attr("else_branch").name)
+
+
+def _is_false(test: tf.Tensor) -> bool:
+    op = test.op
+    if op.type in ("Identity", "Squeeze", "All"):
+        return _is_false(op.inputs[0])
+    if op.type in ("Pack", "LogicalAnd"):
+        return any(map(_is_false, op.inputs))
+    return op.type == "Const" and not tf.get_static_value(test).all()

@@ -12,7 +12,7 @@ import pytest
 
 from persistor.errors import ModelError
 from persistor.models.keras import is_keras_file
-from persistor.models.keras.bytecode import is_native
+from persistor.models.keras.stored_code import is_this_pythons_bytecode
 from persistor.models.protocol import OpenOptions
 from tests.keras_runs import assert_close, opened, predict, sample, seeded
 
@@ -189,7 +189,7 @@ def test_lambda_bytecode_needs_trust_or_a_function_in_its_place(
     assert not [data for data in unmarshalled if os.fsencode(__file__) in bytes(data)]
 
 
-def test_only_this_pythons_bytecode_is_native():
+def test_only_this_pythons_bytecode_is_this_pythons_bytecode():
     def function(x, axis=1):
         return lambda: [np.sum(x[1:], axis=axis).real for _ in range(2) if x > 1]
 
@@ -197,15 +197,15 @@ def test_only_this_pythons_bytecode_is_native():
         return base64.encodebytes(marshal.dumps(code)).decode()
 
     code = function.__code__
-    assert is_native(stored(code))
-    assert is_native(stored(function(0).__code__))
+    assert is_this_pythons_bytecode(stored(code))
+    assert is_this_pythons_bytecode(stored(function(0).__code__))
     # Other versions differ in the counts before the instructions, or in the caches among them.
-    data = marshal.dumps(test_only_this_pythons_bytecode_is_native.__code__)
-    assert not is_native(base64.b64encode(data[:1] + bytes(4) + data[1:]).decode())
-    assert not is_native(
+    data = marshal.dumps(test_only_this_pythons_bytecode_is_this_pythons_bytecode.__code__)
+    assert not is_this_pythons_bytecode(base64.b64encode(data[:1] + bytes(4) + data[1:]).decode())
+    assert not is_this_pythons_bytecode(
         base64.b64encode(data[:26] + data[26:].replace(bytes(4), bytes(2))).decode()
     )
-    assert not is_native("c\x01\x00\x00\x00é")
+    assert not is_this_pythons_bytecode("c\x01\x00\x00\x00é")
 
 
 def test_an_opcode_that_changed_its_meaning_is_noticed():
@@ -214,7 +214,7 @@ def test_an_opcode_that_changed_its_meaning_is_noticed():
         "4wEAAAAAAAAAAAAAAAEAAAADAAAA8wgAAACXAHwArQVTACkBTqkAKQHaAXhzAQAAACD6CDxzdHJpbmc+"
         "+gg8bGFtYmRhPnIFAAAAAgAAAHMIAAAAgADAccBigADzAAAAAA=="
     )
-    assert is_native(stored) == (sys.version_info[:2] == (3, 12))
+    assert is_this_pythons_bytecode(stored) == (sys.version_info[:2] == (3, 12))
 
 
 def test_a_file_cannot_import_a_module_without_trust(tmp_path, monkeypatch):

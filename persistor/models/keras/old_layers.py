@@ -1,22 +1,21 @@
-"""The tf-keras layer, and its weights, for each layer of Keras 1 that holds no other layer."""
+"""Makes tf-keras layers that compute what the layers of Keras 1, or Keras on Theano, computed.
+
+Theano flips convolution kernels and pads differently from TensorFlow. Importing this module loads
+tf-keras, which takes seconds.
+"""
 
 import functools
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from tf_keras import activations, backend, layers
 
 from persistor.graphdef.tensorflow import tf, without_autograph
-from persistor.models.keras import theano
-from persistor.models.keras.types import (
-    Config,
-    CustomObjects,
-    Json,
-    Layer,
-    Nested,
-)
+from persistor.models import keras_internals
+from persistor.models.keras.libraries import Config, CustomObjects, Json, Layer, LiveModel, Nested
 
 Weights = list[np.ndarray]
 
@@ -50,8 +49,8 @@ _GATE_ORDER = {9: (0, 1, 2), 12: (0, 2, 1, 3)}
 
 
 @dataclass(frozen=True)
-class Origin:
-    """What translating a layer needs to know beyond the layer itself."""
+class TranslationContext:
+    """The facts about the whole model that are needed to translate one layer."""
 
     is_theano: bool
     objects: CustomObjects
@@ -75,7 +74,7 @@ class Formula(layers.Layer):
 
 
 def weight_counts(kind: str, settings: Config) -> tuple[int, int]:
-    """How many trainable and other arrays Keras 1 stored for a layer."""
+    """Returns how many trainable and non-trainable arrays Keras 1 stored for a layer."""
     biases = 1 if settings.get("bias", True) else 0
     if kind == "BatchNormalization":
         return 2, 2
@@ -89,39 +88,39 @@ def weight_counts(kind: str, settings: Config) -> tuple[int, int]:
 
 
 def translate_layer(
-    kind: str, old: Config, weights: Weights, origin: Origin
+    kind: str, old: Config, weights: Weights, context: TranslationContext
 ) -> tuple[Layer, Weights]:
-    """The layer, and the weights to give it once it is built."""
-    if kind in origin.objects:
+    """Returns the tf-keras layer for a Keras 1 layer, and the weights to set once it is built."""
+    if kind in context.objects:
         own = {k: v for k, v in old.items() if k not in ("input_dtype", "batch_input_shape")}
-        return origin.objects[kind].from_config(own), weights
+        return context.objects[kind].from_config(own), weights
     if kind == "Merge":
-        return merge_layer(old, origin.objects), []
+        return merge_layer(old, context.objects), []
     if kind == "Lambda":
         keys = ("name", "function", "function_type", "arguments")
         shape = {"output_shape": None, "output_shape_type": "raw"}
         settings = {key: old[key] for key in keys if key in old} | shape
-        return layers.Lambda.from_config(settings, dict(origin.objects)), []
-    if formula := _formula(kind, old, origin):
+        return layers.Lambda.from_config(settings, dict(context.objects)), []
+    if formula := _formula(kind, old, context):
         return Formula(old["name"], formula, weights), []
     if kind not in _CLASSES and not _SAME_CLASS.fullmatch(kind):
         raise ValueError(f"Unknown layer: '{kind}'")
     kind = _CLASSES.get(kind, kind)
     if kind == "Identity":
         return layers.Activation("linear", name=old["name"]), []
-    replacements = theano.LAYERS if origin.is_theano else {}
+    replacements = THEANO_LAYERS if context.is_theano else {}
     make = replacements.get(kind) or getattr(layers, kind)
-    return make(**_settings(kind, old, origin)), _weights(kind, old, weights)
+    return make(**_settings(kind, old, context)), _weights(kind, old, weights)
 
 
-def _activation(name: str, origin: Origin) -> Callable[[tf.Tensor], tf.Tensor]:
-    return origin.objects.get(name) or activations.get(name)
+def _activation(name: str, context: TranslationContext) -> Callable[[tf.Tensor], tf.Tensor]:
+    return context.objects.get(name) or activations.get(name)
 
 
-def _settings(kind: str, old: Config, origin: Origin) -> Config:
+def _settings(kind: str, old: Config, context: TranslationContext) -> Config:
     new = {_SETTINGS[key]: value for key, value in old.items() if key in _SETTINGS}
     for key in {"activation", "recurrent_activation"}.intersection(new):
-        new[key] = _activation(new[key], origin)
+        new[key] = _activation(new[key], context)
     window = ("nb_row", "nb_col", "kernel_dim1", "kernel_dim2", "kernel_dim3")
     if sizes := [old[key] for key in window if key in old]:
         new["kernel_size"] = sizes
@@ -148,7 +147,7 @@ def _weights(kind: str, old: Config, weights: Weights) -> Weights:
     if old.get("dim_ordering") == "th" and "Conv" in kind:
         weights = [_channels_last(values) for values in weights]
     if kind == "Conv1D":
-        # A 2D kernel with one column, whose layout changed during Keras 1.
+        # It was stored as a 2D kernel with one column, in a layout that changed during Keras 1.
         fits = weights[0].shape[:2] == (old["filter_length"], 1)
         is_late = fits and weights[0].shape[3] == old["nb_filter"]
         return [(weights[0] if is_late else _channels_last(weights[0]))[:, 0], *weights[1:]]
@@ -159,7 +158,7 @@ def _weights(kind: str, old: Config, weights: Weights) -> Weights:
 
 
 def _channels_last(kernel: np.ndarray) -> np.ndarray:
-    """(outputs, inputs, *window) to (*window, inputs, outputs)."""
+    """Transposes a kernel from (outputs, inputs, *window) to (*window, inputs, outputs)."""
     return kernel.transpose(*range(2, kernel.ndim), 1, 0) if kernel.ndim > 2 else kernel
 
 
@@ -185,8 +184,10 @@ def _cosine(axes: Json, pair: Sequence[tf.Tensor]) -> tf.Tensor:
     return tf.expand_dims(backend.batch_dot(a, b, axes) / tf.maximum(lengths, 1e-7), 1)
 
 
-def _formula(kind: str, old: Config, origin: Origin) -> Callable[..., tf.Tensor] | None:
-    activation = _activation(old.get("activation", "linear"), origin)
+def _formula(
+    kind: str, old: Config, context: TranslationContext
+) -> Callable[..., tf.Tensor] | None:
+    activation = _activation(old.get("activation", "linear"), context)
 
     def highway(
         x: tf.Tensor,
@@ -214,7 +215,7 @@ def _formula(kind: str, old: Config, origin: Origin) -> Callable[..., tf.Tensor]
     def normalise(
         x: tf.Tensor, scale: tf.Tensor, offset: tf.Tensor, *_running: tf.Tensor
     ) -> tf.Tensor:
-        if old["mode"] == 1:  # Each sample by its own statistics; epsilon does count twice.
+        if old["mode"] == 1:  # This mode works per sample. Keras 1 added epsilon twice.
             mean, variance = tf.nn.moments(x, [-1], keepdims=True)
             spread = tf.sqrt(variance + old["epsilon"]) + old["epsilon"]
             return scale * (x - mean) / spread + offset
@@ -233,7 +234,7 @@ def _formula(kind: str, old: Config, origin: Origin) -> Callable[..., tf.Tensor]
         "Highway": highway,
         "MaxoutDense": lambda x, w, b=0: tf.reduce_max(tf.einsum("bi,fio->bfo", x, w) + b, 1),
         "BatchNormalization": normalise if old.get("mode") else None,
-        "Deconvolution2D": lambda *terms: activation(_deconvolve(old, origin.is_theano, *terms)),
+        "Deconvolution2D": lambda *terms: activation(_deconvolve(old, context.is_theano, *terms)),
     }
     return formulas.get(kind)
 
@@ -241,7 +242,7 @@ def _formula(kind: str, old: Config, origin: Origin) -> Callable[..., tf.Tensor]
 def _deconvolve(
     old: Config, is_theano: bool, x: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor | int = 0
 ) -> tf.Tensor:
-    """Unlike its successor, this layer states the size of its output."""
+    """Computes Deconvolution2D, which stores its output size, unlike Conv2DTranspose."""
     is_first = old["dim_ordering"] == "th"
     size = old["output_shape"][-2:] if is_first else old["output_shape"][-3:-1]
     kernel = tf.transpose(kernel, (2, 3, 0, 1) if is_first else (0, 1, 3, 2))
@@ -256,3 +257,106 @@ def _deconvolve(
     y = tf.nn.conv2d_transpose(x, kernel, tf.stack(shape), old["subsample"], padding) + bias
     y = tf.ensure_shape(y, [None, *shape[1:]])
     return tf.transpose(y, (0, 3, 1, 2)) if is_first else y
+
+
+def _spatial_padding(
+    layer: layers.Layer, margins: Sequence[tuple[int, int]]
+) -> list[tuple[int, int]]:
+    is_first = layer.data_format == "channels_first"
+    return [(0, 0), (0, 0), *margins] if is_first else [(0, 0), *margins, (0, 0)]
+
+
+def _layout(layer: layers.Layer, rank: int) -> Any:
+    """Returns a data format such as NHWC. It is Any because its literal type depends on rank."""
+    axes = "DHW"[-rank:]
+    return f"NC{axes}" if layer.data_format == "channels_first" else f"N{axes}C"
+
+
+class _TheanoConvolution:
+    """Theano pads half a kernel in front for any stride, and also supports `full` padding."""
+
+    def __init__(self: layers.Layer, *args: Json, padding: str = "valid", **settings: Json) -> None:
+        super().__init__(*args, padding=padding.replace("full", "valid"), **settings)  # type: ignore[call-arg]
+        self.padding = padding
+
+    @without_autograph
+    def convolution_op(self: layers.Layer, inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+        spans = [(k - 1) * d for k, d in zip(self.kernel_size, self.dilation_rate, strict=True)]
+        is_centred = set(self.strides) == {1} and not any(span % 2 for span in spans)
+        if self.padding != "full" and (self.padding != "same" or is_centred):
+            return super().convolution_op(inputs, kernel)  # type: ignore[misc]
+        margins = [(s, s) if self.padding == "full" else (s - s // 2, s // 2) for s in spans]
+        return tf.nn.convolution(
+            tf.pad(inputs, _spatial_padding(self, margins)),
+            kernel,
+            strides=list(self.strides),
+            dilations=list(self.dilation_rate),
+            data_format=_layout(self, self.rank),
+        )
+
+
+class _TheanoPooling:
+    """Theano puts nearly all of a window's `same` padding in front."""
+
+    @without_autograph
+    def call(self: layers.Layer, inputs: tf.Tensor) -> tf.Tensor:
+        if self.padding != "same":
+            return super().call(inputs)  # type: ignore[misc]
+        margins = [(p - 2, 1) if p > 2 and p % 2 else (p - 1, 0) for p in self.pool_size]
+
+        def pooled(values: tf.Tensor, kind: str, filler: float) -> tf.Tensor:
+            padded = tf.pad(values, _spatial_padding(self, margins), constant_values=filler)
+            if len(margins) == 1:
+                pool = tf.nn.max_pool1d if kind == "max" else tf.nn.avg_pool1d
+            else:
+                pool = tf.nn.max_pool if kind == "max" else tf.nn.avg_pool
+            return pool(padded, self.pool_size, self.strides, "VALID", _layout(self, len(margins)))
+
+        if type(self).__name__.startswith("Max"):
+            return pooled(inputs, "max", inputs.dtype.min)
+        return pooled(inputs, "average", 0) / pooled(tf.ones_like(inputs), "average", 0)
+
+
+THEANO_LAYERS = {
+    name: type(
+        name, (mixin, getattr(layers, name)), {"__module__": getattr(layers, name).__module__}
+    )
+    for mixin, kinds in (
+        (_TheanoConvolution, ["Conv"]),
+        (_TheanoPooling, ["MaxPooling", "AveragePooling"]),
+    )
+    for name in (f"{kind}{rank}D" for kind in kinds for rank in (1, 2, 3))
+}
+
+
+def _flipped(kernel: np.ndarray) -> np.ndarray:
+    return np.flip(kernel, tuple(range(kernel.ndim - 2)))
+
+
+def flip_kernels(model: LiveModel) -> bool:
+    """Flips each convolution kernel to TensorFlow's convention. Returns whether there was any."""
+    kernels = []
+    for layer in keras_internals.all_layers(model):
+        if isinstance(layer, layers.Conv1D | layers.Conv2D | layers.Conv3D):
+            kernels.append(layer.kernel)
+        elif isinstance(layer, layers.ConvLSTM2D):
+            kernels += [layer.cell.kernel, layer.cell.recurrent_kernel]
+    for kernel in kernels:
+        kernel.assign(_flipped(kernel.numpy()))
+    return bool(kernels)
+
+
+def padding_warnings(model: LiveModel) -> list[str]:
+    """Warnings for the layers whose padding on Theano is not reproduced."""
+    found = []
+    for layer in keras_internals.all_layers(model):
+        if getattr(layer, "padding", None) != "same" or type(layer) in THEANO_LAYERS.values():
+            continue
+        sizes, strides = getattr(layer, "kernel_size", ()), getattr(layer, "strides", ())
+        is_cell = type(layer).__name__.endswith("Cell")
+        if not is_cell and (any(size % 2 == 0 for size in sizes) or any(s > 1 for s in strides)):
+            found.append(
+                f"layer '{layer.name}' was trained on Theano, whose `same` padding for this kernel "
+                "and stride differs from TensorFlow's: its output may be shifted by a pixel."
+            )
+    return found
