@@ -15,7 +15,7 @@ from persistor.models.library_settings.loading import KERAS_FINDER
 from persistor.models.library_settings.switches import reset_switches
 from persistor.models.library_settings.variables import library_variables
 from persistor.user_code import forget_user_code
-from persistor.workers.tasks import SpoiltWorker
+from persistor.workers.tasks import RestartWorker
 
 _WATCHED_MODULES = {
     "tensorflow": ("", "nn", "math", "linalg", "image", "random", "compat.v1", "compat.v1.nn"),
@@ -53,7 +53,7 @@ class History:
             self._saw_variables_change = library_variables() != variables
             # Most are read once, so they act only in a worker that has done nothing yet.
             if self._saw_variables_change and was_used and self._is_worker:
-                raise SpoiltWorker
+                raise RestartWorker
 
     def _clear_up(self, runs_code: bool) -> None:
         while isinstance(
@@ -76,7 +76,7 @@ class History:
 
     def _retire(self) -> None:
         if self._is_worker and self._is_used:
-            raise SpoiltWorker
+            raise RestartWorker
 
     def _is_spoilt(self) -> bool:
         return (

@@ -106,7 +106,7 @@ def _format_of(path: Path) -> KerasFormat | None:
         return KerasFormat.ARCHIVE
     if start.startswith(b"\x89HDF") or h5py.is_hdf5(path):
         return KerasFormat.HDF5
-    is_json = decode_text(start, "replace").lstrip().startswith(("{", '"{'))
+    is_json = decode_text(start).lstrip().startswith(("{", '"{'))
     return KerasFormat.JSON if is_json else None
 
 
@@ -136,7 +136,7 @@ def _damaged_error(path: Path, error: BaseException) -> ModelError:
 
 def text_of(value: object) -> str:
     """Returns an HDF5 attribute as text. Older versions of h5py stored bytes."""
-    return decode_text(value, "replace") if isinstance(value, bytes) else str(value)
+    return decode_text(value) if isinstance(value, bytes) else str(value)
 
 
 def _read_hdf5(path: Path) -> KerasFile:

@@ -40,6 +40,19 @@ from persistor.tensors import find_name, join_name, split_name
 _PATCHING = threading.RLock()
 
 
+@dataclass
+class LayerCall:
+    """One call of a layer during tracing, with the calls that it made."""
+
+    layer: Layer
+    outputs: list[Nested] = field(default_factory=list)
+    inner: list["LayerCall"] = field(default_factory=list)
+    finished: int = 0
+    """How many calls had ended before this one did."""
+    training_ops: list[tf.Operation] = field(default_factory=list)
+    """The ops that the call added to the graph, if it had training=True."""
+
+
 @dataclass(frozen=True)
 class Trace:
     """A model's graph, and the names of its tensors."""
@@ -229,19 +242,6 @@ class _Naming:
         by_tensor = {id(self.tensors[name]): name for name in names}
         found = {key: by_tensor.get(id(tensor)) for key, tensor in _by_key(structure).items()}
         return {key: name for key, name in found.items() if name is not None}
-
-
-@dataclass
-class LayerCall:
-    """One call of a layer during tracing, with the calls that it made."""
-
-    layer: Layer
-    outputs: list[Nested] = field(default_factory=list)
-    inner: list["LayerCall"] = field(default_factory=list)
-    finished: int = 0
-    """How many calls had ended before this one did."""
-    training_ops: list[tf.Operation] = field(default_factory=list)
-    """The ops that the call added to the graph, if it had training=True."""
 
 
 @contextlib.contextmanager
