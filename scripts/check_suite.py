@@ -7,7 +7,6 @@ agree with its reference unless it is listed as a disagreement.
 """
 
 import fnmatch
-import functools
 import multiprocessing
 import os
 import sys
@@ -17,10 +16,10 @@ from concurrent.futures import ProcessPoolExecutor
 from persistor.compare import compare_all, failure_text
 from persistor.compare.weakness import weaknesses
 from persistor.errors import PersistorError
-from persistor.manifest.recipe import Recipe, SuiteSelection
+from persistor.manifest.entries import SuiteEntry
 from persistor.suite import OpCase, cases_of, op_names
 from persistor.suite.disagreements import DISAGREEMENTS
-from persistor.suite.recipes import suite_recipes
+from persistor.suite.specs import case_spec
 from persistor.tensors import Arrays
 
 Runs = dict[str, Arrays | str]
@@ -45,9 +44,7 @@ def run(case: OpCase, grappler: bool = False) -> Arrays:
 
 def difference(case: OpCase, golden: Arrays, actual: Arrays) -> str:
     """What a replay would say, under the tolerances that the case's fixture stores."""
-    selection = SuiteSelection((case.path,))
-    (recipe,) = suite_recipes(Recipe("", selection), selection, [case])
-    tolerance_for = functools.partial(recipe.tolerance_for, spellings={n: n for n in case.outputs})
+    tolerance_for = case_spec(case, SuiteEntry()).tolerances({})
     shared = {name: golden[name] for name in actual}
     return failure_text(compare_all(shared, actual, tolerance_for)) or ""
 

@@ -10,7 +10,7 @@ from persistor.cli.reporting import exit_status, report_options
 from persistor.errors import UsageError
 from persistor.fixtures.store import output_store
 from persistor.jobs.generate.job import Generation
-from persistor.manifest.recipe import SuiteSelection
+from persistor.manifest.entries import SuiteEntry
 from persistor.reports.progress import follow
 from persistor.results import ResultKey
 
@@ -39,7 +39,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.output is None and not arguments.list:
         raise UsageError("name a folder for the suite with -o, or see its cases with --list.")
     dtypes = [word.strip() for given in arguments.dtypes or () for word in given.split(",")]
-    asked = SuiteSelection(
+    asked = SuiteEntry(
         tuple(arguments.names) or ("*",), tuple(dtypes) or None, with_repairs=arguments.with_repairs
     )
     selection, warnings = narrowed(asked, arguments.like, trust=arguments.trust)

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from persistor.downloads.stored_models import find_model
+from persistor.downloads.cache import find_model
 from persistor.errors import PersistorError, describe, listed
-from persistor.execution.pieces import Piece
+from persistor.execution.subgraphs import Subgraph
 from persistor.files import shown
 from persistor.graphdef.nodes import PLUMBING
 from persistor.jobs.model_graphs import graph_of_model
@@ -13,7 +13,7 @@ from persistor.models.replayable import load_replayable
 from persistor.results import Result, ResultKey
 from persistor.suite.catalogue import op_names
 from persistor.suite.coverage import Coverage, Traits, op_coverage
-from persistor.suite.recipes import known_ops
+from persistor.suite.specs import known_ops
 from persistor.suite.tallies import Tally
 
 
@@ -29,7 +29,7 @@ def coverage(
             continue
         try:
             found = load_replayable(stored, trust=trust, intermediates=False)
-            piece = Piece(found.graph, found.fixture.inputs, list(found.fixture.predictions))
+            piece = Subgraph(found.graph, found.fixture.inputs, list(found.fixture.predictions))
             held.add_piece(piece, run=True)
         except (PersistorError, OSError) as error:
             unread[name] = describe(error)

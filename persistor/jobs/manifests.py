@@ -1,16 +1,30 @@
-"""A manifest's recipes, with one for each case of an entry or a `suite`."""
+"""Loads a manifest for a command, with the cases of each `suite` entry filled in."""
 
 from pathlib import Path
 
-from persistor.manifest.cases import cases_of
-from persistor.manifest.loading import load_manifest
-from persistor.manifest.recipe import Recipe, SuiteSelection
+from persistor.errors import ManifestError, UsageError
+from persistor.files import shown
+from persistor.manifest.entries import SuiteEntry
+from persistor.manifest.loading import FailedEntry, Manifest, read_manifest
+from persistor.manifest.spec import FixtureSpec
+from persistor.manifest.transitional import as_recipes
 
 
-def load_recipes(manifest: Path) -> list[Recipe]:
-    recipes = [case for entry in load_manifest(manifest) for case in cases_of(entry)]
-    if not any(isinstance(recipe.model, SuiteSelection) for recipe in recipes):
-        return recipes
-    from persistor.suite.recipes import with_suites_expanded  # The catalogue is slow to import.
+def load_specs(path: Path) -> Manifest:
+    """Like `read_manifest`, but each suite is replaced by a spec for each of its cases."""
+    members: list[FixtureSpec | FailedEntry] = []
+    for member in read_manifest(path).members:
+        if not isinstance(member, SuiteEntry):
+            members.append(member)
+            continue
+        from persistor.suite.specs import suite_specs  # The catalogue is slow to import.
 
-    return with_suites_expanded(recipes)
+        try:
+            members += suite_specs(member)
+        except UsageError as error:
+            raise ManifestError(f"{shown(path)}:{member.line}: {member.name}: {error}") from error
+    return Manifest(members)
+
+
+def load_recipes(manifest: Path) -> list[FixtureSpec]:  # TRANSITIONAL
+    return as_recipes(load_specs(manifest))

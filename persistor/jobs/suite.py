@@ -6,14 +6,15 @@ from pathlib import Path
 
 from persistor.errors import UsageError, listed
 from persistor.files import shown
-from persistor.manifest.recipe import Recipe, SuiteSelection
+from persistor.manifest.entries import SuiteEntry
+from persistor.manifest.spec import FixtureSpec
 from persistor.suite.labels import Label
-from persistor.suite.recipes import known_ops, selected_cases, suite_recipes
+from persistor.suite.specs import case_spec, known_ops, selected_cases
 
 
 def narrowed(
-    selection: SuiteSelection, like: Path | None, *, trust: bool
-) -> tuple[SuiteSelection, list[str]]:
+    selection: SuiteEntry, like: Path | None, *, trust: bool
+) -> tuple[SuiteEntry, list[str]]:
     """The selection within the ops of the model `like`, and warnings."""
     if like is None:
         return selection, []
@@ -27,18 +28,18 @@ def narrowed(
         raise UsageError(f"the suite has no such case for any op of {shown(like)}.")
     lacking = [op for op in others if any(fnmatch.fnmatchcase(op, p) for p in selection.patterns)]
     warnings = [f"the suite has no cases for {listed(lacking, 30)}."] if lacking else []
-    return SuiteSelection(tuple(case.path for case in cases)), warnings
+    return SuiteEntry(tuple(case.path for case in cases)), warnings
 
 
-def labels(selection: SuiteSelection) -> list[Label]:
+def labels(selection: SuiteEntry) -> list[Label]:
     return [
         Label(case.op, case.name, case.dtype, frozenset(edge.label for edge in case.edges))
         for case in selected_cases(selection)
     ]
 
 
-def recipes_of(selection: SuiteSelection) -> tuple[list[str], Iterator[Recipe]]:
+def recipes_of(selection: SuiteEntry) -> tuple[list[str], Iterator[FixtureSpec]]:
     """The names, and the recipes as they are needed, so that the workers can start at once."""
     cases = selected_cases(selection)
-    recipes = suite_recipes(Recipe("", selection, manifest=None), selection, cases)
+    recipes = (case_spec(case, selection) for case in cases)
     return [case.path for case in cases], recipes

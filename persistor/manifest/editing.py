@@ -1,77 +1,164 @@
-"""Changes a manifest's text in place, so that its comments, layout and encoding stay."""
+"""Edits a manifest's text in place, so that its comments, layout and encoding are kept.
+
+`add` appends an entry, and `calibrate --write` sets the tolerances under `outputs`. YAML has two
+styles, and an edit follows the one that it finds: *flow* uses brackets, and *block* indentation.
+"""
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from persistor.files import encode_like, write_atomically
-from persistor.manifest.document import Node, parse_document
-from persistor.manifest.loading import entry_nodes
-from persistor.manifest.values import plain_value
+from persistor.compare.noise import Calibrated
+from persistor.compare.tolerance import NO_OVERRIDE, ToleranceOverride
+from persistor.errors import ManifestError, PersistorError
+from persistor.files import encode_like, shown, write_atomically
+from persistor.manifest.entries import Entry, SuiteEntry
+from persistor.manifest.loading import Matrix, entry_nodes, parse_entries, read_manifest_text
+from persistor.manifest.nodes import Node, parse_document, parse_value
+from persistor.tensors import is_inexact
 
-_PLAIN = re.compile(r"[A-Za-z_][\w./-]*(:\d+)?", re.ASCII)
+_NEEDS_NO_QUOTES = re.compile(r"[A-Za-z_][\w./-]*(:\d+)?", re.ASCII)
 _COMMENT = re.compile(r"(?:^|\s)(#.*?)\r?$", re.MULTILINE)
+_NEWLINE = re.compile(r"\r\n|\n|\r")
+
+Calibrations = Mapping[str, Mapping[str, Calibrated]]
+"""The measured tolerances, by the name of the entry and then of the output."""
 
 
 def flow(value: object) -> str:
-    """A value as YAML on one line."""
+    """Formats a value as YAML on one line."""
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{flow(key)}: {flow(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list | tuple):
         return "[" + ", ".join(map(flow, value)) + "]"
-    if (
-        isinstance(value, str)
-        and _PLAIN.fullmatch(value)
-        and plain_value(Node("", 0, value)) == value
-    ):
+    if isinstance(value, str) and _NEEDS_NO_QUOTES.fullmatch(value) and parse_value(value) == value:
         return value
     if isinstance(value, float):
         return re.sub(r"e([-+])0", r"e\1", repr(value))
     return json.dumps(value, ensure_ascii=False)
 
 
-def block(key: str, value: object) -> list[str]:
-    """A key of an entry. One that maps tensors to their options takes a line for each."""
-    if isinstance(value, Mapping) and value and all(isinstance(v, Mapping) for v in value.values()):
-        return [f"{key}:", *(f"  {flow(name)}: {flow(item)}" for name, item in value.items())]
-    return [f"{key}: {flow(value)}"]
+def block(keys: Mapping[str, object]) -> list[str]:
+    """Formats keys of an entry as lines. Under `inputs` and `outputs`, each tensor gets a line."""
+    lines = []
+    for key, value in keys.items():
+        if (
+            isinstance(value, Mapping)
+            and value
+            and all(isinstance(v, dict) for v in value.values())
+        ):
+            lines += [f"{key}:", *(f"  {flow(name)}: {flow(v)}" for name, v in value.items())]
+        else:
+            lines.append(f"{key}: {flow(value)}")
+    return lines
 
 
 def with_entry(text: str, entry: Mapping[str, object], file: str) -> str:
-    """The manifest with one more entry after its last."""
-    lines = [line for key, value in entry.items() for line in block(key, value)]
-    lines = [f"- {lines[0]}", *(f"  {line}" for line in lines[1:])]
+    """Returns the manifest's text with `entry` appended. Error messages call the text `file`."""
+    first, *others = block(entry)
+    lines = [f"- {first}", *(f"  {line}" for line in others)]
     root = parse_document(text, file)
-    if root.is_null() or "models" not in root.content:
+    if root.is_null() or "models" not in root.mapping("the manifest"):
         return _insert_lines(text, len(text), ["models:", *(f"  {line}" for line in lines)], 0)
-    key, models = root.content["models"]
+    models = root.mapping()["models"]
     entries, (start, end) = entry_nodes(root), models.span
     if not entries and not _is_flow(text, root):
         text = text[:start].rstrip(" ") + text[end:] if start < end else text
-        return _insert_lines(text, key.span[1], lines, _column(text, key.span[0]) + 2)
+        return _insert_lines(text, models.key.span[1], lines, _column(text, models.key.span[0]) + 2)
     if not _is_flow(text, models):
         return _insert_lines(text, end, lines, _column(text, start))
     after = entries[-1].span[1] if entries else start + 1
     return f"{text[:after]}{', ' if entries else ''}{flow(entry)}{text[after:]}"
 
 
-def with_key(text: str, entry: Node, key: str, value: object) -> str:
-    """The manifest with one key of an entry set. Comments within its old value move above it."""
-    own = [pair for pair in entry.content.values() if entry.span[0] <= pair[0].span[0]]
-    old = next((pair for pair in own if pair[0].content == key), None)
-    start, end = (old[0].span[0], old[1].span[1]) if old else (own[-1][1].span[1],) * 2
-    if _is_flow(text, entry):
-        return f"{text[:start]}{'' if old else ', '}{key}: {flow(value)}{text[end:]}"
-    indent = _column(text, own[0][0].span[0])
-    if not old:
-        return _insert_lines(text, end, block(key, value), indent)
-    lines = [*_COMMENT.findall(text[start:end]), *block(key, value)]
-    return text[:start] + (_newline(text) + " " * indent).join(lines) + text[end:]
-
-
 def save_manifest(path: Path, text: str) -> None:
     write_atomically(path, encode_like(text, path.read_bytes() if path.exists() else b""))
+
+
+def write_tolerances(path: Path, found: Calibrations) -> tuple[int, list[str]]:
+    """Returns how many entries got their tolerances, and a message for each that could not."""
+    text = read_manifest_text(path)
+    expected = parse_entries(text, path)
+    end, count, refusals = len(expected), 0, list[str]()
+    # Editing from the end keeps the offsets of the earlier nodes valid.
+    for node in reversed(entry_nodes(parse_document(text, shown(path)))):
+        positions = slice(end - Matrix(node).count(), end)
+        members = [entry for entry in expected[positions] if isinstance(entry, Entry)]
+        end = positions.start
+        if not any(found.get(member.name) for member in members):
+            continue
+        if reason := _why_no_common_tolerance(members, found):
+            refusals.insert(0, f"{node.place}: not written, because {reason}. Split the matrix.")
+            continue
+        outputs = _widest_tolerances(members, found)
+        text = _with_key(text, node, "outputs", {k: value.given() for k, value in outputs.items()})
+        expected[positions] = [
+            replace(m, shared=replace(m.shared, outputs=outputs)) for m in members
+        ]
+        count += len(members)
+    if not _parses_to(text, path, expected):
+        raise PersistorError(
+            f"{shown(path)} shares `outputs` between entries through an anchor, so nothing was "
+            "written. Copy the tolerances in by hand."
+        )
+    if count:
+        save_manifest(path, text)
+    return count, refusals
+
+
+def _why_no_common_tolerance(members: Sequence[Entry], found: Calibrations) -> str | None:
+    """The entries that come from one matrix share their text, so they need the same tolerances."""
+    if not all(found.get(member.name) for member in members):
+        return "some combinations of the matrix could not be calibrated"
+    if len({(tuple(m.shared.outputs or ()), tuple(found[m.name])) for m in members}) > 1:
+        return "the combinations of the matrix have different outputs"
+    for name in found[members[0].name]:
+        floats = [found[m.name][name] for m in members if is_inexact(found[m.name][name].dtype)]
+        if len({f.dtype for f in floats}) > 1 and len({f.tolerance for f in floats}) > 1:
+            return "the tolerance of the least precise dtype would be too wide for the others"
+    return None
+
+
+def _widest_tolerances(
+    members: Sequence[Entry], found: Calibrations
+) -> dict[str, ToleranceOverride]:
+    outputs = dict(members[0].shared.outputs or {})
+    for name in found[members[0].name]:
+        measured = [found[member.name][name].tolerance for member in members]
+        old = outputs.get(name, NO_OVERRIDE)
+        outputs[name] = replace(
+            old,
+            rtol=max((t.rtol for t in measured if t.rtol is not None), default=old.rtol),
+            atol=max((t.atol for t in measured if t.atol is not None), default=old.atol),
+            mismatch=max(
+                (t.mismatch for t in measured if t.mismatch is not None), default=old.mismatch
+            ),
+        )
+    return outputs
+
+
+def _parses_to(text: str, path: Path, expected: Sequence[Entry | SuiteEntry]) -> bool:
+    try:
+        # `repr` is compared, because a NaN among the inputs is not equal to itself.
+        return repr(parse_entries(text, path)) == repr(expected)
+    except ManifestError:
+        return False
+
+
+def _with_key(text: str, entry: Node, key: str, value: object) -> str:
+    """Sets one key of an entry. Comments inside the key's old value move to the lines above it."""
+    own = [node for node in entry.mapping().values() if entry.span[0] <= node.key.span[0]]
+    old = next((node for node in own if node.name == key), None)  # Not one that `<<` merged in.
+    start, end = (old.key.span[0], old.span[1]) if old else (own[-1].span[1],) * 2
+    if _is_flow(text, entry):
+        return f"{text[:start]}{'' if old else ', '}{key}: {flow(value)}{text[end:]}"
+    indent = _column(text, own[0].key.span[0])
+    if not old:
+        return _insert_lines(text, end, block({key: value}), indent)
+    lines = [*_COMMENT.findall(text[start:end]), *block({key: value})]
+    return text[:start] + (_newline(text) + " " * indent).join(lines) + text[end:]
 
 
 def _is_flow(text: str, node: Node) -> bool:
@@ -79,17 +166,16 @@ def _is_flow(text: str, node: Node) -> bool:
 
 
 def _newline(text: str) -> str:
-    return found[0] if (found := re.search(r"\r\n|\n|\r", text)) else "\n"
+    return found[0] if (found := _NEWLINE.search(text)) else "\n"
 
 
-def _column(text: str, index: int) -> int:
-    return index - max(text.rfind("\n", 0, index), text.rfind("\r", 0, index)) - 1
+def _column(text: str, offset: int) -> int:
+    return offset - max(text.rfind("\n", 0, offset), text.rfind("\r", 0, offset)) - 1
 
 
 def _insert_lines(text: str, after: int, lines: list[str], indent: int) -> str:
-    """Inserts whole lines below the line that `after` is on."""
-    newline = _newline(text)
-    line_end = re.compile(r"\r\n|\n|\r").search(text, max(after - 1, 0))
+    """Inserts whole lines below the line that contains the offset `after`."""
+    newline, line_end = _newline(text), _NEWLINE.search(text, max(after - 1, 0))
     at = line_end.end() if line_end else len(text)
     before = text[:at] + (newline if text and not line_end else "")
     return before + "".join(" " * indent + line + newline for line in lines) + text[at:]

@@ -1,25 +1,44 @@
-"""Reads one entry of the manifest into a Recipe."""
+"""Validates one item under `models:`, and expands it to the fixtures that it asks for.
+
+An *entry* is one such item, after the values of its `matrix` have been filled in. An entry with
+`cases` or `each` asks for several fixtures of one model, which are called its *cases*.
+"""
 
 import re
-from collections.abc import Mapping
+import shlex
+import unicodedata
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from urllib.parse import urlsplit
 
+from persistor.compare.comparison import comparison, comparison_names
 from persistor.compare.tolerance import (
+    BOUNDS,
+    COMMON_KEYS,
     NO_OVERRIDE,
     Tolerance,
     ToleranceOverride,
+    owners_hint,
 )
-from persistor.manifest import values
-from persistor.manifest.cases import read_cases
-from persistor.manifest.document import Node
-from persistor.manifest.input_rules import read_input
-from persistor.manifest.names import read_name
-from persistor.manifest.outputs import output_pairs, read_comparison, read_tolerance, refuse_repeats
-from persistor.manifest.recipe import Builder, CodeRef, Download, FileRef, Recipe, SuiteSelection
-from persistor.manifest.targets import read_targets
-from persistor.manifest.values import Fields, flag, items, pairs, text
+from persistor.errors import InputError, UsageError, did_you_mean, listed
+from persistor.files import shown
+from persistor.manifest.input_rules import EachInput, folded, read_input
+from persistor.manifest.nodes import Fields, Node, choice
+from persistor.manifest.spec import (
+    COMMAND_PREFIX,
+    LAYOUTS,
+    TARGET_RUNTIMES,
+    AudioInput,
+    Builder,
+    CodeRef,
+    Download,
+    FileRef,
+    FixtureSpec,
+    Input,
+    TargetSpec,
+)
+from persistor.tensors import find_name, plain_name
+from persistor.wav import check_same_rate
 
 _DEFAULT_KEYS = ("seed", "tolerance", "intermediates", "store_graph", "storage")
 _ENTRY_KEYS = (
@@ -27,166 +46,460 @@ _ENTRY_KEYS = (
     *("signature", "tags", "weights", "custom_objects", "trust", *_DEFAULT_KEYS),
     *("suite", "dtypes", "with_repairs", "allow_weak", "targets", "cases"),
 )
-_SUITE_KEYS = (
-    *("name", "suite", "dtypes", "with_repairs", "matrix"),
-    *("tolerance", "intermediates", "store_graph", "storage"),
-)
+_SUITE_KEYS = {"name", "suite", "dtypes", "with_repairs", "matrix", *_DEFAULT_KEYS} - {"seed"}
+_TARGET_KEYS = ("model", "names", "tolerance", "outputs", "layout", "runtime", "signature")
+_RUNTIME_OF_FORMAT = {"onnx": "onnxruntime", "tflite": "litert"}
+_LONGEST_FILE_NAME = 255
+# A folder that contains one of these files counts as a fixture.
+_FIXTURE_FILES = ("dtypes", "fixture.json", "frozen_model.pb", "tf_model.txt")
+_SHARED_GRAPH = re.compile(r"graph-[0-9a-f]{16}\.pb")
+
+
+@dataclass(frozen=True, slots=True)
+class CaseInputs:
+    """The rules of one case. Each replaces the entry's rule for the same input."""
+
+    rules: Mapping[str, Input]
+    lines: Mapping[str, int] = field(default_factory=dict, repr=False, compare=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """An entry with a `model` or a `builder`."""
+
+    shared: FixtureSpec
+    """The settings that all its fixtures share. Without cases, this is its only fixture."""
+    cases: Mapping[str, CaseInputs] = field(default_factory=dict)
+    each: Mapping[str, EachInput] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return self.shared.name
+
+    @property
+    def line(self) -> int:
+        return self.shared.line
+
+    def expand(self) -> list[FixtureSpec]:
+        """Returns a spec for each fixture. Raises an InputError if `each` finds unusable files."""
+        cases = self.cases or self._cases_from_files()
+        return [self._case_spec(name, case) for name, case in cases.items()] or [self.shared]
+
+    def _case_spec(self, name: str, case: CaseInputs) -> FixtureSpec:
+        shared, replaced = self.shared, set(map(plain_name, case.rules))
+        kept = {
+            k: rule for k, rule in (shared.inputs or {}).items() if plain_name(k) not in replaced
+        }
+        return replace(
+            shared,
+            name=f"{shared.name}/{name}",
+            case=name,
+            group=shared.name,
+            inputs={**kept, **case.rules} if case.rules else shared.inputs,
+            tensor_lines={**shared.tensor_lines, **case.lines},
+        )
+
+    def _cases_from_files(self) -> dict[str, CaseInputs]:
+        rules: dict[str, dict[str, Input]] = {}
+        for name, each in self.each.items():
+            try:
+                rules[name] = {s: each.rule_for(f) for s, f in _by_stem(each.files()).items()}
+                clips = (rule for rule in rules[name].values() if isinstance(rule, AudioInput))
+                # With `rate`, a file of another rate is an error of its own case.
+                check_same_rate(clip.files[0].path for clip in clips if clip.rate is None)
+            except InputError as error:
+                raise InputError(f"input '{name}': {error}") from error
+        stems = sorted({stem for by_stem in rules.values() for stem in by_stem})
+        for name, by_stem in rules.items():
+            if missing := [stem for stem in stems if stem not in by_stem]:
+                raise InputError(
+                    f"input '{name}' has no file for {listed(missing, 3)}. The files of inputs "
+                    "under `each` are paired by stem, so every input needs a file for every stem."
+                )
+        return {stem: CaseInputs({name: rules[name][stem] for name in rules}) for stem in stems}
+
+
+@dataclass(frozen=True, slots=True)
+class SuiteEntry:
+    """An entry with `suite`, or the arguments of `persistor suite`.
+
+    It selects cases of the op suite. `persistor.suite.specs` expands it, one spec for each case.
+    """
+
+    patterns: tuple[str, ...] = ("*",)
+    dtypes: tuple[str, ...] | None = None
+    with_repairs: bool = False
+    """Whether to include the cases that TensorFlow can run on a CPU only after a repair."""
+    tolerance: ToleranceOverride = NO_OVERRIDE
+    intermediates: tuple[str, ...] = ()
+    store_graph: bool = True
+    is_binary: bool = False
+    name: str = ""
+    manifest: FileRef | None = None
+    line: int = field(default=1, repr=False, compare=False)
 
 
 @dataclass(frozen=True)
 class Defaults:
+    """The settings that both `defaults:` and an entry can have."""
+
     seed: int = 0
     tolerance: Tolerance = field(default_factory=Tolerance)
     intermediates: tuple[str, ...] = ()
     store_graph: bool = True
     is_binary: bool = False
 
+    def overridden_by(self, fields: Fields) -> "Defaults":
+        storage = fields.read("storage", choice(("text", "binary")))
+        return Defaults(
+            fields.read("seed", Node.whole_number, self.seed),
+            _tolerance_of(fields, self.tolerance).over(self.tolerance),
+            fields.read("intermediates", _globs, self.intermediates),
+            fields.read("store_graph", Node.flag, self.store_graph),
+            self.is_binary if storage is None else storage == "binary",
+        )
 
-def read_defaults(node: Node, what: str) -> Defaults:
-    return _over(Fields(node, what, _DEFAULT_KEYS), Defaults())
+
+def read_defaults(node: Node) -> Defaults:
+    return Defaults().overridden_by(Fields(node, "defaults", _DEFAULT_KEYS))
 
 
-def read_entry(node: Node, chosen: Mapping[str, Node], defaults: Defaults, base: Path) -> Recipe:
+def read_entry(node: Node, matrix: Mapping[str, Node], defaults: Defaults) -> Entry | SuiteEntry:
+    """Reads one entry. `matrix` has the values that its matrix chose for it."""
     fields = Fields(node, "an entry", _ENTRY_KEYS)
-    if "name" not in node.content:
-        raise node.fault("the entry has no `name`. Give it the name of its fixture's folder.")
+    if "name" not in node.mapping():
+        raise node.error("the entry has no `name`. Give it the name of its fixture's folder.")
+    name = node.mapping()["name"].text().replace("\\", "/")
+    if problem := name_problem(name):
+        raise node.mapping()["name"].error(
+            f"the name {name!r} {problem}. Choose one like `vision/classifier`."
+        )
     if "suite" in fields:
-        return _read_suite(fields, defaults)
-    fields.refuse(["dtypes", "with_repairs"], "is for a `suite`")
-    kind = ToleranceOverride(compare=fields.get("compare", read_comparison))
-    own = _over(fields, replace(defaults, tolerance=kind.over(defaults.tolerance)))
-    tolerance = kind.over(own.tolerance)
-    inputs = fields.get("inputs", pairs) or {}
-    outputs = fields.get("outputs", output_pairs) or {}
-    refuse_repeats([key for key, _ in inputs.values()])
-    sources = {name: read_input(value, name, base) for name, (_, value) in inputs.items()}
-    overrides = {
-        name: read_tolerance(v, f"output '{name}'", tolerance) for name, (_, v) in outputs.items()
-    }
-    depends = fields.get("depends", lambda listed, _: items(listed)) or ()
-    return Recipe(
-        name=read_name(fields["name"]),
-        model=_read_model(fields, chosen, base),
-        inputs=sources if "inputs" in fields else None,
+        return _read_suite(fields, name, defaults)
+    fields.forbid(["dtypes", "with_repairs"], "is for a `suite`")
+    # `compare` applies first, so that `tolerance` may use its options, and last, so that it wins.
+    compare = ToleranceOverride(compare=fields.read("compare", choice(comparison_names())))
+    own = replace(defaults, tolerance=compare.over(defaults.tolerance)).overridden_by(fields)
+    tolerance = compare.over(own.tolerance)
+    inputs, outputs = fields.read("inputs", _tensors) or {}, fields.read("outputs", _outputs) or {}
+    rules = {tensor: read_input(rule) for tensor, rule in inputs.items()}
+    each = {tensor: rule for tensor, rule in rules.items() if isinstance(rule, EachInput)}
+    others = {tensor: rule for tensor, rule in rules.items() if not isinstance(rule, EachInput)}
+    overrides = {k: _read_tolerance(v, f"output '{k}'", tolerance) for k, v in outputs.items()}
+    shared = FixtureSpec(
+        name=name,
+        model=_read_model(fields, matrix),
+        inputs=others if "inputs" in fields else None,
         outputs=overrides or None,
         intermediates=own.intermediates,
         tolerance=tolerance,
         seed=own.seed,
-        signature=fields.get("signature", text),
-        tags=fields.get("tags", values.texts),
-        weights=fields.get("weights", lambda file, what: values.file_ref(file, what, base)),
-        custom_objects=fields.get("custom_objects", lambda n, _: _custom_objects(n, base)) or {},
-        depends=tuple(values.file_ref(file, "depends", base) for file in depends),
+        signature=fields.read("signature", Node.text),
+        tags=fields.read("tags", Node.texts),
+        weights=fields.read("weights", Node.path),
+        custom_objects=fields.read("custom_objects", _custom_objects) or {},
+        depends=tuple(file.path() for file in fields.read("depends", Node.items) or ()),
         store_graph=own.store_graph,
         is_binary=own.is_binary,
-        cases=fields.get("cases", lambda listed, _: read_cases(listed, sources, base)) or {},
-        trust=bool(fields.get("trust", flag)),
-        allow_weak=fields.get("allow_weak", _all_or_globs) or (),
-        targets=fields.get("targets", lambda n, _: read_targets(n, tolerance, overrides, base))
-        or (),
+        trust=fields.read("trust", Node.flag, False),
+        allow_weak=fields.read("allow_weak", _globs) or (),
+        targets=fields.read("targets", lambda n: _read_targets(n, tolerance, overrides)) or (),
         manifest=node.file,
         line=node.line,
-        tensor_lines={name: k.line for name, (k, _) in (inputs | outputs).items()},
+        tensor_lines={tensor: value.key.line for tensor, value in (inputs | outputs).items()},
     )
+    return Entry(shared, fields.read("cases", lambda n: _read_cases(n, bool(each))) or {}, each)
 
 
-def _read_suite(fields: Fields, defaults: Defaults) -> Recipe:
-    """Each case has a tolerance of its own, which the manifest's defaults leave alone."""
-    fields.refuse(
-        [key for key in _ENTRY_KEYS if key not in _SUITE_KEYS], "does not go with `suite`"
-    )
-    if not (patterns := _all_or_globs(fields["suite"], "suite")):
-        raise fields["suite"].fault("suite selects nothing. List ops, or write `suite: true`.")
-    override = fields.get("tolerance", lambda node, what: read_tolerance(node, what, Tolerance()))
-    own = _over(fields, defaults)
-    return Recipe(
-        name=read_name(fields["name"]),
-        model=SuiteSelection(
-            patterns,
-            fields.get("dtypes", values.texts),
-            override or NO_OVERRIDE,
-            bool(fields.get("with_repairs", flag)),
-        ),
+def _read_suite(fields: Fields, name: str, defaults: Defaults) -> SuiteEntry:
+    fields.forbid(set(_ENTRY_KEYS) - _SUITE_KEYS, "does not go with `suite`")
+    if not (patterns := _globs(fields["suite"])):
+        raise fields["suite"].error("suite selects nothing. List ops, or write `suite: true`.")
+    own = defaults.overridden_by(fields)
+    return SuiteEntry(
+        patterns,
+        dtypes=fields.read("dtypes", Node.texts),
+        with_repairs=fields.read("with_repairs", Node.flag, False),
+        # Each case has its own tolerance, so the one under `defaults` does not apply.
+        tolerance=_tolerance_of(fields, Tolerance()),
         intermediates=own.intermediates,
         store_graph=own.store_graph,
         is_binary=own.is_binary,
+        name=name,
         manifest=fields.node.file,
         line=fields.node.line,
     )
 
 
-def _over(fields: Fields, base: Defaults) -> Defaults:
-    seed = fields.get("seed", values.whole_number)
-    intermediates = fields.get("intermediates", _all_or_globs)
-    store_graph = fields.get("store_graph", flag)
-    storage = fields.get("storage", values.choice(("text", "binary")))
-    override = fields.get(
-        "tolerance", lambda node, what: read_tolerance(node, what, base.tolerance)
-    )
-    return Defaults(
-        base.seed if seed is None else seed,
-        (override or NO_OVERRIDE).over(base.tolerance),
-        base.intermediates if intermediates is None else intermediates,
-        base.store_graph if store_graph is None else store_graph,
-        base.is_binary if storage is None else storage == "binary",
-    )
+def _globs(node: Node) -> tuple[str, ...]:
+    """Reads a list of globs, or `true` for everything and `false` for nothing."""
+    if node.is_flag():
+        return ("*",) if node.flag() else ()
+    return node.texts()
 
 
-def _all_or_globs(node: Node, what: str) -> tuple[str, ...]:
-    if isinstance(node.content, str) and node.content.lower() in values.TRUTH:
-        return ("*",) if flag(node, what) else ()
-    return values.texts(node, what)
-
-
-def _custom_objects(node: Node, base: Path) -> dict[str, CodeRef]:
-    what = "a custom object"
+def _custom_objects(node: Node) -> dict[str, CodeRef]:
     if isinstance(node.content, dict):
-        return {k: values.code_ref(v, what, base, k) for k, (_, v) in node.content.items()}
-    return {code.name: code for code in (values.code_ref(i, what, base) for i in items(node))}
+        return {key: value.code(default_name=key) for key, value in node.content.items()}
+    return {code.name: code for code in map(Node.code, node.items())}
 
 
-def _read_model(
-    fields: Fields, chosen: Mapping[str, Node], base: Path
-) -> FileRef | Download | Builder:
-    if fields.one_of(("model", "builder"), "an entry") == "builder":
-        arguments = {key: value for key, (_, value) in (fields.get("args", pairs) or {}).items()}
-        given = {key: values.plain_value(value) for key, value in {**chosen, **arguments}.items()}
-        return Builder(values.code_ref(fields["builder"], "builder", base), given)
-    fields.refuse(["args"], "is for a `builder`")
+def _read_model(fields: Fields, matrix: Mapping[str, Node]) -> FileRef | Download | Builder:
+    if fields.exactly_one(("model", "builder")) == "builder":
+        arguments = {**matrix, **(fields.read("args", Node.mapping) or {})}
+        return Builder(fields["builder"].code(), {k: v.value() for k, v in arguments.items()})
+    fields.forbid(["args"], "is for a `builder`")
     node = fields["model"]
-    if isinstance(node.content, dict):
-        return _read_download(Fields(node, "model", ("url", "md5", "sha256", "member")))
-    if re.match(r"\w{2,}://", text(node, "model")):
-        return Download(_url(node, "model"))
-    return values.file_ref(node, "model", base)
-
-
-def _read_download(fields: Fields) -> Download:
-    fields.one_of(["url"], "a model given as a mapping")
-    member = fields.get("member", text)
+    if not isinstance(node.content, dict):
+        return Download(_url(node)) if re.match(r"\w{2,}://", node.text()) else node.path()
+    download = Fields(node, "model", ("url", "md5", "sha256", "member"))
+    member = download.read("member", Node.text)
     return Download(
-        _url(fields["url"], "url"),
-        fields.get("md5", lambda node, what: _checksum(node, what, 32)),
-        fields.get("sha256", lambda node, what: _checksum(node, what, 64)),
+        _url(download[download.exactly_one(["url"])]),
+        download.read("md5", lambda checksum: _hexadecimal(checksum, 32)),
+        download.read("sha256", lambda checksum: _hexadecimal(checksum, 64)),
         member and member.replace("\\", "/").removeprefix("./"),
     )
 
 
-def _url(node: Node, what: str) -> str:
-    url = text(node, what)
+def _url(node: Node) -> str:
     try:
-        parts = urlsplit(url)
-    except ValueError as error:
-        raise node.fault(f"{what} is not a URL: {error}.") from error
+        parts = urlsplit(node.text())
+    except ValueError as error:  # Its message may quote a password.
+        raise node.error(f"{node.name} is not a valid URL. Check the host's name.") from error
     if parts.scheme not in ("http", "https") or not parts.netloc:
-        raise node.fault(f"{what} must start with https:// or http://. Give a file by its path.")
+        raise node.error(f"{node.name} must start with https:// or http://, or be a file's path.")
     if parts.username is not None:
-        raise node.fault(f"{what} holds a user name, which the fixture would publish. Remove it.")
-    return url
+        raise node.error(f"{node.name} contains a user name or password. Remove them.")
+    return node.text()
 
 
-def _checksum(node: Node, what: str, digits: int) -> str:
-    spelt = text(node, what).lower()
-    if not re.fullmatch(f"[0-9a-f]{{{digits}}}", spelt):
-        raise node.fault(f"{what} must be {digits} hexadecimal digits; `{what}sum` prints them.")
-    return spelt
+def _hexadecimal(node: Node, digits: int) -> str:
+    if not re.fullmatch(f"[0-9a-f]{{{digits}}}", text := node.text().lower()):
+        key = node.name
+        raise node.error(f"{key} must be {digits} hexadecimal digits; `{key}sum` prints them.")
+    return text
+
+
+def _tensors(node: Node, what: str = "") -> dict[str, Node]:
+    """Reads a mapping whose keys are tensor names."""
+    return _by_tensor(node.mapping(what).values())
+
+
+def _outputs(node: Node) -> dict[str, Node]:
+    """Reads outputs that are given as names, or as mappings from a name to a tolerance."""
+    tolerances: list[Node] = []
+    for item in node.items():
+        if isinstance(item.content, dict):
+            tolerances += item.content.values()
+        else:
+            item.text("an output")
+            tolerances.append(Node(item.file, item.line, "", key_node=item))
+    if not tolerances:
+        raise node.error("outputs is empty. Name some, or remove it to get the model's own.")
+    return _by_tensor(tolerances)
+
+
+def _by_tensor(values: Iterable[Node]) -> dict[str, Node]:
+    """Returns the values by key, and checks that no two keys, like `x` and `x:0`, are one tensor."""
+    seen: dict[str, Node] = {}
+    for value in values:
+        if (first := seen.setdefault(plain_name(value.name), value)) is not value:
+            line = first.key.line
+            raise value.key.error(f"'{value.name}' is already listed on line {line}. Keep one.")
+    return {value.name: value for value in seen.values()}
+
+
+def _tolerance_of(fields: Fields, base: Tolerance) -> ToleranceOverride:
+    return fields.read("tolerance", lambda n: _read_tolerance(n, "tolerance", base), NO_OVERRIDE)
+
+
+def _read_tolerance(node: Node, what: str, base: Tolerance) -> ToleranceOverride:
+    """Reads a tolerance that overrides `base`. The comparison in effect decides the valid keys."""
+    if node.is_null():
+        return NO_OVERRIDE
+    named = node.mapping(what).get("compare")
+    compare = choice(comparison_names())(named) if named and not named.is_null() else None
+    option_keys = comparison(compare or base.compare).options
+    for key, value in node.mapping().items():
+        if key not in option_keys and (hint := owners_hint(key)):
+            in_effect = compare or base.compare
+            raise value.key.error(f"`{key}` does not go with compare: {in_effect}.{hint}")
+    fields = Fields(node, what, (*COMMON_KEYS, *option_keys))
+    bounds = {key: fields.read(key, Node.number) for key in BOUNDS}
+    options = {key: fields[key].value() for key in option_keys if key in fields}
+    for key, option in options.items():  # One by one, so that an error has the option's own line.
+        try:
+            ToleranceOverride.of({"compare": compare, key: option}, base)
+        except UsageError as error:
+            raise fields[key].error(str(error)) from error
+    try:
+        override = ToleranceOverride.of({**bounds, "compare": compare, **options}, base)
+        override.over(base)
+    except UsageError as error:
+        raise node.error(str(error)) from error
+    return override
+
+
+def _read_targets(
+    node: Node, tolerance: Tolerance, outputs: Mapping[str, ToleranceOverride]
+) -> tuple[TargetSpec, ...]:
+    """Reads `targets`, which inherit the entry's `tolerance` and those of its `outputs`."""
+    if not isinstance(node.content, dict):
+        raise node.error("each target needs a name, as in `int8: {model: int8.tflite}`.")
+    by_output = {plain_name(name): override.over(tolerance) for name, override in outputs.items()}
+    return tuple(_read_target(target, tolerance, by_output) for target in node.content.values())
+
+
+def _read_target(
+    node: Node, inherited: Tolerance, by_output: Mapping[str, Tolerance]
+) -> TargetSpec:
+    key, name = node.key, node.key.text("a target's name")
+    has_model = isinstance(node.content, dict) and {"model", "runtime"} & node.content.keys()
+    if name in _TARGET_KEYS and not has_model:
+        raise key.error(f"`{name}` belongs under a target's name, as in `int8: {{{name}: ...}}`.")
+    if isinstance(node.content, str):  # `int8: a.tflite` is short for `int8: {model: a.tflite}`.
+        node = Node(key.file, key.line, {"model": node})
+    fields = Fields(node, f"target '{name}'", _TARGET_KEYS)
+    runtime = fields.read("runtime", _read_runtime)
+    if "model" not in fields and runtime in (None, *TARGET_RUNTIMES):
+        raise key.error(f"target '{name}' has no `model`. Name the converted file.")
+    if runtime not in (None, "litert", "tensorflow"):
+        fields.forbid(["signature"], "is for a SavedModel or a .tflite file")
+    own = _tolerance_of(fields, inherited)
+    outputs, names = fields.read("outputs", _outputs) or {}, fields.read("names", _tensors) or {}
+    overrides = {}
+    for output, value in outputs.items():
+        of_entry = by_output.get(find_name(output, by_output) or "", inherited)
+        overrides[output] = _read_tolerance(value, f"output '{output}'", own.over(of_entry))
+    layouts = fields["layout"].content if "layout" in fields else None
+    places: dict[tuple[str, ...], str] = {(): key.place}
+    places |= {(field_name,): value.key.place for field_name, value in fields.items()}
+    for field_name, tensors in {"outputs": outputs, "names": names, "layout": layouts}.items():
+        if isinstance(tensors, dict):
+            places |= {(field_name, tensor): value.key.place for tensor, value in tensors.items()}
+    return TargetSpec(
+        name,
+        model=fields.read("model", Node.path),
+        runtime=runtime,
+        names={golden: value.text(f"the name for '{golden}'") for golden, value in names.items()},
+        tolerance=own,
+        outputs=overrides or None,
+        layout=fields.read("layout", _read_layout),
+        signature=fields.read("signature", Node.text),
+        directory=node.file.path.parent,
+        places=places,
+    )
+
+
+def _read_layout(node: Node) -> dict[str, str] | str:
+    read = choice(LAYOUTS)
+    if isinstance(node.content, dict):
+        return {k: read(replace(value, key_node=node.key)) for k, value in node.content.items()}
+    return read(node)
+
+
+def _read_runtime(node: Node) -> CodeRef | str:
+    """Reads a target's `runtime`. Errors never quote a command, since it may contain a secret."""
+    text = node.text()
+    if text.startswith(COMMAND_PREFIX):
+        try:
+            words = shlex.split(text.removeprefix(COMMAND_PREFIX))
+        except ValueError as error:
+            raise node.error(f"runtime's command cannot be split into words: {error}.") from error
+        if not words:
+            raise node.error(f"runtime has no command. Write one after `{COMMAND_PREFIX}`.")
+        return text
+    if text in TARGET_RUNTIMES:
+        return text
+    if re.search(r"[\s=]", text) and not re.search(r"\.py:\w+$", text):
+        raise node.error(f"runtime looks like a command. Write `{COMMAND_PREFIX}` before it.")
+    if ".py" in text:
+        return node.code()
+    hint = did_you_mean(_RUNTIME_OF_FORMAT.get(text, text), TARGET_RUNTIMES)
+    raise node.error(
+        f"runtime is '{text}'.{hint} For a target it can be {', '.join(TARGET_RUNTIMES)}, "
+        f"file.py:function or '{COMMAND_PREFIX}COMMAND'."
+    )
+
+
+def _read_cases(node: Node, entry_has_each: bool) -> dict[str, CaseInputs]:
+    if not node.mapping():
+        raise node.error("cases is empty, so there would be no fixture. Name some, or remove it.")
+    cases, seen = {}, dict[str, str]()
+    for name, case in node.mapping().items():
+        if problem := _case_name_problem(name):
+            raise case.key.error(f"the case {name!r} {problem}. Choose a name like `short`.")
+        if (other := seen.setdefault(folded(name), name)) != name:
+            raise case.key.error(
+                f"the cases '{name}' and '{other}' would share a folder on macOS and Windows. "
+                "Rename one."
+            )
+        given = {} if case.is_null() else _tensors(case, f"case '{name}'")
+        if "inputs" in given and _is_mapping_of_rules(given["inputs"]):
+            raise given["inputs"].key.error(
+                f"case '{name}' must list its inputs directly. Remove the key `inputs`."
+            )
+        rules = {tensor: read_input(rule) for tensor, rule in given.items()}
+        plain = {tensor: rule for tensor, rule in rules.items() if not isinstance(rule, EachInput)}
+        if entry_has_each or len(plain) < len(rules):
+            raise case.key.error(
+                "`each` makes cases of its own, so it does not go with `cases`. "
+                "Give it an entry of its own, or vary the other inputs with a `matrix`."
+            )
+        cases[name] = CaseInputs(plain, {tensor: rule.key.line for tensor, rule in given.items()})
+    return cases
+
+
+def _is_mapping_of_rules(node: Node) -> bool:
+    """Tells a misplaced `inputs:` key from the rule of a tensor that is called `inputs`."""
+    values = node.content.values() if isinstance(node.content, dict) else ()
+    return bool(values) and all(isinstance(value.content, dict) for value in values)
+
+
+def _by_stem(files: Iterable[FileRef]) -> dict[str, FileRef]:
+    """Returns the files by the names of their cases, and checks that those names can be folders."""
+    seen: dict[str, FileRef] = {}
+    for file in files:
+        if problem := _case_name_problem(file.path.stem):
+            raise InputError(
+                f"the stem of {shown(file.path)!r} is the name of its case, but it {problem}. "
+                "Rename the file."
+            )
+        if (other := seen.setdefault(folded(file.path.stem), file)) is not file:
+            where = "" if other.path.stem == file.path.stem else " on macOS and Windows"
+            raise InputError(
+                f"{shown(other.path)} and {shown(file.path)} have the same stem, "
+                f"so both would be the case '{other.path.stem}'{where}. Rename one."
+            )
+    # macOS may store an accented letter as two characters, where git and other systems use one.
+    return {unicodedata.normalize("NFC", file.path.stem): file for file in seen.values()}
+
+
+def name_problem(name: str) -> str | None:
+    """Returns why `name` cannot be a path below the golden folder, or None if it can."""
+    parts = name.split("/")
+    if name.startswith("/") or re.match(r"[A-Za-z]:/", name) or ".." in parts:
+        return "would leave the golden folder"
+    if any(not part.strip() for part in parts):
+        return "has an empty part"
+    if any(part.startswith(".") for part in parts):
+        return "has a part that starts with a dot"
+    categories = set(map(unicodedata.category, name))
+    if "Cs" in categories:
+        return "contains bytes that are not text in this locale's encoding"
+    if "Cc" in categories:
+        return "contains a control character"
+    if any(len(part.encode()) > _LONGEST_FILE_NAME for part in parts):
+        return f"has a part of over {_LONGEST_FILE_NAME} bytes"
+    if any(part.lower() in _FIXTURE_FILES for part in parts[1:]):
+        return "has a part that is reserved for a fixture's own files"
+    return None
+
+
+def _case_name_problem(name: str) -> str | None:
+    if "/" in name or "\\" in name:
+        return "contains a slash"
+    if name.lower() in _FIXTURE_FILES or _SHARED_GRAPH.fullmatch(name.lower()):
+        return "is reserved for a fixture's own files"
+    return name_problem(name)

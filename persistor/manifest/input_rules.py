@@ -1,35 +1,37 @@
-"""Reads an entry's `inputs`."""
+"""Reads the rules under an entry's `inputs`, and finds the files that an `each` rule matches."""
 
+import fnmatch
+import itertools
 import math
 import os
+import re
+import unicodedata
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from dataclasses import fields as dataclass_fields
-from dataclasses import replace
+from decimal import Decimal
 from pathlib import Path, PurePosixPath
 
-from persistor.manifest import values
-from persistor.manifest.document import Node
-from persistor.manifest.recipe import (
-    ALL_SPECIAL,
-    CHANNELS,
-    DISTRIBUTIONS,
-    FILTERS,
-    LAYOUTS,
-    PRESETS,
-    SPECIAL_VALUES,
+from persistor.errors import InputError, describe, did_you_mean, listed
+from persistor.files import shown
+from persistor.manifest import spec
+from persistor.manifest.nodes import Fields, Node, choice, parse_document
+from persistor.manifest.spec import (
     AudioInput,
-    EachInput,
     FileInput,
     FileRef,
-    Glob,
     ImageInput,
     Input,
     Preprocess,
     RandomInput,
     ValueInput,
 )
-from persistor.manifest.values import Fields, choice, items, number, whole_number
 
-_OPTIONS = {
+MAX_FILES = 100_000
+MAX_FOLDERS = 100_000
+
+_OPTIONS: dict[str, tuple[str, ...]] = {
     "image": ("preprocess", "size"),
     "random": ("shape", "low", "high", "mean", "std", "special"),
     "file": ("key",),
@@ -39,155 +41,288 @@ _OPTIONS = {
 _FILE_KINDS = ("image", "audio", "file")
 _OPTIONS["each"] = tuple(option for kind in _FILE_KINDS for option in _OPTIONS[kind])
 _KEYS = list(dict.fromkeys(key for kind, options in _OPTIONS.items() for key in (kind, *options)))
+_COLOURS = {"black": 0, "white": 255}
 _IMAGE_ENDINGS = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
-_STEPS = [step.name for step in dataclass_fields(Preprocess)]
+_SAME_FORMAT = {".jpg": ".jpeg", ".jpeg": ".jpg", ".tif": ".tiff", ".tiff": ".tif"}
+_WINDOWS_FILES = ("thumbs.db", "desktop.ini")
 
 
-def read_input(node: Node, name: str, base: Path) -> Input:
-    what = f"input '{name}'"
+@dataclass(frozen=True, slots=True)
+class EachInput:
+    """An `each` rule. Every file that one of its globs matches gives the entry one case."""
+
+    folder: Path
+    """The manifest's folder, where a relative glob starts."""
+    globs: tuple[str, ...]
+    template: ImageInput | AudioInput | None = None
+    """The rule for every file, without the file, if the options say which kind it is."""
+    key: str | None = None
+
+    def rule_for(self, file: FileRef) -> Input:
+        """Returns the rule for one file. Without options, the file's ending decides the kind."""
+        if self.template:
+            return replace(self.template, files=(file,))
+        ending = file.path.suffix.lower()
+        if self.key is None and ending in _IMAGE_ENDINGS:
+            return ImageInput((file,), Preprocess())
+        if self.key is None and ending == ".wav":
+            return AudioInput((file,))
+        return FileInput(file, self.key)
+
+    def files(self) -> list[FileRef]:
+        """Returns the matching files. Raises an InputError if a glob matches none, or too many."""
+        files: dict[Path, FileRef] = {}
+        for glob in self.globs:
+            try:
+                paths = sorted(itertools.islice(_matches(self.folder, glob), MAX_FILES + 1))
+                if not paths:
+                    hint = _no_match_hint(self.folder / glob)
+                    raise InputError(f"`each: {glob}` matches no file.{hint}")
+            except OSError as error:
+                raise InputError(f"`each: {glob}` cannot read {describe(error)}") from error
+            for path in paths:
+                label = path.name if path.is_absolute() else path.as_posix()
+                files.setdefault(path, FileRef(self.folder / path, label))
+            if len(files) > MAX_FILES:
+                raise InputError(f"`each` matches over {MAX_FILES:,} files. Narrow the glob.")
+        return list(files.values())
+
+
+def folded(name: str) -> str:
+    """Returns a name as macOS and Windows compare it: they ignore case and how accents are coded."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def _matches(base: Path, glob: str) -> Iterator[Path]:
+    """Yields the files that a glob matches, as paths relative to `base` unless it is absolute.
+
+    The `glob` module is not used, because it ignores case only on Windows, follows links in
+    circles, and silently skips a folder that it cannot read.
+    """
+    if (base / glob).is_dir():  # The name of a real file or folder may contain brackets.
+        return _walk(base, Path(glob), ["*"])
+    if (base / glob).exists():
+        return iter([Path(glob)])
+    parts = Path(glob).parts
+    start = next((at for at, part in enumerate(parts) if re.search(r"[*?[]", part)), None)
+    if start is None or not base.joinpath(*parts[:start]).is_dir():
+        return iter([])
+    patterns = [*parts[start:], "*"] if parts[-1] == "**" else parts[start:]
+    return _walk(base, Path(*parts[:start]), patterns)
+
+
+def _walk(base: Path, root: Path, patterns: Sequence[str]) -> Iterator[Path]:
+    """Yields the files below `root` whose paths match `patterns`, which has one for each level.
+
+    A folder is read once for each level, however many links lead to it. Links are followed last,
+    so that a file is found by its direct path if it has one.
+    """
+    pending, seen = deque([(root, 0)]), set[tuple[Path, int]]()
+    while pending:
+        folder, level = pending.pop()
+        real, pattern = (base / folder).resolve(), patterns[level]
+        if (real, level) in seen:
+            continue
+        seen.add((real, level))
+        if len(seen) > MAX_FOLDERS * len(patterns):
+            raise InputError(f"`each` searches over {MAX_FOLDERS:,} folders. Narrow the glob.")
+        is_last = level == len(patterns) - 1
+        if pattern == ".." and not is_last:
+            pending.append((folder / "..", level + 1))
+        if pattern == "**":
+            pending.append((folder, level + 1))
+        with os.scandir(base / folder) as children:
+            found = [child for child in children if _name_matches(child.name, pattern, is_last)]
+        for child in sorted(found, key=lambda child: child.name):
+            is_folder = os.path.isdir(child)  # noqa: PTH112 (a link to itself is no error here)
+            step = (folder / child.name, level + (pattern != "**"))
+            if is_last and not is_folder:
+                yield folder / child.name
+            elif is_folder and not is_last and not child.is_symlink():
+                pending.append(step)
+            elif is_folder and not is_last and not real.is_relative_to(Path(child).resolve()):
+                pending.appendleft(step)  # A link to a folder above this one is not followed.
+
+
+def _name_matches(name: str, pattern: str, is_file: bool) -> bool:
+    name, pattern = folded(name), folded(pattern)
+    if name in _WINDOWS_FILES or (name.startswith(".") and not pattern.startswith(".")):
+        return False
+    stem, ending = os.path.splitext(pattern)  # noqa: PTH122 (a pattern is not a path)
+    other_pattern = stem + _SAME_FORMAT.get(ending, ending) if is_file else pattern
+    return fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, other_pattern)
+
+
+def _no_match_hint(pattern: Path) -> str:
+    folder = pattern if pattern.is_dir() else pattern.parent
+    if folder.is_dir():
+        names = sorted(child.name for child in folder.iterdir())
+        return f" {shown(folder)} holds {listed(names, 3) if names else 'nothing'}."
+    siblings = [child.name for child in folder.parent.iterdir()] if folder.parent.is_dir() else []
+    return did_you_mean(folder.name, siblings) or " A glob starts at the manifest's folder."
+
+
+def parse_input(text: str) -> Input | EachInput:
+    """Reads one rule, such as `{random: uniform}`, that does not come from a manifest."""
+    return read_input(parse_document(text, "input", key="x"))
+
+
+def parse_preprocess(text: str) -> Preprocess:
+    """Reads a preset's name or a mapping of steps that does not come from a manifest."""
+    return _read_preprocess(parse_document(text, "preprocess", key="preprocess"))
+
+
+def read_input(node: Node) -> Input | EachInput:
+    what = f"input '{node.name}'"
     if not isinstance(node.content, dict):
-        raise node.fault(
+        raise node.error(
             f"{what} must say where its values come from: "
             "{value: 1.0}, {random: uniform}, {file: batch.npy} or {image: photo.png}."
         )
     fields = Fields(node, what, _KEYS)
-    kind = fields.one_of(_OPTIONS, what)
-    fields.refuse(set(_KEYS) - {kind, *_OPTIONS[kind]}, f"does not go with `{kind}`")
+    kind = fields.exactly_one(_OPTIONS)
+    fields.forbid(set(_KEYS) - {kind, *_OPTIONS[kind]}, f"does not go with `{kind}`")
     if kind == "each":
-        return _read_each(fields, base)
+        return _read_each(fields)
     if kind == "image":
-        return _read_image(fields, _files(fields, kind, base))
+        return _read_image(fields, _files(fields[kind]))
     if kind == "audio":
-        return _read_audio(fields, _files(fields, kind, base))
+        return _read_audio(fields, _files(fields[kind]))
     if kind == "random":
         return _read_random(fields)
     if kind == "file":
-        return FileInput(values.file_ref(fields[kind], kind, base), fields.get("key", values.text))
-    return ValueInput(values.tensor_value(fields[kind]))
+        return FileInput(fields[kind].path(), fields.read("key", Node.text))
+    return ValueInput(_tensor_value(fields[kind]))
 
 
-def rule_for_file(each: EachInput, file: FileRef) -> Input:
-    """What `each` stands for in one case: the kind that its options imply, else the ending's."""
-    if isinstance(each.like, ImageInput | AudioInput):
-        return replace(each.like, files=(file,))
-    ending = file.path.suffix.lower()
-    if each.key is None and ending in _IMAGE_ENDINGS:
-        return ImageInput((file,), Preprocess())
-    if each.key is None and ending == ".wav":
-        return AudioInput((file,))
-    return FileInput(file, each.key)
+def _files(node: Node) -> tuple[FileRef, ...]:
+    if not node.items():
+        raise node.error(f"{node.name} is an empty list. Name at least one file.")
+    return tuple(item.path() for item in node.items())
 
 
-def read_preprocess(node: Node, what: str) -> Preprocess:
-    if isinstance(node.content, str):
-        return Preprocess(preset=choice(PRESETS)(node, what))
-    fields = Fields(node, what, _STEPS)
-    steps = Preprocess(
-        preset=fields.get("preset", choice(PRESETS)),
-        channels=fields.get("channels", choice(CHANNELS)),
-        crop=fields.get("crop", number),
-        longer_side=fields.get("longer_side", _side),
-        shorter_side=fields.get("shorter_side", _side),
-        size=fields.get("size", _size),
-        filter=fields.get("filter", choice(FILTERS)),
-        range=fields.get("range", _range),
-        mean=fields.get("mean", _by_channel),
-        std=fields.get("std", _by_channel),
-        layout=fields.get("layout", choice(LAYOUTS)),
-    )
-    if steps.crop is not None and not 0 < steps.crop <= 1:
-        raise fields["crop"].fault("crop is the share of each side to keep: above 0, at most 1.")
-    if steps.std is not None and 0 in steps.std:
-        raise fields["std"].fault("std divides the pixels, so it cannot be 0.")
-    if steps.longer_side:
-        fields.refuse(["shorter_side", "size"], "does not go with `longer_side`")
-    return steps
-
-
-def _files(fields: Fields, kind: str, base: Path) -> tuple[FileRef, ...]:
-    if not (files := tuple(values.file_ref(item, kind, base) for item in items(fields[kind]))):
-        raise fields[kind].fault(f"{kind} is an empty list. Name at least one file.")
-    return files
-
-
-def _read_each(fields: Fields, base: Path) -> EachInput:
-    _files(fields, "each", base)  # Globs are spelt as paths are.
-    spelt = (text.replace("\\", "/") for text in values.texts(fields["each"], "each"))
-    globs = tuple(Glob(base, os.path.expanduser(PurePosixPath(text))) for text in spelt)  # noqa: PTH111
+def _read_each(fields: Fields) -> EachInput:
+    _files(fields["each"])  # This validates the globs, which are written like paths.
+    written = (PurePosixPath(text.replace("\\", "/")) for text in fields["each"].texts())
+    each = EachInput(fields.node.file.path.parent, tuple(map(os.path.expanduser, written)))
     given = [(kind, key) for kind in _FILE_KINDS for key in _OPTIONS[kind] if key in fields]
     if not given:
-        return EachInput(globs)
+        return each
     kind, option = given[0]
-    fields.refuse([key for other, key in given if other != kind], f"does not go with `{option}`")
+    fields.forbid([key for other, key in given if other != kind], f"does not go with `{option}`")
     if kind == "file":
-        return EachInput(globs, key=fields.get("key", values.text))
-    return EachInput(globs, (_read_image if kind == "image" else _read_audio)(fields, ()))
+        return replace(each, key=fields["key"].text())
+    return replace(each, template=(_read_image if kind == "image" else _read_audio)(fields, ()))
 
 
 def _read_audio(fields: Fields, files: tuple[FileRef, ...]) -> AudioInput:
-    rate, samples = fields.get("rate", _side), fields.get("samples", _side)
-    return AudioInput(files, rate, samples, bool(fields.get("mono", values.flag)))
+    rate, samples = fields.read("rate", _positive), fields.read("samples", _positive)
+    return AudioInput(files, rate, samples, fields.read("mono", Node.flag, False))
 
 
 def _read_image(fields: Fields, files: tuple[FileRef, ...]) -> ImageInput:
-    steps = fields.get("preprocess", read_preprocess) or Preprocess()
-    return ImageInput(files, replace(steps, size=fields.get("size", _size) or steps.size))
+    steps = fields.read("preprocess", _read_preprocess, Preprocess())
+    return ImageInput(files, replace(steps, size=fields.read("size", _size) or steps.size))
+
+
+def _read_preprocess(node: Node) -> Preprocess:
+    if isinstance(node.content, str):
+        return Preprocess(preset=choice(spec.PRESETS)(node))
+    fields = Fields(node, "preprocess", [step.name for step in dataclass_fields(Preprocess)])
+    steps = Preprocess(
+        preset=fields.read("preset", choice(spec.PRESETS)),
+        decoder=fields.read("decoder", choice(spec.DECODERS)),
+        background=fields.read("background", _colour),
+        channels=fields.read("channels", choice(spec.CHANNELS)),
+        crop=fields.read("crop", Node.number),
+        longer_side=fields.read("longer_side", _positive),
+        shorter_side=fields.read("shorter_side", _positive),
+        size=fields.read("size", _size),
+        filter=fields.read("filter", choice(spec.FILTERS)),
+        range=fields.read("range", _range),
+        mean=fields.read("mean", _by_channel),
+        std=fields.read("std", _by_channel),
+        layout=fields.read("layout", choice(spec.LAYOUTS)),
+    )
+    if steps.crop is not None and not 0 < steps.crop <= 1:
+        raise fields["crop"].error("crop is the fraction of each side to keep: above 0, at most 1.")
+    if steps.std is not None and 0 in steps.std:
+        raise fields["std"].error("the pixels are divided by std, so it cannot be 0.")
+    if steps.longer_side:
+        fields.forbid(["shorter_side", "size"], "does not go with `longer_side`")
+    return steps
 
 
 def _read_random(fields: Fields) -> RandomInput:
-    distribution = choice(DISTRIBUTIONS)(fields["random"], "random")
+    distribution = choice(spec.DISTRIBUTIONS)(fields["random"])
     if distribution == "normal":
-        fields.refuse(["low", "high"], "does not go with `normal`, which takes mean and std")
+        fields.forbid(["low", "high"], "does not go with `normal`, which takes mean and std")
     else:
-        fields.refuse(["mean", "std"], f"does not go with `{distribution}`, which takes low, high")
-    source = RandomInput(
+        fields.forbid(["mean", "std"], f"does not go with `{distribution}`, which takes low, high")
+    rule = RandomInput(
         distribution,
-        fields.get("shape", lambda node, _: tuple(whole_number(n, "a size") for n in items(node))),
-        low=fields.get("low", number),
-        high=fields.get("high", number),
-        mean=fields.get("mean", number),
-        std=fields.get("std", number),
-        special=fields.get("special", _special),
+        fields.read("shape", lambda node: tuple(size.whole_number() for size in node.items())),
+        low=fields.read("low", Node.number),
+        high=fields.read("high", Node.number),
+        mean=fields.read("mean", Node.number),
+        std=fields.read("std", Node.number),
+        special=fields.read("special", _special_values) or None,
     )
-    if source.low is not None and source.high is not None and source.low >= source.high:
-        raise fields["high"].fault("high must be above low; it is never drawn itself.")
-    return source
+    if rule.low is not None and rule.high is not None and rule.low >= rule.high:
+        raise fields["high"].error("high must be above low. All values are less than high.")
+    return rule
 
 
-def _special(node: Node, what: str) -> tuple[str | float, ...] | None:
-    if isinstance(node.content, str) and node.content.lower() in values.TRUTH:
-        return ALL_SPECIAL if values.flag(node, what) else None
-    return tuple(_special_value(item, what) for item in items(node)) or None
+def _special_values(node: Node) -> tuple[str | float, ...]:
+    if node.is_flag():
+        return spec.ALL_SPECIAL if node.flag() else ()
+    return tuple(map(_special_value, node.items()))
 
 
-def _special_value(node: Node, what: str) -> str | float:
-    value = values.plain_value(node)
-    if isinstance(value, int | float):
+def _special_value(node: Node) -> str | float:
+    if isinstance(value := node.value(), int | float):
         return value if math.isfinite(value) else str(value)
-    word = values.text(node, what).lower().replace("infinity", "inf").removeprefix("+")
-    return choice(SPECIAL_VALUES)(replace(node, content=word), what)
+    word = node.text().lower().replace("infinity", "inf").removeprefix("+")
+    return choice(spec.SPECIAL_VALUES)(replace(node, content=word))
 
 
-def _side(node: Node, what: str) -> int:
-    return whole_number(node, what, least=1)
+def _tensor_value(node: Node) -> object:
+    """Like `Node.value`, but a large integer such as 1e18 stays text if a float would round it."""
+    if isinstance(node.content, tuple):
+        return [_tensor_value(item) for item in node.content]
+    value = node.value()
+    if isinstance(value, float) and 2**52 <= abs(value) <= 2**64:
+        written = node.text().replace("_", "")
+        return value if Decimal(written) == Decimal(repr(value)) else written
+    return value
 
 
-def _size(node: Node, what: str) -> tuple[int, int]:
-    sides = [_side(item, what) for item in items(node)]
-    if len(sides) not in (1, 2):
-        raise node.fault(f"{what} must be one number, or [height, width].")
+def _positive(node: Node) -> int:
+    return node.whole_number(least=1)
+
+
+def _size(node: Node) -> tuple[int, int]:
+    if len(sides := [_positive(item) for item in node.items()]) not in (1, 2):
+        raise node.error("size must be one number, or [height, width].")
     return sides[0], sides[-1]
 
 
-def _range(node: Node, what: str) -> tuple[float, float]:
-    ends = [number(item, what) for item in items(node)]
-    if len(ends) != 2:
-        raise node.fault(f"{what} must be [low, high], such as [-1, 1].")
+def _range(node: Node) -> tuple[float, float]:
+    if len(ends := [item.number() for item in node.items()]) != 2:
+        raise node.error("range must be [low, high], such as [-1, 1].")
     return ends[0], ends[1]
 
 
-def _by_channel(node: Node, what: str) -> tuple[float, ...]:
-    numbers = tuple(number(item, what) for item in items(node))
-    if len(numbers) not in (1, 3):
-        raise node.fault(f"{what} must be one number, or three: one for each channel.")
+def _by_channel(node: Node) -> tuple[float, ...]:
+    if len(numbers := tuple(item.number() for item in node.items())) not in (1, 3):
+        raise node.error(f"{node.name} must be one number, or three: one for each channel.")
     return numbers
+
+
+def _colour(node: Node) -> tuple[int, int, int]:
+    levels = [_COLOURS.get(str(value), value) for value in (item.value() for item in node.items())]
+    valid = [level for level in levels if type(level) is int and 0 <= level <= 255]
+    if valid != levels or len(valid) not in (1, 3):
+        raise node.error("background must be white, black, or one or three integers from 0 to 255.")
+    red, green, blue = valid * (3 // len(valid))
+    return red, green, blue

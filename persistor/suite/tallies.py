@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from persistor.errors import ModelError
 from persistor.execution.intermediates import fetch_live
-from persistor.execution.pieces import Piece
+from persistor.execution.subgraphs import Subgraph
 from persistor.graphdef.interface import value_outputs
 from persistor.graphdef.nodes import data_inputs, needed_nodes, nodes_by_name, source_node
 from persistor.graphdef.order import origin
@@ -27,7 +27,7 @@ class Tally:
         self.ops: dict[str, Traits] = defaultdict(Traits)
         self._exact_values = exact_values
 
-    def add_piece(self, piece: Piece, *, run: bool) -> None:
+    def add_piece(self, piece: Subgraph, *, run: bool) -> None:
         """With `run`, the graph is run to learn the operands that are not stored."""
         graph, values = piece.graph, dict(piece.inputs)
         nodes = needed_nodes(graph, piece.outputs, piece.inputs)

@@ -12,8 +12,8 @@ from persistor.fixtures.store import Store
 from persistor.jobs.generate.job import Generation, Permissions
 from persistor.jobs.options import JobOptions
 from persistor.jobs.suite import recipes_of
-from persistor.manifest.recipe import SuiteSelection
-from persistor.suite.recipes import _Catalogued
+from persistor.manifest.entries import SuiteEntry
+from persistor.suite.specs import CatalogueGraph
 from tests.workspace import manifest, plain_session, run_python, save_dense, set_line, tree
 
 CASE = "FloorDiv/int32_all_signs"
@@ -60,7 +60,7 @@ def test_cases_whose_values_are_open_replay_clean(persistor):
 
 
 @dataclass(frozen=True)
-class CrashesInFloat64(_Catalogued):
+class CrashesInFloat64(CatalogueGraph):
     def graph(self):
         return os.abort() if self.name.startswith("float64") else super().graph()
 
@@ -69,7 +69,7 @@ class CrashesInFloat64(_Catalogued):
 
 
 def test_a_case_that_crashes_tensorflow_costs_no_other_case_of_its_op(tmp_path):
-    _, recipes = recipes_of(SuiteSelection(("Relu6/float[36]?_values",)))
+    _, recipes = recipes_of(SuiteEntry(("Relu6/float[36]?_values",)))
     recipes = [replace(r, model=CrashesInFloat64(r.model.op, r.model.name)) for r in recipes]
     results = Generation(Store(tmp_path / "s"), JobOptions(), Permissions()).run(recipes)
     assert [(result.name, result.status) for result in sorted(results, key=lambda r: r.name)] == [

@@ -1,11 +1,14 @@
+import os
+import re
 from pathlib import Path
 
+import numpy as np
 import pytest
+from scipy.io import wavfile
 
 from persistor.errors import ManifestError
-from persistor.manifest.cases import cases_of
-from persistor.manifest.description import describe_recipe
-from persistor.manifest.loading import parse_manifest
+from persistor.manifest import input_rules
+from persistor.manifest.loading import read_manifest
 
 
 @pytest.fixture
@@ -17,14 +20,15 @@ def expand(tmp_path):
             (base / file).parent.mkdir(parents=True, exist_ok=True)
             (base / file).touch()
         text = f"models:\n  - {{name: e, model: m.pb, {keys}}}\n"
-        [entry] = parse_manifest(text, base / "models.yaml")
-        return cases_of(entry)
+        base.mkdir(exist_ok=True)
+        (base / "models.yaml").write_text(text)
+        return read_manifest(base / "models.yaml").members
 
     return run
 
 
-def rules(recipes):
-    return {recipe.name: describe_recipe(recipe)["inputs"] for recipe in recipes}
+def rules(specs):
+    return {spec.name: spec.describe()["inputs"] for spec in specs}
 
 
 def test_a_files_ending_decides_its_kind_and_litter_is_passed_over(expand):
@@ -49,9 +53,9 @@ def test_inputs_are_paired_by_stem_and_options_reach_each(expand):
 
 def test_a_record_holds_no_absolute_path_and_one_spelling_of_an_accent(expand, tmp_path):
     Path(tmp_path, "cafe\u0301.npy").touch()
-    [recipe] = expand(f"inputs: {{x: {{each: '{tmp_path}/*.npy'}}}}")
-    assert recipe.case == "caf\xe9"
-    assert str(tmp_path) not in str(describe_recipe(recipe))
+    [spec] = expand(f"inputs: {{x: {{each: '{tmp_path}/*.npy'}}}}")
+    assert spec.case == "caf\xe9"
+    assert str(tmp_path) not in str(spec.describe())
 
 
 @pytest.mark.parametrize(
@@ -60,23 +64,23 @@ def test_a_record_holds_no_absolute_path_and_one_spelling_of_an_accent(expand, t
         (["in/a.png", "in/a.jpg"], "have the same stem, so both would be the case 'a'."),
         (["in/Cat.png", "in/cat.jpg"], "on macOS and Windows"),
         (["in/caf\xe9.png", "in/cafe\u0301.jpg"], "same stem"),
-        (["in/dtypes.png"], "is spelt like a fixture's own file"),
-        (["in/a\nb.png"], "holds a control character"),
+        (["in/dtypes.png"], "is reserved for a fixture's own files"),
+        (["in/a\nb.png"], "contains a control character"),
         (["in/\udcff.png"], "not text in this locale's encoding"),
         (["in/ .png"], "has an empty part"),
-        (["in/a\\b.png"], "holds a slash"),
+        (["in/a\\b.png"], "contains a slash"),
         (["in/README"], "matches no file"),
     ],
 )
 def test_files_that_cannot_be_cases_are_the_entrys_fault(expand, files, words):
     [entry] = expand("inputs: {x: {each: in/*.*}}", *files)
-    assert (entry.name, entry.case) == ("e", None)
-    assert words in entry.fault
+    assert (entry.name, entry.place.endswith("models.yaml:2")) == ("e", True)
+    assert words in str(entry.error)
 
 
 def test_a_stem_that_one_input_lacks_is_a_fault(expand):
     [entry] = expand("inputs: {x: {each: x/*}, m: {each: m/*}}", "x/a.png", "x/b.png", "m/a.png")
-    assert "input 'm' has no file for b" in entry.fault
+    assert "input 'm' has no file for b" in str(entry.error)
 
 
 @pytest.mark.parametrize(
@@ -85,10 +89,10 @@ def test_a_stem_that_one_input_lacks_is_a_fault(expand):
         ("cases: [a, b]", "cases must be a mapping"),
         ("cases: {}", "cases is empty"),
         ("cases: {a: 3}", "case 'a' must be a mapping"),
-        ("cases: {a/b: {}}", "holds a slash"),
+        ("cases: {a/b: {}}", "contains a slash"),
         ("cases: {'..': {}}", "would leave the golden folder"),
         ("cases: {a: {}, A: {}}", "would share a folder"),
-        ("cases: {a: {inputs: {x: {value: 1}}}}", "lists its inputs directly"),
+        ("cases: {a: {inputs: {x: {value: 1}}}}", "must list its inputs directly"),
         ("cases: {a: {x: {value: 1}, 'x:0': {value: 2}}}", "already listed"),
         ("cases: {a: {x: {each: '*.png'}}}", "does not go with `cases`"),
         ("inputs: {x: {each: []}}", "each is an empty list"),
@@ -103,3 +107,48 @@ def test_wrong_values_are_refused_at_their_line(expand, keys, words):
     with pytest.raises(ManifestError, match=r"models\.yaml:2") as refusal:
         expand(keys)
     assert words in str(refusal.value)
+
+
+@pytest.mark.parametrize("glob", ["in/*.jpg", "in/*.JPEG", "in/img_*.jpg", "'**/IMG*.jpg'"])
+def test_a_glob_ignores_case_and_takes_both_endings_of_a_format(expand, glob):
+    files = ["in/IMG_1.JPG", "in/img_2.jpg", "in/Img_3.jpeg", "in/IMG_4.png"]
+    found = rules(expand(f"inputs: {{x: {{each: {glob}}}}}", *files))
+    assert [rule["x"]["image"] for rule in found.values()] == [[file] for file in sorted(files[:3])]
+
+
+def test_folders_below_a_wildcard_match_in_any_case(expand):
+    found = expand("inputs: {x: {each: in/*/clips/*.npy}}", "in/1/Clips/a.npy", "in/2/clips/b.npy")
+    assert [spec.case for spec in found] == ["a", "b"]
+
+
+def test_links_are_followed_but_give_no_file_twice(expand, tmp_path):
+    base = tmp_path / "run[1]"
+    (base / "in/v2").mkdir(parents=True)
+    links = {"latest": "v2", "v2/up": "..", "self": ".", "top": "..", "more": "../out", "o": "o"}
+    for link, target in links.items():
+        (base / "in" / link).symlink_to(target)
+    found = expand("inputs: {x: {each: 'in/**/*.npy'}}", "in/v2/a.npy", "out/b.npy", "other.npy")
+    assert rules(found) == {
+        "e/a": {"x": {"file": "in/v2/a.npy"}},
+        "e/b": {"x": {"file": "in/more/b.npy"}},
+    }
+
+
+@pytest.mark.parametrize(
+    ("limit", "words"), [("MAX_FILES", "2 files"), ("MAX_FOLDERS", "2 folders")]
+)
+def test_the_search_stops_at_a_limit(expand, monkeypatch, limit, words):
+    monkeypatch.setattr(input_rules, limit, 2)
+    read, scandir = [], os.scandir
+    monkeypatch.setattr(os, "scandir", lambda path: read.append(path) or scandir(path))
+    [entry] = expand("inputs: {x: {each: 'in/**/*.npy'}}", *(f"in/{n}/{n}.npy" for n in range(50)))
+    assert f"over {words}" in str(entry.error)
+    assert len(set(read)) < 10
+
+
+def test_the_clips_of_one_each_must_have_one_sample_rate(expand, tmp_path):
+    for name, rate in {"a": 16000, "b": 16000, "c": 8000}.items():
+        wavfile.write(tmp_path / f"{name}.wav", rate, np.zeros(8, np.int16))
+    [entry] = expand("inputs: {x: {each: ../*.wav}}")
+    assert re.search("a.wav has 16000 Hz and .*c.wav has 8000 Hz", str(entry.error))
+    assert [spec.case for spec in expand("inputs: {x: {each: '../[ab].wav'}}")] == ["a", "b"]

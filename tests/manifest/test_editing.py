@@ -9,11 +9,9 @@ from hypothesis import strategies as st
 from persistor import PersistorError
 from persistor.compare import Tolerance, ToleranceOverride
 from persistor.compare.noise import Calibrated
-from persistor.manifest.document import parse_document
-from persistor.manifest.editing import flow, with_entry
-from persistor.manifest.loading import load_manifest, parse_manifest
-from persistor.manifest.tolerances import write_tolerances
-from persistor.manifest.values import plain_value
+from persistor.manifest.editing import flow, with_entry, write_tolerances
+from persistor.manifest.loading import parse_specs, read_manifest
+from persistor.manifest.nodes import parse_value
 
 NEW = {"name": "new", "model": "my model.pb", "inputs": {"x:1": {"value": False}}}
 
@@ -46,7 +44,7 @@ def test_an_entry_is_appended_and_all_else_stays(text):
         comment in edited for comment in ("# only", "# none", "# first", "# end") if comment in text
     )
     assert edited.count("\r") == (edited.count("\n") if "\r" in text else 0)
-    assert parse_manifest(edited, Path("m.yaml"))[-1].name == "new"
+    assert parse_specs(edited, Path("m.yaml"))[-1].name == "new"
 
 
 @given(
@@ -55,7 +53,7 @@ def test_an_entry_is_appended_and_all_else_stays(text):
     | st.booleans()
 )
 def test_a_written_value_reads_back(value):
-    assert plain_value(parse_document(flow([value]), "")) == [value]
+    assert parse_value(flow([value])) == [value]
 
 
 @pytest.mark.parametrize(
@@ -74,8 +72,8 @@ def test_tolerances_are_written_with_comments_and_encoding_kept(tmp_path, entry,
     path = tmp_path / "m.yaml"
     path.write_text(f"# café\nmodels:\n{entry}- {{name: b, model: b.pb}}\n", encoding)
     assert write_tolerances(path, {"a": calibrated(2e-6)}) == (1, [])
-    first, second = load_manifest(path)
-    assert (first.tolerance_for("y", {}), second.outputs) == (Tolerance(0, 2e-6), None)
+    first, second = read_manifest(path).specs
+    assert (first.tolerances({})("y"), second.outputs) == (Tolerance(0, 2e-6), None)
     assert "# keep" in path.read_text(encoding)
 
 
@@ -85,7 +83,7 @@ def test_a_matrix_gets_its_widest_tolerance_unless_its_dtypes_differ(tmp_path):
     count, [refusal] = write_tolerances(path, {"m1": calibrated(1e-6), "m2": calibrated(0.1, "f2")})
     assert (count, "coarsest of its dtypes" in refusal) == (0, True)
     write_tolerances(path, {"m1": calibrated(1e-6), "m2": calibrated(3e-6)})
-    assert [recipe.tolerance_for("y", {}).atol for recipe in load_manifest(path)] == [3e-6, 3e-6]
+    assert [spec.tolerances({})("y").atol for spec in read_manifest(path).specs] == [3e-6, 3e-6]
 
 
 def test_an_edit_that_would_change_another_entry_is_not_saved(tmp_path):

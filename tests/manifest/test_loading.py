@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from persistor.compare import Tolerance
 from persistor.errors import ManifestError, UsageError
-from persistor.manifest.description import describe_recipe
-from persistor.manifest.loading import load_manifest, parse_manifest
-from persistor.manifest.names import select
+from persistor.manifest.input_rules import parse_preprocess
+from persistor.manifest.loading import Manifest, parse_specs, read_manifest
+from persistor.manifest.spec import upgraded_description
 
 CLEAN = """\
 defaults:
@@ -27,7 +27,7 @@ models:
 
 
 def parse(text):
-    return parse_manifest(text, Path("models.yaml"))
+    return parse_specs(text, Path("models.yaml"))
 
 
 def entry(text):
@@ -35,9 +35,9 @@ def entry(text):
 
 
 def test_the_nearest_tolerance_wins():
-    [recipe] = parse(CLEAN)
-    assert recipe.tolerance_for("y", {}) == Tolerance(0.5, 1e-7)
-    assert recipe.tolerance_for("z", {}) == Tolerance(1e-3, 1e-7)
+    [spec] = parse(CLEAN)
+    assert spec.tolerances({})("y") == Tolerance(0.5, 1e-7)
+    assert spec.tolerances({})("z") == Tolerance(1e-3, 1e-7)
 
 
 @pytest.mark.parametrize(
@@ -56,17 +56,17 @@ def test_a_manifest_as_people_save_it_means_the_same(tmp_path, data):
     (tmp_path / "clean.yaml").write_text(CLEAN, "utf-8")
     (tmp_path / "saved.yaml").write_bytes(data)
     [clean], [saved] = (
-        load_manifest(tmp_path / "clean.yaml"),
-        load_manifest(tmp_path / "saved.yaml"),
+        read_manifest(tmp_path / "clean.yaml").specs,
+        read_manifest(tmp_path / "saved.yaml").specs,
     )
-    assert describe_recipe(saved) == describe_recipe(clean)
+    assert saved.describe() == clean.describe()
     assert (saved.model.path, saved.tolerance) == (tmp_path / "models/a.pb", clean.tolerance)
 
 
 def test_another_encoding_is_named(tmp_path):
     (tmp_path / "m.yaml").write_bytes(CLEAN.encode("cp1252"))
     with pytest.raises(ManifestError, match=r"m.yaml:4: .*Save the file as UTF-8"):
-        load_manifest(tmp_path / "m.yaml")
+        read_manifest(tmp_path / "m.yaml").specs
 
 
 @pytest.mark.parametrize("name", ["1.10", "no", "010", "1e3", "2024-01-01", "null", "a b/c"])
@@ -130,10 +130,10 @@ def test_names_that_share_a_folder_are_refused(second, message):
 
 
 def test_a_matrix_gives_every_combination_with_typed_arguments():
-    recipes = entry(
+    specs = entry(
         "name: 'c/{p}_{s}', builder: b.py:f, args: {k: 3}, matrix: {p: [no, 1.10], s: [[1, 2]]}"
     )
-    assert {recipe.name: recipe.model.arguments for recipe in recipes} == {
+    assert {spec.name: spec.model.arguments for spec in specs} == {
         "c/no_1x2": {"p": "no", "s": [1, 2], "k": 3},
         "c/1.10_1x2": {"p": 1.1, "s": [1, 2], "k": 3},
     }
@@ -141,8 +141,8 @@ def test_a_matrix_gives_every_combination_with_typed_arguments():
 
 def test_a_matrix_fills_paths_and_shapes():
     inputs = "inputs: {x: {random: normal, shape: [1, '{n}']}}"
-    [recipe] = entry("name: 'm{n}', model: 'm{n}.pb', matrix: {n: [2]}, " + inputs)
-    assert (recipe.model.label, recipe.inputs["x"].shape) == ("m2.pb", (1, 2))
+    [spec] = entry("name: 'm{n}', model: 'm{n}.pb', matrix: {n: [2]}, " + inputs)
+    assert (spec.model.label, spec.inputs["x"].shape) == ("m2.pb", (1, 2))
 
 
 def test_a_matrix_key_missing_from_the_name_is_explained():
@@ -181,29 +181,30 @@ def test_an_oversized_manifest_is_refused(tmp_path):
     with (tmp_path / "m.yaml").open("wb") as file:
         file.truncate(2**33)
     with pytest.raises(ManifestError, match="over 32 MiB"):
-        load_manifest(tmp_path / "m.yaml")
+        read_manifest(tmp_path / "m.yaml").specs
 
 
 def test_an_absolute_path_is_not_recorded():
-    assert describe_recipe(entry("name: a, model: /somewhere/m.pb")[0])["model"] == "m.pb"
+    assert entry("name: a, model: /somewhere/m.pb")[0].describe()["model"] == "m.pb"
 
 
 def test_names_globs_and_folders_select_entries():
-    recipes = entry("name: '{a}', model: m.pb, matrix: {a: [conv/x, conv/y, 'p[1]', p1]}")
-    assert [r.name for r in select(recipes, ["conv", "p[1]"])] == ["conv/x", "conv/y", "p[1]"]
-    assert [r.name for r in select(recipes, ["*y"])] == ["conv/y"]
+    specs = entry("name: '{a}', model: m.pb, matrix: {a: [conv/x, conv/y, 'p[1]', p1]}")
+    manifest = Manifest(specs)
+    assert manifest.select(["conv", "p[1]"]).names == ["conv/x", "conv/y", "p[1]"]
+    assert manifest.select(["*y"]).names == ["conv/y"]
     with pytest.raises(UsageError, match="'conv/z' matches no entry. Did you mean"):
-        select(recipes, ["conv", "conv/z"])
+        manifest.select(["conv", "conv/z"])
 
 
 @given(st.text(st.characters(codec="utf-8"), max_size=12) | st.text("./\\a:", max_size=6))
 def test_any_name_is_refused_or_stays_in_the_golden_folder(name):
     try:
-        [recipe] = entry(f"name: {json.dumps(name, ensure_ascii=False)}, model: m.pb")
+        [spec] = entry(f"name: {json.dumps(name, ensure_ascii=False)}, model: m.pb")
     except ManifestError:
         return
     root = Path("/golden")
-    assert root in (root / recipe.name).resolve().parents
+    assert root in (root / spec.name).resolve().parents
 
 
 KEYS = st.sampled_from(
@@ -220,16 +221,16 @@ VALUES = st.recursive(
 @given(st.dictionaries(KEYS, VALUES, max_size=3))
 def test_any_entry_is_read_or_refused_with_a_line(keys):
     try:
-        recipes = parse(json.dumps({"models": [{"name": "a", "model": "m.pb", **keys}]}))
+        specs = parse(json.dumps({"models": [{"name": "a", "model": "m.pb", **keys}]}))
     except ManifestError as error:
         assert str(error).startswith("models.yaml:1: ")
     else:
-        assert json.dumps([describe_recipe(recipe) for recipe in recipes], allow_nan=False)
+        assert json.dumps([spec.describe() for spec in specs], allow_nan=False)
 
 
 def test_a_matrix_fills_in_the_names_of_tensors_too():
     text = "name: '{k}', model: m.pb, matrix: {k: [a, b]}, outputs: {'{k}/y': {atol: 1}}"
-    assert [list(recipe.outputs) for recipe in entry(text)] == [["a/y"], ["b/y"]]
+    assert [list(spec.outputs) for spec in entry(text)] == [["a/y"], ["b/y"]]
     with pytest.raises(ManifestError, match="makes the key 'a/y' twice"):
         entry(text.replace("outputs: {", "outputs: {a/y: {}, "))
 
@@ -238,3 +239,50 @@ def test_aliases_of_one_long_text_count_towards_the_limit():
     value = f"[&t {'x' * 100_000}{', *t' * 3000}]"
     with pytest.raises(ManifestError, match="once its aliases are expanded"):
         entry(f"name: a, model: m.pb, inputs: {{x: {{value: {value}}}}}")
+
+
+def test_folders_that_differ_only_in_case_are_refused():
+    with pytest.raises(ManifestError, match="'nets' and 'Nets' .* one folder on macOS"):
+        parse("models:\n- {name: Nets/a, model: m.pb}\n- {name: nets/b, model: m.pb}")
+
+
+URL = "https://example.com/m.pb?token=S3CRET"
+
+
+def test_a_token_is_used_but_never_described():
+    [spec] = entry(f"name: a, model: '{URL}'")
+    assert (spec.model.url, "S3CRET" in repr(spec)) == (URL, False)
+    assert spec.describe()["model"] == {"url": "https://example.com/m.pb"}
+    assert upgraded_description(spec.describe() | {"model": {"url": URL}}) == spec.describe()
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        f"model: {{url:{URL}}}",
+        f"model: \u201c{URL}\u201d",
+        f"builder: '{URL}'",
+        f"model: m.pb, seed: '{URL}'",
+        f"model: m.pb, inputs: '{URL}'",
+        "model: 'https://me:S3CRET@example.com/m.pb'",
+        "model: 'https://me:S3CRET@exam\u2100ple.com/m.pb'",
+        "model: m.pb, targets: {t: {runtime: 'TOKEN=S3CRET python run.py'}}",
+    ],
+)
+def test_an_error_quotes_no_secret(keys):
+    with pytest.raises(ManifestError) as caught:
+        entry(f"name: a, {keys}")
+    assert "S3CRET" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("written", "colour"), [("white", (255,) * 3), ("128", (128,) * 3), ("[1, 2, 3]", (1, 2, 3))]
+)
+def test_a_background_is_a_name_a_grey_level_or_a_colour(written, colour):
+    assert parse_preprocess(f"{{background: {written}}}").background == colour
+
+
+@pytest.mark.parametrize("written", ["red", "256", "0.5", "[1, 2]", "[]", "true"])
+def test_a_wrong_background_is_refused(written):
+    with pytest.raises(ManifestError, match="background must be white, black"):
+        parse_preprocess(f"{{background: {written}}}")

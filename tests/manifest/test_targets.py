@@ -3,20 +3,19 @@ from pathlib import Path
 import pytest
 
 from persistor.errors import ManifestError
-from persistor.manifest.description import describe_recipe
-from persistor.manifest.loading import parse_manifest
+from persistor.manifest.loading import parse_specs
 
 ENTRY = "models:\n  - name: net\n    model: net.h5\n"
 
 
 def read(targets):
-    [recipe] = parse_manifest(f"{ENTRY}    targets:\n      {targets}\n", Path("models.yaml"))
-    return recipe
+    [spec] = parse_specs(f"{ENTRY}    targets:\n      {targets}\n", Path("models.yaml"))
+    return spec
 
 
 def test_targets_are_left_out_of_the_record():
-    [plain] = parse_manifest(ENTRY, Path("models.yaml"))
-    assert describe_recipe(read("lite: net.tflite")) == describe_recipe(plain)
+    [plain] = parse_specs(ENTRY, Path("models.yaml"))
+    assert read("lite: net.tflite").describe() == plain.describe()
 
 
 def test_a_target_knows_the_line_of_each_tensor():

@@ -20,7 +20,7 @@ from persistor.graphdef.outlines import left_out_bytes
 from persistor.graphdef.tensorflow import GraphDef
 from persistor.jobs.add.rules import SIZES, Clues, Entry, input_rules
 from persistor.manifest.editing import with_entry
-from persistor.manifest.loading import parse_manifest
+from persistor.manifest.loading import parse_specs
 from persistor.models.freezing.training_mode import inference_switches
 from persistor.models.protocol import Model
 from persistor.tensors import STRING, Arrays, TensorSpec
@@ -134,7 +134,7 @@ def _written(rule: Entry, entry: Entry, manifest: Path, undo: contextlib.ExitSta
 
 def _try(model: Model, entry: Entry, manifest: Path) -> Entry:
     """Runs the entry, and gives the keys that it needs besides."""
-    [recipe] = parse_manifest(with_entry("", entry, ""), manifest)
+    [recipe] = parse_specs(with_entry("", entry, ""), manifest)
     inputs = make_inputs(recipe, model, entry["outputs"])
     try:
         made = make_golden(model, inputs, entry["outputs"], (), lambda _: recipe.tolerance)

@@ -15,9 +15,8 @@ from persistor.goldens.recipes import open_recipe
 from persistor.jobs.add.guessing import working_keys
 from persistor.jobs.add.rules import Entry
 from persistor.manifest.editing import block, save_manifest, with_entry
-from persistor.manifest.loading import parse_manifest, read_manifest_text
-from persistor.manifest.names import name_fault
-from persistor.manifest.recipe import Recipe
+from persistor.manifest.entries import name_problem
+from persistor.manifest.loading import parse_entries, read_manifest_text
 
 _NAMELESS = ("model", "frozen", "frozen_model", "frozen_inference_graph", "saved_model", "export")
 
@@ -31,14 +30,15 @@ def add_entry(manifest: Path, model: Path, name: str | None, options: Mapping[st
         if value or (key == "tags" and value is not None)  # No tags at all name a graph too.
     }
 
-    def recipes_with(entry: Entry) -> list[Recipe]:
-        return parse_manifest(with_entry(text, entry, shown(manifest)), manifest)
+    def recipes_with(entry: Entry) -> list:
+        return parse_entries(with_entry(text, entry, shown(manifest)), manifest)
 
-    if name and (fault := name_fault(name)):
+    if name and (fault := name_problem(name)):
         raise UsageError(f"--name '{name}' {fault}. Choose one like `vision/classifier`.")
     entry = {"name": name or uuid.uuid4().hex, "model": relative_path(model, manifest), **keys}
     manifest.parent.mkdir(parents=True, exist_ok=True)  # The model's path leads through it.
-    *others, recipe = recipes_with(entry)
+    *others, added = recipes_with(entry)
+    recipe = added.shared
     entry["name"] = name or _free_name(model, others)
     sources = SourceFinder(fetch=False).find(recipe)
     if sum(file.path.stat().st_size for file in sources.files["model"].values()) > LARGE_FILE_BYTES:
@@ -47,14 +47,14 @@ def add_entry(manifest: Path, model: Path, name: str | None, options: Mapping[st
         entry |= working_keys(opened, entry, manifest)
     recipes_with(entry)
     save_manifest(manifest, with_entry(text, entry, shown(manifest)))
-    return "\n".join(line for key, value in entry.items() for line in block(key, value))
+    return "\n".join(block(entry))
 
 
 def relative_path(path: Path, manifest: Path) -> str:
     return Path(os.path.relpath(path.absolute(), manifest.absolute().parent.resolve())).as_posix()
 
 
-def _free_name(model: Path, others: Sequence[Recipe]) -> str:
+def _free_name(model: Path, others: Sequence) -> str:
     path = model.resolve()
     stem = path.name if path.is_dir() else path.stem
     stem = path.parent.name if stem in _NAMELESS and path.parent != Path.cwd() else stem

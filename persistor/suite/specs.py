@@ -1,15 +1,15 @@
-"""The catalogue's cases as recipes, so that they are made and checked like any entry's."""
+"""Expands a `SuiteEntry` to a `FixtureSpec` for each case that it selects from the catalogue."""
 
 import fnmatch
 import functools
 import hashlib
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 
 from persistor.compare import Tolerance, ToleranceOverride
-from persistor.errors import ManifestError, UsageError, did_you_mean, listed
-from persistor.manifest.names import refuse_clashes
-from persistor.manifest.recipe import ReadyMade, Recipe, SuiteSelection
+from persistor.errors import UsageError, did_you_mean, listed
+from persistor.manifest.entries import SuiteEntry
+from persistor.manifest.spec import Description, FixtureSpec, GeneratedGraph
 from persistor.suite.catalogue import cases_of, op_names
 from persistor.suite.left_out import LEFT_OUT
 from persistor.suite.op_case import OpCase, Unordered
@@ -18,7 +18,7 @@ from persistor.tensors import DTYPES, STRING, Arrays
 
 
 @dataclass(frozen=True)
-class _Catalogued(ReadyMade):
+class CatalogueGraph(GeneratedGraph):
     """It names its case, since an OpCase holds functions and cannot be sent to a worker."""
 
     op: str
@@ -28,7 +28,7 @@ class _Catalogued(ReadyMade):
     def _case(self) -> OpCase:
         return _cases_by_name(self.op)[self.name]
 
-    def description(self) -> dict[str, str | list[str]]:
+    def describe(self) -> Description:
         case = self._case
         edges = sorted(edge.label for edge in case.edges)
         return {"suite": case.path, "dtype": case.dtype, "edges": edges, "digest": _digest(case)}
@@ -42,11 +42,11 @@ class _Catalogued(ReadyMade):
     def outputs(self) -> tuple[str, ...]:
         return self._case.outputs
 
-    def companions(self) -> tuple[ReadyMade, ...]:
+    def companions(self) -> tuple[GeneratedGraph, ...]:
         return _plain_cases(self.op)
 
 
-def selected_cases(selection: SuiteSelection) -> list[OpCase]:
+def selected_cases(selection: SuiteEntry) -> list[OpCase]:
     """In the catalogue's order. Refuses a pattern or a dtype that selects nothing."""
     for dtype in selection.dtypes or ():
         if dtype not in list(DTYPES):
@@ -67,41 +67,33 @@ def selected_cases(selection: SuiteSelection) -> list[OpCase]:
     return chosen
 
 
-def suite_recipes(
-    entry: Recipe, selection: SuiteSelection, cases: Iterable[OpCase]
-) -> Iterator[Recipe]:
-    """A recipe for each case, in a folder below the entry's name if it has one."""
-    tolerance = selection.tolerance.over(Tolerance())
-    for case in cases:
-        yield replace(
-            entry,
-            name=f"{entry.name}/{case.path}".lstrip("/"),
-            model=_Catalogued(case.op, case.name),
-            outputs=_overrides(case, selection.tolerance),
-            tolerance=tolerance,
-            allow_weak=("*",) if case.is_weak_on_purpose else (),
-        )
+def suite_specs(entry: SuiteEntry) -> list[FixtureSpec]:
+    return [case_spec(case, entry) for case in selected_cases(entry)]
 
 
-def with_suites_expanded(recipes: Sequence[Recipe]) -> list[Recipe]:
-    expanded = [member for recipe in recipes for member in _members(recipe)]
-    refuse_clashes(expanded)
-    return expanded
+def case_spec(case: OpCase, entry: SuiteEntry) -> FixtureSpec:
+    """Returns the spec of one case. Its folder is below the entry's name, if the entry has one."""
+    folder = f"{entry.name}/{case.op}".lstrip("/")
+    return FixtureSpec(
+        f"{folder}/{case.name}",
+        CatalogueGraph(case.op, case.name),
+        outputs=_overrides(case, entry.tolerance),
+        intermediates=entry.intermediates,
+        tolerance=entry.tolerance.over(Tolerance()),
+        store_graph=entry.store_graph,
+        allow_weak=("*",) if case.is_weak_on_purpose else (),
+        is_binary=entry.is_binary,
+        format_warnings=False,  # The cases are small, and some have complex values on purpose.
+        group=folder,
+        manifest=entry.manifest,
+        line=entry.line,
+    )
 
 
 def known_ops(ops: Collection[str]) -> tuple[list[str], list[str]]:
     """Those that the catalogue has, and the others."""
     known = set(op_names())
     return sorted(known.intersection(ops)), sorted(set(ops) - known)
-
-
-def _members(recipe: Recipe) -> list[Recipe]:
-    if not isinstance(recipe.model, SuiteSelection):
-        return [recipe]
-    try:
-        return list(suite_recipes(recipe, recipe.model, selected_cases(recipe.model)))
-    except UsageError as error:
-        raise ManifestError(f"{recipe.place()}: {recipe.name}: {error}") from error
 
 
 def _matching(pattern: str, with_repairs: bool) -> list[OpCase]:
@@ -126,9 +118,9 @@ def _cases_by_name(op: str) -> dict[str, OpCase]:
 
 
 @functools.cache
-def _plain_cases(op: str) -> tuple[ReadyMade, ...]:
+def _plain_cases(op: str) -> tuple[GeneratedGraph, ...]:
     cases = _cases_by_name(op).values()
-    return tuple(_Catalogued(op, case.name) for case in cases if not case.needs_repair)
+    return tuple(CatalogueGraph(op, case.name) for case in cases if not case.needs_repair)
 
 
 def _overrides(case: OpCase, entry: ToleranceOverride) -> dict[str, ToleranceOverride]:

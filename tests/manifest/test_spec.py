@@ -1,7 +1,7 @@
 from pathlib import Path
 
 from persistor.compare import ToleranceOverride
-from persistor.manifest.recipe import FileRef, Recipe
+from persistor.manifest.spec import FileRef, FixtureSpec
 
 
 class CountingSpellings(dict):
@@ -14,8 +14,9 @@ class CountingSpellings(dict):
 
 def test_the_tolerances_of_many_outputs_cost_a_lookup_each():
     outputs = {f"key{n}:0": ToleranceOverride(atol=n) for n in range(300)}
-    recipe = Recipe("many", FileRef(Path("m.pb"), "m.pb"), outputs=outputs)
+    spec = FixtureSpec("many", FileRef(Path("m.pb"), "m.pb"), outputs=outputs)
     spellings = CountingSpellings({f"key{n}": f"y{n}" for n in range(300)})
-    assert [recipe.tolerance_for(f"y{n}", spellings).atol for n in range(300)] == list(range(300))
+    tolerance_for = spec.tolerances(spellings)
+    assert [tolerance_for(f"y{n}").atol for n in range(300)] == list(range(300))
     assert spellings.lookups <= 300
-    assert recipe.tolerance_for("y7", {"key9": "y7"}).atol == 9
+    assert spec.tolerances({"key9": "y7"})("y7").atol == 9

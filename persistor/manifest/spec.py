@@ -1,0 +1,354 @@
+"""`FixtureSpec`, which says how to make exactly one fixture, and the values that it is built from.
+
+A spec's *description* is the JSON that fixture.json stores under `recipe`. A golden is stale when
+its stored description differs from the current one. A change to any `describe` method therefore
+makes users' goldens stale, and a new option must be left out of the description when it is unset.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+
+from persistor.compare.tolerance import NO_OVERRIDE, Tolerance, ToleranceFor, ToleranceOverride
+from persistor.compare.weakness import Shortlist
+from persistor.errors import ModelError, did_you_mean, listed
+from persistor.tensors import Arrays, matching, plain_name
+from persistor.urls import public_url
+
+PRESETS = ("deeplab", "inception", "vgg", "hub", "resize_only")
+TF1_BILINEAR = "tf1_bilinear"
+FILTERS = ("nearest", "bilinear", "bicubic", "lanczos", "box", TF1_BILINEAR)
+DECODERS = ("pillow", "tensorflow")
+CHANNELS = ("rgb", "bgr", "grey")
+LAYOUTS = ("channels_last", "channels_first")
+TARGET_RUNTIMES = ("litert", "onnxruntime", "openvino", "tensorflow", "tfjs")
+COMMAND_PREFIX = "cmd:"
+DISTRIBUTIONS = ("uniform", "normal", "integers")
+SPECIAL_VALUES = ("nan", "inf", "-inf", "zero", "-zero", "min", "max", "tiny")
+ALL_SPECIAL = ("all",)
+
+Description = dict[str, object]
+
+
+@dataclass(frozen=True, slots=True)
+class FileRef:
+    """A file or folder that the user named."""
+
+    path: Path
+    label: str
+    """Its name in records: the path relative to the manifest, or an absolute path's last part."""
+
+    def describe(self) -> str:
+        return self.label
+
+
+@dataclass(frozen=True, slots=True)
+class CodeRef:
+    """A function or class in a Python file, written as `file.py:name`."""
+
+    file: FileRef
+    name: str
+
+    def describe(self) -> str:
+        return f"{self.file.label}:{self.name}"
+
+
+@dataclass(frozen=True, slots=True)
+class Download:
+    """A model to download. Its URL may contain a secret, so only its `public_url` is shown."""
+
+    url: str = field(repr=False)
+    md5: str | None = None
+    sha256: str | None = None
+    member: str | None = None
+
+    def describe(self) -> Description:
+        return _without_none(asdict(self)) | {"url": public_url(self.url)}
+
+
+@dataclass(frozen=True, slots=True)
+class Builder:
+    """A user's function that returns the model, with the keyword arguments to call it with."""
+
+    code: CodeRef
+    arguments: Mapping[str, object]
+
+    def describe(self) -> Description:
+        return {"builder": self.code.describe(), "arguments": dict(sorted(self.arguments.items()))}
+
+
+class GeneratedGraph(ABC):
+    """A graph that persistor generates together with its inputs, such as a case of the op suite."""
+
+    @abstractmethod
+    def describe(self) -> Description:
+        """Returns a description that changes whenever the graph or its inputs change."""
+
+    @abstractmethod
+    def graph(self) -> bytes:
+        """Returns the serialised GraphDef."""
+
+    @abstractmethod
+    def inputs(self) -> Arrays: ...
+
+    @abstractmethod
+    def outputs(self) -> tuple[str, ...]: ...
+
+    @abstractmethod
+    def companions(self) -> tuple["GeneratedGraph", ...]:
+        """Returns the graphs, this one included, that are faster to run in one session."""
+
+
+ModelSource = FileRef | Download | Builder | GeneratedGraph
+
+
+@dataclass(frozen=True, slots=True)
+class Preprocess:
+    """The steps that turn a picture into a tensor, in order. A set step overrides the preset's."""
+
+    preset: str | None = None
+    decoder: str | None = None
+    """The library that decodes a JPEG file."""
+    background: tuple[int, int, int] | None = None
+    """The RGB colour that shows through the transparent parts of a picture."""
+    channels: str | None = None
+    crop: float | None = None
+    longer_side: int | None = None
+    shorter_side: int | None = None
+    size: tuple[int, int] | None = None
+    filter: str | None = None
+    range: tuple[float, float] | None = None
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
+    layout: str | None = None
+
+    def describe(self) -> Description:
+        return _without_none(asdict(self))
+
+
+@dataclass(frozen=True, slots=True)
+class ImageInput:
+    files: tuple[FileRef, ...]
+    preprocess: Preprocess
+
+    def describe(self) -> Description:
+        labels, steps = [file.label for file in self.files], self.preprocess
+        has_jpeg = any(label.lower().endswith((".jpg", ".jpeg")) for label in labels)
+        if has_jpeg and steps.filter == TF1_BILINEAR and steps.decoder is None:
+            # Version 0.1 used Pillow here. Naming the decoder makes those goldens stale.
+            steps = replace(steps, decoder="tensorflow")
+        return {"image": labels, "preprocess": steps.describe()}
+
+
+@dataclass(frozen=True, slots=True)
+class AudioInput:
+    files: tuple[FileRef, ...]
+    rate: int | None = None
+    """The sample rate that each file must have."""
+    samples: int | None = None
+    """The length to which each clip is cut, or padded with silence."""
+    mono: bool = False
+
+    def describe(self) -> Description:
+        options = {"rate": self.rate, "samples": self.samples, "mono": self.mono or None}
+        return {"audio": [file.label for file in self.files], **_without_none(options)}
+
+
+@dataclass(frozen=True, slots=True)
+class RandomInput:
+    distribution: str = "uniform"
+    shape: tuple[int, ...] | None = None
+    low: float | None = None
+    high: float | None = None
+    mean: float | None = None
+    std: float | None = None
+    special: tuple[str | float, ...] | None = None
+
+    def describe(self) -> Description:
+        options = _without_none(asdict(self))
+        return {"random": options.pop("distribution"), **options}
+
+
+@dataclass(frozen=True, slots=True)
+class FileInput:
+    file: FileRef
+    key: str | None = None
+
+    def describe(self) -> Description:
+        return _without_none({"file": self.file.label, "key": self.key})
+
+
+@dataclass(frozen=True, slots=True)
+class ValueInput:
+    value: object
+
+    def describe(self) -> Description:
+        return {"value": self.value}
+
+
+Input = ImageInput | AudioInput | RandomInput | FileInput | ValueInput
+"""An *input rule*: it says where the values of one input tensor come from."""
+
+
+@dataclass(frozen=True, slots=True)
+class TargetSpec:
+    """A converted model that `check` compares with the entry's goldens. It is never stored."""
+
+    name: str
+    model: FileRef | None
+    runtime: CodeRef | str | None = None
+    """A function, a `cmd:` command or a built-in runtime. With None, the file's type decides."""
+    names: Mapping[str, str] = field(default_factory=dict)
+    """Maps a tensor's name in the golden to its name in the target."""
+    tolerance: ToleranceOverride = NO_OVERRIDE
+    outputs: Mapping[str, ToleranceOverride] | None = None
+    layout: Mapping[str, str] | str | None = None
+    """The target's layout: one for all tensors, or one for each tensor of the golden."""
+    signature: str | None = None
+    directory: Path = field(default_factory=Path.cwd)
+    """The working directory of a `cmd:` runtime."""
+    places: Mapping[tuple[str, ...], str] = field(default_factory=dict, repr=False, compare=False)
+    """Maps a path of keys under the target to `file:line`. Empty for a target from `--model`."""
+
+    def place(self, *keys: str) -> str:
+        """Returns `file:line` of the given keys, or of the nearest key above them that exists."""
+        nearest = (self.places.get(keys[:count]) for count in range(len(keys), -1, -1))
+        return next(filter(None, nearest), "")
+
+
+@dataclass(frozen=True, slots=True)
+class FixtureSpec:
+    """Everything that is needed to make one fixture, with the manifest's defaults filled in."""
+
+    name: str
+    """The fixture's folder below the golden folder."""
+    model: ModelSource
+    inputs: Mapping[str, Input] | None = None
+    """None means that the inputs are random, or that a generated graph brings its own."""
+    outputs: Mapping[str, ToleranceOverride] | None = None
+    """None means the model's own outputs."""
+    intermediates: tuple[str, ...] = ()
+    tolerance: Tolerance = field(default_factory=Tolerance)
+    seed: int = 0
+    signature: str | None = None
+    tags: tuple[str, ...] | None = None
+    weights: FileRef | None = None
+    custom_objects: Mapping[str, CodeRef] = field(default_factory=dict)
+    depends: tuple[FileRef, ...] = ()
+    store_graph: bool = True
+    trust: bool = False
+    allow_weak: tuple[str, ...] = ()
+    """Globs of the outputs that get no warning if their golden could hardly fail."""
+    targets: tuple[TargetSpec, ...] = ()
+    is_binary: bool = False
+    format_warnings: bool = True
+    """Whether to warn about large files, and about values that the Java reader cannot read."""
+    case: str | None = None
+    """The last part of `name`, if this fixture is one of the cases of an entry."""
+    group: str | None = None
+    """Fixtures of one group are faster to make in one worker, since they share work."""
+    manifest: FileRef | None = None
+    """The manifest that lists the fixture. None if a command, such as `suite`, asked for it."""
+    line: int = field(default=1, repr=False, compare=False)
+    tensor_lines: Mapping[str, int] = field(default_factory=dict, repr=False, compare=False)
+    fault: str = ""  # TRANSITIONAL
+
+    @property
+    def has_cases(self) -> bool:  # TRANSITIONAL
+        return bool(self.fault)
+
+    def held_to_be_strong(
+        self, outputs: Arrays, names: Mapping[str, str]
+    ) -> Arrays:  # TRANSITIONAL
+        return Shortlist(outputs, excused=self.allowed_weak(outputs, names))
+
+    def tolerance_for(self, name: str, spellings: Mapping[str, str]) -> Tolerance:  # TRANSITIONAL
+        return self.tolerances(spellings)(name)
+
+    @property
+    def entry(self) -> str:
+        """The fixture's name without the name of its case."""
+        return self.name.rpartition("/")[0] if self.case else self.name
+
+    @property
+    def input_keys(self) -> tuple[str, ...]:
+        """The keys of the description that the values of the inputs depend on."""
+        return ("model",) if isinstance(self.model, GeneratedGraph) else ("name", "seed", "inputs")
+
+    def place(self, tensor: str = "") -> str:
+        """Returns `file:line` of the entry, or of one of the inputs or outputs that it lists."""
+        if self.manifest is None:
+            return "suite"
+        return f"{self.manifest.label}:{self.tensor_lines.get(tensor, self.line)}"
+
+    def tolerances(self, model_names: Mapping[str, str]) -> ToleranceFor:
+        """Returns a function that gives a tensor's tolerance, by the tensor's name in the model.
+
+        `model_names` maps an output's name in the manifest to its name in the model.
+        """
+        overrides: dict[str, ToleranceOverride] = {}
+        for written, override in (self.outputs or {}).items():
+            plain = plain_name(written)
+            overrides.setdefault(model_names.get(plain, plain), override)
+        default = self.tolerance
+        return lambda name: overrides.get(name, NO_OVERRIDE).over(default).respelt(model_names)
+
+    def allowed_weak(self, outputs: Collection[str], model_names: Mapping[str, str]) -> set[str]:
+        """Returns the outputs that `allow_weak` matches. A glob that matches none is an error."""
+        allowed = set()
+        for glob in self.allow_weak:
+            if not (found := matching(model_names.get(plain_name(glob), glob), outputs)):
+                hint = did_you_mean(glob, outputs) or f" The outputs are {listed(outputs)}."
+                raise ModelError(f"allow_weak: '{glob}' matches no output.{hint}")
+            allowed.update(found)
+        return allowed
+
+    def describe(self) -> Description:
+        """Returns all that decides the fixture's values. Tolerances are stored with the tensors."""
+        inputs = {plain_name(name): rule.describe() for name, rule in (self.inputs or {}).items()}
+        custom_objects = {key: code.describe() for key, code in sorted(self.custom_objects.items())}
+        described = {
+            "name": self.manifest and self.name,  # `--prune` removes only fixtures with a name.
+            "model": self.model.describe(),
+            "signature": self.signature,
+            "tags": self.tags,
+            "weights": self.weights and self.weights.label,
+            "custom_objects": custom_objects or None,
+            "depends": [file.label for file in self.depends] or None,
+            "seed": self.seed if self._uses_seed() else None,
+            "inputs": None if self.inputs is None else dict(sorted(inputs.items())),
+            "outputs": self.outputs and [plain_name(name) for name in self.outputs],
+            "intermediates": self.intermediates or None,
+            "store_graph": self.store_graph,
+            "allow_weak": self.allow_weak or None,
+            "storage": "binary" if self.is_binary else None,
+            "case": self.case,
+        }
+        return {key: _as_json(value) for key, value in described.items() if value is not None}
+
+    def _uses_seed(self) -> bool:
+        if isinstance(self.model, Builder | GeneratedGraph):
+            return isinstance(self.model, Builder)
+        return self.inputs is None or any(isinstance(i, RandomInput) for i in self.inputs.values())
+
+
+def upgraded_description(stored: Mapping[str, object]) -> Description:
+    """Returns a stored description as it would be written today: without secrets in its URL."""
+    model = stored.get("model")
+    if isinstance(model, dict) and isinstance(url := model.get("url"), str):
+        return {**stored, "model": model | {"url": public_url(url)}}
+    return dict(stored)
+
+
+def _without_none(values: Mapping[str, object]) -> Description:
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def _as_json(value: object) -> object:
+    if isinstance(value, dict):
+        return {key: _as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_json(item) for item in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
