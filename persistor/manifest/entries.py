@@ -301,7 +301,7 @@ def _outputs(node: Node) -> dict[str, Node]:
 
 
 def _by_tensor(values: Iterable[Node]) -> dict[str, Node]:
-    """Returns the values by key, and checks that no two keys, like `x` and `x:0`, are one tensor."""
+    """Returns the values by key. Two keys for one tensor, such as `x` and `x:0`, are an error."""
     seen: dict[str, Node] = {}
     for value in values:
         if (first := seen.setdefault(plain_name(value.name), value)) is not value:

@@ -89,7 +89,7 @@ class EachInput:
 
 
 def folded(name: str) -> str:
-    """Returns a name as macOS and Windows compare it: they ignore case and how accents are coded."""
+    """Returns a name in a form that ignores case and how accents are encoded, as macOS does."""
     return unicodedata.normalize("NFC", name).casefold()
 
 

@@ -5,7 +5,7 @@ duplicate keys, and put no limit on aliases or nesting.
 
 No library validates or edits the manifest, because none keeps the errors and edits as they are.
 msgspec reports a path such as `$.inputs[...]`, without the key or the line. ruamel.yaml reads the
-name `1.10` as 1.1, changes the spacing of the lines that it writes back, and parses far more slowly.
+name `1.10` as 1.1, changes the spacing of the lines that it writes back, and parses much slower.
 """
 
 import math

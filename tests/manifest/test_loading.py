@@ -66,7 +66,7 @@ def test_a_manifest_as_people_save_it_means_the_same(tmp_path, data):
 def test_another_encoding_is_named(tmp_path):
     (tmp_path / "m.yaml").write_bytes(CLEAN.encode("cp1252"))
     with pytest.raises(ManifestError, match=r"m.yaml:4: .*Save the file as UTF-8"):
-        read_manifest(tmp_path / "m.yaml").specs
+        read_manifest(tmp_path / "m.yaml")
 
 
 @pytest.mark.parametrize("name", ["1.10", "no", "010", "1e3", "2024-01-01", "null", "a b/c"])
@@ -181,7 +181,7 @@ def test_an_oversized_manifest_is_refused(tmp_path):
     with (tmp_path / "m.yaml").open("wb") as file:
         file.truncate(2**33)
     with pytest.raises(ManifestError, match="over 32 MiB"):
-        read_manifest(tmp_path / "m.yaml").specs
+        read_manifest(tmp_path / "m.yaml")
 
 
 def test_an_absolute_path_is_not_recorded():
