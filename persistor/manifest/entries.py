@@ -22,7 +22,7 @@ from persistor.compare.tolerance import (
 )
 from persistor.errors import InputError, UsageError, did_you_mean, listed
 from persistor.files import shown
-from persistor.manifest.input_rules import EachInput, folded, read_input
+from persistor.manifest.input_rules import EachInput, folded, read_input_rule
 from persistor.manifest.nodes import Fields, Node, choice
 from persistor.manifest.spec import (
     COMMAND_PREFIX,
@@ -182,7 +182,7 @@ def read_entry(node: Node, matrix: Mapping[str, Node], defaults: Defaults) -> En
     own = replace(defaults, tolerance=compare.over(defaults.tolerance)).overridden_by(fields)
     tolerance = compare.over(own.tolerance)
     inputs, outputs = fields.read("inputs", _tensors) or {}, fields.read("outputs", _outputs) or {}
-    rules = {tensor: read_input(rule) for tensor, rule in inputs.items()}
+    rules = {tensor: read_input_rule(rule) for tensor, rule in inputs.items()}
     each = {tensor: rule for tensor, rule in rules.items() if isinstance(rule, EachInput)}
     others = {tensor: rule for tensor, rule in rules.items() if not isinstance(rule, EachInput)}
     overrides = {k: _read_tolerance(v, f"output '{k}'", tolerance) for k, v in outputs.items()}
@@ -440,7 +440,7 @@ def _read_cases(node: Node, entry_has_each: bool) -> dict[str, CaseInputs]:
             raise given["inputs"].key.error(
                 f"case '{name}' must list its inputs directly. Remove the key `inputs`."
             )
-        rules = {tensor: read_input(rule) for tensor, rule in given.items()}
+        rules = {tensor: read_input_rule(rule) for tensor, rule in given.items()}
         plain = {tensor: rule for tensor, rule in rules.items() if not isinstance(rule, EachInput)}
         if entry_has_each or len(plain) < len(rules):
             raise case.key.error(

@@ -164,7 +164,7 @@ def _no_match_hint(pattern: Path) -> str:
 
 def parse_input(text: str) -> Input | EachInput:
     """Reads one rule, such as `{random: uniform}`, that does not come from a manifest."""
-    return read_input(parse_document(text, "input", key="x"))
+    return read_input_rule(parse_document(text, "input", key="x"))
 
 
 def parse_preprocess(text: str) -> Preprocess:
@@ -172,7 +172,7 @@ def parse_preprocess(text: str) -> Preprocess:
     return _read_preprocess(parse_document(text, "preprocess", key="preprocess"))
 
 
-def read_input(node: Node) -> Input | EachInput:
+def read_input_rule(node: Node) -> Input | EachInput:
     what = f"input '{node.name}'"
     if not isinstance(node.content, dict):
         raise node.error(

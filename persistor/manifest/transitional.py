@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from persistor.manifest.entries import SuiteEntry
 from persistor.manifest.input_rules import _read_preprocess
-from persistor.manifest.input_rules import read_input as _read_input
+from persistor.manifest.input_rules import read_input_rule
 from persistor.manifest.loading import FailedEntry, Manifest, read_manifest
 from persistor.manifest.spec import FileRef, FixtureSpec
 
@@ -56,5 +56,5 @@ def old_read_preprocess(node, what):
     return _read_preprocess(replace(node, key_node=replace(node, content="preprocess")))
 
 
-def old_read_input(node, name, base):
-    return _read_input(replace(node, key_node=replace(node, content=name)))
+def read_input(node, name, base):
+    return read_input_rule(replace(node, key_node=replace(node, content=name)))
