@@ -121,7 +121,9 @@ def read_manifest_text(path: Path) -> str:
         raise ManifestError(
             f"{shown(path)} is over {MAX_BYTES >> 20} MiB. Split it, or use `matrix`."
         )
-    return decode_text(data)
+    if "\0" in (text := decode_text(data))[:2]:
+        raise ManifestError(f"{shown(path)} is UTF-16 without a byte order mark. Save it as UTF-8.")
+    return text
 
 
 def parse_entries(text: str, path: Path) -> list[Entry | SuiteEntry]:

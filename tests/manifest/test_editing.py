@@ -81,7 +81,7 @@ def test_a_matrix_gets_its_widest_tolerance_unless_its_dtypes_differ(tmp_path):
     path = tmp_path / "m.yaml"
     path.write_text("models:\n- name: m{n}\n  model: a.pb\n  matrix: {n: [1, 2]}\n")
     count, [refusal] = write_tolerances(path, {"m1": calibrated(1e-6), "m2": calibrated(0.1, "f2")})
-    assert (count, "coarsest of its dtypes" in refusal) == (0, True)
+    assert (count, "least precise dtype" in refusal) == (0, True)
     write_tolerances(path, {"m1": calibrated(1e-6), "m2": calibrated(3e-6)})
     assert [spec.tolerances({})("y").atol for spec in read_manifest(path).specs] == [3e-6, 3e-6]
 

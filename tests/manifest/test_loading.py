@@ -45,12 +45,13 @@ def test_the_nearest_tolerance_wins():
     [
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
-        CLEAN.encode("utf-16-be"),
+        f"\ufeff{CLEAN}".encode("utf-16-be"),
+        CLEAN.encode("cp1252"),
         CLEAN.replace("\n", "\r\n").encode(),
         CLEAN.replace("models/a", ".\\models\\a").replace("photos/", "photos\\").encode(),
         f"---\n{CLEAN}...\n".encode(),
     ],
-    ids=["bom", "utf-16", "utf-16-be", "crlf", "backslashes", "markers"],
+    ids=["bom", "utf-16", "utf-16-be", "cp1252", "crlf", "backslashes", "markers"],
 )
 def test_a_manifest_as_people_save_it_means_the_same(tmp_path, data):
     (tmp_path / "clean.yaml").write_text(CLEAN, "utf-8")
@@ -63,9 +64,9 @@ def test_a_manifest_as_people_save_it_means_the_same(tmp_path, data):
     assert (saved.model.path, saved.tolerance) == (tmp_path / "models/a.pb", clean.tolerance)
 
 
-def test_another_encoding_is_named(tmp_path):
-    (tmp_path / "m.yaml").write_bytes(CLEAN.encode("cp1252"))
-    with pytest.raises(ManifestError, match=r"m.yaml:4: .*Save the file as UTF-8"):
+def test_utf_16_without_a_mark_is_named(tmp_path):
+    (tmp_path / "m.yaml").write_bytes(CLEAN.encode("utf-16-le"))
+    with pytest.raises(ManifestError, match=r"m.yaml is UTF-16 without a byte order mark"):
         read_manifest(tmp_path / "m.yaml")
 
 

@@ -28,7 +28,7 @@ def test_a_target_knows_the_line_of_each_tensor():
 @pytest.mark.parametrize(
     ("targets", "fault"),
     [
-        ("- a.tflite", "targets must give each a name"),
+        ("- a.tflite", "each target needs a name"),
         ("model: a.tflite", "`model` belongs under a target's name"),
         ("a:", "target 'a' has no `model`"),
         ("a: {runtime: litert}", "target 'a' has no `model`"),
