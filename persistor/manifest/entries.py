@@ -38,6 +38,7 @@ from persistor.manifest.spec import (
     TargetSpec,
 )
 from persistor.tensors import find_name, plain_name
+from persistor.wav import check_same_rate
 
 _DEFAULT_KEYS = ("seed", "tolerance", "intermediates", "store_graph", "storage")
 _ENTRY_KEYS = (
@@ -105,7 +106,7 @@ class Entry:
                 rules[name] = {s: each.rule_for(f) for s, f in _by_stem(each.files()).items()}
                 clips = (rule for rule in rules[name].values() if isinstance(rule, AudioInput))
                 # With `rate`, a file of another rate is an error of its own case.
-                list(clip.files[0].path for clip in clips if clip.rate is None)
+                check_same_rate(clip.files[0].path for clip in clips if clip.rate is None)
             except InputError as error:
                 raise InputError(f"input '{name}': {error}") from error
         stems = sorted({stem for by_stem in rules.values() for stem in by_stem})
