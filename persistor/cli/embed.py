@@ -1,34 +1,29 @@
-"""`persistor embed`: a tensor over a data set, for TensorBoard's projector."""
+"""`persistor embed` exports a tensor over a data set to TensorBoard's projector."""
 
 import argparse
 import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from persistor.cli.commands import Commands
 from persistor.errors import UsageError
+from persistor.jobs.embed import EmbedOptions, embed
+from persistor.reports.embedding import embedded_text, plain_warnings
 
 _NEED_DATA = ("key", "feed", "preprocess", "batch_size", "signature", "trust")
 
 
-def add_parser(commands: Commands) -> None:
-    parser = commands.add_parser(
-        "embed",
-        help="a tensor over a data set, for TensorBoard's projector",
-        description="Collects a tensor of a model over a data set, or takes one from a fixture, "
-        "and writes it for TensorBoard's projector.",
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("source", metavar="MODEL|FIXTURE", type=Path, help="a model with --data, else a fixture")
     add("--tensor", required=True, metavar="NAME", help="the tensor or layer")
     add("-o", "--output", required=True, metavar="LOGDIR", help="the log directory")
     add("--data", type=Path, metavar="PATH", help="a folder of images, or a .npy or .npz file")
     add("--key", metavar="NAME", help="the array to feed, in an .npz file that has several")
-    add("--labels", type=Path, metavar="FILE", help="a CSV, TSV or .npy file: a row a sample")
+    add("--labels", type=Path, metavar="FILE", help="a CSV, TSV or .npy file: one row per sample")
     add(
         "--header",
         action=argparse.BooleanOptionalAction,
-        help="whether the labels' first row names the columns (default: worked out)",
+        help="whether the labels' first row names the columns (default: detected)",
     )
     add(
         "--preprocess",
@@ -38,9 +33,9 @@ def add_parser(commands: Commands) -> None:
     add(
         "--feed",
         action="append",
-        type=_switch,
+        type=_constant,
         metavar="NAME=VALUE",
-        help="a switch, such as keep_prob=1 or is_training=false; may be repeated",
+        help="a constant input, such as keep_prob=1 or is_training=false; may be repeated",
     )
     add("--limit", type=_at_least(1), metavar="N", help="take only the first N samples")
     add("--batch-size", type=_at_least(1), metavar="N", help="samples in one run (default: 64)")
@@ -51,14 +46,11 @@ def add_parser(commands: Commands) -> None:
     add(
         "--trust",
         action="store_true",
-        help="allow a model that runs code, writes files or connects",
+        help="allow a model that runs code, writes files or uses the network",
     )
-    parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from persistor.jobs.embed import EmbedOptions, embed
-    from persistor.reports.embedding import embedded_text, plain_warnings
 
     if arguments.data is None:
         for name in (name for name in _NEED_DATA if getattr(arguments, name)):
@@ -99,7 +91,7 @@ def _at_least(least: int) -> Callable[[str], int]:
     return whole_number
 
 
-def _switch(text: str) -> tuple[str, object]:
+def _constant(text: str) -> tuple[str, object]:
     from persistor.manifest.document import parse_document
     from persistor.manifest.values import plain_value
 

@@ -1,7 +1,51 @@
 """Collects a tensor over a data set, and writes it for TensorBoard's projector."""
 
-from persistor.embeddings.checkpoint import save_as_embedding
-from persistor.embeddings.collecting import get_tensor_output
-from persistor.embeddings.saving import save_embedding
+import contextlib
+from collections.abc import Mapping
+
+import numpy as np
+
+from persistor.embeddings.saving import save_as_embedding, save_embedding
+from persistor.errors import InputError
+from persistor.models.protocol import open_options
 
 __all__ = ["get_tensor_output", "save_as_embedding", "save_embedding"]
+
+BATCH_SIZE = 64
+
+
+def get_tensor_output(
+    model: object,
+    data: object,
+    tensor_name: str,
+    *,
+    limit: int | None = None,
+    batch_size: int = BATCH_SIZE,
+    feed: Mapping[str, object] | None = None,
+    preprocess: str | Mapping[str, object] | None = None,
+    progress: bool = True,
+    signature: str | None = None,
+    custom_objects: Mapping[str, object] | None = None,
+    trust: bool = False,
+) -> np.ndarray:
+    """Returns a tensor's or layer's values in inference mode, with one flat row for each sample.
+
+    `model` is a path or a live model. `data` is an array, a mapping or tuple of arrays, an iterable
+    of batches, a tf.data.Dataset, an input_fn, or a folder of images for `preprocess`. `feed` holds
+    the inputs that are the same for every batch, such as `keep_prob`. `limit` caps the samples.
+    """
+    if not isinstance(tensor_name, str):
+        raise InputError(f"tensor_name is a {type(tensor_name).__name__}. Give the name as text.")
+    for name, number in (("limit", 1 if limit is None else limit), ("batch_size", batch_size)):
+        if not isinstance(number, int | np.integer) or number < 1:
+            raise InputError(f"{name} is {number!r}. Give a whole number, from 1.")
+    # These load TensorFlow, which saving an embedding does not need.
+    from persistor.embeddings.binding import fixed_inputs
+    from persistor.embeddings.collecting import CollectionSpec, collect_rows, open_stream
+    from persistor.models.opening import open_model
+
+    options = open_options(signature=signature, custom_objects=custom_objects, trust=trust)
+    with contextlib.closing(open_model(model, options)) as opened:
+        output, constants = opened.find_output(tensor_name), fixed_inputs(opened, feed or {})
+        job = CollectionSpec(opened, output, constants, batch_size, limit, preprocess)
+        return collect_rows(job, open_stream(data, job), progress)

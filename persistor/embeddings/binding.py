@@ -1,4 +1,8 @@
-"""Works out which part of a user's batch feeds which input of a model."""
+"""Works out which part of a user's batch feeds which input of a model.
+
+A batch may be an array, a mapping, or nested tuples of those. A constant is a scalar input with the
+same value for every batch, such as `keep_prob`. Its value is never guessed.
+"""
 
 import contextlib
 import itertools
@@ -15,22 +19,24 @@ from persistor.models.graph import GraphModel
 from persistor.models.protocol import Model
 from persistor.tensors import TensorSpec, join_name, shape_text, split_name
 
-Place = tuple[Hashable, ...]
+BatchPath = tuple[Hashable, ...]
 """The keys and positions that lead from a batch to one of its arrays."""
 
 
-class Values(Protocol):
+class InputValues(Protocol):
     """One input's part of a batch: an array, a tensor, a list or a data set on disk."""
 
-    def __getitem__(self, key: object, /) -> "Values": ...
+    def __getitem__(self, key: object, /) -> "InputValues": ...
 
 
 @dataclass(frozen=True)
-class Binding:
-    places: Mapping[TensorSpec, Place]
+class InputBinding:
+    """Where each input's array is in a batch, and the values of the constants."""
+
+    places: Mapping[TensorSpec, BatchPath]
     constants: Mapping[str, np.ndarray]
 
-    def pick(self, batch: object) -> dict[TensorSpec, Values]:
+    def pick(self, batch: object) -> dict[TensorSpec, InputValues]:
         return {spec: _at(batch, place) for spec, place in self.places.items()}
 
 
@@ -39,12 +45,12 @@ def fixed_inputs(model: Model, feed: Mapping[str, object]) -> dict[str, np.ndarr
     return {spec.name: fit(feed[name], spec) for name, spec in specs.items()}
 
 
-def data_inputs(model: Model, output: str, fed: Sequence[str]) -> list[TensorSpec]:
-    """The inputs that the data set must supply. Raises where a switch has no value."""
+def _data_inputs(model: Model, output: str, fed: Sequence[str]) -> list[TensorSpec]:
+    """Returns the inputs that the data set must supply. Raises if a constant has no value."""
     needed = [spec for spec in model.open_inputs([output], fed) if not spec.has_default]
-    if switches := [spec for spec in needed if spec.shape == ()]:
-        raise _unfed(output, switches)
-    # An input with a default is the data's where there is no other.
+    if scalars := [spec for spec in needed if spec.shape == ()]:
+        raise _missing_constant_error(output, scalars)
+    # An input that has a default gets the data only if there is no other input.
     needed = needed or [spec for spec in model.open_inputs([output], fed) if spec.shape != ()]
     if not needed:
         raise ModelError(
@@ -55,9 +61,9 @@ def data_inputs(model: Model, output: str, fed: Sequence[str]) -> list[TensorSpe
 
 
 def only_input(model: Model, output: str, fed: Sequence[str]) -> TensorSpec:
-    needed = data_inputs(model, output, fed)
+    needed = _data_inputs(model, output, fed)
     if len(needed) > 1:
-        # Old scripts declare a switch without a shape.
+        # Old scripts declare a constant without a shape.
         unshaped = [spec for spec in needed if spec.shape is None]
         hint = _how_to_feed(unshaped[-1]) if unshaped else ""
         raise InputError(
@@ -67,23 +73,27 @@ def only_input(model: Model, output: str, fed: Sequence[str]) -> TensorSpec:
     return needed[0]
 
 
-def bind(model: Model, output: str, batch: object, constants: Mapping[str, np.ndarray]) -> Binding:
-    """Binds by the first batch: an array, a mapping, a tuple of inputs, or (features, labels)."""
-    place: Place = ()
+def bind(
+    model: Model, output: str, batch: object, constants: Mapping[str, np.ndarray]
+) -> InputBinding:
+    """Finds each input's array in the first batch. Later batches must have the same structure."""
+    place: BatchPath = ()
     while _is_tuple(part := _at(batch, place)):
         if _is_list_of_samples(model, output, part, list(constants)):
             break
         if by_position := _by_position(model, output, part, list(constants)):
-            return Binding({spec: (*place, at) for spec, at in by_position.items()}, constants)
+            return InputBinding({spec: (*place, at) for spec, at in by_position.items()}, constants)
         place = (*place, 0)
     if not isinstance(part, Mapping):
-        return Binding({only_input(model, output, list(constants)): place}, constants)
-    keys, switches = _by_key(model, output, part, list(constants))
-    return Binding({spec: (*place, key) for spec, key in keys.items()}, {**switches, **constants})
+        return InputBinding({only_input(model, output, list(constants)): place}, constants)
+    keys, scalars = _by_key(model, output, part, list(constants))
+    return InputBinding(
+        {spec: (*place, key) for spec, key in keys.items()}, {**scalars, **constants}
+    )
 
 
 def is_list_of_inputs(model: Model, arrays: Sequence[object], fed: Sequence[str]) -> bool:
-    """Whether a list holds an array for each of several inputs, as Keras takes it, or batches."""
+    """Whether a list holds one array for each of several inputs, as in Keras, and not batches."""
     specs = _all_inputs(model, fed)
     if len(specs) < 2 or len(specs) != len(arrays) or not hasattr(arrays[0], "shape"):
         return False
@@ -92,21 +102,21 @@ def is_list_of_inputs(model: Model, arrays: Sequence[object], fed: Sequence[str]
 
 
 def batch_shape(shape: Sequence[int], spec: TensorSpec) -> tuple[int, ...] | None:
-    """A batch's shape as the input takes it, with a channel added to grey images if need be."""
+    """Returns the shape in which the input takes this batch, or None. It may add a channel."""
     shape = tuple(shape)
     if spec.shape is None:
         return shape or None
-    return next((s for s in (shape, (*shape, 1)) if shape and suits(s[1:], spec)), None)
+    return next((s for s in (shape, (*shape, 1)) if shape and fits_sample(s[1:], spec)), None)
 
 
-def suits(sample_shape: Sequence[int], spec: TensorSpec) -> bool:
+def fits_sample(sample_shape: Sequence[int], spec: TensorSpec) -> bool:
     if not spec.shape or len(spec.shape) != len(sample_shape) + 1:
         return False
     return all(size in (None, n) for size, n in zip(spec.shape[1:], sample_shape, strict=True))
 
 
 def shape_of(values: object) -> tuple[int, ...]:
-    """The shape, found without reading an array that lies on disk."""
+    """Returns the shape, without loading an array that is stored on disk."""
     try:
         return tuple(values.shape if hasattr(values, "shape") else np.asarray(values).shape)
     except ValueError as error:
@@ -129,12 +139,12 @@ def _is_list_of_samples(model: Model, output: str, parts: Sequence[object], fed:
         return False
     if not hasattr(parts[0], "shape") or is_list_of_inputs(model, parts, fed):
         return False
-    spec = data_inputs(model, output, fed)[0]
+    spec = _data_inputs(model, output, fed)[0]
     return spec.shape is None or batch_shape(shape_of(parts[0]), spec) is None
 
 
-def _at(batch: object, place: Place) -> Values:
-    part = cast(Values, batch)
+def _at(batch: object, place: BatchPath) -> InputValues:
+    part = cast(InputValues, batch)
     try:
         for step in place:
             part = part[step]
@@ -147,7 +157,7 @@ def _could_feed(values: object, spec: TensorSpec) -> bool:
     if isinstance(values, Mapping) or _is_tuple(values):
         return False
     shape = shape_of(values)
-    return batch_shape(shape, spec) is not None or suits(shape, spec)
+    return batch_shape(shape, spec) is not None or fits_sample(shape, spec)
 
 
 def _all_inputs(model: Model, fed: Sequence[str]) -> list[TensorSpec]:
@@ -161,19 +171,19 @@ def _all_inputs(model: Model, fed: Sequence[str]) -> list[TensorSpec]:
 def _by_position(
     model: Model, output: str, parts: Sequence[object], fed: list[str]
 ) -> dict[TensorSpec, int] | None:
-    """Where the tuple has an array for each input: of the whole model, or else of the tensor."""
+    """Returns each input's position, if the tuple has one array for each input."""
     if any(isinstance(part, Mapping) for part in parts):
         return None
-    needed = data_inputs(model, output, fed)
+    needed = _data_inputs(model, output, fed)
     for specs in (_all_inputs(model, fed), needed):
         is_whole = len(specs) == len(parts) and set(needed) <= set(specs)
         if is_whole and all(map(_could_feed, parts, specs)):
-            _warn_of_a_guessed_order(model, specs, parts)
+            _warn_if_order_is_ambiguous(model, specs, parts)
             return {spec: specs.index(spec) for spec in needed}
     return None
 
 
-def _warn_of_a_guessed_order(
+def _warn_if_order_is_ambiguous(
     model: Model, specs: Sequence[TensorSpec], parts: Sequence[object]
 ) -> None:
     """Only a Keras model gives its inputs an order. A SavedModel's are sorted by name."""
@@ -182,7 +192,7 @@ def _warn_of_a_guessed_order(
     if can_swap and isinstance(model, GraphModel):
         warnings.warn(
             f"the arrays are fed to {listed(spec.name for spec in specs)}, in that order, and "
-            "would fit in another. Give them by name, as a mapping, to be sure.",
+            "would also fit in another order. Give them by name, as a mapping, to be sure.",
             stacklevel=2,
         )
 
@@ -190,24 +200,24 @@ def _warn_of_a_guessed_order(
 def _by_key(
     model: Model, output: str, arrays: Mapping[Hashable, object], fed: list[str]
 ) -> tuple[dict[TensorSpec, Hashable], dict[str, np.ndarray]]:
-    """The key for each input, and the values of the switches that the mapping sets."""
+    """Returns the key for each input, and the values of the constants that the mapping sets."""
     named = _named_inputs(model, output, arrays, fed)
-    switches = {
+    scalars = {
         spec.name: fit(arrays[key], spec)
         for spec, key in named.items()
-        if _is_switch(arrays[key], spec)
+        if _is_constant(arrays[key], spec)
     }
-    keys = {spec: key for spec, key in named.items() if spec.name not in switches}
-    fed = [*fed, *switches]
+    keys = {spec: key for spec, key in named.items() if spec.name not in scalars}
+    fed = [*fed, *scalars]
     if keys:
         missing = model.open_inputs([output], [*fed, *(spec.name for spec in keys)])
         missing = [spec for spec in missing if not spec.has_default]
     else:
-        missing = data_inputs(model, output, fed)
+        missing = _data_inputs(model, output, fed)
     spare = {key: values for key, values in arrays.items() if key not in named.values()}
     for spec in missing:
         if spec.shape == ():
-            raise _unfed(output, [spec])
+            raise _missing_constant_error(output, [spec])
         fitting = [key for key, values in spare.items() if _could_feed(values, spec)]
         is_plain = len(missing) == 1 and len(fitting) == 1 and (not keys or spec.shape is not None)
         key = fitting[0] if is_plain else _pipeline_key(model, spec, arrays)
@@ -220,17 +230,17 @@ def _by_key(
         if is_plain and keys:  # The other keys are names, so this one may be the labels.
             warnings.warn(f"the data has no '{spec.name}', so '{key}' is fed to it.", stacklevel=2)
         keys[spec] = key
-    return keys, switches
+    return keys, scalars
 
 
-def _is_switch(values: object, spec: TensorSpec) -> bool:
+def _is_constant(values: object, spec: TensorSpec) -> bool:
     return not spec.shape and shape_of(values) == ()
 
 
 def _named_inputs(
     model: Model, output: str, arrays: Mapping[Hashable, object], fed: list[str]
 ) -> dict[TensorSpec, Hashable]:
-    """The keys that name an input, or an inner tensor that takes the place of one left out."""
+    """Returns the keys that name an input, or an inner tensor that replaces a missing input."""
     found = {}
     for key in arrays:
         with contextlib.suppress(ModelError):
@@ -262,14 +272,14 @@ def _pipeline_key(
     return None
 
 
-def _unfed(output: str, switches: Sequence[TensorSpec]) -> InputError:
-    names = listed(spec.name for spec in switches)
-    return InputError(f"'{output}' needs a value for {names}.{_how_to_feed(switches[0])}")
+def _missing_constant_error(output: str, scalars: Sequence[TensorSpec]) -> InputError:
+    names = listed(spec.name for spec in scalars)
+    return InputError(f"'{output}' needs a value for {names}.{_how_to_feed(scalars[0])}")
 
 
-def _how_to_feed(switch: TensorSpec) -> str:
-    value = False if switch.dtype == np.bool_ else 1.0
+def _how_to_feed(scalar: TensorSpec) -> str:
+    value = False if scalar.dtype == np.bool_ else 1.0
     return (
-        f' Set a switch as in feed={{"{switch.name}": {value}}}, '
-        f"or on the command line --feed {switch.name}={str(value).lower()}."
+        f' Set it as in feed={{"{scalar.name}": {value}}}, '
+        f"or on the command line --feed {scalar.name}={str(value).lower()}."
     )

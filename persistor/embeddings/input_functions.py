@@ -1,4 +1,4 @@
-"""The batches behind a tf.data.Dataset or an input_fn."""
+"""Gets the batches from a tf.data.Dataset, or from an Estimator-style input_fn."""
 
 import contextlib
 import inspect
@@ -15,7 +15,7 @@ _ESTIMATOR_ARGUMENTS = {"mode": "eval", "config": None, "input_context": None}
 
 
 def call_input_fn(input_fn: Callable[..., object], batch_size: int) -> object:
-    """The data that the function gives, in whichever form."""
+    """Calls the function, in a TensorFlow 1 graph if it needs one, and returns its data."""
     offered = {
         **_ESTIMATOR_ARGUMENTS,
         "params": {"batch_size": batch_size},
@@ -28,7 +28,7 @@ def call_input_fn(input_fn: Callable[..., object], batch_size: int) -> object:
     try:
         inspect.signature(input_fn).bind(**arguments)
     except TypeError as error:
-        raise InputError(f"the input_fn is {error}. Wrap it in a lambda that gives it.") from error
+        raise InputError(f"the input_fn is {error}. Wrap it in a lambda that passes it.") from error
 
     def build() -> object:
         return input_fn(**arguments)
@@ -45,7 +45,7 @@ def call_input_fn(input_fn: Callable[..., object], batch_size: int) -> object:
     tensors = [] if isinstance(data, list) else list(filter(tf.is_tensor, tf.nest.flatten(data)))
     if not tensors:
         return data
-    # The very same tensors on a second call were made beforehand, and so are all the data.
+    # If a second call returns the same tensors, they were made in advance and are all the data.
     again = filter(tf.is_tensor, tf.nest.flatten(build()))
     return data if all(map(operator.is_, tensors, again)) else _run_as_graph(build)
 

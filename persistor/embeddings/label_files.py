@@ -1,6 +1,13 @@
-"""Pairs the rows of a labels file with the points: by file name where it can, else in order."""
+"""Reads a CSV or TSV file of labels, and pairs its rows with the samples.
+
+Rows are paired by file name if a column names the images, and otherwise by order. The delimiter,
+a title, the header and a row of units are detected. The number of samples is known, so a reading
+of the file is accepted only if it gives exactly one row for each sample.
+"""
 
 import contextlib
+import csv
+import io
 import itertools
 import re
 import unicodedata
@@ -9,27 +16,51 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from persistor.embeddings.header_rows import HEADING, NUMBER, choose_header, without_units
-from persistor.embeddings.metadata import Table
-from persistor.embeddings.spreadsheets import Row, plain_rows, read_rows, read_text
+from persistor.embeddings.logdir import LabelTable
 from persistor.errors import InputError, listed
-from persistor.files import shown
+from persistor.files import decode_text, refuse_placeholder_file, shown
+
+_HEADING = re.compile(
+    r"(.*[ _-])?(label|class|classe|category|target|name|file|filename|image|id|index)s?",
+    re.IGNORECASE,
+)
+_NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?")
+
+_SYMBOL = r"(?:[kmcdnµμug]?(?:m|g|s|l|hz|v|w|pa|b|mol)|h|min|in|ft|lbs?|oz|px|°[cf]?)[23²³]?"
+_UNIT = re.compile(
+    rf"\(.+\)|\[.+\]|[%‰$€£¥]|eur|usd|gbp|(?:in )?{_SYMBOL}(?:/{_SYMBOL})*"
+    r"|(?:unit|year|day|hour|second|pixel|gram)s?|text|str(?:ing)?|number|(?:int|float)\d*",
+    re.IGNORECASE,
+)
+_NO_UNIT = re.compile(r"[-–—]*|n/?a|none", re.IGNORECASE)
+_ROWS_TO_SEARCH = 10
+
+Row = list[str]
+
+_MAX_BYTES = 256 * 2**20
+_DELIMITERS = "\t;,|"
+_NO_DELIMITER = "\x1f"
+_WORKBOOK_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+_ROWS_TO_SNIFF = 200
+# NUL and Ctrl-Z on a line of their own would count as a label, and shift the others.
+_NOT_TEXT = re.compile("[\0\x1a]")
+_DECIMAL_COMMA = re.compile(r"([-+]?\d+(,\d+)?)?")
 
 
 def read_labels(
     path: Path, count: int, *, has_header: bool | None = None, files: Sequence[str] = ()
-) -> Table:
-    """The labels of `count` points. `files` are the points' relative paths, if they have any."""
-    rows = _rectangular(read_rows(path, read_text(path)))
+) -> LabelTable:
+    """Returns the labels of `count` samples. `files` are their relative paths, if any."""
+    rows = _rectangular(_read_rows(path, _label_text(path)))
     if has_header is not False:
-        rows = without_units(path, rows)
+        rows = _without_units(path, rows)
     by_name = _by_file_name(path, rows, files) if files else None
     if by_name:
         return by_name
     table = _in_order(path, rows, count, has_header)
     if has_header is None and not any(table.header) and _first_row_stands_out(table.rows):
         warnings.warn(
-            f"{shown(path)}: '{listed(table.rows[0], 3):.60}' is taken for a label. If it is a "
+            f"{shown(path)}: '{listed(table.rows[0], 3):.60}' was read as a label. If it is a "
             "header, a row is missing; if not, pass --no-header.",
             stacklevel=2,
         )
@@ -44,17 +75,17 @@ def read_labels(
     return table
 
 
-def read_metadata(path: Path, count: int) -> Table:
-    """A file meant for the projector. Where that would misread it, it is read as labels are."""
-    text = read_text(path)
-    rows = plain_rows(text)
+def read_metadata(path: Path, count: int) -> LabelTable:
+    """Reads a projector's metadata.tsv, and corrects a header or blank lines that do not fit."""
+    text = _label_text(path)
+    rows = _plain_rows(text)
     has_columns = len(rows[0]) > 1
     is_plain = path.suffix.lower() != ".csv"
     if is_plain and _label_count(rows, has_columns) == count and any(rows[-1]):
         table = _table(_rectangular(rows), has_header=has_columns)
         if has_columns or len(table.header) == 1:
             return table
-    parsed = read_rows(path, text)
+    parsed = _read_rows(path, text)
     for cells in [rows, parsed] if is_plain else [parsed]:
         with contextlib.suppress(InputError):
             return _in_order(path, _rectangular(cells), count, None)
@@ -65,33 +96,33 @@ def read_metadata(path: Path, count: int) -> Table:
 
 
 def _first_row_stands_out(rows: Sequence[Sequence[str]]) -> bool:
-    """Whether its cells occur once, above a column whose labels repeat."""
+    """Whether the first row may be a header: its cells are unique, while later labels repeat."""
     columns = (list(filter(None, column)) for column in zip(*rows[1:], strict=True))
     has_repeats = any(len(set(column)) < len(column) for column in columns)
     return has_repeats and all(rows[0]) and _starts_with_header(rows) is None
 
 
 def _by_number(file: str) -> tuple[list[str], str]:
-    """A key by which 2.png comes before 10.png."""
+    """Returns a sort key by which 2.png comes before 10.png."""
     *folders, name = re.sub(r"\d+", lambda digits: digits[0].zfill(20), file).split("/")
     return folders, name
 
 
 def _rectangular(rows: list[Row]) -> list[Row]:
-    """Rows of one width, without the columns that are empty throughout."""
+    """Pads the rows to one width, and drops the columns that are completely empty."""
     used = sorted({column for row in rows for column, cell in enumerate(row) if cell}) or [0]
     return [[row[column] if column < len(row) else "" for column in used] for row in rows]
 
 
-def _table(rows: Sequence[Row], has_header: bool) -> Table:
-    return Table(rows[0], rows[1:]) if has_header else Table([""] * len(rows[0]), rows)
+def _table(rows: Sequence[Row], has_header: bool) -> LabelTable:
+    return LabelTable(rows[0], rows[1:]) if has_header else LabelTable([""] * len(rows[0]), rows)
 
 
 def _label_count(rows: Sequence[Row], has_header: bool) -> int:
     return len(rows) - 1 if has_header else len(rows)
 
 
-def _in_order(path: Path, rows: list[Row], count: int, has_header: bool | None) -> Table:
+def _in_order(path: Path, rows: list[Row], count: int, has_header: bool | None) -> LabelTable:
     readings = list(_readings(rows))
     for reading in readings:
         evident = _starts_with_header(reading) if has_header is None else has_header
@@ -101,16 +132,16 @@ def _in_order(path: Path, rows: list[Row], count: int, has_header: bool | None) 
     fitting = [reading for reading in undecided if len(reading) - count in (0, 1)]
     if len({str(reading[-count:]) for reading in fitting if any(reading[-1])}) > 1:
         raise InputError(
-            f"{shown(path)}: either its first row is a header, or its empty row is no label. "
+            f"{shown(path)}: either its first row is a header, or its empty row is not a label. "
             "Remove the empty row, or say which with --header or --no-header."
         )
     if fitting:
         return _table(fitting[0], len(fitting[0]) > count)
-    raise _count_fault(path, readings[0] if readings else [], count, has_header)
+    raise _count_error(path, readings[0] if readings else [], count, has_header)
 
 
 def _readings(rows: list[Row]) -> Iterator[list[Row]]:
-    """What the table may be, likeliest first: an empty row may be a label, or only a gap."""
+    """Yields possible readings, the likeliest first. An empty row may be a label or a gap."""
     filled = [number for number, row in enumerate(rows) if any(row)]
     if not filled:
         return
@@ -126,17 +157,17 @@ def _readings(rows: list[Row]) -> Iterator[list[Row]]:
 
 
 def _starts_with_header(rows: Sequence[Sequence[str]]) -> bool | None:
-    """None where the text does not tell."""
+    """Whether the first row is a header, or None if the text does not show it."""
     columns = [(column[0], [c for c in column[1:] if c]) for column in zip(*rows, strict=True)]
     for top, below in columns:
-        tops_numbers = below and all(map(NUMBER.fullmatch, below)) and not NUMBER.fullmatch(top)
-        if top and top not in below and (tops_numbers or HEADING.fullmatch(top)):
+        tops_numbers = below and all(map(_NUMBER.fullmatch, below)) and not _NUMBER.fullmatch(top)
+        if top and top not in below and (tops_numbers or _HEADING.fullmatch(top)):
             return True
     recurs = any(top in below for top, below in columns)
-    return False if recurs or all(NUMBER.fullmatch(top) for top, _ in columns) else None
+    return False if recurs or all(_NUMBER.fullmatch(top) for top, _ in columns) else None
 
 
-def _count_fault(path: Path, rows: list[Row], count: int, has_header: bool | None) -> InputError:
+def _count_error(path: Path, rows: list[Row], count: int, has_header: bool | None) -> InputError:
     evident = bool(rows and (_starts_with_header(rows) if has_header is None else has_header))
     labels = _label_count(rows, evident)
     found = f"{labels:,} rows of labels{' below its header' if evident else ''}"
@@ -152,8 +183,8 @@ def _count_fault(path: Path, rows: list[Row], count: int, has_header: bool | Non
     return InputError(f"{shown(path)} has {found}, and there are {count:,} samples. {remedy}")
 
 
-def _by_file_name(path: Path, rows: list[Row], files: Sequence[str]) -> Table | None:
-    """The rows in the order of `files`, if a column names those."""
+def _by_file_name(path: Path, rows: list[Row], files: Sequence[str]) -> LabelTable | None:
+    """Returns the rows in the order of `files`, or None if no column names those files."""
     rows = [row for row in rows if any(row)]
     finder = _FileFinder(files)
     columns = [[finder.find(cell) for cell in column] for column in zip(*rows, strict=True)]
@@ -166,13 +197,13 @@ def _by_file_name(path: Path, rows: list[Row], files: Sequence[str]) -> Table | 
         return None
     found = max(columns, key=lambda column: len(set(column)))
     times = Counter(found)
-    for fault, names in (
+    for problem, names in (
         ("no row", [file for index, file in enumerate(files) if not times[index]]),
         ("several rows", [file for index, file in enumerate(files) if times[index] > 1]),
     ):
         if names:
             raise InputError(
-                f"{shown(path)} has {fault} for {listed(names, 3)}. Give one for each image, "
+                f"{shown(path)} has {problem} for {listed(names, 3)}. Give one for each image, "
                 "with its subfolder where several share a name."
             )
     first = next(number for number, index in enumerate(found) if index is not None)
@@ -180,8 +211,8 @@ def _by_file_name(path: Path, rows: list[Row], files: Sequence[str]) -> Table | 
     if unused := times[None] - len(above):
         warnings.warn(f"{shown(path)}: {unused:,} row(s) name none of the images.", stacklevel=2)
     row_of = dict(zip(found, rows, strict=True))
-    header = choose_header(path, above) if above else [""] * len(rows[0])
-    return Table(header, [row_of[index] for index in range(len(files))])
+    header = _choose_header(path, above) if above else [""] * len(rows[0])
+    return LabelTable(header, [row_of[index] for index in range(len(files))])
 
 
 class _FileFinder:
@@ -193,8 +224,8 @@ class _FileFinder:
         self._exact = {file: index for index, file in enumerate(files)}
         self._loose: dict[str, int | None] = {}
         for index, file in enumerate(files):
-            for spelling in (file, file.rpartition(".")[0]):
-                for tail in _tails(spelling):
+            for name in (file, file.rpartition(".")[0]):
+                for tail in _tails(name):
                     self._loose[tail] = None if tail in self._loose else index
 
     def find(self, cell: str) -> int | None:
@@ -206,10 +237,10 @@ class _FileFinder:
         return cell.casefold().endswith(self._endings)
 
     def is_name_column(self, cells: Sequence[str], found: Sequence[int | None]) -> bool:
-        """Bare stems may be labels that happen to match: these repeat, or are mere numbers."""
+        """Whether a column names the files. Labels can match stems by chance, but they repeat."""
         matched = {cell: i for cell, i in zip(cells, found, strict=True) if i is not None}
         is_distinct = len(set(matched.values())) == len(found) - found.count(None)
-        least = self._count if all(map(NUMBER.fullmatch, matched)) else self._count // 2 + 1
+        least = self._count if all(map(_NUMBER.fullmatch, matched)) else self._count // 2 + 1
         has_endings = 2 * sum(map(self.has_image_ending, cells)) > len(cells)
         return has_endings or (is_distinct and len(matched) >= least)
 
@@ -217,3 +248,131 @@ class _FileFinder:
 def _tails(path: str) -> list[str]:
     parts = unicodedata.normalize("NFC", path).casefold().replace("\\", "/").split("/")
     return ["/".join(parts[start:]) for start in range(len(parts))]
+
+
+def _without_units(path: Path, rows: list[Row]) -> list[Row]:
+    """Removes a row that gives the units of the headings above it, if there is one."""
+    for number in range(1, min(len(rows), _ROWS_TO_SEARCH)):
+        if _gives_units(rows[number - 1], rows[number], rows[number + 1 :]):
+            warnings.warn(
+                f"{shown(path)}: row {number + 1}, '{_quoted(rows[number])}', was read as units "
+                "and skipped. If it is a label, remove the header and pass --no-header.",
+                stacklevel=3,
+            )
+            return rows[:number] + rows[number + 1 :]
+    return rows
+
+
+def _choose_header(path: Path, above: Sequence[Row]) -> Row:
+    """Returns the likeliest header among the rows above the labels, and warns if unsure."""
+
+    def likelihood(row: Row) -> tuple[bool, bool, int]:
+        names = [cell for cell in row if not (_UNIT.fullmatch(cell) or _NO_UNIT.fullmatch(cell))]
+        return not _may_be_title(row), any(map(_HEADING.fullmatch, row)), len(names)
+
+    header = max(reversed(above), key=likelihood)
+    place = above.index(header)
+    doubtful = [*(row for row in above[:place] if not _may_be_title(row)), *above[place + 1 :]]
+    if doubtful:
+        warnings.warn(
+            f"{shown(path)}: '{_quoted(header)}' was read as the header, and "
+            f"'{_quoted(doubtful[0])}' was skipped. Keep one row of headings above the labels.",
+            stacklevel=4,
+        )
+    return header
+
+
+def _gives_units(header: Row, row: Row, below: Sequence[Row]) -> bool:
+    """Whether `row` holds only units, and at least one is above a column of numbers."""
+    columns = [column for column, cell in enumerate(row) if not _NO_UNIT.fullmatch(cell)]
+    if not all(header[column] and _UNIT.fullmatch(row[column]) for column in columns):
+        return False
+    return not any(map(_NUMBER.fullmatch, header)) and any(
+        _are_numbers([later[column] for later in below if later[column]]) for column in columns
+    )
+
+
+def _are_numbers(cells: Sequence[str]) -> bool:
+    return bool(cells) and all(map(_NUMBER.fullmatch, cells))
+
+
+def _may_be_title(row: Row) -> bool:
+    return not any(row[1:])
+
+
+def _quoted(row: Row) -> str:
+    return f"{listed([cell for cell in row if cell], 3):.60}"
+
+
+def _label_text(path: Path) -> str:
+    """Returns the file's text, with a line feed at the end of each line."""
+    refuse_placeholder_file(path, InputError)
+    if path.stat().st_size > _MAX_BYTES:
+        raise InputError(f"{shown(path)} is over {_MAX_BYTES >> 20} MiB. Leave out some columns.")
+    data = path.read_bytes()
+    if data.startswith(_WORKBOOK_STARTS):
+        raise InputError(f"{shown(path)} is a workbook or an archive. Save the sheet as CSV.")
+    text = re.sub(r"\r*\n|\r", "\n", decode_text(data))
+    if control := _NOT_TEXT.search(text):
+        line = text.count("\n", 0, control.start()) + 1
+        raise InputError(
+            f"{shown(path)}:{line}: the control character {ord(control[0]):#04x} is not text. "
+            "Remove it, or save the labels again as CSV in UTF-8."
+        )
+    return text
+
+
+def _read_rows(path: Path, text: str) -> list[Row]:
+    """Parses the text as CSV, and strips each cell. An empty line gives a row without cells."""
+    if declared := re.match(r'"?sep=(.)"?[\t;,]*\n', text, re.IGNORECASE):
+        delimiter, text = declared[1], text[declared.end() :]
+    else:
+        delimiter = _sniff(text, is_tsv=path.suffix.lower() == ".tsv")
+    rows = []
+    try:
+        for row in _split(text, delimiter):
+            rows.append([cell.strip() for cell in row])
+    except csv.Error as error:
+        if delimiter in ("\t", _NO_DELIMITER):  # Scripts write these without quoting.
+            return _plain_rows(text)
+        raise InputError(
+            f"{shown(path)}: row {len(rows) + 1} is not valid CSV ({error}). Check its quotes."
+        ) from error
+    return rows
+
+
+def _plain_rows(text: str) -> list[Row]:
+    """Splits the text as the projector does: at tabs and line ends, without quoting."""
+    return [line.split("\t") if line else [] for line in text.removesuffix("\n").split("\n")]
+
+
+def _split(text: str, delimiter: str) -> Iterator[Row]:
+    # Strict parsing finds a quote that never closes, but rejects spaces after a closing one.
+    text = re.sub(rf'" +(?={re.escape(delimiter)}|$)', '"', text, flags=re.MULTILINE)
+    return csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+
+
+def _sniff(text: str, is_tsv: bool) -> str:
+    """Returns the delimiter that splits the most rows into several columns."""
+    # In a .tsv file without tabs, `Paris, France` is one label, but `city,country` is two.
+    if is_tsv and ("\t" in text or re.match(r".*[,;] ", text)):
+        return "\t"
+    # Below a single heading, `1,5` is a number with a decimal comma.
+    heading, *below = text.split("\n", _ROWS_TO_SNIFF)[:_ROWS_TO_SNIFF]
+    if re.fullmatch(r"[^\d\t;,|]+", heading) and all(map(_DECIMAL_COMMA.fullmatch, below)):
+        return _NO_DELIMITER
+    shares = {delimiter: _share_in_columns(text, delimiter) for delimiter in _DELIMITERS}
+    best = max(shares, key=shares.__getitem__)
+    return best if shares[best] >= (1 if is_tsv else 0.5) else _NO_DELIMITER
+
+
+def _share_in_columns(text: str, delimiter: str) -> float:
+    widths: Counter[int] = Counter()
+    try:
+        for row in _split(text, delimiter):
+            widths.update([len(row)] if row else [])
+            if widths.total() == _ROWS_TO_SNIFF:
+                break
+    except csv.Error:
+        widths[1] += 1
+    return sum(rows for width, rows in widths.items() if width > 1) / max(widths.total(), 1)

@@ -1,41 +1,89 @@
-"""Puts an embedding into a log directory, whole or not at all.
+"""Writes an embedding into a log directory, in the formats that the projector reads.
 
-Its files go into a folder named after their content. Replacing projector_config.pbtxt is then the
-one step that switches from the old embedding to the new.
+The write is atomic. The files go into a new folder that is named by their hash, and replacing
+projector_config.pbtxt then scalars from the old embedding to the new one.
 """
 
 import contextlib
+import functools
 import hashlib
 import os
 import re
 import shutil
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 
 from persistor.atomic import locked
-from persistor.embeddings.config import fresh_entry, listed_files, read_config, write_config
-from persistor.embeddings.metadata import Table, metadata_bytes
-from persistor.embeddings.sprite import Sprite
-from persistor.embeddings.vectors import tsv_chunks
+from persistor.embeddings.sprites import Sprite
 from persistor.errors import InputError, PersistorError
-from persistor.files import shown, write_new
+from persistor.files import read_text, shown, write_atomically, write_new
+from persistor.fixtures.codec import encode_numbers
+from persistor.tensors import as_array, dtype_name, is_float, shape_text
+
+if TYPE_CHECKING:
+    from tensorboard.plugins.projector.projector_config_pb2 import EmbeddingInfo, ProjectorConfig
 
 FILES_FOLDER = "projector"
 
 _VECTORS, _METADATA, _SPRITE = "tensors.tsv", "metadata.tsv", "sprite.png"
 _STAGING = ".partial"
-_MOST_POINTS_SHOWN = 100_000
+_MAX_POINTS_SHOWN = 100_000
+
+CONFIG_FILE = "projector_config.pbtxt"
+
+# This describes TensorBoard's config, so that writing one does not need TensorBoard.
+_SCHEMA = """
+name: "projector_config.proto" syntax: "proto3"
+message_type {
+  name: "Sprite"
+  field { name: "image_path" number: 1 type: TYPE_STRING }
+  field { name: "single_image_dim" number: 2 type: TYPE_UINT32 label: LABEL_REPEATED }
+}
+message_type {
+  name: "Embedding"
+  field { name: "tensor_name" number: 1 type: TYPE_STRING }
+  field { name: "metadata_path" number: 2 type: TYPE_STRING }
+  field { name: "bookmarks_path" number: 3 type: TYPE_STRING }
+  field { name: "tensor_shape" number: 4 type: TYPE_UINT32 label: LABEL_REPEATED }
+  field { name: "sprite" number: 5 type_name: "Sprite" }
+  field { name: "tensor_path" number: 6 type: TYPE_STRING }
+}
+message_type {
+  name: "ProjectorConfig"
+  field { name: "model_checkpoint_path" number: 1 type: TYPE_STRING }
+  field { name: "embeddings" number: 2 type_name: "Embedding" label: LABEL_REPEATED }
+  field { name: "model_checkpoint_dir" number: 3 type: TYPE_STRING }
+}
+"""
+
+_VALUES_PER_CHUNK = 1 << 18
+
+# The projector drops a blank line, and every later label would move up.
+_BLANK_ROW = "(empty)"
+
+_BREAKS = re.compile(r"\r\n|[\x00-\x1f\x85\u2028\u2029]")
+_NOTHING = re.compile(r"[\s\ufeff]*")
+
+
+@dataclass(frozen=True)
+class LabelTable:
+    """A row of labels for each point. A column without a name has an empty heading."""
+
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
 
 
 @dataclass(frozen=True)
 class Embedding:
     name: str
     vectors: np.ndarray
-    table: Table | None
+    table: LabelTable | None
     sprite: Sprite | None
 
 
@@ -47,21 +95,21 @@ def local_path(path: str | os.PathLike[str]) -> Path:
     return Path(path).expanduser()
 
 
-def refuse_unusable(logdir: Path) -> None:
+def check_logdir(logdir: Path) -> None:
     if logdir.exists() and not logdir.is_dir():
         raise InputError(f"{shown(logdir)} is a file. Name a folder for the log directory.")
-    read_config(logdir)
+    _read_config(logdir)
 
 
 @contextlib.contextmanager
 def writing_to(logdir: Path) -> Iterator[Path]:
-    """Keeps other writers out of a log directory, and gives an empty folder to stage files in."""
+    """Locks a log directory against other writers, and yields an empty folder for new files."""
     staging = logdir / FILES_FOLDER / _STAGING
     try:
-        refuse_unusable(logdir)
+        check_logdir(logdir)
         logdir.mkdir(parents=True, exist_ok=True)
         with locked(logdir, exclusive=True):
-            shutil.rmtree(staging, ignore_errors=True)  # What a killed process left.
+            shutil.rmtree(staging, ignore_errors=True)  # A killed process may have left it.
             staging.mkdir(parents=True)
             try:
                 yield staging
@@ -69,12 +117,12 @@ def writing_to(logdir: Path) -> Iterator[Path]:
                 shutil.rmtree(staging, ignore_errors=True)
     except OSError as error:
         raise PersistorError(
-            f"cannot write to {shown(logdir)}: {error.strerror or error}. What it held is intact."
+            f"cannot write to {shown(logdir)}: {error.strerror or error}. Its files are unchanged."
         ) from error
 
 
 def publish(embedding: Embedding, logdir: Path, staging: Path) -> None:
-    """Adds the embedding, or replaces the one of its name. To be called under `writing_to`."""
+    """Adds the embedding, or replaces the one with its name. Call this inside `writing_to`."""
     digests = {file: write_new(staging / file, chunks) for file, chunks in _contents(embedding)}
     content = hashlib.sha256(repr((embedding.name, digests)).encode()).hexdigest()
     stem = re.sub(r"[^a-z0-9_]+", "-", embedding.name.lower())[-80:].strip("-")
@@ -83,8 +131,8 @@ def publish(embedding: Embedding, logdir: Path, staging: Path) -> None:
     for file in digests:
         (staging / file).replace(logdir / folder / file)
 
-    config = read_config(logdir)
-    entry = fresh_entry(config, embedding.name)
+    config = _read_config(logdir)
+    entry = _fresh_entry(config, embedding.name)
     entry.tensor_path = f"{folder}/{_VECTORS}"
     entry.tensor_shape.extend(embedding.vectors.shape)
     if embedding.table is not None:
@@ -92,22 +140,22 @@ def publish(embedding: Embedding, logdir: Path, staging: Path) -> None:
     if embedding.sprite is not None:
         entry.sprite.image_path = f"{folder}/{_SPRITE}"
         entry.sprite.single_image_dim.extend(embedding.sprite.cell)
-    write_config(logdir, config)
+    _write_config(logdir, config)
 
-    _remove_replaced(logdir, stem, listed_files(config))
-    _warn_of_what_is_hidden(len(embedding.vectors), config.model_checkpoint_path)
+    _remove_replaced(logdir, stem, _listed_files(config))
+    _warn_if_not_shown(len(embedding.vectors), config.model_checkpoint_path)
 
 
 def _contents(embedding: Embedding) -> Iterator[tuple[str, Iterable[bytes]]]:
-    yield _VECTORS, tsv_chunks(embedding.vectors)
+    yield _VECTORS, _tsv_chunks(embedding.vectors)
     if embedding.table is not None:
-        yield _METADATA, [metadata_bytes(embedding.table)]
+        yield _METADATA, [_metadata_bytes(embedding.table)]
     if embedding.sprite is not None:
         yield _SPRITE, [embedding.sprite.png]
 
 
 def _remove_replaced(logdir: Path, stem: str, in_use: set[str]) -> None:
-    """Removes an embedding's earlier files, but none that another lists or that a user added."""
+    """Removes an embedding's earlier files, unless the config lists them or a user added them."""
     kept = {os.path.realpath(logdir / path) for path in in_use}
     for folder in (logdir / FILES_FOLDER).glob(f"{stem}-{'[0-9a-f]' * 12}"):
         with contextlib.suppress(OSError):
@@ -117,10 +165,10 @@ def _remove_replaced(logdir: Path, stem: str, in_use: set[str]) -> None:
             folder.rmdir()
 
 
-def _warn_of_what_is_hidden(count: int, checkpoint: str) -> None:
-    if count > _MOST_POINTS_SHOWN:
+def _warn_if_not_shown(count: int, checkpoint: str) -> None:
+    if count > _MAX_POINTS_SHOWN:
         warnings.warn(
-            f"the projector shows only the first {_MOST_POINTS_SHOWN:,} of these {count:,} points.",
+            f"the projector shows only the first {_MAX_POINTS_SHOWN:,} of these {count:,} points.",
             stacklevel=4,
         )
     if checkpoint and not any(Path(f"{checkpoint}{end}").exists() for end in ("", ".index")):
@@ -129,3 +177,118 @@ def _warn_of_what_is_hidden(count: int, checkpoint: str) -> None:
             "TensorBoard shows none of its embeddings. Remove `model_checkpoint_path` from it.",
             stacklevel=4,
         )
+
+
+def _read_config(logdir: Path) -> "ProjectorConfig":
+    """Returns the folder's ProjectorConfig, or an empty one."""
+    path, config = logdir / CONFIG_FILE, _config_class()()
+    if not path.exists():
+        return config
+    try:
+        text_format.Merge(read_text(path), config)
+    except text_format.ParseError as error:
+        raise InputError(
+            f"{shown(path)} cannot be read ({str(error).rstrip('.')}), and replacing it would "
+            "lose what it lists. Fix or remove it, or choose another folder."
+        ) from error
+    return config
+
+
+def _write_config(logdir: Path, config: "ProjectorConfig") -> None:
+    write_atomically(logdir / CONFIG_FILE, text_format.MessageToBytes(config, as_utf8=False))
+
+
+def _fresh_entry(config: "ProjectorConfig", name: str) -> "EmbeddingInfo":
+    """Returns an empty config entry for `name`, at the position of any old one."""
+    entries = config.embeddings
+    places = [i for i, entry in enumerate(entries) if entry.tensor_name in (name, f"{name}:0")]
+    for place in reversed(places[1:]):
+        del entries[place]
+    entry = entries[places[0]] if places else entries.add()
+    entry.Clear()
+    entry.tensor_name = name
+    return entry
+
+
+def _listed_files(config: "ProjectorConfig") -> set[str]:
+    return {
+        path
+        for entry in config.embeddings
+        for path in (entry.tensor_path, entry.metadata_path, entry.sprite.image_path)
+    }
+
+
+@functools.cache
+def _config_class() -> "type[ProjectorConfig]":
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto()))
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName("ProjectorConfig"))
+
+
+def as_vectors(values: object) -> np.ndarray:
+    """Returns one flat row for each point. Raises InputError if the projector cannot show them."""
+    array = as_array(values, "vectors")
+    if not (is_float(array.dtype) or array.dtype.kind in "biu"):
+        raise InputError(
+            f"the vectors have dtype {dtype_name(array.dtype)}. The projector takes real numbers."
+        )
+    if array.ndim < 2 or len(array) < 2 or array[0].size < 2:
+        raise InputError(
+            f"the vectors have shape {shape_text(array.shape)}, which the projector would not "
+            "show. It needs a row for each of at least 2 points, with at least 2 values each."
+        )
+    vectors = array.reshape(len(array), -1)
+    for start, rows in _in_chunks(vectors):
+        with np.errstate(all="ignore"):  # The projector converts to float32, which may overflow.
+            is_finite = np.isfinite(rows.astype(np.float32, copy=False))
+        if not is_finite.all():
+            row, column = np.argwhere(~is_finite)[0]
+            value = float(rows[row, column])
+            raise InputError(
+                f"the vectors hold {'NaN' if np.isnan(value) else value} at row {start + row}, "
+                f"column {column}, and the projector needs finite float32 values. "
+                "Leave out such rows, or replace the values."
+            )
+    return vectors
+
+
+def _tsv_chunks(vectors: np.ndarray) -> Iterator[bytes]:
+    width = vectors.shape[1]
+    for _, rows in _in_chunks(vectors):
+        text = np.frombuffer(bytearray().join(encode_numbers(rows)), np.uint8)
+        value_ends = np.flatnonzero(text == ord("\n")).reshape(-1, width)
+        text[value_ends[:, :-1]] = ord("\t")
+        yield text.tobytes()
+
+
+def _in_chunks(vectors: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    step = max(1, _VALUES_PER_CHUNK // vectors.shape[1])
+    return ((start, vectors[start : start + step]) for start in range(0, len(vectors), step))
+
+
+def _metadata_bytes(table: LabelTable) -> bytes:
+    lines = [_line(row) for row in table.rows]
+    if len(table.header) > 1:  # The projector reads a single heading as the first label.
+        lines.insert(0, "\t".join(_distinct_names(table.header)))
+    return ("\n".join(lines) + "\n").encode(errors="replace")
+
+
+def _cell(text: str) -> str:
+    text = _BREAKS.sub(" ", text)
+    return "" if _NOTHING.fullmatch(text) else text
+
+
+def _line(row: Sequence[str]) -> str:
+    cells = [_cell(text) for text in row]
+    return "\t".join(cells if any(cells) else [_BLANK_ROW, *cells[1:]])
+
+
+def _distinct_names(header: Sequence[str]) -> list[str]:
+    """Makes the headings unique, because the projector keeps one label for each heading."""
+    names: list[str] = []
+    for number, text in enumerate(header, 1):
+        name = _cell(text) or f"column {number}"
+        while name in names:
+            name = f"{name} ({number})"
+        names.append(name)
+    return names

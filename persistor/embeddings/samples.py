@@ -1,53 +1,66 @@
-"""What `persistor embed` reads: the samples, with the labels and thumbnails that come with them."""
+"""Reads the samples to embed, with their labels and thumbnails, from files or a fixture."""
 
 import re
 import warnings
 import zipfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+import orjson
 
-from persistor.embeddings.image_folders import image_files
 from persistor.embeddings.label_files import read_labels
-from persistor.embeddings.metadata import Table, as_table
-from persistor.embeddings.sprite import looks_like_images
+from persistor.embeddings.logdir import CONFIG_FILE, FILES_FOLDER, LabelTable
+from persistor.embeddings.saving import as_table
+from persistor.embeddings.sprites import looks_like_images
 from persistor.errors import FixtureError, InputError, UsageError, did_you_mean, listed
 from persistor.files import refuse_missing, shown
 from persistor.fixtures.folders import find_fixtures
 from persistor.fixtures.stored import load_fixture
 from persistor.inputs.data_files import read_array
-from persistor.tensors import find_name, shape_text
+from persistor.inputs.preprocessing import image_batch
+from persistor.manifest.document import parse_document
+from persistor.manifest.input_rules import read_preprocess
+from persistor.manifest.recipe import Preprocess
+from persistor.tensors import TensorSpec, find_name, shape_text
 
 _LABEL_KEYS = ("labels", "label", "y", "target")
 
+_ENDINGS = frozenset(
+    {".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".gif", ".bmp", ".tif", ".tiff", ".webp", ".avif"}
+    | {".ppm", ".pgm", ".pbm", ".jp2", ".tga", ".heic"}
+)
+_SYSTEM_FOLDERS = ("__MACOSX", "@eaDir")
+
 
 @dataclass(frozen=True)
-class Samples:
+class SampleSet:
+    """Samples with their labels and thumbnails. `files` are the pictures' relative paths."""
+
     data: Path | np.ndarray | Mapping[str, np.ndarray]
     count: int
-    table: Table | None = None
+    table: LabelTable | None = None
     images: np.ndarray | Sequence[Path] | None = None
     files: Sequence[str] = ()
 
 
-def read_data(path: Path, key: str | None) -> Samples:
-    """A folder of images, labelled by subfolder, or the arrays of a .npy or .npz file."""
+def read_data(path: Path, key: str | None) -> SampleSet:
+    """Reads a folder of images, labelled by subfolder, or the arrays of a .npy or .npz file."""
     if not path.is_dir():
         return _read_arrays(path, key)
     if key is not None:
         raise UsageError(f"--key is for an .npz file, and {shown(path)} is a folder.")
     images = image_files(path)
     files = [image.relative_to(path).as_posix() for image in images]
-    table = Table(["file"], [[file] for file in files])
+    table = LabelTable(["file"], [[file] for file in files])
     if any("/" in file for file in files):
-        table = Table(["label", "file"], [[file.rpartition("/")[0], file] for file in files])
-    return Samples(path, len(files), table, images, files)
+        table = LabelTable(["label", "file"], [[file.rpartition("/")[0], file] for file in files])
+    return SampleSet(path, len(files), table, images, files)
 
 
-def read_stored(folder: Path, tensor: str) -> Samples:
-    """A fixture's tensor, with its input as thumbnails where that is a batch of images."""
+def read_stored(folder: Path, tensor: str) -> SampleSet:
+    """Reads a fixture's tensor. If its input is a batch of images, those are the thumbnails."""
     refuse_missing(folder, FixtureError)
     if not folder.is_dir() or not any(find_fixtures(folder)):
         raise UsageError(f"{shown(folder)} is not a fixture. If it is a model, add --data.")
@@ -71,13 +84,13 @@ def read_stored(folder: Path, tensor: str) -> Samples:
             "needs a row for each of at least 2 samples. Store a larger batch, or run the model "
             "with --data."
         )
-    return Samples(values, len(values), images=_only_images(fixture.inputs.values(), len(values)))
+    return SampleSet(values, len(values), images=_only_images(fixture.inputs.values(), len(values)))
 
 
 def with_labels(
-    samples: Samples, path: Path, has_header: bool | None, limit: int | None
-) -> Samples:
-    """Puts a file's columns before the samples' own. It covers all, or those within `limit`."""
+    samples: SampleSet, path: Path, has_header: bool | None, limit: int | None
+) -> SampleSet:
+    """Adds the labels from a file, which has a row for every sample or for the first `limit`."""
     try:
         table = _read_table(path, samples.count, has_header, samples.files)
     except InputError as error:
@@ -94,10 +107,12 @@ def with_labels(
     added = [index for index, name in enumerate(own) if name not in given]
     pairs = zip(table.rows, samples.table.rows, strict=False)
     rows = [[*row, *(extra[index] for index in added)] for row, extra in pairs]
-    return replace(samples, table=Table([*given, *(own[index] for index in added)], rows))
+    return replace(samples, table=LabelTable([*given, *(own[index] for index in added)], rows))
 
 
-def _read_table(path: Path, count: int, has_header: bool | None, files: Sequence[str]) -> Table:
+def _read_table(
+    path: Path, count: int, has_header: bool | None, files: Sequence[str]
+) -> LabelTable:
     if path.suffix.lower() not in (".npy", ".npz"):
         return read_labels(path, count, has_header=has_header, files=files)
     labels = read_array(path, input_name=_LABEL_KEYS[0])
@@ -109,7 +124,7 @@ def _read_table(path: Path, count: int, has_header: bool | None, files: Sequence
     return as_table(labels, None, count)
 
 
-def _read_arrays(path: Path, key: str | None) -> Samples:
+def _read_arrays(path: Path, key: str | None) -> SampleSet:
     keys = _keys(path)
     if key is not None and keys and key not in keys:
         raise InputError(
@@ -120,18 +135,20 @@ def _read_arrays(path: Path, key: str | None) -> Samples:
     lengths = {len(array) for array in arrays if array.ndim}
     if len(lengths) != 1:
         remedy = f"Pick one of {listed(keys)} with --key." if lengths else "Save an array."
-        raise InputError(f"{shown(path)} has no one number of samples. {remedy}")
+        raise InputError(
+            f"{shown(path)} does not have the same number of rows in each array. {remedy}"
+        )
     count = lengths.pop()
     labels = _own_labels(path, keys, key, count)
-    return Samples(by_name or arrays[0], count, labels, _only_images(arrays, count))
+    return SampleSet(by_name or arrays[0], count, labels, _only_images(arrays, count))
 
 
-def _own_labels(path: Path, keys: Sequence[str], key: str | None, count: int) -> Table | None:
+def _own_labels(path: Path, keys: Sequence[str], key: str | None, count: int) -> LabelTable | None:
     # Beside x_test the labels are y_test, and beside test_images they are test_labels.
     fed = (key or "").lower()
-    twins = (re.sub("^x", "y", fed), re.sub("images|features|data", "labels", fed))
+    paired = (re.sub("^x", "y", fed), re.sub("images|features|data", "labels", fed))
     others = {name.lower(): name for name in keys if name != key and len(keys) > 1}
-    for name in (others[name] for name in (*twins, *_LABEL_KEYS) if name in others):
+    for name in (others[name] for name in (*paired, *_LABEL_KEYS) if name in others):
         try:
             labels = read_array(path, name)
         except InputError as error:
@@ -143,7 +160,7 @@ def _own_labels(path: Path, keys: Sequence[str], key: str | None, count: int) ->
 
 
 def _keys(path: Path) -> list[str]:
-    """The arrays of an .npz file. What is wrong with any other file is for `read_array` to say."""
+    """Returns the array names in an .npz file, or none for any other file."""
     try:
         with zipfile.ZipFile(path) as archive:
             return [name[:-4] for name in archive.namelist() if name.endswith(".npy")]
@@ -154,3 +171,50 @@ def _keys(path: Path) -> list[str]:
 def _only_images(arrays: Iterable[np.ndarray], count: int) -> np.ndarray | None:
     found = [array for array in arrays if looks_like_images(array) and len(array) == count]
     return found[0] if len(found) == 1 else None
+
+
+def image_files(folder: Path) -> list[Path]:
+    """Returns the pictures at any depth, sorted by subfolder and name, without hidden files."""
+    refuse_missing(folder, InputError)
+    if not folder.is_dir():
+        raise InputError(f"{shown(folder)} is a file. Name a folder of images, or load the arrays.")
+    files = list(_walk(folder, {folder.resolve()}))
+    if not files:
+        raise InputError(f"{shown(folder)} holds no images. Name a folder of PNG or JPEG files.")
+    return files
+
+
+def as_steps(preprocess: str | Mapping[str, object] | None) -> Preprocess:
+    """Parses a preset's name or a mapping of steps, as in a manifest."""
+    if preprocess is None:
+        return Preprocess()
+    if not isinstance(preprocess, str):
+        preprocess = orjson.dumps(dict(preprocess), option=orjson.OPT_SERIALIZE_NUMPY).decode()
+    return read_preprocess(parse_document(preprocess, "preprocess"), "preprocess")
+
+
+def image_samples(
+    files: Sequence[Path], steps: Preprocess, spec: TensorSpec
+) -> Iterator[np.ndarray]:
+    """Yields each picture in the input's shape, without the batch dimension."""
+    any_batch = replace(spec, shape=(None, *spec.shape[1:])) if spec.shape else spec
+    for file in files:
+        batch = image_batch([file], steps, any_batch)
+        yield batch.reshape(batch.shape[1:])
+
+
+def _walk(folder: Path, linked: set[Path]) -> Iterator[Path]:
+    """Yields the pictures. It follows no link back up, and none to a folder in `linked`."""
+    children = [child for child in sorted(folder.iterdir()) if not child.name.startswith(".")]
+    # A log directory may be among the pictures, and its sprites are not samples.
+    is_logdir = (folder / CONFIG_FILE).exists()
+    skipped = (*_SYSTEM_FOLDERS, FILES_FOLDER) if is_logdir else _SYSTEM_FOLDERS
+    subfolders = {child for child in children if child.is_dir()}
+    yield from (c for c in children if c not in subfolders and c.suffix.lower() in _ENDINGS)
+    for subfolder in sorted(child for child in subfolders if child.name not in skipped):
+        if subfolder.is_symlink():
+            real = subfolder.resolve()
+            if real in linked or folder.resolve().is_relative_to(real):
+                continue
+            linked.add(real)
+        yield from _walk(subfolder, linked)

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from persistor.embeddings import get_tensor_output, save_embedding
-from persistor.embeddings.collecting import BATCH_SIZE
-from persistor.embeddings.logdir import local_path, refuse_unusable
-from persistor.embeddings.samples import Samples, read_data, read_stored, with_labels
+from persistor.embeddings import BATCH_SIZE, get_tensor_output, save_embedding
+from persistor.embeddings.logdir import check_logdir, local_path
+from persistor.embeddings.samples import SampleSet, read_data, read_stored, with_labels
 from persistor.embeddings.saving import shown_name
+from persistor.fixtures.ownership import check_output_folder
 from persistor.reports.embedding import Embedded
 from persistor.tensors import plain_name
 
@@ -20,7 +20,7 @@ class EmbedOptions:
     """The options of `persistor embed`."""
 
     source: Path
-    """A model where there is `data`, else a fixture."""
+    """A model if `data` is given, and otherwise a fixture."""
     tensor: str
     logdir: str
     data: Path | None
@@ -41,9 +41,11 @@ class EmbedOptions:
 
 def embed(options: EmbedOptions) -> Embedded:
     tag = plain_name(options.tensor) if options.tag is None else options.tag
-    # What can be refused is refused before the model runs, which may take long.
+    # The options are validated before the model runs, which may take long.
     shown_name(tag, options.step)
-    refuse_unusable(local_path(options.logdir))
+    logdir = local_path(options.logdir)
+    check_output_folder(logdir)
+    check_logdir(logdir)
     samples = _samples(options)
     vectors = _vectors(samples, options)
     count, table = len(vectors), samples.table
@@ -57,10 +59,10 @@ def embed(options: EmbedOptions) -> Embedded:
         metadata_header=table.header if table else None,
         images=None if images is None else images[:count],
     )
-    return Embedded(name, count, vectors[0].size, Path(options.logdir).expanduser())
+    return Embedded(name, count, vectors[0].size, logdir)
 
 
-def _samples(options: EmbedOptions) -> Samples:
+def _samples(options: EmbedOptions) -> SampleSet:
     if options.data is None:
         samples = read_stored(options.source, options.tensor)
     else:
@@ -70,7 +72,7 @@ def _samples(options: EmbedOptions) -> Samples:
     return with_labels(samples, options.labels, options.has_header, options.limit)
 
 
-def _vectors(samples: Samples, options: EmbedOptions) -> np.ndarray:
+def _vectors(samples: SampleSet, options: EmbedOptions) -> np.ndarray:
     if options.data is None:
         return np.asarray(samples.data)[: options.limit]
     return get_tensor_output(

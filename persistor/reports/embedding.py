@@ -1,4 +1,4 @@
-"""What `persistor embed` tells the user."""
+"""Prints the result and the warnings of `persistor embed`."""
 
 import contextlib
 import shlex
@@ -29,7 +29,7 @@ def embedded_text(embedded: Embedded) -> str:
 
 @contextlib.contextmanager
 def plain_warnings() -> Iterator[None]:
-    """Prints persistor's own warnings as they come, a line each, and hides all others."""
+    """Prints persistor's own warnings at once, one on each line, and hides all others."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         warnings.filterwarnings("default", category=UserWarning, module="persistor")

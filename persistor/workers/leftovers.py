@@ -1,7 +1,7 @@
-"""Keeps what an entry's own code leaves in a warm worker from the entries after it.
+"""Stops one entry's code from affecting the later entries that run in the same worker.
 
-The switches that model code commonly throws are put back, which is quick. For the rest, such as a
-patched function or a library that registered its layers, the worker is given up for a new one.
+Settings that model code commonly changes are reset, which is quick. After a change that cannot be
+undone, such as a patched function or an environment variable, the worker is restarted.
 """
 
 import contextlib
@@ -11,9 +11,7 @@ from types import ModuleType
 
 from persistor.graphdef.tensorflow import eager_settings, tf
 from persistor.models import keras_internals
-from persistor.models.library_settings.loading import KERAS_FINDER
-from persistor.models.library_settings.switches import reset_switches
-from persistor.models.library_settings.variables import library_variables
+from persistor.models.library_settings import KERAS_FINDER, reset_switches, watch_library_variables
 from persistor.user_code import forget_user_code
 from persistor.workers.tasks import RestartWorker
 
@@ -26,36 +24,37 @@ _WATCHED_MODULES = {
 
 
 class History:
-    """What this process's entries have done to it. Only a worker, which calls `start`, retires."""
+    """Tracks what entries have changed in this process. Only a worker is ever restarted."""
 
     def __init__(self) -> None:
-        self._is_worker = self._is_used = self._ran_code = self._saw_variables_change = False
+        self._is_worker = self._is_used = self._ran_code = False
+        self._changed_variables: set[str] = set()
         self._settings: tuple[object, ...] = ()
         self._functions: list[tuple[Mapping[str, object], dict[str, object]]] = []
         self._registries: list[tuple[dict[object, object], dict[object, object]]] = []
 
     def start(self) -> None:
+        """Marks this process as a worker, and records its clean state."""
         self._is_worker, self._settings = True, _lasting_settings()
-        self._note_functions(vars(tf.Tensor))
+        self._record_functions(vars(tf.Tensor))
         for name in filter(sys.modules.get, _WATCHED_MODULES):
             self._watch(sys.modules[name])
         KERAS_FINDER.listeners.append(self._watch)
 
     @contextlib.contextmanager
     def new_entry(self, runs_code: bool) -> Iterator[None]:
-        """Clears up, and then surrounds the loading of the entry's code."""
-        self._clear_up(runs_code)
-        was_used, variables = self._is_used, library_variables()
-        self._is_used, self._ran_code = True, runs_code
+        """Cleans up after the last entry. The new entry's code must run in the `with` block."""
+        self._clean_up(runs_code)
+        was_used, self._is_used, self._ran_code = self._is_used, True, runs_code
         try:
-            yield
+            with watch_library_variables() as self._changed_variables:
+                yield
         finally:
-            self._saw_variables_change = library_variables() != variables
-            # Most are read once, so they act only in a worker that has done nothing yet.
-            if self._saw_variables_change and was_used and self._is_worker:
+            # Most variables are read only once, so they take effect only in an unused worker.
+            if self._changed_variables and was_used and self._is_worker:
                 raise RestartWorker
 
-    def _clear_up(self, runs_code: bool) -> None:
+    def _clean_up(self, runs_code: bool) -> None:
         while isinstance(
             session := tf.compat.v1.get_default_session(), tf.compat.v1.InteractiveSession
         ):
@@ -63,24 +62,24 @@ class History:
         had_code = forget_user_code() or self._ran_code
         if had_code and self._is_worker:
             self._unregister_forgotten_objects()
-            if self._is_spoilt():
-                self._retire()
+            if self._has_lasting_changes():
+                self._request_restart()
         try:
             tf.compat.v1.reset_default_graph()
-        except AssertionError:  # A graph was made the default, and never left.
-            self._retire()
+        except AssertionError:  # The code entered a graph's `as_default()` and never left it.
+            self._request_restart()
             raise
         if had_code or runs_code:
             _reset_libraries()
         tf.random.set_seed(None)  # type: ignore[arg-type]
 
-    def _retire(self) -> None:
+    def _request_restart(self) -> None:
         if self._is_worker and self._is_used:
             raise RestartWorker
 
-    def _is_spoilt(self) -> bool:
+    def _has_lasting_changes(self) -> bool:
         return (
-            self._saw_variables_change
+            bool(self._changed_variables)
             or _lasting_settings() != self._settings
             or any(now != then for now, then in self._registries)
             or any(
@@ -95,15 +94,15 @@ class History:
             module = package
             for name in filter(None, path.split(".")):
                 module = getattr(module, name)
-            self._note_functions(vars(module))
+            self._record_functions(vars(module))
         if package.__name__ in keras_internals.KERAS_PACKAGES:
             for layer in vars(package.layers).values():
                 if isinstance(layer, type):
-                    self._note_functions(vars(layer))
+                    self._record_functions(vars(layer))
             for registry in keras_internals.custom_object_registries(package):
                 self._registries.append((registry, dict(registry)))
 
-    def _note_functions(self, namespace: Mapping[str, object]) -> None:
+    def _record_functions(self, namespace: Mapping[str, object]) -> None:
         functions = {name: namespace[name] for name in namespace if callable(namespace[name])}
         self._functions.append((namespace, functions))
 
@@ -116,7 +115,7 @@ class History:
 
 
 def _lasting_settings() -> tuple[object, ...]:
-    """Read without starting TensorFlow's runtime, which a builder may still want to configure."""
+    """Returns settings that cannot be reset. Reading them does not start TensorFlow's runtime."""
     return (
         tf.config.optimizer.get_jit(),
         tf.config.optimizer.get_experimental_options(),
@@ -131,7 +130,7 @@ def _lasting_settings() -> tuple[object, ...]:
 def _reset_libraries() -> None:
     tf.compat.v1.enable_v2_behavior()
     reset_switches()
-    # Layers are numbered, and default weights drawn, from state that earlier entries have moved.
+    # Layer names and default weights depend on state that earlier entries have changed.
     if keras := sys.modules.get("keras"):
         keras.backend.clear_session(free_memory=False)
     if tf_keras := sys.modules.get("tf_keras"):

@@ -23,6 +23,7 @@ def read(tmp_path):
         CLEAN,
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
+        CLEAN.encode("cp1252"),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
         CLEAN.replace("\n", "\n\n"),
@@ -37,11 +38,6 @@ def read(tmp_path):
 def test_a_spreadsheets_file_reads_like_a_clean_one(read, content):
     table = read(content)
     assert (table.header, table.rows) == (["animal", "weight"], ROWS)
-
-
-def test_windows_1252_is_read_with_a_warning(read):
-    with pytest.warns(UserWarning, match="Windows-1252"):
-        assert read(CLEAN.encode("cp1252")).rows == ROWS
 
 
 @pytest.mark.parametrize(
@@ -79,7 +75,8 @@ def test_commas_and_lone_quotes_are_text_in_a_tsv(read):
         ("a\n\nb\nc\n", "either its first row is a header"),
         ('a,1\nb,2\n"c,3\n', "row 3 is not valid CSV"),
         (CLEAN + "Total,5007\n", "to 'Total, 5007': remove any title, note or total"),
-        ("a\nb\0\nc\n", "labels.csv:2: a NUL byte"),
+        ("a\nb\0\nc\n", "labels.csv:2: the control character 0x00"),
+        ("Tier\na\nb\n\x1a", "labels.csv:4: the control character 0x1a"),
         ("\n\n", "has 0 rows"),
         (b"PK\x03\x04 a workbook", "Save the sheet as CSV"),
     ],
@@ -131,7 +128,7 @@ def test_a_data_frames_index_has_no_heading(read):
 
 
 def test_a_likely_header_that_makes_up_for_a_missing_row_is_pointed_out(read):
-    with pytest.warns(UserWarning, match="'species' is taken for a label"):
+    with pytest.warns(UserWarning, match="'species' was read as a label"):
         read("species\ncat\ncat\n")
 
 
@@ -145,7 +142,7 @@ def test_numbered_images_out_of_counting_order_are_pointed_out(read):
 def test_a_row_of_units_is_neither_header_nor_label(read, title, units):
     by_name = "picture,weight\ndogs/1.png,3\ncats/1.png,4\ncats/é.png,5\n"
     for clean, files in ((CLEAN, ()), (by_name, FILES)):
-        with pytest.warns(UserWarning, match="is taken for units"):
+        with pytest.warns(UserWarning, match="was read as units"):
             table = read(title + clean.replace("\n", f"\n{units}\n", 1), files=files)
         assert table == read(clean, files=files)
 
@@ -159,7 +156,7 @@ def test_a_row_of_units_does_not_make_up_for_a_missing_label(read):
     "above", ["file,speed\njpg,knots", "file,speed\ngone,7", "Exported by,Ann\nfile,speed"]
 )
 def test_a_choice_among_rows_above_the_labels_is_pointed_out(read, above):
-    with pytest.warns(UserWarning, match="'file, speed' is taken for the header"):
+    with pytest.warns(UserWarning, match="'file, speed' was read as the header"):
         table = read(f"{above}\ncats/1,4\ncats/é,5\ndogs/1,3\n", files=FILES)
     assert table.header == ["file", "speed"]
 

@@ -1,10 +1,14 @@
-"""Thumbnails to a sprite: one picture of n by n equal cells."""
+"""Makes the projector's sprite: one picture with the thumbnails in an n by n grid of cells.
+
+A sprite is made from an image for each point, or from a user's own sprite, whose grid may differ.
+"""
 
 import io
 import itertools
 import math
 import os
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,12 +16,13 @@ import numpy as np
 from PIL import Image
 
 from persistor.errors import InputError
+from persistor.files import refuse_placeholder_file, shown
 from persistor.inputs.pictures import TransparencyError, open_picture
 from persistor.tensors import as_array, is_float, shape_text
 
 _Picture = np.ndarray | Image.Image | str | os.PathLike[str]
 
-MAX_SIDE = 8192
+_MAX_SIDE = 8192
 
 _PHOTO_SIDE = 128
 _CHANNEL_COUNTS = (1, 2, 3, 4)
@@ -26,28 +31,34 @@ _OVERSHOOT = 1e-3
 # Floats that all stay below this, such as 0..16, would look black on a scale of 0..255.
 _TOO_DARK = 32
 
+Size = tuple[int, int]
+
+_SMALLEST_GUESS = 4
+_MAX_ASPECT_RATIO = 3
+_JPEG_NOISE = 8
+
 
 @dataclass(frozen=True)
 class Sprite:
     png: bytes
     cell: tuple[int, int]
-    """Width, height."""
+    """The width and height of one thumbnail."""
 
 
-def cells_a_side(count: int) -> int:
+def _cells_per_side(count: int) -> int:
     return math.isqrt(count - 1) + 1
 
 
 def make_sprite(images: object, count: int) -> Sprite:
-    """A sprite of arrays, Pillow images or image files, shrunk as far as the limit demands."""
+    """Makes a sprite from arrays, Pillow images or files, and shrinks them if it is too large."""
     items = _as_items(images)
     if len(items) != count:
         raise InputError(
             f"there are {len(items):,} images and {count:,} vectors. Give one image for each."
         )
-    side, (low, high) = cells_a_side(count), _value_range(items)
-    thumbnails = (_thumbnail(item, low, high, MAX_SIDE // side) for item in items)
-    # The images of one array are all alike, so the first tells the cell and the rest need not wait.
+    side, (low, high) = _cells_per_side(count), _value_range(items)
+    thumbnails = (_thumbnail(item, low, high, _MAX_SIDE // side) for item in items)
+    # The images of one array have the same size, so only the first is needed to choose the cell.
     seen = list(itertools.islice(thumbnails, 1 if isinstance(items, np.ndarray) else None))
     sizes = {thumbnail.size for thumbnail in seen}
     width, height = (max(sides) for sides in zip(*sizes, strict=True))
@@ -65,7 +76,7 @@ def make_sprite(images: object, count: int) -> Sprite:
 
 
 def looks_like_images(array: np.ndarray) -> bool:
-    """Whether a model's input is plainly a batch of pictures, and not of sequences, say."""
+    """Whether a model's input is clearly a batch of pictures and not, say, of sequences."""
     if not _holds_numbers(array) or array.ndim not in (3, 4):
         return False
     if array.ndim == 3:
@@ -94,7 +105,7 @@ def _holds_numbers(array: np.ndarray) -> bool:
 
 
 def _value_range(items: Sequence[_Picture] | np.ndarray) -> tuple[float, float]:
-    """The values that stand for black and white: the same for all, so that they compare."""
+    """Returns the values of black and white. All images share them, so they can be compared."""
     arrays = [items] if isinstance(items, np.ndarray) else items
     ends, are_fractions = [], False
     for array in arrays:
@@ -133,6 +144,7 @@ def _thumbnail(item: _Picture, low: float, high: float, largest: int) -> Image.I
 
 
 def _open_file(path: Path) -> Image.Image:
+    """A drawing on transparency gets the background on which it is visible."""
     try:
         return open_picture(path)
     except TransparencyError as error:
@@ -154,3 +166,93 @@ def _pixels(array: np.ndarray, low: float, high: float) -> np.ndarray:
         return array
     levels = (array.astype(np.float64) - low) * (255 / (high - low))
     return np.rint(levels).clip(0, 255).astype(np.uint8)
+
+
+def read_sprite(path: Path, count: int, thumbnail_size: int | Sequence[int] | None) -> Sprite:
+    refuse_placeholder_file(path, InputError)
+    try:
+        with Image.open(path, formats=("PNG", "JPEG", "GIF", "BMP", "TIFF", "WEBP")) as sheet:
+            sheet.load()
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        raise InputError(
+            f"{shown(path)} cannot be read as an image ({error}). Save it as PNG."
+        ) from error
+    cell = _guess_cell(path, sheet, count) if thumbnail_size is None else _as_size(thumbnail_size)
+    place = f"{shown(path)} is {sheet.width} x {sheet.height} pixels"
+    if cell is None:
+        raise InputError(
+            f"{place}, and does not look like a grid of {count:,} thumbnails. "
+            "Give thumbnail_size=(width, height)."
+        )
+    columns, rows = sheet.width // cell[0], sheet.height // cell[1]
+    if sheet.width % cell[0] or sheet.height % cell[1] or columns * rows < count:
+        raise InputError(
+            f"{place}, which is not a grid of {count:,} or more thumbnails of {cell[0]} x {cell[1]}. "
+            "Check thumbnail_size, which is (width, height)."
+        )
+    if columns == rows and max(sheet.size) <= _MAX_SIDE and sheet.format == "PNG":
+        return Sprite(path.read_bytes(), cell)
+    return make_sprite([_cut(sheet, cell, index) for index in range(count)], count)
+
+
+def _as_size(size: int | Sequence[int]) -> Size:
+    sides = np.ravel(size)
+    if len(sides) not in (1, 2) or sides.dtype.kind not in "iu" or sides.min() < 1:
+        raise InputError(f"thumbnail_size is {size!r}. Give pixels: one side, or (width, height).")
+    return int(sides[0]), int(sides[-1])
+
+
+def _guess_cell(path: Path, sheet: Image.Image, count: int) -> Size | None:
+    """Finds the cell size for which exactly the cells after the last thumbnail are blank."""
+    grey, side = np.asarray(sheet.convert("L")), _cells_per_side(count)
+    standard = _cell_of_grid(sheet, side)
+    padded = _cell_of_grid(sheet, math.isqrt(count) + 1)  # Scripts often use this grid.
+    usual = [cell for cell in (padded, standard) if cell]
+    oblong = list(_square_cells(sheet, count))
+    most = min(sheet.size) // _SMALLEST_GUESS
+    larger = filter(None, (_cell_of_grid(sheet, n) for n in range(side + 1, most + 1)))
+    cells = dict.fromkeys([*usual, *oblong, *larger])
+    fitting = [cell for cell in cells if _is_blank_from(grey, cell, count)]
+    full = [cell for cell in fitting if count * math.prod(cell) == grey.size]
+    exact = [c for c in fitting if c not in full and not _is_blank_from(grey, c, count - 1)]
+    likely = exact or full or [cell for cell in fitting if cell in usual or cell in oblong]
+    if len(likely) == 1:
+        return likely[0]
+    if not likely and not standard:
+        return None
+    # A strip of 16 squares is also 4 by 4 cells that are 16 times as wide as high.
+    cell = min(likely or usual[-1:], key=lambda cell: max(cell) > _MAX_ASPECT_RATIO * min(cell))
+    warnings.warn(
+        f"{shown(path)} does not show the size of its thumbnails, so persistor assumed "
+        f"{cell[0]} x {cell[1]}. Give thumbnail_size=(width, height) to be sure.",
+        stacklevel=4,
+    )
+    return cell
+
+
+def _cell_of_grid(sheet: Image.Image, side: int) -> Size | None:
+    is_whole = sheet.width % side == 0 and sheet.height % side == 0
+    return (sheet.width // side, sheet.height // side) if is_whole else None
+
+
+def _square_cells(sheet: Image.Image, count: int) -> Iterator[Size]:
+    """Yields each square cell size for which `count` thumbnails reach the sheet's last row."""
+    common = math.gcd(*sheet.size)
+    for side in range(_SMALLEST_GUESS, common + 1):
+        if common % side == 0 and math.ceil(count / (sheet.width // side)) == sheet.height // side:
+            yield side, side
+
+
+def _is_blank_from(grey: np.ndarray, cell: Size, index: int) -> bool:
+    """Whether the cell at `index` and all later cells have a single shade."""
+    row, column = divmod(index, grey.shape[1] // cell[0])
+    top, bottom = row * cell[1], (row + 1) * cell[1]
+    parts = [part for part in (grey[top:bottom, column * cell[0] :], grey[bottom:]) if part.size]
+    ends = [end for part in parts for end in (part.min(), part.max())]
+    return not ends or int(np.ptp(ends)) <= _JPEG_NOISE
+
+
+def _cut(sheet: Image.Image, cell: Size, index: int) -> Image.Image:
+    row, column = divmod(index, sheet.width // cell[0])
+    left, top = column * cell[0], row * cell[1]
+    return sheet.crop((left, top, left + cell[0], top + cell[1]))
