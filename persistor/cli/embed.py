@@ -5,8 +5,10 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from persistor.cli.options import reject_options
 from persistor.errors import UsageError
 from persistor.jobs.embed import EmbedOptions, embed
+from persistor.manifest.nodes import parse_value
 from persistor.reports.embedding import embedded_text, plain_warnings
 
 _NEED_DATA = ("key", "feed", "preprocess", "batch_size", "signature", "trust")
@@ -53,8 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
 
     if arguments.data is None:
-        for name in (name for name in _NEED_DATA if getattr(arguments, name)):
-            raise UsageError(f"--{name.replace('_', '-')} is for a model, and needs --data.")
+        reject_options(arguments, _NEED_DATA, "it is for a model, and needs --data")
     if arguments.header is not None and arguments.labels is None:
         raise UsageError("--header and --no-header describe the file of --labels. Name one.")
     options = EmbedOptions(
@@ -92,13 +93,10 @@ def _at_least(least: int) -> Callable[[str], int]:
 
 
 def _constant(text: str) -> tuple[str, object]:
-    from persistor.manifest.document import parse_document
-    from persistor.manifest.values import plain_value
-
     name, _, value = text.partition("=")
     if not (name and value):
         raise argparse.ArgumentTypeError(f"'{text}' is not NAME=VALUE, as in keep_prob=1")
     try:
-        return name.strip(), plain_value(parse_document(value, name))
+        return name.strip(), parse_value(value, name)
     except UsageError as error:
         raise argparse.ArgumentTypeError(str(error)) from error

@@ -15,12 +15,12 @@ from urllib.parse import urlsplit
 
 from persistor.atomic import locked
 from persistor.downloads.archives import is_archive, is_keras_archive, name_in_gzipped_tar, unpack
-from persistor.errors import FixtureError, ModelError, PersistorError, describe
-from persistor.files import decode_text, file_digest, is_lfs_pointer, shown
+from persistor.errors import FixtureError, ModelError, PersistorError
+from persistor.files import file_digest, is_lfs_pointer, read_text, shown
 from persistor.fixtures.layout import DOWNLOAD_FILE, GRAPH_FILE
 from persistor.fixtures.shared_graphs import graph_file
-from persistor.manifest.recipe import Download
-from persistor.results import Result, ResultKey, Status
+from persistor.manifest.spec import Download
+from persistor.results import Cause, Raised, Result, ResultKey, Status
 from persistor.urls import public_url
 
 # Only the first is requested, because the other host's certificate is not valid for its name.
@@ -54,6 +54,13 @@ class _WebPageError(ModelError):
 
 
 @dataclass(frozen=True)
+class UnpinnedDownload(Cause):
+    """A download has no checksum, so the file at its URL could change unnoticed."""
+
+    sha256: str
+
+
+@dataclass(frozen=True)
 class CachedModel:
     """A downloaded model that has passed its checksum, if it has one."""
 
@@ -66,10 +73,8 @@ class CachedModel:
     member: str | None
 
     @property
-    def warnings(self) -> tuple[str, ...]:
-        sha256 = self.checksums["sha256"]
-        unpinned = f"the download has no checksum. Pin it with `sha256: {sha256}`."
-        return () if _has_checksum(self.download) else (unpinned,)
+    def warnings(self) -> tuple[UnpinnedDownload, ...]:
+        return () if _has_checksum(self.download) else (UnpinnedDownload(self.checksums["sha256"]),)
 
     @property
     def pointer(self) -> bytes | None:
@@ -137,11 +142,11 @@ def find_model(key: ResultKey, folder: Path, fetch: bool) -> StoredModel | Resul
         return find_stored_model(folder, fetch)
     except (PersistorError, OSError) as error:
         status = Status.SKIPPED if isinstance(error, ModelUnavailableError) else Status.ERROR
-        return key.result(status, describe(error))
+        return key.result(status, Raised.of(error))
 
 
 def _read_pointer(path: Path) -> Download:
-    text = decode_text(path.read_bytes())
+    text = read_text(path)
     lines = [line.strip() for line in text.splitlines() if line.strip()]
     if len(lines) not in (2, 3) or urlsplit(lines[0]).scheme not in ("http", "https"):
         raise ModelError(f"{path.name} must hold an http(s) URL, an MD5 and, optionally, a member.")

@@ -30,6 +30,8 @@ from persistor.errors import InputError, ModelError, listed
 from persistor.graphdef.tensorflow import tf
 from persistor.inputs.fitting import fit
 from persistor.models.protocol import Model
+from persistor.reports.sentences import sentence
+from persistor.results import Cause
 from persistor.tensors import TensorSpec, as_array, is_float, shape_text
 
 Batch = dict[TensorSpec, np.ndarray]
@@ -212,7 +214,7 @@ def _limited(batches: Iterator[Batch], limit: int | None) -> Iterator[Batch]:
 
 def collect_rows(job: CollectionSpec, stream: BatchStream, progress: bool) -> np.ndarray:
     chunks: list[np.ndarray] = []
-    reported: set[str] = set()
+    reported: set[Cause] = set()
     with tqdm(desc=job.output, total=stream.total, unit=" samples", disable=not progress) as bar:
         for batch in stream.batches:
             count = _sample_count(batch)
@@ -233,7 +235,7 @@ def collect_rows(job: CollectionSpec, stream: BatchStream, progress: bool) -> np
                 _check_batch_axis(job, stream, batch, rows)
             for warning in (warning for warning in run_warnings if warning not in reported):
                 reported.add(warning)
-                warnings.warn(warning, stacklevel=3)
+                warnings.warn(sentence(warning), stacklevel=3)
             chunks.append(rows)
             bar.update(count)
     if not chunks:
@@ -263,7 +265,7 @@ def _check_batch_axis(
 
 def _run(
     job: CollectionSpec, stream: BatchStream, batch: Batch, size: int
-) -> tuple[np.ndarray, tuple[str, ...]]:
+) -> tuple[np.ndarray, tuple[Cause, ...]]:
     """Returns the batch's rows and warnings. The batch is padded to `size` for the run."""
     count = _sample_count(batch)
     filled = np.minimum(np.arange(size), count - 1) if size > count else slice(None)
@@ -275,5 +277,5 @@ def _run(
             f"'{job.output}' has shape {shape_text(values.shape)} for a batch of {size}, so it "
             "has no row for each sample. Name a tensor whose first axis is the batch."
         )
-    # It is copied, because the tensor may be the input itself, whose buffer a generator may fill again.
+    # The tensor may be the input itself, and a generator may reuse that buffer, so it is copied.
     return values[:count].reshape(count, -1).copy(), run.warnings

@@ -20,9 +20,8 @@ from persistor.fixtures.folders import find_fixtures
 from persistor.fixtures.stored import load_fixture
 from persistor.inputs.data_files import read_array
 from persistor.inputs.preprocessing import image_batch
-from persistor.manifest.document import parse_document
-from persistor.manifest.input_rules import read_preprocess
-from persistor.manifest.recipe import Preprocess
+from persistor.manifest.input_rules import parse_preprocess
+from persistor.manifest.spec import Preprocess
 from persistor.tensors import TensorSpec, find_name, shape_text
 
 _LABEL_KEYS = ("labels", "label", "y", "target")
@@ -190,7 +189,7 @@ def as_steps(preprocess: str | Mapping[str, object] | None) -> Preprocess:
         return Preprocess()
     if not isinstance(preprocess, str):
         preprocess = orjson.dumps(dict(preprocess), option=orjson.OPT_SERIALIZE_NUMPY).decode()
-    return read_preprocess(parse_document(preprocess, "preprocess"), "preprocess")
+    return parse_preprocess(preprocess)
 
 
 def image_samples(

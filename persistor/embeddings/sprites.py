@@ -187,8 +187,8 @@ def read_sprite(path: Path, count: int, thumbnail_size: int | Sequence[int] | No
     columns, rows = sheet.width // cell[0], sheet.height // cell[1]
     if sheet.width % cell[0] or sheet.height % cell[1] or columns * rows < count:
         raise InputError(
-            f"{place}, which is not a grid of {count:,} or more thumbnails of {cell[0]} x {cell[1]}. "
-            "Check thumbnail_size, which is (width, height)."
+            f"{place}, which is not a grid of {count:,} or more thumbnails of "
+            f"{cell[0]} x {cell[1]}. Check thumbnail_size, which is (width, height)."
         )
     if columns == rows and max(sheet.size) <= _MAX_SIDE and sheet.format == "PNG":
         return Sprite(path.read_bytes(), cell)

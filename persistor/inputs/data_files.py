@@ -11,7 +11,7 @@ import numpy as np
 from persistor.errors import InputError, did_you_mean, listed
 from persistor.files import is_lfs_pointer, refuse_missing, refuse_placeholder_file, shown
 from persistor.inputs.fitting import fit, fits
-from persistor.manifest.recipe import AudioInput
+from persistor.manifest.spec import AudioInput
 from persistor.tensors import (
     STRING,
     TensorSpec,

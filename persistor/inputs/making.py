@@ -11,16 +11,16 @@ from persistor.errors import InputError
 from persistor.inputs.data_files import audio_batch, file_bytes, holds_arrays, read_array
 from persistor.inputs.fitting import check_shape, exact_integer, fit
 from persistor.inputs.preprocessing import image_batch
-from persistor.manifest.recipe import (
+from persistor.manifest.input_rules import EachInput
+from persistor.manifest.nodes import TRUTH
+from persistor.manifest.spec import (
     ALL_SPECIAL,
     AudioInput,
-    EachInput,
     FileInput,
     ImageInput,
     Input,
     RandomInput,
 )
-from persistor.manifest.values import TRUTH
 from persistor.tensors import (
     STRING,
     TensorSpec,

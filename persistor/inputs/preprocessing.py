@@ -15,7 +15,7 @@ from persistor.files import refuse_placeholder_file, shown
 from persistor.inputs.data_files import file_bytes
 from persistor.inputs.fitting import fit
 from persistor.inputs.pictures import check_pixel_count, open_picture
-from persistor.manifest.recipe import TF1_BILINEAR, Preprocess
+from persistor.manifest.spec import TF1_BILINEAR, Preprocess
 from persistor.tensors import STRING, TensorSpec, refuse_huge, shape_text
 
 Size = tuple[int, int]

@@ -15,7 +15,7 @@ import tensorflow as tf
 from persistor import load_fixture
 from persistor.downloads import archives
 from persistor.downloads.cache import obtain
-from persistor.manifest.recipe import Download
+from persistor.manifest.spec import Download
 from tests.workspace import WEIGHTS, manifest, save_dense, tree, write
 
 

@@ -18,7 +18,7 @@ import pytest
 from persistor.downloads import cache as downloads
 from persistor.downloads.cache import NotDownloadedError, obtain
 from persistor.errors import ModelError
-from persistor.manifest.recipe import Download
+from persistor.manifest.spec import Download
 from tests.workspace import ROOT, tree
 
 MODEL = bytes(range(256)) * 8

@@ -22,9 +22,9 @@ MODEL = "model.pb --tensor means:0 --feed gain=2"
 
 def run(line):
     parser = argparse.ArgumentParser()
-    embed.add_parser(parser.add_subparsers())
-    arguments = parser.parse_args(["embed", "-o", "my logs", *line.split()])
-    return arguments.run(arguments)
+    embed.add_arguments(parser)
+    arguments = parser.parse_args(["-o", "my logs", *line.split()])
+    return embed.run(arguments)
 
 
 @pytest.fixture(autouse=True)
@@ -59,6 +59,30 @@ def test_labels_follow_their_file_names_and_warnings_are_printed(logs, capsys):
     lines = ["file\twho\tfolder", "cats/a.png\tTom\tcats", "b.png\tKit\tcats"]
     assert saved(logs)["pets:00003"].lines() == lines
     assert capsys.readouterr().err.startswith("warning: 'pixels' gets the pixels as 0..255")
+
+
+def test_drawings_on_transparency_need_a_background_and_get_visible_thumbnails(logs):
+    ink = np.eye(5, dtype=bool)
+    for file, mask in zip(FILES, (ink, ink[::-1], ~ink), strict=True):
+        rgba = np.zeros((5, 5, 4), np.uint8)
+        rgba[mask, 3] = 255
+        Image.fromarray(rgba).save(f"photos/{file}")
+    with pytest.raises(InputError, match="`background: white`"):
+        run(f"{MODEL} --data photos --preprocess hub")
+    run(f'{MODEL} --data photos --preprocess {{"preset":"hub","background":"white"}}')
+    np.testing.assert_allclose(only(logs).vectors()[:, 0], [1.6, 1.6, 0.4], rtol=1e-5)
+    np.testing.assert_array_equal(only(logs).cell(0)[..., 0], 255 * ~ink)
+
+
+def test_links_that_form_loops_end(logs):
+    photos = logs.parent / "photos"
+    (photos / "cats" / "up").symlink_to(photos)
+    for n in range(12):
+        (photos / f"empty{n}").mkdir()
+        for other in range(12):
+            (photos / f"empty{n}" / f"to{other}").symlink_to(photos / f"empty{other}")
+    run(f"{MODEL} --data photos --preprocess hub")
+    assert len(only(logs).vectors()) == 3
 
 
 def test_log_directory_among_the_images_is_not_read_as_data(logs):
@@ -99,7 +123,7 @@ def test_a_fixtures_tensor_needs_no_tensorflow(logs):
 import argparse, sys
 from persistor.cli import embed
 parser = argparse.ArgumentParser()
-embed.add_parser(parser.add_subparsers())
+embed.add_arguments(parser)
 embed.run(parser.parse_args(["embed", "golden/model", "--tensor", "block/hidden", "-o", "my logs"]))
 assert "tensorflow" not in sys.modules
 """

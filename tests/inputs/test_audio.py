@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from persistor.errors import InputError
 from persistor.inputs.making import make_input
-from persistor.manifest.recipe import AudioInput, FileInput, FileRef
+from persistor.manifest.spec import AudioInput, FileInput, FileRef
 from persistor.tensors import STRING, TensorSpec
 
 # Each is exact in 8 bits.

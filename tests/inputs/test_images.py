@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw
 from persistor.errors import InputError
 from persistor.inputs.pictures import open_picture
 from persistor.inputs.preprocessing import image_batch
-from persistor.manifest.recipe import Preprocess
+from persistor.manifest.spec import Preprocess
 from persistor.tensors import STRING, TensorSpec
 from tests.workspace import ROOT
 

@@ -1,15 +1,13 @@
-from pathlib import Path
-
 import numpy as np
 import pytest
 
 from persistor.errors import InputError
 from persistor.inputs.fitting import fit
 from persistor.inputs.making import make_input
-from persistor.manifest.document import parse_document
-from persistor.manifest.input_rules import read_input
-from persistor.manifest.recipe import FileInput, FileRef, RandomInput, ValueInput
+from persistor.manifest.input_rules import parse_input
+from persistor.manifest.spec import FileInput, FileRef, RandomInput, ValueInput
 from persistor.tensors import DTYPES, TensorSpec
+from tests.workspace import run_python
 
 
 def spec(dtype="float32", shape=None, name="x"):
@@ -133,7 +131,7 @@ def test_a_range_that_overflows_is_refused_and_not_drawn_as_infinities():
 
 
 def typed(text, dtype):
-    source = read_input(parse_document(f"value: {text}", "models.yaml"), "x", Path())
+    source = parse_input(f"value: {text}")
     return made(source, spec(dtype)).tolist()
 
 
@@ -168,3 +166,8 @@ def test_a_number_that_is_no_integer_of_the_dtype_is_refused(text, dtype):
 
 def test_a_list_from_python_keeps_every_digit():
     assert fit([[2**53 + 1, np.float32(1)]], spec("int64")).tolist() == [[2**53 + 1, 1]]
+
+
+def test_importing_the_inputs_loads_no_tensorflow():
+    done = run_python("import sys, persistor.inputs.making; print('tensorflow' in sys.modules)")
+    assert done.stdout.split() == ["False"], done.stderr

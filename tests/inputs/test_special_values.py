@@ -1,17 +1,14 @@
-from pathlib import Path
-
 import numpy as np
 import pytest
 
 from persistor.errors import PersistorError
 from persistor.inputs.making import make_input
-from persistor.manifest.document import parse_document
-from persistor.manifest.input_rules import read_input
+from persistor.manifest.input_rules import parse_input
 from persistor.tensors import DTYPES, TensorSpec
 
 
 def drawn(keys, dtype="float32", shape=(5, 8)):
-    rule = read_input(parse_document(f"{{random: uniform, {keys}}}", "m.yaml"), "x", Path())
+    rule = parse_input(f"{{random: uniform, {keys}}}")
     return make_input(rule, TensorSpec("x", DTYPES[dtype], shape), 0, "entry")
 
 

@@ -6,9 +6,8 @@ import tensorflow as tf
 from PIL import Image
 
 from persistor.inputs.preprocessing import image_batch
-from persistor.manifest.document import parse_document
-from persistor.manifest.input_rules import read_preprocess
-from persistor.manifest.recipe import Preprocess
+from persistor.manifest.input_rules import parse_preprocess
+from persistor.manifest.spec import Preprocess
 from persistor.tensors import TensorSpec
 from tests.workspace import ROOT
 
@@ -20,7 +19,7 @@ def preprocessed(tmp_path):
     def preprocessed(shape, steps):
         pixels = np.random.default_rng(0).integers(0, 256, (*shape, 3), np.uint8)
         Image.fromarray(pixels).save(tmp_path / "photo.bmp")
-        steps = read_preprocess(parse_document(f"{{filter: tf1_bilinear, {steps}}}", ""), "")
+        steps = parse_preprocess(f"{{filter: tf1_bilinear, {steps}}}")
         spec = TensorSpec("x", np.dtype("f4"), None)
         return pixels, image_batch([tmp_path / "photo.bmp"], steps, spec)
 

@@ -41,6 +41,7 @@ from persistor.models.keras.stored_code import (
 )
 from persistor.models.keras_internals import is_keras3
 from persistor.models.protocol import OpenOptions
+from persistor.results import Cause
 
 _UNKNOWN_OBJECT = re.compile(
     r"(?:Unknown [\w ]+: |Could not (?:locate|deserialize) (?:class|function) "
@@ -53,7 +54,7 @@ _UNKNOWN_OBJECT = re.compile(
 class LoadedModel:
     model: LiveModel
     notes: tuple[str, ...] = ()
-    warnings: tuple[str, ...] = ()
+    warnings: tuple[Cause, ...] = ()
 
 
 def load(path: Path, options: OpenOptions) -> LoadedModel:

@@ -33,7 +33,9 @@ from persistor.models.keras.libraries import (
 )
 from persistor.models.keras.signature import state_variables
 from persistor.models.keras.tracing import Trace, is_storable, trace
+from persistor.models.keras_causes import LayerInTrainingMode, RandomInInference
 from persistor.models.protocol import Computed, FrozenGraph, OpenOptions, OptionalInput
+from persistor.results import Cause
 from persistor.tensors import Arrays, TensorSpec, as_array, matching, split_name
 
 _RESET_NOTE = "Stateful recurrent layers start from their reset state."
@@ -49,7 +51,7 @@ class _PrunedModel:
     inputs: list[str]
     outputs: list[str]
     function: ConcreteFunction
-    warnings: tuple[str, ...]
+    warnings: tuple[Cause, ...]
     frozen: FrozenGraph | None = None
     runner: GraphRunner | None = None
     """Runs the frozen graph. It is set only after Keras has failed to run the function."""
@@ -67,7 +69,7 @@ class KerasModel:
         label: str,
         options: OpenOptions,
         notes: tuple[str, ...] = (),
-        warnings: tuple[str, ...] = (),
+        warnings: tuple[Cause, ...] = (),
         is_file: bool = False,
     ) -> None:
         library = library_of(model)
@@ -325,26 +327,20 @@ def _ops_of(value: Nested) -> set[tf.Operation]:
     return {part.op for part in parts if tf.is_symbolic_tensor(part)}
 
 
-def _training_warnings(traced: Trace, graph: GraphDef, outputs: Sequence[str]) -> tuple[str, ...]:
-    """One for each layer that overrides training=False, or is random in inference too."""
+def _training_warnings(traced: Trace, graph: GraphDef, outputs: Sequence[str]) -> tuple[Cause, ...]:
+    """Returns a warning for each layer that overrides training=False, and for random ops."""
     ops = traced.upstream_ops(outputs)
     reported: set[tf.Operation] = set()
-    warnings = []
+    warnings: list[Cause] = []
     for name, call in traced.calls.items():
         own = [op for op in call.training_ops if op not in reported]
         nodes = with_function_bodies(graph, [op.node_def for op in own])
         if ops.intersection(own) and any(_is_training_op(node) for node in nodes):
             reported.update(own)
-            warnings.append(
-                f"layer '{split_name(name)[0]}' is hard-wired to training mode "
-                "(training=True), so the golden is not one of inference and may not repeat."
-            )
+            warnings.append(LayerInTrainingMode(split_name(name)[0]))
     rest = with_function_bodies(graph, [op.node_def for op in ops - reported])
     if random := sorted(node.name for node in rest if _is_random(node)):
-        warnings.append(
-            f"the model draws random numbers even with training=False, as if hard-wired to "
-            f"training mode ({listed(random, 3)}), so the golden may not repeat."
-        )
+        warnings.append(RandomInInference(tuple(random)))
     return tuple(dict.fromkeys(warnings))
 
 

@@ -16,6 +16,8 @@ from tf_keras import activations, backend, layers
 from persistor.graphdef.tensorflow import tf, without_autograph
 from persistor.models import keras_internals
 from persistor.models.keras.libraries import Config, CustomObjects, Json, Layer, LiveModel, Nested
+from persistor.models.keras_causes import TheanoPaddingDiffers
+from persistor.results import Cause
 
 Weights = list[np.ndarray]
 
@@ -346,17 +348,14 @@ def flip_kernels(model: LiveModel) -> bool:
     return bool(kernels)
 
 
-def padding_warnings(model: LiveModel) -> list[str]:
-    """Warnings for the layers whose padding on Theano is not reproduced."""
-    found = []
+def padding_warnings(model: LiveModel) -> list[Cause]:
+    """Returns a warning for each layer whose padding on Theano is not reproduced."""
+    found: list[Cause] = []
     for layer in keras_internals.all_layers(model):
         if getattr(layer, "padding", None) != "same" or type(layer) in THEANO_LAYERS.values():
             continue
         sizes, strides = getattr(layer, "kernel_size", ()), getattr(layer, "strides", ())
         is_cell = type(layer).__name__.endswith("Cell")
         if not is_cell and (any(size % 2 == 0 for size in sizes) or any(s > 1 for s in strides)):
-            found.append(
-                f"layer '{layer.name}' was trained on Theano, whose `same` padding for this kernel "
-                "and stride differs from TensorFlow's: its output may be shifted by a pixel."
-            )
+            found.append(TheanoPaddingDiffers(layer.name))
     return found

@@ -38,6 +38,8 @@ from persistor.models.keras.old_layers import (
     translate_layer,
     weight_counts,
 )
+from persistor.models.keras_causes import AssumedDimOrdering, UsesBatchStatistics
+from persistor.results import Cause
 
 _CONTAINERS = ("Sequential", "Model")
 _WRAPPERS = ("TimeDistributed", "Bidirectional")
@@ -45,7 +47,7 @@ _WRAPPERS = ("TimeDistributed", "Bidirectional")
 
 def translate_keras1(
     config: Config, weights: Path | None, is_theano: bool, objects: CustomObjects, label: str
-) -> tuple[LiveModel, list[str]]:
+) -> tuple[LiveModel, list[Cause]]:
     """Returns the rebuilt model with its weights, and warnings. It flips no Theano kernels."""
     if config["class_name"] not in _CONTAINERS:
         raise ModelError(
@@ -66,15 +68,14 @@ def translate_keras1(
                 label, f"layer '{layer.name}' needs {shapes[0]}, not {shapes[1]}"
             ) from error
     warnings += [
-        f"layer '{part['config']['name']}' is hard-wired to training mode (mode 2): it normalises "
-        "by each batch's own statistics, so the golden depends on the batch."
+        UsesBatchStatistics(part["config"]["name"])
         for part in mappings(config)
         if part.get("class_name") == "BatchNormalization" and part["config"].get("mode") == 2
     ]
     return model, [*warnings, *(padding_warnings(model) if is_theano else ())]
 
 
-def _fill_in_orderings(config: Config) -> list[str]:
+def _fill_in_orderings(config: Config) -> list[Cause]:
     """Gives the model's usual `dim_ordering` to padding, cropping and upsampling layers.
 
     Keras 1 stored none for them. Returns warnings if the other layers do not agree on one.
@@ -91,10 +92,7 @@ def _fill_in_orderings(config: Config) -> list[str]:
     ordering = stated.most_common(1)[0][0] if stated else "tf"
     for settings in unstated:
         settings["dim_ordering"] = ordering
-    return [
-        f"Keras 1 did not store the dim_ordering of layer '{s['name']}'; '{ordering}' was assumed."
-        for s in (unstated if len(stated) != 1 else ())
-    ]
+    return [AssumedDimOrdering(s["name"], ordering) for s in (unstated if len(stated) != 1 else ())]
 
 
 @dataclass
