@@ -92,7 +92,7 @@ def test_thumbnail_size_is_worked_out_or_given(tmp_path, count, cell, columns, r
 @pytest.mark.parametrize(("count", "columns", "rows"), [(16, 16, 1), (14, 4, 4)])
 def test_thumbnail_size_that_is_a_guess_is_said(tmp_path, count, columns, rows):
     grid(pictures(16, 8, 8, 3), columns, rows).save(tmp_path / "sprite.png")
-    with pytest.warns(UserWarning, match="taken to be 8 x 8"):
+    with pytest.warns(UserWarning, match="assumed 8 x 8"):
         save_as_embedding(points(count), tmp_path / "e", None, "sprite.png")
 
 
@@ -102,7 +102,7 @@ def test_thumbnail_size_that_is_a_guess_is_said(tmp_path, count, columns, rows):
         ({"metadata_path": "short.tsv"}, "has 2 lines, and there are 6 vectors"),
         ({"metadata_path": "shrot.tsv"}, "Did you mean 'short.tsv'"),
         ({"sprite_image_path": "odd.png"}, "Give thumbnail_size"),
-        ({"sprite_image_path": "odd.png", "thumbnail_size": 5}, "no grid of 6 or more"),
+        ({"sprite_image_path": "odd.png", "thumbnail_size": 5}, "not a grid of 6 or more"),
         ({"sprite_image_path": "short.tsv"}, "cannot be read as an image"),
     ],
 )

@@ -159,7 +159,7 @@ def two_inputs():
     ("model", "data", "message"),
     [
         (graph, (X[:5], X[5:10]), "only its first array is run"),
-        (two_inputs, (X, -X), "in that order, and would fit in another"),
+        (two_inputs, (X, -X), "in that order, and would also fit in another"),
         (two_inputs, {"z": X, "labels": -X}, "no 'a', so 'labels' is fed to it"),
         (
             lambda: graph(finish=lambda h: tf.transpose(tf.tile(h, (1, 2)))[:4]),

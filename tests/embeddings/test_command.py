@@ -124,7 +124,7 @@ import argparse, sys
 from persistor.cli import embed
 parser = argparse.ArgumentParser()
 embed.add_arguments(parser)
-embed.run(parser.parse_args(["embed", "golden/model", "--tensor", "block/hidden", "-o", "my logs"]))
+embed.run(parser.parse_args(["golden/model", "--tensor", "block/hidden", "-o", "my logs"]))
 assert "tensorflow" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)
@@ -136,7 +136,7 @@ assert "tensorflow" not in sys.modules
     ("line", "error", "message"),
     [
         ("model.pb --tensor means", UsageError, "add --data"),
-        (MODEL, UsageError, "--feed is for a model"),
+        (MODEL, UsageError, "--feed .* needs --data"),
         ("golden/model --tensor block/hiden", FixtureError, "Did you mean 'block/hidden'"),
         ("golden/model --tensor out", FixtureError, "Store a larger batch"),
         (f"{MODEL} --data golden", InputError, "holds no images"),

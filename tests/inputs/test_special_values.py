@@ -41,7 +41,7 @@ def test_listed_values_keep_every_digit():
 @pytest.mark.parametrize(
     ("special", "dtype", "shape", "words"),
     [
-        ("[nan]", "int32", (8,), "int32, which has no nan"),
+        ("[nan]", "int32", (8,), "int32, which has no value 'nan'"),
         ("[300]", "uint8", (8,), "does not fit"),
         ("[nann]", "float32", (8,), "Did you mean 'nan'"),
         ("true", "float32", (3,), "too few for 8"),

@@ -8,6 +8,7 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 from persistor.errors import ModelError
+from persistor.models.keras_causes import UsesBatchStatistics
 from tests.keras_runs import assert_close, opened, predict, run_and_replay, sample
 
 
@@ -239,7 +240,7 @@ def test_other_layers(keras1, kind, settings, shapes, by_hand):
     model = keras1(sequential(layer(kind, "only", (4,), **settings)), {"only": weights})
     run = run_and_replay(model, {f"{kind.lower()}_input_1": X})
     assert_close(run.predictions["only"], by_hand(X, *weights))
-    assert any("training mode" in warning for warning in run.warnings) == ("mode" in settings)
+    assert any(isinstance(one, UsesBatchStatistics) for one in run.warnings) == ("mode" in settings)
 
 
 def test_an_architecture_in_json_takes_a_weights_file(keras1, tmp_path):

@@ -9,6 +9,7 @@ from persistor import TensorFlowPersistor
 from persistor.errors import ModelError
 from persistor.models.keras import is_keras_model
 from persistor.models.keras_internals import fresh_names
+from persistor.reports.sentences import sentence
 from tests.keras_runs import assert_close, opened, predict, run_and_replay, sample, seeded
 
 X = sample(3, 4)
@@ -250,7 +251,7 @@ def test_a_layer_wired_to_training_is_warned_of_and_changes_no_weight(keras, kin
     before = [variable.numpy() for variable in live.variables]
     model = opened(live)
     (warning,) = model.run({"x": X}, ["output"]).warnings
-    assert "layer 'wired' is hard-wired to training mode" in warning
+    assert "layer 'wired' is hard-wired to training mode" in sentence(warning)
     assert model.freeze(["x"], ["output"]).data
     np.testing.assert_equal([variable.numpy() for variable in live.variables], before)
 
@@ -265,7 +266,7 @@ def test_training_mode_in_a_functional_model_is_never_silent(keras):
 def test_dropout_inside_a_lambda_is_warned_of(keras):
     layer = keras.layers.Lambda(lambda x: tf.nn.dropout(x, 0.5), output_shape=(4,), name="mc")
     model = opened(keras.Sequential([keras.Input((4,), name="x"), layer]))
-    assert "draws random numbers" in model.run({"x": X}, ["mc"]).warnings[0]
+    assert "draws random numbers" in sentence(model.run({"x": X}, ["mc"]).warnings[0])
 
 
 def test_calling_python_needs_trust(keras):
