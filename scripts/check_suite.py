@@ -17,10 +17,20 @@ from persistor.compare import compare_all, failure_text
 from persistor.compare.weakness import weaknesses
 from persistor.errors import PersistorError
 from persistor.manifest.entries import SuiteEntry
-from persistor.suite import OpCase, cases_of, op_names
-from persistor.suite.disagreements import DISAGREEMENTS
-from persistor.suite.specs import case_spec
+from persistor.suite.cases import OpCase
+from persistor.suite.catalogue import case_spec, cases_of, op_names
 from persistor.tensors import Arrays
+
+_SHAPES = "NumPy raises an error, where incompatible_shape_error=false asks for one boolean."
+
+DISAGREEMENTS = {
+    "BatchMatMulV3/int8_widens_to_int32": "NumPy wraps in int8, where Tout asks for int32.",
+    "Cast/float32_truncate_to_bfloat16": "NumPy always rounds; Truncate=true drops the low bits.",
+    "Equal/float32_incompatible_shapes": _SHAPES,
+    "GatherNd/float32_ignores_bad_index": "NumPy raises an error, where IGNORE asks for zeros.",
+    "NotEqual/float32_incompatible_shapes": _SHAPES,
+}
+"""The cases in which NumPy or SciPy gives another result than TensorFlow, with the reason."""
 
 Runs = dict[str, Arrays | str]
 """Each case's outputs, or why it gave none."""

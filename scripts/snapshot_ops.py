@@ -10,8 +10,7 @@ from tensorflow.python.framework import kernels
 from persistor.graphdef.tensorflow import op_def_registry, tf
 from persistor.suite.catalogue import definitions
 from persistor.suite.dtypes import EVERY
-from persistor.suite.expressions import BackEdge, Function, Node, Output
-from persistor.suite.registry import SNAPSHOT
+from persistor.suite.wiring import SNAPSHOT, BackEdge, Function, Node, Output
 
 
 def used_ops() -> list[str]:

@@ -11,10 +11,9 @@ from persistor.graphdef.nodes import PLUMBING
 from persistor.jobs.model_graphs import graph_of_model
 from persistor.models.replayable import load_replayable
 from persistor.results import Result, ResultKey
-from persistor.suite.catalogue import op_names
+from persistor.suite.catalogue import known_ops, op_names
 from persistor.suite.coverage import Coverage, Traits, op_coverage
-from persistor.suite.specs import known_ops
-from persistor.suite.tallies import Tally
+from persistor.suite.usage import Tally
 
 
 def coverage(

@@ -17,7 +17,7 @@ def load_specs(path: Path) -> Manifest:
         if not isinstance(member, SuiteEntry):
             members.append(member)
             continue
-        from persistor.suite.specs import suite_specs  # The catalogue is slow to import.
+        from persistor.suite.catalogue import suite_specs  # The catalogue is slow to import.
 
         try:
             members += suite_specs(member)

@@ -8,8 +8,8 @@ from persistor.errors import UsageError, listed
 from persistor.files import shown
 from persistor.manifest.entries import SuiteEntry
 from persistor.manifest.spec import FixtureSpec
+from persistor.suite.catalogue import case_spec, known_ops, selected_cases
 from persistor.suite.labels import Label
-from persistor.suite.specs import case_spec, known_ops, selected_cases
 
 
 def narrowed(

@@ -16,7 +16,7 @@ from persistor.errors import ManifestError, PersistorError
 from persistor.files import encode_like, shown, write_atomically
 from persistor.manifest.entries import Entry, SuiteEntry
 from persistor.manifest.loading import Matrix, entry_nodes, parse_entries, read_manifest_text
-from persistor.manifest.nodes import Node, parse_document, parse_value
+from persistor.manifest.nodes import YamlNode, parse_document, parse_value
 from persistor.tensors import is_inexact
 
 _NEEDS_NO_QUOTES = re.compile(r"[A-Za-z_][\w./-]*(:\d+)?", re.ASCII)
@@ -147,7 +147,7 @@ def _parses_to(text: str, path: Path, expected: Sequence[Entry | SuiteEntry]) ->
         return False
 
 
-def _with_key(text: str, entry: Node, key: str, value: object) -> str:
+def _with_key(text: str, entry: YamlNode, key: str, value: object) -> str:
     """Sets one key of an entry. Comments inside the key's old value move to the lines above it."""
     own = [node for node in entry.mapping().values() if entry.span[0] <= node.key.span[0]]
     old = next((node for node in own if node.name == key), None)  # Not one that `<<` merged in.
@@ -161,7 +161,7 @@ def _with_key(text: str, entry: Node, key: str, value: object) -> str:
     return text[:start] + (_newline(text) + " " * indent).join(lines) + text[end:]
 
 
-def _is_flow(text: str, node: Node) -> bool:
+def _is_flow(text: str, node: YamlNode) -> bool:
     return bool(re.compile(r"(&\S+\s+)?[\[{]").match(text, node.span[0]))
 
 

@@ -23,7 +23,7 @@ from persistor.compare.tolerance import (
 from persistor.errors import InputError, UsageError, did_you_mean, listed
 from persistor.files import shown
 from persistor.manifest.input_rules import EachInput, folded, read_input_rule
-from persistor.manifest.nodes import Fields, Node, choice
+from persistor.manifest.nodes import Fields, YamlNode, choice
 from persistor.manifest.spec import (
     COMMAND_PREFIX,
     LAYOUTS,
@@ -123,7 +123,7 @@ class Entry:
 class SuiteEntry:
     """An entry with `suite`, or the arguments of `persistor suite`.
 
-    It selects cases of the op suite. `persistor.suite.specs` expands it, one spec for each case.
+    It selects cases of the op suite. `persistor.suite.catalogue` expands it to their specs.
     """
 
     patterns: tuple[str, ...] = ("*",)
@@ -152,19 +152,21 @@ class Defaults:
     def overridden_by(self, fields: Fields) -> "Defaults":
         storage = fields.read("storage", choice(("text", "binary")))
         return Defaults(
-            fields.read("seed", Node.whole_number, self.seed),
+            fields.read("seed", YamlNode.whole_number, self.seed),
             _tolerance_of(fields, self.tolerance).over(self.tolerance),
             fields.read("intermediates", _globs, self.intermediates),
-            fields.read("store_graph", Node.flag, self.store_graph),
+            fields.read("store_graph", YamlNode.flag, self.store_graph),
             self.is_binary if storage is None else storage == "binary",
         )
 
 
-def read_defaults(node: Node) -> Defaults:
+def read_defaults(node: YamlNode) -> Defaults:
     return Defaults().overridden_by(Fields(node, "defaults", _DEFAULT_KEYS))
 
 
-def read_entry(node: Node, matrix: Mapping[str, Node], defaults: Defaults) -> Entry | SuiteEntry:
+def read_entry(
+    node: YamlNode, matrix: Mapping[str, YamlNode], defaults: Defaults
+) -> Entry | SuiteEntry:
     """Reads one entry. `matrix` has the values that its matrix chose for it."""
     fields = Fields(node, "an entry", _ENTRY_KEYS)
     if "name" not in node.mapping():
@@ -194,14 +196,14 @@ def read_entry(node: Node, matrix: Mapping[str, Node], defaults: Defaults) -> En
         intermediates=own.intermediates,
         tolerance=tolerance,
         seed=own.seed,
-        signature=fields.read("signature", Node.text),
-        tags=fields.read("tags", Node.texts),
-        weights=fields.read("weights", Node.path),
+        signature=fields.read("signature", YamlNode.text),
+        tags=fields.read("tags", YamlNode.texts),
+        weights=fields.read("weights", YamlNode.path),
         custom_objects=fields.read("custom_objects", _custom_objects) or {},
-        depends=tuple(file.path() for file in fields.read("depends", Node.items) or ()),
+        depends=tuple(file.path() for file in fields.read("depends", YamlNode.items) or ()),
         store_graph=own.store_graph,
         is_binary=own.is_binary,
-        trust=fields.read("trust", Node.flag, False),
+        trust=fields.read("trust", YamlNode.flag, False),
         allow_weak=fields.read("allow_weak", _globs) or (),
         targets=fields.read("targets", lambda n: _read_targets(n, tolerance, overrides)) or (),
         manifest=node.file,
@@ -218,8 +220,8 @@ def _read_suite(fields: Fields, name: str, defaults: Defaults) -> SuiteEntry:
     own = defaults.overridden_by(fields)
     return SuiteEntry(
         patterns,
-        dtypes=fields.read("dtypes", Node.texts),
-        with_repairs=fields.read("with_repairs", Node.flag, False),
+        dtypes=fields.read("dtypes", YamlNode.texts),
+        with_repairs=fields.read("with_repairs", YamlNode.flag, False),
         # Each case has its own tolerance, so the one under `defaults` does not apply.
         tolerance=_tolerance_of(fields, Tolerance()),
         intermediates=own.intermediates,
@@ -231,29 +233,29 @@ def _read_suite(fields: Fields, name: str, defaults: Defaults) -> SuiteEntry:
     )
 
 
-def _globs(node: Node) -> tuple[str, ...]:
+def _globs(node: YamlNode) -> tuple[str, ...]:
     """Reads a list of globs, or `true` for everything and `false` for nothing."""
     if node.is_flag():
         return ("*",) if node.flag() else ()
     return node.texts()
 
 
-def _custom_objects(node: Node) -> dict[str, CodeRef]:
+def _custom_objects(node: YamlNode) -> dict[str, CodeRef]:
     if isinstance(node.content, dict):
         return {key: value.code(default_name=key) for key, value in node.content.items()}
-    return {code.name: code for code in map(Node.code, node.items())}
+    return {code.name: code for code in map(YamlNode.code, node.items())}
 
 
-def _read_model(fields: Fields, matrix: Mapping[str, Node]) -> FileRef | Download | Builder:
+def _read_model(fields: Fields, matrix: Mapping[str, YamlNode]) -> FileRef | Download | Builder:
     if fields.exactly_one(("model", "builder")) == "builder":
-        arguments = {**matrix, **(fields.read("args", Node.mapping) or {})}
+        arguments = {**matrix, **(fields.read("args", YamlNode.mapping) or {})}
         return Builder(fields["builder"].code(), {k: v.value() for k, v in arguments.items()})
     fields.forbid(["args"], "is for a `builder`")
     node = fields["model"]
     if not isinstance(node.content, dict):
         return Download(_url(node)) if re.match(r"\w{2,}://", node.text()) else node.path()
     download = Fields(node, "model", ("url", "md5", "sha256", "member"))
-    member = download.read("member", Node.text)
+    member = download.read("member", YamlNode.text)
     return Download(
         _url(download[download.exactly_one(["url"])]),
         download.read("md5", lambda checksum: _hexadecimal(checksum, 32)),
@@ -262,7 +264,7 @@ def _read_model(fields: Fields, matrix: Mapping[str, Node]) -> FileRef | Downloa
     )
 
 
-def _url(node: Node) -> str:
+def _url(node: YamlNode) -> str:
     try:
         parts = urlsplit(node.text())
     except ValueError as error:  # Its message may quote a password.
@@ -274,35 +276,35 @@ def _url(node: Node) -> str:
     return node.text()
 
 
-def _hexadecimal(node: Node, digits: int) -> str:
+def _hexadecimal(node: YamlNode, digits: int) -> str:
     if not re.fullmatch(f"[0-9a-f]{{{digits}}}", text := node.text().lower()):
         key = node.name
         raise node.error(f"{key} must be {digits} hexadecimal digits; `{key}sum` prints them.")
     return text
 
 
-def _tensors(node: Node, what: str = "") -> dict[str, Node]:
+def _tensors(node: YamlNode, what: str = "") -> dict[str, YamlNode]:
     """Reads a mapping whose keys are tensor names."""
     return _by_tensor(node.mapping(what).values())
 
 
-def _outputs(node: Node) -> dict[str, Node]:
+def _outputs(node: YamlNode) -> dict[str, YamlNode]:
     """Reads outputs that are given as names, or as mappings from a name to a tolerance."""
-    tolerances: list[Node] = []
+    tolerances: list[YamlNode] = []
     for item in node.items():
         if isinstance(item.content, dict):
             tolerances += item.content.values()
         else:
             item.text("an output")
-            tolerances.append(Node(item.file, item.line, "", key_node=item))
+            tolerances.append(YamlNode(item.file, item.line, "", key_node=item))
     if not tolerances:
         raise node.error("outputs is empty. Name some, or remove it to get the model's own.")
     return _by_tensor(tolerances)
 
 
-def _by_tensor(values: Iterable[Node]) -> dict[str, Node]:
+def _by_tensor(values: Iterable[YamlNode]) -> dict[str, YamlNode]:
     """Returns the values by key. Two keys for one tensor, such as `x` and `x:0`, are an error."""
-    seen: dict[str, Node] = {}
+    seen: dict[str, YamlNode] = {}
     for value in values:
         if (first := seen.setdefault(plain_name(value.name), value)) is not value:
             line = first.key.line
@@ -314,7 +316,7 @@ def _tolerance_of(fields: Fields, base: Tolerance) -> ToleranceOverride:
     return fields.read("tolerance", lambda n: _read_tolerance(n, "tolerance", base), NO_OVERRIDE)
 
 
-def _read_tolerance(node: Node, what: str, base: Tolerance) -> ToleranceOverride:
+def _read_tolerance(node: YamlNode, what: str, base: Tolerance) -> ToleranceOverride:
     """Reads a tolerance that overrides `base`. The comparison in effect decides the valid keys."""
     if node.is_null():
         return NO_OVERRIDE
@@ -326,7 +328,7 @@ def _read_tolerance(node: Node, what: str, base: Tolerance) -> ToleranceOverride
             in_effect = compare or base.compare
             raise value.key.error(f"`{key}` does not go with compare: {in_effect}.{hint}")
     fields = Fields(node, what, (*COMMON_KEYS, *option_keys))
-    bounds = {key: fields.read(key, Node.number) for key in BOUNDS}
+    bounds = {key: fields.read(key, YamlNode.number) for key in BOUNDS}
     options = {key: fields[key].value() for key in option_keys if key in fields}
     for key, option in options.items():  # One by one, so that an error has the option's own line.
         try:
@@ -342,7 +344,7 @@ def _read_tolerance(node: Node, what: str, base: Tolerance) -> ToleranceOverride
 
 
 def _read_targets(
-    node: Node, tolerance: Tolerance, outputs: Mapping[str, ToleranceOverride]
+    node: YamlNode, tolerance: Tolerance, outputs: Mapping[str, ToleranceOverride]
 ) -> tuple[TargetSpec, ...]:
     """Reads `targets`, which inherit the entry's `tolerance` and those of its `outputs`."""
     if not isinstance(node.content, dict):
@@ -352,14 +354,14 @@ def _read_targets(
 
 
 def _read_target(
-    node: Node, inherited: Tolerance, by_output: Mapping[str, Tolerance]
+    node: YamlNode, inherited: Tolerance, by_output: Mapping[str, Tolerance]
 ) -> TargetSpec:
     key, name = node.key, node.key.text("a target's name")
     has_model = isinstance(node.content, dict) and {"model", "runtime"} & node.content.keys()
     if name in _TARGET_KEYS and not has_model:
         raise key.error(f"`{name}` belongs under a target's name, as in `int8: {{{name}: ...}}`.")
     if isinstance(node.content, str):  # `int8: a.tflite` is short for `int8: {model: a.tflite}`.
-        node = Node(key.file, key.line, {"model": node})
+        node = YamlNode(key.file, key.line, {"model": node})
     fields = Fields(node, f"target '{name}'", _TARGET_KEYS)
     runtime = fields.read("runtime", _read_runtime)
     if "model" not in fields and runtime in (None, *TARGET_RUNTIMES):
@@ -380,26 +382,26 @@ def _read_target(
             places |= {(field_name, tensor): value.key.place for tensor, value in tensors.items()}
     return TargetSpec(
         name,
-        model=fields.read("model", Node.path),
+        model=fields.read("model", YamlNode.path),
         runtime=runtime,
         names={golden: value.text(f"the name for '{golden}'") for golden, value in names.items()},
         tolerance=own,
         outputs=overrides or None,
         layout=fields.read("layout", _read_layout),
-        signature=fields.read("signature", Node.text),
+        signature=fields.read("signature", YamlNode.text),
         directory=node.file.path.parent,
         places=places,
     )
 
 
-def _read_layout(node: Node) -> dict[str, str] | str:
+def _read_layout(node: YamlNode) -> dict[str, str] | str:
     read = choice(LAYOUTS)
     if isinstance(node.content, dict):
         return {k: read(replace(value, key_node=node.key)) for k, value in node.content.items()}
     return read(node)
 
 
-def _read_runtime(node: Node) -> CodeRef | str:
+def _read_runtime(node: YamlNode) -> CodeRef | str:
     """Reads a target's `runtime`. Errors never quote a command, since it may contain a secret."""
     text = node.text()
     if text.startswith(COMMAND_PREFIX):
@@ -423,7 +425,7 @@ def _read_runtime(node: Node) -> CodeRef | str:
     )
 
 
-def _read_cases(node: Node, entry_has_each: bool) -> dict[str, CaseInputs]:
+def _read_cases(node: YamlNode, entry_has_each: bool) -> dict[str, CaseInputs]:
     if not node.mapping():
         raise node.error("cases is empty, so there would be no fixture. Name some, or remove it.")
     cases, seen = {}, dict[str, str]()
@@ -451,7 +453,7 @@ def _read_cases(node: Node, entry_has_each: bool) -> dict[str, CaseInputs]:
     return cases
 
 
-def _is_mapping_of_rules(node: Node) -> bool:
+def _is_mapping_of_rules(node: YamlNode) -> bool:
     """Tells a misplaced `inputs:` key from the rule of a tensor that is called `inputs`."""
     values = node.content.values() if isinstance(node.content, dict) else ()
     return bool(values) and all(isinstance(value.content, dict) for value in values)

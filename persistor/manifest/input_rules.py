@@ -16,7 +16,7 @@ from pathlib import Path, PurePosixPath
 from persistor.errors import InputError, describe, did_you_mean, listed
 from persistor.files import shown
 from persistor.manifest import spec
-from persistor.manifest.nodes import Fields, Node, choice, parse_document
+from persistor.manifest.nodes import Fields, YamlNode, choice, parse_document
 from persistor.manifest.spec import (
     AudioInput,
     FileInput,
@@ -172,7 +172,7 @@ def parse_preprocess(text: str) -> Preprocess:
     return _read_preprocess(parse_document(text, "preprocess", key="preprocess"))
 
 
-def read_input_rule(node: Node) -> Input | EachInput:
+def read_input_rule(node: YamlNode) -> Input | EachInput:
     what = f"input '{node.name}'"
     if not isinstance(node.content, dict):
         raise node.error(
@@ -191,11 +191,11 @@ def read_input_rule(node: Node) -> Input | EachInput:
     if kind == "random":
         return _read_random(fields)
     if kind == "file":
-        return FileInput(fields[kind].path(), fields.read("key", Node.text))
+        return FileInput(fields[kind].path(), fields.read("key", YamlNode.text))
     return ValueInput(_tensor_value(fields[kind]))
 
 
-def _files(node: Node) -> tuple[FileRef, ...]:
+def _files(node: YamlNode) -> tuple[FileRef, ...]:
     if not node.items():
         raise node.error(f"{node.name} is an empty list. Name at least one file.")
     return tuple(item.path() for item in node.items())
@@ -217,7 +217,7 @@ def _read_each(fields: Fields) -> EachInput:
 
 def _read_audio(fields: Fields, files: tuple[FileRef, ...]) -> AudioInput:
     rate, samples = fields.read("rate", _positive), fields.read("samples", _positive)
-    return AudioInput(files, rate, samples, fields.read("mono", Node.flag, False))
+    return AudioInput(files, rate, samples, fields.read("mono", YamlNode.flag, False))
 
 
 def _read_image(fields: Fields, files: tuple[FileRef, ...]) -> ImageInput:
@@ -225,7 +225,7 @@ def _read_image(fields: Fields, files: tuple[FileRef, ...]) -> ImageInput:
     return ImageInput(files, replace(steps, size=fields.read("size", _size) or steps.size))
 
 
-def _read_preprocess(node: Node) -> Preprocess:
+def _read_preprocess(node: YamlNode) -> Preprocess:
     if isinstance(node.content, str):
         return Preprocess(preset=choice(spec.PRESETS)(node))
     fields = Fields(node, "preprocess", [step.name for step in dataclass_fields(Preprocess)])
@@ -234,7 +234,7 @@ def _read_preprocess(node: Node) -> Preprocess:
         decoder=fields.read("decoder", choice(spec.DECODERS)),
         background=fields.read("background", _colour),
         channels=fields.read("channels", choice(spec.CHANNELS)),
-        crop=fields.read("crop", Node.number),
+        crop=fields.read("crop", YamlNode.number),
         longer_side=fields.read("longer_side", _positive),
         shorter_side=fields.read("shorter_side", _positive),
         size=fields.read("size", _size),
@@ -262,10 +262,10 @@ def _read_random(fields: Fields) -> RandomInput:
     rule = RandomInput(
         distribution,
         fields.read("shape", lambda node: tuple(size.whole_number() for size in node.items())),
-        low=fields.read("low", Node.number),
-        high=fields.read("high", Node.number),
-        mean=fields.read("mean", Node.number),
-        std=fields.read("std", Node.number),
+        low=fields.read("low", YamlNode.number),
+        high=fields.read("high", YamlNode.number),
+        mean=fields.read("mean", YamlNode.number),
+        std=fields.read("std", YamlNode.number),
         special=fields.read("special", _special_values) or None,
     )
     if rule.low is not None and rule.high is not None and rule.low >= rule.high:
@@ -273,21 +273,21 @@ def _read_random(fields: Fields) -> RandomInput:
     return rule
 
 
-def _special_values(node: Node) -> tuple[str | float, ...]:
+def _special_values(node: YamlNode) -> tuple[str | float, ...]:
     if node.is_flag():
         return spec.ALL_SPECIAL if node.flag() else ()
     return tuple(map(_special_value, node.items()))
 
 
-def _special_value(node: Node) -> str | float:
+def _special_value(node: YamlNode) -> str | float:
     if isinstance(value := node.value(), int | float):
         return value if math.isfinite(value) else str(value)
     word = node.text().lower().replace("infinity", "inf").removeprefix("+")
     return choice(spec.SPECIAL_VALUES)(replace(node, content=word))
 
 
-def _tensor_value(node: Node) -> object:
-    """Like `Node.value`, but a large integer such as 1e18 stays text if a float would round it."""
+def _tensor_value(node: YamlNode) -> object:
+    """Like `YamlNode.value`, but a large integer such as 1e18 stays text if a float would round it."""
     if isinstance(node.content, tuple):
         return [_tensor_value(item) for item in node.content]
     value = node.value()
@@ -297,29 +297,29 @@ def _tensor_value(node: Node) -> object:
     return value
 
 
-def _positive(node: Node) -> int:
+def _positive(node: YamlNode) -> int:
     return node.whole_number(least=1)
 
 
-def _size(node: Node) -> tuple[int, int]:
+def _size(node: YamlNode) -> tuple[int, int]:
     if len(sides := [_positive(item) for item in node.items()]) not in (1, 2):
         raise node.error("size must be one number, or [height, width].")
     return sides[0], sides[-1]
 
 
-def _range(node: Node) -> tuple[float, float]:
+def _range(node: YamlNode) -> tuple[float, float]:
     if len(ends := [item.number() for item in node.items()]) != 2:
         raise node.error("range must be [low, high], such as [-1, 1].")
     return ends[0], ends[1]
 
 
-def _by_channel(node: Node) -> tuple[float, ...]:
+def _by_channel(node: YamlNode) -> tuple[float, ...]:
     if len(numbers := tuple(item.number() for item in node.items())) not in (1, 3):
         raise node.error(f"{node.name} must be one number, or three: one for each channel.")
     return numbers
 
 
-def _colour(node: Node) -> tuple[int, int, int]:
+def _colour(node: YamlNode) -> tuple[int, int, int]:
     levels = [_COLOURS.get(str(value), value) for value in (item.value() for item in node.items())]
     valid = [level for level in levels if type(level) is int and 0 <= level <= 255]
     if valid != levels or len(valid) not in (1, 3):

@@ -12,7 +12,7 @@ from persistor.errors import InputError, ManifestError, UsageError, did_you_mean
 from persistor.files import decode_text, shown
 from persistor.manifest.entries import Defaults, Entry, SuiteEntry, read_defaults, read_entry
 from persistor.manifest.input_rules import folded
-from persistor.manifest.nodes import MAX_NODES, Fields, Node, parse_document
+from persistor.manifest.nodes import MAX_NODES, Fields, YamlNode, parse_document
 from persistor.manifest.spec import FixtureSpec, TargetSpec
 
 MAX_BYTES = 32 * 2**20
@@ -149,7 +149,7 @@ def parse_entries(text: str, path: Path) -> list[Entry | SuiteEntry]:
     return entries
 
 
-def entry_nodes(root: Node) -> tuple[Node, ...]:
+def entry_nodes(root: YamlNode) -> tuple[YamlNode, ...]:
     if (models := root.mapping().get("models")) is None:
         raise root.error("the manifest has no `models:`. List the entries under that key.")
     if not isinstance(models.content, tuple) and not models.is_null():
@@ -191,7 +191,7 @@ class Matrix:
     An *axis* is a key of the matrix with its list of values. `exclude` is never an axis.
     """
 
-    def __init__(self, entry: Node) -> None:
+    def __init__(self, entry: YamlNode) -> None:
         self.entry = entry
         matrix = entry.mapping("an entry").get("matrix")
         axes = dict(matrix.mapping()) if matrix and not matrix.is_null() else {}
@@ -207,7 +207,7 @@ class Matrix:
         size = math.prod(map(len, self._axes.values()))
         return sum(1 for _ in self._combinations()) if self._rules and size <= MAX_ENTRIES else size
 
-    def expand(self) -> Iterator[tuple[Node, dict[str, Node]]]:
+    def expand(self) -> Iterator[tuple[YamlNode, dict[str, YamlNode]]]:
         """Yields, for each combination, the entry with each `{key}` filled in, and the values."""
         if not (count := self.count()):
             raise self._exclusions[0].error("exclude leaves no combination. Exclude fewer.")
@@ -224,13 +224,13 @@ class Matrix:
             filled = {k: _fill(value, chosen, as_text=k == "name") for k, value in rest.items()}
             yield replace(self.entry, content=filled), chosen
 
-    def _combinations(self) -> Iterator[dict[str, Node]]:
+    def _combinations(self) -> Iterator[dict[str, YamlNode]]:
         for indices in itertools.product(*(range(len(values)) for values in self._axes.values())):
             index = dict(zip(self._axes, indices, strict=True))
             if not any(all(index[key] in rule[key] for key in rule) for rule in self._rules):
                 yield {key: values[index[key]] for key, values in self._axes.items()}
 
-    def _read_exclusion(self, exclusion: Node) -> dict[str, set[int]]:
+    def _read_exclusion(self, exclusion: YamlNode) -> dict[str, set[int]]:
         """Returns, for each axis that an item of `exclude` names, the indices of its values."""
         if not isinstance(exclusion.content, dict):
             raise exclusion.error(
@@ -252,17 +252,17 @@ class Matrix:
             rule[key] = {index for index, value in enumerate(values) if value in excluded}
         return rule
 
-    def _check_axis(self, key: str, where: Node) -> None:
+    def _check_axis(self, key: str, where: YamlNode) -> None:
         if key not in self._axes:
             raise where.error(f"the matrix has no key '{key}'.{did_you_mean(key, self._axes)}")
 
 
-def _fill(node: Node, chosen: Mapping[str, Node], as_text: bool = False) -> Node:
+def _fill(node: YamlNode, chosen: Mapping[str, YamlNode], as_text: bool = False) -> YamlNode:
     """Replaces each `{key}`. A scalar that is only `{key}` takes the value's type, such as list."""
     if isinstance(node.content, tuple):
         return replace(node, content=tuple(_fill(item, chosen) for item in node.content))
     if isinstance(node.content, dict):
-        filled: dict[str, Node] = {}
+        filled: dict[str, YamlNode] = {}
         for value in node.content.values():
             key, new = _fill(value.key, chosen, as_text=True), _fill(value, chosen)
             if (name := str(key.content)) in filled:
@@ -280,7 +280,7 @@ def _fill(node: Node, chosen: Mapping[str, Node], as_text: bool = False) -> Node
     return replace(node, content=text)
 
 
-def _as_text(node: Node) -> str:
+def _as_text(node: YamlNode) -> str:
     """Formats a matrix value for use inside a name: [1, 2] gives `1x2`, and {a: 1} gives `a1`."""
     if isinstance(node.content, tuple):
         return "x".join(map(_as_text, node.content))

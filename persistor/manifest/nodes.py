@@ -1,4 +1,4 @@
-"""Parses YAML into a tree of `Node`s, and reads each node as the type that the manifest expects.
+"""Parses YAML into a tree of `YamlNode`s, and reads each node as the type that the manifest expects.
 
 Only PyYAML's event parser is used. Its loaders read `1e-5` as text and `no` as false, accept
 duplicate keys, and put no limit on aliases or nesting.
@@ -41,7 +41,7 @@ _TYPOGRAPHIC_QUOTES = "\u2018\u2019\u201c\u201d\u201e"
 
 
 @dataclass(frozen=True, slots=True)
-class Node:
+class YamlNode:
     """A YAML value that knows its line. A scalar stays text until one of the methods reads it.
 
     A method that finds the wrong type raises a ManifestError. The message calls the node `what`,
@@ -50,8 +50,8 @@ class Node:
 
     file: FileRef
     line: int
-    content: "str | tuple[Node, ...] | dict[str, Node]"
-    key_node: "Node | None" = None
+    content: "str | tuple[YamlNode, ...] | dict[str, YamlNode]"
+    key_node: "YamlNode | None" = None
     """The key above this value, or above the list that contains it."""
     is_quoted: bool = False
     size: int = 1
@@ -61,7 +61,7 @@ class Node:
     """The offsets of its first character and of the one after its last."""
 
     @property
-    def key(self) -> "Node":
+    def key(self) -> "YamlNode":
         return self.key_node or self
 
     @property
@@ -81,12 +81,12 @@ class Node:
     def is_flag(self) -> bool:
         return isinstance(self.content, str) and self.content.lower() in TRUTH
 
-    def mapping(self, what: str = "") -> dict[str, "Node"]:
+    def mapping(self, what: str = "") -> dict[str, "YamlNode"]:
         if not isinstance(self.content, dict):
             raise self._wrong_type("a mapping (`key: value`)", what)
         return self.content
 
-    def items(self) -> tuple["Node", ...]:
+    def items(self) -> tuple["YamlNode", ...]:
         """Returns the items of a list. Any other value counts as a list of one item."""
         return self.content if isinstance(self.content, tuple) else (self,)
 
@@ -164,10 +164,10 @@ class Node:
         return self.error(f"{what or self.name} must be {expected}, not {found}.{hint}")
 
 
-def choice(options: Collection[str]) -> Callable[[Node], str]:
+def choice(options: Collection[str]) -> Callable[[YamlNode], str]:
     """Returns a function that reads a node as one of the given words."""
 
-    def read(node: Node) -> str:
+    def read(node: YamlNode) -> str:
         if (word := node.text()) not in options:
             hint = did_you_mean(word, options)
             raise node.error(f"{node.name} is '{word}'.{hint} It can be {', '.join(options)}.")
@@ -176,10 +176,10 @@ def choice(options: Collection[str]) -> Callable[[Node], str]:
     return read
 
 
-class Fields(dict[str, Node]):
+class Fields(dict[str, YamlNode]):
     """A mapping that may contain only the `known` keys. A key with no value is left out."""
 
-    def __init__(self, node: Node, what: str, known: Collection[str]) -> None:
+    def __init__(self, node: YamlNode, what: str, known: Collection[str]) -> None:
         self.node, self._what = node, what
         for key, value in node.mapping(what).items():
             if key not in known:
@@ -195,10 +195,10 @@ class Fields(dict[str, Node]):
                 self[key] = value
 
     @overload
-    def read(self, key: str, reader: Callable[[Node], T]) -> T | None: ...
+    def read(self, key: str, reader: Callable[[YamlNode], T]) -> T | None: ...
     @overload
-    def read(self, key: str, reader: Callable[[Node], T], default: T) -> T: ...
-    def read(self, key: str, reader: Callable[[Node], T], default: T | None = None) -> T | None:
+    def read(self, key: str, reader: Callable[[YamlNode], T], default: T) -> T: ...
+    def read(self, key: str, reader: Callable[[YamlNode], T], default: T | None = None) -> T | None:
         return reader(self[key]) if key in self else default
 
     def exactly_one(self, keys: Collection[str]) -> str:
@@ -221,7 +221,9 @@ def parse_value(text: str, what: str = "the value") -> object:
     return parse_document(text, what).value()
 
 
-def parse_document(text: str, label: str, path: Path = Path("models.yaml"), key: str = "") -> Node:
+def parse_document(
+    text: str, label: str, path: Path = Path("models.yaml"), key: str = ""
+) -> YamlNode:
     """Parses the text of the file at `path`. Errors call the file `label`, and its root `key`."""
     file = FileRef(path.absolute(), label)
     text = text.rstrip("\x1a\0")  # Old Windows tools end a file with these.
@@ -229,7 +231,7 @@ def parse_document(text: str, label: str, path: Path = Path("models.yaml"), key:
         events = (e for e in yaml.parse(text, _LOADER) if not isinstance(e, _FRAMING))
         builder = _TreeBuilder(events, file)
         documents = [
-            builder.build(event, Node(file, 1, key) if key else None, 0) for event in events
+            builder.build(event, YamlNode(file, 1, key) if key else None, 0) for event in events
         ]
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(error, text, label) from error
@@ -239,7 +241,7 @@ def parse_document(text: str, label: str, path: Path = Path("models.yaml"), key:
     documents = [document for document in documents if not document.is_null()]
     if len(documents) > 1:
         raise documents[1].error("a second YAML document starts here. Remove the `---` before it.")
-    return documents[0] if documents else Node(file, 1, "")
+    return documents[0] if documents else YamlNode(file, 1, "")
 
 
 _FRAMING = (
@@ -273,12 +275,12 @@ class _TreeBuilder:
 
     def __init__(self, events: Iterator[yaml.Event], file: FileRef) -> None:
         self._events, self._file = events, file
-        self._anchors: dict[str, Node] = {}
+        self._anchors: dict[str, YamlNode] = {}
 
-    def build(self, event: yaml.Event, key: Node | None, depth: int) -> Node:
+    def build(self, event: yaml.Event, key: YamlNode | None, depth: int) -> YamlNode:
         assert event.start_mark is not None
         line, span = event.start_mark.line + 1, (event.start_mark.index, _end(event))
-        here = Node(self._file, line, "", key, span=span)
+        here = YamlNode(self._file, line, "", key, span=span)
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
                 raise here.error(
@@ -292,19 +294,19 @@ class _TreeBuilder:
         if isinstance(event, yaml.ScalarEvent):
             is_quoted = bool(event.style) or event.tag in _TEXT_TAGS
             size = 1 + len(event.value) // _CHARACTERS_PER_NODE
-            node = Node(self._file, line, event.value, key, is_quoted, size, span=span)
+            node = YamlNode(self._file, line, event.value, key, is_quoted, size, span=span)
         else:
             node = self._collection(event, here, depth)
         if event.anchor:
             self._anchors[event.anchor] = node
         return node
 
-    def _collection(self, start: yaml.CollectionStartEvent, here: Node, depth: int) -> Node:
+    def _collection(self, start: yaml.CollectionStartEvent, here: YamlNode, depth: int) -> YamlNode:
         too_deep = f"the nesting is deeper than {MAX_DEPTH} levels. Flatten it."
         if depth >= MAX_DEPTH:
             raise here.error(too_deep)
         is_mapping = isinstance(start, yaml.MappingStartEvent)
-        children: list[Node] = []
+        children: list[YamlNode] = []
         size, end = 1, here.span[1]
         for event in self._events:
             if isinstance(event, yaml.CollectionEndEvent):
@@ -323,7 +325,7 @@ class _TreeBuilder:
             raise here.error(too_deep)
         content = _by_key(children[1::2]) if is_mapping else tuple(children)
         span = (here.span[0], _end(event) if start.flow_style else end)
-        return Node(here.file, here.line, content, here.key_node, False, size, height, span)
+        return YamlNode(here.file, here.line, content, here.key_node, False, size, height, span)
 
 
 def _end(event: yaml.Event) -> int:
@@ -331,9 +333,9 @@ def _end(event: yaml.Event) -> int:
     return event.end_mark.index
 
 
-def _by_key(values: list[Node]) -> dict[str, Node]:
+def _by_key(values: list[YamlNode]) -> dict[str, YamlNode]:
     """Returns a mapping's values by key, including the values that `<<` merges in."""
-    mapping: dict[str, Node] = {}
+    mapping: dict[str, YamlNode] = {}
     for value in values:
         if not isinstance(key := value.key.content, str):
             raise value.key.error("a key must be text. Put one that starts with { or [ in quotes.")

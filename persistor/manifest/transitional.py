@@ -3,8 +3,7 @@
 from dataclasses import replace
 
 from persistor.manifest.entries import SuiteEntry
-from persistor.manifest.input_rules import _read_preprocess
-from persistor.manifest.input_rules import read_input_rule
+from persistor.manifest.input_rules import _read_preprocess, read_input_rule
 from persistor.manifest.loading import FailedEntry, Manifest, read_manifest
 from persistor.manifest.spec import FileRef, FixtureSpec
 

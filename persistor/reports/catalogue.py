@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from persistor.reports import markdown_markup as markdown
 from persistor.reports.writing import STANDARD_OUTPUT, ReportOptions, write_report
+from persistor.suite.catalogue import LEFT_OUT
 from persistor.suite.labels import Label
-from persistor.suite.left_out import LEFT_OUT
 
 _ROOM_FOR_OPS = 50_000
 

@@ -1,19 +1,72 @@
-"""Every op's cases, gathered from the families."""
+"""The catalogue: all cases of all families, and the selection of cases as `FixtureSpec`s.
 
+It loads no TensorFlow until a case's graph is asked for.
+"""
+
+import fnmatch
 import functools
+import hashlib
 import importlib
 import pkgutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 
-from persistor.errors import UsageError, did_you_mean
+from persistor.compare import Tolerance, ToleranceOverride
+from persistor.errors import UsageError, did_you_mean, listed
+from persistor.manifest.entries import SuiteEntry
+from persistor.manifest.spec import Description, FixtureSpec, GeneratedGraph
 from persistor.suite import families
-from persistor.suite.definitions import Definition, unfold
-from persistor.suite.op_case import OpCase
+from persistor.suite.cases import OpCase, Unordered
+from persistor.suite.definitions import Definition, expand
+from persistor.suite.wiring import Wiring
+from persistor.tensors import DTYPES, STRING, Arrays
+
+_OPS_BY_REASON = {
+    "Today's TensorFlow cannot run it, so there is no golden. Its later version is tested.": (
+        "PlaceholderV2 RandomCrop RandomPoisson TensorArrayConcat TensorArrayConcatV2 "
+        "TensorArrayGather TensorArrayGatherV2 TensorArrayRead TensorArrayReadV2 "
+        "TensorArrayScatter TensorArrayScatterV2 TensorArraySize TensorArraySizeV2 "
+        "TensorArraySplit TensorArraySplitV2 TopK"
+    ),
+    "It is a name from before TensorFlow 1.0. The same op without `Batch` is tested.": (
+        "BatchMatrixBandPart BatchMatrixDeterminant BatchMatrixSetDiag"
+    ),
+    "It has no CPU kernel of its own.": "AccumulateNV2 CudnnRNN",
+    "It holds or changes a variable, and a frozen graph has none.": (
+        "AssignAdd AssignAddVariableOp AssignSub AssignSubVariableOp AssignVariableOp "
+        "IsVariableInitialized ReadVariableOp ResourceGather ScatterAdd ScatterDiv ScatterMax "
+        "ScatterMin ScatterMul ScatterNdAdd ScatterNdSub ScatterNdUpdate ScatterSub ScatterUpdate "
+        "VarHandleOp VarIsInitializedOp Variable VariableV2"
+    ),
+    "It belongs to an input pipeline, which importers replace with a placeholder.": (
+        "FIFOQueue FIFOQueueV2 Iterator IteratorGetNext IteratorV2 OneShotIterator QueueDequeue "
+        "QueueDequeueMany QueueDequeueManyV2 QueueDequeueUpTo QueueDequeueUpToV2 QueueDequeueV2"
+    ),
+    "It is for checkpoints or logs, which are not part of a fixture.": (
+        "MergeV2Checkpoints Print RestoreV2 SaveV2 ShardedFilename"
+    ),
+    "Only TensorFlow's runtime, Grappler or XLA adds it to a graph.": (
+        "Copy CopyHost HostConst XlaConvV2 XlaDotV2 XlaDynamicUpdateSlice XlaSharding "
+        "_FusedConv2D _FusedMatMul"
+    ),
+    "Its values are not specified: they depend on an approximation or a decoder library.": (
+        "ApproxTopK DecodeJpeg"
+    ),
+    "It draws random crops for training.": (
+        "SampleDistortedBoundingBox SampleDistortedBoundingBoxV2"
+    ),
+    "It packs a ragged tensor into a variant, which a fixture cannot store.": (
+        "RaggedTensorFromVariant RaggedTensorToVariant"
+    ),
+}
+
+LEFT_OUT = {op: reason for reason, ops in _OPS_BY_REASON.items() for op in ops.split()}
+"""The ops that some importer supports but the suite does not test, each with the reason."""
 
 
 @functools.cache
 def definitions() -> dict[str, list[tuple[str, Definition]]]:
-    """For each op, its definition and then its extensions, each with its family's name."""
+    """Returns each op's definition and then its extensions, each with the name of its family."""
     found: dict[str, list[tuple[str, Definition]]] = {}
     for module in pkgutil.iter_modules(families.__path__):
         for definition in importlib.import_module(f"{families.__name__}.{module.name}").OPS:
@@ -31,8 +84,8 @@ def family_of(op: str) -> str:
 
 
 def cases_of(op: str, with_repairs: bool = False) -> tuple[OpCase, ...]:
-    """The cases that plain TensorFlow runs on a CPU; `with_repairs`, those that need one too."""
-    cases = (case for _, definition in _definitions_of(op) for case in unfold(definition, op))
+    """Returns the op's cases. `with_repairs` adds those that a CPU runs only after a repair."""
+    cases = (case for _, definition in _definitions_of(op) for case in expand(definition, op))
     return tuple(case for case in cases if with_repairs or not case.needs_repair)
 
 
@@ -45,3 +98,144 @@ def _definitions_of(op: str) -> list[tuple[str, Definition]]:
     if op not in definitions():
         raise UsageError(f"the suite has no op '{op}'.{did_you_mean(op, definitions())}")
     return definitions()[op]
+
+
+@dataclass(frozen=True)
+class CatalogueGraph(GeneratedGraph):
+    """Refers to a case by name, because an OpCase contains lambdas and cannot be pickled."""
+
+    op: str
+    name: str
+
+    @property
+    def _case(self) -> OpCase:
+        return _cases_by_name(self.op)[self.name]
+
+    def describe(self) -> Description:
+        case = self._case
+        edges = sorted(edge.label for edge in case.edges)
+        return {"suite": case.path, "dtype": case.dtype, "edges": edges, "digest": _digest(case)}
+
+    def graph(self) -> bytes:
+        return self._case.graph()
+
+    def inputs(self) -> Arrays:
+        return dict(sorted(self._case.inputs().items()))
+
+    def outputs(self) -> tuple[str, ...]:
+        return self._case.outputs
+
+    def companions(self) -> tuple[GeneratedGraph, ...]:
+        return _plain_cases(self.op)
+
+
+def selected_cases(entry: SuiteEntry) -> list[OpCase]:
+    """Returns the cases in the catalogue's order. A pattern that selects nothing is an error."""
+    for dtype in entry.dtypes or ():
+        if dtype not in list(DTYPES):
+            raise UsageError(f"'{dtype}' is not a dtype.{did_you_mean(dtype, DTYPES)}")
+    paths = {
+        case.path for pattern in entry.patterns for case in _matching(pattern, entry.with_repairs)
+    }
+    ops = sorted({path.partition("/")[0] for path in paths})
+    cases = [case for op in ops for case in _cases_by_name(op).values() if case.path in paths]
+    chosen = [case for case in cases if not entry.dtypes or case.dtype in entry.dtypes]
+    if not chosen:
+        raise UsageError(
+            f"no case of {listed(ops, 3)} is in {listed(entry.dtypes or ())}. "
+            f"There are cases in {listed(sorted({case.dtype for case in cases}), 20)}."
+        )
+    return chosen
+
+
+def suite_specs(entry: SuiteEntry) -> list[FixtureSpec]:
+    return [case_spec(case, entry) for case in selected_cases(entry)]
+
+
+def case_spec(case: OpCase, entry: SuiteEntry) -> FixtureSpec:
+    """Returns the spec of one case. Its folder is below the entry's name, if the entry has one."""
+    folder = f"{entry.name}/{case.op}".lstrip("/")
+    return FixtureSpec(
+        f"{folder}/{case.name}",
+        CatalogueGraph(case.op, case.name),
+        outputs=_overrides(case, entry.tolerance),
+        intermediates=entry.intermediates,
+        tolerance=entry.tolerance.over(Tolerance()),
+        store_graph=entry.store_graph,
+        allow_weak=("*",) if case.is_weak_on_purpose else (),
+        is_binary=entry.is_binary,
+        format_warnings=False,  # The cases are small, and some have complex values on purpose.
+        group=folder,
+        manifest=entry.manifest,
+        line=entry.line,
+    )
+
+
+def known_ops(ops: Collection[str]) -> tuple[list[str], list[str]]:
+    """Splits the ops into those that the catalogue has cases for, and the others."""
+    known = set(op_names())
+    return sorted(known.intersection(ops)), sorted(set(ops) - known)
+
+
+def _matching(pattern: str, with_repairs: bool) -> list[OpCase]:
+    """Returns the cases that match `OP` or `OP/CASE`. Either part may be a glob."""
+    op_glob, _, case_glob = pattern.rstrip("/").partition("/")
+    ops = [op for op in op_names() if fnmatch.fnmatchcase(op, op_glob)]
+    if not ops and op_glob in LEFT_OUT:
+        raise UsageError(f"the suite leaves out {op_glob}. {LEFT_OUT[op_glob]}")
+    cases = [case for op in ops for case in _cases_by_name(op).values()]
+    if found := [case for case in cases if fnmatch.fnmatchcase(case.name, case_glob or "*")]:
+        # If every match needs a repair, the user must have meant those cases.
+        return [case for case in found if with_repairs or not case.needs_repair] or found
+    hint = did_you_mean(pattern, [case.path for case in cases] or op_names())
+    raise UsageError(
+        f"'{pattern}' matches nothing in the suite.{hint} `persistor suite --list` lists all cases."
+    )
+
+
+@functools.cache
+def _cases_by_name(op: str) -> dict[str, OpCase]:
+    return {case.name: case for case in cases_of(op, with_repairs=True)}
+
+
+@functools.cache
+def _plain_cases(op: str) -> tuple[GeneratedGraph, ...]:
+    cases = _cases_by_name(op).values()
+    return tuple(CatalogueGraph(op, case.name) for case in cases if not case.needs_repair)
+
+
+def _overrides(case: OpCase, entry: ToleranceOverride) -> dict[str, ToleranceOverride]:
+    order = case.unordered
+    return {
+        name: _override(own, order if order and order.output == name else None, entry)
+        for name, own in case.tolerances.items()
+    }
+
+
+@functools.cache
+def _override(
+    own: Tolerance, order: Unordered | None, entry: ToleranceOverride
+) -> ToleranceOverride:
+    if order:
+        keys: dict[str, object] = {"compare": "unordered", "axis": order.axis}
+        if order.with_outputs:
+            keys["with"] = list(order.with_outputs)
+        own = ToleranceOverride.of(keys).over(own)
+    return ToleranceOverride.of(entry.over(own).as_keys())
+
+
+def _digest(case: OpCase) -> str:
+    """Hashes everything that the case's graph and inputs are made from, without TensorFlow."""
+    digest = hashlib.sha256(repr([*_structure(case.wiring), case.outputs]).encode())
+    for array in case.arrays():
+        digest.update(repr(array.tolist()).encode() if array.dtype == STRING else array.tobytes())
+    return digest.hexdigest()
+
+
+def _structure(wiring: Wiring) -> Iterator[object]:
+    for node in wiring.nodes:
+        inputs = [wire.name for wire in node.inputs]
+        shape = node.values.shape if node.values else None
+        yield node.name, node.op, inputs, node.after, sorted(node.attributes.items()), shape
+    for name, body in wiring.functions.items():
+        yield name, [wire.name for wire in body.results], list(_structure(body))

@@ -1,4 +1,8 @@
-"""What a folder of fixtures holds and lacks of some target. Needs no TensorFlow."""
+"""The result of `persistor coverage`: how much of a target a folder of fixtures covers.
+
+The *target* is the suite's catalogue or a user's model. Each op is compared in three *aspects*: its
+dtypes, its attribute values and its edges.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -6,7 +10,7 @@ from dataclasses import dataclass, field
 
 @dataclass
 class Traits:
-    """What has been seen of one op."""
+    """The dtypes, attribute values and edges that were seen for one op."""
 
     fixtures: int = 0
     dtypes: set[str] = field(default_factory=set)
@@ -16,9 +20,11 @@ class Traits:
 
 
 @dataclass(frozen=True)
-class Share:
+class AspectCoverage:
+    """The coverage of one aspect of one op."""
+
     held: tuple[str, ...]
-    """All that the fixtures hold, wanted or not."""
+    """Everything that the fixtures contain, even if the target does not."""
     lacking: tuple[str, ...]
     wanted: int
 
@@ -30,8 +36,7 @@ class Share:
 @dataclass(frozen=True)
 class OpCoverage:
     fixtures: int
-    shares: Mapping[str, Share]
-    """By aspect."""
+    aspects: Mapping[str, AspectCoverage]
 
 
 ASPECTS = ("dtypes", "attributes", "edges")
@@ -42,9 +47,9 @@ class Coverage:
     target: str
     fixtures: int
     ops: Mapping[str, OpCoverage]
-    """The target's."""
+    """The coverage of each op of the target."""
     other_ops: tuple[str, ...]
-    """Those that only the fixtures have."""
+    """The ops that the fixtures have and the target does not."""
     unread: Mapping[str, str]
     """The fixtures that were not counted, each with the reason."""
     warnings: tuple[str, ...] = ()
@@ -54,17 +59,17 @@ class Coverage:
         return [op for op, found in self.ops.items() if not found.fixtures]
 
     def totals(self) -> dict[str, tuple[int, int]]:
-        """For the ops and for each aspect, how many are covered of how many."""
+        """Returns the covered count and the target's count, for the ops and for each aspect."""
         totals = {"ops": (len(self.ops) - len(self.lacking_ops), len(self.ops))}
         for aspect in ASPECTS:
-            shares = [found.shares[aspect] for found in self.ops.values()]
+            shares = [found.aspects[aspect] for found in self.ops.values()]
             totals[aspect] = sum(s.covered for s in shares), sum(s.wanted for s in shares)
         return totals
 
 
 def op_coverage(held: Traits, wanted: Traits) -> OpCoverage:
-    def share(have: set[str], want: set[str]) -> Share:
-        return Share(tuple(sorted(have)), tuple(sorted(want - have)), len(want))
+    def share(have: set[str], want: set[str]) -> AspectCoverage:
+        return AspectCoverage(tuple(sorted(have)), tuple(sorted(want - have)), len(want))
 
     shares = {name: share(getattr(held, name), getattr(wanted, name)) for name in ASPECTS}
     return OpCoverage(held.fixtures, shares)

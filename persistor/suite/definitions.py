@@ -1,28 +1,47 @@
-"""The words in which an op is defined, and how a definition unfolds into cases.
+"""The functions with which the families define their ops, and the expansion to cases.
 
-An op's first variation runs in every dtype that has a CPU kernel. Each of the others runs in the
-op's usual dtype unless it names more, so dtypes and conditions are combined and not multiplied.
+A `Definition` gives one or more ops a list of `Variation`s. A variation in one dtype is a case.
+The first variation runs in every dtype that has a CPU kernel. Each of the others runs only in the
+op's usual dtype, unless it names more. This keeps the number of cases small.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypedDict, Unpack
 
-from persistor.suite.accuracy import EXACT, Accuracy
-from persistor.suite.dtypes import EVERY, FLOAT32, INTEGERS, REAL, Dtypes
-from persistor.suite.edges import Edge
-from persistor.suite.expressions import Attribute, Node, Operand
-from persistor.suite.op_case import OpCase, Unordered
-from persistor.suite.references import Reference
-from persistor.suite.registry import Signature, signature
-from persistor.suite.values import Sampler, Values, data, fed, full_range, not_finite
+from persistor.suite.cases import EXACT, ROUNDED, Accuracy, OpCase, Reference, Unordered
+from persistor.suite.dtypes import (
+    COMMON,
+    EVERY,
+    FLOAT32,
+    INT32,
+    INT64,
+    INTEGERS,
+    REAL,
+    WIDE_FLOATS,
+    Dtypes,
+)
+from persistor.suite.labels import Edge
+from persistor.suite.values import (
+    INF,
+    NAN,
+    Sampler,
+    Values,
+    const,
+    crossed,
+    data,
+    fed,
+    full_range,
+    not_finite,
+)
+from persistor.suite.wiring import Attribute, Node, Operand, OpSignature, signature
 
 _OTHER_INDEX_TYPE = {"int32": "int64", "int64": "int32"}
 
 
 @dataclass(frozen=True)
 class Variation:
-    """A condition to test an op under, before a dtype is chosen."""
+    """One condition to test an op under, in any dtype. `case` and `chain` make one."""
 
     name: str
     operands: tuple[Operand, ...] = ()
@@ -60,9 +79,9 @@ def case(
     uniform: bool = False,
     **attributes: Attribute | Mapping[str, Attribute],
 ) -> Variation:
-    """The op on these operands, in the dtypes `on`.
+    """Returns a variation that applies the op to these operands, in the dtypes `on`.
 
-    `edge` adds to the edges that the operands show by themselves. `then` makes the graph's outputs
+    `edge` names edges that cannot be detected from the operands. `then` builds the graph's outputs
     from the op. `uniform` says that an output is constant or empty on purpose. An attribute that
     depends on the dtype is given as a dictionary by dtype.
     """
@@ -71,12 +90,12 @@ def case(
 
 
 def chain(name: str, /, *outputs: Operand, **options: Unpack[CaseOptions]) -> Variation:
-    """A whole graph that holds the op, with the options of `case`."""
+    """Returns a variation from a whole graph that contains the op. See `case` for the options."""
     return replace(case(name, **options), graph=outputs)
 
 
 def needing_repair(*variations: Variation) -> Iterator[Variation]:
-    """Marks cases that TensorFlow specifies, but whose CPU kernel refuses them."""
+    """Marks variations that TensorFlow specifies, but that its CPU kernel does not support."""
     return (replace(variation, needs_repair=True) for variation in variations)
 
 
@@ -84,14 +103,20 @@ def needing_repair(*variations: Variation) -> Iterator[Variation]:
 class Definition:
     ops: tuple[str, ...]
     first: Variation | None
+    """None if this only adds variations to ops that another definition introduces."""
     others: tuple[Variation, ...]
     dtypes: Dtypes = REAL
+    """The dtypes to test, as far as the op has a CPU kernel for them."""
     usual: Dtypes | None = None
+    """The dtypes of a variation that names none. The default is the first of `dtypes`."""
     accuracy: Accuracy = EXACT
     reference: Reference | None = None
     moves_data: bool = False
+    """Whether the op only moves values, and so must preserve NaN and large integers."""
     outputs: int | None = None
+    """How many of the op's outputs have specified values. The default is all of them."""
     uniform: bool = False
+    """Whether an output of every case is constant or empty on purpose."""
 
 
 class DefinitionOptions(TypedDict, total=False):
@@ -110,23 +135,18 @@ def define(
     *others: Variation,
     **options: Unpack[DefinitionOptions],
 ) -> Definition:
-    """Ops that take the same cases.
-
-    The options: `dtypes` to try, where there is a kernel; the `usual` ones, for variations that
-    name none; the `accuracy`; a `reference`; `moves_data`, for an op that must pass NaN and large
-    integers on untouched; how many of its `outputs` are specified; and `uniform`, as for a case.
-    """
+    """Defines one or more ops that have the same cases. `Definition` explains the options."""
     return Definition((ops,) if isinstance(ops, str) else ops, first, others, **options)
 
 
 def extend(
     ops: str | tuple[str, ...], *variations: Variation, **options: Unpack[DefinitionOptions]
 ) -> Definition:
-    """More cases for ops that are defined elsewhere."""
+    """Adds variations to ops that are defined elsewhere."""
     return Definition((ops,) if isinstance(ops, str) else ops, None, variations, **options)
 
 
-def unfold(definition: Definition, op: str) -> Iterator[OpCase]:
+def expand(definition: Definition, op: str) -> Iterator[OpCase]:
     registered = signature(op)
     supported = registered.kernels.get(registered.data_attribute or "", EVERY)
     dtypes = tuple(dtype for dtype in definition.dtypes if dtype in supported)
@@ -175,8 +195,8 @@ def _results(
     return (node,)
 
 
-def _derived(first: Variation, op: Signature, moves_data: bool) -> Iterator[Variation]:
-    """The variations that every op gets, made from its first."""
+def _derived(first: Variation, op: OpSignature, moves_data: bool) -> Iterator[Variation]:
+    """Yields the standard variations that every op gets, made from its first variation."""
     base = replace(first, on=first.on and first.on[:1])
     operands = _flat(first.operands)
     if any(_with_unknown_sizes(operand) is not operand for operand in operands):
@@ -208,7 +228,7 @@ def _changed(base: Variation, name: str, change: Callable[[Operand], Operand]) -
 
 
 def _with_unknown_sizes(operand: Operand) -> Operand:
-    """The last of several axes stays known, as a model's channels do."""
+    """Makes a placeholder's sizes unknown, except the last of several, as for channels."""
     if not (isinstance(operand, Values) and operand.is_fed and operand.shape):
         return operand
     return replace(operand, unknown_axes=tuple(range(max(len(operand.shape) - 1, 1))))
@@ -227,3 +247,71 @@ def _drawn_from(sampler: Sampler) -> Callable[[Operand], Operand]:
         return operand
 
     return change
+
+
+SPECIAL = (NAN, INF, -INF, 0.0, 1.5, -2.0)
+NOT_FINITE = case("not_finite", *crossed(SPECIAL, SPECIAL), on=("float32", "float16"))
+NEIGHBOURS = (
+    case(
+        "neighbours",
+        *crossed(*[(2**24, 2**24 + 1, 2**31 - 1, 2**31 - 2, -(2**31))] * 2),
+        on=INT32,
+        edge=Edge.LARGE,
+    ),
+    case(
+        "neighbours",
+        *crossed(*[(1, 2**32 + 1, 2**53, 2**53 + 1, -(2**63), 2**63 - 1)] * 2),
+        on=INT64,
+        edge=Edge.LARGE,
+    ),
+    case(
+        "neighbours",
+        *crossed(*[(1.0, 1 + 2**-23, 1 + 2**-50, 0.0, -0.0, 1e-30)] * 2),
+        on=WIDE_FLOATS,
+        edge=(Edge.THRESHOLD, Edge.ZERO),
+    ),
+    case("top_bit", *crossed(*[(1, 127, 128, 255)] * 2), on=("uint8",), edge=Edge.LARGE),
+    case("top_bit", *crossed(*[(1, 32767, 32768, 65535)] * 2), on=("uint16",), edge=Edge.LARGE),
+    case(
+        "top_bit",
+        *crossed(*[(1, 2**31 - 1, 2**31, 2**32 - 1)] * 2),
+        on=("uint32",),
+        edge=Edge.LARGE,
+    ),
+)
+
+
+def binary(
+    ops: str | tuple[str, ...],
+    left: Sampler,
+    right: Sampler,
+    reference: Reference,
+    *others: Variation,
+    accuracy: Accuracy = ROUNDED,
+    dtypes: Dtypes = REAL,
+) -> Definition:
+    """Defines an elementwise op of two operands, with the standard cases for broadcasting."""
+    return define(
+        ops,
+        case("values", left(3, 7), right(3, 7)),
+        case(
+            "broadcast_both", left(3, 1, 5), right(4, 1), on=(*COMMON, "bool"), edge=Edge.BROADCAST
+        ),
+        case("broadcast_left", left(4), right(2, 4, 4), edge=Edge.BROADCAST),
+        case("broadcast_rank_6", left(2, 1, 3, 2, 2, 2), right(2, 1, 1, 2, 1), edge=Edge.BROADCAST),
+        case("constant_channels", left(2, 3, 3, 3), const(right(3)), edge=Edge.BROADCAST),
+        case(
+            "constant_scalar_left",
+            const(left()),
+            right(3, 7),
+            edge=Edge.BROADCAST,
+            uniform=dtypes == ("bool",),
+        ),
+        case("scalar_right", left(3, 7), right(), edge=Edge.BROADCAST, uniform=dtypes == ("bool",)),
+        case("scalars", left(), right()),
+        case("empty", left(0, 3), right(1, 3), edge=Edge.BROADCAST),
+        *others,
+        accuracy=accuracy,
+        reference=reference,
+        dtypes=dtypes,
+    )

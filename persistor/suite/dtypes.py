@@ -24,9 +24,9 @@ WIDE = (*WIDE_FLOATS, *WIDE_INTEGERS)
 WRAPPING = ("int8", "int16", "uint8", "uint32")
 
 OF_CASE = "of the case"
-"""For an operand that has the case's dtype, though its op would not give it that."""
+"""Gives an operand the case's dtype, where its op would give it another."""
 
 
-def without(dtypes: Dtypes, *refused: str) -> Dtypes:
-    """For a kernel that is registered for a dtype, and then refuses it."""
-    return tuple(dtype for dtype in dtypes if dtype not in refused)
+def without(dtypes: Dtypes, *unsupported: str) -> Dtypes:
+    """Leaves out the dtypes that a kernel is registered for, but fails on."""
+    return tuple(dtype for dtype in dtypes if dtype not in unsupported)

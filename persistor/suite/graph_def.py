@@ -1,4 +1,4 @@
-"""Writes a case's nodes as a GraphDef. The one module of the suite that loads TensorFlow."""
+"""Writes a case's nodes as a GraphDef. It loads TensorFlow."""
 
 from collections.abc import Callable, Sequence
 
@@ -12,13 +12,11 @@ from persistor.graphdef.tensorflow import (
     TensorShapeProto,
     tf,
 )
-from persistor.suite.expressions import Attribute
-from persistor.suite.registry import signature
-from persistor.suite.wiring import Wire, WiredNode, Wiring
+from persistor.suite.wiring import Attribute, Wire, WiredNode, Wiring, signature
 
-# Fixed, so that a graph's bytes do not follow TensorFlow's version. It is TensorFlow 2.10's.
+# TensorFlow 2.10's GraphDef version. It is fixed so that a graph's bytes never change.
 _PRODUCER = 1205
-# Older importers refuse these even at their defaults.
+# Older importers fail on these attributes even at their default values.
 _RECENT_ATTRIBUTES = frozenset(
     {
         "bad_indices_policy",
@@ -83,7 +81,7 @@ def _write_node(
 
 
 def _as_list(array: np.ndarray) -> TensorProto:
-    """As `tf.constant` and Grappler shorten it: the last value repeats, and none means zeros."""
+    """Stores a constant in short form: the last value repeats, and no values means all zeros."""
     flat = array.ravel()
     count = np.flatnonzero(flat != flat[-1]).max(initial=-1) + 2
     tensor = tf.make_tensor_proto(flat[:count], shape=array.shape)

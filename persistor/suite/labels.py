@@ -1,21 +1,76 @@
-"""What the record of a suite's fixture says that it tests. It does not ask today's catalogue."""
+"""The labels that say what a case of the suite tests: its op, its dtype and its edges.
+
+An *edge* is an edge case that importers often get wrong, such as a negative index or a NaN.
+"""
 
 import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from enum import Enum, StrEnum
 from pathlib import Path
 
 from persistor.errors import FixtureError
 from persistor.fixtures.record import read_record
 
 
+class EdgeClass(StrEnum):
+    """The classes that reported importer bugs fall into."""
+
+    INDICES = "indices"
+    WINDOWS = "windows"
+    ATTRIBUTES = "attributes"
+    NOT_FINITE = "not finite"
+    SIGNS = "signs"
+    SIZES = "sizes"
+    TIES = "ties"
+    GRAPHS = "graphs"
+
+
+class Edge(Enum):
+    """An edge case that a case of the suite can contain, with its label and its class."""
+
+    NEGATIVE_INDEX = "negative index", EdgeClass.INDICES
+    OUT_OF_RANGE = "out of range", EdgeClass.INDICES
+    MASKS = "masks", EdgeClass.INDICES
+    DUPLICATES = "duplicates", EdgeClass.INDICES
+    PADDING = "padding", EdgeClass.WINDOWS
+    STRIDE = "stride", EdgeClass.WINDOWS
+    DILATION = "dilation", EdgeClass.WINDOWS
+    KERNEL_SHAPE = "even or flat kernel", EdgeClass.WINDOWS
+    ATTRIBUTE = "attribute off its default", EdgeClass.ATTRIBUTES
+    DEFAULTS_LEFT_OUT = "defaults left out", EdgeClass.ATTRIBUTES
+    NAN = "NaN", EdgeClass.NOT_FINITE
+    INFINITY = "infinity", EdgeClass.NOT_FINITE
+    MIXED_SIGNS = "mixed signs", EdgeClass.SIGNS
+    ZERO = "zero", EdgeClass.SIGNS
+    EMPTY = "empty", EdgeClass.SIZES
+    SCALAR = "scalar", EdgeClass.SIZES
+    LONG = "long", EdgeClass.SIZES
+    HIGH_RANK = "rank 5 or more", EdgeClass.SIZES
+    BROADCAST = "broadcast", EdgeClass.SIZES
+    LARGE = "large values", EdgeClass.SIZES
+    TINY = "tiny values", EdgeClass.SIZES
+    TIES = "repeated values", EdgeClass.TIES
+    THRESHOLD = "at a half or a threshold", EdgeClass.TIES
+    CHAIN = "chained ops", EdgeClass.GRAPHS
+    UNUSED_OUTPUT = "unused output", EdgeClass.GRAPHS
+    UNKNOWN_SIZE = "unknown dimensions", EdgeClass.GRAPHS
+    FED_OPERAND = "fed operand", EdgeClass.GRAPHS
+
+    def __init__(self, label: str, edge_class: EdgeClass) -> None:
+        self.label = label
+        self.edge_class = edge_class
+
+
 @dataclass(frozen=True, slots=True)
 class Label:
+    """What one case tests."""
+
     op: str
     case: str
     dtype: str
     edges: frozenset[str]
-    """The `label` of each Edge that it holds."""
+    """The `label` of each Edge that the case contains."""
 
     @property
     def path(self) -> str:
@@ -23,7 +78,7 @@ class Label:
 
 
 def labels_of(fixtures: Mapping[str, Path]) -> dict[str, Label]:
-    """By the fixtures' names, for those that the catalogue made."""
+    """Returns the labels of the suite's fixtures, read from their records, by fixture name."""
     labels = {}
     for name, folder in fixtures.items():
         with contextlib.suppress(FixtureError, OSError):

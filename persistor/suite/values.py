@@ -1,6 +1,6 @@
-"""Arrays that are drawn on demand, with the same bits on every machine and NumPy version.
+"""The operands of the suite's cases, which have the same bits on every machine and NumPy version.
 
-Randomness is SHAKE-256 of a key, and all arithmetic on it is exactly rounded.
+Random numbers come from the SHAKE-256 hash of a key, and all arithmetic on them is exactly rounded.
 """
 
 import hashlib
@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from persistor.suite.edges import Edge
+from persistor.suite.labels import Edge
 from persistor.tensors import DTYPES
 
 NAN, INF = math.nan, math.inf
@@ -34,20 +34,21 @@ class Bits:
 
 Scalar = bool | int | float | complex | str | bytes
 Written = Scalar | np.ndarray | Sequence["Written"]
-"""A literal, as a case spells it out."""
+"""A number, a text or a nested list, as it is written in a case."""
 Draw = Callable[[Bits, tuple[int, ...], str], Written]
-"""From bits, a shape and a dtype's name to as many values, in any shape and a wide enough type."""
+"""Returns the values for a shape and a dtype's name. The caller reshapes and casts them."""
 
 
 @dataclass(frozen=True, eq=False)
 class Values:
-    """An operand's array. Without a dtype it takes the one that its op asks for."""
+    """An operand whose array is drawn on demand. Without a dtype, its op decides the dtype."""
 
     shape: tuple[int, ...]
     draw: Draw
     edges: tuple[Edge, ...] = ()
     dtype: str | None = None
     is_fed: bool = True
+    """True for a placeholder, and false for a constant."""
     unknown_axes: tuple[int, ...] = ()
     is_listed: bool = False
 
@@ -64,7 +65,7 @@ class Values:
 
 @dataclass(frozen=True)
 class Sampler:
-    """A kind of values. Calling it with a shape gives an operand."""
+    """A distribution of values. Calling it with a shape gives an operand."""
 
     draw: Draw
     edges: tuple[Edge, ...] = ()
@@ -74,7 +75,7 @@ class Sampler:
 
 
 def fed(literal: Written, dtype: str | None = None) -> Values:
-    """A placeholder that is fed these values."""
+    """Returns a placeholder that is fed these values."""
     items = np.array(literal, dtype=object)
     floats = [item for item in items.ravel() if isinstance(item, float)]
     found = {Edge.NAN: any(map(math.isnan, floats)), Edge.INFINITY: any(map(math.isinf, floats))}
@@ -83,35 +84,35 @@ def fed(literal: Written, dtype: str | None = None) -> Values:
 
 
 def const(values: Values | Written, dtype: str | None = None) -> Values:
-    """A constant in the graph, of an operand's values or of a literal."""
+    """Returns a constant with the values of an operand or a literal."""
     operand = values if isinstance(values, Values) else fed(values)
     return replace(operand, is_fed=False, dtype=dtype or operand.dtype)
 
 
 def listed(literal: Written) -> Values:
-    """A constant that is stored as a list, of which a graph leaves out the repeats at the end."""
+    """Returns a constant that the graph stores as a list, without the repeats at its end."""
     return replace(const(literal), is_listed=True)
 
 
 def unknown(values: Values, *axes: int) -> Values:
-    """A placeholder that leaves the sizes of these axes open."""
+    """Returns the placeholder with unknown sizes on these axes."""
     return replace(values, unknown_axes=axes)
 
 
 def crossed(left: Sequence[Scalar], right: Sequence[Scalar]) -> tuple[Values, Values]:
-    """Two operands that hold every pair."""
+    """Returns two operands that together contain every pair of a left and a right value."""
     pairs = list(itertools.product(left, right))
     return fed([pair[0] for pair in pairs]), fed([pair[1] for pair in pairs])
 
 
 def _floats(bits: Bits, count: int, low: float, high: float) -> np.ndarray:
-    """One value from each of `count` equal bins, so they differ and reach across the range."""
+    """Draws one value from each of `count` equal bins, so they differ and span the range."""
     places = bits.permutation(count) + (0.2 + 0.6 * bits.fractions(count))
     return low + (high - low) * (places / max(count, 1))
 
 
 def _integers(bits: Bits, count: int, low: int, high: int) -> list[int]:
-    """All different, where the range has enough."""
+    """Draws integers that are all different, if the range is large enough."""
     span = high - low + 1
     width = span // max(count, 1)
     draws = zip(bits.permutation(count).tolist(), bits.fractions(count).tolist(), strict=True)
@@ -123,7 +124,7 @@ def _word(number: int) -> bytes:
 
 
 def between(low: float, high: float, integers: tuple[int, int] | None = None) -> Sampler:
-    """Values spread over a range. For unsigned dtypes, the range is moved up to start at 0."""
+    """Draws values spread over a range. For unsigned dtypes, the range is shifted to start at 0."""
     first, last = integers or (math.ceil(low), math.floor(high))
 
     def draw(bits: Bits, shape: tuple[int, ...], dtype: str) -> Written:
@@ -143,7 +144,7 @@ def between(low: float, high: float, integers: tuple[int, int] | None = None) ->
 
 
 def either_sign(magnitudes: Sampler) -> Sampler:
-    """These magnitudes, half of them negative where the dtype allows."""
+    """Draws these magnitudes, and makes half of them negative unless the dtype is unsigned."""
 
     def draw(bits: Bits, shape: tuple[int, ...], dtype: str) -> Written:
         values = np.asarray(magnitudes.draw(bits, shape, dtype))
@@ -155,7 +156,7 @@ def either_sign(magnitudes: Sampler) -> Sampler:
 
 
 def among(*choices: float, edges: tuple[Edge, ...] = (Edge.TIES,)) -> Sampler:
-    """These values, equally often, in a random order. As booleans, the odd ones are true."""
+    """Draws these values equally often, in random order. As booleans, the odd ones are true."""
 
     def draw(bits: Bits, shape: tuple[int, ...], dtype: str) -> Written:
         drawn = [choices[place % len(choices)] for place in bits.permutation(math.prod(shape))]
@@ -167,7 +168,7 @@ def among(*choices: float, edges: tuple[Edge, ...] = (Edge.TIES,)) -> Sampler:
 
 
 def arranged(sampler: Sampler, arrange: Callable[[np.ndarray], np.ndarray]) -> Sampler:
-    """Drawn values after a change, which must be exactly rounded."""
+    """Applies `arrange` to the drawn values. It may use only exactly rounded arithmetic."""
 
     def draw(bits: Bits, shape: tuple[int, ...], dtype: str) -> Written:
         return arrange(np.asarray(sampler.draw(bits, shape, dtype)).reshape(shape))
@@ -197,17 +198,17 @@ def _last_bits(bits: Bits, shape: tuple[int, ...], dtype: str) -> Written:
 
 
 def nan_in_first(sampler: Sampler) -> Sampler:
-    """All NaN at index 0 of the first axis. How far one NaN spreads often depends on the method."""
+    """Sets the whole first row to NaN, since how far a single NaN spreads is often unspecified."""
 
-    def spoiled(values: np.ndarray) -> np.ndarray:
+    def with_nan(values: np.ndarray) -> np.ndarray:
         return np.concatenate([np.full_like(values[:1], NAN), values[1:]])
 
-    return replace(arranged(sampler, spoiled), edges=(*sampler.edges, Edge.NAN))
+    return replace(arranged(sampler, with_nan), edges=(*sampler.edges, Edge.NAN))
 
 
 def _large(share: int) -> Sampler:
     def draw(bits: Bits, shape: tuple[int, ...], dtype: str) -> Written:
-        # A uint64 stays below 2^63, since Deeplearning4j's reader drops an array that does not.
+        # A uint64 stays below 2^63, since Deeplearning4j's reader drops larger values.
         top = min(int(np.iinfo(dtype).max), 2**63 - 1) // share
         values = _integers(bits, math.prod(shape), top // 2, top - 1)
         return [value | 1 for value in values]
@@ -224,11 +225,11 @@ positive = between(0.25, 4, integers=(1, 9))
 fraction = between(0.02, 0.98)
 nonzero = either_sign(between(0.5, 3, integers=(2, 9)))
 off_steps = Sampler(_off_steps, (Edge.MIXED_SIGNS,))
-"""Away from whole numbers and halves."""
+"""For ops that round: no value is close to a whole number or a half."""
 not_finite = Sampler(_with_not_finite, (Edge.NAN, Edge.INFINITY))
 last_bits = Sampler(_last_bits, (Edge.THRESHOLD,))
-"""Different values of 32 or 64 bits, which any narrower dtype makes equal."""
+"""Values of 32 or 64 bits that differ, but become equal in any narrower dtype."""
 full_range = _large(1)
-"""Odd integers in the top half of the dtype's range, which no float of that width holds."""
+"""Odd integers in the top half of the dtype's range. A float of the same width would round them."""
 large = _large(16)
-"""The same, with room to add a few."""
+"""Like `full_range`, but small enough that a few can be added without overflow."""

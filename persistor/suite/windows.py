@@ -1,9 +1,9 @@
-"""The placements of a sliding window that convolutions, pools and patches share."""
+"""The sliding windows (kernel, stride, dilation, padding) for convolutions, pools and patches."""
 
 from dataclasses import dataclass
 from typing import NotRequired, TypedDict
 
-from persistor.suite.edges import Edge
+from persistor.suite.labels import Edge
 
 
 class Placement(TypedDict):
@@ -29,7 +29,7 @@ class ChannelsFirstOptions(WindowOptions):
 
 @dataclass(frozen=True)
 class Window:
-    """Sizes along the spatial axes. `padding` is SAME, VALID, or each axis's two amounts."""
+    """All sizes are along the spatial axes. `padding` is SAME, VALID, or two amounts per axis."""
 
     name: str
     image: tuple[int, ...]
@@ -78,7 +78,7 @@ class Window:
 
     @property
     def options(self) -> WindowOptions:
-        """The strides and padding as attributes, and the edges that the window holds."""
+        """The keywords for `case`: the strides, the padding and the window's edges."""
         return {"strides": self.strides, "edge": self.edges, **self.padding_attributes}
 
     @property
@@ -94,7 +94,7 @@ def channels_first(sizes: list[int]) -> list[int]:
     return [sizes[0], sizes[-1], *sizes[1:-1]]
 
 
-# The first pads one axis unevenly and the other evenly, which shows the side that SAME favours.
+# The first window pads one axis unevenly, which shows the side on which SAME pads more.
 EQUAL_STRIDES = (
     Window("same_stride_2", (6, 5), (3, 3), "SAME", (2, 2)),
     Window("same", (4, 5), (3, 3), "SAME"),

@@ -1,27 +1,157 @@
-"""Turns a case's expression into a list of named nodes with every attribute and dtype settled."""
+"""Describes a case's graph without TensorFlow, and resolves it to a list of named nodes.
 
+A family writes a graph as nested `Node`s, and leaves out names and dtypes. `Wiring` fills those in
+from each op's `OpSignature`. The signatures come from registry.json, a snapshot of TensorFlow's
+op registry that `python -m scripts.snapshot_ops` writes.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypedDict
 
 from persistor.suite.dtypes import OF_CASE
-from persistor.suite.expressions import (
-    Argument,
-    Attributes,
-    BackEdge,
-    Function,
-    Node,
-    Operand,
-    Output,
-)
-from persistor.suite.registry import Port, Signature, signature
-from persistor.suite.values import Values, const
+from persistor.suite.values import Values, Written, const
 from persistor.tensors import join_name
+
+
+class Node:
+    """An op with its operands in the registry's order. As an operand, it means its first output.
+
+    Its type attributes are inferred from the operands and the case's dtype.
+    """
+
+    def __init__(self, op: str, /, *operands: Operand, **attributes: Attribute) -> None:
+        self.op = op
+        self.operands = operands
+        self.after: tuple[Node, ...] = ()
+        self.attributes = attributes
+
+    def waiting_for(self, *earlier: Node) -> Node:
+        """Returns the same op with these control dependencies."""
+        node = Node(self.op, *self.operands, **self.attributes)
+        node.after = earlier
+        return node
+
+    def output(self, index: int) -> Output:
+        return Output(self, index)
+
+
+@dataclass(frozen=True)
+class Output:
+    node: Node
+    index: int
+
+
+@dataclass(eq=False)
+class BackEdge:
+    """Closes a TensorFlow 1 loop: an operand of a Merge whose source is created after the Merge."""
+
+    source: Node | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Argument:
+    """An input of a Function. Its dtype defaults to the case's dtype."""
+
+    name: str
+    dtype: str | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Function:
+    """A branch or a loop's body, as the value of an attribute."""
+
+    name: str
+    arguments: tuple[Argument, ...]
+    results: tuple[Operand, ...]
+
+
+Operand = Values | Node | Output | Argument | BackEdge | Written | tuple["Operand", ...]
+"""A literal becomes a constant. A tuple is for an input that takes several tensors."""
+Attribute = bool | int | float | str | Function | Sequence["Attribute"] | None
+"""A dtype is its name, and a shape is a list of sizes, or None where the rank is unknown."""
+Attributes = dict[str, Attribute]
+
+
+SNAPSHOT = Path(__file__).with_name("registry.json")
+_DATA_ATTRIBUTES = ("T", "element_dtype", "dtype", "value_dtype", "Tvalues")
+
+
+@dataclass(frozen=True)
+class OpPort:
+    """An op's input or output. `type` is a dtype or an attribute; `count` is an attribute or ''."""
+
+    name: str
+    type: str
+    count: str = ""
+
+    def length(self, attributes: Attributes) -> int:
+        """Returns the number of tensors: the value of the `count` attribute, or 1 without one."""
+        length = attributes[self.count] if self.count else 1
+        assert isinstance(length, int), f"{self.count} is {length!r}"
+        return length
+
+
+@dataclass(frozen=True)
+class OpSignature:
+    """What TensorFlow's registry says about one op."""
+
+    inputs: tuple[OpPort, ...]
+    outputs: tuple[OpPort, ...]
+    attributes: Mapping[str, str]
+    """The type of each attribute, such as `int` or `list(type)`."""
+    defaults: Mapping[str, Attribute]
+    kernels: Mapping[str, list[str]]
+    """For each type attribute, the dtypes that have a CPU kernel and that a fixture can store."""
+    removed_in: int | None
+    """The GraphDef version in which TensorFlow removed the op."""
+
+    @functools.cached_property
+    def data_attribute(self) -> str | None:
+        """The type attribute that a case's dtype sets."""
+        first_input = self.inputs[0] if self.inputs else OpPort("", "")
+        if first_input.name == "shape" and self.outputs[0].type in self.kernels:
+            return self.outputs[0].type  # For random ops, T is the dtype of that shape.
+        candidates = [*_DATA_ATTRIBUTES, first_input.type]
+        return next((name for name in candidates if self.kernels.get(name)), None)
+
+
+class _SnapshotOp(TypedDict, total=False):
+    inputs: str
+    outputs: str
+    attributes: dict[str, str]
+    defaults: Attributes
+    kernels: dict[str, str]
+    removed_in: int
+
+
+@functools.cache
+def _snapshot() -> dict[str, _SnapshotOp]:
+    return json.loads(SNAPSHOT.read_bytes())
+
+
+@functools.cache
+def signature(op: str) -> OpSignature:
+    entry = _snapshot()[op]
+    return OpSignature(
+        inputs=tuple(OpPort(*port.split(":")) for port in entry.get("inputs", "").split()),
+        outputs=tuple(OpPort(*port.split(":")) for port in entry.get("outputs", "").split()),
+        attributes=entry.get("attributes", {}),
+        defaults=entry.get("defaults", {}),
+        kernels={name: dtypes.split() for name, dtypes in entry.get("kernels", {}).items()},
+        removed_in=entry.get("removed_in"),
+    )
 
 
 @dataclass(frozen=True)
 class Wire:
-    """A tensor. `port` is how a function's body spells the output, such as `values:0`."""
+    """A tensor. `port` is the output's name inside a function body, such as `values:0`."""
 
     node: str
     index: int
@@ -42,11 +172,11 @@ class WiredNode:
     inputs: list[Wire] = field(default_factory=list)
     after: tuple[str, ...] = ()
     values: Values | None = None
-    """Of a placeholder or a constant."""
+    """The values of a placeholder or a constant. None for any other op."""
 
 
 class Wiring:
-    """The nodes of a graph or of a function's body, each after those that it reads."""
+    """The nodes of a graph or of a function's body, each listed after the nodes that it reads."""
 
     def __init__(
         self, results: Sequence[Operand], dtype: str, arguments: Sequence[Argument] = ()
@@ -102,7 +232,9 @@ class Wiring:
             return self.node(operand.node).outputs[operand.index]
         if isinstance(operand, Argument):
             return self._wires[operand]
-        assert not isinstance(operand, BackEdge | tuple), "these stand only among a node's operands"
+        assert not isinstance(operand, BackEdge | tuple), (
+            "these are valid only as a node's operands"
+        )
         if not isinstance(operand, Values):
             operand = const(operand)
         if operand not in self._wires:
@@ -147,9 +279,9 @@ class Wiring:
         return wired
 
     def _attributes(
-        self, node: Node, op: Signature, ports: list[tuple[Port, tuple[Operand, ...]]]
+        self, node: Node, op: OpSignature, ports: list[tuple[OpPort, tuple[Operand, ...]]]
     ) -> Attributes:
-        """What is given, else what the operands imply, else the case's dtype or the default."""
+        """Resolves each attribute from the node, the operands, the case's dtype, or its default."""
         attributes = dict(node.attributes)
         for port, group in ports:
             known = [self._own_dtype(operand) for operand in group]
@@ -171,7 +303,7 @@ class Wiring:
         return dict.fromkeys(op.kernels, "int32") | dict(op.defaults) | attributes
 
 
-def _dtypes(port: Port, attributes: Attributes) -> list[str]:
+def _dtypes(port: OpPort, attributes: Attributes) -> list[str]:
     dtype = attributes.get(port.type, port.type)
     if isinstance(dtype, list):
         return list(map(str, dtype))

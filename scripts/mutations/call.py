@@ -10,11 +10,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from persistor.graphdef.tensorflow import tf
-from persistor.suite import OpCase
-from persistor.suite.accuracy import EXACT
-from persistor.suite.expressions import Attribute, Node
-from persistor.suite.registry import signature
+from persistor.suite.cases import EXACT, OpCase
 from persistor.suite.values import Values
+from persistor.suite.wiring import Attribute, Node, signature
 from scripts.check_suite import run
 
 _MOST_ITERATIONS = 2000

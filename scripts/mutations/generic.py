@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from persistor.suite.expressions import Attribute
-from persistor.suite.registry import signature
+from persistor.suite.wiring import Attribute, signature
 
 from .call import Call, Outputs
 from .mutant import Mutant, forced, on_operands, through

@@ -1,17 +1,8 @@
 """Every mutant, under the heading that it is counted by."""
 
-from persistor.suite import op_names
+from persistor.suite.catalogue import op_names
 
-from . import (
-    arithmetic,
-    chains,
-    generic,
-    movement,
-    reductions,
-    reported,
-    structures,
-    windows,
-)
+from . import arithmetic, chains, generic, movement, reductions, reported, structures, windows
 from .mutant import Mutant
 
 

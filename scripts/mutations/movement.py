@@ -6,17 +6,7 @@ import numpy as np
 from numpy import where
 
 from .call import Call, Outputs
-from .mutant import (
-    Condition,
-    attribute,
-    forced,
-    formula,
-    operand,
-    result,
-    through,
-    when,
-    wrong,
-)
+from .mutant import Condition, attribute, forced, formula, operand, result, through, when, wrong
 
 
 def _assigned(target: np.ndarray, indices: np.ndarray, updates: np.ndarray) -> np.ndarray:

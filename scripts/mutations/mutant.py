@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from persistor.graphdef.tensorflow import NodeDef
-from persistor.suite.expressions import Attribute
+from persistor.suite.wiring import Attribute
 
 from .call import Call
 

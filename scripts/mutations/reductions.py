@@ -4,17 +4,7 @@ import numpy as np
 from numpy import exp, log, where
 
 from .call import Call, Outputs, run_op
-from .mutant import (
-    attribute,
-    forced,
-    formula,
-    operand,
-    output,
-    result,
-    through,
-    when,
-    wrong,
-)
+from .mutant import attribute, forced, formula, operand, output, result, through, when, wrong
 
 _REDUCTIONS = "Sum Mean Prod Max Min All Any EuclideanNorm"
 

@@ -4,17 +4,7 @@ import numpy as np
 from numpy import where
 
 from .call import Call, Outputs
-from .mutant import (
-    forced,
-    formula,
-    fused,
-    half_away,
-    operand,
-    result,
-    through,
-    when,
-    wrong,
-)
+from .mutant import forced, formula, fused, half_away, operand, result, through, when, wrong
 from .reductions import last_of_ties
 from .windows import evenly, is_same, nearest, padded_by_hand
 

@@ -8,18 +8,7 @@ import numpy as np
 from persistor.graphdef.tensorflow import NodeDef
 
 from .call import Call, Outputs
-from .mutant import (
-    Kernel,
-    attribute,
-    edited,
-    forced,
-    formula,
-    operand,
-    output,
-    result,
-    when,
-    wrong,
-)
+from .mutant import Kernel, attribute, edited, forced, formula, operand, output, result, when, wrong
 
 _NMS = "NonMaxSuppressionV3 NonMaxSuppressionV4 NonMaxSuppressionV5"
 _FAKE_QUANT = "FakeQuantWithMinMaxVars"

@@ -17,7 +17,8 @@ from numpy.typing import ArrayLike
 from persistor.errors import PersistorError
 from persistor.execution.session import GraphRunner
 from persistor.graphdef.tensorflow import tf
-from persistor.suite import OpCase, cases_of, op_names
+from persistor.suite.cases import OpCase
+from persistor.suite.catalogue import cases_of, op_names
 from persistor.suite.wiring import WiredNode, Wiring
 from persistor.tensors import Arrays
 from scripts.check_suite import difference, run

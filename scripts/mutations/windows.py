@@ -6,16 +6,7 @@ import numpy as np
 from numpy import where
 
 from .call import Call, Outputs, run_op
-from .mutant import (
-    Kernel,
-    attribute,
-    forced,
-    half_away,
-    operand,
-    result,
-    when,
-    wrong,
-)
+from .mutant import Kernel, attribute, forced, half_away, operand, result, when, wrong
 
 _POOLS = "MaxPool AvgPool MaxPool3D AvgPool3D"
 _CONVOLUTIONS = "Conv2D DepthwiseConv2dNative Conv3D"

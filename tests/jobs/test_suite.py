@@ -13,7 +13,7 @@ from persistor.jobs.generate.job import Generation, Permissions
 from persistor.jobs.options import JobOptions
 from persistor.jobs.suite import recipes_of
 from persistor.manifest.entries import SuiteEntry
-from persistor.suite.specs import CatalogueGraph
+from persistor.suite.catalogue import CatalogueGraph
 from tests.workspace import manifest, plain_session, run_python, save_dense, set_line, tree
 
 CASE = "FloorDiv/int32_all_signs"

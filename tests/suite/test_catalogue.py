@@ -9,10 +9,11 @@ import pytest
 
 from persistor.compare import Tolerance
 from persistor.errors import UsageError
-from persistor.suite import LEFT_OUT, Edge, all_cases, cases_of, op_names
-from persistor.suite.disagreements import DISAGREEMENTS
-from persistor.suite.registry import signature
+from persistor.suite.catalogue import LEFT_OUT, all_cases, cases_of, op_names
+from persistor.suite.labels import Edge
+from persistor.suite.wiring import signature
 from persistor.tensors import dtype_name
+from scripts.check_suite import DISAGREEMENTS
 
 # Users keep these names in lists of known failures, and these inputs in their fixtures. Change
 # the digest when you add or mend a case, and never to follow a machine or a version of NumPy.

@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 
-from persistor.suite import cases_of, family_of, op_names
+from persistor.suite.catalogue import cases_of, family_of, op_names
 from scripts.mutations import generic, reported
 from scripts.mutations.call import Call
 from scripts.mutations.equivalents import reason_to_set_apart

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from persistor.graphdef.tensorflow import tf
-from persistor.suite import cases_of, family_of, op_names
-from persistor.suite.registry import SNAPSHOT
+from persistor.suite.catalogue import cases_of, family_of, op_names
+from persistor.suite.wiring import SNAPSHOT
 from scripts.check_suite import difference, faults, run
 from scripts.snapshot_ops import describe, used_ops
 from tests.workspace import on_pinned_tensorflow

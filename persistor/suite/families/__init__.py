@@ -1,1 +1,1 @@
-"""The definitions of the ops: a file for each family, which lists them as `OPS`."""
+"""The definitions of the ops: each module here is a family of ops, and lists them as `OPS`."""

@@ -2,15 +2,13 @@
 
 import numpy as np
 
-from persistor.suite.accuracy import (
-    EXACT,
-    FUNCTION,
-    RELATIVE,
-    Accuracy,
-    summed,
-)
+from persistor.suite.cases import EXACT, FUNCTION, RELATIVE, Accuracy, scipy, summed
 from persistor.suite.definitions import (
+    NEIGHBOURS,
+    NOT_FINITE,
+    SPECIAL,
     Variation,
+    binary,
     case,
     define,
 )
@@ -27,9 +25,7 @@ from persistor.suite.dtypes import (
     WIDE_INTEGERS,
     WRAPPING,
 )
-from persistor.suite.edges import Edge
-from persistor.suite.elementwise import NEIGHBOURS, NOT_FINITE, SPECIAL, binary
-from persistor.suite.references import scipy
+from persistor.suite.labels import Edge
 from persistor.suite.values import (
     INF,
     NAN,
@@ -95,7 +91,7 @@ NEAR_THE_LIMITS = case("near_the_limits", full_range(3, 5), _third_of_range(3, 5
 
 
 def _by_neutral(value: float) -> Variation:
-    """It changes no value, but a converter that drops it loses the shape."""
+    """The neutral operand changes no value, but removing the op loses its broadcast shape."""
     neutral = const(np.full((2, 1, 1), value).tolist())
     return case("neutral_constant_broadcasts", data(3, 4), neutral, edge=Edge.BROADCAST)
 
@@ -108,7 +104,7 @@ def _divided(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     return _truncated(x, y) if x.dtype.kind in "iu" else x / y
 
 
-# Odd quarters over whole numbers: the quotient is never near a step, in any float.
+# Odd quarters divided by whole numbers: the quotient is never close to an integer.
 _quarters = Sampler(
     lambda bits, shape, dtype: (
         data.draw(bits, shape, dtype)

@@ -2,11 +2,7 @@
 
 import numpy as np
 
-from persistor.suite.definitions import (
-    Variation,
-    case,
-    define,
-)
+from persistor.suite.definitions import Variation, case, define
 from persistor.suite.dtypes import (
     COMMON,
     COMPLEX,
@@ -19,10 +15,7 @@ from persistor.suite.dtypes import (
     REAL,
     WIDE_FLOATS,
 )
-from persistor.suite.edges import Edge
-from persistor.suite.expressions import (
-    Node,
-)
+from persistor.suite.labels import Edge
 from persistor.suite.values import (
     INF,
     NAN,
@@ -35,6 +28,7 @@ from persistor.suite.values import (
     not_finite,
     off_steps,
 )
+from persistor.suite.wiring import Node
 
 _TARGETS = (*REAL, "complex64")
 # Casting a float that does not fit an integer is undefined, so these fit every dtype.

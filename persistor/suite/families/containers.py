@@ -1,32 +1,11 @@
-"""Tensor lists and tensor arrays, each op in the shortest chain that shows it."""
+"""Tensor lists and tensor arrays, each op in the shortest graph that makes its result visible."""
 
 from collections.abc import Callable
 
-from persistor.suite.accuracy import (
-    summed,
-)
-from persistor.suite.definitions import (
-    Definition,
-    Variation,
-    case,
-    chain,
-    define,
-)
-from persistor.suite.dtypes import (
-    COMMON,
-    FLOAT32,
-    REAL,
-    WIDE_INTEGERS,
-    Dtypes,
-)
-from persistor.suite.edges import Edge
-from persistor.suite.expressions import (
-    Argument,
-    Attribute,
-    Function,
-    Node,
-    Operand,
-)
+from persistor.suite.cases import summed
+from persistor.suite.definitions import Definition, Variation, case, chain, define
+from persistor.suite.dtypes import COMMON, FLOAT32, REAL, WIDE_INTEGERS, Dtypes
+from persistor.suite.labels import Edge
 from persistor.suite.values import (
     Sampler,
     Values,
@@ -38,6 +17,7 @@ from persistor.suite.values import (
     small,
     unknown,
 )
+from persistor.suite.wiring import Argument, Attribute, Function, Node, Operand
 
 _SOME = ("float32", "int32", "int64", "float16", "float64", "bool", "uint8")
 
@@ -71,7 +51,7 @@ def _filling_list(op: str, first: Variation, *others: Variation) -> Definition:
 
 
 def _untouched(make_list: Callable[[Sampler], Node]) -> list[Variation]:
-    """What `moves_data` gives an op whose first case is not a chain."""
+    """Returns the cases that `moves_data` would add, for an op whose first case is a chain."""
     return [
         chain("not_finite", _stacked(make_list(not_finite))),
         chain("full_range", _stacked(make_list(full_range)), on=WIDE_INTEGERS),

@@ -3,10 +3,7 @@
 from collections.abc import Callable
 from typing import TypedDict, Unpack
 
-from persistor.suite.accuracy import (
-    ROUNDED,
-    summed,
-)
+from persistor.suite.cases import ROUNDED, summed
 from persistor.suite.definitions import (
     CaseOptions,
     Definition,
@@ -16,15 +13,10 @@ from persistor.suite.definitions import (
     define,
     extend,
 )
-from persistor.suite.dtypes import (
-    COMMON,
-    INT32,
-    INT64,
-    SIGNED,
-    WIDE_FLOATS,
-)
-from persistor.suite.edges import Edge
-from persistor.suite.expressions import (
+from persistor.suite.dtypes import COMMON, INT32, INT64, SIGNED, WIDE_FLOATS
+from persistor.suite.labels import Edge
+from persistor.suite.values import NAN, Values, const, data, fed, small
+from persistor.suite.wiring import (
     Argument,
     Attribute,
     Attributes,
@@ -32,14 +24,6 @@ from persistor.suite.expressions import (
     Function,
     Node,
     Operand,
-)
-from persistor.suite.values import (
-    NAN,
-    Values,
-    const,
-    data,
-    fed,
-    small,
 )
 
 _a, _b = Argument("a"), Argument("b")

@@ -1,17 +1,9 @@
 """Convolutions and their transposes."""
 
-from persistor.suite.accuracy import (
-    Accuracy,
-    summed,
-)
-from persistor.suite.definitions import (
-    Variation,
-    case,
-    define,
-    needing_repair,
-)
+from persistor.suite.cases import Accuracy, summed
+from persistor.suite.definitions import Variation, case, define, needing_repair
 from persistor.suite.dtypes import WIDE_INTEGERS
-from persistor.suite.edges import Edge
+from persistor.suite.labels import Edge
 from persistor.suite.values import (
     INF,
     NAN,
@@ -71,7 +63,7 @@ def _transposed_batches(window: Window, channels: int = 3) -> tuple[Variation, .
 
 
 def _channels_first_cube(filters: int) -> Variation:
-    """It has the same shapes in either layout, so an importer that mistakes it gets no error."""
+    """The shapes fit both layouts, so only the values show that an importer confused them."""
     weights = const(unit(2, 3, 3, filters))
     return case(
         "channels_first_equal_sizes", small(1, 3, 3, 3), weights, **_SAME, data_format="NCHW"
@@ -144,7 +136,7 @@ OPS = [
             accuracy=summed(12),
         ),
         case("not_finite", _ONE_NAN_ONE_INFINITY, const(nonzero(1, 2, 1, 2)), **_VALID),
-        # With oneDNN, an empty result wrongly has the channels of the input, so the two are equal.
+        # The channel counts are equal, because oneDNN gives an empty result the input's channels.
         case("empty_batch", small(0, 4, 4, 2), const(unit(3, 3, 2, 2)), **_SAME),
         accuracy=_SUM,
     ),

@@ -2,29 +2,12 @@
 
 from typing import TypedDict, Unpack
 
-from persistor.suite.accuracy import (
-    FUNCTION,
-)
-from persistor.suite.definitions import (
-    Variation,
-    case,
-    define,
-)
-from persistor.suite.dtypes import (
-    FLOAT32,
-)
-from persistor.suite.edges import Edge
-from persistor.suite.expressions import (
-    Node,
-    Operand,
-)
-from persistor.suite.values import (
-    INF,
-    Values,
-    data,
-    fed,
-    fraction,
-)
+from persistor.suite.cases import FUNCTION
+from persistor.suite.definitions import Variation, case, define
+from persistor.suite.dtypes import FLOAT32
+from persistor.suite.labels import Edge
+from persistor.suite.values import INF, Values, data, fed, fraction
+from persistor.suite.wiring import Node, Operand
 
 # Two clusters and a lone box. Box 1 overlaps 0 and 2, but those two overlap little.
 _BOXES = [
@@ -109,7 +92,7 @@ def _half_threshold(*rest: float) -> Variation:
 
 
 def _padded(*rest: float) -> Variation:
-    """What it is padded with is not specified, so only the length and the four real boxes count."""
+    """The padding is unspecified, so only the length and the four real boxes are compared."""
 
     def specified(y: Node) -> tuple[Operand, ...]:
         count = y.output(1 + len(rest))

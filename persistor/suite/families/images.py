@@ -2,23 +2,10 @@
 
 from typing import TypedDict, Unpack
 
-from persistor.suite.accuracy import (
-    EXACT,
-    Accuracy,
-    summed,
-)
-from persistor.suite.definitions import (
-    CaseOptions,
-    Definition,
-    Variation,
-    case,
-    define,
-)
-from persistor.suite.dtypes import (
-    COMMON,
-    INT64,
-)
-from persistor.suite.edges import Edge
+from persistor.suite.cases import EXACT, Accuracy, summed
+from persistor.suite.definitions import CaseOptions, Definition, Variation, case, define
+from persistor.suite.dtypes import COMMON, INT64
+from persistor.suite.labels import Edge
 from persistor.suite.values import (
     Sampler,
     between,
@@ -168,7 +155,7 @@ OPS = [
         case("not_finite", not_finite(1, 3, 2, 2), [6, 4]),
         case("full_range", full_range(1, 2, 2, 1), [4, 4], on=("int32", "int64")),
     ),
-    # TensorFlow reads the cubic's weights from a table of 1,024 steps, which an importer need not.
+    # TensorFlow reads the cubic's weights from a table of 1,024 steps, but an importer may not.
     _resize("ResizeBicubic", small, Accuracy(2, scale=1000)),
     _resize("ResizeArea", small, _INTERPOLATED, grids=2),
     define(

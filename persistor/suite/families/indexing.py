@@ -4,9 +4,7 @@ from typing import TypedDict, Unpack
 
 import numpy as np
 
-from persistor.suite.accuracy import (
-    summed,
-)
+from persistor.suite.cases import Reference, summed
 from persistor.suite.definitions import (
     Definition,
     DefinitionOptions,
@@ -26,9 +24,7 @@ from persistor.suite.dtypes import (
     STRING,
     without,
 )
-from persistor.suite.edges import Edge
-from persistor.suite.expressions import Operand
-from persistor.suite.references import Reference
+from persistor.suite.labels import Edge
 from persistor.suite.values import (
     INF,
     NAN,
@@ -42,6 +38,7 @@ from persistor.suite.values import (
     nan_in_first,
     small,
 )
+from persistor.suite.wiring import Operand
 
 _flags = between(0, 1)
 

@@ -2,30 +2,11 @@
 
 import numpy as np
 
-from persistor.suite.definitions import (
-    case,
-    chain,
-    define,
-    needing_repair,
-)
-from persistor.suite.dtypes import (
-    COMMON,
-    EVERY,
-    INT64,
-    REAL,
-    STRING,
-    without,
-)
-from persistor.suite.edges import Edge
-from persistor.suite.expressions import (
-    Node,
-)
-from persistor.suite.values import (
-    INF,
-    Values,
-    const,
-    data,
-)
+from persistor.suite.definitions import case, chain, define, needing_repair
+from persistor.suite.dtypes import COMMON, EVERY, INT64, REAL, STRING, without
+from persistor.suite.labels import Edge
+from persistor.suite.values import INF, Values, const, data
+from persistor.suite.wiring import Node
 
 _CONCATENATIONS: dict[str, tuple[tuple[Values, ...], int]] = {
     "middle_axis": ((data(2, 1, 3), data(2, 4, 3), data(2, 2, 3)), 1),

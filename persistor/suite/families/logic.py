@@ -2,34 +2,20 @@
 
 import numpy as np
 
+from persistor.suite.cases import Reference
 from persistor.suite.definitions import (
+    NEIGHBOURS,
+    NOT_FINITE,
+    SPECIAL,
     Definition,
     Variation,
+    binary,
     case,
     define,
 )
-from persistor.suite.dtypes import (
-    EVERY,
-    FLOAT32,
-    FLOAT64,
-    FLOATS,
-    INTEGERS,
-    REAL,
-    SIGNED,
-    Dtypes,
-)
-from persistor.suite.edges import Edge
-from persistor.suite.elementwise import NEIGHBOURS, NOT_FINITE, SPECIAL, binary
-from persistor.suite.references import Reference
-from persistor.suite.values import (
-    among,
-    between,
-    crossed,
-    data,
-    fed,
-    full_range,
-    not_finite,
-)
+from persistor.suite.dtypes import EVERY, FLOAT32, FLOAT64, FLOATS, INTEGERS, REAL, SIGNED, Dtypes
+from persistor.suite.labels import Edge
+from persistor.suite.values import among, between, crossed, data, fed, full_range, not_finite
 
 _repeated = among(2, 1, 5)
 _shifts = between(0, 7)
@@ -132,7 +118,7 @@ OPS = [
             fed([1.000004, 1.00004, 1000.004, -4e-6]),
             edge=Edge.DEFAULTS_LEFT_OUT,
         ),
-        # Exactly at the tolerance, the kernel says yes and its documentation no.
+        # Exactly at the tolerance, the kernel returns true but its documentation says false.
         case(
             "near_tolerance",
             fed([1.0, 1.0, 1.0, 1.0]),

@@ -4,30 +4,10 @@ from typing import TypedDict, Unpack
 
 import numpy as np
 
-from persistor.suite.accuracy import (
-    Accuracy,
-    summed,
-)
-from persistor.suite.definitions import (
-    Definition,
-    Variation,
-    case,
-    define,
-)
-from persistor.suite.dtypes import (
-    COMMON,
-    COMPLEX,
-    FLOATS,
-    REAL,
-    SIGNED,
-    WIDE_INTEGERS,
-)
-from persistor.suite.edges import Edge
-from persistor.suite.expressions import (
-    Attribute,
-    Node,
-    Operand,
-)
+from persistor.suite.cases import Accuracy, summed
+from persistor.suite.definitions import Definition, Variation, case, define
+from persistor.suite.dtypes import COMMON, COMPLEX, FLOATS, REAL, SIGNED, WIDE_INTEGERS
+from persistor.suite.labels import Edge
 from persistor.suite.values import (
     INF,
     NAN,
@@ -40,6 +20,7 @@ from persistor.suite.values import (
     small,
     unit,
 )
+from persistor.suite.wiring import Attribute, Node, Operand
 
 _NUMBERS = (*REAL, *COMPLEX)
 _PRODUCT = summed(4)

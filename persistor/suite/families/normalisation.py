@@ -4,28 +4,10 @@ from typing import TypedDict, Unpack
 
 import numpy as np
 
-from persistor.suite.accuracy import (
-    RELATIVE,
-    ROUNDED,
-    Accuracy,
-    summed,
-)
-from persistor.suite.definitions import (
-    Definition,
-    Variation,
-    case,
-    define,
-)
-from persistor.suite.dtypes import (
-    COMMON,
-    WIDE_FLOATS,
-)
-from persistor.suite.edges import Edge
-from persistor.suite.expressions import (
-    Node,
-    Operand,
-)
-from persistor.suite.references import scipy
+from persistor.suite.cases import RELATIVE, ROUNDED, Accuracy, scipy, summed
+from persistor.suite.definitions import Definition, Variation, case, define
+from persistor.suite.dtypes import COMMON, WIDE_FLOATS
+from persistor.suite.labels import Edge
 from persistor.suite.values import (
     INF,
     NAN,
@@ -43,6 +25,7 @@ from persistor.suite.values import (
     positive,
     small,
 )
+from persistor.suite.wiring import Node, Operand
 
 _SHIFTED_ROWS = [
     [1000.0, 1001.0, 999.5],

@@ -4,37 +4,12 @@ from typing import Literal
 
 import numpy as np
 
-from persistor.suite.definitions import (
-    Definition,
-    case,
-    define,
-)
-from persistor.suite.dtypes import (
-    COMMON,
-    FLOATS,
-    INT64,
-    INTEGERS,
-    REAL,
-    STRING,
-    WIDE,
-    WIDE_FLOATS,
-)
-from persistor.suite.edges import Edge
-from persistor.suite.expressions import (
-    Node,
-)
-from persistor.suite.op_case import Unordered
-from persistor.suite.references import Reference
-from persistor.suite.values import (
-    INF,
-    NAN,
-    among,
-    arranged,
-    between,
-    data,
-    fed,
-    last_bits,
-)
+from persistor.suite.cases import Reference, Unordered
+from persistor.suite.definitions import Definition, case, define
+from persistor.suite.dtypes import COMMON, FLOATS, INT64, INTEGERS, REAL, STRING, WIDE, WIDE_FLOATS
+from persistor.suite.labels import Edge
+from persistor.suite.values import INF, NAN, among, arranged, between, data, fed, last_bits
+from persistor.suite.wiring import Node
 
 _repeated = among(4, 1, 7, 2, 9)
 _ascending = arranged(data, np.sort)

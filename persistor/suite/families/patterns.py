@@ -3,24 +3,9 @@
 import math
 from collections.abc import Callable
 
-from persistor.suite.accuracy import (
-    FUNCTION,
-    ROUNDED,
-    summed,
-)
-from persistor.suite.definitions import (
-    Variation,
-    chain,
-    extend,
-)
-from persistor.suite.edges import Edge
-from persistor.suite.expressions import (
-    Attribute,
-    Attributes,
-    Node,
-    Operand,
-    Output,
-)
+from persistor.suite.cases import FUNCTION, ROUNDED, summed
+from persistor.suite.definitions import Variation, chain, extend
+from persistor.suite.labels import Edge
 from persistor.suite.values import (
     Values,
     among,
@@ -33,6 +18,7 @@ from persistor.suite.values import (
     small,
     unit,
 )
+from persistor.suite.wiring import Attribute, Attributes, Node, Operand, Output
 
 _SAME: Attributes = {"strides": [1, 1, 1, 1], "padding": "SAME"}
 _VALID: Attributes = {"strides": [1, 1, 1, 1], "padding": "VALID"}
@@ -48,7 +34,7 @@ _ACTIVATIONS: dict[str, Callable[[Operand], Node]] = {
 
 
 def _convolved(x: Operand | None = None, op: str = "Conv2D", **attributes: Attribute) -> Node:
-    """Two channels become four."""
+    """Returns a convolution from two channels to four."""
     weights = const(small(3, 3, 2, 4 if op == "Conv2D" else 2))
     return Node(op, x or small(1, 4, 5, 2), weights, **(_SAME | attributes))
 
@@ -189,7 +175,7 @@ def _channel_shuffle() -> Node:
 
 
 def _rejoined(op: str) -> Node:
-    """Parts that are put together in another way than they were cut."""
+    """Splits a tensor, and joins the parts in a different way."""
     if op == "Pack":
         parts = Node("Unpack", data(2, 2, 3), num=2)
         return Node(op, (parts.output(0), parts.output(1)), axis=1)

@@ -1,29 +1,11 @@
-"""Pools."""
+"""Pooling ops."""
 
 from collections.abc import Iterator
 from typing import TypedDict, Unpack
 
-from persistor.suite.accuracy import (
-    SHAPE_ONLY,
-    summed,
-)
-from persistor.suite.definitions import (
-    Variation,
-    case,
-    chain,
-    define,
-    needing_repair,
-)
-from persistor.suite.dtypes import (
-    COMMON,
-    FLOATS,
-    WIDE_INTEGERS,
-    Dtypes,
-)
-from persistor.suite.expressions import (
-    Attributes,
-    Node,
-)
+from persistor.suite.cases import SHAPE_ONLY, summed
+from persistor.suite.definitions import Variation, case, chain, define, needing_repair
+from persistor.suite.dtypes import COMMON, FLOATS, WIDE_INTEGERS, Dtypes
 from persistor.suite.values import (
     INF,
     NAN,
@@ -44,6 +26,7 @@ from persistor.suite.windows import (
     Window,
     channels_first,
 )
+from persistor.suite.wiring import Attributes, Node
 
 _PLANES = (*EQUAL_STRIDES, *UNEQUAL_STRIDES)
 _negative = between(-90, -1)
@@ -132,7 +115,7 @@ OPS = [
         _pool(EXPLICIT[0], _negative, "all_negative_explicit_padding"),
         _pool(_HALVING, name="empty_batch", batch=0),
         case("infinities", fed([[[[-INF], [2.0], [INF], [1.0], [-3e38], [-INF]]]]), **_PAIRS),
-        # The CPU kernel skips NaN, but nothing says so, and other kernels pass it on.
+        # The CPU kernel skips NaN, but that is undocumented, and other kernels propagate it.
         case(
             "nan",
             fed([[[[NAN], [2.0], [3.0], [NAN], [1.0], [4.0]]]]),

@@ -4,34 +4,15 @@ from typing import TypedDict, Unpack
 
 import numpy as np
 
-from persistor.suite.accuracy import (
-    summed,
-)
-from persistor.suite.definitions import (
-    Variation,
-    case,
-    define,
-)
-from persistor.suite.dtypes import (
-    FLOAT32,
-    WIDE_FLOATS,
-)
-from persistor.suite.edges import Edge
-from persistor.suite.expressions import (
-    Node,
-    Operand,
-)
-from persistor.suite.values import (
-    INF,
-    Values,
-    arranged,
-    between,
-    data,
-    fed,
-)
+from persistor.suite.cases import summed
+from persistor.suite.definitions import Variation, case, define
+from persistor.suite.dtypes import FLOAT32, WIDE_FLOATS
+from persistor.suite.labels import Edge
+from persistor.suite.values import INF, Values, arranged, between, data, fed
+from persistor.suite.wiring import Node, Operand
 
 _STEP = summed(1)
-# The ranges have steps of a power of two, so these values are exactly as far from a step as meant.
+# The ranges have steps of a power of two, so each value's distance from a step is exact.
 _quarters_off_steps = arranged(
     between(-40, 40), lambda x: (np.floor(x) * 5 + 0.25 + np.floor(x) % 2 / 2) / 32
 )
@@ -44,7 +25,7 @@ class _RangeOptions(TypedDict, total=False):
     edge: Edge
 
 
-# Name: values, least, most, attributes.
+# Name: values, minimum, maximum, attributes.
 _RANGES: dict[str, tuple[Values, float, float, _RangeOptions]] = {
     "eight_bits": (_quarters_off_steps(3, 7), -4.0, 3.96875, {}),
     "narrow_range": (_quarters_off_steps(3, 7), -3.96875, 3.96875, {"narrow_range": True}),

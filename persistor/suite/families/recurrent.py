@@ -1,17 +1,9 @@
 """Recurrent cells, and the decoding of their outputs."""
 
-from persistor.suite.accuracy import (
-    Accuracy,
-    summed,
-)
-from persistor.suite.definitions import (
-    Definition,
-    Variation,
-    case,
-    define,
-)
+from persistor.suite.cases import Accuracy, summed
+from persistor.suite.definitions import Definition, Variation, case, define
 from persistor.suite.dtypes import WIDE_FLOATS
-from persistor.suite.edges import Edge
+from persistor.suite.labels import Edge
 from persistor.suite.values import (
     Sampler,
     Values,
@@ -69,7 +61,7 @@ def _lstm(op: str, length: tuple[int, ...], *others: Variation) -> Definition:
 
 
 def _logits(*best: list[int]) -> Values:
-    """For each sequence, logits of four classes in which the given ones lead."""
+    """Returns logits of four classes for each sequence. The given classes score highest."""
     return fed(
         [
             [

@@ -1,21 +1,20 @@
-"""Ops that fold axes: sums, extremes, their places, and running totals."""
+"""Ops that reduce axes: sums, extremes, the indices of extremes, and cumulative sums."""
 
 from typing import Unpack
 
 import numpy as np
 
-from persistor.suite.accuracy import (
+from persistor.suite.cases import (
     EXACT,
     RELATIVE,
     Accuracy,
+    ArrayFunction,
+    Axes,
+    Reference,
     summed,
+    truncated_mean,
 )
-from persistor.suite.definitions import (
-    Definition,
-    Variation,
-    case,
-    define,
-)
+from persistor.suite.definitions import Definition, Variation, case, define
 from persistor.suite.dtypes import (
     COMMON,
     COMPLEX,
@@ -28,8 +27,7 @@ from persistor.suite.dtypes import (
     WIDE,
     Dtypes,
 )
-from persistor.suite.edges import Edge
-from persistor.suite.references import ArrayFunction, Axes, Reference, truncated_mean
+from persistor.suite.labels import Edge
 from persistor.suite.values import (
     INF,
     NAN,
@@ -161,8 +159,8 @@ def _place(op: str, function: ArrayFunction) -> Definition:
             on=("int32", "float64"),
             edge=Edge.LARGE,
         ),
-        # The raw op promises nothing here, but tf.argmax and tf.argmin, which are this op and no
-        # more, document the smallest index.
+        # The raw op promises nothing here, but tf.argmax and tf.argmin, which only wrap this
+        # op, are documented to return the smallest index.
         case("ties_take_first", among(1, 4)(6, 7), 1, on=COMMON),
         case("ties_across_rows", among(1, 4)(7, 6), 0, on=COMMON),
         case("ties_in_long_rows", among(*range(20))(4, 200), 1),

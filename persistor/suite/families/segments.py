@@ -1,30 +1,22 @@
-"""Ops that fold rows by a segment's id, and those that count."""
+"""Ops that reduce rows by segment id, and ops that count values."""
 
 from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from persistor.suite.accuracy import (
+from persistor.suite.cases import (
     EXACT,
     RELATIVE,
     Accuracy,
+    ArrayFunction,
+    Reference,
     summed,
+    truncated_mean,
 )
-from persistor.suite.definitions import (
-    Definition,
-    Variation,
-    case,
-    define,
-)
-from persistor.suite.dtypes import (
-    COMMON,
-    INT32,
-    INT64,
-    WIDE_FLOATS,
-)
-from persistor.suite.edges import Edge
-from persistor.suite.references import ArrayFunction, Reference, truncated_mean
+from persistor.suite.definitions import Definition, Variation, case, define
+from persistor.suite.dtypes import COMMON, INT32, INT64, WIDE_FLOATS
+from persistor.suite.labels import Edge
 from persistor.suite.values import (
     INF,
     NAN,

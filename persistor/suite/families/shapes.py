@@ -2,14 +2,8 @@
 
 import numpy as np
 
-from persistor.suite.accuracy import ROUNDED, Accuracy, summed
-from persistor.suite.definitions import (
-    Definition,
-    Variation,
-    case,
-    chain,
-    define,
-)
+from persistor.suite.cases import ROUNDED, Accuracy, Reference, summed
+from persistor.suite.definitions import Definition, Variation, case, chain, define
 from persistor.suite.dtypes import (
     COMMON,
     COMPLEX,
@@ -24,12 +18,7 @@ from persistor.suite.dtypes import (
     WIDE_FLOATS,
     Dtypes,
 )
-from persistor.suite.edges import Edge
-from persistor.suite.expressions import (
-    Node,
-    Operand,
-)
-from persistor.suite.references import Reference
+from persistor.suite.labels import Edge
 from persistor.suite.values import (
     NAN,
     Values,
@@ -42,6 +31,7 @@ from persistor.suite.values import (
     not_finite,
     unknown,
 )
+from persistor.suite.wiring import Node, Operand
 
 
 def _passing(ops: str | tuple[str, ...], *others: Variation, dtypes: Dtypes = REAL) -> Definition:
@@ -71,7 +61,7 @@ def _measuring(op: str, reference: Reference, uniform: bool = False) -> Definiti
 
 
 def _among_fed_values(node: Operand, *shape: int) -> Node:
-    """Keeps a graph of constants from being folded away whole."""
+    """Combines a constant with a fed input, so that a converter cannot fold the whole graph."""
     return Node("SelectV2", among(True, True, True, False, edges=())(*shape), node, data(*shape))
 
 
@@ -168,7 +158,7 @@ OPS = [
     define(
         "Empty",
         case("zeroed", fed([2, 3]), init=True),
-        # The memory itself would put other bytes into the golden on every run.
+        # Uninitialised memory would give the golden different bytes on every run.
         case("not_initialised", fed([2, 3]), then=lambda empty: Node("ZerosLike", empty)),
         uniform=True,
     ),

@@ -2,37 +2,20 @@
 
 import numpy as np
 
-from persistor.suite.accuracy import (
+from persistor.suite.cases import (
     EXACT,
     FUNCTION,
     ROUNDED,
     Accuracy,
+    ArrayFunction,
+    Reference,
     summed,
 )
-from persistor.suite.definitions import (
-    Definition,
-    Variation,
-    case,
-    define,
-)
-from persistor.suite.dtypes import (
-    COMPLEX,
-    FLOAT32,
-)
-from persistor.suite.edges import Edge
-from persistor.suite.expressions import (
-    Attributes,
-    Node,
-)
-from persistor.suite.references import ArrayFunction, Reference
-from persistor.suite.values import (
-    data,
-    fed,
-    not_finite,
-    positive,
-    small,
-    unit,
-)
+from persistor.suite.definitions import Definition, Variation, case, define
+from persistor.suite.dtypes import COMPLEX, FLOAT32
+from persistor.suite.labels import Edge
+from persistor.suite.values import data, fed, not_finite, positive, small, unit
+from persistor.suite.wiring import Attributes, Node
 
 _SPECTRUM = summed(8)
 _REAL_OF = {"complex64": "float32", "complex128": "float64"}
@@ -77,7 +60,7 @@ def _real_transform(op: str, rank: int) -> Definition:
 
 
 def _inverse_real_transform(op: str, rank: int) -> Definition:
-    """Its input is a real signal's spectrum, since what becomes of any other is not specified."""
+    """Its input is a real signal's spectrum, since the result for any other is unspecified."""
 
     def of_signal(name: str, *shape: int) -> Variation:
         lengths = list(shape[-rank:])
@@ -85,7 +68,7 @@ def _inverse_real_transform(op: str, rank: int) -> Definition:
         spectrum = Node(op.removeprefix("I"), small(*shape), lengths, **types)
         return case(name, spectrum, lengths)
 
-    # Real and alike along the leading axes, which makes it the spectrum of a real signal.
+    # Real and constant along the leading axes, which makes it the spectrum of a real signal.
     spectrum = fed(
         np.broadcast_to([3.0, 1 - 2j, -0.5 + 1j, 2.5j, -1.5], (*(2, 3)[: rank - 1], 5)).tolist()
     )

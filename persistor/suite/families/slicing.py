@@ -6,24 +6,10 @@ from typing import TypedDict
 
 import numpy as np
 
-from persistor.suite.definitions import (
-    Variation,
-    case,
-    define,
-)
-from persistor.suite.dtypes import (
-    COMMON,
-    EVERY,
-    REAL,
-    STRING,
-    Dtypes,
-)
-from persistor.suite.edges import Edge
-from persistor.suite.values import (
-    Values,
-    data,
-    fed,
-)
+from persistor.suite.definitions import Variation, case, define
+from persistor.suite.dtypes import COMMON, EVERY, REAL, STRING, Dtypes
+from persistor.suite.labels import Edge
+from persistor.suite.values import Values, data, fed
 
 _MOST = 2**31 - 1
 
@@ -46,7 +32,7 @@ def _strided(
     on: Dtypes | None = None,
     edge: tuple[Edge, ...] = (),
 ) -> Variation:
-    """The StridedSlice that `x[index]` makes. Bounds that a mask overrides are made wrong."""
+    """Returns the StridedSlice for `x[index]`. Bounds that a mask overrides are wrong on purpose."""
     items = index if isinstance(index, tuple) else (index,)
     bounds = [
         item

@@ -1,27 +1,10 @@
 """Ops on sparse and ragged tensors."""
 
-from persistor.suite.accuracy import (
-    ROUNDED,
-    summed,
-)
-from persistor.suite.definitions import (
-    case,
-    define,
-)
-from persistor.suite.dtypes import (
-    COMMON,
-    INT64,
-    WIDE_FLOATS,
-)
-from persistor.suite.edges import Edge
-from persistor.suite.values import (
-    data,
-    fed,
-    large,
-    nan_in_first,
-    not_finite,
-    small,
-)
+from persistor.suite.cases import ROUNDED, summed
+from persistor.suite.definitions import case, define
+from persistor.suite.dtypes import COMMON, INT64, WIDE_FLOATS
+from persistor.suite.labels import Edge
+from persistor.suite.values import data, fed, large, nan_in_first, not_finite, small
 
 _PLACES = [[0, 1], [0, 3], [2, 0], [3, 2]]
 _SPLITS = [0, 3, 3, 4, 6]

@@ -2,23 +2,10 @@
 
 from typing import TypedDict, Unpack
 
-from persistor.suite.definitions import (
-    Definition,
-    Variation,
-    case,
-    define,
-)
-from persistor.suite.dtypes import (
-    FLOAT64,
-    INT32,
-    INT64,
-    STRING,
-)
-from persistor.suite.edges import Edge
-from persistor.suite.values import (
-    data,
-    fed,
-)
+from persistor.suite.definitions import Definition, Variation, case, define
+from persistor.suite.dtypes import FLOAT64, INT32, INT64, STRING
+from persistor.suite.labels import Edge
+from persistor.suite.values import data, fed
 
 _SENTENCES = ["one two  three", " lead", "", "a,b;c,,d", "trail "]
 _MIXED_CASE = ["Hello World", "MiXeD 123", "", "ÉCOLE été"]

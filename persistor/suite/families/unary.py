@@ -2,19 +2,8 @@
 
 import numpy as np
 
-from persistor.suite.accuracy import (
-    EXACT,
-    FUNCTION,
-    RELATIVE,
-    ROUNDED,
-    Accuracy,
-)
-from persistor.suite.definitions import (
-    Definition,
-    Variation,
-    case,
-    define,
-)
+from persistor.suite.cases import EXACT, FUNCTION, RELATIVE, ROUNDED, Accuracy, Reference, scipy
+from persistor.suite.definitions import Definition, Variation, case, define
 from persistor.suite.dtypes import (
     COMMON,
     COMPLEX,
@@ -27,11 +16,7 @@ from persistor.suite.dtypes import (
     WIDE_FLOATS,
     Dtypes,
 )
-from persistor.suite.edges import Edge
-from persistor.suite.expressions import (
-    Node,
-)
-from persistor.suite.references import Reference, scipy
+from persistor.suite.labels import Edge
 from persistor.suite.values import (
     INF,
     NAN,
@@ -47,6 +32,7 @@ from persistor.suite.values import (
     positive,
     small,
 )
+from persistor.suite.wiring import Node
 
 _NUMBERS = (*REAL, *COMPLEX)
 _SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
@@ -59,7 +45,7 @@ def _both_signs(*magnitudes: float) -> Values:
 _wide = between(-7, 7, integers=(-100, 100))
 _inside_one = between(-0.97, 0.97)
 
-# Past where exp(x), exp(2x) and x * x overflow, in each width.
+# Values for which exp(x), exp(2x) or x * x overflows, in each float dtype.
 LARGE = (
     case(
         "large",
@@ -91,7 +77,7 @@ FULL_RANGE = case("full_range", full_range(2, 5), on=("int32", "int64", "uint8",
 STEPS = (
     case("halves", _both_signs(0.5, 1.5, 2.5, 3.5, 4.5, 100.5), on=FLOATS, edge=Edge.THRESHOLD),
     case("whole_numbers", _both_signs(0.0, 1.0, 2.0, 7.0), edge=Edge.THRESHOLD),
-    # The neighbours of 0.5 and of 1 in float32, which floor(x + 0.5) or an added epsilon move.
+    # The neighbours of 0.5 and of 1 in float32, which floor(x + 0.5) or an epsilon gets wrong.
     case(
         "next_to_steps",
         _both_signs(0.5 - 2**-25, 0.5 + 2**-24, 1 - 2**-24, 1 + 2**-23, 2**-60),

@@ -1,0 +1,269 @@
+"""Finds out how graphs use their ops, for `persistor coverage`. It loads TensorFlow.
+
+Fixtures, a user's model and the catalogue are all measured in the same way: each node gives an
+`OpUse`, and a `Tally` collects the dtypes, attribute values and edges of each op's uses.
+"""
+
+import contextlib
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from persistor.compare.differences import widen
+from persistor.divergence.describing import attributes, port_dtype
+from persistor.errors import ModelError
+from persistor.execution.intermediates import fetch_live
+from persistor.execution.subgraphs import Subgraph
+from persistor.graphdef.interface import value_outputs
+from persistor.graphdef.nodes import (
+    PLUMBING,
+    data_inputs,
+    input_ports,
+    needed_nodes,
+    nodes_by_name,
+    op_definition,
+    output_ports,
+    source_node,
+    with_function_bodies,
+)
+from persistor.graphdef.order import origin
+from persistor.graphdef.tensorflow import GraphDef, NodeDef, tf
+from persistor.suite.catalogue import cases_of, definitions
+from persistor.suite.coverage import Traits
+from persistor.suite.labels import Edge
+from persistor.suite.wiring import signature
+from persistor.tensors import Arrays, as_array, is_float, join_name
+
+
+@dataclass(frozen=True)
+class SeenOperand:
+    port: str
+    values: np.ndarray | None
+    """None if the values are unknown, for example inside a function."""
+    is_constant: bool
+    has_unknown_size: bool
+
+
+@dataclass(frozen=True)
+class OpUse:
+    """How one node uses its op."""
+
+    op: str
+    dtype: str
+    attributes: Mapping[str, str]
+    """Each value as text, including defaults. The attribute that gives `dtype` is left out."""
+    defaults: Mapping[str, str]
+    leaves_out_defaults: bool
+    operands: Sequence[SeenOperand]
+    is_chained: bool
+    has_unused_output: bool
+
+
+def uses_in(
+    graph: GraphDef, nodes: Sequence[NodeDef], outputs: Sequence[str], values: Arrays
+) -> Iterator[OpUse]:
+    """Yields a use for each node, including those in called functions. `values` may lack some."""
+    by_name = nodes_by_name(graph)
+    computing = [node for node in with_function_bodies(graph, nodes) if node.op not in PLUMBING]
+    consumed = {*outputs, *(edge for node in nodes for edge in data_inputs(node))}
+    for position, node in enumerate(with_function_bodies(graph, nodes)):
+        is_outer = position < len(nodes)
+        given, defaults = attributes(node), attributes(NodeDef(op=node.op))
+        data_attribute = _data_attribute(node.op)
+        tensors = [join_name(node.name, i) for i in range(len(output_ports(node, graph)))]
+        yield OpUse(
+            node.op,
+            given.pop(data_attribute, "") or port_dtype(node, graph),
+            {key: text for key, text in given.items() if _is_a_setting(node, key)},
+            defaults,
+            any(key not in node.attr for key in defaults),
+            list(_operands(node, graph, by_name, values)) if is_outer else [],
+            is_chained=len(computing) > 1,
+            has_unused_output=is_outer and not consumed.issuperset(tensors),
+        )
+
+
+def _data_attribute(op: str) -> str:
+    return (signature(op).data_attribute or "") if op in definitions() else "T"
+
+
+def _is_a_setting(node: NodeDef, key: str) -> bool:
+    """False for a constant's content, a function's name and `shared_name`."""
+    definition = op_definition(node.op)
+    kinds = {attribute.name: attribute.type for attribute in definition.attr} if definition else {}
+    return kinds.get(key, "string") not in ("tensor", "func", "list(func)") and key != "shared_name"
+
+
+def _operands(
+    node: NodeDef, graph: GraphDef, nodes: Mapping[str, NodeDef], values: Arrays
+) -> Iterator[SeenOperand]:
+    for edge, port in zip(data_inputs(node), input_ports(node, graph), strict=False):
+        made = origin(edge, nodes) if source_node(edge) in nodes else NodeDef()
+        known = values.get(edge)
+        if known is None and made.op == "Const":
+            known = as_array(tf.make_ndarray(made.attr["value"].tensor), made.name)
+        shape = made.attr["shape"].shape if "shape" in made.attr else None
+        is_open = shape is not None and (shape.unknown_rank or any(d.size < 0 for d in shape.dim))
+        yield SeenOperand(
+            port.label.partition(":")[0],
+            known,
+            is_constant=made.op == "Const",
+            has_unknown_size=made.op == "Placeholder" and is_open,
+        )
+
+
+_LONG, _HIGH_RANK = 1000, 5
+# In float32, exp(_LARGE) is about to overflow, and 1 + _TINY**2 rounds to 1.
+_LARGE, _TINY = 88.0, 1e-4
+_MOST_VALUES_READ = 100_000
+_INDEX = re.compile(
+    r"axis|axes|dims?$|begin|end$|^strides$|shift|indices|perm|size|shape|^k$|_ids$"
+)
+_WINDOW_FILTERS = ("filter", "filter_sizes")
+
+
+def observed_edges(use: OpUse) -> frozenset[Edge]:
+    """Returns the edges that can be seen in a node's attributes and operands."""
+    found = {*_of_attributes(use), *_of_graph(use)}
+    for position, operand in enumerate(use.operands):
+        if operand.values is None:
+            continue
+        if operand.values.dtype.kind == "i" and _INDEX.search(operand.port):
+            found.update(_of_indices(operand, operand.values))
+        elif position == 0 or not operand.is_constant or is_float(operand.values.dtype):
+            found.update(_of_shape(operand, operand.values), _of_data(operand.values))
+    return frozenset(found)
+
+
+def _of_attributes(use: OpUse) -> Iterator[Edge]:
+    for key, text in use.attributes.items():
+        numbers = [int(number) for number in re.findall(r"-?\d+", text)]
+        found = {
+            Edge.ATTRIBUTE: use.defaults.get(key, text) != text,
+            Edge.NEGATIVE_INDEX: bool(_INDEX.search(key)) and min(numbers, default=0) < 0,
+            Edge.MASKS: key.endswith("_mask") and any(numbers),
+            Edge.PADDING: key == "padding" and text != "VALID",
+            Edge.STRIDE: key == "strides" and max(numbers, default=1) > 1,
+            Edge.DILATION: key in ("dilations", "rates") and max(numbers, default=1) > 1,
+            Edge.KERNEL_SHAPE: key in ("ksize", "ksizes") and _is_even_or_flat(numbers[1:-1]),
+        }
+        yield from (edge for edge, holds in found.items() if holds)
+
+
+def _of_graph(use: OpUse) -> Iterator[Edge]:
+    shapes = {operand.values.shape for operand in use.operands if operand.values is not None}
+    found = {
+        Edge.DEFAULTS_LEFT_OUT: use.leaves_out_defaults,
+        Edge.CHAIN: use.is_chained,
+        Edge.UNUSED_OUTPUT: use.has_unused_output,
+        Edge.UNKNOWN_SIZE: any(operand.has_unknown_size for operand in use.operands),
+        Edge.FED_OPERAND: bool(use.operands) and not any(o.is_constant for o in use.operands),
+        Edge.BROADCAST: len(shapes) > 1,
+    }
+    yield from (edge for edge, holds in found.items() if holds)
+
+
+def _of_indices(operand: SeenOperand, values: np.ndarray) -> Iterator[Edge]:
+    if (values < 0).any():
+        yield Edge.NEGATIVE_INDEX
+    if operand.port.endswith(("indices", "_ids")) and np.unique(values).size < values.size:
+        yield Edge.DUPLICATES
+    yield from _of_shape(operand, values) if not operand.is_constant else ()
+
+
+def _of_shape(operand: SeenOperand, values: np.ndarray) -> Iterator[Edge]:
+    found = {
+        Edge.EMPTY: values.size == 0,
+        Edge.SCALAR: values.ndim == 0,
+        Edge.LONG: max(values.shape, default=0) >= _LONG,
+        Edge.HIGH_RANK: values.ndim >= _HIGH_RANK,
+        Edge.KERNEL_SHAPE: operand.port in _WINDOW_FILTERS and _is_even_or_flat(values.shape[:2]),
+    }
+    yield from (edge for edge, holds in found.items() if holds)
+
+
+def _of_data(values: np.ndarray) -> Iterator[Edge]:
+    if not is_float(values.dtype) and values.dtype.kind not in "iu":
+        return
+    numbers = widen(values.reshape(-1)[:_MOST_VALUES_READ])
+    finite = numbers[np.isfinite(numbers)]
+    sizes = np.abs(finite)
+    large = _LARGE if is_float(values.dtype) else np.iinfo(values.dtype).max / 32
+    found = {
+        Edge.NAN: np.isnan(numbers).any(),
+        Edge.INFINITY: np.isinf(numbers).any(),
+        Edge.MIXED_SIGNS: (numbers < 0).any() and (numbers > 0).any(),
+        Edge.ZERO: (finite == 0).any(),
+        Edge.LARGE: (sizes >= large).any(),
+        Edge.TINY: ((sizes > 0) & (sizes <= _TINY)).any(),
+        Edge.TIES: np.unique(finite).size < finite.size,
+        Edge.THRESHOLD: (sizes % 1 == 0.5).any(),
+    }
+    yield from (edge for edge, holds in found.items() if holds)
+
+
+def _is_even_or_flat(sides: list[int] | tuple[int, ...]) -> bool:
+    return len(set(sides)) > 1 or any(side % 2 == 0 for side in sides)
+
+
+_WORD = re.compile(r"[A-Za-z_]\w*")
+_NOT_FINITE = ("inf", "nan")
+
+
+class Tally:
+    """Collects the `Traits` of each op.
+
+    Without `exact_values`, a numeric attribute counts only as `default` or as `other`.
+    """
+
+    def __init__(self, *, exact_values: bool) -> None:
+        self.ops: dict[str, Traits] = defaultdict(Traits)
+        self._exact_values = exact_values
+
+    def add_subgraph(self, subgraph: Subgraph, *, run: bool) -> None:
+        """Adds a graph's nodes. With `run`, it runs the graph to see the operands' values."""
+        graph, values = subgraph.graph, dict(subgraph.inputs)
+        nodes = needed_nodes(graph, subgraph.outputs, subgraph.inputs)
+        if run:
+            by_name = nodes_by_name(graph)
+            edges = {edge for node in nodes for edge in data_inputs(node) if edge not in values}
+            computed = [
+                edge
+                for edge in sorted(edges)
+                if origin(edge, by_name).op != "Const"
+                if edge in value_outputs(by_name[source_node(edge)], graph)
+            ]
+            with contextlib.suppress(ModelError):  # Its ops and attributes still count.
+                values |= fetch_live(graph, subgraph.inputs, computed)[0]
+        fed = [node for node in graph.node if node.name in subgraph.inputs and not node.input]
+        self._add(list(uses_in(graph, [*fed, *nodes], subgraph.outputs, values)))
+
+    def add_catalogue(self, ops: Iterable[str]) -> None:
+        """Adds the ops' cases. An edge counts if a case declares it and it is also observed."""
+        for op in ops:
+            for case in cases_of(op):
+                graph = GraphDef.FromString(case.graph())
+                uses = uses_in(graph, graph.node, case.outputs, case.inputs())
+                meant = {edge.label for edge in case.edges}
+                self._add([use for use in uses if use.op == op], meant)
+
+    def _add(self, uses: list[OpUse], edges: set[str] | None = None) -> None:
+        for op in {use.op for use in uses}:
+            self.ops[op].fixtures += 1
+        for use in uses:
+            traits = self.ops[use.op]
+            traits.dtypes.update([use.dtype] if use.dtype else [])
+            traits.attributes.update(filter(None, (self._value(use, k) for k in use.attributes)))
+            seen = {edge.label for edge in observed_edges(use)}
+            traits.edges |= seen if edges is None else seen & edges
+
+    def _value(self, use: OpUse, key: str) -> str | None:
+        text = use.attributes[key]
+        if self._exact_values or (_WORD.fullmatch(text) and text not in _NOT_FINITE):
+            return f"{key}={text}"
+        if key not in use.defaults:
+            return None
+        return f"{key}={'default' if text == use.defaults[key] else 'other'}"
