@@ -287,7 +287,7 @@ def _special_value(node: YamlNode) -> str | float:
 
 
 def _tensor_value(node: YamlNode) -> object:
-    """Like `YamlNode.value`, but a large integer such as 1e18 stays text if a float would round it."""
+    """Reads a value. A large integer such as 1e18 stays text if a float would round it."""
     if isinstance(node.content, tuple):
         return [_tensor_value(item) for item in node.content]
     value = node.value()

@@ -1,4 +1,4 @@
-"""Parses YAML into a tree of `YamlNode`s, and reads each node as the type that the manifest expects.
+"""Parses YAML into a tree of nodes, and reads each node as the type that the manifest expects.
 
 Only PyYAML's event parser is used. Its loaders read `1e-5` as text and `no` as false, accept
 duplicate keys, and put no limit on aliases or nesting.

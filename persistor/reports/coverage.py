@@ -11,7 +11,7 @@ from persistor.reports.html_page import page
 from persistor.reports.tables import aligned
 from persistor.reports.terminal import printable
 from persistor.reports.writing import ReportOptions, write_report
-from persistor.suite.coverage import ASPECTS, Coverage, OpCoverage, Share
+from persistor.suite.coverage import ASPECTS, Coverage, OpCoverage, AspectCoverage
 
 _TITLES = {
     "ops": "ops",
@@ -49,7 +49,7 @@ def _gap_lines(coverage: Coverage, verbose: bool) -> Iterator[str]:
     for op, found in partial:
         yield f"{op} (in {found.fixtures:,}) lacks"
         for aspect in ASPECTS:
-            if lacking := found.shares[aspect].lacking:
+            if lacking := found.aspects[aspect].lacking:
                 yield f"  {aspect}: {listed(lacking, len(lacking) if verbose else _ITEMS_SHOWN)}"
     for title, ops in (
         ("No fixture has", coverage.lacking_ops),
@@ -70,13 +70,13 @@ def _total_rows(coverage: Coverage) -> list[tuple[str, str, str]]:
 
 
 def _gaps(found: OpCoverage) -> int:
-    return sum(len(share.lacking) for share in found.shares.values())
+    return sum(len(share.lacking) for share in found.aspects.values())
 
 
 def _as_json(coverage: Coverage) -> dict[str, object]:
     ops = {
         op: {"fixtures": found.fixtures}
-        | {name: {"held": s.held, "lacking": s.lacking} for name, s in found.shares.items()}
+        | {name: {"held": s.held, "lacking": s.lacking} for name, s in found.aspects.items()}
         for op, found in coverage.ops.items()
     }
     return {
@@ -108,7 +108,7 @@ def _as_html(coverage: Coverage) -> bytes:
     held = [(op, found) for op, found in coverage.ops.items() if found.fixtures]
     rows = [
         tag(
-            "tr", tag("td", op), tag("td", f"{found.fixtures:,}"), map(_cell, found.shares.values())
+            "tr", tag("td", op), tag("td", f"{found.fixtures:,}"), map(_cell, found.aspects.values())
         )
         for op, found in sorted(held, key=lambda item: -_gaps(item[1]))
     ]
@@ -133,7 +133,7 @@ def _paragraph(text: str) -> Markup | None:
     return tag("p", text, class_="prose") if text else None
 
 
-def _cell(share: Share) -> Markup:
+def _cell(share: AspectCoverage) -> Markup:
     tone = "warning" if share.lacking else "passed"
     count = tag("span", f"{share.covered} of {share.wanted}", class_=f"badge {tone}")
     held = f"held: {', '.join(share.held) or 'none'}"

@@ -32,7 +32,7 @@ def _strided(
     on: Dtypes | None = None,
     edge: tuple[Edge, ...] = (),
 ) -> Variation:
-    """Returns the StridedSlice for `x[index]`. Bounds that a mask overrides are wrong on purpose."""
+    """Returns the StridedSlice for `x[index]`. Masked bounds get wrong values on purpose."""
     items = index if isinstance(index, tuple) else (index,)
     bounds = [
         item
