@@ -4,10 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from persistor.api import TensorFlowPersistor
+    from persistor.api import Fixture, TensorFlowPersistor, load_fixture
     from persistor.errors import PersistorError
-    from persistor.fixtures.fixture import Fixture
-    from persistor.fixtures.stored import load_fixture
 
     BASE_DIR: str
 
@@ -16,10 +14,10 @@ __all__ = ["BASE_DIR", "Fixture", "PersistorError", "TensorFlowPersistor", "load
 
 # Loaded on first use: pytest imports this package for its plugin in every suite.
 _HOMES = {
-    "Fixture": "persistor.fixtures.fixture",
+    "Fixture": "persistor.api",
     "PersistorError": "persistor.errors",
     "TensorFlowPersistor": "persistor.api",
-    "load_fixture": "persistor.fixtures.stored",
+    "load_fixture": "persistor.api",
 }
 
 

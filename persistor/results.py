@@ -198,6 +198,8 @@ class Divergence:
     """False if the op is only suspected, because the search could not prove that it is at fault."""
     is_first: bool = False
     """Whether this is the op at which the values first go wrong."""
+    change: Cause | None = None
+    """How the op differs from the one in the golden's graph, if `check` found that it changed."""
 
 
 def unsupported(op_types: Iterable[str]) -> tuple[Divergence, ...]:

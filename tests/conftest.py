@@ -10,6 +10,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from persistor.cli import main
+from tests.cluster import dask_cluster
 
 # The tests' own TensorFlow gives expected values, so it runs as the workers' does.
 os.environ["TF_ENABLE_ONEDNN_OPTS"] = "0"
@@ -53,6 +54,14 @@ def published(test_data):
             except OSError:
                 assert cache.exists(), "another test process should have unpacked it"
     return cache
+
+
+@pytest.fixture(scope="session")
+def cluster(tmp_path_factory):
+    """The address of a real Dask scheduler that has one worker."""
+    with dask_cluster(tmp_path_factory.mktemp("dask")) as (address, start_worker):
+        start_worker()
+        yield address
 
 
 @dataclass

@@ -110,6 +110,10 @@ def worded(result: Result) -> Result:
     """The result with its causes as sentences."""
 
     def op(found: Divergence) -> Divergence:
+        if found.change:
+            found = replace(
+                found, attributes=(("changed", sentence(found.change)), *found.attributes)
+            )
         return replace(
             found,
             message="\n".join(filter(None, [found.message, *map(sentence, found.causes)])),

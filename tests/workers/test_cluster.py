@@ -1,9 +1,5 @@
-import contextlib
-import json
 import os
-import signal
 import socket
-import subprocess
 import sys
 import threading
 from pathlib import Path
@@ -12,34 +8,17 @@ import psutil
 import pytest
 
 from persistor.workers import cluster as cluster_pool
+from tests.cluster import dask_cluster
 from tests.faults import is_gone, wait_until, waiting_worker, write_builders
 from tests.workspace import manifest, tree
-
-LOCAL = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
 
 
 @pytest.fixture
 def dask(persistor, tmp_path):
-    """Starts a real scheduler, and gives its address and a way to start workers."""
-    processes = []
-
-    def start(*words):
-        with (tmp_path / f"dask{len(processes)}.log").open("w") as log:
-            command = [Path(sys.executable).with_name("dask"), *words, *LOCAL]
-            options = {"stdout": log, "stderr": log, "cwd": tmp_path.parent}
-            processes.append(subprocess.Popen(command, start_new_session=True, **options))
-        return processes[-1]
-
-    file = tmp_path / "scheduler.json"
-    start("scheduler", "--port", "0", "--scheduler-file", file)
-    wait_until(lambda: file.exists() and file.read_text().strip().endswith("}"))
-    address = json.loads(file.read_text())["address"]
+    """A scheduler of the test's own, since these tests kill parts of it."""
     write_builders()
-    yield address, lambda *words: start("worker", address, "--nthreads", "1", *words)
-    for process in processes:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+    with dask_cluster(tmp_path) as started:
+        yield started
 
 
 def test_a_cluster_gives_the_same_bytes_although_a_worker_is_killed_midway(persistor, dask):
