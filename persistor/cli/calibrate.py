@@ -9,10 +9,8 @@ from persistor.files import shown
 from persistor.jobs.calibrate.job import Tolerances, calibrate, calibration_keys
 from persistor.jobs.targets.job import in_turn, run_targets
 from persistor.jobs.targets.selection import choose_trials
-from persistor.manifest.cases import cases_of
-from persistor.manifest.loading import load_manifest
-from persistor.manifest.names import select
-from persistor.manifest.tolerances import write_tolerances
+from persistor.manifest.editing import write_tolerances
+from persistor.manifest.transitional import cases_of, load_manifest, select
 from persistor.reports.progress import follow
 
 

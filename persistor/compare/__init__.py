@@ -1,7 +1,14 @@
-"""Arrays and tolerances to verdicts."""
+"""Compares tensors with their goldens. Nothing here loads TensorFlow."""
 
+from persistor.compare.causes import failures
 from persistor.compare.tolerance import Tolerance, ToleranceFor, ToleranceOverride
-from persistor.compare.verdicts import compare_all, compare_tensor, failure_text, worst_by_name
+from persistor.compare.verdicts import (
+    compare_all,
+    compare_tensor,
+    failure_text,
+    weak_goldens,
+    worst_by_name,
+)
 
 __all__ = [
     "Tolerance",
@@ -10,5 +17,7 @@ __all__ = [
     "compare_all",
     "compare_tensor",
     "failure_text",
+    "failures",
+    "weak_goldens",
     "worst_by_name",
 ]

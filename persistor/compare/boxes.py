@@ -1,29 +1,35 @@
-"""A detector's boxes, matched in any order, with the outputs that describe each box."""
+"""Compares a detector's boxes by IoU, in any order.
 
-from collections.abc import Iterator
+A *detector* is a tensor of boxes with its *followers*, the outputs that describe each box, such as
+scores and classes. Golden and actual boxes are paired one to one, and the followers are compared in
+the order of those pairs. A box is *required* if it needs a partner, which is every box unless the
+tolerance has `scores` and `above`. A box that is not required may still be another box's partner.
+"""
+
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from persistor.compare import companions, samples
-from persistor.compare.agreement import each_reaching, some_of, verdict_of
-from persistor.compare.box_matching import UNPAIRED, Rows, box_ious, has_area, pair_boxes
-from persistor.compare.comparison import Pair
-from persistor.compare.differences import outside, widen
+from persistor.compare import causes, companions, differences, matching
+from persistor.compare.differences import magnitude, outside, reaches, widen
 from persistor.compare.kinds.values import judge_rows
-from persistor.compare.masks import DEFAULT_MIN
-from persistor.compare.tolerance import Tolerance, ToleranceFor
-from persistor.compare.verdicts import dtype_fault, judge_one, unlike
-from persistor.results import TensorResult
-from persistor.tensors import Arrays, find_name, is_float, shape_text
+from persistor.compare.tolerance import Pair, Tolerance, ToleranceFor, UnsuitableError
+from persistor.compare.verdicts import failed, judge_one, why_unsuitable, worst_by_name, wrong_dtype
+from persistor.results import Cause, TensorResult
+from persistor.tensors import Arrays, find_name, is_float
 
 FORMS = CORNERS, CORNER_AND_SIZE, CENTRE_AND_SIZE = ("boxes", "xywh", "cxcywh")
 KEYS = ("with", "count", "scores", "above")
+DEFAULT_MIN = 0.99
 MOST_BOXES = 30_000
 
+# Boxes with this IoU are taken to be the same box, without looking for a better partner.
+_SAME_BOX = 0.999
 
-def is_meant(golden: np.ndarray, tolerance: Tolerance) -> bool:
-    """Whether the tensor is to be read as boxes, and not as masks."""
+
+def holds_boxes(golden: np.ndarray, tolerance: Tolerance) -> bool:
+    """Whether a tensor under `compare: iou` is read as boxes. Otherwise it is read as masks."""
     if form := tolerance.option("of"):
         return form in FORMS
     given = dict(tolerance.options).keys()
@@ -32,26 +38,37 @@ def is_meant(golden: np.ndarray, tolerance: Tolerance) -> bool:
     return is_float(golden.dtype) and golden.ndim <= 3 and golden.shape[-1:] == (4,)
 
 
-def misfit(golden: np.ndarray, tolerance: Tolerance) -> str | None:
-    if not samples.is_real(golden.dtype):
-        return samples.dtype_misfit(golden)
+def check_golden(golden: np.ndarray, tolerance: Tolerance) -> None:
+    differences.require_real(golden)
     columns = golden.shape[-1] if golden.ndim else 0
     if columns < 4 or (columns > 4 and not tolerance.option("of")):
-        return "its last axis does not hold a box's 4 numbers. Where more follow, say `of: boxes`"
+        raise UnsuitableError(
+            "its last axis does not hold a box's 4 numbers. If more follow them, add `of: boxes`"
+        )
     if golden.ndim > 1 and golden.shape[-2] > MOST_BOXES:
-        return f"a sample has over {MOST_BOXES:,} boxes. Compare them after they are filtered"
+        raise UnsuitableError(
+            f"a sample has over {MOST_BOXES:,} boxes. Compare them after they are filtered"
+        )
     rows = _rows(golden)
-    corners = _corners(rows[_is_box(rows)], tolerance)
+    corners = _corners(rows[~_is_padding(rows)], tolerance)
     is_inside_out = (corners[:, 2:] < corners[:, :2]).any(axis=1)
     if not tolerance.option("of") and is_inside_out.sum() * 2 > len(corners):
-        return "most rows are not a lower and an upper corner. Say what they are with `of`"
-    return None
+        raise UnsuitableError(
+            "most rows are not a lower and an upper corner. Say what they are with `of`"
+        )
 
 
-def weakness(golden: np.ndarray, tolerance: Tolerance) -> str | None:
-    if has_area(_corners(_rows(golden), tolerance)).any():
-        return None
-    return "it holds no box with an area. Choose inputs in which something is detected."
+def check_outputs(tolerance: Tolerance, names: Sequence[str], outputs: Arrays) -> None:
+    leaders = {n: max(outputs[n].ndim - 2, 0) for n in names if _can_lead(outputs[n], tolerance)}
+    companions.check_named_outputs(tolerance, leaders, outputs)
+
+
+def weakness(golden: np.ndarray, tolerance: Tolerance) -> causes.Weakness | None:
+    return None if _has_area(_corners(_rows(golden), tolerance)).any() else causes.NoBoxes()
+
+
+def _can_lead(golden: np.ndarray, tolerance: Tolerance) -> bool:
+    return holds_boxes(golden, tolerance) and not why_unsuitable(golden, tolerance)
 
 
 def _rows(boxes: np.ndarray) -> np.ndarray:
@@ -59,9 +76,9 @@ def _rows(boxes: np.ndarray) -> np.ndarray:
     return companions.as_rows(table, table.ndim - 2)
 
 
-def _is_box(rows: np.ndarray) -> np.ndarray:
-    """Padding is all 0 or all -1."""
-    return ~np.logical_or(*((widen(rows[..., :4]) == pad).all(axis=-1) for pad in (0, -1)))
+def _is_padding(rows: np.ndarray) -> np.ndarray:
+    numbers = widen(rows[..., :4])
+    return np.asarray((numbers == 0).all(axis=-1) | (numbers == -1).all(axis=-1))
 
 
 def _corners(rows: np.ndarray, tolerance: Tolerance) -> np.ndarray:
@@ -73,9 +90,27 @@ def _corners(rows: np.ndarray, tolerance: Tolerance) -> np.ndarray:
         return np.concatenate([low, low + size], axis=-1)
 
 
+def _ious(one: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """The IoU of boxes whose corners are on the last axis. It is 0 for a box without an area."""
+
+    def area(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+        sides = np.maximum(high - low, 0.0)
+        return np.asarray(sides[..., 0] * sides[..., 1])
+
+    lows, highs = (one[..., :2], other[..., :2]), (one[..., 2:], other[..., 2:])
+    with np.errstate(all="ignore"):
+        both = area(np.maximum(*lows), np.minimum(*highs))
+        ious = both / (area(lows[0], highs[0]) + area(lows[1], highs[1]) - both)
+    return np.where(np.isfinite(ious), ious, 0.0)
+
+
+def _has_area(corners: np.ndarray) -> np.ndarray:
+    return _ious(corners, corners) > 0
+
+
 @dataclass(frozen=True)
 class _Detector:
-    """The outputs of one detector, by name."""
+    """The names of one detector's outputs, with their tolerances."""
 
     boxes: str
     tolerance: Tolerance
@@ -89,40 +124,8 @@ class _Detector:
         return [self.boxes, *self.followers, *([self.count] if self.count else [])]
 
 
-@dataclass(frozen=True)
-class _Detections:
-    """One side's detections in one sample, without the padding."""
-
-    rows: np.ndarray
-    """Where each stands in its tensor."""
-    boxes: np.ndarray
-    corners: np.ndarray
-    counts: np.ndarray
-    """For each, whether its score is high enough that it needs a partner."""
-    followers: dict[str, np.ndarray]
-
-
-def judge_detectors(
-    golden: Arrays, actual: Arrays, tolerance_for: ToleranceFor
-) -> dict[str, TensorResult]:
-    verdicts: dict[str, TensorResult] = {}
-    for detector in _detectors(golden, tolerance_for):
-        faults = {
-            name: unlike(name, golden[name], fault)
-            for name in detector.names
-            if (fault := _fault(name, detector, golden, actual, tolerance_for(name)))
-        }
-        if faults:
-            reason = f"not matched, because of '{next(iter(faults))}'."
-            found = {n: faults.get(n) or unlike(n, golden[n], reason) for n in detector.names}
-        else:
-            found = _judge(detector, golden, actual)
-        verdicts |= {n: v for n, v in found.items() if n not in verdicts or verdicts[n].passed}
-    return verdicts
-
-
 def followers(golden: Arrays, tolerance_for: ToleranceFor) -> dict[str, Tolerance]:
-    """The tolerance in effect for each output that describes a detector's boxes."""
+    """The tolerance that is really used for each detector's followers and count."""
     found: dict[str, Tolerance] = {}
     for detector in _detectors(golden, tolerance_for):
         found |= detector.followers
@@ -132,13 +135,12 @@ def followers(golden: Arrays, tolerance_for: ToleranceFor) -> dict[str, Toleranc
 
 
 def _detectors(golden: Arrays, tolerance_for: ToleranceFor) -> Iterator[_Detector]:
-    """One tolerance may serve them all, and four scores look like a box: the deepest leads."""
-    held = {name: t for name in golden if (t := tolerance_for(name)).compare == "iou"}
-    named = {find_name(spelling, golden) for t in held.values() for spelling in t.named_outputs}
+    tolerances = {name: t for name in golden if (t := tolerance_for(name)).compare == "iou"}
+    named = {find_name(given, golden) for t in tolerances.values() for given in t.named_outputs}
     taken: set[str] = set()
-    for name in sorted(held, key=lambda name: (-golden[name].ndim, name in named)):
-        boxes, tolerance = golden[name], held[name]
-        if name not in taken and is_meant(boxes, tolerance) and not misfit(boxes, tolerance):
+    # The scores of four boxes look like one box, so the tensor with the most axes leads.
+    for name in sorted(tolerances, key=lambda name: (-golden[name].ndim, name in named)):
+        if name not in taken and _can_lead(golden[name], tolerances[name]):
             detector = _detector(name, golden, tolerance_for)
             taken.update(detector.names)
             yield detector
@@ -149,7 +151,7 @@ def _detector(name: str, golden: Arrays, tolerance_for: ToleranceFor) -> _Detect
     axis = max(boxes.ndim - 2, 0)
     scores = companions.named_output("scores", tolerance, golden)
     count = companions.named_output("count", tolerance, golden)
-    listed = [find_name(spelling, golden) for spelling in tolerance.companions] or [
+    listed = [find_name(given, golden) for given in tolerance.companions] or [
         other
         for other in golden
         if golden[other].shape == boxes.shape[:-1] and tolerance_for(other) == tolerance
@@ -169,153 +171,212 @@ def _detector(name: str, golden: Arrays, tolerance_for: ToleranceFor) -> _Detect
 
 def _follower_tolerance(row_shape: tuple[int, ...], tolerance: Tolerance) -> Tolerance:
     """An entry's `iou` is meant for its boxes and masks, not for their scores and classes."""
-    is_about_boxes = bool(tolerance.named_outputs) or tolerance.option("of") in FORMS
-    if tolerance.compare == "iou" and (len(row_shape) < 2 or is_about_boxes):
+    is_for_boxes = bool(tolerance.named_outputs) or tolerance.option("of") in FORMS
+    if tolerance.compare == "iou" and (len(row_shape) < 2 or is_for_boxes):
         return tolerance.by_values()
     return tolerance
 
 
-def _fault(
+def judge_detectors(
+    golden: Arrays, actual: Arrays, tolerance_for: ToleranceFor
+) -> dict[str, TensorResult]:
+    results: list[TensorResult] = []
+    for detector in _detectors(golden, tolerance_for):
+        unusable = {
+            name: cause
+            for name in detector.names
+            if (cause := _why_unusable(name, detector, golden, actual, tolerance_for(name)))
+        }
+        if unusable:
+            skipped = causes.BoxesNotMatched(next(iter(unusable)))
+            results += [failed(n, golden[n], unusable.get(n, skipped)) for n in detector.names]
+        else:
+            results += _judge(detector, golden, actual)
+    return {result.name: result for result in worst_by_name(results)}
+
+
+def _why_unusable(
     name: str, detector: _Detector, golden: Arrays, actual: Arrays, tolerance: Tolerance
-) -> str | None:
-    """The number of boxes is open, as long as the detector's outputs agree on it."""
+) -> Cause | None:
+    """The number of boxes may differ from the golden's, but all actual outputs must agree on it."""
     if name not in actual:
-        return "missing, although the golden has it."
-    expected, got, axis = golden[name], actual[name], detector.axis
-    shape = list(expected.shape)
+        return causes.MissingTensor()
+    shape, axis = list(golden[name].shape), detector.axis
     boxes = actual.get(detector.boxes, golden[detector.boxes])
     if name != detector.count and boxes.ndim == golden[detector.boxes].ndim > 1:
         shape[axis] = boxes.shape[axis]
         if shape[axis] > MOST_BOXES:
-            return f"a sample has {shape[axis]:,} boxes, and the limit is {MOST_BOXES:,}."
-    if got.shape != tuple(shape):
-        return f"shape is {shape_text(got.shape)}, where {shape_text(shape)} is needed."
-    return dtype_fault(expected, got, tolerance)
+            return causes.TooManyBoxes(shape[axis], MOST_BOXES)
+    if actual[name].shape != tuple(shape):
+        return causes.WrongBoxShape(actual[name].shape, tuple(shape))
+    return wrong_dtype(golden[name], actual[name], tolerance)
 
 
-def _detections(detector: _Detector, side: Arrays) -> Iterator[_Detections]:
-    boxes = _rows(side[detector.boxes])
-    is_real = _is_box(boxes)
-    if detector.count:
-        is_real = companions.counted_rows(side[detector.count], boxes.shape[1])
-    counts = np.ones(is_real.shape, bool)
-    if detector.scores:
-        scores = widen(companions.as_rows(side[detector.scores], detector.axis))
-        counts &= ~(scores <= detector.tolerance.setting("above", -np.inf)).all(axis=-1)
-    followers = {
-        name: side[name].reshape(*is_real.shape, *side[name].shape[detector.axis + 1 :])
-        for name in detector.followers
-    }
-    for sample, rows in enumerate(map(np.flatnonzero, is_real)):
-        own = boxes[sample, rows]
-        described = {name: values[sample, rows] for name, values in followers.items()}
-        corners = _corners(own, detector.tolerance)
-        yield _Detections(rows, own, corners, counts[sample, rows], described)
+class _Detections:
+    """The boxes of one side, golden or actual, from all samples and without the padding."""
+
+    def __init__(self, detector: _Detector, outputs: Arrays) -> None:
+        rows = _rows(outputs[detector.boxes])
+        self.sample_count, self.row_count = rows.shape[:2]
+        is_real = ~_is_padding(rows)
+        if detector.count:
+            is_real = companions.counted_rows(outputs[detector.count], self.row_count)
+        self.samples, self.rows = np.nonzero(is_real)
+        self.boxes = rows[is_real]
+        self.corners = _corners(self.boxes, detector.tolerance)
+        self.has_area = _has_area(self.corners)
+        self.followers = {
+            name: values.reshape(*is_real.shape, *values.shape[detector.axis + 1 :])[is_real]
+            for name in detector.followers
+            for values in [outputs[name]]
+        }
+        self.required = np.ones(len(self.boxes), bool)
+        if detector.scores:
+            scores = widen(companions.as_rows(outputs[detector.scores], detector.axis))[is_real]
+            self.required = ~(scores <= detector.tolerance.setting("above", -np.inf)).all(axis=-1)
+
+    def points(self) -> np.ndarray:
+        return np.column_stack([self.samples, self.corners])
+
+    def reach(self, least_iou: float, tolerance: Tolerance) -> np.ndarray:
+        """For each of the `points`, how far away a box with at least this IoU can be."""
+        with np.errstate(all="ignore"):
+            sizes = np.tile(np.abs(self.corners[:, 2:] - self.corners[:, :2]), 2)
+            by_iou = sizes * (1 / np.float64(least_iou) - 1 + 1e-6)
+            # A golden box without an area matches by value. A corner may add two values' errors.
+            largest = magnitude(self.boxes[:, :4]).max(axis=1, keepdims=True)
+            by_value = 3 * tolerance.allowance(largest) / np.maximum(1 - tolerance.rtol, 0)
+        return np.column_stack([0 * self.samples, np.maximum(by_iou, by_value)])
+
+    def describe(self, number: int) -> causes.Box:
+        index = (int(self.samples[number]), int(self.rows[number]))
+        numbers = tuple(widen(self.boxes[number]).tolist())
+        return causes.Box(index if self.sample_count > 1 else index[1:], numbers)
 
 
-class _Match:
-    """The pairs of one sample, and the boxes that are left without."""
+@dataclass(frozen=True)
+class _BoxMatcher:
+    detector: _Detector
+    golden: _Detections
+    actual: _Detections
 
-    def __init__(self, detector: _Detector, golden: _Detections, actual: _Detections) -> None:
-        self._detector, self.golden, self.actual = detector, golden, actual
-        self._lacks_area = ~has_area(golden.corners)
-        threshold = detector.tolerance.setting("min", DEFAULT_MIN)
-        partners = pair_boxes(
-            golden.counts, actual.counts, self._overlap, self._is_alike, threshold
-        )
-        self.golden_rows = np.flatnonzero(partners != UNPAIRED)
-        self.actual_rows = partners[self.golden_rows]
-        self.ious = self._overlap(self.golden_rows, self.actual_rows)
-        self.missing = np.setdiff1d(np.flatnonzero(golden.counts), self.golden_rows)
-        self.extra = np.setdiff1d(np.flatnonzero(actual.counts), self.actual_rows)
+    def pair(self) -> matching.Matching:
+        """Pairs as many required boxes as possible with a box that passes.
 
-    @property
-    def figures(self) -> np.ndarray:
-        """A box that has jumped is both missing and extra, and counts once."""
-        return np.concatenate([self.ious, np.zeros(max(self.missing.size, self.extra.size))])
+        The remaining boxes are then paired with any box that they overlap, so that the result can
+        say how near they came.
+        """
+        golden, actual = self.golden.required, self.actual.required
+        pairs = matching.Matching.empty(len(golden), len(actual))
+        least = self.detector.tolerance.setting("min", DEFAULT_MIN)
+        matching.pair_sorted(pairs, self._space(max(least, _SAME_BOX), flipped=False), golden)
+        passing, overlapping = (matching.pair_nearest, matching.complete), (matching.pair_nearest,)
+        views = ((False, pairs, golden), (True, pairs.flipped(), actual))
+        for least_iou, steps in ((least, passing), (0.0, overlapping)):
+            for flipped, view, required in views:
+                if view.unpaired(required)[0].size:
+                    space = self._space(least_iou, flipped=flipped)
+                    for step in steps:
+                        step(view, space, required)
+        return pairs
 
-    def _overlap(self, golden: Rows, actual: Rows) -> np.ndarray:
-        """A box without an area can only be held to its values, as can what follows a box."""
-        ious = box_ious(self.golden.corners[golden], self.actual.corners.take(actual, axis=0))
-        lacks_area, has_more = self._lacks_area[golden], self.golden.boxes.shape[-1] > 4
-        if lacks_area.any() or has_more:
-            expected, got = self.golden.boxes[golden], self.actual.boxes[actual]
-            tolerance = self._detector.tolerance
-            ious = np.where(lacks_area, _are_close(expected, got, tolerance, 1), ious)
-            ious = ious * _are_close(expected[..., 4:], got[..., 4:], tolerance, 1)
-        return ious
+    def _space(self, least_iou: float, *, flipped: bool) -> matching.RowSpace:
+        """With a `least_iou` of 0, any overlap is a match, whatever the followers hold."""
 
-    def _is_alike(self, golden: Rows, actual: Rows) -> np.ndarray:
-        alike = np.ones(np.broadcast(golden, actual).shape, bool)
-        for name, tolerance in self._detector.followers.items():
+        def score(rows: np.ndarray, others: np.ndarray) -> np.ndarray:
+            golden, actual = (others, rows) if flipped else (rows, others)
+            ious = self.ious(golden, actual)
+            if least_iou:
+                ious *= reaches(ious, least_iou) & self._followers_pass(golden, actual)
+            return ious
+
+        left, right = (self.actual, self.golden) if flipped else (self.golden, self.actual)
+        reach = left.reach(least_iou, self.detector.tolerance)
+        values = sum(array.size for array in (left.boxes, *left.followers.values()))
+        row_size = values // max(len(left.boxes), 1)
+        return matching.row_space(left.points(), right.points(), reach, score, row_size)
+
+    def ious(self, golden: np.ndarray, actual: np.ndarray) -> np.ndarray:
+        """The IoU of each pair of boxes, given by their numbers.
+
+        A golden box without an area gets 1 if its values pass. Any pair gets 0 if the columns after
+        the box's four numbers fail.
+        """
+        ious = _ious(self.golden.corners[golden], self.actual.corners[actual])
+        has_area = self.golden.has_area[golden]
+        if self.golden.boxes.shape[1] > 4 or not has_area.all():
+            pair = self.golden.boxes[golden], self.actual.boxes[actual]
+            wrong = outside(*pair, self.detector.tolerance)
+            ious = np.where(has_area, ious * ~wrong[:, 4:].any(axis=1), ~wrong.any(axis=1))
+        return np.where(self.golden.samples[golden] == self.actual.samples[actual], ious, 0.0)
+
+    def _followers_pass(self, golden: np.ndarray, actual: np.ndarray) -> np.ndarray:
+        passes = np.ones(len(golden), bool)
+        for name, tolerance in self.detector.followers.items():
             if tolerance.is_by_value and tolerance.reads_values:
-                expected, got = self.golden.followers[name], self.actual.followers[name]
-                rows = np.broadcast_arrays(golden, actual)
-                alike &= _are_close(expected[rows[0]], got[rows[1]], tolerance, expected.ndim - 1)
-        return alike
+                pair = self.golden.followers[name][golden], self.actual.followers[name][actual]
+                wrong = outside(*pair, tolerance)
+                passes &= ~wrong.any(axis=tuple(range(1, wrong.ndim)))
+        return passes
 
 
-def _are_close(
-    golden: np.ndarray, actual: np.ndarray, tolerance: Tolerance, depth: int
-) -> np.ndarray:
-    """Over the last `depth` axes."""
-    expected, got = np.broadcast_arrays(golden, actual)
-    return np.asarray(~outside(expected, got, tolerance).any(axis=tuple(range(-depth, 0))))
-
-
-def _judge(detector: _Detector, golden: Arrays, actual: Arrays) -> dict[str, TensorResult]:
-    sides = zip(_detections(detector, golden), _detections(detector, actual), strict=True)
-    if not (matches := [_Match(detector, *pair) for pair in sides]):
-        return {name: TensorResult(name, passed=True) for name in detector.names}
-    figures = np.concatenate([match.figures for match in matches])
-    threshold = detector.tolerance.setting("min", DEFAULT_MIN)
-    agreement = each_reaching("IoU", "boxes", figures, threshold, detector.tolerance)
-    verdicts = {detector.boxes: verdict_of(detector.boxes, agreement, _details(matches))}
+def _judge(detector: _Detector, golden_outputs: Arrays, outputs: Arrays) -> list[TensorResult]:
+    golden, actual = _Detections(detector, golden_outputs), _Detections(detector, outputs)
+    if not golden.sample_count:
+        return [TensorResult(name, passed=True) for name in detector.names]
+    matcher = _BoxMatcher(detector, golden, actual)
+    pairs = matcher.pair()
+    rows = np.flatnonzero(pairs.of_left != matching.UNPAIRED)
+    results = [_judge_boxes(matcher, pairs, rows)]
     for name, tolerance in detector.followers.items():
-        expected = np.concatenate([m.golden.followers[name][m.golden_rows] for m in matches])
-        got = np.concatenate([m.actual.followers[name][m.actual_rows] for m in matches])
-        verdicts[name] = _judge_follower(Pair(name, expected, got), tolerance)
-    if detector.count:
-        rows = _rows(actual[detector.boxes]).shape[1]
-        count = Pair(detector.count, golden[detector.count], actual[detector.count])
-        verdicts[detector.count] = _judge_count(count, rows)
-    return verdicts
+        pair = Pair(name, golden.followers[name][rows], actual.followers[name][pairs.of_left[rows]])
+        if tolerance.is_by_value and tolerance.reads_values:
+            results.append(judge_rows(pair, tolerance, 0, causes.RowOrder.MATCHED_BOXES))
+        else:
+            results.append(replace(judge_one(pair, tolerance), max_abs=None, max_rel=None))
+    if count := detector.count:
+        pair = Pair(count, golden_outputs[count], outputs[count])
+        results.append(_judge_count(pair, actual.row_count))
+    return results
+
+
+def _judge_boxes(matcher: _BoxMatcher, pairs: matching.Matching, rows: np.ndarray) -> TensorResult:
+    """`rows` are the golden boxes that have a partner."""
+    golden, actual, tolerance = matcher.golden, matcher.actual, matcher.detector.tolerance
+    missing, _ = pairs.unpaired(golden.required)
+    extra, _ = pairs.flipped().unpaired(actual.required)
+    partners = pairs.of_left[rows]
+    ious = matcher.ious(rows, partners)
+    # A box that has moved far is both missing and extra, and counts as one failure.
+    unmatched = np.maximum(
+        np.bincount(golden.samples[missing], minlength=golden.sample_count),
+        np.bincount(actual.samples[extra], minlength=golden.sample_count),
+    )
+    figures = np.concatenate([ious, np.zeros(unmatched.sum())])
+    threshold = tolerance.setting("min", DEFAULT_MIN)
+    agreement = differences.threshold_agreement("IoU", "boxes", figures, threshold, tolerance)
+    cause = None
+    if not agreement.is_enough:
+        worst = int(ious.argmin()) if rows.size else None
+        cause = causes.WrongBoxes(
+            agreement,
+            len(missing),
+            tuple(map(golden.describe, missing[: causes.MOST_EXAMPLES])),
+            len(extra),
+            tuple(map(actual.describe, extra[: causes.MOST_EXAMPLES])),
+            None
+            if worst is None
+            else (golden.describe(rows[worst]), actual.describe(partners[worst])),
+        )
+    wrong = agreement.total - agreement.agreeing
+    name = matcher.detector.boxes
+    return TensorResult(name, cause is None, mismatched=wrong, cause=cause, agreement=agreement)
 
 
 def _judge_count(pair: Pair, rows: int) -> TensorResult:
-    """A count that could be true shows its fault as boxes that are missing or extra."""
+    """Only an impossible count fails here. A wrong count already gives missing or extra boxes."""
     got = widen(pair.actual)
     impossible = got[~np.isin(got, np.arange(rows + 1)) & (got != widen(pair.golden))]
     if impossible.size:
-        return unlike(pair.name, pair.golden, f"it counts {impossible[0]:g} of {rows:,} boxes.")
+        return failed(pair.name, pair.golden, causes.ImpossibleCount(float(impossible[0]), rows))
     return TensorResult(pair.name, passed=True)
-
-
-def _judge_follower(pair: Pair, tolerance: Tolerance) -> TensorResult:
-    if tolerance.is_by_value and tolerance.reads_values:
-        return judge_rows(pair, tolerance, 0, "boxes", "Only matched boxes are numbered.")
-    return replace(judge_one(pair, tolerance), max_abs=None, max_rel=None)
-
-
-def _details(matches: list[_Match]) -> str:
-    def box(sample: int, side: _Detections, row: int) -> str:
-        numbers = ", ".join(f"{number:.6g}" for number in widen(side.boxes[row]))
-        place = f"[{sample}, {side.rows[row]}]" if len(matches) > 1 else side.rows[row]
-        return f"box {place} ({numbers})"
-
-    sentences = []
-    for word, found in (
-        ("missing", [(n, m.golden, row) for n, m in enumerate(matches) for row in m.missing]),
-        ("extra", [(n, m.actual, row) for n, m in enumerate(matches) for row in m.extra]),
-    ):
-        if found:
-            sentences.append(f"{len(found):,} {word}: {some_of(found, (box(*f) for f in found))}.")
-    paired = [(m.ious.min(), n, int(m.ious.argmin())) for n, m in enumerate(matches) if m.ious.size]
-    if paired and not sentences:
-        _, sample, pair = min(paired)
-        match = matches[sample]
-        sentences.append(
-            f"The worst is golden {box(sample, match.golden, match.golden_rows[pair])} against "
-            f"actual {box(sample, match.actual, match.actual_rows[pair])}."
-        )
-    return " ".join(sentences)

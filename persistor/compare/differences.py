@@ -1,58 +1,58 @@
-"""Measures how two arrays of one shape differ, a block at a time."""
+"""Measures how two arrays of one shape differ. `outside` states the rule for a value to pass."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from persistor.compare.tolerance import EXACT, Tolerance
-from persistor.tensors import STRING, is_float, is_inexact
+from persistor.compare.tolerance import EXACT, Pair, Tolerance, UnsuitableError
+from persistor.results import Agreement, Cause, TensorResult
+from persistor.tensors import STRING, dtype_name, is_float, is_inexact
 
-# Widening to float64 a block at a time keeps a huge tensor's comparison small in memory.
+# Arrays are converted to float64 in blocks of this many values, so that memory use stays small.
 BLOCK = 1 << 18
+# A cosine or an IoU that is exactly `min` may be computed as slightly less.
+FIGURE_ROUNDING = 1e-12
 
 
-@dataclass
-class Differences:
-    mismatched: int = 0
-    max_abs: float = 0.0
-    max_rel: float = 0.0
-    worst_index: int = 0
-    worst_excess: float = -1.0
-    atol_needed: float = 0.0
-    """With rtol as it is. Infinite where none would do."""
-    rtol_needed: float = 0.0
-    lost_nans: int = 0
-    """The values that are NaN in the golden alone."""
-    new_nans: int = 0
+def outside(golden: np.ndarray, actual: np.ndarray, tolerance: Tolerance) -> np.ndarray:
+    """For each value, whether it fails. The arrays are broadcast against each other."""
+    return _excess(absolute_error(golden, actual), magnitude(golden), golden.dtype, tolerance) > 0
 
 
-def blocks(*arrays: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:
-    flat = [array.reshape(-1) for array in arrays]
-    for start in range(0, flat[0].size, BLOCK):
-        yield tuple(array[start : start + BLOCK] for array in flat)
+def _excess(
+    error: np.ndarray, size: np.ndarray, dtype: np.dtype, tolerance: Tolerance
+) -> np.ndarray:
+    """The pass rule: a value passes if this is at most 0.
+
+    A float may differ by the tolerance's allowance, and any other dtype must be equal. An infinite
+    error never passes.
+    """
+    with np.errstate(all="ignore"):
+        excess = error - bounds_for(dtype, tolerance).allowance(size)
+    return np.where(np.isfinite(error), excess, np.inf)
 
 
-def widen(values: np.ndarray) -> np.ndarray:
-    with np.errstate(invalid="ignore"):
-        return values.astype(np.complex128 if values.dtype.kind == "c" else np.float64)
+def bounds_for(dtype: np.dtype, tolerance: Tolerance) -> Tolerance:
+    """rtol and atol apply only to floats and complex numbers."""
+    return tolerance if is_inexact(dtype) else EXACT
 
 
 def absolute_error(golden: np.ndarray, actual: np.ndarray) -> np.ndarray:
-    """0 where the values are the same (NaN and NaN too), infinite where just one is not finite."""
+    """The error is 0 for two NaNs or equal infinities, and infinite if one side is not finite."""
     if golden.dtype != actual.dtype and STRING not in (golden.dtype, actual.dtype):
         return _error_across_dtypes(golden, actual)
     if golden.dtype == STRING or golden.dtype == np.bool_:
         return np.asarray(golden != actual, dtype=np.float64)
     if not is_inexact(golden.dtype):
-        # Unsigned arithmetic wraps to the exact distance, even across all of int64.
+        # Unsigned subtraction wraps around to the exact distance, over the whole range of int64.
         high, low = np.maximum(golden, actual), np.minimum(golden, actual)
-        return (high.astype(np.uint64) - low.astype(np.uint64)).astype(np.float64)
+        return np.asarray(high.astype(np.uint64) - low.astype(np.uint64), np.float64)
     golden, actual = widen(golden), widen(actual)
     if golden.dtype.kind == "c":
         real = absolute_error(golden.real, actual.real)
-        return np.hypot(real, absolute_error(golden.imag, actual.imag))
+        return np.asarray(np.hypot(real, absolute_error(golden.imag, actual.imag)))
     with np.errstate(invalid="ignore", over="ignore"):
         error = np.abs(actual - golden)
     same = (actual == golden) | (np.isnan(actual) & np.isnan(golden))
@@ -60,7 +60,7 @@ def absolute_error(golden: np.ndarray, actual: np.ndarray) -> np.ndarray:
 
 
 def _error_across_dtypes(golden: np.ndarray, actual: np.ndarray) -> np.ndarray:
-    """Integers too large for a float64 are subtracted as Python's, which lose nothing."""
+    """Integers that float64 cannot hold exactly are subtracted as Python integers."""
     golden, actual = np.broadcast_arrays(golden, actual)
     expected, got = np.broadcast_arrays(widen(golden), widen(actual))
     common = np.result_type(expected, got)
@@ -78,45 +78,51 @@ def _as_integers(values: np.ndarray) -> list[int]:
     return [int(v) for v in (widen(values).real if is_inexact(values.dtype) else values).tolist()]
 
 
+def widen(values: np.ndarray) -> np.ndarray:
+    """The values as float64, or as complex128."""
+    with np.errstate(invalid="ignore"):
+        return values.astype(np.complex128 if values.dtype.kind == "c" else np.float64)
+
+
 def magnitude(golden: np.ndarray) -> np.ndarray:
-    """What rtol is multiplied by: 0 for a value that is not a finite number."""
+    """The absolute values, by which rtol is multiplied. Text, NaN and infinities give 0."""
     if golden.dtype == STRING:
         return np.zeros(golden.shape)
-    return np.nan_to_num(np.abs(widen(golden)), nan=0.0, posinf=0.0)
+    size = np.abs(widen(golden))
+    return np.where(np.isfinite(size), size, 0.0)
 
 
-def outside(golden: np.ndarray, actual: np.ndarray, tolerance: Tolerance) -> np.ndarray:
-    """For each value, whether it fails its tolerance."""
-    error = absolute_error(golden, actual)
-    if not is_inexact(golden.dtype):
-        return error > 0
-    with np.errstate(over="ignore"):
-        return np.isinf(error) | (error > tolerance.allowance(magnitude(golden)))
+@dataclass
+class Differences:
+    mismatched: int = 0
+    max_abs: float = 0.0
+    max_rel: float = 0.0
+    worst_index: int = 0
+    """The flat index of the value that exceeds its tolerance by the most."""
+    worst_excess: float = -1.0
+    atol_needed: float = 0.0
+    """The atol with which all values would pass, if rtol stays. It is infinite if there is none."""
+    rtol_needed: float = 0.0
+    lost_nans: int = 0
+    """The number of values that are NaN only in the golden."""
+    new_nans: int = 0
 
 
 def measure(golden: np.ndarray, actual: np.ndarray, tolerance: Tolerance) -> Differences:
     found = Differences()
-    tolerance = tolerance if is_inexact(golden.dtype) else EXACT
+    tolerance = bounds_for(golden.dtype, tolerance)
     for number, (expected, got) in enumerate(blocks(golden, actual)):
         if expected.dtype == got.dtype != STRING and expected.tobytes() == got.tobytes():
             continue
-        are_floats = is_float(expected.dtype) and is_float(got.dtype)
-        if are_floats and (close := _all_close(expected, got, tolerance)):
-            found.max_abs = max(found.max_abs, close[0])
-            found.max_rel = max(found.max_rel, close[1])
-            continue
-        error, size = absolute_error(expected, got), magnitude(expected)
-        finite = np.isfinite(error)
+        error, size = _error_and_size(expected, got)
+        excess, finite = _excess(error, size, golden.dtype, tolerance), np.isfinite(error)
         with np.errstate(all="ignore"):
-            excess = np.where(finite, error - tolerance.allowance(size), np.inf)
-            relative = np.max(error / size, where=finite & (size > 0), initial=0.0)
-            wrong = excess > 0
-            rtol_needed = np.max((error - tolerance.atol) / size, where=wrong, initial=0.0)
-            atol_needed = np.max(error - tolerance.rtol * size, where=wrong, initial=0.0)
-        found.max_abs = max(found.max_abs, float(np.max(error, where=finite, initial=0.0)))
-        found.max_rel = max(found.max_rel, float(relative))
-        found.rtol_needed = max(found.rtol_needed, float(rtol_needed))
-        found.atol_needed = max(found.atol_needed, float(atol_needed))
+            found.max_abs = _largest(error, finite, found.max_abs)
+            found.max_rel = _largest(error / size, finite & (size > 0), found.max_rel)
+            if not (wrong := excess > 0).any():
+                continue
+            found.rtol_needed = _largest((error - tolerance.atol) / size, wrong, found.rtol_needed)
+            found.atol_needed = _largest(error - tolerance.rtol * size, wrong, found.atol_needed)
         found.mismatched += int(np.count_nonzero(wrong))
         if is_inexact(expected.dtype):
             was_nan, is_nan = np.isnan(widen(expected)), np.isnan(widen(got))
@@ -128,14 +134,87 @@ def measure(golden: np.ndarray, actual: np.ndarray, tolerance: Tolerance) -> Dif
     return found
 
 
-def _all_close(
-    golden: np.ndarray, actual: np.ndarray, tolerance: Tolerance
-) -> tuple[float, float] | None:
-    """The usual case, quickly: the largest absolute and relative error, if all finite and fine."""
-    with np.errstate(all="ignore"):
-        golden = golden.astype(np.float64)
-        error, size = np.abs(actual.astype(np.float64) - golden), np.abs(golden)
-        largest = float(error.max())
-        if not math.isfinite(largest) or not (error <= tolerance.allowance(size)).all():
-            return None
-        return largest, float((error / size).max(where=size > 0, initial=0.0))
+def _error_and_size(golden: np.ndarray, actual: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`absolute_error` and `magnitude`, with a faster path for floats that are all finite."""
+    if is_float(golden.dtype) and is_float(actual.dtype):
+        expected, error = widen(golden), widen(actual)
+        with np.errstate(all="ignore"):
+            error -= expected
+        if math.isfinite(np.abs(error, out=error).max()):
+            return error, np.abs(expected, out=expected)
+    return absolute_error(golden, actual), magnitude(golden)
+
+
+def _largest(values: np.ndarray, where: np.ndarray, at_least: float) -> float:
+    return float(np.max(values, where=where, initial=at_least))
+
+
+def blocks(*arrays: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:
+    """Splits arrays of one size into flat blocks."""
+    flat = [array.reshape(-1) for array in arrays]
+    for start in range(0, flat[0].size, BLOCK):
+        yield tuple(array[start : start + BLOCK] for array in flat)
+
+
+def row_blocks(*tables: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:
+    """Splits tables of one shape into blocks of whole rows. There is always at least one block."""
+    step = max(1, BLOCK // max(tables[0].shape[1], 1))
+    for start in range(0, max(len(tables[0]), 1), step):
+        yield tuple(table[start : start + step] for table in tables)
+
+
+def is_real(dtype: np.dtype) -> bool:
+    return dtype.kind in "iu" or is_float(dtype)
+
+
+def require_real(values: np.ndarray) -> None:
+    if not is_real(values.dtype):
+        raise UnsuitableError(f"its dtype is {dtype_name(values.dtype)}")
+
+
+def require_axis(values: np.ndarray, axis: int) -> None:
+    if not -values.ndim <= axis < values.ndim:
+        raise UnsuitableError(f"it has no axis {axis}")
+
+
+def index_of(flat_index: int, shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(int(part) for part in np.unravel_index(flat_index, shape))
+
+
+def reaches(figures: np.ndarray, threshold: float) -> np.ndarray:
+    """For each cosine or IoU, whether it is at least the threshold."""
+    return figures >= threshold - FIGURE_ROUNDING
+
+
+def threshold_agreement(
+    name: str, unit: str, figures: np.ndarray, threshold: float, tolerance: Tolerance
+) -> Agreement:
+    """Counts the samples whose figure reaches the threshold. A share of `mismatch` need not."""
+    agreeing = int(np.count_nonzero(reaches(figures, threshold)))
+    least = float(figures.min()) if figures.size else None
+    return Agreement(name, unit, agreeing, figures.size, 1 - tolerance.mismatch, least, threshold)
+
+
+def pooled(agreements: Iterable[Agreement]) -> Agreement:
+    """Adds up one tensor's agreement in several cases, as if the cases were one batch."""
+    parts = list(agreements)
+    return replace(
+        parts[0],
+        agreeing=sum(part.agreeing for part in parts),
+        total=sum(part.total for part in parts),
+        least=min((part.least for part in parts if part.least is not None), default=None),
+    )
+
+
+def agreement_result(pair: Pair, agreement: Agreement, cause: Cause | None) -> TensorResult:
+    """The result of a comparison that counts samples. Reports also show its largest errors."""
+    found = measure(pair.golden, pair.actual, EXACT)
+    return TensorResult(
+        pair.name,
+        agreement.is_enough,
+        max_abs=found.max_abs,
+        max_rel=None if math.isinf(found.max_rel) else found.max_rel,
+        mismatched=agreement.total - agreement.agreeing,
+        cause=cause,
+        agreement=agreement,
+    )

@@ -1,36 +1,49 @@
-"""Histograms and pictures of how a failed tensor differs from its golden."""
+"""Draws histograms and pictures that show how a failed tensor differs from its golden."""
 
+import colorsys
+import io
 from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
 from PIL import Image
 
-from persistor.compare import pictures
-from persistor.compare.differences import absolute_error, blocks
+from persistor.compare.causes import RowOrder, WrongRows
+from persistor.compare.differences import absolute_error, blocks, widen
 from persistor.results import Evidence, TensorResult
-from persistor.tensors import Arrays, is_float
+from persistor.tensors import STRING, Arrays, is_float
 
 _TENSORS_WITH_EVIDENCE = 4
-_PICTURE_SIDE = 192
 _LOWEST_DECADE, _HIGHEST_DECADE = -9, 3
+_SMALLEST_SIDE, _PICTURE_SIDE = 8, 192
+_GOLDEN_ANGLE = 0.618034
+# Class 0, the background, is black. Neighbouring class ids get hues that are far apart.
+PALETTE = np.array(
+    [(0, 0, 0), *(colorsys.hsv_to_rgb(i * _GOLDEN_ANGLE % 1, 0.85, 255) for i in range(255))],
+    np.uint8,
+)
 
 
 def add_evidence(
     tensors: Iterable[TensorResult], golden: Arrays, actual: Arrays
 ) -> tuple[TensorResult, ...]:
-    """The same verdicts, the first failed ones with evidence."""
+    """Returns the same results, with evidence added to the first few that failed."""
     results = list(tensors)
     comparable = [
         (position, golden[tensor.name], actual[tensor.name])
         for position, tensor in enumerate(results)
         if not tensor.passed and tensor.max_abs is not None and tensor.name in actual
-        if not (tensor.agreement and tensor.agreement.unit == "boxes")  # They have another order.
+        if not _follows_boxes(tensor)
     ]
     for position, expected, got in comparable[:_TENSORS_WITH_EVIDENCE]:
         evidence = Evidence(_histogram(expected, got), _pictures(expected, got))
         results[position] = replace(results[position], evidence=evidence)
     return tuple(results)
+
+
+def _follows_boxes(tensor: TensorResult) -> bool:
+    """Such a tensor's rows are in another order than the golden's, so a picture would mislead."""
+    return isinstance(tensor.cause, WrongRows) and tensor.cause.order is RowOrder.MATCHED_BOXES
 
 
 def _histogram(golden: np.ndarray, actual: np.ndarray) -> tuple[tuple[str, int], ...]:
@@ -47,29 +60,29 @@ def _histogram(golden: np.ndarray, actual: np.ndarray) -> tuple[tuple[str, int],
 
 
 def _pictures(golden: np.ndarray, actual: np.ndarray) -> tuple[tuple[str, bytes], ...]:
-    expected, got = pictures.picture_planes(golden), pictures.picture_planes(actual)
+    expected, got = picture_planes(golden), picture_planes(actual)
     if expected is None or got is None:
         return ()
     sample = int(
         np.argmax([absolute_error(*pair).max() for pair in zip(expected, got, strict=True)])
     )
     planes = (expected[sample], got[sample])
-    if pictures.is_mask(expected) and not is_float(got.dtype):
-        colours = [pictures.mask_colours(plane[..., 0]) for plane in planes]
+    if is_mask(expected) and not is_float(got.dtype):
+        colours = [mask_colours(plane[..., 0]) for plane in planes]
         error = np.any(planes[0] != planes[1], axis=-1).astype(np.float64)
     else:
-        low, high = pictures.value_range(planes[0])
-        colours = [pictures.image_colours(plane, low, high) for plane in planes]
+        low, high = value_range(planes[0])
+        colours = [image_colours(plane, low, high) for plane in planes]
         error = absolute_error(*planes).max(axis=-1)
     return (
         ("expected", _thumbnail(colours[0])),
         ("actual", _thumbnail(colours[1])),
-        ("difference", _thumbnail(_heat(error))),
+        ("difference", _thumbnail(_heat_map(error))),
     )
 
 
-def _heat(error: np.ndarray) -> np.ndarray:
-    # Shrunk by the maximum, so that a single wrong pixel stays visible.
+def _heat_map(error: np.ndarray) -> np.ndarray:
+    # Each area keeps its largest error, so that a single wrong pixel stays visible.
     step = -(-max(error.shape) // _PICTURE_SIDE)
     for axis in (0, 1):
         error = np.maximum.reduceat(error, np.arange(0, error.shape[axis], step), axis)
@@ -82,4 +95,51 @@ def _thumbnail(colours: np.ndarray) -> bytes:
     image = Image.fromarray(np.ascontiguousarray(colours))
     ratio = _PICTURE_SIDE / max(image.size)
     size = (max(1, round(image.width * ratio)), max(1, round(image.height * ratio)))
-    return pictures.png_bytes(image.resize(size, Image.Resampling.NEAREST))
+    return png_bytes(image.resize(size, Image.Resampling.NEAREST))
+
+
+def picture_planes(array: np.ndarray) -> np.ndarray | None:
+    """The array as (sample, height, width, channel), or None if it is not shaped like pictures."""
+    if array.dtype == STRING or array.dtype.kind == "c" or array.size == 0:
+        return None
+    if array.ndim == 2 or (array.ndim == 3 and array.shape[-1] in (1, 3, 4)):
+        array = array[np.newaxis]
+    if array.ndim == 3:
+        array = array[..., np.newaxis]
+    elif array.ndim == 4 and array.shape[1] in (1, 3) and array.shape[-1] > 4:
+        array = array.transpose(0, 2, 3, 1)
+    return array if array.ndim == 4 and min(array.shape[1:3]) >= _SMALLEST_SIDE else None
+
+
+def is_mask(planes: np.ndarray) -> bool:
+    if is_float(planes.dtype) or planes.shape[-1] != 1:
+        return False
+    return planes.dtype != np.uint8 or int(planes.max()) < 64  # Larger values are a grey image.
+
+
+def mask_colours(labels: np.ndarray) -> np.ndarray:
+    ids = labels.astype(np.int64)
+    return PALETTE[np.where(ids == 0, 0, (ids - 1) % 255 + 1)]
+
+
+def value_range(*arrays: np.ndarray) -> tuple[float, float]:
+    if all(array.dtype == np.uint8 for array in arrays):
+        return 0.0, 255.0
+    values = np.concatenate([widen(array).ravel() for array in arrays])
+    finite = values[np.isfinite(values)]
+    return (float(finite.min()), float(finite.max())) if finite.size else (0.0, 1.0)
+
+
+def image_colours(plane: np.ndarray, low: float, high: float) -> np.ndarray:
+    """RGB pixels for (height, width, channel). Without 3 or 4 channels, their mean is shown."""
+    with np.errstate(all="ignore"):
+        values = widen(plane)
+        values = values[..., :3] if plane.shape[-1] in (3, 4) else values.mean(-1, keepdims=True)
+        scaled = np.nan_to_num((values - low) / ((high - low) or 1.0) * 255)
+    return np.broadcast_to(scaled.round().clip(0, 255).astype(np.uint8), (*plane.shape[:2], 3))
+
+
+def png_bytes(image: Image.Image) -> bytes:
+    buffer = io.BytesIO()
+    image.save(buffer, "PNG")
+    return buffer.getvalue()

@@ -1,161 +1,271 @@
-"""Pairs the rows of two tables so that as many as possible match within their tolerances.
+"""Pairs golden rows with actual rows, for `compare: unordered` and for boxes.
 
-Matching within a tolerance is not transitive, so sorting both sides is not enough: two rows whose
-first values nearly tie may sort either way round. Sorting only gives the first pairs. Each row that
-is left over then looks for an augmenting path, a chain of rows that can each move on to another
-partner, which finds a maximum matching. A row's partners are looked up when they are needed, in a
-window of the most varied column, so memory grows only with the tables.
+Two rows *match* if they are close enough to pass. Matching is not transitive, so sorting both sides
+is not enough: two rows that nearly tie may sort either way. The task is a maximum bipartite
+matching, which is found in three steps. Each step works on the rows that are still unpaired:
+
+1. `pair_sorted` groups the rows on a grid, and pairs each group in sorted order.
+2. `pair_nearest` offers each row its nearest neighbours, from a k-d tree.
+3. `complete` looks for an *augmenting path* from each row: a chain of paired rows that can each
+   move to another partner, and that ends at a free row. Only this step is needed for correctness.
+
+No step lists all the matching pairs, which SciPy's assignment functions would need: n equal rows
+have n * n of them. Memory use is therefore proportional to the number of rows.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from persistor.compare.differences import outside, widen
-from persistor.compare.tolerance import EXACT, Tolerance
+from persistor.compare.differences import BLOCK
 from persistor.errors import UsageError
-from persistor.tensors import STRING, is_inexact
 
+if TYPE_CHECKING:
+    from scipy.spatial import KDTree
+
+UNPAIRED = -1
 MOST_COMPARISONS = 10**9
-"""Of values, for the rows of one sample that sorting does not pair."""
-_KEY_COLUMNS = 8
-_UNPAIRED = -1
+"""The number of values that step 3 may compare before it gives up."""
 
-_Rows = tuple[int | np.ndarray, ...]
-"""An index into samples and rows."""
-
-
-@dataclass(frozen=True)
-class Table:
-    """One tensor's part of each row. Both arrays are (sample, row, column)."""
-
-    golden: np.ndarray
-    actual: np.ndarray
-    tolerance: Tolerance
-
-    def matches(self, golden_rows: _Rows, actual_rows: _Rows) -> np.ndarray:
-        pair = np.broadcast_arrays(self.golden[golden_rows], self.actual[actual_rows])
-        return np.asarray(~outside(pair[0], pair[1], self.tolerance).any(axis=-1))
+_NEIGHBOURS = 4
+# A grid cell is this many times the typical reach, so that few pairs lie across a border.
+_CELL = 4
+# Coordinates are clipped to this range, so that NaN, infinities and overflow cannot reach the tree.
+_LIMIT = 1e100
 
 
 @dataclass(frozen=True)
-class _Key:
-    """One column as numbers that sort, and how far from each golden its partners can lie."""
+class RowSpace:
+    """The rows of both sides as points, so that a row's possible partners can be looked up.
 
-    golden: np.ndarray
-    actual: np.ndarray
-    reach: np.ndarray
-
-
-def best_order(tables: Sequence[Table]) -> np.ndarray:
-    """For each sample and golden row, the actual row that goes with it.
-
-    Rows without a partner are paired by rank, in which the first table counts most.
+    `left` and `right` are the two sides. A right row can match left row i only if none of its
+    coordinates differs by more than `radii[i]`.
     """
-    samples, rows = tables[0].golden.shape[:2]
-    order = np.tile(np.arange(rows), (samples, 1))
-    keys = [key for table in tables for key in _keys(table)]
-    if not keys or _matched(tables, order).all():
-        return order
-    golden_ranks = np.lexsort([key.golden for key in reversed(keys)])
-    actual_ranks = np.lexsort([key.actual for key in reversed(keys)])
-    np.put_along_axis(order, golden_ranks, actual_ranks, axis=1)
-    matched = _matched(tables, order)
-    for sample in np.flatnonzero(~matched.all(axis=1)):
-        partners = np.where(matched[sample], order[sample], _UNPAIRED)
-        _Search(tables, keys, int(sample), partners).complete()
-        _pair_by_rank(partners, golden_ranks[sample], actual_ranks[sample])
-        order[sample] = partners
-    return order
 
+    left: np.ndarray
+    right: np.ndarray
+    radii: np.ndarray
+    sort_column: int
+    score: Callable[[np.ndarray, np.ndarray], np.ndarray]
+    """Gets left and right row numbers. For each pair it gives 0 for no match, more for better."""
+    row_size: int
+    """The number of values that `score` reads for each row."""
 
-def _matched(tables: Sequence[Table], order: np.ndarray) -> np.ndarray:
-    samples = np.arange(len(order))[:, np.newaxis]
-    return np.logical_and.reduce([table.matches((), (samples, order)) for table in tables])
-
-
-def _keys(table: Table) -> list[_Key]:
-    step = max(table.golden.shape[2] // _KEY_COLUMNS, 1)
-    sides = [table.golden[..., ::step], table.actual[..., ::step]]
-    if table.golden.dtype == STRING:
-        sides = list(np.unique(np.stack(sides), return_inverse=True)[1].reshape(2, *sides[0].shape))
-    tolerance = table.tolerance if is_inexact(table.golden.dtype) else EXACT
-    golden, actual = map(widen, sides)
-    with np.errstate(all="ignore"):
-        # Doubled, so that rounding cannot put a partner just outside the window.
-        reach = 2 * tolerance.allowance(np.nan_to_num(np.abs(golden), posinf=0.0))
-    return [
-        _Key(golden.real[..., column], actual.real[..., column], reach[..., column])
-        for column in range(golden.shape[2])
-    ]
-
-
-def _pair_by_rank(partners: np.ndarray, golden_ranks: np.ndarray, actual_ranks: np.ndarray) -> None:
-    left_over = golden_ranks[partners[golden_ranks] == _UNPAIRED]
-    partners[left_over] = actual_ranks[~np.isin(actual_ranks, partners)]
-
-
-class _Search:
-    """Grows the pairs of one sample, in place, to a maximum matching."""
-
-    def __init__(
-        self, tables: Sequence[Table], keys: Sequence[_Key], sample: int, partners: np.ndarray
-    ) -> None:
-        self._tables, self._sample, self._partners = tables, sample, partners
-        self._owners = np.full(len(partners), _UNPAIRED)
-        paired = np.flatnonzero(partners != _UNPAIRED)
-        self._owners[partners[paired]] = paired
-        windows = (_windows(key, sample) for key in keys)
-        self._ranked, self._starts, self._ends = min(windows, key=lambda w: (w[2] - w[1]).sum())
-        self._reached_from = np.full(len(partners), _UNPAIRED)
-        self._comparisons = 0
-
-    def complete(self) -> None:
-        for row in np.flatnonzero((self._partners == _UNPAIRED) & (self._ends > self._starts)):
-            self._augment(int(row))
-
-    def _augment(self, start: int) -> None:
-        """Rows that a vain search reached stay marked, since no later path can pass them."""
-        queue, reached = [start], []
-        for row in queue:
-            found = self._new_partners(row)
-            self._reached_from[found] = row
-            reached.append(found)
-            free = found[self._owners[found] == _UNPAIRED]
-            if free.size:
-                self._shift(free[0])
-                self._reached_from[np.concatenate(reached)] = _UNPAIRED
-                return
-            queue += self._owners[found].tolist()
-
-    def _new_partners(self, row: int) -> np.ndarray:
-        found = self._ranked[self._starts[row] : self._ends[row]]
-        self._comparisons += found.size
-        found = found[self._reached_from[found] == _UNPAIRED]
-        for table in self._tables:
-            self._comparisons += found.size * table.golden.shape[2]
-            found = found[table.matches((self._sample, row), (self._sample, found))]
-        if self._comparisons > MOST_COMPARISONS:
-            raise UsageError(
-                f"compare: unordered gave up after {MOST_COMPARISONS:,} comparisons, since too "
-                f"many of {len(self._partners):,} rows nearly tie. Tighten the tolerance, or "
-                "name an output under `with` that tells the rows apart."
-            )
+    def scores(self, rows: np.ndarray, others: np.ndarray) -> np.ndarray:
+        found, step = np.zeros(len(rows)), max(BLOCK // max(self.row_size, 1), 1)
+        for start in range(0, len(rows), step):
+            part = slice(start, start + step)
+            found[part] = self.score(rows[part], others[part])
         return found
 
-    def _shift(self, free: int) -> None:
-        while free != _UNPAIRED:
+
+def row_space(
+    left: np.ndarray,
+    right: np.ndarray,
+    reach: np.ndarray,
+    score: Callable[[np.ndarray, np.ndarray], np.ndarray],
+    row_size: int,
+) -> RowSpace:
+    """`reach` says, for each left coordinate, how far from it a matching row's coordinate can be.
+
+    Each column is divided by its typical reach, so that one radius suits all columns.
+    """
+    reach = np.nan_to_num(reach, nan=_LIMIT).clip(0, 2 * _LIMIT)
+    typical = [np.median(c[c > 0]) if c.any() else 0.0 for c in reach[:: len(reach) // 999 + 1].T]
+    # Division by a power of two is exact.
+    scale = np.exp2(np.ceil(np.log2(np.maximum(typical, 1 / _LIMIT))))
+    left, right = (
+        np.nan_to_num(side, nan=_LIMIT).clip(-_LIMIT, _LIMIT) / scale for side in (left, right)
+    )
+    spread = left.max(axis=0, initial=-np.inf) - left.min(axis=0, initial=np.inf)
+    sort_column = int(np.argmax(np.where(reach.any(axis=0), spread, -1.0)))
+    return RowSpace(left, right, (reach / scale).max(axis=1), sort_column, score, row_size)
+
+
+@dataclass(frozen=True)
+class Matching:
+    """Pairs of rows. Each array gives a row's partner on the other side, or UNPAIRED."""
+
+    of_left: np.ndarray
+    of_right: np.ndarray
+
+    @classmethod
+    def empty(cls, left_rows: int, right_rows: int) -> "Matching":
+        return cls(np.full(left_rows, UNPAIRED), np.full(right_rows, UNPAIRED))
+
+    def flipped(self) -> "Matching":
+        """A view of the same pairs with the sides exchanged."""
+        return Matching(self.of_right, self.of_left)
+
+    def add(self, rows: np.ndarray, partners: np.ndarray) -> None:
+        self.of_left[rows], self.of_right[partners] = partners, rows
+
+    def unpaired(self, required: np.ndarray | bool = True) -> tuple[np.ndarray, np.ndarray]:
+        """The left rows that need a partner and have none, and the right rows that are free."""
+        rows = np.flatnonzero(required & (self.of_left == UNPAIRED))
+        return rows, np.flatnonzero(self.of_right == UNPAIRED)
+
+
+def pair_sorted(matching: Matching, space: RowSpace, required: np.ndarray) -> None:
+    """Step 1. It pairs most rows without SciPy, and copes well with many equal rows."""
+    rows, free = matching.unpaired(required)
+    if not (rows.size and free.size):
+        return
+    (left, left_cells), (right, right_cells) = (
+        _sorted_by_cell(points, numbers, space.sort_column)
+        for points, numbers in ((space.left, rows), (space.right, free))
+    )
+    rank_in_cell = np.arange(len(left)) - np.searchsorted(left_cells, left_cells)
+    places = np.minimum(np.searchsorted(right_cells, left_cells) + rank_in_cell, len(right))
+    is_in_cell = places < np.searchsorted(right_cells, left_cells, side="right")
+    left, right = left[is_in_cell], right[places[is_in_cell]]
+    matches = space.scores(left, right) > 0
+    matching.add(left[matches], right[matches])
+
+
+def _sorted_by_cell(
+    points: np.ndarray, rows: np.ndarray, sort_column: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The rows sorted by grid cell and then by `sort_column`, with a hash of each one's cell."""
+    cells = np.round(points[rows] / _CELL) + 0.0  # Adding 0.0 turns -0.0 into 0.0.
+    cells[:, sort_column] = 0
+    hashes = np.zeros(len(rows), np.uint64)
+    for column in cells.view(np.uint64).T:
+        hashes = (hashes ^ column ^ (column >> np.uint64(32))) * np.uint64(0x9E3779B97F4A7C15)
+    order = np.argsort(points[rows, sort_column])
+    order = order[np.argsort(hashes[order], kind="stable")]
+    return rows[order], hashes[order]
+
+
+def pair_nearest(matching: Matching, space: RowSpace, required: np.ndarray) -> None:
+    """Step 2. Each row picks its best free neighbour. If several pick the same, the best wins."""
+    rows, free = matching.unpaired(required)
+    while rows.size and free.size:
+        picks, scores, _ = _best_neighbours(space, rows, free)
+        order = np.argsort(-scores, kind="stable")[: np.count_nonzero(scores)]
+        winners = order[np.unique(picks[order], return_index=True)[1]]
+        matching.add(rows[winners], picks[winners])
+        if 10 * len(winners) <= len(order):
+            return  # The rows keep picking the same neighbours, so more rounds would gain little.
+        rows = rows[(scores > 0) & (matching.of_left[rows] == UNPAIRED)]
+        free = free[matching.of_right[free] == UNPAIRED]
+
+
+def _best_neighbours(
+    space: RowSpace, rows: np.ndarray, among: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each row: its best near neighbour, their score, and whether more are within reach."""
+    radii = space.radii[rows]
+    distances, places = _tree(space.right[among]).query(
+        space.left[rows], _NEIGHBOURS, p=np.inf, distance_upper_bound=radii.max() * 2 + 1 / _LIMIT
+    )
+    is_near = distances <= radii[:, np.newaxis]
+    neighbours = among[np.where(is_near, places, 0)]
+    scores = np.zeros(is_near.shape)
+    scores[is_near] = space.scores(np.repeat(rows, is_near.sum(axis=1)), neighbours[is_near])
+    best = np.arange(len(rows)), scores.argmax(axis=1)
+    return neighbours[best], scores[best], is_near[:, -1]
+
+
+def _tree(points: np.ndarray) -> "KDTree":
+    from scipy.spatial import KDTree  # It is slow to import, and step 1 often pairs every row.
+
+    return KDTree(points, balanced_tree=False)
+
+
+def complete(matching: Matching, space: RowSpace, required: np.ndarray) -> None:
+    """Step 3. Afterwards as many required left rows as possible have a partner.
+
+    Right rows never lose their partner. A left row that is not required may lose it.
+    """
+    rows, _ = matching.unpaired(required)
+    everything = np.arange(len(matching.of_right))
+    if not (rows.size and everything.size):
+        return
+    _, scores, has_more = _best_neighbours(space, rows, everything)
+    search = _PathSearch(matching, space, required)
+    for row in rows[(scores > 0) | has_more].tolist():
+        search.augment(row)
+
+
+class _Candidates:
+    """Some of the right rows, with an index to look up those near a point."""
+
+    def __init__(self, space: RowSpace, rows: np.ndarray) -> None:
+        self._space, self.rows = space, rows
+
+    @functools.cached_property
+    def _tree(self) -> "KDTree":
+        return _tree(self._space.right[self.rows])
+
+    def near(self, row: int) -> np.ndarray:
+        point, radius = self._space.left[row], self._space.radii[row]
+        return self.rows[np.array(self._tree.query_ball_point(point, radius, p=np.inf), np.intp)]
+
+
+class _PathSearch:
+    """A breadth-first search for augmenting paths.
+
+    A right row is *reached* once a search has found a left row that matches it. The rows that a
+    failed search reached stay marked, because no later path can pass through them.
+    """
+
+    def __init__(self, matching: Matching, space: RowSpace, required: np.ndarray) -> None:
+        self._matching, self._space, self._required = matching, space, required
+        self._reached_from = np.full(len(matching.of_right), UNPAIRED)
+        self._candidates = _Candidates(space, np.arange(len(matching.of_right)))
+        self._comparisons = 0
+
+    def augment(self, start: int) -> None:
+        """Finds a partner for a left row, if any way of moving other rows can free one."""
+        candidates, reached = self._candidates, []
+        for found in self._explore(start):
+            reached.append(found)
+            owners = self._matching.of_right[found]
+            free = found[(owners == UNPAIRED) | ~self._required[owners]]
+            if free.size:
+                self._move_along_path(int(free[0]))
+                self._reached_from[np.concatenate(reached)] = UNPAIRED
+                self._candidates = candidates
+                return
+
+    def _explore(self, start: int) -> Iterator[np.ndarray]:
+        """For each left row that the search visits, yields its new matches, the best first."""
+        queue, repeats = [start], 0
+        for row in queue:
+            near = self._candidates.near(row)
+            found = near[self._reached_from[near] == UNPAIRED]
+            self._count(near.size + found.size * self._space.row_size)
+            repeats += near.size - found.size
+            if found.size:
+                scores = self._space.scores(np.full(found.size, row), found)
+                found = found[np.argsort(-scores, kind="stable")[: np.count_nonzero(scores)]]
+                self._reached_from[found] = row
+                yield found
+                queue += self._matching.of_right[found].tolist()
+            if repeats > len(self._candidates.rows):
+                # Without this, each of n equal rows would look up all the others again.
+                unreached = np.flatnonzero(self._reached_from == UNPAIRED)
+                self._candidates, repeats = _Candidates(self._space, unreached), 0
+
+    def _move_along_path(self, free: int) -> None:
+        of_left, of_right = self._matching.of_left, self._matching.of_right
+        if (displaced := of_right[free]) != UNPAIRED:
+            of_left[displaced] = UNPAIRED
+        while free != UNPAIRED:
             row = self._reached_from[free]
-            given_up = self._partners[row]
-            self._partners[row], self._owners[free] = free, row
+            given_up = of_left[row]
+            of_left[row], of_right[free] = free, row
             free = given_up
 
-
-def _windows(key: _Key, sample: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The actual rows by rank, and for each golden row the ranks at which its partners can be."""
-    ranked = np.argsort(key.actual[sample])
-    values, golden, reach = key.actual[sample][ranked], key.golden[sample], key.reach[sample]
-    with np.errstate(all="ignore"):
-        starts = np.searchsorted(values, golden - reach, side="left")
-        return ranked, starts, np.searchsorted(values, golden + reach, side="right")
+    def _count(self, comparisons: int) -> None:
+        self._comparisons += comparisons
+        if self._comparisons > MOST_COMPARISONS:
+            raise UsageError(
+                f"pairing the rows gave up after {MOST_COMPARISONS:,} comparisons, because too "
+                f"many of the {len(self._required):,} rows are nearly equal. Tighten the "
+                "tolerance, or name an output under `with` that tells the rows apart."
+            )

@@ -1,19 +1,33 @@
-"""The one comparison behind check, replay, diff, assert_matches and the pytest plugin."""
+"""Compares actual tensors with golden ones, and finds goldens that are too weak to be a test.
+
+Every command, `assert_matches` and the pytest plugin compare through this module.
+"""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import replace
 
 import numpy as np
 
-from persistor.compare.comparison import Comparison, Pair, comparison
-from persistor.compare.kinds.values import judge as judge_values
-from persistor.compare.tolerance import Tolerance, ToleranceFor
+from persistor.compare import causes
+from persistor.compare.differences import blocks, widen
+from persistor.compare.kinds.values import judge_values
+from persistor.compare.tolerance import (
+    Comparison,
+    Pair,
+    Tolerance,
+    ToleranceFor,
+    UnsuitableError,
+    comparison,
+)
 from persistor.errors import UsageError
-from persistor.results import TensorResult
-from persistor.tensors import STRING, Arrays, dtype_name, shape_text
+from persistor.results import Cause, TensorResult
+from persistor.tensors import STRING, Arrays, dtype_name, is_inexact, shape_text
 
-_FAILURES_SHOWN = 5
+# A golden is weak if these shares of its values are below atol. Exact zeros are normal after a
+# ReLU, so they count only towards the second, higher limit.
+_MOST_TINY, _MOST_TINY_OR_ZERO = 0.5, 0.9
+_VALUES_SAMPLED = 4096
 
 
 def compare_tensor(
@@ -25,119 +39,187 @@ def compare_tensor(
 def compare_all(
     golden: Arrays, actual: Arrays, tolerance_for: ToleranceFor
 ) -> tuple[TensorResult, ...]:
-    """A verdict for each golden tensor. One that `actual` lacks fails."""
+    """Returns a result for each golden tensor. A tensor that is not in `actual` fails."""
     return compare_some(golden, golden, actual, tolerance_for)
 
 
 def compare_some(
     names: Iterable[str], golden: Arrays, actual: Arrays, tolerance_for: ToleranceFor
 ) -> tuple[TensorResult, ...]:
-    """The other goldens are there for the tensors that share an order with them."""
-    together: dict[str, TensorResult] = {}
-    for kind in _kinds(golden, tolerance_for):
-        found = kind.judge_together(golden, actual, tolerance_for) if kind.judge_together else {}
-        together |= {n: v for n, v in found.items() if n not in together or together[n].passed}
+    """Returns results only for `names`. The other tensors are used where they share a row order."""
+    grouped = (
+        result
+        for kind in _comparisons(golden, tolerance_for)
+        for result in kind.judge_together(golden, actual, tolerance_for).values()
+    )
+    together = {result.name: result for result in worst_by_name(grouped)}
 
-    def verdict(name: str) -> TensorResult:
+    def judge(name: str) -> TensorResult:
         if name not in actual:
-            return unlike(name, golden[name], "missing, although the golden has it.")
+            return failed(name, golden[name], causes.MissingTensor())
         return judge_one(Pair(name, golden[name], actual[name]), tolerance_for(name))
 
-    return tuple(together.get(name) or verdict(name) for name in names)
+    return tuple(_with_message(together.get(name) or judge(name)) for name in names)
+
+
+def _with_message(result: TensorResult) -> TensorResult:
+    from persistor.reports.sentences.comparisons import tensor_line
+
+    return replace(result, message=tensor_line(result)) if result.cause else result
+
+
+def failure_text(tensors: Iterable[TensorResult]) -> str:
+    from persistor.reports.sentences import comparisons
+
+    return comparisons.failure_text(tensors)
 
 
 def judge_one(pair: Pair, tolerance: Tolerance) -> TensorResult:
+    """Compares one tensor without regard to any other. The shapes in `pair` may differ."""
     golden, actual = pair.golden, pair.actual
-    if fault := dtype_fault(golden, actual, tolerance):
-        return unlike(pair.name, golden, fault)
+    if cause := wrong_dtype(golden, actual, tolerance):
+        return failed(pair.name, golden, cause)
     if golden.shape != actual.shape:
-        got, expected = shape_text(actual.shape), shape_text(golden.shape)
-        return unlike(pair.name, golden, f"shape is {got}, and the golden's is {expected}.")
-    kind = comparison(tolerance.compare)
-    if not (misfit := kind.misfit(golden, tolerance)):
-        return kind.judge(pair, tolerance)
-    found = judge_values(pair, tolerance.by_values(), advises=False)
-    note = f"It was compared by values, as {tolerance.compare} does not suit it: {misfit}."
-    return found if found.passed else replace(found, message=f"{found.message} {note}")
+        return failed(pair.name, golden, causes.WrongShape(actual.shape, golden.shape))
+    if not (error := why_unsuitable(golden, tolerance)):
+        return comparison(tolerance.compare).judge(pair, tolerance)
+    result = judge_values(pair, tolerance.by_values())
+    if not isinstance(result.cause, causes.WrongValues):
+        return result
+    values = replace(result.cause, passes_with=None)
+    return replace(result, cause=causes.ComparedByValues(values, tolerance.compare, str(error)))
 
 
-def dtype_fault(golden: np.ndarray, actual: np.ndarray, tolerance: Tolerance) -> str | None:
+def failed(name: str, golden: np.ndarray, cause: Cause) -> TensorResult:
+    """The result for a tensor whose values could not be compared at all."""
+    return TensorResult(name, passed=False, mismatched=golden.size, cause=cause)
+
+
+def wrong_dtype(
+    golden: np.ndarray, actual: np.ndarray, tolerance: Tolerance
+) -> causes.WrongDtype | None:
     if golden.dtype == actual.dtype:
         return None
     dtypes = (golden.dtype, actual.dtype)
     is_numeric = STRING not in dtypes and (tolerance.is_by_value or actual.dtype.kind != "c")
     if tolerance.any_dtype and (is_numeric or not tolerance.reads_values):
         return None
-    return f"dtype is {dtype_name(actual.dtype)}, and the golden's is {dtype_name(golden.dtype)}."
+    return causes.WrongDtype(dtype_name(actual.dtype), dtype_name(golden.dtype))
 
 
-def comparable_pairs(
-    golden: Arrays, actual: Arrays, tolerance_for: ToleranceFor
-) -> dict[str, Pair]:
-    return {
-        name: Pair(name, values, actual[name])
-        for name, values in golden.items()
-        if name in actual and values.shape == actual[name].shape
-        if not dtype_fault(values, actual[name], tolerance_for(name))
-    }
-
-
-def rearranged(golden: Arrays, actual: Arrays, tolerance_for: ToleranceFor) -> Arrays:
-    """Those of `actual` whose order is open, each in the order that is closest to its golden."""
-    arrangers = [kind.arrange for kind in _kinds(golden, tolerance_for) if kind.arrange]
-    pairs = comparable_pairs(golden, actual, tolerance_for) if arrangers else {}
-    return {n: v for arrange in arrangers for n, v in arrange(pairs, tolerance_for).items()}
-
-
-def _kinds(golden: Arrays, tolerance_for: ToleranceFor) -> list[Comparison]:
-    return [comparison(kind) for kind in dict.fromkeys(tolerance_for(n).compare for n in golden)]
+def why_unsuitable(golden: np.ndarray, tolerance: Tolerance) -> UnsuitableError | None:
+    try:
+        comparison(tolerance.compare).check_golden(golden, tolerance)
+    except UnsuitableError as error:
+        return error
+    return None
 
 
 def are_alike(golden: np.ndarray, actual: np.ndarray) -> bool:
+    """Whether two arrays have the same dtype and shape."""
     return (golden.dtype, golden.shape) == (actual.dtype, actual.shape)
 
 
-def in_effect(outputs: Arrays, tolerance_for: ToleranceFor) -> dict[str, Tolerance]:
-    """Each output's tolerance, which for a box's score or class is not the entry's `iou`."""
-    held = {name: tolerance_for(name) for name in outputs}
-    for kind in _kinds(outputs, tolerance_for):
-        held |= kind.followers(outputs, tolerance_for) if kind.followers else {}
-    return held
+def rearranged(golden: Arrays, actual: Arrays, tolerance_for: ToleranceFor) -> Arrays:
+    """The actual tensors whose rows may be in any order, with the rows in the golden's order."""
+    parts = (k.arrange(golden, actual, tolerance_for) for k in _comparisons(golden, tolerance_for))
+    return {name: values for part in parts for name, values in part.items()}
 
 
-def refuse_misfits(outputs: Arrays, tolerance_for: ToleranceFor) -> None:
-    """Raises a UsageError for a comparison that suits none of the outputs that have it."""
-    holders = defaultdict(list)
-    for name, tolerance in in_effect(outputs, tolerance_for).items():
-        holders[tolerance].append(name)
-    for tolerance, names in holders.items():
-        kind = comparison(tolerance.compare)
-        if all(kind.misfit(outputs[name], tolerance) for name in names):
-            name = max(names, key=lambda name: outputs[name].size)
-            raise UsageError(
-                f"compare: {tolerance.compare} does not suit '{name}', which is "
-                f"{shape_text(outputs[name].shape)}: {kind.misfit(outputs[name], tolerance)}."
-            )
-        if kind.refuse_misfit:
-            kind.refuse_misfit(tolerance, names, outputs)
-
-
-def worst_by_name(verdicts: Iterable[TensorResult]) -> tuple[TensorResult, ...]:
-    """One verdict for each name: its first failure, if it has any."""
+def worst_by_name(results: Iterable[TensorResult]) -> tuple[TensorResult, ...]:
+    """Keeps one result for each name: the first that failed, or else the last."""
     worst: dict[str, TensorResult] = {}
-    for verdict in verdicts:
-        if verdict.name not in worst or worst[verdict.name].passed:
-            worst[verdict.name] = verdict
+    for result in results:
+        if result.name not in worst or worst[result.name].passed:
+            worst[result.name] = result
     return tuple(worst.values())
 
 
-def failure_text(tensors: Iterable[TensorResult]) -> str:
-    """A line for each of the first failed tensors; empty where all passed."""
-    lines = [tensor.message for tensor in tensors if not tensor.passed]
-    if len(lines) > _FAILURES_SHOWN:
-        lines[_FAILURES_SHOWN:] = [f"{len(lines) - _FAILURES_SHOWN} more tensors differ."]
-    return "\n".join(lines)
+def _comparisons(golden: Arrays, tolerance_for: ToleranceFor) -> list[Comparison]:
+    return [comparison(kind) for kind in dict.fromkeys(tolerance_for(n).compare for n in golden)]
 
 
-def unlike(name: str, golden: np.ndarray, fault: str) -> TensorResult:
-    return TensorResult(name, passed=False, mismatched=golden.size, message=f"{name}: {fault}")
+def _effective_tolerances(outputs: Arrays, tolerance_for: ToleranceFor) -> dict[str, Tolerance]:
+    """An entry's `iou` applies to its boxes, but their scores and classes are compared by value."""
+    tolerances = {name: tolerance_for(name) for name in outputs}
+    for kind in _comparisons(outputs, tolerance_for):
+        tolerances |= kind.followers(outputs, tolerance_for)
+    return tolerances
+
+
+def check_tolerances(outputs: Arrays, tolerance_for: ToleranceFor) -> None:
+    """Raises UsageError if a tolerance can be applied to none of the outputs that have it."""
+    users = defaultdict(list)
+    for name, tolerance in _effective_tolerances(outputs, tolerance_for).items():
+        users[tolerance].append(name)
+    for tolerance, names in users.items():
+        if all(why_unsuitable(outputs[name], tolerance) for name in names):
+            name = max(names, key=lambda name: outputs[name].size)
+            raise UsageError(
+                f"compare: {tolerance.compare} does not suit '{name}', which is "
+                f"{shape_text(outputs[name].shape)}: {why_unsuitable(outputs[name], tolerance)}."
+            )
+        comparison(tolerance.compare).check_outputs(tolerance, names, outputs)
+
+
+def weak_goldens(
+    predictions: Arrays, tolerance_for: ToleranceFor, allowed: Container[str] = ()
+) -> tuple[causes.WeakGolden, ...]:
+    """Returns a warning for each output that a wrong model could match, except those `allowed`.
+
+    It first calls `check_tolerances`, which may raise UsageError.
+    """
+    check_tolerances(predictions, tolerance_for)
+    tolerances = _effective_tolerances(predictions, tolerance_for)
+    return tuple(
+        causes.WeakGolden(name, weakness)
+        for name, values in predictions.items()
+        if name not in allowed and (weakness := _weakness(values, tolerances[name]))
+    )
+
+
+def _weakness(values: np.ndarray, tolerance: Tolerance) -> causes.Weakness | None:
+    if not tolerance.reads_values:
+        return None
+    if values.size == 0:
+        return causes.NoValues()
+    if not tolerance.is_by_value:
+        if not why_unsuitable(values, tolerance):
+            return comparison(tolerance.compare).weakness(values, tolerance)
+        tolerance = tolerance.by_values()
+    return (_float_weakness if is_inexact(values.dtype) else _exact_weakness)(values, tolerance)
+
+
+def _float_weakness(values: np.ndarray, tolerance: Tolerance) -> causes.Weakness | None:
+    nan = tiny = zero = 0
+    low, high = np.full(2, np.inf), np.full(2, -np.inf)
+    for (block,) in blocks(values):
+        wide = widen(block)
+        nan += int(np.isnan(wide).sum())
+        tiny += int((np.abs(wide) < tolerance.atol).sum())
+        zero += int((wide == 0).sum()) if tolerance.atol else 0
+        low = np.minimum(low, [wide.real.min(), wide.imag.min()])
+        high = np.maximum(high, [wide.real.max(), wide.imag.max()])
+    if nan == values.size:
+        return causes.AllNan()
+    with np.errstate(all="ignore"):
+        middle = (low + high) / 2
+        allowance = tolerance.allowance(np.hypot(*middle))
+        is_flat = np.all(low == high) or np.hypot(*(high - low)) / 2 <= allowance < np.inf
+    if values.size > 1 and is_flat:
+        return causes.NearlyConstant(float(middle[0]), is_float=True)
+    if tiny - zero > _MOST_TINY * values.size or tiny > _MOST_TINY_OR_ZERO * values.size:
+        return causes.BelowAtol(tiny, values.size, tolerance.atol)
+    return None
+
+
+def _exact_weakness(values: np.ndarray, tolerance: Tolerance) -> causes.Weakness | None:
+    flat = values.reshape(-1)
+    candidates, counts = np.unique(flat[:: -(-flat.size // _VALUES_SAMPLED)], return_counts=True)
+    commonest = candidates[[np.argmax(counts)]]
+    others = sum(np.count_nonzero(block != commonest) for (block,) in blocks(flat))
+    if flat.size == 1 or others / flat.size > tolerance.mismatch:
+        return None
+    return causes.NearlyConstant(commonest[0], is_float=False)
+
+globals()["refuse_misfits"] = check_tolerances

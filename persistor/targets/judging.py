@@ -75,7 +75,7 @@ def verdicts_on(answer: Answer, *, evidence: bool) -> tuple[TensorResult, ...]:
         message = verdict.message
         if hint or port.quantisation:  # A wider rtol is the remedy for neither.
             message = message.partition(" It would pass with ")[0]
-        return replace(verdict, message=message + hint)
+        return replace(verdict, message=message + hint, cause=None)
 
     found = compare_all(golden, answer.arrays, outputs.plan.tolerance_for)
     hinted = [verdict.name for verdict in found if not verdict.passed][:_MOST_HINTS]

@@ -10,7 +10,7 @@ from persistor.compare.tolerance import NO_OVERRIDE, Tolerance, ToleranceOverrid
 from persistor.errors import did_you_mean, listed
 from persistor.fixtures.layout import Role
 from persistor.fixtures.record import Record
-from persistor.manifest.recipe import Recipe, Target
+from persistor.manifest.spec import FixtureSpec, TargetSpec
 from persistor.targets.engines.protocol import Order
 from persistor.targets.pairing import Naming
 from persistor.targets.ports import MisfitError
@@ -35,7 +35,7 @@ class Plan:
     """For the tensors that `layout` names one by one."""
 
     @property
-    def target(self) -> Target:
+    def target(self) -> TargetSpec:
         return self.order.target
 
     def tolerance_for(self, name: str) -> Tolerance:
@@ -47,7 +47,7 @@ class Plan:
 
 
 def make_plan(
-    recipe: Recipe, target: Target, records: Sequence[Record], override: ToleranceOverride
+    recipe: FixtureSpec, target: TargetSpec, records: Sequence[Record], override: ToleranceOverride
 ) -> Plan:
     """`override` is the command line's."""
     spellings = records[0].provenance.output_names

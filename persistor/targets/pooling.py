@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from persistor.compare.agreement import agreement_text, pooled
-from persistor.compare.verdicts import comparable_pairs
+from persistor.compare.differences import pooled
+from persistor.compare.verdicts import wrong_dtype
 from persistor.errors import listed
+from persistor.reports.sentences.comparisons import agreement_text
 from persistor.results import Agreement, TensorResult
 from persistor.targets.judging import Answer
 
@@ -31,7 +32,12 @@ class Pooled:
 
 def measured(verdicts: Sequence[TensorResult], answer: Answer) -> dict[str, Measured]:
     golden, plan = answer.outputs.golden.outputs, answer.outputs.plan
-    comparable = comparable_pairs(golden, answer.arrays, plan.tolerance_for)
+    comparable = [
+        n
+        for n, v in golden.items()
+        if v.shape == answer.arrays[n].shape
+        and not wrong_dtype(v, answer.arrays[n], plan.tolerance_for(n))
+    ]
 
     def share(verdict: TensorResult) -> Agreement | None:
         tolerance, size = plan.tolerance_for(verdict.name), golden[verdict.name].size

@@ -8,10 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from persistor.compare import compare_tensor
-from persistor.compare.agreement import agreement_text, figure_text, pooled
-from persistor.compare.comparison import OptionValue
-from persistor.compare.differences import magnitude
-from persistor.compare.tolerance import Tolerance, ToleranceOverride, round_up
+from persistor.compare.differences import magnitude, pooled
+from persistor.compare.tolerance import OptionValue, Tolerance, ToleranceOverride, round_up
+from persistor.reports.sentences.comparisons import agreement_text, figure_text
 from persistor.results import Agreement, TensorResult
 from persistor.tensors import is_float
 

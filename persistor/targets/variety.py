@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from persistor.compare import compare_tensor
-from persistor.compare.agreement import pooled
-from persistor.compare.comparison import comparison
+from persistor.compare.differences import pooled
 from persistor.compare.kinds.top_k import class_counts
 from persistor.compare.tolerance import Tolerance, ToleranceOverride
+from persistor.compare.verdicts import why_unsuitable
 from persistor.results import Agreement
 from persistor.targets.golden import Golden
 from persistor.targets.plan import Plan
@@ -29,7 +29,7 @@ def classes_of(golden: Golden, plan: Plan, probes: Mapping[str, Probe]) -> dict[
         probe = probes.get(name)
         if probe and not probe.verdict.passed and next(iter(probe.others), None) == "top_k":
             held = ToleranceOverride(compare="top_k").over(held)
-        if held.compare == "top_k" and not comparison("top_k").misfit(values, held):
+        if held.compare == "top_k" and not why_unsuitable(values, held):
             found[name] = class_counts(values, held)
     return found
 

@@ -2,8 +2,15 @@
 
 import numpy as np
 
-from persistor.compare import Tolerance, ToleranceOverride, compare_all, compare_tensor
-from persistor.compare.weakness import weaknesses
+from persistor.compare import (
+    Tolerance,
+    ToleranceOverride,
+    compare_all,
+    compare_tensor,
+    weak_goldens,
+)
+from persistor.reports.sentences import sentence
+from persistor.reports.sentences.comparisons import tensor_line
 
 
 def held(compare, **keys):
@@ -21,4 +28,10 @@ def judged_together(compare, golden, actual, **keys):
 
 
 def warned(compare, golden, **keys):
-    return " ".join(weaknesses({"t": np.asarray(golden)}, lambda _: held(compare, **keys)))
+    found = weak_goldens({"t": np.asarray(golden)}, lambda _: held(compare, **keys))
+    return " ".join(map(sentence, found))
+
+
+def said(compare, golden, actual, **keys):
+    """The line that reports show for the tensor."""
+    return tensor_line(judged(compare, golden, actual, **keys))

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from persistor.errors import UsageError
 from persistor.fixtures.fixture import Fixture
-from tests.compare.judging import judged, judged_together, warned
+from persistor.reports.sentences.comparisons import tensor_line
+from tests.compare.judging import judged, judged_together, said, warned
 
 BOXES = np.float32([[0, 0, 10, 10], [20, 20, 30, 40], [50, 0, 60, 5]])
 CELLS = st.builds(
@@ -31,7 +32,7 @@ def detections(order=(0, 1, 2), padding=0.0):
 
 def failed(compare, golden, actual, **keys):
     verdicts = judged_together(compare, golden, actual, **keys)
-    return {name: verdict.message for name, verdict in verdicts.items() if not verdict.passed}
+    return {name: tensor_line(verdict) for name, verdict in verdicts.items() if not verdict.passed}
 
 
 @given(st.lists(st.tuples(CELLS, CELLS), min_size=1, max_size=5), st.sampled_from([0.3, 0.5, 0.7]))
@@ -70,18 +71,18 @@ def test_every_confident_box_needs_a_partner_of_its_own(data, least):
 
 def test_failure_gives_the_iou_and_the_boxes():
     moved = BOXES[::-1] + np.float32([[0], [0], [1]]) * np.float32([5, 0, 5, 0])
-    assert judged("iou", BOXES, moved, min=0.5).message == (
+    assert said("iou", BOXES, moved, min=0.5) == (
         "t: IoU reaches 0.5 on 2 of 3 boxes, and the least is 0.3333. "
         "The worst is golden box 0 (0, 0, 10, 10) against actual box 2 (5, 0, 15, 10)."
     )
 
 
 def test_missing_extra_and_repeated_boxes_fail():
-    assert "1 missing: box 2 (50, 0, 60, 5)" in judged("iou", BOXES, BOXES[:2]).message
-    assert "1 extra: box 2" in judged("iou", BOXES[:2], BOXES).message
-    assert "1 extra" in judged("iou", BOXES, BOXES[[0, 1, 2, 2]]).message
-    assert "3 missing" in judged("iou", BOXES, BOXES * 0).message
-    assert "3 extra" in judged("iou", BOXES[:0], BOXES).message
+    assert "1 missing: box 2 (50, 0, 60, 5)" in said("iou", BOXES, BOXES[:2])
+    assert "1 extra: box 2" in said("iou", BOXES[:2], BOXES)
+    assert "1 extra" in said("iou", BOXES, BOXES[[0, 1, 2, 2]])
+    assert "3 missing" in said("iou", BOXES, BOXES * 0)
+    assert "3 extra" in said("iou", BOXES[:0], BOXES)
     assert not judged("iou", BOXES, BOXES * np.nan).passed
     assert judged("iou", BOXES, BOXES[:2], mismatch=0.34).passed
 

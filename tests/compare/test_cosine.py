@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from persistor.errors import UsageError
-from tests.compare.judging import judged, warned
+from tests.compare.judging import judged, said, warned
 
 
 @given(st.integers(0, 2**32 - 1), st.sampled_from([1e-300, 1.0, 1e300]), st.sampled_from([None, 2]))
@@ -20,14 +20,14 @@ def test_least_cosine_is_that_of_the_formula_at_any_scale(seed, scale, axis):
 
 def test_failure_gives_the_least_and_its_sample():
     golden, actual = [[1.0, 0], [1, 0]], [[2.0, 0], [1, 1]]
-    assert judged("cosine", golden, actual, min=0.99).message == (
+    assert said("cosine", golden, actual, min=0.99) == (
         "t: cosine reaches 0.99 on 1 of 2 samples, and the least is 0.7071. The worst is sample 1."
     )
     assert judged("cosine", golden, actual, min=0.99, mismatch=0.5).passed
 
 
 def test_figure_just_short_is_not_printed_as_enough():
-    assert "least is 0.99999949" in judged("cosine", [1.0, 0], [1, 1.001e-3], min=1).message
+    assert "least is 0.99999949" in said("cosine", [1.0, 0], [1, 1.001e-3], min=1)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from hypothesis.extra import numpy as hnp
 from sklearn.metrics import jaccard_score
 
 from persistor.errors import UsageError
-from tests.compare.judging import judged, warned
+from tests.compare.judging import judged, said, warned
 
 RANDOM = np.random.default_rng(0)
 GOLDEN, ACTUAL = RANDOM.integers(3, size=(2, 2, 9, 9))
@@ -48,7 +48,7 @@ def test_each_form_of_a_mask_gives_the_same_figure(encode, classes, keys):
 def test_small_class_that_is_lost_fails_and_is_named():
     golden = np.zeros((100, 100), "i4")
     golden[0, 0] = 5
-    assert judged("iou", golden, golden * 0, min=0.9).message == (
+    assert said("iou", golden, golden * 0, min=0.9) == (
         "t: mean IoU reaches 0.9 on 0 of 1 mask, and the least is 0.4999. "
         "Mask 0 is worst in class 5, at 0."
     )
@@ -58,7 +58,7 @@ def test_nan_fails_although_it_falls_on_the_right_side():
     golden = np.float32([[0.1, 0.9, 0.1], [0.1, 0.9, 0.9]])
     actual = golden.copy()
     actual[0, 0] = np.nan
-    assert "NaN on one side" in judged("iou", golden, actual, min=0.1).message
+    assert "NaN on one side" in said("iou", golden, actual, min=0.1)
     assert judged("iou", actual, actual, min=1).passed
 
 

@@ -11,15 +11,14 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 from persistor import load_fixture
-from persistor.compare import Tolerance, ToleranceOverride
-from persistor.compare.weakness import weaknesses
+from persistor.compare import Tolerance, ToleranceOverride, weak_goldens
 from persistor.errors import MismatchError, UsageError
 from persistor.fixtures.fixture import Fixture
 from persistor.fixtures.store import Store
-from persistor.manifest.loading import parse_manifest
+from persistor.manifest.loading import parse_specs
 from persistor.pytest_plugin.golden import GoldenChecks
 from persistor.tensors import DTYPES
-from tests.compare.judging import held, judged
+from tests.compare.judging import held, judged, said
 from tests.workspace import WEIGHTS, manifest, save_dense
 
 REALS = st.sampled_from(["?", "i1", "u1", "i4", "i8", "u8", "f2", "f4", "f8"])
@@ -53,7 +52,7 @@ def test_any_dtype_passes_exactly_where_the_numbers_are_equal(data, one, other, 
 @pytest.mark.parametrize("compare", ["values", "unordered"])
 def test_any_dtype_loses_nothing_to_a_cast(compare, golden, actual, passes):
     assert judged(compare, golden, actual, dtype="any").passed == passes
-    assert "dtype is" in judged(compare, golden, actual).message
+    assert "dtype is" in said(compare, golden, actual)
 
 
 @given(
@@ -143,7 +142,7 @@ def test_golden_check_takes_them(tmp_path):
 def test_outputs_under_with_may_be_spelt_as_the_entry_lists_them():
     keys = "{compare: iou, with: [labels], count: found}"
     text = f"models: [{{name: m, model: m, outputs: {{boxes: {keys}, labels: , found: }}}}]"
-    [recipe] = parse_manifest(text, Path("models.yaml"))
+    [recipe] = parse_specs(text, Path("models.yaml"))
     spellings = {"boxes": "Identity", "labels": "Identity_1", "found": "Identity_2"}
     assert recipe.tolerance_for("Identity", spellings).named_outputs == ("Identity_1", "Identity_2")
 
@@ -151,8 +150,7 @@ def test_outputs_under_with_may_be_spelt_as_the_entry_lists_them():
 def test_output_that_is_allowed_to_be_weak_can_still_follow_boxes():
     outputs = "{boxes: {compare: iou, with: [classes]}, classes: }"
     text = f"models: [{{name: m, model: m, allow_weak: [classes], outputs: {outputs}}}]"
-    [recipe] = parse_manifest(text, Path("models.yaml"))
+    [recipe] = parse_specs(text, Path("models.yaml"))
     found = {"boxes": np.float32([[0, 0, 1, 1], [2, 2, 3, 3]]), "classes": np.int32([1, 1])}
-    assert weaknesses(found, lambda name: recipe.tolerance_for(name, {}))
-    strong = recipe.held_to_be_strong(found, {})
-    assert not weaknesses(strong, lambda name: recipe.tolerance_for(name, {}))
+    assert weak_goldens(found, lambda name: recipe.tolerance_for(name, {}))
+    assert not weak_goldens(found, lambda name: recipe.tolerance_for(name, {}), ["classes"])

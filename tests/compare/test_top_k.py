@@ -3,8 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from persistor.compare.agreement import agreement_text, pooled
+from persistor.compare.differences import pooled
 from persistor.errors import UsageError
+from persistor.reports.sentences.comparisons import agreement_text, tensor_line
 from tests.compare.judging import judged, warned
 
 
@@ -13,9 +14,9 @@ def test_failure_gives_the_count_and_the_samples_but_no_advice():
     actual = golden.copy()
     actual[:4] = golden[4:8]
     verdict = judged("top_k", golden, actual, min=0.85)
-    assert verdict.message.startswith("t: top-1 agrees on 16 of 20 samples; 85% must.")
-    assert "sample 0 (golden class 0, actual class 4)" in verdict.message
-    assert "would pass" not in verdict.message
+    assert tensor_line(verdict).startswith("t: top-1 agrees on 16 of 20 samples; 85% must.")
+    assert "sample 0 (golden class 0, actual class 4)" in tensor_line(verdict)
+    assert "would pass" not in tensor_line(verdict)
     passing = judged("top_k", golden, actual, min=0.8)
     assert (passing.passed, passing.agreement.agreeing, passing.agreement.total) == (True, 16, 20)
     assert judged("top_k", golden, actual, mismatch=0.2).passed
@@ -71,7 +72,7 @@ def test_output_that_it_does_not_suit_is_refused_and_never_passed_unseen(golden,
         warned("top_k", golden, **keys)
     verdict = judged("top_k", golden, golden + golden, **keys)
     assert not verdict.passed
-    assert "compared by values" in verdict.message
+    assert "compared by values" in tensor_line(verdict)
 
 
 def test_golden_that_names_no_class_is_weak():

@@ -101,7 +101,7 @@ def test_many_rows_that_nearly_tie_need_no_table_of_all_pairs():
 def test_search_gives_up_at_its_limit(monkeypatch):
     monkeypatch.setattr(matching, "MOST_COMPARISONS", 1)
     with pytest.raises(UsageError, match="gave up"):
-        passes([[1.0, 5], [1.00001, 7]], [[1.0, 7], [1.00001, 5]])
+        passes([0.0, 0.0, 5.0], [0.0, 5.0, 5.0])
 
 
 @pytest.mark.parametrize(

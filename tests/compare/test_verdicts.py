@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 from persistor.compare import Tolerance, compare_tensor, differences
+from persistor.reports.sentences.comparisons import tensor_line
 
 DEFAULT = Tolerance()
 SHAPES = hnp.array_shapes(min_dims=0, min_side=0, max_side=4)
@@ -37,7 +38,7 @@ def test_floats_fail_exactly_where_numpy_finds_them_apart(data, rtol, atol):
 @given(hnp.arrays("f4", 6, elements=FINITE), hnp.arrays("f4", 6, elements=FINITE))
 def test_each_tolerance_that_the_message_offers_passes(golden, actual):
     found = verdict(golden, actual)
-    offers = re.findall(r"(rtol|atol) (\S+?)(?= or |\.$)", found.message)
+    offers = re.findall(r"(rtol|atol) (\S+?)(?= or |\.$)", tensor_line(found))
     assert bool(offers) != found.passed
     for key, value in offers:
         assert verdict(golden, actual, Tolerance(**{key: float(value)})).passed
@@ -53,7 +54,7 @@ def test_integers_never_pass_on_rtol_or_atol(dtype, data):
 
 def test_the_message_names_count_place_values_and_remedy():
     found = verdict([[1, 2], [3, 4]], [[1, 2.01], [3.5, 4]], dtype="f4")
-    assert found.message == (
+    assert tensor_line(found) == (
         "t: 2 of 4 values differ; worst at [1, 0]: golden 3.0, actual 3.5. "
         "It would pass with atol 0.5 or rtol 0.17."
     )
@@ -64,9 +65,8 @@ def test_the_worst_place_is_found_across_blocks():
     golden = np.zeros(2 * differences.BLOCK + 5, "f4")
     actual = golden.copy()
     actual[[3, -2]] = 1, 2
-    assert (
-        f"2 of {golden.size:,} values differ; worst at [{golden.size - 2}]"
-        in verdict(golden, actual).message
+    assert f"2 of {golden.size:,} values differ; worst at [{golden.size - 2}]" in tensor_line(
+        verdict(golden, actual)
     )
 
 
@@ -89,14 +89,15 @@ def test_values_that_are_not_finite_match_only_themselves(golden, actual, passes
 def test_mismatch_allows_its_share_and_no_more():
     golden, share = np.zeros(1000, int), Tolerance(mismatch=0.002)
     assert verdict(golden, np.arange(1000) < 2, share, int).passed
-    assert (
-        "It would pass with mismatch 0.0031"
-        in verdict(golden, np.arange(1000) < 3, share, int).message
+    assert "It would pass with mismatch 0.0031" in tensor_line(
+        verdict(golden, np.arange(1000) < 3, share, int)
     )
 
 
 def test_strings_are_exact():
-    assert "golden b'a', actual b'a '" in verdict([b"a", b"b"], [b"a ", b"b"], dtype=object).message
+    assert "golden b'a', actual b'a '" in tensor_line(
+        verdict([b"a", b"b"], [b"a ", b"b"], dtype=object)
+    )
 
 
 @pytest.mark.parametrize(
@@ -104,10 +105,12 @@ def test_strings_are_exact():
 )
 def test_shapes_and_dtypes_must_be_equal(tolerance):
     ones = np.ones((1, 2), "f4")
-    assert "shape is [2], and the golden's is [1, 2]" in verdict(ones, ones[0], tolerance).message
-    assert "dtype is float64" in verdict(ones, ones.astype("f8"), tolerance).message
+    assert "shape is [2], and the golden's is [1, 2]" in tensor_line(
+        verdict(ones, ones[0], tolerance)
+    )
+    assert "dtype is float64" in tensor_line(verdict(ones, ones.astype("f8"), tolerance))
 
 
 def test_long_texts_are_shown_where_they_differ():
     found = verdict([b"a" * 500 + b"this"], [b"a" * 500 + b"that"], dtype=object)
-    assert re.search(r"golden \.\.\.b'a+this', actual \.\.\.b'a+that'", found.message)
+    assert re.search(r"golden \.\.\.b'a+this', actual \.\.\.b'a+that'", tensor_line(found))

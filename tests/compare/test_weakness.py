@@ -1,15 +1,14 @@
 import numpy as np
 import pytest
 
-from persistor.compare import Tolerance
-from persistor.compare.weakness import weaknesses
+from tests.compare.judging import warned
 
 NOISE = np.random.default_rng(0).standard_normal(1000).astype("f4")
 SOFTMAX = np.exp(NOISE * 8) / np.exp(NOISE * 8).sum()
 
 
 def found(values, **tolerance):
-    return " ".join(weaknesses({"y": np.asarray(values)}, lambda _: Tolerance(**tolerance)))
+    return warned(tolerance.pop("compare", "values"), values, **tolerance)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from persistor.compare.tolerance import NO_OVERRIDE
 from persistor.errors import InputError
 from persistor.fixtures.layout import Role
 from persistor.fixtures.record import Provenance, Record, TensorRecord
-from persistor.manifest.loading import parse_manifest
+from persistor.manifest.loading import parse_specs
 from persistor.targets.engines.protocol import Engine
 from persistor.targets.golden import Golden
 from persistor.targets.judging import answer_for, verdicts_on, weaknesses_of
@@ -41,7 +41,7 @@ class Computing(Engine):
 
 def plan_for(inputs, outputs, keys=""):
     text = f"models:\n- name: net\n  model: m\n  targets:\n    t: {{model: t, {keys}}}"
-    [recipe] = parse_manifest(text, Path("models.yaml"))
+    [recipe] = parse_specs(text, Path("models.yaml"))
     tensors = [
         TensorRecord(role, name, "", values.dtype.name, values.shape, None)
         for role, arrays in ((Role.INPUT, inputs), (Role.PREDICTION, outputs))

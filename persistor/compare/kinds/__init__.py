@@ -1,1 +1,1 @@
-"""A file for each kind of comparison. Its name is the word after `compare:`."""
+"""One module for each comparison. The module's name is the word that users write in `compare`."""

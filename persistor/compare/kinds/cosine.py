@@ -1,111 +1,102 @@
-"""Every sample points the way that its golden does: their cosine reaches `min`.
+"""`compare: cosine` requires each sample's cosine similarity with its golden to reach `min`.
 
-A sample is all that lies under one index of the first axis, or each vector along `axis`. Values
-that are not finite must be the same on both sides, and are then left out. A zero vector has no
-direction, so it agrees with another zero vector alone.
+A sample is everything under one index of the first axis, or each vector along `axis` if that is
+set. NaN and infinities must be the same on both sides, and are then left out. A zero vector has no
+direction, so it agrees only with another zero vector.
 """
 
 import math
 
 import numpy as np
 
-from persistor.compare import samples
-from persistor.compare.agreement import (
-    each_reaching,
-    place_text,
-    reaches,
-    verdict_of,
-    with_distance,
+from persistor.compare import differences
+from persistor.compare.causes import ConstantReachesCosine, LowCosine, Weakness
+from persistor.compare.differences import absolute_error, reaches, row_blocks, widen
+from persistor.compare.tolerance import (
+    Comparison,
+    Pair,
+    Tolerance,
+    UnsuitableError,
+    read_axis,
+    read_min,
 )
-from persistor.compare.comparison import Comparison, Pair
-from persistor.compare.differences import absolute_error, widen
-from persistor.compare.options import read_axis, read_min
-from persistor.compare.tolerance import Tolerance
 from persistor.results import TensorResult
 
 _DEFAULT_MIN = 0.9999
 
 
-def _layout(values: np.ndarray, tolerance: Tolerance) -> tuple[tuple[int, ...], int]:
-    """The shape in which the samples lie, and the length of each."""
+def _samples(values: np.ndarray, tolerance: Tolerance) -> np.ndarray:
+    """The tensor with each sample's values on the last axis."""
     if tolerance.option("axis") is None and values.ndim > 1:
-        return values.shape[:1], math.prod(values.shape[1:])
-    axis = tolerance.setting("axis", -1)
-    return samples.shape_without(values, axis), values.shape[axis]
+        return values.reshape(len(values), math.prod(values.shape[1:]))
+    return np.moveaxis(np.atleast_2d(values), _axis(values, tolerance), -1)
 
 
-def _vectors(values: np.ndarray, tolerance: Tolerance) -> np.ndarray:
-    if tolerance.option("axis") is None:
-        return values.reshape(-1, _layout(values, tolerance)[1])
-    return samples.vectors_along(values, tolerance.setting("axis", -1))
+def _axis(values: np.ndarray, tolerance: Tolerance) -> int:
+    return tolerance.setting("axis", -1) if values.ndim > 1 else -1
+
+
+def _table(samples: np.ndarray) -> np.ndarray:
+    return samples.reshape(-1, samples.shape[-1])
 
 
 def _directions(vectors: np.ndarray) -> np.ndarray:
-    """Scaled first, so that no square overflows or vanishes."""
+    """Unit vectors. They are scaled first, so that no square overflows or underflows."""
     finite = np.nan_to_num(widen(vectors), nan=0.0, posinf=0.0, neginf=0.0)
     largest = np.abs(finite).max(axis=1, keepdims=True)
     scaled = finite / np.where(largest > 0, largest, 1.0)
     return np.asarray(scaled / np.maximum(np.linalg.norm(scaled, axis=1, keepdims=True), 1.0))
 
 
-def _cosines(golden: np.ndarray, actual: np.ndarray) -> np.ndarray:
-    expected, got = _directions(golden), _directions(actual)
-    cosines = np.einsum("ij,ij->i", expected, got).clip(-1.0, 1.0)
-    cosines[(expected == got).all(axis=1)] = 1.0
-    cosines[_lacks_numbers(golden, actual).any(axis=1)] = 0.0
-    return np.asarray(cosines)
+def _cosines(golden_table: np.ndarray, actual_table: np.ndarray) -> np.ndarray:
+    parts = []
+    for golden, actual in row_blocks(golden_table, actual_table):
+        expected, got = _directions(golden), _directions(actual)
+        cosines = np.einsum("ij,ij->i", expected, got).clip(-1.0, 1.0)
+        cosines[(expected == got).all(axis=1)] = 1.0
+        cosines[_differs_in_finiteness(golden, actual).any(axis=1)] = 0.0
+        parts.append(cosines)
+    return np.concatenate(parts)
 
 
-def _lacks_numbers(golden: np.ndarray, actual: np.ndarray) -> np.ndarray:
+def _differs_in_finiteness(golden: np.ndarray, actual: np.ndarray) -> np.ndarray:
     is_finite = np.isfinite(widen(golden)) & np.isfinite(widen(actual))
     return np.asarray(~is_finite & (absolute_error(golden, actual) > 0))
 
 
-def _all_cosines(golden: np.ndarray, actual: np.ndarray) -> np.ndarray:
-    return np.concatenate([_cosines(*block) for block in samples.row_blocks(golden, actual)])
-
-
 def _judge(pair: Pair, tolerance: Tolerance) -> TensorResult:
-    golden, actual = _vectors(pair.golden, tolerance), _vectors(pair.actual, tolerance)
-    cosines = _all_cosines(golden, actual)
-    threshold = tolerance.setting("min", _DEFAULT_MIN)
-    agreement = each_reaching("cosine", "samples", cosines, threshold, tolerance)
-    details = ""
+    samples = _samples(pair.golden, tolerance)
+    golden, actual = _table(samples), _table(_samples(pair.actual, tolerance))
+    cosines, threshold = _cosines(golden, actual), tolerance.setting("min", _DEFAULT_MIN)
+    agreement = differences.threshold_agreement("cosine", "samples", cosines, threshold, tolerance)
+    cause = None
     if not agreement.is_enough:
         worst = int(np.argmin(cosines))
-        place = place_text(worst, _layout(pair.golden, tolerance)[0])
-        details = f"The worst is sample {place}{_oddity(golden[worst], actual[worst])}."
-    return with_distance(verdict_of(pair.name, agreement, details), pair)
+        cause = LowCosine(
+            agreement,
+            differences.index_of(worst, samples.shape[:-1]),
+            is_finite=not _differs_in_finiteness(golden[worst], actual[worst]).any(),
+            golden_is_zero=not widen(golden[worst]).any(),
+            actual_is_zero=not widen(actual[worst]).any(),
+        )
+    return differences.agreement_result(pair, agreement, cause)
 
 
-def _oddity(golden: np.ndarray, actual: np.ndarray) -> str:
-    if _lacks_numbers(golden, actual).any():
-        return ", which has NaN or an infinity on one side alone"
-    for side, vector in (("golden", golden), ("actual", actual)):
-        if not widen(vector).any():
-            return f", where the {side} is all zeros"
-    return ""
+def _check_golden(values: np.ndarray, tolerance: Tolerance) -> None:
+    differences.require_real(values)
+    differences.require_axis(values, tolerance.setting("axis", -1))
+    if _samples(values, tolerance).shape[-1] < 2:
+        raise UnsuitableError(
+            "a sample has fewer than 2 values, so it has no direction. Name another `axis`"
+        )
 
 
-def _misfit(values: np.ndarray, tolerance: Tolerance) -> str | None:
-    if not samples.is_real(values.dtype):
-        return samples.dtype_misfit(values)
-    if fault := samples.axis_misfit(values, tolerance.setting("axis", -1)):
-        return fault
-    if _layout(values, tolerance)[1] < 2:
-        return "a sample has fewer than 2 values, so it has no direction. Name another `axis`"
-    return None
-
-
-def _weakness(values: np.ndarray, tolerance: Tolerance) -> str | None:
-    golden, threshold = _vectors(values, tolerance), tolerance.setting("min", _DEFAULT_MIN)
+def _weakness(values: np.ndarray, tolerance: Tolerance) -> Weakness | None:
+    golden, threshold = _table(_samples(values, tolerance)), tolerance.setting("min", _DEFAULT_MIN)
     for constant in (0.0, 1.0, -1.0):
-        cosines = _all_cosines(golden, np.broadcast_to(constant, golden.shape))
+        cosines = _cosines(golden, np.broadcast_to(constant, golden.shape))
         if np.mean(~reaches(cosines, threshold)) <= tolerance.mismatch:
-            return (
-                f"an output that is {constant:g} throughout would reach a cosine of {threshold}. "
-                "Check the weights and the inputs, raise min, or compare by values."
-            )
+            return ConstantReachesCosine(constant, threshold)
     return None
 
 
@@ -113,6 +104,6 @@ COMPARISON = Comparison(
     _judge,
     options={"min": read_min, "axis": read_axis},
     is_by_value=False,
-    misfit=_misfit,
+    check_golden=_check_golden,
     weakness=_weakness,
 )

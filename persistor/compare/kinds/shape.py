@@ -1,12 +1,6 @@
-"""Only the shape and the dtype count, as for the output of a random op."""
+"""`compare: shape` checks only the shape and the dtype, for outputs that are random."""
 
-from persistor.compare.comparison import Comparison, Pair
-from persistor.compare.tolerance import Tolerance
+from persistor.compare.tolerance import Comparison
 from persistor.results import TensorResult
 
-
-def _judge(pair: Pair, _: Tolerance) -> TensorResult:
-    return TensorResult(pair.name, passed=True)
-
-
-COMPARISON = Comparison(_judge, reads_values=False)
+COMPARISON = Comparison(lambda pair, _: TensorResult(pair.name, passed=True), reads_values=False)

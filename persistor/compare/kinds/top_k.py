@@ -1,24 +1,28 @@
-"""At least a share `min` of the samples has the golden's k best classes, in any order.
+"""`compare: top_k` requires a share `min` of the samples to have the golden's k best classes.
 
-The actual's classes are those that argmax and TopK give: of equal scores the lower index wins, and
-NaN is the highest. Where the golden's own scores tie for the last place, either class is right.
-Scores that are all equal name no class, so they agree only with others that are all equal.
+The order among the k classes does not matter. The actual classes are those that argmax and TopK
+return: among equal scores the lower index wins, and NaN counts as the highest. If the golden's
+scores tie for place k, either class is accepted. A sample whose scores are all equal has no best
+class, so it agrees only with another such sample.
 """
 
 from collections import Counter
 
 import numpy as np
 
-from persistor.compare import samples
-from persistor.compare.agreement import place_text, some_of, verdict_of, with_distance
-from persistor.compare.comparison import Comparison, Pair
-from persistor.compare.differences import widen
-from persistor.compare.options import read_axis, read_count, read_min
-from persistor.compare.tolerance import Tolerance
+from persistor.compare import causes, differences
+from persistor.compare.differences import row_blocks, widen
+from persistor.compare.tolerance import (
+    Comparison,
+    Pair,
+    Tolerance,
+    UnsuitableError,
+    read_axis,
+    read_count,
+    read_min,
+)
 from persistor.results import Agreement, TensorResult
 from persistor.tensors import is_float
-
-_CLASSES_SHOWN = 10
 
 
 def _k(tolerance: Tolerance) -> int:
@@ -26,124 +30,112 @@ def _k(tolerance: Tolerance) -> int:
 
 
 def _scores(values: np.ndarray, tolerance: Tolerance) -> np.ndarray:
-    return samples.vectors_along(values, tolerance.setting("axis", -1))
+    """The tensor as (sample, class)."""
+    axis = tolerance.setting("axis", -1)
+    return np.moveaxis(values, axis, -1).reshape(-1, values.shape[axis])
 
 
 def _sortable(scores: np.ndarray) -> np.ndarray:
-    """Integers stay as they are, since a float would make ties of large ones."""
+    """Replaces NaN by infinity. Integers are not converted, because large ones would then tie."""
     if not is_float(scores.dtype):
         return scores
     wide = widen(scores)
     return np.where(np.isnan(wide), np.inf, wide)
 
 
-def _is_nan(scores: np.ndarray) -> np.ndarray:
-    return np.asarray(scores != scores)
-
-
-def _is_flat(scores: np.ndarray) -> np.ndarray:
+def _all_equal(scores: np.ndarray) -> np.ndarray:
     return np.asarray((scores == scores[:, :1]).all(axis=1))
 
 
-def _last_place(scores: np.ndarray, k: int) -> np.ndarray:
+def _kth_best(scores: np.ndarray, k: int) -> np.ndarray:
     return np.partition(scores, -k, axis=1)[:, [-k]]
 
 
 def _chosen(scores: np.ndarray, k: int) -> np.ndarray:
-    """For each class, whether it is among its sample's best k."""
-    last = _last_place(scores, k)
+    """For each sample and class, whether the class is among the sample's best k."""
+    last = _kth_best(scores, k)
     above, tied = scores > last, scores == last
     room = k - above.sum(axis=1, keepdims=True)
     return np.asarray(above | (tied & (tied.cumsum(axis=1) <= room)))
 
 
 def _agrees(golden: np.ndarray, actual: np.ndarray, k: int) -> np.ndarray:
-    has_same_nans = (_is_nan(golden) == _is_nan(actual)).all(axis=1)
+    has_same_nans = ((golden != golden) == (actual != actual)).all(axis=1)
     golden, actual = _sortable(golden), _sortable(actual)
-    last, chosen = _last_place(golden, k), _chosen(actual, k)
+    last, chosen = _kth_best(golden, k), _chosen(actual, k)
     is_right = np.where(chosen, golden >= last, golden <= last).all(axis=1)
-    return np.asarray(is_right & has_same_nans & (_is_flat(golden) == _is_flat(actual)))
+    return np.asarray(is_right & has_same_nans & (_all_equal(golden) == _all_equal(actual)))
 
 
 def _judge(pair: Pair, tolerance: Tolerance) -> TensorResult:
     k, golden, actual = _k(tolerance), *(_scores(v, tolerance) for v in (pair.golden, pair.actual))
-    agrees = np.concatenate([_agrees(g, a, k) for g, a in samples.row_blocks(golden, actual)])
+    agrees = np.concatenate([_agrees(g, a, k) for g, a in row_blocks(golden, actual)])
     needed = tolerance.setting("min", 1.0 - tolerance.mismatch)
     agreement = Agreement(f"top-{k}", "samples", int(agrees.sum()), agrees.size, needed)
-    shape = samples.shape_without(pair.golden, tolerance.setting("axis", -1))
-    wrong = np.flatnonzero(~agrees)
-    texts = (
-        f"{place_text(i, shape)} (golden {_classes(golden[i], k)}, actual {_classes(actual[i], k)})"
-        for i in map(int, wrong)
-    )
-    details = f"It differs in sample {some_of(wrong, texts)}."
-    return with_distance(verdict_of(pair.name, agreement, details), pair)
+    cause = None
+    if not agreement.is_enough:
+        shape = np.moveaxis(pair.golden, tolerance.setting("axis", -1), -1).shape[:-1] or (1,)
+        examples = (
+            (differences.index_of(i, shape), _best(golden[i], k), _best(actual[i], k))
+            for i in np.flatnonzero(~agrees)[: causes.MOST_EXAMPLES].tolist()
+        )
+        cause = causes.WrongClasses(agreement, tuple(examples))
+    return differences.agreement_result(pair, agreement, cause)
 
 
-def _classes(sample: np.ndarray, k: int) -> str:
-    if _is_nan(sample).any():
-        return "has NaN"
+def _best(sample: np.ndarray, k: int) -> causes.BestClasses:
     scores = _sortable(sample[np.newaxis])
-    if _is_flat(scores)[0]:
-        return "scores all equal"
-    best = np.flatnonzero(_chosen(scores, k)).tolist()
-    tie = " by a tie" if np.count_nonzero(scores >= _last_place(scores, k)) > k else ""
-    more = ", ..." if k > _CLASSES_SHOWN else ""
-    return f"{'class' if k == 1 else 'classes'} {str(best[:_CLASSES_SHOWN])[1:-1]}{more}{tie}"
+    return causes.BestClasses(
+        tuple(np.flatnonzero(_chosen(scores, k)).tolist()),
+        has_nan=bool((sample != sample).any()),
+        all_equal=bool(_all_equal(scores)[0]),
+        by_tie=int(np.count_nonzero(scores >= _kth_best(scores, k))) > k,
+    )
 
 
 def class_counts(values: np.ndarray, tolerance: Tolerance) -> Counter[tuple[int, ...]]:
-    """How many samples have each set of k best classes."""
+    """For each set of k best classes, the number of samples that have it."""
     counts: Counter[tuple[int, ...]] = Counter()
     k = _k(tolerance)
-    for (block,) in samples.row_blocks(_scores(values, tolerance)):
+    for (block,) in row_blocks(_scores(values, tolerance)):
         classes = np.nonzero(_chosen(_sortable(block), k))[1].reshape(-1, k)
         counts.update(map(tuple, classes.tolist()))
     return counts
 
 
-def _may_be_ids(values: np.ndarray) -> bool:
-    """Quantised scores have 8 or 16 bits."""
-    return values.dtype.kind in "iu" and values.itemsize >= 4
+def _may_be_ids(values: np.ndarray, tolerance: Tolerance) -> bool:
+    """Quantised scores have 8 or 16 bits, so wider integers are more likely to be class ids."""
+    return values.dtype.kind in "iu" and values.itemsize >= 4 and tolerance.option("axis") is None
 
 
-def _misfit(values: np.ndarray, tolerance: Tolerance) -> str | None:
+def _check_golden(values: np.ndarray, tolerance: Tolerance) -> None:
     axis, k = tolerance.setting("axis", -1), _k(tolerance)
-    if not samples.is_real(values.dtype):
-        return samples.dtype_misfit(values)
-    if fault := samples.axis_misfit(values, axis):
-        return fault
-    if values.ndim == 1 and _may_be_ids(values) and tolerance.option("axis") is None:
-        return "it looks like class ids, not scores. Compare ids by values, with `mismatch`"
+    differences.require_real(values)
+    differences.require_axis(values, axis)
+    if values.ndim == 1 and _may_be_ids(values, tolerance):
+        raise UnsuitableError(
+            "it looks like class ids, not scores. Compare ids by values, with `mismatch`"
+        )
     if k >= values.shape[axis]:
-        return (
+        raise UnsuitableError(
             f"k is {k}, and axis {axis} holds {values.shape[axis]}, so any scores would have the "
             "same classes. Lower k, or name the classes' `axis`"
         )
-    return None
 
 
-def _weakness(values: np.ndarray, tolerance: Tolerance) -> str | None:
-    if _may_be_ids(values) and tolerance.option("axis") is None:
-        return (
-            "top_k takes its integers for scores. If they are class ids, compare them by values, "
-            "with `mismatch`; if they are scores, name their `axis`."
-        )
+def _weakness(values: np.ndarray, tolerance: Tolerance) -> causes.Weakness | None:
+    if _may_be_ids(values, tolerance):
+        return causes.IntegerScores()
     scores, k = _scores(values, tolerance), _k(tolerance)
-    blocks = (_sortable(block) for (block,) in samples.row_blocks(scores))
-    open_ended = sum(int((_last_place(b, k)[:, 0] == b.min(axis=1)).sum()) for b in blocks)
-    if open_ended * 2 > len(scores):
-        return (
-            f"in {open_ended:,} of its {len(scores):,} samples, place {k} ties with the lowest "
-            "score. Check the weights and the inputs, lower k, or store the logits."
-        )
-    return None
+    blocks = (_sortable(block) for (block,) in row_blocks(scores))
+    tied = sum(int((_kth_best(b, k)[:, 0] == b.min(axis=1)).sum()) for b in blocks)
+    return causes.TiedScores(tied, len(scores), k) if tied * 2 > len(scores) else None
 
 
 COMPARISON = Comparison(
     _judge,
     options={"k": read_count, "min": read_min, "axis": read_axis},
     is_by_value=False,
-    misfit=_misfit,
+    check_golden=_check_golden,
     weakness=_weakness,
 )

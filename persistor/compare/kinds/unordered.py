@@ -1,75 +1,87 @@
-"""The rows along `axis` match in some order, and the outputs under `with` follow that order.
+"""`compare: unordered` compares rows by value, in whichever order fits best.
 
-Each index before the axis is a sample with an order of its own. What comes after it is one row.
-Rows beyond a sample's `count` are padding, whose values mean nothing.
+The rows lie along `axis`. Each index on the axes before it is a sample, which has its own order.
+The outputs under `with` must follow the same order. The output under `count` gives each sample's
+number of real rows; the rows after those are padding, and are ignored.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from persistor.compare import companions
-from persistor.compare.companions import as_rows, can_follow, shapes_text
-from persistor.compare.comparison import Pair
-from persistor.compare.kinds import values
-from persistor.compare.matching import Table, best_order
-from persistor.compare.options import read_axis, read_name, read_names
-from persistor.compare.tolerance import Tolerance, ToleranceFor
-from persistor.compare.verdicts import comparable_pairs, judge_one
+from persistor.compare import matching
+from persistor.compare.causes import RowOrder
+from persistor.compare.companions import (
+    as_rows,
+    can_count,
+    can_follow,
+    check_named_outputs,
+    counted_rows,
+    named_output,
+    shapes_text,
+)
+from persistor.compare.differences import bounds_for, magnitude, outside, row_blocks, widen
+from persistor.compare.kinds.values import judge_rows, judge_values
+from persistor.compare.tolerance import (
+    Comparison,
+    Pair,
+    Tolerance,
+    ToleranceFor,
+    read_axis,
+    read_name,
+    read_names,
+)
+from persistor.compare.verdicts import judge_one, wrong_dtype
 from persistor.errors import UsageError
 from persistor.results import TensorResult
-from persistor.tensors import Arrays, find_name
+from persistor.tensors import STRING, Arrays, find_name
+
+# About this many columns of each tensor are used to look up rows. All columns are compared.
+_KEY_COLUMNS = 8
 
 
 @dataclass
 class _Group:
-    """Tensors whose rows move together."""
+    """Tensors whose rows share one order."""
 
     axis: int
     names: list[str]
     count: str | None = None
 
 
-def _is_unordered(tolerance: Tolerance) -> bool:
-    return tolerance.compare == "unordered"
-
-
-def _asked_axis(tolerance: Tolerance, holders: Sequence[str], golden: Arrays) -> int:
-    """By default the last that a detector's outputs share, and else the first."""
-    named = [golden[n] for spelling in tolerance.companions if (n := find_name(spelling, golden))]
-    if tolerance.option("axis") is not None or not named:
-        return tolerance.setting("axis", 0)
-    depth = min(tensor.ndim for tensor in named)
-    shapes = {t.shape for t in (*named, *(golden[n] for n in holders)) if t.ndim >= depth}
-    is_shared = len({shape[:depth] for shape in shapes}) == 1
-    return depth - 1 if depth and is_shared and len(shapes) > 1 else 0
-
-
-def _axes(tolerance: Tolerance, holders: Sequence[str], golden: Arrays) -> dict[str, int]:
-    """Counted from the front, for those of the holders that have the axis."""
-    axis = _asked_axis(tolerance, holders, golden)
-    ranks = {name: golden[name].ndim for name in holders}
+def _axes(tolerance: Tolerance, names: Sequence[str], golden: Arrays) -> dict[str, int]:
+    """The rows' axis, counted from the front, for each named tensor that has that axis."""
+    axis = tolerance.setting("axis", 0)
+    companions = [golden[n] for given in tolerance.companions if (n := find_name(given, golden))]
+    if companions and tolerance.option("axis") is None:
+        # Boxes [B, N, 4] with scores [B, N] have their rows on the last axis that they share.
+        depth = min(tensor.ndim for tensor in companions)
+        shapes = {t.shape for t in (*companions, *(golden[n] for n in names)) if t.ndim >= depth}
+        is_shared = len({shape[:depth] for shape in shapes}) == 1
+        axis = depth - 1 if depth and is_shared and len(shapes) > 1 else 0
+    ranks = {name: golden[name].ndim for name in names}
     return {name: axis % rank for name, rank in ranks.items() if -rank <= axis < rank}
 
 
 def _groups(golden: Arrays, tolerance_for: ToleranceFor) -> list[_Group]:
-    """One tolerance may serve many tensors, so each takes from it what fits its shape."""
-    leaders = {name: t for name in golden if _is_unordered(t := tolerance_for(name))}
+    """Many tensors may share one tolerance, so each joins only the companions that fit it."""
+    leaders = {name: t for name in golden if (t := tolerance_for(name)).compare == "unordered"}
     named = {find_name(other, golden) for t in leaders.values() for other in t.companions}
     axes: dict[str, int] = {}
     for tolerance in set(leaders.values()):
-        count = companions.named_output("count", tolerance, golden)
-        holders = [name for name, held in leaders.items() if held == tolerance and name != count]
-        axes |= _axes(tolerance, holders, golden)
+        count = named_output("count", tolerance, golden)
+        names = [name for name, own in leaders.items() if own == tolerance and name != count]
+        axes |= _axes(tolerance, names, golden)
     groups: dict[str, _Group] = {}
     for name in sorted((name for name in leaders if name in axes), key=lambda name: name in named):
         group = groups.setdefault(name, _Group(axes[name], [name]))
-        count = companions.named_output("count", leaders[name], golden)
-        if count and companions.can_count(golden[count], golden[name], group.axis):
+        count = named_output("count", leaders[name], golden)
+        if count and can_count(golden[count], golden[name], group.axis):
             group.count = count
-        for spelling in leaders[name].companions:
-            other = find_name(spelling, golden)
+        for given in leaders[name].companions:
+            other = find_name(given, golden)
             if other is None or not can_follow(golden[other], golden[name], group.axis):
                 continue
             joining = groups.get(other) or _Group(group.axis, [other])
@@ -79,72 +91,134 @@ def _groups(golden: Arrays, tolerance_for: ToleranceFor) -> list[_Group]:
     return [group for name, group in groups.items() if name == group.names[0]]
 
 
-def _arranged(pairs: Mapping[str, Pair], tolerance_for: ToleranceFor) -> Iterator[tuple[Pair, int]]:
-    """Each tensor whose order is open, in the golden's order and with its axis."""
+@dataclass(frozen=True)
+class _Table:
+    """One tensor's rows, from all samples, as (row, column)."""
+
+    golden: np.ndarray
+    actual: np.ndarray
+    tolerance: Tolerance
+
+    def passes_as_it_is(self) -> bool:
+        blocks = row_blocks(self.golden, self.actual)
+        return not any(outside(golden, actual, self.tolerance).any() for golden, actual in blocks)
+
+    def key_columns(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Some columns of both sides as real numbers, and how far a match can be from each."""
+        step = max(self.golden.shape[1] // _KEY_COLUMNS, 1)
+        golden, actual = self.golden[:, ::step], self.actual[:, ::step]
+        if golden.dtype == STRING:
+            numbers = np.unique(np.stack([golden, actual]), return_inverse=True)[1]
+            golden, actual = numbers.reshape(2, *golden.shape)
+        with np.errstate(over="ignore"):
+            # Doubled, so that rounding cannot put a match just out of reach.
+            reach = 2 * bounds_for(golden.dtype, self.tolerance).allowance(magnitude(golden))
+        return widen(golden).real, widen(actual).real, reach
+
+
+def _best_order(tables: Sequence[_Table], samples: int, rows: int) -> np.ndarray:
+    """For each golden row, the number of the actual row of the same sample that goes with it."""
+    if all(table.passes_as_it_is() for table in tables):
+        return np.arange(samples * rows)
+    sample = np.repeat(np.arange(samples), rows)[:, np.newaxis]
+
+    def matches(golden_rows: np.ndarray, actual_rows: np.ndarray) -> np.ndarray:
+        is_match = golden_rows // rows == actual_rows // rows
+        for table in tables:
+            pair = table.golden.take(golden_rows, axis=0), table.actual.take(actual_rows, axis=0)
+            is_match &= ~outside(*pair, table.tolerance).any(axis=1)
+        return np.asarray(is_match)
+
+    columns = zip((sample, sample, 0 * sample), *(t.key_columns() for t in tables), strict=True)
+    golden, actual, reach = map(np.hstack, columns)
+    row_size = sum(table.golden.shape[1] for table in tables)
+    space = matching.row_space(golden, actual, reach, matches, row_size)
+    pairs, required = matching.Matching.empty(len(golden), len(actual)), np.ones(len(golden), bool)
+    for step in (matching.pair_sorted, matching.pair_nearest, matching.complete):
+        step(pairs, space, required)
+    # Rows without a match are paired in sorted order, so that the report shows similar rows.
+    left, right = pairs.unpaired()
+    pairs.add(left[np.lexsort(golden[left].T[::-1])], right[np.lexsort(actual[right].T[::-1])])
+    return pairs.of_left
+
+
+def _reordered(
+    golden: Arrays, actual: Arrays, tolerance_for: ToleranceFor
+) -> Iterator[tuple[Pair, int]]:
+    """Yields each unordered tensor with its actual rows in the golden's order, and its axis."""
+    pairs = {
+        name: Pair(name, values, actual[name])
+        for name, values in golden.items()
+        if name in actual and values.shape == actual[name].shape
+        if not wrong_dtype(values, actual[name], tolerance_for(name))
+    }
     for group in _groups({name: pair.golden for name, pair in pairs.items()}, tolerance_for):
         members = [pairs[name] for name in group.names if tolerance_for(name).reads_values]
         if group.count:
             members = [_without_padding(m, pairs[group.count], group.axis) for m in members]
-        tables = {
-            m.name: Table(as_rows(m.golden, group.axis), as_rows(m.actual, group.axis), tolerance)
+        *samples, rows = members[0].golden.shape[: group.axis + 1]
+        tables = [
+            _Table(_flat_rows(m.golden, group.axis), _flat_rows(m.actual, group.axis), tolerance)
             for m in members
             if (tolerance := tolerance_for(m.name)).is_by_value
-        }
-        order = best_order(list(tables.values()))[..., np.newaxis]
+        ]
+        order = _best_order(tables, math.prod(samples), rows)
         for pair in members:
-            rows = np.take_along_axis(as_rows(pair.actual, group.axis), order, axis=1)
-            yield replace(pair, actual=rows.reshape(pair.actual.shape)), group.axis
+            moved = _flat_rows(pair.actual, group.axis).take(order, axis=0)
+            yield replace(pair, actual=moved.reshape(pair.actual.shape)), group.axis
+
+
+def _flat_rows(tensor: np.ndarray, axis: int) -> np.ndarray:
+    samples, rows, columns = (table := as_rows(tensor, axis)).shape
+    return table.reshape(samples * rows, columns)
 
 
 def _without_padding(pair: Pair, count: Pair, axis: int) -> Pair:
-    """Blanks the rows that both sides call padding. The count itself is judged like any output."""
+    """Blanks the rows that are padding on both sides. The count is compared like any output."""
     rows = pair.golden.shape[axis]
-    is_real = companions.counted_rows(count.golden, rows) | companions.counted_rows(
-        count.actual, rows
-    )
+    is_real = counted_rows(count.golden, rows) | counted_rows(count.actual, rows)
 
     def blanked(tensor: np.ndarray) -> np.ndarray:
         table = as_rows(tensor, axis).copy()
-        table[~is_real] = b"" if tensor.dtype == object else 0
+        table[~is_real] = b"" if tensor.dtype == STRING else 0
         return table.reshape(tensor.shape)
 
     return Pair(pair.name, blanked(pair.golden), blanked(pair.actual))
 
 
-def _arrange(pairs: Mapping[str, Pair], tolerance_for: ToleranceFor) -> Arrays:
-    return {pair.name: pair.actual for pair, _ in _arranged(pairs, tolerance_for)}
+def _arrange(golden: Arrays, actual: Arrays, tolerance_for: ToleranceFor) -> Arrays:
+    return {pair.name: pair.actual for pair, _ in _reordered(golden, actual, tolerance_for)}
 
 
 def _judge_together(
     golden: Arrays, actual: Arrays, tolerance_for: ToleranceFor
 ) -> dict[str, TensorResult]:
-    verdicts = {}
-    for pair, axis in _arranged(comparable_pairs(golden, actual, tolerance_for), tolerance_for):
-        tolerance, note = tolerance_for(pair.name), "The rows were put in the closest order."
-        if pair.golden.shape[axis] == 1 < pair.golden.size:
-            note = f"Axis {axis} holds one row, so no other order was tried: name the rows' `axis`."
-        if tolerance.is_by_value:
-            verdicts[pair.name] = values.judge_rows(pair, tolerance, axis, "rows", note)
+    results = {}
+    for pair, axis in _reordered(golden, actual, tolerance_for):
+        if (tolerance := tolerance_for(pair.name)).is_by_value:
+            has_one_row = pair.golden.shape[axis] == 1 < pair.golden.size
+            order = RowOrder.SINGLE_ROW if has_one_row else RowOrder.CLOSEST
+            results[pair.name] = judge_rows(pair, tolerance, axis, order)
         else:
-            verdicts[pair.name] = judge_one(pair, tolerance)
-    return verdicts
+            results[pair.name] = judge_one(pair, tolerance)
+    return results
 
 
-def _refuse_misfit(tolerance: Tolerance, names: Sequence[str], outputs: Arrays) -> None:
-    count = companions.named_output("count", tolerance, outputs)
+def _check_outputs(tolerance: Tolerance, names: Sequence[str], outputs: Arrays) -> None:
+    count = named_output("count", tolerance, outputs)
     axes = _axes(tolerance, [name for name in names if name != count], outputs)
     if not axes and (tolerance.option("axis") is not None or tolerance.named_outputs):
         raise UsageError(
             f"axis is {tolerance.setting('axis', 0)}, but {shapes_text(names, outputs)}. "
-            "Name the axis along which the order is open."
+            "Set `axis` to the axis whose rows may be in any order."
         )
-    companions.refuse_strangers(tolerance, axes, outputs)
+    check_named_outputs(tolerance, axes, outputs)
 
 
-COMPARISON = replace(
-    values.COMPARISON,
+COMPARISON = Comparison(
+    judge_values,
     options={"axis": read_axis, "with": read_names, "count": read_name},
+    check_outputs=_check_outputs,
     judge_together=_judge_together,
     arrange=_arrange,
-    refuse_misfit=_refuse_misfit,
 )

@@ -19,9 +19,10 @@ from persistor.goldens.digests import SourceFinder
 from persistor.goldens.staleness import could_not_start
 from persistor.jobs.calibrate.request import FACTS_FILE, BaselineRequest, TrialRequest
 from persistor.jobs.options import JobOptions
-from persistor.manifest.cases import entries_by_case
 from persistor.manifest.editing import flow
-from persistor.manifest.recipe import Recipe, SuiteSelection
+from persistor.manifest.entries import SuiteEntry
+from persistor.manifest.spec import FixtureSpec
+from persistor.manifest.transitional import entries_by_case
 from persistor.results import Result, ResultKey, Results, Status, TensorResult
 from persistor.tensors import is_inexact
 from persistor.workers.lanes import run_in_lanes
@@ -47,16 +48,16 @@ def trial_settings() -> list[Numerics]:
 
 
 def calibrate(
-    recipes: Sequence[Recipe], options: JobOptions, found: dict[str, Tolerances]
+    recipes: Sequence[FixtureSpec], options: JobOptions, found: dict[str, Tolerances]
 ) -> Results:
     """Fills `found` with each entry's tolerances, by the entry's spelling of its outputs."""
     finder, lanes = SourceFinder(options.fetch), entries_by_case(recipes)
 
     def steps(
-        kind: type[BaselineRequest | TrialRequest], among: Sequence[Recipe], scratch: Store
+        kind: type[BaselineRequest | TrialRequest], among: Sequence[FixtureSpec], scratch: Store
     ) -> Iterator[Task | Result]:
         for recipe in among:
-            if isinstance(recipe.model, SuiteSelection):
+            if isinstance(recipe.model, SuiteEntry):
                 yield Result(recipe.name, Status.SKIPPED, "a suite brings its own tolerances.")
                 continue
             try:
@@ -92,7 +93,7 @@ def calibrate(
         yield _conclude_entry(entry, cases, found)
 
 
-def calibration_keys(recipes: Sequence[Recipe]) -> list[ResultKey]:
+def calibration_keys(recipes: Sequence[FixtureSpec]) -> list[ResultKey]:
     """Of the results to come. An entry with cases gets one of its own, for the tolerances."""
     names = [*(recipe.name for recipe in recipes), *entries_by_case(recipes).values()]
     return list(map(ResultKey, dict.fromkeys(names)))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from persistor.fixtures.store import Store
 from persistor.goldens.digests import Sources
-from persistor.manifest.recipe import Recipe
+from persistor.manifest.spec import FixtureSpec
 from persistor.results import Result
 
 FACTS_FILE = "calibration.json"
@@ -15,7 +15,7 @@ FACTS_FILE = "calibration.json"
 class BaselineRequest:
     """Stores the values under the default settings in `scratch`."""
 
-    recipe: Recipe
+    recipe: FixtureSpec
     sources: Sources
     scratch: Store
 
@@ -29,7 +29,7 @@ class BaselineRequest:
 class TrialRequest:
     """Holds the values under the worker's settings against those in `scratch`."""
 
-    recipe: Recipe
+    recipe: FixtureSpec
     sources: Sources
     scratch: Store
 

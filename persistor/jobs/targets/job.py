@@ -14,11 +14,11 @@ from persistor.jobs.options import JobOptions
 from persistor.jobs.records import record_of
 from persistor.jobs.targets.request import Case, TargetRequest, TargetResult, error_result
 from persistor.jobs.targets.selection import Trial
-from persistor.manifest.description import describe_recipe
-from persistor.manifest.recipe import Recipe
+from persistor.manifest.spec import FixtureSpec
+from persistor.manifest.transitional import describe_recipe
 from persistor.results import Result, ResultKey, Results, Status
 from persistor.targets.engines.opening import needs_tensorflow, refuse_unusable_file
-from persistor.workers.running import run_tasks
+from persistor.workers.scheduler import run_tasks
 from persistor.workers.tasks import Task
 
 _REMEDY = "Run `persistor generate`."
@@ -88,7 +88,7 @@ def in_turn(*jobs: Results) -> Results:
 
 
 def _case(
-    recipe: Recipe, finder: SourceFinder, store: Store, *, may_be_stale: bool
+    recipe: FixtureSpec, finder: SourceFinder, store: Store, *, may_be_stale: bool
 ) -> tuple[Case, tuple[str, ...]]:
     """With warnings for what is in doubt. The entry's own model need not be on this machine."""
     warnings = []

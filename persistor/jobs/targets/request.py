@@ -7,7 +7,7 @@ from pathlib import Path
 from persistor.errors import describe
 from persistor.fixtures.record import Record
 from persistor.jobs.options import JobOptions
-from persistor.manifest.recipe import Recipe, Target
+from persistor.manifest.spec import FixtureSpec, TargetSpec
 from persistor.results import Result, ResultKey, Status
 
 
@@ -15,7 +15,7 @@ from persistor.results import Result, ResultKey, Status
 class Case:
     """A golden that is whole, and may be used."""
 
-    recipe: Recipe
+    recipe: FixtureSpec
     folder: Path
     record: Record
 
@@ -29,7 +29,7 @@ class TargetResult(Result):
 
 @dataclass(frozen=True)
 class TargetRequest:
-    target: Target
+    target: TargetSpec
     cases: Sequence[Case]
     options: JobOptions
     proposes: bool = False
@@ -41,7 +41,7 @@ class TargetRequest:
         return perform(self)
 
 
-def error_result(name: str, target: Target, error: Exception, place: str = "") -> Result:
+def error_result(name: str, target: TargetSpec, error: Exception, place: str = "") -> Result:
     """At the line that the error knows, or else at `place` or the target's."""
     place = getattr(error, "place", place or target.place())
     lead = f"{place}: {name}: " if place else ""

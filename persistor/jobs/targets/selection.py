@@ -8,7 +8,7 @@ from pathlib import Path
 
 from persistor.errors import MissingExtraError, UsageError, did_you_mean, listed
 from persistor.files import refuse_missing, shown
-from persistor.manifest.recipe import FileRef, Recipe, Target
+from persistor.manifest.spec import FileRef, FixtureSpec, TargetSpec
 from persistor.results import ResultKey
 from persistor.targets.engines.opening import refuse_missing_extra
 
@@ -31,8 +31,8 @@ class TargetChoice:
 class Trial:
     """A target, with the recipes of its entry."""
 
-    target: Target
-    recipes: Sequence[Recipe]
+    target: TargetSpec
+    recipes: Sequence[FixtureSpec]
 
     @property
     def key(self) -> ResultKey:
@@ -45,13 +45,13 @@ class Trial:
         return [*cases, self.key]
 
 
-def choose_trials(recipes: Sequence[Recipe], choice: TargetChoice) -> list[Trial]:
+def choose_trials(recipes: Sequence[FixtureSpec], choice: TargetChoice) -> list[Trial]:
     """Raises a UsageError for a choice that finds nothing, and for a missing extra."""
     if choice.skips_all:
         if choice.is_alone:
             raise UsageError("--no-targets does not go with --target or --model. Leave one out.")
         return []
-    entries: dict[str, list[Recipe]] = defaultdict(list)
+    entries: dict[str, list[FixtureSpec]] = defaultdict(list)
     for recipe in recipes:
         entries[recipe.entry].append(recipe)
     trials = [Trial(target, cases) for cases in entries.values() for target in cases[0].targets]
@@ -66,7 +66,7 @@ def choose_trials(recipes: Sequence[Recipe], choice: TargetChoice) -> list[Trial
     return trials
 
 
-def keys_in_order(recipes: Sequence[Recipe], trials: Sequence[Trial]) -> list[ResultKey]:
+def keys_in_order(recipes: Sequence[FixtureSpec], trials: Sequence[Trial]) -> list[ResultKey]:
     """Of the recipes' results and the targets', with each entry's together."""
     by_entry: dict[str, list[ResultKey]] = defaultdict(list)
     for recipe in recipes:
@@ -88,18 +88,18 @@ def _matching(trials: Sequence[Trial], patterns: Sequence[str]) -> list[Trial]:
     return [trial for trial in trials if trial.target.name in chosen]
 
 
-def _with_file(path: Path, chosen: Sequence[Trial], recipes: Sequence[Recipe]) -> Trial:
+def _with_file(path: Path, chosen: Sequence[Trial], recipes: Sequence[FixtureSpec]) -> Trial:
     if not Path(f"{path}.index").exists():  # A checkpoint goes by its prefix.
         refuse_missing(path, UsageError)
     if len(chosen) > 1:
         names = listed(trial.target.name for trial in chosen)
         raise UsageError(f"--model takes the place of one target's file, and there are {names}.")
     file = FileRef(path.absolute(), shown(path))
-    target = replace(chosen[0].target, model=file) if chosen else Target(file.label, file)
+    target = replace(chosen[0].target, model=file) if chosen else TargetSpec(file.label, file)
     return Trial(target, recipes)
 
 
-def _refuse_missing_extra(target: Target) -> None:
+def _refuse_missing_extra(target: TargetSpec) -> None:
     try:
         refuse_missing_extra(target)
     except MissingExtraError as error:

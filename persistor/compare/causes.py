@@ -1,0 +1,256 @@
+"""Why a tensor failed its comparison, and why a golden is weak.
+
+These classes hold only facts. `reports/sentences/comparisons.py` turns them into sentences.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import Enum, auto
+
+import numpy as np
+
+from persistor.results import Agreement, Cause, TensorResult
+
+MOST_EXAMPLES = 5
+"""The number of failed tensors, wrong samples or wrong boxes that a cause lists."""
+
+Index = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class FailedTensors(Cause):
+    """A whole result failed because of these tensors, and of `more` others."""
+
+    first: tuple[TensorResult, ...]
+    more: int
+
+
+def failures(tensors: Iterable[TensorResult]) -> tuple[FailedTensors, ...]:
+    """The causes for a result with these tensors: one if any of them failed, and otherwise none."""
+    failed = tuple(tensor for tensor in tensors if not tensor.passed)
+    first = failed[:MOST_EXAMPLES]
+    return (FailedTensors(first, len(failed) - len(first)),) if failed else ()
+
+
+@dataclass(frozen=True)
+class MissingTensor(Cause):
+    """The golden has this tensor, and the actual values do not."""
+
+
+@dataclass(frozen=True)
+class WrongShape(Cause):
+    actual: tuple[int, ...]
+    golden: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class WrongDtype(Cause):
+    actual: str
+    golden: str
+
+
+@dataclass(frozen=True)
+class WrongValues(Cause):
+    """Some values are outside the tolerance. `index`, `golden` and `actual` give the worst one."""
+
+    differing: int
+    total: int
+    index: Index
+    golden: np.generic | bytes
+    actual: np.generic | bytes
+    is_finite: bool = True
+    """False if NaN or an infinity is on only one side, so that no rtol or atol could pass."""
+    nans: tuple[int, int] | None = None
+    """If only NaNs differ: how many are only in the golden, and how many only in the actual."""
+    passes_with: tuple[tuple[str, float], ...] | None = None
+    """Settings of which any one would let the tensor pass. None means that no advice is given."""
+
+
+class RowOrder(Enum):
+    """How the actual rows were ordered before their values were compared."""
+
+    CLOSEST = auto()
+    SINGLE_ROW = auto()
+    MATCHED_BOXES = auto()
+
+
+@dataclass(frozen=True)
+class WrongRows(Cause):
+    agreement: Agreement
+    values: WrongValues
+    order: RowOrder
+    axis: int
+
+
+@dataclass(frozen=True)
+class ComparedByValues(Cause):
+    """The comparison `compare` cannot apply to this tensor, so its values were compared."""
+
+    values: WrongValues
+    compare: str
+    error: str
+    """The message of the comparison's UnsuitableError."""
+
+
+@dataclass(frozen=True)
+class BestClasses:
+    """The k classes with the highest scores in one sample."""
+
+    classes: tuple[int, ...]
+    has_nan: bool
+    all_equal: bool
+    by_tie: bool
+
+
+@dataclass(frozen=True)
+class WrongClasses(Cause):
+    agreement: Agreement
+    examples: tuple[tuple[Index, BestClasses, BestClasses], ...]
+    """For the first wrong samples: the index, the golden's classes and the actual classes."""
+
+
+@dataclass(frozen=True)
+class LowCosine(Cause):
+    """The fields after `agreement` describe the sample with the lowest cosine."""
+
+    agreement: Agreement
+    sample: Index
+    is_finite: bool
+    golden_is_zero: bool
+    actual_is_zero: bool
+
+
+@dataclass(frozen=True)
+class MaskEncoding:
+    """How a tensor's values give the class of each pixel."""
+
+    form: str
+    """`labels`, `probabilities` or `scores`."""
+    axis: int = -1
+    """For scores: the axis of the classes."""
+    threshold: float = 0.5
+    """For probabilities: a pixel above this value has class 1."""
+
+
+@dataclass(frozen=True)
+class LowMaskIou(Cause):
+    agreement: Agreement
+    mask: int
+    """The mask with the lowest mean IoU."""
+    worst_class: tuple[float, float] | None
+    """The label and the IoU of that mask's worst class. None if NaN is on only one side."""
+    encoding: MaskEncoding
+    may_be_boxes: bool
+
+
+@dataclass(frozen=True)
+class Box:
+    index: Index
+    numbers: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class WrongBoxes(Cause):
+    agreement: Agreement
+    missing: int
+    missing_examples: tuple[Box, ...]
+    extra: int
+    extra_examples: tuple[Box, ...]
+    worst_pair: tuple[Box, Box] | None
+    """The golden box and the actual box of the pair with the lowest IoU."""
+
+
+@dataclass(frozen=True)
+class WrongBoxShape(Cause):
+    """A detector's output does not have one row for each of the actual boxes."""
+
+    actual: tuple[int, ...]
+    needed: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class TooManyBoxes(Cause):
+    boxes: int
+    limit: int
+
+
+@dataclass(frozen=True)
+class ImpossibleCount(Cause):
+    """A detector's count of boxes is not a whole number from 0 to `rows`."""
+
+    count: float
+    rows: int
+
+
+@dataclass(frozen=True)
+class BoxesNotMatched(Cause):
+    """This output was not compared, because another output of the same detector is unusable."""
+
+    because_of: str
+
+
+@dataclass(frozen=True)
+class Weakness(Cause):
+    """A reason why a wrong model could still match a golden output."""
+
+
+@dataclass(frozen=True)
+class WeakGolden(Cause):
+    """A warning that a wrong model could pass on this output."""
+
+    output: str
+    weakness: Weakness
+
+
+@dataclass(frozen=True)
+class NoValues(Weakness):
+    pass
+
+
+@dataclass(frozen=True)
+class AllNan(Weakness):
+    pass
+
+
+@dataclass(frozen=True)
+class NearlyConstant(Weakness):
+    constant: float | np.generic | bytes
+    is_float: bool
+
+
+@dataclass(frozen=True)
+class BelowAtol(Weakness):
+    count: int
+    total: int
+    atol: float
+
+
+@dataclass(frozen=True)
+class IntegerScores(Weakness):
+    """`top_k` is applied to integers that are more likely class ids than scores."""
+
+
+@dataclass(frozen=True)
+class TiedScores(Weakness):
+    """In `tied` samples, the k-th best score equals the lowest score."""
+
+    tied: int
+    total: int
+    k: int
+
+
+@dataclass(frozen=True)
+class ConstantReachesCosine(Weakness):
+    constant: float
+    threshold: float
+
+
+@dataclass(frozen=True)
+class OneClassReachesIou(Weakness):
+    encoding: MaskEncoding
+    threshold: float
+
+
+@dataclass(frozen=True)
+class NoBoxes(Weakness):
+    pass

@@ -1,0 +1,302 @@
+"""Sentences for failed tensors and weak goldens.
+
+The sentence for a tensor's cause does not start with the tensor's name. `tensor_line` adds it.
+"""
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+
+from persistor.compare import causes
+from persistor.compare.differences import FIGURE_ROUNDING
+from persistor.compare.kinds.values import MEASURE
+from persistor.reports.sentences import sentence, words
+from persistor.results import Agreement, TensorResult
+from persistor.tensors import shape_text
+
+_BYTES_SHOWN = 80
+_CLASSES_SHOWN = 10
+
+
+def tensor_line(tensor: TensorResult) -> str:
+    """The tensor's name and its cause, or "" if it has no cause."""
+    return f"{tensor.name}: {sentence(tensor.cause)}" if tensor.cause else tensor.message
+
+
+def failure_text(tensors: Iterable[TensorResult]) -> str:
+    """One line for each of the first few failed tensors, or "" if all passed."""
+    return "\n".join(map(sentence, causes.failures(tensors)))
+
+
+def agreement_text(agreement: Agreement) -> str:
+    """For example, `top-1 agrees on 16 of 20 samples`."""
+    unit = agreement.unit
+    if agreement.total == 1:
+        unit = "box" if unit == "boxes" else unit.removesuffix("s")
+    count = f"{agreement.agreeing:,} of {agreement.total:,} {unit}"
+    if agreement.threshold is None:
+        verb = "agree" if agreement.measure == MEASURE else "agrees"
+        return f"{agreement.measure} {verb} on {count}"
+    least = "" if agreement.least is None else f", and the least is {figure_text(agreement.least)}"
+    return f"{agreement.measure} reaches {agreement.threshold} on {count}{least}"
+
+
+def requirement_text(agreement: Agreement) -> str:
+    """`agreement_text`, followed by the share that must agree unless that is all."""
+    needed = f"; {agreement.needed * 100:.10g}% must" if agreement.needed < 1 else ""
+    return agreement_text(agreement) + needed
+
+
+def figure_text(figure: float) -> str:
+    """A cosine or an IoU, rounded down, with enough digits to show that it is not 1."""
+    if figure >= 1 - FIGURE_ROUNDING:
+        return "1"
+    digits = max(4, 2 - math.floor(math.log10(1 - figure)))
+    rounded = math.floor(figure * 10**digits + 1e-6) / 10**digits
+    return f"{rounded:.{digits}f}".rstrip("0").rstrip(".")
+
+
+def _index_text(index: causes.Index) -> str:
+    return str(index[0] if len(index) == 1 else list(index))
+
+
+def _examples(texts: Iterable[str], total: int) -> str:
+    shown = list(texts)
+    return "; ".join(shown) + (f"; and {total - len(shown):,} more" if total > len(shown) else "")
+
+
+@words
+def _failed_tensors(cause: causes.FailedTensors) -> str:
+    more = [f"{cause.more} more tensors differ."] if cause.more else []
+    return "\n".join([*map(tensor_line, cause.first), *more])
+
+
+@words
+def _missing_tensor(_: causes.MissingTensor) -> str:
+    return "missing, although the golden has it."
+
+
+@words
+def _wrong_shape(cause: causes.WrongShape) -> str:
+    return f"shape is {shape_text(cause.actual)}, and the golden's is {shape_text(cause.golden)}."
+
+
+@words
+def _wrong_dtype(cause: causes.WrongDtype) -> str:
+    return f"dtype is {cause.actual}, and the golden's is {cause.golden}."
+
+
+@words
+def _wrong_values(cause: causes.WrongValues) -> str:
+    sentences = [
+        f"{cause.differing:,} of {cause.total:,} values differ; "
+        f"worst at {shape_text(cause.index)}: golden {_value_text(cause.golden, cause.actual)}, "
+        f"actual {_value_text(cause.actual, cause.golden)}."
+    ]
+    if cause.nans:
+        sentences.append(
+            f"The difference is in NaN handling alone: {cause.nans[0]:,} NaN only in the golden, "
+            f"{cause.nans[1]:,} only in the actual."
+        )
+    if cause.passes_with:
+        settings = " or ".join(f"{key} {value:g}" for key, value in cause.passes_with)
+        sentences.append(f"It would pass with {settings}.")
+    elif cause.passes_with is not None:
+        sentences.append("No tolerance would pass.")
+    return " ".join(sentences)
+
+
+def _value_text(value: np.generic | bytes, other: np.generic | bytes) -> str:
+    """Of a long string, only the part where it starts to differ from `other` is shown."""
+    if not isinstance(value, bytes) or not isinstance(other, bytes):
+        return str(value)
+    pairs = enumerate(zip(value, other, strict=False))
+    shared = next((index for index, (a, b) in pairs if a != b), min(len(value), len(other)))
+    start = max(0, shared - _BYTES_SHOWN // 2)
+    end = start + _BYTES_SHOWN
+    before, after = "..." if start else "", "..." if end < len(value) else ""
+    return f"{before}{value[start:end]!r}{after}"
+
+
+@words
+def _wrong_rows(cause: causes.WrongRows) -> str:
+    notes = {
+        causes.RowOrder.CLOSEST: "The rows were put in the closest order.",
+        causes.RowOrder.MATCHED_BOXES: "The index counts only the boxes that were paired.",
+        causes.RowOrder.SINGLE_ROW: (
+            f"Axis {cause.axis} holds one row, so no other order was tried: name the rows' `axis`."
+        ),
+    }
+    return f"{agreement_text(cause.agreement)}. {sentence(cause.values)} {notes[cause.order]}"
+
+
+@words
+def _compared_by_values(cause: causes.ComparedByValues) -> str:
+    return (
+        f"{sentence(cause.values)} It was compared by values, because {cause.compare} does not "
+        f"suit it: {cause.error}."
+    )
+
+
+@words
+def _wrong_classes(cause: causes.WrongClasses) -> str:
+    texts = (
+        f"{_index_text(index)} (golden {_classes_text(golden)}, actual {_classes_text(actual)})"
+        for index, golden, actual in cause.examples
+    )
+    wrong = cause.agreement.total - cause.agreement.agreeing
+    return f"{requirement_text(cause.agreement)}. It differs in sample {_examples(texts, wrong)}."
+
+
+def _classes_text(best: causes.BestClasses) -> str:
+    if best.has_nan:
+        return "has NaN"
+    if best.all_equal:
+        return "scores all equal"
+    shown = ", ".join(map(str, best.classes[:_CLASSES_SHOWN]))
+    more = ", ..." if len(best.classes) > _CLASSES_SHOWN else ""
+    tie = " by a tie" if best.by_tie else ""
+    return f"{'class' if len(best.classes) == 1 else 'classes'} {shown}{more}{tie}"
+
+
+@words
+def _low_cosine(cause: causes.LowCosine) -> str:
+    detail = ""
+    if not cause.is_finite:
+        detail = ", which has NaN or an infinity on only one side"
+    elif cause.golden_is_zero or cause.actual_is_zero:
+        detail = f", where the {'golden' if cause.golden_is_zero else 'actual'} is all zeros"
+    worst = f"The worst is sample {_index_text(cause.sample)}{detail}."
+    return f"{requirement_text(cause.agreement)}. {worst}"
+
+
+@words
+def _low_mask_iou(cause: causes.LowMaskIou) -> str:
+    detail = "has NaN on one side only"
+    if cause.worst_class:
+        detail = f"is worst in class {cause.worst_class[0]}, at {figure_text(cause.worst_class[1])}"
+    text = f"{requirement_text(cause.agreement)}. Mask {cause.mask} {detail}."
+    if cause.may_be_boxes:
+        return f"{text} The values were read as labels; boxes need `of: boxes`."
+    if cause.encoding.form != "labels":
+        return f"{text} The values were read as {_encoding_text(cause.encoding)}."
+    return text
+
+
+def _encoding_text(encoding: causes.MaskEncoding) -> str:
+    return {
+        "labels": "labels",
+        "probabilities": f"class 1 above {encoding.threshold:g} and class 0 elsewhere",
+        "scores": f"scores along axis {encoding.axis}",
+    }[encoding.form]
+
+
+@words
+def _wrong_boxes(cause: causes.WrongBoxes) -> str:
+    details = [
+        f"{count:,} {word}: {_examples(map(_box_text, examples), count)}."
+        for word, count, examples in (
+            ("missing", cause.missing, cause.missing_examples),
+            ("extra", cause.extra, cause.extra_examples),
+        )
+        if count
+    ]
+    if cause.worst_pair and not details:
+        golden, actual = map(_box_text, cause.worst_pair)
+        details = [f"The worst is golden {golden} against actual {actual}."]
+    return " ".join([f"{requirement_text(cause.agreement)}.", *details])
+
+
+def _box_text(box: causes.Box) -> str:
+    return f"box {_index_text(box.index)} ({', '.join(f'{n:.6g}' for n in box.numbers)})"
+
+
+@words
+def _wrong_box_shape(cause: causes.WrongBoxShape) -> str:
+    return f"shape is {shape_text(cause.actual)}, where {shape_text(cause.needed)} is needed."
+
+
+@words
+def _too_many_boxes(cause: causes.TooManyBoxes) -> str:
+    return f"a sample has {cause.boxes:,} boxes, and the limit is {cause.limit:,}."
+
+
+@words
+def _impossible_count(cause: causes.ImpossibleCount) -> str:
+    return f"it counts {cause.count:g} boxes, but there are {cause.rows:,} rows."
+
+
+@words
+def _boxes_not_matched(cause: causes.BoxesNotMatched) -> str:
+    return f"not compared, because the boxes cannot be paired without '{cause.because_of}'."
+
+
+@words
+def _weak_golden(cause: causes.WeakGolden) -> str:
+    return f"'{cause.output}' could hardly fail: {sentence(cause.weakness)}"
+
+
+@words
+def _no_values(_: causes.NoValues) -> str:
+    return "it holds no values. Choose inputs for which it is not empty."
+
+
+@words
+def _all_nan(_: causes.AllNan) -> str:
+    return "all its values are NaN. Check the inputs' range and the weights."
+
+
+@words
+def _nearly_constant(cause: causes.NearlyConstant) -> str:
+    constant = f"{cause.constant:g}" if cause.is_float else _value_text(cause.constant, b"")
+    return (
+        f"all its values are within tolerance of one constant, {constant}. Check the weights and "
+        f"the inputs{', or tighten the tolerance' if cause.is_float else ''}."
+    )
+
+
+@words
+def _below_atol(cause: causes.BelowAtol) -> str:
+    return (
+        f"{cause.count:,} of its {cause.total:,} values are below atol {cause.atol:g}. "
+        "Lower atol (`persistor calibrate`), or store the logits too."
+    )
+
+
+@words
+def _integer_scores(_: causes.IntegerScores) -> str:
+    return (
+        "top_k reads its integers as scores. If they are class ids, compare them by values, with "
+        "`mismatch`. If they are scores, name their `axis`."
+    )
+
+
+@words
+def _tied_scores(cause: causes.TiedScores) -> str:
+    return (
+        f"in {cause.tied:,} of its {cause.total:,} samples, place {cause.k} ties with the lowest "
+        "score. Check the weights and the inputs, lower k, or store the logits."
+    )
+
+
+@words
+def _constant_reaches_cosine(cause: causes.ConstantReachesCosine) -> str:
+    return (
+        f"an output that is {cause.constant:g} throughout would reach a cosine of "
+        f"{cause.threshold}. Check the weights and the inputs, raise min, or compare by values."
+    )
+
+
+@words
+def _one_class_reaches_iou(cause: causes.OneClassReachesIou) -> str:
+    return (
+        f"a mask of one class would reach a mean IoU of {cause.threshold}. The values were read "
+        f"as {_encoding_text(cause.encoding)}. Choose inputs that show several classes, or raise "
+        "min."
+    )
+
+
+@words
+def _no_boxes(_: causes.NoBoxes) -> str:
+    return "it holds no box with an area. Choose inputs in which something is detected."
