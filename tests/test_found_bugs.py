@@ -8,7 +8,7 @@ import numpy as np
 
 from persistor.reports.json_report import json_report
 from persistor.results import Result, Status, TensorResult
-from persistor.suite import cases_of
+from persistor.suite.catalogue import cases_of
 from scripts import scoreboard
 from scripts.found_bugs.__main__ import differ, runtimes
 from tests.workspace import ROOT

@@ -1,5 +1,9 @@
-"""What an importer needs in order to run fixtures: `persistor replay --runtime file.py:name`."""
+"""Runs graphs and converted models on TensorFlow and on other runtimes.
 
-from persistor.runtimes.protocol import Folded, Runtime, UnsupportedError
+`interface` defines what every runtime offers, and `registry` finds a runtime by name or by file.
+Each runtime has one module. The names exported here are for a user's own importer in Python.
+"""
 
-__all__ = ["Folded", "Runtime", "UnsupportedError"]
+from persistor.runtimes.protocol import Folded, Reply, Runtime, UnsupportedError
+
+__all__ = ["Folded", "Reply", "Runtime", "UnsupportedError"]

@@ -1,91 +1,112 @@
-"""What the built-in runtimes share."""
+"""Graph edits and look-ups that several converters need. This module loads TensorFlow."""
 
-import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
-from persistor.errors import PersistorError
-from persistor.execution.pieces import Piece
-from persistor.graphdef.nodes import (
-    PLUMBING,
-    Port,
-    all_nodes,
-    input_ports,
-    nodes_by_name,
-    output_ports,
-    output_types,
-)
+from persistor.errors import ModelError
+from persistor.execution.session import GraphRunner
+from persistor.execution.subgraphs import Subgraph
+from persistor.graphdef.functions import LOOPS, constant_node
+from persistor.graphdef.graph import Graph
+from persistor.graphdef.nodes import PLUMBING, Port, data_inputs
 from persistor.graphdef.slicing import unique_name
-from persistor.graphdef.tensorflow import GraphDef, tf
+from persistor.graphdef.tensorflow import GraphDef, NodeDef, tf
 from persistor.runtimes.protocol import UnsupportedError
 from persistor.tensors import Arrays, split_name
 
 
-@contextlib.contextmanager
-def explaining(explain: Callable[[str, Piece], PersistorError], piece: Piece) -> Iterator[None]:
-    """Raises what `explain` makes of the text of any exception of the runtime's."""
-    try:
-        yield
-    except Exception as error:
-        raise explain(str(error), piece) from error
+def with_input_ranks(subgraph: Subgraph) -> GraphDef:
+    """Returns a copy of the graph in which each input of unknown rank has its array's rank.
+
+    Converters accept unknown sizes, but not an unknown rank.
+    """
+    proto = subgraph.graph.copy()
+    for node in proto.node:
+        is_fed = node.op == "Placeholder" and node.name in subgraph.inputs
+        if is_fed and ("shape" not in node.attr or node.attr["shape"].shape.unknown_rank):
+            shape = tf.TensorShape([None] * subgraph.inputs[node.name].ndim)
+            node.attr["shape"].shape.CopyFrom(shape.as_proto())
+    return proto
 
 
-def add_output_nodes(graph: GraphDef, outputs: Sequence[str]) -> list[str]:
-    """Gives each output an Identity of its own, in place: converters lose other names."""
-    nodes = nodes_by_name(graph)
-    scope = unique_name("persistor_output", {name.partition("/")[0] for name in nodes})
+def add_output_nodes(proto: GraphDef, outputs: Sequence[str]) -> list[str]:
+    """Adds an Identity node after each output, and returns the new nodes' names.
+
+    Converters keep the name of such a node, but may lose the name of any other.
+    """
+    graph = Graph(proto)
+    scope = unique_name("persistor_output", {name.partition("/")[0] for name in graph.nodes})
     names = [f"{scope}/{number}" for number in range(len(outputs))]
     for name, output in zip(names, outputs, strict=True):
-        source, index = split_name(output)
-        identity = graph.node.add(name=name, op="Identity", input=[output])
-        if types := output_types(nodes[source], graph):
-            identity.attr["T"].type = types[index].as_datatype_enum
+        identity = proto.node.add(name=name, op="Identity", input=[output])
+        if types := graph.output_types(graph.producer(output)):
+            identity.attr["T"].type = types[split_name(output)[1]].as_datatype_enum
     return names
 
 
-def give_ranks(graph: GraphDef, inputs: Arrays) -> None:
-    """In place. Converters take unknown sizes, but no unknown rank."""
-    for node in graph.node:
-        is_fed = node.op == "Placeholder" and node.name in inputs
-        if is_fed and ("shape" not in node.attr or node.attr["shape"].shape.unknown_rank):
-            shape = tf.TensorShape([None] * inputs[node.name].ndim)
-            node.attr["shape"].shape.CopyFrom(shape.as_proto())
+def fix_list_shapes(proto: GraphDef, inputs: Arrays) -> None:
+    """Gives each tensor list the static element shape that it has for these inputs.
+
+    An RNN that was traced for any batch size collects its steps in a list of unknown element
+    shape, which LiteRT cannot convert.
+    """
+    graph = Graph(proto)
+    lists = {
+        node.name: start
+        for node in graph
+        if node.op == "TensorListStack" and (start := _list_creator(node.input[0], graph))
+        if not _is_static_shape(graph.producer(start.input[0]))
+    }
+    if not lists:
+        return
+    try:
+        with GraphRunner(graph, [*inputs, *lists]) as runner:
+            stacks = runner.run(inputs, list(lists))
+    except ModelError:
+        return  # The converter will report the unknown shapes itself.
+    for stack, start in lists.items():
+        name = unique_name(f"{stack}/fixed_shape", graph.nodes)
+        kind = start.attr["shape_type"].type = tf.int32.as_datatype_enum
+        proto.node.append(constant_node(name, list(stacks[stack].shape[1:]), kind))
+        start.input[0] = graph.nodes[stack].input[1] = name
 
 
-def op_behind(name: str, graph: GraphDef) -> str | None:
-    """The op type of the node after which a converter named one of its own."""
-    ops = [node for node in all_nodes(graph) if node.op not in PLUMBING]
+def _list_creator(edge: str, graph: Graph) -> NodeDef | None:
+    """Follows a tensor list back through loops to the TensorListReserve that created it."""
+    for _ in graph.nodes:
+        node = graph.producer(edge)
+        if node.op not in {*LOOPS, "Identity", "IdentityN"}:
+            return node if node.op == "TensorListReserve" else None
+        edge = data_inputs(node)[split_name(edge)[1]]
+    return None
+
+
+def _is_static_shape(shape: NodeDef) -> bool:
+    return shape.op == "Const" and bool((tf.make_ndarray(shape.attr["value"].tensor) >= 0).all())
+
+
+def original_op(name: str, graph: Graph) -> str | None:
+    """Returns the type of the TensorFlow op that a converter's node `name` was made from."""
+    ops = _computing_nodes(graph)
     origins = [node for node in ops if name.startswith(node.name) or len(ops) == 1]
     return max(origins, key=lambda node: len(node.name)).op if origins else None
 
 
-def ops_taking(graph: GraphDef, is_lacking: Callable[[Port], bool]) -> list[str]:
-    """For a converter that refuses a kind of tensor without saying where."""
-    ops = (node for node in all_nodes(graph) if node.op not in PLUMBING)
-    return [node.op for node in ops if any(map(is_lacking, input_ports(node, graph)))]
+def ops_taking(graph: Graph, is_unsupported: Callable[[Port], bool]) -> list[str]:
+    """Returns the op types with an unsupported input, for a converter that does not name them."""
+    nodes = _computing_nodes(graph)
+    return [node.op for node in nodes if any(map(is_unsupported, graph.input_ports(node)))]
 
 
-def lacking_dtype(graph: GraphDef, dtype: str, converter: str) -> UnsupportedError:
+def unsupported_dtype(graph: Graph, dtype: str, converter: str) -> UnsupportedError:
+    """Returns an error that names every op with an input or output of this dtype."""
     kind = tf.as_dtype(dtype).as_datatype_enum
     ops = [
         node.op
-        for node in all_nodes(graph)
-        if node.op not in PLUMBING
-        if kind in {port.type for port in (*input_ports(node, graph), *output_ports(node, graph))}
+        for node in _computing_nodes(graph)
+        if kind in {port.type for port in (*graph.input_ports(node), *graph.output_ports(node))}
     ]
     return UnsupportedError(*ops or ["Placeholder"], reason=f"{converter} takes no {dtype}")
 
 
-def depends_on_inputs(
-    steps: Iterable[tuple[bool, Iterable[object], Iterable[object]]], inputs: Iterable[object]
-) -> bool:
-    """Whether a converted model computes anything from its inputs.
-
-    Each step, in the order of running, says whether it computes, what it reads and what it writes.
-    """
-    live = set(inputs)
-    for computes, reads, writes in steps:
-        if not live.isdisjoint(reads):
-            if computes:
-                return True
-            live.update(writes)
-    return False
+def _computing_nodes(graph: Graph) -> list[NodeDef]:
+    return [node for node in graph.all_nodes if node.op not in PLUMBING]

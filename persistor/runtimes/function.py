@@ -1,45 +1,112 @@
-"""Lets a plain function `(graph, inputs, outputs)` serve as a Backend."""
+"""A user's Python function `(model, inputs, outputs)` as a runtime.
 
-import copy
+For `replay`, `model` is a GraphDef. For a target, it is the path of the model file, or None.
+"""
+
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from pathlib import Path
 
-from numpy.typing import ArrayLike
+import numpy as np
 
-from persistor.execution.pieces import Piece
-from persistor.graphdef.nodes import op_types
-from persistor.runtimes.backend import Backend, Runner
-from persistor.runtimes.protocol import Runtime, UnsupportedError
-from persistor.tensors import Arrays
-
-
-def as_backend(runtime: Runtime | Backend) -> Backend:
-    return runtime if isinstance(runtime, Backend) else _FunctionBackend(runtime)
+from persistor.errors import ModelError, PersistorError, UsageError, describe, listed
+from persistor.runtimes.causes import ImporterNote
+from persistor.runtimes.interface import Backend, ModelFile, Session
+from persistor.runtimes.protocol import AnswerError, Folded, Reply, StartError, UnsupportedError
+from persistor.tensors import Arrays, as_array, find_name
+from persistor.user_code import forget_user_code, user_fault
 
 
-class _FunctionBackend(Backend[Piece]):
-    """The function converts as it runs, so the artefact is the graph itself."""
+def as_backend(importer: object, name: str = "the importer", file: Path | None = None) -> Backend:
+    """Wraps a function, an object with a method `run`, or a class of such objects.
 
-    def __init__(self, function: Runtime) -> None:
-        self._function = function
+    If the importer's `file` is given, an exception in it becomes a ModelError that names the line.
+    """
+    if isinstance(importer, Backend):
+        return importer
+    try:
+        instance = importer() if isinstance(importer, type) else importer
+    except (Exception, SystemExit) as error:
+        raise StartError(f"runtime '{name}' does not load: {_located(error, file)}") from error
+    function = getattr(instance, "run", instance)
+    if not callable(function):
+        raise UsageError(
+            f"runtime '{name}' is a {type(instance).__name__}. It must be a function "
+            "(model, inputs, outputs), or a class or object with such a method `run`."
+        )
+    return _FunctionBackend(function, getattr(instance, "reset", None), file)
 
-    def convert(self, piece: Piece) -> Piece:
-        return piece
 
-    def open(self, artefact: Piece) -> Runner:
-        return _FunctionRunner(self._function, artefact)
+def _located(error: BaseException, file: Path | None) -> str:
+    return user_fault(file, error) if file else describe(error)
 
 
-class _FunctionRunner(Runner):
-    def __init__(self, function: Runtime, piece: Piece) -> None:
-        self._function, self._graph, self._outputs = function, piece.graph, piece.outputs
+class _FunctionBackend(Backend):
+    def __init__(
+        self, run: Callable[..., object], reset: Callable[[], object] | None, file: Path | None
+    ) -> None:
+        self.run, self.reset, self.file = run, reset, file
 
-    def run(self, inputs: Arrays) -> Mapping[str, ArrayLike]:
-        graph, copies = self._graph, {name: values.copy() for name, values in inputs.items()}
+    def open(self, file: ModelFile) -> Session:
+        return _FunctionSession(self, file)
+
+
+class _FunctionSession(Session):
+    def __init__(self, importer: _FunctionBackend, file: ModelFile) -> None:
+        self._importer, self._file = importer, file
+        self._has_run = self._is_folded = False
+
+    def run(self, feeds: Arrays) -> Arrays:
+        file, self._has_run = self._file, True
+        model = file.source.graph.copy() if file.source else file.path
+        copies = {name: np.array(values) for name, values in feeds.items()}
+        returned = self._call(self._importer.run, model, copies, list(file.outputs))
+        if not isinstance(returned, Mapping):
+            raise AnswerError(
+                f"the runtime returned a {type(returned).__name__}. "
+                f"It must return a dict of arrays by name, for {listed(file.outputs)}."
+            )
+        self._is_folded = isinstance(returned, Folded)
+        if isinstance(returned, Reply):
+            self._is_folded, self.narrowed = returned.folded, returned.narrowed
+            self.add_notes(map(ImporterNote, returned.notes))
+        # A target's other outputs are kept, because they may be paired with the golden by shape.
+        arrays = {
+            name: as_array(values, name).copy()  # The function may reuse its buffers.
+            for key, values in returned.items()
+            if (name := find_name(str(key), file.outputs) if file.source else str(key))
+        }
+        return self.restore_dtypes(arrays, file.outputs, self.narrowed)
+
+    def reset(self) -> None:
+        if self._has_run and self._importer.reset:
+            self._call(self._importer.reset)
+        self._has_run = False
+
+    def is_folded(self) -> bool:
+        return self._is_folded
+
+    def close(self) -> None:
+        if self._file.source is None:
+            forget_user_code()  # A target's file may have cached its model.
+
+    def _call(self, function: Callable[..., object], *arguments: object) -> object:
+        __tracebackhide__ = True
+        file = self._importer.file
         try:
-            return self._function(copy.deepcopy(graph), copies, list(self._outputs))
+            return function(*arguments)
         except NotImplementedError as error:
-            named = {node.op for node in graph.node} | set(op_types(graph, self._outputs))
-            named &= set(re.findall(r"\w+", str(error)))
-            reason = "" if str(error) in named else str(error)
-            raise UnsupportedError(*named, reason=reason) from error
+            graph = self._file.source.graph if self._file.source else None
+            ops = {node.op for node in graph.all_nodes} if graph else set()
+            ops &= set(re.findall(r"\w+", str(error)))
+            raise UnsupportedError(*ops, reason="" if str(error) in ops else str(error)) from error
+        except ImportError as error:
+            raise StartError(_located(error, file)) from error
+        except (Exception, SystemExit) as error:
+            if file is None or isinstance(error, PersistorError | MemoryError):
+                raise
+            raise ModelError(user_fault(file, error)) from error
+
+
+def as_runtime(given, name):  # type: ignore  # TRANSITIONAL
+    return as_backend(given, name).run

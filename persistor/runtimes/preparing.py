@@ -1,44 +1,71 @@
-"""Makes the graph that a runtime gets: the user's own, with as few changes as will do."""
+"""Makes the graph that a runtime receives from a stored graph, with as few changes as possible.
 
-import copy
-from collections.abc import Sequence
+Some changes undo side effects of persistor's own freezing, so that no runtime is blamed for them.
+A stored graph keeps updates of variables, asks TensorFlow to lower its loops, and has a mutable
+table for each captured table. A graph that a converter freezes by itself has none of these.
+"""
+
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from persistor.execution.pieces import Piece, is_open
+from persistor.errors import FixtureError
 from persistor.execution.repairs import repair
-from persistor.execution.session import GRAPH_FAULTS, fault_text
+from persistor.execution.session import fault_text
+from persistor.execution.subgraphs import Subgraph, is_open
+from persistor.fixtures.fixture import Fixture, tolerance_of
+from persistor.graphdef.effects import is_random
+from persistor.graphdef.functions import make_node
+from persistor.graphdef.graph import Graph, pre_order
 from persistor.graphdef.interface import PIPELINE_OPS, PLACEHOLDERS, tensor_spec
 from persistor.graphdef.lifting import lift
-from persistor.graphdef.nodes import all_nodes, nodes_by_name, shape_proto
-from persistor.graphdef.slicing import cut, prune
-from persistor.graphdef.tensorflow import GraphDef, tf
-from persistor.runtimes.plain_form import plain_form
+from persistor.graphdef.nodes import control_inputs, shape_proto, source_node
+from persistor.graphdef.slicing import cut
+from persistor.graphdef.tensorflow import GRAPH_FAULTS, NodeDef, tf
+from persistor.models.freezing.variables import embed_variables
+from persistor.runtimes.interface import Backend
 from persistor.tensors import Arrays, TensorSpec
 
 _FIRST_VERSION_WITH_SCALAR_PLACEHOLDERS = 22
+_UPDATES = ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp", "ResourceScatter")
+_TABLE_READS = ("LookupTableFindV2", "LookupTableSizeV2")
 
 
-def prepare(graph: GraphDef, inputs: Arrays, outputs: Sequence[str]) -> Piece:
-    """A graph with a Placeholder of fixed shape for each input, and no node that is not needed.
+def prepare_for(
+    backend: Backend, graph: Graph, fixture: Fixture, *, lift: bool, dynamic: bool = False
+) -> Subgraph:
+    """Returns a fixture's graph in the form that `backend` receives.
 
-    It repairs only what stops TensorFlow from importing the graph, as converters must.
-    What merely lacks a CPU kernel stays, since channels-first is the runtime's to get right.
+    TensorFlow receives the stored graph unchanged, and must also compute the intermediates.
+    """
+    if backend.is_reference:
+        _check_outputs_are_initialised(graph, fixture)
+        others = [name for name in fixture.intermediates if name not in fixture.predictions]
+        return Subgraph(graph, fixture.inputs, list(fixture.predictions), intermediates=others)
+    subgraph = prepare(graph, fixture.inputs, list(fixture.predictions))
+    subgraph = lifted(subgraph) if lift else subgraph
+    return with_unknown_dimensions(subgraph, graph) if dynamic else subgraph
+
+
+def prepare(graph: Graph, inputs: Arrays, outputs: Sequence[str]) -> Subgraph:
+    """Returns only the nodes that `outputs` need, with a fixed-shape Placeholder for each input.
+
+    It repairs the graph only where TensorFlow cannot import it, because converters import it too.
+    An op that only lacks a CPU kernel, such as a channels-first one, is for the runtime to handle.
     """
     specs = [TensorSpec(name, values.dtype, values.shape) for name, values in inputs.items()]
     graph, names = cut(graph, specs, outputs)
     fed = {placeholder: inputs[name] for name, placeholder in names.items()}
     tensors = {name: names.get(name, name) for name in outputs}
-    graph = plain_form(graph, [*fed, *tensors.values()])
-    for node in all_nodes(graph):
-        node.device = ""
+    keep = [*fed, *tensors.values()]
+    graph = _without_traces_of_freezing(graph, keep)
     repairs = []
-    while fault := _import_fault(graph):
-        repaired = repair(graph, fault, [*fed, *tensors.values()], fed)
+    while error := _import_error(graph):
+        repaired = repair(graph, error, keep, fed)
         if repaired is None:
             break  # The runtime may know an op that TensorFlow does not.
-        graph = prune(repaired.graph, [*fed, *tensors.values()])
+        graph = repaired.graph.prune(keep)
         repairs.append(repaired.description)
-    return Piece(
+    return Subgraph(
         _with_scalar_placeholders(graph),
         fed,
         list(tensors.values()),
@@ -47,37 +74,116 @@ def prepare(graph: GraphDef, inputs: Arrays, outputs: Sequence[str]) -> Piece:
     )
 
 
-def lifted(piece: Piece) -> Piece:
-    graph, constants = lift(piece.graph, piece.outputs)
-    return replace(piece, graph=graph, inputs={**piece.inputs, **constants})
+def lifted(subgraph: Subgraph) -> Subgraph:
+    """Turns constants that hold data into inputs, so that a converter cannot fold the graph."""
+    graph, constants = lift(subgraph.graph, subgraph.outputs)
+    return replace(subgraph, graph=graph, inputs={**subgraph.inputs, **constants})
 
 
-def with_unknown_dimensions(piece: Piece, stored: GraphDef) -> Piece:
-    """The piece, with each input's size left open wherever the `stored` graph leaves it so."""
-    graph, originals = copy.deepcopy(piece.graph), nodes_by_name(stored)
-    for node in graph.node:
-        original = originals.get(node.name) if node.name in piece.inputs else None
-        # Any other fed node declares no shape, which is not the same as an unknown one.
+def with_unknown_dimensions(subgraph: Subgraph, stored: Graph) -> Subgraph:
+    """Makes each input dimension unknown again if it is unknown in the `stored` graph."""
+    proto = subgraph.graph.copy()
+    for node in proto.node:
+        original = stored.nodes.get(node.name) if node.name in subgraph.inputs else None
+        # Any other fed node declares no shape at all, which differs from an unknown shape.
         if original is not None and original.op in PLACEHOLDERS | PIPELINE_OPS:
             declared = tensor_spec(stored, original).shape
             if is_open(declared):
                 node.attr["shape"].shape.CopyFrom(shape_proto(declared))
-    return replace(piece, graph=graph)
+    return replace(subgraph, graph=Graph(proto))
 
 
-def _with_scalar_placeholders(graph: GraphDef) -> GraphDef:
-    """In a graph of an early version, or of none, a scalar Placeholder has an unknown rank."""
-    if graph.versions.producer >= _FIRST_VERSION_WITH_SCALAR_PLACEHOLDERS:
+def _check_outputs_are_initialised(graph: Graph, fixture: Fixture) -> None:
+    """Rejects a golden of uninitialised memory, which would sometimes pass by luck."""
+    for node in graph:
+        if node.op == "Empty" and is_random(node):
+            values = fixture.predictions.get(node.name)
+            is_shape_only = tolerance_of(fixture, node.name).compare == "shape"
+            if values is not None and values.size and not is_shape_only:
+                raise FixtureError(
+                    f"'{node.name}' (Empty) returns uninitialised memory, so its values cannot be "
+                    "reproduced. Compare only its shape, with `compare: shape`."
+                )
+
+
+def _with_scalar_placeholders(graph: Graph) -> Graph:
+    """Raises the graph's version, because older versions read a scalar's shape as unknown."""
+    if graph.proto.versions.producer >= _FIRST_VERSION_WITH_SCALAR_PLACEHOLDERS:
         return graph
-    newer = copy.deepcopy(graph)
+    newer = graph.copy()
     newer.versions.producer = _FIRST_VERSION_WITH_SCALAR_PLACEHOLDERS
-    return graph if _import_fault(newer) else newer
+    return graph if _import_error(Graph(newer)) else Graph(newer)
 
 
-def _import_fault(graph: GraphDef) -> str:
+def _import_error(graph: Graph) -> str:
     try:
         with tf.Graph().as_default():
-            tf.import_graph_def(copy.deepcopy(graph), name="")
+            tf.import_graph_def(graph.copy(), name="")
     except GRAPH_FAULTS as error:
         return fault_text(error)
     return ""
+
+
+def _without_traces_of_freezing(graph: Graph, keep: Collection[str]) -> Graph:
+    graph = Graph(graph.copy())
+    for node in graph.all_nodes:
+        node.device = ""
+        # A converter's Grappler would lower loops to Switch and Merge, and lose their lists.
+        if "_lower_using_switch_merge" in node.attr:
+            node.attr["_lower_using_switch_merge"].b = False
+    for handle, storage, _ in _resources(graph, "MutableHashTableV2"):
+        if all(user.op in _TABLE_READS for user in _users(handle, graph)):
+            storage.op = "HashTableV2"
+    return _without_idle_updates(graph, keep).prune(keep)
+
+
+def _without_idle_updates(graph: Graph, keep: Collection[str]) -> Graph:
+    """Makes a constant of each variable that is updated only after its last read.
+
+    The state of a stateful RNN is such a variable. This edits the nodes of `graph`.
+    """
+    kept = set(map(source_node, keep))
+    idle = []
+    for handle, storage, initialiser in _resources(graph, "VarHandleOp"):
+        users = _users(handle, graph)
+        updates = [user for user in users if user.op.startswith(_UPDATES)]
+        reads = {
+            user.name
+            for user in users
+            if not user.op.startswith(_UPDATES)
+            if user.op != "ReadVariableOp" or user.name in kept or graph.data_consumers(user.name)
+        }
+        is_assigned = initialiser.op == "AssignVariableOp"
+        start = graph.producer(initialiser.input[1]) if is_assigned else initialiser
+        follow_reads = (reads <= {node.name for node in graph.needed([u.name])} for u in updates)
+        if start.op == "Const" and updates and all(follow_reads):
+            idle.append((handle, storage, start, updates))
+    values = {}
+    for handle, storage, start, updates in idle:
+        for update in updates:
+            update.CopyFrom(make_node(update.name, "NoOp", control_inputs(update)))
+        name = handle.name
+        values[name] = tf.make_ndarray(start.attr["value"].tensor)
+        handle.CopyFrom(storage)
+        handle.name = name
+    return embed_variables(Graph(graph.proto).prune(keep), values) if values else graph
+
+
+def _resources(graph: Graph, op: str) -> list[tuple[NodeDef, NodeDef, NodeDef]]:
+    """Returns the handle, storage and initialiser of each resource of type `op` that was frozen."""
+    return [
+        (node, graph.producer(node.input[0]), graph.producer(node.input[1]))
+        for node in graph
+        if node.op == "Identity" and len(node.input) == 2
+        if node.input[0] == f"{node.name}/storage" and graph.producer(node.input[0]).op == op
+    ]
+
+
+def _users(handle: NodeDef, graph: Graph) -> list[NodeDef]:
+    """Returns the ops that take a resource's handle, directly or through Identity ops."""
+
+    def copies(name: str) -> list[str]:
+        return [node.name for node in graph.data_consumers(name) if node.op == "Identity"]
+
+    names = pre_order([handle.name], copies)
+    return [node for name in names for node in graph.data_consumers(name) if node.op != "Identity"]

@@ -1,8 +1,12 @@
-"""The one protocol of the built-in runtimes and of a user's own."""
+"""The types that a user's own importer needs, and the errors that any runtime can raise.
+
+An importer is a program that reads a TensorFlow graph and runs it on another runtime.
+This module loads neither NumPy nor TensorFlow.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Protocol
 
 from persistor.errors import ModelError, PersistorError
@@ -15,21 +19,46 @@ if TYPE_CHECKING:
 
 
 class Runtime(Protocol):
-    """Computes a frozen graph. A class or an object may offer the same as a method `run`."""
+    """An importer as a function. A class or an object with such a method `run` also works."""
 
     def __call__(
         self, graph: GraphDef, inputs: dict[str, np.ndarray], outputs: list[str], /
     ) -> Mapping[str, ArrayLike]:
-        """An array for each name in `outputs`, which are spelt `node` or `node:k`.
+        """Returns an array for each name in `outputs`. A name is `node` or `node:k`.
 
-        `graph` is a GraphDef with a Placeholder for each array in `inputs`, under its name.
-        All three are copies, which the runtime may change.
+        `graph` has a Placeholder for each array in `inputs`, with the same name.
+        All three arguments are copies, so the importer may change them.
         """
         ...
 
 
+class Folded(dict[str, "ArrayLike"]):
+    """Outputs that the runtime did not compute, because its converter made them constants."""
+
+
+class Reply(dict[str, "ArrayLike"]):
+    """An importer's outputs by name, with facts about how they were computed.
+
+    `narrowed` maps each dtype that the runtime lacks to the dtype that it uses instead, such as
+    `{"int64": "int32"}`. `notes` are sentences for the report. `folded` means the same as `Folded`.
+    """
+
+    def __init__(
+        self,
+        arrays: Mapping[str, ArrayLike],
+        *,
+        narrowed: Mapping[str, str] | None = None,
+        notes: Iterable[str] = (),
+        folded: bool = False,
+    ) -> None:
+        super().__init__(arrays)
+        self.narrowed = dict(narrowed or {})
+        self.notes = (notes,) if isinstance(notes, str) else tuple(notes)
+        self.folded = folded or isinstance(arrays, Folded)
+
+
 class UnsupportedError(PersistorError):
-    """Raised by a runtime that lacks the op types in `ops`, or lacks them for this `reason`."""
+    """The runtime does not support the op types in `ops`. `reason` may say in which cases."""
 
     def __init__(self, *ops: str, reason: str = "") -> None:
         super().__init__(*ops)
@@ -42,13 +71,23 @@ class UnsupportedError(PersistorError):
         return f"no support for {lacking}{reason}".rstrip(".") + "."
 
 
-class NodeError(ModelError):
-    """An exception in a runtime, with the `node` or the `op` type that raised it, if it says."""
+class StartError(ModelError):
+    """An importer cannot be loaded or started. This says nothing about any fixture or op."""
 
+
+class AnswerError(ModelError):
+    """A Python importer returned something other than a dict of arrays."""
+
+
+class CommandError(ModelError):
+    """A command crashed, did not answer in time, or broke the protocol."""
+
+
+class SignatureError(ModelError):
+    """A model file does not have the requested signature."""
+
+
+class NodeError(ModelError):  # TRANSITIONAL
     def __init__(self, message: str, *, node: str = "", op: str = "") -> None:
         super().__init__(message)
         self.node, self.op = node, op
-
-
-class Folded(dict[str, "ArrayLike"]):
-    """Outputs that a runtime did not compute, since its converter had made them constants."""

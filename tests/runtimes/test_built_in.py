@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tensorflow as tf
-
-from persistor.execution.pieces import Piece
-from persistor.jobs.replay.worker import replay_here
 from persistor.runtimes.loading import find_runtime, load_runtime
+
+from persistor.execution.subgraphs import Subgraph
+from persistor.jobs.replay.worker import replay_here
 from tests.planted import seeded, write_fixture
 from tests.workspace import ROOT
 
@@ -131,7 +131,7 @@ def test_unknown_sizes_and_ranks_stay_unknown(runtime):
         shift = tf.compat.v1.placeholder(tf.float32, None, "shift")
         tf.add(tf.nn.conv2d(x, seeded(2, 2, 3, 4), 1, "VALID"), shift, name="y")
     backend, shift = load_runtime(find_runtime(runtime)), seeded(4)
-    piece = Piece(graph.as_graph_def(), {"x": seeded(1, 4, 5, 3), "shift": shift}, ["y"])
+    piece = Subgraph(graph.as_graph_def(), {"x": seeded(1, 4, 5, 3), "shift": shift}, ["y"])
     runner = backend.open(backend.convert(piece))
     for x in (piece.inputs["x"], seeded(2, 3, 6, 3)):
         expected = tf.nn.conv2d(x, seeded(2, 2, 3, 4), 1, "VALID") + shift

@@ -4,14 +4,14 @@ import ml_dtypes
 import numpy as np
 import pytest
 import tensorflow as tf
-
-from persistor.compare import Tolerance, compare_all
-from persistor.execution.pieces import Piece
-from persistor.jobs.replay.worker import replay_here
-from persistor.results import Result, Status
 from persistor.runtimes.backend import Answer, run_once
 from persistor.runtimes.command.process import stop_all
 from persistor.runtimes.loading import find_runtime, load_runtime
+
+from persistor.compare import Tolerance, compare_all
+from persistor.execution.subgraphs import Subgraph
+from persistor.jobs.replay.worker import replay_here
+from persistor.results import Result, Status
 from persistor.runtimes.narrowing import with_narrowing_explained
 from persistor.runtimes.protocol import NodeError
 from persistor.tensors import as_array
@@ -39,7 +39,7 @@ def replayed(tmp_path, runtime, build, **inputs):
 def piece_of(build, values):
     with tf.Graph().as_default() as graph:
         output = build(tf.compat.v1.placeholder(values.dtype, values.shape, "x"))
-    return Piece(graph.as_graph_def(), {"x": values}, [output.op.name])
+    return Subgraph(graph.as_graph_def(), {"x": values}, [output.op.name])
 
 
 @every_runtime

@@ -1,101 +1,79 @@
-"""Picks the engine for a target."""
+"""Opens a target through the runtime interface."""
 
-import importlib.util
-import re
-from collections.abc import Callable
 from pathlib import Path
 
-from persistor.errors import ModelError, missing_extra
-from persistor.files import refuse_missing, refuse_placeholder_file, shown
-from persistor.manifest.recipe import COMMAND_PREFIX, CodeRef, Target
-from persistor.targets.engines.function import Function
-from persistor.targets.engines.litert import LiteRt
-from persistor.targets.engines.onnxruntime import OnnxRuntime
-from persistor.targets.engines.openvino import OpenVino
-from persistor.targets.engines.protocol import Engine, Order
-
-_TENSORFLOW = "tensorflow"
-_ENGINES: dict[str, Callable[[Path, Order], Engine]] = {
-    "litert": LiteRt,
-    "onnxruntime": OnnxRuntime,
-    "openvino": OpenVino,
-}
-_MODULES_AND_EXTRAS = {
-    "litert": ("ai_edge_litert", "litert"),
-    "onnxruntime": ("onnxruntime", "onnx"),
-    "openvino": ("openvino", "openvino"),
-}
-_BY_START = {rb"....TFL3": "litert", rb"....ORTM": "onnxruntime", rb"<\?xml": "openvino"}
-_BY_ENDING = {
-    ".tflite": "litert",
-    ".onnx": "onnxruntime",
-    ".ort": "onnxruntime",
-    ".xml": "openvino",
-}
-_FOREIGN_ENDINGS = (
-    *(".pt", ".pth", ".pt2", ".pte", ".safetensors", ".gguf", ".mlmodel", ".mlpackage"),
-    *(".caffemodel", ".engine", ".plan", ".mnn", ".json", ".pkl"),
+from persistor.manifest.spec import CodeRef, FileRef, FixtureSpec
+from persistor.runtimes.interface import ModelFile
+from persistor.runtimes.protocol import SignatureError
+from persistor.runtimes.registry import (
+    check_model_file,
+    load_runtime,
+    runtime_for_file,
+    target_spec,
 )
+from persistor.targets.engines.protocol import Order
+from persistor.targets.ports import MisfitError
 
 
-def runtime_of(target: Target) -> CodeRef | str:
-    """The one that it names, or else the one that its file's start or ending calls for."""
-    if target.runtime is not None:
-        return target.runtime
-    assert target.model is not None
-    path, start = target.model.path, b""
-    if path.is_file():
-        with path.open("rb") as file:
-            start = file.read(8)
-    known = (name for pattern, name in _BY_START.items() if re.match(pattern, start, re.DOTALL))
-    return next(known, None) or _BY_ENDING.get(path.suffix.lower(), _TENSORFLOW)
-
-
-def needs_tensorflow(target: Target) -> bool:
-    return runtime_of(target) == _TENSORFLOW
-
-
-def refuse_missing_extra(target: Target) -> None:
-    runtime = runtime_of(target)
-    if isinstance(runtime, str) and runtime in _MODULES_AND_EXTRAS:
-        module, extra = _MODULES_AND_EXTRAS[runtime]
-        if importlib.util.find_spec(module) is None:
-            raise missing_extra(module, extra)
-
-
-def refuse_unusable_file(target: Target) -> None:
-    """Finds what can be found without opening the model."""
-    if target.model is None:
-        return
-    path, runtime = target.model.path, runtime_of(target)
-    if runtime == _TENSORFLOW and path.with_name(f"{path.name}.index").exists():
-        return  # A checkpoint's prefix.
-    refuse_missing(path, ModelError)
-    if target.runtime is None and path.suffix.lower() in _FOREIGN_ENDINGS:
-        raise ModelError(
-            f"persistor cannot run {path.name} by itself. Give the target a `runtime` that can: "
-            f"file.py:function or '{COMMAND_PREFIX}COMMAND'."
-        )
-    if path.is_file():
-        refuse_placeholder_file(path, ModelError)
-    if target.runtime is None and path.suffix == ".bin" and path.with_suffix(".xml").exists():
-        raise ModelError(f"{path.name} holds only weights. Name {shown(path.with_suffix('.xml'))}.")
-    if target.signature and runtime in ("onnxruntime", "openvino"):
-        raise ModelError(f"{path.name} has no signatures. Leave `signature` out.")
-
-
-def open_engine(order: Order) -> Engine:
-    runtime = runtime_of(order.target)
-    path = order.target.model.path if order.target.model else None
+def _spec(target):
+    runtime = target.runtime
     if isinstance(runtime, CodeRef):
-        return Function(runtime, path, order)
-    if runtime.startswith(COMMAND_PREFIX):
-        from persistor.targets.engines.command import Program
+        runtime = (runtime.file.path, runtime.name)
+    return target_spec(runtime, target.model and target.model.path, target.directory)
 
-        return Program(runtime, path, order)
-    assert path is not None
-    if runtime in _ENGINES:
-        return _ENGINES[runtime](path, order)
-    from persistor.targets.engines.tensorflow import TensorFlow
 
-    return TensorFlow(path, order)
+def needs_tensorflow(target):
+    return (target.runtime or runtime_for_file(target.model.path)) == "tensorflow"
+
+
+def refuse_missing_extra(target):
+    if not str(target.runtime).startswith("cmd:"):
+        _spec(target)
+
+
+def refuse_unusable_file(target):
+    if target.model:
+        check_model_file(target.model.path, target.runtime, target.signature)
+
+
+def open_engine(order):
+    target = order.target
+    path = target.model and target.model.path
+    file = ModelFile(
+        path,
+        order.inputs,
+        order.outputs,
+        target.signature,
+        order.recipe.signature,
+        inner_inputs=order.recipe.inputs is not None,
+        inner_outputs=order.recipe.outputs is not None or target.outputs is not None,
+        explicit_names=set(target.names.values()),
+        loader=lambda: _load(path, order),
+    )
+    try:
+        session = load_runtime(_spec(target)).open(file)
+    except SignatureError as error:
+        raise MisfitError(str(error), target.place("signature")) from error
+    run = session.run
+    session.run = lambda feeds: (session.reset(), run(feeds))[1]
+    return session
+
+
+def _load(path: Path, order: Order):
+    from persistor.goldens.digests import Sources
+    from persistor.goldens.recipes import open_recipe
+    from persistor.models.meta_files import is_saved_model
+
+    def _recipe(path: Path, order: Order) -> FixtureSpec:
+        entry, signature = order.recipe, order.target.signature
+        is_keras = path.suffix.lower() in (".keras", ".h5", ".hdf5")
+        return FixtureSpec(
+            f"{entry.name} [{order.target.name}]",
+            FileRef(path, path.name),
+            seed=entry.seed,
+            signature=signature or (entry.signature if is_saved_model(path) else None),
+            custom_objects=entry.custom_objects if is_keras else {},
+            trust=entry.trust,
+        )
+
+    return open_recipe(_recipe(path, order), Sources(path, {}))

@@ -1,13 +1,10 @@
 """What an opened target offers."""
 
-import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from persistor.errors import ModelError
-from persistor.manifest.recipe import Recipe, Target
-from persistor.runtimes.libraries import one_line
+from persistor.manifest.spec import FixtureSpec, TargetSpec
 from persistor.targets.ports import Port
 from persistor.tensors import Arrays
 
@@ -16,8 +13,8 @@ from persistor.tensors import Arrays
 class Order:
     """A target to open, and the tensors that will be looked for, with `names` applied."""
 
-    target: Target
-    recipe: Recipe
+    target: TargetSpec
+    recipe: FixtureSpec
     inputs: Sequence[str]
     outputs: Mapping[str, str]
     """The name of the golden's dtype for each."""
@@ -38,14 +35,3 @@ class Engine(ABC):
 
     def close(self) -> None:  # noqa: B027 (most engines hold nothing but memory)
         """Frees what it holds."""
-
-
-@contextlib.contextmanager
-def native_faults(lead: str) -> Iterator[None]:
-    """Turns a native library's exception into a ModelError of one line."""
-    try:
-        yield
-    except (ModelError, MemoryError):
-        raise
-    except Exception as error:
-        raise ModelError(f"{lead}: {one_line(error)}.") from error

@@ -1,4 +1,4 @@
-// Reads a binary GraphDef as TensorFlow.js's converter would leave it: JSON, and weights apart.
+// Reads a binary GraphDef into the form that TensorFlow.js's converter writes: JSON, and weights.
 const fs = require("fs");
 const protobuf = require("protobufjs");
 const { fromBytes, fromHalf } = require("./tensors");
@@ -6,7 +6,7 @@ const { fromBytes, fromHalf } = require("./tensors");
 const schema = protobuf.loadSync(`${__dirname}/graph.proto`);
 const Graph = schema.lookupType("Graph");
 
-// By TensorFlow's number: a dtype's name, and the field that lists a constant's values.
+// For each of TensorFlow's dtype numbers: its name, and the field that lists a constant's values.
 const TYPES = {
   1: ["float32", "floatVal"], 2: ["float64", "doubleVal"], 3: ["int32", "intVal"],
   4: ["uint8", "intVal"], 6: ["int8", "intVal"], 7: ["string", "stringVal"],
@@ -15,7 +15,7 @@ const TYPES = {
   5: ["int16"], 14: ["bfloat16"], 17: ["uint16"], 22: ["uint32"], 23: ["uint64"],
 };
 
-const dtypeName = (type) => TYPES[type % 100]?.[0] ?? `dtype ${type}`; // Over 100: a reference.
+const dtypeName = (type) => TYPES[type % 100]?.[0] ?? `dtype ${type}`; // A reference type adds 100.
 
 function readGraph(file) {
   const options = { longs: Number, bytes: String, arrays: true, objects: true };
@@ -24,7 +24,7 @@ function readGraph(file) {
   functions.forEach(prefixConstants);
   const nodes = [...graph.node, ...functions.flatMap((body) => body.nodeDef)];
   for (const { shape, list, tensor } of nodes.flatMap((node) => Object.values(node.attr))) {
-    // The wire leaves out a size of 0.
+    // Protocol buffers leave out a size of 0.
     for (const each of [shape, tensor?.tensorShape, ...(list?.shape ?? [])]) {
       each?.dim.forEach((dim) => (dim.size ??= 0));
     }
@@ -32,7 +32,7 @@ function readGraph(file) {
   return { topology: { ...graph, versions: {} }, nodes };
 }
 
-// The weights of all functions share one namespace.
+// Renames a function's constants, because the weights of all functions share one namespace.
 function prefixConstants({ signature, nodeDef, ret }) {
   const constants = new Set(nodeDef.filter((node) => node.op === "Const").map((node) => node.name));
   const renamed = (edge) =>
@@ -47,7 +47,7 @@ function constant({ attr: { value: { tensor } } }) {
   if (tensor.tensorContent) {
     return { dtype, shape, values: fromBytes(dtype, Buffer.from(tensor.tensorContent, "base64")) };
   }
-  // A list that is too short ends with the value that fills the rest.
+  // If the list is shorter than the tensor, its last value fills the rest.
   const listed = tensor[field], width = dtype.startsWith("complex") ? 2 : 1;
   const convert = { float16: fromHalf, string: (text) => Buffer.from(text || "", "base64") }[dtype];
   const length = shape.reduce((product, size) => product * size, width);

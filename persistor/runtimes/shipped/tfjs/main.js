@@ -1,9 +1,11 @@
-// Runs TensorFlow.js for `persistor replay`: a JSON request on each line in, an answer on each out.
+// Runs TensorFlow.js for persistor. It reads one JSON request per line, and prints one answer for it.
 console.log = console.info = console.error; // Standard output is for the answers alone.
 
+const fs = require("fs");
+const path = require("path");
 const readline = require("readline");
 const tf = require("@tensorflow/tfjs-core");
-const { GraphModel } = require("@tensorflow/tfjs-converter");
+const { GraphModel, loadGraphModel } = require("@tensorflow/tfjs-converter");
 require("@tensorflow/tfjs-backend-cpu");
 const { readGraph, constant, dtypesOf } = require("./graph");
 const tensors = require("./tensors");
@@ -15,7 +17,7 @@ const HELD_AS = {
   complex64: "complex64", complex128: "complex64",
   bool: "bool", string: "string", resource: "resource", variant: "variant",
 };
-const REFUSAL = /not (yet |currently )?(support|implemented)|unsupported|only supports?|tensor, but got \w+ tensor/i;
+const REJECTION = /not (yet |currently )?(support|implemented)|unsupported|only supports?|tensor, but got \w+ tensor/i;
 
 class Unsupported extends Error {
   constructor(nodes, reason = "") {
@@ -40,7 +42,35 @@ function toTensor({ dtype, shape, values }, takers) {
   return tf.complex(part(0), part(1));
 }
 
-function load(file, inputs) {
+// Returns the dtype that TensorFlow.js computes in, for those of `dtypes` that it lacks.
+const narrowedOf = (dtypes) =>
+  Object.fromEntries(dtypes.filter((d) => HELD_AS[d] && HELD_AS[d] !== d).map((d) => [d, HELD_AS[d]]));
+
+let shipped = {}; // The last model.json that was loaded. It serves all the cases of a target.
+
+async function loadModelJson(file, inputs, outputs) {
+  if (shipped.file !== file) {
+    const json = JSON.parse(fs.readFileSync(file, "utf8").replace(/^\uFEFF/, ""));
+    const shard = (name) => {
+      const place = path.join(path.dirname(file), name);
+      if (!fs.existsSync(place)) throw new Error(`the weight file ${name} is missing. Put it next to ${path.basename(file)}.`);
+      return fs.readFileSync(place);
+    };
+    const weights = async (groups) => [
+      groups.flatMap((group) => group.weights),
+      new Uint8Array(Buffer.concat(groups.flatMap((group) => group.paths.map(shard)))).buffer,
+    ];
+    const model = await loadGraphModel({ load: () => tf.io.getModelArtifactsForJSON(json, weights) });
+    Object.values(model.weights).flat().forEach(tf.keep);
+    shipped = { file, model };
+  }
+  const given = Object.entries(inputs).map(([name, place]) => [name, tensors.read(place)]);
+  const feeds = Object.fromEntries(given.map(([name, values]) => [name, toTensor(values, () => [])]));
+  const narrowed = narrowedOf([...given.map(([, values]) => values), ...outputs].map(({ dtype }) => dtype));
+  return { model: shipped.model, feeds, narrowed };
+}
+
+function loadGraphDef(file, inputs) {
   const { topology, nodes } = readGraph(file);
   const unknown = (node) => dtypesOf(node).filter((dtype) => !HELD_AS[dtype]);
   const [lacking] = nodes.flatMap(unknown);
@@ -52,21 +82,20 @@ function load(file, inputs) {
   const named = (pairs) =>
     Object.fromEntries(pairs.map(([name, values]) => [name, toTensor(values, takers(name))]));
   const weights = named(nodes.filter(({ op }) => op === "Const").map((n) => [n.name, constant(n)]));
-  const feeds = named(Object.entries(inputs).map(([name, path]) => [name, tensors.read(path)]));
+  const feeds = named(Object.entries(inputs).map(([name, place]) => [name, tensors.read(place)]));
   const model = new GraphModel({});
   model.loadWithWeightMap({ modelTopology: topology }, weights);
-  const narrowed = [...new Set(nodes.flatMap(dtypesOf))].filter((dtype) => HELD_AS[dtype] !== dtype);
-  return { model, feeds, narrowed: Object.fromEntries(narrowed.map((d) => [d, HELD_AS[d]])) };
+  return { model, feeds, narrowed: narrowedOf(nodes.flatMap(dtypesOf)) };
 }
 
-// Refuses the ops that it has no entry for, and follows which node runs, since its errors name none.
+// Rejects ops that TensorFlow.js lacks, and records the running node, since its errors name none.
 function watch(model, state) {
   const { graph } = model.executor;
   const nodes = [graph, ...Object.values(graph.functions)].flatMap((g) => Object.values(g.nodes));
   const lacking = nodes.filter((node) => !node.category);
   if (lacking.length) throw new Unsupported(lacking);
   for (const node of nodes) {
-    const { category } = node;
+    const category = (node.knownCategory ??= node.category);
     Object.defineProperty(node, "category", { get: () => ((state.node = node), category) });
   }
 }
@@ -81,22 +110,22 @@ async function execute(model, feeds, names) {
 }
 
 async function run({ graph, inputs, outputs }, state) {
-  const { model, feeds, narrowed } = load(graph, inputs);
+  const load = /\.json$/i.test(graph) ? loadModelJson : loadGraphDef;
+  const { model, feeds, narrowed } = await load(graph, inputs, outputs);
   watch(model, state);
   const results = [await execute(model, feeds, outputs.map(({ name }) => name))].flat();
   state.node = undefined;
-  for (const [at, { name, dtype, file }] of outputs.entries()) {
+  for (const [at, { name, file }] of outputs.entries()) {
     const result = results[at];
     if (!result) throw new Error(`TensorFlow.js gives no tensor for '${name}'`);
     const values = await (result.dtype === "string" ? result.bytes() : result.data());
     if (values.length !== result.size * (result.dtype === "complex64" ? 2 : 1)) {
       throw new Error(`TensorFlow.js gives '${name}' the shape [${result.shape}] and ${values.length} values`);
     }
-    // Any other dtype than its own for this one is a fault, which must show.
-    const written = result.dtype === HELD_AS[dtype] ? dtype : result.dtype;
-    tensors.write(file, { dtype: written, shape: result.shape, values });
+    // persistor casts it to the graph's dtype, but only if every value fits.
+    tensors.write(file, { dtype: result.dtype, shape: result.shape, values });
   }
-  model.dispose();
+  if (model !== shipped.model) model.dispose();
   return { status: "ok", narrowed };
 }
 
@@ -107,7 +136,7 @@ async function answer(request) {
     return await run(request, state);
   } catch (error) {
     const { message } = error, { name, op } = state.node ?? {};
-    const ops = error.ops ?? (op && REFUSAL.test(message) && [op]);
+    const ops = error.ops ?? (op && REJECTION.test(message) && [op]);
     return ops ? { status: "unsupported", ops, reason: message } : { status: "error", message, node: name, op };
   } finally {
     tf.engine().endScope();
@@ -115,7 +144,7 @@ async function answer(request) {
 }
 
 (async () => {
-  tf.enableProdMode(); // Or it prints advice to install its native backend.
+  tf.enableProdMode(); // Otherwise it prints advice to install its native backend.
   await tf.setBackend("cpu");
   for await (const line of readline.createInterface({ input: process.stdin })) {
     process.stdout.write(`${JSON.stringify(await answer(JSON.parse(line)))}\n`);

@@ -1,4 +1,5 @@
-// The protocol's tensor files, as {dtype, shape, values}. A complex value takes two places.
+// Reads and writes the protocol's tensor files as {dtype, shape, values}.
+// A complex number takes two places in `values`.
 const fs = require("fs");
 
 // NumPy's code for each dtype, and the array that holds its bytes.
@@ -16,16 +17,6 @@ function fromHalf(bits) {
   const exponent = (bits >> 10) & 31, fraction = (bits & 1023) / 1024, sign = bits >> 15 ? -1 : 1;
   if (exponent === 31) return fraction ? NaN : sign * Infinity;
   return sign * (exponent ? (1 + fraction) * 2 ** (exponent - 15) : fraction * 2 ** -14);
-}
-
-function toHalf(value) {
-  if (Number.isNaN(value)) return 0x7e00;
-  const sign = value < 0 || Object.is(value, -0) ? 0x8000 : 0, size = Math.abs(value);
-  if (size >= 65520) return sign | 0x7c00;
-  const exponent = Math.max(Math.floor(Math.log2(size)), -14);
-  // A double this large has no fraction, so the sum rounds to the nearest even integer.
-  const steps = size * 2 ** (10 - exponent) + 2 ** 52 - 2 ** 52;
-  return sign | (((exponent + 14) << 10) + steps);
 }
 
 function fromBytes(dtype, bytes) {
@@ -51,9 +42,11 @@ function write(file, { dtype, shape, values }) {
     const base64 = values.map((bytes) => Buffer.from(bytes).toString("base64"));
     return fs.writeFileSync(file, JSON.stringify({ shape, base64 }));
   }
-  const [code, Holder] = DTYPES[dtype];
-  const convert = { float16: toHalf, int64: BigInt, uint64: BigInt }[dtype];
-  const data = Buffer.from((convert ? Holder.from(values, convert) : new Holder(values)).buffer);
+  // A kernel can leave a fraction in an int32 tensor, or a 2 in a bool tensor. Casting that could
+  // turn it into the golden, so such a tensor is written as float64, and fails.
+  const fits = { int32: (value) => value === (value | 0), bool: (value) => value == 0 || value == 1 };
+  const [code, Holder] = DTYPES[fits[dtype] && !values.every(fits[dtype]) ? "float64" : dtype];
+  const data = Buffer.from(new Holder(values).buffer);
   const sizes = shape.map((size) => `${size},`).join("");
   const header = `{'descr': '<${code}', 'fortran_order': False, 'shape': (${sizes})}\n`;
   const start = Buffer.from(`\x93NUMPY\x01\x00..${header}`, "latin1");

@@ -35,10 +35,10 @@ public final class Importer {
   private static final List<DataType> EXAMPLE_TYPES =
       List.of(DataType.FLOAT, DataType.DOUBLE, DataType.INT32, DataType.INT64);
   private static final Pattern LACKING_TYPE = Pattern.compile("DT_(COMPLEX|Q).*");
-  private static final Pattern NODE_AT_FAULT = Pattern.compile("Op (?:\\S+ )?with name (\\S+)");
+  private static final Pattern FAILED_NODE = Pattern.compile("Op (?:\\S+ )?with name (\\S+)");
 
   public static void main(String[] arguments) throws IOException {
-    // ND4J prints whole graphs here, which would bury what its native code says of a failure.
+    // ND4J prints whole graphs here, which would hide the error messages of its native code.
     System.setOut(new PrintStream(OutputStream.nullOutputStream()));
     var answers = new PrintStream(arguments[0], UTF_8);
     var requests = new BufferedReader(new InputStreamReader(System.in, UTF_8));
@@ -47,7 +47,7 @@ public final class Importer {
       try {
         answer = answer(JSON.readTree(line));
       } catch (Exception | StackOverflowError | NotImplementedError error) {
-        var node = NODE_AT_FAULT.matcher(ExceptionUtils.getStackTrace(error));
+        var node = FAILED_NODE.matcher(ExceptionUtils.getStackTrace(error));
         String message = ExceptionUtils.getRootCauseMessage(error);
         answer = Map.of("status", "error", "message", message, "node", node.find() ? node.group(1) : "");
       }
@@ -57,8 +57,8 @@ public final class Importer {
   }
 
   static Map<String, INDArray> run(GraphDef graph, Map<String, INDArray> inputs, List<String> outputs) {
-    // The importer runs each op as it goes, on examples, and makes up those that it is not given.
-    // It throws on an empty one, and on some of other dtypes.
+    // The importer runs each op on example inputs as it reads it, and invents any missing example.
+    // It throws for an empty example, and for examples of some other dtypes.
     var examples = new HashMap<>(inputs);
     examples.values().removeIf(array -> array.isEmpty() || !EXAMPLE_TYPES.contains(array.dataType()));
     return ND4J.importFromGraph(graph, examples).output(inputs, outputs);
@@ -66,9 +66,9 @@ public final class Importer {
 
   private static Map<String, Object> answer(JsonNode request) throws IOException {
     var graph = GraphDef.parseFrom(Files.readAllBytes(path(request.get("graph"))));
-    var refusal = refusal(graph);
-    if (refusal != null) {
-      return refusal;
+    var unsupported = unsupported(graph);
+    if (unsupported != null) {
+      return unsupported;
     }
     var inputs = new HashMap<String, INDArray>();
     for (NodeDef node : graph.getNodeList()) {
@@ -82,13 +82,17 @@ public final class Importer {
     for (JsonNode output : request.get("outputs")) {
       String name = output.get("name").asText();
       INDArray array = Objects.requireNonNull(results.get(name), "ND4J gave no array for " + name);
+      if (array.dataType() == DataType.FLOAT && output.get("dtype").asText().equals("bfloat16")) {
+        // The protocol would round it to bfloat16, which would hide ND4J's wrong dtype.
+        throw new IllegalStateException("ND4J returned float32 instead of bfloat16 for " + name);
+      }
       TensorFiles.write(array, path(output.get("file")));
     }
     return Map.of("status", "ok");
   }
 
-  /** The answer for a graph with an op or a dtype that ND4J lacks, or else null. */
-  static Map<String, Object> refusal(GraphDef graph) {
+  /** Returns the answer for a graph with an op or a dtype that ND4J lacks, or else null. */
+  static Map<String, Object> unsupported(GraphDef graph) {
     var ops = new TreeSet<String>();
     var types = new TreeSet<String>();
     for (NodeDef node : graph.getNodeList()) {
@@ -110,7 +114,7 @@ public final class Importer {
     return Map.of("status", "unsupported", "ops", ops, "reason", reason);
   }
 
-  /** It would scan every jar for import hooks, twice, which takes most of the start. */
+  /** Hides most jars from the importer, which would spend most of its start scanning them. */
   private static TensorflowFrameworkImporter newImporter() {
     var entries = new ArrayList<>(List.of(System.getProperty("java.class.path").split(":")));
     entries.removeIf(entry -> entry.endsWith(".jar") && !entry.contains("samediff-import"));

@@ -19,9 +19,9 @@ import org.nd4j.shade.guava.collect.ImmutableBiMap;
 import org.nd4j.shade.jackson.databind.ObjectMapper;
 
 /**
- * The protocol's files: .npy for numbers, and JSON for strings. It copies bytes, so that a fault in
- * ND4J's own .npy code cannot pass for one of the importer. An array is written in the dtype that
- * it has, not the one asked for: ND4J narrows none by design, so another dtype is a finding.
+ * Reads and writes the protocol's files: .npy for numbers, and JSON for strings. It copies bytes
+ * itself, so that a bug in ND4J's .npy code is not mistaken for a bug in the importer. An array is
+ * written with exactly the dtype and shape that ND4J gave it.
  */
 final class TensorFiles {
   private static final ObjectMapper JSON = new ObjectMapper();
@@ -35,6 +35,7 @@ final class TensorFiles {
           .put("|u1", DataType.UINT8).put("<u2", DataType.UINT16)
           .put("<u4", DataType.UINT32).put("<u8", DataType.UINT64)
           .put("<f2", DataType.FLOAT16).put("<f4", DataType.FLOAT).put("<f8", DataType.DOUBLE)
+          .put("|V2", DataType.BFLOAT16) // NumPy saves bfloat16 as two raw bytes.
           .build();
 
   static INDArray read(Path file) throws IOException {
@@ -42,14 +43,13 @@ final class TensorFiles {
   }
 
   static void write(INDArray array, Path file) throws IOException {
-    // ND4J has an empty array of rank 0, which NumPy would take for a scalar.
-    long[] shape = array.isEmpty() && array.rank() == 0 ? new long[] {0} : array.shape();
+    if (array.isEmpty() && array.rank() == 0) {
+      throw new IllegalStateException("ND4J returned an empty array without a shape");
+    }
+    long[] shape = array.shape();
     if (array.dataType() == DataType.UTF8) {
       JSON.writeValue(file.toFile(), Map.of("shape", shape, "base64", strings(array)));
       return;
-    }
-    if (array.dataType() == DataType.BFLOAT16) {
-      array = array.castTo(DataType.FLOAT);
     }
     String sizes = Arrays.stream(shape).mapToObj(size -> size + ",").reduce("", String::concat);
     String descr = TYPES.inverse().get(array.dataType());
@@ -77,7 +77,7 @@ final class TensorFiles {
     INDArray dense = array.dup('c');
     byte[] bytes = new byte[Math.toIntExact(dense.length() * dense.dataType().width())];
     memory(dense).get(bytes);
-    Reference.reachabilityFence(dense); // Or its memory may be freed during the copy.
+    Reference.reachabilityFence(dense); // Otherwise its memory may be freed during the copy.
     return bytes;
   }
 

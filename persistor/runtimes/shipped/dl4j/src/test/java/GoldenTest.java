@@ -21,7 +21,7 @@ import org.nd4j.shade.jackson.databind.JsonNode;
 import org.nd4j.shade.jackson.databind.ObjectMapper;
 import org.tensorflow.framework.GraphDef;
 
-/** Holds each fixture under `-Dgolden=FOLDER` against ND4J, with no Python between them. */
+/** Compares each fixture under `-Dgolden=FOLDER` with what ND4J computes, without Python. */
 @RunWith(Parameterized.class)
 public class GoldenTest {
   private static final ObjectMapper JSON = new ObjectMapper();
@@ -44,7 +44,7 @@ public class GoldenTest {
     return names;
   }
 
-  /** Leaves what it read in target/loaded, where it can be compared with what was stored. */
+  /** Writes the tensors that it read to target/loaded, so that Python can check them. */
   @Test
   public void loads() throws IOException {
     var fixture = new TextFixture(GOLDEN.resolve(name));
@@ -64,8 +64,8 @@ public class GoldenTest {
     assumeFalse("ND4J corrupts its memory", name.matches(".*StridedSlice/.*negative_stride.*"));
     Path folder = GOLDEN.resolve(name);
     var graph = GraphDef.parseFrom(Files.readAllBytes(folder.resolve("frozen_model.pb")));
-    var refusal = Importer.refusal(graph);
-    assumeTrue(String.valueOf(refusal), refusal == null);
+    var unsupported = Importer.unsupported(graph);
+    assumeTrue(String.valueOf(unsupported), unsupported == null);
 
     var fixture = new TextFixture(folder);
     var inputs = new HashMap<String, INDArray>();

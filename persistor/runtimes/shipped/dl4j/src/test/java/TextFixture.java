@@ -11,7 +11,7 @@ import org.nd4j.linalg.api.buffer.DataType;
 import org.nd4j.linalg.api.ndarray.INDArray;
 import org.nd4j.linalg.factory.Nd4j;
 
-/** Reads a fixture's text files by the rules that Deeplearning4j's tests do, and no more kindly. */
+/** Reads a fixture's text files by exactly the rules of Deeplearning4j's own tests. */
 final class TextFixture {
   private final Path folder;
   private final Map<String, String> dtypes = new HashMap<>();
@@ -40,7 +40,7 @@ final class TextFixture {
     return arrays;
   }
 
-  /** The graph's name for the tensor that a file's stem spells. */
+  /** Converts the stem of a file's name to the tensor's name in the graph. */
   static String tensorName(String stem) {
     return stem.replace("____", "/").replaceFirst("\\.0$", "").replaceFirst("\\.(\\d+)$", ":$1");
   }

@@ -1,4 +1,4 @@
-"""A command whose source is in the package, and which `--fetch` installs into the cache."""
+"""Installs the commands that come with persistor into the cache. Their sources are in shipped/."""
 
 import hashlib
 import shlex
@@ -14,41 +14,46 @@ from persistor.atomic import locked
 from persistor.downloads.cache import cache_folder
 from persistor.errors import PersistorError, UsageError
 from persistor.processes import Guard, ending, last_lines
-from persistor.runtimes.command.words import Command
+from persistor.runtimes.command_line import Command
 
-_MARK = ".installed"
+_INSTALLED_MARK = ".installed"
 _LINES_QUOTED = 15
 
 
 @dataclass(frozen=True)
 class Program:
+    """A command that must be built, or needs packages, before it can run."""
+
     name: str
-    folder: Path
-    """Its sources, beside Python files that are not part of them."""
     dependencies: str
-    """What installing downloads, for messages."""
+    """A description of what the installation downloads, for messages."""
     tools: Mapping[str, str]
-    """The programs that it needs in order to run, each with the way to get it."""
+    """The tools that it needs in order to run, each with advice on how to install it."""
     install_tools: Mapping[str, str]
-    """Those that only `install` needs."""
+    """The further tools that only the installation needs."""
     install: Sequence[str]
-    """Run in a copy of the sources."""
+    """The command that installs it. It runs in `home`."""
     start: Callable[[Path], Sequence[str]]
-    """The words that start it, given that copy."""
+    """Returns the command that starts it, given `home`."""
+
+    @property
+    def folder(self) -> Path:
+        """The folder of its sources."""
+        return Path(__file__).parent / "shipped" / self.name
 
     @property
     def home(self) -> Path:
-        """Its place in the cache. Other sources have another, so two versions never mix."""
+        """Its folder in the cache. The name depends on the sources, so versions never mix."""
         digest = hashlib.sha256()
         for name, content in self._sources().items():
             digest.update(f"{name.as_posix()} {len(content)} ".encode() + content)
         return cache_folder() / "runtimes" / f"{self.name}-{digest.hexdigest()[:12]}"
 
     def is_installed(self) -> bool:
-        return (self.home / _MARK).is_file()
+        return (self.home / _INSTALLED_MARK).is_file()
 
     def missing_tool(self) -> str | None:
-        """What to tell a user who lacks a program that running or installing it would need."""
+        """Returns a message if a tool that it needs to run or to be installed is missing."""
         needed = {**self.tools, **({} if self.is_installed() else self.install_tools)}
         for tool, remedy in needed.items():
             if shutil.which(tool) is None:
@@ -56,9 +61,9 @@ class Program:
         return None
 
     def require(self, *, fetch: bool = False) -> None:
-        """Raises a UsageError unless it can start. Only `fetch` uses the network."""
-        if fault := self.missing_tool():
-            raise UsageError(fault)
+        """Raises UsageError if it cannot start. With `fetch`, it first installs the program."""
+        if message := self.missing_tool():
+            raise UsageError(message)
         if self.is_installed():
             return
         if not fetch:
@@ -68,7 +73,7 @@ class Program:
             )
         self.home.parent.mkdir(parents=True, exist_ok=True)
         with locked(self.home.parent, exclusive=True):
-            if not self.is_installed():  # Another run may have done it while this one waited.
+            if not self.is_installed():  # Another run may have installed it while this one waited.
                 self._install()
 
     def command(self) -> Command:
@@ -76,13 +81,12 @@ class Program:
 
     def _sources(self) -> dict[Path, bytes]:
         files = (file for file in sorted(self.folder.rglob("*")) if file.is_file())
-        own = (file for file in files if file.suffix not in (".py", ".pyc"))
-        return {file.relative_to(self.folder): file.read_bytes() for file in own}
+        return {file.relative_to(self.folder): file.read_bytes() for file in files}
 
     def _install(self) -> None:
         home = self.home
         print(f"persistor: installing {self.dependencies} into {home}", file=sys.stderr)
-        shutil.rmtree(home, ignore_errors=True)  # What an interrupted install left.
+        shutil.rmtree(home, ignore_errors=True)  # An interrupted installation may have left it.
         for name, content in self._sources().items():
             (home / name).parent.mkdir(parents=True, exist_ok=True)
             (home / name).write_bytes(content)
@@ -107,4 +111,4 @@ class Program:
                 f"({ending(status)}). Check the network and {tool}'s settings, and pass --fetch "
                 f"again.{output}"
             )
-        (home / _MARK).touch()
+        (home / _INSTALLED_MARK).touch()

@@ -1,1 +1,0 @@
-"""A file for each runtime that comes with persistor. Its name is the word after `--runtime`."""

@@ -1,1 +1,0 @@
-"""Runtimes in another process: `--runtime cmd:COMMAND`. Only `backend` needs TensorFlow."""

@@ -1,0 +1,296 @@
+"""What every runtime offers: convert a graph to a model file, and open a model file as a session.
+
+`replay` converts a fixture's graph and opens the result. A target is a file that the user has
+already converted, so it is only opened. This module does not load TensorFlow.
+"""
+
+import contextlib
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+
+from persistor.errors import ModelError, PersistorError
+from persistor.results import Cause
+from persistor.runtimes.causes import ComputedIn, OutputDoesNotFit, OutputRounded
+from persistor.runtimes.protocol import UnsupportedError
+from persistor.tensors import DTYPES, Arrays, Shape, dtype_name, is_inexact, shape_text, split_name
+
+if TYPE_CHECKING:
+    from persistor.execution.subgraphs import Subgraph
+    from persistor.models.protocol import Model
+
+Explainer = Callable[[str, "Subgraph"], PersistorError | None]
+"""Turns a runtime's error text into a more precise error, such as the ops that it lacks."""
+
+
+@dataclass(frozen=True)
+class Quantisation:
+    """How integers represent real numbers: `q` means `(q - zero_point) * scale`."""
+
+    scale: float
+    zero_point: int
+
+    def levels(self, values: np.ndarray) -> np.ndarray:
+        """Quantises as ONNX's QuantizeLinear does. Returns floats that are not clipped yet."""
+        with np.errstate(all="ignore"):
+            steps = np.rint(self._in_steps(values.astype(np.float32)))
+        return np.asarray(np.nan_to_num(steps).astype(np.float64) + self.zero_point)
+
+    def _in_steps(self, values: np.ndarray) -> np.ndarray:
+        return values / np.float32(self.scale)
+
+    def __str__(self) -> str:
+        return f"scale {self.scale:.6g}, zero point {self.zero_point}"
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output of a model file. A field is None if the file does not declare it."""
+
+    name: str
+    dtype: np.dtype | None = None
+    shape: Shape | None = None
+    aliases: tuple[str, ...] = ()
+    """Its other names, such as the tensor's name when `name` is a key of a signature."""
+    quantisation: Quantisation | None = None
+    is_optional: bool = False
+
+    def __str__(self) -> str:
+        dtype = "" if self.dtype is None else f"{dtype_name(self.dtype)} "
+        return f"'{self.name}' ({dtype}{shape_text(self.shape)})"
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    """A model in a runtime's own format, and the tensors that the caller will look for in it."""
+
+    path: Path | None = None
+    inputs: Sequence[str] = ()
+    outputs: Mapping[str, str] = field(default_factory=dict)
+    """The name of each wanted output, with the name of the dtype that it should have."""
+    signature: str | None = None
+    default_signature: str | None = None
+    """The signature to use if the file has several and `signature` is None."""
+
+    # `Backend.convert` sets these four. Its result stays in memory and has no `path`.
+    content: object = None
+    source: "Subgraph | None" = None
+    input_names: Mapping[str, str] | None = None
+    """The file's name for each input of `source` that it takes. None means the same names."""
+    output_names: Mapping[str, str] | None = None
+
+    # These four are for TensorFlow's files, in which every inner tensor also has a name.
+    inner_inputs: bool = False
+    """Whether a name in `inputs` may match an inner tensor."""
+    inner_outputs: bool = False
+    explicit_names: Collection[str] = ()
+    """Names that the user wrote for this very file. They may always match an inner tensor."""
+    loader: "Callable[[], contextlib.AbstractContextManager[Model]] | None" = None
+    """Opens `path` with the caller's own options, such as custom Keras objects."""
+
+    @classmethod
+    def from_graph(
+        cls,
+        source: "Subgraph",
+        content: object = None,
+        input_names: Mapping[str, str] | None = None,
+        output_names: Mapping[str, str] | None = None,
+    ) -> Self:
+        return cls(
+            inputs=list(source.inputs),
+            outputs={name: _declared_dtype(source, name) for name in source.outputs},
+            content=content,
+            source=source,
+            input_names=input_names,
+            output_names=output_names,
+        )
+
+    @property
+    def subgraph(self) -> "Subgraph":
+        """The graph that this file was converted from, for a runtime that opens nothing else."""
+        if self.source is None:
+            raise UnsupportedError(reason="this runtime runs a fixture's graph, but no target")
+        return self.source
+
+    def feeds(self, inputs: Arrays) -> Arrays:
+        """Renames the arrays in `inputs` from the graph's names to this file's names."""
+        names = self.input_names
+        return inputs if names is None else {own: inputs[name] for name, own in names.items()}
+
+
+def _declared_dtype(source: "Subgraph", tensor: str) -> str:
+    types = source.graph.output_types(source.graph.producer(tensor)) or []
+    index = split_name(tensor)[1]
+    # A quantised type such as qint8 is stored as the integer type that it wraps.
+    return types[index].name.removeprefix("q") if index < len(types) else "unknown"
+
+
+class Session(ABC):
+    """An opened model. Use it in a `with` statement."""
+
+    inputs: Sequence[Port] | None = None
+    """None if the model does not declare its inputs, and takes whatever it is given."""
+    outputs: Sequence[Port] = ()
+    """The outputs that the model declares. `run` may return others too."""
+    narrowed: Mapping[str, str] = {}
+    """The dtype that the runtime computes in, for each dtype of the model that it lacks."""
+    notes: tuple[Cause, ...] = ()
+    """What was adapted in order to run the model."""
+    warnings: tuple[Cause, ...] = ()
+    repairs: tuple[Cause, ...] = ()
+
+    @abstractmethod
+    def run(self, feeds: Arrays) -> Arrays:
+        """Returns arrays by output name, which later runs do not overwrite.
+
+        A model with state starts from the state that its previous run left.
+        """
+
+    def reset(self) -> None:  # noqa: B027 (most runtimes keep no state)
+        """Returns the model to the state that it had when it was opened."""
+
+    def is_folded(self) -> bool:
+        """Returns whether the converter made constants of the outputs. Call it after `run`."""
+        return False
+
+    def close(self) -> None:  # noqa: B027 (most runtimes hold nothing but memory)
+        """Frees the session's resources."""
+
+    def add_notes(self, notes: Iterable[Cause]) -> None:
+        self.notes = tuple(dict.fromkeys([*self.notes, *notes]))
+
+    def restore_dtypes(
+        self, arrays: Arrays, declared: Mapping[str, str], narrowed: Mapping[str, str]
+    ) -> Arrays:
+        """Casts each output from the dtype that the runtime computes in to its `declared` dtype.
+
+        An output that does not fit keeps its dtype, and so fails the comparison.
+        """
+        restored = dict(arrays)
+        for name, values in arrays.items():
+            wanted = declared.get(name, "")
+            if wanted not in DTYPES or narrowed.get(wanted) != dtype_name(values.dtype):
+                continue
+            if (cast := cast_if_safe(values, DTYPES[wanted])) is None:
+                self.add_notes([OutputDoesNotFit(name, wanted)])
+                continue
+            restored[name] = cast
+            if not np.array_equal(cast.astype(values.dtype), values, is_inexact(values.dtype)):
+                self.add_notes([OutputRounded(name, wanted)])
+        return restored
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class Backend(ABC):
+    """One runtime. Its methods and sessions raise UnsupportedError for what it does not support."""
+
+    is_reference = False
+    """True for TensorFlow itself, which made the goldens."""
+
+    def convert(self, subgraph: "Subgraph") -> ModelFile:
+        """Converts a graph without changing it. By default the runtime reads the graph itself."""
+        return ModelFile.from_graph(subgraph)
+
+    @abstractmethod
+    def open(self, file: ModelFile) -> Session: ...
+
+    def piece_for(self, graph, fixture, *, lift):  # type: ignore  # TRANSITIONAL
+        from persistor.runtimes.preparing import prepare_for
+
+        return prepare_for(self, graph, fixture, lift=lift)
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What a runtime computed for a graph."""
+
+    arrays: Arrays
+    """The requested tensors that the runtime returned, by the graph's names."""
+    is_folded: bool
+    repairs: tuple[Cause, ...]
+    notes: tuple[Cause, ...] = ()
+    narrowed: Mapping[str, str] = field(default_factory=dict)
+
+
+def run_once(backend: Backend, subgraph: "Subgraph") -> Answer:
+    """Converts a graph, and runs it on its own inputs."""
+    return run_converted(backend, backend.convert(subgraph))
+
+
+def run_converted(backend: Backend, file: ModelFile) -> Answer:
+    """Runs the result of `backend.convert` on the inputs of the graph that it came from."""
+    with backend.open(file) as session:
+        arrays = session.run(file.feeds(file.subgraph.inputs))
+        if file.output_names is not None:
+            arrays = {name: arrays[own] for name, own in file.output_names.items()}
+        notes = (*(ComputedIn(*pair) for pair in session.narrowed.items()), *session.notes)
+        return Answer(arrays, session.is_folded(), session.repairs, notes, session.narrowed)
+
+
+def cast_if_safe(values: np.ndarray, dtype: np.dtype) -> np.ndarray | None:
+    """Casts numbers, or returns None if that would change a value by more than float rounding.
+
+    A cast that wraps, truncates or overflows could turn a wrong answer into the golden.
+    """
+    if "O" in (values.dtype.kind, dtype.kind) or (values.dtype.kind == "c" and dtype.kind != "c"):
+        return values if values.dtype == dtype else None
+    with np.errstate(all="ignore"):
+        cast = values.astype(dtype)
+        changed = np.isfinite(values) & ~np.isfinite(cast) if is_inexact(dtype) else cast != values
+    return None if np.any(changed) else cast
+
+
+def distinct_names(names: Sequence[str]) -> list[str]:
+    """Adds `#position` to each name that is empty or repeated, which some formats allow."""
+    return [
+        name if name and names.count(name) == 1 else f"{name}#{position}"
+        for position, name in enumerate(names)
+    ]
+
+
+@contextlib.contextmanager
+def native_errors(runtime: str, verb: str, file: ModelFile, explain: Explainer) -> Iterator[None]:
+    """Turns any exception of a runtime's library into a PersistorError with a one-line message."""
+    try:
+        yield
+    except (PersistorError, MemoryError):
+        raise
+    except Exception as error:
+        explained = explain(str(error), file.source) if file.source else None
+        failure = f"cannot {verb} {file.path.name}" if file.path else "fails"
+        raise explained or ModelError(f"{runtime} {failure}: {one_line(error)}.") from error
+
+
+def one_line(message: object) -> str:
+    """Puts a native library's message on one line, and removes its source file locations."""
+    text = re.sub(r"(Exception from|Check '.*?' failed at) \S+:\d+:?", "", str(message))
+    text = re.sub(r"\S+\.(cc|cpp|h|hpp):\d+:?", "", text)
+    text = re.sub(r"<unknown>:0: (note: .*|error: loc\(.*?\)+:)", "", text, flags=re.DOTALL)
+    return " ".join(text.split())[:400].rstrip(".")
+
+
+def depends_on_inputs(
+    steps: Iterable[tuple[bool, Iterable[object], Iterable[object]]], inputs: Iterable[object]
+) -> bool:
+    """Returns whether a converted model computes anything from its inputs.
+
+    `steps` has an item for each op, in the order of execution: whether the op computes (and does
+    not just copy), the tensors that it reads, and the tensors that it writes.
+    """
+    live = set(inputs)
+    for computes, reads, writes in steps:
+        if not live.isdisjoint(reads):
+            if computes:
+                return True
+            live.update(writes)
+    return False

@@ -1,0 +1,255 @@
+"""LiteRT (TensorFlow Lite) with its built-in ops. Only converting a graph loads TensorFlow."""
+
+import contextlib
+import functools
+import re
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, TypedDict
+
+import numpy as np
+
+from persistor.errors import PersistorError, did_you_mean, import_extra, listed
+from persistor.runtimes.causes import RanWithoutDelegate
+from persistor.runtimes.interface import (
+    Backend,
+    ModelFile,
+    Port,
+    Quantisation,
+    Session,
+    depends_on_inputs,
+    distinct_names,
+    native_errors,
+    one_line,
+)
+from persistor.runtimes.protocol import SignatureError, UnsupportedError
+from persistor.tensors import STRING, Arrays, as_array
+
+if TYPE_CHECKING:
+    from ai_edge_litert.schema_py_generated import Model as FlatModel
+
+    from persistor.execution.subgraphs import Subgraph
+
+_DEFAULT_SIGNATURE = "serving_default"
+_DELEGATE_ERROR = "(TfLiteXNNPackDelegate) failed to prepare"
+_EMPTY_TENSOR_ERROR = "Invalid tensor size"
+_NO_SUCH_DTYPE = re.compile(r"(?:TensorFlow type `<dtype: '|element type '!tf_type\.(?=q))(\w+)")
+
+
+class _TensorDetails(TypedDict):
+    name: str
+    index: int
+    dtype: type[np.generic]
+    shape: np.ndarray
+    shape_signature: np.ndarray
+    quantization: tuple[float, int]
+
+
+class _LiteRtQuantisation(Quantisation):
+    def _in_steps(self, values: np.ndarray) -> np.ndarray:
+        # LiteRT's Quantize op multiplies by the reciprocal, which can round to another level.
+        return values * (np.float32(1) / np.float32(self.scale))
+
+
+class _LiteRt(Backend):
+    def convert(self, subgraph: "Subgraph") -> ModelFile:
+        from persistor.graphdef.tensorflow import tf
+        from persistor.runtimes.converting import (
+            add_output_nodes,
+            fix_list_shapes,
+            with_input_ranks,
+        )
+
+        proto, fed = with_input_ranks(subgraph), list(subgraph.inputs)
+        fix_list_shapes(proto, subgraph.inputs)
+        names = [f"{name}:0" for name in (*fed, *add_output_nodes(proto, subgraph.outputs))]
+        with _errors("convert", ModelFile(source=subgraph)):
+            with tf.Graph().as_default():
+                tensors = tf.import_graph_def(proto, return_elements=names, name="")
+            # By default the converter allows no Flex ops. They would run TensorFlow's own kernels.
+            converter = tf.compat.v1.lite.TFLiteConverter
+            content = converter(proto, tensors[: len(fed)], tensors[len(fed) :]).convert()
+            main = _parse(content).Subgraphs(0)
+            inputs = [main.Tensors(main.Inputs(n)) for n in range(main.InputsLength())]
+            outputs = [main.Tensors(main.Outputs(n)) for n in range(main.OutputsLength())]
+            renamed = [
+                dict(zip(own, distinct_names([t.Name().decode() for t in ends]), strict=True))
+                for own, ends in ((fed, inputs), (subgraph.outputs, outputs))
+            ]
+        return ModelFile.from_graph(subgraph, content, *renamed)
+
+    def open(self, file: ModelFile) -> Session:
+        with _errors("open", file):
+            return _LiteRtSession(file)
+
+
+class _LiteRtSession(Session):
+    def __init__(self, file: ModelFile) -> None:
+        self._litert = import_extra("ai_edge_litert.interpreter", "litert")
+        self._file, self._has_run = file, False
+        model = {"model_path": str(file.path)} if file.path else {"model_content": file.content}
+        self._load = functools.partial(self._litert.Interpreter, num_threads=1, **model)
+        self._interpreter = self._load()
+        self._signature = _choose_signature(list(self._interpreter.get_signature_list()), file)
+        self._fed, self._fetched = self._details()
+        self.inputs = [self._port(name, details) for name, details in self._fed.items()]
+        self.outputs = [self._port(name, details) for name, details in self._fetched.items()]
+
+    def run(self, feeds: Arrays) -> Arrays:
+        self._has_run = True
+        with _errors("run", self._file):
+            try:
+                arrays = self._invoke(feeds)
+            except RuntimeError as error:
+                if _DELEGATE_ERROR not in str(error):
+                    raise
+                self._turn_delegate_off(str(error))
+                arrays = self._invoke(feeds)
+        return {name: as_array(values, name) for name, values in arrays.items()}
+
+    def reset(self) -> None:
+        if not self._has_run:
+            return
+        with _errors("reset", self._file):
+            if self._must_reload_to_reset:
+                self._interpreter = self._load()
+            else:
+                self._interpreter.reset_all_variables()
+        self._has_run = False
+
+    def is_folded(self) -> bool:
+        main = self._model.Subgraphs(0)
+        operators = (main.Operators(number) for number in range(main.OperatorsLength()))
+        steps = ((True, map(op.Inputs, range(op.InputsLength())), ()) for op in operators)
+        return not depends_on_inputs(steps, map(main.Inputs, range(main.InputsLength())))
+
+    @functools.cached_property
+    def _must_reload_to_reset(self) -> bool:
+        """`reset_all_variables` skips resource variables, and all subgraphs but the first."""
+        tensors = self._interpreter.get_tensor_details()
+        has_resources = any(tensor["dtype"] is np.object_ for tensor in tensors)
+        return has_resources or self._interpreter.num_subgraphs() > 1
+
+    @functools.cached_property
+    def _model(self) -> "FlatModel":
+        """The file's FlatBuffer, for facts that the interpreter does not report."""
+        path = self._file.path
+        return _parse(np.memmap(path, mode="r") if path else self._file.content)
+
+    @functools.cached_property
+    def _subgraph_index(self) -> int:
+        signatures = map(self._model.SignatureDefs, range(self._model.SignatureDefsLength()))
+        indices = {(s.SignatureKey() or b"").decode(): s.SubgraphIndex() for s in signatures}
+        return int(indices.get(self._signature or "", 0))
+
+    def _details(self) -> tuple[Mapping[str, _TensorDetails], Mapping[str, _TensorDetails]]:
+        """Returns the current details of the inputs and of the outputs, by name."""
+        lite = self._interpreter
+        if self._signature is None:
+            return _by_name(lite.get_input_details()), _by_name(lite.get_output_details())
+        runner = lite.get_signature_runner(self._signature)
+        return runner.get_input_details(), runner.get_output_details()
+
+    def _port(self, name: str, details: _TensorDetails) -> Port:
+        dtype, (scale, zero_point) = _dtype(details), details["quantization"]
+        shape = tuple(None if size < 0 else int(size) for size in details["shape_signature"])
+        # The interpreter reports the same empty shape for a scalar and for an unknown rank.
+        has_rank = bool(shape) or (
+            self._model.Subgraphs(self._subgraph_index).Tensors(details["index"]).HasRank()
+        )
+        steps = _LiteRtQuantisation(scale, zero_point) if scale and dtype.kind in "iu" else None
+        return Port(name, dtype, shape if has_rank else None, (details["name"],), steps)
+
+    def _invoke(self, feeds: Arrays) -> Arrays:
+        lite = self._interpreter
+        if self._signature is None:
+            for name, values in feeds.items():
+                lite.resize_tensor_input(self._fed[name]["index"], np.array(values.shape, np.int32))
+            lite.allocate_tensors()
+            for name, values in feeds.items():
+                lite.set_tensor(self._fed[name]["index"], values)
+            lite.invoke()
+            return self._read_outputs(0)
+        try:
+            return dict(lite.get_signature_runner(self._signature)(**feeds))
+        except ValueError as error:
+            if _EMPTY_TENSOR_ERROR not in str(error):
+                raise
+        return self._read_outputs(self._subgraph_index)  # The model ran, and an output is empty.
+
+    def _read_outputs(self, subgraph_index: int) -> Arrays:
+        """Makes empty outputs itself, because `get_tensor` raises for them."""
+        return {
+            name: np.empty(details["shape"], _dtype(details))
+            if 0 in details["shape"]
+            else self._interpreter.get_tensor(details["index"], subgraph_index)
+            for name, details in self._details()[1].items()
+        }
+
+    def _turn_delegate_off(self, error: str) -> None:
+        """XNNPACK accepts some ops of older files at first, and rejects them when it prepares."""
+        plain = self._litert.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+        self._load = functools.partial(self._load, experimental_op_resolver_type=plain)
+        self._interpreter = self._load()
+        self.add_notes([RanWithoutDelegate(error.partition("Node number")[0].strip() or error)])
+
+
+def _errors(verb: str, file: ModelFile) -> contextlib.AbstractContextManager[None]:
+    return native_errors("LiteRT", verb, file, _explain)
+
+
+def _parse(content: object) -> "FlatModel":
+    return import_extra("ai_edge_litert.schema_py_generated", "litert").Model.GetRootAs(content)
+
+
+def _dtype(details: _TensorDetails) -> np.dtype:
+    return STRING if details["dtype"] is np.bytes_ else np.dtype(details["dtype"])
+
+
+def _by_name(tensors: Sequence[_TensorDetails]) -> dict[str, _TensorDetails]:
+    return dict(zip(distinct_names([tensor["name"] for tensor in tensors]), tensors, strict=True))
+
+
+def _choose_signature(keys: Sequence[str], file: ModelFile) -> str | None:
+    if file.signature is None and len(keys) < 2:
+        return next(iter(keys), None)
+    chosen = file.signature or file.default_signature or _DEFAULT_SIGNATURE
+    if chosen not in keys:
+        raise SignatureError(
+            f"{file.path.name if file.path else 'the model'} has no signature '{chosen}'."
+            f"{did_you_mean(chosen, keys)} Set the target's `signature` to one of: {listed(keys)}."
+        )
+    return chosen
+
+
+def _explain(text: str, subgraph: "Subgraph") -> PersistorError | None:
+    from persistor.runtimes.converting import ops_taking, unsupported_dtype
+
+    graph = subgraph.graph
+    if lacking := re.findall(r"'tf\.(\w+)' op is neither a custom op nor a flex op", text):
+        forms = listed(dict.fromkeys(re.findall(r"^\ttf\.(\w+\(.*?\)) ->", text, re.MULTILINE)), 2)
+        return UnsupportedError(*lacking, reason=f"LiteRT has no built-in op for {forms}")
+    if re.search(r"Failed to convert element type '!tf_type\.\w+ref'", text):
+        ops = ops_taking(graph, lambda port: port.is_ref)
+        return UnsupportedError(*ops, reason="LiteRT has no reference types")
+    if found := _NO_SUCH_DTYPE.search(text):
+        return unsupported_dtype(graph, found[1], "LiteRT")
+    if found := re.search(r"'tf\.(\w+)' (op is|that was explicitly marked) illegal", text):
+        return UnsupportedError(found[1], reason="LiteRT's converter rejects it")
+    if "IsPowerOfTwo(fft_length" in text:
+        ops = [node.op for node in graph if "FFT" in node.op]
+        return UnsupportedError(*ops, reason="LiteRT takes only lengths that are powers of two")
+    if found := re.search(r'"(\w+):".*?(tfl\.\w+). op operand #\d+ must be .*but got (.*)', text):
+        return UnsupportedError(found[1], reason=f"{found[2]} takes no {found[3]}")
+    if found := re.search(r"'tf\.(\w+)' op (requires element_shape to be static)", text):
+        return UnsupportedError(found[1], reason=f"LiteRT {found[2]}")
+    if "Control Flow V1 ops" in text:
+        ops = [node.op for node in graph if node.op in ("Enter", "Switch", "Merge")]
+        return UnsupportedError(*ops, reason="LiteRT cannot convert this control flow")
+    if found := re.search(r"(.*not (?:currently )?support.*)Node number \d+ \((\w+)\)", text):
+        kernel = found[2].replace("_", "")
+        ops = [node.op for node in graph if node.op.upper().startswith(kernel)]
+        return UnsupportedError(*ops or [found[2]], reason=one_line(found[1]))
+    return None
+
+
+BACKEND = _LiteRt()

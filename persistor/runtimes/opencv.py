@@ -1,0 +1,286 @@
+"""OpenCV's dnn module on the CPU, which reads a graph with `readNetFromTensorflow`.
+
+OpenCV computes on blobs: float32 arrays with at least two axes, in which images are channels-first.
+The graph's dtypes, shapes and ops decide how a tensor becomes a blob and back. Its values never do.
+"""
+
+import contextlib
+import os
+import re
+import tempfile
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import cast
+
+import numpy as np
+
+from persistor.errors import MissingExtraError, PersistorError, import_extra
+from persistor.execution.subgraphs import Subgraph
+from persistor.files import decode_text
+from persistor.graphdef.functions import inline_calls
+from persistor.graphdef.graph import Graph
+from persistor.graphdef.nodes import attribute, data_inputs
+from persistor.graphdef.static_shapes import static_shapes
+from persistor.graphdef.tensorflow import NodeDef, tf
+from persistor.runtimes.causes import ChannelsMoved, RankRestored
+from persistor.runtimes.converting import add_output_nodes
+from persistor.runtimes.interface import Backend, ModelFile, Session, cast_if_safe, one_line
+from persistor.runtimes.protocol import NodeError, UnsupportedError
+from persistor.tensors import DTYPES, Arrays, Shape, dtype_name, is_float
+
+# OpenCV's name for a layer that copies. It would remove an Identity, and lose the output's name.
+_COPY = "Silence"
+_IMAGE_RANKS = (4, 5)
+# The layouts that OpenCV knows, by rank and by whether the channels come first.
+_LAYOUTS = {(4, False): b"NHWC", (4, True): b"NCHW", (5, False): b"NDHWC"}
+# These ops have no layout in TensorFlow, but OpenCV treats their inputs of rank 4 as images.
+_IMAGE_OPS = frozenset(
+    {
+        *("Add", "AddV2", "Sub", "Mul", "RealDiv", "Max", "Mean", "Sum", "Pad", "MirrorPad"),
+        *("Reshape", "Transpose", "LRN", "ResizeBilinear", "ResizeNearestNeighbor"),
+        *("CropAndResize", "FusedResizeAndPadConv2D"),
+    }
+)
+# These ops count axes from the front, so a vector must become a column. Other ops get a row.
+_COLUMN_OPS = frozenset(
+    {"ArgMax", "ArgMin", "ConcatV2", "MirrorPad", "Pad", "Slice", "Split", "StridedSlice"}
+)
+_REJECTION = re.compile(r"feature is not implemented|Unsupported|Only .* allowed")
+_NO_LAYER = re.compile(r"Can't create layer \"[^\"]*\" of type \"(\w+)\"")
+_NODE = re.compile(r"Can't parse layer for node='(.*?)' of type='(\w+)'")
+_CLUTTER = re.compile(r"^OpenCV\(.*?error: \(.*?\)|^>|(?<=function ')[^'(]*::(\w+)\([^']*", re.M)
+_LIMITS = {
+    r"data type is not supported|type\(\) == CV_32F": "OpenCV takes no constant of this dtype here",
+    r"inp\.total\(\)|!field\.empty\(\)|total\(os\[i\]\)": "OpenCV takes no empty tensor",
+    r"outputBlobs\.empty\(\)": "OpenCV cannot run a graph without an input",
+    r"in function 'getConstBlob'": "OpenCV needs a constant operand here",
+    r"Input layer not found": "OpenCV takes no constant operand here",
+    r"Requested blob .* not found": "OpenCV drops an input, such as the condition of a Switch",
+}
+
+
+@dataclass(frozen=True)
+class _BlobOutput:
+    layer: str
+    shape: Shape | None
+    """The shape that TensorFlow infers."""
+    is_image: bool
+
+
+@dataclass(frozen=True)
+class _OpenCvModel:
+    graph: bytes
+    images: frozenset[str]
+    """The inputs that must be transposed to channels-first."""
+    columns: frozenset[str]
+    """The input vectors that must become columns."""
+    outputs: Mapping[str, _BlobOutput]
+
+
+class _OpenCv(Backend):
+    def convert(self, subgraph: Subgraph) -> ModelFile:
+        graph = inline_calls(subgraph.graph)
+        edited = Graph(graph.copy())
+        images, columns = set(), set()
+        for name, values in subgraph.inputs.items():
+            if reason := _why_unsupported(values):
+                raise UnsupportedError(*_consumer_ops(name, graph), reason=reason)
+            placeholder = edited.nodes[name]
+            # OpenCV would mistake a bool input for Keras's training switch, and drop it.
+            placeholder.attr["dtype"].type = tf.float32.as_datatype_enum
+            is_first = _is_read_channels_first(name, graph)
+            if _is_image(values.ndim, is_first, graph):
+                images.add(name)
+            has_layout = is_first or name in images
+            if has_layout and (layout := _LAYOUTS.get((values.ndim, bool(is_first)))):
+                # OpenCV reads this attribute on any node. Without it, it guesses the layout.
+                placeholder.attr["data_format"].s = layout
+            if values.ndim == 1 and _COLUMN_OPS.intersection(_consumer_ops(name, graph)):
+                columns.add(name)
+        layers = add_output_nodes(edited.proto, subgraph.outputs)
+        for node in edited.proto.node[-len(layers) :]:
+            node.op = _COPY
+        fed = {name: values.shape for name, values in subgraph.inputs.items()}
+        shapes, outputs = static_shapes(subgraph.graph, fed, subgraph.outputs), {}
+        for name, layer in zip(subgraph.outputs, layers, strict=True):
+            shape, is_first = shapes.get(name), _is_written_channels_first(name, graph)
+            rank = None if shape is None else len(shape)
+            outputs[name] = _BlobOutput(layer, shape, _is_image(rank, is_first, graph))
+        model = _OpenCvModel(edited.to_bytes(), frozenset(images), frozenset(columns), outputs)
+        return ModelFile.from_graph(subgraph, model)
+
+    def open(self, file: ModelFile) -> Session:
+        return _OpenCvSession(file)
+
+
+class _OpenCvSession(Session):
+    def __init__(self, file: ModelFile) -> None:
+        # OpenCV gives a scalar or a vector extra axes of size 1, which reach the outputs.
+        self._has_padded_input = any(values.ndim < 2 for values in file.subgraph.inputs.values())
+        self._file, self._model = file, cast(_OpenCvModel, file.content)
+        self._cv2 = import_extra("cv2", "opencv")
+        if not hasattr(self._cv2.dnn, "readNetFromTensorflow"):
+            raise MissingExtraError(
+                f"OpenCV {self._cv2.__version__} cannot read TensorFlow's graphs. "
+                "Install version 4 instead: `pip install 'opencv-python-headless<5'`."
+            )
+        self._cv2.setNumThreads(1)
+        with _errors():
+            content = np.frombuffer(self._model.graph, np.uint8)
+            self._net = self._cv2.dnn.readNetFromTensorflow(content)
+
+    def run(self, feeds: Arrays) -> Arrays:
+        outputs, declared = self._model.outputs, self._file.outputs
+        with _errors():
+            for name, values in feeds.items():
+                blob = self._cv2.Mat(self._to_blob(name, values), wrap_channels=False)
+                self._net.setInput(blob, name)
+            blobs = self._net.forward([output.layer for output in outputs.values()])
+        arrays = {
+            name: self._with_rank(self._with_layout(blob, output), output.shape)
+            for (name, output), blob in zip(outputs.items(), blobs, strict=True)
+        }
+        dtypes = [*(dtype_name(values.dtype) for values in feeds.values()), *declared.values()]
+        others = (name for name in dtypes if name != "float32" and name in DTYPES)
+        self.narrowed = {name: "float32" for name in others if _is_real(DTYPES[name])}
+        return self.restore_dtypes(arrays, declared, self.narrowed)
+
+    def _to_blob(self, name: str, values: np.ndarray) -> np.ndarray:
+        if name in self._model.images:
+            self.add_notes([ChannelsMoved()])
+            values = np.moveaxis(values, -1, 1)
+        elif name in self._model.columns:
+            values = values.reshape(-1, 1)
+        return np.ascontiguousarray(np.atleast_2d(values), np.float32)
+
+    def _with_layout(self, blob: np.ndarray, output: _BlobOutput) -> np.ndarray:
+        """Transposes an image back. `output.is_image` decides if the shape fits both layouts."""
+        wanted = tf.TensorShape(output.shape)
+        if blob.ndim not in _IMAGE_RANKS or wanted.rank not in (None, blob.ndim):
+            return blob
+        moved = np.moveaxis(blob, 1, -1)
+        fits_unmoved, fits_moved = (wanted.is_compatible_with(b.shape) for b in (blob, moved))
+        if not (output.is_image if fits_unmoved == fits_moved else fits_moved):
+            return blob
+        self.add_notes([ChannelsMoved()])
+        return moved
+
+    def _with_rank(self, blob: np.ndarray, shape: Shape | None) -> np.ndarray:
+        """Removes the axes of size 1 that exist only because OpenCV has no scalars or vectors.
+
+        Any other difference in rank is OpenCV's mistake, so it stays.
+        """
+        if shape is None or len(shape) >= blob.ndim:
+            return blob
+        if len(shape) >= 2 and not self._has_padded_input:
+            return blob
+        wanted, found = [s for s in shape if s != 1], [s for s in blob.shape if s != 1]
+        if len(found) < len(wanted):  # The unknown sizes must then be 1.
+            shape = tuple(1 if size is None else size for size in shape)
+            wanted = [size for size in shape if size != 1]
+        if not tf.TensorShape(wanted).is_compatible_with(found):
+            return blob
+        self.add_notes([RankRestored()])
+        return blob.reshape([1 if size == 1 else found.pop(0) for size in shape])
+
+
+def _is_real(dtype: np.dtype) -> bool:
+    return is_float(dtype) or dtype.kind in "biu"
+
+
+def _why_unsupported(values: np.ndarray) -> str | None:
+    """Returns the reason why OpenCV cannot take this input, or None if it can."""
+    dtype = dtype_name(values.dtype)
+    if not _is_real(values.dtype):
+        return f"OpenCV takes no {dtype}"
+    narrow = cast_if_safe(values, DTYPES["float32"])
+    with np.errstate(all="ignore"):
+        fits = narrow is not None and (
+            is_float(values.dtype) or np.array_equal(narrow.astype(values.dtype), values)
+        )
+    return None if fits else f"OpenCV holds {dtype} as float32, and a value does not fit"
+
+
+def _consumer_ops(name: str, graph: Graph) -> list[str]:
+    """Returns the types of the ops that read a node, directly or through Identity ops."""
+    consumers = graph.consumers(name)
+    behind = ([n.op] if n.op != "Identity" else _consumer_ops(n.name, graph) for n in consumers)
+    return [op for ops in behind for op in ops] or [node.op for node in consumers]
+
+
+def _is_image(rank: int | None, is_first: bool | None, graph: Graph) -> bool:
+    """Returns whether OpenCV transposes a tensor. `is_first` is the layout of the ops near it."""
+    if is_first is None:
+        return rank in (4, None) and any(node.op in _IMAGE_OPS for node in graph)
+    return rank in (*_IMAGE_RANKS, None) and not is_first
+
+
+def _is_read_channels_first(name: str, graph: Graph) -> bool | None:
+    after = graph.data_consumers
+    return _nearest_layout(graph, after(name), lambda node: after(node.name), [0, 2, 3, 1])
+
+
+def _is_written_channels_first(name: str, graph: Graph) -> bool | None:
+    def before(node: NodeDef) -> Iterable[NodeDef]:
+        return map(graph.producer, data_inputs(node))
+
+    return _nearest_layout(graph, [graph.producer(name)], before, [0, 3, 1, 2])
+
+
+def _nearest_layout(
+    graph: Graph,
+    start: Iterable[NodeDef],
+    neighbours: Callable[[NodeDef], Iterable[NodeDef]],
+    order_if_first: list[int],
+) -> bool | None:
+    """Returns whether the nearest op with a layout is channels-first, or None if there is none.
+
+    An op has a layout if it has a `data_format`, or if it transposes between NHWC and NCHW.
+    A Transpose of rank 5 is ignored: OpenCV drops one of rank 4, but carries out one of rank 5.
+    """
+    waiting, seen = deque(start), set()
+    while waiting:
+        node = waiting.popleft()
+        if node.name in seen:
+            continue
+        seen.add(node.name)
+        if layout := attribute(node, "data_format").s:
+            return layout.startswith(b"NC")
+        if node.op == "Transpose" and (constant := graph.producer(node.input[1])).op == "Const":
+            order = tf.make_ndarray(constant.attr["value"].tensor).tolist()
+            if order in ([0, 3, 1, 2], [0, 2, 3, 1]):
+                return bool(order == order_if_first)
+        waiting.extend(neighbours(node))
+    return None
+
+
+@contextlib.contextmanager
+def _errors() -> Iterator[None]:
+    """Explains OpenCV's exceptions. It captures the log, since only that names the failing node."""
+    standard_error = os.dup(2)
+    with tempfile.TemporaryFile() as log:
+        os.dup2(log.fileno(), 2)
+        try:
+            yield
+        except Exception as error:
+            log.seek(0)
+            raise _explain(str(error), decode_text(log.read())) from error
+        finally:
+            os.dup2(standard_error, 2)
+            os.close(standard_error)
+
+
+def _explain(text: str, log: str) -> PersistorError:
+    if found := _NO_LAYER.search(text):
+        return UnsupportedError(found[1], reason="OpenCV has no such layer")
+    node, op = found.groups() if (found := _NODE.search(log)) else ("", "")
+    node, op = ("", "") if op == _COPY else (node, op)
+    message = one_line(_CLUTTER.sub(r"\1", text))
+    limit = next((limit for pattern, limit in _LIMITS.items() if re.search(pattern, text)), None)
+    if limit or _REJECTION.search(text):
+        return UnsupportedError(*([op] if op else []), reason=limit or message)
+    return NodeError(f"OpenCV fails: {message}.", node=node, op=op)
+
+
+BACKEND = _OpenCv()

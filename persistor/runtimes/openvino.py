@@ -1,0 +1,199 @@
+"""OpenVINO on the CPU. It opens an IR or any other file that OpenVINO reads, without TensorFlow."""
+
+import contextlib
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from persistor.errors import ModelError, PersistorError, import_extra, listed
+from persistor.runtimes.interface import (
+    Backend,
+    ModelFile,
+    Port,
+    Session,
+    depends_on_inputs,
+    distinct_names,
+    native_errors,
+    one_line,
+)
+from persistor.runtimes.protocol import UnsupportedError
+from persistor.tensors import DTYPES, STRING, Arrays, as_array, is_bfloat16
+
+if TYPE_CHECKING:
+    from openvino import Output, Tensor
+
+    from persistor.execution.subgraphs import Subgraph
+
+# By default OpenVINO computes in bfloat16 if the CPU can, and quantises activations and attention
+# caches to 8 bits. A verdict would then depend on the CPU, and not only on the file.
+_SETTINGS = {
+    "INFERENCE_PRECISION_HINT": "f32",
+    "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
+    "KV_CACHE_PRECISION": "f32",
+    "INFERENCE_NUM_THREADS": 1,
+}
+# The CPU plugin has no 64-bit kernels, and silently computes in these dtypes instead.
+_NARROWED = {"float64": "float32", "int64": "int32", "uint64": "int32"}
+_OWN_DTYPES = {"bf16": "bfloat16", "string": "string"}
+_ONLY_MOVE_DATA = ("Input", "Output", "Const", "Reorder")
+# A line with which OpenVINO rejects a model on purpose. A table of strings has an "Unknown type".
+_REJECTION = re.compile(
+    r"^.*(\b([Uu]n)?support|cannot be folded to Constant|Unknown type|`\S+` is not initialized).*",
+    re.MULTILINE,
+)
+
+
+def _import_openvino() -> ModuleType:
+    """Imports OpenVINO with its telemetry turned off. By default it reports its own import."""
+    os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
+    if "openvino" in sys.modules or "openvino_telemetry" in sys.modules:
+        return import_extra("openvino", "openvino")
+    # Older releases ignore the variable, but they use a stub if this package cannot be imported.
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+    try:
+        return import_extra("openvino", "openvino")
+    finally:
+        del sys.modules["openvino_telemetry"]
+
+
+class _OpenVino(Backend):
+    def convert(self, subgraph: "Subgraph") -> ModelFile:
+        from persistor.runtimes.converting import (
+            add_output_nodes,
+            unsupported_dtype,
+            with_input_ranks,
+        )
+
+        for values in subgraph.inputs.values():
+            if values.dtype.kind == "c":  # The converter would drop the imaginary parts.
+                raise unsupported_dtype(subgraph.graph, values.dtype.name, "OpenVINO")
+        ov, proto = _import_openvino(), with_input_ranks(subgraph)
+        ends = [f"{name}:0" for name in add_output_nodes(proto, subgraph.outputs)]
+        with (
+            _errors("convert", ModelFile(source=subgraph)),
+            tempfile.TemporaryDirectory() as folder,
+        ):
+            path = Path(folder) / "graph.pb"
+            path.write_bytes(proto.SerializeToString())
+            model = ov.convert_model(path, output=ends, share_weights=False)
+        inputs = {
+            name: port.name
+            for port, own in zip(_ports(model.inputs, "input"), model.inputs, strict=True)
+            for name in subgraph.inputs
+            if f"{name}:0" in own.get_names() or name == own.get_node().get_friendly_name()
+        }
+        # The outputs may be reordered, and an output that only copies an input loses its name.
+        results = zip(model.get_results(), _ports(model.outputs, "output"), strict=True)
+        names = {node.get_friendly_name(): port.name for node, port in results}
+        wanted = dict(zip(subgraph.outputs, ends, strict=True))
+        if lost := [name for name, end in wanted.items() if end not in names]:
+            raise ModelError(
+                f"OpenVINO's converter leaves out {listed(lost, 3)}, as it does with any output "
+                "that is only a constant."
+            )
+        return ModelFile.from_graph(subgraph, model, inputs, {n: names[wanted[n]] for n in wanted})
+
+    def open(self, file: ModelFile) -> Session:
+        with _errors("open", file):
+            return _OpenVinoSession(file)
+
+
+class _OpenVinoSession(Session):
+    def __init__(self, file: ModelFile) -> None:
+        self._file, self._ov = file, _import_openvino()
+        core = self._ov.Core()
+        model = core.read_model(file.path) if file.path else file.content
+        self.inputs, self.outputs = _ports(model.inputs, "input"), _ports(model.outputs, "output")
+        self._positions = {port.name: position for position, port in enumerate(self.inputs)}
+        self._compiled = core.compile_model(model, "CPU", _SETTINGS)
+        self._request = self._compiled.create_infer_request()
+
+    def run(self, feeds: Arrays) -> Arrays:
+        with _errors("run", self._file):
+            fed = {self._positions[name]: self._feed(values) for name, values in feeds.items()}
+            results = self._request.infer(fed, share_inputs=False)
+        arrays = {port.name: _output(results[n], port) for n, port in enumerate(self.outputs)}
+        dtypes = {values.dtype.name for values in (*feeds.values(), *arrays.values())}
+        self.narrowed = {wide: used for wide, used in _NARROWED.items() if wide in dtypes}
+        return arrays
+
+    def reset(self) -> None:
+        with _errors("reset", self._file):
+            self._request.reset_state()
+
+    def is_folded(self) -> bool:
+        nodes = self._compiled.get_runtime_model().get_ordered_ops()
+        kinds = {node.get_name(): node.get_rt_info()["layerType"].astype(str) for node in nodes}
+        steps = (
+            (
+                kinds[node.get_name()] not in _ONLY_MOVE_DATA,
+                [value.get_node().get_name() for value in node.input_values()],
+                [node.get_name()],
+            )
+            for node in nodes
+        )
+        return not depends_on_inputs(steps, (name for name in kinds if kinds[name] == "Input"))
+
+    def _feed(self, values: np.ndarray) -> "np.ndarray | Tensor":
+        if is_bfloat16(values.dtype):  # OpenVINO would cast an array to float16 and use those bits.
+            tensor = self._ov.Tensor(self._ov.Type.bf16, self._ov.Shape(values.shape))
+            tensor.data[...] = values.view(np.float16)
+            return tensor
+        return values.astype(bytes) if values.dtype == STRING else values
+
+
+def _errors(verb: str, file: ModelFile) -> contextlib.AbstractContextManager[None]:
+    return native_errors("OpenVINO", verb, file, _explain)
+
+
+def _output(values: np.ndarray, port: Port) -> np.ndarray:
+    """OpenVINO returns the bits of bfloat16 values in an array of float16."""
+    is_disguised = port.dtype is not None and is_bfloat16(port.dtype)
+    return as_array(values.view(DTYPES["bfloat16"]) if is_disguised else values, port.name)
+
+
+def _ports(tensors: Sequence["Output"], role: str) -> list[Port]:
+    all_names = [sorted(tensor.get_names(), key=lambda n: (len(n), n)) for tensor in tensors]
+    shortest = distinct_names([names[0] if names else "" for names in all_names])
+    ports = []
+    for tensor, name, names in zip(tensors, shortest, all_names, strict=True):
+        sizes, element, shape = tensor.get_partial_shape(), tensor.get_element_type(), None
+        if sizes.rank.is_static:
+            shape = tuple(size.get_length() if size.is_static else None for size in sizes)
+        dtype = None
+        if element.is_static():
+            own = _OWN_DTYPES.get(element.get_type_name())
+            dtype = DTYPES[own] if own else element.to_dtype()
+        aliases = tuple(alias for alias in names if alias != name)
+        ports.append(Port(name if names else role + name, dtype, shape, aliases))
+    return ports
+
+
+def _explain(text: str, subgraph: "Subgraph") -> PersistorError | None:
+    from persistor.runtimes.converting import original_op
+
+    lacking = r"(?:No conversion rule found for operations|no translator found for operation\(s\))"
+    if found := re.search(rf"{lacking}: (.*)", text):
+        return UnsupportedError(*found[1].split(", "), reason="OpenVINO has no conversion")
+    rejection = _REJECTION.search(text)
+    failed = re.search(r"Conversion is failed for: (.*)", text)
+    failed = failed or re.search(r"conversion is failed for (\w+) operation", text)  # In 2026.0.
+    if rejection and failed:
+        return UnsupportedError(*failed[1].split(", "), reason=one_line(rejection[0]))
+    if found := re.search(r"name '(.*?)'.*doesn't support (\w+) precision", text, re.DOTALL):
+        ops = filter(None, [original_op(found[1], subgraph.graph)])
+        return UnsupportedError(*ops, reason=f"OpenVINO has no {found[2]} kernel for it")
+    if rejection and (node := re.search(r"\bname:? '?([^\s']+)", text)):
+        ops = filter(None, [original_op(node[1], subgraph.graph)])
+        return UnsupportedError(*ops, reason=f"OpenVINO says: {one_line(rejection[0])}")
+    return None
+
+
+BACKEND = _OpenVino()

@@ -1,0 +1,239 @@
+"""Finds a runtime by the name that a user gives, or by the format of a model file."""
+
+import ast
+import importlib.util
+import pkgutil
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, cast
+
+from persistor.errors import ModelError, UsageError, describe, did_you_mean, listed, missing_extra
+from persistor.files import refuse_missing, refuse_placeholder_file, shown
+from persistor.runtimes.command_line import PREFIX, Command, command_name, digest, parse_command
+from persistor.runtimes.protocol import StartError
+from persistor.user_code import forget_user_code, load_object
+
+if TYPE_CHECKING:
+    from persistor.runtimes.interface import Backend
+    from persistor.runtimes.programs import Program
+
+
+@dataclass(frozen=True)
+class _BuiltIn:
+    """What is known about a built-in runtime before its module is imported."""
+
+    extra: str = ""
+    modules: tuple[str, ...] = ()
+    """The modules of the extra that running a file needs."""
+    converter: tuple[str, ...] = ()
+    """The further modules that converting a graph needs."""
+    endings: tuple[str, ...] = ()
+    start: bytes = b""
+    """A regular expression for the first bytes of its files."""
+    is_program: bool = False
+    """Whether it is a command that `--fetch` must install. Its module then defines `PROGRAM`."""
+
+
+TENSORFLOW = "tensorflow"
+# Each name is also a module of this package, which defines `BACKEND`.
+_BUILT_IN = {
+    TENSORFLOW: _BuiltIn(),
+    "xla": _BuiltIn(),
+    "onnxruntime": _BuiltIn(
+        "onnx", ("onnxruntime",), ("onnx", "tf2onnx"), (".onnx", ".ort"), rb"....ORTM"
+    ),
+    "openvino": _BuiltIn("openvino", ("openvino",), endings=(".xml",), start=rb"<\?xml"),
+    "litert": _BuiltIn("litert", ("ai_edge_litert",), endings=(".tflite",), start=rb"....TFL3"),
+    "opencv": _BuiltIn("opencv", ("cv2",)),
+    "tfjs": _BuiltIn(endings=(".json",), is_program=True),
+    "dl4j": _BuiltIn(is_program=True),
+}
+_UNSUPPORTED_ENDINGS = (
+    *(".pt", ".pth", ".pt2", ".pte", ".safetensors", ".gguf", ".mlmodel", ".mlpackage"),
+    *(".caffemodel", ".engine", ".plan", ".mnn", ".pkl"),
+)
+_ENTRY_POINTS = "persistor.runtimes"
+_COMMAND_IN_LIST = re.compile(rf"(?:^|,)\s*(?={PREFIX})")
+
+
+@dataclass(frozen=True)
+class RuntimeSpec:
+    """Where a runtime is. None of its code has run yet, and it can be sent to a worker."""
+
+    name: str
+    """The name for reports. It holds no secret and no absolute path of a command."""
+    attribute: str = ""
+    """A name in `file`, or else an entry point's `module:name`."""
+    file: Path | None = None
+    command: Command | None = field(default=None, repr=False)
+    is_target: bool = False
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.name in _BUILT_IN
+
+
+def find_runtimes(arguments: Iterable[str]) -> list[RuntimeSpec]:
+    """Finds the runtimes that `--runtime` names. One argument may list several, with commas."""
+    specs = {text: find_runtime(text) for text in _split(arguments)}
+    counts = Counter(spec.name for spec in specs.values())
+    # Two commands may differ only in a part that their names leave out.
+    return [
+        replace(spec, name=f"{spec.name} {digest(text)}") if counts[spec.name] > 1 else spec
+        for text, spec in specs.items()
+    ]
+
+
+def fetch_runtimes(arguments: Iterable[str]) -> None:
+    """Installs the dependencies of those runtimes that are commands shipped with persistor."""
+    for name in _split(arguments):
+        if name in _BUILT_IN and _BUILT_IN[name].is_program:
+            shipped_program(name).require(fetch=True)
+
+
+def shipped_program(name: str) -> "Program":
+    return cast("Program", pkgutil.resolve_name(f"{__package__}.{name}:PROGRAM"))
+
+
+def find_runtime(text: str) -> RuntimeSpec:
+    """Finds one runtime without running its code. Raises UsageError if it is not available."""
+    if text.startswith(PREFIX):
+        return RuntimeSpec(command_name(text), command=parse_command(text))
+    if text in _BUILT_IN:
+        _check_installed(text, converts=True)
+        return RuntimeSpec(text)
+    file, _, attribute = text.rpartition(":")
+    if file.endswith(".py"):
+        path = Path(file).expanduser().absolute()
+        _check_file_defines(path, attribute)
+        return RuntimeSpec(text, attribute, path)
+    from importlib import metadata  # It is slow to import, and only this case needs it.
+
+    installed = {point.name: point for point in metadata.entry_points(group=_ENTRY_POINTS)}
+    if text in installed:
+        return RuntimeSpec(text, f"{installed[text].module}:{installed[text].attr or ''}")
+    known = [*sorted(_BUILT_IN), *sorted(installed)]
+    hint = did_you_mean({"onnx": "onnxruntime", "tflite": "litert"}.get(text, text), known)
+    raise UsageError(
+        f"there is no runtime '{command_name(text)}'.{hint} The runtimes are {listed(known, 20)}; "
+        "name one of your own as file.py:function or 'cmd:COMMAND'."
+    )
+
+
+def target_spec(
+    runtime: str | tuple[Path, str] | None, path: Path | None, directory: Path | None = None
+) -> RuntimeSpec:
+    """Finds the runtime of a target. Raises UsageError if it is not available.
+
+    `runtime` is a name, a `cmd:` line that runs in `directory`, or a Python file with the name of
+    a function. If it is None, the model file at `path` decides.
+    """
+    if isinstance(runtime, tuple):
+        file, attribute = runtime
+        return RuntimeSpec(f"{file.name}:{attribute}", attribute, file, is_target=True)
+    name = runtime or (runtime_for_file(path) if path else TENSORFLOW)
+    if name.startswith(PREFIX):
+        command = parse_command(name, directory)
+        return RuntimeSpec(command_name(name), command=command, is_target=True)
+    _check_installed(name, converts=False)
+    return RuntimeSpec(name, is_target=True)
+
+
+def runtime_for_file(path: Path) -> str:
+    """Chooses a built-in runtime by a file's first bytes, or else by the ending of its name."""
+    start = b""
+    if path.is_file():
+        with path.open("rb") as file:
+            start = file.read(8)
+    known = _BUILT_IN.items()
+    by_start = (name for name, r in known if r.start and re.match(r.start, start, re.DOTALL))
+    by_ending = (name for name, r in known if path.suffix.lower() in r.endings)
+    return next(by_start, None) or next(by_ending, TENSORFLOW)
+
+
+def check_model_file(path: Path, runtime: object, signature: str | None) -> None:
+    """Raises ModelError for the mistakes in a target that show without opening its model.
+
+    `runtime` is what the target names as its runtime, or None.
+    """
+    name = runtime or runtime_for_file(path)
+    if name == TENSORFLOW and path.with_name(f"{path.name}.index").exists():
+        return  # The path is the prefix of a checkpoint.
+    refuse_missing(path, ModelError)
+    if runtime is None and path.suffix.lower() in _UNSUPPORTED_ENDINGS:
+        raise ModelError(
+            f"persistor cannot run {path.name} by itself. Give the target a `runtime` that can: "
+            f"file.py:function or '{PREFIX}COMMAND'."
+        )
+    if path.is_file():
+        refuse_placeholder_file(path, ModelError)
+    if runtime is None and path.suffix == ".bin" and path.with_suffix(".xml").exists():
+        raise ModelError(f"{path.name} holds only weights. Name {shown(path.with_suffix('.xml'))}.")
+    if signature and name in ("onnxruntime", "openvino", "tfjs"):
+        raise ModelError(f"{path.name} has no signatures. Leave `signature` out.")
+
+
+def load_runtime(spec: RuntimeSpec) -> "Backend":
+    """Imports a runtime's code. Raises StartError if a user's importer does not load."""
+    # These modules load NumPy, which a command that only checks its arguments does not need.
+    from persistor.runtimes.cmd import CommandBackend
+    from persistor.runtimes.function import as_backend
+
+    if spec.command:
+        return CommandBackend(spec.command)
+    if spec.is_built_in:
+        return cast("Backend", pkgutil.resolve_name(f"{__package__}.{spec.name}:BACKEND"))
+    if spec.is_target:
+        forget_user_code()  # An earlier entry may have imported another file of the same name.
+    try:
+        file, attribute = spec.file, spec.attribute
+        importer = load_object(file, attribute) if file else pkgutil.resolve_name(attribute)
+    except (Exception, SystemExit) as error:
+        raise StartError(f"runtime '{spec.name}' does not load: {describe(error)}") from error
+    return as_backend(importer, spec.name, spec.file)
+
+
+def _split(arguments: Iterable[str]) -> list[str]:
+    """Splits at commas, except inside a file's name or a command, which takes all the rest."""
+    names = []
+    for argument in arguments:
+        others, *command = _COMMAND_IN_LIST.split(argument, maxsplit=1)
+        file, _, attribute = others.rpartition(":")
+        if "," not in attribute and Path(file).is_file():
+            names.append(others)
+        elif others or not command:
+            names += [part.strip() for part in others.split(",")]
+        names += command
+    return list(dict.fromkeys(names))
+
+
+def _check_installed(name: str, *, converts: bool) -> None:
+    runtime = _BUILT_IN[name]
+    if runtime.is_program:
+        shipped_program(name).require()
+    for module in (*runtime.modules, *(runtime.converter if converts else ())):
+        if importlib.util.find_spec(module) is None:
+            raise missing_extra(module, runtime.extra)
+
+
+def _check_file_defines(file: Path, name: str) -> None:
+    refuse_missing(file, UsageError)
+    try:
+        tree = ast.parse(file.read_bytes())
+    except SyntaxError as error:
+        raise UsageError(f"{shown(file)}:{error.lineno or 1}: {error.msg}.") from error
+    except (OSError, ValueError) as error:
+        raise UsageError(f"{shown(file)} cannot be read: {describe(error)}") from error
+    names = set(filter(None, map(_identifier, ast.walk(tree))))
+    # A file that uses one of these three can define names that its source does not show.
+    if name not in names and names.isdisjoint({"*", "globals", "__getattr__"}):
+        top = filter(None, map(_identifier, tree.body))
+        hint = did_you_mean(name, names) or f" Its functions and classes: {listed(top)}."
+        raise UsageError(f"{shown(file)} defines no '{name}'.{hint}")
+
+
+def _identifier(node: ast.AST) -> str | None:
+    return next(filter(None, (getattr(node, key, None) for key in ("asname", "name", "id"))), None)

@@ -1,1 +1,0 @@
-"""Commands that come with persistor: a folder for each, whose `PROGRAM` says how to install it."""

@@ -1,0 +1,113 @@
+"""XLA on the CPU. The whole graph becomes one function that must compile, as with `jit_compile`."""
+
+import re
+from typing import cast
+
+from persistor.errors import PersistorError
+from persistor.execution.session import session_config
+from persistor.execution.subgraphs import Subgraph
+from persistor.graphdef.functions import Body, Library, copy_of, inline_calls, make_node
+from persistor.graphdef.nodes import PLUMBING
+from persistor.graphdef.tensorflow import GraphDef, tf
+from persistor.runtimes.converting import ops_taking
+from persistor.runtimes.interface import Backend, ModelFile, Session, native_errors, one_line
+from persistor.runtimes.protocol import NodeError, UnsupportedError
+from persistor.tensors import Arrays, as_array, split_name
+
+_CALL = "persistor_compiled"
+_NO_KERNEL = re.compile(r"No registered '(\w+)' OpKernel for '?XLA_CPU_JIT")
+_NODE = re.compile(r"\{\{node ([^}]+)\}\}")
+_STACK_LINE = re.compile(r"^\s*(File \"|<stack traces|Detected at node|Node: ).*$", re.MULTILINE)
+_STACK_START = re.compile(r"Stack trace for op|Original stack trace|\[\[|tf2xla conversion failed")
+_REJECTION = re.compile(
+    r"unimplemented|unsupported|not (yet |currently )?(support|implemented)|only supports?"
+    r"|must be a compile-time constant|XLA compilation requires",
+    re.IGNORECASE,
+)
+
+
+class _Xla(Backend):
+    def convert(self, subgraph: Subgraph) -> ModelFile:
+        inputs = {name: f"persistor_input_{number}" for number, name in enumerate(subgraph.inputs)}
+        outputs = {name: f"{_CALL}:{number}" for number, name in enumerate(subgraph.outputs)}
+        return ModelFile.from_graph(subgraph, _as_one_call(subgraph, inputs), inputs, outputs)
+
+    def open(self, file: ModelFile) -> Session:
+        return _XlaSession(file)
+
+
+class _XlaSession(Session):
+    def __init__(self, file: ModelFile) -> None:
+        self._file, self._subgraph = file, file.subgraph
+        with native_errors("XLA", "open", file, _explain), tf.Graph().as_default() as graph:
+            tf.import_graph_def(copy_of(cast(GraphDef, file.content)), name="")
+        self._session = tf.compat.v1.Session(graph=graph, config=session_config())
+
+    def run(self, feeds: Arrays) -> Arrays:
+        names = [f"{_CALL}:{number}" for number in range(len(self._subgraph.outputs))]
+        with native_errors("XLA", "run", self._file, _explain):
+            results = self._session.run(names, {f"{name}:0": feeds[name] for name in feeds})
+        return {name: as_array(values, name) for name, values in zip(names, results, strict=True)}
+
+    def reset(self) -> None:
+        self._session.close()
+        self._session = tf.compat.v1.Session(graph=self._session.graph, config=session_config())
+
+    def is_folded(self) -> bool:
+        needed = self._subgraph.graph.needed(self._subgraph.outputs)
+        return not any(node.name in self._subgraph.inputs for node in needed)
+
+    def close(self) -> None:
+        self._session.close()
+
+
+def _as_one_call(subgraph: Subgraph, arguments: dict[str, str]) -> GraphDef:
+    """Moves the graph into a function, whose argument for each input is named in `arguments`.
+
+    `tf.function` would add control edges, and would mix up the functions of different graphs.
+    """
+    graph, proto = subgraph.graph, subgraph.graph.copy()
+    nodes = {node.name: copy_of(node) for node in graph}
+    del proto.node[:]
+    signature = proto.library.function.add().signature
+    signature.name = _CALL
+    for name, argument in arguments.items():
+        kind = nodes[name].attr["dtype"].type
+        signature.input_arg.add(name=argument, type=kind)
+        proto.node.append(nodes[name])
+        proto.node[-1].name = argument
+        nodes[name] = make_node(name, "Identity", [argument], T=kind)
+    for number, name in enumerate(subgraph.outputs):
+        if not (types := graph.output_types(producer := graph.producer(name))):
+            raise UnsupportedError(producer.op, reason="TensorFlow has no such op")
+        kind = types[split_name(name)[1]].as_datatype_enum
+        signature.output_arg.add(name=f"output_{number}", type=kind)
+    fed = list(arguments.values())
+    Library(proto).set_body(_CALL, Body(fed, [*nodes.values()], [*subgraph.outputs], []))
+    call = proto.node.add(name=_CALL, op="StatefulPartitionedCall", input=fed)
+    call.attr["f"].func.name = _CALL
+    for key, ports in (("Tin", signature.input_arg), ("Tout", signature.output_arg)):
+        call.attr[key].list.type[:] = [port.type for port in ports]
+    for holder in (call, proto.library.function[-1]):
+        holder.attr["_XlaMustCompile"].b = holder.attr["_noinline"].b = True
+    return proto
+
+
+def _explain(text: str, subgraph: Subgraph) -> PersistorError:
+    graph = subgraph.graph
+    if lacking := _NO_KERNEL.findall(text):
+        computing = [op for op in lacking if op not in PLUMBING and not op.startswith("_")]
+        string = tf.string.as_datatype_enum
+        ops = computing or ops_taking(graph, lambda port: port.type == string) or lacking
+        return UnsupportedError(*ops, reason="XLA has no kernel for it, or none for its dtypes")
+    nodes = {node.name: node for node in inline_calls(graph).all_nodes}
+    node = next(filter(None, map(nodes.get, _NODE.findall(text))), None)
+    message = _STACK_START.split(_STACK_LINE.sub("", text))[0]
+    message = one_line(_NODE.sub(r"'\1'", message.replace("Graph execution error:", "")))
+    if _REJECTION.search(message):
+        return UnsupportedError(*([node.op] if node else []), reason=message)
+    name, op = (node.name, node.op) if node else ("", "")
+    return NodeError(f"XLA fails: {message}.", node=name, op=op)
+
+
+BACKEND = _Xla()
