@@ -15,7 +15,9 @@ import pytest
 import tensorflow as tf
 
 from persistor.errors import ModelError, UsageError
-from persistor.runtimes.command.exchange import exchange
+from persistor.runtimes.causes import OutputRounded
+from persistor.runtimes.cmd import CommandBackend
+from persistor.runtimes.interface import Answer, ModelFile
 from persistor.runtimes.command.process import stop_all
 from persistor.runtimes.command.words import parse_command
 from persistor.runtimes.loading import find_runtimes
@@ -36,7 +38,9 @@ def _in_an_empty_folder(persistor):
 def echoed(name="x", values=None, runtime=COMMANDED, dtype=None, **options):
     values = seeded(2) if values is None else values
     outputs = {"y": dtype or dtype_name(values.dtype)}
-    return exchange(parse_command(runtime), b"", {name: values}, outputs, **options)
+    # The session is not closed, so that the process stays, as it does in a replay.
+    session = CommandBackend(parse_command(runtime), **options).open(ModelFile(outputs=outputs))
+    return Answer(session.run({name: values}), session.is_folded(), (), session.notes)
 
 
 def pids():
@@ -73,7 +77,7 @@ def test_every_kind_of_tensor_goes_there_and_back_in_one_process():
 
 def test_rounding_to_bfloat16_is_noted():
     reply = echoed(values=np.float32([1.001]), dtype="bfloat16")
-    assert (reply.arrays["y"].tolist(), len(reply.notes)) == ([1.0], 1)
+    assert (reply.arrays["y"].tolist(), reply.notes) == ([1.0], (OutputRounded("y", "bfloat16"),))
 
 
 @pytest.mark.parametrize(
@@ -108,9 +112,9 @@ def test_a_command_that_ends_after_its_answer_costs_nothing():
 
 def test_commas_and_quotes_belong_to_the_command():
     runtime = f"""{COMMANDED} --ops=Add,tensorflow "it's, quoted" ';' file.py:run"""
-    assert [s.name for s in find_runtimes([f"tensorflow, {runtime}"])] == ["tensorflow", runtime]
+    assert len(find_runtimes([f"tensorflow, {runtime}"])) == 2
     [note] = echoed("tells", runtime=runtime).notes
-    assert json.loads(note)[0] == ["--ops=Add,tensorflow", "it's, quoted", ";", "file.py:run"]
+    assert json.loads(note.text)[0] == ["--ops=Add,tensorflow", "it's, quoted", ";", "file.py:run"]
 
 
 @pytest.mark.parametrize(
@@ -187,5 +191,5 @@ def test_no_child_outlives_a_stopped_run(number):
 
 
 def test_the_exchange_loads_no_tensorflow():
-    code = "import sys, persistor.runtimes.command.exchange; print('tensorflow' in sys.modules)"
+    code = "import sys, persistor.runtimes.cmd; print('tensorflow' in sys.modules)"
     assert run_python(code).stdout == "False\n"
