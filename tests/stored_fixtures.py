@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from persistor.fixtures.fixture import Fixture
-from persistor.fixtures.record import Provenance
+from persistor.fixtures.fixture import FixtureData
+from persistor.fixtures.record import PYTHON, Provenance
 from persistor.fixtures.store import Store
 from persistor.tensors import as_array
 
@@ -13,5 +13,7 @@ def store(folder, *, inputs=(), predictions=(), intermediates=(), provenance=Non
     root, *name = Path(folder).parts
     parts = (inputs, predictions, intermediates)
     arrays = ({key: as_array(value) for key, value in dict(part).items()} for part in parts)
-    fixture = Fixture(*arrays, **others)
-    return Store(Path(root).absolute()).put("/".join(name), fixture, provenance or Provenance())
+    fixture = FixtureData(*arrays, **others)
+    return Store(Path(root).absolute(), PYTHON).put(
+        "/".join(name), fixture, provenance or Provenance()
+    )

@@ -6,8 +6,9 @@ import pytest
 import tensorflow as tf
 from tensorflow.python.eager import context
 
-from persistor import PersistorError, TensorFlowPersistor, load_fixture
-from persistor.fixtures.record import read_record
+from persistor import Fixture, PersistorError, TensorFlowPersistor, load_fixture
+from persistor.fixtures.record import Owner, Provenance, read_record
+from persistor.fixtures.store import Store
 from persistor.fixtures.stored import damage
 from tests.workspace import WEIGHTS, placeholder, plain_session, save_dense, tree
 
@@ -63,6 +64,38 @@ class TestRun:
         save_dense()
         with pytest.warns(UserWarning, match="could hardly fail"):
             quiet().run("dense.pb", np.zeros((2, 4)))
+
+    @pytest.mark.parametrize(("tags", "factor"), [(None, 2), ("serve", 2), ([], 3), ((), 3)])
+    def test_empty_tags_choose_the_untagged_graph(self, tags, factor):
+        v1 = tf.compat.v1
+        builder = v1.saved_model.Builder("saved")
+        for own_tags, own_factor in ((["serve"], 2.0), ([], 3.0)):
+            with tf.Graph().as_default(), v1.Session() as session:
+                x = placeholder()
+                signature = v1.saved_model.predict_signature_def({"x": x}, {"y": x * own_factor})
+                signatures = {"serving_default": signature}
+                if own_tags:
+                    builder.add_meta_graph_and_variables(session, own_tags, signatures)
+                else:
+                    builder.add_meta_graph(own_tags, signatures)
+        builder.save()
+        [values] = quiet().run("saved", X, tags=tags).predictions.values()
+        np.testing.assert_array_equal(values, X.astype("f4") * factor)
+
+    def test_an_empty_list_of_outputs_is_not_taken_for_the_default(self):
+        save_dense()
+        with pytest.raises(PersistorError, match="`outputs` is empty"):
+            quiet().run("dense.pb", X, outputs=[])
+
+    def test_a_manifests_golden_is_not_replaced_or_added_to(self):
+        save_dense()
+        owner = Owner("generate", "models.yaml")
+        Store(Path("golden"), owner).put("f", Fixture({}, {"y": X}), Provenance())
+        before = tree("golden")
+        for call in (lambda: quiet().run("dense.pb", X), lambda: quiet().save_input(X, "x")):
+            with pytest.raises(PersistorError, match="holds a golden of the manifest models.yaml"):
+                call()
+        assert tree("golden") == before
 
     def test_a_name_cannot_leave_the_base_folder(self):
         with pytest.raises(PersistorError, match="leads out of"):

@@ -1,1 +1,1 @@
-"""Fixtures in the layouts of other test suites: a file for each."""
+"""Fixtures in the formats of other test suites."""

@@ -1,4 +1,4 @@
-"""Puts an export in place whole or not at all, and never over what a user made."""
+"""Writes an export whole or not at all, and by default never over a user's files."""
 
 import re
 import shutil
@@ -27,19 +27,19 @@ class Destination:
             write_atomically(self.path, new[""])
         return status
 
-    def put_folder(self, files: Files, layout: re.Pattern[str], unsteady: str = "") -> Status:
-        """Writes an export's folder. Files there that `layout` does not match stay.
+    def put_folder(self, files: Files, paths: re.Pattern[str], volatile: str = "") -> Status:
+        """Writes an export's folder. Any files there that `paths` does not match stay.
 
-        The file `unsteady` differs from run to run, and is kept unless another differs too.
+        The file `volatile` differs on every run, so it is rewritten only if another file changed.
         """
         if self.path.is_symlink() or self.path.is_file():
             raise FixtureError(
                 f"{shown(self.path)} is a file or a link. Move it, or export elsewhere."
             )
         present = {path.relative_to(self.path).as_posix(): path for path in self.path.rglob("*")}
-        old = {file: path.read_bytes() for file, path in present.items() if layout.fullmatch(file)}
+        old = {file: path.read_bytes() for file, path in present.items() if paths.fullmatch(file)}
         new = sealed(files)
-        if {**old, unsteady: b""} == {**new, unsteady: b""} and has_intact_seal(old):
+        if {**old, volatile: b""} == {**new, volatile: b""} and has_intact_seal(old):
             return Status.UNCHANGED
         status = self._status(old, new)
         with replacing(self.path, self.root) as staged:
@@ -65,6 +65,6 @@ def _inside(folder: Path, file: str) -> Path:
     path = folder / file
     for parent in Path(file).parents[:-1]:
         if (folder / parent).is_symlink():
-            raise FixtureError(f"its folder {parent} is a link. Remove that link.")
+            raise FixtureError(f"the export's subfolder {parent} is a link. Remove that link.")
     path.parent.mkdir(parents=True, exist_ok=True)
     return path

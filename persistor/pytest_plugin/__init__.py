@@ -17,7 +17,7 @@ import pytest
 if TYPE_CHECKING:
     import pluggy
 
-    from persistor.fixtures.fixture import Fixture
+    from persistor.api import Fixture
     from persistor.pytest_plugin.golden import GoldenChecks
 
 __all__ = ["persistor_fixture", "persistor_golden", "persistor_replay"]

@@ -10,13 +10,12 @@ import numpy as np
 import pytest
 from numpy.typing import ArrayLike
 
-from persistor.downloads.stored_models import StoredModel, find_model
+from persistor.api import Fixture
+from persistor.downloads.cache import StoredModel, find_model
 from persistor.errors import PersistorError, UsageError, describe
 from persistor.files import refuse_missing, shown
-from persistor.fixtures.fixture import Fixture
-from persistor.fixtures.folders import find_fixtures
-from persistor.fixtures.layout import GRAPH_FILE
-from persistor.fixtures.stored import open_stored, refuse_damage
+from persistor.fixtures.layout import GRAPH_FILE, find_fixtures
+from persistor.fixtures.stored import check_undamaged, open_stored
 from persistor.jobs.replay.expectations import Expectations, read_expectations
 from persistor.pytest_plugin.known_failures import Listing
 from persistor.reports.wording import full_message
@@ -153,10 +152,10 @@ def _parameters(home: Path, marker: pytest.Mark) -> list:
 
 def _load(folder: Path) -> Fixture:
     with open_stored(folder) as stored:
-        refuse_damage(shown(folder), stored.damage())
+        check_undamaged(shown(folder), stored.damage())
         if stored.record or not (folder / GRAPH_FILE).is_file():
-            return stored.load()
+            return Fixture(**vars(stored.load()))
     # Another tool's `dtypes` file may be wrong or missing. Only TensorFlow can ask the graph.
     from persistor.models.replayable import load_replayable
 
-    return load_replayable(StoredModel(folder), trust=True).fixture
+    return Fixture(**vars(load_replayable(StoredModel(folder), trust=True).fixture))

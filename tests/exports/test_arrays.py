@@ -226,8 +226,8 @@ def test_a_single_fixture_is_named_for_its_folder(persistor):
     ("layout", "out", "fault"),
     [
         ("npz", "golden/a/dtypes", "is a file"),
-        ("npz", "golden/a/out", "would lie in a fixture"),
-        ("onnx", "golden", "would lie in a fixture"),
+        ("npz", "golden/a/out", "is inside the fixture"),
+        ("onnx", "golden", "holds a fixture that is being exported"),
     ],
 )
 def test_an_unfit_destination_is_a_wrong_call(persistor, layout, out, fault):
@@ -240,3 +240,10 @@ def test_an_unfit_destination_is_a_wrong_call(persistor, layout, out, fault):
 def test_an_empty_folder_fails(persistor):
     Path("golden").mkdir()
     assert export(persistor, "npz").status == 1
+
+
+@pytest.mark.parametrize("option", ["--rtol=1", "--no-lift", "--dynamic", "--prepared"])
+def test_an_option_that_the_format_would_ignore_is_a_wrong_call(persistor, option):
+    store("golden/a", predictions={"y": [1]})
+    outcome = export(persistor, "npz", option)
+    assert (outcome.status, "cannot be used here" in outcome.err) == (2, True)

@@ -63,3 +63,21 @@ def test_dl4j_makes_text_fixtures_of_binary_cases_and_replaces_only_its_own(pers
     assert Path("out/dense/n1/y.prediction.csv").read_text() == "mine"
     assert persistor(*words, "golden", "--overwrite").status == 2
     assert tree("golden") == golden
+
+
+def test_dl4j_leaves_out_a_token_that_an_earlier_release_recorded(persistor, tmp_path):
+    write_fixture(tmp_path / "in/a", tf.sin, x=seeded(2))
+    record = json.loads(Path("in/a/fixture.json").read_text())
+    record["recipe"] = {"name": "a", "model": {"url": "https://example.org/m.pb?token=S3CRET"}}
+    write("in/a/fixture.json", json.dumps(record))
+    assert persistor("export", "in", "--format", "dl4j", "-o", "out").status == 0
+    exported = json.loads(Path("out/a/fixture.json").read_text())
+    assert exported["recipe"]["model"] == {"url": "https://example.org/m.pb"}
+
+
+def test_export_and_split_write_the_same_files_on_dask(persistor, tmp_path, cluster):
+    write_fixture(tmp_path / "in/a", lambda x: tf.sin(tf.tanh(x)), x=seeded(2))
+    for words in (("export", "in", "--format", "graph"), ("split", "in/a")):
+        assert persistor(*words, "-o", f"here/{words[0]}").status == 0
+        assert persistor(*words, "-o", f"there/{words[0]}", "--scheduler", cluster).status == 0
+    assert tree("there") == tree("here") and len(list(Path("there/split").glob("*/*"))) == 2

@@ -33,7 +33,7 @@ def test_each_distinct_op_gets_a_fixture_with_the_values_that_it_met(persistor):
     before = tree("out")
     assert (persistor("split", "model", "-o", "out").status, tree("out")) == (0, before)
     write(folder / "fixture.json", '{"mine": true}')
-    assert "did not write it" in persistor("split", "model", "-o", "out").out
+    assert "files that persistor did not write" in persistor("split", "model", "-o", "out").out
 
 
 def test_ops_inside_a_loop_stand_alone_too(persistor):

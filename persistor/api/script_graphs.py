@@ -1,32 +1,41 @@
-"""Records a script's Session, and gives the script its values back as the Session would."""
+"""The TensorFlow half of the script methods: a script's Session, and its graph files."""
 
 import contextlib
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
+import numpy as np
+from google.protobuf import text_format
 from numpy.typing import ArrayLike
 
 from persistor.compare import Tolerance, compare_all
-from persistor.errors import InputError, UsageError, listed
-from persistor.execution.session import GRAPH_FAULTS, session_config
-from persistor.fixtures.fixture import Fixture
+from persistor.errors import InputError, ModelError, UsageError, listed
+from persistor.execution.session import GRAPH_FAULTS, fault_text, session_config
+from persistor.files import write_atomically
+from persistor.fixtures.fixture import FixtureData
 from persistor.goldens.live import record_model, tensor_name
 from persistor.goldens.recording import Golden, RandomOutputError
 from persistor.graphdef.interface import PLACEHOLDERS
 from persistor.graphdef.nodes import needed_nodes
+from persistor.graphdef.serialising import read_graph
 from persistor.graphdef.tensorflow import tf
+from persistor.inputs.fitting import fit
 from persistor.models.freezing.session import freeze_session
+from persistor.models.graph import GraphModel
 from persistor.models.protocol import OpenOptions
 from persistor.tensors import (
     Arrays,
     as_array,
+    dtype_name,
     find_name,
+    join_name,
     plain_name,
     split_name,
 )
 
-# Ops that count as stateful or take a reference, and yet leave variables and tables as they are.
+# These ops are stateful or take a reference, but do not change any variable or table.
 _READERS = (
     *("Variable", "VarHandleOp", "ReadVariableOp", "ResourceGather", "Ref", "Assert"),
     *("TensorArray", "HashTable", "LookupTableFind", "RandomUniform"),
@@ -41,7 +50,7 @@ def record_session(
     intermediates: Sequence[str],
     name: str,
 ) -> Golden:
-    """Without a Session, the variables take their initial values."""
+    """Freezes and runs a Session. Without one, the variables take their initial values."""
     given = {tensor_name(key): values for key, values in test_data.items()}
     fed = [tensor_name(placeholder) for placeholder in placeholders]
     names = [tensor_name(output) for output in outputs]
@@ -50,7 +59,8 @@ def record_session(
             session = stack.enter_context(_initialised_session([*outputs, *placeholders]))
         if any(getattr(output, "graph", session.graph) is not session.graph for output in outputs):
             raise UsageError(
-                "the outputs belong to another graph than the Session. Give their own."
+                "the outputs belong to another graph than the Session. "
+                "Pass a Session of their own graph to set_training_sess."
             )
         inputs = _feeds(session.graph, fed, given)
         graph = freeze_session(session, list(inputs), names)
@@ -69,7 +79,7 @@ def record_session(
 def _feeds(
     graph: tf.Graph, fed: Sequence[str], given: Mapping[str, ArrayLike]
 ) -> dict[str, ArrayLike]:
-    """The test data for `fed` and for any other placeholder. Scripts also pass data for nothing."""
+    """The test data for `fed` and any other placeholder. Data for unknown names is ignored."""
     nodes = (op for op in graph.get_operations() if not fed or op.type in PLACEHOLDERS)
     known = {*fed, *(plain_name(tensor.name) for op in nodes for tensor in op.outputs)}
     feeds = {name: values for key, values in given.items() if (name := find_name(key, known))}
@@ -94,7 +104,7 @@ def _initialised_session(tensors: Sequence[object]) -> tf.compat.v1.Session:
 
 
 def dense_parts(outputs: Sequence[object]) -> list[object]:
-    """The tensors in nested outputs. A ragged one is its values and its row splits."""
+    """Flattens nested outputs. A ragged tensor becomes its values and its row splits."""
     parts = []
     for output in tf.nest.flatten(list(outputs)):
         is_ragged = isinstance(output, tf.RaggedTensor)
@@ -102,24 +112,24 @@ def dense_parts(outputs: Sequence[object]) -> list[object]:
     return parts
 
 
-def as_the_session_rounds(session: tf.compat.v1.Session | None, fixture: Fixture) -> Arrays:
-    """The predictions in the Session's own last bits, where asking it changes nothing.
+def session_values(session: tf.compat.v1.Session | None, fixture: FixtureData) -> Arrays:
+    """The predictions as the script's Session computes them, unless that would change its state.
 
-    Scripts assert that they get exactly what their Session gave, with its fused kernels and its
-    threads, while a fixture is computed without either.
+    Scripts assert that they get exactly their Session's values. The stored ones may differ in the
+    last bits, because they are computed without fused kernels and on one thread.
     """
     stored = fixture.predictions
     if session is None or _may_write(session.graph, list(stored), fixture.inputs):
         return stored
 
-    def spelt(name: str) -> str:
+    def full_name(name: str) -> str:
         return "{}:{}".format(*split_name(name))
 
-    feeds = {spelt(name): values for name, values in fixture.inputs.items()}
+    feeds = {full_name(name): values for name, values in fixture.inputs.items()}
     try:
-        fetched = session.run({name: spelt(name) for name in stored}, feeds)
+        fetched = session.run({name: full_name(name) for name in stored}, feeds)
     except (RuntimeError, *GRAPH_FAULTS):
-        return stored  # It is closed, or the graph runs only once repaired.
+        return stored  # The Session is closed, or the graph runs only after repairs.
     own = {name: as_array(values, name) for name, values in fetched.items()}
     agree = all(verdict.passed for verdict in compare_all(stored, own, lambda _: Tolerance()))
     return own if agree else stored
@@ -154,3 +164,66 @@ def reset_default_graph(outputs: Sequence[object]) -> None:
         # TensorFlow refuses inside a graph's or a Session's `with` block, which owns the graph.
         with contextlib.suppress(AssertionError):
             tf.compat.v1.reset_default_graph()
+
+
+@dataclass(frozen=True)
+class Trace:
+    input_dtypes: dict[str, str]
+    """The keys are the script's own names."""
+    intermediates: Arrays
+    outputs: dict[str, np.ndarray]
+    """The keys have the form `node.index`."""
+
+
+def load_graph(path: Path, prefix: str) -> tf.Graph:
+    definition, _ = read_graph(path)
+    try:
+        with tf.Graph().as_default() as graph:
+            tf.import_graph_def(definition, name=prefix)
+    except GRAPH_FAULTS as error:
+        raise ModelError(
+            f"TensorFlow cannot import {path.name}: {fault_text(error)[:300].rstrip('.')}. "
+            "Give its path to `run`, which repairs old graphs."
+        ) from error
+    return graph
+
+
+def write_as_text(source: Path, target: Path) -> None:
+    write_atomically(target, text_format.MessageToString(read_graph(source)[0]).encode())
+
+
+def trace(graph: tf.Graph, data: Mapping[Any, ArrayLike], outputs: Sequence[object]) -> Trace:
+    """Computes the tensors that lead to `outputs`, or to any other output that `data` feeds."""
+    placeholders = [op.name for op in graph.get_operations() if op.type in PLACEHOLDERS]
+    given = {tensor_name(key): values for key, values in data.items()}
+    keys = {name: key for key in given if (name := _meant(key, placeholders))}
+    model = GraphModel(graph.as_graph_def(), "the graph", OpenOptions(trust=True))
+
+    def unfed(names: Sequence[str]) -> list[str]:
+        return [spec.name for spec in model.open_inputs(names, keys) if not spec.has_default]
+
+    with contextlib.closing(model):
+        nodes = [node.name for node in model.graph.node]
+        given_outputs = [tensor_name(output) for output in dense_parts(outputs)]
+        found = {name: model.find_output(_meant(name, nodes) or name) for name in given_outputs}
+        ends = [*found.values(), *(end for end in model.own_outputs() if not unfed([end]))]
+        if missing := unfed(ends or model.own_outputs()):
+            raise InputError(f"no data for {listed(missing)}. Add it to `input_dict`.")
+        inputs = {name: fit(given[key], model.find_input(name)) for name, key in keys.items()}
+        computed = model.run(inputs, list(dict.fromkeys(ends)), ["*"])
+    return Trace(
+        {key: dtype_name(inputs[name].dtype) for name, key in keys.items()},
+        computed.intermediates,
+        {
+            "{}.{}".format(*split_name(name)): computed.predictions[own]
+            for name, own in found.items()
+        },
+    )
+
+
+def _meant(given: str, nodes: Sequence[str]) -> str | None:
+    """Finds the tensor that a script names, with or without the prefix from an import."""
+    node, index = split_name(given)
+    prefixed = (name for name in nodes if name.partition("/")[2] == node)
+    meant = find_name(node, nodes) or next(prefixed, None)
+    return meant and join_name(meant, index)

@@ -1,0 +1,208 @@
+"""The Python API: reading a fixture, comparing arrays with it, and making one from a model."""
+
+import contextlib
+import os
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal, TypedDict, Unpack
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+import persistor
+from persistor.api.scripts import PathLike, ScriptMethods, as_list
+from persistor.atomic import recover
+from persistor.compare import Tolerance, ToleranceOverride
+from persistor.compare.tolerance import COMMON_KEYS, DEFAULT, comparison
+from persistor.errors import FixtureError, MismatchError, UsageError
+from persistor.files import shown
+from persistor.fixtures.fixture import FixtureData, all_outputs, compare_to_fixture, tolerance_of
+from persistor.fixtures.layout import PREVIEW_FILE
+from persistor.fixtures.ownership import USER, owner_of
+from persistor.fixtures.record import PYTHON, Provenance
+from persistor.fixtures.store import Store, java_warnings
+from persistor.fixtures.stored import open_stored
+from persistor.models.protocol import open_options
+from persistor.reports.sentences import sentence
+from persistor.reports.sentences.comparisons import failure_text
+from persistor.results import Cause
+
+_DL4J_EXAMPLES = "src/main/resources/tf_graphs/examples"
+
+
+class ComparisonOptions(TypedDict, total=False):
+    """The keys of a tolerance that belong to one kind of comparison, as keyword arguments."""
+
+    above: float | None
+    axis: int | None
+    count: str | None
+    dtype: Literal["same", "any"] | None
+    k: int | None
+    min: float | None
+    of: str | None
+    scores: str | None
+    threshold: float | None
+    with_: str | Sequence[str] | None
+
+
+class Fixture(FixtureData):
+    """A model's inputs and what it computed from them, to compare other results with."""
+
+    def assert_matches(
+        self,
+        actual: Mapping[str, ArrayLike],
+        *,
+        rtol: float | None = None,
+        atol: float | None = None,
+        mismatch: float | None = None,
+        compare: str | None = None,
+        **options: Unpack[ComparisonOptions],
+    ) -> None:
+        """Raises an AssertionError unless `actual` has every prediction, within its tolerance.
+
+        Any intermediates in `actual` are compared too. The keyword arguments replace those keys
+        of the stored tolerances.
+        """
+        __tracebackhide__ = True
+        arguments = {"rtol": rtol, "atol": atol, "mismatch": mismatch, "compare": compare}
+        overrides = _overrides(self, {**arguments, **options})
+        if failures := failure_text(compare_to_fixture(self, actual, overrides)):
+            raise MismatchError(f"{shown(self.path)}: {failures}" if self.path else failures)
+
+
+def load_fixture(path: PathLike) -> Fixture:
+    """Reads the fixture in a folder. It does not need TensorFlow."""
+    with open_stored(Path(path)) as stored:
+        _warn(shown(stored.folder), stored.warnings(), stacklevel=3)
+        return Fixture(**vars(stored.load()))
+
+
+def default_base_dir() -> str:
+    resources = os.environ.get("DL4J_TEST_RESOURCES")
+    return os.fspath(Path(resources, _DL4J_EXAMPLES)) if resources else "golden"
+
+
+class _PackageBaseDir:
+    """A class attribute that always has the current value of `persistor.BASE_DIR`."""
+
+    def __get__(self, *_: object) -> str:
+        return persistor.BASE_DIR
+
+
+class TensorFlowPersistor(ScriptMethods):
+    """Writes the fixture `base_dir/save_dir`."""
+
+    BASE_DIR = _PackageBaseDir()
+
+    def __init__(
+        self, save_dir: PathLike, base_dir: PathLike | None = None, verbose: bool = True
+    ) -> None:
+        if base_dir is None and Path(save_dir).is_absolute():
+            base_dir, save_dir = Path(save_dir).parent, Path(save_dir).name
+        elif base_dir is None:
+            base_dir = self.BASE_DIR
+        self.base_dir = os.fspath(base_dir)
+        self.save_dir = os.fspath(save_dir)
+        super().__init__(verbose)
+        # Scripts copy their own files into the folder. The first write reports any problem.
+        with contextlib.suppress(FixtureError, OSError):
+            self._folder().mkdir(parents=True, exist_ok=True)
+
+    def run(
+        self,
+        model: object,
+        inputs: object = None,
+        outputs: str | Sequence[str] | None = None,
+        *,
+        intermediates: bool | str | Sequence[str] = False,
+        tolerance: Mapping[str, object] | None = None,
+        store_graph: bool = True,
+        signature: str | None = None,
+        tags: Sequence[str] | None = None,
+        weights: PathLike | None = None,
+        custom_objects: Mapping[str, object] | None = None,
+        trust: bool = False,
+    ) -> Fixture:
+        """Runs a model, given as a path or as an object, and writes or replaces the fixture.
+
+        `inputs` are arrays by name, or one array. The other arguments are as in a manifest.
+        """
+        from persistor.goldens.live import record_model  # It loads TensorFlow.
+
+        self._writable_store()
+        options = open_options(
+            signature=signature,
+            tags=tags,
+            weights=weights,
+            custom_objects=custom_objects,
+            # A model in memory is the caller's own code.
+            trust=trust or not isinstance(model, str | os.PathLike),
+            outline=not store_graph,
+        )
+        globs = ["*"] if intermediates is True else list(map(str, as_list(intermediates)))
+        names = None if outputs is None else as_list(outputs)
+        golden = record_model(
+            model, options, inputs, names, globs, _tolerance(tolerance), self._name()
+        )
+        provenance = golden.provenance
+        _warn(self.save_dir, (*provenance.warnings, *provenance.weaknesses), stacklevel=3)
+        fixture = golden.fixture if store_graph else replace(golden.fixture, graph=None)
+        return self._store(fixture, provenance)
+
+    def _name(self) -> str:
+        return Path(self.save_dir).as_posix()
+
+    def _folder(self) -> Path:
+        return Store(Path(self.base_dir), PYTHON).folder(self._name())
+
+    def _writable_store(self) -> Store:
+        # Files without a record count as the script's own, since the `save_` methods write none.
+        store = Store(Path(self.base_dir), PYTHON, overwrite=owner_of(self._folder()) == USER)
+        store.check_writable(self._name())
+        return store
+
+    def _store(self, fixture: FixtureData, provenance: Provenance) -> Fixture:
+        from persistor.fixtures.preview import draw_preview  # Pillow is slow to import.
+
+        photos = [v for v in fixture.inputs.values() if v.dtype == np.uint8 and v.ndim == 4]
+        preview = draw_preview(photos[0], fixture.predictions) if photos else None
+        recover(Path(self.base_dir))
+        extra_files = {PREVIEW_FILE: preview} if preview else {}
+        folder = self._writable_store().put(self._name(), fixture, provenance, extra_files)
+        _warn(self.save_dir, java_warnings(fixture), stacklevel=4)
+        if self.verbose:
+            print(f"stored {shown(folder)}", *provenance.notes, *provenance.repairs, sep="\n  ")
+        return Fixture(**vars(fixture) | {"path": folder})
+
+
+def _warn(subject: str, causes: Iterable[Cause | str], stacklevel: int) -> None:
+    for cause in causes:
+        warnings.warn(f"{subject}: {sentence(cause)}", stacklevel=stacklevel)
+
+
+def _overrides(fixture: Fixture, arguments: Mapping[str, object]) -> dict[str, ToleranceOverride]:
+    """The overrides for each kind of comparison that the fixture stores.
+
+    An option such as `min` applies only to the outputs whose comparison has that option.
+    """
+    stored = {t.compare: t for t in (tolerance_of(fixture, n) for n in all_outputs(fixture))}
+    stored = stored or {DEFAULT.compare: DEFAULT}
+    if arguments.get("compare") is not None:
+        return dict.fromkeys(stored, ToleranceOverride.of_arguments(arguments))
+    owned = {kind: {*COMMON_KEYS, *comparison(kind).options} for kind in stored}
+    known = set().union(*owned.values())
+    return {
+        kind: ToleranceOverride.of_arguments(
+            {k: v for k, v in arguments.items() if k.removesuffix("_") not in known - owned[kind]},
+            tolerance,
+        )
+        for kind, tolerance in stored.items()
+    }
+
+
+def _tolerance(given: Mapping[str, object] | None) -> Tolerance:
+    if not isinstance(given, Mapping | None):
+        raise UsageError(f'tolerance is {given!r}. Give a mapping, such as {{"atol": 1e-7}}.')
+    return ToleranceOverride.of(given or {}).over(Tolerance())

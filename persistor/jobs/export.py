@@ -1,0 +1,270 @@
+"""`persistor export`: writes fixtures in the format of another test suite.
+
+The array formats are written in the command's own process. The others need TensorFlow, so their
+functions run in workers, and import what loads it only there.
+"""
+
+import contextlib
+import functools
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from persistor.atomic import recover
+from persistor.compare import Tolerance, failures
+from persistor.downloads.cache import ModelUnavailableError, StoredModel, find_stored_model
+from persistor.errors import FixtureError, ModelError, PersistorError, UsageError, describe
+from persistor.exports import folders
+from persistor.exports.destination import Destination
+from persistor.files import shown
+from persistor.fixtures import causes
+from persistor.fixtures.fixture import FixtureData, arrays_of, compare_parts, tolerance_of
+from persistor.fixtures.layout import Role
+from persistor.fixtures.ownership import Files, check_output_folder
+from persistor.fixtures.record import Provenance, read_record
+from persistor.fixtures.store import java_warnings
+from persistor.fixtures.stored import StoredFixture, check_undamaged, open_stored
+from persistor.jobs.options import JobOptions
+from persistor.reports.sentences import sentence
+from persistor.results import Cause, Raised, Result, ResultKey, Results, Status, unsupported
+from persistor.runtimes.loading import find_runtime
+from persistor.runtimes.protocol import Folded, UnsupportedError
+from persistor.tensors import as_array
+from persistor.workers.scheduler import run_tasks
+from persistor.workers.tasks import Step, Task
+
+if TYPE_CHECKING:
+    from persistor.execution.subgraphs import Subgraph
+    from persistor.models.replayable import Replayable
+
+FORMATS = ("npz", "onnx", "hdf5", "graph", "dl4j")
+_FILE_ENDINGS = {"npz": ".npz", "hdf5": "_inputs_and_outputs.h5"}
+_ONNX_PREFIX = "test_"
+
+
+@dataclass(frozen=True)
+class ExportFormat:
+    name: str
+    test_prefix: bool = False
+    """For `onnx`: whether every folder's name starts with `test_`."""
+    prepared: bool = False
+    """For `dl4j`: whether to write the graph that a runtime gets, and not the stored one."""
+
+    @property
+    def prepares_graph(self) -> bool:
+        return self.prepared or self.name in ("onnx", "graph")
+
+    def path_for(self, name: str) -> str:
+        if self.name != "onnx":
+            return name + _FILE_ENDINGS.get(self.name, "")
+        # onnx's loader reads one level of folders, and fails on a name no longer than its prefix.
+        name = name.replace("/", "__")
+        lacks_prefix = self.test_prefix and not name.startswith(_ONNX_PREFIX)
+        return _ONNX_PREFIX + name if lacks_prefix or len(name) <= len(_ONNX_PREFIX) else name
+
+
+def export(
+    fixtures: Mapping[str, Path],
+    form: ExportFormat,
+    out: Path,
+    options: JobOptions,
+    overwrite: bool,
+) -> Results:
+    """Yields a result for each fixture. A wrong call raises before any work is done."""
+    if form.name == "onnx":
+        find_runtime("onnxruntime")  # If the extra is missing, this says so once.
+    root = out.absolute()
+    paths = {
+        name: root / form.path_for(folder.resolve().name if name == "." else name)
+        for name, folder in fixtures.items()
+    }
+    _check_destinations(paths, fixtures)
+    recover(root)
+
+    def steps() -> Iterator[Step]:
+        first_names: dict[Path, str] = {}
+        for name, folder in fixtures.items():
+            key, destination = ResultKey(name), Destination(root, paths[name], overwrite)
+            if (other := first_names.setdefault(paths[name], name)) != name:
+                yield key.result(Status.ERROR, causes.ExportNameTaken(other, shown(paths[name])))
+                continue
+            try:
+                if form.name in _FILE_ENDINGS:
+                    yield _export_arrays(name, folder, form, destination)
+                    continue
+                model = find_stored_model(folder, options.fetch)
+                work = _export_onnx if form.name == "onnx" else _export_graph
+                yield Task(key, functools.partial(work, name, model, form, destination, options))
+            except ModelUnavailableError as error:
+                yield key.result(Status.SKIPPED, Raised.of(error))
+            except (PersistorError, OSError, MemoryError) as error:
+                yield key.error(error)
+
+    return run_tasks(steps(), options.execution)
+
+
+def _check_destinations(paths: Mapping[str, Path], fixtures: Mapping[str, Path]) -> None:
+    for parent in dict.fromkeys(path.parent for path in paths.values()):
+        check_output_folder(parent)
+    sources = {folder.resolve() for folder in fixtures.values()}
+    sources |= {parent for folder in sources for parent in folder.parents}
+    for path in paths.values():
+        if path.resolve() in sources:
+            raise UsageError(
+                f"-o: {shown(path)} holds a fixture that is being exported. Name another folder."
+            )
+
+
+def _export_arrays(name: str, folder: Path, form: ExportFormat, destination: Destination) -> Result:
+    from persistor.exports.archives import hdf5_bytes, npz_bytes  # h5py is slow to import.
+
+    started = time.perf_counter()
+    with open_stored(folder) as stored:
+        fixture = stored.load()
+        check_undamaged("the fixture", stored.damage())
+    if not fixture.predictions:
+        raise FixtureError(f"{shown(folder)} has no .prediction files, so it tests nothing.")
+    status = destination.put_file((npz_bytes if form.name == "npz" else hdf5_bytes)(fixture))
+    warnings = (*stored.warnings(), *_dtype_warnings(stored, fixture))
+    return Result(name, status, seconds=time.perf_counter() - started, warnings=warnings)
+
+
+def _dtype_warnings(stored: StoredFixture, fixture: FixtureData) -> tuple[Cause, ...]:
+    """Warns of tensors that were read as float32 for lack of a dtype, but look like integers."""
+    guessed = (t for t in stored.tensors([Role.INPUT, Role.PREDICTION]) if t.dtype is None)
+    arrays = {t.names[0]: arrays_of(fixture, t.role)[t.names[0]] for t in guessed}
+    names = [n for n, v in arrays.items() if v.dtype == np.float32 and np.all(v == np.round(v))]
+    return (causes.DtypesGuessed(tuple(names)),) if names else ()
+
+
+def _load(model: StoredModel, form: ExportFormat, options: JobOptions) -> "Replayable":
+    from persistor.models.replayable import load_replayable
+
+    # A stored graph that is only copied never runs, so it needs no trust.
+    trust = options.trust or not (form.prepares_graph or model.download)
+    stored = load_replayable(model, trust=trust, intermediates=not form.prepares_graph)
+    check_undamaged("the fixture", stored.damage)
+    return stored
+
+
+def _prepare(stored: "Replayable", options: JobOptions) -> "Subgraph":
+    from persistor.runtimes.preparing import lifted, prepare, with_unknown_dimensions
+
+    subgraph = prepare(stored.graph, stored.fixture.inputs, list(stored.fixture.predictions))
+    subgraph = lifted(subgraph) if options.lift else subgraph
+    return with_unknown_dimensions(subgraph, stored.graph) if options.dynamic else subgraph
+
+
+def _export_graph(
+    name: str, model: StoredModel, form: ExportFormat, destination: Destination, options: JobOptions
+) -> Result:
+    stored = _load(model, form, options)
+    result = Result(name, Status.CREATED, warnings=stored.warnings)
+    if form.prepares_graph:
+        subgraph = _prepare(stored, options)
+        fixture = _as_fixture(subgraph, stored.fixture, options)
+        warnings = (*result.warnings, *_tensorflow_warnings(subgraph, fixture, stored))
+        result = replace(result, repairs=subgraph.repairs, warnings=warnings)
+        provenance = Provenance(repairs=tuple(map(sentence, subgraph.repairs)))
+    else:
+        fixture = replace(stored.fixture, graph=stored.fixture.graph or stored.graph.to_bytes())
+        record = read_record(model.folder)
+        provenance = record.provenance if record else Provenance()
+    if form.name == "graph":
+        nodes = stored.graph.nodes
+        lifted = [name for name in fixture.inputs if name in nodes and nodes[name].op == "Const"]
+        status = destination.put_folder(folders.graph_files(fixture, lifted), folders.GRAPH_PATHS)
+        return replace(result, status=status)
+    status = destination.put_folder(folders.dl4j_files(fixture, provenance), folders.DL4J_PATHS)
+    return replace(result, status=status, warnings=(*result.warnings, *java_warnings(fixture)))
+
+
+def _as_fixture(subgraph: "Subgraph", source: FixtureData, options: JobOptions) -> FixtureData:
+    """The source's predictions and tolerances, under the prepared graph's names."""
+    names = subgraph.by_stored_name({name: name for name in subgraph.outputs})
+    return FixtureData(
+        subgraph.inputs,
+        {names[name]: values for name, values in source.predictions.items()},
+        graph=subgraph.graph.to_bytes(),
+        tolerances={
+            new_name: tolerance_of(source, name, options.tolerance).with_output_names(names)
+            for name, new_name in names.items()
+        },
+    )
+
+
+def _tensorflow_warnings(
+    subgraph: "Subgraph", fixture: FixtureData, stored: "Replayable"
+) -> tuple[Cause, ...]:
+    """Runs the exported test on TensorFlow, and warns if it does not pass."""
+    from persistor.execution.subgraphs import on_tensorflow
+
+    try:
+        actual = stored.allowances.as_stored(fixture.predictions, on_tensorflow(subgraph))
+    except ModelError as error:
+        return (causes.ExportFailsOnTensorFlow(Raised.of(error)),)
+    tensors = compare_parts(fixture, [(fixture.predictions, actual)])
+    return tuple(map(causes.ExportFailsOnTensorFlow, failures(tensors)))
+
+
+def _export_onnx(
+    name: str, model: StoredModel, form: ExportFormat, destination: Destination, options: JobOptions
+) -> Result:
+    """Writes the test only if ONNX Runtime passes it."""
+    from persistor.runtimes.built_in.onnxruntime import BACKEND
+
+    stored = _load(model, form, options)
+    fixture, subgraph = stored.fixture, _prepare(stored, options)
+    result = Result(name, Status.FAILED, warnings=stored.warnings, repairs=subgraph.repairs)
+    try:
+        converted = BACKEND.convert(subgraph)
+        # Running it as `replay` does names any unsupported op, and detects constant outputs.
+        with contextlib.closing(BACKEND.open(converted)) as runner:
+            is_folded = isinstance(runner.run(subgraph.inputs), Folded)
+    except UnsupportedError as error:
+        cause, ops = Raised.of(error), unsupported(error.ops)
+        return replace(result, status=Status.UNSUPPORTED, causes=(cause,), faulty_ops=ops)
+    names = subgraph.by_stored_name(converted.outputs)
+    own = {output: tolerance_of(fixture, output, options.tolerance) for output in names}
+    # An ONNX test has only one rtol and one atol, and always compares every value.
+    plain = {output: Tolerance(t.rtol, t.atol) for output, t in own.items()}
+    widest = Tolerance(max(t.rtol for t in own.values()), max(t.atol for t in own.values()))
+    golden = {names[output]: values for output, values in fixture.predictions.items()}
+    source, feeds = subgraph.graph.to_bytes(), converted.feeds(subgraph.inputs)
+    files = folders.onnx_files(converted.proto, source, feeds, golden, widest)
+    computed = _run_onnx_test(files)
+    parts = [(fixture.predictions, {output: computed[names[output]] for output in names})]
+    tensors = compare_parts(
+        fixture, parts, evidence=options.evidence, tolerance_for=plain.__getitem__
+    )
+    if failed := failures(tensors):
+        failure = causes.ExportFailsOnOnnxRuntime(failed[0], is_stricter=plain != own)
+        return replace(result, causes=(failure,), tensors=tensors)
+    status = destination.put_folder(files, folders.ONNX_PATHS, volatile=folders.ONNX_MODEL_FILE)
+    warnings = (*result.warnings, causes.ExportIsConstant()) if is_folded else result.warnings
+    return replace(result, status=status, warnings=warnings, tensors=tensors, folded=is_folded)
+
+
+def _run_onnx_test(files: Files) -> dict[str, np.ndarray]:
+    """Runs exactly the bytes that will be written, as ONNX's backend tests would."""
+    from persistor.runtimes.libraries import import_onnx, one_line
+
+    onnx, ort = import_onnx("onnx"), import_onnx("onnxruntime")
+    model = files[folders.ONNX_MODEL_FILE]
+    try:
+        onnx.checker.check_model(model)
+    except onnx.checker.ValidationError as error:
+        raise ModelError(
+            f"onnx's checker rejects the model: {one_line(describe(error))}."
+        ) from error
+    inputs = [onnx.load_tensor_from_string(data) for f, data in files.items() if "/input_" in f]
+    feeds = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in inputs}
+    options = ort.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    session = ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    pairs = zip(session.get_outputs(), session.run(None, feeds), strict=True)
+    return {output.name: as_array(values, output.name) for output, values in pairs}

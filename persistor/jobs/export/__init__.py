@@ -1,1 +1,0 @@
-"""`persistor export`: writes fixtures in another suite's layout."""

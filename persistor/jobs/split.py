@@ -1,0 +1,109 @@
+"""`persistor split`: makes a fixture of each distinct op of a model, with its real values."""
+
+import functools
+import re
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from persistor.atomic import recover
+from persistor.compare import Tolerance, ToleranceOverride
+from persistor.downloads.cache import ModelUnavailableError, StoredModel, find_stored_model
+from persistor.errors import FixtureError, ModelError, PersistorError
+from persistor.files import shown
+from persistor.fixtures.causes import OpNotSplit, SplitInto
+from persistor.fixtures.fixture import FixtureData
+from persistor.fixtures.layout import check_is_fixture
+from persistor.fixtures.record import SPLIT, Provenance, current_environment
+from persistor.fixtures.store import Store, output_store
+from persistor.fixtures.stored import check_undamaged
+from persistor.jobs.options import JobOptions
+from persistor.results import Raised, Result, ResultKey, Results, Status
+from persistor.suite.cases import FUNCTION
+from persistor.tensors import dtype_name
+from persistor.workers.scheduler import run_tasks
+from persistor.workers.tasks import Step, Task
+
+if TYPE_CHECKING:
+    from persistor.divergence.single_ops import SingleOp
+    from persistor.execution.subgraphs import Subgraph
+
+_DIGEST_DIGITS = 8
+
+
+def split(folder: Path, out: Path, options: JobOptions, overwrite: bool) -> Results:
+    """Yields one result, named after `folder`. A wrong call raises before any work is done."""
+    check_is_fixture(folder)
+    store, key = output_store(out, SPLIT, overwrite), ResultKey(shown(folder))
+    step: Step
+    try:
+        model = find_stored_model(folder.absolute(), options.fetch)
+        step = Task(key, functools.partial(_split, key.name, model, store, options))
+    except ModelUnavailableError as error:
+        step = key.result(Status.SKIPPED, Raised.of(error))
+    except (PersistorError, OSError) as error:
+        step = key.error(error)
+    return run_tasks([step], options.execution)
+
+
+def _split(name: str, model: StoredModel, store: Store, options: JobOptions) -> Result:
+    """Runs in a worker, where TensorFlow may be imported."""
+    from persistor.divergence.single_ops import distinct_ops
+    from persistor.execution.session import current_settings
+    from persistor.models.replayable import load_replayable
+    from persistor.runtimes.preparing import prepare
+
+    source = load_replayable(model, trust=options.trust, intermediates=False)
+    check_undamaged("the fixture", source.damage)
+    whole = prepare(source.graph, source.fixture.inputs, list(source.fixture.predictions))
+    recover(store.root)
+    environment = current_environment(current_settings())
+    written: Counter[str] = Counter()
+    left_out = []
+    for single in distinct_ops(whole):
+        node = single.node
+        try:
+            fixture = _fixture(single.piece, options.tolerance)
+        except ModelError as error:
+            left_out.append(OpNotSplit(node.name, node.op, str(error)))
+            continue
+        notes = (f"Made by `persistor split` from '{node.name}'.",)
+        store.put(_name(single), fixture, Provenance(environment=environment, notes=notes))
+        written[node.op] += 1
+    if not written:
+        example = f" For '{left_out[0].node}': {left_out[0].error}" if left_out else ""
+        raise FixtureError(f"the graph has no op that TensorFlow can run alone.{example}")
+    summary = SplitInto(shown(store.root), written.total(), len(written))
+    return Result(
+        name, Status.CREATED, causes=(summary,), warnings=tuple(left_out), repairs=whole.repairs
+    )
+
+
+def _name(single: "SingleOp") -> str:
+    """The fixture's name, such as `Conv2D/float32_1x8x8x3_5f0c2a1e`."""
+    shape = "" if single.shape is None else "x".join(map(str, single.shape)) or "scalar"
+    words = filter(None, [single.dtype, shape[:60], single.digest[:_DIGEST_DIGITS]])
+    op = re.sub(r"\W", "_", single.node.op)[:100]
+    return f"{op}/{'_'.join(words)}"
+
+
+def _fixture(subgraph: "Subgraph", override: ToleranceOverride) -> FixtureData:
+    from persistor.execution.subgraphs import on_tensorflow
+    from persistor.graphdef.effects import random_nodes
+
+    values = on_tensorflow(subgraph)
+    is_random = bool(random_nodes(subgraph.graph, subgraph.outputs, subgraph.inputs))
+    tolerances = {
+        name: override.over(Tolerance(compare="shape") if is_random else _tolerance(v.dtype))
+        for name, v in values.items()
+    }
+    graph = subgraph.graph.to_bytes()
+    return FixtureData(subgraph.inputs, values, graph=graph, tolerances=tolerances)
+
+
+def _tolerance(dtype: np.dtype) -> Tolerance:
+    """The default tolerance, or the wider one that a 16-bit float's rounding needs."""
+    own, default = FUNCTION.tolerance(dtype_name(dtype)), Tolerance()
+    return own if own.rtol > default.rtol else default

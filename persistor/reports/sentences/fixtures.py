@@ -1,0 +1,122 @@
+"""Sentences about stored fixtures, exports and `split`."""
+
+from persistor.errors import did_you_mean, listed
+from persistor.fixtures import causes
+from persistor.fixtures.causes import JavaLimit
+from persistor.reports.sentences import sentence, words
+
+_JAVA_LIMITS = {
+    JavaLimit.COMPLEX: "it has no complex types, so the values are in a .npy file",
+    JavaLimit.UNUSUAL_STRINGS: (
+        "it takes no strings with line breaks or raw bytes, and no empty one at the end, "
+        "so the values are in a .json file"
+    ),
+    JavaLimit.LARGE_UINT64: "it drops a uint64 array with a value of 2^63 or more",
+    JavaLimit.ESCAPED_NAME: "the file name needs % escapes, and the reader does not find it then",
+    JavaLimit.NAME_LIKE_AN_INDEX: "it takes a dot and digits in a name for the index of an output",
+    JavaLimit.TWO_DTYPES: "`dtypes` has one line for the input and the output, which are {} and {}",
+}
+_SIZE_REMEDIES = {
+    ".pb": "Put `store_graph: false` on the entry (`check` and targets need no graph)",
+    ".csv": "Put `storage: binary` on the entry, use a smaller batch or fewer intermediates",
+}
+
+
+@words
+def _damaged(cause: causes.Damaged) -> str:
+    files = listed(map(str, cause.files), 3)
+    return f"{cause.subject} is damaged: {files}. Restore it, or run `persistor generate`."
+
+
+@words
+def _unknown_tensor(cause: causes.UnknownTensor) -> str:
+    return f"the golden has no such tensor.{did_you_mean(cause.name, cause.known)}"
+
+
+@words
+def _environment_change(cause: causes.EnvironmentChange) -> str:
+    """A phrase, such as `tensorflow 2.21.0 is now 2.22.0`."""
+    name = {"cpu": "CPU ", "settings": "setting "}.get(cause.group, "") + cause.key
+    before, after = ("unset" if value is None else value for value in (cause.before, cause.after))
+    if isinstance(before, list) and isinstance(after, list):
+        lost = [f"-{item}" for item in before if item not in after]
+        gained = [f"+{item}" for item in after if item not in before]
+        return " ".join([name, *lost, *gained])
+    return f"{name} {before} is now {after}"
+
+
+@words
+def _graph_is_lfs_pointer(cause: causes.GraphIsLfsPointer) -> str:
+    return f"its graph {cause.file} {causes.FileFault.LFS_POINTER}."
+
+
+@words
+def _intermediates_not_downloaded(cause: causes.IntermediatesNotDownloaded) -> str:
+    return (
+        f"the intermediates {listed(cause.names, 3)} are skipped, because each has only a "
+        ".resource_reference file, which points to a download."
+    )
+
+
+@words
+def _integers_stored_as_doubles(cause: causes.IntegersStoredAsDoubles) -> str:
+    return (
+        f"the integers of {listed(cause.names, 3)} were stored as doubles, "
+        "so only their first 53 bits are compared."
+    )
+
+
+@words
+def _dtypes_guessed(cause: causes.DtypesGuessed) -> str:
+    return (
+        f"{listed(cause.names)}: exported as float32, because no dtype is stored, but every value "
+        "is a whole number. If float32 is wrong, add a line to the fixture's `dtypes` file."
+    )
+
+
+@words
+def _java_cannot_read(cause: causes.JavaCannotRead) -> str:
+    reason = _JAVA_LIMITS[cause.limit].format(*cause.dtypes)
+    return f"Deeplearning4j's reader cannot read '{cause.name}': {reason}."
+
+
+@words
+def _large_files(cause: causes.LargeFiles) -> str:
+    files = listed((f"{path} takes {size / 1e6:,.0f} MB" for path, size in cause.sizes), 3)
+    remedy = _SIZE_REMEDIES.get(cause.ending, "Use a smaller batch or fewer intermediates")
+    return (
+        f"{files}. GitHub warns of a file over 50 MB and refuses one over 100 MB. "
+        f"{remedy}, or keep such files in Git LFS."
+    )
+
+
+@words
+def _export_name_taken(cause: causes.ExportNameTaken) -> str:
+    return f"'{cause.other}' is exported as {cause.path} too. Rename one of the two fixtures."
+
+
+@words
+def _export_fails_on_tensorflow(cause: causes.ExportFailsOnTensorFlow) -> str:
+    return f"TensorFlow itself does not pass this test. {sentence(cause.failure)}"
+
+
+@words
+def _export_fails_on_onnx_runtime(cause: causes.ExportFailsOnOnnxRuntime) -> str:
+    hint = "\nONNX's tests compare every value: they have no `mismatch` and no `compare` key."
+    details = sentence(cause.failure) + (hint if cause.is_stricter else "")
+    return f"not exported, because ONNX Runtime does not pass it.\n{details}"
+
+
+@words
+def _export_is_constant(_: causes.ExportIsConstant) -> str:
+    return "the converter made every output a constant, so this test could hardly fail."
+
+
+@words
+def _op_not_split(cause: causes.OpNotSplit) -> str:
+    return f"'{cause.node}' ({cause.op}) gets no fixture, because it fails alone: {cause.error}"
+
+
+@words
+def _split_into(cause: causes.SplitInto) -> str:
+    return f"{cause.folder} holds {cause.fixtures:,} fixtures of {cause.op_types:,} op types."
