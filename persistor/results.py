@@ -101,6 +101,11 @@ class Unfinished(Cause):
     """The command stopped before this result was ready."""
 
 
+@dataclass(frozen=True)
+class NothingLookedAt(Cause):
+    """Every fixture of the run was skipped, or there was none."""
+
+
 class Change(StrEnum):
     """What became of a tensor between two versions of a golden."""
 

@@ -16,7 +16,6 @@ def report_options(arguments: argparse.Namespace) -> ReportOptions:
         arguments.html,
         arguments.strict,
         getattr(arguments, "verbose", False),
-        getattr(arguments, "manifest", None),
         markdown=arguments.markdown,
         command=arguments.command,
     )

@@ -1,10 +1,14 @@
-"""Says in words what the failing cases of one op have in common.
+"""Describes what the failing cases of one op have in common, such as "every int32 case with zeros".
 
-A condition is some dtypes and up to two traits. A trait is an edge kind or a piece of a case's
-name, or the lack of one. Each set of traits is given every dtype in which it covers a failure and
-no other case. The failures are then covered greedily: by the simplest condition that covers all
-that are left, or else by the one that covers most for its length. What remains is named case by
-case. Sets of cases are the bits of an int, which keeps thousands of such searches quick.
+Terms:
+- A *trait* is something that a case has or lacks: a kind of edge case, or a phrase in its name.
+- A *condition* is a set of dtypes and up to two traits. It *covers* the cases that meet it.
+
+Every condition that is stated covers only failures. Conditions are chosen greedily: the simplest
+one that covers all remaining failures, or else the one that covers most for its length. Failures
+that no condition covers are named one by one.
+
+A set of cases is stored as the bits of an int, which keeps thousands of these searches quick.
 """
 
 import itertools
@@ -14,8 +18,7 @@ from dataclasses import dataclass
 
 from persistor.errors import listed
 from persistor.suite import dtypes
-from persistor.suite.edges import Edge
-from persistor.suite.labels import Label
+from persistor.suite.labels import Edge, Label
 
 _FAMILIES = {
     "integer": dtypes.INTEGERS,
@@ -29,7 +32,7 @@ _EDGE_PHRASES = {
     Edge.OUT_OF_RANGE.label: "something out of range",
     Edge.STRIDE.label: "a stride",
     Edge.KERNEL_SHAPE.label: "an even or flat kernel",
-    Edge.ATTRIBUTE.label: "an attribute off its default",
+    Edge.ATTRIBUTE.label: "an attribute that is not the default",
     Edge.ZERO.label: "zeros",
     Edge.EMPTY.label: "an empty tensor",
     Edge.SCALAR.label: "a scalar",
@@ -39,7 +42,7 @@ _EDGE_PHRASES = {
     Edge.UNUSED_OUTPUT.label: "an unused output",
     Edge.FED_OPERAND.label: "a fed operand",
 }
-# A part of a condition must earn its place: this is how many failures it has to cover.
+# Each part of a condition is stated only if it covers at least this many more failures.
 _DTYPE_COST, _EDGE_COST, _NAME_COST, _LACK_COST = 0.5, 1.0, 1.1, 1.5
 _FEWEST_CASES = 2
 _LONGEST_PHRASE = 4
@@ -50,11 +53,11 @@ _CASES_NAMED = 6
 class Trait:
     text: str
     in_name: bool = False
-    """Whether `text` is a piece of the case's name, and not an edge kind."""
+    """Whether `text` is a phrase in the case's name, and not a kind of edge case."""
     lacking: bool = False
 
     def holds(self, label: Label) -> bool:
-        # Whole words, or 'float16' would be found in 'bfloat16'.
+        # Whole words are matched, so that 'float16' is not found in 'bfloat16'.
         has_it = f"_{self.text}_" in f"_{label.case}_" if self.in_name else self.text in label.edges
         return has_it != self.lacking
 
@@ -92,7 +95,7 @@ class Condition:
 
 
 @dataclass(frozen=True, slots=True)
-class Group:
+class FailureGroup:
     """Failures that share a condition. Two groups may overlap."""
 
     text: str
@@ -103,8 +106,11 @@ class Group:
 
 def grouped(
     failing: Mapping[str, Label], others: Collection[Label], untried: Collection[Label] = ()
-) -> list[Group]:
-    """No condition covers one of `others`. One that covers an `untried` case says so."""
+) -> list[FailureGroup]:
+    """Groups the failures by conditions that cover none of the `others`.
+
+    A condition that covers an `untried` case gets the words "of those that ran".
+    """
     names = list(failing)
     left = (1 << len(names)) - 1
     candidates = _candidates([*failing.values(), *others], left) if len(names) > 1 else {}
@@ -112,15 +118,17 @@ def grouped(
     while cases := _best(candidates, left):
         condition = candidates[cases]
         text = f"{condition}{', of those that ran' if any(map(condition.covers, untried)) else ''}"
-        groups.append(Group(text, _members(names, cases), condition))
+        groups.append(FailureGroup(text, _members(names, cases), condition))
         left &= ~cases
     if rest := _members(names, left):
-        groups.append(Group(listed((failing[name].case for name in rest), _CASES_NAMED), rest))
+        groups.append(
+            FailureGroup(listed((failing[name].case for name in rest), _CASES_NAMED), rest)
+        )
     return groups
 
 
 def _best(candidates: Mapping[int, Condition], left: int) -> int:
-    """The cases of the condition to state next, or none."""
+    """The cases that the best next condition covers, or 0 if no condition is worth stating."""
     ranks = {
         cases: (gain == left.bit_count(), gain - condition.cost)
         for cases, condition in candidates.items()
@@ -130,7 +138,7 @@ def _best(candidates: Mapping[int, Condition], left: int) -> int:
 
 
 def _candidates(labels: Sequence[Label], failing: int) -> dict[int, Condition]:
-    """For each set of failures that a condition covers alone, the simplest such condition."""
+    """For each set of failures that some condition covers exactly, the simplest such condition."""
     by_dtype: dict[str, int] = defaultdict(int)
     for position, label in enumerate(labels):
         by_dtype[label.dtype] |= 1 << position
@@ -161,7 +169,7 @@ def dtype_order(dtype: str) -> tuple[int, str]:
 
 
 def _trait_sets(labels: Sequence[Label], failing: int) -> dict[int, tuple[Trait, ...]]:
-    """The simplest traits that select each set of cases with enough failures in it."""
+    """For each set of cases that holds enough failures, the simplest traits that select it."""
     every = (1 << len(labels)) - 1
     found: dict[int, tuple[Trait, ...]] = {every: ()}
     if every == failing:
@@ -186,7 +194,7 @@ def _trait_sets(labels: Sequence[Label], failing: int) -> dict[int, tuple[Trait,
 
 
 def _traits(labels: Sequence[Label]) -> Iterator[Trait]:
-    """Edge kinds first, then the longest pieces: 'align_corners' says more than 'align'."""
+    """Edge cases come first, then the longest phrases: 'align_corners' says more than 'align'."""
     yield from map(Trait, sorted({edge for label in labels for edge in label.edges}))
     phrases = {phrase for label in labels for phrase in _phrases(label)}
     for phrase in sorted(phrases, key=lambda phrase: (-len(phrase), phrase)):
@@ -196,7 +204,7 @@ def _traits(labels: Sequence[Label]) -> Iterator[Trait]:
 def _phrases(label: Label) -> Iterator[str]:
     words = label.case.removeprefix(f"{label.dtype}_").split("_")
     for start, end in itertools.combinations(range(len(words) + 1), 2):
-        # A piece of one or two letters tells a reader nothing.
+        # A phrase of one or two letters tells a reader nothing.
         if end - start <= _LONGEST_PHRASE and len(phrase := "_".join(words[start:end])) > 2:
             yield phrase
 

@@ -1,37 +1,50 @@
-"""The report for a person with a browser: one file that loads nothing else."""
+"""The HTML report: one file that loads nothing else. The markup is in `templates/`."""
 
+import base64
+import functools
+import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from importlib import resources
+from typing import NamedTuple
 
-from persistor.reports.html_markup import Content, Markup, table, tag
-from persistor.reports.html_matrix import matrices
-from persistor.reports.html_page import page
-from persistor.reports.html_result import label, label_text, result_entry
-from persistor.reports.html_scoreboard import scoreboard_sections, scoreboard_totals
-from persistor.reports.scoreboard import is_scored, scoreboard
-from persistor.reports.wording import counts_text, divergence_term
-from persistor.results import Result, Status
+import jinja2
+from markupsafe import Markup
+
+from persistor.reports import scoreboard, wording
+from persistor.reports.conditions import dtype_order
+from persistor.reports.matrix import matrix
+from persistor.reports.scoreboard import CaseResults, Scoreboard
+from persistor.reports.sentences import sentence
+from persistor.reports.tables import Block, Cell, Span, Table, code, printable, spans
+from persistor.reports.wording import Outcome, outcome_of
+from persistor.results import Result, ResultKey, Status, TensorResult
 from persistor.suite.labels import Label
 
+_EXPECTED = "expected"
 _WORST_FIRST = (
-    *(
-        "failed",
-        "nan",
-        "order",
-        "rounding",
-        "error",
-        "unsupported",
-        "skipped",
-        "expected",
-        "folded",
-    ),
-    *("updated", "created", "passed", "unchanged"),
+    *("failed", "nan", "order", "rounding", "error", "unsupported", "skipped", _EXPECTED),
+    *("folded", "updated", "created", "passed", "unchanged"),
 )
-_GROUPS = ("Failures", "Worth a look", "All is well")
-_OPEN_AT_FIRST = 10
-_CAUSES_SHOWN, _EXAMPLES_OF_A_CAUSE = 10, 3
+_FAILURES, _NOTEWORTHY, _ROUTINE = _SECTIONS = ("Failures", "Worth a look", "All is well")
+_SCOREBOARD_HEADINGS = {
+    **scoreboard.FAILURES,
+    Outcome.SKIPPED: "Skipped",
+    Outcome.PASSED: "Passed with a remark",
+    Outcome.FOLDED: "Folded with a remark",
+}
+_SHARED_CAUSES_SHOWN, _EXAMPLES_OF_A_CAUSE = 10, 3
+# A fixture may hold thousands of intermediates.
+_FAILED_TENSORS_SHOWN, _PASSED_TENSORS_SHOWN = 20, 5
+# In characters. The details of a suite's results get the room that its table of ops leaves.
+_PAGE_SIZE, _TABLE_SIZE_PER_RESULT, _LEAST_ROOM = 9_000_000, 110, 2_000_000
+_TOO_LITTLE_TO_FILL = 40_000
 
-Anchored = tuple[str, Result]
+
+def as_html(title: str, blocks: Sequence[Block]) -> bytes:
+    """A page of tables and paragraphs."""
+    return _render("blocks.html", title=title, blocks=blocks).encode()
 
 
 def html_report(
@@ -39,111 +52,221 @@ def html_report(
 ) -> bytes:
     """The results of the fixtures in `labels` are shown as a scoreboard, above the others."""
     labels = labels or {}
-    board = scoreboard(results, labels)
-    others = (result for result in results if not is_scored(result, labels))
-    anchored = [(f"r{number}", result) for number, result in enumerate(others)]
-    tone, verdict = _verdict(results, strict)
-    counts = Counter(map(label, results))
-    shares = (
-        tag("span", class_=word, style=f"flex:{counts[word]}", title=_counted(word, counts))
-        for word in _WORST_FIRST
-        if counts[word]
+    board = scoreboard.scoreboard(results, labels)
+    others = [result for result in results if not scoreboard.is_scored(result, labels)]
+    anchors = {result.key: f"r{number}" for number, result in enumerate(others)}
+    counts = Counter(map(_badge, results))
+    headline = wording.failure_headline(results, strict)
+    script = _asset("filter.js")
+    page = _render(
+        "report.html",
+        title=headline or f"No failures in {len(results):,}",
+        has_failed=headline is not None,
+        summary=wording.counts_text(results) + (" (strict)" if strict else ""),
+        counts={badge: counts[badge] for badge in _WORST_FIRST if counts[badge]},
+        warned=sum(bool(result.warnings) for result in results),
+        board=board,
+        details=_scoreboard_details(board),
+        labels=labels,
+        matrix=matrix(others),
+        anchors=anchors,
+        shared_causes=_shared_causes(others, anchors),
+        sections=_sections(others, strict),
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
-    header = tag(
-        "header",
-        tag("h1", verdict, class_=tone),
-        tag("p", f"persistor: {counts_text(results)}", " (strict)" * strict, class_="note"),
-        tag("div", shares, class_="shares"),
-    )
-    totals = scoreboard_totals(board) if board.ops else None
-    main = tag(
-        "main",
-        scoreboard_sections(board, labels) if board.ops else None,
-        matrices(anchored),
-        _causes(anchored),
-        _groups(anchored, strict),
-    )
-    return page(verdict, header, totals, _filter(results), main, script="html.js")
+    return page.encode()
 
 
-def _verdict(results: Sequence[Result], strict: bool) -> tuple[str, str]:
-    if all(result.status is Status.SKIPPED for result in results):
-        return "failed", "No fixture was looked at"
-    if bad := sum(result.is_bad(strict) for result in results):
-        return "failed", f"{bad:,} of {len(results):,} did not pass"
-    return "passed", f"No failures in {len(results):,}"
+def _badge(result: Result) -> str:
+    """The result's outcome, unless a known-failures file changes what that means."""
+    if result.expected_failure:
+        return _EXPECTED
+    return Outcome.FAILED if result.unexpected_pass else outcome_of(result)
 
 
-def _counted(word: str, counts: Counter[str]) -> str:
-    return f"{counts[word]:,} {label_text(word)}"
+def _filter_words(results: Iterable[Result]) -> str:
+    """The values of the filter's buttons that show these results."""
+    words = set()
+    for result in results:
+        words.update([_badge(result), "warning"] if result.warnings else [_badge(result)])
+    return " ".join(sorted(words))
 
 
-def _filter(results: Sequence[Result]) -> Markup:
-    counts = Counter(map(label, results))
-    counts["warning"] = sum(bool(result.warnings) for result in results)
-    hint = "Filter by name, tensor, op or message"
-    buttons = (
-        tag("button", _counted(word, counts), value=word, class_=word, aria_pressed="false")
-        for word in (*_WORST_FIRST, "warning")
-        if counts[word]
-    )
-    search = tag("input", type="search", placeholder=hint, aria_label=hint)
-    # The script shows it, since it does nothing without one.
-    return tag("div", search, buttons, tag("output", class_="note"), id="filter", hidden=True)
+def _sections(results: Sequence[Result], strict: bool) -> dict[str, list[Result]]:
+    sections: dict[str, list[Result]] = {title: [] for title in _SECTIONS}
+    for result in sorted(results, key=lambda result: _WORST_FIRST.index(_badge(result))):
+        is_plain = _badge(result) in (Outcome.PASSED, Outcome.UNCHANGED, Outcome.CREATED)
+        if result.is_bad(strict):
+            sections[_FAILURES].append(result)
+        else:
+            sections[_ROUTINE if is_plain and not _has_remark(result) else _NOTEWORTHY].append(
+                result
+            )
+    return {title: members for title, members in sections.items() if members}
 
 
-def _causes(anchored: Sequence[Anchored]) -> Content:
-    """One upgrade may move a thousand goldens: that should be the first thing that is read."""
+def _has_remark(result: Result) -> bool:
+    return bool(result.warnings or result.causes or result.message)
+
+
+def _shared_causes(results: Sequence[Result], anchors: Mapping[ResultKey, str]) -> Table:
+    """One upgrade may change a thousand goldens, and the reader should see that first."""
     by_cause = defaultdict(list)
-    for anchor, result in anchored:
-        link = tag("a", result.name, href=f"#{anchor}")
-        if result.is_bad():
-            for cause in _causes_of(result):
-                by_cause[cause].append(link)
-    commonest = sorted(by_cause.items(), key=lambda item: -len(item[1]))[:_CAUSES_SHOWN]
-    rows = [
-        tag("tr", tag("td", f"{len(links):,}"), tag("td", cause), tag("td", _examples(links)))
-        for cause, links in commonest
-        if len(links) > 1
-    ]
-    if not rows:
-        return None
-    causes = table(("Failures", "Cause", "Such as"), rows, "causes")
-    return tag("section", tag("h2", "Shared causes"), tag("div", causes, class_="card"))
+    for result in filter(Result.is_bad, results):
+        for cause in _shareable_causes(result):
+            by_cause[cause].append(Span(result.name, is_code=True, link=anchors[result.key]))
+    commonest = sorted(by_cause.items(), key=lambda item: -len(item[1]))[:_SHARED_CAUSES_SHOWN]
+    rows: list[list[Cell]] = []
+    for cause, (first, *others) in commonest:
+        if others:
+            more = (part for link in others[: _EXAMPLES_OF_A_CAUSE - 1] for part in (", ", link))
+            rows.append([f"{len(others) + 1:,}", code(cause), (first, *more)])
+    return Table(("Failures", "Cause", "Such as"), rows, "Shared causes", style="causes")
 
 
-def _causes_of(result: Result) -> Iterator[str]:
+def _shareable_causes(result: Result) -> Iterator[str]:
     runtime = f" on {result.runtime}" if result.runtime else ""
-    if result.cause:
-        yield result.cause
-    if first := result.first_divergence:
-        yield f"{divergence_term(first).lower()} at an op of type {first.op}{runtime}"
-    for op in result.unsupported_ops:
+    if result.root_cause:
+        yield sentence(result.root_cause)
+    if first := result.first_faulty_op:
+        yield f"{wording.divergence_term(first).lower()} at an op of type {first.op}{runtime}"
+    for op in result.unsupported_op_types:
         yield f"{op} is unsupported{runtime}"
 
 
-def _examples(links: Sequence[Markup]) -> Content:
-    return [links[0], *((", ", link) for link in links[1:_EXAMPLES_OF_A_CAUSE])]
-
-
-def _groups(anchored: Sequence[Anchored], strict: bool) -> Iterator[Markup]:
-    groups: dict[str, list[Anchored]] = {title: [] for title in _GROUPS}
-    for anchor, result in sorted(anchored, key=lambda pair: _WORST_FIRST.index(label(pair[1]))):
-        groups[_group_of(result, strict)].append((anchor, result))
-    for title, members in groups.items():
-        open_count = _OPEN_AT_FIRST if title == _GROUPS[0] else 0
-        entries = (
-            (result_entry(result, anchor, is_open=position < open_count), "\n")
-            for position, (anchor, result) in enumerate(members)
+def _tensor_table(tensors: Sequence[TensorResult]) -> Table:
+    failed = [tensor for tensor in tensors if not tensor.passed]
+    passed = [tensor for tensor in tensors if tensor.passed]
+    shown = [*failed[:_FAILED_TENSORS_SHOWN], *passed[:_PASSED_TENSORS_SHOWN]]
+    note = ""
+    if len(shown) < len(tensors):
+        note = (
+            f"{len(shown)} of {len(tensors):,} tensors are shown; {len(failed):,} failed. "
+            "The JSON report has them all."
         )
-        if members:
-            heading = tag("h2", f"{title} ({len(members):,})")
-            yield tag("section", heading, tag("div", entries, class_="card"), class_="group")
+    rows = list(map(wording.tensor_row, shown))
+    return Table(wording.TENSOR_HEADINGS, rows, note=note, style="tensors")
 
 
-def _group_of(result: Result, strict: bool) -> str:
-    failures, noteworthy, routine = _GROUPS
-    if result.is_bad(strict):
-        return failures
-    is_routine = label(result) in ("passed", "unchanged", "created")
-    return routine if is_routine and not (result.warnings or result.message) else noteworthy
+class _Line(NamedTuple):
+    """A line below the scoreboard, which opens to the results that it counts."""
+
+    outcome: str
+    op: str
+    runtime: str
+
+
+@dataclass(frozen=True)
+class _ScoreboardDetails:
+    results: Mapping[_Line, Sequence[Result]]
+    """Every result except the plain passes."""
+    markup: Mapping[_Line, Sequence[Markup]]
+    """The details that fit on the page."""
+    anchors: Mapping[ResultKey, str]
+    """For each result whose details are on the page."""
+    line_anchors: Mapping[_Line, str]
+    findings: Mapping[_Line, scoreboard.ScoreboardFinding]
+
+    def sections(self) -> dict[str, list[_Line]]:
+        lines = sorted(self.results)
+        by_outcome = {key: [x for x in lines if x.outcome == key] for key in _SCOREBOARD_HEADINGS}
+        return {outcome: own for outcome, own in by_outcome.items() if own}
+
+    def lines_of(self, op: str) -> list[_Line]:
+        return [line for line in self.findings if line.op == op]
+
+
+def _scoreboard_details(board: Scoreboard) -> _ScoreboardDetails:
+    """Chooses the results whose details are shown, so that the page stays small.
+
+    Every line gets the details of one result before any gets a second. Then the worst go first.
+    """
+    results = defaultdict(list)
+    for op, cases in board.ops.items():
+        for result in (result for row in cases.values() for result in row if result):
+            if result.status is not Status.PASSED or result.rounding or _has_remark(result):
+                results[_Line(outcome_of(result), op, result.runtime or "")].append(result)
+    queue = [
+        ((rank > 0, list(scoreboard.OUTCOMES).index(line.outcome), rank), line, alike)
+        for line, own in results.items()
+        for rank, alike in enumerate(_alike(own))
+    ]
+    cells = sum(counts.total() for counts in board.case_totals.values())
+    room = max(_PAGE_SIZE - cells * _TABLE_SIZE_PER_RESULT, _LEAST_ROOM)
+    render = vars(_environment().get_template("result.html").module)["result_details"]
+    markup, anchors = defaultdict(list), {}
+    for number, (_, line, alike) in enumerate(sorted(queue, key=lambda item: item[0])):
+        details: Markup = render(alike[0], f"s{number}", alike=len(alike) - 1)
+        if len(details) <= room:
+            room -= len(details)
+            markup[line].append(details)
+            anchors.update({result.key: f"s{number}" for result in alike})
+        elif room < _TOO_LITTLE_TO_FILL:
+            break
+    line_anchors = {line: f"p{number}" for number, line in enumerate(results)}
+    findings = {_Line(found.outcome, found.op, found.runtime): found for found in board.findings}
+    return _ScoreboardDetails(results, markup, anchors, line_anchors, findings)
+
+
+def _alike(results: Sequence[Result]) -> list[list[Result]]:
+    """Groups the results that would look the same, since they have no wrong tensor to show."""
+    groups: dict[Hashable, list[Result]] = defaultdict(list)
+    for result in results:
+        differs = any(tensor.rounding or not tensor.passed for tensor in result.tensors)
+        shown = (
+            *(wording.explanation(result), *wording.note_lines(result)),
+            *(*result.unsupported_op_types, _filter_words([result])),
+        )
+        groups[result.key if differs else shown].append(result)
+    return list(groups.values())
+
+
+def _by_dtype(
+    cases: Mapping[str, CaseResults], labels: Mapping[str, Label]
+) -> dict[str, dict[str, CaseResults]]:
+    groups: dict[str, dict[str, CaseResults]] = defaultdict(dict)
+    for name, row in cases.items():
+        groups[labels[name].dtype][name] = row
+    return {dtype: groups[dtype] for dtype in sorted(groups, key=dtype_order)}
+
+
+def _render(template: str, **values: object) -> str:
+    return _environment().get_template(template).render(values)
+
+
+def _asset(name: str) -> Markup:
+    return Markup(resources.files(__package__).joinpath("templates", name).read_text("utf-8"))
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=_without_control_characters,
+    )
+    environment.filters.update(
+        number="{:,}".format,
+        base64=lambda data: base64.b64encode(data).decode(),
+        sentence=sentence,
+        spans=spans,
+        badge=_badge,
+        filter_words=_filter_words,
+        tensor_table=_tensor_table,
+        by_dtype=_by_dtype,
+    )
+    environment.globals.update(
+        style=_asset("page.css"),
+        wording=wording,
+        scoreboard=scoreboard,
+        scoreboard_headings=_SCOREBOARD_HEADINGS,
+    )
+    return environment
+
+
+def _without_control_characters(value: object) -> object:
+    return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value

@@ -3,9 +3,9 @@
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
-from typing import Any
 
-from persistor.reports.wording import full_message
+from persistor.reports.sentences import sentence
+from persistor.reports.wording import listed_faulty_ops, message, op_attributes, op_message
 from persistor.results import Divergence, Result, TensorResult
 
 
@@ -13,59 +13,63 @@ def json_report(results: Iterable[Result]) -> Iterator[bytes]:
     """One result a line, so that thousands of them can be searched and compared."""
     yield b'{"version": 1, "results": ['
     for number, result in enumerate(results):
-        yield (b",\n" if number else b"\n") + json.dumps(_as_json(result), allow_nan=False).encode()
+        yield (b",\n" if number else b"\n") + json.dumps(_result(result), allow_nan=False).encode()
     yield b"\n]}\n"
 
 
-def _findings(found: Result | TensorResult) -> dict[str, bool]:
-    """Each is written only where it holds."""
-    facts = {"rounding": found.rounding, "open_order": found.open_order, "nan_only": found.nan_only}
-    return {key: holds for key, holds in facts.items() if holds}
-
-
-def _divergence(divergence: Divergence) -> dict[str, object]:
-    named = {
-        "node": divergence.node,
-        "op": divergence.op,
-        "attributes": dict(divergence.attributes),
-    }
-    if divergence.confirmed is None:
-        return {**named}
-    keys = ("dtype", "status", "message", "confirmed")
-    return named | {key: getattr(divergence, key) for key in keys}
-
-
-def _as_json(result: Result) -> dict[str, Any]:
-    first, every = result.first_divergence, result.divergences
+def _result(result: Result) -> dict[str, object]:
+    first, every = result.first_faulty_op, listed_faulty_ops(result)
     optional = {
-        "repairs": result.repairs or None,
-        "cause": result.cause or None,
+        "repairs": list(map(sentence, result.repairs)) or None,
+        "cause": result.root_cause and sentence(result.root_cause),
         "runtime": result.runtime,
         "target": result.target,
-        "adaptations": result.adaptations or None,
+        "adaptations": list(map(sentence, result.adaptations)) or None,
         "folded": result.folded,
-        "unsupported_ops": result.unsupported_ops or None,
+        "unsupported_ops": result.unsupported_op_types or None,
         "expected_failure": result.expected_failure or None,
         "unexpected_pass": result.unexpected_pass or None,
-        **_findings(result),
-        "first_divergence": first and _divergence(first),
-        "divergences": None if every is None else list(map(_divergence, every)),
+        **_failure_kinds(result),
+        "first_divergence": first and _faulty_op(first),
+        "divergences": list(map(_faulty_op, every)) if result.searched_all_ops else None,
     }
     return {
         "name": result.name,
         "status": result.status,
-        "message": full_message(result),
+        "message": message(result),
         "seconds": round(result.seconds, 4),
-        "warnings": result.warnings,
-        "tensors": [
-            {
-                key: getattr(tensor, key)
-                for key in ("name", "passed", "max_abs", "max_rel", "mismatched")
-            }
-            | _findings(tensor)
-            | ({"agreement": asdict(tensor.agreement)} if tensor.agreement else {})
-            | ({"change": tensor.change} if tensor.change else {})
-            for tensor in result.tensors
-        ],
+        "warnings": list(map(sentence, result.warnings)),
+        "tensors": list(map(_tensor, result.tensors)),
         **{key: value for key, value in optional.items() if value is not None},
+    }
+
+
+def _tensor(tensor: TensorResult) -> dict[str, object]:
+    return {
+        "name": tensor.name,
+        "passed": tensor.passed,
+        "max_abs": tensor.max_abs,
+        "max_rel": tensor.max_rel,
+        "mismatched": tensor.mismatched,
+        **_failure_kinds(tensor),
+        **({"agreement": asdict(tensor.agreement)} if tensor.agreement else {}),
+        **({"change": tensor.change} if tensor.change else {}),
+    }
+
+
+def _failure_kinds(found: Result | TensorResult) -> dict[str, bool]:
+    """Each key is written only if it is true."""
+    facts = {"rounding": found.rounding, "open_order": found.open_order, "nan_only": found.nan_only}
+    return {key: holds for key, holds in facts.items() if holds}
+
+
+def _faulty_op(op: Divergence) -> dict[str, object]:
+    return {
+        "node": op.node,
+        "op": op.op,
+        "attributes": op_attributes(op),
+        "dtype": op.dtype,
+        "status": op.status,
+        "message": op_message(op),
+        "confirmed": op.confirmed,
     }

@@ -1,65 +1,71 @@
-"""A suite's replay as plain values: totals by runtime, ops by runtime, and grouped failures."""
+"""The scoreboard of an op suite's replay: totals for each runtime, ops by runtime, and failures.
+
+A case has an *outcome* on each runtime. An op has a *verdict* on each runtime, which is the worst
+outcome of its cases. A *finding* is the cases of one op that failed in one way on one runtime.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from persistor.reports.conditions import Group, grouped
-from persistor.results import Result, Status, TensorResult
+from persistor.reports.conditions import FailureGroup, grouped
+from persistor.reports.matrix import Row, count_cell, matrix, runtime_table
+from persistor.reports.tables import Cell, Table, as_text, code
+from persistor.reports.wording import Outcome, outcome_of
+from persistor.results import Result
 from persistor.suite.labels import Label
 
-OUTCOMES = {
-    "failed": "wrong",
-    "nan": "NaN only",
-    "order": "order only",
-    "rounding": "rounding",
-    "error": "error",
-    "unsupported": "unsupported",
-    "skipped": "skipped",
-    "passed": "passed",
-    "folded": "folded",
+OUTCOMES: Mapping[str, str] = {
+    Outcome.FAILED: "wrong",
+    Outcome.NAN_ONLY: "NaN only",
+    Outcome.ORDER_ONLY: "order only",
+    Outcome.ROUNDING: "rounding",
+    Outcome.ERROR: "error",
+    Outcome.UNSUPPORTED: "unsupported",
+    Outcome.SKIPPED: "skipped",
+    Outcome.PASSED: "passed",
+    Outcome.FOLDED: "folded",
 }
-"""What can come of a case, the worst first, each with the word that is shown for it."""
-FAILURES = {
-    "failed": "Wrong values",
-    "nan": "Differences in NaN handling alone",
-    "order": "Differences in an order that TensorFlow leaves open",
-    "rounding": "Differences that rounding explains",
-    "error": "Errors",
-    "unsupported": "Unsupported",
+"""The outcomes of a case, from worst to best, with the words that are shown for them."""
+FAILURES: Mapping[str, str] = {
+    Outcome.FAILED: "Wrong values",
+    Outcome.NAN_ONLY: "Differences in NaN handling alone",
+    Outcome.ORDER_ONLY: "Differences in an order that TensorFlow leaves open",
+    Outcome.ROUNDING: "Differences that rounding explains",
+    Outcome.ERROR: "Errors",
+    Outcome.UNSUPPORTED: "Unsupported",
 }
-"""The outcomes that are grouped by condition, each with its heading."""
-VERDICTS = {
-    "passed": "wholly right",
-    "failed": "wrong value",
-    "nan": "NaN only",
-    "order": "order only",
-    "rounding": "rounding",
-    "error": "error",
-    "partial": "partly unsupported",
-    "unsupported": "unsupported",
-    "skipped": "skipped",
-    "folded": "folded",
+"""The outcomes that make findings, with their headings."""
+_PARTLY_UNSUPPORTED = "partial"
+VERDICTS: Mapping[str, str] = {
+    Outcome.PASSED: "wholly right",
+    Outcome.FAILED: "wrong value",
+    Outcome.NAN_ONLY: "NaN only",
+    Outcome.ORDER_ONLY: "order only",
+    Outcome.ROUNDING: "rounding",
+    Outcome.ERROR: "error",
+    _PARTLY_UNSUPPORTED: "partly unsupported",
+    Outcome.UNSUPPORTED: "unsupported",
+    Outcome.SKIPPED: "skipped",
+    Outcome.FOLDED: "folded",
 }
-"""What can be said of an op on a runtime, each with its words. The worst of its cases decides."""
+"""The verdicts on an op, with the words that are shown for them."""
 
-# Cases that say nothing for or against a condition, by the outcome that it describes.
-_UNTRIED = {"unsupported": {"skipped"}, "error": {"skipped", "unsupported"}}
-_GAVE_NO_VALUES = {"skipped", "unsupported", "error"}
+# A run goes through these stages in order, so a case that stopped at one never reached the next.
+_STOPPED_EARLY = (Outcome.SKIPPED, Outcome.UNSUPPORTED, Outcome.ERROR)
+_FINDINGS_SHOWN = 100
 
-Row = tuple[Result | None, ...]
+CaseResults = tuple[Result | None, ...]
 """A case's result on each runtime."""
 
 
 @dataclass(frozen=True)
-class Finding:
-    """The cases of one op that have one kind of failure on one runtime."""
-
+class ScoreboardFinding:
     outcome: str
     op: str
     runtime: str
     count: int
-    groups: tuple[Group, ...]
+    groups: tuple[FailureGroup, ...]
 
     @property
     def text(self) -> str:
@@ -69,101 +75,140 @@ class Finding:
 @dataclass(frozen=True)
 class Scoreboard:
     runtimes: tuple[str, ...]
-    case_totals: Mapping[str, Mapping[str, int]]
-    """For each runtime, the count of cases by outcome."""
-    op_totals: Mapping[str, Mapping[str, int]]
-    """For each runtime, the count of ops by verdict."""
-    ops: Mapping[str, Mapping[str, Row]]
-    """The worst op first, each with its cases by their fixtures' names."""
-    findings: tuple[Finding, ...]
+    case_totals: Mapping[str, Counter[str]]
+    """For each runtime, the number of cases with each outcome."""
+    op_totals: Mapping[str, Counter[str]]
+    """For each runtime, the number of ops with each verdict."""
+    ops: Mapping[str, Mapping[str, CaseResults]]
+    """The ops from worst to best, each with its cases by fixture name."""
+    findings: tuple[ScoreboardFinding, ...]
     """In the order of FAILURES, and then by op."""
+
+    def totals_tables(self) -> list[Table]:
+        return [
+            totals_table("cases", self.case_totals, OUTCOMES),
+            totals_table("ops, by their worst case", self.op_totals, VERDICTS),
+        ]
 
 
 def scoreboard(results: Iterable[Result], labels: Mapping[str, Label]) -> Scoreboard:
-    """Of the results that `is_scored` takes."""
+    """The scoreboard of those results that belong to the op suite."""
     cells = {(r.name, r.runtime or ""): r for r in results if is_scored(r, labels)}
     runtimes = tuple(dict.fromkeys(runtime for _, runtime in cells))
-    ops: dict[str, dict[str, Row]] = defaultdict(dict)
+    ops: dict[str, dict[str, CaseResults]] = defaultdict(dict)
     for name in dict.fromkeys(name for name, _ in cells):
         ops[labels[name].op][name] = tuple(cells.get((name, runtime)) for runtime in runtimes)
     case_totals: dict[str, Counter[str]] = {runtime: Counter() for runtime in runtimes}
     op_totals: dict[str, Counter[str]] = {runtime: Counter() for runtime in runtimes}
-    findings: list[Finding] = []
-    faults = {}
+    findings: list[ScoreboardFinding] = []
+    rank = {}
     for op in sorted(ops):
-        counts = tallies(ops[op].values())
-        faults[op] = [-sum(outcome in own for own in counts) for outcome in FAILURES]
+        counts = outcome_counts(ops[op].values())
+        rank[op] = [-sum(outcome in own for own in counts) for outcome in FAILURES]
         for column, (runtime, own) in enumerate(zip(runtimes, counts, strict=True)):
             if own:
                 case_totals[runtime].update(own)
                 op_totals[runtime][verdict(own)] += 1
                 ran = [result for row in ops[op].values() if (result := row[column])]
                 findings += _findings(op, runtime, ran, labels)
-    return Scoreboard(
-        runtimes,
-        {runtime: _in_order(counts, OUTCOMES) for runtime, counts in case_totals.items()},
-        {runtime: _in_order(counts, VERDICTS) for runtime, counts in op_totals.items()},
-        {op: ops[op] for op in sorted(faults, key=faults.__getitem__)},
-        tuple(sorted(findings, key=lambda finding: list(FAILURES).index(finding.outcome))),
-    )
+    findings.sort(key=lambda finding: list(FAILURES).index(finding.outcome))
+    worst_first = {op: ops[op] for op in sorted(rank, key=rank.__getitem__)}
+    return Scoreboard(runtimes, case_totals, op_totals, worst_first, tuple(findings))
 
 
 def is_scored(result: Result, labels: Mapping[str, Label]) -> bool:
     return result.runtime is not None and result.name in labels
 
 
-def outcome_of(result: Result) -> str:
-    """A key of OUTCOMES. It is what the runtime did, whatever `--expect` says of it."""
-    if result.status is Status.PASSED or result.unexpected_pass:
-        return "folded" if result.folded else "passed"
-    return failure_kind(result) if result.status is Status.FAILED else result.status.value
-
-
-def failure_kind(found: Result | TensorResult) -> str:
-    """A key of OUTCOMES, for values that differ."""
-    kinds = {"rounding": found.rounding, "order": found.open_order, "nan": found.nan_only}
-    return next((kind for kind, holds in kinds.items() if holds), "failed")
-
-
-def tallies(rows: Iterable[Row]) -> list[dict[str, int]]:
-    """For each runtime, the count of these cases by outcome, the worst first."""
-    columns = zip(*rows, strict=True)
-    return [_in_order(Counter(map(outcome_of, filter(None, own))), OUTCOMES) for own in columns]
+def outcome_counts(cases: Iterable[CaseResults]) -> list[dict[str, int]]:
+    """For each runtime, the number of these cases with each outcome, from worst to best."""
+    columns = (Counter[str](map(outcome_of, filter(None, own))) for own in zip(*cases, strict=True))
+    return [{key: counts[key] for key in OUTCOMES if key in counts} for counts in columns]
 
 
 def verdict(counts: Mapping[str, int]) -> str:
-    """A key of VERDICTS, for cases with these outcomes."""
+    """The verdict on an op whose cases have these outcomes."""
     worst = next(outcome for outcome in OUTCOMES if outcome in counts)
-    return "partial" if worst == "unsupported" and "passed" in counts else worst
-
-
-def totals_table(
-    totals: Mapping[str, Mapping[str, int]], words: Mapping[str, str]
-) -> dict[str, list[int]]:
-    """The columns that are worth showing, by their keys in `words`: a count for each runtime."""
-    keys = dict.fromkeys(["passed", *words])
-    columns = {key: [counts.get(key, 0) for counts in totals.values()] for key in keys}
-    always = ("passed", "failed", "unsupported")
-    return {key: column for key, column in columns.items() if any(column) or key in always}
+    is_partial = worst == Outcome.UNSUPPORTED and Outcome.PASSED in counts
+    return _PARTLY_UNSUPPORTED if is_partial else worst
 
 
 def _findings(
     op: str, runtime: str, results: Sequence[Result], labels: Mapping[str, Label]
-) -> Iterator[Finding]:
-    by_outcome: dict[str, dict[str, Label]] = defaultdict(dict)
+) -> Iterator[ScoreboardFinding]:
+    by_outcome: dict[Outcome, dict[str, Label]] = defaultdict(dict)
     for result in results:
         by_outcome[outcome_of(result)][result.name] = labels[result.name]
 
-    def cases(outcomes: Iterable[str]) -> list[Label]:
+    def cases(outcomes: Iterable[Outcome]) -> list[Label]:
         return [label for key in sorted(outcomes) for label in by_outcome.get(key, {}).values()]
 
     for outcome, failing in by_outcome.items():
         if outcome in FAILURES:
-            untried = _UNTRIED.get(outcome, _GAVE_NO_VALUES)
-            others = by_outcome.keys() - untried - {outcome}
+            # A case that stopped at an earlier stage is no evidence for or against a condition.
+            stage = _STOPPED_EARLY.index(outcome) if outcome in _STOPPED_EARLY else None
+            untried = _STOPPED_EARLY[:stage]
+            others = by_outcome.keys() - {*untried, outcome}
             groups = grouped(failing, cases(others), cases(untried))
-            yield Finding(outcome, op, runtime, len(failing), tuple(groups))
+            yield ScoreboardFinding(outcome, op, runtime, len(failing), tuple(groups))
 
 
-def _in_order(counts: Mapping[str, int], keys: Iterable[str]) -> dict[str, int]:
-    return {key: counts[key] for key in keys if key in counts}
+def totals_table(title: str, totals: Mapping[str, Counter[str]], words: Mapping[str, str]) -> Table:
+    """A row for each runtime. Rare outcomes get a column only if they occurred."""
+    always = (Outcome.PASSED, Outcome.FAILED, Outcome.UNSUPPORTED)
+    keys = [
+        key
+        for key in dict.fromkeys([Outcome.PASSED, *words])
+        if key in always or any(counts[key] for counts in totals.values())
+    ]
+    rows: list[list[Cell]] = [
+        [code(runtime), f"{counts.total():,}", *(count_cell(counts[key], key) for key in keys)]
+        for runtime, counts in totals.items()
+    ]
+    return Table((title, "all", *(words[key] for key in keys)), rows, style="matrix totals")
+
+
+def runtimes_text(
+    results: Sequence[Result], labels: Mapping[str, Label], *, most: int | None = None
+) -> str:
+    """For the terminal: a scoreboard of the op suite's fixtures, and a matrix of the others.
+
+    A table with over `most` rows is shortened.
+    """
+    tables = []
+    if (others := matrix(r for r in results if not is_scored(r, labels))).runtimes:
+        tables += [others.fixture_table(most, {}), others.op_table(most), others.totals_table()]
+    if (board := scoreboard(results, labels)).ops:
+        findings = _finding_tables(board, None if most is None else _FINDINGS_SHOWN)
+        tables += [_op_table(board, most), *findings, *board.totals_tables()]
+    return as_text(tables)
+
+
+def _op_table(board: Scoreboard, most: int | None) -> Table:
+    rows = []
+    for op, cases in board.ops.items():
+        counts = outcome_counts(cases.values())
+        all_passed = all(own and verdict(own) == Outcome.PASSED for own in counts)
+        rows.append(Row([code(op), *map(_worst_outcome_text, counts)], all_passed))
+    return runtime_table("op", board.runtimes, rows, most)
+
+
+def _worst_outcome_text(counts: Mapping[str, int]) -> str:
+    """Such as `3/37 wrong`."""
+    if not counts:
+        return "-"
+    worst = next(iter(counts))
+    return f"{counts[worst]:,}/{sum(counts.values()):,} {OUTCOMES[worst]}"
+
+
+def _finding_tables(board: Scoreboard, most: int | None) -> Iterator[Table]:
+    for outcome, heading in FAILURES.items():
+        rows: list[list[Cell]] = [
+            [code(finding.op), code(finding.runtime), f"{finding.count:,}", code(finding.text)]
+            for finding in board.findings
+            if finding.outcome == outcome
+        ]
+        if rows:
+            hidden = len(rows) - len(rows[:most])
+            note = f"{hidden:,} more; -v lists them" if hidden else ""
+            yield Table((), rows[:most], f"{heading}:", note)

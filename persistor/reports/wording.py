@@ -1,14 +1,19 @@
-"""Sentences that every report words alike."""
+"""How every report describes a whole result. `sentences` words the single causes in it."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from enum import StrEnum
 
 from persistor.compare.agreement import agreement_text
 from persistor.errors import listed
 from persistor.reports.sentences import sentence
-from persistor.results import Change, Divergence, Result, Status, TensorResult
+from persistor.reports.tables import Span, Table, code, printable
+from persistor.results import Change, Divergence, Result, Status, TensorResult, unsupported
 
+TENSOR_HEADINGS = ("Tensor", "Verdict", "Mismatched", "Max abs", "Max rel")
+
+_INDENT = " " * 12
 _CHANGES = {
     Change.WITHIN_TOLERANCE: "within tolerance",
     Change.SHAPE: "other shape",
@@ -17,128 +22,219 @@ _CHANGES = {
 _FAULTS = {Status.FAILED: "wrong", Status.ERROR: "raises", Status.UNSUPPORTED: "unsupported"}
 
 
-def divergence_term(divergence: Divergence) -> str:
-    return "Suspected first divergence" if divergence.confirmed is False else "First divergence"
+class Outcome(StrEnum):
+    """A status in more detail, from worst to best. The values are also CSS classes."""
+
+    FAILED = "failed"
+    NAN_ONLY = "nan"
+    ORDER_ONLY = "order"
+    ROUNDING = "rounding"
+    ERROR = "error"
+    UNSUPPORTED = "unsupported"
+    SKIPPED = "skipped"
+    UPDATED = "updated"
+    CREATED = "created"
+    PASSED = "passed"
+    FOLDED = "folded"
+    UNCHANGED = "unchanged"
 
 
-def divergence_text(divergence: Divergence) -> str:
-    return f"{divergence_term(divergence)}: {_op_text(divergence)}."
+def outcome_of(result: Result) -> Outcome:
+    """What happened, whether or not a known-failures file expects it."""
+    if result.status is Status.FAILED:
+        return failure_kind(result)
+    is_folded = result.status is Status.PASSED and result.folded
+    return Outcome.FOLDED if is_folded else Outcome(result.status)
 
 
-def fault_word(divergence: Divergence) -> str:
-    return _FAULTS[divergence.status] + (" (suspected)" if divergence.confirmed is False else "")
+def failure_kind(found: Result | TensorResult) -> Outcome:
+    if found.rounding:
+        return Outcome.ROUNDING
+    if found.open_order:
+        return Outcome.ORDER_ONLY
+    return Outcome.NAN_ONLY if found.nan_only else Outcome.FAILED
 
 
-def _op_text(divergence: Divergence) -> str:
-    attributes = ", ".join(f"{key}={value}" for key, value in divergence.attributes)
-    details = f"{divergence.op}; {attributes}" if attributes else divergence.op
-    return f"'{divergence.node}' ({details})"
+def outcome_text(outcome: str) -> str:
+    return {"nan": "NaN only", "order": "order only"}.get(outcome, outcome)
 
 
-def _fault_lines(divergences: Sequence[Divergence]) -> list[str]:
-    """Ops that differ by their names alone share a line."""
-    alike: dict[Divergence, list[Divergence]] = {}
-    for divergence in divergences:
-        message = "" if divergence.status is Status.FAILED else divergence.message
-        alike.setdefault(replace(divergence, node="", message=message), []).append(divergence)
-    lines = [f"Ops at fault: {len(divergences):,}"]
-    for first, *others in alike.values():
-        names = listed((f"'{other.node}'" for other in others), 3)
-        parts = [f"{_op_text(first)}.", first.message, f"Likewise {names}." if others else ""]
-        lines.append(f"  {fault_word(first)}: {' '.join(filter(None, parts))}")
-    return lines
+def explanation(result: Result) -> str:
+    """Why the result has its status. An error starts with its place in the manifest."""
+    text = "\n".join(filter(None, [result.message, *map(sentence, result.causes)]))
+    return f"{result.place}: {result.name}: {text}" if result.place else text
 
 
-def full_message(result: Result) -> str:
-    lines = [result.message, result.cause and f"Cause: {result.cause.rstrip('.')}."]
-    if result.first_divergence:
-        lines.append(divergence_text(result.first_divergence))
-    if result.divergences:
-        lines += _fault_lines(result.divergences)
+def message(result: Result) -> str:
+    """The explanation, followed by the root cause and the ops at fault."""
+    result = _upgraded(result)
+    lines = [explanation(result)]
+    if result.root_cause:
+        lines.append(f"Cause: {sentence(result.root_cause).rstrip('.')}.")
+    if first := result.first_faulty_op:
+        lines.append(f"{divergence_term(first)}: {_op_text(first)}.")
+    if faulty_ops := listed_faulty_ops(result):
+        lines += _faulty_op_lines(faulty_ops)
     return "\n".join(filter(None, lines))
 
 
+def note_lines(result: Result) -> list[str]:
+    """A line for each repair, adaptation and warning."""
+    return [
+        *(f"repaired: {sentence(repair)}" for repair in result.repairs),
+        *(f"adapted: {sentence(adaptation)}" for adaptation in result.adaptations),
+        *(f"warning: {sentence(warning)}" for warning in result.warnings),
+    ]
+
+
+def result_text(result: Result) -> str:
+    """The result as the terminal shows it."""
+    words = "".join(f" ({word})" for word in qualifiers(result))
+    head = f"{result.status:<{len(_INDENT)}}{subject(result)}{words}"
+    details = [*message(result).splitlines(), *note_lines(result)]
+    return printable("\n".join([head, *(_INDENT + line for line in details)]))
+
+
+def is_noteworthy(result: Result) -> bool:
+    """Whether the result is shown without `--verbose`."""
+    if result.expected_failure:
+        return False
+    is_routine = result.status in (Status.PASSED, Status.UNCHANGED) and not result.is_bad()
+    return not is_routine or bool(result.warnings or result.causes or result.message)
+
+
 def subject(result: Result) -> str:
-    """Its name, with what was run in place of the entry's own model."""
+    """The result's name, with the target or runtime that ran."""
     other = result.target or result.runtime
     return f"{result.name} [{other}]" if other else result.name
 
 
-def change_notes(result: Result) -> list[str]:
-    """A line for each thing that had to be changed before it could be run and compared."""
-    return [
-        *(f"repaired: {repair}" for repair in result.repairs),
-        *(f"adapted: {adaptation}" for adaptation in result.adaptations),
-    ]
-
-
 def qualifiers(result: Result) -> list[str]:
-    """The words that stand beside a result's status."""
+    """The words that are shown in brackets after a result's status."""
     facts = {
         "folded": result.folded,
         "rounding": result.rounding,
         "order only": result.open_order,
         "NaN only": result.nan_only,
+        "expected": result.expected_failure,
+        "unexpected": result.unexpected_pass,
     }
     return [word for word, holds in facts.items() if holds]
-
-
-def tensor_verdict(tensor: TensorResult, word: str) -> str:
-    """The word for its status, or else its change, and the figure that it reached."""
-    if tensor.change:
-        word = _CHANGES.get(tensor.change, tensor.change)
-    return f"{word}: {agreement_text(tensor.agreement)}" if tensor.agreement else word
 
 
 def counts_text(results: Sequence[Result]) -> str:
     """Such as `3 passed (1 folded), 1 failed, 2 with warnings`."""
     parts = []
     for status in Status:
-        found = [result for result in results if result.status is status]
-        details = Counter(word for result in found for word in qualifiers(result))
-        if expected := sum(result.expected_failure for result in found):
-            details["expected"] = expected
-        detail = ", ".join(f"{count:,} {word}" for word, count in details.items())
-        if found:
+        if found := [result for result in results if result.status is status]:
+            details = Counter(word for result in found for word in qualifiers(result))
+            detail = ", ".join(f"{count:,} {word}" for word, count in details.items())
             parts.append(f"{len(found):,} {status}" + (f" ({detail})" if detail else ""))
     if warned := sum(bool(result.warnings) for result in results):
         parts.append(f"{warned:,} with warnings")
     return ", ".join(parts) or "nothing to do"
 
 
-def worded(result: Result) -> Result:
-    """The result with its causes as sentences."""
+def failure_headline(results: Sequence[Result], strict: bool) -> str | None:
+    """Why the command exits with status 1, or None if it does not."""
+    if all(result.status is Status.SKIPPED for result in results):
+        return "No fixture was looked at"
+    bad = sum(result.is_bad(strict) for result in results)
+    return f"{bad:,} of {len(results):,} did not pass" if bad else None
 
-    def op(found: Divergence) -> Divergence:
-        if found.change:
-            found = replace(
-                found, attributes=(("changed", sentence(found.change)), *found.attributes)
-            )
-        return replace(
-            found,
-            message="\n".join(filter(None, [found.message, *map(sentence, found.causes)])),
-            causes=(),
-        )
 
-    if result.faulty_ops or result.searched_all_ops:
+def tensor_row(tensor: TensorResult) -> list[str | Span]:
+    """The cells for TENSOR_HEADINGS."""
+    outcome = Outcome.PASSED if tensor.passed and not tensor.rounding else failure_kind(tensor)
+    verdict = _CHANGES.get(tensor.change, tensor.change) if tensor.change else outcome_text(outcome)
+    if tensor.agreement:
+        verdict = f"{verdict}: {agreement_text(tensor.agreement)}"
+    errors = (
+        "–" if error is None else f"{error:.3g}" for error in (tensor.max_abs, tensor.max_rel)
+    )
+    return [code(tensor.name), Span(verdict, style=outcome), f"{tensor.mismatched:,}", *errors]
+
+
+def listed_faulty_ops(result: Result) -> list[Divergence]:
+    """Every op at fault, if the search looked for all of them."""
+    return [op for op in result.faulty_ops if op.node] if result.searched_all_ops else []
+
+
+def faulty_op_table(faulty_ops: Iterable[Divergence]) -> Table:
+    rows = [
+        [code(_op_text(op)), Span(_fault_word(op), style=op.status), code(op_message(op))]
+        for op in faulty_ops
+    ]
+    return Table(("Op at fault", "Fault", "When run alone"), rows, style="causes")
+
+
+def divergence_term(op: Divergence) -> str:
+    return "First divergence" if op.confirmed else "Suspected first divergence"
+
+
+def op_attributes(op: Divergence) -> dict[str, str]:
+    return ({"changed": sentence(op.change)} if op.change else {}) | dict(op.attributes)
+
+
+def op_message(op: Divergence) -> str:
+    """One line on what went wrong when the op ran alone."""
+    return sentence(op.causes[0]).partition("\n")[0] if op.causes else op.message
+
+
+def _fault_word(op: Divergence) -> str:
+    return _FAULTS[op.status] + ("" if op.confirmed else " (suspected)")
+
+
+def _op_text(op: Divergence) -> str:
+    attributes = ", ".join(f"{key}={value}" for key, value in op_attributes(op).items())
+    details = f"{op.op}; {attributes}" if attributes else op.op
+    return f"'{op.node}' ({details})"
+
+
+def _faulty_op_lines(faulty_ops: Sequence[Divergence]) -> list[str]:
+    """Ops that differ only in their names, or in their wrong values, share a line."""
+    alike: dict[object, list[Divergence]] = {}
+    for op in faulty_ops:
+        error = "" if op.status is Status.FAILED else op_message(op)
+        kind = op.op, op.attributes, op.dtype, op.status, op.confirmed, error
+        alike.setdefault(kind, []).append(op)
+    lines = [f"Ops at fault: {len(faulty_ops):,}"]
+    for first, *others in alike.values():
+        names = listed((f"'{other.node}'" for other in others), 3)
+        parts = [f"{_op_text(first)}.", op_message(first), f"Likewise {names}." if others else ""]
+        lines.append(f"  {_fault_word(first)}: {' '.join(filter(None, parts))}")
+    return lines
+
+
+# TRANSITIONAL
+def _upgraded(result):
+    if result.cause:
+        result = replace(result, root_cause=result.cause, cause="")
+    first, every = result.first_divergence, result.divergences
+    if first or every is not None or result.unsupported_ops:
+        ops = [
+            replace(op, is_first=op == first, confirmed=op.confirmed is not False)
+            for op in every or filter(None, [first])
+        ]
+        named = set(result.unsupported_ops) - {
+            op.op for op in ops if op.status is Status.UNSUPPORTED
+        }
         result = replace(
             result,
-            first_divergence=result.first_faulty_op,
-            unsupported_ops=tuple(result.unsupported_op_types),
-            divergences=tuple(d for d in result.faulty_ops if d.node)
-            if result.searched_all_ops
-            else None,
+            faulty_ops=(*ops, *unsupported(named)),
+            searched_all_ops=every is not None,
+            first_divergence=None,
+            divergences=None,
+            unsupported_ops=(),
         )
-    message = "\n".join(filter(None, [result.message, *map(sentence, result.causes)]))
+    return result
+
+
+def worded(result):
     return replace(
         result,
-        message=f"{result.place}: {result.name}: {message}" if result.place else message,
+        message=explanation(result),
         causes=(),
         place="",
-        cause=sentence(result.root_cause) if result.root_cause else result.cause,
         warnings=tuple(map(sentence, result.warnings)),
-        repairs=tuple(map(sentence, result.repairs)),
-        adaptations=tuple(map(sentence, result.adaptations)),
-        first_divergence=result.first_divergence and op(result.first_divergence),
-        divergences=result.divergences and tuple(map(op, result.divergences)),
     )

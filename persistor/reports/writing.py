@@ -1,24 +1,42 @@
-"""Writes the reports that were asked for, each to its file."""
+"""Shows a job's results as they come, and writes the reports that were asked for."""
 
+import contextlib
 import os
+import re
 import sys
-import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TextIO
 
-from persistor.errors import UsageError
-from persistor.files import shown, write_atomically
-from persistor.reports.html import html_report
+from tqdm import tqdm
+
+from persistor.errors import PersistorError, UsageError
+from persistor.files import shown
+from persistor.fixtures.ownership import FileKind, check_output_file, is_stream, write_output_file
 from persistor.reports.json_report import json_report
 from persistor.reports.junit import junit_report
 from persistor.reports.markdown import markdown_report
-from persistor.reports.wording import worded
-from persistor.results import Result, Status
+from persistor.reports.wording import _upgraded, counts_text, is_noteworthy, result_text
+from persistor.results import Crashed, Result, ResultKey, Results, Status, Unfinished
 from persistor.suite.labels import Label
 
 STANDARD_OUTPUT = Path("-")
+
+# A report may replace only an earlier report of its own kind, which starts like this.
+_KINDS = {
+    "json": FileKind(
+        "a JSON report", re.compile(rb'\{\s*"version": 1,\s*"(results|cases|target)": ')
+    ),
+    "junit": FileKind(
+        "a JUnit report", re.compile(rb'<\?xml[^>]*>\s*<testsuites name="persistor"')
+    ),
+    "html": FileKind("an HTML report", re.compile(rb"(?s)<!doctype html>.*?<title>persistor: ")),
+    "markdown": FileKind("a Markdown report", re.compile(rb"### persistor\b")),
+}
+# This bounds the memory of a run in which everything fails, and the size of its HTML page.
+_RESULTS_WITH_PICTURES = 100
 
 
 @dataclass(frozen=True)
@@ -28,33 +46,117 @@ class ReportOptions:
     html: Path | None = None
     strict: bool = False
     verbose: bool = False
-    manifest: Path | None = None
-    """No report may replace it."""
     creating_is_routine: bool = False
     """Whether a new fixture gets no line of its own, as in a suite of thousands."""
     labels: Mapping[str, Label] = field(default_factory=dict)
-    """Of a suite's fixtures, by name. Their results are shown as a scoreboard."""
+    """The labels of the op suite's fixtures, by name. Their results are shown as a scoreboard."""
     markdown: Path | None = None
     command: str = ""
-    """The summary is headed with it."""
+    """The command's name, for the heading of the Markdown report."""
 
     @property
     def terminal(self) -> TextIO:
+        """Where text for a person goes. A report on standard output must not be mixed with it."""
         return sys.stderr if STANDARD_OUTPUT in (self.json, self.markdown) else sys.stdout
 
 
-def write_reports(
-    results: Sequence[Result], options: ReportOptions, faults: Sequence[Result] = ()
-) -> None:
-    results, faults = list(map(worded, results)), list(map(worded, faults))
+def follow(
+    job: Results,
+    keys: Sequence[ResultKey],
+    options: ReportOptions,
+    faults: Sequence[Result] = (),
+    unreported: Callable[[], Iterable[Result]] = tuple,
+) -> list[Result]:
+    """Runs a job, shows its progress, writes its reports, and returns its results.
+
+    `keys` names the results to expect, in the order of the reports. If the job is stopped, the
+    reports are still written, and `unreported` gives the results of work that is known to be done.
+    """
+    check_report_paths(options)
+    out, started = options.terminal, time.perf_counter()
+    done: dict[ResultKey, Result] = {}
+    with_pictures = 0
+    try:
+        with (
+            contextlib.closing(job),
+            tqdm(total=len(keys), unit=" fixtures", leave=False, disable=None) as progress,
+        ):
+            for result in map(_upgraded, job):
+                with_pictures += any(t.evidence and t.evidence.pictures for t in result.tensors)
+                keeps_pictures = with_pictures <= _RESULTS_WITH_PICTURES
+                done[result.key] = result if keeps_pictures else _without_pictures(result)
+                if _is_shown(result, options):
+                    progress.write(result_text(result), out)
+                    out.flush()
+                progress.update()
+    except (KeyboardInterrupt, PersistorError):
+        for result in unreported():
+            # A signal may have killed the worker just after it finished.
+            if result.key not in done or done[result.key].find(Crashed):
+                done[result.key] = result
+                print(result_text(result), file=out)
+        # The reports of a stopped run must not look like those of a clean one.
+        for key in keys:
+            done.setdefault(key, key.result(Status.ERROR, Unfinished()))
+        write_reports(_in_order(done.values(), keys), options)
+        raise
+    results = _in_order(done.values(), keys)
+    print(f"{counts_text(results)} in {time.perf_counter() - started:.1f} s", file=out)
+    write_reports([*results, *faults], options)
+    return results
+
+
+def _is_shown(result: Result, options: ReportOptions) -> bool:
+    if options.creating_is_routine and result.status is Status.CREATED:
+        return options.verbose or bool(result.warnings)
+    return options.verbose or is_noteworthy(result)
+
+
+def _in_order(results: Iterable[Result], keys: Sequence[ResultKey]) -> list[Result]:
+    """A result about the whole run has no key among `keys`, and comes last."""
+    position = {key.name: index for index, key in enumerate(keys)}
+    return sorted(
+        results, key=lambda r: (position.get(r.name, len(keys)), r.runtime or "", r.target or "")
+    )
+
+
+def _without_pictures(result: Result) -> Result:
+    tensors = (
+        replace(tensor, evidence=tensor.evidence and replace(tensor.evidence, pictures=()))
+        for tensor in result.tensors
+    )
+    return replace(result, tensors=tuple(tensors))
+
+
+def check_report_paths(options: ReportOptions) -> None:
+    """Raises a UsageError for a report that may not or cannot be written, before work starts."""
+    if options.json == options.markdown == STANDARD_OUTPUT:
+        raise UsageError("--json and --markdown cannot share standard output. Name a file for one.")
+    taken: dict[Path, str] = {}
+    for option, kind in _KINDS.items():
+        path: Path | None = getattr(options, option)
+        if path == STANDARD_OUTPUT and option not in ("json", "markdown"):
+            raise UsageError(
+                f"--{option} needs a file. Only --json and --markdown can write to standard output."
+            )
+        if path is None or path == STANDARD_OUTPUT or is_stream(path):
+            continue
+        if other := taken.get(path.resolve()):
+            raise UsageError(f"--{option} and --{other} both name {shown(path)}. Name two files.")
+        taken[path.resolve()] = option
+        if not _is_job_summary(path):
+            check_output_file(path, kind, f"--{option}")
+
+
+def write_reports(results: Sequence[Result], options: ReportOptions) -> None:
+    results = list(map(_upgraded, results))
     if options.json:
         write_report(options.json, json_report(results))
-    # The others show a status alone, and must not look green when the command exits 1.
-    results = [replace(r, status=Status.FAILED) if r.unexpected_pass else r for r in results]
-    results += faults
     if options.junit:
         write_report(options.junit, [junit_report(results, strict=options.strict)])
     if options.html:
+        from persistor.reports.html import html_report  # Jinja is slow to import.
+
         page = html_report(results, strict=options.strict, labels=options.labels)
         write_report(options.html, [page])
     if options.markdown:
@@ -68,50 +170,12 @@ def write_report(path: Path, chunks: Iterable[bytes]) -> None:
     elif _is_job_summary(path):
         with path.open("ab") as summary:
             summary.writelines([b"\n", *chunks] if summary.tell() else chunks)
-    elif _is_stream(path):
-        sys.stdout.flush()
-        with path.open("ab") as stream:
-            stream.writelines(chunks)
     else:
-        write_atomically(path, chunks)
-
-
-def refuse_unwritable(options: ReportOptions) -> None:
-    """Refuses a report path that cannot be written, before the work starts."""
-    taken = {options.manifest.resolve(): "the manifest"} if options.manifest else {}
-    if options.json == options.markdown == STANDARD_OUTPUT:
-        raise UsageError("--json and --markdown cannot share standard output. Name a file for one.")
-    for option in ("json", "junit", "html", "markdown"):
-        path: Path | None = getattr(options, option)
-        if path == STANDARD_OUTPUT and option not in ("json", "markdown"):
-            raise UsageError(
-                f"--{option} needs a file. Only --json and --markdown can write to standard output."
-            )
-        if path is None or path == STANDARD_OUTPUT:
-            continue
-        if path.is_dir():
-            raise UsageError(f"--{option}: {shown(path)} is a folder. Name a file.")
-        if _is_stream(path) or (option == "markdown" and _is_job_summary(path)):
-            continue
-        if other := taken.get(file := path.resolve()):
-            raise UsageError(f"--{option}: {shown(path)} is {other}. Name another file.")
-        taken[file] = f"the report of --{option}"
-        try:
-            file.parent.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=file.parent).close()
-        except OSError as error:
-            raise UsageError(
-                f"--{option}: cannot write {shown(path)}: {error.strerror}."
-            ) from error
+        sys.stdout.flush()  # The path may be /dev/stdout.
+        write_output_file(path, chunks)
 
 
 def _is_job_summary(path: Path) -> bool:
-    """GitHub Actions makes that file for a step, and each of the step's commands adds to it."""
+    """GitHub Actions makes this file for a step, and each of the step's commands appends to it."""
     summary = Path(os.environ.get("GITHUB_STEP_SUMMARY", ""))
     return summary.is_file() and path.resolve() == summary.resolve()
-
-
-def _is_stream(path: Path) -> bool:
-    """A pipe or a device, such as /dev/stdout, must be written to and never replaced."""
-    is_descriptor = path.as_posix().startswith(("/dev/std", "/dev/fd/", "/proc/self/fd/"))
-    return is_descriptor or (path.exists() and not path.is_file())

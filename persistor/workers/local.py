@@ -17,8 +17,7 @@ import psutil
 from pebble import ProcessExpired, ProcessPool
 
 from persistor.files import decode_text
-from persistor.models.library_settings import default_libraries
-from persistor.models.library_settings.variables import changed_environment
+from persistor.models.library_settings import changed_environment, default_libraries
 from persistor.processes import ending, kill_descendants
 from persistor.results import Cause, Crashed, TimedOut, WorkersDoNotStart
 from persistor.runtimes.command.process import quoted_at_work

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.workspace import COMMAND, manifest, write
+from tests.stored_fixtures import store
+from tests.workspace import COMMAND, manifest, run_python, tree, write
 
 
 @pytest.fixture(autouse=True)
@@ -22,17 +23,70 @@ def test_a_report_goes_into_a_pipe_and_does_not_replace_it(persistor):
     assert Path("pipe").is_fifo()
 
 
-@pytest.mark.parametrize("command", ["check", "list"])
-def test_a_report_never_replaces_the_manifest_or_another_report(persistor, command):
-    before = Path("models.yaml").read_text()
-    outcome = persistor(command, "--html", "models.yaml")
-    assert (outcome.status, "is the manifest" in outcome.err) == (2, True)
-    assert Path("models.yaml").read_text() == before
-    assert persistor(command, "--html", "report", "--junit", "report").status == 2
+REPORTS = ["--json", "--junit", "--html", "--markdown"]
+
+
+@pytest.mark.parametrize("option", REPORTS)
+@pytest.mark.parametrize("command", [["check"], ["list"], ["diff", "golden", "golden"]])
+def test_a_report_replaces_no_file_of_the_users(persistor, command, option):
+    store("golden/a", predictions={"y": [1.0]})
+    write("notes.json", '{"version": 1}')
+    Path("link").symlink_to("m.pb")
+    before = tree(".")
+    for path in (
+        "models.yaml",
+        "m.pb",
+        "notes.json",
+        "link",
+        "golden/a/fixture.json",
+        "golden/a/x",
+    ):
+        outcome = persistor(*command, option, path)
+        assert (outcome.status, f"{option}: {path}" in outcome.err) == (2, True)
+    assert tree(".") == before
+
+
+@pytest.mark.parametrize("option", REPORTS)
+def test_a_report_replaces_an_empty_file_or_an_earlier_report_of_its_kind(persistor, option):
+    Path("report").touch()
+    for name in "ab":
+        assert persistor("list", name, option, "report").status == 0
+    other = REPORTS[REPORTS.index(option) - 1]
+    assert persistor("list", other, "report").status == 2
+
+
+def test_two_reports_cannot_share_a_file(persistor):
+    assert persistor("list", "--html", "report", "--junit", "report").status == 2
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["list", "-j", "2"],
+        ["list", "--rtol", "1"],
+        ["diff", "a", "b", "--fetch"],
+        ["calibrate", "--atol", "1"],
+        ["reduce", "a", "--runtime", "xla", "-o", "b", "-j", "2"],
+    ],
+)
+def test_a_command_refuses_an_option_that_it_does_not_use(persistor, words):
+    outcome = persistor(*words)
+    assert (outcome.status, "unrecognized arguments" in outcome.err) == (2, True)
+
+
+def test_help_imports_no_command():
+    done = run_python("""
+        import contextlib, sys
+        from persistor.cli import main
+        with contextlib.suppress(SystemExit):
+            main(["--help"])
+        print("numpy" in sys.modules)
+    """)
+    assert "generate" in done.stdout and done.stdout.endswith("False\n")
 
 
 def test_names_may_stand_on_both_sides_of_an_option(persistor):
-    assert list(persistor("list", "a", "-v", "c").statuses) == ["a", "c"]
+    assert list(persistor("list", "a", "--fetch", "c").statuses) == ["a", "c"]
     assert persistor("list", "a", "--forse", "c").status == 2
 
 

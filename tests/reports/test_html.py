@@ -9,7 +9,15 @@ from PIL import Image
 
 from persistor.fixtures.record import Provenance
 from persistor.reports.html import html_report
-from persistor.results import Divergence, Evidence, Result, Status, TensorResult
+from persistor.results import (
+    Divergence,
+    Evidence,
+    Raised,
+    Result,
+    Status,
+    TensorResult,
+    unsupported,
+)
 from tests.stored_fixtures import store
 
 
@@ -44,11 +52,13 @@ def test_a_moved_mask_is_shown_with_its_cause_without_javascript(persistor, show
 
 def test_users_text_stays_text(show):
     text = "</details><img src=x onerror=alert(1)>\"'&amp;<script>é\x00\udcff\u202e"
+    said = (Raised(text),)
     tensor = TensorResult(text, False, evidence=Evidence(((text, 1),)))
     results = [
         Result(
-            text, Status.FAILED, text, 0, (text,), (tensor,), (text,), text, runtime,
-            first_divergence=Divergence(text, text, ((text, text),)), ops=(text,),
+            text, Status.FAILED, causes=said, warnings=said, repairs=said, root_cause=said[0],
+            tensors=(tensor,), runtime=runtime, ops=(text,), searched_all_ops=True,
+            faulty_ops=(Divergence(text, text, ((text, text),), causes=said),),
         )
         for runtime in (text, "other")
     ]  # fmt: skip
@@ -59,10 +69,12 @@ def test_users_text_stays_text(show):
 
 def test_a_thousand_results_put_failures_first_and_can_be_filtered(show):
     results = [Result(f"model/{number}", Status.PASSED) for number in range(1000)]
-    results[500] = Result("model/500", Status.PASSED, warnings=("could hardly fail",))
-    results[700] = Result("model/700", Status.ERROR, "Segmentation fault")
+    results[500] = Result("model/500", Status.PASSED, warnings=(Raised("could hardly fail"),))
+    results[700] = Result("model/700", Status.ERROR, causes=(Raised("Segmentation fault"),))
     for number in (800, 900):
-        results[number] = Result(f"model/{number}", Status.FAILED, cause="keras 3 is now 4")
+        results[number] = Result(
+            f"model/{number}", Status.FAILED, root_cause=Raised("keras 3 is now 4")
+        )
     page = show(results)
     assert names(page)[:5] == ["model/800", "model/900", "model/700", "model/500", "model/0"]
     assert page.locator(".causes td").all_text_contents() == [
@@ -84,8 +96,10 @@ def test_several_runtimes_give_matrices_that_lead_to_the_results(show):
         [
             Result("a", Status.PASSED, runtime="one", ops=("Relu",), folded=True),
             Result("a", Status.PASSED, runtime="two", ops=("Relu",)),
-            Result("b", Status.UNSUPPORTED, runtime="one", ops=ops, unsupported_ops=("LRN",)),
-            Result("b", Status.PASSED, runtime="two", ops=ops, repairs=("pins dropped",)),
+            Result(
+                "b", Status.UNSUPPORTED, runtime="one", ops=ops, faulty_ops=unsupported(["LRN"])
+            ),
+            Result("b", Status.PASSED, runtime="two", ops=ops, repairs=(Raised("pins dropped"),)),
         ]
     )
     assert page.locator("#by-fixture td").all_text_contents() == [
@@ -100,7 +114,9 @@ def test_several_runtimes_give_matrices_that_lead_to_the_results(show):
 
 def test_the_page_follows_the_colour_scheme_and_fits_a_phone(show):
     long = "very_long_name" * 30
-    failed = Result(long, Status.FAILED, long, tensors=(TensorResult(long, False),))
+    failed = Result(
+        long, Status.FAILED, causes=(Raised(long),), tensors=(TensorResult(long, False),)
+    )
     page = show([failed], viewport={"width": 360, "height": 640})
     assert page.evaluate("document.documentElement.scrollWidth") == 360
     corners = []
@@ -113,8 +129,8 @@ def test_the_page_follows_the_colour_scheme_and_fits_a_phone(show):
 @pytest.mark.parametrize(
     ("result", "strict", "headline"),
     [
-        (Result("a", Status.PASSED, warnings=("weak",)), False, "No failures in 1"),
-        (Result("a", Status.PASSED, warnings=("weak",)), True, "1 of 1 did not pass"),
+        (Result("a", Status.PASSED, warnings=(Raised("weak"),)), False, "No failures in 1"),
+        (Result("a", Status.PASSED, warnings=(Raised("weak"),)), True, "1 of 1 did not pass"),
         (Result("a", Status.FAILED, expected_failure=True), True, "No failures in 1"),
         (Result("a", Status.SKIPPED), False, "No fixture was looked at"),
     ],

@@ -6,7 +6,7 @@ import tensorflow as tf
 from junitparser import Error, Failure, JUnitXml, Skipped
 
 from persistor.reports.junit import junit_report
-from persistor.results import Divergence, Result, Status
+from persistor.results import Divergence, Raised, Result, Status
 from tests.stored_fixtures import store
 
 
@@ -23,7 +23,7 @@ def cases(document):
     [
         ({"status": Status.PASSED}, None, None),
         ({"status": Status.CREATED}, None, None),
-        ({"status": Status.PASSED, "warnings": ("weak",)}, None, Failure),
+        ({"status": Status.PASSED, "warnings": (Raised("weak"),)}, None, Failure),
         ({"status": Status.FAILED}, Failure, Failure),
         ({"status": Status.ERROR}, Error, Error),
         ({"status": Status.UNSUPPORTED}, Error, Error),
@@ -51,8 +51,8 @@ def test_totals_and_suites_follow_the_runtimes():
 
 def test_a_failure_gives_its_cause_divergence_and_warnings():
     result = Result(
-        "conv", Status.FAILED, "y differs.\nz differs.", warnings=("weak",),
-        cause="numpy 1 is now 2", first_divergence=Divergence("conv1", "Conv2D"),
+        "conv", Status.FAILED, causes=(Raised("y differs.\nz differs."),), warnings=(Raised("weak"),),
+        root_cause=Raised("numpy 1 is now 2"), faulty_ops=(Divergence("conv1", "Conv2D"),),
     )  # fmt: skip
     [case] = cases(read([result]))
     assert case.result[0].message == "y differs."
@@ -66,11 +66,25 @@ def test_a_failure_gives_its_cause_divergence_and_warnings():
 
 def test_text_that_xml_cannot_carry_is_spelt_out():
     text = '<a>&"]]> é😀\x00\x1b\udcff\uffff'
-    [case] = cases(read([Result(text, Status.ERROR, text, warnings=(text,), runtime=text)]))
+    [case] = cases(
+        read(
+            [
+                Result(
+                    text,
+                    Status.ERROR,
+                    causes=(Raised(text),),
+                    warnings=(Raised(text),),
+                    runtime=text,
+                )
+            ]
+        )
+    )
     assert case.name == case.result[0].text == '<a>&"]]> é😀\\x00\\x1b\\udcff\\uffff'
 
 
-@pytest.mark.parametrize("results", [[], [Result("remote", Status.SKIPPED, "not downloaded")]])
+@pytest.mark.parametrize(
+    "results", [[], [Result("remote", Status.SKIPPED, causes=(Raised("not downloaded"),))]]
+)
 def test_a_run_that_looked_at_nothing_is_an_error(results):
     assert read(results).errors == 1
 

@@ -7,7 +7,7 @@ from markdown_it import MarkdownIt
 
 from persistor import TensorFlowPersistor
 from persistor.reports.markdown import markdown_report
-from persistor.results import Agreement, Change, Result, Status, TensorResult
+from persistor.results import Agreement, Change, Raised, Result, Status, TensorResult
 
 PARSER = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 MARKUP = st.lists(
@@ -18,7 +18,14 @@ MARKUP = st.lists(
 def outline(text):
     """What the page is made of, without the content of its code."""
     failed = TensorResult(text, passed=False)
-    result = Result(text, Status.FAILED, text, warnings=(text,), tensors=(failed,), target=text)
+    result = Result(
+        text,
+        Status.FAILED,
+        causes=(Raised(text),),
+        warnings=(Raised(text),),
+        tensors=(failed,),
+        target=text,
+    )
     blocks = PARSER.parse(markdown_report([result]).decode())
     tokens = [token for block in blocks for token in block.children or [block]]
     return [(t.type, "" if t.type in ("code_inline", "fence") else t.content) for t in tokens]
@@ -37,7 +44,7 @@ def test_shows_cases_targets_runtimes_figures_and_changes():
     results = [
         Result("net", Status.PASSED, tensors=(figure,), target="int8"),
         Result("net/cat", Status.UPDATED, tensors=(moved,)),
-        Result("conv", Status.ERROR, "it crashed.", runtime="litert"),
+        Result("conv", Status.ERROR, causes=(Raised("it crashed."),), runtime="litert"),
     ]
     text = markdown_report(results, "check").decode()
     assert text.startswith("### persistor check: 1 updated, 1 passed, 1 error\n\n**1 of 3 did not")
@@ -51,27 +58,29 @@ def test_any_run_fits_a_comment_and_keeps_its_failure_and_counts():
     tensors = (TensorResult("é" * 500, passed=False),) * 30
     message = "\n".join(["é" * 900] * 40)
     many = [
-        Result(f"{n}" * 99, Status.UPDATED, message, tensors=tensors, target=str(n))
+        Result(
+            f"{n}" * 99, Status.UPDATED, causes=(Raised(message),), tensors=tensors, target=str(n)
+        )
         for n in range(500)
     ]
-    data = markdown_report([*many, Result("last", Status.FAILED, "the reason.")])
+    data = markdown_report([*many, Result("last", Status.FAILED, causes=(Raised("the reason."),))])
     assert len(data) < 65_536
     for words in ("500 updated, 1 failed", "`last`", "the reason.", "more rows are left out"):
         assert words in data.decode()
 
 
 def test_run_that_exits_1_never_looks_green():
-    warned = [Result("m", Status.PASSED, warnings=("weak",))]
+    warned = [Result("m", Status.PASSED, warnings=(Raised("weak"),))]
     assert b"did not pass" not in markdown_report(warned)
     assert b"1 of 1 did not pass" in markdown_report(warned, strict=True)
     assert b"No fixture was looked at" in markdown_report([Result("m", Status.SKIPPED)])
 
 
-def test_job_summary_is_added_to_and_any_other_file_replaced(persistor, monkeypatch):
+def test_job_summary_is_added_to_and_an_earlier_report_replaced(persistor, monkeypatch):
     TensorFlowPersistor("m", "golden").save_predictions({"y": np.arange(3.0)})
     monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(Path("summary").absolute()))
-    for file in ("summary", "other.md"):
-        Path(file).write_text("Before")
+    Path("summary").write_text("Before")
+    for file in ("summary", "other.md", "other.md"):
         assert persistor("diff", "golden", "golden", "--markdown", file).status == 0
     assert Path("summary").read_text() == "Before\n" + Path("other.md").read_text()
     piped = persistor("diff", "golden", "golden", "--markdown", "-")

@@ -1,10 +1,11 @@
-from persistor.reports.matrix import matrix, matrix_text
-from persistor.results import Divergence, Result, Status
+from persistor.reports.matrix import matrix
+from persistor.reports.scoreboard import runtimes_text
+from persistor.results import Divergence, Result, Status, unsupported
 
 NET = ("Conv2D", "LRN")
 RESULTS = [
-    Result("net", Status.FAILED, runtime="a", ops=NET, first_divergence=Divergence("n", "LRN")),
-    Result("net", Status.UNSUPPORTED, runtime="b", ops=NET, unsupported_ops=("Conv2D",)),
+    Result("net", Status.FAILED, runtime="a", ops=NET, faulty_ops=(Divergence("n", "LRN"),)),
+    Result("net", Status.UNSUPPORTED, runtime="b", ops=NET, faulty_ops=unsupported(["Conv2D"])),
     Result("conv", Status.PASSED, runtime="a", ops=("Conv2D",), folded=True),
     Result("conv", Status.ERROR, runtime="b"),
     Result("sin", Status.PASSED, runtime="a", ops=("Sin",)),
@@ -23,7 +24,7 @@ def test_folded_pass_is_counted_apart():
 
 
 def test_long_matrix_leaves_out_only_rows_that_all_passed():
-    whole, short = (matrix_text(matrix(RESULTS), most=most) for most in (None, 2))
+    whole, short = (runtimes_text(RESULTS, {}, most=most) for most in (None, 2))
     assert "net      failed: LRN  unsupported: Conv2D\nconv     folded       error\n" in short
     assert "\nsin " in whole and "\nsin " not in short
     assert "(1 more passed on every runtime" in short

@@ -1,9 +1,8 @@
 from dataclasses import replace
 
 from persistor.reports.html import html_report
-from persistor.reports.scoreboard import scoreboard
-from persistor.reports.scoreboard_text import runtimes_text
-from persistor.results import Result, Status, TensorResult
+from persistor.reports.scoreboard import runtimes_text, scoreboard
+from persistor.results import Raised, Result, Status, TensorResult
 from persistor.suite.labels import Label
 
 KINDS = {"values": (), "all_signs": ("mixed signs",), "broadcast": ("mixed signs", "broadcast")}
@@ -21,12 +20,20 @@ def labelled(*ops):
 def replayed(name, label, runtime):
     if runtime == "hasty" and label.op == "FloorDiv":
         if label.dtype == "uint8":
-            return Result(name, Status.UNSUPPORTED, "no uint8 kernel", runtime=runtime)
+            return Result(
+                name, Status.UNSUPPORTED, causes=(Raised("no uint8 kernel"),), runtime=runtime
+            )
         if label.dtype == "int32" and "mixed signs" in label.edges:
             tensors = (TensorResult("y", passed=False),)
-            return Result(name, Status.FAILED, f"{name} is off", tensors=tensors, runtime=runtime)
+            return Result(
+                name,
+                Status.FAILED,
+                causes=(Raised(f"{name} is off"),),
+                tensors=tensors,
+                runtime=runtime,
+            )
     if runtime == "hasty" and label.op == "Erf":
-        return Result(name, Status.UNSUPPORTED, "no Erf", runtime=runtime)
+        return Result(name, Status.UNSUPPORTED, causes=(Raised("no Erf"),), runtime=runtime)
     return Result(name, Status.PASSED, runtime=runtime)
 
 
@@ -56,7 +63,7 @@ def test_an_op_that_is_right_where_it_runs_is_partly_unsupported():
 
 def test_known_failures_do_not_change_the_score():
     known = [replace(result, expected_failure=result.is_bad()) for result in RESULTS]
-    known[0] = replace(known[0], status=Status.FAILED, unexpected_pass=True)
+    known[0] = replace(known[0], unexpected_pass=True)
     assert scoreboard(known, LABELS).case_totals == scoreboard(RESULTS, LABELS).case_totals
 
 
@@ -84,7 +91,7 @@ def test_an_op_opens_into_dtypes_and_cases_without_javascript(show):
 
 
 def test_the_filter_keeps_matching_ops_and_a_link_opens_its_failure(show):
-    model = Result("model", Status.ERROR, "crashed", runtime="hasty")
+    model = Result("model", Status.ERROR, causes=(Raised("crashed"),), runtime="hasty")
     page = show(html_report([*RESULTS, model], labels=LABELS))
     lines = page.locator(".card > details:visible > summary > .name")
     assert lines.all_text_contents()[-1] == "model"
@@ -98,7 +105,7 @@ def test_the_filter_keeps_matching_ops_and_a_link_opens_its_failure(show):
 
 
 def test_a_pass_with_a_warning_keeps_its_entry():
-    results = [replace(RESULTS[0], warnings=("could hardly fail",)), *RESULTS[1:]]
+    results = [replace(RESULTS[0], warnings=(Raised("could hardly fail"),)), *RESULTS[1:]]
     assert b"could hardly fail" in html_report(results, labels=LABELS, strict=True)
 
 
@@ -115,7 +122,8 @@ def test_labels_stay_text_and_the_page_fits_a_phone(show):
 def test_a_page_of_many_long_failures_stays_small_and_shows_one_of_each_op():
     labels = labelled(*(f"Op{number}" for number in range(100)))
     results = [
-        Result(name, Status.FAILED, f"{name}\n" + "x" * 20_000, runtime="r") for name in labels
+        Result(name, Status.FAILED, causes=(Raised(f"{name}\n" + "x" * 20_000),), runtime="r")
+        for name in labels
     ]
     page = html_report(results, labels=labels).decode()
     assert len(page) < 10_000_000

@@ -5,6 +5,7 @@ from persistor.results import (
     ClusterFailed,
     ClusterHasNoWorker,
     Crashed,
+    NothingLookedAt,
     OutOfMemory,
     Raised,
     SchedulerLost,
@@ -61,5 +62,10 @@ def _cluster_failed(cause: ClusterFailed) -> str:
 
 
 @words
+def _nothing_looked_at(_: NothingLookedAt) -> str:
+    return "no fixture was looked at."
+
+
+@words
 def _unfinished(_: Unfinished) -> str:
-    return "the command was interrupted before this was done."
+    return "the command was stopped before this was done."
