@@ -4,8 +4,7 @@ import argparse
 import sys
 from collections.abc import Iterable, Sequence
 
-from persistor.reports.progress import follow
-from persistor.reports.writing import ReportOptions
+from persistor.reports.writing import ReportOptions, follow
 from persistor.results import Result, ResultKey, Results, Status
 
 

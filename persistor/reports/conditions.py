@@ -17,15 +17,15 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from persistor.errors import listed
-from persistor.suite import dtypes
+from persistor.suite.dtypes import COMPLEX, EVERY, FLOATS, INTEGERS, SIGNED, UNSIGNED
 from persistor.suite.labels import Edge, Label
 
 _FAMILIES = {
-    "integer": dtypes.INTEGERS,
-    "signed integer": dtypes.SIGNED,
-    "unsigned integer": dtypes.UNSIGNED,
-    "float": dtypes.FLOATS,
-    "complex": dtypes.COMPLEX,
+    "integer": INTEGERS,
+    "signed integer": SIGNED,
+    "unsigned integer": UNSIGNED,
+    "float": FLOATS,
+    "complex": COMPLEX,
 }
 _EDGE_PHRASES = {
     Edge.NEGATIVE_INDEX.label: "a negative index",
@@ -165,7 +165,7 @@ def _dtypes_to_state(clean: Sequence[str], present: Collection[str]) -> tuple[st
 
 def dtype_order(dtype: str) -> tuple[int, str]:
     """A sort key: floats, then integers, then the rest."""
-    return (dtypes.EVERY.index(dtype) if dtype in dtypes.EVERY else len(dtypes.EVERY)), dtype
+    return (EVERY.index(dtype) if dtype in EVERY else len(EVERY)), dtype
 
 
 def _trait_sets(labels: Sequence[Label], failing: int) -> dict[int, tuple[Trait, ...]]:
