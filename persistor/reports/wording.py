@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from enum import StrEnum
 
-from persistor.compare.agreement import agreement_text
 from persistor.errors import listed
 from persistor.reports.sentences import sentence
+from persistor.reports.sentences.comparisons import agreement_text
 from persistor.reports.tables import Span, Table, code, printable
 from persistor.results import Change, Divergence, Result, Status, TensorResult, unsupported
 
