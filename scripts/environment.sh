@@ -20,11 +20,11 @@ use_environment() {
 find_python() {
     local python
     for python in ${PYTHON:-python3 python3.13 python3.12 python3.11}; do
-        if "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+        if "$python" -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 14))' 2>/dev/null; then
             echo "$python"
             return
         fi
     done
-    echo "persistor needs Python 3.11 or later. Install it, or set PYTHON to its path." >&2
+    echo "persistor needs Python 3.11, 3.12 or 3.13. Install it, or set PYTHON to its path." >&2
     echo false
 }

@@ -42,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         from persistor.models.library_settings import default_libraries
 
         if arguments.command in ("replay", "reduce") and arguments.fetch:
-            from persistor.runtimes.loading import fetch_runtimes
+            from persistor.runtimes.registry import fetch_runtimes
 
             fetch_runtimes(arguments.runtime)
         with default_libraries():

@@ -20,7 +20,7 @@ from persistor.files import decode_text
 from persistor.models.library_settings import changed_environment, default_libraries
 from persistor.processes import ending, kill_descendants
 from persistor.results import Cause, Crashed, TimedOut, WorkersDoNotStart
-from persistor.runtimes.command.process import quoted_at_work
+from persistor.runtimes.command_process import quoted_at_work
 from persistor.workers.tasks import Batch, Execution, Numerics
 from persistor.workers.worker import (
     MARKER_START,

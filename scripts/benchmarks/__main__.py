@@ -11,8 +11,7 @@ import persistor
 NAMES = (
     *("codec", "small_graphs", "one_graph", "mixed", "replay", "intermediates", "up_to_date"),
     *("large_output", "many_entries", "embedding", "many_outputs", "changed_chain", "suite"),
-    *("cases", "binary", "large_model", "target"),
-    "command",
+    *("cases", "binary", "large_model", "target", "command", "start_up", "matching", "mismatch"),
 )
 
 

@@ -5,9 +5,9 @@ import numpy as np
 
 from benchmarks.timing import Row, at_most, seconds
 from persistor import load_fixture
-from persistor.fixtures.fixture import Fixture
+from persistor.fixtures.fixture import FixtureData
 from persistor.fixtures.record import Provenance
-from persistor.fixtures.store import Form, Store
+from persistor.fixtures.store import StorageForm, Store
 
 MOST = 2
 
@@ -17,7 +17,9 @@ def measure(scratch: Path) -> list[Row]:
     store, plain = Store(scratch / "golden"), scratch / "plain.npy"
 
     def ours() -> None:
-        folder = store.put("f", Fixture({}, {"y": values}), Provenance(), form=Form(binary=True))
+        folder = store.put(
+            "f", FixtureData({}, {"y": values}), Provenance(), form=StorageForm(binary=True)
+        )
         # A map reads nothing until its values are used.
         assert load_fixture(folder).predictions["y"].max() > 0
 
