@@ -31,8 +31,8 @@ from persistor.fixtures.stored import StoredFixture, check_undamaged, open_store
 from persistor.jobs.options import JobOptions
 from persistor.reports.sentences import sentence
 from persistor.results import Cause, Raised, Result, ResultKey, Results, Status, unsupported
-from persistor.runtimes.loading import find_runtime
 from persistor.runtimes.protocol import Folded, UnsupportedError
+from persistor.runtimes.registry import find_runtime
 from persistor.tensors import as_array
 from persistor.workers.scheduler import run_tasks
 from persistor.workers.tasks import Step, Task
@@ -215,7 +215,7 @@ def _export_onnx(
     name: str, model: StoredModel, form: ExportFormat, destination: Destination, options: JobOptions
 ) -> Result:
     """Writes the test only if ONNX Runtime passes it."""
-    from persistor.runtimes.built_in.onnxruntime import BACKEND
+    from persistor.runtimes.onnxruntime import BACKEND
 
     stored = _load(model, form, options)
     fixture, subgraph = stored.fixture, _prepare(stored, options)
@@ -251,7 +251,8 @@ def _export_onnx(
 
 def _run_onnx_test(files: Files) -> dict[str, np.ndarray]:
     """Runs exactly the bytes that will be written, as ONNX's backend tests would."""
-    from persistor.runtimes.libraries import import_onnx, one_line
+    from persistor.runtimes.interface import one_line
+    from persistor.runtimes.onnxruntime import import_onnx
 
     onnx, ort = import_onnx("onnx"), import_onnx("onnxruntime")
     model = files[folders.ONNX_MODEL_FILE]

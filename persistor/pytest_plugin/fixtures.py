@@ -20,12 +20,13 @@ from persistor.jobs.replay.expectations import Expectations, read_expectations
 from persistor.pytest_plugin.known_failures import Listing
 from persistor.reports.wording import full_message
 from persistor.results import Result, ResultKey, Status
-from persistor.runtimes.loading import as_runtime, find_runtime, load_runtime
+from persistor.runtimes.function import as_runtime
 from persistor.runtimes.protocol import Runtime
+from persistor.runtimes.registry import find_runtime, load_runtime
 
 if TYPE_CHECKING:
     from persistor.graphdef.tensorflow import GraphDef
-    from persistor.runtimes.backend import Backend
+    from persistor.runtimes.interface import Backend
 
 _ARGUMENT = "persistor_fixture"
 _USAGE = 'Write @pytest.mark.persistor_fixtures("golden") on a test that takes persistor_fixture.'
@@ -96,8 +97,8 @@ def _runtime(
     importer: object, timeout: float | None, raised: list[Exception]
 ) -> "Runtime | Backend":
     """A string is what `--runtime` takes. What a function raises is added to `raised`."""
-    from persistor.runtimes.backend import Backend
-    from persistor.runtimes.command.backend import CommandBackend
+    from persistor.runtimes.cmd import CommandBackend
+    from persistor.runtimes.interface import Backend
 
     found = load_runtime(find_runtime(importer)) if isinstance(importer, str) else importer
     if isinstance(found, CommandBackend):
