@@ -1,4 +1,7 @@
-"""The errors that persistor raises on purpose. Each message gives place, fault and remedy."""
+"""The errors that persistor raises on purpose.
+
+Each message says where the problem is, what it is, and how to fix it.
+"""
 
 import difflib
 import importlib
@@ -8,18 +11,18 @@ from types import ModuleType
 
 
 class PersistorError(Exception):
-    """A fault in what persistor was given. The commands print it without a traceback."""
+    """A problem with what persistor was given. The commands print it without a traceback."""
 
     place: str
-    """The line of the manifest that is at fault, where that is known."""
+    """The line of the manifest that caused the error. It is set only if that is known."""
 
 
 class UsageError(PersistorError):
-    """A wrong call: the command exits with status 2."""
+    """The command was called wrongly, and exits with status 2."""
 
 
 class ManifestError(UsageError):
-    """A manifest that is invalid as text."""
+    """The manifest is not valid YAML, or breaks the rules for entries."""
 
 
 class MissingExtraError(UsageError, ImportError):
@@ -47,14 +50,14 @@ class MismatchError(PersistorError, AssertionError):
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A sentence with the nearest spelling, led by a space; empty where nothing is near."""
+    """Suggests the most similar known word, after a space. Empty if none is similar."""
     by_lower_case = {candidate.lower(): candidate for candidate in known}
     nearest = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
     return f" Did you mean '{by_lower_case[nearest[0]]}'?" if nearest else ""
 
 
 def listed(names: Iterable[str], most: int = 8) -> str:
-    """Names for a message, cut off before they drown it."""
+    """Joins names for a message. After `most` of them, it only counts the rest."""
     everything = list(names)
     shown = ", ".join(everything[:most]) or "none"
     return shown if len(everything) <= most else f"{shown} and {len(everything) - most} more"
@@ -75,14 +78,14 @@ def import_extra(module: str, extra: str) -> ModuleType:
 
 
 def describe(error: BaseException) -> str:
-    """What to tell a user about any exception."""
+    """The message that a user sees for any exception."""
     if isinstance(error, PersistorError):
         return str(error)
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
     if isinstance(error, UnicodeEncodeError) and sys.getfilesystemencoding() != "utf-8":
         return (
-            f"'{error.object[-200:]}' cannot be spelt in this locale's encoding, "
+            f"'{error.object[-200:]}' cannot be written in this locale's encoding, "
             f"{sys.getfilesystemencoding()}. Set PYTHONUTF8=1, or use a UTF-8 locale."
         )
     return f"{type(error).__name__}: {error}".strip(": ")

@@ -1,6 +1,7 @@
-"""Files as people have them, and writes that never leave half a file."""
+"""Reads users' files, hashes files, and writes them so that no half-written file is left."""
 
 import hashlib
+import logging
 import os
 import re
 import uuid
@@ -35,10 +36,12 @@ def encode_like(text: str, original: bytes) -> bytes:
 def _decoded(data: bytes) -> "UnicodeDammit":
     from bs4.dammit import UnicodeDammit  # Slow to import, and many commands read no text.
 
+    logging.getLogger("bs4.dammit").setLevel(logging.ERROR)  # It warns even of an empty file.
     return UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"])
 
 
-def refuse_missing(path: Path, error: type[PersistorError]) -> None:
+def check_exists(path: Path, error: type[PersistorError]) -> None:
+    """Raises `error` for a missing path, and suggests a similar name from the same folder."""
     if not path.exists():
         try:
             os.fsencode(path)
@@ -49,9 +52,9 @@ def refuse_missing(path: Path, error: type[PersistorError]) -> None:
         raise error(f"{shown(path)} does not exist.{hint}")
 
 
-def refuse_placeholder_file(path: Path, error: type[PersistorError]) -> None:
-    """Raises for what stands where a file should be: nothing, a Git LFS pointer, a web page."""
-    refuse_missing(path, error)
+def check_has_content(path: Path, error: type[PersistorError]) -> None:
+    """Raises `error` if the file is missing or empty, or is a Git LFS pointer or a web page."""
+    check_exists(path, error)
     if not path.is_file():
         raise error(f"{shown(path)} is not a file.")
     with path.open("rb") as file:
@@ -69,7 +72,7 @@ def is_lfs_pointer(start: bytes) -> bool:
 
 
 def shown(path: Path) -> str:
-    """A path for a message: relative to the working directory where it lies below it."""
+    """Formats a path for a message. It is relative if it is inside the working directory."""
     try:
         return str(path.absolute().relative_to(Path.cwd()))
     except (ValueError, OSError):
@@ -83,7 +86,7 @@ def file_digest(path: Path, algorithm: str = "sha256") -> str:
 
 
 def file_stamp(path: Path) -> Stamp | None:
-    """What changes whenever a file is written or replaced. None where there is no file."""
+    """A value that changes whenever the file is written or replaced. None if there is no file."""
     try:
         status = path.stat()
     except OSError:
@@ -92,7 +95,7 @@ def file_stamp(path: Path) -> Stamp | None:
 
 
 def write_new(path: Path, chunks: Iterable[bytes], *, sync: bool = True) -> str:
-    """Writes a file that must not exist yet, and gives its SHA-256."""
+    """Writes a file that must not exist yet, and returns its SHA-256."""
     digest = hashlib.sha256()
 
     def hashed(chunk: bytes) -> bytes:
@@ -112,7 +115,7 @@ def _write(path: Path, chunks: Iterable[bytes], *, sync: bool = True) -> None:
 
 
 def write_atomically(path: Path, content: bytes | Iterable[bytes]) -> None:
-    """Replaces a file whole or not at all, and keeps its permissions and any link to it."""
+    """Replaces a file completely or not at all. Its permissions and links to it are kept."""
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
@@ -126,5 +129,5 @@ def write_atomically(path: Path, content: bytes | Iterable[bytes]) -> None:
 
 
 def is_partial(file: str) -> bool:
-    """Whether a path with forward slashes is what a killed `write_atomically` leaves."""
+    """Whether this POSIX path is a temporary file that a killed `write_atomically` left."""
     return bool(re.search(r"(^|/)\.[0-9a-f]{32}\.partial$", file))

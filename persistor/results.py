@@ -107,7 +107,7 @@ class NothingLookedAt(Cause):
 
 
 class Change(StrEnum):
-    """What became of a tensor between two versions of a golden."""
+    """How a tensor differs between two versions of a golden."""
 
     SAME = "same"
     WITHIN_TOLERANCE = "within_tolerance"
@@ -121,7 +121,7 @@ class Change(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Evidence:
-    """What a person needs to see how a tensor went wrong."""
+    """The histogram and pictures that the HTML report shows for a failed tensor."""
 
     histogram: tuple[tuple[str, int], ...] = ()
     """Labelled ranges of the absolute error, each with its count of values."""
@@ -131,7 +131,7 @@ class Evidence:
 
 @dataclass(frozen=True, slots=True)
 class Agreement:
-    """The figure that a comparison reached."""
+    """How many samples, masks, boxes or rows agreed in a comparison, and how many had to."""
 
     measure: str
     """Such as `top-1`, `cosine` or `IoU`."""
@@ -144,7 +144,7 @@ class Agreement:
     least: float | None = None
     """The lowest cosine or IoU."""
     threshold: float | None = None
-    """The cosine or IoU from which one agrees."""
+    """The lowest cosine or IoU that counts as agreeing."""
 
     @property
     def share(self) -> float:
@@ -156,7 +156,7 @@ class Agreement:
 
     @property
     def reached(self) -> float:
-        """What `min` is held against."""
+        """The number that the tolerance's `min` is compared with."""
         return self.share if self.least is None else self.least
 
 
@@ -172,11 +172,11 @@ class TensorResult:
     """Why the tensor failed."""
     evidence: Evidence | None = None
     rounding: bool = False
-    """It is outside its tolerance, and rounding in its dtype explains that."""
+    """The tensor is outside its tolerance, but rounding in its dtype explains the difference."""
     open_order: bool = False
-    """It fails only by an order that TensorFlow leaves open."""
+    """The tensor differs only in an order that TensorFlow does not specify."""
     nan_only: bool = False
-    """It fails only where one side is NaN and the other is not."""
+    """The tensor differs only where one side is NaN and the other is not."""
     agreement: Agreement | None = None
     change: Change | None = None
 
@@ -187,15 +187,15 @@ class TensorResult:
 
 @dataclass(frozen=True, slots=True)
 class Divergence:
-    """An op that is wrong, raises or is refused although its inputs are right."""
+    """An op that gives wrong values, raises or is unsupported, although its inputs are right."""
 
     node: str
     op: str
     attributes: tuple[tuple[str, str], ...] = ()
     dtype: str = ""
-    """That of the data that it works on."""
+    """The dtype of the data that the op works on."""
     status: Status = Status.FAILED
-    """What the runtime makes of it."""
+    """Whether the op is wrong (`failed`), raises (`error`) or is `unsupported`."""
     message: str = ""
     causes: tuple[Cause, ...] = ()
     """What went wrong when the op ran alone."""
@@ -213,7 +213,7 @@ def unsupported(op_types: Iterable[str]) -> tuple[Divergence, ...]:
 
 
 class ResultKey(NamedTuple):
-    """What tells a result from every other of its run."""
+    """Identifies a result among those of one command."""
 
     name: str
     runtime: str | None = None
@@ -255,16 +255,16 @@ class Result:
     ops: tuple[str, ...] = ()
     """The op types of a replayed graph."""
     typed_ops: tuple[tuple[str, str], ...] = ()
-    """Each with the dtypes that it works on, where a rule of `--expect` asks for them."""
+    """Pairs of op type and dtype. They are filled in only if a known-failures file needs them."""
     unsupported_ops: tuple[str, ...] = ()
     expected_failure: bool = False
     unexpected_pass: bool = False
-    """It passed although `--expect` lists it as a failure."""
+    """The fixture passed, although `--expect` lists it as a failure."""
     crashed: bool = False
     """Its worker died."""
     target: str | None = None
     adaptations: tuple[Cause | str, ...] = ()
-    """What was done to the golden's tensors and a target's, so that they fit each other."""
+    """The casts, transposes and other changes that made the two sides' tensors comparable."""
     causes: tuple[Cause, ...] = ()
     """Why the result has its status. Each is one or more lines of the reports' message."""
     root_cause: Cause | None = None
@@ -295,24 +295,24 @@ class Result:
 
     @property
     def has_fault(self) -> bool:
-        """Whether a tensor failed for a reason that some op is to blame for."""
+        """Whether a tensor failed for a reason other than rounding or an unspecified order."""
         return any(tensor.has_fault for tensor in self.tensors)
 
     @property
     def rounding(self) -> bool:
-        """Whether rounding is all that is amiss. The status says whether it was allowed."""
-        return _holds_for_all(tensor.rounding for tensor in self._amiss)
+        """Whether rounding explains every difference. The status says if that was allowed."""
+        return _holds_for_all(tensor.rounding for tensor in self._differing)
 
     @property
     def open_order(self) -> bool:
-        return _holds_for_all(tensor.open_order for tensor in self._amiss)
+        return _holds_for_all(tensor.open_order for tensor in self._differing)
 
     @property
     def nan_only(self) -> bool:
-        return _holds_for_all(tensor.nan_only for tensor in self._amiss)
+        return _holds_for_all(tensor.nan_only for tensor in self._differing)
 
     @property
-    def _amiss(self) -> list[TensorResult]:
+    def _differing(self) -> list[TensorResult]:
         return [tensor for tensor in self.tensors if tensor.rounding or not tensor.passed]
 
     def is_bad(self, strict: bool = False) -> bool:
@@ -325,9 +325,9 @@ class Result:
 
 
 def _holds_for_all(facts: Iterable[bool]) -> bool:
-    """Unlike `all`, not where there are none."""
+    """Like `all`, but false if there are no facts."""
     return set(facts) == {True}
 
 
 Results = Generator[Result, None, None]
-"""A job at work. Closing it stops its workers."""
+"""A running job, which yields results as they finish. Closing it stops its workers."""

@@ -20,7 +20,7 @@ PUBLIC = {
     "persistor.embeddings": "get_tensor_output save_as_embedding save_embedding",
     "persistor.graphs": "Fingerprint ParameterCounts Summary asset_annotations collection_defs "
     "count_parameters fingerprints node_names_in_collections summary train_ops variables_to_save",
-    "persistor.runtimes": "Folded Runtime UnsupportedError",
+    "persistor.runtimes": "Folded Reply Runtime UnsupportedError",
 }
 
 

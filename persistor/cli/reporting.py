@@ -1,4 +1,4 @@
-"""From a job to its reports and the command's exit status."""
+"""Runs a job with the reports that were asked for, and gives the command's exit status."""
 
 import argparse
 import sys
