@@ -33,7 +33,8 @@ def test_python_examples_run(checkout, page):
 
 
 def test_manifest_examples_generate(checkout, persistor):
-    local, download = blocks("docs/reference/manifest.md", "yaml")
+    [local] = blocks("docs/reference/manifest.md", "yaml")
+    [download] = [text for text in blocks("docs/reference/inputs.md", "yaml") if "url:" in text]
     write("models.yaml", local)
     assert list(persistor("generate", "--golden", "new").statuses.values()) == ["created"] * 6
     write("models.yaml", download)
