@@ -4,20 +4,19 @@ The array formats are written in the command's own process. The others need Tens
 functions run in workers, and import what loads it only there.
 """
 
-import contextlib
 import functools
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
 from persistor.atomic import recover
 from persistor.compare import Tolerance, failures
 from persistor.downloads.cache import ModelUnavailableError, StoredModel, find_stored_model
-from persistor.errors import FixtureError, ModelError, PersistorError, UsageError, describe
+from persistor.errors import FixtureError, ModelError, PersistorError, UsageError
 from persistor.exports import folders
 from persistor.exports.destination import Destination
 from persistor.files import shown
@@ -31,13 +30,17 @@ from persistor.fixtures.stored import StoredFixture, check_undamaged, open_store
 from persistor.jobs.options import JobOptions
 from persistor.reports.sentences import sentence
 from persistor.results import Cause, Raised, Result, ResultKey, Results, Status, unsupported
-from persistor.runtimes.protocol import Folded, UnsupportedError
+from persistor.runtimes.interface import Answer, one_line, run_converted
+from persistor.runtimes.onnxruntime import BACKEND as ONNX_RUNTIME
+from persistor.runtimes.onnxruntime import import_onnx
+from persistor.runtimes.protocol import UnsupportedError
 from persistor.runtimes.registry import find_runtime
-from persistor.tensors import as_array
 from persistor.workers.scheduler import run_tasks
 from persistor.workers.tasks import Step, Task
 
 if TYPE_CHECKING:
+    from onnx import ModelProto
+
     from persistor.execution.subgraphs import Subgraph
     from persistor.models.replayable import Replayable
 
@@ -214,58 +217,44 @@ def _tensorflow_warnings(
 def _export_onnx(
     name: str, model: StoredModel, form: ExportFormat, destination: Destination, options: JobOptions
 ) -> Result:
-    """Writes the test only if ONNX Runtime passes it."""
-    from persistor.runtimes.onnxruntime import BACKEND
-
+    """Writes the test only if ONNX Runtime and onnx's checker pass it."""
     stored = _load(model, form, options)
     fixture, subgraph = stored.fixture, _prepare(stored, options)
     result = Result(name, Status.FAILED, warnings=stored.warnings, repairs=subgraph.repairs)
-    try:
-        converted = BACKEND.convert(subgraph)
-        # Running it as `replay` does names any unsupported op, and detects constant outputs.
-        with contextlib.closing(BACKEND.open(converted)) as runner:
-            is_folded = isinstance(runner.run(subgraph.inputs), Folded)
-    except UnsupportedError as error:
-        cause, ops = Raised.of(error), unsupported(error.ops)
-        return replace(result, status=Status.UNSUPPORTED, causes=(cause,), faulty_ops=ops)
-    names = subgraph.by_stored_name(converted.outputs)
-    own = {output: tolerance_of(fixture, output, options.tolerance) for output in names}
+    own = {n: tolerance_of(fixture, n, options.tolerance) for n in fixture.predictions}
     # An ONNX test has only one rtol and one atol, and always compares every value.
     plain = {output: Tolerance(t.rtol, t.atol) for output, t in own.items()}
     widest = Tolerance(max(t.rtol for t in own.values()), max(t.atol for t in own.values()))
-    golden = {names[output]: values for output, values in fixture.predictions.items()}
-    source, feeds = subgraph.graph.to_bytes(), converted.feeds(subgraph.inputs)
-    files = folders.onnx_files(converted.proto, source, feeds, golden, widest)
-    computed = _run_onnx_test(files)
-    parts = [(fixture.predictions, {output: computed[names[output]] for output in names})]
+    try:
+        files, answer = _convert_and_run(subgraph, fixture, widest)
+    except UnsupportedError as error:
+        cause, ops = Raised.of(error), unsupported(error.ops)
+        return replace(result, status=Status.UNSUPPORTED, causes=(cause,), faulty_ops=ops)
+    parts = [(fixture.predictions, subgraph.by_stored_name(answer.arrays))]
     tensors = compare_parts(
         fixture, parts, evidence=options.evidence, tolerance_for=plain.__getitem__
     )
+    result = replace(result, tensors=tensors, folded=answer.is_folded)
     if failed := failures(tensors):
-        failure = causes.ExportFailsOnOnnxRuntime(failed[0], is_stricter=plain != own)
-        return replace(result, causes=(failure,), tensors=tensors)
+        return replace(result, causes=(causes.ExportFailsOnOnnxRuntime(failed[0], plain != own),))
     status = destination.put_folder(files, folders.ONNX_PATHS, volatile=folders.ONNX_MODEL_FILE)
-    warnings = (*result.warnings, causes.ExportIsConstant()) if is_folded else result.warnings
-    return replace(result, status=status, warnings=warnings, tensors=tensors, folded=is_folded)
+    constant = [causes.ExportIsConstant()] if answer.is_folded else []
+    return replace(result, status=status, warnings=(*result.warnings, *constant))
 
 
-def _run_onnx_test(files: Files) -> dict[str, np.ndarray]:
-    """Runs exactly the bytes that will be written, as ONNX's backend tests would."""
-    from persistor.runtimes.interface import one_line
-    from persistor.runtimes.onnxruntime import import_onnx
-
-    onnx, ort = import_onnx("onnx"), import_onnx("onnxruntime")
-    model = files[folders.ONNX_MODEL_FILE]
+def _convert_and_run(
+    subgraph: "Subgraph", fixture: FixtureData, tolerance: Tolerance
+) -> tuple[Files, Answer]:
+    """Returns the test's files, and what ONNX Runtime computes with the model in them."""
+    onnx, file = import_onnx("onnx"), ONNX_RUNTIME.convert(subgraph)
+    names = subgraph.by_stored_name(file.output_names or {})
+    golden = {names[output]: values for output, values in fixture.predictions.items()}
+    source, feeds = subgraph.graph.to_bytes(), file.feeds(subgraph.inputs)
+    files = folders.onnx_files(cast("ModelProto", file.content), source, feeds, golden, tolerance)
+    exported = onnx.load_from_string(files[folders.ONNX_MODEL_FILE])
+    answer = run_converted(ONNX_RUNTIME, replace(file, content=exported))
     try:
-        onnx.checker.check_model(model)
+        onnx.checker.check_model(exported)
     except onnx.checker.ValidationError as error:
-        raise ModelError(
-            f"onnx's checker rejects the model: {one_line(describe(error))}."
-        ) from error
-    inputs = [onnx.load_tensor_from_string(data) for f, data in files.items() if "/input_" in f]
-    feeds = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in inputs}
-    options = ort.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-    session = ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-    pairs = zip(session.get_outputs(), session.run(None, feeds), strict=True)
-    return {output.name: as_array(values, output.name) for output, values in pairs}
+        raise ModelError(f"onnx's checker rejects the model: {one_line(error)}.") from error
+    return files, answer

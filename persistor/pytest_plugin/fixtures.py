@@ -18,7 +18,7 @@ from persistor.fixtures.layout import GRAPH_FILE, find_fixtures
 from persistor.fixtures.stored import check_undamaged, open_stored
 from persistor.jobs.replay.expectations import Expectations, read_expectations
 from persistor.pytest_plugin.known_failures import Listing
-from persistor.reports.wording import full_message
+from persistor.reports.wording import message
 from persistor.results import Result, ResultKey, Status
 from persistor.runtimes.function import as_runtime
 from persistor.runtimes.protocol import Runtime
@@ -82,12 +82,12 @@ def replay(
         listing.replayed = result
     if result.status is Status.ERROR and raised:
         if result.first_divergence:
-            raised[0].add_note(full_message(result))
+            raised[0].add_note(message(result))
         raise raised[0]  # With its traceback, for the report and for --pdb.
     if result.status is Status.SKIPPED:
         pytest.skip(f"{name}: {result.message}")
     if result.is_bad():
-        pytest.fail(f"{name}: {full_message(result)}", pytrace=False)
+        pytest.fail(f"{name}: {message(result)}", pytrace=False)
     folded = ["folded: it computed nothing."] if result.folded else []
     for warning in [*result.warnings, *folded]:
         warnings.warn(f"{name}: {warning}", pytest.PytestWarning, stacklevel=2)
