@@ -1,4 +1,8 @@
-"""Tensor names, dtypes and shapes, as every layer spells them. Needs no TensorFlow."""
+"""The names, dtypes and shapes of tensors, as the whole package writes them.
+
+A *plain name* is `x` for the first output of the node `x`, and `x:k` for its output k. Text is held
+in object arrays of bytes. This module does not load TensorFlow.
+"""
 
 import fnmatch
 import math
@@ -27,12 +31,12 @@ _PLAIN_DTYPES = frozenset(_NUMPY_DTYPES.values()) - {STRING}
 
 
 class _Dtypes(Mapping[str, np.dtype]):
-    """What a fixture can hold, by name."""
+    """The dtypes that a fixture can hold, by name."""
 
     def __getitem__(self, name: str) -> np.dtype:
         if name != "bfloat16":
             return _NUMPY_DTYPES[name]
-        import ml_dtypes  # It takes longer to load than all the rest of the command.
+        import ml_dtypes  # It is slow to import, so we load it only when it is needed.
 
         return np.dtype(ml_dtypes.bfloat16)
 
@@ -48,7 +52,7 @@ DTYPES = _Dtypes()
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """An input of a model. A shape of None is an unknown rank."""
+    """Describes an input of a model. A `shape` of None means that the rank is unknown."""
 
     name: str
     dtype: np.dtype
@@ -57,13 +61,13 @@ class TensorSpec:
 
 
 def split_name(name: str) -> tuple[str, int]:
-    """The node and the output index of a tensor's name."""
+    """Splits the name of a tensor into the name of its node and its output index."""
     node, colon, index = name.rpartition(":")
     return (node, int(index)) if colon and index.isascii() and index.isdigit() else (name, 0)
 
 
 def join_name(node: str, index: int) -> str:
-    """The name that persistor uses throughout: `x` for output 0, `x:k` for the others."""
+    """Returns the plain name of a node's output: `x` for output 0, and `x:k` for the others."""
     return f"{node}:{index}" if index else node
 
 
@@ -72,7 +76,7 @@ def plain_name(name: str) -> str:
 
 
 def find_name(name: str, known: Container[str]) -> str | None:
-    """The plain name in `known` that `x`, `x:0` or `graph/x:0` means. An exact match wins."""
+    """Returns the name in `known` that `x`, `x:0` or `graph/x:0` means. An exact match wins."""
     if name in known:
         return name
     plain = plain_name(name)
@@ -81,7 +85,7 @@ def find_name(name: str, known: Container[str]) -> str | None:
 
 
 def matching(pattern: str, names: Iterable[str]) -> list[str]:
-    """The tensors that a glob matches, in whichever spelling it was written."""
+    """Returns the names that a glob matches. The glob may add `graph/` or `:0` to the names."""
     known = list(names)
     if pattern == "*":
         return known
@@ -127,7 +131,8 @@ def shape_text(shape: Iterable[int | None] | None) -> str:
     return "[" + ", ".join("?" if size is None else str(size) for size in shape) + "]"
 
 
-def refuse_huge(name: str, shape: Iterable[int]) -> None:
+def check_tensor_size(name: str, shape: Iterable[int]) -> None:
+    """Raises an InputError if a tensor of this shape would have too many values."""
     count = math.prod(shape)
     if count > MAX_VALUES:
         raise InputError(
@@ -137,7 +142,7 @@ def refuse_huge(name: str, shape: Iterable[int]) -> None:
 
 
 def as_array(value: object, name: str = "a tensor") -> np.ndarray:
-    """An array in native byte order, with text as an object array of UTF-8 bytes."""
+    """Converts a value to an array in native byte order, with text as UTF-8 bytes objects."""
     try:
         array = np.asarray(value)
     except (ValueError, TypeError, NotImplementedError) as error:
@@ -145,7 +150,7 @@ def as_array(value: object, name: str = "a tensor") -> np.ndarray:
     if array.dtype in _PLAIN_DTYPES:
         return array
     if array.dtype.kind in "OSUT":
-        # NumPy's fixed-width strings drop trailing NUL bytes, so go back to the original items.
+        # NumPy's fixed-width strings drop trailing NUL bytes, so we use the original items.
         return _as_bytes(np.asarray(value, dtype=object), name)
     if array.dtype.names and len(array.dtype.names) == 1:
         array = array[array.dtype.names[0]]  # TensorFlow's quantised types wrap an integer.
@@ -160,7 +165,7 @@ def _as_bytes(items: np.ndarray, name: str) -> np.ndarray:
         if not isinstance(item, str | bytes):
             raise InputError(
                 f"'{name}' is neither all text nor all numbers of one dtype: it starts with "
-                f"{reprlib.repr(items.ravel()[:6].tolist())}. Give one of the two."
+                f"{reprlib.repr(items.ravel()[:6].tolist())}. Give only text or only numbers."
             )
         encoded[index] = item.encode(errors="surrogateescape") if isinstance(item, str) else item
     return encoded.reshape(items.shape)

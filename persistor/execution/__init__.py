@@ -1,1 +1,11 @@
-"""Runs a GraphDef on TensorFlow: sessions, intermediates, repairs, and pieces of a graph."""
+"""Runs graphs on TensorFlow: sessions, repairs, intermediates, subgraphs and rounding checks."""
+
+from persistor.errors import ModelError
+
+
+class NodeError(ModelError):
+    """A graph failed to run. `node` and `op` say where; they are empty if that is unknown."""
+
+    def __init__(self, message: str, *, node: str = "", op: str = "") -> None:
+        super().__init__(message)
+        self.node, self.op = node, op

@@ -1,32 +1,35 @@
-"""Records many tensors of a graph in one run."""
+"""Records many tensors of a graph in one run.
+
+An *intermediate* is a tensor between the inputs and the outputs. In TensorFlow 1 control flow, a
+tensor on a branch that was not taken is *dead*: it has no value, and fetching it fails the run.
+"""
 
 from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from persistor.errors import ModelError, did_you_mean
-from persistor.execution.bulk_fetch import fetch_all
-from persistor.graphdef.consumers import Consumers
-from persistor.graphdef.graph import pre_order
+from persistor.execution.session import GraphRunner
+from persistor.graphdef.graph import Graph, NodeIndex, either, pre_order
 from persistor.graphdef.interface import numpy_dtype, value_outputs
 from persistor.graphdef.nodes import (
     data_inputs,
-    input_ports,
-    needed_nodes,
-    nodes_by_name,
-    output_types,
     shape_proto,
     source_node,
+    unique_name,
+    unique_scope,
 )
-from persistor.graphdef.slicing import graph_of, unique_scope
-from persistor.graphdef.tensorflow import GraphDef, NodeDef, tf
+from persistor.graphdef.tensorflow import DataType, NodeDef, tf
 from persistor.tensors import Arrays, matching, split_name
 
+# Fixtures store these reasons for leaving out a tensor.
 IN_LOOP = "inside a while loop"
 DEAD = "on a branch that was not taken"
 OVERWRITTEN = "overwritten in place later in the run"
 
-# Before resources had a type of their own, a handle was a string with a counter in it.
+MOST_PLAIN_FETCHES = 1000
+
+# Before resources had a type of their own, these ops gave a string that contains a counter.
 _STRING_HANDLES = frozenset(
     {"TensorArray", "TensorArrayV2", "Stack", "HashTable", "MutableHashTable"}
     | {"MutableHashTableOfTensors", "MutableDenseHashTable"}
@@ -35,18 +38,20 @@ _DEPTH_CHANGES = {"Enter": 1, "RefEnter": 1, "Exit": -1, "RefExit": -1}
 _ALIASING = frozenset({"Identity", "Reshape", "Squeeze", "ExpandDims", "StopGradient"})
 
 
+@either  # SHIM
 def record_intermediates(
-    graph: GraphDef, inputs: Arrays, outputs: Sequence[str], globs: Sequence[str] = ("*",)
+    graph: Graph, inputs: Arrays, outputs: Sequence[str], globs: Sequence[str] = ("*",)
 ) -> tuple[dict[str, np.ndarray], dict[str, str]]:
-    """The tensors on the way to `outputs` that match `globs`, and why any were left out."""
+    """Returns the intermediates that match `globs`, and the reason for each one left out."""
     return fetch_live(graph, inputs, intermediate_names(graph, inputs, outputs, globs))
 
 
+@either  # SHIM
 def intermediate_names(
-    graph: GraphDef, fed: Collection[str], outputs: Sequence[str], globs: Sequence[str]
+    graph: Graph, fed: Collection[str], outputs: Sequence[str], globs: Sequence[str]
 ) -> list[str]:
-    """The tensors between `fed` and `outputs` that match `globs`, each after its inputs."""
-    nodes = [node for node in needed_nodes(graph, outputs, fed) if not _is_handle(node)]
+    """Returns the names of the intermediates that match `globs`, each after its inputs."""
+    nodes = [node for node in graph.needed(outputs, fed) if not _is_handle(node)]
     known = [name for node in nodes for name in value_outputs(node, graph) if name not in fed]
     chosen: set[str] = set()
     for glob in globs:
@@ -60,14 +65,15 @@ def intermediate_names(
     return [name for name in known if name in chosen]
 
 
+@either  # SHIM
 def fetch_live(
-    graph: GraphDef, inputs: Arrays, names: Sequence[str]
+    graph: Graph, inputs: Arrays, names: Sequence[str]
 ) -> tuple[dict[str, np.ndarray], dict[str, str]]:
-    """Those of the tensors that have a value, in order, and for each other the reason.
+    """Returns the values of the named tensors, and the reason for each that has no single value.
 
-    It runs in a Session of its own, so that it cannot disturb the predictions.
+    It uses a new Session, so it cannot change the state of the one that computes the predictions.
     """
-    nodes = needed_nodes(graph, names, inputs)
+    nodes = graph.needed(names, inputs)
     looping = loop_nodes(nodes)
     left_out = {name: IN_LOOP for name in names if split_name(name)[0] in looping}
     left_out |= dict.fromkeys(filter(_overwritten(nodes, graph).__contains__, names), OVERWRITTEN)
@@ -89,19 +95,18 @@ def fetch_live(
 
 
 def loop_nodes(nodes: Collection[NodeDef]) -> set[str]:
-    """The nodes inside TensorFlow 1 while loops: from an Enter up to the outermost Exit."""
-    consumers = Consumers(nodes)
-    ops = {node.name: node.op for node in nodes}
-    roots = [n.name for n in nodes if not any(source_node(edge) in ops for edge in n.input)]
+    """Returns the nodes inside TensorFlow 1 while loops, from an Enter up to the outermost Exit."""
+    index = NodeIndex(nodes)
+    roots = [n.name for n in nodes if not any(source_node(e) in index.nodes for e in n.input)]
 
     def after(name: str) -> list[str]:
-        return [node.name for node in reversed(consumers.of(name))]
+        return [node.name for node in reversed(index.consumers(name))]
 
     outer = dict.fromkeys(roots, 0)
     depth = {}
     for name in pre_order(reversed(roots), after):
-        depth[name] = outer[name] + _DEPTH_CHANGES.get(ops[name], 0)
-        for node in consumers.of(name):
+        depth[name] = outer[name] + _DEPTH_CHANGES.get(index.nodes[name].op, 0)
+        for node in index.consumers(name):
             outer[node.name] = depth[name]
     return {name for name, level in depth.items() if level > 0}
 
@@ -113,15 +118,15 @@ def _is_handle(node: NodeDef) -> bool:
     return node.op in _STRING_HANDLES or is_string_reference
 
 
-def _overwritten(nodes: Collection[NodeDef], graph: GraphDef) -> set[str]:
-    """The tensors whose memory a later op writes to, so a fetch would show that op's result."""
+def _overwritten(nodes: Collection[NodeDef], graph: Graph) -> set[str]:
+    """Returns the tensors that a later op overwrites in place. A fetch would show the new values."""
     references = set()
     written = set()
     for node in nodes:
         if node.op == "TemporaryVariable":
             references.add(node.name)
         elif references and not node.op.startswith("Ref"):
-            ports = zip(data_inputs(node), input_ports(node, graph), strict=False)
+            ports = zip(data_inputs(node), graph.input_ports(node), strict=False)
             if targets := {edge for edge, port in ports if port.is_ref and edge in references}:
                 written |= targets
                 references.add(node.name)
@@ -135,22 +140,22 @@ def _probe_outputs(probe: str | None) -> list[str]:
     return [probe, f"{probe}:1"] if probe else []
 
 
-def _with_probes(graph: GraphDef, names: Sequence[str]) -> tuple[GraphDef, dict[str, str]]:
-    """The graph with a Merge of each tensor and a late fallback, and each Merge's name.
+def _with_probes(graph: Graph, names: Sequence[str]) -> tuple[Graph, dict[str, str]]:
+    """Adds a probe for each tensor, and returns the new graph with the name of each probe.
 
-    Fetching a dead tensor would fail the run. A Merge's second output says which input arrived.
+    A probe is a Merge of the tensor and a fallback that arrives later. It can be fetched even if
+    the tensor is dead, and its second output says which of the two arrived.
     """
-    probed = graph_of(graph.node, graph)
-    nodes = nodes_by_name(graph)
-    scope = unique_scope("persistor_probe", graph.node)
+    probed = graph.with_nodes(graph).proto
+    scope = unique_scope("persistor_probe", graph)
     probes = {}
     for number, name in enumerate(names):
         source, index = split_name(name)
-        types = output_types(nodes[source], graph)
+        types = graph.output_types(graph.nodes[source])
         if types is None or numpy_dtype(types[index]) is None:
             continue
         probes[name] = f"{scope}/{number}"
-        # A ControlTrigger fires once its input is settled, alive or dead.
+        # A ControlTrigger fires after its input, even if that input is dead.
         settled = probed.node.add(name=f"{probes[name]}/settled", op="ControlTrigger")
         alive = probed.node.add(name=f"{probes[name]}/value", op="Identity", input=[name])
         settled.input.append(f"^{alive.name}")
@@ -162,4 +167,47 @@ def _with_probes(graph: GraphDef, names: Sequence[str]) -> tuple[GraphDef, dict[
         merge = probed.node.add(name=probes[name], op="Merge", input=[alive.name, fallback.name])
         merge.attr["N"].i = 2
         merge.attr["T"].type = alive.attr["T"].type = kind
-    return probed, probes
+    return Graph(probed), probes
+
+
+@either  # SHIM
+def fetch_all(graph: Graph, inputs: Arrays, names: Sequence[str]) -> dict[str, np.ndarray]:
+    """Fetches the named tensors in one run of a new Session, in linear time.
+
+    The time that a Session needs to prepare a run grows with the square of the number of fetches.
+    So a long list of tensors goes into one op that hands them to Python.
+    """
+    kinds = _numeric_types(graph, names) if len(names) > MOST_PLAIN_FETCHES else {}
+    fetches = [name for name in names if name not in kinds]
+    values: dict[str, np.ndarray] = {}
+
+    def receive(*arrays: np.ndarray) -> bool:
+        # The arrays may share memory with tensors that the Session is about to free.
+        values.update(zip(kinds, map(np.array, arrays), strict=True))
+        return True
+
+    if kinds:
+        # TensorFlow keeps the callback registered for as long as `holder` exists.
+        with tf.Graph().as_default() as holder:
+            tf.numpy_function(receive, [], tf.bool)
+        fetches.append(unique_name("persistor_receiver", graph.nodes))
+        receiver = holder.as_graph_def().node[0]
+        receiver.name = fetches[-1]
+        receiver.input.extend(kinds)
+        receiver.attr["Tin"].list.type.extend(kinds.values())
+        graph = graph.with_nodes([*graph, receiver])
+    with GraphRunner(graph, {*inputs, *names, *fetches}) as runner:
+        values.update(runner.run(inputs, fetches) if fetches else {})
+    return {name: values[name] for name in names}
+
+
+def _numeric_types(graph: Graph, names: Sequence[str]) -> dict[str, DataType]:
+    """Returns the dtype of each named tensor that a Python callback receives unchanged."""
+    kinds = {}
+    for name in names:
+        source, index = split_name(name)
+        for kind in (graph.output_types(graph.nodes[source]) or [])[index : index + 1]:
+            dtype = numpy_dtype(kind)
+            if dtype is not None and dtype.kind in "biufc" and not kind.is_quantized:
+                kinds[name] = kind.as_datatype_enum
+    return kinds

@@ -1,6 +1,5 @@
-"""Runs a GraphDef under pinned settings, and repairs it where it would otherwise fail."""
+"""Runs a graph in a TensorFlow Session with fixed settings, and repairs it if it fails."""
 
-import copy
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,23 +8,25 @@ from typing import Protocol, Self
 import numpy as np
 
 from persistor.errors import ModelError
+from persistor.execution import NodeError
 from persistor.execution.repairs import repair
-from persistor.graphdef.graph import as_graph
+from persistor.graphdef.causes import AppliedRepair
+from persistor.graphdef.graph import Graph, as_graph
 from persistor.graphdef.interface import numpy_dtype
-from persistor.graphdef.outlines import open_for_weights
+from persistor.graphdef.outlines import weights_to_placeholders
 from persistor.graphdef.tensorflow import (
-    GRAPH_FAULTS,
+    GRAPH_ERRORS,
     ConfigProto,
-    GraphDef,
+    NodeDef,
     import_for_running,
     tf,
     uses_onednn,
 )
-from persistor.tensors import Arrays, as_array, refuse_huge, split_name
+from persistor.tensors import Arrays, as_array, check_tensor_size, split_name
 
 
-class Session(Protocol):
-    """What is used of `tf.compat.v1.Session`, which TensorFlow's stubs lack."""
+class _TfSession(Protocol):
+    """The part of `tf.compat.v1.Session` that we use. TensorFlow's type stubs leave it out."""
 
     graph: tf.Graph
 
@@ -38,7 +39,7 @@ class Session(Protocol):
 
 @dataclass
 class SessionSettings:
-    """How sessions run. The defaults give the same bits every time; `calibrate` varies them."""
+    """The settings of every Session. The defaults are bit-exact; `calibrate` tries others."""
 
     threads: int = 1
     optimise: bool = False
@@ -48,7 +49,7 @@ SETTINGS = SessionSettings()
 
 
 def current_settings() -> dict[str, bool | int]:
-    """The settings in force, as a record notes them."""
+    """Returns the current settings, in the form in which a fixture records them."""
     return {"threads": SETTINGS.threads, "onednn": uses_onednn(), "grappler": SETTINGS.optimise}
 
 
@@ -65,31 +66,35 @@ def session_config() -> ConfigProto:
 
 
 def pin_eager_execution() -> None:
-    """Puts Keras under the same settings. For a process of persistor's own, before any op ran."""
+    """Applies the same settings to eager execution, which Keras uses.
+
+    Call it only in persistor's own processes, and before any op has run.
+    """
     tf.config.threading.set_intra_op_parallelism_threads(SETTINGS.threads)
     tf.config.threading.set_inter_op_parallelism_threads(1)
     tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": not SETTINGS.optimise})
 
 
 class GraphRunner:
-    """One Session on a graph. `keep` names every tensor that will be fed or fetched.
+    """Runs a graph in one Session. `keep` must name every tensor that will be fed or fetched.
 
-    `graph` is the graph that runs and `repairs` says how it differs; the caller's is not changed.
+    If the graph needs repairs, `graph` becomes a repaired copy and `repairs` describes the changes.
+    The caller's graph is never changed.
     """
 
-    def __init__(self, graph: GraphDef, keep: Collection[str]) -> None:
-        self.graph = as_graph(graph)
-        self.repairs: list[str] = []
+    def __init__(self, graph: Graph, keep: Collection[str]) -> None:
+        self.graph = as_graph(graph)  # SHIM
+        self.repairs: list[AppliedRepair] = []
         self._keep = keep
         self._weights: Arrays = {}
-        self._session: Session | None = None
+        self._session: _TfSession | None = None
 
     def run(self, inputs: Arrays, outputs: Sequence[str]) -> dict[str, np.ndarray]:
         graph, repairs = self.graph, list(self.repairs)
         try:
             return self._run_with_repairs(inputs, outputs)
         except ModelError:
-            if self.graph is not graph:  # What was tried cured nothing, so it is not recorded.
+            if self.graph is not graph:  # The repairs did not help, so we do not keep them.
                 self.close()
                 self.graph, self.repairs = graph, repairs
             raise
@@ -98,7 +103,7 @@ class GraphRunner:
         if self._session is not None:
             self._session.close()
             self._session, self._weights = None, {}
-            del self._operation  # It holds the graph.
+            del self._operation  # This function keeps the imported graph in memory.
 
     def __enter__(self) -> Self:
         return self
@@ -109,45 +114,45 @@ class GraphRunner:
     def _run_with_repairs(self, inputs: Arrays, outputs: Sequence[str]) -> dict[str, np.ndarray]:
         while True:
             try:
-                return self._run_as_it_is(inputs, outputs)
-            except GRAPH_FAULTS as error:
-                repaired = repair(self.graph, fault_text(error), self._keep, inputs)
+                return self._run_once(inputs, outputs)
+            except GRAPH_ERRORS as error:
+                repaired = repair(self.graph, error_text(error), self._keep, inputs)
                 if repaired is None:
-                    raise ModelError(self._explain(error)) from error
+                    raise self._explain(error) from error
                 self.close()
                 self.graph = repaired.graph
-                if repaired.description not in self.repairs:
-                    self.repairs.append(repaired.description)
+                if repaired.applied not in self.repairs:
+                    self.repairs.append(repaired.applied)
 
-    def _run_as_it_is(self, inputs: Arrays, outputs: Sequence[str]) -> dict[str, np.ndarray]:
+    def _run_once(self, inputs: Arrays, outputs: Sequence[str]) -> dict[str, np.ndarray]:
         if self._session is None:
             # The import writes default attributes into the GraphDef that it is given.
-            self._weights = open_for_weights(graph := copy.deepcopy(self.graph))
-            imported, self._operation = import_for_running(graph)
-            del graph
+            self._weights = weights_to_placeholders(proto := self.graph.copy())
+            imported, self._operation = import_for_running(proto)
+            del proto
             self._session = tf.compat.v1.Session(graph=imported, config=session_config())
         fetches = [_tensor(self._operation, name) for name in outputs]
         for name, tensor in zip(outputs, fetches, strict=True):
             if tensor.shape.is_fully_defined():
-                refuse_huge(name, (size or 0 for size in tensor.shape))
+                check_tensor_size(name, (size or 0 for size in tensor.shape))
         fed = {**self._weights, **inputs}
         feeds = {_tensor(self._operation, name): values for name, values in fed.items()}
         values = self._session.run(fetches, feeds)
         return {name: as_array(value, name) for name, value in zip(outputs, values, strict=True)}
 
-    def _explain(self, error: Exception) -> str:
-        text = fault_text(error)
+    def _explain(self, error: Exception) -> NodeError:
+        text = error_text(error)
         if unknown := re.search(r"Op type not registered '([^']+)'", text):
-            return (
+            return NodeError(
                 f"the graph uses the op {unknown[1]}, which TensorFlow {tf.__version__} does not "
-                "have. Export the model without it, or load its library from a builder."
+                "have. Export the model without it, or load its library from a builder.",
+                op=unknown[1],
             )
         place = re.search(r"\{\{node ([^}]+)\}\}", text)
-        text = " ".join(re.sub(r"\[\[.*?\]\]|\{\{function_node [^}]*\}\}", "", text).split())
-        text = re.sub(r"\{\{node ([^}]+)\}\}", r"'\1'", text).rstrip(".")
-        node = next((node for node in self.graph.node if place and node.name == place[1]), None)
-        where = f" at '{node.name}' ({node.op})" if node else ""
-        return f"TensorFlow cannot run the graph{where}: {text[:600]}."
+        node = self.graph.nodes.get(place[1] if place else "", NodeDef())
+        where = f" at '{node.name}' ({node.op})" if node.name else ""
+        message = f"TensorFlow cannot run the graph{where}: {short_error_text(error, 600)}."
+        return NodeError(message, node=node.name, op=node.op)
 
 
 def _tensor(operation: Callable[[str], tf.Operation], name: str) -> tf.Tensor:
@@ -157,12 +162,22 @@ def _tensor(operation: Callable[[str], tf.Operation], name: str) -> tf.Tensor:
     except (KeyError, IndexError) as error:
         raise ModelError(f"the graph has no tensor '{name}'.") from error
     if numpy_dtype(tensor.dtype.base_dtype) is None:
-        raise ModelError(f"'{name}' is a {tensor.dtype.name}, which has no values to store.")
+        raise ModelError(
+            f"'{name}' is a {tensor.dtype.name}, which has no values to store. "
+            "Choose a tensor of numbers or strings."
+        )
     return tensor
 
 
-def fault_text(error: BaseException) -> str:
-    """TensorFlow's own words, without the Python stack that a Session pastes into them."""
+def error_text(error: BaseException) -> str:
+    """Returns TensorFlow's message, without the Python stack that a Session adds to it."""
     while isinstance(error, tf.errors.OpError) and isinstance(error.__context__, type(error)):
         error = error.__context__
     return str(getattr(error, "message", error))
+
+
+def short_error_text(error: BaseException, length: int = 300) -> str:
+    """Returns TensorFlow's message on one line, without its markup and without a final stop."""
+    text = re.sub(r"\[\[.*?\]\]|\{\{function_node [^}]*\}\}", "", error_text(error))
+    text = re.sub(r"\{\{node ([^}]+)\}\}", r"'\1'", " ".join(text.split()))
+    return text.rstrip(".")[:length]

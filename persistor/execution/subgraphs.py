@@ -1,4 +1,8 @@
-"""Cuts pieces out of a graph, and feeds them what TensorFlow computes at the cuts."""
+"""Cuts subgraphs out of a graph and runs them.
+
+Where a subgraph is cut from the rest, it gets the values that TensorFlow computed at that place. So
+its inputs are correct, and any wrong output comes from the subgraph's own ops.
+"""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -6,84 +10,84 @@ from typing import TypeVar
 
 import numpy as np
 
+from persistor.errors import ModelError
 from persistor.execution.intermediates import fetch_live, loop_nodes
 from persistor.execution.session import GraphRunner
-from persistor.graphdef.functions import copy_of
-from persistor.graphdef.graph import Graph, as_graph, reachable
-from persistor.graphdef.interface import value_outputs
-from persistor.graphdef.lifting import SHAPE_OPS, live_nodes
+from persistor.graphdef.causes import AppliedRepair
+from persistor.graphdef.graph import Graph, as_graph
+from persistor.graphdef.interface import static_shapes, value_outputs
+from persistor.graphdef.lifting import SHAPE_OPS, value_dependents
 from persistor.graphdef.nodes import (
     attribute,
+    constant_node,
+    copy_of,
     data_inputs,
-    input_ports,
-    is_stateful,
-    nodes_by_name,
-    output_ports,
+    op_definition,
+    placeholder_node,
     shape_of,
     source_node,
+    unique_name,
 )
-from persistor.graphdef.order import graph_order, origin
-from persistor.graphdef.slicing import graph_of, placeholder_node, unique_name
-from persistor.graphdef.static_shapes import static_shapes
 from persistor.graphdef.tensorflow import GraphDef, NodeDef, tf
 from persistor.tensors import Arrays, Shape, TensorSpec, join_name, plain_name, split_name
 
 SOURCES = ("Const", "Placeholder")
+"""Ops that only supply values, and do not count as a subgraph's ops."""
 
+Key = TypeVar("Key")
 Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
 class Subgraph:
-    """A graph that can be run: a fixture's whole graph, or a part that was cut out of it."""
+    """A graph with its input values and its outputs: a fixture's whole graph, or a part of it."""
 
     graph: Graph
     inputs: Arrays
     outputs: Sequence[str]
     intermediates: Sequence[str] = ()
-    """Further tensors, which a runtime gives only where they have a value."""
+    """More tensors to fetch. A runtime returns only those that have a value."""
     stored_names: Mapping[str, str] = field(default_factory=dict)
-    """The fixture's name for each output that has another here. Only a fed one can."""
-    repairs: tuple[str, ...] = ()
+    """The fixture's name for each output that has another name here, because it is also fed."""
+    repairs: tuple[AppliedRepair, ...] = ()
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "graph", as_graph(self.graph))
+    def __post_init__(self) -> None:  # SHIM
+        object.__setattr__(self, "graph", as_graph(self.graph))  # SHIM
 
     @property
     def ops(self) -> list[NodeDef]:
-        return [node for node in self.graph.node if node.op not in SOURCES]
+        return [node for node in self.graph if node.op not in SOURCES]
 
     def by_stored_name(self, values: Mapping[str, Value]) -> dict[str, Value]:
+        """Returns `values` with each key replaced by the name that the fixture uses."""
         return {self.stored_names.get(name, name): value for name, value in values.items()}
 
 
-def on_tensorflow(piece: Subgraph) -> Arrays:
-    with GraphRunner(piece.graph, [*piece.inputs, *piece.outputs]) as runner:
-        return runner.run(piece.inputs, piece.outputs)
+def run_on_tensorflow(subgraph: Subgraph) -> Arrays:
+    with GraphRunner(subgraph.graph, [*subgraph.inputs, *subgraph.outputs]) as runner:
+        return runner.run(subgraph.inputs, subgraph.outputs)
 
 
 def source_for(name: str, values: np.ndarray, *, is_fed: bool) -> NodeDef:
+    """Makes a node that supplies these values: a Placeholder if `is_fed`, or else a Const."""
     if is_fed:
         return placeholder_node(name, TensorSpec(name, values.dtype, values.shape))
-    node = NodeDef(name=name, op="Const")
-    node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(values))
-    node.attr["dtype"].type = node.attr["value"].tensor.dtype
-    return node
+    return constant_node(name, values, tf.as_dtype(values.dtype).as_datatype_enum)
 
 
 class GraphCutter:
-    """A graph, with TensorFlow's value for each tensor at which it can be cut.
+    """Runs a graph once on TensorFlow, and then cuts any number of subgraphs out of it.
 
-    It cannot be cut inside a loop or a branch, or at a handle. A piece that reaches such a tensor
-    takes in the nodes behind it, so a whole loop comes with any of its exits.
+    A graph cannot be cut inside a loop or a branch, or at a resource handle. A subgraph that
+    reaches such a tensor also gets the nodes before it, so a loop is always included whole.
 
-    With `dynamic`, a cut leaves unknown each dimension that is unknown at that place in the graph.
+    With `dynamic`, a dimension that is unknown in the graph stays unknown at the cut.
     """
 
     def __init__(self, whole: Subgraph, *, dynamic: bool = False) -> None:
         self.graph = whole.graph
-        self.nodes = nodes_by_name(whole.graph)
-        self.order = graph_order(whole.graph, whole.outputs)
+        self.nodes = whole.graph.nodes
+        self.order = whole.graph.ordered(whole.outputs)
         self._in_control_flow = _in_control_flow(self.order)
         used = {*whole.outputs, *(edge for node in self.order for edge in data_inputs(node))}
         used -= _state_tensors(self.order, whole.graph)
@@ -96,43 +100,46 @@ class GraphCutter:
         ]
         self._values = {**whole.inputs, **fetch_live(whole.graph, whole.inputs, names)[0]}
         self._wanted = {*self._values, *whole.outputs}
-        self._open_shapes = _open_shapes(whole, list(self._values)) if dynamic else {}
+        self._unknown_shapes = _unknown_shapes(whole, list(self._values)) if dynamic else {}
         measuring = (node for node in self.order if node.op in SHAPE_OPS)
-        varying = [n.name for n in measuring if self._open_shapes.keys() & set(data_inputs(n))]
-        self._live = live_nodes(self.order, [*whole.inputs, *varying])
+        varying = [n.name for n in measuring if self._unknown_shapes.keys() & set(data_inputs(n))]
+        self._live = value_dependents(self.graph, [*whole.inputs, *varying])
 
     def outputs_of(self, node: NodeDef) -> list[str]:
-        """The outputs of a node that the graph uses and that can be fetched."""
+        """Returns the outputs of a node that the graph uses and that can be fetched."""
         return [name for name in value_outputs(node, self.graph) if name in self._wanted]
 
     def ops_behind(self, tensors: Iterable[str]) -> list[NodeDef]:
-        """The ops that compute `tensors` and can end a piece, in graph order."""
-        reached = self._behind(tensors, lambda edge: False)
+        """Returns the ops that compute `tensors` and can end a subgraph, in topological order."""
+        reached = self._upstream(tensors, lambda edge: False)
         return [
             node
             for node in self.order
             if node.name in reached and node.op not in SOURCES and self.outputs_of(node)
-            if origin(node.name, self.nodes).op != "Const"
+            if self.graph.origin(node.name).op != "Const"
         ]
 
     def isolated(self, ops: Iterable[NodeDef]) -> Subgraph:
-        """One graph in which each op stands alone, on inputs that are right."""
+        """Returns one subgraph in which each op runs on its own, on TensorFlow's inputs."""
         return self.subgraph((), [name for node in ops for name in self.outputs_of(node)])
 
     def computing(self, tensors: Sequence[str], substituted: Collection[str] = ()) -> Subgraph:
-        """All that computes `tensors`, with TensorFlow's values in place of the `mended` nodes."""
+        """Returns the subgraph of every op that computes `tensors`.
+
+        The `substituted` nodes are left out, and TensorFlow's values take their place.
+        """
         members = {node.name for node in self.ops_behind(tensors)}.difference(substituted)
         return self.subgraph(
             members, [name for name in tensors if source_node(name) not in substituted]
         )
 
     def subgraph(self, members: Collection[str], outputs: Sequence[str]) -> Subgraph:
-        """The nodes of `outputs`, and those of `members` that lead to them."""
+        """Returns a subgraph of the nodes of `outputs` and of the `members` that lead to them."""
 
         def is_cut(edge: str) -> bool:
             return plain_name(edge) in self._values and source_node(edge) not in members
 
-        kept = self._behind(outputs, is_cut)
+        kept = self._upstream(outputs, is_cut)
         nodes = [copy_of(node) for node in self.order if node.name in kept]
         for node in nodes:
             node.input[:] = [edge for edge in node.input if self._matters(edge)]
@@ -142,43 +149,44 @@ class GraphCutter:
         for node in nodes:
             for position, edge in enumerate(node.input):
                 if is_cut(edge):
-                    tensor = self._behind_reads(plain_name(edge))
+                    tensor = self._before_identities(plain_name(edge))
                     if tensor not in sources:
                         sources[tensor] = self._source(tensor, kept, taken)
                     node.input[position] = sources[tensor].name
         inputs |= {n.name: self._values[t] for t, n in sources.items() if n.op == "Placeholder"}
-        return Subgraph(graph_of([*sources.values(), *nodes], self.graph), inputs, outputs)
+        return Subgraph(self.graph.with_nodes([*sources.values(), *nodes]), inputs, outputs)
 
     piece, apart, cone = subgraph, isolated, computing  # SHIM
 
-    def _behind(self, tensors: Iterable[str], is_cut: Callable[[str], bool]) -> set[str]:
-        """The nodes that compute `tensors`, as far back as the edges that are cut."""
+    def _upstream(self, tensors: Iterable[str], is_cut: Callable[[str], bool]) -> set[str]:
+        """Returns the nodes that compute `tensors`, going back as far as the edges that are cut."""
 
-        def sources(name: str) -> list[str]:
-            edges = filter(self._matters, self.nodes[name].input)
-            return [source_node(edge) for edge in edges if not is_cut(edge)]
+        def edges(node: NodeDef) -> list[str]:
+            return [edge for edge in node.input if self._matters(edge) and not is_cut(edge)]
 
-        return reachable(map(source_node, tensors), sources)
+        return set(self.graph.upstream(tensors, edges))
 
-    def _behind_reads(self, tensor: str) -> str:
-        made = origin(tensor, self.nodes)
+    def _before_identities(self, tensor: str) -> str:
+        made = self.graph.origin(tensor)
         return made.name if made.op == "Const" and made.name in self._values else tensor
 
     def _source(self, tensor: str, kept: Collection[str], taken: set[str]) -> NodeDef:
-        """The node that stands for a cut tensor: a constant, unless it depends on an input."""
+        """Makes the node that replaces a cut tensor: a constant, unless it depends on an input."""
         node, index = self.nodes[source_node(tensor)], split_name(tensor)[1]
         keeps_name = index == 0 and node.name not in kept
         name = node.name if keeps_name else unique_name(f"{node.name}_{index}", taken)
         taken.add(name)
-        if node.op == "Const":  # Its encoding may be what the runtime gets wrong.
+        if node.op == "Const":  # Keep its encoding, which the runtime may misread.
             return NodeDef(name=name, op="Const", attr=dict(node.attr))
         values, is_fed = self._values[tensor], node.name in self._live
-        if is_fed and tensor in self._open_shapes:
-            return placeholder_node(name, TensorSpec(name, values.dtype, self._open_shapes[tensor]))
+        if is_fed and tensor in self._unknown_shapes:
+            return placeholder_node(
+                name, TensorSpec(name, values.dtype, self._unknown_shapes[tensor])
+            )
         return source_for(name, values, is_fed=is_fed)
 
     def _matters(self, edge: str) -> bool:
-        """Whether an edge can change a value, which an assertion's control edge cannot."""
+        """Returns whether an edge can affect a value. A control edge from an Assert cannot."""
         if not edge.startswith("^") or edge[1:] in self._in_control_flow:
             return True
         node = self.nodes[edge[1:]]
@@ -186,26 +194,26 @@ class GraphCutter:
             return any(
                 self.nodes[source_node(e)].op != "NoOp" and self._matters(e) for e in node.input
             )
-        writes = any(port.is_ref for port in input_ports(node, self.graph))
-        return (is_stateful(node.op, self.graph) or writes) and node.op not in ("Assert", "PrintV2")
+        writes = any(port.is_ref for port in self.graph.input_ports(node))
+        return (self.graph.is_stateful(node.op) or writes) and node.op not in ("Assert", "PrintV2")
 
 
-def _open_shapes(whole: Subgraph, tensors: Sequence[str]) -> dict[str, Shape | None]:
-    """The shapes of those of the tensors whose size the graph leaves open."""
-    nodes = nodes_by_name(whole.graph)
+def _unknown_shapes(whole: Subgraph, tensors: Sequence[str]) -> dict[str, Shape | None]:
+    """Returns the inferred shapes of those `tensors` that have an unknown rank or dimension."""
+    nodes = whole.graph.nodes
     declared = {name: shape_of(attribute(nodes[name], "shape").shape) for name in whole.inputs}
-    if not any(map(is_open, declared.values())):
+    if not any(map(has_unknown_size, declared.values())):
         return {}
     inferred = static_shapes(whole.graph, declared, tensors)
-    return {name: inferred.get(name) for name in tensors if is_open(inferred.get(name))}
+    return {name: inferred.get(name) for name in tensors if has_unknown_size(inferred.get(name))}
 
 
-def is_open(shape: Shape | None) -> bool:
+def has_unknown_size(shape: Shape | None) -> bool:
     return shape is None or None in shape
 
 
 def _in_control_flow(order: Sequence[NodeDef]) -> set[str]:
-    """The nodes inside TensorFlow 1's loops and branches."""
+    """Returns the nodes inside TensorFlow 1 loops and branches."""
     looping = loop_nodes(order)
     conditions: dict[str, frozenset[str]] = {}
     switches = {n.name: n for n in order if n.op.endswith("Switch") and n.name not in looping}
@@ -223,13 +231,72 @@ def _in_control_flow(order: Sequence[NodeDef]) -> set[str]:
     return looping | set(switches) | {name for name, held in conditions.items() if held}
 
 
-def _state_tensors(order: Sequence[NodeDef], graph: GraphDef) -> set[str]:
-    """Tensors that stand for state: references, and the `flow` that orders a TensorArray's ops."""
+def _state_tensors(order: Sequence[NodeDef], graph: Graph) -> set[str]:
+    """Returns the tensors that represent state: references, and the `flow` of a TensorArray."""
     state = set()
     for node in order:
-        for index, port in enumerate(output_ports(node, graph)):
+        for index, port in enumerate(graph.output_ports(node)):
             if port.is_ref or port.label.startswith("flow"):
                 state.add(join_name(node.name, index))
-        ports = zip(data_inputs(node), input_ports(node, graph), strict=False)
+        ports = zip(data_inputs(node), graph.input_ports(node), strict=False)
         state |= {edge for edge, port in ports if port.label.startswith("flow")}
     return state
+
+
+def run_side_by_side(subgraphs: Mapping[Key, Subgraph]) -> dict[Key, Arrays]:
+    """Runs many small subgraphs in one Session, which is faster than a Session for each.
+
+    It returns the outputs of those that can share a graph. It returns nothing if any of them fails
+    or needs a repair, so that the caller can run each on its own.
+    """
+    version = max(
+        (subgraph.graph.proto.versions.producer for subgraph in subgraphs.values()), default=0
+    )
+    sharing = {
+        key: subgraph for key, subgraph in subgraphs.items() if _can_share(subgraph.graph, version)
+    }
+    proto = GraphDef()
+    feeds: dict[str, np.ndarray] = {}
+    proto.versions.producer = version
+    scopes = {key: f"graph{number}/" for number, key in enumerate(sharing)}
+    for key, subgraph in sharing.items():
+        _add_scoped(proto, subgraph.graph, scopes[key])
+        feeds |= {scopes[key] + name: values for name, values in subgraph.inputs.items()}
+    fetches = [scopes[key] + name for key, subgraph in sharing.items() for name in subgraph.outputs]
+    if not fetches:
+        return {}
+    try:
+        with GraphRunner(Graph(proto), [*feeds, *fetches]) as runner:
+            values = runner.run(feeds, fetches)
+    except ModelError:
+        return {}
+    if runner.repairs:
+        return {}
+    return {
+        key: {name: values[scopes[key] + name] for name in subgraph.outputs}
+        for key, subgraph in sharing.items()
+    }
+
+
+def _can_share(graph: Graph, version: int) -> bool:
+    """Returns whether a graph can be merged with others by giving its nodes a scope.
+
+    A scope does not separate the names of functions, loop frames or resources.
+    """
+    definitions = (op_definition(node.op) for node in graph if node.op != "Placeholder")
+    return (
+        graph.proto.versions.producer == version
+        and not graph.functions
+        and all(op and not op.is_stateful and not op.name.endswith("Enter") for op in definitions)
+    )
+
+
+def _add_scoped(proto: GraphDef, part: Graph, scope: str) -> None:
+    for original in part:
+        node = proto.node.add()
+        node.CopyFrom(original)
+        node.name = scope + original.name
+        node.input[:] = [
+            f"^{scope}{edge[1:]}" if edge.startswith("^") else scope + edge
+            for edge in original.input
+        ]

@@ -1,68 +1,71 @@
-"""Rids a traced graph of everything that depends on the process that traced it."""
+"""Makes a traced graph reproducible, so that it has the same bytes in every process.
+
+TensorFlow puts counters, UUIDs and devices into a graph, and these depend on what else the process
+has done. This module removes or renumbers them, and sorts the nodes.
+"""
 
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from persistor.graphdef.graph import Graph, post_order
-from persistor.graphdef.naming import rename_nodes, renamed_edge
+from persistor.graphdef.editing import rename_nodes, renamed_edge
+from persistor.graphdef.graph import Graph, either, post_order
 from persistor.graphdef.nodes import (
     callees,
     control_inputs,
     function_attributes,
-    functions_by_name,
-    needed_nodes,
     source_in_body,
     source_node,
 )
-from persistor.graphdef.slicing import graph_of
 from persistor.graphdef.tensorflow import FunctionDef, GraphDef, NameAttrList, NodeDef
 
-# Hints for Grappler, placement and gradients. They hold UUIDs, counters or the thread settings.
+# These hints for Grappler, placement and gradients hold UUIDs, counters or thread settings.
 _PROCESS_ATTRS = frozenset(
     {"api_implements", "api_preferred_device", "backward_function_name", "forward_function_name"}
     | {"_gradient_op_type", "_has_manual_control_dependencies", "_user_specified_name", "_class"}
     | {"_acd_function_control_output", "_read_only_resource_inputs", "_collective_manager_ids"}
     | {"_construction_context", "_original_func_name", "_XlaScope", "config_proto"}
 )
-# Inlining and lowering end names in `/_12`, and a captured tensor is named `scope/12`.
+# Inlining and lowering add `/_12` to names, and a captured tensor is named `scope/12`.
 _GENERATED_SUFFIX = re.compile(r"(?<=/)_\d+(?=/|$)")
 _CAPTURE_NUMBER = re.compile(r"(?:(?<=/)|^)\d+(?:_\d+)?$")
 _FUNCTION_COUNTERS = re.compile(r"_\d+")
 
 
-def canonical(graph: GraphDef, outputs: Sequence[str], keep: Collection[str] = ()) -> GraphDef:
-    """What `outputs` and the `keep` nodes need, with the same bytes in every process.
+@either  # SHIM
+def canonical(graph: Graph, outputs: Sequence[str], keep: Collection[str] = ()) -> Graph:
+    """Returns the part of the graph that `outputs` and `keep` need, in a reproducible form.
 
     Only names that TensorFlow numbered are changed, and never those in `outputs` or `keep`.
     """
     roots = [*sorted(outputs), *sorted(keep)]
-    result = graph_of(needed_nodes(graph, roots), graph)
-    order = _ordered(result.node, roots)
-    rename_nodes(order, _steady_names(order, {source_node(root) for root in roots}))
+    result = graph.with_nodes(graph.needed(roots))
+    order = _ordered(result, roots)
+    rename_nodes(order, _stable_names(order, {source_node(root) for root in roots}))
     order = _ordered(order, roots)
     functions = _functions_in_calling_order(order, result)
     for function in functions:
-        _tidy_function(function)
+        _normalise_function(function)
     everything = [*order, *(node for function in functions for node in function.node_def)]
     for node in everything:
-        _tidy_node(node)
+        _normalise_node(node)
     _rename_functions(functions, everything)
     _rename_resources(everything)
 
-    tidy = GraphDef()
-    tidy.versions.CopyFrom(graph.versions)
-    tidy.node.extend(order)
-    tidy.library.function.extend(functions)
-    return Graph(tidy)
+    proto = GraphDef()
+    proto.versions.CopyFrom(graph.proto.versions)
+    proto.node.extend(order)
+    proto.library.function.extend(functions)
+    return Graph(proto)
 
 
 def _stem(name: str) -> str:
+    """Returns a name without the numbers that TensorFlow generated."""
     return _CAPTURE_NUMBER.sub("", _GENERATED_SUFFIX.sub("_", name))
 
 
 def _ordered(nodes: Iterable[NodeDef], roots: Iterable[str]) -> list[NodeDef]:
-    """Each node after its inputs, in an order that follows from the graph's structure."""
+    """Returns the nodes, each after its inputs, in an order that depends only on the wiring."""
     by_name = {node.name: node for node in nodes}
 
     def rank(edge: str) -> tuple[str, list[str], int, str]:
@@ -80,9 +83,9 @@ def _ordered(nodes: Iterable[NodeDef], roots: Iterable[str]) -> list[NodeDef]:
     return [by_name[name] for name in post_order(known(roots), sources)]
 
 
-def _steady_names(nodes: Sequence[NodeDef], fixed: Collection[str]) -> dict[str, str]:
-    """New names for the numbered nodes, counted in the order given."""
-    # The elements of a packed list are numbered too, but by their position.
+def _stable_names(nodes: Sequence[NodeDef], fixed: Collection[str]) -> dict[str, str]:
+    """Returns new names for the nodes that TensorFlow numbered, counting in the given order."""
+    # The inputs of a Pack op are numbered too, but by position, so their names are stable.
     elements = {f"{n.name}/{i}" for n in nodes if n.op == "Pack" for i in range(len(n.input))}
     stems = {}
     for node in nodes:
@@ -95,6 +98,7 @@ def _steady_names(nodes: Sequence[NodeDef], fixed: Collection[str]) -> dict[str,
 
 
 def _numbered(stems: Mapping[str, str], taken: Collection[str] = ()) -> dict[str, str]:
+    """Maps each old name to its stem plus the lowest number that makes it unique."""
     used = set(taken)
     counts: Counter[str] = Counter()
     names = {}
@@ -107,8 +111,8 @@ def _numbered(stems: Mapping[str, str], taken: Collection[str] = ()) -> dict[str
     return names
 
 
-def _functions_in_calling_order(nodes: Sequence[NodeDef], graph: GraphDef) -> list[FunctionDef]:
-    waiting = functions_by_name(graph)
+def _functions_in_calling_order(nodes: Sequence[NodeDef], graph: Graph) -> list[FunctionDef]:
+    waiting = dict(graph.functions)
     functions = []
     callers = list(nodes) if waiting else []
     for node in callers:
@@ -126,11 +130,14 @@ def _body(function: FunctionDef) -> list[NodeDef]:
     return _ordered(function.node_def, [*results, *effects, *rest])
 
 
-def _tidy_function(function: FunctionDef) -> None:
-    """Orders its body, and numbers its arguments and results, which quote captures' names."""
+def _normalise_function(function: FunctionDef) -> None:
+    """Sorts a function's nodes, and renames its arguments and results by position.
+
+    Their original names contain the generated names of captured tensors.
+    """
     signature = function.signature
     body = _body(function)
-    names = _steady_names(body, ())
+    names = _stable_names(body, ())
     taken = {names.get(node.name, node.name) for node in body}
     names |= _numbered({argument.name: "argument" for argument in signature.input_arg}, taken)
     rename_nodes(body, names)
@@ -146,14 +153,14 @@ def _tidy_function(function: FunctionDef) -> None:
     function.control_ret.update({name: name for name in effects})
     signature.control_output[:] = effects
 
-    sorted_body = GraphDef(node=body)
+    copied = GraphDef(node=body)
     del function.node_def[:]
-    function.node_def.extend(sorted_body.node)
+    function.node_def.extend(copied.node)
     function.ClearField("resource_arg_unique_id")
     _drop_process_attrs(function, *function.arg_attr.values())
 
 
-def _tidy_node(node: NodeDef) -> None:
+def _normalise_node(node: NodeDef) -> None:
     node.ClearField("device")
     node.ClearField("experimental_debug_info")
     data = [edge for edge in node.input if not edge.startswith("^")]
@@ -181,7 +188,7 @@ def _rename_functions(functions: Sequence[FunctionDef], nodes: Iterable[NodeDef]
 
 
 def _rename_resources(nodes: Iterable[NodeDef]) -> None:
-    """Numbers tables and the frames of lowered loops, whose names hold a UUID or a counter."""
+    """Renumbers tables and loop frames, because their names contain a UUID or a counter."""
     names: dict[tuple[str, bytes], bytes] = {}
     for node in nodes:
         for key in ("shared_name", "frame_name"):

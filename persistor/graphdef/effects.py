@@ -1,21 +1,37 @@
-"""Ops that do more than compute: random ones, and those that a stranger's graph may not run."""
+"""Finds the ops that do more than compute a value from their inputs.
 
-from collections.abc import Collection, Iterable
+These ops draw random numbers, keep state, read files, or have side effects such as writing files. A
+graph may run ops with side effects only if the user trusts it.
+"""
+
+import os
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from enum import StrEnum
 
 from persistor.errors import ModelError
-from persistor.graphdef.nodes import all_nodes, is_stateful, needed_nodes, with_function_bodies
-from persistor.graphdef.tensorflow import GraphDef, NodeDef
+from persistor.graphdef.causes import Instability, ReadsFiles, UnrepeatableOp
+from persistor.graphdef.functions import BRANCHES, FunctionLibrary
+from persistor.graphdef.graph import Graph, NodeIndex, either, pre_order
+from persistor.graphdef.nodes import (
+    attribute,
+    callees,
+    data_inputs,
+    input_ports,
+    is_stateful,
+    source_node,
+)
+from persistor.graphdef.tensorflow import FunctionDef, NodeDef, tf
+from persistor.tensors import plain_name
 
 
 class SideEffect(StrEnum):
-    """What an op does that needs `trust`, in the words of the refusal."""
+    """What an op does that needs `trust`. The value is used in the error message."""
 
     PYTHON = "calls Python"
     FILES = "writes files"
     CONNECTIONS = "opens connections"
-    FILE_SYSTEM = "changes how files are reached"
-    GIVEN_GRAPH = "runs a graph that it is given"
+    FILE_SYSTEM = "changes the file system's settings"
+    GIVEN_GRAPH = "runs a graph that cannot be checked"
 
 
 RANDOM_PREFIXES = (
@@ -24,7 +40,7 @@ RANDOM_PREFIXES = (
     *("ShuffleDataset", "ShuffleAndRepeatDataset", "GlobalShuffleDataset", "SamplingDataset"),
     *("ExperimentalRandomDataset", "RecordInput", "Skipgram", "NegTrain"),
 )
-# The start of an op's name stands for its later versions too.
+# Ops are matched by the start of their name, which also covers versions such as V2.
 UNTRUSTED_PREFIXES = {
     SideEffect.PYTHON: ("PyFunc", "EagerPyFunc"),
     SideEffect.FILES: (
@@ -39,11 +55,11 @@ UNTRUSTED_PREFIXES = {
         *("SqlDataset", "ExperimentalSqlDataset"),
     ),
     SideEffect.FILE_SYSTEM: ("FileSystemSetConfiguration",),
-    # Their ops are bytes in a tensor, an attribute or a file, where none of them can be refused.
+    # These run a serialised graph, whose ops we cannot check.
     SideEffect.GIVEN_GRAPH: ("DatasetFromGraph", "TRTEngineOp", "InitializeTRTResource"),
 }
-# TensorFlow calls these stateful, yet a run leaves nothing by them that the next would see.
-_FORGETFUL_PREFIXES = (
+# TensorFlow marks these ops as stateful, but they change nothing that a later run would see.
+_STATELESS_ACROSS_RUNS = (
     *("VarHandleOp", "VariableShape", "VarIsInitializedOp", "ReadVariableOp", "ResourceGather"),
     *("While", "If", "Case", "StatefulPartitionedCall", "Assert", "Print", "CheckNumerics"),
     *("TensorArray", "Stack", "HashTable", "MutableHashTable", "MutableDenseHashTable"),
@@ -53,7 +69,7 @@ _ANY_UNTRUSTED = tuple(prefix for group in UNTRUSTED_PREFIXES.values() for prefi
 
 
 def is_random(node: NodeDef) -> bool:
-    """Whether an op may give other values for the same inputs."""
+    """Returns whether a node may give different values for the same inputs."""
     if node.op == "StatefulPartitionedCall":
         return False
     if node.op == "Empty":
@@ -63,26 +79,58 @@ def is_random(node: NodeDef) -> bool:
     return node.op.startswith(RANDOM_PREFIXES) or node.op.endswith("CandidateSampler")
 
 
-def random_nodes(
-    graph: GraphDef, outputs: Iterable[str], fed: Collection[str] = ()
-) -> list[NodeDef]:
-    """The random ops that `outputs` depend on, inside functions too."""
-    nodes = with_function_bodies(graph, needed_nodes(graph, outputs, fed))
-    return [node for node in nodes if is_random(node)]
+def is_unseeded(node: NodeDef) -> bool:
+    return is_random(node) and not (attribute(node, "seed").i or attribute(node, "seed2").i)
 
 
-def leaves_state(graph: GraphDef, outputs: Iterable[str], fed: Collection[str] = ()) -> bool:
-    """Whether computing `outputs` may change what the next run of the same Session gives."""
-    nodes = list(with_function_bodies(graph, needed_nodes(graph, outputs, fed)))
-    ops = {node.op for node in nodes if not node.op.startswith(_FORGETFUL_PREFIXES)}
+@either  # SHIM
+def unrepeatable_ops(
+    graph: Graph, outputs: Iterable[str], fed: Collection[str] = ()
+) -> tuple[UnrepeatableOp, ...]:
+    """Returns the ops that may explain why `outputs` differ from values stored earlier.
+
+    If one op is certain to change the values, it is the only one returned.
+    """
+    found: dict[Instability, UnrepeatableOp] = {}
+    for node in graph.executed(outputs, fed):
+        if (instability := _instability(node)) is not None:
+            found[instability] = UnrepeatableOp(node.name, node.op, instability)
+    for certain in (Instability.UNINITIALISED, Instability.UNSEEDED):
+        if certain in found:
+            return (found[certain],)
+    return tuple(found[kind] for kind in Instability if kind in found)
+
+
+def _instability(node: NodeDef) -> Instability | None:
+    if node.op in ("TopK", "TopKV2") and not attribute(node, "sorted").b:
+        return Instability.UNSORTED
+    if not is_random(node):
+        return None
+    if node.op == "Empty":
+        return Instability.UNINITIALISED
+    return Instability.UNSEEDED if is_unseeded(node) else Instability.SEEDED
+
+
+@either  # SHIM
+def random_nodes(graph: Graph, outputs: Iterable[str], fed: Collection[str] = ()) -> list[NodeDef]:
+    """Returns the random ops that `outputs` depend on, including those inside functions."""
+    return [node for node in graph.executed(outputs, fed) if is_random(node)]
+
+
+@either  # SHIM
+def leaves_state(graph: Graph, outputs: Iterable[str], fed: Collection[str] = ()) -> bool:
+    """Returns whether computing `outputs` may change the result of the Session's next run."""
+    nodes = graph.executed(outputs, fed)
+    ops = {node.op for node in nodes if not node.op.startswith(_STATELESS_ACROSS_RUNS)}
     return any(map(is_stateful, ops)) or any(map(is_random, nodes))
 
 
-def refuse_untrusted(graph: GraphDef, outputs: Iterable[str], fed: Collection[str] = ()) -> None:
-    """Raises where computing `outputs` would write a file, open a connection or call Python."""
-    if not any(map(side_effect, all_nodes(graph))):
+@either  # SHIM
+def check_side_effects(graph: Graph, outputs: Iterable[str], fed: Collection[str] = ()) -> None:
+    """Raises a ModelError if computing `outputs` would run an op that needs `trust`."""
+    if not any(map(side_effect, graph.all_nodes)):
         return
-    for node in with_function_bodies(graph, needed_nodes(graph, outputs, fed)):
+    for node in graph.executed(outputs, fed):
         if effect := side_effect(node):
             raise ModelError(
                 f"node '{node.name}' is a {node.op} op, which {effect}. If you trust the model, "
@@ -91,8 +139,121 @@ def refuse_untrusted(graph: GraphDef, outputs: Iterable[str], fed: Collection[st
 
 
 def side_effect(node: NodeDef) -> SideEffect | None:
+    """Returns what a node does that needs `trust`; None for a harmless node."""
     if node.op == "PrintV2" and "output_stream" in node.attr:
         return SideEffect.FILES if node.attr["output_stream"].s.startswith(b"file:") else None
     if not node.op.startswith(_ANY_UNTRUSTED):
         return None
     return next(effect for effect, ops in UNTRUSTED_PREFIXES.items() if node.op.startswith(ops))
+
+
+# The inputs or attributes from which each op takes its paths.
+READERS = {
+    **dict.fromkeys(
+        ("ReadFile", "InitializeTableFromTextFile", "InitializeTableFromTextFileV2", "Skipgram"),
+        ("filename",),
+    ),
+    **dict.fromkeys(
+        (
+            *("TextLineDataset", "TFRecordDataset", "TFRecordDatasetV2", "CSVDataset"),
+            *("CSVDatasetV2", "ExperimentalCSVDataset", "LMDBDataset", "ExperimentalLMDBDataset"),
+            *("FixedLengthRecordDataset", "FixedLengthRecordDatasetV2"),
+        ),
+        ("filenames",),
+    ),
+    **dict.fromkeys(("MatchingFilesDataset", "ExperimentalMatchingFilesDataset"), ("patterns",)),
+    **dict.fromkeys(("Restore", "RestoreSlice", "RecordInput"), ("file_pattern",)),
+    **dict.fromkeys(("RestoreV2", "DTensorRestoreV2"), ("prefix",)),
+    **dict.fromkeys(
+        ("ReaderRead", "ReaderReadV2", "ReaderReadUpTo", "ReaderReadUpToV2"), ("queue_handle",)
+    ),
+    "MatchingFiles": ("pattern",),
+    "ImmutableConst": ("memory_region_name",),
+    "FixedUnigramCandidateSampler": ("vocab_file",),
+    "GenerateVocabRemapping": ("new_vocab_file", "old_vocab_file"),
+    "LoadAndRemapMatrix": ("ckpt_path",),
+    "LoadDataset": ("path",),
+    "ListSnapshotChunksDataset": ("snapshot_path",),
+}
+_STRING = tf.string.as_datatype_enum
+
+
+@either  # SHIM
+def file_reads(graph: Graph, outputs: Sequence[str], fed: Collection[str]) -> list[ReadsFiles]:
+    """Returns the ops before `outputs` that read files at paths written in the graph itself.
+
+    A path that comes only from the `fed` tensors is the user's own choice, so it does not count.
+    """
+    if not any(node.op in READERS for node in graph.all_nodes):
+        return []
+    top = _StringScope(graph.needed(outputs, fed), dict.fromkeys(map(plain_name, fed), ()))
+    reads = _reads(top, FunctionLibrary(graph.proto))
+    return list(dict.fromkeys(ReadsFiles(op, paths) for op, paths in reads if paths))
+
+
+class _StringScope:
+    """The nodes of a graph or of one function, and the constant strings passed into it."""
+
+    def __init__(self, nodes: Sequence[NodeDef], outer: Mapping[str, Sequence[str]]) -> None:
+        self.nodes = NodeIndex(nodes).nodes
+        self._outer = outer
+
+    def texts(self, edges: Sequence[str]) -> tuple[str, ...]:
+        """Returns the constant strings that the given tensors are computed from."""
+        found: list[str] = []
+        for edge in pre_order(edges, self._sources):
+            node = self.nodes.get(source_node(edge))
+            if edge in self._outer or node is None:
+                found += self._outer.get(edge, ())
+            elif node.op == "Const" and node.attr["dtype"].type == _STRING:
+                found += map(os.fsdecode, tf.make_ndarray(node.attr["value"].tensor).ravel())
+        return tuple(dict.fromkeys(filter(None, found)))
+
+    def _sources(self, edge: str) -> list[str]:
+        node = self.nodes.get(source_node(edge))
+        return [] if edge in self._outer or node is None else data_inputs(node)
+
+
+def _reads(top: _StringScope, library: FunctionLibrary) -> Iterator[tuple[str, tuple[str, ...]]]:
+    """Yields each op that reads files, with its paths. It follows calls into functions."""
+    visited = set()
+    pending = [top]
+    while pending:
+        scope = pending.pop()
+        for node in scope.nodes.values():
+            if node.op in READERS:
+                yield node.op, _paths(node, scope)
+            for name in callees(node):
+                if name in library.functions:
+                    arguments = _arguments(node, library.functions[name], scope)
+                    if (call := (name, *arguments.values())) not in visited:
+                        visited.add(call)
+                        pending.append(_StringScope(library.body(name).nodes, arguments))
+
+
+def _paths(reader: NodeDef, scope: _StringScope) -> tuple[str, ...]:
+    labels = READERS[reader.op]
+    ports = zip(data_inputs(reader), input_ports(reader), strict=False)
+    edges = [edge for edge, port in ports if port.label.partition(":")[0] in labels]
+    if labels == ("queue_handle",):  # Other ops put the paths into this queue.
+        fillers = (n for n in scope.nodes.values() if n.op.startswith("QueueEnqueue"))
+        edges = [e for n in fillers if data_inputs(n)[:1] == edges for e in data_inputs(n)[1:]]
+    named = (attribute(reader, label).s for label in labels)
+    return (*scope.texts(edges), *(os.fsdecode(path) for path in named if path))
+
+
+def _arguments(
+    call: NodeDef, function: FunctionDef, scope: _StringScope
+) -> dict[str, tuple[str, ...]]:
+    """Returns the constant strings that a call may pass to each string argument.
+
+    A dataset op may pass any of its inputs to any argument of its function.
+    """
+    edges = data_inputs(call)[1:] if call.op in BRANCHES else data_inputs(call)
+    declared = function.signature.input_arg
+    is_one_to_one = len(edges) == len(declared) and "Dataset" not in call.op
+    return {
+        argument.name: scope.texts([edges[position]] if is_one_to_one else edges)
+        for position, argument in enumerate(declared)
+        if argument.type in (_STRING, tf.variant.as_datatype_enum)
+    }

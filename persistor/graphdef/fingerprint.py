@@ -1,58 +1,168 @@
-"""Hashes the subgraph behind a tensor, whatever its nodes are called and however they are ordered.
+"""Hashes the subgraph that computes a tensor, ignoring the names and the order of its nodes.
 
-A walk back from the tensor numbers the nodes as it meets them, and the digest covers each node's
-own hash and the numbers of its inputs. Unlike a hash of hashes, that closes loops, and tells one
-node used twice from two that look alike.
+We walk back from the tensor and number the nodes as we meet them. The digest covers the hash of
+each node (its op and attributes) and the numbers of its inputs. A hash of hashes would be simpler,
+but it cannot handle loops, and it cannot tell one node used twice from two equal nodes.
+
+Fixtures store these digests, so any change to the hashed bytes is a change of format.
 """
 
+import functools
 import hashlib
+import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from persistor.errors import ModelError, did_you_mean
-from persistor.graphdef.attribute_hashes import hashed, node_hash
-from persistor.graphdef.graph import post_order
+from persistor.graphdef.graph import Graph, either, post_order
 from persistor.graphdef.interface import PIPELINE_OPS, PLACEHOLDERS
-from persistor.graphdef.nodes import (
-    functions_by_name,
-    is_stateful,
-    nodes_by_name,
-    output_types,
-)
-from persistor.graphdef.tensorflow import FunctionDef, GraphDef, NodeDef
+from persistor.graphdef.nodes import declared_attributes, is_stateful
+from persistor.graphdef.tensorflow import AttrValue, FunctionDef, NodeDef, TensorProto, tf
 from persistor.tensors import plain_name, split_name
 
-MAX_CALL_DEPTH = 64
+# These attributes hold names, or settings of the process that built the graph.
+_IGNORED = frozenset(
+    {"frame_name", "shared_name", "container", "debug_name", "tensor_array_name", "var_name"}
+    | {"allowed_devices", "config", "config_proto", "executor_type", "metadata"}
+)
+_MAX_FUNCTION_DEPTH = 64
+STAND_IN_VERSION = -256
+"""Marks a tensor that holds a SHA-256 in place of its values. Real tensors have version 0."""
+FunctionHash = Callable[[str], bytes]
+"""Maps a function's name to the hash of its body. Any other name is returned as bytes."""
+
+
+def hashed(*parts: bytes | memoryview) -> bytes:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(len(part).to_bytes(8, "big"))
+        digest.update(part)
+    return digest.digest()
+
+
+def node_hash(node: NodeDef, function_hash: FunctionHash) -> bytes:
+    """Hashes a node's op and attributes. It skips private attributes and default values."""
+    defaults = _defaults(node.op)
+    parts = [function_hash(node.op)]
+    for name in sorted(node.attr):
+        value = node.attr[name]
+        if (
+            name.startswith("_")
+            or name in _IGNORED
+            or (name in defaults and value == defaults[name])
+        ):
+            continue
+        parts += [name.encode(), *_attribute_parts(value, function_hash)]
+    return hashed(*parts)
+
+
+def values_hash(kind: int, values: np.ndarray) -> bytes:
+    """Returns the hash of a constant that has these values and the dtype `kind`."""
+    return hashed(_header(kind, list(values.shape)), _without_final_repeats(values.ravel()))
+
+
+def stand_in_hash(tensor: TensorProto) -> bytes:
+    """Returns the hash that an outline holds in place of a weight; empty for a real constant."""
+    return tensor.tensor_content if tensor.version_number == STAND_IN_VERSION else b""
+
+
+def _header(kind: int, shape: list[int]) -> bytes:
+    return f"{kind}{shape}".encode()
+
+
+@functools.cache
+def _defaults(op: str) -> dict[str, AttrValue]:
+    attrs = declared_attributes(op)
+    return {attr.name: attr.default_value for attr in attrs if attr.HasField("default_value")}
+
+
+def _attribute_parts(value: AttrValue, function_hash: FunctionHash) -> Iterator[bytes]:
+    kind = value.WhichOneof("value")
+    if kind == "tensor":
+        yield _tensor_hash(value.tensor)
+    elif kind == "func" or (kind == "list" and value.list.func):
+        for call in value.list.func or [value.func]:
+            yield node_hash(NodeDef(op=call.name, attr=call.attr), function_hash)
+    elif kind == "list" and value.list.tensor:
+        yield from map(_tensor_hash, value.list.tensor)
+    else:
+        yield value.SerializeToString(deterministic=True)
+
+
+def _tensor_hash(tensor: TensorProto) -> bytes:
+    """Hashes the values of a constant, whichever way they are encoded.
+
+    TensorFlow stores either raw bytes or a list whose last value repeats to fill the shape. We hash
+    the shortest such list, so a huge constant of one value is never expanded in memory.
+    """
+    shape = [dim.size for dim in tensor.tensor_shape.dim]
+    header = _header(tensor.dtype, shape)
+    if known := stand_in_hash(tensor):
+        return known
+    if math.prod(shape) == 0:
+        return hashed(header)
+    if tensor.dtype == tf.string.as_datatype_enum and not tensor.tensor_content:
+        texts = list(tensor.string_val) or [b""]
+        while len(texts) > 1 and texts[-1] == texts[-2]:
+            texts.pop()
+        return hashed(header, *texts)
+    try:
+        return hashed(header, _without_final_repeats(_stored_values(tensor)))
+    except (TypeError, ValueError, KeyError):  # It is a handle, a variant, or damaged.
+        return hashed(header, tensor.SerializeToString(deterministic=True))
+
+
+def _stored_values(tensor: TensorProto) -> np.ndarray:
+    kind = tf.as_dtype(tensor.dtype)
+    if tensor.tensor_content:
+        return np.frombuffer(tensor.tensor_content, kind.as_numpy_dtype)
+    listed = sum(len(items) for field, items in tensor.ListFields() if field.name.endswith("_val"))
+    short = TensorProto()
+    short.CopyFrom(tensor)
+    del short.tensor_shape.dim[:]
+    short.tensor_shape.dim.add(size=max(listed // 2 if kind.is_complex else listed, 1))
+    return tf.make_ndarray(short)
+
+
+def _without_final_repeats(values: np.ndarray) -> memoryview:
+    items = values.view(f"V{values.itemsize}")  # Compare bits, so that -0.0 and 0.0 differ.
+    if items.size > 1 and items[-1] == items[-2]:
+        differs = (items != items[-1])[::-1]
+        items = items[: items.size - int(differs.argmax()) + 1 if differs.any() else 1]
+    return items.view(np.uint8).data
 
 
 @dataclass(frozen=True)
 class Fingerprint:
-    """What a tensor is computed from."""
+    """Identifies the computation that produces a tensor."""
 
     digest: str
-    """A SHA-256, in hexadecimal, of the ops, attributes, weights and wiring that feed it."""
+    """The SHA-256, in hexadecimal, of the ops, attributes, weights and wiring before the tensor."""
     inputs: tuple[str, ...]
-    """The names of the inputs that it depends on, sorted."""
+    """The sorted names of the inputs that the tensor depends on."""
 
 
 class _Step(NamedTuple):
-    """A node, or an input at which the walk stops."""
+    """One vertex of the walk: a node, or an input at which the walk stops."""
 
     own_hash: bytes
     sources: Sequence[tuple[str, str]] = ()
-    """For each data input, the step that gives it and which of its outputs it is."""
+    """For each data input, the key of the step that produces it and the name of that output."""
     controls: Sequence[str] = ()
     is_input: bool = False
     closes_loop: bool = False
 
 
+@either  # SHIM
 def fingerprint_tensors(
-    graph: GraphDef, names: Sequence[str], fed: Collection[str] = ()
+    graph: Graph, names: Sequence[str], fed: Collection[str] = ()
 ) -> dict[str, Fingerprint]:
-    """The fingerprint of each named tensor. What lies behind a `fed` tensor does not count."""
-    nodes = nodes_by_name(graph)
+    """Returns the fingerprint of each named tensor. Nodes before a `fed` tensor do not count."""
+    nodes = graph.nodes
     stops = {plain_name(name) for name in fed}
     functions = _FunctionHashes(graph)
 
@@ -62,14 +172,14 @@ def fingerprint_tensors(
             raise ModelError(f"the graph has no node '{name}'.{did_you_mean(name, nodes)}")
         op = nodes[name].op
         if op in PIPELINE_OPS or (stops and op != "Placeholder" and plain_name(edge) in stops):
-            return f"{name}:{index}", "0"  # No node's name holds a colon.
+            return f"{name}:{index}", "0"  # This key is unique, as no node name has a colon.
         return name, str(index)
 
     def step(key: str) -> _Step:
         if key in nodes:
             return _node_step(nodes[key], source, functions)
         name, index = split_name(key)
-        types = output_types(nodes[name], graph) or []
+        types = graph.output_types(nodes[name]) or []
         kind = types[index].name if index < len(types) else ""
         return _Step(hashed(b"fed", kind.encode()), is_input=True)
 
@@ -91,7 +201,7 @@ def _node_step(
 
 
 class _Walker:
-    """Fingerprints tensors of one graph or function, and hashes each node only once."""
+    """Fingerprints tensors of one graph or function. It hashes each node only once."""
 
     def __init__(self, make_step: Callable[[str], _Step]) -> None:
         self._make_step = make_step
@@ -109,8 +219,8 @@ class _Walker:
                 steps.append(self._step(key))
             return numbers[key]
 
-        # Control inputs have no order of their own, so they wait until the data inputs, which
-        # do, have numbered all that they can.
+        # Data inputs have a fixed order and control inputs do not. So we number every node that
+        # data inputs lead to before we follow the next control input.
         data_done = controls_done = 0
         while controls_done < len(steps):
             if data_done < len(steps):
@@ -126,7 +236,7 @@ class _Walker:
                 digest.update(f"{controls_done}^{sorted(map(number, controls))}".encode())
             controls_done += 1
         inputs = sorted((plain_name(key), n) for key, n in numbers.items() if steps[n].is_input)
-        digest.update(_order_of_alike_inputs((steps[n].own_hash, n) for _, n in inputs))
+        digest.update(_order_of_similar_inputs((steps[n].own_hash, n) for _, n in inputs))
         return Fingerprint(digest.hexdigest(), tuple(name for name, _ in inputs))
 
     def _step(self, key: str) -> _Step:
@@ -135,7 +245,11 @@ class _Walker:
         return self._steps[key]
 
     def _ancestry(self, start: str) -> bytes:
-        """A hash of hashes back to the inputs, with loops cut open: a sort key free of names."""
+        """Returns a key that sorts nodes regardless of their names.
+
+        The key is a hash of the node and of all the nodes before it, with loops cut at the back
+        edge.
+        """
         known = self._ancestries
 
         def unhashed_before(key: str) -> list[str]:
@@ -156,8 +270,11 @@ class _Walker:
         return known[start]
 
 
-def _order_of_alike_inputs(inputs_by_name: Iterable[tuple[bytes, int]]) -> bytes:
-    """The numbers of inputs of one type and shape, in name order: it tells x-y from y-x."""
+def _order_of_similar_inputs(inputs_by_name: Iterable[tuple[bytes, int]]) -> bytes:
+    """Lists the numbers of inputs with equal dtype and shape, in the order of their names.
+
+    Without this, `x - y` and `y - x` would have the same digest.
+    """
     alike = defaultdict(list)
     for own_hash, number in inputs_by_name:
         alike[own_hash].append(number)
@@ -165,10 +282,10 @@ def _order_of_alike_inputs(inputs_by_name: Iterable[tuple[bytes, int]]) -> bytes
 
 
 class _FunctionHashes:
-    """The hash of each function's body, made when it is first asked for."""
+    """Hashes the body of each function of a graph on first use."""
 
-    def __init__(self, graph: GraphDef) -> None:
-        self._library = functions_by_name(graph)
+    def __init__(self, graph: Graph) -> None:
+        self._library = graph.functions
         self._hashes: dict[str, bytes] = {}
         self._calling: list[str] = []
 
@@ -178,10 +295,10 @@ class _FunctionHashes:
         if name in self._calling:
             return f"recursion {self._calling[::-1].index(name)}".encode()
         if name not in self._hashes:
-            if len(self._calling) >= MAX_CALL_DEPTH:
+            if len(self._calling) >= _MAX_FUNCTION_DEPTH:
                 raise ModelError(
-                    f"function '{name}' is called more than {MAX_CALL_DEPTH} functions deep, "
-                    "the limit for a fingerprint. Inline some of them."
+                    f"function '{name}' is called more than {_MAX_FUNCTION_DEPTH} functions deep, "
+                    "which is the limit for a fingerprint. Inline some of the calls."
                 )
             self._calling.append(name)
             self._hashes[name] = self._body_hash(self._library[name])

@@ -1,26 +1,22 @@
-"""Opens a graph's functions into plain nodes, and inlines calls to them."""
+"""Reads and edits the functions in a graph's library, and inlines calls to them."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
-from typing import TypeVar
-
-from google.protobuf.message import Message
 
 from persistor.errors import ModelError
-from persistor.graphdef.graph import Graph, reachable
+from persistor.graphdef.graph import Graph, NodeIndex, either
 from persistor.graphdef.nodes import (
     control_inputs,
+    copy_of,
     data_inputs,
     function_attributes,
-    functions_by_name,
+    make_node,
     output_ports,
     source_node,
+    unique_name,
 )
-from persistor.graphdef.slicing import unique_name
-from persistor.graphdef.tensorflow import DataType, FunctionDef, GraphDef, NodeDef, tf
+from persistor.graphdef.tensorflow import FunctionDef, GraphDef, NodeDef
 from persistor.tensors import join_name, plain_name, split_name
-
-Proto = TypeVar("Proto", bound=Message)
 
 CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
 BRANCHES = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
@@ -29,47 +25,54 @@ MAX_CALL_DEPTH = 100
 
 
 @dataclass
-class Body:
-    """A function's nodes, with edges spelt as in a graph: an argument is named like a node."""
+class FunctionBody:
+    """The nodes of a function, with edges written as in a graph (`x:1`, not `x:output:1`).
+
+    An edge may also name one of the function's arguments, as if that were a node.
+    """
 
     arguments: list[str]
     nodes: list[NodeDef]
     results: list[str]
     effects: list[str]
-    """The nodes that must run although no result needs them."""
+    """The names of the nodes that must run even though no result needs them."""
 
 
-class Library:
-    """The functions of a graph. Changes go to that graph."""
+class FunctionLibrary:
+    """Reads and edits the functions of a GraphDef. Edits change that GraphDef in place."""
 
-    def __init__(self, graph: GraphDef) -> None:
-        self._graph = graph
-        self.functions = functions_by_name(graph)
+    def __init__(self, proto: GraphDef) -> None:
+        self._library = proto.library
+        self.functions = {function.signature.name: function for function in proto.library.function}
 
-    def body(self, name: str) -> Body:
-        """A copy of a function's content."""
+    def body(self, name: str) -> FunctionBody:
+        """Returns a copy of the named function's nodes, arguments and results."""
         if name not in self.functions:
-            raise ModelError(f"the graph calls a function '{name}' that it does not have.")
+            raise ModelError(
+                f"the graph calls a function '{name}' that is not in its library. "
+                "Export the model again."
+            )
         function = self.functions[name]
         nodes = [copy_of(node) for node in function.node_def]
-        edges = {long: short for node in nodes for short, long in self._spellings(node)}
+        edges = {long: short for node in nodes for short, long in self._output_names(node)}
 
         def flat(edge: str) -> str:
-            # The outputs of an unknown op cannot be counted, and it will not run anyway.
+            # An unknown op declares no outputs, so we keep only the name of its node.
             return edges.get(edge) or edges.get(f"{edge}:0") or edge.partition(":")[0]
 
         for node in nodes:
             node.input[:] = [flat(edge) for edge in node.input]
-        return Body(
+        return FunctionBody(
             [argument.name for argument in function.signature.input_arg],
             nodes,
             [flat(function.ret[result.name]) for result in function.signature.output_arg],
             sorted(function.control_ret.values()),
         )
 
-    def set_body(self, name: str, body: Body) -> None:
+    def set_body(self, name: str, body: FunctionBody) -> None:
+        """Replaces the nodes and results of the named function."""
         function = self.functions[name]
-        edges = {short: long for node in body.nodes for short, long in self._spellings(node)}
+        edges = {short: long for node in body.nodes for short, long in self._output_names(node)}
         del function.node_def[:]
         function.node_def.extend(body.nodes)
         for node in function.node_def:
@@ -78,14 +81,15 @@ class Library:
             function.ret[result.name] = edges.get(edge, edge)
 
     def duplicate(self, name: str) -> FunctionDef:
-        copy = self._graph.library.function.add()
+        """Adds a copy of the named function under a new name, and returns the copy."""
+        copy = self._library.function.add()
         copy.CopyFrom(self.functions[name])
         copy.signature.name = unique_name(name, self.functions)
         self.functions[copy.signature.name] = copy
         return copy
 
     def callee(self, node: NodeDef) -> str | None:
-        """The function that a node simply calls, where its nodes can stand in the caller's."""
+        """Returns the name of the function that a node calls, if that call can be inlined."""
         name = node.attr["f"].func.name if node.op in CALLS else node.op
         function = self.functions.get(name)
         if function is None or function.signature.attr:
@@ -93,43 +97,25 @@ class Library:
         # XLA's own ops have no kernel outside a compiled function.
         return None if any(inner.op.startswith("Xla") for inner in function.node_def) else name
 
-    def _spellings(self, node: NodeDef) -> Iterator[tuple[str, str]]:
-        """Each output of a node as a graph and as a function spells it: `x:1`, `x:output:1`."""
-        labels = [port.label for port in output_ports(node, self._graph)] or ["output:0"]
+    def _output_names(self, node: NodeDef) -> Iterator[tuple[str, str]]:
+        """Yields the name of each output in a graph and in a function: `x:1` and `x:output:1`."""
+        labels = [port.label for port in output_ports(node, self.functions)] or ["output:0"]
         for index, label in enumerate(labels):
             yield join_name(node.name, index), f"{node.name}:{label}"
 
 
-def copy_of(proto: Proto) -> Proto:
-    proto = getattr(proto, "proto", proto)
-    copy = type(proto)()
-    copy.CopyFrom(proto)
-    return copy
+@either  # SHIM
+def inline_calls(graph: Graph, skip: Collection[str] = ()) -> Graph:
+    """Returns the graph with each call replaced by the function's nodes, also inside loops.
 
-
-def make_node(name: str, op: str, inputs: Iterable[str] = (), **types: int) -> NodeDef:
-    node = NodeDef(name=name, op=op, input=inputs)
-    for key, kind in types.items():
-        node.attr[key].type = DataType(kind)
-    return node
-
-
-def constant_node(name: str, value: object, kind: int, after: Iterable[str] = ()) -> NodeDef:
-    node = make_node(name, "Const", after, dtype=kind)
-    node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(value, tf.as_dtype(kind)))
-    return node
-
-
-def inline_calls(graph: GraphDef, skip: Collection[str] = ()) -> GraphDef:
-    """The graph with each called function's nodes under the call's name, in loop bodies too.
-
-    The call itself stays as an IdentityN, so its outputs can still be named.
+    The new nodes get the call's name as their scope. The call itself becomes an IdentityN, so that
+    its outputs keep their names. The calls named in `skip` stay as they are.
     """
-    result = copy_of(graph)
-    library = Library(result)
-    if not library.functions:
-        return Graph(result)
-    nodes = inlined([copy_of(node) for node in graph.node], library, skip)
+    if not graph.functions:
+        return graph
+    result = graph.copy()
+    library = FunctionLibrary(result)
+    nodes = inlined([copy_of(node) for node in graph], library, skip)
     del result.node[:]
     result.node.extend(nodes)
     done: set[str] = set()
@@ -146,9 +132,11 @@ def inline_calls(graph: GraphDef, skip: Collection[str] = ()) -> GraphDef:
     return Graph(result)
 
 
-def inlined(nodes: list[NodeDef], library: Library, skip: Collection[str] = ()) -> list[NodeDef]:
-    """`nodes`, which it changes, with their calls expanded."""
-    in_frames = any(node.op in ("Switch", "Enter") for node in nodes)
+def inlined(
+    nodes: list[NodeDef], library: FunctionLibrary, skip: Collection[str] = ()
+) -> list[NodeDef]:
+    """Returns `nodes` with their calls inlined. It changes the given nodes in place."""
+    has_v1_control_flow = any(node.op in ("Switch", "Enter") for node in nodes)
     taken = {node.name for node in nodes}
     shortcuts: dict[str, str] = {}
     result = []
@@ -160,8 +148,13 @@ def inlined(nodes: list[NodeDef], library: Library, skip: Collection[str] = ()) 
             result.append(node)
             continue
         if depth == MAX_CALL_DEPTH:
-            raise ModelError(f"the function '{name}' is called over {MAX_CALL_DEPTH} calls deep.")
-        *inner, end = _expand(node, library.body(name), library.functions[name], taken, in_frames)
+            raise ModelError(
+                f"the call to the function '{name}' is nested more than {MAX_CALL_DEPTH} levels "
+                "deep, which is the limit. Check whether the function calls itself."
+            )
+        *inner, end = _expand(
+            node, library.body(name), library.functions[name], taken, has_v1_control_flow
+        )
         if not control_inputs(end):
             shortcuts.update({join_name(end.name, i): edge for i, edge in enumerate(end.input)})
         pending += [(new, depth + 1) for new in (end, *reversed(inner))]
@@ -171,6 +164,7 @@ def inlined(nodes: list[NodeDef], library: Library, skip: Collection[str] = ()) 
 
 
 def _follow(edge: str, shortcuts: Mapping[str, str]) -> str:
+    """Returns the tensor that an edge really comes from, if the edge names an inlined call."""
     for _ in shortcuts:
         if plain_name(edge) not in shortcuts:
             break
@@ -179,24 +173,32 @@ def _follow(edge: str, shortcuts: Mapping[str, str]) -> str:
 
 
 def _expand(
-    call: NodeDef, body: Body, function: FunctionDef, taken: set[str], in_frames: bool
+    call: NodeDef,
+    body: FunctionBody,
+    function: FunctionDef,
+    taken: set[str],
+    has_v1_control_flow: bool,
 ) -> list[NodeDef]:
+    """Returns the nodes that replace one call. The last of them has the call's name."""
     names = {}
     for old in (*body.arguments, *(node.name for node in body.nodes)):
         names[old] = unique_name(f"{call.name}/{old}", taken)
         taken.add(names[old])
     if len(data_inputs(call)) != len(body.arguments):
-        raise ModelError(f"node '{call.name}' calls its function with the wrong number of inputs.")
+        raise ModelError(
+            f"node '{call.name}' calls its function with the wrong number of inputs. "
+            "Export the model again."
+        )
     given = dict(zip(body.arguments, data_inputs(call), strict=True))
     gate = control_inputs(call)
     entries = []
-    if gate or in_frames:
+    if gate or has_v1_control_flow:
         entries = [
             make_node(names[arg.name], "Identity", [given[arg.name], *gate], T=arg.type)
             for arg in function.signature.input_arg
         ]
         given = {argument: names[argument] for argument in given}
-    if in_frames:
+    if has_v1_control_flow:
         # In a TensorFlow 1 branch or loop, a node without inputs would run outside of it.
         gate = [f"^{entry.name}" for entry in entries] or gate
 
@@ -206,7 +208,7 @@ def _expand(
             return f"^{source_node(given[source]) if source in given else names[source]}"
         return given.get(source) or join_name(names[source], split_name(edge)[1])
 
-    effects = _not_implied(body)
+    effects = _independent_effects(body)
     for node in body.nodes:
         node.name = names[node.name]
         node.input[:] = [moved(edge) for edge in node.input] or gate
@@ -218,16 +220,15 @@ def _expand(
     return [*entries, *body.nodes, end]
 
 
-def _not_implied(body: Body) -> list[str]:
-    """The effects that some result does not wait for anyway. Reading a variable is none."""
-    nodes = {node.name: node for node in body.nodes}
-    effects = {name for name in body.effects if nodes[name].op != "ReadVariableOp"}
+def _independent_effects(body: FunctionBody) -> list[str]:
+    """Returns the side effects that need a control edge, as not every result waits for them.
+
+    Reading a variable does not count as a side effect.
+    """
+    index = NodeIndex(body.nodes)
+    effects = {name for name in body.effects if index.nodes[name].op != "ReadVariableOp"}
     implied = set(effects) if body.results else set()
-
-    def sources(name: str) -> Iterable[str]:
-        return map(source_node, nodes[name].input if name in nodes else ())
-
     for result in body.results:
         if implied:
-            implied &= reachable([source_node(result)], sources)
+            implied.intersection_update(index.upstream([result]))
     return sorted(effects - implied)

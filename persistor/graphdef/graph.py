@@ -6,13 +6,33 @@ very deep graphs. An *edge* is an entry of `NodeDef.input`: `x`, `x:1`, or the c
 
 import heapq
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import (
+    Callable,
+    Collection,
+    Container,
+    Hashable,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from functools import cached_property
 from typing import TYPE_CHECKING, TypeVar
 
 from persistor.errors import ModelError
-from persistor.graphdef import nodes as ops
-from persistor.graphdef.nodes import PLUMBING, Port, callees, source_in_body, source_node
+from persistor.graphdef.nodes import (
+    TRIVIAL_OPS,
+    OpPort,
+    callees,
+    data_inputs,
+    input_ports,
+    is_stateful,
+    op_definition,
+    output_ports,
+    output_types,
+    source_in_body,
+    source_node,
+)
 from persistor.graphdef.tensorflow import FunctionDef, GraphDef, NodeDef, OpDef, tf
 from persistor.tensors import plain_name
 
@@ -61,9 +81,9 @@ class NodeIndex:
         """Returns the nodes that have a data input or a control input from the named node."""
         return self._consumers.get(name, ())
 
-    def data_consumers(self, name: str) -> list[NodeDef]:
+    def data_consumers(self, name: str) -> Sequence[NodeDef]:
         """Returns the nodes that take an output of the named node as a data input."""
-        return [node for node in self.consumers(name) if takes_data(name, node)]
+        return self._data_consumers.get(name, ())
 
     def needed(self, outputs: Iterable[str], fed: Collection[str] = ()) -> list[NodeDef]:
         """Returns the nodes that run to compute `outputs`, depth first, each after its inputs.
@@ -148,11 +168,18 @@ class NodeIndex:
 
     @cached_property
     def _consumers(self) -> Mapping[str, list[NodeDef]]:
-        by_source = defaultdict(list)
+        return self._by_source(lambda node: node.input)
+
+    @cached_property
+    def _data_consumers(self) -> Mapping[str, list[NodeDef]]:
+        return self._by_source(data_inputs)
+
+    def _by_source(self, edges: Callable[[NodeDef], Iterable[str]]) -> Mapping[str, list[NodeDef]]:
+        consumers = defaultdict(list)
         for node in self._listed:
-            for name in dict.fromkeys(map(source_in_body, node.input)):
-                by_source[name].append(node)
-        return by_source
+            for name in dict.fromkeys(map(source_in_body, edges(node))):
+                consumers[name].append(node)
+        return consumers
 
     def _needed_in_file_order(self, outputs: Iterable[str], fed: Collection[str]) -> list[NodeDef]:
         names = {node.name for node in self.needed(outputs, fed)}
@@ -204,28 +231,24 @@ class Graph(NodeIndex):
 
     def op_types(self, outputs: Iterable[str], fed: Collection[str] = ()) -> tuple[str, ...]:
         """Returns the op types that compute `outputs`, without Const, Identity and the like."""
-        return tuple(sorted({node.op for node in self.executed(outputs, fed)} - PLUMBING))
+        return tuple(sorted({node.op for node in self.executed(outputs, fed)} - TRIVIAL_OPS))
 
     def op_definition(self, op: str) -> OpDef | None:
         """Returns the definition of a registered op or of a function; None for an unknown op."""
-        definition = ops.op_definition(op)
-        if definition is None and op in self.functions:
-            return self.functions[op].signature
-        return definition
+        return op_definition(op, self.functions)
 
     def is_stateful(self, op: str) -> bool:
-        definition = self.op_definition(op)
-        return definition is not None and definition.is_stateful
+        return is_stateful(op, self.functions)
 
-    def input_ports(self, node: NodeDef) -> list[Port]:
-        return ops.input_ports(node, self.proto)
+    def input_ports(self, node: NodeDef) -> list[OpPort]:
+        return input_ports(node, self.functions)
 
-    def output_ports(self, node: NodeDef) -> list[Port]:
-        return ops.output_ports(node, self.proto)
+    def output_ports(self, node: NodeDef) -> list[OpPort]:
+        return output_ports(node, self.functions)
 
     def output_types(self, node: NodeDef) -> list[tf.DType] | None:
         """Returns the dtype of each output of a node; None for an unknown op."""
-        return ops.output_types(node, self.proto)
+        return output_types(node, self.functions)
 
     def copy(self) -> GraphDef:
         """Returns a copy of the protocol buffer, which the caller may edit."""
@@ -287,12 +310,7 @@ def either(function: Vertex) -> Vertex:
     # SHIM}
 
 
-def takes_data(source: str, node: NodeDef) -> bool:
-    """Returns whether `node` has a data input, not only a control input, from the node `source`."""
-    return any(not edge.startswith("^") and source_in_body(edge) == source for edge in node.input)
-
-
-def has_lost_colocation(node: NodeDef, names: Collection[str]) -> bool:
+def has_lost_colocation(node: NodeDef, names: Container[str]) -> bool:
     """Returns whether a node is colocated with one that is not in `names`, and so cannot load."""
     places = node.attr["_class"].list.s if "_class" in node.attr else ()
     return any(

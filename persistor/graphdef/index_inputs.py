@@ -1,7 +1,7 @@
-"""Finds the inputs that are ids, and the range that each takes from the table it indexes.
+"""Finds the inputs that hold ids, and the range of ids that the indexed table accepts.
 
-The search starts at each lookup with the ids that it accepts, and walks back through the ops that
-only move or shift values, until it meets an input.
+A *lookup* is a Gather or a OneHot op. We start at each lookup with the ids that it accepts, and
+walk back through ops that only move or shift values until we reach an input.
 """
 
 from collections import defaultdict
@@ -10,19 +10,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from persistor.graphdef.causes import NarrowIds
 from persistor.graphdef.functions import inline_calls
-from persistor.graphdef.known_values import Values, taken_path
-from persistor.graphdef.lifting import live_nodes
-from persistor.graphdef.nodes import (
-    all_nodes,
-    attribute,
-    constant_shape,
-    data_inputs,
-    nodes_by_name,
-    source_node,
-)
-from persistor.graphdef.static_shapes import Shapes, static_shapes
-from persistor.graphdef.tensorflow import GraphDef, NodeDef, tf
+from persistor.graphdef.graph import Graph, either
+from persistor.graphdef.interface import Shapes, static_shapes
+from persistor.graphdef.known_values import KnownValues, taken_path
+from persistor.graphdef.lifting import value_dependents
+from persistor.graphdef.nodes import attribute, constant_shape, data_inputs, source_node
+from persistor.graphdef.tensorflow import NodeDef, tf
 from persistor.tensors import Arrays, Shape, split_name
 
 _GATHERS = frozenset({"Gather", "GatherV2", "ResourceGather"}) | {
@@ -30,7 +25,7 @@ _GATHERS = frozenset({"Gather", "GatherV2", "ResourceGather"}) | {
     for kind in ("Sum", "Mean", "SqrtN")
     for suffix in ("", "WithNumSegments")
 }
-# The inputs whose values an op's output is made of.
+# For each op that only moves values, the inputs that those values come from.
 _CARRIED = {
     **dict.fromkeys(
         (
@@ -49,51 +44,53 @@ _CARRIED = {
     **dict.fromkeys(("Select", "SelectV2"), slice(1, 3)),
     "ConcatV2": slice(0, -1),
 }
-# Of these ops' outputs, only one holds the values.
+# These ops have several outputs, and only this one holds the moved values.
 _VALUE_OUTPUT = {"Unique": 0, "UniqueV2": 0, "Merge": 0, "SparseFillEmptyRows": 1}
-# A loop that shifts its ids would give a new range on every round.
+# This limit ends the search in a loop that shifts its ids on every iteration.
 _MOST_RANGES = 8
 
-# A table of segments or classes may be this large and still be meant for ids of 0 and 1.
+# For a table this small, such as one of segments or classes, ids of only 0 and 1 are normal.
 _MOST_ROWS_UNJUDGED = 16
-# Random ids fall into so few of a table's equal bands less than once in 4,000 times.
+# We split a table into equal bands. Random ids land in so few bands less than once in 4,000 times.
 _BANDS, _MOST_CONFINED_BANDS, _FEWEST_IDS_JUDGED = 40, 2, 5
 
 
 @dataclass(frozen=True)
 class Lookup:
-    """An op that an input's values reach as indices."""
+    """A lookup op that uses the values of an input as its indices."""
 
     node: str
     ids: range
-    """The values of the input that select a row."""
+    """The values of the input that select an existing row."""
     is_table: bool
-    """False where the rows are computed from the inputs, as a sequence's steps are."""
+    """False if the rows are not weights but are computed from inputs, like steps of a sequence."""
 
 
-def lookups(graph: GraphDef, fed: Shapes, outputs: Sequence[str]) -> dict[str, list[Lookup]]:
-    """For each fed input that is used as an index on the way to `outputs`, where."""
-    if not any(map(_is_lookup, all_nodes(graph))):
+@either  # SHIM
+def lookups(graph: Graph, fed: Shapes, outputs: Sequence[str]) -> dict[str, list[Lookup]]:
+    """Returns the lookups before `outputs` that each fed input reaches, by the input's name."""
+    if not any(map(_is_lookup, graph.all_nodes)):
         return {}
     path = taken_path(graph, dict.fromkeys(fed), outputs)
     reached = {
         node.name: node
         for node in filter(_is_lookup, path.nodes.values())
-        if any(_inputs_behind(path, _indices(node), range(2**31)))
+        if any(_source_inputs(path, _indices(node), range(2**31)))
     }
     shapes = _table_shapes(graph, fed, path, [n for n in reached.values() if n.op != "OneHot"])
-    live = live_nodes(path.nodes.values(), map(source_node, fed))
+    live = value_dependents(path.index, map(source_node, fed))
     found = defaultdict(list)
     for node in reached.values():
         is_table = node.op == "OneHot" or source_node(node.input[0]) not in live
         if rows := _rows(node, path, shapes.get(node.name)):
-            for name, ids in _inputs_behind(path, _indices(node), range(rows)):
+            for name, ids in _source_inputs(path, _indices(node), range(rows)):
                 found[name].append(Lookup(node.name, ids, is_table))
     return dict(found)
 
 
-def narrow_id_warnings(graph: GraphDef, inputs: Arrays, outputs: Sequence[str]) -> list[str]:
-    """A warning for each input whose ids are confined to a small part of its largest table."""
+@either  # SHIM
+def narrow_id_warnings(graph: Graph, inputs: Arrays, outputs: Sequence[str]) -> list[NarrowIds]:
+    """Returns a warning for each input whose ids use only a small part of its largest table."""
     fed = {name: values.shape for name, values in inputs.items()}
     warnings = []
     for name, found in sorted(lookups(graph, fed, outputs).items()):
@@ -105,11 +102,7 @@ def narrow_id_warnings(graph: GraphDef, inputs: Arrays, outputs: Sequence[str]) 
         bands = np.unique(np.floor(rows / len(ids) * _BANDS))
         is_confined = rows.size >= _FEWEST_IDS_JUDGED and bands.size <= _MOST_CONFINED_BANDS
         if is_confined or (rows.size and rows.max() <= 1):
-            warnings.append(
-                f"'{name}' touches only {np.unique(rows).size:,} of the {len(ids):,} rows of the "
-                "table that it indexes, so a change to the rest would pass. Spread its ids, as "
-                f"with `random: integers, low: {max(ids.start, 0)}, high: {ids.stop}`."
-            )
+            warnings.append(NarrowIds(name, np.unique(rows).size, ids.start, ids.stop))
     return warnings
 
 
@@ -121,7 +114,8 @@ def _indices(lookup: NodeDef) -> str:
     return data_inputs(lookup)[0 if lookup.op == "OneHot" else 1]
 
 
-def _rows(lookup: NodeDef, path: Values, table: Shape | None) -> int | None:
+def _rows(lookup: NodeDef, path: KnownValues, table: Shape | None) -> int | None:
+    """Returns how many rows a lookup can select from, if that is known."""
     if lookup.op == "OneHot":
         return int(path.number(lookup.input[1]) or 0)
     is_v2 = lookup.op == "GatherV2"
@@ -132,37 +126,38 @@ def _rows(lookup: NodeDef, path: Values, table: Shape | None) -> int | None:
 
 
 def _table_shapes(
-    graph: GraphDef, fed: Shapes, path: Values, gathers: Sequence[NodeDef]
+    graph: Graph, fed: Shapes, path: KnownValues, gathers: Sequence[NodeDef]
 ) -> dict[str, Shape]:
-    """By the gather's name. Shapes are inferred only for tables that are not plain constants."""
-    own = nodes_by_name(graph)
+    """Returns the shape of each gather's table, by the gather's name.
+
+    Shape inference is slow, so it runs only for tables that are not plain constants.
+    """
     shapes: dict[str, Shape] = {}
     computed = {}
     for gather in gathers:
         table = path.origin(data_inputs(gather)[0], ("Cast", "Dequantize", "ReadVariableOp"))
-        # The path holds no weights of the graph's own, only their names.
-        source = own.get(source_node(table), path.nodes.get(source_node(table)))
+        # `path` has NoOps in place of weights, so we look for the constant in the graph first.
+        source = graph.nodes.get(source_node(table), path.nodes.get(source_node(table)))
         if source is not None and source.op == "Const":
             shapes[gather.name] = constant_shape(source)
         else:
             computed[gather.name] = table or data_inputs(gather)[0]
     if computed:
         flat = inline_calls(graph)
-        names = nodes_by_name(flat)
         inferred = static_shapes(
-            flat, fed, [table for table in computed.values() if source_node(table) in names]
+            flat, fed, [table for table in computed.values() if source_node(table) in flat.nodes]
         )
         shapes |= {name: inferred[table] for name, table in computed.items() if table in inferred}
     return shapes
 
 
-def _inputs_behind(path: Values, indices: str, ids: range) -> Iterator[tuple[str, range]]:
-    """The fed tensors that `indices` are made of, each with the values that give `ids`."""
+def _source_inputs(path: KnownValues, indices: str, ids: range) -> Iterator[tuple[str, range]]:
+    """Yields the fed tensors that `indices` come from, with the values that lead to `ids`."""
     seen: dict[str, set[range]] = defaultdict(set)
     pending = [(indices, ids)]
     while pending:
         tensor, ids = pending.pop()
-        # Keras adds the table's size to negative ids, which leaves no others on that branch.
+        # A range of only negative ids comes from Keras, which adds the table's size to those.
         if ids.stop <= 0 or ids in seen[tensor] or len(seen[tensor]) == _MOST_RANGES:
             continue
         seen[tensor].add(ids)
@@ -172,7 +167,8 @@ def _inputs_behind(path: Values, indices: str, ids: range) -> Iterator[tuple[str
             pending += _step_back(path, tensor, ids)
 
 
-def _step_back(path: Values, tensor: str, ids: range) -> list[tuple[str, range]]:
+def _step_back(path: KnownValues, tensor: str, ids: range) -> list[tuple[str, range]]:
+    """Returns the inputs that one op takes a tensor's ids from, and their range before that op."""
     name, index = split_name(tensor)
     node = path.nodes.get(name, NodeDef())
     edges = data_inputs(node)

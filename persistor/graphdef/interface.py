@@ -1,24 +1,37 @@
-"""What goes into a GraphDef and what comes out of it."""
+"""Finds the inputs and outputs of a graph, with their dtypes and shapes, without running it."""
 
 import functools
-from collections.abc import Collection, Iterable
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 
 from persistor.errors import ModelError
+from persistor.graphdef.effects import side_effect
+from persistor.graphdef.graph import Graph, either
 from persistor.graphdef.nodes import (
+    constant_shape,
     data_inputs,
-    input_ports,
-    needed_nodes,
+    make_node,
     output_types,
     shape_of,
+    shape_proto,
     source_node,
 )
-from persistor.graphdef.tensorflow import GraphDef, NodeDef, tf
-from persistor.tensors import DTYPES, Shape, TensorSpec, join_name, plain_name, split_name
+from persistor.graphdef.tensorflow import GRAPH_ERRORS, NodeDef, tf
+from persistor.tensors import (
+    DTYPES,
+    Arrays,
+    Shape,
+    TensorSpec,
+    check_tensor_size,
+    join_name,
+    plain_name,
+    split_name,
+)
 
 PLACEHOLDERS = frozenset({"Placeholder", "PlaceholderV2", "PlaceholderWithDefault"})
-# A stored graph has no data set behind it, so what a pipeline would yield must be fed.
+# A stored graph has no dataset to read from, so the outputs of these ops count as inputs.
 PIPELINE_OPS = frozenset(
     {"IteratorGetNext", "IteratorGetNextSync"}
     | {f"QueueDequeue{amount}{v}" for amount in ("", "Many", "UpTo") for v in ("", "V2")}
@@ -27,71 +40,75 @@ _NEVER_OUTPUTS = (
     *("Const", "Placeholder", "Variable", "VarHandle", "VarIs", "IsVariable", "ReadVariable"),
     *("Assign", "Apply", "Restore", "Save", "Iterator", "Queue", "Switch", "RefSwitch", "Exit"),
 )
-# Ops whose further outputs are scratch space or bookkeeping.
+# Only the first output of these ops is a result. The others are scratch space or bookkeeping.
 _ONLY_FIRST_OUTPUT = ("FusedBatchNorm", "Merge", "RefMerge")
 _LAST_VERSION_WITHOUT_SCALAR_PLACEHOLDERS = 21
 
 
 @functools.cache
 def numpy_dtype(kind: tf.DType) -> np.dtype | None:
-    """The dtype that stores a TensorFlow type; None for handles and others that are not values."""
+    """Returns the NumPy dtype for a TensorFlow dtype; None for resource handles and variants."""
     return DTYPES.get(kind.name.removeprefix("q") if kind.is_quantized else kind.name)
 
 
-def value_outputs(node: NodeDef, graph: GraphDef) -> list[str]:
-    """The tensors of a node that hold values worth storing."""
-    types = output_types(node, graph)
+@either  # SHIM
+def value_outputs(node: NodeDef, graph: Graph) -> list[str]:
+    """Returns the names of a node's outputs that hold numbers or strings that we can store."""
+    types = graph.output_types(node)
     if types is None:
         return [node.name]
     lacks_vectors = "compute_uv" in node.attr and not node.attr["compute_uv"].b
     lacks_vectors |= "compute_v" in node.attr and not node.attr["compute_v"].b
     if node.op.startswith("FusedBatchNorm") or lacks_vectors:
-        types = types[:1]  # The rest are uninitialised memory.
+        types = types[:1]  # The other outputs are uninitialised memory.
     return [join_name(node.name, i) for i, k in enumerate(types) if numpy_dtype(k) is not None]
 
 
-def tensor_spec(graph: GraphDef, node: NodeDef, index: int = 0) -> TensorSpec:
-    """What may be fed for an output of a node."""
+@either  # SHIM
+def tensor_spec(graph: Graph, node: NodeDef, index: int = 0) -> TensorSpec:
+    """Returns the dtype and shape of the values that may be fed for one output of a node."""
     name = join_name(node.name, index)
-    types = output_types(node, graph)
+    types = graph.output_types(node)
     kinds = _types_as_consumed(graph, name) if types is None else types[index:]
     dtype = numpy_dtype(kinds[0]) if kinds else None
     if dtype is None:
-        raise ModelError(f"'{name}' ({node.op}) is not a tensor of values, so it cannot be fed.")
+        raise ModelError(
+            f"'{name}' ({node.op}) does not hold numbers or strings, so it cannot be fed. "
+            "Feed a tensor that comes after it."
+        )
     shape = _declared_shape(graph, node, index)
     return TensorSpec(name, dtype, shape, has_default=node.op == "PlaceholderWithDefault")
 
 
+@either  # SHIM
 def input_specs(
-    graph: GraphDef, outputs: Iterable[str] | None = None, fed: Collection[str] = ()
+    graph: Graph, outputs: Iterable[str] | None = None, fed: Collection[str] = ()
 ) -> list[TensorSpec]:
-    """The inputs that `outputs` need besides those `fed`; without outputs, all of the graph's."""
-    nodes = graph.node
+    """Returns the inputs that `outputs` need besides `fed`; without `outputs`, every input."""
     used: set[str] | None = None
     if outputs is not None:
         wanted = list(outputs)
-        pipelines = [n for node in nodes if node.op in PIPELINE_OPS for n in _outputs_of(node)]
-        running = {node.name for node in needed_nodes(graph, wanted, [*fed, *pipelines])}
-        edges = (edge for node in nodes if node.name in running for edge in node.input)
-        used = (running | {plain_name(edge) for edge in (*edges, *wanted)}) - set(fed)
+        pipelines = [n for node in graph if node.op in PIPELINE_OPS for n in _outputs_of(node)]
+        running = graph.needed(wanted, [*fed, *pipelines])
+        edges = (edge for node in running for edge in (node.name, *node.input))
+        used = {plain_name(edge) for edge in (*edges, *wanted)} - set(fed)
     return [
         tensor_spec(graph, node, split_name(name)[1])
-        for node in nodes
+        for node in graph
         if node.op in PLACEHOLDERS or node.op in PIPELINE_OPS
         for name in value_outputs(node, graph)
         if used is None or name in used
     ]
 
 
-def likely_outputs(graph: GraphDef) -> list[str]:
-    """The tensors that nothing consumes, less those that only serve training or saving."""
-    consumed = {source_node(edge) for node in graph.node for edge in node.input}
-    ends = [node for node in graph.node if node.name not in consumed]
-    ops = {node.name: node.op for node in graph.node}
+@either  # SHIM
+def likely_outputs(graph: Graph) -> list[str]:
+    """Returns the tensors that no node consumes, except those used only to train or to save."""
+    ends = [node for node in graph if not graph.consumers(node.name)]
 
     def is_leftover(node: NodeDef) -> bool:
         if node.op == "Identity" and node.input:
-            source = ops.get(source_node(node.input[0]), "")
+            source = graph.nodes.get(source_node(node.input[0]), NodeDef()).op
             is_read = node.name.endswith("/read") or node.name.startswith("save/")
             return is_read or source.endswith("Switch") or node.name.endswith("/pred_id")
         return node.op.startswith(_NEVER_OUTPUTS) or node.op.endswith("Summary")
@@ -105,12 +122,12 @@ def likely_outputs(graph: GraphDef) -> list[str]:
     ]
 
 
-def _types_as_consumed(graph: GraphDef, name: str) -> list[tf.DType]:
-    """The types that its consumers take a tensor for: all that is known of an unknown op's."""
+def _types_as_consumed(graph: Graph, name: str) -> list[tf.DType]:
+    """Returns the dtypes that a tensor's consumers expect. Use it if its own op is unknown."""
     return [
         tf.as_dtype(port.type).base_dtype
-        for node in graph.node
-        for edge, port in zip(data_inputs(node), input_ports(node, graph), strict=False)
+        for node in graph.data_consumers(source_node(name))
+        for edge, port in zip(data_inputs(node), graph.input_ports(node), strict=False)
         if edge == name and port.type
     ]
 
@@ -119,11 +136,12 @@ def _outputs_of(node: NodeDef) -> list[str]:
     return [join_name(node.name, index) for index in range(len(output_types(node) or ()))]
 
 
-def _declared_shape(graph: GraphDef, node: NodeDef, index: int) -> Shape | None:
+def _declared_shape(graph: Graph, node: NodeDef, index: int) -> Shape | None:
     if node.op in PLACEHOLDERS and "shape" in node.attr:
         shape = shape_of(node.attr["shape"].shape)
-        # Before TensorFlow 1.2 an empty shape meant an unknown one. Version 0 is hand-made.
-        is_old = 0 < graph.versions.producer <= _LAST_VERSION_WITHOUT_SCALAR_PLACEHOLDERS
+        # Before TensorFlow 1.2 an empty shape meant an unknown one. Only hand-written
+        # graphs have version 0.
+        is_old = 0 < graph.proto.versions.producer <= _LAST_VERSION_WITHOUT_SCALAR_PLACEHOLDERS
         return None if is_old and shape == () else shape
     if node.op == "Const":
         return shape_of(node.attr["value"].tensor.tensor_shape)
@@ -131,3 +149,55 @@ def _declared_shape(graph: GraphDef, node: NodeDef, index: int) -> Shape | None:
         if key in node.attr and index < len(node.attr[key].list.shape):
             return shape_of(node.attr[key].list.shape[index])
     return None
+
+
+Shapes = Mapping[str, Shape | None]
+
+# We take a larger constant for a weight, whose values cannot affect any shape.
+_MOST_SHAPING_VALUES = 64
+
+
+@either  # SHIM
+def static_shapes(graph: Graph, fed: Shapes, tensors: Sequence[str]) -> dict[str, Shape]:
+    """Infers the shapes of `tensors` from the shapes of the `fed` placeholders.
+
+    Tensors of unknown rank are left out. The result is empty if TensorFlow cannot import the graph,
+    or if the graph needs `trust`, because shape inference runs some ops.
+    """
+    nodes = graph.nodes
+    inputs = [name for name in fed if name in nodes and nodes[name].op in PLACEHOLDERS]
+    if any(map(side_effect, graph.executed(tensors, inputs))):
+        return {}
+    light = {node.name: _without_weights(node) for node in graph.needed(tensors, inputs)}
+    light |= {name: _placeholder(nodes[name], fed[name]) for name in inputs}
+    try:
+        with tf.Graph().as_default() as imported:
+            tf.import_graph_def(graph.with_nodes(light.values()).proto, name="")
+        shapes = {
+            name: imported.get_tensor_by_name("{}:{}".format(*split_name(name))).shape
+            for name in tensors
+        }
+    except (*GRAPH_ERRORS, KeyError):
+        return {}
+    return {name: tuple(shape) for name, shape in shapes.items() if shape.rank is not None}
+
+
+@either  # SHIM
+def check_output_sizes(graph: Graph, inputs: Arrays, outputs: Iterable[str]) -> None:
+    """Raises an InputError if shape inference shows that an output would be too large."""
+    fed = {name: values.shape for name, values in inputs.items()}
+    known = [name for name in outputs if source_node(name) in graph.nodes]
+    for name, shape in static_shapes(graph, fed, known).items():
+        check_tensor_size(name, (size or 0 for size in shape))
+
+
+def _without_weights(node: NodeDef) -> NodeDef:
+    if node.op == "Const" and math.prod(constant_shape(node)) > _MOST_SHAPING_VALUES:
+        return _placeholder(node, constant_shape(node))
+    return node
+
+
+def _placeholder(node: NodeDef, shape: Shape | None) -> NodeDef:
+    placeholder = make_node(node.name, "Placeholder", dtype=node.attr["dtype"].type)
+    placeholder.attr["shape"].shape.CopyFrom(shape_proto(shape))
+    return placeholder

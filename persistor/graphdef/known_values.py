@@ -1,24 +1,20 @@
-"""What can be told about a run without making it: small values, and the branches they select."""
+"""Works out small values, such as flags and axes, and the branches that they select.
+
+It does this from constants and from the values of inputs, without running the graph.
+"""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 
-from persistor.graphdef.functions import (
-    BRANCHES,
-    LOOPS,
-    MAX_CALL_DEPTH,
-    Library,
-    copy_of,
-    inlined,
-    make_node,
-)
-from persistor.graphdef.nodes import constant_shape, data_inputs, needed_nodes, source_node
-from persistor.graphdef.tensorflow import GraphDef, NodeDef, tf
+from persistor.graphdef.functions import BRANCHES, LOOPS, MAX_CALL_DEPTH, FunctionLibrary, inlined
+from persistor.graphdef.graph import Graph, NodeIndex, either
+from persistor.graphdef.nodes import constant_shape, copy_of, data_inputs, make_node, source_node
+from persistor.graphdef.tensorflow import NodeDef, tf
 from persistor.tensors import join_name, plain_name, split_name
 
 Known = Mapping[str, np.ndarray | None]
-"""Values by tensor; None for one that is fed but not known."""
+"""The value of each fed tensor by its name; None if it is fed but its value is unknown."""
 
 _MAX_VALUES = 8
 _MAX_DEPTH = 50
@@ -35,21 +31,29 @@ _ARITHMETIC: dict[str, Callable[..., object]] = {
 }
 
 
-class Values:
-    """The small values that follow from constants and `known` tensors, and where they are made."""
+class KnownValues:
+    """Evaluates the small tensors that follow from constants and from `known` tensors.
 
-    def __init__(self, nodes: Collection[NodeDef], known: Known, use_defaults: bool) -> None:
-        self.nodes = {node.name: node for node in nodes}
+    With `use_defaults`, a PlaceholderWithDefault that is not fed has its default value.
+    """
+
+    def __init__(self, index: NodeIndex, known: Known, use_defaults: bool) -> None:
+        self.index = index
+        self.nodes = index.nodes
         self.known = known
         self._use_defaults = use_defaults
         self._values = dict(known)
 
     def source(self, tensor: str, through: Collection[str] = ()) -> NodeDef:
-        """The node that computes a tensor, behind copies and `through` ops; blank if it is fed."""
+        """Returns the node that produces `origin(tensor, through)`; an empty node if none does."""
         node = self.nodes.get(source_node(self.origin(tensor, through)))
         return node or NodeDef()
 
     def origin(self, tensor: str, through: Collection[str] = ()) -> str:
+        """Follows a tensor back through ops that copy it and through the ops in `through`.
+
+        It returns the tensor where that ends, or "" if this is fed with an unknown value.
+        """
         for _ in self.nodes:
             name, index = split_name(tensor)
             node = self.nodes.get(name)
@@ -64,6 +68,7 @@ class Values:
         return "" if tensor in self.known and self.known[tensor] is None else tensor
 
     def value(self, tensor: str, depth: int = 0) -> np.ndarray | None:
+        """Returns the value of a tensor; None if it is large or cannot be worked out."""
         tensor = self.origin(plain_name(tensor))
         if tensor not in self._values and depth < _MAX_DEPTH:
             self._values[tensor] = None
@@ -72,6 +77,7 @@ class Values:
         return self._values.get(tensor)
 
     def number(self, tensor: str) -> float | None:
+        """Returns the value of a tensor that holds one real number; otherwise None."""
         value = self.value(tensor)
         if value is None or value.size != 1 or value.dtype.kind in "OSUc":
             return None
@@ -99,28 +105,29 @@ class Values:
             return None
 
 
-def taken_path(graph: GraphDef, known: Known, outputs: Sequence[str]) -> Values:
-    """The nodes that the values of `outputs` come from, with functions opened, in order.
+@either  # SHIM
+def taken_path(graph: Graph, known: Known, outputs: Sequence[str]) -> KnownValues:
+    """Returns the nodes that compute `outputs` when inputs have the `known` values.
 
-    A branch whose condition is known counts alone, and a loop's body counts once.
+    Functions are inlined, and large constants become NoOps. If the condition of a branch is known,
+    only the selected side is included. The body of a loop is included once.
     """
-    library = Library(graph)
-    nodes = [_without_weights(node) for node in needed_nodes(graph, outputs, known)]
+    library = FunctionLibrary(graph.proto)
+    nodes = [_without_weights(node) for node in graph.needed(outputs, known)]
     for _ in range(MAX_CALL_DEPTH):
         nodes = inlined(nodes, library)
-        values = Values(nodes, known, use_defaults=True)
+        values = KnownValues(NodeIndex(nodes), known, use_defaults=True)
         functional = [node for node in nodes if node.op in BRANCHES | LOOPS]
         for node in functional:
             _become_call(node, values)
         if not functional:
             break
-    flat = GraphDef(node=nodes)
     absent = {source_node(name) for name in known} - {node.name for node in nodes}
-    flat.node.extend(make_node(name, "Placeholder") for name in sorted(absent))
-    _resolve_merges(needed_nodes(flat, outputs, known), known)
-    for node in flat.node:
+    nodes += [make_node(name, "Placeholder") for name in sorted(absent)]
+    _resolve_merges(NodeIndex(nodes).needed(outputs, known), known)
+    for node in nodes:
         node.input[:] = data_inputs(node)
-    return Values(needed_nodes(flat, outputs, known), known, use_defaults=True)
+    return KnownValues(NodeIndex(NodeIndex(nodes).needed(outputs, known)), known, use_defaults=True)
 
 
 def _is_small(constant: NodeDef) -> bool:
@@ -133,7 +140,8 @@ def _without_weights(node: NodeDef) -> NodeDef:
     return make_node(node.name, "NoOp", node.input) if is_weight else copy_of(node)
 
 
-def _become_call(node: NodeDef, values: Values) -> None:
+def _become_call(node: NodeDef, values: KnownValues) -> None:
+    """Replaces a branch or a loop, in place, with a call of the function that it would run."""
     inputs = list(node.input)
     if node.op in LOOPS:
         function = node.attr["body"].func.name
@@ -150,8 +158,8 @@ def _become_call(node: NodeDef, values: Values) -> None:
 
 
 def _resolve_merges(nodes: Sequence[NodeDef], known: Known) -> None:
-    """Turns each Merge of which only one input can arrive into an Identity."""
-    values = Values(nodes, known, use_defaults=True)
+    """Turns a Merge into an Identity, in place, if only one of its inputs can have a value."""
+    values = KnownValues(NodeIndex(nodes), known, use_defaults=True)
     dead_nodes: set[str] = set()
     dead_tensors: set[str] = set()
 

@@ -1,33 +1,32 @@
-"""Turns the constants that stand for a graph's data into inputs, so that no converter folds it."""
+"""Turns the constants that hold a graph's data into inputs. We call this *lifting* them.
 
-from collections import defaultdict
+A converter would otherwise compute such a graph in advance, and the runtime would test nothing.
+"""
+
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
 from persistor.fixtures.published import names_data
-from persistor.graphdef.graph import reachable
+from persistor.graphdef.graph import Graph, NodeIndex, either, reachable
 from persistor.graphdef.interface import numpy_dtype
 from persistor.graphdef.nodes import (
-    Port,
+    OpPort,
     constant_shape,
     data_inputs,
-    input_ports,
-    needed_nodes,
-    nodes_by_name,
+    placeholder_node,
     source_node,
 )
-from persistor.graphdef.slicing import graph_of, placeholder_node
-from persistor.graphdef.tensorflow import GraphDef, NodeDef, tf
+from persistor.graphdef.tensorflow import NodeDef, tf
 from persistor.tensors import TensorSpec, as_array
 
 SHAPE_OPS = frozenset({"Shape", "ShapeN", "Size", "Rank", "TensorArraySizeV3", "TensorListLength"})
-# Inputs, by the names that ops declare, that set a shape even where they come first.
+# An op's first input is usually data, but not if the op gives it one of these names.
 _SHAPING = frozenset(
     {"shape", "dims", "size", "input_sizes", "split_dim", "concat_dim", "start", "element_shape"}
     | {"orig_input_shape", "num_elements"}
 )
-# Inputs that are data although they come later. The rest are weights and settings.
+# Later inputs are data only if they have one of these names. The rest are weights and settings.
 _OPERANDS = frozenset(
     {"x", "y", "a", "b", "q", "t", "e", "s1", "rhs", "imag", "input", "inputs", "values", "value"}
     | {"data", "diagonal", "updates", "indices", "targets", "labels", "scores", "boxes", "args"}
@@ -36,53 +35,59 @@ _OPERANDS = frozenset(
 _INDEX_TYPES = (tf.int32.as_datatype_enum, tf.int64.as_datatype_enum)
 
 
-def lift(graph: GraphDef, outputs: Sequence[str]) -> tuple[GraphDef, dict[str, np.ndarray]]:
-    """The graph with Placeholders in place of some constants, and the values to feed them.
+@either  # SHIM
+def lift_constants(graph: Graph, outputs: Sequence[str]) -> tuple[Graph, dict[str, np.ndarray]]:
+    """Returns the graph with Placeholders in place of some constants, and the values to feed.
 
-    An output that already depends on an input is left alone: its constants are weights. Axes,
-    shapes, filters and the like stay, since converters need to know them.
+    If an output already depends on an input, its constants are weights and are not lifted. Axes,
+    shapes and filters are never lifted, because converters need to know their values.
     """
-    nodes = needed_nodes(graph, outputs)
-    by_name = nodes_by_name(graph)
+    nodes = graph.needed(outputs)
     ends = [source_node(name) for name in outputs]
     fed = {node.name for node in nodes if node.op == "Placeholder"}
-    live = live_nodes(nodes, fed)
-    weights = _behind((end for end in ends if end in live), by_name, _value_sources)
+    live = value_dependents(graph, fed)
+    weights = set(graph.upstream((end for end in ends if end in live), _value_sources))
     settings = [source for node in nodes for source in _index_sources(node, graph)]
-    shaping = _behind(settings, by_name, _value_sources)
-    # Each kind is lifted only for outputs that the kinds before it left without an input. Beside
-    # other data a scalar is a coefficient, by which converters know their patterns.
+    shaping = set(graph.upstream(settings, _value_sources))
+    # We try each kind of constant in turn, for the outputs that still depend on no input. Arrays
+    # come before scalars, because converters recognise patterns by their scalar coefficients.
     kinds: list[Callable[[NodeDef], bool]] = [
-        lambda node: node.name not in shaping and (_was_variable(node, by_name) or _is_array(node)),
+        lambda node: (
+            node.name not in shaping and (_was_variable(node, graph) or constant_shape(node) != ())
+        ),
         lambda node: node.name not in shaping,
-        lambda node: _was_variable(node, by_name),
+        lambda node: _was_variable(node, graph),
     ]
     chosen: set[str] = set()
     for is_of_kind in kinds:
-        dead = set(ends) - live_nodes(nodes, fed | chosen)
-        data = _behind(dead, by_name, lambda node: _data_sources(node, graph)) - weights
-        chosen |= {n for n in data if _can_be_fed(by_name[n]) and is_of_kind(by_name[n])}
+        dead = set(ends) - value_dependents(graph, fed | chosen)
+        data = set(graph.upstream(dead, lambda node: _data_sources(node, graph))) - weights
+        chosen |= {n for n in data if _can_be_fed(graph.nodes[n]) and is_of_kind(graph.nodes[n])}
     values = {
         node.name: as_array(tf.make_ndarray(node.attr["value"].tensor), node.name)
         for node in nodes
         if node.name in chosen
     }
     replaced = {n: placeholder_node(n, TensorSpec(n, v.dtype, v.shape)) for n, v in values.items()}
-    return graph_of((replaced.get(node.name, node) for node in graph.node), graph), values
+    return graph.with_nodes((replaced.get(node.name, node) for node in graph)), values
 
 
-def live_nodes(nodes: Iterable[NodeDef], fed: Iterable[str]) -> set[str]:
-    """The nodes whose values depend on those of the `fed` nodes, and not just on their shapes."""
-    consumers = defaultdict(list)
-    for node in nodes:
-        for source in _value_sources(node):
-            consumers[source].append(node.name)
-    return reachable(fed, lambda name: consumers[name])
+def value_dependents(index: NodeIndex, fed: Iterable[str]) -> set[str]:
+    """Returns `fed`, and the nodes that depend on the values (not only the shapes) of those."""
+    index = (
+        index if isinstance(index, NodeIndex) else NodeIndex(list(getattr(index, "node", index)))
+    )  # SHIM
+
+    def dependents(name: str) -> list[str]:
+        return [node.name for node in index.data_consumers(name) if node.op not in SHAPE_OPS]
+
+    return reachable(fed, dependents)
 
 
-def data_positions(node: NodeDef, graph: GraphDef) -> list[int]:
-    """Which of a node's inputs are what it works on, as opposed to how."""
-    labels = [_label(port) for port in input_ports(node, graph)]
+@either  # SHIM
+def data_positions(node: NodeDef, graph: Graph) -> list[int]:
+    """Returns the positions of the inputs that are a node's data, not weights or settings."""
+    labels = [_label(port) for port in graph.input_ports(node)]
     if not labels:
         return list(range(len(data_inputs(node))))
     return [
@@ -92,7 +97,7 @@ def data_positions(node: NodeDef, graph: GraphDef) -> list[int]:
     ]
 
 
-def _label(port: Port) -> str:
+def _label(port: OpPort) -> str:
     return port.label.partition(":")[0]
 
 
@@ -100,25 +105,20 @@ def _value_sources(node: NodeDef) -> list[str]:
     return [] if node.op in SHAPE_OPS else [source_node(edge) for edge in data_inputs(node)]
 
 
-def _data_sources(node: NodeDef, graph: GraphDef) -> list[str]:
+def _data_sources(node: NodeDef, graph: Graph) -> list[str]:
     positions = data_positions(node, graph)
     return [source_node(edge) for i, edge in enumerate(data_inputs(node)) if i in positions]
 
 
-def _index_sources(node: NodeDef, graph: GraphDef) -> list[str]:
+def _index_sources(node: NodeDef, graph: Graph) -> list[str]:
+    """Returns the nodes that give a node its integer settings, such as an axis or a shape."""
     positions = data_positions(node, graph)
-    edges = enumerate(zip(data_inputs(node), input_ports(node, graph), strict=False))
+    edges = enumerate(zip(data_inputs(node), graph.input_ports(node), strict=False))
     return [
         source_node(edge)
         for position, (edge, port) in edges
         if position not in positions and port.type in _INDEX_TYPES
     ]
-
-
-def _behind(
-    names: Iterable[str], nodes: dict[str, NodeDef], sources: Callable[[NodeDef], list[str]]
-) -> set[str]:
-    return reachable(names, lambda name: sources(nodes[name]))
 
 
 def _can_be_fed(node: NodeDef) -> bool:
@@ -129,9 +129,5 @@ def _can_be_fed(node: NodeDef) -> bool:
     return numpy_dtype(kind) is not None and not kind.is_quantized
 
 
-def _was_variable(node: NodeDef, nodes: dict[str, NodeDef]) -> bool:
-    return f"{node.name}/read" in nodes or names_data(node.name)
-
-
-def _is_array(node: NodeDef) -> bool:
-    return bool(constant_shape(node))
+def _was_variable(node: NodeDef, graph: Graph) -> bool:
+    return f"{node.name}/read" in graph.nodes or names_data(node.name)

@@ -1,15 +1,21 @@
-"""Reads a GraphDef without importing it, so that broken and very deep graphs can be read too."""
+"""Reads and makes single nodes: their edges, attributes, dtypes and shapes.
+
+An *edge* is an entry of `NodeDef.input`: `x`, `x:1`, or the control input `^x`. Inside a function
+it is written `x:output:1`. A *port* is one input or output that a node's op declares. Where
+`functions` is given, an op may also be the name of one of those functions.
+"""
 
 import functools
-from collections.abc import Collection, Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Container, Iterable, Mapping
+from typing import NamedTuple, TypeVar
+
+from google.protobuf.message import Message
 
 from persistor.errors import ModelError
 from persistor.graphdef.tensorflow import (
     AttrValue,
     DataType,
     FunctionDef,
-    GraphDef,
     NameAttrList,
     NodeDef,
     OpDef,
@@ -17,37 +23,33 @@ from persistor.graphdef.tensorflow import (
     registered_op,
     tf,
 )
-from persistor.tensors import Shape, plain_name, split_name
+from persistor.tensors import Shape, TensorSpec, plain_name, split_name
+
+Proto = TypeVar("Proto", bound=Message)
+Functions = Mapping[str, FunctionDef]
 
 MAX_PORTS = 1_000_000
-PLUMBING = frozenset({"Const", "Placeholder", "Identity", "NoOp"})
+TRIVIAL_OPS = frozenset({"Const", "Placeholder", "Identity", "NoOp"})
+"""Ops that compute nothing: they only hold a value or pass it on."""
 
 
-class Port(NamedTuple):
-    """One input or output of a node."""
+class OpPort(NamedTuple):
+    """One input or output of a node, as its op declares it."""
 
     label: str
-    """How a function's body spells it after the node's name, such as `output:0`."""
+    """The name that follows the node's name in an edge inside a function, such as `output:0`."""
     type: DataType
-    """It is 0 where the node lacks the attribute that gives it."""
+    """The dtype, or 0 if the node lacks the attribute that gives the dtype."""
     is_ref: bool
 
 
-# Any other fed node still runs where something has a control dependency on it.
-_REPLACED_WHEN_FED = ("Placeholder", "PlaceholderV2")
-
-
-def nodes_by_name(graph: GraphDef) -> dict[str, NodeDef]:
-    return {node.name: node for node in graph.node}
-
-
 def source_node(edge: str) -> str:
-    """The node behind an entry of `NodeDef.input`: `x`, `x:1` or `^x`."""
+    """Returns the name of the node that an edge comes from: `x` for `x`, `x:1` and `^x`."""
     return split_name(edge.removeprefix("^"))[0]
 
 
 def source_in_body(edge: str) -> str:
-    """The node behind an edge that may be spelt as in a function's body: `x:output:1`."""
+    """Like `source_node`, but it also reads an edge inside a function, such as `x:output:1`."""
     return edge.removeprefix("^").partition(":")[0]
 
 
@@ -59,37 +61,8 @@ def control_inputs(node: NodeDef) -> list[str]:
     return [edge for edge in node.input if edge.startswith("^")]
 
 
-def needed_nodes(
-    graph: GraphDef, outputs: Iterable[str], fed: Collection[str] = ()
-) -> list[NodeDef]:
-    """The nodes that run to compute `outputs`, each after its inputs (a loop's back edge aside).
-
-    The walk stops at the `fed` tensors, whose own nodes are left out unless they run as well.
-    """
-    from persistor.graphdef.graph import post_order
-
-    nodes = nodes_by_name(graph)
-    stops = {plain_name(name) for name in fed}
-
-    def sources(edges: Iterable[str]) -> Iterator[str]:
-        for edge in edges:
-            name = source_node(edge)
-            if name not in nodes:
-                raise ModelError(f"the graph refers to a node '{name}' that it does not have.")
-            is_fed_placeholder = name in stops and nodes[name].op in _REPLACED_WHEN_FED
-            if plain_name(edge) not in stops and not is_fed_placeholder:
-                yield name
-
-    ordered = post_order(sources(outputs), lambda name: sources(nodes[name].input))
-    return [nodes[name] for name in ordered]
-
-
-def functions_by_name(graph: GraphDef) -> dict[str, FunctionDef]:
-    return {function.signature.name: function for function in graph.library.function}
-
-
 def function_attributes(node: NodeDef) -> list[NameAttrList]:
-    """The references to functions among the attributes of a call, a branch or a loop."""
+    """Returns the attributes by which a call, a branch or a loop refers to its functions."""
     references: list[NameAttrList] = []
     for key in sorted(node.attr):
         value = node.attr[key]
@@ -98,53 +71,23 @@ def function_attributes(node: NodeDef) -> list[NameAttrList]:
 
 
 def callees(node: NodeDef) -> list[str]:
-    """The names by which a node may call functions: its op's, and those in its attributes."""
+    """Returns the names of the functions that a node may call: its op, and those in attributes."""
     return [node.op, *(reference.name for reference in function_attributes(node))]
 
 
-def called_functions(graph: GraphDef, nodes: Iterable[NodeDef]) -> list[FunctionDef]:
-    """The functions of the graph's library that `nodes` call, at any depth."""
-    from persistor.graphdef.graph import reachable
-
-    library = functions_by_name(graph)
-    if not library:
-        return []
-
-    def called_by(callers: Iterable[NodeDef]) -> set[str]:
-        return {name for node in callers for name in callees(node) if name in library}
-
-    called = reachable(called_by(nodes), lambda name: called_by(library[name].node_def))
-    return [library[name] for name in sorted(called)]
-
-
-def all_nodes(graph: GraphDef) -> list[NodeDef]:
-    """The graph's nodes, and those of every function in its library."""
-    return [*graph.node, *(n for function in graph.library.function for n in function.node_def)]
-
-
-def with_function_bodies(graph: GraphDef, nodes: Collection[NodeDef]) -> list[NodeDef]:
-    """`nodes`, and the nodes inside every function that they call."""
-    bodies = (function.node_def for function in called_functions(graph, nodes))
-    return [*nodes, *(node for body in bodies for node in body)]
-
-
-def op_types(graph: GraphDef, outputs: Iterable[str], fed: Collection[str] = ()) -> tuple[str, ...]:
-    """The types of the ops that compute `outputs`, less those that only hand values on."""
-    nodes = with_function_bodies(graph, needed_nodes(graph, outputs, fed))
-    return tuple(sorted({node.op for node in nodes} - PLUMBING))
-
-
-def op_definition(op: str, graph: GraphDef | None = None) -> OpDef | None:
-    """The definition of a registered op or of a function in the graph; None for an unknown op."""
+def op_definition(op: str, functions: Functions | None = None) -> OpDef | None:
+    """Returns the definition of a registered op or of a function; None for an unknown op."""
     definition = registered_op(op)
-    if definition is None and graph is not None:
-        signatures = (function.signature for function in graph.library.function)
-        return next((signature for signature in signatures if signature.name == op), None)
+    if definition is None and hasattr(functions, "library"):  # SHIM{
+        functions = {f.signature.name: f for f in functions.library.function}  # type: ignore
+    # SHIM}
+    if definition is None and functions and op in functions:
+        return functions[op].signature
     return definition
 
 
-def is_stateful(op: str, graph: GraphDef | None = None) -> bool:
-    definition = op_definition(op, graph)
+def is_stateful(op: str, functions: Functions | None = None) -> bool:
+    definition = op_definition(op, functions)
     return definition is not None and definition.is_stateful
 
 
@@ -153,16 +96,17 @@ def declared_attributes(op: str) -> Iterable[OpDef.AttrDef]:
     return definition.attr if definition else ()
 
 
-def attribute(node: NodeDef, name: str, graph: GraphDef | None = None) -> AttrValue:
-    """The attribute that a node has or its op gives by default; an empty one where neither does."""
+def attribute(node: NodeDef, name: str, functions: Functions | None = None) -> AttrValue:
+    """Returns a node's attribute, or else its op's default, or else an empty value."""
     if name in node.attr:
         return node.attr[name]
-    definition = op_definition(node.op, graph)
+    definition = op_definition(node.op, functions)
     defaults = (a.default_value for a in (definition.attr if definition else ()) if a.name == name)
     return next(defaults, AttrValue())
 
 
 def shape_of(proto: TensorShapeProto) -> Shape | None:
+    """Converts a shape from its protocol buffer. None stands for an unknown rank or size."""
     if proto.unknown_rank:
         return None
     return tuple(None if dim.size < 0 else dim.size for dim in proto.dim)
@@ -179,23 +123,23 @@ def constant_shape(constant: NodeDef) -> tuple[int, ...]:
     return tuple(dim.size for dim in constant.attr["value"].tensor.tensor_shape.dim)
 
 
-def input_ports(node: NodeDef, graph: GraphDef | None = None) -> list[Port]:
-    """A node's data inputs as its op declares them; none for an unknown op."""
-    definition = op_definition(node.op, graph)
-    return _ports(node, definition.input_arg, graph) if definition else []
+def input_ports(node: NodeDef, functions: Functions | None = None) -> list[OpPort]:
+    """Returns a node's data inputs as its op declares them; an empty list for an unknown op."""
+    definition = op_definition(node.op, functions)
+    return _ports(node, definition.input_arg, functions) if definition else []
 
 
-def output_ports(node: NodeDef, graph: GraphDef | None = None) -> list[Port]:
-    definition = op_definition(node.op, graph)
-    return _ports(node, definition.output_arg, graph) if definition else []
+def output_ports(node: NodeDef, functions: Functions | None = None) -> list[OpPort]:
+    definition = op_definition(node.op, functions)
+    return _ports(node, definition.output_arg, functions) if definition else []
 
 
-def output_types(node: NodeDef, graph: GraphDef | None = None) -> list[tf.DType] | None:
-    """The type of each output of a node; None for an unknown op."""
-    definition = op_definition(node.op, graph)
+def output_types(node: NodeDef, functions: Functions | None = None) -> list[tf.DType] | None:
+    """Returns the dtype of each output of a node; None for an unknown op."""
+    definition = op_definition(node.op, functions)
     if definition is None:
         return None
-    types = [kind for output in definition.output_arg for kind in _types(node, output, graph)]
+    types = [kind for output in definition.output_arg for kind in _types(node, output, functions)]
     return [_base_type(kind) for kind in types] if all(types) else None
 
 
@@ -204,22 +148,67 @@ def _base_type(kind: int) -> tf.DType:
     return tf.as_dtype(kind).base_dtype
 
 
-def _ports(node: NodeDef, arguments: Iterable[OpDef.ArgDef], graph: GraphDef | None) -> list[Port]:
+def _ports(
+    node: NodeDef, arguments: Iterable[OpDef.ArgDef], functions: Functions | None
+) -> list[OpPort]:
     return [
-        Port(f"{argument.name}:{position}", kind, argument.is_ref)
+        OpPort(f"{argument.name}:{position}", kind, argument.is_ref)
         for argument in arguments
-        for position, kind in enumerate(_types(node, argument, graph))
+        for position, kind in enumerate(_types(node, argument, functions))
     ]
 
 
-def _types(node: NodeDef, argument: OpDef.ArgDef, graph: GraphDef | None) -> list[DataType]:
-    """The type of each tensor that an op's argument stands for."""
+def _types(node: NodeDef, argument: OpDef.ArgDef, functions: Functions | None) -> list[DataType]:
+    """Returns the dtype of each tensor in one argument of an op, which may be a list."""
     if argument.type_list_attr:
-        return list(attribute(node, argument.type_list_attr, graph).list.type)
-    count = attribute(node, argument.number_attr, graph).i if argument.number_attr else 1
+        return list(attribute(node, argument.type_list_attr, functions).list.type)
+    count = attribute(node, argument.number_attr, functions).i if argument.number_attr else 1
     if count > MAX_PORTS:
         raise ModelError(
             f"node '{node.name}' claims {count:,} tensors, and the limit is {MAX_PORTS:,}. "
             "The graph is damaged: export it again."
         )
-    return [argument.type or attribute(node, argument.type_attr, graph).type] * count
+    return [argument.type or attribute(node, argument.type_attr, functions).type] * count
+
+
+def copy_of(proto: Proto) -> Proto:
+    proto = getattr(proto, "proto", proto)  # SHIM
+    copy = type(proto)()
+    copy.CopyFrom(proto)
+    return copy
+
+
+def make_node(name: str, op: str, inputs: Iterable[str] = (), **types: int) -> NodeDef:
+    """Makes a node. Each keyword argument sets an attribute that holds a dtype."""
+    node = NodeDef(name=name, op=op, input=inputs)
+    for key, kind in types.items():
+        node.attr[key].type = DataType(kind)
+    return node
+
+
+def constant_node(name: str, value: object, kind: int, after: Iterable[str] = ()) -> NodeDef:
+    """Makes a Const node of the dtype `kind`, with the control inputs `after`."""
+    node = make_node(name, "Const", after, dtype=kind)
+    node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(value, tf.as_dtype(kind)))
+    return node
+
+
+def placeholder_node(name: str, spec: TensorSpec) -> NodeDef:
+    node = NodeDef(name=name, op="Placeholder")
+    node.attr["dtype"].type = tf.as_dtype(spec.dtype).as_datatype_enum
+    node.attr["shape"].shape.CopyFrom(shape_proto(spec.shape))
+    return node
+
+
+def unique_name(wanted: str, taken: Container[str]) -> str:
+    """Returns `wanted`, with `_1`, `_2` and so on added if that name is taken."""
+    name, number = wanted, 0
+    while name in taken:
+        number += 1
+        name = f"{wanted}_{number}"
+    return name
+
+
+def unique_scope(wanted: str, nodes: Iterable[NodeDef]) -> str:
+    """Returns a prefix for new node names that none of `nodes` has as its top scope."""
+    return unique_name(wanted, {node.name.partition("/")[0] for node in nodes})

@@ -1,34 +1,36 @@
-"""A frozen graph's outline: each large weight is its hash, and the values stay outside.
+"""Keeps large weights outside a frozen graph, so that a model may be larger than 2 GiB.
 
-An outline has the frozen graph's nodes and fingerprints, at any size of model. A `GraphRunner`
-feeds it the weights. Nothing else can mistake a hash for values, since it has the wrong length.
+An *outline* is a frozen graph in which each large constant holds only the hash of its values. We
+call such a constant a *stand-in*. An outline has the same nodes and fingerprints as the full graph,
+and `GraphRunner` runs it by feeding the weights. Other code cannot mistake a hash for values,
+because it has the wrong length.
 """
 
 import math
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from persistor.errors import ModelError
-from persistor.graphdef.attribute_hashes import STAND_IN_VERSION, stand_in_hash, values_hash
-from persistor.graphdef.functions import constant_node, copy_of, make_node
-from persistor.graphdef.graph import Graph
-from persistor.graphdef.nodes import constant_shape, shape_proto
+from persistor.graphdef.fingerprint import STAND_IN_VERSION, stand_in_hash, values_hash
+from persistor.graphdef.graph import Graph, either
+from persistor.graphdef.nodes import constant_node, constant_shape, make_node, shape_proto
 from persistor.graphdef.tensorflow import GraphDef, NodeDef, tf
 
-# Smaller constants may be shapes, indices or switches, which analyses read.
+# Smaller constants stay in the graph: they may be shapes, indices or flags that we need to read.
 _MOST_KEPT_VALUES = 1024
 _BY_HASH: weakref.WeakValueDictionary[bytes, np.ndarray] = weakref.WeakValueDictionary()
 
 
 class Weights:
-    """Holds the values behind a model's outlines, which can be run for as long as it does."""
+    """Keeps the weights of a model's outlines in memory. They can run until `release` is called."""
 
     def __init__(self) -> None:
         self._held: list[np.ndarray] = []
 
     def constant(self, name: str, values: np.ndarray, kind: int) -> NodeDef:
+        """Makes a Const node: a stand-in if `values` is a large weight, or else an ordinary one."""
         if not is_weight(values):
             return constant_node(name, values, kind)
         digest = values_hash(kind, values)
@@ -45,22 +47,24 @@ class Weights:
 
 
 def is_weight(values: np.ndarray) -> bool:
+    """Returns whether an array is numeric and large enough to be left out of an outline."""
     is_plain = isinstance(values, np.ndarray) and not (values.dtype.hasobject or values.dtype.names)
     return is_plain and values.size > _MOST_KEPT_VALUES
 
 
-def left_out_bytes(graph: GraphDef) -> int:
-    """The size of the weights that stand outside the graph: 0 unless it is an outline."""
+@either  # SHIM
+def external_weight_bytes(graph: Graph) -> int:
+    """Returns the size of the weights that an outline leaves out; 0 for any other graph."""
     return sum(
         math.prod(constant_shape(node)) * tf.as_dtype(node.attr["dtype"].type).size
         for node in _stand_ins(graph)
     )
 
 
-def open_for_weights(graph: GraphDef) -> dict[str, np.ndarray]:
-    """Makes a placeholder of each stand-in, in place, and gives what to feed to them."""
+def weights_to_placeholders(proto: GraphDef) -> dict[str, np.ndarray]:
+    """Turns each stand-in into a Placeholder, in place, and returns the values to feed."""
     feeds = {}
-    for node in _stand_ins(graph):
+    for node in _stand_ins(proto.node):
         feeds[node.name] = values = _values(node)
         node.op = "Placeholder"
         del node.attr["value"]
@@ -68,22 +72,23 @@ def open_for_weights(graph: GraphDef) -> dict[str, np.ndarray]:
     return feeds
 
 
-def filled_in(graph: GraphDef) -> GraphDef:
-    """The frozen graph behind an outline. Any other graph is given as it is."""
-    if not left_out_bytes(graph):
+@either  # SHIM
+def with_weights(graph: Graph) -> Graph:
+    """Returns the full frozen graph for an outline. Any other graph is returned unchanged."""
+    if not external_weight_bytes(graph):
         return graph
-    frozen = copy_of(graph)
-    for node in _stand_ins(frozen):
+    frozen = graph.copy()
+    for node in _stand_ins(frozen.node):
         node.CopyFrom(constant_node(node.name, _values(node), node.attr["dtype"].type, node.input))
     return Graph(frozen)
 
 
-def _stand_ins(graph: GraphDef) -> Iterator[NodeDef]:
-    constants = (node for node in graph.node if node.op == "Const" and "value" in node.attr)
+def _stand_ins(nodes: Iterable[NodeDef]) -> Iterator[NodeDef]:
+    constants = (node for node in nodes if node.op == "Const" and "value" in node.attr)
     return (node for node in constants if stand_in_hash(node.attr["value"].tensor))
 
 
 def _values(node: NodeDef) -> np.ndarray:
     if (values := _BY_HASH.get(stand_in_hash(node.attr["value"].tensor))) is None:
-        raise ModelError(f"the constant '{node.name}' has no values, since its model is closed.")
+        raise ModelError(f"the constant '{node.name}' has no values, because its model was closed.")
     return values

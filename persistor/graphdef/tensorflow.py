@@ -1,23 +1,27 @@
-"""The one place that imports TensorFlow: quietly, and with oneDNN off unless it was asked for.
+"""Imports TensorFlow for the whole package: quietly, and with oneDNN off unless the user set it.
 
-What TensorFlow does not export is used here alone, for the day that an upgrade moves it.
+Every use of TensorFlow's private API is in this module, so an upgrade can break only this file.
 """
 
 import contextlib
 import functools
+import importlib.metadata
 import logging
 import os
+import platform
 import sys
+import textwrap
 from collections.abc import Callable, Iterator
 from typing import TypeAlias, TypeVar
 
 import numpy as np
-from google.protobuf.message import Message
+
+from persistor.errors import TensorFlowImportError
 
 
 @contextlib.contextmanager
 def silenced_stderr() -> Iterator[None]:
-    """Hides what native code writes to standard error, which no log level reaches."""
+    """Hides what native code writes to standard error, which no log level can turn off."""
     sys.stderr.flush()
     saved = os.dup(2)
     sink = os.open(os.devnull, os.O_WRONLY)
@@ -31,62 +35,102 @@ def silenced_stderr() -> Iterator[None]:
         os.close(sink)
 
 
+def _import_error(error: Exception) -> TensorFlowImportError:
+    """Describes a failed import of TensorFlow, with the installed versions and the remedy."""
+
+    def installed(*names: str) -> list[str]:
+        found = (
+            package for name in names for package in importlib.metadata.distributions(name=name)
+        )
+        return list(dict.fromkeys(f"{package.name} {package.version}" for package in found))
+
+    tensorflows = installed("tensorflow", "tensorflow-cpu", "tensorflow-intel", "tf-nightly")
+    versions = [
+        f"Python {platform.python_version()}",
+        *(tensorflows or ["no TensorFlow"]),
+        f"NumPy {np.__version__}",
+        *installed("protobuf", "ml-dtypes", "keras", "tf-keras"),
+    ]
+    # TensorFlow wraps the real error of a native library in a message that holds a traceback.
+    while isinstance(error.__context__, Exception) and "Traceback" in str(error):
+        error = error.__context__
+    reason = textwrap.shorten(f"{type(error).__name__}: {error}", 300, placeholder=" ...")
+    remedy = (
+        "These versions may not work together; often NumPy is newer than TensorFlow supports. "
+        "Install a NumPy of the same age as TensorFlow, or install persistor in a new environment "
+        "as its README shows."
+    )
+    if len(tensorflows) != 1:
+        remedy = "Install exactly one TensorFlow package, as in `pip install tensorflow`."
+    return TensorFlowImportError(
+        f"TensorFlow cannot be imported ({reason}). Installed: {', '.join(versions)}. {remedy}"
+    )
+
+
 _first_to_import = "tensorflow" not in sys.modules
 if _first_to_import:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     # oneDNN's default depends on the CPU, and its kernels round differently.
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
 
-with silenced_stderr():
-    import tensorflow as tf
-    from tensorflow.core.framework import types_pb2
-    from tensorflow.core.framework.attr_value_pb2 import AttrValue, NameAttrList
-    from tensorflow.core.framework.function_pb2 import FunctionDef
-    from tensorflow.core.framework.graph_pb2 import GraphDef
-    from tensorflow.core.framework.node_def_pb2 import NodeDef
-    from tensorflow.core.framework.op_def_pb2 import OpDef
-    from tensorflow.core.framework.tensor_pb2 import TensorProto
-    from tensorflow.core.framework.tensor_shape_pb2 import TensorShapeProto
-    from tensorflow.core.framework.variable_pb2 import VariableDef
-    from tensorflow.core.protobuf.config_pb2 import ConfigProto
-    from tensorflow.core.protobuf.meta_graph_pb2 import (
-        AssetFileDef,
-        CollectionDef,
-        MetaGraphDef,
-        SignatureDef,
-        TensorInfo,
-    )
-    from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
-    from tensorflow.core.protobuf.saver_pb2 import SaverDef
-    from tensorflow.python.client import pywrap_tf_session  # type: ignore[attr-defined]
-    from tensorflow.python.eager import context  # type: ignore[attr-defined]
-    from tensorflow.python.framework import (
-        auto_control_deps,
-        c_api_util,
-        config,
-        convert_to_constants,
-        op_def_registry,
-        ops,
-    )
-    from tensorflow.python.training.checkpoint_state_pb2 import (  # type: ignore[attr-defined]
-        CheckpointState,
-    )
-    from tensorflow.python.util import _pywrap_util_port  # type: ignore[attr-defined]
+try:
+    with silenced_stderr():
+        import tensorflow as tf
+        from google.protobuf.message import Message
+        from tensorflow.core.framework import types_pb2
+        from tensorflow.core.framework.attr_value_pb2 import AttrValue, NameAttrList
+        from tensorflow.core.framework.function_pb2 import FunctionDef
+        from tensorflow.core.framework.graph_pb2 import GraphDef
+        from tensorflow.core.framework.node_def_pb2 import NodeDef
+        from tensorflow.core.framework.op_def_pb2 import OpDef
+        from tensorflow.core.framework.tensor_pb2 import TensorProto
+        from tensorflow.core.framework.tensor_shape_pb2 import TensorShapeProto
+        from tensorflow.core.framework.variable_pb2 import VariableDef
+        from tensorflow.core.protobuf.config_pb2 import ConfigProto
+        from tensorflow.core.protobuf.meta_graph_pb2 import (
+            AssetFileDef,
+            CollectionDef,
+            MetaGraphDef,
+            SignatureDef,
+            TensorInfo,
+        )
+        from tensorflow.core.protobuf.saved_model_pb2 import SavedModel as SavedModelProto
+        from tensorflow.core.protobuf.saver_pb2 import SaverDef
+        from tensorflow.python.client import pywrap_tf_session  # type: ignore[attr-defined]
+        from tensorflow.python.eager import context  # type: ignore[attr-defined]
+        from tensorflow.python.framework import (
+            auto_control_deps,
+            c_api_util,
+            config,
+            convert_to_constants,
+            op_def_registry,
+            ops,
+        )
+        from tensorflow.python.training.checkpoint_state_pb2 import (  # type: ignore[attr-defined]
+            CheckpointState,
+        )
+        from tensorflow.python.util import _pywrap_util_port  # type: ignore[attr-defined]
+
+        _DEFAULT_PROMOTION = ops.PromoMode.OFF
+        _ConverterData = convert_to_constants._FunctionConverterDataInEager
+except Exception as error:  # Mismatched libraries raise errors of many types.
+    raise _import_error(error) from error
 
 if _first_to_import:
     tf.get_logger().setLevel(logging.ERROR)
 
-GRAPH_FAULTS = (tf.errors.OpError, ValueError, TypeError)
+GRAPH_ERRORS = (tf.errors.OpError, ValueError, TypeError)
+"""The exceptions that TensorFlow raises for a graph that it cannot import or run."""
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
 DataType: TypeAlias = types_pb2.DataType.ValueType
-"""The number that stands for a `tf.DType` in a protocol buffer."""
+"""The number that represents a `tf.DType` in a protocol buffer."""
 
-# By module. Several have no public setter, or no getter to restore a caller's choice from.
+# TensorFlow's global settings and their defaults, by module. Several have no public accessor.
 DEFAULT_SWITCHES: dict[str, dict[str, object]] = {
     "tensorflow.python.framework.ops": {
-        "_dtype_conversion_mode": ops.PromoMode.OFF,
+        "_dtype_conversion_mode": _DEFAULT_PROMOTION,
         "_numpy_style_slicing": False,
     },
     "tensorflow.python.ops.control_flow_util": {"ENABLE_CONTROL_FLOW_V2": True},
@@ -109,7 +153,7 @@ __all__ = [
     "NameAttrList",
     "NodeDef",
     "OpDef",
-    "SavedModel",
+    "SavedModelProto",
     "SaverDef",
     "SignatureDef",
     "TensorInfo",
@@ -133,10 +177,11 @@ def registered_op(name: str) -> OpDef | None:
 
 
 def import_for_running(graph: GraphDef) -> tuple[tf.Graph, Callable[[str], tf.Operation]]:
-    """A graph for a Session, and what finds an op in it by name or raises KeyError.
+    """Imports a graph for a Session. Returns it with a function that finds an op by name.
 
-    Two thirds of a public import go into a Python object for each op. Here only those that are
-    asked for get one, unless there are functions or devices, which the Python side has a part in.
+    That function raises KeyError for an unknown name. The public import spends two thirds of its
+    time on a Python object for each op, so we create these only on request. A graph with functions
+    or devices needs the public import.
     """
     imported = tf.Graph()
     if graph.library.function or any(node.device for node in graph.node):
@@ -165,19 +210,19 @@ def import_for_running(graph: GraphDef) -> tuple[tf.Graph, Callable[[str], tf.Op
 
 
 def collection_serialiser(key: str) -> Callable[[object], Message] | None:
-    """What turns an item of a collection into its protocol buffer, where one is registered."""
+    """Returns the function that serialises the items of a collection, if it has one."""
     return ops.get_to_proto_function(key)
 
 
 def eager_settings() -> tuple[bool, int, str]:
-    """Whether ops are deterministic, how many callbacks watch them, and their device."""
+    """Returns eager mode's settings: op determinism, the number of op callbacks, the device."""
     eager = context.context()
     return config.is_op_determinism_enabled(), len(eager.op_callbacks), eager.device_name
 
 
 @contextlib.contextmanager
 def function_calls_with(settings: ConfigProto) -> Iterator[None]:
-    """Runs this thread's calls of a `tf.function` as a session with these settings would."""
+    """Makes this thread run each `tf.function` like a Session with these settings."""
     eager = context.context()
     before = eager.function_call_options
     eager.function_call_options = context.FunctionCallOptions(config_proto=settings)
@@ -192,7 +237,7 @@ def unregister_function(name: str) -> None:
 
 
 def automatic_control_dependencies() -> contextlib.AbstractContextManager[object]:
-    """Orders the stateful ops that are made inside it, as `tf.function` does."""
+    """Makes stateful ops created in this context run in order, as `tf.function` does."""
     return auto_control_deps.AutomaticControlDependencies()
 
 
@@ -201,18 +246,21 @@ def set_function_attribute(op: tf.Operation, attribute: str, function: str) -> N
 
 
 def is_variable_update(value: object) -> bool:
-    """Whether this is what a variable's `assign` and its like return in a graph."""
+    """Returns whether a value is the result of `assign` or a similar method inside a graph."""
     return isinstance(value, tf.Variable) and getattr(value, "_parent_op", None) is not None
 
 
 def without_autograph(function: Function) -> Function:
-    """Unlike `do_not_convert`, this keeps the signature, and AutoGraph on for what it calls."""
+    """Turns AutoGraph off for one function.
+
+    Unlike `do_not_convert`, it keeps the signature, and leaves AutoGraph on for called functions.
+    """
     vars(function)["autograph_info__"] = None
     return function
 
 
 def is_dispatched(function: object) -> bool:
-    """Whether TensorFlow lets other kinds of tensor take over this function of its own."""
+    """Returns whether a function is one of TensorFlow's own ops that support dispatch."""
     return hasattr(function, "_tf_fallback_dispatchers")
 
 
@@ -221,12 +269,12 @@ def with_variables_as_constants(
     check: Callable[[GraphDef], None],
     leave_out: Callable[[np.ndarray], bool] = lambda _: False,
 ) -> tuple[GraphDef, dict[str, np.ndarray]]:
-    """A function's graph, inlined and frozen. `check` sees it while it still has its variables.
+    """Inlines and freezes the graph of a function. `check` is called on it before freezing.
 
-    The constants of values that `leave_out` picks hold zeros, and those values come by node.
+    KnownValues for which `leave_out` is true are replaced by zeros, and returned by node name.
 
-    The public converter imports its result as a new function, which fails on every update of a
-    variable, and takes as long again.
+    We avoid the public converter because it imports its result as a new function. That takes as
+    long again, and fails on any graph that updates a variable.
     """
     data = _UncopiedValues(func=function, lower_control_flow=False, aggressive_inlining=True)
     check(data.graph_def)
@@ -237,15 +285,15 @@ def with_variables_as_constants(
     return convert_to_constants._replace_variables_by_constants(data)[0], left_out
 
 
-class _UncopiedValues(convert_to_constants._FunctionConverterDataInEager):
+class _UncopiedValues(_ConverterData):
     def _eval(self, tensor: tf.Tensor) -> np.ndarray:
-        """It shares the variable's memory, which a later assignment then leaves alone."""
+        """Reads a variable without copying it. A later assignment does not change the result."""
         with tf.device("/cpu:0"):
             return tf.identity(tensor)._numpy()
 
 
 class _Zeros:
-    """To the converter, an array of that shape. Its constant holds one value, which repeats."""
+    """Looks like an array of zeros to the converter, but is stored as one repeated value."""
 
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype) -> None:
         self.shape, self._dtype = shape, dtype

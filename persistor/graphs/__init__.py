@@ -1,21 +1,20 @@
 """Inspects TensorFlow graphs.
 
 Each function takes a live `tf.Graph`, a MetaGraphDef, a GraphDef or a model's path. With a path,
-the keywords `signature`, `tags`, `weights` and `trust` mean what they do in a manifest.
+the keywords `signature`, `tags`, `weights` and `trust` mean the same as in a manifest.
 """
 
-# First, so that TensorFlow loads quietly and pinned, whichever submodule is imported.
-from persistor.graphdef import tensorflow  # noqa: F401
 from persistor.graphdef.fingerprint import Fingerprint
-from persistor.graphs.graph_collections import (
+from persistor.graphs.contents import (
+    ParameterCounts,
     asset_annotations,
     collection_defs,
+    count_parameters,
     node_names_in_collections,
     train_ops,
+    variables_to_save,
 )
-from persistor.graphs.model_fingerprints import fingerprints
-from persistor.graphs.parameters import ParameterCounts, count_parameters, variables_to_save
-from persistor.graphs.summaries import Summary, summary
+from persistor.graphs.summaries import Summary, fingerprints, summary
 
 __all__ = [
     "Fingerprint",

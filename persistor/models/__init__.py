@@ -1,7 +1,12 @@
-"""Every kind of model behind one protocol.
+"""Opens every kind of model behind one protocol.
 
-`protocol` says what a job may ask of a model, and `opening` picks the kind: `frozen`, `checkpoint`,
-`saved_model`, `function` or `keras`. All but Keras build on `graph`, and those with weights beside
-the graph on `restored`. `freezing` puts weights into a graph. `library_settings` keeps a user's
-settings from changing what any of them computes.
+`protocol` says what a job may ask of a model, and `opening` chooses the class for a path or object:
+
+- `graph`: a frozen graph. It is the base of every other kind except Keras.
+- `restored` and `saved_model`: checkpoints and SavedModels, whose weights are in separate files.
+- `function`: a `tf.function`.
+- `keras`: a Keras model.
+
+`restoring` reads the values of variables and tables, and `freezing` puts them into the graph.
+`library_settings` keeps a user's global settings from changing what a model computes.
 """

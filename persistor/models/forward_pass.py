@@ -1,15 +1,14 @@
-"""Finds the predictions in a graph that also holds a loss, gradients, summaries and savers."""
+"""Guesses the predictions of a graph that also holds a loss, gradients, summaries and savers."""
 
 import re
-from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
-from persistor.graphdef.graph import reachable
+from persistor.graphdef.graph import Graph, either, pre_order, reachable
 from persistor.graphdef.interface import PIPELINE_OPS, input_specs, likely_outputs, value_outputs
-from persistor.graphdef.nodes import data_inputs, nodes_by_name, source_node
-from persistor.graphdef.tensorflow import GraphDef, MetaGraphDef, NodeDef
-from persistor.models.freezing.variables import VARIABLES
-from persistor.models.meta_files import collected
+from persistor.graphdef.nodes import data_inputs, source_node
+from persistor.graphdef.tensorflow import MetaGraphDef, NodeDef
+from persistor.models.freezing import VARIABLES
+from persistor.models.saved_files import collected
 from persistor.tensors import plain_name
 
 _OUTPUT_COLLECTIONS = ("outputs", "output", "predictions", "prediction", "logits")
@@ -23,22 +22,24 @@ _CONTROL_FLOW = re.compile("Switch|Enter|Exit|NextIteration|LoopCond|TensorArray
 _RESHAPING = frozenset({"Reshape", "Identity", "Cast", "Squeeze", "Neg"})
 
 
-def predictions(meta: MetaGraphDef, graph: GraphDef) -> list[str]:
-    """What the author collected as outputs, or else the last tensors that need no labels."""
-    nodes = nodes_by_name(graph)
+@either  # SHIM
+def predictions(meta: MetaGraphDef, graph: Graph) -> list[str]:
+    """Returns the outputs that a collection names, or else the last tensors that need no labels."""
+    nodes = graph.nodes
     for key in _OUTPUT_COLLECTIONS:
         if named := [plain_name(n) for n in collected(meta, key) if source_node(n) in nodes]:
             return list(dict.fromkeys(named))
-    flow = _Flow(graph)
-    weights = flow.after(node.name for node in graph.node if node.op in VARIABLES)
+    flow = _ForwardFlow(graph)
+    weights = flow.after(node.name for node in graph if node.op in VARIABLES)
     inputs = [spec.name for spec in input_specs(graph) if spec.shape != () and not spec.has_default]
     reach = {name: flow.after([name]) for name in inputs}
     from_inputs = set().union(*reach.values())
     layers = {
         node.name
-        for node in graph.node
+        for node in graph
         if _LAYER.search(node.op) and (weights - from_inputs).intersection(data_inputs(node))
     }
+    # An input that reaches no layer with weights holds labels, and what follows it is the loss.
     features = [name for name in inputs if not layers or reach[name] & layers]
     scopes = tuple(f"{n.rpartition('/')[0]}/" for n in collected(meta, "losses") if "/" in n)
     in_loss_scopes = [
@@ -52,46 +53,53 @@ def predictions(meta: MetaGraphDef, graph: GraphDef) -> list[str]:
         if name in forward and not _CONTROL_FLOW.search(node.op) and not _is_scalar(node)
     ]
     scored = [
-        _before_reshaping(nodes, name)
-        for name in ends
-        if any(consumer.name in loss for consumer in flow.consumers[name])
+        _before_reshaping(nodes, name) for name in ends if not loss.isdisjoint(flow.consumers(name))
     ]
-    # An unused tensor before the logits, such as an RNN's final state, is a by-product.
+    # An unused tensor before the logits, such as an RNN's final state, is not a prediction.
     late = flow.after(scored) if scored else forward
     unused = [name for name in ends if name in late and not flow.is_used(name)]
-    chosen = unused or _last(flow, scored) or _last(flow, ends)
-    return [n for name in chosen for n in value_outputs(nodes[name], graph)[:1]] or likely_outputs(
-        graph
-    )
+    chosen = unused or flow.last(scored) or flow.last(ends)
+    tensors = [tensor for name in chosen for tensor in value_outputs(nodes[name], graph)[:1]]
+    return tensors or likely_outputs(graph)
 
 
-class _Flow:
-    """Where values go, outside of gradients, updates and summaries."""
+class _ForwardFlow:
+    """Follows values through a graph, ignoring gradients, updates and summaries."""
 
-    def __init__(self, graph: GraphDef) -> None:
-        self._pipelines = {node.name for node in graph.node if node.op in PIPELINE_OPS}
-        self._used: set[str] = set()
-        self.consumers: dict[str, list[NodeDef]] = defaultdict(list)
-        probabilities = {node.name for node in graph.node if node.op in ("Softmax", "Sigmoid")}
-        for node in graph.node:
-            if _GRADIENT.search(node.name):
-                continue
-            sources = set(map(source_node, node.input))
-            self._used |= sources - probabilities if node.op.endswith("Summary") else sources
-            if not _NO_PREDICTION.search(node.op):
-                for edge in data_inputs(node):
-                    self.consumers[self._key(edge)].append(node)
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._gradients = {node.name for node in graph if _GRADIENT.search(node.name)}
+        self._ignored = self._gradients | {n.name for n in graph if _NO_PREDICTION.search(n.op)}
+
+    def consumers(self, tensor: str) -> list[str]:
+        producer = self._graph.producer(tensor)
+        nodes = self._graph.data_consumers(producer.name)
+        # Features and labels are two outputs of one pipeline node, and we must keep them apart.
+        if producer.op in PIPELINE_OPS:
+            nodes = [node for node in nodes if tensor in data_inputs(node)]
+        return [node.name for node in nodes if node.name not in self._ignored]
 
     def is_used(self, name: str) -> bool:
-        return name in self._used
+        """Returns whether a node has a consumer. Probabilities that are only logged have none."""
+        is_probability = self._graph.nodes[name].op in ("Softmax", "Sigmoid")
+        return any(
+            node.name not in self._gradients
+            and not (is_probability and node.op.endswith("Summary"))
+            for node in self._graph.consumers(name)
+        )
 
     def after(self, starts: Iterable[str]) -> set[str]:
-        """`starts`, and the nodes that are computed from them."""
-        return reachable(starts, lambda name: (node.name for node in self.consumers[name]))
+        """Returns `starts`, and the nodes that are computed from them."""
+        return reachable(starts, self.consumers)
 
-    def _key(self, edge: str) -> str:
-        # Features and labels come out of one pipeline node, and must be told apart.
-        return edge if source_node(edge) in self._pipelines else source_node(edge)
+    def last(self, names: Iterable[str]) -> list[str]:
+        """Returns those of the nodes from which none of the others is computed."""
+        candidates = dict.fromkeys(names)
+        return [
+            name
+            for name in candidates
+            if not any(n != name and n in candidates for n in pre_order([name], self.consumers))
+        ]
 
 
 def _is_scalar(node: NodeDef) -> bool:
@@ -99,14 +107,8 @@ def _is_scalar(node: NodeDef) -> bool:
     return bool(shapes) and not shapes[0].unknown_rank and not shapes[0].dim
 
 
-def _before_reshaping(nodes: dict[str, NodeDef], name: str) -> str:
-    """A loss function first flattens or casts the logits, under its own scope."""
+def _before_reshaping(nodes: Mapping[str, NodeDef], name: str) -> str:
+    """Returns the logits as they were before a loss function flattened or cast them."""
     while nodes[name].op in _RESHAPING and re.search("loss|entropy", name, re.IGNORECASE):
         name = source_node(nodes[name].input[0])
     return name
-
-
-def _last(flow: _Flow, names: list[str]) -> list[str]:
-    """Those that none of the others is computed from."""
-    candidates = dict.fromkeys(names)
-    return [name for name in candidates if not (flow.after([name]) - {name}) & candidates.keys()]

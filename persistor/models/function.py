@@ -1,27 +1,52 @@
-"""A model that is a TensorFlow function."""
+"""A model that is a `tf.function`, and the freezing of such a function.
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+TensorFlow's own converter replaces the function's variables with constants, and drops updates to
+them. Keras models are frozen through this module too.
+"""
 
-from persistor.errors import ModelError
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from persistor.errors import ModelError, describe
 from persistor.graphdef.canonical import canonical
-from persistor.graphdef.naming import expose, legal_names
-from persistor.graphdef.outlines import Weights
-from persistor.graphdef.tensorflow import GraphDef, tf
-from persistor.models.freezing.function import ConcreteFunction, freeze_function
+from persistor.graphdef.editing import legal_names, with_public_names
+from persistor.graphdef.graph import Graph
+from persistor.graphdef.graph_files import check_weight_size
+from persistor.graphdef.nodes import (
+    control_inputs,
+    data_inputs,
+    make_node,
+    op_definition,
+    source_node,
+)
+from persistor.graphdef.outlines import Weights, is_weight
+from persistor.graphdef.tensorflow import (
+    GRAPH_ERRORS,
+    GraphDef,
+    NodeDef,
+    tf,
+    with_variables_as_constants,
+)
+from persistor.models.freezing import embed_tables
 from persistor.models.graph import GraphModel
 from persistor.models.protocol import OpenOptions
-from persistor.tensors import TensorSpec
+from persistor.tensors import TensorSpec, plain_name
 
+ConcreteFunction: TypeAlias = Any
+"""A traced function. TensorFlow's type stub for it lacks `inputs`, `outputs` and `graph`."""
 Names = list[tuple[str, str]]
 
 
 class FunctionModel(GraphModel):
-    """`inputs` and `outputs` pair the function's own names, which are any text, with the nodes'."""
+    """A frozen function. Its own names for inputs and outputs may be any text.
+
+    `inputs` and `outputs` pair each of those names with the legal name of its node.
+    """
 
     def __init__(
         self,
-        graph: GraphDef,
+        graph: Graph,
         inputs: Names,
         outputs: Names,
         options: OpenOptions,
@@ -68,7 +93,7 @@ def open_function(function: tf.types.experimental.Callable, options: OpenOptions
     inputs = {name: tensor.name for name, tensor in zip(input_names, arguments, strict=True)}
     outputs = {n: tensor.name for n, tensor in zip(output_names, concrete.outputs, strict=True)}
     weights = Weights() if options.outline else None
-    graph = expose(freeze_function(concrete, weights), inputs, outputs)
+    graph = with_public_names(freeze_function(concrete, weights), inputs, outputs)
     return FunctionModel(
         canonical(graph, output_names, input_names),
         list(zip(input_keys, input_names, strict=True)),
@@ -79,7 +104,7 @@ def open_function(function: tf.types.experimental.Callable, options: OpenOptions
 
 
 def named_results(results: object) -> Iterator[tuple[str, object]]:
-    """The leaves of what a call returned, in tf.nest's order, named by key or by position."""
+    """Yields each tensor that a call returned, in `tf.nest` order, named by key or by position."""
     if isinstance(results, list | tuple) and len(results) == 1 and not hasattr(results, "_fields"):
         results = results[0]
     has_keys = isinstance(results, Mapping) or hasattr(results, "_fields")
@@ -87,6 +112,7 @@ def named_results(results: object) -> Iterator[tuple[str, object]]:
 
 
 def named_leaves(value: object, name: str) -> Iterator[tuple[str, object]]:
+    """Yields each leaf of nested dicts and lists, with its keys or positions added to `name`."""
     if isinstance(value, Mapping):
         parts = [(key, value[key]) for key in sorted(value)]
     elif isinstance(value, list | tuple):
@@ -114,8 +140,148 @@ def _concrete(function: Any) -> ConcreteFunction:
 
 
 def _argument_name(tensor: tf.Tensor) -> str:
-    """TensorFlow lowers the case of a placeholder's name in places, but notes the user's own."""
+    """Returns the user's name for an argument. TensorFlow may lowercase the node's name."""
     node = tensor.op.node_def
     if "_user_specified_name" in node.attr:
-        return node.attr["_user_specified_name"].s.decode()
-    return node.name
+        return str(node.attr["_user_specified_name"].s.decode())
+    return str(node.name)
+
+
+_WRITES = ("Assign", "ResourceScatter", "ResourceApply", "ResourceStridedSliceAssign", "Rng")
+_CALLS = ("While", "If", "Case", "StatefulPartitionedCall")
+_UNORDERED = ("Random", "TruncatedNormal", "Multinomial", "LookupTableFind", "LookupTableSize")
+
+
+def freeze_function(function: ConcreteFunction, weights: Weights | None = None) -> Graph:
+    """Returns the function's graph, with calls inlined and constants for variables and tables.
+
+    Inputs and outputs keep their tensor names. Updates to variables are left out, so the graph
+    computes what the next call of the function would. With `weights`, the result is an outline.
+    """
+    if weights is None:
+        variables = function.graph.variables
+        check_weight_size(sum((v.shape.num_elements() or 0) * v.dtype.size for v in variables))
+    outputs = [plain_name(tensor.name) for tensor in function.outputs]
+    try:
+        proto, left_out = with_variables_as_constants(
+            function,
+            lambda inlined: _check_no_read_after_write(Graph(inlined), outputs),
+            lambda values: weights is not None and is_weight(values),
+        )
+    except GRAPH_ERRORS as error:
+        raise ModelError(f"TensorFlow cannot freeze the model: {describe(error)[:600]}") from error
+    for node in proto.node:
+        if weights and node.name in left_out:
+            node.CopyFrom(weights.constant(node.name, left_out[node.name], node.attr["dtype"].type))
+    _drop_unneeded_control_inputs(proto)
+    graph = _with_tables(proto, function)
+    inputs = [tensor.op.name for tensor in function.inputs if tensor.dtype != tf.resource]
+    return graph.with_nodes(graph.needed([*(n for n in inputs if n in graph.nodes), *outputs]))
+
+
+def _writes(graph: Graph, node: NodeDef) -> bool:
+    return any(inner.op.startswith(_WRITES) for inner in graph.with_function_bodies([node]))
+
+
+def _check_no_read_after_write(graph: Graph, outputs: Sequence[str]) -> None:
+    """Raises a ModelError if the outputs use a variable after it was changed."""
+    handles: dict[str, set[str]] = {}
+    written: dict[str, dict[str, NodeDef]] = {}
+    stale: dict[str, NodeDef | None] = {}
+    for node in graph.needed(outputs):
+        data = [source_node(edge) for edge in data_inputs(node)]
+        used = set().union(*(handles.get(name, ()) for name in data))
+        is_handle = node.op == "Placeholder" and node.attr["dtype"].type == tf.resource
+        handles[node.name] = {node.name} if is_handle else used if node.op == "Identity" else set()
+        earlier = (written.get(source_node(edge), {}) for edge in node.input)
+        written[node.name] = {handle: by for writes in earlier for handle, by in writes.items()}
+        if used and _writes(graph, node):
+            written[node.name] |= dict.fromkeys(used, node)
+        writers = [*map(stale.get, data), *map(written[node.name].get, sorted(used))]
+        stale[node.name] = next((writer for writer in writers if writer is not None), None)
+    for output in outputs:
+        if (writer := stale[source_node(output)]) is not None:
+            raise ModelError(
+                f"'{writer.name}' ({writer.op}) changes a variable that the outputs then use, "
+                "which a frozen graph cannot do. Make that state an input and an output instead."
+            )
+
+
+def _drop_unneeded_control_inputs(proto: GraphDef) -> None:
+    """Removes, in place, the control inputs that tracing added to order the uses of variables.
+
+    Once the variables are constants, only ops with other side effects need an order.
+    """
+    graph = Graph(proto)
+    if any(node.op in ("Switch", "Enter") for node in graph):
+        return  # In TensorFlow 1 control flow, control inputs also tie a node to its branch.
+    effects: dict[str, list[str]] = {}
+    for node in graph.needed([node.name for node in graph]):
+        inherited = (e for edge in control_inputs(node) for e in effects[source_node(edge)])
+        kept = list(dict.fromkeys(inherited))
+        node.input[:] = [*(edge for edge in node.input if not edge.startswith("^")), *kept]
+        effects[node.name] = [f"^{node.name}"] if _has_effect(graph, node) else kept
+
+
+def _has_effect(graph: Graph, node: NodeDef) -> bool:
+    ops = {inner.op for inner in graph.with_function_bodies([node])}
+    if any(op.startswith(_WRITES) for op in ops):
+        return False
+    definitions = (op_definition(op) for op in ops if not op.startswith((*_CALLS, *_UNORDERED)))
+    return any(d is not None and d.is_stateful and d.name != "Placeholder" for d in definitions)
+
+
+def _with_tables(proto: GraphDef, function: ConcreteFunction) -> Graph:
+    """Replaces each lookup table that the function captured with a table that fills itself."""
+    graph = Graph(proto)
+    contents = {}
+    for handle, placeholder in function.graph.captures:
+        node = graph.nodes.get(placeholder.op.name)
+        if node is None or node.op != "Placeholder" or not graph.consumers(node.name):
+            continue
+        keys, values = _table_content(node.name, handle)
+        types = {"key_dtype": keys.dtype, "value_dtype": values.dtype}
+        op = "MutableHashTableV2" if values.shape.rank == 1 else "MutableHashTableOfTensorsV2"
+        node.CopyFrom(make_node(node.name, op, **{k: t.as_datatype_enum for k, t in types.items()}))
+        if values.shape.rank > 1:
+            node.attr["value_shape"].shape.CopyFrom(values.shape[1:].as_proto())
+        contents[node.name] = keys.numpy(), values.numpy()
+    return embed_tables(Graph(proto), contents)
+
+
+def _table_content(name: str, handle: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    key_type, value_type = _table_types(name, handle)
+    try:
+        keys, values = tf.raw_ops.LookupTableExportV2(
+            table_handle=handle, Tkeys=key_type, Tvalues=value_type
+        )
+    except (tf.errors.FailedPreconditionError, tf.errors.AbortedError) as error:
+        raise ModelError(
+            f"the lookup table '{name}' was never filled. Give it its vocabulary; a Keras "
+            "model keeps one in a .keras file, but may lose it in HDF5."
+        ) from error
+    if keys.shape.rank != 1:  # Only a dense table exports a matrix, of all its buckets.
+        raise ModelError(
+            f"'{name}' is a DenseHashTable, which cannot be frozen from a live function. "
+            "Save it as a SavedModel, and name that."
+        )
+    return keys, values
+
+
+def _table_types(name: str, handle: tf.Tensor) -> tuple[tf.DType, tf.DType]:
+    """Finds the dtypes of a table's keys and values from the error of a deliberately bad lookup.
+
+    A handle does not reveal these dtypes, and an export with the wrong ones aborts the process. A
+    lookup with boolean keys always fails safely, with a message that names the right ones.
+    """
+    try:
+        tf.raw_ops.LookupTableFindV2(table_handle=handle, keys=False, default_value=False)
+    except GRAPH_ERRORS as error:
+        if found := re.search(r"expected: resource, (\w+), (\w+)->", str(error)):
+            # TensorFlow's kernels say `float` for what NumPy calls float32.
+            key, value = (tf.as_dtype({"float": "float32"}.get(t, t)) for t in found.groups())
+            return key, value
+    raise ModelError(
+        f"'{name}' is a resource that is neither a variable nor a lookup table, so it cannot be "
+        "frozen. Pass the values that it produces as an input instead."
+    )

@@ -1,41 +1,102 @@
-"""A model that is a GraphDef."""
+"""A model that is a frozen graph. Checkpoints, SavedModels and functions build on it."""
 
-from collections.abc import Collection, Hashable, Sequence
+import glob
+import os
+import re
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from persistor.errors import ModelError, did_you_mean, listed
 from persistor.execution.intermediates import fetch_live, intermediate_names
 from persistor.execution.session import GraphRunner
-from persistor.graphdef.effects import leaves_state, random_nodes, refuse_untrusted
-from persistor.graphdef.graph import as_graph
+from persistor.files import shown
+from persistor.graphdef.causes import ReadsFiles
+from persistor.graphdef.effects import check_side_effects, file_reads, leaves_state, random_nodes
+from persistor.graphdef.graph import Graph, as_graph
 from persistor.graphdef.interface import input_specs, likely_outputs, tensor_spec
-from persistor.graphdef.nodes import nodes_by_name, output_types
+from persistor.graphdef.known_values import KnownValues
 from persistor.graphdef.outlines import Weights
-from persistor.graphdef.serialising import graph_bytes
-from persistor.graphdef.tensorflow import GraphDef
-from persistor.models.freezing.training_mode import TrainingMode, switches, training_mode
-from persistor.models.graph_faults import explain
-from persistor.models.protocol import Computed, FrozenGraph, OpenOptions
+from persistor.models.freezing import VARIABLES
+from persistor.models.protocol import Computed, FrozenGraph, OpenOptions, TrainingMode
+from persistor.models.training_mode import switches, training_mode
 from persistor.tensors import Arrays, TensorSpec, find_name, join_name, split_name
 
 
+class FileAccess:
+    """Decides which files a graph may read, and keeps a list of the files that it did read.
+
+    What a graph reads ends up in a golden, which is committed and shared. So a model from a file
+    may read only files under its own folder or the working directory that are not hidden. The user
+    can allow others with `depends` or `trust`.
+    """
+
+    def __init__(self, options: OpenOptions) -> None:
+        self.files: tuple[Path, ...] = ()
+        self.warnings: tuple[ReadsFiles, ...] = ()
+        self._options = options
+
+    def check_graph(self, graph: Graph, outputs: Sequence[str], fed: Collection[str]) -> None:
+        """Checks and lists the files that computing `outputs` reads at paths in the graph."""
+        reads = file_reads(graph, outputs, fed)
+        paths = (path.removeprefix("file://") for read in reads for path in read.paths)
+        for path in paths:
+            # Some ops take a glob, and others take the same characters literally.
+            matches = [path, *sorted(glob.glob(path))] if "\0" not in path else []  # noqa: PTH207
+            self.check_files(map(Path, filter(os.path.isfile, matches)))
+        self.warnings = tuple(dict.fromkeys([*self.warnings, *reads]))
+
+    def check_files(self, files: Iterable[Path]) -> None:
+        """Raises a ModelError unless the graph may read each of the files, and lists them."""
+        absolute = [_normalised(file) for file in files]
+        for file in absolute:
+            if not self._may_read(file):
+                raise ModelError(
+                    f"the model reads {shown(file)}, whose content could end up in the golden. The "
+                    "file is hidden, or is outside the model's folder and the working directory. "
+                    "To allow it, list it under `depends`, or pass --trust (trust=True in Python)."
+                )
+        self.files = tuple(dict.fromkeys([*self.files, *absolute]))
+
+    def _may_read(self, file: Path) -> bool:
+        options = self._options
+        if options.trust or options.folder is None:
+            return True
+        if any(file.resolve().is_relative_to(path.resolve()) for path in options.depends):
+            return True
+        return any(
+            not any(part.startswith(".") for part in file.relative_to(root).parts)
+            for root in (_normalised(options.folder), Path.cwd())
+            if file.is_relative_to(root)
+        )
+
+
+def _normalised(path: Path) -> Path:
+    """Makes a path absolute and removes `..`. It keeps links, since the user made those."""
+    return path.resolve() if ".." in path.parts else path.absolute()
+
+
 class GraphModel:
-    """Finds names in `graph` and runs what `freeze` gives: for a frozen graph, the graph itself."""
+    """A `Model` that looks up names in `graph`, and runs the graph that `freeze` returns.
+
+    For a frozen graph these are the same graph. Subclasses with variables override `freeze`.
+    """
 
     runs_frozen_graph = True
     built_to_train = False
-    has_moved_on = False
+    has_changed_state = False
+    has_moved_on = property(lambda self: self.has_changed_state)  # SHIM
 
     def __init__(
-        self, graph: GraphDef, label: str, options: OpenOptions, data: bytes | None = None
+        self, graph: Graph, label: str, options: OpenOptions, data: bytes | None = None
     ) -> None:
-        self.graph = as_graph(graph)
+        self.graph = as_graph(graph)  # SHIM
         self.label = label
         self.options = options
         self.weights = Weights() if options.outline else None
+        self.file_access = FileAccess(options)
         self._data = data
         self._whole: FrozenGraph | None = None
-        self._nodes = nodes_by_name(graph)
         self._runners: dict[tuple[frozenset[str], tuple[str, ...]], GraphRunner] = {}
         self._open_inputs: dict[Hashable, list[TensorSpec]] = {}
         self._modes: dict[Hashable, TrainingMode | None] = {}
@@ -45,7 +106,7 @@ class GraphModel:
 
     def find_input(self, name: str) -> TensorSpec:
         node, index = self._find(name, is_input=True)
-        return tensor_spec(self.graph, self._nodes[node], index)
+        return tensor_spec(self.graph, self.graph.nodes[node], index)
 
     def find_output(self, name: str) -> str:
         return join_name(*self._find(name, is_input=False))
@@ -60,21 +121,26 @@ class GraphModel:
     ) -> Computed:
         runner = self._runner(inputs, outputs)
         try:
-            computed = Computed(runner.run(inputs, outputs), repairs=tuple(runner.repairs))
+            predictions = runner.run(inputs, outputs)
         except ModelError as error:
             graph = self.freeze(inputs, outputs).graph
-            raise ModelError(explain(str(error), graph, inputs, outputs, self.label)) from error
+            raise ModelError(_explain(str(error), graph, inputs, outputs, self.label)) from error
+        mode = self._training_mode(inputs, outputs)
+        notes = (mode,) if mode else ()
+        computed = Computed(
+            predictions,
+            repairs=tuple(runner.repairs),
+            notes=notes,
+            warnings=(*self.file_access.warnings, *notes),
+            files=self.file_access.files,
+        )
         if intermediates:
             computed = self._with_intermediates(computed, inputs, outputs, intermediates)
-        if mode := self._training_mode(inputs, outputs):
-            return replace(
-                computed, notes=(mode.finding,), warnings=(f"{mode.finding} {mode.remedy}",)
-            )
         return computed
 
     def freeze(self, fed: Collection[str], outputs: Sequence[str]) -> FrozenGraph:
         if self._whole is None:
-            self._whole = FrozenGraph(self.graph, self._data or graph_bytes(self.graph))
+            self._whole = FrozenGraph(self.graph, self._data or self.graph.to_bytes())
         return self._whole
 
     def close(self) -> None:
@@ -89,13 +155,14 @@ class GraphModel:
         if key not in self._runners:
             graph = self.freeze(fed, outputs).graph
             if not self.options.trust:
-                refuse_untrusted(graph, outputs, fed)
+                check_side_effects(graph, outputs, fed)
+            self.file_access.check_graph(graph, outputs, fed)
             if unfed := [s.name for s in self.open_inputs(outputs, fed) if not s.has_default]:
                 raise ModelError(
                     f"the outputs of {self.label} also need {listed(unfed)}. "
                     "Give a value for each under `inputs`."
                 )
-            self.has_moved_on |= leaves_state(graph, outputs, fed)
+            self.has_changed_state |= leaves_state(graph, outputs, fed)
             self._runners[key] = GraphRunner(graph, [*fed, *outputs])
         return self._runners[key]
 
@@ -104,7 +171,7 @@ class GraphModel:
     ) -> Computed:
         graph = self.freeze(inputs, outputs).graph
         names = intermediate_names(graph, inputs, outputs, globs)
-        # Another run would draw other numbers, so a random graph's predictions come from this one.
+        # In a random graph, the predictions must come from the same run as the intermediates.
         redrawn = outputs if random_nodes(graph, outputs, inputs) else ()
         values, left_out = fetch_live(graph, inputs, list(dict.fromkeys([*names, *redrawn])))
         predictions = {**computed.predictions, **{n: values[n] for n in redrawn if n in values}}
@@ -117,7 +184,7 @@ class GraphModel:
         if key not in self._modes:
             graph = self.freeze(inputs, outputs).graph
             self._modes[key] = training_mode(
-                graph, known, outputs, distrust_noise=self.built_to_train
+                graph, known, outputs, count_random_ops=self.built_to_train
             )
         return self._modes[key]
 
@@ -126,22 +193,74 @@ class GraphModel:
 
     def _find(self, name: str, *, is_input: bool) -> tuple[str, int]:
         wanted, index = split_name(name)
-        node = find_name(wanted, self._nodes)
+        node = find_name(wanted, self.graph.nodes)
         if node is None:
             kind = "inputs" if is_input else "likely outputs"
             own = self._own_inputs() if is_input else self.own_outputs()
             bare = wanted.removeprefix("graph/")
-            scoped = [known for known in self._nodes if known.endswith(f"/{bare}")]
+            scoped = [known for known in self.graph.nodes if known.endswith(f"/{bare}")]
             hint = f" Did you mean '{scoped[0]}'?" if len(scoped) == 1 else did_you_mean(bare, own)
-            hint = hint or did_you_mean(bare, self._nodes)
+            hint = hint or did_you_mean(bare, self.graph.nodes)
             raise ModelError(
                 f"no tensor '{name}' in {self.label}.{hint} Its {kind}: {listed(own)}. "
                 f"`persistor inspect {self.label}` lists them."
             )
-        types = output_types(self._nodes[node], self.graph)
+        types = self.graph.output_types(self.graph.nodes[node])
         if types is not None and index >= len(types):
             raise ModelError(
-                f"no tensor '{name}' in {self.label}: '{node}' ({self._nodes[node].op}) has "
+                f"no tensor '{name}' in {self.label}: '{node}' ({self.graph.nodes[node].op}) has "
                 f"{len(types)} output(s), counted from 0."
             )
         return node, index
+
+
+_INDIVISIBLE_PADDING = re.compile(r"padded_shape\[\d\]=\d+ is not divisible")
+
+
+def _explain(message: str, graph: Graph, inputs: Arrays, outputs: Sequence[str], label: str) -> str:
+    """Returns the message for a failed run, with a remedy if the error has a known cause."""
+    variables = [n.name for n in graph.needed(outputs, inputs) if n.op in VARIABLES]
+    if variables and re.search("uninitiali[sz]ed|Could not find variable", message):
+        return (
+            f"{label} is not frozen: it has no values for variables such as "
+            f"'{variables[0]}'. Name its checkpoint or SavedModel instead."
+        )
+    if "Table not initialized" in message:
+        return (
+            f"{label} is not fully frozen: nothing fills its lookup table before use. "
+            "Name its checkpoint or SavedModel instead, or return a tf.function from a builder."
+        )
+    advice = _oversized_image(graph, inputs, message)
+    return f"{advice} {message}" if advice else message
+
+
+def _oversized_image(graph: Graph, inputs: Arrays, message: str) -> str | None:
+    """Returns advice if an image is larger than the size that the graph pads it to (DeepLab)."""
+    images = {name: array for name, array in inputs.items() if array.ndim == 4}
+    if not images:
+        return None
+    name = max(images, key=lambda name: max(images[name].shape[1:3]))
+    height, width = images[name].shape[1:3]
+    found = f"the image '{name}' ({height} x {width}) is too large for this graph"
+    remedy = "Shrink it first: `preprocess: deeplab` scales the longest side to 513."
+    limits = _padded_sizes(graph)
+    if limits and max(height, width) > max(limits) and re.search("shape|dimension", message, re.I):
+        return f"{found}, which takes at most {max(limits)} pixels a side. {remedy}"
+    if _INDIVISIBLE_PADDING.search(message):
+        return f"{found}, or not of the size that it was exported for. {remedy}"
+    return None
+
+
+def _padded_sizes(graph: Graph) -> list[int]:
+    """Returns each `size` in `max(size - shape[i], 0)`, which is how a graph pads to that size."""
+    values = KnownValues(graph, {}, use_defaults=False)
+    sizes = []
+    for node in graph:
+        if node.op == "Maximum" and values.number(node.input[1]) == 0:
+            shortfall = values.source(node.input[0])
+            if shortfall.op != "Sub":
+                continue
+            is_side = values.source(shortfall.input[1], ["StridedSlice"]).op == "Shape"
+            if is_side and (size := values.number(shortfall.input[0])):
+                sizes.append(int(size))
+    return sizes

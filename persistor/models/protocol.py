@@ -1,4 +1,7 @@
-"""What the jobs ask of a model, whatever its kind."""
+"""The `Model` protocol, the options for opening a model, and what a model returns.
+
+This module does not load TensorFlow.
+"""
 
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -6,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
+from persistor.results import Cause
 from persistor.tensors import Arrays, TensorSpec
 
 if TYPE_CHECKING:
@@ -13,20 +17,26 @@ if TYPE_CHECKING:
 
 
 class OptionalInput(TensorSpec):
-    """An input that a model can do without, yet drawn at random where an entry lists none."""
+    """An input that the model does not require, but that gets random values by default."""
 
 
 @dataclass(frozen=True)
 class OpenOptions:
+    """How to open a model. Use `open_options` to make them from what a user gave."""
+
     signature: str | None = None
     tags: tuple[str, ...] | None = None
     weights: Path | None = None
     custom_objects: Mapping[str, object] = field(default_factory=dict)
     trust: bool = False
     batch: object = None
-    """Arrays that will be fed, by name or just one, for a model that declares no inputs."""
+    """The arrays that will be fed (a dict, or one array), for a model that declares no inputs."""
     outline: bool = False
-    """Whether `freeze` gives an outline, which leaves the weights out and cannot be stored."""
+    """If set, `freeze` returns an outline: a graph without its weights, which cannot be stored."""
+    depends: tuple[Path, ...] = ()
+    """Files and folders that the user listed, which the graph may read without `trust`."""
+    folder: Path | None = None
+    """The folder that holds the model. `open_model` sets it, except for a live object."""
 
 
 def open_options(
@@ -37,6 +47,7 @@ def open_options(
     custom_objects: Mapping[str, object] | None = None,
     trust: bool = False,
     outline: bool = False,
+    depends: Iterable[Path] = (),
 ) -> OpenOptions:
     """Converts model options as a user gives them: in Python, a manifest or a command line.
 
@@ -51,21 +62,27 @@ def open_options(
         custom_objects=custom_objects or {},
         trust=trust,
         outline=outline,
+        depends=tuple(depends),
     )
 
 
 @dataclass(frozen=True)
 class Computed:
-    """What a model computed. The texts go into fixture.json, so they hold no path."""
+    """The result of running a model.
+
+    Notes and warnings are stored in fixture.json, so they must hold no path of this machine.
+    """
 
     predictions: Arrays
     intermediates: Arrays = field(default_factory=dict)
     left_out: Mapping[str, str] = field(default_factory=dict)
     """The intermediates that could not be recorded, each with the reason."""
-    repairs: tuple[str, ...] = ()
-    notes: tuple[str, ...] = ()
+    repairs: tuple[Cause, ...] = ()
+    notes: tuple[Cause, ...] = ()
     """What a reader of the fixture should know, such as that dropout was switched off."""
-    warnings: tuple[str, ...] = ()
+    warnings: tuple[Cause, ...] = ()
+    files: tuple[Path, ...] = ()
+    """The files outside the model that its graph read, such as a vocabulary."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,43 +92,80 @@ class FrozenGraph:
     data: bytes
     """The content of frozen_model.pb."""
 
+    # SHIM{
     def __post_init__(self) -> None:
         from persistor.graphdef.graph import as_graph
 
         object.__setattr__(self, "graph", as_graph(self.graph))
 
+    # SHIM}
+
 
 class Model(Protocol):
-    """Names are plain (`x`, `x:1`) but for the arguments of `find_input` and `find_output`."""
+    """What a job can ask of a model, whatever its kind.
+
+    Only `find_input` and `find_output` accept a user's names. Other names are plain: `x`,
+    `x:1`.
+    """
 
     label: str
-    """The file's name, or the kind of a live object. Never a path."""
+    """The name of the file, or the kind of a live object. It is never a path."""
     runs_frozen_graph: bool
-    """False where `run` computes by other means, so that the frozen graph must be verified."""
-    has_moved_on: bool
-    """Whether a run has left state, such as a random op's, that would change the next."""
+    """False if `run` does not use the frozen graph, so the caller must verify that graph."""
+    has_changed_state: bool
+    """True once a run may have changed state, such as a random op's, that affects the next run."""
 
     def own_outputs(self) -> list[str]:
-        """The outputs to take where the user names none."""
+        """Returns the outputs to use when the user names none."""
 
     def find_input(self, name: str) -> TensorSpec:
-        """The tensor that a user's spelling feeds. Raises ModelError with the nearest name."""
+        """Returns the input that a user's name means, or raises a ModelError with the closest name."""
 
     def find_output(self, name: str) -> str:
-        """The plain name for a user's spelling. Raises ModelError with the nearest name."""
+        """Returns the plain name for a user's name, or raises a ModelError with the closest name."""
 
     def open_inputs(self, outputs: Sequence[str], fed: Collection[str] = ()) -> list[TensorSpec]:
-        """The inputs that `outputs` need besides those `fed`, those with a default included."""
+        """Returns the inputs that `outputs` need besides `fed`, including those with a default."""
 
     def run(
         self, inputs: Arrays, outputs: Sequence[str], intermediates: Sequence[str] = ()
     ) -> Computed:
-        """Runs in inference mode on inputs that fit their specs. Cheap to call again.
+        """Runs the model in inference mode. The inputs must fit their specs.
 
-        `intermediates` are globs; one that matches nothing raises ModelError.
+        Repeated calls are fast. `intermediates` are globs, and one that matches no tensor raises a
+        ModelError.
         """
 
     def freeze(self, fed: Collection[str], outputs: Sequence[str]) -> FrozenGraph:
-        """A graph that computes `outputs` from `fed`, with the same bytes in every process."""
+        """Returns a graph that computes `outputs` from `fed`, with the same bytes in every process."""
 
     def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class TrainingMode(Cause):
+    """The graph ran as in training. Each field but the last lists the nodes that show this."""
+
+    batch_norms: tuple[str, ...]
+    """They normalise with the statistics of the batch, not with stored ones."""
+    dropouts: tuple[str, ...]
+    random_ops: tuple[str, ...]
+    default_switches: tuple[str, ...]
+    """These inputs turn training on, and their default value is true."""
+    switches: tuple[str, ...]
+    """The scalar inputs that the user could set to turn training off."""
+
+
+@dataclass(frozen=True)
+class DropoutSwitchedOff(Cause):
+    """Dropout was removed from a graph that was built for training."""
+
+    nodes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class OtherCheckpointUsed(Cause):
+    """A folder's `checkpoint` file names a checkpoint that was renamed or has been superseded."""
+
+    recorded: str
+    used: str

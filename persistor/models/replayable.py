@@ -1,4 +1,7 @@
-"""A stored fixture together with its graph, which is the authority on names and dtypes."""
+"""Loads a stored fixture together with its graph, ready to be run again.
+
+The graph decides the names and dtypes of the tensors, because a fixture's files may not.
+"""
 
 import contextlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,37 +11,34 @@ from pathlib import Path
 import numpy as np
 
 from persistor.downloads.stored_models import StoredModel
-from persistor.errors import FixtureError
+from persistor.errors import FixtureError, ModelError
 from persistor.execution.intermediates import intermediate_names
-from persistor.files import shown
+from persistor.files import file_digest, shown
 from persistor.fixtures.early import EarlyRead
 from persistor.fixtures.fixture import Fixture
 from persistor.fixtures.layout import Role
 from persistor.fixtures.published import Allowances, went_through_double
+from persistor.fixtures.record import Record
 from persistor.fixtures.stored import StoredTensor, damage_text, open_stored
-from persistor.graphdef.effects import refuse_untrusted
-from persistor.graphdef.graph import Graph, as_graph
+from persistor.graphdef.effects import check_side_effects
+from persistor.graphdef.graph import Graph
+from persistor.graphdef.graph_files import read_graph
 from persistor.graphdef.interface import numpy_dtype
-from persistor.graphdef.nodes import nodes_by_name, output_types
-from persistor.graphdef.serialising import read_graph
-from persistor.graphdef.tensorflow import GraphDef, NodeDef
 from persistor.models.opening import open_model
-from persistor.models.protocol import OpenOptions
-from persistor.models.recorded_options import recorded_options
+from persistor.models.protocol import OpenOptions, open_options
+from persistor.results import Cause
 from persistor.tensors import Arrays, find_name, join_name, split_name
+from persistor.user_code import load_object
 
 
 @dataclass(frozen=True)
 class Replayable:
     fixture: Fixture
-    """Under the graph's own names, in the graph's own dtypes."""
+    """The stored tensors, with the names and dtypes that the graph gives them."""
     graph: Graph
     allowances: Allowances
     damage: Sequence[str]
-    warnings: tuple[str, ...]
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "graph", as_graph(self.graph))
+    warnings: tuple[Cause, ...]
 
 
 def load_replayable(
@@ -48,6 +48,7 @@ def load_replayable(
     intermediates: bool = True,
     early: EarlyRead | None = None,
 ) -> Replayable:
+    """Reads a fixture and its graph. Without `trust`, it rejects a graph with side effects."""
     folder = model.folder
     with open_stored(folder) as opened:
         early = early if early and early.is_current else None
@@ -63,7 +64,7 @@ def load_replayable(
     if not fixture.predictions:
         raise FixtureError(f"{shown(folder)} has no .prediction files, so nothing can be compared.")
     if not trust:
-        refuse_untrusted(graph, [*fixture.predictions, *fixture.intermediates], fixture.inputs)
+        check_side_effects(graph, [*fixture.predictions, *fixture.intermediates], fixture.inputs)
     allowances = Allowances(stored.record is None, through_double)
     if allowances.has_stray_intermediates and fixture.intermediates:
         defined = intermediate_names(graph, fixture.inputs, list(fixture.predictions), ["*"])
@@ -75,14 +76,13 @@ def load_replayable(
 
 
 def _read(
-    tensors: Iterable[StoredTensor], graph: GraphDef, early: EarlyRead | None
+    tensors: Iterable[StoredTensor], graph: Graph, early: EarlyRead | None
 ) -> tuple[Mapping[Role, Arrays], frozenset[str]]:
-    """The values by the graph's names, and the tensors whose integers were printed as doubles."""
-    nodes = nodes_by_name(graph)
+    """Returns the values by the graph's names, and the integer tensors saved as doubles."""
     arrays: dict[Role, dict[str, np.ndarray]] = {role: {} for role in Role}
     through_double = set()
     for tensor in tensors:
-        if found := _find(tensor, graph, nodes):
+        if found := _find(tensor, graph):
             name, dtype = found
             values = early.read(tensor, dtype) if early else tensor.read(dtype)
             arrays[tensor.role][name] = values
@@ -96,7 +96,8 @@ def _read(
     return arrays, frozenset(through_double)
 
 
-def _downloaded(path: Path, tensors: list[StoredTensor], options: OpenOptions) -> GraphDef:
+def _downloaded(path: Path, tensors: list[StoredTensor], options: OpenOptions) -> Graph:
+    """Opens a downloaded model, and freezes the part of it that the fixture's tensors need."""
     with contextlib.closing(open_model(path, options)) as model:
         fed = [model.find_input(t.names[0]).name for t in tensors if t.role is Role.INPUT]
         fetched = [t for t in tensors if t.role is Role.PREDICTION or t.is_recorded]
@@ -104,17 +105,46 @@ def _downloaded(path: Path, tensors: list[StoredTensor], options: OpenOptions) -
         return model.freeze(fed, list(dict.fromkeys(outputs))).graph
 
 
-def _find(
-    tensor: StoredTensor, graph: GraphDef, nodes: dict[str, NodeDef]
-) -> tuple[str, np.dtype | None] | None:
-    """The tensor's name and dtype in the graph. The dtype of an unknown op's output is None."""
+def _find(tensor: StoredTensor, graph: Graph) -> tuple[str, np.dtype | None] | None:
+    """Returns a stored tensor's name and dtype in the graph. The dtype is None for an unknown op."""
     for name in tensor.names:
         wanted, index = split_name(name)
-        if (node := find_name(wanted, nodes)) is None:
+        if (node := find_name(wanted, graph.nodes)) is None:
             continue
-        types = output_types(nodes[node], graph)
+        types = graph.output_types(graph.nodes[node])
         if types is None:
             return join_name(node, index), None
         if index < len(types) and (dtype := numpy_dtype(types[index])) is not None:
             return join_name(node, index), dtype
     return None
+
+
+def recorded_options(folder: Path, record: Record | None, trust: bool) -> OpenOptions:
+    """Returns the options with which a fixture's downloaded model was first opened."""
+    if record is None or record.provenance.recipe is None:
+        return OpenOptions(trust=trust)
+    entry, digests = record.provenance.recipe, record.provenance.sources.get("model", {})
+
+    def local_file(label: str) -> Path:
+        """Finds a file named relative to the manifest, in a folder above the fixture or here."""
+        for base in (*folder.absolute().parents, Path.cwd()):
+            if (base / label).is_file() and file_digest(base / label) == digests.get(label):
+                return base / label
+        raise ModelError(
+            f"the fixture was made with {label}, which is missing or has changed. Replay it from "
+            "its manifest's folder, or use `persistor check`."
+        )
+
+    code = {key: text.rpartition(":") for key, text in entry.get("custom_objects", {}).items()}
+    if code and not trust:
+        raise ModelError(
+            "the fixture's model needs `custom_objects`, which run code. Pass --trust."
+        )
+    objects = {key: load_object(local_file(file), name) for key, (file, _, name) in code.items()}
+    return open_options(
+        signature=entry.get("signature"),
+        tags=entry.get("tags"),
+        weights=local_file(entry["weights"]) if "weights" in entry else None,
+        custom_objects=objects,
+        trust=trust,
+    )

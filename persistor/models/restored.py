@@ -1,42 +1,70 @@
-"""What SavedModels and checkpoints share: a graph whose weights lie in files beside it."""
+"""Models whose variables or tables must get their values before the graph can run.
+
+`RestoredModel` is the base class. This module has two of its kinds: checkpoints, and frozen graphs
+whose lookup tables still need their init op. The third kind is in `saved_model`.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from pathlib import Path, PureWindowsPath
 
-from persistor.errors import listed
+from persistor.errors import ModelError
 from persistor.graphdef.canonical import canonical
-from persistor.graphdef.file_reads import file_warnings
-from persistor.graphdef.serialising import graph_bytes
-from persistor.graphdef.tensorflow import GraphDef, NodeDef
-from persistor.models.freezing.dropout import switch_off_dropout
-from persistor.models.freezing.restoring import Restoration, embed_assets, restore
-from persistor.models.freezing.session import embed_state, feedable, stateful_nodes
+from persistor.graphdef.functions import inline_calls
+from persistor.graphdef.graph import Graph, either
+from persistor.graphdef.graph_files import read_graph
+from persistor.graphdef.nodes import source_node
+from persistor.graphdef.tensorflow import NodeDef
+from persistor.models.forward_pass import predictions
+from persistor.models.freezing import INITIALISERS, VARIABLES
 from persistor.models.graph import GraphModel
-from persistor.models.protocol import Computed, FrozenGraph, OpenOptions
+from persistor.models.protocol import (
+    Computed,
+    DropoutSwitchedOff,
+    FrozenGraph,
+    OpenOptions,
+    OtherCheckpointUsed,
+)
+from persistor.models.restoring import (
+    RestorePlan,
+    embed_assets,
+    embed_state,
+    feedable,
+    restore,
+    stateful_nodes,
+    table_fillers,
+    vocabularies,
+)
+from persistor.models.saved_files import (
+    check_weight_files,
+    local_initialisers,
+    read_meta_graph,
+    recorded_latest,
+    saver_of,
+)
+from persistor.models.training_mode import switch_off_dropout
+from persistor.results import Cause
 from persistor.tensors import Arrays
 
 
 class RestoredModel(GraphModel, ABC):
-    """Freezes the part of the graph that is asked for, and runs that."""
+    """Restores and freezes the part of the graph that the outputs need, and runs that part."""
 
-    def __init__(self, graph: GraphDef, label: str, options: OpenOptions) -> None:
+    def __init__(self, graph: Graph, label: str, options: OpenOptions) -> None:
         super().__init__(graph, label, options)
-        self._start_up_warnings: list[str] = []
-        self._frozen: dict[tuple[frozenset[str], ...], tuple[FrozenGraph, tuple[str, ...]]] = {}
+        self._frozen: dict[tuple[frozenset[str], ...], tuple[FrozenGraph, tuple[Cause, ...]]] = {}
 
     @abstractmethod
-    def restoration(self, holders: Sequence[NodeDef]) -> Restoration:
-        """How these variables and tables get their contents."""
+    def restore_plan(self, stateful: Sequence[NodeDef]) -> RestorePlan:
+        """Returns the plan that gives these variables and tables their values."""
 
     def run(
         self, inputs: Arrays, outputs: Sequence[str], intermediates: Sequence[str] = ()
     ) -> Computed:
         computed = super().run(inputs, outputs, intermediates)
         notes = (*self._frozen_with_notes(inputs, outputs)[1], *computed.notes)
-        return replace(
-            computed, notes=notes, warnings=(*self._start_up_warnings, *computed.warnings)
-        )
+        return replace(computed, notes=notes)
 
     def freeze(self, fed: Collection[str], outputs: Sequence[str]) -> FrozenGraph:
         return self._frozen_with_notes(fed, outputs)[0]
@@ -47,7 +75,7 @@ class RestoredModel(GraphModel, ABC):
 
     def _frozen_with_notes(
         self, fed: Collection[str], outputs: Sequence[str]
-    ) -> tuple[FrozenGraph, tuple[str, ...]]:
+    ) -> tuple[FrozenGraph, tuple[Cause, ...]]:
         key = (frozenset(fed), frozenset(outputs))
         if key not in self._frozen:
             graph = self._self_contained(fed, outputs)
@@ -55,17 +83,135 @@ class RestoredModel(GraphModel, ABC):
             if self.built_to_train:
                 graph, bypassed = switch_off_dropout(graph, fed)
             graph = canonical(graph, outputs, fed)
-            note = f"dropout in the training graph was switched off ({listed(bypassed)})."
-            self._frozen[key] = FrozenGraph(graph, graph_bytes(graph)), (note,) if bypassed else ()
+            notes = (DropoutSwitchedOff(tuple(bypassed)),) if bypassed else ()
+            self._frozen[key] = FrozenGraph(graph, graph.to_bytes()), notes
         return self._frozen[key]
 
-    def _self_contained(self, fed: Collection[str], outputs: Sequence[str]) -> GraphDef:
+    def _self_contained(self, fed: Collection[str], outputs: Sequence[str]) -> Graph:
         graph = feedable(self.graph, fed, outputs)
-        holders = stateful_nodes(graph)
-        plan = self.restoration(holders)
-        state = restore(self.graph, holders, plan, self.options.trust)
-        if holders:
-            self._start_up_warnings = file_warnings(self.graph, plan.init_ops, plan.assets)
-        graph = embed_state(graph, state, self.weights)
-        embed_assets(graph, plan.assets)
-        return graph
+        stateful = stateful_nodes(graph)
+        plan = self.restore_plan(stateful)
+        if stateful:
+            self.file_access.check_graph(self.graph, plan.init_ops, plan.assets)
+        state = restore(self.graph, stateful, plan, self.options.trust)
+        proto = embed_state(graph, state, self.weights).proto
+        embed_assets(proto, plan.assets)
+        return Graph(proto)
+
+    def _vocabularies(self, fillers: Sequence[str], folder: Path) -> dict[str, Path]:
+        files = vocabularies(self.graph, fillers, folder)
+        self.file_access.check_files(files.values())
+        return files
+
+
+class Checkpoint(RestoredModel):
+    """A `tf.train.Saver` checkpoint, which is also what an Estimator's folder holds."""
+
+    built_to_train = True
+
+    def __init__(
+        self, prefix: Path, options: OpenOptions, warnings: tuple[Cause, ...] = ()
+    ) -> None:
+        self._meta = read_meta_graph(prefix)
+        check_weight_files(prefix)
+        super().__init__(inline_calls(Graph(self._meta.graph_def)), prefix.name, options)
+        self._prefix = prefix
+        self._warnings = warnings
+
+    def own_outputs(self) -> list[str]:
+        return predictions(self._meta, self.graph)
+
+    def run(
+        self, inputs: Arrays, outputs: Sequence[str], intermediates: Sequence[str] = ()
+    ) -> Computed:
+        computed = super().run(inputs, outputs, intermediates)
+        return replace(computed, warnings=(*self._warnings, *computed.warnings))
+
+    def restore_plan(self, stateful: Sequence[NodeDef]) -> RestorePlan:
+        saver = saver_of(self._meta)
+        if stateful and not saver.restore_op_name:
+            raise ModelError(
+                f"the graph of {self.label} was exported without a Saver, so nothing restores its "
+                "variables. Use the .meta file that `Saver.save` writes."
+            )
+        # We avoid the graph's own init op, because it would also start the input pipelines.
+        fillers = table_fillers(self.graph, stateful)
+        names = {node.name for node in stateful}
+        local = local_initialisers(self._meta).items()
+        return RestorePlan(
+            self._prefix,
+            source_node(saver.restore_op_name),
+            source_node(saver.filename_tensor_name),
+            [*fillers, *(source_node(op) for name, op in local if source_node(name) in names)],
+            self._vocabularies(fillers, self._prefix.parent),
+        )
+
+
+def open_checkpoint(path: Path, prefix: Path, options: OpenOptions) -> Checkpoint:
+    """Opens the checkpoint `prefix`, which was found from the `path` that the user gave."""
+    recorded = PureWindowsPath((path.is_dir() and recorded_latest(path)) or prefix.name).name
+    warning = OtherCheckpointUsed(recorded, prefix.name)
+    return Checkpoint(prefix, options, () if recorded == prefix.name else (warning,))
+
+
+def open_frozen_graph(path: Path, options: OpenOptions) -> GraphModel:
+    graph, data = read_graph(path)
+    return open_graph(graph, path.name, options, data, path.parent)
+
+
+@either  # SHIM
+def open_graph(
+    graph: Graph,
+    label: str,
+    options: OpenOptions,
+    data: bytes | None = None,
+    folder: Path = Path(),
+) -> GraphModel:
+    """Opens a frozen graph. `data` is its file's content, and `folder` may hold vocabularies."""
+    if any(node.op.startswith(INITIALISERS) for node in graph.all_nodes):
+        return _GraphWithTables(graph, _InitialisedGraph(graph, label, options, folder), data)
+    return GraphModel(graph, label, options, data)
+
+
+class _InitialisedGraph(RestoredModel):
+    """A frozen graph whose tables get their contents from its own initialiser ops."""
+
+    def __init__(self, graph: Graph, label: str, options: OpenOptions, folder: Path) -> None:
+        super().__init__(inline_calls(graph), label, options)
+        self._folder = folder
+
+    def restore_plan(self, stateful: Sequence[NodeDef]) -> RestorePlan:
+        fillers = table_fillers(self.graph, stateful)
+        files = self._vocabularies(fillers, self._folder)
+        return RestorePlan(self._folder, init_ops=fillers, assets=files)
+
+    def unfilled_tables(self, fed: Collection[str], outputs: Sequence[str]) -> list[NodeDef]:
+        """Returns the tables that `outputs` use but whose initialisers would not run."""
+        running = self.graph.needed(outputs, fed)
+        if any(node.op in VARIABLES for node in running):
+            return []
+        names = {node.name for node in running}
+        return [
+            table
+            for table in stateful_nodes(self.graph)
+            if table.name in names and (fillers := table_fillers(self.graph, [table]))
+            if names.isdisjoint(fillers)
+        ]
+
+
+class _GraphWithTables(GraphModel):
+    """A frozen graph with tables. It is stored unchanged unless the outputs need one filled."""
+
+    def __init__(self, graph: Graph, initialised: _InitialisedGraph, data: bytes | None) -> None:
+        super().__init__(graph, initialised.label, initialised.options, data)
+        self._initialised = initialised
+        self.file_access = initialised.file_access
+
+    def freeze(self, fed: Collection[str], outputs: Sequence[str]) -> FrozenGraph:
+        if self._initialised.unfilled_tables(fed, outputs):
+            return self._initialised.freeze(fed, outputs)
+        return super().freeze(fed, outputs)
+
+    def close(self) -> None:
+        super().close()
+        self._initialised.close()

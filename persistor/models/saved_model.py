@@ -1,31 +1,36 @@
-"""A SavedModel of TensorFlow 1 or 2, loaded as TensorFlow Serving does: by its graph alone."""
+"""A SavedModel of TensorFlow 1 or 2. Like TensorFlow Serving, we load only its graph."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from persistor.errors import ModelError, did_you_mean, listed
+from persistor.graphdef.editing import legal_names, with_public_names
 from persistor.graphdef.functions import inline_calls
+from persistor.graphdef.graph import Graph
 from persistor.graphdef.interface import PLACEHOLDERS
-from persistor.graphdef.naming import expose, legal_names
-from persistor.graphdef.nodes import nodes_by_name, source_node
+from persistor.graphdef.nodes import source_node
 from persistor.graphdef.tensorflow import MetaGraphDef, NodeDef, SignatureDef, TensorInfo
-from persistor.models.checkpoint_files import refuse_incomplete_weights
 from persistor.models.forward_pass import predictions
-from persistor.models.freezing.missing_restores import SavedAs, restored_copies, saved_parts
-from persistor.models.freezing.restoring import Restoration
-from persistor.models.freezing.session import table_fillers
-from persistor.models.freezing.tables import name_anonymous_tables
-from persistor.models.freezing.variables import VARIABLES
-from persistor.models.meta_files import (
+from persistor.models.freezing import VARIABLES, name_anonymous_tables
+from persistor.models.protocol import OpenOptions
+from persistor.models.restored import RestoredModel
+from persistor.models.restoring import (
+    RestorePlan,
+    SavedAs,
+    restored_copies,
+    saved_parts,
+    table_fillers,
+)
+from persistor.models.saved_files import (
     asset_files,
+    check_weight_files,
     collected,
     default_signature,
     local_initialisers,
     read_meta_graph,
     saved_model_file,
+    signature_names,
 )
-from persistor.models.protocol import OpenOptions
-from persistor.models.restored import RestoredModel
 from persistor.tensors import TensorSpec, join_name, plain_name, split_name
 
 _INIT_SIGNATURE = "__saved_model_init_op"
@@ -33,7 +38,10 @@ _INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op")
 
 
 class SavedModel(RestoredModel):
-    """The keys of one signature become nodes of the graph, beside the tensors' own names."""
+    """A SavedModel with one chosen signature, whose keys are added to the graph as nodes.
+
+    So a user can name a tensor by its key in the signature or by its name in the graph.
+    """
 
     def __init__(self, path: Path, options: OpenOptions) -> None:
         self._meta = meta = read_meta_graph(path, options.tags)
@@ -49,19 +57,20 @@ class SavedModel(RestoredModel):
         fetches = {self._outputs[key]: tensor for key, tensor in outputs.items()}
 
         saving = (meta.saver_def.restore_op_name, meta.saver_def.save_tensor_name)
-        own = inline_calls(meta.graph_def, skip=[source_node(name) for name in saving])
-        name_anonymous_tables(own)
-        super().__init__(expose(own, feeds, fetches), label, options)
-        pairs = zip(own.node, self.graph.node, strict=False)
-        self._moved = {old.name: new.name for old, new in pairs if old.name != new.name}
-        self._keep_input_names(feeds, nodes_by_name(own))
+        proto = inline_calls(Graph(meta.graph_def), [source_node(name) for name in saving]).proto
+        name_anonymous_tables(proto)
+        own = Graph(proto)
+        super().__init__(with_public_names(own, feeds, fetches), label, options)
+        pairs = zip(own, self.graph, strict=False)
+        self._renamed = {old.name: new.name for old, new in pairs if old.name != new.name}
+        self._keep_input_names(feeds, own.nodes)
         if meta.saver_def.restore_op_name:
-            refuse_incomplete_weights(self._prefix)
+            check_weight_files(self._prefix)
 
     def own_outputs(self) -> list[str]:
         if self._signature is not None:
             return list(dict.fromkeys(self._outputs.values()))
-        if names := _signature_names(self._meta):
+        if names := signature_names(self._meta):
             raise ModelError(
                 f"{self.label} has no default signature. Set `signature` to one of: "
                 f"{listed(names, 30)}."
@@ -74,24 +83,24 @@ class SavedModel(RestoredModel):
     def find_output(self, name: str) -> str:
         return super().find_output(self._outputs.get(name) or self._tensor_name(name))
 
-    def restoration(self, holders: Sequence[NodeDef]) -> Restoration:
+    def restore_plan(self, stateful: Sequence[NodeDef]) -> RestorePlan:
         meta = self._meta
         restore_op = self._node_name(meta.saver_def.restore_op_name)
-        init_ops = self._init_ops(holders)
+        init_ops = self._init_ops(stateful)
         assets = {self._node_name(n): self._asset(file) for n, file in asset_files(meta).items()}
         is_object_based = restore_op and meta.HasField("object_graph_def")
-        return Restoration(
+        return RestorePlan(
             self._prefix,
             restore_op,
             self._node_name(meta.saver_def.filename_tensor_name),
             init_ops,
             assets,
             copies=restored_copies(self.graph, restore_op) if is_object_based else {},
-            saved_as={} if restore_op else self._saved_names(holders),
+            saved_as={} if restore_op else self._saved_names(stateful),
         )
 
-    def _init_ops(self, holders: Sequence[NodeDef]) -> list[str]:
-        """The model's own init op. Without one, what `tf.saved_model.load` runs in its place."""
+    def _init_ops(self, stateful: Sequence[NodeDef]) -> list[str]:
+        """Returns the model's init op, or else the ops that `tf.saved_model.load` would run."""
         meta = self._meta
         own = [name for key in _INIT_COLLECTIONS for name in collected(meta, key)]
         if _INIT_SIGNATURE in meta.signature_def:
@@ -100,21 +109,21 @@ class SavedModel(RestoredModel):
             return [self._node_name(own[0])]
         local = self._local_initialisers()
         return [
-            *table_fillers(self.graph, holders),
-            *(local[n.name] for n in holders if n.name in local),
+            *table_fillers(self.graph, stateful),
+            *(local[n.name] for n in stateful if n.name in local),
         ]
 
     def _local_initialisers(self) -> dict[str, str]:
         pairs = local_initialisers(self._meta).items()
         return {self._node_name(variable): self._node_name(op) for variable, op in pairs}
 
-    def _saved_names(self, holders: Sequence[NodeDef]) -> dict[str, SavedAs]:
-        """A Hub module's graph has no Saver, and its checkpoint goes by the variables' names."""
+    def _saved_names(self, stateful: Sequence[NodeDef]) -> dict[str, SavedAs]:
+        """Returns the checkpoint's name for each variable, for a graph without a Saver (TF Hub)."""
         local = self._local_initialisers()
-        names = [node.name for node in holders if node.op in VARIABLES and node.name not in local]
+        names = [node.name for node in stateful if node.op in VARIABLES and node.name not in local]
         if names:
-            refuse_incomplete_weights(self._prefix)
-        before = {new: old for old, new in self._moved.items()}
+            check_weight_files(self._prefix)
+        before = {new: old for old, new in self._renamed.items()}
         own_names = {name: before.get(name, name) for name in names}
         parts = saved_parts(self._meta)
         return {name: parts.get(own, SavedAs(own)) for name, own in own_names.items()}
@@ -131,28 +140,33 @@ class SavedModel(RestoredModel):
             return super()._find(name, is_input=is_input)
         except ModelError as error:
             signatures = self._meta.signature_def
-            for key in _signature_names(self._meta):
+            for key in signature_names(self._meta):
                 if name in {*signatures[key].inputs, *signatures[key].outputs}:
                     raise ModelError(f"{error} '{name}' is a key of `signature: {key}`.") from None
             raise
 
     def _node_name(self, tensor: str) -> str:
-        return self._moved.get(source_node(tensor), source_node(tensor))
+        return self._renamed.get(source_node(tensor), source_node(tensor))
 
     def _tensor_name(self, name: str) -> str:
-        """Where a key has taken a node's name, `x:0` still means that node."""
+        """Resolves a name such as `x:0` to the original node, even if a key took the name `x`."""
         node, index = split_name(name)
-        return join_name(self._moved[node], index) if node in self._moved and node != name else name
+        return (
+            join_name(self._renamed[node], index)
+            if node in self._renamed and node != name
+            else name
+        )
 
     def _keep_input_names(self, feeds: Mapping[str, str], own: Mapping[str, NodeDef]) -> None:
+        """Lets the user feed each input under its original tensor name as well as its key."""
         for public, tensor in feeds.items():
             if own[source_node(tensor)].op not in PLACEHOLDERS:
-                # Its consumers now take the key's placeholder, so feeding it would do nothing.
+                # Its consumers now read the key's placeholder, so its name must mean that one.
                 for spelling in (tensor, "{}:{}".format(*split_name(tensor))):
                     self._inputs.setdefault(spelling, public)
             elif public != tensor:
-                shapes = self._nodes[self._node_name(tensor)].attr["_output_shapes"].list.shape
-                shapes.append(self._nodes[public].attr["shape"].shape)
+                shapes = self.graph.nodes[self._node_name(tensor)].attr["_output_shapes"].list.shape
+                shapes.append(self.graph.nodes[public].attr["shape"].shape)
 
     def _asset(self, name: str) -> Path:
         if Path(name).is_absolute() or ".." in Path(name).parts:
@@ -160,15 +174,11 @@ class SavedModel(RestoredModel):
         return self._folder / "assets" / name
 
 
-def _signature_names(meta: MetaGraphDef) -> list[str]:
-    return sorted(name for name in meta.signature_def if not name.startswith("__saved_model"))
-
-
 def _choose_signature(
     meta: MetaGraphDef, wanted: str | None, default: str, label: str
 ) -> SignatureDef | None:
-    """None where the model has no obvious one. Tensor names still work then."""
-    names = _signature_names(meta)
+    """Returns the signature to use; None if there is no clear choice. Tensor names still work."""
+    names = signature_names(meta)
     if not names and meta.HasField("object_graph_def"):
         raise ModelError(
             f"{label} was saved without a signature, so its graph computes nothing. Save it with "
@@ -184,7 +194,7 @@ def _choose_signature(
 
 
 def _tensors(infos: Mapping[str, TensorInfo]) -> Iterator[tuple[str, str]]:
-    """Each key with its tensor. A sparse or ragged value has a key for each of its parts."""
+    """Yields each key with its tensor. A sparse or ragged value has a key for each part."""
     for key, info in sorted(infos.items()):
         if info.HasField("coo_sparse"):
             for part in ("indices", "values", "dense_shape"):
@@ -197,7 +207,7 @@ def _tensors(infos: Mapping[str, TensorInfo]) -> Iterator[tuple[str, str]]:
 
 
 def _public_names(tensors: Mapping[str, str], feeds: Mapping[str, str]) -> dict[str, str]:
-    """The node name for each key. Keys are any text, and an output may share an input's."""
+    """Returns a legal node name for each key. An output may have the same key as an input."""
     names = legal_names((key.removesuffix(":0") for key in tensors), feeds)
     public = dict(zip(tensors, names, strict=True))
     if feeds:

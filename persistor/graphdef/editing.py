@@ -1,4 +1,4 @@
-"""Gives the tensors of a graph the names that a fixture knows them by."""
+"""Makes a graph from another one: cuts it at some tensors, or gives its tensors new names."""
 
 import re
 from collections import defaultdict
@@ -6,26 +6,69 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
 from persistor.errors import ModelError
-from persistor.graphdef.functions import constant_node, copy_of
-from persistor.graphdef.graph import Graph
+from persistor.graphdef.graph import Graph, either
 from persistor.graphdef.interface import PLACEHOLDERS, tensor_spec
-from persistor.graphdef.nodes import nodes_by_name, output_types
-from persistor.graphdef.slicing import placeholder_node, rewire, unique_name
+from persistor.graphdef.nodes import (
+    constant_node,
+    copy_of,
+    placeholder_node,
+    source_node,
+    unique_name,
+)
 from persistor.graphdef.tensorflow import DataType, GraphDef, NodeDef, tf
-from persistor.tensors import join_name, plain_name, split_name
+from persistor.tensors import TensorSpec, join_name, plain_name, split_name
 
-# A `>` separates parts, each of which must begin as a name does.
+
+@either  # SHIM
+def cut(
+    graph: Graph, fed: Collection[TensorSpec], outputs: Iterable[str]
+) -> tuple[Graph, dict[str, str]]:
+    """Returns the subgraph from the `fed` tensors to `outputs`, and its placeholders' names.
+
+    Each fed tensor that the subgraph uses becomes a Placeholder. The dict maps the tensor's name to
+    the placeholder's name. They differ only if the tensor is not the first output of its node, or
+    if that node must still run for its other outputs.
+    """
+    wanted = [plain_name(name) for name in outputs]
+    specs = {spec.name: spec for spec in fed}
+    running = {node.name for node in graph.needed(wanted, specs)}
+    nodes = [node for node in graph if node.name in running]
+    edges = [*wanted, *(edge for node in nodes for edge in node.input)]
+    used = {plain_name(edge) for edge in edges}
+    used |= {source_node(edge) for edge in edges if edge.startswith("^")} - running
+    taken = set(graph.nodes)
+    names: dict[str, str] = {}
+    for tensor in (name for name in specs if name in used):
+        source, index = split_name(tensor)
+        keeps_name = index == 0 and source not in running
+        names[tensor] = source if keeps_name else unique_name(f"{source}_{index}", taken)
+        taken.add(names[tensor])
+    placeholders = [placeholder_node(name, specs[tensor]) for tensor, name in names.items()]
+    proto = graph.with_nodes([*placeholders, *nodes]).proto
+    rewire(proto, names)
+    return Graph(proto), names
+
+
+def rewire(proto: GraphDef, replacements: Mapping[str, str]) -> None:
+    """Makes every consumer of a tensor take its replacement instead. It edits `proto` in place."""
+    for node in proto.node:
+        for position, edge in enumerate(node.input):
+            if plain_name(edge) in replacements:
+                node.input[position] = replacements[plain_name(edge)]
+
+
+# TensorFlow's rule for node names. A `>` may join several such names.
 _LEGAL_NAME = re.compile(r"[A-Za-z0-9.][A-Za-z0-9_./-]*(>[A-Za-z0-9.][A-Za-z0-9_./-]*)*")
 
 
 def legal_name(name: str) -> str:
-    """The nearest name that TensorFlow takes for a node."""
+    """Returns the closest name that TensorFlow accepts for a node."""
     legal = re.sub(r"[^A-Za-z0-9_./>-]|>(?![A-Za-z0-9.])", "_", name)
     return legal if _LEGAL_NAME.fullmatch(legal) else f"x{legal}"
 
 
 def legal_names(names: Iterable[str], taken: Collection[str] = ()) -> list[str]:
-    """A distinct legal name for each. Those that are legal already have the first claim."""
+    """Returns a unique legal node name for each name. A legal name is kept if it is free."""
     wanted = list(names)
     reserved = {name for name in wanted if _LEGAL_NAME.fullmatch(name)}
     used = set(taken)
@@ -39,14 +82,14 @@ def legal_names(names: Iterable[str], taken: Collection[str] = ()) -> list[str]:
 
 
 def renamed_edge(edge: str, names: Mapping[str, str]) -> str:
-    """A node's input in a graph or a function, after nodes took new `names`."""
+    """Returns an edge of a graph or a function as it is written once nodes have new `names`."""
     mark = "^" if edge.startswith("^") else ""
     node, colon, output = edge.removeprefix("^").partition(":")
     return f"{mark}{names.get(node, node)}{colon}{output}"
 
 
 def rename_nodes(nodes: Iterable[NodeDef], names: Mapping[str, str]) -> None:
-    """Renames nodes, and every reference to them, in place."""
+    """Renames the nodes in place, together with every reference to them."""
     for node in nodes:
         node.name = names.get(node.name, node.name)
         node.input[:] = [renamed_edge(edge, names) for edge in node.input]
@@ -56,21 +99,23 @@ def rename_nodes(nodes: Iterable[NodeDef], names: Mapping[str, str]) -> None:
             places[:] = [f"loc:@{names.get(name, name)}".encode() for name in old]
 
 
-def expose(graph: GraphDef, inputs: Mapping[str, str], outputs: Mapping[str, str]) -> GraphDef:
-    """A copy of the graph in which public names, the keys, find the tensors that they map to.
+@either  # SHIM
+def with_public_names(graph: Graph, inputs: Mapping[str, str], outputs: Mapping[str, str]) -> Graph:
+    """Returns a copy of the graph in which tensors can also be found under public names.
 
-    An input's name becomes a Placeholder. An output's name may be `x:k`, and is then output k of
-    a node `x`. A node that is in the way is renamed; every other name stays.
+    `inputs` and `outputs` map each public name to a tensor of the graph. An input's name becomes a
+    Placeholder. An output's name may be `x:k`, which makes it output k of a node `x`. A node that
+    already has one of these names is renamed to `NAME_inner`. All other nodes keep their names.
     """
-    exposed = copy_of(graph)
+    exposed = graph.copy()
     feeds = {plain_name(public): plain_name(tensor) for public, tensor in inputs.items()}
     groups: dict[str, dict[int, str]] = defaultdict(dict)
     for public, tensor in outputs.items():
         if feeds.get(plain_name(public)) != plain_name(tensor):
             groups[split_name(public)[0]][split_name(public)[1]] = plain_name(tensor)
-    _refuse_impossible(exposed, feeds, groups)
+    _check_names(graph, feeds, groups)
 
-    nodes = nodes_by_name(exposed)
+    nodes = graph.nodes
     taken = {*nodes, *feeds, *groups}
     feeds = {p: t for p, t in feeds.items() if p != t or nodes[t].op not in PLACEHOLDERS}
     groups = {
@@ -88,59 +133,59 @@ def expose(graph: GraphDef, inputs: Mapping[str, str], outputs: Mapping[str, str
 
     fed = {renamed_edge(tensor, moved): public for public, tensor in feeds.items()}
     _add_placeholders(exposed, fed)
+    with_inputs = Graph(exposed)
     for name, group in groups.items():
         tensors = {index: renamed_edge(tensor, moved) for index, tensor in group.items()}
         sources = {index: fed.get(tensor, tensor) for index, tensor in tensors.items()}
-        exposed.node.extend(_output_nodes(exposed, name, sources, taken))
+        exposed.node.extend(_output_nodes(with_inputs, name, sources, taken))
     return Graph(exposed)
 
 
-def _refuse_impossible(
-    graph: GraphDef, feeds: Mapping[str, str], groups: Mapping[str, Mapping[int, str]]
+def _check_names(
+    graph: Graph, feeds: Mapping[str, str], groups: Mapping[str, Mapping[int, str]]
 ) -> None:
     for name in (*feeds, *groups):
         if not _LEGAL_NAME.fullmatch(name):
-            raise ModelError(f"'{name}' cannot name a node. Call it '{legal_name(name)}'.")
+            raise ModelError(f"'{name}' is not a legal node name. Call it '{legal_name(name)}'.")
         if name in feeds and name in groups:
             raise ModelError(f"'{name}' names both an input and an output. Rename one of them.")
-    known = {node.name for node in graph.node}
     for tensor in (*feeds.values(), *(t for group in groups.values() for t in group.values())):
-        if split_name(tensor)[0] not in known:
+        if split_name(tensor)[0] not in graph.nodes:
             raise ModelError(f"the graph has no tensor '{tensor}'.")
 
 
-def _add_placeholders(graph: GraphDef, fed: Mapping[str, str]) -> None:
-    nodes = nodes_by_name(graph)
+def _add_placeholders(proto: GraphDef, fed: Mapping[str, str]) -> None:
+    graph = Graph(proto)
     added = []
     for tensor, public in fed.items():
         name, index = split_name(tensor)
-        node = nodes[name]
+        node = graph.nodes[name]
         spec = tensor_spec(graph, node, index)
         if node.op in PLACEHOLDERS:
-            # The old name lives on behind the new one, which takes over any default.
+            # The new placeholder takes over any default, and the old one becomes its Identity.
             added.append(copy_of(node))
             added[-1].name = public
             node.CopyFrom(_identity(name, [public], [node.attr["dtype"].type]))
         else:
             added.append(placeholder_node(public, replace(spec, name=public)))
-            rewire(graph, {tensor: public})
-    graph.node.extend(added)
+            rewire(proto, {tensor: public})
+    proto.node.extend(added)
 
 
 def _output_nodes(
-    graph: GraphDef, name: str, tensors: Mapping[int, str], taken: Collection[str]
+    graph: Graph, name: str, tensors: Mapping[int, str], taken: Collection[str]
 ) -> list[NodeDef]:
-    # Outputs that nobody asked for still need a tensor in their place.
+    """Returns the nodes that make `tensors[k]` available as output k of a node called `name`."""
+    # An IdentityN has no gaps, so an empty constant fills each output that was not asked for.
     gap = constant_node(unique_name(f"{name}/unused", taken), [], tf.float32.as_datatype_enum)
     edges = [tensors.get(index, gap.name) for index in range(max(tensors) + 1)]
-    wanted = {split_name(edge)[0] for edge in edges}
-    sources = {node.name: node for node in (*graph.node, gap) if node.name in wanted}
-    types = [_type(graph, sources[split_name(edge)[0]], split_name(edge)[1]) for edge in edges]
+    sources = [gap if edge == gap.name else graph.producer(edge) for edge in edges]
+    types = [_type(graph, node, split_name(e)[1]) for node, e in zip(sources, edges, strict=True)]
     return [*([gap] if gap.name in edges else []), _identity(name, edges, types)]
 
 
-def _type(graph: GraphDef, node: NodeDef, index: int) -> DataType:
-    types = output_types(node, graph) or []
+def _type(graph: Graph, node: NodeDef, index: int) -> DataType:
+    types = graph.output_types(node) or []
     if index >= len(types):
         raise ModelError(f"the graph has no tensor '{join_name(node.name, index)}' of known type.")
     return types[index].as_datatype_enum

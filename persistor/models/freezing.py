@@ -1,62 +1,70 @@
-"""Puts the values of a graph's variables into the graph."""
+"""Puts the values of variables and lookup tables into a graph, so that it needs no other file.
 
-from collections import defaultdict
+We follow the handle of each variable through branches, loops and functions. If every user only
+reads the variable, it becomes a constant, and each reading op becomes the equivalent op on values:
+for example, ResourceGather becomes GatherV2. If any user writes it, it stays a variable and is
+reset to its stored value at the start of every run. A table is filled from constants before its
+first use.
+"""
+
 from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
-from persistor.graphdef.functions import (
-    BRANCHES,
-    CALLS,
-    LOOPS,
-    Library,
+from persistor.graphdef.functions import BRANCHES, CALLS, LOOPS, FunctionLibrary
+from persistor.graphdef.graph import Graph, NodeIndex, either, pre_order
+from persistor.graphdef.nodes import (
     constant_node,
+    control_inputs,
     copy_of,
+    data_inputs,
     function_attributes,
     make_node,
+    op_definition,
+    source_node,
+    unique_name,
 )
-from persistor.graphdef.graph import pre_order
-from persistor.graphdef.nodes import control_inputs, data_inputs, op_definition, source_node
-from persistor.graphdef.slicing import graph_of, unique_name
 from persistor.graphdef.tensorflow import DataType, GraphDef, NodeDef, tf
 from persistor.tensors import join_name
 
 VARIABLES = frozenset({"Variable", "VariableV2", "VarHandleOp"})
-_PASS_ON = {"Identity": 1, "Enter": 1, "Switch": 2}  # Each with its number of outputs.
+_PASS_ON = {"Identity": 1, "Enter": 1, "Switch": 2}  # The values are the numbers of outputs.
 _BOOKKEEPING = ("_output_shapes", "_handle_dtypes", "_handle_shapes", "_read_only_resource_inputs")
 
 Constant = Callable[[str, np.ndarray, int], NodeDef]
-"""Makes the node for a name, values and a dtype."""
+"""Makes a Const node from a name, the values and a dtype."""
 
 
+@either  # SHIM
 def embed_variables(
-    graph: GraphDef, values: Mapping[str, np.ndarray], constant: Constant = constant_node
-) -> GraphDef:
-    """The graph with a constant for each variable that it only reads.
+    graph: Graph, values: Mapping[str, np.ndarray], constant: Constant = constant_node
+) -> Graph:
+    """Returns the graph with a constant in place of each variable that it only reads.
 
-    One that it also writes stays a variable, and starts every run from its value.
+    A variable that the graph also writes stays a variable, and starts every run from its value.
     """
-    variables = {node.name: node for node in graph.node if node.name in values}
-    trial = _Reads(copy_of(graph), variables)
-    written = trial.written
+    variables = {node.name: node for node in graph if node.name in values}
+    converted = _HandleRemover(graph.copy(), variables)
+    written = converted.written
     if written:
         read_only = {name: node for name, node in variables.items() if name not in written}
-        trial = _Reads(copy_of(graph), read_only)
-    taken = {node.name for node in trial.nodes}
+        converted = _HandleRemover(graph.copy(), read_only)
+    taken = {node.name for node in converted.nodes}
     nodes = []
-    for node in trial.nodes:
+    for node in converted.nodes:
         if node.name in written:
             nodes += _self_initialising(node, values[node.name], taken, constant)
         elif node.name in variables:
             nodes.append(constant(node.name, values[node.name], node.attr["dtype"].type))
         else:
             nodes.append(node)
-    return graph_of(nodes, trial.graph)
+    return Graph(converted.proto).with_nodes(nodes)
 
 
 def _self_initialising(
     variable: NodeDef, value: np.ndarray, taken: set[str], constant: Constant
 ) -> list[NodeDef]:
+    """Returns the nodes of a variable that is set to `value` at the start of every run."""
     kind = variable.attr["dtype"].type
     storage, start, reset = (
         unique_name(f"{variable.name}/{part}", taken) for part in ("storage", "start", "reset")
@@ -79,27 +87,32 @@ def _self_initialising(
     ]
 
 
-class _Reads:
-    """Makes the readers of `variables` take values in place of handles, and notes the `written`."""
+class _HandleRemover:
+    """Rewrites the readers of `variables`, in place, to take values instead of handles.
 
-    def __init__(self, graph: GraphDef, variables: Mapping[str, NodeDef]) -> None:
-        self.graph = graph
+    `written` collects the variables for which this is impossible, because some op writes them.
+    """
+
+    def __init__(self, proto: GraphDef, variables: Mapping[str, NodeDef]) -> None:
+        self.proto = proto
         self.written: set[str] = set()
         self._variables = variables
-        self._library = Library(graph)
-        self.nodes = list(graph.node)
+        self._library = FunctionLibrary(proto)
+        self.nodes = list(proto.node)
         self._convert(self.nodes, {name: name for name in variables})
 
     def _convert(self, nodes: list[NodeDef], handles: dict[str, str]) -> None:
-        """`handles` gives the variable behind a tensor, and grows by those that pass one on."""
-        consumers = defaultdict(list)
-        for node in nodes:
-            for position, edge in enumerate(data_inputs(node)):
-                consumers[edge].append((node, position))
+        """Rewrites one list of nodes. `handles` maps each tensor that is a handle to its variable.
+
+        It adds to `handles` the tensors that pass a handle on.
+        """
+        index = NodeIndex(nodes)
 
         def onward(tensor: str) -> Iterator[str]:
-            for node, position in consumers[tensor]:
-                yield from self._passed_on(node, position, handles[tensor])
+            for node in index.data_consumers(source_node(tensor)):
+                for position, edge in enumerate(data_inputs(node)):
+                    if edge == tensor:
+                        yield from self._passed_on(node, position, handles[tensor])
 
         for tensor in pre_order(list(handles), onward):
             handles.update(dict.fromkeys(onward(tensor), handles[tensor]))
@@ -120,7 +133,7 @@ class _Reads:
     def _take_values(
         self, node: NodeDef, given: dict[int, str], nodes: list[NodeDef], taken: set[str]
     ) -> bool:
-        """False where the node does more than read."""
+        """Rewrites one node to take values. Returns False if it does more than read."""
         if node.op in ("IsVariableInitialized", "VarIsInitializedOp"):
             after = [f"^{source_node(edge)}" for edge in node.input]
             node.CopyFrom(constant_node(node.name, True, tf.bool.as_datatype_enum, after))
@@ -147,9 +160,9 @@ class _Reads:
         return True
 
     def _specialise(self, node: NodeDef, given: dict[int, str]) -> None:
-        """Gives the node its own copies of its functions, since other callers may pass handles."""
+        """Rewrites copies of the node's functions. Other callers may still pass handles."""
         is_loop = node.op in LOOPS
-        skipped = 1 if node.op in BRANCHES else 0  # The condition is no argument.
+        skipped = 1 if node.op in BRANCHES else 0  # The condition is not an argument.
         arguments = {position - skipped: name for position, name in given.items()}
         for index, name in arguments.items():
             variable = self._variables[name]
@@ -180,7 +193,7 @@ class _Reads:
 
 
 def _read_from_value(node: NodeDef, kind: DataType, nodes: list[NodeDef], taken: set[str]) -> bool:
-    """Turns an op that reads through a handle into its twin for values; False if it has none."""
+    """Turns an op that reads a handle into the equivalent op on values; False if there is none."""
     if node.op == "ReadVariableOp":
         node.CopyFrom(make_node(node.name, "Identity", list(node.input), T=kind))
     elif node.op == "VariableShape":
@@ -195,14 +208,115 @@ def _read_from_value(node: NodeDef, kind: DataType, nodes: list[NodeDef], taken:
             int32 = node.attr["Taxis"].type = DataType(tf.int32.as_datatype_enum)
             axis = node.attr["batch_dims"].i if "batch_dims" in node.attr else 0
             # The control edge keeps the axis in the same loop or branch as the indices.
+            has_v1_loop = any(other.op == "Enter" for other in nodes)
+            after = [f"^{source_node(node.input[1])}"] if has_v1_loop else []
             name = unique_name(f"{node.name}/axis", taken)
-            nodes.append(constant_node(name, axis, int32, _after(node.input[1], nodes)))
+            nodes.append(constant_node(name, axis, int32, after))
             node.input[:] = [*data_inputs(node), name, *control_inputs(node)]
     else:
         return False
     return True
 
 
-def _after(edge: str, nodes: list[NodeDef]) -> list[str]:
-    in_frames = any(node.op == "Enter" for node in nodes)
-    return [f"^{source_node(edge)}"] if in_frames else []
+Contents = tuple[np.ndarray, np.ndarray]
+
+_TABLE_KINDS = (
+    "HashTable",
+    "MutableHashTable",
+    "MutableHashTableOfTensors",
+    "MutableDenseHashTable",
+)
+TABLES = frozenset({*_TABLE_KINDS, *(f"{kind}V2" for kind in _TABLE_KINDS)})
+INITIALISERS = ("InitializeTable", "LookupTableImport")
+
+
+def export_node(name: str, table: NodeDef) -> NodeDef:
+    """Makes a node whose two outputs are the keys and the values of a table."""
+    op = "LookupTableExport" + _version(table)
+    keys, values = table.attr["key_dtype"].type, table.attr["value_dtype"].type
+    return make_node(name, op, [table.name], Tkeys=keys, Tvalues=values)
+
+
+def name_anonymous_tables(proto: GraphDef) -> None:
+    """Turns anonymous tables, which last for only one run, into ordinary ones, in place."""
+    for node in proto.node:
+        if node.op.startswith("Anonymous") and node.op.removeprefix("Anonymous") in _TABLE_KINDS:
+            node.op = node.op.removeprefix("Anonymous") + "V2"
+            node.attr["shared_name"].s = node.name.encode()
+
+
+@either  # SHIM
+def embed_tables(graph: Graph, contents: Mapping[str, Contents]) -> Graph:
+    """Returns the graph with tables that fill themselves from constants before their first use."""
+    if not contents:
+        return graph
+    taken = {node.name for node in graph}
+    nodes = []
+    for node in graph:
+        if node.name in contents:
+            nodes += _self_filling(node, contents[node.name], taken)
+        elif node.op.startswith("InitializeTable") and data_inputs(node)[0] in contents:
+            nodes.append(make_node(node.name, "NoOp", control_inputs(node)))
+        else:
+            nodes.append(node)
+    return graph.with_nodes(nodes)
+
+
+def take_out_contents(proto: GraphDef) -> dict[bytes, Contents]:
+    """Removes the ops that fill static tables from constants, in place.
+
+    It returns the keys and values of each such table, by the table's shared name.
+    """
+    graph = Graph(proto)
+    contents = {}
+    for fill in graph:
+        if fill.op not in ("LookupTableImportV2", "InitializeTableV2"):
+            continue
+        table, keys, values = map(graph.producer, data_inputs(fill))
+        if (table.op, keys.op, values.op) == ("HashTableV2", "Const", "Const"):
+            name = table.attr["shared_name"].s = table.attr["shared_name"].s or table.name.encode()
+            contents[name] = _array(keys), _array(values)
+            fill.CopyFrom(make_node(fill.name, "NoOp"))
+    return contents
+
+
+def _array(constant: NodeDef) -> np.ndarray:
+    return tf.make_ndarray(constant.attr["value"].tensor)
+
+
+def _version(table: NodeDef) -> str:
+    return "V2" if table.op.endswith("V2") else ""
+
+
+def _constant(name: str, value: np.ndarray, kind: int, hide_shape: bool) -> list[NodeDef]:
+    if not hide_shape:
+        return [constant_node(name, value, kind)]
+    # A dense table's kernel needs a matrix of keys, but shape inference rejects one. We hide the
+    # shape by storing the tensor as a serialised string.
+    packed = tf.make_tensor_proto(value, tf.as_dtype(kind)).SerializeToString()
+    source = constant_node(f"{name}/packed", packed, tf.string.as_datatype_enum)
+    return [source, make_node(name, "ParseTensor", [source.name], out_type=kind)]
+
+
+def _self_filling(table: NodeDef, contents: Contents, taken: set[str]) -> list[NodeDef]:
+    storage, keys_name, values_name, fill = (
+        unique_name(f"{table.name}/{part}", taken) for part in ("storage", "keys", "values", "fill")
+    )
+    keys, values = contents
+    is_dense = "Dense" in table.op
+    if not is_dense:  # A dense table exports its buckets, whose order matters.
+        order = np.argsort(keys, kind="stable")
+        keys, values = keys[order], values[order]
+    holder = copy_of(table)
+    holder.name = storage
+    holder.attr["shared_name"].s = storage.encode()  # The original name holds a file path.
+    key_kind, value_kind = table.attr["key_dtype"].type, table.attr["value_dtype"].type
+    op = "LookupTableImport" + _version(table)
+    handle, kind = ("Identity", tf.resource) if _version(table) else ("RefIdentity", tf.string)
+    return [
+        holder,
+        *_constant(keys_name, keys, key_kind, is_dense),
+        *_constant(values_name, values, value_kind, is_dense),
+        make_node(fill, op, [storage, keys_name, values_name], Tin=key_kind, Tout=value_kind),
+        make_node(table.name, handle, [storage, f"^{fill}"], T=kind.as_datatype_enum),
+    ]

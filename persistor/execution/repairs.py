@@ -1,0 +1,366 @@
+"""Repairs old or GPU-only graphs so that the installed TensorFlow can run them on a CPU.
+
+A repair is tried only after TensorFlow has failed with its *symptom*, a known error message. It
+works on a copy of the graph, and each node that the outputs need keeps its name and its outputs.
+
+This module holds `repair`, which chooses a repair, and the repairs for stale attributes, devices,
+frozen variables and unneeded nodes. The repairs that replace ops are in `op_repairs`.
+"""
+
+import contextlib
+import functools
+import re
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from persistor.errors import ModelError
+from persistor.execution.op_repairs import (
+    CHANNELS_FIRST,
+    DILATIONS,
+    REMOVED_OPS,
+    Repair,
+    op_like,
+    replace_nodes,
+)
+from persistor.graphdef.causes import AppliedRepair, RepairKind
+from persistor.graphdef.editing import rewire
+from persistor.graphdef.graph import Graph, either, has_lost_colocation
+from persistor.graphdef.interface import PLACEHOLDERS, tensor_spec
+from persistor.graphdef.nodes import (
+    OpPort,
+    data_inputs,
+    input_ports,
+    placeholder_node,
+    source_node,
+    unique_scope,
+)
+from persistor.graphdef.tensorflow import DataType, GraphDef, NodeDef, tf
+from persistor.tensors import plain_name, split_name
+
+
+def _dropping(
+    name: str, kind: RepairKind, symptom: str, find: Callable[[Graph], list[NodeDef]] | None = None
+) -> Repair:
+    """Makes a repair that deletes the attribute `name`, which was a hint and is now wrong."""
+    faulty = find or functools.partial(_having, name)
+
+    def drop(proto: GraphDef) -> None:
+        for node in faulty(Graph(proto)):
+            del node.attr[name]
+
+    return Repair(kind, symptom, faulty, drop, changes_ops=False)
+
+
+def _having(name: str, graph: Graph) -> list[NodeDef]:
+    return [node for node in graph.all_nodes if name in node.attr]
+
+
+def _colocated_with_lost_nodes(graph: Graph) -> list[NodeDef]:
+    return [node for node in graph if has_lost_colocation(node, graph.nodes)]
+
+
+_COLOCATION = _dropping(
+    "_class",
+    RepairKind.COLOCATION,
+    "colocated with unknown node",
+    _colocated_with_lost_nodes,
+)
+_OUTPUT_SHAPES = _dropping("_output_shapes", RepairKind.OUTPUT_SHAPES, "_output_shapes")
+_KERNEL_LABELS = _dropping("_kernel", RepairKind.KERNEL_LABELS, "_kernel=")
+
+
+_THIS_CPU = re.compile(r"(/job:localhost|/replica:0|/task:0|/(device:)?(CPU|cpu):[0*])*")
+
+
+def _pinned(graph: Graph) -> list[NodeDef]:
+    return [node for node in graph.all_nodes if not _THIS_CPU.fullmatch(node.device)]
+
+
+def _unpin(proto: GraphDef) -> None:
+    for node in _pinned(Graph(proto)):
+        node.device = ""
+
+
+_DEVICES = Repair(
+    kind=RepairKind.DEVICE_PINS,
+    symptom=r"[Cc]annot assign a device|[Mm]alformed device|[Uu]nknown (device|attribute)"
+    r"|device specification|incompatible (jobs|types|ids|tasks|replicas)|available devices",
+    find=_pinned,
+    rewrite=_unpin,
+    changes_ops=False,
+)
+
+
+_REF_FORWARDERS = frozenset(
+    {"RefSwitch", "RefEnter", "RefExit", "RefMerge", "RefNextIteration", "RefIdentity"}
+)
+# These ops pass on a variable's own buffer, so their consumers see later writes to it.
+_FORWARDERS = _REF_FORWARDERS | {"Identity", "Switch", "Enter"}
+_ONLY_READING = _REF_FORWARDERS | {"IsVariableInitialized", "RefSelect"}
+
+
+class _FrozenInput(NamedTuple):
+    """An input that expects a variable, but gets a plain tensor because the graph was frozen."""
+
+    node: NodeDef
+    position: int
+    tensor: str
+    type: DataType
+
+
+def _is_reference(port: OpPort) -> bool:
+    return port.is_ref
+
+
+def _is_resource(port: OpPort) -> bool:
+    return port.type == tf.resource.as_datatype_enum
+
+
+def _frozen_inputs(graph: Graph, is_variable: Callable[[OpPort], bool]) -> list[_FrozenInput]:
+    """Returns the inputs that expect a variable but get a plain tensor."""
+    nodes = graph.nodes
+    found = []
+    for node in graph:
+        ports = zip(data_inputs(node), graph.input_ports(node), strict=False)
+        for position, (tensor, port) in enumerate(ports):
+            name, index = split_name(tensor)
+            if is_variable(port) and name in nodes:
+                given = graph.output_ports(nodes[name])[index : index + 1]
+                if given and not is_variable(given[0]):
+                    found.append(_FrozenInput(node, position, tensor, given[0].type))
+    return found
+
+
+class _VariableUses:
+    """Finds the nodes that use a reference variable."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+
+    def by_reference(self, variables: Iterable[str]) -> dict[str, NodeDef]:
+        """Returns the nodes that get a reference to one of the variables, even indirectly."""
+
+        def takes_reference(source: str, node: NodeDef) -> bool:
+            ports = zip(data_inputs(node), input_ports(node), strict=False)
+            return any(port.is_ref and source_node(edge) == source for edge, port in ports)
+
+        return self._graph.downstream(map(source_node, variables), takes_reference)
+
+    def sees_own_writes(self, variable: str) -> bool:
+        """Returns whether the variable is read after a write: by a later op, or in a loop."""
+        users = self.by_reference([variable]).values()
+        writers = [node.name for node in users if node.op not in _ONLY_READING]
+        if not writers:
+            return False
+        if any(node.op == "RefEnter" for node in users):
+            return True
+        start = source_node(variable)
+        aliases = {start, *self._graph.downstream([start], _forwards)}
+        later = self._graph.downstream(writers).values()
+        return any(source_node(edge) in aliases for node in later for edge in data_inputs(node))
+
+
+def _forwards(source: str, node: NodeDef) -> bool:
+    return node.op in _FORWARDERS and source_node(node.input[0]) == source
+
+
+_PLAIN_OPS = {"AssignAdd": "AddV2", "AssignSub": "Sub"}
+
+
+def _remove_references(proto: GraphDef) -> None:
+    """Fixes ops that expect a reference to a variable, where freezing left a constant.
+
+    Every run starts from the frozen values. We use plain ops where we can, because other runtimes
+    support them, and because an intermediate tensor then keeps the value that it was computed with.
+    """
+    graph = Graph(proto)
+    variables = {found.tensor: found.type for found in _frozen_inputs(graph, _is_reference)}
+    uses = _VariableUses(graph)
+    if any(map(uses.sees_own_writes, variables)):
+        _restore_variables(proto, variables)
+        return
+    users = uses.by_reference(variables)
+    for node in users.values():
+        if node.op in _REF_FORWARDERS:
+            node.op = node.op.removeprefix("Ref")
+    writers = {name for name, node in users.items() if any(map(_is_reference, input_ports(node)))}
+    replace_nodes(proto, lambda node: node.name in writers, _without_references)
+
+
+def _without_references(node: NodeDef, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
+    if node.op == "Assign":
+        return [inputs[1]]
+    if node.op in _PLAIN_OPS:
+        return op_like(node, inputs, _PLAIN_OPS[node.op])
+    # Run the original op on a copy, so that repeated indices and empty updates behave the same.
+    pairs = zip(inputs, input_ports(node), strict=True)
+    return op_like(node, [_mutable_copy(value) if port.is_ref else value for value, port in pairs])
+
+
+def _mutable_copy(value: tf.Tensor) -> tf.Tensor:
+    storage = tf.raw_ops.TemporaryVariable(shape=[0], dtype=value.dtype)
+    return tf.raw_ops.Assign(ref=storage, value=value, validate_shape=False)
+
+
+def _restore_variables(proto: GraphDef, variables: dict[str, DataType]) -> None:
+    """Puts a variable that lasts for one run between each frozen value and its consumers."""
+    scope = unique_scope("variables", proto.node)
+    names = {tensor: f"{scope}/{number}" for number, tensor in enumerate(variables)}
+    rewire(proto, names)
+    for tensor, name in names.items():
+        value = proto.node.add(name=f"{name}/value", op="Identity", input=[tensor])
+        storage = proto.node.add(name=f"{name}/storage", op="TemporaryVariable")
+        storage.input.append(f"^{value.name}")
+        storage.attr["shape"].shape.dim.add(size=0)
+        assign = proto.node.add(name=name, op="Assign", input=[storage.name, value.name])
+        assign.attr["validate_shape"].b = False
+        value.attr["T"].type = assign.attr["T"].type = variables[tensor]
+        storage.attr["dtype"].type = variables[tensor]
+
+
+_REFERENCES = Repair(
+    kind=RepairKind.REFERENCE_OPS,
+    symptom=r"incompatible with expected \w+_ref",
+    find=lambda graph: [found.node for found in _frozen_inputs(graph, _is_reference)],
+    rewrite=_remove_references,
+)
+
+
+def _add_resources(proto: GraphDef) -> None:
+    """Fixes ops that expect the handle of a variable, where freezing left a constant.
+
+    TensorFlow 1 froze Keras embeddings, batch norms and recurrent layers in this way.
+    """
+    scope = unique_scope("handles", proto.node)
+    handles: dict[str, str] = {}
+    for found in _frozen_inputs(Graph(proto), _is_resource):
+        if found.tensor not in handles:
+            handles[found.tensor] = f"{scope}/{len(handles)}"
+            _add_variable(proto, handles[found.tensor], found.tensor, found.type)
+        found.node.input[found.position] = handles[found.tensor]
+
+
+def _add_variable(proto: GraphDef, name: str, value: str, kind: DataType) -> None:
+    """Adds a handle called `name`, for a variable that each run first sets to `value`."""
+    storage = proto.node.add(name=f"{name}/storage", op="VarHandleOp")
+    storage.attr["shape"].shape.unknown_rank = True
+    storage.attr["shared_name"].s = name.encode()
+    assign = proto.node.add(name=f"{name}/set", op="AssignVariableOp", input=[storage.name, value])
+    storage.attr["dtype"].type = assign.attr["dtype"].type = kind
+    handle = proto.node.add(name=name, op="Identity", input=[storage.name, f"^{assign.name}"])
+    handle.attr["T"].type = tf.resource.as_datatype_enum
+
+
+_RESOURCES = Repair(
+    kind=RepairKind.RESOURCE_OPS,
+    symptom=r"incompatible with expected resource",
+    find=lambda graph: [found.node for found in _frozen_inputs(graph, _is_resource)],
+    rewrite=_add_resources,
+)
+
+
+def _without_unneeded(graph: Graph, keep: Collection[str], fed: Collection[str]) -> Graph | None:
+    """Returns the graph without nodes that never run; None if it has none.
+
+    TensorFlow validates these nodes too, and may fail on them. The nodes before a fed tensor are
+    dropped only if nothing else can be, because a later run may not feed that tensor.
+    """
+    with contextlib.suppress(ModelError):  # A missing node may be before a fed tensor.
+        pruned = graph.prune(keep)
+        if _size(pruned) != _size(graph):
+            return pruned
+    part = _running_part(graph, keep, fed)
+    return None if _ops(part) == _ops(graph) else part
+
+
+def _running_part(graph: Graph, keep: Collection[str], fed: Collection[str]) -> Graph:
+    """Returns the nodes that compute `keep`, with placeholders for the `fed` tensors."""
+    running = {node.name for node in graph.needed(keep, fed)}
+    known = graph.nodes
+    fed_outputs: dict[str, list[int]] = {}
+    for name, index in map(split_name, map(plain_name, fed)):
+        if name in known and name not in running:
+            fed_outputs.setdefault(name, []).append(index)
+    scope = unique_scope("fed", graph)
+    nodes = []
+    for node in graph:
+        if node.name in running or (node.name in fed_outputs and node.op == "Placeholder"):
+            nodes.append(node)
+        elif node.name in fed_outputs:
+            nodes += _stand_in(graph, node, fed_outputs[node.name], scope)
+    return graph.with_nodes(nodes)
+
+
+def _stand_in(graph: Graph, node: NodeDef, indices: list[int], scope: str) -> list[NodeDef]:
+    if indices == [0]:
+        return [placeholder_node(node.name, tensor_spec(graph, node))]
+    # A Placeholder has only one output, so an IdentityN is needed to keep names such as `x:1`.
+    specs = {index: tensor_spec(graph, node, index) for index in indices}
+    sources = [
+        placeholder_node(f"{scope}/{node.name}/{index}", specs.get(index, specs[indices[0]]))
+        for index in range(max(indices) + 1)
+    ]
+    joined = NodeDef(name=node.name, op="IdentityN", input=[s.name for s in sources])
+    joined.attr["T"].list.type.extend(source.attr["dtype"].type for source in sources)
+    return [*sources, joined]
+
+
+def _size(graph: Graph) -> tuple[int, int]:
+    return len(graph.proto.node), len(graph.functions)
+
+
+def _ops(graph: Graph) -> list[str]:
+    return sorted(node.op for node in graph)
+
+
+REPAIRS = (
+    *(_COLOCATION, _OUTPUT_SHAPES, _KERNEL_LABELS),
+    *(_REFERENCES, _RESOURCES, REMOVED_OPS, _DEVICES, DILATIONS, CHANNELS_FIRST),
+)
+
+
+@dataclass(frozen=True)
+class Repaired:
+    """A repaired copy of a graph, and the repair that was applied to it."""
+
+    graph: Graph
+    applied: AppliedRepair
+    description = property(lambda self: self.applied)  # SHIM
+
+
+@either  # SHIM
+def repair(
+    graph: Graph, error: str, keep: Collection[str], fed: Collection[str] = ()
+) -> Repaired | None:
+    """Applies one repair for TensorFlow's message `error`. Returns None if no repair helps.
+
+    Dropping unneeded nodes is tried last, so it is reported only if no node that runs was at fault.
+    """
+    if error.startswith("Cannot feed value"):
+        return None  # The input is wrong, not the graph.
+    computing = graph.needed(keep, fed)
+    running = {(node.name, node.op) for node in graph.with_function_bodies(computing)}
+    running |= {(name, op) for name in map(plain_name, fed) for op in PLACEHOLDERS}
+    for candidate in REPAIRS:
+        faulty = candidate.find(graph) if re.search(candidate.symptom, error) else []
+        ops = sorted({node.op for node in faulty if (node.name, node.op) in running})
+        if ops and (rewritten := _rewritten(graph, candidate, len(faulty))) is not None:
+            changed = tuple(ops) if candidate.changes_ops else ()
+            return Repaired(rewritten, AppliedRepair(candidate.kind, changed))
+    failed_while_running = re.search(r"\[\[\{\{node ([^}]+)\}\}\]\]", error)
+    if failed_while_running and any(node.name == failed_while_running[1] for node in computing):
+        return None
+    smaller = _without_unneeded(graph, keep, fed)
+    return None if smaller is None else Repaired(smaller, AppliedRepair(RepairKind.UNNEEDED_NODES))
+
+
+def _rewritten(graph: Graph, candidate: Repair, faulty_count: int) -> Graph | None:
+    proto = graph.copy()
+    try:
+        candidate.rewrite(proto)
+    except (ValueError, TypeError, IndexError):
+        return None  # A node is malformed, and TensorFlow's own message says more about it.
+    # Requiring fewer faulty nodes after each repair guarantees that repairing ends.
+    result = Graph(proto)
+    return result if len(candidate.find(result)) < faulty_count else None

@@ -1,0 +1,451 @@
+"""Reads the values of a graph's variables and tables, and makes a graph that holds them.
+
+The values come from the user's live Session (`freeze_session`), or from a Session of our own in
+which the saved model's restore and init ops have run (`restore`). Here a *stateful* node is a
+variable or a lookup table, and a *reader* is a node whose output is the value of one.
+"""
+
+import contextlib
+import re
+import tempfile
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path, PureWindowsPath
+from typing import NamedTuple
+
+import numpy as np
+
+from persistor.errors import ModelError
+from persistor.execution.session import error_text, session_config, short_error_text
+from persistor.files import is_lfs_pointer, refuse_placeholder_file, shown
+from persistor.graphdef.effects import check_side_effects
+from persistor.graphdef.functions import inline_calls
+from persistor.graphdef.graph import Graph, either
+from persistor.graphdef.graph_files import check_weight_size
+from persistor.graphdef.interface import PIPELINE_OPS, PLACEHOLDERS, tensor_spec
+from persistor.graphdef.known_values import KnownValues
+from persistor.graphdef.nodes import (
+    constant_node,
+    control_inputs,
+    data_inputs,
+    make_node,
+    placeholder_node,
+    source_node,
+    unique_name,
+    unique_scope,
+)
+from persistor.graphdef.outlines import Weights
+from persistor.graphdef.tensorflow import GRAPH_ERRORS, GraphDef, MetaGraphDef, NodeDef, tf
+from persistor.models.freezing import (
+    INITIALISERS,
+    TABLES,
+    VARIABLES,
+    Contents,
+    embed_tables,
+    embed_variables,
+    export_node,
+)
+from persistor.models.saved_files import collected_variables
+from persistor.tensors import join_name, plain_name, split_name
+
+_STRING = tf.string.as_datatype_enum
+
+
+@dataclass(frozen=True)
+class GraphState:
+    """The values of variables and the contents of tables, by node name."""
+
+    variables: Mapping[str, np.ndarray]
+    tables: Mapping[str, Contents]
+
+
+def freeze_session(
+    session: tf.compat.v1.Session, fed: Collection[str], outputs: Sequence[str]
+) -> Graph:
+    """Returns a self-contained graph from `fed` to `outputs`. It does not change the Session."""
+    whole = Graph(session.graph.as_graph_def())
+    graph = feedable(inline_calls(whole), fed, outputs)
+    readers = _readers(whole)
+    unreadable = [node for node in stateful_nodes(graph) if node.name not in readers]
+    state = read_state(session, [n for n in stateful_nodes(graph) if n.name in readers], readers)
+    return embed_state(
+        graph, GraphState(state.variables, {**state.tables, **_refill(whole, unreadable)})
+    )
+
+
+@either  # SHIM
+def embed_state(graph: Graph, state: GraphState, weights: Weights | None = None) -> Graph:
+    """Returns the graph with `state` inside it. With `weights`, the result is an outline."""
+    if weights is None:
+        check_weight_size(sum(value.nbytes for value in state.variables.values()))
+    graph = embed_variables(graph, state.variables, weights.constant if weights else constant_node)
+    return portable(embed_tables(graph, state.tables))
+
+
+@either  # SHIM
+def stateful_nodes(graph: Graph) -> list[NodeDef]:
+    return [node for node in graph if node.op in VARIABLES or node.op in TABLES]
+
+
+@either  # SHIM
+def feedable(graph: Graph, fed: Collection[str], outputs: Sequence[str]) -> Graph:
+    """Returns the part of the graph between `fed` and `outputs`, with placeholders for `fed`."""
+    fed_nodes = {split_name(name)[0] for name in fed}
+    plain = {plain_name(name) for name in fed}
+    if missing := sorted(fed_nodes - graph.nodes.keys()):
+        raise ModelError(f"the graph has no tensor '{missing[0]}'.")
+    running = {node.name for node in graph.needed(outputs, plain)}
+    replaced: list[NodeDef] = []
+    for node in graph:
+        if node.name not in fed_nodes or node.op in PLACEHOLDERS:
+            replaced.append(node)
+        elif (
+            node.name in running and node.op not in PIPELINE_OPS and _output_count(graph, node) > 1
+        ):
+            replaced.append(node)  # Its other outputs are still computed.
+        else:
+            count = _output_count(graph, node)
+            feeds_later_output = any(join_name(node.name, i) in plain for i in range(1, count))
+            is_single = (node.name not in running or count == 1) and not feeds_later_output
+            replaced += _stand_ins(graph, node, is_single)
+    return graph.with_nodes(replaced).prune([*plain, *outputs])
+
+
+def _output_count(graph: Graph, node: NodeDef) -> int:
+    return len(graph.output_types(node) or [None])
+
+
+def _stand_ins(graph: Graph, node: NodeDef, is_single: bool) -> list[NodeDef]:
+    """Returns the placeholders that replace a fed node."""
+    if is_single:
+        return [placeholder_node(node.name, tensor_spec(graph, node))]
+    # A Placeholder has only one output, so an IdentityN is needed to keep names such as `x:1`.
+    parts = [
+        placeholder_node(unique_name(f"{node.name}/{i}", graph.nodes), tensor_spec(graph, node, i))
+        for i in range(_output_count(graph, node))
+    ]
+    bundle = make_node(node.name, "IdentityN", [part.name for part in parts])
+    bundle.attr["T"].list.type.extend(part.attr["dtype"].type for part in parts)
+    bundle.attr["_output_shapes"].list.shape.extend(part.attr["shape"].shape for part in parts)
+    return [*parts, bundle]
+
+
+@either  # SHIM
+def portable(graph: Graph) -> Graph:
+    """Returns a copy without devices and source locations, which belong to one machine."""
+    result = graph.copy()
+    result.ClearField("debug_info")
+    for nodes in (result.node, *(function.node_def for function in result.library.function)):
+        for node in nodes:
+            node.ClearField("device")
+            node.ClearField("experimental_debug_info")
+            node.attr.pop("_class", None)
+            if node.op != "IdentityN":
+                node.attr.pop("_output_shapes", None)
+    return Graph(result)
+
+
+@either  # SHIM
+def with_readers(graph: Graph, stateful: Iterable[NodeDef]) -> tuple[GraphDef, dict[str, str]]:
+    """Returns a copy of the graph with a reader for each stateful node, and the readers' names."""
+    result = graph.copy()
+    readers = {}
+    for node in stateful:
+        name = readers[node.name] = unique_name(f"{node.name}/contents", graph.nodes)
+        if node.op in TABLES:
+            result.node.append(export_node(name, node))
+        elif node.op == "VarHandleOp":
+            kind = node.attr["dtype"].type
+            result.node.append(make_node(name, "ReadVariableOp", [node.name], dtype=kind))
+        else:
+            readers[node.name] = node.name
+    return result, readers
+
+
+@either  # SHIM
+def open_session(graph: Graph) -> tf.compat.v1.Session:
+    with tf.Graph().as_default() as imported:
+        tf.import_graph_def(portable(graph).proto, name="")
+    return tf.compat.v1.Session(graph=imported, config=session_config())
+
+
+def read_state(
+    session: tf.compat.v1.Session, stateful: Sequence[NodeDef], readers: Mapping[str, str]
+) -> GraphState:
+    """Fetches the value of each stateful node from a Session, through its reader."""
+    fetches = {
+        node.name: [f"{readers[node.name]}:{i}" for i in range(2 if node.op in TABLES else 1)]
+        for node in stateful
+    }
+    try:
+        values = session.run(fetches) if fetches else {}
+    except RuntimeError as error:
+        raise ModelError(
+            f"the variables cannot be read: {error} Store the graph while its Session is open."
+        ) from error
+    except tf.errors.OpError as error:
+        if len(stateful) > 1:
+            for node in stateful:  # Read them one by one, to find the one that fails.
+                read_state(session, [node], readers)
+        kind = "lookup table" if stateful[0].op in TABLES else "variable"
+        raise ModelError(
+            f"the {kind} '{stateful[0].name}' has no value: it was never initialised or restored. "
+            f"TensorFlow says: {error_text(error).splitlines()[0][:200]}"
+        ) from error
+
+    def array(value: object) -> np.ndarray:
+        return np.asarray(value, dtype=object if isinstance(value, bytes) else None)
+
+    return GraphState(
+        {node.name: array(values[node.name][0]) for node in stateful if node.op in VARIABLES},
+        {node.name: tuple(values[node.name]) for node in stateful if node.op in TABLES},
+    )
+
+
+def _readers(graph: Graph) -> dict[str, str]:
+    """Returns a reader that is already in the graph, for each variable and table that has one."""
+    readers = {node.name: node.name for node in graph if node.op in VARIABLES - {"VarHandleOp"}}
+    for node in graph:
+        if node.op.startswith(("ReadVariableOp", "LookupTableExport")) and len(node.input) == 1:
+            readers.setdefault(plain_name(node.input[0]), node.name)
+    return readers
+
+
+def _refill(graph: Graph, stateful: Sequence[NodeDef]) -> Mapping[str, Contents]:
+    """Fills the tables that have no reader again, in a Session of our own, and reads them there."""
+    if not stateful:
+        return {}
+    if stuck := next((node for node in stateful if not node.op.startswith("HashTable")), None):
+        raise ModelError(
+            f"the graph has no op that reads '{stuck.name}' ({stuck.op}), so its value cannot be "
+            "read. Create a tf.compat.v1.train.Saver in the graph first."
+        )
+    fillers = table_fillers(graph, stateful)
+    proto, readers = with_readers(graph, stateful)
+    with open_session(Graph(proto).prune([*fillers, *readers.values()])) as session:
+        try:
+            session.run(fillers)
+        except tf.errors.OpError as error:
+            raise ModelError(f"a lookup table cannot be filled: {error_text(error)}") from error
+        return read_state(session, stateful, readers).tables
+
+
+@either  # SHIM
+def table_fillers(graph: Graph, stateful: Iterable[NodeDef]) -> list[str]:
+    """Returns the ops that initialise the static tables among the `stateful` nodes."""
+    names = {node.name for node in stateful if node.op.startswith("HashTable")}
+    return [
+        node.name
+        for node in graph
+        if node.op.startswith(INITIALISERS) and data_inputs(node)[0] in names
+    ]
+
+
+class SavedAs(NamedTuple):
+    """The name under which a checkpoint stores a variable."""
+
+    name: str
+    part: str = ""
+    """For a partitioned variable, the full shape and this slice, in the syntax of RestoreV2."""
+
+
+@either  # SHIM
+def restored_copies(graph: Graph, restore_op: str) -> dict[str, str]:
+    """Maps each variable that the restore op skips to the copy that it restores instead.
+
+    `tf.saved_model.save` exports each Keras 3 variable twice. The signatures read the first. The
+    second is initialised from the first, and is the one that the Saver knows.
+    """
+    nodes = graph.nodes
+    restored = {node.name for node in graph.needed([restore_op])}
+    copies = {}
+    for node in graph:
+        if node.op == "AssignVariableOp":
+            copy, value = map(source_node, data_inputs(node))
+            if copy in restored and nodes[value].op == "ReadVariableOp":
+                copies[source_node(nodes[value].input[0])] = copy
+    return {original: copy for original, copy in copies.items() if original not in restored}
+
+
+def saved_parts(meta: MetaGraphDef) -> dict[str, SavedAs]:
+    """Returns where a default Saver stores each part of a partitioned variable, by node name."""
+    parts = {}
+    for variable in collected_variables(meta, "variables"):
+        if variable.HasField("save_slice_info_def"):
+            info = tf.Variable.SaveSliceInfo(  # type: ignore[attr-defined]
+                save_slice_info_def=variable.save_slice_info_def
+            )
+            parts[source_node(variable.variable_name)] = SavedAs(info.full_name, info.spec)
+    return parts
+
+
+def add_restore_op(proto: GraphDef, wanted: Iterable[tuple[NodeDef, SavedAs]]) -> tuple[str, str]:
+    """Adds restore ops to a graph that has no Saver. Returns the op and its file name input."""
+    scope = unique_scope("restore", proto.node)
+    filename = f"{scope}/filename"
+    nodes = [make_node(filename, "Placenode", dtype=_STRING)]
+    steps = []
+    for number, (variable, saved) in enumerate(wanted):
+        kind = variable.attr["dtype"].type
+        name, part, value, step = (f"{scope}/{number}/{n}" for n in ("name", "part", "read", "set"))
+        read = make_node(value, "RestoreV2", [filename, name, part])
+        read.attr["dtypes"].list.type.append(kind)
+        if variable.op == "VarHandleOp":
+            assign = make_node(step, "AssignVariableOp", [variable.name, value], dtype=kind)
+        else:
+            assign = make_node(step, "Assign", [variable.name, value], T=kind)
+        texts = (
+            constant_node(name, [saved.name], _STRING),
+            constant_node(part, [saved.part], _STRING),
+        )
+        nodes += [*texts, read, assign]
+        steps.append(f"^{step}")
+    proto.node.extend([*nodes, make_node(scope, "NoOp", steps)])
+    return scope, filename
+
+
+@dataclass(frozen=True)
+class RestorePlan:
+    """Says how to give a graph's variables and tables their values. Names are node names."""
+
+    prefix: Path
+    restore_op: str | None = None
+    filename: str | None = None
+    init_ops: Sequence[str] = ()
+    assets: Mapping[str, Path] = field(default_factory=dict)
+    """The file for each node that holds the path of an asset."""
+    copies: Mapping[str, str] = field(default_factory=dict)
+    """For each variable that the restore op skips, the copy that gets its value."""
+    saved_as: Mapping[str, SavedAs] = field(default_factory=dict)
+    """The variables to read from the checkpoint directly, if the graph has no restore op."""
+
+
+@either  # SHIM
+def restore(
+    graph: Graph, stateful: Sequence[NodeDef], plan: RestorePlan, trust: bool
+) -> GraphState:
+    """Runs the plan in a new Session, and returns the values of the `stateful` nodes."""
+    if not stateful:
+        return GraphState({}, {})
+    nodes = graph.nodes
+    sources = {node.name: plan.copies.get(node.name, node.name) for node in stateful}
+    proto, readers = with_readers(graph, [nodes[name] for name in sources.values()])
+    readers = {name: readers[source] for name, source in sources.items()}
+    if plan.saved_as:
+        wanted = [(nodes[name], saved) for name, saved in plan.saved_as.items()]
+        restore_op, filename = add_restore_op(proto, wanted)
+        plan = replace(plan, restore_op=restore_op, filename=filename)
+    steps = [*filter(None, [plan.restore_op, plan.filename]), *plan.init_ops]
+    graph = Graph(proto).prune([*steps, *readers.values()])
+    if not trust:
+        check_side_effects(graph, [node.name for node in graph])
+    for node in graph:
+        if node.name in plan.assets:
+            _check_asset(plan.assets[node.name])
+            node.CopyFrom(constant_node(node.name, _path_bytes(plan.assets[node.name]), _STRING))
+    with _as_model_error("its graph cannot be loaded"):
+        session = open_session(graph)
+    with session:
+        if plan.restore_op:
+            _run_restore_op(session, plan)
+        with _as_model_error("its tables and assets cannot be initialised"):
+            session.run(list(plan.init_ops))
+        return read_state(session, stateful, readers)
+
+
+@either  # SHIM
+def vocabularies(graph: Graph, fillers: Sequence[str], folder: Path) -> dict[str, Path]:
+    """Returns the files that `fillers` read, by the name of the node that holds each path.
+
+    A graph holds the path that its vocabulary had during training. A copy in `folder` is preferred.
+    """
+    nodes, values = graph.nodes, KnownValues(graph, {}, use_defaults=False)
+    files = {}
+    for name in (name for name in fillers if "FromTextFile" in nodes[name].op):
+        source = values.source(nodes[name].input[1])
+        if source.op == "Const":
+            written = source.attr["value"].tensor.string_val[0].decode(errors="surrogateescape")
+            file = PureWindowsPath(written).name
+            places = [folder / file, folder / "assets" / file, folder / written, Path(written)]
+            files[source.name] = next(filter(Path.is_file, places), places[0])
+    return files
+
+
+def embed_assets(proto: GraphDef, assets: Mapping[str, Path]) -> None:
+    """Replaces each op that reads an asset with a constant of the file's content, in place."""
+    files = {_path_bytes(file): file for file in assets.values()}
+    paths = {}
+    graph = Graph(proto)
+    for node in graph if assets else ():
+        texts = node.attr["value"].tensor.string_val if node.op == "Const" else []
+        if file := assets.get(node.name) or (files.get(texts[0]) if len(texts) == 1 else None):
+            paths[node.name] = file
+            node.CopyFrom(constant_node(node.name, file.name, _STRING, control_inputs(node)))
+    values = KnownValues(graph, {}, use_defaults=False)
+    for node in graph if paths else ():
+        for file in filter(None, (paths.get(values.origin(edge)) for edge in data_inputs(node))):
+            if node.op == "ReadFile":
+                _check_asset(file)
+                after = [f"^{source_node(edge)}" for edge in node.input]
+                node.CopyFrom(constant_node(node.name, file.read_bytes(), _STRING, after))
+            elif values.origin(node.name) == node.name:
+                raise ModelError(
+                    f"node '{node.name}' ({node.op}) takes the path of the asset {file.name}, "
+                    "which a stored graph cannot hold. Feed a tensor that comes after it."
+                )
+
+
+def _path_bytes(path: Path) -> bytes:
+    return bytes(path.absolute())
+
+
+def _check_asset(asset: Path) -> None:
+    if not asset.is_file():
+        raise ModelError(f"{shown(asset)} is missing, and the model reads it. Copy it there.")
+    with asset.open("rb") as file:
+        # We check only for an LFS pointer, since a valid asset may be empty or be a web page.
+        if is_lfs_pointer(file.read(32)):
+            refuse_placeholder_file(asset, ModelError)
+
+
+def _run_restore_op(session: tf.compat.v1.Session, plan: RestorePlan) -> None:
+    with _without_wildcards(plan.prefix) as prefix:
+        try:
+            session.run(
+                session.graph.get_operation_by_name(plan.restore_op),
+                {f"{plan.filename}:0": _path_bytes(prefix)},
+            )
+        except GRAPH_ERRORS as error:
+            text = short_error_text(error)
+            is_mismatch = re.search(r"not found in checkpoint|shapes of both|Expected to", text)
+            problem = (
+                "do not belong to this graph. Use the files that were saved together"
+                if is_mismatch
+                else "are truncated or damaged. Copy the .index and .data files again"
+            )
+            raise ModelError(
+                f"the weights {shown(plan.prefix)} {problem}. TensorFlow says: {text}"
+            ) from error
+
+
+@contextlib.contextmanager
+def _without_wildcards(prefix: Path) -> Iterator[Path]:
+    """Yields a prefix without glob characters, because TensorFlow cannot read from `run[1]/`."""
+    if not re.search(r"[*?\[]", str(prefix.absolute())):
+        yield prefix
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        for file in prefix.absolute().parent.iterdir():
+            if file.name.startswith(prefix.name):
+                Path(folder, "weights" + file.name.removeprefix(prefix.name)).symlink_to(file)
+        yield Path(folder, "weights")
+
+
+@contextlib.contextmanager
+def _as_model_error(what: str) -> Iterator[None]:
+    try:
+        yield
+    except GRAPH_ERRORS as error:
+        raise ModelError(
+            f"the model cannot be used, because {what}. TensorFlow {tf.__version__} says: {short_error_text(error)}"
+        ) from error
