@@ -3,7 +3,9 @@
 import numpy as np
 
 from persistor.execution.session import GraphRunner, session_config
+from persistor.graphdef.graph import Graph
 from persistor.graphdef.tensorflow import tf
+from persistor.reports.sentences import sentence
 
 
 def graph_from(build):
@@ -32,10 +34,14 @@ def stock_value(build):
 def run_repaired(graph, outputs=("out",), inputs=None):
     """The outputs' values, and the kinds of repair that they took."""
     before = graph.SerializeToString(deterministic=True)
-    with GraphRunner(graph, [*(inputs or {}), *outputs]) as runner:
+    with GraphRunner(Graph(graph), [*(inputs or {}), *outputs]) as runner:
         values = runner.run(inputs or {}, outputs)
     assert graph.SerializeToString(deterministic=True) == before
-    return values, [description.partition(":")[0] for description in runner.repairs]
+    return values, repair_kinds(runner)
+
+
+def repair_kinds(runner):
+    return [sentence(repair).partition(":")[0] for repair in runner.repairs]
 
 
 def old_loop(*arguments):

@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from persistor.models.opening import open_model
-from persistor.models.protocol import OpenOptions
+from persistor.models.protocol import open_options
 from persistor.tensors import as_array, split_name
 
 v1 = tf.compat.v1
@@ -14,8 +14,8 @@ X = np.linspace(-1, 2, 12, dtype=np.float32).reshape(4, 3)
 
 
 def run_model(source, inputs, outputs=None, intermediates=(), **options):
-    """The run and the stored graph for names as a user spells them."""
-    model = open_model(source, OpenOptions(**options))
+    """The run and the stored graph for names as a user writes them."""
+    model = open_model(source, open_options(**options))
     fed = {model.find_input(name).name: as_array(value) for name, value in inputs.items()}
     names = [model.find_output(name) for name in outputs] if outputs else model.own_outputs()
     try:
@@ -25,20 +25,19 @@ def run_model(source, inputs, outputs=None, intermediates=(), **options):
 
 
 def run_plainly(graph, inputs, outputs):
-    """What stock TensorFlow computes from a GraphDef, with nothing initialised."""
+    """What stock TensorFlow computes from a Graph or a GraphDef, with nothing initialised."""
 
     def tensor(name):
         return "{}:{}".format(*split_name(name))
 
     with tf.Graph().as_default(), v1.Session() as session:
-        tf.import_graph_def(graph, name="")
+        tf.import_graph_def(getattr(graph, "proto", graph), name="")
         feeds = {tensor(name): value for name, value in inputs.items()}
         return session.run({name: tensor(name) for name in outputs}, feeds)
 
 
 def ops_of(graph):
-    functions = graph.library.function
-    return {node.op for node in (*graph.node, *(n for f in functions for n in f.node_def))}
+    return {node.op for node in graph.all_nodes}
 
 
 def assert_close(actual, expected):

@@ -1,19 +1,19 @@
-"""`persistor inspect`: what a model takes, gives and holds."""
+"""`persistor inspect`: shows a model's inputs, outputs, ops, parameters and fingerprints."""
 
 import argparse
 from pathlib import Path
 
-from persistor.cli.commands import Commands
 from persistor.cli.options import add_custom_objects_option
 from persistor.errors import UsageError
-from persistor.files import shown, write_atomically
+from persistor.fixtures.ownership import check_output_file, write_output_file
+from persistor.jobs.inspect import inspect_model
+from persistor.models.protocol import open_options
+from persistor.reports.inspection import INSPECTION_FILE, inspection_json, inspection_text
 
 _STANDARD_OUTPUT = "-"
 
 
-def add_parser(commands: Commands) -> None:
-    purpose = "show a model's inputs, outputs, ops, parameters, collections and fingerprints"
-    parser = commands.add_parser("inspect", help=purpose, description=f"{purpose.capitalize()}.")
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "model",
         nargs="?",
@@ -25,18 +25,17 @@ def add_parser(commands: Commands) -> None:
         nargs="?",
         const=_STANDARD_OUTPUT,
         metavar="FILE",
-        help="print JSON in place of text, or write it to FILE as well",
+        help="print JSON instead of text; with FILE, print text and write the JSON there",
     )
-    parser.add_argument("--signature", help="a SavedModel's signature (default: serving_default)")
+    parser.add_argument("--signature", help="a SavedModel's signature; default: serving_default")
     parser.add_argument(
         "--tags",
         type=tag_list,
-        help='a SavedModel\'s tags, with commas between; "" for none (default: serve)',
+        help='a SavedModel\'s tags, separated by commas; "" for the untagged graph; default: serve',
     )
     parser.add_argument("--weights", metavar="FILE", help="the weights for a Keras architecture")
     add_custom_objects_option(parser)
     parser.add_argument("--trust", action="store_true", help="let the model run its own code")
-    parser.set_defaults(run=run)
 
 
 def tag_list(text: str) -> list[str]:
@@ -44,36 +43,23 @@ def tag_list(text: str) -> list[str]:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    model, target = _model_and_target(arguments)
-    # Only now, since these load TensorFlow.
-    from persistor.graphs.inspected import Options
-    from persistor.jobs.inspect import inspect_model
-    from persistor.reports.inspection import inspection_json, inspection_text
-
-    options = Options(
+    model, json_path = arguments.model, arguments.json
+    if model is None:
+        if json_path in (None, _STANDARD_OUTPUT):
+            raise UsageError("inspect needs a MODEL: a model's file or folder.")
+        # In `inspect --json MODEL`, argparse gives the model to the option.
+        model, json_path = json_path, _STANDARD_OUTPUT
+    json_file = None if json_path in (None, _STANDARD_OUTPUT) else Path(json_path)
+    if json_file:
+        check_output_file(json_file, INSPECTION_FILE, "--json")
+    options = open_options(
         signature=arguments.signature,
         tags=arguments.tags,
         weights=arguments.weights,
         trust=arguments.trust,
     )
-    report = inspect_model(model, options, arguments.custom_objects)
-    if target == _STANDARD_OUTPUT:
-        print(inspection_json(report))
-        return 0
-    if target is not None:
-        write_atomically(Path(target), f"{inspection_json(report)}\n".encode())
-    print(inspection_text(report))
+    report = inspect_model(Path(model), options, arguments.custom_objects)
+    if json_file:
+        write_output_file(json_file, [f"{inspection_json(report)}\n".encode()])
+    print(inspection_json(report) if json_path == _STANDARD_OUTPUT else inspection_text(report))
     return 0
-
-
-def _model_and_target(arguments: argparse.Namespace) -> tuple[Path, str | None]:
-    model, target = arguments.model, arguments.json
-    if model is None:
-        if target in (None, _STANDARD_OUTPUT):
-            raise UsageError("inspect needs a MODEL: a model's file or folder.")
-        return Path(target), _STANDARD_OUTPUT  # In `--json MODEL`, the option took the model.
-    if target not in (None, _STANDARD_OUTPUT):
-        file = Path(target).resolve()
-        if file.is_dir() or file in (Path(p).resolve() for p in (model, arguments.weights) if p):
-            raise UsageError(f"--json would overwrite {shown(file)}. Name another file.")
-    return Path(model), target

@@ -119,7 +119,7 @@ def _is_handle(node: NodeDef) -> bool:
 
 
 def _overwritten(nodes: Collection[NodeDef], graph: Graph) -> set[str]:
-    """Returns the tensors that a later op overwrites in place. A fetch would show the new values."""
+    """Returns the tensors that a later op overwrites, so that a fetch would give wrong values."""
     references = set()
     written = set()
     for node in nodes:

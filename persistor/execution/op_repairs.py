@@ -46,7 +46,7 @@ class Repair:
 def op_like(
     node: NodeDef, inputs: Sequence[tf.Tensor], op: str = "", /, **changes: Setting
 ) -> list[tf.Tensor]:
-    """Creates an op with the attributes of `node`, except for `changes`, and returns its outputs."""
+    """Creates an op with the attributes of `node`, except for `changes`. Returns its outputs."""
     op = op or node.op
     declared = {attr.name for attr in declared_attributes(op)}
     attrs = {name: value for name, value in node.attr.items() if name in declared}

@@ -64,7 +64,7 @@ def _parse_text(path: Path, data: bytes) -> GraphDef:
     is_text = path.suffix.lower() in (".pbtxt", ".txt") or data.lstrip().startswith(b"node")
     if not is_text:
         raise ModelError(
-            f"{path.name} is not a complete GraphDef ({len(data):,} bytes): it is truncated, damaged "
+            f"{path.name} is not a whole GraphDef ({len(data):,} bytes): it is truncated, damaged "
             "or another kind of file. Copy or download it again."
         )
     try:

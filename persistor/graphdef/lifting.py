@@ -69,7 +69,7 @@ def lift_constants(graph: Graph, outputs: Sequence[str]) -> tuple[Graph, dict[st
         if node.name in chosen
     }
     replaced = {n: placeholder_node(n, TensorSpec(n, v.dtype, v.shape)) for n, v in values.items()}
-    return graph.with_nodes((replaced.get(node.name, node) for node in graph)), values
+    return graph.with_nodes(replaced.get(node.name, node) for node in graph), values
 
 
 def value_dependents(index: NodeIndex, fed: Iterable[str]) -> set[str]:

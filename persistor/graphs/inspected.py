@@ -26,7 +26,7 @@ from persistor.tensors import split_name
 
 
 class ModelKind(StrEnum):
-    """The kind of model that is inspected. The values appear in messages and in `inspect --json`."""
+    """The kind of an inspected model. The values appear in messages and in `inspect --json`."""
 
     LIVE_GRAPH = "live graph"
     META_GRAPH = "MetaGraphDef"

@@ -113,19 +113,19 @@ class Model(Protocol):
     runs_frozen_graph: bool
     """False if `run` does not use the frozen graph, so the caller must verify that graph."""
     has_changed_state: bool
-    """True once a run may have changed state, such as a random op's, that affects the next run."""
+    """True once a run may have changed state that affects the next, such as a random op's."""
 
     def own_outputs(self) -> list[str]:
         """Returns the outputs to use when the user names none."""
 
     def find_input(self, name: str) -> TensorSpec:
-        """Returns the input that a user's name means, or raises a ModelError with the closest name."""
+        """Returns the input that a user's name means. An unknown name raises a ModelError."""
 
     def find_output(self, name: str) -> str:
-        """Returns the plain name for a user's name, or raises a ModelError with the closest name."""
+        """Returns the plain name for a user's name. An unknown name raises a ModelError."""
 
     def open_inputs(self, outputs: Sequence[str], fed: Collection[str] = ()) -> list[TensorSpec]:
-        """Returns the inputs that `outputs` need besides `fed`, including those with a default."""
+        """Returns the inputs that `outputs` need besides `fed`, even those with a default."""
 
     def run(
         self, inputs: Arrays, outputs: Sequence[str], intermediates: Sequence[str] = ()
@@ -137,7 +137,7 @@ class Model(Protocol):
         """
 
     def freeze(self, fed: Collection[str], outputs: Sequence[str]) -> FrozenGraph:
-        """Returns a graph that computes `outputs` from `fed`, with the same bytes in every process."""
+        """Returns a graph from `fed` to `outputs`, with the same bytes in every process."""
 
     def close(self) -> None: ...
 
@@ -169,3 +169,10 @@ class OtherCheckpointUsed(Cause):
 
     recorded: str
     used: str
+
+
+@dataclass(frozen=True)
+class NoFingerprints(Cause):
+    """`inspect` has no fingerprints to show, because the model cannot be frozen."""
+
+    error: str

@@ -106,7 +106,7 @@ def _downloaded(path: Path, tensors: list[StoredTensor], options: OpenOptions) -
 
 
 def _find(tensor: StoredTensor, graph: Graph) -> tuple[str, np.dtype | None] | None:
-    """Returns a stored tensor's name and dtype in the graph. The dtype is None for an unknown op."""
+    """Returns a stored tensor's name and dtype in the graph. An unknown op has no dtype."""
     for name in tensor.names:
         wanted, index = split_name(name)
         if (node := find_name(wanted, graph.nodes)) is None:

@@ -447,5 +447,6 @@ def _as_model_error(what: str) -> Iterator[None]:
         yield
     except GRAPH_ERRORS as error:
         raise ModelError(
-            f"the model cannot be used, because {what}. TensorFlow {tf.__version__} says: {short_error_text(error)}"
+            f"the model cannot be used, because {what}. "
+            f"TensorFlow {tf.__version__} says: {short_error_text(error)}"
         ) from error

@@ -188,7 +188,7 @@ def saved_model_file(path: Path) -> Path | None:
 
 
 def default_signature(path: Path | None) -> str:
-    """Returns the signature to use when the user names none. A TensorFlow 1 Hub module differs."""
+    """Returns the signature to use when the user names none. TF Hub modules have their own."""
     file = path and saved_model_file(path)
     return "default" if file and file.with_name("tfhub_module.pb").exists() else "serving_default"
 
@@ -269,7 +269,7 @@ def _parse(file: Path, proto: _Proto) -> _Proto:
         return text_format.Parse(decode_text(data), proto, allow_unknown_field=True)
     except (text_format.ParseError, RecursionError) as error:
         raise ModelError(
-            f"{shown(file)} is not a complete {kind} ({len(data):,} bytes): it is truncated, damaged "
+            f"{shown(file)} is not a whole {kind} ({len(data):,} bytes): it is truncated, damaged "
             "or another kind of file. Copy or download it again."
         ) from error
 

@@ -1,25 +1,31 @@
-"""What `persistor inspect` found in a model, as JSON and as text."""
+"""Formats what `persistor inspect` found in a model, as JSON and as text."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import starmap
 from typing import TypedDict
 
 from persistor.errors import listed
-from persistor.reports.tables import aligned
+from persistor.fixtures.ownership import FileKind
+from persistor.reports.tables import Block, Paragraph, Table, as_text, code
 from persistor.tensors import shape_text
+
+INSPECTION_FILE = FileKind(
+    "a JSON report of `inspect`", re.compile(rb'\{\s*"version": 1,\s*"model": ".*",\s*"kind": ')
+)
 
 _MOST_SIZES = 30
 
 
-class _Input(TypedDict):
+class _InputJson(TypedDict):
     name: str
     dtype: str
     shape: tuple[int | None, ...] | None
     has_default: bool
 
 
-class _Parameters(TypedDict):
+class _ParametersJson(TypedDict):
     total: int
     by_scope: Mapping[str, int]
     by_name: Mapping[str, int]
@@ -27,30 +33,30 @@ class _Parameters(TypedDict):
     uncounted: Sequence[str]
 
 
-class _Fingerprint(TypedDict):
+class _FingerprintJson(TypedDict):
     digest: str
     inputs: Sequence[str]
 
 
 class Inspection(TypedDict):
-    """The JSON document."""
+    """The report, in the form that `--json` writes."""
 
     version: int
     model: str
     kind: str
-    inputs: Sequence[_Input]
+    inputs: Sequence[_InputJson]
     outputs: Sequence[str]
     signatures: Sequence[str]
     op_counts: Mapping[str, int]
     random_ops: Mapping[str, list[str]]
     stateful_ops: Mapping[str, list[str]]
     unknown_ops: Mapping[str, list[str]]
-    parameters: _Parameters
+    parameters: _ParametersJson
     variables_to_save: Sequence[str]
     collections: Mapping[str, list[str]]
     assets: Mapping[str, str]
     train_ops: Sequence[str]
-    fingerprints: Mapping[str, _Fingerprint]
+    fingerprints: Mapping[str, _FingerprintJson]
     warnings: Sequence[str]
 
 
@@ -59,43 +65,42 @@ def inspection_json(report: Inspection) -> str:
 
 
 def inspection_text(report: Inspection) -> str:
-    return "\n".join(map(_printable, _lines(report)))
+    return as_text(_blocks(report))
 
 
-def _lines(report: Inspection) -> Iterator[str]:
+def _blocks(report: Inspection) -> Iterator[Block]:
     counts, parameters = report["op_counts"], report["parameters"]
-    yield f"{report['model']}: {report['kind']}, {sum(counts.values()):,} nodes"
-    yield from _section("Signatures", ([name] for name in report["signatures"]))
-    yield from _section("Inputs", map(_input_row, report["inputs"]), always=True)
-    yield from _section("Likely outputs", ([name] for name in report["outputs"]), always=True)
-    yield from _section("Ops", ([op, f"{count:,}"] for op, count in counts.items()))
-    yield from _section("Random ops", _listing(report["random_ops"]))
-    yield from _section("Stateful ops", _listing(report["stateful_ops"]))
-    yield from _section("Unknown ops", _listing(report["unknown_ops"]))
+    yield Paragraph(f"{report['model']}: {report['kind']}, {sum(counts.values()):,} nodes")
+    yield from _table("Signatures", ([name] for name in report["signatures"]))
+    yield from _table("Inputs", map(_input_row, report["inputs"]), always=True)
+    yield from _table("Likely outputs", ([name] for name in report["outputs"]), always=True)
+    yield from _table("Ops", ([op, f"{count:,}"] for op, count in counts.items()))
+    yield from _table("Random ops", _listing(report["random_ops"]))
+    yield from _table("Stateful ops", _listing(report["stateful_ops"]))
+    yield from _table("Unknown ops", _listing(report["unknown_ops"]))
     total, everything = parameters["total"], parameters["all_variable_elements"]
-    yield ""
     if report["kind"] == "frozen graph":
-        yield f"Parameters: {total:,}"
+        yield Paragraph(f"Parameters: {total:,}")
     else:
-        yield f"Parameters: {total:,} trainable, of {everything:,} values in variables"
-    yield from _section("Parameters by scope", _largest(parameters["by_scope"]))
-    yield from _section("Parameters by name", _largest(parameters["by_name"]))
-    yield from _section("Variables of unknown size", ([n] for n in parameters["uncounted"]))
+        yield Paragraph(f"Parameters: {total:,} trainable, of {everything:,} values in variables")
+    yield from _table("Parameters by scope", _largest(parameters["by_scope"]))
+    yield from _table("Parameters by name", _largest(parameters["by_name"]))
+    yield from _table("Variables of unknown size", ([n] for n in parameters["uncounted"]))
     if saved := report["variables_to_save"]:
-        yield from _section("Variables to save", [[listed(saved, 4)]])
-    yield from _section("Collections", _listing(report["collections"]))
-    yield from _section("Assets", report["assets"].items())
-    yield from _section("Train ops", ([name] for name in report["train_ops"]))
-    yield from _section("Fingerprints", starmap(_fingerprint_row, report["fingerprints"].items()))
-    yield from _section("Warnings", ([text] for text in report["warnings"]))
+        yield from _table("Variables to save", [[listed(saved, 4)]])
+    yield from _table("Collections", _listing(report["collections"]))
+    yield from _table("Assets", report["assets"].items())
+    yield from _table("Train ops", ([name] for name in report["train_ops"]))
+    yield from _table("Fingerprints", starmap(_fingerprint_row, report["fingerprints"].items()))
+    yield from _table("Warnings", ([text] for text in report["warnings"]))
 
 
-def _input_row(spec: _Input) -> list[str]:
+def _input_row(spec: _InputJson) -> list[str]:
     default = "has a default" if spec["has_default"] else ""
     return [spec["name"], spec["dtype"], shape_text(spec["shape"]), default]
 
 
-def _fingerprint_row(name: str, found: _Fingerprint) -> list[str]:
+def _fingerprint_row(name: str, found: _FingerprintJson) -> list[str]:
     return [name, found["digest"], f"inputs: {listed(found['inputs'])}"]
 
 
@@ -111,11 +116,8 @@ def _largest(sizes: Mapping[str, int]) -> list[list[str]]:
     return rows
 
 
-def _section(title: str, rows: Iterable[Iterable[str]], *, always: bool = False) -> list[str]:
-    table = [list(row) for row in rows] or ([["none"]] if always else [])
-    return ["", title, *(f"  {line}" for line in aligned(table))] if table else []
-
-
-def _printable(line: str) -> str:
-    """The line with escapes, since a name in a stranger's model must not steer the terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)
+def _table(title: str, rows: Iterable[Iterable[str]], *, always: bool = False) -> Iterator[Table]:
+    """Yields the table, unless it has no rows and is not `always` shown."""
+    cells = [list(map(code, row)) for row in rows]
+    if cells or always:
+        yield Table((), cells or [[code("none")]], title)

@@ -11,9 +11,8 @@ from tests.repairing import graph_from
 
 def run(*words):
     parser = argparse.ArgumentParser()
-    inspect.add_parser(parser.add_subparsers())
-    arguments = parser.parse_args(["inspect", *map(str, words)])
-    return arguments.run(arguments)
+    inspect.add_arguments(parser)
+    return inspect.run(parser.parse_args(list(map(str, words))))
 
 
 @pytest.fixture
@@ -51,9 +50,15 @@ def test_json_goes_to_standard_output_or_a_file(frozen, tmp_path, capfd):
     assert json.loads((tmp_path / "report.json").read_text()) == report
 
 
-def test_json_never_overwrites_the_model(frozen):
-    with pytest.raises(UsageError, match="would overwrite"):
-        run(frozen, "--json", frozen)
+def test_json_replaces_only_an_earlier_report(frozen, tmp_path):
+    manifest, report = tmp_path / "models.yaml", tmp_path / "report.json"
+    manifest.write_text("models: []\n")
+    for file in (frozen, manifest):
+        before = file.read_bytes()
+        with pytest.raises(UsageError, match="exists, and is not a JSON report"):
+            run(frozen, "--json", file)
+        assert file.read_bytes() == before
+    assert run(frozen, "--json", report) == run(frozen, "--json", report) == 0
 
 
 def test_missing_model_is_explained(frozen):

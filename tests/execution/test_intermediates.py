@@ -3,9 +3,11 @@ import pytest
 import tensorflow as tf
 
 from persistor.errors import ModelError
-from persistor.execution.intermediates import DEAD, IN_LOOP, OVERWRITTEN
-from persistor.models.freezing.session import freeze_session
+from persistor.execution.intermediates import DEAD, IN_LOOP, OVERWRITTEN, record_intermediates
+from persistor.graphdef.graph import Graph
+from persistor.models.restoring import freeze_session
 from tests.saved_models import X, assert_close, control_flow, run_model, v1
+from tests.workspace import placeholder
 
 
 def graph_of(build, version=1):
@@ -113,3 +115,22 @@ def test_variable_that_is_written_later_is_not_recorded_with_the_later_value():
     assert run.left_out["w/read"] == OVERWRITTEN
     assert_close(run.intermediates["doubled"], X * 2)
     assert_close(run.intermediates["new"], X * 4)
+
+
+def test_many_tensors_come_out_as_a_plain_session_gives_them(monkeypatch):
+    with tf.Graph().as_default() as graph:
+        x = placeholder((2, 4))
+        kinds = ("float16", "bfloat16", "float64", "uint8", "int64", "bool", "complex64")
+        ends = [tf.cast(x, kind, kind) for kind in kinds]
+        ends += [tf.as_string(x), tf.reduce_sum(x), x[:0], tf.split(x, 2)[1]]
+        dead, alive = tf.raw_ops.Switch(data=x, pred=True)
+        ends.append(tf.raw_ops.Merge(inputs=[tf.negative(dead, "unused"), alive])[0])
+    inputs = {"x": np.arange(8, dtype=np.float32).reshape(2, 4) / 3}
+    monkeypatch.setattr("persistor.execution.intermediates.MOST_PLAIN_FETCHES", 0)
+    outputs = [end.name.removesuffix(":0") for end in ends]
+    values, left_out = record_intermediates(Graph(graph.as_graph_def()), inputs, outputs)
+    with tf.compat.v1.Session(graph=graph) as session:
+        expected = session.run(ends, {x: inputs["x"]})
+    assert left_out["unused"] == DEAD
+    for name, wanted in zip(outputs, expected, strict=True):
+        np.testing.assert_array_equal(values[name], np.asarray(wanted), strict=True)

@@ -7,7 +7,7 @@ from tensorflow.python.framework.convert_to_constants import convert_variables_t
 
 from persistor.execution.session import GraphRunner
 from persistor.graphdef.canonical import canonical
-from persistor.graphdef.serialising import graph_bytes
+from persistor.graphdef.graph import Graph
 
 X = np.linspace(0, 1, 6, dtype=np.float32).reshape(1, 3, 2)
 
@@ -29,8 +29,8 @@ def test_a_frozen_lstm_has_the_same_bytes_each_time_and_still_runs(lower):
     nodes = list(second.node)
     random.Random(0).shuffle(nodes)
     shuffled = tf.compat.v1.GraphDef(node=nodes, library=second.library, versions=second.versions)
-    tidy = canonical(first, ["Identity"])
-    assert graph_bytes(tidy) == graph_bytes(canonical(shuffled, ["Identity"]))
+    tidy = canonical(Graph(first), ["Identity"])
+    assert tidy.to_bytes() == canonical(Graph(shuffled), ["Identity"]).to_bytes()
     with GraphRunner(tidy, ["x", "Identity"]) as runner:
         np.testing.assert_allclose(runner.run({"x": X}, ["Identity"])["Identity"], expected, 1e-6)
         assert not runner.repairs
@@ -43,7 +43,7 @@ def test_it_prunes_and_clears_devices_but_keeps_the_users_names():
         tf.compat.v1.placeholder(tf.int32, [], name="stray")
         tf.add(tf.stack([x, 5], name="pair"), tf.constant(1, name="layer/7"), name="y")
     original = graph.as_graph_def()
-    tidy = canonical(original, ["y:0", "layer/7"], ["kept"])
-    assert {node.name for node in tidy.node} == {"x", "kept", "pair", "pair/1", "layer/7", "y"}
-    assert not any(node.device for node in tidy.node)
+    tidy = canonical(Graph(original), ["y:0", "layer/7"], ["kept"])
+    assert {node.name for node in tidy} == {"x", "kept", "pair", "pair/1", "layer/7", "y"}
+    assert not any(node.device for node in tidy)
     assert original == graph.as_graph_def()

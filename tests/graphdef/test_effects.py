@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pytest
 import tensorflow as tf
 from tensorflow.core.framework.op_def_pb2 import OpList
@@ -10,12 +11,18 @@ from tensorflow.python.client import pywrap_tf_session
 from persistor.errors import ModelError
 from persistor.graphdef.effects import (
     RANDOM_PREFIXES,
+    READERS,
     UNTRUSTED_PREFIXES,
+    check_side_effects,
+    file_reads,
     is_random,
-    refuse_untrusted,
     side_effect,
+    unrepeatable_ops,
 )
-from persistor.graphdef.file_reads import READERS
+from persistor.graphdef.graph import Graph
+from persistor.reports.sentences import sentence
+from tests.repairing import graph_from
+from tests.workspace import placeholder
 
 REGISTRY = {
     op.name: op
@@ -121,7 +128,7 @@ def test_an_op_that_reaches_outside_is_refused_in_a_graph_and_in_a_function(op, 
     calling.library.function.add(signature={"name": "f"}, node_def=[node(op)])
     for graph in (plain, calling):
         with pytest.raises(ModelError, match=f"{op} op, which {effect}.*trust"):
-            refuse_untrusted(graph, ["n"])
+            check_side_effects(Graph(graph), ["n"])
 
 
 def test_every_op_with_a_seed_is_random_unless_it_is_given_its_seed():
@@ -139,3 +146,84 @@ def test_every_op_with_a_seed_is_random_unless_it_is_given_its_seed():
         for op in others
         if not re.match("Anonymous|CudnnRNN|SnapshotDataset|ComputeAccidentalHits", op)
     ] == []
+
+
+PATH = "data/own.txt"
+
+
+def through_a_table(_):
+    words = tf.lookup.TextFileInitializer(PATH, tf.string, -2, tf.int64, -1)
+    with tf.control_dependencies([tf.compat.v1.lookup.StaticHashTable(words, -1).initializer]):
+        return tf.constant(1)
+
+
+def through_a_queue(_):
+    queue = tf.queue.FIFOQueue(1, tf.string)
+    with tf.control_dependencies([queue.enqueue(PATH)]):
+        return tf.compat.v1.WholeFileReader().read(queue)[1]
+
+
+def warnings_of(read):
+    with tf.Graph().as_default() as graph:
+        tf.identity(read(placeholder((), "string")), "y")
+        tf.io.read_file("not/needed")
+    return list(map(sentence, file_reads(Graph(graph.as_graph_def()), ["y"], ["x"])))
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda _: tf.io.read_file(PATH),
+        lambda x: tf.io.read_file(tf.strings.join([PATH, x])),
+        lambda _: tf.function(lambda path: tf.io.read_file(path))(tf.constant(PATH)),
+        lambda x: tf.cond(tf.equal(x, "a"), lambda: tf.io.read_file(PATH), lambda: x),
+        lambda _: tf.data.TextLineDataset(PATH).take(1).get_single_element(),
+        lambda _: tf.io.matching_files(PATH),
+        lambda _: tf.raw_ops.ImmutableConst(dtype=tf.float32, shape=[1], memory_region_name=PATH),
+        through_a_table,
+        through_a_queue,
+    ],
+)
+def test_a_path_that_the_graph_holds_is_named_as_it_is_written(read):
+    [warning] = warnings_of(read)
+    assert f"reads '{PATH}', outside" in warning
+
+
+def test_a_path_that_is_fed_is_the_users_own():
+    assert warnings_of(tf.io.read_file) == []
+    assert warnings_of(tf.function(lambda path: tf.io.read_file(path))) == []
+
+
+HALF = np.float16([1, 2])
+
+
+@pytest.mark.parametrize(
+    ("build", "words"),
+    [
+        (lambda: tf.raw_ops.Empty(shape=[2], dtype=tf.float32, name="n"), "uninitialised memory"),
+        (lambda: tf.raw_ops.RandomUniform(shape=[2], dtype=tf.float16, name="n"), "has no seed"),
+        (
+            lambda: tf.raw_ops.RandomUniform(shape=[2], dtype="float", seed=1, name="n"),
+            "whose seed",
+        ),
+        (lambda: tf.math.top_k([1.0, 2.0], sorted=False, name="n")[0], "in any order"),
+    ],
+)
+def test_reason_names_the_node(build, words):
+    [reason] = map(sentence, unrepeatable_ops(Graph(graph_from(build)), ["out"]))
+    assert reason.startswith("The outputs depend on 'n' (")
+    assert words in reason
+    assert unrepeatable_ops(Graph(graph_from(build)), ["out"], fed=["out"]) == ()
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: tf.raw_ops.Empty(shape=[2], dtype=tf.float32, init=True),
+        lambda: tf.math.top_k([1.0, 2.0])[0],
+        lambda: tf.exp(HALF),
+        lambda: [tf.random.uniform([2]), tf.exp(1.0)][1],
+    ],
+)
+def test_repeatable_outputs_have_no_unrepeatable_op(build):
+    assert unrepeatable_ops(Graph(graph_from(build)), ["out"]) == ()

@@ -5,6 +5,7 @@ import pytest
 
 from persistor.errors import ModelError
 from persistor.graphdef.fingerprint import fingerprint_tensors
+from persistor.graphdef.graph import Graph
 from persistor.graphdef.tensorflow import tf
 from tests.repairing import graph_from, node_named, old_loop
 
@@ -12,7 +13,7 @@ v1 = tf.compat.v1
 
 
 def digest(graph, name="out", fed=()):
-    return fingerprint_tensors(graph, [name], fed)[name].digest
+    return fingerprint_tensors(Graph(graph), [name], fed)[name].digest
 
 
 def scrambled(graph, seed):
@@ -107,8 +108,8 @@ def test_names_of_functions_and_their_nodes_do_not_count():
 
 
 def test_unrelated_nodes_and_inputs_do_not_count():
-    found = fingerprint_tensors(graph_from(lambda: [x("a") + 1, x() * 2][1]), ["out"])
-    assert found == fingerprint_tensors(graph_from(lambda: x() * 2), ["out"])
+    found = fingerprint_tensors(Graph(graph_from(lambda: [x("a") + 1, x() * 2][1])), ["out"])
+    assert found == fingerprint_tensors(Graph(graph_from(lambda: x() * 2)), ["out"])
     assert found["out"].inputs == ("x",)
 
 
@@ -141,7 +142,7 @@ def test_the_encoding_of_a_constant_does_not_count(values, field, listed):
     assert digest(graph) == before
 
 
-def test_a_huge_constant_of_one_value_is_not_spelt_out():
+def test_a_huge_constant_of_one_value_is_not_expanded():
     graph = graph_from(lambda: tf.constant(1.0, name="ones"))
     before = digest(graph)
     node_named(graph, "ones").attr["value"].tensor.tensor_shape.dim.add(size=10**15)
@@ -150,8 +151,8 @@ def test_a_huge_constant_of_one_value_is_not_spelt_out():
 
 def test_what_lies_behind_a_fed_tensor_does_not_count():
     first, second = (graph_from(lambda k=k: tf.add(x(), k, name="middle") * 2) for k in (1, 2))
-    found = fingerprint_tensors(first, ["out"], ["middle:0"])
-    assert found == fingerprint_tensors(second, ["out"], ["middle"])
+    found = fingerprint_tensors(Graph(first), ["out"], ["middle:0"])
+    assert found == fingerprint_tensors(Graph(second), ["out"], ["middle"])
     assert found["out"].inputs == ("middle",)
 
 
@@ -159,7 +160,7 @@ def test_a_graph_100_000_nodes_deep():
     graph = graph_from(lambda: tf.negative(x(), name="n0"))
     for depth in range(1, 100_000):
         graph.node.add(name=f"n{depth}", op="Neg", input=[f"n{depth - 1}"])
-    found = fingerprint_tensors(graph, ["n99999", "n99998"])
+    found = fingerprint_tensors(Graph(graph), ["n99999", "n99998"])
     assert found["n99999"].digest != found["n99998"].digest
     assert found["n99999"].inputs == ("x",)
 

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from persistor.graphdef.graph import Graph
 from persistor.graphdef.index_inputs import lookups
 from tests.workspace import placeholder
 
@@ -37,5 +38,5 @@ def in_a_loop(ids):
 def test_an_input_takes_the_range_of_what_it_indexes(use, expected):
     with tf.Graph().as_default() as graph:
         tf.identity(use(placeholder((None, 5), "int32")), "y")
-    found = lookups(graph.as_graph_def(), {"x": (None, 5)}, ["y"])
+    found = lookups(Graph(graph.as_graph_def()), {"x": (None, 5)}, ["y"])
     assert {lookup.ids for lookup in found.get("x", ())} == ({expected} if expected else set())

@@ -1,7 +1,8 @@
 import numpy as np
 import tensorflow as tf
 
-from persistor.graphdef.lifting import lift
+from persistor.graphdef.graph import Graph
+from persistor.graphdef.lifting import lift_constants
 from tests.faulty_importer import sound
 from tests.planted import seeded
 
@@ -11,9 +12,11 @@ def lifted(build, **inputs):
     with tf.Graph().as_default() as graph:
         outputs = [tensor.name for tensor in tf.nest.flatten(build())]
     before = graph.as_graph_def()
-    after, values = lift(before, outputs)
-    assert {n.name for n in after.node if n.op == "Placeholder"} == {*values, *inputs}
-    np.testing.assert_equal(sound(after, inputs | values, outputs), sound(before, inputs, outputs))
+    after, values = lift_constants(Graph(before), outputs)
+    assert {n.name for n in after if n.op == "Placeholder"} == {*values, *inputs}
+    np.testing.assert_equal(
+        sound(after.proto, inputs | values, outputs), sound(before, inputs, outputs)
+    )
     return set(values)
 
 

@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from persistor.errors import ModelError
 from persistor.models.opening import open_model
+from persistor.reports.sentences import sentence
 from tests.saved_models import (
     X,
     assert_close,
@@ -83,12 +84,19 @@ def test_highest_step_is_taken_where_nothing_names_the_latest(copy):
     assert factor_in(copy) == 10
 
 
-def test_older_step_in_place_of_an_absent_latest_draws_a_warning(copy):
+def test_older_step_does_not_stand_in_for_an_absent_latest(copy):
     for file in copy.glob("model-10.*"):
         file.unlink()
+    with pytest.raises(ModelError, match="model-10 is the latest.*only older ones: .*model-9"):
+        open_model(copy)
+    assert factor_in(copy / "model-9.meta") == 9
+
+
+def test_renamed_checkpoint_is_used_with_a_warning(copy):
+    (copy / "checkpoint").write_text('model_checkpoint_path: "before-renaming-500"')
     run, _ = run_model(copy, {"x": X}, ["y"])
-    assert_close(run.predictions["y"], X * 9)
-    assert "model-10, is not in the folder, so model-9" in run.warnings[0]
+    assert_close(run.predictions["y"], X * 10)
+    assert "before-renaming-500, which is not in the folder" in sentence(run.warnings[0])
 
 
 def test_graph_written_only_with_an_earlier_step_serves_the_latest(copy):
@@ -177,7 +185,7 @@ def test_training_graph_on_an_iterator_gives_inference_values(tmp_path, version)
     assert list(run.predictions) == ["logits/BiasAdd"]
     assert_close(run.predictions["logits/BiasAdd"], X * 2 + 2)
     assert_close(run_plainly(frozen.graph, inputs, run.predictions)["logits/BiasAdd"], X * 2 + 2)
-    assert "dropout in the training graph was switched off" in run.notes[0]
+    assert "dropout in the training graph was switched off" in sentence(run.notes[0])
     assert run.warnings == ()
 
 
@@ -196,8 +204,8 @@ def test_predictions_beside_the_loss_are_the_own_outputs(tmp_path):
 def test_noise_in_a_training_graph_is_not_passed_off_as_inference(tmp_path):
     save_checkpoint(tmp_path / "m", lambda x: scaled(1)(x + tf.random.normal([3], seed=1)))
     run, _ = run_model(tmp_path, {"x": X}, ["y"])
-    assert "random noise is drawn" in run.warnings[0]
-    assert "training mode" in run.notes[0]
+    assert "random noise is drawn" in sentence(run.warnings[0])
+    assert "training mode" in sentence(run.notes[0])
 
 
 def test_vocabulary_is_found_beside_a_moved_checkpoint(tmp_path):

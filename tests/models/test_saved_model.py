@@ -166,7 +166,7 @@ def test_keys_and_tensor_names_both_serve_and_name_the_stored_tensors(tmp_path):
         fed, name = given.removeprefix("graph/").removesuffix(":0"), output.removesuffix(":0")
         assert_close(run.predictions[name], X * 2)
         assert_close(run_plainly(frozen.graph, {fed: X}, [name])[name], X * 2)
-        assert [node.name for node in frozen.graph.node if node.op == "Placeholder"] == [fed]
+        assert [node.name for node in frozen.graph if node.op == "Placeholder"] == [fed]
         assert open_model(folder).find_input(given).shape == (None, 3)
 
 
@@ -303,4 +303,4 @@ def test_signature_input_that_is_an_iterators_output_becomes_a_placeholder(tmp_p
     for name in ("features", "IteratorGetNext:1"):
         run, frozen = run_model(folder, {name: X + 1})
         assert_close(run.predictions["scores"], (X + 1) * 2)
-        assert [n.name for n in frozen.graph.node if n.op == "Placeholder"] == ["features"]
+        assert [n.name for n in frozen.graph if n.op == "Placeholder"] == ["features"]

@@ -7,6 +7,7 @@ import pytest
 
 from persistor.execution.session import GraphRunner
 from persistor.models.opening import open_model
+from persistor.reports.sentences import sentence
 from persistor.tensors import as_array, plain_name
 from tests.saved_models import assert_close, run_model, run_plainly
 
@@ -31,7 +32,7 @@ def test_model_and_its_stored_graph_give_what_tensorflow_1_recorded(test_data, n
         for tensor in expected:
             assert_close(values[tensor], expected[tensor])
     assert run.warnings == ()
-    assert any("dropout" in note for note in run.notes) == (name == "estimator")
+    assert any("dropout" in sentence(note) for note in run.notes) == (name == "estimator")
 
 
 def test_earlier_step_is_chosen_by_its_prefix(test_data):
@@ -58,7 +59,7 @@ def test_switches_fed_for_training_draw_a_warning(test_data):
     folder = test_data / "tf1-models" / "saver_checkpoint"
     x = np.load(folder / "expected.npz")["x"]
     run, _ = run_model(folder, {"x": x, "is_training": True, "keep_prob": np.float32(0.5)})
-    (warning,) = run.warnings
+    (warning,) = map(sentence, run.warnings)
     assert "batch's own statistics" in warning
     assert "dropout is on" in warning
     assert "is_training, keep_prob" in warning

@@ -151,7 +151,7 @@ def test_frozen_graph_finds_its_vocabulary_beside_it(tmp_path, monkeypatch):
     run, stored = run_model("lookup.pb", {"x": WORDS}, ["y"])
     Path("words.txt").unlink()
     assert run_plainly(stored.graph, {"x": WORDS}, ["y"])["y"].tolist() == [1, -1, 0]
-    assert "words.txt" in run.warnings[0]
+    assert run.files == (tmp_path / "words.txt",)
 
 
 @pytest.mark.parametrize("is_saved", [True, False])
@@ -201,5 +201,5 @@ def onnx_bytes():
 )
 def test_file_of_another_framework_is_named(tmp_path, name, content, kind):
     (tmp_path / name).write_bytes(content)
-    with pytest.raises(ModelError, match=f"{name} is {kind}, and persistor does not read"):
+    with pytest.raises(ModelError, match=f"{name} is {kind}, which persistor does not read"):
         open_model(tmp_path / name)

@@ -1,7 +1,12 @@
 """Sentences for the notes and warnings about a model that was opened and run."""
 
 from persistor.errors import listed
-from persistor.models.protocol import DropoutSwitchedOff, OtherCheckpointUsed, TrainingMode
+from persistor.models.protocol import (
+    DropoutSwitchedOff,
+    NoFingerprints,
+    OtherCheckpointUsed,
+    TrainingMode,
+)
 from persistor.reports.sentences import words
 
 
@@ -34,3 +39,8 @@ def _other_checkpoint_used(cause: OtherCheckpointUsed) -> str:
         f"the `checkpoint` file names {cause.recorded}, which is not in the folder, so "
         f"{cause.used} was used. To choose a checkpoint yourself, name its .meta file."
     )
+
+
+@words
+def _no_fingerprints(cause: NoFingerprints) -> str:
+    return f"there are no fingerprints, because the model cannot be frozen: {cause.error}"

@@ -3,6 +3,7 @@ import pytest
 
 from persistor.execution.session import GraphRunner
 from persistor.graphdef.tensorflow import tf
+from persistor.reports.sentences import sentence
 from tests.repairing import graph_from, noise, old_loop, run_repaired, stock_value
 
 raw = tf.raw_ops
@@ -149,7 +150,8 @@ def test_repaired_node_keeps_its_name_and_can_follow_a_fed_tensor():
     with GraphRunner(graph_from(build), ["image", "pool"]) as runner:
         pooled = runner.run({"image": image}, ["pool"])["pool"]
     np.testing.assert_array_equal(pooled, image.max(axis=(2, 3), keepdims=True))
-    assert runner.repairs == ["channels-first: ran MaxPool as channels-last, between transposes"]
+    [repair] = runner.repairs
+    assert sentence(repair) == ("channels-first: ran MaxPool as channels-last, between transposes")
 
 
 def test_graph_that_runs_is_not_repaired():

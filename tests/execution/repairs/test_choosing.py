@@ -5,6 +5,7 @@ import pytest
 
 from persistor.errors import ModelError
 from persistor.execution.session import GraphRunner
+from persistor.graphdef.graph import Graph
 from persistor.graphdef.interface import tensor_spec
 from persistor.graphdef.tensorflow import tf
 from tests.repairing import graph_from, node_named, noise, run_repaired
@@ -86,7 +87,7 @@ def test_unknown_op_behind_a_fed_tensor_is_dropped(index):
     graph = doubling()
     graph.node.add(name="reader", op="Custom", input=["x"])
     node_named(graph, "middle").input[0] = f"reader:{index}"
-    spec = tensor_spec(graph, node_named(graph, "reader"), index)
+    spec = tensor_spec(Graph(graph), node_named(graph, "reader"), index)
     assert spec.dtype == np.float32
     assert repairs_of(graph, {spec.name: X["x"]}) == ["unneeded-nodes"]
 
@@ -103,7 +104,7 @@ def test_faults_of_several_kinds_are_all_repaired():
 
 
 def test_failed_run_leaves_no_repair_on_record():
-    with GraphRunner(doubling(), ["x", "out"]) as runner:
+    with GraphRunner(Graph(doubling()), ["x", "out"]) as runner:
         with pytest.raises(ModelError, match="could not convert string"):
             runner.run({"x": np.array([b"text"], object)}, ["out"])
         np.testing.assert_array_equal(runner.run(X, ["out"])["out"], [-2, 4])

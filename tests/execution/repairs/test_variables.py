@@ -3,7 +3,7 @@ import pytest
 
 from persistor.execution.session import GraphRunner
 from persistor.graphdef.tensorflow import tf
-from tests.repairing import graph_from, old_cond, old_loop, run_repaired
+from tests.repairing import graph_from, old_cond, old_loop, repair_kinds, run_repaired
 
 v1 = tf.compat.v1
 START = np.float32([[1, 2], [3, 4], [5, 6]])
@@ -90,7 +90,7 @@ def test_reference_op_gives_the_same_values_in_every_run(case):
     with GraphRunner(frozen(build), ["out"]) as runner:
         for _ in range(2):
             np.testing.assert_array_equal(runner.run({}, ["out"])["out"], expected)
-    assert [text.partition(":")[0] for text in runner.repairs] == ["reference-ops"]
+    assert repair_kinds(runner) == ["reference-ops"]
 
 
 @pytest.mark.parametrize(("training", "expected"), [(True, START - ROWS), (False, START * 2)])
@@ -123,7 +123,7 @@ def test_resource_op_on_a_frozen_variable(build, expected):
     with GraphRunner(frozen(build, resource=True), ["out"]) as runner:
         for _ in range(2):
             np.testing.assert_array_equal(runner.run({}, ["out"])["out"], expected)
-    assert [text.partition(":")[0] for text in runner.repairs] == ["resource-ops"]
+    assert repair_kinds(runner) == ["resource-ops"]
 
 
 def test_batch_norm_frozen_by_tensorflow_1_gives_what_it_recorded(test_data):

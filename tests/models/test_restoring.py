@@ -3,7 +3,7 @@ import pytest
 import tensorflow as tf
 
 from persistor.errors import ModelError
-from persistor.models.freezing.session import freeze_session
+from persistor.models.restoring import freeze_session
 from tests.saved_models import X, assert_close, control_flow, ops_of, run_plainly, v1
 
 STATEFUL = {"VariableV2", "VarHandleOp", "ReadVariableOp", "TemporaryVariable"}

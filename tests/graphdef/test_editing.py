@@ -3,7 +3,8 @@ import pytest
 import tensorflow as tf
 
 from persistor.errors import ModelError
-from persistor.graphdef.naming import expose, legal_names
+from persistor.graphdef.editing import legal_names, with_public_names
+from persistor.graphdef.graph import Graph
 
 
 @pytest.fixture
@@ -13,46 +14,49 @@ def graph():
         scale = tf.compat.v1.placeholder_with_default(2.0, [], name="scale")
         doubled = tf.multiply(x, scale, name="doubled")
         tf.split(tf.add(doubled, 1.0, name="y"), 2, name="halves")
-    return built.as_graph_def()
+    return Graph(built.as_graph_def())
 
 
 def run(graph, feeds, fetches):
     with tf.Graph().as_default(), tf.compat.v1.Session() as session:
-        tf.import_graph_def(graph, name="")
+        tf.import_graph_def(graph.proto, name="")
         return [value.tolist() for value in session.run(fetches, feeds)]
 
 
 def test_names_that_are_right_change_nothing(graph):
-    assert expose(graph, {"x": "x:0"}, {"y": "y:0", "halves:1": "halves:1", "x": "x"}) == graph
+    assert (
+        with_public_names(graph, {"x": "x:0"}, {"y": "y:0", "halves:1": "halves:1", "x": "x"}).proto
+        == graph.proto
+    )
 
 
 def test_public_names_are_added_and_the_old_ones_stay(graph):
-    before = graph.SerializeToString(deterministic=True)
-    exposed = expose(graph, {"pixels": "x"}, {"score": "halves:1"})
-    assert {n.name: n.op for n in exposed.node}["pixels"] == "Placeholder"
+    before = graph.to_bytes()
+    exposed = with_public_names(graph, {"pixels": "x"}, {"score": "halves:1"})
+    assert {n.name: n.op for n in exposed}["pixels"] == "Placeholder"
     assert run(exposed, {"pixels:0": [1, 2]}, ["score:0", "x:0", "y:0"]) == [[5], [1, 2], [3, 5]]
-    assert graph.SerializeToString(deterministic=True) == before
+    assert graph.to_bytes() == before
 
 
 def test_nodes_in_the_way_are_renamed(graph):
-    exposed = expose(graph, {"y": "x"}, {"x": "doubled", "doubled": "y"})
+    exposed = with_public_names(graph, {"y": "x"}, {"x": "doubled", "doubled": "y"})
     assert run(exposed, {"y:0": [1, 2]}, ["x:0", "doubled:0"]) == [[2, 4], [3, 5]]
 
 
 def test_an_inner_tensor_becomes_a_placeholder(graph):
-    exposed = expose(graph, {"doubled": "doubled"}, {"y": "y", "copy": "doubled"})
-    assert {n.name: n.op for n in exposed.node}["doubled"] == "Placeholder"
+    exposed = with_public_names(graph, {"doubled": "doubled"}, {"y": "y", "copy": "doubled"})
+    assert {n.name: n.op for n in exposed}["doubled"] == "Placeholder"
     assert run(exposed, {"doubled:0": [7, 8]}, ["y:0", "copy:0"]) == [[8, 9], [7, 8]]
 
 
 def test_a_renamed_input_keeps_its_default(graph):
-    exposed = expose(graph, {"x": "x", "gain": "scale"}, {"y": "y"})
+    exposed = with_public_names(graph, {"x": "x", "gain": "scale"}, {"y": "y"})
     assert run(exposed, {"x:0": [1, 2]}, ["y:0"]) == [[3, 5]]
     assert run(exposed, {"x:0": [1, 2], "gain:0": np.float32(3)}, ["y:0"]) == [[4, 7]]
 
 
 def test_indexed_names_are_outputs_of_one_node(graph):
-    exposed = expose(graph, {}, {"layer": "y", "layer:2": "doubled"})
+    exposed = with_public_names(graph, {}, {"layer": "y", "layer:2": "doubled"})
     assert run(exposed, {"x:0": [1, 2]}, ["layer:0", "layer:2"]) == [[3, 5], [2, 4]]
 
 
@@ -67,7 +71,7 @@ def test_indexed_names_are_outputs_of_one_node(graph):
 )
 def test_impossible_names_are_refused(graph, inputs, outputs, message):
     with pytest.raises(ModelError, match=message):
-        expose(graph, inputs, outputs)
+        with_public_names(graph, inputs, outputs)
 
 
 def test_legal_names_keep_their_claim():

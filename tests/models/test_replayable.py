@@ -4,7 +4,7 @@ import pytest
 
 from persistor import PersistorError
 from persistor.fixtures.record import Provenance, Record
-from persistor.models.recorded_options import recorded_options
+from persistor.models.replayable import recorded_options
 from tests.workspace import write
 
 FILES = {"w.h5": "weights", "layers.py": "Scale = 7"}

@@ -6,9 +6,10 @@ import pytest
 import tensorflow as tf
 
 from persistor.compare import Tolerance, compare_tensor
-from persistor.execution.float64 import reference
-from persistor.execution.float64.verdict import judge_rounding
-from persistor.execution.subgraphs import Subgraph, on_tensorflow
+from persistor.execution.rounding import judge_rounding
+from persistor.execution.subgraphs import Subgraph, run_on_tensorflow
+from persistor.graphdef.graph import Graph
+from persistor.reports.sentences import sentence
 
 HALF, BRAIN, TIGHT = np.float16, ml_dtypes.bfloat16, Tolerance(1e-7, 0)
 
@@ -21,19 +22,19 @@ def wide(values):
     return values.astype(np.float64)
 
 
-def piece_of(build, *inputs):
+def subgraph_of(build, *inputs):
     fed = {f"x{number}": values for number, values in enumerate(inputs)}
     with tf.Graph().as_default() as graph:
         placeholders = [tf.compat.v1.placeholder(v.dtype, v.shape, name) for name, v in fed.items()]
         tf.identity(build(*placeholders), name="y")
-    return Subgraph(graph.as_graph_def(), fed, ["y"])
+    return Subgraph(Graph(graph.as_graph_def()), fed, ["y"])
 
 
-def judged(piece, actual, tolerance=TIGHT, golden=None):
-    golden = on_tensorflow(piece)["y"] if golden is None else golden
+def judged(subgraph, actual, tolerance=TIGHT, golden=None):
+    golden = run_on_tensorflow(subgraph)["y"] if golden is None else golden
     actual = np.asarray(actual).astype(golden.dtype)
     assert not compare_tensor("y", golden, actual, tolerance).passed
-    return judge_rounding(piece, {"y": golden}, {"y": actual}, lambda _: tolerance)
+    return judge_rounding(subgraph, {"y": golden}, {"y": actual}, lambda _: tolerance)
 
 
 def sigmoid(x):
@@ -113,13 +114,13 @@ RIGHT = {
 @pytest.mark.parametrize("name", RIGHT)
 def test_another_right_way_is_rounding_until_one_value_is_two_percent_off(name):
     build, other_way, *inputs = RIGHT[name]
-    piece, actual = piece_of(build, *inputs), other_way(*inputs)
+    subgraph, actual = subgraph_of(build, *inputs), other_way(*inputs)
     tolerance = Tolerance(1e-16, 0) if "float64" in name else TIGHT
-    verdict = judged(piece, actual, tolerance)
-    assert (verdict.explained, verdict.obstacle) == ({"y"}, "")
+    verdict = judged(subgraph, actual, tolerance)
+    assert (verdict.explained, verdict.not_judged) == ({"y"}, None)
     if inputs[0] is not CANCELLING and inputs[0].dtype != BRAIN:
         actual.flat[np.argsort(np.abs(actual), axis=None)[actual.size * 3 // 4]] *= 1.02
-        assert not judged(piece, actual, tolerance).explained
+        assert not judged(subgraph, actual, tolerance).explained
 
 
 def through_half(x):
@@ -146,15 +147,15 @@ WRONG = {
 @pytest.mark.parametrize("name", WRONG)
 def test_fault_is_not_rounding(name):
     build, wrong_way, *inputs = WRONG[name]
-    verdict = judged(piece_of(build, *inputs), wrong_way(*inputs), Tolerance())
-    assert (verdict.explained, verdict.obstacle) == (set(), "")
+    verdict = judged(subgraph_of(build, *inputs), wrong_way(*inputs), Tolerance())
+    assert (verdict.explained, verdict.not_judged) == (set(), None)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, HALF, BRAIN])
 def test_small_value_is_not_hidden_by_large_ones(dtype):
     x = np.array([9, 8, -5, 7], dtype)
     actual = np.exp(wide(x)) * [1, 1, 1.02, 1]
-    assert not judged(piece_of(tf.exp, x), actual, Tolerance()).explained
+    assert not judged(subgraph_of(tf.exp, x), actual, Tolerance()).explained
 
 
 @pytest.mark.parametrize(("rows", "wrong"), [(8, np.s_[:]), (2, np.s_[0, 0])])
@@ -162,22 +163,25 @@ def test_float16_product_that_is_off_to_one_side_is_not_taken_for_float16_sums(r
     a, b = normal(rows, 2048, dtype=HALF), normal(2048, rows, seed=1, dtype=HALF)
     actual = wide(a) @ wide(b)
     actual[wrong] *= 1.02
-    assert not judged(piece_of(tf.matmul, a, b), actual, Tolerance()).explained
+    assert not judged(subgraph_of(tf.matmul, a, b), actual, Tolerance()).explained
 
 
 def test_golden_that_is_wrong_is_not_excused_by_a_right_answer():
     x = normal(9)
-    assert not judged(piece_of(tf.sin, x), np.sin(x), golden=np.sin(x) * np.float32(1.02)).explained
+    assert not judged(
+        subgraph_of(tf.sin, x), np.sin(x), golden=np.sin(x) * np.float32(1.02)
+    ).explained
 
 
 def test_op_without_float64_is_named():
     x = normal(1, 4, 4, 8, dtype=HALF)
-    piece = piece_of(lambda x: tf.nn.lrn(x * x, depth_radius=0), x)
-    verdict = judged(piece, wide(x) ** 2 / np.sqrt(1 + wide(x) ** 4))
-    assert verdict.explained and "LRN in float32" in verdict.reference
+    subgraph = subgraph_of(lambda x: tf.nn.lrn(x * x, depth_radius=0), x)
+    verdict = judged(subgraph, wide(x) ** 2 / np.sqrt(1 + wide(x) ** 4))
+    assert verdict.explained and verdict.narrow_ops == (("LRN", "float32"),)
 
 
 def test_graph_beyond_the_limit_is_not_judged(monkeypatch):
-    monkeypatch.setattr(reference, "MOST_VALUES", 50)
-    verdict = judged(piece_of(tf.matmul, *LONG), product_backwards(*LONG))
-    assert not verdict.explained and "over 50 values" in verdict.obstacle
+    monkeypatch.setattr("persistor.execution.rounding.MOST_VALUES", 50)
+    verdict = judged(subgraph_of(tf.matmul, *LONG), product_backwards(*LONG))
+    assert not verdict.explained
+    assert "over 50 values" in sentence(*verdict.causes(allow_rounding=True, has_fault=True))

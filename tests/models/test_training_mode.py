@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from persistor.models.freezing.dropout import switch_off_dropout
+from persistor.graphdef.graph import Graph
+from persistor.models.training_mode import switch_off_dropout
+from persistor.reports.sentences import sentence
 from tests.saved_models import X, assert_close, control_flow, ops_of, run_model, run_plainly, v1
 
 VERSIONS = pytest.mark.parametrize("version", [1, 2])
@@ -37,13 +39,13 @@ DROPOUTS = {
 def graph_of(build, version=2):
     with control_flow(version), tf.Graph().as_default() as graph:
         tf.identity(build(v1.placeholder(tf.float32, [None, 3], "x")), "y")
-    return graph.as_graph_def()
+    return Graph(graph.as_graph_def())
 
 
 def warnings_of(graph, **inputs):
     run, _ = run_model(graph, {"x": X, **inputs}, ["y"])
     assert len(run.notes) == len(run.warnings)
-    return " ".join(run.warnings)
+    return " ".join(map(sentence, run.warnings))
 
 
 def fused(x, training=True):
@@ -122,7 +124,7 @@ def test_training_branch_counts_only_when_it_is_taken(version, layer):
 
     graph = graph_of(build, version)
     assert switch_off_dropout(graph, ["x"])[1] == []
-    assert "its switches: mode" in warnings_of(graph)
+    assert "for inference: mode" in warnings_of(graph)
     assert "training mode" in warnings_of(graph, mode=True)
     assert warnings_of(graph, mode=False) == ""
 
@@ -141,7 +143,7 @@ def test_statistics_chosen_by_a_branch_are_followed(version):
 def test_rate_that_an_input_sets_is_left_to_the_user():
     graph = graph_of(lambda x: v1.nn.dropout(x, v1.placeholder_with_default(0.5, [], "keep")))
     assert switch_off_dropout(graph, ["x"])[1] == []
-    assert "its switches: keep" in warnings_of(graph)
+    assert "for inference: keep" in warnings_of(graph)
     assert warnings_of(graph, keep=np.float32(1)) == ""
 
 
@@ -149,7 +151,7 @@ def test_dropout_that_a_bypass_would_get_wrong_stays_on_with_a_warning():
     graph = graph_of(alpha_dropout)
     off, names = switch_off_dropout(graph, ["x"])
     assert names == []
-    assert "No input switches that off" in warnings_of(off)
+    assert "No input turns that off" in warnings_of(off)
 
 
 def test_learning_phase_that_defaults_to_true_is_reported():

@@ -1,0 +1,65 @@
+"""The files that a graph reads by itself: which it may read, and that a change is noticed."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from persistor import load_fixture
+from persistor.errors import ModelError
+from tests.saved_models import run_model, save_checkpoint, v1
+from tests.workspace import manifest, save_graph, write
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    (tmp_path / "project").mkdir()
+    monkeypatch.chdir(tmp_path / "project")
+    for name in ("private.txt", "project/.env", "project/own.txt"):
+        (tmp_path / name).write_text("secret\n")
+    return tmp_path / "project"
+
+
+def reading_graph(path):
+    save_graph("m.pb", lambda: tf.io.read_file(path, name="y"))
+    return "m.pb"
+
+
+def reading_checkpoint(path):
+    def build(_):
+        index = tf.lookup.TextFileIndex
+        lines = tf.lookup.TextFileInitializer(
+            path, tf.int64, index.LINE_NUMBER, tf.string, index.WHOLE_LINE
+        )
+        tf.identity(tf.lookup.StaticHashTable(lines, "").lookup(v1.Variable(np.int64(0))), "y")
+
+    Path("run").mkdir()
+    return save_checkpoint("run/model", build)
+
+
+@pytest.mark.parametrize("save", [reading_graph, reading_checkpoint])
+@pytest.mark.parametrize("path", ["../private.txt", "{project.parent}/private.txt", ".env"])
+def test_a_hidden_or_outside_file_is_read_only_with_consent(project, save, path):
+    model = save(path := path.format(project=project))
+    with pytest.raises(ModelError, match="could end up in the golden.*depends.*trust"):
+        run_model(model, {}, ["y"])
+    for consent in ({"trust": True}, {"depends": [Path(path)]}):
+        run, _ = run_model(model, {}, ["y"], **consent)
+        assert run.predictions["y"].item().strip() == b"secret"
+
+
+@pytest.mark.parametrize("save", [reading_graph, reading_checkpoint])
+def test_a_file_of_the_project_is_read_and_listed(project, save):
+    run, _ = run_model(save("own.txt"), {}, ["y"])
+    assert run.files == (project / "own.txt",)
+
+
+@pytest.mark.parametrize("save", [reading_graph, reading_checkpoint])
+def test_a_change_to_a_file_that_the_graph_reads_makes_the_golden_stale(persistor, save):
+    write("words.txt", "fig")
+    manifest(f"name: m, model: {save('words.txt')}, outputs: [y], allow_weak: true")
+    assert persistor("generate").status == 0
+    write("words.txt", "pear")
+    assert persistor("generate")["m"]["status"] == "updated"
+    assert load_fixture("golden/m").predictions["y"].item() == b"pear"
