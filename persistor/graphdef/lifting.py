@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from persistor.fixtures.published import names_data
+from persistor.fixtures.stored import is_published_data_node
 from persistor.graphdef.graph import Graph, NodeIndex, either, reachable
 from persistor.graphdef.interface import numpy_dtype
 from persistor.graphdef.nodes import (
@@ -130,4 +130,4 @@ def _can_be_fed(node: NodeDef) -> bool:
 
 
 def _was_variable(node: NodeDef, graph: Graph) -> bool:
-    return f"{node.name}/read" in graph.nodes or names_data(node.name)
+    return f"{node.name}/read" in graph.nodes or is_published_data_node(node.name)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from persistor.errors import ModelError, listed
 from persistor.files import refuse_missing, shown
-from persistor.fixtures.shared_graphs import graph_file
+from persistor.fixtures.stored import graph_file
 from persistor.graphdef.graph import Graph
 from persistor.graphdef.graph_files import reject_other_framework
 from persistor.graphdef.tensorflow import GraphDef, tf
@@ -95,7 +95,7 @@ def _check_options(
         if name not in allowed and getattr(options, name) not in (None, {}):
             owner = "a SavedModel" if name in _SAVED_MODEL_OPTIONS else "a Keras model"
             raise ModelError(
-                f"{label} is {kind}, and `{name}` applies only to {owner}. Leave it out."
+                f"{label} is {kind}, and `{name}` is only for {owner}. Leave it out."
             )
 
 

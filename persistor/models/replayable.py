@@ -10,16 +10,21 @@ from pathlib import Path
 
 import numpy as np
 
-from persistor.downloads.stored_models import StoredModel
+from persistor.downloads.cache import StoredModel
 from persistor.errors import FixtureError, ModelError
 from persistor.execution.intermediates import intermediate_names
 from persistor.files import file_digest, shown
 from persistor.fixtures.early import EarlyRead
-from persistor.fixtures.fixture import Fixture
+from persistor.fixtures.fixture import FixtureData
 from persistor.fixtures.layout import Role
-from persistor.fixtures.published import Allowances, went_through_double
 from persistor.fixtures.record import Record
-from persistor.fixtures.stored import StoredTensor, damage_text, open_stored
+from persistor.fixtures.stored import (
+    PublishedQuirks,
+    StoredTensor,
+    damage_text,
+    open_stored,
+    went_through_double,
+)
 from persistor.graphdef.effects import check_side_effects
 from persistor.graphdef.graph import Graph
 from persistor.graphdef.graph_files import read_graph
@@ -33,10 +38,10 @@ from persistor.user_code import load_object
 
 @dataclass(frozen=True)
 class Replayable:
-    fixture: Fixture
+    fixture: FixtureData
     """The stored tensors, with the names and dtypes that the graph gives them."""
     graph: Graph
-    allowances: Allowances
+    allowances: PublishedQuirks
     damage: Sequence[str]
     warnings: tuple[Cause, ...]
 
@@ -65,7 +70,7 @@ def load_replayable(
         raise FixtureError(f"{shown(folder)} has no .prediction files, so nothing can be compared.")
     if not trust:
         check_side_effects(graph, [*fixture.predictions, *fixture.intermediates], fixture.inputs)
-    allowances = Allowances(stored.record is None, through_double)
+    allowances = PublishedQuirks(stored.record is None, through_double)
     if allowances.has_stray_intermediates and fixture.intermediates:
         defined = intermediate_names(graph, fixture.inputs, list(fixture.predictions), ["*"])
         kept = allowances.comparable(fixture.intermediates, [*defined, *fixture.predictions])

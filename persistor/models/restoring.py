@@ -283,7 +283,7 @@ def add_restore_op(proto: GraphDef, wanted: Iterable[tuple[NodeDef, SavedAs]]) -
     """Adds restore ops to a graph that has no Saver. Returns the op and its file name input."""
     scope = unique_scope("restore", proto.node)
     filename = f"{scope}/filename"
-    nodes = [make_node(filename, "Placenode", dtype=_STRING)]
+    nodes = [make_node(filename, "Placeholder", dtype=_STRING)]
     steps = []
     for number, (variable, saved) in enumerate(wanted):
         kind = variable.attr["dtype"].type
