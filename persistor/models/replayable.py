@@ -14,6 +14,7 @@ from persistor.downloads.cache import StoredModel
 from persistor.errors import FixtureError, ModelError
 from persistor.execution.intermediates import intermediate_names
 from persistor.files import file_digest, shown
+from persistor.fixtures.causes import Damaged, FileDamage
 from persistor.fixtures.early import EarlyRead
 from persistor.fixtures.fixture import FixtureData
 from persistor.fixtures.layout import Role
@@ -21,7 +22,6 @@ from persistor.fixtures.record import Record
 from persistor.fixtures.stored import (
     PublishedQuirks,
     StoredTensor,
-    damage_text,
     open_stored,
     went_through_double,
 )
@@ -42,7 +42,7 @@ class Replayable:
     """The stored tensors, with the names and dtypes that the graph gives them."""
     graph: Graph
     allowances: PublishedQuirks
-    damage: Sequence[str]
+    damage: Sequence[FileDamage]
     warnings: tuple[Cause, ...]
 
 
@@ -75,7 +75,7 @@ def load_replayable(
         defined = intermediate_names(graph, fixture.inputs, list(fixture.predictions), ["*"])
         kept = allowances.comparable(fixture.intermediates, [*defined, *fixture.predictions])
         fixture = replace(fixture, intermediates=kept)
-    damaged = [f"{damage_text('the fixture', damage)}."] if damage else []
+    damaged = [Damaged(tuple(damage), "the fixture")] if damage else []
     warnings = (*damaged, *allowances.warnings(), *(stored.warnings() if intermediates else ()))
     return Replayable(fixture, graph, allowances, damage, warnings)
 

@@ -6,8 +6,10 @@ variable or a lookup table, and a *reader* is a node whose output is the value o
 """
 
 import contextlib
+import os
 import re
 import tempfile
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PureWindowsPath
@@ -357,17 +359,25 @@ def restore(
 def vocabularies(graph: Graph, fillers: Sequence[str], folder: Path) -> dict[str, Path]:
     """Returns the files that `fillers` read, by the name of the node that holds each path.
 
-    A graph holds the path that its vocabulary had during training. A copy in `folder` is preferred.
+    A graph holds the path that its vocabulary had during training. We prefer a file of the same
+    name in `folder`, unless that name could mean two different vocabularies of the graph.
     """
-    nodes, values = graph.nodes, KnownValues(graph, {}, use_defaults=False)
+    values = KnownValues(graph, {}, use_defaults=False)
+    readers = [node for node in graph if "FromTextFile" in node.op]
+    sources = {node.name: values.source(node.input[1]) for node in readers}
+    written = {
+        source.name: os.fsdecode(source.attr["value"].tensor.string_val[0])
+        for source in sources.values()
+        if source.op == "Const"
+    }
+    uses = Counter(PureWindowsPath(path).name for path in set(written.values()))
     files = {}
-    for name in (name for name in fillers if "FromTextFile" in nodes[name].op):
-        source = values.source(nodes[name].input[1])
-        if source.op == "Const":
-            written = source.attr["value"].tensor.string_val[0].decode(errors="surrogateescape")
-            file = PureWindowsPath(written).name
-            places = [folder / file, folder / "assets" / file, folder / written, Path(written)]
-            files[source.name] = next(filter(Path.is_file, places), places[0])
+    for holder in (sources[filler].name for filler in fillers if filler in sources):
+        if path := written.get(holder):
+            name = PureWindowsPath(path).name
+            copies = [folder / name, folder / "assets" / name] if uses[name] == 1 else []
+            places = [*copies, folder / path, Path(path)]
+            files[holder] = next(filter(Path.is_file, places), places[0])
     return files
 
 

@@ -63,3 +63,18 @@ def test_a_change_to_a_file_that_the_graph_reads_makes_the_golden_stale(persisto
     write("words.txt", "pear")
     assert persistor("generate")["m"]["status"] == "updated"
     assert load_fixture("golden/m").predictions["y"].item() == b"pear"
+
+
+def test_two_vocabularies_of_one_name_are_not_both_read_from_one_copy(project):
+    def build(_):
+        index = tf.lookup.TextFileIndex
+        columns = (tf.int64, index.LINE_NUMBER, tf.string, index.WHOLE_LINE)
+        first = v1.Variable(np.int64(0))
+        files = (tf.lookup.TextFileInitializer(path, *columns) for path in paths)
+        tf.stack([tf.lookup.StaticHashTable(file, "").lookup(first) for file in files], name="y")
+
+    paths = ["en/vocab.txt", "de/vocab.txt"]
+    for path, word in zip([*paths, "run/vocab.txt"], ["pear", "Birne", "pear"], strict=True):
+        write(path, word)
+    run, _ = run_model(save_checkpoint("run/model", build), {}, ["y"])
+    assert run.predictions["y"].tolist() == [b"pear", b"Birne"]
