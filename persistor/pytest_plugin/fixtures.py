@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from persistor.api import Fixture
 from persistor.downloads.cache import StoredModel, find_model
 from persistor.errors import PersistorError, UsageError, describe
-from persistor.files import refuse_missing, shown
+from persistor.files import check_exists, shown
 from persistor.fixtures.layout import GRAPH_FILE, find_fixtures
 from persistor.fixtures.stored import check_undamaged, open_stored
 from persistor.jobs.replay.expectations import Expectations, read_expectations
@@ -129,7 +129,7 @@ def _parameters(home: Path, marker: pytest.Mark) -> list:
     if len(marker.args) > 1 or set(arguments) - {"expect"} != {"folder"} or not are_paths:
         raise UsageError(f"the marker takes a folder, and a file as expect=. {_USAGE}")
     root = home / arguments["folder"]
-    refuse_missing(root, UsageError)
+    check_exists(root, UsageError)
     folders = {folder.relative_to(root).as_posix(): folder for folder in find_fixtures(root)}
     if not folders:
         raise UsageError(f"{shown(root)} holds no fixtures. Make some with `persistor generate`.")
