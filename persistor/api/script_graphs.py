@@ -12,19 +12,19 @@ from numpy.typing import ArrayLike
 
 from persistor.compare import Tolerance, compare_all
 from persistor.errors import InputError, ModelError, UsageError, listed
-from persistor.execution.session import GRAPH_FAULTS, fault_text, session_config
+from persistor.execution.session import error_text, session_config
 from persistor.files import write_atomically
 from persistor.fixtures.fixture import FixtureData
 from persistor.goldens.live import record_model, tensor_name
 from persistor.goldens.recording import Golden, RandomOutputError
+from persistor.graphdef.graph_files import read_graph
 from persistor.graphdef.interface import PLACEHOLDERS
-from persistor.graphdef.nodes import needed_nodes
-from persistor.graphdef.serialising import read_graph
-from persistor.graphdef.tensorflow import tf
+from persistor.graphdef.legacy import needed_nodes
+from persistor.graphdef.tensorflow import GRAPH_ERRORS, tf
 from persistor.inputs.fitting import fit
-from persistor.models.freezing.session import freeze_session
 from persistor.models.graph import GraphModel
 from persistor.models.protocol import OpenOptions
+from persistor.models.restoring import freeze_session
 from persistor.tensors import (
     Arrays,
     as_array,
@@ -128,7 +128,7 @@ def session_values(session: tf.compat.v1.Session | None, fixture: FixtureData) -
     feeds = {full_name(name): values for name, values in fixture.inputs.items()}
     try:
         fetched = session.run({name: full_name(name) for name in stored}, feeds)
-    except (RuntimeError, *GRAPH_FAULTS):
+    except (RuntimeError, *GRAPH_ERRORS):
         return stored  # The Session is closed, or the graph runs only after repairs.
     own = {name: as_array(values, name) for name, values in fetched.items()}
     agree = all(verdict.passed for verdict in compare_all(stored, own, lambda _: Tolerance()))
@@ -180,9 +180,9 @@ def load_graph(path: Path, prefix: str) -> tf.Graph:
     try:
         with tf.Graph().as_default() as graph:
             tf.import_graph_def(definition, name=prefix)
-    except GRAPH_FAULTS as error:
+    except GRAPH_ERRORS as error:
         raise ModelError(
-            f"TensorFlow cannot import {path.name}: {fault_text(error)[:300].rstrip('.')}. "
+            f"TensorFlow cannot import {path.name}: {error_text(error)[:300].rstrip('.')}. "
             "Give its path to `run`, which repairs old graphs."
         ) from error
     return graph

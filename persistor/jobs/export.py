@@ -204,10 +204,10 @@ def _tensorflow_warnings(
     subgraph: "Subgraph", fixture: FixtureData, stored: "Replayable"
 ) -> tuple[Cause, ...]:
     """Runs the exported test on TensorFlow, and warns if it does not pass."""
-    from persistor.execution.subgraphs import on_tensorflow
+    from persistor.execution.subgraphs import run_on_tensorflow
 
     try:
-        actual = stored.allowances.as_stored(fixture.predictions, on_tensorflow(subgraph))
+        actual = stored.allowances.as_stored(fixture.predictions, run_on_tensorflow(subgraph))
     except ModelError as error:
         return (causes.ExportFailsOnTensorFlow(Raised.of(error)),)
     tensors = compare_parts(fixture, [(fixture.predictions, actual)])

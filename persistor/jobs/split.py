@@ -90,10 +90,10 @@ def _name(single: "SingleOp") -> str:
 
 
 def _fixture(subgraph: "Subgraph", override: ToleranceOverride) -> FixtureData:
-    from persistor.execution.subgraphs import on_tensorflow
+    from persistor.execution.subgraphs import run_on_tensorflow
     from persistor.graphdef.effects import random_nodes
 
-    values = on_tensorflow(subgraph)
+    values = run_on_tensorflow(subgraph)
     is_random = bool(random_nodes(subgraph.graph, subgraph.outputs, subgraph.inputs))
     tolerances = {
         name: override.over(Tolerance(compare="shape") if is_random else _tolerance(v.dtype))
