@@ -1,8 +1,14 @@
-"""Loads what a user names as `file.py:name`: builders, custom objects and runtimes."""
+"""Loads the Python code that a user names as `file.py:name`, and unloads it again.
 
-import contextlib
+Such code is a builder, a custom Keras object or a runtime. One worker process runs many entries,
+so each entry's modules must be gone before the next entry starts.
+"""
+
 import hashlib
+import importlib.machinery
+import os
 import sys
+import sysconfig
 import traceback
 import types
 from pathlib import Path
@@ -11,12 +17,19 @@ from typing import Any
 from persistor.errors import ModelError, describe, did_you_mean
 from persistor.files import refuse_missing, shown
 
-_PREFIX = "persistor_user_"
-# The folder of each loaded file, with the modules that were there before it.
-_folders: dict[Path, set[str]] = {}
+_MODULE_PREFIX = "persistor_user_"
+_PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
+_LIBRARY_FOLDERS = tuple(
+    f"{spelling(folder)}{os.sep}"
+    for folder in (Path(__file__).parent, sysconfig.get_path("stdlib"))
+    for spelling in (os.fspath, os.path.realpath)
+)
+# The names in `sys.modules`, and `sys.path`, from before the first file was loaded.
+_before_loading: list[tuple[set[str], list[str]]] = []
 
 
 def load_object(file: Path, name: str) -> Any:
+    """Runs the file, unless it is loaded already, and returns the object of that name."""
     module = _load_module(file)
     if not hasattr(module, name):
         public = [known for known in vars(module) if not known.startswith("_")]
@@ -25,48 +38,58 @@ def load_object(file: Path, name: str) -> Any:
 
 
 def user_fault(file: Path, error: BaseException) -> str:
-    """An exception from a user's file, with the last line of that file that it passed."""
+    """Describes an exception from a user's file, with the line of that file that raised it."""
     frames = traceback.extract_tb(error.__traceback__)
     lines = [frame.lineno for frame in frames if frame.filename == str(file.resolve())]
     return f"{shown(file)}{f':{lines[-1]}' if lines else ''}: {describe(error)}"
 
 
+def is_library_file(path: str) -> bool:
+    """Whether a file belongs to Python, to an installed package or to persistor."""
+    return path.startswith(_LIBRARY_FOLDERS) or not _PACKAGE_FOLDERS.isdisjoint(Path(path).parts)
+
+
 def forget_user_code() -> bool:
-    """Unloads the users' files and their imports from beside them. Gives whether there were any.
+    """Unloads the user's files, and the user's modules that they imported.
 
-    Otherwise the next entry would get a used generator, or another folder's `helpers.py`.
+    Otherwise the next entry could get a used random generator, another folder's `helpers.py`, or
+    data that a module read earlier. Returns whether any file was loaded.
     """
-    had_any = bool(_folders)
-    while _folders:
-        folder, earlier = _folders.popitem()
-        added = set(sys.modules) - earlier
-        own = {name for name in added if "." not in name and _comes_from(name, folder)}
-        for name in added:
-            if name.partition(".")[0] in own:
+    if not _before_loading:
+        return False
+    earlier, search_path = _before_loading.pop()
+    packages: dict[str, list[str]] = {}
+    for name in set(sys.modules) - earlier:
+        packages.setdefault(name.partition(".")[0], []).append(name)
+    for package, names in packages.items():
+        if package not in earlier and _can_unload(package, names):
+            for name in names:
                 del sys.modules[name]
-        with contextlib.suppress(ValueError):
-            sys.path.remove(str(folder))
-    return had_any
+    sys.path[:] = search_path
+    return True
 
 
-def _comes_from(name: str, folder: Path) -> bool:
-    spec = getattr(sys.modules[name], "__spec__", None)
-    places = [spec.origin, *(spec.submodule_search_locations or ())] if spec else []
-    return name.startswith(_PREFIX) or any(
-        place in (str(folder / name), str(folder / f"{name}.py")) for place in places
-    )
+def _can_unload(package: str, modules: list[str]) -> bool:
+    if package.startswith(_MODULE_PREFIX):
+        return True
+    specs = (getattr(sys.modules[name], "__spec__", None) for name in modules)
+    files = [spec.origin for spec in specs if spec and spec.has_location and spec.origin]
+    # Python cannot load a compiled extension a second time.
+    compiled = tuple(importlib.machinery.EXTENSION_SUFFIXES)
+    return bool(files) and not any(is_library_file(f) or f.endswith(compiled) for f in files)
 
 
 def _load_module(file: Path) -> types.ModuleType:
     refuse_missing(file, ModelError)
     file = file.resolve()
     source = file.read_bytes()
-    # Keyed by content, since a warm worker may outlive an edit of the file.
-    key = _PREFIX + hashlib.sha256(bytes(file) + source).hexdigest()[:16]
+    # The name depends on the content, because the file may be edited while a worker lives.
+    key = _MODULE_PREFIX + hashlib.sha256(bytes(file) + source).hexdigest()[:16]
     if key not in sys.modules:
-        if file.parent not in _folders:
-            _folders[file.parent] = set(sys.modules)
-            sys.path.append(str(file.parent))  # So that it can import the files beside it.
+        if not _before_loading:
+            _before_loading.append((set(sys.modules), list(sys.path)))
+        if str(file.parent) not in sys.path:
+            sys.path.append(str(file.parent))  # The file may import the modules beside it.
         module = sys.modules[key] = types.ModuleType(key)
         module.__file__ = str(file)
         try:

@@ -10,12 +10,12 @@ from persistor.cli.options import (
 )
 from persistor.cli.reporting import exit_status, report_options
 from persistor.cli.targets import add_target_options, target_choice
-from persistor.jobs.check.job import check
+from persistor.jobs.check import check
 from persistor.jobs.manifests import load_recipes
 from persistor.jobs.targets.job import in_turn, run_targets
 from persistor.jobs.targets.selection import choose_trials, keys_in_order
-from persistor.manifest.names import select
-from persistor.reports.progress import follow
+from persistor.manifest.transitional import select
+from persistor.reports.writing import follow
 
 
 def add_parser(commands: Commands) -> None:

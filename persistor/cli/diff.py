@@ -1,42 +1,50 @@
 import argparse
+from collections.abc import Mapping
 from pathlib import Path
 
-from persistor.cli.commands import Commands
-from persistor.cli.options import add_job_options, job_options
-from persistor.cli.reporting import report
+from persistor.cli.options import add_report_options, add_tolerance_options, job_options
+from persistor.cli.reporting import exit_status, report_options
 from persistor.errors import UsageError
-from persistor.fixtures.folders import fixtures_under
-from persistor.fixtures.revisions import checked_out
-from persistor.jobs.diff import diff, diff_revision
+from persistor.fixtures.causes import Damaged
+from persistor.fixtures.layout import fixtures_under
+from persistor.fixtures.revisions import Revision, checked_out
+from persistor.jobs.diff import diff
+from persistor.reports.writing import follow
+from persistor.results import ResultKey, Status
 
 
-def add_parser(commands: Commands) -> None:
-    summary = "compare two fixtures, two trees of them, or one with a git revision"
-    parser = commands.add_parser("diff", help=summary, description=summary)
-    parser.add_argument("first", type=Path, metavar="A", help="the golden, whose tolerances count")
-    parser.add_argument("second", type=Path, metavar="B", nargs="?", help="left out with --rev")
-    parser.add_argument(
-        "--rev",
-        metavar="REV",
-        help="compare A with what it held at this git revision, such as HEAD",
-    )
-    add_job_options(parser)
-    parser.set_defaults(run=run)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("first", type=Path, metavar="A", help="the golden, whose tolerances apply")
+    add("second", type=Path, metavar="B", nargs="?", help="leave it out with --rev")
+    add("--rev", metavar="REV", help="compare A with what it held at this git revision")
+    summary = "exit 0 if fixtures differ, and 1 only if one is damaged or cannot be read"
+    add("--allow-changes", action="store_true", help=summary)
+    add_tolerance_options(parser)
+    add_report_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
+    folder = arguments.first
     if (arguments.second is None) == (arguments.rev is None):
         raise UsageError("diff takes two folders, or one folder and --rev, such as `--rev HEAD`.")
-    if arguments.rev is not None:
-        return _run_against_revision(arguments.first, arguments)
-    goldens, others = fixtures_under(arguments.first), fixtures_under(arguments.second)
-    job = diff(goldens, others, job_options(arguments))
-    return report(job, sorted({*goldens, *others}), arguments)
-
-
-def _run_against_revision(folder: Path, arguments: argparse.Namespace) -> int:
+    if arguments.rev is None:
+        return _report(fixtures_under(folder), fixtures_under(arguments.second), None, arguments)
     with checked_out(folder, arguments.rev) as revision:
         is_removed = revision.fixtures and not folder.exists()
         fixtures = {} if is_removed else fixtures_under(folder)
-        job = diff_revision(revision, fixtures, job_options(arguments))
-        return report(job, sorted({*revision.fixtures, *fixtures}), arguments)
+        return _report(revision.fixtures, fixtures, revision, arguments)
+
+
+def _report(
+    old: Mapping[str, Path],
+    new: Mapping[str, Path],
+    revision: Revision | None,
+    arguments: argparse.Namespace,
+) -> int:
+    job, keys = diff(old, new, job_options(arguments), revision), sorted({*old, *new})
+    results = follow(job, list(map(ResultKey, keys)), report_options(arguments))
+    if arguments.allow_changes and results:
+        has_warning = arguments.strict and any(result.warnings for result in results)
+        return int(has_warning or any(r.status is Status.ERROR or r.find(Damaged) for r in results))
+    return exit_status(results, arguments)

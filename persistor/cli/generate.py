@@ -1,48 +1,70 @@
 import argparse
 import sys
+from dataclasses import replace
 
-from persistor.cli.commands import Commands
-from persistor.cli.options import add_job_options, add_selection, golden_store, job_options
+from persistor.cli.options import (
+    add_fetch_option,
+    add_report_options,
+    add_selection,
+    add_tolerance_options,
+    add_worker_options,
+    golden_store,
+    job_options,
+    reject_options,
+)
 from persistor.cli.reporting import exit_status, report_options
 from persistor.errors import listed
-from persistor.jobs.generate.job import Generation, Permissions, leftover_cases, selection
-from persistor.jobs.manifests import load_recipes
-from persistor.reports.progress import follow
+from persistor.fixtures.ownership import manifest_owner
+from persistor.goldens.freshness import SharedFolder
+from persistor.jobs.generate import Generation, Permissions
+from persistor.jobs.manifests import load_specs
+from persistor.manifest.loading import covers
+from persistor.reports.writing import follow
 from persistor.results import ResultKey
 
 
-def add_parser(commands: Commands) -> None:
-    summary = "make the manifest's fixtures; skip those that are up to date"
-    parser = commands.add_parser("generate", help=summary, description=summary)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_selection(parser)
     add_permissions(parser)
-    summary = "remove fixtures that the manifest no longer names"
+    summary = "remove this manifest's fixtures that it no longer has an entry for"
     parser.add_argument("--prune", action="store_true", help=summary)
-    add_job_options(parser)
-    parser.set_defaults(run=run)
+    add_fetch_option(parser)
+    add_tolerance_options(parser)
+    add_worker_options(parser)
+    add_report_options(parser)
 
 
 def add_permissions(parser: argparse.ArgumentParser) -> None:
     for flag, effect in {
         "--force": "recompute even what is up to date, and fail where values moved",
         "--accept": "like --force, but store the values that moved",
-        "--overwrite": "replace a fixture that persistor did not write",
+        "--overwrite": "replace fixtures that another tool, command or manifest wrote",
     }.items():
         parser.add_argument(flag, action="store_true", help=effect)
 
 
 def permissions(arguments: argparse.Namespace) -> Permissions:
-    return Permissions(arguments.force or arguments.accept, arguments.accept, arguments.overwrite)
+    if not (force := arguments.force or arguments.accept):
+        reason = "it applies only to --force and --accept. Set a golden's tolerance in the manifest"
+        reject_options(arguments, [name for name in ("rtol", "atol") if name in arguments], reason)
+    return Permissions(force, arguments.accept)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    everything, store = load_recipes(arguments.manifest), golden_store(arguments)
-    recipes, prune = selection(everything, arguments.names, store, prune=arguments.prune)
-    generation = Generation(store, job_options(arguments), permissions(arguments))
-    keys = [ResultKey(name) for name in (*prune, *(recipe.name for recipe in recipes))]
-    job = generation.run(recipes, prune)
+    allowed, manifest = permissions(arguments), load_specs(arguments.manifest)
+    store = golden_store(arguments)
+    owner = manifest_owner(arguments.manifest, store.root)
+    store = replace(store, owner=owner, overwrite=arguments.overwrite)
+    shared = SharedFolder(arguments.manifest, manifest, store)
+    unlisted = list(shared.unlisted(store.root)) if arguments.prune else []
+    prune = [name for name in unlisted if any(covers(p, name) for p in arguments.names or ["*"])]
+    chosen = manifest.select(arguments.names, unlisted)
+    generation = Generation(store, job_options(arguments), allowed, shared)
+    job = generation.run([*chosen.failed, *chosen.specs], prune)
+    keys = [ResultKey(name) for name in (*prune, *chosen.names)]
     results = follow(job, keys, report_options(arguments), unreported=generation.unreported)
-    if leftover := leftover_cases(everything, recipes, store):
+    entries = sorted({spec.entry for spec in chosen.specs if spec.case})
+    if leftover := [name for entry in entries for name in shared.unlisted(store.root / entry)]:
         print(
             f"persistor: the manifest no longer gives {listed(leftover, 3)}. "
             "`persistor generate --prune` removes such cases.",

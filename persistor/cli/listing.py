@@ -1,34 +1,35 @@
 import argparse
 import sys
 
-from persistor.cli.commands import Commands
-from persistor.cli.options import add_job_options, add_selection, golden_store
+from persistor.cli.options import add_fetch_option, add_report_options, add_selection, golden_store
 from persistor.cli.reporting import report_options
+from persistor.goldens.causes import State
 from persistor.jobs.listing import list_entries
-from persistor.jobs.manifests import load_recipes
-from persistor.manifest.names import select
-from persistor.reports.terminal import listing_text
-from persistor.reports.writing import refuse_unwritable, write_reports
-from persistor.results import Status
+from persistor.jobs.manifests import load_specs
+from persistor.reports.tables import Table, as_text
+from persistor.reports.wording import message
+from persistor.reports.writing import check_report_paths, write_reports
+from persistor.results import Result, Status
 
 
-def add_parser(commands: Commands) -> None:
-    summary = "show the manifest's entries and the state of each"
-    parser = commands.add_parser("list", help=summary, description=summary)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_selection(parser)
-    add_job_options(parser)
-    parser.set_defaults(run=run)
+    add_fetch_option(parser)
+    add_report_options(parser, verbose=False)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    recipes = select(load_recipes(arguments.manifest), arguments.names)
-    refuse_unwritable(reports := report_options(arguments))
-    results = list(list_entries(recipes, golden_store(arguments), arguments.fetch))
-    reports.terminal.write(listing_text(results))
-    write_reports(results, reports)
-    if not results:
+    chosen = load_specs(arguments.manifest).select(arguments.names)
+    check_report_paths(reports := report_options(arguments))
+    results = list(list_entries(chosen, golden_store(arguments), arguments.fetch))
+    if results:
+        print(as_text([Table((), [(r.name, _state(r)) for r in results])]), file=reports.terminal)
+    else:
         print("persistor: the manifest has no entries.", file=sys.stderr)
-        return 1
-    if arguments.strict:
-        return int(any(result.status is not Status.UNCHANGED for result in results))
-    return int(any(result.status is Status.ERROR for result in results))
+    write_reports(results, reports)
+    fine = {Status.UNCHANGED} if arguments.strict else set(Status) - {Status.ERROR}
+    return int(not results or any(result.status not in fine for result in results))
+
+
+def _state(result: Result) -> str:
+    return message(result) if result.find(State) else f"{result.status}: {message(result)}"

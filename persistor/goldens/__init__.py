@@ -1,1 +1,4 @@
-"""From a recipe to a fixture, and how a stored one stands to its recipe."""
+"""Makes goldens from the entries of a manifest, and compares them with the stored ones.
+
+A *golden* is a fixture that an entry describes. Its *record* is its fixture.json.
+"""

@@ -1,45 +1,208 @@
-"""Says why a golden moved."""
+"""Facts about goldens for a `Result`. `reports.sentences.goldens` puts them into words."""
 
-from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
 
-from persistor.errors import listed
-from persistor.fixtures.environment import environment_changes
-from persistor.fixtures.record import Provenance
-from persistor.goldens.staleness import recipe_changes, source_changes
-
-MODEL_KEYS = ("model", "signature", "tags", "weights", "custom_objects", "seed")
+from persistor.compare import Tolerance
+from persistor.fixtures.causes import EnvironmentChange, FileDamage
+from persistor.results import Agreement, Cause, Change, TensorResult
 
 
-def touched_outputs(then: Mapping[str, str], now: Mapping[str, str]) -> str:
-    """Which outputs a changed model computes in another way, by their fingerprints."""
-    shared = [name for name in now if name in then]
-    touched = [name for name in shared if then[name] != now[name]]
-    if not touched:
-        return "it touches no output" if shared else ""
-    spared = [name for name in shared if name not in touched]
-    return f"it touches {listed(touched)}" + (f", and not {listed(spared)}" if spared else "")
+class Freshness(Enum):
+    """How a stored golden relates to its entry and to the entry's files today."""
+
+    MISSING = auto()
+    FOREIGN = auto()
+    """The folder holds files, but no record."""
+    STALE = auto()
+    UNVERIFIED = auto()
+    """An earlier release wrote the record, and did not hash every file that the model reads."""
+    OTHER_TOLERANCE = auto()
+    CURRENT = auto()
 
 
-def model_file_changes(then: Provenance, now: Provenance) -> list[str]:
-    return source_changes({**then.sources, "inputs": {}}, {**now.sources, "inputs": {}})
+@dataclass(frozen=True)
+class Changes(Cause):
+    """What differs between how a golden was made then and how it is made now."""
+
+    entry_keys: tuple[str, ...] = ()
+    model_files: tuple[str, ...] = ()
+    input_files: tuple[str, ...] = ()
+    has_no_entry: bool = False
+    """The old golden was made from Python, so it has no entry to compare."""
+    damage: tuple[FileDamage, ...] = ()
+    record_error: str = ""
+    """Why the old record cannot be read."""
+    touched: tuple[str, ...] = ()
+    """The outputs whose fingerprint changed, which means that the graph computes them anew."""
+    untouched: tuple[str, ...] = ()
+    environment: tuple[EnvironmentChange, ...] = ()
+
+    @property
+    def is_stale(self) -> bool:
+        files = self.model_files or self.input_files or self.damage or self.record_error
+        return bool(self.entry_keys or self.has_no_entry or files)
+
+    def __bool__(self) -> bool:
+        return self.is_stale or bool(self.touched or self.environment)
 
 
-def model_change(then: Provenance, now: Provenance) -> str:
-    """Empty where the model's files are the same."""
-    changes = model_file_changes(then, now)
-    if then.recipe and now.recipe and not changes:
-        recipes = ({key: r.get(key) for key in MODEL_KEYS} for r in (then.recipe, now.recipe))
-        changes = recipe_changes(*recipes)
-    touched = touched_outputs(then.fingerprints, now.fingerprints)
-    return "; ".join(filter(None, [*changes, touched])) if changes else ""
+@dataclass(frozen=True)
+class State(Cause):
+    """What `list` shows for a golden."""
+
+    freshness: Freshness
+    changes: Changes
 
 
-def cause_of_drift(then: Provenance, now: Provenance) -> str:
-    """All that differs between how a golden was made and how its values were computed now."""
-    causes = [model_change(then, now), *environment_changes(then.environment, now.environment)]
-    if not causes[0] and any(
-        then.fingerprints.get(name, digest) != digest for name, digest in now.fingerprints.items()
-    ):
-        touched = touched_outputs(then.fingerprints, now.fingerprints)
-        causes.append(f"the graph differs although no model file is known to; {touched}")
-    return "; ".join(filter(None, causes))
+@dataclass(frozen=True)
+class Drift(Cause):
+    """Values moved, and no change that the user made explains it."""
+
+    changes: Changes
+
+
+@dataclass(frozen=True)
+class Recomputed(Cause):
+    changes: Changes
+    moved: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class StillWithinTolerance(Cause):
+    changes: Changes
+
+
+@dataclass(frozen=True)
+class RecordRewritten(Cause):
+    """Only fixture.json was written again. The values stay."""
+
+    has_new_tolerance: bool
+    has_new_hashes: bool
+    lost_url_query: bool
+
+
+class Note(Enum):
+    """A fact that needs no further details."""
+
+    ACCEPTED = auto()
+    NEEDS_ACCEPT = auto()
+    PRUNED = auto()
+    REPLACED_FOREIGN_FILES = auto()
+    STORED_BEFORE_INTERRUPT = auto()
+    SAME_VALUES = auto()
+    RECORD_REMOVED = auto()
+
+
+@dataclass(frozen=True)
+class Noted(Cause):
+    note: Note
+
+
+@dataclass(frozen=True)
+class StoredText(Cause):
+    """A note, repair or warning, in the words that fixture.json stores."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Stale(Cause):
+    changes: Changes
+
+
+@dataclass(frozen=True)
+class MayBeStale(Cause):
+    """Some of the entry's files are not on this machine, so they cannot be hashed."""
+
+    error: str
+
+
+@dataclass(frozen=True)
+class DependsOnNoInput(Cause):
+    output: str
+
+
+@dataclass(frozen=True)
+class SeededRandomOutput(Cause):
+    output: str
+    ops: tuple[tuple[str, str], ...]
+    """The name and the type of each random op."""
+
+
+@dataclass(frozen=True)
+class NamesDifferOnlyInCase(Cause):
+    names: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class TooLargeToDiagnose(Cause):
+    weight_bytes: int
+
+
+@dataclass(frozen=True)
+class GoldenCreated(Cause):
+    folder: str
+
+
+@dataclass(frozen=True)
+class OnlyOneSide(Cause):
+    """A fixture exists on only one side of a comparison."""
+
+    is_new: bool
+    revision: str | None = None
+
+
+@dataclass(frozen=True)
+class Unreadable(Cause):
+    """The stored values of a tensor cannot be read."""
+
+    error: str
+
+
+@dataclass(frozen=True)
+class TensorChange(Cause):
+    """How one tensor changed between two versions of a golden."""
+
+    change: Change
+    agreement: Agreement | None = None
+    failure: Cause | None = None
+    """Why its comparison failed, if it did."""
+    types: tuple[tuple[str, tuple[int, ...]], ...] = ()
+    """The old and the new dtype, each with its shape."""
+    differing: int = 0
+    total: int = 0
+    max_abs: float = 0.0
+    max_rel: float = 0.0
+    is_finite: bool = True
+
+
+@dataclass(frozen=True)
+class TensorsChanged(Cause):
+    tensors: tuple[tuple[str, TensorChange], ...]
+
+
+@dataclass(frozen=True)
+class ToleranceChanged(Cause):
+    tensors: tuple[str, ...]
+    old: Tolerance
+    new: Tolerance
+    is_weaker: bool
+    """Whether the new tolerance may pass values that the old one would fail."""
+
+
+@dataclass(frozen=True)
+class WeakOutputsAllowed(Cause):
+    """The entry's `allow_weak` has gained these globs."""
+
+    globs: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class InputsDiffer(Cause):
+    tensors: tuple[TensorResult, ...]
+
+
+@dataclass(frozen=True)
+class NotInGolden(Cause):
+    """Only the new version has this tensor."""

@@ -3,18 +3,17 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from persistor.fixtures.environment import current_environment
-from persistor.fixtures.record import Provenance
-from persistor.goldens.digests import Sources
-from persistor.manifest.description import describe_recipe, describe_steps
-from persistor.manifest.recipe import Preprocess, Recipe
+from persistor.fixtures.record import Provenance, current_environment
+from persistor.goldens.sources import Sources
+from persistor.manifest.spec import FixtureSpec, Preprocess
+from persistor.manifest.transitional import describe_recipe, describe_steps
 
 
 @dataclass(frozen=True)
 class Origin:
     """A recipe, with what its words turned out to mean."""
 
-    recipe: Recipe
+    recipe: FixtureSpec
     sources: Sources
     output_names: Mapping[str, str] = field(default_factory=dict)
     preprocessing: Mapping[str, Preprocess] = field(default_factory=dict)

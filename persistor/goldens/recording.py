@@ -1,40 +1,106 @@
-"""Runs a model and makes sure that the outcome is fit to be a golden."""
+"""Runs a model, and checks that the outcome is fit to be a golden. This runs in a worker."""
 
+import functools
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from pathlib import Path
 
-from persistor.compare import ToleranceFor, compare_all
+from persistor.compare import ToleranceFor, compare_all, weak_goldens
 from persistor.compare.tolerance import EXACT
-from persistor.compare.weakness import weaknesses
 from persistor.errors import ModelError, listed
+from persistor.execution.intermediates import record_intermediates
 from persistor.execution.session import GraphRunner, current_settings
-from persistor.fixtures.fixture import Fixture
-from persistor.fixtures.record import Provenance
+from persistor.execution.side_by_side import run_side_by_side
+from persistor.execution.subgraphs import Subgraph
+from persistor.files import file_stamp
+from persistor.fixtures.fixture import FixtureData
+from persistor.fixtures.record import Provenance, current_environment
 from persistor.fixtures.store import case_clashes
-from persistor.goldens.provenance import Findings, Origin, make_provenance
-from persistor.goldens.studies import study_of
+from persistor.goldens.causes import DependsOnNoInput, NamesDifferOnlyInCase, SeededRandomOutput
+from persistor.goldens.diff import Golden
+from persistor.goldens.opening import GraphAnalysis, make_inputs, open_watched, output_names
+from persistor.goldens.sources import (
+    OPENED,
+    Sources,
+    hash_labels,
+    opened_labels,
+    project_folder,
+    runs_code,
+)
 from persistor.graphdef.effects import random_nodes
+from persistor.graphdef.fingerprint import fingerprint_tensors
+from persistor.graphdef.graph import Graph
 from persistor.graphdef.index_inputs import narrow_id_warnings
 from persistor.graphdef.tensorflow import GraphDef
-from persistor.models.protocol import Computed, Model
-from persistor.tensors import Arrays
+from persistor.inputs.preprocessing import resolve_steps
+from persistor.manifest.spec import FixtureSpec, GeneratedGraph, ImageInput
+from persistor.models.protocol import Computed, FrozenGraph, Model
+from persistor.results import Cause
+from persistor.tensors import STRING, Arrays
 
+# A random flip often falls the same way twice, so a random output is run this many more times.
 _MORE_TRIES, _MORE_TRIES_SECONDS = 20, 1.0
 
 
 class RandomOutputError(ModelError):
-    def __init__(self, finding: str) -> None:
-        super().__init__(f"{finding} Seed or remove the op, or put `compare: shape` on the entry.")
-        self.finding = finding
+    """An output has other values on every run."""
 
 
-@dataclass(frozen=True)
-class Golden:
-    """A fixture that has just been computed, and how."""
+def record_spec(spec: FixtureSpec, sources: Sources, root: Path, *, alone: bool) -> Golden:
+    """Computes the golden of a spec, with all that its record says.
 
-    fixture: Fixture
-    provenance: Provenance
+    `root` is the folder of the goldens. A generated graph shares a Session with its companions,
+    unless it is to run `alone`.
+    """
+    if isinstance(spec.model, GeneratedGraph):
+        return _record_generated(spec, spec.model, sources, alone=alone)
+    with open_watched(spec, sources) as opened:
+        model, files = opened.model, opened.files
+        with opened.watching():
+            names = output_names(spec, model)
+            outputs = list(names.values())
+            model.open_inputs(outputs)  # This may trace the user's code, which may read files.
+        inputs = make_inputs(spec, model, outputs)
+        with opened.watching():
+            made, read = _run(
+                model,
+                inputs,
+                outputs,
+                spec.intermediates,
+                spec.tolerances(names),
+                spec.allowed_weak(outputs, names),
+                opened.analyse,
+            )
+        images = {
+            tensor.name: resolve_steps(rule.preprocess, tensor).describe()
+            for written, rule in (spec.inputs or {}).items()
+            if isinstance(rule, ImageInput)
+            and (tensor := model.find_input(written)).dtype != STRING
+        }
+    sources.check_unchanged()
+    stamps = {path: file_stamp(path) for path in read} | files.files()
+    labels = opened_labels(stamps, files.folders, project_folder(spec), sources)
+    if labels or runs_code(spec):
+        sources = sources.with_group(OPENED, hash_labels(labels, project_folder(spec), root))
+    provenance = replace(
+        made.provenance,
+        recipe=spec.describe(),
+        sources=sources.digests,
+        preprocessing=dict(sorted(images.items())),
+        output_names={written: name for written, name in names.items() if written != name},
+    )
+    return replace(made, provenance=provenance, fingerprint=_fingerprinter(made.fixture))
+
+
+def _fingerprinter(fixture: FixtureData) -> Callable[[str], tuple[str, Collection[str]]]:
+    graph = functools.cache(lambda: Graph(GraphDef.FromString(fixture.graph or b"")))
+
+    def fingerprint(name: str) -> tuple[str, Collection[str]]:
+        found = fingerprint_tensors(graph(), [name], fixture.inputs)[name]
+        return found.digest, found.inputs
+
+    return fingerprint
 
 
 def make_golden(
@@ -43,92 +109,137 @@ def make_golden(
     outputs: Sequence[str],
     intermediates: Sequence[str],
     tolerance_for: ToleranceFor,
-    origin: Origin | None = None,
 ) -> Golden:
-    study_of(model.freeze(inputs, outputs)).refuse_huge_outputs(inputs, outputs)
+    """Computes a golden from a model that is open already. Its record names no entry or files."""
+    return _run(model, inputs, outputs, intermediates, tolerance_for, (), GraphAnalysis.of)[0]
+
+
+def _run(
+    model: Model,
+    inputs: Arrays,
+    outputs: Sequence[str],
+    intermediates: Sequence[str],
+    tolerance_for: ToleranceFor,
+    allowed_weak: Collection[str],
+    analyse: Callable[[FrozenGraph], GraphAnalysis],
+) -> tuple[Golden, Sequence[Path]]:
+    """Returns the golden, and the files that the graph's own ops read."""
+    analyse(model.freeze(inputs, outputs)).check_output_sizes(inputs, outputs)
     computed = model.run(inputs, outputs, intermediates)
     names = list({**computed.predictions, **computed.intermediates})
     frozen = model.freeze(inputs, outputs if model.runs_frozen_graph else names)
-    study = study_of(frozen)
-    facts = study.facts(inputs, outputs)
+    analysis = analyse(frozen)
+    facts, repairs = analysis.facts(inputs, outputs), computed.repairs
     if facts.is_random:
-        computed = _try_again(computed, frozen.graph, inputs, tolerance_for)
-    # An outline is never stored, so nobody relies on what it computes.
+        computed = _check_repeatable(computed, frozen.graph, inputs, tolerance_for)
+    # An outline is never stored, so it does not need to be verified.
     if not model.runs_frozen_graph and not facts.is_outline:
-        golden = {**computed.predictions, **computed.intermediates}
-        repairs = (*computed.repairs, *study.verify(inputs, golden, tolerance_for))
-        computed = replace(computed, repairs=tuple(dict.fromkeys(repairs)))
-    prints = facts.fingerprints
+        values = {**computed.predictions, **computed.intermediates}
+        repairs = (*repairs, *analysis.verify(inputs, values, tolerance_for))
     tolerances = {name: tolerance_for(name) for name in names}
-    fixture = Fixture(
+    fixture = FixtureData(
         inputs, computed.predictions, computed.intermediates, frozen.data, None, tolerances
     )
-    judged = computed.predictions
-    if origin:
-        judged = origin.recipe.held_to_be_strong(judged, origin.output_names)
-    warnings = [
-        f"'{name}' could hardly fail: it depends on no input. Feed it from a placeholder."
-        for name in judged
-        if not prints[name].inputs and tolerance_for(name).reads_values
-    ]
-    warnings += narrow_id_warnings(frozen.graph, inputs, list(judged))
-    warnings += facts.file_warnings
-    if clashes := case_clashes(fixture):
-        warnings.append(f"{listed(clashes)} differ only in case, so macOS and Windows lose one.")
-    findings = Findings(
-        {name: prints[name].digest for name in outputs},
-        computed.repairs,
-        computed.notes,
-        (*computed.warnings, *warnings),
-        weaknesses(judged, tolerance_for),
-        computed.left_out,
+    strong = [name for name in computed.predictions if name not in allowed_weak]
+    constant = (name for name in strong if not facts.fingerprints[name].inputs)
+    clashes = tuple(case_clashes(fixture))
+    warnings = (
+        *computed.warnings,
+        *(DependsOnNoInput(name) for name in constant if tolerance_for(name).reads_values),
+        *narrow_id_warnings(frozen.graph, inputs, strong),
+        *([NamesDifferOnlyInCase(clashes)] if clashes else []),
     )
-    return Golden(fixture, make_provenance(current_settings(), findings, origin))
+    provenance = Provenance(
+        fingerprints={name: facts.fingerprints[name].digest for name in outputs},
+        environment=current_environment(current_settings()),
+        left_out=dict(computed.left_out),
+    )
+    weak = weak_goldens(computed.predictions, tolerance_for, allowed_weak)
+    golden = Golden(
+        fixture, provenance, warnings, weak, tuple(dict.fromkeys(repairs)), computed.notes
+    )
+    return golden, getattr(computed, "files", ())
 
 
-def _try_again(
-    computed: Computed, graph: GraphDef, inputs: Arrays, tolerance_for: ToleranceFor
+def _check_repeatable(
+    computed: Computed, graph: Graph, inputs: Arrays, tolerance_for: ToleranceFor
 ) -> Computed:
-    """Tells ops that are truly random from seeded ones, which repeat in each fresh Session."""
+    """Tells truly random ops from seeded ones, which repeat their values in each new Session.
+
+    A random output is an error, and a random intermediate is left out.
+    """
     names = list({**computed.predictions, **computed.intermediates})
 
     def differing(one: Arrays, other: Arrays) -> set[str]:
-        verdicts = compare_all(
+        results = compare_all(
             one, other, lambda n: EXACT if tolerance_for(n).reads_values else tolerance_for(n)
         )
-        return {verdict.name for verdict in verdicts if not verdict.passed}
+        return {result.name for result in results if not result.passed}
+
+    def random_ops(name: str) -> tuple[tuple[str, str], ...]:
+        return tuple((node.name, node.op) for node in random_nodes(graph, [name], inputs))
 
     with GraphRunner(graph, [*inputs, *names]) as one, GraphRunner(graph, [*inputs, *names]) as two:
         first, later = one.run(inputs, names), one.run(inputs, names)
-        advancing = differing(first, later)
+        seeded = differing(first, later)
         random = differing(first, two.run(inputs, names)) | differing(later, two.run(inputs, names))
-        # A coin that is thrown twice often falls the same way, as with a random flip.
         deadline = time.monotonic() + _MORE_TRIES_SECONDS
         for _ in range(_MORE_TRIES):
             if time.monotonic() < deadline:
                 random |= differing(one.run(inputs, names), two.run(inputs, names))
-
-    def culprits(name: str) -> str:
-        return listed((f"'{n.name}' ({n.op})" for n in random_nodes(graph, [name], inputs)), 3)
-
-    for name in computed.predictions:
-        if name in random:
-            raise RandomOutputError(
-                f"'{name}' differs from one run to the next, since it depends on the random op "
-                f"{culprits(name)}." + "".join(f" Also, {warning}" for warning in computed.warnings)
-            )
-    warnings = [
-        f"'{name}' depends on the seeded random op {culprits(name)}, so only the first run of a "
-        "fresh Session gives it. Is dropout left on?"
-        for name in computed.predictions
-        if name in advancing
-    ]
-    unsteady = {name: "random on every run" for name in computed.intermediates if name in random}
+    if name := next((name for name in computed.predictions if name in random), None):
+        ops = listed((f"'{node}' ({op})" for node, op in random_ops(name)), 3)
+        raise RandomOutputError(
+            f"'{name}' differs from one run to the next, since it depends on the random op {ops}. "
+            "If that is dropout, export the model in inference mode. Otherwise seed or remove the "
+            "op, or put `compare: shape` on the entry."
+        )
+    warnings = (SeededRandomOutput(n, random_ops(n)) for n in computed.predictions if n in seeded)
+    left_out = {name: "random on every run" for name in computed.intermediates if name in random}
     return replace(
         computed,
-        intermediates={
-            n: values for n, values in computed.intermediates.items() if n not in unsteady
-        },
-        left_out={**computed.left_out, **unsteady},
+        intermediates={n: v for n, v in computed.intermediates.items() if n not in left_out},
+        left_out={**computed.left_out, **left_out},
         warnings=(*computed.warnings, *warnings),
     )
+
+
+def _record_generated(
+    spec: FixtureSpec, source: GeneratedGraph, sources: Sources, *, alone: bool
+) -> Golden:
+    """A generated graph is known to be sound, so it skips the checks that a user's model gets."""
+    together = {} if alone else _computed_together(source.companions())
+    subgraph, predictions = together.get(source) or (_subgraph(source), None)
+    graph, inputs, outputs = subgraph.graph, subgraph.inputs, subgraph.outputs
+    repairs: Sequence[Cause] = ()
+    if predictions is None:
+        with GraphRunner(graph, [*inputs, *outputs]) as runner:
+            predictions, repairs = runner.run(inputs, outputs), runner.repairs
+    globs = spec.intermediates
+    intermediates, left_out = (
+        record_intermediates(graph, inputs, outputs, globs) if globs else ({}, {})
+    )
+    tolerance_for = spec.tolerances({})
+    tolerances = {name: tolerance_for(name) for name in (*predictions, *intermediates)}
+    environment = current_environment(current_settings())
+    fixture = FixtureData(inputs, predictions, intermediates, graph.to_bytes(), None, tolerances)
+    return Golden(
+        fixture,
+        Provenance(spec.describe(), sources.digests, environment=environment, left_out=left_out),
+        weaknesses=weak_goldens(predictions, tolerance_for, spec.allowed_weak(predictions, {})),
+        repairs=tuple(repairs),
+        fingerprint=_fingerprinter(fixture),
+    )
+
+
+@functools.lru_cache(maxsize=2)
+def _computed_together(
+    sources: tuple[GeneratedGraph, ...],
+) -> dict[GeneratedGraph, tuple[Subgraph, Arrays | None]]:
+    subgraphs = {source: _subgraph(source) for source in sources}
+    values = run_side_by_side(subgraphs)
+    return {source: (subgraph, values.get(source)) for source, subgraph in subgraphs.items()}
+
+
+def _subgraph(source: GeneratedGraph) -> Subgraph:
+    return Subgraph(Graph(GraphDef.FromString(source.graph())), source.inputs(), source.outputs())

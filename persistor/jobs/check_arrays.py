@@ -1,4 +1,7 @@
-"""Holds a test's own arrays against those that an earlier run stored. Needs no TensorFlow."""
+"""Compares a test's own arrays with those that an earlier run stored, for the pytest plugin.
+
+It does not load TensorFlow.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -6,79 +9,75 @@ from dataclasses import replace
 import numpy as np
 
 from persistor.atomic import recover
-from persistor.compare import Tolerance, failure_text
-from persistor.compare.verdicts import refuse_misfits
-from persistor.compare.weakness import weaknesses
+from persistor.compare import Tolerance, failures, weak_goldens
+from persistor.compare.verdicts import check_tolerances
 from persistor.errors import FixtureError, InputError, listed
 from persistor.files import shown
-from persistor.fixtures.environment import current_environment, environment_changes
-from persistor.fixtures.fixture import Fixture, compare_to_fixture, input_tolerance
-from persistor.fixtures.record import DamagedRecordError, Record
+from persistor.fixtures.causes import Damaged
+from persistor.fixtures.fixture import FixtureData
+from persistor.fixtures.record import DamagedRecordError, Provenance, current_environment
 from persistor.fixtures.store import Store
-from persistor.fixtures.stored import StoredFixture, damage_text, open_stored
-from persistor.goldens.provenance import Findings, make_provenance
-from persistor.results import Result, Status
+from persistor.fixtures.stored import StoredFixture, open_stored
+from persistor.goldens.causes import GoldenCreated, InputsDiffer
+from persistor.goldens.diff import Golden, GoldenDiff
+from persistor.results import Raised, Result, ResultKey, Status
 from persistor.tensors import as_array, plain_name
 
 
-def check_arrays(store: Store, name: str, new: Fixture, *, update: bool) -> Result:
-    """A result named after the golden's folder. A golden that is missing is made."""
+def check_arrays(store: Store, name: str, fixture: FixtureData, *, update: bool) -> Result:
+    """Returns a result that is named after the golden's folder. A missing golden is created."""
     folder = store.folder(name)
     if not folder.exists():
         recover(store.root)
-    if store.is_foreign(name):
-        raise FixtureError(f"{shown(folder)} holds no fixture.json of persistor's. Move it.")
+    store.check_writable(name)
+    key, new = (
+        ResultKey(shown(folder)),
+        Golden(fixture, Provenance(environment=current_environment({}))),
+    )
     try:
         with open_stored(folder) as stored:
             record = stored.record
-            faults = _faults(stored, record, new) if record else []
+            result = _compare(key, stored, record.provenance, new) if record else None
     except DamagedRecordError as error:
-        record, faults = None, [str(error)]
-    if record is None and not faults:
-        _put(store, name, new)
-        made = f"There was no golden, so {shown(folder)} was made."
-        lines = [made, *weaknesses(new.predictions, new.tolerances.__getitem__)]
-        return Result(shown(folder), Status.CREATED, "\n".join(lines))
+        record, result = None, key.result(Status.FAILED, Raised.of(error))
+    if result is None:
+        store.put(name, fixture, new.provenance)
+        weak = weak_goldens(fixture.predictions, fixture.tolerances.__getitem__)
+        return key.result(Status.CREATED, GoldenCreated(key.name), *weak)
     tolerances = {t.name: t.tolerance for t in record.tensors if t.tolerance} if record else {}
-    if update and (faults or tolerances != new.tolerances):
-        _put(store, name, new)
-        return Result(shown(folder), Status.UPDATED)
-    return Result(shown(folder), Status.FAILED if faults else Status.PASSED, "\n".join(faults))
+    if update and (result.status is Status.FAILED or tolerances != fixture.tolerances):
+        store.put(name, fixture, new.provenance)
+        return key.result(Status.UPDATED)
+    return result
 
 
-def _put(store: Store, name: str, new: Fixture) -> None:
-    store.put(name, new, make_provenance({}, Findings()))
-    store.protect_line_ends()
-
-
-def _faults(stored: StoredFixture, record: Record, new: Fixture) -> list[str]:
+def _compare(key: ResultKey, stored: StoredFixture, then: Provenance, new: Golden) -> Result:
     try:
-        old = stored.load()
+        old = Golden(stored.load(), then)
     except FixtureError as error:
-        return [str(error)]
-    # The call's tolerance counts, so that tightening it needs no update.
-    tolerances = dict.fromkeys(old.predictions, next(iter(new.tolerances.values())))
-    verdicts = compare_to_fixture(replace(old, tolerances=tolerances), new.predictions)
-    faults = failure_text(verdicts).splitlines()
-    if old.inputs or new.inputs:
-        held = dict.fromkeys(old.inputs, input_tolerance(new))
-        verdicts = compare_to_fixture(Fixture({}, old.inputs, tolerances=held), new.inputs)
-        faults += [f"input {line}" for line in failure_text(verdicts).splitlines()]
-    changes = environment_changes(record.provenance.environment, current_environment({}))
-    if faults and changes:
-        faults.append(f"Since the golden was made: {'; '.join(changes)}.")
-    if damage := stored.damage():
-        faults.append(f"{damage_text('the golden', damage)}.")
-    return faults
+        return key.result(Status.FAILED, Raised.of(error))
+    # The call's tolerance applies to every stored output, so tightening it needs no update.
+    tolerance = next(iter(new.fixture.tolerances.values()))
+    tolerances = dict.fromkeys([*old.fixture.predictions, *new.fixture.predictions], tolerance)
+    diff = GoldenDiff(old, replace(new, fixture=replace(new.fixture, tolerances=tolerances)))
+    inputs = tuple(t for t in diff.failures if t.name not in tolerances)
+    causes = [
+        *failures([t for t in diff.failures if t.name in tolerances]),
+        *([InputsDiffer(inputs)] if inputs else []),
+        *([Damaged(tuple(damage), "the golden")] if (damage := stored.damage()) else []),
+    ]
+    result = key.result(Status.FAILED if causes else Status.PASSED, *causes)
+    return replace(result, root_cause=diff.changes if diff.failures and diff.changes else None)
 
 
-def fixture_of(outputs: object, inputs: object, tolerance: Tolerance) -> Fixture:
+def fixture_of(outputs: object, inputs: object, tolerance: Tolerance) -> FixtureData:
+    """Makes a fixture from a test's outputs and inputs. Each is one array, or arrays by name."""
     predictions = _arrays(outputs, "output")
     if not predictions:
         raise InputError("there are no outputs to check. Give an array, or arrays by name.")
     fed = {} if inputs is None else _arrays(inputs, "input")
-    refuse_misfits(predictions, lambda _: tolerance)
-    return Fixture(fed, predictions, tolerances=dict.fromkeys(predictions, tolerance))
+    check_tolerances(predictions, lambda _: tolerance)
+    return FixtureData(fed, predictions, tolerances=dict.fromkeys(predictions, tolerance))
 
 
 def _arrays(given: object, sole_name: str) -> dict[str, np.ndarray]:

@@ -1,31 +1,35 @@
-"""The state of each entry, as the status that `generate` would give it."""
+"""`persistor list`: gives each entry's state, and the status that `generate` would give it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 
 from persistor.errors import PersistorError
 from persistor.fixtures.store import Store
-from persistor.goldens.digests import SourceFinder
-from persistor.goldens.staleness import Freshness, assess, could_not_start
-from persistor.manifest.recipe import Recipe
-from persistor.results import Result, Results, Status
+from persistor.goldens.causes import Freshness, State
+from persistor.goldens.freshness import assess, could_not_start
+from persistor.goldens.sources import SourceFinder
+from persistor.manifest.loading import FailedEntry, Manifest
+from persistor.manifest.spec import FixtureSpec
+from persistor.results import Result, ResultKey, Status
 
-_FORECASTS = {
-    Freshness.MISSING: (Status.CREATED, "missing"),
-    Freshness.FOREIGN: (Status.ERROR, "foreign: persistor did not write its folder"),
-    Freshness.STALE: (Status.UPDATED, "stale: {cause}"),
-    Freshness.OTHER_TOLERANCE: (Status.UPDATED, "stale: the tolerance changed"),
-    Freshness.CURRENT: (Status.UNCHANGED, "up to date"),
+_STATUSES = {
+    Freshness.MISSING: Status.CREATED,
+    Freshness.FOREIGN: Status.ERROR,
+    Freshness.CURRENT: Status.UNCHANGED,
 }
 
 
-def list_entries(recipes: Sequence[Recipe], store: Store, fetch: bool) -> Results:
+def list_entries(manifest: Manifest, store: Store, fetch: bool) -> Iterator[Result]:
     finder = SourceFinder(fetch)
-    for recipe in recipes:
-        try:
-            assessment = assess(recipe, finder.find(recipe), store)
-        except (PersistorError, OSError) as error:
-            result = could_not_start(recipe, error)
-            yield Result(recipe.name, result.status, f"{result.status}: {result.message}")
+    for spec in manifest.members:
+        key = ResultKey(spec.name)
+        if isinstance(spec, FailedEntry):
+            yield key.error(spec.error, spec.place)
             continue
-        status, text = _FORECASTS[assessment.freshness]
-        yield Result(recipe.name, status, text.format(cause=assessment.cause()))
+        assert isinstance(spec, FixtureSpec), "`load_specs` has expanded the suites."
+        try:
+            found = assess(spec, finder.find(spec), store)
+        except (PersistorError, OSError) as error:
+            yield could_not_start(spec, error)
+        else:
+            status = _STATUSES.get(found.freshness, Status.UPDATED)
+            yield key.result(status, State(found.freshness, found.changes))

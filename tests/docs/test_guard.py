@@ -8,7 +8,7 @@ from pathlib import Path
 
 import yaml
 
-from persistor.manifest.loading import parse_manifest
+from persistor.manifest.loading import parse_specs
 from tests.doc_blocks import blocks, save_if_a_file
 from tests.docs.test_guides import pattern, run, steps
 
@@ -37,6 +37,6 @@ def test_a_moved_golden_is_reviewed_as_written(persistor, monkeypatch):
 def test_the_comparisons_examples_hold():
     (_, outputs), (_, example) = blocks("reference/comparisons.md")
     entry = {"name": "m", "model": "m.pb", **yaml.safe_load(outputs)}
-    [recipe] = parse_manifest(yaml.safe_dump({"models": [entry]}), Path("models.yaml"))
+    [recipe] = parse_specs(yaml.safe_dump({"models": [entry]}), Path("models.yaml"))
     assert recipe.tolerance_for("boxes", {}).companions == ("scores", "classes")
     exec(example, {})

@@ -1,7 +1,7 @@
 import pytest
 
 from persistor.goldens.digests import SourceFinder
-from persistor.manifest.loading import load_manifest
+from persistor.manifest.transitional import load_manifest
 from tests.workspace import manifest, write
 
 

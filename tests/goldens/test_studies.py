@@ -4,7 +4,7 @@ import tensorflow as tf
 
 from persistor.compare import Tolerance
 from persistor.errors import ModelError
-from persistor.goldens.studies import Study
+from persistor.goldens.opening import GraphAnalysis
 from tests.workspace import placeholder
 
 
@@ -15,7 +15,7 @@ def verify(study, x, y):
 def study_of(compute):
     with tf.Graph().as_default() as graph:
         tf.identity(compute(placeholder((None,))), name="y")
-    return Study(graph.as_graph_def())
+    return GraphAnalysis(graph.as_graph_def())
 
 
 def test_a_graph_is_held_against_its_model_for_each_new_shape():

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from persistor.compare import Tolerance
-from persistor.fixtures.fixture import Fixture
-from persistor.fixtures.store import Form, Store
+from persistor.fixtures.fixture import FixtureData
+from persistor.fixtures.store import StorageForm, Store
 from persistor.goldens.provenance import Findings, make_provenance
 from tests.workspace import tree
 
@@ -27,9 +27,9 @@ def commit():
 def put(name, root="golden", form=None, tolerance=None, **outputs):
     outputs = outputs or {"y": Y}
     tolerances = dict.fromkeys(outputs, tolerance or Tolerance())
-    fixture = Fixture({"x": Y}, outputs, graph=b"\n\x00", tolerances=tolerances)
+    fixture = FixtureData({"x": Y}, outputs, graph=b"\n\x00", tolerances=tolerances)
     store = Store(Path(root).absolute())
-    store.put(name, fixture, make_provenance({}, Findings()), {}, form or Form())
+    store.put(name, fixture, make_provenance({}, Findings()), {}, form or StorageForm())
     store.protect_line_ends()
 
 
@@ -89,7 +89,7 @@ def test_folder_below_the_root_from_anywhere(persistor, monkeypatch):
 
 
 def test_one_binary_case_finds_the_graph_that_it_shares(persistor):
-    form = Form(binary=True, shares_graph=True)
+    form = StorageForm(binary=True, shares_graph=True)
     put("entry/cat", form=form)
     commit()
     assert persistor("diff", "golden/entry/cat", "--rev", "HEAD").statuses == {".": "passed"}
@@ -110,9 +110,9 @@ def test_git_lfs_gives_the_old_values_or_the_remedy(persistor):
         pytest.skip("no git-lfs on PATH; conda-forge has it")
     git("lfs", "install", "--local")
     git("lfs", "track", "*.npy", "*.pb")
-    put("m", form=Form(binary=True))
+    put("m", form=StorageForm(binary=True))
     commit()
-    put("m", form=Form(binary=True), y=Y + 2)
+    put("m", form=StorageForm(binary=True), y=Y + 2)
     assert "by up to 2" in persistor("diff", "golden", "--rev", "HEAD")["m"]["message"]
     git("lfs", "uninstall", "--local")
     assert "git lfs fetch" in persistor("diff", "golden", "--rev", "HEAD").err

@@ -12,7 +12,7 @@ import tensorflow as tf
 from persistor import load_fixture
 from persistor.errors import ModelError
 from persistor.execution.session import GraphRunner
-from persistor.fixtures import sizes
+from persistor.fixtures import store
 from persistor.graphdef.fingerprint import fingerprint_tensors
 from persistor.graphdef.outlines import filled_in
 from persistor.models.opening import open_model
@@ -114,9 +114,9 @@ def test_a_graph_of_over_50_mb_is_warned_of_once_and_add_leaves_it_out(persistor
 
 
 def test_each_kind_of_large_file_gets_its_remedy(tmp_path, monkeypatch):
-    monkeypatch.setattr(sizes, "LARGE_FILE_BYTES", 3)
+    monkeypatch.setattr(store, "LARGE_FILE_BYTES", 3)
     files = [write(tmp_path / name, name) for name in ("y.csv", "z.csv", "x.npy", "ok")]
-    text, binary = sizes.size_warnings(files)
+    text, binary = store.size_warnings(files)
     assert "y.csv" in text and "z.csv" in text and "`storage: binary`" in text
     assert "x.npy" in binary and "`storage: binary`" not in binary
 

@@ -1,0 +1,300 @@
+"""Decides whether a stored golden is up to date, and which manifest it belongs to.
+
+It only reads and hashes files, and does not load TensorFlow.
+"""
+
+import contextlib
+import functools
+import mmap
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path, PurePosixPath
+
+from persistor.downloads.cache import NotDownloadedError
+from persistor.errors import FixtureError, PersistorError, describe
+from persistor.files import shown
+from persistor.fixtures.causes import Damaged
+from persistor.fixtures.layout import DOWNLOAD_FILE, find_fixtures
+from persistor.fixtures.ownership import OverwriteError, owner_of
+from persistor.fixtures.record import DamagedRecordError, Owner, Provenance, Record, read_record
+from persistor.fixtures.store import Store
+from persistor.fixtures.stored import open_stored
+from persistor.goldens.causes import Changes, Freshness, MayBeStale, Stale
+from persistor.goldens.diff import source_changes
+from persistor.goldens.sources import (
+    ABSENT,
+    MODEL,
+    OPENED,
+    REACHED,
+    SourceFinder,
+    Sources,
+    hash_labels,
+    project_folder,
+    runs_code,
+)
+from persistor.manifest.loading import Manifest, read_manifest, read_manifest_text
+from persistor.manifest.spec import Download, FixtureSpec, upgraded_description
+from persistor.results import Cause, Raised, Result, ResultKey, Status
+
+_EARLIER_RELEASE = Owner("generate")
+_FILE_READING_OPS = (b"ReadFile", b"FromTextFile")
+
+
+@dataclass(frozen=True)
+class Assessment:
+    """The state of the stored golden of one spec."""
+
+    freshness: Freshness
+    sources: Sources
+    """The files that the entry names or the record lists, as they are now."""
+    record: Record | None = None
+    changes: Changes = field(default_factory=Changes)
+
+    def stored_record(self, folder: Path) -> Record:
+        """Returns the record, or raises a FixtureError that says why there is none."""
+        if self.record:
+            return self.record
+        if self.freshness is Freshness.MISSING:
+            problem = f"the golden is missing from {shown(folder)}. Run `persistor generate`."
+        elif self.freshness is Freshness.FOREIGN:
+            problem = (
+                f"{shown(folder)} has no fixture.json that persistor wrote. Use `persistor replay` "
+                "on it, or replace it with `persistor generate --overwrite`."
+            )
+        else:
+            problem = f"{self.changes.record_error} Restore it, or run `persistor generate`."
+        raise FixtureError(problem)
+
+
+def assess(spec: FixtureSpec, sources: Sources, store: Store) -> Assessment:
+    """Compares the stored golden with the spec, and with the files that `SourceFinder` found."""
+    folder = store.folder(spec.name)
+    try:
+        with open_stored(folder) as stored:
+            record, damage = stored.record, tuple(stored.damage())
+    except DamagedRecordError as error:
+        return Assessment(Freshness.STALE, sources, changes=Changes(record_error=str(error)))
+    if record is None:
+        return Assessment(Freshness.FOREIGN if owner_of(folder) else Freshness.MISSING, sources)
+    sources = _with_recorded_files(spec, sources, record.provenance, store)
+    changes = source_changes(record.provenance, Provenance(spec.describe(), sources.digests))
+    tolerance_for = spec.tolerances(record.provenance.output_names)
+    pairs = [(t.tolerance, tolerance_for(t.name)) for t in record.tensors if t.tolerance]
+    changed = [(then, now) for then, now in pairs if then != now]
+    # Under `compare: shape`, the values were never tested for randomness.
+    if any(then.reads_values != now.reads_values for then, now in changed):
+        changes = replace(changes, entry_keys=(*changes.entry_keys, "compare"))
+    if damage or changes.is_stale:
+        return Assessment(Freshness.STALE, sources, record, replace(changes, damage=damage))
+    if _needs_one_run(spec, sources, record):
+        return Assessment(Freshness.UNVERIFIED, sources, record)
+    return Assessment(Freshness.OTHER_TOLERANCE if changed else Freshness.CURRENT, sources, record)
+
+
+def _with_recorded_files(
+    spec: FixtureSpec, sources: Sources, then: Provenance, store: Store
+) -> Sources:
+    """Adds today's digests of the files that only the record knows of."""
+    if OPENED in then.sources:
+        opened = hash_labels(then.sources[OPENED], project_folder(spec), store.root.resolve())
+        sources = sources.with_group(OPENED, opened)
+    if REACHED in then.sources and MODEL in sources.files:
+        # An earlier release kept a builder's imported modules in this group.
+        found = sources.files.get(REACHED, {})
+        modules = [f for f in then.sources[REACHED] if f.endswith(".py") and f not in found]
+        hashed = hash_labels(modules, project_folder(spec), store.root)
+        sources = sources.with_group(REACHED, {**found, **hashed})
+    files = sources.files.get(MODEL, {})
+    if isinstance(spec.model, Download) and len(files) == len(then.sources.get(MODEL, {})) == 1:
+        # The name of a downloaded file comes from the cache, so only its content counts.
+        [label], [file] = then.sources[MODEL], files.values()
+        sources = sources.with_group(MODEL, {label: file})
+    return sources
+
+
+def _needs_one_run(spec: FixtureSpec, sources: Sources, record: Record) -> bool:
+    """Whether the model has to run before the record can be what this release would write."""
+    then = record.provenance
+    if runs_code(spec) and OPENED not in then.sources:
+        return True
+    if REACHED in sources.files and REACHED not in then.sources:
+        return True
+    if record.owner != _EARLIER_RELEASE:
+        return False
+    if DOWNLOAD_FILE in record.files:  # It holds the URL too, so the graph must take its place.
+        return has_url_query(then)
+    path = sources.model_path
+    return bool(path and path.suffix in (".pb", ".pbtxt") and _has_file_reading_op(path))
+
+
+def has_url_query(provenance: Provenance) -> bool:
+    """Whether an earlier release stored a part of a URL that may be a secret."""
+    return upgraded_description(provenance.recipe or {}) != (provenance.recipe or {})
+
+
+def _has_file_reading_op(graph: Path) -> bool:
+    if not graph.is_file():
+        return False
+    with graph.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        return any(data.find(op) >= 0 for op in _FILE_READING_OPS)
+
+
+def could_not_start(spec: FixtureSpec, error: PersistorError | OSError) -> Result:
+    """The result for a spec whose files cannot be read. A missing download is only a skip."""
+    key = ResultKey(spec.name)
+    if isinstance(error, NotDownloadedError):
+        return key.result(Status.SKIPPED, Raised.of(error))
+    return key.error(error, spec.place())
+
+
+@dataclass(frozen=True)
+class TargetGolden:
+    """A stored golden that a target is to be compared with."""
+
+    record: Record
+    problem: Cause | None
+    """Why the golden must not be used."""
+    warnings: tuple[Cause, ...] = ()
+    is_unverified: bool = False
+    """The record cannot show whether the golden is stale, so check the entry's own model first."""
+
+
+def golden_for_target(spec: FixtureSpec, finder: SourceFinder, store: Store) -> TargetGolden:
+    """Raises a FixtureError if there is no record. The model need not be on this machine."""
+    warnings: tuple[Cause, ...] = ()
+    try:
+        sources = finder.find(spec)
+    except (PersistorError, OSError) as error:
+        sources, warnings = finder.find_available(spec), (MayBeStale(describe(error)),)
+    found = assess(spec, sources, store)
+    record, changes = found.stored_record(store.folder(spec.name)), found.changes
+    if changes.damage:
+        return TargetGolden(record, Damaged(changes.damage, "the golden"))
+    if MODEL not in sources.files:  # Then the files that it opens are likely to be missing too.
+        opened = found.sources.digests.get(OPENED, {})
+        edited = tuple(label for label in changes.model_files if opened.get(label) != ABSENT)
+        changes = replace(changes, model_files=tuple(f for f in edited if "*" not in f))
+    is_unverified = found.freshness is Freshness.UNVERIFIED and not warnings
+    return TargetGolden(
+        record, Stale(changes) if changes.is_stale else None, warnings, is_unverified
+    )
+
+
+class SharedFolder:
+    """Keeps one manifest from changing the goldens of another manifest in the same folder.
+
+    A record names its manifest, and `Store` lets only that manifest write. That is not enough
+    for a record of an earlier release, which names none, or after a manifest was renamed. In
+    those cases, this class looks at the other manifests near the folder.
+    """
+
+    def __init__(self, path: Path, manifest: Manifest, store: Store) -> None:
+        self._path, self._manifest, self._store = path.resolve(), manifest, store
+        self._entries_of = functools.cache(_entries_of)
+
+    def store_for(self, spec: FixtureSpec, found: Assessment) -> Store:
+        """Returns the store to replace this golden with. Raises if it is another manifest's."""
+        store, record = self._store, found.record
+        if store.overwrite or record is None or record.owner in (None, store.owner):
+            return store
+        assert record.owner is not None
+        other = self._other_that_lists(spec.name)
+        if record.owner != _EARLIER_RELEASE:
+            return replace(store, overwrite=not other and self._took_over_from(record.owner, spec))
+        # If the entry and its tolerances are the same, both manifests want the same golden.
+        differs = found.changes.entry_keys or found.freshness is Freshness.OTHER_TOLERANCE
+        if other and (differs or (found.changes.is_stale and other.parent != self._path.parent)):
+            raise OverwriteError(
+                f"{shown(other)} also has an entry '{spec.name}', and the stored golden may be "
+                "that one's. Rename one entry, or pass --overwrite to replace the golden."
+            )
+        return store
+
+    def unlisted(self, below: Path) -> Iterator[str]:
+        """Yields this manifest's goldens in a folder that it no longer has an entry for."""
+        names = set(self._manifest.names)
+        # A mistyped glob, or a disk that is not mounted, must not cost an entry all its cases.
+        unknown = {entry.name for entry in self._manifest.failed}
+        for folder in find_fixtures(below):
+            name = folder.relative_to(self._store.root).as_posix()
+            if name in names or name.rpartition("/")[0] in unknown:
+                continue
+            record = _readable_record(folder)
+            # A copy under another name belongs to the user who made it.
+            if not (
+                record and record.owner and (record.provenance.recipe or {}).get("name") == name
+            ):
+                continue
+            is_own = record.owner in (self._store.owner, _EARLIER_RELEASE)
+            if (is_own or self._was_renamed_from(record.owner)) and not self._other_that_lists(
+                name
+            ):
+                yield name
+
+    def _took_over_from(self, owner: Owner, spec: FixtureSpec) -> bool:
+        """Whether the entry has moved here from that manifest, or that manifest has moved here."""
+        path = self._find(owner)
+        if path is None or path == self._path:
+            return self._was_renamed_from(owner)
+        return not self._lists(path, spec.name)
+
+    def _was_renamed_from(self, owner: Owner) -> bool:
+        path = self._find(owner)
+        return path == self._path or (path is None and owner in self._earlier_owners)
+
+    def _find(self, owner: Owner) -> Path | None:
+        folders = (self._store.root.resolve() / "_").parents
+        paths = (folder / (owner.manifest or "") for folder in (*folders, self._path.parent.parent))
+        return next((path.resolve() for path in paths if path.is_file()), None)
+
+    @functools.cached_property
+    def _earlier_owners(self) -> set[Owner | None]:
+        """The owners of the stored goldens that have the name and the model of an entry here."""
+        owners = set()
+        for spec in self._manifest.specs:
+            record = _readable_record(self._store.root / spec.name)
+            if record and record.owner and record.owner.manifest:
+                stored = upgraded_description(record.provenance.recipe or {}).get("model")
+                if _without_folders(stored) == _without_folders(spec.describe()["model"]):
+                    owners.add(record.owner)
+        return owners
+
+    def _other_that_lists(self, name: str) -> Path | None:
+        return next((path for path in self._others if self._lists(path, name)), None)
+
+    @functools.cached_property
+    def _others(self) -> list[Path]:
+        """The other manifests beside this one, beside the goldens, or one folder further down."""
+        above = self._store.root.resolve().parent
+        paths = [*self._path.parent.glob("*.y*ml"), *above.glob("*.y*ml")]
+        paths += [path for path in above.glob("*/*.y*ml") if not (path.parent / "golden").is_dir()]
+        return sorted({path.resolve() for path in paths} - {self._path})
+
+    def _lists(self, path: Path, name: str) -> bool:
+        entries = self._entries_of(path)
+        return any(part in entries for part in (name, *map(str, PurePosixPath(name).parents)))
+
+
+def _entries_of(path: Path) -> set[str]:
+    try:
+        return set(read_manifest(path).names)
+    except (PersistorError, OSError):
+        # It may be a manifest with a typo, whose goldens must stay too.
+        with contextlib.suppress(PersistorError):
+            if re.search(r"\bmodels:", text := read_manifest_text(path)):
+                return set(re.findall(r"\bname: *['\"]?([\w.-]+)", text))
+    return set()
+
+
+def _without_folders(model: object) -> object:
+    """A manifest that moves to another folder has to change the paths of its models."""
+    path = model.get("builder", model) if isinstance(model, dict) else model
+    return Path(path).name if isinstance(path, str) else path
+
+
+def _readable_record(folder: Path) -> Record | None:
+    try:
+        return read_record(folder)
+    except FixtureError:
+        return None

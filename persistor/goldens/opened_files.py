@@ -1,0 +1,327 @@
+"""Finds out which of the user's files a builder or custom object reads, by watching it run.
+
+Python's audit events report what Python code opens, imports and lists. Native code raises no such
+events, so the entry points of TensorFlow, h5py and a few other libraries are wrapped. A file that
+the code writes before it reads it is a product of the code, and is not recorded.
+"""
+
+import contextlib
+import functools
+import glob
+import importlib
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from persistor.files import Stamp, file_stamp
+from persistor.graphdef.file_reads import READERS
+from persistor.graphdef.tensorflow import tf
+from persistor.user_code import is_library_file
+
+_SYSTEM_FOLDERS = ("/proc", "/sys", "/dev", "/etc", "/usr", "/run", sys.prefix, sys.base_prefix)
+# These read the folders on `sys.path`, which include the builder's own.
+_PACKAGE_SCANNERS = ("importlib.metadata", "importlib_metadata", "pkg_resources", "pkgutil")
+# A call that comes through these still counts as made by the user's code.
+_GO_BETWEENS = (__name__, "pathlib", "tensorflow.python.autograph", "tensorflow.python.lib.io")
+_FILE_OPS = {*READERS, "WriteFile", "SaveV2", "MergeV2Checkpoints"}
+_MOST_STRINGS, _LONGEST_PATH = 10_000, 1024
+
+
+class OpenedFiles:
+    """Collects what one model's code reads, over any number of `watching` blocks."""
+
+    def __init__(self, project: Path) -> None:
+        self._project = project
+        self._products: set[Path] = set()
+        # Each of these holds a file's stamp from the moment when the code first used it.
+        self._read: dict[Path, Stamp | None] = {}
+        self._named: dict[Path, Stamp | None] = {}
+        self.folders: set[Path] = set()
+        """The folders that the code listed."""
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        watcher = _watcher()
+        watcher.wrap_loaded_modules()
+        watcher.current = self
+        try:
+            yield
+        finally:
+            watcher.current = None
+
+    def files(self) -> dict[Path, Stamp | None]:
+        """Returns each file with its stamp when it was read, or None if it did not exist."""
+        files: dict[Path, Stamp | None] = {
+            path: stamp
+            for path, stamp in self._named.items()
+            if stamp and not self._is_product(path)
+        }
+        for path, stamp in self._read.items():
+            # If the code wrote the file after reading it, the next run will read the new content.
+            files[path] = file_stamp(path) if stamp is None or path in self._products else stamp
+        for index in [path for path in files if path.suffix == ".index"]:
+            for shard in index.parent.glob(f"{glob.escape(index.stem)}.data-*"):
+                files.setdefault(shard, file_stamp(shard))
+        return {path: stamp for path, stamp in files.items() if not path.is_dir()}
+
+    def note_read(self, value: object) -> None:
+        for path in self._users_paths(value):
+            is_new = path not in self._read and not self._is_product(path)
+            # Libraries look for optional files of their own all over the machine.
+            if is_new and (path.is_file() or (self._is_in_project(path) and not path.exists())):
+                self._read[path] = file_stamp(path)
+
+    def note_written(self, value: object) -> None:
+        self._products.update(self._users_paths(value))
+
+    def note_listed(self, value: object) -> None:
+        self.folders.update(set(filter(Path.is_dir, self._users_paths(value))) - self._products)
+
+    def note_named(self, value: object) -> None:
+        """Notes strings that native code may use as paths or as a checkpoint's prefix.
+
+        The code may read or write them, so they count as read only if the file stays the same.
+        """
+        for text in _strings(value):
+            for path in self._users_paths([text, f"{text}.index"]):
+                if path not in self._named and path not in self._products and not path.is_dir():
+                    self._named[path] = file_stamp(path)
+
+    def note_pattern(self, value: object) -> None:
+        for pattern in _strings(value):
+            folder = os.path.dirname(pattern) or "."  # noqa: PTH120
+            is_checkpoint = pattern.endswith(".index")  # TensorFlow checks that it exists.
+            if glob.has_magic(pattern) and not is_checkpoint:
+                self.note_listed(glob.glob(folder))  # noqa: PTH207
+
+    def _is_product(self, path: Path) -> bool:
+        is_changed = path in self._named and self._named[path] != file_stamp(path)
+        return is_changed or path in self._products
+
+    def _users_paths(self, value: object) -> list[Path]:
+        paths = (Path(os.path.abspath(text)) for text in _strings(value))  # noqa: PTH100
+        return [path for path in paths if self._is_users(path)]
+
+    def _is_users(self, path: Path) -> bool:
+        if is_library_file(f"{path}{os.sep}") or "__pycache__" in path.parts:
+            return False
+        if any(parent in _watcher().temporary for parent in (path, *path.parents)):
+            return False
+        if self._is_in_project(path):
+            return True
+        home = Path.home()
+        is_cache_or_setting = path.is_relative_to(home) and str(path.relative_to(home))[0] == "."
+        return not is_cache_or_setting and not any(map(path.is_relative_to, _SYSTEM_FOLDERS))
+
+    def _is_in_project(self, path: Path) -> bool:
+        return path.is_relative_to(self._project)
+
+
+def _strings(value: object) -> list[str]:
+    """Returns the strings in a value that could be paths: also those in lists and tensors."""
+    if isinstance(value, tf.Tensor):
+        is_text = value.dtype == tf.string and not tf.is_symbolic_tensor(value)
+        return _strings(value.numpy()) if is_text else []
+    if isinstance(value, np.ndarray):
+        return _strings(value.ravel()[:_MOST_STRINGS].tolist()) if value.dtype.kind in "OSU" else []
+    if isinstance(value, dict):
+        return _strings(list(value.values()))
+    if isinstance(value, list | tuple):
+        has_numbers = bool(value) and isinstance(value[0], float)
+        return [] if has_numbers else [s for item in value[:_MOST_STRINGS] for s in _strings(item)]
+    if not isinstance(value, str | bytes | os.PathLike):
+        return []
+    text = os.fsdecode(value)
+    return [text] if 0 < len(text) < _LONGEST_PATH and text.isprintable() else []
+
+
+Arguments = Sequence[Any]
+Note = Callable[[OpenedFiles, Arguments], None]
+
+
+def _reads(files: OpenedFiles, arguments: Arguments) -> None:
+    files.note_read(arguments[:1])
+
+
+def _names(files: OpenedFiles, arguments: Arguments) -> None:
+    files.note_named(arguments)
+
+
+def _names_first(files: OpenedFiles, arguments: Arguments) -> None:
+    files.note_named(arguments[:1])
+
+
+def _runs_op(files: OpenedFiles, arguments: Arguments) -> None:
+    if arguments[1] in _FILE_OPS:
+        files.note_named(arguments[3:4])
+        files.note_pattern(arguments[3:4])
+
+
+def _matches(files: OpenedFiles, arguments: Arguments) -> None:
+    files.note_pattern(arguments)
+
+
+def _opens_hdf5(files: OpenedFiles, arguments: Arguments) -> None:
+    is_new = any(mode in ("w", "w-", "x") for mode in _strings(arguments[2:]))
+    (files.note_written if is_new else files.note_read)(arguments[1:2])
+
+
+def _probes(files: OpenedFiles, arguments: Arguments) -> None:
+    """Code that asks whether a file exists builds another model when the answer changes."""
+    callers = (frame for frame in _frames() if not _module_of(frame).startswith(_GO_BETWEENS))
+    if _is_users_frame(next(callers)):
+        files.note_read(arguments[:1])
+
+
+_FILE_IO = "tensorflow.python.lib.io._pywrap_file_io"
+# What to note before each function runs, by its module and its name in that module.
+_WRAPPED: dict[str, dict[str, Note]] = {
+    "os.path": {"exists": _probes, "isfile": _probes},
+    "pathlib": {"Path.exists": _probes, "Path.is_file": _probes},
+    _FILE_IO: {
+        "BufferedInputStream": _reads,
+        "CopyFile": _names,
+        "FileExists": _probes,
+        "GetChildren": lambda files, arguments: files.note_listed(arguments),
+        "GetMatchingFiles": _matches,
+        "WritableFile": lambda files, arguments: files.note_written(arguments[:1]),
+    },
+    "tensorflow.python.training.py_checkpoint_reader": {"CheckpointReader": _names},
+    # A path reaches an op in one of four ways: eagerly, as the argument of a tf.function, as a
+    # constant in a graph, or fed to a Session.
+    "tensorflow.python.pywrap_tfe": {
+        "TFE_Py_FastPathExecute": _runs_op,
+        "TFE_Py_Execute": lambda files, arguments: files.note_named(arguments[3]),
+    },
+    "tensorflow.python.framework.tensor_util": {"make_tensor_proto": _names_first},
+    "tensorflow.python.client.pywrap_tf_session": {"TF_SessionRun_wrapper": _names},
+    "tensorflow.python.lib.io._pywrap_record_io": {"RecordIterator": _reads},
+    "tensorflow.lite.python.interpreter": {"Interpreter.__init__": _names},
+    "ai_edge_litert.interpreter": {"Interpreter.__init__": _names},
+    "h5py": {"File.__init__": _opens_hdf5},
+    "cv2": {"imread": _reads},
+    "onnxruntime": {"InferenceSession.__init__": _names},
+    "safetensors": {"safe_open": _reads},
+}
+
+
+class _Watcher:
+    """Passes this process's file accesses to `current`. Python cannot remove an audit hook."""
+
+    def __init__(self) -> None:
+        self.current: OpenedFiles | None = None
+        self.temporary: set[Path] = set()
+        """The temporary files and folders that watched code made, also for earlier entries."""
+        self._thread = threading.local()
+        self._unwrapped = set(_WRAPPED)
+        sys.addaudithook(self._audit)
+
+    def wrap_loaded_modules(self) -> None:
+        for module in self._unwrapped & sys.modules.keys():
+            self._wrap_module(module)
+
+    def _audit(self, event: str, arguments: Arguments) -> None:
+        if self.current is None:
+            return
+        if event == "import" and arguments[0] in self._unwrapped:
+            self._wrap_module(arguments[0])
+        elif event in ("tempfile.mkstemp", "tempfile.mkdtemp"):
+            self.temporary.update(map(Path, _strings(arguments)))
+        elif event in _AUDITED:
+            self._note(_AUDITED[event], arguments)
+
+    def _wrap_module(self, name: str) -> None:
+        self._unwrapped.discard(name)
+        # The user's own import reports a missing module. Some versions lack a function.
+        with contextlib.suppress(ImportError, AttributeError):
+            module = importlib.import_module(name)
+            for path, note in _WRAPPED[name].items():
+                *classes, function = path.split(".")
+                owner = functools.reduce(getattr, classes, module)
+                setattr(owner, function, self._wrapped(getattr(owner, function), note))
+
+    def _wrapped(self, function: Callable[..., object], note: Note) -> Callable[..., object]:
+        @functools.wraps(function, updated=())
+        def wrapper(*arguments: object, **options: object) -> object:
+            self._note(note, (*arguments, *options.values()))
+            return function(*arguments, **options)
+
+        vars(wrapper)["autograph_info__"] = None  # This stops AutoGraph from converting it.
+        return wrapper
+
+    def _note(self, note: Note, arguments: Arguments) -> None:
+        # Noting a file causes events of its own.
+        if self.current is not None and not getattr(self._thread, "is_noting", False):
+            self._thread.is_noting = True
+            try:
+                with contextlib.suppress(OSError):  # For example, a string is too long for a path.
+                    note(self.current, arguments)
+            finally:
+                self._thread.is_noting = False
+
+
+@functools.cache
+def _watcher() -> _Watcher:
+    return _Watcher()
+
+
+def _opens(files: OpenedFiles, arguments: Arguments) -> None:
+    path, _, flags = arguments
+    if flags & (os.O_WRONLY | os.O_TRUNC | os.O_EXCL):
+        files.note_written(path)
+    elif not _is_called_by(_PACKAGE_SCANNERS):
+        files.note_read(path)
+
+
+def _lists(files: OpenedFiles, arguments: Arguments) -> None:
+    if not _is_called_by(("importlib._bootstrap", "_frozen_importlib", *_PACKAGE_SCANNERS)):
+        files.note_listed("." if arguments[0] is None else arguments[0])
+
+
+def _executes(files: OpenedFiles, arguments: Arguments) -> None:
+    """An import may open only cached bytecode, but the code object names its source file."""
+    if (source := getattr(arguments[0], "co_filename", "")).endswith(".py"):
+        files.note_read(source)
+
+
+_AUDITED: dict[str, Note] = {
+    "open": _opens,
+    "exec": _executes,
+    "os.listdir": _lists,
+    "os.scandir": _lists,
+    "os.rename": lambda files, arguments: files.note_written(arguments[1]),
+    "sqlite3.connect": _names,
+    "subprocess.Popen": lambda files, arguments: files.note_named(arguments[1]),
+}
+
+
+def _frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def _module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def _is_users_frame(frame: FrameType) -> bool:
+    file = frame.f_code.co_filename
+    return not (file.startswith("<") or is_library_file(file))
+
+
+def _is_called_by(modules: Iterable[str]) -> bool:
+    """Whether one of these modules is on the stack, more recently than the user's own code."""
+    for frame in _frames():
+        if _module_of(frame).startswith(tuple(modules)):
+            return True
+        if _is_users_frame(frame):
+            return False
+    return False

@@ -1,1 +1,0 @@
-"""`persistor check`: holds today's models against their goldens."""

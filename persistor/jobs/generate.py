@@ -1,0 +1,323 @@
+"""`persistor generate`: makes the goldens that are missing or stale, and leaves the others.
+
+The command's own process decides what is stale, without TensorFlow. A worker computes each such
+golden, compares it with the stored one, and stores it unless its values have drifted.
+"""
+
+import functools
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from persistor.atomic import reading, recover
+from persistor.compare import failures, weak_goldens
+from persistor.errors import PersistorError
+from persistor.files import Stamp, file_stamp
+from persistor.fixtures.layout import DOWNLOAD_FILE, PREVIEW_FILE, RECORD_FILE, Role
+from persistor.fixtures.preview import draw_preview
+from persistor.fixtures.record import Provenance, Record, environment_changes, salvaged_versions
+from persistor.fixtures.store import StorageForm, Store, java_warnings, shared_graphs, size_warnings
+from persistor.fixtures.stored import StoredFixture, open_stored
+from persistor.goldens.causes import (
+    Drift,
+    Freshness,
+    Note,
+    Noted,
+    Recomputed,
+    RecordRewritten,
+    StoredText,
+)
+from persistor.goldens.diff import Golden, GoldenDiff, salvage
+from persistor.goldens.freshness import (
+    Assessment,
+    SharedFolder,
+    assess,
+    could_not_start,
+    has_url_query,
+)
+from persistor.goldens.sources import Digests, SourceFinder, Sources
+from persistor.jobs.options import JobOptions
+from persistor.manifest.loading import FailedEntry
+from persistor.manifest.spec import FixtureSpec, GeneratedGraph, upgraded_description
+from persistor.reports.sentences import sentence
+from persistor.results import Cause, Change, Crashed, Result, ResultKey, Results, Status
+from persistor.workers.scheduler import run_tasks
+from persistor.workers.tasks import Step, Task
+
+_KEEPS_VALUES = (Freshness.CURRENT, Freshness.OTHER_TOLERANCE)
+
+
+@dataclass(frozen=True)
+class Permissions:
+    force: bool = False
+    """Recompute even the goldens that are up to date."""
+    accept: bool = False
+    """Store values that have drifted."""
+
+
+class Generation:
+    """One run of `generate`. After an interrupt, it can tell which goldens were already stored."""
+
+    def __init__(
+        self,
+        store: Store,
+        options: JobOptions,
+        permissions: Permissions,
+        shared: SharedFolder | None = None,
+    ) -> None:
+        self._store, self._options, self._permissions = store, options, permissions
+        self._shared = shared
+        self._finder = SourceFinder(options.fetch)
+        self._records_before: dict[str, Stamp | None] = {}
+        self._entries_with_cases: set[str] = set()
+
+    def run(self, specs: Iterable[FixtureSpec | FailedEntry], prune: Sequence[str] = ()) -> Results:
+        """Removes the goldens named in `prune`, and then brings those of `specs` up to date."""
+        recover(self._store.root)
+        # Pruning comes first, since a renamed entry's folder may lie inside the old one.
+        yield from map(self._prune, prune)
+        self._sweep(name.rpartition("/")[0] for name in prune)
+        try:
+            yield from run_tasks(map(self._step, specs), self._options.execution)
+        finally:
+            recover(self._store.root)
+            self._sweep(self._entries_with_cases)
+
+    def unreported(self) -> Iterator[Result]:
+        """Yields a result for each golden that was rewritten, even if its worker never answered."""
+        for name, before in self._records_before.items():
+            if (now := self._record_stamp(name)) != before:
+                note = Note.STORED_BEFORE_INTERRUPT if now else Note.PRUNED
+                status = Status.UPDATED if before else Status.CREATED
+                yield ResultKey(name).result(status, Noted(note))
+
+    def _sweep(self, entries: Iterable[str]) -> None:
+        for entry in filter(None, set(entries)):
+            self._store.sweep(entry)
+
+    def _record_stamp(self, name: str) -> Stamp | None:
+        return file_stamp(self._store.root / name / RECORD_FILE)
+
+    def _prune(self, name: str) -> Result:
+        self._records_before[name] = self._record_stamp(name)
+        try:
+            # `SharedFolder` chose the name. Its record may name this manifest's earlier path.
+            replace(self._store, overwrite=True).remove(name)
+        except (PersistorError, OSError) as error:
+            return ResultKey(name).error(error)
+        return ResultKey(name).result(Status.UPDATED, Noted(Note.PRUNED))
+
+    def _step(self, spec: FixtureSpec | FailedEntry) -> Step:
+        if isinstance(spec, FailedEntry):
+            return ResultKey(spec.name).error(spec.error, spec.place)
+        if spec.case:
+            self._entries_with_cases.add(spec.entry)
+        try:
+            sources = self._finder.find(spec)
+            found = assess(spec, sources, self._store)
+            is_current = found.freshness is Freshness.CURRENT and not self._permissions.force
+            if is_current and found.record and not has_url_query(found.record.provenance):
+                return _unchanged(spec, sources, found.record)
+            self._records_before[spec.name] = self._record_stamp(spec.name)
+            store = self._shared.store_for(spec, found) if self._shared else self._store
+            # This is checked now, so that no model is opened for nothing.
+            if found.freshness is not Freshness.CURRENT:
+                store.check_writable(spec.name)
+            update = _Update(spec, sources, found, store, self._options, self._permissions.accept)
+            if found.freshness in _KEEPS_VALUES and not self._permissions.force:
+                return update.keep_values()
+        except (PersistorError, OSError) as error:
+            return could_not_start(spec, error)
+        task = Task(ResultKey(spec.name), update.run, spec.place(), spec.group)
+        if not isinstance(spec.model, GeneratedGraph):
+            return task
+        alone = replace(task, work=functools.partial(update.run, alone=True))
+        # A crash may have been caused by a companion that ran in the same Session.
+        return replace(
+            task,
+            is_quick=found.freshness is Freshness.MISSING,
+            then=lambda result: [alone if result.find(Crashed) else result],
+        )
+
+
+def _unchanged(spec: FixtureSpec, sources: Sources, record: Record) -> Result:
+    """A golden's stored warnings apply for as long as it is up to date."""
+    stored = record.provenance
+    warnings = map(StoredText, (*stored.warnings, *stored.weaknesses))
+    return Result(
+        spec.name,
+        Status.UNCHANGED,
+        warnings=(*_download_warnings(sources), *warnings),
+        repairs=tuple(map(StoredText, stored.repairs)),
+    )
+
+
+def _download_warnings(sources: Sources) -> Sequence[Cause]:
+    return sources.download.warnings if sources.download else ()
+
+
+@dataclass(frozen=True)
+class _Update:
+    """The work on one golden. It is sent to a worker, unless the values can stay."""
+
+    spec: FixtureSpec
+    sources: Sources
+    found: Assessment
+    store: Store
+    options: JobOptions
+    accepts_drift: bool
+
+    @property
+    def _folder(self) -> Path:
+        return self.store.folder(self.spec.name)
+
+    def run(self, alone: bool = False) -> Result:
+        from persistor.goldens.recording import record_spec  # It loads TensorFlow.
+
+        key, freshness = ResultKey(self.spec.name), self.found.freshness
+        new = record_spec(self.spec, self.sources, self.store.root.resolve(), alone=alone)
+        if freshness is Freshness.MISSING:
+            return self._put(new, key.result(Status.CREATED))
+        with reading(self._folder):
+            old = salvage(self._folder, self.found.record, new.fixture)
+        diff = GoldenDiff(old, new, evidence=self.options.evidence)
+        if freshness is Freshness.FOREIGN:
+            result = key.result(Status.UPDATED, Noted(Note.REPLACED_FOREIGN_FILES))
+        elif freshness is Freshness.STALE:
+            result = self._compare_stale(diff)
+        else:
+            result = self._compare_fresh(diff)
+        if result.status is Status.UNCHANGED:
+            return replace(self._keep_verified(old, new), tensors=result.tensors)
+        if result.status is Status.FAILED:
+            if not self.accepts_drift:
+                return replace(result, causes=(*result.causes, Noted(Note.NEEDS_ACCEPT)))
+            causes = (Noted(Note.ACCEPTED), *result.causes)
+            result = replace(result, status=Status.UPDATED, causes=causes)
+        shown = (
+            t for t in diff.movement if t.name not in new.fixture.inputs or t.change != Change.SAME
+        )
+        causes = (*result.causes, *diff.movement_summary())
+        return self._put(new, replace(result, causes=causes, tensors=tuple(shown)))
+
+    def keep_values(self, digests: Digests | None = None) -> Result:
+        """Rewrites only fixture.json, with today's tolerances and, if given, these digests."""
+        old = self.found.record
+        assert old is not None
+        recipe = upgraded_description(old.provenance.recipe or {})
+        provenance = replace(
+            old.provenance, recipe=recipe, sources=digests or old.provenance.sources
+        )
+        record = self._with_tolerances(replace(old, provenance=provenance))
+        result = _unchanged(self.spec, self.sources, record)
+        if record == old and self.found.freshness is not Freshness.UNVERIFIED:
+            return result
+        self.store.put_record(self.spec.name, record, replaces=old)
+        cause = RecordRewritten(
+            has_new_tolerance=record.tensors != old.tensors,
+            has_new_hashes=provenance.sources != old.provenance.sources,
+            lost_url_query=has_url_query(old.provenance),
+        )
+        return replace(result, status=Status.UPDATED, causes=(cause,))
+
+    def _with_tolerances(self, record: Record) -> Record:
+        spec, names = self.spec, record.provenance.output_names
+        tolerance_for = spec.tolerances(names)
+        tensors = tuple(
+            replace(tensor, tolerance=tensor.tolerance and tolerance_for(tensor.name))
+            for tensor in record.tensors
+        )
+        if tensors == record.tensors:
+            return record
+        outputs = StoredFixture(self._folder, record).load([Role.PREDICTION]).predictions
+        weak = weak_goldens(outputs, tolerance_for, spec.allowed_weak(outputs, names))
+        provenance = replace(record.provenance, weaknesses=tuple(map(sentence, weak)))
+        return replace(record, provenance=provenance, tensors=tensors)
+
+    def _keep_verified(self, old: Golden, new: Golden) -> Result:
+        """Keeps values that the model has just computed again, and records the files it read."""
+        assert self.found.record is not None
+        if DOWNLOAD_FILE in self.found.record.files and has_url_query(old.provenance):
+            # That file holds the whole URL, so the graph takes its place.
+            fixture = replace(
+                old.fixture, graph=new.fixture.graph, tolerances=new.fixture.tolerances
+            )
+            result = ResultKey(self.spec.name).result(
+                Status.UPDATED, RecordRewritten(False, False, True)
+            )
+            return self._put(replace(new, fixture=fixture), result)
+        return self.keep_values(new.provenance.sources)
+
+    def _compare_fresh(self, diff: GoldenDiff) -> Result:
+        """Nothing is known to have changed, so every value has to stay."""
+        key = ResultKey(self.spec.name)
+        # --rtol and --atol apply only where a pass leaves both the values and the hashes alone.
+        if diff.old.provenance.sources == diff.new.provenance.sources:
+            diff = replace(diff, override=self.options.tolerance)
+        if not diff.failures:
+            return replace(key.result(Status.UNCHANGED), tensors=diff.outputs_and_failures)
+        result = key.result(Status.FAILED, *failures(diff.failures))
+        return replace(result, tensors=diff.outputs_and_failures, root_cause=Drift(diff.changes))
+
+    def _compare_stale(self, diff: GoldenDiff) -> Result:
+        """Values may move, but only those that the user's change explains."""
+        key, changes = ResultKey(self.spec.name), self.found.changes
+        if self.found.record is None:  # Nothing is known about the change, so it explains nothing.
+            drifted = diff.moved
+            environment = _salvaged_changes(self._folder, diff.new.provenance)
+        else:
+            drifted = diff.drift(self.spec, self.found.sources)
+            environment = diff.changes.environment
+        if drifted:
+            result = key.result(Status.FAILED, *failures(drifted))
+            cause = Drift(replace(changes, environment=tuple(environment)))
+            return replace(result, tensors=drifted, root_cause=cause)
+        if changes.model_files:
+            changes = replace(
+                changes, touched=diff.changes.touched, untouched=diff.changes.untouched
+            )
+        moved = tuple(t.name for t in diff.moved if t.name in diff.new.fixture.predictions)
+        return key.result(Status.UPDATED, Recomputed(changes, moved))
+
+    def _put(self, new: Golden, result: Result) -> Result:
+        spec, folder = self.spec, self._folder
+        extra_files = self._extra_files(new)
+        stores_graph = spec.store_graph and DOWNLOAD_FILE not in extra_files
+        fixture = new.fixture if stores_graph else replace(new.fixture, graph=None)
+        graphs_before = shared_graphs(folder.parent) if spec.case else []
+        form = StorageForm(spec.is_binary, shares_graph=spec.case is not None)
+        self.store.put(spec.name, fixture, new.worded(sentence), extra_files, form)
+        warnings = [*_download_warnings(self.sources), *new.warnings, *new.weaknesses]
+        if spec.format_warnings:
+            warnings += java_warnings(fixture) if spec.store_graph and not spec.is_binary else ()
+            warnings += _size_warnings(folder, graphs_before)
+        causes = (*result.causes, *new.notes)
+        return replace(result, causes=causes, warnings=tuple(warnings), repairs=new.repairs)
+
+    def _extra_files(self, new: Golden) -> dict[str, bytes]:
+        files, fixture, download = {}, new.fixture, self.sources.download
+        if images := new.provenance.preprocessing:
+            is_case = self.spec.case is not None
+            files[PREVIEW_FILE] = draw_preview(
+                fixture.inputs[min(images)], fixture.predictions, is_case
+            )
+        if download and self.spec.store_graph:
+            files[DOWNLOAD_FILE] = download.pointer
+        return {name: content for name, content in files.items() if content}
+
+
+def _salvaged_changes(folder: Path, now: Provenance) -> Sequence[Cause]:
+    """Compares the libraries' versions that can still be read from a damaged record."""
+    libraries = now.environment["libraries"]
+    then = {name: version for name, version in salvaged_versions(folder) if name in libraries}
+    return environment_changes({"libraries": {**libraries, **then}}, {"libraries": libraries})
+
+
+def _size_warnings(folder: Path, graphs_before: Collection[Path]) -> Sequence[Cause]:
+    """Of the cases that share a graph, only the one that stores it warns about it."""
+    with open_stored(folder) as stored:
+        assert stored.record is not None
+        files = [folder / file for file in stored.record.files]
+        if stored.record.shared_graph and stored.graph_file not in graphs_before:
+            files.append(stored.graph_file)
+        return size_warnings(files)

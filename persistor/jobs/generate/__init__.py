@@ -1,1 +1,0 @@
-"""`persistor generate`: makes the fixtures that are out of date."""
