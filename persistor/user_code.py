@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from persistor.errors import ModelError, describe, did_you_mean
-from persistor.files import refuse_missing, shown
+from persistor.files import check_exists, shown
 
 _MODULE_PREFIX = "persistor_user_"
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
@@ -80,7 +80,7 @@ def _can_unload(package: str, modules: list[str]) -> bool:
 
 
 def _load_module(file: Path) -> types.ModuleType:
-    refuse_missing(file, ModelError)
+    check_exists(file, ModelError)
     file = file.resolve()
     source = file.read_bytes()
     # The name depends on the content, because the file may be edited while a worker lives.

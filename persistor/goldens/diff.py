@@ -334,8 +334,11 @@ def _rule(entry: Mapping[str, Any], name: str) -> Mapping[str, Any] | None:
     return {"random" if any("random" in rule for rule in rules.values()) else "unknown": rules}
 
 
-def salvage(folder: Path, record: Record | None, new: FixtureData) -> Golden:
-    """Reads as much as possible of a stored golden that may be damaged, and is about to go."""
+def salvage(folder: Path, record: Record | None, new: FixtureData, *, restores: bool) -> Golden:
+    """Reads as much as possible of a stored golden, which may be damaged.
+
+    With `restores`, new values that hash as recorded take the place of a damaged file.
+    """
     arrays: dict[Role, dict[str, np.ndarray]] = {role: {} for role in Role}
     unreadable = {}
     for tensor in _stored_tensors(folder, record):
@@ -343,8 +346,9 @@ def salvage(folder: Path, record: Record | None, new: FixtureData) -> Golden:
         name = next((name for name in tensor.names if name in fresh), tensor.names[0])
         values = fresh.get(name)
         try:
-            # If the new values hash as recorded, damage to the stored file has lost nothing.
-            if values is None or not (record and _is_recorded(folder, record, tensor, values)):
+            if values is None or not (
+                restores and record and _is_recorded(folder, record, tensor, values)
+            ):
                 values = tensor.read(None if values is None else values.dtype)
             arrays[tensor.role][name] = values
         except (FixtureError, OSError) as error:

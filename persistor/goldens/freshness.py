@@ -19,7 +19,7 @@ from persistor.fixtures.layout import DOWNLOAD_FILE, find_fixtures
 from persistor.fixtures.ownership import OverwriteError, owner_of
 from persistor.fixtures.record import DamagedRecordError, Owner, Provenance, Record, read_record
 from persistor.fixtures.store import Store
-from persistor.fixtures.stored import open_stored
+from persistor.fixtures.stored import read_verified
 from persistor.goldens.causes import Changes, Freshness, MayBeStale, Stale
 from persistor.goldens.diff import source_changes
 from persistor.goldens.sources import (
@@ -71,8 +71,7 @@ def assess(spec: FixtureSpec, sources: Sources, store: Store) -> Assessment:
     """Compares the stored golden with the spec, and with the files that `SourceFinder` found."""
     folder = store.folder(spec.name)
     try:
-        with open_stored(folder) as stored:
-            record, damage = stored.record, tuple(stored.damage())
+        record, damage = read_verified(folder)
     except DamagedRecordError as error:
         return Assessment(Freshness.STALE, sources, changes=Changes(record_error=str(error)))
     if record is None:
@@ -86,7 +85,7 @@ def assess(spec: FixtureSpec, sources: Sources, store: Store) -> Assessment:
     if any(then.reads_values != now.reads_values for then, now in changed):
         changes = replace(changes, entry_keys=(*changes.entry_keys, "compare"))
     if damage or changes.is_stale:
-        return Assessment(Freshness.STALE, sources, record, replace(changes, damage=damage))
+        return Assessment(Freshness.STALE, sources, record, replace(changes, damage=tuple(damage)))
     if _needs_one_run(spec, sources, record):
         return Assessment(Freshness.UNVERIFIED, sources, record)
     return Assessment(Freshness.OTHER_TOLERANCE if changed else Freshness.CURRENT, sources, record)

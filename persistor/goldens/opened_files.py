@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 
 from persistor.files import Stamp, file_stamp
-from persistor.graphdef.file_reads import READERS
+from persistor.graphdef.effects import READERS
 from persistor.graphdef.tensorflow import tf
 from persistor.user_code import is_library_file
 

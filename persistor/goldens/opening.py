@@ -20,8 +20,8 @@ from persistor.goldens.sources import MODEL, REACHED, Sources, project_folder, r
 from persistor.graphdef.effects import leaves_state, random_nodes
 from persistor.graphdef.fingerprint import Fingerprint, fingerprint_tensors
 from persistor.graphdef.graph import Graph
-from persistor.graphdef.outlines import left_out_bytes
-from persistor.graphdef.static_shapes import refuse_huge_outputs
+from persistor.graphdef.interface import check_output_sizes as refuse_huge_outputs
+from persistor.graphdef.outlines import external_weight_bytes
 from persistor.graphdef.tensorflow import GraphDef
 from persistor.inputs.making import make_input
 from persistor.manifest.spec import Builder, FixtureSpec, GeneratedGraph, RandomInput
@@ -64,7 +64,7 @@ class GraphAnalysis:
             self._facts[key] = _GraphFacts(
                 fingerprint_tensors(self.graph, outputs, fed),
                 bool(random_nodes(self.graph, outputs, fed)),
-                left_out_bytes(self.graph) > 0,
+                external_weight_bytes(self.graph) > 0,
             )
         return self._facts[key]
 
@@ -150,9 +150,7 @@ class _ModelCache:
             yield opened
         finally:
             # A case's values must not depend on the cases that ran before it.
-            if getattr(opened.model, "has_changed_state", None) or getattr(
-                opened.model, "has_moved_on", None
-            ):
+            if opened.model.has_changed_state:
                 self._release()
 
     def _release(self) -> None:
@@ -211,9 +209,8 @@ def _open(spec: FixtureSpec, sources: Sources, watches: bool) -> Iterator[Opened
             custom_objects=custom,
             trust=spec.trust,
             outline=not spec.store_graph,
+            depends=[file.path for file in spec.depends],
         )
-        if hasattr(options, "depends"):  # TRANSITIONAL
-            options = replace(options, depends=tuple(file.path for file in spec.depends))
         with watching():
             model = open_model(source, options)
     with contextlib.closing(model):

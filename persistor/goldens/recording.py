@@ -11,8 +11,7 @@ from persistor.compare.tolerance import EXACT
 from persistor.errors import ModelError, listed
 from persistor.execution.intermediates import record_intermediates
 from persistor.execution.session import GraphRunner, current_settings
-from persistor.execution.side_by_side import run_side_by_side
-from persistor.execution.subgraphs import Subgraph
+from persistor.execution.subgraphs import Subgraph, run_side_by_side
 from persistor.files import file_stamp
 from persistor.fixtures.fixture import FixtureData
 from persistor.fixtures.record import Provenance, current_environment
@@ -158,7 +157,7 @@ def _run(
     golden = Golden(
         fixture, provenance, warnings, weak, tuple(dict.fromkeys(repairs)), computed.notes
     )
-    return golden, getattr(computed, "files", ())
+    return golden, computed.files
 
 
 def _check_repeatable(

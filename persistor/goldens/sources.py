@@ -20,7 +20,7 @@ from pathlib import Path
 
 from persistor.downloads.cache import CachedModel, obtain
 from persistor.errors import InputError, ModelError, PersistorError, listed
-from persistor.files import Stamp, file_digest, file_stamp, refuse_missing, shown
+from persistor.files import Stamp, check_exists, file_digest, file_stamp, shown
 from persistor.manifest.spec import (
     AudioInput,
     Builder,
@@ -255,7 +255,7 @@ def _beside(file: FileRef, path: Path) -> FileRef:
 
 
 def _all_files(source: FileRef, error: type[PersistorError]) -> list[FileRef]:
-    refuse_missing(source.path, error)
+    check_exists(source.path, error)
     if not source.path.is_dir():
         return [source]
     found = (path for path in sorted(source.path.rglob("*")) if path.is_file())

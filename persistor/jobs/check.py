@@ -165,17 +165,17 @@ def _diagnose(
     from persistor.divergence.changed_model import model_divergence
     from persistor.divergence.harmless import with_harmless_marked
     from persistor.execution.subgraphs import Subgraph
-    from persistor.graphdef.outlines import filled_in, left_out_bytes
+    from persistor.graphdef.outlines import external_weight_bytes, with_weights
 
     golden = diff.old.fixture
     expected, actual = all_outputs(golden), all_outputs(diff.new.fixture)
     both = [name for name in expected if name in actual]
     fetched = list(golden.predictions) if model.runs_frozen_graph else both
     outline = model.freeze(inputs, fetched).graph
-    size = left_out_bytes(outline)
+    size = external_weight_bytes(outline)
     if size > (_MOST_BYTES_ON_REQUEST if allow_rounding else _MOST_BYTES_TO_DIAGNOSE):
         return replace(result, causes=(*result.causes, TooLargeToDiagnose(size)))
-    graph = filled_in(outline)
+    graph = with_weights(outline)
     subgraph = Subgraph(graph, inputs, both)
     result = with_harmless_marked(
         result, subgraph, expected, actual, tolerance_for, allow_rounding=allow_rounding

@@ -178,17 +178,17 @@ class _Update:
         new = record_spec(self.spec, self.sources, self.store.root.resolve(), alone=alone)
         if freshness is Freshness.MISSING:
             return self._put(new, key.result(Status.CREATED))
-        with reading(self._folder):
-            old = salvage(self._folder, self.found.record, new.fixture)
-        diff = GoldenDiff(old, new, evidence=self.options.evidence)
+        diff = self._diff(new, restores=False)
         if freshness is Freshness.FOREIGN:
             result = key.result(Status.UPDATED, Noted(Note.REPLACED_FOREIGN_FILES))
         elif freshness is Freshness.STALE:
-            result = self._compare_stale(diff)
+            result = self._compare_stale(
+                self._diff(new, restores=True) if self.found.changes.damage else diff
+            )
         else:
             result = self._compare_fresh(diff)
         if result.status is Status.UNCHANGED:
-            return replace(self._keep_verified(old, new), tensors=result.tensors)
+            return replace(self._keep_verified(diff.old, new), tensors=result.tensors)
         if result.status is Status.FAILED:
             if not self.accepts_drift:
                 return replace(result, causes=(*result.causes, Noted(Note.NEEDS_ACCEPT)))
@@ -199,6 +199,11 @@ class _Update:
         )
         causes = (*result.causes, *diff.movement_summary())
         return self._put(new, replace(result, causes=causes, tensors=tuple(shown)))
+
+    def _diff(self, new: Golden, *, restores: bool) -> GoldenDiff:
+        with reading(self._folder):
+            old = salvage(self._folder, self.found.record, new.fixture, restores=restores)
+        return GoldenDiff(old, new, evidence=self.options.evidence)
 
     def keep_values(self, digests: Digests | None = None) -> Result:
         """Rewrites only fixture.json, with today's tolerances and, if given, these digests."""

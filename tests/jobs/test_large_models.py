@@ -14,7 +14,7 @@ from persistor.errors import ModelError
 from persistor.execution.session import GraphRunner
 from persistor.fixtures import store
 from persistor.graphdef.fingerprint import fingerprint_tensors
-from persistor.graphdef.outlines import filled_in
+from persistor.graphdef.outlines import with_weights
 from persistor.models.opening import open_model
 from persistor.models.protocol import OpenOptions
 from tests.workspace import manifest, placeholder, save_graph, tree, write
@@ -61,7 +61,7 @@ def test_an_outline_is_the_frozen_graph_without_its_weights(kind, tmp_path, monk
     model = open_model(source, OpenOptions(outline=True))
     outline = model.freeze(["x"], ["y"])
     assert len(outline.data) < len(frozen.data) - 6000
-    assert filled_in(outline.graph) == frozen.graph
+    assert with_weights(outline.graph) == frozen.graph
     assert fingerprint_tensors(outline.graph, ["y"]) == fingerprint_tensors(frozen.graph, ["y"])
     with GraphRunner(outline.graph, ["x", "y"]) as runner:
         for found in (runner.run({"x": X}, ["y"]), model.run({"x": X}, ["y"]).predictions):
