@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from persistor.runtimes.loading import shipped_program
+from persistor.runtimes.registry import shipped_program
 
 
 def installed(name):

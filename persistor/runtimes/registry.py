@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, cast
 from persistor.errors import ModelError, UsageError, describe, did_you_mean, listed, missing_extra
 from persistor.files import refuse_missing, refuse_placeholder_file, shown
 from persistor.runtimes.command_line import PREFIX, Command, command_name, digest, parse_command
-from persistor.runtimes.protocol import StartError
+from persistor.runtimes.protocol import SignatureError, StartError
 from persistor.user_code import forget_user_code, load_object
 
 if TYPE_CHECKING:
@@ -172,8 +172,8 @@ def check_model_file(path: Path, runtime: object, signature: str | None) -> None
         refuse_placeholder_file(path, ModelError)
     if runtime is None and path.suffix == ".bin" and path.with_suffix(".xml").exists():
         raise ModelError(f"{path.name} holds only weights. Name {shown(path.with_suffix('.xml'))}.")
-    if signature and name in ("onnxruntime", "openvino", "tfjs"):
-        raise ModelError(f"{path.name} has no signatures. Leave `signature` out.")
+    if signature and name not in (TENSORFLOW, "litert"):
+        raise SignatureError(f"{path.name} has no signatures. Leave `signature` out.")
 
 
 def load_runtime(spec: RuntimeSpec) -> "Backend":

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tensorflow as tf
-from persistor.runtimes.loading import find_runtime, load_runtime
 
 from persistor.execution.subgraphs import Subgraph
 from persistor.jobs.replay.worker import replay_here
+from persistor.runtimes.registry import find_runtime, load_runtime
 from tests.planted import seeded, write_fixture
 from tests.workspace import ROOT
 

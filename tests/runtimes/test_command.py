@@ -17,10 +17,10 @@ import tensorflow as tf
 from persistor.errors import ModelError, UsageError
 from persistor.runtimes.causes import OutputRounded
 from persistor.runtimes.cmd import CommandBackend
+from persistor.runtimes.command_line import parse_command
+from persistor.runtimes.command_process import stop_all
 from persistor.runtimes.interface import Answer, ModelFile
-from persistor.runtimes.command.process import stop_all
-from persistor.runtimes.command.words import parse_command
-from persistor.runtimes.loading import find_runtimes
+from persistor.runtimes.registry import find_runtimes
 from persistor.tensors import as_array, dtype_name
 from tests.faults import is_gone, wait_until
 from tests.planted import seeded, write_fixture

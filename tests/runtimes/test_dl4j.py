@@ -11,16 +11,16 @@ import ml_dtypes
 import numpy as np
 import pytest
 import tensorflow as tf
-from persistor.runtimes.backend import run_once
-from persistor.runtimes.command.process import CommandError, stop_all
-from persistor.runtimes.command.words import Command
 
 from persistor import load_fixture
 from persistor.fixtures.encodings import BASE64
 from persistor.runtimes import UnsupportedError
+from persistor.runtimes.command_line import Command
+from persistor.runtimes.command_process import stop_all
 from persistor.runtimes.dl4j import BACKEND, PROGRAM
+from persistor.runtimes.interface import run_once
 from persistor.runtimes.preparing import prepare
-from persistor.runtimes.protocol import NodeError
+from persistor.runtimes.protocol import CommandError, NodeError
 from persistor.tensors import STRING, is_bfloat16
 from tests.planted import write_fixture
 from tests.shipped import installed

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from persistor.runtimes.loading import find_runtime, find_runtimes, load_runtime
+from persistor.runtimes.registry import find_runtime, find_runtimes, load_runtime
 
 
 @pytest.mark.parametrize(

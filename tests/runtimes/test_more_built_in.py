@@ -4,16 +4,16 @@ import ml_dtypes
 import numpy as np
 import pytest
 import tensorflow as tf
-from persistor.runtimes.backend import Answer, run_once
-from persistor.runtimes.command.process import stop_all
-from persistor.runtimes.loading import find_runtime, load_runtime
 
 from persistor.compare import Tolerance, compare_all
 from persistor.execution.subgraphs import Subgraph
 from persistor.jobs.replay.worker import replay_here
 from persistor.results import Result, Status
+from persistor.runtimes.command_process import stop_all
+from persistor.runtimes.interface import Answer, run_once
 from persistor.runtimes.narrowing import with_narrowing_explained
 from persistor.runtimes.protocol import NodeError
+from persistor.runtimes.registry import find_runtime, load_runtime
 from persistor.tensors import as_array
 from tests.planted import seeded, write_fixture
 from tests.shipped import installed
