@@ -1,8 +1,8 @@
-"""Ends child processes with their owner, and says how one ended. Needs no TensorFlow.
+"""Kills child processes when their owner ends, and reports how a process ended.
 
-A process that is killed runs no clean-up, so that falls to a guard: a shell that leads a process
-group and reads a pipe from the owner. When the pipe closes, for whatever reason, it kills the
-group. Descendants that have left the group are found by ancestry, for as long as the owner lives.
+A process that is killed cannot clean up, so a guard does it. A guard is a shell that leads a
+process group and reads a pipe from the owner. When the pipe closes, the guard kills the group.
+While the owner is alive, `kill_descendants` also finds children that have left the group.
 """
 
 import contextlib
@@ -23,9 +23,9 @@ _TAIL_BYTES = 4000
 
 
 class Guard:
-    """Kills whatever has joined its `group` once it is released, or this process has ended.
+    """Kills every process in `group` when `release` is called, or when this process ends.
 
-    So it does when the pipe with the descriptor `also` closes. Windows has no groups, and no guard.
+    It also does so when the pipe with the descriptor `also` closes. On Windows it does nothing.
     """
 
     def __init__(self, also: int | None = None) -> None:
@@ -56,7 +56,7 @@ _guards: weakref.WeakSet[Guard] = weakref.WeakSet()
 
 
 def _close_inherited_pipes() -> None:
-    """Or a forked child would hold them open, and so outlive the owner."""
+    """Stops a forked child from keeping the guards' pipes open after their owner has ended."""
     for guard in _guards:
         guard._pipe.close()
 
@@ -66,7 +66,7 @@ if sys.platform != "win32":
 
 
 def kill_descendants(pid: int) -> None:
-    """With the groups that they lead. This process's own group is left to its guard."""
+    """Kills a process's descendants and the groups that they lead, except for our own group."""
     try:
         descendants = psutil.Process(pid).children(recursive=True)
     except psutil.Error:
@@ -87,7 +87,7 @@ def _kill(process: psutil.Process) -> None:
 
 
 def ending(status: int) -> str:
-    """Such as `SIGSEGV` or `exit status 3`, from a status that is negative for a signal."""
+    """Describes an exit status, as in `exit status 3`. A negative one is a signal: `SIGSEGV`."""
     try:
         return signal.Signals(-status).name
     except ValueError:
@@ -95,11 +95,11 @@ def ending(status: int) -> str:
 
 
 def last_lines(log: Path) -> list[str]:
-    """The lines at the end of a file that are not blank; none if there is no such file."""
+    """Returns the non-blank lines at the end of a file, or no lines if it cannot be read."""
     try:
         with log.open("rb") as file:
             file.seek(max(0, log.stat().st_size - _TAIL_BYTES))
-            text = decode_text(file.read(_TAIL_BYTES), "replace")
+            text = decode_text(file.read(_TAIL_BYTES))
     except OSError:
         return []
     return [line.rstrip() for line in text.splitlines() if line.strip()]

@@ -129,6 +129,9 @@ def _explain(error: Exception, graph: Graph) -> PersistorError:
     ops = ops_taking(graph, lambda port: port.is_ref)
     if re.fullmatch(r"tf\.\w+_ref", text) or (ops and "use uninitialized value" in text):
         return UnsupportedError(*ops, reason="tf2onnx has no reference types")
+    if "/Read/ReadVariableOp:0 cannot be interpreted as a Tensor" in text:
+        ops = ops_taking(graph, lambda port: port.type == tf.resource.as_datatype_enum)
+        return UnsupportedError(*ops, reason="tf2onnx cannot convert a variable that changes")
     if found := re.fullmatch(r"tf\.(qu?int\d+)", text):
         return unsupported_dtype(graph, found[1], "tf2onnx")
     if found := re.search(r"make_sure failure: (.* for (\w+) node .* is not supported)", text):

@@ -191,6 +191,8 @@ def _explain(text: str, subgraph: "Subgraph") -> PersistorError | None:
         fed = f" (fed: {dtypes})" if dtypes else ""
         reason = f"ONNX Runtime has no {found[1]} for this dtype{fed}"
         return UnsupportedError(original_op(found[2], graph) or found[1], reason=reason)
+    if "Actual: (tensor(bfloat16)) , expected: (tensor(float16))" in text:
+        return UnsupportedError("Placeholder", reason="tf2onnx turns bfloat16 into float16")
     if found := re.search(r"MLDataType for: tensor\((complex\d+)\) is not", text):
         return unsupported_dtype(graph, found[1], "ONNX Runtime")
     return None

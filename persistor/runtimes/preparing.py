@@ -12,7 +12,7 @@ from persistor.errors import FixtureError
 from persistor.execution.repairs import repair
 from persistor.execution.session import fault_text
 from persistor.execution.subgraphs import Subgraph, is_open
-from persistor.fixtures.fixture import Fixture, tolerance_of
+from persistor.fixtures.fixture import FixtureData, tolerance_of
 from persistor.graphdef.effects import is_random
 from persistor.graphdef.functions import make_node
 from persistor.graphdef.graph import Graph, pre_order
@@ -31,7 +31,7 @@ _TABLE_READS = ("LookupTableFindV2", "LookupTableSizeV2")
 
 
 def prepare_for(
-    backend: Backend, graph: Graph, fixture: Fixture, *, lift: bool, dynamic: bool = False
+    backend: Backend, graph: Graph, fixture: FixtureData, *, lift: bool, dynamic: bool = False
 ) -> Subgraph:
     """Returns a fixture's graph in the form that `backend` receives.
 
@@ -93,7 +93,7 @@ def with_unknown_dimensions(subgraph: Subgraph, stored: Graph) -> Subgraph:
     return replace(subgraph, graph=Graph(proto))
 
 
-def _check_outputs_are_initialised(graph: Graph, fixture: Fixture) -> None:
+def _check_outputs_are_initialised(graph: Graph, fixture: FixtureData) -> None:
     """Rejects a golden of uninitialised memory, which would sometimes pass by luck."""
     for node in graph:
         if node.op == "Empty" and is_random(node):

@@ -1,4 +1,4 @@
-"""What the protocol costs: the same function as a command, and in the worker's own process."""
+"""Measures the cost of the command protocol: one importer runs as a command and as a function."""
 
 import json
 import shlex
@@ -20,19 +20,23 @@ def build(n):
 """
 
 
+def _is_command(runtime: str) -> bool:
+    return runtime.startswith("cmd:")
+
+
 def measure(scratch: Path) -> list[Row]:
     (scratch / "b.py").write_text(_BUILDER)
     matrix = {"n": list(range(FIXTURES))}
     write_manifest(scratch, [f"name: 'm/{{n}}', builder: b.py:build, matrix: {matrix}"])
     run([*PERSISTOR, "generate"], scratch)
     runtimes = [f"{_IMPORTER}:run", "cmd:" + shlex.join([sys.executable, str(_IMPORTER)])]
-    # In one run they take turns at each fixture, so that a busy spell hits them alike.
+    # In a single run they alternate, so other load on the machine slows both equally.
     words = [word for runtime in runtimes for word in ("--runtime", runtime)]
     run([*PERSISTOR, "replay", "golden", *words, "-j", "1", "--json", "report.json"], scratch)
     results = json.loads((scratch / "report.json").read_text())["results"]
     inside, apart = (
-        1000 * statistics.median(r["seconds"] for r in results if r["runtime"] == runtime)
-        for runtime in runtimes
+        1000 * statistics.median(r["seconds"] for r in results if r["runtime"] == name)
+        for name in dict.fromkeys(sorted((r["runtime"] for r in results), key=_is_command))
     )
     measured = f"{apart - inside:.1f} ms more ({apart:.1f} ms against {inside:.1f} ms)"
     target = f"at most {MOST_MILLISECONDS} ms more"

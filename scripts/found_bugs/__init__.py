@@ -2,6 +2,6 @@
 
     python -m scripts.found_bugs [RUNTIME[.FUNCTION]...]
 
-A file is named for a runtime, and imports nothing of persistor. Each of its public functions is one
-bug, and returns what TensorFlow gives and what the runtime gives.
+Each runtime has a file, which imports nothing from persistor. Each public function in it shows one
+bug, and returns TensorFlow's result and the runtime's result.
 """

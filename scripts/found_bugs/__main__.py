@@ -35,7 +35,7 @@ def bugs_of(runtime: str) -> dict[str, Bug]:
 
 
 def differ(expected: np.ndarray, actual: np.ndarray) -> bool:
-    """By shape, or by far more than rounding."""
+    """Returns whether the shapes differ, or the values differ by far more than rounding."""
     if expected.shape != actual.shape:
         return True
     if expected.dtype.kind not in "fc":
@@ -44,7 +44,7 @@ def differ(expected: np.ndarray, actual: np.ndarray) -> bool:
 
 
 def show(runtime: str, name: str, bug: Bug) -> bool:
-    """Whether the bug is still there."""
+    """Prints both results, and returns whether they still differ."""
     expected, actual = map(np.asarray, bug())
     is_there = differ(expected, actual)
     print(f"{runtime}.{name}{'' if is_there else ' (NO LONGER DIFFERS)'}")

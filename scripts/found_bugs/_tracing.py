@@ -1,4 +1,4 @@
-"""What the runtimes' files share."""
+"""Helpers that make inputs and run TensorFlow, for the file of each runtime."""
 
 from collections.abc import Callable
 
@@ -7,7 +7,7 @@ import tensorflow as tf
 
 Model = Callable[..., tf.Tensor]
 Pair = tuple[np.ndarray, np.ndarray]
-"""What TensorFlow gives, and what the runtime gives."""
+"""TensorFlow's result, and the runtime's result."""
 
 
 def floats(*values: object) -> np.ndarray:

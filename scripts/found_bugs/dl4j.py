@@ -13,7 +13,7 @@ import tensorflow as tf
 from scripts.found_bugs._tracing import Model, Pair, counting, eagerly, floats, ints
 
 _HERE = Path(__file__).parent
-# Only its list of ND4J's jars is used.
+# This project file is used only for its list of ND4J's jars.
 _POM = _HERE.parents[1] / "persistor/runtimes/shipped/dl4j/pom.xml"
 
 if not shutil.which("mvn"):

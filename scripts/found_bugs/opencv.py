@@ -8,7 +8,7 @@ from scripts.found_bugs._tracing import Model, Pair, counting, eagerly, floats, 
 
 
 def _both(model: Model, x: np.ndarray) -> Pair:
-    """An image goes in and comes out channels-first, as OpenCV wants it."""
+    """Runs a model on both. An image is transposed to channels-first for OpenCV, and back."""
     graph = tf.function(lambda x: model(x)).get_concrete_function(*specs((x,))).graph
     content = graph.as_graph_def().SerializeToString()
     net = cv2.dnn.readNetFromTensorflow(np.frombuffer(content, np.uint8))

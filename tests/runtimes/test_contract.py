@@ -16,9 +16,9 @@ COMPLEX = {"complex64", "complex128"}
 UNSUPPORTED_DTYPES = {
     "tensorflow": set(),
     "xla": {"string"},
-    "onnxruntime": COMPLEX,
+    "onnxruntime": {"bfloat16", *COMPLEX},
     "openvino": COMPLEX,
-    "litert": set(),
+    "litert": {"bfloat16"},
     "opencv": {"string", *COMPLEX},
     "tfjs": {"int16", "uint16", "uint32", "uint64", "bfloat16"},
     "dl4j": COMPLEX,
