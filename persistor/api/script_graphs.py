@@ -17,9 +17,9 @@ from persistor.files import write_atomically
 from persistor.fixtures.fixture import FixtureData
 from persistor.goldens.live import record_model, tensor_name
 from persistor.goldens.recording import Golden, RandomOutputError
+from persistor.graphdef.graph import Graph
 from persistor.graphdef.graph_files import read_graph
 from persistor.graphdef.interface import PLACEHOLDERS
-from persistor.graphdef.legacy import needed_nodes
 from persistor.graphdef.tensorflow import GRAPH_ERRORS, tf
 from persistor.inputs.fitting import fit
 from persistor.models.graph import GraphModel
@@ -64,15 +64,14 @@ def record_session(
             )
         inputs = _feeds(session.graph, fed, given)
         graph = freeze_session(session, list(inputs), names)
-    kept = {node.name for node in graph.node}
-    inputs = {n: values for n, values in inputs.items() if n.partition(":")[0] in kept}
-    arguments = (graph, OpenOptions(trust=True), inputs, names, intermediates)
+    inputs = {n: values for n, values in inputs.items() if n.partition(":")[0] in graph.nodes}
+    arguments = (graph.proto, OpenOptions(trust=True), inputs, names, intermediates)
     try:
         return record_model(*arguments, Tolerance(), name)
-    except RandomOutputError as error:
+    except RandomOutputError:
         # These scripts make fixtures of random ops on purpose, and must keep running.
         golden = record_model(*arguments, Tolerance(compare="shape"), name)
-        note = f"only shapes are compared: {error.finding}"
+        note = "only shapes are compared, because an output is random on every run."
         return replace(golden, provenance=replace(golden.provenance, notes=(note,)))
 
 
@@ -136,7 +135,8 @@ def session_values(session: tf.compat.v1.Session | None, fixture: FixtureData) -
 
 
 def _may_write(graph: tf.Graph, outputs: Sequence[str], fed: Arrays) -> bool:
-    nodes = needed_nodes(graph.as_graph_def(), outputs, fed)
+    """Whether computing the outputs could change a variable or a table."""
+    nodes = Graph(graph.as_graph_def()).needed(outputs, fed)
     kinds = (graph.get_operation_by_name(node.name).op_def for node in nodes)
     return any(
         (kind.is_stateful or any(port.is_ref for port in kind.input_arg))
@@ -179,7 +179,7 @@ def load_graph(path: Path, prefix: str) -> tf.Graph:
     definition, _ = read_graph(path)
     try:
         with tf.Graph().as_default() as graph:
-            tf.import_graph_def(definition, name=prefix)
+            tf.import_graph_def(definition.proto, name=prefix)
     except GRAPH_ERRORS as error:
         raise ModelError(
             f"TensorFlow cannot import {path.name}: {error_text(error)[:300].rstrip('.')}. "
@@ -189,7 +189,7 @@ def load_graph(path: Path, prefix: str) -> tf.Graph:
 
 
 def write_as_text(source: Path, target: Path) -> None:
-    write_atomically(target, text_format.MessageToString(read_graph(source)[0]).encode())
+    write_atomically(target, text_format.MessageToString(read_graph(source)[0].proto).encode())
 
 
 def trace(graph: tf.Graph, data: Mapping[Any, ArrayLike], outputs: Sequence[object]) -> Trace:
@@ -197,13 +197,13 @@ def trace(graph: tf.Graph, data: Mapping[Any, ArrayLike], outputs: Sequence[obje
     placeholders = [op.name for op in graph.get_operations() if op.type in PLACEHOLDERS]
     given = {tensor_name(key): values for key, values in data.items()}
     keys = {name: key for key in given if (name := _meant(key, placeholders))}
-    model = GraphModel(graph.as_graph_def(), "the graph", OpenOptions(trust=True))
+    model = GraphModel(Graph(graph.as_graph_def()), "the graph", OpenOptions(trust=True))
 
     def unfed(names: Sequence[str]) -> list[str]:
         return [spec.name for spec in model.open_inputs(names, keys) if not spec.has_default]
 
     with contextlib.closing(model):
-        nodes = [node.name for node in model.graph.node]
+        nodes = list(model.graph.nodes)
         given_outputs = [tensor_name(output) for output in dense_parts(outputs)]
         found = {name: model.find_output(_meant(name, nodes) or name) for name in given_outputs}
         ends = [*found.values(), *(end for end in model.own_outputs() if not unfed([end]))]

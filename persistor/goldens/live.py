@@ -36,8 +36,8 @@ def record_model(
         raise UsageError("`outputs` is empty. Name an output, or pass None for the model's own.")
     if variables := sorted(library_variables().keys() - _NOTED_VARIABLES):
         warnings.warn(
-            f"{listed(variables)} may change the values, and `persistor generate` ignores them. "
-            "Unset such variables before Python starts.",
+            f"{listed(variables)} may change the values. `persistor generate` ignores such "
+            "variables, so unset them before Python starts.",
             stacklevel=3,
         )
     with contextlib.closing(open_model(source, replace(options, batch=inputs))) as model:
