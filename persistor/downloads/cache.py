@@ -18,7 +18,7 @@ from persistor.downloads.archives import is_archive, is_keras_archive, name_in_g
 from persistor.errors import FixtureError, ModelError, PersistorError
 from persistor.files import file_digest, is_lfs_pointer, read_text, shown
 from persistor.fixtures.layout import DOWNLOAD_FILE, GRAPH_FILE
-from persistor.fixtures.shared_graphs import graph_file
+from persistor.fixtures.stored import graph_file
 from persistor.manifest.spec import Download
 from persistor.results import Cause, Raised, Result, ResultKey, Status
 from persistor.urls import public_url

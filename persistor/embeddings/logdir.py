@@ -23,7 +23,7 @@ from persistor.atomic import locked
 from persistor.embeddings.sprites import Sprite
 from persistor.errors import InputError, PersistorError
 from persistor.files import read_text, shown, write_atomically, write_new
-from persistor.fixtures.codec import encode_numbers
+from persistor.fixtures.encodings import encode_numbers
 from persistor.tensors import as_array, dtype_name, is_float, shape_text
 
 if TYPE_CHECKING:

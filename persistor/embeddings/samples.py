@@ -16,8 +16,8 @@ from persistor.embeddings.saving import as_table
 from persistor.embeddings.sprites import looks_like_images
 from persistor.errors import FixtureError, InputError, UsageError, did_you_mean, listed
 from persistor.files import refuse_missing, shown
-from persistor.fixtures.folders import find_fixtures
-from persistor.fixtures.stored import load_fixture
+from persistor.fixtures.layout import find_fixtures
+from persistor.fixtures.stored import read_fixture
 from persistor.inputs.data_files import read_array
 from persistor.inputs.preprocessing import image_batch
 from persistor.manifest.input_rules import parse_preprocess
@@ -63,7 +63,7 @@ def read_stored(folder: Path, tensor: str) -> SampleSet:
     refuse_missing(folder, FixtureError)
     if not folder.is_dir() or not any(find_fixtures(folder)):
         raise UsageError(f"{shown(folder)} is not a fixture. If it is a model, add --data.")
-    fixture = load_fixture(folder)
+    fixture = read_fixture(folder)
     stored = {**fixture.inputs, **fixture.intermediates, **fixture.predictions}
     name = find_name(tensor, stored)
     if name is None:

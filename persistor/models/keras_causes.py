@@ -1,4 +1,4 @@
-"""The warnings about Keras models. They are outside `keras/`, which loads TensorFlow."""
+"""The warnings and notes about Keras models. They are not in `keras/`, which loads TensorFlow."""
 
 from dataclasses import dataclass
 
@@ -39,3 +39,31 @@ class TheanoPaddingDiffers(Cause):
     """A layer was trained on Theano with a `same` padding that persistor does not reproduce."""
 
     layer: str
+
+
+@dataclass(frozen=True)
+class StateWasReset(Cause):
+    """The model has stateful recurrent layers, and each run starts from their reset state."""
+
+
+@dataclass(frozen=True)
+class GoldenFromFrozenGraph(Cause):
+    """Keras could not run the model on a CPU, so the repaired frozen graph was run."""
+
+
+@dataclass(frozen=True)
+class TranslatedFromKeras1(Cause):
+    """The model was rebuilt from tf-keras layers."""
+
+
+@dataclass(frozen=True)
+class TheanoKernelsFlipped(Cause):
+    """The convolution kernels were converted from Theano's convention to TensorFlow's."""
+
+
+@dataclass(frozen=True, order=True)
+class GpuLayerReplaced(Cause):
+    """A layer class that needs a GPU, such as CuDNNLSTM, was replaced by its equivalent."""
+
+    original: str
+    replacement: str

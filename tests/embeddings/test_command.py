@@ -9,7 +9,7 @@ from PIL import Image
 
 from persistor.cli import embed
 from persistor.errors import FixtureError, InputError, UsageError
-from persistor.fixtures.fixture import Fixture
+from persistor.fixtures.fixture import FixtureData
 from persistor.fixtures.record import Provenance
 from persistor.fixtures.store import Store
 from tests.projector import only, pictures, points, saved
@@ -38,7 +38,7 @@ def logs(tmp_path, monkeypatch):
     for file, image in zip(FILES, IMAGES, strict=True):
         (tmp_path / "photos" / file).parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(image).save(tmp_path / "photos" / file)
-    fixture = Fixture({"pixels": IMAGES}, {"out": points(1)}, {"block/hidden": points(3)})
+    fixture = FixtureData({"pixels": IMAGES}, {"out": points(1)}, {"block/hidden": points(3)})
     Store(tmp_path / "golden").put("model", fixture, Provenance())
     return tmp_path / "my logs"
 

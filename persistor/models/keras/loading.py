@@ -39,6 +39,7 @@ from persistor.models.keras.stored_code import (
     replace_lambdas,
     undefined_name_advice,
 )
+from persistor.models.keras_causes import TheanoKernelsFlipped, TranslatedFromKeras1
 from persistor.models.keras_internals import is_keras3
 from persistor.models.protocol import OpenOptions
 from persistor.results import Cause
@@ -53,7 +54,7 @@ _UNKNOWN_OBJECT = re.compile(
 @dataclass(frozen=True)
 class LoadedModel:
     model: LiveModel
-    notes: tuple[str, ...] = ()
+    notes: tuple[Cause, ...] = ()
     warnings: tuple[Cause, ...] = ()
 
 
@@ -146,7 +147,7 @@ def _load_older(
         model, layer_warnings = old_models.translate_keras1(
             config, weights if has_weights else None, is_theano, objects, file.path.name
         )
-        notes = ["The configuration and weights of Keras 1 were translated for tf-keras."]
+        notes: list[Cause] = [TranslatedFromKeras1()]
     else:
         notes = old_models.update_keras2(config)
         objects = {
@@ -157,7 +158,7 @@ def _load_older(
         model = _load_with(library, file, config, objects, options)
         layer_warnings = old_layers.padding_warnings(model) if is_theano else []
     if is_theano and old_layers.flip_kernels(model):
-        notes.append("The weights come from Theano, so convolution kernels were flipped.")
+        notes.append(TheanoKernelsFlipped())
     return LoadedModel(model, tuple(notes), tuple(layer_warnings))
 
 

@@ -33,15 +33,15 @@ from persistor.models.keras.libraries import (
 )
 from persistor.models.keras.signature import state_variables
 from persistor.models.keras.tracing import Trace, is_storable, trace
-from persistor.models.keras_causes import LayerInTrainingMode, RandomInInference
+from persistor.models.keras_causes import (
+    GoldenFromFrozenGraph,
+    LayerInTrainingMode,
+    RandomInInference,
+    StateWasReset,
+)
 from persistor.models.protocol import Computed, FrozenGraph, OpenOptions, OptionalInput
 from persistor.results import Cause
 from persistor.tensors import Arrays, TensorSpec, as_array, matching, split_name
-
-_RESET_NOTE = "Stateful recurrent layers start from their reset state."
-_NOT_ON_CPU_NOTE = (
-    "Keras cannot run this model on a CPU, so its repaired frozen graph gave the golden."
-)
 
 
 @dataclass
@@ -68,7 +68,7 @@ class KerasModel:
         model: LiveModel,
         label: str,
         options: OpenOptions,
-        notes: tuple[str, ...] = (),
+        notes: tuple[Cause, ...] = (),
         warnings: tuple[Cause, ...] = (),
         is_file: bool = False,
     ) -> None:
@@ -78,7 +78,7 @@ class KerasModel:
         self.label = label
         self._model, self._library, self._options = model, library, options
         self._states = state_variables(model)
-        self._notes = (*notes, _RESET_NOTE) if self._states else notes
+        self._notes = (*notes, StateWasReset()) if self._states else notes
         self._warnings = warnings
         self._is_file = is_file
         self._weights = Weights() if options.outline else None
@@ -175,7 +175,7 @@ class KerasModel:
             {name: values[name] for name in recorded},
             left_out,
             tuple(part.runner.repairs) if part.runner else (),
-            (*self._notes, _NOT_ON_CPU_NOTE) if part.runner else self._notes,
+            (*self._notes, GoldenFromFrozenGraph()) if part.runner else self._notes,
             (*self._warnings, *part.warnings),
         )
 

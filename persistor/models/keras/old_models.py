@@ -38,7 +38,7 @@ from persistor.models.keras.old_layers import (
     translate_layer,
     weight_counts,
 )
-from persistor.models.keras_causes import AssumedDimOrdering, UsesBatchStatistics
+from persistor.models.keras_causes import AssumedDimOrdering, GpuLayerReplaced, UsesBatchStatistics
 from persistor.results import Cause
 
 _CONTAINERS = ("Sequential", "Model")
@@ -302,7 +302,7 @@ class _Merge:
 RETIRED_LAYERS = {"Merge": _Merge}
 
 
-def update_keras2(config: Config) -> list[str]:
+def update_keras2(config: Config) -> list[Cause]:
     """Updates a Keras 2 configuration in place, and returns notes for the fixture's record."""
     notes = set()
     layers = [
@@ -318,11 +318,11 @@ def update_keras2(config: Config) -> list[str]:
             layer["class_name"] = kind.removeprefix("CuDNN")
             settings["recurrent_activation"] = "sigmoid"
             settings.update({"reset_after": True} if kind == "CuDNNGRU" else {})
-            notes.add(f"{kind} needs a GPU, so the equivalent {layer['class_name']} was run.")
+            notes.add(GpuLayerReplaced(kind, layer["class_name"]))
         elif kind in ("GRU", "GRUCell"):
             settings.setdefault("reset_after", False)  # This was the only form before Keras 2.1.5.
     _legalise_names(config, layers)
-    return sorted(notes)
+    return [*sorted(notes)]
 
 
 def _simplify_functions(settings: Config) -> None:

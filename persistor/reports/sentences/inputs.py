@@ -1,4 +1,4 @@
-"""Sentences for the warnings about downloads and Keras models."""
+"""Sentences for the warnings and notes about downloads and Keras models."""
 
 from persistor.downloads.cache import UnpinnedDownload
 from persistor.errors import listed
@@ -49,3 +49,28 @@ def _theano_padding_differs(cause: keras_causes.TheanoPaddingDiffers) -> str:
         f"layer '{cause.layer}' was trained on Theano, whose `same` padding for this kernel and "
         "stride differs from TensorFlow's: its output may be shifted by a pixel."
     )
+
+
+@words
+def _state_was_reset(_: keras_causes.StateWasReset) -> str:
+    return "Stateful recurrent layers start from their reset state."
+
+
+@words
+def _golden_from_frozen_graph(_: keras_causes.GoldenFromFrozenGraph) -> str:
+    return "Keras cannot run this model on a CPU, so its repaired frozen graph gave the golden."
+
+
+@words
+def _translated_from_keras1(_: keras_causes.TranslatedFromKeras1) -> str:
+    return "The configuration and weights of Keras 1 were translated for tf-keras."
+
+
+@words
+def _theano_kernels_flipped(_: keras_causes.TheanoKernelsFlipped) -> str:
+    return "The weights come from Theano, so convolution kernels were flipped."
+
+
+@words
+def _gpu_layer_replaced(cause: keras_causes.GpuLayerReplaced) -> str:
+    return f"{cause.original} needs a GPU, so the equivalent {cause.replacement} was run."

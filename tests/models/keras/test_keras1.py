@@ -8,7 +8,7 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 from persistor.errors import ModelError
-from persistor.models.keras_causes import UsesBatchStatistics
+from persistor.models.keras_causes import TranslatedFromKeras1, UsesBatchStatistics
 from tests.keras_runs import assert_close, opened, predict, run_and_replay, sample
 
 
@@ -211,7 +211,7 @@ def test_a_functional_model_with_a_shared_nested_model(keras1):
     run = run_and_replay(model, {"a": X, "b": -X}, ["both", "tower/mix:1"])
     assert_close(run.predictions["both"], np.hstack([by_hand(X), by_hand(-X)]))
     assert_close(run.predictions["tower/mix:1"], by_hand(-X))
-    assert "Keras 1" in run.notes[0]
+    assert run.notes[0] == TranslatedFromKeras1()
 
 
 def highway(x, kernel, gate_kernel, bias, gate_bias):

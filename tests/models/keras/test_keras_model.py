@@ -221,7 +221,7 @@ def test_a_stateful_layer_starts_reset_and_a_live_one_keeps_its_state(keras):
     for _ in range(2):
         assert_close(predict(model, steps), from_reset)
     np.testing.assert_array_equal(layer.states[0].numpy(), state)
-    assert "reset state" in model.run({"x": steps}, model.own_outputs()).notes[0]
+    assert "reset state" in sentence(model.run({"x": steps}, model.own_outputs()).notes[0])
 
 
 def test_an_illegal_layer_name_gets_a_legal_one():
@@ -293,7 +293,7 @@ def test_channels_first_gets_its_golden_from_the_repaired_graph():
     expected = np.einsum("nchw,co->nohw", images, kernel[0, 0]) + bias[:, None, None]
     assert_close(run.predictions["conv"], expected)
     assert "channels-first" in run.repairs[0]
-    assert "repaired frozen graph gave the golden" in run.notes[0]
+    assert "repaired frozen graph gave the golden" in sentence(run.notes[0])
 
 
 def test_a_vocabulary_is_frozen_with_the_model(keras):
