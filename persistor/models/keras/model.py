@@ -10,13 +10,11 @@ from persistor.errors import ModelError, did_you_mean, listed
 from persistor.execution.session import GRAPH_FAULTS, GraphRunner, session_config
 from persistor.graphdef.canonical import canonical
 from persistor.graphdef.effects import is_random, leaves_state, refuse_untrusted
+from persistor.graphdef.graph import Graph
 from persistor.graphdef.interface import numpy_dtype
 from persistor.graphdef.naming import expose
-from persistor.graphdef.nodes import with_function_bodies
 from persistor.graphdef.outlines import Weights
-from persistor.graphdef.serialising import graph_bytes
 from persistor.graphdef.tensorflow import (
-    GraphDef,
     NodeDef,
     function_calls_with,
     tf,
@@ -228,12 +226,12 @@ class KerasModel:
             function = traced.function.prune(
                 [traced.inputs[name] for name in inputs], [traced.tensors[name] for name in wanted]
             )
-            graph = function.graph.as_graph_def()
+            graph = Graph(function.graph.as_graph_def())
             results = [tensor.name for tensor in function.outputs]
             if not self._options.trust:
                 refuse_untrusted(graph, results)
             # An update of a variable runs even where no output waits for it.
-            self.has_moved_on |= leaves_state(graph, [node.name for node in graph.node])
+            self.has_moved_on |= leaves_state(graph, graph.nodes)
             self._parts[key] = _PrunedModel(
                 inputs, wanted, function, _training_warnings(traced, graph, wanted)
             )
@@ -270,7 +268,7 @@ class KerasModel:
             inputs = dict(zip(part.inputs, (t.name for t in part.function.inputs), strict=False))
             outputs = dict(zip(part.outputs, (t.name for t in part.function.outputs), strict=True))
             graph = canonical(expose(graph, inputs, outputs), part.outputs, part.inputs)
-            part.frozen = FrozenGraph(graph, graph_bytes(graph))
+            part.frozen = FrozenGraph(graph, graph.to_bytes())
         return part.frozen
 
     @contextlib.contextmanager
@@ -327,18 +325,18 @@ def _ops_of(value: Nested) -> set[tf.Operation]:
     return {part.op for part in parts if tf.is_symbolic_tensor(part)}
 
 
-def _training_warnings(traced: Trace, graph: GraphDef, outputs: Sequence[str]) -> tuple[Cause, ...]:
+def _training_warnings(traced: Trace, graph: Graph, outputs: Sequence[str]) -> tuple[Cause, ...]:
     """Returns a warning for each layer that overrides training=False, and for random ops."""
     ops = traced.upstream_ops(outputs)
     reported: set[tf.Operation] = set()
     warnings: list[Cause] = []
     for name, call in traced.calls.items():
         own = [op for op in call.training_ops if op not in reported]
-        nodes = with_function_bodies(graph, [op.node_def for op in own])
+        nodes = graph.with_function_bodies([op.node_def for op in own])
         if ops.intersection(own) and any(_is_training_op(node) for node in nodes):
             reported.update(own)
             warnings.append(LayerInTrainingMode(split_name(name)[0]))
-    rest = with_function_bodies(graph, [op.node_def for op in ops - reported])
+    rest = graph.with_function_bodies([op.node_def for op in ops - reported])
     if random := sorted(node.name for node in rest if _is_random(node)):
         warnings.append(RandomInInference(tuple(random)))
     return tuple(dict.fromkeys(warnings))
