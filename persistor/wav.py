@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from persistor.errors import InputError
-from persistor.files import refuse_placeholder_file, shown
+from persistor.files import check_has_content, shown
 
 # Float samples may exceed 1 a little, as after resampling. This allows 12 dB.
 MAX_FLOAT_SAMPLE = 4
@@ -73,7 +73,7 @@ class WavFile:
 
 def open_wav(path: Path) -> WavFile:
     """Reads the header. Raises InputError if the file is truncated, compressed or not a WAV."""
-    refuse_placeholder_file(path, InputError)
+    check_has_content(path, InputError)
     try:
         with path.open("rb") as file:
             return _read_header(file, path)

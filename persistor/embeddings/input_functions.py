@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import TypeGuard
 
 from persistor.errors import InputError, describe
-from persistor.execution.session import fault_text, session_config
+from persistor.execution.session import error_text, session_config
 from persistor.graphdef.interface import PIPELINE_OPS
 from persistor.graphdef.tensorflow import tf
 
@@ -93,6 +93,6 @@ def _run_as_graph(build: Callable[[], object]) -> Iterator[object]:
         except tf.errors.OutOfRangeError:
             coordinator.raise_requested_exception()
         except tf.errors.OpError as error:
-            raise InputError(f"the input_fn cannot run: {fault_text(error)[:600]}") from error
+            raise InputError(f"the input_fn cannot run: {error_text(error)[:600]}") from error
         finally:
             coordinator.request_stop()

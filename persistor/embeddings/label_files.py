@@ -18,7 +18,7 @@ from pathlib import Path
 
 from persistor.embeddings.logdir import LabelTable
 from persistor.errors import InputError, listed
-from persistor.files import decode_text, refuse_placeholder_file, shown
+from persistor.files import check_has_content, decode_text, shown
 
 _HEADING = re.compile(
     r"(.*[ _-])?(label|class|classe|category|target|name|file|filename|image|id|index)s?",
@@ -306,7 +306,7 @@ def _quoted(row: Row) -> str:
 
 def _label_text(path: Path) -> str:
     """Returns the file's text, with a line feed at the end of each line."""
-    refuse_placeholder_file(path, InputError)
+    check_has_content(path, InputError)
     if path.stat().st_size > _MAX_BYTES:
         raise InputError(f"{shown(path)} is over {_MAX_BYTES >> 20} MiB. Leave out some columns.")
     data = path.read_bytes()

@@ -15,7 +15,7 @@ from persistor.embeddings.logdir import CONFIG_FILE, FILES_FOLDER, LabelTable
 from persistor.embeddings.saving import as_table
 from persistor.embeddings.sprites import looks_like_images
 from persistor.errors import FixtureError, InputError, UsageError, did_you_mean, listed
-from persistor.files import refuse_missing, shown
+from persistor.files import check_exists, shown
 from persistor.fixtures.layout import find_fixtures
 from persistor.fixtures.stored import read_fixture
 from persistor.inputs.data_files import read_array
@@ -60,7 +60,7 @@ def read_data(path: Path, key: str | None) -> SampleSet:
 
 def read_stored(folder: Path, tensor: str) -> SampleSet:
     """Reads a fixture's tensor. If its input is a batch of images, those are the thumbnails."""
-    refuse_missing(folder, FixtureError)
+    check_exists(folder, FixtureError)
     if not folder.is_dir() or not any(find_fixtures(folder)):
         raise UsageError(f"{shown(folder)} is not a fixture. If it is a model, add --data.")
     fixture = read_fixture(folder)
@@ -174,7 +174,7 @@ def _only_images(arrays: Iterable[np.ndarray], count: int) -> np.ndarray | None:
 
 def image_files(folder: Path) -> list[Path]:
     """Returns the pictures at any depth, sorted by subfolder and name, without hidden files."""
-    refuse_missing(folder, InputError)
+    check_exists(folder, InputError)
     if not folder.is_dir():
         raise InputError(f"{shown(folder)} is a file. Name a folder of images, or load the arrays.")
     files = list(_walk(folder, {folder.resolve()}))

@@ -16,7 +16,7 @@ import numpy as np
 from PIL import Image
 
 from persistor.errors import InputError
-from persistor.files import refuse_placeholder_file, shown
+from persistor.files import check_has_content, shown
 from persistor.inputs.pictures import TransparencyError, open_picture
 from persistor.tensors import as_array, is_float, shape_text
 
@@ -169,7 +169,7 @@ def _pixels(array: np.ndarray, low: float, high: float) -> np.ndarray:
 
 
 def read_sprite(path: Path, count: int, thumbnail_size: int | Sequence[int] | None) -> Sprite:
-    refuse_placeholder_file(path, InputError)
+    check_has_content(path, InputError)
     try:
         with Image.open(path, formats=("PNG", "JPEG", "GIF", "BMP", "TIFF", "WEBP")) as sheet:
             sheet.load()

@@ -9,15 +9,15 @@ from pathlib import Path
 import numpy as np
 
 from persistor.errors import InputError, did_you_mean, listed
-from persistor.files import is_lfs_pointer, refuse_missing, refuse_placeholder_file, shown
+from persistor.files import check_exists, check_has_content, is_lfs_pointer, shown
 from persistor.inputs.fitting import fit, fits
 from persistor.manifest.spec import AudioInput
 from persistor.tensors import (
     STRING,
     TensorSpec,
+    check_tensor_size,
     dtype_name,
     is_float,
-    refuse_huge,
     shape_text,
     split_name,
 )
@@ -44,7 +44,7 @@ def read_array(path: Path, key: str | None = None, input_name: str = "") -> np.n
 
     Without a key, it returns the file's only array, or else the one that has the input's name.
     """
-    refuse_placeholder_file(path, InputError)
+    check_has_content(path, InputError)
     with path.open("rb") as file:
         magic = file.read(len(_NPY_MAGIC))
     if magic.startswith(b"RIFF") and path.suffix.lower() == ".wav":
@@ -61,7 +61,7 @@ def read_array(path: Path, key: str | None = None, input_name: str = "") -> np.n
             with archive.zip.open(f"{key}.npy") as member:
                 is_version_1 = np.lib.format.read_magic(member) == (1, 0)
                 header = f"read_array_header_{1 if is_version_1 else 2}_0"
-                refuse_huge(key, getattr(np.lib.format, header)(member)[0])
+                check_tensor_size(key, getattr(np.lib.format, header)(member)[0])
             return np.asarray(archive[key])
     except InputError:
         raise
@@ -109,7 +109,7 @@ def audio_batch(source: AudioInput, spec: TensorSpec) -> np.ndarray:
     wavs = [_open_clip(path, source) for path in paths]
     check_same_rate(paths)
     for wav in wavs:
-        refuse_huge(spec.name, (len(wavs), source.samples or wav.frames, wav.channels))
+        check_tensor_size(spec.name, (len(wavs), source.samples or wav.frames, wav.channels))
     clips = [_read_clip(wav, source) for wav in wavs]
     for path, clip in zip(paths, clips, strict=True):
         if clip.shape != clips[0].shape:
@@ -176,8 +176,8 @@ def file_bytes(paths: Sequence[Path], spec: TensorSpec) -> np.ndarray:
 
 
 def _content(path: Path) -> bytes:
-    refuse_missing(path, InputError)
+    check_exists(path, InputError)
     # An empty file or a web page is valid here, so only a folder or an LFS pointer is rejected.
     if not path.is_file() or is_lfs_pointer(content := path.read_bytes()):
-        refuse_placeholder_file(path, InputError)
+        check_has_content(path, InputError)
     return content

@@ -24,10 +24,10 @@ from persistor.manifest.spec import (
 from persistor.tensors import (
     STRING,
     TensorSpec,
+    check_tensor_size,
     float_limits,
     is_bfloat16,
     is_inexact,
-    refuse_huge,
     shape_text,
 )
 
@@ -48,7 +48,7 @@ def make_input(source: Input, spec: TensorSpec, seed: int, entry: str) -> np.nda
         if spec.dtype == STRING and source.key is None and not holds_arrays(source.file.path):
             return file_bytes([source.file.path], spec)
         array = read_array(source.file.path, source.key, spec.name)
-        refuse_huge(spec.name, array.shape)
+        check_tensor_size(spec.name, array.shape)
         if array.dtype == np.dtype("V2") and is_bfloat16(spec.dtype):
             array = array.view(spec.dtype)  # numpy.save stores bfloat16 as two raw bytes.
         return fit(np.array(array), spec)
@@ -85,7 +85,7 @@ def _random_array(source: RandomInput, spec: TensorSpec, seed: int, entry: str) 
             f"input '{spec.name}' takes text, which cannot be random. Give it a `value`."
         )
     shape = _model_shape(spec) if source.shape is None else source.shape
-    refuse_huge(spec.name, shape)
+    check_tensor_size(spec.name, shape)
     check_shape(shape, spec)
     key = hashlib.sha256(json.dumps([seed, entry, spec.name]).encode()).digest()
     generator = np.random.Generator(np.random.PCG64(int.from_bytes(key)))

@@ -9,7 +9,7 @@ from PIL import Image, UnidentifiedImageError
 from PIL import TiffImagePlugin as tiff
 
 from persistor.errors import InputError
-from persistor.files import refuse_placeholder_file, shown
+from persistor.files import check_has_content, shown
 
 Colour = tuple[int, int, int]
 
@@ -55,7 +55,7 @@ def open_picture(
     Transparent pixels show `background`. Without one, alpha is dropped if that keeps the picture.
     The decoder "tensorflow" affects only JPEG files.
     """
-    refuse_placeholder_file(path, InputError)
+    check_has_content(path, InputError)
     Image.init()
     # Pillow's own limit is below what the largest cameras take.
     pillow_limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None

@@ -11,12 +11,12 @@ import numpy as np
 from PIL import Image
 
 from persistor.errors import InputError
-from persistor.files import refuse_placeholder_file, shown
+from persistor.files import check_has_content, shown
 from persistor.inputs.data_files import file_bytes
 from persistor.inputs.fitting import fit
 from persistor.inputs.pictures import check_pixel_count, open_picture
 from persistor.manifest.spec import TF1_BILINEAR, Preprocess
-from persistor.tensors import STRING, TensorSpec, refuse_huge, shape_text
+from persistor.tensors import STRING, TensorSpec, check_tensor_size, shape_text
 
 Size = tuple[int, int]
 """Width and height, in Pillow's order."""
@@ -36,7 +36,7 @@ def image_batch(paths: Sequence[Path], preprocess: Preprocess, spec: TensorSpec)
     """Returns the pictures in the input's shape. An input of strings gets the files' own bytes."""
     if spec.dtype == STRING:
         for path in paths:
-            refuse_placeholder_file(path, InputError)
+            check_has_content(path, InputError)
         return file_bytes(paths, spec)
     steps = resolve_steps(preprocess, spec)
     images: list[np.ndarray] = []
@@ -45,7 +45,7 @@ def image_batch(paths: Sequence[Path], preprocess: Preprocess, spec: TensorSpec)
         default_decoder = "tensorflow" if steps.filter == TF1_BILINEAR else "pillow"
         photo = open_picture(path, steps.background, steps.decoder or default_decoder)
         if not images:
-            refuse_huge(spec.name, (len(paths), *_final_shape(photo.size, steps)))
+            check_tensor_size(spec.name, (len(paths), *_final_shape(photo.size, steps)))
         image = _apply_steps(photo, steps)
         images.append(image)
         if image.shape != images[0].shape:

@@ -27,7 +27,7 @@ class History:
     """Tracks what entries have changed in this process. Only a worker is ever restarted."""
 
     def __init__(self) -> None:
-        self._is_worker = self._is_used = self._ran_code = False
+        self._is_worker = self._is_used = self._ran_code = self._ever_ran_code = False
         self._changed_variables: set[str] = set()
         self._settings: tuple[object, ...] = ()
         self._functions: list[tuple[Mapping[str, object], dict[str, object]]] = []
@@ -49,7 +49,13 @@ class History:
         try:
             with watch_library_variables() as self._changed_variables:
                 yield
+        except Exception:
+            # A module that registers something globally fails if an earlier entry has imported it.
+            if self._ever_ran_code and runs_code:
+                self._request_restart()
+            raise
         finally:
+            self._ever_ran_code |= runs_code
             # Most variables are read only once, so they take effect only in an unused worker.
             if self._changed_variables and was_used and self._is_worker:
                 raise RestartWorker

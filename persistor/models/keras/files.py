@@ -19,7 +19,7 @@ import h5py
 import numpy as np
 
 from persistor.errors import ModelError, listed
-from persistor.files import decode_text, refuse_placeholder_file
+from persistor.files import check_has_content, decode_text
 from persistor.models import keras_internals
 from persistor.models.keras.libraries import (
     Config,
@@ -112,7 +112,7 @@ def _format_of(path: Path) -> KerasFormat | None:
 
 def read_keras_file(path: Path) -> KerasFile:
     if not path.is_dir():
-        refuse_placeholder_file(path, ModelError)
+        check_has_content(path, ModelError)
     found = _format_of(path)
     if found is None:
         raise ModelError(
@@ -305,7 +305,7 @@ def _readable_weights(path: Path) -> Iterator[Path]:
     if prefix.with_name(f"{prefix.name}.index").is_file():
         yield prefix
         return
-    refuse_placeholder_file(path, ModelError)
+    check_has_content(path, ModelError)
     found = _format_of(path)
     if found is None:
         raise ModelError(
@@ -323,7 +323,7 @@ def _readable_weights(path: Path) -> Iterator[Path]:
 @contextlib.contextmanager
 def weights_group(path: Path) -> Iterator[Hdf5Group]:
     """Opens the HDF5 group that holds the weights, in a model's file or a weights file."""
-    refuse_placeholder_file(path, ModelError)
+    check_has_content(path, ModelError)
     try:
         with h5py.File(path, "r") as file:
             group = file.get("model_weights", file)

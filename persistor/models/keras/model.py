@@ -7,20 +7,22 @@ from dataclasses import dataclass
 import numpy as np
 
 from persistor.errors import ModelError, did_you_mean, listed
-from persistor.execution.session import GRAPH_FAULTS, GraphRunner, session_config
+from persistor.execution.session import GraphRunner, session_config
 from persistor.graphdef.canonical import canonical
-from persistor.graphdef.effects import is_random, leaves_state, refuse_untrusted
+from persistor.graphdef.editing import with_public_names
+from persistor.graphdef.effects import READERS, check_side_effects, is_random, leaves_state
 from persistor.graphdef.graph import Graph
 from persistor.graphdef.interface import numpy_dtype
-from persistor.graphdef.naming import expose
 from persistor.graphdef.outlines import Weights
 from persistor.graphdef.tensorflow import (
+    GRAPH_ERRORS,
     NodeDef,
     function_calls_with,
     tf,
     unregister_function,
 )
-from persistor.models.freezing.function import ConcreteFunction, freeze_function
+from persistor.models.function import ConcreteFunction, freeze_function
+from persistor.models.graph import FileAccess
 from persistor.models.keras.files import named_variables
 from persistor.models.keras.libraries import (
     LiveModel,
@@ -50,6 +52,7 @@ class _PrunedModel:
     outputs: list[str]
     function: ConcreteFunction
     warnings: tuple[Cause, ...]
+    reads_files: bool
     frozen: FrozenGraph | None = None
     runner: GraphRunner | None = None
     """Runs the frozen graph. It is set only after Keras has failed to run the function."""
@@ -59,7 +62,8 @@ class KerasModel:
     """Tensors are named after inputs and layers. `run` uses Keras's graph and live variables."""
 
     runs_frozen_graph = False
-    has_moved_on = False
+    has_changed_state = False
+    has_moved_on = property(lambda self: self.has_changed_state)
 
     def __init__(
         self,
@@ -79,6 +83,7 @@ class KerasModel:
         self._notes = (*notes, StateWasReset()) if self._states else notes
         self._warnings = warnings
         self._is_file = is_file
+        self._file_access = FileAccess(options)
         self._weights = Weights() if options.outline else None
         self._traces: dict[frozenset[str], Trace] = {}
         self._parts: dict[tuple[frozenset[str], frozenset[str]], _PrunedModel] = {}
@@ -167,6 +172,8 @@ class KerasModel:
             )
         recorded, left_out = self._selections[key]
         part = self._part(inputs, [*outputs, *recorded])
+        if part.reads_files:  # A path may be in a variable, so the frozen graph is checked.
+            self._file_access.check_graph(self._frozen(part).graph, part.outputs, part.inputs)
         values = self._compute(part, inputs)
         return Computed(
             {name: values[name] for name in outputs},
@@ -174,7 +181,8 @@ class KerasModel:
             left_out,
             tuple(part.runner.repairs) if part.runner else (),
             (*self._notes, GoldenFromFrozenGraph()) if part.runner else self._notes,
-            (*self._warnings, *part.warnings),
+            (*self._file_access.warnings, *self._warnings, *part.warnings),
+            files=self._file_access.files,
         )
 
     def freeze(self, fed: Collection[str], outputs: Sequence[str]) -> FrozenGraph:
@@ -229,11 +237,15 @@ class KerasModel:
             graph = Graph(function.graph.as_graph_def())
             results = [tensor.name for tensor in function.outputs]
             if not self._options.trust:
-                refuse_untrusted(graph, results)
+                check_side_effects(graph, results)
             # An update of a variable runs even where no output waits for it.
-            self.has_moved_on |= leaves_state(graph, graph.nodes)
+            self.has_changed_state |= leaves_state(graph, graph.nodes)
             self._parts[key] = _PrunedModel(
-                inputs, wanted, function, _training_warnings(traced, graph, wanted)
+                inputs,
+                wanted,
+                function,
+                _training_warnings(traced, graph, wanted),
+                any(node.op in READERS for node in graph.all_nodes),
             )
         return self._parts[key]
 
@@ -242,7 +254,7 @@ class KerasModel:
         if part.runner is None:
             dtypes = [tensor.dtype for tensor in part.function.inputs]
             with (
-                contextlib.suppress(*GRAPH_FAULTS),
+                contextlib.suppress(*GRAPH_ERRORS),
                 self._reset_state(),
                 function_calls_with(session_config()),  # A caller's process may have Grappler on.
                 tf.device("/cpu:0"),
@@ -267,7 +279,7 @@ class KerasModel:
                 graph = freeze_function(part.function, self._weights)
             inputs = dict(zip(part.inputs, (t.name for t in part.function.inputs), strict=False))
             outputs = dict(zip(part.outputs, (t.name for t in part.function.outputs), strict=True))
-            graph = canonical(expose(graph, inputs, outputs), part.outputs, part.inputs)
+            graph = canonical(with_public_names(graph, inputs, outputs), part.outputs, part.inputs)
             part.frozen = FrozenGraph(graph, graph.to_bytes())
         return part.frozen
 

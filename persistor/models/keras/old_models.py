@@ -13,7 +13,7 @@ from typing import cast
 import tf_keras
 
 from persistor.errors import ModelError
-from persistor.graphdef.naming import legal_name, legal_names
+from persistor.graphdef.editing import legal_name, legal_names
 from persistor.models.keras.files import (
     layer_names,
     mappings,

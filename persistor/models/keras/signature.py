@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from persistor.errors import ModelError
-from persistor.graphdef.naming import legal_names
+from persistor.graphdef.editing import legal_names
 from persistor.graphdef.tensorflow import tf
 from persistor.models import keras_internals
 from persistor.models.function import named_leaves

@@ -13,9 +13,9 @@ from dataclasses import dataclass, field
 from types import ModuleType
 
 from persistor.errors import ModelError, listed
+from persistor.graphdef.editing import legal_name, legal_names
 from persistor.graphdef.graph import reachable
 from persistor.graphdef.interface import numpy_dtype
-from persistor.graphdef.naming import legal_name, legal_names
 from persistor.graphdef.tensorflow import (
     automatic_control_dependencies,
     set_function_attribute,
@@ -23,8 +23,7 @@ from persistor.graphdef.tensorflow import (
     without_autograph,
 )
 from persistor.models import keras_internals
-from persistor.models.freezing.function import ConcreteFunction
-from persistor.models.function import named_leaves, named_results
+from persistor.models.function import ConcreteFunction, named_leaves, named_results
 from persistor.models.keras.libraries import (
     Layer,
     LiveModel,

@@ -364,3 +364,16 @@ def test_a_recurrent_graph_has_the_same_bytes_each_time_and_leaves_nothing_behin
     assert recurrent_bytes(keras) == first
     assert functions() <= before
     assert keras.layers.Dense(1).name == f"dense_{int(name.partition('_')[2] or 0) + 1}"
+
+
+def test_a_file_that_a_layer_reads_is_reported(keras, tmp_path):
+    (path := tmp_path / "gain.txt").write_text("3")
+
+    class Gain(keras.layers.Layer):
+        def call(self, x):
+            return x * tf.strings.to_number(tf.io.read_file(str(path)))
+
+    live = keras.Sequential([keras.Input(X.shape[1:], name="x"), Gain(name="y")])
+    run = opened(live).run({"x": X}, ["y"])
+    assert_close(run.predictions["y"], 3 * X)
+    assert run.files == (path,)

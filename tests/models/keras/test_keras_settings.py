@@ -155,3 +155,16 @@ def test_a_missing_tf_keras_gets_the_command_that_installs_it(tmp_path, monkeypa
         opened(path)
     with pytest.raises(ModelError, match="needs tf-keras"), watch_library_variables():
         monkeypatch.setenv("TF_USE_LEGACY_KERAS", "1")
+
+
+def test_two_builders_can_import_a_module_that_registers_a_gradient(persistor):
+    write("gradients.py", "import tensorflow as tf\ntf.RegisterGradient('Mine')(lambda op, g: g)")
+    write("b.py", """
+        import gradients, tensorflow as tf
+        def model():
+            return tf.function(tf.tanh).get_concrete_function(tf.TensorSpec([3], name="x"))
+    """)  # fmt: skip
+    manifest("name: first, builder: b.py:model", "name: second, builder: b.py:model")
+    done = subprocess.run([*COMMAND, "generate", "-j", "1"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert load_fixture("golden/second").predictions
