@@ -146,10 +146,9 @@ class TensorFlowPersistor(ScriptMethods):
         golden = record_model(
             model, options, inputs, names, globs, _tolerance(tolerance), self._name()
         )
-        provenance = golden.provenance
-        _warn(self.save_dir, (*provenance.warnings, *provenance.weaknesses), stacklevel=3)
+        _warn(self.save_dir, (*golden.warnings, *golden.weaknesses), stacklevel=3)
         fixture = golden.fixture if store_graph else replace(golden.fixture, graph=None)
-        return self._store(fixture, provenance)
+        return self._store(fixture, golden.worded(sentence))
 
     def _name(self) -> str:
         return Path(self.save_dir).as_posix()
@@ -177,7 +176,7 @@ class TensorFlowPersistor(ScriptMethods):
         return Fixture(**vars(fixture) | {"path": folder})
 
 
-def _warn(subject: str, causes: Iterable[Cause | str], stacklevel: int) -> None:
+def _warn(subject: str, causes: Iterable[Cause], stacklevel: int) -> None:
     for cause in causes:
         warnings.warn(f"{subject}: {sentence(cause)}", stacklevel=stacklevel)
 

@@ -14,9 +14,11 @@ from persistor.compare import Tolerance, compare_all
 from persistor.errors import InputError, ModelError, UsageError, listed
 from persistor.execution.session import error_text, session_config
 from persistor.files import write_atomically
+from persistor.fixtures.causes import OnlyShapesCompared
 from persistor.fixtures.fixture import FixtureData
+from persistor.goldens.diff import Golden
 from persistor.goldens.live import record_model, tensor_name
-from persistor.goldens.recording import Golden, RandomOutputError
+from persistor.goldens.recording import RandomOutputError
 from persistor.graphdef.graph import Graph
 from persistor.graphdef.graph_files import read_graph
 from persistor.graphdef.interface import PLACEHOLDERS
@@ -71,8 +73,7 @@ def record_session(
     except RandomOutputError:
         # These scripts make fixtures of random ops on purpose, and must keep running.
         golden = record_model(*arguments, Tolerance(compare="shape"), name)
-        note = "only shapes are compared, because an output is random on every run."
-        return replace(golden, provenance=replace(golden.provenance, notes=(note,)))
+        return replace(golden, notes=(*golden.notes, OnlyShapesCompared()))
 
 
 def _feeds(

@@ -38,6 +38,7 @@ from persistor.fixtures.record import (
     read_record,
 )
 from persistor.fixtures.store import Store, encode_tensor
+from persistor.reports.sentences import sentence
 from persistor.tensors import DTYPES, STRING, Arrays, as_array, dtype_name, is_inexact, plain_name
 
 if TYPE_CHECKING:
@@ -175,7 +176,7 @@ class ScriptMethods(ABC):
         )
         intermediates = self._wanted(golden.fixture.intermediates)
         fixture = self._store(
-            replace(golden.fixture, intermediates=intermediates), golden.provenance
+            replace(golden.fixture, intermediates=intermediates), golden.worded(sentence)
         )
         values = script_graphs.session_values(self._session, fixture)
         script_graphs.reset_default_graph(outputs)

@@ -9,8 +9,9 @@ import numpy as np
 
 from persistor.compare import Tolerance
 from persistor.errors import InputError, UsageError, listed
-from persistor.goldens.recipes import own_outputs, random_inputs, refuse_missing_feeds
-from persistor.goldens.recording import Golden, make_golden
+from persistor.goldens.diff import Golden
+from persistor.goldens.opening import check_all_fed, own_outputs, random_inputs
+from persistor.goldens.recording import make_golden
 from persistor.graphdef.tensorflow import is_variable_update, tf
 from persistor.inputs.fitting import fit
 from persistor.models.library_settings import library_variables
@@ -72,5 +73,5 @@ def _fit(model: Model, outputs: Sequence[str], inputs: object) -> dict[str, np.n
         if spec.name in arrays:
             raise InputError(f"'{given}' is the input '{spec.name}' again. Keep one.")
         arrays[spec.name] = fit(values, spec)
-    refuse_missing_feeds(model, outputs, arrays)
+    check_all_fed(model, outputs, arrays)
     return dict(sorted(arrays.items()))

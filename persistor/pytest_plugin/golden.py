@@ -5,14 +5,17 @@ import hashlib
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Unpack
 
 import pytest
 
+from persistor.api import ComparisonOptions
 from persistor.compare import Tolerance, ToleranceOverride
 from persistor.errors import MismatchError, UsageError
 from persistor.fixtures.record import PYTHON
 from persistor.fixtures.store import Store
 from persistor.jobs.check_arrays import check_arrays, fixture_of
+from persistor.reports.wording import message
 from persistor.results import Status
 
 _UNSAFE = re.compile(r"[^\w.,=+\[\]-]|\.$", re.ASCII)
@@ -41,26 +44,25 @@ class GoldenChecks:
         atol: float | None = None,
         mismatch: float | None = None,
         compare: str | None = None,
-        **options: object,
+        **options: Unpack[ComparisonOptions],
     ) -> None:
-        """`outputs` and `inputs` are each an array, or arrays by name.
+        """Compares `outputs` and any `inputs`, each an array or arrays by name, with the golden.
 
-        `name` tells apart the checks of one test. `options` are the comparison's own, such as
-        `axis` and `with_`.
+        `name` separates several checks in one test. The other keywords set the tolerance.
         """
         __tracebackhide__ = True
         key = self._claim(name)
         arguments = {"rtol": rtol, "atol": atol, "mismatch": mismatch, "compare": compare}
-        tolerance = ToleranceOverride.of_arguments(arguments | options).over(Tolerance())
+        tolerance = ToleranceOverride.of_arguments({**arguments, **options}).over(Tolerance())
         new = fixture_of(outputs, inputs, tolerance)
         result = check_arrays(self._store, key, new, update=self._update)
         if result.status is Status.CREATED:
-            self.created.append(result.message)
+            self.created.append(message(result))
         elif result.status is Status.UPDATED:
             self.updated.append(result.name)
         elif result.status is Status.FAILED:
             remedy = "If the new values are right, run pytest with --golden-update."
-            raise MismatchError(f"{result.name}: {result.message}\n{remedy}")
+            raise MismatchError(f"{result.name}: {message(result)}\n{remedy}")
 
     def fail_if_created(self) -> None:
         """Fails the test once if it has created a golden, also in an earlier attempt."""

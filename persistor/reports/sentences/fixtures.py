@@ -91,6 +91,11 @@ def _large_files(cause: causes.LargeFiles) -> str:
 
 
 @words
+def _only_shapes_compared(_: causes.OnlyShapesCompared) -> str:
+    return "only shapes are compared, because an output is random on every run."
+
+
+@words
 def _export_name_taken(cause: causes.ExportNameTaken) -> str:
     return f"'{cause.other}' is exported as {cause.path} too. Rename one of the two fixtures."
 
