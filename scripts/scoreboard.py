@@ -17,7 +17,10 @@ from urllib.parse import quote
 
 import msgspec
 
-from persistor.reports.scoreboard import OUTCOMES, outcome_of, totals_table, verdict
+from persistor.jobs.replay import WHOLE_RUN
+from persistor.reports.scoreboard import OUTCOMES, totals_table, verdict
+from persistor.reports.tables import Table, markdown_table
+from persistor.reports.wording import outcome_of
 from persistor.results import Result
 
 _TIMEOUT_SECONDS = 90
@@ -42,7 +45,8 @@ def _persistor(*words: object, allowed: Sequence[int]) -> None:
 
 def read_report(path: Path) -> Iterator[Result]:
     for entry in json.loads(path.read_bytes())["results"]:
-        yield msgspec.convert({key: entry[key] for key in _KEYS if key in entry}, Result)
+        if entry["name"] != WHOLE_RUN:
+            yield msgspec.convert({key: entry[key] for key in _KEYS if key in entry}, Result)
 
 
 def table(results: Sequence[Result]) -> str:
@@ -53,20 +57,20 @@ def table(results: Sequence[Result]) -> str:
     cases: Mapping[str, Counter[str]] = {
         runtime: sum(ops.values(), Counter()) for runtime, ops in by_op.items()
     }
-    columns = totals_table(cases, OUTCOMES)
-    words = [OUTCOMES[key] for key in columns]
-    lines = [_row(["runtime", "cases", *words, "ops wholly right", "ops with a wrong value"])]
-    lines.append("|---" * (len(words) + 4) + "|")
-    for row, (runtime, ops) in enumerate(by_op.items()):
-        verdicts = Counter(map(verdict, ops.values()))
-        counts = [cases[runtime].total(), *(column[row] for column in columns.values())]
-        counts += [verdicts["passed"], verdicts["failed"]]
-        lines.append(_row([f"`{runtime}`", *(f"{count:,}" for count in counts)]))
-    return "\n".join(lines)
-
-
-def _row(cells: Sequence[str]) -> str:
-    return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
+    totals = totals_table("runtime", cases, OUTCOMES)
+    verdicts = [Counter(map(verdict, ops.values())) for ops in by_op.values()]
+    rows = [
+        [*row, f"{ops['passed']:,}", f"{ops['failed']:,}"]
+        for row, ops in zip(totals.rows, verdicts, strict=True)
+    ]
+    headings = [
+        "runtime",
+        "cases",
+        *totals.headings[2:],
+        "ops wholly right",
+        "ops with a wrong value",
+    ]
+    return markdown_table(Table(headings, rows), sys.maxsize)
 
 
 def main(arguments: Sequence[str]) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from persistor.fixtures.fixture import Fixture
+from persistor.fixtures.fixture import FixtureData
 from persistor.fixtures.record import Provenance
 from persistor.fixtures.store import Store
 from tests import faulty_importer
@@ -31,7 +31,7 @@ def write_fixture(folder, build, *, any_batch=False, **inputs):
         outputs = [tensor.name.removesuffix(":0") for tensor in tf.nest.flatten(build(*fed))]
     data = graph.as_graph_def().SerializeToString()
     values = faulty_importer.sound(graph.as_graph_def(), inputs, outputs)
-    fixture = Fixture(inputs, {name: np.asarray(v) for name, v in values.items()}, graph=data)
+    fixture = FixtureData(inputs, {name: np.asarray(v) for name, v in values.items()}, graph=data)
     return Store(folder.parent).put(folder.name, fixture, Provenance())
 
 

@@ -1,47 +1,29 @@
+"""The options of `persistor reduce`."""
+
 import argparse
 from pathlib import Path
 
-from persistor.cli.commands import Commands
-from persistor.cli.options import (
-    add_graph_options,
-    add_job_options,
-    add_rounding_option,
-    job_options,
-)
+from persistor.cli import options
 from persistor.cli.replay import RUNTIMES
 from persistor.cli.reporting import exit_status, report_options
-from persistor.errors import UsageError
-from persistor.files import shown
-from persistor.jobs.reduce.job import reduce
-from persistor.reports.progress import follow
-from persistor.results import ResultKey
-from persistor.runtimes.loading import find_runtimes
+from persistor.jobs.reduce import reduce
+from persistor.reports.writing import follow
 
 
-def add_parser(commands: Commands) -> None:
-    summary = "cut a fixture that fails on a runtime down to the op at fault"
-    parser = commands.add_parser("reduce", help=summary, description=summary)
-    parser.add_argument("folder", type=Path, metavar="FIXTURE", help="one fixture's folder")
-    parser.add_argument(
-        "--runtime", action="append", required=True, metavar="R",
-        help=RUNTIMES,
-    )  # fmt: skip
-    parser.add_argument(
-        "-o", "--output", type=Path, required=True, metavar="OUT", help="the new fixture's folder"
-    )
-    add_graph_options(parser)
-    add_rounding_option(parser)
-    add_job_options(parser)
-    parser.set_defaults(run=run)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("folder", type=Path, metavar="FIXTURE", help="one fixture's folder")
+    add("--runtime", action="append", required=True, metavar="R", help=RUNTIMES)
+    add("-o", "--output", type=Path, required=True, metavar="OUT", help="the new fixture's folder")
+    options.add_graph_options(parser)
+    options.add_rounding_option(parser)
+    options.add_tolerance_options(parser)
+    options.add_fetch_option(parser)
+    options.add_worker_options(parser)
+    options.add_report_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    spec, *others = find_runtimes(arguments.runtime)
-    if others:
-        raise UsageError("reduce takes one --runtime, since each fails in a way of its own.")
-    options = job_options(arguments)
-    job = reduce(arguments.folder, spec, arguments.output, options)
-    results = follow(
-        job, [ResultKey(shown(arguments.folder), runtime=spec.name)], report_options(arguments)
-    )
-    return exit_status(results, arguments)
+    job_options = options.job_options(arguments)
+    key, job = reduce(arguments.folder, arguments.runtime, arguments.output, job_options)
+    return exit_status(follow(job, [key], report_options(arguments)), arguments)

@@ -1,171 +1,392 @@
-"""Finds the first op that a runtime gets wrong, and a small piece of the graph that shows it.
+"""Finds the first op that a runtime gets wrong, and a small subgraph that shows the failure.
 
-TensorFlow runs the whole graph once, which gives the right value of every tensor. The suspects are
-the ops that fail `alone` on those values, with the symptom that the whole graph showed, or else an
-op in their bodies or a constant that they read. Each in turn is put to the test `in_place`: it is
-cleared if the fault is not there after it, or was there before it, and confirmed if mending its
-output mends the result. Where none is left, the fault needs neighbours, as a wrong fusion does:
-`shrinking` bisects for the earliest wrong tensor that spoils the result, and drops ops from the
-piece behind it for as long as that still fails.
+The package's docstring defines *alone*, *in place*, *substitute* and *confirmed*. TensorFlow runs
+the whole graph once, which gives the correct value of every tensor. The search then has 3 steps:
+
+1. Each op runs alone. The ops that show the symptom of the whole graph are the suspects.
+2. Each suspect runs in place. A runtime may treat an op differently depending on its neighbours
+   (OpenCV infers a layout from them), so failing alone proves nothing. A suspect is *cleared* if
+   the symptom is absent after it, or was already present before it.
+3. If every suspect is cleared, several ops fail only together, as with a wrong fusion. The search
+   bisects for the earliest wrong tensor, and then removes ops for as long as the subgraph fails.
+
+Invariant: the subgraph of every finding fails on the runtime although all its inputs are correct.
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
-from persistor.divergence.alone import Alone
-from persistor.divergence.findings import Finding
-from persistor.divergence.in_place import InPlace, computed_inputs
-from persistor.divergence.shrinking import earliest_failing, smallest_failing
+from persistor.divergence.causes import FailureKind, Remark, RunFailure, SearchNote
+from persistor.divergence.ops import divergence_at, inner_iterations
 from persistor.divergence.trials import Symptom, Trials
-from persistor.errors import listed
-from persistor.execution.pieces import SOURCES, Piece, Reference
-from persistor.graphdef.nodes import PLUMBING, data_inputs, nodes_by_name, source_node
-from persistor.graphdef.tensorflow import NodeDef
+from persistor.errors import ModelError
+from persistor.execution.subgraphs import SOURCES, GraphCutter, Subgraph, source_for
+from persistor.graphdef.nodes import TRIVIAL_OPS, data_inputs, source_node
+from persistor.graphdef.tensorflow import NodeDef, tf
+from persistor.results import Cause, Divergence, Status
+from persistor.tensors import as_array
 
-# Each costs conversions of the graph up to it. Past this many, bisecting is cheaper.
+# A conversion has a high fixed cost, so this many ops run alone side by side in one graph.
+_OPS_IN_A_BATCH = 48
+# Each suspect costs several conversions of the graph up to it. With more, bisecting is cheaper.
 _MOST_SUSPECTS = 8
-_UNMENDED = "mending its output does not mend the result"
+_MOST_REMOVALS = 300
+# Rounding that adds up has no small cause, so a long search for one would be wasted.
+_MOST_REMOVALS_FOR_ROUNDING = 15
 
 
-def search(whole: Piece, trials: Trials) -> Finding | None:
-    """For a graph that fails on the runtime. None where no piece of it fails in the same way."""
-    return _Search(whole, trials).run()
+@dataclass(frozen=True)
+class Culprit:
+    """An op that a search blames, with the evidence."""
+
+    node: NodeDef
+    subgraph: Subgraph
+    """A small subgraph with the op, which fails on the runtime as the whole graph does."""
+    outer: NodeDef
+    """The node to substitute: the op itself, its loop or call, or a constant's consumer."""
+    notes: tuple[SearchNote, ...] = ()
+    confirmed: bool = False
+
+    def noting(self, note: SearchNote) -> "Culprit":
+        return replace(self, notes=(*self.notes, note))
+
+    def as_divergence(self, trials: Trials) -> Divergence:
+        trial, status = trials.run(self.subgraph), Status.FAILED
+        if trial.failure:
+            is_unsupported = trial.failure.kind is FailureKind.UNSUPPORTED
+            status = Status.UNSUPPORTED if is_unsupported else Status.ERROR
+        confirmed = self.confirmed and note(Remark.CONSTANT_CANNOT_BE_FED) not in self.notes
+        causes = tuple(filter(None, [trial.failure or trial.mismatch]))
+        return replace(divergence_at(self.node, confirmed=confirmed), status=status, causes=causes)
 
 
-class _Search:
-    def __init__(self, whole: Piece, trials: Trials) -> None:
+def note(
+    remark: Remark, nodes: Iterable[NodeDef] = (), detail: str | float | Cause = ""
+) -> SearchNote:
+    return SearchNote(remark, tuple((node.name, node.op) for node in nodes), detail)
+
+
+def find_culprit(whole: Subgraph, trials: Trials) -> Culprit | None:
+    """Searches a graph that fails on the runtime. None if no subgraph fails in the same way."""
+    try:
+        return _FirstOpSearch(whole, trials).run()
+    except ModelError:
+        return None
+
+
+class OpsAlone:
+    """Runs the ops of one graph alone, and looks for a symptom in each."""
+
+    def __init__(self, cutter: GraphCutter, trials: Trials, symptom: Symptom) -> None:
+        self._cutter, self._trials, self._symptom = cutter, trials, symptom
+        self.gave_values: set[str] = set()
+        self.gave_wrong_values: set[str] = set()
+
+    def failing(self, ops: Sequence[NodeDef]) -> Iterator[Culprit]:
+        return self._failing(ops, self._cutter.isolated)
+
+    def failing_inside(self, suspect: Culprit) -> Iterator[Culprit]:
+        """The ops that fail alone inside the loops, branches and functions of a suspect."""
+        seen = set()
+        for iteration in inner_iterations(suspect.subgraph, self._cutter):
+            function = iteration.function
+            remark = Remark.INSIDE_FUNCTION if function else Remark.INSIDE_CONTROL_FLOW
+            where = note(remark, [suspect.outer], function)
+            ops = [node for node in iteration.ops if (function, node.name) not in seen]
+            for found in self._failing(ops, iteration.isolated):
+                seen.add((function, found.node.name))
+                yield replace(found, outer=suspect.outer, notes=(where,))
+
+    def misread_constant(self, suspect: Culprit) -> Culprit | None:
+        """A constant that the runtime reads wrongly, so that the suspect got a wrong input."""
+        subgraph, nodes = suspect.subgraph, self._cutter.graph.nodes
+        if self._trials.run(subgraph).failure:
+            return None
+        names = [node.name for node in subgraph.graph if node.op == "Const"]
+        constants = [nodes[name] for name in names if name in nodes and nodes[name].op == "Const"]
+        for found in self.failing(list(filter(self._cutter.outputs_of, constants))):
+            # A converter may change a constant harmlessly. LiteRT makes a threshold of -inf finite.
+            effect = self._trials.finish_on_tensorflow(found.subgraph, subgraph)
+            if not self._symptom.wrong_in(effect):
+                continue
+            fed = self._trials.run(_with_constant_fed(subgraph, found.node))
+            if fed.failure:
+                notes = (note(Remark.CONSTANT_CANNOT_BE_FED),)
+                return replace(found, outer=suspect.outer, notes=notes)
+            if not self._symptom.wrong_in(fed):
+                return replace(found, outer=suspect.outer)
+        return None
+
+    def inexact(self, ops: Sequence[NodeDef]) -> Iterator[tuple[NodeDef, float]]:
+        """The ops whose error is more than rounding, however small, with their relative errors."""
+        for batch in _batches([node for node in ops if node.name in self.gave_values]):
+            trial = self._trials.run(self._cutter.isolated(batch), exact=True)
+            for name in (name for name in trial.beyond_rounding if name in trial.errors):
+                yield self._cutter.graph.producer(name), trial.errors[name]
+
+    def _failing(
+        self, ops: Sequence[NodeDef], isolated: Callable[[Sequence[NodeDef]], Subgraph]
+    ) -> Iterator[Culprit]:
+        """Splits each batch that fails, until the ops that fail are in batches of one."""
+        pending = _batches(ops)
+        while pending:
+            batch = pending.pop(0)
+            trial = self._trials.run(subgraph := isolated(batch))
+            if not trial.failure:
+                self.gave_values.update(node.name for node in batch)
+                wrong = (name for name in trial.beyond_rounding if name in trial.errors)
+                self.gave_wrong_values.update(map(source_node, wrong))
+            if len(batch) == 1:
+                if self._symptom.shows_in(trial):
+                    yield Culprit(batch[0], subgraph, batch[0])
+            elif trial.failure:
+                pending[:0] = _split(batch, trial.failure)
+            elif not self._symptom.failure:
+                names = set(map(source_node, self._symptom.wrong_in(trial)))
+                pending[:0] = [[node] for node in batch if node.name in names]
+
+
+def _batches(ops: Sequence[NodeDef]) -> list[Sequence[NodeDef]]:
+    return [ops[start : start + _OPS_IN_A_BATCH] for start in range(0, len(ops), _OPS_IN_A_BATCH)]
+
+
+def _split(batch: Sequence[NodeDef], failure: RunFailure) -> list[Sequence[NodeDef]]:
+    """Each op that the runtime calls unsupported gets its own batch. Otherwise, halves it."""
+    unsupported = failure.unsupported_ops
+    named: list[Sequence[NodeDef]] = [[node] for node in batch if node.op in unsupported]
+    if not named:
+        return [batch[: len(batch) // 2], batch[len(batch) // 2 :]]
+    return [*_batches([node for node in batch if node.op not in unsupported]), *named]
+
+
+def _with_constant_fed(subgraph: Subgraph, constant: NodeDef) -> Subgraph:
+    values = as_array(tf.make_ndarray(constant.attr["value"].tensor), constant.name)
+    placeholder = source_for(constant.name, values, is_fed=True)
+    nodes = (placeholder if node.name == constant.name else node for node in subgraph.graph)
+    inputs = {**subgraph.inputs, constant.name: values}
+    return Subgraph(subgraph.graph.with_nodes(nodes), inputs, subgraph.outputs)
+
+
+def computes(subgraph: Subgraph) -> bool:
+    """Whether a subgraph has any op besides constants, placeholders and identities."""
+    return any(node.op not in TRIVIAL_OPS for node in subgraph.graph)
+
+
+def computed_inputs(cutter: GraphCutter, node: NodeDef) -> list[str]:
+    """The inputs of an op that other ops compute. For a loop's exit, the inputs of the loop."""
+    graph = cutter.graph
+
+    def can_cut(edge: str) -> bool:
+        return edge in cutter.outputs_of(graph.producer(edge))
+
+    inseparable = graph.upstream(
+        [node.name], lambda n: [e for e in data_inputs(n) if not can_cut(e)]
+    )
+    edges = {edge for name in inseparable for edge in data_inputs(graph.nodes[name])}
+    return sorted(e for e in edges if can_cut(e) and graph.origin(e).op not in TRIVIAL_OPS)
+
+
+class _FirstOpSearch:
+    def __init__(self, whole: Subgraph, trials: Trials) -> None:
         trial = trials.run(whole)
         self._whole, self._trials, self._symptom = whole, trials, Symptom.of(trial)
-        self._reference = Reference(whole, dynamic=True)
-        self._alone = Alone(self._reference, trials, self._symptom)
-        self._in_place = InPlace(whole, self._reference, trials, self._symptom)
-        self._failing = self._symptom.wrong_in(trial) or whole.outputs
-        self._ops = self._reference.ops_behind(self._failing)
+        self._cutter = GraphCutter(whole, dynamic=True)
+        self._alone = OpsAlone(self._cutter, trials, self._symptom)
+        self._failing_outputs = self._symptom.wrong_in(trial) or whole.outputs
+        self._ops = self._cutter.ops_behind(self._failing_outputs)
         self._cleared: list[NodeDef] = []
 
-    def run(self) -> Finding | None:
-        doubtful = None
+    def run(self) -> Culprit | None:
+        undecided = None
         for suspect in itertools.islice(self._alone.failing(self._ops), _MOST_SUSPECTS):
-            starts_here = self._starts_at(suspect.outlet)
+            starts_here = self._starts_at(suspect.outer)
             if starts_here is False:
-                self._cleared.append(suspect.outlet)
+                self._cleared.append(suspect.outer)
                 continue
-            finding = self._put_to_mending(self._refined(suspect))
-            if starts_here or finding.confirmed:
-                return finding
-            doubtful = doubtful or finding
-        together = self._with_neighbours()
-        return together if together and together.confirmed else doubtful or together
+            culprit = self._try_to_confirm(self._narrowed(suspect))
+            if starts_here or culprit.confirmed:
+                return culprit
+            undecided = undecided or culprit
+        together = self._failing_together()
+        return together if together and together.confirmed else undecided or together
 
     def _starts_at(self, node: NodeDef) -> bool | None:
-        """Whether the fault is there after an op and not before. None where that cannot be run."""
-        if [op.name for op in self._whole.ops if op.op not in PLUMBING] == [node.name]:
+        """Whether the symptom is present after an op and not before. None if that is unknown."""
+        if [op.name for op in self._whole.ops if op.op not in TRIVIAL_OPS] == [node.name]:
             return True
-        after = self._in_place.spoil(self._reference.outputs_of(node))
-        if after is False or self._in_place.spoil(computed_inputs(self._reference, node)):
+        after = self._is_present_at(self._cutter.outputs_of(node))
+        if after is False or self._is_present_at(computed_inputs(self._cutter, node)):
             return False
         return after
 
-    def _refined(self, suspect: Finding) -> Finding:
-        inner = next(self._alone.inside(suspect), None)
-        others = {node.op for node in suspect.piece.ops} - PLUMBING - {suspect.node.op}
-        note = f"it stands for what it cannot be cut from: {listed(sorted(others))}"
-        whole = suspect.noting(note) if others else suspect
-        return inner or self._alone.misread_constant(suspect) or whole
+    def _is_present_at(self, tensors: Sequence[str]) -> bool | None:
+        """Whether the runtime's values for these tensors are enough to cause the symptom.
 
-    def _put_to_mending(self, finding: Finding) -> Finding:
-        outlet = finding.outlet.name
-        if self._in_place.is_mended_by([outlet]):
-            return replace(finding, confirmed=True)
-        innocent = {outlet, *(node.name for node in self._cleared)}
-        others = list(self._alone.failing([op for op in self._ops if op.name not in innocent]))
-        # The rest of the graph starts at the op's readers, which a runtime may only then get wrong.
-        cleared = [node.name for node in self._cleared]
-        if not self._in_place.is_mended_by([outlet, *cleared, *(o.node.name for o in others)]):
-            return finding.noting(_UNMENDED)
-        # Each exit of a loop brings the whole loop with it. A reader has only the op's name, fed.
-        name = finding.node.name
-        apart = [o.node for o in others if all(op.name != name for op in o.piece.ops)]
-        note = f"to mend the result, also mend what fails alone after it: {_named(apart)}"
-        return replace(finding.noting(note if apart else ""), confirmed=True)
+        The runtime runs the graph up to the tensors, and TensorFlow runs the rest. The answer is
+        None if the runtime fails on that first part for some other reason.
+        """
+        if not tensors:
+            return False
+        trial = self._trials.run(start := self._cutter.computing(tensors))
+        if trial.failure:
+            return self._symptom.shows_in(trial) or None
+        if self._symptom.failure:
+            return False
+        if not self._symptom.dtypes.isdisjoint(trial.wrong_dtypes.values()):
+            return True
+        finished = self._trials.finish_on_tensorflow(start, self._whole)
+        return None if finished.failure else bool(self._symptom.wrong_in(finished))
 
-    def _with_neighbours(self) -> Finding | None:
-        reference = self._reference
-        choices = [*([name] for name in self._failing[:3]), self._whole.outputs]
-        outputs = next((names for names in choices if self._fails(reference.cone(names))), None)
+    def _passes_without(self, substituted: Collection[str]) -> bool:
+        """Whether the symptom is gone once these nodes are substituted."""
+        rest = self._cutter.computing(self._whole.outputs, substituted)
+        if not computes(rest):
+            return True
+        trial = self._trials.run(rest)
+        if self._symptom.failure:
+            return not self._symptom.shows_in(trial)
+        return not trial.failure and not self._symptom.wrong_in(trial)
+
+    def _narrowed(self, suspect: Culprit) -> Culprit:
+        """Moves the blame to an op inside the suspect, or to a constant that it reads, if any."""
+        inner = next(self._alone.failing_inside(suspect), None)
+        if found := inner or self._alone.misread_constant(suspect):
+            return found
+        others = [op for op in suspect.subgraph.ops if op.op not in {*TRIVIAL_OPS, suspect.node.op}]
+        return suspect.noting(note(Remark.NOT_ISOLATED, others)) if others else suspect
+
+    def _try_to_confirm(self, suspect: Culprit) -> Culprit:
+        """Substitutes the suspect, and if that is not enough, every other op that fails alone."""
+        outer = suspect.outer.name
+        if self._passes_without([outer]):
+            return replace(suspect, confirmed=True)
+        # Cleared ops are substituted too. Once they read a fed tensor, they fail as they do alone.
+        skipped = {outer, *(node.name for node in self._cleared)}
+        others = list(self._alone.failing([op for op in self._ops if op.name not in skipped]))
+        if not self._passes_without([*skipped, *(other.node.name for other in others)]):
+            return suspect.noting(note(Remark.SUBSTITUTION_DOES_NOT_HELP))
+        # Every exit of a loop brings the whole loop with it, so it may only repeat this failure.
+        name = suspect.node.name
+        separate = [o.node for o in others if all(op.name != name for op in o.subgraph.ops)]
+        confirmed = replace(suspect, confirmed=True)
+        return (
+            confirmed.noting(note(Remark.LATER_OPS_FAIL_TOO, separate)) if separate else confirmed
+        )
+
+    def _failing_together(self) -> Culprit | None:
+        """Step 3 of the search."""
+        choices = [*([name] for name in self._failing_outputs[:3]), self._whole.outputs]
+        outputs = next((one for one in choices if self._fails(self._cutter.computing(one))), None)
         if outputs is None:
             return None
-        outputs = earliest_failing(reference, self._fail_and_spoil, outputs)
-        piece = smallest_failing(reference, self._fails, outputs, self._symptom.is_rounding)
-        if wrong := self._before_refusal(piece):
+        subgraph = self._smallest_failing(self._earliest_failing(outputs))
+        if wrong := self._wrong_op_before_failure(subgraph):
             return wrong
-        suspects = list(self._suspects_in(piece))
+        suspects = list(self._suspects_in(subgraph))
         for suspect in suspects[-_MOST_SUSPECTS:]:
-            if self._starts_at(suspect.outlet) is not False:
-                return self._put_to_mending(suspect)
-        return suspects[-1].noting("the fault does not start there when the graph is cut after it")
+            if self._starts_at(suspect.outer) is not False:
+                return self._try_to_confirm(suspect)
+        return suspects[-1].noting(note(Remark.PASSES_IN_PLACE))
 
-    def _fail_and_spoil(self, tensors: Sequence[str]) -> bool | None:
-        """One within its tolerance may spoil the result too, but is no end for a failing piece."""
-        trial = self._trials.run(self._reference.cone(tensors))
-        if self._symptom.shows_in(trial):
-            return self._in_place.spoil(tensors) is not False
-        return None if trial.refusal else False
+    def _fails(self, subgraph: Subgraph) -> bool:
+        """Whether a subgraph shows the symptom, for a reason other than a cleared op.
 
-    def _fails(self, piece: Piece) -> bool:
-        """A piece that starts at a cleared op would show what that does alone, not the fault."""
-        nodes = nodes_by_name(piece.graph)
+        A cleared op fails when its inputs are fed. So a subgraph that feeds one does not count.
+        """
+        graph = subgraph.graph
         for node in self._cleared:
-            if node.name in nodes and computed_inputs(self._reference, node):
-                sources = [nodes[source_node(edge)] for edge in data_inputs(nodes[node.name])]
+            if node.name in graph.nodes and computed_inputs(self._cutter, node):
+                sources = [graph.producer(edge) for edge in data_inputs(graph.nodes[node.name])]
                 if sources and all(source.op in SOURCES for source in sources):
                     return False
-        return self._symptom.shows_in(self._trials.run(piece))
+        return self._symptom.shows_in(self._trials.run(subgraph))
 
-    def _before_refusal(self, piece: Piece) -> Finding | None:
-        """A wrong shape or index often makes a later op raise, which is then innocent."""
-        reference = self._reference
-        for node in piece.ops if self._symptom.refusal else ():
-            if node.name not in self._alone.wrong:
+    def _earliest_failing(self, outputs: Sequence[str]) -> Sequence[str]:
+        """Bisects for the earliest tensors that are wrong themselves and also cause the symptom.
+
+        Invariant: `outputs` are such tensors, and any earlier ones belong to `candidates`. Each
+        trial fetches one op's outputs only, since fetching more would stop the runtime's fusions.
+        """
+        cutter = self._cutter
+        candidates = cutter.ops_behind(outputs)
+        while candidates:
+            tensors = cutter.outputs_of(candidates.pop((len(candidates) - 1) // 2))
+            before = {node.name for node in cutter.ops_behind(tensors)}
+            trial = self._trials.run(cutter.computing(tensors))
+            shows = self._symptom.shows_in(trial)
+            if shows and self._is_present_at(tensors) is not False:
+                outputs = tensors
+                candidates = [node for node in candidates if node.name in before]
+            elif shows or not trial.failure:
+                candidates = [node for node in candidates if node.name not in before]
+        return outputs
+
+    def _smallest_failing(self, outputs: Sequence[str]) -> Subgraph:
+        """Shrinks the subgraph that computes `outputs`, by feeding the values of removed ops.
+
+        It takes the 1, 2, 4, ... ops nearest to the outputs until they fail. It then tries to
+        remove runs of ops, farthest first, and halves the length of a run down to one.
+        Invariant: `best` fails, and `members` are its ops.
+        """
+        cutter = self._cutter
+        ops = {node.name for node in cutter.ops_behind(outputs)}
+        members, size = [name for name in cutter.graph.upstream(outputs) if name in ops], 1
+        while size < len(members) and not self._fails(cutter.subgraph(members[:size], outputs)):
+            size *= 2
+        members = members[:size]
+        best, length = cutter.subgraph(members, outputs), max(len(members) // 2, 1)
+        budget = _MOST_REMOVALS_FOR_ROUNDING if self._symptom.is_rounding else _MOST_REMOVALS
+        while length and budget:
+            count = end = len(members)
+            while end > 0 and budget:
+                start, budget = max(end - length, 0), budget - 1
+                fewer = members[:start] + members[end:]
+                if self._fails(smaller := cutter.subgraph(fewer, outputs)):
+                    left = {node.name for node in smaller.ops}
+                    best, members = smaller, [name for name in fewer if name in left]
+                end = min(start, len(members))
+            if length > 1 or len(members) == count:
+                length //= 2
+        return best
+
+    def _wrong_op_before_failure(self, subgraph: Subgraph) -> Culprit | None:
+        """A wrong shape or index often makes a later op raise. The earlier op is then at fault."""
+        cutter = self._cutter
+        for node in subgraph.ops if self._symptom.failure else ():
+            if node.name not in self._alone.gave_wrong_values:
                 continue
-            alone, cone = reference.apart([node]), reference.cone(reference.outputs_of(node))
-            if self._trials.run(alone).wrong and self._trials.run(cone).wrong:
-                note = "an op's wrong output makes a later one break down"
-                if self._in_place.is_mended_by([node.name]):
-                    return Finding(node, alone, node, note, confirmed=True)
-                return Finding(node, alone, node, note).noting(_UNMENDED)
+            alone, in_place = cutter.isolated([node]), cutter.computing(cutter.outputs_of(node))
+            if self._trials.run(alone).wrong and self._trials.run(in_place).wrong:
+                culprit = Culprit(node, alone, node, (note(Remark.BREAKS_LATER_OP),))
+                if self._passes_without([node.name]):
+                    return replace(culprit, confirmed=True)
+                return culprit.noting(note(Remark.SUBSTITUTION_DOES_NOT_HELP))
         return None
 
-    def _suspects_in(self, piece: Piece) -> Iterator[Finding]:
-        """Those of a piece that no smaller one replaces, the likeliest first."""
-        ops = [node for node in piece.ops if self._reference.outputs_of(node)]
+    def _suspects_in(self, subgraph: Subgraph) -> Iterator[Culprit]:
+        """The ops to blame in a subgraph that cannot be made smaller, the most likely first."""
+        ops = [node for node in subgraph.ops if self._cutter.outputs_of(node)]
         ops = [node for node in ops if node.op != "Identity"] or ops
-        last = ops[-1] if ops else self._reference.nodes[source_node(piece.outputs[0])]
+        last = ops[-1] if ops else self._cutter.graph.producer(subgraph.outputs[0])
 
-        def blaming(node: NodeDef, alone: str) -> Finding:
-            others = _named([other for other in ops if other.name != node.name])
-            return Finding(node, piece, node, f"{alone}; it fails together with {others}")
+        def blaming(node: NodeDef, remark: Remark, error: float = 0.0) -> Culprit:
+            others = [other for other in ops if other.name != node.name]
+            return Culprit(node, subgraph, node, (note(remark, others, error),))
 
         if len(ops) < 2:
-            yield self._refined(Finding(last, piece, last))
+            yield self._narrowed(Culprit(last, subgraph, last))
             return
-        yield from itertools.islice(self._alone.inside(Finding(last, piece, last)), 1)
-        # An op that passes alone may still make the error that later ops magnify.
-        inexact = () if self._symptom.refusal else self._alone.beyond_rounding(ops)
-        for node, share in inexact:
+        yield from itertools.islice(self._alone.failing_inside(Culprit(last, subgraph, last)), 1)
+        # An op that is within tolerance may still make the error that later ops amplify.
+        for node, error in () if self._symptom.failure else self._alone.inexact(ops):
             if node not in self._cleared:
-                off = f"alone the op is off by {share:.1e} of its largest value"
-                yield blaming(node, f"{off}, which is within tolerance")
+                yield blaming(node, Remark.ERROR_IS_AMPLIFIED, error)
         if self._symptom.is_rounding:
-            yield blaming(last, "no op is off by more than rounding, which adds up")
+            yield blaming(last, Remark.ROUNDING_ADDS_UP)
             return
-        untried = [node for node in ops if node.name not in self._alone.ran]
+        untried = [node for node in ops if node.name not in self._alone.gave_values]
         if untried:
-            yield blaming(untried[-1], "the runtime does not run the op alone")
+            yield blaming(untried[-1], Remark.DOES_NOT_RUN_ALONE)
         if last not in untried:
-            yield blaming(last, "the op passes alone")
-
-
-def _named(nodes: list[NodeDef]) -> str:
-    return listed((f"'{node.name}' ({node.op})" for node in nodes), 4)
+            yield blaming(last, Remark.PASSES_ALONE)

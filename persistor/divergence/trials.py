@@ -1,285 +1,294 @@
-"""Runs pieces on TensorFlow and on a runtime, and remembers the outcome across a crash."""
+"""Runs subgraphs on a runtime and on TensorFlow, and compares their values."""
 
 import contextlib
 import hashlib
-import json
 import math
+import pickle
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
-from enum import StrEnum, auto
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-import msgspec
 import numpy as np
 
-from persistor.compare import (
-    ToleranceFor,
-    ToleranceOverride,
-    compare_all,
-)
+from persistor.compare import Tolerance, ToleranceFor, ToleranceOverride, compare_all
+from persistor.compare.causes import failures
 from persistor.compare.differences import absolute_error, magnitude
 from persistor.compare.verdicts import are_alike, rearranged
-from persistor.divergence.open_order import with_open_order
+from persistor.divergence.causes import FailureKind, RunFailure
 from persistor.errors import InputError, ModelError, describe, listed
-from persistor.execution.float64.verdict import judge_rounding
-from persistor.execution.pieces import Piece, on_tensorflow
-from persistor.graphdef.serialising import graph_bytes
-from persistor.results import Result, Status, TensorResult
-from persistor.runtimes.backend import Answer, Backend, run_once
-from persistor.runtimes.narrowing import with_narrowing_explained
+from persistor.execution.rounding import judge_rounding
+from persistor.execution.subgraphs import Subgraph, run_on_tensorflow
+from persistor.graphdef.nodes import attribute, source_node
+from persistor.graphdef.tensorflow import NodeDef
+from persistor.results import Cause
+from persistor.runtimes.interface import Answer, Backend, run_once
+from persistor.runtimes.narrowing import lossy_narrowing
 from persistor.runtimes.protocol import UnsupportedError
 from persistor.tensors import STRING, Arrays, dtype_name
 
 _LONGEST_MESSAGE = 500
-_EXACTLY = ToleranceOverride(rtol=0.0, atol=0.0)
+# Two exceptions are the same failure if they start alike, once names and numbers are left out.
+_PATTERN_LENGTH = 80
 _NAMES_AND_NUMBERS = re.compile(r"( ?('[^']*'|\S*[\d/]\S*))+")
-
-
-class Obstacle(StrEnum):
-    CRASH = auto()
-    INVALID_PIECE = auto()
-    UNSUPPORTED = auto()
-    EXCEPTION = auto()
-    MISSING_OUTPUT = auto()
-
-
-@dataclass(frozen=True)
-class Refusal:
-    """Why a trial gave no values. The same fault in another piece is an equal value."""
-
-    obstacle: Obstacle
-    detail: str = ""
-    """The ops that the runtime lacks, or its exception without names and numbers."""
-
-    @property
-    def ops(self) -> list[str]:
-        """The op types that the runtime says it lacks."""
-        is_lacking = self.obstacle is Obstacle.UNSUPPORTED and self.detail
-        return self.detail.split(", ") if is_lacking else []
-
-    def __str__(self) -> str:
-        return {
-            Obstacle.CRASH: "a crash",
-            Obstacle.INVALID_PIECE: "TensorFlow cannot run it",
-            Obstacle.UNSUPPORTED: f"no support for {self.detail or 'it'}",
-            Obstacle.EXCEPTION: self.detail,
-            Obstacle.MISSING_OUTPUT: "an output is missing",
-        }[self.obstacle]
+_EXACT = ToleranceOverride(rtol=0.0, atol=0.0)
+_TOP_K = ("TopK", "TopKV2")
 
 
 @dataclass(frozen=True)
 class Trial:
-    """What a runtime made of one piece."""
+    """The outcome of running one subgraph on the runtime."""
 
-    refusal: Refusal | None = None
+    failure: RunFailure | None = None
+    """Why the runtime gave no values. The other fields are then empty."""
     wrong: Sequence[str] = ()
-    """The outputs that fail their tolerance."""
+    """The outputs that are outside their tolerance, or have another dtype."""
     rounded: Sequence[str] = ()
-    """Those of the wrong outputs that rounding explains."""
+    """The wrong outputs that rounding explains."""
     errors: Mapping[str, float] = field(default_factory=dict)
-    """How far each wrong output is off, as a share of its largest value."""
-    retyped: Mapping[str, str] = field(default_factory=dict)
-    """Those of the wrong outputs that have the right values, and the dtype that they came in."""
-    message: str = ""
-    """The runtime's own words, or how the first wrong output is off."""
+    """For each output with wrong values: its largest error, divided by its largest value."""
+    wrong_dtypes: Mapping[str, str] = field(default_factory=dict)
+    """For each output with correct values in a wrong dtype: that dtype."""
+    mismatch: Cause | None = None
+    """How the first output with wrong values differs."""
 
     @property
-    def faulty(self) -> list[str]:
-        """The outputs that are off by more than rounding."""
+    def beyond_rounding(self) -> list[str]:
         return [name for name in self.wrong if name not in self.rounded]
 
 
 class Trials:
-    """The pieces that were tried on one runtime. Each runs once.
+    """Runs trials on one runtime, and caches them so that each subgraph is converted once.
 
-    With a `journal`, a search that is started again skips the piece that killed it.
+    A subgraph may crash the whole process. So each trial is first written to the `journal` file as
+    a crash, and again with its real outcome when it ends. A search that starts again with the same
+    journal then gets past the subgraph that crashed.
     """
 
     def __init__(
-        self,
-        backend: Backend,
-        tolerance_for: ToleranceFor,
-        journal: Path | None = None,
+        self, backend: Backend, tolerance_for: ToleranceFor, journal: Path | None = None
     ) -> None:
         self.tolerance_for = tolerance_for
-        self._backend = backend
-        self._journal = journal
+        self._backend, self._journal = backend, journal
         self._trials: dict[str, Trial] = {}
-        self._latest: dict[str, Answer] = {}
-        for line in journal.read_text().splitlines() if journal and journal.exists() else ():
-            key, trial = json.loads(line)
-            self._trials[key] = msgspec.convert(trial, Trial)
+        self._latest_answer: dict[str, Answer] = {}
+        if journal and journal.exists():
+            with journal.open("rb") as file:
+                while file.peek():
+                    self._trials.update(pickle.load(file))
 
-    def run(self, piece: Piece, *, exactly: bool = False) -> Trial:
-        """With `exactly`, any difference is wrong, so that only rounding can excuse it."""
-        key = _key(piece)
-        return self._once(f"{key} {exactly}", lambda: self._tried(piece, key, exactly))
+    def reuse(self, subgraph: Subgraph, answer: Answer) -> None:
+        """Takes values that the runtime has just given, so that it need not compute them again."""
+        self._latest_answer = {_key(subgraph): answer}
 
-    def carried(self, part: Piece, whole: Piece) -> Trial:
-        """What TensorFlow makes of `whole`, given the runtime's values for a part's outputs."""
-        key = _key(part)
-        return self._once(f"{key} {_key(whole)}", lambda: self._carried(part, key, whole))
+    def run(self, subgraph: Subgraph, *, exact: bool = False) -> Trial:
+        """With `exact` the tolerance is zero, so that only rounding can excuse a difference."""
+        key = _key(subgraph)
+        return self._cached(f"{key} {exact}", lambda: self._run(subgraph, key, exact))
 
-    def refusal(self, piece: Piece) -> Refusal | None:
-        """Of a piece that TensorFlow need not be able to run."""
-        key = _key(piece)
+    def finish_on_tensorflow(self, start: Subgraph, whole: Subgraph) -> Trial:
+        """The runtime computes `start`, and TensorFlow computes the rest of `whole` from that."""
+        key = _key(start)
+        return self._cached(f"{key} {_key(whole)}", lambda: self._finish(start, key, whole))
+
+    def failure(self, subgraph: Subgraph) -> RunFailure | None:
+        """Runs the runtime only, so it also works for a subgraph that TensorFlow cannot run."""
+        key = _key(subgraph)
 
         def attempt() -> Trial:
-            given = self._answer(piece, key)
-            return given if isinstance(given, Trial) else Trial()
+            answer = self._answer(subgraph, key)
+            return Trial(answer) if isinstance(answer, RunFailure) else Trial()
 
-        return self._once(f"{key} unjudged", attempt).refusal
+        return self._cached(f"{key} without comparing", attempt).failure
 
-    def values(self, piece: Piece) -> Arrays | None:
-        """What the runtime gives, if anything."""
-        given = None if self.run(piece).refusal else self._answer(piece, _key(piece))
-        return given.arrays if isinstance(given, Answer) else None
+    def values(self, subgraph: Subgraph) -> Arrays | None:
+        """The runtime's values for the outputs, or None if it gives none."""
+        answer = self.run(subgraph).failure or self._answer(subgraph, _key(subgraph))
+        return None if isinstance(answer, RunFailure) else answer.arrays
 
-    def judge(self, piece: Piece, actual: Arrays) -> Trial:
-        """Holds values against TensorFlow's for a piece."""
-        held_to = with_open_order(piece, self.tolerance_for)
-        return _judged(piece, on_tensorflow(piece), actual, held_to)
+    def compare(self, subgraph: Subgraph, actual: Arrays) -> Trial:
+        """Compares any values with TensorFlow's values for the subgraph."""
+        tolerance_for = with_open_order(subgraph, self.tolerance_for)
+        return _compared(subgraph, run_on_tensorflow(subgraph), actual, tolerance_for)
 
-    def _once(self, key: str, attempt: Callable[[], Trial]) -> Trial:
+    def _cached(self, key: str, attempt: Callable[[], Trial]) -> Trial:
         if key not in self._trials:
-            self._note(key, Trial(Refusal(Obstacle.CRASH), message="It kills the worker."))
-            self._note(key, attempt())
+            self._record(key, Trial(RunFailure(FailureKind.CRASH)))
+            self._record(key, attempt())
         return self._trials[key]
 
-    def _tried(self, piece: Piece, key: str, exactly: bool) -> Trial:
-        try:
-            expected = on_tensorflow(piece)
-        except ModelError:
-            return Trial(Refusal(Obstacle.INVALID_PIECE))
-        if isinstance(answer := self._answer(piece, key), Trial):
-            return answer
-        held_to = with_open_order(piece, self.tolerance_for)
-        strictly = (lambda name: _EXACTLY.over(held_to(name))) if exactly else held_to
-        trial = _judged(piece, expected, answer.arrays, strictly)
-        return replace(trial, rounded=trial.wrong) if _is_narrowing(trial, piece, answer) else trial
-
-    def _carried(self, part: Piece, key: str, whole: Piece) -> Trial:
-        if isinstance(given := self._answer(part, key), Trial):
-            return given
-        try:
-            with np.errstate(all="ignore"):
-                actual = on_tensorflow(replace(whole, inputs={**whole.inputs, **given.arrays}))
-        except (ModelError, InputError):
-            return Trial(wrong=list(whole.outputs))  # The ops after them cannot even take them.
-        return self.judge(whole, actual)
-
-    def _answer(self, piece: Piece, key: str) -> Answer | Trial:
-        """The runtime's values, or a trial that says why there are none."""
-        if key in self._latest:
-            return self._latest[key]
-        try:
-            answer = run_once(self._backend, piece)
-        except UnsupportedError as error:
-            return Trial(Refusal(Obstacle.UNSUPPORTED, ", ".join(error.ops)), message=str(error))
-        except (Exception, SystemExit) as error:
-            first_line = describe(error).partition("\n")[0][:_LONGEST_MESSAGE]
-            general = _NAMES_AND_NUMBERS.sub(" ...", first_line)[:80].strip()
-            return Trial(Refusal(Obstacle.EXCEPTION, general), message=first_line)
-        if missing := [name for name in piece.outputs if name not in answer.arrays]:
-            return Trial(Refusal(Obstacle.MISSING_OUTPUT), message=f"{listed(missing)}: missing.")
-        self._latest = {key: answer}
-        return answer
-
-    def _note(self, key: str, trial: Trial) -> None:
+    def _record(self, key: str, trial: Trial) -> None:
         self._trials[key] = trial
         if self._journal:
-            # A worker on another machine lacks the folder, and then cannot go on after a crash.
-            with contextlib.suppress(OSError), self._journal.open("a") as file:
-                file.write(json.dumps([key, asdict(trial)]) + "\n")
+            # A worker on another machine lacks the folder, so it cannot resume after a crash.
+            with contextlib.suppress(OSError), self._journal.open("ab") as file:
+                pickle.dump({key: trial}, file)
+
+    def _run(self, subgraph: Subgraph, key: str, exact: bool) -> Trial:
+        try:
+            expected = run_on_tensorflow(subgraph)
+        except ModelError:
+            return Trial(RunFailure(FailureKind.INVALID_SUBGRAPH))
+        if isinstance(answer := self._answer(subgraph, key), RunFailure):
+            return Trial(answer)
+        usual = with_open_order(subgraph, self.tolerance_for)
+        tolerance_for = (lambda name: _EXACT.over(usual(name))) if exact else usual
+        trial = _compared(subgraph, expected, answer.arrays, tolerance_for)
+        names = [subgraph.stored_names.get(name, name) for name in trial.beyond_rounding]
+        # A runtime that says it computes in a narrower dtype loses that precision by design.
+        is_narrowing = names and lossy_narrowing(subgraph, answer, names)
+        return replace(trial, rounded=trial.wrong) if is_narrowing else trial
+
+    def _finish(self, start: Subgraph, key: str, whole: Subgraph) -> Trial:
+        if isinstance(answer := self._answer(start, key), RunFailure):
+            return Trial(answer)
+        try:
+            with np.errstate(all="ignore"):
+                actual = run_on_tensorflow(replace(whole, inputs={**whole.inputs, **answer.arrays}))
+        except (ModelError, InputError):
+            return Trial(wrong=list(whole.outputs))  # The later ops do not even accept the values.
+        return self.compare(whole, actual)
+
+    def _answer(self, subgraph: Subgraph, key: str) -> Answer | RunFailure:
+        if key in self._latest_answer:
+            return self._latest_answer[key]
+        try:
+            answer = run_once(self._backend, subgraph)
+        except UnsupportedError as error:
+            return RunFailure(FailureKind.UNSUPPORTED, error.ops, text=str(error))
+        except (Exception, SystemExit) as error:
+            first_line = describe(error).partition("\n")[0][:_LONGEST_MESSAGE]
+            pattern = _NAMES_AND_NUMBERS.sub(" ...", first_line)[:_PATTERN_LENGTH].strip()
+            return RunFailure(FailureKind.EXCEPTION, error_pattern=pattern, text=first_line)
+        if missing := [name for name in subgraph.outputs if name not in answer.arrays]:
+            return RunFailure(FailureKind.MISSING_OUTPUT, text=listed(missing))
+        self._latest_answer = {key: answer}
+        return answer
 
 
 @dataclass(frozen=True)
 class Symptom:
-    """How the whole graph failed, which is what to look for in its pieces."""
+    """How the whole graph failed. A search looks for the same symptom in subgraphs."""
 
-    refusal: Refusal | None
+    failure: RunFailure | None
     is_beyond_rounding: bool
-    """Whether it is off by more than rounding. An op that only rounds badly is then innocent."""
+    """If the graph is wrong by more than rounding, an op that only rounds badly is innocent."""
     dtypes: frozenset[str]
-    """Those that outputs wrongly came in. An op with right values in any other is innocent."""
+    """The wrong dtypes of the graph's outputs. Correct values in any other dtype are harmless."""
 
     @classmethod
     def of(cls, whole: Trial) -> "Symptom":
-        return cls(whole.refusal, bool(whole.faulty), frozenset(whole.retyped.values()))
+        dtypes = frozenset(whole.wrong_dtypes.values())
+        return cls(whole.failure, bool(whole.beyond_rounding), dtypes)
 
     @property
     def is_rounding(self) -> bool:
-        return not self.refusal and not self.is_beyond_rounding
+        return not self.failure and not self.is_beyond_rounding
 
     def wrong_in(self, trial: Trial) -> list[str]:
+        """The outputs of a trial that are wrong in the same way as the whole graph."""
+
         def counts(name: str) -> bool:
-            if name in trial.retyped:
-                return trial.retyped[name] in self.dtypes
+            if name in trial.wrong_dtypes:
+                return trial.wrong_dtypes[name] in self.dtypes
             return name not in trial.rounded or not self.is_beyond_rounding
 
         return list(filter(counts, trial.wrong))
 
     def shows_in(self, trial: Trial) -> bool:
-        return trial.refusal == self.refusal if self.refusal else bool(self.wrong_in(trial))
+        return trial.failure == self.failure if self.failure else bool(self.wrong_in(trial))
 
 
-class _AnyFault(Symptom):
+class _AnySymptom(Symptom):
     def shows_in(self, trial: Trial) -> bool:
-        if trial.refusal:
-            return trial.refusal.obstacle is not Obstacle.INVALID_PIECE
+        if trial.failure:
+            return trial.failure.kind is not FailureKind.INVALID_SUBGRAPH
         return bool(self.wrong_in(trial))
 
 
-ANY_FAULT = _AnyFault(None, is_beyond_rounding=True, dtypes=frozenset())
-"""Any refusal, or values that are off by more than rounding."""
+ANY_SYMPTOM = _AnySymptom(None, is_beyond_rounding=True, dtypes=frozenset())
+"""Matches any failure of the runtime, and any values that are wrong by more than rounding."""
 
 
-def _is_narrowing(trial: Trial, piece: Piece, answer: Answer) -> bool:
-    """Whether all that is amiss comes from a narrower dtype, which is rounding by design."""
-    tensors = tuple(TensorResult(piece.stored_names.get(n, n), passed=False) for n in trial.faulty)
-    failed = Result("", Status.FAILED, tensors=tensors)
-    return with_narrowing_explained(failed, piece, answer).status is Status.UNSUPPORTED
+def unsorted_top_k(subgraph: Subgraph) -> dict[str, NodeDef]:
+    """Maps each output whose order comes from a TopK with `sorted=False` to that TopK."""
+
+    def is_unsorted(node: NodeDef) -> bool:
+        return node.op in _TOP_K and not attribute(node, "sorted").b
+
+    if not any(map(is_unsorted, subgraph.graph.all_nodes)):
+        return {}
+    found = {}
+    for name in subgraph.outputs:
+        nodes = subgraph.graph.executed([name], subgraph.inputs)
+        last = next((node for node in reversed(nodes) if node.op in _TOP_K), None)
+        if last is not None and is_unsorted(last):
+            found[name] = last
+    return found
 
 
-def _in_one_dtype(expected: np.ndarray, actual: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def with_open_order(subgraph: Subgraph, tolerance_for: ToleranceFor) -> ToleranceFor:
+    """Lets the outputs of an unsorted TopK be in any order, as long as they share that order."""
+    sources = unsorted_top_k(subgraph)
+
+    def unordered_tolerance_for(name: str) -> Tolerance:
+        tolerance = tolerance_for(name)
+        if name in sources and tolerance.compare == "values":
+            tolerance = replace(tolerance, compare="unordered", options=(("axis", -1),))
+            siblings = [other for other, op in sources.items() if op.name == sources[name].name]
+        elif tolerance.compare == "unordered":
+            siblings = [
+                other
+                for other in subgraph.outputs
+                if other in tolerance.companions or source_node(other) == source_node(name)
+            ]
+        else:
+            return tolerance
+        return tolerance.followed_by([other for other in siblings if other != name])
+
+    return unordered_tolerance_for
+
+
+def _compared(
+    subgraph: Subgraph, expected: Arrays, actual: Arrays, tolerance_for: ToleranceFor
+) -> Trial:
+    """Compares values and dtypes separately, since a wrong dtype alone is often harmless."""
+    pairs = {name: _in_common_dtype(values, actual[name]) for name, values in expected.items()}
+    golden, given = ({name: pair[side] for name, pair in pairs.items()} for side in (0, 1))
+    given |= rearranged(golden, given, tolerance_for)
+    failed = {v.name: v for v in compare_all(golden, given, tolerance_for) if not v.passed}
+    dtypes = {
+        name: dtype_name(actual[name].dtype)
+        for name, values in expected.items()
+        if actual[name].dtype != values.dtype and not tolerance_for(name).any_dtype
+    }
+    suspects = {name: v for name, v in expected.items() if name in failed and name not in dtypes}
+    return Trial(
+        wrong=[name for name in expected if name in failed or name in dtypes],
+        rounded=sorted(judge_rounding(subgraph, suspects, given, tolerance_for).explained),
+        errors={name: _relative_error(golden[name], given[name]) for name in sorted(failed)},
+        wrong_dtypes={name: dtype for name, dtype in dtypes.items() if name not in failed},
+        mismatch=next(iter(failures(list(failed.values())[:1])), None),
+    )
+
+
+def _in_common_dtype(expected: np.ndarray, actual: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     if not {expected.dtype.kind, actual.dtype.kind} <= set("biufc"):
         return expected, actual
     common = np.result_type(expected.dtype, actual.dtype)
     return expected.astype(common, copy=False), actual.astype(common, copy=False)
 
 
-def _judged(piece: Piece, expected: Arrays, actual: Arrays, held_to: ToleranceFor) -> Trial:
-    pairs = {name: _in_one_dtype(values, actual[name]) for name, values in expected.items()}
-    golden, given = ({name: pair[side] for name, pair in pairs.items()} for side in (0, 1))
-    given |= rearranged(golden, given, held_to)
-    failed = {v.name: v.message for v in compare_all(golden, given, held_to) if not v.passed}
-    dtypes = {
-        name: dtype_name(actual[name].dtype)
-        for name, values in expected.items()
-        if actual[name].dtype != values.dtype and not held_to(name).any_dtype
-    }
-    suspects = {name: v for name, v in expected.items() if name in failed and name not in dtypes}
-    return Trial(
-        wrong=[name for name in expected if name in failed or name in dtypes],
-        rounded=sorted(judge_rounding(piece, suspects, given, held_to).explained),
-        errors={name: _error_share(golden[name], given[name]) for name in sorted(failed)},
-        retyped={name: dtype for name, dtype in dtypes.items() if name not in failed},
-        message=next(iter(failed.values()), "").partition("\n")[0][:_LONGEST_MESSAGE],
-    )
-
-
-def _error_share(expected: np.ndarray, actual: np.ndarray) -> float:
+def _relative_error(expected: np.ndarray, actual: np.ndarray) -> float:
     if not are_alike(expected, actual):
         return math.inf
     largest = float(np.max(magnitude(expected), initial=0.0))
     return float(np.max(absolute_error(expected, actual), initial=0.0)) / (largest or 1.0)
 
 
-def _key(piece: Piece) -> str:
-    digest = hashlib.sha256(graph_bytes(piece.graph) + repr(list(piece.outputs)).encode())
-    for values in piece.inputs.values():
-        digest.update(
-            repr(values.tolist()).encode() if values.dtype == STRING else values.tobytes()
-        )
+def _key(subgraph: Subgraph) -> str:
+    digest = hashlib.sha256(subgraph.graph.to_bytes() + repr(list(subgraph.outputs)).encode())
+    for values in subgraph.inputs.values():
+        is_text = values.dtype == STRING
+        digest.update(repr(values.tolist()).encode() if is_text else values.tobytes())
     return digest.hexdigest()

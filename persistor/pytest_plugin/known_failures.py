@@ -1,82 +1,91 @@
-"""Turns the lines of a file of known failures into xfails."""
+"""Marks the tests that a known-failures file excuses as xfail."""
 
+import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pytest
 
-from persistor.downloads.stored_models import find_model
-from persistor.errors import PersistorError
-from persistor.jobs.replay.expect_file import FAILURES
-from persistor.jobs.replay.expectations import Expectations
-from persistor.results import Result, ResultKey, Status
-from persistor.runtimes.protocol import UnsupportedError
+from persistor.divergence.causes import RuntimeDoesNotStart
+from persistor.downloads.cache import find_stored_model
+from persistor.errors import PersistorError, UsageError
+from persistor.jobs.known_failures import KnownFailures, did_not_start, read_known_failures
+from persistor.reports.sentences import sentence
+from persistor.results import Result, ResultKey, Status, unsupported
+from persistor.runtimes.command_line import command_name
+from persistor.runtimes.protocol import StartError, UnsupportedError
+
+# A test that raises one of these never got as far as running the importer on its fixture.
+_START_ERRORS = (StartError, UsageError, ImportError, FileNotFoundError, SyntaxError)
 
 
 @dataclass
 class Listing:
-    """One test's fixture, with what is known to fail."""
+    """The fixture of one test, with the known failures that may list it."""
 
     folder: Path
     key: ResultKey
-    known: Expectations
+    known: KnownFailures
     replayed: Result | None = None
-    """What `persistor_replay` found."""
-
-    def marks(self) -> list[pytest.MarkDecorator]:
-        """For a line that holds whatever comes of the test."""
-        lines = self.known.own_lines(self.key.result(Status.FAILED))
-        plain = (line for line in lines if line.statuses == FAILURES and not line.asks_for_ops)
-        return [_xfail(line.place) for line in plain][:1]
+    """The result of `persistor_replay`, if the test called it."""
 
     def settle(self, item: pytest.Item, error: BaseException | None) -> None:
-        """Once the test has run, marks it where a line foresaw how that went."""
-        is_listed = any(self.key.name in line.fixtures for line in self.known.lines)
-        if self.marks() or not is_listed or isinstance(error, pytest.skip.Exception):
+        """After the test has run, marks it as a strict xfail if the file lists its outcome."""
+        lines = [line for line in self.known.lines if self.key.name in line.fixtures]
+        if not lines or isinstance(error, pytest.skip.Exception):
             return
-        result = self._result(error)
-        if error is None:
-            place = next((line.place for line in self.known.own_lines(result)), None)
-        elif not (place := self.known.place(result)) and (why := self._why_not(result)):
-            item.add_report_section("call", "known failures", why)
-        if place:
-            item.add_marker(_xfail(place))
-
-    def _result(self, error: BaseException | None) -> Result:
         if self.replayed and self.replayed.is_bad() == (error is not None):
-            return replace(self.replayed, name=self.key.name, runtime=self.key.runtime)
-        result = self.key.result(_status(error))
-        if isinstance(error, UnsupportedError):
-            result = replace(result, unsupported_ops=error.ops)
-        return self._with_ops(result) if self.known.asks_for_ops else result
+            result = replace(self.replayed, name=self.key.name, runtime=self.key.runtime)
+            line = self.known.excuse(result)
+        else:
+            result = self._result_of(error, needs_ops=any(one.rule.names_ops for one in lines))
+            line = self.known.excuse(result, was_searched=False)
+        if error is None:
+            line = next(iter(self.known.own_lines(result)), None)
+        if line:
+            reason = f"{line.place} lists it as a known failure"
+            item.add_marker(pytest.mark.xfail(reason=reason, strict=True))
+        elif error is not None and (why := self._why_not_excused(result)):
+            item.add_report_section("call", "known failures", why)
 
-    def _with_ops(self, result: Result) -> Result:
-        from persistor.jobs.replay.worker import with_stored_ops  # It loads TensorFlow.
+    def _result_of(self, error: BaseException | None, *, needs_ops: bool) -> Result:
+        """For a test that runs the importer itself. Its exception gives the status."""
+        if error is None:
+            return self.key.result(Status.PASSED)
+        result = self.key.result(Status.ERROR)
+        if isinstance(error, _START_ERRORS):
+            return replace(result, root_cause=RuntimeDoesNotStart())
+        if isinstance(error, UnsupportedError | NotImplementedError):
+            ops = error.ops if isinstance(error, UnsupportedError) else ()
+            result = replace(result, status=Status.UNSUPPORTED, faulty_ops=unsupported(ops))
+        elif isinstance(error, AssertionError | pytest.fail.Exception):
+            result = replace(result, status=Status.FAILED)
+        if not needs_ops:
+            return result
+        from persistor.jobs.replay import with_stored_ops  # Calling it loads TensorFlow.
 
-        stored = find_model(self.key, self.folder, fetch=False)
         try:
-            return result if isinstance(stored, Result) else with_stored_ops(result, stored, True)
-        except PersistorError:
-            return result  # No rule is about a graph that cannot be read.
+            return with_stored_ops(result, find_stored_model(self.folder, fetch=False), trust=True)
+        except (PersistorError, OSError):
+            return result  # Without a graph, no `op=` can fit.
 
-    def _why_not(self, result: Result) -> str:
-        runtime = self.key.runtime or ""
+    def _why_not_excused(self, result: Result) -> str:
+        if did_not_start(result):
+            return "An importer that does not start is never a known failure."
+        if difference := self.known.difference(result):
+            return sentence(difference)
         for line in self.known.lines:
-            if self.key.name in line.fixtures and not (line.is_pattern or line.is_for(runtime)):
-                other = line.reading.runtimes[0]
-                hint = f"{line.place} lists it for {other}. Give the marker runtime={other!r}."
-                return self.known.unmet_pin(result) or hint
-        return self.known.unmet_pin(result)
+            if self.key.name in line.fixtures and not line.is_pattern:
+                other = line.runtimes[0]
+                return f"{line.place} lists it for {other}. Give the marker runtime={other!r}."
+        return ""
 
 
-def _status(error: BaseException | None) -> Status:
-    if error is None:
-        return Status.PASSED
-    if isinstance(error, UnsupportedError | NotImplementedError):
-        return Status.UNSUPPORTED
-    is_verdict = isinstance(error, AssertionError | pytest.fail.Exception)
-    return Status.FAILED if is_verdict else Status.ERROR
-
-
-def _xfail(place: str) -> pytest.MarkDecorator:
-    return pytest.mark.xfail(reason=f"{place} lists it as a known failure", strict=True)
+def listings(folders: Mapping[str, Path], expect: Path | None, runtime: str) -> list[Listing]:
+    """A listing for each fixture. Warns of each line of `expect` that matches nothing."""
+    known = read_known_failures(expect, folders) if expect else KnownFailures()
+    for warning in known.warnings:
+        warnings.warn(sentence(warning), pytest.PytestWarning, stacklevel=1)
+    name = command_name(runtime)
+    return [Listing(path, ResultKey(fixture, name), known) for fixture, path in folders.items()]

@@ -7,7 +7,9 @@ import tensorflow as tf
 
 from persistor.compare import Tolerance
 from persistor.divergence.changed_model import model_divergence
-from persistor.fixtures.fixture import Fixture
+from persistor.fixtures.fixture import FixtureData
+from persistor.graphdef.graph import Graph
+from persistor.reports.sentences import sentence
 from tests.faulty_importer import sound
 from tests.planted import seeded
 
@@ -31,12 +33,12 @@ def golden_of(graph, *, intermediates=False, keep_graph=True):
     names = [node.name for node in graph.node if node.name != "x"] if intermediates else []
     values = {name: np.asarray(v) for name, v in sound(graph, INPUTS, ["y", *names]).items()}
     data = graph.SerializeToString() if keep_graph else None
-    return Fixture(INPUTS, {"y": values["y"]}, {name: values[name] for name in names}, data)
+    return FixtureData(INPUTS, {"y": values["y"]}, {name: values[name] for name in names}, data)
 
 
 def blame(golden, graph):
-    found = model_divergence(golden, graph, lambda _: Tolerance())
-    return found and (found.node, dict(found.attributes).get("changed"))
+    found = model_divergence(golden, Graph(graph), lambda _: Tolerance())
+    return found and (found.node, found.change and sentence(found.change))
 
 
 @pytest.mark.parametrize("stored", [{}, {"intermediates": True, "keep_graph": False}])

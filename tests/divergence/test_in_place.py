@@ -1,11 +1,12 @@
-"""Blame that is put to the test in place, every op at fault, and the op behind an exception."""
+"""Suspects that are tested in place, every op at fault, and the op behind an exception."""
 
 import numpy as np
 import pytest
 import tensorflow as tf
 
-from persistor.jobs.replay.worker import replay_here
-from persistor.reports.wording import full_message
+from persistor.divergence.verdict import replay_here
+from persistor.reports.sentences import sentence
+from persistor.reports.wording import message
 from persistor.runtimes import UnsupportedError
 from tests.faulty_importer import picky, planted, producer, scale, sound
 from tests.planted import importer, seeded, write_fixture
@@ -30,11 +31,11 @@ def replayed(tmp_path):
 
 
 def named(result):
-    return result.first_divergence.node, result.first_divergence.confirmed
+    return result.first_faulty_op.node, result.first_faulty_op.confirmed
 
 
 def listed(result):
-    return [(d.node, d.status.value, d.confirmed) for d in result.divergences]
+    return [(d.node, d.status.value, d.confirmed) for d in result.faulty_ops]
 
 
 @planted
@@ -64,20 +65,22 @@ def test_wrong_op_that_does_not_reach_the_result_is_not_blamed_but_listed(replay
 
     result = replayed(build, picky, all_ops=True)
     assert named(result) == ("guilty", True)
-    assert [d.node for d in result.divergences] == ["masked", "guilty"]
+    assert [d.node for d in result.faulty_ops] == ["masked", "guilty"]
 
 
-def test_first_of_several_wrong_ops_says_what_else_needs_mending(replayed):
+def test_first_of_several_wrong_ops_names_the_later_ones(replayed):
     result = replayed(chain("sin", "cos", "sin", "cos"), picky)
     assert named(result) == ("sin0", True)
-    assert "also mend what fails alone after it: 'sin2' (Sin)" in result.cause
+    assert "later ops fail too, and must also be fixed: 'sin2' (Sin)" in sentence(result.root_cause)
 
 
-def test_blame_that_mending_does_not_bear_out_is_a_suspicion(replayed):
+def test_op_is_only_a_suspect_if_substituting_it_does_not_help(replayed):
     result = replayed(chain("sin", "cos", "sinh", "tanh"), by_neighbours)
     assert named(result) == ("sin0", False)
-    assert "Suspected first divergence: 'sin0'" in full_message(result)
-    assert "mending its output does not mend the result" in result.cause
+    assert "Suspected first divergence: 'sin0'" in message(result)
+    assert "still fails when TensorFlow's values replace this op's output" in sentence(
+        result.root_cause
+    )
 
 
 def test_all_ops_finds_a_fault_of_neighbours_behind_another(replayed):
@@ -92,7 +95,7 @@ def test_all_ops_lists_the_ops_of_a_loop_and_of_a_branch_not_taken(replayed):
         return tf.cond(x[0] < 9, lambda: x + 1, lambda: tf.math.erf(x))
 
     result = replayed(build, picky, all_ops=True)
-    assert [(d.op, d.status) for d in result.divergences] == [
+    assert [(d.op, d.status) for d in result.faulty_ops] == [
         ("Sin", "failed"), ("Sin", "failed"), ("Erf", "unsupported"),
     ]  # fmt: skip
 
@@ -138,7 +141,7 @@ def test_exception_in_an_assertion_gets_a_suspect(replayed):
     assert (result.status, *named(result)) == ("error", "guard", False)
 
 
-def test_refusal_without_a_name_gets_one(replayed):
+def test_unsupported_without_an_op_gets_one(replayed):
     @planted
     def terse(node, graph):
         if node.op == "Erf":
@@ -154,7 +157,7 @@ def test_importer_that_raises_on_anything_blames_no_op(replayed, error):
         raise error
 
     result = replayed(chain("cos", "erf"), broken)
-    assert (result.status, result.first_divergence) == ("error", None)
+    assert (result.status, result.first_faulty_op) == ("error", None)
 
 
 def open_batch(folder):

@@ -3,7 +3,7 @@
 import pytest
 import tensorflow as tf
 
-from persistor.jobs.replay.worker import replay_here
+from persistor.divergence.verdict import replay_here
 from tests.faulty_importer import planted, scale, sound
 from tests.planted import seeded, write_fixture
 
@@ -44,7 +44,7 @@ def test_refused_input_is_not_blamed_on_the_ops_that_read_it(tmp_path, build):
 
     folder = write_fixture(tmp_path / "case", build, x=seeded(3).astype("float64"))
     result = replay_here("case", folder, no_doubles, all_ops=True)
-    assert [divergence.op for divergence in result.divergences] == ["Placeholder"]
+    assert [divergence.op for divergence in result.faulty_ops] == ["Placeholder"]
 
 
 def test_only_op_is_a_suspect_where_the_fault_does_not_come_again(tmp_path):
@@ -56,7 +56,7 @@ def test_only_op_is_a_suspect_where_the_fault_does_not_come_again(tmp_path):
         return sound(graph, inputs, outputs)
 
     result = replay_here("case", write_fixture(tmp_path / "case", tf.sin, x=seeded(3)), flaky)
-    assert result.status == "error" and result.first_divergence.confirmed is False
+    assert result.status == "error" and result.first_faulty_op.confirmed is False
 
 
 def test_importer_that_also_lacks_identity_still_has_its_op_named(tmp_path):
@@ -66,7 +66,7 @@ def test_importer_that_also_lacks_identity_still_has_its_op_named(tmp_path):
         return inputs
 
     result = replay_here("case", write_fixture(tmp_path / "case", tf.sin, x=seeded(3)), knows_no_op)
-    assert (result.first_divergence.op, result.first_divergence.confirmed) == ("Sin", True)
+    assert (result.first_faulty_op.op, result.first_faulty_op.confirmed) == ("Sin", True)
 
 
 @pytest.mark.parametrize(("rules", "status"), [("op=Sin\n", 1), ("op=Sin\nop=Cos\n", 0)])

@@ -3,8 +3,8 @@
 import pytest
 import tensorflow as tf
 
-from persistor.jobs.replay.worker import replay_here
-from persistor.runtimes.loading import find_runtime, load_runtime
+from persistor.divergence.verdict import replay_here
+from persistor.runtimes.registry import find_runtime, load_runtime
 from tests.planted import seeded, write_fixture
 
 
@@ -22,8 +22,8 @@ def test_opencv_is_wrong_at_the_softmax_and_not_at_the_concat_before_it(tmp_path
 
     folder = write_fixture(tmp_path / "case", build, x=seeded(1, 6, 6, 3))
     result = replayed(folder, "opencv", all_ops=True)
-    assert [(d.op, d.confirmed) for d in result.divergences] == [("Softmax", True)]
-    assert result.first_divergence == result.divergences[0]
+    assert [(d.op, d.confirmed) for d in result.faulty_ops] == [("Softmax", True)]
+    assert result.first_faulty_op == result.faulty_ops[0]
 
 
 @pytest.mark.parametrize("runtime", ["onnxruntime", "openvino", "litert"])

@@ -162,12 +162,13 @@ def test_op_inside_control_flow_is_taken_out(persistor, tmp_path, build, functio
     assert reduced_ops(persistor, folder, "softsign") == ["Softsign"]
 
 
-def test_golden_that_tensorflow_misses_too_is_not_laid_on_the_runtime(persistor, tmp_path):
+def test_golden_that_tensorflow_misses_too_is_not_blamed_on_the_runtime(persistor, tmp_path):
     folder = write_fixture(tmp_path / "case", lambda x: tf.sin(x, name="y"), x=seeded(3))
     np.savetxt(folder / "y.prediction.csv", [1, 2, 3])
     result = divergence(persistor, folder, "sound")
     assert "does not give the golden either, and the runtime agrees" in result["cause"]
     itself = persistor("replay", folder, "--runtime", "tensorflow")["."]
+    assert persistor("replay", folder)["."] | {"seconds": 0} == itself | {"seconds": 0}
     assert itself["first_divergence"]["node"] == "y" and "only the one" in itself["cause"]
     outcome = persistor("reduce", folder, "--runtime", importer("sound"), "-o", "small")
     assert outcome.status == 1 and "agrees with TensorFlow" in outcome.text

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from persistor import Fixture
 from persistor.compare import Tolerance
-from persistor.downloads.stored_models import StoredModel
+from persistor.downloads.cache import StoredModel
 from persistor.fixtures.early import read_early
 from persistor.fixtures.record import Provenance
 from persistor.fixtures.store import Store

@@ -1,0 +1,183 @@
+"""What a replay, a search or a reduction has to report, as data. Loads no TensorFlow."""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from persistor.results import Cause
+
+
+class FailureKind(Enum):
+    CRASH = auto()
+    INVALID_SUBGRAPH = auto()
+    """TensorFlow cannot run the subgraph, so the runtime was not asked to."""
+    UNSUPPORTED = auto()
+    EXCEPTION = auto()
+    MISSING_OUTPUT = auto()
+
+
+@dataclass(frozen=True)
+class RunFailure(Cause):
+    """Why a trial gave no values. The same failure in two subgraphs compares equal."""
+
+    kind: FailureKind
+    unsupported_ops: tuple[str, ...] = ()
+    error_pattern: str = ""
+    """The start of the exception's text, without the names and numbers that vary by subgraph."""
+    text: str = field(default="", compare=False)
+    """The runtime's own message, or the names of the missing outputs."""
+
+
+@dataclass(frozen=True)
+class RuntimeDoesNotStart(Cause):
+    """The runtime cannot be loaded or fails on every graph, so no op is at fault."""
+
+
+class Remark(Enum):
+    """The kinds of `SearchNote`. `reports.sentences.divergence` has the sentence for each."""
+
+    # Why the op that is named is only the one that gives the wrong output.
+    SEARCH_UNFINISHED = auto()
+    TENSORFLOW_CANNOT_RUN = auto()
+    SECOND_RUN_FAILED = auto()
+    SECOND_RUN_PASSED = auto()
+    NO_SUBGRAPH_FAILS = auto()
+    NO_INTERMEDIATE_DIFFERS = auto()
+    # Where the op is, and how it fails.
+    INSIDE_FUNCTION = auto()
+    INSIDE_CONTROL_FLOW = auto()
+    NOT_ISOLATED = auto()
+    INPUT_REJECTED = auto()
+    BREAKS_LATER_OP = auto()
+    ERROR_IS_AMPLIFIED = auto()
+    ROUNDING_ADDS_UP = auto()
+    DOES_NOT_RUN_ALONE = auto()
+    PASSES_ALONE = auto()
+    LATER_OPS_FAIL_TOO = auto()
+    # Why the op is only a suspect.
+    SUBSTITUTION_DOES_NOT_HELP = auto()
+    CONSTANT_CANNOT_BE_FED = auto()
+    PASSES_IN_PLACE = auto()
+    EARLIEST_TO_FAIL = auto()
+    # Why no op is named.
+    SECOND_RUN_GAVE_VALUES = auto()
+    FAILURE_NOT_REPRODUCED = auto()
+    EVERY_GRAPH_UNSUPPORTED = auto()
+    UNSORTED_TOP_K = auto()
+    # The golden is in doubt.
+    TENSORFLOW_DIFFERS_TOO = auto()
+    RUNTIME_AGREES_WITH_TENSORFLOW = auto()
+    # Why the list of `--all-ops` is incomplete.
+    NO_VALUES_TO_TRY = auto()
+    FAILS_AFTER_SUBSTITUTING_ALL = auto()
+    INPUT_HIDES_OTHERS = auto()
+    # Warnings about a reduced fixture.
+    NEEDS_NO_LIFT = auto()
+    NEEDS_DYNAMIC = auto()
+    VALUES_VARY = auto()
+
+
+@dataclass(frozen=True)
+class SearchNote(Cause):
+    """Something that a reader must know about the op that a search names."""
+
+    remark: Remark
+    nodes: tuple[tuple[str, str], ...] = ()
+    """The name and op type of each other node that the remark is about."""
+    detail: str | float | Cause = ""
+    """A function's name, TensorFlow's version, a relative error, or another failure."""
+
+
+@dataclass(frozen=True)
+class Explanation(Cause):
+    """Several causes that explain one result together."""
+
+    parts: tuple[Cause, ...]
+
+
+def combined(*causes: Cause | None) -> Cause | None:
+    """One cause that holds all of these, or None if there is none."""
+    parts = tuple(filter(None, causes))
+    return Explanation(parts) if len(parts) > 1 else next(iter(parts), None)
+
+
+@dataclass(frozen=True)
+class SearchStopped(Cause):
+    """The task that looked for the op at fault raised, crashed or timed out."""
+
+    reasons: tuple[Cause, ...]
+
+
+@dataclass(frozen=True)
+class RoundedTensor(Cause):
+    """A tensor is outside its tolerance, and rounding explains that."""
+
+    mismatch: Cause | None
+
+
+@dataclass(frozen=True)
+class ReorderedTensor(Cause):
+    """A tensor has the golden's values, in another order that TensorFlow allows."""
+
+
+@dataclass(frozen=True)
+class OpChange(Cause):
+    """How an op of a changed model differs from the op in the golden's graph."""
+
+    constants: tuple[str, ...] = ()
+    is_new: bool = False
+    old_op: str = ""
+    old_attributes: tuple[tuple[str, str], ...] = ()
+    is_approximate: bool = False
+    """The golden stores no graph, so the change may also be in an op just before this one."""
+
+
+@dataclass(frozen=True)
+class Reduced(Cause):
+    """`reduce` has written a smaller fixture."""
+
+    folder: str
+    nodes: int
+    nodes_before: int
+    runtime: str
+    failure: RunFailure | None
+    """None if the runtime gives wrong values."""
+    is_rounding: bool
+
+
+@dataclass(frozen=True)
+class ListedButPasses(Cause):
+    """A fixture passes although a line of the known-failures file lists it."""
+
+    place: str
+    is_pattern: bool
+
+
+@dataclass(frozen=True)
+class DiffersFromListed(Cause):
+    """A line of the known-failures file lists the fixture, but for a different failure."""
+
+    place: str
+    status: str
+    statuses: tuple[str, ...]
+    """The statuses that the line allows, if the result's `status` is not among them."""
+    ops: tuple[str, ...]
+    dtypes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class UnmatchedLine(Cause):
+    """A line of the known-failures file names a fixture, an op or a dtype that does not exist."""
+
+    place: str
+    part: str
+    """`fixture`, `op` or `dtype`."""
+    word: str
+    nearest: str = ""
+    """The name that may have been meant, as it must be written in the file."""
+
+
+@dataclass(frozen=True)
+class AllPassesFolded(Cause):
+    """A runtime computed nothing in any of the fixtures that it passed."""
+
+    passes: int

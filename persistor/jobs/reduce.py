@@ -1,0 +1,94 @@
+"""`persistor reduce`: cuts a fixture that fails on a runtime down to the op at fault."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from persistor.divergence.causes import Reduced, combined
+from persistor.downloads.cache import find_stored_model
+from persistor.errors import PersistorError, UsageError, listed
+from persistor.files import shown
+from persistor.fixtures.layout import fixtures_under
+from persistor.fixtures.ownership import OverwriteError, check_output_folder, check_owner
+from persistor.fixtures.record import REDUCE, Provenance
+from persistor.fixtures.store import Store
+from persistor.jobs.options import JobOptions
+from persistor.jobs.replay import (
+    FixtureOnRuntime,
+    journal_files,
+    replay_options,
+    resolve_runtimes,
+    resumable_task,
+    unavailable,
+)
+from persistor.reports.sentences import sentence
+from persistor.results import Result, ResultKey, Results, Status
+from persistor.runtimes.registry import TENSORFLOW, RuntimeSpec
+from persistor.workers.scheduler import run_tasks
+
+
+def reduce(
+    folder: Path, runtimes: Sequence[str], out: Path, options: JobOptions
+) -> tuple[ResultKey, Results]:
+    """The key of the job's one result, and the job. A wrong call raises before any work."""
+    spec, *others = resolve_runtimes(runtimes, options)
+    if others:
+        raise UsageError("reduce takes one --runtime, since each runtime fails in its own way.")
+    if spec.name == TENSORFLOW:
+        raise UsageError("reduce compares a runtime with TensorFlow, so name another --runtime.")
+    inside = fixtures_under(folder)
+    if list(inside) != ["."]:
+        hint = f" Name one of those below it: {listed(inside, 3)}." if inside else ""
+        raise UsageError(f"{shown(folder)} is not a fixture's folder.{hint}")
+    if out.resolve() == folder.resolve():
+        raise UsageError(f"-o {shown(out)} is the fixture itself. Name a new folder.")
+    check_output_folder(out.resolve().parent)
+    if out.is_file():
+        raise UsageError(f"-o {shown(out)} is a file. Name a new folder.")
+    try:
+        check_owner(out, REDUCE, "Name a new folder with -o.")
+    except OverwriteError as error:
+        raise UsageError(str(error)) from error
+    key = ResultKey(shown(folder), spec.name)
+    return key, _run(key, folder.absolute(), spec, out.resolve(), options)
+
+
+def _run(
+    key: ResultKey, folder: Path, spec: RuntimeSpec, out: Path, options: JobOptions
+) -> Results:
+    try:
+        model = find_stored_model(folder, options.fetch)
+    except (PersistorError, OSError) as error:
+        yield unavailable(key, error)
+        return
+    work = partial(_reduce, FixtureOnRuntime(key, model, spec, replay_options(options)), out)
+    with journal_files() as journals:
+        task = resumable_task(key, work, next(journals), lambda result: [result])
+        yield from run_tasks([task], replace(options.execution, jobs=1))
+
+
+def _reduce(case: FixtureOnRuntime, out: Path, journal: Path) -> Result:
+    # These load TensorFlow, which only a worker should do.
+    from persistor.divergence.reduction import reduce_fixture
+    from persistor.execution.session import current_settings
+    from persistor.fixtures.record import current_environment
+
+    replay = case.open()
+    small = reduce_fixture(replay, case.key, journal)
+    op, bug = small.divergence, "bug" if small.culprit.confirmed else "suspected bug"
+    provenance = Provenance(
+        environment=current_environment(current_settings()),
+        notes=(f"Made by `persistor reduce` to show a runtime's {bug} at '{op.node}' ({op.op}).",),
+        warnings=tuple(map(sentence, small.warnings)),
+    )
+    Store(out.parent, REDUCE).put(out.name, small.fixture, provenance)
+    counts = small.node_count, len(replay.stored.graph.nodes)
+    reduced = Reduced(shown(out), *counts, case.runtime.name, small.failure, bool(small.rounded))
+    return replace(
+        case.key.result(Status.CREATED, reduced),
+        warnings=small.warnings,
+        tensors=small.rounded,
+        root_cause=combined(*small.culprit.notes),
+        faulty_ops=() if small.rounded else (op,),
+    )

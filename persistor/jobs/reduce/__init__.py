@@ -1,1 +1,0 @@
-"""`persistor reduce`: cuts a failing fixture down to the op at fault."""

@@ -1,1 +1,0 @@
-"""`persistor replay`: runs each stored graph on its stored inputs."""
