@@ -1,61 +1,64 @@
-"""`persistor coverage`: what a folder of fixtures holds and lacks. It runs in this process."""
+"""`persistor coverage`: compares a folder of fixtures with the suite or a model, in this process."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from persistor.downloads.cache import find_model
-from persistor.errors import PersistorError, describe, listed
+from persistor.downloads.cache import find_stored_model
+from persistor.errors import PersistorError
 from persistor.execution.subgraphs import Subgraph
 from persistor.files import shown
 from persistor.graphdef.nodes import PLUMBING
 from persistor.jobs.model_graphs import graph_of_model
 from persistor.models.replayable import load_replayable
-from persistor.results import Result, ResultKey
+from persistor.results import Raised
 from persistor.suite.catalogue import known_ops, op_names
 from persistor.suite.coverage import Coverage, Traits, op_coverage
 from persistor.suite.usage import Tally
 
 
-def coverage(
+def measure_coverage(
     fixtures: Mapping[str, Path], like: Path | None, *, fetch: bool, trust: bool
 ) -> Coverage:
-    wanted, warnings = _like(like, trust) if like else (_catalogue(op_names()), ())
-    held, unread = Tally(exact_values=like is not None), {}
+    """The target is the model `like`, or without one the whole catalogue."""
+    wanted, uncatalogued = (
+        _model_traits(like, trust) if like else (_catalogue_traits(op_names()), [])
+    )
+    found, unread = Tally(exact_values=like is not None), {}
     for name, folder in fixtures.items():
-        stored = find_model(ResultKey(name), folder, fetch)
-        if isinstance(stored, Result):
-            unread[name] = stored.message
-            continue
         try:
-            found = load_replayable(stored, trust=trust, intermediates=False)
-            piece = Subgraph(found.graph, found.fixture.inputs, list(found.fixture.predictions))
-            held.add_piece(piece, run=True)
+            stored = load_replayable(
+                find_stored_model(folder, fetch), trust=trust, intermediates=False
+            )
+            inputs, outputs = stored.fixture.inputs, list(stored.fixture.predictions)
+            found.add_subgraph(Subgraph(stored.graph, inputs, outputs), run=True)
         except (PersistorError, OSError) as error:
-            unread[name] = describe(error)
+            unread[name] = Raised.of(error)
     return Coverage(
-        shown(like) if like else "the catalogue",
-        len(fixtures) - len(unread),
-        {op: op_coverage(held.ops.get(op, Traits()), wanted[op]) for op in sorted(wanted)},
-        tuple(sorted(held.ops.keys() - wanted.keys() - PLUMBING)),
-        unread,
-        warnings,
+        model=shown(like) if like else None,
+        fixtures=len(fixtures) - len(unread),
+        ops={op: op_coverage(found.ops.get(op, Traits()), wanted[op]) for op in sorted(wanted)},
+        other_ops=sorted(found.ops.keys() - wanted.keys() - PLUMBING),
+        uncatalogued_ops=uncatalogued,
+        unread=unread,
     )
 
 
-def _catalogue(ops: tuple[str, ...] | list[str]) -> dict[str, Traits]:
+def _catalogue_traits(ops: Iterable[str]) -> dict[str, Traits]:
     tally = Tally(exact_values=False)
     tally.add_catalogue(ops)
     return dict(tally.ops)
 
 
-def _like(model: Path, trust: bool) -> tuple[dict[str, Traits], tuple[str, ...]]:
-    """The model's own dtypes and attributes, with the catalogue's edge kinds for its ops."""
+def _model_traits(model: Path, trust: bool) -> tuple[dict[str, Traits], list[str]]:
+    """Returns the traits that the model needs, and its ops that the catalogue does not have.
+
+    The dtypes and attributes are the model's own. The edges are those of the catalogue's cases.
+    """
     tally = Tally(exact_values=True)
-    tally.add_piece(graph_of_model(model, trust=trust), run=False)
+    tally.add_subgraph(graph_of_model(model, trust=trust), run=False)
     wanted = {op: traits for op, traits in tally.ops.items() if op not in PLUMBING}
     known, others = known_ops(wanted)
-    catalogued = _catalogue(known)
+    catalogued = _catalogue_traits(known)
     for op, traits in wanted.items():
-        traits.edges = catalogued[op].edges if op in catalogued else set()
-    warning = f"the catalogue has no edge kinds for {listed(others, 30)}."
-    return wanted, (warning,) if others else ()
+        traits.edges = catalogued.get(op, Traits()).edges
+    return wanted, others

@@ -1,45 +1,135 @@
-"""`persistor suite`: picks the cases of the op catalogue that were asked for."""
+"""`persistor suite`: writes the selected cases of the op catalogue, and skips those up to date.
 
+To decide that a case is up to date, its graph and inputs must be built and hashed. For the whole
+suite, that takes several times longer than reading its files. So each run leaves an *index* in the
+user's cache: the hash of every fixture.json that it found or made up to date. A later run of the
+same code skips a case if its fixture.json has that hash, and its other files have the hashes that
+the fixture.json lists. Every file is still read, and a missing index only costs time.
+"""
+
+import contextlib
 import fnmatch
+import hashlib
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
+import msgspec
+
+import persistor
+from persistor.downloads.cache import cache_folder
 from persistor.errors import UsageError, listed
-from persistor.files import shown
+from persistor.files import shown, write_atomically
+from persistor.fixtures.layout import RECORD_FILE
+from persistor.fixtures.store import Store
+from persistor.jobs.generate.job import Generation, Permissions
+from persistor.jobs.options import JobOptions
 from persistor.manifest.entries import SuiteEntry
-from persistor.manifest.spec import FixtureSpec
-from persistor.suite.catalogue import case_spec, known_ops, selected_cases
+from persistor.results import Result, Results, Status
+from persistor.suite.catalogue import case_spec, find_case, known_ops, selected_cases
 from persistor.suite.labels import Label
 
-
-def narrowed(
-    selection: SuiteEntry, like: Path | None, *, trust: bool
-) -> tuple[SuiteEntry, list[str]]:
-    """The selection within the ops of the model `like`, and warnings."""
-    if like is None:
-        return selection, []
-    from persistor.graphdef.nodes import op_types
-    from persistor.jobs.model_graphs import graph_of_model  # These two load TensorFlow.
-
-    piece = graph_of_model(like, trust=trust)
-    known, others = known_ops(op_types(piece.graph, piece.outputs, piece.inputs))
-    cases = [case for case in selected_cases(selection) if case.op in known]
-    if not cases:
-        raise UsageError(f"the suite has no such case for any op of {shown(like)}.")
-    lacking = [op for op in others if any(fnmatch.fnmatchcase(op, p) for p in selection.patterns)]
-    warnings = [f"the suite has no cases for {listed(lacking, 30)}."] if lacking else []
-    return SuiteEntry(tuple(case.path for case in cases)), warnings
+_UP_TO_DATE = (Status.CREATED, Status.UPDATED, Status.UNCHANGED)
 
 
-def labels(selection: SuiteEntry) -> list[Label]:
-    return [
-        Label(case.op, case.name, case.dtype, frozenset(edge.label for edge in case.edges))
-        for case in selected_cases(selection)
-    ]
+class _SuiteIndex(msgspec.Struct):
+    code: str
+    """The hash of the source files of the persistor that wrote the index."""
+    records: dict[str, str | None]
+    """For each selected case, the hash of its fixture.json. None means: check it in full."""
 
 
-def recipes_of(selection: SuiteEntry) -> tuple[list[str], Iterator[FixtureSpec]]:
-    """The names, and the recipes as they are needed, so that the workers can start at once."""
-    cases = selected_cases(selection)
-    recipes = (case_spec(case, selection) for case in cases)
-    return [case.path for case in cases], recipes
+class _ListedFiles(msgspec.Struct):
+    """The part of fixture.json that gives the hash of each of the fixture's other files."""
+
+    files: dict[str, str]
+
+
+class SuiteRun:
+    """One run of `persistor suite -o`. `names` are the cases that `results` will report."""
+
+    def __init__(
+        self, entry: SuiteEntry, store: Store, options: JobOptions, permissions: Permissions
+    ) -> None:
+        self._entry, self._root, self._force = entry, store.root, permissions.force
+        self.generation = Generation(store, options, permissions)
+        self._index_file = cache_folder() / "suite" / f"{_sha256(repr(entry).encode())}.json"
+        self._index = self._read_index()
+        self.names = list(self._index.records)
+
+    def results(self) -> Results:
+        records, to_check = self._index.records, list[str]()
+        for name, digest in records.items():
+            if digest and not self._force and self._is_intact(name, digest):
+                yield Result(name, Status.UNCHANGED)
+            else:
+                to_check.append(name)
+        if not to_check:
+            return
+        # The specs are made one by one, so that the workers can start at once.
+        specs = (case_spec(find_case(name), self._entry) for name in to_check)
+        with contextlib.closing(self.generation.run(specs)) as results:
+            for result in results:
+                records[result.name] = self._digest_to_index(result)
+                yield result
+        with contextlib.suppress(OSError):  # The cache may be read-only.
+            write_atomically(self._index_file, msgspec.json.encode(self._index))
+
+    def _read_index(self) -> _SuiteIndex:
+        code = _code_digest()
+        with contextlib.suppress(OSError, msgspec.DecodeError):
+            index = msgspec.json.decode(self._index_file.read_bytes(), type=_SuiteIndex)
+            if index.code == code:
+                return index
+        return _SuiteIndex(code, dict.fromkeys(case.path for case in selected_cases(self._entry)))
+
+    def _digest_to_index(self, result: Result) -> str | None:
+        """A case with a warning or a repair is not indexed, so that each run reports them."""
+        if result.status in _UP_TO_DATE and not (result.warnings or result.repairs):
+            with contextlib.suppress(OSError):
+                return _sha256(self._read(result.name, RECORD_FILE))
+        return None
+
+    def _is_intact(self, name: str, record_digest: str) -> bool:
+        try:
+            if _sha256(record := self._read(name, RECORD_FILE)) != record_digest:
+                return False
+            files = msgspec.json.decode(record, type=_ListedFiles).files
+            return all(_sha256(self._read(name, file)) == files[file] for file in files)
+        except (OSError, msgspec.DecodeError):
+            return False
+
+    def _read(self, name: str, file: str) -> bytes:
+        # For 60,000 small files, making a Path and a buffer costs more than reading them.
+        with open(f"{self._root}/{name}/{file}", "rb", buffering=0) as opened:  # noqa: PTH123
+            return opened.readall()
+
+
+def _code_digest() -> str:
+    package = Path(persistor.__file__).parent
+    sources = sorted([*package.rglob("*.py"), *package.glob("suite/*.json")])
+    return _sha256(b"\0".join(source.read_bytes() for source in sources))
+
+
+def _sha256(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def cases_like(entry: SuiteEntry, model: Path, *, trust: bool) -> tuple[SuiteEntry, list[str]]:
+    """Narrows the entry to the ops that a model uses. Also returns its ops that have no cases."""
+    from persistor.jobs.model_graphs import graph_of_model  # It loads TensorFlow.
+
+    subgraph = graph_of_model(model, trust=trust)
+    known, others = known_ops(subgraph.graph.op_types(subgraph.outputs, subgraph.inputs))
+    if not (paths := tuple(case.path for case in selected_cases(entry) if case.op in known)):
+        raise UsageError(
+            f"none of the selected cases is for an op of {shown(model)}. "
+            f"Its ops with cases are {listed(known)}."
+        )
+    lacking = [op for op in others if any(fnmatch.fnmatchcase(op, p) for p in entry.patterns)]
+    return replace(entry, patterns=paths), lacking
+
+
+def case_labels(entry: SuiteEntry) -> Iterator[Label]:
+    for case in selected_cases(entry):
+        yield Label(case.op, case.name, case.dtype, frozenset(edge.label for edge in case.edges))

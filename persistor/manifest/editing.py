@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from persistor.atomic import locked
 from persistor.compare.noise import Calibrated
 from persistor.compare.tolerance import NO_OVERRIDE, ToleranceOverride
 from persistor.errors import ManifestError, PersistorError
@@ -73,12 +74,25 @@ def with_entry(text: str, entry: Mapping[str, object], file: str) -> str:
     return f"{text[:after]}{', ' if entries else ''}{flow(entry)}{text[after:]}"
 
 
-def save_manifest(path: Path, text: str) -> None:
+def append_entry(path: Path, entry: Mapping[str, object]) -> None:
+    """Appends an entry to the file as it is now, which another command may just have changed."""
+    with locked(path.parent, exclusive=True):
+        text = with_entry(read_manifest_text(path) if path.exists() else "", entry, shown(path))
+        parse_entries(text, path)  # An invalid manifest is never saved.
+        _save(path, text)
+
+
+def _save(path: Path, text: str) -> None:
     write_atomically(path, encode_like(text, path.read_bytes() if path.exists() else b""))
 
 
 def write_tolerances(path: Path, found: Calibrations) -> tuple[int, list[str]]:
     """Returns how many entries got their tolerances, and a message for each that could not."""
+    with locked(path.parent, exclusive=True):
+        return _write_tolerances(path, found)
+
+
+def _write_tolerances(path: Path, found: Calibrations) -> tuple[int, list[str]]:
     text = read_manifest_text(path)
     expected = parse_entries(text, path)
     end, count, refusals = len(expected), 0, list[str]()
@@ -104,7 +118,7 @@ def write_tolerances(path: Path, found: Calibrations) -> tuple[int, list[str]]:
             "written. Copy the tolerances in by hand."
         )
     if count:
-        save_manifest(path, text)
+        _save(path, text)
     return count, refusals
 
 

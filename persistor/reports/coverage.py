@@ -1,17 +1,15 @@
-"""A Coverage in the terminal, as JSON and as a page."""
+"""Shows the result of `persistor coverage` in the terminal, and as JSON, Markdown and HTML."""
 
 import json
 import textwrap
 from collections.abc import Iterator
 
 from persistor.errors import listed
-from persistor.reports import markdown_markup as markdown
-from persistor.reports.html_markup import Content, Markup, table, tag
-from persistor.reports.html_page import page
-from persistor.reports.tables import aligned
-from persistor.reports.terminal import printable
+from persistor.reports.html import as_html
+from persistor.reports.sentences import sentence
+from persistor.reports.tables import Block, Cell, Paragraph, Span, Table, as_markdown, as_text, code
 from persistor.reports.writing import ReportOptions, write_report
-from persistor.suite.coverage import ASPECTS, Coverage, OpCoverage, AspectCoverage
+from persistor.suite.coverage import ASPECTS, AspectCoverage, Coverage
 
 _TITLES = {
     "ops": "ops",
@@ -20,122 +18,99 @@ _TITLES = {
     "edges": "edge kinds",
 }
 _ITEMS_SHOWN = 4
-_WIDTH = 100
-_ROOM_FOR_TOTALS, _SUMMARY_LINES = 1_000, 100
+_WIDTH = 98
 
 
 def write_coverage(coverage: Coverage, options: ReportOptions) -> None:
-    print(*map(printable, _lines(coverage, options.verbose)), sep="\n", file=options.terminal)
+    counted, notes = f"{coverage.fixtures:,} fixtures against ", list(_notes(coverage))
+    heading = counted + _target(coverage)
+    gaps = _gap_lists(coverage, options.verbose)
+    print(as_text([*gaps, *notes, _totals(coverage, f"{heading}:")]), file=options.terminal)
     if options.json:
         write_report(options.json, [f"{json.dumps(_as_json(coverage), indent=1)}\n".encode()])
     if options.html:
-        write_report(options.html, [_as_html(coverage)])
+        page = as_html(heading, [_totals(coverage, "Totals"), _gap_table(coverage), *notes])
+        write_report(options.html, [page])
     if options.markdown:
-        write_report(options.markdown, [_as_markdown(coverage)])
+        title = (f"persistor coverage: {counted}", code(_target(coverage)))
+        blocks = [_totals(coverage, ""), *notes, *_gap_lists(coverage, verbose=False)]
+        write_report(options.markdown, [as_markdown(title, blocks)])
 
 
-def _headline(coverage: Coverage) -> str:
-    return f"{coverage.fixtures:,} fixtures against {coverage.target}"
+def _target(coverage: Coverage) -> str:
+    return coverage.model or "the catalogue"
 
 
-def _lines(coverage: Coverage, verbose: bool) -> Iterator[str]:
-    yield from _gap_lines(coverage, verbose)
-    yield f"\n{_headline(coverage)}:"
-    yield from aligned([["", *row] for row in _total_rows(coverage)])
-
-
-def _gap_lines(coverage: Coverage, verbose: bool) -> Iterator[str]:
-    partial = [(op, found) for op, found in coverage.ops.items() if found.fixtures and _gaps(found)]
-    for op, found in partial:
-        yield f"{op} (in {found.fixtures:,}) lacks"
-        for aspect in ASPECTS:
-            if lacking := found.aspects[aspect].lacking:
-                yield f"  {aspect}: {listed(lacking, len(lacking) if verbose else _ITEMS_SHOWN)}"
-    for title, ops in (
-        ("No fixture has", coverage.lacking_ops),
-        ("Beyond the target", coverage.other_ops),
-    ):
-        if ops:
-            yield ""
-            yield from textwrap.wrap(f"{title}: {', '.join(ops)}", _WIDTH, subsequent_indent="  ")
-    yield from (f"warning: {name} is not counted: {why}" for name, why in coverage.unread.items())
-    yield from (f"warning: {warning}" for warning in coverage.warnings)
-
-
-def _total_rows(coverage: Coverage) -> list[tuple[str, str, str]]:
-    return [
-        (_TITLES[aspect], f"{held:,} of {wanted:,}", f"{100 * held // wanted}%" if wanted else "")
-        for aspect, (held, wanted) in coverage.totals().items()
+def _totals(coverage: Coverage, title: str) -> Table:
+    rows = [
+        (_TITLES[aspect], f"{count:,} of {total:,}", f"{100 * count // total}%" if total else "")
+        for aspect, (count, total) in coverage.totals().items()
     ]
+    return Table(("", "Covered", "Share"), rows, title)
 
 
-def _gaps(found: OpCoverage) -> int:
-    return sum(len(share.lacking) for share in found.aspects.values())
+def _gap_lists(coverage: Coverage, verbose: bool) -> list[Paragraph]:
+    """Lists what each op lacks, for the ops that at least one fixture has."""
+    lines = []
+    for op, found in coverage.ops.items():
+        if found.fixtures and found.gaps:
+            lines.append(f"{op} (in {found.fixtures:,}) lacks")
+            lines += [
+                f"  {name}: {listed(gaps, len(gaps) if verbose else _ITEMS_SHOWN)}"
+                for name, aspect in found.aspects.items()
+                if (gaps := aspect.lacking)
+            ]
+    return [Paragraph("\n".join(lines))] if lines else []
+
+
+def _gap_table(coverage: Coverage) -> Table:
+    """Has a row for each op that at least one fixture has, with the largest gaps first."""
+    rows = [
+        [code(op), f"{found.fixtures:,}", *map(_aspect_cell, found.aspects.values())]
+        for op, found in sorted(coverage.ops.items(), key=lambda item: -item[1].gaps)
+        if found.fixtures
+    ]
+    return Table(("Op", "Fixtures", *ASPECTS), rows, "What each op lacks", style="coverage")
+
+
+def _aspect_cell(aspect: AspectCoverage) -> Cell:
+    if not aspect.wanted:
+        return "–"
+    style = f"badge {'warning' if aspect.lacking else 'passed'}"
+    tooltip = f"the fixtures have: {', '.join(aspect.held) or 'none'}"
+    count = Span(f"{aspect.covered} of {aspect.wanted}", style=style, tooltip=tooltip)
+    return count, " ", Span(", ".join(aspect.lacking), style="note")
+
+
+def _notes(coverage: Coverage) -> Iterator[Block]:
+    lists = {"No fixture has": coverage.lacking_ops, "Only the fixtures have": coverage.other_ops}
+    for title, ops in lists.items():
+        if ops:
+            yield Paragraph(textwrap.fill(", ".join(ops), _WIDTH), title)
+    unread = [f"{name} is not counted: {sentence(why)}" for name, why in coverage.unread.items()]
+    if warnings := unread + _warnings(coverage):
+        yield Paragraph("\n".join(warnings), "Warnings")
+
+
+def _warnings(coverage: Coverage) -> list[str]:
+    ops = coverage.uncatalogued_ops
+    return [f"the suite has no cases, and so no edge kinds, for {listed(ops, 30)}."] if ops else []
 
 
 def _as_json(coverage: Coverage) -> dict[str, object]:
     ops = {
         op: {"fixtures": found.fixtures}
-        | {name: {"held": s.held, "lacking": s.lacking} for name, s in found.aspects.items()}
+        | {name: {"held": a.held, "lacking": a.lacking} for name, a in found.aspects.items()}
         for op, found in coverage.ops.items()
     }
     return {
         "version": 1,
-        "target": coverage.target,
+        "target": _target(coverage),
         "fixtures": coverage.fixtures,
         "totals": {k: {"held": held, "of": of} for k, (held, of) in coverage.totals().items()},
         "lacking_ops": coverage.lacking_ops,
         "other_ops": coverage.other_ops,
         "ops": ops,
-        "not_counted": coverage.unread,
-        "warnings": coverage.warnings,
+        "not_counted": {name: sentence(why) for name, why in coverage.unread.items()},
+        "warnings": _warnings(coverage),
     }
-
-
-def _as_markdown(coverage: Coverage) -> bytes:
-    gaps = "\n".join(_gap_lines(coverage, verbose=False)).strip()
-    totals = _total_rows(coverage)
-    return markdown.document(
-        f"### persistor coverage: {coverage.fixtures:,} fixtures against "
-        + markdown.code(coverage.target),
-        markdown.table(("", "Held", "Share"), totals, len(totals), _ROOM_FOR_TOTALS),
-        gaps and markdown.code_block(gaps, _SUMMARY_LINES),
-    )
-
-
-def _as_html(coverage: Coverage) -> bytes:
-    totals = [tag("tr", (tag("td", cell) for cell in row)) for row in _total_rows(coverage)]
-    held = [(op, found) for op, found in coverage.ops.items() if found.fixtures]
-    rows = [
-        tag(
-            "tr", tag("td", op), tag("td", f"{found.fixtures:,}"), map(_cell, found.aspects.values())
-        )
-        for op, found in sorted(held, key=lambda item: -_gaps(item[1]))
-    ]
-    notes = [f"{name} is not counted: {why}" for name, why in coverage.unread.items()]
-    main = tag(
-        "main",
-        _section("Totals", table(("", "Held", "Share"), totals, "matrix")),
-        _section("What each op lacks", table(("Op", "Fixtures", *ASPECTS), rows, "coverage")),
-        _section("No fixture has", _paragraph(", ".join(coverage.lacking_ops))),
-        _section("Beyond the target", _paragraph(", ".join(coverage.other_ops))),
-        _section("Warnings", list(map(_paragraph, [*notes, *coverage.warnings]))),
-    )
-    title = _headline(coverage)
-    return page(title, tag("header", tag("h1", title)), main)
-
-
-def _section(title: str, content: Content) -> Content:
-    return tag("section", tag("h2", title), tag("div", content, class_="card")) if content else None
-
-
-def _paragraph(text: str) -> Markup | None:
-    return tag("p", text, class_="prose") if text else None
-
-
-def _cell(share: AspectCoverage) -> Markup:
-    tone = "warning" if share.lacking else "passed"
-    count = tag("span", f"{share.covered} of {share.wanted}", class_=f"badge {tone}")
-    held = f"held: {', '.join(share.held) or 'none'}"
-    lacking = tag("div", ", ".join(share.lacking), class_="note")
-    return tag("td", [count, lacking] if share.wanted else "–", title=held)

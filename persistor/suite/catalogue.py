@@ -171,6 +171,11 @@ def case_spec(case: OpCase, entry: SuiteEntry) -> FixtureSpec:
     )
 
 
+def find_case(path: str) -> OpCase:
+    op, _, name = path.partition("/")
+    return _cases_by_name(op)[name]
+
+
 def known_ops(ops: Collection[str]) -> tuple[list[str], list[str]]:
     """Splits the ops into those that the catalogue has cases for, and the others."""
     known = set(op_names())

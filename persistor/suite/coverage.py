@@ -4,8 +4,10 @@ The *target* is the suite's catalogue or a user's model. Each op is compared in 
 dtypes, its attribute values and its edges.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+
+from persistor.results import Cause
 
 
 @dataclass
@@ -38,21 +40,27 @@ class OpCoverage:
     fixtures: int
     aspects: Mapping[str, AspectCoverage]
 
+    @property
+    def gaps(self) -> int:
+        return sum(len(aspect.lacking) for aspect in self.aspects.values())
+
 
 ASPECTS = ("dtypes", "attributes", "edges")
 
 
 @dataclass(frozen=True)
 class Coverage:
-    target: str
+    model: str | None
+    """The path of the model that is the target. None if the target is the catalogue."""
     fixtures: int
     ops: Mapping[str, OpCoverage]
     """The coverage of each op of the target."""
-    other_ops: tuple[str, ...]
+    other_ops: Sequence[str]
     """The ops that the fixtures have and the target does not."""
-    unread: Mapping[str, str]
+    uncatalogued_ops: Sequence[str]
+    """The model's ops for which the catalogue has no cases, and so no edges."""
+    unread: Mapping[str, Cause]
     """The fixtures that were not counted, each with the reason."""
-    warnings: tuple[str, ...] = ()
 
     @property
     def lacking_ops(self) -> list[str]:
@@ -62,14 +70,14 @@ class Coverage:
         """Returns the covered count and the target's count, for the ops and for each aspect."""
         totals = {"ops": (len(self.ops) - len(self.lacking_ops), len(self.ops))}
         for aspect in ASPECTS:
-            shares = [found.aspects[aspect] for found in self.ops.values()]
-            totals[aspect] = sum(s.covered for s in shares), sum(s.wanted for s in shares)
+            aspects = [found.aspects[aspect] for found in self.ops.values()]
+            totals[aspect] = sum(s.covered for s in aspects), sum(s.wanted for s in aspects)
         return totals
 
 
 def op_coverage(held: Traits, wanted: Traits) -> OpCoverage:
-    def share(have: set[str], want: set[str]) -> AspectCoverage:
+    def compare(have: set[str], want: set[str]) -> AspectCoverage:
         return AspectCoverage(tuple(sorted(have)), tuple(sorted(want - have)), len(want))
 
-    shares = {name: share(getattr(held, name), getattr(wanted, name)) for name in ASPECTS}
-    return OpCoverage(held.fixtures, shares)
+    aspects = {name: compare(getattr(held, name), getattr(wanted, name)) for name in ASPECTS}
+    return OpCoverage(held.fixtures, aspects)

@@ -17,19 +17,14 @@ from persistor.divergence.describing import attributes, port_dtype
 from persistor.errors import ModelError
 from persistor.execution.intermediates import fetch_live
 from persistor.execution.subgraphs import Subgraph
+from persistor.graphdef.graph import Graph
 from persistor.graphdef.interface import value_outputs
 from persistor.graphdef.nodes import (
     PLUMBING,
     data_inputs,
-    input_ports,
-    needed_nodes,
-    nodes_by_name,
     op_definition,
-    output_ports,
     source_node,
-    with_function_bodies,
 )
-from persistor.graphdef.order import origin
 from persistor.graphdef.tensorflow import GraphDef, NodeDef, tf
 from persistor.suite.catalogue import cases_of, definitions
 from persistor.suite.coverage import Traits
@@ -63,24 +58,24 @@ class OpUse:
 
 
 def uses_in(
-    graph: GraphDef, nodes: Sequence[NodeDef], outputs: Sequence[str], values: Arrays
+    graph: Graph, nodes: Sequence[NodeDef], outputs: Sequence[str], values: Arrays
 ) -> Iterator[OpUse]:
     """Yields a use for each node, including those in called functions. `values` may lack some."""
-    by_name = nodes_by_name(graph)
-    computing = [node for node in with_function_bodies(graph, nodes) if node.op not in PLUMBING]
+    every = graph.with_function_bodies(nodes)
+    computing = [node for node in every if node.op not in PLUMBING]
     consumed = {*outputs, *(edge for node in nodes for edge in data_inputs(node))}
-    for position, node in enumerate(with_function_bodies(graph, nodes)):
+    for position, node in enumerate(every):
         is_outer = position < len(nodes)
         given, defaults = attributes(node), attributes(NodeDef(op=node.op))
         data_attribute = _data_attribute(node.op)
-        tensors = [join_name(node.name, i) for i in range(len(output_ports(node, graph)))]
+        tensors = [join_name(node.name, i) for i in range(len(graph.output_ports(node)))]
         yield OpUse(
             node.op,
             given.pop(data_attribute, "") or port_dtype(node, graph),
             {key: text for key, text in given.items() if _is_a_setting(node, key)},
             defaults,
             any(key not in node.attr for key in defaults),
-            list(_operands(node, graph, by_name, values)) if is_outer else [],
+            list(_operands(node, graph, values)) if is_outer else [],
             is_chained=len(computing) > 1,
             has_unused_output=is_outer and not consumed.issuperset(tensors),
         )
@@ -97,11 +92,9 @@ def _is_a_setting(node: NodeDef, key: str) -> bool:
     return kinds.get(key, "string") not in ("tensor", "func", "list(func)") and key != "shared_name"
 
 
-def _operands(
-    node: NodeDef, graph: GraphDef, nodes: Mapping[str, NodeDef], values: Arrays
-) -> Iterator[SeenOperand]:
-    for edge, port in zip(data_inputs(node), input_ports(node, graph), strict=False):
-        made = origin(edge, nodes) if source_node(edge) in nodes else NodeDef()
+def _operands(node: NodeDef, graph: Graph, values: Arrays) -> Iterator[SeenOperand]:
+    for edge, port in zip(data_inputs(node), graph.input_ports(node), strict=False):
+        made = graph.origin(edge) if source_node(edge) in graph.nodes else NodeDef()
         known = values.get(edge)
         if known is None and made.op == "Const":
             known = as_array(tf.make_ndarray(made.attr["value"].tensor), made.name)
@@ -226,27 +219,26 @@ class Tally:
     def add_subgraph(self, subgraph: Subgraph, *, run: bool) -> None:
         """Adds a graph's nodes. With `run`, it runs the graph to see the operands' values."""
         graph, values = subgraph.graph, dict(subgraph.inputs)
-        nodes = needed_nodes(graph, subgraph.outputs, subgraph.inputs)
+        nodes = graph.needed(subgraph.outputs, subgraph.inputs)
         if run:
-            by_name = nodes_by_name(graph)
             edges = {edge for node in nodes for edge in data_inputs(node) if edge not in values}
             computed = [
                 edge
                 for edge in sorted(edges)
-                if origin(edge, by_name).op != "Const"
-                if edge in value_outputs(by_name[source_node(edge)], graph)
+                if graph.origin(edge).op != "Const"
+                if edge in value_outputs(graph.producer(edge), graph)
             ]
             with contextlib.suppress(ModelError):  # Its ops and attributes still count.
                 values |= fetch_live(graph, subgraph.inputs, computed)[0]
-        fed = [node for node in graph.node if node.name in subgraph.inputs and not node.input]
+        fed = [node for node in graph if node.name in subgraph.inputs and not node.input]
         self._add(list(uses_in(graph, [*fed, *nodes], subgraph.outputs, values)))
 
     def add_catalogue(self, ops: Iterable[str]) -> None:
         """Adds the ops' cases. An edge counts if a case declares it and it is also observed."""
         for op in ops:
             for case in cases_of(op):
-                graph = GraphDef.FromString(case.graph())
-                uses = uses_in(graph, graph.node, case.outputs, case.inputs())
+                graph = Graph(GraphDef.FromString(case.graph()))
+                uses = uses_in(graph, list(graph), case.outputs, case.inputs())
                 meant = {edge.label for edge in case.edges}
                 self._add([use for use in uses if use.op == op], meant)
 

@@ -2,10 +2,11 @@ import pickle
 import sys
 from pathlib import Path
 
-from benchmarks.timing import PERSISTOR, Row, faster, run, seconds, stock
+from benchmarks.timing import PERSISTOR, Row, at_most, faster, run, seconds, stock
 from persistor.suite.catalogue import all_cases
 
-MOST = 1.5
+MOST, MOST_WHEN_UP_TO_DATE = 1.5, 3
+_SHA256SUM = "find suite0 -type f -print0 | xargs -0 sha256sum > /dev/null"
 _RERUN = """
 import sys
 from persistor.cli import main
@@ -29,8 +30,9 @@ def measure(scratch: Path) -> list[Row]:
         lambda: run(stock("run_graphs", "cases.pickle"), scratch),
     )
     modules: list[str] = []
-    [again] = seconds(
-        lambda: modules.extend(run([sys.executable, "-c", _RERUN], scratch).split()), rounds=1
+    again, hashing = seconds(
+        lambda: modules.extend(run([sys.executable, "-c", _RERUN], scratch).split()),
+        lambda: run(["sh", "-c", _SHA256SUM], scratch),
     )
     is_light = {"tensorflow", "pebble"}.isdisjoint(modules)
     against_bare = f"{one / bare:.2f} times ({one:.3g} s against {bare:.3g} s)"
@@ -43,5 +45,8 @@ def measure(scratch: Path) -> list[Row]:
             one / bare <= MOST,
         ),
         faster("the whole suite with two workers, against one", two, one, 1.7),
+        at_most(
+            "the whole suite, none stale, against sha256sum", again, hashing, MOST_WHEN_UP_TO_DATE
+        ),
         ("the whole suite, none stale", rerun, "loads no TensorFlow", is_light),
     ]

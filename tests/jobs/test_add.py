@@ -5,6 +5,9 @@ import pytest
 import tensorflow as tf
 
 from persistor import load_fixture
+from persistor.cli import main
+from persistor.jobs import add
+from persistor.manifest.loading import read_manifest
 from tests.workspace import ROOT, placeholder, save_dense, save_graph, write
 
 
@@ -149,3 +152,23 @@ def test_an_added_real_model_generates_at_once(persistor, test_data, model):
     added = persistor("add", test_data / model)
     assert added.status == 0, added.err
     assert list(persistor("generate").statuses.values()) == ["created"]
+
+
+def test_a_url_is_refused_without_showing_its_token(capsys):
+    with pytest.raises(SystemExit):
+        main(["add", "https://example.com/m.pb?token=S3CRET"])
+    error = capsys.readouterr().err
+    assert ("https://example.com/m.pb is a URL" in error, "S3CRET" in error) == (True, False)
+
+
+def test_an_edit_that_is_saved_while_the_model_runs_is_kept(persistor, monkeypatch):
+    save_dense()
+    own_outputs = add.own_outputs
+
+    def edit_meanwhile(model):
+        write("models.yaml", "models:\n  - {name: mine, model: dense.pb}\n")
+        return own_outputs(model)
+
+    monkeypatch.setattr(add, "own_outputs", edit_meanwhile)
+    assert main(["add", "dense.pb"]) == 0
+    assert read_manifest(Path("models.yaml")).names == ["mine", "dense"]

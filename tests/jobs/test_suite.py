@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 
 from persistor import load_fixture
+from persistor.fixtures.record import SUITE
 from persistor.fixtures.store import Store
+from persistor.jobs import suite
 from persistor.jobs.generate.job import Generation, Permissions
 from persistor.jobs.options import JobOptions
-from persistor.jobs.suite import recipes_of
 from persistor.manifest.entries import SuiteEntry
-from persistor.suite.catalogue import CatalogueGraph
+from persistor.suite.catalogue import CatalogueGraph, suite_specs
 from tests.workspace import manifest, plain_session, run_python, save_dense, set_line, tree
 
 CASE = "FloorDiv/int32_all_signs"
@@ -69,9 +70,9 @@ class CrashesInFloat64(CatalogueGraph):
 
 
 def test_a_case_that_crashes_tensorflow_costs_no_other_case_of_its_op(tmp_path):
-    _, recipes = recipes_of(SuiteEntry(("Relu6/float[36]?_values",)))
-    recipes = [replace(r, model=CrashesInFloat64(r.model.op, r.model.name)) for r in recipes]
-    results = Generation(Store(tmp_path / "s"), JobOptions(), Permissions()).run(recipes)
+    specs = suite_specs(SuiteEntry(("Relu6/float[36]?_values",)))
+    specs = [replace(r, model=CrashesInFloat64(r.model.op, r.model.name)) for r in specs]
+    results = Generation(Store(tmp_path / "s", SUITE), JobOptions(), Permissions()).run(specs)
     assert [(result.name, result.status) for result in sorted(results, key=lambda r: r.name)] == [
         ("Relu6/float32_values", "created"),
         ("Relu6/float64_values", "error"),
@@ -129,3 +130,53 @@ def test_a_wrong_suite_entry_is_named_at_its_line(persistor, entry, message):
         True,
         True,
     )
+
+
+def test_a_rerun_builds_no_case_but_finds_any_changed_file(persistor, monkeypatch):
+    persistor("suite", "Neg/float*_values", "-o", "s")
+    before, built = tree("s"), []
+    find_case = suite.find_case
+    monkeypatch.setattr(suite, "find_case", lambda path: built.append(path) or find_case(path))
+
+    def rerun(*words):
+        built.clear()
+        statuses = persistor("suite", "Neg/float*_values", "-o", "s", *words).statuses
+        return {name: status for name, status in statuses.items() if status != "unchanged"}
+
+    assert (rerun(), built) == ({}, [])
+    folder = Path("s/Neg/float32_values")
+    for file in sorted(folder.iterdir()):
+        file.write_bytes(file.read_bytes().replace(b"Neg", b"Abs") + b"\n")
+        assert (rerun(), tree("s")) == ({"Neg/float32_values": "updated"}, before), file
+    shutil.rmtree(folder)
+    assert (rerun(), built) == ({"Neg/float32_values": "created"}, ["Neg/float32_values"])
+    assert (rerun("--force"), len(built)) == ({}, 3)
+    monkeypatch.setattr(suite, "_code_digest", lambda: "another version")
+    assert (rerun(), len(built)) == ({}, 3)
+
+
+def test_a_cache_that_cannot_be_written_costs_only_time(persistor, monkeypatch):
+    Path("file").touch()
+    monkeypatch.setenv("PERSISTOR_CACHE", "file")
+    statuses = [persistor("suite", CASE, "-o", "s").statuses for _ in range(2)]
+    assert statuses == [{CASE: "created"}, {CASE: "unchanged"}]
+
+
+def test_a_listing_writes_each_report_or_refuses_it(persistor):
+    assert persistor("suite", "Abs", "--list", "--html", "a.html").status == 0
+    assert "Abs/float32_values" in Path("a.html").read_text()
+    outcome = persistor("suite", "Abs", "--list", "--junit", "a.xml")
+    assert (outcome.status, "--junit cannot be used" in outcome.err) == (2, True)
+
+
+def test_a_listing_does_not_replace_a_users_file(persistor):
+    Path("notes.md").write_text("# Mine\n")
+    assert persistor("suite", "Abs", "--list", "--markdown", "notes.md").status == 2
+    assert Path("notes.md").read_text() == "# Mine\n"
+    assert [persistor("suite", "Abs", "--list", "--json", "a.json").status for _ in "12"] == [0, 0]
+
+
+def test_a_suite_in_a_projects_own_folder_leaves_its_gitattributes_alone(persistor):
+    Path(".gitattributes").write_text("*.sh text eol=lf\n")
+    assert persistor("suite", CASE, "-o", ".").status == 0
+    assert Path(".gitattributes").read_text() == "*.sh text eol=lf\n"

@@ -1,1 +1,0 @@
-"""`persistor add`: appends a working entry to the manifest."""
