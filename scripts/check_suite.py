@@ -13,10 +13,11 @@ import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 
-from persistor.compare import compare_all, failure_text
-from persistor.compare.weakness import weaknesses
+from persistor.compare import compare_all, weak_goldens
 from persistor.errors import PersistorError
 from persistor.manifest.entries import SuiteEntry
+from persistor.reports.sentences import sentence
+from persistor.reports.sentences.comparisons import failure_text
 from persistor.suite.cases import OpCase
 from persistor.suite.catalogue import case_spec, cases_of, op_names
 from persistor.tensors import Arrays
@@ -48,25 +49,25 @@ def run(case: OpCase, grappler: bool = False) -> Arrays:
     finally:
         SETTINGS.optimise = before
     if runner.repairs and not case.needs_repair:
-        raise PersistorError(f"it runs only after a repair: {runner.repairs[0]}")
+        raise PersistorError(f"it runs only after a repair: {sentence(runner.repairs[0])}")
     return outputs
 
 
 def difference(case: OpCase, golden: Arrays, actual: Arrays) -> str:
-    """What a replay would say, under the tolerances that the case's fixture stores."""
+    """Returns what `replay` would report, under the tolerances of the case's fixture."""
     tolerance_for = case_spec(case, SuiteEntry()).tolerances({})
     shared = {name: golden[name] for name in actual}
     return failure_text(compare_all(shared, actual, tolerance_for)) or ""
 
 
 def faults(case: OpCase, golden: Arrays) -> Iterator[str]:
-    """What is wrong with a case, as far as its golden and its reference show."""
+    """Yields what is wrong with a case, as far as its golden and its reference show."""
     if not case.is_weak_on_purpose:
-        yield from weaknesses(golden, case.tolerances.__getitem__)
+        yield from map(sentence, weak_goldens(golden, case.tolerances.__getitem__))
     try:
         differs = difference(case, golden, case.reference_outputs())
     except (ValueError, IndexError) as error:
-        differs = f"it refuses the operands: {error}"
+        differs = f"it fails on the operands: {error}"
     if differs and case.path not in DISAGREEMENTS:
         yield f"the reference disagrees: {differs}"
     if case.path in DISAGREEMENTS and not differs:

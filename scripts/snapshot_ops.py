@@ -14,7 +14,7 @@ from persistor.suite.wiring import SNAPSHOT, BackEdge, Function, Node, Output
 
 
 def used_ops() -> list[str]:
-    """The suite's ops, and those that their chains hold."""
+    """Returns the suite's ops, and the other ops that their chains contain."""
     found = {"Const", "Placeholder", *definitions()}
     seen: set[int] = set()
     for pairs in definitions().values():

@@ -1,4 +1,4 @@
-"""`persistor add`: guesses a model's inputs until it runs, then appends its entry to the manifest."""
+"""`persistor add`: guesses a model's inputs until it runs, and adds its entry to the manifest."""
 
 import contextlib
 import itertools

@@ -1,4 +1,4 @@
-"""`persistor coverage`: compares a folder of fixtures with the suite or a model, in this process."""
+"""`persistor coverage`: compares a folder of fixtures with the suite or a model."""
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path

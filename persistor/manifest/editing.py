@@ -7,11 +7,12 @@ styles, and an edit follows the one that it finds: *flow* uses brackets, and *bl
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+
 from persistor.atomic import locked
-from persistor.compare.noise import Calibrated
 from persistor.compare.tolerance import NO_OVERRIDE, ToleranceOverride
 from persistor.errors import ManifestError, PersistorError
 from persistor.files import encode_like, shown, write_atomically
@@ -23,6 +24,15 @@ from persistor.tensors import is_inexact
 _NEEDS_NO_QUOTES = re.compile(r"[A-Za-z_][\w./-]*(:\d+)?", re.ASCII)
 _COMMENT = re.compile(r"(?:^|\s)(#.*?)\r?$", re.MULTILINE)
 _NEWLINE = re.compile(r"\r\n|\n|\r")
+
+
+@dataclass(frozen=True)
+class Calibrated:
+    """The tolerance that `calibrate` measured for one output, and the output's dtype."""
+
+    tolerance: ToleranceOverride
+    dtype: np.dtype[np.generic]
+
 
 Calibrations = Mapping[str, Mapping[str, Calibrated]]
 """The measured tolerances, by the name of the entry and then of the output."""

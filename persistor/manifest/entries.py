@@ -11,13 +11,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from urllib.parse import urlsplit
 
-from persistor.compare.comparison import comparison, comparison_names
 from persistor.compare.tolerance import (
     BOUNDS,
     COMMON_KEYS,
     NO_OVERRIDE,
     Tolerance,
     ToleranceOverride,
+    comparison,
+    comparison_names,
     owners_hint,
 )
 from persistor.errors import InputError, UsageError, did_you_mean, listed

@@ -293,7 +293,9 @@ class FixtureSpec:
             plain = plain_name(written)
             overrides.setdefault(model_names.get(plain, plain), override)
         default = self.tolerance
-        return lambda name: overrides.get(name, NO_OVERRIDE).over(default).respelt(model_names)
+        return lambda name: (
+            overrides.get(name, NO_OVERRIDE).over(default).with_output_names(model_names)
+        )
 
     def allowed_weak(self, outputs: Collection[str], model_names: Mapping[str, str]) -> set[str]:
         """Returns the outputs that `allow_weak` matches. A glob that matches none is an error."""

@@ -1,1 +1,1 @@
-"""Wrong kernels, which the conformance suite must tell from right ones."""
+"""Mutation tests of the op suite. A *mutant* is a wrong kernel, which some case must catch."""

@@ -27,7 +27,7 @@ class Call:
 
     op: str
     operands: Sequence[np.ndarray]
-    """Arrays, but for a tensor list, which stays TensorFlow's."""
+    """NumPy arrays, except that a tensor list stays a TensorFlow tensor."""
     attributes: Mapping[str, Attribute]
     sources: Sequence["Call | None"] = ()
     """The node that gave each operand; None for a placeholder or a constant."""
@@ -47,13 +47,13 @@ class Call:
         return replace(self, operands=operands)
 
     def run(self, op: str = "", /, **attributes: Attribute) -> Outputs:
-        """What TensorFlow gives, for this op or another: an array, or a list of several."""
+        """Runs this op, or another, on TensorFlow. Returns an array, or a list of several."""
         changed = replace(self, op=op or self.op, attributes={**self.attributes, **attributes})
         outputs = changed.outputs()
         return outputs[0] if len(outputs) == 1 else outputs
 
     def array(self, op: str = "", /, **attributes: Attribute) -> np.ndarray:
-        """As `run`, for an op that has one output."""
+        """Like `run`, for an op that has one output."""
         output = self.run(op, **attributes)
         assert not isinstance(output, list), f"{op or self.op} has several outputs"
         return output
@@ -84,7 +84,7 @@ class Call:
         return [port.name for port in inputs for _ in range(self._length(port.count, port.type))]
 
     def _outputs_of_session(self) -> list[np.ndarray]:
-        """Of this node alone. Only a graph can be repaired, or hold an op that was removed."""
+        """Runs this node in a graph, which is needed for a repair or for a removed op."""
         node = Node(self.op, *map(_as_constant, self.operands), **self.attributes)
         alone = OpCase(self.op, "", self["T"], (node,), EXACT, (), None, None, False, True)
         return list(run(alone).values())

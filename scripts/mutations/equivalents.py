@@ -1,4 +1,4 @@
-"""Mutants that no fixture should catch, each set apart by a fact about the op."""
+"""The mutants that no fixture should catch, each with the reason."""
 
 import fnmatch
 from dataclasses import dataclass
@@ -10,9 +10,9 @@ from .mutant import Mutant
 class Exemption:
     reason: str
     mistakes: tuple[str, ...]
-    """Globs."""
+    """Globs of the mistakes' names."""
     ops: str = "*"
-    """Globs, between spaces."""
+    """Globs of op names, separated by spaces."""
 
     def covers(self, mutant: Mutant) -> bool:
         return any(fnmatch.fnmatchcase(mutant.op, op) for op in self.ops.split()) and any(

@@ -1,4 +1,4 @@
-"""Mistakes that are made in the same way for every op that they fit."""
+"""Mistakes that apply in the same way to many ops."""
 
 import itertools
 from collections.abc import Callable, Iterator

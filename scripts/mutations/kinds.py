@@ -1,4 +1,4 @@
-"""Every mutant, under the heading that it is counted by."""
+"""All mutants, grouped by the kind under which the report counts them."""
 
 from persistor.suite.catalogue import op_names
 

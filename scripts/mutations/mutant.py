@@ -17,7 +17,7 @@ Edit = Callable[[NodeDef], object]
 Condition = Callable[[Call], object]
 Formula = Callable[..., ArrayLike]
 
-# Every importer has these. A catch in float16 alone could be the mutant's rounding.
+# Every importer has these. A failure only in float16 could be due to the mutant's rounding.
 COMMON_DTYPES = ("float32", "int32", "bool", "string", "complex64")
 
 
@@ -32,7 +32,7 @@ class Mutant:
     dtypes: Sequence[str] = COMMON_DTYPES
     """The dtypes of the cases that are tried; empty for all."""
     in_chains: bool = False
-    """Whether it is tried on every chain that holds the op, not on the op's own cases."""
+    """Whether it is tried on every chain that contains the op, instead of the op's own cases."""
 
     @property
     def name(self) -> str:
@@ -50,7 +50,7 @@ def edited(ops: str, mistake: str, edit: Edit) -> list[Mutant]:
 
 
 def fused(first: str, second: str, mistake: str, kernel: Formula) -> list[Mutant]:
-    """`kernel` takes both nodes, where an op in `second` reads one in `first`."""
+    """A mutant of two nodes: an op in `second` that reads an op in `first`. `kernel` gets both."""
 
     def run(call: Call) -> ArrayLike:
         source = next((s for s in call.sources if s and s.op in first.split()), None)
@@ -95,7 +95,7 @@ def on_operands(call: Call, function: Callable[[np.ndarray], np.ndarray]) -> Cal
 
 
 def through(narrow: str, wide: str = "") -> Kernel:
-    """Holds operands and outputs in a narrower dtype: those of `wide`, or of the first's dtype."""
+    """Rounds tensors of dtype `wide` (by default the first operand's) to the dtype `narrow`."""
 
     def run(call: Call) -> list[np.ndarray]:
         dtype = wide or call[0].dtype

@@ -10,7 +10,7 @@ from .call import Call, Outputs
 from .mutant import Kernel, Mutant, formula, on_operands, operand, when, wrong
 from .reductions import top_k_backwards
 
-# Their results are about the dtype itself, as an empty segment's largest value is.
+# Their results depend on the dtype's limits, like the maximum of an empty segment.
 _BOUND_TO_DTYPE = ("Bitcast", "Cast", "UnsortedSegmentMax", "UnsortedSegmentMin")
 
 

@@ -37,17 +37,17 @@ _NEEDS_SESSION = (
 class Verdict(StrEnum):
     CAUGHT = "caught"
     RAISED = "raised"
-    """It fails a case only by raising an error, which is not counted as a catch."""
+    """The mutant fails only by raising an error, which does not count as being caught."""
     SURVIVED = "survived"
     STILLBORN = "stillborn"
-    """It runs on no case at all, as a convolution whose filter and input are swapped."""
+    """The mutant runs on no case, like a convolution whose filter and input are swapped."""
 
 
 @dataclass(frozen=True)
 class Outcome:
     verdict: Verdict
     case: OpCase | None = None
-    """The first that it failed."""
+    """The first case that the mutant failed."""
 
 
 class Trial:
@@ -151,7 +151,7 @@ def _typed(outputs: ArrayLike, node: WiredNode) -> list[np.ndarray]:
 
 @functools.cache
 def trials_of(op: str) -> list[Trial]:
-    """Those that need a repair come last, since `persistor suite` leaves them out unless asked."""
+    """Returns the op's cases. Those that need a repair come last, since they are optional."""
     cases = cases_of(op, with_repairs=True)
     return [Trial(case) for case in sorted(cases, key=lambda case: case.needs_repair)]
 
@@ -162,7 +162,7 @@ def _chains() -> list[Trial]:
 
 
 def verdicts(mutant: Mutant) -> Iterator[Outcome]:
-    """Of each case that the mutant fits."""
+    """Yields the outcome of each case that the mutant applies to."""
     trials = trials_of(mutant.op)
     if mutant.in_chains:
         trials = [*trials, *(t for t in _chains() if mutant.op in t.ops and t not in trials)]

@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 
 from persistor import PersistorError
 from persistor.compare import Tolerance, ToleranceOverride
-from persistor.compare.noise import Calibrated
-from persistor.manifest.editing import flow, with_entry, write_tolerances
+from persistor.manifest.editing import Calibrated, flow, with_entry, write_tolerances
 from persistor.manifest.loading import parse_specs, read_manifest
 from persistor.manifest.nodes import parse_value
 

@@ -16,7 +16,7 @@ from persistor.tensors import dtype_name
 from scripts.check_suite import DISAGREEMENTS
 
 # Users keep these names in lists of known failures, and these inputs in their fixtures. Change
-# the digest when you add or mend a case, and never to follow a machine or a version of NumPy.
+# the digest when you add or correct a case, and never to follow a machine or a version of NumPy.
 NAMES_AND_INPUTS = "19aa855affa35a89fad528624134c38f05ea3f47afceaa39a2cd2cd29a18fa83"
 
 UNVARIED = {
@@ -48,7 +48,8 @@ def named(path):
 
 def test_listing_and_inputs_do_not_load_tensorflow_or_scipy():
     program = (
-        "import sys; from persistor import suite; cases = list(suite.all_cases());"
+        "import sys; from persistor.suite.catalogue import all_cases;"
+        "cases = list(all_cases());"
         "case = cases[0]; case.inputs(), case.tolerances, case.edges;"
         "assert not {'tensorflow', 'scipy'} & set(sys.modules)"
     )
