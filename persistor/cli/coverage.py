@@ -7,9 +7,9 @@ from pathlib import Path
 from persistor.cli.options import add_fetch_option
 from persistor.errors import UsageError
 from persistor.files import shown
-from persistor.fixtures.folders import fixtures_under
+from persistor.fixtures.layout import fixtures_under
 from persistor.reports.coverage import write_coverage
-from persistor.reports.writing import ReportOptions, refuse_unwritable
+from persistor.reports.writing import ReportOptions, check_report_paths
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +29,7 @@ def run(arguments: argparse.Namespace) -> int:
     options = ReportOptions(
         arguments.json, html=arguments.html, verbose=arguments.verbose, markdown=arguments.markdown
     )
-    refuse_unwritable(options)
+    check_report_paths(options)
     if not (fixtures := fixtures_under(arguments.folder)):
         raise UsageError(f"{shown(arguments.folder)} holds no fixtures. Name a folder that does.")
     # These load TensorFlow, which a wrong call does not need.

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from persistor.errors import InputError, ModelError, UsageError
 from persistor.files import shown, write_atomically
-from persistor.fixtures.sizes import LARGE_FILE_BYTES
+from persistor.fixtures.store import LARGE_FILE_BYTES
 from persistor.goldens.digests import SourceFinder
 from persistor.goldens.recipes import make_inputs, open_recipe, own_outputs
 from persistor.goldens.recording import RandomOutputError, make_golden

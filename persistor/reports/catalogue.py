@@ -10,7 +10,7 @@ from persistor.reports.tables import Table, as_markdown, code
 from persistor.reports.writing import (
     STANDARD_OUTPUT,
     ReportOptions,
-    refuse_unwritable,
+    check_report_paths,
     write_report,
 )
 from persistor.suite.labels import Label
@@ -20,7 +20,7 @@ def write_catalogue(
     cases: Sequence[Label], left_out: Mapping[str, str], options: ReportOptions
 ) -> None:
     """Standard output gets only the names, one on each line, so that a script can read them."""
-    refuse_unwritable(options)
+    check_report_paths(options)
     by_op = Counter(case.op for case in cases)
     counts = f"{len(cases):,} cases of {len(by_op):,} ops"
     table = Table(("Op", "Cases"), [(code(op), f"{count:,}") for op, count in by_op.items()])

@@ -43,7 +43,7 @@ def _summary(kind: str, tally: Counter[str]) -> str:
     counted = sum(tally[column] for column in _COLUMNS)
     share = (tally[Verdict.CAUGHT] + tally[_WITH_REPAIRS]) / max(counted, 1)
     counts = ", ".join(f"{tally[column]:,} {column}" for column in _COLUMNS)
-    apart = f"{tally[_SET_APART]:,} {_SET_APART}, {tally[Verdict.STILLBORN]:,} stillborn"
+    apart = f"{tally[_SET_APART]:,} {_SET_APART}, {tally[Verdict.NEVER_RUNS]:,} that never run"
     return f"{kind}: {share:.1%} of {counted:,} ({counts}); besides, {apart}"
 
 

@@ -39,7 +39,7 @@ class Verdict(StrEnum):
     RAISED = "raised"
     """The mutant fails only by raising an error, which does not count as being caught."""
     SURVIVED = "survived"
-    STILLBORN = "stillborn"
+    NEVER_RUNS = "never runs"
     """The mutant runs on no case, like a convolution whose filter and input are swapped."""
 
 
@@ -177,5 +177,5 @@ def attempt(mutant: Mutant) -> Outcome:
             return outcome
         first.setdefault(outcome.verdict, outcome)
     if Verdict.SURVIVED not in first:
-        return Outcome(Verdict.STILLBORN)
+        return Outcome(Verdict.NEVER_RUNS)
     return first.get(Verdict.RAISED, Outcome(Verdict.SURVIVED))

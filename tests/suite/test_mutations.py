@@ -62,7 +62,7 @@ def test_no_case_fails_a_right_kernel():
         (result(lambda out, x: out * (1 + 1e-6)), Verdict.SURVIVED),
         (result(lambda out, x: out * (1 + 1e-4)), Verdict.CAUGHT),
         (result(lambda out, x: out + 0 * np.ones_like(x).max()), Verdict.RAISED),
-        (result(lambda out, x: out.reshape(999)), Verdict.STILLBORN),
+        (result(lambda out, x: out.reshape(999)), Verdict.NEVER_RUNS),
     ],
 )
 def test_only_a_value_outside_the_stored_tolerance_is_a_catch(kernel, verdict):
