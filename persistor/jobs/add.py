@@ -15,7 +15,7 @@ from persistor.fixtures.store import LARGE_FILE_BYTES
 from persistor.goldens.digests import SourceFinder
 from persistor.goldens.recipes import make_inputs, open_recipe, own_outputs
 from persistor.goldens.recording import RandomOutputError, make_golden
-from persistor.graphdef.outlines import left_out_bytes
+from persistor.graphdef.outlines import external_weight_bytes
 from persistor.jobs.add_inputs import InputGuesser, Rule, Rules
 from persistor.manifest.editing import append_entry, block, with_entry
 from persistor.manifest.entries import Entry, name_problem
@@ -127,7 +127,7 @@ def _storage_keys(
 ) -> Keys:
     """Returns the keys that keep the golden's files small, if it needs any."""
     frozen = model.freeze(inputs, outputs)
-    if len(frozen.data) + left_out_bytes(frozen.graph) > LARGE_FILE_BYTES:
+    if len(frozen.data) + external_weight_bytes(frozen.graph) > LARGE_FILE_BYTES:
         return {"store_graph": False, "storage": "binary"}
     values = sum(array.size for array in (*inputs.values(), *predictions.values()))
     return {"storage": "binary"} if values > _MOST_VALUES_AS_TEXT else {}

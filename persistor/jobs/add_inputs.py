@@ -13,11 +13,17 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from persistor.graphdef.composite_inputs import Composite, composites
-from persistor.graphdef.encoded_inputs import AUDIO, IMAGE, TEXT, encoded_sample
 from persistor.graphdef.index_inputs import Lookup, lookups
-from persistor.models.freezing.training_mode import inference_switches
+from persistor.graphdef.structured_inputs import (
+    AUDIO,
+    IMAGE,
+    TEXT,
+    Composite,
+    composites,
+    encoded_sample,
+)
 from persistor.models.protocol import Model
+from persistor.models.training_mode import inference_switches
 from persistor.tensors import STRING, TensorSpec, float_limits, is_inexact
 
 Rule = dict[str, object]

@@ -7,7 +7,7 @@ from persistor.downloads.cache import find_stored_model
 from persistor.errors import PersistorError
 from persistor.execution.subgraphs import Subgraph
 from persistor.files import shown
-from persistor.graphdef.nodes import PLUMBING
+from persistor.graphdef.nodes import TRIVIAL_OPS
 from persistor.jobs.model_graphs import graph_of_model
 from persistor.models.replayable import load_replayable
 from persistor.results import Raised
@@ -37,7 +37,7 @@ def measure_coverage(
         model=shown(like) if like else None,
         fixtures=len(fixtures) - len(unread),
         ops={op: op_coverage(found.ops.get(op, Traits()), wanted[op]) for op in sorted(wanted)},
-        other_ops=sorted(found.ops.keys() - wanted.keys() - PLUMBING),
+        other_ops=sorted(found.ops.keys() - wanted.keys() - TRIVIAL_OPS),
         uncatalogued_ops=uncatalogued,
         unread=unread,
     )
@@ -56,7 +56,7 @@ def _model_traits(model: Path, trust: bool) -> tuple[dict[str, Traits], list[str
     """
     tally = Tally(exact_values=True)
     tally.add_subgraph(graph_of_model(model, trust=trust), run=False)
-    wanted = {op: traits for op, traits in tally.ops.items() if op not in PLUMBING}
+    wanted = {op: traits for op, traits in tally.ops.items() if op not in TRIVIAL_OPS}
     known, others = known_ops(wanted)
     catalogued = _catalogue_traits(known)
     for op, traits in wanted.items():

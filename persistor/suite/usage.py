@@ -19,12 +19,7 @@ from persistor.execution.intermediates import fetch_live
 from persistor.execution.subgraphs import Subgraph
 from persistor.graphdef.graph import Graph
 from persistor.graphdef.interface import value_outputs
-from persistor.graphdef.nodes import (
-    PLUMBING,
-    data_inputs,
-    op_definition,
-    source_node,
-)
+from persistor.graphdef.nodes import TRIVIAL_OPS, data_inputs, op_definition, source_node
 from persistor.graphdef.tensorflow import GraphDef, NodeDef, tf
 from persistor.suite.catalogue import cases_of, definitions
 from persistor.suite.coverage import Traits
@@ -62,7 +57,7 @@ def uses_in(
 ) -> Iterator[OpUse]:
     """Yields a use for each node, including those in called functions. `values` may lack some."""
     every = graph.with_function_bodies(nodes)
-    computing = [node for node in every if node.op not in PLUMBING]
+    computing = [node for node in every if node.op not in TRIVIAL_OPS]
     consumed = {*outputs, *(edge for node in nodes for edge in data_inputs(node))}
     for position, node in enumerate(every):
         is_outer = position < len(nodes)

@@ -84,7 +84,7 @@ _DATA_ATTRIBUTES = ("T", "element_dtype", "dtype", "value_dtype", "Tvalues")
 
 
 @dataclass(frozen=True)
-class OpPort:
+class SignaturePort:
     """An op's input or output. `type` is a dtype or an attribute; `count` is an attribute or ''."""
 
     name: str
@@ -102,8 +102,8 @@ class OpPort:
 class OpSignature:
     """What TensorFlow's registry says about one op."""
 
-    inputs: tuple[OpPort, ...]
-    outputs: tuple[OpPort, ...]
+    inputs: tuple[SignaturePort, ...]
+    outputs: tuple[SignaturePort, ...]
     attributes: Mapping[str, str]
     """The type of each attribute, such as `int` or `list(type)`."""
     defaults: Mapping[str, Attribute]
@@ -115,7 +115,7 @@ class OpSignature:
     @functools.cached_property
     def data_attribute(self) -> str | None:
         """The type attribute that a case's dtype sets."""
-        first_input = self.inputs[0] if self.inputs else OpPort("", "")
+        first_input = self.inputs[0] if self.inputs else SignaturePort("", "")
         if first_input.name == "shape" and self.outputs[0].type in self.kernels:
             return self.outputs[0].type  # For random ops, T is the dtype of that shape.
         candidates = [*_DATA_ATTRIBUTES, first_input.type]
@@ -140,8 +140,8 @@ def _snapshot() -> dict[str, _SnapshotOp]:
 def signature(op: str) -> OpSignature:
     entry = _snapshot()[op]
     return OpSignature(
-        inputs=tuple(OpPort(*port.split(":")) for port in entry.get("inputs", "").split()),
-        outputs=tuple(OpPort(*port.split(":")) for port in entry.get("outputs", "").split()),
+        inputs=tuple(SignaturePort(*port.split(":")) for port in entry.get("inputs", "").split()),
+        outputs=tuple(SignaturePort(*port.split(":")) for port in entry.get("outputs", "").split()),
         attributes=entry.get("attributes", {}),
         defaults=entry.get("defaults", {}),
         kernels={name: dtypes.split() for name, dtypes in entry.get("kernels", {}).items()},
@@ -279,7 +279,7 @@ class Wiring:
         return wired
 
     def _attributes(
-        self, node: Node, op: OpSignature, ports: list[tuple[OpPort, tuple[Operand, ...]]]
+        self, node: Node, op: OpSignature, ports: list[tuple[SignaturePort, tuple[Operand, ...]]]
     ) -> Attributes:
         """Resolves each attribute from the node, the operands, the case's dtype, or its default."""
         attributes = dict(node.attributes)
@@ -303,7 +303,7 @@ class Wiring:
         return dict.fromkeys(op.kernels, "int32") | dict(op.defaults) | attributes
 
 
-def _dtypes(port: OpPort, attributes: Attributes) -> list[str]:
+def _dtypes(port: SignaturePort, attributes: Attributes) -> list[str]:
     dtype = attributes.get(port.type, port.type)
     if isinstance(dtype, list):
         return list(map(str, dtype))
