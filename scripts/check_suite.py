@@ -39,9 +39,10 @@ Runs = dict[str, Arrays | str]
 
 def run(case: OpCase, grappler: bool = False) -> Arrays:
     from persistor.execution.session import SETTINGS, GraphRunner
-    from persistor.graphdef.tensorflow import tf
+    from persistor.graphdef.graph import Graph
+    from persistor.graphdef.tensorflow import GraphDef
 
-    inputs, graph = case.inputs(), tf.compat.v1.GraphDef.FromString(case.graph())
+    inputs, graph = case.inputs(), Graph(GraphDef.FromString(case.graph()))
     before, SETTINGS.optimise = SETTINGS.optimise, grappler
     try:
         with GraphRunner(graph, [*inputs, *case.outputs]) as runner:

@@ -12,9 +12,9 @@ from pathlib import Path
 from persistor.errors import InputError, ModelError, UsageError
 from persistor.files import shown, write_atomically
 from persistor.fixtures.store import LARGE_FILE_BYTES
-from persistor.goldens.digests import SourceFinder
-from persistor.goldens.recipes import make_inputs, open_recipe, own_outputs
+from persistor.goldens.opening import make_inputs, open_spec, own_outputs
 from persistor.goldens.recording import RandomOutputError, make_golden
+from persistor.goldens.sources import SourceFinder
 from persistor.graphdef.outlines import external_weight_bytes
 from persistor.jobs.add_inputs import InputGuesser, Rule, Rules
 from persistor.manifest.editing import append_entry, block, with_entry
@@ -50,7 +50,7 @@ def add_entry(manifest: Path, model: Path, name: str | None, options: Mapping[st
     sources = SourceFinder(fetch=False).find(spec)
     if sum(file.path.stat().st_size for file in sources.files["model"].values()) > LARGE_FILE_BYTES:
         spec = replace(spec, store_graph=False)  # It may be too large to freeze.
-    with open_recipe(spec, sources) as opened:
+    with open_spec(spec, sources) as opened:
         keys |= _keys_that_run(opened, keys, manifest)
     append_entry(manifest, keys)
     return "\n".join(block(keys))

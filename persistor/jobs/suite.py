@@ -22,7 +22,7 @@ from persistor.errors import UsageError, listed
 from persistor.files import shown, write_atomically
 from persistor.fixtures.layout import RECORD_FILE
 from persistor.fixtures.store import Store
-from persistor.jobs.generate.job import Generation, Permissions
+from persistor.jobs.generate import Generation, Permissions
 from persistor.jobs.options import JobOptions
 from persistor.manifest.entries import SuiteEntry
 from persistor.results import Result, Results, Status

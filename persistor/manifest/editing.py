@@ -17,7 +17,7 @@ from persistor.compare.tolerance import NO_OVERRIDE, ToleranceOverride
 from persistor.errors import ManifestError, PersistorError
 from persistor.files import encode_like, shown, write_atomically
 from persistor.manifest.entries import Entry, SuiteEntry
-from persistor.manifest.loading import Matrix, entry_nodes, parse_entries, read_manifest_text
+from persistor.manifest.loading import EntryMatrix, entry_nodes, parse_entries, read_manifest_text
 from persistor.manifest.nodes import YamlNode, parse_document, parse_value
 from persistor.tensors import is_inexact
 
@@ -108,7 +108,7 @@ def _write_tolerances(path: Path, found: Calibrations) -> tuple[int, list[str]]:
     end, count, refusals = len(expected), 0, list[str]()
     # Editing from the end keeps the offsets of the earlier nodes valid.
     for node in reversed(entry_nodes(parse_document(text, shown(path)))):
-        positions = slice(end - Matrix(node).count(), end)
+        positions = slice(end - EntryMatrix(node).count(), end)
         members = [entry for entry in expected[positions] if isinstance(entry, Entry)]
         end = positions.start
         if not any(found.get(member.name) for member in members):

@@ -133,7 +133,7 @@ def parse_entries(text: str, path: Path) -> list[Entry | SuiteEntry]:
         raise root.error("the manifest is empty. List entries under `models:`.")
     fields = Fields(root, "the manifest", ("defaults", "models"))
     defaults = fields.read("defaults", read_defaults, Defaults())
-    matrices, total = list(map(Matrix, entry_nodes(root))), 0
+    matrices, total = list(map(EntryMatrix, entry_nodes(root))), 0
     for matrix in matrices:
         if (total := total + matrix.count()) > MAX_ENTRIES:
             raise matrix.entry.error(
@@ -185,7 +185,7 @@ def _check_names(entries: Sequence[Entry | SuiteEntry], file: str) -> None:
                 )
 
 
-class Matrix:
+class EntryMatrix:
     """The combinations of an entry's `matrix`. An entry without one has one empty combination.
 
     An *axis* is a key of the matrix with its list of values. `exclude` is never an axis.

@@ -95,9 +95,9 @@ def scipy(name: str) -> ArrayFunction:
 def truncated_mean(x: np.ndarray, **options: Unpack[Axes]) -> np.ndarray:
     """Like `np.mean`, but the mean of integers is exact and is rounded towards zero."""
     if x.dtype.kind == "f":
-        return np.mean(x, **options)
+        return np.asarray(np.mean(x, **options))
     total = np.sum(x, **options)
-    return np.sign(total) * (np.abs(total) // np.sum(np.ones_like(x), **options))
+    return np.asarray(np.sign(total) * (np.abs(total) // np.sum(np.ones_like(x), **options)))
 
 
 def call_reference(reference: Reference, node: WiredNode, arrays: Arrays) -> dict[str, np.ndarray]:

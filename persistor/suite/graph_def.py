@@ -34,7 +34,7 @@ ArrayOf = Callable[[WiredNode], np.ndarray]
 
 
 def graph_def(wiring: Wiring, array_of: ArrayOf, leave_out_defaults: bool = False) -> GraphDef:
-    graph = tf.compat.v1.GraphDef()
+    graph = GraphDef()
     for node in wiring.nodes:
         inputs = [wire.name for wire in node.inputs]
         _write_node(graph.node.add(), node, inputs, array_of, leave_out_defaults)
@@ -84,10 +84,10 @@ def _as_list(array: np.ndarray) -> TensorProto:
     """Stores a constant in short form: the last value repeats, and no values means all zeros."""
     flat = array.ravel()
     count = np.flatnonzero(flat != flat[-1]).max(initial=-1) + 2
-    tensor = tf.make_tensor_proto(flat[:count], shape=array.shape)
+    tensor: TensorProto = tf.make_tensor_proto(flat[:count], shape=array.shape)
     if flat.any():
         return tensor
-    return type(tensor)(dtype=tensor.dtype, tensor_shape=tensor.tensor_shape)
+    return TensorProto(dtype=tensor.dtype, tensor_shape=tensor.tensor_shape)
 
 
 def _write_attribute(proto: AttrValue, kind: str, value: Attribute) -> None:
@@ -131,4 +131,4 @@ def _items(value: Attribute) -> Sequence[Attribute]:
 
 
 def _enum(dtype: str) -> int:
-    return tf.as_dtype(dtype).as_datatype_enum
+    return int(tf.as_dtype(dtype).as_datatype_enum)

@@ -26,7 +26,7 @@ class Bits:
 
     def fractions(self, count: int) -> np.ndarray:
         words = np.frombuffer(hashlib.shake_256(next(self._keys)).digest(8 * count), "<u8")
-        return (words >> np.uint64(11)).astype(np.float64) / 2.0**53
+        return np.asarray((words >> np.uint64(11)).astype(np.float64) / 2.0**53)
 
     def permutation(self, count: int) -> np.ndarray:
         return np.argsort(self.fractions(count), kind="stable").astype(np.int64)
@@ -108,7 +108,7 @@ def crossed(left: Sequence[Scalar], right: Sequence[Scalar]) -> tuple[Values, Va
 def _floats(bits: Bits, count: int, low: float, high: float) -> np.ndarray:
     """Draws one value from each of `count` equal bins, so they differ and span the range."""
     places = bits.permutation(count) + (0.2 + 0.6 * bits.fractions(count))
-    return low + (high - low) * (places / max(count, 1))
+    return np.asarray(low + (high - low) * (places / max(count, 1)))
 
 
 def _integers(bits: Bits, count: int, low: int, high: int) -> list[int]:
@@ -130,14 +130,16 @@ def between(low: float, high: float, integers: tuple[int, int] | None = None) ->
     def draw(bits: Bits, shape: tuple[int, ...], dtype: str) -> Written:
         count = math.prod(shape)
         if dtype == "bool":
-            return bits.permutation(count) % 2 == 0
+            return np.asarray(bits.permutation(count) % 2 == 0)
         if dtype == "string":
             return [_word(number - first) for number in _integers(bits, count, first, last)]
         if "int" in dtype:
             shift = max(-first, 0) if dtype.startswith("uint") else 0
             return _integers(bits, count, first + shift, last + shift)
         if dtype.startswith("complex"):
-            return _floats(bits, count, low, high) + 1j * _floats(bits, count, low, high)
+            return np.asarray(
+                _floats(bits, count, low, high) + 1j * _floats(bits, count, low, high)
+            )
         return _floats(bits, count, low, high)
 
     return Sampler(draw, (Edge.MIXED_SIGNS,) if low < 0 < high else ())
@@ -187,14 +189,16 @@ def _off_steps(bits: Bits, shape: tuple[int, ...], dtype: str) -> Written:
     whole = between(-6, 6).draw(bits, shape, dtype if "int" in dtype else "int32")
     if "int" in dtype:
         return whole
-    return np.array(whole) + 0.5 * (bits.permutation(count) % 2) + _floats(bits, count, 0.1, 0.4)
+    return np.asarray(
+        np.array(whole) + 0.5 * (bits.permutation(count) % 2) + _floats(bits, count, 0.1, 0.4)
+    )
 
 
 def _last_bits(bits: Bits, shape: tuple[int, ...], dtype: str) -> Written:
     steps = bits.permutation(math.prod(shape))
     if dtype == "int64":  # An int32 loses the high bits, and a float64 the low one.
-        return 2**60 + (steps // 2 << 32) + steps % 2
-    return 2**30 + steps if dtype == "int32" else 1 + steps * float(np.finfo(dtype).eps)
+        return np.asarray(2**60 + (steps // 2 << 32) + steps % 2)
+    return np.asarray(2**30 + steps if dtype == "int32" else 1 + steps * float(np.finfo(dtype).eps))
 
 
 def nan_in_first(sampler: Sampler) -> Sampler:

@@ -133,7 +133,8 @@ class _SnapshotOp(TypedDict, total=False):
 
 @functools.cache
 def _snapshot() -> dict[str, _SnapshotOp]:
-    return json.loads(SNAPSHOT.read_bytes())
+    snapshot: dict[str, _SnapshotOp] = json.loads(SNAPSHOT.read_bytes())
+    return snapshot
 
 
 @functools.cache

@@ -52,7 +52,7 @@ def _without_neutral(neutral: int) -> Kernel:
 
 
 def _erf_by_tanh(x: np.ndarray) -> np.ndarray:
-    return np.tanh(2 / math.sqrt(math.pi) * (x + 0.08943 * x**3))
+    return np.asarray(np.tanh(2 / math.sqrt(math.pi) * (x + 0.08943 * x**3)))
 
 
 MUTANTS = [

@@ -19,7 +19,7 @@ def _pad_never_wins(pad: Call, pool: Call) -> Outputs:
 
 
 def _pad_not_counted(pad: Call, pool: Call) -> Outputs:
-    return pool.array() / pool.having(0, np.pad(np.ones_like(pad[0]), pad[1])).array()
+    return np.asarray(pool.array() / pool.having(0, np.pad(np.ones_like(pad[0]), pad[1])).array())
 
 
 def _pad_with_zeros(pad: Call, window: Call) -> Outputs:

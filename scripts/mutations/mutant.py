@@ -110,4 +110,4 @@ def through(narrow: str, wide: str = "") -> Kernel:
 
 
 def half_away(x: np.ndarray) -> np.ndarray:
-    return np.sign(x) * np.floor(np.abs(np.float64(x)) + 0.5)
+    return np.asarray(np.sign(x) * np.floor(np.abs(np.float64(x)) + 0.5))

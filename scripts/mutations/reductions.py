@@ -15,7 +15,9 @@ def _top_k_last_of_ties(call: Call) -> Outputs:
 
 
 def last_of_ties(call: Call) -> Outputs:
-    return call[0].shape[call[1]] - 1 - call.having(0, np.flip(call[0], int(call[1]))).run()
+    return np.asarray(
+        call[0].shape[call[1]] - 1 - call.having(0, np.flip(call[0], int(call[1]))).run()
+    )
 
 
 def top_k_backwards(call: Call) -> Outputs:
@@ -23,7 +25,7 @@ def top_k_backwards(call: Call) -> Outputs:
 
 
 def _skipping_zeros(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    return where(a[:, :, None] == 0, 0, a[:, :, None] * b).sum(1)
+    return np.asarray(where(a[:, :, None] == 0, 0, a[:, :, None] * b).sum(1))
 
 
 def _variance_from_squares(call: Call) -> Outputs:
@@ -34,7 +36,7 @@ def _variance_from_squares(call: Call) -> Outputs:
 
 
 def _softmax(x: np.ndarray, shift: np.ndarray | float) -> np.ndarray:
-    return exp(x - shift) / exp(x - shift).sum(-1, keepdims=True)
+    return np.asarray(exp(x - shift) / exp(x - shift).sum(-1, keepdims=True))
 
 
 def _count(call: Call) -> int:
@@ -59,7 +61,9 @@ def _batch_statistics(call: Call) -> Outputs:
 
 
 def _in_top_k_by_sorting(predictions: np.ndarray, targets: np.ndarray, k: np.ndarray) -> np.ndarray:
-    return (np.argsort(-predictions, kind="stable")[:, : int(k)] == targets[:, None]).any(1)
+    return np.asarray(
+        (np.argsort(-predictions, kind="stable")[:, : int(k)] == targets[:, None]).any(1)
+    )
 
 
 MUTANTS = [

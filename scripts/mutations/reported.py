@@ -15,11 +15,11 @@ def _erf_of_positives(x: np.ndarray) -> np.ndarray:
     """Abramowitz and Stegun's 7.1.26, which holds only from 0 up."""
     t = 1 / (1 + 0.3275911 * np.float64(x))
     terms = [1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592, 0]
-    return 1 - np.polyval(terms, t) * np.exp(-x * x)
+    return np.asarray(1 - np.polyval(terms, t) * np.exp(-x * x))
 
 
 def _masked(call: Call, name: str) -> np.ndarray:
-    return (call[f"{name}_mask"] >> np.arange(len(call[1])) & 1).astype(bool)
+    return np.asarray((call[f"{name}_mask"] >> np.arange(len(call[1])) & 1).astype(bool))
 
 
 def _whole_axis_backwards(call: Call) -> Outputs:
@@ -34,7 +34,7 @@ def _shrinks_to_end(call: Call) -> bool:
 
 def _blended(flags: np.ndarray, x: np.ndarray, y: np.ndarray) -> np.ndarray:
     flags = flags.reshape(flags.shape + (1,) * (x.ndim - flags.ndim))
-    return flags * x + ~flags * y
+    return np.asarray(flags * x + ~flags * y)
 
 
 def _lrn_over_rows(call: Call) -> Outputs:
@@ -43,7 +43,7 @@ def _lrn_over_rows(call: Call) -> Outputs:
 
 def _contrast_over_channels(x: np.ndarray, factor: np.ndarray) -> np.ndarray:
     mean = x.mean((-3, -2, -1), keepdims=True)
-    return (x - mean) * factor + mean
+    return np.asarray((x - mean) * factor + mean)
 
 
 def _transposed_as_valid(call: Call) -> Outputs:

@@ -17,11 +17,11 @@ _FAKE_QUANT = "FakeQuantWithMinMaxVars"
 def _without_nudging(call: Call) -> Outputs:
     low, high = call.operands[1:] or (call["min"], call["max"])
     step = (high - low) / (2 ** call["num_bits"] - 1 - call["narrow_range"])
-    return np.floor((np.clip(call[0], low, high) - low) / step + 0.5) * step + low
+    return np.asarray(np.floor((np.clip(call[0], low, high) - low) / step + 0.5) * step + low)
 
 
 def _just_below(threshold: np.ndarray) -> np.ndarray:
-    return threshold - np.float32(1e-6)
+    return np.asarray(threshold - np.float32(1e-6))
 
 
 def _become(node: NodeDef, op: str) -> None:

@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike
 
 from persistor.errors import PersistorError
 from persistor.execution.session import GraphRunner
+from persistor.graphdef.graph import Graph
 from persistor.graphdef.tensorflow import tf
 from persistor.suite.cases import OpCase
 from persistor.suite.catalogue import cases_of, op_names
@@ -67,7 +68,7 @@ class Trial:
 
     @functools.cached_property
     def golden(self) -> Arrays:
-        golden = run(self.case)
+        golden: Arrays = run(self.case)
         if self.runs_eagerly and (fault := difference(self.case, golden, self._interpret(None))):
             raise RuntimeError(f"{self.case.path} fails without a mutant: {fault}")
         return golden
@@ -94,7 +95,7 @@ class Trial:
             if node.op == op:
                 edit(node)
         inputs = self.case.inputs()
-        with GraphRunner(graph, [*inputs, *self.case.outputs]) as runner:
+        with GraphRunner(Graph(graph), [*inputs, *self.case.outputs]) as runner:
             return runner.run(inputs, self.case.outputs)
 
     def _interpret(self, mutant: Mutant | None) -> Arrays:

@@ -13,7 +13,7 @@ _CONVOLUTIONS = "Conv2D DepthwiseConv2dNative Conv3D"
 
 
 def is_same(call: Call) -> bool:
-    return call["padding"] == "SAME" and call["data_format"].endswith("C")
+    return call["padding"] == "SAME" and str(call["data_format"]).endswith("C")
 
 
 def padded_by_hand(

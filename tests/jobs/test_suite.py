@@ -11,7 +11,7 @@ from persistor import load_fixture
 from persistor.fixtures.record import SUITE
 from persistor.fixtures.store import Store
 from persistor.jobs import suite
-from persistor.jobs.generate.job import Generation, Permissions
+from persistor.jobs.generate import Generation, Permissions
 from persistor.jobs.options import JobOptions
 from persistor.manifest.entries import SuiteEntry
 from persistor.suite.catalogue import CatalogueGraph, suite_specs

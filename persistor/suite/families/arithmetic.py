@@ -97,7 +97,7 @@ def _by_neutral(value: float) -> Variation:
 
 
 def _truncated(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    return np.trunc(x / y) if x.dtype.kind == "f" else (x - np.fmod(x, y)) // y
+    return np.asarray(np.trunc(x / y) if x.dtype.kind == "f" else (x - np.fmod(x, y)) // y)
 
 
 def _divided(x: np.ndarray, y: np.ndarray) -> np.ndarray:

@@ -36,11 +36,11 @@ _SHIFTED_ROWS = [
 _tiny_variance = between(1e-6, 1e-4)
 
 
-class _Mode(TypedDict):
+class _BatchNormMode(TypedDict):
     is_training: bool
 
 
-_INFERENCE: _Mode = {"is_training": False}
+_INFERENCE: _BatchNormMode = {"is_training": False}
 
 
 def _softmax(op: str, function: str, accuracy: Accuracy) -> Definition:
@@ -85,12 +85,12 @@ def _with_statistics(norm: Node) -> tuple[Operand, ...]:
     return tuple(norm.output(index) for index in range(3))
 
 
-class _Types(TypedDict, total=False):
+class _BatchNormTypes(TypedDict, total=False):
     U: str
 
 
 def _batch_norm(
-    ops: str | tuple[str, ...], *others: Variation, **types: Unpack[_Types]
+    ops: str | tuple[str, ...], *others: Variation, **types: Unpack[_BatchNormTypes]
 ) -> Definition:
     usual = _batch_norm_operands(2, 3, 4, 5, channels=5)
     sensitive = _batch_norm_operands(1, 2, 3, 4, channels=4, variance=_tiny_variance)
@@ -175,11 +175,13 @@ def _batch_norm(
 def _lrn(x: np.ndarray, depth_radius: int, bias: float, alpha: float, beta: float) -> np.ndarray:
     channels = np.arange(x.shape[-1])
     near = np.abs(channels[:, None] - channels) <= depth_radius
-    return x / (bias + alpha * (x * x @ near)) ** beta
+    return np.asarray(x / (bias + alpha * (x * x @ near)) ** beta)
 
 
 def _bias_add(x: np.ndarray, bias: np.ndarray, data_format: str = "NHWC") -> np.ndarray:
-    return x + (bias.reshape(-1, *[1] * (x.ndim - 2)) if data_format == "NCHW" else bias)
+    return np.asarray(
+        x + (bias.reshape(-1, *[1] * (x.ndim - 2)) if data_format == "NCHW" else bias)
+    )
 
 
 def _cross_entropy(logits: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -110,7 +110,7 @@ def reduction(
 
 
 def _norm(x: np.ndarray, **options: Unpack[Axes]) -> np.ndarray:
-    return np.sqrt(np.sum(np.abs(x * 1.0) ** 2, **options))
+    return np.asarray(np.sqrt(np.sum(np.abs(x * 1.0) ** 2, **options)))
 
 
 def _extreme(op: str, function: ArrayFunction, of_nothing: tuple[float, int]) -> Definition:

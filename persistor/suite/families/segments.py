@@ -124,7 +124,7 @@ def _sparse(ops: tuple[str, ...], *count: int) -> Definition:
 
 def _bincount(values: np.ndarray, size: np.ndarray, weights: np.ndarray) -> np.ndarray:
     bins = values.ravel() == np.arange(int(size))[:, None]
-    return np.where(bins, weights.ravel() if weights.size else 1, 0).sum(axis=1)
+    return np.asarray(np.where(bins, weights.ravel() if weights.size else 1, 0).sum(axis=1))
 
 
 _LARGE_FACTORS = fed([2_000_000_011, -2_000_000_033, 7])

@@ -78,7 +78,7 @@ def _strided_slice(
         if new_axis_mask & bit:
             return None
         if shrink_axis_mask & bit:
-            return begin[place]
+            return int(begin[place])
         start = None if begin_mask & bit else begin[place]
         return slice(start, None if end_mask & bit else end[place], strides[place])
 

@@ -133,7 +133,7 @@ def _predicate(op: str, reference: Reference) -> Definition:
 
 
 def _relu6(x: np.ndarray) -> np.ndarray:
-    return np.clip(x, 0, 6)
+    return np.asarray(np.clip(x, 0, 6))
 
 
 def _elu(x: np.ndarray, factor: float = 1) -> np.ndarray:
