@@ -5,10 +5,9 @@ from collections.abc import Callable, Sequence
 from persistor.errors import ModelError
 from persistor.execution.session import GraphRunner
 from persistor.execution.subgraphs import Subgraph
-from persistor.graphdef.functions import LOOPS, constant_node
+from persistor.graphdef.functions import LOOPS
 from persistor.graphdef.graph import Graph
-from persistor.graphdef.nodes import PLUMBING, Port, data_inputs
-from persistor.graphdef.slicing import unique_name
+from persistor.graphdef.nodes import TRIVIAL_OPS, OpPort, constant_node, data_inputs, unique_name
 from persistor.graphdef.tensorflow import GraphDef, NodeDef, tf
 from persistor.runtimes.protocol import UnsupportedError
 from persistor.tensors import Arrays, split_name
@@ -91,7 +90,7 @@ def original_op(name: str, graph: Graph) -> str | None:
     return max(origins, key=lambda node: len(node.name)).op if origins else None
 
 
-def ops_taking(graph: Graph, is_unsupported: Callable[[Port], bool]) -> list[str]:
+def ops_taking(graph: Graph, is_unsupported: Callable[[OpPort], bool]) -> list[str]:
     """Returns the op types with an unsupported input, for a converter that does not name them."""
     nodes = _computing_nodes(graph)
     return [node.op for node in nodes if any(map(is_unsupported, graph.input_ports(node)))]
@@ -109,4 +108,4 @@ def unsupported_dtype(graph: Graph, dtype: str, converter: str) -> UnsupportedEr
 
 
 def _computing_nodes(graph: Graph) -> list[NodeDef]:
-    return [node for node in graph.all_nodes if node.op not in PLUMBING]
+    return [node for node in graph.all_nodes if node.op not in TRIVIAL_OPS]

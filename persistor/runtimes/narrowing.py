@@ -8,7 +8,7 @@ import numpy as np
 from persistor.compare import Tolerance, compare_all
 from persistor.compare.verdicts import are_alike
 from persistor.errors import ModelError
-from persistor.execution.subgraphs import Subgraph, on_tensorflow
+from persistor.execution.subgraphs import Subgraph, run_on_tensorflow
 from persistor.runtimes.causes import Narrowing
 from persistor.runtimes.interface import Answer
 from persistor.tensors import DTYPES, dtype_name, is_inexact
@@ -30,7 +30,7 @@ def lossy_narrowing(
         return None
     inputs = {name: _narrowed(values, lossy) for name, values in subgraph.inputs.items()}
     try:
-        ideal = subgraph.by_stored_name(on_tensorflow(replace(subgraph, inputs=inputs)))
+        ideal = subgraph.by_stored_name(run_on_tensorflow(replace(subgraph, inputs=inputs)))
     except ModelError:
         return None
     tolerance = Tolerance() if any(is_inexact(DTYPES[wide]) for wide in lossy) else _EXACT

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING
 
 from persistor.errors import ModelError, PersistorError, describe
 from persistor.execution.subgraphs import Subgraph
-from persistor.graphdef.functions import LOOPS, make_node
+from persistor.graphdef.functions import LOOPS
 from persistor.graphdef.graph import Graph
-from persistor.graphdef.slicing import placeholder_node, unique_name
+from persistor.graphdef.nodes import make_node, placeholder_node, unique_name
 from persistor.graphdef.tensorflow import GraphDef, tf
-from persistor.models.freezing.tables import take_out_contents
+from persistor.models.freezing import take_out_contents
 from persistor.models.library_settings import changed_environment
 from persistor.runtimes.converting import (
     add_output_nodes,

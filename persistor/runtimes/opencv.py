@@ -20,8 +20,8 @@ from persistor.execution.subgraphs import Subgraph
 from persistor.files import decode_text
 from persistor.graphdef.functions import inline_calls
 from persistor.graphdef.graph import Graph
+from persistor.graphdef.interface import static_shapes
 from persistor.graphdef.nodes import attribute, data_inputs
-from persistor.graphdef.static_shapes import static_shapes
 from persistor.graphdef.tensorflow import NodeDef, tf
 from persistor.runtimes.causes import ChannelsMoved, RankRestored
 from persistor.runtimes.converting import add_output_nodes

@@ -10,18 +10,17 @@ from dataclasses import replace
 
 from persistor.errors import FixtureError
 from persistor.execution.repairs import repair
-from persistor.execution.session import fault_text
-from persistor.execution.subgraphs import Subgraph, is_open
+from persistor.execution.session import error_text
+from persistor.execution.subgraphs import Subgraph, has_unknown_size
 from persistor.fixtures.fixture import FixtureData, tolerance_of
+from persistor.graphdef.editing import cut
 from persistor.graphdef.effects import is_random
-from persistor.graphdef.functions import make_node
 from persistor.graphdef.graph import Graph, pre_order
 from persistor.graphdef.interface import PIPELINE_OPS, PLACEHOLDERS, tensor_spec
-from persistor.graphdef.lifting import lift
-from persistor.graphdef.nodes import control_inputs, shape_proto, source_node
-from persistor.graphdef.slicing import cut
-from persistor.graphdef.tensorflow import GRAPH_FAULTS, NodeDef, tf
-from persistor.models.freezing.variables import embed_variables
+from persistor.graphdef.lifting import lift_constants
+from persistor.graphdef.nodes import control_inputs, make_node, shape_proto, source_node
+from persistor.graphdef.tensorflow import GRAPH_ERRORS, NodeDef, tf
+from persistor.models.freezing import embed_variables
 from persistor.runtimes.interface import Backend
 from persistor.tensors import Arrays, TensorSpec
 
@@ -42,7 +41,7 @@ def prepare_for(
         others = [name for name in fixture.intermediates if name not in fixture.predictions]
         return Subgraph(graph, fixture.inputs, list(fixture.predictions), intermediates=others)
     subgraph = prepare(graph, fixture.inputs, list(fixture.predictions))
-    subgraph = lifted(subgraph) if lift else subgraph
+    subgraph = lifted(subgraph) if lift_constants else subgraph
     return with_unknown_dimensions(subgraph, graph) if dynamic else subgraph
 
 
@@ -76,7 +75,7 @@ def prepare(graph: Graph, inputs: Arrays, outputs: Sequence[str]) -> Subgraph:
 
 def lifted(subgraph: Subgraph) -> Subgraph:
     """Turns constants that hold data into inputs, so that a converter cannot fold the graph."""
-    graph, constants = lift(subgraph.graph, subgraph.outputs)
+    graph, constants = lift_constants(subgraph.graph, subgraph.outputs)
     return replace(subgraph, graph=graph, inputs={**subgraph.inputs, **constants})
 
 
@@ -88,7 +87,7 @@ def with_unknown_dimensions(subgraph: Subgraph, stored: Graph) -> Subgraph:
         # Any other fed node declares no shape at all, which differs from an unknown shape.
         if original is not None and original.op in PLACEHOLDERS | PIPELINE_OPS:
             declared = tensor_spec(stored, original).shape
-            if is_open(declared):
+            if has_unknown_size(declared):
                 node.attr["shape"].shape.CopyFrom(shape_proto(declared))
     return replace(subgraph, graph=Graph(proto))
 
@@ -119,8 +118,8 @@ def _import_error(graph: Graph) -> str:
     try:
         with tf.Graph().as_default():
             tf.import_graph_def(graph.copy(), name="")
-    except GRAPH_FAULTS as error:
-        return fault_text(error)
+    except GRAPH_ERRORS as error:
+        return error_text(error)
     return ""
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 from persistor.errors import ModelError, UsageError, describe, did_you_mean, listed, missing_extra
-from persistor.files import refuse_missing, refuse_placeholder_file, shown
+from persistor.files import check_exists, check_has_content, shown
 from persistor.runtimes.command_line import PREFIX, Command, command_name, digest, parse_command
 from persistor.runtimes.protocol import SignatureError, StartError
 from persistor.user_code import forget_user_code, load_object
@@ -162,14 +162,14 @@ def check_model_file(path: Path, runtime: object, signature: str | None) -> None
     name = runtime or runtime_for_file(path)
     if name == TENSORFLOW and path.with_name(f"{path.name}.index").exists():
         return  # The path is the prefix of a checkpoint.
-    refuse_missing(path, ModelError)
+    check_exists(path, ModelError)
     if runtime is None and path.suffix.lower() in _UNSUPPORTED_ENDINGS:
         raise ModelError(
             f"persistor cannot run {path.name} by itself. Give the target a `runtime` that can: "
             f"file.py:function or '{PREFIX}COMMAND'."
         )
     if path.is_file():
-        refuse_placeholder_file(path, ModelError)
+        check_has_content(path, ModelError)
     if runtime is None and path.suffix == ".bin" and path.with_suffix(".xml").exists():
         raise ModelError(f"{path.name} holds only weights. Name {shown(path.with_suffix('.xml'))}.")
     if signature and name not in (TENSORFLOW, "litert"):
@@ -220,7 +220,7 @@ def _check_installed(name: str, *, converts: bool) -> None:
 
 
 def _check_file_defines(file: Path, name: str) -> None:
-    refuse_missing(file, UsageError)
+    check_exists(file, UsageError)
     try:
         tree = ast.parse(file.read_bytes())
     except SyntaxError as error:

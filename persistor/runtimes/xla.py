@@ -6,8 +6,8 @@ from typing import cast
 from persistor.errors import PersistorError
 from persistor.execution.session import session_config
 from persistor.execution.subgraphs import Subgraph
-from persistor.graphdef.functions import Body, Library, copy_of, inline_calls, make_node
-from persistor.graphdef.nodes import PLUMBING
+from persistor.graphdef.functions import FunctionBody, FunctionLibrary, inline_calls
+from persistor.graphdef.nodes import TRIVIAL_OPS, copy_of, make_node
 from persistor.graphdef.tensorflow import GraphDef, tf
 from persistor.runtimes.converting import ops_taking
 from persistor.runtimes.interface import Backend, ModelFile, Session, native_errors, one_line
@@ -83,7 +83,9 @@ def _as_one_call(subgraph: Subgraph, arguments: dict[str, str]) -> GraphDef:
         kind = types[split_name(name)[1]].as_datatype_enum
         signature.output_arg.add(name=f"output_{number}", type=kind)
     fed = list(arguments.values())
-    Library(proto).set_body(_CALL, Body(fed, [*nodes.values()], [*subgraph.outputs], []))
+    FunctionLibrary(proto).set_body(
+        _CALL, FunctionBody(fed, [*nodes.values()], [*subgraph.outputs], [])
+    )
     call = proto.node.add(name=_CALL, op="StatefulPartitionedCall", input=fed)
     call.attr["f"].func.name = _CALL
     for key, ports in (("Tin", signature.input_arg), ("Tout", signature.output_arg)):
@@ -96,7 +98,7 @@ def _as_one_call(subgraph: Subgraph, arguments: dict[str, str]) -> GraphDef:
 def _explain(text: str, subgraph: Subgraph) -> PersistorError:
     graph = subgraph.graph
     if lacking := _NO_KERNEL.findall(text):
-        computing = [op for op in lacking if op not in PLUMBING and not op.startswith("_")]
+        computing = [op for op in lacking if op not in TRIVIAL_OPS and not op.startswith("_")]
         string = tf.string.as_datatype_enum
         ops = computing or ops_taking(graph, lambda port: port.type == string) or lacking
         return UnsupportedError(*ops, reason="XLA has no kernel for it, or none for its dtypes")

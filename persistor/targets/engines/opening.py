@@ -60,9 +60,9 @@ def open_engine(order):
 
 
 def _load(path: Path, order: Order):
-    from persistor.goldens.digests import Sources
-    from persistor.goldens.recipes import open_recipe
-    from persistor.models.meta_files import is_saved_model
+    from persistor.goldens.opening import open_spec
+    from persistor.goldens.sources import Sources
+    from persistor.models.saved_files import is_saved_model
 
     def _recipe(path: Path, order: Order) -> FixtureSpec:
         entry, signature = order.recipe, order.target.signature
@@ -76,4 +76,4 @@ def _load(path: Path, order: Order):
             trust=entry.trust,
         )
 
-    return open_recipe(_recipe(path, order), Sources(path, {}))
+    return open_spec(_recipe(path, order), Sources(path, {}))
