@@ -9,7 +9,7 @@ from persistor.runtimes.registry import shipped_program
 
 
 def installed(name):
-    """Installs a shipped command once for all runs, and links it into the tests' own cache."""
+    """Installs a shipped command once for all test runs, and links it into the tests' own cache."""
     program = shipped_program(name)
     link = program.home
     lasting = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "persistor-tests"

@@ -20,6 +20,7 @@ from persistor.errors import UsageError
 
 PREFIX = "cmd:"
 _HIDDEN = "<hidden>"
+_SPACE = re.compile(r"[ \t\r\n]")
 _PLACEHOLDER = re.compile(r"<(hidden|[0-9a-f]{4})>")
 _QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", re.DOTALL)
 _SHELL_SYNTAX = re.compile(r"^\s*\w+=|&&|(?<!\S)(?:\d?[<>]+|\|+|&)|;(?!\S)")
@@ -142,7 +143,7 @@ class _Redactor:
                 return self.word(head) + self._hidden(value)
             if found[2] == "=" and not name.startswith("-"):
                 return self.word(head) + self._digested(value)
-        if re.search(r"\s", word) and not re.match(r"(-[\w-]+=)?/", word):
+        if _SPACE.search(word) and not re.match(r"(-[\w-]+=)?/", word):
             return self.line(word)
         if url and not url[1].endswith("file://"):
             user = f"{self._hidden(url[2])}@" if url[2] else ""
@@ -158,7 +159,7 @@ class _Redactor:
             return self._hidden(word)
         if _AMBIGUOUS_OPTION.fullmatch(previous) and not _HARMLESS_VALUE.fullmatch(word):
             return self._digested(word)
-        is_script = re.fullmatch(r"-[a-z]*c", previous) and re.search(r"\s", word)
+        is_script = re.fullmatch(r"-[a-z]*c", previous) and _SPACE.search(word)
         return self.line(word) if is_script else self.word(word)
 
     def _parameter(self, parameter: str) -> str:

@@ -34,14 +34,16 @@ def as_backend(importer: object, name: str = "the importer", file: Path | None =
             f"runtime '{name}' is a {type(instance).__name__}. It must be a function "
             "(model, inputs, outputs), or a class or object with such a method `run`."
         )
-    return _FunctionBackend(function, getattr(instance, "reset", None), file)
+    return FunctionBackend(function, getattr(instance, "reset", None), file)
 
 
 def _located(error: BaseException, file: Path | None) -> str:
     return user_fault(file, error) if file else describe(error)
 
 
-class _FunctionBackend(Backend):
+class FunctionBackend(Backend):
+    """`run` is the user's function, and `reset` is the optional method of the same object."""
+
     def __init__(
         self, run: Callable[..., object], reset: Callable[[], object] | None, file: Path | None
     ) -> None:
@@ -52,7 +54,7 @@ class _FunctionBackend(Backend):
 
 
 class _FunctionSession(Session):
-    def __init__(self, importer: _FunctionBackend, file: ModelFile) -> None:
+    def __init__(self, importer: FunctionBackend, file: ModelFile) -> None:
         self._importer, self._file = importer, file
         self._has_run = self._is_folded = False
 

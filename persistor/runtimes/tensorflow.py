@@ -73,7 +73,7 @@ class _ModelSession(Session):
         return computed.predictions
 
     def reset(self) -> None:
-        if self._model.has_moved_on:
+        if self._model.has_changed_state:
             self._opened.close()
             self._model = self._opened.enter_context(self._load())
 

@@ -1,4 +1,4 @@
-"""A command for tests, without TensorFlow. It gives back its inputs, in the order of their names.
+"""A command for tests, without TensorFlow. It returns its inputs, in the order of their names.
 
 An input named after one of FAULTS makes it go wrong in that way.
 """
@@ -44,6 +44,14 @@ def flood(request):
         print("x" * 4096, end="")
 
 
+def chatter(request):
+    for _ in range(50):
+        sys.stderr.write("x" * 2**20)
+    sizes = [file.stat().st_size for file in Path(os.environ["TMPDIR"]).rglob("*")]
+    print("\nthe last line", file=sys.stderr, flush=True)
+    answer(status="error", message=str(os.fstat(2).st_size + sum(sizes)))
+
+
 def garbage(request):
     Path(request["outputs"][0]["file"]).write_text("1,2,3")
     answer(status="ok")
@@ -64,7 +72,7 @@ def once(request):
 
 
 FAULTS = {
-    **{fault.__name__: fault for fault in (crash, hang, noise, flood, garbage, once)},
+    **{fault.__name__: fault for fault in (crash, hang, noise, flood, chatter, garbage, once)},
     "leaves": lambda request: sys.exit(0),
     "lazy": lambda request: answer(status="ok"),
     "misspelt": lambda request: answer(status="okay"),

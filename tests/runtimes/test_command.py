@@ -6,6 +6,7 @@ import shlex
 import signal
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 import ml_dtypes
@@ -20,6 +21,7 @@ from persistor.runtimes.cmd import CommandBackend
 from persistor.runtimes.command_line import parse_command
 from persistor.runtimes.command_process import stop_all
 from persistor.runtimes.interface import Answer, ModelFile
+from persistor.runtimes.protocol import CommandError, StartError
 from persistor.runtimes.registry import find_runtimes
 from persistor.tensors import as_array, dtype_name
 from tests.faults import is_gone, wait_until
@@ -105,7 +107,35 @@ def test_a_fault_costs_one_request_and_quotes_its_own_standard_error(fault, word
     wait_until(all_have_ended, seconds=20)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells what a pipe still holds")
+def test_standard_error_is_bounded_even_under_a_long_tmpdir(tmp_path, monkeypatch):
+    (scratch := tmp_path / ("long" * 50) / ("folder" * 30)).mkdir(parents=True)
+    monkeypatch.setenv("TMPDIR", str(scratch))
+    monkeypatch.setattr("tempfile.tempdir", None)
+    tracemalloc.start()
+    try:
+        with pytest.raises(ModelError, match="the last line$") as raised:
+            echoed("chatter")
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    on_disk = int(str(raised.value).split()[0])
+    assert on_disk < 20_000 and len(str(raised.value)) < 4000 and peak < 20 * 2**20
+
+
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it needs to look into a pipe")
+
+
+@on_linux
+@pytest.mark.parametrize("source", ["import absent_package", "print(end='')", "def ("])
+def test_a_command_that_ends_before_its_first_request_has_its_own_error(source):
+    write("serve.py", source)
+    with pytest.raises(StartError, match="before it read its first request"):
+        echoed(runtime=f"cmd:{sys.executable} serve.py")
+    with pytest.raises(CommandError):
+        echoed("crash")
+
+
+@on_linux
 def test_a_command_that_ends_after_its_answer_costs_nothing():
     assert [len(echoed("once").arrays) for _ in range(3)] == [1, 1, 1]
 
@@ -190,6 +220,6 @@ def test_no_child_outlives_a_stopped_run(number):
     wait_until(all_have_ended, seconds=20)
 
 
-def test_the_exchange_loads_no_tensorflow():
+def test_a_command_loads_no_tensorflow():
     code = "import sys, persistor.runtimes.cmd; print('tensorflow' in sys.modules)"
     assert run_python(code).stdout == "False\n"

@@ -24,7 +24,7 @@ LINES_WITH_A_SECRET = [
     "env serve.py --token {}",
     "env serve.py --apiKey={} -Ddb.password={} -p {} -u me:{}",
     "env serve.py --header 'Authorization: Bearer {}' X-Api-Key:{}",
-    "env serve.py --env=ACME={} '{{\"secret\": \"{}\"}}'",
+    'env serve.py --env=ACME={} \'{{"secret": "{}"}}\'',
     "env serve.py https://me:{}@example.invalid/m --url=https://example.invalid/m?a=1&private={}",
     "env serve.py ghp_{}x4y5z6w7v8u9 https://example.invalid/hooks/{}x4y5z6w7v8u9",
 ]
@@ -79,7 +79,7 @@ def test_commands_of_one_run_that_differ_only_in_private_parts_stay_apart():
 @pytest.mark.parametrize(
     "text",
     [
-        "cmd:python  -u tools/serve.py --opset 13 -t 4 'a b' --ops=Add,Sub ../m/mobilenet_v2_1.0.pb",
+        "cmd:python  -u tools/serve.py --opset 13 -t 4 'a b' --ops=A,B ../m/mobilenet_v2_1.0.pb",
         "cmd:sh -c 'cd lib && java -cp a.jar:b.jar MobileNetV2Importer 2>/dev/null'",
         "litert",
     ],
@@ -130,4 +130,6 @@ def test_what_a_command_prints_loses_its_secrets_and_paths(tmp_path, mode):
         except PersistorError as error:
             text = str(error)
     assert "serve.py" in text
-    assert [p for p in (SECRET, tmp_path, Path(sys.executable).parent) if os.fspath(p) in text] == []
+    assert [
+        p for p in (SECRET, tmp_path, Path(sys.executable).parent) if os.fspath(p) in text
+    ] == []

@@ -14,7 +14,9 @@ import tensorflow as tf
 
 from persistor import load_fixture
 from persistor.fixtures.encodings import BASE64
+from persistor.graphdef.graph import Graph
 from persistor.runtimes import UnsupportedError
+from persistor.runtimes.causes import RanAgainAfterCrash
 from persistor.runtimes.command_line import Command
 from persistor.runtimes.command_process import stop_all
 from persistor.runtimes.dl4j import BACKEND, PROGRAM
@@ -42,7 +44,7 @@ def answer(build, **inputs):
             for name, v in inputs.items()
         ]
         output = build(*fed).name.removesuffix(":0")
-    given = run_once(BACKEND, prepare(graph.as_graph_def(), inputs, [output]))
+    given = run_once(BACKEND, prepare(Graph(graph.as_graph_def()), inputs, [output]))
     return given.arrays[output], given.notes
 
 
@@ -81,7 +83,7 @@ def test_a_view_and_a_later_output_come_back_in_c_order(dl4j):
     assert same_bits(answer(lambda x: tf.unstack(x, axis=1)[2], x=x)[0], x[:, 2])
 
 
-def test_every_lacking_op_and_dtype_is_named(dl4j):
+def test_every_unsupported_op_and_dtype_is_named(dl4j):
     with pytest.raises(UnsupportedError, match="no support for Xdivy, Xlogy."):
         answer(lambda x: tf.math.xlogy(tf.math.xdivy(x, x), x), x=np.float32([1]))
     with pytest.raises(UnsupportedError, match="Neg: ND4J has no complex64"):
@@ -108,7 +110,7 @@ def test_a_crash_that_does_not_repeat_is_noted_and_costs_nothing(dl4j, tmp_path,
     monkeypatch.setattr(BACKEND, "command", Command(words, tmp_path))
     values, [note] = answer(tf.negative, x=np.float32([1]))
     assert values.tolist() == [-1]
-    assert "answered in a new process" in note
+    assert note == RanAgainAfterCrash()
 
 
 def test_replay_passes_a_network_and_blames_a_real_bug(dl4j, persistor):
@@ -220,8 +222,9 @@ def stored(folder):
 def was_read(file, values):
     if values.dtype == STRING:
         return same_bits(BASE64.decode(file.with_suffix(".json"), STRING), values)
-    widened = values.astype(np.float32) if is_bfloat16(values.dtype) else values
     read = np.load(file.with_suffix(".npy"))
+    if is_bfloat16(values.dtype):
+        read, values = read.view(values.dtype).astype(np.float32), values.astype(np.float32)
     if read.dtype.kind == "f":
         read[np.isnan(read)] = np.nan  # The format keeps no NaN's payload, and ND4J has its own.
-    return same_bits(read, widened)
+    return same_bits(read, values)

@@ -70,7 +70,9 @@ def test_a_narrowed_output_is_cast_back_only_if_it_fits(declared, fitting, unfit
         narrowed = {declared: y.dtype.name}
         return run_once(as_backend(lambda *_: Reply({"y": y}, narrowed=narrowed)), subgraph)
 
-    np.testing.assert_array_equal(answer(fitting).arrays["y"], fitting.astype(declared), strict=True)
+    np.testing.assert_array_equal(
+        answer(fitting).arrays["y"], fitting.astype(declared), strict=True
+    )
     np.testing.assert_array_equal(answer(unfit).arrays["y"], unfit, strict=True)
     notes = ComputedIn(declared, unfit.dtype.name), OutputDoesNotFit("y", declared)
     assert answer(unfit).notes == notes

@@ -53,7 +53,9 @@ def test_litert_inputs_are_quantised_as_its_own_quantize_op_does(tmp_path, limit
     def quantised(name, **settings):
         settings["representative_dataset"] = lambda: [[np.float32(limits)]]
         path = tmp_path / f"{name}.tflite"
-        return opened(tflite(path, tf.abs, [None], optimizations=[tf.lite.Optimize.DEFAULT], **settings))
+        return opened(
+            tflite(path, tf.abs, [None], optimizations=[tf.lite.Optimize.DEFAULT], **settings)
+        )
 
     with quantised("own") as own, quantised("int8", inference_input_type=tf.int8) as fed:
         steps = fed.inputs[0].quantisation

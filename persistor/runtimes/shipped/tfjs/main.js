@@ -115,15 +115,17 @@ async function run({ graph, inputs, outputs }, state) {
   watch(model, state);
   const results = [await execute(model, feeds, outputs.map(({ name }) => name))].flat();
   state.node = undefined;
-  for (const [at, { name, file }] of outputs.entries()) {
+  for (const [at, { name, dtype, file }] of outputs.entries()) {
     const result = results[at];
     if (!result) throw new Error(`TensorFlow.js gives no tensor for '${name}'`);
     const values = await (result.dtype === "string" ? result.bytes() : result.data());
     if (values.length !== result.size * (result.dtype === "complex64" ? 2 : 1)) {
       throw new Error(`TensorFlow.js gives '${name}' the shape [${result.shape}] and ${values.length} values`);
     }
-    // persistor casts it to the graph's dtype, but only if every value fits.
-    tensors.write(file, { dtype: result.dtype, shape: result.shape, values });
+    // persistor casts it to the graph's dtype if every value fits. Only float64 is written directly,
+    // because a float32 tensor that Cast made from int32 can hold values that float32 would round.
+    const written = dtype === "float64" && result.dtype === "float32" ? dtype : result.dtype;
+    tensors.write(file, { dtype: written, shape: result.shape, values });
   }
   if (model !== shipped.model) model.dispose();
   return { status: "ok", narrowed };

@@ -1,22 +1,20 @@
-"""TensorFlow.js, OpenCV and XLA, and that the way to and from them causes no failure."""
+"""TensorFlow.js, OpenCV and XLA. Their adapters must neither cause a failure nor hide one."""
 
 import ml_dtypes
 import numpy as np
 import pytest
 import tensorflow as tf
 
-from persistor.compare import Tolerance, compare_all
-from persistor.execution.subgraphs import Subgraph
 from persistor.jobs.replay.worker import replay_here
-from persistor.results import Result, Status
+from persistor.reports.wording import message
+from persistor.runtimes.causes import ChannelsMoved, ComputedIn, Narrowing
 from persistor.runtimes.command_process import stop_all
 from persistor.runtimes.interface import Answer, run_once
-from persistor.runtimes.narrowing import with_narrowing_explained
+from persistor.runtimes.narrowing import lossy_narrowing
 from persistor.runtimes.protocol import NodeError
-from persistor.runtimes.registry import find_runtime, load_runtime
 from persistor.tensors import as_array
 from tests.planted import seeded, write_fixture
-from tests.shipped import installed
+from tests.runtimes.graphs import backend, subgraph_of
 from tests.workspace import on_pinned_tensorflow
 
 every_runtime = pytest.mark.parametrize("runtime", ["tfjs", "opencv", "xla"])
@@ -28,18 +26,8 @@ def _no_command_stays():
     stop_all()
 
 
-def backend(runtime):
-    return load_runtime(find_runtime(installed(runtime) if runtime == "tfjs" else runtime))
-
-
 def replayed(tmp_path, runtime, build, **inputs):
     return replay_here("case", write_fixture(tmp_path / "case", build, **inputs), backend(runtime))
-
-
-def piece_of(build, values):
-    with tf.Graph().as_default() as graph:
-        output = build(tf.compat.v1.placeholder(values.dtype, values.shape, "x"))
-    return Subgraph(graph.as_graph_def(), {"x": values}, [output.op.name])
 
 
 @every_runtime
@@ -84,17 +72,17 @@ def test_opencv_gets_a_channels_first_volume_that_is_transposed_for_its_op(tmp_p
 @pytest.mark.parametrize(
     ("runtime", "dtype", "notes"),
     [
-        ("tfjs", "int64", ["the runtime computes int64 in int32"]),
-        ("opencv", "int64", ["the runtime computes int64 in float32", "channels-first"]),
+        ("tfjs", "int64", [ComputedIn("int64", "int32")]),
+        ("opencv", "int64", [ComputedIn("int64", "float32"), ChannelsMoved()]),
         ("xla", "int64", []),
     ],
 )
 def test_what_a_runtime_does_by_design_is_undone_and_noted(runtime, dtype, notes):
     values = np.arange(-12, 12, dtype=dtype).reshape(1, 2, 3, 4)
-    piece = piece_of(lambda x: tf.abs(tf.pad(x, [[0, 0]] * 4), name="y"), values)
-    answer = run_once(backend(runtime), piece)
+    subgraph = subgraph_of(lambda x: tf.abs(tf.pad(x, [[0, 0]] * 4)), values)
+    answer = run_once(backend(runtime), subgraph)
     np.testing.assert_array_equal(answer.arrays["y"], np.abs(values), strict=True)
-    assert all(words in note for words, note in zip(notes, answer.notes, strict=True))
+    assert list(answer.notes) == notes
 
 
 def test_tfjs_gives_back_every_kind_of_input_and_constant():
@@ -102,16 +90,28 @@ def test_tfjs_gives_back_every_kind_of_input_and_constant():
     kinds = [every_half, [b"", b"\xff\n"], np.zeros((0, 2), "f"), np.int8(-3), [True, False]]
     for values in map(as_array, [*kinds, np.complex64([1 - 2j]), np.full((2, 2), 7)]):
         for build in (tf.identity, lambda _, values=values: tf.identity(tf.constant(values))):
-            [given] = run_once(backend("tfjs"), piece_of(build, values)).arrays.values()
+            [given] = run_once(backend("tfjs"), subgraph_of(build, values)).arrays.values()
             np.testing.assert_array_equal(given, values, strict=True)
 
 
 def test_tfjs_rounds_to_float16_as_numpy_does():
-    halfway = np.float32([1 + 2**-11, 1 + 3 * 2**-11, 2**-25, 65519.9, 65520, 2047.5])
-    values = np.concatenate([halfway, seeded(200) * 10.0 ** np.linspace(-9, 6, 200, dtype="f")])
-    answer = run_once(backend("tfjs"), piece_of(lambda x: tf.cast(x, "half", name="y"), values))
-    with np.errstate(over="ignore"):
-        np.testing.assert_array_equal(answer.arrays["y"], values.astype(np.float16))
+    halfway = np.float32([1 + 2**-11, 1 + 3 * 2**-11, 2**-25, 65519.9, 2047.5])
+    values = np.concatenate([halfway, seeded(200) * 10.0 ** np.linspace(-9, 4, 200, dtype="f")])
+    answer = run_once(backend("tfjs"), subgraph_of(lambda x: tf.cast(x, "half"), values))
+    np.testing.assert_array_equal(answer.arrays["y"], values.astype(np.float16), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("runtime", "build", "x"),
+    [
+        ("tfjs", lambda x: x + np.uint8(153), np.uint8([137])),
+        ("tfjs", lambda x: x * x, np.int8([100])),
+        ("tfjs", lambda x: tf.cast(x, "half"), np.float32([65520])),
+        ("opencv", lambda x: tf.squeeze(x, 1), seeded(2, 1, 3)),
+    ],
+)
+def test_no_adapter_turns_a_wrong_answer_into_the_golden(tmp_path, runtime, build, x):
+    assert replayed(tmp_path, runtime, build, x=x).status == "failed"
 
 
 @pytest.mark.parametrize("runtime", ["tfjs", "xla"])
@@ -121,7 +121,7 @@ def test_functions_with_constants_of_one_name_are_kept_apart(runtime):
         return tf.cond(tf.reduce_sum(x) > 0, lambda: x * 2.0, lambda: x * 3.0)
 
     for values, expected in (([1.0], [2.0]), ([-1.0], [-3.0])):
-        answer = run_once(backend(runtime), piece_of(branches, np.float32(values)))
+        answer = run_once(backend(runtime), subgraph_of(branches, np.float32(values)))
         assert [given.tolist() for given in answer.arrays.values()] == [expected]
 
 
@@ -138,8 +138,8 @@ def test_functions_with_constants_of_one_name_are_kept_apart(runtime):
 )
 def test_what_a_runtime_lacks_is_unsupported(tmp_path, runtime, build, values, op, words):
     result = replayed(tmp_path, runtime, build, x=values)
-    assert (result.status, result.unsupported_ops) == ("unsupported", (op,))
-    assert words in result.message
+    assert (result.status, result.unsupported_op_types) == ("unsupported", [op])
+    assert words in message(result)
 
 
 def test_tfjs_names_the_node_that_throws():
@@ -147,7 +147,7 @@ def test_tfjs_names_the_node_that_throws():
         return tf.abs(tf.complex(tf.tanh(x), tf.ones([3, 1]), name="pair"))
 
     with pytest.raises(NodeError) as raised:
-        run_once(backend("tfjs"), piece_of(build, seeded(2)))
+        run_once(backend("tfjs"), subgraph_of(build, seeded(2)))
     assert (raised.value.node, raised.value.op) == ("pair", "Complex")
 
 
@@ -166,25 +166,25 @@ def test_tfjs_names_the_node_that_throws():
 )
 def test_a_real_bug_is_found_at_its_op(tmp_path, runtime, op, build):
     result = replayed(tmp_path, runtime, lambda x: tf.identity(build(tf.tanh(x))), x=seeded(2, 4))
-    assert (result.status, result.first_divergence.op) == ("failed", op)
+    assert (result.status, result.first_faulty_op.op) == ("failed", op)
 
 
-@pytest.mark.parametrize(("factor", "status"), [(1, "unsupported"), (1.01, "failed")])
-def test_narrowing_excuses_only_what_it_explains(factor, status):
+@pytest.mark.parametrize(
+    ("factor", "cause"), [(1, Narrowing({"float64": "float32"})), (1.01, None)]
+)
+def test_narrowing_excuses_only_what_it_explains(factor, cause):
     values = np.float64([0.1, 0.7])
-    piece = piece_of(lambda x: tf.exp(x, name="y"), values)
+    subgraph = subgraph_of(lambda x: tf.exp(x), values)
     given = {"y": np.exp(values.astype(np.float32)).astype(np.float64) * factor}
-    tensors = compare_all({"y": np.exp(values)}, given, lambda _: Tolerance(1e-12, 0.0))
-    failed = Result("case", Status.FAILED, tensors=tensors)
     answer = Answer(given, False, (), narrowed={"float64": "float32"})
-    assert with_narrowing_explained(failed, piece, answer).status == status
+    assert lossy_narrowing(subgraph, answer, ["y"]) == cause
 
 
 def test_a_result_says_what_was_narrowed_and_whether_that_was_too_much(tmp_path):
     exact = replayed(tmp_path / "exact", "tfjs", tf.square, x=np.int64([3]))
     overflowing = replayed(tmp_path / "overflowing", "tfjs", tf.square, x=np.int64([70_000]))
     assert (exact.status, overflowing.status) == ("passed", "unsupported")
-    assert exact.adaptations == overflowing.adaptations == ("the runtime computes int64 in int32",)
+    assert exact.adaptations == overflowing.adaptations == (ComputedIn("int64", "int32"),)
 
 
 def test_tfjs_without_node_or_its_packages_gets_the_remedy(persistor, tmp_path, monkeypatch):

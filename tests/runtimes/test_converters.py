@@ -1,4 +1,4 @@
-"""The real converters and runtimes, in this process."""
+"""The runtimes that convert a graph first: ONNX Runtime, OpenVINO and LiteRT."""
 
 import os
 import sys
@@ -9,7 +9,9 @@ import pytest
 import tensorflow as tf
 
 from persistor.execution.subgraphs import Subgraph
+from persistor.graphdef.graph import Graph
 from persistor.jobs.replay.worker import replay_here
+from persistor.reports.wording import message
 from persistor.runtimes.registry import find_runtime, load_runtime
 from tests.planted import seeded, write_fixture
 from tests.workspace import ROOT
@@ -54,19 +56,19 @@ def test_constant_graph_is_folded_unless_it_is_lifted(tmp_path, runtime):
 @every_runtime
 def test_missing_op_is_named(tmp_path, runtime):
     result = replayed(tmp_path, runtime, lambda x: tf.math.zeta(x * x + 2, x + 2), x=seeded(3))
-    assert (result.status, result.unsupported_ops) == ("unsupported", ("Zeta",))
+    assert (result.status, result.unsupported_op_types) == ("unsupported", ["Zeta"])
 
 
 @pytest.mark.parametrize(("runtime", "dtype"), [("onnxruntime", "float64"), ("litert", "f64")])
 def test_missing_dtype_is_named(tmp_path, runtime, dtype):
     result = replayed(tmp_path, runtime, tf.tan, x=seeded(3).astype(np.float64))
-    assert (result.status, result.unsupported_ops) == ("unsupported", ("Tan",))
-    assert dtype in result.message
+    assert (result.status, result.unsupported_op_types) == ("unsupported", ["Tan"])
+    assert dtype in message(result)
 
 
 def test_output_that_openvino_drops_is_named(tmp_path):
     result = replayed(tmp_path, "openvino", lambda: tf.constant(1.0, name="bare"), lift=False)
-    assert result.status == "error" and "leaves out bare" in result.message
+    assert result.status == "error" and "leaves out bare" in message(result)
 
 
 def test_real_mismatch_is_located(tmp_path):
@@ -74,7 +76,7 @@ def test_real_mismatch_is_located(tmp_path):
         return tf.tanh(tf.raw_ops.ResizeBicubic(images=tf.sin(x), size=[9, 9], name="resize"))
 
     result = replayed(tmp_path, "onnxruntime", build, x=seeded(1, 4, 4, 3))
-    assert (result.status, result.first_divergence.node) == ("failed", "resize")
+    assert (result.status, result.first_faulty_op.node) == ("failed", "resize")
 
 
 def test_constant_that_a_converter_changes_harmlessly_is_not_blamed(tmp_path):
@@ -83,7 +85,7 @@ def test_constant_that_a_converter_changes_harmlessly_is_not_blamed(tmp_path):
 
     boxes = np.float32([[0, 0, 1, 1], [0, 0, 1, 0.9], [2, 2, 3, 3]])
     result = replayed(tmp_path, "litert", build, boxes=boxes, scores=np.float32([0.9, 0.5, 0.7]))
-    assert (result.status, result.first_divergence.op) == ("failed", "NonMaxSuppressionV3")
+    assert (result.status, result.first_faulty_op.op) == ("failed", "NonMaxSuppressionV3")
 
 
 def test_telemetry_is_off(tmp_path):
@@ -118,10 +120,10 @@ def _dequantised(x):
         ("onnxruntime", _dequantised, np.int8([1, 9]), "Dequantize", "takes no qint8"),
     ],
 )
-def test_refusal_is_unsupported(tmp_path, runtime, build, x, op, words):
+def test_a_known_limit_is_unsupported(tmp_path, runtime, build, x, op, words):
     result = replayed(tmp_path, runtime, build, x=x, lift=False)
-    assert result.status == "unsupported" and op in result.unsupported_ops
-    assert words in result.message
+    assert result.status == "unsupported" and op in result.unsupported_op_types
+    assert words in message(result)
 
 
 @every_runtime
@@ -131,11 +133,14 @@ def test_unknown_sizes_and_ranks_stay_unknown(runtime):
         shift = tf.compat.v1.placeholder(tf.float32, None, "shift")
         tf.add(tf.nn.conv2d(x, seeded(2, 2, 3, 4), 1, "VALID"), shift, name="y")
     backend, shift = load_runtime(find_runtime(runtime)), seeded(4)
-    piece = Subgraph(graph.as_graph_def(), {"x": seeded(1, 4, 5, 3), "shift": shift}, ["y"])
-    runner = backend.open(backend.convert(piece))
-    for x in (piece.inputs["x"], seeded(2, 3, 6, 3)):
+    subgraph = Subgraph(
+        Graph(graph.as_graph_def()), {"x": seeded(1, 4, 5, 3), "shift": shift}, ["y"]
+    )
+    session = backend.open(file := backend.convert(subgraph))
+    for x in (subgraph.inputs["x"], seeded(2, 3, 6, 3)):
         expected = tf.nn.conv2d(x, seeded(2, 2, 3, 4), 1, "VALID") + shift
-        np.testing.assert_allclose(runner.run({"x": x, "shift": shift})["y"], expected, atol=1e-5)
+        [y] = session.run(file.feeds({"x": x, "shift": shift})).values()
+        np.testing.assert_allclose(y, expected, atol=1e-5)
 
 
 def test_tf2onnx_gives_an_output_of_an_op_that_it_replaces(persistor):

@@ -1,8 +1,10 @@
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
+from persistor.runtimes.interface import ModelFile
 from persistor.runtimes.registry import find_runtime, find_runtimes, load_runtime
 
 
@@ -26,7 +28,7 @@ def test_wrong_runtime_exits_2_before_any_work(persistor, tmp_path, monkeypatch,
     assert words in outcome.err
 
 
-def test_commas_part_runtimes_but_not_a_files_name(tmp_path):
+def test_commas_separate_runtimes_but_not_a_files_name(tmp_path):
     (tmp_path / "a,b.py").write_text("run = print")
     own = f"{tmp_path}/a,b.py:run"
     found = find_runtimes(["litert, openvino", own, "litert"])
@@ -34,12 +36,15 @@ def test_commas_part_runtimes_but_not_a_files_name(tmp_path):
 
 
 def test_entry_point_is_a_runtime(tmp_path, monkeypatch):
-    (tmp_path / "acme_importer.py").write_text("class Acme:\n def run(self, *given): return given")
+    (tmp_path / "acme_importer.py").write_text(
+        "class Acme:\n def run(self, _, fed, __): return fed"
+    )
     (info := tmp_path / "acme-1.dist-info").mkdir()
     (info / "METADATA").write_text("Name: acme\nVersion: 1\n")
     (info / "entry_points.txt").write_text("[persistor.runtimes]\nacme = acme_importer:Acme\n")
     monkeypatch.syspath_prepend(tmp_path)
-    assert load_runtime(find_runtime("acme"))(1, 2, 3) == (1, 2, 3)
+    with load_runtime(find_runtime("acme")).open(ModelFile()) as session:
+        assert session.run({"x": np.int32(7)}) == {"x": 7}
 
 
 def test_protocol_loads_nothing_heavy():

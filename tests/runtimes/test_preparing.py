@@ -22,8 +22,8 @@ def prepared(source, x):
     return prepare(stored.graph, {"x": x}, list(run.predictions))
 
 
-def output_on(runtime, problem):
-    return run_once(load_runtime(find_runtime(runtime)), problem).arrays[problem.outputs[0]]
+def output_on(runtime, subgraph):
+    return run_once(load_runtime(find_runtime(runtime)), subgraph).arrays[subgraph.outputs[0]]
 
 
 def saved(folder, function, spec, **tracked):
@@ -72,8 +72,8 @@ def recurrent(request, tmp_path_factory):
 
 @converters
 def test_recurrent_layers_convert(recurrent, runtime):
-    problem, expected = recurrent
-    np.testing.assert_allclose(output_on(runtime, problem), expected, atol=1e-5)
+    subgraph, expected = recurrent
+    np.testing.assert_allclose(output_on(runtime, subgraph), expected, atol=1e-5)
 
 
 @converters
@@ -101,8 +101,8 @@ def test_update_that_reaches_the_output_stays(tmp_path):
         total.assign_add(x)
         return before + total
 
-    problem = prepared(
+    subgraph = prepared(
         saved(tmp_path, add, tf.TensorSpec([], name="x"), total=total), np.array(5, "f4")
     )
-    assert "AssignAddVariableOp" in ops_of(problem.graph)
-    assert_close(run_plainly(problem.graph, problem.inputs, ["output_0"])["output_0"], 7)
+    assert "AssignAddVariableOp" in ops_of(subgraph.graph)
+    assert_close(run_plainly(subgraph.graph, subgraph.inputs, ["output_0"])["output_0"], 7)
