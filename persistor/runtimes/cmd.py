@@ -10,12 +10,13 @@ from pathlib import Path
 import numpy as np
 
 from persistor.errors import InputError, listed
+from persistor.execution import NodeError
 from persistor.fixtures.encodings import BASE64
 from persistor.runtimes.causes import ImporterNote
 from persistor.runtimes.command_line import Command
 from persistor.runtimes.command_process import SCRATCH, ErrorMessage, UnsupportedMessage, ask, stop
 from persistor.runtimes.interface import Backend, ModelFile, Session
-from persistor.runtimes.protocol import CommandError, NodeError, UnsupportedError
+from persistor.runtimes.protocol import CommandError, UnsupportedError
 from persistor.tensors import DTYPES, STRING, Arrays, as_array, is_bfloat16
 
 _LONGEST_MESSAGE = 2000

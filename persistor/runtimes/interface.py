@@ -204,11 +204,6 @@ class Backend(ABC):
     @abstractmethod
     def open(self, file: ModelFile) -> Session: ...
 
-    def piece_for(self, graph, fixture, *, lift):  # type: ignore  # TRANSITIONAL
-        from persistor.runtimes.preparing import prepare_for
-
-        return prepare_for(self, graph, fixture, lift=lift)
-
 
 @dataclass(frozen=True)
 class Answer:

@@ -40,16 +40,6 @@ def lossy_narrowing(
     return Narrowing(lossy) if all(verdict.passed for verdict in verdicts) else None
 
 
-def with_narrowing_explained(result, piece, answer):  # type: ignore  # TRANSITIONAL
-    from persistor.results import Status
-
-    cause = lossy_narrowing(piece, answer, [t.name for t in result.tensors if t.has_fault])
-    if cause is None:
-        return result
-    changes = {"message": "", "causes": (cause,), "tensors": (), "unsupported_ops": result.ops}
-    return replace(result, status=Status.UNSUPPORTED, **changes)
-
-
 def _loses_values(wide: str, used: str) -> bool:
     return {wide, used} <= set(DTYPES) - {"string"} and not np.can_cast(DTYPES[wide], DTYPES[used])
 

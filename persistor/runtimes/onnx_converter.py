@@ -25,7 +25,6 @@ from persistor.runtimes.converting import (
     with_input_ranks,
 )
 from persistor.runtimes.interface import ModelFile, one_line
-from persistor.runtimes.preparing import prepare, with_unknown_dimensions
 from persistor.runtimes.protocol import UnsupportedError
 from persistor.tensors import DTYPES, TensorSpec, split_name
 
@@ -38,12 +37,10 @@ _WORDS_OF_REJECTION = ("make_sure failure", "support", "must be const", "not imp
 
 def to_onnx(subgraph: Subgraph, tf2onnx: ModuleType) -> ModelFile:
     """Raises UnsupportedError if tf2onnx lacks an op, and ModelError if it fails otherwise."""
-    prepared = prepare(subgraph.graph, subgraph.inputs, subgraph.outputs)
-    prepared = with_unknown_dimensions(prepared, subgraph.graph)
-    proto = with_input_ranks(prepared)
-    fed = {_with_index(name): name for name in prepared.inputs}
-    outputs = prepared.by_stored_name({name: _with_index(name) for name in prepared.outputs})
-    unused = unique_name("persistor_unused", prepared.graph.nodes)
+    proto = with_input_ranks(subgraph)
+    fed = {_with_index(name): name for name in subgraph.inputs}
+    outputs = {name: _with_index(name) for name in subgraph.outputs}
+    unused = unique_name("persistor_unused", subgraph.graph.nodes)
     if not fed:  # tf2onnx needs at least one input.
         proto.node.append(placeholder_node(unused, TensorSpec(unused, DTYPES["float32"], ())))
     _separate_loop_limits(proto)

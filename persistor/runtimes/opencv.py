@@ -16,6 +16,7 @@ from typing import cast
 import numpy as np
 
 from persistor.errors import MissingExtraError, PersistorError, import_extra
+from persistor.execution import NodeError
 from persistor.execution.subgraphs import Subgraph
 from persistor.files import decode_text
 from persistor.graphdef.functions import inline_calls
@@ -26,7 +27,7 @@ from persistor.graphdef.tensorflow import NodeDef, tf
 from persistor.runtimes.causes import ChannelsMoved, RankRestored
 from persistor.runtimes.converting import add_output_nodes
 from persistor.runtimes.interface import Backend, ModelFile, Session, cast_if_safe, one_line
-from persistor.runtimes.protocol import NodeError, UnsupportedError
+from persistor.runtimes.protocol import UnsupportedError
 from persistor.tensors import DTYPES, Arrays, Shape, dtype_name, is_float
 
 # OpenCV's name for a layer that copies. It would remove an Identity, and lose the output's name.

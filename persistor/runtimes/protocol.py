@@ -85,9 +85,3 @@ class CommandError(ModelError):
 
 class SignatureError(ModelError):
     """A model file does not have the requested signature."""
-
-
-class NodeError(ModelError):  # TRANSITIONAL
-    def __init__(self, message: str, *, node: str = "", op: str = "") -> None:
-        super().__init__(message)
-        self.node, self.op = node, op

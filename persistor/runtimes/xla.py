@@ -4,6 +4,7 @@ import re
 from typing import cast
 
 from persistor.errors import PersistorError
+from persistor.execution import NodeError
 from persistor.execution.session import session_config
 from persistor.execution.subgraphs import Subgraph
 from persistor.graphdef.functions import FunctionBody, FunctionLibrary, inline_calls
@@ -11,7 +12,7 @@ from persistor.graphdef.nodes import TRIVIAL_OPS, copy_of, make_node
 from persistor.graphdef.tensorflow import GraphDef, tf
 from persistor.runtimes.converting import ops_taking
 from persistor.runtimes.interface import Backend, ModelFile, Session, native_errors, one_line
-from persistor.runtimes.protocol import NodeError, UnsupportedError
+from persistor.runtimes.protocol import UnsupportedError
 from persistor.tensors import Arrays, as_array, split_name
 
 _CALL = "persistor_compiled"

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from persistor.divergence.verdict import replay_here
 from persistor.execution.subgraphs import Subgraph
 from persistor.graphdef.graph import Graph
-from persistor.jobs.replay.worker import replay_here
 from persistor.reports.wording import message
 from persistor.runtimes.registry import find_runtime, load_runtime
 from tests.planted import seeded, write_fixture

@@ -13,6 +13,7 @@ import pytest
 import tensorflow as tf
 
 from persistor import load_fixture
+from persistor.execution import NodeError
 from persistor.fixtures.encodings import BASE64
 from persistor.graphdef.graph import Graph
 from persistor.runtimes import UnsupportedError
@@ -22,7 +23,7 @@ from persistor.runtimes.command_process import stop_all
 from persistor.runtimes.dl4j import BACKEND, PROGRAM
 from persistor.runtimes.interface import run_once
 from persistor.runtimes.preparing import prepare
-from persistor.runtimes.protocol import CommandError, NodeError
+from persistor.runtimes.protocol import CommandError
 from persistor.tensors import STRING, is_bfloat16
 from tests.planted import write_fixture
 from tests.shipped import installed

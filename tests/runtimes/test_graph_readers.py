@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from persistor.jobs.replay.worker import replay_here
+from persistor.divergence.verdict import replay_here
+from persistor.execution import NodeError
 from persistor.reports.wording import message
 from persistor.runtimes.causes import ChannelsMoved, ComputedIn, Narrowing
 from persistor.runtimes.command_process import stop_all
 from persistor.runtimes.interface import Answer, run_once
 from persistor.runtimes.narrowing import lossy_narrowing
-from persistor.runtimes.protocol import NodeError
 from persistor.tensors import as_array
 from tests.planted import seeded, write_fixture
 from tests.runtimes.graphs import backend, subgraph_of
