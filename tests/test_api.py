@@ -7,6 +7,8 @@ import tensorflow as tf
 from tensorflow.python.eager import context
 
 from persistor import Fixture, PersistorError, TensorFlowPersistor, load_fixture
+from persistor.api import ComparisonOptions
+from persistor.compare.tolerance import comparison, comparison_names
 from persistor.fixtures.record import Owner, Provenance, read_record
 from persistor.fixtures.store import Store
 from persistor.fixtures.stored import damage
@@ -23,6 +25,11 @@ def quiet(name="f"):
 
 def texts(folder="golden/f"):
     return {name: content.decode() for name, content in tree(folder).items()}
+
+
+def test_the_keyword_types_name_every_option_of_every_comparison():
+    options = {key for name in comparison_names() for key in comparison(name).options}
+    assert {key.removesuffix("_") for key in ComparisonOptions.__annotations__} == options
 
 
 class TestRun:
@@ -95,6 +102,15 @@ class TestRun:
         for call in (lambda: quiet().run("dense.pb", X), lambda: quiet().save_input(X, "x")):
             with pytest.raises(PersistorError, match="holds a golden of the manifest models.yaml"):
                 call()
+        assert tree("golden") == before
+
+    @pytest.mark.parametrize("store_graph", [True, False])
+    def test_a_model_that_lies_in_the_folder_is_not_lost(self, store_graph):
+        tfp = quiet()
+        save_dense("golden/f/frozen_model.pb")
+        before = tree("golden")
+        with pytest.raises(PersistorError, match="frozen_model.pb would be lost"):
+            tfp.run("golden/f/frozen_model.pb", X, ["y"], store_graph=store_graph)
         assert tree("golden") == before
 
     def test_a_name_cannot_leave_the_base_folder(self):

@@ -1,6 +1,7 @@
 """Users' suites, each run by a pytest of its own."""
 
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -330,3 +331,31 @@ def test_the_update_option_may_stand_in_a_file_of_arguments(place):
     variables = {"PYTEST_ADDOPTS": "@options.txt"} if place == "environment" else {}
     assert run(*["@options.txt"] * (place == "arguments"), **variables)[0] == {"test_it": ""}
     assert load_fixture("test_it.golden/test_it").predictions["output"] == [2]
+
+
+def test_a_run_fails_if_every_pass_of_an_importer_is_folded():
+    with tf.Graph().as_default() as graph:
+        tf.negative(tf.compat.v1.placeholder(tf.float64, name="x"), "y")
+    data = graph.as_graph_def().SerializeToString()
+    for name, x in (("a", 1.0), ("b", 2.0)):
+        store(f"golden/{name}", inputs={"x": [x]}, predictions={"y": [-x]}, graph=data)
+    write(
+        "test_it.py",
+        """
+        import pytest
+        from persistor.runtimes import Folded
+
+        pytestmark = pytest.mark.persistor_fixtures("golden")
+
+        def test_all(persistor_replay):
+            persistor_replay(lambda _, fed, __: Folded({"y": -fed["x"]}))
+
+        def test_some(persistor_replay):
+            persistor_replay(lambda _, f, __: (Folded if f["x"] > 1 else dict)({"y": -f["x"]}))
+        """,
+    )
+    done = subprocess.run([sys.executable, "-m", "pytest", "-n1"], capture_output=True, text=True)
+    assert (done.returncode, "4 passed" in done.stdout) == (1, True), done.stdout
+    assert re.findall(r"ERROR (\S+): every pass was folded", done.stdout) == [
+        "test_it.py::test_all"
+    ]

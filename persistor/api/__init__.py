@@ -19,8 +19,9 @@ from persistor.compare.tolerance import COMMON_KEYS, DEFAULT, comparison
 from persistor.errors import FixtureError, MismatchError, UsageError
 from persistor.files import shown
 from persistor.fixtures.fixture import FixtureData, all_outputs, compare_to_fixture, tolerance_of
-from persistor.fixtures.layout import PREVIEW_FILE
-from persistor.fixtures.ownership import USER, owner_of
+from persistor.fixtures.layout import GRAPH_FILE, PREVIEW_FILE, value_files
+from persistor.fixtures.ownership import USER, OverwriteError, owner_of
+from persistor.fixtures.preview import draw_preview
 from persistor.fixtures.record import PYTHON, Provenance
 from persistor.fixtures.store import Store, java_warnings
 from persistor.fixtures.stored import open_stored
@@ -163,13 +164,18 @@ class TensorFlowPersistor(ScriptMethods):
         return store
 
     def _store(self, fixture: FixtureData, provenance: Provenance) -> Fixture:
-        from persistor.fixtures.preview import draw_preview  # Pillow is slow to import.
-
+        folder = self._folder()
+        graph = folder / GRAPH_FILE
+        # Without tensors beside it, this file is the user's model and not part of a fixture.
+        if graph.is_file() and not value_files(folder) and graph.read_bytes() != fixture.graph:
+            raise OverwriteError(
+                f"{shown(graph)} would be lost. Move it, or choose another folder."
+            )
         photos = [v for v in fixture.inputs.values() if v.dtype == np.uint8 and v.ndim == 4]
         preview = draw_preview(photos[0], fixture.predictions) if photos else None
         recover(Path(self.base_dir))
         extra_files = {PREVIEW_FILE: preview} if preview else {}
-        folder = self._writable_store().put(self._name(), fixture, provenance, extra_files)
+        self._writable_store().put(self._name(), fixture, provenance, extra_files)
         _warn(self.save_dir, java_warnings(fixture), stacklevel=4)
         if self.verbose:
             print(f"stored {shown(folder)}", *provenance.notes, *provenance.repairs, sep="\n  ")

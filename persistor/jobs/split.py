@@ -27,7 +27,7 @@ from persistor.workers.scheduler import run_tasks
 from persistor.workers.tasks import Step, Task
 
 if TYPE_CHECKING:
-    from persistor.divergence.single_ops import SingleOp
+    from persistor.divergence.ops import SingleOp
     from persistor.execution.subgraphs import Subgraph
 
 _DIGEST_DIGITS = 8
@@ -50,7 +50,7 @@ def split(folder: Path, out: Path, options: JobOptions, overwrite: bool) -> Resu
 
 def _split(name: str, model: StoredModel, store: Store, options: JobOptions) -> Result:
     """Runs in a worker, where TensorFlow may be imported."""
-    from persistor.divergence.single_ops import distinct_ops
+    from persistor.divergence.ops import distinct_ops
     from persistor.execution.session import current_settings
     from persistor.models.replayable import load_replayable
     from persistor.runtimes.preparing import prepare
@@ -65,7 +65,7 @@ def _split(name: str, model: StoredModel, store: Store, options: JobOptions) -> 
     for single in distinct_ops(whole):
         node = single.node
         try:
-            fixture = _fixture(single.piece, options.tolerance)
+            fixture = _fixture(single.subgraph, options.tolerance)
         except ModelError as error:
             left_out.append(OpNotSplit(node.name, node.op, str(error)))
             continue

@@ -1,7 +1,7 @@
 """The pytest plugin: a test for each fixture under a folder, and the `golden` fixture.
 
 pytest loads this module in every suite. So it imports nothing heavy until a test asks for it, and
-gives way where a suite has a fixture or an option of the same name.
+a suite's own fixture or option of the same name takes precedence.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 __all__ = ["persistor_fixture", "persistor_golden", "persistor_replay"]
 
 _UPDATE = "--golden-update"
-_UPDATED = "golden updated"
+_UPDATED, _FOLDED = "golden updated", "persistor folded"
 _goldens_in_use: dict[pytest.Item, GoldenChecks] = {}
 
 
@@ -46,6 +46,8 @@ def pytest_configure(config: pytest.Config) -> None:
         "persistor_fixtures(folder, *, expect=None, runtime='pytest'): run the test once for each "
         "fixture under the folder, through `persistor_fixture` or `persistor_replay`.",
     )
+    if not hasattr(config, "workerinput"):  # Under xdist, only the controller sees every test.
+        config.pluginmanager.register(_Summary(), "persistor-summary")
     if not any(map(_defines_golden, config.pluginmanager.get_plugins())):
         config.pluginmanager.register(_ShortName(), "persistor-golden")
 
@@ -72,11 +74,14 @@ def persistor_replay(
     """Takes an importer, as `replay --runtime` does, and fails the test unless that passes."""
     from persistor.pytest_plugin.fixtures import replay
 
-    return functools.partial(replay, _listing(request.node), persistor_fixture)
+    def note_folded(is_folded: bool) -> None:
+        request.node.user_properties.append((_FOLDED, is_folded))
+
+    return functools.partial(replay, _listing(request.node), persistor_fixture, note_folded)
 
 
 @pytest.hookimpl(hookwrapper=True)
-def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, pluggy.Result, None]:
+def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, pluggy.Result[object], None]:
     outcome = yield
     if pyfuncitem.get_closest_marker("persistor_fixtures"):
         from persistor.pytest_plugin.known_failures import Listing
@@ -100,20 +105,39 @@ def persistor_golden(request: pytest.FixtureRequest) -> Iterator[GoldenChecks]:
 
 @pytest.hookimpl(trylast=True)
 def pytest_runtest_call(item: pytest.Item) -> None:
-    # Once the test's body is through, so that one run creates all of its goldens.
+    # This fails only after the test's body, so that one run creates all of its goldens.
     if item in _goldens_in_use:
         _goldens_in_use[item].fail_if_created()
 
 
-def pytest_terminal_summary(
-    terminalreporter: pytest.TerminalReporter, config: pytest.Config
-) -> None:
-    if config.getoption(_UPDATE, False) is not True:
-        return
-    reports = (report for group in terminalreporter.stats.values() for report in group)
-    properties = (pair for report in reports for pair in getattr(report, "user_properties", ()))
-    for folder in sorted({value for key, value in properties if key == _UPDATED}):
-        terminalreporter.write_line(f"{_UPDATED}: {folder}")
+class _Summary:
+    """Lists the updated goldens, and fails a run in which an importer computed nothing."""
+
+    def __init__(self) -> None:
+        self._updated: set[str] = set()
+        self._only_folded: dict[str, bool] = {}
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        function = report.nodeid.partition("[")[0]
+        for key, value in report.user_properties:
+            if key == _UPDATED:
+                self._updated.add(str(value))
+            elif key == _FOLDED:
+                self._only_folded[function] = self._only_folded.get(function, True) and bool(value)
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if any(self._only_folded.values()) and session.exitstatus == pytest.ExitCode.OK:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        for folder in sorted(self._updated):
+            terminalreporter.write_line(f"{_UPDATED}: {folder}")
+        for function in sorted(name for name, only in self._only_folded.items() if only):
+            terminalreporter.write_line(
+                f"ERROR {function}: every pass was folded, so the importer computed nothing. "
+                "Keep lift=True, or add fixtures that have inputs.",
+                red=True,
+            )
 
 
 class _ShortName:
@@ -124,11 +148,12 @@ class _ShortName:
 
 
 def _listing(item: pytest.Item) -> object:
-    """What the marker gave a test."""
+    """The parameter that the `persistor_fixtures` marker gave a test."""
     return item.callspec.params.get("persistor_fixture") if hasattr(item, "callspec") else None
 
 
 def _is_free(parser: pytest.Parser, option: str) -> bool:
+    """Whether no conftest or other plugin has added this option."""
     try:
         return option in parser.parse_known_and_unknown_args([option])[1]
     except pytest.UsageError:
@@ -136,7 +161,7 @@ def _is_free(parser: pytest.Parser, option: str) -> bool:
 
 
 def _defines_golden(plugin: object) -> bool:
-    """Whether a plugin has its own `golden`, which would lose to ours. A conftest's wins."""
+    """Whether a plugin has its own `golden` fixture. A conftest's would win over ours anyway."""
     if (
         not isinstance(plugin, ModuleType)
         or Path(vars(plugin).get("__file__") or "").stem == "conftest"
