@@ -6,7 +6,7 @@ from pathlib import Path
 from google.protobuf import empty_pb2, message, text_format, unknown_fields
 
 from persistor.errors import ModelError
-from persistor.files import decode_text, refuse_placeholder_file
+from persistor.files import check_has_content, decode_text
 from persistor.graphdef.graph import Graph
 from persistor.graphdef.tensorflow import GraphDef
 
@@ -32,7 +32,7 @@ def read_graph(path: Path) -> tuple[Graph, bytes]:
 
     For a binary file, that content is the file's own bytes.
     """
-    refuse_placeholder_file(path, ModelError)
+    check_has_content(path, ModelError)
     if path.stat().st_size > MAX_GRAPH_BYTES:
         raise ModelError(f"{path.name} is over 2 GiB, the most that a GraphDef can hold.")
     data = path.read_bytes()

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from persistor.errors import ModelError, listed
-from persistor.files import refuse_missing, shown
+from persistor.files import check_exists, shown
 from persistor.fixtures.stored import graph_file
 from persistor.graphdef.graph import Graph
 from persistor.graphdef.graph_files import reject_other_framework
@@ -36,7 +36,7 @@ def _open_path(path: Path, options: OpenOptions) -> Model:
     if prefix := checkpoint_prefix(path):
         _check_options(options, path.name, "a checkpoint")
         return open_checkpoint(path, prefix, options)
-    refuse_missing(path, ModelError)
+    check_exists(path, ModelError)
     if path.suffix not in _GRAPH_ENDINGS:
         from persistor.models import keras
 
@@ -94,9 +94,7 @@ def _check_options(
     for name in (*_SAVED_MODEL_OPTIONS, *_KERAS_OPTIONS):
         if name not in allowed and getattr(options, name) not in (None, {}):
             owner = "a SavedModel" if name in _SAVED_MODEL_OPTIONS else "a Keras model"
-            raise ModelError(
-                f"{label} is {kind}, and `{name}` is only for {owner}. Leave it out."
-            )
+            raise ModelError(f"{label} is {kind}, and `{name}` is only for {owner}. Leave it out.")
 
 
 def _advice_for_folder(folder: Path) -> str:

@@ -19,7 +19,7 @@ import numpy as np
 
 from persistor.errors import ModelError
 from persistor.execution.session import error_text, session_config, short_error_text
-from persistor.files import is_lfs_pointer, refuse_placeholder_file, shown
+from persistor.files import check_has_content, is_lfs_pointer, shown
 from persistor.graphdef.effects import check_side_effects
 from persistor.graphdef.functions import inline_calls
 from persistor.graphdef.graph import Graph, either
@@ -415,7 +415,7 @@ def _check_asset(asset: Path) -> None:
     with asset.open("rb") as file:
         # We check only for an LFS pointer, since a valid asset may be empty or be a web page.
         if is_lfs_pointer(file.read(32)):
-            refuse_placeholder_file(asset, ModelError)
+            check_has_content(asset, ModelError)
 
 
 def _run_restore_op(session: tf.compat.v1.Session, plan: RestorePlan) -> None:

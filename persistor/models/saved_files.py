@@ -12,7 +12,7 @@ from typing import TypeVar
 from google.protobuf import message, text_format
 
 from persistor.errors import ModelError, listed
-from persistor.files import decode_text, read_text, refuse_missing, refuse_placeholder_file, shown
+from persistor.files import check_exists, check_has_content, decode_text, read_text, shown
 from persistor.graphdef.graph_files import MAX_GRAPH_BYTES
 from persistor.graphdef.tensorflow import (
     AssetFileDef,
@@ -57,7 +57,7 @@ def recorded_latest(folder: Path) -> str | None:
     if not file.is_file() or not file.stat().st_size:
         return None
     state = CheckpointState()
-    refuse_placeholder_file(file, ModelError)
+    check_has_content(file, ModelError)
     try:
         text_format.Merge(read_text(file), state)
     except text_format.ParseError as error:
@@ -71,7 +71,7 @@ def recorded_latest(folder: Path) -> str | None:
 def check_weight_files(prefix: Path) -> None:
     """Raises a ModelError unless a checkpoint's index and all of its shards are present."""
     if prefix.is_file():
-        refuse_placeholder_file(prefix, ModelError)
+        check_has_content(prefix, ModelError)
         return
     index = _with_ending(prefix, ".index")
     siblings = sorted(file.name for file in prefix.parent.glob("*"))
@@ -90,7 +90,7 @@ def check_weight_files(prefix: Path) -> None:
             )
         # TensorFlow leaves a shard empty where a device had nothing to save.
         if file == index or len(shards) == 1 or file.stat().st_size:
-            refuse_placeholder_file(file, ModelError)
+            check_has_content(file, ModelError)
 
 
 def meta_file(prefix: Path) -> Path:
@@ -200,7 +200,7 @@ def read_meta_graph(path: Path, tags: Collection[str] | None = None) -> MetaGrap
         return _with_tags(saved.meta_graphs, tags, file)
     prefix = checkpoint_prefix(path)
     if prefix is None:
-        refuse_missing(path, ModelError)
+        check_exists(path, ModelError)
         raise ModelError(f"{shown(path)} is neither a SavedModel nor a checkpoint.")
     if tags is not None:
         raise ModelError(f"{prefix.name} is a checkpoint, which has no tags. Leave `tags` out.")
@@ -257,7 +257,7 @@ def _collection(meta: MetaGraphDef, key: str) -> CollectionDef:
 
 def _parse(file: Path, proto: _Proto) -> _Proto:
     kind = type(proto).__name__
-    refuse_placeholder_file(file, ModelError)
+    check_has_content(file, ModelError)
     if file.stat().st_size > MAX_GRAPH_BYTES:
         raise ModelError(f"{shown(file)} is over 2 GiB, the most that a {kind} can hold.")
     data = file.read_bytes()
