@@ -38,7 +38,8 @@ class _Dtypes(Mapping[str, np.dtype]):
             return _NUMPY_DTYPES[name]
         import ml_dtypes  # It is slow to import, so we load it only when it is needed.
 
-        return np.dtype(ml_dtypes.bfloat16)
+        dtype: np.dtype = np.dtype(ml_dtypes.bfloat16)
+        return dtype
 
     def __iter__(self) -> Iterator[str]:
         return iter([*_NUMPY_DTYPES, "bfloat16"])
@@ -118,7 +119,8 @@ def float_limits(dtype: np.dtype) -> np.finfo:
         return np.finfo(dtype)
     import ml_dtypes
 
-    return ml_dtypes.finfo(dtype)
+    limits: np.finfo = ml_dtypes.finfo(dtype)
+    return limits
 
 
 def is_inexact(dtype: np.dtype) -> bool:

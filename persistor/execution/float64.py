@@ -201,7 +201,7 @@ class RoundingNoise:
 def _last_rounding(dtype: np.dtype, values: np.ndarray) -> np.ndarray:
     """Returns the error of rounding each value. It is 0 for a zero, which must not gain a sign."""
     sizes = np.abs(values)
-    return np.maximum(roundoff(dtype) * sizes, np.minimum(sizes, underflow(dtype)))
+    return np.asarray(np.maximum(roundoff(dtype) * sizes, np.minimum(sizes, underflow(dtype))))
 
 
 def _inner_roundoff(dtype: np.dtype) -> float:
@@ -454,4 +454,4 @@ def _dtype(kind: DataType) -> np.dtype:
 
 
 def _absolute(values: np.ndarray) -> np.ndarray:
-    return np.abs(values).astype(values.dtype, copy=False)
+    return np.asarray(np.abs(values), values.dtype)

@@ -114,7 +114,7 @@ def _is_reference(port: OpPort) -> bool:
 
 
 def _is_resource(port: OpPort) -> bool:
-    return port.type == tf.resource.as_datatype_enum
+    return port.type == DataType(tf.resource.as_datatype_enum)
 
 
 def _frozen_inputs(graph: Graph, is_variable: Callable[[OpPort], bool]) -> list[_FrozenInput]:
@@ -200,7 +200,8 @@ def _without_references(node: NodeDef, inputs: list[tf.Tensor]) -> list[tf.Tenso
 
 def _mutable_copy(value: tf.Tensor) -> tf.Tensor:
     storage = tf.raw_ops.TemporaryVariable(shape=[0], dtype=value.dtype)
-    return tf.raw_ops.Assign(ref=storage, value=value, validate_shape=False)
+    copy: tf.Tensor = tf.raw_ops.Assign(ref=storage, value=value, validate_shape=False)
+    return copy
 
 
 def _restore_variables(proto: GraphDef, variables: dict[str, DataType]) -> None:

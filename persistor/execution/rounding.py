@@ -319,7 +319,7 @@ class _FailedTensor:
         with np.errstate(over="ignore"):
             allowed = times * np.maximum(_SCATTERS_ALLOWED * scatter, 1) * self._least
         beyond = np.isinf(self._errors) | (self._errors > allowed)
-        return beyond & ~(self._is_nan & self._may_be_nan)
+        return np.asarray(beyond & ~(self._is_nan & self._may_be_nan))
 
     def _error(self, values: np.ndarray) -> np.ndarray:
         """Returns each value's error; 0 for the dtype's nearest number, even if it is infinite."""
@@ -328,7 +328,7 @@ class _FailedTensor:
         return np.where(is_nearest, 0.0, absolute_error(self._exact, widen(values)))
 
     def _failing(self, values: np.ndarray) -> np.ndarray:
-        return values.reshape(-1)[self._places]
+        return np.asarray(values.reshape(-1)[self._places])
 
 
 def _measure(tensors: Sequence[_FailedTensor], runs: Iterable[Arrays]) -> None:

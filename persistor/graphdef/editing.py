@@ -188,7 +188,7 @@ def _type(graph: Graph, node: NodeDef, index: int) -> DataType:
     types = graph.output_types(node) or []
     if index >= len(types):
         raise ModelError(f"the graph has no tensor '{join_name(node.name, index)}' of known type.")
-    return types[index].as_datatype_enum
+    return DataType(types[index].as_datatype_enum)
 
 
 def _identity(name: str, edges: list[str], types: list[DataType]) -> NodeDef:

@@ -15,6 +15,7 @@ from persistor.graphdef.graph import Graph, NodeIndex, either, pre_order
 from persistor.graphdef.nodes import (
     attribute,
     callees,
+    constant_values,
     data_inputs,
     input_ports,
     is_stateful,
@@ -206,7 +207,7 @@ class _StringScope:
             if edge in self._outer or node is None:
                 found += self._outer.get(edge, ())
             elif node.op == "Const" and node.attr["dtype"].type == _STRING:
-                found += map(os.fsdecode, tf.make_ndarray(node.attr["value"].tensor).ravel())
+                found += map(os.fsdecode, constant_values(node).ravel())
         return tuple(dict.fromkeys(filter(None, found)))
 
     def _sources(self, edge: str) -> list[str]:

@@ -125,7 +125,7 @@ def _stored_values(tensor: TensorProto) -> np.ndarray:
     short.CopyFrom(tensor)
     del short.tensor_shape.dim[:]
     short.tensor_shape.dim.add(size=max(listed // 2 if kind.is_complex else listed, 1))
-    return tf.make_ndarray(short)
+    return np.asarray(tf.make_ndarray(short))
 
 
 def _without_final_repeats(values: np.ndarray) -> memoryview:

@@ -9,7 +9,14 @@ import numpy as np
 
 from persistor.graphdef.functions import BRANCHES, LOOPS, MAX_CALL_DEPTH, FunctionLibrary, inlined
 from persistor.graphdef.graph import Graph, NodeIndex, either
-from persistor.graphdef.nodes import constant_shape, copy_of, data_inputs, make_node, source_node
+from persistor.graphdef.nodes import (
+    constant_shape,
+    constant_values,
+    copy_of,
+    data_inputs,
+    make_node,
+    source_node,
+)
 from persistor.graphdef.tensorflow import NodeDef, tf
 from persistor.tensors import join_name, plain_name, split_name
 
@@ -85,9 +92,7 @@ class KnownValues:
 
     def _compute(self, node: NodeDef, depth: int) -> np.ndarray | None:
         if node.op == "Const":
-            return (
-                np.asarray(tf.make_ndarray(node.attr["value"].tensor)) if _is_small(node) else None
-            )
+            return constant_values(node) if _is_small(node) else None
         is_default = node.op == "PlaceholderWithDefault" and self._use_defaults
         if not (is_default or node.op == "Cast" or node.op in _ARITHMETIC):
             return None

@@ -13,6 +13,7 @@ from persistor.graphdef.interface import numpy_dtype
 from persistor.graphdef.nodes import (
     OpPort,
     constant_shape,
+    constant_values,
     data_inputs,
     placeholder_node,
     source_node,
@@ -64,7 +65,7 @@ def lift_constants(graph: Graph, outputs: Sequence[str]) -> tuple[Graph, dict[st
         data = set(graph.upstream(dead, lambda node: _data_sources(node, graph))) - weights
         chosen |= {n for n in data if _can_be_fed(graph.nodes[n]) and is_of_kind(graph.nodes[n])}
     values = {
-        node.name: as_array(tf.make_ndarray(node.attr["value"].tensor), node.name)
+        node.name: as_array(constant_values(node), node.name)
         for node in nodes
         if node.name in chosen
     }

@@ -9,6 +9,7 @@ import functools
 from collections.abc import Container, Iterable, Mapping
 from typing import NamedTuple, TypeVar
 
+import numpy as np
 from google.protobuf.message import Message
 
 from persistor.errors import ModelError
@@ -105,6 +106,10 @@ def attribute(node: NodeDef, name: str, functions: Functions | None = None) -> A
     return next(defaults, AttrValue())
 
 
+def constant_values(constant: NodeDef) -> np.ndarray:
+    return np.asarray(tf.make_ndarray(constant.attr["value"].tensor))
+
+
 def shape_of(proto: TensorShapeProto) -> Shape | None:
     """Converts a shape from its protocol buffer. None stands for an unknown rank or size."""
     if proto.unknown_rank:
@@ -145,7 +150,8 @@ def output_types(node: NodeDef, functions: Functions | None = None) -> list[tf.D
 
 @functools.cache
 def _base_type(kind: int) -> tf.DType:
-    return tf.as_dtype(kind).base_dtype
+    base: tf.DType = tf.as_dtype(kind).base_dtype
+    return base
 
 
 def _ports(

@@ -19,7 +19,13 @@ import numpy as np
 
 from persistor.graphdef.graph import Graph, either
 from persistor.graphdef.known_values import KnownValues, taken_path
-from persistor.graphdef.nodes import attribute, data_inputs, input_ports, source_node
+from persistor.graphdef.nodes import (
+    attribute,
+    constant_values,
+    data_inputs,
+    input_ports,
+    source_node,
+)
 from persistor.graphdef.tensorflow import NodeDef, tf
 from persistor.tensors import TensorSpec, split_name
 
@@ -286,7 +292,7 @@ def _features(graph: Graph, parser: NodeDef) -> Iterator[tuple[str, tf.DType, in
     values = KnownValues(graph, {}, use_defaults=False)
     for edge in () if keys else data_inputs(parser)[2 : -len(dense) or None]:
         if (source := values.source(edge)).op == "Const":
-            keys += tf.make_ndarray(source.attr["value"].tensor).ravel().tolist()
+            keys += constant_values(source).ravel().tolist()
     counts = [*[1] * len(sparse), *sizes, *[1] * len(ragged)]
     for key, kind, count in zip(keys, [*sparse, *dense, *ragged], counts, strict=False):
         yield key.decode(errors="replace"), tf.as_dtype(kind), count

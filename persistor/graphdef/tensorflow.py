@@ -173,7 +173,8 @@ def uses_onednn() -> bool:
 
 
 def registered_op(name: str) -> OpDef | None:
-    return op_def_registry.get(name)
+    definition: OpDef | None = op_def_registry.get(name)  # type: ignore[no-untyped-call]
+    return definition
 
 
 def import_for_running(graph: GraphDef) -> tuple[tf.Graph, Callable[[str], tf.Operation]]:
@@ -188,7 +189,7 @@ def import_for_running(graph: GraphDef) -> tuple[tf.Graph, Callable[[str], tf.Op
         with imported.as_default():
             tf.import_graph_def(graph, name="")
         return imported, imported.get_operation_by_name
-    options = c_api_util.ScopedTFImportGraphDefOptions()
+    options = c_api_util.ScopedTFImportGraphDefOptions()  # type: ignore[no-untyped-call]
     try:
         with (
             c_api_util.tf_buffer(graph.SerializeToString()) as data,
@@ -217,7 +218,8 @@ def collection_serialiser(key: str) -> Callable[[object], Message] | None:
 def eager_settings() -> tuple[bool, int, str]:
     """Returns eager mode's settings: op determinism, the number of op callbacks, the device."""
     eager = context.context()
-    return config.is_op_determinism_enabled(), len(eager.op_callbacks), eager.device_name
+    is_deterministic = config.is_op_determinism_enabled()  # type: ignore[no-untyped-call]
+    return is_deterministic, len(eager.op_callbacks), eager.device_name
 
 
 @contextlib.contextmanager
@@ -238,7 +240,7 @@ def unregister_function(name: str) -> None:
 
 def automatic_control_dependencies() -> contextlib.AbstractContextManager[object]:
     """Makes stateful ops created in this context run in order, as `tf.function` does."""
-    return auto_control_deps.AutomaticControlDependencies()
+    return auto_control_deps.AutomaticControlDependencies()  # type: ignore[no-untyped-call]
 
 
 def set_function_attribute(op: tf.Operation, attribute: str, function: str) -> None:
@@ -265,7 +267,7 @@ def is_dispatched(function: object) -> bool:
 
 
 def with_variables_as_constants(
-    function: tf.types.experimental.ConcreteFunction,
+    function: object,
     check: Callable[[GraphDef], None],
     leave_out: Callable[[np.ndarray], bool] = lambda _: False,
 ) -> tuple[GraphDef, dict[str, np.ndarray]]:
@@ -276,20 +278,21 @@ def with_variables_as_constants(
     We avoid the public converter because it imports its result as a new function. That takes as
     long again, and fails on any graph that updates a variable.
     """
-    data = _UncopiedValues(func=function, lower_control_flow=False, aggressive_inlining=True)
+    data = _UncopiedValues(func=function, lower_control_flow=False, aggressive_inlining=True)  # type: ignore[no-untyped-call]
     check(data.graph_def)
     captured = data.tensor_data
     left_out = {name: item.numpy for name, item in captured.items() if leave_out(item.numpy)}
     for name, values in left_out.items():
         captured[name] = captured[name]._replace(numpy=_Zeros(values.shape, values.dtype))
-    return convert_to_constants._replace_variables_by_constants(data)[0], left_out
+    frozen, _ = convert_to_constants._replace_variables_by_constants(data)  # type: ignore[no-untyped-call]
+    return frozen, left_out
 
 
 class _UncopiedValues(_ConverterData):
     def _eval(self, tensor: tf.Tensor) -> np.ndarray:
         """Reads a variable without copying it. A later assignment does not change the result."""
         with tf.device("/cpu:0"):
-            return tf.identity(tensor)._numpy()
+            return np.asarray(tf.identity(tensor)._numpy())
 
 
 class _Zeros:

@@ -15,6 +15,7 @@ from persistor.graphdef.functions import BRANCHES, CALLS, LOOPS, FunctionLibrary
 from persistor.graphdef.graph import Graph, NodeIndex, either, pre_order
 from persistor.graphdef.nodes import (
     constant_node,
+    constant_values,
     control_inputs,
     copy_of,
     data_inputs,
@@ -275,13 +276,9 @@ def take_out_contents(proto: GraphDef) -> dict[bytes, Contents]:
         table, keys, values = map(graph.producer, data_inputs(fill))
         if (table.op, keys.op, values.op) == ("HashTableV2", "Const", "Const"):
             name = table.attr["shared_name"].s = table.attr["shared_name"].s or table.name.encode()
-            contents[name] = _array(keys), _array(values)
+            contents[name] = constant_values(keys), constant_values(values)
             fill.CopyFrom(make_node(fill.name, "NoOp"))
     return contents
-
-
-def _array(constant: NodeDef) -> np.ndarray:
-    return tf.make_ndarray(constant.attr["value"].tensor)
 
 
 def _version(table: NodeDef) -> str:

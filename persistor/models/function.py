@@ -78,7 +78,7 @@ def is_function(candidate: object) -> bool:
     return isinstance(candidate, kinds.ConcreteFunction | kinds.PolymorphicFunction)
 
 
-def open_function(function: tf.types.experimental.Callable, options: OpenOptions) -> FunctionModel:
+def open_function(function: object, options: OpenOptions) -> FunctionModel:
     """Freezes a concrete function, or a tf.function that has an input signature."""
     concrete = _concrete(function)
     arguments = concrete.inputs[: len(concrete.inputs) - len(concrete.captured_inputs)]
