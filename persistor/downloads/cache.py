@@ -148,9 +148,11 @@ def find_model(key: ResultKey, folder: Path, fetch: bool) -> StoredModel | Resul
 def _read_pointer(path: Path) -> Download:
     text = read_text(path)
     lines = [line.strip() for line in text.splitlines() if line.strip()]
-    if len(lines) not in (2, 3) or urlsplit(lines[0]).scheme not in ("http", "https"):
-        raise ModelError(f"{path.name} must hold an http(s) URL, an MD5 and, optionally, a member.")
-    return Download(lines[0], md5=lines[1].lower(), member=lines[2] if len(lines) == 3 else None)
+    with contextlib.suppress(ValueError):
+        url, md5, *member = lines
+        if len(member) < 2 and urlsplit(url).scheme in ("http", "https"):
+            return Download(url, md5=md5.lower(), member=member[0] if member else None)
+    raise ModelError(f"{path.name} must hold an http(s) URL, an MD5 and, optionally, a member.")
 
 
 def _obtain(download: Download, fetch: bool) -> CachedModel:

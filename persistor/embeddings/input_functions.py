@@ -50,11 +50,11 @@ def call_input_fn(input_fn: Callable[..., object], batch_size: int) -> object:
     return data if all(map(operator.is_, tensors, again)) else _run_as_graph(build)
 
 
-def is_dataset(data: object) -> TypeGuard[tf.data.Dataset]:
+def is_dataset(data: object) -> "TypeGuard[tf.data.Dataset[object]]":
     return isinstance(data, tf.data.Dataset)
 
 
-def dataset_batches(dataset: tf.data.Dataset, limit: int | None) -> Iterator[object]:
+def dataset_batches(dataset: "tf.data.Dataset[object]", limit: int | None) -> Iterator[object]:
     if not tf.executing_eagerly():
         raise InputError("without eager execution, give an input_fn that makes the data set.")
     if limit is None and dataset.cardinality() == tf.data.INFINITE_CARDINALITY:

@@ -80,7 +80,7 @@ def looks_like_images(array: np.ndarray) -> bool:
     if not _holds_numbers(array) or array.ndim not in (3, 4):
         return False
     if array.ndim == 3:
-        return array.shape[1] == array.shape[2] > max(_CHANNEL_COUNTS)
+        return bool(array.shape[1] == array.shape[2] > max(_CHANNEL_COUNTS))
     return array.shape[3] in (1, 3, 4) or array.shape[1] in (1, 3)
 
 

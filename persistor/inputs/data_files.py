@@ -55,7 +55,8 @@ def read_array(path: Path, key: str | None = None, input_name: str = "") -> np.n
         raise InputError(f"{shown(path)} holds one array, so it has no key '{key}'. Remove `key`.")
     try:
         if magic == _NPY_MAGIC:
-            return np.asanyarray(np.load(path, mmap_mode="r", allow_pickle=False))
+            mapped: np.ndarray = np.load(path, mmap_mode="r", allow_pickle=False)
+            return mapped
         with np.load(path, allow_pickle=False) as archive:
             key = _choose_key(path, archive.files, key, input_name)
             with archive.zip.open(f"{key}.npy") as member:

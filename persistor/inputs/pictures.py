@@ -215,7 +215,7 @@ def _has_plain_planes(image: tiff.TiffImageFile) -> bool:
     """Whether the planes are in Pillow's own memory format. Pillow copies them unconverted."""
     tags = image.tag_v2
     if image.mode == "F":
-        return tags.prefix == tiff.II
+        return bool(tags.prefix == tiff.II)
     return (
         (_bits(image) == 8 or image.mode == "1")
         and tags.get(tiff.PHOTOMETRIC_INTERPRETATION) != _WHITE_IS_ZERO

@@ -136,7 +136,8 @@ def is_keras_tensor(candidate: object) -> bool:
 
 
 def source_layer(tensor: KerasTensor) -> Layer:
-    return tensor._keras_history[0]
+    layer: Layer = tensor._keras_history[0]
+    return layer
 
 
 def has_inferred_input(sequential: Layer, library: ModuleType) -> bool:

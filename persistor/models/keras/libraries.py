@@ -124,7 +124,8 @@ def check_usable(library: ModuleType) -> None:
 
 def structures(library: ModuleType) -> ModuleType:
     """Returns the library's module for nested structures, which decides the order of inputs."""
-    return library.tree if is_keras3(library) else tf.nest
+    module: ModuleType = library.tree if is_keras3(library) else tf.nest
+    return module
 
 
 def describe_keras_error(error: BaseException) -> str:

@@ -170,6 +170,7 @@ def _load_with(
     options: OpenOptions,
 ) -> LiveModel:
     safe = not options.trust
+    model: LiveModel
     if file.format is not KerasFormat.JSON:
         with staged(
             file.path, file.format.value, None if config == file.config else config

@@ -58,7 +58,7 @@ class TranslationContext:
     objects: CustomObjects
 
 
-class Formula(layers.Layer):
+class Formula(layers.Layer):  # type: ignore[misc]  # tf-keras has no types.
     """A layer that later versions of Keras dropped: a function of its input and its weights."""
 
     def __init__(self, name: str, function: Callable[..., tf.Tensor], weights: Weights) -> None:
@@ -116,7 +116,8 @@ def translate_layer(
 
 
 def _activation(name: str, context: TranslationContext) -> Callable[[tf.Tensor], tf.Tensor]:
-    return context.objects.get(name) or activations.get(name)
+    function: Callable[[tf.Tensor], tf.Tensor] = context.objects.get(name) or activations.get(name)
+    return function
 
 
 def _settings(kind: str, old: Config, context: TranslationContext) -> Config:
@@ -166,24 +167,28 @@ def _channels_last(kernel: np.ndarray) -> np.ndarray:
 
 def merge_layer(old: Config, objects: CustomObjects) -> Layer:
     name, mode = old["name"], old["mode"]
+    layer: Layer
     if old.get("mode_type", "raw") != "raw":
         function = {"function": mode, "function_type": old["mode_type"]}
         rest = {"arguments": old.get("arguments") or {}, "output_shape_type": "raw"}
         settings = {"name": name, "output_shape": None, **function, **rest}
-        return layers.Lambda.from_config(settings, dict(objects))
-    if mode == "concat":
-        return layers.Concatenate(old.get("concat_axis", -1), name=name)
-    if mode == "dot":
-        return layers.Dot(old.get("dot_axes", -1), name=name)
-    if mode == "cos":
-        return Formula(name, functools.partial(_cosine, old.get("dot_axes", -1)), [])
-    return getattr(layers, _MERGES[mode])(name=name)
+        layer = layers.Lambda.from_config(settings, dict(objects))
+    elif mode == "concat":
+        layer = layers.Concatenate(old.get("concat_axis", -1), name=name)
+    elif mode == "dot":
+        layer = layers.Dot(old.get("dot_axes", -1), name=name)
+    elif mode == "cos":
+        layer = Formula(name, functools.partial(_cosine, old.get("dot_axes", -1)), [])
+    else:
+        layer = getattr(layers, _MERGES[mode])(name=name)
+    return layer
 
 
 def _cosine(axes: Json, pair: Sequence[tf.Tensor]) -> tf.Tensor:
     a, b = pair
     lengths = backend.sqrt(backend.batch_dot(a, a, axes) * backend.batch_dot(b, b, axes))
-    return tf.expand_dims(backend.batch_dot(a, b, axes) / tf.maximum(lengths, 1e-7), 1)
+    cosine: tf.Tensor = tf.expand_dims(backend.batch_dot(a, b, axes) / tf.maximum(lengths, 1e-7), 1)
+    return cosine
 
 
 def _formula(
@@ -220,7 +225,8 @@ def _formula(
         if old["mode"] == 1:  # This mode works per sample. Keras 1 added epsilon twice.
             mean, variance = tf.nn.moments(x, [-1], keepdims=True)
             spread = tf.sqrt(variance + old["epsilon"]) + old["epsilon"]
-            return scale * (x - mean) / spread + offset
+            normalised: tf.Tensor = scale * (x - mean) / spread + offset
+            return normalised
         kept = old["axis"] % x.shape.rank
         mean, variance = tf.nn.moments(
             x, [a for a in range(x.shape.rank) if a != kept], keepdims=True
@@ -286,7 +292,7 @@ class _TheanoConvolution:
         spans = [(k - 1) * d for k, d in zip(self.kernel_size, self.dilation_rate, strict=True)]
         is_centred = set(self.strides) == {1} and not any(span % 2 for span in spans)
         if self.padding != "full" and (self.padding != "same" or is_centred):
-            return super().convolution_op(inputs, kernel)  # type: ignore[misc]
+            return super().convolution_op(inputs, kernel)  # type: ignore[misc, no-any-return]
         margins = [(s, s) if self.padding == "full" else (s - s // 2, s // 2) for s in spans]
         return tf.nn.convolution(
             tf.pad(inputs, _spatial_padding(self, margins)),
@@ -303,7 +309,7 @@ class _TheanoPooling:
     @without_autograph
     def call(self: layers.Layer, inputs: tf.Tensor) -> tf.Tensor:
         if self.padding != "same":
-            return super().call(inputs)  # type: ignore[misc]
+            return super().call(inputs)  # type: ignore[misc, no-any-return]
         margins = [(p - 2, 1) if p > 2 and p % 2 else (p - 1, 0) for p in self.pool_size]
 
         def pooled(values: tf.Tensor, kind: str, filler: float) -> tf.Tensor:

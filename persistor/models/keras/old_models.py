@@ -109,7 +109,8 @@ class _Keras1Builder:
             inputs, outputs = self._network(config["config"])
         else:
             inputs, outputs = self._sequence(config["config"])
-        return tf_keras.Model(_unwrapped(inputs), _unwrapped(outputs), name=name)
+        model: LiveModel = tf_keras.Model(_unwrapped(inputs), _unwrapped(outputs), name=name)
+        return model
 
     def _numbered(self, stem: str) -> str:
         self._counts[stem] += 1
@@ -190,7 +191,10 @@ class _Keras1Builder:
             return self.container(config)
         name = legal_name(settings["name"])
         if kind == "TimeDistributed":
-            return tf_keras.layers.TimeDistributed(self._layer(settings["layer"]), name=name)
+            wrapper: Layer = tf_keras.layers.TimeDistributed(
+                self._layer(settings["layer"]), name=name
+            )
+            return wrapper
         if kind == "Bidirectional":
             layer, values = self._bidirectional(settings, name)
         else:
@@ -258,7 +262,7 @@ def _weights_error(label: str, fault: str) -> ModelError:
 def _members(container: Config) -> list[Config]:
     """Returns a container's layers in the order in which Keras 1 stored their weights."""
     if container["class_name"] == "Model":
-        return container["config"]["layers"]
+        return list(container["config"]["layers"])
     first, *rest = container["config"]
     branches = _merged_branches(first)
     if not branches:

@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -81,7 +81,7 @@ def _variants(arguments: list[Nested], batch: object, has_dtypes: bool) -> Itera
     arrays = {plain_name(name): array for name, array in given.items() if isinstance(name, str)}
 
     def changed(changes: Mapping[str, InputSlot]) -> list[Nested]:
-        return tf.nest.map_structure(lambda s: s and changes.get(s.name, s), arguments)
+        return list(tf.nest.map_structure(lambda s: s and changes.get(s.name, s), arguments))
 
     fitted = {s.name: _fitted(s, arrays.get(s.name), has_dtypes) for s in slots}
     if list(fitted.values()) != slots:
@@ -211,8 +211,7 @@ def _ragged(padded: tf.Tensor, lengths: tf.Tensor | None, spec: Any) -> tf.Ragge
     if lengths is not None:
         lengths = tf.cast(lengths, dtype)
     rows = from_tensor(padded, lengths, row_splits_dtype=dtype)
-    if spec.ragged_rank <= 1:
-        return rows
-    rank = spec.ragged_rank - 1
-    inner = from_tensor(rows.values, ragged_rank=rank, row_splits_dtype=dtype)
-    return rows.with_values(inner)
+    if spec.ragged_rank > 1:
+        inner = from_tensor(rows.values, ragged_rank=spec.ragged_rank - 1, row_splits_dtype=dtype)
+        rows = rows.with_values(inner)
+    return cast(tf.RaggedTensor, rows)

@@ -14,7 +14,7 @@ import opcode
 import re
 import struct
 import sys
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from types import FunctionType, ModuleType
 from typing import NamedTuple
 
@@ -185,7 +185,7 @@ def lambda_imports(library: ModuleType, custom_objects: CustomObjects) -> Iterat
     names |= {name: getattr(keras, name) for name in _SUBMODULES if hasattr(keras, name)}
     names |= {"tensorflow": names["tf"], "numpy": np, "math": math, library.__name__: keras}
     utilities = vars(keras_internals.unmarshalling_module(library))
-    original = utilities["func_load"]
+    original: Callable[..., FunctionType] = utilities["func_load"]
 
     def func_load(
         code: Json, defaults: Json = None, closure: Json = None, globs: CustomObjects | None = None
