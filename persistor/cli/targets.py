@@ -1,22 +1,18 @@
-"""The options by which `check` and `calibrate` choose targets."""
+"""The options with which `check` and `calibrate` select targets."""
 
 import argparse
 from pathlib import Path
 
-from persistor.jobs.targets.selection import TargetChoice
+from persistor.jobs.targets import TargetChoice
 
 
 def add_target_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("targets").add_argument
-    add(
-        "--target", action="append", default=[], metavar="NAME",
-        help="only the targets of this name or glob ('*' for all), and not the entries' own models",
-    )  # fmt: skip
-    add(
-        "--model", type=Path, metavar="FILE",
-        help="only this converted model, for one entry; with --target, under that target's keys",
-    )  # fmt: skip
-    add("--no-targets", action="store_true", help="only the entries' own models")
+    summary = "run only the targets with this name or glob ('*' for all), not the original models"
+    add("--target", action="append", default=[], metavar="NAME", help=summary)
+    summary = "run only this converted model, for one entry; with --target, use that target's keys"
+    add("--model", type=Path, metavar="FILE", help=summary)
+    add("--no-targets", action="store_true", help="run only the entries' original models")
 
 
 def target_choice(arguments: argparse.Namespace) -> TargetChoice:

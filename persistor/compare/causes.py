@@ -1,9 +1,9 @@
-"""Why a tensor failed its comparison, and why a golden is weak.
+"""Why a tensor failed its comparison, why a golden is weak, and what `calibrate` measured.
 
 These classes hold only facts. `reports/sentences/comparisons.py` turns them into sentences.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -254,3 +254,70 @@ class OneClassReachesIou(Weakness):
 @dataclass(frozen=True)
 class NoBoxes(Weakness):
     pass
+
+
+@dataclass(frozen=True)
+class OutputNoise:
+    """How far an output moves with TensorFlow's settings, and a tolerance that allows for it."""
+
+    name: str
+    tolerance: Mapping[str, object]
+    noise: TensorResult
+
+
+@dataclass(frozen=True)
+class FixtureTolerances(Cause):
+    """The tolerances are `margin` times the noise that was seen under `settings` settings."""
+
+    margin: float
+    settings: int
+    outputs: tuple[OutputNoise, ...]
+
+
+@dataclass(frozen=True)
+class EntryTolerances(Cause):
+    """For each output, the widest tolerance that any of the entry's cases needs."""
+
+    margin: float
+    cases: int
+    tolerances: Mapping[str, Mapping[str, object]]
+
+
+@dataclass(frozen=True)
+class SettingsNotMeasured(Cause):
+    settings: str
+    errors: tuple[Cause, ...]
+
+
+@dataclass(frozen=True)
+class NoSettingRan(Cause):
+    pass
+
+
+@dataclass(frozen=True)
+class UnboundedNoise(Cause):
+    tensor: TensorResult
+
+
+@dataclass(frozen=True)
+class TooManyChanges(Cause):
+    output: str
+
+
+@dataclass(frozen=True)
+class CasesNotCalibrated(Cause):
+    pass
+
+
+@dataclass(frozen=True)
+class SuiteNotCalibrated(Cause):
+    pass
+
+
+@dataclass(frozen=True)
+class TolerancesWritten(Cause):
+    manifest: str
+    entries: int
+    refusals: tuple[str, ...]
+    """The manifest editor's message for each entry that it could not change."""
+    has_targets: bool

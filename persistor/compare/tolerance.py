@@ -185,6 +185,14 @@ class ToleranceOverride:
         return tolerance
 
 
+@dataclass(frozen=True)
+class Calibrated:
+    """The tolerance that `calibrate` measured for an output of this dtype."""
+
+    tolerance: ToleranceOverride
+    dtype: np.dtype
+
+
 @dataclass(frozen=True, slots=True)
 class Pair:
     """A golden and an actual tensor of one shape. Their dtypes differ only under `dtype: any`."""

@@ -222,4 +222,5 @@ def _exact_weakness(values: np.ndarray, tolerance: Tolerance) -> causes.Weakness
         return None
     return causes.NearlyConstant(commonest[0], is_float=False)
 
+
 globals()["refuse_misfits"] = check_tolerances

@@ -1,6 +1,6 @@
-"""Runs a converted model on a golden's inputs, and makes its outputs comparable with the golden's.
+"""Runs a *target*, which is a converted model, on a golden's inputs and compares its outputs.
 
-`engines` open the files. `feeding` and `fetching` pair the tensors, through `pairing`, and adapt
-them, through `shapes` and `dtypes`. `hints` looks at values, but only for a message. `judging` and
-`pooling` give the verdicts, and `proposals` the thresholds. Only one engine loads TensorFlow.
+`plan` resolves the target's keys and opens it. `pairing` finds the target's tensor for each golden
+tensor, and `running` adapts the values in both directions. `judging` gives the results, `hints`
+adds suggestions to them, and `thresholds` proposes tolerances for `calibrate`.
 """

@@ -1,4 +1,7 @@
-"""What the values suggest where a pairing is open or has failed. This is only ever said."""
+"""Looks at the values to suggest `names` or `layout`, when pairing is ambiguous or an output fails.
+
+Hints never change a result's status.
+"""
 
 import contextlib
 import itertools
@@ -9,25 +12,94 @@ import numpy as np
 
 from persistor.compare.differences import widen
 from persistor.errors import PersistorError, listed
-from persistor.manifest.editing import flow
-from persistor.targets.engines.protocol import Engine
-from persistor.targets.feeding import run_target
-from persistor.targets.fetching import Outputs, outputs_of
-from persistor.targets.golden import Golden
+from persistor.results import Cause
+from persistor.runtimes.interface import Port, Session
+from persistor.targets.causes import AmbiguousPairing, NoFittingOutput, SimilarOutput
 from persistor.targets.pairing import Pairing
-from persistor.targets.plan import Plan
-from persistor.targets.ports import MisfitError, Port, port_of, ports_text
-from persistor.targets.shapes import CHANNELS_FIRST, CHANNELS_LAST
+from persistor.targets.plan import TargetError, TargetPlan
+from persistor.targets.running import (
+    CHANNELS_FIRST,
+    CHANNELS_LAST,
+    GoldenTensors,
+    TargetRun,
+    run_target,
+)
 from persistor.tensors import STRING
 
-# Distances, as shares of the golden's length: of a float conversion, and of a quantised one.
+# The largest relative distances that a float conversion and a quantised one are expected to have.
 _MATCH, _NEAR = 1e-3, 0.25
+# Another output is suggested only if it is this many times nearer than the paired one.
 _TIMES_NEARER = 4
 _MOST_RUNS = 120
 _MOST_AXES = 5
 
 
-def distance(golden: np.ndarray, actual: np.ndarray) -> float:
+def hint_for_failure(name: str, paired: Port, run: TargetRun) -> SimilarOutput | None:
+    return _similar_output(
+        name, run, paired, min(_distance_to(name, paired, run) / _TIMES_NEARER, _NEAR)
+    )
+
+
+def explain_unpaired_outputs(pairing: Pairing, run: TargetRun) -> Cause:
+    for name in (name for name, fitting in pairing.undecided.items() if not fitting):
+        golden = _as_text(name, run.golden.outputs[name])
+        return NoFittingOutput(
+            golden, tuple(map(str, run.ports)), _similar_output(name, run, None, _NEAR)
+        )
+    return _ambiguity(pairing, _nearest_names(pairing, run), run.plan, are_inputs=False)
+
+
+def explain_unpaired_inputs(
+    pairing: Pairing, golden: GoldenTensors, session: Session, plan: TargetPlan
+) -> Cause:
+    """Runs the target with each possible pairing. Raises TargetError if there is none."""
+    ports = {port.name: port for port in session.inputs or ()}
+    for name in (name for name, fitting in pairing.undecided.items() if not fitting):
+        raise TargetError(
+            f"the target takes {ports[name]}, and the golden has no other input of that name or "
+            f"shape. The golden's inputs: {listed(_as_text(*i) for i in golden.inputs.items())}. "
+            "Convert the model for those, or change the entry's inputs."
+        )
+    tried: list[tuple[float, dict[str, str]]] = []
+    for choice in itertools.islice(_choices(list(pairing.undecided.items())), _MOST_RUNS):
+        inputs = Pairing({**pairing.pairs, **{name: ports[port] for name, port in choice.items()}})
+        with contextlib.suppress(PersistorError):  # The target may well reject a wrong input.
+            run = run_target(golden, inputs, session, plan)
+            furthest = max(
+                min((_distance_to(name, port, run) for port in run.ports), default=math.inf)
+                for name in golden.outputs
+            )
+            tried.append((furthest, choice | _nearest_names(run.pair_outputs(), run)))
+    tried.sort(key=lambda item: item[0])
+    best, second = [*(distance for distance, _ in tried), math.inf, math.inf][:2]
+    names = tried[0][1] if best <= _NEAR and best < second else {}
+    return _ambiguity(pairing, names, plan, are_inputs=True)
+
+
+def _as_text(name: str, values: np.ndarray) -> str:
+    return str(Port(name, values.dtype, values.shape))
+
+
+def _ambiguity(
+    pairing: Pairing, names: Mapping[str, str], plan: TargetPlan, *, are_inputs: bool
+) -> Cause:
+    suggested = {**plan.target.names, **names} if names else {}
+    return AmbiguousPairing(are_inputs, pairing.undecided, suggested, bool(plan.target.place()))
+
+
+def _choices(ports: Sequence[tuple[str, Sequence[str]]]) -> Iterator[dict[str, str]]:
+    """Yields each way to give every port a different golden input, as {input: port}."""
+    if not ports:
+        yield {}
+        return
+    (port, names), *rest = ports
+    for name in names:
+        for choice in _choices([(p, [n for n in others if n != name]) for p, others in rest]):
+            yield {name: port, **choice}
+
+
+def _distance(golden: np.ndarray, actual: np.ndarray) -> float:
+    """The norm of the error, divided by the norm of the golden."""
     if golden.shape != actual.shape:
         return math.inf
     if STRING in (golden.dtype, actual.dtype):
@@ -38,136 +110,51 @@ def distance(golden: np.ndarray, actual: np.ndarray) -> float:
         return error and error / (float(np.linalg.norm(np.ravel(expected))) or math.ulp(0))
 
 
-def failure_hint(name: str, paired: Port, outputs: Outputs) -> str:
-    """For a failed output whose values the target has after all. Led by a space, or empty."""
-    own = distance(outputs.golden.outputs[name], outputs.adapted(name, paired).values)
-    return _hint(name, outputs, paired, min(own / _TIMES_NEARER, _NEAR))
+def _distance_to(name: str, port: Port, run: TargetRun) -> float:
+    return _distance(run.golden.outputs[name], run.adapted(name, port)[0])
 
 
-def undecided_outputs(pairing: Pairing, outputs: Outputs) -> MisfitError:
-    golden, place = outputs.golden.outputs, outputs.plan.target.place()
-    for name in (name for name, fitting in pairing.undecided.items() if not fitting):
-        remedy = _hint(name, outputs, None, _NEAR) or (
-            " Pair it under `names`, or list under the target's `outputs` those that it gives."
-        )
-        return MisfitError(
-            f"no output of the target is named or shaped like {port_of(name, golden[name])}. "
-            f"Its outputs: {ports_text(outputs.ports)}.{remedy}",
-            place,
-        )
-    return MisfitError(
-        f"{_ambiguity('output', pairing)} "
-        + _suggestion(
-            _nearest_names(pairing, outputs), outputs.plan, next(iter(pairing.undecided))
-        ),
-        place,
-    )
-
-
-def undecided_inputs(pairing: Pairing, golden: Golden, engine: Engine, plan: Plan) -> MisfitError:
-    ports = {port.name: port for port in engine.inputs or ()}
-    for name in (name for name, fitting in pairing.undecided.items() if not fitting):
-        offered = ports_text(port_of(*pair) for pair in golden.inputs.items())
-        return MisfitError(
-            f"the target takes {ports[name]}, and the golden has no other input of that name or "
-            f"shape. Its inputs: {offered}. Convert the model for those, or change the entry's.",
-            plan.target.place(),
-        )
-    trials: list[tuple[float, dict[str, str]]] = []
-    for choice in itertools.islice(_choices(list(pairing.undecided.items())), _MOST_RUNS):
-        tried = Pairing({**pairing.pairs, **{name: ports[port] for name, port in choice.items()}})
-        with contextlib.suppress(PersistorError):  # A wrong input may well be refused.
-            outputs = outputs_of(golden, run_target(golden, tried, engine, plan), engine, plan)
-            found = outputs.pairing()
-            trials.append((_total_distance(outputs), choice | _nearest_names(found, outputs)))
-    trials.sort(key=lambda trial: trial[0])
-    best, second = [*(total for total, _ in trials), math.inf, math.inf][:2]
-    names = trials[0][1] if best <= _NEAR and best < second else {}
-    example = next(iter(pairing.undecided.values()))[0]
-    return MisfitError(
-        f"{_ambiguity('input', pairing)} {_suggestion(names, plan, example)}", plan.target.place()
-    )
-
-
-def _ambiguity(role: str, pairing: Pairing) -> str:
-    fits = (
-        f"'{name}' could be {' or '.join(others)}" for name, others in pairing.undecided.items()
-    )
-    return f"it is ambiguous which {role} is which: {listed(fits, 4)}."
-
-
-def _suggestion(names: Mapping[str, str], plan: Plan, example: str) -> str:
-    if not names:
-        return (
-            f"The values suggest nothing. Give the target `names: {{{flow(example)}: ITS_NAME}}`."
-        )
-    where = "to the target" if plan.target.place() else "to a target in the manifest"
-    everything = flow({**plan.target.names, **names})
-    return f"The values suggest this; if it is right, add it {where}:\nnames: {everything}"
-
-
-def _choices(open_ports: Sequence[tuple[str, Sequence[str]]]) -> Iterator[dict[str, str]]:
-    """Each way to give every port an input of its own, as `names` would say it."""
-    if not open_ports:
-        yield {}
-        return
-    (port, names), *rest = open_ports
-    for name in names:
-        for choice in _choices([(p, [n for n in others if n != name]) for p, others in rest]):
-            yield {name: port, **choice}
-
-
-def _distance_to(name: str, port: Port, outputs: Outputs) -> float:
-    return distance(outputs.golden.outputs[name], outputs.adapted(name, port).values)
-
-
-def _total_distance(outputs: Outputs) -> float:
-    """Of the output that is furthest from anything that the target gave."""
-    return max(
-        min((_distance_to(name, port, outputs) for port in outputs.ports), default=math.inf)
-        for name in outputs.golden.outputs
-    )
-
-
-def _nearest_names(pairing: Pairing, outputs: Outputs) -> dict[str, str]:
-    """For the open outputs, the nearest pairs first. Empty unless each finds a near one."""
+def _nearest_names(pairing: Pairing, run: TargetRun) -> dict[str, str]:
+    """Pairs the undecided outputs, the nearest first. It is empty unless all find a near port."""
     ranked = sorted(
-        (_distance_to(name, port, outputs), name, port.name)
+        (_distance_to(name, port, run), name, port.name)
         for name, fitting in pairing.undecided.items()
-        for port in outputs.ports
+        for port in run.ports
         if port.name in fitting
     )
     names: dict[str, str] = {}
-    for apart, name, port in ranked:
-        if apart <= _NEAR and name not in names and port not in names.values():
+    for distance, name, port in ranked:
+        if distance <= _NEAR and name not in names and port not in names.values():
             names[name] = port
     return {n: names[n] for n in pairing.undecided} if len(names) == len(pairing.undecided) else {}
 
 
-def _hint(name: str, outputs: Outputs, paired: Port | None, most: float) -> str:
-    expected = outputs.golden.outputs[name]
+def _similar_output(
+    name: str, run: TargetRun, paired: Port | None, most: float
+) -> SimilarOutput | None:
+    """Finds the port and the order of axes that are nearest to a golden output, within `most`."""
+    expected = run.golden.outputs[name]
     found = [
-        (distance(expected, values.transpose(axes)), axes != tuple(sorted(axes)), port.name, axes)
-        for port in outputs.ports
-        for values in [outputs.adapted(name, port).values]
-        for axes in _orders(values.shape, expected.shape)
+        (_distance(expected, values.transpose(axes)), axes != tuple(sorted(axes)), port.name, axes)
+        for port in run.ports
+        for values in [run.adapted(name, port)[0]]
+        for axes in _axis_orders(values.shape, expected.shape)
         if port != paired or axes != tuple(sorted(axes))
     ]
     if not found or not min(found)[0] < most or np.all(expected == expected.flat[:1]):
-        return ""
-    apart, is_transposed, port_name, axes = min(found)
-    verb = "match" if apart <= _MATCH else "nearly match"
-    is_renamed = paired is not None and port_name != paired.name
-    keys = [f"names: {flow({name: port_name})}"] if is_renamed else []
-    how = f", transposed by {list(axes)}" if is_transposed else ""
+        return None
+    distance, is_transposed, port_name, axes = min(found)
+    keys: dict[str, object] = {}
+    if paired is not None and port_name != paired.name:
+        keys["names"] = {name: port_name}
     if is_transposed and (layout := _layout_for(axes)):
-        keys.append(f"layout: {flow({name: layout}) if _is_cube(expected) else layout}")
-    remedy = f" If that is meant, give the target `{'` and `'.join(keys)}`." if keys else ""
-    return f" Its values {verb} the target's '{port_name}'{how}.{remedy}"
+        # If all sides are equal the shape cannot show the move, so `layout` must name the tensor.
+        keys["layout"] = {name: layout} if len(set(expected.shape[1:])) == 1 else layout
+    return SimilarOutput(port_name, distance <= _MATCH, axes if is_transposed else None, keys)
 
 
-def _orders(given: tuple[int, ...], wanted: tuple[int, ...]) -> list[tuple[int, ...]]:
-    """Each order of the axes that gives the wanted shape."""
+def _axis_orders(given: tuple[int, ...], wanted: tuple[int, ...]) -> list[tuple[int, ...]]:
+    """Each order of the axes that turns the given shape into the wanted one."""
     axes = range(len(given))
     orders = itertools.permutations(axes) if len(given) <= _MOST_AXES else [tuple(axes)]
     return [order for order in orders if tuple(given[axis] for axis in order) == wanted]
@@ -177,8 +164,3 @@ def _layout_for(axes: tuple[int, ...]) -> str | None:
     rank = len(axes)
     layouts = {(0, rank - 1, *range(1, rank - 1)): CHANNELS_LAST}
     return (layouts | {(0, *range(2, rank), 1): CHANNELS_FIRST}).get(axes) if rank > 2 else None
-
-
-def _is_cube(values: np.ndarray) -> bool:
-    """Its shape cannot tell whether it was moved, so the layout has to name it."""
-    return len(set(values.shape[1:])) == 1

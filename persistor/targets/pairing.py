@@ -1,74 +1,81 @@
-"""Pairs a golden's tensors with a target's, by names and shapes. It never sees a value."""
+"""Pairs a golden's tensors with a target's ports, by name, shape and dtype.
+
+A *port* is an input or an output of the target. Values never decide a pairing, because a wrong
+output could otherwise be passed over in favour of one that happens to match.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import TypeVar
 
-from persistor.errors import did_you_mean
-from persistor.targets.ports import MisfitError, Port, PortIndex, ports_text
+import numpy as np
+
+from persistor.errors import did_you_mean, listed
+from persistor.results import Cause
+from persistor.runtimes.interface import Port
+from persistor.targets.causes import PairedWith, Reshaped, Transposed
+from persistor.targets.plan import TargetError, TargetPlan
+from persistor.tensors import STRING, Shape, find_name, is_float, plain_name
+
+# A file that was converted from a SavedModel and has no signatures puts this before each key.
+_SIGNATURE_PREFIX = "serving_default_"
 
 Seeker = TypeVar("Seeker")
 Offer = TypeVar("Offer")
-
-
-@dataclass(frozen=True)
-class Naming:
-    """What is known of the target's name for each of the golden's tensors."""
-
-    given: Mapping[str, str]
-    """By the target's `names`."""
-    places: Mapping[str, str]
-    """The line of each of those."""
-    spellings: Mapping[str, str]
-    """The entry's own, such as a signature's key, where the golden has another."""
-
-    def own_name(self, golden: str) -> str:
-        return self.given.get(golden, golden)
+Sizes = tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Pairing:
     pairs: Mapping[str, Port]
-    """By the golden's names."""
+    """The port for each golden tensor."""
     by_shape: Collection[str] = ()
-    undecided: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    """Each tensor that needs a partner and has none, with the several that fit it, or none."""
+    """The golden tensors that were paired by shape, and not by name."""
+    undecided: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """The tensors that still need a partner, each with the partners that fit: several or none."""
+
+    def steps(self, name: str, plan: TargetPlan) -> list[Cause]:
+        """Says how a tensor got its partner, unless the two simply have the same name."""
+        is_notable = name in self.by_shape or plan.target_name(name) != name
+        return [PairedWith(self.pairs[name].name, name in self.by_shape)] if is_notable else []
 
 
-def pairing_phrases(golden: str, pairing: Pairing, naming: Naming) -> list[str]:
-    """How a tensor came by its partner, unless that simply has its name."""
-    partner = f"paired with '{pairing.pairs[golden].name}'"
-    if golden in pairing.by_shape:
-        return [f"{partner}, the only one that fits"]
-    return [partner] if naming.own_name(golden) != golden else []
+def port_finder(ports: Sequence[Port]) -> Callable[[str], Port | None]:
+    """Makes a function that finds a port by any of its names. Own names win over aliases."""
+    aliased = {plain_name(alias): port for port in ports for alias in port.aliases}
+    plain = {plain_name(port.name): port for port in ports}
+    keys = {name.removeprefix(_SIGNATURE_PREFIX): port for name, port in plain.items()}
+    known = keys | aliased | plain | {port.name: port for port in ports}
+    return lambda name: None if (found := find_name(name, known)) is None else known[found]
 
 
 def pair_by_name(
-    goldens: Iterable[str], ports: Sequence[Port], naming: Naming, role: str
+    tensors: Collection[str], ports: Sequence[Port], plan: TargetPlan, role: str
 ) -> dict[str, Port]:
-    """By `names` first, and then by an equal name, among the ports that `names` leaves."""
-    goldens, index, pairs = list(goldens), PortIndex(ports), {}
-    for golden in filter(naming.given.__contains__, goldens):
-        if (port := index.find(name := naming.given[golden])) is None:
+    """Pairs the tensors under `names` first, and then those that have a free port's name."""
+    find, pairs = port_finder(ports), {}
+    for tensor in (tensor for tensor in tensors if tensor in plan.names):
+        if (port := find(name := plan.names[tensor])) is None:
             hint = did_you_mean(name, (port.name for port in ports))
-            raise MisfitError(
-                f"the target has no {role} '{name}'.{hint} Its {role}s: {ports_text(ports)}.",
-                naming.places[golden],
+            raise TargetError(
+                f"the target has no {role} '{name}'.{hint} Its {role}s: {listed(map(str, ports))}.",
+                plan.name_places[tensor],
             )
-        pairs[golden] = port
+        pairs[tensor] = port
     taken = set(pairs.values())
-    for golden in (golden for golden in goldens if golden not in naming.given):
-        found = index.find(golden) or index.find(naming.spellings.get(golden, golden))
-        if found and found not in taken:
-            pairs[golden] = found
+    for tensor in (tensor for tensor in tensors if tensor not in plan.names):
+        port = find(tensor) or find(plan.entry_names.get(tensor, tensor))
+        if port and port not in taken:
+            pairs[tensor] = port
     return pairs
 
 
 def pair_by_shape(
     seekers: Sequence[Seeker], offers: Sequence[Offer], cost: Callable[[Seeker, Offer], int | None]
 ) -> tuple[dict[Seeker, Offer], dict[Seeker, list[Offer]]]:
-    """The pairs that are forced, and what fits each seeker that is left.
+    """Returns the pairs that leave no choice, and the offers that fit each remaining seeker.
 
     `cost` says how much adapting a pair needs, or None if it does not fit. Cheap pairs go first.
     """
@@ -88,13 +95,110 @@ def pair_by_shape(
             if seeker not in pairs
         }
 
+    def forced(most: int) -> dict[Seeker, Offer]:
+        only = {seeker: found[0] for seeker, found in fitting(most).items() if len(found) == 1}
+        claims = Counter(only.values())
+        return {seeker: offer for seeker, offer in only.items() if claims[offer] == 1}
+
     for most in sorted(set(costs.values())):
-        while forced := _forced(fitting(most)):
-            pairs |= forced
+        while new := forced(most):
+            pairs |= new
     return pairs, fitting(max(costs.values(), default=0))
 
 
-def _forced(fitting: Mapping[Seeker, Sequence[Offer]]) -> dict[Seeker, Offer]:
-    only = {seeker: offers[0] for seeker, offers in fitting.items() if len(offers) == 1}
-    claims = Counter(only.values())
-    return {seeker: offer for seeker, offer in only.items() if claims[offer] == 1}
+class ChannelMove(Enum):
+    """Moves the channels from their axis in the golden to their axis in the target."""
+
+    NONE = (0, 0)
+    FIRST = (-1, 1)
+    LAST = (1, -1)
+
+    def of(self, shape: Sizes) -> Sizes:
+        return self.apply(np.broadcast_to(0, shape)).shape
+
+    def apply(self, values: np.ndarray) -> np.ndarray:
+        return values if self is ChannelMove.NONE else np.moveaxis(values, *self.value)
+
+    def undo(self, values: np.ndarray) -> np.ndarray:
+        return values if self is ChannelMove.NONE else np.moveaxis(values, *self.value[::-1])
+
+    def candidates(
+        self, values: np.ndarray, has_images: bool, is_named: bool
+    ) -> list["ChannelMove"]:
+        """The moves to try for one tensor of a target that uses this move, the likeliest first.
+
+        Three axes are a batch of masks, without channels, if they hold integers or if the model
+        takes images. That guess is not made for a tensor that `layout` names.
+        """
+        if values.ndim < 3 or self is ChannelMove.NONE:
+            return [ChannelMove.NONE]
+        has_channels = is_named or values.ndim > 3 or (is_float(values.dtype) and not has_images)
+        return [self, ChannelMove.NONE] if has_channels else [ChannelMove.NONE, self]
+
+
+@dataclass(frozen=True)
+class ShapeFit:
+    """How a golden tensor's shape is turned into a port's shape."""
+
+    move: ChannelMove = ChannelMove.NONE
+    batch: int | None = None
+    """The port's fixed batch size, if the golden has another."""
+    reshaped: Sizes | None = None
+    """The port's shape, if it differs by axes of size 1."""
+
+    def steps(self) -> list[Cause]:
+        moved = (
+            [] if self.move is ChannelMove.NONE else [Transposed(self.move is ChannelMove.FIRST)]
+        )
+        return [*moved, *([] if self.reshaped is None else [Reshaped(self.reshaped)])]
+
+
+def fit_input(shape: Sizes, wanted: Shape | None, moves: Sequence[ChannelMove]) -> ShapeFit | None:
+    if wanted is None:
+        return ShapeFit(moves[0])
+    for move in moves:
+        if _fits(move.of(shape), wanted):
+            return ShapeFit(move)
+    batch = wanted[0] if wanted else None
+    is_a_batch = bool(shape) and shape[0] > 0 and (len(shape) > 1 or batch == 1)
+    for move in moves if batch and is_a_batch else ():
+        if _fits(move.of(shape)[1:], wanted[1:]):
+            return ShapeFit(move, batch)
+    fixed = tuple(size for size in wanted if size is not None)
+    if len(fixed) == len(wanted) and _squeezed(shape) == _squeezed(fixed):
+        return ShapeFit(reshaped=fixed)
+    if len(fixed) == len(wanted) and is_a_batch and _squeezed(shape[1:]) == _squeezed(fixed):
+        return ShapeFit(batch=1, reshaped=fixed)
+    return None
+
+
+def fit_output(
+    shape: Sizes, given: Sizes, moves: Iterable[ChannelMove] = (ChannelMove.NONE,)
+) -> ShapeFit | None:
+    for move in moves:
+        if move.of(shape) == given:
+            return ShapeFit(move)
+    return ShapeFit(reshaped=given) if _squeezed(shape) == _squeezed(given) else None
+
+
+def _fits(shape: Sizes, wanted: Shape) -> bool:
+    sizes = zip(shape, wanted, strict=False)
+    return len(shape) == len(wanted) and all(want in (None, size) for size, want in sizes)
+
+
+def _squeezed(shape: Sizes) -> Sizes:
+    return tuple(size for size in shape if size != 1)
+
+
+def dtype_family(dtype: np.dtype) -> str:
+    return "float" if is_float(dtype) else "integer" if dtype.kind in "iu" else dtype.kind
+
+
+def pairing_cost(golden: np.dtype, port: Port, fit: ShapeFit | None) -> int | None:
+    """The cost for `pair_by_shape`: 1 for adapting the shape, plus 2 for another kind of dtype."""
+    if fit is None or (port.dtype is not None and (golden == STRING) != (port.dtype == STRING)):
+        return None
+    family = dtype_family(golden)
+    is_like = port.dtype is None or dtype_family(port.dtype) == family
+    is_dequantised = port.quantisation is not None and family == "float"
+    return (0 if is_like or is_dequantised else 2) + (fit != ShapeFit())

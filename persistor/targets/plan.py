@@ -1,42 +1,66 @@
-"""A target's keys, put in terms of the tensors that its entry's goldens hold."""
+"""Resolves a target's keys against the tensors in its entry's goldens, and opens the target."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TypeVar
-
-import numpy as np
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
 
 from persistor.compare.tolerance import NO_OVERRIDE, Tolerance, ToleranceOverride
-from persistor.errors import did_you_mean, listed
+from persistor.errors import ModelError, did_you_mean, listed
 from persistor.fixtures.layout import Role
 from persistor.fixtures.record import Record
-from persistor.manifest.spec import FixtureSpec, TargetSpec
-from persistor.targets.engines.protocol import Order
-from persistor.targets.pairing import Naming
-from persistor.targets.ports import MisfitError
+from persistor.manifest.spec import CodeRef, FileRef, FixtureSpec, TargetSpec
+from persistor.runtimes.interface import ModelFile, Session
+from persistor.runtimes.protocol import SignatureError
+from persistor.runtimes.registry import RuntimeSpec, load_runtime, target_spec
 from persistor.tensors import find_name, plain_name
+
+if TYPE_CHECKING:
+    from persistor.models.protocol import Model
 
 Value = TypeVar("Value")
 
+_KERAS_ENDINGS = (".keras", ".h5", ".hdf5")
+
+
+class TargetError(ModelError):
+    """A mistake in a target or its keys, which no case of the entry could get past."""
+
+    def __init__(self, message: str, place: str = "") -> None:
+        super().__init__(message)
+        if place:
+            self.place = place
+
 
 @dataclass(frozen=True)
-class Plan:
-    order: Order
-    naming: Naming
+class TargetPlan:
+    """A target's keys, with each tensor under the name that it has in the goldens."""
+
+    target: TargetSpec
+    entry: FixtureSpec
+    names: Mapping[str, str]
+    """The target's name for each tensor that is listed under `names`."""
+    name_places: Mapping[str, str]
+    """The manifest's line for each of those."""
+    entry_names: Mapping[str, str]
+    """The entry's name for each output, such as a signature's key."""
+    inputs: Sequence[str]
+    """The inputs, and the intermediates that `names` lists as inputs of the target."""
+    dtypes: Mapping[str, str]
     tolerances: Mapping[str, Tolerance]
-    """For each of the golden's tensors that is compared."""
+    """The tensors that are compared, each with its tolerance."""
     overrides: Mapping[str, ToleranceOverride]
-    """What the target's `outputs` says for each of those."""
+    """What the target's `outputs` sets for each of those."""
     left_out: Sequence[str]
     """The golden's outputs that the target's `outputs` does not list."""
-    strong: Collection[str]
-    """Those that get a warning if they could hardly fail."""
+    may_be_weak: Collection[str]
+    """The compared tensors that get no warning if a wrong model could match them."""
     layouts: Mapping[str, str]
-    """For the tensors that `layout` names one by one."""
+    """The layout of each tensor that `layout` names."""
 
-    @property
-    def target(self) -> TargetSpec:
-        return self.order.target
+    def target_name(self, name: str) -> str:
+        return self.names.get(name, name)
 
     def tolerance_for(self, name: str) -> Tolerance:
         return self.tolerances[name]
@@ -47,63 +71,99 @@ class Plan:
 
 
 def make_plan(
-    recipe: FixtureSpec, target: TargetSpec, records: Sequence[Record], override: ToleranceOverride
-) -> Plan:
-    """`override` is the command line's."""
-    spellings = records[0].provenance.output_names
-    inputs, predictions, intermediates = (_names(records, role) for role in Role)
+    entry: FixtureSpec, target: TargetSpec, records: Sequence[Record], override: ToleranceOverride
+) -> TargetPlan:
+    """`records` are those of the entry's cases. `override` comes from the command line."""
+    model_names = records[0].provenance.output_names
+    inputs, predictions, intermediates = (
+        list(dict.fromkeys(name for record in records for name in record.names(role)))
+        for role in Role
+    )
     everything = [*inputs, *predictions, *intermediates]
 
     def resolved(key: str, given: Mapping[str, Value], known: Sequence[str]) -> dict[str, Value]:
-        return {_find(s, spellings, known, target.place(key, s)): v for s, v in given.items()}
+        return {_find(n, model_names, known, target.place(key, n)): v for n, v in given.items()}
 
-    own = resolved("outputs", target.outputs or {}, [*predictions, *intermediates])
-    compared = own or dict.fromkeys(predictions, NO_OVERRIDE)
-    places = {spelling: target.place("names", spelling) for spelling in target.names}
-    naming = Naming(
-        resolved("names", target.names, everything),
-        resolved("names", places, everything),
-        {name: spelling for spelling, name in spellings.items()},
-    )
+    listed_outputs = resolved("outputs", target.outputs or {}, [*predictions, *intermediates])
+    compared = listed_outputs or dict.fromkeys(predictions, NO_OVERRIDE)
+    names = resolved("names", target.names, everything)
+    entry_tolerance = entry.tolerances(model_names)
 
     def tolerance(name: str) -> Tolerance:
-        held = recipe.tolerance_for(name, spellings)
-        # An output that is random on purpose is so in the target too.
-        held = target.tolerance.over(held) if held.reads_values else held
-        return override.over(compared[name].over(held)).respelt(spellings)
+        own = entry_tolerance(name)
+        # An output that is random on purpose is also random in the target.
+        own = target.tolerance.over(own) if own.reads_values else own
+        return override.over(compared[name].over(own)).with_output_names(model_names)
 
-    dtypes = {tensor.name: tensor.dtype for tensor in records[0].tensors}
-    fed_inside = [
-        n for n in naming.given if n in intermediates and n not in (*compared, *predictions)
-    ]
-    order = Order(
+    outputs, layouts = {*compared, *predictions}, target.layout
+    return TargetPlan(
         target,
-        recipe,
-        [naming.own_name(name) for name in (*inputs, *fed_inside)],
-        {naming.own_name(name): dtypes[name] for name in compared},
-    )
-    layouts = target.layout if isinstance(target.layout, Mapping) else {}
-    return Plan(
-        order,
-        naming,
+        entry,
+        names,
+        resolved("names", {n: target.place("names", n) for n in target.names}, everything),
+        {name: written for written, name in model_names.items()},
+        [*inputs, *(name for name in names if name in intermediates and name not in outputs)],
+        {tensor.name: tensor.dtype for record in records for tensor in record.tensors},
         {name: tolerance(name) for name in compared},
         compared,
         [name for name in predictions if name not in compared],
-        recipe.held_to_be_strong(dict.fromkeys(predictions, np.empty(0)), spellings).keys(),
-        resolved("layout", layouts, everything),
+        entry.allowed_weak(predictions, model_names) | (compared.keys() - predictions),
+        resolved("layout", layouts if isinstance(layouts, Mapping) else {}, everything),
     )
 
 
-def _names(records: Iterable[Record], role: Role) -> list[str]:
-    return list(dict.fromkeys(name for record in records for name in record.names(role)))
-
-
-def _find(spelling: str, spellings: Mapping[str, str], known: Sequence[str], place: str) -> str:
-    plain = plain_name(spelling)
-    if found := find_name(spellings.get(plain, spelling), known) or find_name(spelling, known):
+def _find(written: str, model_names: Mapping[str, str], known: Sequence[str], place: str) -> str:
+    name = model_names.get(plain_name(written), written)
+    if found := find_name(name, known) or find_name(written, known):
         return found
-    raise MisfitError(
-        f"the golden has no '{spelling}' for this key.{did_you_mean(spelling, known)} "
-        f"It has {listed(dict.fromkeys(known))}. The golden's name comes before the colon.",
+    raise TargetError(
+        f"the golden has no '{written}' for this key.{did_you_mean(written, known)} "
+        f"It has {listed(dict.fromkeys(known))}. Write the golden's name before the colon.",
         place,
     )
+
+
+def runtime_of(target: TargetSpec) -> RuntimeSpec:
+    """Finds the target's runtime without loading it. Raises UsageError if it is not available."""
+    runtime = target.runtime
+    given = (runtime.file.path, runtime.name) if isinstance(runtime, CodeRef) else runtime
+    return target_spec(given, target.model.path if target.model else None, target.directory)
+
+
+def open_target(plan: TargetPlan) -> Session:
+    target, entry = plan.target, plan.entry
+    path = target.model.path if target.model else None
+    file = ModelFile(
+        path,
+        [plan.target_name(name) for name in plan.inputs],
+        {plan.target_name(name): plan.dtypes[name] for name in plan.tolerances},
+        signature=target.signature,
+        default_signature=entry.signature,
+        inner_inputs=entry.inputs is not None,
+        inner_outputs=entry.outputs is not None or target.outputs is not None,
+        explicit_names=set(target.names.values()),
+        loader=None if path is None else lambda: _open_with_tensorflow(path, plan),
+    )
+    try:
+        return load_runtime(runtime_of(target)).open(file)
+    except SignatureError as error:
+        raise TargetError(str(error), target.place("signature")) from error
+
+
+def _open_with_tensorflow(path: Path, plan: TargetPlan) -> AbstractContextManager["Model"]:
+    """Opens the file like an entry's model, with the entry's options."""
+    # These modules load TensorFlow, which other targets do not need.
+    from persistor.goldens.opening import open_spec
+    from persistor.goldens.sources import Sources
+    from persistor.models.saved_files import is_saved_model
+
+    entry = plan.entry
+    spec = FixtureSpec(
+        f"{entry.name} [{plan.target.name}]",
+        FileRef(path, path.name),
+        seed=entry.seed,
+        signature=plan.target.signature or (entry.signature if is_saved_model(path) else None),
+        custom_objects=entry.custom_objects if path.suffix.lower() in _KERAS_ENDINGS else {},
+        trust=entry.trust,
+    )
+    return open_spec(spec, Sources(path, {}))

@@ -13,7 +13,7 @@ from hypothesis.extra import numpy as hnp
 from persistor import load_fixture
 from persistor.compare import Tolerance, ToleranceOverride, weak_goldens
 from persistor.errors import MismatchError, UsageError
-from persistor.fixtures.fixture import Fixture
+from persistor.fixtures.fixture import FixtureData
 from persistor.fixtures.store import Store
 from persistor.manifest.loading import parse_specs
 from persistor.pytest_plugin.golden import GoldenChecks
@@ -119,7 +119,7 @@ def test_manifest_stores_them_and_the_json_has_the_figure(persistor, tmp_path):
 
 
 def test_assert_matches_takes_mismatch_and_refuses_a_stranger():
-    fixture = Fixture({}, {"mask": np.arange(100)})
+    fixture = FixtureData({}, {"mask": np.arange(100)})
     actual = {"mask": np.int32([5, *range(1, 100)])}
     fixture.assert_matches(actual, mismatch=0.01, dtype="any")
     with pytest.raises(MismatchError, match="1 of 100"):
@@ -139,18 +139,18 @@ def test_golden_check_takes_them(tmp_path):
         check(np.eye(5)[[0, 1, 2, 0, 0]], compare="top_k", min=0.8)
 
 
-def test_outputs_under_with_may_be_spelt_as_the_entry_lists_them():
+def test_outputs_under_with_may_be_named_as_the_entry_lists_them():
     keys = "{compare: iou, with: [labels], count: found}"
     text = f"models: [{{name: m, model: m, outputs: {{boxes: {keys}, labels: , found: }}}}]"
-    [recipe] = parse_specs(text, Path("models.yaml"))
-    spellings = {"boxes": "Identity", "labels": "Identity_1", "found": "Identity_2"}
-    assert recipe.tolerance_for("Identity", spellings).named_outputs == ("Identity_1", "Identity_2")
+    [spec] = parse_specs(text, Path("models.yaml"))
+    names = {"boxes": "Identity", "labels": "Identity_1", "found": "Identity_2"}
+    assert spec.tolerances(names)("Identity").named_outputs == ("Identity_1", "Identity_2")
 
 
 def test_output_that_is_allowed_to_be_weak_can_still_follow_boxes():
     outputs = "{boxes: {compare: iou, with: [classes]}, classes: }"
     text = f"models: [{{name: m, model: m, allow_weak: [classes], outputs: {outputs}}}]"
-    [recipe] = parse_specs(text, Path("models.yaml"))
+    [spec] = parse_specs(text, Path("models.yaml"))
     found = {"boxes": np.float32([[0, 0, 1, 1], [2, 2, 3, 3]]), "classes": np.int32([1, 1])}
-    assert weak_goldens(found, lambda name: recipe.tolerance_for(name, {}))
-    assert not weak_goldens(found, lambda name: recipe.tolerance_for(name, {}), ["classes"])
+    assert weak_goldens(found, spec.tolerances({}))
+    assert not weak_goldens(found, spec.tolerances({}), ["classes"])

@@ -19,8 +19,8 @@ def test_the_guide_works_as_written(persistor, monkeypatch):
 
 def test_the_references_examples_work(persistor):
     (_, text), (_, function) = blocks("reference/targets.md")
-    [recipe] = parse_specs(text, Path("models.yaml"))
-    assert [target.name for target in recipe.targets] == ["float", "int8", "onnx", "torch"]
+    [spec] = parse_specs(text, Path("models.yaml"))
+    assert [target.name for target in spec.targets] == ["float", "int8", "onnx", "torch"]
     save_if_a_file(function)
     save_dense()
     np.save("weights.npy", WEIGHTS)

@@ -5,9 +5,9 @@ import pytest
 
 from persistor.compare import Tolerance
 from persistor.fixtures.store import Store
-from persistor.jobs.calibrate.job import trial_settings
-from persistor.jobs.check.job import check
-from persistor.jobs.manifests import load_recipes
+from persistor.jobs.calibrate import trial_settings
+from persistor.jobs.check import check
+from persistor.jobs.manifests import load_specs
 from persistor.jobs.options import JobOptions
 from persistor.results import Status
 from persistor.workers.tasks import Execution, Numerics
@@ -24,7 +24,7 @@ def edit(path, old, new):
 
 def check_under(numerics, manifest, golden):
     options = JobOptions(Execution(numerics=numerics))
-    results = check(load_recipes(manifest), Store(golden.absolute()), options)
+    results = check(load_specs(manifest).specs, Store(golden.absolute()), options)
     return [result for result in results if result.status is not Status.SKIPPED]
 
 
@@ -41,11 +41,11 @@ def test_a_calibrated_tolerance_holds_on_an_unseen_setting_and_catches_real_faul
             tolerance: {rtol: 0, atol: 0}
     """)  # fmt: skip
     outcome = persistor("calibrate", "--write", "-j", 1)
-    net, exact = load_recipes(Path("models.yaml"))
+    net, exact = load_specs(Path("models.yaml")).specs
     noise = outcome["net"]["tensors"][0]["max_abs"]
     assert (outcome.status, outcome["net"]["warnings"]) == (0, [])
-    assert 0 < 10 * noise <= net.tolerance_for("logits", {}).atol <= 11.1 * noise
-    assert exact.tolerance_for("output", {}) == Tolerance(0, 0)
+    assert 0 < 10 * noise <= net.tolerances({})("logits").atol <= 11.1 * noise
+    assert exact.tolerances({})("output") == Tolerance(0, 0)
     assert "# A comment that must stay." in Path("models.yaml").read_text()
 
     assert persistor("generate", "net", "--strict").status == 0
@@ -69,5 +69,5 @@ def test_a_calibrated_tolerance_holds_on_an_unseen_setting_and_catches_real_faul
 @pytest.mark.parametrize("numerics", [UNSEEN, Numerics(instruction_set="AVX")], ids=str)
 def test_the_projects_own_tolerances_hold_on_settings_that_calibrate_did_not_see(numerics):
     results = check_under(numerics, ROOT / "models.yaml", ROOT / "golden")
-    assert [r.message for r in results if r.status is not Status.PASSED] == []
+    assert [r for r in results if r.status is not Status.PASSED] == []
     assert any(tensor.max_abs for result in results for tensor in result.tensors)

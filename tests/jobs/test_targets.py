@@ -7,6 +7,7 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,11 @@ from junitparser import JUnitXml
 from onnx import TensorProto, helper, numpy_helper
 
 from persistor.cli import main
+from persistor.fixtures.record import read_record
+from persistor.fixtures.store import Store
+from persistor.goldens.sources import OPENED
+from persistor.jobs import calibrate
+from persistor.workers.tasks import Numerics
 from tests.workspace import COMMAND, placeholder, save_graph, set_line, tree, write
 
 RANDOM = np.random.default_rng(0)
@@ -157,7 +163,7 @@ def whole(outcome):
     return {r["target"]: r for r in outcome.results if r["name"] == "net" and "target" in r}
 
 
-def test_every_kind_of_target_passes_and_says_what_was_adapted(run, monkeypatch):
+def test_every_kind_of_target_passes_and_says_what_was_adapted(run, persistor, monkeypatch):
     monkeypatch.setitem(sys.modules, "openvino_telemetry", None)
     import openvino
 
@@ -194,7 +200,7 @@ def test_every_kind_of_target_passes_and_says_what_was_adapted(run, monkeypatch)
     assert (suites["persistor"], suites["persistor.int8"]) == (5, 6)
     assert '<span class="runtime">&lt;b&gt;</span>' in Path("r.html").read_text()
     assert tree("golden") == before
-    assert set(run("list", "lite: net.tflite").statuses.values()) == {"unchanged"}
+    assert set(persistor("list").statuses.values()) == {"unchanged"}
 
 
 def test_a_share_is_of_all_the_cases_and_the_target_is_opened_once(run):
@@ -292,14 +298,78 @@ def test_a_damaged_or_missing_golden_is_not_signed_off(run):
     assert (outcome["net"]["status"], outcome["net/a"]["status"]) == ("error", "passed")
 
 
-def test_a_stale_golden_is_an_error_unless_its_model_is_checked_too(run):
+@pytest.mark.parametrize("words", ["check --target lite", "check net/a", "calibrate --target lite"])
+def test_a_stale_golden_never_signs_off_a_target(run, words):
     shutil.copy("longer.pb", "net.pb")
-    [alone] = run("check --model net.tflite").results
-    assert alone["status"] == "error"
-    assert "the golden is stale: the model changed (net.pb)" in alone["message"]
-    both = whole(run("check net/a", "lite: net.tflite"))["lite"]
-    assert both["status"] == "passed"
-    assert "the golden is stale" in both["warnings"][0]
+    outcome = run(words, "lite: net.tflite")
+    [result] = (result for result in outcome.results if result.get("target"))
+    assert (outcome.status, result["status"]) == (1, "error")
+    assert "the golden is stale: the model changed (net.pb)" in result["message"]
+
+
+def test_goldens_that_were_never_generated_are_reported_once(run):
+    shutil.rmtree("golden")
+    [result] = run("check --model net.tflite").results
+    assert "the golden is missing" in result["message"]
+
+
+def test_an_entry_whose_cases_cannot_be_listed_does_not_sign_off_its_target(run):
+    shutil.rmtree("samples")
+    outcome = run("check --target lite", "lite: net.tflite")
+    assert (outcome.status, outcome.statuses) == (1, {"net": "error"})
+    assert "samples/*.npy" in outcome["net"]["message"]
+
+
+@pytest.mark.parametrize("command", ["check", "calibrate"])
+def test_a_golden_whose_record_lacks_the_files_that_were_read_is_verified(persistor, command):
+    write("b.py", """
+        import numpy as np, tensorflow as tf
+
+        def build():
+            gain = np.load(__file__[:-4] + "w.npy")
+            scaled = tf.function(lambda x: {"y": x * gain}, autograph=False)
+            return scaled.get_concrete_function(tf.TensorSpec([2, 8], name="x"))
+    """)  # fmt: skip
+    write("t.py", "run = lambda model, inputs, outputs: {'y': inputs['x'] * 2}")
+    write(
+        "models.yaml",
+        "models: [{name: m, builder: 'b.py:build', targets: {t: {runtime: 't.py:run'}}}]",
+    )
+    np.save("w.npy", np.float32(2))
+    assert persistor("generate", "-j", 1).status == 0
+    stored = read_record(Path("golden/m"))
+    earlier = {key: files for key, files in stored.provenance.sources.items() if key != OPENED}
+    record = replace(stored, provenance=replace(stored.provenance, sources=earlier))
+    Store(Path("golden").absolute(), stored.owner).put_record("m", record, replaces=stored)
+    assert persistor(command, "--target", "t", "-j", 1, "--strict").statuses == {"m": "passed"}
+    np.save("w.npy", np.float32(3))
+    result = persistor(command, "--target", "t", "-j", 1)["m"]
+    assert result["status"] == "error"
+    assert "the golden is stale" in result["message"]
+
+
+@pytest.mark.parametrize("program", ["{python} {here}/own.py", "{python} -c pass", "{here}/absent"])
+def test_a_commands_secrets_and_paths_stay_out_of_the_reports(run, program):
+    line = "env API_TOKEN=S3CRET " + program.format(python=sys.executable, here=Path.cwd())
+    target = f"t: {{model: kernel.npy, runtime: 'cmd:{line} --key S3CRET', names: {{x: in}}}}"
+    outcome = run("check --target t --junit r.xml --html r.html --markdown r.md", target)
+    assert whole(outcome)["t"]["status"] == ("passed" if "own.py" in program else "error")
+    reports = [Path(f"r.{ending}").read_text() for ending in ("xml", "html", "md")]
+    for text in (*reports, json.dumps(outcome.results)):
+        assert "S3CRET" not in text
+        assert sys.executable not in text
+
+
+def test_targets_and_calibrate_run_on_a_dask_cluster(run, cluster, monkeypatch):
+    targets = ["lite: net.tflite", "frozen: net.pb", "bad: {runtime: 'own.py:negated'}"]
+    found = whole(run(f"check --target * --scheduler {cluster}", *targets))
+    expected = {"lite": "passed", "frozen": "passed", "bad": "failed"}
+    assert {name: result["status"] for name, result in found.items()} == expected
+    monkeypatch.setattr(calibrate, "trial_settings", lambda: [Numerics(optimise=True)])
+    outcome = run(f"calibrate net/a --scheduler {cluster}", targets[0])
+    assert outcome.status == 0, outcome.text
+    assert "times the noise, in the noisiest of 1 cases" in outcome.out
+    assert "# It passes as it is." in whole(outcome)["lite"]["message"]
 
 
 @pytest.mark.parametrize(
@@ -349,7 +419,7 @@ def test_a_target_says_where_no_value_was_compared(run):
 
 def test_a_case_that_is_given_as_a_model_names_its_graph(run):
     [graph] = Path("golden/net").glob("*.pb")
-    assert f"name its graph: {graph}." in run("check net/a --model golden/net/a").out
+    assert f"name its graph file: {graph}." in run("check net/a --model golden/net/a").out
 
 
 def test_a_file_is_checked_without_tensorflow_and_without_the_entrys_model(run):
@@ -379,6 +449,7 @@ def test_a_file_can_stand_in_for_a_targets_own(run):
         ("check --model net.onnx --target *", "there are lite, onnx"),
         ("check --model net.onnx --no-targets", "Leave one out"),
         ("calibrate --target lite --write", "Leave --write out"),
+        ("calibrate --rtol 1", "--rtol"),
     ],
 )
 def test_a_wrong_call_is_refused(run, words, fault):
@@ -417,10 +488,7 @@ def test_what_calibrate_proposes_passes_once_pasted(run):
 
 
 def test_calibrate_writes_one_tolerance_for_all_of_an_entrys_cases(run, monkeypatch):
-    from persistor.jobs.calibrate import job
-    from persistor.workers.tasks import Numerics
-
-    monkeypatch.setattr(job, "trial_settings", lambda: [Numerics(optimise=True)])
+    monkeypatch.setattr(calibrate, "trial_settings", lambda: [Numerics(optimise=True)])
     outcome = run("calibrate net/a --write", "lite: net.tflite")
     assert outcome.status == 0, outcome.text
     assert "in the noisiest of 5 cases" in outcome.out

@@ -11,6 +11,7 @@ import numpy as np
 from persistor.compare import causes
 from persistor.compare.differences import FIGURE_ROUNDING
 from persistor.compare.kinds.values import MEASURE
+from persistor.manifest.editing import flow
 from persistor.reports.sentences import sentence, words
 from persistor.results import Agreement, TensorResult
 from persistor.tensors import shape_text
@@ -300,3 +301,63 @@ def _one_class_reaches_iou(cause: causes.OneClassReachesIou) -> str:
 @words
 def _no_boxes(_: causes.NoBoxes) -> str:
     return "it holds no box with an area. Choose inputs in which something is detected."
+
+
+_NO_NOISE = "no output is compared value by value, so no tolerance needs to allow for noise."
+
+
+@words
+def _fixture_tolerances(cause: causes.FixtureTolerances) -> str:
+    lines = [f"{cause.margin:g} times the noise over {cause.settings} settings:"]
+    for output in cause.outputs:
+        noise = f"{output.noise.max_abs:.2g} absolute, {output.noise.max_rel:.2g} relative"
+        if "mismatch" in output.tolerance:
+            noise = f"{output.noise.mismatched:,} values changed"
+        lines.append(f"{flow(output.name)}: {flow(output.tolerance)}  # noise: {noise}")
+    return "\n".join(lines) if cause.outputs else _NO_NOISE
+
+
+@words
+def _entry_tolerances(cause: causes.EntryTolerances) -> str:
+    heading = f"{cause.margin:g} times the noise, in the noisiest of {cause.cases:,} cases:"
+    lines = [f"{flow(name)}: {flow(keys)}" for name, keys in cause.tolerances.items()]
+    return "\n".join([heading, *lines]) if lines else _NO_NOISE
+
+
+@words
+def _settings_not_measured(cause: causes.SettingsNotMeasured) -> str:
+    errors = " ".join(map(sentence, cause.errors))
+    return f"the noise was not measured with {cause.settings}: {errors}"
+
+
+@words
+def _no_setting_ran(_: causes.NoSettingRan) -> str:
+    return "the model runs only with the default settings, so its noise cannot be measured."
+
+
+@words
+def _unbounded_noise(cause: causes.UnboundedNoise) -> str:
+    heading = "no rtol or atol can cover how its output changes with TensorFlow's settings."
+    return f"{heading}\n{tensor_line(cause.tensor)}"
+
+
+@words
+def _too_many_changes(cause: causes.TooManyChanges) -> str:
+    return f"too many values of '{cause.output}' change with TensorFlow's settings for a tolerance."
+
+
+@words
+def _cases_not_calibrated(_: causes.CasesNotCalibrated) -> str:
+    return "the entry gets no tolerances, because some of its cases could not be calibrated."
+
+
+@words
+def _suite_not_calibrated(_: causes.SuiteNotCalibrated) -> str:
+    return "a suite is not calibrated, because it has its own tolerances."
+
+
+@words
+def _tolerances_written(cause: causes.TolerancesWritten) -> str:
+    written = f"Wrote the tolerances of {cause.entries:,} fixtures to {cause.manifest}."
+    targets = "The targets' thresholds were not written. Paste those that you accept."
+    return "\n".join([*cause.refusals, written, *([targets] if cause.has_targets else ())])

@@ -1,0 +1,309 @@
+"""`persistor calibrate`: proposes a tolerance for each output, and a threshold for each target.
+
+An output's *noise* is how far it moves when only TensorFlow's settings change: the threads, oneDNN,
+Grappler and the CPU's instruction set. The *baseline* is the output under the default settings.
+"""
+
+import pickle
+import platform
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+from persistor.compare import causes, compare_tensor
+from persistor.compare.differences import magnitude
+from persistor.compare.tolerance import EXACT, Calibrated, Tolerance, ToleranceOverride, round_up
+from persistor.errors import PersistorError, UsageError
+from persistor.files import shown
+from persistor.fixtures.store import Store
+from persistor.goldens.freshness import could_not_start
+from persistor.goldens.sources import SourceFinder, Sources
+from persistor.jobs.check import check
+from persistor.jobs.options import JobOptions
+from persistor.jobs.targets import TargetChoice, result_keys, run_targets, select_targets
+from persistor.manifest.editing import write_tolerances
+from persistor.manifest.loading import Manifest, read_manifest
+from persistor.manifest.spec import FixtureSpec
+from persistor.results import Cause, Result, ResultKey, Results, Status, TensorResult
+from persistor.tensors import Arrays, float_limits, is_float, is_inexact
+from persistor.workers.scheduler import run_tasks
+from persistor.workers.tasks import Numerics, Task
+
+MARGIN = 10
+"""A proposed tolerance is this many times the measured noise."""
+
+_MOST_MISMATCH = 0.5
+# Positive values that span this ratio, as a softmax gives, get an rtol in place of an atol...
+_WIDE_RANGE = 100
+# ...unless their relative noise is more than this many times the dtype's epsilon.
+_MOST_RELATIVE_STEPS = 4096
+# In a smaller mask, allowing a few labels to change would hide real errors.
+_SMALLEST_MASK = 10_000
+
+
+def trial_settings() -> list[Numerics]:
+    settings = [
+        Numerics(threads=2),
+        Numerics(threads=8),
+        Numerics(optimise=True),
+        Numerics(threads=4, onednn=True, optimise=True),
+    ]
+    if platform.machine().lower() not in ("x86_64", "amd64"):
+        return [*settings, Numerics(onednn=True)]
+    older_cpus = [Numerics(instruction_set="AVX2"), Numerics(instruction_set="SSE41")]
+    return [*settings, *older_cpus, Numerics(onednn=True, instruction_set="SSE41")]
+
+
+class Calibration:
+    """One run of the command. Call `run`, and afterwards `write` if it was asked for."""
+
+    def __init__(
+        self,
+        path: Path,
+        names: Sequence[str],
+        choice: TargetChoice,
+        store: Store,
+        options: JobOptions,
+        *,
+        writes: bool = False,
+    ) -> None:
+        everything = read_manifest(path)
+        own = everything.select(names)
+        if writes and choice.skips_own_models:
+            raise UsageError(
+                "--write does not write a target's threshold, which is for you to accept. "
+                "Leave --write out, and paste the threshold into the manifest."
+            )
+        self._targets = select_targets(own, choice, fetch=options.fetch)
+        if writes:
+            # An entry's cases, and the members of a matrix, share one tolerance that must suit all.
+            lines = {member.line for member in own.members}
+            own = Manifest([member for member in everything.members if member.line in lines])
+        self._own = Manifest([]) if choice.skips_own_models else own
+        self._path, self._store, self._options = path, store, options
+        self._found: dict[str, dict[str, Calibrated]] = {}
+
+    @property
+    def keys(self) -> list[ResultKey]:
+        """An entry with cases gets a result too, with the tolerances. A target gets only that."""
+        entries = (ResultKey(spec.entry) for spec in self._own.specs)
+        keys = [*result_keys(self._own, ()), *entries, *(item.key for item in self._targets)]
+        return list(dict.fromkeys(keys))
+
+    def run(self) -> Results:
+        for suite in self._own.suites:
+            yield ResultKey(suite.name).result(Status.SKIPPED, causes.SuiteNotCalibrated())
+        for failed in self._own.failed:
+            yield ResultKey(failed.name).error(failed.error, failed.place)
+        with tempfile.TemporaryDirectory(prefix="persistor-") as scratch:
+            yield from self._calibrate_models(Path(scratch))
+        check_models = partial(check, store=self._store, options=self._options)
+        yield from run_targets(
+            self._targets, self._store, self._options, check_models, proposes=True
+        )
+
+    def write(self) -> causes.TolerancesWritten:
+        count, refusals = write_tolerances(self._path, self._found)
+        has_targets = bool(self._targets)
+        return causes.TolerancesWritten(shown(self._path), count, tuple(refusals), has_targets)
+
+    def _calibrate_models(self, scratch: Path) -> Results:
+        finder, execution, fixtures = SourceFinder(self._options.fetch), self._options.execution, []
+        for number, spec in enumerate(self._own.specs):
+            try:
+                fixtures.append(_NoiseMeter(spec, finder.find(spec), scratch / str(number)))
+            except (PersistorError, OSError) as error:
+                yield could_not_start(spec, error)
+        yield from run_tasks((fixture.baseline_task() for fixture in fixtures), execution)
+        ready = [fixture for fixture in fixtures if fixture.file.exists()]
+        settings = trial_settings() if ready else []
+        for numerics in tqdm(settings, unit=" settings", leave=False, disable=None):
+            tasks = (fixture.trial_task(numerics) for fixture in ready)
+            yield from run_tasks(tasks, replace(execution, numerics=numerics))
+        by_name = {}
+        for fixture in ready:
+            result, tolerances = fixture.conclude()
+            if result.status is Status.PASSED:
+                by_name[result.name] = tolerances
+            yield result
+        cases = defaultdict(list)
+        for spec in self._own.specs:
+            if spec.case:
+                cases[spec.entry].append(by_name.get(spec.name))
+            elif spec.name in by_name:
+                self._found[spec.name] = by_name[spec.name]
+        for entry, found in cases.items():
+            yield self._conclude_entry(entry, found)
+
+    def _conclude_entry(self, entry: str, cases: Sequence[dict[str, Calibrated] | None]) -> Result:
+        measured = [case for case in cases if case is not None]
+        if len(measured) < len(cases):
+            return ResultKey(entry).result(Status.SKIPPED, causes.CasesNotCalibrated())
+        widest = {n: _widest([case[n].tolerance for case in measured]) for n in measured[0]}
+        self._found[entry] = {n: replace(measured[0][n], tolerance=t) for n, t in widest.items()}
+        return ResultKey(entry).result(
+            Status.PASSED,
+            causes.EntryTolerances(MARGIN, len(cases), {n: t.given() for n, t in widest.items()}),
+        )
+
+
+def _widest(tolerances: Sequence[ToleranceOverride]) -> ToleranceOverride:
+    bounds = zip(*((t.rtol, t.atol, t.mismatch) for t in tolerances), strict=True)
+    rtol, atol, mismatch = (
+        max((b for b in each if b is not None), default=None) for each in bounds
+    )
+    return ToleranceOverride(rtol, atol, mismatch)
+
+
+@dataclass(frozen=True)
+class _NoisyOutput:
+    """An output that is compared by value."""
+
+    written: str
+    """Its name in the manifest."""
+    tolerance: Tolerance
+    comes_from_floats: bool
+
+
+@dataclass(frozen=True)
+class _Outputs:
+    """What a worker computed for one fixture."""
+
+    values: Arrays
+    seconds: float
+    noisy: Mapping[str, _NoisyOutput] = field(default_factory=dict)
+
+
+def _compute(spec: FixtureSpec, sources: Sources, *, is_baseline: bool) -> _Outputs:
+    """Runs in a worker, which is why the modules that load TensorFlow are imported here."""
+    from persistor.goldens.opening import make_inputs, open_spec, output_names
+    from persistor.goldens.recording import make_golden
+
+    started = time.perf_counter()
+    with open_spec(spec, sources) as model:
+        names = output_names(spec, model)
+        outputs, tolerance_for = list(names.values()), spec.tolerances(names)
+        inputs = make_inputs(spec, model, outputs)
+        if not is_baseline:
+            return _Outputs(model.run(inputs, outputs).predictions, time.perf_counter() - started)
+        values = make_golden(model, inputs, outputs, (), tolerance_for).fixture.predictions
+        graph = model.freeze(inputs, outputs).graph
+    noisy = {}
+    for written, name in zip(spec.outputs or names, outputs, strict=True):
+        # A share of classes, a cosine or an IoU is chosen for the task, and not for rounding.
+        if (tolerance := tolerance_for(name)).reads_values and tolerance.is_by_value:
+            types = (graph.output_types(node) or () for node in graph.executed([name], inputs))
+            has_floats = any(dtype.is_floating for of_node in types for dtype in of_node)
+            noisy[name] = _NoisyOutput(written, tolerance, has_floats)
+    return _Outputs(values, time.perf_counter() - started, noisy)
+
+
+@dataclass
+class _NoiseMeter:
+    """Collects one fixture's noise. The baseline waits in `file`, so that memory use stays flat."""
+
+    spec: FixtureSpec
+    sources: Sources
+    file: Path
+    trials: list[dict[str, TensorResult]] = field(default_factory=list)
+    warnings: list[Cause] = field(default_factory=list)
+    seconds: float = 0.0
+
+    def baseline_task(self) -> Task[_Outputs]:
+        def save(value: _Outputs | Result) -> Iterator[Result]:
+            if isinstance(value, Result):
+                yield value
+            else:
+                self.file.write_bytes(pickle.dumps(value))
+
+        return replace(self._task(is_baseline=True), then=save)
+
+    def trial_task(self, numerics: Numerics) -> Task[_Outputs]:
+        def compare(value: _Outputs | Result) -> tuple[()]:
+            self.seconds += value.seconds
+            if isinstance(value, Result):
+                self.warnings.append(causes.SettingsNotMeasured(str(numerics), value.causes))
+                return ()
+            baseline = self._baseline()
+            pairs = ((name, baseline.values[name], value.values[name]) for name in baseline.noisy)
+            self.trials.append({pair[0]: compare_tensor(*pair, EXACT) for pair in pairs})
+            return ()
+
+        return replace(self._task(is_baseline=False), then=compare)
+
+    def _task(self, *, is_baseline: bool) -> Task[_Outputs]:
+        work = partial(_compute, self.spec, self.sources, is_baseline=is_baseline)
+        return Task(ResultKey(self.spec.name), work, self.spec.place(), self.spec.group)
+
+    def _baseline(self) -> _Outputs:
+        baseline: _Outputs = pickle.loads(self.file.read_bytes())
+        return baseline
+
+    def conclude(self) -> tuple[Result, dict[str, Calibrated]]:
+        """Returns the fixture's result, and a tolerance for each output by its manifest name."""
+        baseline = self._baseline()
+        result = Result(
+            self.spec.name,
+            Status.FAILED,
+            seconds=self.seconds + baseline.seconds,
+            warnings=tuple(self.warnings),
+        )
+        if not self.trials:
+            return replace(result, status=Status.ERROR, causes=(causes.NoSettingRan(),)), {}
+        tolerances, outputs = {}, []
+        for name, output in baseline.noisy.items():
+            values, trials = baseline.values[name], [trial[name] for trial in self.trials]
+            if unbounded := next(filter(_is_unbounded, trials), None):
+                return replace(result, causes=(causes.UnboundedNoise(unbounded),)), {}
+            noise = TensorResult(
+                name,
+                passed=True,
+                max_abs=max(trial.max_abs or 0.0 for trial in trials),
+                max_rel=max(trial.max_rel or 0.0 for trial in trials),
+                mismatched=max(trial.mismatched for trial in trials),
+            )
+            tolerance = _tolerance_for_noise(values, noise, output)
+            if (tolerance.mismatch or 0) > _MOST_MISMATCH:
+                return replace(result, causes=(causes.TooManyChanges(name),)), {}
+            tolerances[output.written] = Calibrated(tolerance, values.dtype)
+            outputs.append(causes.OutputNoise(output.written, tolerance.given(), noise))
+        measured = causes.FixtureTolerances(MARGIN, len(self.trials), tuple(outputs))
+        noises = tuple(output.noise for output in outputs)
+        # The tolerances of cases are shown once, in their entry's result.
+        shown_here = () if self.spec.case else (measured,)
+        return replace(result, status=Status.PASSED, causes=shown_here, tensors=noises), tolerances
+
+
+def _is_unbounded(trial: TensorResult) -> bool:
+    """No tolerance covers another shape or dtype, or NaN or an infinity on only one side."""
+    is_finite = isinstance(trial.cause, causes.WrongValues) and trial.cause.is_finite
+    return not (trial.passed or is_finite)
+
+
+def _tolerance_for_noise(
+    values: np.ndarray, noise: TensorResult, output: _NoisyOutput
+) -> ToleranceOverride:
+    """The noise counts as at least one rounding step, because other CPUs were not tried."""
+    if not is_inexact(values.dtype):
+        may_change = output.comes_from_floats and values.size >= _SMALLEST_MASK
+        changes = max(noise.mismatched, int(may_change))
+        return ToleranceOverride(mismatch=round_up(MARGIN * changes / max(values.size, 1)))
+    if output.tolerance == EXACT and not noise.mismatched:
+        return ToleranceOverride(0.0, 0.0)  # The user asked for exact values, and they are.
+    limits = float_limits(values.dtype)
+    step, sizes = float(limits.eps), magnitude(values)
+    largest = float(sizes.max(initial=0.0))
+    relative = max(noise.max_rel or 0.0, step)
+    is_positive = is_float(values.dtype) and values.size > 0 and bool(np.all(values > 0))
+    is_wide = is_positive and largest > _WIDE_RANGE * sizes.min()
+    if is_wide and relative < _MOST_RELATIVE_STEPS * step:
+        # The small atol is needed because only some kernels flush denormals to zero.
+        return ToleranceOverride(round_up(MARGIN * relative), round_up(float(limits.tiny)))
+    return ToleranceOverride(0.0, round_up(MARGIN * max(noise.max_abs or 0.0, step * largest)))

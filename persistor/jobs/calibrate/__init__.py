@@ -1,1 +1,0 @@
-"""`persistor calibrate`: measures each output's noise."""

@@ -1,0 +1,269 @@
+"""Selects targets and runs them on their entries' goldens, for `check` and `calibrate`.
+
+TensorFlow is loaded only for a target that is itself a TensorFlow model.
+"""
+
+import fnmatch
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from persistor.errors import InputError, PersistorError, UsageError, did_you_mean, listed
+from persistor.files import check_exists, shown
+from persistor.fixtures.store import Store
+from persistor.goldens.freshness import TargetGolden, golden_for_target
+from persistor.goldens.sources import SourceFinder
+from persistor.jobs.options import JobOptions
+from persistor.manifest.loading import FailedEntry, Manifest
+from persistor.manifest.spec import TARGET_RUNTIMES, FileRef, FixtureSpec, TargetSpec
+from persistor.results import Cause, Raised, Result, ResultKey, Results, Status
+from persistor.runtimes.registry import (
+    TENSORFLOW,
+    check_model_file,
+    fetch_runtimes,
+    runtime_for_file,
+)
+from persistor.targets.causes import CasesNotJudged, OldGoldenFails
+from persistor.targets.judging import StoredCase, TargetResults, judge_target
+from persistor.targets.plan import runtime_of
+from persistor.workers.scheduler import run_tasks
+from persistor.workers.tasks import Step, Task
+
+ModelCheck = Callable[[Sequence[FixtureSpec]], Results]
+"""Runs `check` on the entries' own models."""
+
+
+@dataclass(frozen=True)
+class TargetChoice:
+    """The command line's `--target`, `--model` and `--no-targets`."""
+
+    patterns: Sequence[str] = ()
+    model: Path | None = None
+    skips_targets: bool = False
+
+    @property
+    def is_alone(self) -> bool:  # TRANSITIONAL
+        return self.skips_own_models
+
+    @property
+    def skips_own_models(self) -> bool:
+        return bool(self.patterns or self.model)
+
+
+@dataclass(frozen=True)
+class SelectedTarget:
+    """A target with the selected fixtures of its entry."""
+
+    entry: str
+    target: TargetSpec
+    specs: Sequence[FixtureSpec]
+    error: InputError | None = None
+    """Why the entry's cases could not be listed. `specs` is then empty."""
+
+    @property
+    def key(self) -> ResultKey:
+        return ResultKey(self.entry, target=self.target.name)
+
+
+def select_targets(
+    manifest: Manifest, choice: TargetChoice, *, fetch: bool = False
+) -> list[SelectedTarget]:
+    """Raises UsageError if the choice matches nothing, or a target's runtime is not installed."""
+    if choice.skips_targets:
+        if choice.skips_own_models:
+            raise UsageError("--no-targets does not go with --target or --model. Leave one out.")
+        return []
+    entries: dict[str, list[FixtureSpec]] = defaultdict(list)
+    for spec in manifest.specs:
+        entries[spec.entry].append(spec)
+    failed = {entry.name: entry for entry in manifest.failed}
+
+    def selected(name: str, target: TargetSpec) -> SelectedTarget:
+        error = failed[name].error if name in failed else None
+        return SelectedTarget(name, target, entries.get(name, ()), error)
+
+    owners: dict[str, FixtureSpec | FailedEntry] = {n: s[0] for n, s in entries.items()} | {
+        **failed
+    }
+    found = [selected(name, target) for name, owner in owners.items() for target in owner.targets]
+    if choice.patterns:
+        names = _matching_names([item.target.name for item in found], choice.patterns)
+        found = [item for item in found if item.target.name in names]
+    if choice.model:
+        if len(owners) != 1:
+            raise UsageError(f"--model is for one entry. Name one of these: {listed(owners)}.")
+        chosen = [item.target for item in found if choice.patterns]
+        found = [selected(next(iter(owners)), _target_for_file(choice.model, chosen))]
+    for item in found:
+        _check_installed(item.target, fetch=fetch)
+    return found
+
+
+def _matching_names(names: Sequence[str], patterns: Sequence[str]) -> set[str]:
+    chosen: set[str] = set()
+    for pattern in patterns:
+        if not (found := [pattern] if pattern in names else fnmatch.filter(names, pattern)):
+            known = f"The targets are {listed(dict.fromkeys(names))}."
+            remedy = known if names else "List some under an entry's `targets`."
+            raise UsageError(
+                f"'{pattern}' matches no target.{did_you_mean(pattern, names)} {remedy}"
+            )
+        chosen.update(found)
+    return chosen
+
+
+def _target_for_file(path: Path, chosen: Sequence[TargetSpec]) -> TargetSpec:
+    """The file replaces the model of the chosen target. Without one, it becomes a new target."""
+    if not Path(f"{path}.index").exists():  # A checkpoint is named by its prefix.
+        check_exists(path, UsageError)
+    if len(chosen) > 1:
+        names = listed(target.name for target in chosen)
+        raise UsageError(f"--model replaces the file of one target, and there are {names}.")
+    file = FileRef(path.absolute(), shown(path))
+    return replace(chosen[0], model=file) if chosen else TargetSpec(file.label, file)
+
+
+def _built_in_runtime(target: TargetSpec) -> str | None:
+    if target.runtime is None and target.model:
+        return runtime_for_file(target.model.path)
+    return next((name for name in TARGET_RUNTIMES if name == target.runtime), None)
+
+
+def _check_installed(target: TargetSpec, *, fetch: bool) -> None:
+    try:
+        if name := _built_in_runtime(target):
+            fetch_runtimes([name] if fetch else [])
+            runtime_of(target)
+    except UsageError as error:
+        if not target.place():
+            raise
+        message = f"{target.place()}: target '{target.name}': {error} Or pass --no-targets."
+        raise type(error)(message) from error
+
+
+def result_keys(own: Manifest, targets: Sequence[SelectedTarget]) -> list[ResultKey]:
+    """The keys of the results for the entries' own models and for the targets, entry by entry."""
+    by_entry: dict[str, list[ResultKey]] = defaultdict(list)
+    for member in own.members:
+        entry = member.entry if isinstance(member, FixtureSpec) else member.name
+        by_entry[entry].append(ResultKey(member.name))
+    for item in targets:
+        cases = [item.key._replace(name=spec.name) for spec in item.specs if spec.case]
+        by_entry[item.entry] += [*cases, item.key]
+    return [key for keys in by_entry.values() for key in keys]
+
+
+def run_targets(
+    targets: Sequence[SelectedTarget],
+    store: Store,
+    options: JobOptions,
+    check_models: ModelCheck = None,  # TRANSITIONAL
+    *,
+    checks_models: bool = False,  # TRANSITIONAL
+    proposes: bool = False,
+) -> Results:
+    """With `proposes`, each target's result holds thresholds in place of a verdict."""
+    specs = {spec.name: spec for item in targets for spec in item.specs}
+    goldens = _find_goldens(list(specs.values()), store, SourceFinder(options.fetch), check_models)
+    for loads_tensorflow in (False, True):
+        steps = (
+            step
+            for item in targets
+            if (_built_in_runtime(item.target) == TENSORFLOW) == loads_tensorflow
+            for step in _steps(item, goldens, store, options, proposes=proposes)
+        )
+        yield from run_tasks(steps, replace(options.execution, loads_tensorflow=loads_tensorflow))
+
+
+def _find_goldens(
+    specs: Sequence[FixtureSpec], store: Store, finder: SourceFinder, check_models: ModelCheck
+) -> dict[str, TargetGolden | Cause]:
+    """Returns each fixture's golden, or the reason why no target may be compared with it."""
+    goldens: dict[str, TargetGolden | Cause] = {}
+    unverified = []
+    for spec in specs:
+        try:
+            golden = golden_for_target(spec, finder, store)
+        except (PersistorError, OSError) as error:
+            goldens[spec.name] = Raised.of(error)
+            continue
+        goldens[spec.name] = golden.problem or golden
+        if golden.is_unverified and not golden.problem:
+            unverified.append(spec)
+    # An earlier release did not record all the files that a model reads. Only running the model
+    # can show whether such a golden is stale.
+    for result in check_models(unverified) if unverified else ():
+        if result.status is not Status.PASSED:
+            goldens[result.name] = OldGoldenFails()
+    return goldens
+
+
+def _steps(
+    item: SelectedTarget,
+    goldens: Mapping[str, TargetGolden | Cause],
+    store: Store,
+    options: JobOptions,
+    *,
+    proposes: bool,
+) -> Iterator[Step]:
+    target = item.target
+    try:
+        if item.error:
+            raise item.error
+        if target.model:
+            check_model_file(target.model.path, target.runtime, target.signature)
+    except (PersistorError, OSError) as error:
+        yield item.key.error(error, target.place("model"))
+        return
+    cases, errors, warnings = [], [], list[Cause]()
+    # If no golden was generated at all, the first case's error says enough.
+    for spec in item.specs if store.folder(item.entry).exists() else item.specs[:1]:
+        if isinstance(golden := goldens[spec.name], Cause):
+            result = item.key._replace(name=spec.name).result(Status.ERROR, golden)
+            errors.append(replace(result, place=spec.place()))
+        else:
+            cases.append(StoredCase(spec, store.folder(spec.name), golden.record))
+            warnings += [warning for warning in golden.warnings if warning not in warnings]
+    finish = partial(_results, errors=errors, warnings=warnings)
+    if not cases:
+        yield from finish(item.key.result(Status.ERROR))
+        return
+    work = partial(
+        judge_target, target, cases, options.tolerance, evidence=options.evidence, proposes=proposes
+    )
+    yield Task(item.key, work, target.place(), then=finish)
+
+
+def _results(
+    found: TargetResults | Result, errors: Sequence[Result], warnings: Sequence[Cause]
+) -> Iterator[Result]:
+    """Yields the cases' results and then the entry's, which is an error if any case's is."""
+    if isinstance(found, Result):
+        found = TargetResults(found)
+    entry = replace(found.entry, warnings=(*warnings, *found.entry.warnings))
+    cases = [*found.cases, *errors]
+    errors = [case for case in cases if case.status is Status.ERROR]
+    if errors and not entry.causes and all(error.causes == errors[0].causes for error in errors):
+        # Every case has the same error, so it is reported once.
+        yield replace(entry, causes=errors[0].causes, place=errors[0].place)
+        return
+    yield from cases
+    if errors:
+        not_judged = CasesNotJudged(tuple(sorted(e.name.rpartition("/")[2] for e in errors)))
+        entry = replace(entry, status=Status.ERROR, causes=(not_judged, *entry.causes))
+    yield entry
+
+
+def in_turn(*jobs: Results) -> Results:  # TRANSITIONAL
+    for job in jobs:
+        yield from job
+
+
+def choose_trials(specs, choice):  # TRANSITIONAL
+    return select_targets(Manifest(specs), choice)
+
+
+def keys_in_order(specs, targets):  # TRANSITIONAL
+    return result_keys(Manifest(specs), targets)

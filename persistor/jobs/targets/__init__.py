@@ -1,1 +1,0 @@
-"""The part of `check` and `calibrate` that runs targets."""

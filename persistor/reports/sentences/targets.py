@@ -1,0 +1,254 @@
+"""Sentences for targets: what was adapted, how the outputs did, and the proposed thresholds."""
+
+from collections.abc import Sequence
+
+from persistor.errors import listed
+from persistor.manifest.editing import flow
+from persistor.reports.sentences import sentence, words
+from persistor.reports.sentences.comparisons import agreement_text, figure_text, requirement_text
+from persistor.targets import causes
+from persistor.tensors import shape_text
+
+_CASES_NAMED = 20
+
+
+@words
+def _tensor_adapted(cause: causes.TensorAdapted) -> str:
+    role = "input" if cause.is_input else "output"
+    return f"{role} '{cause.name}': {'; '.join(map(sentence, cause.steps))}"
+
+
+@words
+def _paired_with(cause: causes.PairedWith) -> str:
+    return f"paired with '{cause.partner}'{', the only one that fits' if cause.by_shape else ''}"
+
+
+@words
+def _from_intermediate(_: causes.FromIntermediate) -> str:
+    return "taken from the golden's intermediates"
+
+
+@words
+def _transposed(cause: causes.Transposed) -> str:
+    return f"channels-{'first' if cause.is_channels_first else 'last'} in the target"
+
+
+@words
+def _reshaped(cause: causes.Reshaped) -> str:
+    return f"shaped {shape_text(cause.shape)} in the target"
+
+
+@words
+def _dtype_cast(cause: causes.DtypeCast) -> str:
+    return f"cast from {cause.source} to {cause.result}"
+
+
+def _scale_text(cause: causes.Quantised) -> str:
+    return f"(scale {cause.scale:.6g}, zero point {cause.zero_point})"
+
+
+@words
+def _quantised(cause: causes.Quantised) -> str:
+    return f"quantised to {cause.dtype} {_scale_text(cause)}"
+
+
+@words
+def _already_quantised(cause: causes.AlreadyQuantised) -> str:
+    return f"taken to be quantised already {_scale_text(cause)}"
+
+
+@words
+def _dequantised(cause: causes.Dequantised) -> str:
+    return f"dequantised from {cause.dtype} {_scale_text(cause)}"
+
+
+@words
+def _clipped(cause: causes.Clipped) -> str:
+    return f"clipped to {cause.low:.3g}..{cause.high:.3g}"
+
+
+@words
+def _much_clipped(cause: causes.MuchClipped) -> str:
+    return (
+        f"over {cause.share:.0%} of '{cause.name}' lies outside "
+        f"{cause.range.low:.3g}..{cause.range.high:.3g}, the range of the target's input. Check "
+        "the preprocessing, and the data that the target was quantised with."
+    )
+
+
+@words
+def _scores_to_mask(cause: causes.ScoresToMask) -> str:
+    return f"its scores become a mask, by the best class along axis {cause.axis}"
+
+
+@words
+def _mask_to_scores(_: causes.MaskToScores) -> str:
+    return "its labels are compared with the golden's best classes"
+
+
+@words
+def _input_not_fed(cause: causes.InputNotFed) -> str:
+    return f"input '{cause.name}' is not fed, because the target has no input for it."
+
+
+@words
+def _run_in_batches(cause: causes.RunInBatches) -> str:
+    return f"the samples are run {cause.batch} at a time, which is the target's fixed batch size"
+
+
+@words
+def _outputs_left_out(cause: causes.OutputsLeftOut) -> str:
+    return f"not compared, because the target's `outputs` does not list them: {listed(cause.names)}"
+
+
+@words
+def _only_shapes_compared(cause: causes.OnlyShapesCompared) -> str:
+    return f"only the shape is compared, and no value: {listed(cause.names)}"
+
+
+@words
+def _similar_output(cause: causes.SimilarOutput) -> str:
+    verb = "match" if cause.is_exact else "nearly match"
+    how = f", transposed by {list(cause.axes)}" if cause.axes else ""
+    keys = " and ".join(f"`{key}: {flow(value)}`" for key, value in cause.keys.items())
+    remedy = f" If that is meant, give the target {keys}." if keys else ""
+    return f"Its values {verb} the target's '{cause.port}'{how}.{remedy}"
+
+
+@words
+def _failure_with_hint(cause: causes.FailureWithHint) -> str:
+    return f"{sentence(cause.failure)} {sentence(cause.hint)}"
+
+
+@words
+def _no_fitting_output(cause: causes.NoFittingOutput) -> str:
+    remedy = "Pair it under `names`, or list only the other outputs under the target's `outputs`."
+    return (
+        f"no output of the target is named or shaped like {cause.golden}. The target's outputs: "
+        f"{listed(cause.outputs)}. {sentence(cause.hint) if cause.hint else remedy}"
+    )
+
+
+@words
+def _ambiguous_pairing(cause: causes.AmbiguousPairing) -> str:
+    fits = (f"'{name}' could be {' or '.join(others)}" for name, others in cause.candidates.items())
+    role = "input" if cause.are_inputs else "output"
+    problem = f"it is ambiguous which {role} is which: {listed(fits, 4)}."
+    if not cause.names:
+        name, others = next(iter(cause.candidates.items()))
+        example = f"names: {{{flow(others[0] if cause.are_inputs else name)}: ITS_NAME}}"
+        return f"{problem} The values suggest nothing. Give the target `{example}`."
+    where = "the target" if cause.is_in_manifest else "a target in the manifest"
+    return (
+        f"{problem} The values suggest this; if it is right, add it to {where}:\n"
+        f"names: {flow(cause.names)}"
+    )
+
+
+@words
+def _of_output(cause: causes.OfOutput) -> str:
+    return f"{cause.name}: {sentence(cause.cause)}"
+
+
+@words
+def _output_over_cases(cause: causes.OutputOverCases) -> str:
+    if cause.agreement:
+        figure = requirement_text(cause.agreement)
+    else:
+        is_plain = cause.passed == cause.cases == 1
+        count = "" if is_plain else f" in {cause.passed:,} of {cause.cases:,} cases"
+        error = cause.largest_error
+        figure = f"within tolerance{count}"
+        figure += "" if error is None else f"; the largest error is {error:.2g}"
+    if cause.differing and cause.cases > 1:
+        return f"{figure}. It differs in {listed(cause.differing, _CASES_NAMED)}."
+    return f"{figure}."
+
+
+@words
+def _try_calibrate(cause: causes.TryCalibrate) -> str:
+    return (
+        f"{sentence(causes.AgreementReached(cause.agreement))}. If it is meant to be approximate, "
+        "`persistor calibrate` proposes a threshold."
+    )
+
+
+@words
+def _cases_pass_together(_: causes.CasesPassTogether) -> str:
+    return "This case passes because the required share is reached over all the cases."
+
+
+@words
+def _cases_not_judged(cause: causes.CasesNotJudged) -> str:
+    return f"{len(cause.names):,} of its cases could not be judged: {listed(cause.names)}."
+
+
+@words
+def _old_golden_fails(_: causes.OldGoldenFails) -> str:
+    return (
+        "the golden is stale: an earlier release made it, and the entry's own model no longer "
+        "passes `check` against it. Run `persistor generate`."
+    )
+
+
+@words
+def _same_classes(cause: causes.SameClasses) -> str:
+    count = len(cause.classes)
+    classes = f"class {cause.classes[0]}" if count == 1 else f"the same {count} classes"
+    return (
+        f"{cause.count:,} of its {cause.total:,} samples have {classes}, so a constant output "
+        "would pass top_k. Use real inputs of several classes."
+    )
+
+
+@words
+def _samples_alike(cause: causes.SamplesAlike) -> str:
+    return (
+        f"its {cause.samples:,} samples are so alike that a constant output, the first of them, "
+        f"would pass {cause.compare}. Use real inputs that differ, or raise min."
+    )
+
+
+@words
+def _largest_error(cause: causes.LargestError) -> str:
+    return f"the largest error is {cause.error:.2g}"
+
+
+@words
+def _values_differ(cause: causes.ValuesDiffer) -> str:
+    return f"{cause.count:,} of {cause.total:,} values differ"
+
+
+@words
+def _agreement_reached(cause: causes.AgreementReached) -> str:
+    agreement = cause.agreement
+    if agreement.least is None:
+        return agreement_text(agreement)
+    among = f" of {agreement.total:,} {agreement.unit}" if agreement.total > 1 else ""
+    return f"the least {agreement.measure}{among} is {figure_text(agreement.least)}"
+
+
+@words
+def _thresholds(cause: causes.Thresholds) -> str:
+    """The text is YAML that the user can paste under the target."""
+    best = {name: proposals[0] for name, proposals in cause.proposals.items()}
+    if not any(proposal.is_needed for proposal in best.values()):
+        figures = (f"# {flow(name)}: {sentence(p.figure)}" for name, p in best.items())
+        return "\n".join(["# It passes as it is.", *figures])
+    if not cause.by_output:
+        [proposals] = cause.proposals.values()
+        return "\n".join(_proposal_lines("tolerance", proposals))
+    # Every output is listed, because `outputs` also says which are compared at all.
+    lines = (line for n, own in cause.proposals.items() for line in _proposal_lines(flow(n), own))
+    return "\n".join(["outputs:", *(f"  {line}" for line in lines)])
+
+
+def _proposal_lines(key: str, proposals: Sequence[causes.Proposal]) -> list[str]:
+    best, *others = (f"{key}: {flow(p.keys)}  # {sentence(p.figure)}" for p in proposals)
+    return [best, *(f"# or {line}" for line in others)]
+
+
+@words
+def _no_threshold(cause: causes.NoThreshold) -> str:
+    reason = sentence(cause.reason).removesuffix(".")
+    return f"it is too far from the goldens for any threshold.\n{reason}."
