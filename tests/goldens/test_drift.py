@@ -107,19 +107,21 @@ def test_swapped_operands_are_a_change_although_the_fingerprint_is_the_same(pers
         assert persistor("generate").statuses == {"m": status}
 
 
-def test_an_imported_module_makes_a_golden_stale_unless_its_record_predates_that(persistor):
+def test_an_imported_module_makes_a_golden_stale(persistor):
     write("b.py", "from scale import SCALE" + BUILDER.replace("2.0", "SCALE"))
     write("scale.py", "SCALE = 2.0")
     manifest(ENTRY)
     persistor("generate")
     write("scale.py", "SCALE = 30.0")
     assert "the model changed (scale.py)" in persistor("generate")["m"]["message"]
-    whole, record = tree("golden"), json.loads(RECORD.read_text())
-    del record["sources"]["reached"]
-    RECORD.write_text(json.dumps(record))
-    assert persistor("generate", "--strict").statuses == {"m": "unchanged"}
-    persistor("generate", "--accept")
-    assert tree("golden") == whole
+
+
+def test_no_tolerance_on_the_command_line_overwrites_a_protected_golden(persistor, drifted):
+    replace_in(RECORD, '  "repairs"', '<<<<<<< HEAD\n  "repairs"')
+    before = tree("golden")
+    assert persistor("generate", "--rtol", "1").status == 2
+    assert persistor("generate", "--force", "--rtol", "1", "--atol", "1").status == 1
+    assert tree("golden") == before
 
 
 def test_a_model_that_is_replaced_during_the_run_is_not_stored(persistor):

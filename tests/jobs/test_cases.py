@@ -180,14 +180,41 @@ def test_the_model_is_opened_once_and_a_bad_case_costs_only_itself(persistor):
               half: {scale: {value: 0.5}}
         """,
     )
-    outcome = persistor("generate", "-j", "2")
+    outcome = persistor("generate", "-j", "1")
     assert outcome["e/bad"]["message"].startswith("models.yaml:8: e/bad: input 'x' takes shape")
     assert Path("opened").read_text() == "x"
     for case, y in {"plain": [2, 4], "long": [2, 4, 6], "half": [0.5, 1]}.items():
         assert load_fixture(f"golden/e/{case}").predictions["output"].tolist() == [y]
     assert len(graphs()) == 1
-    persistor("check", "-j", "2")
+    persistor("check", "-j", "1")
     assert Path("opened").read_text() == "xx"
+
+
+@pytest.mark.parametrize("where", ["local", "dask"])
+def test_cases_spread_over_workers_and_give_the_same_bytes(persistor, request, where):
+    write("net.py", """
+        import os, pathlib, time, tensorflow as tf
+
+        def build():
+            # Each worker waits here until a second one has opened the model too.
+            meeting = pathlib.Path("site-packages")
+            (meeting / str(os.getpid())).touch()
+            deadline = time.monotonic() + 120
+            while len(os.listdir(meeting)) < 2 and time.monotonic() < deadline:
+                time.sleep(0.05)
+            return tf.function(lambda x: -x, input_signature=[tf.TensorSpec([1, 4])])
+    """)  # fmt: skip
+    Path("site-packages").mkdir()
+    inputs = {f"e/{number}": sample(str(number)) for number in range(20)}
+    manifest("name: e, builder: net.py:build, inputs: {x: {each: in/*.npy}}")
+    workers = ["--scheduler", request.getfixturevalue("cluster")] if where == "dask" else ["-j", 2]
+    assert persistor("generate", *workers).statuses == dict.fromkeys(inputs, "created")
+    assert len(list(Path("site-packages").iterdir())) == 2
+    assert len(graphs()) == 1
+    assert persistor("check", *workers).statuses == dict.fromkeys(inputs, "passed")
+    persistor("generate", "--golden", "alone", "-j", 1)
+    assert tree("golden") == tree("alone")
+    np.testing.assert_array_equal(load_fixture("golden/e/7").predictions["output"], -inputs["e/7"])
 
 
 def test_a_case_does_not_depend_on_the_cases_before_it(persistor):
@@ -212,15 +239,15 @@ def test_drift_fails_a_case_until_it_is_accepted(persistor):
         import tensorflow as tf
 
         def build():
-            scale = float(open("unlisted").read())
+            scale = float(open("site-packages/scale").read())
             return tf.function(lambda x: x * scale, input_signature=[tf.TensorSpec([2])])
         """,
     )
-    write("unlisted", "2")
+    write("site-packages/scale", "2")
     manifest("name: e, builder: net.py:build, storage: binary, cases: {a: {}, b: {}}")
     persistor("generate")
     before = tree("golden")
-    write("unlisted", "3")
+    write("site-packages/scale", "3")
     assert persistor("generate", "--force").statuses == {"e/a": "failed", "e/b": "failed"}
     assert tree("golden") == before
     assert persistor("generate", "--accept").statuses == {"e/a": "updated", "e/b": "updated"}

@@ -1,5 +1,4 @@
 import json
-import re
 import shutil
 from pathlib import Path
 
@@ -118,7 +117,14 @@ class TestDiff:
         outcome = persistor("diff", "golden", "other")
         assert outcome.statuses == {"dense": "failed", "new": "failed"}
         assert "z: missing" in outcome.out
-        assert "weights: only in the second" in outcome.out
+        assert "weights: the golden has no such tensor" in outcome.out
+
+    @pytest.mark.parametrize("keys", ["tolerance: {atol: 1000}", "allow_weak: true"])
+    def test_a_weaker_golden_fails(self, persistor, keys):
+        manifest(f"{ENTRY}, {keys}")
+        persistor("generate", "--golden", "weaker")
+        assert persistor("diff", "golden", "weaker").statuses == {"dense": "failed"}
+        assert persistor("diff", "weaker", "golden").statuses == {"dense": "passed"}
 
     def test_an_absent_folder_exits_2_and_an_empty_one_1(self, persistor):
         Path("empty").mkdir()
@@ -182,15 +188,7 @@ def test_list_exits_1_for_a_missing_model(persistor):
 
 
 @pytest.mark.parametrize(
-    ("words", "ignored"),
-    [
-        ("list -j 1 --rtol 0", ["--jobs", "--rtol"]),
-        ("diff golden golden --fetch --atol 0", ["--fetch"]),
-        ("export golden --format npz -o out --no-lift", ["--no-lift"]),
-        ("generate --atol 1", ["--atol"]),
-        ("generate -j 1", []),
-    ],
+    "words", ["list -j 1", "list --rtol 0", "diff golden golden --fetch", "generate --atol 1"]
 )
-def test_an_option_without_effect_is_accepted_and_named(persistor, words, ignored):
-    outcome = persistor(*words.split())
-    assert (outcome.status, re.findall(r"(\S+) has no effect", outcome.err)) == (0, ignored)
+def test_an_option_that_would_have_no_effect_is_a_wrong_call(persistor, words):
+    assert persistor(*words.split()).status == 2

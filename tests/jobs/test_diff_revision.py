@@ -9,7 +9,7 @@ import pytest
 from persistor.compare import Tolerance
 from persistor.fixtures.fixture import FixtureData
 from persistor.fixtures.store import StorageForm, Store
-from persistor.goldens.provenance import Findings, make_provenance
+from persistor.fixtures.record import PYTHON, Provenance
 from tests.workspace import tree
 
 Y = np.float32([1, 2, 3, 4])
@@ -28,9 +28,8 @@ def put(name, root="golden", form=None, tolerance=None, **outputs):
     outputs = outputs or {"y": Y}
     tolerances = dict.fromkeys(outputs, tolerance or Tolerance())
     fixture = FixtureData({"x": Y}, outputs, graph=b"\n\x00", tolerances=tolerances)
-    store = Store(Path(root).absolute())
-    store.put(name, fixture, make_provenance({}, Findings()), {}, form or StorageForm())
-    store.protect_line_ends()
+    store = Store(Path(root).absolute(), PYTHON)
+    store.put(name, fixture, Provenance(), {}, form or StorageForm())
 
 
 @pytest.fixture(autouse=True)
@@ -60,7 +59,7 @@ def test_added_removed_and_changed_fixtures_are_told_apart(persistor):
         "same": ("passed", ""),
         "added": ("failed", "added since HEAD."),
         "removed": ("failed", "removed since HEAD."),
-        "loosened": ("passed", "The tolerance of y changed: rtol 0.0001 is now 0.5."),
+        "loosened": ("failed", "The tolerance of y was loosened: rtol 0.0001 is now 0.5."),
         "moved": ("failed", "y: 1 of 4 values differ, by up to 0.5 (0.125 relative).\nz: added."),
     }
     changes = {t["name"]: (t["change"], t["max_abs"]) for t in outcome["moved"]["tensors"]}
@@ -72,6 +71,59 @@ def test_loosening_the_tolerance_does_not_hide_a_move(persistor):
     commit()
     put("m", tolerance=Tolerance(atol=9), y=Y + 1)
     assert persistor("diff", "golden", "--rev", "HEAD").statuses == {"m": "failed"}
+
+
+def test_a_tightened_tolerance_passes_and_a_removed_record_does_not(persistor):
+    put("tightened"), put("bare")
+    commit()
+    put("tightened", tolerance=Tolerance(rtol=0))
+    Path("golden/bare/fixture.json").unlink()
+    outcome = persistor("diff", "golden", "--rev", "HEAD")
+    assert outcome.statuses == {"bare": "failed", "tightened": "passed"}
+
+
+def test_allow_changes_still_fails_for_damage(persistor):
+    put("m")
+    commit()
+    put("m", y=-Y), put("new")
+    assert persistor("diff", "golden", "--rev", "HEAD", "--allow-changes").status == 0
+    Path("golden/m/y.prediction.csv").write_text("9\n" * 4)
+    assert persistor("diff", "golden", "--rev", "HEAD", "--allow-changes").status == 1
+
+
+class TestSubmodule:
+    @pytest.fixture(params=["golden", "golden/part"])
+    def submodule(self, request, monkeypatch):
+        """The golden moved since the outer HEAD~1, and not since the submodule's own HEAD~1."""
+        Path(request.param).mkdir(parents=True)
+        git("-C", request.param, "init", "-q")
+        for step, values in enumerate([Y, -Y, -Y]):
+            put("m", request.param, y=values)
+            Path(request.param, "notes").write_text(str(step))
+            with monkeypatch.context() as inside:
+                inside.chdir(request.param)
+                commit()
+            if step == 0:
+                git("submodule", "add", f"./{request.param}", request.param)
+            if step != 1:
+                commit()
+        return request.param
+
+    def test_the_revision_is_the_one_that_the_outer_repository_pinned(self, persistor, submodule):
+        for folder in ("golden", f"{submodule}/m", "."):
+            [result] = persistor("diff", folder, "--rev", "HEAD~1").results
+            assert (result["status"], "4 of 4 values differ" in result["message"]) == ("failed", True)
+            assert persistor("diff", folder, "--rev", "HEAD").status == 0
+
+    def test_from_inside_it_the_revision_is_its_own(self, persistor, submodule, monkeypatch):
+        monkeypatch.chdir(submodule)
+        assert persistor("diff", ".", "--rev", "HEAD~1").statuses == {"m": "passed"}
+
+    def test_a_commit_that_was_not_fetched_is_named(self, persistor, submodule):
+        shutil.rmtree(f"{submodule}/.git")
+        assert "git submodule update --init" in persistor("diff", "golden", "--rev", "HEAD").err
+        git("-C", submodule, "init", "-q")
+        assert f"git -C {submodule} fetch" in persistor("diff", "golden", "--rev", "HEAD").err
 
 
 def test_folder_below_the_root_from_anywhere(persistor, monkeypatch):

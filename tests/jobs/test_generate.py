@@ -39,7 +39,7 @@ def test_a_fixture_holds_what_numpy_computes_and_the_users_own_graph(generated):
     np.testing.assert_allclose(fixture.predictions["y"], fixture.inputs["x"] @ WEIGHTS, atol=1e-6)
     assert generated["dense/frozen_model.pb"] == Path("dense.pb").read_bytes()
     assert generated["dense/dtypes"] == b"x float32\ny float32\nz float32\n"
-    assert b"* -text" in generated[".gitattributes"]
+    assert b"*.prediction.* -text" in generated[".gitattributes"]
     assert str(Path.cwd()).encode() not in generated["dense/fixture.json"]
 
 
@@ -96,22 +96,28 @@ def test_a_changed_tolerance_rewrites_the_record_alone_as_a_fresh_run_would(pers
 class TestForce:
     @pytest.fixture
     def drift(self, persistor):
-        """A builder that reads a file it does not declare, as a new library would move values."""
+        """Changes a file of an installed library, which no record hashes."""
         write("b.py", """
             import pathlib, tensorflow as tf
             def build():
-                scale = float(pathlib.Path("scale").read_text())
+                scale = float(pathlib.Path("site-packages/scale").read_text())
                 return tf.function(lambda x: x * scale, input_signature=[tf.TensorSpec([5])])
         """)  # fmt: skip
-        write("scale", "1")
+        write("site-packages/scale", "1")
         manifest("name: m, builder: b.py:build")
         assert persistor("generate").status == 0
-        return lambda scale: write("scale", str(scale))
+        return lambda scale: write("site-packages/scale", str(scale))
 
     def test_values_within_tolerance_leave_the_bytes(self, persistor, drift):
         before = tree("golden")
         drift(1.00001)
         assert persistor("generate", "--force").statuses == {"m": "unchanged"}
+        assert tree("golden") == before
+
+    def test_the_command_lines_tolerance_passes_values_without_storing_them(self, persistor, drift):
+        before = tree("golden")
+        drift(1.5)
+        assert persistor("generate", "--force", "--rtol", "1").statuses == {"m": "unchanged"}
         assert tree("golden") == before
 
     def test_moved_values_fail_naming_what_differs_until_accepted(self, persistor, drift):

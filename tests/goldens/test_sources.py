@@ -1,6 +1,6 @@
 import pytest
 
-from persistor.goldens.digests import SourceFinder
+from persistor.goldens.sources import SourceFinder
 from persistor.manifest.transitional import load_manifest
 from tests.workspace import manifest, write
 
@@ -16,23 +16,13 @@ from tests.workspace import manifest, write
 def test_a_one_file_checkpoint_is_hashed_with_its_graph(tmp_path, model, hashed):
     for file in ("old.ckpt", "old.ckpt.meta", "unity.pb", "unity.pb.meta"):
         write(tmp_path / file, file)
-    [recipe] = load_manifest(manifest(f"name: a, model: {model}", path=tmp_path / "models.yaml"))
-    assert list(SourceFinder(fetch=False).find(recipe).digests["model"]) == hashed
+    [spec] = load_manifest(manifest(f"name: a, model: {model}", path=tmp_path / "models.yaml"))
+    assert list(SourceFinder(fetch=False).find(spec).digests["model"]) == hashed
 
 
 def reached(tmp_path, entry):
-    [recipe] = load_manifest(manifest(f"name: a, {entry}", path=tmp_path / "models.yaml"))
-    return list(SourceFinder(fetch=False).find(recipe).digests.get("reached", {}))
-
-
-def test_the_modules_that_a_builder_imports_are_hashed_and_no_others(tmp_path):
-    write(tmp_path / "code/b.py", "import os, one\ndef f():\n  importlib.import_module('late')")
-    write(tmp_path / "code/one.py", "from pack.inner import name\nimport b")
-    write(tmp_path / "code/pack/inner.py", "from . import sibling")
-    for file in ("late.py", "unused.py", "pack/__init__.py", "pack/sibling.py", "pack/unused.py"):
-        write(tmp_path / "code" / file, "")
-    modules = ["late.py", "one.py", "pack/__init__.py", "pack/inner.py", "pack/sibling.py"]
-    assert reached(tmp_path, "builder: code/b.py:f") == [f"code/{file}" for file in modules]
+    [spec] = load_manifest(manifest(f"name: a, {entry}", path=tmp_path / "models.yaml"))
+    return list(SourceFinder(fetch=False).find(spec).digests.get("reached", {}))
 
 
 def test_shards_linked_folders_and_vocabularies_are_hashed(tmp_path):

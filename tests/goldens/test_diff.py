@@ -1,0 +1,73 @@
+import numpy as np
+import pytest
+
+from persistor.compare import Tolerance, ToleranceOverride
+from persistor.fixtures.fixture import FixtureData
+from persistor.fixtures.record import PYTHON, Provenance, read_record
+from persistor.fixtures.store import Store
+from persistor.goldens.diff import Golden, GoldenDiff, salvage
+from persistor.reports.sentences import sentence
+
+Y = np.float32([1, 2, 3, 4])
+
+
+def fixture(outputs, x=Y, **keys):
+    tolerance = ToleranceOverride.of(keys).over(Tolerance())
+    return FixtureData({"x": x}, outputs, tolerances=dict.fromkeys(outputs, tolerance))
+
+
+def update(root, old, new, damaged=None):
+    folder = Store(root, PYTHON).put("m", old, Provenance())
+    if damaged:
+        (folder / damaged).write_text("<<<<<<< HEAD\n")
+    diff = GoldenDiff(salvage(folder, read_record(folder), new, restores=False), Golden(new))
+    return diff.movement, sentence(*diff.movement_summary())
+
+
+def test_each_kind_of_change_is_described(tmp_path):
+    old = fixture(dict.fromkeys(["same", "moved", "nan", "cut", "cast", "gone", "lost"], Y))
+    outputs = {"same": Y, "moved": Y * 1.5, "nan": Y * np.nan, "cut": Y[:2], "cast": Y.astype("i4")}
+    new = fixture(outputs | {"lost": Y, "new": Y}, x=-Y)
+    tensors, message = update(tmp_path, old, new, damaged="lost.prediction.csv")
+    assert set(message.splitlines()) == {
+        "moved: 4 of 4 values differ, by up to 2 (0.5 relative).",
+        "nan: 4 of 4 values differ, with NaN or an infinity on one side.",
+        "cut: float32 [4] is now float32 [2].",
+        "cast: float32 [4] is now int32 [4].",
+        "gone: removed.",
+        "new: added.",
+        "lost: its old values cannot be read.",
+        "x: 4 of 4 values differ, by up to 8 (2 relative).",
+    }
+    assert [tensor.name for tensor in tensors if tensor.passed] == ["same"]
+
+
+def test_a_comparison_gives_its_figure_and_many_tensors_give_few_lines(tmp_path):
+    old, new = (
+        fixture(dict.fromkeys(map(str, range(12)), scores), compare="top_k")
+        for scores in (np.eye(3), np.eye(3)[[0, 1, 1]])
+    )
+    tensors, message = update(tmp_path, old, new)
+    assert "0: top-1 agrees on 2 of 3 samples; 2 of 9 values differ, by up to 1" in message
+    assert message.endswith("2 more tensors changed.")
+    assert sum(not tensor.passed for tensor in tensors) == 12
+
+
+@pytest.mark.parametrize(
+    ("strict", "loose"),
+    [
+        ({}, {"atol": 1000}),
+        ({}, {"rtol": 1e-3}),
+        ({}, {"mismatch": 0.1}),
+        ({}, {"dtype": "any"}),
+        ({}, {"compare": "shape"}),
+        ({}, {"compare": "unordered"}),
+        ({}, {"compare": "top_k"}),
+        ({"compare": "cosine"}, {"compare": "shape"}),
+        ({"compare": "cosine", "min": 0.99}, {"compare": "cosine", "min": 0.5}),
+    ],
+)
+def test_a_tolerance_is_weaker_in_one_direction_only(strict, loose):
+    old, new = (Golden(fixture({"y": Y}, **keys)) for keys in (strict, loose))
+    assert [change.is_weaker for change in GoldenDiff(old, new).tolerance_changes()] == [True]
+    assert [change.is_weaker for change in GoldenDiff(new, old).tolerance_changes()] == [False]
