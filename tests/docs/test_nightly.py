@@ -12,15 +12,16 @@ import yaml
 from junitparser import JUnitXml
 
 from tests.doc_blocks import blocks, save_if_a_file
+from tests.workspace import manifest, nudged, save_dense, tree, write
 
 REVIEW, WORKFLOW = [text for _, text in blocks("guides/guard-a-model.md") if "\njobs:" in text]
 MANIFEST = "models: [{name: scale, builder: 'scale.py:scale'}]\n"
-# It reads a file that the manifest does not list, which moves values as a new library would.
+# It reads a file of an installed library, so a change there moves values as an upgrade would.
 BUILDER = """
 import pathlib, tensorflow as tf
 
 def scale():
-    factor = float(pathlib.Path(__file__).with_name("factor").read_text())
+    factor = float(pathlib.Path(__file__).with_name("site-packages").joinpath("factor").read_text())
     return tf.function(lambda x: x * factor).get_concrete_function(tf.TensorSpec([4], name="x"))
 """
 COMMIT = "git add golden && git -c user.name=test -c user.email=test@example.org commit -qm golden"
@@ -51,12 +52,12 @@ def test_the_workflow_fails_only_when_a_golden_moves_or_is_out_of_date(persistor
     monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(summary))
     Path("models.yaml").write_text(MANIFEST)
     Path("scale.py").write_text(BUILDER)
-    Path("factor").write_text("2")
+    write("site-packages/factor", "2")
     assert persistor("generate").status == 0
     shell(f"git init -q && {COMMIT}")
     assert night(persistor) == (0, 0)
 
-    Path("factor").write_text("3")
+    write("site-packages/factor", "3")
     assert night(persistor) == (1, 0)
     assert JUnitXml.fromfile("reports/junit.xml").failures == 1
     assert "1 of 1 did not pass" in Path("reports/goldens.html").read_text(encoding="utf-8")
@@ -67,6 +68,29 @@ def test_the_workflow_fails_only_when_a_golden_moves_or_is_out_of_date(persistor
     shell(f"git reset -q --hard && git apply reports/golden.patch && {COMMIT}")
     assert night(persistor) == (0, 0)
     assert [path.name for path in Path("golden").glob("[!.]*")] == ["renamed"]
+
+
+def test_the_patch_restores_the_files_that_git_lfs_tracks(persistor, monkeypatch):
+    if not shutil.which("git-lfs"):
+        pytest.skip("no git-lfs on PATH; conda-forge has it")
+    monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(Path("summary").absolute()))
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", str(Path("gitconfig").absolute()))
+    entry = "name: {}, model: {}.pb, storage: binary"
+    save_dense("same.pb"), save_dense("moved.pb")
+    kept = [entry.format("same", "same"), entry.format("moved", "moved")]
+    manifest(*kept, entry.format("old", "same"))
+    persistor("generate")
+    [(_, set_up)] = blocks("reference/large-models.md")
+    shell(f"git init -q\n{set_up}{COMMIT}\ngit clone -q . laptop")
+    os.utime("golden/same/frozen_model.pb")
+    assert night(persistor) == (0, 0)
+
+    save_dense("moved.pb", nudged())
+    manifest(*kept, entry.format("'new [1]'", "moved"))
+    assert night(persistor) == (0, 1)
+    assert "golden/same/" not in Path("reports/golden.patch").read_text()
+    shell(f"cd laptop && git apply ../reports/golden.patch && {COMMIT} && git lfs fsck --pointers")
+    assert tree("laptop/golden") == tree("golden")
 
 
 def test_no_action_runs_on_a_deprecated_node():
