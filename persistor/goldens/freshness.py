@@ -195,9 +195,8 @@ class SharedFolder:
     def store_for(self, spec: FixtureSpec, found: Assessment) -> Store:
         """Returns the store to replace this golden with. Raises if it is another manifest's."""
         store, record = self._store, found.record
-        if store.overwrite or record is None or record.owner in (None, store.owner):
+        if store.overwrite or record is None or record.owner == store.owner:
             return store
-        assert record.owner is not None
         other = self._other_that_lists(spec.name)
         if record.owner != _EARLIER_RELEASE:
             return replace(store, overwrite=not other and self._took_over_from(record.owner, spec))
@@ -248,12 +247,12 @@ class SharedFolder:
         return next((path.resolve() for path in paths if path.is_file()), None)
 
     @functools.cached_property
-    def _earlier_owners(self) -> set[Owner | None]:
+    def _earlier_owners(self) -> set[Owner]:
         """The owners of the stored goldens that have the name and the model of an entry here."""
         owners = set()
         for spec in self._manifest.specs:
             record = _readable_record(self._store.root / spec.name)
-            if record and record.owner and record.owner.manifest:
+            if record and record.owner.manifest:
                 stored = upgraded_description(record.provenance.recipe or {}).get("model")
                 if _without_folders(stored) == _without_folders(spec.describe()["model"]):
                     owners.add(record.owner)

@@ -192,7 +192,7 @@ _WRAPPED: dict[str, dict[str, Note]] = {
         "GetMatchingFiles": _matches,
         "WritableFile": lambda files, arguments: files.note_written(arguments[:1]),
     },
-    "tensorflow.python.training.py_checkpoint_reader": {"CheckpointReader": _names},
+    "tensorflow.python.training.py_checkpoint_reader": {"CheckpointReader.__init__": _names},
     # A path reaches an op in one of four ways: eagerly, as the argument of a tf.function, as a
     # constant in a graph, or fed to a Session.
     "tensorflow.python.pywrap_tfe": {

@@ -163,7 +163,7 @@ def _diagnose(
 ) -> Result:
     """Finds out whether rounding explains a failure, and otherwise which op is at fault."""
     from persistor.divergence.changed_model import model_divergence
-    from persistor.divergence.harmless import with_harmless_marked
+    from persistor.divergence.verdict import with_harmless_marked
     from persistor.execution.subgraphs import Subgraph
     from persistor.graphdef.outlines import external_weight_bytes, with_weights
 

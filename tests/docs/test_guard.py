@@ -33,10 +33,13 @@ def test_a_moved_golden_is_reviewed_as_written(persistor, monkeypatch):
     subprocess.run(["bash", "-ec", f"{sys.executable} -m {show}"], check=True)
     assert Path("job.md").read_text() == Path("summary.md").read_text()
 
+    Path("golden/scorer/loud/fixture.json").write_text("<<<<<<< HEAD")
+    assert subprocess.run(["bash", "-ec", f"{sys.executable} -m {show}"]).returncode == 1
+
 
 def test_the_comparisons_examples_hold():
     (_, outputs), (_, example) = blocks("reference/comparisons.md")
     entry = {"name": "m", "model": "m.pb", **yaml.safe_load(outputs)}
-    [recipe] = parse_specs(yaml.safe_dump({"models": [entry]}), Path("models.yaml"))
-    assert recipe.tolerance_for("boxes", {}).companions == ("scores", "classes")
+    [spec] = parse_specs(yaml.safe_dump({"models": [entry]}), Path("models.yaml"))
+    assert spec.tolerances({})("boxes").companions == ("scores", "classes")
     exec(example, {})

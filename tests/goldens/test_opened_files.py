@@ -96,7 +96,10 @@ READERS = {
         "times(tf.train.load_variable('ckpt/b', 'w/.ATTRIBUTES/VARIABLE_VALUE'))",
         checkpoint("ckpt/b"),
     ),
-    "sqlite": ("times(*sqlite3.connect('w.db').execute('pragma user_version').fetchone())", database),
+    "sqlite": (
+        "times(*sqlite3.connect('w.db').execute('pragma user_version').fetchone())",
+        database,
+    ),
     "process": ("times(subprocess.check_output(['cat', 'p.txt']))", text("p.txt")),
     "listdir": ("times(len(os.listdir('listed')))", files("listed")),
     "glob": ("times(len(glob.glob('globbed/*.txt')))", files("globbed")),
@@ -117,7 +120,9 @@ def project(persistor, tmp_path, monkeypatch):
 
 def builders(**bodies):
     write("b.py", START + "".join(f"def b_{n}(): return {body}\n" for n, body in bodies.items()))
-    manifest(*(f"name: {name}, builder: b.py:b_{name}, {ONES}, allow_weak: true" for name in bodies))
+    manifest(
+        *(f"name: {name}, builder: b.py:b_{name}, {ONES}, allow_weak: true" for name in bodies)
+    )
 
 
 def factor(name):
@@ -178,7 +183,9 @@ def test_a_custom_object_is_watched_while_keras_runs_it(persistor):
     exec(Path("layer.py").read_text(), layer)
     keras = layer["keras"]
     keras.Sequential([keras.Input([2], name="x"), layer["Scale"]()]).save("m.keras")
-    manifest("name: m, model: m.keras, custom_objects: {Scale: 'layer.py:Scale'}, cases: {a: , b: }")
+    manifest(
+        "name: m, model: m.keras, custom_objects: {Scale: 'layer.py:Scale'}, cases: {a: , b: }"
+    )
     outcome = persistor("generate", "-j", 1)
     assert outcome.status == 0, outcome.text
     assert opened("m/a") == opened("m/b") == ["w.npy"]

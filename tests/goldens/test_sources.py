@@ -1,8 +1,12 @@
 import pytest
 
 from persistor.goldens.sources import SourceFinder
-from persistor.manifest.transitional import load_manifest
+from persistor.manifest.loading import read_manifest
 from tests.workspace import manifest, write
+
+
+def specs(tmp_path, entry):
+    return read_manifest(manifest(f"name: a, {entry}", path=tmp_path / "models.yaml")).specs
 
 
 @pytest.mark.parametrize(
@@ -16,12 +20,12 @@ from tests.workspace import manifest, write
 def test_a_one_file_checkpoint_is_hashed_with_its_graph(tmp_path, model, hashed):
     for file in ("old.ckpt", "old.ckpt.meta", "unity.pb", "unity.pb.meta"):
         write(tmp_path / file, file)
-    [spec] = load_manifest(manifest(f"name: a, model: {model}", path=tmp_path / "models.yaml"))
+    [spec] = specs(tmp_path, f"model: {model}")
     assert list(SourceFinder(fetch=False).find(spec).digests["model"]) == hashed
 
 
 def reached(tmp_path, entry):
-    [spec] = load_manifest(manifest(f"name: a, {entry}", path=tmp_path / "models.yaml"))
+    [spec] = specs(tmp_path, entry)
     return list(SourceFinder(fetch=False).find(spec).digests.get("reached", {}))
 
 

@@ -2,6 +2,7 @@ import json
 import shutil
 from pathlib import Path
 
+import distributed
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -9,6 +10,7 @@ from PIL import Image
 
 from persistor import load_fixture
 from persistor.fixtures import store
+from tests.cluster import dask_cluster
 from tests.workspace import (
     WEIGHTS,
     manifest,
@@ -190,8 +192,20 @@ def test_the_model_is_opened_once_and_a_bad_case_costs_only_itself(persistor):
     assert Path("opened").read_text() == "xx"
 
 
-@pytest.mark.parametrize("where", ["local", "dask"])
-def test_cases_spread_over_workers_and_give_the_same_bytes(persistor, request, where):
+@pytest.fixture(params=["local", "dask"])
+def workers(request, tmp_path_factory):
+    """The options for running on two workers."""
+    if request.param == "local":
+        yield ["-j", 2]
+        return
+    with dask_cluster(tmp_path_factory.mktemp("dask")) as (address, start_worker):
+        start_worker(), start_worker()
+        with distributed.Client(address, set_as_default=False) as client:
+            client.wait_for_workers(2, timeout=120)
+        yield ["--scheduler", address]
+
+
+def test_cases_spread_over_workers_and_give_the_same_bytes(persistor, workers):
     write("net.py", """
         import os, pathlib, time, tensorflow as tf
 
@@ -207,7 +221,6 @@ def test_cases_spread_over_workers_and_give_the_same_bytes(persistor, request, w
     Path("site-packages").mkdir()
     inputs = {f"e/{number}": sample(str(number)) for number in range(20)}
     manifest("name: e, builder: net.py:build, inputs: {x: {each: in/*.npy}}")
-    workers = ["--scheduler", request.getfixturevalue("cluster")] if where == "dask" else ["-j", 2]
     assert persistor("generate", *workers).statuses == dict.fromkeys(inputs, "created")
     assert len(list(Path("site-packages").iterdir())) == 2
     assert len(graphs()) == 1

@@ -112,7 +112,10 @@ class TestSubmodule:
     def test_the_revision_is_the_one_that_the_outer_repository_pinned(self, persistor, submodule):
         for folder in ("golden", f"{submodule}/m", "."):
             [result] = persistor("diff", folder, "--rev", "HEAD~1").results
-            assert (result["status"], "4 of 4 values differ" in result["message"]) == ("failed", True)
+            assert (result["status"], "4 of 4 values differ" in result["message"]) == (
+                "failed",
+                True,
+            )
             assert persistor("diff", folder, "--rev", "HEAD").status == 0
 
     def test_from_inside_it_the_revision_is_its_own(self, persistor, submodule, monkeypatch):

@@ -1,5 +1,0 @@
-"""TRANSITIONAL"""
-
-
-def record_of(assessment, folder):
-    return assessment.stored_record(folder)
