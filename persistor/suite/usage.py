@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from persistor.compare.differences import widen
-from persistor.divergence.describing import attributes, port_dtype
+from persistor.divergence.ops import attributes, port_dtype
 from persistor.errors import ModelError
 from persistor.execution.intermediates import fetch_live
 from persistor.execution.subgraphs import Subgraph
