@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from tensorflow.python.framework import kernels
 
-from persistor.graphdef.tensorflow import op_def_registry, tf
+from persistor.graphdef.tensorflow import registered_op, tf
 from persistor.suite.catalogue import definitions
 from persistor.suite.dtypes import EVERY
 from persistor.suite.wiring import SNAPSHOT, BackEdge, Function, Node, Output
@@ -45,7 +45,8 @@ def _ops_in(item: object, seen: set[int]) -> Iterator[str]:
 
 
 def describe(op: str) -> dict[str, Any]:
-    definition = op_def_registry.get(op)
+    definition = registered_op(op)
+    assert definition is not None, f"TensorFlow has no op {op}"
     attributes = definition.attr
     entry = {
         "inputs": " ".join(map(_port, definition.input_arg)),
@@ -82,7 +83,7 @@ def _default(attribute: Any) -> Any:
 def _dtypes(op: str, attribute: Any) -> list[str]:
     allowed = _names(attribute.allowed_values) or set(EVERY)
     registered: set[str] = set()
-    for kernel in kernels.get_registered_kernels_for_op(op).kernel:
+    for kernel in kernels.get_registered_kernels_for_op(op).kernel:  # type: ignore[no-untyped-call]
         if kernel.device_type in ("CPU", "DEFAULT") and not kernel.label:
             limits = [limit for limit in kernel.constraint if limit.name == attribute.name]
             registered |= _names(limits[0].allowed_values) if limits else allowed
