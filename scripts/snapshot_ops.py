@@ -9,7 +9,7 @@ from tensorflow.python.framework import kernels
 
 from persistor.graphdef.tensorflow import registered_op, tf
 from persistor.suite.catalogue import definitions
-from persistor.suite.dtypes import EVERY
+from persistor.suite.labels import EVERY
 from persistor.suite.wiring import SNAPSHOT, BackEdge, Function, Node, Output
 
 

@@ -7,7 +7,6 @@ from persistor.files import shown
 from persistor.manifest.entries import SuiteEntry
 from persistor.manifest.loading import FailedEntry, Manifest, read_manifest
 from persistor.manifest.spec import FixtureSpec
-from persistor.manifest.transitional import as_recipes
 
 
 def load_specs(path: Path) -> Manifest:
@@ -24,7 +23,3 @@ def load_specs(path: Path) -> Manifest:
         except UsageError as error:
             raise ManifestError(f"{shown(path)}:{member.line}: {member.name}: {error}") from error
     return Manifest(members)
-
-
-def load_recipes(manifest: Path) -> list[FixtureSpec]:  # TRANSITIONAL
-    return as_recipes(load_specs(manifest))

@@ -79,7 +79,8 @@ class EachInput:
                     hint = _no_match_hint(self.folder / glob)
                     raise InputError(f"`each: {glob}` matches no file.{hint}")
             except OSError as error:
-                raise InputError(f"`each: {glob}` cannot read {describe(error)}") from error
+                remedy = "Make it readable, or narrow the glob."
+                raise InputError(f"`each: {glob}`: {describe(error)} {remedy}") from error
             for path in paths:
                 label = path.name if path.is_absolute() else path.as_posix()
                 files.setdefault(path, FileRef(self.folder / path, label))
@@ -145,12 +146,14 @@ def _walk(base: Path, root: Path, patterns: Sequence[str]) -> Iterator[Path]:
 
 
 def _name_matches(name: str, pattern: str, is_file: bool) -> bool:
-    name, pattern = folded(name), folded(pattern)
-    if name in _WINDOWS_FILES or (name.startswith(".") and not pattern.startswith(".")):
+    if name.lower() in _WINDOWS_FILES or (name.startswith(".") and not pattern.startswith(".")):
         return False
-    stem, ending = os.path.splitext(pattern)  # noqa: PTH122 (a pattern is not a path)
-    other_pattern = stem + _SAME_FORMAT.get(ending, ending) if is_file else pattern
-    return fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, other_pattern)
+    stem, ending = os.path.splitext(folded(pattern))  # noqa: PTH122 (a pattern is not a path)
+    endings = {ending, _SAME_FORMAT.get(ending, ending)} if is_file else {ending}
+    # The exact test is for a pattern such as `[!A-Z]*`, which matches less once it is folded.
+    return fnmatch.fnmatchcase(name, pattern) or any(
+        fnmatch.fnmatchcase(folded(name), stem + ending) for ending in endings
+    )
 
 
 def _no_match_hint(pattern: Path) -> str:

@@ -12,7 +12,6 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from persistor.compare.tolerance import NO_OVERRIDE, Tolerance, ToleranceFor, ToleranceOverride
-from persistor.compare.weakness import Shortlist
 from persistor.errors import ModelError, did_you_mean, listed
 from persistor.tensors import Arrays, matching, plain_name
 from persistor.urls import public_url
@@ -253,19 +252,6 @@ class FixtureSpec:
     """The manifest that lists the fixture. None if a command, such as `suite`, asked for it."""
     line: int = field(default=1, repr=False, compare=False)
     tensor_lines: Mapping[str, int] = field(default_factory=dict, repr=False, compare=False)
-    fault: str = ""  # TRANSITIONAL
-
-    @property
-    def has_cases(self) -> bool:  # TRANSITIONAL
-        return bool(self.fault)
-
-    def held_to_be_strong(
-        self, outputs: Arrays, names: Mapping[str, str]
-    ) -> Arrays:  # TRANSITIONAL
-        return Shortlist(outputs, excused=self.allowed_weak(outputs, names))
-
-    def tolerance_for(self, name: str, spellings: Mapping[str, str]) -> Tolerance:  # TRANSITIONAL
-        return self.tolerances(spellings)(name)
 
     @property
     def entry(self) -> str:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import TypedDict, Unpack
 
 from persistor.suite.cases import EXACT, ROUNDED, Accuracy, OpCase, Reference, Unordered
-from persistor.suite.dtypes import (
+from persistor.suite.labels import (
     COMMON,
     EVERY,
     FLOAT32,
@@ -20,8 +20,8 @@ from persistor.suite.dtypes import (
     REAL,
     WIDE_FLOATS,
     Dtypes,
+    Edge,
 )
-from persistor.suite.labels import Edge
 from persistor.suite.values import (
     INF,
     NAN,

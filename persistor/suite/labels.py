@@ -1,6 +1,7 @@
 """The labels that say what a case of the suite tests: its op, its dtype and its edges.
 
 An *edge* is an edge case that importers often get wrong, such as a negative index or a NaN.
+The families choose their dtypes from the named groups below.
 """
 
 import contextlib
@@ -11,6 +12,37 @@ from pathlib import Path
 
 from persistor.errors import FixtureError
 from persistor.fixtures.record import read_record
+
+Dtypes = tuple[str, ...]
+
+HALVES = ("float16", "bfloat16")
+WIDE_FLOATS = ("float32", "float64")
+FLOATS = (*WIDE_FLOATS, *HALVES)
+SIGNED = ("int32", "int64", "int16", "int8")
+UNSIGNED = ("uint8", "uint16", "uint32", "uint64")
+INTEGERS = (*SIGNED, *UNSIGNED)
+REAL = (*FLOATS, *INTEGERS, "bool")
+COMPLEX = ("complex64", "complex128")
+STRING = ("string",)
+EVERY = (*REAL, *COMPLEX, *STRING)
+
+FLOAT32 = ("float32",)
+FLOAT64 = ("float64",)
+INT32 = ("int32",)
+INT64 = ("int64",)
+COMMON = ("float32", "int32")
+WIDE_INTEGERS = ("int32", "int64")
+WIDE = (*WIDE_FLOATS, *WIDE_INTEGERS)
+# C++ leaves the overflow of int32 and int64 undefined. These wrap around.
+WRAPPING = ("int8", "int16", "uint8", "uint32")
+
+OF_CASE = "of the case"
+"""Gives an operand the case's dtype, where its op would give it another."""
+
+
+def without(dtypes: Dtypes, *unsupported: str) -> Dtypes:
+    """Leaves out the dtypes that a kernel is registered for, but fails on."""
+    return tuple(dtype for dtype in dtypes if dtype not in unsupported)
 
 
 class EdgeClass(StrEnum):

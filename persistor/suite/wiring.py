@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypedDict
 
-from persistor.suite.dtypes import OF_CASE
+from persistor.suite.labels import OF_CASE
 from persistor.suite.values import Values, Written, const
 from persistor.tensors import join_name
 

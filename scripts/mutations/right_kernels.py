@@ -4,7 +4,7 @@ import numpy as np
 
 from persistor.suite.cases import scipy
 from persistor.suite.catalogue import op_names
-from persistor.suite.dtypes import HALVES
+from persistor.suite.labels import HALVES
 
 from .call import Call, Outputs
 from .mutant import Kernel, Mutant, formula, on_operands, operand, when, wrong

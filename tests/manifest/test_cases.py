@@ -1,12 +1,15 @@
+import glob
 import os
 import re
 from pathlib import Path
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from scipy.io import wavfile
 
-from persistor.errors import ManifestError
+from persistor.errors import InputError, ManifestError
 from persistor.manifest import input_rules
 from persistor.manifest.loading import read_manifest
 
@@ -109,10 +112,10 @@ def test_wrong_values_are_refused_at_their_line(expand, keys, words):
     assert words in str(refusal.value)
 
 
-@pytest.mark.parametrize("glob", ["in/*.jpg", "in/*.JPEG", "in/img_*.jpg", "'**/IMG*.jpg'"])
-def test_a_glob_ignores_case_and_takes_both_endings_of_a_format(expand, glob):
+@pytest.mark.parametrize("pattern", ["in/*.jpg", "in/*.JPEG", "in/img_*.jpg", "'**/IMG*.jpg'"])
+def test_a_glob_ignores_case_and_takes_both_endings_of_a_format(expand, pattern):
     files = ["in/IMG_1.JPG", "in/img_2.jpg", "in/Img_3.jpeg", "in/IMG_4.png"]
-    found = rules(expand(f"inputs: {{x: {{each: {glob}}}}}", *files))
+    found = rules(expand(f"inputs: {{x: {{each: {pattern}}}}}", *files))
     assert [rule["x"]["image"] for rule in found.values()] == [[file] for file in sorted(files[:3])]
 
 
@@ -152,3 +155,21 @@ def test_the_clips_of_one_each_must_have_one_sample_rate(expand, tmp_path):
     [entry] = expand("inputs: {x: {each: ../*.wav}}")
     assert re.search("a.wav has 16000 Hz and .*c.wav has 8000 Hz", str(entry.error))
     assert [spec.case for spec in expand("inputs: {x: {each: '../[ab].wav'}}")] == ["a", "b"]
+
+
+PARTS = st.sampled_from(["*", "**", "a", "?", "[ab]*", "[!A-Z]*", "*.npy", ".h*"])
+
+
+@given(st.lists(PARTS, min_size=1, max_size=3).filter(lambda parts: parts[0] != "a"))
+def test_on_lower_case_names_a_glob_matches_what_pythons_does(tmp_path_factory, parts):
+    base, pattern = tmp_path_factory.mktemp("each"), "/".join(parts)
+    for file in ("x.npy", "a/y.npy", "a/a/z", "b/a/w.npy", ".h/v.npy", "b/.hidden"):
+        (base / file).parent.mkdir(parents=True, exist_ok=True)
+        (base / file).touch()
+    matches = glob.glob(pattern, root_dir=base, recursive=True)  # noqa: PTH207
+    expected = {path for path in matches if (base / path).is_file() and not path.endswith("/")}
+    try:
+        found = {file.label for file in input_rules.EachInput(base, (pattern,)).files()}
+    except InputError:
+        found = set()
+    assert found == expected

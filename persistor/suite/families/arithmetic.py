@@ -12,7 +12,7 @@ from persistor.suite.definitions import (
     case,
     define,
 )
-from persistor.suite.dtypes import (
+from persistor.suite.labels import (
     COMMON,
     COMPLEX,
     EVERY,
@@ -24,8 +24,8 @@ from persistor.suite.dtypes import (
     WIDE_FLOATS,
     WIDE_INTEGERS,
     WRAPPING,
+    Edge,
 )
-from persistor.suite.labels import Edge
 from persistor.suite.values import (
     INF,
     NAN,

@@ -3,7 +3,7 @@
 import numpy as np
 
 from persistor.suite.definitions import Variation, case, define
-from persistor.suite.dtypes import (
+from persistor.suite.labels import (
     COMMON,
     COMPLEX,
     FLOAT64,
@@ -14,8 +14,8 @@ from persistor.suite.dtypes import (
     INTEGERS,
     REAL,
     WIDE_FLOATS,
+    Edge,
 )
-from persistor.suite.labels import Edge
 from persistor.suite.values import (
     INF,
     NAN,

@@ -4,8 +4,7 @@ from collections.abc import Callable
 
 from persistor.suite.cases import summed
 from persistor.suite.definitions import Definition, Variation, case, chain, define
-from persistor.suite.dtypes import COMMON, FLOAT32, REAL, WIDE_INTEGERS, Dtypes
-from persistor.suite.labels import Edge
+from persistor.suite.labels import COMMON, FLOAT32, REAL, WIDE_INTEGERS, Dtypes, Edge
 from persistor.suite.values import (
     Sampler,
     Values,

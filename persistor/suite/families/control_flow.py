@@ -13,8 +13,7 @@ from persistor.suite.definitions import (
     define,
     extend,
 )
-from persistor.suite.dtypes import COMMON, INT32, INT64, SIGNED, WIDE_FLOATS
-from persistor.suite.labels import Edge
+from persistor.suite.labels import COMMON, INT32, INT64, SIGNED, WIDE_FLOATS, Edge
 from persistor.suite.values import NAN, Values, const, data, fed, small
 from persistor.suite.wiring import (
     Argument,

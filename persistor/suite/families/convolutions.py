@@ -2,8 +2,7 @@
 
 from persistor.suite.cases import Accuracy, summed
 from persistor.suite.definitions import Variation, case, define, needing_repair
-from persistor.suite.dtypes import WIDE_INTEGERS
-from persistor.suite.labels import Edge
+from persistor.suite.labels import WIDE_INTEGERS, Edge
 from persistor.suite.values import (
     INF,
     NAN,

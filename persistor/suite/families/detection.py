@@ -4,8 +4,7 @@ from typing import TypedDict, Unpack
 
 from persistor.suite.cases import FUNCTION
 from persistor.suite.definitions import Variation, case, define
-from persistor.suite.dtypes import FLOAT32
-from persistor.suite.labels import Edge
+from persistor.suite.labels import FLOAT32, Edge
 from persistor.suite.values import INF, Values, data, fed, fraction
 from persistor.suite.wiring import Node, Operand
 

@@ -4,8 +4,7 @@ from typing import TypedDict, Unpack
 
 from persistor.suite.cases import EXACT, Accuracy, summed
 from persistor.suite.definitions import CaseOptions, Definition, Variation, case, define
-from persistor.suite.dtypes import COMMON, INT64
-from persistor.suite.labels import Edge
+from persistor.suite.labels import COMMON, INT64, Edge
 from persistor.suite.values import (
     Sampler,
     between,

@@ -13,7 +13,7 @@ from persistor.suite.definitions import (
     define,
     extend,
 )
-from persistor.suite.dtypes import (
+from persistor.suite.labels import (
     COMMON,
     EVERY,
     FLOATS,
@@ -22,9 +22,9 @@ from persistor.suite.dtypes import (
     INTEGERS,
     REAL,
     STRING,
+    Edge,
     without,
 )
-from persistor.suite.labels import Edge
 from persistor.suite.values import (
     INF,
     NAN,

@@ -3,8 +3,7 @@
 import numpy as np
 
 from persistor.suite.definitions import case, chain, define, needing_repair
-from persistor.suite.dtypes import COMMON, EVERY, INT64, REAL, STRING, without
-from persistor.suite.labels import Edge
+from persistor.suite.labels import COMMON, EVERY, INT64, REAL, STRING, Edge, without
 from persistor.suite.values import INF, Values, const, data
 from persistor.suite.wiring import Node
 

@@ -13,8 +13,17 @@ from persistor.suite.definitions import (
     case,
     define,
 )
-from persistor.suite.dtypes import EVERY, FLOAT32, FLOAT64, FLOATS, INTEGERS, REAL, SIGNED, Dtypes
-from persistor.suite.labels import Edge
+from persistor.suite.labels import (
+    EVERY,
+    FLOAT32,
+    FLOAT64,
+    FLOATS,
+    INTEGERS,
+    REAL,
+    SIGNED,
+    Dtypes,
+    Edge,
+)
 from persistor.suite.values import among, between, crossed, data, fed, full_range, not_finite
 
 _repeated = among(2, 1, 5)

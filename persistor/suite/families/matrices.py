@@ -6,8 +6,7 @@ import numpy as np
 
 from persistor.suite.cases import Accuracy, summed
 from persistor.suite.definitions import Definition, Variation, case, define
-from persistor.suite.dtypes import COMMON, COMPLEX, FLOATS, REAL, SIGNED, WIDE_INTEGERS
-from persistor.suite.labels import Edge
+from persistor.suite.labels import COMMON, COMPLEX, FLOATS, REAL, SIGNED, WIDE_INTEGERS, Edge
 from persistor.suite.values import (
     INF,
     NAN,

@@ -6,8 +6,7 @@ import numpy as np
 
 from persistor.suite.cases import RELATIVE, ROUNDED, Accuracy, scipy, summed
 from persistor.suite.definitions import Definition, Variation, case, define
-from persistor.suite.dtypes import COMMON, WIDE_FLOATS
-from persistor.suite.labels import Edge
+from persistor.suite.labels import COMMON, WIDE_FLOATS, Edge
 from persistor.suite.values import (
     INF,
     NAN,

@@ -6,8 +6,17 @@ import numpy as np
 
 from persistor.suite.cases import Reference, Unordered
 from persistor.suite.definitions import Definition, case, define
-from persistor.suite.dtypes import COMMON, FLOATS, INT64, INTEGERS, REAL, STRING, WIDE, WIDE_FLOATS
-from persistor.suite.labels import Edge
+from persistor.suite.labels import (
+    COMMON,
+    FLOATS,
+    INT64,
+    INTEGERS,
+    REAL,
+    STRING,
+    WIDE,
+    WIDE_FLOATS,
+    Edge,
+)
 from persistor.suite.values import INF, NAN, among, arranged, between, data, fed, last_bits
 from persistor.suite.wiring import Node
 

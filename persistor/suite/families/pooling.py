@@ -5,7 +5,7 @@ from typing import TypedDict, Unpack
 
 from persistor.suite.cases import SHAPE_ONLY, summed
 from persistor.suite.definitions import Variation, case, chain, define, needing_repair
-from persistor.suite.dtypes import COMMON, FLOATS, WIDE_INTEGERS, Dtypes
+from persistor.suite.labels import COMMON, FLOATS, WIDE_INTEGERS, Dtypes
 from persistor.suite.values import (
     INF,
     NAN,

@@ -6,8 +6,7 @@ import numpy as np
 
 from persistor.suite.cases import summed
 from persistor.suite.definitions import Variation, case, define
-from persistor.suite.dtypes import FLOAT32, WIDE_FLOATS
-from persistor.suite.labels import Edge
+from persistor.suite.labels import FLOAT32, WIDE_FLOATS, Edge
 from persistor.suite.values import INF, Values, arranged, between, data, fed
 from persistor.suite.wiring import Node, Operand
 

@@ -2,8 +2,7 @@
 
 from persistor.suite.cases import Accuracy, summed
 from persistor.suite.definitions import Definition, Variation, case, define
-from persistor.suite.dtypes import WIDE_FLOATS
-from persistor.suite.labels import Edge
+from persistor.suite.labels import WIDE_FLOATS, Edge
 from persistor.suite.values import (
     Sampler,
     Values,

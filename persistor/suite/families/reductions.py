@@ -15,7 +15,7 @@ from persistor.suite.cases import (
     truncated_mean,
 )
 from persistor.suite.definitions import Definition, Variation, case, define
-from persistor.suite.dtypes import (
+from persistor.suite.labels import (
     COMMON,
     COMPLEX,
     FLOATS,
@@ -26,8 +26,8 @@ from persistor.suite.dtypes import (
     SIGNED,
     WIDE,
     Dtypes,
+    Edge,
 )
-from persistor.suite.labels import Edge
 from persistor.suite.values import (
     INF,
     NAN,

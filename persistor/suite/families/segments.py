@@ -15,8 +15,7 @@ from persistor.suite.cases import (
     truncated_mean,
 )
 from persistor.suite.definitions import Definition, Variation, case, define
-from persistor.suite.dtypes import COMMON, INT32, INT64, WIDE_FLOATS
-from persistor.suite.labels import Edge
+from persistor.suite.labels import COMMON, INT32, INT64, WIDE_FLOATS, Edge
 from persistor.suite.values import (
     INF,
     NAN,

@@ -4,7 +4,7 @@ import numpy as np
 
 from persistor.suite.cases import ROUNDED, Accuracy, Reference, summed
 from persistor.suite.definitions import Definition, Variation, case, chain, define
-from persistor.suite.dtypes import (
+from persistor.suite.labels import (
     COMMON,
     COMPLEX,
     EVERY,
@@ -17,8 +17,8 @@ from persistor.suite.dtypes import (
     STRING,
     WIDE_FLOATS,
     Dtypes,
+    Edge,
 )
-from persistor.suite.labels import Edge
 from persistor.suite.values import (
     NAN,
     Values,

@@ -12,8 +12,7 @@ from persistor.suite.cases import (
     summed,
 )
 from persistor.suite.definitions import Definition, Variation, case, define
-from persistor.suite.dtypes import COMPLEX, FLOAT32
-from persistor.suite.labels import Edge
+from persistor.suite.labels import COMPLEX, FLOAT32, Edge
 from persistor.suite.values import data, fed, not_finite, positive, small, unit
 from persistor.suite.wiring import Attributes, Node
 

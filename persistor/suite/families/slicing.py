@@ -7,8 +7,7 @@ from typing import TypedDict
 import numpy as np
 
 from persistor.suite.definitions import Variation, case, define
-from persistor.suite.dtypes import COMMON, EVERY, REAL, STRING, Dtypes
-from persistor.suite.labels import Edge
+from persistor.suite.labels import COMMON, EVERY, REAL, STRING, Dtypes, Edge
 from persistor.suite.values import Values, data, fed
 
 _MOST = 2**31 - 1

@@ -2,8 +2,7 @@
 
 from persistor.suite.cases import ROUNDED, summed
 from persistor.suite.definitions import case, define
-from persistor.suite.dtypes import COMMON, INT64, WIDE_FLOATS
-from persistor.suite.labels import Edge
+from persistor.suite.labels import COMMON, INT64, WIDE_FLOATS, Edge
 from persistor.suite.values import data, fed, large, nan_in_first, not_finite, small
 
 _PLACES = [[0, 1], [0, 3], [2, 0], [3, 2]]

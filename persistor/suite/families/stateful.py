@@ -9,8 +9,7 @@ from typing import TypedDict
 
 from persistor.suite.cases import EXACT, SHAPE_ONLY, Unordered
 from persistor.suite.definitions import Definition, Variation, case, chain, define, extend
-from persistor.suite.dtypes import COMMON, FLOATS, INT64, OF_CASE, Dtypes
-from persistor.suite.labels import Edge
+from persistor.suite.labels import COMMON, FLOATS, INT64, OF_CASE, Dtypes, Edge
 from persistor.suite.values import INF, Written, const, data, fed, positive, small
 from persistor.suite.wiring import Attribute, Node, Operand
 

@@ -3,8 +3,7 @@
 from typing import TypedDict, Unpack
 
 from persistor.suite.definitions import Definition, Variation, case, define
-from persistor.suite.dtypes import FLOAT64, INT32, INT64, STRING
-from persistor.suite.labels import Edge
+from persistor.suite.labels import FLOAT64, INT32, INT64, STRING, Edge
 from persistor.suite.values import data, fed
 
 _SENTENCES = ["one two  three", " lead", "", "a,b;c,,d", "trail "]

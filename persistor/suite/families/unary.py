@@ -4,7 +4,7 @@ import numpy as np
 
 from persistor.suite.cases import EXACT, FUNCTION, RELATIVE, ROUNDED, Accuracy, Reference, scipy
 from persistor.suite.definitions import Definition, Variation, case, define
-from persistor.suite.dtypes import (
+from persistor.suite.labels import (
     COMMON,
     COMPLEX,
     FLOAT64,
@@ -15,8 +15,8 @@ from persistor.suite.dtypes import (
     SIGNED,
     WIDE_FLOATS,
     Dtypes,
+    Edge,
 )
-from persistor.suite.labels import Edge
 from persistor.suite.values import (
     INF,
     NAN,
