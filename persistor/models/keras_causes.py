@@ -1,69 +1,30 @@
 """The warnings and notes about Keras models. They are not in `keras/`, which loads TensorFlow."""
 
 from dataclasses import dataclass
+from enum import Enum, auto
 
 from persistor.results import Cause
 
 
-@dataclass(frozen=True)
-class LayerInTrainingMode(Cause):
-    """The model calls a layer with training=True, although it was run for inference."""
-
-    layer: str
-
-
-@dataclass(frozen=True)
-class RandomInInference(Cause):
-    """These nodes draw random numbers although no layer was called with training=True."""
-
-    nodes: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class UsesBatchStatistics(Cause):
-    """A Keras 1 BatchNormalization layer has mode 2, which ignores the running statistics."""
-
-    layer: str
+class KerasEvent(Enum):
+    # These are warnings: the golden may not be what the user expects.
+    LAYER_IN_TRAINING_MODE = auto()
+    RANDOM_IN_INFERENCE = auto()
+    USES_BATCH_STATISTICS = auto()
+    ASSUMED_DIM_ORDERING = auto()
+    THEANO_PADDING_DIFFERS = auto()
+    # These are notes: they say what persistor did to run the model.
+    STATE_WAS_RESET = auto()
+    GOLDEN_FROM_FROZEN_GRAPH = auto()
+    TRANSLATED_FROM_KERAS_1 = auto()
+    THEANO_KERNELS_FLIPPED = auto()
+    GPU_LAYER_REPLACED = auto()
 
 
 @dataclass(frozen=True)
-class AssumedDimOrdering(Cause):
-    """A Keras 1 layer stores no `dim_ordering`, and the other layers do not agree on one."""
-
-    layer: str
-    ordering: str
-
-
-@dataclass(frozen=True)
-class TheanoPaddingDiffers(Cause):
-    """A layer was trained on Theano with a `same` padding that persistor does not reproduce."""
-
-    layer: str
-
-
-@dataclass(frozen=True)
-class StateWasReset(Cause):
-    """The model has stateful recurrent layers, and each run starts from their reset state."""
-
-
-@dataclass(frozen=True)
-class GoldenFromFrozenGraph(Cause):
-    """Keras could not run the model on a CPU, so the repaired frozen graph was run."""
-
-
-@dataclass(frozen=True)
-class TranslatedFromKeras1(Cause):
-    """The model was rebuilt from tf-keras layers."""
-
-
-@dataclass(frozen=True)
-class TheanoKernelsFlipped(Cause):
-    """The convolution kernels were converted from Theano's convention to TensorFlow's."""
-
-
-@dataclass(frozen=True, order=True)
-class GpuLayerReplaced(Cause):
-    """A layer class that needs a GPU, such as CuDNNLSTM, was replaced by its equivalent."""
-
-    original: str
-    replacement: str
+class KerasRemark(Cause):
+    event: KerasEvent
+    names: tuple[str, ...] = ()
+    """The layers, layer classes or nodes that it is about."""
+    substitute: str = ""
+    """The ordering that persistor assumed, or the layer class that it used instead."""

@@ -39,7 +39,7 @@ from persistor.models.keras.stored_code import (
     replace_lambdas,
     undefined_name_advice,
 )
-from persistor.models.keras_causes import TheanoKernelsFlipped, TranslatedFromKeras1
+from persistor.models.keras_causes import KerasEvent, KerasRemark
 from persistor.models.keras_internals import is_keras3
 from persistor.models.protocol import OpenOptions
 from persistor.results import Cause
@@ -147,7 +147,7 @@ def _load_older(
         model, layer_warnings = old_models.translate_keras1(
             config, weights if has_weights else None, is_theano, objects, file.path.name
         )
-        notes: list[Cause] = [TranslatedFromKeras1()]
+        notes: list[Cause] = [KerasRemark(KerasEvent.TRANSLATED_FROM_KERAS_1)]
     else:
         notes = old_models.update_keras2(config)
         objects = {
@@ -158,7 +158,7 @@ def _load_older(
         model = _load_with(library, file, config, objects, options)
         layer_warnings = old_layers.padding_warnings(model) if is_theano else []
     if is_theano and old_layers.flip_kernels(model):
-        notes.append(TheanoKernelsFlipped())
+        notes.append(KerasRemark(KerasEvent.THEANO_KERNELS_FLIPPED))
     return LoadedModel(model, tuple(notes), tuple(layer_warnings))
 
 

@@ -32,13 +32,8 @@ from persistor.models.keras.libraries import (
     library_of,
 )
 from persistor.models.keras.signature import state_variables
-from persistor.models.keras.tracing import Trace, is_storable, trace
-from persistor.models.keras_causes import (
-    GoldenFromFrozenGraph,
-    LayerInTrainingMode,
-    RandomInInference,
-    StateWasReset,
-)
+from persistor.models.keras.tracing import KerasTrace, is_storable, trace
+from persistor.models.keras_causes import KerasEvent, KerasRemark
 from persistor.models.protocol import Computed, FrozenGraph, OpenOptions, OptionalInput
 from persistor.results import Cause
 from persistor.tensors import Arrays, TensorSpec, as_array, matching, split_name
@@ -63,7 +58,6 @@ class KerasModel:
 
     runs_frozen_graph = False
     has_changed_state = False
-    has_moved_on = property(lambda self: self.has_changed_state)
 
     def __init__(
         self,
@@ -80,20 +74,20 @@ class KerasModel:
         self.label = label
         self._model, self._library, self._options = model, library, options
         self._states = state_variables(model)
-        self._notes = (*notes, StateWasReset()) if self._states else notes
+        self._notes = (*notes, KerasRemark(KerasEvent.STATE_WAS_RESET)) if self._states else notes
         self._warnings = warnings
         self._is_file = is_file
         self._file_access = FileAccess(options)
         self._weights = Weights() if options.outline else None
-        self._traces: dict[frozenset[str], Trace] = {}
+        self._traces: dict[frozenset[str], KerasTrace] = {}
         self._parts: dict[tuple[frozenset[str], frozenset[str]], _PrunedModel] = {}
         self._selections: dict[tuple[tuple[str, ...], ...], tuple[list[str], dict[str, str]]] = {}
 
     @property
-    def _trace(self) -> Trace:
+    def _trace(self) -> KerasTrace:
         return self._trace_without(())
 
-    def _trace_without(self, left_out: Collection[str]) -> Trace:
+    def _trace_without(self, left_out: Collection[str]) -> KerasTrace:
         """Layers behave differently if an optional input is None, so each choice gets a trace."""
         key = frozenset(left_out)
         if key not in self._traces:
@@ -104,7 +98,7 @@ class KerasModel:
                 )
         return self._traces[key]
 
-    def _trace_for(self, fed: Collection[str], outputs: Sequence[str]) -> Trace:
+    def _trace_for(self, fed: Collection[str], outputs: Sequence[str]) -> KerasTrace:
         unfed = [name for name in self._trace.inputs_of(outputs) if name not in fed]
         if missing := [name for name in unfed if not self._is_optional_for(name, outputs)]:
             raise ModelError(f"{self.label} also needs a value for {listed(missing)}.")
@@ -180,7 +174,9 @@ class KerasModel:
             {name: values[name] for name in recorded},
             left_out,
             tuple(part.runner.repairs) if part.runner else (),
-            (*self._notes, GoldenFromFrozenGraph()) if part.runner else self._notes,
+            (*self._notes, KerasRemark(KerasEvent.GOLDEN_FROM_FROZEN_GRAPH))
+            if part.runner
+            else self._notes,
             (*self._file_access.warnings, *self._warnings, *part.warnings),
             files=self._file_access.files,
         )
@@ -294,12 +290,12 @@ class KerasModel:
             yield
 
 
-def _has_outputs(traced: Trace, outputs: Sequence[str]) -> bool:
+def _has_outputs(traced: KerasTrace, outputs: Sequence[str]) -> bool:
     return all(is_storable(traced.tensors.get(name)) for name in outputs)
 
 
 def _select_intermediates(
-    traced: Trace, fed: Collection[str], outputs: Sequence[str], globs: Sequence[str]
+    traced: KerasTrace, fed: Collection[str], outputs: Sequence[str], globs: Sequence[str]
 ) -> tuple[list[str], dict[str, str]]:
     """Returns the matching layers that `outputs` depend on, and why any cannot be recorded."""
     if not globs:
@@ -337,7 +333,9 @@ def _ops_of(value: Nested) -> set[tf.Operation]:
     return {part.op for part in parts if tf.is_symbolic_tensor(part)}
 
 
-def _training_warnings(traced: Trace, graph: Graph, outputs: Sequence[str]) -> tuple[Cause, ...]:
+def _training_warnings(
+    traced: KerasTrace, graph: Graph, outputs: Sequence[str]
+) -> tuple[Cause, ...]:
     """Returns a warning for each layer that overrides training=False, and for random ops."""
     ops = traced.upstream_ops(outputs)
     reported: set[tf.Operation] = set()
@@ -347,10 +345,10 @@ def _training_warnings(traced: Trace, graph: Graph, outputs: Sequence[str]) -> t
         nodes = graph.with_function_bodies([op.node_def for op in own])
         if ops.intersection(own) and any(_is_training_op(node) for node in nodes):
             reported.update(own)
-            warnings.append(LayerInTrainingMode(split_name(name)[0]))
+            warnings.append(KerasRemark(KerasEvent.LAYER_IN_TRAINING_MODE, (split_name(name)[0],)))
     rest = graph.with_function_bodies([op.node_def for op in ops - reported])
     if random := sorted(node.name for node in rest if _is_random(node)):
-        warnings.append(RandomInInference(tuple(random)))
+        warnings.append(KerasRemark(KerasEvent.RANDOM_IN_INFERENCE, tuple(random)))
     return tuple(dict.fromkeys(warnings))
 
 

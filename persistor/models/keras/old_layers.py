@@ -16,7 +16,7 @@ from tf_keras import activations, backend, layers
 from persistor.graphdef.tensorflow import tf, without_autograph
 from persistor.models import keras_internals
 from persistor.models.keras.libraries import Config, CustomObjects, Json, Layer, LiveModel, Nested
-from persistor.models.keras_causes import TheanoPaddingDiffers
+from persistor.models.keras_causes import KerasEvent, KerasRemark
 from persistor.results import Cause
 
 Weights = list[np.ndarray]
@@ -363,5 +363,5 @@ def padding_warnings(model: LiveModel) -> list[Cause]:
         sizes, strides = getattr(layer, "kernel_size", ()), getattr(layer, "strides", ())
         is_cell = type(layer).__name__.endswith("Cell")
         if not is_cell and (any(size % 2 == 0 for size in sizes) or any(s > 1 for s in strides)):
-            found.append(TheanoPaddingDiffers(layer.name))
+            found.append(KerasRemark(KerasEvent.THEANO_PADDING_DIFFERS, (layer.name,)))
     return found

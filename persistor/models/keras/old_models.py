@@ -38,7 +38,7 @@ from persistor.models.keras.old_layers import (
     translate_layer,
     weight_counts,
 )
-from persistor.models.keras_causes import AssumedDimOrdering, GpuLayerReplaced, UsesBatchStatistics
+from persistor.models.keras_causes import KerasEvent, KerasRemark
 from persistor.results import Cause
 
 _CONTAINERS = ("Sequential", "Model")
@@ -68,7 +68,7 @@ def translate_keras1(
                 label, f"layer '{layer.name}' needs {shapes[0]}, not {shapes[1]}"
             ) from error
     warnings += [
-        UsesBatchStatistics(part["config"]["name"])
+        KerasRemark(KerasEvent.USES_BATCH_STATISTICS, (part["config"]["name"],))
         for part in mappings(config)
         if part.get("class_name") == "BatchNormalization" and part["config"].get("mode") == 2
     ]
@@ -92,7 +92,10 @@ def _fill_in_orderings(config: Config) -> list[Cause]:
     ordering = stated.most_common(1)[0][0] if stated else "tf"
     for settings in unstated:
         settings["dim_ordering"] = ordering
-    return [AssumedDimOrdering(s["name"], ordering) for s in (unstated if len(stated) != 1 else ())]
+    return [
+        KerasRemark(KerasEvent.ASSUMED_DIM_ORDERING, (s["name"],), ordering)
+        for s in (unstated if len(stated) != 1 else ())
+    ]
 
 
 @dataclass
@@ -308,7 +311,7 @@ RETIRED_LAYERS = {"Merge": _Merge}
 
 def update_keras2(config: Config) -> list[Cause]:
     """Updates a Keras 2 configuration in place, and returns notes for the fixture's record."""
-    notes = set()
+    replaced = set()
     layers = [
         part
         for part in mappings(config)
@@ -322,11 +325,14 @@ def update_keras2(config: Config) -> list[Cause]:
             layer["class_name"] = kind.removeprefix("CuDNN")
             settings["recurrent_activation"] = "sigmoid"
             settings.update({"reset_after": True} if kind == "CuDNNGRU" else {})
-            notes.add(GpuLayerReplaced(kind, layer["class_name"]))
+            replaced.add(kind)
         elif kind in ("GRU", "GRUCell"):
             settings.setdefault("reset_after", False)  # This was the only form before Keras 2.1.5.
     _legalise_names(config, layers)
-    return [*sorted(notes)]
+    return [
+        KerasRemark(KerasEvent.GPU_LAYER_REPLACED, (kind,), kind.removeprefix("CuDNN"))
+        for kind in sorted(replaced)
+    ]
 
 
 def _simplify_functions(settings: Config) -> None:

@@ -53,7 +53,7 @@ class LayerCall:
 
 
 @dataclass(frozen=True)
-class Trace:
+class KerasTrace:
     """A model's graph, and the names of its tensors."""
 
     function: ConcreteFunction
@@ -99,7 +99,7 @@ class Trace:
 
 def trace(
     model: LiveModel, library: ModuleType, label: str, batch: object, left_out: Collection[str] = ()
-) -> Trace:
+) -> KerasTrace:
     """Traces the model with the first signature that works. Inputs in `left_out` are None."""
     errors = []
     for arguments in signatures(model, library, label, batch):
@@ -118,7 +118,7 @@ def _trace(
     label: str,
     arguments: list[Nested],
     left_out: Collection[str],
-) -> Trace:
+) -> KerasTrace:
     tree = structures(library)
     feeds = Placeholders([slot for slot in tree.flatten(arguments) if slot is not None], left_out)
     seen: dict[str, Nested] = {}
@@ -147,7 +147,7 @@ def _trace(
         )
     _drop_dead_branches(function.graph)
     keys = {**_by_key(seen["filled"][0]), **_by_key(seen["result"])}
-    naming = _Naming(seen["inputs"], left_out)
+    naming = _TensorNames(seen["inputs"], left_out)
     naming.aliases |= {slot.name: feeds.name_of(slot) for slot in feeds.slots}
     naming.add_layers(_calls_by_layer(seen["calls"], library), keys)
     if is_functional(model):
@@ -157,7 +157,7 @@ def _trace(
     output_keys = naming.names_by_key(seen["result"], outputs)
     input_keys = {key: feeds.name_of(s) for key, s in _by_key(arguments[0]).items() if s}
     aliases = {**naming.aliases, **output_keys, **input_keys}
-    return Trace(
+    return KerasTrace(
         function,
         seen["inputs"],
         naming.tensors,
@@ -182,7 +182,7 @@ def is_storable(tensor: object) -> bool:
     return isinstance(tensor, tf.Tensor) and numpy_dtype(tensor.dtype) is not None
 
 
-class _Naming:
+class _TensorNames:
     """Gives a unique name to each input, layer output and model output of one trace."""
 
     def __init__(self, inputs: Mapping[str, tf.Tensor], left_out: Collection[str]) -> None:

@@ -8,7 +8,7 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 from persistor.errors import ModelError
-from persistor.models.keras_causes import TranslatedFromKeras1, UsesBatchStatistics
+from persistor.models.keras_causes import KerasEvent, KerasRemark
 from tests.keras_runs import assert_close, opened, predict, run_and_replay, sample
 
 
@@ -211,7 +211,7 @@ def test_a_functional_model_with_a_shared_nested_model(keras1):
     run = run_and_replay(model, {"a": X, "b": -X}, ["both", "tower/mix:1"])
     assert_close(run.predictions["both"], np.hstack([by_hand(X), by_hand(-X)]))
     assert_close(run.predictions["tower/mix:1"], by_hand(-X))
-    assert run.notes[0] == TranslatedFromKeras1()
+    assert run.notes[0] == KerasRemark(KerasEvent.TRANSLATED_FROM_KERAS_1)
 
 
 def highway(x, kernel, gate_kernel, bias, gate_bias):
@@ -240,7 +240,9 @@ def test_other_layers(keras1, kind, settings, shapes, by_hand):
     model = keras1(sequential(layer(kind, "only", (4,), **settings)), {"only": weights})
     run = run_and_replay(model, {f"{kind.lower()}_input_1": X})
     assert_close(run.predictions["only"], by_hand(X, *weights))
-    assert any(isinstance(one, UsesBatchStatistics) for one in run.warnings) == ("mode" in settings)
+    assert any(one.event is KerasEvent.USES_BATCH_STATISTICS for one in run.warnings) == (
+        "mode" in settings
+    )
 
 
 def test_an_architecture_in_json_takes_a_weights_file(keras1, tmp_path):
