@@ -1,1 +1,0 @@
-"""A file for each way to run a target. `opening` picks one."""
