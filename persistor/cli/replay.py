@@ -91,8 +91,8 @@ def _warn(warning: Cause) -> None:
 
 def _update_text(path: Path, update: FileUpdate) -> str:
     text = f"{shown(path)}: {update.added:,} added, {update.removed:,} taken out."
-    if update.upgraded:
-        text += f" {update.upgraded:,} rewritten in the current format."
+    if update.rewritten:
+        text += f" {update.rewritten:,} rewritten."
     if update.not_started:
         text += f" {update.not_started:,} not listed, because the runtime does not start."
     return text

@@ -123,7 +123,13 @@ class FailureLine:
     runtimes: tuple[str, ...]
     """The rule's runtimes as results name them: a command has no secrets or absolute paths."""
     commented_ops: tuple[str, ...]
-    """The words of the comment, if the line has the form in which version 0.1 noted the ops."""
+    """The words of a comment like `# Sin, Cos`, which is how version 0.1 noted the ops."""
+
+    @property
+    def has_written_form(self) -> bool:
+        """Whether it is for one fixture, runtime and status, as `--write-expect` writes a line."""
+        is_single = len(self.runtimes) == len(self.rule.statuses) == 1
+        return is_single and not (self.is_pattern or self.rule.dtypes)
 
     def is_for(self, runtime: str | None) -> bool:
         return not self.runtimes or runtime in self.runtimes
@@ -151,7 +157,8 @@ class FailureLine:
     def old_ops(self, result: Result) -> tuple[str, ...]:
         """The ops that version 0.1 noted. Words that are not ops of the graph are a remark."""
         present = {op for op, _ in result.typed_ops} | {fault.op for fault in result.faulty_ops}
-        return () if present.isdisjoint(self.commented_ops) else self.commented_ops
+        is_noted = self.has_written_form and not present.isdisjoint(self.commented_ops)
+        return self.commented_ops if is_noted else ()
 
 
 class KnownFailures:
@@ -249,7 +256,7 @@ class KnownFailures:
                     "Write failed, error or unsupported."
                 )
         fixtures, is_pattern = self._select(rule)
-        noted = None if is_pattern or rule.names_ops else _OLD_ENDING.search(text)
+        noted = None if rule.names_ops else _OLD_ENDING.search(text)
         commented_ops = _split_at_commas(noted[1]) if noted else ()
         runtimes = tuple(map(command_name, rule.runtimes))
         return FailureLine(place, number, rule, fixtures, is_pattern, runtimes, commented_ops)
@@ -364,7 +371,8 @@ class FileUpdate:
 
     added: int
     removed: int
-    upgraded: int
+    rewritten: int
+    """These lines stay, with more exact ops or without a command's secrets."""
     not_started: int
     """The failures that were left out, because their runtime does not start."""
 
@@ -380,7 +388,7 @@ def update_known_failures(
         lines, update = _updated(old if old.strip() else _HEADER, shown(path), results, fixtures)
         newline = next(iter(_NEWLINE.findall(old)), "\n")
         is_first_write = not old.strip() and not update.not_started
-        if is_first_write or update.added or update.removed or update.upgraded:
+        if is_first_write or update.added or update.removed or update.rewritten:
             text = "".join(line + newline for line in lines)
             write_atomically(path, encode_like(text, path.read_bytes() if old else b""))
     return update
@@ -389,7 +397,9 @@ def update_known_failures(
 def _updated(
     text: str, file: str, results: Sequence[Result], fixtures: Collection[str]
 ) -> tuple[list[str], FileUpdate]:
-    known, outdated = KnownFailures(text, file, fixtures), defaultdict(set)
+    """The lines of the file after this run."""
+    known = KnownFailures(text, file, fixtures)
+    outdated: dict[FailureLine, set[str | None]] = defaultdict(set)  # With the runtimes to drop.
     for line in known.outdated(results):
         outdated[line] = {result.runtime for result in results if line.applies_to(result)}
     comments: dict[ResultKey, str] = {}
@@ -397,11 +407,19 @@ def _updated(
     failures = [r for r in results if r.status in FAILURES and not did_not_start(r)]
     for result in [*failures, *(r for r in results if r.status is Status.PASSED)]:
         excuse = known.excuse(result)
-        if excuse and excuse.old_ops(result):
-            rewritten[excuse.number] = _rules_for(result, comment="")
-        for line in () if excuse else known.own_lines(result):
-            outdated[line].add(result.runtime)
-            comments[result.key] = "" if line.old_ops(result) else line.rule.comment
+        for line in known.own_lines(result):
+            comment = "" if line.old_ops(result) else line.rule.comment
+            if not excuse:
+                outdated[line].add(result.runtime)
+                comments[result.key] = comment
+            elif line.has_written_form and line is excuse and not line.rule.ops:
+                rewritten[line.number] = _rules_for(result, comment)
+            elif (
+                line.has_written_form
+                and (ops := _ops_still_at_fault(line, result)) != line.rule.ops
+            ):
+                rule = replace(line.rule, ops=ops, runtimes=line.runtimes)
+                rewritten[line.number] = [rule] if ops else []
     for line in known.lines:
         if line in outdated or line.runtimes != line.rule.runtimes:
             runtimes = tuple(name for name in line.runtimes if name not in outdated.get(line, ()))
@@ -415,8 +433,16 @@ def _updated(
     left = KnownFailures("\n".join(kept), file, fixtures)
     missing = [result for result in failures if not left.excuse(result)]
     added = [format_rule(rule) for r in missing for rule in _rules_for(r, comments.get(r.key, ""))]
-    upgraded, not_started = len(rewritten) - len(outdated), sum(map(did_not_start, results))
-    return [*kept, *added], FileUpdate(len(added), len(outdated), upgraded, not_started)
+    counts = len(added), len(outdated), len(rewritten) - len(outdated)
+    return [*kept, *added], FileUpdate(*counts, not_started=sum(map(did_not_start, results)))
+
+
+def _ops_still_at_fault(line: FailureLine, result: Result) -> tuple[str, ...]:
+    """Leaves out the ops that have been fixed, so that the line cannot hide their next bug."""
+    if not (result.status is Status.FAILED or result.searched_all_ops):
+        return line.rule.ops  # The runtime stopped at one op, so nothing is known of the others.
+    names = [op.op for op in result.faulty_ops if line.rule.allows_status(op.status)] or [NO_OP]
+    return tuple(glob for glob in line.rule.ops if any(fnmatchcase(name, glob) for name in names))
 
 
 def _rules_for(result: Result, comment: str) -> list[FailureRule]:

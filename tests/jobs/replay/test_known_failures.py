@@ -271,10 +271,26 @@ def test_file_of_version_0_1_matches_and_an_update_removes_its_secret(tmp_path, 
     path.write_text(f"{HEADER}\n{line.format(command)}\ngone [{command}] status=error\n")
     assert read_known_failures(path, SUITE).excuse(failure)
     update = update_known_failures(path, [failure], SUITE)
-    assert (update.added, update.removed, update.upgraded) == (0, 0, 2)
+    assert (update.added, update.removed, update.rewritten) == (0, 0, 2)
     assert "S3CRET" not in path.read_text() and "/home/me" not in path.read_text()
     lines = read_known_failures(path, SUITE)
     assert lines.excuse(failure).rule.ops == ("Add", "Div") and len(lines.lines) == 2
+
+
+@pytest.mark.parametrize(
+    ("line", "failure", "after"),
+    [
+        ("[litert] op=Add,Div status=failed", result("x1", blamed=[WRONG_DIV]), "op=Div status"),
+        ("[litert] status=failed  # slow", result("x1"), "op=none status=failed  # slow"),
+        ("[litert, xla] status=failed  # Div", result("x1", blamed=[WRONG_DIV]), "xla] status"),
+        ("[litert] op=Add,Div status=unsupported", FAILURES["lacks Add"], "op=Add,Div status"),
+    ],
+)
+def test_update_narrows_a_line_as_far_as_the_run_shows(tmp_path, line, failure, after):
+    (path := tmp_path / "known.txt").write_text(f"x1 {line}\n")
+    update_known_failures(path, [failure], SUITE)
+    [written] = path.read_text().splitlines()
+    assert after in written and read_known_failures(path, SUITE).excuse(failure)
 
 
 def test_updates_at_the_same_time_lose_no_line_and_leave_no_other_file(tmp_path):
