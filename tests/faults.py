@@ -1,13 +1,10 @@
 """Builders that go wrong for real, and ways to watch the processes that run them."""
 
 import time
-from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
-from persistor.results import Result, ResultKey, Status
-from persistor.workers.tasks import Task
 from tests.workspace import write
 
 BUILDERS = """
@@ -77,15 +74,3 @@ def is_gone(process):
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
-
-
-@dataclass(frozen=True)
-class Passing:
-    name: str
-
-    def perform(self):
-        return Result(self.name, Status.PASSED)
-
-
-def passing_task(name):
-    return Task(ResultKey(name), Passing(name))
