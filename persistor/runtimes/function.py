@@ -108,7 +108,3 @@ class _FunctionSession(Session):
             if file is None or isinstance(error, PersistorError | MemoryError):
                 raise
             raise ModelError(user_fault(file, error)) from error
-
-
-def as_runtime(given, name):  # type: ignore  # TRANSITIONAL
-    return as_backend(given, name).run

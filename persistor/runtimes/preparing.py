@@ -41,7 +41,7 @@ def prepare_for(
         others = [name for name in fixture.intermediates if name not in fixture.predictions]
         return Subgraph(graph, fixture.inputs, list(fixture.predictions), intermediates=others)
     subgraph = prepare(graph, fixture.inputs, list(fixture.predictions))
-    subgraph = lifted(subgraph) if lift_constants else subgraph
+    subgraph = lifted(subgraph) if lift else subgraph
     return with_unknown_dimensions(subgraph, graph) if dynamic else subgraph
 
 

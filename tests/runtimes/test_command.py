@@ -54,7 +54,8 @@ def all_have_ended():
 
 
 def fixture_named(name, folder=None):
-    write_fixture(Path("golden", folder or name).absolute(), tf.identity, **{name: seeded(3)})
+    """The command passes it by returning its input, which is positive."""
+    write_fixture(Path("golden", folder or name).absolute(), tf.abs, **{name: seeded(3) + 1})
 
 
 def test_every_kind_of_tensor_goes_there_and_back_in_one_process():

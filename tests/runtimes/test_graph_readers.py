@@ -107,7 +107,7 @@ def test_tfjs_rounds_to_float16_as_numpy_does():
         ("tfjs", lambda x: x + np.uint8(153), np.uint8([137])),
         ("tfjs", lambda x: x * x, np.int8([100])),
         ("tfjs", lambda x: tf.cast(x, "half"), np.float32([65520])),
-        ("opencv", lambda x: tf.squeeze(x, 1), seeded(2, 1, 3)),
+        ("opencv", lambda x: x[0], seeded(2, 3, 4)),
     ],
 )
 def test_no_adapter_turns_a_wrong_answer_into_the_golden(tmp_path, runtime, build, x):
