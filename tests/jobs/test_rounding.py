@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from persistor.jobs.replay.worker import replay_here
+from persistor.divergence.verdict import replay_here
 from tests.faulty_importer import sound
 from tests.planted import seeded, write_fixture
 from tests.workspace import manifest, placeholder, save_graph, write
