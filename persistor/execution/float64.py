@@ -80,6 +80,14 @@ _TIED_TO_DTYPE = (
 _PASSING_ON = ("Identity", "While", "If", "Case", "PartitionedCall")
 _HANDLES = (tf.resource.as_datatype_enum, tf.variant.as_datatype_enum)
 
+# These errors are in units of roundoff. `rounding` allows three times the scatter that they cause.
+_FUNCTION_ERROR = 8
+_FORMULA_INPUT_ERROR = 4
+_MOST_FOR_ORDER = 8
+_CALL_COSTS_AS_VALUES = 2000
+
+Retyping = Mapping[DataType, DataType]
+
 
 def rounding_class(node: NodeDef) -> RoundingClass:
     if _only_passes_on(node) or _holds_state(node):
@@ -102,13 +110,6 @@ def _only_passes_on(node: NodeDef) -> bool:
 def _holds_state(node: NodeDef) -> bool:
     ports = [*input_ports(node), *output_ports(node)]
     return any(port.is_ref or port.type in _HANDLES for port in ports)
-
-
-# These errors are in units of roundoff. `rounding` allows three times the scatter that they cause.
-_FUNCTION_ERROR = 8
-_FORMULA_INPUT_ERROR = 4
-_MOST_FOR_ORDER = 8
-_CALL_COSTS_AS_VALUES = 2000
 
 
 def roundoff(dtype: np.dtype) -> float:
@@ -216,9 +217,6 @@ def _terms(rounds: RoundingClass, values: np.ndarray, operands: tuple[np.ndarray
     if sizes == [values.size]:  # A running sum.
         return max(values.shape, default=1)
     return sum(sizes) / results
-
-
-Retyping = Mapping[DataType, DataType]
 
 
 def _retyping(**names: str) -> Retyping:

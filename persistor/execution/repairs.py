@@ -8,7 +8,6 @@ frozen variables and unneeded nodes. The repairs that replace ops are in `op_rep
 """
 
 import contextlib
-import functools
 import re
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
@@ -24,7 +23,7 @@ from persistor.execution.op_repairs import (
     replace_nodes,
 )
 from persistor.graphdef.causes import AppliedRepair, RepairKind
-from persistor.graphdef.editing import rewire
+from persistor.graphdef.editing import placeholders_for, rewire
 from persistor.graphdef.graph import Graph, either, has_lost_colocation
 from persistor.graphdef.interface import PLACEHOLDERS, tensor_spec
 from persistor.graphdef.nodes import (
@@ -39,35 +38,19 @@ from persistor.graphdef.tensorflow import DataType, GraphDef, NodeDef, tf
 from persistor.tensors import plain_name, split_name
 
 
-def _dropping(
-    name: str, kind: RepairKind, symptom: str, find: Callable[[Graph], list[NodeDef]] | None = None
-) -> Repair:
+def _dropping(kind: RepairKind, name: str, symptom: str) -> Repair:
     """Makes a repair that deletes the attribute `name`, which was a hint and is now wrong."""
-    faulty = find or functools.partial(_having, name)
+
+    def find(graph: Graph) -> list[NodeDef]:
+        if kind is RepairKind.COLOCATION:
+            return [node for node in graph if has_lost_colocation(node, graph.nodes)]
+        return [node for node in graph.all_nodes if name in node.attr]
 
     def drop(proto: GraphDef) -> None:
-        for node in faulty(Graph(proto)):
+        for node in find(Graph(proto)):
             del node.attr[name]
 
-    return Repair(kind, symptom, faulty, drop, changes_ops=False)
-
-
-def _having(name: str, graph: Graph) -> list[NodeDef]:
-    return [node for node in graph.all_nodes if name in node.attr]
-
-
-def _colocated_with_lost_nodes(graph: Graph) -> list[NodeDef]:
-    return [node for node in graph if has_lost_colocation(node, graph.nodes)]
-
-
-_COLOCATION = _dropping(
-    "_class",
-    RepairKind.COLOCATION,
-    "colocated with unknown node",
-    _colocated_with_lost_nodes,
-)
-_OUTPUT_SHAPES = _dropping("_output_shapes", RepairKind.OUTPUT_SHAPES, "_output_shapes")
-_KERNEL_LABELS = _dropping("_kernel", RepairKind.KERNEL_LABELS, "_kernel=")
+    return Repair(kind, symptom, find, drop, changes_ops=False)
 
 
 _THIS_CPU = re.compile(r"(/job:localhost|/replica:0|/task:0|/(device:)?(CPU|cpu):[0*])*")
@@ -132,33 +115,25 @@ def _frozen_inputs(graph: Graph, is_variable: Callable[[OpPort], bool]) -> list[
     return found
 
 
-class _VariableUses:
-    """Finds the nodes that use a reference variable."""
+def _reference_users(graph: Graph, variables: Iterable[str]) -> dict[str, NodeDef]:
+    """Returns the nodes that get a reference to one of the variables, even indirectly."""
 
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
+    def takes_reference(source: str, node: NodeDef) -> bool:
+        ports = zip(data_inputs(node), input_ports(node), strict=False)
+        return any(port.is_ref and source_node(edge) == source for edge, port in ports)
 
-    def by_reference(self, variables: Iterable[str]) -> dict[str, NodeDef]:
-        """Returns the nodes that get a reference to one of the variables, even indirectly."""
+    return graph.downstream(map(source_node, variables), takes_reference)
 
-        def takes_reference(source: str, node: NodeDef) -> bool:
-            ports = zip(data_inputs(node), input_ports(node), strict=False)
-            return any(port.is_ref and source_node(edge) == source for edge, port in ports)
 
-        return self._graph.downstream(map(source_node, variables), takes_reference)
-
-    def sees_own_writes(self, variable: str) -> bool:
-        """Returns whether the variable is read after a write: by a later op, or in a loop."""
-        users = self.by_reference([variable]).values()
-        writers = [node.name for node in users if node.op not in _ONLY_READING]
-        if not writers:
-            return False
-        if any(node.op == "RefEnter" for node in users):
-            return True
-        start = source_node(variable)
-        aliases = {start, *self._graph.downstream([start], _forwards)}
-        later = self._graph.downstream(writers).values()
-        return any(source_node(edge) in aliases for node in later for edge in data_inputs(node))
+def _is_read_after_write(graph: Graph, variable: str) -> bool:
+    """Returns whether a later op, or a loop's next iteration, reads a value that was written."""
+    users = _reference_users(graph, [variable]).values()
+    writers = [node.name for node in users if node.op not in _ONLY_READING]
+    if writers and any(node.op == "RefEnter" for node in users):
+        return True
+    aliases = {source_node(variable), *graph.downstream([source_node(variable)], _forwards)}
+    later = graph.downstream(writers).values()
+    return any(source_node(edge) in aliases for node in later for edge in data_inputs(node))
 
 
 def _forwards(source: str, node: NodeDef) -> bool:
@@ -176,11 +151,10 @@ def _remove_references(proto: GraphDef) -> None:
     """
     graph = Graph(proto)
     variables = {found.tensor: found.type for found in _frozen_inputs(graph, _is_reference)}
-    uses = _VariableUses(graph)
-    if any(map(uses.sees_own_writes, variables)):
+    if any(_is_read_after_write(graph, variable) for variable in variables):
         _restore_variables(proto, variables)
         return
-    users = uses.by_reference(variables)
+    users = _reference_users(graph, variables)
     for node in users.values():
         if node.op in _REF_FORWARDERS:
             node.op = node.op.removeprefix("Ref")
@@ -269,19 +243,18 @@ def _without_unneeded(graph: Graph, keep: Collection[str], fed: Collection[str])
     """
     with contextlib.suppress(ModelError):  # A missing node may be before a fed tensor.
         pruned = graph.prune(keep)
-        if _size(pruned) != _size(graph):
+        if len(pruned.all_nodes) < len(graph.all_nodes):
             return pruned
     part = _running_part(graph, keep, fed)
-    return None if _ops(part) == _ops(graph) else part
+    return None if sorted(n.op for n in part) == sorted(n.op for n in graph) else part
 
 
 def _running_part(graph: Graph, keep: Collection[str], fed: Collection[str]) -> Graph:
     """Returns the nodes that compute `keep`, with placeholders for the `fed` tensors."""
     running = {node.name for node in graph.needed(keep, fed)}
-    known = graph.nodes
     fed_outputs: dict[str, list[int]] = {}
-    for name, index in map(split_name, map(plain_name, fed)):
-        if name in known and name not in running:
+    for name, index in map(split_name, fed):
+        if name in graph.nodes and name not in running:
             fed_outputs.setdefault(name, []).append(index)
     scope = unique_scope("fed", graph)
     nodes = []
@@ -294,29 +267,18 @@ def _running_part(graph: Graph, keep: Collection[str], fed: Collection[str]) -> 
 
 
 def _stand_in(graph: Graph, node: NodeDef, indices: list[int], scope: str) -> list[NodeDef]:
-    if indices == [0]:
-        return [placeholder_node(node.name, tensor_spec(graph, node))]
-    # A Placeholder has only one output, so an IdentityN is needed to keep names such as `x:1`.
     specs = {index: tensor_spec(graph, node, index) for index in indices}
-    sources = [
-        placeholder_node(f"{scope}/{node.name}/{index}", specs.get(index, specs[indices[0]]))
-        for index in range(max(indices) + 1)
-    ]
-    joined = NodeDef(name=node.name, op="IdentityN", input=[s.name for s in sources])
-    joined.attr["T"].list.type.extend(source.attr["dtype"].type for source in sources)
-    return [*sources, joined]
-
-
-def _size(graph: Graph) -> tuple[int, int]:
-    return len(graph.proto.node), len(graph.functions)
-
-
-def _ops(graph: Graph) -> list[str]:
-    return sorted(node.op for node in graph)
+    if indices == [0]:
+        return [placeholder_node(node.name, specs[0])]
+    # The op may be unknown, so outputs that are not fed borrow the spec of one that is.
+    every = (specs.get(index, specs[indices[0]]) for index in range(max(indices) + 1))
+    return placeholders_for(node.name, {f"{scope}/{node.name}/{i}": s for i, s in enumerate(every)})
 
 
 REPAIRS = (
-    *(_COLOCATION, _OUTPUT_SHAPES, _KERNEL_LABELS),
+    _dropping(RepairKind.COLOCATION, "_class", "colocated with unknown node"),
+    _dropping(RepairKind.OUTPUT_SHAPES, "_output_shapes", "_output_shapes"),
+    _dropping(RepairKind.KERNEL_LABELS, "_kernel", "_kernel="),
     *(_REFERENCES, _RESOURCES, REMOVED_OPS, _DEVICES, DILATIONS, CHANNELS_FIRST),
 )
 

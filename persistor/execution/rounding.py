@@ -55,6 +55,15 @@ MOST_VALUES = 200_000_000
 _FEWEST_RUNS, _MOST_RUNS = 8, 32
 _MOST_RETYPINGS = 12
 
+_SCATTERS_ALLOWED = 3
+# If an error is this many times what rounding allows, more runs will not change the verdict.
+_HOPELESS = 10
+_PLAINLY_WRONG_VALUES = 64
+# Summing in float16 affects at least this share of a tensor. A single wrong value is a bug.
+_WIDESPREAD = 0.1
+# Summing in float16 errs in both directions. A larger median relative error is a bug.
+_MOST_BIAS = 0.012
+
 
 class _TooLargeError(Exception):
     def __init__(self, cause: TooLargeForFloat64) -> None:
@@ -135,16 +144,6 @@ def _failing_op(error: ModelError, graph: Graph) -> str | None:
     return next((ops[place] for place in places if place in ops), None)
 
 
-_SCATTERS_ALLOWED = 3
-# If an error is this many times what rounding allows, more runs will not change the verdict.
-_HOPELESS = 10
-_PLAINLY_WRONG_VALUES = 64
-# Summing in float16 affects at least this share of a tensor. A single wrong value is a bug.
-_WIDESPREAD = 0.1
-# Summing in float16 errs in both directions. A larger median relative error is a bug.
-_MOST_BIAS = 0.012
-
-
 @dataclass(frozen=True)
 class RoundingVerdict:
     """Says which of the failed tensors differ only by rounding."""
@@ -152,6 +151,7 @@ class RoundingVerdict:
     explained: frozenset[str] = frozenset()
     """The tensors that are outside their tolerance only because of rounding."""
     narrow_ops: NarrowOps = ()
+    """The ops of the reference that did not run in float64."""
     not_judged: TooLargeForFloat64 | Float64Failed | None = None
     """Why the graph could not be run in float64, if it could not."""
 

@@ -249,32 +249,31 @@ def run_side_by_side(subgraphs: Mapping[Key, Subgraph]) -> dict[Key, Arrays]:
     It returns the outputs of those that can share a graph. It returns nothing if any of them fails
     or needs a repair, so that the caller can run each on its own.
     """
-    version = max(
-        (subgraph.graph.proto.versions.producer for subgraph in subgraphs.values()), default=0
-    )
-    sharing = {
-        key: subgraph for key, subgraph in subgraphs.items() if _can_share(subgraph.graph, version)
-    }
-    proto = GraphDef()
-    feeds: dict[str, np.ndarray] = {}
-    proto.versions.producer = version
+    version = max((part.graph.proto.versions.producer for part in subgraphs.values()), default=0)
+    sharing = {key: part for key, part in subgraphs.items() if _can_share(part.graph, version)}
     scopes = {key: f"graph{number}/" for number, key in enumerate(sharing)}
-    for key, subgraph in sharing.items():
-        _add_scoped(proto, subgraph.graph, scopes[key])
-        feeds |= {scopes[key] + name: values for name, values in subgraph.inputs.items()}
-    fetches = [scopes[key] + name for key, subgraph in sharing.items() for name in subgraph.outputs]
-    if not fetches:
-        return {}
+    proto = GraphDef()
+    proto.versions.producer = version
+    feeds: dict[str, np.ndarray] = {}
+    for key, part in sharing.items():
+        for original in part.graph:
+            (node := proto.node.add()).CopyFrom(original)
+            node.name = scopes[key] + node.name
+            node.input[:] = [
+                f"^{scopes[key]}{edge[1:]}" if edge.startswith("^") else scopes[key] + edge
+                for edge in node.input
+            ]
+        feeds |= {scopes[key] + name: values for name, values in part.inputs.items()}
+    fetches = [scopes[key] + name for key, part in sharing.items() for name in part.outputs]
     try:
         with GraphRunner(Graph(proto), [*feeds, *fetches]) as runner:
-            values = runner.run(feeds, fetches)
+            values = runner.run(feeds, fetches) if fetches else {}
     except ModelError:
         return {}
-    if runner.repairs:
-        return {}
     return {
-        key: {name: values[scopes[key] + name] for name in subgraph.outputs}
-        for key, subgraph in sharing.items()
+        key: {name: values[scopes[key] + name] for name in part.outputs}
+        for key, part in sharing.items()
+        if not runner.repairs
     }
 
 
@@ -289,14 +288,3 @@ def _can_share(graph: Graph, version: int) -> bool:
         and not graph.functions
         and all(op and not op.is_stateful and not op.name.endswith("Enter") for op in definitions)
     )
-
-
-def _add_scoped(proto: GraphDef, part: Graph, scope: str) -> None:
-    for original in part:
-        node = proto.node.add()
-        node.CopyFrom(original)
-        node.name = scope + original.name
-        node.input[:] = [
-            f"^{scope}{edge[1:]}" if edge.startswith("^") else scope + edge
-            for edge in original.input
-        ]

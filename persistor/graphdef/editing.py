@@ -11,12 +11,16 @@ from persistor.graphdef.interface import PLACEHOLDERS, tensor_spec
 from persistor.graphdef.nodes import (
     constant_node,
     copy_of,
+    identity_node,
     placeholder_node,
     source_node,
     unique_name,
 )
 from persistor.graphdef.tensorflow import DataType, GraphDef, NodeDef, tf
 from persistor.tensors import TensorSpec, join_name, plain_name, split_name
+
+# TensorFlow's rule for node names. A `>` may join several such names.
+_LEGAL_NAME = re.compile(r"[A-Za-z0-9.][A-Za-z0-9_./-]*(>[A-Za-z0-9.][A-Za-z0-9_./-]*)*")
 
 
 @either  # SHIM
@@ -49,16 +53,23 @@ def cut(
     return Graph(proto), names
 
 
+def placeholders_for(name: str, specs: Mapping[str, TensorSpec]) -> list[NodeDef]:
+    """Returns placeholders to replace the fed node `name`, given a name and a spec for each output.
+
+    A Placeholder has only one output, so the last node is an IdentityN that keeps names like `x:1`.
+    """
+    parts = [placeholder_node(part, spec) for part, spec in specs.items()]
+    joined = identity_node(name, list(specs), [part.attr["dtype"].type for part in parts])
+    joined.attr["_output_shapes"].list.shape.extend(part.attr["shape"].shape for part in parts)
+    return [*parts, joined]
+
+
 def rewire(proto: GraphDef, replacements: Mapping[str, str]) -> None:
     """Makes every consumer of a tensor take its replacement instead. It edits `proto` in place."""
     for node in proto.node:
         for position, edge in enumerate(node.input):
             if plain_name(edge) in replacements:
                 node.input[position] = replacements[plain_name(edge)]
-
-
-# TensorFlow's rule for node names. A `>` may join several such names.
-_LEGAL_NAME = re.compile(r"[A-Za-z0-9.][A-Za-z0-9_./-]*(>[A-Za-z0-9.][A-Za-z0-9_./-]*)*")
 
 
 def legal_name(name: str) -> str:
@@ -165,7 +176,7 @@ def _add_placeholders(proto: GraphDef, fed: Mapping[str, str]) -> None:
             # The new placeholder takes over any default, and the old one becomes its Identity.
             added.append(copy_of(node))
             added[-1].name = public
-            node.CopyFrom(_identity(name, [public], [node.attr["dtype"].type]))
+            node.CopyFrom(identity_node(name, [public], [node.attr["dtype"].type]))
         else:
             added.append(placeholder_node(public, replace(spec, name=public)))
             rewire(proto, {tensor: public})
@@ -181,7 +192,7 @@ def _output_nodes(
     edges = [tensors.get(index, gap.name) for index in range(max(tensors) + 1)]
     sources = [gap if edge == gap.name else graph.producer(edge) for edge in edges]
     types = [_type(graph, node, split_name(e)[1]) for node, e in zip(sources, edges, strict=True)]
-    return [*([gap] if gap.name in edges else []), _identity(name, edges, types)]
+    return [*([gap] if gap.name in edges else []), identity_node(name, edges, types)]
 
 
 def _type(graph: Graph, node: NodeDef, index: int) -> DataType:
@@ -189,12 +200,3 @@ def _type(graph: Graph, node: NodeDef, index: int) -> DataType:
     if index >= len(types):
         raise ModelError(f"the graph has no tensor '{join_name(node.name, index)}' of known type.")
     return DataType(types[index].as_datatype_enum)
-
-
-def _identity(name: str, edges: list[str], types: list[DataType]) -> NodeDef:
-    node = NodeDef(name=name, op="IdentityN" if edges[1:] else "Identity", input=edges)
-    if edges[1:]:
-        node.attr["T"].list.type.extend(types)
-    else:
-        node.attr["T"].type = types[0]
-    return node

@@ -68,6 +68,36 @@ _STATELESS_ACROSS_RUNS = (
 )
 _ANY_UNTRUSTED = tuple(prefix for group in UNTRUSTED_PREFIXES.values() for prefix in group)
 
+# The inputs or attributes from which each op takes its paths.
+READERS = {
+    **dict.fromkeys(
+        ("ReadFile", "InitializeTableFromTextFile", "InitializeTableFromTextFileV2", "Skipgram"),
+        ("filename",),
+    ),
+    **dict.fromkeys(
+        (
+            *("TextLineDataset", "TFRecordDataset", "TFRecordDatasetV2", "CSVDataset"),
+            *("CSVDatasetV2", "ExperimentalCSVDataset", "LMDBDataset", "ExperimentalLMDBDataset"),
+            *("FixedLengthRecordDataset", "FixedLengthRecordDatasetV2"),
+        ),
+        ("filenames",),
+    ),
+    **dict.fromkeys(("MatchingFilesDataset", "ExperimentalMatchingFilesDataset"), ("patterns",)),
+    **dict.fromkeys(("Restore", "RestoreSlice", "RecordInput"), ("file_pattern",)),
+    **dict.fromkeys(("RestoreV2", "DTensorRestoreV2"), ("prefix",)),
+    **dict.fromkeys(
+        ("ReaderRead", "ReaderReadV2", "ReaderReadUpTo", "ReaderReadUpToV2"), ("queue_handle",)
+    ),
+    "MatchingFiles": ("pattern",),
+    "ImmutableConst": ("memory_region_name",),
+    "FixedUnigramCandidateSampler": ("vocab_file",),
+    "GenerateVocabRemapping": ("new_vocab_file", "old_vocab_file"),
+    "LoadAndRemapMatrix": ("ckpt_path",),
+    "LoadDataset": ("path",),
+    "ListSnapshotChunksDataset": ("snapshot_path",),
+}
+_STRING = tf.string.as_datatype_enum
+
 
 def is_random(node: NodeDef) -> bool:
     """Returns whether a node may give different values for the same inputs."""
@@ -146,37 +176,6 @@ def side_effect(node: NodeDef) -> SideEffect | None:
     if not node.op.startswith(_ANY_UNTRUSTED):
         return None
     return next(effect for effect, ops in UNTRUSTED_PREFIXES.items() if node.op.startswith(ops))
-
-
-# The inputs or attributes from which each op takes its paths.
-READERS = {
-    **dict.fromkeys(
-        ("ReadFile", "InitializeTableFromTextFile", "InitializeTableFromTextFileV2", "Skipgram"),
-        ("filename",),
-    ),
-    **dict.fromkeys(
-        (
-            *("TextLineDataset", "TFRecordDataset", "TFRecordDatasetV2", "CSVDataset"),
-            *("CSVDatasetV2", "ExperimentalCSVDataset", "LMDBDataset", "ExperimentalLMDBDataset"),
-            *("FixedLengthRecordDataset", "FixedLengthRecordDatasetV2"),
-        ),
-        ("filenames",),
-    ),
-    **dict.fromkeys(("MatchingFilesDataset", "ExperimentalMatchingFilesDataset"), ("patterns",)),
-    **dict.fromkeys(("Restore", "RestoreSlice", "RecordInput"), ("file_pattern",)),
-    **dict.fromkeys(("RestoreV2", "DTensorRestoreV2"), ("prefix",)),
-    **dict.fromkeys(
-        ("ReaderRead", "ReaderReadV2", "ReaderReadUpTo", "ReaderReadUpToV2"), ("queue_handle",)
-    ),
-    "MatchingFiles": ("pattern",),
-    "ImmutableConst": ("memory_region_name",),
-    "FixedUnigramCandidateSampler": ("vocab_file",),
-    "GenerateVocabRemapping": ("new_vocab_file", "old_vocab_file"),
-    "LoadAndRemapMatrix": ("ckpt_path",),
-    "LoadDataset": ("path",),
-    "ListSnapshotChunksDataset": ("snapshot_path",),
-}
-_STRING = tf.string.as_datatype_enum
 
 
 @either  # SHIM

@@ -17,6 +17,40 @@ _OTHER_FORMATS = {
     b"\x1f\x8b": "a gzip archive. Unpack it first",
 }
 
+_START_BYTES = 4096
+_LARGEST_MESSAGE = 2**31 - 1
+_CONVERTED = (
+    "Give the TensorFlow or Keras model that it was converted from, and compare this file with "
+    "it by running `persistor check NAME --model FILE`"
+)
+_FOREIGN = "Give a frozen graph, a SavedModel, a checkpoint or a Keras file"
+_ONNX = ("an ONNX model", _CONVERTED)
+_CORE_ML = ("a Core ML model", _CONVERTED)
+_PYTORCH = ("a PyTorch file", _FOREIGN)
+_BY_START = {
+    rb"....TFL3": ("a LiteRT model", _CONVERTED),
+    rb"....ORTM": ("an ONNX Runtime model", _CONVERTED),
+    rb"<\?xml[^>]*>\s*<net ": ("an OpenVINO model", _CONVERTED),
+    rb'\s*\{.*"modelTopology"': ("a TensorFlow.js model", _CONVERTED),
+    rb"PK\x03\x04.{26}[^/]*/(data\.pkl|\.format_version|code/|data/)": _PYTORCH,
+    rb'....\0\0\0\0\{\s*"': ("a safetensors file of weights", _FOREIGN),
+    rb"GGUF": ("a GGUF model", _FOREIGN),
+    rb"\x80[\x02-\x05]": ("a Python pickle", _FOREIGN),
+    rb"\x93NUMPY": ("a NumPy array", _FOREIGN),
+}
+_BY_ENDING = {
+    ".onnx": _ONNX,
+    ".mlmodel": _CORE_ML,
+    ".caffemodel": ("a Caffe model", _FOREIGN),
+    ".pt": _PYTORCH,
+    ".pth": _PYTORCH,
+    ".pte": ("an ExecuTorch program", _FOREIGN),
+}
+# The numbers of the fields that each format's message must have.
+_ONNX_FIELDS = {1, 7, 8}  # ir_version, graph, opset_import
+_CORE_ML_FIELDS = {1, 2}  # specificationVersion, description
+_FIRST_CORE_ML_KIND = 200
+
 
 def check_weight_size(weight_bytes: int) -> None:
     """Raises a ModelError if weights of this size do not fit into a GraphDef."""
@@ -76,41 +110,6 @@ def _parse_text(path: Path, data: bytes) -> GraphDef:
     if not proto.node:
         raise ModelError(f"{path.name} holds no nodes. Export the graph again.")
     return proto
-
-
-_START_BYTES = 4096
-_LARGEST_MESSAGE = 2**31 - 1
-_CONVERTED = (
-    "Give the TensorFlow or Keras model that it was converted from, and compare this file with "
-    "it by running `persistor check NAME --model FILE`"
-)
-_FOREIGN = "Give a frozen graph, a SavedModel, a checkpoint or a Keras file"
-_ONNX = ("an ONNX model", _CONVERTED)
-_CORE_ML = ("a Core ML model", _CONVERTED)
-_PYTORCH = ("a PyTorch file", _FOREIGN)
-_BY_START = {
-    rb"....TFL3": ("a LiteRT model", _CONVERTED),
-    rb"....ORTM": ("an ONNX Runtime model", _CONVERTED),
-    rb"<\?xml[^>]*>\s*<net ": ("an OpenVINO model", _CONVERTED),
-    rb'\s*\{.*"modelTopology"': ("a TensorFlow.js model", _CONVERTED),
-    rb"PK\x03\x04.{26}[^/]*/(data\.pkl|\.format_version|code/|data/)": _PYTORCH,
-    rb'....\0\0\0\0\{\s*"': ("a safetensors file of weights", _FOREIGN),
-    rb"GGUF": ("a GGUF model", _FOREIGN),
-    rb"\x80[\x02-\x05]": ("a Python pickle", _FOREIGN),
-    rb"\x93NUMPY": ("a NumPy array", _FOREIGN),
-}
-_BY_ENDING = {
-    ".onnx": _ONNX,
-    ".mlmodel": _CORE_ML,
-    ".caffemodel": ("a Caffe model", _FOREIGN),
-    ".pt": _PYTORCH,
-    ".pth": _PYTORCH,
-    ".pte": ("an ExecuTorch program", _FOREIGN),
-}
-# The numbers of the fields that each format's message must have.
-_ONNX_FIELDS = {1, 7, 8}  # ir_version, graph, opset_import
-_CORE_ML_FIELDS = {1, 2}  # specificationVersion, description
-_FIRST_CORE_ML_KIND = 200
 
 
 def reject_other_framework(path: Path) -> None:

@@ -44,6 +44,11 @@ _NEVER_OUTPUTS = (
 _ONLY_FIRST_OUTPUT = ("FusedBatchNorm", "Merge", "RefMerge")
 _LAST_VERSION_WITHOUT_SCALAR_PLACEHOLDERS = 21
 
+Shapes = Mapping[str, Shape | None]
+
+# We take a larger constant for a weight, whose values cannot affect any shape.
+_MOST_SHAPING_VALUES = 64
+
 
 @functools.cache
 def numpy_dtype(kind: tf.DType) -> np.dtype | None:
@@ -149,12 +154,6 @@ def _declared_shape(graph: Graph, node: NodeDef, index: int) -> Shape | None:
         if key in node.attr and index < len(node.attr[key].list.shape):
             return shape_of(node.attr[key].list.shape[index])
     return None
-
-
-Shapes = Mapping[str, Shape | None]
-
-# We take a larger constant for a weight, whose values cannot affect any shape.
-_MOST_SHAPING_VALUES = 64
 
 
 @either  # SHIM

@@ -6,7 +6,7 @@ it is written `x:output:1`. A *port* is one input or output that a node's op dec
 """
 
 import functools
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -196,6 +196,15 @@ def constant_node(name: str, value: object, kind: int, after: Iterable[str] = ()
     """Makes a Const node of the dtype `kind`, with the control inputs `after`."""
     node = make_node(name, "Const", after, dtype=kind)
     node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(value, tf.as_dtype(kind)))
+    return node
+
+
+def identity_node(name: str, edges: Sequence[str], types: Sequence[DataType]) -> NodeDef:
+    """Makes a node whose output k is `edges[k]`: an Identity for one edge, or else an IdentityN."""
+    if len(edges) == 1:
+        return make_node(name, "Identity", edges, T=types[0])
+    node = make_node(name, "IdentityN", edges)
+    node.attr["T"].list.type.extend(types)
     return node
 
 

@@ -57,6 +57,12 @@ _COPIES = frozenset({"Identity", "Cast", "Switch", "Enter", "EnsureShape", "Stop
 # The rows differ in length, and none is empty, because the mean of an empty row is NaN.
 _ROW_LENGTHS = (3, 1, 2)
 
+IMAGE, AUDIO, EXAMPLE, TEXT = "image", "audio", "example", "text"
+
+_IMAGE_OPS = frozenset({"DecodeImage", "DecodeJpeg", "DecodePng", "DecodeAndCropJpeg"})
+_PARSERS = frozenset({"ParseExample", "ParseExampleV2", "ParseSingleExample"})
+_SAMPLE_RATE = 16_000
+
 
 @dataclass(frozen=True)
 class Composite:
@@ -232,13 +238,6 @@ def _before_copies(path: KnownValues, edge: str) -> str:
             break
         edge = data_inputs(node)[index if node.op == "IdentityN" else 0]
     return edge
-
-
-IMAGE, AUDIO, EXAMPLE, TEXT = "image", "audio", "example", "text"
-
-_IMAGE_OPS = frozenset({"DecodeImage", "DecodeJpeg", "DecodePng", "DecodeAndCropJpeg"})
-_PARSERS = frozenset({"ParseExample", "ParseExampleV2", "ParseSingleExample"})
-_SAMPLE_RATE = 16_000
 
 
 @either  # SHIM

@@ -35,6 +35,9 @@ _TRAIN_SIGNATURE = "__saved_model_train_op"
 # TensorFlow Transform's `annotate_asset` adds one item to each of these two collections.
 _ANNOTATION_KEYS = ("tft_asset_key_collection", "tft_asset_filename_collection")
 
+_SAVED_KEYS = ("trainable_variables", "variables", "model_variables", "moving_average_variables")
+_FLOATS = {kind.as_datatype_enum for kind in (tf.float16, tf.bfloat16, tf.float32, tf.float64)}
+
 
 def collection_defs(model: ModelLike, **options: Unpack[ModelKeywords]) -> dict[str, CollectionDef]:
     """Returns each collection as a CollectionDef, the form that `import_meta_graph` reads."""
@@ -114,10 +117,6 @@ def _asset_constants(inspected: InspectedModel) -> dict[str, str]:
 
 def _file_name(path: str) -> str:
     return PureWindowsPath(path).name  # It splits at both kinds of slash.
-
-
-_SAVED_KEYS = ("trainable_variables", "variables", "model_variables", "moving_average_variables")
-_FLOATS = {kind.as_datatype_enum for kind in (tf.float16, tf.bfloat16, tf.float32, tf.float64)}
 
 
 @dataclass(frozen=True)

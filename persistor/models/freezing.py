@@ -35,6 +35,17 @@ _BOOKKEEPING = ("_output_shapes", "_handle_dtypes", "_handle_shapes", "_read_onl
 Constant = Callable[[str, np.ndarray, int], NodeDef]
 """Makes a Const node from a name, the values and a dtype."""
 
+Contents = tuple[np.ndarray, np.ndarray]
+
+_TABLE_KINDS = (
+    "HashTable",
+    "MutableHashTable",
+    "MutableHashTableOfTensors",
+    "MutableDenseHashTable",
+)
+TABLES = frozenset({*_TABLE_KINDS, *(f"{kind}V2" for kind in _TABLE_KINDS)})
+INITIALISERS = ("InitializeTable", "LookupTableImport")
+
 
 @either  # SHIM
 def embed_variables(
@@ -217,18 +228,6 @@ def _read_from_value(node: NodeDef, kind: DataType, nodes: list[NodeDef], taken:
     else:
         return False
     return True
-
-
-Contents = tuple[np.ndarray, np.ndarray]
-
-_TABLE_KINDS = (
-    "HashTable",
-    "MutableHashTable",
-    "MutableHashTableOfTensors",
-    "MutableDenseHashTable",
-)
-TABLES = frozenset({*_TABLE_KINDS, *(f"{kind}V2" for kind in _TABLE_KINDS)})
-INITIALISERS = ("InitializeTable", "LookupTableImport")
 
 
 def export_node(name: str, table: NodeDef) -> NodeDef:

@@ -37,6 +37,10 @@ ConcreteFunction: TypeAlias = Any
 """A traced function. TensorFlow's type stub for it lacks `inputs`, `outputs` and `graph`."""
 Names = list[tuple[str, str]]
 
+_WRITES = ("Assign", "ResourceScatter", "ResourceApply", "ResourceStridedSliceAssign", "Rng")
+_CALLS = ("While", "If", "Case", "StatefulPartitionedCall")
+_UNORDERED = ("Random", "TruncatedNormal", "Multinomial", "LookupTableFind", "LookupTableSize")
+
 
 class FunctionModel(GraphModel):
     """A frozen function. Its own names for inputs and outputs may be any text.
@@ -71,11 +75,6 @@ def _node_for(name: str, names: Names) -> str:
     if any(node == name for _, node in names):
         return name
     return next((node for key, node in names if key == name), name)
-
-
-def is_function(candidate: object) -> bool:
-    kinds = tf.types.experimental
-    return isinstance(candidate, kinds.ConcreteFunction | kinds.PolymorphicFunction)
 
 
 def open_function(function: object, options: OpenOptions) -> FunctionModel:
@@ -145,11 +144,6 @@ def _argument_name(tensor: tf.Tensor) -> str:
     if "_user_specified_name" in node.attr:
         return str(node.attr["_user_specified_name"].s.decode())
     return str(node.name)
-
-
-_WRITES = ("Assign", "ResourceScatter", "ResourceApply", "ResourceStridedSliceAssign", "Rng")
-_CALLS = ("While", "If", "Case", "StatefulPartitionedCall")
-_UNORDERED = ("Random", "TruncatedNormal", "Multinomial", "LookupTableFind", "LookupTableSize")
 
 
 def freeze_function(function: ConcreteFunction, weights: Weights | None = None) -> Graph:

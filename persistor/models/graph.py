@@ -20,7 +20,10 @@ from persistor.graphdef.outlines import Weights
 from persistor.models.freezing import VARIABLES
 from persistor.models.protocol import Computed, FrozenGraph, OpenOptions, TrainingMode
 from persistor.models.training_mode import switches, training_mode
+from persistor.results import Cause
 from persistor.tensors import Arrays, TensorSpec, find_name, join_name, split_name
+
+_INDIVISIBLE_PADDING = re.compile(r"padded_shape\[\d\]=\d+ is not divisible")
 
 
 class FileAccess:
@@ -84,6 +87,7 @@ class GraphModel:
 
     runs_frozen_graph = True
     built_to_train = False
+    warnings: tuple[Cause, ...] = ()
     has_changed_state = False
     has_moved_on = property(lambda self: self.has_changed_state)  # SHIM
 
@@ -131,7 +135,7 @@ class GraphModel:
             predictions,
             repairs=tuple(runner.repairs),
             notes=notes,
-            warnings=(*self.file_access.warnings, *notes),
+            warnings=(*self.warnings, *self.file_access.warnings, *notes),
             files=self.file_access.files,
         )
         if intermediates:
@@ -212,9 +216,6 @@ class GraphModel:
                 f"{len(types)} output(s), counted from 0."
             )
         return node, index
-
-
-_INDIVISIBLE_PADDING = re.compile(r"padded_shape\[\d\]=\d+ is not divisible")
 
 
 def _explain(message: str, graph: Graph, inputs: Arrays, outputs: Sequence[str], label: str) -> str:

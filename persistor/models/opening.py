@@ -8,10 +8,10 @@ from persistor.errors import ModelError, listed
 from persistor.files import check_exists, shown
 from persistor.fixtures.stored import graph_file
 from persistor.graphdef.graph import Graph
-from persistor.graphdef.graph_files import reject_other_framework
+from persistor.graphdef.graph_files import read_graph, reject_other_framework
 from persistor.graphdef.tensorflow import GraphDef, tf
 from persistor.models.protocol import Model, OpenOptions
-from persistor.models.restored import open_checkpoint, open_frozen_graph, open_graph
+from persistor.models.restored import Checkpoint, open_graph
 from persistor.models.saved_files import MODEL_FILE_ENDINGS, checkpoint_prefix, is_saved_model
 from persistor.models.saved_model import SavedModel
 
@@ -35,7 +35,7 @@ def _open_path(path: Path, options: OpenOptions) -> Model:
         return SavedModel(path, options)
     if prefix := checkpoint_prefix(path):
         _check_options(options, path.name, "a checkpoint")
-        return open_checkpoint(path, prefix, options)
+        return Checkpoint(path, prefix, options)
     check_exists(path, ModelError)
     if path.suffix not in _GRAPH_ENDINGS:
         from persistor.models import keras
@@ -53,9 +53,9 @@ def _open_path(path: Path, options: OpenOptions) -> Model:
         raise ModelError(
             f"{shown(path)} holds no SavedModel and no checkpoint.{_advice_for_folder(path)}"
         )
-    model = open_frozen_graph(path, options)
+    graph, data = read_graph(path)
     _check_options(options, path.name, "a frozen graph")
-    return model
+    return open_graph(graph, path.name, options, data)
 
 
 def _open_live(model: object, options: OpenOptions) -> Model:

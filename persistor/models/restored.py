@@ -13,7 +13,6 @@ from persistor.errors import ModelError
 from persistor.graphdef.canonical import canonical
 from persistor.graphdef.functions import inline_calls
 from persistor.graphdef.graph import Graph, either
-from persistor.graphdef.graph_files import read_graph
 from persistor.graphdef.nodes import source_node
 from persistor.graphdef.tensorflow import NodeDef
 from persistor.models.forward_pass import predictions
@@ -109,23 +108,18 @@ class Checkpoint(RestoredModel):
 
     built_to_train = True
 
-    def __init__(
-        self, prefix: Path, options: OpenOptions, warnings: tuple[Cause, ...] = ()
-    ) -> None:
+    def __init__(self, path: Path, prefix: Path, options: OpenOptions) -> None:
+        """Opens the checkpoint `prefix`, which was found from the `path` that the user gave."""
         self._meta = read_meta_graph(prefix)
         check_weight_files(prefix)
         super().__init__(inline_calls(Graph(self._meta.graph_def)), prefix.name, options)
         self._prefix = prefix
-        self._warnings = warnings
+        recorded = PureWindowsPath((path.is_dir() and recorded_latest(path)) or prefix.name).name
+        if recorded != prefix.name:
+            self.warnings = (OtherCheckpointUsed(recorded, prefix.name),)
 
     def own_outputs(self) -> list[str]:
         return predictions(self._meta, self.graph)
-
-    def run(
-        self, inputs: Arrays, outputs: Sequence[str], intermediates: Sequence[str] = ()
-    ) -> Computed:
-        computed = super().run(inputs, outputs, intermediates)
-        return replace(computed, warnings=(*self._warnings, *computed.warnings))
 
     def restore_plan(self, stateful: Sequence[NodeDef]) -> RestorePlan:
         saver = saver_of(self._meta)
@@ -147,43 +141,23 @@ class Checkpoint(RestoredModel):
         )
 
 
-def open_checkpoint(path: Path, prefix: Path, options: OpenOptions) -> Checkpoint:
-    """Opens the checkpoint `prefix`, which was found from the `path` that the user gave."""
-    recorded = PureWindowsPath((path.is_dir() and recorded_latest(path)) or prefix.name).name
-    warning = OtherCheckpointUsed(recorded, prefix.name)
-    return Checkpoint(prefix, options, () if recorded == prefix.name else (warning,))
-
-
-def open_frozen_graph(path: Path, options: OpenOptions) -> GraphModel:
-    graph, data = read_graph(path)
-    return open_graph(graph, path.name, options, data, path.parent)
-
-
 @either  # SHIM
 def open_graph(
-    graph: Graph,
-    label: str,
-    options: OpenOptions,
-    data: bytes | None = None,
-    folder: Path = Path(),
+    graph: Graph, label: str, options: OpenOptions, data: bytes | None = None
 ) -> GraphModel:
-    """Opens a frozen graph. `data` is its file's content, and `folder` may hold vocabularies."""
+    """Opens a frozen graph. `data` is the content of its file, if it has one."""
     if any(node.op.startswith(INITIALISERS) for node in graph.all_nodes):
-        return _GraphWithTables(graph, _InitialisedGraph(graph, label, options, folder), data)
+        return _GraphWithTables(graph, _InitialisedGraph(inline_calls(graph), label, options), data)
     return GraphModel(graph, label, options, data)
 
 
 class _InitialisedGraph(RestoredModel):
     """A frozen graph whose tables get their contents from its own initialiser ops."""
 
-    def __init__(self, graph: Graph, label: str, options: OpenOptions, folder: Path) -> None:
-        super().__init__(inline_calls(graph), label, options)
-        self._folder = folder
-
     def restore_plan(self, stateful: Sequence[NodeDef]) -> RestorePlan:
         fillers = table_fillers(self.graph, stateful)
-        files = self._vocabularies(fillers, self._folder)
-        return RestorePlan(self._folder, init_ops=fillers, assets=files)
+        folder = self.options.folder or Path()
+        return RestorePlan(folder, init_ops=fillers, assets=self._vocabularies(fillers, folder))
 
     def unfilled_tables(self, fed: Collection[str], outputs: Sequence[str]) -> list[NodeDef]:
         """Returns the tables that `outputs` use but whose initialisers would not run."""

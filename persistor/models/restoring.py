@@ -20,6 +20,7 @@ import numpy as np
 from persistor.errors import ModelError
 from persistor.execution.session import error_text, session_config, short_error_text
 from persistor.files import check_has_content, is_lfs_pointer, shown
+from persistor.graphdef.editing import placeholders_for
 from persistor.graphdef.effects import check_side_effects
 from persistor.graphdef.functions import inline_calls
 from persistor.graphdef.graph import Graph, either
@@ -89,7 +90,6 @@ def stateful_nodes(graph: Graph) -> list[NodeDef]:
     return [node for node in graph if node.op in VARIABLES or node.op in TABLES]
 
 
-@either  # SHIM
 def feedable(graph: Graph, fed: Collection[str], outputs: Sequence[str]) -> Graph:
     """Returns the part of the graph between `fed` and `outputs`, with placeholders for `fed`."""
     fed_nodes = {split_name(name)[0] for name in fed}
@@ -97,39 +97,22 @@ def feedable(graph: Graph, fed: Collection[str], outputs: Sequence[str]) -> Grap
     if missing := sorted(fed_nodes - graph.nodes.keys()):
         raise ModelError(f"the graph has no tensor '{missing[0]}'.")
     running = {node.name for node in graph.needed(outputs, plain)}
-    replaced: list[NodeDef] = []
-    for node in graph:
+
+    def replacement(node: NodeDef) -> list[NodeDef]:
         if node.name not in fed_nodes or node.op in PLACEHOLDERS:
-            replaced.append(node)
-        elif (
-            node.name in running and node.op not in PIPELINE_OPS and _output_count(graph, node) > 1
-        ):
-            replaced.append(node)  # Its other outputs are still computed.
-        else:
-            count = _output_count(graph, node)
-            feeds_later_output = any(join_name(node.name, i) in plain for i in range(1, count))
-            is_single = (node.name not in running or count == 1) and not feeds_later_output
-            replaced += _stand_ins(graph, node, is_single)
-    return graph.with_nodes(replaced).prune([*plain, *outputs])
-
-
-def _output_count(graph: Graph, node: NodeDef) -> int:
-    return len(graph.output_types(node) or [None])
-
-
-def _stand_ins(graph: Graph, node: NodeDef, is_single: bool) -> list[NodeDef]:
-    """Returns the placeholders that replace a fed node."""
-    if is_single:
+            return [node]
+        count = len(graph.output_types(node) or [None])
+        uses_other_outputs = node.name in running and count > 1
+        if uses_other_outputs and node.op not in PIPELINE_OPS:
+            return [node]
+        if uses_other_outputs or any(join_name(node.name, i) in plain for i in range(1, count)):
+            names = (unique_name(f"{node.name}/{i}", graph.nodes) for i in range(count))
+            specs = {name: tensor_spec(graph, node, i) for i, name in enumerate(names)}
+            return placeholders_for(node.name, specs)
         return [placeholder_node(node.name, tensor_spec(graph, node))]
-    # A Placeholder has only one output, so an IdentityN is needed to keep names such as `x:1`.
-    parts = [
-        placeholder_node(unique_name(f"{node.name}/{i}", graph.nodes), tensor_spec(graph, node, i))
-        for i in range(_output_count(graph, node))
-    ]
-    bundle = make_node(node.name, "IdentityN", [part.name for part in parts])
-    bundle.attr["T"].list.type.extend(part.attr["dtype"].type for part in parts)
-    bundle.attr["_output_shapes"].list.shape.extend(part.attr["shape"].shape for part in parts)
-    return [*parts, bundle]
+
+    replaced = graph.with_nodes(new for node in graph for new in replacement(node))
+    return replaced.prune([*plain, *outputs])
 
 
 @either  # SHIM

@@ -34,6 +34,10 @@ _UNIFORM = frozenset({"RandomUniform", "StatelessRandomUniform", "StatelessRando
 _RESHAPING = frozenset({"Cast", "Reshape", "ExpandDims", "BroadcastTo"})
 _SCALE_TOLERANCE = 1e-2  # In half precision, 1 / keep has three digits.
 
+_SWITCH_NAME = re.compile(r"(?<![a-z])(is_?)?train(ing)?(?![a-z])|phase", re.IGNORECASE)
+_MOST_SETTINGS = 64
+_ELEMENTWISE = frozenset({"Add", "AddV2", "Cast", "Reshape", "ExpandDims", "Maximum"})
+
 
 @dataclass(frozen=True)
 class _Mask:
@@ -170,11 +174,6 @@ def _is_optional(values: KnownValues, node: NodeDef) -> bool:
     before = (values.nodes[name] for name in values.index.upstream([node.name], edges))
     conditions = (switch.input[1] for switch in before if switch.op == "Switch")
     return any(values.source(c).op != "LoopCond" and values.number(c) is None for c in conditions)
-
-
-_SWITCH_NAME = re.compile(r"(?<![a-z])(is_?)?train(ing)?(?![a-z])|phase", re.IGNORECASE)
-_MOST_SETTINGS = 64
-_ELEMENTWISE = frozenset({"Add", "AddV2", "Cast", "Reshape", "ExpandDims", "Maximum"})
 
 
 def switches(inputs: Arrays) -> Known:

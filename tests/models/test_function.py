@@ -3,7 +3,7 @@ import pytest
 import tensorflow as tf
 
 from persistor.errors import ModelError
-from persistor.models.function import is_function, open_function
+from persistor.models.function import open_function
 from persistor.models.protocol import OpenOptions
 
 X = np.array([[1, 2], [3, 4]], np.float32)
@@ -64,8 +64,6 @@ def looping():
 
 def test_variables_are_frozen_inside_loops_and_calls():
     function = looping()
-    assert is_function(function)
-    assert is_function(function.get_concrete_function())
     model = open_function(function.get_concrete_function(), OpenOptions())
     expected = (((X * X[0]) @ X + 1) @ X + 1) @ X + 200
     np.testing.assert_array_equal(predict(model, x=X)["output"], expected)

@@ -27,14 +27,14 @@ def _too_large(cause: TooLargeForFloat64) -> str:
     size = f"computes over {cause.limit:,} values"
     if cause.unit == "bytes":
         size = f"is over {cause.limit >> 20} MiB"
-    return f"The difference may be rounding. This was not checked, because the graph {size}."
+    return f"persistor did not check whether this is only rounding, because the graph {size}."
 
 
 @words
 def _float64_failed(cause: Float64Failed) -> str:
     return (
-        "The difference may be rounding. This was not checked, because the graph does not run in "
-        f"float64: {cause.error}"
+        "persistor could not check whether this is only rounding, because the graph does not run "
+        f"in float64: {cause.error}"
     )
 
 
