@@ -10,7 +10,7 @@ import numpy as np
 
 from persistor.errors import ModelError, did_you_mean
 from persistor.execution.session import GraphRunner
-from persistor.graphdef.graph import Graph, NodeIndex, either, pre_order
+from persistor.graphdef.graph import Graph, NodeIndex, pre_order
 from persistor.graphdef.interface import numpy_dtype, value_outputs
 from persistor.graphdef.nodes import (
     data_inputs,
@@ -38,7 +38,6 @@ _DEPTH_CHANGES = {"Enter": 1, "RefEnter": 1, "Exit": -1, "RefExit": -1}
 _ALIASING = frozenset({"Identity", "Reshape", "Squeeze", "ExpandDims", "StopGradient"})
 
 
-@either  # SHIM
 def record_intermediates(
     graph: Graph, inputs: Arrays, outputs: Sequence[str], globs: Sequence[str] = ("*",)
 ) -> tuple[dict[str, np.ndarray], dict[str, str]]:
@@ -46,7 +45,6 @@ def record_intermediates(
     return fetch_live(graph, inputs, intermediate_names(graph, inputs, outputs, globs))
 
 
-@either  # SHIM
 def intermediate_names(
     graph: Graph, fed: Collection[str], outputs: Sequence[str], globs: Sequence[str]
 ) -> list[str]:
@@ -65,7 +63,6 @@ def intermediate_names(
     return [name for name in known if name in chosen]
 
 
-@either  # SHIM
 def fetch_live(
     graph: Graph, inputs: Arrays, names: Sequence[str]
 ) -> tuple[dict[str, np.ndarray], dict[str, str]]:
@@ -170,7 +167,6 @@ def _with_probes(graph: Graph, names: Sequence[str]) -> tuple[Graph, dict[str, s
     return Graph(probed), probes
 
 
-@either  # SHIM
 def fetch_all(graph: Graph, inputs: Arrays, names: Sequence[str]) -> dict[str, np.ndarray]:
     """Fetches the named tensors in one run of a new Session, in linear time.
 

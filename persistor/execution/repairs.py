@@ -24,7 +24,7 @@ from persistor.execution.op_repairs import (
 )
 from persistor.graphdef.causes import AppliedRepair, RepairKind
 from persistor.graphdef.editing import placeholders_for, rewire
-from persistor.graphdef.graph import Graph, either, has_lost_colocation
+from persistor.graphdef.graph import Graph, has_lost_colocation
 from persistor.graphdef.interface import PLACEHOLDERS, tensor_spec
 from persistor.graphdef.nodes import (
     OpPort,
@@ -289,10 +289,8 @@ class Repaired:
 
     graph: Graph
     applied: AppliedRepair
-    description = property(lambda self: self.applied)  # SHIM
 
 
-@either  # SHIM
 def repair(
     graph: Graph, error: str, keep: Collection[str], fed: Collection[str] = ()
 ) -> Repaired | None:

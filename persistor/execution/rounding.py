@@ -163,22 +163,6 @@ class RoundingVerdict:
             return (BeyondRounding(self.narrow_ops),) if self.narrow_ops else ()
         return (Rounding(self.narrow_ops, allow_rounding),) if self.explained else ()
 
-    # SHIM{
-    @property
-    def is_all_float64(self) -> bool:
-        return not self.narrow_ops
-
-    @property
-    def obstacle(self) -> str:
-        return str(self.not_judged or "")
-
-    @property
-    def reference(self) -> str:
-        narrow = ", ".join(f"{op} in {dtype}" for op, dtype in self.narrow_ops)
-        return "the graph in float64" + (f" (but for {narrow})" if narrow else "")
-
-    # SHIM}
-
 
 def judge_rounding(
     subgraph: Subgraph, golden: Arrays, actual: Arrays, tolerance_for: ToleranceFor

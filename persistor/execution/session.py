@@ -11,7 +11,7 @@ from persistor.errors import ModelError
 from persistor.execution import NodeError
 from persistor.execution.repairs import repair
 from persistor.graphdef.causes import AppliedRepair
-from persistor.graphdef.graph import Graph, as_graph
+from persistor.graphdef.graph import Graph
 from persistor.graphdef.interface import numpy_dtype
 from persistor.graphdef.outlines import weights_to_placeholders
 from persistor.graphdef.tensorflow import (
@@ -83,7 +83,7 @@ class GraphRunner:
     """
 
     def __init__(self, graph: Graph, keep: Collection[str]) -> None:
-        self.graph = as_graph(graph)  # SHIM
+        self.graph = graph
         self.repairs: list[AppliedRepair] = []
         self._keep = keep
         self._weights: Arrays = {}

@@ -14,7 +14,7 @@ from persistor.errors import ModelError
 from persistor.execution.intermediates import fetch_live, loop_nodes
 from persistor.execution.session import GraphRunner
 from persistor.graphdef.causes import AppliedRepair
-from persistor.graphdef.graph import Graph, as_graph
+from persistor.graphdef.graph import Graph
 from persistor.graphdef.interface import static_shapes, value_outputs
 from persistor.graphdef.lifting import SHAPE_OPS, value_dependents
 from persistor.graphdef.nodes import (
@@ -50,9 +50,6 @@ class Subgraph:
     stored_names: Mapping[str, str] = field(default_factory=dict)
     """The fixture's name for each output that has another name here, because it is also fed."""
     repairs: tuple[AppliedRepair, ...] = ()
-
-    def __post_init__(self) -> None:  # SHIM
-        object.__setattr__(self, "graph", as_graph(self.graph))  # SHIM
 
     @property
     def ops(self) -> list[NodeDef]:
@@ -155,8 +152,6 @@ class GraphCutter:
                     node.input[position] = sources[tensor].name
         inputs |= {n.name: self._values[t] for t, n in sources.items() if n.op == "Placeholder"}
         return Subgraph(self.graph.with_nodes([*sources.values(), *nodes]), inputs, outputs)
-
-    piece, apart, cone = subgraph, isolated, computing  # SHIM
 
     def _upstream(self, tensors: Iterable[str], is_cut: Callable[[str], bool]) -> set[str]:
         """Returns the nodes that compute `tensors`, going back as far as the edges that are cut."""

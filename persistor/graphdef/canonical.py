@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from persistor.graphdef.editing import rename_nodes, renamed_edge
-from persistor.graphdef.graph import Graph, either, post_order
+from persistor.graphdef.graph import Graph, post_order
 from persistor.graphdef.nodes import (
     callees,
     control_inputs,
@@ -32,7 +32,6 @@ _CAPTURE_NUMBER = re.compile(r"(?:(?<=/)|^)\d+(?:_\d+)?$")
 _FUNCTION_COUNTERS = re.compile(r"_\d+")
 
 
-@either  # SHIM
 def canonical(graph: Graph, outputs: Sequence[str], keep: Collection[str] = ()) -> Graph:
     """Returns the part of the graph that `outputs` and `keep` need, in a reproducible form.
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
 from persistor.errors import ModelError
-from persistor.graphdef.graph import Graph, either
+from persistor.graphdef.graph import Graph
 from persistor.graphdef.interface import PLACEHOLDERS, tensor_spec
 from persistor.graphdef.nodes import (
     constant_node,
@@ -23,7 +23,6 @@ from persistor.tensors import TensorSpec, join_name, plain_name, split_name
 _LEGAL_NAME = re.compile(r"[A-Za-z0-9.][A-Za-z0-9_./-]*(>[A-Za-z0-9.][A-Za-z0-9_./-]*)*")
 
 
-@either  # SHIM
 def cut(
     graph: Graph, fed: Collection[TensorSpec], outputs: Iterable[str]
 ) -> tuple[Graph, dict[str, str]]:
@@ -110,7 +109,6 @@ def rename_nodes(nodes: Iterable[NodeDef], names: Mapping[str, str]) -> None:
             places[:] = [f"loc:@{names.get(name, name)}".encode() for name in old]
 
 
-@either  # SHIM
 def with_public_names(graph: Graph, inputs: Mapping[str, str], outputs: Mapping[str, str]) -> Graph:
     """Returns a copy of the graph in which tensors can also be found under public names.
 

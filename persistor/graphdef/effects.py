@@ -11,7 +11,7 @@ from enum import StrEnum
 from persistor.errors import ModelError
 from persistor.graphdef.causes import Instability, ReadsFiles, UnrepeatableOp
 from persistor.graphdef.functions import BRANCHES, FunctionLibrary
-from persistor.graphdef.graph import Graph, NodeIndex, either, pre_order
+from persistor.graphdef.graph import Graph, NodeIndex, pre_order
 from persistor.graphdef.nodes import (
     attribute,
     callees,
@@ -114,7 +114,6 @@ def is_unseeded(node: NodeDef) -> bool:
     return is_random(node) and not (attribute(node, "seed").i or attribute(node, "seed2").i)
 
 
-@either  # SHIM
 def unrepeatable_ops(
     graph: Graph, outputs: Iterable[str], fed: Collection[str] = ()
 ) -> tuple[UnrepeatableOp, ...]:
@@ -142,13 +141,11 @@ def _instability(node: NodeDef) -> Instability | None:
     return Instability.UNSEEDED if is_unseeded(node) else Instability.SEEDED
 
 
-@either  # SHIM
 def random_nodes(graph: Graph, outputs: Iterable[str], fed: Collection[str] = ()) -> list[NodeDef]:
     """Returns the random ops that `outputs` depend on, including those inside functions."""
     return [node for node in graph.executed(outputs, fed) if is_random(node)]
 
 
-@either  # SHIM
 def leaves_state(graph: Graph, outputs: Iterable[str], fed: Collection[str] = ()) -> bool:
     """Returns whether computing `outputs` may change the result of the Session's next run."""
     nodes = graph.executed(outputs, fed)
@@ -156,7 +153,6 @@ def leaves_state(graph: Graph, outputs: Iterable[str], fed: Collection[str] = ()
     return any(map(is_stateful, ops)) or any(map(is_random, nodes))
 
 
-@either  # SHIM
 def check_side_effects(graph: Graph, outputs: Iterable[str], fed: Collection[str] = ()) -> None:
     """Raises a ModelError if computing `outputs` would run an op that needs `trust`."""
     if not any(map(side_effect, graph.all_nodes)):
@@ -178,7 +174,6 @@ def side_effect(node: NodeDef) -> SideEffect | None:
     return next(effect for effect, ops in UNTRUSTED_PREFIXES.items() if node.op.startswith(ops))
 
 
-@either  # SHIM
 def file_reads(graph: Graph, outputs: Sequence[str], fed: Collection[str]) -> list[ReadsFiles]:
     """Returns the ops before `outputs` that read files at paths written in the graph itself.
 

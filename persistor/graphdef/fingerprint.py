@@ -18,7 +18,7 @@ from typing import NamedTuple
 import numpy as np
 
 from persistor.errors import ModelError, did_you_mean
-from persistor.graphdef.graph import Graph, either, post_order
+from persistor.graphdef.graph import Graph, post_order
 from persistor.graphdef.interface import PIPELINE_OPS, PLACEHOLDERS
 from persistor.graphdef.nodes import declared_attributes, is_stateful
 from persistor.graphdef.tensorflow import AttrValue, FunctionDef, NodeDef, TensorProto, tf
@@ -157,7 +157,6 @@ class _Step(NamedTuple):
     closes_loop: bool = False
 
 
-@either  # SHIM
 def fingerprint_tensors(
     graph: Graph, names: Sequence[str], fed: Collection[str] = ()
 ) -> dict[str, Fingerprint]:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 from persistor.errors import ModelError
-from persistor.graphdef.graph import Graph, NodeIndex, either
+from persistor.graphdef.graph import Graph, NodeIndex
 from persistor.graphdef.nodes import (
     control_inputs,
     copy_of,
@@ -104,7 +104,6 @@ class FunctionLibrary:
             yield join_name(node.name, index), f"{node.name}:{label}"
 
 
-@either  # SHIM
 def inline_calls(graph: Graph, skip: Collection[str] = ()) -> Graph:
     """Returns the graph with each call replaced by the function's nodes, also inside loops.
 

@@ -17,7 +17,7 @@ from collections.abc import (
     Sequence,
 )
 from functools import cached_property
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from persistor.errors import ModelError
 from persistor.graphdef.nodes import (
@@ -193,7 +193,6 @@ class Graph(NodeIndex):
     """
 
     def __init__(self, proto: GraphDef) -> None:
-        proto = getattr(proto, "proto", proto)  # SHIM
         super().__init__(proto.node)
         self.proto = proto
 
@@ -275,39 +274,6 @@ class Graph(NodeIndex):
     def to_bytes(self) -> bytes:
         """Serialises the graph, to the same bytes in every process."""
         return self.proto.SerializeToString(deterministic=True)
-
-    if not TYPE_CHECKING:  # SHIM{
-
-        def __getattr__(self, name):
-            if name.startswith("__") or name == "proto":
-                raise AttributeError(name)
-            return getattr(self.proto, name)
-
-        __class__ = property(lambda self: GraphDef)
-
-        def __deepcopy__(self, memo):
-            return self.copy()
-
-        def __eq__(self, other):
-            return self.proto == getattr(other, "proto", other)
-
-        __hash__ = object.__hash__
-
-
-def as_graph(graph):  # type: ignore[no-untyped-def]
-    return Graph(graph) if type(graph) is GraphDef else graph
-
-
-def either(function: Vertex) -> Vertex:
-    """For the time being, lets a caller pass a GraphDef where a Graph is expected."""
-    import functools
-
-    @functools.wraps(function)  # type: ignore
-    def wrapped(*args, **keywords):  # type: ignore
-        return function(*map(as_graph, args), **keywords)  # type: ignore
-
-    return wrapped  # type: ignore
-    # SHIM}
 
 
 def has_lost_colocation(node: NodeDef, names: Container[str]) -> bool:

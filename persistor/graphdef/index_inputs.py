@@ -12,7 +12,7 @@ import numpy as np
 
 from persistor.graphdef.causes import NarrowIds
 from persistor.graphdef.functions import inline_calls
-from persistor.graphdef.graph import Graph, either
+from persistor.graphdef.graph import Graph
 from persistor.graphdef.interface import Shapes, static_shapes
 from persistor.graphdef.known_values import KnownValues, taken_path
 from persistor.graphdef.lifting import value_dependents
@@ -66,7 +66,6 @@ class Lookup:
     """False if the rows are not weights but are computed from inputs, like steps of a sequence."""
 
 
-@either  # SHIM
 def lookups(graph: Graph, fed: Shapes, outputs: Sequence[str]) -> dict[str, list[Lookup]]:
     """Returns the lookups before `outputs` that each fed input reaches, by the input's name."""
     if not any(map(_is_lookup, graph.all_nodes)):
@@ -88,7 +87,6 @@ def lookups(graph: Graph, fed: Shapes, outputs: Sequence[str]) -> dict[str, list
     return dict(found)
 
 
-@either  # SHIM
 def narrow_id_warnings(graph: Graph, inputs: Arrays, outputs: Sequence[str]) -> list[NarrowIds]:
     """Returns a warning for each input whose ids use only a small part of its largest table."""
     fed = {name: values.shape for name, values in inputs.items()}

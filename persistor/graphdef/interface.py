@@ -8,7 +8,7 @@ import numpy as np
 
 from persistor.errors import ModelError
 from persistor.graphdef.effects import side_effect
-from persistor.graphdef.graph import Graph, either
+from persistor.graphdef.graph import Graph
 from persistor.graphdef.nodes import (
     constant_shape,
     data_inputs,
@@ -56,7 +56,6 @@ def numpy_dtype(kind: tf.DType) -> np.dtype | None:
     return DTYPES.get(kind.name.removeprefix("q") if kind.is_quantized else kind.name)
 
 
-@either  # SHIM
 def value_outputs(node: NodeDef, graph: Graph) -> list[str]:
     """Returns the names of a node's outputs that hold numbers or strings that we can store."""
     types = graph.output_types(node)
@@ -69,7 +68,6 @@ def value_outputs(node: NodeDef, graph: Graph) -> list[str]:
     return [join_name(node.name, i) for i, k in enumerate(types) if numpy_dtype(k) is not None]
 
 
-@either  # SHIM
 def tensor_spec(graph: Graph, node: NodeDef, index: int = 0) -> TensorSpec:
     """Returns the dtype and shape of the values that may be fed for one output of a node."""
     name = join_name(node.name, index)
@@ -85,7 +83,6 @@ def tensor_spec(graph: Graph, node: NodeDef, index: int = 0) -> TensorSpec:
     return TensorSpec(name, dtype, shape, has_default=node.op == "PlaceholderWithDefault")
 
 
-@either  # SHIM
 def input_specs(
     graph: Graph, outputs: Iterable[str] | None = None, fed: Collection[str] = ()
 ) -> list[TensorSpec]:
@@ -106,7 +103,6 @@ def input_specs(
     ]
 
 
-@either  # SHIM
 def likely_outputs(graph: Graph) -> list[str]:
     """Returns the tensors that no node consumes, except those used only to train or to save."""
     ends = [node for node in graph if not graph.consumers(node.name)]
@@ -156,7 +152,6 @@ def _declared_shape(graph: Graph, node: NodeDef, index: int) -> Shape | None:
     return None
 
 
-@either  # SHIM
 def static_shapes(graph: Graph, fed: Shapes, tensors: Sequence[str]) -> dict[str, Shape]:
     """Infers the shapes of `tensors` from the shapes of the `fed` placeholders.
 
@@ -181,7 +176,6 @@ def static_shapes(graph: Graph, fed: Shapes, tensors: Sequence[str]) -> dict[str
     return {name: tuple(shape) for name, shape in shapes.items() if shape.rank is not None}
 
 
-@either  # SHIM
 def check_output_sizes(graph: Graph, inputs: Arrays, outputs: Iterable[str]) -> None:
     """Raises an InputError if shape inference shows that an output would be too large."""
     fed = {name: values.shape for name, values in inputs.items()}

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 import numpy as np
 
 from persistor.graphdef.functions import BRANCHES, LOOPS, MAX_CALL_DEPTH, FunctionLibrary, inlined
-from persistor.graphdef.graph import Graph, NodeIndex, either
+from persistor.graphdef.graph import Graph, NodeIndex
 from persistor.graphdef.nodes import (
     constant_shape,
     constant_values,
@@ -110,7 +110,6 @@ class KnownValues:
             return None
 
 
-@either  # SHIM
 def taken_path(graph: Graph, known: Known, outputs: Sequence[str]) -> KnownValues:
     """Returns the nodes that compute `outputs` when inputs have the `known` values.
 

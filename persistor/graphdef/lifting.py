@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from persistor.fixtures.stored import is_published_data_node
-from persistor.graphdef.graph import Graph, NodeIndex, either, reachable
+from persistor.graphdef.graph import Graph, NodeIndex, reachable
 from persistor.graphdef.interface import numpy_dtype
 from persistor.graphdef.nodes import (
     OpPort,
@@ -36,7 +36,6 @@ _OPERANDS = frozenset(
 _INDEX_TYPES = (tf.int32.as_datatype_enum, tf.int64.as_datatype_enum)
 
 
-@either  # SHIM
 def lift_constants(graph: Graph, outputs: Sequence[str]) -> tuple[Graph, dict[str, np.ndarray]]:
     """Returns the graph with Placeholders in place of some constants, and the values to feed.
 
@@ -75,9 +74,6 @@ def lift_constants(graph: Graph, outputs: Sequence[str]) -> tuple[Graph, dict[st
 
 def value_dependents(index: NodeIndex, fed: Iterable[str]) -> set[str]:
     """Returns `fed`, and the nodes that depend on the values (not only the shapes) of those."""
-    index = (
-        index if isinstance(index, NodeIndex) else NodeIndex(list(getattr(index, "node", index)))
-    )  # SHIM
 
     def dependents(name: str) -> list[str]:
         return [node.name for node in index.data_consumers(name) if node.op not in SHAPE_OPS]
@@ -85,7 +81,6 @@ def value_dependents(index: NodeIndex, fed: Iterable[str]) -> set[str]:
     return reachable(fed, dependents)
 
 
-@either  # SHIM
 def data_positions(node: NodeDef, graph: Graph) -> list[int]:
     """Returns the positions of the inputs that are a node's data, not weights or settings."""
     labels = [_label(port) for port in graph.input_ports(node)]

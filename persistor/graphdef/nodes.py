@@ -79,9 +79,6 @@ def callees(node: NodeDef) -> list[str]:
 def op_definition(op: str, functions: Functions | None = None) -> OpDef | None:
     """Returns the definition of a registered op or of a function; None for an unknown op."""
     definition = registered_op(op)
-    if definition is None and hasattr(functions, "library"):  # SHIM{
-        functions = {f.signature.name: f for f in functions.library.function}  # type: ignore
-    # SHIM}
     if definition is None and functions and op in functions:
         return functions[op].signature
     return definition
@@ -178,7 +175,6 @@ def _types(node: NodeDef, argument: OpDef.ArgDef, functions: Functions | None) -
 
 
 def copy_of(proto: Proto) -> Proto:
-    proto = getattr(proto, "proto", proto)  # SHIM
     copy = type(proto)()
     copy.CopyFrom(proto)
     return copy

@@ -14,7 +14,7 @@ import numpy as np
 
 from persistor.errors import ModelError
 from persistor.graphdef.fingerprint import STAND_IN_VERSION, stand_in_hash, values_hash
-from persistor.graphdef.graph import Graph, either
+from persistor.graphdef.graph import Graph
 from persistor.graphdef.nodes import constant_node, constant_shape, make_node, shape_proto
 from persistor.graphdef.tensorflow import GraphDef, NodeDef, tf
 
@@ -52,7 +52,6 @@ def is_weight(values: np.ndarray) -> bool:
     return is_plain and values.size > _MOST_KEPT_VALUES
 
 
-@either  # SHIM
 def external_weight_bytes(graph: Graph) -> int:
     """Returns the size of the weights that an outline leaves out; 0 for any other graph."""
     return sum(
@@ -72,7 +71,6 @@ def weights_to_placeholders(proto: GraphDef) -> dict[str, np.ndarray]:
     return feeds
 
 
-@either  # SHIM
 def with_weights(graph: Graph) -> Graph:
     """Returns the full frozen graph for an outline. Any other graph is returned unchanged."""
     if not external_weight_bytes(graph):

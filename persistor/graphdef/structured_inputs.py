@@ -17,7 +17,7 @@ from enum import Enum, auto
 
 import numpy as np
 
-from persistor.graphdef.graph import Graph, either
+from persistor.graphdef.graph import Graph
 from persistor.graphdef.known_values import KnownValues, taken_path
 from persistor.graphdef.nodes import (
     attribute,
@@ -115,7 +115,6 @@ class Composite:
         return sample | {spec.name: dense_shape for spec in shapes}, count
 
 
-@either  # SHIM
 def composites(
     graph: Graph, specs: Sequence[TensorSpec], outputs: Sequence[str], ids: Container[str]
 ) -> list[Composite]:
@@ -240,7 +239,6 @@ def _before_copies(path: KnownValues, edge: str) -> str:
     return edge
 
 
-@either  # SHIM
 def encoded_sample(graph: Graph, name: str, size: int) -> tuple[str, bytes]:
     """Returns the kind of string that an input takes, and a sample. `size` is for images."""
     nodes = list(graph.downstream([source_node(name)], _takes_data).values())

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 
-from persistor.graphdef.graph import Graph, either, pre_order, reachable
+from persistor.graphdef.graph import Graph, pre_order, reachable
 from persistor.graphdef.interface import PIPELINE_OPS, input_specs, likely_outputs, value_outputs
 from persistor.graphdef.nodes import data_inputs, source_node
 from persistor.graphdef.tensorflow import MetaGraphDef, NodeDef
@@ -22,7 +22,6 @@ _CONTROL_FLOW = re.compile("Switch|Enter|Exit|NextIteration|LoopCond|TensorArray
 _RESHAPING = frozenset({"Reshape", "Identity", "Cast", "Squeeze", "Neg"})
 
 
-@either  # SHIM
 def predictions(meta: MetaGraphDef, graph: Graph) -> list[str]:
     """Returns the outputs that a collection names, or else the last tensors that need no labels."""
     nodes = graph.nodes

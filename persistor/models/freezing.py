@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping
 import numpy as np
 
 from persistor.graphdef.functions import BRANCHES, CALLS, LOOPS, FunctionLibrary
-from persistor.graphdef.graph import Graph, NodeIndex, either, pre_order
+from persistor.graphdef.graph import Graph, NodeIndex, pre_order
 from persistor.graphdef.nodes import (
     constant_node,
     constant_values,
@@ -47,7 +47,6 @@ TABLES = frozenset({*_TABLE_KINDS, *(f"{kind}V2" for kind in _TABLE_KINDS)})
 INITIALISERS = ("InitializeTable", "LookupTableImport")
 
 
-@either  # SHIM
 def embed_variables(
     graph: Graph, values: Mapping[str, np.ndarray], constant: Constant = constant_node
 ) -> Graph:
@@ -245,7 +244,6 @@ def name_anonymous_tables(proto: GraphDef) -> None:
             node.attr["shared_name"].s = node.name.encode()
 
 
-@either  # SHIM
 def embed_tables(graph: Graph, contents: Mapping[str, Contents]) -> Graph:
     """Returns the graph with tables that fill themselves from constants before their first use."""
     if not contents:

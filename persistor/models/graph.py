@@ -13,7 +13,7 @@ from persistor.execution.session import GraphRunner
 from persistor.files import shown
 from persistor.graphdef.causes import ReadsFiles
 from persistor.graphdef.effects import check_side_effects, file_reads, leaves_state, random_nodes
-from persistor.graphdef.graph import Graph, as_graph
+from persistor.graphdef.graph import Graph
 from persistor.graphdef.interface import input_specs, likely_outputs, tensor_spec
 from persistor.graphdef.known_values import KnownValues
 from persistor.graphdef.outlines import Weights
@@ -89,12 +89,11 @@ class GraphModel:
     built_to_train = False
     warnings: tuple[Cause, ...] = ()
     has_changed_state = False
-    has_moved_on = property(lambda self: self.has_changed_state)  # SHIM
 
     def __init__(
         self, graph: Graph, label: str, options: OpenOptions, data: bytes | None = None
     ) -> None:
-        self.graph = as_graph(graph)  # SHIM
+        self.graph = graph
         self.label = label
         self.options = options
         self.weights = Weights() if options.outline else None

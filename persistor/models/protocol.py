@@ -92,14 +92,6 @@ class FrozenGraph:
     data: bytes
     """The content of frozen_model.pb."""
 
-    # SHIM{
-    def __post_init__(self) -> None:
-        from persistor.graphdef.graph import as_graph
-
-        object.__setattr__(self, "graph", as_graph(self.graph))
-
-    # SHIM}
-
 
 class Model(Protocol):
     """What a job can ask of a model, whatever its kind.

@@ -12,7 +12,7 @@ from pathlib import Path, PureWindowsPath
 from persistor.errors import ModelError
 from persistor.graphdef.canonical import canonical
 from persistor.graphdef.functions import inline_calls
-from persistor.graphdef.graph import Graph, either
+from persistor.graphdef.graph import Graph
 from persistor.graphdef.nodes import source_node
 from persistor.graphdef.tensorflow import NodeDef
 from persistor.models.forward_pass import predictions
@@ -141,7 +141,6 @@ class Checkpoint(RestoredModel):
         )
 
 
-@either  # SHIM
 def open_graph(
     graph: Graph, label: str, options: OpenOptions, data: bytes | None = None
 ) -> GraphModel:

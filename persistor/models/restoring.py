@@ -23,7 +23,7 @@ from persistor.files import check_has_content, is_lfs_pointer, shown
 from persistor.graphdef.editing import placeholders_for
 from persistor.graphdef.effects import check_side_effects
 from persistor.graphdef.functions import inline_calls
-from persistor.graphdef.graph import Graph, either
+from persistor.graphdef.graph import Graph
 from persistor.graphdef.graph_files import check_weight_size
 from persistor.graphdef.interface import PIPELINE_OPS, PLACEHOLDERS, tensor_spec
 from persistor.graphdef.known_values import KnownValues
@@ -76,7 +76,6 @@ def freeze_session(
     )
 
 
-@either  # SHIM
 def embed_state(graph: Graph, state: GraphState, weights: Weights | None = None) -> Graph:
     """Returns the graph with `state` inside it. With `weights`, the result is an outline."""
     if weights is None:
@@ -85,7 +84,6 @@ def embed_state(graph: Graph, state: GraphState, weights: Weights | None = None)
     return portable(embed_tables(graph, state.tables))
 
 
-@either  # SHIM
 def stateful_nodes(graph: Graph) -> list[NodeDef]:
     return [node for node in graph if node.op in VARIABLES or node.op in TABLES]
 
@@ -115,7 +113,6 @@ def feedable(graph: Graph, fed: Collection[str], outputs: Sequence[str]) -> Grap
     return replaced.prune([*plain, *outputs])
 
 
-@either  # SHIM
 def portable(graph: Graph) -> Graph:
     """Returns a copy without devices and source locations, which belong to one machine."""
     result = graph.copy()
@@ -130,7 +127,6 @@ def portable(graph: Graph) -> Graph:
     return Graph(result)
 
 
-@either  # SHIM
 def with_readers(graph: Graph, stateful: Iterable[NodeDef]) -> tuple[GraphDef, dict[str, str]]:
     """Returns a copy of the graph with a reader for each stateful node, and the readers' names."""
     result = graph.copy()
@@ -147,7 +143,6 @@ def with_readers(graph: Graph, stateful: Iterable[NodeDef]) -> tuple[GraphDef, d
     return result, readers
 
 
-@either  # SHIM
 def open_session(graph: Graph) -> tf.compat.v1.Session:
     with tf.Graph().as_default() as imported:
         tf.import_graph_def(portable(graph).proto, name="")
@@ -215,7 +210,6 @@ def _refill(graph: Graph, stateful: Sequence[NodeDef]) -> Mapping[str, Contents]
         return read_state(session, stateful, readers).tables
 
 
-@either  # SHIM
 def table_fillers(graph: Graph, stateful: Iterable[NodeDef]) -> list[str]:
     """Returns the ops that initialise the static tables among the `stateful` nodes."""
     names = {node.name for node in stateful if node.op.startswith("HashTable")}
@@ -234,7 +228,6 @@ class SavedAs(NamedTuple):
     """For a partitioned variable, the full shape and this slice, in the syntax of RestoreV2."""
 
 
-@either  # SHIM
 def restored_copies(graph: Graph, restore_op: str) -> dict[str, str]:
     """Maps each variable that the restore op skips to the copy that it restores instead.
 
@@ -305,7 +298,6 @@ class RestorePlan:
     """The variables to read from the checkpoint directly, if the graph has no restore op."""
 
 
-@either  # SHIM
 def restore(
     graph: Graph, stateful: Sequence[NodeDef], plan: RestorePlan, trust: bool
 ) -> GraphState:
@@ -338,7 +330,6 @@ def restore(
         return read_state(session, stateful, readers)
 
 
-@either  # SHIM
 def vocabularies(graph: Graph, fillers: Sequence[str], folder: Path) -> dict[str, Path]:
     """Returns the files that `fillers` read, by the name of the node that holds each path.
 

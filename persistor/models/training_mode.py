@@ -15,7 +15,7 @@ import numpy as np
 
 from persistor.graphdef.effects import is_random
 from persistor.graphdef.functions import BRANCHES, LOOPS, FunctionLibrary
-from persistor.graphdef.graph import Graph, NodeIndex, either
+from persistor.graphdef.graph import Graph, NodeIndex
 from persistor.graphdef.interface import PLACEHOLDERS
 from persistor.graphdef.known_values import Known, KnownValues, taken_path
 from persistor.graphdef.nodes import (
@@ -70,7 +70,6 @@ def _find_dropouts(values: KnownValues) -> Iterator[_Dropout]:
                 break
 
 
-@either  # SHIM
 def switch_off_dropout(graph: Graph, fed: Collection[str] = ()) -> tuple[Graph, list[str]]:
     """Removes the dropout that no input controls. Returns the new graph and the changed nodes.
 
@@ -196,7 +195,6 @@ def _may_train(graph: Graph) -> bool:
     )
 
 
-@either  # SHIM
 def training_mode(
     graph: Graph, known: Known, outputs: Sequence[str], *, count_random_ops: bool = False
 ) -> TrainingMode | None:
@@ -221,7 +219,6 @@ def training_mode(
     return TrainingMode(*signs, _switch_names(graph, known)) if any(signs) else None
 
 
-@either  # SHIM
 def inference_switches(
     graph: Graph, inputs: Sequence[TensorSpec], outputs: Sequence[str]
 ) -> dict[str, np.ndarray]:
