@@ -289,6 +289,7 @@ class Repaired:
 
     graph: Graph
     applied: AppliedRepair
+    description = property(lambda self: self.applied)  # SHIM
 
 
 def repair(

@@ -7,6 +7,8 @@ import pytest
 import tensorflow as tf
 
 from persistor.divergence.verdict import replay_here
+from persistor.reports.sentences import sentence
+from persistor.reports.wording import message
 from tests.faulty_importer import sound
 from tests.planted import seeded, write_fixture
 from tests.workspace import manifest, placeholder, save_graph, write
@@ -53,7 +55,7 @@ def test_fault_says_what_was_used_in_place_of_float64(tmp_path):
         return dict.fromkeys(outputs, inputs["x"] * 2)
 
     folder = write_fixture(tmp_path / "lrn", tf.nn.lrn, x=seeded(1, 2, 2, 4))
-    assert "(but for LRN in float32)" in replay_here("lrn", folder, doubled).message
+    assert "(except for LRN in float32)" in message(replay_here("lrn", folder, doubled))
 
 
 def test_reduce_says_that_it_is_rounding(persistor, sigmoid):
@@ -100,7 +102,9 @@ def test_only_an_open_order_that_keeps_the_pairs_is_no_fault(tmp_path, is_sorted
     folder = write_fixture(tmp_path / "top", build, x=seeded(3, 9))
     result = replay_here("top", folder, reversing(*ends))
     assert (result.status, result.open_order) == ("failed", is_open)
-    assert (result.first_divergence is None) == is_open == ("compare: unordered" in result.cause)
+    assert (result.first_faulty_op is None) == is_open
+    assert not is_open or "compare: unordered" in sentence(result.root_cause)
+    assert is_open or result.root_cause is None
 
 
 def test_nan_handling_is_named(persistor):
