@@ -39,7 +39,7 @@ def test_rounding_fails_without_a_divergence_unless_it_is_allowed(persistor, sig
         result = outcome["."]
         assert (result["status"], outcome.status) == (status, code)
         assert result["rounding"] and result["tensors"][0]["rounding"]
-        assert "first_divergence" not in result and "(rounding)" in outcome.out
+        assert "first_divergence" not in result and "(1 rounding)" in outcome.out
         for report in ("r.xml", "r.html"):
             assert "against the graph in float64" in Path(report).read_text()
 
@@ -60,7 +60,7 @@ def test_fault_says_what_was_used_in_place_of_float64(tmp_path):
 
 def test_reduce_says_that_it_is_rounding(persistor, sigmoid):
     words = ("reduce", sigmoid, "--runtime", "r.py:once", "-o", "small")
-    assert "but for rounding, so there is nothing" in persistor(*words, "--allow-rounding").text
+    assert "apart from rounding, so there is nothing" in persistor(*words, "--allow-rounding").text
     assert "but only by rounding" in persistor(*words).text
 
 

@@ -42,7 +42,7 @@ def test_variables_in_nested_branches_and_loops_become_constants(resource, versi
         tf.identity(tf.while_loop(lambda i, _: i < 3, step, [0, x])[1], "y")
         graph, expected = frozen_and_expected(session, ["y"], {"x": X})
     assert not ops_of(graph) & STATEFUL
-    assert {node.op for node in graph.node if node.name in ("w", "table")} == {"Const"}
+    assert {node.op for node in graph if node.name in ("w", "table")} == {"Const"}
     assert_close(expected["y"], (X @ W + W[1] + 1) @ W)
     assert_close(run_plainly(graph, {"x": X}, ["y"])["y"], expected["y"])
 
@@ -58,7 +58,7 @@ def test_written_variable_starts_every_run_from_its_frozen_value(resource):
         graph = freeze_session(session, [], ["after"])
         assert_close(session.run(w), W)
     with tf.Graph().as_default(), v1.Session() as fresh:
-        tf.import_graph_def(graph, name="")
+        tf.import_graph_def(graph.proto, name="")
         for _ in range(2):
             assert_close(fresh.run("after:0"), W + np.array([[2], [0], [0]]))
     assert any(op.endswith("ScatterAdd") for op in ops_of(graph))
@@ -75,7 +75,7 @@ def test_loop_that_reads_one_variable_and_writes_another_keeps_only_that_one():
             tf.while_loop(lambda i, _: i < 3, step, [0, 0.0], parallel_iterations=1)[1], "y"
         )
         graph, _ = frozen_and_expected(session, ["y"], {})
-    assert next(node.op for node in graph.node if node.name == "kept") == "Const"
+    assert next(node.op for node in graph if node.name == "kept") == "Const"
     assert run_plainly(graph, {}, ["y"])["y"] == 2 * (2 + 3 + 4)
 
 
@@ -118,7 +118,7 @@ def test_function_called_in_a_version_1_loop_is_inlined_into_its_frame():
         scale = tf.function(lambda h: h * w + 1.0)
         tf.identity(tf.while_loop(lambda h: h < 10, lambda h: [scale(h)], [1.0])[0], "y")
         graph, _ = frozen_and_expected(session, ["y"], {})
-    assert not graph.library.function
+    assert not graph.functions
     assert run_plainly(graph, {}, ["y"])["y"] == 13
 
 

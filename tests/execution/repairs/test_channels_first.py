@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from persistor.execution.session import GraphRunner
+from persistor.graphdef.graph import Graph
 from persistor.graphdef.tensorflow import tf
 from persistor.reports.sentences import sentence
 from tests.repairing import graph_from, noise, old_loop, run_repaired, stock_value
@@ -147,7 +148,7 @@ def test_repaired_node_keeps_its_name_and_can_follow_a_fed_tensor():
         return tf.nn.max_pool2d(image, 2, 2, "VALID", data_format="NCHW", name="pool")
 
     image = noise(1, 3, 2, 2)
-    with GraphRunner(graph_from(build), ["image", "pool"]) as runner:
+    with GraphRunner(Graph(graph_from(build)), ["image", "pool"]) as runner:
         pooled = runner.run({"image": image}, ["pool"])["pool"]
     np.testing.assert_array_equal(pooled, image.max(axis=(2, 3), keepdims=True))
     [repair] = runner.repairs

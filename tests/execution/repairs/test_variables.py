@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from persistor.execution.session import GraphRunner
+from persistor.graphdef.graph import Graph
 from persistor.graphdef.tensorflow import tf
 from tests.repairing import graph_from, old_cond, old_loop, repair_kinds, run_repaired
 
@@ -87,7 +88,7 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_reference_op_gives_the_same_values_in_every_run(case):
     build, expected = CASES[case]
-    with GraphRunner(frozen(build), ["out"]) as runner:
+    with GraphRunner(Graph(frozen(build)), ["out"]) as runner:
         for _ in range(2):
             np.testing.assert_array_equal(runner.run({}, ["out"])["out"], expected)
     assert repair_kinds(runner) == ["reference-ops"]
@@ -120,7 +121,7 @@ def test_a_later_write_does_not_reach_back_into_an_intermediate():
     ],
 )
 def test_resource_op_on_a_frozen_variable(build, expected):
-    with GraphRunner(frozen(build, resource=True), ["out"]) as runner:
+    with GraphRunner(Graph(frozen(build, resource=True)), ["out"]) as runner:
         for _ in range(2):
             np.testing.assert_array_equal(runner.run({}, ["out"])["out"], expected)
     assert repair_kinds(runner) == ["resource-ops"]
