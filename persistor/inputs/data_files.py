@@ -85,9 +85,9 @@ def _choose_key(path: Path, keys: list[str], key: str | None, input_name: str) -
     ):
         if wanted in keys:
             return wanted
-    fault = "holds several arrays." if key is None else f"has no array '{key}'."
+    problem = "holds several arrays." if key is None else f"has no array '{key}'."
     hint = did_you_mean(key, keys) if key else ""
-    raise InputError(f"{shown(path)} {fault}{hint} Set `key` to one of: {listed(keys)}.")
+    raise InputError(f"{shown(path)} {problem}{hint} Set `key` to one of: {listed(keys)}.")
 
 
 def audio_batch(source: AudioInput, spec: TensorSpec) -> np.ndarray:

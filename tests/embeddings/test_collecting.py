@@ -182,14 +182,13 @@ def test_estimator_folder_gives_the_layer_that_tensorflow_1_recorded(test_data):
 
 
 def test_a_runs_warning_reaches_the_user_once(tmp_path):
-    with tf.Graph().as_default(), v1.Session() as session:
-        tf.tanh(v1.placeholder(tf.float32, (None, 4)) @ v1.Variable(WEIGHTS), "hidden")
-        session.run(v1.global_variables_initializer())
-        v1.train.Saver().save(session, str(tmp_path / "model.ckpt"), 1)
-    (tmp_path / "checkpoint").write_text('model_checkpoint_path: "model.ckpt-2"')
-    with pytest.warns(UserWarning, match="model.ckpt-2") as warned:
-        assert_close(collect(tmp_path, X), HIDDEN)
-    assert sum("model.ckpt-2" in str(warning.message) for warning in warned) == 1
+    (gain := tmp_path / "gain.txt").write_text("1")
+    with tf.Graph().as_default() as built:
+        x = v1.placeholder(tf.float32, (None, 4)) * tf.strings.to_number(tf.io.read_file(str(gain)))
+        tf.tanh(x @ WEIGHTS, "hidden")
+    with pytest.warns(UserWarning, match="ReadFile") as warned:
+        assert_close(collect(built, X), HIDDEN)
+    assert sum("ReadFile" in str(warning.message) for warning in warned) == 1
 
 
 def test_folder_of_images_is_read_in_order_without_its_litter(tmp_path):

@@ -28,13 +28,13 @@ def test_a_command_runs_without_the_users_variables_and_gives_them_back(persisto
     save_dense()
     monkeypatch.setenv("ONEDNN_DEFAULT_FPMATH_MODE", "BF16")
     monkeypatch.setenv("TF_MODEL_DIR", "mine")
-    seen, open_recipe = {}, add.open_recipe
+    seen, open_spec = {}, add.open_spec
 
     def watched(*arguments):
         seen.update(os.environ)
-        return open_recipe(*arguments)
+        return open_spec(*arguments)
 
-    monkeypatch.setattr(add, "open_recipe", watched)
+    monkeypatch.setattr(add, "open_spec", watched)
     assert persistor("add", "dense.pb").status == 0
     assert seen["TF_MODEL_DIR"] == "mine"
     assert "ONEDNN_DEFAULT_FPMATH_MODE" not in seen

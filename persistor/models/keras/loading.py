@@ -180,7 +180,7 @@ def _load_with(
         model = library.saving.deserialize_keras_object(config, objects, safe_mode=safe)
     else:
         model = library.models.model_from_json(json.dumps(config), objects)
-    if not isinstance(model, library.Model):
+    if not issubclass(type(model), library.Model):
         raise ModelError(f"{file.path.name} holds a {type(model).__name__}, not a whole model.")
     if options.weights is not None:
         load_weights(model, options.weights, file.path.name)
@@ -190,7 +190,7 @@ def _load_with(
 
 
 def _loading_error(error: Exception, file: KerasFile) -> ModelError:
-    label, fault = file.path.name, describe_keras_error(error)
+    label, problem = file.path.name, describe_keras_error(error)
     if unknown := _UNKNOWN_OBJECT.search(str(error)):
         name = unknown[1].rpartition(">")[2]
         return ModelError(
@@ -199,13 +199,13 @@ def _loading_error(error: Exception, file: KerasFile) -> ModelError:
         )
     if advice := undefined_name_advice(error):
         return ModelError(f"{label}: {advice}")
-    if re.search(r"count mismatch|variables, but received|could not be loaded|Shape mism", fault):
+    if re.search(r"count mismatch|variables, but received|could not be loaded|Shape mism", problem):
         return ModelError(
             f"{label}: the weights do not cover the architecture. Save the model again. "
-            f"Keras says: {fault}"
+            f"Keras says: {problem}"
         )
     writer = f"Keras {file.version or file.generation}"
     return ModelError(
-        f"{label}, written by {writer}, cannot be loaded. {fault} If the file is not damaged, "
+        f"{label}, written by {writer}, cannot be loaded. {problem} If the file is not damaged, "
         "save it again with a current Keras, or make the model in a builder."
     )

@@ -255,9 +255,9 @@ def _weights_by_layer(config: Config, path: Path | None, label: str) -> dict[str
     return by_layer
 
 
-def _weights_error(label: str, fault: str) -> ModelError:
+def _weights_error(label: str, problem: str) -> ModelError:
     return ModelError(
-        f"{label}: the weights do not fit the architecture: {fault}. "
+        f"{label}: the weights do not fit the architecture: {problem}. "
         "Name the weights that were saved from this architecture."
     )
 

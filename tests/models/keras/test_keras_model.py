@@ -292,7 +292,7 @@ def test_channels_first_gets_its_golden_from_the_repaired_graph():
     run = run_and_replay(model, {"x": images})
     expected = np.einsum("nchw,co->nohw", images, kernel[0, 0]) + bias[:, None, None]
     assert_close(run.predictions["conv"], expected)
-    assert "channels-first" in run.repairs[0]
+    assert "channels-first" in sentence(run.repairs[0])
     assert "repaired frozen graph gave the golden" in sentence(run.notes[0])
 
 
