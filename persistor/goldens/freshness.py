@@ -220,9 +220,7 @@ class SharedFolder:
                 continue
             record = _readable_record(folder)
             # A copy under another name belongs to the user who made it.
-            if not (
-                record and record.owner and (record.provenance.recipe or {}).get("name") == name
-            ):
+            if record is None or (record.provenance.recipe or {}).get("name") != name:
                 continue
             is_own = record.owner in (self._store.owner, _EARLIER_RELEASE)
             if (is_own or self._was_renamed_from(record.owner)) and not self._other_that_lists(

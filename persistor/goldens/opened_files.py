@@ -23,6 +23,7 @@ from persistor.files import Stamp, file_stamp
 from persistor.graphdef.effects import READERS
 from persistor.graphdef.tensorflow import tf
 from persistor.user_code import is_library_file
+from persistor.workers.tasks import RestartWorker
 
 _SYSTEM_FOLDERS = ("/proc", "/sys", "/dev", "/etc", "/usr", "/run", sys.prefix, sys.base_prefix)
 # These read the folders on `sys.path`, which include the builder's own.
@@ -76,6 +77,8 @@ class OpenedFiles:
             # Libraries look for optional files of their own all over the machine.
             if is_new and (path.is_file() or (self._is_in_project(path) and not path.exists())):
                 self._read[path] = file_stamp(path)
+                importing = (frame for frame in _frames() if frame.f_code.co_name == "<module>")
+                _watcher().importers.update(map(_module_of, importing))
 
     def note_written(self, value: object) -> None:
         self._products.update(self._users_paths(value))
@@ -113,14 +116,23 @@ class OpenedFiles:
             return False
         if any(parent in _watcher().temporary for parent in (path, *path.parents)):
             return False
-        if self._is_in_project(path):
-            return True
         home = Path.home()
-        is_cache_or_setting = path.is_relative_to(home) and str(path.relative_to(home))[0] == "."
-        return not is_cache_or_setting and not any(map(path.is_relative_to, _SYSTEM_FOLDERS))
+        caches = [p for p in (path, *path.parents) if p.parent == home and p.name.startswith(".")]
+        system = [folder for folder in (*_SYSTEM_FOLDERS, *caches) if path.is_relative_to(folder)]
+        # A project may lie in a system folder, and a virtual environment may lie in a project.
+        return all(self._is_in_project(path) and self._project.is_relative_to(f) for f in system)
 
     def _is_in_project(self, path: Path) -> bool:
         return path.is_relative_to(self._project)
+
+
+def restart_if_reads_are_cached() -> None:
+    """Asks for a new worker if a module that is still loaded has read a user's file on import.
+
+    The next entry would use what that module read, and nobody would see the file being opened.
+    """
+    if (_watcher().importers - {"__main__", "__mp_main__"}) & sys.modules.keys():
+        raise RestartWorker
 
 
 def _strings(value: object) -> list[str]:
@@ -218,6 +230,8 @@ class _Watcher:
         self.current: OpenedFiles | None = None
         self.temporary: set[Path] = set()
         """The temporary files and folders that watched code made, also for earlier entries."""
+        self.importers: set[str] = set()
+        """The modules that read one of the user's files as they were imported."""
         self._thread = threading.local()
         self._unwrapped = set(_WRAPPED)
         sys.addaudithook(self._audit)
@@ -272,9 +286,11 @@ def _watcher() -> _Watcher:
 
 
 def _opens(files: OpenedFiles, arguments: Arguments) -> None:
-    path, _, flags = arguments
+    path, mode, flags = arguments
     if flags & (os.O_WRONLY | os.O_TRUNC | os.O_EXCL):
         files.note_written(path)
+    elif mode is None:  # This is `os.open`, whose path may be relative to another folder.
+        files.note_named(path)
     elif not _is_called_by(_PACKAGE_SCANNERS):
         files.note_read(path)
 

@@ -15,7 +15,7 @@ import numpy as np
 from persistor.compare import ToleranceFor, compare_all
 from persistor.errors import InputError, ModelError, PersistorError, listed
 from persistor.execution.session import GraphRunner
-from persistor.goldens.opened_files import OpenedFiles
+from persistor.goldens.opened_files import OpenedFiles, restart_if_reads_are_cached
 from persistor.goldens.sources import MODEL, REACHED, Sources, project_folder, runs_code
 from persistor.graphdef.effects import leaves_state, random_nodes
 from persistor.graphdef.fingerprint import Fingerprint, fingerprint_tensors
@@ -194,6 +194,8 @@ def _open(spec: FixtureSpec, sources: Sources, watches: bool) -> Iterator[Opened
         model = _SuiteModel(graph, "the case", open_options())
     else:
         with HISTORY.new_entry(runs_code(spec)), watching():
+            if watches:
+                restart_if_reads_are_cached()
             if runs_code(spec):
                 _seed(spec.seed)  # The files may draw random numbers as they load.
             objects = spec.custom_objects.items()

@@ -79,7 +79,10 @@ def record_spec(spec: FixtureSpec, sources: Sources, root: Path, *, alone: bool)
         }
     sources.check_unchanged()
     stamps = {path: file_stamp(path) for path in read} | files.files()
-    labels = opened_labels(stamps, files.folders, project_folder(spec), sources)
+    # Code that searches the whole project also lists the goldens, which change with every run.
+    is_own = root != project_folder(spec)
+    folders = [folder for folder in files.folders if not (is_own and folder.is_relative_to(root))]
+    labels = opened_labels(stamps, folders, project_folder(spec), sources)
     if labels or runs_code(spec):
         sources = sources.with_group(OPENED, hash_labels(labels, project_folder(spec), root))
     provenance = replace(

@@ -179,6 +179,8 @@ def opened_labels(
     model = [file.path.resolve() for file in named.files[MODEL].values()]
     paths = [path for path in files if path.resolve() not in model]
     for folder in folders:
+        if folder.is_relative_to(project) and "/." in f"/{_label(folder / '*', project)}":
+            continue  # It is hidden, like .git.
         # Reports and other files come and go beside the code, so only the kinds it read count.
         has_code = folder == project or any(f.parent == folder and f.suffix == ".py" for f in model)
         endings = {path.suffix for path in paths if path.parent == folder and has_code} - {".py"}

@@ -35,7 +35,8 @@ def diff(
     for name in sorted({*old, *new}):
         key, started = ResultKey(name), time.perf_counter()
         if name not in old or name not in new:
-            yield key.result(Status.FAILED, OnlyOneSide(name in new, revision and revision.name))
+            side = OnlyOneSide(name in new, revision.name if revision else None)
+            yield key.result(Status.FAILED, side)
             continue
         try:
             with open_stored(old[name]) as first, open_stored(new[name]) as second:

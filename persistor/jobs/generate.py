@@ -13,6 +13,7 @@ from persistor.atomic import reading, recover
 from persistor.compare import failures, weak_goldens
 from persistor.errors import PersistorError
 from persistor.files import Stamp, file_stamp
+from persistor.fixtures.causes import EnvironmentChange
 from persistor.fixtures.layout import DOWNLOAD_FILE, PREVIEW_FILE, RECORD_FILE, Role
 from persistor.fixtures.preview import draw_preview
 from persistor.fixtures.record import Provenance, Record, environment_changes, salvaged_versions
@@ -275,7 +276,7 @@ class _Update:
             environment = diff.changes.environment
         if drifted:
             result = key.result(Status.FAILED, *failures(drifted))
-            cause = Drift(replace(changes, environment=tuple(environment)))
+            cause = Drift(replace(changes, environment=environment))
             return replace(result, tensors=drifted, root_cause=cause)
         if changes.model_files:
             changes = replace(
@@ -311,11 +312,13 @@ class _Update:
         return {name: content for name, content in files.items() if content}
 
 
-def _salvaged_changes(folder: Path, now: Provenance) -> Sequence[Cause]:
+def _salvaged_changes(folder: Path, now: Provenance) -> tuple[EnvironmentChange, ...]:
     """Compares the libraries' versions that can still be read from a damaged record."""
     libraries = now.environment["libraries"]
     then = {name: version for name, version in salvaged_versions(folder) if name in libraries}
-    return environment_changes({"libraries": {**libraries, **then}}, {"libraries": libraries})
+    return tuple(
+        environment_changes({"libraries": {**libraries, **then}}, {"libraries": libraries})
+    )
 
 
 def _size_warnings(folder: Path, graphs_before: Collection[Path]) -> Sequence[Cause]:

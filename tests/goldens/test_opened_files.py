@@ -171,6 +171,15 @@ def test_what_a_shared_module_reads_as_it_is_imported_counts_for_every_entry(per
     assert opened("other") == []
 
 
+def test_what_an_installed_module_reads_as_it_is_imported_counts_for_every_entry(persistor):
+    write("site-packages/installed.py", "W = open('w.txt').read()")
+    write("w.txt", "2")
+    use = "(__import__('sys').path.append('site-packages'), times(__import__('installed').W))[1]"
+    builders(first=use, second=use)
+    assert persistor("generate", "-j", 1).status == 0
+    assert opened("first") == opened("second") == ["w.txt"]
+
+
 def test_a_custom_object_is_watched_while_keras_runs_it(persistor):
     write("layer.py", """
         import keras, numpy as np
@@ -196,12 +205,12 @@ def test_what_a_builder_writes_and_unrelated_files_leave_it_up_to_date(persistor
         log="(open('log.txt', 'a').write('x'), times(2))[1]",
         round_trip="(np.save('own.npy', 2), times(np.load('own.npy')))[1]",
         saves="times(restored(tf.train.Checkpoint(w=tf.Variable(2.0)).write('out/c')))",
-        beside="times(sum(map(np.load, glob.glob('part*.npy'))))",
+        beside="times(sum(map(np.load, Path().rglob('part*.npy'))))",
     )
-    array("part1.npy")(2)
+    array("part1.npy")(2), write(".git/HEAD", "")
     assert persistor("generate", "-j", 1).status == 0
     assert [opened(name) for name in ("log", "round_trip", "saves")] == [[], [], []]
-    write("report.xml", ""), write("unused.py", ""), os.utime("part1.npy")
+    write("report.xml", ""), write(".git/index", ""), write("unused.py", ""), os.utime("part1.npy")
     assert stale(persistor) == set()
     array("part2.npy")(1)
     assert stale(persistor) == {"beside"}

@@ -8,8 +8,8 @@ import pytest
 
 from persistor.compare import Tolerance
 from persistor.fixtures.fixture import FixtureData
-from persistor.fixtures.store import StorageForm, Store
 from persistor.fixtures.record import PYTHON, Provenance
+from persistor.fixtures.store import StorageForm, Store
 from tests.workspace import tree
 
 Y = np.float32([1, 2, 3, 4])
