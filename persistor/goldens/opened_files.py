@@ -28,6 +28,11 @@ from persistor.workers.tasks import RestartWorker
 _SYSTEM_FOLDERS = ("/proc", "/sys", "/dev", "/etc", "/usr", "/run", sys.prefix, sys.base_prefix)
 # These read the folders on `sys.path`, which include the builder's own.
 _PACKAGE_SCANNERS = ("importlib.metadata", "importlib_metadata", "pkg_resources", "pkgutil")
+# These list a folder only to find a module or a checkpoint, whose files are then noted.
+_OWN_LISTERS = (
+    *("importlib._bootstrap", "_frozen_importlib", *_PACKAGE_SCANNERS),
+    *("tensorflow.python.checkpoint", "tensorflow.python.training.saver"),
+)
 # A call that comes through these still counts as made by the user's code.
 _GO_BETWEENS = (__name__, "pathlib", "tensorflow.python.autograph", "tensorflow.python.lib.io")
 _FILE_OPS = {*READERS, "WriteFile", "SaveV2", "MergeV2Checkpoints"}
@@ -84,7 +89,8 @@ class OpenedFiles:
         self._products.update(self._users_paths(value))
 
     def note_listed(self, value: object) -> None:
-        self.folders.update(set(filter(Path.is_dir, self._users_paths(value))) - self._products)
+        if not _is_called_by(_OWN_LISTERS):
+            self.folders.update(set(filter(Path.is_dir, self._users_paths(value))) - self._products)
 
     def note_named(self, value: object) -> None:
         """Notes strings that native code may use as paths or as a checkpoint's prefix.
@@ -98,10 +104,8 @@ class OpenedFiles:
 
     def note_pattern(self, value: object) -> None:
         for pattern in _strings(value):
-            folder = os.path.dirname(pattern) or "."  # noqa: PTH120
-            is_checkpoint = pattern.endswith(".index")  # TensorFlow checks that it exists.
-            if glob.has_magic(pattern) and not is_checkpoint:
-                self.note_listed(glob.glob(folder))  # noqa: PTH207
+            if glob.has_magic(pattern):
+                self.note_listed(glob.glob(str(Path(pattern).parent)))  # noqa: PTH207
 
     def _is_product(self, path: Path) -> bool:
         is_changed = path in self._named and self._named[path] != file_stamp(path)
@@ -169,6 +173,10 @@ def _names_first(files: OpenedFiles, arguments: Arguments) -> None:
     files.note_named(arguments[:1])
 
 
+def _lists(files: OpenedFiles, arguments: Arguments) -> None:
+    files.note_listed(arguments[0] or ".")
+
+
 def _runs_op(files: OpenedFiles, arguments: Arguments) -> None:
     if arguments[1] in _FILE_OPS:
         files.note_named(arguments[3:4])
@@ -200,7 +208,7 @@ _WRAPPED: dict[str, dict[str, Note]] = {
         "BufferedInputStream": _reads,
         "CopyFile": _names,
         "FileExists": _probes,
-        "GetChildren": lambda files, arguments: files.note_listed(arguments),
+        "GetChildren": _lists,
         "GetMatchingFiles": _matches,
         "WritableFile": lambda files, arguments: files.note_written(arguments[:1]),
     },
@@ -293,11 +301,6 @@ def _opens(files: OpenedFiles, arguments: Arguments) -> None:
         files.note_named(path)
     elif not _is_called_by(_PACKAGE_SCANNERS):
         files.note_read(path)
-
-
-def _lists(files: OpenedFiles, arguments: Arguments) -> None:
-    if not _is_called_by(("importlib._bootstrap", "_frozen_importlib", *_PACKAGE_SCANNERS)):
-        files.note_listed("." if arguments[0] is None else arguments[0])
 
 
 def _executes(files: OpenedFiles, arguments: Arguments) -> None:
