@@ -179,7 +179,7 @@ class TensorFlowPersistor(ScriptMethods):
         _warn(self.save_dir, java_warnings(fixture), stacklevel=4)
         if self.verbose:
             print(f"stored {shown(folder)}", *provenance.notes, *provenance.repairs, sep="\n  ")
-        return Fixture(**vars(fixture) | {"path": folder})
+        return Fixture(**vars(replace(fixture, path=folder)))
 
 
 def _warn(subject: str, causes: Iterable[Cause], stacklevel: int) -> None:

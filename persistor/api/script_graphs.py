@@ -14,7 +14,7 @@ from persistor.compare import Tolerance, compare_all
 from persistor.errors import InputError, ModelError, UsageError, listed
 from persistor.execution.session import error_text, session_config
 from persistor.files import write_atomically
-from persistor.fixtures.causes import OnlyShapesCompared
+from persistor.fixtures.causes import Caveat, FixtureWarning
 from persistor.fixtures.fixture import FixtureData
 from persistor.goldens.diff import Golden
 from persistor.goldens.live import record_model, tensor_name
@@ -73,7 +73,7 @@ def record_session(
     except RandomOutputError:
         # These scripts make fixtures of random ops on purpose, and must keep running.
         golden = record_model(*arguments, Tolerance(compare="shape"), name)
-        return replace(golden, notes=(*golden.notes, OnlyShapesCompared()))
+        return replace(golden, notes=(*golden.notes, FixtureWarning(Caveat.ONLY_SHAPES_COMPARED)))
 
 
 def _feeds(
@@ -155,7 +155,7 @@ def values_like(outputs: Sequence[object], values: Arrays) -> list[Any]:
             return tf.compat.v1.ragged.RaggedTensorValue(value(output.values), splits)
         return values[tensor_name(output)]
 
-    return tf.nest.map_structure(value, list(outputs))
+    return list(tf.nest.map_structure(value, list(outputs)))
 
 
 def reset_default_graph(outputs: Sequence[object]) -> None:

@@ -17,8 +17,7 @@ from persistor.atomic import recover
 from persistor.compare import Tolerance, failures
 from persistor.downloads.cache import ModelUnavailableError, StoredModel, find_stored_model
 from persistor.errors import FixtureError, ModelError, PersistorError, UsageError
-from persistor.exports import folders
-from persistor.exports.destination import Destination
+from persistor.exports import Destination, folders
 from persistor.files import shown
 from persistor.fixtures import causes
 from persistor.fixtures.fixture import FixtureData, arrays_of, compare_parts, tolerance_of
@@ -141,7 +140,7 @@ def _dtype_warnings(stored: StoredFixture, fixture: FixtureData) -> tuple[Cause,
     guessed = (t for t in stored.tensors([Role.INPUT, Role.PREDICTION]) if t.dtype is None)
     arrays = {t.names[0]: arrays_of(fixture, t.role)[t.names[0]] for t in guessed}
     names = [n for n, v in arrays.items() if v.dtype == np.float32 and np.all(v == np.round(v))]
-    return (causes.DtypesGuessed(tuple(names)),) if names else ()
+    return (causes.FixtureWarning(causes.Caveat.DTYPES_GUESSED, tuple(names)),) if names else ()
 
 
 def _load(model: StoredModel, form: ExportFormat, options: JobOptions) -> "Replayable":
@@ -238,7 +237,7 @@ def _export_onnx(
     if failed := failures(tensors):
         return replace(result, causes=(causes.ExportFailsOnOnnxRuntime(failed[0], plain != own),))
     status = destination.put_folder(files, folders.ONNX_PATHS, volatile=folders.ONNX_MODEL_FILE)
-    constant = [causes.ExportIsConstant()] if answer.is_folded else []
+    constant = [causes.FixtureWarning(causes.Caveat.CONSTANT_OUTPUTS)] if answer.is_folded else []
     return replace(result, status=status, warnings=(*result.warnings, *constant))
 
 

@@ -2,19 +2,28 @@
 
 from persistor.errors import did_you_mean, listed
 from persistor.fixtures import causes
-from persistor.fixtures.causes import JavaLimit
+from persistor.fixtures.causes import Caveat
 from persistor.reports.sentences import sentence, words
 
-_JAVA_LIMITS = {
-    JavaLimit.COMPLEX: "it has no complex types, so the values are in a .npy file",
-    JavaLimit.UNUSUAL_STRINGS: (
-        "it takes no strings with line breaks or raw bytes, and no empty one at the end, "
-        "so the values are in a .json file"
-    ),
-    JavaLimit.LARGE_UINT64: "it drops a uint64 array with a value of 2^63 or more",
-    JavaLimit.ESCAPED_NAME: "the file name needs % escapes, and the reader does not find it then",
-    JavaLimit.NAME_LIKE_AN_INDEX: "it takes a dot and digits in a name for the index of an output",
-    JavaLimit.TWO_DTYPES: "`dtypes` has one line for the input and the output, which are {} and {}",
+_JAVA = "Deeplearning4j's reader cannot read '{}': "
+_CAVEATS = {
+    Caveat.GRAPH_IS_LFS_POINTER: "its graph {} is a Git LFS pointer (run `git lfs pull`).",
+    Caveat.INTERMEDIATES_NOT_DOWNLOADED: "the intermediates {} are skipped, because each has only "
+    "a .resource_reference file, which points to a download.",
+    Caveat.INTEGERS_STORED_AS_DOUBLES: "the integers of {} were stored as doubles, so only their "
+    "first 53 bits are compared.",
+    Caveat.DTYPES_GUESSED: "{}: exported as float32, because no dtype is stored, but every value "
+    "is a whole number. If float32 is wrong, add a line to the fixture's `dtypes` file.",
+    Caveat.ONLY_SHAPES_COMPARED: "only shapes are compared, because an output is random.",
+    Caveat.CONSTANT_OUTPUTS: "the converter made every output a constant, so this test could "
+    "hardly fail.",
+    Caveat.JAVA_COMPLEX: _JAVA + "it has no complex types, so the values are in a .npy file.",
+    Caveat.JAVA_UNUSUAL_STRINGS: _JAVA + "it takes no strings with line breaks or raw bytes, and "
+    "no empty one at the end, so the values are in a .json file.",
+    Caveat.JAVA_LARGE_UINT64: _JAVA + "it drops a uint64 array with a value of 2^63 or more.",
+    Caveat.JAVA_ESCAPED_NAME: _JAVA + "it does not find a file whose name has % escapes.",
+    Caveat.JAVA_NAME_LIKE_AN_INDEX: _JAVA + "it takes a dot and digits for an output's index.",
+    Caveat.JAVA_TWO_DTYPES: _JAVA + "an input and an output have this name, but different dtypes.",
 }
 _SIZE_REMEDIES = {
     ".pb": "Put `store_graph: false` on the entry (`check` and targets need no graph)",
@@ -46,38 +55,8 @@ def _environment_change(cause: causes.EnvironmentChange) -> str:
 
 
 @words
-def _graph_is_lfs_pointer(cause: causes.GraphIsLfsPointer) -> str:
-    return f"its graph {cause.file} {causes.FileFault.LFS_POINTER}."
-
-
-@words
-def _intermediates_not_downloaded(cause: causes.IntermediatesNotDownloaded) -> str:
-    return (
-        f"the intermediates {listed(cause.names, 3)} are skipped, because each has only a "
-        ".resource_reference file, which points to a download."
-    )
-
-
-@words
-def _integers_stored_as_doubles(cause: causes.IntegersStoredAsDoubles) -> str:
-    return (
-        f"the integers of {listed(cause.names, 3)} were stored as doubles, "
-        "so only their first 53 bits are compared."
-    )
-
-
-@words
-def _dtypes_guessed(cause: causes.DtypesGuessed) -> str:
-    return (
-        f"{listed(cause.names)}: exported as float32, because no dtype is stored, but every value "
-        "is a whole number. If float32 is wrong, add a line to the fixture's `dtypes` file."
-    )
-
-
-@words
-def _java_cannot_read(cause: causes.JavaCannotRead) -> str:
-    reason = _JAVA_LIMITS[cause.limit].format(*cause.dtypes)
-    return f"Deeplearning4j's reader cannot read '{cause.name}': {reason}."
+def _fixture_warning(cause: causes.FixtureWarning) -> str:
+    return _CAVEATS[cause.caveat].format(listed(cause.names, 3))
 
 
 @words
@@ -88,11 +67,6 @@ def _large_files(cause: causes.LargeFiles) -> str:
         f"{files}. GitHub warns of a file over 50 MB and refuses one over 100 MB. "
         f"{remedy}, or keep such files in Git LFS."
     )
-
-
-@words
-def _only_shapes_compared(_: causes.OnlyShapesCompared) -> str:
-    return "only shapes are compared, because an output is random on every run."
 
 
 @words
@@ -110,11 +84,6 @@ def _export_fails_on_onnx_runtime(cause: causes.ExportFailsOnOnnxRuntime) -> str
     hint = "\nONNX's tests compare every value: they have no `mismatch` and no `compare` key."
     details = sentence(cause.failure) + (hint if cause.is_stricter else "")
     return f"not exported, because ONNX Runtime does not pass it.\n{details}"
-
-
-@words
-def _export_is_constant(_: causes.ExportIsConstant) -> str:
-    return "the converter made every output a constant, so this test could hardly fail."
 
 
 @words
