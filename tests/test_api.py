@@ -104,13 +104,15 @@ class TestRun:
                 call()
         assert tree("golden") == before
 
-    @pytest.mark.parametrize("store_graph", [True, False])
-    def test_a_model_that_lies_in_the_folder_is_not_lost(self, store_graph):
+    def test_a_model_that_lies_in_the_folder_is_not_lost(self):
         tfp = quiet()
         save_dense("golden/f/frozen_model.pb")
         before = tree("golden")
-        with pytest.raises(PersistorError, match="frozen_model.pb would be lost"):
-            tfp.run("golden/f/frozen_model.pb", X, ["y"], store_graph=store_graph)
+        with tf.Graph().as_default() as other:
+            tf.cos(placeholder(), "y")
+        for model, store_graph in (("golden/f/frozen_model.pb", False), (other, True)):
+            with pytest.raises(PersistorError, match="frozen_model.pb would be lost"):
+                tfp.run(model, X, ["y"], store_graph=store_graph)
         assert tree("golden") == before
 
     def test_a_name_cannot_leave_the_base_folder(self):

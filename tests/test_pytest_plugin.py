@@ -220,7 +220,7 @@ def test_checks_that_could_mislead_fail():
         "test_dtype": "dtype is int64",
         "test_nothing": "no outputs to check",
         "test_twice": "a name= of its own",
-        "test_foreign": "holds no fixture.json",
+        "test_foreign": "holds files that persistor did not write",
         "test_weak": "all its values are NaN",
     }
     assert {name: text for name, text in faults.items() if expected[name] not in text} == {}

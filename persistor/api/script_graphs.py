@@ -168,7 +168,7 @@ def reset_default_graph(outputs: Sequence[object]) -> None:
 
 
 @dataclass(frozen=True)
-class Trace:
+class TracedGraph:
     input_dtypes: dict[str, str]
     """The keys are the script's own names."""
     intermediates: Arrays
@@ -193,7 +193,7 @@ def write_as_text(source: Path, target: Path) -> None:
     write_atomically(target, text_format.MessageToString(read_graph(source)[0].proto).encode())
 
 
-def trace(graph: tf.Graph, data: Mapping[Any, ArrayLike], outputs: Sequence[object]) -> Trace:
+def trace(graph: tf.Graph, data: Mapping[Any, ArrayLike], outputs: Sequence[object]) -> TracedGraph:
     """Computes the tensors that lead to `outputs`, or to any other output that `data` feeds."""
     placeholders = [op.name for op in graph.get_operations() if op.type in PLACEHOLDERS]
     given = {tensor_name(key): values for key, values in data.items()}
@@ -212,7 +212,7 @@ def trace(graph: tf.Graph, data: Mapping[Any, ArrayLike], outputs: Sequence[obje
             raise InputError(f"no data for {listed(missing)}. Add it to `input_dict`.")
         inputs = {name: fit(given[key], model.find_input(name)) for name, key in keys.items()}
         computed = model.run(inputs, list(dict.fromkeys(ends)), ["*"])
-    return Trace(
+    return TracedGraph(
         {key: dtype_name(inputs[name].dtype) for name, key in keys.items()},
         computed.intermediates,
         {

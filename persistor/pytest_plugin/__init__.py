@@ -47,7 +47,7 @@ def pytest_configure(config: pytest.Config) -> None:
         "fixture under the folder, through `persistor_fixture` or `persistor_replay`.",
     )
     if not hasattr(config, "workerinput"):  # Under xdist, only the controller sees every test.
-        config.pluginmanager.register(_Summary(), "persistor-summary")
+        config.pluginmanager.register(_SessionSummary(), "persistor-summary")
     if not any(map(_defines_golden, config.pluginmanager.get_plugins())):
         config.pluginmanager.register(_ShortName(), "persistor-golden")
 
@@ -110,7 +110,7 @@ def pytest_runtest_call(item: pytest.Item) -> None:
         _goldens_in_use[item].fail_if_created()
 
 
-class _Summary:
+class _SessionSummary:
     """Lists the updated goldens, and fails a run in which an importer computed nothing."""
 
     def __init__(self) -> None:
