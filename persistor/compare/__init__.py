@@ -2,13 +2,7 @@
 
 from persistor.compare.causes import failures
 from persistor.compare.tolerance import Tolerance, ToleranceFor, ToleranceOverride
-from persistor.compare.verdicts import (
-    compare_all,
-    compare_tensor,
-    failure_text,
-    weak_goldens,
-    worst_by_name,
-)
+from persistor.compare.verdicts import compare_all, compare_tensor, weak_goldens, worst_by_name
 
 __all__ = [
     "Tolerance",
@@ -16,7 +10,6 @@ __all__ = [
     "ToleranceOverride",
     "compare_all",
     "compare_tensor",
-    "failure_text",
     "failures",
     "weak_goldens",
     "worst_by_name",

@@ -64,7 +64,8 @@ def check_outputs(tolerance: Tolerance, names: Sequence[str], outputs: Arrays) -
 
 
 def weakness(golden: np.ndarray, tolerance: Tolerance) -> causes.Weakness | None:
-    return None if _has_area(_corners(_rows(golden), tolerance)).any() else causes.NoBoxes()
+    has_boxes = _has_area(_corners(_rows(golden), tolerance)).any()
+    return None if has_boxes else causes.Weakness(causes.WeaknessKind.NO_BOXES)
 
 
 def _can_lead(golden: np.ndarray, tolerance: Tolerance) -> bool:
@@ -206,7 +207,7 @@ def _why_unusable(
     if name != detector.count and boxes.ndim == golden[detector.boxes].ndim > 1:
         shape[axis] = boxes.shape[axis]
         if shape[axis] > MOST_BOXES:
-            return causes.TooManyBoxes(shape[axis], MOST_BOXES)
+            return causes.ImpossibleCount(shape[axis], MOST_BOXES)
     if actual[name].shape != tuple(shape):
         return causes.WrongBoxShape(actual[name].shape, tuple(shape))
     return wrong_dtype(golden[name], actual[name], tolerance)

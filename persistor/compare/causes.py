@@ -97,9 +97,9 @@ class BestClasses:
     """The k classes with the highest scores in one sample."""
 
     classes: tuple[int, ...]
-    has_nan: bool
-    all_equal: bool
-    by_tie: bool
+    has_nan: bool = False
+    all_equal: bool = False
+    by_tie: bool = False
 
 
 @dataclass(frozen=True)
@@ -169,17 +169,11 @@ class WrongBoxShape(Cause):
 
 
 @dataclass(frozen=True)
-class TooManyBoxes(Cause):
-    boxes: int
-    limit: int
-
-
-@dataclass(frozen=True)
 class ImpossibleCount(Cause):
-    """A detector's count of boxes is not a whole number from 0 to `rows`."""
+    """A detector's number of boxes in a sample is not a whole number from 0 to `most`."""
 
     count: float
-    rows: int
+    most: int
 
 
 @dataclass(frozen=True)
@@ -189,98 +183,52 @@ class BoxesNotMatched(Cause):
     because_of: str
 
 
+class WeaknessKind(Enum):
+    NO_VALUES = auto()
+    ALL_NAN = auto()
+    NEARLY_CONSTANT = auto()
+    BELOW_ATOL = auto()
+    INTEGER_SCORES = auto()
+    TIED_SCORES = auto()
+    SAME_CLASSES = auto()
+    CONSTANT_REACHES_COSINE = auto()
+    ONE_CLASS_REACHES_IOU = auto()
+    FIRST_SAMPLE_PASSES = auto()
+    NO_BOXES = auto()
+
+
 @dataclass(frozen=True)
-class Weakness(Cause):
-    """A reason why a wrong model could still match a golden output."""
+class Weakness:
+    """Why a wrong model could match a golden. Each kind uses only some of the fields."""
+
+    kind: WeaknessKind
+    count: int = 0
+    """The number of values or samples that are weak, out of `total`."""
+    total: int = 0
+    limit: float = 0
+    """The tolerance's atol, k or min."""
+    constant: object = None
+    """The constant output that would pass, or the encoding of a mask."""
 
 
 @dataclass(frozen=True)
 class WeakGolden(Cause):
-    """A warning that a wrong model could pass on this output."""
-
     output: str
     weakness: Weakness
 
 
 @dataclass(frozen=True)
-class NoValues(Weakness):
-    pass
+class NoiseTolerances(Cause):
+    """Tolerances that allow `margin` times the noise, which is how far outputs move with settings.
 
+    The noise is the largest that was seen over `count` settings, or over `count` cases of an entry.
+    """
 
-@dataclass(frozen=True)
-class AllNan(Weakness):
-    pass
-
-
-@dataclass(frozen=True)
-class NearlyConstant(Weakness):
-    constant: float | np.generic | bytes
-    is_float: bool
-
-
-@dataclass(frozen=True)
-class BelowAtol(Weakness):
+    margin: float
     count: int
-    total: int
-    atol: float
-
-
-@dataclass(frozen=True)
-class IntegerScores(Weakness):
-    """`top_k` is applied to integers that are more likely class ids than scores."""
-
-
-@dataclass(frozen=True)
-class TiedScores(Weakness):
-    """In `tied` samples, the k-th best score equals the lowest score."""
-
-    tied: int
-    total: int
-    k: int
-
-
-@dataclass(frozen=True)
-class ConstantReachesCosine(Weakness):
-    constant: float
-    threshold: float
-
-
-@dataclass(frozen=True)
-class OneClassReachesIou(Weakness):
-    encoding: MaskEncoding
-    threshold: float
-
-
-@dataclass(frozen=True)
-class NoBoxes(Weakness):
-    pass
-
-
-@dataclass(frozen=True)
-class OutputNoise:
-    """How far an output moves with TensorFlow's settings, and a tolerance that allows for it."""
-
-    name: str
-    tolerance: Mapping[str, object]
-    noise: TensorResult
-
-
-@dataclass(frozen=True)
-class FixtureTolerances(Cause):
-    """The tolerances are `margin` times the noise that was seen under `settings` settings."""
-
-    margin: float
-    settings: int
-    outputs: tuple[OutputNoise, ...]
-
-
-@dataclass(frozen=True)
-class EntryTolerances(Cause):
-    """For each output, the widest tolerance that any of the entry's cases needs."""
-
-    margin: float
-    cases: int
     tolerances: Mapping[str, Mapping[str, object]]
+    noise: Mapping[str, TensorResult]
+    """Each output's noise. It is empty for an entry with cases."""
 
 
 @dataclass(frozen=True)
@@ -289,29 +237,18 @@ class SettingsNotMeasured(Cause):
     errors: tuple[Cause, ...]
 
 
-@dataclass(frozen=True)
-class NoSettingRan(Cause):
-    pass
+class Uncalibrated(Enum):
+    SUITE = auto()
+    SOME_CASES = auto()
+    NO_SETTING_RAN = auto()
+    UNBOUNDED_NOISE = auto()
+    TOO_MANY_CHANGES = auto()
 
 
 @dataclass(frozen=True)
-class UnboundedNoise(Cause):
-    tensor: TensorResult
-
-
-@dataclass(frozen=True)
-class TooManyChanges(Cause):
-    output: str
-
-
-@dataclass(frozen=True)
-class CasesNotCalibrated(Cause):
-    pass
-
-
-@dataclass(frozen=True)
-class SuiteNotCalibrated(Cause):
-    pass
+class NotCalibrated(Cause):
+    reason: Uncalibrated
+    tensor: TensorResult | None = None
 
 
 @dataclass(frozen=True)

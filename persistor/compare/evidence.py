@@ -88,7 +88,7 @@ def _heat_map(error: np.ndarray) -> np.ndarray:
         error = np.maximum.reduceat(error, np.arange(0, error.shape[axis], step), axis)
     largest = np.max(error, where=np.isfinite(error), initial=0.0) or 1.0
     level = np.sqrt(np.minimum(error, largest) / largest)
-    return (np.dstack([level**0.5, level**2, level**4 * 0.3]) * 255).astype(np.uint8)
+    return np.asarray(np.dstack([level**0.5, level**2, level**4 * 0.3]) * 255, np.uint8)
 
 
 def _thumbnail(colours: np.ndarray) -> bytes:

@@ -20,7 +20,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from persistor.compare.differences import BLOCK
 from persistor.errors import UsageError
 
 if TYPE_CHECKING:
@@ -35,6 +34,9 @@ _NEIGHBOURS = 4
 _CELL = 4
 # Coordinates are clipped to this range, so that NaN, infinities and overflow cannot reach the tree.
 _LIMIT = 1e100
+_HALF = np.uint64(32)
+# Pairs are scored in blocks of this many values, which fit in the CPU's cache.
+_BLOCK = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class RowSpace:
     """The number of values that `score` reads for each row."""
 
     def scores(self, rows: np.ndarray, others: np.ndarray) -> np.ndarray:
-        found, step = np.zeros(len(rows)), max(BLOCK // max(self.row_size, 1), 1)
+        found, step = np.zeros(len(rows)), max(_BLOCK // max(self.row_size, 1), 1)
         for start in range(0, len(rows), step):
             part = slice(start, start + step)
             found[part] = self.score(rows[part], others[part])
@@ -134,10 +136,11 @@ def _sorted_by_cell(
     cells[:, sort_column] = 0
     hashes = np.zeros(len(rows), np.uint64)
     for column in cells.view(np.uint64).T:
-        hashes = (hashes ^ column ^ (column >> np.uint64(32))) * np.uint64(0x9E3779B97F4A7C15)
+        hashes = (hashes ^ column ^ (column >> _HALF)) * np.uint64(0x9E3779B97F4A7C15)
     order = np.argsort(points[rows, sort_column])
-    order = order[np.argsort(hashes[order], kind="stable")]
-    return rows[order], hashes[order]
+    # Each key holds a cell's hash and then a rank. One plain sort is much faster than a stable one.
+    keys = np.sort(hashes[order] >> _HALF << _HALF | np.arange(len(rows), dtype=np.uint64))
+    return rows[order[keys.astype(np.uint32)]], keys >> _HALF
 
 
 def pair_nearest(matching: Matching, space: RowSpace, required: np.ndarray) -> None:

@@ -60,7 +60,8 @@ class Tolerance:
 
     def allowance(self, size: Size) -> Size:
         """The largest error that passes, for a golden float whose absolute value is `size`."""
-        return self.atol + self.rtol * size
+        allowed: Size = self.atol + self.rtol * size
+        return allowed
 
     @property
     def reads_values(self) -> bool:
@@ -115,8 +116,6 @@ class Tolerance:
             return names.get(plain_name(str(value)), value) if is_name else value
 
         return replace(self, options=tuple((k, renamed(k, v)) for k, v in self.options))
-
-    respelt = with_output_names
 
     def as_keys(self) -> dict[str, OptionValue]:
         """The keys and values as they are written in a manifest or in fixture.json."""
@@ -183,14 +182,6 @@ class ToleranceOverride:
         tolerance = replace(base, options=tuple(sorted(options.items())), **common)
         comparison(tolerance.compare).check_options(tolerance)
         return tolerance
-
-
-@dataclass(frozen=True)
-class Calibrated:
-    """The tolerance that `calibrate` measured for an output of this dtype."""
-
-    tolerance: ToleranceOverride
-    dtype: np.dtype
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from persistor.compare import causes
+from persistor.compare.causes import Weakness, WeaknessKind
 from persistor.compare.differences import blocks, widen
 from persistor.compare.kinds.values import judge_values
 from persistor.compare.tolerance import (
@@ -59,19 +60,7 @@ def compare_some(
             return failed(name, golden[name], causes.MissingTensor())
         return judge_one(Pair(name, golden[name], actual[name]), tolerance_for(name))
 
-    return tuple(_with_message(together.get(name) or judge(name)) for name in names)
-
-
-def _with_message(result: TensorResult) -> TensorResult:
-    from persistor.reports.sentences.comparisons import tensor_line
-
-    return replace(result, message=tensor_line(result)) if result.cause else result
-
-
-def failure_text(tensors: Iterable[TensorResult]) -> str:
-    from persistor.reports.sentences import comparisons
-
-    return comparisons.failure_text(tensors)
+    return tuple(together.get(name) or judge(name) for name in names)
 
 
 def judge_one(pair: Pair, tolerance: Tolerance) -> TensorResult:
@@ -178,11 +167,11 @@ def weak_goldens(
     )
 
 
-def _weakness(values: np.ndarray, tolerance: Tolerance) -> causes.Weakness | None:
+def _weakness(values: np.ndarray, tolerance: Tolerance) -> Weakness | None:
     if not tolerance.reads_values:
         return None
     if values.size == 0:
-        return causes.NoValues()
+        return Weakness(WeaknessKind.NO_VALUES)
     if not tolerance.is_by_value:
         if not why_unsuitable(values, tolerance):
             return comparison(tolerance.compare).weakness(values, tolerance)
@@ -190,7 +179,7 @@ def _weakness(values: np.ndarray, tolerance: Tolerance) -> causes.Weakness | Non
     return (_float_weakness if is_inexact(values.dtype) else _exact_weakness)(values, tolerance)
 
 
-def _float_weakness(values: np.ndarray, tolerance: Tolerance) -> causes.Weakness | None:
+def _float_weakness(values: np.ndarray, tolerance: Tolerance) -> Weakness | None:
     nan = tiny = zero = 0
     low, high = np.full(2, np.inf), np.full(2, -np.inf)
     for (block,) in blocks(values):
@@ -201,26 +190,23 @@ def _float_weakness(values: np.ndarray, tolerance: Tolerance) -> causes.Weakness
         low = np.minimum(low, [wide.real.min(), wide.imag.min()])
         high = np.maximum(high, [wide.real.max(), wide.imag.max()])
     if nan == values.size:
-        return causes.AllNan()
+        return Weakness(WeaknessKind.ALL_NAN)
     with np.errstate(all="ignore"):
         middle = (low + high) / 2
         allowance = tolerance.allowance(np.hypot(*middle))
         is_flat = np.all(low == high) or np.hypot(*(high - low)) / 2 <= allowance < np.inf
     if values.size > 1 and is_flat:
-        return causes.NearlyConstant(float(middle[0]), is_float=True)
+        return Weakness(WeaknessKind.NEARLY_CONSTANT, constant=float(middle[0]))
     if tiny - zero > _MOST_TINY * values.size or tiny > _MOST_TINY_OR_ZERO * values.size:
-        return causes.BelowAtol(tiny, values.size, tolerance.atol)
+        return Weakness(WeaknessKind.BELOW_ATOL, tiny, values.size, tolerance.atol)
     return None
 
 
-def _exact_weakness(values: np.ndarray, tolerance: Tolerance) -> causes.Weakness | None:
+def _exact_weakness(values: np.ndarray, tolerance: Tolerance) -> Weakness | None:
     flat = values.reshape(-1)
     candidates, counts = np.unique(flat[:: -(-flat.size // _VALUES_SAMPLED)], return_counts=True)
     commonest = candidates[[np.argmax(counts)]]
     others = sum(np.count_nonzero(block != commonest) for (block,) in blocks(flat))
     if flat.size == 1 or others / flat.size > tolerance.mismatch:
         return None
-    return causes.NearlyConstant(commonest[0], is_float=False)
-
-
-globals()["refuse_misfits"] = check_tolerances
+    return Weakness(WeaknessKind.NEARLY_CONSTANT, constant=commonest[0])

@@ -18,8 +18,9 @@ import numpy as np
 from tqdm import tqdm
 
 from persistor.compare import causes, compare_tensor
+from persistor.compare.causes import NotCalibrated, Uncalibrated
 from persistor.compare.differences import magnitude
-from persistor.compare.tolerance import EXACT, Calibrated, Tolerance, ToleranceOverride, round_up
+from persistor.compare.tolerance import EXACT, Tolerance, ToleranceOverride, round_up
 from persistor.errors import PersistorError, UsageError
 from persistor.files import shown
 from persistor.fixtures.store import Store
@@ -28,7 +29,7 @@ from persistor.goldens.sources import SourceFinder, Sources
 from persistor.jobs.check import check
 from persistor.jobs.options import JobOptions
 from persistor.jobs.targets import TargetChoice, result_keys, run_targets, select_targets
-from persistor.manifest.editing import write_tolerances
+from persistor.manifest.editing import Calibrated, write_tolerances
 from persistor.manifest.loading import Manifest, read_manifest
 from persistor.manifest.spec import FixtureSpec
 from persistor.results import Cause, Result, ResultKey, Results, Status, TensorResult
@@ -99,7 +100,7 @@ class Calibration:
 
     def run(self) -> Results:
         for suite in self._own.suites:
-            yield ResultKey(suite.name).result(Status.SKIPPED, causes.SuiteNotCalibrated())
+            yield ResultKey(suite.name).result(Status.SKIPPED, NotCalibrated(Uncalibrated.SUITE))
         for failed in self._own.failed:
             yield ResultKey(failed.name).error(failed.error, failed.place)
         with tempfile.TemporaryDirectory(prefix="persistor-") as scratch:
@@ -145,13 +146,12 @@ class Calibration:
     def _conclude_entry(self, entry: str, cases: Sequence[dict[str, Calibrated] | None]) -> Result:
         measured = [case for case in cases if case is not None]
         if len(measured) < len(cases):
-            return ResultKey(entry).result(Status.SKIPPED, causes.CasesNotCalibrated())
+            return ResultKey(entry).result(Status.SKIPPED, NotCalibrated(Uncalibrated.SOME_CASES))
         widest = {n: _widest([case[n].tolerance for case in measured]) for n in measured[0]}
         self._found[entry] = {n: replace(measured[0][n], tolerance=t) for n, t in widest.items()}
-        return ResultKey(entry).result(
-            Status.PASSED,
-            causes.EntryTolerances(MARGIN, len(cases), {n: t.given() for n, t in widest.items()}),
-        )
+        keys = {name: tolerance.given() for name, tolerance in widest.items()}
+        measured_over_cases = causes.NoiseTolerances(MARGIN, len(cases), keys, noise={})
+        return ResultKey(entry).result(Status.PASSED, measured_over_cases)
 
 
 def _widest(tolerances: Sequence[ToleranceOverride]) -> ToleranceOverride:
@@ -249,36 +249,35 @@ class _NoiseMeter:
     def conclude(self) -> tuple[Result, dict[str, Calibrated]]:
         """Returns the fixture's result, and a tolerance for each output by its manifest name."""
         baseline = self._baseline()
-        result = Result(
-            self.spec.name,
-            Status.FAILED,
-            seconds=self.seconds + baseline.seconds,
-            warnings=tuple(self.warnings),
-        )
+
+        def result(status: Status, *found: Cause) -> Result:
+            plain = ResultKey(self.spec.name).result(status, *found)
+            return replace(
+                plain, seconds=self.seconds + baseline.seconds, warnings=(*self.warnings,)
+            )
+
         if not self.trials:
-            return replace(result, status=Status.ERROR, causes=(causes.NoSettingRan(),)), {}
-        tolerances, outputs = {}, []
+            return result(Status.ERROR, NotCalibrated(Uncalibrated.NO_SETTING_RAN)), {}
+        tolerances, noises = {}, {}
         for name, output in baseline.noisy.items():
             values, trials = baseline.values[name], [trial[name] for trial in self.trials]
-            if unbounded := next(filter(_is_unbounded, trials), None):
-                return replace(result, causes=(causes.UnboundedNoise(unbounded),)), {}
-            noise = TensorResult(
-                name,
-                passed=True,
-                max_abs=max(trial.max_abs or 0.0 for trial in trials),
-                max_rel=max(trial.max_rel or 0.0 for trial in trials),
-                mismatched=max(trial.mismatched for trial in trials),
-            )
-            tolerance = _tolerance_for_noise(values, noise, output)
+            if bad := next(filter(_is_unbounded, trials), None):
+                return result(Status.FAILED, NotCalibrated(Uncalibrated.UNBOUNDED_NOISE, bad)), {}
+            worst = max(trials, key=lambda trial: trial.mismatched)
+            max_abs = max(trial.max_abs or 0.0 for trial in trials)
+            max_rel = max(trial.max_rel or 0.0 for trial in trials)
+            noises[output.written] = TensorResult(name, True, max_abs, max_rel, worst.mismatched)
+            tolerance = _tolerance_for_noise(values, noises[output.written], output)
             if (tolerance.mismatch or 0) > _MOST_MISMATCH:
-                return replace(result, causes=(causes.TooManyChanges(name),)), {}
+                return result(
+                    Status.FAILED, NotCalibrated(Uncalibrated.TOO_MANY_CHANGES, worst)
+                ), {}
             tolerances[output.written] = Calibrated(tolerance, values.dtype)
-            outputs.append(causes.OutputNoise(output.written, tolerance.given(), noise))
-        measured = causes.FixtureTolerances(MARGIN, len(self.trials), tuple(outputs))
-        noises = tuple(output.noise for output in outputs)
+        keys = {name: found.tolerance.given() for name, found in tolerances.items()}
+        measured = causes.NoiseTolerances(MARGIN, len(self.trials), keys, noises)
         # The tolerances of cases are shown once, in their entry's result.
-        shown_here = () if self.spec.case else (measured,)
-        return replace(result, status=Status.PASSED, causes=shown_here, tensors=noises), tolerances
+        passed = result(Status.PASSED) if self.spec.case else result(Status.PASSED, measured)
+        return replace(passed, tensors=tuple(noises.values())), tolerances
 
 
 def _is_unbounded(trial: TensorResult) -> bool:

@@ -2,109 +2,51 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from enum import Enum, auto
 
-from persistor.compare.causes import Weakness
 from persistor.compare.tolerance import OptionValue
 from persistor.results import Agreement, Cause
 
 
+class AdaptationKind(Enum):
+    """Each comment lists the `facts` that go with the kind."""
+
+    PAIRED_BY_NAMES = auto()  # the port's name
+    PAIRED_BY_SHAPE = auto()  # the port's name
+    FROM_INTERMEDIATE = auto()
+    CHANNELS_FIRST = auto()
+    CHANNELS_LAST = auto()
+    RESHAPED = auto()  # the sizes of the port's axes
+    CAST = auto()  # the old dtype, the new dtype
+    QUANTISED = auto()  # the port's dtype, its quantisation
+    ALREADY_QUANTISED = auto()  # the port's quantisation
+    DEQUANTISED = auto()  # the port's dtype, its quantisation
+    CLIPPED = auto()  # the lowest and the highest value that the port can hold
+    MUCH_CLIPPED = auto()  # the same two, the input's name, the share that was exceeded
+    SCORES_TO_MASK = auto()  # the classes' axis
+    MASK_TO_SCORES = auto()
+    NOT_FED = auto()  # the input's name
+    BATCHES = auto()  # the batch size
+    LEFT_OUT = auto()  # the outputs' names
+    SHAPE_ONLY = auto()  # the outputs' names
+
+    def of(self, *facts: object) -> "Adaptation":
+        return Adaptation(self, facts)
+
+
+@dataclass(frozen=True)
+class Adaptation(Cause):
+    """One thing that was done so that the golden's tensors and the target's fit each other."""
+
+    kind: AdaptationKind
+    facts: tuple[object, ...]
+
+
 @dataclass(frozen=True)
 class TensorAdapted(Cause):
-    """What was done so that a golden's tensor and the target's fit each other."""
-
     name: str
     is_input: bool
     steps: tuple[Cause, ...]
-
-
-@dataclass(frozen=True)
-class PairedWith(Cause):
-    partner: str
-    by_shape: bool
-
-
-@dataclass(frozen=True)
-class FromIntermediate(Cause):
-    """The target's input was fed one of the golden's intermediates."""
-
-
-@dataclass(frozen=True)
-class Transposed(Cause):
-    is_channels_first: bool
-    """Whether the target is channels-first. Otherwise the golden is."""
-
-
-@dataclass(frozen=True)
-class Reshaped(Cause):
-    shape: tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class DtypeCast(Cause):
-    source: str
-    result: str
-
-
-@dataclass(frozen=True)
-class Quantised(Cause):
-    """The target's tensor holds integers that stand for `(integer - zero_point) * scale`."""
-
-    dtype: str
-    scale: float
-    zero_point: int
-
-
-class AlreadyQuantised(Quantised):
-    """The golden's input has the same integer dtype, and was fed unchanged."""
-
-
-class Dequantised(Quantised):
-    pass
-
-
-@dataclass(frozen=True)
-class Clipped(Cause):
-    low: float
-    high: float
-
-
-@dataclass(frozen=True)
-class MuchClipped(Cause):
-    """More than `share` of an input is outside the range that the target can represent."""
-
-    name: str
-    share: float
-    range: Clipped
-
-
-@dataclass(frozen=True)
-class ScoresToMask(Cause):
-    axis: int
-
-
-@dataclass(frozen=True)
-class MaskToScores(Cause):
-    """The target gives labels, which are compared with the best classes of the golden's scores."""
-
-
-@dataclass(frozen=True)
-class InputNotFed(Cause):
-    name: str
-
-
-@dataclass(frozen=True)
-class RunInBatches(Cause):
-    batch: int
-
-
-@dataclass(frozen=True)
-class OutputsLeftOut(Cause):
-    names: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class OnlyShapesCompared(Cause):
-    names: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -163,13 +105,6 @@ class OfOutput(Cause):
 
 
 @dataclass(frozen=True)
-class TryCalibrate(Cause):
-    """An output fails by values, and reaches this agreement under another comparison."""
-
-    agreement: Agreement
-
-
-@dataclass(frozen=True)
 class CasesPassTogether(Cause):
     """This case alone would fail, but the required share is reached over all the cases."""
 
@@ -185,34 +120,15 @@ class OldGoldenFails(Cause):
 
 
 @dataclass(frozen=True)
-class SameClasses(Weakness):
-    count: int
-    total: int
-    classes: tuple[int, ...]
+class Reached(Cause):
+    """What an output reached: an agreement, or else the largest error."""
+
+    figure: Agreement | float
 
 
 @dataclass(frozen=True)
-class SamplesAlike(Weakness):
-    """A target that always returned the first sample's golden would pass."""
-
-    samples: int
-    compare: str
-
-
-@dataclass(frozen=True)
-class LargestError(Cause):
-    error: float
-
-
-@dataclass(frozen=True)
-class ValuesDiffer(Cause):
-    count: int
-    total: int
-
-
-@dataclass(frozen=True)
-class AgreementReached(Cause):
-    agreement: Agreement
+class TryCalibrate(Reached):
+    """An output fails by values, but reaches this agreement under another comparison."""
 
 
 @dataclass(frozen=True)

@@ -168,9 +168,9 @@ def judge_case(
         if steps := [*outputs.steps(name, plan), *steps]:
             adaptations.append(causes.TensorAdapted(name, False, tuple(steps)))
     if plan.left_out:
-        adaptations.append(causes.OutputsLeftOut(tuple(plan.left_out)))
-    if unread := tuple(name for name in actual if not plan.tolerance_for(name).reads_values):
-        adaptations.append(causes.OnlyShapesCompared(unread))
+        adaptations.append(causes.AdaptationKind.LEFT_OUT.of(*plan.left_out))
+    if unread := [name for name in actual if not plan.tolerance_for(name).reads_values]:
+        adaptations.append(causes.AdaptationKind.SHAPE_ONLY.of(*unread))
     tensors = compare_all(expected, actual, plan.tolerance_for)
     is_small = sum(values.size for values in expected.values()) <= _MOST_VALUES_PROBED
     probes = probes or (is_small and plan.target.tolerance == NO_OVERRIDE)

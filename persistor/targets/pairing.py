@@ -15,7 +15,7 @@ import numpy as np
 from persistor.errors import did_you_mean, listed
 from persistor.results import Cause
 from persistor.runtimes.interface import Port
-from persistor.targets.causes import PairedWith, Reshaped, Transposed
+from persistor.targets.causes import AdaptationKind
 from persistor.targets.plan import TargetError, TargetPlan
 from persistor.tensors import STRING, Shape, find_name, is_float, plain_name
 
@@ -38,8 +38,10 @@ class Pairing:
 
     def steps(self, name: str, plan: TargetPlan) -> list[Cause]:
         """Says how a tensor got its partner, unless the two simply have the same name."""
-        is_notable = name in self.by_shape or plan.target_name(name) != name
-        return [PairedWith(self.pairs[name].name, name in self.by_shape)] if is_notable else []
+        if name in self.by_shape:
+            return [AdaptationKind.PAIRED_BY_SHAPE.of(self.pairs[name].name)]
+        is_renamed = plan.target_name(name) != name
+        return [AdaptationKind.PAIRED_BY_NAMES.of(self.pairs[name].name)] if is_renamed else []
 
 
 def port_finder(ports: Sequence[Port]) -> Callable[[str], Port | None]:
@@ -147,10 +149,14 @@ class ShapeFit:
     """The port's shape, if it differs by axes of size 1."""
 
     def steps(self) -> list[Cause]:
-        moved = (
-            [] if self.move is ChannelMove.NONE else [Transposed(self.move is ChannelMove.FIRST)]
+        if self.reshaped is not None:
+            return [AdaptationKind.RESHAPED.of(*self.reshaped)]
+        kind = (
+            AdaptationKind.CHANNELS_FIRST
+            if self.move is ChannelMove.FIRST
+            else AdaptationKind.CHANNELS_LAST
         )
-        return [*moved, *([] if self.reshaped is None else [Reshaped(self.reshaped)])]
+        return [] if self.move is ChannelMove.NONE else [kind.of()]
 
 
 def fit_input(shape: Sizes, wanted: Shape | None, moves: Sequence[ChannelMove]) -> ShapeFit | None:

@@ -15,8 +15,9 @@ from persistor.fixtures.layout import Role
 from persistor.fixtures.stored import open_stored
 from persistor.inputs.fitting import fit
 from persistor.results import Cause
-from persistor.runtimes.interface import Port, Quantisation, Session, cast_if_safe
-from persistor.targets import causes, pairing
+from persistor.runtimes.interface import Port, Session, cast_if_safe
+from persistor.targets import pairing
+from persistor.targets.causes import AdaptationKind, TensorAdapted
 from persistor.targets.pairing import ChannelMove, Pairing, ShapeFit, pair_by_name, pair_by_shape
 from persistor.targets.plan import TargetError, TargetPlan
 from persistor.tensors import STRING, Arrays, TensorSpec, dtype_name, is_float, shape_text
@@ -120,17 +121,17 @@ def run_target(
             )
         steps = [*inputs.steps(name, plan), *shape_fit.steps()]
         if name in golden.intermediates:
-            steps.insert(0, causes.FromIntermediate())
+            steps.insert(0, AdaptationKind.FROM_INTERMEDIATE.of())
         values = _in_input_dtype(name, values, port, steps, warnings)
         feeds[port], fits[port] = shape_fit.move.apply(values), shape_fit
         if steps:
-            adaptations.append(causes.TensorAdapted(name, True, tuple(steps)))
+            adaptations.append(TensorAdapted(name, True, tuple(steps)))
     for name in (name for name in golden.inputs if name not in inputs.pairs):
         # Converters freeze scalar switches, and drop the inputs before the layer they start at.
         is_usual = golden.inputs[name].ndim == 0 or bool(golden.intermediates)
-        (adaptations if is_usual else warnings).append(causes.InputNotFed(name))
+        (adaptations if is_usual else warnings).append(AdaptationKind.NOT_FED.of(name))
     if batch := next(filter(None, (shape_fit.batch for shape_fit in fits.values())), None):
-        adaptations.append(causes.RunInBatches(batch))
+        adaptations.append(AdaptationKind.BATCHES.of(batch))
         arrays = _run_in_batches(feeds, fits, batch, session)
     else:
         arrays = _run_once(feeds, fits, session)
@@ -148,27 +149,25 @@ def _in_input_dtype(
     name: str, values: np.ndarray, port: Port, steps: list[Cause], warnings: list[Cause]
 ) -> np.ndarray:
     """Appends to `steps` and `warnings`. Raises InputError if a cast would change a value."""
-    dtype, scale = port.dtype, port.quantisation
+    dtype, quantisation = port.dtype, port.quantisation
     if dtype is None or values.dtype == dtype:
-        if scale:
-            steps.append(causes.AlreadyQuantised(*_quantisation_facts(values.dtype, scale)))
+        if quantisation:
+            steps.append(AdaptationKind.ALREADY_QUANTISED.of(quantisation))
         return values
-    if not scale or values.dtype == STRING:
-        steps.append(causes.DtypeCast(dtype_name(values.dtype), dtype_name(dtype)))
+    if not quantisation or values.dtype == STRING:
+        steps.append(AdaptationKind.CAST.of(dtype_name(values.dtype), dtype_name(dtype)))
         return fit(values, TensorSpec(port.name, dtype, None))
-    steps.append(causes.Quantised(*_quantisation_facts(dtype, scale)))
-    levels, limits = scale.levels(values), np.iinfo(dtype)
+    steps.append(AdaptationKind.QUANTISED.of(dtype_name(dtype), quantisation))
+    levels, limits = quantisation.levels(values), np.iinfo(dtype)
     # The end of a range, such as 1.0 for -1..1, often lies one level outside.
     if clipped := np.count_nonzero((levels < limits.min - 1) | (levels > limits.max + 1)):
-        ends = ((end - scale.zero_point) * scale.scale for end in (limits.min, limits.max))
-        steps.append(representable := causes.Clipped(*ends))
+        ends = [
+            (end - quantisation.zero_point) * quantisation.scale for end in (limits.min, limits.max)
+        ]
+        steps.append(AdaptationKind.CLIPPED.of(*ends))
         if clipped > _MOST_CLIPPED * values.size:
-            warnings.append(causes.MuchClipped(name, _MOST_CLIPPED, representable))
+            warnings.append(AdaptationKind.MUCH_CLIPPED.of(*ends, name, _MOST_CLIPPED))
     return np.asarray(np.clip(levels, limits.min, limits.max), dtype)
-
-
-def _quantisation_facts(dtype: np.dtype, quantisation: Quantisation) -> tuple[str, float, int]:
-    return dtype_name(dtype), quantisation.scale, quantisation.zero_point
 
 
 def _run_once(
@@ -252,12 +251,12 @@ class TargetRun:
             values = np.where(has_nan, np.nan, labels) if has_nan.any() else labels
             cast = cast_if_safe(values, expected.dtype)
             values, port = values if cast is None else cast, Port(port.name)
-            steps.append(causes.ScoresToMask(axis))
+            steps.append(AdaptationKind.SCORES_TO_MASK.of(axis))
         elif self._gives_labels(name, port):
             labels = values.reshape(*expected.shape[:-1], 1)
             values = (labels == np.arange(expected.shape[-1])).astype(expected.dtype)
             values[~values.any(axis=-1)] = np.nan  # A class that the golden lacks must not pass.
-            steps.append(causes.MaskToScores())
+            steps.append(AdaptationKind.MASK_TO_SCORES.of())
         if shape_fit := self._fit(name, values.shape):
             values = shape_fit.move.undo(values).reshape(expected.shape)
             steps += shape_fit.steps()
@@ -318,12 +317,12 @@ def _in_golden_dtype(
     """Appends to `steps`. Values that the golden's dtype cannot hold keep theirs, and so fail."""
     if values.dtype == golden:
         return values
-    if (scale := port.quantisation) and is_float(golden):
-        steps.append(causes.Dequantised(*_quantisation_facts(values.dtype, scale)))
-        real = (values.astype(np.float64) - scale.zero_point) * scale.scale
+    if (quantisation := port.quantisation) and is_float(golden):
+        steps.append(AdaptationKind.DEQUANTISED.of(dtype_name(values.dtype), quantisation))
+        real = (values.astype(np.float64) - quantisation.zero_point) * quantisation.scale
         return real if (cast := cast_if_safe(real, golden)) is None else cast
     is_same_family = pairing.dtype_family(values.dtype) == pairing.dtype_family(golden)
     if not is_same_family or (cast := cast_if_safe(values, golden)) is None:
         return values
-    steps.append(causes.DtypeCast(dtype_name(values.dtype), dtype_name(golden)))
+    steps.append(AdaptationKind.CAST.of(dtype_name(values.dtype), dtype_name(golden)))
     return cast

@@ -9,7 +9,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from persistor.compare import compare_tensor
-from persistor.compare.causes import ComparedByValues, WeakGolden, WrongRows, WrongValues
+from persistor.compare.causes import (
+    ComparedByValues,
+    WeakGolden,
+    Weakness,
+    WeaknessKind,
+    WrongRows,
+    WrongValues,
+)
 from persistor.compare.differences import magnitude, pooled
 from persistor.compare.kinds import values as by_values
 from persistor.compare.kinds.top_k import class_counts
@@ -17,7 +24,7 @@ from persistor.compare.tolerance import OptionValue, Tolerance, ToleranceOverrid
 from persistor.compare.verdicts import why_unsuitable
 from persistor.results import Agreement, Cause, TensorResult
 from persistor.targets import causes
-from persistor.targets.causes import Proposal
+from persistor.targets.causes import Proposal, Reached
 from persistor.targets.plan import TargetPlan
 from persistor.tensors import Arrays, is_float
 
@@ -114,11 +121,9 @@ def _propose(probes: Sequence[OutputProbe], tolerance: Tolerance) -> list[Propos
         return [_minimum_for(pooled(own), _comparison_keys(tolerance, tolerance.compare))]
     error = max(result.max_abs or 0.0 for result in results)
     if all(result.passed for result in results):
-        return [Proposal({}, causes.LargestError(error), is_needed=False)]
+        return [Proposal({}, Reached(error), is_needed=False)]
     keys = _comparison_keys(tolerance, tolerance.compare) if tolerance.is_by_value else {}
-    by_atol = Proposal(
-        {**keys, "atol": round_up(_ERROR_MARGIN * error)}, causes.LargestError(error)
-    )
+    by_atol = Proposal({**keys, "atol": round_up(_ERROR_MARGIN * error)}, Reached(error))
     largest = max(probe.largest for probe in probes)
     is_finite = all(_has_finite_errors(result.cause) for result in results)
     atol_will_do = probes[0].is_float and is_finite and error <= _MODERATE_ERROR * largest
@@ -127,10 +132,12 @@ def _propose(probes: Sequence[OutputProbe], tolerance: Tolerance) -> list[Propos
     if found := [*_by_other_comparisons(probes, tolerance), *([by_atol] if atol_will_do else ())]:
         return found
     wrong, size = sum(r.mismatched for r in results), sum(probe.size for probe in probes)
-    if wrong > (1 - _LEAST_AGREEMENT) * size:
-        raise _TooFarError(causes.ValuesDiffer(wrong, size))
-    mismatch = round_up(_LOSS_MARGIN * wrong / size)
-    return [Proposal({**keys, "mismatch": mismatch}, causes.ValuesDiffer(wrong, size))]
+    agreement = Agreement(by_values.MEASURE, "places", size - wrong, size, needed=1.0)
+    if agreement.share < _LEAST_AGREEMENT:
+        raise _TooFarError(Reached(agreement))
+    return [
+        Proposal({**keys, "mismatch": round_up(_LOSS_MARGIN * wrong / size)}, Reached(agreement))
+    ]
 
 
 def _has_finite_errors(cause: Cause | None) -> bool:
@@ -157,14 +164,14 @@ def _comparison_keys(tolerance: Tolerance, kind: str) -> dict[str, OptionValue]:
 def _minimum_for(agreement: Agreement, keys: Mapping[str, OptionValue]) -> Proposal:
     """Proposes a `min` that is a little below what was reached."""
     if agreement.reached < _LEAST_AGREEMENT or not agreement.total:
-        raise _TooFarError(causes.AgreementReached(agreement))
+        raise _TooFarError(Reached(agreement))
     if agreement.least is None:
         spared = agreement.agreeing - (agreement.total >= _SAMPLES_TO_SPARE_ONE)
         digits = max(2, len(str(agreement.total)))
         least = math.floor(spared / agreement.total * 10**digits + 1e-6) / 10**digits
     else:
         least = round(1 - round_up(max(_LOSS_MARGIN * (1 - agreement.least), _LEAST_LOSS)), 12)
-    return Proposal({**keys, "min": least}, causes.AgreementReached(agreement))
+    return Proposal({**keys, "min": least}, Reached(agreement))
 
 
 class ConstantBaseline:
@@ -216,9 +223,9 @@ class ConstantBaseline:
 
     def alike_samples(self) -> Iterator[WeakGolden]:
         for name, agreements in self._agreements.items():
-            count, compare = self._sample_counts[name], self._plan.tolerance_for(name).compare
-            if count >= _FEWEST_SAMPLES and pooled(agreements).is_enough:
-                yield WeakGolden(name, causes.SamplesAlike(count, compare))
+            total = self._sample_counts[name]
+            if total >= _FEWEST_SAMPLES and pooled(agreements).is_enough:
+                yield WeakGolden(name, Weakness(WeaknessKind.FIRST_SAMPLE_PASSES, total=total))
 
     def same_classes(self) -> Iterator[WeakGolden]:
         for name, counts in self._classes.items():
@@ -227,4 +234,5 @@ class ConstantBaseline:
             needed = tolerance.setting("min", 1.0 - tolerance.mismatch) if is_top_k else 1.0
             for classes, count in counts.most_common(1):
                 if total >= _FEWEST_SAMPLES and count / total >= needed:
-                    yield WeakGolden(name, causes.SameClasses(count, total, classes))
+                    weakness = Weakness(WeaknessKind.SAME_CLASSES, count, total, constant=classes)
+                    yield WeakGolden(name, weakness)

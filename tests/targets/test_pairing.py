@@ -138,7 +138,7 @@ def test_an_output_that_the_target_lacks_must_be_left_out_in_so_many_words():
     assert "no output of the target is named or shaped like 'z'" in misfit(*golden, session)
     assert judge(*golden, session, "outputs: [y]") == (
         "",
-        "not compared, because the target's `outputs` does not list them: z",
+        "not compared, as the target's `outputs` omits them: z",
     )
 
 

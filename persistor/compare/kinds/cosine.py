@@ -10,7 +10,7 @@ import math
 import numpy as np
 
 from persistor.compare import differences
-from persistor.compare.causes import ConstantReachesCosine, LowCosine, Weakness
+from persistor.compare.causes import LowCosine, Weakness, WeaknessKind
 from persistor.compare.differences import absolute_error, reaches, row_blocks, widen
 from persistor.compare.tolerance import (
     Comparison,
@@ -96,7 +96,9 @@ def _weakness(values: np.ndarray, tolerance: Tolerance) -> Weakness | None:
     for constant in (0.0, 1.0, -1.0):
         cosines = _cosines(golden, np.broadcast_to(constant, golden.shape))
         if np.mean(~reaches(cosines, threshold)) <= tolerance.mismatch:
-            return ConstantReachesCosine(constant, threshold)
+            return Weakness(
+                WeaknessKind.CONSTANT_REACHES_COSINE, limit=threshold, constant=constant
+            )
     return None
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from persistor.compare import boxes, differences
 from persistor.compare import tolerance as options
 from persistor.compare.boxes import DEFAULT_MIN
-from persistor.compare.causes import LowMaskIou, MaskEncoding, OneClassReachesIou, Weakness
+from persistor.compare.causes import LowMaskIou, MaskEncoding, Weakness, WeaknessKind
 from persistor.compare.differences import blocks, widen
 from persistor.compare.tolerance import Comparison, Pair, Tolerance, UnsuitableError
 from persistor.errors import UsageError
@@ -159,8 +159,9 @@ def _weakness(values: np.ndarray, tolerance: Tolerance) -> Weakness | None:
     counts = (np.unique(mask, return_counts=True)[1] for mask in masks)
     # A mask that is all one class scores that class's share of the pixels, and 0 for the others.
     best = np.array([count.max() / count.sum() / len(count) for count in counts])
-    is_weak = np.mean(~differences.reaches(best, threshold)) <= tolerance.mismatch
-    return OneClassReachesIou(encoding, threshold) if is_weak else None
+    if np.mean(~differences.reaches(best, threshold)) > tolerance.mismatch:
+        return None
+    return Weakness(WeaknessKind.ONE_CLASS_REACHES_IOU, limit=threshold, constant=encoding)
 
 
 def _check_golden(values: np.ndarray, tolerance: Tolerance) -> None:

@@ -11,6 +11,7 @@ from collections import Counter
 import numpy as np
 
 from persistor.compare import causes, differences
+from persistor.compare.causes import Weakness, WeaknessKind
 from persistor.compare.differences import row_blocks, widen
 from persistor.compare.tolerance import (
     Comparison,
@@ -123,13 +124,15 @@ def _check_golden(values: np.ndarray, tolerance: Tolerance) -> None:
         )
 
 
-def _weakness(values: np.ndarray, tolerance: Tolerance) -> causes.Weakness | None:
+def _weakness(values: np.ndarray, tolerance: Tolerance) -> Weakness | None:
     if _may_be_ids(values, tolerance):
-        return causes.IntegerScores()
+        return Weakness(WeaknessKind.INTEGER_SCORES)
     scores, k = _scores(values, tolerance), _k(tolerance)
     blocks = (_sortable(block) for (block,) in row_blocks(scores))
     tied = sum(int((_kth_best(b, k)[:, 0] == b.min(axis=1)).sum()) for b in blocks)
-    return causes.TiedScores(tied, len(scores), k) if tied * 2 > len(scores) else None
+    return (
+        Weakness(WeaknessKind.TIED_SCORES, tied, len(scores), k) if tied * 2 > len(scores) else None
+    )
 
 
 COMPARISON = Comparison(

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from persistor.compare import causes
+from persistor.compare.causes import Uncalibrated, WeaknessKind
 from persistor.compare.differences import FIGURE_ROUNDING
 from persistor.compare.kinds.values import MEASURE
 from persistor.manifest.editing import flow
@@ -22,7 +23,7 @@ _CLASSES_SHOWN = 10
 
 def tensor_line(tensor: TensorResult) -> str:
     """The tensor's name and its cause, or "" if it has no cause."""
-    return f"{tensor.name}: {sentence(tensor.cause)}" if tensor.cause else tensor.message
+    return f"{tensor.name}: {sentence(tensor.cause)}" if tensor.cause else ""
 
 
 def failure_text(tensors: Iterable[TensorResult]) -> str:
@@ -219,13 +220,8 @@ def _wrong_box_shape(cause: causes.WrongBoxShape) -> str:
 
 
 @words
-def _too_many_boxes(cause: causes.TooManyBoxes) -> str:
-    return f"a sample has {cause.boxes:,} boxes, and the limit is {cause.limit:,}."
-
-
-@words
 def _impossible_count(cause: causes.ImpossibleCount) -> str:
-    return f"it counts {cause.count:g} boxes, but there are {cause.rows:,} rows."
+    return f"it gives {cause.count:g} boxes in a sample, and the limit is {cause.most:,}."
 
 
 @words
@@ -233,95 +229,68 @@ def _boxes_not_matched(cause: causes.BoxesNotMatched) -> str:
     return f"not compared, because the boxes cannot be paired without '{cause.because_of}'."
 
 
+_WEAKNESSES = {
+    WeaknessKind.NO_VALUES: "it holds no values. Choose inputs for which it is not empty.",
+    WeaknessKind.ALL_NAN: "all its values are NaN. Check the inputs' range and the weights.",
+    WeaknessKind.NEARLY_CONSTANT: "all its values are within tolerance of one constant, "
+    "{constant}. Check the weights and the inputs, or tighten the tolerance.",
+    WeaknessKind.BELOW_ATOL: "{count:,} of its {total:,} values are below atol {limit:g}. "
+    "Lower atol (`persistor calibrate`), or store the logits too.",
+    WeaknessKind.INTEGER_SCORES: "top_k reads its integers as scores. If they are class ids, "
+    "compare them by values, with `mismatch`. If they are scores, name their `axis`.",
+    WeaknessKind.TIED_SCORES: "in {count:,} of its {total:,} samples, place {limit} ties with the "
+    "lowest score. Check the weights and the inputs, lower k, or store the logits.",
+    WeaknessKind.SAME_CLASSES: "{count:,} of its {total:,} samples have {constant}, so a constant "
+    "output would pass top_k. Use real inputs of several classes.",
+    WeaknessKind.CONSTANT_REACHES_COSINE: "an output that is {constant} throughout would reach a "
+    "cosine of {limit}. Check the weights and the inputs, raise min, or compare by values.",
+    WeaknessKind.ONE_CLASS_REACHES_IOU: "a mask of one class would reach a mean IoU of {limit}. "
+    "The values were read as {constant}. Choose inputs that show several classes, or raise min.",
+    WeaknessKind.FIRST_SAMPLE_PASSES: "its {total:,} samples are so alike that a constant output, "
+    "the first of them, would pass. Use real inputs that differ, or raise min.",
+    WeaknessKind.NO_BOXES: "it holds no box with an area. Choose inputs that show an object.",
+}
+_UNCALIBRATED = {
+    Uncalibrated.SUITE: "a suite is not calibrated, because it has its own tolerances.",
+    Uncalibrated.SOME_CASES: "it gets no tolerances, because not all its cases were calibrated.",
+    Uncalibrated.NO_SETTING_RAN: "its noise cannot be measured, because the model runs only with "
+    "TensorFlow's default settings.",
+    Uncalibrated.UNBOUNDED_NOISE: "no rtol or atol can cover how an output changes with "
+    "TensorFlow's settings.",
+    Uncalibrated.TOO_MANY_CHANGES: "too many values change with TensorFlow's settings for any "
+    "tolerance to be useful.",
+}
+
+
 @words
 def _weak_golden(cause: causes.WeakGolden) -> str:
-    return f"'{cause.output}' could hardly fail: {sentence(cause.weakness)}"
-
-
-@words
-def _no_values(_: causes.NoValues) -> str:
-    return "it holds no values. Choose inputs for which it is not empty."
-
-
-@words
-def _all_nan(_: causes.AllNan) -> str:
-    return "all its values are NaN. Check the inputs' range and the weights."
-
-
-@words
-def _nearly_constant(cause: causes.NearlyConstant) -> str:
-    constant = f"{cause.constant:g}" if cause.is_float else _value_text(cause.constant, b"")
-    return (
-        f"all its values are within tolerance of one constant, {constant}. Check the weights and "
-        f"the inputs{', or tighten the tolerance' if cause.is_float else ''}."
+    match cause.weakness.constant:
+        case causes.MaskEncoding() as encoding:
+            constant = _encoding_text(encoding)
+        case tuple() as classes:
+            constant = _classes_text(causes.BestClasses(classes))
+        case value:
+            constant = f"{value:g}" if isinstance(value, float) else str(value)
+    text = _WEAKNESSES[cause.weakness.kind].format_map(
+        vars(cause.weakness) | {"constant": constant}
     )
+    return f"'{cause.output}' could hardly fail: {text}"
 
 
 @words
-def _below_atol(cause: causes.BelowAtol) -> str:
-    return (
-        f"{cause.count:,} of its {cause.total:,} values are below atol {cause.atol:g}. "
-        "Lower atol (`persistor calibrate`), or store the logits too."
-    )
-
-
-@words
-def _integer_scores(_: causes.IntegerScores) -> str:
-    return (
-        "top_k reads its integers as scores. If they are class ids, compare them by values, with "
-        "`mismatch`. If they are scores, name their `axis`."
-    )
-
-
-@words
-def _tied_scores(cause: causes.TiedScores) -> str:
-    return (
-        f"in {cause.tied:,} of its {cause.total:,} samples, place {cause.k} ties with the lowest "
-        "score. Check the weights and the inputs, lower k, or store the logits."
-    )
-
-
-@words
-def _constant_reaches_cosine(cause: causes.ConstantReachesCosine) -> str:
-    return (
-        f"an output that is {cause.constant:g} throughout would reach a cosine of "
-        f"{cause.threshold}. Check the weights and the inputs, raise min, or compare by values."
-    )
-
-
-@words
-def _one_class_reaches_iou(cause: causes.OneClassReachesIou) -> str:
-    return (
-        f"a mask of one class would reach a mean IoU of {cause.threshold}. The values were read "
-        f"as {_encoding_text(cause.encoding)}. Choose inputs that show several classes, or raise "
-        "min."
-    )
-
-
-@words
-def _no_boxes(_: causes.NoBoxes) -> str:
-    return "it holds no box with an area. Choose inputs in which something is detected."
-
-
-_NO_NOISE = "no output is compared value by value, so no tolerance needs to allow for noise."
-
-
-@words
-def _fixture_tolerances(cause: causes.FixtureTolerances) -> str:
-    lines = [f"{cause.margin:g} times the noise over {cause.settings} settings:"]
-    for output in cause.outputs:
-        noise = f"{output.noise.max_abs:.2g} absolute, {output.noise.max_rel:.2g} relative"
-        if "mismatch" in output.tolerance:
-            noise = f"{output.noise.mismatched:,} values changed"
-        lines.append(f"{flow(output.name)}: {flow(output.tolerance)}  # noise: {noise}")
-    return "\n".join(lines) if cause.outputs else _NO_NOISE
-
-
-@words
-def _entry_tolerances(cause: causes.EntryTolerances) -> str:
-    heading = f"{cause.margin:g} times the noise, in the noisiest of {cause.cases:,} cases:"
-    lines = [f"{flow(name)}: {flow(keys)}" for name, keys in cause.tolerances.items()]
-    return "\n".join([heading, *lines]) if lines else _NO_NOISE
+def _noise_tolerances(cause: causes.NoiseTolerances) -> str:
+    if not cause.tolerances:
+        return "no output is compared value by value, so no tolerance needs to allow for noise."
+    over = " over {:,} settings:" if cause.noise else ", in the noisiest of {:,} cases:"
+    lines = [f"{cause.margin:g} times the noise{over.format(cause.count)}"]
+    for name, keys in cause.tolerances.items():
+        comment = ""
+        if noise := cause.noise.get(name):
+            floats = f"{noise.max_abs:.2g} absolute, {noise.max_rel:.2g} relative"
+            seen = f"{noise.mismatched:,} values changed" if "mismatch" in keys else floats
+            comment = f"  # noise: {seen}"
+        lines.append(f"{flow(name)}: {flow(keys)}{comment}")
+    return "\n".join(lines)
 
 
 @words
@@ -331,29 +300,8 @@ def _settings_not_measured(cause: causes.SettingsNotMeasured) -> str:
 
 
 @words
-def _no_setting_ran(_: causes.NoSettingRan) -> str:
-    return "the model runs only with the default settings, so its noise cannot be measured."
-
-
-@words
-def _unbounded_noise(cause: causes.UnboundedNoise) -> str:
-    heading = "no rtol or atol can cover how its output changes with TensorFlow's settings."
-    return f"{heading}\n{tensor_line(cause.tensor)}"
-
-
-@words
-def _too_many_changes(cause: causes.TooManyChanges) -> str:
-    return f"too many values of '{cause.output}' change with TensorFlow's settings for a tolerance."
-
-
-@words
-def _cases_not_calibrated(_: causes.CasesNotCalibrated) -> str:
-    return "the entry gets no tolerances, because some of its cases could not be calibrated."
-
-
-@words
-def _suite_not_calibrated(_: causes.SuiteNotCalibrated) -> str:
-    return "a suite is not calibrated, because it has its own tolerances."
+def _not_calibrated(cause: causes.NotCalibrated) -> str:
+    return _UNCALIBRATED[cause.reason] + (f"\n{tensor_line(cause.tensor)}" if cause.tensor else "")
 
 
 @words

@@ -6,104 +6,44 @@ from persistor.errors import listed
 from persistor.manifest.editing import flow
 from persistor.reports.sentences import sentence, words
 from persistor.reports.sentences.comparisons import agreement_text, figure_text, requirement_text
+from persistor.results import Agreement
 from persistor.targets import causes
-from persistor.tensors import shape_text
+from persistor.targets.causes import AdaptationKind
 
 _CASES_NAMED = 20
+_ADAPTATIONS = {
+    AdaptationKind.PAIRED_BY_NAMES: "paired with '{}'",
+    AdaptationKind.PAIRED_BY_SHAPE: "paired with '{}', the only one that fits",
+    AdaptationKind.FROM_INTERMEDIATE: "taken from the golden's intermediates",
+    AdaptationKind.CHANNELS_FIRST: "channels-first in the target",
+    AdaptationKind.CHANNELS_LAST: "channels-last in the target",
+    AdaptationKind.RESHAPED: "shaped [{all}] in the target",
+    AdaptationKind.CAST: "cast from {} to {}",
+    AdaptationKind.QUANTISED: "quantised to {} ({})",
+    AdaptationKind.ALREADY_QUANTISED: "taken to be quantised already ({})",
+    AdaptationKind.DEQUANTISED: "dequantised from {} ({})",
+    AdaptationKind.CLIPPED: "clipped to {:.3g}..{:.3g}",
+    AdaptationKind.MUCH_CLIPPED: "over {3:.0%} of '{2}' lies outside {0:.3g}..{1:.3g}, the range "
+    "of the target's input. Check the preprocessing, and the data that it was quantised with.",
+    AdaptationKind.SCORES_TO_MASK: "its scores become a mask, by the best class along axis {}",
+    AdaptationKind.MASK_TO_SCORES: "its labels are compared with the golden's best classes",
+    AdaptationKind.NOT_FED: "input '{}' is not fed, because the target has no input for it.",
+    AdaptationKind.BATCHES: "the samples are run {} at a time, the target's fixed batch size",
+    AdaptationKind.LEFT_OUT: "not compared, as the target's `outputs` omits them: {all}",
+    AdaptationKind.SHAPE_ONLY: "only the shape is compared, and no value: {all}",
+}
+
+
+@words
+def _adaptation(cause: causes.Adaptation) -> str:
+    everything = listed(map(str, cause.facts)) if cause.facts else ""
+    return _ADAPTATIONS[cause.kind].format(*cause.facts, all=everything)
 
 
 @words
 def _tensor_adapted(cause: causes.TensorAdapted) -> str:
     role = "input" if cause.is_input else "output"
     return f"{role} '{cause.name}': {'; '.join(map(sentence, cause.steps))}"
-
-
-@words
-def _paired_with(cause: causes.PairedWith) -> str:
-    return f"paired with '{cause.partner}'{', the only one that fits' if cause.by_shape else ''}"
-
-
-@words
-def _from_intermediate(_: causes.FromIntermediate) -> str:
-    return "taken from the golden's intermediates"
-
-
-@words
-def _transposed(cause: causes.Transposed) -> str:
-    return f"channels-{'first' if cause.is_channels_first else 'last'} in the target"
-
-
-@words
-def _reshaped(cause: causes.Reshaped) -> str:
-    return f"shaped {shape_text(cause.shape)} in the target"
-
-
-@words
-def _dtype_cast(cause: causes.DtypeCast) -> str:
-    return f"cast from {cause.source} to {cause.result}"
-
-
-def _scale_text(cause: causes.Quantised) -> str:
-    return f"(scale {cause.scale:.6g}, zero point {cause.zero_point})"
-
-
-@words
-def _quantised(cause: causes.Quantised) -> str:
-    return f"quantised to {cause.dtype} {_scale_text(cause)}"
-
-
-@words
-def _already_quantised(cause: causes.AlreadyQuantised) -> str:
-    return f"taken to be quantised already {_scale_text(cause)}"
-
-
-@words
-def _dequantised(cause: causes.Dequantised) -> str:
-    return f"dequantised from {cause.dtype} {_scale_text(cause)}"
-
-
-@words
-def _clipped(cause: causes.Clipped) -> str:
-    return f"clipped to {cause.low:.3g}..{cause.high:.3g}"
-
-
-@words
-def _much_clipped(cause: causes.MuchClipped) -> str:
-    return (
-        f"over {cause.share:.0%} of '{cause.name}' lies outside "
-        f"{cause.range.low:.3g}..{cause.range.high:.3g}, the range of the target's input. Check "
-        "the preprocessing, and the data that the target was quantised with."
-    )
-
-
-@words
-def _scores_to_mask(cause: causes.ScoresToMask) -> str:
-    return f"its scores become a mask, by the best class along axis {cause.axis}"
-
-
-@words
-def _mask_to_scores(_: causes.MaskToScores) -> str:
-    return "its labels are compared with the golden's best classes"
-
-
-@words
-def _input_not_fed(cause: causes.InputNotFed) -> str:
-    return f"input '{cause.name}' is not fed, because the target has no input for it."
-
-
-@words
-def _run_in_batches(cause: causes.RunInBatches) -> str:
-    return f"the samples are run {cause.batch} at a time, which is the target's fixed batch size"
-
-
-@words
-def _outputs_left_out(cause: causes.OutputsLeftOut) -> str:
-    return f"not compared, because the target's `outputs` does not list them: {listed(cause.names)}"
-
-
-@words
-def _only_shapes_compared(cause: causes.OnlyShapesCompared) -> str:
-    return f"only the shape is compared, and no value: {listed(cause.names)}"
 
 
 @words
@@ -168,7 +108,7 @@ def _output_over_cases(cause: causes.OutputOverCases) -> str:
 @words
 def _try_calibrate(cause: causes.TryCalibrate) -> str:
     return (
-        f"{sentence(causes.AgreementReached(cause.agreement))}. If it is meant to be approximate, "
+        f"{sentence(causes.Reached(cause.figure))}. If it is meant to be approximate, "
         "`persistor calibrate` proposes a threshold."
     )
 
@@ -192,36 +132,9 @@ def _old_golden_fails(_: causes.OldGoldenFails) -> str:
 
 
 @words
-def _same_classes(cause: causes.SameClasses) -> str:
-    count = len(cause.classes)
-    classes = f"class {cause.classes[0]}" if count == 1 else f"the same {count} classes"
-    return (
-        f"{cause.count:,} of its {cause.total:,} samples have {classes}, so a constant output "
-        "would pass top_k. Use real inputs of several classes."
-    )
-
-
-@words
-def _samples_alike(cause: causes.SamplesAlike) -> str:
-    return (
-        f"its {cause.samples:,} samples are so alike that a constant output, the first of them, "
-        f"would pass {cause.compare}. Use real inputs that differ, or raise min."
-    )
-
-
-@words
-def _largest_error(cause: causes.LargestError) -> str:
-    return f"the largest error is {cause.error:.2g}"
-
-
-@words
-def _values_differ(cause: causes.ValuesDiffer) -> str:
-    return f"{cause.count:,} of {cause.total:,} values differ"
-
-
-@words
-def _agreement_reached(cause: causes.AgreementReached) -> str:
-    agreement = cause.agreement
+def _reached(cause: causes.Reached) -> str:
+    if not isinstance(agreement := cause.figure, Agreement):
+        return f"the largest error is {cause.figure:.2g}"
     if agreement.least is None:
         return agreement_text(agreement)
     among = f" of {agreement.total:,} {agreement.unit}" if agreement.total > 1 else ""
