@@ -31,7 +31,7 @@ MOST_COMPARISONS = 10**9
 
 _NEIGHBOURS = 4
 # A grid cell is this many times the typical reach, so that few pairs lie across a border.
-_CELL = 4
+_CELL = 2
 # Coordinates are clipped to this range, so that NaN, infinities and overflow cannot reach the tree.
 _LIMIT = 1e100
 _HALF = np.uint64(32)

@@ -44,10 +44,6 @@ class TargetChoice:
     skips_targets: bool = False
 
     @property
-    def is_alone(self) -> bool:  # TRANSITIONAL
-        return self.skips_own_models
-
-    @property
     def skips_own_models(self) -> bool:
         return bool(self.patterns or self.model)
 
@@ -159,9 +155,8 @@ def run_targets(
     targets: Sequence[SelectedTarget],
     store: Store,
     options: JobOptions,
-    check_models: ModelCheck = None,  # TRANSITIONAL
+    check_models: ModelCheck,
     *,
-    checks_models: bool = False,  # TRANSITIONAL
     proposes: bool = False,
 ) -> Results:
     """With `proposes`, each target's result holds thresholds in place of a verdict."""
@@ -254,16 +249,3 @@ def _results(
         not_judged = CasesNotJudged(tuple(sorted(e.name.rpartition("/")[2] for e in errors)))
         entry = replace(entry, status=Status.ERROR, causes=(not_judged, *entry.causes))
     yield entry
-
-
-def in_turn(*jobs: Results) -> Results:  # TRANSITIONAL
-    for job in jobs:
-        yield from job
-
-
-def choose_trials(specs, choice):  # TRANSITIONAL
-    return select_targets(Manifest(specs), choice)
-
-
-def keys_in_order(specs, targets):  # TRANSITIONAL
-    return result_keys(Manifest(specs), targets)
