@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from persistor import Fixture
 from persistor.errors import UsageError
-from persistor.fixtures.fixture import FixtureData
 from persistor.reports.sentences.comparisons import tensor_line
 from tests.compare.judging import judged, judged_together, said, warned
 
@@ -98,7 +98,7 @@ def test_padding_never_counts_towards_the_share():
 def test_padded_batch_of_a_detector(compare, names):
     keys = {"with_": names, "count": "count"}
     golden, actual = detections(), detections((2, 0, 1), padding=7)
-    FixtureData({}, golden).assert_matches(actual, compare=compare, **keys)
+    Fixture({}, golden).assert_matches(actual, compare=compare, **keys)
     assert failed(compare, golden, actual, with_=names)
     assert failed(compare, golden, actual | {"count": np.float32([2, 1])}, **keys)
     assert failed(compare, golden, {name: v[::-1] for name, v in actual.items()}, **keys)

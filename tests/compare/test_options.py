@@ -10,10 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
-from persistor import load_fixture
+from persistor import Fixture, load_fixture
 from persistor.compare import Tolerance, ToleranceOverride, weak_goldens
 from persistor.errors import MismatchError, UsageError
-from persistor.fixtures.fixture import FixtureData
 from persistor.fixtures.store import Store
 from persistor.manifest.loading import parse_specs
 from persistor.pytest_plugin.golden import GoldenChecks
@@ -119,7 +118,7 @@ def test_manifest_stores_them_and_the_json_has_the_figure(persistor, tmp_path):
 
 
 def test_assert_matches_takes_mismatch_and_refuses_a_stranger():
-    fixture = FixtureData({}, {"mask": np.arange(100)})
+    fixture = Fixture({}, {"mask": np.arange(100)})
     actual = {"mask": np.int32([5, *range(1, 100)])}
     fixture.assert_matches(actual, mismatch=0.01, dtype="any")
     with pytest.raises(MismatchError, match="1 of 100"):

@@ -9,10 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
-from persistor import TensorFlowPersistor, load_fixture
+from persistor import Fixture, TensorFlowPersistor, load_fixture
 from persistor.compare import Tolerance, ToleranceOverride, compare_all, compare_tensor, matching
 from persistor.errors import UsageError
-from persistor.fixtures.fixture import FixtureData
 from tests.workspace import manifest, placeholder, save_graph
 
 NEAR_TIES = st.sampled_from([0.0, 0.6, 1.2, 1.8, 2.4, np.nan, np.inf, -np.inf])
@@ -82,9 +81,9 @@ def test_boxes_scores_and_classes_share_one_tolerance():
     golden |= {"classes": random.integers(9, size=(2, 5)), "count": np.int32([5, 4])}
     actual = {name: v[:, ::-1] if v.ndim > 1 else v for name, v in golden.items()}
     keys = {"compare": "unordered", "axis": 1, "with_": ["scores", "classes"]}
-    FixtureData({}, golden).assert_matches(actual, **keys)
+    Fixture({}, golden).assert_matches(actual, **keys)
     with pytest.raises(AssertionError, match="closest order"):
-        FixtureData({}, golden).assert_matches(actual | {"scores": golden["scores"]}, **keys)
+        Fixture({}, golden).assert_matches(actual | {"scores": golden["scores"]}, **keys)
 
 
 def test_many_rows_that_nearly_tie_need_no_table_of_all_pairs():
@@ -119,7 +118,7 @@ def test_search_gives_up_at_its_limit(monkeypatch):
 def test_wrong_option_is_named(keys, words):
     arrays = {"values": VALUES, "indices": INDICES, "other": np.zeros(7)}
     with pytest.raises(UsageError, match=words):
-        FixtureData({}, arrays).assert_matches(arrays, **{"compare": "unordered", **keys})
+        Fixture({}, arrays).assert_matches(arrays, **{"compare": "unordered", **keys})
 
 
 def save_top_k():

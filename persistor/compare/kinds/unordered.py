@@ -92,7 +92,7 @@ def _groups(golden: Arrays, tolerance_for: ToleranceFor) -> list[_Group]:
 
 
 @dataclass(frozen=True)
-class _Table:
+class _RowTable:
     """One tensor's rows, from all samples, as (row, column)."""
 
     golden: np.ndarray
@@ -116,7 +116,7 @@ class _Table:
         return widen(golden).real, widen(actual).real, reach
 
 
-def _best_order(tables: Sequence[_Table], samples: int, rows: int) -> np.ndarray:
+def _best_order(tables: Sequence[_RowTable], samples: int, rows: int) -> np.ndarray:
     """For each golden row, the number of the actual row of the same sample that goes with it."""
     if all(table.passes_as_it_is() for table in tables):
         return np.arange(samples * rows)
@@ -158,7 +158,7 @@ def _reordered(
             members = [_without_padding(m, pairs[group.count], group.axis) for m in members]
         *samples, rows = members[0].golden.shape[: group.axis + 1]
         tables = [
-            _Table(_flat_rows(m.golden, group.axis), _flat_rows(m.actual, group.axis), tolerance)
+            _RowTable(_flat_rows(m.golden, group.axis), _flat_rows(m.actual, group.axis), tolerance)
             for m in members
             if (tolerance := tolerance_for(m.name)).is_by_value
         ]
