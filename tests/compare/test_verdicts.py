@@ -8,6 +8,7 @@ from hypothesis.extra import numpy as hnp
 
 from persistor.compare import Tolerance, compare_tensor, differences
 from persistor.reports.sentences.comparisons import tensor_line
+from persistor.results import Agreement, TensorResult
 
 DEFAULT = Tolerance()
 SHAPES = hnp.array_shapes(min_dims=0, min_side=0, max_side=4)
@@ -114,3 +115,8 @@ def test_shapes_and_dtypes_must_be_equal(tolerance):
 def test_long_texts_are_shown_where_they_differ():
     found = verdict([b"a" * 500 + b"this"], [b"a" * 500 + b"that"], dtype=object)
     assert re.search(r"golden \.\.\.b'a+this', actual \.\.\.b'a+that'", tensor_line(found))
+
+
+def test_a_failure_without_a_cause_is_described_by_its_agreement():
+    failed = TensorResult("t", passed=False, agreement=Agreement("position", "points", 1, 3, 0.5))
+    assert tensor_line(failed) == "t: position agrees on 1 of 3 points; 50% must."

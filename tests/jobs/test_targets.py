@@ -23,7 +23,20 @@ from persistor.fixtures.store import Store
 from persistor.goldens.sources import OPENED
 from persistor.jobs import calibrate
 from persistor.workers.tasks import Numerics
-from tests.workspace import COMMAND, placeholder, save_graph, set_line, tree, write
+from tests.runtimes.test_model_files import graph_model
+from tests.shipped import installed
+from tests.workspace import (
+    COMMAND,
+    WEIGHTS,
+    manifest,
+    nudged,
+    placeholder,
+    save_dense,
+    save_graph,
+    set_line,
+    tree,
+    write,
+)
 
 RANDOM = np.random.default_rng(0)
 KERNEL = RANDOM.normal(size=(1, 1, 3, 4)).astype(np.float32)
@@ -494,3 +507,16 @@ def test_calibrate_writes_one_tolerance_for_all_of_an_entrys_cases(run, monkeypa
     assert "in the noisiest of 5 cases" in outcome.out
     assert "scores: {rtol: 0.0, atol: " in Path("models.yaml").read_text()
     assert "thresholds were not written" in outcome.out
+
+
+def test_a_tensorflow_js_graph_model_is_a_target(persistor):
+    installed("tfjs")
+    save_dense()
+    for name, weights in (("right", WEIGHTS), ("wrong", nudged())):
+        Path(name).mkdir()
+        graph_model(Path(name), weights, has_signature=True)
+    targets = "{right: right/model.json, wrong: wrong/model.json}"
+    manifest(f"name: net, model: dense.pb, outputs: [y], targets: {targets}")
+    assert persistor("generate", "-j", 1).status == 0
+    found = whole(persistor("check", "--target", "*", "-j", 1))
+    assert (found["right"]["status"], found["wrong"]["status"]) == ("passed", "failed")

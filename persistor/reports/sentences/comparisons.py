@@ -22,8 +22,11 @@ _CLASSES_SHOWN = 10
 
 
 def tensor_line(tensor: TensorResult) -> str:
-    """The tensor's name and its cause, or "" if it has no cause."""
-    return f"{tensor.name}: {sentence(tensor.cause)}" if tensor.cause else ""
+    """The tensor's name with its cause, or else with the agreement that it failed on."""
+    if tensor.cause:
+        return f"{tensor.name}: {sentence(tensor.cause)}"
+    failed_on = None if tensor.passed else tensor.agreement
+    return f"{tensor.name}: {requirement_text(failed_on)}." if failed_on else ""
 
 
 def failure_text(tensors: Iterable[TensorResult]) -> str:
