@@ -5,7 +5,7 @@ Code that needs to know why something failed looks at the type and fields of a c
 """
 
 from collections.abc import Generator, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from enum import StrEnum
 from typing import NamedTuple, TypeVar
 
@@ -196,10 +196,9 @@ class Divergence:
     """The dtype of the data that the op works on."""
     status: Status = Status.FAILED
     """Whether the op is wrong (`failed`), raises (`error`) or is `unsupported`."""
-    message: str = ""
     causes: tuple[Cause, ...] = ()
     """What went wrong when the op ran alone."""
-    confirmed: bool | None = True
+    confirmed: bool = True
     """False if the op is only suspected, because the search could not prove that it is at fault."""
     is_first: bool = False
     """Whether this is the op at which the values first go wrong."""
@@ -219,16 +218,8 @@ class ResultKey(NamedTuple):
     runtime: str | None = None
     target: str | None = None
 
-    def result(self, status: Status, *causes: Cause | str) -> "Result":
-        message = "".join(cause for cause in causes if isinstance(cause, str))
-        return Result(
-            self.name,
-            status,
-            message,
-            causes=tuple(cause for cause in causes if isinstance(cause, Cause)),
-            runtime=self.runtime,
-            target=self.target,
-        )
+    def result(self, status: Status, *causes: Cause) -> "Result":
+        return Result(self.name, status, causes, runtime=self.runtime, target=self.target)
 
     def error(self, error: BaseException, place: str = "") -> "Result":
         """The result of an exception. An error that knows its own place overrides `place`."""
@@ -238,43 +229,40 @@ class ResultKey(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Result:
+    """What became of one fixture, on one runtime or target."""
+
     name: str
     status: Status
-    message: str = ""
-    seconds: float = 0.0
-    warnings: tuple[Cause | str, ...] = ()
-    tensors: tuple[TensorResult, ...] = ()
-    repairs: tuple[Cause | str, ...] = ()
-    cause: str = ""
-    """Why the values moved, where that is known: the model, a library, the CPU."""
-    runtime: str | None = None
-    folded: bool | None = None
-    first_divergence: Divergence | None = None
-    divergences: tuple[Divergence, ...] | None = None
-    """Every op at fault, where all were looked for."""
-    ops: tuple[str, ...] = ()
-    """The op types of a replayed graph."""
-    typed_ops: tuple[tuple[str, str], ...] = ()
-    """Pairs of op type and dtype. They are filled in only if a known-failures file needs them."""
-    unsupported_ops: tuple[str, ...] = ()
-    expected_failure: bool = False
-    unexpected_pass: bool = False
-    """The fixture passed, although `--expect` lists it as a failure."""
-    crashed: bool = False
-    """Its worker died."""
-    target: str | None = None
-    adaptations: tuple[Cause | str, ...] = ()
-    """The casts, transposes and other changes that made the two sides' tensors comparable."""
     causes: tuple[Cause, ...] = ()
     """Why the result has its status. Each is one or more lines of the reports' message."""
-    root_cause: Cause | None = None
-    """Why the values changed, if that is known: the model, a library or the CPU."""
+    _: KW_ONLY
+    runtime: str | None = None
+    target: str | None = None
     place: str = ""
     """The line of the manifest that an error refers to, such as `models.yaml:14`."""
+    seconds: float = 0.0
+    tensors: tuple[TensorResult, ...] = ()
+    root_cause: Cause | None = None
+    """Why the values changed, if that is known: the model, a library or the CPU."""
+    warnings: tuple[Cause, ...] = ()
+    repairs: tuple[Cause, ...] = ()
+    """The rewrites that the graph needed before TensorFlow could run it."""
+    adaptations: tuple[Cause, ...] = ()
+    """The casts, transposes and other changes that made the two sides' tensors comparable."""
     faulty_ops: tuple[Divergence, ...] = ()
     """The ops at fault. One without a `node` is an op type that the runtime itself named."""
     searched_all_ops: bool = False
     """Whether the search went on past the first op at fault."""
+    folded: bool | None = None
+    """Whether the runtime's converter made every output a constant, so that no op was tested."""
+    ops: tuple[str, ...] = ()
+    """The op types of a replayed graph."""
+    typed_ops: tuple[tuple[str, str], ...] = ()
+    """Pairs of op type and dtype. They are filled in only if a known-failures file needs them."""
+    expected_failure: bool = False
+    """The fixture failed as `--expect` lists it."""
+    unexpected_pass: bool = False
+    """The fixture passed, although `--expect` lists it as a failure."""
 
     @property
     def first_faulty_op(self) -> Divergence | None:

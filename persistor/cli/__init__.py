@@ -1,8 +1,7 @@
-"""Arguments in, one job called, exit status out."""
+"""The `persistor` command. It parses the arguments, runs one job, and gives the exit status."""
 
 import argparse
 import importlib
-import importlib.util
 import io
 import os
 import signal
@@ -30,6 +29,8 @@ _COMMANDS = {
     "inspect": "show a model's inputs, outputs, ops and parameters",
     "embed": "export a tensor to TensorBoard's projector",
 }
+# A module called `list` would hide the built-in type in this package.
+_MODULES = {"list": "listing"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -41,10 +42,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments = _parse(argv)
         from persistor.models.library_settings import default_libraries
 
-        if arguments.command in ("replay", "reduce") and arguments.fetch:
-            from persistor.runtimes.registry import fetch_runtimes
-
-            fetch_runtimes(arguments.runtime)
         with default_libraries():
             status: int = arguments.run(arguments)
         sys.stdout.flush()
@@ -70,7 +67,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     words = list(sys.argv[1:] if argv is None else argv)
     parser = _parser(called=next(iter(words), None))
     arguments, rest = parser.parse_known_args(words)
-    # argparse takes one run of names alone, and leaves the `b` of `generate a --force b`.
+    # argparse reads only the first run of names, so it leaves the `b` of `generate a --force b`.
     if hasattr(arguments, "names") and not any(word.startswith("-") for word in rest):
         arguments.names = [*arguments.names, *rest]
     elif rest:
@@ -90,15 +87,9 @@ def _parser(called: str | None) -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"persistor {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, summary in _COMMANDS.items():
-        module = None
-        if name == called:
-            is_listing = name == "list" and importlib.util.find_spec("persistor.cli.list") is None
-            module = importlib.import_module(f"persistor.cli.{'listing' if is_listing else name}")
-            if hasattr(module, "add_parser"):
-                module.add_parser(commands)
-                continue
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        if module:
+        if name == called:
+            module = importlib.import_module(f"persistor.cli.{_MODULES.get(name, name)}")
             module.add_arguments(command)
             command.set_defaults(run=module.run)
     return parser

@@ -1,9 +1,10 @@
-"""The options that the commands share."""
+"""The options that several commands share, and the values that they turn into."""
 
 import argparse
 import math
 import re
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from persistor.compare import ToleranceOverride
@@ -11,6 +12,8 @@ from persistor.errors import UsageError
 from persistor.files import shown
 from persistor.fixtures.store import Store
 from persistor.jobs.options import JobOptions
+from persistor.reports.writing import ReportOptions, follow
+from persistor.results import Result, ResultKey, Results, Status
 from persistor.workers.tasks import Execution, usable_cores
 
 
@@ -28,14 +31,16 @@ def add_custom_objects_option(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="[KEY=]FILE.py:NAME",
-        help="a layer or function that is not part of Keras; once for each",
+        help="a layer or function that is not part of Keras; can be repeated",
     )
 
 
 def _custom_object(text: str) -> tuple[str, Path, str]:
     found = re.fullmatch(r"(?:([^=/]+)=)?(.+\.py):(\w+)", text)
     if found is None or not Path(found[2]).is_file():
-        raise argparse.ArgumentTypeError(f"'{text}' is not FILE.py:NAME with a file that exists.")
+        raise argparse.ArgumentTypeError(
+            f"'{text}' must be FILE.py:NAME, and that file must exist."
+        )
     return found[1] or found[3], Path(found[2]), found[3]
 
 
@@ -50,9 +55,9 @@ def add_selection(parser: argparse.ArgumentParser) -> None:
 def add_graph_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--no-lift", dest="lift", action="store_false",
-        help="leave constant data in the graph, where a converter may fold it away",
+        help="do not turn the graph's constant data into inputs, so a converter may precompute it",
     )  # fmt: skip
-    summary = "leave the inputs' unknown dimensions unknown in the graph that a runtime gets"
+    summary = "keep the inputs' unknown dimensions unknown, and do not fix them to the stored sizes"
     parser.add_argument("--dynamic", action="store_true", help=summary)
     summary = "also run graphs that write files, open connections or call Python"
     parser.add_argument("--trust", action="store_true", help=summary)
@@ -61,7 +66,7 @@ def add_graph_options(parser: argparse.ArgumentParser) -> None:
 def add_rounding_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--allow-rounding", action="store_true",
-        help="pass a float tensor that is outside its tolerance by no more than rounding explains",
+        help="pass a float tensor that is outside its tolerance, if rounding explains the error",
     )  # fmt: skip
 
 
@@ -98,13 +103,6 @@ def add_report_options(parser: argparse.ArgumentParser, *, verbose: bool = True)
         add("-v", "--verbose", action="store_true", help="also print what passed or is unchanged")
 
 
-def add_job_options(parser: argparse.ArgumentParser) -> None:
-    add_worker_options(parser)
-    add_fetch_option(parser)
-    add_tolerance_options(parser)
-    add_report_options(parser)
-
-
 def reject_options(arguments: argparse.Namespace, names: Iterable[str], reason: str) -> None:
     """Raises if one of these options was given. `reason` says why it cannot apply to this call."""
     for name in names:
@@ -134,6 +132,31 @@ def golden_store(arguments: argparse.Namespace) -> Store:
     if root.exists() and not root.is_dir():
         raise UsageError(f"{shown(root)} is a file. Name a folder with --golden.")
     return Store(root)
+
+
+def report_options(arguments: argparse.Namespace) -> ReportOptions:
+    return ReportOptions(
+        arguments.json,
+        arguments.junit,
+        arguments.html,
+        arguments.strict,
+        getattr(arguments, "verbose", False),
+        markdown=arguments.markdown,
+        command=arguments.command,
+    )
+
+
+def report(job: Results, names: Iterable[str], arguments: argparse.Namespace) -> int:
+    """Runs a job and gives the exit status. `names` gives the order of its results in reports."""
+    keys = list(map(ResultKey, names))
+    return exit_status(follow(job, keys, report_options(arguments)), arguments)
+
+
+def exit_status(results: Sequence[Result], arguments: argparse.Namespace) -> int:
+    if all(result.status is Status.SKIPPED for result in results):
+        print("persistor: no fixture was looked at.", file=sys.stderr)
+        return 1
+    return int(any(result.is_bad(arguments.strict) for result in results))
 
 
 def _not_negative(text: str) -> float:

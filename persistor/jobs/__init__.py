@@ -1,5 +1,7 @@
-"""The work behind each command: a file, or a folder where part of it runs in a worker.
+"""The work behind each command, with one module for each.
 
-In a folder, `job` runs in the command's process and loads no TensorFlow, `request` is what it
-sends, and `worker` is what answers.
+A job yields `Result` values. It decides what it can in the command's own process, and gives the
+rest to workers as `Task` values. A function that runs in a worker imports the modules that load
+TensorFlow only when it is called. `add`, `coverage`, `embed`, `inspect` and `suite --like` load
+TensorFlow in the command's own process.
 """

@@ -22,7 +22,3 @@ class JobOptions:
     """Whether a runtime gets the inputs' unknown dimensions as unknown."""
     all_ops: bool = False
     """Whether a search goes on past the first op at fault."""
-    all_wrong_ops: bool = False
-    """Whether it does so at least for wrong values that the first op does not explain."""
-    typed_ops: bool = False
-    """Whether results hold their `typed_ops`."""

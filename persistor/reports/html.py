@@ -107,7 +107,7 @@ def _sections(results: Sequence[Result], strict: bool) -> dict[str, list[Result]
 
 
 def _has_remark(result: Result) -> bool:
-    return bool(result.warnings or result.causes or result.message)
+    return bool(result.warnings or result.causes)
 
 
 def _shared_causes(results: Sequence[Result], anchors: Mapping[ResultKey, str]) -> Table:

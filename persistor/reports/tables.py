@@ -181,9 +181,3 @@ def _backticks(text: str, fewest: int) -> str:
 def _shortened(line: str, longest: int) -> str:
     """Cuts out the middle, since long names tend to differ at their ends."""
     return line if len(line) <= longest else f"{line[: longest // 2]}...{line[-longest // 2 :]}"
-
-
-def aligned(rows: Sequence[Sequence[str]], widest: int | None = None) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    widths = [min(width, widest or width) for width in widths]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

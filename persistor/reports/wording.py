@@ -2,14 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from enum import StrEnum
 
 from persistor.errors import listed
 from persistor.reports.sentences import sentence
 from persistor.reports.sentences.comparisons import agreement_text
 from persistor.reports.tables import Span, Table, code, printable
-from persistor.results import Change, Divergence, Result, Status, TensorResult, unsupported
+from persistor.results import Change, Divergence, Result, Status, TensorResult
 
 TENSOR_HEADINGS = ("Tensor", "Verdict", "Mismatched", "Max abs", "Max rel")
 
@@ -61,13 +60,12 @@ def outcome_text(outcome: str) -> str:
 
 def explanation(result: Result) -> str:
     """Why the result has its status. An error starts with its place in the manifest."""
-    text = "\n".join(filter(None, [result.message, *map(sentence, result.causes)]))
+    text = "\n".join(map(sentence, result.causes))
     return f"{result.place}: {result.name}: {text}" if result.place else text
 
 
 def message(result: Result) -> str:
     """The explanation, followed by the root cause and the ops at fault."""
-    result = _upgraded(result)
     lines = [explanation(result)]
     if result.root_cause:
         lines.append(f"Cause: {sentence(result.root_cause).rstrip('.')}.")
@@ -100,7 +98,7 @@ def is_noteworthy(result: Result) -> bool:
     if result.expected_failure:
         return False
     is_routine = result.status in (Status.PASSED, Status.UNCHANGED) and not result.is_bad()
-    return not is_routine or bool(result.warnings or result.causes or result.message)
+    return not is_routine or bool(result.warnings or result.causes)
 
 
 def subject(result: Result) -> str:
@@ -178,7 +176,7 @@ def op_attributes(op: Divergence) -> dict[str, str]:
 
 def op_message(op: Divergence) -> str:
     """One line on what went wrong when the op ran alone."""
-    return sentence(op.causes[0]).partition("\n")[0] if op.causes else op.message
+    return sentence(op.causes[0]).partition("\n")[0] if op.causes else ""
 
 
 def _fault_word(op: Divergence) -> str:
@@ -204,37 +202,3 @@ def _faulty_op_lines(faulty_ops: Sequence[Divergence]) -> list[str]:
         parts = [f"{_op_text(first)}.", op_message(first), f"Likewise {names}." if others else ""]
         lines.append(f"  {_fault_word(first)}: {' '.join(filter(None, parts))}")
     return lines
-
-
-# TRANSITIONAL
-def _upgraded(result):
-    if result.cause:
-        result = replace(result, root_cause=result.cause, cause="")
-    first, every = result.first_divergence, result.divergences
-    if first or every is not None or result.unsupported_ops:
-        ops = [
-            replace(op, is_first=op == first, confirmed=op.confirmed is not False)
-            for op in every or filter(None, [first])
-        ]
-        named = set(result.unsupported_ops) - {
-            op.op for op in ops if op.status is Status.UNSUPPORTED
-        }
-        result = replace(
-            result,
-            faulty_ops=(*ops, *unsupported(named)),
-            searched_all_ops=every is not None,
-            first_divergence=None,
-            divergences=None,
-            unsupported_ops=(),
-        )
-    return result
-
-
-def worded(result):
-    return replace(
-        result,
-        message=explanation(result),
-        causes=(),
-        place="",
-        warnings=tuple(map(sentence, result.warnings)),
-    )

@@ -18,7 +18,7 @@ from persistor.fixtures.ownership import FileKind, check_output_file, is_stream,
 from persistor.reports.json_report import json_report
 from persistor.reports.junit import junit_report
 from persistor.reports.markdown import markdown_report
-from persistor.reports.wording import _upgraded, counts_text, is_noteworthy, result_text
+from persistor.reports.wording import counts_text, is_noteworthy, result_text
 from persistor.results import Crashed, Result, ResultKey, Results, Status, Unfinished
 from persistor.suite.labels import Label
 
@@ -64,7 +64,6 @@ def follow(
     job: Results,
     keys: Sequence[ResultKey],
     options: ReportOptions,
-    faults: Sequence[Result] = (),
     unreported: Callable[[], Iterable[Result]] = tuple,
 ) -> list[Result]:
     """Runs a job, shows its progress, writes its reports, and returns its results.
@@ -81,7 +80,7 @@ def follow(
             contextlib.closing(job),
             tqdm(total=len(keys), unit=" fixtures", leave=False, disable=None) as progress,
         ):
-            for result in map(_upgraded, job):
+            for result in job:
                 with_pictures += any(t.evidence and t.evidence.pictures for t in result.tensors)
                 keeps_pictures = with_pictures <= _RESULTS_WITH_PICTURES
                 done[result.key] = result if keeps_pictures else _without_pictures(result)
@@ -102,7 +101,7 @@ def follow(
         raise
     results = _in_order(done.values(), keys)
     print(f"{counts_text(results)} in {time.perf_counter() - started:.1f} s", file=out)
-    write_reports([*results, *faults], options)
+    write_reports(results, options)
     return results
 
 
@@ -149,7 +148,6 @@ def check_report_paths(options: ReportOptions) -> None:
 
 
 def write_reports(results: Sequence[Result], options: ReportOptions) -> None:
-    results = list(map(_upgraded, results))
     if options.json:
         write_report(options.json, json_report(results))
     if options.junit:

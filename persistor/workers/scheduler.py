@@ -18,7 +18,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from persistor.errors import TensorFlowImportError
-from persistor.results import Cause, Crashed, Raised, Result, Results, Status, TimedOut
+from persistor.results import Cause, Raised, Result, Results, Status, TimedOut
 from persistor.workers.tasks import Batch, Execution, Step, Task
 
 # The number of batches that are kept waiting for each worker.
@@ -201,7 +201,7 @@ def _start(execution: Execution) -> Workers:
 def _failure(task: Task[Any], cause: Cause) -> Result:
     seconds = cause.seconds if isinstance(cause, TimedOut) else 0.0
     result = task.key.result(Status.ERROR, cause)
-    return replace(result, place=task.place, seconds=seconds, crashed=isinstance(cause, Crashed))
+    return replace(result, place=task.place, seconds=seconds)
 
 
 def _stop_without_tensorflow(value: object) -> None:

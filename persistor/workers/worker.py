@@ -90,7 +90,7 @@ def _run_task(task: Task[Any], directory: Path) -> object:
         os.chdir(directory)
     variables, started = dict(os.environ), time.perf_counter()
     try:
-        value = task.work.perform() if hasattr(task.work, "perform") else task.work()
+        value = task.work()
     except RestartWorker:
         raise
     except MemoryError:

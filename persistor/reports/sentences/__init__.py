@@ -18,10 +18,8 @@ from persistor.results import Cause
 _CauseT = TypeVar("_CauseT", bound=Cause)
 
 
-def sentence(cause: Cause | str) -> str:
+def sentence(cause: Cause) -> str:
     """The text that every report shows for a cause. It may have several lines."""
-    if isinstance(cause, str):
-        return cause
     _import_modules()
     return _sentence(cause)
 
