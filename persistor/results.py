@@ -167,7 +167,6 @@ class TensorResult:
     max_abs: float | None = None
     max_rel: float | None = None
     mismatched: int = 0
-    message: str = ""
     cause: Cause | None = None
     """Why the tensor failed."""
     evidence: Evidence | None = None

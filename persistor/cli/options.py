@@ -55,7 +55,7 @@ def add_selection(parser: argparse.ArgumentParser) -> None:
 def add_graph_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--no-lift", dest="lift", action="store_false",
-        help="do not turn the graph's constant data into inputs, so a converter may precompute it",
+        help="do not turn constant data into inputs, so a converter may precompute it",
     )  # fmt: skip
     summary = "keep the inputs' unknown dimensions unknown, and do not fix them to the stored sizes"
     parser.add_argument("--dynamic", action="store_true", help=summary)

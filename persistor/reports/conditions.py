@@ -17,8 +17,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from persistor.errors import listed
-from persistor.suite.dtypes import COMPLEX, EVERY, FLOATS, INTEGERS, SIGNED, UNSIGNED
-from persistor.suite.labels import Edge, Label
+from persistor.suite.labels import COMPLEX, EVERY, FLOATS, INTEGERS, SIGNED, UNSIGNED, Edge, Label
 
 _FAMILIES = {
     "integer": INTEGERS,
