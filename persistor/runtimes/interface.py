@@ -42,7 +42,7 @@ class Quantisation:
         return np.asarray(np.nan_to_num(steps).astype(np.float64) + self.zero_point)
 
     def _in_steps(self, values: np.ndarray) -> np.ndarray:
-        return values / np.float32(self.scale)
+        return np.asarray(values / np.float32(self.scale))
 
     def __str__(self) -> str:
         return f"scale {self.scale:.6g}, zero point {self.zero_point}"

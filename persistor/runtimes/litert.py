@@ -47,7 +47,7 @@ class _TensorDetails(TypedDict):
 class _LiteRtQuantisation(Quantisation):
     def _in_steps(self, values: np.ndarray) -> np.ndarray:
         # LiteRT's Quantize op multiplies by the reciprocal, which can round to another level.
-        return values * (np.float32(1) / np.float32(self.scale))
+        return np.asarray(values * (np.float32(1) / np.float32(self.scale)))
 
 
 class _LiteRt(Backend):

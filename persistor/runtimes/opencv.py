@@ -157,7 +157,7 @@ class _OpenCvSession(Session):
 
     def _with_layout(self, blob: np.ndarray, output: _BlobOutput) -> np.ndarray:
         """Transposes an image back. `output.is_image` decides if the shape fits both layouts."""
-        wanted = tf.TensorShape(output.shape)
+        wanted = tf.TensorShape(output.shape)  # type: ignore[arg-type]  # The stubs lack None.
         if blob.ndim not in _IMAGE_RANKS or wanted.rank not in (None, blob.ndim):
             return blob
         moved = np.moveaxis(blob, 1, -1)

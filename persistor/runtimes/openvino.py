@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
@@ -27,7 +27,7 @@ from persistor.runtimes.protocol import UnsupportedError
 from persistor.tensors import DTYPES, STRING, Arrays, as_array, is_bfloat16
 
 if TYPE_CHECKING:
-    from openvino import Output, Tensor
+    from openvino import Model, Output, Tensor
 
     from persistor.execution.subgraphs import Subgraph
 
@@ -109,7 +109,7 @@ class _OpenVinoSession(Session):
     def __init__(self, file: ModelFile) -> None:
         self._file, self._ov = file, _import_openvino()
         core = self._ov.Core()
-        model = core.read_model(file.path) if file.path else file.content
+        model = core.read_model(file.path) if file.path else cast("Model", file.content)
         self.inputs, self.outputs = _ports(model.inputs, "input"), _ports(model.outputs, "output")
         self._positions = {port.name: position for position, port in enumerate(self.inputs)}
         self._compiled = core.compile_model(model, "CPU", _SETTINGS)

@@ -63,7 +63,7 @@ def prepare(graph: Graph, inputs: Arrays, outputs: Sequence[str]) -> Subgraph:
         if repaired is None:
             break  # The runtime may know an op that TensorFlow does not.
         graph = repaired.graph.prune(keep)
-        repairs.append(repaired.description)
+        repairs.append(repaired.applied)
     return Subgraph(
         _with_scalar_placeholders(graph),
         fed,

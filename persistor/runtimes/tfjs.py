@@ -94,10 +94,10 @@ def _read_signature(path: Path) -> _JsonSignature:
     read = {split_name(edge.removeprefix("^"))[0] for node in nodes for edge in node.input}
     unread = [node for node in nodes if node.name not in read and node.op != "Placeholder"]
     placeholders = {
-        node.name: _JsonTensor(node.name, node.attr["dtype"].type, shape and shape.shape)
+        node.name: _JsonTensor(node.name, node.attr["dtype"].type, shape.shape)
         for node in nodes
         if node.op == "Placeholder" and "dtype" in node.attr
-        for shape in [node.attr.get("shape")]
+        for shape in [node.attr.get("shape", _JsonAttribute())]
     }
     return _JsonSignature(
         signature.inputs or placeholders,

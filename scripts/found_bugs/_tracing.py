@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-Model = Callable[..., tf.Tensor]
+Model = Callable[..., object]
 Pair = tuple[np.ndarray, np.ndarray]
 """TensorFlow's result, and the runtime's result."""
 

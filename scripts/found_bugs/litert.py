@@ -38,21 +38,21 @@ def expm1() -> Pair:
 
 
 def fake_quant() -> Pair:
-    def model(x: tf.Tensor) -> tf.Tensor:
+    def model(x: tf.Tensor) -> object:
         return tf.quantization.fake_quant_with_min_max_args(x, -1.1, 2.4, num_bits=3)
 
     return _both(model, floats(0.3))
 
 
 def cast_truncate() -> Pair:
-    def model(x: tf.Tensor) -> tf.Tensor:
+    def model(x: tf.Tensor) -> object:
         return tf.cast(tf.raw_ops.Cast(x=x, DstT=tf.bfloat16, Truncate=True), tf.float32)
 
     return _both(model, floats(1.007))
 
 
 def suppression_padded() -> Pair:
-    def model(boxes: tf.Tensor, scores: tf.Tensor) -> tf.Tensor:
+    def model(boxes: tf.Tensor, scores: tf.Tensor) -> object:
         return tf.image.non_max_suppression(boxes, scores, 3)
 
     return _both(model, floats([0, 0, 1, 1], [5, 5, 6, 6]), floats(0.8, 0.9))
@@ -67,7 +67,7 @@ def negative_zero() -> Pair:
 
 
 def loop_swap() -> Pair:
-    def model(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
+    def model(a: tf.Tensor, b: tf.Tensor) -> object:
         return tf.while_loop(lambda i, a, b: i < 3, lambda i, a, b: (i + 1, b, a), (0, a, b))[2]
 
     return _both(model, floats(1), floats(2))

@@ -42,7 +42,7 @@ def cast_to_bfloat16() -> Pair:
 
 
 def conv_transpose_padding() -> Pair:
-    def model(x: tf.Tensor) -> tf.Tensor:
+    def model(x: tf.Tensor) -> object:
         padding = [[0, 0], [0, 0], [1, 0], [0, 0]]
         return tf.nn.conv2d_transpose(x, counting(1, 2, 1, 1), [1, 1, 3, 1], [1, 2], padding)
 
@@ -50,7 +50,7 @@ def conv_transpose_padding() -> Pair:
 
 
 def ctc_blank_index() -> Pair:
-    def model(x: tf.Tensor) -> tf.Tensor:
+    def model(x: tf.Tensor) -> object:
         return tf.nn.ctc_greedy_decoder(x, [2], blank_index=0)[0][0].values
 
     return _both(model, floats([[9, 0, 0]], [[0, 0, 9]]))
@@ -73,7 +73,7 @@ def one_hot() -> Pair:
 
 
 def quantize_bits() -> Pair:
-    def model(x: tf.Tensor) -> tf.Tensor:
+    def model(x: tf.Tensor) -> object:
         return tf.quantization.quantize_and_dequantize_v2(x, -4, 3.5, num_bits=4, range_given=True)
 
     return _both(model, floats(1.3))

@@ -24,7 +24,7 @@ def lrn() -> Pair:
 
 
 def pad_then_same_conv() -> Pair:
-    def model(x: tf.Tensor) -> tf.Tensor:
+    def model(x: tf.Tensor) -> object:
         padded = tf.pad(x, [[0, 0], [0, 0], [1, 1], [0, 0]])
         return tf.nn.conv2d(padded, counting(1, 3, 1, 1), 1, "SAME")
 
@@ -71,7 +71,7 @@ def argmax_pool_stride() -> Pair:
 
 
 def suppression_at_threshold() -> Pair:
-    def model(boxes: tf.Tensor, scores: tf.Tensor) -> tf.Tensor:
+    def model(boxes: tf.Tensor, scores: tf.Tensor) -> object:
         return tf.image.non_max_suppression(boxes, scores, 2, iou_threshold=0.0)
 
     return _both(model, floats([0, 0, 1, 1], [5, 5, 6, 6]), floats(0.9, 0.8))
@@ -82,7 +82,7 @@ def scatter_nd() -> Pair:
 
 
 def loop_swap() -> Pair:
-    def model(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
+    def model(a: tf.Tensor, b: tf.Tensor) -> object:
         return tf.while_loop(lambda i, a, b: i < 3, lambda i, a, b: (i + 1, b, a), (0, a, b))[2]
 
     return _both(model, floats(1), floats(2))

@@ -16,7 +16,7 @@ def euclidean_norm() -> Pair:
 
 
 def list_push_back() -> Pair:
-    def model(x: tf.Tensor) -> tf.Tensor:
+    def model(x: tf.Tensor) -> object:
         items = tf.raw_ops.TensorListFromTensor(tensor=x, element_shape=[1])
         items = tf.raw_ops.TensorListPushBack(input_handle=items, tensor=[9.0])
         return tf.raw_ops.TensorListStack(

@@ -142,7 +142,7 @@ def test_what_is_missing_gets_its_remedy(persistor, tmp_path, monkeypatch, tools
 
 
 def plant(golden):
-    """Adds the spellings that golden/ lacks, and two fixtures that Java must not pass."""
+    """Adds the number formats that golden/ lacks, and two fixtures that Java must not pass."""
     for dtype in (np.float16, ml_dtypes.bfloat16, np.float32, np.float64):
         write_fixture(golden / f"extreme_{np.dtype(dtype).name}", tf.identity, x=extremes(dtype))
     bits = np.random.default_rng(0).integers(2**32, size=20_000, dtype=np.uint32).view(np.float32)
@@ -169,7 +169,7 @@ def maven_test(project, golden):
     report = project / "target/surefire-reports/TEST-GoldenTest.xml"
     assert report.is_file(), run.stdout[-3000:]
     cases = ElementTree.parse(report).findall("testcase")
-    assert len(cases) == 2 * len(in_first_format(golden))
+    assert len(cases) == 2 * len(compared_by_values(golden))
     kinds = ("failure", "error", "skipped")
     return {case.get("name"): part.tag for case in cases for part in case if part.tag in kinds}
 
@@ -196,7 +196,7 @@ def test_java_reads_the_same_bits_from_golden_and_computes_them(dl4j, tmp_path):
     loaded = project / "target/loaded"
     misread = [
         folder / file
-        for folder in in_first_format(golden)
+        for folder in compared_by_values(golden)
         if not folder.name.startswith("wrong_")
         for file, values in stored(folder)
         if not was_read(loaded / folder.relative_to(golden) / file, values)
@@ -204,9 +204,12 @@ def test_java_reads_the_same_bits_from_golden_and_computes_them(dl4j, tmp_path):
     assert misread == []
 
 
-def in_first_format(golden):
-    records = golden.rglob("fixture.json")
-    return [record.parent for record in records if json.loads(record.read_text())["format"] == 1]
+def compared_by_values(golden):
+    def is_by_values(record):
+        tensors = json.loads(record.read_text())["tensors"]
+        return {(t.get("tolerance") or {}).get("compare", "values") for t in tensors} == {"values"}
+
+    return [record.parent for record in golden.rglob("fixture.json") if is_by_values(record)]
 
 
 def stored(folder):

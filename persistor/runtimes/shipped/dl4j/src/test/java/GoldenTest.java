@@ -35,13 +35,23 @@ public class GoldenTest {
     var names = new ArrayList<String>();
     try (var files = Files.walk(GOLDEN)) {
       for (Path record : files.filter(file -> file.endsWith("fixture.json")).sorted().toList()) {
-        // A later format may need a comparison or a layout that Java's tests do not have.
-        if (JSON.readTree(record.toFile()).get("format").asInt() == 1) {
+        if (isForJava(record)) {
           names.add(GOLDEN.relativize(record.getParent()).toString());
         }
       }
     }
     return names;
+  }
+
+  /** Java's tests need the graph in the fixture's folder, text files, and comparison by values. */
+  private static boolean isForJava(Path record) throws IOException {
+    for (JsonNode tensor : JSON.readTree(record.toFile()).get("tensors")) {
+      String comparison = tensor.path("tolerance").path("compare").asText("values");
+      if (!tensor.get("file").asText().endsWith(".csv") || !comparison.equals("values")) {
+        return false;
+      }
+    }
+    return Files.exists(record.resolveSibling("frozen_model.pb"));
   }
 
   /** Writes the tensors that it read to target/loaded, so that Python can check them. */
