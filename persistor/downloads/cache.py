@@ -15,12 +15,12 @@ from urllib.parse import urlsplit
 
 from persistor.atomic import locked
 from persistor.downloads.archives import is_archive, is_keras_archive, name_in_gzipped_tar, unpack
-from persistor.errors import FixtureError, ModelError, PersistorError
+from persistor.errors import FixtureError, ModelError
 from persistor.files import file_digest, is_lfs_pointer, read_text, shown
 from persistor.fixtures.layout import DOWNLOAD_FILE, GRAPH_FILE
 from persistor.fixtures.stored import graph_file
 from persistor.manifest.spec import Download
-from persistor.results import Cause, Raised, Result, ResultKey, Status
+from persistor.results import Cause
 from persistor.urls import public_url
 
 # Only the first is requested, because the other host's certificate is not valid for its name.
@@ -135,14 +135,6 @@ def find_stored_model(folder: Path, fetch: bool) -> StoredModel:
             "entry's whole folder, or run `persistor generate`."
         )
     return StoredModel(folder)
-
-
-def find_model(key: ResultKey, folder: Path, fetch: bool) -> StoredModel | Result:
-    try:
-        return find_stored_model(folder, fetch)
-    except (PersistorError, OSError) as error:
-        status = Status.SKIPPED if isinstance(error, ModelUnavailableError) else Status.ERROR
-        return key.result(status, Raised.of(error))
 
 
 def _read_pointer(path: Path) -> Download:
