@@ -289,7 +289,6 @@ class Repaired:
 
     graph: Graph
     applied: AppliedRepair
-    description = property(lambda self: self.applied)  # SHIM
 
 
 def repair(
