@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 import persistor
 from persistor.api.scripts import PathLike, ScriptMethods, as_list
 from persistor.atomic import recover
-from persistor.compare import Tolerance, ToleranceOverride
+from persistor.compare import Tolerance, ToleranceOverride, failures
 from persistor.compare.tolerance import COMMON_KEYS, DEFAULT, comparison
 from persistor.errors import FixtureError, MismatchError, UsageError
 from persistor.files import shown
@@ -27,7 +27,6 @@ from persistor.fixtures.store import Store, java_warnings
 from persistor.fixtures.stored import open_stored
 from persistor.models.protocol import open_options
 from persistor.reports.sentences import sentence
-from persistor.reports.sentences.comparisons import failure_text
 from persistor.results import Cause
 
 _DL4J_EXAMPLES = "src/main/resources/tf_graphs/examples"
@@ -69,8 +68,9 @@ class Fixture(FixtureData):
         __tracebackhide__ = True
         arguments = {"rtol": rtol, "atol": atol, "mismatch": mismatch, "compare": compare}
         overrides = _overrides(self, {**arguments, **options})
-        if failures := failure_text(compare_to_fixture(self, actual, overrides)):
-            raise MismatchError(f"{shown(self.path)}: {failures}" if self.path else failures)
+        if failed := failures(compare_to_fixture(self, actual, overrides)):
+            text = sentence(failed[0])
+            raise MismatchError(f"{shown(self.path)}: {text}" if self.path else text)
 
 
 def load_fixture(path: PathLike) -> Fixture:
