@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from persistor.cli import options
-from persistor.cli.reporting import report
+from persistor.cli.options import report
 from persistor.errors import UsageError
 from persistor.fixtures.layout import fixtures_under
 from persistor.jobs.export import FORMATS, ExportFormat, export

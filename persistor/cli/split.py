@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from persistor.cli import options
-from persistor.cli.reporting import report
+from persistor.cli.options import report
 from persistor.files import shown
 from persistor.jobs.split import split
 
