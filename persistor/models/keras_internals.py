@@ -1,5 +1,6 @@
 """Every use of the private API of Keras and tf-keras, in one place to check after an upgrade.
 
+Neither library ships type annotations, so the types of their objects are declared here too.
 This module is outside `persistor.models.keras` because it must be importable without TensorFlow.
 """
 
@@ -10,13 +11,24 @@ import contextlib
 import importlib
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 if TYPE_CHECKING:
-    from persistor.models.keras.libraries import KerasTensor, Layer
+    import numpy as np
+
+Json: TypeAlias = Any
+"""Any value in a configuration."""
+Config: TypeAlias = dict[str, Json]
+CustomObjects: TypeAlias = Mapping[str, Any]
+"""A user's classes, functions and modules, by the names that a file knows them by."""
+KerasTensor: TypeAlias = Any
+"""A symbolic tensor of a functional model, whose attributes differ between the libraries."""
+Nested: TypeAlias = Any
+"""A value, or lists, tuples and dicts of values, as tf.nest takes them."""
+Hdf5Group: TypeAlias = Any
 
 KERAS_PACKAGES = ("keras", "tf_keras")
 OPTIMISERS_MODULE = "keras.src.optimizers"
@@ -39,6 +51,43 @@ _LEGACY_SEARCH_PATHS = {
     "tensorflow.compat.v1": ["api/_v1", "api/_v1/keras/__internal__/legacy"],
     "tensorflow.compat.v1.nn": ["api/_v1/keras/__internal__/legacy"],
 }
+
+
+class Weight(Protocol):
+    name: str
+    shape: Sequence[int]
+
+    def numpy(self) -> np.ndarray: ...
+
+    def assign(self, values: np.ndarray) -> object: ...
+
+
+class Layer(Protocol):
+    name: str
+    weights: list[Weight]
+
+    def __call__(self, *inputs: Nested, training: bool = ...) -> Nested: ...
+
+    def set_weights(self, values: Sequence[np.ndarray]) -> None: ...
+
+
+class LiveModel(Layer, Protocol):
+    """A `Model` of either library. Only a functional model has inputs and outputs."""
+
+    input: Nested
+    inputs: list[KerasTensor]
+    outputs: list[KerasTensor]
+    trainable_weights: list[Weight]
+    built: bool
+    dtype: str | None
+    call: Callable[..., Nested]
+
+    def get_build_config(self) -> Config | None: ...
+
+    def load_weights(self, path: str) -> object: ...
+
+    def save_spec(self, dynamic_batch: bool) -> Nested:
+        """Only tf-keras has this method."""
 
 
 def import_tf_keras_from(package: Path) -> None:

@@ -4,9 +4,10 @@ from pathlib import Path
 from typing import TypeGuard
 
 from persistor.models.keras.files import is_keras_file, load_weights
-from persistor.models.keras.libraries import LiveModel, library_of
+from persistor.models.keras.libraries import library_of
 from persistor.models.keras.loading import load
 from persistor.models.keras.model import KerasModel
+from persistor.models.keras_internals import LiveModel
 from persistor.models.protocol import OpenOptions
 
 __all__ = [

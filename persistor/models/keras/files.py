@@ -21,15 +21,8 @@ import numpy as np
 from persistor.errors import ModelError, listed
 from persistor.files import check_has_content, decode_text
 from persistor.models import keras_internals
-from persistor.models.keras.libraries import (
-    Config,
-    Hdf5Group,
-    Json,
-    Layer,
-    LiveModel,
-    Weight,
-    describe_keras_error,
-)
+from persistor.models.keras.libraries import describe_keras_error
+from persistor.models.keras_internals import Config, Hdf5Group, Json, Layer, LiveModel, Weight
 from persistor.models.protocol import OpenOptions
 from persistor.tensors import is_float
 

@@ -1,18 +1,13 @@
-"""Chooses between the two Keras libraries, and describes the objects that they return.
+"""Chooses between the two Keras libraries, and imports the one that a model needs.
 
 A library is the module `keras` (Keras 3) or `tf_keras` (Keras 2, which also runs Keras 1 models).
-Neither ships type annotations, so the types that persistor needs are declared here.
 """
 
 import contextlib
 import importlib
 import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
-from typing import Any, Protocol, TypeAlias
-
-import numpy as np
 
 from persistor.errors import ModelError
 from persistor.graphdef.tensorflow import silenced_stderr, tf
@@ -24,55 +19,7 @@ from persistor.models.library_settings import (
     tf_keras_folder,
 )
 
-Json: TypeAlias = Any
-"""Any value in a configuration."""
-Config: TypeAlias = dict[str, Json]
-CustomObjects: TypeAlias = Mapping[str, Any]
-"""A user's classes, functions and modules, by the names that a file knows them by."""
-KerasTensor: TypeAlias = Any
-"""A symbolic tensor of a functional model, whose attributes differ between the libraries."""
-Nested: TypeAlias = Any
-"""A value, or lists, tuples and dicts of values, as tf.nest takes them."""
-Hdf5Group: TypeAlias = Any
-
 _MAX_ERROR_LENGTH = 400
-
-
-class Weight(Protocol):
-    name: str
-    shape: Sequence[int]
-
-    def numpy(self) -> np.ndarray: ...
-
-    def assign(self, values: np.ndarray) -> object: ...
-
-
-class Layer(Protocol):
-    name: str
-    weights: list[Weight]
-
-    def __call__(self, *inputs: Nested, training: bool = ...) -> Nested: ...
-
-    def set_weights(self, values: Sequence[np.ndarray]) -> None: ...
-
-
-class LiveModel(Layer, Protocol):
-    """A `Model` of either library. Only a functional model has inputs and outputs."""
-
-    input: Nested
-    inputs: list[KerasTensor]
-    outputs: list[KerasTensor]
-    trainable_weights: list[Weight]
-    built: bool
-    dtype: str | None
-    call: Callable[..., Nested]
-
-    def get_build_config(self) -> Config | None: ...
-
-    def load_weights(self, path: str) -> object: ...
-
-    def save_spec(self, dynamic_batch: bool) -> Nested:
-        """Only tf-keras has this method."""
 
 
 def library_for(generation: int) -> ModuleType:

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
+from typing import cast
 
 from persistor.errors import ModelError
 from persistor.models import keras_internals
@@ -24,9 +25,6 @@ from persistor.models.keras.files import (
     trained_on_theano,
 )
 from persistor.models.keras.libraries import (
-    Config,
-    CustomObjects,
-    LiveModel,
     describe_keras_error,
     file_settings,
     library_for,
@@ -40,7 +38,7 @@ from persistor.models.keras.stored_code import (
     undefined_name_advice,
 )
 from persistor.models.keras_causes import KerasEvent, KerasRemark
-from persistor.models.keras_internals import is_keras3
+from persistor.models.keras_internals import Config, CustomObjects, LiveModel, is_keras3
 from persistor.models.protocol import OpenOptions
 from persistor.results import Cause
 
@@ -170,7 +168,6 @@ def _load_with(
     options: OpenOptions,
 ) -> LiveModel:
     safe = not options.trust
-    model: LiveModel
     if file.format is not KerasFormat.JSON:
         with staged(
             file.path, file.format.value, None if config == file.config else config
@@ -180,13 +177,13 @@ def _load_with(
         model = library.saving.deserialize_keras_object(config, objects, safe_mode=safe)
     else:
         model = library.models.model_from_json(json.dumps(config), objects)
-    if not issubclass(type(model), library.Model):
+    if not isinstance(model, library.Model):
         raise ModelError(f"{file.path.name} holds a {type(model).__name__}, not a whole model.")
     if options.weights is not None:
         load_weights(model, options.weights, file.path.name)
     elif file.format is KerasFormat.JSON and model.weights:
         raise missing_weights_error(file.path.name)
-    return model
+    return cast(LiveModel, model)
 
 
 def _loading_error(error: Exception, file: KerasFile) -> ModelError:

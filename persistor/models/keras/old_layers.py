@@ -15,8 +15,8 @@ from tf_keras import activations, backend, layers
 
 from persistor.graphdef.tensorflow import tf, without_autograph
 from persistor.models import keras_internals
-from persistor.models.keras.libraries import Config, CustomObjects, Json, Layer, LiveModel, Nested
 from persistor.models.keras_causes import KerasEvent, KerasRemark
+from persistor.models.keras_internals import Config, CustomObjects, Json, Layer, LiveModel, Nested
 from persistor.results import Cause
 
 Weights = list[np.ndarray]

@@ -21,15 +21,6 @@ from persistor.models.keras.files import (
     text_of,
     weights_group,
 )
-from persistor.models.keras.libraries import (
-    Config,
-    CustomObjects,
-    Json,
-    KerasTensor,
-    Layer,
-    LiveModel,
-    Nested,
-)
 from persistor.models.keras.old_layers import (
     TranslationContext,
     Weights,
@@ -39,6 +30,15 @@ from persistor.models.keras.old_layers import (
     weight_counts,
 )
 from persistor.models.keras_causes import KerasEvent, KerasRemark
+from persistor.models.keras_internals import (
+    Config,
+    CustomObjects,
+    Json,
+    KerasTensor,
+    Layer,
+    LiveModel,
+    Nested,
+)
 from persistor.results import Cause
 
 _CONTAINERS = ("Sequential", "Model")

@@ -18,8 +18,8 @@ from persistor.graphdef.editing import legal_names
 from persistor.graphdef.tensorflow import tf
 from persistor.models import keras_internals
 from persistor.models.function import named_leaves
-from persistor.models.keras.libraries import KerasTensor, LiveModel, Nested, Weight, structures
-from persistor.models.keras_internals import is_keras3
+from persistor.models.keras.libraries import structures
+from persistor.models.keras_internals import KerasTensor, LiveModel, Nested, Weight, is_keras3
 from persistor.tensors import plain_name
 
 _MAX_DTYPE_GUESSES = 8

@@ -24,8 +24,7 @@ from persistor.errors import ModelError
 from persistor.graphdef.tensorflow import is_dispatched, tf
 from persistor.models import keras_internals
 from persistor.models.keras.files import mappings
-from persistor.models.keras.libraries import Config, CustomObjects, Json
-from persistor.models.keras_internals import KERAS_PACKAGES, is_keras3
+from persistor.models.keras_internals import KERAS_PACKAGES, Config, CustomObjects, Json, is_keras3
 
 _TRUST = "put `trust: true` on its entry (trust=True in Python)"
 _MODELLING_MODULES = {

@@ -24,16 +24,10 @@ from persistor.graphdef.tensorflow import (
 )
 from persistor.models import keras_internals
 from persistor.models.function import ConcreteFunction, named_leaves, named_results
-from persistor.models.keras.libraries import (
-    Layer,
-    LiveModel,
-    Nested,
-    describe_keras_error,
-    structures,
-)
+from persistor.models.keras.libraries import describe_keras_error, structures
 from persistor.models.keras.signature import Placeholders, is_functional, signatures
 from persistor.models.keras.stored_code import undefined_name_advice
-from persistor.models.keras_internals import KERAS_PACKAGES
+from persistor.models.keras_internals import KERAS_PACKAGES, Layer, LiveModel, Nested
 from persistor.tensors import find_name, join_name, split_name
 
 _PATCHING = threading.RLock()
