@@ -10,10 +10,11 @@ from persistor.cli.options import (
     add_report_options,
     add_tolerance_options,
     add_worker_options,
+    exit_status,
     job_options,
     reject_options,
+    report_options,
 )
-from persistor.cli.reporting import exit_status, report_options
 from persistor.errors import UsageError, listed
 from persistor.fixtures.record import SUITE
 from persistor.fixtures.store import output_store

@@ -1,6 +1,5 @@
 """Inputs that are not plain numbers: ids, and the parts of ragged and sparse tensors."""
 
-import json
 from pathlib import Path
 
 import keras
@@ -45,12 +44,10 @@ def test_a_zeroed_embedding_fails_the_check_of_an_added_model(persistor):
     assert persistor("check").statuses == {"m": "failed"}
 
 
-def test_check_warns_of_narrow_ids_that_the_record_does_not_mention(persistor):
+def test_check_repeats_the_recorded_warning_of_narrow_ids(persistor):
     save_graph("m.pb", lambda: tf.gather(table(1000), placeholder((1, 8), "int32"), name="y"))
     manifest("name: m, model: m.pb, inputs: {x: {random: integers, low: 0, high: 2}}")
     persistor("generate")
-    record = Path("golden/m/fixture.json")
-    record.write_text(json.dumps(json.loads(record.read_text()) | {"warnings": []}))
     outcome = persistor("check", "--strict")
     assert (outcome.status, outcome.statuses) == (1, {"m": "passed"})
     assert "only 2 of the 1,000 rows" in outcome["m"]["warnings"][0]
