@@ -7,10 +7,11 @@ from persistor.cli.options import (
     add_report_options,
     add_selection,
     add_worker_options,
+    exit_status,
     golden_store,
     job_options,
+    report_options,
 )
-from persistor.cli.reporting import exit_status, report_options
 from persistor.cli.targets import add_target_options, target_choice
 from persistor.jobs.calibrate import Calibration
 from persistor.reports.sentences import sentence

@@ -26,9 +26,8 @@ from persistor.files import shown
 from persistor.fixtures.store import Store
 from persistor.goldens.freshness import could_not_start
 from persistor.goldens.sources import SourceFinder, Sources
-from persistor.jobs.check import check
 from persistor.jobs.options import JobOptions
-from persistor.jobs.targets import TargetChoice, result_keys, run_targets, select_targets
+from persistor.jobs.targets import TargetChoice, run_targets, select_targets
 from persistor.manifest.editing import Calibrated, write_tolerances
 from persistor.manifest.loading import Manifest, read_manifest
 from persistor.manifest.spec import FixtureSpec
@@ -94,9 +93,8 @@ class Calibration:
     @property
     def keys(self) -> list[ResultKey]:
         """An entry with cases gets a result too, with the tolerances. A target gets only that."""
-        entries = (ResultKey(spec.entry) for spec in self._own.specs)
-        keys = [*result_keys(self._own, ()), *entries, *(item.key for item in self._targets)]
-        return list(dict.fromkeys(keys))
+        names = dict.fromkeys([*self._own.names, *(spec.entry for spec in self._own.specs)])
+        return [*map(ResultKey, names), *(item.key for item in self._targets)]
 
     def run(self) -> Results:
         for suite in self._own.suites:
@@ -105,10 +103,7 @@ class Calibration:
             yield ResultKey(failed.name).error(failed.error, failed.place)
         with tempfile.TemporaryDirectory(prefix="persistor-") as scratch:
             yield from self._calibrate_models(Path(scratch))
-        check_models = partial(check, store=self._store, options=self._options)
-        yield from run_targets(
-            self._targets, self._store, self._options, check_models, proposes=True
-        )
+        yield from run_targets(self._targets, self._store, self._options, proposes=True)
 
     def write(self) -> causes.TolerancesWritten:
         count, refusals = write_tolerances(self._path, self._found)

@@ -5,16 +5,18 @@ TensorFlow is loaded only for a target that is itself a TensorFlow model.
 
 import fnmatch
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from persistor.compare.tolerance import NO_OVERRIDE
 from persistor.errors import InputError, PersistorError, UsageError, did_you_mean, listed
 from persistor.files import check_exists, shown
 from persistor.fixtures.store import Store
 from persistor.goldens.freshness import TargetGolden, golden_for_target
 from persistor.goldens.sources import SourceFinder
+from persistor.jobs.check import check
 from persistor.jobs.options import JobOptions
 from persistor.manifest.loading import FailedEntry, Manifest
 from persistor.manifest.spec import TARGET_RUNTIMES, FileRef, FixtureSpec, TargetSpec
@@ -30,9 +32,6 @@ from persistor.targets.judging import StoredCase, TargetResults, judge_target
 from persistor.targets.plan import runtime_of
 from persistor.workers.scheduler import run_tasks
 from persistor.workers.tasks import Step, Task
-
-ModelCheck = Callable[[Sequence[FixtureSpec]], Results]
-"""Runs `check` on the entries' own models."""
 
 
 @dataclass(frozen=True)
@@ -151,17 +150,38 @@ def result_keys(own: Manifest, targets: Sequence[SelectedTarget]) -> list[Result
     return [key for keys in by_entry.values() for key in keys]
 
 
+def check_with_targets(
+    manifest: Manifest, choice: TargetChoice, store: Store, options: JobOptions
+) -> tuple[Results, list[ResultKey]]:
+    """`persistor check`. Returns the job, and the keys of the results that it will yield."""
+    targets = select_targets(manifest, choice, fetch=options.fetch)
+    own = Manifest([]) if choice.skips_own_models else manifest
+
+    def job() -> Results:
+        yield from check([*own.failed, *own.specs], store, options)
+        yield from run_targets(targets, store, options)
+
+    by_entry: dict[str, list[ResultKey]] = defaultdict(list)
+    for member in own.members:
+        entry = member.entry if isinstance(member, FixtureSpec) else member.name
+        by_entry[entry].append(ResultKey(member.name))
+    for item in targets:
+        cases = [item.key._replace(name=spec.name) for spec in item.specs if spec.case]
+        by_entry[item.entry] += [*cases, item.key]
+    return job(), [key for keys in by_entry.values() for key in keys]
+
+
 def run_targets(
     targets: Sequence[SelectedTarget],
     store: Store,
     options: JobOptions,
-    check_models: ModelCheck,
+    _: object = None,  # TRANSITIONAL
     *,
     proposes: bool = False,
 ) -> Results:
     """With `proposes`, each target's result holds thresholds in place of a verdict."""
     specs = {spec.name: spec for item in targets for spec in item.specs}
-    goldens = _find_goldens(list(specs.values()), store, SourceFinder(options.fetch), check_models)
+    goldens = _find_goldens(list(specs.values()), store, options)
     for loads_tensorflow in (False, True):
         steps = (
             step
@@ -173,11 +193,11 @@ def run_targets(
 
 
 def _find_goldens(
-    specs: Sequence[FixtureSpec], store: Store, finder: SourceFinder, check_models: ModelCheck
+    specs: Sequence[FixtureSpec], store: Store, options: JobOptions
 ) -> dict[str, TargetGolden | Cause]:
     """Returns each fixture's golden, or the reason why no target may be compared with it."""
     goldens: dict[str, TargetGolden | Cause] = {}
-    unverified = []
+    finder, unverified = SourceFinder(options.fetch), []
     for spec in specs:
         try:
             golden = golden_for_target(spec, finder, store)
@@ -188,8 +208,8 @@ def _find_goldens(
         if golden.is_unverified and not golden.problem:
             unverified.append(spec)
     # An earlier release did not record all the files that a model reads. Only running the model
-    # can show whether such a golden is stale.
-    for result in check_models(unverified) if unverified else ():
+    # can show whether such a golden is stale. --rtol and --atol must not loosen that check.
+    for result in check(unverified, store, replace(options, tolerance=NO_OVERRIDE)):
         if result.status is not Status.PASSED:
             goldens[result.name] = OldGoldenFails()
     return goldens

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from persistor.manifest.loading import parse_specs
+from persistor.manifest.loading import parse_entries
 from tests.doc_blocks import blocks, save_if_a_file
 from tests.docs import test_guides
 from tests.workspace import ROOT, WEIGHTS, manifest, save_dense
@@ -19,8 +19,8 @@ def test_the_guide_works_as_written(persistor, monkeypatch):
 
 def test_the_references_examples_work(persistor):
     (_, text), (_, function) = blocks("reference/targets.md")
-    [spec] = parse_specs(text, Path("models.yaml"))
-    assert [target.name for target in spec.targets] == ["float", "int8", "onnx", "torch"]
+    [entry] = parse_entries(text, Path("models.yaml"))
+    assert [target.name for target in entry.shared.targets] == ["float", "int8", "onnx", "torch"]
     save_if_a_file(function)
     save_dense()
     np.save("weights.npy", WEIGHTS)

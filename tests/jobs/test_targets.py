@@ -356,7 +356,8 @@ def test_a_golden_whose_record_lacks_the_files_that_were_read_is_verified(persis
     Store(Path("golden").absolute(), stored.owner).put_record("m", record, replaces=stored)
     assert persistor(command, "--target", "t", "-j", 1, "--strict").statuses == {"m": "passed"}
     np.save("w.npy", np.float32(3))
-    result = persistor(command, "--target", "t", "-j", 1)["m"]
+    loose = ["--atol", 100] if command == "check" else []
+    result = persistor(command, "--target", "t", "-j", 1, *loose)["m"]
     assert result["status"] == "error"
     assert "the golden is stale" in result["message"]
 
