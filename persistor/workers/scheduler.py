@@ -139,6 +139,7 @@ class _Scheduler:
         """Prefers the slot's own group, then a group that no worker has, then the largest."""
         waiting = self._waiting_by_group
         taken = {other.group for other in self._slots.values()} - {None}
+        group: str | None
         if slot.group is not None and waiting[slot.group]:
             group = slot.group
         elif not taken.issuperset(waiting):

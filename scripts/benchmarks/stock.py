@@ -100,7 +100,7 @@ def freeze(model: Any, shape: tuple[int, ...]) -> Any:
     from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
     function = tf.function(lambda x: model(x, training=False), autograph=False)
-    return convert_variables_to_constants_v2(function.get_concrete_function(tf.TensorSpec(shape)))
+    return convert_variables_to_constants_v2(function.get_concrete_function(tf.TensorSpec(shape)))  # type: ignore[no-untyped-call]
 
 
 def one_off_script(graph: str) -> None:
