@@ -34,14 +34,14 @@ def test_forcing_leaves_every_byte(persistor):
 
 
 def test_bytes_depend_on_neither_order_jobs_nor_location(persistor):
-    shutil.copytree(ROOT / "scripts", "elsewhere/scripts")
     document = yaml.safe_load(MANIFEST.read_text())
-    document["models"].reverse()
-    write("elsewhere/reversed.yaml", yaml.safe_dump(document, sort_keys=False))
-    persistor("generate", "-m", MANIFEST, "--golden", "first", "-j", 2)
-    persistor("generate", "-m", "elsewhere/reversed.yaml", "--golden", "second", "-j", 1)
-    assert tree("first") == tree("second")
-    assert tree("first").keys() == tree(ROOT / "golden").keys()
+    for project, jobs in (("first", 2), ("else/where", 1)):
+        shutil.copytree(ROOT / "scripts", f"{project}/scripts")
+        path = write(f"{project}/models.yaml", yaml.safe_dump(document, sort_keys=False))
+        persistor("generate", "-m", path, "-j", jobs)
+        document["models"].reverse()
+    assert tree("first/golden") == tree("else/where/golden")
+    assert tree("first/golden").keys() == tree(ROOT / "golden").keys()
 
 
 def test_the_deeplab_entry_gives_a_plain_sessions_mask_and_shows_it(persistor):

@@ -105,16 +105,16 @@ def test_each_case_keeps_the_graph_that_it_was_made_with(persistor, stored):
 
 
 def test_a_write_that_stops_after_the_graph_leaves_the_old_pair(persistor, stored, monkeypatch):
-    old, golden = load_fixture("golden/e/a"), store.Store(Path("golden").absolute())
+    old, golden = load_fixture("golden/e/a"), store.Store(Path("golden").absolute(), overwrite=True)
     before = tree("golden")
 
     def stop(*_):
         raise KeyboardInterrupt
 
-    other = store.Fixture(old.inputs, old.predictions, graph=b"another graph")
+    other = store.FixtureData(old.inputs, old.predictions, graph=b"another graph")
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr("persistor.atomic._put_in_place", stop)
-        golden.put("e/a", other, store.Provenance(), form=store.Form(shares_graph=True))
+        golden.put("e/a", other, store.Provenance(), form=store.StorageForm(shares_graph=True))
     assert len(graphs()) == 2
     assert load_fixture("golden/e/a").graph == old.graph
     persistor("generate")
@@ -125,7 +125,7 @@ def test_a_write_that_stops_after_the_graph_leaves_the_old_pair(persistor, store
     ("content", "words"),
     [(None, "is missing"), (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer")],
 )
-def test_a_lost_graph_is_named_and_mended(persistor, stored, content, words):
+def test_a_lost_graph_is_named_and_written_again(persistor, stored, content, words):
     before, [graph] = tree("golden"), graphs()
     graph.unlink() if content is None else graph.write_bytes(content)
     for outcome in (persistor("replay", "golden"), persistor("check")):

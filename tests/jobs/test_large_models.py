@@ -17,6 +17,7 @@ from persistor.graphdef.fingerprint import fingerprint_tensors
 from persistor.graphdef.outlines import with_weights
 from persistor.models.opening import open_model
 from persistor.models.protocol import OpenOptions
+from persistor.reports.sentences import sentence
 from tests.workspace import manifest, placeholder, save_graph, tree, write
 
 X = np.random.default_rng(0).normal(size=(2, 3, 40)).astype("float32")
@@ -61,7 +62,7 @@ def test_an_outline_is_the_frozen_graph_without_its_weights(kind, tmp_path, monk
     model = open_model(source, OpenOptions(outline=True))
     outline = model.freeze(["x"], ["y"])
     assert len(outline.data) < len(frozen.data) - 6000
-    assert with_weights(outline.graph) == frozen.graph
+    assert with_weights(outline.graph).proto == frozen.graph.proto
     assert fingerprint_tensors(outline.graph, ["y"]) == fingerprint_tensors(frozen.graph, ["y"])
     with GraphRunner(outline.graph, ["x", "y"]) as runner:
         for found in (runner.run({"x": X}, ["y"]), model.run({"x": X}, ["y"]).predictions):
@@ -116,7 +117,7 @@ def test_a_graph_of_over_50_mb_is_warned_of_once_and_add_leaves_it_out(persistor
 def test_each_kind_of_large_file_gets_its_remedy(tmp_path, monkeypatch):
     monkeypatch.setattr(store, "LARGE_FILE_BYTES", 3)
     files = [write(tmp_path / name, name) for name in ("y.csv", "z.csv", "x.npy", "ok")]
-    text, binary = store.size_warnings(files)
+    text, binary = map(sentence, store.size_warnings(files))
     assert "y.csv" in text and "z.csv" in text and "`storage: binary`" in text
     assert "x.npy" in binary and "`storage: binary`" not in binary
 
