@@ -86,10 +86,12 @@ def add_fetch_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--fetch", action="store_true", help=summary)
 
 
-def add_tolerance_options(parser: argparse.ArgumentParser) -> None:
+def add_tolerance_options(
+    parser: argparse.ArgumentParser,
+    summary: str = "use this {} in place of the stored ones, for this run only",
+) -> None:
     for name in ("rtol", "atol"):
-        summary = f"use this {name} in place of the stored ones, for this run only"
-        parser.add_argument(f"--{name}", type=_not_negative, help=summary)
+        parser.add_argument(f"--{name}", type=_not_negative, help=summary.format(name))
 
 
 def add_report_options(parser: argparse.ArgumentParser, *, verbose: bool = True) -> None:
