@@ -2,9 +2,9 @@
 
 To decide that a case is up to date, its graph and inputs must be built and hashed. For the whole
 suite, that takes several times longer than reading its files. So each run leaves an *index* in the
-user's cache: the hash of every fixture.json that it found or made up to date. A later run of the
-same code skips a case if its fixture.json has that hash, and its other files have the hashes that
-the fixture.json lists. Every file is still read, and a missing index only costs time.
+user's cache: the hash of every fixture.json that matches its case's spec. A later run of the same
+code skips a case if its fixture.json has that hash, and its other files have the hashes that the
+fixture.json lists. Every file is still read, and a missing index only costs time.
 """
 
 import contextlib
@@ -13,10 +13,10 @@ import hashlib
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
-import persistor
 from persistor.downloads.cache import cache_folder
 from persistor.errors import UsageError, listed
 from persistor.files import shown, write_atomically
@@ -25,6 +25,7 @@ from persistor.fixtures.store import Store
 from persistor.jobs.generate import Generation, Permissions
 from persistor.jobs.options import JobOptions
 from persistor.manifest.entries import SuiteEntry
+from persistor.manifest.spec import FixtureSpec
 from persistor.results import Result, Results, Status
 from persistor.suite.catalogue import case_spec, find_case, known_ops, selected_cases
 from persistor.suite.labels import Label
@@ -43,6 +44,13 @@ class _ListedFiles(msgspec.Struct):
     """The part of fixture.json that gives the hash of each of the fixture's other files."""
 
     files: dict[str, str]
+
+
+class _StoredSpec(msgspec.Struct):
+    """The parts of fixture.json that must match a case's spec."""
+
+    recipe: dict[str, Any]
+    tensors: list[dict[str, Any]]
 
 
 class SuiteRun:
@@ -66,11 +74,17 @@ class SuiteRun:
                 to_check.append(name)
         if not to_check:
             return
+        specs: dict[str, FixtureSpec] = {}
+
+        def spec_for(name: str) -> FixtureSpec:
+            specs[name] = case_spec(find_case(name), self._entry)
+            specs[name].describe()  # It keeps its digest, so the worker need not compute it again.
+            return specs[name]
+
         # The specs are made one by one, so that the workers can start at once.
-        specs = (case_spec(find_case(name), self._entry) for name in to_check)
-        with contextlib.closing(self.generation.run(specs)) as results:
+        with contextlib.closing(self.generation.run(map(spec_for, to_check))) as results:
             for result in results:
-                records[result.name] = self._digest_to_index(result)
+                records[result.name] = self._digest_to_index(specs.pop(result.name), result)
                 yield result
         with contextlib.suppress(OSError):  # The cache may be read-only.
             write_atomically(self._index_file, msgspec.json.encode(self._index))
@@ -83,11 +97,22 @@ class SuiteRun:
                 return index
         return _SuiteIndex(code, dict.fromkeys(case.path for case in selected_cases(self._entry)))
 
-    def _digest_to_index(self, result: Result) -> str | None:
+    def _digest_to_index(self, spec: FixtureSpec, result: Result) -> str | None:
         """A case with a warning or a repair is not indexed, so that each run reports them."""
-        if result.status in _UP_TO_DATE and not (result.warnings or result.repairs):
-            with contextlib.suppress(OSError):
-                return _sha256(self._read(result.name, RECORD_FILE))
+        if result.status not in _UP_TO_DATE or result.warnings or result.repairs:
+            return None
+        with contextlib.suppress(OSError, KeyError, msgspec.DecodeError):
+            # Another program may have replaced the file since, so these very bytes are checked.
+            record = self._read(spec.name, RECORD_FILE)
+            stored, tolerance_for = (
+                msgspec.json.decode(record, type=_StoredSpec),
+                spec.tolerances({}),
+            )
+            if stored.recipe == spec.describe() and all(
+                tensor["tolerance"] in (None, tolerance_for(tensor["name"]).as_keys())
+                for tensor in stored.tensors
+            ):
+                return _sha256(record)
         return None
 
     def _is_intact(self, name: str, record_digest: str) -> bool:
@@ -96,7 +121,7 @@ class SuiteRun:
                 return False
             files = msgspec.json.decode(record, type=_ListedFiles).files
             return all(_sha256(self._read(name, file)) == files[file] for file in files)
-        except (OSError, msgspec.DecodeError):
+        except OSError:
             return False
 
     def _read(self, name: str, file: str) -> bytes:
@@ -106,7 +131,7 @@ class SuiteRun:
 
 
 def _code_digest() -> str:
-    package = Path(persistor.__file__).parent
+    package = Path(__file__).parents[1]
     sources = sorted([*package.rglob("*.py"), *package.glob("suite/*.json")])
     return _sha256(b"\0".join(source.read_bytes() for source in sources))
 

@@ -112,6 +112,10 @@ class CatalogueGraph(GeneratedGraph):
         return _cases_by_name(self.op)[self.name]
 
     def describe(self) -> Description:
+        return self._description
+
+    @functools.cached_property
+    def _description(self) -> Description:
         case = self._case
         edges = sorted(edge.label for edge in case.edges)
         return {"suite": case.path, "dtype": case.dtype, "edges": edges, "digest": _digest(case)}

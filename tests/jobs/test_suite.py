@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -153,6 +154,21 @@ def test_a_rerun_builds_no_case_but_finds_any_changed_file(persistor, monkeypatc
     assert (rerun("--force"), len(built)) == ({}, 3)
     monkeypatch.setattr(suite, "_code_digest", lambda: "another version")
     assert (rerun(), len(built)) == ({}, 3)
+
+
+@pytest.mark.parametrize("key", ["digest", "rtol"])
+def test_a_record_that_is_replaced_during_a_run_is_not_indexed(persistor, monkeypatch, key):
+    record, run = Path("s", CASE, "fixture.json"), suite.Generation.run
+
+    def run_and_replace(generation, specs):
+        for result in run(generation, specs):
+            record.write_text(re.sub(f'("{key}": )[^,\n]+', r"\g<1>0.5", record.read_text()))
+            yield result
+
+    with monkeypatch.context() as patch:
+        patch.setattr(suite.Generation, "run", run_and_replace)
+        assert persistor("suite", CASE, "-o", "s").statuses == {CASE: "created"}
+    assert persistor("suite", CASE, "-o", "s").statuses == {CASE: "updated"}
 
 
 def test_a_cache_that_cannot_be_written_costs_only_time(persistor, monkeypatch):
