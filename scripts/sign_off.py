@@ -1,8 +1,8 @@
-"""Signs off published conversions of two trained models, and the same files with a planted fault.
+"""Signs off published conversions of two trained models, and copies of them with a planted bug.
 
     PERSISTOR_TEST_DATA=/path/to/data python -m scripts.sign_off FOLDER [resnet] [deeplab]
 
-It prints a row for each target, and exits 1 unless exactly the faulty ones fail.
+It prints a row for each target. It exits 1 unless the faulty copies fail and all others pass.
 """
 
 import json
@@ -23,7 +23,7 @@ PHOTOGRAPHS = (
     *("ihc.png", "moon.png", "motorcycle_left.png", "motorcycle_right.png", "page.png"),
     *("retina.jpg", "rocket.jpg", "text.png"),
 )
-# The DeepLab was trained on portraits. These are cut from the two photographs of a person.
+# This DeepLab was trained on portraits, so these are crops of the two photographs of a person.
 PORTRAITS = {
     "astronaut": ("astronaut.png", (0, 0, 512, 512)),
     "astronaut_bust": ("astronaut.png", (40, 0, 420, 380)),
@@ -69,7 +69,7 @@ FAULTY = (
 
 
 def with_transposed_kernels(model: bytes) -> bytes:
-    """Swaps the rows and columns of each 3 x 3 kernel, as a converter that mistook its layout."""
+    """Swaps the rows and columns of each 3 x 3 kernel, as a converter with a layout bug would."""
     data = bytearray(model)
     root = schema.Model.GetRootAs(data)
     graph = root.Subgraphs(0)

@@ -1,4 +1,4 @@
-"""Measures how two arrays of one shape differ. `outside` states the rule for a value to pass."""
+"""Measures how two arrays of one shape differ. `_excess` states the rule for a value to pass."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -16,26 +16,20 @@ BLOCK = 1 << 18
 FIGURE_ROUNDING = 1e-12
 
 
+@np.errstate(all="ignore")
 def outside(golden: np.ndarray, actual: np.ndarray, tolerance: Tolerance) -> np.ndarray:
     """For each value, whether it fails. The arrays are broadcast against each other."""
-    return _excess(absolute_error(golden, actual), magnitude(golden), golden.dtype, tolerance) > 0
+    bounds = bounds_for(golden.dtype, tolerance)
+    return _excess(absolute_error(golden, actual), magnitude(golden), bounds) > 0
 
 
-def _excess(
-    error: np.ndarray, size: np.ndarray, dtype: np.dtype, tolerance: Tolerance
-) -> np.ndarray:
-    """The pass rule: a value passes if this is at most 0.
-
-    A float may differ by the tolerance's allowance, and any other dtype must be equal. An infinite
-    error never passes.
-    """
-    with np.errstate(all="ignore"):
-        excess = error - bounds_for(dtype, tolerance).allowance(size)
-    return np.where(np.isfinite(error), excess, np.inf)
+def _excess(error: np.ndarray, size: np.ndarray, tolerance: Tolerance) -> np.ndarray:
+    """The pass rule: a value passes if this is at most 0. An infinite error never passes."""
+    return np.where(error < np.inf, error - tolerance.allowance(size), np.inf)
 
 
 def bounds_for(dtype: np.dtype, tolerance: Tolerance) -> Tolerance:
-    """rtol and atol apply only to floats and complex numbers."""
+    """rtol and atol apply only to floats and complex numbers. Other dtypes must be equal."""
     return tolerance if is_inexact(dtype) else EXACT
 
 
@@ -108,6 +102,7 @@ class Differences:
     new_nans: int = 0
 
 
+@np.errstate(all="ignore")
 def measure(golden: np.ndarray, actual: np.ndarray, tolerance: Tolerance) -> Differences:
     found = Differences()
     tolerance = bounds_for(golden.dtype, tolerance)
@@ -115,14 +110,13 @@ def measure(golden: np.ndarray, actual: np.ndarray, tolerance: Tolerance) -> Dif
         if expected.dtype == got.dtype != STRING and expected.tobytes() == got.tobytes():
             continue
         error, size = _error_and_size(expected, got)
-        excess, finite = _excess(error, size, golden.dtype, tolerance), np.isfinite(error)
-        with np.errstate(all="ignore"):
-            found.max_abs = _largest(error, finite, found.max_abs)
-            found.max_rel = _largest(error / size, finite & (size > 0), found.max_rel)
-            if not (wrong := excess > 0).any():
-                continue
-            found.rtol_needed = _largest((error - tolerance.atol) / size, wrong, found.rtol_needed)
-            found.atol_needed = _largest(error - tolerance.rtol * size, wrong, found.atol_needed)
+        excess, finite = _excess(error, size, tolerance), np.isfinite(error)
+        found.max_abs = _largest(error, finite, found.max_abs)
+        found.max_rel = _largest(error / size, finite & (size > 0), found.max_rel)
+        if not (wrong := excess > 0).any():
+            continue
+        found.rtol_needed = _largest((error - tolerance.atol) / size, wrong, found.rtol_needed)
+        found.atol_needed = _largest(error - tolerance.rtol * size, wrong, found.atol_needed)
         found.mismatched += int(np.count_nonzero(wrong))
         if is_inexact(expected.dtype):
             was_nan, is_nan = np.isnan(widen(expected)), np.isnan(widen(got))
@@ -137,16 +131,15 @@ def measure(golden: np.ndarray, actual: np.ndarray, tolerance: Tolerance) -> Dif
 def _error_and_size(golden: np.ndarray, actual: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """`absolute_error` and `magnitude`, with a faster path for floats that are all finite."""
     if is_float(golden.dtype) and is_float(actual.dtype):
-        expected, error = widen(golden), widen(actual)
-        with np.errstate(all="ignore"):
-            error -= expected
-        if math.isfinite(np.abs(error, out=error).max()):
+        expected = golden.astype(np.float64)
+        error = np.abs(actual.astype(np.float64) - expected)
+        if math.isfinite(error.max()):
             return error, np.abs(expected, out=expected)
     return absolute_error(golden, actual), magnitude(golden)
 
 
 def _largest(values: np.ndarray, where: np.ndarray, at_least: float) -> float:
-    return float(np.max(values, where=where, initial=at_least))
+    return float(values.max(where=where, initial=at_least))
 
 
 def blocks(*arrays: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:

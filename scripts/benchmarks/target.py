@@ -7,7 +7,7 @@ CONVERT = """
 import keras, tensorflow as tf
 keras.utils.set_random_seed(0)
 model = keras.applications.MobileNetV2(weights=None, classifier_activation=None)
-for layer in model.layers:  # Or the untrained network's outputs would vanish.
+for layer in model.layers:  # Otherwise the outputs of the seeded weights would be nearly 0.
     if isinstance(layer, keras.layers.BatchNormalization):
         layer.momentum = 0.0
 model(tf.random.stateless_uniform((2, 224, 224, 3), (0, 0)), training=True)

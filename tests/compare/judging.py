@@ -13,22 +13,24 @@ from persistor.reports.sentences import sentence
 from persistor.reports.sentences.comparisons import tensor_line
 
 
-def held(compare, **keys):
+def tolerance_of(compare, **keys):
     return ToleranceOverride.of_arguments({"compare": compare, **keys}).over(Tolerance())
 
 
 def judged(compare, golden, actual, **keys):
-    return compare_tensor("t", np.asarray(golden), np.asarray(actual), held(compare, **keys))
+    return compare_tensor(
+        "t", np.asarray(golden), np.asarray(actual), tolerance_of(compare, **keys)
+    )
 
 
 def judged_together(compare, golden, actual, **keys):
     """Under one tolerance for all, by name."""
-    tolerance = held(compare, **keys)
+    tolerance = tolerance_of(compare, **keys)
     return {verdict.name: verdict for verdict in compare_all(golden, actual, lambda _: tolerance)}
 
 
 def warned(compare, golden, **keys):
-    found = weak_goldens({"t": np.asarray(golden)}, lambda _: held(compare, **keys))
+    found = weak_goldens({"t": np.asarray(golden)}, lambda _: tolerance_of(compare, **keys))
     return " ".join(map(sentence, found))
 
 

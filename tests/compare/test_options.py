@@ -17,7 +17,7 @@ from persistor.fixtures.store import Store
 from persistor.manifest.loading import parse_specs
 from persistor.pytest_plugin.golden import GoldenChecks
 from persistor.tensors import DTYPES
-from tests.compare.judging import held, judged, said
+from tests.compare.judging import judged, said, tolerance_of
 from tests.workspace import WEIGHTS, manifest, save_dense
 
 REALS = st.sampled_from(["?", "i1", "u1", "i4", "i8", "u8", "f2", "f4", "f8"])
@@ -66,7 +66,7 @@ def test_every_golden_matches_itself(compare, golden):
 
 
 def test_another_comparison_keeps_dtype_but_not_a_share_of_values():
-    entry = held("values", dtype="any", mismatch=0.05)
+    entry = tolerance_of("values", dtype="any", mismatch=0.05)
     output = ToleranceOverride.of({"compare": "cosine"}).over(entry)
     assert (output.any_dtype, output.mismatch) == (True, 0)
     assert ToleranceOverride.of({"dtype": "same", "mismatch": 0}).over(entry) == Tolerance()
