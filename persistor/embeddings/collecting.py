@@ -1,6 +1,6 @@
 """Runs a model over a data set in any supported form, and keeps one row for each sample.
 
-A data set is first rotated into a stream of batches, each with one array for each model input.
+A data set is first turned into a stream of batches, each with one array for each model input.
 Constants are the inputs that have the same value in every batch, such as `keep_prob`.
 """
 

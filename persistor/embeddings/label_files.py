@@ -7,7 +7,6 @@ of the file is accepted only if it gives exactly one row for each sample.
 
 import contextlib
 import csv
-import io
 import itertools
 import re
 import unicodedata
@@ -42,9 +41,11 @@ _DELIMITERS = "\t;,|"
 _NO_DELIMITER = "\x1f"
 _WORKBOOK_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _ROWS_TO_SNIFF = 200
-# NUL and Ctrl-Z on a line of their own would count as a label, and shift the others.
-_NOT_TEXT = re.compile("[\0\x1a]")
-_DECIMAL_COMMA = re.compile(r"([-+]?\d+(,\d+)?)?")
+# Old Windows programs end a file with Ctrl-Z or NUL, so these belong to no line. Anywhere else
+# they mean that the file is not text.
+_LINE = re.compile(r"[^\n]*\n|[^\0\x1a]+")
+_NOT_TEXT = re.compile(r"[\0\x1a][^\0\x1a]")
+_DECIMAL_COMMA = re.compile(r"([-+]?\d+(,\d+)?)?\n?")
 
 
 def read_labels(
@@ -141,7 +142,10 @@ def _in_order(path: Path, rows: list[Row], count: int, has_header: bool | None) 
 
 
 def _readings(rows: list[Row]) -> Iterator[list[Row]]:
-    """Yields possible readings, the likeliest first. An empty row may be a label or a gap."""
+    """Yields each choice of rows that may be the table, the likeliest first.
+
+    An empty row may be a missing label or only a gap, and the first rows may be a title.
+    """
     filled = [number for number, row in enumerate(rows) if any(row)]
     if not filled:
         return
@@ -160,7 +164,7 @@ def _starts_with_header(rows: Sequence[Sequence[str]]) -> bool | None:
     """Whether the first row is a header, or None if the text does not show it."""
     columns = [(column[0], [c for c in column[1:] if c]) for column in zip(*rows, strict=True)]
     for top, below in columns:
-        tops_numbers = below and all(map(_NUMBER.fullmatch, below)) and not _NUMBER.fullmatch(top)
+        tops_numbers = _are_numbers(below) and not _NUMBER.fullmatch(top)
         if top and top not in below and (tops_numbers or _HEADING.fullmatch(top)):
             return True
     recurs = any(top in below for top, below in columns)
@@ -187,12 +191,7 @@ def _by_file_name(path: Path, rows: list[Row], files: Sequence[str]) -> LabelTab
     """Returns the rows in the order of `files`, or None if no column names those files."""
     rows = [row for row in rows if any(row)]
     finder = _FileFinder(files)
-    columns = [[finder.find(cell) for cell in column] for column in zip(*rows, strict=True)]
-    columns = [
-        found
-        for found, cells in zip(columns, zip(*rows, strict=True), strict=True)
-        if finder.is_name_column(cells, found)
-    ]
+    columns = list(filter(None, map(finder.find_column, zip(*rows, strict=True))))
     if not columns:
         return None
     found = max(columns, key=lambda column: len(set(column)))
@@ -236,13 +235,15 @@ class _FileFinder:
     def has_image_ending(self, cell: str) -> bool:
         return cell.casefold().endswith(self._endings)
 
-    def is_name_column(self, cells: Sequence[str], found: Sequence[int | None]) -> bool:
-        """Whether a column names the files. Labels can match stems by chance, but they repeat."""
+    def find_column(self, cells: Sequence[str]) -> list[int | None] | None:
+        """Returns each cell's file, or None if the column does not hold file names."""
+        found = [self.find(cell) for cell in cells]
+        # A label may equal a file's name by chance, but labels repeat and file names do not.
         matched = {cell: i for cell, i in zip(cells, found, strict=True) if i is not None}
         is_distinct = len(set(matched.values())) == len(found) - found.count(None)
         least = self._count if all(map(_NUMBER.fullmatch, matched)) else self._count // 2 + 1
         has_endings = 2 * sum(map(self.has_image_ending, cells)) > len(cells)
-        return has_endings or (is_distinct and len(matched) >= least)
+        return found if has_endings or (is_distinct and len(matched) >= least) else None
 
 
 def _tails(path: str) -> list[str]:
@@ -316,7 +317,7 @@ def _label_text(path: Path) -> str:
     if control := _NOT_TEXT.search(text):
         line = text.count("\n", 0, control.start()) + 1
         raise InputError(
-            f"{shown(path)}:{line}: the control character {ord(control[0]):#04x} is not text. "
+            f"{shown(path)}:{line}: the control character {ord(control[0][0]):#04x} is not text. "
             "Remove it, or save the labels again as CSV in UTF-8."
         )
     return text
@@ -343,13 +344,19 @@ def _read_rows(path: Path, text: str) -> list[Row]:
 
 def _plain_rows(text: str) -> list[Row]:
     """Splits the text as the projector does: at tabs and line ends, without quoting."""
-    return [line.split("\t") if line else [] for line in text.removesuffix("\n").split("\n")]
+    lines = (line.removesuffix("\n") for line in _lines(text))
+    return [line.split("\t") if line else [] for line in lines] or [[]]
+
+
+def _lines(text: str) -> Iterator[str]:
+    return (line[0] for line in _LINE.finditer(text))
 
 
 def _split(text: str, delimiter: str) -> Iterator[Row]:
     # Strict parsing finds a quote that never closes, but rejects spaces after a closing one.
-    text = re.sub(rf'" +(?={re.escape(delimiter)}|$)', '"', text, flags=re.MULTILINE)
-    return csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+    spaces = re.compile(rf'" +(?={re.escape(delimiter)}|$)')
+    lines = (spaces.sub('"', line) for line in _lines(text))
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
 
 
 def _sniff(text: str, is_tsv: bool) -> str:
@@ -358,8 +365,8 @@ def _sniff(text: str, is_tsv: bool) -> str:
     if is_tsv and ("\t" in text or re.match(r".*[,;] ", text)):
         return "\t"
     # Below a single heading, `1,5` is a number with a decimal comma.
-    heading, *below = text.split("\n", _ROWS_TO_SNIFF)[:_ROWS_TO_SNIFF]
-    if re.fullmatch(r"[^\d\t;,|]+", heading) and all(map(_DECIMAL_COMMA.fullmatch, below)):
+    heading, *below = list(itertools.islice(_lines(text), _ROWS_TO_SNIFF)) or [""]
+    if re.fullmatch(r"[^\d\t;,|\n]+\n?", heading) and all(map(_DECIMAL_COMMA.fullmatch, below)):
         return _NO_DELIMITER
     shares = {delimiter: _share_in_columns(text, delimiter) for delimiter in _DELIMITERS}
     best = max(shares, key=shares.__getitem__)

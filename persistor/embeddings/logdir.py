@@ -1,7 +1,7 @@
 """Writes an embedding into a log directory, in the formats that the projector reads.
 
 The write is atomic. The files go into a new folder that is named by their hash, and replacing
-projector_config.pbtxt then scalars from the old embedding to the new one.
+projector_config.pbtxt then switches from the old embedding to the new one.
 """
 
 import contextlib

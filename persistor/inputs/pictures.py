@@ -1,11 +1,13 @@
 """Opens a picture file as upright 8-bit RGB, or raises an error if it would be misread."""
 
+import contextlib
 import math
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 from PIL import TiffImagePlugin as tiff
 
 from persistor.errors import InputError
@@ -21,7 +23,6 @@ _SIMILAR_LEVELS = 16
 # Dropping alpha may erase this much visible area for each unit of area that it keeps.
 _MAX_ERASED_RATIO = 0.25
 
-_ORIENTATION_TAG = 0x0112
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -55,6 +56,26 @@ def open_picture(
     Transparent pixels show `background`. Without one, alpha is dropped if that keeps the picture.
     The decoder "tensorflow" affects only JPEG files.
     """
+    with _opened(path) as image:
+        image.load()
+        turn = _exif_rotation(image)
+        if decoder == "tensorflow" and image.format in ("JPEG", "MPO"):
+            pixels = _decode_jpeg_with_tensorflow(path)
+        else:
+            pixels = _without_alpha(_as_8_bits(image, path), background, path)
+    return pixels if turn is None else pixels.transpose(turn)
+
+
+def needs_background(path: Path) -> bool:
+    """Whether dropping alpha would erase the picture. Without alpha, only its header is read."""
+    with contextlib.suppress(InputError), _opened(path) as image:
+        return image.has_transparency_data and _erased_colour(image.convert("RGBA")) is not None
+    return False
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    """Reads the header. Pillow's errors, also those in the `with` block, become InputError."""
     check_has_content(path, InputError)
     Image.init()
     # Pillow's own limit is below what the largest cameras take.
@@ -68,15 +89,12 @@ def open_picture(
             Image.open(file, formats=formats) as image,
         ):
             check_pixel_count(image.size, shown(path))
-            if isinstance(image, tiff.TiffImageFile):
-                _check_tiff(image, path)
-            image.load()
-            turn = _exif_rotation(image)
-            if decoder == "tensorflow" and image.format in ("JPEG", "MPO"):
-                pixels = _decode_jpeg_with_tensorflow(path)
-            else:
-                pixels = _without_alpha(_as_8_bits(image, path), background, path)
-        return pixels if turn is None else pixels.transpose(turn)
+            if isinstance(image, tiff.TiffImageFile) and (kind := _unsupported_tiff_kind(image)):
+                raise InputError(
+                    f"{shown(path)} is a TIFF {kind}. Save it as PNG, or feed its values as a .npy "
+                    "file."
+                )
+            yield image
     except UnidentifiedImageError as error:
         raise InputError(
             f"{shown(path)} is damaged, or not an image that Pillow reads. Save it as PNG or JPEG."
@@ -102,7 +120,7 @@ def check_pixel_count(size: tuple[int, int], what: str) -> None:
 def _exif_rotation(image: Image.Image) -> Image.Transpose | None:
     # ImageOps.exif_transpose also rewrites the EXIF block, and fails if that is malformed.
     try:
-        return _TURNS.get(image.getexif().get(_ORIENTATION_TAG, 1))
+        return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:
         return None
 
@@ -111,16 +129,17 @@ def _as_8_bits(image: Image.Image, path: Path) -> Image.Image:
     """Scales grey values of more than 8 bits, which Pillow would clip at 255."""
     if not image.mode.startswith(("I", "F")):
         return image
-    black, white = 0, 1 if image.mode == "F" else 65535
+    full, is_inverted = 65535, False
     if isinstance(image, tiff.TiffImageFile):
-        black, white = _black_and_white(image)
-    values, full = np.asarray(image), max(black, white)
+        full = 2 ** _bits(image) - 1
+        is_inverted = image.tag_v2.get(tiff.PHOTOMETRIC_INTERPRETATION) == _WHITE_IS_ZERO
+    values, full = np.asarray(image), 1 if image.mode == "F" else full
     if not 0 <= values.min() <= values.max() <= full:
         raise InputError(
             f"{shown(path)} has values outside 0..{full}, so their scale is unknown. "
             "Save it with 8 or 16 bits, or feed it as a .npy file."
         )
-    brightness = black - values if black else values
+    brightness = full - values if is_inverted else values
     grey = Image.fromarray(np.rint(brightness * (255 / full)).astype(np.uint8))
     if "transparency" in image.info:
         grey.putalpha(Image.fromarray(values != image.info["transparency"]).convert("L"))
@@ -179,22 +198,8 @@ def _decode_jpeg_with_tensorflow(path: Path) -> Image.Image:
         ) from error
 
 
-def _check_tiff(image: tiff.TiffImageFile, path: Path) -> None:
-    """Raises InputError for a kind of TIFF that Pillow would decode to the wrong pixels."""
-    if kind := _unsupported_tiff_kind(image):
-        raise InputError(
-            f"{shown(path)} is a TIFF {kind}. Save it as PNG, or feed its values as a .npy file."
-        )
-
-
-def _black_and_white(image: tiff.TiffImageFile) -> tuple[int, int]:
-    """Returns the values of black and of white in a grey TIFF of more than 8 bits."""
-    full = 1 if image.mode == "F" else 2 ** _bits(image) - 1
-    is_inverted = image.tag_v2.get(tiff.PHOTOMETRIC_INTERPRETATION) == _WHITE_IS_ZERO
-    return (full, 0) if is_inverted else (0, full)
-
-
 def _unsupported_tiff_kind(image: tiff.TiffImageFile) -> str | None:
+    """Describes the TIFF if Pillow would decode it to the wrong pixels."""
     tags = image.tag_v2
     if _SIGNED in tags.get(tiff.SAMPLEFORMAT, ()) or image.mode == "I":
         return "of signed or 32-bit integers, which have no agreed black and white"

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image, ImageDraw
 
 from persistor.errors import InputError
-from persistor.inputs.pictures import open_picture
+from persistor.inputs.pictures import needs_background, open_picture
 from persistor.inputs.preprocessing import image_batch
 from persistor.manifest.spec import Preprocess
 from persistor.tensors import STRING, TensorSpec
@@ -231,3 +231,12 @@ def test_a_picture_that_survives_without_alpha_keeps_its_colours(tmp_path, kind)
         drawing(RED, BLACK) if kind == "red ink" else Image.fromarray(np.dstack([colours, alpha]))
     )
     assert np.array_equal(reopened(image, tmp_path / "p.png"), np.asarray(image)[..., :3])
+
+
+def test_only_a_drawing_on_transparency_needs_a_background(photo, tmp_path):
+    for name, colour in (("ink.png", "black"), ("cut-out.png", "red")):
+        drawing = Image.new("RGBA", (20, 20))
+        ImageDraw.Draw(drawing).rectangle((5, 5, 15, 15), colour)
+        drawing.save(tmp_path / name)
+    names = ["ink.png", "cut-out.png", photo.name, "missing.png"]
+    assert [name for name in names if needs_background(tmp_path / name)] == ["ink.png"]

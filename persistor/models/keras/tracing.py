@@ -137,7 +137,7 @@ def _trace(
     if len(model.weights) != weights:
         raise ModelError(
             f"{label} has layers that had never been called, so their weights are not trained "
-            "ones. LayerCall the model once on a batch before its weights are saved or loaded."
+            "ones. Call the model once on a batch before its weights are saved or loaded."
         )
     _drop_dead_branches(function.graph)
     keys = {**_by_key(seen["filled"][0]), **_by_key(seen["result"])}
