@@ -5,7 +5,6 @@ from pathlib import Path
 
 from persistor.cli import options
 from persistor.cli.replay import RUNTIMES
-from persistor.cli.reporting import exit_status, report_options
 from persistor.jobs.reduce import reduce
 from persistor.reports.writing import follow
 
@@ -19,11 +18,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_rounding_option(parser)
     options.add_tolerance_options(parser)
     options.add_fetch_option(parser)
-    options.add_worker_options(parser)
-    options.add_report_options(parser)
+    options.add_worker_options(parser, jobs=False)
+    options.add_report_options(parser, verbose=False)
 
 
 def run(arguments: argparse.Namespace) -> int:
     job_options = options.job_options(arguments)
     key, job = reduce(arguments.folder, arguments.runtime, arguments.output, job_options)
-    return exit_status(follow(job, [key], report_options(arguments)), arguments)
+    results = follow(job, [key], options.report_options(arguments))
+    return options.exit_status(results, arguments)

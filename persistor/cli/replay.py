@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from persistor.cli import options
-from persistor.cli.reporting import exit_status, report_options
 from persistor.errors import UsageError
 from persistor.files import shown
 from persistor.jobs.known_failures import FileUpdate
@@ -70,7 +69,7 @@ def run(arguments: argparse.Namespace) -> int:
         expect=arguments.expect,
         write_expect=arguments.write_expect,
     )
-    reports, is_matrix = report_options(arguments), len(job.runtimes) > 1
+    reports, is_matrix = options.report_options(arguments), len(job.runtimes) > 1
     if reports.html or is_matrix:
         reports = replace(reports, labels=labels_of(job.fixtures))
     results = follow(job.run(_warn, strict=arguments.strict), job.keys, reports)
@@ -82,7 +81,7 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"persistor: {outdated:,} of the known failures passed.", file=sys.stderr)
     if update := job.update_file(of_fixtures):
         print(printable(_update_text(arguments.write_expect, update)), file=reports.terminal)
-    return exit_status(results, arguments)
+    return options.exit_status(results, arguments)
 
 
 def _warn(warning: Cause) -> None:

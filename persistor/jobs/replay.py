@@ -74,6 +74,12 @@ class ReplayJob:
         write_expect: Path | None = None,
     ) -> None:
         self.runtimes = resolve_runtimes(runtimes or [TENSORFLOW], options)
+        self._is_on_tensorflow = [spec.name for spec in self.runtimes] == [TENSORFLOW]
+        if self._is_on_tensorflow and (options.all_ops or options.dynamic or not options.lift):
+            raise UsageError(
+                "--all-ops, --dynamic and --no-lift need a --runtime other than tensorflow, "
+                "because TensorFlow runs each graph as it is stored."
+            )
         self._all = fixtures_under(folder)
         self._options, self._expect, self._write_expect = options, expect, write_expect
         self._known = read_known_failures(expect, self._all) if expect else KnownFailures()
@@ -119,7 +125,7 @@ class ReplayJob:
     def _replay_all(self, options: ReplayOptions) -> Results:
         execution = self._options.execution
         # Batches and reading ahead help only on TensorFlow. Elsewhere conversion takes the time.
-        is_quick = [spec.name for spec in self.runtimes] == [TENSORFLOW] and not execution.scheduler
+        is_quick = self._is_on_tensorflow and not execution.scheduler
         size = min(_MOST_IN_A_BATCH, len(self.fixtures) // (execution.jobs * _FEWEST_BATCHES))
         ahead = ReadAhead(self.fixtures.values() if is_quick else ())
 

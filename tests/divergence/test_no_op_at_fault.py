@@ -24,8 +24,8 @@ def test_command_that_cannot_start_is_not_blamed_on_ops_or_excused(persistor, tm
     write_fixture(tmp_path / "suite/one", tf.sin, x=seeded(3))
     write_fixture(tmp_path / "suite/two", sin_cos, x=seeded(3))
     (tmp_path / "known.txt").write_text("op=Sin\n")
-    words = ("--runtime", BROKEN, "-j1")
-    run = persistor("replay", "suite", *words, "--all-ops", "--expect", "known.txt")
+    words = ("--runtime", BROKEN)
+    run = persistor("replay", "suite", *words, "-j1", "--all-ops", "--expect", "known.txt")
     assert run.status == 1
     for result in run.results:
         assert result["status"] == "error" and not result.get("expected_failure")

@@ -18,11 +18,11 @@ from tests.planted import write_fixture
 from tests.workspace import manifest, placeholder, save_dense, save_graph, set_line, write
 
 CANNOT_PASS = {
-    "conv_4": "Cause: rounding",
+    "conv_4": "is only rounding",
     "empty/shape_5_float32": "uninitialised memory",
     "empty/shape_5_uint8": "uninitialised memory",
     "non_max_suppression/float32_with_thresholds_4": "iou_threshold must be in [0, 1]",
-    "random_gamma/rank3_half": "Cause: rounding",
+    "random_gamma/rank3_half": "is only rounding",
     "random_poisson_v2/rank1_float16": "has no seed",
     "random_poisson_v2/rank1_float32": "has no seed",
     "topk/rank1_k5": "sorted=False",
@@ -141,6 +141,7 @@ def test_values_read_early_count_only_in_the_graphs_dtype_and_from_the_same_fold
     assert {values.dtype.name for values in early.values.values()} == {"float64"}
     assert load_replayable(StoredModel(folder), early=early).fixture.inputs["x"] == 2**60 + 1
 
+    shutil.rmtree(folder)
     early = read_early(write_fixture(folder, tf.negative, x=np.float32([1])))
     [fed] = (values for path, values in early.values.items() if "placeholder" in path.name)
     assert load_replayable(StoredModel(folder), early=early).fixture.inputs["x"] is fed
@@ -156,3 +157,9 @@ def test_uninitialised_memory_can_be_compared_by_its_shape_alone(persistor, comp
     fixture = Fixture({}, {"y": np.ones((2, 3), "f4")}, graph=data, tolerances=tolerances)
     Store(Path("tree").absolute()).put("empty", fixture, Provenance())
     assert persistor("replay", "tree").statuses == {"empty": status}
+
+
+@pytest.mark.parametrize("option", ["--all-ops", "--dynamic", "--no-lift"])
+def test_option_for_other_runtimes_is_rejected_on_tensorflow(persistor, tmp_path, option):
+    outcome = persistor("replay", write_fixture(tmp_path / "a", tf.sin, x=np.float32([1])), option)
+    assert outcome.status == 2 and "need a --runtime other than tensorflow" in outcome.err
