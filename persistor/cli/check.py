@@ -8,11 +8,12 @@ from persistor.cli.options import (
     add_selection,
     add_tolerance_options,
     add_worker_options,
+    exit_status,
     golden_store,
     job_options,
     reject_options,
+    report_options,
 )
-from persistor.cli.reporting import exit_status, report_options
 from persistor.cli.targets import add_target_options, target_choice
 from persistor.jobs.check import check
 from persistor.jobs.manifests import load_specs

@@ -2,8 +2,13 @@ import argparse
 from collections.abc import Mapping
 from pathlib import Path
 
-from persistor.cli.options import add_report_options, add_tolerance_options, job_options
-from persistor.cli.reporting import exit_status, report_options
+from persistor.cli.options import (
+    add_report_options,
+    add_tolerance_options,
+    exit_status,
+    job_options,
+    report_options,
+)
 from persistor.errors import UsageError
 from persistor.fixtures.causes import Damaged
 from persistor.fixtures.layout import fixtures_under

@@ -8,11 +8,12 @@ from persistor.cli.options import (
     add_selection,
     add_tolerance_options,
     add_worker_options,
+    exit_status,
     golden_store,
     job_options,
     reject_options,
+    report_options,
 )
-from persistor.cli.reporting import exit_status, report_options
 from persistor.errors import listed
 from persistor.fixtures.ownership import manifest_owner
 from persistor.goldens.freshness import SharedFolder

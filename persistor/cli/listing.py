@@ -1,8 +1,13 @@
 import argparse
 import sys
 
-from persistor.cli.options import add_fetch_option, add_report_options, add_selection, golden_store
-from persistor.cli.reporting import report_options
+from persistor.cli.options import (
+    add_fetch_option,
+    add_report_options,
+    add_selection,
+    golden_store,
+    report_options,
+)
 from persistor.goldens.causes import State
 from persistor.jobs.listing import list_entries
 from persistor.jobs.manifests import load_specs
