@@ -34,7 +34,7 @@ class Changes(Cause):
     record_error: str = ""
     """Why the old record cannot be read."""
     touched: tuple[str, ...] = ()
-    """The outputs whose fingerprint changed, which means that the graph computes them anew."""
+    """The outputs that the graph now computes with other ops or weights."""
     untouched: tuple[str, ...] = ()
     environment: tuple[EnvironmentChange, ...] = ()
 
@@ -64,12 +64,16 @@ class Drift(Cause):
 
 @dataclass(frozen=True)
 class Recomputed(Cause):
+    """A stale golden was made again. `moved` names the outputs whose values changed."""
+
     changes: Changes
     moved: tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class StillWithinTolerance(Cause):
+    """The model changed, and it still matches its golden."""
+
     changes: Changes
 
 
@@ -77,9 +81,9 @@ class StillWithinTolerance(Cause):
 class RecordRewritten(Cause):
     """Only fixture.json was written again. The values stay."""
 
-    has_new_tolerance: bool
-    has_new_hashes: bool
-    lost_url_query: bool
+    has_new_tolerance: bool = False
+    has_new_hashes: bool = False
+    lost_url_query: bool = False
 
 
 class Note(Enum):

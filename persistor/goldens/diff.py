@@ -91,12 +91,14 @@ class GoldenDiff:
     def tensors(self) -> tuple[TensorResult, ...]:
         """A result for each tensor of either version. One that only one version has fails."""
         old, new = self.old.fixture, self.new.fixture
-        held = old if self.uses_old_tolerances else new
+        tolerances = old if self.uses_old_tolerances else new
+        # `check` passes the stored inputs as the new ones too, and they may be large.
+        inputs = {name: v for name, v in old.inputs.items() if v is not new.inputs.get(name)}
         outputs = {**new.predictions, **new.intermediates}
         parts = [(old.predictions, new.predictions), (old.intermediates, outputs)]
         found = [
-            *compare_parts(held, parts, self.override, self.evidence),
-            *compare_inputs(held, old.inputs, new.inputs, self.override, self.evidence),
+            *compare_parts(tolerances, parts, self.override, self.evidence),
+            *compare_inputs(tolerances, inputs, new.inputs, self.override, self.evidence),
         ]
         for name, error in self.old.unreadable.items():
             found.append(TensorResult(name, False, cause=Unreadable(error)))
@@ -112,9 +114,8 @@ class GoldenDiff:
     def moved(self) -> tuple[TensorResult, ...]:
         """The failures, without the tensors that were added or removed."""
         old, new = self.old.fixture, self.new.fixture
-        stored = {*self._arrays[0], *self.old.unreadable} - {
-            *old.predictions.keys() - new.predictions
-        }
+        removed = old.predictions.keys() - new.predictions.keys()
+        stored = {*self._arrays[0], *self.old.unreadable} - removed
         return tuple(t for t in self.failures if t.name in stored and t.name in self._arrays[1])
 
     @property
@@ -129,13 +130,12 @@ class GoldenDiff:
         then, now = self.old.provenance, self.new.provenance
         shared = [name for name in now.fingerprints if name in then.fingerprints]
         touched = [name for name in shared if then.fingerprints[name] != now.fingerprints[name]]
+        libraries = environment_changes(then.environment, now.environment)
         return replace(
             source_changes(then, now) if then.recipe and now.recipe else Changes(),
             touched=tuple(touched),
             untouched=tuple(name for name in shared if name not in touched),
-            environment=tuple(environment_changes(then.environment, now.environment))
-            if then.environment and now.environment
-            else (),
+            environment=tuple(libraries) if then.environment and now.environment else (),
         )
 
     @functools.cached_property
@@ -167,12 +167,11 @@ class GoldenDiff:
         ]
 
     def newly_allowed_weak(self) -> list[WeakOutputsAllowed]:
+        """Returns a cause if the entry's `allow_weak` now silences more warnings."""
         then, now = (side.provenance.recipe or {} for side in (self.old, self.new))
-        added = [
-            glob for glob in now.get("allow_weak", ()) if glob not in then.get("allow_weak", ())
-        ]
-        is_weaker = then and added and "*" not in then.get("allow_weak", ())
-        return [WeakOutputsAllowed(tuple(added))] if is_weaker else []
+        before = then.get("allow_weak", ())
+        added = tuple(glob for glob in now.get("allow_weak", ()) if glob not in before)
+        return [WeakOutputsAllowed(added)] if then and added and "*" not in before else []
 
     def drift(self, spec: FixtureSpec, sources: Sources) -> tuple[TensorResult, ...]:
         """Returns the tensors that moved although the user changed nothing that explains it.
@@ -192,6 +191,7 @@ class GoldenDiff:
 
     @functools.cached_property
     def _arrays(self) -> list[dict[str, np.ndarray]]:
+        """All the old tensors and all the new ones, each by name."""
         return [
             {**side.fixture.inputs, **all_outputs(side.fixture)} for side in (self.old, self.new)
         ]

@@ -34,7 +34,7 @@ from persistor.goldens.sources import (
     runs_code,
 )
 from persistor.manifest.loading import Manifest, read_manifest, read_manifest_text
-from persistor.manifest.spec import Download, FixtureSpec, upgraded_description
+from persistor.manifest.spec import Download, FixtureSpec, ImageInput, upgraded_description
 from persistor.results import Cause, Raised, Result, ResultKey, Status
 
 _EARLIER_RELEASE = Owner("generate")
@@ -84,6 +84,8 @@ def assess(spec: FixtureSpec, sources: Sources, store: Store) -> Assessment:
     # Under `compare: shape`, the values were never tested for randomness.
     if any(then.reads_values != now.reads_values for then, now in changed):
         changes = replace(changes, entry_keys=(*changes.entry_keys, "compare"))
+    if not changes.is_stale and _has_erased_drawing(spec, record):
+        changes = replace(changes, entry_keys=("inputs",))
     if damage or changes.is_stale:
         return Assessment(Freshness.STALE, sources, record, replace(changes, damage=tuple(damage)))
     if _needs_one_run(spec, sources, record):
@@ -110,6 +112,16 @@ def _with_recorded_files(
         [label], [file] = then.sources[MODEL], files.values()
         sources = sources.with_group(MODEL, {label: file})
     return sources
+
+
+def _has_erased_drawing(spec: FixtureSpec, record: Record) -> bool:
+    """Whether an earlier release dropped the alpha channel that an input picture is drawn with."""
+    if record.owner != _EARLIER_RELEASE or not record.provenance.preprocessing:
+        return False
+    from persistor.inputs.pictures import needs_background  # Pillow is slow to import.
+
+    rules = [rule for rule in (spec.inputs or {}).values() if isinstance(rule, ImageInput)]
+    return any(needs_background(file.path) for rule in rules for file in rule.files)
 
 
 def _needs_one_run(spec: FixtureSpec, sources: Sources, record: Record) -> bool:
@@ -284,7 +296,7 @@ def _entries_of(path: Path) -> set[str]:
 
 
 def _without_folders(model: object) -> object:
-    """A manifest that moves to another folder has to change the paths of its models."""
+    """Returns a model's file name, which stays the same when its manifest moves."""
     path = model.get("builder", model) if isinstance(model, dict) else model
     return Path(path).name if isinstance(path, str) else path
 

@@ -133,7 +133,8 @@ class OpenedFiles:
 def restart_if_reads_are_cached() -> None:
     """Asks for a new worker if a module that is still loaded has read a user's file on import.
 
-    The next entry would use what that module read, and nobody would see the file being opened.
+    The next entry would use that module's data without opening the file, so its record would
+    not list the file.
     """
     if (_watcher().importers - {"__main__", "__mp_main__"}) & sys.modules.keys():
         raise RestartWorker
@@ -193,7 +194,7 @@ def _opens_hdf5(files: OpenedFiles, arguments: Arguments) -> None:
 
 
 def _probes(files: OpenedFiles, arguments: Arguments) -> None:
-    """Code that asks whether a file exists builds another model when the answer changes."""
+    """Notes a file whose existence the user's code tests, since the model may depend on that."""
     callers = (frame for frame in _frames() if not _module_of(frame).startswith(_GO_BETWEENS))
     if _is_users_frame(next(callers)):
         files.note_read(arguments[:1])
@@ -304,7 +305,7 @@ def _opens(files: OpenedFiles, arguments: Arguments) -> None:
 
 
 def _executes(files: OpenedFiles, arguments: Arguments) -> None:
-    """An import may open only cached bytecode, but the code object names its source file."""
+    """Notes an imported module's source file, since Python may open only its cached bytecode."""
     if (source := getattr(arguments[0], "co_filename", "")).endswith(".py"):
         files.note_read(source)
 

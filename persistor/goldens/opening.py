@@ -256,7 +256,9 @@ def output_names(spec: FixtureSpec, model: Model) -> dict[str, str]:
 
 def own_outputs(model: Model) -> list[str]:
     if not (names := model.own_outputs()):
-        raise ModelError(f"{model.label} has no evident output. Name one under `outputs`.")
+        raise ModelError(
+            f"{model.label} does not mark any tensor as its output. Name one under `outputs`."
+        )
     return names
 
 

@@ -209,7 +209,7 @@ def _check_repeatable(
 def _record_generated(
     spec: FixtureSpec, source: GeneratedGraph, sources: Sources, *, alone: bool
 ) -> Golden:
-    """A generated graph is known to be sound, so it skips the checks that a user's model gets."""
+    """Computes the golden of a generated graph, without the checks that a user's model needs."""
     together = {} if alone else _computed_together(source.companions())
     subgraph, predictions = together.get(source) or (_subgraph(source), None)
     graph, inputs, outputs = subgraph.graph, subgraph.inputs, subgraph.outputs

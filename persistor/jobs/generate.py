@@ -1,7 +1,8 @@
 """`persistor generate`: makes the goldens that are missing or stale, and leaves the others.
 
 The command's own process decides what is stale, without TensorFlow. A worker computes each such
-golden, compares it with the stored one, and stores it unless its values have drifted.
+golden, compares it with the stored one, and stores it unless its values have *drifted*, which
+means that they moved although the user changed nothing that affects them.
 """
 
 import functools
@@ -142,7 +143,7 @@ class Generation:
 
 
 def _unchanged(spec: FixtureSpec, sources: Sources, record: Record) -> Result:
-    """A golden's stored warnings apply for as long as it is up to date."""
+    """Returns the result for a golden that stays, with the warnings that its record stores."""
     stored = record.provenance
     warnings = map(StoredText, (*stored.warnings, *stored.weaknesses))
     return Result(
@@ -249,13 +250,13 @@ class _Update:
                 old.fixture, graph=new.fixture.graph, tolerances=new.fixture.tolerances
             )
             result = ResultKey(self.spec.name).result(
-                Status.UPDATED, RecordRewritten(False, False, True)
+                Status.UPDATED, RecordRewritten(lost_url_query=True)
             )
             return self._put(replace(new, fixture=fixture), result)
         return self.keep_values(new.provenance.sources)
 
     def _compare_fresh(self, diff: GoldenDiff) -> Result:
-        """Nothing is known to have changed, so every value has to stay."""
+        """Compares a golden whose entry and files are unchanged. No value may move."""
         key = ResultKey(self.spec.name)
         # --rtol and --atol apply only where a pass leaves both the values and the hashes alone.
         if diff.old.provenance.sources == diff.new.provenance.sources:
@@ -266,7 +267,7 @@ class _Update:
         return replace(result, tensors=diff.outputs_and_failures, root_cause=Drift(diff.changes))
 
     def _compare_stale(self, diff: GoldenDiff) -> Result:
-        """Values may move, but only those that the user's change explains."""
+        """Compares a stale golden. A value may move only if the user's change explains it."""
         key, changes = ResultKey(self.spec.name), self.found.changes
         if self.found.record is None:  # Nothing is known about the change, so it explains nothing.
             drifted = diff.moved

@@ -56,7 +56,7 @@ def test_an_outline_is_the_frozen_graph_without_its_weights(kind, tmp_path, monk
     expected = held(X) if kind == "keras" else held.f(X)["y"]
     frozen = open_model(source).freeze(["x"], ["y"])
 
-    monkeypatch.setattr("persistor.graphdef.serialising.MAX_GRAPH_BYTES", 1000)
+    monkeypatch.setattr("persistor.graphdef.graph_files.MAX_GRAPH_BYTES", 1000)
     with pytest.raises(ModelError, match="`store_graph: false`"):
         open_model(source).freeze(["x"], ["y"])
     model = open_model(source, OpenOptions(outline=True))
@@ -79,7 +79,7 @@ def test_without_a_graph_a_golden_is_the_same_and_a_change_is_told_from_drift(pe
     records = [json.loads(files.pop("fixture.json")) for files in (one, other)]
     assert one.pop("frozen_model.pb") and one == other
     assert records[0]["fingerprints"] == records[1]["fingerprints"]
-    assert records[1]["format"] == 1
+    assert records[1]["format"] == 2
 
     shutil.rmtree("export")
     export_two_heads(scale=2)

@@ -94,7 +94,7 @@ def _record_rewritten(cause: causes.RecordRewritten) -> str:
     parts = {
         "the tolerance changed": cause.has_new_tolerance,
         "the record now lists the files that the model reads": cause.has_new_hashes,
-        "the record no longer holds the URL's query (if that was a secret, revoke it)": (
+        "the URL's query was removed from the record (if it was a secret, revoke it)": (
             cause.lost_url_query
         ),
     }
