@@ -16,6 +16,8 @@ class ReadsFiles(Cause):
 
     op: str
     paths: tuple[str, ...]
+    is_computed: bool = False
+    """If True, the graph builds its paths as it runs, and `paths` may hold only pieces of them."""
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from persistor.graphdef.nodes import (
     data_inputs,
     input_ports,
     is_stateful,
+    output_types,
     source_node,
 )
 from persistor.graphdef.tensorflow import FunctionDef, NodeDef, tf
@@ -96,7 +97,19 @@ READERS = {
     "LoadDataset": ("path",),
     "ListSnapshotChunksDataset": ("snapshot_path",),
 }
+# These ops only hold, select or move strings. Any other op that outputs a string makes new text.
+_KEEPING_STRINGS = (
+    *("Const", "Placeholder", "Identity", "Variable", "ReadVariableOp", "MatchingFiles"),
+    *("Reshape", "Squeeze", "ExpandDims", "Slice", "StridedSlice", "Gather", "Pack", "Unpack"),
+    *("Concat", "Select", "Switch", "Merge", "Enter", "Exit", "NextIteration", "EnsureShape"),
+    *("TensorList", "TensorArray", "RandomShuffle"),
+)
+_COMPUTED = "\0"  # Among a tensor's strings, this stands for new text. No path can contain it.
 _STRING = tf.string.as_datatype_enum
+TRUST_REMEDY = (
+    "If you trust the model, put `trust: true` on its entry, or pass --trust "
+    "(trust=True in Python)."
+)
 
 
 def is_random(node: NodeDef) -> bool:
@@ -160,9 +173,26 @@ def check_side_effects(graph: Graph, outputs: Iterable[str], fed: Collection[str
     for node in graph.executed(outputs, fed):
         if effect := side_effect(node):
             raise ModelError(
-                f"node '{node.name}' is a {node.op} op, which {effect}. If you trust the model, "
-                "put `trust: true` on its entry, or pass --trust (trust=True in Python)."
+                f"node '{node.name}' is a {node.op} op, which {effect}. {TRUST_REMEDY}"
             )
+
+
+def check_reads_no_files(graph: Graph, outputs: Iterable[str], fed: Collection[str]) -> None:
+    """Raises a ModelError if computing `outputs` would read a file, even at a path that is fed."""
+    if not any(map(_is_reader, graph.all_nodes)):
+        return
+    if node := next(filter(_is_reader, graph.executed(outputs, fed)), None):
+        raise ModelError(
+            f"node '{node.name}' is a {node.op} op, which reads files on this machine, and their "
+            "content could end up in a report. If you trust the fixture, pass --trust "
+            "(trust=True in Python)."
+        )
+
+
+def _is_reader(node: NodeDef) -> bool:
+    if node.op == "FixedUnigramCandidateSampler":  # Its file is optional.
+        return bool(attribute(node, "vocab_file").s)
+    return node.op in READERS
 
 
 def side_effect(node: NodeDef) -> SideEffect | None:
@@ -179,11 +209,14 @@ def file_reads(graph: Graph, outputs: Sequence[str], fed: Collection[str]) -> li
 
     A path that comes only from the `fed` tensors is the user's own choice, so it does not count.
     """
-    if not any(node.op in READERS for node in graph.all_nodes):
+    if not any(map(_is_reader, graph.all_nodes)):
         return []
     top = _StringScope(graph.needed(outputs, fed), dict.fromkeys(map(plain_name, fed), ()))
-    reads = _reads(top, FunctionLibrary(graph.proto))
-    return list(dict.fromkeys(ReadsFiles(op, paths) for op, paths in reads if paths))
+    return [
+        ReadsFiles(op, tuple(path for path in paths if path != _COMPUTED), _COMPUTED in paths)
+        for op, paths in dict.fromkeys(_reads(top, FunctionLibrary(graph.proto)))
+        if paths
+    ]
 
 
 class _StringScope:
@@ -202,11 +235,18 @@ class _StringScope:
                 found += self._outer.get(edge, ())
             elif node.op == "Const" and node.attr["dtype"].type == _STRING:
                 found += map(os.fsdecode, constant_values(node).ravel())
+            elif _makes_text(node):
+                found.append(_COMPUTED)
         return tuple(dict.fromkeys(filter(None, found)))
 
     def _sources(self, edge: str) -> list[str]:
         node = self.nodes.get(source_node(edge))
         return [] if edge in self._outer or node is None else data_inputs(node)
+
+
+def _makes_text(node: NodeDef) -> bool:
+    types = output_types(node)
+    return (types is None or tf.string in types) and not node.op.startswith(_KEEPING_STRINGS)
 
 
 def _reads(top: _StringScope, library: FunctionLibrary) -> Iterator[tuple[str, tuple[str, ...]]]:

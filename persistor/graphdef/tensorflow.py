@@ -273,7 +273,7 @@ def with_variables_as_constants(
 ) -> tuple[GraphDef, dict[str, np.ndarray]]:
     """Inlines and freezes the graph of a function. `check` is called on it before freezing.
 
-    KnownValues for which `leave_out` is true are replaced by zeros, and returned by node name.
+    Values for which `leave_out` is true are replaced by zeros, and returned by node name.
 
     We avoid the public converter because it imports its result as a new function. That takes as
     long again, and fails on any graph that updates a variable.

@@ -9,7 +9,8 @@ from typing import cast
 
 from persistor.errors import ModelError
 from persistor.files import shown
-from persistor.models.protocol import NoFingerprints, OpenOptions
+from persistor.models.causes import NoFingerprints
+from persistor.models.protocol import OpenOptions
 from persistor.reports.inspection import Inspection
 from persistor.reports.sentences import sentence
 from persistor.tensors import dtype_name

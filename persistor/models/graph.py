@@ -12,13 +12,20 @@ from persistor.execution.intermediates import fetch_live, intermediate_names
 from persistor.execution.session import GraphRunner
 from persistor.files import shown
 from persistor.graphdef.causes import ReadsFiles
-from persistor.graphdef.effects import check_side_effects, file_reads, leaves_state, random_nodes
+from persistor.graphdef.effects import (
+    TRUST_REMEDY,
+    check_side_effects,
+    file_reads,
+    leaves_state,
+    random_nodes,
+)
 from persistor.graphdef.graph import Graph
 from persistor.graphdef.interface import input_specs, likely_outputs, tensor_spec
 from persistor.graphdef.known_values import KnownValues
 from persistor.graphdef.outlines import Weights
+from persistor.models.causes import TrainingMode
 from persistor.models.freezing import VARIABLES
-from persistor.models.protocol import Computed, FrozenGraph, OpenOptions, TrainingMode
+from persistor.models.protocol import Computed, FrozenGraph, OpenOptions
 from persistor.models.training_mode import switches, training_mode
 from persistor.results import Cause
 from persistor.tensors import Arrays, TensorSpec, find_name, join_name, split_name
@@ -38,10 +45,16 @@ class FileAccess:
         self.files: tuple[Path, ...] = ()
         self.warnings: tuple[ReadsFiles, ...] = ()
         self._options = options
+        self._is_trusted = options.trust or options.folder is None
 
     def check_graph(self, graph: Graph, outputs: Sequence[str], fed: Collection[str]) -> None:
         """Checks and lists the files that computing `outputs` reads at paths in the graph."""
         reads = file_reads(graph, outputs, fed)
+        if not self._is_trusted and (op := next((r.op for r in reads if r.is_computed), None)):
+            raise ModelError(
+                f"the model's {op} op reads a path that the graph computes, so the content of any "
+                f"file could end up in the golden. {TRUST_REMEDY}"
+            )
         paths = (path.removeprefix("file://") for read in reads for path in read.paths)
         for path in paths:
             # Some ops take a glob, and others take the same characters literally.
@@ -53,7 +66,7 @@ class FileAccess:
         """Raises a ModelError unless the graph may read each of the files, and lists them."""
         absolute = [_normalised(file) for file in files]
         for file in absolute:
-            if not self._may_read(file):
+            if not (self._is_trusted or self._may_read(file)):
                 raise ModelError(
                     f"the model reads {shown(file)}, whose content could end up in the golden. The "
                     "file is hidden, or is outside the model's folder and the working directory. "
@@ -63,20 +76,23 @@ class FileAccess:
 
     def _may_read(self, file: Path) -> bool:
         options = self._options
-        if options.trust or options.folder is None:
-            return True
         if any(file.resolve().is_relative_to(path.resolve()) for path in options.depends):
             return True
+        folders = [options.folder, Path.cwd() if options.may_read_working_directory else None]
+        # A link may be in the file's path, in the folder's path, or in both, so we try each form.
         return any(
-            not any(part.startswith(".") for part in file.relative_to(root).parts)
-            for root in (_normalised(options.folder), Path.cwd())
-            if file.is_relative_to(root)
+            not any(part.startswith(".") for part in path.relative_to(root).parts)
+            for folder in filter(None, folders)
+            for root in (_normalised(folder), folder.resolve())
+            for path in (file, file.parent.resolve() / file.name)
+            if path.is_relative_to(root)
         )
 
 
 def _normalised(path: Path) -> Path:
-    """Makes a path absolute and removes `..`. It keeps links, since the user made those."""
-    return path.resolve() if ".." in path.parts else path.absolute()
+    """Makes a path absolute and removes `..`. It keeps any link that comes after the last `..`."""
+    end = max((place + 1 for place, part in enumerate(path.parts) if part == ".."), default=0)
+    return Path(*path.parts[:end]).resolve().joinpath(*path.parts[end:])
 
 
 class GraphModel:

@@ -37,6 +37,8 @@ class OpenOptions:
     """Files and folders that the user listed, which the graph may read without `trust`."""
     folder: Path | None = None
     """The folder that holds the model. `open_model` sets it, except for a live object."""
+    may_read_working_directory: bool = True
+    """If False, the graph needs `trust` to read any file outside the model's folder."""
 
 
 def open_options(
@@ -96,8 +98,7 @@ class FrozenGraph:
 class Model(Protocol):
     """What a job can ask of a model, whatever its kind.
 
-    Only `find_input` and `find_output` accept a user's names. Other names are plain: `x`,
-    `x:1`.
+    Only `find_input` and `find_output` accept a user's names. Other names are plain: `x`, `x:1`.
     """
 
     label: str
@@ -132,39 +133,3 @@ class Model(Protocol):
         """Returns a graph from `fed` to `outputs`, with the same bytes in every process."""
 
     def close(self) -> None: ...
-
-
-@dataclass(frozen=True)
-class TrainingMode(Cause):
-    """The graph ran as in training. Each field but the last lists the nodes that show this."""
-
-    batch_norms: tuple[str, ...]
-    """They normalise with the statistics of the batch, not with stored ones."""
-    dropouts: tuple[str, ...]
-    random_ops: tuple[str, ...]
-    default_switches: tuple[str, ...]
-    """These inputs turn training on, and their default value is true."""
-    switches: tuple[str, ...]
-    """The scalar inputs that the user could set to turn training off."""
-
-
-@dataclass(frozen=True)
-class DropoutSwitchedOff(Cause):
-    """Dropout was removed from a graph that was built for training."""
-
-    nodes: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class OtherCheckpointUsed(Cause):
-    """A folder's `checkpoint` file names a checkpoint that was renamed or has been superseded."""
-
-    recorded: str
-    used: str
-
-
-@dataclass(frozen=True)
-class NoFingerprints(Cause):
-    """`inspect` has no fingerprints to show, because the model cannot be frozen."""
-
-    error: str

@@ -25,7 +25,7 @@ from persistor.fixtures.stored import (
     open_stored,
     went_through_double,
 )
-from persistor.graphdef.effects import check_side_effects
+from persistor.graphdef.effects import check_reads_no_files, check_side_effects
 from persistor.graphdef.graph import Graph
 from persistor.graphdef.graph_files import read_graph
 from persistor.graphdef.interface import numpy_dtype
@@ -53,7 +53,11 @@ def load_replayable(
     intermediates: bool = True,
     early: EarlyRead | None = None,
 ) -> Replayable:
-    """Reads a fixture and its graph. Without `trust`, it rejects a graph with side effects."""
+    """Reads a fixture and its graph.
+
+    A fixture may come from a stranger, who also chose its inputs. So without `trust`, we reject a
+    graph that has side effects or reads any file.
+    """
     folder = model.folder
     with open_stored(folder) as opened:
         early = early if early and early.is_current else None
@@ -69,7 +73,9 @@ def load_replayable(
     if not fixture.predictions:
         raise FixtureError(f"{shown(folder)} has no .prediction files, so nothing can be compared.")
     if not trust:
-        check_side_effects(graph, [*fixture.predictions, *fixture.intermediates], fixture.inputs)
+        fetched = [*fixture.predictions, *fixture.intermediates]
+        check_side_effects(graph, fetched, fixture.inputs)
+        check_reads_no_files(graph, fetched, fixture.inputs)
     allowances = PublishedQuirks(stored.record is None, through_double)
     if allowances.has_stray_intermediates and fixture.intermediates:
         defined = intermediate_names(graph, fixture.inputs, list(fixture.predictions), ["*"])
@@ -103,6 +109,7 @@ def _read(
 
 def _downloaded(path: Path, tensors: list[StoredTensor], options: OpenOptions) -> Graph:
     """Opens a downloaded model, and freezes the part of it that the fixture's tensors need."""
+    options = replace(options, may_read_working_directory=False)
     with contextlib.closing(open_model(path, options)) as model:
         fed = [model.find_input(t.names[0]).name for t in tensors if t.role is Role.INPUT]
         fetched = [t for t in tensors if t.role is Role.PREDICTION or t.is_recorded]

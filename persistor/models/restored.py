@@ -15,16 +15,11 @@ from persistor.graphdef.functions import inline_calls
 from persistor.graphdef.graph import Graph
 from persistor.graphdef.nodes import source_node
 from persistor.graphdef.tensorflow import NodeDef
+from persistor.models.causes import DropoutSwitchedOff, OtherCheckpointUsed
 from persistor.models.forward_pass import predictions
 from persistor.models.freezing import INITIALISERS, VARIABLES
 from persistor.models.graph import GraphModel
-from persistor.models.protocol import (
-    Computed,
-    DropoutSwitchedOff,
-    FrozenGraph,
-    OpenOptions,
-    OtherCheckpointUsed,
-)
+from persistor.models.protocol import Computed, FrozenGraph, OpenOptions
 from persistor.models.restoring import (
     RestorePlan,
     embed_assets,
@@ -91,7 +86,8 @@ class RestoredModel(GraphModel, ABC):
         stateful = stateful_nodes(graph)
         plan = self.restore_plan(stateful)
         if stateful:
-            self.file_access.check_graph(self.graph, plan.init_ops, plan.assets)
+            fed = [*plan.assets, *filter(None, [plan.filename])]
+            self.file_access.check_graph(self.graph, plan.steps, fed)
         state = restore(self.graph, stateful, plan, self.options.trust)
         proto = embed_state(graph, state, self.weights).proto
         embed_assets(proto, plan.assets)

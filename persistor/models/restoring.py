@@ -297,6 +297,11 @@ class RestorePlan:
     saved_as: Mapping[str, SavedAs] = field(default_factory=dict)
     """The variables to read from the checkpoint directly, if the graph has no restore op."""
 
+    @property
+    def steps(self) -> list[str]:
+        """The graph's own nodes that restoring runs or feeds."""
+        return [*filter(None, [self.restore_op, self.filename]), *self.init_ops]
+
 
 def restore(
     graph: Graph, stateful: Sequence[NodeDef], plan: RestorePlan, trust: bool
@@ -312,8 +317,7 @@ def restore(
         wanted = [(nodes[name], saved) for name, saved in plan.saved_as.items()]
         restore_op, filename = add_restore_op(proto, wanted)
         plan = replace(plan, restore_op=restore_op, filename=filename)
-    steps = [*filter(None, [plan.restore_op, plan.filename]), *plan.init_ops]
-    graph = Graph(proto).prune([*steps, *readers.values()])
+    graph = Graph(proto).prune([*plan.steps, *readers.values()])
     if not trust:
         check_side_effects(graph, [node.name for node in graph])
     for node in graph:

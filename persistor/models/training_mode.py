@@ -27,7 +27,7 @@ from persistor.graphdef.nodes import (
     source_node,
 )
 from persistor.graphdef.tensorflow import NodeDef, tf
-from persistor.models.protocol import TrainingMode
+from persistor.models.causes import TrainingMode
 from persistor.tensors import STRING, Arrays, TensorSpec
 
 _UNIFORM = frozenset({"RandomUniform", "StatelessRandomUniform", "StatelessRandomUniformV2"})

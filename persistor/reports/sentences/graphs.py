@@ -39,6 +39,7 @@ _REPAIRS = {
 @words
 def _reads_files(cause: ReadsFiles) -> str:
     paths = listed((repr(path[:_LONGEST_PATH]) for path in cause.paths), 3)
+    paths = paths if cause.paths else "a path that it computes"
     return (
         f"the graph's {cause.op} op reads {paths}, outside the model. The fixture cannot be "
         "replayed on a machine without that file. Make the file an asset of a SavedModel, or feed "

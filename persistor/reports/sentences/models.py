@@ -1,7 +1,7 @@
 """Sentences for the notes and warnings about a model that was opened and run."""
 
 from persistor.errors import listed
-from persistor.models.protocol import (
+from persistor.models.causes import (
     DropoutSwitchedOff,
     NoFingerprints,
     OtherCheckpointUsed,
