@@ -15,7 +15,7 @@ import numpy as np
 
 from persistor.graphdef.effects import is_random
 from persistor.graphdef.graph import Graph
-from persistor.graphdef.nodes import attribute, input_ports, op_definition, output_ports
+from persistor.graphdef.nodes import attribute, input_ports, make_node, op_definition, output_ports
 from persistor.graphdef.tensorflow import DataType, FunctionDef, NodeDef, tf
 from persistor.tensors import DTYPES, float_limits, join_name, plain_name
 
@@ -80,7 +80,7 @@ _TIED_TO_DTYPE = (
 _PASSING_ON = ("Identity", "While", "If", "Case", "PartitionedCall")
 _HANDLES = (tf.resource.as_datatype_enum, tf.variant.as_datatype_enum)
 
-# These errors are in units of roundoff. `rounding` allows three times the scatter that they cause.
+# These errors are in units of roundoff. The `rounding` module allows three times their effect.
 _FUNCTION_ERROR = 8
 _FORMULA_INPUT_ERROR = 4
 _MOST_FOR_ORDER = 8
@@ -341,7 +341,8 @@ class _WidenedBody:
                 result = self._add_callback(node, perturb, [(result, kind), *summed])
             if rounds is not RoundingClass.NEVER:
                 self._note_if_narrow(retyped, index)
-            self._add(self._wide_names[edge], "Identity", result, T=TO_FLOAT64[kind])
+            name = self._wide_names[edge]
+            self.nodes.append(make_node(name, "Identity", [result], T=TO_FLOAT64[kind]))
 
     def _add_retyped(self, original: NodeDef, name: str, edges: Sequence[str]) -> NodeDef:
         """Adds the op in its widest dtypes, with a Cast for each input that cannot be float64."""
@@ -398,7 +399,8 @@ class _WidenedBody:
         return self._add_cast(node, edge, kind, TO_FLOAT64[kind]) if is_narrow else edge
 
     def _add_cast(self, beside: NodeDef, edge: str, old: DataType, new: DataType) -> str:
-        return self._edge(self._add(self._new_name(beside), "Cast", edge, SrcT=old, DstT=new), "y")
+        self.nodes.append(make_node(self._new_name(beside), "Cast", [edge], SrcT=old, DstT=new))
+        return self._edge(self.nodes[-1].name, "y")
 
     def _add_callback(
         self,
@@ -416,12 +418,6 @@ class _WidenedBody:
         node.attr["Tin"].list.type[:] = kinds
         self.nodes.append(node)
         return self._edge(node.name, "output")
-
-    def _add(self, name: str, op: str, edge: str, **types: DataType) -> str:
-        self.nodes.append(NodeDef(name=name, op=op, input=[edge]))
-        for key, kind in types.items():
-            self.nodes[-1].attr[key].type = kind
-        return name
 
     def _new_name(self, beside: NodeDef) -> str:
         return f"{beside.name}/float64/{len(self.nodes)}"

@@ -78,7 +78,7 @@ def fetch_live(
     probes: dict[str, str] = {}
     if any(node.op in ("Switch", "RefSwitch", "_SwitchN") for node in nodes):
         graph, probes = _with_probes(graph, wanted)
-    fetches = [n for name in wanted for n in _probe_outputs(probes.get(name)) or [name]]
+    fetches = [*(probes.get(name, name) for name in wanted), *(f"{p}:1" for p in probes.values())]
     values = fetch_all(graph, inputs, fetches)
     recorded = {}
     for name in wanted:
@@ -131,10 +131,6 @@ def _overwritten(nodes: Collection[NodeDef], graph: Graph) -> set[str]:
         if node.op in _ALIASING and data_inputs(node)[0] in written:
             written.add(node.name)
     return written
-
-
-def _probe_outputs(probe: str | None) -> list[str]:
-    return [probe, f"{probe}:1"] if probe else []
 
 
 def _with_probes(graph: Graph, names: Sequence[str]) -> tuple[Graph, dict[str, str]]:

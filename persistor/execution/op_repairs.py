@@ -7,7 +7,7 @@
 The `repairs` module decides when to apply them.
 """
 
-from collections.abc import Callable, Iterable, MutableSequence, Sequence
+from collections.abc import Callable, MutableSequence, Sequence
 from dataclasses import dataclass
 
 from persistor.graphdef.causes import RepairKind
@@ -17,6 +17,7 @@ from persistor.graphdef.nodes import (
     control_inputs,
     declared_attributes,
     input_ports,
+    make_node,
     op_definition,
     output_ports,
     unique_scope,
@@ -89,8 +90,9 @@ def _replace_in(
 def _expansion(node: NodeDef, build: Build, scope: str, in_function: bool) -> list[NodeDef]:
     """Returns the nodes that replace `node`. The last of them produces its outputs."""
     edges = [edge for edge in node.input if not edge.startswith("^")]
+    types = [port.type for port in input_ports(node)] or [node.attr["T"].type] * len(edges)
     with tf.Graph().as_default() as scratch:
-        inputs = [tf.compat.v1.placeholder(kind) for kind in _input_types(node, len(edges))]
+        inputs = [tf.compat.v1.placeholder(kind) for kind in types]
         # Constants must follow an input, or they would lie outside the node's loop or branch.
         with tf.control_dependencies(inputs):
             anchor = tf.no_op()
@@ -100,9 +102,7 @@ def _expansion(node: NodeDef, build: Build, scope: str, in_function: bool) -> li
     nodes = list(scratch.as_graph_def().node)
     for entry, edge in zip(nodes, edges, strict=False):
         kind = entry.attr["dtype"].type
-        entry.CopyFrom(NodeDef(name=entry.name, op="Identity"))
-        entry.attr["T"].type = kind
-        entry.input.extend([edge, *control_inputs(node)])
+        entry.CopyFrom(make_node(entry.name, "Identity", [edge, *control_inputs(node)], T=kind))
     by_name = {added.name: added for added in nodes}
 
     def scoped(edge: str) -> str:
@@ -119,10 +119,6 @@ def _expansion(node: NodeDef, build: Build, scope: str, in_function: bool) -> li
         added.name = f"{scope}/{added.name}"
         added.attr.pop("_class", None)
     return nodes
-
-
-def _input_types(node: NodeDef, count: int) -> Iterable[int]:
-    return [port.type for port in input_ports(node)] or [node.attr["T"].type] * count
 
 
 def _join(outputs: Sequence[tf.Tensor]) -> None:
@@ -183,14 +179,10 @@ def _as_channels_last(node: NodeDef, inputs: list[tf.Tensor]) -> list[tf.Tensor]
             return tf.concat([head[:1], sizes, head[1:]], axis=0)
         return tf.transpose(tensor, to_last) if role == "i" else tensor
 
+    values_per_axis = {"strides": 1, "ksize": 1, "dilations": 1, "explicit_paddings": 2}
     moved = {
         name: _channels_to_end(list(node.attr[name].list.i), width)
-        for name, width in (
-            ("strides", 1),
-            ("ksize", 1),
-            ("dilations", 1),
-            ("explicit_paddings", 2),
-        )
+        for name, width in values_per_axis.items()
         if name in node.attr
     }
     inputs = [
@@ -254,10 +246,7 @@ _HAD_BATCH_PREFIX = (
 
 
 def _renamed(op: str) -> Build:
-    def build(node: NodeDef, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
-        return op_like(node, inputs, op)
-
-    return build
+    return lambda node, inputs: op_like(node, inputs, op)
 
 
 def _compare_and_bitpack(_: NodeDef, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
@@ -296,12 +285,9 @@ def _adjust_contrast(_: NodeDef, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
 
 
 def _taking_a_shape(op: str, position: int) -> Build:
-    def build(node: NodeDef, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
-        return op_like(
-            node, [tf.shape(x) if n == position else x for n, x in enumerate(inputs)], op
-        )
-
-    return build
+    return lambda node, inputs: op_like(
+        node, [tf.shape(x) if n == position else x for n, x in enumerate(inputs)], op
+    )
 
 
 def _eigenvalues_over_vectors(_: NodeDef, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
@@ -329,27 +315,27 @@ _EQUIVALENTS: dict[str, Build] = {
 }
 
 
-def _removed_from(graph: Graph) -> Callable[[NodeDef], bool]:
-    """Returns a test for the nodes whose op TensorFlow rejects in a graph of this version."""
-
-    def is_removed(node: NodeDef) -> bool:
-        if node.op not in _EQUIVALENTS:
-            return False
-        definition = op_definition(node.op)
-        # TopK and the batch FFTs have no working kernel, so no version of a graph can use them.
-        if definition is None or node.op == "TopK" or "FFT" in node.op:
-            return True
-        return graph.proto.versions.producer >= definition.deprecation.version
-
-    return is_removed
+def _is_removed(graph_version: int, node: NodeDef) -> bool:
+    """Returns whether TensorFlow rejects a node's op in a graph of this version."""
+    if node.op not in _EQUIVALENTS:
+        return False
+    definition = op_definition(node.op)
+    # TopK and the batch FFTs have no working kernel, so no version of a graph can use them.
+    if definition is None or node.op == "TopK" or "FFT" in node.op:
+        return True
+    return graph_version >= definition.deprecation.version
 
 
 REMOVED_OPS = Repair(
     kind=RepairKind.REMOVED_OPS,
     symptom=r"not available in GraphDef version|support Op 'BatchI?FFT|OpKernel 'TopK'"
     r"|Op type not registered 'CompareAndBitpack'",
-    find=lambda graph: list(filter(_removed_from(graph), graph.all_nodes)),
+    find=lambda graph: [
+        n for n in graph.all_nodes if _is_removed(graph.proto.versions.producer, n)
+    ],
     rewrite=lambda proto: replace_nodes(
-        proto, _removed_from(Graph(proto)), lambda node, inputs: _EQUIVALENTS[node.op](node, inputs)
+        proto,
+        lambda node: _is_removed(proto.versions.producer, node),
+        lambda node, inputs: _EQUIVALENTS[node.op](node, inputs),
     ),
 )

@@ -1,9 +1,9 @@
 """Runs a graph in a TensorFlow Session with fixed settings, and repairs it if it fails."""
 
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Protocol, Self
+from typing import Self
 
 import numpy as np
 
@@ -23,18 +23,6 @@ from persistor.graphdef.tensorflow import (
     uses_onednn,
 )
 from persistor.tensors import Arrays, as_array, check_tensor_size, split_name
-
-
-class _TfSession(Protocol):
-    """The part of `tf.compat.v1.Session` that we use. TensorFlow's type stubs leave it out."""
-
-    graph: tf.Graph
-
-    def run(
-        self, fetches: Sequence[tf.Tensor], feeds: Mapping[tf.Tensor, np.ndarray], /
-    ) -> list[np.ndarray]: ...
-
-    def close(self) -> None: ...
 
 
 @dataclass
@@ -87,7 +75,7 @@ class GraphRunner:
         self.repairs: list[AppliedRepair] = []
         self._keep = keep
         self._weights: Arrays = {}
-        self._session: _TfSession | None = None
+        self._session: tf.compat.v1.Session | None = None
 
     def run(self, inputs: Arrays, outputs: Sequence[str]) -> dict[str, np.ndarray]:
         graph, repairs = self.graph, list(self.repairs)

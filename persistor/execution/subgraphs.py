@@ -14,6 +14,7 @@ from persistor.errors import ModelError
 from persistor.execution.intermediates import fetch_live, loop_nodes
 from persistor.execution.session import GraphRunner
 from persistor.graphdef.causes import AppliedRepair
+from persistor.graphdef.editing import rename_nodes
 from persistor.graphdef.graph import Graph
 from persistor.graphdef.interface import static_shapes, value_outputs
 from persistor.graphdef.lifting import SHAPE_OPS, value_dependents
@@ -251,13 +252,9 @@ def run_side_by_side(subgraphs: Mapping[Key, Subgraph]) -> dict[Key, Arrays]:
     proto.versions.producer = version
     feeds: dict[str, np.ndarray] = {}
     for key, part in sharing.items():
-        for original in part.graph:
-            (node := proto.node.add()).CopyFrom(original)
-            node.name = scopes[key] + node.name
-            node.input[:] = [
-                f"^{scopes[key]}{edge[1:]}" if edge.startswith("^") else scopes[key] + edge
-                for edge in node.input
-            ]
+        nodes = part.graph.copy().node
+        rename_nodes(nodes, {node.name: scopes[key] + node.name for node in nodes})
+        proto.node.extend(nodes)
         feeds |= {scopes[key] + name: values for name, values in part.inputs.items()}
     fetches = [scopes[key] + name for key, part in sharing.items() for name in part.outputs]
     try:

@@ -188,13 +188,11 @@ def _output_nodes(
     # An IdentityN has no gaps, so an empty constant fills each output that was not asked for.
     gap = constant_node(unique_name(f"{name}/unused", taken), [], tf.float32.as_datatype_enum)
     edges = [tensors.get(index, gap.name) for index in range(max(tensors) + 1)]
-    sources = [gap if edge == gap.name else graph.producer(edge) for edge in edges]
-    types = [_type(graph, node, split_name(e)[1]) for node, e in zip(sources, edges, strict=True)]
+    types = []
+    for edge in edges:
+        source = gap if edge == gap.name else graph.producer(edge)
+        known, index = graph.output_types(source) or [], split_name(edge)[1]
+        if index >= len(known):
+            raise ModelError(f"the graph has no tensor '{edge}' of known type.")
+        types.append(DataType(known[index].as_datatype_enum))
     return [*([gap] if gap.name in edges else []), identity_node(name, edges, types)]
-
-
-def _type(graph: Graph, node: NodeDef, index: int) -> DataType:
-    types = graph.output_types(node) or []
-    if index >= len(types):
-        raise ModelError(f"the graph has no tensor '{join_name(node.name, index)}' of known type.")
-    return DataType(types[index].as_datatype_enum)

@@ -24,6 +24,7 @@ from persistor.graphdef.nodes import (
     TRIVIAL_OPS,
     OpPort,
     callees,
+    copy_of,
     data_inputs,
     input_ports,
     is_stateful,
@@ -251,9 +252,7 @@ class Graph(NodeIndex):
 
     def copy(self) -> GraphDef:
         """Returns a copy of the protocol buffer, which the caller may edit."""
-        proto = GraphDef()
-        proto.CopyFrom(self.proto)
-        return proto
+        return copy_of(self.proto)
 
     def with_nodes(self, nodes: Iterable[NodeDef]) -> "Graph":
         """Returns a graph of copies of `nodes`, with the functions of this graph that they call."""

@@ -18,7 +18,6 @@ _OTHER_FORMATS = {
 }
 
 _START_BYTES = 4096
-_LARGEST_MESSAGE = 2**31 - 1
 _CONVERTED = (
     "Give the TensorFlow or Keras model that it was converted from, and compare this file with "
     "it by running `persistor check NAME --model FILE`"
@@ -128,7 +127,7 @@ def reject_other_framework(path: Path) -> None:
 
 def _by_fields(path: Path, start: bytes) -> tuple[str, str] | None:
     """Recognises ONNX and Core ML by their protocol buffer fields, as they have no magic bytes."""
-    if not start.startswith(b"\x08") or path.stat().st_size > _LARGEST_MESSAGE:
+    if not start.startswith(b"\x08") or path.stat().st_size > MAX_GRAPH_BYTES:
         return None
     try:
         content = empty_pb2.Empty.FromString(path.read_bytes())

@@ -13,7 +13,6 @@ from persistor.graphdef.nodes import (
     constant_shape,
     data_inputs,
     make_node,
-    output_types,
     shape_of,
     shape_proto,
     source_node,
@@ -90,7 +89,12 @@ def input_specs(
     used: set[str] | None = None
     if outputs is not None:
         wanted = list(outputs)
-        pipelines = [n for node in graph if node.op in PIPELINE_OPS for n in _outputs_of(node)]
+        pipelines = [
+            join_name(node.name, index)
+            for node in graph
+            if node.op in PIPELINE_OPS
+            for index in range(len(graph.output_ports(node)))
+        ]
         running = graph.needed(wanted, [*fed, *pipelines])
         edges = (edge for node in running for edge in (node.name, *node.input))
         used = {plain_name(edge) for edge in (*edges, *wanted)} - set(fed)
@@ -133,10 +137,6 @@ def _types_as_consumed(graph: Graph, name: str) -> list[tf.DType]:
     ]
 
 
-def _outputs_of(node: NodeDef) -> list[str]:
-    return [join_name(node.name, index) for index in range(len(output_types(node) or ()))]
-
-
 def _declared_shape(graph: Graph, node: NodeDef, index: int) -> Shape | None:
     if node.op in PLACEHOLDERS and "shape" in node.attr:
         shape = shape_of(node.attr["shape"].shape)
@@ -145,7 +145,7 @@ def _declared_shape(graph: Graph, node: NodeDef, index: int) -> Shape | None:
         is_old = 0 < graph.proto.versions.producer <= _LAST_VERSION_WITHOUT_SCALAR_PLACEHOLDERS
         return None if is_old and shape == () else shape
     if node.op == "Const":
-        return shape_of(node.attr["value"].tensor.tensor_shape)
+        return constant_shape(node)
     for key in ("output_shapes", "_output_shapes"):
         if key in node.attr and index < len(node.attr[key].list.shape):
             return shape_of(node.attr[key].list.shape[index])

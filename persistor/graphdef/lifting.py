@@ -11,7 +11,6 @@ from persistor.fixtures.stored import is_published_data_node
 from persistor.graphdef.graph import Graph, NodeIndex, reachable
 from persistor.graphdef.interface import numpy_dtype
 from persistor.graphdef.nodes import (
-    OpPort,
     constant_shape,
     constant_values,
     data_inputs,
@@ -83,7 +82,7 @@ def value_dependents(index: NodeIndex, fed: Iterable[str]) -> set[str]:
 
 def data_positions(node: NodeDef, graph: Graph) -> list[int]:
     """Returns the positions of the inputs that are a node's data, not weights or settings."""
-    labels = [_label(port) for port in graph.input_ports(node)]
+    labels = [port.label.partition(":")[0] for port in graph.input_ports(node)]
     if not labels:
         return list(range(len(data_inputs(node))))
     return [
@@ -91,10 +90,6 @@ def data_positions(node: NodeDef, graph: Graph) -> list[int]:
         for position, label in enumerate(labels)
         if label in _OPERANDS or (label == labels[0] and label not in _SHAPING)
     ]
-
-
-def _label(port: OpPort) -> str:
-    return port.label.partition(":")[0]
 
 
 def _value_sources(node: NodeDef) -> list[str]:

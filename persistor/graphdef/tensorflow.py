@@ -160,10 +160,6 @@ __all__ = [
     "TensorProto",
     "TensorShapeProto",
     "VariableDef",
-    "auto_control_deps",
-    "context",
-    "convert_to_constants",
-    "ops",
     "tf",
 ]
 

@@ -26,16 +26,12 @@ from persistor.models.freezing import VARIABLES
 from persistor.models.saved_files import asset_files, collected, collected_variables
 from persistor.tensors import plain_name
 
-VARIABLE_KEYS = (
-    *("trainable_variables", "variables", "model_variables", "moving_average_variables"),
-    *("local_variables", "metric_variables", "global_step"),
-)
+_SAVED_KEYS = ("trainable_variables", "variables", "model_variables", "moving_average_variables")
+VARIABLE_KEYS = (*_SAVED_KEYS, "local_variables", "metric_variables", "global_step")
 _TRAIN_KEYS = ("train_op", "saved_model_train_op")
 _TRAIN_SIGNATURE = "__saved_model_train_op"
 # TensorFlow Transform's `annotate_asset` adds one item to each of these two collections.
 _ANNOTATION_KEYS = ("tft_asset_key_collection", "tft_asset_filename_collection")
-
-_SAVED_KEYS = ("trainable_variables", "variables", "model_variables", "moving_average_variables")
 _FLOATS = {kind.as_datatype_enum for kind in (tf.float16, tf.bfloat16, tf.float32, tf.float64)}
 
 
@@ -51,11 +47,8 @@ def node_names_in_collections(
 ) -> dict[str, list[str]]:
     """Returns the node names in each collection that holds ops, tensors or variables."""
     with inspecting(model, options) as inspected:
-        keys = (
-            inspected.live.get_all_collection_keys()
-            if inspected.live
-            else inspected.meta.collection_def
-        )
+        live = inspected.live
+        keys = live.get_all_collection_keys() if live else inspected.meta.collection_def
         found = {key: _node_names(inspected, key) for key in sorted(keys)}
     return {key: names for key, names in found.items() if names}
 

@@ -63,10 +63,8 @@ class InspectedModel:
         self.path = Path(model) if isinstance(model, str | os.PathLike) else None
         self.live = model if isinstance(model, tf.Graph) else None
         self.kind = kind = self._kind()
-        if options.signature is not None and kind not in (
-            ModelKind.SAVED_MODEL,
-            ModelKind.META_GRAPH,
-        ):
+        has_signatures = kind in (ModelKind.SAVED_MODEL, ModelKind.META_GRAPH)
+        if options.signature is not None and not has_signatures:
             raise ModelError(f"a {kind} has no signatures. Leave `signature` out.")
         if options.tags is not None and kind is not ModelKind.SAVED_MODEL:
             raise ModelError(f"`tags` is for a SavedModel's path, not a {kind}. Leave it out.")
@@ -118,11 +116,8 @@ class InspectedModel:
                 return ModelKind.SAVED_MODEL
             if checkpoint_prefix(self.path):
                 return ModelKind.CHECKPOINT
-            return (
-                ModelKind.KERAS
-                if isinstance(self.model, ListsVariables)
-                else ModelKind.FROZEN_GRAPH
-            )
+            is_keras = isinstance(self.model, ListsVariables)
+            return ModelKind.KERAS if is_keras else ModelKind.FROZEN_GRAPH
         if self.live is not None:
             return ModelKind.LIVE_GRAPH
         if isinstance(self._given, MetaGraphDef):

@@ -82,10 +82,9 @@ def _interface_of(inspected: InspectedModel) -> tuple[Sequence[TensorSpec], list
         return input_specs(graph, outputs), outputs
     if inspected.meta.HasField("object_graph_def"):
         return [], []  # Without a signature, its graph only saves and restores.
-    is_bare = inspected.kind is ModelKind.FROZEN_GRAPH
-    return _own_inputs(graph), likely_outputs(graph) if is_bare else predictions(
-        inspected.meta, graph
-    )
+    if inspected.kind is ModelKind.FROZEN_GRAPH:
+        return _own_inputs(graph), likely_outputs(graph)
+    return _own_inputs(graph), predictions(inspected.meta, graph)
 
 
 def _signatures(inspected: InspectedModel) -> Mapping[str, SignatureDef]:
@@ -135,20 +134,16 @@ def fingerprints(
     with inspecting(model, options) as inspected:
         given = _interface_of(inspected)[1] if names is None else _as_list(names)
         if inspected.path is None:
-            graph = (
-                inspected.graph
-                if inspected.kind is ModelKind.FROZEN_GRAPH
-                else _with_initialisers(inspected)
-            )
+            is_frozen = inspected.kind is ModelKind.FROZEN_GRAPH
+            graph = inspected.graph if is_frozen else _with_initialisers(inspected)
             wanted = [_find(name, graph) for name in given]
             stops = [_find(name, graph) for name in _as_list(fed)]
         else:
             opened = inspected.model
             wanted = [opened.find_output(name) for name in given]
             stops = [opened.find_input(name).name for name in _as_list(fed)]
-            graph = (
-                inspected.frozen(list(dict.fromkeys(wanted)), stops) if wanted else inspected.graph
-            )
+            unique = list(dict.fromkeys(wanted))
+            graph = inspected.frozen(unique, stops) if wanted else inspected.graph
     found = fingerprint_tensors(graph, wanted, stops)
     return {name: found[tensor] for name, tensor in zip(given, wanted, strict=True)}
 

@@ -5,7 +5,7 @@ them. Keras models are frozen through this module too.
 """
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from persistor.errors import ModelError, describe
@@ -35,7 +35,7 @@ from persistor.tensors import TensorSpec, plain_name
 
 ConcreteFunction: TypeAlias = Any
 """A traced function. TensorFlow's type stub for it lacks `inputs`, `outputs` and `graph`."""
-Names = list[tuple[str, str]]
+Names = Mapping[str, str]
 
 _WRITES = ("Assign", "ResourceScatter", "ResourceApply", "ResourceStridedSliceAssign", "Rng")
 _CALLS = ("While", "If", "Case", "StatefulPartitionedCall")
@@ -45,24 +45,15 @@ _UNORDERED = ("Random", "TruncatedNormal", "Multinomial", "LookupTableFind", "Lo
 class FunctionModel(GraphModel):
     """A frozen function. Its own names for inputs and outputs may be any text.
 
-    `inputs` and `outputs` pair each of those names with the legal name of its node.
+    `inputs` and `outputs` map the legal name of each node to the function's own name for it.
     """
 
-    def __init__(
-        self,
-        graph: Graph,
-        inputs: Names,
-        outputs: Names,
-        options: OpenOptions,
-        weights: Weights | None,
-    ) -> None:
+    def __init__(self, graph: Graph, inputs: Names, outputs: Names, options: OpenOptions) -> None:
         super().__init__(graph, "the function", options)
-        self.weights = weights
-        self._inputs = inputs
-        self._outputs = outputs
+        self._inputs, self._outputs = inputs, outputs
 
     def own_outputs(self) -> list[str]:
-        return [node for _, node in self._outputs]
+        return list(self._outputs)
 
     def find_input(self, name: str) -> TensorSpec:
         return super().find_input(_node_for(name, self._inputs))
@@ -72,9 +63,7 @@ class FunctionModel(GraphModel):
 
 
 def _node_for(name: str, names: Names) -> str:
-    if any(node == name for _, node in names):
-        return name
-    return next((node for key, node in names if key == name), name)
+    return name if name in names else next((n for n, own in names.items() if own == name), name)
 
 
 def open_function(function: object, options: OpenOptions) -> FunctionModel:
@@ -86,20 +75,21 @@ def open_function(function: object, options: OpenOptions) -> FunctionModel:
         raise ModelError("the function returns no tensor. Return one, a list or a dict of them.")
     if not all(isinstance(value, tf.Tensor | tf.TensorSpec) for _, value in results):
         raise ModelError("the function returns a sparse or ragged tensor. Return dense ones.")
-    input_keys, output_keys = list(map(_argument_name, arguments)), [key for key, _ in results]
-    input_names = legal_names(input_keys)
-    output_names = legal_names(output_keys, input_names)
+    input_names = _by_legal_name(list(map(_argument_name, arguments)))
+    output_names = _by_legal_name([key for key, _ in results], input_names)
     inputs = {name: tensor.name for name, tensor in zip(input_names, arguments, strict=True)}
     outputs = {n: tensor.name for n, tensor in zip(output_names, concrete.outputs, strict=True)}
     weights = Weights() if options.outline else None
     graph = with_public_names(freeze_function(concrete, weights), inputs, outputs)
-    return FunctionModel(
-        canonical(graph, output_names, input_names),
-        list(zip(input_keys, input_names, strict=True)),
-        list(zip(output_keys, output_names, strict=True)),
-        options,
-        weights,
+    model = FunctionModel(
+        canonical(graph, list(outputs), inputs), input_names, output_names, options
     )
+    model.weights = weights
+    return model
+
+
+def _by_legal_name(names: Sequence[str], taken: Collection[str] = ()) -> Names:
+    return dict(zip(legal_names(names, taken), names, strict=True))
 
 
 def named_results(results: object) -> Iterator[tuple[str, object]]:

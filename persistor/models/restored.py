@@ -142,7 +142,7 @@ def open_graph(
 ) -> GraphModel:
     """Opens a frozen graph. `data` is the content of its file, if it has one."""
     if any(node.op.startswith(INITIALISERS) for node in graph.all_nodes):
-        return _GraphWithTables(graph, _InitialisedGraph(inline_calls(graph), label, options), data)
+        return _GraphWithTables(graph, label, options, data)
     return GraphModel(graph, label, options, data)
 
 
@@ -171,10 +171,10 @@ class _InitialisedGraph(RestoredModel):
 class _GraphWithTables(GraphModel):
     """A frozen graph with tables. It is stored unchanged unless the outputs need one filled."""
 
-    def __init__(self, graph: Graph, initialised: _InitialisedGraph, data: bytes | None) -> None:
-        super().__init__(graph, initialised.label, initialised.options, data)
-        self._initialised = initialised
-        self.file_access = initialised.file_access
+    def __init__(self, graph: Graph, label: str, options: OpenOptions, data: bytes | None) -> None:
+        super().__init__(graph, label, options, data)
+        self._initialised = _InitialisedGraph(inline_calls(graph), label, options)
+        self.file_access = self._initialised.file_access
 
     def freeze(self, fed: Collection[str], outputs: Sequence[str]) -> FrozenGraph:
         if self._initialised.unfilled_tables(fed, outputs):

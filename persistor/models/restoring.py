@@ -70,7 +70,7 @@ def freeze_session(
     graph = feedable(inline_calls(whole), fed, outputs)
     readers = _readers(whole)
     unreadable = [node for node in stateful_nodes(graph) if node.name not in readers]
-    state = read_state(session, [n for n in stateful_nodes(graph) if n.name in readers], readers)
+    state = _read_state(session, [n for n in stateful_nodes(graph) if n.name in readers], readers)
     return embed_state(
         graph, GraphState(state.variables, {**state.tables, **_refill(whole, unreadable)})
     )
@@ -81,7 +81,7 @@ def embed_state(graph: Graph, state: GraphState, weights: Weights | None = None)
     if weights is None:
         check_weight_size(sum(value.nbytes for value in state.variables.values()))
     graph = embed_variables(graph, state.variables, weights.constant if weights else constant_node)
-    return portable(embed_tables(graph, state.tables))
+    return _portable(embed_tables(graph, state.tables))
 
 
 def stateful_nodes(graph: Graph) -> list[NodeDef]:
@@ -113,7 +113,7 @@ def feedable(graph: Graph, fed: Collection[str], outputs: Sequence[str]) -> Grap
     return replaced.prune([*plain, *outputs])
 
 
-def portable(graph: Graph) -> Graph:
+def _portable(graph: Graph) -> Graph:
     """Returns a copy without devices and source locations, which belong to one machine."""
     result = graph.copy()
     result.ClearField("debug_info")
@@ -127,7 +127,7 @@ def portable(graph: Graph) -> Graph:
     return Graph(result)
 
 
-def with_readers(graph: Graph, stateful: Iterable[NodeDef]) -> tuple[GraphDef, dict[str, str]]:
+def _with_readers(graph: Graph, stateful: Iterable[NodeDef]) -> tuple[GraphDef, dict[str, str]]:
     """Returns a copy of the graph with a reader for each stateful node, and the readers' names."""
     result = graph.copy()
     readers = {}
@@ -143,13 +143,7 @@ def with_readers(graph: Graph, stateful: Iterable[NodeDef]) -> tuple[GraphDef, d
     return result, readers
 
 
-def open_session(graph: Graph) -> tf.compat.v1.Session:
-    with tf.Graph().as_default() as imported:
-        tf.import_graph_def(portable(graph).proto, name="")
-    return tf.compat.v1.Session(graph=imported, config=session_config())
-
-
-def read_state(
+def _read_state(
     session: tf.compat.v1.Session, stateful: Sequence[NodeDef], readers: Mapping[str, str]
 ) -> GraphState:
     """Fetches the value of each stateful node from a Session, through its reader."""
@@ -166,7 +160,7 @@ def read_state(
     except tf.errors.OpError as error:
         if len(stateful) > 1:
             for node in stateful:  # Read them one by one, to find the one that fails.
-                read_state(session, [node], readers)
+                _read_state(session, [node], readers)
         kind = "lookup table" if stateful[0].op in TABLES else "variable"
         raise ModelError(
             f"the {kind} '{stateful[0].name}' has no value: it was never initialised or restored. "
@@ -193,21 +187,13 @@ def _readers(graph: Graph) -> dict[str, str]:
 
 def _refill(graph: Graph, stateful: Sequence[NodeDef]) -> Mapping[str, Contents]:
     """Fills the tables that have no reader again, in a Session of our own, and reads them there."""
-    if not stateful:
-        return {}
     if stuck := next((node for node in stateful if not node.op.startswith("HashTable")), None):
         raise ModelError(
             f"the graph has no op that reads '{stuck.name}' ({stuck.op}), so its value cannot be "
             "read. Create a tf.compat.v1.train.Saver in the graph first."
         )
-    fillers = table_fillers(graph, stateful)
-    proto, readers = with_readers(graph, stateful)
-    with open_session(Graph(proto).prune([*fillers, *readers.values()])) as session:
-        try:
-            session.run(fillers)
-        except tf.errors.OpError as error:
-            raise ModelError(f"a lookup table cannot be filled: {error_text(error)}") from error
-        return read_state(session, stateful, readers).tables
+    plan = RestorePlan(Path(), init_ops=table_fillers(graph, stateful))
+    return restore(graph, stateful, plan, trust=True).tables
 
 
 def table_fillers(graph: Graph, stateful: Iterable[NodeDef]) -> list[str]:
@@ -257,7 +243,7 @@ def saved_parts(meta: MetaGraphDef) -> dict[str, SavedAs]:
     return parts
 
 
-def add_restore_op(proto: GraphDef, wanted: Iterable[tuple[NodeDef, SavedAs]]) -> tuple[str, str]:
+def _add_restore_op(proto: GraphDef, wanted: Iterable[tuple[NodeDef, SavedAs]]) -> tuple[str, str]:
     """Adds restore ops to a graph that has no Saver. Returns the op and its file name input."""
     scope = unique_scope("restore", proto.node)
     filename = f"{scope}/filename"
@@ -311,11 +297,11 @@ def restore(
         return GraphState({}, {})
     nodes = graph.nodes
     sources = {node.name: plan.copies.get(node.name, node.name) for node in stateful}
-    proto, readers = with_readers(graph, [nodes[name] for name in sources.values()])
+    proto, readers = _with_readers(graph, [nodes[name] for name in sources.values()])
     readers = {name: readers[source] for name, source in sources.items()}
     if plan.saved_as:
         wanted = [(nodes[name], saved) for name, saved in plan.saved_as.items()]
-        restore_op, filename = add_restore_op(proto, wanted)
+        restore_op, filename = _add_restore_op(proto, wanted)
         plan = replace(plan, restore_op=restore_op, filename=filename)
     graph = Graph(proto).prune([*plan.steps, *readers.values()])
     if not trust:
@@ -324,14 +310,14 @@ def restore(
         if node.name in plan.assets:
             _check_asset(plan.assets[node.name])
             node.CopyFrom(constant_node(node.name, _path_bytes(plan.assets[node.name]), _STRING))
-    with _as_model_error("its graph cannot be loaded"):
-        session = open_session(graph)
-    with session:
+    with _as_model_error("its graph cannot be loaded"), tf.Graph().as_default() as imported:
+        tf.import_graph_def(_portable(graph).proto, name="")
+    with tf.compat.v1.Session(graph=imported, config=session_config()) as session:
         if plan.restore_op:
             _run_restore_op(session, plan)
         with _as_model_error("its tables and assets cannot be initialised"):
             session.run(list(plan.init_ops))
-        return read_state(session, stateful, readers)
+        return _read_state(session, stateful, readers)
 
 
 def vocabularies(graph: Graph, fillers: Sequence[str], folder: Path) -> dict[str, Path]:
