@@ -315,7 +315,7 @@ _EQUIVALENTS: dict[str, Build] = {
 }
 
 
-def _is_removed(graph_version: int, node: NodeDef) -> bool:
+def _is_removed(node: NodeDef, proto: GraphDef) -> bool:
     """Returns whether TensorFlow rejects a node's op in a graph of this version."""
     if node.op not in _EQUIVALENTS:
         return False
@@ -323,19 +323,17 @@ def _is_removed(graph_version: int, node: NodeDef) -> bool:
     # TopK and the batch FFTs have no working kernel, so no version of a graph can use them.
     if definition is None or node.op == "TopK" or "FFT" in node.op:
         return True
-    return graph_version >= definition.deprecation.version
+    return proto.versions.producer >= definition.deprecation.version
 
 
 REMOVED_OPS = Repair(
     kind=RepairKind.REMOVED_OPS,
     symptom=r"not available in GraphDef version|support Op 'BatchI?FFT|OpKernel 'TopK'"
     r"|Op type not registered 'CompareAndBitpack'",
-    find=lambda graph: [
-        n for n in graph.all_nodes if _is_removed(graph.proto.versions.producer, n)
-    ],
+    find=lambda graph: [node for node in graph.all_nodes if _is_removed(node, graph.proto)],
     rewrite=lambda proto: replace_nodes(
         proto,
-        lambda node: _is_removed(proto.versions.producer, node),
+        lambda node: _is_removed(node, proto),
         lambda node, inputs: _EQUIVALENTS[node.op](node, inputs),
     ),
 )

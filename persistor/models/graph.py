@@ -37,8 +37,8 @@ class FileAccess:
     """Decides which files a graph may read, and keeps a list of the files that it did read.
 
     What a graph reads ends up in a golden, which is committed and shared. So a model from a file
-    may read only files under its own folder or the working directory that are not hidden. The user
-    can allow others with `depends` or `trust`.
+    may read only files that are not hidden, under its own folder, the manifest's folder or the
+    working directory. The user can allow others with `depends` or `trust`.
     """
 
     def __init__(self, options: OpenOptions) -> None:
@@ -69,7 +69,7 @@ class FileAccess:
             if not (self._is_trusted or self._may_read(file)):
                 raise ModelError(
                     f"the model reads {shown(file)}, whose content could end up in the golden. The "
-                    "file is hidden, or is outside the model's folder and the working directory. "
+                    "file is hidden, or is outside the model's folder and your project's folder. "
                     "To allow it, list it under `depends`, or pass --trust (trust=True in Python)."
                 )
         self.files = tuple(dict.fromkeys([*self.files, *absolute]))
@@ -78,11 +78,10 @@ class FileAccess:
         options = self._options
         if any(file.resolve().is_relative_to(path.resolve()) for path in options.depends):
             return True
-        folders = [options.folder, Path.cwd() if options.may_read_working_directory else None]
         # A link may be in the file's path, in the folder's path, or in both, so we try each form.
         return any(
             not any(part.startswith(".") for part in path.relative_to(root).parts)
-            for folder in filter(None, folders)
+            for folder in filter(None, [options.folder, *options.project_folders])
             for root in (_normalised(folder), folder.resolve())
             for path in (file, file.parent.resolve() / file.name)
             if path.is_relative_to(root)

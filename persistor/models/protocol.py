@@ -37,8 +37,8 @@ class OpenOptions:
     """Files and folders that the user listed, which the graph may read without `trust`."""
     folder: Path | None = None
     """The folder that holds the model. `open_model` sets it, except for a live object."""
-    may_read_working_directory: bool = True
-    """If False, the graph needs `trust` to read any file outside the model's folder."""
+    project_folders: tuple[Path, ...] = (Path(),)
+    """The folders besides the model's own whose visible files the graph may read."""
 
 
 def open_options(
@@ -50,6 +50,7 @@ def open_options(
     trust: bool = False,
     outline: bool = False,
     depends: Iterable[Path] = (),
+    manifest_folder: Path = Path(),
 ) -> OpenOptions:
     """Converts model options as a user gives them: in Python, a manifest or a command line.
 
@@ -65,6 +66,7 @@ def open_options(
         trust=trust,
         outline=outline,
         depends=tuple(depends),
+        project_folders=(Path(), manifest_folder),
     )
 
 

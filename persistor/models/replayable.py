@@ -109,7 +109,7 @@ def _read(
 
 def _downloaded(path: Path, tensors: list[StoredTensor], options: OpenOptions) -> Graph:
     """Opens a downloaded model, and freezes the part of it that the fixture's tensors need."""
-    options = replace(options, may_read_working_directory=False)
+    options = replace(options, project_folders=())
     with contextlib.closing(open_model(path, options)) as model:
         fed = [model.find_input(t.names[0]).name for t in tensors if t.role is Role.INPUT]
         fetched = [t for t in tensors if t.role is Role.PREDICTION or t.is_recorded]
