@@ -81,9 +81,8 @@ def open_function(function: object, options: OpenOptions) -> FunctionModel:
     outputs = {n: tensor.name for n, tensor in zip(output_names, concrete.outputs, strict=True)}
     weights = Weights() if options.outline else None
     graph = with_public_names(freeze_function(concrete, weights), inputs, outputs)
-    model = FunctionModel(
-        canonical(graph, list(outputs), inputs), input_names, output_names, options
-    )
+    graph = canonical(graph, list(outputs), inputs)
+    model = FunctionModel(graph, input_names, output_names, options)
     model.weights = weights
     return model
 

@@ -115,6 +115,15 @@ def test_a_file_of_the_project_is_read_through_a_link_to_the_project(project):
     assert run.predictions["y"].item() == b"secret\n"
 
 
+def test_a_file_in_the_manifests_folder_is_read_from_any_working_directory(project, monkeypatch):
+    model = Path(reading_checkpoint(str(project / "own.txt"))).absolute()
+    monkeypatch.chdir("run")
+    with pytest.raises(ModelError, match="could end up in the golden"):
+        run_model(model, {}, ["y"])
+    run, _ = run_model(model, {}, ["y"], manifest_folder=project)
+    assert run.predictions["y"].item() == b"secret"
+
+
 def test_a_linked_vocabulary_beside_a_model_in_a_parent_folder_is_read(project, monkeypatch):
     model = reading_checkpoint("own.txt")
     (project / "run/own.txt").symlink_to(project.parent / "private.txt")
