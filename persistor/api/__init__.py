@@ -1,18 +1,23 @@
-"""The Python API: reading a fixture, comparing arrays with it, and making one from a model."""
+"""The Python API: reading a fixture, comparing arrays with it, and making one from a model.
+
+`TensorFlowPersistor` also has the methods of Deeplearning4j's class of that name, whose scripts
+write a fixture file by file, or hand over a TensorFlow 1 Session. The parts of those methods that
+need TensorFlow are in `script_graphs`, which is imported only when a script calls one.
+"""
 
 import contextlib
 import os
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, KeysView, Mapping, Sequence, ValuesView
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 import persistor
-from persistor.api.scripts import PathLike, ScriptMethods, as_list
+from persistor.api.file_writer import FileWriter
 from persistor.atomic import recover
 from persistor.compare import Tolerance, ToleranceOverride, failures
 from persistor.compare.tolerance import COMMON_KEYS, DEFAULT, comparison
@@ -28,7 +33,16 @@ from persistor.fixtures.stored import open_stored
 from persistor.models.protocol import open_options
 from persistor.reports.sentences import sentence
 from persistor.results import Cause
+from persistor.tensors import Arrays
 
+if TYPE_CHECKING:
+    from persistor.graphdef.tensorflow import tf
+
+PathLike = str | os.PathLike[str]
+Feeds = Mapping[Any, ArrayLike]
+"""Arrays by a tensor or by its name, as in a Session's `feed_dict`."""
+
+_COLLECTIONS = (list, tuple, set, frozenset, KeysView, ValuesView, Iterator)
 _DL4J_EXAMPLES = "src/main/resources/tf_graphs/examples"
 
 
@@ -92,7 +106,7 @@ class _PackageBaseDir:
         return persistor.BASE_DIR
 
 
-class TensorFlowPersistor(ScriptMethods):
+class TensorFlowPersistor:
     """Writes the fixture `base_dir/save_dir`."""
 
     BASE_DIR = _PackageBaseDir()
@@ -106,7 +120,13 @@ class TensorFlowPersistor(ScriptMethods):
             base_dir = self.BASE_DIR
         self.base_dir = os.fspath(base_dir)
         self.save_dir = os.fspath(save_dir)
-        super().__init__(verbose)
+        self.verbose = verbose
+        self._writers: dict[Path, FileWriter] = {}
+        self._placeholders: Sequence[object] = ()
+        self._output_tensors: Sequence[object] = ()
+        self._test_data: Feeds = {}
+        self._session: tf.compat.v1.Session | None = None
+        self._skip_boolean = False
         # Scripts copy their own files into the folder. The first write reports any problem.
         with contextlib.suppress(FixtureError, OSError):
             self._folder().mkdir(parents=True, exist_ok=True)
@@ -142,14 +162,132 @@ class TensorFlowPersistor(ScriptMethods):
             trust=trust or not isinstance(model, str | os.PathLike),
             outline=not store_graph,
         )
-        globs = ["*"] if intermediates is True else list(map(str, as_list(intermediates)))
-        names = None if outputs is None else as_list(outputs)
+        globs = ["*"] if intermediates is True else list(map(str, _as_list(intermediates)))
+        names = None if outputs is None else _as_list(outputs)
         golden = record_model(
             model, options, inputs, names, globs, _tolerance(tolerance), self._name()
         )
         _warn(self.save_dir, (*golden.warnings, *golden.weaknesses), stacklevel=3)
         fixture = golden.fixture if store_graph else replace(golden.fixture, graph=None)
         return self._store(fixture, golden.worded(sentence))
+
+    def save_input(self, nparray: ArrayLike, varname: str, name: str = "placeholder") -> None:
+        """Writes `varname.name.csv` and its shape, and leaves all other tensors as they are."""
+        self._writer().save({varname: nparray}, name)
+
+    def save_intermediate(
+        self, nparray: ArrayLike, varname: str, name: str = "prediction_inbw"
+    ) -> None:
+        self._writer().save({varname: nparray}, name)
+
+    def save_predictions(
+        self, predictions: Mapping[str, ArrayLike], name: str = "prediction"
+    ) -> None:
+        self._writer().save(predictions, name)
+
+    def save_node_dtypes(self, dtypes: Mapping[str, object]) -> None:
+        """Adds to the `dtypes` file. A dtype is a name, or NumPy's or TensorFlow's object."""
+        self._writer().declare(dtypes)
+
+    _save_input = save_input
+    _save_intermediate = save_intermediate
+    _save_predictions = save_predictions
+    _save_node_dtypes = save_node_dtypes
+
+    def _save_intermediate_nodes(self, input_dict: Feeds) -> dict[str, np.ndarray]:
+        """Writes the intermediates of the folder's frozen graph."""
+        return self._save_intermediate_nodes2(input_dict, self.load_frozen_graph())
+
+    def _save_intermediate_nodes2(
+        self, input_dict: Feeds, graph: "tf.Graph"
+    ) -> dict[str, np.ndarray]:
+        """Writes a graph's intermediates. Returns the outputs' values, by `node.index`."""
+        from persistor.api.script_graphs import trace
+
+        traced = trace(graph, input_dict, self._output_tensors)
+        self._writer().declare(traced.input_dtypes)
+        self._writer().save(self._wanted(traced.intermediates), "prediction_inbw")
+        return traced.outputs
+
+    def load_frozen_graph(self, model_file: PathLike = GRAPH_FILE) -> "tf.Graph":
+        """Loads a graph file from the fixture's folder, and keeps its names."""
+        from persistor.api.script_graphs import load_graph
+
+        return load_graph(self._folder() / model_file, prefix="")
+
+    def load_external_graph(self, model_file: PathLike) -> "tf.Graph":
+        """Loads any graph file, and puts `import/` before its names."""
+        from persistor.api.script_graphs import load_graph
+
+        return load_graph(Path(model_file), prefix="import")
+
+    def write_frozen_graph_txt(self, model_file: PathLike = GRAPH_FILE) -> None:
+        """Writes a text copy of a graph file in the fixture's folder, as frozen_graph.pbtxt."""
+        from persistor.api.script_graphs import write_as_text
+
+        write_as_text(self._folder() / model_file, self._folder() / "frozen_graph.pbtxt")
+
+    def set_placeholders(self, placeholders: Sequence[object]) -> Self:
+        self._placeholders = _as_list(placeholders)
+        return self
+
+    def set_output_tensors(self, output_tensors: Sequence[object]) -> Self:
+        self._output_tensors = _as_list(output_tensors)
+        return self
+
+    def set_test_data(self, test_data: Feeds) -> Self:
+        self._test_data = test_data
+        return self
+
+    def set_training_sess(self, sess: "tf.compat.v1.Session | None") -> Self:
+        self._session = sess
+        return self
+
+    def set_skip_boolean(self, skip_boolean: bool = True) -> Self:
+        """Leaves boolean intermediates out."""
+        self._skip_boolean = skip_boolean
+        return self
+
+    def set_verbose(self, verbose: bool = True) -> Self:
+        self.verbose = verbose
+        return self
+
+    def build_save_frozen_graph(self, skip_intermediate: bool = False) -> list[Any]:
+        """Freezes the Session, replaces the fixture whole, and resets the default graph.
+
+        Returns the outputs' values, nested as the outputs are.
+        """
+        from persistor.api import script_graphs
+
+        self._writable_store()
+        if not (outputs := script_graphs.dense_parts(self._output_tensors)):
+            raise UsageError("there are no outputs to store. Call set_output_tensors first.")
+        golden = script_graphs.record_session(
+            self._session,
+            self._placeholders,
+            self._test_data or {},
+            outputs,
+            [] if skip_intermediate else ["*"],
+            self._name(),
+        )
+        intermediates = self._wanted(golden.fixture.intermediates)
+        fixture = self._store(
+            replace(golden.fixture, intermediates=intermediates), golden.worded(sentence)
+        )
+        values = script_graphs.session_values(self._session, fixture)
+        script_graphs.reset_default_graph(outputs)
+        return script_graphs.values_like(self._output_tensors, values)
+
+    def _wanted(self, intermediates: Arrays) -> dict[str, np.ndarray]:
+        return {
+            name: values
+            for name, values in intermediates.items()
+            if not (self._skip_boolean and values.dtype == np.bool_)
+        }
+
+    def _writer(self) -> FileWriter:
+        folder = self._writable_store().folder(self._name())
+        return self._writers.setdefault(folder, FileWriter(folder))
 
     def _name(self) -> str:
         return Path(self.save_dir).as_posix()
@@ -180,6 +318,13 @@ class TensorFlowPersistor(ScriptMethods):
         if self.verbose:
             print(f"stored {shown(folder)}", *provenance.notes, *provenance.repairs, sep="\n  ")
         return Fixture(**vars(replace(fixture, path=folder)))
+
+
+def _as_list(value: object) -> list[object]:
+    """A collection's items, nothing for None or False, and otherwise the one value."""
+    if value is None or value is False:
+        return []
+    return list(value) if isinstance(value, _COLLECTIONS) else [value]
 
 
 def _warn(subject: str, causes: Iterable[Cause], stacklevel: int) -> None:

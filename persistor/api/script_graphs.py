@@ -122,17 +122,19 @@ def session_values(session: tf.compat.v1.Session | None, fixture: FixtureData) -
     if session is None or _may_write(session.graph, list(stored), fixture.inputs):
         return stored
 
-    def full_name(name: str) -> str:
-        return "{}:{}".format(*split_name(name))
-
-    feeds = {full_name(name): values for name, values in fixture.inputs.items()}
+    feeds = {_full_name(name): values for name, values in fixture.inputs.items()}
     try:
-        fetched = session.run({name: full_name(name) for name in stored}, feeds)
+        fetched = session.run({name: _full_name(name) for name in stored}, feeds)
     except (RuntimeError, *GRAPH_ERRORS):
         return stored  # The Session is closed, or the graph runs only after repairs.
     own = {name: as_array(values, name) for name, values in fetched.items()}
     agree = all(verdict.passed for verdict in compare_all(stored, own, lambda _: Tolerance()))
     return own if agree else stored
+
+
+def _full_name(name: str, separator: str = ":") -> str:
+    """A tensor's name with its index, even if that is 0."""
+    return separator.join(map(str, split_name(name)))
 
 
 def _may_write(graph: tf.Graph, outputs: Sequence[str], fed: Arrays) -> bool:
@@ -215,10 +217,7 @@ def trace(graph: tf.Graph, data: Mapping[Any, ArrayLike], outputs: Sequence[obje
     return TracedGraph(
         {key: dtype_name(inputs[name].dtype) for name, key in keys.items()},
         computed.intermediates,
-        {
-            "{}.{}".format(*split_name(name)): computed.predictions[own]
-            for name, own in found.items()
-        },
+        {_full_name(name, "."): computed.predictions[own] for name, own in found.items()},
     )
 
 
