@@ -10,6 +10,7 @@ fixture.json lists. Every file is still read, and a missing index only costs tim
 import contextlib
 import fnmatch
 import hashlib
+import json
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -51,6 +52,13 @@ class _StoredSpec(msgspec.Struct):
 
     recipe: dict[str, Any]
     tensors: list[dict[str, Any]]
+
+    def matches(self, spec: FixtureSpec) -> bool:
+        tolerance_for = spec.tolerances({})
+        stored = {t["name"]: t["tolerance"] for t in self.tensors if t["tolerance"]}
+        wanted = {name: tolerance_for(name).as_keys() for name in stored}
+        # They are compared as JSON, in which a tuple and a list are the same.
+        return self.recipe == spec.describe() and json.dumps(stored) == json.dumps(wanted)
 
 
 class SuiteRun:
@@ -104,14 +112,7 @@ class SuiteRun:
         with contextlib.suppress(OSError, KeyError, msgspec.DecodeError):
             # Another program may have replaced the file since, so these very bytes are checked.
             record = self._read(spec.name, RECORD_FILE)
-            stored, tolerance_for = (
-                msgspec.json.decode(record, type=_StoredSpec),
-                spec.tolerances({}),
-            )
-            if stored.recipe == spec.describe() and all(
-                tensor["tolerance"] in (None, tolerance_for(tensor["name"]).as_keys())
-                for tensor in stored.tensors
-            ):
+            if msgspec.json.decode(record, type=_StoredSpec).matches(spec):
                 return _sha256(record)
         return None
 

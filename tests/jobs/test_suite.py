@@ -171,6 +171,13 @@ def test_a_record_that_is_replaced_during_a_run_is_not_indexed(persistor, monkey
     assert persistor("suite", CASE, "-o", "s").statuses == {CASE: "updated"}
 
 
+def test_cases_with_other_comparisons_are_indexed_too(persistor, monkeypatch):
+    words = ("suite", "TopKV2/float32_unsorted", "RandomUniform/float32_*", "-o", "s")
+    persistor(*words)
+    monkeypatch.delattr(suite, "find_case")
+    assert set(persistor(*words).statuses.values()) == {"unchanged"}
+
+
 def test_a_cache_that_cannot_be_written_costs_only_time(persistor, monkeypatch):
     Path("file").touch()
     monkeypatch.setenv("PERSISTOR_CACHE", "file")
