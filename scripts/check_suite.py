@@ -7,11 +7,15 @@ agree with its reference unless it is listed as a disagreement.
 """
 
 import fnmatch
+import inspect
 import multiprocessing
 import os
 import sys
+import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
+
+import numpy as np
 
 from persistor.compare import compare_all, weak_goldens
 from persistor.errors import PersistorError
@@ -20,7 +24,8 @@ from persistor.reports.sentences import sentence
 from persistor.reports.sentences.comparisons import failure_text
 from persistor.suite.cases import OpCase
 from persistor.suite.catalogue import case_spec, cases_of, op_names
-from persistor.tensors import Arrays
+from persistor.suite.wiring import signature
+from persistor.tensors import DTYPES, Arrays, is_inexact
 
 _SHAPES = "NumPy raises an error, where incompatible_shape_error=false asks for one boolean."
 
@@ -61,12 +66,38 @@ def difference(case: OpCase, golden: Arrays, actual: Arrays) -> str:
     return failure_text(compare_all(shared, actual, tolerance_for)) or ""
 
 
+def reference_outputs(case: OpCase) -> Arrays:
+    """Returns the reference's outputs, computed in float64. Empty if there is no reference."""
+    if (reference := case.reference) is None:
+        return {}
+    node, arrays = case.wiring.nodes[-1], case.inputs() | case.inputs("Const")
+    flat = iter(_widened(arrays[wire.node]) for wire in node.inputs)
+    operands = [
+        [next(flat) for _ in range(port.length(node.attributes))] if port.count else next(flat)
+        for port in signature(node.op).inputs
+    ]
+    named = list(inspect.signature(reference).parameters) if inspect.isfunction(reference) else []
+    attributes = {name: node.attributes[name] for name in named if name in node.attributes}
+    with warnings.catch_warnings(action="ignore"):  # Many cases produce NaN on purpose.
+        found = reference(*operands, **attributes)
+        results = found if isinstance(found, tuple) else (found,)
+        pairs = zip(node.outputs, results, strict=False)
+        outputs = {wire.name: np.asarray(array).astype(DTYPES[wire.dtype]) for wire, array in pairs}
+    return {name: array for name, array in outputs.items() if name in case.tolerances}
+
+
+def _widened(array: np.ndarray) -> np.ndarray:
+    if not is_inexact(array.dtype):
+        return array
+    return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
+
+
 def faults(case: OpCase, golden: Arrays) -> Iterator[str]:
     """Yields what is wrong with a case, as far as its golden and its reference show."""
     if not case.is_weak_on_purpose:
         yield from map(sentence, weak_goldens(golden, case.tolerances.__getitem__))
     try:
-        differs = difference(case, golden, case.reference_outputs())
+        differs = difference(case, golden, reference_outputs(case))
     except (ValueError, IndexError) as error:
         differs = f"it fails on the operands: {error}"
     if differs and case.path not in DISAGREEMENTS:

@@ -5,16 +5,8 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+from persistor.cli import options
 from persistor.cli.generate import add_permissions, permissions
-from persistor.cli.options import (
-    add_report_options,
-    add_tolerance_options,
-    add_worker_options,
-    exit_status,
-    job_options,
-    reject_options,
-    report_options,
-)
 from persistor.errors import UsageError, listed
 from persistor.fixtures.record import SUITE
 from persistor.fixtures.store import output_store
@@ -38,22 +30,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--with-repairs", action="store_true", help="add the cases that have only a GPU kernel")
     add("--list", action="store_true", help="print the names of the cases, and write no fixture")
     add_permissions(parser)
-    add_worker_options(parser)
-    add_tolerance_options(parser)
-    add_report_options(parser)
+    options.add_worker_options(parser)
+    options.add_tolerance_options(parser)
+    options.add_report_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     if arguments.list:
-        reject_options(arguments, _NOT_FOR_LIST, "--list runs no case")
+        options.reject_options(arguments, _NOT_FOR_LIST, "--list runs no case")
     elif arguments.output is None:
         raise UsageError("name a folder for the suite with -o, or see its cases with --list.")
     dtypes = [word.strip() for given in arguments.dtypes or () for word in given.split(",")]
     patterns = tuple(arguments.names) or ("*",)
-    entry, lacking = (
-        SuiteEntry(patterns, tuple(dtypes) or None, arguments.with_repairs),
-        list[str](),
-    )
+    entry = SuiteEntry(patterns, tuple(dtypes) or None, arguments.with_repairs)
+    lacking: list[str] = []
     if arguments.like:
         entry, lacking = cases_like(entry, arguments.like, trust=arguments.trust)
     if lacking:
@@ -65,14 +55,14 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _list_cases(entry: SuiteEntry, arguments: argparse.Namespace) -> int:
     left_out = {} if arguments.names or arguments.like or arguments.dtypes else LEFT_OUT
-    write_catalogue(list(case_labels(entry)), left_out, report_options(arguments))
+    write_catalogue(list(case_labels(entry)), left_out, options.report_options(arguments))
     return 0
 
 
 def _write_cases(entry: SuiteEntry, arguments: argparse.Namespace) -> int:
     store = output_store(arguments.output, SUITE, arguments.overwrite)
-    suite = SuiteRun(entry, store, job_options(arguments), permissions(arguments))
-    reports = replace(report_options(arguments), creating_is_routine=True)
+    suite = SuiteRun(entry, store, options.job_options(arguments), permissions(arguments))
+    reports = replace(options.report_options(arguments), creating_is_routine=True)
     keys = list(map(ResultKey, suite.names))
     results = follow(suite.results(), keys, reports, unreported=suite.generation.unreported)
-    return exit_status(results, arguments)
+    return options.exit_status(results, arguments)

@@ -12,7 +12,7 @@ from persistor.jobs.model_graphs import graph_of_model
 from persistor.models.replayable import load_replayable
 from persistor.results import Raised
 from persistor.suite.catalogue import known_ops, op_names
-from persistor.suite.coverage import Coverage, Traits, op_coverage
+from persistor.suite.coverage import Coverage, OpCoverage, Traits
 from persistor.suite.usage import Tally
 
 
@@ -36,7 +36,7 @@ def measure_coverage(
     return Coverage(
         model=shown(like) if like else None,
         fixtures=len(fixtures) - len(unread),
-        ops={op: op_coverage(found.ops.get(op, Traits()), wanted[op]) for op in sorted(wanted)},
+        ops={op: OpCoverage(found.ops.get(op, Traits()), wanted[op]) for op in sorted(wanted)},
         other_ops=sorted(found.ops.keys() - wanted.keys() - TRIVIAL_OPS),
         uncatalogued_ops=uncatalogued,
         unread=unread,
@@ -60,5 +60,5 @@ def _model_traits(model: Path, trust: bool) -> tuple[dict[str, Traits], list[str
     known, others = known_ops(wanted)
     catalogued = _catalogue_traits(known)
     for op, traits in wanted.items():
-        traits.edges = catalogued.get(op, Traits()).edges
+        traits.aspects["edges"] = catalogued.get(op, Traits()).aspects["edges"]
     return wanted, others

@@ -323,10 +323,10 @@ def _read_tolerance(node: YamlNode, what: str, base: Tolerance) -> ToleranceOver
         return NO_OVERRIDE
     named = node.mapping(what).get("compare")
     compare = choice(comparison_names())(named) if named and not named.is_null() else None
-    option_keys = comparison(compare or base.compare).options
+    in_effect = compare or base.compare
+    option_keys = comparison(in_effect).options
     for key, value in node.mapping().items():
         if key not in option_keys and (hint := owners_hint(key)):
-            in_effect = compare or base.compare
             raise value.key.error(f"`{key}` does not go with compare: {in_effect}.{hint}")
     fields = Fields(node, what, (*COMMON_KEYS, *option_keys))
     bounds = {key: fields.read(key, YamlNode.number) for key in BOUNDS}

@@ -9,7 +9,7 @@ from persistor.reports.html import as_html
 from persistor.reports.sentences import sentence
 from persistor.reports.tables import Block, Cell, Paragraph, Span, Table, as_markdown, as_text, code
 from persistor.reports.writing import ReportOptions, write_report
-from persistor.suite.coverage import ASPECTS, AspectCoverage, Coverage
+from persistor.suite.coverage import ASPECTS, Coverage, OpCoverage
 
 _TITLES = {
     "ops": "ops",
@@ -52,34 +52,36 @@ def _totals(coverage: Coverage, title: str) -> Table:
 def _gap_lists(coverage: Coverage, verbose: bool) -> list[Paragraph]:
     """Lists what each op lacks, for the ops that at least one fixture has."""
     lines = []
-    for op, found in coverage.ops.items():
-        if found.fixtures and found.gaps:
-            lines.append(f"{op} (in {found.fixtures:,}) lacks")
+    for name, op in coverage.ops.items():
+        if op.found.fixtures and any(op.lacking.values()):
+            lines.append(f"{name} (in {op.found.fixtures:,}) lacks")
             lines += [
-                f"  {name}: {listed(gaps, len(gaps) if verbose else _ITEMS_SHOWN)}"
-                for name, aspect in found.aspects.items()
-                if (gaps := aspect.lacking)
+                f"  {aspect}: {listed(gaps, len(gaps) if verbose else _ITEMS_SHOWN)}"
+                for aspect, gaps in op.lacking.items()
+                if gaps
             ]
     return [Paragraph("\n".join(lines))] if lines else []
 
 
 def _gap_table(coverage: Coverage) -> Table:
     """Has a row for each op that at least one fixture has, with the largest gaps first."""
+    ops = sorted(coverage.ops.items(), key=lambda item: -sum(map(len, item[1].lacking.values())))
     rows = [
-        [code(op), f"{found.fixtures:,}", *map(_aspect_cell, found.aspects.values())]
-        for op, found in sorted(coverage.ops.items(), key=lambda item: -item[1].gaps)
-        if found.fixtures
+        [code(name), f"{op.found.fixtures:,}", *(_aspect_cell(op, aspect) for aspect in ASPECTS)]
+        for name, op in ops
+        if op.found.fixtures
     ]
     return Table(("Op", "Fixtures", *ASPECTS), rows, "What each op lacks", style="coverage")
 
 
-def _aspect_cell(aspect: AspectCoverage) -> Cell:
-    if not aspect.wanted:
+def _aspect_cell(op: OpCoverage, aspect: str) -> Cell:
+    wanted, lacking = len(op.wanted.aspects[aspect]), op.lacking[aspect]
+    if not wanted:
         return "–"
-    style = f"badge {'warning' if aspect.lacking else 'passed'}"
-    tooltip = f"the fixtures have: {', '.join(aspect.held) or 'none'}"
-    count = Span(f"{aspect.covered} of {aspect.wanted}", style=style, tooltip=tooltip)
-    return count, " ", Span(", ".join(aspect.lacking), style="note")
+    style = f"badge {'warning' if lacking else 'passed'}"
+    tooltip = f"the fixtures have: {', '.join(sorted(op.found.aspects[aspect])) or 'none'}"
+    count = Span(f"{wanted - len(lacking)} of {wanted}", style=style, tooltip=tooltip)
+    return count, " ", Span(", ".join(lacking), style="note")
 
 
 def _notes(coverage: Coverage) -> Iterator[Block]:
@@ -99,9 +101,9 @@ def _warnings(coverage: Coverage) -> list[str]:
 
 def _as_json(coverage: Coverage) -> dict[str, object]:
     ops = {
-        op: {"fixtures": found.fixtures}
-        | {name: {"held": a.held, "lacking": a.lacking} for name, a in found.aspects.items()}
-        for op, found in coverage.ops.items()
+        name: {"fixtures": op.found.fixtures}
+        | {a: {"held": sorted(op.found.aspects[a]), "lacking": op.lacking[a]} for a in ASPECTS}
+        for name, op in coverage.ops.items()
     }
     return {
         "version": 1,

@@ -5,9 +5,7 @@ or SciPy function that `scripts/check_suite.py` compares with TensorFlow's resul
 """
 
 import functools
-import inspect
 import pkgutil
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TypedDict, Unpack
@@ -16,9 +14,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from persistor.compare import Tolerance
-from persistor.suite.labels import Edge
+from persistor.suite.labels import HIGH_RANK, LONG_AXIS, Edge, edges_that_hold
 from persistor.suite.wiring import Node, Operand, Output, WiredNode, Wiring, signature
-from persistor.tensors import DTYPES, Arrays, is_inexact
 
 # One unit of relative error for each dtype. For the 16-bit floats it is two rounding steps, because
 # libraries compute in float32 and round once. For wider floats it is more, because polynomial
@@ -100,28 +97,6 @@ def truncated_mean(x: np.ndarray, **options: Unpack[Axes]) -> np.ndarray:
     return np.asarray(np.sign(total) * (np.abs(total) // np.sum(np.ones_like(x), **options)))
 
 
-def call_reference(reference: Reference, node: WiredNode, arrays: Arrays) -> dict[str, np.ndarray]:
-    flat = iter(_widened(arrays[wire.node]) for wire in node.inputs)
-    operands = [
-        [next(flat) for _ in range(port.length(node.attributes))] if port.count else next(flat)
-        for port in signature(node.op).inputs
-    ]
-    named = list(inspect.signature(reference).parameters) if inspect.isfunction(reference) else []
-    attributes = {name: node.attributes[name] for name in named if name in node.attributes}
-    with warnings.catch_warnings(action="ignore"):  # Many cases produce NaN on purpose.
-        found = reference(*operands, **attributes)
-        results = found if isinstance(found, tuple) else (found,)
-        pairs = zip(node.outputs, results, strict=False)
-        return {wire.name: np.asarray(array).astype(DTYPES[wire.dtype]) for wire, array in pairs}
-
-
-def _widened(array: np.ndarray) -> np.ndarray:
-    if not is_inexact(array.dtype):
-        return array
-    return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
-
-
-_LONG, _HIGH_RANK = 1000, 5
 _INDEX_TYPES = ("int32", "int64")
 _INDEX_ATTRIBUTES = ("axis", "squeeze_dims", "seq_dim", "batch_dim", "batch_dims")
 
@@ -182,9 +157,9 @@ class OpCase:
         """Whether an output is meant to be empty or constant, and so needs no warning."""
         return self.declared_uniform or Edge.EMPTY in self.edges
 
-    def inputs(self) -> dict[str, np.ndarray]:
-        nodes = self.wiring.nodes
-        return {node.name: self._array(node) for node in nodes if node.op == "Placeholder"}
+    def inputs(self, op: str = "Placeholder") -> dict[str, np.ndarray]:
+        """Returns the values of the placeholders, or with `op="Const"` those of the constants."""
+        return {node.name: self._array(node) for node in self.wiring.nodes if node.op == op}
 
     def graph(self) -> bytes:
         """Returns the serialised GraphDef. This loads TensorFlow."""
@@ -196,17 +171,6 @@ class OpCase:
     def arrays(self) -> list[np.ndarray]:
         """Returns the values of every placeholder and constant, including those in functions."""
         return [self._array(node) for node in self.wiring.all_nodes() if node.values]
-
-    def constants(self) -> dict[str, np.ndarray]:
-        return {node.name: self._array(node) for node in self.wiring.nodes if node.op == "Const"}
-
-    def reference_outputs(self) -> dict[str, np.ndarray]:
-        """Returns the reference's outputs, computed in float64. Empty if there is no reference."""
-        if self.reference is None:
-            return {}
-        node = self.wiring.nodes[-1]
-        found = call_reference(self.reference, node, self.inputs() | self.constants())
-        return {name: array for name, array in found.items() if name in self.tolerances}
 
     def _array(self, node: WiredNode) -> np.ndarray:
         assert node.values is not None
@@ -245,9 +209,9 @@ class OpCase:
         found = {
             Edge.EMPTY: values.is_fed and 0 in values.shape,
             Edge.SCALAR: values.is_fed and not values.shape,
-            Edge.LONG: max(values.shape, default=0) >= _LONG,
-            Edge.HIGH_RANK: len(values.shape) >= _HIGH_RANK,
+            Edge.LONG: max(values.shape, default=0) >= LONG_AXIS,
+            Edge.HIGH_RANK: len(values.shape) >= HIGH_RANK,
             Edge.UNKNOWN_SIZE: bool(values.unknown_axes),
             Edge.NEGATIVE_INDEX: is_index and bool((self._array(node) < 0).any()),
         }
-        yield from (edge for edge, holds in found.items() if holds)
+        yield from edges_that_hold(found)

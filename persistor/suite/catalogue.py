@@ -80,24 +80,20 @@ def op_names() -> tuple[str, ...]:
 
 
 def family_of(op: str) -> str:
-    return _definitions_of(op)[0][0]
+    return definitions()[op][0][0]
 
 
 def cases_of(op: str, with_repairs: bool = False) -> tuple[OpCase, ...]:
     """Returns the op's cases. `with_repairs` adds those that a CPU runs only after a repair."""
-    cases = (case for _, definition in _definitions_of(op) for case in expand(definition, op))
+    if op not in definitions():
+        raise UsageError(f"the suite has no op '{op}'.{did_you_mean(op, definitions())}")
+    cases = (case for _, definition in definitions()[op] for case in expand(definition, op))
     return tuple(case for case in cases if with_repairs or not case.needs_repair)
 
 
 def all_cases(with_repairs: bool = False) -> Iterator[OpCase]:
     for op in op_names():
         yield from cases_of(op, with_repairs)
-
-
-def _definitions_of(op: str) -> list[tuple[str, Definition]]:
-    if op not in definitions():
-        raise UsageError(f"the suite has no op '{op}'.{did_you_mean(op, definitions())}")
-    return definitions()[op]
 
 
 @dataclass(frozen=True)

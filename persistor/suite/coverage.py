@@ -9,43 +9,27 @@ from dataclasses import dataclass, field
 
 from persistor.results import Cause
 
+ASPECTS = ("dtypes", "attributes", "edges")
+
 
 @dataclass
 class Traits:
-    """The dtypes, attribute values and edges that were seen for one op."""
+    """What was seen of one op, and in how many fixtures."""
 
     fixtures: int = 0
-    dtypes: set[str] = field(default_factory=set)
-    attributes: set[str] = field(default_factory=set)
-    """Each as `name=value`."""
-    edges: set[str] = field(default_factory=set)
-
-
-@dataclass(frozen=True)
-class AspectCoverage:
-    """The coverage of one aspect of one op."""
-
-    held: tuple[str, ...]
-    """Everything that the fixtures contain, even if the target does not."""
-    lacking: tuple[str, ...]
-    wanted: int
-
-    @property
-    def covered(self) -> int:
-        return self.wanted - len(self.lacking)
+    aspects: dict[str, set[str]] = field(default_factory=lambda: {name: set() for name in ASPECTS})
+    """The dtypes, the attribute values as `name=value`, and the labels of the edges."""
 
 
 @dataclass(frozen=True)
 class OpCoverage:
-    fixtures: int
-    aspects: Mapping[str, AspectCoverage]
+    found: Traits
+    wanted: Traits
 
     @property
-    def gaps(self) -> int:
-        return sum(len(aspect.lacking) for aspect in self.aspects.values())
-
-
-ASPECTS = ("dtypes", "attributes", "edges")
+    def lacking(self) -> dict[str, list[str]]:
+        """For each aspect, what the target has and the fixtures do not."""
+        return {a: sorted(self.wanted.aspects[a] - self.found.aspects[a]) for a in ASPECTS}
 
 
 @dataclass(frozen=True)
@@ -64,20 +48,13 @@ class Coverage:
 
     @property
     def lacking_ops(self) -> list[str]:
-        return [op for op, found in self.ops.items() if not found.fixtures]
+        return [name for name, op in self.ops.items() if not op.found.fixtures]
 
     def totals(self) -> dict[str, tuple[int, int]]:
         """Returns the covered count and the target's count, for the ops and for each aspect."""
         totals = {"ops": (len(self.ops) - len(self.lacking_ops), len(self.ops))}
         for aspect in ASPECTS:
-            aspects = [found.aspects[aspect] for found in self.ops.values()]
-            totals[aspect] = sum(s.covered for s in aspects), sum(s.wanted for s in aspects)
+            wanted = sum(len(op.wanted.aspects[aspect]) for op in self.ops.values())
+            lacking = sum(len(op.lacking[aspect]) for op in self.ops.values())
+            totals[aspect] = wanted - lacking, wanted
         return totals
-
-
-def op_coverage(held: Traits, wanted: Traits) -> OpCoverage:
-    def compare(have: set[str], want: set[str]) -> AspectCoverage:
-        return AspectCoverage(tuple(sorted(have)), tuple(sorted(want - have)), len(want))
-
-    aspects = {name: compare(getattr(held, name), getattr(wanted, name)) for name in ASPECTS}
-    return OpCoverage(held.fixtures, aspects)

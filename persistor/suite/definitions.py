@@ -251,34 +251,23 @@ def _drawn_from(sampler: Sampler) -> Callable[[Operand], Operand]:
 
 SPECIAL = (NAN, INF, -INF, 0.0, 1.5, -2.0)
 NOT_FINITE = case("not_finite", *crossed(SPECIAL, SPECIAL), on=("float32", "float16"))
+_NEIGHBOURS = {
+    INT32: (2**24, 2**24 + 1, 2**31 - 1, 2**31 - 2, -(2**31)),
+    INT64: (1, 2**32 + 1, 2**53, 2**53 + 1, -(2**63), 2**63 - 1),
+}
+_NEAR_ONE_AND_ZERO = (1.0, 1 + 2**-23, 1 + 2**-50, 0.0, -0.0, 1e-30)
+_TOP_BITS = {f"uint{n}": (1, 2 ** (n - 1) - 1, 2 ** (n - 1), 2**n - 1) for n in (8, 16, 32)}
 NEIGHBOURS = (
+    *(case("neighbours", *crossed(v, v), on=on, edge=Edge.LARGE) for on, v in _NEIGHBOURS.items()),
     case(
         "neighbours",
-        *crossed(*[(2**24, 2**24 + 1, 2**31 - 1, 2**31 - 2, -(2**31))] * 2),
-        on=INT32,
-        edge=Edge.LARGE,
-    ),
-    case(
-        "neighbours",
-        *crossed(*[(1, 2**32 + 1, 2**53, 2**53 + 1, -(2**63), 2**63 - 1)] * 2),
-        on=INT64,
-        edge=Edge.LARGE,
-    ),
-    case(
-        "neighbours",
-        *crossed(*[(1.0, 1 + 2**-23, 1 + 2**-50, 0.0, -0.0, 1e-30)] * 2),
+        *crossed(_NEAR_ONE_AND_ZERO, _NEAR_ONE_AND_ZERO),
         on=WIDE_FLOATS,
         edge=(Edge.THRESHOLD, Edge.ZERO),
     ),
-    case("top_bit", *crossed(*[(1, 127, 128, 255)] * 2), on=("uint8",), edge=Edge.LARGE),
-    case("top_bit", *crossed(*[(1, 32767, 32768, 65535)] * 2), on=("uint16",), edge=Edge.LARGE),
-    case(
-        "top_bit",
-        *crossed(*[(1, 2**31 - 1, 2**31, 2**32 - 1)] * 2),
-        on=("uint32",),
-        edge=Edge.LARGE,
-    ),
+    *(case("top_bit", *crossed(v, v), on=(on,), edge=Edge.LARGE) for on, v in _TOP_BITS.items()),
 )
+"""Pairs of values that a narrower or a signed dtype would confuse."""
 
 
 def binary(

@@ -7,7 +7,7 @@ The families choose their dtypes from the named groups below.
 import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass
-from enum import Enum, StrEnum
+from enum import Enum
 from pathlib import Path
 
 from persistor.errors import FixtureError
@@ -37,7 +37,7 @@ WIDE = (*WIDE_FLOATS, *WIDE_INTEGERS)
 WRAPPING = ("int8", "int16", "uint8", "uint32")
 
 OF_CASE = "of the case"
-"""Gives an operand the case's dtype, where its op would give it another."""
+"""As an operand's dtype, this means the case's dtype, even if the op would choose another."""
 
 
 def without(dtypes: Dtypes, *unsupported: str) -> Dtypes:
@@ -45,53 +45,46 @@ def without(dtypes: Dtypes, *unsupported: str) -> Dtypes:
     return tuple(dtype for dtype in dtypes if dtype not in unsupported)
 
 
-class EdgeClass(StrEnum):
-    """The classes that reported importer bugs fall into."""
-
-    INDICES = "indices"
-    WINDOWS = "windows"
-    ATTRIBUTES = "attributes"
-    NOT_FINITE = "not finite"
-    SIGNS = "signs"
-    SIZES = "sizes"
-    TIES = "ties"
-    GRAPHS = "graphs"
-
-
 class Edge(Enum):
-    """An edge case that a case of the suite can contain, with its label and its class."""
+    """An edge case that a case of the suite can contain. They come from reported importer bugs."""
 
-    NEGATIVE_INDEX = "negative index", EdgeClass.INDICES
-    OUT_OF_RANGE = "out of range", EdgeClass.INDICES
-    MASKS = "masks", EdgeClass.INDICES
-    DUPLICATES = "duplicates", EdgeClass.INDICES
-    PADDING = "padding", EdgeClass.WINDOWS
-    STRIDE = "stride", EdgeClass.WINDOWS
-    DILATION = "dilation", EdgeClass.WINDOWS
-    KERNEL_SHAPE = "even or flat kernel", EdgeClass.WINDOWS
-    ATTRIBUTE = "attribute off its default", EdgeClass.ATTRIBUTES
-    DEFAULTS_LEFT_OUT = "defaults left out", EdgeClass.ATTRIBUTES
-    NAN = "NaN", EdgeClass.NOT_FINITE
-    INFINITY = "infinity", EdgeClass.NOT_FINITE
-    MIXED_SIGNS = "mixed signs", EdgeClass.SIGNS
-    ZERO = "zero", EdgeClass.SIGNS
-    EMPTY = "empty", EdgeClass.SIZES
-    SCALAR = "scalar", EdgeClass.SIZES
-    LONG = "long", EdgeClass.SIZES
-    HIGH_RANK = "rank 5 or more", EdgeClass.SIZES
-    BROADCAST = "broadcast", EdgeClass.SIZES
-    LARGE = "large values", EdgeClass.SIZES
-    TINY = "tiny values", EdgeClass.SIZES
-    TIES = "repeated values", EdgeClass.TIES
-    THRESHOLD = "at a half or a threshold", EdgeClass.TIES
-    CHAIN = "chained ops", EdgeClass.GRAPHS
-    UNUSED_OUTPUT = "unused output", EdgeClass.GRAPHS
-    UNKNOWN_SIZE = "unknown dimensions", EdgeClass.GRAPHS
-    FED_OPERAND = "fed operand", EdgeClass.GRAPHS
+    NEGATIVE_INDEX = "negative index"
+    OUT_OF_RANGE = "out of range"
+    MASKS = "masks"
+    DUPLICATES = "duplicates"
+    PADDING = "padding"
+    STRIDE = "stride"
+    DILATION = "dilation"
+    KERNEL_SHAPE = "even or flat kernel"
+    ATTRIBUTE = "attribute off its default"
+    DEFAULTS_LEFT_OUT = "defaults left out"
+    NAN = "NaN"
+    INFINITY = "infinity"
+    MIXED_SIGNS = "mixed signs"
+    ZERO = "zero"
+    EMPTY = "empty"
+    SCALAR = "scalar"
+    LONG = "long"
+    HIGH_RANK = "rank 5 or more"
+    BROADCAST = "broadcast"
+    LARGE = "large values"
+    TINY = "tiny values"
+    TIES = "repeated values"
+    THRESHOLD = "at a half or a threshold"
+    CHAIN = "chained ops"
+    UNUSED_OUTPUT = "unused output"
+    UNKNOWN_SIZE = "unknown dimensions"
+    FED_OPERAND = "fed operand"
 
-    def __init__(self, label: str, edge_class: EdgeClass) -> None:
+    def __init__(self, label: str) -> None:
         self.label = label
-        self.edge_class = edge_class
+
+
+LONG_AXIS, HIGH_RANK = 1000, 5
+
+
+def edges_that_hold(conditions: Mapping[Edge, object]) -> tuple[Edge, ...]:
+    return tuple(edge for edge, holds in conditions.items() if holds)
 
 
 @dataclass(frozen=True, slots=True)

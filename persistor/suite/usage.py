@@ -23,7 +23,7 @@ from persistor.graphdef.nodes import TRIVIAL_OPS, data_inputs, op_definition, so
 from persistor.graphdef.tensorflow import GraphDef, NodeDef, tf
 from persistor.suite.catalogue import cases_of, definitions
 from persistor.suite.coverage import Traits
-from persistor.suite.labels import Edge
+from persistor.suite.labels import HIGH_RANK, LONG_AXIS, Edge, edges_that_hold
 from persistor.suite.wiring import signature
 from persistor.tensors import Arrays, as_array, is_float, join_name
 
@@ -46,10 +46,7 @@ class OpUse:
     attributes: Mapping[str, str]
     """Each value as text, including defaults. The attribute that gives `dtype` is left out."""
     defaults: Mapping[str, str]
-    leaves_out_defaults: bool
-    operands: Sequence[SeenOperand]
-    is_chained: bool
-    has_unused_output: bool
+    edges: set[Edge]
 
 
 def uses_in(
@@ -64,16 +61,16 @@ def uses_in(
         given, defaults = attributes(node), attributes(NodeDef(op=node.op))
         data_attribute = _data_attribute(node.op)
         tensors = [join_name(node.name, i) for i in range(len(graph.output_ports(node)))]
-        yield OpUse(
-            node.op,
-            given.pop(data_attribute, "") or port_dtype(node, graph),
-            {key: text for key, text in given.items() if _is_a_setting(node, key)},
-            defaults,
-            any(key not in node.attr for key in defaults),
-            list(_operands(node, graph, values)) if is_outer else [],
-            is_chained=len(computing) > 1,
-            has_unused_output=is_outer and not consumed.issuperset(tensors),
-        )
+        dtype = given.pop(data_attribute, "") or port_dtype(node, graph)
+        settings = {key: text for key, text in given.items() if _is_a_setting(node, key)}
+        found = {
+            Edge.DEFAULTS_LEFT_OUT: any(key not in node.attr for key in defaults),
+            Edge.CHAIN: len(computing) > 1,
+            Edge.UNUSED_OUTPUT: is_outer and not consumed.issuperset(tensors),
+        }
+        edges = {*edges_that_hold(found), *_of_attributes(settings, defaults)}
+        edges.update(_of_operands(list(_operands(node, graph, values))) if is_outer else ())
+        yield OpUse(node.op, dtype, settings, defaults, edges)
 
 
 def _data_attribute(op: str) -> str:
@@ -103,7 +100,6 @@ def _operands(node: NodeDef, graph: Graph, values: Arrays) -> Iterator[SeenOpera
         )
 
 
-_LONG, _HIGH_RANK = 1000, 5
 # In float32, exp(_LARGE) is about to overflow, and 1 + _TINY**2 rounds to 1.
 _LARGE, _TINY = 88.0, 1e-4
 _MOST_VALUES_READ = 100_000
@@ -113,24 +109,11 @@ _INDEX = re.compile(
 _WINDOW_FILTERS = ("filter", "filter_sizes")
 
 
-def observed_edges(use: OpUse) -> frozenset[Edge]:
-    """Returns the edges that can be seen in a node's attributes and operands."""
-    found = {*_of_attributes(use), *_of_graph(use)}
-    for position, operand in enumerate(use.operands):
-        if operand.values is None:
-            continue
-        if operand.values.dtype.kind == "i" and _INDEX.search(operand.port):
-            found.update(_of_indices(operand, operand.values))
-        elif position == 0 or not operand.is_constant or is_float(operand.values.dtype):
-            found.update(_of_shape(operand, operand.values), _of_data(operand.values))
-    return frozenset(found)
-
-
-def _of_attributes(use: OpUse) -> Iterator[Edge]:
-    for key, text in use.attributes.items():
+def _of_attributes(settings: Mapping[str, str], defaults: Mapping[str, str]) -> Iterator[Edge]:
+    for key, text in settings.items():
         numbers = [int(number) for number in re.findall(r"-?\d+", text)]
         found = {
-            Edge.ATTRIBUTE: use.defaults.get(key, text) != text,
+            Edge.ATTRIBUTE: defaults.get(key, text) != text,
             Edge.NEGATIVE_INDEX: bool(_INDEX.search(key)) and min(numbers, default=0) < 0,
             Edge.MASKS: key.endswith("_mask") and any(numbers),
             Edge.PADDING: key == "padding" and text != "VALID",
@@ -138,20 +121,23 @@ def _of_attributes(use: OpUse) -> Iterator[Edge]:
             Edge.DILATION: key in ("dilations", "rates") and max(numbers, default=1) > 1,
             Edge.KERNEL_SHAPE: key in ("ksize", "ksizes") and _is_even_or_flat(numbers[1:-1]),
         }
-        yield from (edge for edge, holds in found.items() if holds)
+        yield from edges_that_hold(found)
 
 
-def _of_graph(use: OpUse) -> Iterator[Edge]:
-    shapes = {operand.values.shape for operand in use.operands if operand.values is not None}
+def _of_operands(operands: Sequence[SeenOperand]) -> Iterator[Edge]:
     found = {
-        Edge.DEFAULTS_LEFT_OUT: use.leaves_out_defaults,
-        Edge.CHAIN: use.is_chained,
-        Edge.UNUSED_OUTPUT: use.has_unused_output,
-        Edge.UNKNOWN_SIZE: any(operand.has_unknown_size for operand in use.operands),
-        Edge.FED_OPERAND: bool(use.operands) and not any(o.is_constant for o in use.operands),
-        Edge.BROADCAST: len(shapes) > 1,
+        Edge.UNKNOWN_SIZE: any(operand.has_unknown_size for operand in operands),
+        Edge.FED_OPERAND: bool(operands) and not any(operand.is_constant for operand in operands),
+        Edge.BROADCAST: len({o.values.shape for o in operands if o.values is not None}) > 1,
     }
-    yield from (edge for edge, holds in found.items() if holds)
+    yield from edges_that_hold(found)
+    for position, operand in enumerate(operands):
+        if (values := operand.values) is None:
+            continue
+        if values.dtype.kind == "i" and _INDEX.search(operand.port):
+            yield from _of_indices(operand, values)
+        elif position == 0 or not operand.is_constant or is_float(values.dtype):
+            yield from (*_of_shape(operand, values), *_of_data(values))
 
 
 def _of_indices(operand: SeenOperand, values: np.ndarray) -> Iterator[Edge]:
@@ -166,11 +152,11 @@ def _of_shape(operand: SeenOperand, values: np.ndarray) -> Iterator[Edge]:
     found = {
         Edge.EMPTY: values.size == 0,
         Edge.SCALAR: values.ndim == 0,
-        Edge.LONG: max(values.shape, default=0) >= _LONG,
-        Edge.HIGH_RANK: values.ndim >= _HIGH_RANK,
+        Edge.LONG: max(values.shape, default=0) >= LONG_AXIS,
+        Edge.HIGH_RANK: values.ndim >= HIGH_RANK,
         Edge.KERNEL_SHAPE: operand.port in _WINDOW_FILTERS and _is_even_or_flat(values.shape[:2]),
     }
-    yield from (edge for edge, holds in found.items() if holds)
+    yield from edges_that_hold(found)
 
 
 def _of_data(values: np.ndarray) -> Iterator[Edge]:
@@ -190,7 +176,7 @@ def _of_data(values: np.ndarray) -> Iterator[Edge]:
         Edge.TIES: np.unique(finite).size < finite.size,
         Edge.THRESHOLD: (sizes % 1 == 0.5).any(),
     }
-    yield from (edge for edge, holds in found.items() if holds)
+    yield from edges_that_hold(found)
 
 
 def _is_even_or_flat(sides: list[int] | tuple[int, ...]) -> bool:
@@ -241,11 +227,11 @@ class Tally:
         for op in {use.op for use in uses}:
             self.ops[op].fixtures += 1
         for use in uses:
-            traits = self.ops[use.op]
-            traits.dtypes.update([use.dtype] if use.dtype else [])
-            traits.attributes.update(filter(None, (self._value(use, k) for k in use.attributes)))
-            seen = {edge.label for edge in observed_edges(use)}
-            traits.edges |= seen if edges is None else seen & edges
+            traits = self.ops[use.op].aspects
+            traits["dtypes"].update([use.dtype] if use.dtype else [])
+            traits["attributes"].update(filter(None, (self._value(use, k) for k in use.attributes)))
+            seen = {edge.label for edge in use.edges}
+            traits["edges"] |= seen if edges is None else seen & edges
 
     def _value(self, use: OpUse, key: str) -> str | None:
         text = use.attributes[key]

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from persistor.suite.labels import Edge
+from persistor.suite.labels import Edge, edges_that_hold
 from persistor.tensors import DTYPES
 
 NAN, INF = math.nan, math.inf
@@ -79,8 +79,7 @@ def fed(literal: Written, dtype: str | None = None) -> Values:
     items = np.array(literal, dtype=object)
     floats = [item for item in items.ravel() if isinstance(item, float)]
     found = {Edge.NAN: any(map(math.isnan, floats)), Edge.INFINITY: any(map(math.isinf, floats))}
-    edges = tuple(edge for edge, holds in found.items() if holds)
-    return Values(items.shape, lambda *_: literal, edges, dtype)
+    return Values(items.shape, lambda *_: literal, edges_that_hold(found), dtype)
 
 
 def const(values: Values | Written, dtype: str | None = None) -> Values:

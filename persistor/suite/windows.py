@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NotRequired, TypedDict
 
-from persistor.suite.labels import Edge
+from persistor.suite.labels import Edge, edges_that_hold
 
 
 class Placement(TypedDict):
@@ -68,7 +68,7 @@ class Window:
             Edge.DILATION: bool(self.dilation),
             Edge.KERNEL_SHAPE: len(set(self.kernel)) > 1 or self.kernel[0] % 2 == 0,
         }
-        return tuple(edge for edge, holds in found.items() if holds)
+        return edges_that_hold(found)
 
     @property
     def padding_attributes(self) -> Padding:

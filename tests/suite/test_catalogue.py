@@ -106,7 +106,7 @@ def test_every_attribute_is_varied(cases):
 def test_names_and_inputs_are_the_same_on_every_machine(cases):
     digest = hashlib.sha256()
     for case in cases:
-        for name, array in (case.inputs() | case.constants()).items():
+        for name, array in (case.inputs() | case.inputs("Const")).items():
             digest.update(f"{case.path} {name} {dtype_name(array.dtype)} {array.shape}".encode())
             digest.update(b"\0".join(array.flat) if array.dtype == object else array.tobytes())
     assert digest.hexdigest() == NAMES_AND_INPUTS
