@@ -25,7 +25,9 @@ from persistor.graphdef.tensorflow import tf
 from persistor.user_code import is_library_file
 from persistor.workers.tasks import RestartWorker
 
-_SYSTEM_FOLDERS = ("/proc", "/sys", "/dev", "/etc", "/usr", "/run", sys.prefix, sys.base_prefix)
+_SYSTEM_FOLDERS = tuple(
+    map(Path, ("/proc", "/sys", "/dev", "/etc", "/usr", "/run", sys.prefix, sys.base_prefix))
+)
 # These read the folders on `sys.path`, which include the builder's own.
 _PACKAGE_SCANNERS = ("importlib.metadata", "importlib_metadata", "pkg_resources", "pkgutil")
 # These list a folder only to find a module or a checkpoint, whose files are then noted.
