@@ -138,18 +138,6 @@ def _check_installed(target: TargetSpec, *, fetch: bool) -> None:
         raise type(error)(message) from error
 
 
-def result_keys(own: Manifest, targets: Sequence[SelectedTarget]) -> list[ResultKey]:
-    """The keys of the results for the entries' own models and for the targets, entry by entry."""
-    by_entry: dict[str, list[ResultKey]] = defaultdict(list)
-    for member in own.members:
-        entry = member.entry if isinstance(member, FixtureSpec) else member.name
-        by_entry[entry].append(ResultKey(member.name))
-    for item in targets:
-        cases = [item.key._replace(name=spec.name) for spec in item.specs if spec.case]
-        by_entry[item.entry] += [*cases, item.key]
-    return [key for keys in by_entry.values() for key in keys]
-
-
 def check_with_targets(
     manifest: Manifest, choice: TargetChoice, store: Store, options: JobOptions
 ) -> tuple[Results, list[ResultKey]]:
@@ -175,7 +163,6 @@ def run_targets(
     targets: Sequence[SelectedTarget],
     store: Store,
     options: JobOptions,
-    _: object = None,  # TRANSITIONAL
     *,
     proposes: bool = False,
 ) -> Results:
