@@ -22,7 +22,7 @@ from persistor.divergence.ops import attributes, divergence_at
 from persistor.errors import PersistorError
 from persistor.execution.intermediates import record_intermediates
 from persistor.fixtures.fixture import FixtureData, all_outputs
-from persistor.graphdef.effects import check_side_effects
+from persistor.graphdef.effects import check_reads_no_files, check_side_effects
 from persistor.graphdef.graph import Graph
 from persistor.graphdef.lifting import value_dependents
 from persistor.graphdef.nodes import data_inputs, source_node
@@ -183,6 +183,7 @@ def _old_model(golden: FixtureData) -> tuple[Graph | None, Arrays]:
     try:
         graph = Graph(GraphDef.FromString(golden.graph))
         check_side_effects(graph, all_outputs(golden), golden.inputs)
+        check_reads_no_files(graph, all_outputs(golden), golden.inputs)
         return graph, _computed(graph, golden.inputs, list(all_outputs(golden)))
     except (PersistorError, DecodeError):
         return None, {}

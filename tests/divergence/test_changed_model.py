@@ -81,6 +81,15 @@ def test_nothing_is_blamed_without_a_change_or_without_evidence():
     assert blame(replace(golden, graph=b"damaged"), network(nudge=0.1)) is None
 
 
+def test_stored_graph_that_reads_a_file_is_not_run(tmp_path):
+    (tmp_path / "number").write_text("2")
+
+    def reading(x):
+        return x * tf.strings.to_number(tf.io.read_file(str(tmp_path / "number")))
+
+    assert blame(golden_of(network(extra=reading)), network()) is None
+
+
 def test_model_with_other_inputs_and_outputs_does_not_raise():
     for output in ("y", "z"):
         with tf.Graph().as_default() as other:
