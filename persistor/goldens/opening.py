@@ -212,6 +212,7 @@ def _open(spec: FixtureSpec, sources: Sources, watches: bool) -> Iterator[Opened
             trust=spec.trust,
             outline=not spec.store_graph,
             depends=[file.path for file in spec.depends],
+            manifest_folder=project_folder(spec),
         )
         with watching():
             model = open_model(source, options)
