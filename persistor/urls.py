@@ -2,7 +2,8 @@
 
 import re
 
-_SCHEME_AND_LOGIN = re.compile(r"^([^/?#]*//)[^/?#]*@")
+# A password may hold an unescaped `/`, `?` or `#`. It is told from a port by not being a number.
+_SCHEME_AND_LOGIN = re.compile(r"^([^/?#]*//)(?:[^/?#:@\[]*:(?!\d+[/?#])[^@]*@)?(?:[^/?#]*@)?")
 
 
 def public_url(url: str) -> str:

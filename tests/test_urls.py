@@ -22,3 +22,13 @@ def test_only_the_host_and_the_path_are_kept(url):
 
 def test_a_malformed_url_loses_its_secret_too():
     assert public_url("http://[bad/m.pb?token=S3CRET") == "http://[bad/m.pb"
+
+
+@pytest.mark.parametrize("password", ["ab/cd", "ab#cd", "ab?cd", "a/b@cd"])
+def test_a_password_with_unescaped_characters_is_removed(password):
+    assert public_url(f"https://me:{password}@example.org/m.pb") == "https://example.org/m.pb"
+
+
+@pytest.mark.parametrize("host", ["example.org", "example.org:8080", "[::1]:8080"])
+def test_an_at_sign_in_the_path_is_no_login(host):
+    assert public_url(f"https://{host}/net@2/m.pb") == f"https://{host}/net@2/m.pb"

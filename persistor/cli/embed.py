@@ -1,15 +1,23 @@
 """`persistor embed` exports a tensor over a data set to TensorBoard's projector."""
 
 import argparse
+import shlex
 import sys
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
+
 from persistor.cli.options import reject_options
+from persistor.embeddings import BATCH_SIZE, get_tensor_output
+from persistor.embeddings.logdir import check_logdir, local_path
+from persistor.embeddings.samples import SampleSet, read_data, read_stored, with_labels
+from persistor.embeddings.saving import save_embedding, shown_name
 from persistor.errors import UsageError
-from persistor.jobs.embed import EmbedOptions, embed
+from persistor.fixtures.ownership import check_output_folder
 from persistor.manifest.nodes import parse_value
-from persistor.reports.embedding import embedded_text, plain_warnings
+from persistor.tensors import plain_name
 
 _NEED_DATA = ("key", "feed", "preprocess", "batch_size", "signature", "trust")
 
@@ -53,34 +61,65 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-
     if arguments.data is None:
         reject_options(arguments, _NEED_DATA, "it is for a model, and needs --data")
     if arguments.header is not None and arguments.labels is None:
         raise UsageError("--header and --no-header describe the file of --labels. Name one.")
-    options = EmbedOptions(
-        source=arguments.source,
-        tensor=arguments.tensor,
-        logdir=arguments.output,
-        data=arguments.data,
-        key=arguments.key,
-        labels=arguments.labels,
-        has_header=arguments.header,
-        preprocess=arguments.preprocess,
-        feed=dict(arguments.feed or ()),
-        limit=arguments.limit,
-        batch_size=arguments.batch_size,
-        tag=arguments.tag,
+    with warnings.catch_warnings(action="ignore"):
+        warnings.filterwarnings("default", category=UserWarning, module="persistor")
+        warnings.showwarning = _print_warning
+        _embed(arguments)
+    return 0
+
+
+def _print_warning(message: Warning | str, *_: object, **__: object) -> None:
+    print(f"warning: {message}", file=sys.stderr)
+
+
+def _embed(arguments: argparse.Namespace) -> None:
+    tag = plain_name(arguments.tensor) if arguments.tag is None else arguments.tag
+    # The options are validated before the model runs, which may take long.
+    name, logdir = shown_name(tag, arguments.step), local_path(arguments.output)
+    check_output_folder(logdir)
+    check_logdir(logdir)
+    if arguments.data is None:
+        samples = read_stored(arguments.source, arguments.tensor)
+    else:
+        samples = read_data(arguments.data, arguments.key)
+    if arguments.labels is not None:
+        samples = with_labels(samples, arguments.labels, arguments.header, arguments.limit)
+    vectors = _vectors(samples, arguments)
+    count, table = len(vectors), samples.table
+    images = None if arguments.no_thumbnails else samples.images
+    save_embedding(
+        vectors,
+        logdir,
+        tag=tag,
         step=arguments.step,
-        thumbnails=not arguments.no_thumbnails,
+        metadata=table.rows[:count] if table else None,
+        metadata_header=table.header if table else None,
+        images=None if images is None else images[:count],
+    )
+    print(f"Wrote '{name}': {count:,} points of {vectors[0].size:,} values.")
+    print("To see them at http://localhost:6006/#projector, run:")
+    print(f"tensorboard --logdir {shlex.quote(str(logdir))}")
+
+
+def _vectors(samples: SampleSet, arguments: argparse.Namespace) -> np.ndarray:
+    if arguments.data is None:
+        return np.asarray(samples.data)[: arguments.limit]
+    return get_tensor_output(
+        arguments.source,
+        samples.data,
+        arguments.tensor,
+        limit=arguments.limit,
+        batch_size=arguments.batch_size or BATCH_SIZE,
+        feed=dict(arguments.feed or ()),
+        preprocess=arguments.preprocess,
+        progress=sys.stderr.isatty(),
         signature=arguments.signature,
         trust=arguments.trust,
-        progress=sys.stderr.isatty(),
     )
-    with plain_warnings():
-        embedded = embed(options)
-    print(embedded_text(embedded))
-    return 0
 
 
 def _at_least(least: int) -> Callable[[str], int]:

@@ -1,7 +1,6 @@
 """Unpacks one model from a tar or zip archive. It never writes outside the folder it is given."""
 
 import contextlib
-import functools
 import hashlib
 import json
 import lzma
@@ -9,8 +8,8 @@ import shutil
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import IO
 
@@ -30,11 +29,7 @@ _SAVED_MODEL_PARTS = (
 _ARCHIVE_ERRORS = (tarfile.TarError, zipfile.BadZipFile, EOFError, zlib.error, lzma.LZMAError)
 
 
-@dataclass(frozen=True)
-class _Member:
-    name: str
-    size: int
-    open: Callable[[], IO[bytes] | None]
+_Opener = Callable[[], IO[bytes] | None]
 
 
 def is_archive(file: Path) -> bool:
@@ -55,12 +50,12 @@ def unpack(archive: Path, member: str | None, into: Path) -> tuple[Path, str]:
     folder = into / hashlib.sha256((member or "").encode()).hexdigest()[:16]
     if (name := _already_unpacked(folder)) is None:
         try:
-            with _members(archive) as members, replacing(folder, into) as new:
-                name = _normalised(member) if member else _only_model(archive, members)
-                digests = {
-                    m.name: _extract(m, new / "files")
-                    for m in _select_members(archive, members, name)
-                }
+            with contextlib.ExitStack() as stack:
+                files = _regular_files(archive, stack)
+                name = _normalised(member) if member else _only_model(archive, files)
+                new = stack.enter_context(replacing(folder, into))
+                chosen = _select_members(archive, files, name)
+                digests = {file: _extract(files[file], new / "files" / file) for file in chosen}
                 (new / _INDEX).write_text(json.dumps({"member": name, "files": digests}))
         except _ARCHIVE_ERRORS as error:
             raise ModelError(
@@ -86,46 +81,36 @@ def _already_unpacked(folder: Path) -> str | None:
     return str(index["member"]) if is_whole else None
 
 
-@contextlib.contextmanager
-def _members(archive: Path) -> Iterator[list[_Member]]:
-    """Lists the archive's regular files. Links and devices are never unpacked."""
-    with contextlib.ExitStack() as stack:
-        members, total = [], 0
-        for count, member in enumerate(_listing(archive, stack), 1):
-            total += member.size if member else 0
-            if total > MAX_ARCHIVE_BYTES or count > MAX_MEMBERS:
-                raise ModelError(
-                    f"{archive.name} unpacks to over {MAX_ARCHIVE_BYTES >> 30} GiB or "
-                    f"{MAX_MEMBERS:,} files. Unpack the model yourself and give its path."
-                )
-            members += [member] if member else []
-        yield members
-
-
-def _listing(archive: Path, stack: contextlib.ExitStack) -> Iterator[_Member | None]:
-    """Yields entries lazily, so that a limit stops the reading. A non-file entry gives None."""
+def _regular_files(archive: Path, stack: contextlib.ExitStack) -> dict[str, _Opener]:
+    """Returns a function that opens each file, by name. Links and devices are never unpacked."""
+    entries: Iterator[tuple[str, int, bool, _Opener]]
     if tarfile.is_tarfile(archive):
         tar = stack.enter_context(tarfile.open(archive))  # noqa: SIM115
-        for info in tar:
-            opener = functools.partial(tar.extractfile, info)
-            yield _Member(_normalised(info.name), info.size, opener) if info.isfile() else None
+        entries = ((i.name, i.size, i.isfile(), partial(tar.extractfile, i)) for i in tar)
     else:
         zipped = stack.enter_context(zipfile.ZipFile(archive))
-        for item in zipped.infolist():
-            unzip = functools.partial(zipped.open, item)
-            yield (
-                None
-                if item.is_dir()
-                else _Member(_normalised(item.filename), item.file_size, unzip)
+        infos, unzip = zipped.infolist(), zipped.open
+        entries = ((i.filename, i.file_size, not i.is_dir(), partial(unzip, i)) for i in infos)
+    files: dict[str, _Opener] = {}
+    total = 0
+    for count, (name, size, is_file, opener) in enumerate(entries, 1):
+        if is_file:
+            files[_normalised(name)] = opener
+            total += size
+        if total > MAX_ARCHIVE_BYTES or count > MAX_MEMBERS:
+            raise ModelError(
+                f"{archive.name} unpacks to over {MAX_ARCHIVE_BYTES >> 30} GiB or "
+                f"{MAX_MEMBERS:,} files. Unpack the model yourself and give its path."
             )
+    return files
 
 
 def _normalised(name: str) -> str:
     return str(PurePosixPath(name.replace("\\", "/")))
 
 
-def _only_model(archive: Path, members: list[_Member]) -> str:
-    paths = [PurePosixPath(member.name) for member in members]
+def _only_model(archive: Path, members: Collection[str]) -> str:
+    paths = [PurePosixPath(member) for member in members]
     folders = {path.parent for path in paths if path.name == "saved_model.pb"}
     parts = {folder / part for folder in folders for part in _SAVED_MODEL_PARTS}
     graphs = [
@@ -145,31 +130,26 @@ def _only_model(archive: Path, members: list[_Member]) -> str:
     return models[0]
 
 
-def _select_members(archive: Path, members: list[_Member], name: str) -> list[_Member]:
+def _select_members(archive: Path, members: Collection[str], name: str) -> list[str]:
     """Returns the file with this name, or else all files in this folder or with this prefix."""
-    chosen = [member for member in members if member.name == name] or [
-        member
-        for member in members
-        if name == "." or member.name.startswith((f"{name}/", f"{name}."))
-    ]
+    inside = [m for m in members if name == "." or m.startswith((f"{name}/", f"{name}."))]
+    chosen = [name] if name in members else inside
     if not chosen:
-        names = [member.name for member in members]
-        hint = did_you_mean(name, names) or f" It holds: {listed(names)}."
+        hint = did_you_mean(name, members) or f" It holds: {listed(members)}."
         raise ModelError(f"{archive.name} has no file '{name}'.{hint}")
     # tarfile's `data` filter does not cover zip archives, and needs Python 3.11.4.
     for member in chosen:
-        if member.name.startswith("/") or ":" in member.name[:2] or ".." in member.name.split("/"):
+        if member.startswith("/") or ":" in member[:2] or ".." in member.split("/"):
             raise ModelError(
-                f"{archive.name}: the member '{member.name}' would land outside the cache. "
+                f"{archive.name}: the member '{member}' would land outside the cache. "
                 "Do not use this archive."
             )
     return chosen
 
 
-def _extract(member: _Member, into: Path) -> str:
-    target = into / member.name
+def _extract(opener: _Opener, target: Path) -> str:
     target.parent.mkdir(parents=True, exist_ok=True)
-    source = member.open()
+    source = opener()
     assert source is not None, "only regular files are listed"
     with source, target.open("wb") as file:
         shutil.copyfileobj(source, file)

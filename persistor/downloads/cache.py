@@ -138,8 +138,7 @@ def find_stored_model(folder: Path, fetch: bool) -> StoredModel:
 
 
 def _read_pointer(path: Path) -> Download:
-    text = read_text(path)
-    lines = [line.strip() for line in text.splitlines() if line.strip()]
+    lines = [line.strip() for line in read_text(path).splitlines() if line.strip()]
     with contextlib.suppress(ValueError):
         url, md5, *member = lines
         if len(member) < 2 and urlsplit(url).scheme in ("http", "https"):
@@ -193,8 +192,10 @@ def _fetch_from(
 
     partial = folder / f".incomplete-{_folder(url).name}"
     transfer = Transfer(url, partial, _has_checksum(download))
-    headers = transfer.complete(_url_name(url), may_resume)
-    name = _file_name(url, headers.name)
+    name = _url_name(url)
+    headers = transfer.complete(name, may_resume)
+    if not name.endswith(_MODEL_ENDINGS):
+        name = _safe_name(headers.name or "") or name
     try:
         if _needs_decompressing(download, partial, name, headers.encoding):
             transfer.decompress()
@@ -296,12 +297,6 @@ def _urls_to_try(url: str) -> list[str]:
 
 def _folder(url: str) -> Path:
     return cache_folder() / hashlib.sha256(url.encode()).hexdigest()[:16]
-
-
-def _file_name(url: str, served_name: str | None) -> str:
-    """Returns the URL's file name if it has a model's ending, and otherwise the server's."""
-    name = _url_name(url)
-    return name if name.endswith(_MODEL_ENDINGS) else _safe_name(served_name or "") or name
 
 
 def _url_name(url: str) -> str:

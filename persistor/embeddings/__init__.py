@@ -1,7 +1,9 @@
 """Collects a tensor over a data set, and writes it for TensorBoard's projector."""
 
 import contextlib
+import os
 from collections.abc import Mapping
+from pathlib import Path
 
 import numpy as np
 
@@ -40,12 +42,17 @@ def get_tensor_output(
         if not isinstance(number, int | np.integer) or number < 1:
             raise InputError(f"{name} is {number!r}. Give a whole number, from 1.")
     # These load TensorFlow, which saving an embedding does not need.
-    from persistor.embeddings.binding import fixed_inputs
-    from persistor.embeddings.collecting import CollectionSpec, collect_rows, open_stream
+    from persistor.embeddings.binding import InputBinding
+    from persistor.embeddings.collecting import collect_rows, data_batches, folder_batches
     from persistor.models.opening import open_model
 
     options = open_options(signature=signature, custom_objects=custom_objects, trust=trust)
     with contextlib.closing(open_model(model, options)) as opened:
-        output, constants = opened.find_output(tensor_name), fixed_inputs(opened, feed or {})
-        job = CollectionSpec(opened, output, constants, batch_size, limit, preprocess)
-        return collect_rows(job, open_stream(data, job), progress)
+        binding = InputBinding(opened, tensor_name, feed or {})
+        if isinstance(data, str | os.PathLike):
+            stream = folder_batches(Path(data).expanduser(), preprocess, binding, batch_size, limit)
+        elif preprocess is None:
+            stream = data_batches(data, binding, batch_size, limit)
+        else:
+            raise InputError("preprocess is for a folder of images. Arrays are fed as they are.")
+        return collect_rows(binding, stream, limit, progress)

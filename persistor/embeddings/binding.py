@@ -7,8 +7,7 @@ same value for every batch, such as `keep_prob`. Its value is never guessed.
 import contextlib
 import itertools
 import warnings
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Protocol, TypeGuard, cast
 
 import numpy as np
@@ -29,76 +28,158 @@ class InputValues(Protocol):
     def __getitem__(self, key: object, /) -> "InputValues": ...
 
 
-@dataclass(frozen=True)
 class InputBinding:
-    """Where each input's array is in a batch, and the values of the constants."""
+    """Matches a user's data to the inputs that one tensor of a model needs."""
 
-    places: Mapping[TensorSpec, BatchPath]
-    constants: Mapping[str, np.ndarray]
+    def __init__(self, model: Model, tensor_name: str, feed: Mapping[str, object]) -> None:
+        self.model, self.output = model, model.find_output(tensor_name)
+        specs = {name: model.find_input(name) for name in feed}
+        self.constants = {spec.name: fit(feed[name], spec) for name, spec in specs.items()}
+        self.places: dict[TensorSpec, BatchPath] = {}
+
+    def bind(self, batch: object) -> None:
+        """Finds each input's array in the first batch. Later batches must have its structure."""
+        place: BatchPath = ()
+        while _is_tuple(part := _at(batch, place)) and not self._is_list_of_samples(part):
+            if positions := self._by_position(part):
+                self.places = {spec: (*place, index) for spec, index in positions.items()}
+                return
+            place = (*place, 0)  # The tuple is (features, labels).
+        if isinstance(part, Mapping):
+            self.places = {spec: (*place, key) for spec, key in self._by_key(part).items()}
+        else:
+            self.places = {self.only_input(): place}
 
     def pick(self, batch: object) -> dict[TensorSpec, InputValues]:
         return {spec: _at(batch, place) for spec, place in self.places.items()}
 
+    def only_input(self) -> TensorSpec:
+        needed = self._data_inputs()
+        if len(needed) > 1:
+            # Old scripts declare a constant without a shape.
+            unshaped = [spec for spec in needed if spec.shape is None]
+            hint = _how_to_feed(unshaped[-1]) if unshaped else ""
+            raise InputError(
+                f"'{self.output}' needs the inputs {listed(spec.name for spec in needed)}. Give "
+                f"the data by name, as a mapping or an .npz file.{hint}"
+            )
+        return needed[0]
 
-def fixed_inputs(model: Model, feed: Mapping[str, object]) -> dict[str, np.ndarray]:
-    specs = {name: model.find_input(name) for name in feed}
-    return {spec.name: fit(feed[name], spec) for name, spec in specs.items()}
+    def is_list_of_inputs(self, arrays: Sequence[object]) -> bool:
+        """Whether a list holds one array for each of several inputs, and not batches."""
+        specs = self._all_inputs()
+        if len(specs) < 2 or len(specs) != len(arrays) or not hasattr(arrays[0], "shape"):
+            return False
+        return all(spec.shape for spec in specs) and all(map(_could_feed, arrays, specs))
 
+    def _open_inputs(self, fed: Iterable[TensorSpec] = ()) -> list[TensorSpec]:
+        """Returns the inputs that the tensor depends on, apart from the constants and `fed`."""
+        return self.model.open_inputs([self.output], [*self.constants, *(s.name for s in fed)])
 
-def _data_inputs(model: Model, output: str, fed: Sequence[str]) -> list[TensorSpec]:
-    """Returns the inputs that the data set must supply. Raises if a constant has no value."""
-    needed = [spec for spec in model.open_inputs([output], fed) if not spec.has_default]
-    if scalars := [spec for spec in needed if spec.shape == ()]:
-        raise _missing_constant_error(output, scalars)
-    # An input that has a default gets the data only if there is no other input.
-    needed = needed or [spec for spec in model.open_inputs([output], fed) if spec.shape != ()]
-    if not needed:
-        raise ModelError(
-            f"'{output}' does not depend on the data, so it has no row for each sample. "
-            "Name a tensor that is computed from the model's input."
-        )
-    return needed
+    def _required_inputs(self, fed: Iterable[TensorSpec] = ()) -> list[TensorSpec]:
+        """Returns the open inputs that have no default. Raises if one of them is a constant."""
+        needed = [spec for spec in self._open_inputs(fed) if not spec.has_default]
+        if scalars := [spec for spec in needed if spec.shape == ()]:
+            names, hint = listed(spec.name for spec in scalars), _how_to_feed(scalars[0])
+            raise InputError(f"'{self.output}' needs a value for {names}.{hint}")
+        return needed
 
+    def _data_inputs(self) -> list[TensorSpec]:
+        # An input that has a default gets the data only if there is no other input.
+        needed = self._required_inputs() or [s for s in self._open_inputs() if s.shape != ()]
+        if not needed:
+            raise ModelError(
+                f"'{self.output}' does not depend on the data, so it has no row for each sample. "
+                "Name a tensor that is computed from the model's input."
+            )
+        return needed
 
-def only_input(model: Model, output: str, fed: Sequence[str]) -> TensorSpec:
-    needed = _data_inputs(model, output, fed)
-    if len(needed) > 1:
-        # Old scripts declare a constant without a shape.
-        unshaped = [spec for spec in needed if spec.shape is None]
-        hint = _how_to_feed(unshaped[-1]) if unshaped else ""
-        raise InputError(
-            f"'{output}' needs the inputs {listed(spec.name for spec in needed)}. Give the data "
-            f"by name, as a mapping or an .npz file.{hint}"
-        )
-    return needed[0]
+    def _all_inputs(self) -> list[TensorSpec]:
+        """Returns the data inputs of the whole model. The tensor may need only some of them."""
+        try:
+            specs = self.model.open_inputs(self.model.own_outputs(), list(self.constants))
+        except ModelError:
+            return []
+        return [spec for spec in specs if spec.shape != () and not spec.has_default]
 
+    def _is_list_of_samples(self, parts: Sequence[object]) -> bool:
+        if not isinstance(parts, list) or len({str(getattr(p, "shape", "")) for p in parts}) > 1:
+            return False
+        if not hasattr(parts[0], "shape") or self.is_list_of_inputs(parts):
+            return False
+        spec = self._data_inputs()[0]
+        return spec.shape is None or batch_shape(shape_of(parts[0]), spec) is None
 
-def bind(
-    model: Model, output: str, batch: object, constants: Mapping[str, np.ndarray]
-) -> InputBinding:
-    """Finds each input's array in the first batch. Later batches must have the same structure."""
-    place: BatchPath = ()
-    while _is_tuple(part := _at(batch, place)):
-        if _is_list_of_samples(model, output, part, list(constants)):
-            break
-        if by_position := _by_position(model, output, part, list(constants)):
-            return InputBinding({spec: (*place, at) for spec, at in by_position.items()}, constants)
-        place = (*place, 0)
-    if not isinstance(part, Mapping):
-        return InputBinding({only_input(model, output, list(constants)): place}, constants)
-    keys, scalars = _by_key(model, output, part, list(constants))
-    return InputBinding(
-        {spec: (*place, key) for spec, key in keys.items()}, {**scalars, **constants}
-    )
+    def _by_position(self, parts: Sequence[object]) -> dict[TensorSpec, int] | None:
+        """Returns each input's position, if the tuple has one array for each input."""
+        if any(isinstance(part, Mapping) for part in parts):
+            return None
+        needed = self._data_inputs()
+        for specs in (self._all_inputs(), needed):
+            is_whole = len(specs) == len(parts) and set(needed) <= set(specs)
+            if not (is_whole and all(map(_could_feed, parts, specs))):
+                continue
+            pairs = itertools.combinations(zip(parts, specs, strict=True), 2)
+            can_swap = any(_could_feed(a, y) and _could_feed(b, x) for (a, x), (b, y) in pairs)
+            # Only a Keras model gives its inputs an order. A SavedModel's are sorted by name.
+            if can_swap and isinstance(self.model, GraphModel):
+                warnings.warn(
+                    f"the arrays are fed to {listed(s.name for s in specs)}, in that order, and "
+                    "would also fit in another order. Give them by name, as a mapping, to be sure.",
+                    stacklevel=2,
+                )
+            return {spec: specs.index(spec) for spec in needed}
+        return None
 
+    def _by_key(self, arrays: Mapping[Hashable, object]) -> dict[TensorSpec, Hashable]:
+        """Returns the key for each input. A scalar in the mapping is added to the constants."""
+        keys = self._named_inputs(arrays)
+        spare = {key: values for key, values in arrays.items() if key not in keys.values()}
+        for spec in [s for s in keys if not s.shape and shape_of(arrays[keys[s]]) == ()]:
+            self.constants[spec.name] = fit(arrays[keys.pop(spec)], spec)
+        missing = self._required_inputs(keys) if keys else self._data_inputs()
+        for spec in missing:
+            fitting = [key for key, values in spare.items() if _could_feed(values, spec)]
+            is_clear = len(missing) == len(fitting) == 1 and (not keys or spec.shape is not None)
+            key = fitting[0] if is_clear else self._iterator_key(spec, arrays)
+            if key is None:
+                given = listed(f"{k} {shape_text(shape_of(v))}" for k, v in arrays.items())
+                raise InputError(
+                    f"'{self.output}' needs the input '{spec.name}', shape "
+                    f"{shape_text(spec.shape)}, and it is not clear which array is meant: {given}. "
+                    "Give it under the input's name."
+                )
+            if is_clear and keys:  # The other keys are names, so this one may be the labels.
+                message = f"the data has no '{spec.name}', so '{key}' is fed to it."
+                warnings.warn(message, stacklevel=2)
+            keys[spec] = key
+        return keys
 
-def is_list_of_inputs(model: Model, arrays: Sequence[object], fed: Sequence[str]) -> bool:
-    """Whether a list holds one array for each of several inputs, as in Keras, and not batches."""
-    specs = _all_inputs(model, fed)
-    if len(specs) < 2 or len(specs) != len(arrays) or not hasattr(arrays[0], "shape"):
-        return False
-    is_shaped = all(spec.shape for spec in specs)
-    return is_shaped and all(map(_could_feed, arrays, specs))
+    def _named_inputs(self, arrays: Mapping[Hashable, object]) -> dict[TensorSpec, Hashable]:
+        """Returns the keys that name an input, or an inner tensor that replaces an input."""
+        found = {}
+        for key in arrays:
+            with contextlib.suppress(ModelError):
+                found[self.model.find_input(str(key))] = key
+        names = {spec.name for spec in self._open_inputs()}
+        named = {spec: key for spec, key in found.items() if spec.name in names}
+        for spec, key in found.items():
+            is_new = spec not in named and spec.name not in (*self.constants, self.output)
+            if is_new and len(self._open_inputs([*named, spec])) < len(self._open_inputs(named)):
+                named[spec] = key
+        return named
+
+    def _iterator_key(self, spec: TensorSpec, arrays: Mapping[Hashable, object]) -> Hashable | None:
+        """An Estimator's iterator has lost the features' names, and gives them in sorted order."""
+        node, index = split_name(spec.name)
+        keys = sorted(arrays, key=str)
+        if "IteratorGetNext" not in node or index >= len(keys):
+            return None
+        with contextlib.suppress(ModelError):
+            specs = [self.model.find_input(join_name(node, i)) for i in range(len(keys))]
+            if all(map(_could_feed, (arrays[key] for key in keys), specs)):
+                return keys[index]
+        return None
 
 
 def batch_shape(shape: Sequence[int], spec: TensorSpec) -> tuple[int, ...] | None:
@@ -134,15 +215,6 @@ def _is_tuple(part: object) -> TypeGuard[Sequence[object]]:
     return len(getattr(part[0], "shape", ())) > 0
 
 
-def _is_list_of_samples(model: Model, output: str, parts: Sequence[object], fed: list[str]) -> bool:
-    if not isinstance(parts, list) or len({str(getattr(p, "shape", "")) for p in parts}) > 1:
-        return False
-    if not hasattr(parts[0], "shape") or is_list_of_inputs(model, parts, fed):
-        return False
-    spec = _data_inputs(model, output, fed)[0]
-    return spec.shape is None or batch_shape(shape_of(parts[0]), spec) is None
-
-
 def _at(batch: object, place: BatchPath) -> InputValues:
     part = cast(InputValues, batch)
     try:
@@ -158,123 +230,6 @@ def _could_feed(values: object, spec: TensorSpec) -> bool:
         return False
     shape = shape_of(values)
     return batch_shape(shape, spec) is not None or fits_sample(shape, spec)
-
-
-def _all_inputs(model: Model, fed: Sequence[str]) -> list[TensorSpec]:
-    try:
-        specs = model.open_inputs(model.own_outputs(), fed)
-    except ModelError:
-        return []
-    return [spec for spec in specs if spec.shape != () and not spec.has_default]
-
-
-def _by_position(
-    model: Model, output: str, parts: Sequence[object], fed: list[str]
-) -> dict[TensorSpec, int] | None:
-    """Returns each input's position, if the tuple has one array for each input."""
-    if any(isinstance(part, Mapping) for part in parts):
-        return None
-    needed = _data_inputs(model, output, fed)
-    for specs in (_all_inputs(model, fed), needed):
-        is_whole = len(specs) == len(parts) and set(needed) <= set(specs)
-        if is_whole and all(map(_could_feed, parts, specs)):
-            _warn_if_order_is_ambiguous(model, specs, parts)
-            return {spec: specs.index(spec) for spec in needed}
-    return None
-
-
-def _warn_if_order_is_ambiguous(
-    model: Model, specs: Sequence[TensorSpec], parts: Sequence[object]
-) -> None:
-    """Only a Keras model gives its inputs an order. A SavedModel's are sorted by name."""
-    pairs = itertools.combinations(zip(parts, specs, strict=True), 2)
-    can_swap = any(_could_feed(a, y) and _could_feed(b, x) for (a, x), (b, y) in pairs)
-    if can_swap and isinstance(model, GraphModel):
-        warnings.warn(
-            f"the arrays are fed to {listed(spec.name for spec in specs)}, in that order, and "
-            "would also fit in another order. Give them by name, as a mapping, to be sure.",
-            stacklevel=2,
-        )
-
-
-def _by_key(
-    model: Model, output: str, arrays: Mapping[Hashable, object], fed: list[str]
-) -> tuple[dict[TensorSpec, Hashable], dict[str, np.ndarray]]:
-    """Returns the key for each input, and the values of the constants that the mapping sets."""
-    named = _named_inputs(model, output, arrays, fed)
-    scalars = {
-        spec.name: fit(arrays[key], spec)
-        for spec, key in named.items()
-        if _is_constant(arrays[key], spec)
-    }
-    keys = {spec: key for spec, key in named.items() if spec.name not in scalars}
-    fed = [*fed, *scalars]
-    if keys:
-        missing = model.open_inputs([output], [*fed, *(spec.name for spec in keys)])
-        missing = [spec for spec in missing if not spec.has_default]
-    else:
-        missing = _data_inputs(model, output, fed)
-    spare = {key: values for key, values in arrays.items() if key not in named.values()}
-    for spec in missing:
-        if spec.shape == ():
-            raise _missing_constant_error(output, [spec])
-        fitting = [key for key, values in spare.items() if _could_feed(values, spec)]
-        is_plain = len(missing) == 1 and len(fitting) == 1 and (not keys or spec.shape is not None)
-        key = fitting[0] if is_plain else _pipeline_key(model, spec, arrays)
-        if key is None:
-            given = listed(f"{k} {shape_text(shape_of(v))}" for k, v in arrays.items())
-            raise InputError(
-                f"'{output}' needs the input '{spec.name}', shape {shape_text(spec.shape)}, and "
-                f"it is not clear which array is meant: {given}. Give it under the input's name."
-            )
-        if is_plain and keys:  # The other keys are names, so this one may be the labels.
-            warnings.warn(f"the data has no '{spec.name}', so '{key}' is fed to it.", stacklevel=2)
-        keys[spec] = key
-    return keys, scalars
-
-
-def _is_constant(values: object, spec: TensorSpec) -> bool:
-    return not spec.shape and shape_of(values) == ()
-
-
-def _named_inputs(
-    model: Model, output: str, arrays: Mapping[Hashable, object], fed: list[str]
-) -> dict[TensorSpec, Hashable]:
-    """Returns the keys that name an input, or an inner tensor that replaces a missing input."""
-    found = {}
-    for key in arrays:
-        with contextlib.suppress(ModelError):
-            found[model.find_input(str(key))] = key
-    needed = model.open_inputs([output], fed)
-    names = {spec.name for spec in needed}
-    named = {spec: key for spec, key in found.items() if spec.name in names}
-    for spec, key in found.items():
-        taken = [*fed, *(other.name for other in named)]
-        if spec.name not in (*taken, output):
-            before = model.open_inputs([output], taken)
-            if len(model.open_inputs([output], [*taken, spec.name])) < len(before):
-                named[spec] = key
-    return named
-
-
-def _pipeline_key(
-    model: Model, spec: TensorSpec, arrays: Mapping[Hashable, object]
-) -> Hashable | None:
-    """An Estimator's iterator has lost the features' names, and gives them in sorted order."""
-    node, index = split_name(spec.name)
-    keys = sorted(arrays, key=str)
-    if "IteratorGetNext" not in node or index >= len(keys):
-        return None
-    with contextlib.suppress(ModelError):
-        specs = [model.find_input(join_name(node, i)) for i in range(len(keys))]
-        if all(map(_could_feed, (arrays[key] for key in keys), specs)):
-            return keys[index]
-    return None
-
-
-def _missing_constant_error(output: str, scalars: Sequence[TensorSpec]) -> InputError:
-    names = listed(spec.name for spec in scalars)
-    return InputError(f"'{output}' needs a value for {names}.{_how_to_feed(scalars[0])}")
 
 
 def _how_to_feed(scalar: TensorSpec) -> str:

@@ -11,7 +11,7 @@ import os
 import re
 import shutil
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -29,13 +29,12 @@ from persistor.tensors import as_array, dtype_name, is_float, shape_text
 if TYPE_CHECKING:
     from tensorboard.plugins.projector.projector_config_pb2 import EmbeddingInfo, ProjectorConfig
 
+CONFIG_FILE = "projector_config.pbtxt"
 FILES_FOLDER = "projector"
 
 _VECTORS, _METADATA, _SPRITE = "tensors.tsv", "metadata.tsv", "sprite.png"
 _STAGING = ".partial"
 _MAX_POINTS_SHOWN = 100_000
-
-CONFIG_FILE = "projector_config.pbtxt"
 
 # This describes TensorBoard's config, so that writing one does not need TensorBoard.
 _SCHEMA = """
@@ -79,14 +78,6 @@ class LabelTable:
     rows: Sequence[Sequence[str]]
 
 
-@dataclass(frozen=True)
-class Embedding:
-    name: str
-    vectors: np.ndarray
-    table: LabelTable | None
-    sprite: Sprite | None
-
-
 def local_path(path: str | os.PathLike[str]) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"expected the path of a log directory, and got a {type(path).__name__}.")
@@ -121,42 +112,42 @@ def writing_to(logdir: Path) -> Iterator[Path]:
         ) from error
 
 
-def publish(embedding: Embedding, logdir: Path, staging: Path) -> None:
-    """Adds the embedding, or replaces the one with its name. Call this inside `writing_to`."""
-    digests = {file: write_new(staging / file, chunks) for file, chunks in _contents(embedding)}
-    content = hashlib.sha256(repr((embedding.name, digests)).encode()).hexdigest()
-    stem = re.sub(r"[^a-z0-9_]+", "-", embedding.name.lower())[-80:].strip("-")
+def publish(
+    name: str, vectors: np.ndarray, table: LabelTable | None, sprite: Sprite | None, staging: Path
+) -> None:
+    """Adds an embedding, or replaces the one with its name. `staging` comes from `writing_to`."""
+    logdir = staging.parents[1]
+    digests = {_VECTORS: write_new(staging / _VECTORS, _tsv_chunks(vectors))}
+    if table is not None:
+        digests[_METADATA] = write_new(staging / _METADATA, [_metadata_bytes(table)])
+    if sprite is not None:
+        digests[_SPRITE] = write_new(staging / _SPRITE, [sprite.png])
+    content = hashlib.sha256(repr((name, digests)).encode()).hexdigest()
+    stem = re.sub(r"[^a-z0-9_]+", "-", name.lower())[-80:].strip("-")
     folder = f"{FILES_FOLDER}/{stem}-{content[:12]}"
     (logdir / folder).mkdir(exist_ok=True)
     for file in digests:
         (staging / file).replace(logdir / folder / file)
 
     config = _read_config(logdir)
-    entry = _fresh_entry(config, embedding.name)
+    entry = _fresh_entry(config, name)
     entry.tensor_path = f"{folder}/{_VECTORS}"
-    entry.tensor_shape.extend(embedding.vectors.shape)
-    if embedding.table is not None:
+    entry.tensor_shape.extend(vectors.shape)
+    if table is not None:
         entry.metadata_path = f"{folder}/{_METADATA}"
-    if embedding.sprite is not None:
+    if sprite is not None:
         entry.sprite.image_path = f"{folder}/{_SPRITE}"
-        entry.sprite.single_image_dim.extend(embedding.sprite.cell)
-    _write_config(logdir, config)
+        entry.sprite.single_image_dim.extend(sprite.cell)
+    write_atomically(logdir / CONFIG_FILE, text_format.MessageToBytes(config, as_utf8=False))
 
-    _remove_replaced(logdir, stem, _listed_files(config))
-    _warn_if_not_shown(len(embedding.vectors), config.model_checkpoint_path)
-
-
-def _contents(embedding: Embedding) -> Iterator[tuple[str, Iterable[bytes]]]:
-    yield _VECTORS, _tsv_chunks(embedding.vectors)
-    if embedding.table is not None:
-        yield _METADATA, [_metadata_bytes(embedding.table)]
-    if embedding.sprite is not None:
-        yield _SPRITE, [embedding.sprite.png]
+    _remove_replaced(logdir, stem, config)
+    _warn_if_not_shown(len(vectors), config.model_checkpoint_path)
 
 
-def _remove_replaced(logdir: Path, stem: str, in_use: set[str]) -> None:
+def _remove_replaced(logdir: Path, stem: str, config: "ProjectorConfig") -> None:
     """Removes an embedding's earlier files, unless the config lists them or a user added them."""
-    kept = {os.path.realpath(logdir / path) for path in in_use}
+    in_use = [(e.tensor_path, e.metadata_path, e.sprite.image_path) for e in config.embeddings]
+    kept = {os.path.realpath(logdir / path) for paths in in_use for path in paths}
     for folder in (logdir / FILES_FOLDER).glob(f"{stem}-{'[0-9a-f]' * 12}"):
         with contextlib.suppress(OSError):
             for file in (_VECTORS, _METADATA, _SPRITE):
@@ -194,10 +185,6 @@ def _read_config(logdir: Path) -> "ProjectorConfig":
     return config
 
 
-def _write_config(logdir: Path, config: "ProjectorConfig") -> None:
-    write_atomically(logdir / CONFIG_FILE, text_format.MessageToBytes(config, as_utf8=False))
-
-
 def _fresh_entry(config: "ProjectorConfig", name: str) -> "EmbeddingInfo":
     """Returns an empty config entry for `name`, at the position of any old one."""
     entries = config.embeddings
@@ -208,14 +195,6 @@ def _fresh_entry(config: "ProjectorConfig", name: str) -> "EmbeddingInfo":
     entry.Clear()
     entry.tensor_name = name
     return entry
-
-
-def _listed_files(config: "ProjectorConfig") -> set[str]:
-    return {
-        path
-        for entry in config.embeddings
-        for path in (entry.tensor_path, entry.metadata_path, entry.sprite.image_path)
-    }
 
 
 @functools.cache

@@ -2,13 +2,11 @@
 
 import re
 import warnings
-import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-import orjson
 
 from persistor.embeddings.label_files import read_labels
 from persistor.embeddings.logdir import CONFIG_FILE, FILES_FOLDER, LabelTable
@@ -18,11 +16,8 @@ from persistor.errors import FixtureError, InputError, UsageError, did_you_mean,
 from persistor.files import check_exists, shown
 from persistor.fixtures.layout import find_fixtures
 from persistor.fixtures.stored import read_fixture
-from persistor.inputs.data_files import read_array
-from persistor.inputs.preprocessing import image_batch
-from persistor.manifest.input_rules import parse_preprocess
-from persistor.manifest.spec import Preprocess
-from persistor.tensors import TensorSpec, find_name, shape_text
+from persistor.inputs.data_files import array_names, read_array
+from persistor.tensors import find_name, shape_text
 
 _LABEL_KEYS = ("labels", "label", "y", "target")
 
@@ -72,16 +67,12 @@ def read_stored(folder: Path, tensor: str) -> SampleSet:
             f"It has: {listed(stored)}."
         )
     values = stored[name]
-    if values.ndim == 1:
-        raise FixtureError(
-            f"'{name}' in {shown(folder)} has shape {shape_text(values.shape)}, and the projector "
-            "needs a row of values for each sample. Name another tensor."
-        )
     if values.ndim < 2 or len(values) < 2:
+        remedy = "Store a larger batch, or run the model with --data."
         raise FixtureError(
             f"'{name}' in {shown(folder)} has shape {shape_text(values.shape)}, and the projector "
-            "needs a row for each of at least 2 samples. Store a larger batch, or run the model "
-            "with --data."
+            "needs a row of values for each of at least 2 samples. "
+            f"{'Name another tensor.' if values.ndim == 1 else remedy}"
         )
     return SampleSet(values, len(values), images=_only_images(fixture.inputs.values(), len(values)))
 
@@ -124,7 +115,7 @@ def _read_table(
 
 
 def _read_arrays(path: Path, key: str | None) -> SampleSet:
-    keys = _keys(path)
+    keys = array_names(path)
     if key is not None and keys and key not in keys:
         raise InputError(
             f"{shown(path)} has no array '{key}'.{did_you_mean(key, keys)} It has: {listed(keys)}."
@@ -158,15 +149,6 @@ def _own_labels(path: Path, keys: Sequence[str], key: str | None, count: int) ->
     return None
 
 
-def _keys(path: Path) -> list[str]:
-    """Returns the array names in an .npz file, or none for any other file."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            return [name[:-4] for name in archive.namelist() if name.endswith(".npy")]
-    except (zipfile.BadZipFile, OSError):
-        return []
-
-
 def _only_images(arrays: Iterable[np.ndarray], count: int) -> np.ndarray | None:
     found = [array for array in arrays if looks_like_images(array) and len(array) == count]
     return found[0] if len(found) == 1 else None
@@ -181,25 +163,6 @@ def image_files(folder: Path) -> list[Path]:
     if not files:
         raise InputError(f"{shown(folder)} holds no images. Name a folder of PNG or JPEG files.")
     return files
-
-
-def as_steps(preprocess: str | Mapping[str, object] | None) -> Preprocess:
-    """Parses a preset's name or a mapping of steps, as in a manifest."""
-    if preprocess is None:
-        return Preprocess()
-    if not isinstance(preprocess, str):
-        preprocess = orjson.dumps(dict(preprocess), option=orjson.OPT_SERIALIZE_NUMPY).decode()
-    return parse_preprocess(preprocess)
-
-
-def image_samples(
-    files: Sequence[Path], steps: Preprocess, spec: TensorSpec
-) -> Iterator[np.ndarray]:
-    """Yields each picture in the input's shape, without the batch dimension."""
-    any_batch = replace(spec, shape=(None, *spec.shape[1:])) if spec.shape else spec
-    for file in files:
-        batch = image_batch([file], steps, any_batch)
-        yield batch.reshape(batch.shape[1:])
 
 
 def _walk(folder: Path, linked: set[Path]) -> Iterator[Path]:

@@ -10,14 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from persistor.embeddings.label_files import read_metadata
-from persistor.embeddings.logdir import (
-    Embedding,
-    LabelTable,
-    as_vectors,
-    local_path,
-    publish,
-    writing_to,
-)
+from persistor.embeddings.logdir import LabelTable, as_vectors, local_path, publish, writing_to
 from persistor.embeddings.sprites import make_sprite, read_sprite
 from persistor.errors import InputError, PersistorError
 from persistor.files import decode_text, shown, write_atomically
@@ -55,7 +48,7 @@ def save_embedding(
     table = None if metadata is None else as_table(metadata, metadata_header, len(points))
     sprite = None if images is None else make_sprite(images, len(points))
     with writing_to(folder) as staging:
-        publish(Embedding(name, points, table, sprite), folder, staging)
+        publish(name, points, table, sprite, staging)
     return name
 
 
@@ -104,7 +97,7 @@ def save_as_embedding(
         _write_checkpoint(vectors, prefix, staging)
         # The projector is given the vectors as text too: it reads only one checkpoint in a folder,
         # and only where TensorFlow is installed.
-        publish(Embedding(_NAME, vectors, table, sprite), logdir, staging)
+        publish(_NAME, vectors, table, sprite, staging)
 
 
 def _locate(path: str | os.PathLike[str], logdir: Path) -> Path:

@@ -20,10 +20,10 @@ from persistor.files import check_has_content, shown
 from persistor.inputs.pictures import TransparencyError, open_picture
 from persistor.tensors import as_array, is_float, shape_text
 
+Size = tuple[int, int]
 _Picture = np.ndarray | Image.Image | str | os.PathLike[str]
 
 _MAX_SIDE = 8192
-
 _PHOTO_SIDE = 128
 _CHANNEL_COUNTS = (1, 2, 3, 4)
 # Resampling leaves values a little outside the range that they were meant to have.
@@ -31,8 +31,7 @@ _OVERSHOOT = 1e-3
 # Floats that all stay below this, such as 0..16, would look black on a scale of 0..255.
 _TOO_DARK = 32
 
-Size = tuple[int, int]
-
+# The rest is for guessing the cell size of a user's sprite.
 _SMALLEST_GUESS = 4
 _MAX_ASPECT_RATIO = 3
 _JPEG_NOISE = 8
@@ -41,7 +40,7 @@ _JPEG_NOISE = 8
 @dataclass(frozen=True)
 class Sprite:
     png: bytes
-    cell: tuple[int, int]
+    cell: Size
     """The width and height of one thumbnail."""
 
 

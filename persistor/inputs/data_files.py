@@ -31,12 +31,14 @@ def holds_arrays(path: Path) -> bool:
     if path.suffix.lower() in (".npy", ".npz") or not path.is_file():
         return True
     with path.open("rb") as file:
-        magic = file.read(len(_NPY_MAGIC))
-    with contextlib.suppress(zipfile.BadZipFile):
-        if magic.startswith(_ZIP_MAGIC):
-            with zipfile.ZipFile(path) as archive:
-                return any(name.endswith(".npy") for name in archive.namelist())
-    return magic == _NPY_MAGIC
+        return file.read(len(_NPY_MAGIC)) == _NPY_MAGIC or bool(array_names(path))
+
+
+def array_names(path: Path) -> list[str]:
+    """Returns the names of the arrays in an .npz file, or none for any other file."""
+    with contextlib.suppress(zipfile.BadZipFile, OSError), zipfile.ZipFile(path) as archive:
+        return [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
+    return []
 
 
 def read_array(path: Path, key: str | None = None, input_name: str = "") -> np.ndarray:

@@ -18,7 +18,10 @@ def fit(value: object, spec: TensorSpec) -> np.ndarray:
     if array.dtype == spec.dtype:
         return array
     if isinstance(value, list | tuple) and spec.dtype.kind in "iu" and _may_be_rounded(array):
-        return _exact_integers(value, spec)
+        # The list is converted item by item, because a float64 array rounds large integers.
+        items = np.asarray(value, dtype=object).flat
+        whole = [exact_integer(np.asarray(item).item(), spec) for item in items]
+        return np.array(whole, spec.dtype).reshape(array.shape)
     wanted, given = dtype_name(spec.dtype), dtype_name(array.dtype)
     if array.size == 0:
         return np.empty(array.shape, spec.dtype)
@@ -84,10 +87,3 @@ def exact_integer(number: float | Decimal, spec: TensorSpec) -> int:
             f"not fit it. Give whole numbers from {limits.min} to {limits.max}."
         )
     return int(exact)
-
-
-def _exact_integers(numbers: object, spec: TensorSpec) -> np.ndarray:
-    """Converts nested lists item by item, because a float64 array would round large integers."""
-    items = np.asarray(numbers, dtype=object)
-    whole = [exact_integer(np.asarray(item).item(), spec) for item in items.flat]
-    return np.array(whole, spec.dtype).reshape(items.shape)

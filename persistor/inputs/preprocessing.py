@@ -68,7 +68,9 @@ def resolve_steps(preprocess: Preprocess, spec: TensorSpec) -> Preprocess:
     """Fills in each step that the user left out, from the preset or else the input's shape."""
     given = {key: value for key, value in asdict(preprocess).items() if value is not None}
     steps = replace(_PRESETS.get(preprocess.preset or "", Preprocess()), **given)
-    layout = steps.layout or _layout(spec)
+    shape = spec.shape or ()
+    is_first = len(shape) == 4 and shape[1] in (1, 3) and shape[3] not in (1, 3)
+    layout = steps.layout or ("channels_first" if is_first else "channels_last")
     height, width, channels = _image_shape(spec, layout)
     size = steps.size or ((height, width) if height and width else None)
     if steps.preset == "deeplab" and not steps.longer_side:
@@ -98,7 +100,14 @@ def _apply_steps(photo: Image.Image, steps: Preprocess) -> np.ndarray:
         image = image.crop((left, top, left + width, top + height))
     pixels = _resize(image, steps)
     if steps.shorter_side and steps.size:
-        pixels = _central(pixels, *steps.size, steps.shorter_side)
+        height, width = steps.size
+        top, left = (pixels.shape[0] - height) // 2, (pixels.shape[1] - width) // 2
+        if top < 0 or left < 0:
+            raise InputError(
+                f"shorter_side {steps.shorter_side} makes the image too small for a crop of "
+                f"{height} x {width}. Raise `shorter_side`."
+            )
+        pixels = pixels[top : top + height, left : left + width].copy()
     if steps.channels == "bgr":
         pixels = pixels[..., ::-1]
     if not (steps.range or steps.mean or steps.std):
@@ -145,22 +154,6 @@ def _resize(image: Image.Image, steps: Preprocess) -> np.ndarray:
         return _tf1_resize_bilinear(np.atleast_3d(np.asarray(image)), height, width)
     resized = image.resize((width, height), Image.Resampling[str(steps.filter).upper()])
     return np.atleast_3d(np.asarray(resized))
-
-
-def _central(pixels: np.ndarray, height: int, width: int, shorter_side: int) -> np.ndarray:
-    top, left = (pixels.shape[0] - height) // 2, (pixels.shape[1] - width) // 2
-    if top < 0 or left < 0:
-        raise InputError(
-            f"shorter_side {shorter_side} makes the image too small for a crop of {height} x "
-            f"{width}. Raise `shorter_side`."
-        )
-    return pixels[top : top + height, left : left + width].copy()
-
-
-def _layout(spec: TensorSpec) -> str:
-    shape = spec.shape or ()
-    is_first = len(shape) == 4 and shape[1] in (1, 3) and shape[3] not in (1, 3)
-    return "channels_first" if is_first else "channels_last"
 
 
 def _lacks_channel_axis(spec: TensorSpec) -> bool:

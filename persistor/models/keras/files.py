@@ -53,7 +53,6 @@ class KerasFile:
     config: Config
     version: str
     """The Keras version that the file states, or an empty string."""
-    backend: str = ""
 
     @property
     def generation(self) -> int:
@@ -116,8 +115,7 @@ def read_keras_file(path: Path) -> KerasFile:
         return _read_hdf5(path)
     if found is KerasFormat.JSON:
         config = _parse(path, path.read_bytes())
-        version, backend = (str(config.get(key, "")) for key in ("keras_version", "backend"))
-        return KerasFile(path, found, config, version, backend)
+        return KerasFile(path, found, config, str(config.get("keras_version", "")))
     return _read_archive(path, found)
 
 
@@ -136,12 +134,12 @@ def _read_hdf5(path: Path) -> KerasFile:
     try:
         with h5py.File(path, "r") as file:
             if "model_config" not in file.attrs:
-                raise ModelError(f"{path.name} {_other_hdf5(file)}")
+                raise ModelError(f"{path.name} {_why_not_a_model(file)}")
             config = _parse(path, text_of(file.attrs["model_config"]).encode())
-            version, backend = (file.attrs.get(key, "") for key in ("keras_version", "backend"))
+            version = text_of(file.attrs.get("keras_version", ""))
     except _HDF5_ERRORS as error:
         raise _damaged_error(path, error) from error
-    return KerasFile(path, KerasFormat.HDF5, config, text_of(version), text_of(backend))
+    return KerasFile(path, KerasFormat.HDF5, config, version)
 
 
 def _holds_only_weights(file: Hdf5Group) -> bool:
@@ -149,7 +147,7 @@ def _holds_only_weights(file: Hdf5Group) -> bool:
     return bool(legacy or {"vars", "layers", "_layer_checkpoint_dependencies"} & set(file))
 
 
-def _other_hdf5(file: Hdf5Group) -> str:
+def _why_not_a_model(file: Hdf5Group) -> str:
     if _holds_only_weights(file):
         return (
             "holds weights but no architecture. Name the architecture's JSON file as the model, "
@@ -261,16 +259,22 @@ def load_weights(model: LiveModel, path: Path, label: str) -> None:
         for weight, values in weights.values():
             weight.assign(np.full_like(values, _NOT_LOADED))
         try:
-            _load(model, readable, f"{path.name} does not fit {label}")
-            if unset := [n for n, (w, _) in weights.items() if (w.numpy() == _NOT_LOADED).all()]:
-                raise ModelError(
-                    f"{path.name} does not fit {label}: it has no values for {listed(unset)}. "
-                    "Name the weights that were saved from this architecture."
-                )
-        except ModelError:
-            for weight, values in weights.values():
-                weight.assign(values)
-            raise
+            status = model.load_weights(str(readable))
+        except Exception as error:
+            problem = describe_keras_error(error).replace(str(readable), "the file")
+        else:
+            if hasattr(status, "expect_partial"):
+                status.expect_partial()  # A checkpoint also holds the optimiser's state.
+            unset = [n for n, (w, _) in weights.items() if (w.numpy() == _NOT_LOADED).all()]
+            if not unset:
+                return
+            problem = f"it has no values for {listed(unset)}."
+    for weight, values in weights.values():
+        weight.assign(values)
+    raise ModelError(
+        f"{path.name} does not fit {label}: {problem} "
+        "Name the weights that were saved from this architecture."
+    )
 
 
 def missing_weights_error(label: str) -> ModelError:
@@ -278,18 +282,6 @@ def missing_weights_error(label: str) -> ModelError:
         f"{label} is an architecture without weights. Name the file of its trained weights "
         "under `weights:`."
     )
-
-
-def _load(model: LiveModel, path: Path, failure: str) -> None:
-    try:
-        status = model.load_weights(str(path))
-    except Exception as error:
-        raise ModelError(
-            f"{failure}. Name the weights that were saved from this architecture. "
-            f"Keras says: {describe_keras_error(error).replace(str(path), 'the file')}"
-        ) from error
-    if hasattr(status, "expect_partial"):
-        status.expect_partial()  # A checkpoint also holds the optimiser's state.
 
 
 @contextlib.contextmanager

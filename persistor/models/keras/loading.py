@@ -1,4 +1,4 @@
-"""Loads a Keras file with the library of the generation that wrote it."""
+"""Opens a live Keras model, or loads a file with the library of the Keras version that wrote it."""
 
 import contextlib
 import copy
@@ -7,10 +7,9 @@ import random
 import re
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import cast
+from typing import TypeGuard, cast
 
 from persistor.errors import ModelError
 from persistor.models import keras_internals
@@ -30,6 +29,7 @@ from persistor.models.keras.libraries import (
     library_for,
     library_of,
 )
+from persistor.models.keras.model import KerasModel
 from persistor.models.keras.stored_code import (
     check_stored_code,
     default_imports,
@@ -49,14 +49,19 @@ _UNKNOWN_OBJECT = re.compile(
 )
 
 
-@dataclass(frozen=True)
-class LoadedModel:
-    model: LiveModel
-    notes: tuple[Cause, ...] = ()
-    warnings: tuple[Cause, ...] = ()
+def is_keras_model(candidate: object) -> TypeGuard[LiveModel]:
+    library = library_of(candidate)
+    return library is not None and isinstance(candidate, library.Model)
 
 
-def load(path: Path, options: OpenOptions) -> LoadedModel:
+def open_keras_model(model: LiveModel, options: OpenOptions) -> KerasModel:
+    """Wraps a live model. The model is not changed, except that `options.weights` are loaded."""
+    if options.weights is not None:
+        load_weights(model, options.weights, "the Keras model")
+    return KerasModel(model, "the Keras model", options)
+
+
+def open_keras_file(path: Path, options: OpenOptions) -> KerasModel:
     file = read_keras_file(path)
     library = library_for(file.generation)
     objects = _custom_objects(file, library, options.custom_objects)
@@ -71,10 +76,11 @@ def load(path: Path, options: OpenOptions) -> LoadedModel:
             lambda_imports(library, objects),
             _as_in_a_new_process(),
         ):
-            if is_keras3(library):
-                objects |= _bare_ops(library, config) if file.format is KerasFormat.HDF5 else {}
-                return LoadedModel(_load_with(library, file, config, objects, options))
-            return _load_older(library, file, config, objects, options)
+            if not is_keras3(library):
+                return _load_older(library, file, config, objects, options)
+            objects |= _bare_ops(library, config) if file.format is KerasFormat.HDF5 else {}
+            model = _load_with(library, file, config, objects, options)
+            return KerasModel(model, path.name, options, is_file=True)
     except ModelError:
         raise
     except Exception as error:
@@ -132,7 +138,7 @@ def _load_older(
     config: Config,
     objects: CustomObjects,
     options: OpenOptions,
-) -> LoadedModel:
+) -> KerasModel:
     # These subclass tf-keras's layers, and importing that takes seconds.
     from persistor.models.keras import old_layers, old_models
 
@@ -142,22 +148,23 @@ def _load_older(
     objects = {**default_imports(library), **objects}
     if file.generation == 1:
         has_weights = options.weights or file.format is KerasFormat.HDF5
-        model, layer_warnings = old_models.translate_keras1(
+        model, model_warnings = old_models.translate_keras1(
             config, weights if has_weights else None, is_theano, objects, file.path.name
         )
         notes: list[Cause] = [KerasRemark(KerasEvent.TRANSLATED_FROM_KERAS_1)]
     else:
         notes = old_models.update_keras2(config)
-        objects = {
-            **old_models.RETIRED_LAYERS,
-            **(old_layers.THEANO_LAYERS if is_theano else {}),
-            **objects,
-        }
+        theano_layers = old_layers.THEANO_LAYERS if is_theano else {}
+        objects = {"Merge": old_layers.MergeLoader, **theano_layers, **objects}
         model = _load_with(library, file, config, objects, options)
-        layer_warnings = old_layers.padding_warnings(model) if is_theano else []
-    if is_theano and old_layers.flip_kernels(model):
-        notes.append(KerasRemark(KerasEvent.THEANO_KERNELS_FLIPPED))
-    return LoadedModel(model, tuple(notes), tuple(layer_warnings))
+        model_warnings = []
+    if is_theano:
+        model_warnings += old_layers.padding_warnings(model)
+        if old_layers.flip_kernels(model):
+            notes.append(KerasRemark(KerasEvent.THEANO_KERNELS_FLIPPED))
+    return KerasModel(
+        model, file.path.name, options, tuple(notes), tuple(model_warnings), is_file=True
+    )
 
 
 def _load_with(
@@ -169,9 +176,8 @@ def _load_with(
 ) -> LiveModel:
     safe = not options.trust
     if file.format is not KerasFormat.JSON:
-        with staged(
-            file.path, file.format.value, None if config == file.config else config
-        ) as path:
+        changed = None if config == file.config else config
+        with staged(file.path, file.format.value, changed) as path:
             model = library.models.load_model(str(path), objects, compile=False, safe_mode=safe)
     elif is_keras3(library) or "module" in config:
         model = library.saving.deserialize_keras_object(config, objects, safe_mode=safe)

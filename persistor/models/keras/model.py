@@ -103,8 +103,8 @@ class KerasModel:
         return traced
 
     def _is_optional_for(self, name: str, outputs: Sequence[str]) -> bool:
-        if name not in self._trace.optional:
-            return name in self._trace.row_lengths
+        if name not in self._trace.placeholders.optional:
+            return name in self._trace.placeholders.row_lengths
         try:
             return _has_outputs(self._trace_without([name]), outputs)
         except ModelError:  # The input is declared optional, but a layer does not take None.
@@ -146,7 +146,7 @@ class KerasModel:
         for name in (name for name in self._trace.inputs_of(outputs) if name not in fed):
             spec = self.find_input(name)
             if self._is_optional_for(name, outputs):
-                kind = OptionalInput if name in self._trace.optional else TensorSpec
+                kind = OptionalInput if name in self._trace.placeholders.optional else TensorSpec
                 spec = kind(name, spec.dtype, spec.shape, has_default=True)
             specs.append(spec)
         return specs
@@ -251,9 +251,8 @@ class KerasModel:
                 tf.device("/cpu:0"),
             ):
                 results = part.function(*map(tf.constant, fed.values(), dtypes))
-                return {
-                    n: as_array(r.numpy(), n) for n, r in zip(part.outputs, results, strict=True)
-                }
+                named = zip(part.outputs, results, strict=True)
+                return {name: as_array(result.numpy(), name) for name, result in named}
         # The runner either repairs the graph or explains what is wrong with it.
         runner = part.runner or GraphRunner(self._frozen(part).graph, [*fed, *part.outputs])
         try:

@@ -8,7 +8,7 @@ import functools
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from tf_keras import activations, backend, layers
@@ -19,6 +19,7 @@ from persistor.models.keras_causes import KerasEvent, KerasRemark
 from persistor.models.keras_internals import Config, CustomObjects, Json, Layer, LiveModel, Nested
 from persistor.results import Cause
 
+Tensor: TypeAlias = tf.Tensor
 Weights = list[np.ndarray]
 
 _CLASSES = {
@@ -61,7 +62,7 @@ class TranslationContext:
 class Formula(layers.Layer):  # type: ignore[misc]  # tf-keras has no types.
     """A layer that later versions of Keras dropped: a function of its input and its weights."""
 
-    def __init__(self, name: str, function: Callable[..., tf.Tensor], weights: Weights) -> None:
+    def __init__(self, name: str, function: Callable[..., Tensor], weights: Weights) -> None:
         super().__init__(name=name)
         self.function = function
         self.terms = [
@@ -71,7 +72,7 @@ class Formula(layers.Layer):  # type: ignore[misc]  # tf-keras has no types.
         self.set_weights(weights)
 
     @without_autograph
-    def call(self, inputs: Nested) -> tf.Tensor:
+    def call(self, inputs: Nested) -> Tensor:
         return self.function(inputs, *self.terms)
 
 
@@ -97,12 +98,9 @@ def translate_layer(
         own = {k: v for k, v in old.items() if k not in ("input_dtype", "batch_input_shape")}
         return context.objects[kind].from_config(own), weights
     if kind == "Merge":
-        return merge_layer(old, context.objects), []
+        return MergeLoader.from_config(old, context.objects), []
     if kind == "Lambda":
-        keys = ("name", "function", "function_type", "arguments")
-        shape = {"output_shape": None, "output_shape_type": "raw"}
-        settings = {key: old[key] for key in keys if key in old} | shape
-        return layers.Lambda.from_config(settings, dict(context.objects)), []
+        return _lambda_layer(old, "function", context.objects), []
     if formula := _formula(kind, old, context):
         return Formula(old["name"], formula, weights), []
     if kind not in _CLASSES and not _SAME_CLASS.fullmatch(kind):
@@ -115,8 +113,8 @@ def translate_layer(
     return make(**_settings(kind, old, context)), _weights(kind, old, weights)
 
 
-def _activation(name: str, context: TranslationContext) -> Callable[[tf.Tensor], tf.Tensor]:
-    function: Callable[[tf.Tensor], tf.Tensor] = context.objects.get(name) or activations.get(name)
+def _activation(name: str, context: TranslationContext) -> Callable[[Tensor], Tensor]:
+    function: Callable[[Tensor], Tensor] = context.objects.get(name) or activations.get(name)
     return function
 
 
@@ -165,67 +163,74 @@ def _channels_last(kernel: np.ndarray) -> np.ndarray:
     return kernel.transpose(*range(2, kernel.ndim), 1, 0) if kernel.ndim > 2 else kernel
 
 
-def merge_layer(old: Config, objects: CustomObjects) -> Layer:
-    name, mode = old["name"], old["mode"]
-    layer: Layer
-    if old.get("mode_type", "raw") != "raw":
-        function = {"function": mode, "function_type": old["mode_type"]}
-        rest = {"arguments": old.get("arguments") or {}, "output_shape_type": "raw"}
-        settings = {"name": name, "output_shape": None, **function, **rest}
-        layer = layers.Lambda.from_config(settings, dict(objects))
-    elif mode == "concat":
-        layer = layers.Concatenate(old.get("concat_axis", -1), name=name)
-    elif mode == "dot":
-        layer = layers.Dot(old.get("dot_axes", -1), name=name)
-    elif mode == "cos":
-        layer = Formula(name, functools.partial(_cosine, old.get("dot_axes", -1)), [])
-    else:
-        layer = getattr(layers, _MERGES[mode])(name=name)
+def _lambda_layer(old: Config, key: str, objects: CustomObjects) -> Layer:
+    """Makes a Lambda of the function under `key`. Its stored output shape is not needed."""
+    settings = {
+        "name": old["name"],
+        "function": old[key],
+        "function_type": old[f"{key}_type"],
+        "arguments": old.get("arguments") or {},
+        "output_shape": None,
+        "output_shape_type": "raw",
+    }
+    layer: Layer = layers.Lambda.from_config(settings, dict(objects))
     return layer
 
 
-def _cosine(axes: Json, pair: Sequence[tf.Tensor]) -> tf.Tensor:
+class MergeLoader:
+    """Loads Keras 1's Merge layer, which files can contain up to Keras 2.2."""
+
+    @staticmethod
+    def from_config(old: Config, custom_objects: CustomObjects | None = None) -> Layer:
+        name, mode, axes = old["name"], old["mode"], old.get("dot_axes", -1)
+        layer: Layer
+        if old.get("mode_type", "raw") != "raw":
+            layer = _lambda_layer(old, "mode", custom_objects or {})
+        elif mode == "concat":
+            layer = layers.Concatenate(old.get("concat_axis", -1), name=name)
+        elif mode == "dot":
+            layer = layers.Dot(axes, name=name)
+        elif mode == "cos":
+            layer = Formula(name, functools.partial(_cosine, axes), [])
+        else:
+            layer = getattr(layers, _MERGES[mode])(name=name)
+        return layer
+
+
+def _cosine(axes: Json, pair: Sequence[Tensor]) -> Tensor:
     a, b = pair
     lengths = backend.sqrt(backend.batch_dot(a, a, axes) * backend.batch_dot(b, b, axes))
-    cosine: tf.Tensor = tf.expand_dims(backend.batch_dot(a, b, axes) / tf.maximum(lengths, 1e-7), 1)
+    cosine: Tensor = tf.expand_dims(backend.batch_dot(a, b, axes) / tf.maximum(lengths, 1e-7), 1)
     return cosine
 
 
-def _formula(
-    kind: str, old: Config, context: TranslationContext
-) -> Callable[..., tf.Tensor] | None:
+def _formula(kind: str, old: Config, context: TranslationContext) -> Callable[..., Tensor] | None:
     activation = _activation(old.get("activation", "linear"), context)
 
     def highway(
-        x: tf.Tensor,
-        kernel: tf.Tensor,
-        gate_kernel: tf.Tensor,
-        bias: tf.Tensor | int = 0,
-        gate_bias: tf.Tensor | int = 0,
-    ) -> tf.Tensor:
+        x: Tensor,
+        kernel: Tensor,
+        gate_kernel: Tensor,
+        bias: Tensor | int = 0,
+        gate_bias: Tensor | int = 0,
+    ) -> Tensor:
         gate = tf.sigmoid(x @ gate_kernel + gate_bias)
         return gate * activation(x @ kernel + bias) + (1 - gate) * x
 
     def s_shaped(
-        x: tf.Tensor,
-        left: tf.Tensor,
-        left_slope: tf.Tensor,
-        width: tf.Tensor,
-        right_slope: tf.Tensor,
-    ) -> tf.Tensor:
+        x: Tensor, left: Tensor, left_slope: Tensor, width: Tensor, right_slope: Tensor
+    ) -> Tensor:
         right = left + tf.abs(width)
         middle = tf.minimum(tf.nn.relu(x - left), right - left)
         return (
             left - left_slope * tf.nn.relu(left - x) + middle + right_slope * tf.nn.relu(x - right)
         )
 
-    def normalise(
-        x: tf.Tensor, scale: tf.Tensor, offset: tf.Tensor, *_running: tf.Tensor
-    ) -> tf.Tensor:
+    def normalise(x: Tensor, scale: Tensor, offset: Tensor, *_running: Tensor) -> Tensor:
         if old["mode"] == 1:  # This mode works per sample. Keras 1 added epsilon twice.
             mean, variance = tf.nn.moments(x, [-1], keepdims=True)
             spread = tf.sqrt(variance + old["epsilon"]) + old["epsilon"]
-            normalised: tf.Tensor = scale * (x - mean) / spread + offset
+            normalised: Tensor = scale * (x - mean) / spread + offset
             return normalised
         kept = old["axis"] % x.shape.rank
         mean, variance = tf.nn.moments(
@@ -235,7 +240,7 @@ def _formula(
         offset, scale = tf.reshape(offset, shape), tf.reshape(scale, shape)
         return tf.nn.batch_normalization(x, mean, variance, offset, scale, old["epsilon"])
 
-    formulas: dict[str, Callable[..., tf.Tensor] | None] = {
+    formulas: dict[str, Callable[..., Tensor] | None] = {
         "PReLU": lambda x, slope: tf.nn.relu(x) - slope * tf.nn.relu(-x),
         "ParametricSoftplus": lambda x, scale, gain: scale * tf.nn.softplus(gain * x),
         "SReLU": s_shaped,
@@ -248,8 +253,8 @@ def _formula(
 
 
 def _deconvolve(
-    old: Config, is_theano: bool, x: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor | int = 0
-) -> tf.Tensor:
+    old: Config, is_theano: bool, x: Tensor, kernel: Tensor, bias: Tensor | int = 0
+) -> Tensor:
     """Computes Deconvolution2D, which stores its output size, unlike Conv2DTranspose."""
     is_first = old["dim_ordering"] == "th"
     size = old["output_shape"][-2:] if is_first else old["output_shape"][-3:-1]
@@ -288,7 +293,7 @@ class _TheanoConvolution:
         self.padding = padding
 
     @without_autograph
-    def convolution_op(self: layers.Layer, inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+    def convolution_op(self: layers.Layer, inputs: Tensor, kernel: Tensor) -> Tensor:
         spans = [(k - 1) * d for k, d in zip(self.kernel_size, self.dilation_rate, strict=True)]
         is_centred = set(self.strides) == {1} and not any(span % 2 for span in spans)
         if self.padding != "full" and (self.padding != "same" or is_centred):
@@ -307,12 +312,12 @@ class _TheanoPooling:
     """Theano puts nearly all of a window's `same` padding in front."""
 
     @without_autograph
-    def call(self: layers.Layer, inputs: tf.Tensor) -> tf.Tensor:
+    def call(self: layers.Layer, inputs: Tensor) -> Tensor:
         if self.padding != "same":
             return super().call(inputs)  # type: ignore[misc, no-any-return]
         margins = [(p - 2, 1) if p > 2 and p % 2 else (p - 1, 0) for p in self.pool_size]
 
-        def pooled(values: tf.Tensor, kind: str, filler: float) -> tf.Tensor:
+        def pooled(values: Tensor, kind: str, filler: float) -> Tensor:
             padded = tf.pad(values, _spatial_padding(self, margins), constant_values=filler)
             if len(margins) == 1:
                 pool = tf.nn.max_pool1d if kind == "max" else tf.nn.avg_pool1d
@@ -337,10 +342,6 @@ THEANO_LAYERS = {
 }
 
 
-def _flipped(kernel: np.ndarray) -> np.ndarray:
-    return np.flip(kernel, tuple(range(kernel.ndim - 2)))
-
-
 def flip_kernels(model: LiveModel) -> bool:
     """Flips each convolution kernel to TensorFlow's convention. Returns whether there was any."""
     kernels = []
@@ -350,7 +351,7 @@ def flip_kernels(model: LiveModel) -> bool:
         elif isinstance(layer, layers.ConvLSTM2D):
             kernels += [layer.cell.kernel, layer.cell.recurrent_kernel]
     for kernel in kernels:
-        kernel.assign(_flipped(kernel.numpy()))
+        kernel.assign(np.flip(kernel.numpy(), tuple(range(kernel.shape.rank - 2))))
     return bool(kernels)
 
 

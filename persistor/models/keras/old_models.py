@@ -14,6 +14,7 @@ import tf_keras
 
 from persistor.errors import ModelError
 from persistor.graphdef.editing import legal_name, legal_names
+from persistor.graphdef.tensorflow import tf
 from persistor.models.keras.files import (
     layer_names,
     mappings,
@@ -24,8 +25,6 @@ from persistor.models.keras.files import (
 from persistor.models.keras.old_layers import (
     TranslationContext,
     Weights,
-    merge_layer,
-    padding_warnings,
     translate_layer,
     weight_counts,
 )
@@ -72,7 +71,7 @@ def translate_keras1(
         for part in mappings(config)
         if part.get("class_name") == "BatchNormalization" and part["config"].get("mode") == 2
     ]
-    return model, [*warnings, *(padding_warnings(model) if is_theano else ())]
+    return model, warnings
 
 
 def _fill_in_orderings(config: Config) -> list[Cause]:
@@ -172,9 +171,7 @@ class _Keras1Builder:
             for layer, node, sources in calls:
                 if all((name, index) in results for name, index, *_ in sources):
                     outputs = self._layer(layer)(_unwrapped(tensors(sources)))
-                    results[layer["name"], node] = (
-                        outputs if isinstance(outputs, list) else [outputs]
-                    )
+                    results[layer["name"], node] = tf.nest.flatten(outputs)
                 else:
                     waiting.append((layer, node, sources))
             if len(waiting) == len(calls):
@@ -194,10 +191,8 @@ class _Keras1Builder:
             return self.container(config)
         name = legal_name(settings["name"])
         if kind == "TimeDistributed":
-            wrapper: Layer = tf_keras.layers.TimeDistributed(
-                self._layer(settings["layer"]), name=name
-            )
-            return wrapper
+            inner = self._layer(settings["layer"])
+            return cast(Layer, tf_keras.layers.TimeDistributed(inner, name=name))
         if kind == "Bidirectional":
             layer, values = self._bidirectional(settings, name)
         else:
@@ -296,17 +291,6 @@ def _owners(layer: Config) -> tuple[list[str], list[str]]:
         trainable, others = ([settings["name"]] * n for n in weight_counts(kind, settings))
     is_frozen = kind not in (*_CONTAINERS, *_WRAPPERS) and not settings.get("trainable", True)
     return ([], trainable + others) if is_frozen else (trainable, others)
-
-
-class _Merge:
-    """Loads Keras 1's Merge layer, which files can contain up to Keras 2.2."""
-
-    @staticmethod
-    def from_config(config: Config, custom_objects: CustomObjects | None = None) -> Layer:
-        return merge_layer(config, custom_objects or {})
-
-
-RETIRED_LAYERS = {"Merge": _Merge}
 
 
 def update_keras2(config: Config) -> list[Cause]:

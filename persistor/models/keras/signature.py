@@ -32,9 +32,9 @@ class InputSlot:
     name: str
     dtype: tf.DType
     shape: tf.TensorShape
+    spec: object
+    """The original TypeSpec, if there is one. It tells whether the input is sparse or ragged."""
     is_optional: bool = False
-    is_sparse: bool = False
-    ragged: tf.RaggedTensorSpec | None = None
 
     def with_any_batch(self) -> "InputSlot":
         has_batch = bool(self.shape.rank)
@@ -113,16 +113,13 @@ def state_variables(model: LiveModel) -> list[Weight]:
 
 def _declared(tensor: KerasTensor) -> InputSlot:
     layer = keras_internals.source_layer(tensor)
-    slot = InputSlot(layer.name, tf.as_dtype(tensor.dtype), tf.TensorShape(tensor.shape))
+    dtype, shape = tf.as_dtype(tensor.dtype), tf.TensorShape(tensor.shape)
     spec = getattr(tensor, "type_spec", None)  # Only tf-keras has one.
     if getattr(tensor, "ragged", False):
-        spec = tf.RaggedTensorSpec(slot.shape, slot.dtype, getattr(tensor, "ragged_rank", None))
-    return replace(
-        slot,
-        is_optional=getattr(layer, "optional", False),
-        is_sparse=getattr(tensor, "sparse", False) or isinstance(spec, tf.SparseTensorSpec),
-        ragged=spec if isinstance(spec, tf.RaggedTensorSpec) else None,
-    )
+        spec = tf.RaggedTensorSpec(shape, dtype, getattr(tensor, "ragged_rank", None))
+    elif getattr(tensor, "sparse", False):
+        spec = tf.SparseTensorSpec(shape, dtype)
+    return InputSlot(layer.name, dtype, shape, spec, getattr(layer, "optional", False))
 
 
 def _first_call_arguments(model: LiveModel, library: ModuleType, label: str) -> list[Nested]:
@@ -147,15 +144,9 @@ def _first_call_arguments(model: LiveModel, library: ModuleType, label: str) -> 
         stem = "" if isinstance(argument, dict) else parameter
         names = {id(spec): name for name, spec in named_leaves(argument, stem)}
         specs = tf.nest.flatten(argument)
-        flat = [s if s is None else _slot(names[id(s)], s) for s in specs]
+        flat = [s if s is None else InputSlot(names[id(s)], s.dtype, s.shape, s) for s in specs]
         slots.append(tf.nest.pack_sequence_as(argument, flat))
     return slots
-
-
-def _slot(name: str, spec: tf.TensorSpec | tf.RaggedTensorSpec | tf.SparseTensorSpec) -> InputSlot:
-    ragged = spec if isinstance(spec, tf.RaggedTensorSpec) else None
-    is_sparse = isinstance(spec, tf.SparseTensorSpec)
-    return InputSlot(name, spec.dtype, spec.shape, is_sparse=is_sparse, ragged=ragged)
 
 
 def _specs(shapes: Nested, dtype: tf.DType) -> Nested:
@@ -172,7 +163,8 @@ class Placeholders:
     """The placeholders of one trace.
 
     A sparse input is fed as the equivalent dense array. A ragged `x` is fed padded, and
-    `x_row_lengths` says where each row ends.
+    `x_row_lengths` says where each row ends. A caller may leave out the inputs that are named in
+    `optional` and `row_lengths`.
     """
 
     def __init__(self, slots: Sequence[InputSlot], left_out: Collection[str]) -> None:
@@ -180,7 +172,7 @@ class Placeholders:
         names = legal_names(slot.name for slot in slots)
         self._names = {id(slot): name for slot, name in zip(slots, names, strict=True)}
         named = dict(zip(names, slots, strict=True))
-        ragged = [name for name, slot in named.items() if slot.ragged is not None]
+        ragged = [name for name, s in named.items() if isinstance(s.spec, tf.RaggedTensorSpec)]
         self.row_lengths = legal_names((f"{name}_row_lengths" for name in ragged), names)
         self._lengths_of = dict(zip(ragged, self.row_lengths, strict=True))
         self.optional = [name for name, slot in named.items() if slot.is_optional]
@@ -199,9 +191,9 @@ class Placeholders:
         if name not in placeholders:
             return None
         dense = placeholders[name]
-        if slot.ragged is not None:
-            return _ragged(dense, placeholders.get(self._lengths_of[name]), slot.ragged)
-        return tf.sparse.from_dense(dense) if slot.is_sparse else dense
+        if name in self._lengths_of:
+            return _ragged(dense, placeholders.get(self._lengths_of[name]), slot.spec)
+        return tf.sparse.from_dense(dense) if isinstance(slot.spec, tf.SparseTensorSpec) else dense
 
 
 def _ragged(padded: tf.Tensor, lengths: tf.Tensor | None, spec: Any) -> tf.RaggedTensor:

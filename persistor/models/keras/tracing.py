@@ -46,27 +46,24 @@ class LayerCall:
     """The ops that the call added to the graph, if it had training=True."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class KerasTrace:
-    """A model's graph, and the names of its tensors."""
+    """A model's graph, with a unique name for each input, layer output and model output."""
 
     function: ConcreteFunction
     """The function that holds the graph. Its `prune` makes a function of any subgraph."""
     inputs: Mapping[str, tf.Tensor]
-    tensors: Mapping[str, Nested]
+    placeholders: Placeholders
+    tensors: dict[str, Nested]
     """The inputs, the outputs of layers in the order computed, and the model's own outputs."""
-    calls: Mapping[str, LayerCall]
-    """The call that gave each output of a layer."""
-    outputs: list[str]
-    aliases: Mapping[str, str]
+    aliases: dict[str, str]
     """Other names for tensors: dict keys, and layer names that TensorFlow does not allow."""
-    output_keys: Mapping[str, str]
+    calls: dict[str, LayerCall] = field(default_factory=dict)
+    """The call that gave each output of a layer."""
+    outputs: list[str] = field(default_factory=list)
+    output_keys: dict[str, str] = field(default_factory=dict)
     """The output for each key, where the model returns a dict. An input may have the same key."""
-    optional: Collection[str]
-    """The inputs that Keras lets a caller leave out."""
-    row_lengths: Collection[str]
-    """The optional inputs that give the row lengths of ragged inputs."""
-    _inputs_of: dict[frozenset[str], list[str]] = field(default_factory=dict, init=False)
+    _inputs_of: dict[frozenset[str], list[str]] = field(default_factory=dict)
 
     def find(self, name: str) -> str | None:
         tensors, aliases = self.tensors, self.aliases
@@ -89,6 +86,49 @@ class KerasTrace:
             ops = self.upstream_ops(key)
             self._inputs_of[key] = [name for name, t in self.inputs.items() if t.op in ops]
         return list(self._inputs_of[key])
+
+    def add_layers(
+        self, found: list[tuple[str, list[LayerCall]]], keys: Mapping[str, Nested]
+    ) -> None:
+        """Names the layers' outputs. A layer gets `_inner` if a dict key already has its name."""
+        wanted = []
+        for path, calls in found:
+            first = next((t for call in calls for t in call.outputs if t is not None), None)
+            wanted.append(path if keys.get(path, first) is first else f"{path}_inner")
+        nodes = legal_names(wanted, self.tensors)
+        for node, (path, calls) in zip(nodes, found, strict=True):
+            self.aliases.setdefault(path, node)
+            outputs = [(call, t) for call in calls for t in call.outputs if t is not None]
+            for index, (call, tensor) in enumerate(outputs):
+                name = join_name(node, index)
+                self.tensors[name], self.calls[name] = tensor, call
+        # A nested layer can also be found by its own name, if that is unique.
+        own_names = [calls[0].layer.name for _, calls in found]
+        for node, name in zip(nodes, own_names, strict=True):
+            if own_names.count(name) == 1:
+                self.aliases.setdefault(name, node)
+
+    def add_functional_outputs(self, model: LiveModel, results: list[Nested]) -> list[str]:
+        """Each output is named after the layer that gives it."""
+        names: list[str] = []
+        for declared, tensor in zip(model.outputs, results, strict=True):
+            source = keras_internals.source_layer(declared)
+            # The layers of nested models come first, and one of them may be used outside as well.
+            own = [name for name, call in reversed(self.calls.items()) if call.layer is source]
+            same = [name for name in (*own, source.name) if self.tensors.get(name) is tensor]
+            # In Keras 3 the source may be a bare op, such as the sum of two layers.
+            names += sorted(same, key=len)[:1] or self.add_results([(source.name, tensor)])
+        return list(dict.fromkeys(names))
+
+    def add_results(self, results: Iterable[tuple[str, Nested]]) -> list[str]:
+        names = []
+        for wanted, tensor in results:
+            is_there = self.tensors.get(wanted) is tensor
+            name = wanted if is_there else legal_names([wanted], self.tensors)[0]
+            self.tensors[name] = tensor
+            self.aliases.setdefault(wanted, name)
+            names.append(name)
+        return names
 
 
 def trace(
@@ -140,101 +180,30 @@ def _trace(
             "ones. Call the model once on a batch before its weights are saved or loaded."
         )
     _drop_dead_branches(function.graph)
-    keys = {**_by_key(seen["filled"][0]), **_by_key(seen["result"])}
-    naming = _TensorNames(seen["inputs"], left_out)
-    naming.aliases |= {slot.name: feeds.name_of(slot) for slot in feeds.slots}
-    naming.add_layers(_calls_by_layer(seen["calls"], library), keys)
+    inputs, result = seen["inputs"], seen["result"]
+    # An input that is left out keeps its name, so that no layer's name moves.
+    tensors = {**inputs, **dict.fromkeys(left_out)}
+    aliases = {slot.name: feeds.name_of(slot) for slot in feeds.slots}
+    traced = KerasTrace(function, inputs, feeds, tensors, aliases)
+    keys = {**_by_key(seen["filled"][0]), **_by_key(result)}
+    traced.add_layers(list(_calls_by_layer(seen["calls"], library)), keys)
     if is_functional(model):
-        outputs = naming.add_functional_outputs(model, tree.flatten(seen["result"]))
+        traced.outputs = traced.add_functional_outputs(model, tree.flatten(result))
     else:
-        outputs = naming.add_results(named_results(seen["result"]))
-    output_keys = naming.names_by_key(seen["result"], outputs)
+        traced.outputs = traced.add_results(named_results(result))
+    names = {id(traced.tensors[name]): name for name in traced.outputs}
+    traced.output_keys = {key: names[id(t)] for key, t in _by_key(result).items() if id(t) in names}
     input_keys = {key: feeds.name_of(s) for key, s in _by_key(arguments[0]).items() if s}
-    aliases = {**naming.aliases, **output_keys, **input_keys}
-    return KerasTrace(
-        function,
-        seen["inputs"],
-        naming.tensors,
-        naming.calls,
-        outputs,
-        aliases,
-        output_keys,
-        feeds.optional,
-        feeds.row_lengths,
-    )
+    traced.aliases |= traced.output_keys | input_keys
+    return traced
 
 
 def _by_key(structure: Nested) -> dict[str, Nested]:
     return dict(named_leaves(structure, "")) if isinstance(structure, Mapping) else {}
 
 
-def _first(calls: list[LayerCall]) -> Nested:
-    return next((tensor for call in calls for tensor in call.outputs if tensor is not None), None)
-
-
 def is_storable(tensor: object) -> bool:
     return isinstance(tensor, tf.Tensor) and numpy_dtype(tensor.dtype) is not None
-
-
-class _TensorNames:
-    """Gives a unique name to each input, layer output and model output of one trace."""
-
-    def __init__(self, inputs: Mapping[str, tf.Tensor], left_out: Collection[str]) -> None:
-        # An input that is left out keeps its name, so that no layer's name moves.
-        self.tensors: dict[str, Nested] = {**inputs, **dict.fromkeys(left_out)}
-        self.calls: dict[str, LayerCall] = {}
-        self.aliases: dict[str, str] = {}
-        self._names_of_layer: dict[int, list[str]] = {}
-
-    def add_layers(
-        self, layers: Iterable[tuple[str, list[LayerCall]]], keys: Mapping[str, Nested]
-    ) -> None:
-        """Names the layers' outputs. A layer gets `_inner` if a dict key already has its name."""
-        found = list(layers)
-        wanted = (
-            f"{path}_inner" if path in keys and keys[path] is not _first(calls) else path
-            for path, calls in found
-        )
-        nodes = legal_names(wanted, self.tensors)
-        for node, (path, calls) in zip(nodes, found, strict=True):
-            self.aliases.setdefault(path, node)
-            outputs = [(call, t) for call in calls for t in call.outputs if t is not None]
-            for index, (call, tensor) in enumerate(outputs):
-                name = join_name(node, index)
-                self.tensors[name], self.calls[name] = tensor, call
-                self._names_of_layer.setdefault(id(call.layer), []).append(name)
-        # A nested layer can also be found by its own name, if that is unique.
-        own_names = [calls[0].layer.name for _, calls in found]
-        for node, name in zip(nodes, own_names, strict=True):
-            if own_names.count(name) == 1:
-                self.aliases.setdefault(name, node)
-
-    def add_functional_outputs(self, model: LiveModel, results: list[Nested]) -> list[str]:
-        """Each output is named after the layer that gives it."""
-        names: list[str] = []
-        for declared, tensor in zip(model.outputs, results, strict=True):
-            source = keras_internals.source_layer(declared)
-            # The layers of nested models come first, and one of them may be used outside as well.
-            candidates = [*reversed(self._names_of_layer.get(id(source), [])), source.name]
-            same = [name for name in candidates if self.tensors.get(name) is tensor]
-            # In Keras 3 the source may be a bare op, such as the sum of two layers.
-            names += sorted(same, key=len)[:1] or self.add_results([(source.name, tensor)])
-        return list(dict.fromkeys(names))
-
-    def add_results(self, results: Iterable[tuple[str, Nested]]) -> list[str]:
-        names = []
-        for wanted, tensor in results:
-            is_there = self.tensors.get(wanted) is tensor
-            name = wanted if is_there else legal_names([wanted], self.tensors)[0]
-            self.tensors[name] = tensor
-            self.aliases.setdefault(wanted, name)
-            names.append(name)
-        return names
-
-    def names_by_key(self, structure: Nested, names: list[str]) -> dict[str, str]:
-        by_tensor = {id(self.tensors[name]): name for name in names}
-        found = {key: by_tensor.get(id(tensor)) for key, tensor in _by_key(structure).items()}
-        return {key: name for key, name in found.items() if name is not None}
 
 
 @contextlib.contextmanager
@@ -279,13 +248,11 @@ def _recorded_calls(library: ModuleType) -> Iterator[list[LayerCall]]:
 @contextlib.contextmanager
 def _legal_layer_names(model: LiveModel, library: ModuleType) -> Iterator[None]:
     """Temporarily renames layers whose names Keras allows, but a name scope does not."""
-    layers = [
-        layer for layer in keras_internals.all_layers(model) if layer.name != legal_name(layer.name)
-    ]
     with contextlib.ExitStack() as undo:
-        for layer in layers:
-            undo.callback(keras_internals.rename, layer, layer.name, library)
-            keras_internals.rename(layer, legal_name(layer.name), library)
+        for layer in keras_internals.all_layers(model):
+            if layer.name != legal_name(layer.name):
+                undo.callback(keras_internals.rename, layer, layer.name, library)
+                keras_internals.rename(layer, legal_name(layer.name), library)
         yield
 
 
