@@ -83,17 +83,9 @@ def _already_unpacked(folder: Path) -> str | None:
 
 def _regular_files(archive: Path, stack: contextlib.ExitStack) -> dict[str, _Opener]:
     """Returns a function that opens each file, by name. Links and devices are never unpacked."""
-    entries: Iterator[tuple[str, int, bool, _Opener]]
-    if tarfile.is_tarfile(archive):
-        tar = stack.enter_context(tarfile.open(archive))  # noqa: SIM115
-        entries = ((i.name, i.size, i.isfile(), partial(tar.extractfile, i)) for i in tar)
-    else:
-        zipped = stack.enter_context(zipfile.ZipFile(archive))
-        infos, unzip = zipped.infolist(), zipped.open
-        entries = ((i.filename, i.file_size, not i.is_dir(), partial(unzip, i)) for i in infos)
     files: dict[str, _Opener] = {}
     total = 0
-    for count, (name, size, is_file, opener) in enumerate(entries, 1):
+    for count, (name, size, is_file, opener) in enumerate(_entries(archive, stack), 1):
         if is_file:
             files[_normalised(name)] = opener
             total += size
@@ -103,6 +95,16 @@ def _regular_files(archive: Path, stack: contextlib.ExitStack) -> dict[str, _Ope
                 f"{MAX_MEMBERS:,} files. Unpack the model yourself and give its path."
             )
     return files
+
+
+def _entries(path: Path, stack: contextlib.ExitStack) -> Iterator[tuple[str, int, bool, _Opener]]:
+    """Yields the entries one by one, so that a limit stops the reading."""
+    if tarfile.is_tarfile(path):
+        for info in (tar := stack.enter_context(tarfile.open(path))):  # noqa: SIM115
+            yield info.name, info.size, info.isfile(), partial(tar.extractfile, info)
+    else:
+        for item in (zipped := stack.enter_context(zipfile.ZipFile(path))).infolist():
+            yield item.filename, item.file_size, not item.is_dir(), partial(zipped.open, item)
 
 
 def _normalised(name: str) -> str:
