@@ -37,8 +37,11 @@ def test_a_runtime_and_a_comparison_take_one_new_file_each(tmp_path, monkeypatch
     monkeypatch.chdir(tmp_path)
     shutil.copytree(ROOT / "persistor", "persistor")
     added = [save_if_a_file(text) for _, text in blocks("development.md")]
-    assert [path.parent.name for path in added] == ["built_in", "kinds"]
+    assert [path.parent.name for path in added] == ["runtimes", "kinds"]
     assert not any((ROOT / path).exists() for path in added)
+    registry = Path("persistor/runtimes/registry.py")
+    table = "\n_BUILT_IN = {\n"
+    registry.write_text(registry.read_text().replace(table, f'{table}"half": _BuiltIn(),'))
     Path("ops.py").write_text(BUILDER)
     Path("models.yaml").write_text(MANIFEST)
     assert [result["status"] for result in results("generate").values()] == ["created"] * 4
@@ -50,5 +53,5 @@ def test_a_runtime_and_a_comparison_take_one_new_file_each(tmp_path, monkeypatch
         "narrow": "failed",
         "sine": "unsupported",
     }
-    assert " away." in replayed["narrow"]["message"]
+    assert "position agrees on" in replayed["narrow"]["message"]
     assert replayed["sine"]["unsupported_ops"] == ["Sin"]
