@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("folder", type=Path, metavar="DIR", help="a fixture, or a folder of fixtures")
     add("--like", type=Path, metavar="MODEL", help="compare with this model, not with the suite")
     add_fetch_option(parser)
-    add("--trust", action="store_true", help="also run graphs that write files or call Python")
+    add("--trust", action="store_true", help="also run graphs that open files or call Python")
     add("--strict", action="store_true", help="exit 1 if anything is missing or was not counted")
     add("--json", type=Path, metavar="FILE", help="write the result as JSON; - for standard output")
     add("--html", type=Path, metavar="FILE", help="write the result as one HTML page")

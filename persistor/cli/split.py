@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("folder", type=Path, metavar="FIXTURE", help="one fixture's folder")
     add("-o", "--output", required=True, type=Path, metavar="DIR", help="the folder to write to")
     add("--overwrite", action="store_true", help="also replace what `split` did not write")
-    add("--trust", action="store_true", help="also run a graph that writes files or calls Python")
+    add("--trust", action="store_true", help="also run a graph that opens files or calls Python")
     options.add_fetch_option(parser)
     options.add_tolerance_options(parser, "store this {} in the new fixtures, not the default one")
     options.add_worker_options(parser, jobs=False)
