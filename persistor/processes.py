@@ -1,4 +1,4 @@
-"""Kills child processes when their owner ends, and reports how a process ended.
+"""Kills child processes when their owner ends, and reports how they ended and what they printed.
 
 A process that is killed cannot clean up, so a guard does it. A guard is a shell that leads a
 process group and reads a pipe from the owner. When the pipe closes, the guard kills the group.
@@ -7,19 +7,25 @@ While the owner is alive, `kill_descendants` also finds children that have left 
 
 import contextlib
 import os
+import queue
 import signal
 import subprocess
 import sys
+import tempfile
+import threading
+import uuid
 import weakref
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
 
-from persistor.files import decode_text
+from persistor.files import decode_text, read_text
 
 # The pause gives the owner, which watches the same pipe, time to find its descendants.
 _GUARD_SCRIPT = "trap '' HUP INT TERM; (read _ <&2; sleep 1; kill -9 0) & read _; kill -9 0"
-_TAIL_BYTES = 4000
+_LOG_ENDING = ".stderr"
+_TAIL_BYTES, _LINES_QUOTED, _LINE_WIDTH = 8000, 12, 300
 
 
 class Guard:
@@ -94,12 +100,81 @@ def ending(status: int) -> str:
         return f"exit status {status}"
 
 
-def last_lines(log: Path) -> list[str]:
-    """Returns the non-blank lines at the end of a file, or no lines if it cannot be read."""
-    try:
-        with log.open("rb") as file:
-            file.seek(max(0, log.stat().st_size - _TAIL_BYTES))
-            text = decode_text(file.read(_TAIL_BYTES))
-    except OSError:
-        return []
-    return [line.rstrip() for line in text.splitlines() if line.strip()]
+@dataclass(frozen=True)
+class Command:
+    """A program with its arguments."""
+
+    words: tuple[str, ...]
+    directory: Path | None = None
+    """The folder that it runs in. None means the working directory."""
+    replacements: tuple[tuple[str, str], ...] = field(default=(), repr=False)
+    """Each secret or absolute path of the command line, and the text to show in its place."""
+
+    def redact(self, text: str) -> str:
+        """Removes the command line's secrets and absolute paths from what the command printed."""
+        for private, public in self.replacements:
+            text = text.replace(private, public)
+        return text
+
+
+@dataclass
+class _Scratch:
+    root: Path | None = None
+    """The folder for logs and tensor files. Each worker has its own, which its pool removes."""
+
+
+SCRATCH = _Scratch()
+
+
+def quoted_at_work(root: Path) -> str:
+    """Quotes the standard error of the command that a killed worker was waiting for."""
+    logs = [log for log in root.glob(f"*{_LOG_ENDING}") if log.stat().st_size]
+    return read_text(max(logs, key=lambda log: log.stat().st_mtime_ns)) if logs else ""
+
+
+class ErrorTail:
+    """Reads a command's standard error from a pipe, and keeps only the last few lines.
+
+    It also writes them to a small file, which `quoted_at_work` reads if this process is killed.
+    """
+
+    def __init__(self, command: Command) -> None:
+        self._command, self._marker = command, uuid.uuid4().bytes
+        self._quotations: queue.SimpleQueue[str] = queue.SimpleQueue()
+        descriptor, name = tempfile.mkstemp(_LOG_ENDING, "persistor-", SCRATCH.root)
+        self._file = Path(name)
+        reading, self.pipe = os.pipe()
+        threading.Thread(target=self._listen, args=(reading, descriptor), daemon=True).start()
+
+    def take(self) -> str:
+        """Returns a quotation of what the command has written since the last call."""
+        # When the marker comes out of the pipe, everything written before it has been read.
+        os.write(self.pipe, self._marker)
+        return self._quotations.get()
+
+    def close(self) -> None:
+        os.close(self.pipe)
+        self._file.unlink(missing_ok=True)
+
+    def _listen(self, reading: int, descriptor: int) -> None:
+        tail, saved = b"", ""
+        with os.fdopen(reading, "rb", 0) as pipe, os.fdopen(descriptor, "wb", 0) as file:
+            while chunk := pipe.read(2**16):
+                *finished, tail = (tail + chunk).split(self._marker)
+                for part in finished:
+                    self._quotations.put(self._quote(part))
+                tail = tail[-_TAIL_BYTES:]
+                if (quotation := self._quote(tail)) != saved:
+                    with contextlib.suppress(OSError):  # A full disk must not stop the reading.
+                        file.seek(0)
+                        file.truncate(file.write((saved := quotation).encode(errors="replace")))
+
+    def _quote(self, data: bytes) -> str:
+        if not data:
+            return ""
+        lines = self._command.redact(decode_text(data[-_TAIL_BYTES:])).splitlines()
+        if len(data) >= _TAIL_BYTES and len(lines) > 1:
+            del lines[0]  # It may start in the middle of a secret, which is then not recognised.
+        quoted = [f"\n  {line.rstrip()[-_LINE_WIDTH:]}" for line in lines if line.strip()]
+        heading = "\nThe end of its standard error:" if quoted else ""
+        return heading + "".join(quoted[-_LINES_QUOTED:])

@@ -2,16 +2,31 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from enum import Enum, auto
 
 from persistor.results import Cause
 
 
-@dataclass(frozen=True)
-class ComputedIn(Cause):
-    """The runtime lacks the dtype `declared`, and computes in the dtype `used` instead."""
+class NoteKind(Enum):
+    """What was adapted in order to run a model. A comment names the facts that a note needs."""
 
-    declared: str
-    used: str
+    COMPUTED_IN = auto()  # the graph's dtype, the dtype that the runtime uses instead
+    OUTPUT_ROUNDED = auto()  # the output, the graph's dtype
+    OUTPUT_DOES_NOT_FIT = auto()  # the output, the graph's dtype
+    FROM_IMPORTER = auto()  # a sentence that the user's importer sent with its outputs
+    CHANNELS_MOVED = auto()
+    RANK_RESTORED = auto()
+    WITHOUT_DELEGATE = auto()  # LiteRT's error
+    RAN_AGAIN_AFTER_CRASH = auto()
+
+    def of(self, *facts: str) -> "RuntimeNote":
+        return RuntimeNote(self, facts)
+
+
+@dataclass(frozen=True)
+class RuntimeNote(Cause):
+    kind: NoteKind
+    facts: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -20,51 +35,6 @@ class Narrowing(Cause):
 
     dtypes: Mapping[str, str]
     """The dtype that the runtime uses for each dtype of the graph."""
-
-
-@dataclass(frozen=True)
-class OutputRounded(Cause):
-    """An output came in a more precise float dtype, and was rounded to the graph's dtype."""
-
-    output: str
-    declared: str
-
-
-@dataclass(frozen=True)
-class OutputDoesNotFit(Cause):
-    """An output has values that the graph's dtype cannot hold, so it was not cast to it."""
-
-    output: str
-    declared: str
-
-
-@dataclass(frozen=True)
-class ImporterNote(Cause):
-    """A sentence that a user's importer sent with its outputs."""
-
-    text: str
-
-
-@dataclass(frozen=True)
-class ChannelsMoved(Cause):
-    """Images were transposed to OpenCV's channels-first layout, and back."""
-
-
-@dataclass(frozen=True)
-class RankRestored(Cause):
-    """Axes of size 1 were removed from an output, because OpenCV has no scalars or vectors."""
-
-
-@dataclass(frozen=True)
-class RanWithoutDelegate(Cause):
-    """LiteRT's default delegate, XNNPACK, rejected the model, so the built-in kernels ran it."""
-
-    error: str
-
-
-@dataclass(frozen=True)
-class RanAgainAfterCrash(Cause):
-    """ND4J crashed, and then ran the same graph in a new process."""
 
 
 @dataclass(frozen=True)

@@ -1,26 +1,64 @@
 """A program in any language as a runtime: `cmd:COMMAND`. Tensors are exchanged as files.
 
-docs/reference/protocol.md defines the requests and the answers.
+Each request and each answer is one line of JSON, which docs/reference/protocol.md defines. A
+command starts on its first request and keeps running. It is started again if it fails to answer.
 """
 
+import atexit
+import contextlib
+import functools
+import json
+import os
+import queue
+import subprocess
+import sys
 import tempfile
+import threading
+import time
 from collections.abc import Mapping
 from pathlib import Path
 
+import msgspec
 import numpy as np
 
-from persistor.errors import InputError, listed
+from persistor.errors import InputError, describe, listed
 from persistor.execution import NodeError
+from persistor.files import decode_text
 from persistor.fixtures.encodings import BASE64
-from persistor.runtimes.causes import ImporterNote
-from persistor.runtimes.command_line import Command
-from persistor.runtimes.command_process import SCRATCH, ErrorMessage, UnsupportedMessage, ask, stop
+from persistor.processes import SCRATCH, Command, ErrorTail, Guard, ending, kill_descendants
+from persistor.runtimes.causes import NoteKind
 from persistor.runtimes.interface import Backend, ModelFile, Session
-from persistor.runtimes.protocol import CommandError, UnsupportedError
+from persistor.runtimes.protocol import CommandError, StartError, UnsupportedError
 from persistor.tensors import DTYPES, STRING, Arrays, as_array, is_bfloat16
 
 _LONGEST_MESSAGE = 2000
 _RAW_BFLOAT16 = np.dtype("V2")  # `np.save` writes bfloat16 as two raw bytes.
+_MAX_LINE_BYTES = 2**20
+_MAX_UNREQUESTED_LINES = 8
+_POLL_SECONDS = 0.1
+_SECONDS_TO_EXIT = 1
+
+
+class OkMessage(msgspec.Struct, tag_field="status", tag="ok"):
+    notes: tuple[str, ...] = ()
+    narrowed: dict[str, str] = {}
+    folded: bool = False
+
+
+class UnsupportedMessage(msgspec.Struct, tag_field="status", tag="unsupported"):
+    ops: tuple[str, ...] = ()
+    reason: str | None = None
+
+
+class ErrorMessage(msgspec.Struct, tag_field="status", tag="error"):
+    message: str | None = None
+    node: str | None = None
+    op: str | None = None
+
+
+Message = OkMessage | UnsupportedMessage | ErrorMessage
+_DECODER: msgspec.json.Decoder[Message] = msgspec.json.Decoder(Message)
+_running: dict[Command, "_CommandProcess"] = {}
 
 
 class CommandBackend(Backend):
@@ -49,7 +87,7 @@ class CommandSession(Session):
                 name: folder / f"{number}.{'json' if wanted[name] == 'string' else 'npy'}"
                 for number, name in enumerate(wanted, len(feeds))
             }
-            quotation = self._ask(self._write_request(folder, feeds, files))
+            quotation = self._send(self._write_request(folder, feeds, files))
             if missing := [name for name, file in files.items() if not file.is_file()]:
                 problem = f"the command answered ok, but wrote no file for {listed(missing)}."
                 raise CommandError(problem + quotation)
@@ -65,7 +103,7 @@ class CommandSession(Session):
 
     def close(self) -> None:
         if self._file.source is None:  # For `replay`, the process stays for the next graph.
-            stop(self._command)
+            _stop(self._command)
 
     def _write_request(
         self, folder: Path, feeds: Arrays, files: Mapping[str, Path]
@@ -82,9 +120,9 @@ class CommandSession(Session):
             "run": self._runs,
         }
 
-    def _ask(self, request: Mapping[str, object]) -> str:
+    def _send(self, request: Mapping[str, object]) -> str:
         """Raises unless the answer is `ok`. Returns a quotation of the command's standard error."""
-        answer, quotation = ask(self._command, request, self._timeout)
+        answer, quotation = _ask(self._command, request, self._timeout)
         redact = self._command.redact
         if isinstance(answer, UnsupportedMessage):
             reason = redact(answer.reason or "")[:_LONGEST_MESSAGE]
@@ -96,7 +134,7 @@ class CommandSession(Session):
                 text += f" (at {place})"
             raise NodeError(text + quotation, node=answer.node or "", op=answer.op or "")
         self.narrowed, self._is_folded = answer.narrowed, answer.folded
-        self.add_notes(ImporterNote(redact(note)) for note in answer.notes)
+        self.add_notes(NoteKind.FROM_IMPORTER.of(redact(note)) for note in answer.notes)
         return quotation
 
 
@@ -128,3 +166,150 @@ def _read_tensor(file: Path, name: str, quotation: str) -> np.ndarray:
         form = '{"shape": [...], "base64": [...]}' if file.suffix == ".json" else "a .npy file"
         problem = f"the command's file for '{name}' is not {form}: {str(error)[:200].rstrip('.')}."
         raise CommandError(problem + quotation) from error
+
+
+def _ask(
+    command: Command, request: Mapping[str, object], timeout: float | None = None
+) -> tuple[Message, str]:
+    """Returns the command's answer, and a quotation of its standard error for this request."""
+    if command in _running and not _running[command].is_ready():
+        _stop(command)
+    is_new = command not in _running
+    if is_new:
+        _running[command] = _CommandProcess(command)
+    try:
+        return _running[command].ask(request, timeout)
+    except BaseException as error:
+        is_unread = isinstance(error, CommandError) and _running[command].exited_before_reading()
+        _stop(command)
+        if not is_unread:
+            raise
+        if is_new:
+            raise StartError(f"before it read its first request, {error}") from error
+    return _ask(command, request, timeout)  # It exited after its last answer, which is allowed.
+
+
+def _stop(command: Command) -> None:
+    if process := _running.pop(command, None):
+        process.kill()
+
+
+@atexit.register
+def stop_all() -> None:
+    for command in list(_running):
+        _stop(command)
+
+
+class _CommandProcess:
+    def __init__(self, command: Command) -> None:
+        self._command = command
+        with contextlib.ExitStack() as resources:
+            self._errors = resources.enter_context(contextlib.closing(ErrorTail(command)))
+            guard = Guard()
+            resources.callback(guard.release)
+            self._child = self._start(guard)
+            self._resources = resources.pop_all()
+        assert self._child.stdin and self._child.stdout
+        self._requests, self._answers = self._child.stdin, self._child.stdout
+        self._lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def is_ready(self) -> bool:
+        """Returns False if the command has exited or printed something since its last answer."""
+        return self._lines.empty() and self._child.poll() is None
+
+    def ask(self, request: Mapping[str, object], timeout: float | None) -> tuple[Message, str]:
+        with contextlib.suppress(OSError):  # If it has exited, `_next_line` reports how.
+            self._requests.write(json.dumps(request).encode() + b"\n")
+            self._requests.flush()
+        line = self._next_line(timeout)
+        text = decode_text(line)
+        try:
+            return _DECODER.decode(text), self._errors.take()
+        except (msgspec.DecodeError, RecursionError) as error:
+            start = self._command.redact(text)[:200].strip()
+            raise self._error(_not_an_answer(start, len(line), error)) from error
+
+    def exited_before_reading(self) -> bool:
+        """Returns whether the command has exited while the request was still in its pipe."""
+        if sys.platform != "linux" or self._child.poll() is None:
+            return False
+        import fcntl
+        import termios
+
+        try:
+            self._requests.flush()
+        except BrokenPipeError:
+            return True
+        return any(fcntl.ioctl(self._requests, termios.FIONREAD, bytes(4)))
+
+    def kill(self) -> None:
+        if self._child.poll() is None:
+            kill_descendants(self._child.pid)
+            self._child.kill()
+        self._child.wait()
+        with contextlib.suppress(OSError):
+            self._requests.close()
+        with contextlib.suppress(OSError):
+            self._resources.close()
+
+    def _start(self, guard: Guard) -> subprocess.Popen[bytes]:
+        # Workers set PYTHONSAFEPATH, which would stop a script from importing files next to it.
+        variables = {key: value for key, value in os.environ.items() if key != "PYTHONSAFEPATH"}
+        try:
+            return subprocess.Popen(
+                self._command.words,
+                cwd=self._command.directory,
+                env=variables,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._errors.pipe,
+                process_group=guard.group,
+            )
+        except OSError as error:
+            reason = self._command.redact(describe(error))
+            raise StartError(f"the command does not start: {reason}") from error
+
+    def _listen(self) -> None:
+        with self._answers as output:
+            for line in iter(functools.partial(output.readline, _MAX_LINE_BYTES), b""):
+                if line.strip():
+                    self._lines.put(line)
+                if self._lines.qsize() > _MAX_UNREQUESTED_LINES:
+                    break
+        self._lines.put(b"")
+
+    def _next_line(self, timeout: float | None) -> bytes:
+        started, has_exited = time.monotonic(), False
+        while not has_exited:
+            # A child of the command can keep the pipe open after the command itself has exited.
+            has_exited = self._child.poll() is not None
+            with contextlib.suppress(queue.Empty):
+                if line := self._lines.get(timeout=_POLL_SECONDS):
+                    return line
+                break
+            if timeout is not None and time.monotonic() - started > timeout:
+                raise self._error(f"the command gave no answer in {timeout:g} s.")
+        try:
+            status = self._child.wait(_SECONDS_TO_EXIT)
+        except subprocess.TimeoutExpired:
+            raise self._error("the command closed its standard output without an answer.") from None
+        how = "crashed" if status else "ended without an answer"
+        raise self._error(f"the command {how} ({ending(status)}).")
+
+    def _error(self, problem: str) -> CommandError:
+        return CommandError(problem + self._errors.take())
+
+
+def _not_an_answer(text: str, length: int, error: Exception) -> str:
+    if length == _MAX_LINE_BYTES:
+        return f"the command printed a line of over {_MAX_LINE_BYTES >> 20} MiB: {text!r}..."
+    if isinstance(error, msgspec.ValidationError) and text.startswith("{"):
+        return (
+            f"the command's answer breaks the protocol ({error}): {text!r}. "
+            "An answer has the status ok, unsupported or error."
+        )
+    return (
+        f"the command printed {text!r}, which is not an answer. Print one line of JSON to "
+        "standard output for each request, and everything else to standard error."
+    )

@@ -4,7 +4,7 @@ import os
 import platform
 from pathlib import Path
 
-from persistor.runtimes.causes import RanAgainAfterCrash
+from persistor.runtimes.causes import NoteKind
 from persistor.runtimes.cmd import CommandBackend, CommandSession
 from persistor.runtimes.interface import ModelFile, Session
 from persistor.runtimes.programs import Program
@@ -52,7 +52,7 @@ class _Dl4jSession(CommandSession):
         try:
             return super().run(feeds)
         except CommandError:
-            self.add_notes([RanAgainAfterCrash()])
+            self.add_notes([NoteKind.RAN_AGAIN_AFTER_CRASH.of()])
         return super().run(feeds)
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from persistor.errors import ModelError, PersistorError, UsageError, describe, listed
-from persistor.runtimes.causes import ImporterNote
+from persistor.runtimes.causes import NoteKind
 from persistor.runtimes.interface import Backend, ModelFile, Session
 from persistor.runtimes.protocol import AnswerError, Folded, Reply, StartError, UnsupportedError
 from persistor.tensors import Arrays, as_array, find_name
@@ -71,7 +71,7 @@ class _FunctionSession(Session):
         self._is_folded = isinstance(returned, Folded)
         if isinstance(returned, Reply):
             self._is_folded, self.narrowed = returned.folded, returned.narrowed
-            self.add_notes(map(ImporterNote, returned.notes))
+            self.add_notes(map(NoteKind.FROM_IMPORTER.of, returned.notes))
         # A target's other outputs are kept, because they may be paired with the golden by shape.
         arrays = {
             name: as_array(values, name).copy()  # The function may reuse its buffers.

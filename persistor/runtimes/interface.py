@@ -16,7 +16,7 @@ import numpy as np
 
 from persistor.errors import ModelError, PersistorError
 from persistor.results import Cause
-from persistor.runtimes.causes import ComputedIn, OutputDoesNotFit, OutputRounded
+from persistor.runtimes.causes import NoteKind
 from persistor.runtimes.protocol import UnsupportedError
 from persistor.tensors import DTYPES, Arrays, Shape, dtype_name, is_inexact, shape_text, split_name
 
@@ -77,7 +77,7 @@ class ModelFile:
     default_signature: str | None = None
     """The signature to use if the file has several and `signature` is None."""
 
-    # `Backend.convert` sets these four. Its result stays in memory and has no `path`.
+    # `Backend.convert` sets these four fields. Its result stays in memory and has no `path`.
     content: object = None
     source: "Subgraph | None" = None
     input_names: Mapping[str, str] | None = None
@@ -148,7 +148,8 @@ class Session(ABC):
     def run(self, feeds: Arrays) -> Arrays:
         """Returns arrays by output name, which later runs do not overwrite.
 
-        A model with state starts from the state that its previous run left.
+        A model with state starts from the state that its previous run left. The exception is a
+        SavedModel: it runs as a frozen graph, which sets its variables at the start of every run.
         """
 
     def reset(self) -> None:  # noqa: B027 (most runtimes keep no state)
@@ -177,11 +178,11 @@ class Session(ABC):
             if wanted not in DTYPES or narrowed.get(wanted) != dtype_name(values.dtype):
                 continue
             if (cast := cast_if_safe(values, DTYPES[wanted])) is None:
-                self.add_notes([OutputDoesNotFit(name, wanted)])
+                self.add_notes([NoteKind.OUTPUT_DOES_NOT_FIT.of(name, wanted)])
                 continue
             restored[name] = cast
             if not np.array_equal(cast.astype(values.dtype), values, is_inexact(values.dtype)):
-                self.add_notes([OutputRounded(name, wanted)])
+                self.add_notes([NoteKind.OUTPUT_ROUNDED.of(name, wanted)])
         return restored
 
     def __enter__(self) -> Self:
@@ -228,7 +229,8 @@ def run_converted(backend: Backend, file: ModelFile) -> Answer:
         arrays = session.run(file.feeds(file.subgraph.inputs))
         if file.output_names is not None:
             arrays = {name: arrays[own] for name, own in file.output_names.items()}
-        notes = (*(ComputedIn(*pair) for pair in session.narrowed.items()), *session.notes)
+        narrowed = (NoteKind.COMPUTED_IN.of(*pair) for pair in session.narrowed.items())
+        notes = (*narrowed, *session.notes)
         return Answer(arrays, session.is_folded(), session.repairs, notes, session.narrowed)
 
 
@@ -254,7 +256,7 @@ def distinct_names(names: Sequence[str]) -> list[str]:
 
 
 @contextlib.contextmanager
-def native_errors(runtime: str, verb: str, file: ModelFile, explain: Explainer) -> Iterator[None]:
+def native_errors(runtime: str, explain: Explainer, verb: str, file: ModelFile) -> Iterator[None]:
     """Turns any exception of a runtime's library into a PersistorError with a one-line message."""
     try:
         yield

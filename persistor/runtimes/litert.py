@@ -1,6 +1,5 @@
 """LiteRT (TensorFlow Lite) with its built-in ops. Only converting a graph loads TensorFlow."""
 
-import contextlib
 import functools
 import re
 from collections.abc import Mapping, Sequence
@@ -9,14 +8,13 @@ from typing import TYPE_CHECKING, TypedDict
 import numpy as np
 
 from persistor.errors import PersistorError, did_you_mean, import_extra, listed
-from persistor.runtimes.causes import RanWithoutDelegate
+from persistor.runtimes.causes import NoteKind
 from persistor.runtimes.interface import (
     Backend,
     ModelFile,
     Port,
     Quantisation,
     Session,
-    depends_on_inputs,
     distinct_names,
     native_errors,
     one_line,
@@ -119,8 +117,8 @@ class _LiteRtSession(Session):
     def is_folded(self) -> bool:
         main = self._model.Subgraphs(0)
         operators = (main.Operators(number) for number in range(main.OperatorsLength()))
-        steps = ((True, map(op.Inputs, range(op.InputsLength())), ()) for op in operators)
-        return not depends_on_inputs(steps, map(main.Inputs, range(main.InputsLength())))
+        read = {op.Inputs(number) for op in operators for number in range(op.InputsLength())}
+        return read.isdisjoint(map(main.Inputs, range(main.InputsLength())))
 
     @functools.cached_property
     def _must_reload_to_reset(self) -> bool:
@@ -190,11 +188,8 @@ class _LiteRtSession(Session):
         plain = self._litert.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
         self._load = functools.partial(self._load, experimental_op_resolver_type=plain)
         self._interpreter = self._load()
-        self.add_notes([RanWithoutDelegate(error.partition("Node number")[0].strip() or error)])
-
-
-def _errors(verb: str, file: ModelFile) -> contextlib.AbstractContextManager[None]:
-    return native_errors("LiteRT", verb, file, _explain)
+        reason = error.partition("Node number")[0].strip() or error
+        self.add_notes([NoteKind.WITHOUT_DELEGATE.of(reason)])
 
 
 def _parse(content: object) -> "FlatModel":
@@ -252,4 +247,5 @@ def _explain(text: str, subgraph: "Subgraph") -> PersistorError | None:
     return None
 
 
+_errors = functools.partial(native_errors, "LiteRT", _explain)
 BACKEND = _LiteRt()

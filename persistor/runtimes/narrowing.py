@@ -1,4 +1,4 @@
-"""Tells a runtime's bug from the precision that it must lose by computing in a narrower dtype."""
+"""Decides whether a runtime is wrong only because it computes in a narrower dtype."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -23,7 +23,7 @@ def lossy_narrowing(
 
     They do if the runtime agrees with TensorFlow when TensorFlow's inputs and outputs are narrowed
     too. The default tolerance applies if floats lost precision; otherwise they must agree exactly.
-    `failed` has the fixture's names.
+    `failed` names the outputs as the fixture does.
     """
     lossy = {wide: used for wide, used in answer.narrowed.items() if _loses_values(wide, used)}
     if not (lossy and failed):

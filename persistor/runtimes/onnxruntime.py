@@ -1,7 +1,7 @@
 """ONNX Runtime on the CPU. Only converting a graph, in `onnx_converter`, loads TensorFlow."""
 
-import contextlib
 import ctypes
+import functools
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -125,10 +125,6 @@ class _OnnxSession(Session):
         return kind.ortvalue_from_numpy(dense)
 
 
-def _errors(verb: str, file: ModelFile) -> contextlib.AbstractContextManager[None]:
-    return native_errors("ONNX Runtime", verb, file, _explain)
-
-
 def _from_ort_value(value: "OrtValue") -> np.ndarray | None:
     if not value.has_value():
         return None
@@ -198,4 +194,5 @@ def _explain(text: str, subgraph: "Subgraph") -> PersistorError | None:
     return None
 
 
+_errors = functools.partial(native_errors, "ONNX Runtime", _explain)
 BACKEND = _OnnxRuntime()

@@ -9,9 +9,8 @@ import os
 import re
 import tempfile
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import cast
 
 import numpy as np
 
@@ -24,7 +23,7 @@ from persistor.graphdef.graph import Graph
 from persistor.graphdef.interface import static_shapes
 from persistor.graphdef.nodes import attribute, data_inputs
 from persistor.graphdef.tensorflow import NodeDef, tf
-from persistor.runtimes.causes import ChannelsMoved, RankRestored
+from persistor.runtimes.causes import NoteKind
 from persistor.runtimes.converting import add_output_nodes
 from persistor.runtimes.interface import Backend, ModelFile, Session, cast_if_safe, one_line
 from persistor.runtimes.protocol import UnsupportedError
@@ -69,57 +68,21 @@ class _BlobOutput:
     is_image: bool
 
 
-@dataclass(frozen=True)
-class _OpenCvModel:
-    graph: bytes
-    images: frozenset[str]
-    """The inputs that must be transposed to channels-first."""
-    columns: frozenset[str]
-    """The input vectors that must become columns."""
-    outputs: Mapping[str, _BlobOutput]
-
-
 class _OpenCv(Backend):
-    def convert(self, subgraph: Subgraph) -> ModelFile:
-        graph = inline_calls(subgraph.graph)
-        edited = Graph(graph.copy())
-        images, columns = set(), set()
-        for name, values in subgraph.inputs.items():
-            if reason := _why_unsupported(values):
-                raise UnsupportedError(*_consumer_ops(name, graph), reason=reason)
-            placeholder = edited.nodes[name]
-            # OpenCV would mistake a bool input for Keras's training switch, and drop it.
-            placeholder.attr["dtype"].type = tf.float32.as_datatype_enum
-            is_first = _is_read_channels_first(name, graph)
-            if _is_image(values.ndim, is_first, graph):
-                images.add(name)
-            has_layout = is_first or name in images
-            if has_layout and (layout := _LAYOUTS.get((values.ndim, bool(is_first)))):
-                # OpenCV reads this attribute on any node. Without it, it guesses the layout.
-                placeholder.attr["data_format"].s = layout
-            if values.ndim == 1 and _COLUMN_OPS.intersection(_consumer_ops(name, graph)):
-                columns.add(name)
-        layers = add_output_nodes(edited.proto, subgraph.outputs)
-        for node in edited.proto.node[-len(layers) :]:
-            node.op = _COPY
-        fed = {name: values.shape for name, values in subgraph.inputs.items()}
-        shapes, outputs = static_shapes(subgraph.graph, fed, subgraph.outputs), {}
-        for name, layer in zip(subgraph.outputs, layers, strict=True):
-            shape, is_first = shapes.get(name), _is_written_channels_first(name, graph)
-            rank = None if shape is None else len(shape)
-            outputs[name] = _BlobOutput(layer, shape, _is_image(rank, is_first, graph))
-        model = _OpenCvModel(edited.to_bytes(), frozenset(images), frozenset(columns), outputs)
-        return ModelFile.from_graph(subgraph, model)
-
     def open(self, file: ModelFile) -> Session:
         return _OpenCvSession(file)
 
 
 class _OpenCvSession(Session):
     def __init__(self, file: ModelFile) -> None:
-        # OpenCV gives a scalar or a vector extra axes of size 1, which reach the outputs.
-        self._has_padded_input = any(values.ndim < 2 for values in file.subgraph.inputs.values())
-        self._file, self._model = file, cast(_OpenCvModel, file.content)
+        self._file, self._inputs = file, file.subgraph.inputs
+        self._graph = inline_calls(file.subgraph.graph)
+        self._images: set[str] = set()  # The inputs that must be transposed to channels-first.
+        self._columns: set[str] = set()  # The input vectors that must become columns.
+        edited = Graph(self._graph.copy())
+        for name, values in self._inputs.items():
+            self._add_input(edited.nodes[name], values)
+        self._outputs = self._add_outputs(edited, file.subgraph)
         self._cv2 = import_extra("cv2", "opencv")
         if not hasattr(self._cv2.dnn, "readNetFromTensorflow"):
             raise MissingExtraError(
@@ -128,11 +91,11 @@ class _OpenCvSession(Session):
             )
         self._cv2.setNumThreads(1)
         with _errors():
-            content = np.frombuffer(self._model.graph, np.uint8)
+            content = np.frombuffer(edited.to_bytes(), np.uint8)
             self._net = self._cv2.dnn.readNetFromTensorflow(content)
 
     def run(self, feeds: Arrays) -> Arrays:
-        outputs, declared = self._model.outputs, self._file.outputs
+        outputs, declared = self._outputs, self._file.outputs
         with _errors():
             for name, values in feeds.items():
                 blob = self._cv2.Mat(self._to_blob(name, values), wrap_channels=False)
@@ -147,11 +110,40 @@ class _OpenCvSession(Session):
         self.narrowed = {name: "float32" for name in others if _is_real(DTYPES[name])}
         return self.restore_dtypes(arrays, declared, self.narrowed)
 
+    def _add_input(self, placeholder: NodeDef, values: np.ndarray) -> None:
+        """Edits the placeholder for OpenCV, and decides how its values become a blob."""
+        name, graph = placeholder.name, self._graph
+        if reason := _why_unsupported(values):
+            raise UnsupportedError(*_consumer_ops(name, graph), reason=reason)
+        # OpenCV would mistake a bool input for Keras's training switch, and drop it.
+        placeholder.attr["dtype"].type = tf.float32.as_datatype_enum
+        is_first = _is_read_channels_first(name, graph)
+        if _is_image(values.ndim, is_first, graph):
+            self._images.add(name)
+        has_layout = is_first or name in self._images
+        if has_layout and (layout := _LAYOUTS.get((values.ndim, bool(is_first)))):
+            # OpenCV reads this attribute on any node. Without it, it guesses the layout.
+            placeholder.attr["data_format"].s = layout
+        if values.ndim == 1 and _COLUMN_OPS.intersection(_consumer_ops(name, graph)):
+            self._columns.add(name)
+
+    def _add_outputs(self, edited: Graph, subgraph: Subgraph) -> dict[str, _BlobOutput]:
+        layers = add_output_nodes(edited.proto, subgraph.outputs)
+        for node in edited.proto.node[-len(layers) :]:
+            node.op = _COPY
+        fed = {name: values.shape for name, values in subgraph.inputs.items()}
+        shapes, outputs = static_shapes(subgraph.graph, fed, subgraph.outputs), {}
+        for name, layer in zip(subgraph.outputs, layers, strict=True):
+            shape, is_first = shapes.get(name), _is_written_channels_first(name, self._graph)
+            rank = None if shape is None else len(shape)
+            outputs[name] = _BlobOutput(layer, shape, _is_image(rank, is_first, self._graph))
+        return outputs
+
     def _to_blob(self, name: str, values: np.ndarray) -> np.ndarray:
-        if name in self._model.images:
-            self.add_notes([ChannelsMoved()])
+        if name in self._images:
+            self.add_notes([NoteKind.CHANNELS_MOVED.of()])
             values = np.moveaxis(values, -1, 1)
-        elif name in self._model.columns:
+        elif name in self._columns:
             values = values.reshape(-1, 1)
         return np.ascontiguousarray(np.atleast_2d(values), np.float32)
 
@@ -164,7 +156,7 @@ class _OpenCvSession(Session):
         fits_unmoved, fits_moved = (wanted.is_compatible_with(b.shape) for b in (blob, moved))
         if not (output.is_image if fits_unmoved == fits_moved else fits_moved):
             return blob
-        self.add_notes([ChannelsMoved()])
+        self.add_notes([NoteKind.CHANNELS_MOVED.of()])
         return moved
 
     def _with_rank(self, blob: np.ndarray, shape: Shape | None) -> np.ndarray:
@@ -174,7 +166,8 @@ class _OpenCvSession(Session):
         """
         if shape is None or len(shape) >= blob.ndim:
             return blob
-        if len(shape) >= 2 and not self._has_padded_input:
+        # OpenCV gives a scalar or vector input extra axes of size 1, which reach the outputs.
+        if len(shape) >= 2 and all(values.ndim >= 2 for values in self._inputs.values()):
             return blob
         wanted, found = [s for s in shape if s != 1], [s for s in blob.shape if s != 1]
         if len(found) < len(wanted):  # The unknown sizes must then be 1.
@@ -182,7 +175,7 @@ class _OpenCvSession(Session):
             wanted = [size for size in shape if size != 1]
         if not tf.TensorShape(wanted).is_compatible_with(found):
             return blob
-        self.add_notes([RankRestored()])
+        self.add_notes([NoteKind.RANK_RESTORED.of()])
         return blob.reshape([1 if size == 1 else found.pop(0) for size in shape])
 
 
@@ -211,7 +204,7 @@ def _consumer_ops(name: str, graph: Graph) -> list[str]:
 
 
 def _is_image(rank: int | None, is_first: bool | None, graph: Graph) -> bool:
-    """Returns whether OpenCV transposes a tensor. `is_first` is the layout of the ops near it."""
+    """Returns whether OpenCV transposes a tensor. `is_first` comes from `_nearest_layout`."""
     if is_first is None:
         return rank in (4, None) and any(node.op in _IMAGE_OPS for node in graph)
     return rank in (*_IMAGE_RANKS, None) and not is_first

@@ -1,6 +1,6 @@
 """OpenVINO on the CPU. It opens an IR or any other file that OpenVINO reads, without TensorFlow."""
 
-import contextlib
+import functools
 import os
 import re
 import sys
@@ -149,10 +149,6 @@ class _OpenVinoSession(Session):
         return values.astype(bytes) if values.dtype == STRING else values
 
 
-def _errors(verb: str, file: ModelFile) -> contextlib.AbstractContextManager[None]:
-    return native_errors("OpenVINO", verb, file, _explain)
-
-
 def _output(values: np.ndarray, port: Port) -> np.ndarray:
     """OpenVINO returns the bits of bfloat16 values in an array of float16."""
     is_disguised = port.dtype is not None and is_bfloat16(port.dtype)
@@ -196,4 +192,5 @@ def _explain(text: str, subgraph: "Subgraph") -> PersistorError | None:
     return None
 
 
+_errors = functools.partial(native_errors, "OpenVINO", _explain)
 BACKEND = _OpenVino()

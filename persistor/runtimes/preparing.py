@@ -56,7 +56,7 @@ def prepare(graph: Graph, inputs: Arrays, outputs: Sequence[str]) -> Subgraph:
     fed = {placeholder: inputs[name] for name, placeholder in names.items()}
     tensors = {name: names.get(name, name) for name in outputs}
     keep = [*fed, *tensors.values()]
-    graph = _without_traces_of_freezing(graph, keep)
+    graph = _undo_freezing_side_effects(graph, keep)
     repairs = []
     while error := _import_error(graph):
         repaired = repair(graph, error, keep, fed)
@@ -123,7 +123,7 @@ def _import_error(graph: Graph) -> str:
     return ""
 
 
-def _without_traces_of_freezing(graph: Graph, keep: Collection[str]) -> Graph:
+def _undo_freezing_side_effects(graph: Graph, keep: Collection[str]) -> Graph:
     graph = Graph(graph.copy())
     for node in graph.all_nodes:
         node.device = ""

@@ -1,11 +1,11 @@
 """Installs the commands that come with persistor into the cache. Their sources are in shipped/."""
 
+import contextlib
 import hashlib
 import shlex
 import shutil
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,11 +13,9 @@ from pathlib import Path
 from persistor.atomic import locked
 from persistor.downloads.cache import cache_folder
 from persistor.errors import PersistorError, UsageError
-from persistor.processes import Guard, ending, last_lines
-from persistor.runtimes.command_line import Command
+from persistor.processes import Command, ErrorTail, Guard, ending
 
 _INSTALLED_MARK = ".installed"
-_LINES_QUOTED = 15
 
 
 @dataclass(frozen=True)
@@ -91,20 +89,20 @@ class Program:
             (home / name).parent.mkdir(parents=True, exist_ok=True)
             (home / name).write_bytes(content)
         tool, *arguments = self.install
-        guard = Guard()
-        with tempfile.NamedTemporaryFile() as log:
+        with contextlib.closing(ErrorTail(self.command())) as errors:
+            guard = Guard()
             try:
                 status = subprocess.call(
                     [shutil.which(tool) or tool, *arguments],
                     cwd=home,
                     stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
+                    stdout=errors.pipe,  # Maven prints its errors to standard output.
+                    stderr=errors.pipe,
                     process_group=guard.group,
                 )
             finally:
                 guard.release()
-            output = "".join(f"\n  {line}" for line in last_lines(Path(log.name))[-_LINES_QUOTED:])
+            output = errors.take()
         if status:
             raise PersistorError(
                 f"runtime '{self.name}' was not installed: `{shlex.join(self.install)}` failed "

@@ -2,8 +2,11 @@
 
 import ast
 import importlib.util
+import os
 import pkgutil
 import re
+import shlex
+import shutil
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -12,8 +15,9 @@ from typing import TYPE_CHECKING, cast
 
 from persistor.errors import ModelError, UsageError, describe, did_you_mean, listed, missing_extra
 from persistor.files import check_exists, check_has_content, shown
-from persistor.runtimes.command_line import PREFIX, Command, command_name, digest, parse_command
+from persistor.processes import Command
 from persistor.runtimes.protocol import SignatureError, StartError
+from persistor.runtimes.redaction import PREFIX, Redactor, digest, runtime_name
 from persistor.user_code import forget_user_code, load_object
 
 if TYPE_CHECKING:
@@ -55,6 +59,8 @@ _UNSUPPORTED_ENDINGS = (
     *(".pt", ".pth", ".pt2", ".pte", ".safetensors", ".gguf", ".mlmodel", ".mlpackage"),
     *(".caffemodel", ".engine", ".plan", ".mnn", ".pkl"),
 )
+_QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", re.DOTALL)
+_SHELL_SYNTAX = re.compile(r"^\s*\w+=|&&|(?<!\S)(?:\d?[<>]+|\|+|&)|;(?!\S)")
 _ENTRY_POINTS = "persistor.runtimes"
 _COMMAND_IN_LIST = re.compile(rf"(?:^|,)\s*(?={PREFIX})")
 
@@ -64,7 +70,7 @@ class RuntimeSpec:
     """Where a runtime is. None of its code has run yet, and it can be sent to a worker."""
 
     name: str
-    """The name for reports. It holds no secret and no absolute path of a command."""
+    """The name for reports. It holds no secret and no absolute path."""
     attribute: str = ""
     """A name in `file`, or else an entry point's `module:name`."""
     file: Path | None = None
@@ -80,7 +86,7 @@ def find_runtimes(arguments: Iterable[str]) -> list[RuntimeSpec]:
     """Finds the runtimes that `--runtime` names. One argument may list several, with commas."""
     specs = {text: find_runtime(text) for text in _split(arguments)}
     counts = Counter(spec.name for spec in specs.values())
-    # Two commands may differ only in a part that their names leave out.
+    # Two runtimes may differ only in a part that their names leave out.
     return [
         replace(spec, name=f"{spec.name} {digest(text)}") if counts[spec.name] > 1 else spec
         for text, spec in specs.items()
@@ -101,7 +107,7 @@ def shipped_program(name: str) -> "Program":
 def find_runtime(text: str) -> RuntimeSpec:
     """Finds one runtime without running its code. Raises UsageError if it is not available."""
     if text.startswith(PREFIX):
-        return RuntimeSpec(command_name(text), command=parse_command(text))
+        return RuntimeSpec(runtime_name(text), command=parse_command(text))
     if text in _BUILT_IN:
         _check_installed(text, converts=True)
         return RuntimeSpec(text)
@@ -109,7 +115,7 @@ def find_runtime(text: str) -> RuntimeSpec:
     if file.endswith(".py"):
         path = Path(file).expanduser().absolute()
         _check_file_defines(path, attribute)
-        return RuntimeSpec(text, attribute, path)
+        return RuntimeSpec(runtime_name(text), attribute, path)
     from importlib import metadata  # It is slow to import, and only this case needs it.
 
     installed = {point.name: point for point in metadata.entry_points(group=_ENTRY_POINTS)}
@@ -118,7 +124,7 @@ def find_runtime(text: str) -> RuntimeSpec:
     known = [*sorted(_BUILT_IN), *sorted(installed)]
     hint = did_you_mean({"onnx": "onnxruntime", "tflite": "litert"}.get(text, text), known)
     raise UsageError(
-        f"there is no runtime '{command_name(text)}'.{hint} The runtimes are {listed(known, 20)}; "
+        f"there is no runtime '{runtime_name(text)}'.{hint} The runtimes are {listed(known, 20)}; "
         "name one of your own as file.py:function or 'cmd:COMMAND'."
     )
 
@@ -137,7 +143,7 @@ def target_spec(
     name = runtime or (runtime_for_file(path) if path else TENSORFLOW)
     if name.startswith(PREFIX):
         command = parse_command(name, directory)
-        return RuntimeSpec(command_name(name), command=command, is_target=True)
+        return RuntimeSpec(runtime_name(name), command=command, is_target=True)
     _check_installed(name, converts=False)
     return RuntimeSpec(name, is_target=True)
 
@@ -194,6 +200,45 @@ def load_runtime(spec: RuntimeSpec) -> "Backend":
     except (Exception, SystemExit) as error:
         raise StartError(f"runtime '{spec.name}' does not load: {describe(error)}") from error
     return as_backend(importer, spec.name, spec.file)
+
+
+def parse_command(text: str, directory: Path | None = None) -> Command:
+    """Splits `cmd:COMMAND` as a shell would. Raises UsageError if the command cannot start."""
+    line, directory = text.removeprefix(PREFIX), (directory or Path()).absolute()
+    redactor = Redactor()
+    safe_line = redactor.line(line)
+    subject = f"runtime '{PREFIX}{safe_line}'"
+    try:
+        words = shlex.split(line)
+    except ValueError as error:
+        raise UsageError(f"{subject}: {str(error).lower()}. Check its quotes.") from error
+    if not words:
+        raise UsageError(f"{subject} names no command. Write 'cmd:node importer.js'.")
+    if found := _SHELL_SYNTAX.search(_QUOTED.sub("-", line)):
+        raise UsageError(
+            f"{subject} has `{found[0].strip()}`, but no shell runs it. "
+            f"Write it as: {PREFIX}sh -c {shlex.quote(safe_line.strip())}"
+        )
+    program, *arguments = (
+        str(Path.home() / word[2:]) if word.startswith("~/") else word for word in words
+    )
+    is_path = os.sep in program or "/" in program
+    if not (executable := shutil.which(directory / program if is_path else program)):
+        problem = _why_not_found(directory / program, is_path)
+        raise UsageError(f"{subject}: {redactor.word(words[0])} {problem}.")
+    executable = str(Path(executable).absolute())
+    for path in (executable, str(directory / "-")):
+        redactor.word(path)  # Tracebacks show the program's folder and the working directory.
+    replacements = sorted(redactor.replacements.items(), key=lambda pair: -len(pair[0]))
+    return Command((executable, *arguments), directory, tuple(replacements))
+
+
+def _why_not_found(file: Path, is_path: bool) -> str:
+    if not file.is_file():
+        return "does not exist" if is_path else "is not on the PATH. Install it, or give its path"
+    if os.access(file, os.X_OK):
+        return f"is not on the PATH. Write ./{file.name}"
+    return "is not executable. Put its interpreter first, as in 'cmd:node importer.js'"
 
 
 def _split(arguments: Iterable[str]) -> list[str]:

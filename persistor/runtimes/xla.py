@@ -1,7 +1,7 @@
 """XLA on the CPU. The whole graph becomes one function that must compile, as with `jit_compile`."""
 
+import functools
 import re
-from typing import cast
 
 from persistor.errors import PersistorError
 from persistor.execution import NodeError
@@ -28,11 +28,6 @@ _REJECTION = re.compile(
 
 
 class _Xla(Backend):
-    def convert(self, subgraph: Subgraph) -> ModelFile:
-        inputs = {name: f"persistor_input_{number}" for number, name in enumerate(subgraph.inputs)}
-        outputs = {name: f"{_CALL}:{number}" for number, name in enumerate(subgraph.outputs)}
-        return ModelFile.from_graph(subgraph, _as_one_call(subgraph, inputs), inputs, outputs)
-
     def open(self, file: ModelFile) -> Session:
         return _XlaSession(file)
 
@@ -40,15 +35,18 @@ class _Xla(Backend):
 class _XlaSession(Session):
     def __init__(self, file: ModelFile) -> None:
         self._file, self._subgraph = file, file.subgraph
-        with native_errors("XLA", "open", file, _explain), tf.Graph().as_default() as graph:
-            tf.import_graph_def(copy_of(cast(GraphDef, file.content)), name="")
+        self._arguments = {name: f"persistor_input_{n}" for n, name in enumerate(file.inputs)}
+        proto = _as_one_call(self._subgraph, self._arguments)
+        with _errors("open", file), tf.Graph().as_default() as graph:
+            tf.import_graph_def(proto, name="")
         self._session = tf.compat.v1.Session(graph=graph, config=session_config())
 
     def run(self, feeds: Arrays) -> Arrays:
-        names = [f"{_CALL}:{number}" for number in range(len(self._subgraph.outputs))]
-        with native_errors("XLA", "run", self._file, _explain):
-            results = self._session.run(names, {f"{name}:0": feeds[name] for name in feeds})
-        return {name: as_array(values, name) for name, values in zip(names, results, strict=True)}
+        fetches = {name: f"{_CALL}:{number}" for number, name in enumerate(self._subgraph.outputs)}
+        with _errors("run", self._file):
+            fed = {f"{self._arguments[name]}:0": values for name, values in feeds.items()}
+            results = self._session.run(fetches, fed)
+        return {name: as_array(values, name) for name, values in results.items()}
 
     def reset(self) -> None:
         self._session.close()
@@ -113,4 +111,5 @@ def _explain(text: str, subgraph: Subgraph) -> PersistorError:
     return NodeError(f"XLA fails: {message}.", node=name, op=op)
 
 
+_errors = functools.partial(native_errors, "XLA", _explain)
 BACKEND = _Xla()

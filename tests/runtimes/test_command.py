@@ -16,13 +16,11 @@ import pytest
 import tensorflow as tf
 
 from persistor.errors import ModelError, UsageError
-from persistor.runtimes.causes import OutputRounded
-from persistor.runtimes.cmd import CommandBackend
-from persistor.runtimes.command_line import parse_command
-from persistor.runtimes.command_process import stop_all
+from persistor.runtimes.causes import NoteKind
+from persistor.runtimes.cmd import CommandBackend, stop_all
 from persistor.runtimes.interface import Answer, ModelFile
 from persistor.runtimes.protocol import CommandError, StartError
-from persistor.runtimes.registry import find_runtimes
+from persistor.runtimes.registry import find_runtimes, parse_command
 from persistor.tensors import as_array, dtype_name
 from tests.faults import is_gone, wait_until
 from tests.planted import seeded, write_fixture
@@ -80,7 +78,10 @@ def test_every_kind_of_tensor_goes_there_and_back_in_one_process():
 
 def test_rounding_to_bfloat16_is_noted():
     reply = echoed(values=np.float32([1.001]), dtype="bfloat16")
-    assert (reply.arrays["y"].tolist(), reply.notes) == ([1.0], (OutputRounded("y", "bfloat16"),))
+    assert (reply.arrays["y"].tolist(), reply.notes) == (
+        [1.0],
+        (NoteKind.OUTPUT_ROUNDED.of("y", "bfloat16"),),
+    )
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 from persistor.runtimes import UnsupportedError
-from persistor.runtimes.command_process import stop_all
+from persistor.runtimes.cmd import stop_all
 from persistor.runtimes.interface import ModelFile, run_once
 from persistor.runtimes.protocol import SignatureError
 from persistor.runtimes.registry import check_model_file
@@ -27,7 +27,7 @@ UNSUPPORTED_DTYPES = {
 }
 X = np.float32([[0.5, 1.5, 3, 4]])
 
-pytestmark = pytest.mark.parametrize("runtime", UNSUPPORTED_DTYPES)
+every_runtime = pytest.mark.parametrize("runtime", UNSUPPORTED_DTYPES)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -41,6 +41,7 @@ def run(session, file, x):
     return arrays[file.output_names["y"] if file.output_names else "y"]
 
 
+@every_runtime
 def test_every_dtype_comes_back_unchanged_or_is_unsupported(runtime):
     unsupported = set()
     for name, dtype in DTYPES.items():
@@ -56,6 +57,7 @@ def test_every_dtype_comes_back_unchanged_or_is_unsupported(runtime):
     assert unsupported == UNSUPPORTED_DTYPES[runtime]
 
 
+@every_runtime
 def test_an_empty_tensor_keeps_its_shape(runtime):
     subgraph = subgraph_of(tf.abs, np.zeros((0, 3), np.float32))
     if runtime == "opencv":
@@ -66,6 +68,7 @@ def test_an_empty_tensor_keeps_its_shape(runtime):
         np.testing.assert_array_equal(y, subgraph.inputs["x"], strict=True)
 
 
+@every_runtime
 def test_an_input_of_unknown_rank_takes_other_sizes_and_no_run_overwrites_another(runtime):
     file = backend(runtime).convert(subgraph_of(tf.abs, X, shape=None))
     inputs = [-X, -2 * X, -np.tile(X, (3, 2))]
@@ -98,6 +101,7 @@ def two_signatures(tmp_path_factory):
     return {"litert": path, "tensorflow": path.with_suffix("")}
 
 
+@every_runtime
 def test_a_signature_is_chosen_by_name(runtime, two_signatures):
     if (path := two_signatures.get(runtime)) is None:
         with pytest.raises(SignatureError, match="has no signatures"):
@@ -128,6 +132,7 @@ def accumulating_ir(path):
     return write_ir(path, x, total, [op.assign(total, "total")])
 
 
+@every_runtime
 def test_state_is_carried_until_a_reset(runtime, two_signatures, tmp_path):
     if runtime == "litert":
         file = ModelFile(two_signatures[runtime], signature="sum")
@@ -143,3 +148,12 @@ def test_state_is_carried_until_a_reset(runtime, two_signatures, tmp_path):
         for _ in range(2):
             session.reset()
             np.testing.assert_array_equal([run(session, file, X) for _ in "ab"], [X, 2 * X])
+
+
+def test_every_run_of_a_saved_model_starts_from_its_saved_variables(two_signatures):
+    path = two_signatures["tensorflow"]
+    with opened(path, signature="sum", inputs=["x"], outputs={"y": "float32"}) as session:
+        [x], [y] = session.inputs, session.outputs
+        for _ in range(2):
+            np.testing.assert_array_equal([session.run({x.name: X})[y.name] for _ in "ab"], [X, X])
+            session.reset()

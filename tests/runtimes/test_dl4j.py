@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -16,16 +17,17 @@ from persistor import load_fixture
 from persistor.execution import NodeError
 from persistor.fixtures.encodings import BASE64
 from persistor.graphdef.graph import Graph
+from persistor.processes import Command
 from persistor.runtimes import UnsupportedError
-from persistor.runtimes.causes import RanAgainAfterCrash
-from persistor.runtimes.command_line import Command
-from persistor.runtimes.command_process import stop_all
+from persistor.runtimes.causes import NoteKind
+from persistor.runtimes.cmd import CommandSession, stop_all
 from persistor.runtimes.dl4j import BACKEND, PROGRAM
-from persistor.runtimes.interface import run_once
+from persistor.runtimes.interface import ModelFile, run_once
 from persistor.runtimes.preparing import prepare
 from persistor.runtimes.protocol import CommandError
 from persistor.tensors import STRING, is_bfloat16
 from tests.planted import write_fixture
+from tests.runtimes.graphs import subgraph_of
 from tests.shipped import installed
 
 GOLDEN = Path(__file__).parents[2] / "golden"
@@ -111,7 +113,7 @@ def test_a_crash_that_does_not_repeat_is_noted_and_costs_nothing(dl4j, tmp_path,
     monkeypatch.setattr(BACKEND, "command", Command(words, tmp_path))
     values, [note] = answer(tf.negative, x=np.float32([1]))
     assert values.tolist() == [-1]
-    assert note == RanAgainAfterCrash()
+    assert note == NoteKind.RAN_AGAIN_AFTER_CRASH.of()
 
 
 def test_replay_passes_a_network_and_blames_a_real_bug(dl4j, persistor):
@@ -232,3 +234,15 @@ def was_read(file, values):
     if read.dtype.kind == "f":
         read[np.isnan(read)] = np.nan  # The format keeps no NaN's payload, and ND4J has its own.
     return same_bits(read, values)
+
+
+def test_an_empty_array_without_a_shape_is_not_given_one(dl4j):
+    with pytest.raises(NodeError, match="an empty array without a shape"):
+        answer(lambda x: x[1:1], x=np.float32([1, 2]))
+
+
+def test_float32_is_not_rounded_into_a_bfloat16_output(dl4j):
+    file = ModelFile.from_graph(subgraph_of(tf.identity, np.float32([1.5])))
+    session = CommandSession(BACKEND, replace(file, outputs={"y": "bfloat16"}))
+    with pytest.raises(NodeError, match="float32 instead of bfloat16 for y"):
+        session.run(file.subgraph.inputs)

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from persistor.errors import ModelError
 from persistor.runtimes import Reply
-from persistor.runtimes.causes import ComputedIn, ImporterNote, OutputDoesNotFit
+from persistor.runtimes.causes import NoteKind
 from persistor.runtimes.function import as_backend
 from persistor.runtimes.interface import run_once
 from persistor.runtimes.protocol import StartError
@@ -48,7 +48,7 @@ def test_the_same_code_gets_the_same_verdict_as_a_function_and_as_a_command(pers
 def test_a_reply_carries_notes_and_says_folded():
     importer = as_backend(lambda *_: Reply({"y:0": np.int8(1)}, notes="cached", folded=True))
     answer = run_once(importer, subgraph_of(tf.abs, np.array(1, np.int8)))
-    assert (answer.arrays, answer.notes) == ({"y": 1}, (ImporterNote("cached"),))
+    assert (answer.arrays, answer.notes) == ({"y": 1}, (NoteKind.FROM_IMPORTER.of("cached"),))
     assert answer.is_folded
 
 
@@ -74,7 +74,10 @@ def test_a_narrowed_output_is_cast_back_only_if_it_fits(declared, fitting, unfit
         answer(fitting).arrays["y"], fitting.astype(declared), strict=True
     )
     np.testing.assert_array_equal(answer(unfit).arrays["y"], unfit, strict=True)
-    notes = ComputedIn(declared, unfit.dtype.name), OutputDoesNotFit("y", declared)
+    notes = (
+        NoteKind.COMPUTED_IN.of(declared, unfit.dtype.name),
+        NoteKind.OUTPUT_DOES_NOT_FIT.of("y", declared),
+    )
     assert answer(unfit).notes == notes
 
 

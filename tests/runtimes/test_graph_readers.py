@@ -1,5 +1,8 @@
 """TensorFlow.js, OpenCV and XLA. Their adapters must neither cause a failure nor hide one."""
 
+import json
+import subprocess
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -8,13 +11,15 @@ import tensorflow as tf
 from persistor.divergence.verdict import replay_here
 from persistor.execution import NodeError
 from persistor.reports.wording import message
-from persistor.runtimes.causes import ChannelsMoved, ComputedIn, Narrowing
-from persistor.runtimes.command_process import stop_all
+from persistor.runtimes.causes import Narrowing, NoteKind
+from persistor.runtimes.cmd import stop_all
 from persistor.runtimes.interface import Answer, run_once
 from persistor.runtimes.narrowing import lossy_narrowing
+from persistor.runtimes.registry import shipped_program
 from persistor.tensors import as_array
 from tests.planted import seeded, write_fixture
 from tests.runtimes.graphs import backend, subgraph_of
+from tests.shipped import installed
 from tests.workspace import on_pinned_tensorflow
 
 every_runtime = pytest.mark.parametrize("runtime", ["tfjs", "opencv", "xla"])
@@ -72,8 +77,12 @@ def test_opencv_gets_a_channels_first_volume_that_is_transposed_for_its_op(tmp_p
 @pytest.mark.parametrize(
     ("runtime", "dtype", "notes"),
     [
-        ("tfjs", "int64", [ComputedIn("int64", "int32")]),
-        ("opencv", "int64", [ComputedIn("int64", "float32"), ChannelsMoved()]),
+        ("tfjs", "int64", [NoteKind.COMPUTED_IN.of("int64", "int32")]),
+        (
+            "opencv",
+            "int64",
+            [NoteKind.COMPUTED_IN.of("int64", "float32"), NoteKind.CHANNELS_MOVED.of()],
+        ),
         ("xla", "int64", []),
     ],
 )
@@ -184,7 +193,9 @@ def test_a_result_says_what_was_narrowed_and_whether_that_was_too_much(tmp_path)
     exact = replayed(tmp_path / "exact", "tfjs", tf.square, x=np.int64([3]))
     overflowing = replayed(tmp_path / "overflowing", "tfjs", tf.square, x=np.int64([70_000]))
     assert (exact.status, overflowing.status) == ("passed", "unsupported")
-    assert exact.adaptations == overflowing.adaptations == (ComputedIn("int64", "int32"),)
+    assert (
+        exact.adaptations == overflowing.adaptations == (NoteKind.COMPUTED_IN.of("int64", "int32"),)
+    )
 
 
 def test_tfjs_without_node_or_its_packages_gets_the_remedy(persistor, tmp_path, monkeypatch):
@@ -204,3 +215,22 @@ def test_tfjs_without_node_or_its_packages_gets_the_remedy(persistor, tmp_path, 
     assert (status, "(exit status 7)" in text, "npm error: offline" in text) == (1, True, True)
     status, text = refusal()
     assert (status, "Pass --fetch once" in text) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "values", "written"),
+    [
+        ("int32", [1, -2], "int32"),
+        ("int32", [1, 2.5], "float64"),
+        ("int32", [1, 2**31], "float64"),
+        ("bool", [0, 1], "bool"),
+        ("bool", [0, 2], "float64"),
+    ],
+)
+def test_tfjs_does_not_truncate_what_a_kernel_left_in_a_tensor(tmp_path, dtype, values, written):
+    module = shipped_program(installed("tfjs")).home / "tensors.js"
+    tensor = json.dumps({"dtype": dtype, "shape": [2], "values": values})
+    code = f"require(process.argv[1]).write('y.npy', {tensor})"
+    subprocess.run(["node", "-e", code, module], cwd=tmp_path, check=True, timeout=60)
+    saved = np.load(tmp_path / "y.npy")
+    assert (saved.dtype, saved.tolist()) == (written, values)

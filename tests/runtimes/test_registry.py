@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from persistor.runtimes.interface import ModelFile
+from persistor.runtimes.redaction import runtime_name
 from persistor.runtimes.registry import find_runtime, find_runtimes, load_runtime
 
 
@@ -32,7 +33,7 @@ def test_commas_separate_runtimes_but_not_a_files_name(tmp_path):
     (tmp_path / "a,b.py").write_text("run = print")
     own = f"{tmp_path}/a,b.py:run"
     found = find_runtimes(["litert, openvino", own, "litert"])
-    assert [spec.name for spec in found] == ["litert", "openvino", own]
+    assert [spec.name for spec in found] == ["litert", "openvino", "a,b.py:run"]
 
 
 def test_entry_point_is_a_runtime(tmp_path, monkeypatch):
@@ -55,3 +56,16 @@ def test_protocol_loads_nothing_heavy():
 def test_own_runtime_may_lead_a_list(tmp_path):
     (tmp_path / "mine.py").write_text("run = print")
     assert len(find_runtimes([f"{tmp_path}/mine.py:run,litert"])) == 2
+
+
+def test_a_python_runtime_is_named_without_its_absolute_path(tmp_path, monkeypatch):
+    files = [tmp_path / folder / "mine.py" for folder in ("here/my tools", "one", "two")]
+    for file in files:
+        file.parent.mkdir(parents=True)
+        file.write_text("run = print")
+    monkeypatch.chdir(tmp_path / "here")
+    inside, outside, other = (f"{file}:run" for file in files)
+    names = [spec.name for spec in find_runtimes([inside, outside])]
+    assert names == ["my tools/mine.py:run", "mine.py:run"]
+    assert [runtime_name(inside), runtime_name(outside)] == names  # As in an old known failure.
+    assert len({spec.name for spec in find_runtimes([outside, other])}) == 2

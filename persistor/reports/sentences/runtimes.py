@@ -2,63 +2,42 @@
 
 from persistor.errors import listed
 from persistor.reports.sentences import words
-from persistor.runtimes import causes
+from persistor.runtimes.causes import InnerTensorMatched, Narrowing, NoteKind, RuntimeNote
+
+_NOTES = {
+    NoteKind.COMPUTED_IN: "the runtime computes {0} in {1}",
+    NoteKind.OUTPUT_ROUNDED: "the runtime's values for '{0}' were rounded to {1}",
+    NoteKind.OUTPUT_DOES_NOT_FIT: (
+        "'{0}' was not cast to {1}, because the runtime returned values that {1} cannot hold"
+    ),
+    NoteKind.FROM_IMPORTER: "{0}",
+    NoteKind.CHANNELS_MOVED: "OpenCV stores images channels-first, so they were transposed",
+    NoteKind.RANK_RESTORED: (
+        "OpenCV has no scalars or vectors, so axes of size 1 were removed from an output"
+    ),
+    NoteKind.WITHOUT_DELEGATE: (
+        "the model ran on LiteRT's plain kernels, because the default delegate (XNNPACK) rejects "
+        "it. An app must also turn the delegate off. LiteRT says: {0}"
+    ),
+    NoteKind.RAN_AGAIN_AFTER_CRASH: (
+        "ND4J crashed, possibly because of an earlier graph, and then answered in a new process"
+    ),
+}
 
 
 @words
-def _computed_in(cause: causes.ComputedIn) -> str:
-    return f"the runtime computes {cause.declared} in {cause.used}"
+def _note(note: RuntimeNote) -> str:
+    return _NOTES[note.kind].format(*note.facts)
 
 
 @words
-def _narrowing(cause: causes.Narrowing) -> str:
+def _narrowing(cause: Narrowing) -> str:
     dtypes = " and ".join(f"{declared} in {used}" for declared, used in cause.dtypes.items())
     return f"the runtime computes {dtypes}, which is too narrow for this fixture."
 
 
 @words
-def _output_rounded(cause: causes.OutputRounded) -> str:
-    return f"the runtime's values for '{cause.output}' were rounded to {cause.declared}"
-
-
-@words
-def _output_does_not_fit(cause: causes.OutputDoesNotFit) -> str:
-    return (
-        f"'{cause.output}' was not cast to {cause.declared}, because the runtime returned values "
-        f"that {cause.declared} cannot hold"
-    )
-
-
-@words
-def _importer_note(cause: causes.ImporterNote) -> str:
-    return cause.text
-
-
-@words
-def _channels_moved(cause: causes.ChannelsMoved) -> str:
-    return "OpenCV stores images channels-first, so they were transposed"
-
-
-@words
-def _rank_restored(cause: causes.RankRestored) -> str:
-    return "OpenCV has no scalars or vectors, so axes of size 1 were removed from an output"
-
-
-@words
-def _ran_without_delegate(cause: causes.RanWithoutDelegate) -> str:
-    return (
-        "the model ran on LiteRT's plain kernels, because the default delegate (XNNPACK) rejects "
-        f"it. An app must also turn the delegate off. LiteRT says: {cause.error}"
-    )
-
-
-@words
-def _ran_again_after_crash(cause: causes.RanAgainAfterCrash) -> str:
-    return "ND4J crashed, possibly because of an earlier graph, and then answered in a new process"
-
-
-@words
-def _inner_tensor_matched(cause: causes.InnerTensorMatched) -> str:
+def _inner_tensor_matched(cause: InnerTensorMatched) -> str:
     verb = "fed" if cause.are_inputs else "compared"
     return (
         f"{listed(cause.inner)} was found inside the target, whose own {listed(cause.unused)} is "

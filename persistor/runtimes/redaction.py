@@ -1,6 +1,6 @@
-"""Parses a `cmd:COMMAND` runtime, and gives it a name that is safe to put in reports.
+"""Gives a user's runtime a name that is safe to put in reports and known-failures files.
 
-The name is the command line with two kinds of text taken out:
+The name is what the user typed (`cmd:COMMAND` or `file.py:function`), with two changes:
 
 - An absolute path becomes relative to the working directory, or else just the file's name.
 - A secret, such as the value after `--token`, becomes `<hidden>`. A value that only might be a
@@ -12,18 +12,12 @@ import hashlib
 import os
 import re
 import shlex
-import shutil
-from dataclasses import dataclass, field
 from pathlib import Path
-
-from persistor.errors import UsageError
 
 PREFIX = "cmd:"
 _HIDDEN = "<hidden>"
 _SPACE = re.compile(r"[ \t\r\n]")
 _PLACEHOLDER = re.compile(r"<(hidden|[0-9a-f]{4})>")
-_QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", re.DOTALL)
-_SHELL_SYNTAX = re.compile(r"^\s*\w+=|&&|(?<!\S)(?:\d?[<>]+|\|+|&)|;(?!\S)")
 _SECRET_NAME = re.compile(
     r"(token|secrets?|passw(or)?d|passphrase|pwd|cred(ential)?s?|auth(orization)?|bearer|key"
     r"|licen[cs]e|cookie|(?<![a-z])(pass|pin|pw|sig))(?![a-z])"
@@ -42,25 +36,13 @@ _HARMLESS_VALUE = re.compile(r"-.*|\d{1,4}|[^:]*\.[a-z]{1,4}")
 _SHORTEST_SECRET, _SHORTEST_VARIABLE = 4, 8
 
 
-@dataclass(frozen=True)
-class Command:
-    words: tuple[str, ...]
-    directory: Path | None = None
-    """The folder that it runs in. None means the working directory."""
-    replacements: tuple[tuple[str, str], ...] = field(default=(), repr=False)
-    """Each secret or absolute path of the command line, and the text to show in its place."""
-
-    def redact(self, text: str) -> str:
-        """Removes the command line's secrets and absolute paths from what the command printed."""
-        for private, public in self.replacements:
-            text = text.replace(private, public)
-        return text
-
-
-def command_name(text: str) -> str:
+def runtime_name(text: str) -> str:
     """Returns the safe name of a runtime. A name that is already safe is returned unchanged."""
     lead, prefix, line = text.partition(PREFIX)
-    return lead + prefix + _Redactor().line(line) if prefix else text
+    if prefix:
+        return lead + prefix + Redactor().line(line)
+    file, _, attribute = text.rpartition(":")
+    return f"{Redactor().path(file)}:{attribute}" if file.startswith("/") else text
 
 
 def digest(text: str) -> str:
@@ -68,50 +50,11 @@ def digest(text: str) -> str:
     return f"<{hashlib.sha256(text.encode(errors='replace')).hexdigest()[:4]}>"
 
 
-def parse_command(text: str, directory: Path | None = None) -> Command:
-    """Splits `cmd:COMMAND` as a shell would. Raises UsageError if the command cannot start."""
-    line, directory = text.removeprefix(PREFIX), (directory or Path()).absolute()
-    redactor = _Redactor()
-    safe_line = redactor.line(line)
-    subject = f"runtime '{PREFIX}{safe_line}'"
-    try:
-        words = shlex.split(line)
-    except ValueError as error:
-        raise UsageError(f"{subject}: {str(error).lower()}. Check its quotes.") from error
-    if not words:
-        raise UsageError(f"{subject} names no command. Write 'cmd:node importer.js'.")
-    if found := _SHELL_SYNTAX.search(_QUOTED.sub("-", line)):
-        raise UsageError(
-            f"{subject} has `{found[0].strip()}`, but no shell runs it. "
-            f"Write it as: {PREFIX}sh -c {shlex.quote(safe_line.strip())}"
-        )
-    program, *arguments = (
-        str(Path.home() / word[2:]) if word.startswith("~/") else word for word in words
-    )
-    is_path = os.sep in program or "/" in program
-    if not (executable := shutil.which(directory / program if is_path else program)):
-        problem = _why_not_found(directory / program, is_path)
-        raise UsageError(f"{subject}: {redactor.word(words[0])} {problem}.")
-    executable = str(Path(executable).absolute())
-    for path in (executable, str(directory / "-")):
-        redactor.word(path)  # Tracebacks show the program's folder and the working directory.
-    replacements = sorted(redactor.replacements.items(), key=lambda pair: -len(pair[0]))
-    return Command((executable, *arguments), directory, tuple(replacements))
-
-
-def _why_not_found(file: Path, is_path: bool) -> str:
-    if not file.is_file():
-        return "does not exist" if is_path else "is not on the PATH. Install it, or give its path"
-    if os.access(file, os.X_OK):
-        return f"is not on the PATH. Write ./{file.name}"
-    return "is not executable. Put its interpreter first, as in 'cmd:node importer.js'"
-
-
 def _is_secret_name(name: str) -> bool:
     return bool(_SECRET_NAME.search(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()))
 
 
-class _Redactor:
+class Redactor:
     """Rewrites a command line, and collects in `replacements` what it took out."""
 
     def __init__(self) -> None:
@@ -150,7 +93,7 @@ class _Redactor:
             query = re.sub(r"[^?#&]+", lambda part: self._parameter(part[0]), url[4])
             word = url[1] + user + url[3] + query
         else:
-            word = _ABSOLUTE_PATH.sub(lambda found: found[1] + self._relative(found[2]), word)
+            word = _ABSOLUTE_PATH.sub(lambda found: found[1] + self.path(found[2]), word)
         return _RANDOM_TEXT.sub(lambda found: self._replaced(found[0], digest(found[0])), word)
 
     def _argument(self, previous: str, word: str) -> str:
@@ -168,7 +111,7 @@ class _Redactor:
             return self._digested(parameter)
         return f"{name}={self._hidden(value) if _is_secret_name(name) else self._digested(value)}"
 
-    def _relative(self, text: str) -> str:
+    def path(self, text: str) -> str:
         path, here = Path(os.path.normpath(f"/{text.lstrip('/')}")), Path.cwd()
         is_below = path.is_relative_to(here) and here.parent != here
         folder = here if is_below else path.parent

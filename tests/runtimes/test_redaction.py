@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from persistor.errors import PersistorError, UsageError
-from persistor.runtimes.command_line import command_name
 from persistor.runtimes.interface import ModelFile
+from persistor.runtimes.redaction import runtime_name
 from persistor.runtimes.registry import find_runtime, find_runtimes, load_runtime
 
 SECRET = "hunter2"
@@ -43,12 +43,12 @@ def filled(line, secret):
 def test_a_name_holds_no_secret(line):
     spec = find_runtime(filled(line, SECRET))
     assert SECRET not in repr(spec)
-    assert "serve.py" in spec.name and command_name(spec.name) == spec.name
+    assert "serve.py" in spec.name and runtime_name(spec.name) == spec.name
 
 
 def test_a_secret_that_the_shell_expanded_is_recognised(monkeypatch):
     monkeypatch.setenv("ACME_TOKEN", "correct-horse")
-    assert command_name("cmd:serve correct-horse A") == "cmd:serve <hidden> A"
+    assert runtime_name("cmd:serve correct-horse A") == "cmd:serve <hidden> A"
 
 
 def test_a_name_survives_a_new_token_and_a_move_to_another_folder(tmp_path, monkeypatch):
@@ -57,7 +57,7 @@ def test_a_name_survives_a_new_token_and_a_move_to_another_folder(tmp_path, monk
         (home := tmp_path / user / "project").mkdir(parents=True)
         monkeypatch.chdir(home)
         paths = shlex.join([f"/opt/{user}/bin/python", f"{home}/tools/serve.py", f"--lib={home}/a"])
-        names.add(command_name(f"cmd:env API_TOKEN='{user}' {paths} --token '{user}'"))
+        names.add(runtime_name(f"cmd:env API_TOKEN='{user}' {paths} --token '{user}'"))
     assert names == {"cmd:env API_TOKEN=<hidden> python tools/serve.py --lib=a --token <hidden>"}
 
 
@@ -66,7 +66,7 @@ def test_a_name_survives_a_new_token_and_a_move_to_another_folder(tmp_path, monk
     ["serve.py {}", "MODE={} serve.py", "sh -c 'MODE={} serve'", "serve --tokenizer {}", "x -t {}"],
 )
 def test_different_commands_have_different_names(line):
-    assert command_name(filled(line, "A")) != command_name(filled(line, "B"))
+    assert runtime_name(filled(line, "A")) != runtime_name(filled(line, "B"))
 
 
 def test_commands_of_one_run_that_differ_only_in_private_parts_stay_apart():
@@ -85,12 +85,12 @@ def test_commands_of_one_run_that_differ_only_in_private_parts_stay_apart():
     ],
 )
 def test_a_harmless_line_is_its_own_name(text):
-    assert command_name(text) == text
+    assert runtime_name(text) == text
 
 
 @given(st.text())
 def test_any_text_has_a_name(text):
-    assert command_name(f"cmd:{text}").startswith("cmd:")
+    assert runtime_name(f"cmd:{text}").startswith("cmd:")
 
 
 @pytest.mark.parametrize(
