@@ -146,7 +146,12 @@ def test_commas_and_quotes_belong_to_the_command():
     runtime = f"""{COMMANDED} --ops=Add,tensorflow "it's, quoted" ';' file.py:run"""
     assert len(find_runtimes([f"tensorflow, {runtime}"])) == 2
     [note] = echoed("tells", runtime=runtime).notes
-    assert json.loads(note.text)[0] == ["--ops=Add,tensorflow", "it's, quoted", ";", "file.py:run"]
+    assert json.loads(note.facts[0])[0] == [
+        "--ops=Add,tensorflow",
+        "it's, quoted",
+        ";",
+        "file.py:run",
+    ]
 
 
 @pytest.mark.parametrize(

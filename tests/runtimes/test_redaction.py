@@ -126,7 +126,7 @@ def test_what_a_command_prints_loses_its_secrets_and_paths(tmp_path, mode):
     with backend.open(ModelFile()) as session:
         try:
             session.run({"x": np.zeros(1)})
-            [text] = (note.text for note in session.notes)
+            [text] = (note.facts[0] for note in session.notes)
         except PersistorError as error:
             text = str(error)
     assert "serve.py" in text
