@@ -13,8 +13,8 @@ from persistor.errors import PersistorError, UsageError
 from persistor.jobs.known_failures import KnownFailures, did_not_start, read_known_failures
 from persistor.reports.sentences import sentence
 from persistor.results import Result, ResultKey, Status, unsupported
-from persistor.runtimes.command_line import command_name
 from persistor.runtimes.protocol import StartError, UnsupportedError
+from persistor.runtimes.redaction import runtime_name
 
 # A test that raises one of these never got as far as running the importer on its fixture.
 _START_ERRORS = (StartError, UsageError, ImportError, FileNotFoundError, SyntaxError)
@@ -87,5 +87,5 @@ def listings(folders: Mapping[str, Path], expect: Path | None, runtime: str) -> 
     known = read_known_failures(expect, folders) if expect else KnownFailures()
     for warning in known.warnings:
         warnings.warn(sentence(warning), pytest.PytestWarning, stacklevel=1)
-    name = command_name(runtime)
+    name = runtime_name(runtime)
     return [Listing(path, ResultKey(fixture, name), known) for fixture, path in folders.items()]
