@@ -29,7 +29,7 @@ _before_loading: list[tuple[set[str], list[str]]] = []
 
 
 def load_object(file: Path, name: str) -> Any:
-    """Runs the file, unless it is loaded already, and returns the object of that name."""
+    """Imports the Python `file`, unless it is loaded already, and returns its attribute `name`."""
     module = _load_module(file)
     if not hasattr(module, name):
         public = [known for known in vars(module) if not known.startswith("_")]
@@ -38,7 +38,7 @@ def load_object(file: Path, name: str) -> Any:
 
 
 def user_fault(file: Path, error: BaseException) -> str:
-    """Describes an exception from a user's file, with the line of that file that raised it."""
+    """Formats an exception from a user's Python file as `file.py:LINE: message`."""
     frames = traceback.extract_tb(error.__traceback__)
     lines = [frame.lineno for frame in frames if frame.filename == str(file.resolve())]
     return f"{shown(file)}{f':{lines[-1]}' if lines else ''}: {describe(error)}"

@@ -40,14 +40,14 @@ if TYPE_CHECKING:
 
 PathLike = str | os.PathLike[str]
 Feeds = Mapping[Any, ArrayLike]
-"""Arrays by a tensor or by its name, as in a Session's `feed_dict`."""
+"""Arrays keyed by tensor or by tensor name, as in a Session's `feed_dict`."""
 
 _COLLECTIONS = (list, tuple, set, frozenset, KeysView, ValuesView, Iterator)
 _DL4J_EXAMPLES = "src/main/resources/tf_graphs/examples"
 
 
 class ComparisonOptions(TypedDict, total=False):
-    """The keys of a tolerance that belong to one kind of comparison, as keyword arguments."""
+    """Keyword arguments that only some comparisons take, such as `k` for `top_k`."""
 
     above: float | None
     axis: int | None
@@ -62,7 +62,7 @@ class ComparisonOptions(TypedDict, total=False):
 
 
 class Fixture(FixtureData):
-    """A model's inputs and what it computed from them, to compare other results with."""
+    """A model's inputs and expected outputs. `assert_matches` compares other outputs with them."""
 
     def assert_matches(
         self,
@@ -107,7 +107,7 @@ class _PackageBaseDir:
 
 
 class TensorFlowPersistor:
-    """Writes the fixture `base_dir/save_dir`."""
+    """Writes a model's inputs, outputs and graph as a fixture in the folder `base_dir/save_dir`."""
 
     BASE_DIR = _PackageBaseDir()
 
@@ -186,7 +186,7 @@ class TensorFlowPersistor:
         self._writer().save(predictions, name)
 
     def save_node_dtypes(self, dtypes: Mapping[str, object]) -> None:
-        """Adds to the `dtypes` file. A dtype is a name, or NumPy's or TensorFlow's object."""
+        """Records dtypes by tensor name. Each is a string, or a NumPy or TensorFlow dtype."""
         self._writer().declare(dtypes)
 
     _save_input = save_input
@@ -195,13 +195,13 @@ class TensorFlowPersistor:
     _save_node_dtypes = save_node_dtypes
 
     def _save_intermediate_nodes(self, input_dict: Feeds) -> dict[str, np.ndarray]:
-        """Writes the intermediates of the folder's frozen graph."""
+        """Runs the fixture's frozen graph on `input_dict`, and saves the intermediate tensors."""
         return self._save_intermediate_nodes2(input_dict, self.load_frozen_graph())
 
     def _save_intermediate_nodes2(
         self, input_dict: Feeds, graph: "tf.Graph"
     ) -> dict[str, np.ndarray]:
-        """Writes a graph's intermediates. Returns the outputs' values, by `node.index`."""
+        """Runs `graph` and saves its intermediates. Returns the outputs, with keys like `y.0`."""
         from persistor.api.script_graphs import trace
 
         traced = trace(graph, input_dict, self._output_tensors)
@@ -210,13 +210,13 @@ class TensorFlowPersistor:
         return traced.outputs
 
     def load_frozen_graph(self, model_file: PathLike = GRAPH_FILE) -> "tf.Graph":
-        """Loads a graph file from the fixture's folder, and keeps its names."""
+        """Loads a graph file from the fixture's folder, without adding a prefix to node names."""
         from persistor.api.script_graphs import load_graph
 
         return load_graph(self._folder() / model_file, prefix="")
 
     def load_external_graph(self, model_file: PathLike) -> "tf.Graph":
-        """Loads any graph file, and puts `import/` before its names."""
+        """Loads a graph file from any path, and adds the prefix `import/` to its node names."""
         from persistor.api.script_graphs import load_graph
 
         return load_graph(Path(model_file), prefix="import")
@@ -244,7 +244,7 @@ class TensorFlowPersistor:
         return self
 
     def set_skip_boolean(self, skip_boolean: bool = True) -> Self:
-        """Leaves boolean intermediates out."""
+        """Sets whether boolean intermediate tensors are left out of the fixture."""
         self._skip_boolean = skip_boolean
         return self
 
@@ -253,9 +253,9 @@ class TensorFlowPersistor:
         return self
 
     def build_save_frozen_graph(self, skip_intermediate: bool = False) -> list[Any]:
-        """Freezes the Session, replaces the fixture whole, and resets the default graph.
+        """Freezes and runs the Session's graph, writes the fixture, and resets the default graph.
 
-        Returns the outputs' values, nested as the outputs are.
+        Returns the outputs' values, nested like the tensors passed to `set_output_tensors`.
         """
         from persistor.api import script_graphs
 
@@ -321,7 +321,7 @@ class TensorFlowPersistor:
 
 
 def _as_list(value: object) -> list[object]:
-    """A collection's items, nothing for None or False, and otherwise the one value."""
+    """Returns a collection as a list, [] for None or False, and `[value]` for anything else."""
     if value is None or value is False:
         return []
     return list(value) if isinstance(value, _COLLECTIONS) else [value]
@@ -333,10 +333,7 @@ def _warn(subject: str, causes: Iterable[Cause], stacklevel: int) -> None:
 
 
 def _overrides(fixture: Fixture, arguments: Mapping[str, object]) -> dict[str, ToleranceOverride]:
-    """The overrides for each kind of comparison that the fixture stores.
-
-    An option such as `min` applies only to the outputs whose comparison has that option.
-    """
+    """Returns a tolerance override per comparison, with only the `arguments` that it takes."""
     stored = {t.compare: t for t in (tolerance_of(fixture, n) for n in all_outputs(fixture))}
     stored = stored or {DEFAULT.compare: DEFAULT}
     if arguments.get("compare") is not None:
@@ -354,5 +351,5 @@ def _overrides(fixture: Fixture, arguments: Mapping[str, object]) -> dict[str, T
 
 def _tolerance(given: Mapping[str, object] | None) -> Tolerance:
     if not isinstance(given, Mapping | None):
-        raise UsageError(f'tolerance is {given!r}. Give a mapping, such as {{"atol": 1e-7}}.')
+        raise UsageError(f'tolerance is {given!r}. Pass a dict, such as {{"atol": 1e-7}}.')
     return ToleranceOverride.of(given or {}).over(Tolerance())

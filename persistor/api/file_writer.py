@@ -45,7 +45,7 @@ class _Tensor:
 
 
 class FileWriter:
-    """Adds tensors to one folder, and keeps its `dtypes` file and any record up to date."""
+    """Adds tensors to a fixture's folder, and updates its `dtypes` file and any fixture.json."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -53,10 +53,10 @@ class FileWriter:
         self._owners: dict[tuple[str, Role], str] = {}
 
     def save(self, tensors: Mapping[str, ArrayLike], kind: str) -> None:
-        """`kind` is the word before `.csv`. Readers ignore a file whose word names no role."""
+        """Writes each tensor to `NAME.KIND.csv`. `kind` is a word such as `prediction`."""
         arrays = {name: as_array(values, name) for name, values in tensors.items()}
         if not re.fullmatch(r"[\w-]+", kind):
-            raise UsageError(f"name={kind!r} cannot be part of a file's name. Give one word.")
+            raise UsageError(f"name={kind!r} cannot be part of a file's name. Pass one word.")
         if parsed := parse_tensor_file(f"tensor.{kind}.csv"):
             self._save_tensors(arrays, parsed.role)
             return
@@ -89,7 +89,7 @@ class FileWriter:
         self._write(tensors, dtypes)
 
     def declare(self, dtypes: Mapping[str, object]) -> None:
-        """Sets dtypes by tensor name, and rewrites any values that Java would then misread."""
+        """Records dtypes by tensor name, and rewrites saved integers and booleans to match them."""
         stems = {stem_for(n, Role.PREDICTION): _declared_dtype(n, d) for n, d in dtypes.items()}
         rewritten = []
         for stem, dtype in stems.items():
@@ -123,7 +123,7 @@ class FileWriter:
     def _amend_record(
         self, written: Mapping[_Tensor, list[str]], dtypes: Mapping[str, str]
     ) -> None:
-        """Updates fixture.json, in case a script adds to a fixture that it stored whole."""
+        """Adds the `written` tensors to fixture.json, if the folder has a readable one."""
         try:
             record = read_record(self._folder)
         except DamagedRecordError:
@@ -149,7 +149,7 @@ class FileWriter:
 
 
 def _declared_dtype(tensor: str, kind: Any) -> str:
-    """Converts a dtype's name, or NumPy's or TensorFlow's object, to its name in `dtypes`."""
+    """Returns the dtype name for `kind`, which is a string or a NumPy or TensorFlow dtype."""
     word = getattr(kind, "name", kind)
     if isinstance(word, str) and word.removesuffix("_ref") in DTYPES:
         return word.removesuffix("_ref")
@@ -165,19 +165,19 @@ def _declared_dtype(tensor: str, kind: Any) -> str:
 
 
 def _tensor_name(name: str, role: Role) -> str:
-    """Scripts name an intermediate by its file's stem, such as `block____relu.0`."""
+    """Normalises a tensor's name. For an intermediate, `block____relu.1` becomes `block/relu:1`."""
     if role is Role.INTERMEDIATE:
         name = re.sub(r"\.(\d+)$", r":\1", name).replace("____", "/")
     return plain_name(name)
 
 
 def _takes_plain_digits(dtype: str) -> bool:
-    """The Java reader misreads `7.0` as an integer, and `1.0` as a boolean."""
+    """Whether `dtype` is an integer or bool. Deeplearning4j misreads those if written as `1.0`."""
     return dtype in DTYPES and DTYPES[dtype] != STRING and not is_inexact(DTYPES[dtype])
 
 
 def _does_not_fit(name: str, dtype: str) -> InputError:
-    return InputError(f"'{name}' is declared {dtype}, and its values do not fit. Convert them.")
+    return InputError(f"'{name}' is declared {dtype}, but has other values. Cast the array.")
 
 
 def _as_declared(name: str, array: np.ndarray, dtype: str) -> np.ndarray:

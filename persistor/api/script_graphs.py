@@ -1,4 +1,4 @@
-"""The TensorFlow half of the script methods: a script's Session, and its graph files."""
+"""The parts of `TensorFlowPersistor` that use a TensorFlow 1 Session or load graph files."""
 
 import contextlib
 from collections.abc import Mapping, Sequence
@@ -52,7 +52,7 @@ def record_session(
     intermediates: Sequence[str],
     name: str,
 ) -> Golden:
-    """Freezes and runs a Session. Without one, the variables take their initial values."""
+    """Freezes and runs a Session's graph. If `session` is None, variables get initial values."""
     given = {tensor_name(key): values for key, values in test_data.items()}
     fed = [tensor_name(placeholder) for placeholder in placeholders]
     names = [tensor_name(output) for output in outputs]
@@ -62,7 +62,7 @@ def record_session(
         if any(getattr(output, "graph", session.graph) is not session.graph for output in outputs):
             raise UsageError(
                 "the outputs belong to another graph than the Session. "
-                "Pass a Session of their own graph to set_training_sess."
+                "Pass a Session of the outputs' graph to `set_training_sess`."
             )
         inputs = _feeds(session.graph, fed, given)
         graph = freeze_session(session, list(inputs), names)
@@ -79,7 +79,7 @@ def record_session(
 def _feeds(
     graph: tf.Graph, fed: Sequence[str], given: Mapping[str, ArrayLike]
 ) -> dict[str, ArrayLike]:
-    """The test data for `fed` and any other placeholder. Data for unknown names is ignored."""
+    """Returns the `given` arrays that belong to placeholders or to `fed`. All of `fed` need one."""
     nodes = (op for op in graph.get_operations() if not fed or op.type in PLACEHOLDERS)
     known = {*fed, *(plain_name(tensor.name) for op in nodes for tensor in op.outputs)}
     feeds = {name: values for key, values in given.items() if (name := find_name(key, known))}
@@ -113,7 +113,7 @@ def dense_parts(outputs: Sequence[object]) -> list[object]:
 
 
 def session_values(session: tf.compat.v1.Session | None, fixture: FixtureData) -> Arrays:
-    """The predictions as the script's Session computes them, unless that would change its state.
+    """Returns the outputs as `session` computes them, or the stored ones if that is unsafe.
 
     Scripts assert that they get exactly their Session's values. The stored ones may differ in the
     last bits, because they are computed without fused kernels and on one thread.
@@ -133,7 +133,6 @@ def session_values(session: tf.compat.v1.Session | None, fixture: FixtureData) -
 
 
 def _full_name(name: str, separator: str = ":") -> str:
-    """A tensor's name with its index, even if that is 0."""
     return separator.join(map(str, split_name(name)))
 
 
@@ -149,7 +148,7 @@ def _may_write(graph: tf.Graph, outputs: Sequence[str], fed: Arrays) -> bool:
 
 
 def values_like(outputs: Sequence[object], values: Arrays) -> list[Any]:
-    """The outputs' values, arranged as Session.run would give them."""
+    """Returns the arrays in `values`, nested like `outputs`, as `Session.run` would."""
 
     def value(output: object) -> object:
         if isinstance(output, tf.RaggedTensor):
@@ -161,7 +160,7 @@ def values_like(outputs: Sequence[object], values: Arrays) -> list[Any]:
 
 
 def reset_default_graph(outputs: Sequence[object]) -> None:
-    """Lets a script's next graph use the same names, if the outputs lie in the default graph."""
+    """Resets the default graph if `outputs` are in it, so the next graph can reuse their names."""
     default = tf.compat.v1.get_default_graph()
     if any(getattr(output, "graph", None) is default for output in outputs):
         # TensorFlow refuses inside a graph's or a Session's `with` block, which owns the graph.
@@ -172,10 +171,10 @@ def reset_default_graph(outputs: Sequence[object]) -> None:
 @dataclass(frozen=True)
 class TracedGraph:
     input_dtypes: dict[str, str]
-    """The keys are the script's own names."""
+    """The dtype of each input, keyed by the name that the calling script used."""
     intermediates: Arrays
     outputs: dict[str, np.ndarray]
-    """The keys have the form `node.index`."""
+    """The value of each output, keyed by node name and output index, such as `y.0`."""
 
 
 def load_graph(path: Path, prefix: str) -> tf.Graph:
@@ -186,7 +185,7 @@ def load_graph(path: Path, prefix: str) -> tf.Graph:
     except GRAPH_ERRORS as error:
         raise ModelError(
             f"TensorFlow cannot import {path.name}: {error_text(error)[:300].rstrip('.')}. "
-            "Give its path to `run`, which repairs old graphs."
+            "Pass the file's path to `TensorFlowPersistor.run`, which repairs old graphs."
         ) from error
     return graph
 
@@ -196,7 +195,7 @@ def write_as_text(source: Path, target: Path) -> None:
 
 
 def trace(graph: tf.Graph, data: Mapping[Any, ArrayLike], outputs: Sequence[object]) -> TracedGraph:
-    """Computes the tensors that lead to `outputs`, or to any other output that `data` feeds."""
+    """Runs `graph` on `data`, for `outputs`, any other computable output, and intermediates."""
     placeholders = [op.name for op in graph.get_operations() if op.type in PLACEHOLDERS]
     given = {tensor_name(key): values for key, values in data.items()}
     keys = {name: key for key in given if (name := _meant(key, placeholders))}
@@ -222,7 +221,7 @@ def trace(graph: tf.Graph, data: Mapping[Any, ArrayLike], outputs: Sequence[obje
 
 
 def _meant(given: str, nodes: Sequence[str]) -> str | None:
-    """Finds the tensor that a script names, with or without the prefix from an import."""
+    """Returns the graph's name for the tensor `given`, which may lack a prefix like `import/`."""
     node, index = split_name(given)
     prefixed = (name for name in nodes if name.partition("/")[2] == node)
     meant = find_name(node, nodes) or next(prefixed, None)

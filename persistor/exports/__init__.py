@@ -31,9 +31,10 @@ class Destination:
         return status
 
     def put_folder(self, files: Files, paths: re.Pattern[str], volatile: str = "") -> Status:
-        """Writes an export's folder. Any files there that `paths` does not match stay.
+        """Writes `files` into the folder, and keeps existing files that `paths` does not match.
 
-        The file `volatile` differs on every run, so it is rewritten only if another file changed.
+        `volatile` names a file whose bytes differ on every run. A change in that file alone does
+        not cause a rewrite.
         """
         if self.path.is_symlink() or self.path.is_file():
             raise FixtureError(

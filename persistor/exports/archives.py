@@ -19,7 +19,7 @@ _UNIX, _READABLE_FILE = 3, 0o100644 << 16
 
 
 def npz_bytes(fixture: FixtureData) -> bytes:
-    """An archive that `np.load` reads without pickle."""
+    """Returns the fixture's arrays as an .npz file that `np.load` reads without pickle."""
     arrays, descriptions = {}, {}
     for group in ("inputs", "predictions", "intermediates"):
         tensors = getattr(fixture, group)
@@ -57,7 +57,7 @@ def _storable(array: np.ndarray) -> np.ndarray:
 
 
 def hdf5_bytes(fixture: FixtureData) -> bytes:
-    """The `_inputs_and_outputs.h5` file that Deeplearning4j's Keras tests read."""
+    """Returns the bytes of the `_inputs_and_outputs.h5` file for Deeplearning4j's Keras tests."""
     inputs, outputs = _archive_keys(fixture.inputs), _archive_keys(fixture.predictions)
     activations = all_outputs(fixture)
     # The Java reader lists this group's datasets, and does not look into subgroups.
@@ -96,7 +96,7 @@ def _strings(group: h5py.Group, key: str, array: np.ndarray) -> h5py.Dataset:
 
 
 def _is_text(item: bytes) -> bool:
-    """Whether an HDF5 string, which is UTF-8 and ends at its first NUL byte, can hold it."""
+    """Whether `item` is UTF-8 without NUL bytes, and so can be stored as an HDF5 string."""
     try:
         return "\0" not in item.decode()
     except UnicodeError:
@@ -104,7 +104,7 @@ def _is_text(item: bytes) -> bool:
 
 
 def _archive_keys(names: Iterable[str]) -> dict[str, str]:
-    """A path in the archive for each name, percent-encoded where it is invalid or would clash."""
+    """Maps each tensor name to a path in the archive, percent-encoded if invalid or clashing."""
     known = set(names)
     return {name: _key(name, known) for name in sorted(known)}
 

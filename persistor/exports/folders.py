@@ -41,7 +41,7 @@ DL4J_PATHS = re.compile(
 def onnx_files(
     model: "ModelProto", source: bytes, inputs: Arrays, outputs: Arrays, tolerance: Tolerance
 ) -> Files:
-    """One test of ONNX's backend suite. `model` was converted from the GraphDef `source`."""
+    """Returns the files of an ONNX backend test. `source` is the GraphDef behind `model`."""
     onnx = import_extra("onnx", "onnx")
     model = copy.deepcopy(model)
     model.doc_string = BLANK_SEAL.decode()
@@ -75,7 +75,7 @@ def _declare_shape(tensor_type: "TypeProto.Tensor", array: np.ndarray) -> None:
 
 
 def graph_files(fixture: FixtureData, lifted: Sequence[str]) -> Files:
-    """A graph and its tensors. test.json extends the request that a `cmd:` runtime gets."""
+    """Returns the files of a graph export: graph.pb, the tensors, and the index test.json."""
     assert fixture.graph is not None
     files, inputs = {"graph.pb": fixture.graph}, fixture.inputs
 
@@ -105,7 +105,7 @@ def graph_files(fixture: FixtureData, lifted: Sequence[str]) -> Files:
 
 
 def dl4j_files(fixture: FixtureData, provenance: Provenance) -> Files:
-    """A text fixture with its own graph, which is the only form that Deeplearning4j reads."""
+    """Returns the fixture's files as Deeplearning4j needs them: text, with a copy of the graph."""
     if provenance.recipe is not None:
         recipe = upgraded_description(provenance.recipe)
         recipe = {key: value for key, value in recipe.items() if key not in ("case", "storage")}

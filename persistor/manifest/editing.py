@@ -28,8 +28,6 @@ _NEWLINE = re.compile(r"\r\n|\n|\r")
 
 @dataclass(frozen=True)
 class Calibrated:
-    """The tolerance that `calibrate` measured for one output, and the output's dtype."""
-
     tolerance: ToleranceOverride
     dtype: np.dtype[np.generic]
 
@@ -52,7 +50,7 @@ def flow(value: object) -> str:
 
 
 def block(keys: Mapping[str, object]) -> list[str]:
-    """Formats keys of an entry as lines. Under `inputs` and `outputs`, each tensor gets a line."""
+    """Formats an entry's keys as YAML lines, with one line for each input or output tensor."""
     lines = []
     for key, value in keys.items():
         if (
@@ -85,7 +83,7 @@ def with_entry(text: str, entry: Mapping[str, object], file: str) -> str:
 
 
 def append_entry(path: Path, entry: Mapping[str, object]) -> None:
-    """Appends an entry to the file as it is now, which another command may just have changed."""
+    """Appends `entry` to the manifest at `path`, under a lock so that no other edit is lost."""
     with locked(path.parent, exclusive=True):
         text = with_entry(read_manifest_text(path) if path.exists() else "", entry, shown(path))
         parse_entries(text, path)  # An invalid manifest is never saved.
@@ -97,7 +95,7 @@ def _save(path: Path, text: str) -> None:
 
 
 def write_tolerances(path: Path, found: Calibrations) -> tuple[int, list[str]]:
-    """Returns how many entries got their tolerances, and a message for each that could not."""
+    """Writes tolerances into the manifest. Returns (entries updated, errors for skipped ones)."""
     with locked(path.parent, exclusive=True):
         return _write_tolerances(path, found)
 
@@ -124,8 +122,8 @@ def _write_tolerances(path: Path, found: Calibrations) -> tuple[int, list[str]]:
         count += len(members)
     if not _parses_to(text, path, expected):
         raise PersistorError(
-            f"{shown(path)} shares `outputs` between entries through an anchor, so nothing was "
-            "written. Copy the tolerances in by hand."
+            f"{shown(path)} shares `outputs` between entries through a YAML anchor, so nothing "
+            "was written. Copy the tolerances into the manifest by hand."
         )
     if count:
         _save(path, text)
@@ -133,7 +131,7 @@ def _write_tolerances(path: Path, found: Calibrations) -> tuple[int, list[str]]:
 
 
 def _why_no_common_tolerance(members: Sequence[Entry], found: Calibrations) -> str | None:
-    """The entries that come from one matrix share their text, so they need the same tolerances."""
+    """Returns why the entries of one `matrix` cannot share tolerances, or None if they can."""
     if not all(found.get(member.name) for member in members):
         return "some combinations of the matrix could not be calibrated"
     if len({(tuple(m.shared.outputs or ()), tuple(found[m.name])) for m in members}) > 1:
@@ -172,7 +170,7 @@ def _parses_to(text: str, path: Path, expected: Sequence[Entry | SuiteEntry]) ->
 
 
 def _with_key(text: str, entry: YamlNode, key: str, value: object) -> str:
-    """Sets one key of an entry. Comments inside the key's old value move to the lines above it."""
+    """Returns `text` with `key` of `entry` set to `value`. Comments in the old value are kept."""
     own = [node for node in entry.mapping().values() if entry.span[0] <= node.key.span[0]]
     old = next((node for node in own if node.name == key), None)  # Not one that `<<` merged in.
     start, end = (old.key.span[0], old.span[1]) if old else (own[-1].span[1],) * 2

@@ -58,7 +58,7 @@ _SHARED_GRAPH = re.compile(r"graph-[0-9a-f]{16}\.pb")
 
 @dataclass(frozen=True, slots=True)
 class CaseInputs:
-    """The rules of one case. Each replaces the entry's rule for the same input."""
+    """The inputs of one item under `cases`. Each overrides the entry's input of the same name."""
 
     rules: Mapping[str, Input]
     lines: Mapping[str, int] = field(default_factory=dict, repr=False, compare=False)
@@ -66,10 +66,10 @@ class CaseInputs:
 
 @dataclass(frozen=True, slots=True)
 class Entry:
-    """An entry with a `model` or a `builder`."""
+    """One item under `models:` in the manifest that has the key `model` or `builder`."""
 
     shared: FixtureSpec
-    """The settings that all its fixtures share. Without cases, this is its only fixture."""
+    """The settings that all the entry's fixtures share. Without cases, this is the only fixture."""
     cases: Mapping[str, CaseInputs] = field(default_factory=dict)
     each: Mapping[str, EachInput] = field(default_factory=dict)
 
@@ -115,17 +115,14 @@ class Entry:
             if missing := [stem for stem in stems if stem not in by_stem]:
                 raise InputError(
                     f"input '{name}' has no file for {listed(missing, 3)}. The files of inputs "
-                    "under `each` are paired by stem, so every input needs a file for every stem."
+                    "that use the key `each` are paired by name, so add the missing files."
                 )
         return {stem: CaseInputs({name: rules[name][stem] for name in rules}) for stem in stems}
 
 
 @dataclass(frozen=True, slots=True)
 class SuiteEntry:
-    """An entry with `suite`, or the arguments of `persistor suite`.
-
-    It selects cases of the op suite. `persistor.suite.catalogue` expands it to their specs.
-    """
+    """A selection of single-op tests, from the manifest key `suite` or from `persistor suite`."""
 
     patterns: tuple[str, ...] = ("*",)
     dtypes: tuple[str, ...] | None = None
@@ -168,7 +165,7 @@ def read_defaults(node: YamlNode) -> Defaults:
 def read_entry(
     node: YamlNode, matrix: Mapping[str, YamlNode], defaults: Defaults
 ) -> Entry | SuiteEntry:
-    """Reads one entry. `matrix` has the values that its matrix chose for it."""
+    """Parses one item under `models:`. `matrix` has the value chosen for each matrix key."""
     fields = Fields(node, "an entry", _ENTRY_KEYS)
     if "name" not in node.mapping():
         raise node.error("the entry has no `name`. Give it the name of its fixture's folder.")
@@ -179,7 +176,9 @@ def read_entry(
         )
     if "suite" in fields:
         return _read_suite(fields, name, defaults)
-    fields.forbid(["dtypes", "with_repairs"], "is for a `suite`")
+    fields.forbid(
+        ["dtypes", "with_repairs"], "is allowed only in an entry that has the key `suite`"
+    )
     # `compare` applies first, so that `tolerance` may use its options, and last, so that it wins.
     compare = ToleranceOverride(compare=fields.read("compare", choice(comparison_names())))
     own = replace(defaults, tolerance=compare.over(defaults.tolerance)).overridden_by(fields)
@@ -215,9 +214,9 @@ def read_entry(
 
 
 def _read_suite(fields: Fields, name: str, defaults: Defaults) -> SuiteEntry:
-    fields.forbid(set(_ENTRY_KEYS) - _SUITE_KEYS, "does not go with `suite`")
+    fields.forbid(set(_ENTRY_KEYS) - _SUITE_KEYS, "cannot be used with `suite`")
     if not (patterns := _globs(fields["suite"])):
-        raise fields["suite"].error("suite selects nothing. List ops, or write `suite: true`.")
+        raise fields["suite"].error("`suite` selects nothing. List ops, or write `suite: true`.")
     own = defaults.overridden_by(fields)
     return SuiteEntry(
         patterns,
@@ -251,7 +250,7 @@ def _read_model(fields: Fields, matrix: Mapping[str, YamlNode]) -> FileRef | Dow
     if fields.exactly_one(("model", "builder")) == "builder":
         arguments = {**matrix, **(fields.read("args", YamlNode.mapping) or {})}
         return Builder(fields["builder"].code(), {k: v.value() for k, v in arguments.items()})
-    fields.forbid(["args"], "is for a `builder`")
+    fields.forbid(["args"], "is allowed only in an entry that has the key `builder`")
     node = fields["model"]
     if not isinstance(node.content, dict):
         return Download(_url(node)) if re.match(r"\w{2,}://", node.text()) else node.path()
@@ -285,7 +284,6 @@ def _hexadecimal(node: YamlNode, digits: int) -> str:
 
 
 def _tensors(node: YamlNode, what: str = "") -> dict[str, YamlNode]:
-    """Reads a mapping whose keys are tensor names."""
     return _by_tensor(node.mapping(what).values())
 
 
@@ -299,12 +297,12 @@ def _outputs(node: YamlNode) -> dict[str, YamlNode]:
             item.text("an output")
             tolerances.append(YamlNode(item.file, item.line, "", key_node=item))
     if not tolerances:
-        raise node.error("outputs is empty. Name some, or remove it to get the model's own.")
+        raise node.error("`outputs` is empty. List tensors, or remove the key to use the defaults.")
     return _by_tensor(tolerances)
 
 
 def _by_tensor(values: Iterable[YamlNode]) -> dict[str, YamlNode]:
-    """Returns the values by key. Two keys for one tensor, such as `x` and `x:0`, are an error."""
+    """Returns YAML values by tensor name. Listing a tensor twice, as `x` and `x:0`, is an error."""
     seen: dict[str, YamlNode] = {}
     for value in values:
         if (first := seen.setdefault(plain_name(value.name), value)) is not value:
@@ -318,7 +316,7 @@ def _tolerance_of(fields: Fields, base: Tolerance) -> ToleranceOverride:
 
 
 def _read_tolerance(node: YamlNode, what: str, base: Tolerance) -> ToleranceOverride:
-    """Reads a tolerance that overrides `base`. The comparison in effect decides the valid keys."""
+    """Parses a tolerance that overrides `base`. The valid keys depend on its `compare` setting."""
     if node.is_null():
         return NO_OVERRIDE
     named = node.mapping(what).get("compare")
@@ -327,7 +325,7 @@ def _read_tolerance(node: YamlNode, what: str, base: Tolerance) -> ToleranceOver
     option_keys = comparison(in_effect).options
     for key, value in node.mapping().items():
         if key not in option_keys and (hint := owners_hint(key)):
-            raise value.key.error(f"`{key}` does not go with compare: {in_effect}.{hint}")
+            raise value.key.error(f"`{key}` cannot be used with `compare: {in_effect}`.{hint}")
     fields = Fields(node, what, (*COMMON_KEYS, *option_keys))
     bounds = {key: fields.read(key, YamlNode.number) for key in BOUNDS}
     options = {key: fields[key].value() for key in option_keys if key in fields}
@@ -347,7 +345,7 @@ def _read_tolerance(node: YamlNode, what: str, base: Tolerance) -> ToleranceOver
 def _read_targets(
     node: YamlNode, tolerance: Tolerance, outputs: Mapping[str, ToleranceOverride]
 ) -> tuple[TargetSpec, ...]:
-    """Reads `targets`, which inherit the entry's `tolerance` and those of its `outputs`."""
+    """Parses the key `targets`. Each target inherits the entry's and the outputs' tolerances."""
     if not isinstance(node.content, dict):
         raise node.error("each target needs a name, as in `int8: {model: int8.tflite}`.")
     by_output = {plain_name(name): override.over(tolerance) for name, override in outputs.items()}
@@ -366,9 +364,9 @@ def _read_target(
     fields = Fields(node, f"target '{name}'", _TARGET_KEYS)
     runtime = fields.read("runtime", _read_runtime)
     if "model" not in fields and runtime in (None, *TARGET_RUNTIMES):
-        raise key.error(f"target '{name}' has no `model`. Name the converted file.")
+        raise key.error(f"target '{name}' has no `model` key. Set it to the converted file.")
     if runtime not in (None, "litert", "tensorflow"):
-        fields.forbid(["signature"], "is for a SavedModel or a .tflite file")
+        fields.forbid(["signature"], "applies only to a SavedModel or a .tflite file")
     own = _tolerance_of(fields, inherited)
     outputs, names = fields.read("outputs", _outputs) or {}, fields.read("names", _tensors) or {}
     overrides = {}
@@ -403,32 +401,32 @@ def _read_layout(node: YamlNode) -> dict[str, str] | str:
 
 
 def _read_runtime(node: YamlNode) -> CodeRef | str:
-    """Reads a target's `runtime`. Errors never quote a command, since it may contain a secret."""
+    """Parses a target's `runtime` key. Errors never show a command, which may contain a secret."""
     text = node.text()
     if text.startswith(COMMAND_PREFIX):
         try:
             words = shlex.split(text.removeprefix(COMMAND_PREFIX))
         except ValueError as error:
-            raise node.error(f"runtime's command cannot be split into words: {error}.") from error
+            raise node.error(f"cannot parse the command in `runtime`: {error}.") from error
         if not words:
-            raise node.error(f"runtime has no command. Write one after `{COMMAND_PREFIX}`.")
+            raise node.error(f"`runtime` has no command. Write one after `{COMMAND_PREFIX}`.")
         return text
     if text in TARGET_RUNTIMES:
         return text
     if re.search(r"[\s=]", text) and not re.search(r"\.py:\w+$", text):
-        raise node.error(f"runtime looks like a command. Write `{COMMAND_PREFIX}` before it.")
+        raise node.error(f"`runtime` looks like a command. Start it with `{COMMAND_PREFIX}`.")
     if ".py" in text:
         return node.code()
     hint = did_you_mean(_RUNTIME_OF_FORMAT.get(text, text), TARGET_RUNTIMES)
     raise node.error(
-        f"runtime is '{text}'.{hint} For a target it can be {', '.join(TARGET_RUNTIMES)}, "
+        f"runtime is '{text}'.{hint} A target's `runtime` can be {', '.join(TARGET_RUNTIMES)}, "
         f"file.py:function or '{COMMAND_PREFIX}COMMAND'."
     )
 
 
 def _read_cases(node: YamlNode, entry_has_each: bool) -> dict[str, CaseInputs]:
     if not node.mapping():
-        raise node.error("cases is empty, so there would be no fixture. Name some, or remove it.")
+        raise node.error("`cases` is empty. Add at least one case, or remove the key.")
     cases, seen = {}, dict[str, str]()
     for name, case in node.mapping().items():
         if problem := _case_name_problem(name):
@@ -447,26 +445,26 @@ def _read_cases(node: YamlNode, entry_has_each: bool) -> dict[str, CaseInputs]:
         plain = {tensor: rule for tensor, rule in rules.items() if not isinstance(rule, EachInput)}
         if entry_has_each or len(plain) < len(rules):
             raise case.key.error(
-                "`each` makes cases of its own, so it does not go with `cases`. "
-                "Give it an entry of its own, or vary the other inputs with a `matrix`."
+                "the key `each` makes one case per file, so it cannot be used with `cases`. "
+                "Move `each` to a separate entry, or vary the other inputs with a `matrix`."
             )
         cases[name] = CaseInputs(plain, {tensor: rule.key.line for tensor, rule in given.items()})
     return cases
 
 
 def _is_mapping_of_rules(node: YamlNode) -> bool:
-    """Tells a misplaced `inputs:` key from the rule of a tensor that is called `inputs`."""
+    """Whether `node` maps names to mappings, so it lists several inputs and is not one input."""
     values = node.content.values() if isinstance(node.content, dict) else ()
     return bool(values) and all(isinstance(value.content, dict) for value in values)
 
 
 def _by_stem(files: Iterable[FileRef]) -> dict[str, FileRef]:
-    """Returns the files by the names of their cases, and checks that those names can be folders."""
+    """Returns the files by name without extension. Each must be a unique, valid folder name."""
     seen: dict[str, FileRef] = {}
     for file in files:
         if problem := _case_name_problem(file.path.stem):
             raise InputError(
-                f"the stem of {shown(file.path)!r} is the name of its case, but it {problem}. "
+                f"the file {shown(file.path)!r} gives its name to a case, but that name {problem}. "
                 "Rename the file."
             )
         if (other := seen.setdefault(folded(file.path.stem), file)) is not file:

@@ -49,17 +49,17 @@ _WINDOWS_FILES = ("thumbs.db", "desktop.ini")
 
 @dataclass(frozen=True, slots=True)
 class EachInput:
-    """An `each` rule. Every file that one of its globs matches gives the entry one case."""
+    """An input with the key `each`, which makes one fixture for every file that its globs match."""
 
     folder: Path
     """The manifest's folder, where a relative glob starts."""
     globs: tuple[str, ...]
     template: ImageInput | AudioInput | None = None
-    """The rule for every file, without the file, if the options say which kind it is."""
+    """The image or audio options to apply to every file. None if the manifest sets none."""
     key: str | None = None
 
     def rule_for(self, file: FileRef) -> Input:
-        """Returns the rule for one file. Without options, the file's ending decides the kind."""
+        """Returns the input that reads `file`. Without options, its extension decides the type."""
         if self.template:
             return replace(self.template, files=(file,))
         ending = file.path.suffix.lower()
@@ -166,12 +166,12 @@ def _no_match_hint(pattern: Path) -> str:
 
 
 def parse_input(text: str) -> Input | EachInput:
-    """Reads one rule, such as `{random: uniform}`, that does not come from a manifest."""
+    """Parses one input given as YAML text outside a manifest, such as `{random: uniform}`."""
     return read_input_rule(parse_document(text, "input", key="x"))
 
 
 def parse_preprocess(text: str) -> Preprocess:
-    """Reads a preset's name or a mapping of steps that does not come from a manifest."""
+    """Parses image preprocessing given as YAML text: a preset's name, or a mapping of steps."""
     return _read_preprocess(parse_document(text, "preprocess", key="preprocess"))
 
 
@@ -184,7 +184,7 @@ def read_input_rule(node: YamlNode) -> Input | EachInput:
         )
     fields = Fields(node, what, _KEYS)
     kind = fields.exactly_one(_OPTIONS)
-    fields.forbid(set(_KEYS) - {kind, *_OPTIONS[kind]}, f"does not go with `{kind}`")
+    fields.forbid(set(_KEYS) - {kind, *_OPTIONS[kind]}, f"cannot be used with `{kind}`")
     if kind == "each":
         return _read_each(fields)
     if kind == "image":
@@ -212,7 +212,7 @@ def _read_each(fields: Fields) -> EachInput:
     if not given:
         return each
     kind, option = given[0]
-    fields.forbid([key for other, key in given if other != kind], f"does not go with `{option}`")
+    fields.forbid([key for other, key in given if other != kind], f"cannot be used with `{option}`")
     if kind == "file":
         return replace(each, key=fields["key"].text())
     return replace(each, template=(_read_image if kind == "image" else _read_audio)(fields, ()))
@@ -248,20 +248,20 @@ def _read_preprocess(node: YamlNode) -> Preprocess:
         layout=fields.read("layout", choice(spec.LAYOUTS)),
     )
     if steps.crop is not None and not 0 < steps.crop <= 1:
-        raise fields["crop"].error("crop is the fraction of each side to keep: above 0, at most 1.")
+        raise fields["crop"].error("`crop`, the fraction to keep, must be above 0 and at most 1.")
     if steps.std is not None and 0 in steps.std:
-        raise fields["std"].error("the pixels are divided by std, so it cannot be 0.")
+        raise fields["std"].error("`std` cannot be 0, because the pixels are divided by it.")
     if steps.longer_side:
-        fields.forbid(["shorter_side", "size"], "does not go with `longer_side`")
+        fields.forbid(["shorter_side", "size"], "cannot be used with `longer_side`")
     return steps
 
 
 def _read_random(fields: Fields) -> RandomInput:
     distribution = choice(spec.DISTRIBUTIONS)(fields["random"])
     if distribution == "normal":
-        fields.forbid(["low", "high"], "does not go with `normal`, which takes mean and std")
+        fields.forbid(["low", "high"], "cannot be used with `normal` (use `mean` and `std`)")
     else:
-        fields.forbid(["mean", "std"], f"does not go with `{distribution}`, which takes low, high")
+        fields.forbid(["mean", "std"], f"cannot be used with `{distribution}` (use `low`, `high`)")
     rule = RandomInput(
         distribution,
         fields.read("shape", lambda node: tuple(size.whole_number() for size in node.items())),
@@ -272,7 +272,7 @@ def _read_random(fields: Fields) -> RandomInput:
         special=fields.read("special", _special_values) or None,
     )
     if rule.low is not None and rule.high is not None and rule.low >= rule.high:
-        raise fields["high"].error("high must be above low. All values are less than high.")
+        raise fields["high"].error("`high` must be above `low`, because `high` is excluded.")
     return rule
 
 
@@ -290,7 +290,7 @@ def _special_value(node: YamlNode) -> str | float:
 
 
 def _tensor_value(node: YamlNode) -> object:
-    """Reads a value. A large integer such as 1e18 stays text if a float would round it."""
+    """Parses an input's literal value. A large integer stays text if a float would round it."""
     if isinstance(node.content, tuple):
         return [_tensor_value(item) for item in node.content]
     value = node.value()
@@ -306,13 +306,13 @@ def _positive(node: YamlNode) -> int:
 
 def _size(node: YamlNode) -> tuple[int, int]:
     if len(sides := [_positive(item) for item in node.items()]) not in (1, 2):
-        raise node.error("size must be one number, or [height, width].")
+        raise node.error("`size` must be one number, or [height, width].")
     return sides[0], sides[-1]
 
 
 def _range(node: YamlNode) -> tuple[float, float]:
     if len(ends := [item.number() for item in node.items()]) != 2:
-        raise node.error("range must be [low, high], such as [-1, 1].")
+        raise node.error("`range` must be [low, high], such as [-1, 1].")
     return ends[0], ends[1]
 
 
@@ -326,6 +326,6 @@ def _colour(node: YamlNode) -> tuple[int, int, int]:
     levels = [_COLOURS.get(str(value), value) for value in (item.value() for item in node.items())]
     valid = [level for level in levels if type(level) is int and 0 <= level <= 255]
     if valid != levels or len(valid) not in (1, 3):
-        raise node.error("background must be white, black, or one or three integers from 0 to 255.")
+        raise node.error("`background` must be white, black, or 1 or 3 integers from 0 to 255.")
     red, green, blue = valid * (3 // len(valid))
     return red, green, blue

@@ -37,7 +37,7 @@ class FailedEntry:
 
 @dataclass(frozen=True)
 class Manifest:
-    """The fixtures that a manifest asks for, and the entries that were not expanded, in order."""
+    """A parsed manifest: its fixtures, suite entries and failed entries, in the file's order."""
 
     members: Sequence[FixtureSpec | FailedEntry | SuiteEntry]
 
@@ -73,7 +73,7 @@ class Manifest:
             if not found:
                 hint = did_you_mean(pattern, names)
                 raise UsageError(
-                    f"'{pattern}' matches no entry.{hint} `persistor list` shows them."
+                    f"'{pattern}' matches no entry.{hint} `persistor list` shows the entries."
                 )
             chosen.update(found)
         return Manifest([member for member in self.members if member.name in chosen])
@@ -86,7 +86,7 @@ def covers(pattern: str, name: str) -> bool:
 
 
 def read_manifest(path: Path) -> Manifest:
-    """Reads the file, and expands every entry but the suites, which need the op catalogue."""
+    """Reads a manifest, and expands each entry to its fixtures. `suite` entries stay unexpanded."""
     members: list[FixtureSpec | FailedEntry | SuiteEntry] = []
     for entry in parse_entries(read_manifest_text(path), path):
         if isinstance(entry, SuiteEntry):
@@ -103,7 +103,7 @@ def read_manifest(path: Path) -> Manifest:
 
 
 def parse_specs(text: str, path: Path) -> list[FixtureSpec]:
-    """Returns the specs of a manifest's text, without suites. An entry that fails raises."""
+    """Returns the fixtures that a manifest's text lists, skipping suites. Raises on a bad entry."""
     entries = parse_entries(text, path)
     return [spec for entry in entries if isinstance(entry, Entry) for spec in entry.expand()]
 
@@ -115,7 +115,7 @@ def read_manifest_text(path: Path) -> str:
     except OSError as error:
         raise ManifestError(
             f"cannot read the manifest {shown(path)}: {error.strerror}. "
-            "Name it with -m, or start one with `persistor add MODEL`."
+            "Pass its path with -m, or create a manifest with `persistor add MODEL`."
         ) from error
     if len(data) > MAX_BYTES:
         raise ManifestError(
@@ -127,7 +127,7 @@ def read_manifest_text(path: Path) -> str:
 
 
 def parse_entries(text: str, path: Path) -> list[Entry | SuiteEntry]:
-    """Validates the text of the manifest at `path`. It does not look at any other file."""
+    """Parses and validates the `text` of the manifest at `path`. It opens no files."""
     root = parse_document(text, shown(path), path)
     if root.is_null():
         raise root.error("the manifest is empty. List entries under `models:`.")
@@ -137,7 +137,7 @@ def parse_entries(text: str, path: Path) -> list[Entry | SuiteEntry]:
     for matrix in matrices:
         if (total := total + matrix.count()) > MAX_ENTRIES:
             raise matrix.entry.error(
-                f"this brings the manifest to {total:,} entries, and the limit is "
+                f"with this entry the manifest has {total:,} entries, and the limit is "
                 f"{MAX_ENTRIES:,}. Shrink the matrix, or split the manifest."
             )
     entries = [
@@ -153,7 +153,7 @@ def entry_nodes(root: YamlNode) -> tuple[YamlNode, ...]:
     if (models := root.mapping().get("models")) is None:
         raise root.error("the manifest has no `models:`. List the entries under that key.")
     if not isinstance(models.content, tuple) and not models.is_null():
-        raise models.error("models must be a list: start each entry with `- name:`.")
+        raise models.error("`models` must be a list: start each entry with `- name:`.")
     return () if models.is_null() else models.items()
 
 
@@ -181,7 +181,7 @@ def _check_names(entries: Sequence[Entry | SuiteEntry], file: str) -> None:
             if other != parent:
                 raise ManifestError(
                     f"{file}:{entry.line}: the folders '{parent}' and '{other}' (line {line}) "
-                    "would be one folder on macOS and Windows. Write both in the same way."
+                    "would be one folder on macOS and Windows. Spell both names identically."
                 )
 
 
@@ -203,20 +203,22 @@ class EntryMatrix:
         self._rules = [self._read_exclusion(exclusion) for exclusion in self._exclusions]
 
     def count(self) -> int:
-        """Counts the combinations. Above the limit it ignores `exclude`, in order to fail fast."""
+        """Counts the matrix's combinations. Above MAX_ENTRIES it ignores `exclude`, to be fast."""
         size = math.prod(map(len, self._axes.values()))
         return sum(1 for _ in self._combinations()) if self._rules and size <= MAX_ENTRIES else size
 
     def expand(self) -> Iterator[tuple[YamlNode, dict[str, YamlNode]]]:
-        """Yields, for each combination, the entry with each `{key}` filled in, and the values."""
+        """Yields (the entry with each `{key}` filled in, the values by key) per combination."""
         if not (count := self.count()):
-            raise self._exclusions[0].error("exclude leaves no combination. Exclude fewer.")
+            raise self._exclusions[0].error("`exclude` removes every combination. Exclude fewer.")
         if not self._axes:
             yield self.entry, {}
             return
         rest = {key: value for key, value in self.entry.mapping().items() if key != "matrix"}
         if count * sum(value.size for value in rest.values()) > _MAX_MATRIX_NODES:
-            raise self.entry.error(f"this expands to over {_MAX_MATRIX_NODES:,} values. Split it.")
+            raise self.entry.error(
+                f"the entry expands to over {_MAX_MATRIX_NODES:,} values. Split its matrix."
+            )
         name = rest.get("name", self.entry)
         for key in _PLACEHOLDER.findall(name.content) if isinstance(name.content, str) else ():
             self._check_axis(key, name)
@@ -231,10 +233,10 @@ class EntryMatrix:
                 yield {key: values[index[key]] for key, values in self._axes.items()}
 
     def _read_exclusion(self, exclusion: YamlNode) -> dict[str, set[int]]:
-        """Returns, for each axis that an item of `exclude` names, the indices of its values."""
+        """Parses one item of `exclude`. Returns the excluded values' indices, by matrix key."""
         if not isinstance(exclusion.content, dict):
             raise exclusion.error(
-                "an item of exclude must be a mapping, such as {stride: 2}. To pass an argument "
+                "an item of `exclude` must be a mapping, such as {stride: 2}. To pass an argument "
                 "called `exclude` to a builder, put it under `args`."
             )
         rule = {}
@@ -258,7 +260,7 @@ class EntryMatrix:
 
 
 def _fill(node: YamlNode, chosen: Mapping[str, YamlNode], as_text: bool = False) -> YamlNode:
-    """Replaces each `{key}`. A scalar that is only `{key}` takes the value's type, such as list."""
+    """Fills each `{key}` in `node` from `chosen`. A lone `{key}` keeps the value's type."""
     if isinstance(node.content, tuple):
         return replace(node, content=tuple(_fill(item, chosen) for item in node.content))
     if isinstance(node.content, dict):

@@ -42,23 +42,23 @@ _TYPOGRAPHIC_QUOTES = "\u2018\u2019\u201c\u201d\u201e"
 
 @dataclass(frozen=True, slots=True)
 class YamlNode:
-    """A YAML value that knows its line. A scalar stays text until one of the methods reads it.
+    """A YAML value with its line number. A scalar stays text until a method converts it.
 
-    A method that finds the wrong type raises a ManifestError. The message calls the node `what`,
-    or by default by its key.
+    A method that finds the wrong type raises a ManifestError. The message names the value by the
+    method's argument `what`, or else by its YAML key.
     """
 
     file: FileRef
     line: int
     content: "str | tuple[YamlNode, ...] | dict[str, YamlNode]"
     key_node: "YamlNode | None" = None
-    """The key above this value, or above the list that contains it."""
+    """The YAML key of this value, or of the list that contains this value."""
     is_quoted: bool = False
     size: int = 1
     """The number of nodes in this subtree, with aliases expanded."""
     depth: int = 0
     span: tuple[int, int] = (0, 0)
-    """The offsets of its first character and of the one after its last."""
+    """The start and end offsets of this value in the file's text. The end is exclusive."""
 
     @property
     def key(self) -> "YamlNode":
@@ -137,12 +137,12 @@ class YamlNode:
         return self.content if number is None else number
 
     def path(self) -> FileRef:
-        """Reads a path with either kind of slash. A relative one starts beside the manifest."""
+        """Parses a path with / or backslashes. A relative path starts at the manifest's folder."""
         written = self.text()
         if any(character < " " for character in written):
             raise self.error(
                 f"the path {written!r} contains a control character. "
-                "Put a path with backslashes in single quotes, or in none."
+                "Put a path with backslashes in single quotes, or use no quotes."
             )
         typed = PurePosixPath(written.replace("\\", "/"))
         path = Path(os.path.expanduser(typed))  # noqa: PTH111 (it leaves an unknown ~name alone)
@@ -165,7 +165,7 @@ class YamlNode:
 
 
 def choice(options: Collection[str]) -> Callable[[YamlNode], str]:
-    """Returns a function that reads a node as one of the given words."""
+    """Returns a function that reads a node as one of the words in `options`."""
 
     def read(node: YamlNode) -> str:
         if (word := node.text()) not in options:
@@ -177,7 +177,7 @@ def choice(options: Collection[str]) -> Callable[[YamlNode], str]:
 
 
 class Fields(dict[str, YamlNode]):
-    """A mapping that may contain only the `known` keys. A key with no value is left out."""
+    """A YAML mapping in which keys outside `known` are errors. Keys without a value are dropped."""
 
     def __init__(self, node: YamlNode, what: str, known: Collection[str]) -> None:
         self.node, self._what = node, what
@@ -213,7 +213,7 @@ class Fields(dict[str, YamlNode]):
     def forbid(self, keys: Collection[str], reason: str) -> None:
         for key in self:
             if key in keys:
-                raise self[key].key.error(f"`{key}` {reason}. Remove it.")
+                raise self[key].key.error(f"the key `{key}` {reason}. Remove `{key}`.")
 
 
 def parse_value(text: str, what: str = "the value") -> object:
@@ -224,7 +224,7 @@ def parse_value(text: str, what: str = "the value") -> object:
 def parse_document(
     text: str, label: str, path: Path = Path("models.yaml"), key: str = ""
 ) -> YamlNode:
-    """Parses the text of the file at `path`. Errors call the file `label`, and its root `key`."""
+    """Parses the YAML `text` of `path`. Errors name the file as `label` and the root as `key`."""
     file = FileRef(path.absolute(), label)
     text = text.rstrip("\x1a\0")  # Old Windows tools end a file with these.
     try:
@@ -262,7 +262,7 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, file: str) -> Manifest
     elif no_break:
         remedy = f"Line {no_break[-1]} has a no-break space: type plain spaces instead."
     elif "escape" in str(error.problem) or "hexdecimal" in str(error.problem):
-        remedy = "Put a path with backslashes in single quotes, or in none."
+        remedy = "Put a path with backslashes in single quotes, or use no quotes."
     else:
         remedy = "Check the indentation, brackets and quotes; text with { * or : may need quotes."
     start = error.context_mark
@@ -317,7 +317,7 @@ class _TreeBuilder:
             end = max(end, _end(event), children[-1].span[1])
             if size > MAX_NODES:
                 raise here.error(
-                    f"this has over {MAX_NODES:,} values once its aliases are expanded. "
+                    f"this YAML block has over {MAX_NODES:,} values once its aliases are expanded. "
                     "Split the manifest, and put large arrays in .npy files."
                 )
         height = 1 + max((child.depth for child in children), default=0)

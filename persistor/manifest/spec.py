@@ -33,11 +33,11 @@ Description = dict[str, object]
 
 @dataclass(frozen=True, slots=True)
 class FileRef:
-    """A file or folder that the user named."""
+    """A file or folder that the user named, with the label to store for it in fixture.json."""
 
     path: Path
     label: str
-    """Its name in records: the path relative to the manifest, or an absolute path's last part."""
+    """The path relative to the manifest, or only the file name if the user's path is absolute."""
 
     def describe(self) -> str:
         return self.label
@@ -87,7 +87,7 @@ class GeneratedGraph(ABC):
 
     @abstractmethod
     def graph(self) -> bytes:
-        """Returns the serialised GraphDef."""
+        """Returns the graph as a serialised GraphDef."""
 
     @abstractmethod
     def inputs(self) -> Arrays: ...
@@ -97,7 +97,7 @@ class GeneratedGraph(ABC):
 
     @abstractmethod
     def companions(self) -> tuple["GeneratedGraph", ...]:
-        """Returns the graphs, this one included, that are faster to run in one session."""
+        """Returns this graph and the others that are faster to run with it in one session."""
 
 
 ModelSource = FileRef | Download | Builder | GeneratedGraph
@@ -105,11 +105,10 @@ ModelSource = FileRef | Download | Builder | GeneratedGraph
 
 @dataclass(frozen=True, slots=True)
 class Preprocess:
-    """The steps that turn a picture into a tensor, in order. A set step overrides the preset's."""
+    """The steps that turn a picture into a tensor, in order. Any set step overrides `preset`."""
 
     preset: str | None = None
     decoder: str | None = None
-    """The library that decodes a JPEG file."""
     background: tuple[int, int, int] | None = None
     """The RGB colour that shows through the transparent parts of a picture."""
     channels: str | None = None
@@ -193,23 +192,23 @@ Input = ImageInput | AudioInput | RandomInput | FileInput | ValueInput
 
 @dataclass(frozen=True, slots=True)
 class TargetSpec:
-    """A converted model that `check` compares with the entry's goldens. It is never stored."""
+    """A converted model, such as a .tflite file, that `persistor check` compares with goldens."""
 
     name: str
     model: FileRef | None
     runtime: CodeRef | str | None = None
-    """A function, a `cmd:` command or a built-in runtime. With None, the file's type decides."""
+    """What runs the model: a function, a `cmd:` command or a runtime's name. None: by file type."""
     names: Mapping[str, str] = field(default_factory=dict)
     """Maps a tensor's name in the golden to its name in the target."""
     tolerance: ToleranceOverride = NO_OVERRIDE
     outputs: Mapping[str, ToleranceOverride] | None = None
     layout: Mapping[str, str] | str | None = None
-    """The target's layout: one for all tensors, or one for each tensor of the golden."""
+    """`channels_first` or `channels_last`, for all of the target's tensors or by tensor name."""
     signature: str | None = None
     directory: Path = field(default_factory=Path.cwd)
     """The working directory of a `cmd:` runtime."""
     places: Mapping[tuple[str, ...], str] = field(default_factory=dict, repr=False, compare=False)
-    """Maps a path of keys under the target to `file:line`. Empty for a target from `--model`."""
+    """The manifest's `file:line` for each key path, such as ("outputs", "y"), for errors."""
 
     def place(self, *keys: str) -> str:
         """Returns `file:line` of the given keys, or of the nearest key above them that exists."""
@@ -225,9 +224,9 @@ class FixtureSpec:
     """The fixture's folder below the golden folder."""
     model: ModelSource
     inputs: Mapping[str, Input] | None = None
-    """None means that the inputs are random, or that a generated graph brings its own."""
+    """The source of each input's values. If None, they are random or the generated graph's."""
     outputs: Mapping[str, ToleranceOverride] | None = None
-    """None means the model's own outputs."""
+    """The outputs to store, each with its tolerance. None selects the model's own outputs."""
     intermediates: tuple[str, ...] = ()
     tolerance: Tolerance = field(default_factory=Tolerance)
     seed: int = 0
@@ -239,15 +238,15 @@ class FixtureSpec:
     store_graph: bool = True
     trust: bool = False
     allow_weak: tuple[str, ...] = ()
-    """Globs of the outputs that get no warning if their golden could hardly fail."""
+    """Globs of the outputs that get no warning when even wrong values would pass their check."""
     targets: tuple[TargetSpec, ...] = ()
     is_binary: bool = False
     format_warnings: bool = True
-    """Whether to warn about large files, and about values that the Java reader cannot read."""
+    """Whether to warn about large files, and about values that Deeplearning4j cannot read."""
     case: str | None = None
     """The last part of `name`, if this fixture is one of the cases of an entry."""
     group: str | None = None
-    """Fixtures of one group are faster to make in one worker, since they share work."""
+    """A key for fixtures that share work, such as loading a model, and so go to the same worker."""
     manifest: FileRef | None = None
     """The manifest that lists the fixture. None if a command, such as `suite`, asked for it."""
     line: int = field(default=1, repr=False, compare=False)
@@ -260,7 +259,7 @@ class FixtureSpec:
 
     @property
     def input_keys(self) -> tuple[str, ...]:
-        """The keys of the description that the values of the inputs depend on."""
+        """The keys of `describe()` that the values of the inputs depend on."""
         return ("model",) if isinstance(self.model, GeneratedGraph) else ("name", "seed", "inputs")
 
     def place(self, tensor: str = "") -> str:
@@ -294,7 +293,7 @@ class FixtureSpec:
         return allowed
 
     def describe(self) -> Description:
-        """Returns all that decides the fixture's values. Tolerances are stored with the tensors."""
+        """Returns the settings that affect the fixture's values, as JSON without tolerances."""
         inputs = {plain_name(name): rule.describe() for name, rule in (self.inputs or {}).items()}
         custom_objects = {key: code.describe() for key, code in sorted(self.custom_objects.items())}
         described = {
@@ -323,7 +322,7 @@ class FixtureSpec:
 
 
 def upgraded_description(stored: Mapping[str, object]) -> Description:
-    """Returns a stored description as it would be written today: without secrets in its URL."""
+    """Returns the `recipe` of an old fixture.json with any secrets removed from the model's URL."""
     model = stored.get("model")
     if isinstance(model, dict) and isinstance(url := model.get("url"), str):
         return {**stored, "model": model | {"url": public_url(url)}}

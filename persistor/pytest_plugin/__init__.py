@@ -61,7 +61,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 @pytest.fixture
 def persistor_fixture(request: pytest.FixtureRequest) -> Fixture:
-    """Each fixture under the folder that `@pytest.mark.persistor_fixtures(folder)` names."""
+    """Provides each fixture under the folder in `@pytest.mark.persistor_fixtures(folder)`."""
     from persistor.pytest_plugin.fixtures import open_fixture
 
     return open_fixture(getattr(request, "param", None))
@@ -71,7 +71,7 @@ def persistor_fixture(request: pytest.FixtureRequest) -> Fixture:
 def persistor_replay(
     request: pytest.FixtureRequest, persistor_fixture: Fixture
 ) -> Callable[..., None]:
-    """Takes an importer, as `replay --runtime` does, and fails the test unless that passes."""
+    """Provides a function that runs the fixture on a runtime and fails the test on a mismatch."""
     from persistor.pytest_plugin.fixtures import replay
 
     def note_folded(is_folded: bool) -> None:
@@ -92,7 +92,7 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, pluggy.Re
 
 @pytest.fixture
 def persistor_golden(request: pytest.FixtureRequest) -> Iterator[GoldenChecks]:
-    """`check(outputs)` compares arrays with those stored beside the test file."""
+    """Provides an object whose `check(outputs)` compares arrays with the test's stored goldens."""
     from persistor.pytest_plugin.golden import golden_for
 
     update = request.config.getoption(_UPDATE, False) is True
@@ -111,7 +111,7 @@ def pytest_runtest_call(item: pytest.Item) -> None:
 
 
 class _SessionSummary:
-    """Lists the updated goldens, and fails a run in which an importer computed nothing."""
+    """Prints the updated goldens. Fails the run if a runtime only returned precomputed values."""
 
     def __init__(self) -> None:
         self._updated: set[str] = set()
@@ -134,8 +134,8 @@ class _SessionSummary:
             terminalreporter.write_line(f"{_UPDATED}: {folder}")
         for function in sorted(name for name, only in self._only_folded.items() if only):
             terminalreporter.write_line(
-                f"ERROR {function}: every pass was folded, so the importer computed nothing. "
-                "Keep lift=True, or add fixtures that have inputs.",
+                f"ERROR {function}: the importer computed nothing: every passing fixture was "
+                "constant-folded. Pass lift=True to persistor_replay, or add fixtures with inputs.",
                 red=True,
             )
 
@@ -148,7 +148,7 @@ class _ShortName:
 
 
 def _listing(item: pytest.Item) -> object:
-    """The parameter that the `persistor_fixtures` marker gave a test."""
+    """Returns the parameter that the `persistor_fixtures` marker gave the test, or None."""
     return item.callspec.params.get("persistor_fixture") if hasattr(item, "callspec") else None
 
 
@@ -161,7 +161,7 @@ def _is_free(parser: pytest.Parser, option: str) -> bool:
 
 
 def _defines_golden(plugin: object) -> bool:
-    """Whether a plugin has its own `golden` fixture. A conftest's would win over ours anyway."""
+    """Whether `plugin` defines a pytest fixture called `golden`. conftest files do not count."""
     if (
         not isinstance(plugin, ModuleType)
         or Path(vars(plugin).get("__file__") or "").stem == "conftest"

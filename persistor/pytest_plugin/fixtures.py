@@ -27,7 +27,7 @@ _USAGE = 'Write @pytest.mark.persistor_fixtures("golden") on a test that takes p
 
 
 def parametrize(metafunc: pytest.Metafunc, marker: pytest.Mark) -> None:
-    """Gives a test its fixtures. An error becomes one failing test, and does not stop pytest."""
+    """Parametrises a test with the marker's fixtures. An error becomes one failing test."""
     if _ARGUMENT not in metafunc.fixturenames:
         return
     try:
@@ -42,11 +42,11 @@ def parametrize(metafunc: pytest.Metafunc, marker: pytest.Mark) -> None:
 
 
 def open_fixture(found: Listing | str | None) -> Fixture:
-    """Opens a test's fixture. A string in its place is the error that `parametrize` met."""
+    """Loads a test's fixture. If `found` is an error message or None, the test fails instead."""
     try:
         if isinstance(found, Listing):
             return _load(found.folder)
-        problem = found or f"no folder of fixtures is named. {_USAGE}"
+        problem = found or f"the test does not name a folder of fixtures. {_USAGE}"
     except (PersistorError, OSError) as error:
         problem = describe(error)
     pytest.fail(problem, pytrace=False)
@@ -64,7 +64,7 @@ def replay(
     all_ops: bool = False,
     timeout: float | None = None,
 ) -> None:
-    """Replays a fixture with an importer in this process, and fails the test unless it passes."""
+    """Runs the fixture's graph with `importer`, and fails the test if the outputs do not match."""
     __tracebackhide__ = True
     from persistor.divergence.verdict import replay_here  # It loads TensorFlow.
 
@@ -87,20 +87,24 @@ def replay(
     if result.is_bad():
         pytest.fail(f"{name}: {message(result)}", pytrace=False)
     note_folded(bool(result.folded))
-    folded = ["folded: the importer computed nothing."] if result.folded else []
+    folded = (
+        ["folded: the outputs were precomputed, so the importer computed nothing."]
+        if result.folded
+        else []
+    )
     for warning in [*map(sentence, result.warnings), *folded]:
         warnings.warn(f"{name}: {warning}", pytest.PytestWarning, stacklevel=2)
 
 
 def _backend(importer: object, timeout: float | None, raised: list[Exception]) -> Backend:
-    """A string is what `--runtime` takes. A Python importer's exceptions are added to `raised`."""
+    """Returns the backend that runs `importer`. A Python function's exceptions go into `raised`."""
     found = as_backend(
         load_runtime(find_runtime(importer)) if isinstance(importer, str) else importer
     )
     if isinstance(found, CommandBackend):
         return CommandBackend(found.command, timeout)
     if timeout is not None:
-        raise UsageError("timeout= is for a command. A runtime in this process cannot be stopped.")
+        raise UsageError("`timeout=` works only with a `cmd:` runtime. Remove the argument.")
     if not isinstance(found, FunctionBackend):
         return found
 
@@ -120,7 +124,7 @@ def _find(home: Path, marker: pytest.Mark) -> list[Listing]:
     runtime = str(arguments.pop("runtime", "pytest"))
     are_paths = all(isinstance(path, str | os.PathLike) for path in arguments.values())
     if len(marker.args) > 1 or set(arguments) - {"expect"} != {"folder"} or not are_paths:
-        raise UsageError(f"the marker takes a folder, and a file as expect=. {_USAGE}")
+        raise UsageError(f"the marker takes one folder and an optional `expect=FILE`. {_USAGE}")
     root = home / arguments["folder"]
     check_exists(root, UsageError)
     folders = {folder.relative_to(root).as_posix(): folder for folder in find_fixtures(root)}

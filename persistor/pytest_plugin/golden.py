@@ -24,8 +24,6 @@ _CREATED = pytest.StashKey[list[str]]()
 
 
 class GoldenChecks:
-    """Compares a test's arrays with those that an earlier run stored."""
-
     def __init__(self, store: Store, test: str, update: bool) -> None:
         self._store, self._test, self._update = store, test, update
         self._checked: set[str] = set()
@@ -65,16 +63,16 @@ class GoldenChecks:
             raise MismatchError(f"{result.name}: {message(result)}\n{remedy}")
 
     def fail_if_created(self) -> None:
-        """Fails the test once if it has created a golden, also in an earlier attempt."""
+        """Fails the test if it, or an earlier attempt at it, created a golden. It raises once."""
         if self.created and not self._has_failed:
             self._has_failed = True
-            remedy = "Nothing was compared. Review the values, commit them, and run again."
+            remedy = "Nothing was compared. Review and commit the new goldens, and run again."
             pytest.fail("\n".join([*self.created, remedy]), pytrace=False)
 
     def _claim(self, name: str | None) -> str:
         key = _golden_name(self._store.root, [self._test, *([] if name is None else [str(name)])])
         if key in self._checked:
-            raise UsageError(f"'{key}' is checked twice. Give each check a name= of its own.")
+            raise UsageError(f"'{key}' is checked twice. Pass a different `name=` to each check.")
         self._checked.add(key)
         return key
 
@@ -90,10 +88,10 @@ def golden_for(item: pytest.Item, update: bool) -> GoldenChecks:
 
 
 def _golden_name(root: Path, parts: Sequence[str]) -> str:
-    """The folder for a test's id and, if there is one, the name of its check.
+    """Returns a golden's folder name. `parts` has the test's id and any name given to `check`.
 
-    macOS and Windows ignore case, so a part with capital letters gets a digest. A folder from
-    before version 0.2 has none, and is still used.
+    macOS and Windows ignore case, so a hash is appended to a part with capital letters. An existing
+    folder from before version 0.2 has no hash, and is still used.
     """
     plain = "@".join(_folder_name(part, with_digest=False) for part in parts)
     spellings = _existing_folders(root).get(plain.lower(), [])
@@ -105,7 +103,7 @@ def _golden_name(root: Path, parts: Sequence[str]) -> str:
 
 @functools.cache
 def _existing_folders(root: Path) -> dict[str, list[str]]:
-    """The names under `root` before this process wrote any, by their lower case."""
+    """Returns the names in `root`, grouped by lower-case form. The first result is cached."""
     names: dict[str, list[str]] = {}
     for path in root.glob("*"):
         names.setdefault(path.name.lower(), []).append(path.name)
@@ -113,7 +111,7 @@ def _existing_folders(root: Path) -> dict[str, list[str]]:
 
 
 def _folder_name(name: str, with_digest: bool) -> str:
-    """A name that is safe for a folder. It also gets a digest if it had to be changed."""
+    """Returns `name` as a valid folder name. Appends a hash if it changed, or `with_digest`."""
     safe = _UNSAFE.sub("_", name[:_LONGEST_NAME])
     digest = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:10]
     return f"{safe}~{digest}" if with_digest or safe != name else name

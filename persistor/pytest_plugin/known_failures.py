@@ -1,4 +1,4 @@
-"""Marks the tests that a known-failures file excuses as xfail."""
+"""Marks a test as xfail if the known-failures file lists its failure."""
 
 import warnings
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ _START_ERRORS = (StartError, UsageError, ImportError, FileNotFoundError, SyntaxE
 
 @dataclass
 class Listing:
-    """The fixture of one test, with the known failures that may list it."""
+    """One test's fixture folder, together with the rules of the known-failures file."""
 
     folder: Path
     key: ResultKey
@@ -31,7 +31,7 @@ class Listing:
     """The result of `persistor_replay`, if the test called it."""
 
     def settle(self, item: pytest.Item, error: BaseException | None) -> None:
-        """After the test has run, marks it as a strict xfail if the file lists its outcome."""
+        """Marks a finished test as a strict xfail if a known-failures line applies to it."""
         lines = [line for line in self.known.lines if self.key.name in line.fixtures]
         if not lines or isinstance(error, pytest.skip.Exception):
             return
@@ -44,13 +44,13 @@ class Listing:
         if error is None:
             line = next(iter(self.known.own_lines(result)), None)
         if line:
-            reason = f"{line.place} lists it as a known failure"
+            reason = f"{line.place} lists this fixture as a known failure"
             item.add_marker(pytest.mark.xfail(reason=reason, strict=True))
         elif error is not None and (why := self._why_not_excused(result)):
             item.add_report_section("call", "known failures", why)
 
     def _result_of(self, error: BaseException | None, *, needs_ops: bool) -> Result:
-        """For a test that runs the importer itself. Its exception gives the status."""
+        """Converts a test's exception, or None, to a result to look up in the known failures."""
         if error is None:
             return self.key.result(Status.PASSED)
         result = self.key.result(Status.ERROR)
@@ -78,12 +78,14 @@ class Listing:
         for line in self.known.lines:
             if self.key.name in line.fixtures and not line.is_pattern:
                 other = line.runtimes[0]
-                return f"{line.place} lists it for {other}. Give the marker runtime={other!r}."
+                return (
+                    f"{line.place} is for the runtime {other}. Add runtime={other!r} to the marker."
+                )
         return ""
 
 
 def listings(folders: Mapping[str, Path], expect: Path | None, runtime: str) -> list[Listing]:
-    """A listing for each fixture. Warns of each line of `expect` that matches nothing."""
+    """Returns a Listing per folder. Warns about lines in the file `expect` that match nothing."""
     known = read_known_failures(expect, folders) if expect else KnownFailures()
     for warning in known.warnings:
         warnings.warn(sentence(warning), pytest.PytestWarning, stacklevel=1)
