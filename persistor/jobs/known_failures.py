@@ -27,7 +27,7 @@ from persistor.errors import UsageError, describe
 from persistor.files import check_exists, decode_text, encode_like, shown, write_atomically
 from persistor.fixtures.ownership import check_output_file
 from persistor.results import Divergence, Result, ResultKey, Results, Status
-from persistor.runtimes.command_line import command_name
+from persistor.runtimes.redaction import runtime_name
 from persistor.tensors import DTYPES
 
 MAX_BYTES = 16 * 2**20
@@ -258,7 +258,7 @@ class KnownFailures:
         fixtures, is_pattern = self._select(rule)
         noted = None if rule.names_ops else _OLD_ENDING.search(text)
         commented_ops = _split_at_commas(noted[1]) if noted else ()
-        runtimes = tuple(map(command_name, rule.runtimes))
+        runtimes = tuple(map(runtime_name, rule.runtimes))
         return FailureLine(place, number, rule, fixtures, is_pattern, runtimes, commented_ops)
 
     def _find(self, name: str) -> str | None:
