@@ -50,14 +50,14 @@ class MismatchError(PersistorError, AssertionError):
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """Suggests the most similar known word, after a space. Empty if none is similar."""
+    """Returns " Did you mean 'x'?" for the known word most like `word`, or "" if none is close."""
     by_lower_case = {candidate.lower(): candidate for candidate in known}
     nearest = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
     return f" Did you mean '{by_lower_case[nearest[0]]}'?" if nearest else ""
 
 
 def listed(names: Iterable[str], most: int = 8) -> str:
-    """Joins names for a message. After `most` of them, it only counts the rest."""
+    """Joins the first `most` names with commas and counts the rest, as in `a, b and 3 more`."""
     everything = list(names)
     shown = ", ".join(everything[:most]) or "none"
     return shown if len(everything) <= most else f"{shown} and {len(everything) - most} more"
@@ -78,7 +78,7 @@ def import_extra(module: str, extra: str) -> ModuleType:
 
 
 def describe(error: BaseException) -> str:
-    """The message that a user sees for any exception."""
+    """Returns the message to show to a user for any exception."""
     if isinstance(error, PersistorError):
         return str(error)
     if isinstance(error, OSError) and error.strerror:

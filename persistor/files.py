@@ -72,7 +72,7 @@ def is_lfs_pointer(start: bytes) -> bool:
 
 
 def shown(path: Path) -> str:
-    """Formats a path for a message. It is relative if it is inside the working directory."""
+    """Formats a path for a message. A path inside the working directory is shown as relative."""
     try:
         return str(path.absolute().relative_to(Path.cwd()))
     except (ValueError, OSError):
@@ -86,7 +86,7 @@ def file_digest(path: Path, algorithm: str = "sha256") -> str:
 
 
 def file_stamp(path: Path) -> Stamp | None:
-    """A value that changes whenever the file is written or replaced. None if there is no file."""
+    """Returns a value that changes whenever the file is written, or None if there is no file."""
     try:
         status = path.stat()
     except OSError:
@@ -115,7 +115,7 @@ def _write(path: Path, chunks: Iterable[bytes], *, sync: bool = True) -> None:
 
 
 def write_atomically(path: Path, content: bytes | Iterable[bytes]) -> None:
-    """Replaces a file completely or not at all. Its permissions and links to it are kept."""
+    """Replaces a file completely or not at all, and keeps its permissions and symlinks to it."""
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")

@@ -52,10 +52,8 @@ class Raised(Cause):
 
 @dataclass(frozen=True)
 class Crashed(Cause):
-    """The worker process died."""
-
     ending: str
-    """Such as `SIGSEGV` or `exit status 3`."""
+    """How the process ended, such as `SIGSEGV` or `exit status 3`."""
     last_output: str = ""
 
 
@@ -63,12 +61,12 @@ class Crashed(Cause):
 class TimedOut(Cause):
     seconds: float
     command_output: str = ""
-    """The end of the standard error of a `cmd:` runtime that the worker was waiting for."""
+    """The last stderr output of the `cmd:` runtime's process, if one was running at the timeout."""
 
 
 @dataclass(frozen=True)
 class OutOfMemory(Cause):
-    """An allocation failed."""
+    """The task raised an error because it could not allocate memory."""
 
 
 @dataclass(frozen=True)
@@ -78,15 +76,13 @@ class WorkersDoNotStart(Cause):
 
 @dataclass(frozen=True)
 class SchedulerLost(Cause):
-    """The Dask scheduler stopped answering."""
-
     address: str
 
 
 @dataclass(frozen=True)
 class ClusterHasNoWorker(Cause):
     seconds: float
-    """How long the command waited for one."""
+    """How long the command waited for a Dask worker to appear."""
 
 
 @dataclass(frozen=True)
@@ -134,15 +130,15 @@ class Agreement:
     """How many samples, masks, boxes or rows agreed in a comparison, and how many had to."""
 
     measure: str
-    """Such as `top-1`, `cosine` or `IoU`."""
+    """The name of the metric, such as `top-1`, `cosine` or `IoU`."""
     unit: str
     """What is counted: samples, masks, boxes or rows."""
     agreeing: int
     total: int
     needed: float
-    """The share of them that must agree."""
+    """The fraction of `total` that must agree for the comparison to pass, from 0 to 1."""
     least: float | None = None
-    """The lowest cosine or IoU."""
+    """The lowest cosine or IoU that was measured for any sample, mask or box."""
     threshold: float | None = None
     """The lowest cosine or IoU that counts as agreeing."""
 
@@ -156,7 +152,7 @@ class Agreement:
 
     @property
     def reached(self) -> float:
-        """The number that the tolerance's `min` is compared with."""
+        """The lowest cosine or IoU if there is one, and otherwise the fraction that agreed."""
         return self.share if self.least is None else self.least
 
 
@@ -168,7 +164,6 @@ class TensorResult:
     max_rel: float | None = None
     mismatched: int = 0
     cause: Cause | None = None
-    """Why the tensor failed."""
     evidence: Evidence | None = None
     rounding: bool = False
     """The tensor is outside its tolerance, but rounding in its dtype explains the difference."""
@@ -206,12 +201,12 @@ class Divergence:
 
 
 def unsupported(op_types: Iterable[str]) -> tuple[Divergence, ...]:
-    """The `faulty_ops` for a runtime that named these op types as unsupported."""
+    """Returns a `Divergence` with the status `unsupported` for each of these op types."""
     return tuple(Divergence("", op, status=Status.UNSUPPORTED) for op in op_types)
 
 
 class ResultKey(NamedTuple):
-    """Identifies a result among those of one command."""
+    """Identifies one result of a command: a fixture's name, and the runtime or target that ran."""
 
     name: str
     runtime: str | None = None
@@ -221,19 +216,19 @@ class ResultKey(NamedTuple):
         return Result(self.name, status, causes, runtime=self.runtime, target=self.target)
 
     def error(self, error: BaseException, place: str = "") -> "Result":
-        """The result of an exception. An error that knows its own place overrides `place`."""
+        """Returns an error result. `place` is a manifest line, used if `error` has none."""
         result = self.result(Status.ERROR, Raised.of(error))
         return replace(result, place=getattr(error, "place", place))
 
 
 @dataclass(frozen=True, slots=True)
 class Result:
-    """What became of one fixture, on one runtime or target."""
+    """The outcome of a command for one fixture, on one runtime or target."""
 
     name: str
     status: Status
     causes: tuple[Cause, ...] = ()
-    """Why the result has its status. Each is one or more lines of the reports' message."""
+    """Why the result has its status. Reports show each cause as one or more lines of text."""
     _: KW_ONLY
     runtime: str | None = None
     target: str | None = None
@@ -247,7 +242,7 @@ class Result:
     repairs: tuple[Cause, ...] = ()
     """The rewrites that the graph needed before TensorFlow could run it."""
     adaptations: tuple[Cause, ...] = ()
-    """The casts, transposes and other changes that made the two sides' tensors comparable."""
+    """The casts, transposes and other changes needed to compare the model with the golden."""
     faulty_ops: tuple[Divergence, ...] = ()
     """The ops at fault. One without a `node` is an op type that the runtime itself named."""
     searched_all_ops: bool = False
@@ -257,9 +252,9 @@ class Result:
     ops: tuple[str, ...] = ()
     """The op types of a replayed graph."""
     typed_ops: tuple[tuple[str, str], ...] = ()
-    """Pairs of op type and dtype. They are filled in only if a known-failures file needs them."""
+    """The graph's pairs of op type and dtype. Empty unless a known-failures file is in use."""
     expected_failure: bool = False
-    """The fixture failed as `--expect` lists it."""
+    """Whether the fixture failed in the way that the known-failures file (`--expect`) lists."""
     unexpected_pass: bool = False
     """The fixture passed, although `--expect` lists it as a failure."""
 
@@ -273,7 +268,7 @@ class Result:
         return sorted({op.op for op in self.faulty_ops if op.status is Status.UNSUPPORTED})
 
     def find(self, kind: type[_CauseT]) -> _CauseT | None:
-        """The first of the result's causes that has this type."""
+        """Returns the first of the result's causes that has the type `kind`, or None."""
         return next((cause for cause in self.causes if isinstance(cause, kind)), None)
 
     @property
@@ -287,7 +282,7 @@ class Result:
 
     @property
     def rounding(self) -> bool:
-        """Whether rounding explains every difference. The status says if that was allowed."""
+        """Whether some tensors differ from the golden, and rounding explains all of them."""
         return _holds_for_all(tensor.rounding for tensor in self._differing)
 
     @property

@@ -81,7 +81,7 @@ def _parser(called: str | None) -> argparse.ArgumentParser:
         prog="persistor",
         description="Exact, reproducible golden test fixtures from TensorFlow models.",
         epilog="Exit status: 0 for success, 1 if something failed or could not run, "
-        "2 for a wrong call.",
+        "2 for invalid arguments or an invalid manifest.",
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"persistor {__version__}")

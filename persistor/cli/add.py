@@ -1,5 +1,3 @@
-"""The options of `persistor add`."""
-
 import argparse
 import re
 import textwrap

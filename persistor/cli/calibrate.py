@@ -1,5 +1,3 @@
-"""`persistor calibrate`."""
-
 import argparse
 
 from persistor.cli.options import (

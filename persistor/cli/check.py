@@ -33,7 +33,7 @@ def run(arguments: argparse.Namespace) -> int:
     chosen = load_specs(arguments.manifest).select(arguments.names)
     choice = target_choice(arguments)
     if choice.skips_own_models:
-        reject_options(arguments, ["allow_rounding"], "it does not apply to targets")
+        reject_options(arguments, ["allow_rounding"], "this option does not apply to targets")
     job, keys = check_with_targets(chosen, choice, golden_store(arguments), job_options(arguments))
     results = follow(job, keys, report_options(arguments))
     return exit_status(results, arguments)

@@ -1,5 +1,3 @@
-"""The options of `persistor coverage`."""
-
 import argparse
 import sys
 from pathlib import Path

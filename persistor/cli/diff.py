@@ -21,8 +21,8 @@ from persistor.results import ResultKey, Status
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("first", type=Path, metavar="A", help="the golden, whose tolerances apply")
-    add("second", type=Path, metavar="B", nargs="?", help="leave it out with --rev")
-    add("--rev", metavar="REV", help="compare A with what it held at this git revision")
+    add("second", type=Path, metavar="B", nargs="?", help="what to compare with A; omit with --rev")
+    add("--rev", metavar="REV", help="compare A with its version at this git revision")
     summary = "exit 0 if fixtures differ, and 1 only if one is damaged or cannot be read"
     add("--allow-changes", action="store_true", help=summary)
     add_tolerance_options(parser)

@@ -1,5 +1,3 @@
-"""`persistor embed` exports a tensor over a data set to TensorBoard's projector."""
-
 import argparse
 import shlex
 import sys
@@ -24,7 +22,7 @@ _NEED_DATA = ("key", "feed", "preprocess", "batch_size", "signature", "trust")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("source", metavar="MODEL|FIXTURE", type=Path, help="a model with --data, else a fixture")
+    add("source", metavar="MODEL|FIXTURE", type=Path, help="a model (needs --data), or a fixture")
     add("--tensor", required=True, metavar="NAME", help="the tensor or layer")
     add("-o", "--output", required=True, metavar="LOGDIR", help="the log directory")
     add("--data", type=Path, metavar="PATH", help="a folder of images, or a .npy or .npz file")
@@ -50,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--limit", type=_at_least(1), metavar="N", help="take only the first N samples")
     add("--batch-size", type=_at_least(1), metavar="N", help="samples in one run (default: 64)")
     add("--tag", help="the name to show (default: the tensor's)")
-    add("--step", type=_at_least(0), default=0, metavar="N", help="shown after the tag")
+    add("--step", type=_at_least(0), default=0, metavar="N", help="a number shown after the tag")
     add("--no-thumbnails", action="store_true", help="draw dots, even if the inputs are images")
     add("--signature", metavar="NAME", help="the signature of a SavedModel")
     add(
@@ -62,9 +60,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     if arguments.data is None:
-        reject_options(arguments, _NEED_DATA, "it is for a model, and needs --data")
+        reject_options(arguments, _NEED_DATA, "this option is for a model, and needs --data")
     if arguments.header is not None and arguments.labels is None:
-        raise UsageError("--header and --no-header describe the file of --labels. Name one.")
+        raise UsageError("--header and --no-header need a labels file. Add --labels FILE.")
     with warnings.catch_warnings(action="ignore"):
         warnings.filterwarnings("default", category=UserWarning, module="persistor")
         warnings.showwarning = _print_warning

@@ -1,5 +1,3 @@
-"""The arguments of `persistor export`."""
-
 import argparse
 from pathlib import Path
 
@@ -14,10 +12,10 @@ _UNCHANGED_COPY = "this format copies the stored values, tolerances and graph un
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("folder", type=Path, metavar="DIR", help="a fixture, or a tree of them")
+    add("folder", type=Path, metavar="DIR", help="a fixture, or a folder of fixtures")
     add("--format", required=True, choices=FORMATS)
     add("-o", "--output", required=True, type=Path, metavar="OUT", help="the folder to write to")
-    add("--overwrite", action="store_true", help="also replace what persistor did not export")
+    add("--overwrite", action="store_true", help="also replace files persistor did not export")
     add("--test-prefix", action="store_true", help="name each ONNX test test_*, for onnx's runner")
     add("--prepared", action="store_true", help="for dl4j: write the graph that a runtime gets")
     options.add_graph_options(parser)
@@ -30,9 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     form = ExportFormat(arguments.format, arguments.test_prefix, arguments.prepared)
     if form.name != "dl4j":
-        options.reject_options(arguments, ["prepared"], "it is for --format dl4j")
+        options.reject_options(arguments, ["prepared"], "this option is for --format dl4j")
     if form.name != "onnx":
-        options.reject_options(arguments, ["test_prefix"], "it is for --format onnx")
+        options.reject_options(arguments, ["test_prefix"], "this option is for --format onnx")
     if not form.prepares_graph:
         options.reject_options(arguments, ["rtol", "atol", "dynamic"], _UNCHANGED_COPY)
         if not arguments.lift:

@@ -27,7 +27,7 @@ from persistor.results import ResultKey
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_selection(parser)
     add_permissions(parser)
-    summary = "remove this manifest's fixtures that it no longer has an entry for"
+    summary = "remove the fixtures whose entries were deleted from this manifest"
     parser.add_argument("--prune", action="store_true", help=summary)
     add_fetch_option(parser)
     add_tolerance_options(parser)
@@ -37,8 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_permissions(parser: argparse.ArgumentParser) -> None:
     for flag, effect in {
-        "--force": "recompute even what is up to date, and fail where values moved",
-        "--accept": "like --force, but store the values that moved",
+        "--force": "also recompute up-to-date fixtures, and fail if their values changed",
+        "--accept": "like --force, but store the changed values",
         "--overwrite": "replace fixtures that another tool, command or manifest wrote",
     }.items():
         parser.add_argument(flag, action="store_true", help=effect)
@@ -46,7 +46,7 @@ def add_permissions(parser: argparse.ArgumentParser) -> None:
 
 def permissions(arguments: argparse.Namespace) -> Permissions:
     if not (force := arguments.force or arguments.accept):
-        reason = "it applies only to --force and --accept. Set a golden's tolerance in the manifest"
+        reason = "this option needs --force or --accept. Set a golden's tolerance in the manifest"
         reject_options(arguments, [name for name in ("rtol", "atol") if name in arguments], reason)
     return Permissions(force, arguments.accept)
 
@@ -67,7 +67,7 @@ def run(arguments: argparse.Namespace) -> int:
     entries = sorted({spec.entry for spec in chosen.specs if spec.case})
     if leftover := [name for entry in entries for name in shared.unlisted(store.root / entry)]:
         print(
-            f"persistor: the manifest no longer gives {listed(leftover, 3)}. "
+            f"persistor: the manifest no longer has the cases {listed(leftover, 3)}. "
             "`persistor generate --prune` removes such cases.",
             file=sys.stderr,
         )

@@ -1,5 +1,3 @@
-"""`persistor inspect`: shows a model's inputs, outputs, ops, parameters and fingerprints."""
-
 import argparse
 from pathlib import Path
 

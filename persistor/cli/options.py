@@ -1,5 +1,3 @@
-"""The options that several commands share, and the values that they turn into."""
-
 import argparse
 import math
 import re
@@ -20,7 +18,7 @@ from persistor.workers.tasks import Execution, usable_cores
 def add_manifest_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-m", "--manifest", type=Path, default=Path("models.yaml"), metavar="FILE",
-        help="default: models.yaml",
+        help="the manifest; default: models.yaml",
     )  # fmt: skip
 
 
@@ -48,7 +46,7 @@ def add_selection(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", help="names or globs; default: all")
     add_manifest_option(parser)
     parser.add_argument(
-        "--golden", type=Path, metavar="DIR", help="default: golden, beside the manifest"
+        "--golden", type=Path, metavar="DIR", help="default: golden/ beside the manifest"
     )
 
 
@@ -106,7 +104,7 @@ def add_report_options(parser: argparse.ArgumentParser, *, verbose: bool = True)
 
 
 def reject_options(arguments: argparse.Namespace, names: Iterable[str], reason: str) -> None:
-    """Raises if one of these options was given. `reason` says why it cannot apply to this call."""
+    """Raises if an option in `names` was given. `reason` tells the user why it does not apply."""
     for name in names:
         value = getattr(arguments, name)
         if value is not None and value is not False:
@@ -114,7 +112,7 @@ def reject_options(arguments: argparse.Namespace, names: Iterable[str], reason: 
 
 
 def job_options(arguments: argparse.Namespace) -> JobOptions:
-    """The options that the command declared. The others have their defaults."""
+    """Builds JobOptions from the arguments, with defaults for options that the command lacks."""
     given = vars(arguments).get
     return JobOptions(
         Execution(given("jobs") or usable_cores(), given("timeout"), given("scheduler")),
@@ -149,14 +147,14 @@ def report_options(arguments: argparse.Namespace) -> ReportOptions:
 
 
 def report(job: Results, names: Iterable[str], arguments: argparse.Namespace) -> int:
-    """Runs a job and gives the exit status. `names` gives the order of its results in reports."""
+    """Runs a job, writes its reports in the order of `names`, and returns the exit status."""
     keys = list(map(ResultKey, names))
     return exit_status(follow(job, keys, report_options(arguments)), arguments)
 
 
 def exit_status(results: Sequence[Result], arguments: argparse.Namespace) -> int:
     if all(result.status is Status.SKIPPED for result in results):
-        print("persistor: no fixture was looked at.", file=sys.stderr)
+        print("persistor: no fixture was looked at (all skipped, or none found).", file=sys.stderr)
         return 1
     return int(any(result.is_bad(arguments.strict) for result in results))
 
@@ -173,7 +171,7 @@ def _not_negative(text: str) -> float:
 
 def _seconds(text: str) -> float:
     if (value := _not_negative(text)) == 0:
-        raise argparse.ArgumentTypeError("it must be above 0")
+        raise argparse.ArgumentTypeError("the number of seconds must be above 0")
     return value
 
 

@@ -1,5 +1,3 @@
-"""The options of `persistor reduce`."""
-
 import argparse
 from pathlib import Path
 

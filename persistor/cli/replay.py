@@ -1,5 +1,3 @@
-"""The options of `persistor replay`, and what it prints besides its results."""
-
 import argparse
 import sys
 from dataclasses import replace
@@ -25,10 +23,10 @@ _MOST_ROWS = 40
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", type=Path, metavar="DIR", help="a fixture, or a tree of them")
+    parser.add_argument("folder", type=Path, metavar="DIR", help="a fixture, or a folder of them")
     parser.add_argument(
         "--runtime", action="append", default=[], metavar="R",
-        help=f"tensorflow (the default), {RUNTIMES}; repeat it, or use commas, for a matrix",
+        help=f"tensorflow (the default), {RUNTIMES}; to compare several, repeat it or use commas",
     )  # fmt: skip
     parser.add_argument(
         "--only", action="append", default=[], metavar="GLOB",
@@ -36,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )  # fmt: skip
     parser.add_argument(
         "--op", action="append", default=[], metavar="GLOB",
-        help="replay only the fixtures that use such an op; can be repeated",
+        help="replay only the fixtures that use an op of this type; can be repeated",
     )  # fmt: skip
     parser.add_argument(
         "--expect", type=Path, metavar="FILE",
@@ -98,8 +96,8 @@ def _update_text(path: Path, update: FileUpdate) -> str:
 
 
 def _check_report_paths(arguments: argparse.Namespace) -> None:
-    """A new or empty file of known failures must not be replaced by a report either."""
+    """Raises if a report would be written over the file of `--expect` or `--write-expect`."""
     files = {path.resolve() for path in (arguments.expect, arguments.write_expect) if path}
     for option in ("json", "junit", "html", "markdown"):
         if (path := getattr(arguments, option)) and path.resolve() in files:
-            raise UsageError(f"--{option}: {shown(path)} is for known failures. Name another file.")
+            raise UsageError(f"--{option}: {shown(path)} lists known failures. Use another file.")

@@ -1,5 +1,3 @@
-"""The arguments of `persistor split`."""
-
 import argparse
 from pathlib import Path
 

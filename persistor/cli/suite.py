@@ -1,5 +1,3 @@
-"""The options of `persistor suite`."""
-
 import argparse
 import sys
 from dataclasses import replace

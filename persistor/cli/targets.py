@@ -1,5 +1,3 @@
-"""The options with which `check` and `calibrate` select targets."""
-
 import argparse
 from pathlib import Path
 

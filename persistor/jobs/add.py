@@ -36,7 +36,10 @@ _MOST_VALUES_AS_TEXT = 1_000_000
 
 
 def add_entry(manifest: Path, model: Path, name: str | None, options: Mapping[str, object]) -> str:
-    """Appends an entry for the model and returns its YAML. `options` are more keys for it."""
+    """Appends an entry for the model to the manifest, and returns the entry's YAML.
+
+    `options` are extra keys for the entry, such as `signature`.
+    """
     if name and (problem := name_problem(name)):
         raise UsageError(f"--name '{name}' {problem}. Choose one like `vision/classifier`.")
     text = read_manifest_text(manifest) if manifest.exists() else ""
@@ -71,7 +74,7 @@ def _unused_name(model: Path, names: Iterable[str]) -> str:
 
 
 def _keys_that_run(model: Model, keys: Keys, manifest: Path) -> Keys:
-    """Tries one guess at the inputs after another, and returns the keys of the first that runs."""
+    """Guesses inputs until the model runs, and returns the manifest keys for the working guess."""
     outputs = own_outputs(model)
     guesser = InputGuesser(model, outputs)
     for rules in guesser.guesses():
@@ -87,15 +90,15 @@ def _keys_that_run(model: Model, keys: Keys, manifest: Path) -> Keys:
             return guess
     raise ModelError(
         f"{model.label} did not run on any of {len(guesser.errors)} guesses at its inputs, so "
-        "nothing was added. Write its `inputs` by hand; `persistor inspect` lists them. "
-        f"The first guess failed with: {guesser.errors[0]}"
+        "nothing was added. Write the entry in the manifest by hand; `persistor inspect` lists "
+        f"the model's inputs. The first guess failed with: {guesser.errors[0]}"
     )
 
 
 def _with_samples_saved(
     rules: Rules, name: str, manifest: Path, undo: contextlib.ExitStack
 ) -> Rules:
-    """Saves each sample's bytes to a new file beside the manifest, and names that file instead."""
+    """Returns `rules` with the bytes of each sample replaced by the name of a newly saved file."""
 
     def saved(rule: Rule) -> Rule:
         kind, content = next(iter(rule.items()))
@@ -112,7 +115,7 @@ def _with_samples_saved(
 
 
 def _run(model: Model, keys: Keys, outputs: Sequence[str], manifest: Path) -> Keys:
-    """Runs the entry as `generate` would, and returns any other keys that it turns out to need."""
+    """Runs the manifest entry `keys`, and returns the extra keys it needs, such as `storage`."""
     [spec] = parse_specs(with_entry("", keys, ""), manifest)
     inputs = make_inputs(spec, model, outputs)
     try:
@@ -125,7 +128,7 @@ def _run(model: Model, keys: Keys, outputs: Sequence[str], manifest: Path) -> Ke
 def _storage_keys(
     model: Model, inputs: Arrays, outputs: Sequence[str], predictions: Arrays
 ) -> Keys:
-    """Returns the keys that keep the golden's files small, if it needs any."""
+    """Returns manifest keys such as `storage: binary` if the golden's files would be large."""
     frozen = model.freeze(inputs, outputs)
     if len(frozen.data) + external_weight_bytes(frozen.graph) > LARGE_FILE_BYTES:
         return {"store_graph": False, "storage": "binary"}

@@ -27,7 +27,7 @@ from persistor.models.training_mode import inference_switches
 from persistor.tensors import STRING, TensorSpec, float_limits, is_inexact
 
 Rule = dict[str, object]
-"""One input's rule as YAML. In place of a file's name, it has the bytes of a sample to save."""
+"""The manifest keys for one input. A sample file appears as its bytes until it is saved."""
 Rules = dict[str, Rule]
 
 _SIZES = (32, 8, 64, 128, 224, 3, 1)
@@ -65,7 +65,7 @@ class _Sizes:
 
 
 class InputGuesser:
-    """Yields guesses. The caller appends to `errors` why each one failed, which guides the next."""
+    """Guesses a model's inputs. Append each failure to `errors`, to guide the next guess."""
 
     def __init__(self, model: Model, outputs: Sequence[str]) -> None:
         self.errors: list[Exception] = []
@@ -89,7 +89,7 @@ class InputGuesser:
                 yield rules | self._switches
 
     def _candidates(self, clues: _Clues) -> Iterator[Rules]:
-        """Tries the usual sizes. After each, it tries numbers from the model's error messages."""
+        """Yields input rules for common sizes, and for sizes in the model's error messages."""
         sizes = list(_SIZES)
         for position, size in enumerate(sizes):
             samples = {
@@ -145,7 +145,7 @@ class InputGuesser:
 
 
 def _id_rule(spec: TensorSpec, sizes: _Sizes, found: Sequence[Lookup]) -> Rule:
-    """Draws ids that are valid for every table, and that the input's dtype can store exactly."""
+    """Returns a rule for random ids that fit every lookup table and the input's dtype."""
     rule = _number_rule(spec, sizes)
     if "value" in rule and not any(lookup.is_table for lookup in found):
         return rule  # It is a switch, or a length that selects a sequence's last step.
@@ -157,7 +157,7 @@ def _id_rule(spec: TensorSpec, sizes: _Sizes, found: Sequence[Lookup]) -> Rule:
 
 
 def _string_rule(spec: TensorSpec, sizes: _Sizes, kind: str, sample: bytes) -> Rule:
-    """Repeats a sample of what the model decodes. A sample that is not text goes into a file."""
+    """Returns a rule that fills a string input with `sample`, such as the bytes of a JPEG."""
     # An unknown rank is first tried as a batch of strings, and then as a single string.
     unknown_rank = [sizes.batch] if sizes.other == _SIZES[0] else []
     shape = _Sizes(sizes.batch, 2, unknown_rank).shape_of(spec)
@@ -170,7 +170,7 @@ def _string_rule(spec: TensorSpec, sizes: _Sizes, kind: str, sample: bytes) -> R
 
 
 def _number_rule(spec: TensorSpec, sizes: _Sizes) -> Rule:
-    """Gives a switch or a length a fixed value, by its name. Any other input is random."""
+    """Returns a rule for a numeric input: constant for a scalar or a length, otherwise random."""
     if not spec.shape:
         switches = (v for word, v in _SWITCH_VALUES.items() if re.search(word, spec.name, re.I))
         if spec.dtype == np.bool_:

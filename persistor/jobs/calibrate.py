@@ -62,7 +62,7 @@ def trial_settings() -> list[Numerics]:
 
 
 class Calibration:
-    """One run of the command. Call `run`, and afterwards `write` if it was asked for."""
+    """One run of `persistor calibrate`. Call `run`, and then `write` to update the manifest."""
 
     def __init__(
         self,
@@ -78,8 +78,9 @@ class Calibration:
         own = everything.select(names)
         if writes and choice.skips_own_models:
             raise UsageError(
-                "--write does not write a target's threshold, which is for you to accept. "
-                "Leave --write out, and paste the threshold into the manifest."
+                "--write does not write a target's threshold, because only you can decide how "
+                "much error is acceptable. Run again without --write, and paste the proposed "
+                "threshold into the manifest."
             )
         self._targets = select_targets(own, choice, fetch=options.fetch)
         if writes:
@@ -92,7 +93,7 @@ class Calibration:
 
     @property
     def keys(self) -> list[ResultKey]:
-        """An entry with cases gets a result too, with the tolerances. A target gets only that."""
+        """The keys of the results: one per fixture, per entry that has cases, and per target."""
         names = dict.fromkeys([*self._own.names, *(spec.entry for spec in self._own.specs)])
         return [*map(ResultKey, names), *(item.key for item in self._targets)]
 
@@ -162,22 +163,20 @@ class _NoisyOutput:
     """An output that is compared by value."""
 
     written: str
-    """Its name in the manifest."""
+    """The output's name as it is written in the manifest."""
     tolerance: Tolerance
     comes_from_floats: bool
 
 
 @dataclass(frozen=True)
 class _Outputs:
-    """What a worker computed for one fixture."""
-
     values: Arrays
     seconds: float
     noisy: Mapping[str, _NoisyOutput] = field(default_factory=dict)
 
 
 def _compute(spec: FixtureSpec, sources: Sources, *, is_baseline: bool) -> _Outputs:
-    """Runs in a worker, which is why the modules that load TensorFlow are imported here."""
+    """Runs the model in a worker. The baseline run also finds the outputs that need a tolerance."""
     from persistor.goldens.opening import make_inputs, open_spec, output_names
     from persistor.goldens.recording import make_golden
 
@@ -202,7 +201,10 @@ def _compute(spec: FixtureSpec, sources: Sources, *, is_baseline: bool) -> _Outp
 
 @dataclass
 class _NoiseMeter:
-    """Collects one fixture's noise. The baseline waits in `file`, so that memory use stays flat."""
+    """Measures how one fixture's outputs vary with TensorFlow's settings.
+
+    The outputs under the default settings are kept in `file`, to save memory.
+    """
 
     spec: FixtureSpec
     sources: Sources
@@ -276,7 +278,7 @@ class _NoiseMeter:
 
 
 def _is_unbounded(trial: TensorResult) -> bool:
-    """No tolerance covers another shape or dtype, or NaN or an infinity on only one side."""
+    """Whether no tolerance could pass `trial`, because a shape, dtype, NaN or infinity differs."""
     is_finite = isinstance(trial.cause, causes.WrongValues) and trial.cause.is_finite
     return not (trial.passed or is_finite)
 
@@ -284,7 +286,7 @@ def _is_unbounded(trial: TensorResult) -> bool:
 def _tolerance_for_noise(
     values: np.ndarray, noise: TensorResult, output: _NoisyOutput
 ) -> ToleranceOverride:
-    """The noise counts as at least one rounding step, because other CPUs were not tried."""
+    """Returns a tolerance of MARGIN times the noise, taking at least one rounding step as noise."""
     if not is_inexact(values.dtype):
         may_change = output.comes_from_floats and values.size >= _SMALLEST_MASK
         changes = max(noise.mismatched, int(may_change))

@@ -60,7 +60,7 @@ def _step(
 def _check_one(
     spec: FixtureSpec, found: Assessment, record: Record, folder: Path, options: JobOptions
 ) -> Result:
-    """Runs in a worker. The imports in this and the next functions load TensorFlow."""
+    """Runs one model on its stored inputs in a worker, and compares the outputs with the golden."""
     from persistor.goldens.opening import open_spec, output_names
 
     old = Golden(_read_golden(folder, record), record.provenance)
@@ -110,7 +110,7 @@ def _check_one(
 
 
 def _read_golden(folder: Path, record: Record) -> FixtureData:
-    """Reads the recorded tensors. Others that were added to the folder are not the model's."""
+    """Reads the tensors that fixture.json lists, and ignores any others in the folder."""
     try:
         with open_stored(folder) as stored:
             found = stored.load()
@@ -135,7 +135,7 @@ def _check_same_outputs(outputs: Sequence[str], found: Assessment, record: Recor
 def _stored_inputs(
     spec: FixtureSpec, found: Assessment, golden: FixtureData, model: Model, outputs: Sequence[str]
 ) -> Arrays:
-    """Returns the golden's inputs. Raises if an edit has made the entry give other ones."""
+    """Returns the golden's inputs. Raises if the manifest entry now produces different inputs."""
     from persistor.goldens.opening import check_all_fed, make_inputs
     from persistor.inputs.fitting import fit
 
@@ -198,7 +198,7 @@ def _provenance(model: Model, inputs: Arrays, outputs: Sequence[str]) -> Provena
 
 
 def _explain(result: Result, diff: GoldenDiff) -> Result:
-    """Adds what has changed about the model. The inputs are known to be the same."""
+    """Returns `result` with a note on what changed in the model or the libraries."""
     keys = tuple(key for key in diff.changes.entry_keys if key in MODEL_KEYS)
     changes = replace(diff.changes, entry_keys=keys, input_files=())
     if result.status is Status.FAILED:

@@ -25,7 +25,7 @@ from persistor.tensors import as_array, plain_name
 
 
 def check_arrays(store: Store, name: str, fixture: FixtureData, *, update: bool) -> Result:
-    """Returns a result that is named after the golden's folder. A missing golden is created."""
+    """Compares `fixture` with the stored golden `name`, or creates that golden if it is missing."""
     folder = store.folder(name)
     if not folder.exists():
         recover(store.root)
@@ -74,7 +74,9 @@ def fixture_of(outputs: object, inputs: object, tolerance: Tolerance) -> Fixture
     """Makes a fixture from a test's outputs and inputs. Each is one array, or arrays by name."""
     predictions = _arrays(outputs, "output")
     if not predictions:
-        raise InputError("there are no outputs to check. Give an array, or arrays by name.")
+        raise InputError(
+            "there are no outputs to check. Pass an array, or a dict of arrays, to `golden.check`."
+        )
     fed = {} if inputs is None else _arrays(inputs, "input")
     check_tolerances(predictions, lambda _: tolerance)
     return FixtureData(fed, predictions, tolerances=dict.fromkeys(predictions, tolerance))

@@ -19,7 +19,7 @@ from persistor.suite.usage import Tally
 def measure_coverage(
     fixtures: Mapping[str, Path], like: Path | None, *, fetch: bool, trust: bool
 ) -> Coverage:
-    """The target is the model `like`, or without one the whole catalogue."""
+    """Measures how much of the model `like`, or else of the op suite, the fixtures cover."""
     wanted, uncatalogued = (
         _model_traits(like, trust) if like else (_catalogue_traits(op_names()), [])
     )
@@ -50,9 +50,9 @@ def _catalogue_traits(ops: Iterable[str]) -> dict[str, Traits]:
 
 
 def _model_traits(model: Path, trust: bool) -> tuple[dict[str, Traits], list[str]]:
-    """Returns the traits that the model needs, and its ops that the catalogue does not have.
+    """Returns what fixtures should cover for each op of a model, and the ops that the suite lacks.
 
-    The dtypes and attributes are the model's own. The edges are those of the catalogue's cases.
+    The dtypes and attributes come from the model. The edge cases come from the op suite.
     """
     tally = Tally(exact_values=True)
     tally.add_subgraph(graph_of_model(model, trust=trust), run=False)

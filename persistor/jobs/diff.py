@@ -27,10 +27,9 @@ def diff(
     options: JobOptions,
     revision: Revision | None = None,
 ) -> Results:
-    """Compares the fixtures of the same name, under the old ones' tolerances.
+    """Compares each fixture in `new` with the one of that name in `old`, using `old`'s tolerances.
 
-    If the old ones come from a `revision`, the results are for a reviewer. They then describe
-    every change, even one that is within tolerance.
+    If `old` comes from a git `revision`, changes within tolerance are reported too.
     """
     for name in sorted({*old, *new}):
         key, started = ResultKey(name), time.perf_counter()

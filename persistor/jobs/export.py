@@ -54,7 +54,7 @@ class ExportFormat:
     test_prefix: bool = False
     """For `onnx`: whether every folder's name starts with `test_`."""
     prepared: bool = False
-    """For `dl4j`: whether to write the graph that a runtime gets, and not the stored one."""
+    """For `dl4j`: whether to write the graph as `replay` rewrites it, instead of as stored."""
 
     @property
     def prepares_graph(self) -> bool:
@@ -76,7 +76,7 @@ def export(
     options: JobOptions,
     overwrite: bool,
 ) -> Results:
-    """Yields a result for each fixture. A wrong call raises before any work is done."""
+    """Exports the fixtures, and yields a result for each. Invalid arguments raise at once."""
     if form.name == "onnx":
         find_runtime("onnxruntime")  # If the extra is missing, this says so once.
     root = out.absolute()
@@ -186,7 +186,7 @@ def _export_graph(
 
 
 def _as_fixture(subgraph: "Subgraph", source: FixtureData, options: JobOptions) -> FixtureData:
-    """The source's predictions and tolerances, under the prepared graph's names."""
+    """Returns a fixture of `subgraph`, with `source`'s predictions and tolerances renamed."""
     names = subgraph.by_stored_name({name: name for name in subgraph.outputs})
     return FixtureData(
         subgraph.inputs,
@@ -216,7 +216,7 @@ def _tensorflow_warnings(
 def _export_onnx(
     name: str, model: StoredModel, form: ExportFormat, destination: Destination, options: JobOptions
 ) -> Result:
-    """Writes the test only if ONNX Runtime and onnx's checker pass it."""
+    """Exports a fixture as an ONNX test, but only if ONNX Runtime and onnx's checker pass it."""
     stored = _load(model, form, options)
     fixture, subgraph = stored.fixture, _prepare(stored, options)
     result = Result(name, Status.FAILED, warnings=stored.warnings, repairs=subgraph.repairs)
@@ -244,7 +244,7 @@ def _export_onnx(
 def _convert_and_run(
     subgraph: "Subgraph", fixture: FixtureData, tolerance: Tolerance
 ) -> tuple[Files, Answer]:
-    """Returns the test's files, and what ONNX Runtime computes with the model in them."""
+    """Converts `subgraph` to ONNX. Returns the ONNX test's files, and ONNX Runtime's outputs."""
     onnx, file = import_onnx("onnx"), ONNX_RUNTIME.convert(subgraph)
     names = subgraph.by_stored_name(file.output_names or {})
     golden = {names[output]: values for output, values in fixture.predictions.items()}

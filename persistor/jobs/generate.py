@@ -54,7 +54,7 @@ class Permissions:
     force: bool = False
     """Recompute even the goldens that are up to date."""
     accept: bool = False
-    """Store values that have drifted."""
+    """Store the new values even if they changed while the model and the entry did not."""
 
 
 class Generation:
@@ -143,7 +143,7 @@ class Generation:
 
 
 def _unchanged(spec: FixtureSpec, sources: Sources, record: Record) -> Result:
-    """Returns the result for a golden that stays, with the warnings that its record stores."""
+    """Returns the `unchanged` result for a golden, with the warnings stored in its fixture.json."""
     stored = record.provenance
     warnings = map(StoredText, (*stored.warnings, *stored.weaknesses))
     return Result(
@@ -160,7 +160,7 @@ def _download_warnings(sources: Sources) -> Sequence[Cause]:
 
 @dataclass(frozen=True)
 class _Update:
-    """The work on one golden. It is sent to a worker, unless the values can stay."""
+    """Updates one golden. The update runs in a worker, unless the stored values can be kept."""
 
     spec: FixtureSpec
     sources: Sources
@@ -208,7 +208,7 @@ class _Update:
         return GoldenDiff(old, new, evidence=self.options.evidence)
 
     def keep_values(self, digests: Digests | None = None) -> Result:
-        """Rewrites only fixture.json, with today's tolerances and, if given, these digests."""
+        """Rewrites only fixture.json, with the current tolerances and any new file `digests`."""
         old = self.found.record
         assert old is not None
         recipe = upgraded_description(old.provenance.recipe or {})
@@ -242,7 +242,7 @@ class _Update:
         return replace(record, provenance=provenance, tensors=tensors)
 
     def _keep_verified(self, old: Golden, new: Golden) -> Result:
-        """Keeps values that the model has just computed again, and records the files it read."""
+        """Keeps old values that a new run confirmed, and records the files the model read."""
         assert self.found.record is not None
         if DOWNLOAD_FILE in self.found.record.files and has_url_query(old.provenance):
             # That file holds the whole URL, so the graph takes its place.
@@ -256,7 +256,7 @@ class _Update:
         return self.keep_values(new.provenance.sources)
 
     def _compare_fresh(self, diff: GoldenDiff) -> Result:
-        """Compares a golden whose entry and files are unchanged. No value may move."""
+        """Compares new values with an up-to-date golden. Any difference beyond tolerance fails."""
         key = ResultKey(self.spec.name)
         # --rtol and --atol apply only where a pass leaves both the values and the hashes alone.
         if diff.old.provenance.sources == diff.new.provenance.sources:
@@ -267,7 +267,7 @@ class _Update:
         return replace(result, tensors=diff.outputs_and_failures, root_cause=Drift(diff.changes))
 
     def _compare_stale(self, diff: GoldenDiff) -> Result:
-        """Compares a stale golden. A value may move only if the user's change explains it."""
+        """Compares new values with a stale golden. Only differences caused by an edit may pass."""
         key, changes = ResultKey(self.spec.name), self.found.changes
         if self.found.record is None:  # Nothing is known about the change, so it explains nothing.
             drifted = diff.moved
@@ -314,7 +314,7 @@ class _Update:
 
 
 def _salvaged_changes(folder: Path, now: Provenance) -> tuple[EnvironmentChange, ...]:
-    """Compares the libraries' versions that can still be read from a damaged record."""
+    """Returns the library versions that changed, as far as a damaged fixture.json still shows."""
     libraries = now.environment["libraries"]
     then = {name: version for name, version in salvaged_versions(folder) if name in libraries}
     return tuple(
@@ -323,7 +323,7 @@ def _salvaged_changes(folder: Path, now: Provenance) -> tuple[EnvironmentChange,
 
 
 def _size_warnings(folder: Path, graphs_before: Collection[Path]) -> Sequence[Cause]:
-    """Of the cases that share a graph, only the one that stores it warns about it."""
+    """Returns warnings for a fixture's large files. A graph in `graphs_before` is not counted."""
     with open_stored(folder) as stored:
         assert stored.record is not None
         files = [folder / file for file in stored.record.files]

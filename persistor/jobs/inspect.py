@@ -1,5 +1,3 @@
-"""Collects what `persistor inspect` reports about a model."""
-
 import contextlib
 import io
 from collections.abc import Iterable

@@ -35,7 +35,7 @@ MAX_PATTERNS = 2000
 MAX_LINE_LENGTH = 10_000
 FAILURES = (Status.FAILED, Status.ERROR, Status.UNSUPPORTED)
 NO_OP = "none"
-"""`op=none` fits a failure for which no op is at fault, such as a timeout or rounding."""
+"""In a known-failures line, `op=none` matches a failure with no op at fault, such as a timeout."""
 
 _HEADER = "# Known failures, kept up to date by `persistor replay --write-expect`."
 _MOST_HINTS = 10
@@ -59,11 +59,11 @@ _OLD_ENDING = re.compile(r"\] status=\w+  # (\w+(?:, \w+)*)$")
 
 @dataclass(frozen=True)
 class FailureRule:
-    """The text of one line, split into its parts. An empty part sets no condition."""
+    """One parsed line of a known-failures file. An empty field matches anything."""
 
     name: str = ""
     is_quoted: bool = False
-    """A quoted name is never a glob."""
+    """Whether `name` was written in quotes, which makes it a literal name and not a glob."""
     runtimes: tuple[str, ...] = ()
     ops: tuple[str, ...] = ()
     dtypes: tuple[str, ...] = ()
@@ -82,7 +82,7 @@ class FailureRule:
 
 
 def parse_rule(text: str) -> FailureRule:
-    """Splits a line. The name is the shortest start of it that the other parts can follow."""
+    """Parses one line of a known-failures file, such as `conv/* [tfjs] op=Conv2D status=failed`."""
     found = _RULE.fullmatch(text)
     assert found  # Any text can be a name.
     fields: dict[str, tuple[str, ...]] = defaultdict(tuple)
@@ -101,7 +101,7 @@ def parse_rule(text: str) -> FailureRule:
 
 
 def format_rule(rule: FailureRule) -> str:
-    """The line for a rule. Runtimes are quoted if they would otherwise be read differently."""
+    """Formats a rule as a line of a known-failures file. This is the inverse of `parse_rule`."""
     name = json.dumps(rule.name) if rule.is_quoted else rule.name
     parts = {"op": rule.ops, "dtype": rule.dtypes, "status": rule.statuses}
     fields = [f"{key}={','.join(words)}" for key, words in parts.items() if words]
@@ -113,7 +113,7 @@ def format_rule(rule: FailureRule) -> str:
 
 @dataclass(frozen=True, eq=False)
 class FailureLine:
-    """A rule, with its place in the file and the fixtures that its name matches."""
+    """A line of a known-failures file, with its position and the fixtures that its name matches."""
 
     place: str
     number: int
@@ -121,13 +121,13 @@ class FailureLine:
     fixtures: frozenset[str]
     is_pattern: bool
     runtimes: tuple[str, ...]
-    """The rule's runtimes as results name them: a command has no secrets or absolute paths."""
+    """The line's runtime names with secrets and absolute paths removed, as results show them."""
     commented_ops: tuple[str, ...]
     """The words of a comment like `# Sin, Cos`, which is how version 0.1 noted the ops."""
 
     @property
     def has_written_form(self) -> bool:
-        """Whether it is for one fixture, runtime and status, as `--write-expect` writes a line."""
+        """Whether the line names one fixture, runtime and status, as `--write-expect` writes it."""
         is_single = len(self.runtimes) == len(self.rule.statuses) == 1
         return is_single and not (self.is_pattern or self.rule.dtypes)
 
@@ -140,7 +140,7 @@ class FailureLine:
         return not (self.is_pattern and self.rule.names_ops) or self.finds_its_op_in(result)
 
     def finds_its_op_in(self, result: Result) -> bool:
-        """Whether an op that fits `op=` and `dtype=` is in the graph, or is at fault."""
+        """Whether the result's graph or faulty ops have an op that matches `op=` and `dtype=`."""
         # A pattern such as dtype=int32 must not match every graph that has an int32 constant.
         computing = [pair for pair in result.typed_ops if self.is_pattern and pair[0] in result.ops]
         return (
@@ -155,14 +155,14 @@ class FailureLine:
         return any(self.rule.allows_op(fault.op, dtype) for dtype in dtypes or [fault.dtype])
 
     def old_ops(self, result: Result) -> tuple[str, ...]:
-        """The ops that version 0.1 noted. Words that are not ops of the graph are a remark."""
+        """Returns the ops in a version 0.1 comment like `# Sin, Cos`, unless the graph has none."""
         present = {op for op, _ in result.typed_ops} | {fault.op for fault in result.faulty_ops}
         is_noted = self.has_written_form and not present.isdisjoint(self.commented_ops)
         return self.commented_ops if is_noted else ()
 
 
 class KnownFailures:
-    """The lines of one file, read for one tree of fixtures."""
+    """A parsed known-failures file, whose names are matched against a folder of fixtures."""
 
     def __init__(self, text: str = "", file: str = "", fixtures: Collection[str] = ()) -> None:
         self._all = frozenset(fixtures)
@@ -171,7 +171,7 @@ class KnownFailures:
         self.lines: list[FailureLine] = []
         self.patterns: list[FailureLine] = []
         self.warnings: list[UnmatchedLine] = []
-        """One for each line that names a fixture or a dtype that does not exist."""
+        """A warning for each line that names a fixture or a dtype that does not exist."""
         for number, written in enumerate(_NEWLINE.split(text), 1):
             # Files that were joined with `cat` keep their byte order marks.
             if (line := written.lstrip("\ufeff").strip()) and not line.startswith("#"):
@@ -185,10 +185,10 @@ class KnownFailures:
         return [line for line in self.patterns if line.applies_to(result)]
 
     def excuse(self, result: Result, *, was_searched: bool = True) -> FailureLine | None:
-        """The line that makes a failure a known one. A fixture's own lines overrule patterns.
+        """Returns the line that lists this failure as known, or None if the failure is new.
 
-        `was_searched` is false for a test that runs the importer itself, since nothing then looks
-        for the op at fault.
+        Lines that name the fixture override globs. Pass `was_searched=False` if nothing looked for
+        the op at fault, as when a test runs the importer itself.
         """
         if result.status not in FAILURES or did_not_start(result):
             return None
@@ -209,7 +209,7 @@ class KnownFailures:
         return found[0] if found and all(found) else None
 
     def difference(self, result: Result) -> DiffersFromListed | None:
-        """For a failure that is not excused: what the line that applies to it expects."""
+        """Returns how a new failure differs from the line that lists its fixture, or None."""
         lines = self.own_lines(result) or self.patterns_for(result)
         if not lines or did_not_start(result):
             return None
@@ -219,7 +219,7 @@ class KnownFailures:
         return DiffersFromListed(line.place, result.status, statuses, ops, rule.dtypes)
 
     def outdated(self, results: Sequence[Result]) -> list[FailureLine]:
-        """The patterns whose fixtures were all run, and all passed."""
+        """Returns the glob lines that are no longer needed, because all their fixtures passed."""
         passes: dict[FailureLine, list[bool]] = defaultdict(list)
         for result in results:
             for line in self.patterns_for(result):
@@ -228,7 +228,7 @@ class KnownFailures:
         return [line for line, passed in passes.items() if all(passed) and line.fixtures <= names]
 
     def unknown_op_warnings(self, results: Sequence[Result]) -> list[UnmatchedLine]:
-        """One for each line whose fixtures were all run, and hold no op that fits the line."""
+        """Returns a warning for each line whose `op=` and `dtype=` match no op in its fixtures."""
         by_name = defaultdict(list)
         for result in results:
             by_name[result.name].append(result)
@@ -244,7 +244,10 @@ class KnownFailures:
 
     def _read_line(self, text: str, place: str, number: int) -> FailureLine:
         if len(text) > MAX_LINE_LENGTH:
-            raise UsageError(f"{place}: a line may have up to {MAX_LINE_LENGTH:,} characters.")
+            raise UsageError(
+                f"{place}: this line is too long. A line may have up to {MAX_LINE_LENGTH:,} "
+                "characters."
+            )
         if (old := _OLD_LINE.fullmatch(text)) and (name := self._find(old[1])):
             rule = _own_rule(name, old[2], old[3], comment=old[4] or "")
         else:
@@ -252,8 +255,8 @@ class KnownFailures:
         for word in rule.statuses:
             if word not in FAILURES:
                 raise UsageError(
-                    f"{place}: a known failure has no status '{word[:200]}'. "
-                    "Write failed, error or unsupported."
+                    f"{place}: '{word[:200]}' is not a valid status. After `status=`, write "
+                    "failed, error or unsupported."
                 )
         fixtures, is_pattern = self._select(rule)
         noted = None if rule.names_ops else _OLD_ENDING.search(text)
@@ -265,7 +268,7 @@ class KnownFailures:
         return name if name in self._all else self._by_normal_name.get(_normalised(name))
 
     def _select(self, rule: FailureRule) -> tuple[frozenset[str], bool]:
-        """The fixtures that a rule's name matches, and whether the rule is a pattern."""
+        """Returns the fixtures that a rule matches, and whether its name is a glob or empty."""
         if not (rule.name or rule.is_quoted):
             return self._all, True
         if name := self._find(rule.name):
@@ -284,7 +287,8 @@ class KnownFailures:
                 self._own[name].append(line)
         if len(self.patterns) > MAX_PATTERNS:
             raise UsageError(
-                f"{line.place}: the limit is {MAX_PATTERNS:,} globs and rules. Merge some."
+                f"{line.place}: the limit is {MAX_PATTERNS:,} globs and rules in a "
+                "known-failures file. Merge some of these lines."
             )
         if not line.fixtures:
             name = _normalised(line.rule.name)
@@ -310,15 +314,15 @@ def read_known_failures(path: Path, fixtures: Collection[str]) -> KnownFailures:
 
 
 def did_not_start(result: Result) -> bool:
-    """Such a result says nothing about its fixture, so it is never excused or written down."""
+    """Whether the result failed because its runtime could not start."""
     return isinstance(result.root_cause, RuntimeDoesNotStart)
 
 
 def with_known_failures(job: Results, known: KnownFailures) -> Results:
-    """The job's results, each marked if it is an expected failure or an unexpected pass.
+    """Yields the job's results, with expected failures and unexpected passes marked.
 
-    A pattern is out of date only if everything under it passes. So a pass under a pattern is held
-    back until another fixture under that pattern fails, or the run ends.
+    A glob line is out of date only if all its fixtures pass. So a pass that matches a glob is
+    delayed until another fixture of that glob fails, or the run ends.
     """
     seen: list[Result] = []
     held_back: list[Result] = []
@@ -349,7 +353,7 @@ def check_updatable(path: Path, expect: Path | None, fixtures: Collection[str]) 
     too and at least half of its lines match a fixture.
     """
     if path == Path("-") or (path.exists() and not path.is_file()):
-        raise UsageError(f"--write-expect: {shown(path)} is not a file. Name one.")
+        raise UsageError(f"--write-expect: {shown(path)} is not a file. Pass a file's path.")
     check_output_file(path, None, "--write-expect")
     text = _read(path) if path.exists() else ""
     if not text.strip():
@@ -361,7 +365,8 @@ def check_updatable(path: Path, expect: Path | None, fixtures: Collection[str]) 
             return
     raise UsageError(
         f"--write-expect: {shown(path)} does not look like a known-failures file, so it was not "
-        f"changed. Name another file. If it is one, add this line to it:\n{_HEADER}"
+        "changed. Name another file. If this file does list known failures, add this line to "
+        f"it:\n{_HEADER}"
     )
 
 
@@ -372,9 +377,9 @@ class FileUpdate:
     added: int
     removed: int
     rewritten: int
-    """These lines stay, with more exact ops or without a command's secrets."""
+    """The number of lines that were kept but edited, to narrow their ops or to remove secrets."""
     not_started: int
-    """The failures that were left out, because their runtime does not start."""
+    """The number of failures that were not listed, because their runtime does not start."""
 
 
 def update_known_failures(
@@ -397,7 +402,7 @@ def update_known_failures(
 def _updated(
     text: str, file: str, results: Sequence[Result], fixtures: Collection[str]
 ) -> tuple[list[str], FileUpdate]:
-    """The lines of the file after this run."""
+    """Returns the known-failures file's new lines after this run, and counts of the changes."""
     known = KnownFailures(text, file, fixtures)
     outdated: dict[FailureLine, set[str | None]] = defaultdict(set)  # With the runtimes to drop.
     for line in known.outdated(results):
@@ -438,7 +443,7 @@ def _updated(
 
 
 def _ops_still_at_fault(line: FailureLine, result: Result) -> tuple[str, ...]:
-    """Leaves out the ops that have been fixed, so that the line cannot hide their next bug."""
+    """Returns the line's ops that still fail. A fixed op left on the line could hide a new bug."""
     if not (result.status is Status.FAILED or result.searched_all_ops):
         return line.rule.ops  # The runtime stopped at one op, so nothing is known of the others.
     names = [op.op for op in result.faulty_ops if line.rule.allows_status(op.status)] or [NO_OP]
@@ -446,7 +451,7 @@ def _ops_still_at_fault(line: FailureLine, result: Result) -> tuple[str, ...]:
 
 
 def _rules_for(result: Result, comment: str) -> list[FailureRule]:
-    """The lines that excuse exactly this failure: one for each status among its ops at fault."""
+    """Returns rules that match exactly this failure: one for each status among its ops at fault."""
     ops: dict[Status, dict[str, None]] = defaultdict(dict)
     for fault in result.faulty_ops:
         # A runtime may give any text as an op's name. In a glob, `?` stands for one character.
@@ -460,7 +465,7 @@ def _rules_for(result: Result, comment: str) -> list[FailureRule]:
 def _own_rule(
     name: str, runtime: str, status: str, ops: tuple[str, ...] = (), comment: str = ""
 ) -> FailureRule:
-    """A rule for one fixture. Its name is quoted if it could be read as anything else."""
+    """Returns a rule for one fixture, and quotes a name that could be misread, such as `a*`."""
     rule = FailureRule(name, False, (runtime,), ops, (), (str(status),), comment)
     is_plain = name.isprintable() and name[0] not in "# " and not _GLOB.search(name)
     is_plain = is_plain and parse_rule(format_rule(rule)) == rule
@@ -473,7 +478,10 @@ def _is_certain(faults: Iterable[Divergence]) -> bool:
 
 
 def _fits_old_comment(ops: Collection[str], result: Result, was_searched: bool) -> bool:
-    """Version 0.1 noted only the first op at fault, or the unsupported ops. No others can count."""
+    """Whether a failure matches `ops`, the ops in the comment of a line that version 0.1 wrote.
+
+    That version noted only the first op at fault, or the unsupported ops.
+    """
     first = result.first_faulty_op
     if not (ops and (was_searched or result.faulty_ops)):
         return True
@@ -533,7 +541,7 @@ def _split_at_commas(text: str) -> tuple[str, ...]:
 
 
 def _normalised(name: str) -> str:
-    """A fixture's name, from its folder's path as a shell on any system completes it."""
+    """Normalises a fixture's name or path, so that `./a/b/` and `a/b` are equal on any system."""
     # Under an ASCII locale, a folder's name arrives as escaped UTF-8 bytes.
     name = name.encode(errors="surrogateescape").decode(errors="surrogateescape")
     return unicodedata.normalize("NFC", name).replace("\\", "/").rstrip("/").removeprefix("./")

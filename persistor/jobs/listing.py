@@ -1,4 +1,4 @@
-"""`persistor list`: gives each entry's state, and the status that `generate` would give it."""
+"""`persistor list`: reports whether each entry's golden is missing, stale or up to date."""
 
 from collections.abc import Iterator
 

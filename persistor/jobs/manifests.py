@@ -1,5 +1,3 @@
-"""Loads a manifest for a command, with the cases of each `suite` entry filled in."""
-
 from pathlib import Path
 
 from persistor.errors import ManifestError, UsageError

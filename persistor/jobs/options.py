@@ -1,5 +1,3 @@
-"""What the command line tells every job."""
-
 from dataclasses import dataclass, field
 
 from persistor.compare.tolerance import NO_OVERRIDE, ToleranceOverride
@@ -15,10 +13,10 @@ class JobOptions:
     """Whether failed tensors get histograms and pictures."""
     trust: bool = False
     lift: bool = True
-    """Whether a runtime gets constant data as inputs, which its converter cannot fold away."""
+    """Whether constant data is turned into inputs, so that a converter cannot precompute it."""
     allow_rounding: bool = False
-    """Whether a tensor passes where rounding explains its failure."""
+    """Whether a tensor outside its tolerance still passes if rounding explains the difference."""
     dynamic: bool = False
-    """Whether a runtime gets the inputs' unknown dimensions as unknown."""
+    """Whether unknown input dimensions stay unknown, instead of being fixed to the stored sizes."""
     all_ops: bool = False
     """Whether a search goes on past the first op at fault."""

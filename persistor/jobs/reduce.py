@@ -31,7 +31,7 @@ from persistor.workers.scheduler import run_tasks
 def reduce(
     folder: Path, runtimes: Sequence[str], out: Path, options: JobOptions
 ) -> tuple[ResultKey, Results]:
-    """The key of the job's one result, and the job. A wrong call raises before any work."""
+    """Checks the arguments. Returns the only result's key, and a generator of that result."""
     spec, *others = resolve_runtimes(runtimes, options)
     if others:
         raise UsageError("reduce takes one --runtime, since each runtime fails in its own way.")
@@ -39,7 +39,7 @@ def reduce(
         raise UsageError("reduce compares a runtime with TensorFlow, so name another --runtime.")
     inside = fixtures_under(folder)
     if list(inside) != ["."]:
-        hint = f" Name one of those below it: {listed(inside, 3)}." if inside else ""
+        hint = f" Name one of the fixtures inside it: {listed(inside, 3)}." if inside else ""
         raise UsageError(f"{shown(folder)} is not a fixture's folder.{hint}")
     if out.resolve() == folder.resolve():
         raise UsageError(f"-o {shown(out)} is the fixture itself. Name a new folder.")

@@ -52,7 +52,7 @@ if TYPE_CHECKING:
 _Value = TypeVar("_Value")
 
 WHOLE_RUN = "all fixtures"
-"""The name of a result that is about a whole run on one runtime."""
+"""The name used in place of a fixture's name, in a result about a whole run on one runtime."""
 _MOST_CRASHES_IN_A_SEARCH = 100
 _MOST_IN_A_BATCH = 16
 # Each worker gets at least this many batches, so that a few slow fixtures are still shared out.
@@ -60,7 +60,7 @@ _FEWEST_BATCHES = 16
 
 
 class ReplayJob:
-    """One call of `persistor replay`. The constructor validates it and selects the fixtures."""
+    """One run of `persistor replay`. The constructor checks the options and selects fixtures."""
 
     def __init__(
         self,
@@ -89,9 +89,9 @@ class ReplayJob:
         self.keys = [ResultKey(name, spec.name) for name in self.fixtures for spec in self.runtimes]
 
     def run(self, warn: Callable[[Cause], None], *, strict: bool) -> Results:
-        """A result for each of `keys`, and one more for each reason to fail the run as a whole.
+        """Yields a result for each fixture and runtime, then any errors about the whole run.
 
-        `warn` gets each line of the known-failures file that matches nothing.
+        `warn` is called for each line of the known-failures file that matches nothing.
         """
         has_file = bool(self._expect or self._write_expect)
         options = replace(
@@ -117,7 +117,7 @@ class ReplayJob:
         yield from _only_folded(seen)
 
     def update_file(self, results: Sequence[Result]) -> FileUpdate | None:
-        """Does what `--write-expect` asks for, once the run has ended."""
+        """Writes this run's failures to the `--write-expect` file, if that option was given."""
         if self._write_expect is None:
             return None
         return update_known_failures(self._write_expect, results, self._all)
@@ -197,13 +197,13 @@ def replay_options(options: JobOptions) -> ReplayOptions:
 
 
 def unavailable(key: ResultKey, error: BaseException) -> Result:
-    """The result for a fixture whose model cannot be found."""
+    """Returns the skipped or error result for a fixture whose model cannot be found."""
     status = Status.SKIPPED if isinstance(error, ModelUnavailableError) else Status.ERROR
     return key.result(status, Raised.of(error))
 
 
 def select_by_name(fixtures: Mapping[str, Path], patterns: Sequence[str]) -> dict[str, Path]:
-    """Each pattern is a fixture's name, a folder or a glob, and must match something."""
+    """Returns the fixtures that match a name, folder or glob. Raises if a pattern matches none."""
     chosen = set() if patterns else set(fixtures)
     for pattern in (pattern.removeprefix("./") for pattern in patterns):
         found = [pattern] if pattern in fixtures else [n for n in fixtures if covers(pattern, n)]
@@ -217,7 +217,7 @@ def select_by_name(fixtures: Mapping[str, Path], patterns: Sequence[str]) -> dic
 def _select_by_op(
     fixtures: Mapping[str, Path], globs: Sequence[str], options: JobOptions
 ) -> dict[str, Path]:
-    """The fixtures that use such an op. One that cannot be read is kept, so that it is reported."""
+    """Returns the fixtures with an op type that matches a glob, and those that cannot be read."""
     if not globs:
         return dict(fixtures)
 
@@ -253,7 +253,7 @@ def _not_started(result: Result) -> Result:
 
 
 def _only_folded(results: Iterable[Result]) -> Iterator[Result]:
-    """An error for each runtime whose passes were all folded, since those test nothing."""
+    """Yields an error for each runtime that passed only by returning precomputed constants."""
     passes = Counter((r.runtime, r.folded) for r in results if r.status is Status.PASSED)
     for (runtime, is_folded), count in passes.items():
         if runtime and is_folded and (runtime, False) not in passes:
@@ -262,7 +262,7 @@ def _only_folded(results: Iterable[Result]) -> Iterator[Result]:
 
 @contextlib.contextmanager
 def journal_files() -> Iterator[Iterator[Path]]:
-    """An endless supply of temporary paths, at which searches record their trials."""
+    """Provides an iterator of temporary paths, where searches for a faulty op save progress."""
     with tempfile.TemporaryDirectory(prefix="persistor-") as folder:
         yield (Path(folder, str(number)) for number in itertools.count())
 
@@ -274,7 +274,7 @@ def resumable_task(
     then: Callable[[_Value | Result], Iterable[Step]],
     crashes_left: int = _MOST_CRASHES_IN_A_SEARCH,
 ) -> Task[_Value]:
-    """A search that starts again after a crash, as long as its journal shows progress."""
+    """Returns a task that runs `work` again after a crash, as long as the file `journal` grew."""
 
     def size() -> int:
         return journal.stat().st_size if journal.exists() else 0
@@ -290,8 +290,6 @@ def resumable_task(
 
 @dataclass(frozen=True)
 class FixtureOnRuntime:
-    """What a worker needs to replay one fixture on one runtime."""
-
     key: ResultKey
     model: StoredModel
     runtime: RuntimeSpec
@@ -312,7 +310,7 @@ class FixtureOnRuntime:
 
 @dataclass(frozen=True)
 class _Finished:
-    """What a task returns. A bare `Result` instead means that the task itself failed."""
+    """The return value of a replay task that ran to its end, whether or not the fixture passed."""
 
     result: Result
     needs_search: bool = False

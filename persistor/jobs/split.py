@@ -34,7 +34,7 @@ _DIGEST_DIGITS = 8
 
 
 def split(folder: Path, out: Path, options: JobOptions, overwrite: bool) -> Results:
-    """Yields one result, named after `folder`. A wrong call raises before any work is done."""
+    """Writes a fixture per distinct op of the fixture in `folder`, and yields one result."""
     check_is_fixture(folder)
     store, key = output_store(out, SPLIT, overwrite), ResultKey(shown(folder))
     step: Step
@@ -49,7 +49,6 @@ def split(folder: Path, out: Path, options: JobOptions, overwrite: bool) -> Resu
 
 
 def _split(name: str, model: StoredModel, store: Store, options: JobOptions) -> Result:
-    """Runs in a worker, where TensorFlow may be imported."""
     from persistor.divergence.ops import distinct_ops
     from persistor.execution.session import current_settings
     from persistor.models.replayable import load_replayable
@@ -82,7 +81,7 @@ def _split(name: str, model: StoredModel, store: Store, options: JobOptions) -> 
 
 
 def _name(single: "SingleOp") -> str:
-    """The fixture's name, such as `Conv2D/float32_1x8x8x3_5f0c2a1e`."""
+    """Returns the name for a single op's fixture, such as `Conv2D/float32_1x8x8x3_5f0c2a1e`."""
     shape = "" if single.shape is None else "x".join(map(str, single.shape)) or "scalar"
     words = filter(None, [single.dtype, shape[:60], single.digest[:_DIGEST_DIGITS]])
     op = re.sub(r"\W", "_", single.node.op)[:100]
@@ -104,6 +103,6 @@ def _fixture(subgraph: "Subgraph", override: ToleranceOverride) -> FixtureData:
 
 
 def _tolerance(dtype: np.dtype) -> Tolerance:
-    """The default tolerance, or the wider one that a 16-bit float's rounding needs."""
+    """Returns the default tolerance, or a wider one for a 16-bit float."""
     own, default = FUNCTION.tolerance(dtype_name(dtype)), Tolerance()
     return own if own.rtol > default.rtol else default

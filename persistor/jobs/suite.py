@@ -38,7 +38,7 @@ class _SuiteIndex(msgspec.Struct):
     code: str
     """The hash of the source files of the persistor that wrote the index."""
     records: dict[str, str | None]
-    """For each selected case, the hash of its fixture.json. None means: check it in full."""
+    """Maps each case to the hash of its fixture.json, or to None if the case needs a full check."""
 
 
 class _ListedFiles(msgspec.Struct):
@@ -106,7 +106,7 @@ class SuiteRun:
         return _SuiteIndex(code, dict.fromkeys(case.path for case in selected_cases(self._entry)))
 
     def _digest_to_index(self, spec: FixtureSpec, result: Result) -> str | None:
-        """A case with a warning or a repair is not indexed, so that each run reports them."""
+        """Returns the hash of a case's fixture.json, or None if it must be checked again."""
         if result.status not in _UP_TO_DATE or result.warnings or result.repairs:
             return None
         with contextlib.suppress(OSError, KeyError, msgspec.DecodeError):
@@ -142,7 +142,7 @@ def _sha256(data: bytes) -> str:
 
 
 def cases_like(entry: SuiteEntry, model: Path, *, trust: bool) -> tuple[SuiteEntry, list[str]]:
-    """Narrows the entry to the ops that a model uses. Also returns its ops that have no cases."""
+    """Returns `entry` limited to a model's ops, and the model's ops that have no suite cases."""
     from persistor.jobs.model_graphs import graph_of_model  # It loads TensorFlow.
 
     subgraph = graph_of_model(model, trust=trust)

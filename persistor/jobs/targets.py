@@ -49,7 +49,7 @@ class TargetChoice:
 
 @dataclass(frozen=True)
 class SelectedTarget:
-    """A target with the selected fixtures of its entry."""
+    """A converted model to test, with the fixtures of the manifest entry that it belongs to."""
 
     entry: str
     target: TargetSpec
@@ -65,10 +65,13 @@ class SelectedTarget:
 def select_targets(
     manifest: Manifest, choice: TargetChoice, *, fetch: bool = False
 ) -> list[SelectedTarget]:
-    """Raises UsageError if the choice matches nothing, or a target's runtime is not installed."""
+    """Returns the targets that `choice` selects.
+
+    Raises UsageError if a name matches nothing, or if a target's runtime is not installed.
+    """
     if choice.skips_targets:
         if choice.skips_own_models:
-            raise UsageError("--no-targets does not go with --target or --model. Leave one out.")
+            raise UsageError("--no-targets conflicts with --target and --model. Leave one out.")
         return []
     entries: dict[str, list[FixtureSpec]] = defaultdict(list)
     for spec in manifest.specs:
@@ -88,7 +91,9 @@ def select_targets(
         found = [item for item in found if item.target.name in names]
     if choice.model:
         if len(owners) != 1:
-            raise UsageError(f"--model is for one entry. Name one of these: {listed(owners)}.")
+            raise UsageError(
+                f"--model is for one entry. Pass one of these names: {listed(owners)}."
+            )
         chosen = [item.target for item in found if choice.patterns]
         found = [selected(next(iter(owners)), _target_for_file(choice.model, chosen))]
     for item in found:
@@ -101,7 +106,7 @@ def _matching_names(names: Sequence[str], patterns: Sequence[str]) -> set[str]:
     for pattern in patterns:
         if not (found := [pattern] if pattern in names else fnmatch.filter(names, pattern)):
             known = f"The targets are {listed(dict.fromkeys(names))}."
-            remedy = known if names else "List some under an entry's `targets`."
+            remedy = known if names else "Add some under `targets` in a manifest entry."
             raise UsageError(
                 f"'{pattern}' matches no target.{did_you_mean(pattern, names)} {remedy}"
             )
@@ -110,12 +115,12 @@ def _matching_names(names: Sequence[str], patterns: Sequence[str]) -> set[str]:
 
 
 def _target_for_file(path: Path, chosen: Sequence[TargetSpec]) -> TargetSpec:
-    """The file replaces the model of the chosen target. Without one, it becomes a new target."""
+    """Returns the `chosen` target with `path` as its model, or a new target if none was chosen."""
     if not Path(f"{path}.index").exists():  # A checkpoint is named by its prefix.
         check_exists(path, UsageError)
     if len(chosen) > 1:
         names = listed(target.name for target in chosen)
-        raise UsageError(f"--model replaces the file of one target, and there are {names}.")
+        raise UsageError(f"--model is for one target, but --target matches {names}. Select one.")
     file = FileRef(path.absolute(), shown(path))
     return replace(chosen[0], model=file) if chosen else TargetSpec(file.label, file)
 
@@ -141,7 +146,7 @@ def _check_installed(target: TargetSpec, *, fetch: bool) -> None:
 def check_with_targets(
     manifest: Manifest, choice: TargetChoice, store: Store, options: JobOptions
 ) -> tuple[Results, list[ResultKey]]:
-    """`persistor check`. Returns the job, and the keys of the results that it will yield."""
+    """Returns a generator of the results of `persistor check`, and the keys of those results."""
     targets = select_targets(manifest, choice, fetch=options.fetch)
     own = Manifest([]) if choice.skips_own_models else manifest
 
@@ -166,7 +171,7 @@ def run_targets(
     *,
     proposes: bool = False,
 ) -> Results:
-    """With `proposes`, each target's result holds thresholds in place of a verdict."""
+    """Runs each target on its goldens. With `proposes`, the results suggest thresholds instead."""
     specs = {spec.name: spec for item in targets for spec in item.specs}
     goldens = _find_goldens(list(specs.values()), store, options)
     for loads_tensorflow in (False, True):
@@ -241,7 +246,7 @@ def _steps(
 def _results(
     found: TargetResults | Result, errors: Sequence[Result], warnings: Sequence[Cause]
 ) -> Iterator[Result]:
-    """Yields the cases' results and then the entry's, which is an error if any case's is."""
+    """Yields a target's result for each case, and then its result over all the cases."""
     if isinstance(found, Result):
         found = TargetResults(found)
     entry = replace(found.entry, warnings=(*warnings, *found.entry.warnings))

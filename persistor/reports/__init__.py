@@ -1,1 +1,1 @@
-"""Terminal, JSON, JUnit and HTML: each a function of the same results."""
+"""Formats results for the terminal, and as JSON, JUnit, Markdown and HTML."""

@@ -1,5 +1,3 @@
-"""Shows the result of `persistor suite --list` in the terminal, and as JSON, Markdown and HTML."""
-
 import json
 import sys
 from collections import Counter, defaultdict
@@ -19,7 +17,7 @@ from persistor.suite.labels import Label
 def write_catalogue(
     cases: Sequence[Label], left_out: Mapping[str, str], options: ReportOptions
 ) -> None:
-    """Standard output gets only the names, one on each line, so that a script can read them."""
+    """Prints the name of each suite case on its own line, and writes the requested reports."""
     check_report_paths(options)
     by_op = Counter(case.op for case in cases)
     counts = f"{len(cases):,} cases of {len(by_op):,} ops"

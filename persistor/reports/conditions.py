@@ -73,7 +73,7 @@ class Trait:
 @dataclass(frozen=True, slots=True)
 class Condition:
     dtypes: tuple[str, ...]
-    """Empty for any dtype."""
+    """The dtypes that a case may have to meet the condition. Empty means any dtype."""
     traits: tuple[Trait, ...]
 
     def covers(self, label: Label) -> bool:
@@ -95,20 +95,20 @@ class Condition:
 
 @dataclass(frozen=True, slots=True)
 class FailureGroup:
-    """Failures that share a condition. Two groups may overlap."""
+    """Failing cases that meet the same condition. A case may be in two groups."""
 
     text: str
     fixtures: tuple[str, ...]
     condition: Condition | None = None
-    """None for the failures that share nothing, which `text` names."""
+    """What the failing cases have in common. If None, `text` lists the cases by name."""
 
 
 def grouped(
     failing: Mapping[str, Label], others: Collection[Label], untried: Collection[Label] = ()
 ) -> list[FailureGroup]:
-    """Groups the failures by conditions that cover none of the `others`.
+    """Groups the `failing` cases by conditions that none of the `others` meets.
 
-    A condition that covers an `untried` case gets the words "of those that ran".
+    If an `untried` case also meets a condition, the group's text ends in "of those that ran".
     """
     names = list(failing)
     left = (1 << len(names)) - 1
@@ -127,7 +127,7 @@ def grouped(
 
 
 def _best(candidates: Mapping[int, Condition], left: int) -> int:
-    """The cases that the best next condition covers, or 0 if no condition is worth stating."""
+    """Returns the key of the candidate that best describes the failures in `left`, or 0 if none."""
     ranks = {
         cases: (gain == left.bit_count(), gain - condition.cost)
         for cases, condition in candidates.items()
@@ -137,7 +137,7 @@ def _best(candidates: Mapping[int, Condition], left: int) -> int:
 
 
 def _candidates(labels: Sequence[Label], failing: int) -> dict[int, Condition]:
-    """For each set of failures that some condition covers exactly, the simplest such condition."""
+    """Maps each bit set of failing cases to the simplest condition that only those cases meet."""
     by_dtype: dict[str, int] = defaultdict(int)
     for position, label in enumerate(labels):
         by_dtype[label.dtype] |= 1 << position
@@ -168,7 +168,7 @@ def dtype_order(dtype: str) -> tuple[int, str]:
 
 
 def _trait_sets(labels: Sequence[Label], failing: int) -> dict[int, tuple[Trait, ...]]:
-    """For each set of cases that holds enough failures, the simplest traits that select it."""
+    """Maps each bit set of cases with enough failures to the simplest traits that select it."""
     every = (1 << len(labels)) - 1
     found: dict[int, tuple[Trait, ...]] = {every: ()}
     if every == failing:
@@ -193,7 +193,7 @@ def _trait_sets(labels: Sequence[Label], failing: int) -> dict[int, tuple[Trait,
 
 
 def _traits(labels: Sequence[Label]) -> Iterator[Trait]:
-    """Edge cases come first, then the longest phrases: 'align_corners' says more than 'align'."""
+    """Yields the cases' traits: first the kinds of edge case, then name phrases, longest first."""
     yield from map(Trait, sorted({edge for label in labels for edge in label.edges}))
     phrases = {phrase for label in labels for phrase in _phrases(label)}
     for phrase in sorted(phrases, key=lambda phrase: (-len(phrase), phrase)):

@@ -1,5 +1,3 @@
-"""Shows the result of `persistor coverage` in the terminal, and as JSON, Markdown and HTML."""
-
 import json
 import textwrap
 from collections.abc import Iterator
@@ -64,7 +62,7 @@ def _gap_lists(coverage: Coverage, verbose: bool) -> list[Paragraph]:
 
 
 def _gap_table(coverage: Coverage) -> Table:
-    """Has a row for each op that at least one fixture has, with the largest gaps first."""
+    """Returns a table of what the fixtures do not cover for each op, largest gaps first."""
     ops = sorted(coverage.ops.items(), key=lambda item: -sum(map(len, item[1].lacking.values())))
     rows = [
         [code(name), f"{op.found.fixtures:,}", *(_aspect_cell(op, aspect) for aspect in ASPECTS)]
@@ -96,7 +94,11 @@ def _notes(coverage: Coverage) -> Iterator[Block]:
 
 def _warnings(coverage: Coverage) -> list[str]:
     ops = coverage.uncatalogued_ops
-    return [f"the suite has no cases, and so no edge kinds, for {listed(ops, 30)}."] if ops else []
+    return (
+        [f"the suite has no cases for {listed(ops, 30)}, so their edge cases are not counted."]
+        if ops
+        else []
+    )
 
 
 def _as_json(coverage: Coverage) -> dict[str, object]:

@@ -43,14 +43,13 @@ _TOO_LITTLE_TO_FILL = 40_000
 
 
 def as_html(title: str, blocks: Sequence[Block]) -> bytes:
-    """A page of tables and paragraphs."""
     return _render("blocks.html", title=title, blocks=blocks).encode()
 
 
 def html_report(
     results: Sequence[Result], *, strict: bool = False, labels: Mapping[str, Label] | None = None
 ) -> bytes:
-    """The results of the fixtures in `labels` are shown as a scoreboard, above the others."""
+    """Returns the HTML page. Fixtures named in `labels` are op tests, and get a table by op."""
     labels = labels or {}
     board = scoreboard.scoreboard(results, labels)
     others = [result for result in results if not scoreboard.is_scored(result, labels)]
@@ -79,14 +78,14 @@ def html_report(
 
 
 def _badge(result: Result) -> str:
-    """The result's outcome, unless a known-failures file changes what that means."""
+    """Returns the word on a result's badge: its outcome, or `expected` for a known failure."""
     if result.expected_failure:
         return _EXPECTED
     return Outcome.FAILED if result.unexpected_pass else outcome_of(result)
 
 
 def _filter_words(results: Iterable[Result]) -> str:
-    """The values of the filter's buttons that show these results."""
+    """Returns the keywords of these results for the page's filter, such as `failed warning`."""
     words = set()
     for result in results:
         words.update([_badge(result), "warning"] if result.warnings else [_badge(result)])
@@ -111,7 +110,7 @@ def _has_remark(result: Result) -> bool:
 
 
 def _shared_causes(results: Sequence[Result], anchors: Mapping[ResultKey, str]) -> Table:
-    """One upgrade may change a thousand goldens, and the reader should see that first."""
+    """Returns a table of the causes that several failures share, such as one library upgrade."""
     by_cause = defaultdict(list)
     for result in filter(Result.is_bad, results):
         for cause in _shareable_causes(result):
@@ -150,7 +149,7 @@ def _tensor_table(tensors: Sequence[TensorResult]) -> Table:
 
 
 class _Line(NamedTuple):
-    """A line below the scoreboard, which opens to the results that it counts."""
+    """A collapsible line of the page, for the results of one op with one outcome on one runtime."""
 
     outcome: str
     op: str
@@ -160,11 +159,11 @@ class _Line(NamedTuple):
 @dataclass(frozen=True)
 class _ScoreboardDetails:
     results: Mapping[_Line, Sequence[Result]]
-    """Every result except the plain passes."""
+    """The results under each collapsible line. Passes with no remark are left out."""
     markup: Mapping[_Line, Sequence[Markup]]
-    """The details that fit on the page."""
+    """For each collapsible line, the HTML of as many results as fit in the page's size limit."""
     anchors: Mapping[ResultKey, str]
-    """For each result whose details are on the page."""
+    """The HTML id to link to, for each result whose details are on the page."""
     line_anchors: Mapping[_Line, str]
     findings: Mapping[_Line, scoreboard.ScoreboardFinding]
 
@@ -180,7 +179,7 @@ class _ScoreboardDetails:
 def _scoreboard_details(board: Scoreboard) -> _ScoreboardDetails:
     """Chooses the results whose details are shown, so that the page stays small.
 
-    Every line gets the details of one result before any gets a second. Then the worst go first.
+    Each collapsible line first gets one result. The remaining space goes to the worst outcomes.
     """
     results = defaultdict(list)
     for op, cases in board.ops.items():
@@ -210,7 +209,7 @@ def _scoreboard_details(board: Scoreboard) -> _ScoreboardDetails:
 
 
 def _alike(results: Sequence[Result]) -> list[list[Result]]:
-    """Groups the results that would look the same, since they have no wrong tensor to show."""
+    """Groups the results whose details would look the same. One with a wrong tensor stays alone."""
     groups: dict[Hashable, list[Result]] = defaultdict(list)
     for result in results:
         differs = any(tensor.rounding or not tensor.passed for tensor in result.tensors)

@@ -1,5 +1,3 @@
-"""Formats what `persistor inspect` found in a model, as JSON and as text."""
-
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -39,7 +37,7 @@ class _FingerprintJson(TypedDict):
 
 
 class Inspection(TypedDict):
-    """The report, in the form that `--json` writes."""
+    """The result of `persistor inspect`, in the form that `--json` writes."""
 
     version: int
     model: str
@@ -117,7 +115,7 @@ def _largest(sizes: Mapping[str, int]) -> list[list[str]]:
 
 
 def _table(title: str, rows: Iterable[Iterable[str]], *, always: bool = False) -> Iterator[Table]:
-    """Yields the table, unless it has no rows and is not `always` shown."""
+    """Yields one table with this title. An empty table is skipped, unless `always` is true."""
     cells = [list(map(code, row)) for row in rows]
     if cells or always:
         yield Table((), cells or [[code("none")]], title)

@@ -1,4 +1,4 @@
-"""The report for scripts. Keys may be added to version 1, but never removed or changed."""
+"""Writes the JSON report. Keys may be added to version 1, but never removed or changed."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -10,7 +10,7 @@ from persistor.results import Divergence, Result, TensorResult
 
 
 def json_report(results: Iterable[Result]) -> Iterator[bytes]:
-    """One result a line, so that thousands of them can be searched and compared."""
+    """Yields the JSON report in chunks, with one result per line so that grep and diff work."""
     yield b'{"version": 1, "results": ['
     for number, result in enumerate(results):
         yield (b",\n" if number else b"\n") + json.dumps(_result(result), allow_nan=False).encode()
@@ -58,7 +58,7 @@ def _tensor(tensor: TensorResult) -> dict[str, object]:
 
 
 def _failure_kinds(found: Result | TensorResult) -> dict[str, bool]:
-    """Each key is written only if it is true."""
+    """Returns those of the flags `rounding`, `open_order` and `nan_only` that are true."""
     facts = {"rounding": found.rounding, "open_order": found.open_order, "nan_only": found.nan_only}
     return {key: holds for key, holds in facts.items() if holds}
 

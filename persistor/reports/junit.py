@@ -1,4 +1,4 @@
-"""The report for CI servers. It holds a failure or an error exactly when the command exits 1."""
+"""Writes the JUnit report, which has a failure or an error exactly when the command exits 1."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ _TAGS_BY_TOTAL = {"failures": "failure", "errors": "error", "skipped": "skipped"
 
 
 def junit_report(results: Sequence[Result], *, strict: bool = False) -> bytes:
-    """A test suite for each runtime or target, and a test case for each result."""
+    """Returns JUnit XML with a test suite per runtime or target, and a test case per result."""
     if all(result.status is Status.SKIPPED for result in results):
         results = [*results, ResultKey("any fixture").result(Status.ERROR, NothingLookedAt())]
     by_suite = defaultdict(list)
@@ -56,7 +56,7 @@ def _test_case(result: Result, suite: str, strict: bool) -> Element:
 
 
 def _verdict(result: Result, strict: bool) -> tuple[str, str] | None:
-    """The tag and the type of the element that marks the test case. A plain pass has none."""
+    """Returns the XML tag (such as `failure`) and its `type` for a result, or None for a pass."""
     if result.expected_failure:
         return "skipped", "expected failure"
     if result.status is Status.FAILED or result.unexpected_pass:

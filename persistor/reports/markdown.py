@@ -61,7 +61,7 @@ def _ran_on(result: Result) -> tuple[str | Span, ...]:
 
 
 def _totals(results: Sequence[Result]) -> Table:
-    """A row for each target and runtime. There are no rows if only the models themselves ran."""
+    """Returns a table of result counts per target and runtime. It is empty if there are none."""
     groups = defaultdict(list)
     for result in results:
         groups[_ran_on(result)].append(result)

@@ -8,21 +8,21 @@ from persistor.reports.tables import Cell, Span, Table, code
 from persistor.results import Result, ResultKey, Status
 
 _UNTESTED = "untested"
-"""The outcome for an op in a fixture that failed at another op, or at no known op."""
+"""The outcome of an op whose fixture failed at another op, or at an unknown op."""
 _OUTCOMES = ("passed", "folded", "failed", "unsupported", "error", "skipped")
 _WORST_LAST = (Status.UNSUPPORTED, Status.ERROR, Status.FAILED)
 
 
 @dataclass(frozen=True)
 class Matrix:
-    """Each row has a cell for each runtime, in the order of `runtimes`."""
+    """Results on several runtimes. Every tuple has one item per runtime, ordered as `runtimes`."""
 
     runtimes: tuple[str, ...]
     totals: tuple[Counter[str], ...]
-    """The number of fixtures with each outcome."""
+    """One Counter per runtime, which maps an outcome such as `passed` to a number of fixtures."""
     by_fixture: Mapping[str, tuple[Result | None, ...]]
     by_op: Mapping[str, tuple[Counter[str], ...]]
-    """For each op type, the number of fixtures with each outcome for that op."""
+    """Maps an op type to one Counter per runtime, such as `{"passed": 3, "failed": 1}` fixtures."""
 
     def totals_table(self) -> Table:
         rows: list[list[Cell]] = [
@@ -32,7 +32,7 @@ class Matrix:
         return Table(("runtime", *_OUTCOMES), rows, style="matrix")
 
     def fixture_table(self, most: int | None, anchors: Mapping[ResultKey, str]) -> Table:
-        """`anchors` gives the place on an HTML page that each result links to."""
+        """Returns a table of fixtures by runtime. `anchors` has each result's HTML link target."""
         rows = [
             Row(
                 [code(name), *(_result_cell(result, anchors) for result in row)],
@@ -63,7 +63,7 @@ class Row:
 
 
 def matrix(results: Iterable[Result]) -> Matrix:
-    """The matrix of those results that name a runtime."""
+    """Arranges the results by fixture and runtime. Results that have no runtime are ignored."""
     cells = {(result.name, result.runtime): result for result in results if result.runtime}
     runtimes = tuple(dict.fromkeys(runtime for _, runtime in cells))
     by_fixture = {name: tuple(cells.get((name, r)) for r in runtimes) for name, _ in cells}
@@ -83,7 +83,10 @@ def matrix(results: Iterable[Result]) -> Matrix:
 def runtime_table(
     subject: str, runtimes: Sequence[str], rows: Sequence[Row], most: int | None
 ) -> Table:
-    """The worst rows come first. With over `most` rows, those that all passed are left out."""
+    """Returns a table with a column per runtime, and the rows with the most failures first.
+
+    If there are more than `most` rows, those that passed on every runtime are left out.
+    """
     is_short = most is None or len(rows) <= most
     worst_first = sorted(rows, key=lambda row: -row.failures)
     shown = [row.cells for row in worst_first if is_short or not row.all_passed]
@@ -97,7 +100,7 @@ def count_cell(count: int, style: str) -> Span:
 
 
 def _outcome(result: Result) -> str:
-    """The status, except that a pass in which the runtime computed nothing is `folded`."""
+    """Returns the result's status, or `folded` for a pass in which the runtime computed nothing."""
     return "folded" if result.status is Status.PASSED and result.folded else result.status.value
 
 
@@ -107,7 +110,7 @@ def _worst_status_by_op(result: Result) -> dict[str, str]:
 
 
 def _outcomes_by_op(result: Result, ops: set[str]) -> dict[str, str]:
-    """A failure counts only against the ops at fault, if they are known."""
+    """Maps each op type to its outcome. If some ops are at fault, the others are `untested`."""
     at_fault = _worst_status_by_op(result)
     gave_no_values = result.status in (Status.ERROR, Status.UNSUPPORTED)
     others_are_untested = at_fault or (gave_no_values and len(ops) > 1)
@@ -115,7 +118,7 @@ def _outcomes_by_op(result: Result, ops: set[str]) -> dict[str, str]:
 
 
 def _result_cell(result: Result | None, anchors: Mapping[ResultKey, str]) -> Cell:
-    """Such as `passed`, `failed: LRN`, or `failed: LRN?` for an op that is only suspected."""
+    """Returns a cell such as `passed`, `failed: LRN`, or `failed: LRN?` if LRN is a suspect."""
     if result is None:
         return "-"
     confirmed = {op.op for op in result.faulty_ops if op.confirmed}
@@ -127,7 +130,7 @@ def _result_cell(result: Result | None, anchors: Mapping[ResultKey, str]) -> Cel
 
 
 def _counts_cell(counts: Counter[str]) -> Cell:
-    """Such as `3 passed, 1 failed`."""
+    """Returns a cell such as `3 passed, 1 failed`."""
     parts: list[Span] = []
     for word in (*_OUTCOMES, _UNTESTED):
         if counts[word]:

@@ -35,7 +35,7 @@ FAILURES: Mapping[str, str] = {
     Outcome.ERROR: "Errors",
     Outcome.UNSUPPORTED: "Unsupported",
 }
-"""The outcomes that make findings, with their headings."""
+"""The outcomes that count as failures, each with its heading in a report."""
 _PARTLY_UNSUPPORTED = "partial"
 VERDICTS: Mapping[str, str] = {
     Outcome.PASSED: "wholly right",
@@ -49,14 +49,14 @@ VERDICTS: Mapping[str, str] = {
     Outcome.SKIPPED: "skipped",
     Outcome.FOLDED: "folded",
 }
-"""The verdicts on an op, with the words that are shown for them."""
+"""Maps an op's overall result on a runtime to the words that a report shows."""
 
 # A run goes through these stages in order, so a case that stopped at one never reached the next.
 _STOPPED_EARLY = (Outcome.SKIPPED, Outcome.UNSUPPORTED, Outcome.ERROR)
 _FINDINGS_SHOWN = 100
 
 CaseResults = tuple[Result | None, ...]
-"""A case's result on each runtime."""
+"""One test case's result on each runtime, or None where the case did not run."""
 
 
 @dataclass(frozen=True)
@@ -78,11 +78,11 @@ class Scoreboard:
     case_totals: Mapping[str, Counter[str]]
     """For each runtime, the number of cases with each outcome."""
     op_totals: Mapping[str, Counter[str]]
-    """For each runtime, the number of ops with each verdict."""
+    """For each runtime, the number of ops with each overall result, such as `passed`."""
     ops: Mapping[str, Mapping[str, CaseResults]]
-    """The ops from worst to best, each with its cases by fixture name."""
+    """Maps an op type to the results of its test cases by fixture name. The worst op is first."""
     findings: tuple[ScoreboardFinding, ...]
-    """In the order of FAILURES, and then by op."""
+    """The failures, grouped by outcome, op and runtime. Wrong values come first."""
 
     def totals_tables(self) -> list[Table]:
         return [
@@ -92,7 +92,7 @@ class Scoreboard:
 
 
 def scoreboard(results: Iterable[Result], labels: Mapping[str, Label]) -> Scoreboard:
-    """The scoreboard of those results that belong to the op suite."""
+    """Counts passes and failures by op and runtime, for the fixtures named in `labels`."""
     cells = {(r.name, r.runtime or ""): r for r in results if is_scored(r, labels)}
     runtimes = tuple(dict.fromkeys(runtime for _, runtime in cells))
     ops: dict[str, dict[str, CaseResults]] = defaultdict(dict)
@@ -121,13 +121,16 @@ def is_scored(result: Result, labels: Mapping[str, Label]) -> bool:
 
 
 def outcome_counts(cases: Iterable[CaseResults]) -> list[dict[str, int]]:
-    """For each runtime, the number of these cases with each outcome, from worst to best."""
+    """Returns one dict per runtime, which maps each outcome to a number of cases, worst first."""
     columns = (Counter[str](map(outcome_of, filter(None, own))) for own in zip(*cases, strict=True))
     return [{key: counts[key] for key in OUTCOMES if key in counts} for counts in columns]
 
 
 def verdict(counts: Mapping[str, int]) -> str:
-    """The verdict on an op whose cases have these outcomes."""
+    """Returns an op's overall result: the worst outcome in `counts`, or `partial`.
+
+    `partial` means that some of the op's cases pass and the others are unsupported.
+    """
     worst = next(outcome for outcome in OUTCOMES if outcome in counts)
     is_partial = worst == Outcome.UNSUPPORTED and Outcome.PASSED in counts
     return _PARTLY_UNSUPPORTED if is_partial else worst
@@ -154,7 +157,7 @@ def _findings(
 
 
 def totals_table(title: str, totals: Mapping[str, Counter[str]], words: Mapping[str, str]) -> Table:
-    """A row for each runtime. Rare outcomes get a column only if they occurred."""
+    """Returns a table of counts with a row per runtime. A rare outcome with no count is omitted."""
     always = (Outcome.PASSED, Outcome.FAILED, Outcome.UNSUPPORTED)
     keys = [
         key
@@ -171,9 +174,9 @@ def totals_table(title: str, totals: Mapping[str, Counter[str]], words: Mapping[
 def runtimes_text(
     results: Sequence[Result], labels: Mapping[str, Label], *, most: int | None = None
 ) -> str:
-    """For the terminal: a scoreboard of the op suite's fixtures, and a matrix of the others.
+    """Returns terminal tables that compare the runtimes. Fixtures in `labels` are grouped by op.
 
-    A table with over `most` rows is shortened.
+    A table with more than `most` rows is shortened.
     """
     tables = []
     if (others := matrix(r for r in results if not is_scored(r, labels))).runtimes:
@@ -194,7 +197,7 @@ def _op_table(board: Scoreboard, most: int | None) -> Table:
 
 
 def _worst_outcome_text(counts: Mapping[str, int]) -> str:
-    """Such as `3/37 wrong`."""
+    """Returns how many cases have the worst outcome in `counts`, such as `3/37 wrong`."""
     if not counts:
         return "-"
     worst = next(iter(counts))

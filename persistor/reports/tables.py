@@ -25,34 +25,32 @@ class Span:
 
     text: str
     is_code: bool = False
-    """Set it for a user's text. Markdown then makes no link, mention or HTML of it."""
+    """Whether to format the text as code, so that Markdown makes no link or HTML of user text."""
     is_strong: bool = False
     style: str = ""
     """CSS classes, such as `failed` or `badge passed`."""
     link: str = ""
-    """The id of an element on the same page."""
+    """The HTML id of the element on the same page that the text links to."""
     tooltip: str = ""
 
 
 Cell = str | Span | tuple[str | Span, ...]
-"""A plain `str` is persistor's own text. Use `code` for anything that a user wrote."""
+"""The content of a table cell. Wrap text from a user in `code`, so that Markdown escapes it."""
 
 
 @dataclass(frozen=True)
 class Table:
     headings: Sequence[str | Span]
-    """May be empty."""
     rows: Sequence[Sequence[Cell]]
     title: str = ""
     note: str = ""
     """A sentence below the table, such as how many rows were left out."""
     style: str = ""
-    """The CSS class of the table."""
 
 
 @dataclass(frozen=True)
 class Paragraph:
-    """Text that may come from a user. Its line breaks are kept."""
+    """A block of text in a report. Renderers escape the text and keep its line breaks."""
 
     text: str
     title: str = ""
@@ -71,12 +69,12 @@ def spans(cell: Cell) -> list[Span]:
 
 
 def printable(text: str) -> str:
-    """Writes each character that could control a terminal or break a file as an escape."""
+    """Replaces control characters, which could disturb a terminal or a file, with escapes."""
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def as_text(blocks: Iterable[Block]) -> str:
-    """The blocks for a terminal. The content of a block with a title is indented below it."""
+    """Formats tables and paragraphs for a terminal, each indented below its title if it has one."""
     parts = []
     for block in blocks:
         lines = _aligned(block) if isinstance(block, Table) else printable(block.text).split("\n")
@@ -101,7 +99,7 @@ def _one_line(text: str) -> str:
 
 
 def as_markdown(heading: Cell, blocks: Sequence[Block]) -> bytes:
-    """A document that fits a comment on GitHub. Each block gets an equal share of the room left."""
+    """Returns Markdown that fits in a GitHub comment. Long tables and paragraphs are shortened."""
     parts, room = [f"### {markdown_cell(heading)}"], _MARKDOWN_ROOM
     for position, block in enumerate(blocks):
         share = room // (len(blocks) - position)
@@ -115,12 +113,12 @@ def as_markdown(heading: Cell, blocks: Sequence[Block]) -> bytes:
 
 
 def markdown_document(parts: Iterable[str]) -> bytes:
-    """The document ends in an empty line, so that another can be appended to it."""
+    """Joins the parts with empty lines, and ends in one so that more Markdown can be appended."""
     return "".join(f"{part}\n\n" for part in parts if part).encode()
 
 
 def markdown_table(table: Table, room: int) -> str:
-    """As many rows as fit in `room` bytes, and a note of how many did not."""
+    """Formats as many rows as fit in `room` bytes, and adds a note on how many were left out."""
     if not table.rows:
         return ""
 
@@ -151,7 +149,7 @@ def markdown_code_block(text: str, most_lines: int = _MOST_LINES) -> str:
 
 
 def fitting(parts: Iterable[str], room: int) -> list[str]:
-    """The first parts that fit in `room` bytes together."""
+    """Returns as many of the first `parts` as fit in `room` bytes together."""
     kept = []
     for part in parts:
         if (room := room - len(part.encode()) - 2) < 0:
@@ -174,10 +172,10 @@ def _code_span(text: str) -> str:
 
 
 def _backticks(text: str, fewest: int) -> str:
-    """More backticks than the longest run of them in the text."""
+    """Returns a Markdown code fence for `text`: more backticks than any run of them in `text`."""
     return "`" * max([fewest, *(len(run) + 1 for run in re.findall("`+", text))])
 
 
 def _shortened(line: str, longest: int) -> str:
-    """Cuts out the middle, since long names tend to differ at their ends."""
+    """Shortens a long line by cutting out its middle, since names tend to differ at their ends."""
     return line if len(line) <= longest else f"{line[: longest // 2]}...{line[-longest // 2 :]}"

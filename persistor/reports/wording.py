@@ -1,4 +1,4 @@
-"""How every report describes a whole result. `sentences` words the single causes in it."""
+"""Builds the text that describes a whole result. `sentences` has the text of each cause."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -39,7 +39,7 @@ class Outcome(StrEnum):
 
 
 def outcome_of(result: Result) -> Outcome:
-    """What happened, whether or not a known-failures file expects it."""
+    """Returns the result's detailed status, ignoring any known-failures file."""
     if result.status is Status.FAILED:
         return failure_kind(result)
     is_folded = result.status is Status.PASSED and result.folded
@@ -59,13 +59,13 @@ def outcome_text(outcome: str) -> str:
 
 
 def explanation(result: Result) -> str:
-    """Why the result has its status. An error starts with its place in the manifest."""
+    """Returns the text of the result's causes, after the manifest line if that is known."""
     text = "\n".join(map(sentence, result.causes))
     return f"{result.place}: {result.name}: {text}" if result.place else text
 
 
 def message(result: Result) -> str:
-    """The explanation, followed by the root cause and the ops at fault."""
+    """Returns a result's full message: its causes, why the values changed, and the ops at fault."""
     lines = [explanation(result)]
     if result.root_cause:
         lines.append(f"Cause: {sentence(result.root_cause).rstrip('.')}.")
@@ -77,7 +77,6 @@ def message(result: Result) -> str:
 
 
 def note_lines(result: Result) -> list[str]:
-    """A line for each repair, adaptation and warning."""
     return [
         *(f"repaired: {sentence(repair)}" for repair in result.repairs),
         *(f"adapted: {sentence(adaptation)}" for adaptation in result.adaptations),
@@ -86,7 +85,6 @@ def note_lines(result: Result) -> list[str]:
 
 
 def result_text(result: Result) -> str:
-    """The result as the terminal shows it."""
     words = "".join(f" ({word})" for word in qualifiers(result))
     head = f"{result.status:<{len(_INDENT)}}{subject(result)}{words}"
     details = [*message(result).splitlines(), *note_lines(result)]
@@ -102,13 +100,13 @@ def is_noteworthy(result: Result) -> bool:
 
 
 def subject(result: Result) -> str:
-    """The result's name, with the target or runtime that ran."""
+    """Returns the result's name with its target or runtime, such as `mnist [onnxruntime]`."""
     other = result.target or result.runtime
     return f"{result.name} [{other}]" if other else result.name
 
 
 def qualifiers(result: Result) -> list[str]:
-    """The words that are shown in brackets after a result's status."""
+    """Returns the words, such as `rounding`, that are shown in brackets after a result's status."""
     facts = {
         "folded": result.folded,
         "rounding": result.rounding,
@@ -121,7 +119,7 @@ def qualifiers(result: Result) -> list[str]:
 
 
 def counts_text(results: Sequence[Result]) -> str:
-    """Such as `3 passed (1 folded), 1 failed, 2 with warnings`."""
+    """Returns a summary such as `3 passed (1 folded), 1 failed, 2 with warnings`."""
     parts = []
     for status in Status:
         if found := [result for result in results if result.status is status]:
@@ -134,7 +132,7 @@ def counts_text(results: Sequence[Result]) -> str:
 
 
 def failure_headline(results: Sequence[Result], strict: bool) -> str | None:
-    """Why the command exits with status 1, or None if it does not."""
+    """Returns a headline such as `2 of 9 did not pass`, or None if the command succeeds."""
     if all(result.status is Status.SKIPPED for result in results):
         return "No fixture was looked at"
     bad = sum(result.is_bad(strict) for result in results)
@@ -142,7 +140,7 @@ def failure_headline(results: Sequence[Result], strict: bool) -> str | None:
 
 
 def tensor_row(tensor: TensorResult) -> list[str | Span]:
-    """The cells for TENSOR_HEADINGS."""
+    """Returns a tensor's table row: name, verdict, mismatch count, and largest errors."""
     outcome = Outcome.PASSED if tensor.passed and not tensor.rounding else failure_kind(tensor)
     verdict = _CHANGES.get(tensor.change, tensor.change) if tensor.change else outcome_text(outcome)
     if tensor.agreement:
@@ -154,7 +152,7 @@ def tensor_row(tensor: TensorResult) -> list[str | Span]:
 
 
 def listed_faulty_ops(result: Result) -> list[Divergence]:
-    """Every op at fault, if the search looked for all of them."""
+    """Returns every op at fault if the search looked for all of them, and otherwise nothing."""
     return [op for op in result.faulty_ops if op.node] if result.searched_all_ops else []
 
 
@@ -175,7 +173,7 @@ def op_attributes(op: Divergence) -> dict[str, str]:
 
 
 def op_message(op: Divergence) -> str:
-    """One line on what went wrong when the op ran alone."""
+    """Returns one line on what went wrong when the op ran alone."""
     return sentence(op.causes[0]).partition("\n")[0] if op.causes else ""
 
 
@@ -190,7 +188,7 @@ def _op_text(op: Divergence) -> str:
 
 
 def _faulty_op_lines(faulty_ops: Sequence[Divergence]) -> list[str]:
-    """Ops that differ only in their names, or in their wrong values, share a line."""
+    """Returns lines that list the faulty ops. Ops of one type that fail alike share a line."""
     alike: dict[object, list[Divergence]] = {}
     for op in faulty_ops:
         error = "" if op.status is Status.FAILED else op_message(op)

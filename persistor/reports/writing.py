@@ -47,16 +47,16 @@ class ReportOptions:
     strict: bool = False
     verbose: bool = False
     creating_is_routine: bool = False
-    """Whether a new fixture gets no line of its own, as in a suite of thousands."""
+    """Whether to omit the terminal line for each created fixture, as `persistor suite` does."""
     labels: Mapping[str, Label] = field(default_factory=dict)
-    """The labels of the op suite's fixtures, by name. Their results are shown as a scoreboard."""
+    """Maps the name of each `persistor suite` fixture to its op, dtype and edge cases."""
     markdown: Path | None = None
     command: str = ""
     """The command's name, for the heading of the Markdown report."""
 
     @property
     def terminal(self) -> TextIO:
-        """Where text for a person goes. A report on standard output must not be mixed with it."""
+        """The stream for messages: stderr if a report goes to stdout, and otherwise stdout."""
         return sys.stderr if STANDARD_OUTPUT in (self.json, self.markdown) else sys.stdout
 
 
@@ -112,7 +112,7 @@ def _is_shown(result: Result, options: ReportOptions) -> bool:
 
 
 def _in_order(results: Iterable[Result], keys: Sequence[ResultKey]) -> list[Result]:
-    """A result about the whole run has no key among `keys`, and comes last."""
+    """Sorts the results into the order of `keys`. Results with other names come last."""
     position = {key.name: index for index, key in enumerate(keys)}
     return sorted(
         results, key=lambda r: (position.get(r.name, len(keys)), r.runtime or "", r.target or "")
@@ -128,7 +128,7 @@ def _without_pictures(result: Result) -> Result:
 
 
 def check_report_paths(options: ReportOptions) -> None:
-    """Raises a UsageError for a report that may not or cannot be written, before work starts."""
+    """Raises a UsageError if a report's path cannot be written, or would replace another file."""
     if options.json == options.markdown == STANDARD_OUTPUT:
         raise UsageError("--json and --markdown cannot share standard output. Name a file for one.")
     taken: dict[Path, str] = {}
@@ -141,7 +141,9 @@ def check_report_paths(options: ReportOptions) -> None:
         if path is None or path == STANDARD_OUTPUT or is_stream(path):
             continue
         if other := taken.get(path.resolve()):
-            raise UsageError(f"--{option} and --{other} both name {shown(path)}. Name two files.")
+            raise UsageError(
+                f"--{option} and --{other} both name {shown(path)}. Use a different file for each."
+            )
         taken[path.resolve()] = option
         if not _is_job_summary(path):
             check_output_file(path, kind, f"--{option}")
@@ -174,6 +176,6 @@ def write_report(path: Path, chunks: Iterable[bytes]) -> None:
 
 
 def _is_job_summary(path: Path) -> bool:
-    """GitHub Actions makes this file for a step, and each of the step's commands appends to it."""
+    """Whether `path` is the step summary of GitHub Actions, which must be appended to."""
     summary = Path(os.environ.get("GITHUB_STEP_SUMMARY", ""))
     return summary.is_file() and path.resolve() == summary.resolve()

@@ -19,7 +19,7 @@ _CauseT = TypeVar("_CauseT", bound=Cause)
 
 
 def sentence(cause: Cause) -> str:
-    """The text that every report shows for a cause. It may have several lines."""
+    """Returns the text that reports show for a cause. The text may have several lines."""
     _import_modules()
     return _sentence(cause)
 

@@ -22,7 +22,7 @@ _CLASSES_SHOWN = 10
 
 
 def tensor_line(tensor: TensorResult) -> str:
-    """The tensor's name with its cause, or else with the agreement that it failed on."""
+    """Returns a line with the tensor's name and why it failed, or "" if there is nothing to say."""
     if tensor.cause:
         return f"{tensor.name}: {sentence(tensor.cause)}"
     failed_on = None if tensor.passed else tensor.agreement
@@ -30,12 +30,12 @@ def tensor_line(tensor: TensorResult) -> str:
 
 
 def failure_text(tensors: Iterable[TensorResult]) -> str:
-    """One line for each of the first few failed tensors, or "" if all passed."""
+    """Returns one line for each of the first few failed tensors, or "" if all passed."""
     return "\n".join(map(sentence, causes.failures(tensors)))
 
 
 def agreement_text(agreement: Agreement) -> str:
-    """For example, `top-1 agrees on 16 of 20 samples`."""
+    """Returns a phrase such as `top-1 agrees on 16 of 20 samples`."""
     unit = agreement.unit
     if agreement.total == 1:
         unit = "box" if unit == "boxes" else unit.removesuffix("s")
@@ -48,13 +48,13 @@ def agreement_text(agreement: Agreement) -> str:
 
 
 def requirement_text(agreement: Agreement) -> str:
-    """`agreement_text`, followed by the share that must agree unless that is all."""
+    """Returns a phrase such as `top-1 agrees on 16 of 20 samples; 90% must`."""
     needed = f"; {agreement.needed * 100:.10g}% must" if agreement.needed < 1 else ""
     return agreement_text(agreement) + needed
 
 
 def figure_text(figure: float) -> str:
-    """A cosine or an IoU, rounded down, with enough digits to show that it is not 1."""
+    """Formats a cosine or an IoU, rounded down, with enough digits to show that it is not 1."""
     if figure >= 1 - FIGURE_ROUNDING:
         return "1"
     digits = max(4, 2 - math.floor(math.log10(1 - figure)))
@@ -79,7 +79,7 @@ def _failed_tensors(cause: causes.FailedTensors) -> str:
 
 @words
 def _missing_tensor(_: causes.MissingTensor) -> str:
-    return "missing, although the golden has it."
+    return "this tensor is missing, although the golden has it."
 
 
 @words
@@ -113,7 +113,7 @@ def _wrong_values(cause: causes.WrongValues) -> str:
 
 
 def _value_text(value: np.generic | bytes, other: np.generic | bytes) -> str:
-    """Of a long string, only the part where it starts to differ from `other` is shown."""
+    """Formats `value`. A long string is cut to the part where it starts to differ from `other`."""
     if not isinstance(value, bytes) or not isinstance(other, bytes):
         return str(value)
     pairs = enumerate(zip(value, other, strict=False))
@@ -128,9 +128,10 @@ def _value_text(value: np.generic | bytes, other: np.generic | bytes) -> str:
 def _wrong_rows(cause: causes.WrongRows) -> str:
     notes = {
         causes.RowOrder.CLOSEST: "The rows were put in the closest order.",
-        causes.RowOrder.MATCHED_BOXES: "The index counts only the boxes that were paired.",
+        causes.RowOrder.MATCHED_BOXES: "The index above counts only the boxes that were paired.",
         causes.RowOrder.SINGLE_ROW: (
-            f"Axis {cause.axis} holds one row, so no other order was tried: name the rows' `axis`."
+            f"Axis {cause.axis} holds one row, so no other order was tried. In the tolerance, "
+            "set `axis` to the axis of the rows."
         ),
     }
     return f"{agreement_text(cause.agreement)}. {sentence(cause.values)} {notes[cause.order]}"
@@ -183,7 +184,8 @@ def _low_mask_iou(cause: causes.LowMaskIou) -> str:
         detail = f"is worst in class {cause.worst_class[0]}, at {figure_text(cause.worst_class[1])}"
     text = f"{requirement_text(cause.agreement)}. Mask {cause.mask} {detail}."
     if cause.may_be_boxes:
-        return f"{text} The values were read as labels; boxes need `of: boxes`."
+        hint = "If they are boxes, set `of: boxes` in this output's tolerance."
+        return f"{text} The values were read as class labels. {hint}"
     if cause.encoding.form != "labels":
         return f"{text} The values were read as {_encoding_text(cause.encoding)}."
     return text
@@ -224,7 +226,7 @@ def _wrong_box_shape(cause: causes.WrongBoxShape) -> str:
 
 @words
 def _impossible_count(cause: causes.ImpossibleCount) -> str:
-    return f"it gives {cause.count:g} boxes in a sample, and the limit is {cause.most:,}."
+    return f"this output reports {cause.count:g} boxes in a sample; the limit is {cause.most:,}."
 
 
 @words
@@ -255,11 +257,12 @@ _WEAKNESSES = {
 }
 _UNCALIBRATED = {
     Uncalibrated.SUITE: "a suite is not calibrated, because it has its own tolerances.",
-    Uncalibrated.SOME_CASES: "it gets no tolerances, because not all its cases were calibrated.",
-    Uncalibrated.NO_SETTING_RAN: "its noise cannot be measured, because the model runs only with "
-    "TensorFlow's default settings.",
-    Uncalibrated.UNBOUNDED_NOISE: "no rtol or atol can cover how an output changes with "
-    "TensorFlow's settings.",
+    Uncalibrated.SOME_CASES: "this entry gets no tolerances, because not all its cases were "
+    "calibrated. Fix those cases first.",
+    Uncalibrated.NO_SETTING_RAN: "the rounding noise cannot be measured, because the model runs "
+    "only with TensorFlow's default settings.",
+    Uncalibrated.UNBOUNDED_NOISE: "an output changes so much with TensorFlow's settings that no "
+    "rtol or atol can cover the change.",
     Uncalibrated.TOO_MANY_CHANGES: "too many values change with TensorFlow's settings for any "
     "tolerance to be useful.",
 }
@@ -310,5 +313,5 @@ def _not_calibrated(cause: causes.NotCalibrated) -> str:
 @words
 def _tolerances_written(cause: causes.TolerancesWritten) -> str:
     written = f"Wrote the tolerances of {cause.entries:,} fixtures to {cause.manifest}."
-    targets = "The targets' thresholds were not written. Paste those that you accept."
+    targets = "The targets' thresholds were not written. Paste those you accept into the manifest."
     return "\n".join([*cause.refusals, written, *([targets] if cause.has_targets else ())])

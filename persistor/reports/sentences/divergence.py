@@ -1,5 +1,3 @@
-"""Sentences for `replay`, `reduce`, known failures and the search for the op at fault."""
-
 from persistor.divergence.causes import (
     AllPassesFolded,
     DiffersFromListed,
@@ -21,7 +19,9 @@ from persistor.errors import listed
 from persistor.reports.sentences import sentence, words
 from persistor.results import Cause
 
-_OUTPUT_OP = ", so the op named is only the one that gives the wrong output"
+_OUTPUT_OP = (
+    ", so the op named is only the one that gives the wrong output, and the bug may be earlier"
+)
 _TOGETHER = "; it fails only together with {nodes}"
 _INCOMPLETE = "the list of ops may be incomplete, because "
 _MOVED = "TensorFlow {detail} does not give the golden either"
@@ -48,11 +48,11 @@ _REMARKS = {
         "the graph still fails when TensorFlow's values replace this op's output"
     ),
     Remark.CONSTANT_CANNOT_BE_FED: (
-        "the runtime does not accept this constant as an input, so it could not be ruled out that "
-        "the op that reads it is wrong"
+        "the runtime does not accept this constant as an input, so the bug may also be in the "
+        "op that reads the constant"
     ),
     Remark.PASSES_IN_PLACE: (
-        "a graph that ends at this op does not show that the failure starts here"
+        "persistor cut the graph after this op, but could not confirm that the failure starts here"
     ),
     Remark.EARLIEST_TO_FAIL: (
         "no single op could be tested, but this is the earliest op at which the graph can end and "
@@ -65,13 +65,15 @@ _REMARKS = {
     ),
     Remark.UNSORTED_TOP_K: (
         "{nodes} has sorted=False, so TensorFlow may give its values in any order. "
-        "Store its outputs with `compare: unordered`"
+        "Set `compare: unordered` in the tolerance of its outputs"
     ),
     Remark.TENSORFLOW_DIFFERS_TOO: _MOVED,
     Remark.RUNTIME_AGREES_WITH_TENSORFLOW: _MOVED + ", and the runtime agrees with TensorFlow",
-    Remark.NO_VALUES_TO_TRY: _INCOMPLETE + "TensorFlow cannot compute inputs to test them on",
+    Remark.NO_VALUES_TO_TRY: _INCOMPLETE
+    + "TensorFlow cannot compute inputs to test the other ops on",
     Remark.FAILS_AFTER_SUBSTITUTING_ALL: (
-        _INCOMPLETE + "the graph still fails when TensorFlow's values replace all of their outputs"
+        _INCOMPLETE
+        + "the graph still fails when TensorFlow's values replace the outputs of all listed ops"
     ),
     Remark.INPUT_HIDES_OTHERS: _INCOMPLETE + "no op can be tested without this input",
     Remark.NEEDS_NO_LIFT: (
@@ -124,7 +126,7 @@ def _rounded_tensor(cause: RoundedTensor) -> str:
 
 @words
 def _reordered_tensor(_: ReorderedTensor) -> str:
-    return "the same values, in another order."
+    return "the tensor has the same values, in another order."
 
 
 @words
@@ -156,7 +158,9 @@ def _reduced(cause: Reduced) -> str:
 def _listed_but_passes(cause: ListedButPasses) -> str:
     if cause.is_pattern:
         return f"every fixture that matches {cause.place} now passes. Remove that line."
-    return f"it passes now, but {cause.place} lists it as a known failure. Remove that line."
+    return (
+        f"this fixture passes now, but {cause.place} lists it as a known failure. Remove that line."
+    )
 
 
 @words
@@ -171,7 +175,7 @@ def _differs_from_listed(cause: DiffersFromListed) -> str:
 @words
 def _unmatched_line(cause: UnmatchedLine) -> str:
     if cause.part == "op":
-        return f"{cause.place}: no fixture has such an op. Check its spelling."
+        return f"{cause.place}: no fixture has such an op. Check that line's `op=` and `dtype=`."
     hint = f" Did you mean '{cause.nearest}'?" if cause.nearest else ""
     return f"{cause.place}: there is no {cause.part} '{cause.word[:200]}'.{hint}"
 

@@ -1,5 +1,3 @@
-"""Sentences about stored fixtures, exports and `split`."""
-
 from persistor.errors import did_you_mean, listed
 from persistor.fixtures import causes
 from persistor.fixtures.causes import Caveat
@@ -7,9 +5,13 @@ from persistor.reports.sentences import sentence, words
 
 _JAVA = "Deeplearning4j's reader cannot read '{}': "
 _CAVEATS = {
-    Caveat.GRAPH_IS_LFS_POINTER: "its graph {} is a Git LFS pointer (run `git lfs pull`).",
-    Caveat.INTERMEDIATES_NOT_DOWNLOADED: "the intermediates {} are skipped, because each has only "
-    "a .resource_reference file, which points to a download.",
+    Caveat.GRAPH_IS_LFS_POINTER: (
+        "the fixture's graph {} is a Git LFS pointer (run `git lfs pull`)."
+    ),
+    Caveat.INTERMEDIATES_NOT_DOWNLOADED: (
+        "the intermediates {} are skipped, because the folder has only a download link for "
+        "each (a .resource_reference file), and persistor does not download intermediates."
+    ),
     Caveat.INTEGERS_STORED_AS_DOUBLES: "the integers of {} were stored as doubles, so only their "
     "first 53 bits are compared.",
     Caveat.DTYPES_GUESSED: "{}: exported as float32, because no dtype is stored, but every value "
@@ -22,12 +24,15 @@ _CAVEATS = {
     "no empty one at the end, so the values are in a .json file.",
     Caveat.JAVA_LARGE_UINT64: _JAVA + "it drops a uint64 array with a value of 2^63 or more.",
     Caveat.JAVA_ESCAPED_NAME: _JAVA + "it does not find a file whose name has % escapes.",
-    Caveat.JAVA_NAME_LIKE_AN_INDEX: _JAVA + "it takes a dot and digits for an output's index.",
+    Caveat.JAVA_NAME_LIKE_AN_INDEX: _JAVA
+    + "it reads a dot and digits at the end of a name as an output's index.",
     Caveat.JAVA_TWO_DTYPES: _JAVA + "an input and an output have this name, but different dtypes.",
 }
 _SIZE_REMEDIES = {
-    ".pb": "Put `store_graph: false` on the entry (`check` and targets need no graph)",
-    ".csv": "Put `storage: binary` on the entry, use a smaller batch or fewer intermediates",
+    ".pb": "Set `store_graph: false` in the manifest entry (`check` and targets need no graph)",
+    ".csv": (
+        "Set `storage: binary` in the manifest entry, use a smaller batch or fewer intermediates"
+    ),
 }
 
 
@@ -44,7 +49,7 @@ def _unknown_tensor(cause: causes.UnknownTensor) -> str:
 
 @words
 def _environment_change(cause: causes.EnvironmentChange) -> str:
-    """A phrase, such as `tensorflow 2.21.0 is now 2.22.0`."""
+    """Returns a phrase such as `tensorflow 2.21.0 is now 2.22.0`."""
     name = {"cpu": "CPU ", "settings": "setting "}.get(cause.group, "") + cause.key
     before, after = ("unset" if value is None else value for value in (cause.before, cause.after))
     if isinstance(before, list) and isinstance(after, list):
@@ -81,9 +86,9 @@ def _export_fails_on_tensorflow(cause: causes.ExportFailsOnTensorFlow) -> str:
 
 @words
 def _export_fails_on_onnx_runtime(cause: causes.ExportFailsOnOnnxRuntime) -> str:
-    hint = "\nONNX's tests compare every value: they have no `mismatch` and no `compare` key."
+    hint = "\nONNX's tests compare every value: they have no `mismatch` or `compare` option."
     details = sentence(cause.failure) + (hint if cause.is_stricter else "")
-    return f"not exported, because ONNX Runtime does not pass it.\n{details}"
+    return f"not exported, because ONNX Runtime does not pass this test.\n{details}"
 
 
 @words

@@ -1,5 +1,3 @@
-"""Sentences about goldens: why one is stale, how it changed, and what `generate` did with it."""
-
 import math
 from dataclasses import replace
 
@@ -14,12 +12,13 @@ from persistor.tensors import shape_text
 _LINES_SHOWN = 10
 _NO_KNOWN_CAUSE = (
     "the recorded libraries and CPU features are the same, so the model is not deterministic, or "
-    "it reads something that persistor does not know of. List any such file under `depends`"
+    "it reads something that persistor does not know of. List any such file under `depends` in "
+    "the manifest entry"
 )
 _NOTES = {
     Note.ACCEPTED: "accepted. The new values are stored, although they drifted:",
     Note.NEEDS_ACCEPT: "The golden is left as it was. To store the new values, pass --accept.",
-    Note.PRUNED: "pruned, since the manifest no longer names it.",
+    Note.PRUNED: "pruned, since the manifest no longer names this fixture.",
     Note.REPLACED_FOREIGN_FILES: "replaced a fixture that persistor had not written.",
     Note.STORED_BEFORE_INTERRUPT: "stored just before the run was interrupted.",
     Note.SAME_VALUES: "the values are the same.",
@@ -38,7 +37,7 @@ _STATES = {
 
 @words
 def _changes(cause: Changes) -> str:
-    """A list of phrases with no full stop, which other sentences build on."""
+    """Returns what changed, as phrases joined by semicolons, for use inside another sentence."""
     parts = [
         cause.has_no_entry and "the golden was made from Python, not from this entry",
         cause.entry_keys and f"the entry's {', '.join(cause.entry_keys)} changed",
@@ -55,10 +54,10 @@ def _changes(cause: Changes) -> str:
 def _touched(cause: Changes) -> str:
     is_edited = bool(cause.model_files or cause.entry_keys)
     if not cause.touched:
-        return "it touches no output" if cause.untouched and cause.model_files else ""
+        return "the change affects no output" if cause.untouched and cause.model_files else ""
     spared = f", and not {listed(cause.untouched)}" if cause.untouched else ""
     lead = "" if is_edited else "the graph changed, although none of the model's known files did; "
-    return f"{lead}it touches {listed(cause.touched)}{spared}"
+    return f"{lead}the change affects {listed(cause.touched)}{spared}"
 
 
 @words
@@ -149,8 +148,9 @@ def _names_differ_only_in_case(cause: causes.NamesDifferOnlyInCase) -> str:
 @words
 def _too_large_to_diagnose(cause: causes.TooLargeToDiagnose) -> str:
     return (
-        "Rounding and the op at fault were not looked for, since the weights take "
-        f"{cause.weight_bytes / 2**30:.1f} GiB."
+        f"The model is too large to diagnose: its weights take {cause.weight_bytes / 2**30:.1f} "
+        "GiB. So persistor did not test whether the difference is only rounding, or which op "
+        "causes it."
     )
 
 
@@ -178,13 +178,13 @@ def _not_in_golden(_: causes.NotInGolden) -> str:
 
 @words
 def _unreadable(cause: causes.Unreadable) -> str:
-    return f"its stored values cannot be read, so the new ones cannot be checked. {cause.error}"
+    return f"the golden cannot be read, so the new values cannot be checked. {cause.error}"
 
 
 @words
 def _tensor_change(cause: causes.TensorChange) -> str:
     if cause.change is Change.UNKNOWN:
-        return "its old values cannot be read."
+        return "this tensor's old values cannot be read."
     if cause.change in (Change.ADDED, Change.REMOVED):
         return f"{cause.change}."
     figure = [agreement_text(cause.agreement)] if cause.agreement else []
@@ -227,6 +227,6 @@ def _tolerance_changed(cause: causes.ToleranceChanged) -> str:
 @words
 def _weak_outputs_allowed(cause: causes.WeakOutputsAllowed) -> str:
     return (
-        f"`allow_weak` now covers {listed(cause.globs, 3)}, so there is no warning if those "
-        "outputs could hardly fail."
+        f"The option `allow_weak` now covers {listed(cause.globs, 3)}, so there is no warning "
+        "if those outputs could hardly fail."
     )

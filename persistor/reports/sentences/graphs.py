@@ -1,5 +1,3 @@
-"""Sentences for what persistor finds in a graph, for its repairs, and for its rounding check."""
-
 from persistor.errors import listed
 from persistor.graphdef.causes import (
     AppliedRepair,

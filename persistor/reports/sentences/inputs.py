@@ -1,5 +1,3 @@
-"""Sentences for the warnings and notes about downloads and Keras models."""
-
 from persistor.downloads.cache import UnpinnedDownload
 from persistor.errors import listed
 from persistor.models.keras_causes import KerasEvent, KerasRemark
@@ -36,4 +34,4 @@ def _keras_remark(cause: KerasRemark) -> str:
 
 @words
 def _unpinned_download(cause: UnpinnedDownload) -> str:
-    return f"the download has no checksum. Pin it with `sha256: {cause.sha256}`."
+    return f"the download has no checksum. Add `sha256: {cause.sha256}` next to the entry's `url`."

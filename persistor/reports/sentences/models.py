@@ -1,5 +1,3 @@
-"""Sentences for the notes and warnings about a model that was opened and run."""
-
 from persistor.errors import listed
 from persistor.models.causes import (
     DropoutSwitchedOff,

@@ -1,5 +1,3 @@
-"""Sentences for targets: what was adapted, how the outputs did, and the proposed thresholds."""
-
 from collections.abc import Sequence
 
 from persistor.errors import listed
@@ -29,7 +27,9 @@ _ADAPTATIONS = {
     AdaptationKind.MASK_TO_SCORES: "its labels are compared with the golden's best classes",
     AdaptationKind.NOT_FED: "input '{}' is not fed, because the target has no input for it.",
     AdaptationKind.BATCHES: "the samples are run {} at a time, the target's fixed batch size",
-    AdaptationKind.LEFT_OUT: "not compared, as the target's `outputs` omits them: {all}",
+    AdaptationKind.LEFT_OUT: (
+        "these outputs are not compared, as the target's `outputs` list omits them: {all}"
+    ),
     AdaptationKind.SHAPE_ONLY: "only the shape is compared, and no value: {all}",
 }
 
@@ -51,8 +51,8 @@ def _similar_output(cause: causes.SimilarOutput) -> str:
     verb = "match" if cause.is_exact else "nearly match"
     how = f", transposed by {list(cause.axes)}" if cause.axes else ""
     keys = " and ".join(f"`{key}: {flow(value)}`" for key, value in cause.keys.items())
-    remedy = f" If that is meant, give the target {keys}." if keys else ""
-    return f"Its values {verb} the target's '{cause.port}'{how}.{remedy}"
+    remedy = f" If that is intended, add {keys} to the target in the manifest." if keys else ""
+    return f"The golden's values {verb} the target's '{cause.port}'{how}.{remedy}"
 
 
 @words
@@ -62,7 +62,10 @@ def _failure_with_hint(cause: causes.FailureWithHint) -> str:
 
 @words
 def _no_fitting_output(cause: causes.NoFittingOutput) -> str:
-    remedy = "Pair it under `names`, or list only the other outputs under the target's `outputs`."
+    remedy = (
+        "In the manifest, pair this output with one of them under the target's `names`, or "
+        "list only the other outputs under the target's `outputs`."
+    )
     return (
         f"no output of the target is named or shaped like {cause.golden}. The target's outputs: "
         f"{listed(cause.outputs)}. {sentence(cause.hint) if cause.hint else remedy}"
@@ -77,10 +80,13 @@ def _ambiguous_pairing(cause: causes.AmbiguousPairing) -> str:
     if not cause.names:
         name, others = next(iter(cause.candidates.items()))
         example = f"names: {{{flow(others[0] if cause.are_inputs else name)}: ITS_NAME}}"
-        return f"{problem} The values suggest nothing. Give the target `{example}`."
+        return (
+            f"{problem} Comparing the values did not settle this. In the manifest, add "
+            f"`{example}` to the target."
+        )
     where = "the target" if cause.is_in_manifest else "a target in the manifest"
     return (
-        f"{problem} The values suggest this; if it is right, add it to {where}:\n"
+        f"{problem} The values suggest the pairing below. If it is right, add it to {where}:\n"
         f"names: {flow(cause.names)}"
     )
 
@@ -108,7 +114,7 @@ def _output_over_cases(cause: causes.OutputOverCases) -> str:
 @words
 def _try_calibrate(cause: causes.TryCalibrate) -> str:
     return (
-        f"{sentence(causes.Reached(cause.figure))}. If it is meant to be approximate, "
+        f"{sentence(causes.Reached(cause.figure))}. If the target is meant to be approximate, "
         "`persistor calibrate` proposes a threshold."
     )
 
@@ -120,7 +126,7 @@ def _cases_pass_together(_: causes.CasesPassTogether) -> str:
 
 @words
 def _cases_not_judged(cause: causes.CasesNotJudged) -> str:
-    return f"{len(cause.names):,} of its cases could not be judged: {listed(cause.names)}."
+    return f"{len(cause.names):,} of the entry's cases could not be judged: {listed(cause.names)}."
 
 
 @words
@@ -143,7 +149,7 @@ def _reached(cause: causes.Reached) -> str:
 
 @words
 def _thresholds(cause: causes.Thresholds) -> str:
-    """The text is YAML that the user can paste under the target."""
+    """Returns the proposed thresholds as YAML, to paste under the target in the manifest."""
     best = {name: proposals[0] for name, proposals in cause.proposals.items()}
     if not any(proposal.is_needed for proposal in best.values()):
         figures = (f"# {flow(name)}: {sentence(p.figure)}" for name, p in best.items())
@@ -164,4 +170,4 @@ def _proposal_lines(key: str, proposals: Sequence[causes.Proposal]) -> list[str]
 @words
 def _no_threshold(cause: causes.NoThreshold) -> str:
     reason = sentence(cause.reason).removesuffix(".")
-    return f"it is too far from the goldens for any threshold.\n{reason}."
+    return f"the target's outputs are too far from the goldens for any threshold.\n{reason}."

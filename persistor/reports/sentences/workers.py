@@ -1,5 +1,3 @@
-"""Sentences for tasks that did not finish."""
-
 from persistor.reports.sentences import words
 from persistor.results import (
     ClusterFailed,
@@ -25,10 +23,10 @@ def _raised(cause: Raised) -> str:
 @words
 def _crashed(cause: Crashed) -> str:
     if cause.ending == "SIGKILL":
-        killed = "its worker was killed (SIGKILL), most likely for running out of memory."
+        killed = "the worker process was killed (SIGKILL), most likely for running out of memory."
         return f"{killed} {_USE_LESS_MEMORY}"
     output = f" The last line that it printed: {cause.last_output}" if cause.last_output else ""
-    return f"its worker crashed ({cause.ending}).{output}"
+    return f"the worker process crashed ({cause.ending}).{output}"
 
 
 @words
@@ -43,7 +41,7 @@ def _out_of_memory(_: OutOfMemory) -> str:
 
 @words
 def _workers_do_not_start(_: WorkersDoNotStart) -> str:
-    return "the workers keep dying as they start. Try `python -c 'import tensorflow'`."
+    return "the workers keep dying as they start. Check that `python -c 'import tensorflow'` works."
 
 
 @words
@@ -58,14 +56,14 @@ def _cluster_has_no_worker(cause: ClusterHasNoWorker) -> str:
 
 @words
 def _cluster_failed(cause: ClusterFailed) -> str:
-    return f"the cluster could not run it: {cause.error}"
+    return f"the Dask cluster could not run this task: {cause.error}"
 
 
 @words
 def _nothing_looked_at(_: NothingLookedAt) -> str:
-    return "no fixture was looked at."
+    return "no fixture was looked at: all were skipped, or none was found."
 
 
 @words
 def _unfinished(_: Unfinished) -> str:
-    return "the command was stopped before this was done."
+    return "the command was stopped before it finished this fixture."
