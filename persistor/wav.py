@@ -33,8 +33,6 @@ _MAX_CHUNKS = 1000
 
 @dataclass(frozen=True)
 class WavFile:
-    """What a WAV file's header says, and where its samples are."""
-
     path: Path
     rate: int
     channels: int
@@ -45,7 +43,7 @@ class WavFile:
     data_offset: int
 
     def read(self, frames: int) -> NDArray[np.float64]:
-        """Returns the first frames as [frame, channel], scaled as TensorFlow's DecodeWav does."""
+        """Returns up to `frames` frames as [frame, channel], scaled to -1..1 as in DecodeWav."""
         size = min(frames, self.frames) * self.channels * self.sample_bytes
         data = np.fromfile(self.path, np.uint8, size, offset=self.data_offset)
         samples = self._floats(data) if self.is_float else self._scaled_integers(data)
@@ -58,7 +56,7 @@ class WavFile:
             raise InputError(
                 f"{shown(self.path)} has a float sample of size {peak:g}, but a WAV's floats must "
                 "lie in -1..1. Scale the samples (divide 16-bit values by 32768), or save them as "
-                "a .npy file and give that under `file`."
+                "a .npy file and use `file:` in the manifest."
             )
         return samples
 
@@ -72,7 +70,7 @@ class WavFile:
 
 
 def open_wav(path: Path) -> WavFile:
-    """Reads the header. Raises InputError if the file is truncated, compressed or not a WAV."""
+    """Reads a WAV file's header. Raises InputError for a truncated, compressed or non-WAV file."""
     check_has_content(path, InputError)
     try:
         with path.open("rb") as file:
@@ -124,7 +122,7 @@ def _read_header(file: BinaryIO, path: Path) -> WavFile:
 
 
 def _chunks_before_data(file: BinaryIO, order: str, path: Path) -> tuple[dict[bytes, bytes], int]:
-    """Returns each chunk's first bytes and the stated data size, and stops at the samples."""
+    """Seeks to the samples. Returns the earlier chunks' first bytes by name, and the data size."""
     chunks: dict[bytes, bytes] = {}
     for _ in range(_MAX_CHUNKS):
         name, size = struct.unpack(f"{order}4sI", file.read(8))

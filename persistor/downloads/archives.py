@@ -39,14 +39,14 @@ def is_archive(file: Path) -> bool:
 
 
 def is_keras_archive(file: Path) -> bool:
-    """Whether the file has the content of a .keras file, whatever its name is."""
+    """Whether `file` is a zip archive in the .keras format, whatever its extension is."""
     with contextlib.suppress(*_ARCHIVE_ERRORS), zipfile.ZipFile(file) as zipped:
         return {"config.json", "metadata.json", "model.weights.h5"} <= set(zipped.namelist())
     return False
 
 
 def unpack(archive: Path, member: str | None, into: Path) -> tuple[Path, str]:
-    """Returns the unpacked member's path and name. The default member is the only model."""
+    """Unpacks `member`, or else the archive's only model. Returns its path and its member name."""
     folder = into / hashlib.sha256((member or "").encode()).hexdigest()[:16]
     if (name := _already_unpacked(folder)) is None:
         try:
@@ -59,13 +59,13 @@ def unpack(archive: Path, member: str | None, into: Path) -> tuple[Path, str]:
                 (new / _INDEX).write_text(json.dumps({"member": name, "files": digests}))
         except _ARCHIVE_ERRORS as error:
             raise ModelError(
-                f"{archive.name} is a truncated or damaged archive: {error}."
+                f"{archive.name} is a truncated or damaged archive: {error}. Check its URL."
             ) from error
     return folder / "files" / name, name
 
 
 def name_in_gzipped_tar(archive: Path, member: str) -> str | None:
-    """Returns a member's exact name, with any `./`, or None if the archive is not a .tar.gz."""
+    """Returns `member` as a .tar.gz names it, such as `./a.pb`. Returns None for other archives."""
     with contextlib.suppress(tarfile.ReadError), tarfile.open(archive, "r:gz") as tar:
         return next((i.name for i in tar if i.isfile() and _normalised(i.name) == member), None)
     return None
@@ -82,7 +82,7 @@ def _already_unpacked(folder: Path) -> str | None:
 
 
 def _regular_files(archive: Path, stack: contextlib.ExitStack) -> dict[str, _Opener]:
-    """Returns a function that opens each file, by name. Links and devices are never unpacked."""
+    """Maps each file name in `archive` to a function that opens it. Skips links and devices."""
     files: dict[str, _Opener] = {}
     total = 0
     for count, (name, size, is_file, opener) in enumerate(_entries(archive, stack), 1):
@@ -92,13 +92,13 @@ def _regular_files(archive: Path, stack: contextlib.ExitStack) -> dict[str, _Ope
         if total > MAX_ARCHIVE_BYTES or count > MAX_MEMBERS:
             raise ModelError(
                 f"{archive.name} unpacks to over {MAX_ARCHIVE_BYTES >> 30} GiB or "
-                f"{MAX_MEMBERS:,} files. Unpack the model yourself and give its path."
+                f"{MAX_MEMBERS:,} files. Unpack it yourself, and use the model's local path."
             )
     return files
 
 
 def _entries(path: Path, stack: contextlib.ExitStack) -> Iterator[tuple[str, int, bool, _Opener]]:
-    """Yields the entries one by one, so that a limit stops the reading."""
+    """Yields (name, size, whether it is a regular file, opener) for each member of an archive."""
     if tarfile.is_tarfile(path):
         for info in (tar := stack.enter_context(tarfile.open(path))):  # noqa: SIM115
             yield info.name, info.size, info.isfile(), partial(tar.extractfile, info)
@@ -126,14 +126,14 @@ def _only_model(archive: Path, members: Collection[str]) -> str:
     models = [str(path.parent if path.name == "saved_model.pb" else path) for path in graphs]
     if len(models) != 1:
         raise ModelError(
-            f"{archive.name} holds {len(models)} .pb files. "
+            f"{archive.name} holds {len(models)} .pb files, so the manifest must choose the model. "
             f"Set `member` to one of: {listed(models or map(str, paths))}."
         )
     return models[0]
 
 
 def _select_members(archive: Path, members: Collection[str], name: str) -> list[str]:
-    """Returns the file with this name, or else all files in this folder or with this prefix."""
+    """Returns the file `name`, or else all the `members` that match `name/*` or `name.*`."""
     inside = [m for m in members if name == "." or m.startswith((f"{name}/", f"{name}."))]
     chosen = [name] if name in members else inside
     if not chosen:

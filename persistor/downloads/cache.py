@@ -23,7 +23,7 @@ from persistor.manifest.spec import Download
 from persistor.results import Cause
 from persistor.urls import public_url
 
-# Only the first is requested, because the other host's certificate is not valid for its name.
+# persistor downloads only from the first, since download.tensorflow.org has an invalid certificate.
 _TENSORFLOW_ADDRESSES = (
     "https://storage.googleapis.com/download.tensorflow.org/",
     "https://download.tensorflow.org/",
@@ -42,7 +42,7 @@ _SIGN_OF_A_MODEL = re.compile(rb"[{\x00-\x08]")
 
 
 class ModelUnavailableError(ModelError):
-    """A fixture has no model to run here. Commands skip such a fixture, and do not fail it."""
+    """A fixture's model is not on this machine. Commands skip the fixture, and do not fail it."""
 
 
 class NotDownloadedError(ModelUnavailableError):
@@ -78,9 +78,9 @@ class CachedModel:
 
     @property
     def pointer(self) -> bytes | None:
-        """The content of tf_model.txt, or None if the fixture has to store the graph itself.
+        """The content for tf_model.txt, the file that a fixture stores in place of its graph.
 
-        That is so if the URL may hold a secret, or if the Java reader could not load the model.
+        It is None if the URL may contain a secret, or Deeplearning4j could not load the download.
         """
         url, md5 = self.download.url, self.checksums["md5"]
         is_graph = self.path.is_file() and _FIRST_NODE.match(_first_bytes(self.path))
@@ -96,8 +96,6 @@ class CachedModel:
 
 @dataclass(frozen=True)
 class StoredModel:
-    """Where the model of a stored fixture is."""
-
     folder: Path
     download: Path | None = None
     """The model in the cache, if the folder has tf_model.txt in place of a graph."""
@@ -110,29 +108,31 @@ def cache_folder() -> Path:
 
 
 def obtain(download: Download, fetch: bool) -> CachedModel:
-    """Returns the model from the cache. If it is not there and `fetch` is set, downloads it."""
+    """Returns a model from the cache. If the model is missing and `fetch` is true, downloads it."""
     model = _obtain(download, fetch)
     if download.member and model.member is None:
-        raise ModelError(f"{model.file.name} is not a tar or zip archive. Remove `member`.")
+        raise ModelError(
+            f"{model.file.name} is not a tar or zip archive. Remove `member` from the manifest."
+        )
     return model
 
 
 def find_stored_model(folder: Path, fetch: bool) -> StoredModel:
-    """Finds a fixture's own graph, its entry's shared graph, or the download that it points to.
+    """Finds the model of the fixture in `folder`: its own graph, a shared graph or a download.
 
     Raises ModelUnavailableError if the fixture stores no graph or its download is not cached.
     """
     if (folder / GRAPH_FILE).exists():
         return StoredModel(folder)
     if (folder / DOWNLOAD_FILE).exists():
-        # Published pointers name a member even for a file that is no archive.
+        # Deeplearning4j's tf_model.txt files name a member even if the download is not an archive.
         return StoredModel(folder, _obtain(_read_pointer(folder / DOWNLOAD_FILE), fetch).path)
     if (graph := graph_file(folder)).name == GRAPH_FILE:
-        raise ModelUnavailableError(f"it stores no {GRAPH_FILE}, so there is no graph.")
+        raise ModelUnavailableError(f"the fixture stores no {GRAPH_FILE}, so it has no graph.")
     if not graph.exists():
         raise FixtureError(
-            f"its graph {shown(graph)} is missing. The cases of an entry share it, so copy the "
-            "entry's whole folder, or run `persistor generate`."
+            f"the graph {shown(graph)} is missing. Several fixtures share that file, so copy their "
+            "whole parent folder, or run `persistor generate`."
         )
     return StoredModel(folder)
 
@@ -143,7 +143,10 @@ def _read_pointer(path: Path) -> Download:
         url, md5, *member = lines
         if len(member) < 2 and urlsplit(url).scheme in ("http", "https"):
             return Download(url, md5=md5.lower(), member=member[0] if member else None)
-    raise ModelError(f"{path.name} must hold an http(s) URL, an MD5 and, optionally, a member.")
+    raise ModelError(
+        f"{path.name} must hold an http(s) URL on line 1 and an MD5 checksum on line 2. "
+        "For an archive, line 3 can name the model file in it."
+    )
 
 
 def _obtain(download: Download, fetch: bool) -> CachedModel:
@@ -219,7 +222,7 @@ def _needs_decompressing(download: Download, file: Path, name: str, encoding: st
     if encoding in ("br", "zstd", "compress"):
         raise ModelError(
             f"{public_url(download.url)} was sent with the unsupported encoding '{encoding}'. "
-            "Download the model yourself and give its path."
+            "Download the model yourself, and use its local path in place of the URL."
         )
     if encoding not in ("gzip", "x-gzip") or not _first_bytes(file).startswith(_GZIP_MAGIC):
         return encoding == "deflate"
@@ -236,11 +239,11 @@ def _check_content(
     if _is_web_page(file, content_type):
         raise _WebPageError(
             f"{url} gives a web page, not a model. Nothing was kept. "
-            "Give the address of the raw file, which must need no login."
+            "Use a URL that downloads the raw file without a login."
         )
     if not start or is_lfs_pointer(start):
         what = "a Git LFS pointer" if start else "an empty file"
-        raise ModelError(f"{url} gives {what}. Nothing was kept. Give the address of the raw file.")
+        raise ModelError(f"{url} gives {what}. Nothing was kept. Use the URL of the raw file.")
     if mismatch := _checksum_mismatch(download, checksums):
         raise ModelError(
             f"{url} fails its checksum: {mismatch}. Nothing was kept. "
@@ -249,7 +252,7 @@ def _check_content(
 
 
 def _is_web_page(file: Path, content_type: str = "") -> bool:
-    """The content decides before the type, because servers mislabel both models and pages."""
+    """Whether `file` is HTML or XML. Its bytes count first, since `content_type` is often wrong."""
     start = _first_bytes(file)
     if start.startswith(_GZIP_MAGIC):
         with contextlib.suppress(zlib.error):
@@ -279,7 +282,7 @@ def _checksum_mismatch(download: Download, checksums: dict[str, str]) -> str | N
 
 
 def _equivalent_urls(url: str) -> list[str]:
-    """Returns all the addresses of one file. The first is the one to request."""
+    """Returns all known URLs of the same file as `url`. The first is the one to download from."""
     for address in _TENSORFLOW_ADDRESSES:
         if url.startswith(address):
             return [other + url.removeprefix(address) for other in _TENSORFLOW_ADDRESSES]
@@ -287,7 +290,7 @@ def _equivalent_urls(url: str) -> list[str]:
 
 
 def _urls_to_try(url: str) -> list[str]:
-    """TF Hub and its mirrors send a web page unless the query asks for an archive."""
+    """Returns the URLs to request, in order. For TF Hub, a query is added to ask for an archive."""
     parts = urlsplit(url)
     if "tf-hub-format=" in parts.query or parts.path.endswith(_MODEL_ENDINGS):
         return [url]

@@ -1,7 +1,7 @@
-"""Copies one URL into a file, with retries.
+"""Downloads one URL into a file, with retries.
 
-A transfer that breaks off is resumed only where the two parts cannot come from different versions
-of the file unnoticed: the server confirms a strong ETag, or the caller will verify a checksum.
+An interrupted download is resumed only if a change of the file on the server would be noticed:
+either the server confirms a strong ETag, or the caller will verify a checksum.
 """
 
 import contextlib
@@ -36,14 +36,12 @@ _CHUNK_BYTES = 2**16
 
 @dataclass(frozen=True)
 class FileHeaders:
-    """What a server's response says about the file."""
-
     name: str | None
     content_type: str
     encoding: str
     size: int | None
     strong_etag: str | None
-    """A weak ETag or a date may stay the same when the bytes change, so neither is kept."""
+    """The ETag header. None if it is missing or weak, since a weak one can hide a change."""
 
 
 class _Retry(urllib3.Retry):
@@ -55,7 +53,7 @@ class _Retry(urllib3.Retry):
 
 
 class Transfer:
-    """One download into `file`. What has arrived stays there for the next run if it fails."""
+    """Downloads `url` into `file`. After a failure the partial file stays, so a run can resume."""
 
     def __init__(self, url: str, file: Path, has_checksum: bool) -> None:
         self.file = file
@@ -64,7 +62,7 @@ class Transfer:
         self._headers_file = file.with_name(f"{file.name}.json")
 
     def complete(self, label: str, may_resume: bool) -> FileHeaders:
-        """Downloads the rest of the file as the server sends it, which may be compressed."""
+        """Downloads the missing bytes, still compressed. `label` is shown on the progress bar."""
         headers = self._saved_headers()
         failures = furthest = 0
         with _session() as session:
@@ -79,11 +77,12 @@ class Transfer:
                 furthest = max(furthest, self._received())
         size = f" of {headers.size:,}" if headers and headers.size else ""
         raise ModelError(
-            f"{self._shown_url} broke off after {self._received():,}{size} bytes. Try again."
+            f"the download of {self._shown_url} broke off after {self._received():,}{size} bytes. "
+            "Try again."
         )
 
     def decompress(self) -> None:
-        """Replaces a file that was sent with the gzip or deflate encoding by its content."""
+        """Decompresses the downloaded file in place, for the gzip and deflate HTTP encodings."""
         try:
             write_atomically(self.file, self._within_limit(_decompressed(self.file), 0))
         except zlib.error:
@@ -106,7 +105,7 @@ class Transfer:
             return None
 
     def _request(self, session: requests.Session, first: FileHeaders | None) -> requests.Response:
-        """Returns a response with the rest of the file (206) where that is safe, else all of it."""
+        """Requests only the missing bytes if resuming is safe, and otherwise the whole file."""
         if first and (first.strong_etag or self._has_checksum) and (start := self._received()):
             condition = {"If-Range": first.strong_etag} if first.strong_etag else {}
             response = self._get(session, {"Range": f"bytes={start}-", **condition})
@@ -155,7 +154,7 @@ class Transfer:
         return headers
 
     def _receive(self, response: requests.Response, headers: FileHeaders, label: str) -> bool:
-        """Appends the response's body to the file. Returns whether the file is now whole."""
+        """Appends the response's body to the file. Returns whether the download is now complete."""
         start = self._received()
         bar = tqdm(
             desc=label, initial=start, total=headers.size, unit="B", unit_scale=True, disable=None
@@ -180,7 +179,7 @@ class Transfer:
             self.discard()
             raise ModelError(
                 f"{self._shown_url} is over the limit of {MAX_ARCHIVE_BYTES >> 30} GiB. "
-                "Download the model yourself and give its path."
+                "Download the model yourself, and use its local path in place of the URL."
             )
 
 
@@ -197,7 +196,7 @@ def _session() -> Iterator[requests.Session]:
         for scheme in ("http://", "https://"):
             session.mount(scheme, HTTPAdapter(max_retries=retry))
         session.headers["Accept-Encoding"] = "identity"
-        # The system's certificates include a company's own, which those of requests do not.
+        # The system's CA bundle includes a company's own certificates. The `requests` one does not.
         bundle = os.environ.get("REQUESTS_CA_BUNDLE") or ssl.get_default_verify_paths().cafile
         session.verify = bundle or True
         log = logging.getLogger("urllib3")  # It logs each retry with the URL's query.
@@ -233,7 +232,7 @@ def _decompressed(path: Path) -> Iterator[bytes]:
 
 
 def _root_cause(error: BaseException) -> str:
-    """Describes the innermost exception. Only the system's own text is quoted: it has no URL."""
+    """Describes the innermost cause of `error`, without the URL, which may contain a secret."""
     while inner := error.__cause__ or error.__context__:
         error = inner
     if isinstance(error, OSError) and error.strerror:

@@ -1,4 +1,4 @@
-"""Collects a tensor over a data set, and writes it for TensorBoard's projector."""
+"""Computes a tensor for each sample of a data set, and saves it for TensorBoard's projector."""
 
 import contextlib
 import os
@@ -37,10 +37,10 @@ def get_tensor_output(
     the inputs that are the same for every batch, such as `keep_prob`. `limit` caps the samples.
     """
     if not isinstance(tensor_name, str):
-        raise InputError(f"tensor_name is a {type(tensor_name).__name__}. Give the name as text.")
+        raise InputError(f"`tensor_name` is a {type(tensor_name).__name__}. Pass the name as text.")
     for name, number in (("limit", 1 if limit is None else limit), ("batch_size", batch_size)):
         if not isinstance(number, int | np.integer) or number < 1:
-            raise InputError(f"{name} is {number!r}. Give a whole number, from 1.")
+            raise InputError(f"{name} is {number!r}. Pass a whole number of 1 or more.")
     # These load TensorFlow, which saving an embedding does not need.
     from persistor.embeddings.binding import InputBinding
     from persistor.embeddings.collecting import collect_rows, data_batches, folder_batches
@@ -54,5 +54,5 @@ def get_tensor_output(
         elif preprocess is None:
             stream = data_batches(data, binding, batch_size, limit)
         else:
-            raise InputError("preprocess is for a folder of images. Arrays are fed as they are.")
+            raise InputError("`preprocess` works only on a folder of images. Omit it for arrays.")
         return collect_rows(binding, stream, limit, progress)

@@ -1,7 +1,7 @@
 """Works out which part of a user's batch feeds which input of a model.
 
-A batch may be an array, a mapping, or nested tuples of those. A constant is a scalar input with the
-same value for every batch, such as `keep_prob`. Its value is never guessed.
+A batch may be an array, a mapping, or nested tuples of those. The *output* is the tensor to embed.
+A *constant* is a scalar input that is the same for every batch, such as `keep_prob`.
 """
 
 import contextlib
@@ -23,7 +23,7 @@ BatchPath = tuple[Hashable, ...]
 
 
 class InputValues(Protocol):
-    """One input's part of a batch: an array, a tensor, a list or a data set on disk."""
+    """The values for one model input in a batch: an array, a tensor, a list or an array on disk."""
 
     def __getitem__(self, key: object, /) -> "InputValues": ...
 
@@ -38,7 +38,7 @@ class InputBinding:
         self.places: dict[TensorSpec, BatchPath] = {}
 
     def bind(self, batch: object) -> None:
-        """Finds each input's array in the first batch. Later batches must have its structure."""
+        """Records where in `batch` each model input's array is. Later batches must be alike."""
         place: BatchPath = ()
         while _is_tuple(part := _at(batch, place)) and not self._is_list_of_samples(part):
             if positions := self._by_position(part):
@@ -66,18 +66,18 @@ class InputBinding:
         return needed[0]
 
     def is_list_of_inputs(self, arrays: Sequence[object]) -> bool:
-        """Whether a list holds one array for each of several inputs, and not batches."""
+        """Whether `arrays` has one array for each model input, as opposed to one for each batch."""
         specs = self._all_inputs()
         if len(specs) < 2 or len(specs) != len(arrays) or not hasattr(arrays[0], "shape"):
             return False
         return all(spec.shape for spec in specs) and all(map(_could_feed, arrays, specs))
 
     def _open_inputs(self, fed: Iterable[TensorSpec] = ()) -> list[TensorSpec]:
-        """Returns the inputs that the tensor depends on, apart from the constants and `fed`."""
+        """Returns the model inputs that `self.output` needs, except for the constants and `fed`."""
         return self.model.open_inputs([self.output], [*self.constants, *(s.name for s in fed)])
 
     def _required_inputs(self, fed: Iterable[TensorSpec] = ()) -> list[TensorSpec]:
-        """Returns the open inputs that have no default. Raises if one of them is a constant."""
+        """Returns the unfed inputs that have no default. Raises InputError if one is a scalar."""
         needed = [spec for spec in self._open_inputs(fed) if not spec.has_default]
         if scalars := [spec for spec in needed if spec.shape == ()]:
             names, hint = listed(spec.name for spec in scalars), _how_to_feed(scalars[0])
@@ -95,7 +95,7 @@ class InputBinding:
         return needed
 
     def _all_inputs(self) -> list[TensorSpec]:
-        """Returns the data inputs of the whole model. The tensor may need only some of them."""
+        """Returns the whole model's inputs, except for scalars and inputs that have a default."""
         try:
             specs = self.model.open_inputs(self.model.own_outputs(), list(self.constants))
         except ModelError:
@@ -111,7 +111,7 @@ class InputBinding:
         return spec.shape is None or batch_shape(shape_of(parts[0]), spec) is None
 
     def _by_position(self, parts: Sequence[object]) -> dict[TensorSpec, int] | None:
-        """Returns each input's position, if the tuple has one array for each input."""
+        """Maps each needed model input to its index in the tuple `parts`. None means no match."""
         if any(isinstance(part, Mapping) for part in parts):
             return None
         needed = self._data_inputs()
@@ -125,14 +125,14 @@ class InputBinding:
             if can_swap and isinstance(self.model, GraphModel):
                 warnings.warn(
                     f"the arrays are fed to {listed(s.name for s in specs)}, in that order, and "
-                    "would also fit in another order. Give them by name, as a mapping, to be sure.",
+                    "would also fit in another order. To be sure, pass a mapping by input name.",
                     stacklevel=2,
                 )
             return {spec: specs.index(spec) for spec in needed}
         return None
 
     def _by_key(self, arrays: Mapping[Hashable, object]) -> dict[TensorSpec, Hashable]:
-        """Returns the key for each input. A scalar in the mapping is added to the constants."""
+        """Maps each model input to its key in `arrays`. Scalars go to `self.constants` instead."""
         keys = self._named_inputs(arrays)
         spare = {key: values for key, values in arrays.items() if key not in keys.values()}
         for spec in [s for s in keys if not s.shape and shape_of(arrays[keys[s]]) == ()]:
@@ -147,7 +147,7 @@ class InputBinding:
                 raise InputError(
                     f"'{self.output}' needs the input '{spec.name}', shape "
                     f"{shape_text(spec.shape)}, and it is not clear which array is meant: {given}. "
-                    "Give it under the input's name."
+                    "Use the input's name as the key of its array."
                 )
             if is_clear and keys:  # The other keys are names, so this one may be the labels.
                 message = f"the data has no '{spec.name}', so '{key}' is fed to it."
@@ -156,7 +156,7 @@ class InputBinding:
         return keys
 
     def _named_inputs(self, arrays: Mapping[Hashable, object]) -> dict[TensorSpec, Hashable]:
-        """Returns the keys that name an input, or an inner tensor that replaces an input."""
+        """Finds the keys of `arrays` that name a model input, or a tensor to feed in its place."""
         found = {}
         for key in arrays:
             with contextlib.suppress(ModelError):
@@ -170,7 +170,7 @@ class InputBinding:
         return named
 
     def _iterator_key(self, spec: TensorSpec, arrays: Mapping[Hashable, object]) -> Hashable | None:
-        """An Estimator's iterator has lost the features' names, and gives them in sorted order."""
+        """Returns the key in `arrays` that feeds `spec`, if `spec` is an IteratorGetNext output."""
         node, index = split_name(spec.name)
         keys = sorted(arrays, key=str)
         if "IteratorGetNext" not in node or index >= len(keys):
@@ -183,7 +183,7 @@ class InputBinding:
 
 
 def batch_shape(shape: Sequence[int], spec: TensorSpec) -> tuple[int, ...] | None:
-    """Returns the shape in which the input takes this batch, or None. It may add a channel."""
+    """Returns `shape` if it fits the input `spec`, else `(*shape, 1)` if that fits, else None."""
     shape = tuple(shape)
     if spec.shape is None:
         return shape or None
@@ -197,17 +197,17 @@ def fits_sample(sample_shape: Sequence[int], spec: TensorSpec) -> bool:
 
 
 def shape_of(values: object) -> tuple[int, ...]:
-    """Returns the shape, without loading an array that is stored on disk."""
+    """Returns the shape of `values`, without loading an array that is stored on disk."""
     try:
         return tuple(values.shape if hasattr(values, "shape") else np.asarray(values).shape)
     except ValueError as error:
         raise InputError(
-            "the samples in a batch differ in shape. Pad them, or give them one by one."
+            "the samples in a batch differ in shape. Pad them, or pass them one at a time."
         ) from error
 
 
 def _is_tuple(part: object) -> TypeGuard[Sequence[object]]:
-    """Whether it is a tuple of arrays, or a list such as PyTorch's [features, labels]."""
+    """Whether `part` is a tuple of arrays, or a list such as PyTorch's [features, labels]."""
     if not isinstance(part, tuple | list) or not part:
         return False
     if isinstance(part, tuple) or isinstance(part[0], Mapping | tuple):
@@ -221,7 +221,10 @@ def _at(batch: object, place: BatchPath) -> InputValues:
         for step in place:
             part = part[step]
     except (KeyError, IndexError, TypeError) as error:
-        raise InputError(f"a batch lacks the part {list(place)} that the first one had.") from error
+        raise InputError(
+            f"a batch lacks the part {list(place)} that the first batch had. "
+            "Use the same keys and structure in every batch."
+        ) from error
     return part
 
 

@@ -54,8 +54,8 @@ def folder_batches(
     steps = Preprocess() if preprocess is None else parse_preprocess(preprocess)
     if preprocess is None and is_float(spec.dtype):
         warnings.warn(
-            f"'{spec.name}' gets the pixels as 0..255. If the model expects another range, choose "
-            "a preprocess, such as 'hub' for 0..1; 'resize_only' keeps this one.",
+            f"'{spec.name}' gets the pixels as 0..255. If the model expects another range, set "
+            "the option `preprocess`, such as 'hub' for 0..1. To keep 0..255, use 'resize_only'.",
             stacklevel=3,
         )
     any_batch = replace(spec, shape=(None, *spec.shape[1:])) if spec.shape else spec
@@ -93,7 +93,6 @@ def _sample_count(batch: Batch) -> int:
 
 
 def _is_plain_list(data: object) -> bool:
-    """Whether it is a list of numbers or strings, or a list of such lists."""
     first = data
     for _ in range(2):
         first = first[0] if isinstance(first, list) and first else first
@@ -112,8 +111,8 @@ def _check_features_and_labels(data: tuple[object, ...]) -> None:
     shapes = [shape_of(part) for part in data if hasattr(part, "shape")]
     if len({shape[:1] for shape in shapes}) > 1 or len(data) > _FEATURES_LABELS_WEIGHTS:
         raise InputError(
-            "a tuple is read as (features, labels), with the same number of rows in each. "
-            "Give batches as a list."
+            "a tuple is read as (features, labels) with equal row counts, and this one does not "
+            "fit that form. Give batches as a list."
         )
     if len(shapes) > 1 and shapes[0] == shapes[1] and data[0] is not data[1]:
         warnings.warn(
@@ -150,7 +149,7 @@ def _common_length(arrays: Mapping[TensorSpec, object]) -> int:
     lengths = {spec.name: shape_of(values)[:1] for spec, values in arrays.items()}
     if () in lengths.values() or len(set(lengths.values())) > 1:
         shapes = listed(f"'{s.name}' {shape_text(shape_of(v))}" for s, v in arrays.items())
-        raise InputError(f"the inputs need a row for each sample, and their shapes are {shapes}.")
+        raise InputError(f"each input needs one row for each sample, but the shapes are {shapes}.")
     return next(iter(lengths.values()))[0]
 
 
@@ -221,7 +220,7 @@ def collect_rows(
 
 
 def _check_batch_axis(binding: InputBinding, batch: Batch, rows: np.ndarray) -> None:
-    """Warns if the tensor's first axis has the batch's length, but is not the batch axis."""
+    """Runs `batch` again in another order, and warns if the output rows do not move with it."""
     if len(rows) < 2 or not is_float(rows.dtype) or not np.isfinite(rows).all():
         return
     rotated = {spec: np.roll(values, 1, axis=0) for spec, values in batch.items()}
@@ -233,13 +232,13 @@ def _check_batch_axis(binding: InputBinding, batch: Batch, rows: np.ndarray) -> 
     ):
         warnings.warn(
             f"the rows of '{binding.output}' do not follow the samples when their order changes. "
-            "Its first axis is not the batch, or it is random.",
+            "Either its first axis is not the batch, or it is random. Choose another tensor.",
             stacklevel=4,
         )
 
 
 def _run(binding: InputBinding, batch: Batch, size: int) -> tuple[np.ndarray, tuple[Cause, ...]]:
-    """Returns the batch's rows and warnings. The batch is padded to `size` for the run."""
+    """Runs `batch`, padded to `size` samples. Returns one flat row per sample, and any warnings."""
     count = _sample_count(batch)
     filled = np.minimum(np.arange(size), count - 1) if size > count else slice(None)
     inputs = {spec.name: fit(values[filled], spec) for spec, values in batch.items()}

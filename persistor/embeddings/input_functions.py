@@ -15,7 +15,7 @@ _ESTIMATOR_ARGUMENTS = {"mode": "eval", "config": None, "input_context": None}
 
 
 def call_input_fn(input_fn: Callable[..., object], batch_size: int) -> object:
-    """Calls the function, in a TensorFlow 1 graph if it needs one, and returns its data."""
+    """Calls `input_fn`, in a TensorFlow 1 graph if it needs one, and returns its data."""
     offered = {
         **_ESTIMATOR_ARGUMENTS,
         "params": {"batch_size": batch_size},
@@ -28,7 +28,7 @@ def call_input_fn(input_fn: Callable[..., object], batch_size: int) -> object:
     try:
         inspect.signature(input_fn).bind(**arguments)
     except TypeError as error:
-        raise InputError(f"the input_fn is {error}. Wrap it in a lambda that passes it.") from error
+        raise InputError(f"the input_fn is {error}. Pass that argument with a lambda.") from error
 
     def build() -> object:
         return input_fn(**arguments)
@@ -56,9 +56,9 @@ def is_dataset(data: object) -> "TypeGuard[tf.data.Dataset[object]]":
 
 def dataset_batches(dataset: "tf.data.Dataset[object]", limit: int | None) -> Iterator[object]:
     if not tf.executing_eagerly():
-        raise InputError("without eager execution, give an input_fn that makes the data set.")
+        raise InputError("a tf.data.Dataset needs eager execution. Pass an input_fn that makes it.")
     if limit is None and dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
-        raise InputError("the data set repeats for ever. Give `limit`, the number of samples.")
+        raise InputError("the data set repeats for ever. Set `limit` to a number of samples.")
     return iter(dataset)
 
 
@@ -73,7 +73,7 @@ def _run_as_graph(build: Callable[[], object]) -> Iterator[object]:
         except (RuntimeError, ValueError) as error:
             raise InputError(
                 f"the input_fn cannot build its tensors in a graph ({describe(error)[:200]}). "
-                "Let it return the tf.data.Dataset, or the arrays."
+                "Change the input_fn to return the tf.data.Dataset or the arrays."
             ) from error
         operations = graph.get_operations()
         iterators = [operation for operation in operations if operation.type == "MakeIterator"]

@@ -51,7 +51,7 @@ _DECIMAL_COMMA = re.compile(r"([-+]?\d+(,\d+)?)?\n?")
 def read_labels(
     path: Path, count: int, *, has_header: bool | None = None, files: Sequence[str] = ()
 ) -> LabelTable:
-    """Returns the labels of `count` samples. `files` are their relative paths, if any."""
+    """Reads the labels of `count` samples. For images, `files` has their relative paths."""
     rows = _rectangular(_read_rows(path, _label_text(path)))
     if has_header is not False:
         rows = _without_units(path, rows)
@@ -62,14 +62,14 @@ def read_labels(
     if has_header is None and not any(table.header) and _first_row_stands_out(table.rows):
         warnings.warn(
             f"{shown(path)}: '{listed(table.rows[0], 3):.60}' was read as a label. If it is a "
-            "header, a row is missing; if not, pass --no-header.",
+            "header, add the missing row of labels. Otherwise pass --no-header.",
             stacklevel=2,
         )
     for file, later in itertools.pairwise(files):
         if _by_number(file) > _by_number(later):
             warnings.warn(
                 f"{shown(path)} is paired with the images in order, in which {file} comes before "
-                f"{later}. If that is not its order, add a column of file names.",
+                f"{later}. If the rows have another order, add a column of file names.",
                 stacklevel=2,
             )
             break
@@ -77,7 +77,7 @@ def read_labels(
 
 
 def read_metadata(path: Path, count: int) -> LabelTable:
-    """Reads a projector's metadata.tsv, and corrects a header or blank lines that do not fit."""
+    """Reads a projector's metadata.tsv for `count` vectors. It repairs headers and blank lines."""
     text = _label_text(path)
     rows = _plain_rows(text)
     has_columns = len(rows[0]) > 1
@@ -92,12 +92,12 @@ def read_metadata(path: Path, count: int) -> LabelTable:
             return _in_order(path, _rectangular(cells), count, None)
     raise InputError(
         f"{shown(path)} has {len(rows):,} lines, and there are {count:,} vectors. "
-        "Give a line for each, below a header if there are several columns."
+        "Write one line per vector, and a header line if there are several columns."
     )
 
 
 def _first_row_stands_out(rows: Sequence[Sequence[str]]) -> bool:
-    """Whether the first row may be a header: its cells are unique, while later labels repeat."""
+    """Whether the first row may be a header: its cells occur only once, but later labels repeat."""
     columns = (list(filter(None, column)) for column in zip(*rows[1:], strict=True))
     has_repeats = any(len(set(column)) < len(column) for column in columns)
     return has_repeats and all(rows[0]) and _starts_with_header(rows) is None
@@ -142,7 +142,7 @@ def _in_order(path: Path, rows: list[Row], count: int, has_header: bool | None) 
 
 
 def _readings(rows: list[Row]) -> Iterator[list[Row]]:
-    """Yields each choice of rows that may be the table, the likeliest first.
+    """Yields each subset of `rows` that may be the table of labels, the most likely first.
 
     An empty row may be a missing label or only a gap, and the first rows may be a title.
     """
@@ -161,7 +161,7 @@ def _readings(rows: list[Row]) -> Iterator[list[Row]]:
 
 
 def _starts_with_header(rows: Sequence[Sequence[str]]) -> bool | None:
-    """Whether the first row is a header, or None if the text does not show it."""
+    """Returns whether the first row is a header, or None if that cannot be decided."""
     columns = [(column[0], [c for c in column[1:] if c]) for column in zip(*rows, strict=True)]
     for top, below in columns:
         tops_numbers = _are_numbers(below) and not _NUMBER.fullmatch(top)
@@ -175,7 +175,7 @@ def _count_error(path: Path, rows: list[Row], count: int, has_header: bool | Non
     evident = bool(rows and (_starts_with_header(rows) if has_header is None else has_header))
     labels = _label_count(rows, evident)
     found = f"{labels:,} rows of labels{' below its header' if evident else ''}"
-    remedy = "Give one row for each."
+    remedy = "Give one row for each sample."
     if has_header is None and evident and len(rows) == count:
         remedy += f" If '{listed(rows[0], 3)}' is a label too, pass --no-header."
     elif has_header is None and len(rows) == count + 1:
@@ -202,20 +202,23 @@ def _by_file_name(path: Path, rows: list[Row], files: Sequence[str]) -> LabelTab
     ):
         if names:
             raise InputError(
-                f"{shown(path)} has {problem} for {listed(names, 3)}. Give one for each image, "
-                "with its subfolder where several share a name."
+                f"{shown(path)} has {problem} for {listed(names, 3)}. Write one row per image. "
+                "If several images have the same name, include the subfolder."
             )
     first = next(number for number, index in enumerate(found) if index is not None)
     above = [row for row in rows[:first] if not any(map(finder.has_image_ending, row))]
     if unused := times[None] - len(above):
-        warnings.warn(f"{shown(path)}: {unused:,} row(s) name none of the images.", stacklevel=2)
+        warnings.warn(
+            f"{shown(path)}: {unused:,} row(s) name none of the images, and were skipped.",
+            stacklevel=2,
+        )
     row_of = dict(zip(found, rows, strict=True))
     header = _choose_header(path, above) if above else [""] * len(rows[0])
     return LabelTable(header, [row_of[index] for index in range(len(files))])
 
 
 class _FileFinder:
-    """Finds a file by the end of its path, with or without its extension, in any case."""
+    """Finds a file's index by the end of its path. The extension and letter case are optional."""
 
     def __init__(self, files: Sequence[str]) -> None:
         self._count = len(files)
@@ -236,7 +239,7 @@ class _FileFinder:
         return cell.casefold().endswith(self._endings)
 
     def find_column(self, cells: Sequence[str]) -> list[int | None] | None:
-        """Returns each cell's file, or None if the column does not hold file names."""
+        """Returns the index of the file that each cell names, or None if `cells` are not names."""
         found = [self.find(cell) for cell in cells]
         # A label may equal a file's name by chance, but labels repeat and file names do not.
         matched = {cell: i for cell, i in zip(cells, found, strict=True) if i is not None}
@@ -252,7 +255,7 @@ def _tails(path: str) -> list[str]:
 
 
 def _without_units(path: Path, rows: list[Row]) -> list[Row]:
-    """Removes a row that gives the units of the headings above it, if there is one."""
+    """Returns `rows` without a row of units, such as `cm, kg`, directly below the header."""
     for number in range(1, min(len(rows), _ROWS_TO_SEARCH)):
         if _gives_units(rows[number - 1], rows[number], rows[number + 1 :]):
             warnings.warn(
@@ -265,7 +268,7 @@ def _without_units(path: Path, rows: list[Row]) -> list[Row]:
 
 
 def _choose_header(path: Path, above: Sequence[Row]) -> Row:
-    """Returns the likeliest header among the rows above the labels, and warns if unsure."""
+    """Picks the header from `above`, the rows before the first label. It warns if it is unsure."""
 
     def likelihood(row: Row) -> tuple[bool, bool, int]:
         names = [cell for cell in row if not (_UNIT.fullmatch(cell) or _NO_UNIT.fullmatch(cell))]
@@ -284,7 +287,7 @@ def _choose_header(path: Path, above: Sequence[Row]) -> Row:
 
 
 def _gives_units(header: Row, row: Row, below: Sequence[Row]) -> bool:
-    """Whether `row` holds only units, and at least one is above a column of numbers."""
+    """Whether `row` has only units, such as `kg`, with at least one above a column of numbers."""
     columns = [column for column, cell in enumerate(row) if not _NO_UNIT.fullmatch(cell)]
     if not all(header[column] and _UNIT.fullmatch(row[column]) for column in columns):
         return False
@@ -306,7 +309,7 @@ def _quoted(row: Row) -> str:
 
 
 def _label_text(path: Path) -> str:
-    """Returns the file's text, with a line feed at the end of each line."""
+    """Returns the text of a labels file, with every line ending converted to a line feed."""
     check_has_content(path, InputError)
     if path.stat().st_size > _MAX_BYTES:
         raise InputError(f"{shown(path)} is over {_MAX_BYTES >> 20} MiB. Leave out some columns.")
@@ -324,7 +327,7 @@ def _label_text(path: Path) -> str:
 
 
 def _read_rows(path: Path, text: str) -> list[Row]:
-    """Parses the text as CSV, and strips each cell. An empty line gives a row without cells."""
+    """Parses `text` as CSV, and strips each cell. An empty line becomes an empty list."""
     if declared := re.match(r'"?sep=(.)"?[\t;,]*\n', text, re.IGNORECASE):
         delimiter, text = declared[1], text[declared.end() :]
     else:
@@ -343,7 +346,7 @@ def _read_rows(path: Path, text: str) -> list[Row]:
 
 
 def _plain_rows(text: str) -> list[Row]:
-    """Splits the text as the projector does: at tabs and line ends, without quoting."""
+    """Splits `text` as TensorBoard's projector does: at tabs and line ends, ignoring quotes."""
     lines = (line.removesuffix("\n") for line in _lines(text))
     return [line.split("\t") if line else [] for line in lines] or [[]]
 

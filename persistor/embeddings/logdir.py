@@ -72,7 +72,7 @@ _NOTHING = re.compile(r"[\s\ufeff]*")
 
 @dataclass(frozen=True)
 class LabelTable:
-    """A row of labels for each point. A column without a name has an empty heading."""
+    """The labels of an embedding, with one row per point. An unnamed column's heading is ""."""
 
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
@@ -115,7 +115,7 @@ def writing_to(logdir: Path) -> Iterator[Path]:
 def publish(
     name: str, vectors: np.ndarray, table: LabelTable | None, sprite: Sprite | None, staging: Path
 ) -> None:
-    """Adds an embedding, or replaces the one with its name. `staging` comes from `writing_to`."""
+    """Adds the embedding `name` to a log directory, or replaces it. Call it inside `writing_to`."""
     logdir = staging.parents[1]
     digests = {_VECTORS: write_new(staging / _VECTORS, _tsv_chunks(vectors))}
     if table is not None:
@@ -145,7 +145,7 @@ def publish(
 
 
 def _remove_replaced(logdir: Path, stem: str, config: "ProjectorConfig") -> None:
-    """Removes an embedding's earlier files, unless the config lists them or a user added them."""
+    """Deletes the old files of a replaced embedding, except those that `config` still lists."""
     in_use = [(e.tensor_path, e.metadata_path, e.sprite.image_path) for e in config.embeddings]
     kept = {os.path.realpath(logdir / path) for paths in in_use for path in paths}
     for folder in (logdir / FILES_FOLDER).glob(f"{stem}-{'[0-9a-f]' * 12}"):
@@ -164,14 +164,13 @@ def _warn_if_not_shown(count: int, checkpoint: str) -> None:
         )
     if checkpoint and not any(Path(f"{checkpoint}{end}").exists() for end in ("", ".index")):
         warnings.warn(
-            f"the folder's config names the checkpoint {checkpoint}, and while that is missing "
-            "TensorBoard shows none of its embeddings. Remove `model_checkpoint_path` from it.",
+            f"{CONFIG_FILE} names the checkpoint {checkpoint}, which is missing, so TensorBoard "
+            "shows none of its embeddings. Remove `model_checkpoint_path` from that file.",
             stacklevel=4,
         )
 
 
 def _read_config(logdir: Path) -> "ProjectorConfig":
-    """Returns the folder's ProjectorConfig, or an empty one."""
     path, config = logdir / CONFIG_FILE, _config_class()()
     if not path.exists():
         return config
@@ -186,7 +185,7 @@ def _read_config(logdir: Path) -> "ProjectorConfig":
 
 
 def _fresh_entry(config: "ProjectorConfig", name: str) -> "EmbeddingInfo":
-    """Returns an empty config entry for `name`, at the position of any old one."""
+    """Adds an empty embedding called `name` to `config`, replacing any old one, and returns it."""
     entries = config.embeddings
     places = [i for i, entry in enumerate(entries) if entry.tensor_name in (name, f"{name}:0")]
     for place in reversed(places[1:]):
@@ -205,7 +204,7 @@ def _config_class() -> "type[ProjectorConfig]":
 
 
 def as_vectors(values: object) -> np.ndarray:
-    """Returns one flat row for each point. Raises InputError if the projector cannot show them."""
+    """Reshapes `values` to [points, features]. Raises InputError if TensorBoard cannot show it."""
     array = as_array(values, "vectors")
     if not (is_float(array.dtype) or array.dtype.kind in "biu"):
         raise InputError(

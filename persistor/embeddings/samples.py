@@ -54,7 +54,7 @@ def read_data(path: Path, key: str | None) -> SampleSet:
 
 
 def read_stored(folder: Path, tensor: str) -> SampleSet:
-    """Reads a fixture's tensor. If its input is a batch of images, those are the thumbnails."""
+    """Reads a stored tensor of a fixture. If an input is a batch of images, they are thumbnails."""
     check_exists(folder, FixtureError)
     if not folder.is_dir() or not any(find_fixtures(folder)):
         raise UsageError(f"{shown(folder)} is not a fixture. If it is a model, add --data.")
@@ -80,7 +80,7 @@ def read_stored(folder: Path, tensor: str) -> SampleSet:
 def with_labels(
     samples: SampleSet, path: Path, has_header: bool | None, limit: int | None
 ) -> SampleSet:
-    """Adds the labels from a file, which has a row for every sample or for the first `limit`."""
+    """Returns `samples` with the labels in `path`, which may cover only the first `limit`."""
     try:
         table = _read_table(path, samples.count, has_header, samples.files)
     except InputError as error:
@@ -109,7 +109,7 @@ def _read_table(
     if labels.shape[:1] != (count,):
         raise InputError(
             f"{shown(path)} has shape {shape_text(labels.shape)}, and there are {count:,} samples. "
-            "Give one row for each."
+            "Give one row for each sample."
         )
     return as_table(labels, None, count)
 
@@ -124,7 +124,9 @@ def _read_arrays(path: Path, key: str | None) -> SampleSet:
     arrays = list(by_name.values()) or [read_array(path, key)]
     lengths = {len(array) for array in arrays if array.ndim}
     if len(lengths) != 1:
-        remedy = f"Pick one of {listed(keys)} with --key." if lengths else "Save an array."
+        remedy = (
+            f"Pick one of {listed(keys)} with --key." if lengths else "Save one row per sample."
+        )
         raise InputError(
             f"{shown(path)} does not have the same number of rows in each array. {remedy}"
         )
@@ -142,7 +144,7 @@ def _own_labels(path: Path, keys: Sequence[str], key: str | None, count: int) ->
         try:
             labels = read_array(path, name)
         except InputError as error:
-            warnings.warn(f"'{name}' gives no labels: {error}", stacklevel=2)
+            warnings.warn(f"the array '{name}' cannot be used as labels: {error}", stacklevel=2)
             continue
         if count and labels.shape in ((count,), (count, 1)):
             return as_table(labels, None, count)
@@ -166,7 +168,7 @@ def image_files(folder: Path) -> list[Path]:
 
 
 def _walk(folder: Path, linked: set[Path]) -> Iterator[Path]:
-    """Yields the pictures. It follows no link back up, and none to a folder in `linked`."""
+    """Yields the pictures below `folder`. It skips symlinks to a parent or a folder in `linked`."""
     children = [child for child in sorted(folder.iterdir()) if not child.name.startswith(".")]
     # A log directory may be among the pictures, and its sprites are not samples.
     is_logdir = (folder / CONFIG_FILE).exists()

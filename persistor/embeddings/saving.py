@@ -36,15 +36,15 @@ def save_embedding(
     metadata_header: Sequence[str] | None = None,
     images: object = None,
 ) -> str:
-    """Adds an embedding to a log directory, or replaces the one of the same tag and step.
+    """Adds an embedding to a log directory, or replaces the one with the same tag and step.
 
-    `vectors` has a row for each point. `metadata` has a label or a row of labels for each, or is a
-    mapping of columns; `images` has an array, a Pillow image or a file's path for each.
-    Returns the name that the projector shows, such as `default:00000`.
+    `vectors` has one row per point. `metadata` has one label or row of labels per point, or maps
+    column names to columns. `images` has one array, Pillow image or file path per point. Returns
+    the name that TensorBoard's projector shows, such as `default:00000`.
     """
     folder, name, points = local_path(logdir), shown_name(tag, step), as_vectors(vectors)
     if metadata is None and metadata_header is not None:
-        raise InputError("metadata_header names the columns of metadata, and none was given.")
+        raise InputError("`metadata_header` needs `metadata`, but none was given. Pass both.")
     table = None if metadata is None else as_table(metadata, metadata_header, len(points))
     sprite = None if images is None else make_sprite(images, len(points))
     with writing_to(folder) as staging:
@@ -61,7 +61,7 @@ def shown_name(tag: str, step: int | None) -> str:
         )
     number = np.asarray(0 if step is None else step)
     if number.ndim or number.dtype.kind not in "iu" or number < 0:
-        raise InputError(f"the step is {step!r}. Give a whole number, from 0.")
+        raise InputError(f"the step is {step!r}. Pass a whole number of 0 or more.")
     safe = _BREAKS_A_URL.sub(lambda found: chr(ord(found[0]) + _TO_FULL_WIDTH), tag)
     return f"{safe}:{int(number):05d}"
 
@@ -74,11 +74,11 @@ def save_as_embedding(
     *,
     thumbnail_size: int | Sequence[int] | None = None,
 ) -> None:
-    """Saves `data` as the variable `embedding` of a checkpoint, and lists it for the projector.
+    """Saves `data` as the variable `embedding` of a checkpoint, for TensorBoard's projector.
 
-    `save_path` is the checkpoint's prefix, such as `logs/embedding.ckpt`, or its folder. The two
-    files are copied into that folder; a relative path is looked for there first.
-    `thumbnail_size` is one side or (width, height), and is detected by default.
+    `save_path` is the checkpoint's prefix, such as `logs/embedding.ckpt`, or its folder. The
+    metadata and sprite files are copied into that folder; a relative path is tried there first.
+    `thumbnail_size` is a number of pixels or (width, height), and is detected by default.
     """
     prefix, vectors = local_path(save_path), as_vectors(data)
     if prefix.is_dir() or os.fspath(save_path).endswith(("/", os.sep)):
@@ -142,12 +142,12 @@ def _holds_only_an_embedding(prefix: str) -> bool:
 
 
 def as_table(metadata: object, header: object, count: int) -> LabelTable:
-    """Makes a table for `count` points from labels, rows of labels, or columns by name."""
+    """Converts `metadata` (a list of labels, a list of rows, or named columns) to a LabelTable."""
     is_wrong_type = isinstance(metadata, str | bytes | os.PathLike | set | frozenset)
     if is_wrong_type or not isinstance(metadata, Iterable):
         raise InputError(
             f"metadata is a {type(metadata).__name__}. Give a label, or a row of labels, for each "
-            "point; `save_as_embedding` takes a ready-made file."
+            "point. To use an existing metadata file, call `save_as_embedding`."
         )
     if isinstance(metadata, Iterator):
         metadata = list(metadata)
@@ -169,7 +169,7 @@ def as_table(metadata: object, header: object, count: int) -> LabelTable:
             other = "row 0" if header is None else "metadata_header"
             raise InputError(
                 f"metadata row {number} has {len(row)} column(s), and {other} has {len(names)}. "
-                "Give the same number in each."
+                "Use the same number of columns in both."
             )
     return LabelTable(names, rows)
 
@@ -190,9 +190,9 @@ def _columns_by_name(metadata: object) -> dict[Hashable, object]:
 
 def _check_row_count(found: int, count: int, what: str) -> None:
     if found != count:
-        hint = " A header goes in metadata_header." if found == count + 1 else ""
+        hint = " Pass a header row as `metadata_header`." if found == count + 1 else ""
         raise InputError(
-            f"{what} has {found:,} rows, and there are {count:,} vectors. Give one for each.{hint}"
+            f"{what} has {found:,} rows, and there are {count:,} vectors. The two must match.{hint}"
         )
 
 

@@ -31,7 +31,7 @@ _OVERSHOOT = 1e-3
 # Floats that all stay below this, such as 0..16, would look black on a scale of 0..255.
 _TOO_DARK = 32
 
-# The rest is for guessing the cell size of a user's sprite.
+# These three are for guessing the cell size of a user's sprite.
 _SMALLEST_GUESS = 4
 _MAX_ASPECT_RATIO = 3
 _JPEG_NOISE = 8
@@ -49,7 +49,7 @@ def _cells_per_side(count: int) -> int:
 
 
 def make_sprite(images: object, count: int) -> Sprite:
-    """Makes a sprite from arrays, Pillow images or files, and shrinks them if it is too large."""
+    """Tiles `count` images (arrays, Pillow images or paths) into one, shrinking them if needed."""
     items = _as_items(images)
     if len(items) != count:
         raise InputError(
@@ -75,7 +75,7 @@ def make_sprite(images: object, count: int) -> Sprite:
 
 
 def looks_like_images(array: np.ndarray) -> bool:
-    """Whether a model's input is clearly a batch of pictures and not, say, of sequences."""
+    """Whether the shape of `array` suggests a batch of pictures, and not a batch of sequences."""
     if not _holds_numbers(array) or array.ndim not in (3, 4):
         return False
     if array.ndim == 3:
@@ -86,8 +86,8 @@ def looks_like_images(array: np.ndarray) -> bool:
 def _as_items(images: object) -> Sequence[_Picture] | np.ndarray:
     if isinstance(images, str | os.PathLike) or not isinstance(images, Iterable):
         raise InputError(
-            f"images is a {type(images).__name__}. Give an image for each point; "
-            "`save_as_embedding` takes a ready-made sprite."
+            f"images is a {type(images).__name__}. Give an image for each point. "
+            "To use an existing sprite file, call `save_as_embedding`."
         )
     if isinstance(images, np.ndarray) and images.dtype.kind == "U":
         images = images.tolist()
@@ -104,7 +104,7 @@ def _holds_numbers(array: np.ndarray) -> bool:
 
 
 def _value_range(items: Sequence[_Picture] | np.ndarray) -> tuple[float, float]:
-    """Returns the values of black and white. All images share them, so they can be compared."""
+    """Returns the pixel values to draw as black and as white. All images use the same range."""
     arrays = [items] if isinstance(items, np.ndarray) else items
     ends, are_fractions = [], False
     for array in arrays:
@@ -143,7 +143,7 @@ def _thumbnail(item: _Picture, low: float, high: float, largest: int) -> Image.I
 
 
 def _open_file(path: Path) -> Image.Image:
-    """A drawing on transparency gets the background on which it is visible."""
+    """Opens a picture. If it needs a background, it gets black or white, whichever shows it."""
     try:
         return open_picture(path)
     except TransparencyError as error:
@@ -197,12 +197,12 @@ def read_sprite(path: Path, count: int, thumbnail_size: int | Sequence[int] | No
 def _as_size(size: int | Sequence[int]) -> Size:
     sides = np.ravel(size)
     if len(sides) not in (1, 2) or sides.dtype.kind not in "iu" or sides.min() < 1:
-        raise InputError(f"thumbnail_size is {size!r}. Give pixels: one side, or (width, height).")
+        raise InputError(f"thumbnail_size is {size!r}. Pass a pixel count or (width, height).")
     return int(sides[0]), int(sides[-1])
 
 
 def _guess_cell(path: Path, sheet: Image.Image, count: int) -> Size | None:
-    """Finds the cell size for which exactly the cells after the last thumbnail are blank."""
+    """Guesses the thumbnail size of the sprite `sheet` from its blank cells, or returns None."""
     grey, side = np.asarray(sheet.convert("L")), _cells_per_side(count)
     standard = _cell_of_grid(sheet, side)
     padded = _cell_of_grid(sheet, math.isqrt(count) + 1)  # Scripts often use this grid.
@@ -235,7 +235,7 @@ def _cell_of_grid(sheet: Image.Image, side: int) -> Size | None:
 
 
 def _square_cells(sheet: Image.Image, count: int) -> Iterator[Size]:
-    """Yields each square cell size for which `count` thumbnails reach the sheet's last row."""
+    """Yields each square size at which `count` thumbnails end in the last row of `sheet`."""
     common = math.gcd(*sheet.size)
     for side in range(_SMALLEST_GUESS, common + 1):
         if common % side == 0 and math.ceil(count / (sheet.width // side)) == sheet.height // side:
@@ -243,7 +243,7 @@ def _square_cells(sheet: Image.Image, count: int) -> Iterator[Size]:
 
 
 def _is_blank_from(grey: np.ndarray, cell: Size, index: int) -> bool:
-    """Whether the cell at `index` and all later cells have a single shade."""
+    """Whether the sprite `grey` is blank from thumbnail number `index` to its end."""
     row, column = divmod(index, grey.shape[1] // cell[0])
     top, bottom = row * cell[1], (row + 1) * cell[1]
     parts = [part for part in (grey[top:bottom, column * cell[0] :], grey[bottom:]) if part.size]

@@ -27,7 +27,7 @@ _NPY_MAGIC, _ZIP_MAGIC = b"\x93NUMPY", b"PK"
 
 
 def holds_arrays(path: Path) -> bool:
-    """Whether the file is a .npy or .npz file, judged by its ending or its content."""
+    """Whether `path` is a .npy or .npz file, judged by its extension or its content."""
     if path.suffix.lower() in (".npy", ".npz") or not path.is_file():
         return True
     with path.open("rb") as file:
@@ -35,26 +35,27 @@ def holds_arrays(path: Path) -> bool:
 
 
 def array_names(path: Path) -> list[str]:
-    """Returns the names of the arrays in an .npz file, or none for any other file."""
     with contextlib.suppress(zipfile.BadZipFile, OSError), zipfile.ZipFile(path) as archive:
         return [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
     return []
 
 
 def read_array(path: Path, key: str | None = None, input_name: str = "") -> np.ndarray:
-    """Returns a memory map of a .npy file, or one array of an .npz file.
+    """Returns a memory map of a .npy file, or the array `key` of an .npz file.
 
-    Without a key, it returns the file's only array, or else the one that has the input's name.
+    Without `key`, it returns the file's only array, or else the array named `input_name`.
     """
     check_has_content(path, InputError)
     with path.open("rb") as file:
         magic = file.read(len(_NPY_MAGIC))
     if magic.startswith(b"RIFF") and path.suffix.lower() == ".wav":
-        raise InputError(f"{shown(path)} is a WAV file. Give its samples with `audio`.")
+        raise InputError(f"{shown(path)} is a WAV file. In the manifest, use `audio:` to read it.")
     if not magic.startswith((_NPY_MAGIC, _ZIP_MAGIC)):
         raise InputError(f"{shown(path)} is not a .npy or .npz file. Save it with numpy.save.")
     if magic == _NPY_MAGIC and key is not None:
-        raise InputError(f"{shown(path)} holds one array, so it has no key '{key}'. Remove `key`.")
+        raise InputError(
+            f"{shown(path)} holds one array, so it has no key '{key}'. Remove the option `key`."
+        )
     try:
         if magic == _NPY_MAGIC:
             mapped: np.ndarray = np.load(path, mmap_mode="r", allow_pickle=False)
@@ -89,17 +90,19 @@ def _choose_key(path: Path, keys: list[str], key: str | None, input_name: str) -
             return wanted
     problem = "holds several arrays." if key is None else f"has no array '{key}'."
     hint = did_you_mean(key, keys) if key else ""
-    raise InputError(f"{shown(path)} {problem}{hint} Set `key` to one of: {listed(keys)}.")
+    raise InputError(
+        f"{shown(path)} {problem}{hint} Set the option `key` to one of: {listed(keys)}."
+    )
 
 
 def audio_batch(source: AudioInput, spec: TensorSpec) -> np.ndarray:
-    """Returns the samples in the input's shape. An input of strings gets the files' own bytes."""
+    """Reads WAV files as an array for the model input `spec`. A string input gets raw bytes."""
     paths = [file.path for file in source.files]
     if spec.dtype == STRING:
         if source.samples or source.mono:
             raise InputError(
                 f"input '{spec.name}' takes strings, so it gets the file's own bytes. "
-                "Remove `samples` and `mono`."
+                "Remove `samples` and `mono` from this input in the manifest."
             )
         for path in paths if source.rate else ():
             _open_clip(path, source)
@@ -107,7 +110,7 @@ def audio_batch(source: AudioInput, spec: TensorSpec) -> np.ndarray:
     if not is_float(spec.dtype):
         raise InputError(
             f"input '{spec.name}' takes dtype {dtype_name(spec.dtype)}, and `audio` gives floats "
-            "from -1 to 1. Save the samples as a .npy file, and give that under `file`."
+            "from -1 to 1. Save the samples as a .npy file, and use `file:` in the manifest."
         )
     wavs = [_open_clip(path, source) for path in paths]
     check_same_rate(paths)
@@ -118,8 +121,8 @@ def audio_batch(source: AudioInput, spec: TensorSpec) -> np.ndarray:
         if clip.shape != clips[0].shape:
             raise InputError(
                 f"input '{spec.name}': {_describe_clip(path, clip)}, and "
-                f"{_describe_clip(paths[0], clips[0])}. A batch needs one size: give `samples`, or "
-                "make a case of each with `each`."
+                f"{_describe_clip(paths[0], clips[0])}. A batch needs one size. In the manifest, "
+                "set `samples` to a common length, or use `each:` to make one fixture per file."
             )
     return fit(_arrange_axes(np.stack(clips), spec, paths[0]), spec)
 
@@ -128,8 +131,8 @@ def _open_clip(path: Path, source: AudioInput) -> WavFile:
     wav = open_wav(path)
     if source.rate not in (None, wav.rate):
         raise InputError(
-            f"{shown(path)} has {wav.rate} samples a second, and `rate` is {source.rate}. "
-            "Resample the file."
+            f"{shown(path)} has {wav.rate} samples a second, but the manifest sets "
+            f"`rate: {source.rate}`. Resample the file."
         )
     return wav
 
@@ -143,7 +146,7 @@ def _read_clip(wav: WavFile, source: AudioInput) -> np.ndarray:
 
 
 def _arrange_axes(batch: np.ndarray, spec: TensorSpec, path: Path) -> np.ndarray:
-    """Rearranges [clip, sample, channel] into the first layout that the input accepts."""
+    """Rearranges `batch` from [clip, sample, channel] to a layout that fits the input `spec`."""
     count, _, channels = batch.shape
     layouts = [batch[..., 0]] if channels == 1 else []
     layouts += [batch, batch.transpose(0, 2, 1)]
@@ -155,13 +158,15 @@ def _arrange_axes(batch: np.ndarray, spec: TensorSpec, path: Path) -> np.ndarray
         if fits(layout.shape, spec):
             return np.ascontiguousarray(layout)
     length = max((size or 0 for size in spec.shape or ()), default=0)
-    remedies = ["`mono: true` averages the channels"] if channels > 1 else []
+    remedies = ["In the manifest, `mono: true` averages the channels"] if channels > 1 else []
     if length > channels and length != batch.shape[1]:
-        remedies.append(f"`samples: {length}` cuts a clip, or pads it with silence")
+        remedies.append(
+            f"In the manifest, `samples: {length}` cuts a clip, or pads it with silence"
+        )
     raise InputError(
         f"input '{spec.name}' takes shape {shape_text(spec.shape)}, and "
         f"{_describe_clip(path, batch[0])}. "
-        f"{'; '.join(remedies) or 'Give an array of that shape under `file`'}."
+        f"{'. '.join(remedies) or 'Save an array of that shape, and use `file:` in the manifest'}."
     )
 
 
@@ -170,7 +175,7 @@ def _describe_clip(path: Path, clip: np.ndarray) -> str:
 
 
 def file_bytes(paths: Sequence[Path], spec: TensorSpec) -> np.ndarray:
-    """Returns the files' bytes as a batch, or as a scalar for one file and a scalar input."""
+    """Returns a string tensor with one element for each file: that file's raw bytes."""
     batch = np.array([_content(path) for path in paths], STRING)
     rank = len(spec.shape or ())
     if len(paths) == 1 and rank == 0:

@@ -9,7 +9,7 @@ from persistor.tensors import STRING, TensorSpec, as_array, dtype_name, is_inexa
 
 
 def fit(value: object, spec: TensorSpec) -> np.ndarray:
-    """Returns the array in the input's dtype.
+    """Converts `value` to an array with the dtype of the model input `spec`.
 
     Raises InputError if the shape is wrong, or if a value would change by more than float rounding.
     """
@@ -52,7 +52,6 @@ def check_shape(shape: tuple[int, ...], spec: TensorSpec) -> None:
 
 
 def fits(shape: tuple[int, ...], spec: TensorSpec) -> bool:
-    """Whether the input accepts an array of this shape."""
     wanted = shape if spec.shape is None else spec.shape
     sizes = zip(wanted, shape, strict=False)
     return len(wanted) == len(shape) and all(size in (None, given) for size, given in sizes)

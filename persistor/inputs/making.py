@@ -1,4 +1,4 @@
-"""Makes the array that an input rule of a manifest describes: a value, random values or a file."""
+"""Makes a model input as the manifest describes it: from a value, random numbers or a file."""
 
 import hashlib
 import json
@@ -36,7 +36,7 @@ _SPECIAL_SPACING = 4
 
 
 def make_input(source: Input, spec: TensorSpec, seed: int, entry: str) -> np.ndarray:
-    """Returns the array for one input. `seed` and the name `entry` decide any random values."""
+    """Returns the array for the model input `spec`. Random values depend on `seed` and `entry`."""
     assert not isinstance(source, EachInput), "`each` is expanded into cases before this"
     if isinstance(source, AudioInput):
         return audio_batch(source, spec)
@@ -82,7 +82,7 @@ def _random_array(source: RandomInput, spec: TensorSpec, seed: int, entry: str) 
     """Draws values that depend only on the seed, the entry's name and the input's name."""
     if spec.dtype == STRING:
         raise InputError(
-            f"input '{spec.name}' takes text, which cannot be random. Give it a `value`."
+            f"input '{spec.name}' takes text, which cannot be random. Set `value` in the manifest."
         )
     shape = _model_shape(spec) if source.shape is None else source.shape
     check_tensor_size(spec.name, shape)
@@ -103,15 +103,15 @@ def _random_array(source: RandomInput, spec: TensorSpec, seed: int, entry: str) 
 def _model_shape(spec: TensorSpec) -> tuple[int, ...]:
     if spec.shape is None:
         raise InputError(
-            f"input '{spec.name}' has an unknown rank. Give it a shape under `inputs`, as in "
-            "{random: uniform, shape: [1, 8]}, or a {value: ...} if it is a scalar."
+            f"input '{spec.name}' has an unknown rank. In the manifest, set it under `inputs` to "
+            "something like {random: uniform, shape: [1, 8]}, or to {value: ...} if it is a scalar."
         )
     shape = [1 if axis == 0 and size is None else size for axis, size in enumerate(spec.shape)]
     if None in shape:
         example = shape_text(8 if size is None else size for size in shape)
         raise InputError(
             f"dimension {shape.index(None)} of input '{spec.name}' {shape_text(spec.shape)} is "
-            f"unknown. Give it under `inputs`, as in {{random: uniform, shape: {example}}}."
+            f"unknown. Set it under `inputs`, as in {{random: uniform, shape: {example}}}."
         )
     return tuple(size for size in shape if size is not None)
 
@@ -121,7 +121,7 @@ def _bounds(source: RandomInput, spec: TensorSpec, default_high: float) -> tuple
     high = default_high if source.high is None else source.high
     if low >= high:
         raise InputError(
-            f"input '{spec.name}': low ({low}) must be below high ({high}). Give both."
+            f"input '{spec.name}': low ({low}) must be below high ({high}). Set both options."
         )
     return low, high
 
@@ -143,7 +143,10 @@ def _floats(
         values *= kind(scale)
         values += kind(offset)
     if not np.isfinite(values).all():
-        raise InputError(f"input '{spec.name}': its range overflows {kind.__name__}. Narrow it.")
+        raise InputError(
+            f"input '{spec.name}': its random range overflows {kind.__name__}. "
+            "Set a smaller range in the manifest."
+        )
     return values
 
 
@@ -156,7 +159,7 @@ def _integers(
     if source.distribution == "normal" or low % 1 or high % 1 or low < least or high > most + 1:
         raise InputError(
             f"input '{spec.name}' has dtype {spec.dtype.name}. Use `random: integers`, with whole "
-            f"numbers from {least} to {most + 1} for low and high."
+            f"numbers from {least} to {most + 1} for the options `low` and `high`."
         )
     return generator.integers(int(low), int(high), shape, kind)
 
@@ -169,12 +172,12 @@ def _with_special_values(
     if unknown := [item for item in items if isinstance(item, str) and item not in known]:
         raise InputError(
             f"input '{name}' has dtype {values.dtype.name}, which has no value '{unknown[0]}'. "
-            f"Under `special`, it takes numbers and {', '.join(known)}."
+            f"The option `special` can list numbers and these names: {', '.join(known)}."
         )
     if values.size < len(items):
         raise InputError(
             f"input '{name}' has {values.size} values, too few for {len(items)} special ones. "
-            "Give it a larger shape, or list fewer."
+            "In the manifest, set a larger `shape`, or list fewer values under `special`."
         )
     scalar = TensorSpec(name, values.dtype, ())
     special = [known[item] if isinstance(item, str) else fit(item, scalar) for item in items]

@@ -42,19 +42,19 @@ _LOWEST_BIT_FIRST = 2
 
 
 class TransparencyError(InputError):
-    """A picture needs a background colour, because it is drawn with its alpha channel."""
+    """A picture needs a background colour, because dropping its alpha channel would erase it."""
 
     background: Colour
-    """Black or white, whichever the drawing is visible on."""
+    """A background colour on which the picture is visible: black or white."""
 
 
 def open_picture(
     path: Path, background: Colour | None = None, decoder: str = "pillow"
 ) -> Image.Image:
-    """Returns the first frame as RGB, turned upright by its EXIF orientation.
+    """Returns the picture (an animation's first frame) as RGB, rotated as its EXIF data says.
 
-    Transparent pixels show `background`. Without one, alpha is dropped if that keeps the picture.
-    The decoder "tensorflow" affects only JPEG files.
+    Transparent pixels get the colour `background`. If that is None, the alpha channel is dropped,
+    unless this would erase the picture. `decoder="tensorflow"` affects only JPEG files.
     """
     with _opened(path) as image:
         image.load()
@@ -67,7 +67,7 @@ def open_picture(
 
 
 def needs_background(path: Path) -> bool:
-    """Whether dropping alpha would erase the picture. Without alpha, only its header is read."""
+    """Whether dropping the alpha channel would erase the picture, as with black ink on black."""
     with contextlib.suppress(InputError), _opened(path) as image:
         return image.has_transparency_data and _erased_colour(image.convert("RGBA")) is not None
     return False
@@ -75,7 +75,7 @@ def needs_background(path: Path) -> bool:
 
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[Image.Image]:
-    """Reads the header. Pillow's errors, also those in the `with` block, become InputError."""
+    """Opens an image lazily. Pillow's errors, also those in the `with` block, become InputError."""
     check_has_content(path, InputError)
     Image.init()
     # Pillow's own limit is below what the largest cameras take.
@@ -126,7 +126,7 @@ def _exif_rotation(image: Image.Image) -> Image.Transpose | None:
 
 
 def _as_8_bits(image: Image.Image, path: Path) -> Image.Image:
-    """Scales grey values of more than 8 bits, which Pillow would clip at 255."""
+    """Scales a 16-bit or float greyscale image to 0..255. Pillow alone would clip the values."""
     if not image.mode.startswith(("I", "F")):
         return image
     full, is_inverted = 65535, False
@@ -165,10 +165,10 @@ def _without_alpha(image: Image.Image, background: Colour | None, path: Path) ->
 
 
 def _erased_colour(rgba: Image.Image) -> np.ndarray | None:
-    """Returns the colour that disappears without alpha, if that erases much of the picture.
+    """Returns the colour of the shapes that dropping alpha would erase, or None if little is lost.
 
-    Each transparent pixel has a hidden colour. If most of them share one, dropping alpha makes it
-    the background, and visible shapes of that colour disappear, as black ink does on hidden black.
+    A transparent pixel still has an RGB colour. If most of them share one, dropping alpha makes it
+    the background, and visible shapes of that colour disappear, such as black ink on black.
     """
     step = 1 + math.isqrt(rgba.width * rgba.height // _MAX_INSPECTED_PIXELS)
     pixels = np.asarray(rgba)[::step, ::step].reshape(-1, 4)
@@ -185,7 +185,7 @@ def _erased_colour(rgba: Image.Image) -> np.ndarray | None:
 
 
 def _decode_jpeg_with_tensorflow(path: Path) -> Image.Image:
-    """TensorFlow uses a faster and less exact inverse DCT than Pillow, which cannot select it."""
+    # TensorFlow uses a faster and less exact inverse DCT, which Pillow does not offer.
     from persistor.graphdef.tensorflow import tf
 
     try:
@@ -199,7 +199,7 @@ def _decode_jpeg_with_tensorflow(path: Path) -> Image.Image:
 
 
 def _unsupported_tiff_kind(image: tiff.TiffImageFile) -> str | None:
-    """Describes the TIFF if Pillow would decode it to the wrong pixels."""
+    """Returns the words for an error message if Pillow would misread this TIFF, or else None."""
     tags = image.tag_v2
     if _SIGNED in tags.get(tiff.SAMPLEFORMAT, ()) or image.mode == "I":
         return "of signed or 32-bit integers, which have no agreed black and white"
@@ -217,7 +217,7 @@ def _unsupported_tiff_kind(image: tiff.TiffImageFile) -> str | None:
 
 
 def _has_plain_planes(image: tiff.TiffImageFile) -> bool:
-    """Whether the planes are in Pillow's own memory format. Pillow copies them unconverted."""
+    """Whether Pillow reads this TIFF's separate colour planes correctly. It never converts them."""
     tags = image.tag_v2
     if image.mode == "F":
         return bool(tags.prefix == tiff.II)

@@ -33,7 +33,7 @@ _PRESETS = {
 
 
 def image_batch(paths: Sequence[Path], preprocess: Preprocess, spec: TensorSpec) -> np.ndarray:
-    """Returns the pictures in the input's shape. An input of strings gets the files' own bytes."""
+    """Preprocesses pictures into an array for the model input `spec`. A string input gets bytes."""
     if spec.dtype == STRING:
         for path in paths:
             check_has_content(path, InputError)
@@ -50,9 +50,9 @@ def image_batch(paths: Sequence[Path], preprocess: Preprocess, spec: TensorSpec)
         images.append(image)
         if image.shape != images[0].shape:
             raise InputError(
-                f"input '{spec.name}': {shown(path)} comes out as {shape_text(image.shape)} and "
-                f"{shown(paths[0])} as {shape_text(images[0].shape)}. A batch needs one size: "
-                "give `size`, or an entry for each."
+                f"input '{spec.name}': after preprocessing, {shown(path)} has shape "
+                f"{shape_text(image.shape)} and {shown(paths[0])} {shape_text(images[0].shape)}. "
+                "A batch needs one size. Set `size` under `preprocess`, or feed each picture alone."
             )
     batch = np.stack(images)
     if steps.layout == "channels_first":
@@ -65,7 +65,7 @@ def image_batch(paths: Sequence[Path], preprocess: Preprocess, spec: TensorSpec)
 
 
 def resolve_steps(preprocess: Preprocess, spec: TensorSpec) -> Preprocess:
-    """Fills in each step that the user left out, from the preset or else the input's shape."""
+    """Returns `preprocess` with its unset fields filled from its preset or the input's shape."""
     given = {key: value for key, value in asdict(preprocess).items() if value is not None}
     steps = replace(_PRESETS.get(preprocess.preset or "", Preprocess()), **given)
     shape = spec.shape or ()
@@ -77,8 +77,8 @@ def resolve_steps(preprocess: Preprocess, spec: TensorSpec) -> Preprocess:
         steps = replace(steps, longer_side=max(size) if size else _DEEPLAB_SIDE)
     elif size is None and steps.preset and not (steps.longer_side or steps.shorter_side):
         raise InputError(
-            f"input '{spec.name}' has shape {shape_text(spec.shape)}, so `{steps.preset}` has no "
-            "size to resize to. Add one, as in `size: 224` or `size: [height, width]`."
+            f"input '{spec.name}' has shape {shape_text(spec.shape)}, so preset `{steps.preset}` "
+            "has no size to resize to. Add `size: 224` or `size: [height, width]` to `preprocess`."
         )
     elif size and steps.preset == "vgg" and not steps.shorter_side:
         steps = replace(steps, shorter_side=round(max(size) * _VGG_MARGIN))
@@ -92,7 +92,7 @@ def resolve_steps(preprocess: Preprocess, spec: TensorSpec) -> Preprocess:
 
 
 def _apply_steps(photo: Image.Image, steps: Preprocess) -> np.ndarray:
-    """Returns [height, width, channel] values, which are uint8 unless a step makes floats."""
+    """Preprocesses `photo` to [height, width, channel]. It is uint8 unless a step makes floats."""
     image = photo.convert("L") if steps.channels == "grey" else photo
     if steps.crop:
         width, height = _cropped_size(image.size, steps)
@@ -105,7 +105,7 @@ def _apply_steps(photo: Image.Image, steps: Preprocess) -> np.ndarray:
         if top < 0 or left < 0:
             raise InputError(
                 f"shorter_side {steps.shorter_side} makes the image too small for a crop of "
-                f"{height} x {width}. Raise `shorter_side`."
+                f"{height} x {width}. Raise `shorter_side` under `preprocess`."
             )
         pixels = pixels[top : top + height, left : left + width].copy()
     if steps.channels == "bgr":
@@ -129,7 +129,7 @@ def _final_shape(size: Size, steps: Preprocess) -> tuple[int, int, int]:
 
 
 def _cropped_size(size: Size, steps: Preprocess) -> Size:
-    """The size of a central crop, as `tf.image.central_crop` rounds it."""
+    """Returns the size after the central crop, rounded as in `tf.image.central_crop`."""
     width, height = (side - 2 * int((side - side * (steps.crop or 1)) / 2) for side in size)
     return width, height
 
@@ -168,7 +168,7 @@ def _image_shape(spec: TensorSpec, layout: str) -> tuple[int | None, int | None,
     if len(spec.shape) not in (3, 4):
         raise InputError(
             f"input '{spec.name}' has shape {shape_text(spec.shape)}, which is not an image's. "
-            "Feed it from a .npy `file`."
+            "Save its values as a .npy file, and use `file:` in the manifest."
         )
     first, second, third = spec.shape[-3:]
     if _lacks_channel_axis(spec) and layout == "channels_last":
@@ -188,7 +188,7 @@ def _tf1_resize_bilinear(pixels: np.ndarray, height: int, width: int) -> np.ndar
 
 
 def _neighbours(old_size: int, new_size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each new pixel, returns its two neighbours in the old image and the second's weight."""
+    """Returns the arrays for linear interpolation: lower index, upper index and upper weight."""
     # TensorFlow's kernel computes in float32.
     places = np.arange(new_size, dtype=np.float32) * (np.float32(old_size) / np.float32(new_size))
     before, after = (

@@ -1,4 +1,4 @@
-"""`OpCase`, one case of the suite: an op in one dtype, under one condition.
+"""Defines `OpCase`, one test of the op suite: an op in one dtype, under one condition.
 
 A case has an `Accuracy`, from which its tolerances follow. It may also have a *reference*: a NumPy
 or SciPy function that `scripts/check_suite.py` compares with TensorFlow's result.
@@ -53,16 +53,16 @@ class Accuracy:
 
 EXACT = Accuracy(0)
 ROUNDED = Accuracy(1)
-"""For one arithmetic operation."""
+"""The accuracy of a single arithmetic operation."""
 FUNCTION = Accuracy(2, scale=0.25)
-"""For a function of the math library, which may lose relative accuracy near its zeros."""
+"""The accuracy of a function such as sin, whose relative error may grow near its zeros."""
 RELATIVE = Accuracy(4)
-"""For a function or product that must be accurate even when its result is tiny."""
+"""The accuracy of a function or product that must stay accurate when its result is tiny."""
 SHAPE_ONLY = Accuracy(0, shape_only=True)
 
 
 def summed(scale: float) -> Accuracy:
-    """For a sum in any order. Terms can cancel, so `scale` is the size of the partial sums."""
+    """Returns the accuracy of a sum in any order, whose partial sums are about `scale` in size."""
     return Accuracy(2, scale)
 
 
@@ -78,8 +78,6 @@ ArrayFunction = Callable[..., np.ndarray]
 
 
 class Axes(TypedDict, total=False):
-    """The keyword arguments of a NumPy reduction."""
-
     axis: int | tuple[int, ...]
     keepdims: bool
 
@@ -103,7 +101,7 @@ _INDEX_ATTRIBUTES = ("axis", "squeeze_dims", "seq_dim", "batch_dim", "batch_dims
 
 @dataclass(frozen=True)
 class Unordered:
-    """The order of `output` along `axis` is unspecified. `with_outputs` have the same order."""
+    """Says that `output` may be in any order along `axis`, with `with_outputs` ordered alike."""
 
     output: str
     axis: int
@@ -112,7 +110,7 @@ class Unordered:
 
 @dataclass(frozen=True)
 class OpCase:
-    """A case computes its graph and inputs only when asked, so listing the suite is fast."""
+    """One test of one op in one dtype. Its graph and inputs are built only when they are needed."""
 
     op: str
     name: str
@@ -125,7 +123,7 @@ class OpCase:
     unordered: Unordered | None = field(repr=False)
     declared_uniform: bool = field(repr=False)
     needs_repair: bool = field(repr=False)
-    """Whether a CPU can run it only after the graph is rewritten, as for a channels-first pool."""
+    """Whether the graph needs a rewrite before a CPU can run it, as channels-first pooling does."""
 
     @property
     def path(self) -> str:
@@ -169,7 +167,7 @@ class OpCase:
         return graph.SerializeToString(deterministic=True)
 
     def arrays(self) -> list[np.ndarray]:
-        """Returns the values of every placeholder and constant, including those in functions."""
+        """Returns the values of all placeholders and constants, also inside graph functions."""
         return [self._array(node) for node in self.wiring.all_nodes() if node.values]
 
     def _array(self, node: WiredNode) -> np.ndarray:

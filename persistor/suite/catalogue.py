@@ -1,4 +1,4 @@
-"""The catalogue: all cases of all families, and the selection of cases as `FixtureSpec`s.
+"""Lists all test cases of the op suite, and turns the selected ones into `FixtureSpec`s.
 
 It loads no TensorFlow until a case's graph is asked for.
 """
@@ -22,40 +22,40 @@ from persistor.suite.wiring import Wiring
 from persistor.tensors import DTYPES, STRING, Arrays
 
 _OPS_BY_REASON = {
-    "Today's TensorFlow cannot run it, so there is no golden. Its later version is tested.": (
+    "Today's TensorFlow cannot run this op, so the suite tests its later version instead.": (
         "PlaceholderV2 RandomCrop RandomPoisson TensorArrayConcat TensorArrayConcatV2 "
         "TensorArrayGather TensorArrayGatherV2 TensorArrayRead TensorArrayReadV2 "
         "TensorArrayScatter TensorArrayScatterV2 TensorArraySize TensorArraySizeV2 "
         "TensorArraySplit TensorArraySplitV2 TopK"
     ),
-    "It is a name from before TensorFlow 1.0. The same op without `Batch` is tested.": (
+    "This op name is older than TensorFlow 1.0. The suite tests the op without `Batch`.": (
         "BatchMatrixBandPart BatchMatrixDeterminant BatchMatrixSetDiag"
     ),
-    "It has no CPU kernel of its own.": "AccumulateNV2 CudnnRNN",
-    "It holds or changes a variable, and a frozen graph has none.": (
+    "This op has no CPU kernel, so the suite cannot run it.": "AccumulateNV2 CudnnRNN",
+    "This op holds or changes a variable, and a frozen graph has no variables.": (
         "AssignAdd AssignAddVariableOp AssignSub AssignSubVariableOp AssignVariableOp "
         "IsVariableInitialized ReadVariableOp ResourceGather ScatterAdd ScatterDiv ScatterMax "
         "ScatterMin ScatterMul ScatterNdAdd ScatterNdSub ScatterNdUpdate ScatterSub ScatterUpdate "
         "VarHandleOp VarIsInitializedOp Variable VariableV2"
     ),
-    "It belongs to an input pipeline, which importers replace with a placeholder.": (
+    "This op belongs to an input pipeline, which importers replace with a placeholder.": (
         "FIFOQueue FIFOQueueV2 Iterator IteratorGetNext IteratorV2 OneShotIterator QueueDequeue "
         "QueueDequeueMany QueueDequeueManyV2 QueueDequeueUpTo QueueDequeueUpToV2 QueueDequeueV2"
     ),
-    "It is for checkpoints or logs, which are not part of a fixture.": (
+    "This op only handles checkpoints or logs, so a model importer needs no test for it.": (
         "MergeV2Checkpoints Print RestoreV2 SaveV2 ShardedFilename"
     ),
-    "Only TensorFlow's runtime, Grappler or XLA adds it to a graph.": (
+    "Only TensorFlow's runtime, Grappler or XLA adds this op, so saved models rarely have it.": (
         "Copy CopyHost HostConst XlaConvV2 XlaDotV2 XlaDynamicUpdateSlice XlaSharding "
         "_FusedConv2D _FusedMatMul"
     ),
-    "Its values are not specified: they depend on an approximation or a decoder library.": (
+    "This op has no single correct result: it depends on an approximation or a decoder library.": (
         "ApproxTopK DecodeJpeg"
     ),
-    "It draws random crops for training.": (
+    "This op draws random crops for training, so it has no fixed result to test.": (
         "SampleDistortedBoundingBox SampleDistortedBoundingBoxV2"
     ),
-    "It packs a ragged tensor into a variant, which a fixture cannot store.": (
+    "This op packs a ragged tensor into a variant tensor, which a fixture cannot store.": (
         "RaggedTensorFromVariant RaggedTensorToVariant"
     ),
 }
@@ -66,7 +66,7 @@ LEFT_OUT = {op: reason for reason, ops in _OPS_BY_REASON.items() for op in ops.s
 
 @functools.cache
 def definitions() -> dict[str, list[tuple[str, Definition]]]:
-    """Returns each op's definition and then its extensions, each with the name of its family."""
+    """Maps each op to (family name, definition) pairs: first its `define`, then each `extend`."""
     found: dict[str, list[tuple[str, Definition]]] = {}
     for module in pkgutil.iter_modules(families.__path__):
         for definition in importlib.import_module(f"{families.__name__}.{module.name}").OPS:
@@ -84,7 +84,7 @@ def family_of(op: str) -> str:
 
 
 def cases_of(op: str, with_repairs: bool = False) -> tuple[OpCase, ...]:
-    """Returns the op's cases. `with_repairs` adds those that a CPU runs only after a repair."""
+    """Returns the op's cases. `with_repairs` adds those that a CPU runs only after a rewrite."""
     if op not in definitions():
         raise UsageError(f"the suite has no op '{op}'.{did_you_mean(op, definitions())}")
     cases = (case for _, definition in definitions()[op] for case in expand(definition, op))
@@ -98,7 +98,7 @@ def all_cases(with_repairs: bool = False) -> Iterator[OpCase]:
 
 @dataclass(frozen=True)
 class CatalogueGraph(GeneratedGraph):
-    """Refers to a case by name, because an OpCase contains lambdas and cannot be pickled."""
+    """The graph of one suite case. It keeps only names, because an OpCase cannot be pickled."""
 
     op: str
     name: str
@@ -130,7 +130,7 @@ class CatalogueGraph(GeneratedGraph):
 
 
 def selected_cases(entry: SuiteEntry) -> list[OpCase]:
-    """Returns the cases in the catalogue's order. A pattern that selects nothing is an error."""
+    """Returns the cases that `entry` selects. Raises UsageError if a pattern matches no case."""
     for dtype in entry.dtypes or ():
         if dtype not in list(DTYPES):
             raise UsageError(f"'{dtype}' is not a dtype.{did_you_mean(dtype, DTYPES)}")
@@ -143,7 +143,7 @@ def selected_cases(entry: SuiteEntry) -> list[OpCase]:
     if not chosen:
         raise UsageError(
             f"no case of {listed(ops, 3)} is in {listed(entry.dtypes or ())}. "
-            f"There are cases in {listed(sorted({case.dtype for case in cases}), 20)}."
+            f"Choose a dtype from: {listed(sorted({case.dtype for case in cases}), 20)}."
         )
     return chosen
 
@@ -153,7 +153,7 @@ def suite_specs(entry: SuiteEntry) -> list[FixtureSpec]:
 
 
 def case_spec(case: OpCase, entry: SuiteEntry) -> FixtureSpec:
-    """Returns the spec of one case. Its folder is below the entry's name, if the entry has one."""
+    """Returns the fixture spec of `case`. Its folder is `OP/CASE`, below `entry.name` if any."""
     folder = f"{entry.name}/{case.op}".lstrip("/")
     return FixtureSpec(
         f"{folder}/{case.name}",
@@ -177,7 +177,7 @@ def find_case(path: str) -> OpCase:
 
 
 def known_ops(ops: Collection[str]) -> tuple[list[str], list[str]]:
-    """Splits the ops into those that the catalogue has cases for, and the others."""
+    """Splits `ops` into two sorted lists: those that the suite has cases for, and the others."""
     known = set(op_names())
     return sorted(known.intersection(ops)), sorted(set(ops) - known)
 

@@ -14,7 +14,7 @@ ASPECTS = ("dtypes", "attributes", "edges")
 
 @dataclass
 class Traits:
-    """What was seen of one op, and in how many fixtures."""
+    """How one op is used in a set of graphs, and how many of those graphs contain the op."""
 
     fixtures: int = 0
     aspects: dict[str, set[str]] = field(default_factory=lambda: {name: set() for name in ASPECTS})
@@ -28,21 +28,21 @@ class OpCoverage:
 
     @property
     def lacking(self) -> dict[str, list[str]]:
-        """For each aspect, what the target has and the fixtures do not."""
+        """The dtypes, attribute values and edge cases that are in `wanted` but not in `found`."""
         return {a: sorted(self.wanted.aspects[a] - self.found.aspects[a]) for a in ASPECTS}
 
 
 @dataclass(frozen=True)
 class Coverage:
     model: str | None
-    """The path of the model that is the target. None if the target is the catalogue."""
+    """The path of the model whose ops should be covered. None means all ops of the op suite."""
     fixtures: int
     ops: Mapping[str, OpCoverage]
-    """The coverage of each op of the target."""
+    """The coverage of each op of the user's model, or of the op suite if `model` is None."""
     other_ops: Sequence[str]
-    """The ops that the fixtures have and the target does not."""
+    """The ops that occur in the fixtures, but are not among `ops`."""
     uncatalogued_ops: Sequence[str]
-    """The model's ops for which the catalogue has no cases, and so no edges."""
+    """The model's ops that the op suite does not test, so their edge cases are unknown."""
     unread: Mapping[str, Cause]
     """The fixtures that were not counted, each with the reason."""
 
@@ -51,7 +51,7 @@ class Coverage:
         return [name for name, op in self.ops.items() if not op.found.fixtures]
 
     def totals(self) -> dict[str, tuple[int, int]]:
-        """Returns the covered count and the target's count, for the ops and for each aspect."""
+        """Returns (number covered, number wanted) for "ops", "dtypes", "attributes" and "edges"."""
         totals = {"ops": (len(self.ops) - len(self.lacking_ops), len(self.ops))}
         for aspect in ASPECTS:
             wanted = sum(len(op.wanted.aspects[aspect]) for op in self.ops.values())

@@ -41,7 +41,7 @@ _OTHER_INDEX_TYPE = {"int32": "int64", "int64": "int32"}
 
 @dataclass(frozen=True)
 class Variation:
-    """One condition to test an op under, in any dtype. `case` and `chain` make one."""
+    """One test of an op, before a dtype is chosen. The functions `case` and `chain` create it."""
 
     name: str
     operands: tuple[Operand, ...] = ()
@@ -57,8 +57,6 @@ class Variation:
 
 
 class CaseOptions(TypedDict, total=False):
-    """The keywords of `case` that are not attributes."""
-
     on: Dtypes | None
     edge: Edge | tuple[Edge, ...]
     accuracy: Accuracy | None
@@ -79,23 +77,23 @@ def case(
     uniform: bool = False,
     **attributes: Attribute | Mapping[str, Attribute],
 ) -> Variation:
-    """Returns a variation that applies the op to these operands, in the dtypes `on`.
+    """Describes one test that applies an op to `operands`. `on` lists the dtypes to test.
 
-    `edge` names edges that cannot be detected from the operands. `then` builds the graph's outputs
-    from the op. `uniform` says that an output is constant or empty on purpose. An attribute that
-    depends on the dtype is given as a dictionary by dtype.
+    `edge` names edge cases that cannot be detected from the operands. `then` builds the graph's
+    outputs from the op's node. `uniform` says that an output is constant or empty on purpose. An
+    attribute that depends on the dtype is a dictionary from dtype to value.
     """
     edges = edge if isinstance(edge, tuple) else (edge,)
     return Variation(name, operands, attributes, on, edges, accuracy, then, (), unordered, uniform)
 
 
 def chain(name: str, /, *outputs: Operand, **options: Unpack[CaseOptions]) -> Variation:
-    """Returns a variation from a whole graph that contains the op. See `case` for the options."""
+    """Describes one test of an op inside a larger graph. `case` explains the options."""
     return replace(case(name, **options), graph=outputs)
 
 
 def needing_repair(*variations: Variation) -> Iterator[Variation]:
-    """Marks variations that TensorFlow specifies, but that its CPU kernel does not support."""
+    """Marks tests that are valid TensorFlow, but that run on a CPU only after a graph rewrite."""
     return (replace(variation, needs_repair=True) for variation in variations)
 
 
@@ -103,12 +101,12 @@ def needing_repair(*variations: Variation) -> Iterator[Variation]:
 class Definition:
     ops: tuple[str, ...]
     first: Variation | None
-    """None if this only adds variations to ops that another definition introduces."""
+    """The op's basic test, which runs in every dtype. None for a definition made by `extend`."""
     others: tuple[Variation, ...]
     dtypes: Dtypes = REAL
     """The dtypes to test, as far as the op has a CPU kernel for them."""
     usual: Dtypes | None = None
-    """The dtypes of a variation that names none. The default is the first of `dtypes`."""
+    """The dtypes for a test that does not list its own. The default is the first of `dtypes`."""
     accuracy: Accuracy = EXACT
     reference: Reference | None = None
     moves_data: bool = False
@@ -142,7 +140,7 @@ def define(
 def extend(
     ops: str | tuple[str, ...], *variations: Variation, **options: Unpack[DefinitionOptions]
 ) -> Definition:
-    """Adds variations to ops that are defined elsewhere."""
+    """Adds tests to ops that another call of `define` has already defined."""
     return Definition((ops,) if isinstance(ops, str) else ops, None, variations, **options)
 
 
@@ -196,7 +194,7 @@ def _results(
 
 
 def _derived(first: Variation, op: OpSignature, moves_data: bool) -> Iterator[Variation]:
-    """Yields the standard variations that every op gets, made from its first variation."""
+    """Yields the standard tests of an op, such as unknown sizes, by changing its `first` test."""
     base = replace(first, on=first.on and first.on[:1])
     operands = _flat(first.operands)
     if any(_with_unknown_sizes(operand) is not operand for operand in operands):
@@ -228,7 +226,7 @@ def _changed(base: Variation, name: str, change: Callable[[Operand], Operand]) -
 
 
 def _with_unknown_sizes(operand: Operand) -> Operand:
-    """Makes a placeholder's sizes unknown, except the last of several, as for channels."""
+    """Makes a placeholder's dimensions unknown. From rank 2, the last one stays known."""
     if not (isinstance(operand, Values) and operand.is_fed and operand.shape):
         return operand
     return replace(operand, unknown_axes=tuple(range(max(len(operand.shape) - 1, 1))))
@@ -267,7 +265,7 @@ NEIGHBOURS = (
     ),
     *(case("top_bit", *crossed(v, v), on=(on,), edge=Edge.LARGE) for on, v in _TOP_BITS.items()),
 )
-"""Pairs of values that a narrower or a signed dtype would confuse."""
+"""Tests with pairs of values that a narrower or a signed dtype would compare wrongly."""
 
 
 def binary(

@@ -37,16 +37,16 @@ WIDE = (*WIDE_FLOATS, *WIDE_INTEGERS)
 WRAPPING = ("int8", "int16", "uint8", "uint32")
 
 OF_CASE = "of the case"
-"""As an operand's dtype, this means the case's dtype, even if the op would choose another."""
+"""Use this as an input's dtype to force the dtype under test, where the op would use another."""
 
 
 def without(dtypes: Dtypes, *unsupported: str) -> Dtypes:
-    """Leaves out the dtypes that a kernel is registered for, but fails on."""
+    """Returns `dtypes` without `unsupported`, the dtypes on which an op's kernel fails."""
     return tuple(dtype for dtype in dtypes if dtype not in unsupported)
 
 
 class Edge(Enum):
-    """An edge case that a case of the suite can contain. They come from reported importer bugs."""
+    """An edge case that a suite test can contain. The list comes from bugs in model importers."""
 
     NEGATIVE_INDEX = "negative index"
     OUT_OF_RANGE = "out of range"
@@ -89,8 +89,6 @@ def edges_that_hold(conditions: Mapping[Edge, object]) -> tuple[Edge, ...]:
 
 @dataclass(frozen=True, slots=True)
 class Label:
-    """What one case tests."""
-
     op: str
     case: str
     dtype: str
@@ -103,7 +101,7 @@ class Label:
 
 
 def labels_of(fixtures: Mapping[str, Path]) -> dict[str, Label]:
-    """Returns the labels of the suite's fixtures, read from their records, by fixture name."""
+    """Maps each fixture's name to its Label. It skips fixtures that are not from the op suite."""
     labels = {}
     for name, folder in fixtures.items():
         with contextlib.suppress(FixtureError, OSError):

@@ -32,19 +32,17 @@ from persistor.tensors import Arrays, as_array, is_float, join_name
 class SeenOperand:
     port: str
     values: np.ndarray | None
-    """None if the values are unknown, for example inside a function."""
+    """The values of this input of a node. None if they are unknown, as inside a graph function."""
     is_constant: bool
     has_unknown_size: bool
 
 
 @dataclass(frozen=True)
 class OpUse:
-    """How one node uses its op."""
-
     op: str
     dtype: str
     attributes: Mapping[str, str]
-    """Each value as text, including defaults. The attribute that gives `dtype` is left out."""
+    """Each attribute's value as text, including defaults, but not the one that sets `dtype`."""
     defaults: Mapping[str, str]
     edges: set[Edge]
 
@@ -52,7 +50,7 @@ class OpUse:
 def uses_in(
     graph: Graph, nodes: Sequence[NodeDef], outputs: Sequence[str], values: Arrays
 ) -> Iterator[OpUse]:
-    """Yields a use for each node, including those in called functions. `values` may lack some."""
+    """Yields an OpUse for each of `nodes` and each node in the functions that they call."""
     every = graph.with_function_bodies(nodes)
     computing = [node for node in every if node.op not in TRIVIAL_OPS]
     consumed = {*outputs, *(edge for node in nodes for edge in data_inputs(node))}
@@ -78,7 +76,7 @@ def _data_attribute(op: str) -> str:
 
 
 def _is_a_setting(node: NodeDef, key: str) -> bool:
-    """False for a constant's content, a function's name and `shared_name`."""
+    """Whether the attribute `key` is an option of the op, and not a tensor, function or name."""
     definition = op_definition(node.op)
     kinds = {attribute.name: attribute.type for attribute in definition.attr} if definition else {}
     return kinds.get(key, "string") not in ("tensor", "func", "list(func)") and key != "shared_name"
@@ -188,9 +186,9 @@ _NOT_FINITE = ("inf", "nan")
 
 
 class Tally:
-    """Collects the `Traits` of each op.
+    """Collects the dtypes, attribute values and edge cases with which each op is used.
 
-    Without `exact_values`, a numeric attribute counts only as `default` or as `other`.
+    Unless `exact_values` is true, a numeric attribute is recorded only as `default` or `other`.
     """
 
     def __init__(self, *, exact_values: bool) -> None:
@@ -198,7 +196,7 @@ class Tally:
         self._exact_values = exact_values
 
     def add_subgraph(self, subgraph: Subgraph, *, run: bool) -> None:
-        """Adds a graph's nodes. With `run`, it runs the graph to see the operands' values."""
+        """Counts the nodes of `subgraph`. If `run` is true, runs it to see each node's inputs."""
         graph, values = subgraph.graph, dict(subgraph.inputs)
         nodes = graph.needed(subgraph.outputs, subgraph.inputs)
         if run:
@@ -215,7 +213,7 @@ class Tally:
         self._add(list(uses_in(graph, [*fed, *nodes], subgraph.outputs, values)))
 
     def add_catalogue(self, ops: Iterable[str]) -> None:
-        """Adds the ops' cases. An edge counts if a case declares it and it is also observed."""
+        """Counts the suite's tests of `ops`. An edge case must be both declared and observed."""
         for op in ops:
             for case in cases_of(op):
                 graph = Graph(GraphDef.FromString(case.graph()))

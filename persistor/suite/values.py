@@ -41,7 +41,7 @@ Draw = Callable[[Bits, tuple[int, ...], str], Written]
 
 @dataclass(frozen=True, eq=False)
 class Values:
-    """An operand whose array is drawn on demand. Without a dtype, its op decides the dtype."""
+    """An op's input, whose array is generated on demand. If `dtype` is None, the op decides it."""
 
     shape: tuple[int, ...]
     draw: Draw
@@ -65,7 +65,7 @@ class Values:
 
 @dataclass(frozen=True)
 class Sampler:
-    """A distribution of values. Calling it with a shape gives an operand."""
+    """A distribution of values. Call it with a shape to get an input for an op."""
 
     draw: Draw
     edges: tuple[Edge, ...] = ()
@@ -75,7 +75,6 @@ class Sampler:
 
 
 def fed(literal: Written, dtype: str | None = None) -> Values:
-    """Returns a placeholder that is fed these values."""
     items = np.array(literal, dtype=object)
     floats = [item for item in items.ravel() if isinstance(item, float)]
     found = {Edge.NAN: any(map(math.isnan, floats)), Edge.INFINITY: any(map(math.isinf, floats))}
@@ -83,35 +82,33 @@ def fed(literal: Written, dtype: str | None = None) -> Values:
 
 
 def const(values: Values | Written, dtype: str | None = None) -> Values:
-    """Returns a constant with the values of an operand or a literal."""
     operand = values if isinstance(values, Values) else fed(values)
     return replace(operand, is_fed=False, dtype=dtype or operand.dtype)
 
 
 def listed(literal: Written) -> Values:
-    """Returns a constant that the graph stores as a list, without the repeats at its end."""
+    """Returns a constant that is stored in the graph without its trailing repeated values."""
     return replace(const(literal), is_listed=True)
 
 
 def unknown(values: Values, *axes: int) -> Values:
-    """Returns the placeholder with unknown sizes on these axes."""
     return replace(values, unknown_axes=axes)
 
 
 def crossed(left: Sequence[Scalar], right: Sequence[Scalar]) -> tuple[Values, Values]:
-    """Returns two operands that together contain every pair of a left and a right value."""
+    """Returns two placeholders that together contain every pair from `left` and `right`."""
     pairs = list(itertools.product(left, right))
     return fed([pair[0] for pair in pairs]), fed([pair[1] for pair in pairs])
 
 
 def _floats(bits: Bits, count: int, low: float, high: float) -> np.ndarray:
-    """Draws one value from each of `count` equal bins, so they differ and span the range."""
+    """Draws one value from each of `count` equal bins between `low` and `high`, in random order."""
     places = bits.permutation(count) + (0.2 + 0.6 * bits.fractions(count))
     return np.asarray(low + (high - low) * (places / max(count, 1)))
 
 
 def _integers(bits: Bits, count: int, low: int, high: int) -> list[int]:
-    """Draws integers that are all different, if the range is large enough."""
+    """Draws `count` integers from `low` to `high`, all different if the range is large enough."""
     span = high - low + 1
     width = span // max(count, 1)
     draws = zip(bits.permutation(count).tolist(), bits.fractions(count).tolist(), strict=True)
@@ -123,7 +120,7 @@ def _word(number: int) -> bytes:
 
 
 def between(low: float, high: float, integers: tuple[int, int] | None = None) -> Sampler:
-    """Draws values spread over a range. For unsigned dtypes, the range is shifted to start at 0."""
+    """Returns a sampler from `low` to `high`. Unsigned dtypes shift a negative range up to 0."""
     first, last = integers or (math.ceil(low), math.floor(high))
 
     def draw(bits: Bits, shape: tuple[int, ...], dtype: str) -> Written:
@@ -145,7 +142,7 @@ def between(low: float, high: float, integers: tuple[int, int] | None = None) ->
 
 
 def either_sign(magnitudes: Sampler) -> Sampler:
-    """Draws these magnitudes, and makes half of them negative unless the dtype is unsigned."""
+    """Returns a sampler that negates half of the values of `magnitudes`, for signed dtypes."""
 
     def draw(bits: Bits, shape: tuple[int, ...], dtype: str) -> Written:
         values = np.asarray(magnitudes.draw(bits, shape, dtype))
@@ -157,7 +154,7 @@ def either_sign(magnitudes: Sampler) -> Sampler:
 
 
 def among(*choices: float, edges: tuple[Edge, ...] = (Edge.TIES,)) -> Sampler:
-    """Draws these values equally often, in random order. As booleans, the odd ones are true."""
+    """Returns a sampler that draws `choices` equally often. As booleans, odd numbers are true."""
 
     def draw(bits: Bits, shape: tuple[int, ...], dtype: str) -> Written:
         drawn = [choices[place % len(choices)] for place in bits.permutation(math.prod(shape))]
@@ -169,7 +166,7 @@ def among(*choices: float, edges: tuple[Edge, ...] = (Edge.TIES,)) -> Sampler:
 
 
 def arranged(sampler: Sampler, arrange: Callable[[np.ndarray], np.ndarray]) -> Sampler:
-    """Applies `arrange` to the drawn values. It may use only exactly rounded arithmetic."""
+    """Returns `sampler` followed by `arrange`, which must give the same bits on every machine."""
 
     def draw(bits: Bits, shape: tuple[int, ...], dtype: str) -> Written:
         return arrange(np.asarray(sampler.draw(bits, shape, dtype)).reshape(shape))
@@ -201,7 +198,7 @@ def _last_bits(bits: Bits, shape: tuple[int, ...], dtype: str) -> Written:
 
 
 def nan_in_first(sampler: Sampler) -> Sampler:
-    """Sets the whole first row to NaN, since how far a single NaN spreads is often unspecified."""
+    """Returns `sampler` with its whole first row NaN. Kernels differ in how one NaN spreads."""
 
     def with_nan(values: np.ndarray) -> np.ndarray:
         return np.concatenate([np.full_like(values[:1], NAN), values[1:]])
@@ -220,15 +217,15 @@ def _large(share: int) -> Sampler:
 
 
 data = between(-3, 3, integers=(-100, 100))
-"""For ops that move or compare values."""
+"""The sampler for ops that only move or compare values."""
 small = between(-2, 2, integers=(-5, 5))
-"""For sums and products, which must not overflow an int8."""
+"""The sampler for sums and products, which must not overflow an int8."""
 unit = between(-1, 1, integers=(-2, 2))
 positive = between(0.25, 4, integers=(1, 9))
 fraction = between(0.02, 0.98)
 nonzero = either_sign(between(0.5, 3, integers=(2, 9)))
 off_steps = Sampler(_off_steps, (Edge.MIXED_SIGNS,))
-"""For ops that round: no value is close to a whole number or a half."""
+"""The sampler for ops that round: no value is close to a whole number or a half."""
 not_finite = Sampler(_with_not_finite, (Edge.NAN, Edge.INFINITY))
 last_bits = Sampler(_last_bits, (Edge.THRESHOLD,))
 """Values of 32 or 64 bits that differ, but become equal in any narrower dtype."""

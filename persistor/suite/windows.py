@@ -7,8 +7,6 @@ from persistor.suite.labels import Edge, edges_that_hold
 
 
 class Placement(TypedDict):
-    """The attributes that place a window."""
-
     strides: list[int]
     padding: str
 
@@ -29,7 +27,7 @@ class ChannelsFirstOptions(WindowOptions):
 
 @dataclass(frozen=True)
 class Window:
-    """All sizes are along the spatial axes. `padding` is SAME, VALID, or two amounts per axis."""
+    """A convolution's or pool's spatial sizes. `padding` is SAME, VALID or 2 numbers per axis."""
 
     name: str
     image: tuple[int, ...]
@@ -78,7 +76,7 @@ class Window:
 
     @property
     def options(self) -> WindowOptions:
-        """The keywords for `case`: the strides, the padding and the window's edges."""
+        """The keyword arguments for `definitions.case`: the strides, padding and edge cases."""
         return {"strides": self.strides, "edge": self.edges, **self.padding_attributes}
 
     @property

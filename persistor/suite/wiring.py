@@ -21,9 +21,9 @@ from persistor.tensors import join_name
 
 
 class Node:
-    """An op with its operands in the registry's order. As an operand, it means its first output.
+    """An op with its inputs, in TensorFlow's order. As an input, a Node means its first output.
 
-    Its type attributes are inferred from the operands and the case's dtype.
+    Its type attributes are inferred from its inputs and the dtype of the test.
     """
 
     def __init__(self, op: str, /, *operands: Operand, **attributes: Attribute) -> None:
@@ -33,7 +33,7 @@ class Node:
         self.attributes = attributes
 
     def waiting_for(self, *earlier: Node) -> Node:
-        """Returns the same op with these control dependencies."""
+        """Returns a copy of this node with control dependencies on `earlier`."""
         node = Node(self.op, *self.operands, **self.attributes)
         node.after = earlier
         return node
@@ -50,7 +50,7 @@ class Output:
 
 @dataclass(eq=False)
 class BackEdge:
-    """Closes a TensorFlow 1 loop: an operand of a Merge whose source is created after the Merge."""
+    """The input of a Merge op that closes a TensorFlow 1 loop. `source` is set after the Merge."""
 
     source: Node | None = None
 
@@ -65,7 +65,7 @@ class Argument:
 
 @dataclass(frozen=True, eq=False)
 class Function:
-    """A branch or a loop's body, as the value of an attribute."""
+    """A graph function, such as a branch of If or the body of While, as an attribute's value."""
 
     name: str
     arguments: tuple[Argument, ...]
@@ -73,9 +73,9 @@ class Function:
 
 
 Operand = Values | Node | Output | Argument | BackEdge | Written | tuple["Operand", ...]
-"""A literal becomes a constant. A tuple is for an input that takes several tensors."""
+"""An input of a Node. A literal becomes a constant, and a tuple is a list of tensors."""
 Attribute = bool | int | float | str | Function | Sequence["Attribute"] | None
-"""A dtype is its name, and a shape is a list of sizes, or None where the rank is unknown."""
+"""An attribute's value. A dtype is a string. A shape is a list, or None for an unknown rank."""
 Attributes = dict[str, Attribute]
 
 
@@ -85,14 +85,14 @@ _DATA_ATTRIBUTES = ("T", "element_dtype", "dtype", "value_dtype", "Tvalues")
 
 @dataclass(frozen=True)
 class SignaturePort:
-    """An op's input or output. `type` is a dtype or an attribute; `count` is an attribute or ''."""
+    """An op's input or output. `type` names a dtype or an attribute; `count` names an attribute."""
 
     name: str
     type: str
     count: str = ""
 
     def length(self, attributes: Attributes) -> int:
-        """Returns the number of tensors: the value of the `count` attribute, or 1 without one."""
+        """Returns this port's number of tensors: the attribute named by `self.count`, or 1."""
         length = attributes[self.count] if self.count else 1
         assert isinstance(length, int), f"{self.count} is {length!r}"
         return length
@@ -114,7 +114,7 @@ class OpSignature:
 
     @functools.cached_property
     def data_attribute(self) -> str | None:
-        """The type attribute that a case's dtype sets."""
+        """The name of the attribute, usually `T`, that is set to the dtype under test."""
         first_input = self.inputs[0] if self.inputs else SignaturePort("", "")
         if first_input.name == "shape" and self.outputs[0].type in self.kernels:
             return self.outputs[0].type  # For random ops, T is the dtype of that shape.
@@ -152,7 +152,7 @@ def signature(op: str) -> OpSignature:
 
 @dataclass(frozen=True)
 class Wire:
-    """A tensor. `port` is the output's name inside a function body, such as `values:0`."""
+    """One output tensor of a node. `port` is its name in a function body, such as `values:0`."""
 
     node: str
     index: int
@@ -282,7 +282,7 @@ class Wiring:
     def _attributes(
         self, node: Node, op: OpSignature, ports: list[tuple[SignaturePort, tuple[Operand, ...]]]
     ) -> Attributes:
-        """Resolves each attribute from the node, the operands, the case's dtype, or its default."""
+        """Returns all attributes of `node`. Missing ones are inferred, or get the op's defaults."""
         attributes = dict(node.attributes)
         for port, group in ports:
             known = [self._own_dtype(operand) for operand in group]

@@ -1,4 +1,4 @@
-"""Arithmetic on two values or more."""
+"""Arithmetic ops with two or more inputs."""
 
 import numpy as np
 
@@ -91,7 +91,7 @@ NEAR_THE_LIMITS = case("near_the_limits", full_range(3, 5), _third_of_range(3, 5
 
 
 def _by_neutral(value: float) -> Variation:
-    """The neutral operand changes no value, but removing the op loses its broadcast shape."""
+    """Returns a test such as `x + 0`, in which removing the op would lose the broadcast shape."""
     neutral = const(np.full((2, 1, 1), value).tolist())
     return case("neutral_constant_broadcasts", data(3, 4), neutral, edge=Edge.BROADCAST)
 

@@ -41,7 +41,7 @@ _SAME_WIDTH = {
 
 
 def _to(target: str) -> Variation:
-    """Every dtype is cast from and to the common ones."""
+    """Returns a test that casts to `target`, from all real dtypes if `target` is a common one."""
     sources = (
         REAL
         if target in ("float32", "int32", "bool")

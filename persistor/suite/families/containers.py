@@ -1,4 +1,4 @@
-"""Tensor lists and tensor arrays, each op in the shortest graph that makes its result visible."""
+"""Tensor list and TensorArray ops, each in the smallest graph that outputs its result."""
 
 from collections.abc import Callable
 
@@ -50,7 +50,7 @@ def _filling_list(op: str, first: Variation, *others: Variation) -> Definition:
 
 
 def _untouched(make_list: Callable[[Sampler], Node]) -> list[Variation]:
-    """Returns the cases that `moves_data` would add, for an op whose first case is a chain."""
+    """Returns tests that a tensor list keeps NaN, infinities and large integers unchanged."""
     return [
         chain("not_finite", _stacked(make_list(not_finite))),
         chain("full_range", _stacked(make_list(full_range)), on=WIDE_INTEGERS),
@@ -62,7 +62,7 @@ def _blocks() -> Node:
 
 
 def _collected_in_loop() -> Node:
-    """The pattern of a Keras recurrent layer: read a step, update the state, write it."""
+    """Builds a loop like a Keras RNN's: it reads a step, updates the state and writes the state."""
     step, state = Argument("step", "int32"), Argument("state")
     inputs, outputs = Argument("inputs", "variant"), Argument("outputs", "variant")
     arguments = (step, state, inputs, outputs)

@@ -1,4 +1,4 @@
-"""Branches, loops and calls: the functional ops, and TensorFlow 1's frames."""
+"""Branches, loops and calls: ops such as If and While, and TensorFlow 1's Switch and Merge."""
 
 from collections.abc import Callable
 from typing import TypedDict, Unpack
@@ -186,7 +186,7 @@ def _third_of_three() -> Node:
 def _frame(
     steps: int, x: Values, step: Callable[[Operand, Operand], Node], **attributes: Attribute
 ) -> tuple[Node, Node]:
-    """`tf.while_loop` as TensorFlow 1 wrote it. `step` gets the value and a loop constant."""
+    """Builds a TensorFlow 1 `tf.while_loop`, whose body is `step(value, loop constant)`."""
 
     def entered(operand: Operand, is_constant: bool = False) -> Node:
         named: Attributes = {"frame_name": "loop"} | attributes

@@ -62,7 +62,7 @@ def _transposed_batches(window: Window, channels: int = 3) -> tuple[Variation, .
 
 
 def _channels_first_cube(filters: int) -> Variation:
-    """The shapes fit both layouts, so only the values show that an importer confused them."""
+    """Returns an NCHW test whose shapes also fit NHWC, so only the values reveal a wrong layout."""
     weights = const(unit(2, 3, 3, filters))
     return case(
         "channels_first_equal_sizes", small(1, 3, 3, 3), weights, **_SAME, data_format="NCHW"
@@ -135,7 +135,7 @@ OPS = [
             accuracy=summed(12),
         ),
         case("not_finite", _ONE_NAN_ONE_INFINITY, const(nonzero(1, 2, 1, 2)), **_VALID),
-        # The channel counts are equal, because oneDNN gives an empty result the input's channels.
+        # Both sides have 2 channels, because an empty oneDNN result keeps the input's channels.
         case("empty_batch", small(0, 4, 4, 2), const(unit(3, 3, 2, 2)), **_SAME),
         accuracy=_SUM,
     ),

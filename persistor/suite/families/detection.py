@@ -24,7 +24,7 @@ _FLIPPED = [
 ]
 _HALF_COVERED = [[0.0, 0.0, 1.0, 2.0], [0.0, 0.0, 1.0, 1.0], [0.0, 0.0, 1.0, 1.5]]
 _WITHOUT_AREA = [[0.0, 0.0, 1.0, 1.0], [0.5, 0.5, 0.5, 0.5], [0.5, 0.25, 0.5, 0.75]]
-# Name: boxes, scores, most boxes, overlap threshold, edges.
+# Each test's boxes, scores, max_output_size, IoU threshold and edge cases, by name.
 _SCENES: dict[str, tuple[Values, Values, int, float, tuple[Edge, ...]]] = {
     "clusters": (fed(_BOXES), fed(_SCORES), 6, 0.5, ()),
     "limited": (fed(_BOXES), fed(_SCORES), 2, 0.5, ()),
@@ -91,7 +91,7 @@ def _half_threshold(*rest: float) -> Variation:
 
 
 def _padded(*rest: float) -> Variation:
-    """The padding is unspecified, so only the length and the four real boxes are compared."""
+    """Returns a test of padded output. It ignores the padding, whose values are unspecified."""
 
     def specified(y: Node) -> tuple[Operand, ...]:
         count = y.output(1 + len(rest))

@@ -230,7 +230,7 @@ OPS = [
             np.zeros(shape, updates.dtype), indices, updates
         ),
     ),
-    # Which of several updates to one place wins is not specified.
+    # Duplicate indices are not tested, because TensorFlow does not say which update wins.
     _tensor_scatter("TensorScatterUpdate", data, moves_data=True),
     _tensor_scatter(
         "TensorScatterAdd",

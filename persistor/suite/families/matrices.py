@@ -122,7 +122,7 @@ def _triangular_solve(a: np.ndarray, b: np.ndarray, lower: bool, adjoint: bool) 
 
 
 def _reconstructed(svd: Node) -> tuple[Operand, ...]:
-    """The singular vectors' signs are arbitrary, but their product is not."""
+    """Returns the singular values and U * S * V^T, because the signs of U and V are arbitrary."""
     scaled = Node("Mul", svd.output(1), svd.output(0))
     return svd.output(0), Node("MatMul", scaled, svd.output(2), transpose_b=True)
 

@@ -1,4 +1,4 @@
-"""Biases, normalisations, softmax and the losses made from it."""
+"""Bias, normalisation, softmax and cross-entropy ops."""
 
 from typing import TypedDict, Unpack
 

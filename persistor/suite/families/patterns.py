@@ -1,4 +1,4 @@
-"""Short chains that converters fuse into one op, and near misses that they must not fuse."""
+"""Short chains of ops that converters fuse into one, and similar chains that they must not fuse."""
 
 import math
 from collections.abc import Callable
@@ -292,7 +292,7 @@ OPS = [
     extend(
         "Maximum",
         chain("leaky_relu", _scaled_maximum(data(3, 7), 0.125)),
-        # With oneDNN, Grappler takes a scalar factor above one for a leaky ReLU too.
+        # The factor is a vector: with oneDNN, Grappler turns even a scalar above 1 into LeakyRelu.
         chain("factors_above_one", _scaled_maximum(data(3, 7), const(among(1.5, edges=())(7)))),
         chain("clip", Node("Maximum", Node("Minimum", _wide(3, 7), 5.0), -1.0)),
         accuracy=ROUNDED,

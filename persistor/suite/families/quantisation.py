@@ -24,7 +24,7 @@ class _RangeOptions(TypedDict, total=False):
     edge: Edge
 
 
-# Name: values, minimum, maximum, attributes.
+# Each test's values, minimum, maximum and attributes, by name.
 _RANGES: dict[str, tuple[Values, float, float, _RangeOptions]] = {
     "eight_bits": (_quarters_off_steps(3, 7), -4.0, 3.96875, {}),
     "narrow_range": (_quarters_off_steps(3, 7), -3.96875, 3.96875, {"narrow_range": True}),

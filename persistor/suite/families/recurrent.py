@@ -60,7 +60,7 @@ def _lstm(op: str, length: tuple[int, ...], *others: Variation) -> Definition:
 
 
 def _logits(*best: list[int]) -> Values:
-    """Returns logits of four classes for each sequence. The given classes score highest."""
+    """Returns logits of four classes. Each list in `best` has one sequence's top class per step."""
     return fed(
         [
             [

@@ -59,7 +59,7 @@ def _real_transform(op: str, rank: int) -> Definition:
 
 
 def _inverse_real_transform(op: str, rank: int) -> Definition:
-    """Its input is a real signal's spectrum, since the result for any other is unspecified."""
+    """Defines the tests of an inverse real FFT. Only a real signal's spectrum is a valid input."""
 
     def of_signal(name: str, *shape: int) -> Variation:
         lengths = list(shape[-rank:])

@@ -31,7 +31,7 @@ def _strided(
     on: Dtypes | None = None,
     edge: tuple[Edge, ...] = (),
 ) -> Variation:
-    """Returns the StridedSlice for `x[index]`. Masked bounds get wrong values on purpose."""
+    """Returns a StridedSlice test for `x[index]`. Bounds that a mask hides are wrong on purpose."""
     items = index if isinstance(index, tuple) else (index,)
     bounds = [
         item

@@ -23,7 +23,7 @@ _SEEDS: _Seeds = {"seed": 7, "seed2": 11}
 
 
 def _within(low: float, high: float) -> Callable[[Node], Node]:
-    """Outputs whether each value is in the range, which is true for any generator."""
+    """Returns a function that builds `low <= y < high`, to check any random generator's range."""
     return lambda y: Node("LogicalAnd", Node("GreaterEqual", y, low), Node("Less", y, high))
 
 
@@ -54,7 +54,7 @@ def _in_range(low: float, high: float, *operands: Operand) -> Variation:
 
 
 def _moments(mean: float, mean_square: float) -> Variation:
-    """Checks the mean and the mean square of 40,000 values, to within 10 standard errors."""
+    """Checks the mean and the mean square of 40,000 random values, to within 10 standard errors."""
 
     def are_near(y: Node) -> Node:
         found = Node("Pack", (Node("Mean", y, 0), Node("Mean", Node("Square", y), 0)))

@@ -84,7 +84,7 @@ OPS = [
     _on_text(
         "StringToHashBucketFast",
         case("words", data(2, 4), num_buckets=1000),
-        # The hash takes another path at 4, 8, 17, 33 and 65 bytes.
+        # The hash function switches algorithm at lengths of 4, 8, 17, 33 and 65 bytes.
         case(
             "every_length",
             fed(

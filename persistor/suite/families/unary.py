@@ -145,7 +145,7 @@ def _leaky_relu(x: np.ndarray, alpha: float) -> np.ndarray:
 
 
 def _reciprocal_of(result: Node) -> Node:
-    """Makes the sign of a zero visible."""
+    """Returns 1 / `result`, which turns 0 and -0 into infinities that a comparison tells apart."""
     return Node("Reciprocal", result)
 
 
@@ -290,7 +290,7 @@ OPS = [
         lambda x: np.logaddexp(x, 0),
         *LARGE,
         case("around_thresholds", between(-25, 25)(51), on=WIDE_FLOATS),
-        # It is documented to be positive, and models divide by it. Rounding 1 + exp(x) gives 0.
+        # Softplus must be positive, as models divide by it. A naive log(1 + exp(x)) gives 0 here.
         case("small_results", between(-60, -18)(9), accuracy=Accuracy(20), edge=Edge.TINY),
     ),
     unary("Softsign", _wide, lambda x: x / (1 + np.abs(x)), *LARGE, TINY),
