@@ -31,7 +31,7 @@ _PLAIN_DTYPES = frozenset(_NUMPY_DTYPES.values()) - {STRING}
 
 
 class _Dtypes(Mapping[str, np.dtype]):
-    """The dtypes that a fixture can hold, by name."""
+    """Maps the name of each dtype that a fixture can store to its NumPy dtype."""
 
     def __getitem__(self, name: str) -> np.dtype:
         if name != "bfloat16":
@@ -77,7 +77,7 @@ def plain_name(name: str) -> str:
 
 
 def find_name(name: str, known: Container[str]) -> str | None:
-    """Returns the name in `known` that `x`, `x:0` or `graph/x:0` means. An exact match wins."""
+    """Returns the item of `known` that matches `name`, ignoring `:0` and `graph/` if needed."""
     if name in known:
         return name
     plain = plain_name(name)
@@ -86,7 +86,7 @@ def find_name(name: str, known: Container[str]) -> str | None:
 
 
 def matching(pattern: str, names: Iterable[str]) -> list[str]:
-    """Returns the names that a glob matches. The glob may add `graph/` or `:0` to the names."""
+    """Returns the `names` that match the glob `pattern`, with or without `graph/` and `:0`."""
     known = list(names)
     if pattern == "*":
         return known
@@ -134,7 +134,7 @@ def shape_text(shape: Iterable[int | None] | None) -> str:
 
 
 def check_tensor_size(name: str, shape: Iterable[int]) -> None:
-    """Raises an InputError if a tensor of this shape would have too many values."""
+    """Raises an InputError if a tensor of this shape would have more than `MAX_VALUES` values."""
     count = math.prod(shape)
     if count > MAX_VALUES:
         raise InputError(
@@ -144,7 +144,7 @@ def check_tensor_size(name: str, shape: Iterable[int]) -> None:
 
 
 def as_array(value: object, name: str = "a tensor") -> np.ndarray:
-    """Converts a value to an array in native byte order, with text as UTF-8 bytes objects."""
+    """Converts `value` to an array in native byte order. Text becomes UTF-8 `bytes` objects."""
     try:
         array = np.asarray(value)
     except (ValueError, TypeError, NotImplementedError) as error:

@@ -4,7 +4,7 @@ from persistor.errors import ModelError
 
 
 class NodeError(ModelError):
-    """A graph failed to run. `node` and `op` say where; they are empty if that is unknown."""
+    """A graph failed to run. `node` and `op` name the failing node and its type, if known."""
 
     def __init__(self, message: str, *, node: str = "", op: str = "") -> None:
         super().__init__(message)

@@ -21,10 +21,8 @@ from persistor.tensors import DTYPES, float_limits, join_name, plain_name
 
 
 class RoundingClass(Enum):
-    """The way in which an op rounds its result."""
-
     NEVER = auto()
-    """The op moves or selects values, or is a step function, which noise must not cross."""
+    """The op is exact: it moves or selects values, or is a step function like Floor."""
     ONCE = auto()
     """The op is IEEE arithmetic: it gives the representable number nearest to the exact result."""
     AS_FUNCTION = auto()
@@ -34,7 +32,7 @@ class RoundingClass(Enum):
     AS_PRODUCTS = auto()
     """The op adds up products of two inputs."""
     AS_FORMULA = auto()
-    """Terms may cancel inside the op, so it is sensitive to the last digits of its inputs."""
+    """The op may subtract nearly equal numbers, which magnifies small errors in its inputs."""
 
 
 # Ops are matched by the start of their name, which also covers variants. The first match wins.
@@ -102,7 +100,7 @@ def _keeps_its_dtypes(node: NodeDef) -> bool:
 
 
 def _only_passes_on(node: NodeDef) -> bool:
-    """Returns whether a node only passes values on. An unregistered op is a function call."""
+    """Returns whether a node is an Identity, a loop, a branch or a call. Unknown ops are calls."""
     op = node.op.removeprefix("Stateless").removeprefix("Stateful")
     return op.removesuffix("N") in _PASSING_ON or op_definition(node.op) is None
 
@@ -118,29 +116,29 @@ def roundoff(dtype: np.dtype) -> float:
 
 
 def underflow(dtype: np.dtype) -> float:
-    """Returns the absolute error near zero. Kernels may flush subnormals, except in float16."""
+    """Returns the largest rounding error near 0, where kernels may flush subnormals to 0."""
     limits = float_limits(dtype)
     return float(limits.smallest_subnormal) / 2 if dtype == np.float16 else float(limits.tiny)
 
 
 class RoundingNoise:
-    """The callbacks that perturb the values of one widened graph, while `is_on` is set.
+    """Python callbacks that add simulated rounding errors to a float64 graph, if `is_on` is set.
 
-    Each callback gets the dtype that the tensor has in the original graph.
+    Each callback gets the dtype that its tensor had in the original graph.
     """
 
     def __init__(self) -> None:
         self.is_on = False
         self.accumulates_in_float16 = False
-        """If False, a 16-bit op computes in float32 inside and rounds its result once."""
+        """If False, a 16-bit op is assumed to compute in float32 and to round only its result."""
         self.work = 0
         """How many values the callbacks have handled, as a measure of the cost of a run."""
         self._random = np.random.default_rng(0)
 
     def after_arithmetic(self, dtype: np.dtype, values: np.ndarray) -> np.ndarray:
-        """Perturbs by one rounding. A result that the dtype holds exactly is not changed.
+        """Returns `values` with the random error of one rounding to `dtype`.
 
-        Every runtime computes such a result alike, so a tie must stay a tie.
+        A value that `dtype` represents exactly is not changed, because all runtimes agree on it.
         """
         is_exact = values.astype(dtype).astype(values.dtype) == values
         return self._perturbed(values, np.where(is_exact, 0.0, _last_rounding(dtype, values)))
@@ -148,7 +146,7 @@ class RoundingNoise:
     def after_function(
         self, dtype: np.dtype, values: np.ndarray, *operands: np.ndarray
     ) -> np.ndarray:
-        """Perturbs by a few roundings, and by more if the op reduces an axis of `operands`."""
+        """Adds the error of a few roundings to `values`, and more if the op sums `operands`."""
         terms = max(
             (max(*x.shape[-1:], x.size / max(values.size, 1), 1) for x in operands), default=0
         )
@@ -169,7 +167,7 @@ class RoundingNoise:
         absolute_sums: np.ndarray,
         *operands: np.ndarray,
     ) -> np.ndarray:
-        """Perturbs a sum. Each addition rounds, and n such errors add up to about sqrt(n) errors.
+        """Adds to `values` the error of a sum, which is about sqrt(n) roundings for n terms.
 
         If the terms share a sign, the partial sums are as large as the result. If they cancel, the
         partial sums can be as large as the sum of the absolute values, depending on the order.
@@ -200,7 +198,7 @@ class RoundingNoise:
 
 
 def _last_rounding(dtype: np.dtype, values: np.ndarray) -> np.ndarray:
-    """Returns the error of rounding each value. It is 0 for a zero, which must not gain a sign."""
+    """Returns the largest error of rounding each value to `dtype`; 0 for a zero, to keep it 0."""
     sizes = np.abs(values)
     return np.asarray(np.maximum(roundoff(dtype) * sizes, np.minimum(sizes, underflow(dtype))))
 
@@ -235,14 +233,14 @@ TO_FLOAT64 = _retyping(
     complex128="complex128",
 )
 RETYPINGS = (TO_FLOAT64, _retyping(float16="float32", bfloat16="float32"), _retyping())
-"""Ways to widen dtypes, the most exact first. An op uses the first that it has a kernel for."""
+"""Maps from old to wider dtypes, widest first. An op uses the first that it has a kernel for."""
 
 
 class WidenedGraph:
     """A copy of a graph in which every float tensor between two ops is float64.
 
-    Inputs are still fed in their original dtypes. `failures` counts, for each op type, how many of
-    `RETYPINGS` TensorFlow has failed to run.
+    Inputs are still fed in their original dtypes. `failures` says, for each op type, how many
+    entries of `RETYPINGS` to skip, because TensorFlow could not run the op in those dtypes.
     """
 
     def __init__(
@@ -278,7 +276,7 @@ class WidenedGraph:
 
 
 class _WidenedBody:
-    """The widened nodes of the main graph or of one function."""
+    """Holds the float64 version of the nodes of the main graph, or of one function."""
 
     def __init__(
         self,
@@ -345,7 +343,7 @@ class _WidenedBody:
             self.nodes.append(make_node(name, "Identity", [result], T=TO_FLOAT64[kind]))
 
     def _add_retyped(self, original: NodeDef, name: str, edges: Sequence[str]) -> NodeDef:
-        """Adds the op in its widest dtypes, with a Cast for each input that cannot be float64."""
+        """Adds a copy of `original` in its widest dtypes, and a Cast for each narrower input."""
         node = self._retyped(original)
         node.name = name
         for i, port in enumerate(self._whole.source.input_ports(node)):
@@ -386,7 +384,7 @@ class _WidenedBody:
         return any(self._is_narrow(node, kind) for kind in self._output_types(self._retyped(node)))
 
     def _is_narrow(self, node: NodeDef, kind: DataType) -> bool:
-        """Returns whether a port is narrower than float64. Functions are widened whole."""
+        """Returns whether `kind` is a float dtype below float64, and `node` is a built-in op."""
         return TO_FLOAT64.get(kind, kind) != kind and op_definition(node.op) is not None
 
     def _note_if_narrow(self, node: NodeDef, index: int) -> None:

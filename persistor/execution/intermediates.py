@@ -41,14 +41,14 @@ _ALIASING = frozenset({"Identity", "Reshape", "Squeeze", "ExpandDims", "StopGrad
 def record_intermediates(
     graph: Graph, inputs: Arrays, outputs: Sequence[str], globs: Sequence[str] = ("*",)
 ) -> tuple[dict[str, np.ndarray], dict[str, str]]:
-    """Returns the intermediates that match `globs`, and the reason for each one left out."""
+    """Returns the values of the tensors that match `globs`, and why any could not be fetched."""
     return fetch_live(graph, inputs, intermediate_names(graph, inputs, outputs, globs))
 
 
 def intermediate_names(
     graph: Graph, fed: Collection[str], outputs: Sequence[str], globs: Sequence[str]
 ) -> list[str]:
-    """Returns the names of the intermediates that match `globs`, each after its inputs."""
+    """Returns the names of the intermediate tensors that match `globs`, in topological order."""
     nodes = [node for node in graph.needed(outputs, fed) if not _is_handle(node)]
     known = [name for node in nodes for name in value_outputs(node, graph) if name not in fed]
     chosen: set[str] = set()
@@ -66,9 +66,9 @@ def intermediate_names(
 def fetch_live(
     graph: Graph, inputs: Arrays, names: Sequence[str]
 ) -> tuple[dict[str, np.ndarray], dict[str, str]]:
-    """Returns the values of the named tensors, and the reason for each that has no single value.
+    """Returns two dicts by tensor name: the fetched values, and why any could not be fetched.
 
-    It uses a new Session, so it cannot change the state of the one that computes the predictions.
+    The fetch uses a new Session, so it cannot change the state that the predictions depend on.
     """
     nodes = graph.needed(names, inputs)
     looping = loop_nodes(nodes)
@@ -134,7 +134,7 @@ def _overwritten(nodes: Collection[NodeDef], graph: Graph) -> set[str]:
 
 
 def _with_probes(graph: Graph, names: Sequence[str]) -> tuple[Graph, dict[str, str]]:
-    """Adds a probe for each tensor, and returns the new graph with the name of each probe.
+    """Returns a copy of `graph` with a probe for each named tensor, and the probes' names.
 
     A probe is a Merge of the tensor and a fallback that arrives later. It can be fetched even if
     the tensor is dead, and its second output says which of the two arrived.
@@ -194,7 +194,7 @@ def fetch_all(graph: Graph, inputs: Arrays, names: Sequence[str]) -> dict[str, n
 
 
 def _numeric_types(graph: Graph, names: Sequence[str]) -> dict[str, DataType]:
-    """Returns the dtype of each named tensor that a Python callback receives unchanged."""
+    """Returns the dtypes of those named tensors that are numeric or boolean, and not quantised."""
     kinds = {}
     for name in names:
         source, index = split_name(name)

@@ -40,7 +40,7 @@ class Repair:
     find: Callable[[Graph], list[NodeDef]]
     """Returns the nodes that cause the error."""
     rewrite: Callable[[GraphDef], None]
-    """Changes a GraphDef in place, so that `find` returns fewer nodes."""
+    """Fixes the nodes that `find` returns, by editing the GraphDef in place."""
     changes_ops: bool = True
 
 
@@ -56,7 +56,7 @@ def op_like(
 
 
 def replace_nodes(proto: GraphDef, applies: Callable[[NodeDef], bool], build: Build) -> None:
-    """Replaces nodes in place, also inside functions. Each keeps its name and its outputs."""
+    """Replaces each node for which `applies` is true with the ops that `build` makes, in place."""
     _replace_in(proto.node, applies, build, in_function=False)
     for function in proto.library.function:
         renamed = _replace_in(function.node_def, applies, build, in_function=True)
@@ -73,7 +73,7 @@ def _replace_in(
     *,
     in_function: bool,
 ) -> dict[str, str]:
-    """Replaces nodes in one body. Returns the new name, inside a function, of each old output."""
+    """Replaces the matching nodes in `body`. Returns a map from old to new output names."""
     scope = unique_scope("repaired", body)
     renamed: dict[str, str] = {}
     for node in [node for node in body if applies(node)]:
@@ -88,7 +88,7 @@ def _replace_in(
 
 
 def _expansion(node: NodeDef, build: Build, scope: str, in_function: bool) -> list[NodeDef]:
-    """Returns the nodes that replace `node`. The last of them produces its outputs."""
+    """Returns the nodes that replace `node`. The last one in the list has the outputs of `node`."""
     edges = [edge for edge in node.input if not edge.startswith("^")]
     types = [port.type for port in input_ports(node)] or [node.attr["T"].type] * len(edges)
     with tf.Graph().as_default() as scratch:

@@ -39,7 +39,7 @@ from persistor.tensors import plain_name, split_name
 
 
 def _dropping(kind: RepairKind, name: str, symptom: str) -> Repair:
-    """Makes a repair that deletes the attribute `name`, which was a hint and is now wrong."""
+    """Returns a repair that deletes the optional attribute `name` where TensorFlow rejects it."""
 
     def find(graph: Graph) -> list[NodeDef]:
         if kind is RepairKind.COLOCATION:
@@ -101,7 +101,6 @@ def _is_resource(port: OpPort) -> bool:
 
 
 def _frozen_inputs(graph: Graph, is_variable: Callable[[OpPort], bool]) -> list[_FrozenInput]:
-    """Returns the inputs that expect a variable but get a plain tensor."""
     nodes = graph.nodes
     found = []
     for node in graph:
@@ -116,7 +115,7 @@ def _frozen_inputs(graph: Graph, is_variable: Callable[[OpPort], bool]) -> list[
 
 
 def _reference_users(graph: Graph, variables: Iterable[str]) -> dict[str, NodeDef]:
-    """Returns the nodes that get a reference to one of the variables, even indirectly."""
+    """Returns the nodes that take a reference to one of `variables`, directly or indirectly."""
 
     def takes_reference(source: str, node: NodeDef) -> bool:
         ports = zip(data_inputs(node), input_ports(node), strict=False)
@@ -126,7 +125,7 @@ def _reference_users(graph: Graph, variables: Iterable[str]) -> dict[str, NodeDe
 
 
 def _is_read_after_write(graph: Graph, variable: str) -> bool:
-    """Returns whether a later op, or a loop's next iteration, reads a value that was written."""
+    """Returns whether the graph reads `variable` after it has written that variable."""
     users = _reference_users(graph, [variable]).values()
     writers = [node.name for node in users if node.op not in _ONLY_READING]
     if writers and any(node.op == "RefEnter" for node in users):
@@ -179,7 +178,7 @@ def _mutable_copy(value: tf.Tensor) -> tf.Tensor:
 
 
 def _restore_variables(proto: GraphDef, variables: dict[str, DataType]) -> None:
-    """Puts a variable that lasts for one run between each frozen value and its consumers."""
+    """Turns each frozen value in `variables` back into a variable that lasts for one run."""
     scope = unique_scope("variables", proto.node)
     names = {tensor: f"{scope}/{number}" for number, tensor in enumerate(variables)}
     rewire(proto, names)
@@ -236,10 +235,10 @@ _RESOURCES = Repair(
 
 
 def _without_unneeded(graph: Graph, keep: Collection[str], fed: Collection[str]) -> Graph | None:
-    """Returns the graph without nodes that never run; None if it has none.
+    """Returns `graph` without the nodes that `keep` does not need; None if all are needed.
 
-    TensorFlow validates these nodes too, and may fail on them. The nodes before a fed tensor are
-    dropped only if nothing else can be, because a later run may not feed that tensor.
+    TensorFlow validates unneeded nodes too, and may fail on them. The nodes before a `fed` tensor
+    are dropped only as a last resort, because a later run may not feed that tensor.
     """
     with contextlib.suppress(ModelError):  # A missing node may be before a fed tensor.
         pruned = graph.prune(keep)
@@ -285,8 +284,6 @@ REPAIRS = (
 
 @dataclass(frozen=True)
 class Repaired:
-    """A repaired copy of a graph, and the repair that was applied to it."""
-
     graph: Graph
     applied: AppliedRepair
 
@@ -294,9 +291,9 @@ class Repaired:
 def repair(
     graph: Graph, error: str, keep: Collection[str], fed: Collection[str] = ()
 ) -> Repaired | None:
-    """Applies one repair for TensorFlow's message `error`. Returns None if no repair helps.
+    """Returns a copy of `graph` with one repair for TensorFlow's message `error`, or None.
 
-    Dropping unneeded nodes is tried last, so it is reported only if no node that runs was at fault.
+    Dropping unneeded nodes is tried last, so it is reported only if no other repair applies.
     """
     if error.startswith("Cannot feed value"):
         return None  # The input is wrong, not the graph.

@@ -51,7 +51,7 @@ from persistor.tensors import Arrays, TensorSpec, is_inexact, plain_name
 
 MOST_GRAPH_BYTES = 512 * 2**20
 MOST_VALUES = 200_000_000
-"""The limit on the number of values that the ops of one run compute."""
+"""Rounding is not checked for a graph whose ops compute more values than this in one run."""
 _FEWEST_RUNS, _MOST_RUNS = 8, 32
 _MOST_RETYPINGS = 12
 
@@ -71,7 +71,7 @@ class _TooLargeError(Exception):
 
 
 class _Float64Reference:
-    """Runs a subgraph in float64: once exactly, and then with perturbed values."""
+    """Runs a subgraph in float64: once as it is, and then with simulated rounding errors."""
 
     def __init__(self, subgraph: Subgraph) -> None:
         if subgraph.graph.proto.ByteSize() > MOST_GRAPH_BYTES:
@@ -95,7 +95,7 @@ class _Float64Reference:
         return tuple(sorted(self._widened.narrow_ops.items()))
 
     def perturbed_runs(self, *, accumulates_in_float16: bool) -> Iterator[Arrays]:
-        """Yields the outputs of each perturbed run. A run that raises yields the exact values."""
+        """Yields the outputs of runs with simulated rounding. A failed run yields `exact`."""
         self._noise.is_on, self._noise.accumulates_in_float16 = True, accumulates_in_float16
         for _ in range(self._runs):
             try:
@@ -107,7 +107,7 @@ class _Float64Reference:
         self._runner.close()
 
     def _first_run(self, graph: Graph) -> Arrays:
-        """Widens the graph and runs it. If an op fails, it tries again with a narrower dtype.
+        """Runs `graph` in float64 and returns its outputs. An op that fails gets a narrower dtype.
 
         An op's definition may allow float64 even though TensorFlow has no such kernel.
         """
@@ -151,12 +151,12 @@ class RoundingVerdict:
     explained: frozenset[str] = frozenset()
     """The tensors that are outside their tolerance only because of rounding."""
     narrow_ops: NarrowOps = ()
-    """The ops of the reference that did not run in float64."""
+    """The op types that could not run in float64, each with the dtype that it ran in."""
     not_judged: TooLargeForFloat64 | Float64Failed | None = None
     """Why the graph could not be run in float64, if it could not."""
 
     def causes(self, *, allow_rounding: bool, has_fault: bool) -> tuple[Cause, ...]:
-        """Returns what to report. `has_fault` says whether a tensor fails for another reason."""
+        """Returns the causes to report. Set `has_fault` if a tensor fails for another reason."""
         if self.not_judged:
             return (self.not_judged,)
         if has_fault:
@@ -167,7 +167,7 @@ class RoundingVerdict:
 def judge_rounding(
     subgraph: Subgraph, golden: Arrays, actual: Arrays, tolerance_for: ToleranceFor
 ) -> RoundingVerdict:
-    """Decides which tensors differ only by rounding. `golden` holds just the ones that failed."""
+    """Decides which tensors differ only by rounding. Pass only the failed tensors in `golden`."""
     names = [
         name
         for name, values in golden.items()
@@ -197,9 +197,9 @@ def judge_rounding(
 
 
 def _tensors_that_may_round(subgraph: Subgraph, names: Sequence[str]) -> list[str]:
-    """Returns those of the tensors that rounding can affect, and that we can compute again.
+    """Returns the tensors in `names` whose values can differ because of rounding.
 
-    Ops that only move or cast values have one right answer, and an unseeded random op has none.
+    This excludes tensors that are only moved or cast, and those that follow an unseeded random op.
     """
     graph, fed = subgraph.graph, set(map(plain_name, subgraph.inputs))
     rounded: set[str] = set()
@@ -232,7 +232,7 @@ def _gives_float16(node: NodeDef) -> bool:
 
 
 class _FailedTensor:
-    """The values of one tensor that are outside its tolerance, and the scatter of each."""
+    """Tracks how far simulated rounding moves those values of a tensor that failed a comparison."""
 
     def __init__(
         self,
@@ -288,7 +288,7 @@ class _FailedTensor:
 
     @property
     def is_settled(self) -> bool:
-        """Whether more runs are unlikely to change the verdict."""
+        """Whether there are enough runs to decide if rounding explains this tensor's errors."""
         hopeless = self._count_beyond(_HOPELESS) - self._spare
         if self._runs >= _FEWEST_RUNS:
             return hopeless > 0 or self.is_explained
@@ -298,7 +298,7 @@ class _FailedTensor:
         return int(np.count_nonzero(self._beyond(times)))
 
     def _beyond(self, times: float) -> np.ndarray:
-        """Marks the values whose error is more than `times` what rounding explains."""
+        """Returns a mask of the values whose error exceeds the rounding limit times `times`."""
         scatter = np.sqrt(self._squares / max(self._runs, 1))
         with np.errstate(over="ignore"):
             allowed = times * np.maximum(_SCATTERS_ALLOWED * scatter, 1) * self._least
@@ -306,7 +306,7 @@ class _FailedTensor:
         return np.asarray(beyond & ~(self._is_nan & self._may_be_nan))
 
     def _error(self, values: np.ndarray) -> np.ndarray:
-        """Returns each value's error; 0 for the dtype's nearest number, even if it is infinite."""
+        """Returns each value's distance from its float64 result; 0 if it is correctly rounded."""
         with np.errstate(over="ignore", invalid="ignore"):
             is_nearest = absolute_error(self._exact.astype(values.dtype), values) == 0
         return np.where(is_nearest, 0.0, absolute_error(self._exact, widen(values)))
@@ -316,7 +316,7 @@ class _FailedTensor:
 
 
 def _measure(tensors: Sequence[_FailedTensor], runs: Iterable[Arrays]) -> None:
-    """Measures the scatter of the tensors, and stops as soon as every verdict is settled."""
+    """Adds the outputs of each run to `tensors`, until each has enough runs for a verdict."""
     for tensor in tensors:
         tensor.start()
     for values in runs if tensors else ():

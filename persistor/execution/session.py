@@ -27,7 +27,7 @@ from persistor.tensors import Arrays, as_array, check_tensor_size, split_name
 
 @dataclass
 class SessionSettings:
-    """The settings of every Session. The defaults are bit-exact; `calibrate` tries others."""
+    """The settings of every Session. The defaults give the same bits in every run."""
 
     threads: int = 1
     optimise: bool = False
@@ -37,7 +37,7 @@ SETTINGS = SessionSettings()
 
 
 def current_settings() -> dict[str, bool | int]:
-    """Returns the current settings, in the form in which a fixture records them."""
+    """Returns the thread count and whether oneDNN and Grappler are on, for fixture.json."""
     return {"threads": SETTINGS.threads, "onednn": uses_onednn(), "grappler": SETTINGS.optimise}
 
 
@@ -54,9 +54,9 @@ def session_config() -> ConfigProto:
 
 
 def pin_eager_execution() -> None:
-    """Applies the same settings to eager execution, which Keras uses.
+    """Applies the thread and Grappler settings in `SETTINGS` to eager execution, which Keras uses.
 
-    Call it only in persistor's own processes, and before any op has run.
+    Call this function only in persistor's own processes, and before any op has run.
     """
     tf.config.threading.set_intra_op_parallelism_threads(SETTINGS.threads)
     tf.config.threading.set_inter_op_parallelism_threads(1)
@@ -165,7 +165,7 @@ def error_text(error: BaseException) -> str:
 
 
 def short_error_text(error: BaseException, length: int = 300) -> str:
-    """Returns TensorFlow's message on one line, without its markup and without a final stop."""
+    """Returns TensorFlow's message on one line, without `{{node}}` markup or a final full stop."""
     text = re.sub(r"\[\[.*?\]\]|\{\{function_node [^}]*\}\}", "", error_text(error))
     text = re.sub(r"\{\{node ([^}]+)\}\}", r"'\1'", " ".join(text.split()))
     return text.rstrip(".")[:length]

@@ -47,9 +47,9 @@ class Subgraph:
     inputs: Arrays
     outputs: Sequence[str]
     intermediates: Sequence[str] = ()
-    """More tensors to fetch. A runtime returns only those that have a value."""
+    """Inner tensors to fetch besides the outputs. A runtime omits those that have no value."""
     stored_names: Mapping[str, str] = field(default_factory=dict)
-    """The fixture's name for each output that has another name here, because it is also fed."""
+    """Maps each renamed output to its name in the fixture. An output is renamed if it is fed."""
     repairs: tuple[AppliedRepair, ...] = ()
 
     @property
@@ -67,7 +67,7 @@ def run_on_tensorflow(subgraph: Subgraph) -> Arrays:
 
 
 def source_for(name: str, values: np.ndarray, *, is_fed: bool) -> NodeDef:
-    """Makes a node that supplies these values: a Placeholder if `is_fed`, or else a Const."""
+    """Returns a node that supplies `values`: a Placeholder if `is_fed`, or else a Const."""
     if is_fed:
         return placeholder_node(name, TensorSpec(name, values.dtype, values.shape))
     return constant_node(name, values, tf.as_dtype(values.dtype).as_datatype_enum)
@@ -108,7 +108,7 @@ class GraphCutter:
         return [name for name in value_outputs(node, self.graph) if name in self._wanted]
 
     def ops_behind(self, tensors: Iterable[str]) -> list[NodeDef]:
-        """Returns the ops that compute `tensors` and can end a subgraph, in topological order."""
+        """Returns the ops up to `tensors` that have an output to fetch, in topological order."""
         reached = self._upstream(tensors, lambda edge: False)
         return [
             node
@@ -118,7 +118,7 @@ class GraphCutter:
         ]
 
     def isolated(self, ops: Iterable[NodeDef]) -> Subgraph:
-        """Returns one subgraph in which each op runs on its own, on TensorFlow's inputs."""
+        """Returns a subgraph in which each of `ops` runs alone, on inputs from TensorFlow."""
         return self.subgraph((), [name for node in ops for name in self.outputs_of(node)])
 
     def computing(self, tensors: Sequence[str], substituted: Collection[str] = ()) -> Subgraph:
@@ -132,7 +132,7 @@ class GraphCutter:
         )
 
     def subgraph(self, members: Collection[str], outputs: Sequence[str]) -> Subgraph:
-        """Returns a subgraph of the nodes of `outputs` and of the `members` that lead to them."""
+        """Returns a subgraph that computes `outputs` through `members`. The rest is cut off."""
 
         def is_cut(edge: str) -> bool:
             return plain_name(edge) in self._values and source_node(edge) not in members
@@ -155,7 +155,7 @@ class GraphCutter:
         return Subgraph(self.graph.with_nodes([*sources.values(), *nodes]), inputs, outputs)
 
     def _upstream(self, tensors: Iterable[str], is_cut: Callable[[str], bool]) -> set[str]:
-        """Returns the nodes that compute `tensors`, going back as far as the edges that are cut."""
+        """Returns the names of the nodes up to `tensors`, stopping where `is_cut` is true."""
 
         def edges(node: NodeDef) -> list[str]:
             return [edge for edge in node.input if self._matters(edge) and not is_cut(edge)]
@@ -167,7 +167,7 @@ class GraphCutter:
         return made.name if made.op == "Const" and made.name in self._values else tensor
 
     def _source(self, tensor: str, kept: Collection[str], taken: set[str]) -> NodeDef:
-        """Makes the node that replaces a cut tensor: a constant, unless it depends on an input."""
+        """Returns a Const to replace `tensor`, or a Placeholder if `tensor` depends on an input."""
         node, index = self.nodes[source_node(tensor)], split_name(tensor)[1]
         keeps_name = index == 0 and node.name not in kept
         name = node.name if keeps_name else unique_name(f"{node.name}_{index}", taken)
@@ -240,10 +240,10 @@ def _state_tensors(order: Sequence[NodeDef], graph: Graph) -> set[str]:
 
 
 def run_side_by_side(subgraphs: Mapping[Key, Subgraph]) -> dict[Key, Arrays]:
-    """Runs many small subgraphs in one Session, which is faster than a Session for each.
+    """Runs many small subgraphs in one Session, for speed, and returns their outputs by key.
 
-    It returns the outputs of those that can share a graph. It returns nothing if any of them fails
-    or needs a repair, so that the caller can run each on its own.
+    Subgraphs that cannot share a Session are left out. The result is empty if any subgraph fails or
+    needs a repair. The caller must run the missing subgraphs separately.
     """
     version = max((part.graph.proto.versions.producer for part in subgraphs.values()), default=0)
     sharing = {key: part for key, part in subgraphs.items() if _can_share(part.graph, version)}
@@ -270,9 +270,9 @@ def run_side_by_side(subgraphs: Mapping[Key, Subgraph]) -> dict[Key, Arrays]:
 
 
 def _can_share(graph: Graph, version: int) -> bool:
-    """Returns whether a graph can be merged with others by giving its nodes a scope.
+    """Returns whether a prefix on its node names is enough to merge `graph` with other graphs.
 
-    A scope does not separate the names of functions, loop frames or resources.
+    A prefix does not keep the names of functions, loop frames or resources apart.
     """
     definitions = (op_definition(node.op) for node in graph if node.op != "Placeholder")
     return (

@@ -64,7 +64,7 @@ def _stem(name: str) -> str:
 
 
 def _ordered(nodes: Iterable[NodeDef], roots: Iterable[str]) -> list[NodeDef]:
-    """Returns the nodes, each after its inputs, in an order that depends only on the wiring."""
+    """Returns the nodes that `roots` need, in a topological order that is the same in every run."""
     by_name = {node.name: node for node in nodes}
 
     def rank(edge: str) -> tuple[str, list[str], int, str]:
@@ -83,7 +83,7 @@ def _ordered(nodes: Iterable[NodeDef], roots: Iterable[str]) -> list[NodeDef]:
 
 
 def _stable_names(nodes: Sequence[NodeDef], fixed: Collection[str]) -> dict[str, str]:
-    """Returns new names for the nodes that TensorFlow numbered, counting in the given order."""
+    """Maps each node name that has a generated number to a new name, numbered in order."""
     # The inputs of a Pack op are numbered too, but by position, so their names are stable.
     elements = {f"{n.name}/{i}" for n in nodes if n.op == "Pack" for i in range(len(n.input))}
     stems = {}
@@ -97,7 +97,7 @@ def _stable_names(nodes: Sequence[NodeDef], fixed: Collection[str]) -> dict[str,
 
 
 def _numbered(stems: Mapping[str, str], taken: Collection[str] = ()) -> dict[str, str]:
-    """Maps each old name to its stem plus the lowest number that makes it unique."""
+    """Returns a unique new name for each key of `stems`: its value plus the lowest free number."""
     used = set(taken)
     counts: Counter[str] = Counter()
     names = {}
@@ -130,10 +130,7 @@ def _body(function: FunctionDef) -> list[NodeDef]:
 
 
 def _normalise_function(function: FunctionDef) -> None:
-    """Sorts a function's nodes, and renames its arguments and results by position.
-
-    Their original names contain the generated names of captured tensors.
-    """
+    """Sorts a function's nodes, and renames its arguments and results by position, in place."""
     signature = function.signature
     body = _body(function)
     names = _stable_names(body, ())

@@ -12,7 +12,7 @@ NarrowOps = tuple[tuple[str, str], ...]
 
 @dataclass(frozen=True)
 class ReadsFiles(Cause):
-    """An op reads files at paths that are written in the graph."""
+    """Warns that an op reads files whose paths are constants in the graph."""
 
     op: str
     paths: tuple[str, ...]
@@ -22,17 +22,17 @@ class ReadsFiles(Cause):
 
 @dataclass(frozen=True)
 class NarrowIds(Cause):
-    """The ids in an input select only a few rows of the table that they index."""
+    """Warns that the ids in an input select only a few rows of a table, such as an embedding."""
 
     input: str
     rows_used: int
     low: int
     high: int
-    """The table has a row for each id from `low` up to, but not including, `high`."""
+    """The end of the valid ids: the table has a row for each id in `range(low, high)`."""
 
 
 class Instability(Enum):
-    """Why an op may not repeat the values that were stored for it."""
+    """The reason why an op may compute different values from one run to the next."""
 
     UNINITIALISED = auto()
     UNSEEDED = auto()
@@ -42,7 +42,7 @@ class Instability(Enum):
 
 @dataclass(frozen=True)
 class UnrepeatableOp(Cause):
-    """The outputs depend on an op that may not repeat the values that were stored."""
+    """The outputs depend on an op, such as a random op, whose values may differ between runs."""
 
     node: str
     op: str
@@ -59,14 +59,14 @@ class Rounding(Cause):
 
 @dataclass(frozen=True)
 class BeyondRounding(Cause):
-    """Rounding does not explain a difference, but some ops of the reference were not float64."""
+    """A difference is too large for rounding, but the check could not run every op in float64."""
 
     narrow_ops: NarrowOps
 
 
 @dataclass(frozen=True)
 class TooLargeForFloat64(Cause):
-    """Rounding was not checked, because the graph is over a limit."""
+    """Rounding was not checked, because the graph has more than `limit` bytes or values."""
 
     limit: int
     unit: Literal["bytes", "values"]

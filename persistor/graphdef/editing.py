@@ -53,9 +53,9 @@ def cut(
 
 
 def placeholders_for(name: str, specs: Mapping[str, TensorSpec]) -> list[NodeDef]:
-    """Returns placeholders to replace the fed node `name`, given a name and a spec for each output.
+    """Returns the nodes that replace the node `name`, so that each of its outputs can be fed.
 
-    A Placeholder has only one output, so the last node is an IdentityN that keeps names like `x:1`.
+    Each item of `specs` becomes a Placeholder. An IdentityN called `name` joins them, for `name:1`.
     """
     parts = [placeholder_node(part, spec) for part, spec in specs.items()]
     joined = identity_node(name, list(specs), [part.attr["dtype"].type for part in parts])
@@ -64,7 +64,7 @@ def placeholders_for(name: str, specs: Mapping[str, TensorSpec]) -> list[NodeDef
 
 
 def rewire(proto: GraphDef, replacements: Mapping[str, str]) -> None:
-    """Makes every consumer of a tensor take its replacement instead. It edits `proto` in place."""
+    """Edits `proto` so that nodes which read a key of `replacements` read its value instead."""
     for node in proto.node:
         for position, edge in enumerate(node.input):
             if plain_name(edge) in replacements:
@@ -92,14 +92,14 @@ def legal_names(names: Iterable[str], taken: Collection[str] = ()) -> list[str]:
 
 
 def renamed_edge(edge: str, names: Mapping[str, str]) -> str:
-    """Returns an edge of a graph or a function as it is written once nodes have new `names`."""
+    """Returns an input such as `x:1` or `^x`, with `x` replaced by `names[x]` if there is one."""
     mark = "^" if edge.startswith("^") else ""
     node, colon, output = edge.removeprefix("^").partition(":")
     return f"{mark}{names.get(node, node)}{colon}{output}"
 
 
 def rename_nodes(nodes: Iterable[NodeDef], names: Mapping[str, str]) -> None:
-    """Renames the nodes in place, together with every reference to them."""
+    """Renames `nodes` in place, and updates their inputs. `names` maps old names to new ones."""
     for node in nodes:
         node.name = names.get(node.name, node.name)
         node.input[:] = [renamed_edge(edge, names) for edge in node.input]

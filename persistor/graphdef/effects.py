@@ -27,7 +27,7 @@ from persistor.tensors import plain_name
 
 
 class SideEffect(StrEnum):
-    """What an op does that needs `trust`. The value is used in the error message."""
+    """A side effect that is allowed only if the user sets `trust`. Messages show the value."""
 
     PYTHON = "calls Python"
     FILES = "writes files"
@@ -130,9 +130,9 @@ def is_unseeded(node: NodeDef) -> bool:
 def unrepeatable_ops(
     graph: Graph, outputs: Iterable[str], fed: Collection[str] = ()
 ) -> tuple[UnrepeatableOp, ...]:
-    """Returns the ops that may explain why `outputs` differ from values stored earlier.
+    """Returns the ops, such as random ops, that may make `outputs` differ from run to run.
 
-    If one op is certain to change the values, it is the only one returned.
+    If one op is certain to change the values, only that op is returned.
     """
     found: dict[Instability, UnrepeatableOp] = {}
     for node in graph.executed(outputs, fed):
@@ -167,7 +167,7 @@ def leaves_state(graph: Graph, outputs: Iterable[str], fed: Collection[str] = ()
 
 
 def check_side_effects(graph: Graph, outputs: Iterable[str], fed: Collection[str] = ()) -> None:
-    """Raises a ModelError if computing `outputs` would run an op that needs `trust`."""
+    """Raises a ModelError if computing `outputs` has a side effect, such as writing a file."""
     if not any(map(side_effect, graph.all_nodes)):
         return
     for node in graph.executed(outputs, fed):
@@ -196,7 +196,7 @@ def _is_reader(node: NodeDef) -> bool:
 
 
 def side_effect(node: NodeDef) -> SideEffect | None:
-    """Returns what a node does that needs `trust`; None for a harmless node."""
+    """Returns a node's unsafe side effect, such as writing files; None if it has none."""
     if node.op == "PrintV2" and "output_stream" in node.attr:
         return SideEffect.FILES if node.attr["output_stream"].s.startswith(b"file:") else None
     if not node.op.startswith(_ANY_UNTRUSTED):
@@ -205,7 +205,7 @@ def side_effect(node: NodeDef) -> SideEffect | None:
 
 
 def file_reads(graph: Graph, outputs: Sequence[str], fed: Collection[str]) -> list[ReadsFiles]:
-    """Returns the ops before `outputs` that read files at paths written in the graph itself.
+    """Returns the ops that `outputs` need and that read files at paths stored in the graph.
 
     A path that comes only from the `fed` tensors is the user's own choice, so it does not count.
     """
@@ -227,7 +227,7 @@ class _StringScope:
         self._outer = outer
 
     def texts(self, edges: Sequence[str]) -> tuple[str, ...]:
-        """Returns the constant strings that the given tensors are computed from."""
+        """Returns the string constants from which the tensors in `edges` are computed."""
         found: list[str] = []
         for edge in pre_order(edges, self._sources):
             node = self.nodes.get(source_node(edge))
@@ -250,7 +250,7 @@ def _makes_text(node: NodeDef) -> bool:
 
 
 def _reads(top: _StringScope, library: FunctionLibrary) -> Iterator[tuple[str, tuple[str, ...]]]:
-    """Yields each op that reads files, with its paths. It follows calls into functions."""
+    """Yields the type and the paths of each op that reads files, also inside called functions."""
     visited = set()
     pending = [top]
     while pending:

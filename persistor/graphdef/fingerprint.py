@@ -31,7 +31,7 @@ _IGNORED = frozenset(
 )
 _MAX_FUNCTION_DEPTH = 64
 STAND_IN_VERSION = -256
-"""Marks a tensor that holds a SHA-256 in place of its values. Real tensors have version 0."""
+"""The `version_number` of a TensorProto that holds a SHA-256 in place of its values."""
 FunctionHash = Callable[[str], bytes]
 """Maps a function's name to the hash of its body. Any other name is returned as bytes."""
 
@@ -45,7 +45,7 @@ def hashed(*parts: bytes | memoryview) -> bytes:
 
 
 def node_hash(node: NodeDef, function_hash: FunctionHash) -> bytes:
-    """Hashes a node's op and attributes. It skips private attributes and default values."""
+    """Hashes a node's op and attributes, except private attributes and those at their default."""
     defaults = _defaults(node.op)
     parts = [function_hash(node.op)]
     for name in sorted(node.attr):
@@ -66,7 +66,7 @@ def values_hash(kind: int, values: np.ndarray) -> bytes:
 
 
 def stand_in_hash(tensor: TensorProto) -> bytes:
-    """Returns the hash that an outline holds in place of a weight; empty for a real constant."""
+    """Returns the hash that `tensor` stores in place of a large weight, or else empty bytes."""
     return tensor.tensor_content if tensor.version_number == STAND_IN_VERSION else b""
 
 
@@ -147,11 +147,11 @@ class Fingerprint:
 
 
 class _Step(NamedTuple):
-    """One vertex of the walk: a node, or an input at which the walk stops."""
+    """A node or an input of the graph, reduced to the facts that a fingerprint covers."""
 
     own_hash: bytes
     sources: Sequence[tuple[str, str]] = ()
-    """For each data input, the key of the step that produces it and the name of that output."""
+    """The source of each data input, as a pair: the key of a `_Step`, and its output's name."""
     controls: Sequence[str] = ()
     is_input: bool = False
     closes_loop: bool = False
@@ -200,7 +200,7 @@ def _node_step(
 
 
 class _Walker:
-    """Fingerprints tensors of one graph or function. It hashes each node only once."""
+    """Computes fingerprints of tensors in one graph or function, and caches each node's hash."""
 
     def __init__(self, make_step: Callable[[str], _Step]) -> None:
         self._make_step = make_step
@@ -244,10 +244,9 @@ class _Walker:
         return self._steps[key]
 
     def _ancestry(self, start: str) -> bytes:
-        """Returns a key that sorts nodes regardless of their names.
+        """Returns a hash of the node `start` and all nodes before it, to sort nodes without names.
 
-        The key is a hash of the node and of all the nodes before it, with loops cut at the back
-        edge.
+        The back edges of loops are ignored.
         """
         known = self._ancestries
 
@@ -270,9 +269,9 @@ class _Walker:
 
 
 def _order_of_similar_inputs(inputs_by_name: Iterable[tuple[bytes, int]]) -> bytes:
-    """Lists the numbers of inputs with equal dtype and shape, in the order of their names.
+    """Returns bytes that record the name order of inputs that have the same dtype and shape.
 
-    Without this, `x - y` and `y - x` would have the same digest.
+    Without these bytes in the digest, `x - y` and `y - x` would have the same fingerprint.
     """
     alike = defaultdict(list)
     for own_hash, number in inputs_by_name:

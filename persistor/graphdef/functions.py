@@ -70,7 +70,6 @@ class FunctionLibrary:
         )
 
     def set_body(self, name: str, body: FunctionBody) -> None:
-        """Replaces the nodes and results of the named function."""
         function = self.functions[name]
         edges = {short: long for node in body.nodes for short, long in self._output_names(node)}
         del function.node_def[:]
@@ -81,7 +80,7 @@ class FunctionLibrary:
             function.ret[result.name] = edges.get(edge, edge)
 
     def duplicate(self, name: str) -> FunctionDef:
-        """Adds a copy of the named function under a new name, and returns the copy."""
+        """Adds a copy of the function `name` to the library under a new name, and returns it."""
         copy = self._library.function.add()
         copy.CopyFrom(self.functions[name])
         copy.signature.name = unique_name(name, self.functions)
@@ -98,7 +97,7 @@ class FunctionLibrary:
         return None if any(inner.op.startswith("Xla") for inner in function.node_def) else name
 
     def _output_names(self, node: NodeDef) -> Iterator[tuple[str, str]]:
-        """Yields the name of each output in a graph and in a function: `x:1` and `x:output:1`."""
+        """Yields two names for each output: `x:1` for a graph, `x:output:1` for a function."""
         labels = [port.label for port in output_ports(node, self.functions)] or ["output:0"]
         for index, label in enumerate(labels):
             yield join_name(node.name, index), f"{node.name}:{label}"
@@ -134,7 +133,7 @@ def inline_calls(graph: Graph, skip: Collection[str] = ()) -> Graph:
 def inlined(
     nodes: list[NodeDef], library: FunctionLibrary, skip: Collection[str] = ()
 ) -> list[NodeDef]:
-    """Returns `nodes` with their calls inlined. It changes the given nodes in place."""
+    """Returns `nodes` with each function call inlined. The nodes passed in are modified."""
     has_v1_control_flow = any(node.op in ("Switch", "Enter") for node in nodes)
     taken = {node.name for node in nodes}
     shortcuts: dict[str, str] = {}
@@ -178,7 +177,7 @@ def _expand(
     taken: set[str],
     has_v1_control_flow: bool,
 ) -> list[NodeDef]:
-    """Returns the nodes that replace one call. The last of them has the call's name."""
+    """Returns the nodes that replace `call`. The last one in the list has the name of `call`."""
     names = {}
     for old in (*body.arguments, *(node.name for node in body.nodes)):
         names[old] = unique_name(f"{call.name}/{old}", taken)
@@ -220,9 +219,9 @@ def _expand(
 
 
 def _independent_effects(body: FunctionBody) -> list[str]:
-    """Returns the side effects that need a control edge, as not every result waits for them.
+    """Returns the names of the nodes in `body` that have side effects and need a control edge.
 
-    Reading a variable does not count as a side effect.
+    A node needs no edge if every result already depends on it, or if it only reads a variable.
     """
     index = NodeIndex(body.nodes)
     effects = {name for name in body.effects if index.nodes[name].op != "ReadVariableOp"}

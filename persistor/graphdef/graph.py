@@ -59,7 +59,6 @@ class NodeIndex:
 
     @cached_property
     def nodes(self) -> Mapping[str, NodeDef]:
-        """The nodes by name, in their original order."""
         return {node.name: node for node in self._listed}
 
     def producer(self, edge: str) -> NodeDef:
@@ -137,7 +136,7 @@ class NodeIndex:
         tensors: Iterable[str],
         edges: Callable[[NodeDef], Iterable[str]] = lambda node: node.input,
     ) -> list[str]:
-        """Returns the names of the nodes of `tensors` and of the nodes before them, nearest first.
+        """Returns the names of the nodes that `tensors` are computed from, nearest first.
 
         `edges` chooses which inputs of a node to follow. Edges from unknown nodes are skipped.
         """
@@ -153,7 +152,7 @@ class NodeIndex:
     def downstream(
         self, names: Iterable[str], follows: Callable[[str, NodeDef], bool] = lambda *_: True
     ) -> dict[str, NodeDef]:
-        """Returns the nodes that come after the named nodes, by name.
+        """Returns, by name, the nodes that depend on the nodes in `names`.
 
         `follows(source_name, consumer)` chooses which connections to follow.
         """
@@ -202,7 +201,6 @@ class Graph(NodeIndex):
 
     @cached_property
     def functions(self) -> Mapping[str, FunctionDef]:
-        """The functions of the graph's library, by name."""
         return {function.signature.name: function for function in self.proto.library.function}
 
     @property
@@ -234,7 +232,6 @@ class Graph(NodeIndex):
         return tuple(sorted({node.op for node in self.executed(outputs, fed)} - TRIVIAL_OPS))
 
     def op_definition(self, op: str) -> OpDef | None:
-        """Returns the definition of a registered op or of a function; None for an unknown op."""
         return op_definition(op, self.functions)
 
     def is_stateful(self, op: str) -> bool:
@@ -247,15 +244,15 @@ class Graph(NodeIndex):
         return output_ports(node, self.functions)
 
     def output_types(self, node: NodeDef) -> list[tf.DType] | None:
-        """Returns the dtype of each output of a node; None for an unknown op."""
+        """Returns the dtype of each output of `node`; None if its op is unknown."""
         return output_types(node, self.functions)
 
     def copy(self) -> GraphDef:
-        """Returns a copy of the protocol buffer, which the caller may edit."""
+        """Returns a copy of the GraphDef, which the caller may edit."""
         return copy_of(self.proto)
 
     def with_nodes(self, nodes: Iterable[NodeDef]) -> "Graph":
-        """Returns a graph of copies of `nodes`, with the functions of this graph that they call."""
+        """Returns a graph with copies of `nodes`, and the functions that those nodes call."""
         proto = GraphDef()
         proto.versions.CopyFrom(self.proto.versions)
         proto.node.extend(nodes)
@@ -276,7 +273,7 @@ class Graph(NodeIndex):
 
 
 def has_lost_colocation(node: NodeDef, names: Container[str]) -> bool:
-    """Returns whether a node is colocated with one that is not in `names`, and so cannot load."""
+    """Returns whether `node` is colocated with a node that is missing from `names`."""
     places = node.attr["_class"].list.s if "_class" in node.attr else ()
     return any(
         place.decode(errors="replace").removeprefix("loc:@") not in names for place in places
@@ -293,7 +290,7 @@ def reachable(
 def pre_order(
     starts: Iterable[Vertex], neighbours: Callable[[Vertex], Iterable[Vertex]]
 ) -> Iterator[Vertex]:
-    """Yields the reachable vertices depth first, each before its neighbours are asked for."""
+    """Yields the vertices reachable from `starts`, depth first, each before its neighbours."""
     seen = set()
     pending = list(starts)[::-1]
     while pending:
@@ -306,7 +303,7 @@ def pre_order(
 def post_order(
     starts: Iterable[Vertex], neighbours: Callable[[Vertex], Iterable[Vertex]]
 ) -> Iterator[Vertex]:
-    """Yields the reachable vertices depth first, each after its neighbours (except in a cycle)."""
+    """Yields the vertices reachable from `starts`, depth first, each after its neighbours."""
     seen = set()
     path: list[Vertex] = []
     untried = [iter(starts)]

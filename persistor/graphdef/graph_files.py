@@ -1,4 +1,4 @@
-"""Reads a GraphDef file, and says what a file really is when it is not one."""
+"""Reads a GraphDef file. For a file of another format, the error names that format."""
 
 import re
 from pathlib import Path
@@ -61,9 +61,9 @@ def check_weight_size(weight_bytes: int) -> None:
 
 
 def read_graph(path: Path) -> tuple[Graph, bytes]:
-    """Reads a binary or text GraphDef. Returns the graph, and the binary content to store.
+    """Reads a binary or text GraphDef file, and returns the graph and its binary serialisation.
 
-    For a binary file, that content is the file's own bytes.
+    For a binary file, the serialisation is the file's own bytes.
     """
     check_has_content(path, ModelError)
     if path.stat().st_size > MAX_GRAPH_BYTES:
@@ -112,10 +112,7 @@ def _parse_text(path: Path, data: bytes) -> GraphDef:
 
 
 def reject_other_framework(path: Path) -> None:
-    """Raises a ModelError if the content or the ending shows a file of another framework.
-
-    Without this check, we would tell the user that a valid ONNX or PyTorch file is damaged.
-    """
+    """Raises a ModelError if `path` is a file of another framework, such as ONNX or PyTorch."""
     with path.open("rb") as file:
         start = file.read(_START_BYTES)
     kinds = (kind for pattern, kind in _BY_START.items() if re.match(pattern, start, re.DOTALL))
@@ -126,7 +123,7 @@ def reject_other_framework(path: Path) -> None:
 
 
 def _by_fields(path: Path, start: bytes) -> tuple[str, str] | None:
-    """Recognises ONNX and Core ML by their protocol buffer fields, as they have no magic bytes."""
+    """Returns the format's name and a remedy if `path` is an ONNX or Core ML file; else None."""
     if not start.startswith(b"\x08") or path.stat().st_size > MAX_GRAPH_BYTES:
         return None
     try:

@@ -57,17 +57,17 @@ _BANDS, _MOST_CONFINED_BANDS, _FEWEST_IDS_JUDGED = 40, 2, 5
 
 @dataclass(frozen=True)
 class Lookup:
-    """A lookup op that uses the values of an input as its indices."""
+    """A Gather or OneHot op that uses the values of a model's input as its indices."""
 
     node: str
     ids: range
     """The values of the input that select an existing row."""
     is_table: bool
-    """False if the rows are not weights but are computed from inputs, like steps of a sequence."""
+    """True if the op selects from weights, and False if it selects from the model's input data."""
 
 
 def lookups(graph: Graph, fed: Shapes, outputs: Sequence[str]) -> dict[str, list[Lookup]]:
-    """Returns the lookups before `outputs` that each fed input reaches, by the input's name."""
+    """Maps each input in `fed` to the Gather and OneHot ops that use that input as indices."""
     if not any(map(_is_lookup, graph.all_nodes)):
         return {}
     path = taken_path(graph, dict.fromkeys(fed), outputs)
@@ -88,7 +88,7 @@ def lookups(graph: Graph, fed: Shapes, outputs: Sequence[str]) -> dict[str, list
 
 
 def narrow_id_warnings(graph: Graph, inputs: Arrays, outputs: Sequence[str]) -> list[NarrowIds]:
-    """Returns a warning for each input whose ids use only a small part of its largest table."""
+    """Returns a warning for each input whose ids select only a small part of an embedding table."""
     fed = {name: values.shape for name, values in inputs.items()}
     warnings = []
     for name, found in sorted(lookups(graph, fed, outputs).items()):
@@ -113,7 +113,7 @@ def _indices(lookup: NodeDef) -> str:
 
 
 def _rows(lookup: NodeDef, path: KnownValues, table: Shape | None) -> int | None:
-    """Returns how many rows a lookup can select from, if that is known."""
+    """Returns how many rows a Gather or OneHot op can select from, if that is known."""
     if lookup.op == "OneHot":
         return int(path.number(lookup.input[1]) or 0)
     is_v2 = lookup.op == "GatherV2"
@@ -126,7 +126,7 @@ def _rows(lookup: NodeDef, path: KnownValues, table: Shape | None) -> int | None
 def _table_shapes(
     graph: Graph, fed: Shapes, path: KnownValues, gathers: Sequence[NodeDef]
 ) -> dict[str, Shape]:
-    """Returns the shape of each gather's table, by the gather's name.
+    """Maps the name of each Gather op to the shape of the tensor that the op selects from.
 
     Shape inference is slow, so it runs only for tables that are not plain constants.
     """
@@ -150,7 +150,7 @@ def _table_shapes(
 
 
 def _source_inputs(path: KnownValues, indices: str, ids: range) -> Iterator[tuple[str, range]]:
-    """Yields the fed tensors that `indices` come from, with the values that lead to `ids`."""
+    """Yields each input that `indices` comes from, and the input's range that maps to `ids`."""
     seen: dict[str, set[range]] = defaultdict(set)
     pending = [(indices, ids)]
     while pending:
@@ -166,7 +166,7 @@ def _source_inputs(path: KnownValues, indices: str, ids: range) -> Iterator[tupl
 
 
 def _step_back(path: KnownValues, tensor: str, ids: range) -> list[tuple[str, range]]:
-    """Returns the inputs that one op takes a tensor's ids from, and their range before that op."""
+    """Returns the inputs that `tensor` takes ids from, each with the range that maps to `ids`."""
     name, index = split_name(tensor)
     node = path.nodes.get(name, NodeDef())
     edges = data_inputs(node)

@@ -85,7 +85,7 @@ def tensor_spec(graph: Graph, node: NodeDef, index: int = 0) -> TensorSpec:
 def input_specs(
     graph: Graph, outputs: Iterable[str] | None = None, fed: Collection[str] = ()
 ) -> list[TensorSpec]:
-    """Returns the inputs that `outputs` need besides `fed`; without `outputs`, every input."""
+    """Returns the inputs that `outputs` need, except `fed`. If `outputs` is None, returns all."""
     used: set[str] | None = None
     if outputs is not None:
         wanted = list(outputs)
@@ -128,7 +128,7 @@ def likely_outputs(graph: Graph) -> list[str]:
 
 
 def _types_as_consumed(graph: Graph, name: str) -> list[tf.DType]:
-    """Returns the dtypes that a tensor's consumers expect. Use it if its own op is unknown."""
+    """Returns the dtypes that the consumers of the tensor `name` expect it to have."""
     return [
         tf.as_dtype(port.type).base_dtype
         for node in graph.data_consumers(source_node(name))

@@ -52,14 +52,15 @@ class KnownValues:
         self._values = dict(known)
 
     def source(self, tensor: str, through: Collection[str] = ()) -> NodeDef:
-        """Returns the node that produces `origin(tensor, through)`; an empty node if none does."""
+        """Returns the node of the tensor that `origin` finds; an empty NodeDef if there is none."""
         node = self.nodes.get(source_node(self.origin(tensor, through)))
         return node or NodeDef()
 
     def origin(self, tensor: str, through: Collection[str] = ()) -> str:
-        """Follows a tensor back through ops that copy it and through the ops in `through`.
+        """Returns the tensor that `tensor` is a copy of, going back past Identity and similar ops.
 
-        It returns the tensor where that ends, or "" if this is fed with an unknown value.
+        The op types in `through` count as copies too. The result is "" for an input of unknown
+        value.
         """
         for _ in self.nodes:
             name, index = split_name(tensor)
@@ -145,7 +146,7 @@ def _without_weights(node: NodeDef) -> NodeDef:
 
 
 def _become_call(node: NodeDef, values: KnownValues) -> None:
-    """Replaces a branch or a loop, in place, with a call of the function that it would run."""
+    """Replaces an If, Case or While node, in place, with a call to the function it would run."""
     inputs = list(node.input)
     if node.op in LOOPS:
         function = node.attr["body"].func.name

@@ -72,7 +72,7 @@ def lift_constants(graph: Graph, outputs: Sequence[str]) -> tuple[Graph, dict[st
 
 
 def value_dependents(index: NodeIndex, fed: Iterable[str]) -> set[str]:
-    """Returns `fed`, and the nodes that depend on the values (not only the shapes) of those."""
+    """Returns `fed`, and the nodes that depend on the values (not just the shapes) of `fed`."""
 
     def dependents(name: str) -> list[str]:
         return [node.name for node in index.data_consumers(name) if node.op not in SHAPE_OPS]
@@ -81,7 +81,7 @@ def value_dependents(index: NodeIndex, fed: Iterable[str]) -> set[str]:
 
 
 def data_positions(node: NodeDef, graph: Graph) -> list[int]:
-    """Returns the positions of the inputs that are a node's data, not weights or settings."""
+    """Returns the positions of the inputs of `node` that are data, not weights or settings."""
     labels = [port.label.partition(":")[0] for port in graph.input_ports(node)]
     if not labels:
         return list(range(len(data_inputs(node))))
@@ -102,7 +102,7 @@ def _data_sources(node: NodeDef, graph: Graph) -> list[str]:
 
 
 def _index_sources(node: NodeDef, graph: Graph) -> list[str]:
-    """Returns the nodes that give a node its integer settings, such as an axis or a shape."""
+    """Returns the nodes that supply the integer settings of `node`, such as an axis or a shape."""
     positions = data_positions(node, graph)
     edges = enumerate(zip(data_inputs(node), graph.input_ports(node), strict=False))
     return [

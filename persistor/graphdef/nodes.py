@@ -50,7 +50,7 @@ def source_node(edge: str) -> str:
 
 
 def source_in_body(edge: str) -> str:
-    """Like `source_node`, but it also reads an edge inside a function, such as `x:output:1`."""
+    """Returns the node name in an input, even in a function's form: `x` for `x:output:1`."""
     return edge.removeprefix("^").partition(":")[0]
 
 
@@ -108,7 +108,7 @@ def constant_values(constant: NodeDef) -> np.ndarray:
 
 
 def shape_of(proto: TensorShapeProto) -> Shape | None:
-    """Converts a shape from its protocol buffer. None stands for an unknown rank or size."""
+    """Converts a TensorShapeProto to a tuple. An unknown rank or an unknown size becomes None."""
     if proto.unknown_rank:
         return None
     return tuple(None if dim.size < 0 else dim.size for dim in proto.dim)

@@ -24,13 +24,13 @@ _BY_HASH: weakref.WeakValueDictionary[bytes, np.ndarray] = weakref.WeakValueDict
 
 
 class Weights:
-    """Keeps the weights of a model's outlines in memory. They can run until `release` is called."""
+    """Holds in memory the large weights that a graph stores only as hashes, until `release`."""
 
     def __init__(self) -> None:
         self._held: list[np.ndarray] = []
 
     def constant(self, name: str, values: np.ndarray, kind: int) -> NodeDef:
-        """Makes a Const node: a stand-in if `values` is a large weight, or else an ordinary one."""
+        """Returns a Const node for `values`. For a large weight, the node holds only a hash."""
         if not is_weight(values):
             return constant_node(name, values, kind)
         digest = values_hash(kind, values)
@@ -47,13 +47,13 @@ class Weights:
 
 
 def is_weight(values: np.ndarray) -> bool:
-    """Returns whether an array is numeric and large enough to be left out of an outline."""
+    """Returns whether an array is numeric and large enough to be kept outside the graph."""
     is_plain = isinstance(values, np.ndarray) and not (values.dtype.hasobject or values.dtype.names)
     return is_plain and values.size > _MOST_KEPT_VALUES
 
 
 def external_weight_bytes(graph: Graph) -> int:
-    """Returns the size of the weights that an outline leaves out; 0 for any other graph."""
+    """Returns the total size of the weights that `graph` stores only as hashes; 0 if none."""
     return sum(
         math.prod(constant_shape(node)) * tf.as_dtype(node.attr["dtype"].type).size
         for node in _stand_ins(graph)
@@ -61,7 +61,7 @@ def external_weight_bytes(graph: Graph) -> int:
 
 
 def weights_to_placeholders(proto: GraphDef) -> dict[str, np.ndarray]:
-    """Turns each stand-in into a Placeholder, in place, and returns the values to feed."""
+    """Turns each Const that holds only a hash into a Placeholder, and returns what to feed."""
     feeds = {}
     for node in _stand_ins(proto.node):
         feeds[node.name] = values = _values(node)
@@ -72,7 +72,7 @@ def weights_to_placeholders(proto: GraphDef) -> dict[str, np.ndarray]:
 
 
 def with_weights(graph: Graph) -> Graph:
-    """Returns the full frozen graph for an outline. Any other graph is returned unchanged."""
+    """Returns `graph` with the real values in each Const that holds only a weight's hash."""
     if not external_weight_bytes(graph):
         return graph
     frozen = graph.copy()

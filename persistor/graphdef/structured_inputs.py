@@ -74,9 +74,9 @@ class Composite:
     """The inputs that hold the values, each with its number of rows if the graph fixes it."""
 
     def sample(self, rows: int, size: int) -> tuple[dict[str, PartValues], int]:
-        """Returns sample data for the parts, and the number of values that it describes.
+        """Returns sample data for each integer input, and how many values the tensor then needs.
 
-        The tensor has `rows` rows, and every other dimension of unknown size gets `size`.
+        The ragged or sparse tensor has `rows` rows. Other dimensions of unknown size get `size`.
         """
         fixed = next(filter(None, self.values.values()), None)
         if indices := next(
@@ -118,7 +118,7 @@ class Composite:
 def composites(
     graph: Graph, specs: Sequence[TensorSpec], outputs: Sequence[str], ids: Container[str]
 ) -> list[Composite]:
-    """Returns the ragged and sparse tensors among `specs`. `ids` names the table indices."""
+    """Groups `specs` into ragged and sparse tensors. `ids` names inputs that hold embedding ids."""
     integers = [s for s in specs if s.dtype in (np.int32, np.int64) and len(s.shape or ()) <= 2]
     if not integers or len(specs) < 2:
         return []
@@ -170,7 +170,7 @@ def _fits(spec: TensorSpec, part: CompositePart) -> bool:
 
 
 def _stem(name: str, names: Container[str]) -> str:
-    """Returns the name that the parts of a tensor share. A signature uses `x`, `x_1`, `x_2`."""
+    """Returns the base name of a sparse or ragged input: `x` for `x_1` or for `x/values`."""
     first = re.sub(r"_\d$", "", name)
     return first if first != name and first in names else _PART_NAME.sub("", name)
 
@@ -178,7 +178,7 @@ def _stem(name: str, names: Container[str]) -> str:
 def _parts_by_position(
     stem: str, group: Sequence[TensorSpec], ids: Container[str]
 ) -> dict[str, CompositePart]:
-    """Guesses the roles of `x`, `x_1` and so on from the order in which TensorFlow lists parts."""
+    """Guesses which inputs (`x`, `x_1`, ...) are sparse indices, a dense shape or row splits."""
     first, *rest = group
     if first.name != stem or stem.endswith("Placeholder") or not rest or not first.shape:
         return {}
@@ -194,7 +194,7 @@ def _parts_by_position(
 
 
 def _parts_by_use(path: KnownValues) -> Iterator[tuple[str, CompositePart]]:
-    """Yields each tensor that some op uses as a part of a composite, with its role."""
+    """Yields each tensor that an op uses as row splits, sparse indices and so on, with its role."""
     for node in path.nodes.values():
         edges = data_inputs(node)
         if node.op == "Sub":
@@ -240,7 +240,10 @@ def _before_copies(path: KnownValues, edge: str) -> str:
 
 
 def encoded_sample(graph: Graph, name: str, size: int) -> tuple[str, bytes]:
-    """Returns the kind of string that an input takes, and a sample. `size` is for images."""
+    """Returns the format that the string input `name` is decoded from, and a sample in that format.
+
+    The format is IMAGE, AUDIO, EXAMPLE or TEXT. A sample image has `size` pixels on each side.
+    """
     nodes = list(graph.downstream([source_node(name)], _takes_data).values())
     ops = {node.op for node in graph.with_function_bodies(nodes)}
     kind, text = TEXT, b"1" if "StringToNumber" in ops else b"text"

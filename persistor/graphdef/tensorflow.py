@@ -174,11 +174,10 @@ def registered_op(name: str) -> OpDef | None:
 
 
 def import_for_running(graph: GraphDef) -> tuple[tf.Graph, Callable[[str], tf.Operation]]:
-    """Imports a graph for a Session. Returns it with a function that finds an op by name.
+    """Imports `graph` for a Session. Returns the tf.Graph, and a function that finds an op by name.
 
-    That function raises KeyError for an unknown name. The public import spends two thirds of its
-    time on a Python object for each op, so we create these only on request. A graph with functions
-    or devices needs the public import.
+    That function raises KeyError for an unknown name. `tf.import_graph_def` spends two thirds of
+    its time on a Python object for each op, so we use it only for graphs with functions or devices.
     """
     imported = tf.Graph()
     if graph.library.function or any(node.device for node in graph.node):
@@ -220,7 +219,7 @@ def eager_settings() -> tuple[bool, int, str]:
 
 @contextlib.contextmanager
 def function_calls_with(settings: ConfigProto) -> Iterator[None]:
-    """Makes this thread run each `tf.function` like a Session with these settings."""
+    """Makes this thread run each `tf.function` with the Session configuration `settings`."""
     eager = context.context()
     before = eager.function_call_options
     eager.function_call_options = context.FunctionCallOptions(config_proto=settings)
@@ -249,9 +248,9 @@ def is_variable_update(value: object) -> bool:
 
 
 def without_autograph(function: Function) -> Function:
-    """Turns AutoGraph off for one function.
+    """Turns AutoGraph off for `function`, but not for the functions that it calls.
 
-    Unlike `do_not_convert`, it keeps the signature, and leaves AutoGraph on for called functions.
+    Unlike `do_not_convert`, this decorator keeps the signature.
     """
     vars(function)["autograph_info__"] = None
     return function
@@ -267,12 +266,11 @@ def with_variables_as_constants(
     check: Callable[[GraphDef], None],
     leave_out: Callable[[np.ndarray], bool] = lambda _: False,
 ) -> tuple[GraphDef, dict[str, np.ndarray]]:
-    """Inlines and freezes the graph of a function. `check` is called on it before freezing.
+    """Returns the frozen graph of `function`, and the weights left out of it, by node name.
 
-    Values for which `leave_out` is true are replaced by zeros, and returned by node name.
-
-    We avoid the public converter because it imports its result as a new function. That takes as
-    long again, and fails on any graph that updates a variable.
+    `check` sees the graph before freezing. A weight for which `leave_out` is true becomes zeros. We
+    avoid the public converter because it imports its result as a new function. That doubles the
+    time, and fails on any graph that updates a variable.
     """
     data = _UncopiedValues(func=function, lower_control_flow=False, aggressive_inlining=True)  # type: ignore[no-untyped-call]
     check(data.graph_def)

@@ -64,7 +64,7 @@ def train_ops(model: ModelLike, **options: Unpack[ModelKeywords]) -> list[str]:
 
 
 def asset_annotations(model: ModelLike, **options: Unpack[ModelKeywords]) -> dict[str, str]:
-    """Returns each asset's file name, by its annotated key or else by the tensor of its path."""
+    """Maps each asset's annotated key, or else the tensor that holds its path, to its file name."""
     with inspecting(model, options) as inspected:
         keys, files = (_texts(inspected.meta, key) for key in _ANNOTATION_KEYS)
         by_tensor = asset_files(inspected.meta) or _asset_constants(inspected)
@@ -97,7 +97,7 @@ def _texts(meta: MetaGraphDef, key: str) -> list[str]:
 
 
 def _asset_constants(inspected: InspectedModel) -> dict[str, str]:
-    """Returns the assets of a graph that is not yet a SavedModel, whose paths are constants."""
+    """Maps each constant in the collection `asset_filepaths` to the file name that it holds."""
     names = _node_names(inspected, "asset_filepaths")
     nodes = inspected.graph.nodes if names else {}
     return {
@@ -114,14 +114,14 @@ def _file_name(path: str) -> str:
 
 @dataclass(frozen=True)
 class ParameterCounts:
-    """The numbers of trainable values. For a frozen graph, they count its float constants."""
+    """The counts of a model's trainable parameters. A frozen graph's float constants count."""
 
     total: int
     by_scope: dict[str, int]
     """The counts by top scope, which is the part of a name before its first `/`."""
     by_name: dict[str, int]
     all_variable_elements: int
-    """`total`, plus the values that are saved but not trained, such as an optimiser's state."""
+    """The number of trainable values plus other saved values, such as an optimiser's state."""
     uncounted: tuple[str, ...] = ()
     """The names of the variables whose size the graph does not state."""
 
@@ -225,7 +225,7 @@ def _float_constants(graph: Graph) -> Iterator[_Variable]:
 
 
 def _with_unique_names(variables: Iterable[_Variable]) -> list[_Variable]:
-    """Adds a number to the names of variables that share a name, as TensorFlow 2 allows."""
+    """Returns `variables` with a number added to repeated names, which TensorFlow 2 allows."""
     named: dict[str, _Variable] = {}
     for variable in variables:
         name = unique_name(variable.name, named)

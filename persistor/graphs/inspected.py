@@ -1,4 +1,4 @@
-"""Gives one view of whatever the functions of `persistor.graphs` are asked to inspect."""
+"""Wraps a path, a tf.Graph or a protocol buffer in one class for `persistor.graphs`."""
 
 import contextlib
 import os
@@ -37,7 +37,7 @@ class ModelKind(StrEnum):
 
 
 class ModelKeywords(TypedDict, total=False):
-    """The keyword arguments of the inspecting functions. They mean the same as in a manifest."""
+    """The keyword arguments of the functions in `persistor.graphs`, named as in a manifest."""
 
     signature: str | None
     tags: Sequence[str] | None
@@ -55,7 +55,7 @@ class ListsVariables(Protocol):
 
 
 class InspectedModel:
-    """A path, a live graph or a protocol buffer. Each of its parts is read on first use."""
+    """A model given as a path, a tf.Graph or a protocol buffer. Its contents are read lazily."""
 
     def __init__(self, model: "ModelLike", options: OpenOptions) -> None:
         self.options = options
@@ -78,7 +78,7 @@ class InspectedModel:
 
     @cached_property
     def meta(self) -> MetaGraphDef:
-        """The collections and signatures. It is empty for a frozen graph or a Keras model."""
+        """The model's collections and signatures; empty for a frozen graph or a Keras model."""
         if isinstance(self._given, MetaGraphDef):
             return self._given
         if self.path is not None and self.kind in (ModelKind.SAVED_MODEL, ModelKind.CHECKPOINT):
@@ -100,7 +100,7 @@ class InspectedModel:
         return Graph(self.meta.graph_def)
 
     def frozen(self, outputs: Sequence[str], fed: Sequence[str] = ()) -> Graph:
-        """Returns the graph that `generate` would store if inputs with defaults are not fed."""
+        """Returns the frozen graph for `outputs`. Inputs that are not in `fed` keep any default."""
         needed = [
             spec.name for spec in self.model.open_inputs(outputs, fed) if not spec.has_default
         ]
@@ -135,7 +135,7 @@ ModelLike: TypeAlias = str | os.PathLike[str] | tf.Graph | MetaGraphDef | GraphD
 
 @contextlib.contextmanager
 def inspecting(model: ModelLike, options: ModelKeywords) -> Iterator[InspectedModel]:
-    """Opens a model for inspection. One that is already open is used as it is, and stays open."""
+    """Yields `model` as an InspectedModel. An InspectedModel that is passed in stays open."""
     if isinstance(model, InspectedModel):
         yield model
         return

@@ -32,15 +32,15 @@ class Summary:
 
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[str, ...]
-    """The outputs of the signature or of the Keras model. For any other graph they are a guess."""
+    """The output names that the signature or Keras model declares; a guess for any other graph."""
     signatures: tuple[str, ...]
     op_counts: dict[str, int]
     """The number of nodes of each op type, the most common first."""
     random_ops: dict[str, list[str]]
-    """The names of the random nodes, by op type. The next two fields have the same form."""
+    """The names of the nodes that draw random numbers, by op type."""
     stateful_ops: dict[str, list[str]]
     unknown_ops: dict[str, list[str]]
-    """The nodes whose op the installed TensorFlow does not have."""
+    """The names of the nodes whose op the installed TensorFlow does not have, by op type."""
 
 
 def summary(model: ModelLike, **options: Unpack[ModelKeywords]) -> Summary:
@@ -64,7 +64,7 @@ def summary(model: ModelLike, **options: Unpack[ModelKeywords]) -> Summary:
 
 
 def _interface_of(inspected: InspectedModel) -> tuple[Sequence[TensorSpec], list[str]]:
-    """Returns the inputs and outputs. For a path, they have the names that a manifest uses."""
+    """Returns the model's input specs and output names, as a manifest would name them."""
     chosen = _chosen_signatures(inspected)
     if inspected.kind is ModelKind.KERAS or (
         inspected.kind is ModelKind.SAVED_MODEL and len(chosen) == 1
@@ -129,7 +129,7 @@ def fingerprints(
 ) -> dict[str, Fingerprint]:
     """Returns a hash of the computation of each named tensor, and the inputs that it depends on.
 
-    Without `names`, it uses the likely outputs. Nodes before a `fed` tensor do not count.
+    `names` defaults to the model's likely outputs. Nodes before a `fed` tensor are not hashed.
     """
     with inspecting(model, options) as inspected:
         given = _interface_of(inspected)[1] if names is None else _as_list(names)

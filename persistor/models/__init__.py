@@ -1,4 +1,4 @@
-"""Opens every kind of model behind one protocol.
+"""Opens every kind of model as an object with the same methods, the `Model` protocol.
 
 `protocol` says what a job may ask of a model, and `opening` chooses the class for a path or object:
 

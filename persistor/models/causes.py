@@ -7,14 +7,14 @@ from persistor.results import Cause
 
 @dataclass(frozen=True)
 class TrainingMode(Cause):
-    """The graph ran as in training. Each field but the last lists the nodes that show this."""
+    """Warns that the graph ran in training mode, and lists the nodes that show this."""
 
     batch_norms: tuple[str, ...]
-    """They normalise with the statistics of the batch, not with stored ones."""
+    """The batch norms that use the statistics of the current batch, not stored ones."""
     dropouts: tuple[str, ...]
     random_ops: tuple[str, ...]
     default_switches: tuple[str, ...]
-    """These inputs turn training on, and their default value is true."""
+    """The inputs, such as `is_training`, that turn training on and that default to true."""
     switches: tuple[str, ...]
     """The scalar inputs that the user could set to turn training off."""
 

@@ -23,7 +23,7 @@ _RESHAPING = frozenset({"Reshape", "Identity", "Cast", "Squeeze", "Neg"})
 
 
 def predictions(meta: MetaGraphDef, graph: Graph) -> list[str]:
-    """Returns the outputs that a collection names, or else the last tensors that need no labels."""
+    """Returns likely outputs: a collection such as `outputs`, or the tensors before the loss."""
     nodes = graph.nodes
     for key in _OUTPUT_COLLECTIONS:
         if named := [plain_name(n) for n in collected(meta, key) if source_node(n) in nodes]:
@@ -79,7 +79,7 @@ class _ForwardFlow:
         return [node.name for node in nodes if node.name not in self._ignored]
 
     def is_used(self, name: str) -> bool:
-        """Returns whether a node has a consumer. Probabilities that are only logged have none."""
+        """Returns whether a node is used, except by gradients or by a summary of probabilities."""
         is_probability = self._graph.nodes[name].op in ("Softmax", "Sigmoid")
         return any(
             node.name not in self._gradients
@@ -92,7 +92,7 @@ class _ForwardFlow:
         return reachable(starts, self.consumers)
 
     def last(self, names: Iterable[str]) -> list[str]:
-        """Returns those of the nodes from which none of the others is computed."""
+        """Returns the nodes in `names` that no other node in `names` depends on."""
         candidates = dict.fromkeys(names)
         return [
             name
@@ -107,7 +107,7 @@ def _is_scalar(node: NodeDef) -> bool:
 
 
 def _before_reshaping(nodes: Mapping[str, NodeDef], name: str) -> str:
-    """Returns the logits as they were before a loss function flattened or cast them."""
+    """Returns the node of the logits, going back from `name` past a loss's reshapes and casts."""
     while nodes[name].op in _RESHAPING and re.search("loss|entropy", name, re.IGNORECASE):
         name = source_node(nodes[name].input[0])
     return name

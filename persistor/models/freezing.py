@@ -99,7 +99,7 @@ def _self_initialising(
 
 
 class _HandleRemover:
-    """Rewrites the readers of `variables`, in place, to take values instead of handles.
+    """Rewrites the ops that read `variables`, in place, to take values instead of resource handles.
 
     `written` collects the variables for which this is impossible, because some op writes them.
     """
@@ -113,9 +113,9 @@ class _HandleRemover:
         self._convert(self.nodes, {name: name for name in variables})
 
     def _convert(self, nodes: list[NodeDef], handles: dict[str, str]) -> None:
-        """Rewrites one list of nodes. `handles` maps each tensor that is a handle to its variable.
+        """Rewrites `nodes` to take values instead of resource handles.
 
-        It adds to `handles` the tensors that pass a handle on.
+        `handles` maps each handle tensor to its variable. Copies of a handle are added to that map.
         """
         index = NodeIndex(nodes)
 
@@ -144,7 +144,7 @@ class _HandleRemover:
     def _take_values(
         self, node: NodeDef, given: dict[int, str], nodes: list[NodeDef], taken: set[str]
     ) -> bool:
-        """Rewrites one node to take values. Returns False if it does more than read."""
+        """Makes `node` take values, not handles. Returns False if it does more than read them."""
         if node.op in ("IsVariableInitialized", "VarIsInitializedOp"):
             after = [f"^{source_node(edge)}" for edge in node.input]
             node.CopyFrom(constant_node(node.name, True, tf.bool.as_datatype_enum, after))
@@ -171,7 +171,7 @@ class _HandleRemover:
         return True
 
     def _specialise(self, node: NodeDef, given: dict[int, str]) -> None:
-        """Rewrites copies of the node's functions. Other callers may still pass handles."""
+        """Makes `node` call copies of its functions that take values instead of handles."""
         is_loop = node.op in LOOPS
         skipped = 1 if node.op in BRANCHES else 0  # The condition is not an argument.
         arguments = {position - skipped: name for position, name in given.items()}
@@ -204,7 +204,7 @@ class _HandleRemover:
 
 
 def _read_from_value(node: NodeDef, kind: DataType, nodes: list[NodeDef], taken: set[str]) -> bool:
-    """Turns an op that reads a handle into the equivalent op on values; False if there is none."""
+    """Makes `node` read a value instead of a variable's handle. Returns False if its op cannot."""
     if node.op == "ReadVariableOp":
         node.CopyFrom(make_node(node.name, "Identity", list(node.input), T=kind))
     elif node.op == "VariableShape":
@@ -261,9 +261,9 @@ def embed_tables(graph: Graph, contents: Mapping[str, Contents]) -> Graph:
 
 
 def take_out_contents(proto: GraphDef) -> dict[bytes, Contents]:
-    """Removes the ops that fill static tables from constants, in place.
+    """Removes from `proto` the ops that fill static lookup tables from constants.
 
-    It returns the keys and values of each such table, by the table's shared name.
+    Returns the keys and values of each such table, by the table's `shared_name`.
     """
     graph = Graph(proto)
     contents = {}

@@ -43,9 +43,9 @@ _UNORDERED = ("Random", "TruncatedNormal", "Multinomial", "LookupTableFind", "Lo
 
 
 class FunctionModel(GraphModel):
-    """A frozen function. Its own names for inputs and outputs may be any text.
+    """A model made by freezing a `tf.function`.
 
-    `inputs` and `outputs` map the legal name of each node to the function's own name for it.
+    `inputs` and `outputs` map each node name to the function's own name, which may be any text.
     """
 
     def __init__(self, graph: Graph, inputs: Names, outputs: Names, options: OpenOptions) -> None:
@@ -92,7 +92,7 @@ def _by_legal_name(names: Sequence[str], taken: Collection[str] = ()) -> Names:
 
 
 def named_results(results: object) -> Iterator[tuple[str, object]]:
-    """Yields each tensor that a call returned, in `tf.nest` order, named by key or by position."""
+    """Yields a name and a tensor for each item of `results`. The name is its key or position."""
     if isinstance(results, list | tuple) and len(results) == 1 and not hasattr(results, "_fields"):
         results = results[0]
     has_keys = isinstance(results, Mapping) or hasattr(results, "_fields")

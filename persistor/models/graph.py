@@ -48,7 +48,7 @@ class FileAccess:
         self._is_trusted = options.trust or options.folder is None
 
     def check_graph(self, graph: Graph, outputs: Sequence[str], fed: Collection[str]) -> None:
-        """Checks and lists the files that computing `outputs` reads at paths in the graph."""
+        """Checks each file that is read to compute `outputs`, and adds it to `self.files`."""
         reads = file_reads(graph, outputs, fed)
         if not self._is_trusted and (op := next((r.op for r in reads if r.is_computed), None)):
             raise ModelError(
@@ -63,7 +63,7 @@ class FileAccess:
         self.warnings = tuple(dict.fromkeys([*self.warnings, *reads]))
 
     def check_files(self, files: Iterable[Path]) -> None:
-        """Raises a ModelError unless the graph may read each of the files, and lists them."""
+        """Adds `files` to `self.files`. Raises a ModelError if the graph may not read a file."""
         absolute = [_normalised(file) for file in files]
         for file in absolute:
             if not (self._is_trusted or self._may_read(file)):
@@ -89,15 +89,15 @@ class FileAccess:
 
 
 def _normalised(path: Path) -> Path:
-    """Makes a path absolute and removes `..`. It keeps any link that comes after the last `..`."""
+    """Returns `path` as an absolute path without `..`. Symlinks after the last `..` are kept."""
     end = max((place + 1 for place, part in enumerate(path.parts) if part == ".."), default=0)
     return Path(*path.parts[:end]).resolve().joinpath(*path.parts[end:])
 
 
 class GraphModel:
-    """A `Model` that looks up names in `graph`, and runs the graph that `freeze` returns.
+    """A `Model` for a TensorFlow graph. Tensor names are looked up in `graph`.
 
-    For a frozen graph these are the same graph. Subclasses with variables override `freeze`.
+    `run` executes the graph that `freeze` returns. Subclasses with variables override `freeze`.
     """
 
     runs_frozen_graph = True
@@ -267,7 +267,7 @@ def _oversized_image(graph: Graph, inputs: Arrays, message: str) -> str | None:
 
 
 def _padded_sizes(graph: Graph) -> list[int]:
-    """Returns each `size` in `max(size - shape[i], 0)`, which is how a graph pads to that size."""
+    """Returns the sizes that the graph pads images to, found as `max(size - shape[i], 0)`."""
     values = KnownValues(graph, {}, use_defaults=False)
     sizes = []
     for node in graph:

@@ -25,6 +25,6 @@ class KerasEvent(Enum):
 class KerasRemark(Cause):
     event: KerasEvent
     names: tuple[str, ...] = ()
-    """The layers, layer classes or nodes that it is about."""
+    """The names of the layers, layer classes or nodes that this warning or note is about."""
     substitute: str = ""
-    """The ordering that persistor assumed, or the layer class that it used instead."""
+    """The `dim_ordering` that persistor assumed, or the layer class that it substituted."""

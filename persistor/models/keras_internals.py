@@ -20,10 +20,10 @@ if TYPE_CHECKING:
     import numpy as np
 
 Json: TypeAlias = Any
-"""Any value in a configuration."""
+"""Any value in the JSON configuration of a Keras model."""
 Config: TypeAlias = dict[str, Json]
 CustomObjects: TypeAlias = Mapping[str, Any]
-"""A user's classes, functions and modules, by the names that a file knows them by."""
+"""A user's classes, functions and modules, by the names that a Keras file uses for them."""
 KerasTensor: TypeAlias = Any
 """A symbolic tensor of a functional model, whose attributes differ between the libraries."""
 Nested: TypeAlias = Any
@@ -41,7 +41,7 @@ SWITCHES: dict[str, dict[str, object]] = {
     "tf_keras.src.engine.base_layer_utils": {"V2_DTYPE_BEHAVIOR": None},
     "tf_keras.src.mixed_precision.policy": {"_global_policy": None},
 }
-"""The default of each process-wide switch, by its module."""
+"""The default values of Keras's global settings, by the module that holds them."""
 
 # For each of TensorFlow's packages, the folders of tf-keras that it searches for `keras`, `layers`
 # and `rnn_cell` if TF_USE_LEGACY_KERAS is set while TensorFlow is imported.
@@ -87,7 +87,7 @@ class LiveModel(Layer, Protocol):
     def load_weights(self, path: str) -> object: ...
 
     def save_spec(self, dynamic_batch: bool) -> Nested:
-        """Only tf-keras has this method."""
+        """Returns the specs of the model's call arguments. Only tf-keras has this method."""
 
 
 def import_tf_keras_from(package: Path) -> None:
@@ -115,7 +115,7 @@ def safe_mode(is_on: bool) -> contextlib.ExitStack:
 
 
 def _keras3_state(key: str, value: object) -> contextlib.ExitStack:
-    """Sets one of Keras 3's global attributes, if it is loaded. Closing the result undoes that."""
+    """Sets the global attribute `key` of Keras 3, if imported, until the result is closed."""
     undo = contextlib.ExitStack()
     if state := sys.modules.get("keras.src.backend.common.global_state"):
         undo.callback(state.set_global_attribute, key, state.get_global_attribute(key))
@@ -136,7 +136,7 @@ def fresh_names() -> Iterator[None]:
 
 
 def clear_thread_state() -> None:
-    """Forgets the seed and the safe mode of a loaded tf-keras, which `clear_session` keeps."""
+    """Clears tf-keras's random seed and safe mode, which `clear_session` does not clear."""
     vars(sys.modules["tf_keras.src.backend"]._SEED_GENERATOR).clear()
     vars(sys.modules["tf_keras.src.saving.serialization_lib"].SAFE_MODE).clear()
 
@@ -190,14 +190,14 @@ def source_layer(tensor: KerasTensor) -> Layer:
 
 
 def has_inferred_input(sequential: Layer, library: ModuleType) -> bool:
-    """Whether a Sequential may have taken its shape from its first call. Keras 3 does not tell."""
+    """Returns whether a Sequential may have inferred its input shape; always True in Keras 3."""
     return is_keras3(library) or bool(getattr(sequential, "_inferred_input_shape", None))
 
 
 def call_positions(model: Layer) -> dict[int, list[int]]:
-    """Maps each layer's id to the positions of its calls, in the order in which they run.
+    """Maps `id(layer)` to that layer's call numbers, in the order in which `model` runs them.
 
-    Position 0 is the call that the user wrote first. Only a functional model gives any.
+    Call 0 is the call that the user wrote first. The result is empty unless `model` is functional.
     """
     by_depth = getattr(model, "_nodes_by_depth", None) or {}
     positions: dict[int, list[int]] = collections.defaultdict(list)

@@ -108,10 +108,10 @@ def default_libraries() -> Iterator[None]:
 
 @contextlib.contextmanager
 def watch_library_variables() -> Iterator[set[str]]:
-    """Collects the names of the library variables that a user's code changes, even briefly.
+    """Yields a set that collects the TensorFlow and Keras environment variables that get changed.
 
-    TensorFlow is already imported when that code runs. If the code sets TF_USE_LEGACY_KERAS, this
-    also makes `tensorflow.keras` mean tf-keras, as if TensorFlow had been imported afterwards.
+    If code inside the `with` block sets TF_USE_LEGACY_KERAS, `tensorflow.keras` becomes tf-keras,
+    although TensorFlow has already been imported.
     """
     changed: set[str] = set()
     before, putenv = library_variables(), os.putenv
@@ -147,12 +147,12 @@ def tf_keras_folder(needed_for: str) -> Path:
 
 
 def has_own_defaults(package: str) -> bool:
-    """Whether this Keras was imported under `default_libraries`, without the user's settings."""
+    """Returns whether the Keras package `package` was imported without the user's settings."""
     return KERAS_FINDER in sys.meta_path and package in KERAS_FINDER.loaded
 
 
 def reset_switches() -> contextlib.ExitStack:
-    """Sets every switch to its default. Closing the result restores the previous values."""
+    """Resets the global settings of TensorFlow and Keras, until the returned stack is closed."""
     from persistor.graphdef.tensorflow import DEFAULT_SWITCHES, tf
 
     undo = contextlib.ExitStack()

@@ -98,7 +98,7 @@ def _check_options(
 
 
 def _advice_for_folder(folder: Path) -> str:
-    """Returns advice for the most common mistake, which is to name the folder above the model."""
+    """Returns advice for a `folder` that is not a model, such as a list of the models inside it."""
     found = [
         child.name
         for child in sorted(folder.iterdir())

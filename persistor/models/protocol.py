@@ -17,12 +17,12 @@ if TYPE_CHECKING:
 
 
 class OptionalInput(TensorSpec):
-    """An input that the model does not require, but that gets random values by default."""
+    """An optional input of a model. Unlike an input with a default, it still gets random values."""
 
 
 @dataclass(frozen=True)
 class OpenOptions:
-    """How to open a model. Use `open_options` to make them from what a user gave."""
+    """The options for opening a model. `open_options` builds them from a user's arguments."""
 
     signature: str | None = None
     tags: tuple[str, ...] | None = None
@@ -32,13 +32,13 @@ class OpenOptions:
     batch: object = None
     """The arrays that will be fed (a dict, or one array), for a model that declares no inputs."""
     outline: bool = False
-    """If set, `freeze` returns an outline: a graph without its weights, which cannot be stored."""
+    """If True, `freeze` puts hashes in place of large weights. Such a graph cannot be stored."""
     depends: tuple[Path, ...] = ()
     """Files and folders that the user listed, which the graph may read without `trust`."""
     folder: Path | None = None
-    """The folder that holds the model. `open_model` sets it, except for a live object."""
+    """The folder that holds the model's file; None for a model in memory. `open_model` sets it."""
     project_folders: tuple[Path, ...] = (Path(),)
-    """The folders besides the model's own whose visible files the graph may read."""
+    """Folders besides the model's own in which the graph may read files that are not hidden."""
 
 
 def open_options(
@@ -52,7 +52,7 @@ def open_options(
     depends: Iterable[Path] = (),
     manifest_folder: Path = Path(),
 ) -> OpenOptions:
-    """Converts model options as a user gives them: in Python, a manifest or a command line.
+    """Builds OpenOptions from the values that a user gave in Python, a manifest or a command.
 
     `tags=None` chooses a SavedModel's default graph, and `tags=[]` chooses its untagged graph.
     """
@@ -94,33 +94,34 @@ class FrozenGraph:
     graph: "Graph"
     """A self-contained GraphDef in which the fixture's tensor names are found."""
     data: bytes
-    """The content of frozen_model.pb."""
+    """The serialised graph, as it is written to frozen_model.pb."""
 
 
 class Model(Protocol):
-    """What a job can ask of a model, whatever its kind.
+    """The methods that every kind of model has.
 
-    Only `find_input` and `find_output` accept a user's names. Other names are plain: `x`, `x:1`.
+    `find_input` and `find_output` accept names as a user writes them. The other methods need the
+    names that these two return, such as `x` or `x:1`.
     """
 
     label: str
-    """The name of the file, or the kind of a live object. It is never a path."""
+    """The model's name in messages: its file name without a folder, or text like "the graph"."""
     runs_frozen_graph: bool
-    """False if `run` does not use the frozen graph, so the caller must verify that graph."""
+    """Whether `run` executes the frozen graph. If not, the caller must verify that graph."""
     has_changed_state: bool
-    """True once a run may have changed state that affects the next, such as a random op's."""
+    """Whether a run may have changed state that affects the next run, such as an RNG's state."""
 
     def own_outputs(self) -> list[str]:
         """Returns the outputs to use when the user names none."""
 
     def find_input(self, name: str) -> TensorSpec:
-        """Returns the input that a user's name means. An unknown name raises a ModelError."""
+        """Returns the input that the user's `name` refers to, or raises a ModelError."""
 
     def find_output(self, name: str) -> str:
-        """Returns the plain name for a user's name. An unknown name raises a ModelError."""
+        """Returns the tensor (`x` or `x:1`) that a user's `name` means, or raises a ModelError."""
 
     def open_inputs(self, outputs: Sequence[str], fed: Collection[str] = ()) -> list[TensorSpec]:
-        """Returns the inputs that `outputs` need besides `fed`, even those with a default."""
+        """Returns the inputs that `outputs` need and `fed` lacks, even those with a default."""
 
     def run(
         self, inputs: Arrays, outputs: Sequence[str], intermediates: Sequence[str] = ()

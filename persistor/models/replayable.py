@@ -89,7 +89,7 @@ def load_replayable(
 def _read(
     tensors: Iterable[StoredTensor], graph: Graph, early: EarlyRead | None
 ) -> tuple[Mapping[Role, Arrays], frozenset[str]]:
-    """Returns the values by the graph's names, and the integer tensors saved as doubles."""
+    """Returns the arrays by role and name, and the names of integer tensors saved as doubles."""
     arrays: dict[Role, dict[str, np.ndarray]] = {role: {} for role in Role}
     through_double = set()
     for tensor in tensors:
@@ -118,7 +118,7 @@ def _downloaded(path: Path, tensors: list[StoredTensor], options: OpenOptions) -
 
 
 def _find(tensor: StoredTensor, graph: Graph) -> tuple[str, np.dtype | None] | None:
-    """Returns a stored tensor's name and dtype in the graph. An unknown op has no dtype."""
+    """Returns the name and dtype (None if unknown) that `tensor` has in `graph`; None if absent."""
     for name in tensor.names:
         wanted, index = split_name(name)
         if (node := find_name(wanted, graph.nodes)) is None:
@@ -138,7 +138,7 @@ def recorded_options(folder: Path, record: Record | None, trust: bool) -> OpenOp
     entry, digests = record.provenance.recipe, record.provenance.sources.get("model", {})
 
     def local_file(label: str) -> Path:
-        """Finds a file named relative to the manifest, in a folder above the fixture or here."""
+        """Finds the unchanged file `label` from a parent of `folder` or the working directory."""
         for base in (*folder.absolute().parents, Path.cwd()):
             if (base / label).is_file() and file_digest(base / label) == digests.get(label):
                 return base / label

@@ -43,7 +43,7 @@ from persistor.tensors import Arrays
 
 
 class RestoredModel(GraphModel, ABC):
-    """Restores and freezes the part of the graph that the outputs need, and runs that part."""
+    """A model that restores its variables and tables, and freezes them, before it runs."""
 
     def __init__(self, graph: Graph, label: str, options: OpenOptions) -> None:
         super().__init__(graph, label, options)
@@ -51,7 +51,7 @@ class RestoredModel(GraphModel, ABC):
 
     @abstractmethod
     def restore_plan(self, stateful: Sequence[NodeDef]) -> RestorePlan:
-        """Returns the plan that gives these variables and tables their values."""
+        """Returns the plan for restoring the variables and lookup tables in `stateful`."""
 
     def run(
         self, inputs: Arrays, outputs: Sequence[str], intermediates: Sequence[str] = ()
@@ -169,7 +169,7 @@ class _InitialisedGraph(RestoredModel):
 
 
 class _GraphWithTables(GraphModel):
-    """A frozen graph with tables. It is stored unchanged unless the outputs need one filled."""
+    """A frozen graph with lookup tables. A table is filled only if the outputs need that."""
 
     def __init__(self, graph: Graph, label: str, options: OpenOptions, data: bytes | None) -> None:
         super().__init__(graph, label, options, data)

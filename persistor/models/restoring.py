@@ -56,8 +56,6 @@ _STRING = tf.string.as_datatype_enum
 
 @dataclass(frozen=True)
 class GraphState:
-    """The values of variables and the contents of tables, by node name."""
-
     variables: Mapping[str, np.ndarray]
     tables: Mapping[str, Contents]
 
@@ -77,7 +75,7 @@ def freeze_session(
 
 
 def embed_state(graph: Graph, state: GraphState, weights: Weights | None = None) -> Graph:
-    """Returns the graph with `state` inside it. With `weights`, the result is an outline."""
+    """Returns `graph` with `state` as constants. With `weights`, large ones hold only a hash."""
     if weights is None:
         check_weight_size(sum(value.nbytes for value in state.variables.values()))
     graph = embed_variables(graph, state.variables, weights.constant if weights else constant_node)
@@ -114,7 +112,7 @@ def feedable(graph: Graph, fed: Collection[str], outputs: Sequence[str]) -> Grap
 
 
 def _portable(graph: Graph) -> Graph:
-    """Returns a copy without devices and source locations, which belong to one machine."""
+    """Returns a copy of `graph` without devices and source locations, which differ by machine."""
     result = graph.copy()
     result.ClearField("debug_info")
     for nodes in (result.node, *(function.node_def for function in result.library.function)):
@@ -128,7 +126,7 @@ def _portable(graph: Graph) -> Graph:
 
 
 def _with_readers(graph: Graph, stateful: Iterable[NodeDef]) -> tuple[GraphDef, dict[str, str]]:
-    """Returns a copy of the graph with a reader for each stateful node, and the readers' names."""
+    """Copies `graph` and adds an op to read each `stateful` node. Also returns those ops' names."""
     result = graph.copy()
     readers = {}
     for node in stateful:
@@ -146,7 +144,7 @@ def _with_readers(graph: Graph, stateful: Iterable[NodeDef]) -> tuple[GraphDef, 
 def _read_state(
     session: tf.compat.v1.Session, stateful: Sequence[NodeDef], readers: Mapping[str, str]
 ) -> GraphState:
-    """Fetches the value of each stateful node from a Session, through its reader."""
+    """Fetches the variables and tables in `stateful`. `readers` maps each to its read op."""
     fetches = {
         node.name: [f"{readers[node.name]}:{i}" for i in range(2 if node.op in TABLES else 1)]
         for node in stateful
@@ -177,7 +175,7 @@ def _read_state(
 
 
 def _readers(graph: Graph) -> dict[str, str]:
-    """Returns a reader that is already in the graph, for each variable and table that has one."""
+    """Maps each variable and table to an existing node that outputs its value, if there is one."""
     readers = {node.name: node.name for node in graph if node.op in VARIABLES - {"VarHandleOp"}}
     for node in graph:
         if node.op.startswith(("ReadVariableOp", "LookupTableExport")) and len(node.input) == 1:
@@ -186,7 +184,7 @@ def _readers(graph: Graph) -> dict[str, str]:
 
 
 def _refill(graph: Graph, stateful: Sequence[NodeDef]) -> Mapping[str, Contents]:
-    """Fills the tables that have no reader again, in a Session of our own, and reads them there."""
+    """Returns the contents of the tables in `stateful`, by initialising them in a new Session."""
     if stuck := next((node for node in stateful if not node.op.startswith("HashTable")), None):
         raise ModelError(
             f"the graph has no op that reads '{stuck.name}' ({stuck.op}), so its value cannot be "
@@ -244,7 +242,7 @@ def saved_parts(meta: MetaGraphDef) -> dict[str, SavedAs]:
 
 
 def _add_restore_op(proto: GraphDef, wanted: Iterable[tuple[NodeDef, SavedAs]]) -> tuple[str, str]:
-    """Adds restore ops to a graph that has no Saver. Returns the op and its file name input."""
+    """Adds restore ops to `proto`. Returns the names of the op to run and its file name input."""
     scope = unique_scope("restore", proto.node)
     filename = f"{scope}/filename"
     nodes = [make_node(filename, "Placeholder", dtype=_STRING)]
@@ -270,14 +268,14 @@ def _add_restore_op(proto: GraphDef, wanted: Iterable[tuple[NodeDef, SavedAs]]) 
 
 @dataclass(frozen=True)
 class RestorePlan:
-    """Says how to give a graph's variables and tables their values. Names are node names."""
+    """The checkpoint, the nodes to run and the asset files that restore a graph's state."""
 
     prefix: Path
     restore_op: str | None = None
     filename: str | None = None
     init_ops: Sequence[str] = ()
     assets: Mapping[str, Path] = field(default_factory=dict)
-    """The file for each node that holds the path of an asset."""
+    """Maps each node that holds an asset's path to the asset's file."""
     copies: Mapping[str, str] = field(default_factory=dict)
     """For each variable that the restore op skips, the copy that gets its value."""
     saved_as: Mapping[str, SavedAs] = field(default_factory=dict)
@@ -285,7 +283,7 @@ class RestorePlan:
 
     @property
     def steps(self) -> list[str]:
-        """The graph's own nodes that restoring runs or feeds."""
+        """The names of the nodes that are run or fed to restore the model."""
         return [*filter(None, [self.restore_op, self.filename]), *self.init_ops]
 
 
@@ -404,7 +402,7 @@ def _run_restore_op(session: tf.compat.v1.Session, plan: RestorePlan) -> None:
 
 @contextlib.contextmanager
 def _without_wildcards(prefix: Path) -> Iterator[Path]:
-    """Yields a prefix without glob characters, because TensorFlow cannot read from `run[1]/`."""
+    """Yields `prefix`, or a link to it if it has characters like `[` that TensorFlow expands."""
     if not re.search(r"[*?\[]", str(prefix.absolute())):
         yield prefix
         return

@@ -94,7 +94,7 @@ def check_weight_files(prefix: Path) -> None:
 
 
 def meta_file(prefix: Path) -> Path:
-    """Returns a checkpoint's .meta file, or another of its series: many scripts write only one."""
+    """Returns a checkpoint's .meta file, or that of another step: many scripts write only one."""
     series = _series_and_step(prefix.name)[0]
     others = [name for name in _prefixes(prefix.parent) if _series_and_step(name)[0] == series]
     for name in (prefix.name, *reversed(others)):
@@ -178,7 +178,7 @@ def is_saved_model(path: Path) -> bool:
 
 
 def saved_model_file(path: Path) -> Path | None:
-    """Returns a folder's saved_model.pb or .pbtxt. Of numbered versions, it takes the highest."""
+    """Returns the saved_model.pb or .pbtxt in `path`, or else in its highest numbered subfolder."""
     if not path.is_dir():
         return None
     versions = [child for child in path.iterdir() if re.fullmatch("[0-9]+", child.name)]
@@ -188,7 +188,7 @@ def saved_model_file(path: Path) -> Path | None:
 
 
 def default_signature(path: Path | None) -> str:
-    """Returns the signature to use when the user names none. TF Hub modules have their own."""
+    """Returns the default signature's name: `serving_default`, or `default` for a TF Hub module."""
     file = path and saved_model_file(path)
     return "default" if file and file.with_name("tfhub_module.pb").exists() else "serving_default"
 

@@ -38,9 +38,9 @@ _INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op")
 
 
 class SavedModel(RestoredModel):
-    """A SavedModel with one chosen signature, whose keys are added to the graph as nodes.
+    """A SavedModel with one chosen signature.
 
-    So a user can name a tensor by its key in the signature or by its name in the graph.
+    A user can name a tensor by its key in the signature or by its name in the graph.
     """
 
     def __init__(self, path: Path, options: OpenOptions) -> None:
@@ -177,7 +177,7 @@ class SavedModel(RestoredModel):
 def _choose_signature(
     meta: MetaGraphDef, wanted: str | None, default: str, label: str
 ) -> SignatureDef | None:
-    """Returns the signature to use; None if there is no clear choice. Tensor names still work."""
+    """Returns the signature `wanted`, or else the only one, or else `default`; None if absent."""
     names = signature_names(meta)
     if not names and meta.HasField("object_graph_def"):
         raise ModelError(
@@ -194,7 +194,7 @@ def _choose_signature(
 
 
 def _tensors(infos: Mapping[str, TensorInfo]) -> Iterator[tuple[str, str]]:
-    """Yields each key with its tensor. A sparse or ragged value has a key for each part."""
+    """Yields each signature key and its tensor's name. A sparse or ragged tensor yields several."""
     for key, info in sorted(infos.items()):
         if info.HasField("coo_sparse"):
             for part in ("indices", "values", "dense_shape"):
@@ -207,7 +207,7 @@ def _tensors(infos: Mapping[str, TensorInfo]) -> Iterator[tuple[str, str]]:
 
 
 def _public_names(tensors: Mapping[str, str], feeds: Mapping[str, str]) -> dict[str, str]:
-    """Returns a legal node name for each key. An output may have the same key as an input."""
+    """Maps each signature key in `tensors` to a legal node name that is not in `feeds`."""
     names = legal_names((key.removesuffix(":0") for key in tensors), feeds)
     public = dict(zip(tensors, names, strict=True))
     if feeds:

@@ -41,8 +41,6 @@ _ELEMENTWISE = frozenset({"Add", "AddV2", "Cast", "Reshape", "ExpandDims", "Maxi
 
 @dataclass(frozen=True)
 class _Mask:
-    """The random mask of a dropout."""
-
     random: str
     """The name of the random op that draws the mask."""
     keep: float | None
@@ -121,7 +119,7 @@ def _both_orders(edges: list[str]) -> list[tuple[str, str]]:
 
 
 def _mask(values: KnownValues, tensor: str) -> _Mask | None:
-    """Recognises a mask: `floor(keep + uniform)` up to TensorFlow 1.13, then `uniform >= rate`."""
+    """Returns the dropout mask if `tensor` is `floor(keep + uniform)` or `uniform >= rate`."""
     node = values.source(tensor, _RESHAPING)
     if node.op == "Floor":
         total = values.source(node.input[0])
@@ -138,7 +136,7 @@ def _mask(values: KnownValues, tensor: str) -> _Mask | None:
 
 
 def _uniform(values: KnownValues, tensor: str) -> str | None:
-    """Returns the random op if a tensor is noise in 0..1, perhaps as `noise * (1 - 0) + 0`."""
+    """Returns the random op's name if `tensor` is uniform noise from 0 to 1; otherwise None."""
     node = values.source(tensor, _RESHAPING)
     for ops, neutral in ((("Add", "AddV2"), 0), (("Mul",), 1)):
         if node.op in ops and values.number(node.input[1]) == neutral:
@@ -147,7 +145,7 @@ def _uniform(values: KnownValues, tensor: str) -> str | None:
 
 
 def _unscaled(values: KnownValues, dropout: _Dropout) -> str | None:
-    """Returns the tensor before it is scaled by 1 / keep; None for any other form of dropout."""
+    """Returns the input of `dropout` before its scaling by 1 / keep; None if it is not scaled."""
     keep = dropout.mask.keep
     scaling = values.nodes.get(source_node(dropout.masked))
     if not keep or scaling is None or dropout.masked in values.known:
@@ -176,7 +174,7 @@ def _is_optional(values: KnownValues, node: NodeDef) -> bool:
 
 
 def switches(inputs: Arrays) -> Known:
-    """Returns the values of the inputs that may be switches, and None for the other inputs."""
+    """Maps each scalar input, such as `is_training`, to its value, and other inputs to None."""
     arrays = {name: np.asarray(value) for name, value in inputs.items()}
     return {
         name: array if array.ndim == 0 and array.dtype.kind not in "OSU" else None
@@ -185,7 +183,7 @@ def switches(inputs: Arrays) -> Known:
 
 
 def _may_train(graph: Graph) -> bool:
-    """Returns False for a graph that has none of the ops of training mode. This test is fast."""
+    """Returns whether `graph` has any op that dropout or batch statistics use, as a fast test."""
     return any(
         node.op in ("Square", "SquaredDifference", "Pow", "PlaceholderWithDefault")
         or node.op.startswith("StatelessRandom")
@@ -222,7 +220,7 @@ def training_mode(
 def inference_switches(
     graph: Graph, inputs: Sequence[TensorSpec], outputs: Sequence[str]
 ) -> dict[str, np.ndarray]:
-    """Finds the fewest switches that turn training off when set to 0 or 1, and their values."""
+    """Returns values of 0 or 1 for the fewest scalar inputs that together turn training off."""
     unknown = {spec.name: None for spec in inputs if not spec.has_default}
     scalars = [spec for spec in inputs if not spec.shape and spec.dtype != STRING]
     settings = (
@@ -304,7 +302,7 @@ def _exponent(path: KnownValues, node: NodeDef) -> float | None:
 
 
 def _is_batch_variance(path: KnownValues, root: NodeDef) -> bool:
-    """Returns whether a square root is taken of a variance over the first axis."""
+    """Returns whether the node `root` takes the square root of a variance over the batch axis."""
     mean = path.source(root.input[0], _ELEMENTWISE | {"Sub", "Mul"})
     if mean.op not in ("Mean", "Sum") or (axes := path.value(mean.input[1])) is None:
         return False

@@ -77,7 +77,7 @@ def mappings(value: Json) -> Iterator[Config]:
 
 
 def is_keras_file(path: Path, options: OpenOptions) -> bool:
-    """Whether the path is a Keras file, or has the ending of one."""
+    """Returns whether `path` is a Keras file, or has the file extension of one."""
     if path.is_dir():
         return all((path / name).is_file() for name in (_CONFIG_FILE, "metadata.json"))
     if path.suffix.lower() in _ENDINGS:
@@ -198,7 +198,7 @@ def _parse(path: Path, data: bytes) -> Config:
 
 @contextlib.contextmanager
 def staged(path: Path, ending: str, config: Config | None = None) -> Iterator[Path]:
-    """Yields the file, or a temporary copy that has this ending and this configuration."""
+    """Yields `path`, or a temporary copy if the extension `ending` or a new `config` is needed."""
     if config is None and (path.is_dir() or path.name.endswith(ending)):
         yield path
         return
@@ -249,7 +249,7 @@ def named_variables(model: LiveModel) -> dict[str, Weight]:
 
 
 def load_weights(model: LiveModel, path: Path, label: str) -> None:
-    """Loads the weights. If the file lacks any, raises ModelError and restores the old ones."""
+    """Loads weights from `path`. If any is missing, restores the old ones and raises ModelError."""
     weights = {
         name: (weight, values)
         for name, weight in named_variables(model).items()

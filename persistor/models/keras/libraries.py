@@ -23,7 +23,7 @@ _MAX_ERROR_LENGTH = 400
 
 
 def library_for(generation: int) -> ModuleType:
-    """Imports the library that loads the files of this major version of Keras."""
+    """Imports and returns `keras` if `generation`, Keras's major version, is 3; else `tf_keras`."""
     package = "keras" if generation >= 3 else "tf_keras"
     if generation < 3:
         tf_keras_folder(f"a file of Keras {generation}")
@@ -44,12 +44,12 @@ def library_for(generation: int) -> ModuleType:
 
 
 def file_settings(library: ModuleType) -> contextlib.ExitStack:
-    """Applies Keras's default settings for loading and tracing a file, until it is closed."""
+    """Switches Keras to its default settings, until the returned ExitStack is closed."""
     return contextlib.ExitStack() if has_own_defaults(library.__name__) else reset_switches()
 
 
 def library_of(candidate: object) -> ModuleType | None:
-    """Returns the library that a layer or a layer class belongs to. It imports neither."""
+    """Returns the module, `keras` or `tf_keras`, that a layer or layer class is from; or None."""
     kind = candidate if isinstance(candidate, type) else type(candidate)
     loaded = (sys.modules.get(name) for name in KERAS_PACKAGES)
     return next((lib for lib in loaded if lib and issubclass(kind, lib.layers.Layer)), None)
@@ -70,7 +70,7 @@ def check_usable(library: ModuleType) -> None:
 
 
 def structures(library: ModuleType) -> ModuleType:
-    """Returns the library's module for nested structures, which decides the order of inputs."""
+    """Returns the module that flattens nested inputs for `library`: `keras.tree` or `tf.nest`."""
     module: ModuleType = library.tree if is_keras3(library) else tf.nest
     return module
 

@@ -55,7 +55,7 @@ def is_keras_model(candidate: object) -> TypeGuard[LiveModel]:
 
 
 def open_keras_model(model: LiveModel, options: OpenOptions) -> KerasModel:
-    """Wraps a live model. The model is not changed, except that `options.weights` are loaded."""
+    """Wraps an in-memory Keras model, and loads `options.weights` into that model if given."""
     if options.weights is not None:
         load_weights(model, options.weights, "the Keras model")
     return KerasModel(model, "the Keras model", options)
@@ -102,7 +102,7 @@ def _as_in_a_new_process() -> Iterator[None]:
 def _custom_objects(
     file: KerasFile, library: ModuleType, given: CustomObjects
 ) -> dict[str, object]:
-    """Returns the user's objects, also under the `package>name` of each registered object."""
+    """Returns the custom objects in `given`, plus aliases for the file's `package>name` forms."""
     for name, value in given.items():
         own = library_of(value)
         if own is not None and own is not library:
@@ -118,9 +118,9 @@ def _custom_objects(
 
 
 def _bare_ops(library: ModuleType, config: Config) -> dict[str, type]:
-    """Keras 3 writes ops such as `x * 2` into HDF5 as if they were layers, and cannot find them.
+    """Returns custom objects for ops such as `x * 2`, which Keras 3 cannot load from HDF5.
 
-    Some have the name of a layer class, so this renames each and returns it as a custom object.
+    Some ops have the name of a layer class, so each op is also renamed in `config`.
     """
     ops = keras_internals.op_classes(library)
     found = {}

@@ -45,11 +45,11 @@ class _PrunedModel:
     reads_files: bool
     frozen: FrozenGraph | None = None
     runner: GraphRunner | None = None
-    """Runs the frozen graph. It is set only after Keras has failed to run the function."""
+    """The runner for the frozen graph. It is None unless Keras has failed to run `function`."""
 
 
 class KerasModel:
-    """Tensors are named after inputs and layers. `run` uses Keras's graph and live variables."""
+    """A `Model` that runs a Keras model. Its tensors are named after its inputs and layers."""
 
     runs_frozen_graph = False
     has_changed_state = False
@@ -83,7 +83,7 @@ class KerasModel:
         return self._trace_without(())
 
     def _trace_without(self, left_out: Collection[str]) -> KerasTrace:
-        """Layers behave differently if an optional input is None, so each choice gets a trace."""
+        """Returns the cached trace of the model with None for the optional inputs in `left_out`."""
         key = frozenset(left_out)
         if key not in self._traces:
             # A live model was made under its owner's settings, and is called under them.
@@ -291,7 +291,7 @@ def _has_outputs(traced: KerasTrace, outputs: Sequence[str]) -> bool:
 def _select_intermediates(
     traced: KerasTrace, fed: Collection[str], outputs: Sequence[str], globs: Sequence[str]
 ) -> tuple[list[str], dict[str, str]]:
-    """Returns the matching layers that `outputs` depend on, and why any cannot be recorded."""
+    """Returns the layers to record for `globs`, and the reason for each match that is left out."""
     if not globs:
         return [], {}
     tensors, calls = traced.tensors, traced.calls

@@ -53,14 +53,12 @@ _GATE_ORDER = {9: (0, 1, 2), 12: (0, 2, 1, 3)}
 
 @dataclass(frozen=True)
 class TranslationContext:
-    """The facts about the whole model that are needed to translate one layer."""
-
     is_theano: bool
     objects: CustomObjects
 
 
 class Formula(layers.Layer):  # type: ignore[misc]  # tf-keras has no types.
-    """A layer that later versions of Keras dropped: a function of its input and its weights."""
+    """A layer that computes `function(inputs, *weights)`, to replace a removed Keras 1 layer."""
 
     def __init__(self, name: str, function: Callable[..., Tensor], weights: Weights) -> None:
         super().__init__(name=name)
@@ -164,7 +162,7 @@ def _channels_last(kernel: np.ndarray) -> np.ndarray:
 
 
 def _lambda_layer(old: Config, key: str, objects: CustomObjects) -> Layer:
-    """Makes a Lambda of the function under `key`. Its stored output shape is not needed."""
+    """Returns a Lambda layer for the function that the Keras 1 settings `old` store under `key`."""
     settings = {
         "name": old["name"],
         "function": old[key],
@@ -280,13 +278,13 @@ def _spatial_padding(
 
 
 def _layout(layer: layers.Layer, rank: int) -> Any:
-    """Returns a data format such as NHWC. It is Any because its literal type depends on rank."""
+    """Returns the layer's TensorFlow data format, such as NHWC, for `rank` spatial axes."""
     axes = "DHW"[-rank:]
     return f"NC{axes}" if layer.data_format == "channels_first" else f"N{axes}C"
 
 
 class _TheanoConvolution:
-    """Theano pads half a kernel in front for any stride, and also supports `full` padding."""
+    """Makes a convolution pad as Theano does: half a kernel in front, or `full` padding."""
 
     def __init__(self: layers.Layer, *args: Json, padding: str = "valid", **settings: Json) -> None:
         super().__init__(*args, padding=padding.replace("full", "valid"), **settings)  # type: ignore[call-arg]
@@ -309,7 +307,7 @@ class _TheanoConvolution:
 
 
 class _TheanoPooling:
-    """Theano puts nearly all of a window's `same` padding in front."""
+    """Makes a pooling layer pad as Theano does, with nearly all `same` padding in front."""
 
     @without_autograph
     def call(self: layers.Layer, inputs: Tensor) -> Tensor:

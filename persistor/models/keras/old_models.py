@@ -47,7 +47,7 @@ _WRAPPERS = ("TimeDistributed", "Bidirectional")
 def translate_keras1(
     config: Config, weights: Path | None, is_theano: bool, objects: CustomObjects, label: str
 ) -> tuple[LiveModel, list[Cause]]:
-    """Returns the rebuilt model with its weights, and warnings. It flips no Theano kernels."""
+    """Rebuilds a Keras 1 model in tf-keras, without flipping kernels. Returns it with warnings."""
     if config["class_name"] not in _CONTAINERS:
         raise ModelError(
             f"{label} holds a Keras 1 {config['class_name']}, and only Sequential and Model are "
@@ -75,9 +75,9 @@ def translate_keras1(
 
 
 def _fill_in_orderings(config: Config) -> list[Cause]:
-    """Gives the model's usual `dim_ordering` to padding, cropping and upsampling layers.
+    """Sets `dim_ordering` on each layer that lacks it, to the most common value in `config`.
 
-    Keras 1 stored none for them. Returns warnings if the other layers do not agree on one.
+    Returns a warning for each such layer, unless the other layers all have the same value.
     """
     parts = [part for part in mappings(config) if isinstance(part.get("config"), dict)]
     stated = Counter(p["config"]["dim_ordering"] for p in parts if "dim_ordering" in p["config"])
@@ -119,7 +119,7 @@ class _Keras1Builder:
         return f"{stem}_{self._counts[stem]}"
 
     def _input(self, layer: Config) -> KerasTensor:
-        """Makes the input that a first layer describes, with the name that Keras 1 gave it."""
+        """Returns a Keras Input for a model's first layer, with the name that Keras 1 gave it."""
         kind, settings = layer["class_name"], layer["config"]
         is_named = kind == "InputLayer"
         name = settings["name"] if is_named else self._numbered(f"{kind.lower()}_input")
@@ -220,7 +220,7 @@ def _unwrapped(tensors: list[KerasTensor]) -> Nested:
 
 
 def _weights_by_layer(config: Config, path: Path | None, label: str) -> dict[str, Weights]:
-    """Returns each layer's arrays. As in Keras 1, arrays are matched to layers by order."""
+    """Returns the weights in `path` by layer name. As in Keras 1, they are matched by order."""
     members = [(m, [name for side in _owners(m) for name in side]) for m in _members(config)]
     if path is None:
         if any(owners for _, owners in members):
@@ -280,7 +280,7 @@ def _layer_name(layer: Config) -> str | None:
 
 
 def _owners(layer: Config) -> tuple[list[str], list[str]]:
-    """Returns the owning layer's name for each trainable, and each non-trainable, array."""
+    """Returns two lists with a layer name per weight array: the trainable, then the others."""
     kind, settings = layer["class_name"], layer["config"]
     if kind in _CONTAINERS or kind in _WRAPPERS:
         copies = 2 if kind == "Bidirectional" else 1
@@ -320,7 +320,7 @@ def update_keras2(config: Config) -> list[Cause]:
 
 
 def _simplify_functions(settings: Config) -> None:
-    """Since Keras 2.13, a custom function is saved in a form that the HDF5 loader cannot read."""
+    """Rewrites custom functions in `settings` from Keras 2.13's form to one that HDF5 can load."""
     for key, value in settings.items():
         if isinstance(value, dict) and value.get("class_name") == "function":
             role = key.rpartition("_")[2]

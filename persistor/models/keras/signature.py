@@ -27,13 +27,13 @@ _MAX_DTYPE_GUESSES = 8
 
 @dataclass(frozen=True)
 class InputSlot:
-    """Describes one input tensor. It is a class so that `flatten` treats it as a single leaf."""
+    """Describes one input tensor of a Keras model. `tf.nest.flatten` treats it as a single leaf."""
 
     name: str
     dtype: tf.DType
     shape: tf.TensorShape
     spec: object
-    """The original TypeSpec, if there is one. It tells whether the input is sparse or ragged."""
+    """The input's TypeSpec, if it has one. The spec shows whether the input is sparse or ragged."""
     is_optional: bool = False
 
     def with_any_batch(self) -> "InputSlot":
@@ -52,7 +52,7 @@ def is_functional(model: LiveModel) -> bool:
 def signatures(
     model: LiveModel, library: ModuleType, label: str, batch: object
 ) -> list[list[Nested]]:
-    """Returns the signatures to try the model with. The most general one comes first."""
+    """Returns candidate argument lists for calling `model`, the most general one first."""
     tree = structures(library)
     if is_functional(model):
         is_sequential = isinstance(model, library.Sequential)
@@ -71,10 +71,10 @@ def signatures(
 
 
 def _variants(arguments: list[Nested], batch: object, has_dtypes: bool) -> Iterator[list[Nested]]:
-    """Yields candidate signatures for a subclassed model.
+    """Yields candidate argument lists for a subclassed model, with different shapes and dtypes.
 
-    Such a model remembers the sizes of its first call, although it may accept others. In Keras 3 it
-    does not remember the dtypes.
+    Such a model remembers the shapes of its first call, although it may accept others. In Keras 3
+    it does not remember the dtypes.
     """
     slots = [slot for slot in tf.nest.flatten(arguments) if slot is not None]
     given = batch if isinstance(batch, Mapping) else {slot.name: batch for slot in slots[:1]}
@@ -123,7 +123,7 @@ def _declared(tensor: KerasTensor) -> InputSlot:
 
 
 def _first_call_arguments(model: LiveModel, library: ModuleType, label: str) -> list[Nested]:
-    """Returns the signature of a subclassed model's first call, named by parameter or dict key."""
+    """Returns the arguments of a subclassed model's first call, as `InputSlot` descriptions."""
     dtype = tf.as_dtype(model.dtype or "float32")
     saved = None if is_keras3(library) else model.save_spec(dynamic_batch=False)
     built = (model.get_build_config() or {}) if model.built else {}
@@ -160,7 +160,7 @@ def _specs(shapes: Nested, dtype: tf.DType) -> Nested:
 
 
 class Placeholders:
-    """The placeholders of one trace.
+    """Describes the placeholders on which a Keras model is traced.
 
     A sparse input is fed as the equivalent dense array. A ragged `x` is fed padded, and
     `x_row_lengths` says where each row ends. A caller may leave out the inputs that are named in

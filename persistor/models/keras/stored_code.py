@@ -46,7 +46,7 @@ _ENDS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_FORWA
 
 
 def replace_lambdas(config: Config, functions: Container[str]) -> None:
-    """Edits the configuration, so that a Lambda named in `functions` calls that custom object."""
+    """Edits `config` so that a Lambda layer named in `functions` calls that custom object."""
     for layer in mappings(config):
         key = _FUNCTION_KEYS.get(str(layer.get("class_name")))
         settings = layer.get("config")
@@ -87,7 +87,7 @@ def _bytecode(settings: Config) -> Iterator[tuple[str, str]]:
 
 
 def _first_text(value: Json) -> str:
-    """Returns the code from (code, defaults, closure), in any form that Keras has stored it."""
+    """Returns a Lambda's bytecode from its stored (code, defaults, closure) tuple."""
     while isinstance(value, dict | list) and value:
         if isinstance(value, list):
             value = value[0]
@@ -149,7 +149,7 @@ def _is_keras_own(module: str, name: str) -> bool:
 
 
 def _is_tensor_op(name: str) -> bool:
-    """Keras only ever wraps functions that TensorFlow dispatches on their tensor arguments."""
+    """Returns whether `tf.<name>` is an op on tensors, which Keras may save as a layer."""
     try:
         function = functools.reduce(getattr, name.split("."), tf)
     except AttributeError:
@@ -207,7 +207,7 @@ def _stored_tuple(stored: Json, library: ModuleType) -> tuple[object, ...] | Non
 
 
 def undefined_name_advice(error: BaseException | None) -> str | None:
-    """Returns advice if the error comes from a NameError, which Keras may have wrapped."""
+    """Returns a remedy if `error` was caused by a NameError in a Lambda layer; otherwise None."""
     while error is not None:
         if found := re.search(r"name '(\w+)' is not defined", str(error)):
             name = found[1]
@@ -246,7 +246,7 @@ def is_this_pythons_bytecode(stored: str) -> bool:
 
 
 def _decode(code: bytes) -> dict[int, _Instruction]:
-    """Returns the instructions by position. The zero padding after each differs by version."""
+    """Returns the instructions by offset. Raises ValueError if this Python cannot decode `code`."""
     caches = vars(opcode)["_inline_cache_entries"]
     instructions = {}
     position = extension = 0
@@ -262,7 +262,7 @@ def _decode(code: bytes) -> dict[int, _Instruction]:
 
 
 def _has_balanced_stack(instructions: dict[int, _Instruction]) -> bool:
-    """Another version's opcodes mean other things, so they give invalid jumps or stack depths."""
+    """Returns whether all stack depths are consistent, as for bytecode of this Python version."""
     depths: dict[int, int] = {}
     pending = [(0, 0)]
     while pending:

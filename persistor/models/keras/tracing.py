@@ -35,13 +35,13 @@ _PATCHING = threading.RLock()
 
 @dataclass
 class LayerCall:
-    """One call of a layer during tracing, with the calls that it made."""
+    """One call of a layer during tracing. `inner` lists the calls that it made to other layers."""
 
     layer: Layer
     outputs: list[Nested] = field(default_factory=list)
     inner: list["LayerCall"] = field(default_factory=list)
     finished: int = 0
-    """How many calls had ended before this one did."""
+    """The position of this call when all layer calls are sorted by the time they ended."""
     training_ops: list[tf.Operation] = field(default_factory=list)
     """The ops that the call added to the graph, if it had training=True."""
 
@@ -51,7 +51,7 @@ class KerasTrace:
     """A model's graph, with a unique name for each input, layer output and model output."""
 
     function: ConcreteFunction
-    """The function that holds the graph. Its `prune` makes a function of any subgraph."""
+    """The traced function. Its method `prune` makes a function for any subgraph."""
     inputs: Mapping[str, tf.Tensor]
     placeholders: Placeholders
     tensors: dict[str, Nested]
@@ -59,10 +59,10 @@ class KerasTrace:
     aliases: dict[str, str]
     """Other names for tensors: dict keys, and layer names that TensorFlow does not allow."""
     calls: dict[str, LayerCall] = field(default_factory=dict)
-    """The call that gave each output of a layer."""
+    """Maps the name of each layer output to the call that computed it."""
     outputs: list[str] = field(default_factory=list)
     output_keys: dict[str, str] = field(default_factory=dict)
-    """The output for each key, where the model returns a dict. An input may have the same key."""
+    """Maps each key of the dict that the model returns, if it returns one, to an output's name."""
     _inputs_of: dict[frozenset[str], list[str]] = field(default_factory=dict)
 
     def find(self, name: str) -> str | None:
@@ -90,7 +90,7 @@ class KerasTrace:
     def add_layers(
         self, found: list[tuple[str, list[LayerCall]]], keys: Mapping[str, Nested]
     ) -> None:
-        """Names the layers' outputs. A layer gets `_inner` if a dict key already has its name."""
+        """Adds the layers' outputs to `tensors`. A name that clashes with `keys` gets `_inner`."""
         wanted = []
         for path, calls in found:
             first = next((t for call in calls for t in call.outputs if t is not None), None)
@@ -109,7 +109,7 @@ class KerasTrace:
                 self.aliases.setdefault(name, node)
 
     def add_functional_outputs(self, model: LiveModel, results: list[Nested]) -> list[str]:
-        """Each output is named after the layer that gives it."""
+        """Returns a name for each output of `model`: the name of the layer that computes it."""
         names: list[str] = []
         for declared, tensor in zip(model.outputs, results, strict=True):
             source = keras_internals.source_layer(declared)
@@ -134,7 +134,7 @@ class KerasTrace:
 def trace(
     model: LiveModel, library: ModuleType, label: str, batch: object, left_out: Collection[str] = ()
 ) -> KerasTrace:
-    """Traces the model with the first signature that works. Inputs in `left_out` are None."""
+    """Traces `model` into a graph. The optional inputs in `left_out` are passed as None."""
     errors = []
     for arguments in signatures(model, library, label, batch):
         try:
@@ -208,7 +208,7 @@ def is_storable(tensor: object) -> bool:
 
 @contextlib.contextmanager
 def _recorded_calls(library: ModuleType) -> Iterator[list[LayerCall]]:
-    """Collects the layer calls that build the current graph. It yields the outermost calls.
+    """Yields a list that collects the outermost layer calls made inside the `with` block.
 
     Keras does not record the tensors of layers in subclassed or nested models, so this wraps the
     base class's __call__ inside the `with` block. Calls for other graphs are not recorded.
@@ -259,7 +259,7 @@ def _legal_layer_names(model: LiveModel, library: ModuleType) -> Iterator[None]:
 def _calls_by_layer(
     calls: list[LayerCall], library: ModuleType, prefix: str = ""
 ) -> Iterator[tuple[str, list[LayerCall]]]:
-    """Yields the path and the calls of each layer inside one model's `calls`, at any depth."""
+    """Yields a path such as `block/dense` and a list of calls, for each layer nested in `calls`."""
     groups: dict[int, list[LayerCall]] = defaultdict(list)
     for call in calls:
         for inner in _in_order_of_definition(call):
@@ -273,7 +273,7 @@ def _calls_by_layer(
 
 
 def _in_order_of_definition(call: LayerCall) -> list[LayerCall]:
-    """A functional model runs a shared layer's calls by depth, not in the order written."""
+    """Returns `call.inner`, with a shared layer's calls in the order of the user's code."""
     ranks = keras_internals.call_positions(call.layer)
     waiting = {layer: iter(positions) for layer, positions in ranks.items()}
     keys = [next(waiting.get(id(inner.layer), iter(())), 0) for inner in call.inner]
