@@ -62,7 +62,7 @@ class TensorSpec:
 
 
 def split_name(name: str) -> tuple[str, int]:
-    """Splits the name of a tensor into the name of its node and its output index."""
+    """Splits a tensor name into its node's name and output index: `x:1` gives `("x", 1)`."""
     node, colon, index = name.rpartition(":")
     return (node, int(index)) if colon and index.isascii() and index.isdigit() else (name, 0)
 
@@ -157,7 +157,10 @@ def as_array(value: object, name: str = "a tensor") -> np.ndarray:
     if array.dtype.names and len(array.dtype.names) == 1:
         array = array[array.dtype.names[0]]  # TensorFlow's quantised types wrap an integer.
     if array.dtype.name not in DTYPES:
-        raise InputError(f"'{name}' has dtype {array.dtype}, which a fixture cannot hold.")
+        raise InputError(
+            f"'{name}' has dtype {array.dtype}, which a fixture cannot hold. Convert it to a "
+            "standard integer, float, complex, bool or string dtype."
+        )
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 

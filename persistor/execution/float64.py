@@ -111,7 +111,7 @@ def _holds_state(node: NodeDef) -> bool:
 
 
 def roundoff(dtype: np.dtype) -> float:
-    """Returns the largest relative error of rounding a number to this dtype."""
+    """Returns the largest relative error of rounding a number to `dtype`."""
     return float(float_limits(dtype).eps) / 2
 
 

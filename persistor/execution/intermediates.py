@@ -56,8 +56,9 @@ def intermediate_names(
         found = matching(glob, known)
         if not found and glob != "*":
             raise ModelError(
-                f"intermediates: '{glob}' matches no tensor that the outputs are computed from."
-                f"{did_you_mean(glob, known)} Name any other tensor under `outputs`."
+                f"intermediates: '{glob}' matches no tensor that the outputs are computed "
+                f"from.{did_you_mean(glob, known)} To store another tensor, add it to the entry's "
+                "`outputs`."
             )
         chosen.update(found)
     return [name for name in known if name in chosen]

@@ -146,8 +146,6 @@ def _failing_op(error: ModelError, graph: Graph) -> str | None:
 
 @dataclass(frozen=True)
 class RoundingVerdict:
-    """Says which of the failed tensors differ only by rounding."""
-
     explained: frozenset[str] = frozenset()
     """The tensors that are outside their tolerance only because of rounding."""
     narrow_ops: NarrowOps = ()

@@ -54,10 +54,7 @@ def session_config() -> ConfigProto:
 
 
 def pin_eager_execution() -> None:
-    """Applies the thread and Grappler settings in `SETTINGS` to eager execution, which Keras uses.
-
-    Call this function only in persistor's own processes, and before any op has run.
-    """
+    """Applies `SETTINGS` to eager mode. Call it only in persistor's processes, before any op."""
     tf.config.threading.set_intra_op_parallelism_threads(SETTINGS.threads)
     tf.config.threading.set_inter_op_parallelism_threads(1)
     tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": not SETTINGS.optimise})
@@ -133,7 +130,8 @@ class GraphRunner:
         if unknown := re.search(r"Op type not registered '([^']+)'", text):
             return NodeError(
                 f"the graph uses the op {unknown[1]}, which TensorFlow {tf.__version__} does not "
-                "have. Export the model without it, or load its library from a builder.",
+                "have. Export the model without that op, or call `tf.load_op_library` in the "
+                "entry's builder function.",
                 op=unknown[1],
             )
         place = re.search(r"\{\{node ([^}]+)\}\}", text)

@@ -209,7 +209,7 @@ def has_unknown_size(shape: Shape | None) -> bool:
 
 
 def _in_control_flow(order: Sequence[NodeDef]) -> set[str]:
-    """Returns the nodes inside TensorFlow 1 loops and branches."""
+    """Returns the names of the nodes inside TensorFlow 1 loops and branches."""
     looping = loop_nodes(order)
     conditions: dict[str, frozenset[str]] = {}
     switches = {n.name: n for n in order if n.op.endswith("Switch") and n.name not in looping}
@@ -270,10 +270,7 @@ def run_side_by_side(subgraphs: Mapping[Key, Subgraph]) -> dict[Key, Arrays]:
 
 
 def _can_share(graph: Graph, version: int) -> bool:
-    """Returns whether a prefix on its node names is enough to merge `graph` with other graphs.
-
-    A prefix does not keep the names of functions, loop frames or resources apart.
-    """
+    """Returns whether `graph` has no function, loop or state whose name could clash in a merge."""
     definitions = (op_definition(node.op) for node in graph if node.op != "Placeholder")
     return (
         graph.proto.versions.producer == version

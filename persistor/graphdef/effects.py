@@ -107,8 +107,8 @@ _KEEPING_STRINGS = (
 _COMPUTED = "\0"  # Among a tensor's strings, this stands for new text. No path can contain it.
 _STRING = tf.string.as_datatype_enum
 TRUST_REMEDY = (
-    "If you trust the model, put `trust: true` on its entry, or pass --trust "
-    "(trust=True in Python)."
+    "If you trust the model, set `trust: true` in its manifest entry, or pass --trust (trust=True "
+    "in Python)."
 )
 
 

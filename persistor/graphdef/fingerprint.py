@@ -244,10 +244,7 @@ class _Walker:
         return self._steps[key]
 
     def _ancestry(self, start: str) -> bytes:
-        """Returns a hash of the node `start` and all nodes before it, to sort nodes without names.
-
-        The back edges of loops are ignored.
-        """
+        """Returns a hash of `start` and all nodes before it, ignoring names and back edges."""
         known = self._ancestries
 
         def unhashed_before(key: str) -> list[str]:
@@ -280,8 +277,6 @@ def _order_of_similar_inputs(inputs_by_name: Iterable[tuple[bytes, int]]) -> byt
 
 
 class _FunctionHashes:
-    """Hashes the body of each function of a graph on first use."""
-
     def __init__(self, graph: Graph) -> None:
         self._library = graph.functions
         self._hashes: dict[str, bytes] = {}

@@ -46,7 +46,6 @@ class FunctionLibrary:
         self.functions = {function.signature.name: function for function in proto.library.function}
 
     def body(self, name: str) -> FunctionBody:
-        """Returns a copy of the named function's nodes, arguments and results."""
         if name not in self.functions:
             raise ModelError(
                 f"the graph calls a function '{name}' that is not in its library. "

@@ -65,7 +65,10 @@ class NodeIndex:
         """Returns the node that an edge or a tensor comes from."""
         name = source_node(edge)
         if name not in self.nodes:
-            raise ModelError(f"the graph refers to a node '{name}' that it does not have.")
+            raise ModelError(
+                f"the graph refers to a node '{name}' that it does not have. Check the name, or "
+                "export the graph again."
+            )
         return self.nodes[name]
 
     def origin(self, tensor: str) -> NodeDef:
@@ -82,7 +85,6 @@ class NodeIndex:
         return self._consumers.get(name, ())
 
     def data_consumers(self, name: str) -> Sequence[NodeDef]:
-        """Returns the nodes that take an output of the named node as a data input."""
         return self._data_consumers.get(name, ())
 
     def needed(self, outputs: Iterable[str], fed: Collection[str] = ()) -> list[NodeDef]:
@@ -244,7 +246,6 @@ class Graph(NodeIndex):
         return output_ports(node, self.functions)
 
     def output_types(self, node: NodeDef) -> list[tf.DType] | None:
-        """Returns the dtype of each output of `node`; None if its op is unknown."""
         return output_types(node, self.functions)
 
     def copy(self) -> GraphDef:

@@ -12,17 +12,17 @@ from persistor.graphdef.tensorflow import GraphDef
 
 MAX_GRAPH_BYTES = 2**31 - 1  # Protocol Buffers' own limit.
 _OTHER_FORMATS = {
-    b"\x89HDF": "an HDF5 file. Give it the ending .h5",
-    b"PK\x03\x04": "a zip archive. Unpack it, or give a Keras model the ending .keras",
+    b"\x89HDF": "an HDF5 file. Rename it to end in .h5",
+    b"PK\x03\x04": "a zip archive. Unpack it or, if it is a Keras model, rename it to NAME.keras",
     b"\x1f\x8b": "a gzip archive. Unpack it first",
 }
 
 _START_BYTES = 4096
 _CONVERTED = (
-    "Give the TensorFlow or Keras model that it was converted from, and compare this file with "
-    "it by running `persistor check NAME --model FILE`"
+    "Use the original TensorFlow or Keras model instead. Then compare the converted file with its "
+    "goldens by running `persistor check NAME --model FILE`"
 )
-_FOREIGN = "Give a frozen graph, a SavedModel, a checkpoint or a Keras file"
+_FOREIGN = "Use a frozen graph, a SavedModel, a checkpoint or a Keras file as the model"
 _ONNX = ("an ONNX model", _CONVERTED)
 _CORE_ML = ("a Core ML model", _CONVERTED)
 _PYTORCH = ("a PyTorch file", _FOREIGN)
@@ -56,18 +56,19 @@ def check_weight_size(weight_bytes: int) -> None:
     if weight_bytes > MAX_GRAPH_BYTES:
         raise ModelError(
             f"the outputs need {weight_bytes / 2**30:.1f} GiB of weights, and a frozen graph holds "
-            "at most 2 GiB. Put `store_graph: false` on the entry, or choose earlier outputs."
+            "at most 2 GiB. Set `store_graph: false` in the manifest entry, or choose outputs that "
+            "need fewer weights."
         )
 
 
 def read_graph(path: Path) -> tuple[Graph, bytes]:
-    """Reads a binary or text GraphDef file, and returns the graph and its binary serialisation.
-
-    For a binary file, the serialisation is the file's own bytes.
-    """
+    """Returns the graph in a GraphDef file, and its binary form (a binary file's own bytes)."""
     check_has_content(path, ModelError)
     if path.stat().st_size > MAX_GRAPH_BYTES:
-        raise ModelError(f"{path.name} is over 2 GiB, the most that a GraphDef can hold.")
+        raise ModelError(
+            f"{path.name} is over 2 GiB, the most that a GraphDef can hold. Use a SavedModel or a "
+            "checkpoint instead."
+        )
     data = path.read_bytes()
     try:
         proto = GraphDef.FromString(data)

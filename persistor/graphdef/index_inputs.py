@@ -128,7 +128,7 @@ def _table_shapes(
 ) -> dict[str, Shape]:
     """Maps the name of each Gather op to the shape of the tensor that the op selects from.
 
-    Shape inference is slow, so it runs only for tables that are not plain constants.
+    Shape inference is slow, so it runs only for tensors that are not constants.
     """
     shapes: dict[str, Shape] = {}
     computed = {}

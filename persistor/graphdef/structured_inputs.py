@@ -33,8 +33,6 @@ PartValues = list[int] | list[list[int]]
 
 
 class CompositePart(Enum):
-    """The role of an integer input in a ragged or sparse tensor."""
-
     ROW_SPLITS = auto()
     ROW_LENGTHS = auto()
     ROW_IDS = auto()

@@ -243,15 +243,12 @@ def set_function_attribute(op: tf.Operation, attribute: str, function: str) -> N
 
 
 def is_variable_update(value: object) -> bool:
-    """Returns whether a value is the result of `assign` or a similar method inside a graph."""
+    """Returns whether `value` is the result of `assign` or a similar method inside a graph."""
     return isinstance(value, tf.Variable) and getattr(value, "_parent_op", None) is not None
 
 
 def without_autograph(function: Function) -> Function:
-    """Turns AutoGraph off for `function`, but not for the functions that it calls.
-
-    Unlike `do_not_convert`, this decorator keeps the signature.
-    """
+    """Turns AutoGraph off for `function` only. Unlike `do_not_convert`, it keeps the signature."""
     vars(function)["autograph_info__"] = None
     return function
 

@@ -70,8 +70,9 @@ def asset_annotations(model: ModelLike, **options: Unpack[ModelKeywords]) -> dic
         by_tensor = asset_files(inspected.meta) or _asset_constants(inspected)
     if len(keys) != len(files):
         raise ModelError(
-            f"the graph annotates {len(keys)} asset key(s) but {len(files)} file name(s). "
-            f"Add to {_ANNOTATION_KEYS[0]} and {_ANNOTATION_KEYS[1]} together."
+            f"the graph annotates {len(keys)} asset key(s) but {len(files)} file name(s). For each "
+            f"asset, add one item to each of the collections {_ANNOTATION_KEYS[0]} and "
+            f"{_ANNOTATION_KEYS[1]}."
         )
     annotated = {_file_name(key): _file_name(file) for key, file in zip(keys, files, strict=True)}
     others = {

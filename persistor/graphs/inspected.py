@@ -65,11 +65,15 @@ class InspectedModel:
         self.kind = kind = self._kind()
         has_signatures = kind in (ModelKind.SAVED_MODEL, ModelKind.META_GRAPH)
         if options.signature is not None and not has_signatures:
-            raise ModelError(f"a {kind} has no signatures. Leave `signature` out.")
+            raise ModelError(f"a {kind} has no signatures. Remove the option `signature`.")
         if options.tags is not None and kind is not ModelKind.SAVED_MODEL:
-            raise ModelError(f"`tags` is for a SavedModel's path, not a {kind}. Leave it out.")
+            raise ModelError(
+                f"the option `tags` is for a SavedModel's path, not a {kind}. Remove that option."
+            )
         if options.weights is not None and kind is not ModelKind.KERAS:
-            raise ModelError(f"`weights` is for a Keras model, not a {kind}. Leave it out.")
+            raise ModelError(
+                f"the option `weights` is for a Keras model, not a {kind}. Remove that option."
+            )
 
     @cached_property
     def model(self) -> Model:

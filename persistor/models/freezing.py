@@ -113,10 +113,7 @@ class _HandleRemover:
         self._convert(self.nodes, {name: name for name in variables})
 
     def _convert(self, nodes: list[NodeDef], handles: dict[str, str]) -> None:
-        """Rewrites `nodes` to take values instead of resource handles.
-
-        `handles` maps each handle tensor to its variable. Copies of a handle are added to that map.
-        """
+        """Makes `nodes` take values, and extends `handles`, a map from handle to variable."""
         index = NodeIndex(nodes)
 
         def onward(tensor: str) -> Iterator[str]:
@@ -245,7 +242,7 @@ def name_anonymous_tables(proto: GraphDef) -> None:
 
 
 def embed_tables(graph: Graph, contents: Mapping[str, Contents]) -> Graph:
-    """Returns the graph with tables that fill themselves from constants before their first use."""
+    """Returns `graph` with lookup tables that load `contents` from constants before first use."""
     if not contents:
         return graph
     taken = {node.name for node in graph}
@@ -261,10 +258,7 @@ def embed_tables(graph: Graph, contents: Mapping[str, Contents]) -> Graph:
 
 
 def take_out_contents(proto: GraphDef) -> dict[bytes, Contents]:
-    """Removes from `proto` the ops that fill static lookup tables from constants.
-
-    Returns the keys and values of each such table, by the table's `shared_name`.
-    """
+    """Removes the ops that fill static tables, and returns the tables' data by `shared_name`."""
     graph = Graph(proto)
     contents = {}
     for fill in graph:

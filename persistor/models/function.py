@@ -72,9 +72,9 @@ def open_function(function: object, options: OpenOptions) -> FunctionModel:
     arguments = concrete.inputs[: len(concrete.inputs) - len(concrete.captured_inputs)]
     results = list(named_results(concrete.structured_outputs))
     if not results:
-        raise ModelError("the function returns no tensor. Return one, a list or a dict of them.")
+        raise ModelError("the function returns no tensor. Make it return at least one tensor.")
     if not all(isinstance(value, tf.Tensor | tf.TensorSpec) for _, value in results):
-        raise ModelError("the function returns a sparse or ragged tensor. Return dense ones.")
+        raise ModelError("the function returns a sparse or ragged tensor. Make it dense.")
     input_names = _by_legal_name(list(map(_argument_name, arguments)))
     output_names = _by_legal_name([key for key, _ in results], input_names)
     inputs = {name: tensor.name for name, tensor in zip(input_names, arguments, strict=True)}
@@ -122,8 +122,9 @@ def _concrete(function: Any) -> ConcreteFunction:
         if function.input_signature is not None:
             raise
         raise ModelError(
-            "the tf.function has no input signature, so its inputs are unknown. Give it "
-            "`input_signature=[tf.TensorSpec(...)]`, or pass `f.get_concrete_function(...)`."
+            "the tf.function has no input signature, so its inputs are unknown. Pass "
+            "`input_signature=[tf.TensorSpec(...)]` to `tf.function`, or use "
+            "`f.get_concrete_function(...)` as the model."
         ) from error
 
 
@@ -240,13 +241,13 @@ def _table_content(name: str, handle: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         )
     except (tf.errors.FailedPreconditionError, tf.errors.AbortedError) as error:
         raise ModelError(
-            f"the lookup table '{name}' was never filled. Give it its vocabulary; a Keras "
-            "model keeps one in a .keras file, but may lose it in HDF5."
+            f"the lookup table '{name}' was never filled. Load the table's vocabulary first. For a "
+            "Keras model, use a .keras file, because HDF5 may lose the vocabulary."
         ) from error
     if keys.shape.rank != 1:  # Only a dense table exports a matrix, of all its buckets.
         raise ModelError(
-            f"'{name}' is a DenseHashTable, which cannot be frozen from a live function. "
-            "Save it as a SavedModel, and name that."
+            f"'{name}' is a DenseHashTable, which cannot be frozen from a live function. Save the "
+            "model as a SavedModel, and use that folder instead."
         )
     return keys, values
 

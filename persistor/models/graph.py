@@ -70,7 +70,8 @@ class FileAccess:
                 raise ModelError(
                     f"the model reads {shown(file)}, whose content could end up in the golden. The "
                     "file is hidden, or is outside the model's folder and your project's folder. "
-                    "To allow it, list it under `depends`, or pass --trust (trust=True in Python)."
+                    "To allow this, add the file to the entry's `depends`, or pass --trust "
+                    "(trust=True in Python)."
                 )
         self.files = tuple(dict.fromkeys([*self.files, *absolute]))
 
@@ -177,8 +178,8 @@ class GraphModel:
             self.file_access.check_graph(graph, outputs, fed)
             if unfed := [s.name for s in self.open_inputs(outputs, fed) if not s.has_default]:
                 raise ModelError(
-                    f"the outputs of {self.label} also need {listed(unfed)}. "
-                    "Give a value for each under `inputs`."
+                    f"the outputs of {self.label} also need {listed(unfed)}. Add each of these to "
+                    "the entry's `inputs`."
                 )
             self.has_changed_state |= leaves_state(graph, outputs, fed)
             self._runners[key] = GraphRunner(graph, [*fed, *outputs])
@@ -220,8 +221,8 @@ class GraphModel:
             hint = f" Did you mean '{scoped[0]}'?" if len(scoped) == 1 else did_you_mean(bare, own)
             hint = hint or did_you_mean(bare, self.graph.nodes)
             raise ModelError(
-                f"no tensor '{name}' in {self.label}.{hint} Its {kind}: {listed(own)}. "
-                f"`persistor inspect {self.label}` lists them."
+                f"no tensor '{name}' in {self.label}.{hint} Its {kind}: {listed(own)}. To list "
+                f"them, run `persistor inspect {self.label}`."
             )
         types = self.graph.output_types(self.graph.nodes[node])
         if types is not None and index >= len(types):
@@ -237,13 +238,13 @@ def _explain(message: str, graph: Graph, inputs: Arrays, outputs: Sequence[str],
     variables = [n.name for n in graph.needed(outputs, inputs) if n.op in VARIABLES]
     if variables and re.search("uninitiali[sz]ed|Could not find variable", message):
         return (
-            f"{label} is not frozen: it has no values for variables such as "
-            f"'{variables[0]}'. Name its checkpoint or SavedModel instead."
+            f"{label} is not frozen: it has no values for variables such as '{variables[0]}'. Use "
+            "the model's checkpoint or SavedModel instead."
         )
     if "Table not initialized" in message:
         return (
-            f"{label} is not fully frozen: nothing fills its lookup table before use. "
-            "Name its checkpoint or SavedModel instead, or return a tf.function from a builder."
+            f"{label} is not fully frozen: nothing fills its lookup table before use. Use the "
+            "model's checkpoint or SavedModel instead, or return a tf.function from a builder."
         )
     advice = _oversized_image(graph, inputs, message)
     return f"{advice} {message}" if advice else message
@@ -257,7 +258,7 @@ def _oversized_image(graph: Graph, inputs: Arrays, message: str) -> str | None:
     name = max(images, key=lambda name: max(images[name].shape[1:3]))
     height, width = images[name].shape[1:3]
     found = f"the image '{name}' ({height} x {width}) is too large for this graph"
-    remedy = "Shrink it first: `preprocess: deeplab` scales the longest side to 513."
+    remedy = "Shrink the image: the option `preprocess: deeplab` scales its longest side to 513."
     limits = _padded_sizes(graph)
     if limits and max(height, width) > max(limits) and re.search("shape|dimension", message, re.I):
         return f"{found}, which takes at most {max(limits)} pixels a side. {remedy}"

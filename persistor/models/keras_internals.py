@@ -160,7 +160,6 @@ def unmarshalling_module(library: ModuleType) -> ModuleType:
 
 
 def op_classes(library: ModuleType) -> dict[str, type]:
-    """Returns the classes of Keras 3's own ops, by name."""
     kinds = [library.Operation]
     for kind in kinds:
         kinds += kind.__subclasses__()
@@ -168,7 +167,7 @@ def op_classes(library: ModuleType) -> dict[str, type]:
 
 
 def all_layers(layer: Layer) -> list[Layer]:
-    """Returns the layer itself, and the layers inside it at any depth."""
+    """Returns `layer`, and the layers inside it at any depth."""
     return list(layer._flatten_layers())  # type: ignore[attr-defined]
 
 

@@ -78,8 +78,9 @@ def _open_live(model: object, options: OpenOptions) -> Model:
         return open_function(model, options)
     if isinstance(model, tf.Module) or hasattr(model, "signatures"):
         raise ModelError(
-            f"the {type(model).__name__} may have several functions. Give one of them, as in "
-            "`module.__call__` or `loaded.signatures['serving_default']`, or a SavedModel's path."
+            f"the {type(model).__name__} may have several functions. Use one function as the "
+            "model, such as `module.__call__` or `loaded.signatures['serving_default']`, or a "
+            "SavedModel's path."
         )
     raise ModelError(
         f"a {type(model).__name__} is not a model. Give a path, a Keras model, a tf.function, "
@@ -94,7 +95,9 @@ def _check_options(
     for name in (*_SAVED_MODEL_OPTIONS, *_KERAS_OPTIONS):
         if name not in allowed and getattr(options, name) not in (None, {}):
             owner = "a SavedModel" if name in _SAVED_MODEL_OPTIONS else "a Keras model"
-            raise ModelError(f"{label} is {kind}, and `{name}` is only for {owner}. Leave it out.")
+            raise ModelError(
+                f"{label} is {kind}, and `{name}` is only for {owner}. Remove that option."
+            )
 
 
 def _advice_for_folder(folder: Path) -> str:
@@ -105,7 +108,7 @@ def _advice_for_folder(folder: Path) -> str:
         if child.suffix in MODEL_FILE_ENDINGS or is_saved_model(child) or any(child.glob("*.index"))
     ]
     if not found and (graph := graph_file(folder)).is_file():
-        return f" It is one case of a golden, so name its graph file: {shown(graph)}."
+        return f" This folder is a fixture, not a model, so name its graph file: {shown(graph)}."
     if found:
         return f" Name one of the models in it: {listed(found)}."
-    return " It needs a saved_model.pb, or a checkpoint's .meta, .index and .data files."
+    return " The folder needs a saved_model.pb, or a checkpoint's .meta, .index and .data files."

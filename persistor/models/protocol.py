@@ -112,7 +112,7 @@ class Model(Protocol):
     """Whether a run may have changed state that affects the next run, such as an RNG's state."""
 
     def own_outputs(self) -> list[str]:
-        """Returns the outputs to use when the user names none."""
+        """Returns the names of the outputs to use when the user names none."""
 
     def find_input(self, name: str) -> TensorSpec:
         """Returns the input that the user's `name` refers to, or raises a ModelError."""

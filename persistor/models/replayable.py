@@ -71,7 +71,10 @@ def load_replayable(
         arrays, through_double = _read(stored.tensors(roles), graph, early)
         fixture, damage = stored.with_values(arrays), stored.damage()
     if not fixture.predictions:
-        raise FixtureError(f"{shown(folder)} has no .prediction files, so nothing can be compared.")
+        raise FixtureError(
+            f"{shown(folder)} has no .prediction files, so nothing can be compared. Generate or "
+            "copy the fixture again."
+        )
     if not trust:
         fetched = [*fixture.predictions, *fixture.intermediates]
         check_side_effects(graph, fetched, fixture.inputs)
@@ -143,14 +146,15 @@ def recorded_options(folder: Path, record: Record | None, trust: bool) -> OpenOp
             if (base / label).is_file() and file_digest(base / label) == digests.get(label):
                 return base / label
         raise ModelError(
-            f"the fixture was made with {label}, which is missing or has changed. Replay it from "
-            "its manifest's folder, or use `persistor check`."
+            f"the fixture was made with {label}, which is missing or has changed. Run the command "
+            "in the folder of the fixture's manifest, or use `persistor check`."
         )
 
     code = {key: text.rpartition(":") for key, text in entry.get("custom_objects", {}).items()}
     if code and not trust:
         raise ModelError(
-            "the fixture's model needs `custom_objects`, which run code. Pass --trust."
+            "the fixture's model has custom objects (`custom_objects`), and loading them runs "
+            "Python code. Pass --trust if you trust the fixture."
         )
     objects = {key: load_object(local_file(file), name) for key, (file, _, name) in code.items()}
     return open_options(

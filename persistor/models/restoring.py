@@ -363,7 +363,7 @@ def embed_assets(proto: GraphDef, assets: Mapping[str, Path]) -> None:
             elif values.origin(node.name) == node.name:
                 raise ModelError(
                     f"node '{node.name}' ({node.op}) takes the path of the asset {file.name}, "
-                    "which a stored graph cannot hold. Feed a tensor that comes after it."
+                    "which a stored graph cannot hold. Choose a later tensor as the input instead."
                 )
 
 
@@ -373,7 +373,7 @@ def _path_bytes(path: Path) -> bytes:
 
 def _check_asset(asset: Path) -> None:
     if not asset.is_file():
-        raise ModelError(f"{shown(asset)} is missing, and the model reads it. Copy it there.")
+        raise ModelError(f"{shown(asset)} is missing, and the model reads it. Restore that file.")
     with asset.open("rb") as file:
         # We check only for an LFS pointer, since a valid asset may be empty or be a web page.
         if is_lfs_pointer(file.read(32)):

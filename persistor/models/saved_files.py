@@ -62,8 +62,8 @@ def recorded_latest(folder: Path) -> str | None:
         text_format.Merge(read_text(file), state)
     except text_format.ParseError as error:
         raise ModelError(
-            f"{shown(file)} is damaged ({str(error)[:200]}). Name a checkpoint's .meta file, "
-            "or delete this file so that the highest step is used."
+            f"{shown(file)} is damaged ({str(error)[:200]}). Use a checkpoint's .meta file as the "
+            "model, or delete the damaged file so that persistor uses the highest step."
         ) from error
     return str(state.model_checkpoint_path) or None
 
@@ -104,11 +104,11 @@ def meta_file(prefix: Path) -> Path:
     if _is_object_based(prefix):
         raise ModelError(
             f"{shown(prefix)} is an object-based TensorFlow 2 checkpoint: it holds weights but no "
-            "graph. Export a SavedModel, or build the model and restore it in a `builder`."
+            "graph. Export a SavedModel, or build the model and restore it in a builder function."
         )
     raise ModelError(
-        f"{shown(prefix)}.meta is missing, so the checkpoint has weights but no graph. "
-        "Copy that file too, or build the model and restore it in a `builder`."
+        f"{shown(prefix)}.meta is missing, so the checkpoint has weights but no graph. Copy that "
+        "file too, or build the model and restore it in a builder function."
     )
 
 
@@ -131,10 +131,7 @@ def _series_and_step(name: str) -> tuple[str, int]:
 
 
 def _latest(folder: Path) -> Path | None:
-    """Returns the prefix of the latest checkpoint in a folder.
-
-    The `checkpoint` file of a copied folder still points to the original, so only the name counts.
-    """
+    """Returns the prefix of the latest checkpoint in `folder`, even if the folder was copied."""
     own = _prefixes(folder)
     recorded = recorded_latest(folder)
     if recorded is not None:
@@ -147,21 +144,22 @@ def _latest(folder: Path) -> Path | None:
         if not own:
             raise ModelError(
                 f"{shown(folder / 'checkpoint')} names '{recorded}', but that checkpoint's files "
-                "are not in its folder. Copy them there, or name them directly."
+                "are not in its folder. Copy the files into that folder, or use the checkpoint's "
+                "own path as the model."
             )
         series, step = _series_and_step(written.name)
         steps = [number for name, number in map(_series_and_step, own) if name == series]
         if steps and max(steps) < step:
             raise ModelError(
                 f"{shown(folder / 'checkpoint')} says that {written.name} is the latest "
-                f"checkpoint, but the folder holds only older ones: {listed(own)}. Copy the "
-                "latest one there, or name the .meta file of the older one that you want."
+                f"checkpoint, but the folder holds only older ones: {listed(own)}. Copy the latest "
+                "checkpoint into the folder, or use an older one's .meta file as the model."
             )
     own = [name for name in own if _with_ending(folder / name, ".index").exists()] or own
     if len({_series_and_step(name)[0] for name in own}) > 1:
         raise ModelError(
             f"{shown(folder)} holds several checkpoints and does not say which is the latest: "
-            f"{listed(own)}. Name one of them."
+            f"{listed(own)}. Add the name of one checkpoint to the model's path."
         )
     return folder / own[-1] if own else None
 
@@ -203,7 +201,7 @@ def read_meta_graph(path: Path, tags: Collection[str] | None = None) -> MetaGrap
         check_exists(path, ModelError)
         raise ModelError(f"{shown(path)} is neither a SavedModel nor a checkpoint.")
     if tags is not None:
-        raise ModelError(f"{prefix.name} is a checkpoint, which has no tags. Leave `tags` out.")
+        raise ModelError(f"{prefix.name} is a checkpoint, without tags. Remove the option `tags`.")
     file = meta_file(prefix)
     meta = _parse(file, MetaGraphDef())
     if not meta.graph_def.node:
@@ -212,14 +210,14 @@ def read_meta_graph(path: Path, tags: Collection[str] | None = None) -> MetaGrap
 
 
 def asset_files(meta: MetaGraphDef) -> dict[str, str]:
-    """Returns the file name of each asset, by the tensor that holds its path."""
+    """Maps each tensor that holds an asset's path to the asset's file name."""
     packed = _collection(meta, "saved_model_assets").any_list.value
     assets = meta.asset_file_def or [AssetFileDef.FromString(asset.value) for asset in packed]
     return {asset.tensor_info.name: asset.filename for asset in assets}
 
 
 def collected(meta: MetaGraphDef, key: str) -> list[str]:
-    """Returns the names of the ops and tensors in one of a graph's collections."""
+    """Returns the names of the ops and tensors in the graph's collection `key`."""
     return list(_collection(meta, key).node_list.value)
 
 
@@ -281,7 +279,7 @@ def _with_tags(
     if not by_tags:
         raise ModelError(
             f"{shown(file)} holds no SavedModel graph. If it is a frozen graph, name the file "
-            "itself; otherwise copy it again."
+            "itself as the model, not its folder. Otherwise, copy the file again."
         )
     if tags is None and len(by_tags) == 1:
         return next(iter(by_tags.values()))

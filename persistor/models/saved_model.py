@@ -38,10 +38,7 @@ _INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op")
 
 
 class SavedModel(RestoredModel):
-    """A SavedModel with one chosen signature.
-
-    A user can name a tensor by its key in the signature or by its name in the graph.
-    """
+    """A SavedModel with one chosen signature. Tensors can be named by signature key or by node."""
 
     def __init__(self, path: Path, options: OpenOptions) -> None:
         self._meta = meta = read_meta_graph(path, options.tags)
@@ -170,7 +167,10 @@ class SavedModel(RestoredModel):
 
     def _asset(self, name: str) -> Path:
         if Path(name).is_absolute() or ".." in Path(name).parts:
-            raise ModelError(f"{self.label} names an asset outside its folder: '{name}'.")
+            raise ModelError(
+                f"{self.label} names an asset outside its folder: '{name}'. Export the model again "
+                "with its assets."
+            )
         return self._folder / "assets" / name
 
 
@@ -182,7 +182,7 @@ def _choose_signature(
     if not names and meta.HasField("object_graph_def"):
         raise ModelError(
             f"{label} was saved without a signature, so its graph computes nothing. Save it with "
-            "`signatures=`, or load it and return one of its functions from a `builder`."
+            "`signatures=`, or load it and return one of its functions from a builder function."
         )
     if wanted is not None and wanted not in names:
         raise ModelError(

@@ -38,7 +38,7 @@ _NOT_LOADED = -12288.0
 
 
 class KerasFormat(Enum):
-    """A file format. Each value is the file name ending that Keras requires for it."""
+    """The format of a Keras file. Each value is the extension that Keras requires for it."""
 
     HDF5 = ".h5"
     ARCHIVE = ".keras"
@@ -150,13 +150,13 @@ def _holds_only_weights(file: Hdf5Group) -> bool:
 def _why_not_a_model(file: Hdf5Group) -> str:
     if _holds_only_weights(file):
         return (
-            "holds weights but no architecture. Name the architecture's JSON file as the model, "
-            "or a builder that makes it, and this file under `weights:`."
+            "holds weights but no architecture. Put this file under `weights:` in the manifest "
+            "entry. As the model, use the architecture's JSON file or a builder function."
         )
     if "inputs" in file and ("predictions" in file or "outputs" in file):
         return (
-            "is a recording of a model's inputs and outputs, not a model. "
-            "Name the model that it was recorded from."
+            "is a recording of a model's inputs and outputs, not a model. Use the file of the "
+            "model itself instead."
         )
     return "is an HDF5 file with no Keras model in it. Save the model with `model.save(...)`."
 
@@ -272,15 +272,15 @@ def load_weights(model: LiveModel, path: Path, label: str) -> None:
     for weight, values in weights.values():
         weight.assign(values)
     raise ModelError(
-        f"{path.name} does not fit {label}: {problem} "
-        "Name the weights that were saved from this architecture."
+        f"{path.name} does not fit {label}: {problem} Use a weights file that was saved from this "
+        "architecture."
     )
 
 
 def missing_weights_error(label: str) -> ModelError:
     return ModelError(
-        f"{label} is an architecture without weights. Name the file of its trained weights "
-        "under `weights:`."
+        f"{label} is an architecture without weights. Put the path of its weights file under "
+        "`weights:` in the manifest entry."
     )
 
 
@@ -314,7 +314,8 @@ def weights_group(path: Path) -> Iterator[Hdf5Group]:
             group = file.get("model_weights", file)
             if not _holds_only_weights(group):
                 raise ModelError(
-                    f"{path.name} holds no Keras weights. Name a weights file under `weights:`."
+                    f"{path.name} holds no Keras weights. Put the path of a weights file under "
+                    "`weights:` in the entry."
                 )
             yield group
     except _HDF5_ERRORS as error:

@@ -184,7 +184,10 @@ def _load_with(
     else:
         model = library.models.model_from_json(json.dumps(config), objects)
     if not isinstance(model, library.Model):
-        raise ModelError(f"{file.path.name} holds a {type(model).__name__}, not a whole model.")
+        raise ModelError(
+            f"{file.path.name} holds a {type(model).__name__}, not a whole model. Save a "
+            "`keras.Model`."
+        )
     if options.weights is not None:
         load_weights(model, options.weights, file.path.name)
     elif file.format is KerasFormat.JSON and model.weights:
@@ -197,8 +200,8 @@ def _loading_error(error: Exception, file: KerasFile) -> ModelError:
     if unknown := _UNKNOWN_OBJECT.search(str(error)):
         name = unknown[1].rpartition(">")[2]
         return ModelError(
-            f"{label} uses '{name}', which is not part of Keras. Name its source: "
-            f"`custom_objects: {{{name}: file.py:{name}}}`."
+            f"{label} uses '{name}', which is not part of Keras. Say where it is defined, in the "
+            f"manifest entry: `custom_objects: {{{name}: file.py:{name}}}`."
         )
     if advice := undefined_name_advice(error):
         return ModelError(f"{label}: {advice}")
@@ -210,5 +213,5 @@ def _loading_error(error: Exception, file: KerasFile) -> ModelError:
     writer = f"Keras {file.version or file.generation}"
     return ModelError(
         f"{label}, written by {writer}, cannot be loaded. {problem} If the file is not damaged, "
-        "save it again with a current Keras, or make the model in a builder."
+        "save it again with a current Keras, or create the model in a builder function."
     )

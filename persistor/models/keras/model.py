@@ -96,10 +96,15 @@ class KerasModel:
     def _trace_for(self, fed: Collection[str], outputs: Sequence[str]) -> KerasTrace:
         unfed = [name for name in self._trace.inputs_of(outputs) if name not in fed]
         if missing := [name for name in unfed if not self._is_optional_for(name, outputs)]:
-            raise ModelError(f"{self.label} also needs a value for {listed(missing)}.")
+            raise ModelError(
+                f"{self.label} also needs a value for {listed(missing)}. Add that to the inputs."
+            )
         traced = self._trace_without(unfed)
         if not _has_outputs(traced, outputs):
-            raise ModelError(f"{self.label} also needs a value for one of {listed(unfed)}.")
+            raise ModelError(
+                f"{self.label} also needs a value for one of {listed(unfed)}. Add one to the "
+                "inputs."
+            )
         return traced
 
     def _is_optional_for(self, name: str, outputs: Sequence[str]) -> bool:
@@ -198,8 +203,8 @@ class KerasModel:
     def _storable(self, name: str) -> str:
         if not is_storable(tensor := self._trace.tensors[name]):
             raise ModelError(
-                f"'{name}' of {self.label} is a {type(tensor).__name__}, and a fixture "
-                "holds dense arrays. Name another layer under `outputs`."
+                f"'{name}' of {self.label} is a {type(tensor).__name__}, and a fixture holds dense "
+                "arrays. Choose another layer in the entry's `outputs`."
             )
         return name
 
@@ -309,8 +314,9 @@ def _select_intermediates(
         found = matching(glob, known) or [n for n in known if n == traced.find(glob)]
         if not found and glob != "*":
             raise ModelError(
-                f"intermediates: '{glob}' matches no layer that the outputs are computed from."
-                f"{did_you_mean(glob, known)} Name any other layer under `outputs`."
+                f"intermediates: '{glob}' matches no layer that the outputs are computed "
+                f"from.{did_you_mean(glob, known)} To store another layer, add it to the entry's "
+                "`outputs`."
             )
         chosen.update(found)
     left_out = {}

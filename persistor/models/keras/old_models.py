@@ -51,7 +51,7 @@ def translate_keras1(
     if config["class_name"] not in _CONTAINERS:
         raise ModelError(
             f"{label} holds a Keras 1 {config['class_name']}, and only Sequential and Model are "
-            "translated. Make the model in a builder."
+            "translated. Create the model in a builder function instead."
         )
     warnings = _fill_in_orderings(config)
     builder = _Keras1Builder(
@@ -75,10 +75,7 @@ def translate_keras1(
 
 
 def _fill_in_orderings(config: Config) -> list[Cause]:
-    """Sets `dim_ordering` on each layer that lacks it, to the most common value in `config`.
-
-    Returns a warning for each such layer, unless the other layers all have the same value.
-    """
+    """Sets a missing `dim_ordering` to the model's most common one, and warns of each guess."""
     parts = [part for part in mappings(config) if isinstance(part.get("config"), dict)]
     stated = Counter(p["config"]["dim_ordering"] for p in parts if "dim_ordering" in p["config"])
     unstated = [
@@ -252,8 +249,8 @@ def _weights_by_layer(config: Config, path: Path | None, label: str) -> dict[str
 
 def _weights_error(label: str, problem: str) -> ModelError:
     return ModelError(
-        f"{label}: the weights do not fit the architecture: {problem}. "
-        "Name the weights that were saved from this architecture."
+        f"{label}: the weights do not fit the architecture: {problem}. Use a weights file that was "
+        "saved from this architecture."
     )
 
 

@@ -135,8 +135,8 @@ def _first_call_arguments(model: LiveModel, library: ModuleType, label: str) -> 
         arguments = [_specs(built["input_shape"], dtype)]
     else:
         raise ModelError(
-            f"{label} has never been called, so it has neither weights nor known inputs. "
-            "Start it with a keras.Input, or call it once on a batch."
+            f"{label} has never been called, so it has neither weights nor known inputs. Add a "
+            "`keras.Input` as its first layer, or call the model once on a batch."
         )
     parameters = [*inspect.signature(model.call).parameters, *["input"] * len(arguments)]
     slots = []

@@ -26,7 +26,7 @@ from persistor.models import keras_internals
 from persistor.models.keras.files import mappings
 from persistor.models.keras_internals import KERAS_PACKAGES, Config, CustomObjects, Json, is_keras3
 
-_TRUST = "put `trust: true` on its entry (trust=True in Python)"
+_TRUST = "set `trust: true` in its manifest entry (trust=True in Python)"
 _MODELLING_MODULES = {
     *("activations", "backend", "constraints", "initializers", "losses", "metrics", "ops"),
     *("regularizers", "applications"),
@@ -97,7 +97,10 @@ def _first_text(value: Json) -> str:
 
 
 def _check_bytecode(code: str, label: str, layer: str, trust: bool) -> None:
-    own_function = f"name a function for it: `custom_objects: {{{layer}: file.py:function}}`"
+    own_function = (
+        "replace the layer's code with your own function: "
+        f"`custom_objects: {{{layer}: file.py:function}}`"
+    )
     if not is_this_pythons_bytecode(code):
         raise ModelError(
             f"{label}: the Lambda layer '{layer}' holds bytecode of another Python version, which "
@@ -106,7 +109,7 @@ def _check_bytecode(code: str, label: str, layer: str, trust: bool) -> None:
         )
     if not trust:
         raise ModelError(
-            f"{label}: the Lambda layer '{layer}' holds Python bytecode, which can do anything. "
+            f"{label}: the Lambda layer '{layer}' holds Python bytecode, which could run any code. "
             f"If you trust the file, {_TRUST}. Or {own_function}."
         )
 
@@ -132,9 +135,9 @@ def _check_imports(entry: Config, label: str, known: Container[str]) -> None:
             )
     elif module and not _is_keras_own(str(module), name):
         raise ModelError(
-            f"{label} uses '{name}' from the module '{module}', which is not part of Keras. Name "
-            f"its source: `custom_objects: {{{name}: file.py:{name.rpartition('>')[2]}}}`. "
-            f"Or, to let Keras import that module, {_TRUST}."
+            f"{label} uses '{name}' from the module '{module}', which is not part of Keras. Say "
+            f"where it is defined, in the manifest entry: `custom_objects: {{{name}: "
+            f"file.py:{name.rpartition('>')[2]}}}`. Or, to let Keras import that module, {_TRUST}."
         )
 
 

@@ -176,8 +176,8 @@ def _trace(
         raise ModelError(f"Keras cannot make a graph of {label}{without}{reason}") from error
     if len(model.weights) != weights:
         raise ModelError(
-            f"{label} has layers that had never been called, so their weights are not trained "
-            "ones. Call the model once on a batch before its weights are saved or loaded."
+            f"{label} has layers that had never been called, so their weights are not trained. "
+            "Call the model once on a batch before its weights are saved or loaded."
         )
     _drop_dead_branches(function.graph)
     inputs, result = seen["inputs"], seen["result"]
