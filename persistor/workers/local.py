@@ -18,9 +18,8 @@ from pebble import ProcessExpired, ProcessPool
 
 from persistor.files import decode_text
 from persistor.models.library_settings import changed_environment, default_libraries
-from persistor.processes import ending, kill_descendants
+from persistor.processes import ending, kill_descendants, quoted_at_work
 from persistor.results import Cause, Crashed, TimedOut, WorkersDoNotStart
-from persistor.runtimes.command_process import quoted_at_work
 from persistor.workers.tasks import Batch, Execution, Numerics
 from persistor.workers.worker import (
     MARKER_START,

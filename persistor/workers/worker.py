@@ -13,9 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from persistor.models.library_settings import default_libraries
-from persistor.processes import Guard, kill_descendants
+from persistor.processes import SCRATCH, Guard, kill_descendants
 from persistor.results import OutOfMemory, Result, Status
-from persistor.runtimes.command_process import SCRATCH
 from persistor.workers.tasks import Batch, Execution, Numerics, RestartWorker, Task
 
 MARKER_START = b"\0persistor task "
