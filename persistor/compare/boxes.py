@@ -29,7 +29,7 @@ _SAME_BOX = 0.999
 
 
 def holds_boxes(golden: np.ndarray, tolerance: Tolerance) -> bool:
-    """Whether a tensor under `compare: iou` is read as boxes. Otherwise it is read as masks."""
+    """Returns whether a tensor under `compare: iou` is read as boxes, and not as masks."""
     if form := tolerance.option("of"):
         return form in FORMS
     given = dict(tolerance.options).keys()
@@ -43,18 +43,20 @@ def check_golden(golden: np.ndarray, tolerance: Tolerance) -> None:
     columns = golden.shape[-1] if golden.ndim else 0
     if columns < 4 or (columns > 4 and not tolerance.option("of")):
         raise UnsuitableError(
-            "its last axis does not hold a box's 4 numbers. If more follow them, add `of: boxes`"
+            "the last axis must have 4 numbers per box. For longer rows that start with a box, "
+            "set `of: boxes` in the tolerance"
         )
     if golden.ndim > 1 and golden.shape[-2] > MOST_BOXES:
         raise UnsuitableError(
-            f"a sample has over {MOST_BOXES:,} boxes. Compare them after they are filtered"
+            f"a sample has over {MOST_BOXES:,} boxes. Use an output with the filtered boxes"
         )
     rows = _rows(golden)
     corners = _corners(rows[~_is_padding(rows)], tolerance)
     is_inside_out = (corners[:, 2:] < corners[:, :2]).any(axis=1)
     if not tolerance.option("of") and is_inside_out.sum() * 2 > len(corners):
         raise UnsuitableError(
-            "most rows are not a lower and an upper corner. Say what they are with `of`"
+            "most rows are not a lower and an upper corner. Set the box format in the tolerance: "
+            "`of: xywh`, `of: cxcywh` or `of: boxes`"
         )
 
 
@@ -92,7 +94,7 @@ def _corners(rows: np.ndarray, tolerance: Tolerance) -> np.ndarray:
 
 
 def _ious(one: np.ndarray, other: np.ndarray) -> np.ndarray:
-    """The IoU of boxes whose corners are on the last axis. It is 0 for a box without an area."""
+    """Returns the IoU of boxes given as corners on the last axis. A box without area gets 0."""
 
     def area(low: np.ndarray, high: np.ndarray) -> np.ndarray:
         sides = np.maximum(high - low, 0.0)
@@ -126,7 +128,7 @@ class _Detector:
 
 
 def followers(golden: Arrays, tolerance_for: ToleranceFor) -> dict[str, Tolerance]:
-    """The tolerance that is really used for each detector's followers and count."""
+    """Returns the tolerance for each output that describes boxes, such as scores or a count."""
     found: dict[str, Tolerance] = {}
     for detector in _detectors(golden, tolerance_for):
         found |= detector.followers
@@ -171,7 +173,7 @@ def _detector(name: str, golden: Arrays, tolerance_for: ToleranceFor) -> _Detect
 
 
 def _follower_tolerance(row_shape: tuple[int, ...], tolerance: Tolerance) -> Tolerance:
-    """An entry's `iou` is meant for its boxes and masks, not for their scores and classes."""
+    """Returns the tolerance for an output that describes boxes: by value unless it is a mask."""
     is_for_boxes = bool(tolerance.named_outputs) or tolerance.option("of") in FORMS
     if tolerance.compare == "iou" and (len(row_shape) < 2 or is_for_boxes):
         return tolerance.by_values()
@@ -199,7 +201,7 @@ def judge_detectors(
 def _why_unusable(
     name: str, detector: _Detector, golden: Arrays, actual: Arrays, tolerance: Tolerance
 ) -> Cause | None:
-    """The number of boxes may differ from the golden's, but all actual outputs must agree on it."""
+    """Returns why the output `name` is missing or has a wrong shape or dtype, or else None."""
     if name not in actual:
         return causes.MissingTensor()
     shape, axis = list(golden[name].shape), detector.axis
@@ -214,7 +216,7 @@ def _why_unusable(
 
 
 class _Detections:
-    """The boxes of one side, golden or actual, from all samples and without the padding."""
+    """The golden or the actual boxes of one detector, from all samples, without padding rows."""
 
     def __init__(self, detector: _Detector, outputs: Arrays) -> None:
         rows = _rows(outputs[detector.boxes])
@@ -240,7 +242,7 @@ class _Detections:
         return np.column_stack([self.samples, self.corners])
 
     def reach(self, least_iou: float, tolerance: Tolerance) -> np.ndarray:
-        """For each of the `points`, how far away a box with at least this IoU can be."""
+        """Returns how far each coordinate of a box can move while its IoU stays >= `least_iou`."""
         with np.errstate(all="ignore"):
             sizes = np.tile(np.abs(self.corners[:, 2:] - self.corners[:, :2]), 2)
             by_iou = sizes * (1 / np.float64(least_iou) - 1 + 1e-6)
@@ -282,7 +284,7 @@ class _BoxMatcher:
         return pairs
 
     def _space(self, least_iou: float, *, flipped: bool) -> matching.RowSpace:
-        """With a `least_iou` of 0, any overlap is a match, whatever the followers hold."""
+        """Returns the boxes as searchable points. If `least_iou` is 0, any overlap matches."""
 
         def score(rows: np.ndarray, others: np.ndarray) -> np.ndarray:
             golden, actual = (others, rows) if flipped else (rows, others)
@@ -298,7 +300,7 @@ class _BoxMatcher:
         return matching.row_space(left.points(), right.points(), reach, score, row_size)
 
     def ious(self, golden: np.ndarray, actual: np.ndarray) -> np.ndarray:
-        """The IoU of each pair of boxes, given by their numbers.
+        """Returns the IoU of each pair of boxes. `golden` and `actual` are box indices.
 
         A golden box without an area gets 1 if its values pass. Any pair gets 0 if the columns after
         the box's four numbers fail.
@@ -342,7 +344,7 @@ def _judge(detector: _Detector, golden_outputs: Arrays, outputs: Arrays) -> list
 
 
 def _judge_boxes(matcher: _BoxMatcher, pairs: matching.Matching, rows: np.ndarray) -> TensorResult:
-    """`rows` are the golden boxes that have a partner."""
+    """Returns the result for the box tensor. `rows` indexes the golden boxes with a partner."""
     golden, actual, tolerance = matcher.golden, matcher.actual, matcher.detector.tolerance
     missing, _ = pairs.unpaired(golden.required)
     extra, _ = pairs.flipped().unpaired(actual.required)
@@ -375,7 +377,7 @@ def _judge_boxes(matcher: _BoxMatcher, pairs: matching.Matching, rows: np.ndarra
 
 
 def _judge_count(pair: Pair, rows: int) -> TensorResult:
-    """Only an impossible count fails here. A wrong count already gives missing or extra boxes."""
+    """Fails only an impossible box count. A wrong count shows as missing or extra boxes."""
     got = widen(pair.actual)
     impossible = got[~np.isin(got, np.arange(rows + 1)) & (got != widen(pair.golden))]
     if impossible.size:

@@ -19,14 +19,14 @@ Index = tuple[int, ...]
 
 @dataclass(frozen=True)
 class FailedTensors(Cause):
-    """A whole result failed because of these tensors, and of `more` others."""
+    """The result failed because of the tensors in `first`, and `more` other tensors."""
 
     first: tuple[TensorResult, ...]
     more: int
 
 
 def failures(tensors: Iterable[TensorResult]) -> tuple[FailedTensors, ...]:
-    """The causes for a result with these tensors: one if any of them failed, and otherwise none."""
+    """Returns one FailedTensors cause if any of `tensors` failed, or else an empty tuple."""
     failed = tuple(tensor for tensor in tensors if not tensor.passed)
     first = failed[:MOST_EXAMPLES]
     return (FailedTensors(first, len(failed) - len(first)),) if failed else ()
@@ -51,7 +51,7 @@ class WrongDtype(Cause):
 
 @dataclass(frozen=True)
 class WrongValues(Cause):
-    """Some values are outside the tolerance. `index`, `golden` and `actual` give the worst one."""
+    """Some values are outside the tolerance. `index`, `golden` and `actual` describe the worst."""
 
     differing: int
     total: int
@@ -61,9 +61,9 @@ class WrongValues(Cause):
     is_finite: bool = True
     """False if NaN or an infinity is on only one side, so that no rtol or atol could pass."""
     nans: tuple[int, int] | None = None
-    """If only NaNs differ: how many are only in the golden, and how many only in the actual."""
+    """If only NaNs differ: (NaNs only in the golden, NaNs only in the actual tensor)."""
     passes_with: tuple[tuple[str, float], ...] | None = None
-    """Settings of which any one would let the tensor pass. None means that no advice is given."""
+    """Settings such as ("atol", 0.01). Each alone makes the tensor pass. None means no advice."""
 
 
 class RowOrder(Enum):
@@ -122,7 +122,7 @@ class LowCosine(Cause):
 
 @dataclass(frozen=True)
 class MaskEncoding:
-    """How a tensor's values give the class of each pixel."""
+    """How to read each pixel's class from the values of a tensor."""
 
     form: str
     """`labels`, `probabilities` or `scores`."""
@@ -170,7 +170,7 @@ class WrongBoxShape(Cause):
 
 @dataclass(frozen=True)
 class ImpossibleCount(Cause):
-    """A detector's number of boxes in a sample is not a whole number from 0 to `most`."""
+    """A detector reports a box count that is not a whole number from 0 to `most`."""
 
     count: float
     most: int
@@ -199,7 +199,7 @@ class WeaknessKind(Enum):
 
 @dataclass(frozen=True)
 class Weakness:
-    """Why a wrong model could match a golden. Each kind uses only some of the fields."""
+    """Why a wrong model could match a golden. Each `kind` uses only some of the fields."""
 
     kind: WeaknessKind
     count: int = 0
@@ -219,16 +219,17 @@ class WeakGolden(Cause):
 
 @dataclass(frozen=True)
 class NoiseTolerances(Cause):
-    """Tolerances that allow `margin` times the noise, which is how far outputs move with settings.
+    """Proposed tolerances that allow `margin` times the noise of each output.
 
-    The noise is the largest that was seen over `count` settings, or over `count` cases of an entry.
+    The noise is how far an output changes with TensorFlow's settings, such as the thread count.
+    The largest noise is used, out of `count` settings or `count` cases of an entry.
     """
 
     margin: float
     count: int
     tolerances: Mapping[str, Mapping[str, object]]
     noise: Mapping[str, TensorResult]
-    """Each output's noise. It is empty for an entry with cases."""
+    """The noise of each output, by name. Empty if the manifest entry has cases."""
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from persistor.tensors import Arrays, find_name, shape_text
 
 
 def as_rows(tensor: np.ndarray, axis: int) -> np.ndarray:
-    """The tensor as (sample, row, column), where the rows lie along `axis`."""
+    """Returns `tensor` reshaped to (samples, rows, columns), where `axis` is the row axis."""
     shape = tensor.shape
     return tensor.reshape(math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :]))
 
@@ -34,30 +34,39 @@ def can_count(count: np.ndarray, leader: np.ndarray, axis: int) -> bool:
 
 
 def counted_rows(count: np.ndarray, rows: int) -> np.ndarray:
-    """For each sample and row, whether the row is real and not padding."""
+    """Returns a (samples, rows) mask that is True for real rows and False for padding."""
     return np.arange(rows) < widen(count).reshape(-1, 1)
 
 
 def check_named_outputs(tolerance: Tolerance, leaders: Mapping[str, int], outputs: Arrays) -> None:
-    """Raises UsageError unless each named output fits a leader. `leaders` gives each one's axis."""
+    """Raises UsageError if an output under `with`, `scores` or `count` has the wrong shape.
+
+    `leaders` maps each tensor whose rows are paired to its row axis.
+    """
     for given in tolerance.companions:
         other = _find("with", given, outputs)
         axes = {name: axis for name, axis in leaders.items() if name != other} or leaders
         if not any(can_follow(outputs[other], outputs[n], axis) for n, axis in axes.items()):
             raise UsageError(
-                f"`with` names '{given}', which is {shape_text(outputs[other].shape)}, but "
-                f"{shapes_text(list(axes), outputs)}. Outputs that share an order need the same "
-                "sizes up to the rows' axis. If this output counts the rows, use `count`."
+                f"the option `with` names '{given}', which is {shape_text(outputs[other].shape)}, "
+                f"but {shapes_text(list(axes), outputs)}. They need the same sizes up to the row "
+                f"axis. If '{given}' is the number of rows, move it to the option `count`."
             )
     if given := tolerance.setting("scores", ""):
         scores = outputs[_find("scores", given, outputs)]
         shapes = [outputs[name].shape[: axis + 1] for name, axis in leaders.items()]
         if not is_real(scores.dtype) or scores.shape not in [*shapes, *((*s, 1) for s in shapes)]:
-            raise UsageError(f"`scores` names '{given}', which is not one number for each box.")
+            raise UsageError(
+                f"the output '{given}' does not have one number for each box. "
+                "Set the tolerance's option `scores` to an output that does."
+            )
     if given := tolerance.setting("count", ""):
         count = outputs[_find("count", given, outputs)]
         if not any(can_count(count, outputs[name], axis) for name, axis in leaders.items()):
-            raise UsageError(f"`count` names '{given}', which is not one number for each sample.")
+            raise UsageError(
+                f"the output '{given}' does not have one number for each sample. "
+                "Set the tolerance's option `count` to an output that does."
+            )
 
 
 def shapes_text(names: Sequence[str], outputs: Arrays) -> str:
@@ -67,5 +76,5 @@ def shapes_text(names: Sequence[str], outputs: Arrays) -> str:
 def _find(key: str, given: str, outputs: Arrays) -> str:
     if (name := find_name(given, outputs)) is None:
         hint = did_you_mean(given, outputs) or f" The outputs are {listed(outputs)}."
-        raise UsageError(f"`{key}` names '{given}', which is not an output.{hint}")
+        raise UsageError(f"the option `{key}` names '{given}', which is not an output.{hint}")
     return name

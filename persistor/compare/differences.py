@@ -18,23 +18,23 @@ FIGURE_ROUNDING = 1e-12
 
 @np.errstate(all="ignore")
 def outside(golden: np.ndarray, actual: np.ndarray, tolerance: Tolerance) -> np.ndarray:
-    """For each value, whether it fails. The arrays are broadcast against each other."""
+    """Returns a mask of the values that are outside `tolerance`. The arrays are broadcast."""
     bounds = bounds_for(golden.dtype, tolerance)
     return _excess(absolute_error(golden, actual), magnitude(golden), bounds) > 0
 
 
 def _excess(error: np.ndarray, size: np.ndarray, tolerance: Tolerance) -> np.ndarray:
-    """The pass rule: a value passes if this is at most 0. An infinite error never passes."""
+    """Returns how far each error exceeds its allowance. A value passes if the result is <= 0."""
     return np.where(error < np.inf, error - tolerance.allowance(size), np.inf)
 
 
 def bounds_for(dtype: np.dtype, tolerance: Tolerance) -> Tolerance:
-    """rtol and atol apply only to floats and complex numbers. Other dtypes must be equal."""
+    """Returns `tolerance` for float and complex dtypes, and the exact tolerance for others."""
     return tolerance if is_inexact(dtype) else EXACT
 
 
 def absolute_error(golden: np.ndarray, actual: np.ndarray) -> np.ndarray:
-    """The error is 0 for two NaNs or equal infinities, and infinite if one side is not finite."""
+    """Returns |actual - golden|. Equal NaNs or infinities give 0, and unequal ones infinity."""
     if golden.dtype != actual.dtype and STRING not in (golden.dtype, actual.dtype):
         return _error_across_dtypes(golden, actual)
     if golden.dtype == STRING or golden.dtype == np.bool_:
@@ -54,7 +54,7 @@ def absolute_error(golden: np.ndarray, actual: np.ndarray) -> np.ndarray:
 
 
 def _error_across_dtypes(golden: np.ndarray, actual: np.ndarray) -> np.ndarray:
-    """Integers that float64 cannot hold exactly are subtracted as Python integers."""
+    """Returns |actual - golden| for two dtypes. Large integers are subtracted exactly."""
     golden, actual = np.broadcast_arrays(golden, actual)
     expected, got = np.broadcast_arrays(widen(golden), widen(actual))
     common = np.result_type(expected, got)
@@ -73,13 +73,13 @@ def _as_integers(values: np.ndarray) -> list[int]:
 
 
 def widen(values: np.ndarray) -> np.ndarray:
-    """The values as float64, or as complex128."""
+    """Converts `values` to float64, or to complex128 if they are complex."""
     with np.errstate(invalid="ignore"):
         return values.astype(np.complex128 if values.dtype.kind == "c" else np.float64)
 
 
 def magnitude(golden: np.ndarray) -> np.ndarray:
-    """The absolute values, by which rtol is multiplied. Text, NaN and infinities give 0."""
+    """Returns the absolute values, by which rtol is multiplied. Text, NaN and infinities give 0."""
     if golden.dtype == STRING:
         return np.zeros(golden.shape)
     size = np.abs(widen(golden))
@@ -95,7 +95,7 @@ class Differences:
     """The flat index of the value that exceeds its tolerance by the most."""
     worst_excess: float = -1.0
     atol_needed: float = 0.0
-    """The atol with which all values would pass, if rtol stays. It is infinite if there is none."""
+    """The smallest atol that passes all values at the current rtol, or infinity if none does."""
     rtol_needed: float = 0.0
     lost_nans: int = 0
     """The number of values that are NaN only in the golden."""
@@ -129,7 +129,7 @@ def measure(golden: np.ndarray, actual: np.ndarray, tolerance: Tolerance) -> Dif
 
 
 def _error_and_size(golden: np.ndarray, actual: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """`absolute_error` and `magnitude`, with a faster path for floats that are all finite."""
+    """Returns (`absolute_error`, `magnitude`), with a fast path for finite floats."""
     if is_float(golden.dtype) and is_float(actual.dtype):
         expected = golden.astype(np.float64)
         error = np.abs(actual.astype(np.float64) - expected)
@@ -143,7 +143,7 @@ def _largest(values: np.ndarray, where: np.ndarray, at_least: float) -> float:
 
 
 def blocks(*arrays: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:
-    """Splits arrays of one size into flat blocks."""
+    """Flattens equally sized arrays, and yields a tuple with the next block of each."""
     flat = [array.reshape(-1) for array in arrays]
     for start in range(0, flat[0].size, BLOCK):
         yield tuple(array[start : start + BLOCK] for array in flat)
@@ -162,12 +162,12 @@ def is_real(dtype: np.dtype) -> bool:
 
 def require_real(values: np.ndarray) -> None:
     if not is_real(values.dtype):
-        raise UnsuitableError(f"its dtype is {dtype_name(values.dtype)}")
+        raise UnsuitableError(f"its dtype is {dtype_name(values.dtype)}, not a real number type")
 
 
 def require_axis(values: np.ndarray, axis: int) -> None:
     if not -values.ndim <= axis < values.ndim:
-        raise UnsuitableError(f"it has no axis {axis}")
+        raise UnsuitableError(f"the output has no axis {axis}. Change the tolerance's `axis`")
 
 
 def index_of(flat_index: int, shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -175,14 +175,14 @@ def index_of(flat_index: int, shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def reaches(figures: np.ndarray, threshold: float) -> np.ndarray:
-    """For each cosine or IoU, whether it is at least the threshold."""
+    """Returns a mask of the cosines or IoUs in `figures` that are at least `threshold`."""
     return figures >= threshold - FIGURE_ROUNDING
 
 
 def threshold_agreement(
     name: str, unit: str, figures: np.ndarray, threshold: float, tolerance: Tolerance
 ) -> Agreement:
-    """Counts the samples whose figure reaches the threshold. A share of `mismatch` need not."""
+    """Counts the samples whose cosine or IoU, given in `figures`, reaches `threshold`."""
     agreeing = int(np.count_nonzero(reaches(figures, threshold)))
     least = float(figures.min()) if figures.size else None
     return Agreement(name, unit, agreeing, figures.size, 1 - tolerance.mismatch, least, threshold)
@@ -200,7 +200,7 @@ def pooled(agreements: Iterable[Agreement]) -> Agreement:
 
 
 def agreement_result(pair: Pair, agreement: Agreement, cause: Cause | None) -> TensorResult:
-    """The result of a comparison that counts samples. Reports also show its largest errors."""
+    """Returns the result for `pair`, with `agreement` and the largest errors for the report."""
     found = measure(pair.golden, pair.actual, EXACT)
     return TensorResult(
         pair.name,

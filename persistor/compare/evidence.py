@@ -27,7 +27,7 @@ PALETTE = np.array(
 def add_evidence(
     tensors: Iterable[TensorResult], golden: Arrays, actual: Arrays
 ) -> tuple[TensorResult, ...]:
-    """Returns the same results, with evidence added to the first few that failed."""
+    """Returns `tensors`, with a histogram and pictures added to the first few that failed."""
     results = list(tensors)
     comparable = [
         (position, golden[tensor.name], actual[tensor.name])
@@ -42,7 +42,7 @@ def add_evidence(
 
 
 def _follows_boxes(tensor: TensorResult) -> bool:
-    """Such a tensor's rows are in another order than the golden's, so a picture would mislead."""
+    """Returns whether the rows were reordered to match boxes. A picture would then mislead."""
     return isinstance(tensor.cause, WrongRows) and tensor.cause.order is RowOrder.MATCHED_BOXES
 
 
@@ -99,7 +99,7 @@ def _thumbnail(colours: np.ndarray) -> bytes:
 
 
 def picture_planes(array: np.ndarray) -> np.ndarray | None:
-    """The array as (sample, height, width, channel), or None if it is not shaped like pictures."""
+    """Returns `array` as (samples, height, width, channels), or None if it is not image-like."""
     if array.dtype == STRING or array.dtype.kind == "c" or array.size == 0:
         return None
     if array.ndim == 2 or (array.ndim == 3 and array.shape[-1] in (1, 3, 4)):
@@ -131,7 +131,7 @@ def value_range(*arrays: np.ndarray) -> tuple[float, float]:
 
 
 def image_colours(plane: np.ndarray, low: float, high: float) -> np.ndarray:
-    """RGB pixels for (height, width, channel). Without 3 or 4 channels, their mean is shown."""
+    """Converts `plane` to RGB. Unless it has 3 or 4 channels, their mean is drawn in grey."""
     with np.errstate(all="ignore"):
         values = widen(plane)
         values = values[..., :3] if plane.shape[-1] in (3, 4) else values.mean(-1, keepdims=True)

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 UNPAIRED = -1
 MOST_COMPARISONS = 10**9
-"""The number of values that step 3 may compare before it gives up."""
+"""Step 3 of the pairing raises UsageError after it has compared this many values."""
 
 _NEIGHBOURS = 4
 # A grid cell is this many times the typical reach, so that few pairs lie across a border.
@@ -52,7 +52,7 @@ class RowSpace:
     radii: np.ndarray
     sort_column: int
     score: Callable[[np.ndarray, np.ndarray], np.ndarray]
-    """Gets left and right row numbers. For each pair it gives 0 for no match, more for better."""
+    """Scores pairs of (left, right) row indices. 0 means no match, and higher is better."""
     row_size: int
     """The number of values that `score` reads for each row."""
 
@@ -71,7 +71,7 @@ def row_space(
     score: Callable[[np.ndarray, np.ndarray], np.ndarray],
     row_size: int,
 ) -> RowSpace:
-    """`reach` says, for each left coordinate, how far from it a matching row's coordinate can be.
+    """Builds a RowSpace. `reach[i, j]` is how far a match may be from `left[i, j]`.
 
     Each column is divided by its typical reach, so that one radius suits all columns.
     """
@@ -89,7 +89,7 @@ def row_space(
 
 @dataclass(frozen=True)
 class Matching:
-    """Pairs of rows. Each array gives a row's partner on the other side, or UNPAIRED."""
+    """Pairs of rows. `of_left[i]` is the right row paired with left row i, or UNPAIRED."""
 
     of_left: np.ndarray
     of_right: np.ndarray
@@ -99,20 +99,20 @@ class Matching:
         return cls(np.full(left_rows, UNPAIRED), np.full(right_rows, UNPAIRED))
 
     def flipped(self) -> "Matching":
-        """A view of the same pairs with the sides exchanged."""
+        """Returns a view of the same pairs with the sides exchanged."""
         return Matching(self.of_right, self.of_left)
 
     def add(self, rows: np.ndarray, partners: np.ndarray) -> None:
         self.of_left[rows], self.of_right[partners] = partners, rows
 
     def unpaired(self, required: np.ndarray | bool = True) -> tuple[np.ndarray, np.ndarray]:
-        """The left rows that need a partner and have none, and the right rows that are free."""
+        """Returns the indices of (unpaired left rows that are `required`, unpaired right rows)."""
         rows = np.flatnonzero(required & (self.of_left == UNPAIRED))
         return rows, np.flatnonzero(self.of_right == UNPAIRED)
 
 
 def pair_sorted(matching: Matching, space: RowSpace, required: np.ndarray) -> None:
-    """Step 1. It pairs most rows without SciPy, and copes well with many equal rows."""
+    """Pairs rows in sorted order within each grid cell. This is fast, even with equal rows."""
     rows, free = matching.unpaired(required)
     if not (rows.size and free.size):
         return
@@ -131,7 +131,7 @@ def pair_sorted(matching: Matching, space: RowSpace, required: np.ndarray) -> No
 def _sorted_by_cell(
     points: np.ndarray, rows: np.ndarray, sort_column: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The rows sorted by grid cell and then by `sort_column`, with a hash of each one's cell."""
+    """Returns `rows` sorted by grid cell and `sort_column`, and the hash of each row's cell."""
     cells = np.round(points[rows] / _CELL) + 0.0  # Adding 0.0 turns -0.0 into 0.0.
     cells[:, sort_column] = 0
     hashes = np.zeros(len(rows), np.uint64)
@@ -144,7 +144,7 @@ def _sorted_by_cell(
 
 
 def pair_nearest(matching: Matching, space: RowSpace, required: np.ndarray) -> None:
-    """Step 2. Each row picks its best free neighbour. If several pick the same, the best wins."""
+    """Pairs each left row with its best free neighbour. In a conflict, the best score wins."""
     rows, free = matching.unpaired(required)
     while rows.size and free.size:
         picks, scores, _ = _best_neighbours(space, rows, free)
@@ -160,7 +160,7 @@ def pair_nearest(matching: Matching, space: RowSpace, required: np.ndarray) -> N
 def _best_neighbours(
     space: RowSpace, rows: np.ndarray, among: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each row: its best near neighbour, their score, and whether more are within reach."""
+    """Returns three arrays over `rows`: best neighbour, its score, and whether more are near."""
     radii = space.radii[rows]
     distances, places = _tree(space.right[among]).query(
         space.left[rows], _NEIGHBOURS, p=np.inf, distance_upper_bound=radii.max() * 2 + 1 / _LIMIT
@@ -180,9 +180,9 @@ def _tree(points: np.ndarray) -> "KDTree":
 
 
 def complete(matching: Matching, space: RowSpace, required: np.ndarray) -> None:
-    """Step 3. Afterwards as many required left rows as possible have a partner.
+    """Pairs as many `required` left rows as possible, by moving other rows to new partners.
 
-    Right rows never lose their partner. A left row that is not required may lose it.
+    Right rows never lose their partner. A left row that is not required may lose its partner.
     """
     rows, _ = matching.unpaired(required)
     everything = np.arange(len(matching.of_right))
@@ -195,8 +195,6 @@ def complete(matching: Matching, space: RowSpace, required: np.ndarray) -> None:
 
 
 class _Candidates:
-    """Some of the right rows, with an index to look up those near a point."""
-
     def __init__(self, space: RowSpace, rows: np.ndarray) -> None:
         self._space, self.rows = space, rows
 
@@ -223,7 +221,7 @@ class _PathSearch:
         self._comparisons = 0
 
     def augment(self, start: int) -> None:
-        """Finds a partner for a left row, if any way of moving other rows can free one."""
+        """Pairs the left row `start`, if moving other rows to new partners can free a match."""
         candidates, reached = self._candidates, []
         for found in self._explore(start):
             reached.append(found)
@@ -236,7 +234,7 @@ class _PathSearch:
                 return
 
     def _explore(self, start: int) -> Iterator[np.ndarray]:
-        """For each left row that the search visits, yields its new matches, the best first."""
+        """Yields the unreached right rows that match each visited left row, the best first."""
         queue, repeats = [start], 0
         for row in queue:
             near = self._candidates.near(row)
@@ -270,5 +268,5 @@ class _PathSearch:
             raise UsageError(
                 f"pairing the rows gave up after {MOST_COMPARISONS:,} comparisons, because too "
                 f"many of the {len(self._required):,} rows are nearly equal. Tighten the "
-                "tolerance, or name an output under `with` that tells the rows apart."
+                "tolerance, or set its option `with` to an output that tells the rows apart."
             )

@@ -54,12 +54,12 @@ class Tolerance:
         if self.mismatch >= 1:
             raise UsageError(
                 f"mismatch is {self.mismatch:g}, which lets every value differ. "
-                "It is a share below 1: write 0.01 for 1%."
+                "It must be a fraction below 1: write 0.01 for 1%."
             )
         _check_comparison_name(self.compare)
 
     def allowance(self, size: Size) -> Size:
-        """The largest error that passes, for a golden float whose absolute value is `size`."""
+        """Returns the largest error that passes for a golden float of absolute value `size`."""
         allowed: Size = self.atol + self.rtol * size
         return allowed
 
@@ -76,14 +76,13 @@ class Tolerance:
         return self.option("dtype") == "any"
 
     def by_values(self) -> "Tolerance":
-        """This tolerance with `compare: values`."""
         return ToleranceOverride(compare="values").over(self)
 
     def option(self, key: str) -> OptionValue | None:
         return dict(self.options).get(key)
 
     def setting(self, key: str, default: Setting) -> Setting:
-        """An option's value, or `default`. The option's reader must return the default's type."""
+        """Returns the value of the option `key`, or `default`, which must have the same type."""
         return cast(Setting, dict(self.options).get(key, default))
 
     @property
@@ -99,13 +98,16 @@ class Tolerance:
         return (*self.companions, *filter(None, single))
 
     def followed_by(self, companions: Sequence[str]) -> "Tolerance":
-        """This tolerance with other outputs under `with`."""
+        """Returns a copy whose option `with` lists exactly `companions`."""
         others = [(key, value) for key, value in self.options if key != "with"]
         named = [("with", tuple(companions))] if companions else []
         return replace(self, options=(*others, *named))
 
     def with_output_names(self, names: Mapping[str, str]) -> "Tolerance":
-        """Renames the outputs that the options name. `names` maps the user's to the model's."""
+        """Returns a copy in which the outputs under `with`, `scores` and `count` are renamed.
+
+        `names` maps the name that the user wrote to the name in the model.
+        """
         if not self.named_outputs:
             return self
 
@@ -118,7 +120,7 @@ class Tolerance:
         return replace(self, options=tuple((k, renamed(k, v)) for k, v in self.options))
 
     def as_keys(self) -> dict[str, OptionValue]:
-        """The keys and values as they are written in a manifest or in fixture.json."""
+        """Returns this tolerance as a dict, as it is written in a manifest or fixture.json."""
         return {key: getattr(self, key) for key in COMMON_KEYS} | dict(self.options)
 
 
@@ -138,7 +140,7 @@ class ToleranceOverride:
 
     @classmethod
     def of(cls, keys: Mapping[str, object], base: Tolerance | None = None) -> "ToleranceOverride":
-        """Validates a user's keys. Without `compare`, the options are for `base`'s comparison."""
+        """Validates a user's `keys`. If they omit `compare`, the comparison of `base` applies."""
         named = None if keys.get("compare") is None else str(keys["compare"])
         readers = comparison(named or (base or DEFAULT).compare).options
         options = []
@@ -161,12 +163,11 @@ class ToleranceOverride:
         return cls.of(given, base)
 
     def given(self) -> dict[str, OptionValue]:
-        """The keys that are set, with their values."""
         common = {key: getattr(self, key) for key in COMMON_KEYS}
         return {key: v for key, v in common.items() if v is not None} | dict(self.options)
 
     def over(self, base: Tolerance) -> Tolerance:
-        """`base`, with the keys that are set here in place of its own."""
+        """Returns a copy of `base` in which the keys set by this override are replaced."""
         if self == NO_OVERRIDE:
             return base
         options = dict(base.options)
@@ -203,7 +204,7 @@ class Comparison:
 
     judge: Callable[[Pair, Tolerance], TensorResult]
     options: Mapping[str, Callable[[object], OptionValue]] = field(default_factory=dict)
-    """The comparison's own keys, each with a reader that raises ValueError for a wrong value."""
+    """Maps each option's name to a function that validates its value or raises ValueError."""
     reads_values: bool = True
     """False if only shapes and dtypes are compared."""
     is_by_value: bool = True
@@ -213,18 +214,15 @@ class Comparison:
     check_golden: Callable[[np.ndarray, Tolerance], object] = lambda golden, tolerance: None
     """Raises UnsuitableError if the comparison cannot apply. Values are then compared instead."""
     check_outputs: Callable[[Tolerance, Sequence[str], Arrays], None] = lambda *_: None
-    """Raises UsageError if the options do not fit a model's outputs.
-
-    It gets a tolerance, the names of the outputs that have it, and all the outputs.
-    """
+    """Takes (tolerance, its outputs' names, all outputs). Raises UsageError if they do not fit."""
     weakness: Callable[[np.ndarray, Tolerance], Weakness | None] = lambda golden, tolerance: None
-    """Says why a wrong model could match a golden. It is called only if not `is_by_value`."""
+    """Returns why a wrong model could match a golden, or None. Unused if `is_by_value`."""
     judge_together: Callable[[Arrays, Arrays, ToleranceFor], Mapping[str, TensorResult]] = (
         lambda *_: {}
     )
-    """Gets all golden and actual tensors, and judges those that depend on each other."""
+    """Takes all golden and actual tensors. Compares those that depend on each other's order."""
     followers: Callable[[Arrays, ToleranceFor], Mapping[str, Tolerance]] = lambda *_: {}
-    """The outputs that `judge_together` gives another tolerance than their own, with that one."""
+    """Returns the tolerance that `judge_together` uses for an output, where it is not its own."""
     arrange: Callable[[Arrays, Arrays, ToleranceFor], Arrays] = lambda *_: {}
     """Returns the actual tensors whose rows `judge_together` reorders, in their new order."""
 
@@ -249,9 +247,9 @@ def _check_comparison_name(name: str) -> None:
 
 
 def owners_hint(key: str) -> str:
-    """A sentence that names the comparisons that have this key, or "" if none has it."""
+    """Returns a sentence naming the comparisons that have the option `key`, or "" if none."""
     owners = [name for name in comparison_names() if key in comparison(name).options]
-    return f" It belongs to compare: {' or '.join(owners)}." if owners else ""
+    return f" That option belongs to compare: {' or '.join(owners)}." if owners else ""
 
 
 def _read(key: str, value: object, reader: Callable[[object], Value]) -> Value:
@@ -305,7 +303,7 @@ def read_names(value: object) -> tuple[str, ...]:
 
 
 def one_of(*words: str) -> Callable[[object], str]:
-    """Makes a reader that accepts only these words."""
+    """Returns a function that raises ValueError for any value that is not one of `words`."""
 
     def read(value: object) -> str:
         if not isinstance(value, str) or value not in words:
@@ -316,7 +314,7 @@ def one_of(*words: str) -> Callable[[object], str]:
 
 
 def round_up(value: float) -> float:
-    """The next number above `value` with two significant digits, for a tolerance that passes."""
+    """Returns the next number above `value` that has two significant digits: 0.123 -> 0.13."""
     if value <= 0 or not math.isfinite(value):
         return max(value, 0.0)
     mantissa, exponent = f"{value:.12e}".split("e")

@@ -47,7 +47,7 @@ def compare_all(
 def compare_some(
     names: Iterable[str], golden: Arrays, actual: Arrays, tolerance_for: ToleranceFor
 ) -> tuple[TensorResult, ...]:
-    """Returns results only for `names`. The other tensors are used where they share a row order."""
+    """Like `compare_all`, but only for `names`. Other tensors may help to pair up rows."""
     grouped = (
         result
         for kind in _comparisons(golden, tolerance_for)
@@ -64,7 +64,7 @@ def compare_some(
 
 
 def judge_one(pair: Pair, tolerance: Tolerance) -> TensorResult:
-    """Compares one tensor without regard to any other. The shapes in `pair` may differ."""
+    """Compares the two tensors in `pair`, ignoring all other outputs. Their shapes may differ."""
     golden, actual = pair.golden, pair.actual
     if cause := wrong_dtype(golden, actual, tolerance):
         return failed(pair.name, golden, cause)
@@ -80,7 +80,7 @@ def judge_one(pair: Pair, tolerance: Tolerance) -> TensorResult:
 
 
 def failed(name: str, golden: np.ndarray, cause: Cause) -> TensorResult:
-    """The result for a tensor whose values could not be compared at all."""
+    """Returns a failed result for a tensor whose values could not be compared at all."""
     return TensorResult(name, passed=False, mismatched=golden.size, cause=cause)
 
 
@@ -105,12 +105,12 @@ def why_unsuitable(golden: np.ndarray, tolerance: Tolerance) -> UnsuitableError 
 
 
 def are_alike(golden: np.ndarray, actual: np.ndarray) -> bool:
-    """Whether two arrays have the same dtype and shape."""
+    """Returns whether two arrays have the same dtype and shape."""
     return (golden.dtype, golden.shape) == (actual.dtype, actual.shape)
 
 
 def rearranged(golden: Arrays, actual: Arrays, tolerance_for: ToleranceFor) -> Arrays:
-    """The actual tensors whose rows may be in any order, with the rows in the golden's order."""
+    """Returns the `unordered` tensors of `actual`, with their rows in the golden's order."""
     parts = (k.arrange(golden, actual, tolerance_for) for k in _comparisons(golden, tolerance_for))
     return {name: values for part in parts for name, values in part.items()}
 
@@ -129,7 +129,7 @@ def _comparisons(golden: Arrays, tolerance_for: ToleranceFor) -> list[Comparison
 
 
 def _effective_tolerances(outputs: Arrays, tolerance_for: ToleranceFor) -> dict[str, Tolerance]:
-    """An entry's `iou` applies to its boxes, but their scores and classes are compared by value."""
+    """Returns the tolerance used for each output. Scores of `iou` boxes are compared by value."""
     tolerances = {name: tolerance_for(name) for name in outputs}
     for kind in _comparisons(outputs, tolerance_for):
         tolerances |= kind.followers(outputs, tolerance_for)
@@ -137,7 +137,7 @@ def _effective_tolerances(outputs: Arrays, tolerance_for: ToleranceFor) -> dict[
 
 
 def check_tolerances(outputs: Arrays, tolerance_for: ToleranceFor) -> None:
-    """Raises UsageError if a tolerance can be applied to none of the outputs that have it."""
+    """Raises UsageError if a tolerance suits none of the outputs that it is set for."""
     users = defaultdict(list)
     for name, tolerance in _effective_tolerances(outputs, tolerance_for).items():
         users[tolerance].append(name)
@@ -145,7 +145,7 @@ def check_tolerances(outputs: Arrays, tolerance_for: ToleranceFor) -> None:
         if all(why_unsuitable(outputs[name], tolerance) for name in names):
             name = max(names, key=lambda name: outputs[name].size)
             raise UsageError(
-                f"compare: {tolerance.compare} does not suit '{name}', which is "
+                f"`compare: {tolerance.compare}` does not suit the output '{name}' of shape "
                 f"{shape_text(outputs[name].shape)}: {why_unsuitable(outputs[name], tolerance)}."
             )
         comparison(tolerance.compare).check_outputs(tolerance, names, outputs)
@@ -154,9 +154,9 @@ def check_tolerances(outputs: Arrays, tolerance_for: ToleranceFor) -> None:
 def weak_goldens(
     predictions: Arrays, tolerance_for: ToleranceFor, allowed: Container[str] = ()
 ) -> tuple[causes.WeakGolden, ...]:
-    """Returns a warning for each output that a wrong model could match, except those `allowed`.
+    """Returns a warning for each output that a wrong model could match, unless in `allowed`.
 
-    It first calls `check_tolerances`, which may raise UsageError.
+    Raises UsageError if a tolerance does not suit its outputs.
     """
     check_tolerances(predictions, tolerance_for)
     tolerances = _effective_tolerances(predictions, tolerance_for)

@@ -19,7 +19,7 @@ from persistor.compare.tolerance import NO_OVERRIDE, ToleranceOverride
 
 @dataclass(frozen=True)
 class ReplayOptions:
-    """How a fixture is given to a runtime and judged, and how far a search goes."""
+    """Options for running a fixture on a runtime, comparing it, and searching for faulty ops."""
 
     tolerance: ToleranceOverride = NO_OVERRIDE
     evidence: bool = False
@@ -29,6 +29,6 @@ class ReplayOptions:
     allow_rounding: bool = False
     all_ops: bool = False
     all_wrong_ops: bool = False
-    """Search every op if the first op at fault does not explain all of the wrong values."""
+    """Whether to search all ops if the first faulty op does not explain every wrong value."""
     typed_ops: bool = False
-    """Record the dtype of each op in the result, for the rules of a known-failures file."""
+    """Whether the result records each op's dtype, which known-failures rules can match."""

@@ -17,7 +17,7 @@ class FailureKind(Enum):
 
 @dataclass(frozen=True)
 class RunFailure(Cause):
-    """Why a trial gave no values. The same failure in two subgraphs compares equal."""
+    """Why the runtime returned no values. Equal failures in different subgraphs compare equal."""
 
     kind: FailureKind
     unsupported_ops: tuple[str, ...] = ()
@@ -33,8 +33,6 @@ class RuntimeDoesNotStart(Cause):
 
 
 class Remark(Enum):
-    """The kinds of `SearchNote`. `reports.sentences.divergence` has the sentence for each."""
-
     # Why the op that is named is only the one that gives the wrong output.
     SEARCH_UNFINISHED = auto()
     TENSORFLOW_CANNOT_RUN = auto()
@@ -78,31 +76,29 @@ class Remark(Enum):
 
 @dataclass(frozen=True)
 class SearchNote(Cause):
-    """Something that a reader must know about the op that a search names."""
+    """A remark for the report about the op that the search blames."""
 
     remark: Remark
     nodes: tuple[tuple[str, str], ...] = ()
     """The name and op type of each other node that the remark is about."""
     detail: str | float | Cause = ""
-    """A function's name, TensorFlow's version, a relative error, or another failure."""
+    """Extra data for the remark: a function name, a version, a relative error or a failure."""
 
 
 @dataclass(frozen=True)
 class Explanation(Cause):
-    """Several causes that explain one result together."""
-
     parts: tuple[Cause, ...]
 
 
 def combined(*causes: Cause | None) -> Cause | None:
-    """One cause that holds all of these, or None if there is none."""
+    """Merges the `causes` that are not None into one cause. Returns None if there are none."""
     parts = tuple(filter(None, causes))
     return Explanation(parts) if len(parts) > 1 else next(iter(parts), None)
 
 
 @dataclass(frozen=True)
 class SearchStopped(Cause):
-    """The task that looked for the op at fault raised, crashed or timed out."""
+    """The search for the faulty op raised an exception, crashed or timed out."""
 
     reasons: tuple[Cause, ...]
 
@@ -133,8 +129,6 @@ class OpChange(Cause):
 
 @dataclass(frozen=True)
 class Reduced(Cause):
-    """`reduce` has written a smaller fixture."""
-
     folder: str
     nodes: int
     nodes_before: int
@@ -159,7 +153,7 @@ class DiffersFromListed(Cause):
     place: str
     status: str
     statuses: tuple[str, ...]
-    """The statuses that the line allows, if the result's `status` is not among them."""
+    """The statuses that the known-failures line allows. Set only if `status` is not one of them."""
     ops: tuple[str, ...]
     dtypes: tuple[str, ...]
 
@@ -173,11 +167,11 @@ class UnmatchedLine(Cause):
     """`fixture`, `op` or `dtype`."""
     word: str
     nearest: str = ""
-    """The name that may have been meant, as it must be written in the file."""
+    """The closest existing name, written as the known-failures file needs it."""
 
 
 @dataclass(frozen=True)
 class AllPassesFolded(Cause):
-    """A runtime computed nothing in any of the fixtures that it passed."""
+    """In every fixture that passed, the runtime's converter had precomputed the outputs."""
 
     passes: int

@@ -34,10 +34,10 @@ from persistor.tensors import STRING, Arrays
 def model_divergence(
     golden: FixtureData, new_graph: Graph, tolerance_for: ToleranceFor
 ) -> Divergence | None:
-    """The first op of `new_graph` whose output is wrong although its inputs are correct.
+    """Returns the first op of `new_graph` whose output is wrong although its inputs are correct.
 
-    The answer is None if the golden stores neither its graph nor intermediates, or if the old graph
-    now gives the same values as the new one.
+    Returns None if the golden stores neither its graph nor intermediates, or if the old graph
+    now computes the same values as the new one.
     """
     old_graph, old_values = _old_model(golden)
     if old_graph is None and not golden.intermediates:
@@ -55,8 +55,6 @@ def model_divergence(
 
 
 class _OldAndNew:
-    """The nodes and tensors of the golden's model and of the changed model."""
-
     def __init__(
         self,
         golden: FixtureData,
@@ -101,7 +99,7 @@ class _OldAndNew:
         return replace(found, node=wrong.name, change=OpChange(is_approximate=True))
 
     def _in_order(self, failed: Sequence[str]) -> list[NodeDef]:
-        """The graph's order, but with each Identity right after its source.
+        """Returns the nodes that compute `failed` in order, with each Identity after its source.
 
         An Identity that carries a Keras layer's name may be anywhere in the file.
         """
@@ -140,7 +138,7 @@ class _OldAndNew:
         )
 
     def _back_to_known_tensors(self, node: NodeDef) -> set[str]:
-        """The names of a node and of the nodes before it, as far back as the known tensors."""
+        """Returns the names of `node` and its ancestors, stopping at unchanged tensors."""
 
         def unknown_inputs(node: NodeDef) -> list[str]:
             return [edge for edge in data_inputs(node) if not self._is_known(edge)]
@@ -163,7 +161,7 @@ class _OldAndNew:
         return replace(change, old_attributes=tuple(changed))
 
     def _changed_constants(self, node: NodeDef) -> tuple[str, ...]:
-        """The changed constants that reach a node directly, or through ops on constants only."""
+        """Returns the changed constants that feed `node`, directly or through constant ops."""
         if node.op == "Const":
             return (node.name,)
         changed = {
@@ -177,7 +175,7 @@ class _OldAndNew:
 
 
 def _old_model(golden: FixtureData) -> tuple[Graph | None, Arrays]:
-    """The golden's graph and all of its tensors today, if it has a graph that is safe to run."""
+    """Runs the golden's graph. Returns (graph, all tensors), or (None, {}) if it cannot run."""
     if golden.graph is None:
         return None, {}
     try:

@@ -50,7 +50,7 @@ from persistor.models.replayable import Replayable
 from persistor.results import Cause, Crashed, Divergence, Result, Status
 from persistor.tensors import TensorSpec
 
-# The searches for ops that fail only together, in one graph under `--all-ops`.
+# With `--all-ops`, each graph gets at most this many searches for ops that fail only together.
 _MOST_SEARCHES = 20
 # A time, a process id or a temporary file makes the same error read differently on each run.
 _NUMBERS_AND_PATHS = re.compile(r"\S*[\d/]\S*")
@@ -59,7 +59,7 @@ _NUMBERS_AND_PATHS = re.compile(r"\S*[\d/]\S*")
 def search_tolerances(
     fixture: FixtureData, failed: Sequence[str], override: ToleranceOverride
 ) -> ToleranceFor:
-    """A tensor without a stored tolerance gets that of the first failed output, for every value."""
+    """Returns the tolerances for a search. Inner tensors inherit from the first failed output."""
     output = failed[0] if failed else next(iter(fixture.predictions))
     inherited = replace(tolerance_of(fixture, output, override), mismatch=0.0)
     if inherited.reads_values and not inherited.is_by_value:
@@ -92,7 +92,10 @@ def diagnose(
     all_ops: bool,
     all_wrong_ops: bool,
 ) -> Result:
-    """With `all_wrong_ops`, every op is searched if the first does not explain the wrong values."""
+    """Returns `result` with the faulty ops and an explanation added.
+
+    With `all_wrong_ops`, all ops are searched if the first does not explain the wrong values.
+    """
     if result.has_fault:
         result = blame_wrong_values(result, stored, whole, trials)
         # There is a root cause unless substituting one single op fixes the whole graph.
@@ -155,7 +158,7 @@ def blame_wrong_values(
 def blame_from_intermediates(
     result: Result, stored: Replayable, tolerance_for: ToleranceFor, cause: Cause | None
 ) -> Result:
-    """If TensorFlow itself differs from the golden, only the stored tensors can show the op."""
+    """Blames the first stored tensor that differs. Used when TensorFlow fails the golden too."""
     fixture, graph, failed = stored.fixture, stored.graph, failed_tensors(result)
     if random := random_nodes(graph, failed, fixture.inputs):
         return _blaming(result, divergence_at(random[0]), cause)
@@ -173,7 +176,7 @@ def blame_from_intermediates(
 
 
 def suspect_output_op(result: Result, graph: Graph, *causes: Cause | None) -> Result:
-    """Names the op that gives the first wrong output, for when nothing better is known."""
+    """Returns `result` with the op of the first wrong output as an unconfirmed suspect."""
     node = graph.origin(failed_tensors(result)[0])
     return _blaming(result, divergence_at(node, confirmed=False), *causes)
 
@@ -181,7 +184,7 @@ def suspect_output_op(result: Result, graph: Graph, *causes: Cause | None) -> Re
 def blame_without_search(
     result: Result, whole: Subgraph, error: BaseException | None = None, *, is_certain: bool
 ) -> Result:
-    """For a runtime that gave no values: names the graph's only op, or the one in the error."""
+    """Blames a run without values on the graph's only op, or on the op that `error` names."""
     ops = computing_ops(whole)
     if len(ops) == 1:
         return _blaming_failure(result, ops[0], confirmed=is_certain)
@@ -196,7 +199,7 @@ def computing_ops(whole: Subgraph) -> list[NodeDef]:
 
 
 def simplest_graphs(like: Graph | None = None) -> tuple[Subgraph, Subgraph]:
-    """A graph with a single Identity op, and a graph whose output is its input."""
+    """Returns two graphs: one with a single Identity op, and one whose output is its input."""
     values = np.zeros((1, 2, 2, 1), np.float32)
     like = like or Graph(GraphDef(versions=tf.Graph().graph_def_versions))
     identity = _identity_graph(source_for("input", values, is_fed=True), values, like)
@@ -204,7 +207,7 @@ def simplest_graphs(like: Graph | None = None) -> tuple[Subgraph, Subgraph]:
 
 
 def fails_on_every_graph(whole: Subgraph, trials: Trials) -> bool:
-    """Whether the runtime's error for `whole` is also its error for the simplest graphs."""
+    """Returns whether the runtime fails on trivial graphs with the same error as on `whole`."""
 
     def error(subgraph: Subgraph) -> tuple[RunFailure, str] | None:
         failure = trials.run(subgraph).failure
@@ -214,7 +217,7 @@ def fails_on_every_graph(whole: Subgraph, trials: Trials) -> bool:
 
 
 def rejected_input(whole: Subgraph, trials: Trials) -> Culprit | None:
-    """The first placeholder whose dtype or shape is enough to cause the graph's failure."""
+    """Returns the first input whose dtype or shape alone makes the runtime fail, or None."""
     if _fails_alike(simplest_graphs(whole.graph)[0], whole, trials):
         return None  # The runtime may simply lack Identity.
     for node in (node for node in whole.graph if node.name in whole.inputs):
@@ -225,7 +228,7 @@ def rejected_input(whole: Subgraph, trials: Trials) -> Culprit | None:
 
 
 def _fails_alike(one: Subgraph, other: Subgraph, trials: Trials) -> bool:
-    """Whether the runtime fails on both with the very same error, names and numbers included."""
+    """Returns whether the runtime fails on `one` and `other` with exactly the same error."""
     first, second = trials.run(one).failure, trials.run(other).failure
     return first is not None and second is not None and (first, first.text) == (second, second.text)
 
@@ -237,9 +240,9 @@ def _identity_graph(placeholder: NodeDef, values: np.ndarray, like: Graph) -> Su
 
 
 def _blame_failure(result: Result, whole: Subgraph, trials: Trials) -> Result:
-    """For an exception, a crash or an `unsupported` that names no op.
+    """Searches for the op behind an exception, a crash or an `unsupported` that names no op.
 
-    A suspect that the runtime's error named is kept unless the search finds a better one.
+    An op that the runtime's error named stays the suspect unless the search finds a better one.
     """
     failure = trials.run(whole).failure
     if failure is None:
@@ -291,7 +294,7 @@ def _blaming(result: Result, divergence: Divergence, *causes: Cause | None) -> R
 
 
 def _blaming_failure(result: Result, node: NodeDef, *causes: Cause, confirmed: bool) -> Result:
-    """Blames an op for the error that the result already holds."""
+    """Returns `result` with `node` blamed for the result's error."""
     divergence = divergence_at(node, confirmed=confirmed)
     return _blaming(
         result, replace(divergence, status=result.status, causes=result.causes), *causes
@@ -314,7 +317,7 @@ def _with_every_op(result: Result, whole: Subgraph, trials: Trials) -> Result:
 
 
 def _every_op(whole: Subgraph, trials: Trials) -> tuple[list[Divergence], Cause | None]:
-    """The ops at fault in the graph's order, and the reason if the list is incomplete."""
+    """Returns (the faulty ops in graph order, why that list is incomplete or None)."""
     if trials.run(whole).failure == RunFailure(FailureKind.INVALID_SUBGRAPH):
         return [], note(Remark.NO_VALUES_TO_TRY)
     try:
@@ -347,7 +350,7 @@ class _EveryOpSearch:
         self._searches_left = _MOST_SEARCHES
 
     def run(self) -> tuple[list[Culprit], bool]:
-        """The ops at fault, and whether the graph passes once they are all substituted."""
+        """Returns (the faulty ops, whether the graph passes with correct values in their place)."""
         position = {node.name: at for at, node in enumerate(self._cutter.order)}
 
         def in_order(culprits: Iterator[Culprit]) -> list[Culprit]:
@@ -374,9 +377,9 @@ class _EveryOpSearch:
             self._add(replace(culprit, confirmed=has_correct_inputs))
 
     def _fails_only_alone(self, before: Subgraph, after: Subgraph) -> bool:
-        """Whether the last op of `after` is correct in place, on inputs that it gets wrong alone.
+        """Returns whether the last op of `after` fails in isolation, but is correct in the graph.
 
-        The inputs are the runtime's own values for `before`, which may be wrong.
+        In both runs, the op gets the runtime's own outputs for `before`, which may be wrong.
         """
         given, actual = self._trials.values(before), self._trials.values(after)
         if given is None or actual is None:
@@ -389,7 +392,7 @@ class _EveryOpSearch:
         return fails(self._trials.run(alone)) and not fails(self._trials.compare(alone, actual))
 
     def _substitute_before(self, tensors: Sequence[str], *, check_dtypes: bool = False) -> bool:
-        """Finds and substitutes the ops that make these tensors wrong. True if that succeeds."""
+        """Replaces each op that makes `tensors` wrong with correct values. Returns success."""
         while computes(subgraph := self._cutter.computing(tensors, self._substituted)):
             trial = self._trials.run(subgraph)
             if not (ANY_SYMPTOM.shows_in(trial) or (check_dtypes and trial.wrong_dtypes)):
@@ -403,7 +406,7 @@ class _EveryOpSearch:
         return True
 
     def _narrowed(self, suspect: Culprit) -> list[Culprit]:
-        """The ops at fault inside a suspect, or a constant that it reads, or else the suspect."""
+        """Returns the faulty ops inside `suspect`, or a constant that it misreads, or `suspect`."""
         inner = list(self._alone.failing_inside(suspect))
         # An unsupported op may also be one of a loop's own, or on a branch that is not taken.
         failure = self._trials.run(suspect.subgraph).failure

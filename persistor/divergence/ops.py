@@ -46,19 +46,19 @@ def divergence_at(node: NodeDef, *, confirmed: bool = True) -> Divergence:
 
 
 def typed_ops(subgraph: Subgraph) -> tuple[tuple[str, str], ...]:
-    """Each pair of an op type and a dtype that the outputs need, including the placeholders."""
+    """Returns the distinct (op type, dtype) pairs that the outputs need, with placeholders."""
     nodes = subgraph.graph.executed(subgraph.outputs, subgraph.inputs)
     nodes += [node for node in subgraph.graph if node.name in subgraph.inputs]
     return tuple(sorted({(node.op, data_dtype(node)) for node in nodes}))
 
 
 def data_dtype(node: NodeDef) -> str:
-    """The dtype that an op computes on: its attribute `T`, or else that of its first tensor."""
+    """Returns the dtype that `node` computes on: its attribute `T`, or its first tensor's dtype."""
     return _item_text("type", kind) if (kind := attribute(node, "T").type) else port_dtype(node)
 
 
 def port_dtype(node: NodeDef, graph: Graph | None = None) -> str:
-    """The dtype of the first input or output of an op that holds values and is not a handle."""
+    """Returns the first input or output dtype of `node` that is not resource or variant."""
     if graph is None:
         ports = [*input_ports(node), *output_ports(node)]
     else:
@@ -68,7 +68,7 @@ def port_dtype(node: NodeDef, graph: Graph | None = None) -> str:
 
 
 def attributes(node: NodeDef) -> dict[str, str]:
-    """An op's attributes as text. Defaults are included, since an importer must know them too."""
+    """Returns the attributes of `node` as text, including those left at their defaults."""
     definition = op_definition(node.op)
     declared = definition.attr if definition else ()
     values = {a.name: a.default_value for a in declared if a.HasField("default_value")}
@@ -111,13 +111,13 @@ class Iteration:
     """The ops inside one loop, branch or function, with the inputs they had in one execution."""
 
     function: str
-    """Empty for TensorFlow 1 control flow, whose nodes are in the main graph."""
+    """The name of the function that contains the ops. Empty for TensorFlow 1 control flow."""
     ops: list[NodeDef]
     inputs: dict[str, Sequence[np.ndarray]]
     graph: Graph
 
     def isolated(self, ops: Sequence[NodeDef]) -> Subgraph:
-        """A subgraph in which each of these ops runs alone, on its recorded inputs."""
+        """Returns a subgraph in which each of `ops` runs by itself, on its recorded inputs."""
         nodes, inputs, outputs = [], {}, []
         for original in ops:
             node = copy.deepcopy(original)
@@ -135,7 +135,7 @@ class Iteration:
 
 
 def inner_iterations(subgraph: Subgraph, cutter: GraphCutter) -> Iterator[Iteration]:
-    """The ops that `cutter` cannot reach, because they are in a loop, a branch or a function.
+    """Yields the ops inside loops, branches and functions, with their inputs in each iteration.
 
     TensorFlow cannot fetch tensors there. So it runs a copy of the subgraph in which a Python
     callback before each op records that op's inputs. If that run fails, nothing is yielded.
@@ -209,13 +209,13 @@ class SingleOp:
     """The op alone, or with the ops that it needs: its whole loop, or a table's initialiser."""
     dtype: str
     shape: Shape | None
-    """The dtype and shape are those of the op's first input."""
+    """The shape of the op's first input. `dtype` is the dtype of that input."""
     digest: str
     """A hash of the op type, the attributes and the inputs' dtypes and shapes."""
 
 
 def distinct_ops(whole: Subgraph) -> Iterator[SingleOp]:
-    """The first op with each digest: those of the main graph, then those in loops and functions."""
+    """Yields the ops of `whole`, skipping repeats of the same type, attributes and input shapes."""
     seen = set()
     for node, subgraph in _each_op_alone(whole):
         inputs = _input_kinds(node, subgraph)
@@ -248,7 +248,7 @@ def _each_op_alone(whole: Subgraph) -> Iterator[tuple[NodeDef, Subgraph]]:
 
 
 def _input_kinds(node: NodeDef, subgraph: Subgraph) -> list[tuple[str, Shape | None, object]]:
-    """The dtype and shape of each input, and the value of one that is an axis, a shape or such."""
+    """Returns (dtype, shape, value) for each input. Only settings like an axis have a value."""
     graph, kinds = subgraph.graph, list[tuple[str, Shape | None, object]]()
     data = data_positions(node, graph)
     for position, edge in enumerate(data_inputs(graph.nodes[node.name])):

@@ -29,23 +29,21 @@ _FEW_ENOUGH_NODES = 5
 @dataclass(frozen=True)
 class Reduction:
     fixture: FixtureData
-    """The small graph, with TensorFlow's values as its golden."""
+    """The reduced fixture: a small graph, with TensorFlow's outputs as the expected values."""
     node_count: int
     culprit: Culprit
     divergence: Divergence
     failure: RunFailure | None
     """None if the runtime gives wrong values."""
     rounded: tuple[TensorResult, ...]
-    """The tensors of the original fixture, if rounding is all that makes it fail."""
+    """The original fixture's tensor results if it fails only by rounding. Otherwise empty."""
     warnings: tuple[SearchNote, ...]
 
 
 def reduce_fixture(replay: Replay, key: ResultKey, journal: Path) -> Reduction:
-    """Raises a FixtureError if there is nothing to reduce."""
+    """Returns a small fixture that fails like `replay`. Raises FixtureError if there is none."""
     whole = replay.subgraph
-    run_on_tensorflow(
-        whole
-    )  # Every cut is fed TensorFlow's values, so its error is the one to show.
+    run_on_tensorflow(whole)  # Subgraphs need TensorFlow's values, so raise its error first.
     trial = Trials(replay.backend, replay.search_tolerances([]), journal).run(whole)
     rounded = () if trial.failure else _check_wrong_values(replay, key, trial)
     tolerance_for = replay.search_tolerances(trial.beyond_rounding or trial.wrong)
@@ -81,20 +79,25 @@ def reduce_fixture(replay: Replay, key: ResultKey, journal: Path) -> Reduction:
 
 
 def _check_wrong_values(replay: Replay, key: ResultKey, trial: Trial) -> tuple[TensorResult, ...]:
-    """Raises unless the runtime is to blame. Returns the tensors if it only rounds differently."""
+    """Returns the tensor results if only rounding differs, or else ().
+
+    Raises FixtureError if the runtime is not to blame for any wrong value.
+    """
     result, _ = replay.verdict(key)
     if result.status is Status.PASSED:
         how = " apart from rounding" if result.rounding else ""
-        raise FixtureError(f"it passes on {key.runtime}{how}, so there is nothing to reduce.")
+        raise FixtureError(
+            f"the fixture passes on {key.runtime}{how}, so there is nothing to reduce."
+        )
     if result.open_order:
         raise FixtureError(
             "there is nothing to reduce: only the order of the values differs, and a TopK with "
-            "sorted=False may give any order. Store its outputs with `compare: unordered`."
+            "sorted=False may give any order. Set `compare: unordered` for its outputs."
         )
     if not trial.wrong:
         raise FixtureError(
             f"{key.runtime} agrees with TensorFlow, so there is nothing to reduce. The golden "
-            "differs from both: `persistor replay --runtime tensorflow` shows how."
+            "differs from both. Run `persistor replay --runtime tensorflow` to see how."
         )
     return result.tensors if result.rounding else ()
 
@@ -105,7 +108,7 @@ def _culprit(whole: Subgraph, trials: Trials, key: ResultKey) -> Culprit:
         if fails_on_every_graph(whole, trials):
             raise FixtureError(
                 f"{key.runtime} fails in the same way on a graph with a single Identity op, so "
-                f"there is nothing to reduce. Make sure that it starts. {failure.text}".rstrip()
+                f"there is nothing to reduce. Check the runtime's setup. {failure.text}".rstrip()
             )
         culprit = rejected_input(whole, trials)
     if culprit := culprit or find_culprit(whole, trials):
@@ -117,7 +120,7 @@ def _culprit(whole: Subgraph, trials: Trials, key: ResultKey) -> Culprit:
 
 
 def _with_inputs_merged(subgraph: Subgraph, fails: Callable[[Subgraph], bool]) -> Subgraph:
-    """For one op with many inputs: feeds one tensor to several inputs, as long as the op fails."""
+    """Shrinks a one-op subgraph by feeding one tensor to several inputs, while it still `fails`."""
     budget = iter(range(_MOST_MERGES))
     while len(subgraph.graph.nodes) > _FEW_ENOUGH_NODES and len(subgraph.ops) == 1:
         tried = (merged for merged, _ in zip(_merges(subgraph), budget, strict=False))
@@ -128,7 +131,7 @@ def _with_inputs_merged(subgraph: Subgraph, fails: Callable[[Subgraph], bool]) -
 
 
 def _merges(subgraph: Subgraph) -> Iterator[Subgraph]:
-    """Each way to replace one input of the op with another of the same dtype and shape."""
+    """Yields copies of a one-op subgraph in which one input replaces another of the same type."""
     used, kinds = set(data_inputs(subgraph.ops[0])), {}
     for node in (node for node in subgraph.graph if node.op in SOURCES and node.name in used):
         if (values := subgraph.inputs.get(node.name)) is None:

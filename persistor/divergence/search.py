@@ -38,13 +38,13 @@ _MOST_REMOVALS_FOR_ROUNDING = 15
 
 @dataclass(frozen=True)
 class Culprit:
-    """An op that a search blames, with the evidence."""
+    """An op that the search blames for a failure, with a subgraph that shows the failure."""
 
     node: NodeDef
     subgraph: Subgraph
     """A small subgraph with the op, which fails on the runtime as the whole graph does."""
     outer: NodeDef
-    """The node to substitute: the op itself, its loop or call, or a constant's consumer."""
+    """The node to replace with correct values: the op, its loop or call, or a constant's user."""
     notes: tuple[SearchNote, ...] = ()
     confirmed: bool = False
 
@@ -68,7 +68,7 @@ def note(
 
 
 def find_culprit(whole: Subgraph, trials: Trials) -> Culprit | None:
-    """Searches a graph that fails on the runtime. None if no subgraph fails in the same way."""
+    """Returns the first faulty op in `whole`, or None if no subgraph fails in the same way."""
     try:
         return _FirstOpSearch(whole, trials).run()
     except ModelError:
@@ -76,7 +76,7 @@ def find_culprit(whole: Subgraph, trials: Trials) -> Culprit | None:
 
 
 class OpsAlone:
-    """Runs the ops of one graph alone, and looks for a symptom in each."""
+    """Runs each op of a graph in isolation, on correct inputs, to see which show `symptom`."""
 
     def __init__(self, cutter: GraphCutter, trials: Trials, symptom: Symptom) -> None:
         self._cutter, self._trials, self._symptom = cutter, trials, symptom
@@ -87,7 +87,7 @@ class OpsAlone:
         return self._failing(ops, self._cutter.isolated)
 
     def failing_inside(self, suspect: Culprit) -> Iterator[Culprit]:
-        """The ops that fail alone inside the loops, branches and functions of a suspect."""
+        """Yields the ops in the loops, branches and functions of `suspect` that fail alone."""
         seen = set()
         for iteration in inner_iterations(suspect.subgraph, self._cutter):
             function = iteration.function
@@ -99,7 +99,7 @@ class OpsAlone:
                 yield replace(found, outer=suspect.outer, notes=(where,))
 
     def misread_constant(self, suspect: Culprit) -> Culprit | None:
-        """A constant that the runtime reads wrongly, so that the suspect got a wrong input."""
+        """Returns a constant input of `suspect` that the runtime reads wrongly, or None."""
         subgraph, nodes = suspect.subgraph, self._cutter.graph.nodes
         if self._trials.run(subgraph).failure:
             return None
@@ -119,7 +119,7 @@ class OpsAlone:
         return None
 
     def inexact(self, ops: Sequence[NodeDef]) -> Iterator[tuple[NodeDef, float]]:
-        """The ops whose error is more than rounding, however small, with their relative errors."""
+        """Yields (op, relative error) for each op whose error is more than rounding explains."""
         for batch in _batches([node for node in ops if node.name in self.gave_values]):
             trial = self._trials.run(self._cutter.isolated(batch), exact=True)
             for name in (name for name in trial.beyond_rounding if name in trial.errors):
@@ -128,7 +128,7 @@ class OpsAlone:
     def _failing(
         self, ops: Sequence[NodeDef], isolated: Callable[[Sequence[NodeDef]], Subgraph]
     ) -> Iterator[Culprit]:
-        """Splits each batch that fails, until the ops that fail are in batches of one."""
+        """Yields the `ops` that fail in isolation. Runs them in batches, and splits failed ones."""
         pending = _batches(ops)
         while pending:
             batch = pending.pop(0)
@@ -152,7 +152,7 @@ def _batches(ops: Sequence[NodeDef]) -> list[Sequence[NodeDef]]:
 
 
 def _split(batch: Sequence[NodeDef], failure: RunFailure) -> list[Sequence[NodeDef]]:
-    """Each op that the runtime calls unsupported gets its own batch. Otherwise, halves it."""
+    """Splits `batch` so that each unsupported op is alone, or in half if `failure` names none."""
     unsupported = failure.unsupported_ops
     named: list[Sequence[NodeDef]] = [[node] for node in batch if node.op in unsupported]
     if not named:
@@ -169,12 +169,12 @@ def _with_constant_fed(subgraph: Subgraph, constant: NodeDef) -> Subgraph:
 
 
 def computes(subgraph: Subgraph) -> bool:
-    """Whether a subgraph has any op besides constants, placeholders and identities."""
+    """Returns whether a subgraph has any op besides constants, placeholders and identities."""
     return any(node.op not in TRIVIAL_OPS for node in subgraph.graph)
 
 
 def computed_inputs(cutter: GraphCutter, node: NodeDef) -> list[str]:
-    """The inputs of an op that other ops compute. For a loop's exit, the inputs of the loop."""
+    """Returns the inputs of `node` that other ops compute. A loop's exit has the loop's inputs."""
     graph = cutter.graph
 
     def can_cut(edge: str) -> bool:
@@ -212,7 +212,7 @@ class _FirstOpSearch:
         return together if together and together.confirmed else undecided or together
 
     def _starts_at(self, node: NodeDef) -> bool | None:
-        """Whether the symptom is present after an op and not before. None if that is unknown."""
+        """Returns whether the failure appears after `node` but not before, or None if unknown."""
         if [op.name for op in self._whole.ops if op.op not in TRIVIAL_OPS] == [node.name]:
             return True
         after = self._is_present_at(self._cutter.outputs_of(node))
@@ -221,10 +221,10 @@ class _FirstOpSearch:
         return after
 
     def _is_present_at(self, tensors: Sequence[str]) -> bool | None:
-        """Whether the runtime's values for these tensors are enough to cause the symptom.
+        """Returns whether the runtime's values for `tensors` are enough to cause the failure.
 
-        The runtime runs the graph up to the tensors, and TensorFlow runs the rest. The answer is
-        None if the runtime fails on that first part for some other reason.
+        The runtime runs the graph up to `tensors`, and TensorFlow runs the rest. Returns None if
+        the runtime fails on that first part for some other reason.
         """
         if not tensors:
             return False
@@ -239,7 +239,7 @@ class _FirstOpSearch:
         return None if finished.failure else bool(self._symptom.wrong_in(finished))
 
     def _passes_without(self, substituted: Collection[str]) -> bool:
-        """Whether the symptom is gone once these nodes are substituted."""
+        """Returns whether the failure goes away when TensorFlow's values replace these nodes."""
         rest = self._cutter.computing(self._whole.outputs, substituted)
         if not computes(rest):
             return True
@@ -249,7 +249,7 @@ class _FirstOpSearch:
         return not trial.failure and not self._symptom.wrong_in(trial)
 
     def _narrowed(self, suspect: Culprit) -> Culprit:
-        """Moves the blame to an op inside the suspect, or to a constant that it reads, if any."""
+        """Returns a faulty op inside `suspect`, or a constant that it misreads, or `suspect`."""
         inner = next(self._alone.failing_inside(suspect), None)
         if found := inner or self._alone.misread_constant(suspect):
             return found
@@ -257,7 +257,10 @@ class _FirstOpSearch:
         return suspect.noting(note(Remark.NOT_ISOLATED, others)) if others else suspect
 
     def _try_to_confirm(self, suspect: Culprit) -> Culprit:
-        """Substitutes the suspect, and if that is not enough, every other op that fails alone."""
+        """Marks `suspect` as confirmed if the graph passes with correct values in its place.
+
+        If that is not enough, every other op that fails in isolation is replaced too.
+        """
         outer = suspect.outer.name
         if self._passes_without([outer]):
             return replace(suspect, confirmed=True)
@@ -275,7 +278,7 @@ class _FirstOpSearch:
         )
 
     def _failing_together(self) -> Culprit | None:
-        """Step 3 of the search."""
+        """Returns the op to blame when several ops fail only together, as in a wrong fusion."""
         choices = [*([name] for name in self._failing_outputs[:3]), self._whole.outputs]
         outputs = next((one for one in choices if self._fails(self._cutter.computing(one))), None)
         if outputs is None:
@@ -290,9 +293,9 @@ class _FirstOpSearch:
         return suspects[-1].noting(note(Remark.PASSES_IN_PLACE))
 
     def _fails(self, subgraph: Subgraph) -> bool:
-        """Whether a subgraph shows the symptom, for a reason other than a cleared op.
+        """Returns whether `subgraph` fails like the whole graph.
 
-        A cleared op fails when its inputs are fed. So a subgraph that feeds one does not count.
+        Returns False if it feeds an op that is known to fail only when its inputs are fed.
         """
         graph = subgraph.graph
         for node in self._cleared:
@@ -351,7 +354,7 @@ class _FirstOpSearch:
         return best
 
     def _wrong_op_before_failure(self, subgraph: Subgraph) -> Culprit | None:
-        """A wrong shape or index often makes a later op raise. The earlier op is then at fault."""
+        """Returns an op whose wrong output, such as a shape, makes a later op raise, or None."""
         cutter = self._cutter
         for node in subgraph.ops if self._symptom.failure else ():
             if node.name not in self._alone.gave_wrong_values:
@@ -365,7 +368,7 @@ class _FirstOpSearch:
         return None
 
     def _suspects_in(self, subgraph: Subgraph) -> Iterator[Culprit]:
-        """The ops to blame in a subgraph that cannot be made smaller, the most likely first."""
+        """Yields the ops to blame in a minimal failing `subgraph`, the most likely first."""
         ops = [node for node in subgraph.ops if self._cutter.outputs_of(node)]
         ops = [node for node in ops if node.op != "Identity"] or ops
         last = ops[-1] if ops else self._cutter.graph.producer(subgraph.outputs[0])

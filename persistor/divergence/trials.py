@@ -40,7 +40,7 @@ class Trial:
     """The outcome of running one subgraph on the runtime."""
 
     failure: RunFailure | None = None
-    """Why the runtime gave no values. The other fields are then empty."""
+    """Why the runtime returned no values. If this is set, the other fields are empty."""
     wrong: Sequence[str] = ()
     """The outputs that are outside their tolerance, or have another dtype."""
     rounded: Sequence[str] = ()
@@ -48,7 +48,7 @@ class Trial:
     errors: Mapping[str, float] = field(default_factory=dict)
     """For each output with wrong values: its largest error, divided by its largest value."""
     wrong_dtypes: Mapping[str, str] = field(default_factory=dict)
-    """For each output with correct values in a wrong dtype: that dtype."""
+    """Maps each output that has correct values but a wrong dtype to that dtype."""
     mismatch: Cause | None = None
     """How the first output with wrong values differs."""
 
@@ -78,21 +78,21 @@ class Trials:
                     self._trials.update(pickle.load(file))
 
     def reuse(self, subgraph: Subgraph, answer: Answer) -> None:
-        """Takes values that the runtime has just given, so that it need not compute them again."""
+        """Caches the runtime's `answer` for `subgraph`, so that the next trial need not run it."""
         self._latest_answer = {_key(subgraph): answer}
 
     def run(self, subgraph: Subgraph, *, exact: bool = False) -> Trial:
-        """With `exact` the tolerance is zero, so that only rounding can excuse a difference."""
+        """Compares the runtime with TensorFlow on `subgraph`. `exact` sets rtol and atol to 0."""
         key = _key(subgraph)
         return self._cached(f"{key} {exact}", lambda: self._run(subgraph, key, exact))
 
     def finish_on_tensorflow(self, start: Subgraph, whole: Subgraph) -> Trial:
-        """The runtime computes `start`, and TensorFlow computes the rest of `whole` from that."""
+        """Runs `start` on the runtime and the rest of `whole` on TensorFlow, then compares."""
         key = _key(start)
         return self._cached(f"{key} {_key(whole)}", lambda: self._finish(start, key, whole))
 
     def failure(self, subgraph: Subgraph) -> RunFailure | None:
-        """Runs the runtime only, so it also works for a subgraph that TensorFlow cannot run."""
+        """Returns why the runtime fails on `subgraph`, or None. TensorFlow is not run."""
         key = _key(subgraph)
 
         def attempt() -> Trial:
@@ -102,12 +102,12 @@ class Trials:
         return self._cached(f"{key} without comparing", attempt).failure
 
     def values(self, subgraph: Subgraph) -> Arrays | None:
-        """The runtime's values for the outputs, or None if it gives none."""
+        """Returns the runtime's outputs for `subgraph`, or None if the run fails."""
         answer = self.run(subgraph).failure or self._answer(subgraph, _key(subgraph))
         return None if isinstance(answer, RunFailure) else answer.arrays
 
     def compare(self, subgraph: Subgraph, actual: Arrays) -> Trial:
-        """Compares any values with TensorFlow's values for the subgraph."""
+        """Compares `actual` with TensorFlow's outputs for `subgraph`."""
         tolerance_for = with_open_order(subgraph, self.tolerance_for)
         return _compared(subgraph, run_on_tensorflow(subgraph), actual, tolerance_for)
 
@@ -172,9 +172,9 @@ class Symptom:
 
     failure: RunFailure | None
     is_beyond_rounding: bool
-    """If the graph is wrong by more than rounding, an op that only rounds badly is innocent."""
+    """True if rounding cannot explain the failure. Ops that only round badly are then ignored."""
     dtypes: frozenset[str]
-    """The wrong dtypes of the graph's outputs. Correct values in any other dtype are harmless."""
+    """The wrong dtypes of the graph's outputs. The search ignores any other wrong dtype."""
 
     @classmethod
     def of(cls, whole: Trial) -> "Symptom":
@@ -186,7 +186,7 @@ class Symptom:
         return not self.failure and not self.is_beyond_rounding
 
     def wrong_in(self, trial: Trial) -> list[str]:
-        """The outputs of a trial that are wrong in the same way as the whole graph."""
+        """Returns the outputs of a trial that are wrong in the same way as the whole graph."""
 
         def counts(name: str) -> bool:
             if name in trial.wrong_dtypes:
@@ -228,7 +228,7 @@ def unsorted_top_k(subgraph: Subgraph) -> dict[str, NodeDef]:
 
 
 def with_open_order(subgraph: Subgraph, tolerance_for: ToleranceFor) -> ToleranceFor:
-    """Lets the outputs of an unsorted TopK be in any order, as long as they share that order."""
+    """Returns tolerances that accept an unsorted TopK's values and indices in any shared order."""
     sources = unsorted_top_k(subgraph)
 
     def unordered_tolerance_for(name: str) -> Tolerance:

@@ -68,7 +68,7 @@ class Replay:
         self._is_built_in = is_built_in
 
     def verdict(self, key: ResultKey) -> tuple[Result, bool]:
-        """The result, and whether a search could say more about the ops at fault."""
+        """Runs the fixture once. Returns (result, whether `search` could find faulty ops)."""
         result = replace(
             with_ops(key.result(Status.ERROR), self.subgraph, typed=self.options.typed_ops),
             warnings=self.stored.warnings,
@@ -91,7 +91,7 @@ class Replay:
         ), False
 
     def search(self, result: Result, journal: Path | None = None) -> Result:
-        """Adds the ops at fault to a verdict, or to the result of a worker that crashed."""
+        """Returns `result` with the faulty ops added. `result` comes from `verdict` or a crash."""
         options = self.options
         if result.find(Crashed):
             result = with_ops(result, self.subgraph, typed=options.typed_ops)
@@ -148,7 +148,7 @@ class Replay:
         return blame_from_intermediates(result, stored, self.search_tolerances(failed), reason)
 
     def _with_wrong_values(self, result: Result, answer: Answer) -> tuple[Result, bool]:
-        """In a graph of one op, names that op at once. Otherwise a search must follow."""
+        """Returns (result, whether a search is needed). A graph's only op may be blamed at once."""
         ops = computing_ops(self.subgraph)
         if not (self._is_built_in and len(ops) == 1):
             unfinished = note(Remark.SEARCH_UNFINISHED)
@@ -175,7 +175,7 @@ def replay_here(
 ) -> Result:
     """Replays one fixture in this process. `options` are fields of `ReplayOptions`.
 
-    A fixture that cannot be read raises. An exception of the runtime gives an `error` result.
+    Raises if the fixture cannot be read. If the runtime raises, the result's status is `error`.
     """
     chosen = replace(ReplayOptions(typed_ops=True), **options)  # type: ignore[arg-type]
     stored = load_replayable(StoredModel(folder, download), trust=chosen.trust)
@@ -185,7 +185,7 @@ def replay_here(
 
 
 def answers_simplest_graph(backend: Backend) -> bool:
-    """Whether a runtime starts: it gives values for a trivial graph, or calls it unsupported."""
+    """Returns whether the runtime starts: it runs a trivial graph, or reports it unsupported."""
     for subgraph in simplest_graphs():
         with contextlib.suppress(Exception, SystemExit):
             try:
@@ -197,7 +197,7 @@ def answers_simplest_graph(backend: Backend) -> bool:
 
 
 def with_ops(result: Result, subgraph: Subgraph, *, typed: bool) -> Result:
-    """Adds the graph's op types. Their dtypes take longer to find, so only if `typed`."""
+    """Returns `result` with the op types of `subgraph`, and with their dtypes if `typed`."""
     ops = subgraph.graph.op_types(subgraph.outputs, subgraph.inputs)
     return replace(result, ops=ops, typed_ops=typed_ops(subgraph) if typed else ())
 
@@ -247,7 +247,7 @@ def with_harmless_marked(
 def _only_reordered(
     subgraph: Subgraph, golden: Arrays, actual: Arrays, tolerance_for: ToleranceFor
 ) -> dict[str, NodeDef]:
-    """The tensors that match in some order, each with the unsorted TopK that it comes from."""
+    """Maps each output that matches apart from its order to the unsorted TopK that made it."""
     if not (sources := unsorted_top_k(subgraph)):
         return {}
     tensors = compare_all(golden, actual, with_open_order(subgraph, tolerance_for))

@@ -9,7 +9,7 @@ from persistor.results import Agreement, Cause, Change, TensorResult
 
 
 class Freshness(Enum):
-    """How a stored golden relates to its entry and to the entry's files today."""
+    """Whether a stored golden is up to date with its manifest entry and the entry's files."""
 
     MISSING = auto()
     FOREIGN = auto()
@@ -29,7 +29,7 @@ class Changes(Cause):
     model_files: tuple[str, ...] = ()
     input_files: tuple[str, ...] = ()
     has_no_entry: bool = False
-    """The old golden was made from Python, so it has no entry to compare."""
+    """True if the old golden was made from Python, so that it has no manifest entry."""
     damage: tuple[FileDamage, ...] = ()
     record_error: str = ""
     """Why the old record cannot be read."""
@@ -49,8 +49,6 @@ class Changes(Cause):
 
 @dataclass(frozen=True)
 class State(Cause):
-    """What `list` shows for a golden."""
-
     freshness: Freshness
     changes: Changes
 
@@ -64,7 +62,7 @@ class Drift(Cause):
 
 @dataclass(frozen=True)
 class Recomputed(Cause):
-    """A stale golden was made again. `moved` names the outputs whose values changed."""
+    """A stale golden was made again. `moved` lists the outputs whose values changed."""
 
     changes: Changes
     moved: tuple[str, ...]
@@ -79,7 +77,7 @@ class StillWithinTolerance(Cause):
 
 @dataclass(frozen=True)
 class RecordRewritten(Cause):
-    """Only fixture.json was written again. The values stay."""
+    """Only fixture.json was rewritten. The stored tensors did not change."""
 
     has_new_tolerance: bool = False
     has_new_hashes: bool = False
@@ -87,8 +85,6 @@ class RecordRewritten(Cause):
 
 
 class Note(Enum):
-    """A fact that needs no further details."""
-
     ACCEPTED = auto()
     NEEDS_ACCEPT = auto()
     PRUNED = auto()
@@ -117,7 +113,7 @@ class Stale(Cause):
 
 @dataclass(frozen=True)
 class MayBeStale(Cause):
-    """Some of the entry's files are not on this machine, so they cannot be hashed."""
+    """The golden may be stale: some of its source files are missing, so they were not checked."""
 
     error: str
 
@@ -159,21 +155,17 @@ class OnlyOneSide(Cause):
 
 @dataclass(frozen=True)
 class Unreadable(Cause):
-    """The stored values of a tensor cannot be read."""
-
     error: str
 
 
 @dataclass(frozen=True)
 class TensorChange(Cause):
-    """How one tensor changed between two versions of a golden."""
-
     change: Change
     agreement: Agreement | None = None
     failure: Cause | None = None
-    """Why its comparison failed, if it did."""
+    """Why the tensor's comparison failed. None if it passed."""
     types: tuple[tuple[str, tuple[int, ...]], ...] = ()
-    """The old and the new dtype, each with its shape."""
+    """If the dtype or shape changed: ((old dtype, old shape), (new dtype, new shape))."""
     differing: int = 0
     total: int = 0
     max_abs: float = 0.0
@@ -197,7 +189,7 @@ class ToleranceChanged(Cause):
 
 @dataclass(frozen=True)
 class WeakOutputsAllowed(Cause):
-    """The entry's `allow_weak` has gained these globs."""
+    """These patterns were added to the key `allow_weak` of the manifest entry."""
 
     globs: tuple[str, ...]
 
@@ -209,4 +201,4 @@ class InputsDiffer(Cause):
 
 @dataclass(frozen=True)
 class NotInGolden(Cause):
-    """Only the new version has this tensor."""
+    """The new version of the golden has this tensor, and the old version does not."""

@@ -57,13 +57,13 @@ class Golden:
     warnings: tuple[Cause, ...] = ()
     """Warnings about the model, for a golden that was just computed."""
     weaknesses: tuple[Cause, ...] = ()
-    """Warnings about outputs that could hardly fail. These depend on the tolerance."""
+    """Warnings about outputs that a wrong model could match under their tolerance."""
     repairs: tuple[Cause, ...] = ()
     notes: tuple[Cause, ...] = ()
     unreadable: Mapping[str, str] = field(default_factory=dict)
     """For a stored golden: the tensors that could not be read, each with the error."""
     fingerprint: Callable[[str], tuple[str, Collection[str]]] = lambda _: ("", ())
-    """For a computed golden: gives a tensor's fingerprint, and the inputs that it depends on."""
+    """Maps a tensor's name to (hash of its ops and weights, inputs it needs). Unset if stored."""
 
     def worded(self, sentence: Callable[[Cause], str]) -> Provenance:
         """Returns the provenance to store, with the warnings, repairs and notes as text."""
@@ -78,8 +78,6 @@ class Golden:
 
 @dataclass(frozen=True)
 class GoldenDiff:
-    """The differences between an old and a new version of a golden."""
-
     old: Golden
     new: Golden
     override: ToleranceOverride = NO_OVERRIDE
@@ -89,7 +87,7 @@ class GoldenDiff:
 
     @functools.cached_property
     def tensors(self) -> tuple[TensorResult, ...]:
-        """A result for each tensor of either version. One that only one version has fails."""
+        """A result for each tensor in the old or new golden. A tensor missing from either fails."""
         old, new = self.old.fixture, self.new.fixture
         tolerances = old if self.uses_old_tolerances else new
         # `check` passes the stored inputs as the new ones too, and they may be large.
@@ -112,7 +110,7 @@ class GoldenDiff:
 
     @property
     def moved(self) -> tuple[TensorResult, ...]:
-        """The failures, without the tensors that were added or removed."""
+        """The failed tensors that exist in both the old and the new golden."""
         old, new = self.old.fixture, self.new.fixture
         removed = old.predictions.keys() - new.predictions.keys()
         stored = {*self._arrays[0], *self.old.unreadable} - removed
@@ -120,13 +118,13 @@ class GoldenDiff:
 
     @property
     def outputs_and_failures(self) -> tuple[TensorResult, ...]:
-        """Like `tensors`, without the inputs that match."""
+        """The results for all outputs, and for any other tensors that failed."""
         outputs = all_outputs(self.old.fixture)
         return tuple(t for t in self.tensors if t.name in outputs or not t.passed)
 
     @functools.cached_property
     def changes(self) -> Changes:
-        """What differs in the entry, its files, its graph and the libraries."""
+        """The changes in the manifest entry, its files, its graph and the library versions."""
         then, now = self.old.provenance, self.new.provenance
         shared = [name for name in now.fingerprints if name in then.fingerprints]
         touched = [name for name in shared if then.fingerprints[name] != now.fingerprints[name]]
@@ -140,7 +138,7 @@ class GoldenDiff:
 
     @functools.cached_property
     def movement(self) -> tuple[TensorResult, ...]:
-        """Like `tensors`, with how far each one moved, even if it stayed within its tolerance."""
+        """The results in `tensors`, each with how much the tensor changed, even if it passed."""
         measured = ((tensor, self._measure(tensor)) for tensor in self.tensors)
         return tuple(
             replace(
@@ -150,7 +148,7 @@ class GoldenDiff:
         )
 
     def movement_summary(self) -> list[TensorsChanged]:
-        """One cause for the tensors that changed, with the failed ones first."""
+        """Returns one cause that lists the changed tensors, failed ones first, or [] if none."""
         ordered = sorted(self.movement, key=lambda tensor: tensor.passed)
         changed = tuple((t.name, t.cause) for t in ordered if isinstance(t.cause, TensorChange))
         return [TensorsChanged(changed)] if changed else []
@@ -167,7 +165,7 @@ class GoldenDiff:
         ]
 
     def newly_allowed_weak(self) -> list[WeakOutputsAllowed]:
-        """Returns a cause if the entry's `allow_weak` now silences more warnings."""
+        """Returns a cause if patterns were added to the entry's key `allow_weak`, or else []."""
         then, now = (side.provenance.recipe or {} for side in (self.old, self.new))
         before = then.get("allow_weak", ())
         added = tuple(glob for glob in now.get("allow_weak", ()) if glob not in before)
@@ -191,7 +189,7 @@ class GoldenDiff:
 
     @functools.cached_property
     def _arrays(self) -> list[dict[str, np.ndarray]]:
-        """All the old tensors and all the new ones, each by name."""
+        """Two dicts of all tensors by name: the old golden's, and then the new golden's."""
         return [
             {**side.fixture.inputs, **all_outputs(side.fixture)} for side in (self.old, self.new)
         ]
@@ -224,7 +222,7 @@ class GoldenDiff:
 
 
 def source_changes(then: Provenance, now: Provenance) -> Changes:
-    """Compares the entry and its files. A group of files that only one side hashed is skipped."""
+    """Returns the changed entry keys and files. Skips file groups that only one side hashed."""
     old, new = (upgraded_description(side.recipe or {}) for side in (then, now))
     # They are compared as text, since 1, 1.0 and True are equal in Python but not to a builder.
     keys = [key for key in {**old, **new} if repr(old.get(key)) != repr(new.get(key))]
@@ -243,7 +241,7 @@ def _changed_labels(then: Digests, now: Digests, groups: list[str]) -> tuple[str
 
 
 def _is_weaker(then: Tolerance, now: Tolerance) -> bool:
-    """Whether `now` may pass values that `then` fails. A change of unknown effect counts."""
+    """Returns whether `now` may pass values that `then` fails. Returns True if unsure."""
     if not then.reads_values:
         return now.any_dtype and not then.any_dtype
     if any(getattr(now, key) > getattr(then, key) for key in BOUNDS):
@@ -325,7 +323,7 @@ class _Edit:
 
 
 def _rule(entry: Mapping[str, Any], name: str) -> Mapping[str, Any] | None:
-    """Returns an input's rule from a stored entry, or all rules if none is under that name."""
+    """Returns the rule that makes the input `name`, or all of the rules if none has that name."""
     rules: dict[str, dict[str, Any]] | None = entry.get("inputs")
     if rules is None:
         return None
@@ -337,7 +335,7 @@ def _rule(entry: Mapping[str, Any], name: str) -> Mapping[str, Any] | None:
 def salvage(folder: Path, record: Record | None, new: FixtureData, *, restores: bool) -> Golden:
     """Reads as much as possible of a stored golden, which may be damaged.
 
-    With `restores`, new values that hash as recorded take the place of a damaged file.
+    With `restores`, a tensor of `new` replaces a damaged file if it has the recorded hash.
     """
     arrays: dict[Role, dict[str, np.ndarray]] = {role: {} for role in Role}
     unreadable = {}

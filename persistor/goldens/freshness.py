@@ -43,11 +43,11 @@ _FILE_READING_OPS = (b"ReadFile", b"FromTextFile")
 
 @dataclass(frozen=True)
 class Assessment:
-    """The state of the stored golden of one spec."""
+    """Whether one stored golden is up to date, and what has changed if it is not."""
 
     freshness: Freshness
     sources: Sources
-    """The files that the entry names or the record lists, as they are now."""
+    """The current files that the manifest entry or the golden's fixture.json refers to."""
     record: Record | None = None
     changes: Changes = field(default_factory=Changes)
 
@@ -59,11 +59,11 @@ class Assessment:
             problem = f"the golden is missing from {shown(folder)}. Run `persistor generate`."
         elif self.freshness is Freshness.FOREIGN:
             problem = (
-                f"{shown(folder)} has no fixture.json that persistor wrote. Use `persistor replay` "
-                "on it, or replace it with `persistor generate --overwrite`."
+                f"{shown(folder)} has no fixture.json that persistor wrote. Test that folder with "
+                "`persistor replay`, or replace it with `persistor generate --overwrite`."
             )
         else:
-            problem = f"{self.changes.record_error} Restore it, or run `persistor generate`."
+            problem = f"{self.changes.record_error} Restore the file, or run `persistor generate`."
         raise FixtureError(problem)
 
 
@@ -96,7 +96,7 @@ def assess(spec: FixtureSpec, sources: Sources, store: Store) -> Assessment:
 def _with_recorded_files(
     spec: FixtureSpec, sources: Sources, then: Provenance, store: Store
 ) -> Sources:
-    """Adds today's digests of the files that only the record knows of."""
+    """Returns `sources` with current hashes added for the files that only `then` lists."""
     if OPENED in then.sources:
         opened = hash_labels(then.sources[OPENED], project_folder(spec), store.root.resolve())
         sources = sources.with_group(OPENED, opened)
@@ -115,7 +115,7 @@ def _with_recorded_files(
 
 
 def _has_erased_drawing(spec: FixtureSpec, record: Record) -> bool:
-    """Whether an earlier release dropped the alpha channel that an input picture is drawn with."""
+    """Returns whether an old release erased an input image by dropping its alpha channel."""
     if record.owner != _EARLIER_RELEASE or not record.provenance.preprocessing:
         return False
     from persistor.inputs.pictures import needs_background  # Pillow is slow to import.
@@ -125,7 +125,7 @@ def _has_erased_drawing(spec: FixtureSpec, record: Record) -> bool:
 
 
 def _needs_one_run(spec: FixtureSpec, sources: Sources, record: Record) -> bool:
-    """Whether the model has to run before the record can be what this release would write."""
+    """Returns whether `record` is from an old release, and updating it needs a model run."""
     then = record.provenance
     if runs_code(spec) and OPENED not in then.sources:
         return True
@@ -140,7 +140,7 @@ def _needs_one_run(spec: FixtureSpec, sources: Sources, record: Record) -> bool:
 
 
 def has_url_query(provenance: Provenance) -> bool:
-    """Whether an earlier release stored a part of a URL that may be a secret."""
+    """Returns whether an earlier release stored a part of a URL that may be a secret."""
     return upgraded_description(provenance.recipe or {}) != (provenance.recipe or {})
 
 
@@ -152,7 +152,7 @@ def _has_file_reading_op(graph: Path) -> bool:
 
 
 def could_not_start(spec: FixtureSpec, error: PersistorError | OSError) -> Result:
-    """The result for a spec whose files cannot be read. A missing download is only a skip."""
+    """Returns an error result for `spec`, or a skip if its model is only not downloaded."""
     key = ResultKey(spec.name)
     if isinstance(error, NotDownloadedError):
         return key.result(Status.SKIPPED, Raised.of(error))
@@ -161,18 +161,16 @@ def could_not_start(spec: FixtureSpec, error: PersistorError | OSError) -> Resul
 
 @dataclass(frozen=True)
 class TargetGolden:
-    """A stored golden that a target is to be compared with."""
-
     record: Record
     problem: Cause | None
-    """Why the golden must not be used."""
+    """Why the golden must not be used, such as being stale or damaged. None if it is usable."""
     warnings: tuple[Cause, ...] = ()
     is_unverified: bool = False
-    """The record cannot show whether the golden is stale, so check the entry's own model first."""
+    """True if fixture.json cannot show staleness. The original model must then be checked."""
 
 
 def golden_for_target(spec: FixtureSpec, finder: SourceFinder, store: Store) -> TargetGolden:
-    """Raises a FixtureError if there is no record. The model need not be on this machine."""
+    """Checks a stored golden, even without its model. Raises FixtureError if it has no record."""
     warnings: tuple[Cause, ...] = ()
     try:
         sources = finder.find(spec)
@@ -205,7 +203,7 @@ class SharedFolder:
         self._entries_of = functools.cache(_entries_of)
 
     def store_for(self, spec: FixtureSpec, found: Assessment) -> Store:
-        """Returns the store to replace this golden with. Raises if it is another manifest's."""
+        """Returns the store for writing `spec`. Raises if another manifest owns the golden."""
         store, record = self._store, found.record
         if store.overwrite or record is None or record.owner == store.owner:
             return store
@@ -217,12 +215,12 @@ class SharedFolder:
         if other and (differs or (found.changes.is_stale and other.parent != self._path.parent)):
             raise OverwriteError(
                 f"{shown(other)} also has an entry '{spec.name}', and the stored golden may be "
-                "that one's. Rename one entry, or pass --overwrite to replace the golden."
+                "from that manifest. Rename one entry, or pass --overwrite to replace the golden."
             )
         return store
 
     def unlisted(self, below: Path) -> Iterator[str]:
-        """Yields this manifest's goldens in a folder that it no longer has an entry for."""
+        """Yields the names of goldens under `below` whose entries have left the manifest."""
         names = set(self._manifest.names)
         # A mistyped glob, or a disk that is not mounted, must not cost an entry all its cases.
         unknown = {entry.name for entry in self._manifest.failed}
@@ -241,7 +239,7 @@ class SharedFolder:
                 yield name
 
     def _took_over_from(self, owner: Owner, spec: FixtureSpec) -> bool:
-        """Whether the entry has moved here from that manifest, or that manifest has moved here."""
+        """Returns whether `spec` moved here from the manifest `owner`, or `owner` was renamed."""
         path = self._find(owner)
         if path is None or path == self._path:
             return self._was_renamed_from(owner)
@@ -258,7 +256,7 @@ class SharedFolder:
 
     @functools.cached_property
     def _earlier_owners(self) -> set[Owner]:
-        """The owners of the stored goldens that have the name and the model of an entry here."""
+        """The manifests recorded in goldens whose name and model match an entry in `_manifest`."""
         owners = set()
         for spec in self._manifest.specs:
             record = _readable_record(self._store.root / spec.name)

@@ -19,7 +19,7 @@ from persistor.models.opening import open_model
 from persistor.models.protocol import Model, OpenOptions
 from persistor.tensors import plain_name
 
-# These need no warning: the record notes oneDNN, and the other two only choose a Keras.
+# These variables need no warning: fixture.json records oneDNN, and the others only choose a Keras.
 _NOTED_VARIABLES = {"TF_ENABLE_ONEDNN_OPTS", "KERAS_BACKEND", "TF_USE_LEGACY_KERAS"}
 
 
@@ -32,13 +32,13 @@ def record_model(
     tolerance: Tolerance,
     name: str,
 ) -> Golden:
-    """Runs a model. Without `inputs` they are random, and without `outputs` the model's own."""
+    """Runs a model to make a golden. By default, it gets random inputs and its own outputs."""
     if outputs is not None and not outputs:
         raise UsageError("`outputs` is empty. Name an output, or pass None for the model's own.")
     if variables := sorted(library_variables().keys() - _NOTED_VARIABLES):
         warnings.warn(
-            f"{listed(variables)} may change the values. `persistor generate` ignores such "
-            "variables, so unset them before Python starts.",
+            f"the environment sets {listed(variables)}, which may change the values. To get the "
+            "same values as `persistor generate`, unset such variables before Python starts.",
             stacklevel=3,
         )
     with contextlib.closing(open_model(source, replace(options, batch=inputs))) as model:
@@ -56,7 +56,7 @@ def tensor_name(tensor: object) -> str:
     name = getattr(tensor, "name", tensor)
     if not isinstance(name, str):
         raise UsageError(
-            f"a {type(tensor).__name__} is not one tensor of a graph. Give dense tensors, or names."
+            f"a {type(tensor).__name__} is not one tensor of a graph. Pass dense tensors or names."
         )
     return plain_name(name)
 
@@ -65,13 +65,13 @@ def _fit(model: Model, outputs: Sequence[str], inputs: object) -> dict[str, np.n
     if not isinstance(inputs, Mapping):
         needed = [spec.name for spec in model.open_inputs(outputs) if not spec.has_default]
         if len(needed) != 1:
-            raise InputError(f"give `inputs` as arrays by name, for {listed(needed)}.")
+            raise InputError(f"pass `inputs` as a dict of arrays, with the keys {listed(needed)}.")
         inputs = {needed[0]: inputs}
     arrays = {}
     for given, values in inputs.items():
         spec = model.find_input(tensor_name(given))
         if spec.name in arrays:
-            raise InputError(f"'{given}' is the input '{spec.name}' again. Keep one.")
+            raise InputError(f"`inputs` lists '{spec.name}' again, as '{given}'. Remove one.")
         arrays[spec.name] = fit(values, spec)
     check_all_fed(model, outputs, arrays)
     return dict(sorted(arrays.items()))

@@ -28,26 +28,26 @@ from persistor.workers.tasks import RestartWorker
 _SYSTEM_FOLDERS = tuple(
     map(Path, ("/proc", "/sys", "/dev", "/etc", "/usr", "/run", sys.prefix, sys.base_prefix))
 )
-# These read the folders on `sys.path`, which include the builder's own.
+# These modules read the folders on `sys.path`, which include the builder's own.
 _PACKAGE_SCANNERS = ("importlib.metadata", "importlib_metadata", "pkg_resources", "pkgutil")
-# These list a folder only to find a module or a checkpoint, whose files are then noted.
+# These modules list a folder only to find a module or a checkpoint, whose files are then noted.
 _OWN_LISTERS = (
     *("importlib._bootstrap", "_frozen_importlib", *_PACKAGE_SCANNERS),
     *("tensorflow.python.checkpoint", "tensorflow.python.training.saver"),
 )
-# A call that comes through these still counts as made by the user's code.
+# A call that comes through these modules still counts as made by the user's code.
 _GO_BETWEENS = (__name__, "pathlib", "tensorflow.python.autograph", "tensorflow.python.lib.io")
 _FILE_OPS = {*READERS, "WriteFile", "SaveV2", "MergeV2Checkpoints"}
 _MOST_STRINGS, _LONGEST_PATH = 10_000, 1024
 
 
 class OpenedFiles:
-    """Collects what one model's code reads, over any number of `watching` blocks."""
+    """Records the files that one model's code reads, in any number of `watching` blocks."""
 
     def __init__(self, project: Path) -> None:
         self._project = project
         self._products: set[Path] = set()
-        # Each of these holds a file's stamp from the moment when the code first used it.
+        # Both dicts map a file to its stamp at the moment when the code first used the file.
         self._read: dict[Path, Stamp | None] = {}
         self._named: dict[Path, Stamp | None] = {}
         self.folders: set[Path] = set()
@@ -64,7 +64,7 @@ class OpenedFiles:
             watcher.current = None
 
     def files(self) -> dict[Path, Stamp | None]:
-        """Returns each file with its stamp when it was read, or None if it did not exist."""
+        """Maps each file that was read to its size and time stamp then, or to None if missing."""
         files: dict[Path, Stamp | None] = {
             path: stamp
             for path, stamp in self._named.items()
@@ -95,9 +95,9 @@ class OpenedFiles:
             self.folders.update(set(filter(Path.is_dir, self._users_paths(value))) - self._products)
 
     def note_named(self, value: object) -> None:
-        """Notes strings that native code may use as paths or as a checkpoint's prefix.
+        """Records the strings in `value` that native code may use as paths or checkpoint prefixes.
 
-        The code may read or write them, so they count as read only if the file stays the same.
+        Native code may read or write such a file, so it counts as read only if it stays unchanged.
         """
         for text in _strings(value):
             for path in self._users_paths([text, f"{text}.index"]):
@@ -143,7 +143,7 @@ def restart_if_reads_are_cached() -> None:
 
 
 def _strings(value: object) -> list[str]:
-    """Returns the strings in a value that could be paths: also those in lists and tensors."""
+    """Returns the strings in `value` that could be paths, also from lists, dicts and tensors."""
     if isinstance(value, tf.Tensor):
         is_text = value.dtype == tf.string and not tf.is_symbolic_tensor(value)
         return _strings(value.numpy()) if is_text else []
@@ -235,7 +235,7 @@ _WRAPPED: dict[str, dict[str, Note]] = {
 
 
 class _Watcher:
-    """Passes this process's file accesses to `current`. Python cannot remove an audit hook."""
+    """Reports file accesses to `current`. There is one watcher, since audit hooks are permanent."""
 
     def __init__(self) -> None:
         self.current: OpenedFiles | None = None
@@ -340,7 +340,7 @@ def _is_users_frame(frame: FrameType) -> bool:
 
 
 def _is_called_by(modules: Iterable[str]) -> bool:
-    """Whether one of these modules is on the stack, more recently than the user's own code."""
+    """Returns whether one of `modules` is on the call stack, called from the user's own code."""
     for frame in _frames():
         if _module_of(frame).startswith(tuple(modules)):
             return True

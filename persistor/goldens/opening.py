@@ -38,7 +38,7 @@ _SEED_RANGE = 2**31
 
 @dataclass(frozen=True)
 class _GraphFacts:
-    """These depend on which tensors are fed and fetched, and not on their values."""
+    """Facts about a graph that depend on which tensors are fed and fetched, not on their values."""
 
     fingerprints: Mapping[str, Fingerprint]
     is_random: bool
@@ -46,7 +46,7 @@ class _GraphFacts:
 
 
 class GraphAnalysis:
-    """Remembers what was found out about a frozen graph, for all the cases that share it."""
+    """Caches the analysis of a frozen graph, for all the cases that use that graph."""
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
@@ -76,7 +76,7 @@ class GraphAnalysis:
     def verify(
         self, inputs: Arrays, golden: Arrays, tolerance_for: ToleranceFor
     ) -> tuple[Cause, ...]:
-        """Raises unless the graph computes what the model did. Returns the repairs that it needs.
+        """Raises ModelError unless the frozen graph reproduces `golden`. Returns the repairs made.
 
         Without branches and loops, inputs of the same shapes run the same ops. Such a graph is
         therefore verified only once for each set of shapes.
@@ -89,7 +89,7 @@ class GraphAnalysis:
             sizes = (f"'{r.name}' ({r.mismatched:,} values differ)" for r in failed)
             raise ModelError(
                 f"the frozen graph does not give what the model itself computed for "
-                f"{listed(sizes, 3)}. Loosen the tolerance, or set `store_graph: false`."
+                f"{listed(sizes, 3)}. Loosen the entry's tolerance, or set `store_graph: false`."
             )
         if not self.graph.functions and all(node.op != "Switch" for node in self.graph):
             self._verified[key] = tuple(runner.repairs)
@@ -110,18 +110,16 @@ def _by_shapes(inputs: Arrays, outputs: Sequence[str]) -> Hashable:
 
 @dataclass(frozen=True, eq=False)
 class OpenedModel:
-    """A model, with what its cases share."""
-
     model: Model
     files: OpenedFiles
-    """What the model has read so far."""
+    """The files that the model's code has read so far."""
     watching: Callable[[], contextlib.AbstractContextManager[None]]
-    """Adds to `files` inside a `with` block, if the entry runs code."""
+    """A context manager that records in `files` what the user's code reads."""
     analyse: Callable[[FrozenGraph], GraphAnalysis]
 
 
 class _ModelCache:
-    """Keeps one entry's model open between its cases. One model at most limits the memory."""
+    """Keeps a model open between the cases of its entry. Holds only one model, to save memory."""
 
     def __init__(self) -> None:
         self._key: object = None
@@ -163,7 +161,7 @@ _cache = _ModelCache()
 
 @contextlib.contextmanager
 def open_spec(spec: FixtureSpec, sources: Sources) -> Iterator[Model]:
-    """Gives the spec's model, in the same state as if this worker had done nothing before."""
+    """Opens the model of `spec`, unaffected by any model that this worker ran before."""
     with _cache.borrow(spec, sources, watches=False) as opened:
         yield opened.model
 
@@ -176,7 +174,7 @@ def open_watched(
 
 
 class _SuiteModel(GraphModel):
-    """A generated graph uses training mode and the like on purpose, so it gets no warnings."""
+    """The model of an op suite case. It reports no warnings, since its oddities are deliberate."""
 
     def run(
         self, inputs: Arrays, outputs: Sequence[str], intermediates: Sequence[str] = ()
@@ -232,7 +230,7 @@ def _build(builder: Builder, seed: int) -> object:
 
 
 def _seed(seed: int) -> None:
-    """TensorFlow is not seeded, because that would hide the random ops in the model's graph."""
+    """Seeds Python and NumPy. Seeding TensorFlow would hide the random ops in the model's graph."""
     with contextlib.suppress(ImportError):
         # Keras imports this module, which draws a number as it loads. That would happen only in
         # a worker's first entry, and change that entry's weights.
@@ -250,7 +248,7 @@ def output_names(spec: FixtureSpec, model: Model) -> dict[str, str]:
         with _errors_at(written, spec):
             name = model.find_output(written)
             if name in names.values():
-                raise ModelError(f"'{written}' is the tensor '{name}' again. Keep one.")
+                raise ModelError(f"`outputs` lists '{name}' again, as '{written}'. Remove one.")
             names[plain_name(written)] = name
     return names
 
@@ -258,7 +256,7 @@ def output_names(spec: FixtureSpec, model: Model) -> dict[str, str]:
 def own_outputs(model: Model) -> list[str]:
     if not (names := model.own_outputs()):
         raise ModelError(
-            f"{model.label} does not mark any tensor as its output. Name one under `outputs`."
+            f"{model.label} does not mark any tensor as its output. List one in `outputs`."
         )
     return names
 
@@ -273,7 +271,9 @@ def make_inputs(spec: FixtureSpec, model: Model, outputs: Sequence[str]) -> dict
         with _errors_at(written, spec):
             tensor = model.find_input(written)
             if tensor.name in inputs:
-                raise InputError(f"'{written}' is the input '{tensor.name}' again. Keep one.")
+                raise InputError(
+                    f"`inputs` lists '{tensor.name}' again, as '{written}'. Remove one."
+                )
             inputs[tensor.name] = make_input(rule, tensor, spec.seed, spec.name)
     check_all_fed(model, outputs, inputs)
     return dict(sorted(inputs.items()))
@@ -282,14 +282,14 @@ def make_inputs(spec: FixtureSpec, model: Model, outputs: Sequence[str]) -> dict
 def random_inputs(
     model: Model, outputs: Sequence[str], seed: int, entry: str
 ) -> dict[str, np.ndarray]:
-    """Draws the inputs of an entry that lists none."""
+    """Returns random inputs, for a manifest entry that has no key `inputs`."""
     tensors = sorted(filter(_is_drawn, model.open_inputs(outputs)), key=lambda tensor: tensor.name)
     for tensor in tensors:
         if tensor.shape == ():
             example = "false" if tensor.dtype == np.bool_ else "1"
             raise InputError(
-                f"input '{tensor.name}' is a scalar, so it is a switch and is never guessed. "
-                f"List the inputs, this one as `{tensor.name}: {{value: {example}}}`."
+                f"input '{tensor.name}' is a scalar, which may be a switch, so it gets no random "
+                f"value. List every input in `inputs`, with `{tensor.name}: {{value: {example}}}`."
             )
     return {tensor.name: make_input(RandomInput(), tensor, seed, entry) for tensor in tensors}
 
@@ -300,7 +300,7 @@ def check_all_fed(model: Model, outputs: Sequence[str], fed: Collection[str]) ->
         names = (f"'{t.name}' ({dtype_name(t.dtype)} {shape_text(t.shape)})" for t in missing)
         raise InputError(
             f"missing feed: the outputs of {model.label} need {', '.join(names)}. "
-            "Add each to `inputs`."
+            "Add a value for each of these tensors to `inputs`."
         )
 
 
@@ -310,7 +310,7 @@ def _is_drawn(tensor: TensorSpec) -> bool:
 
 @contextlib.contextmanager
 def _errors_at(tensor: str, spec: FixtureSpec) -> Iterator[None]:
-    """Makes an error point at the manifest's line for this input or output."""
+    """Adds the manifest line of `tensor` to any PersistorError that is raised in the block."""
     try:
         yield
     except PersistorError as error:

@@ -47,10 +47,10 @@ class RandomOutputError(ModelError):
 
 
 def record_spec(spec: FixtureSpec, sources: Sources, root: Path, *, alone: bool) -> Golden:
-    """Computes the golden of a spec, with all that its record says.
+    """Runs the model of `spec`, and returns the golden with the data for its fixture.json.
 
-    `root` is the folder of the goldens. A generated graph shares a Session with its companions,
-    unless it is to run `alone`.
+    `root` is the folder of the goldens. Graphs of the op suite share a Session with related
+    graphs, unless `alone` is set.
     """
     if isinstance(spec.model, GeneratedGraph):
         return _record_generated(spec, spec.model, sources, alone=alone)
@@ -112,7 +112,7 @@ def make_golden(
     intermediates: Sequence[str],
     tolerance_for: ToleranceFor,
 ) -> Golden:
-    """Computes a golden from a model that is open already. Its record names no entry or files."""
+    """Runs an open `model` and returns a golden, which records no manifest entry or files."""
     return _run(model, inputs, outputs, intermediates, tolerance_for, (), GraphAnalysis.of)[0]
 
 
@@ -166,9 +166,9 @@ def _run(
 def _check_repeatable(
     computed: Computed, graph: Graph, inputs: Arrays, tolerance_for: ToleranceFor
 ) -> Computed:
-    """Tells truly random ops from seeded ones, which repeat their values in each new Session.
+    """Runs `graph` repeatedly, and returns `computed` without its random intermediates.
 
-    A random output is an error, and a random intermediate is left out.
+    Raises RandomOutputError if an output is random. Seeded random ops only cause a warning.
     """
     names = list({**computed.predictions, **computed.intermediates})
 
@@ -194,7 +194,7 @@ def _check_repeatable(
         raise RandomOutputError(
             f"'{name}' differs from one run to the next, since it depends on the random op {ops}. "
             "If that is dropout, export the model in inference mode. Otherwise seed or remove the "
-            "op, or put `compare: shape` on the entry."
+            "op, or set `compare: shape` on the manifest entry."
         )
     warnings = (SeededRandomOutput(n, random_ops(n)) for n in computed.predictions if n in seeded)
     left_out = {name: "random on every run" for name in computed.intermediates if name in random}

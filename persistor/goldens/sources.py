@@ -36,14 +36,14 @@ MODEL, INPUTS, REACHED, OPENED = "model", "inputs", "reached", "opened"
 ABSENT = "absent"
 """The digest of a file that the code looked for and did not find."""
 
-# Only these count in a model's folder, which may also hold logs or the goldens themselves.
+# Only these files are hashed in a model's folder, which may also contain logs or goldens.
 _MODEL_FILE = re.compile(
     r"saved_model\.pb(txt)?|checkpoint|(config|metadata)\.json"
     r"|.*\.(meta|index|weights\.h5|data-\d+-of-\d+|ckpt(-\d+)?)"
 )
 _MODEL_FOLDERS = ("variables", "assets")
 _CHECKPOINT_PART = re.compile(r"\.(meta|index|data-\d+-of-\d+)$")
-# A .meta file beside one of these comes from Unity, and is not a checkpoint's graph.
+# A .meta file beside a file with such an ending comes from Unity, not from a checkpoint.
 _WHOLE_MODELS = (".pb", ".pbtxt", ".h5", ".hdf5", ".keras", ".py")
 _MOST_TEXT_BYTES = 2**28
 
@@ -62,7 +62,7 @@ class HashedFile:
         return self.stamp is None or _hash_file(self.path).digest == self.digest
 
     def has_text_of(self, digest: str) -> bool:
-        """Whether that is the digest of this file, or of the same text with other line ends."""
+        """Returns whether `digest` is the hash of this file, with either LF or CRLF line ends."""
         if digest == self.digest or self.stamp is None:
             return digest == self.digest
         if self.path.stat().st_size > _MOST_TEXT_BYTES or b"\0" in (data := self.path.read_bytes()):
@@ -74,14 +74,14 @@ class HashedFile:
 
 @dataclass(frozen=True)
 class Sources:
-    """The files of one golden, as they are now."""
+    """The files that one golden is made from, with their current hashes."""
 
     model_path: Path | None
     """None for a builder and for a generated graph."""
     files: Mapping[str, Mapping[str, HashedFile]]
     download: CachedModel | None = None
     run: str = field(default="", compare=False)
-    """Identifies the run, because a worker may still hold a model from an earlier one."""
+    """An ID for this run of the command, so that no worker reuses an earlier run's model."""
 
     @property
     def digests(self) -> Digests:
@@ -94,13 +94,13 @@ class Sources:
         return replace(self, files={**self.files, group: files})
 
     def is_edited(self, label: str, then: Digests) -> bool:
-        """Whether the file differs from its stored digest in more than its line ends."""
+        """Returns whether the file `label` differs from its hash in `then`, ignoring line ends."""
         digests = {group: files[label] for group, files in then.items() if label in files}
         now = [files[label] for files in self.files.values() if label in files]
         return not (digests and now and all(map(now[0].has_text_of, digests.values())))
 
     def check_unchanged(self) -> None:
-        """Raises if a file was changed after it was hashed, and so perhaps before it was read."""
+        """Raises ModelError if any of these files has changed since it was hashed."""
         files = (file for group in self.files.values() for file in group.values())
         _check_none_changed(file.path for file in files if not file.is_unchanged())
 
@@ -139,7 +139,7 @@ class SourceFinder:
         return Sources(path, files, download, self._run)
 
     def find_available(self, spec: FixtureSpec) -> Sources:
-        """Like `find`, but leaves out the model's files or the inputs if one of them is missing."""
+        """Like `find`, but skips the model's files or the input files if any of them is missing."""
         files: dict[str, Mapping[str, HashedFile]] = {}
         with contextlib.suppress(PersistorError, OSError):
             files |= self.find(replace(spec, inputs=None)).files
@@ -154,12 +154,12 @@ def runs_code(spec: FixtureSpec) -> bool:
 
 
 def project_folder(spec: FixtureSpec) -> Path:
-    """The folder that the labels in the `opened` group are relative to."""
+    """Returns the manifest's folder, or the working directory if `spec` has no manifest."""
     return (spec.manifest.path.parent if spec.manifest else Path()).resolve()
 
 
 def hash_labels(labels: Iterable[str], project: Path, golden: Path) -> dict[str, HashedFile]:
-    """Hashes what the labels of an `opened` group refer to now. `golden` is the goldens' root."""
+    """Hashes the files or globs in `labels`, relative to `project`. Globs skip `golden`."""
     hashed = {}
     for label in sorted(labels):
         path = project / Path(label).expanduser() if label.startswith("~/") else project / label
@@ -189,7 +189,7 @@ def opened_labels(
 
 
 def _label(path: Path, project: Path) -> str:
-    """Returns a name that finds the file in another checkout too, and contains no user name."""
+    """Returns a portable name for `path`: relative to `project` or to `~` where possible."""
     home = Path.home()
     shared = next((p for p in (project, *project.parents) if path.is_relative_to(p)), None)
     if path.is_relative_to(home) and shared != project and shared in (home, *home.parents):
@@ -202,7 +202,7 @@ def _label(path: Path, project: Path) -> str:
 def _check_none_changed(changed: Iterable[Path]) -> None:
     if names := [shown(path) for path in changed]:
         raise ModelError(
-            f"{listed(names, 3)} changed during the run, so nothing was stored. Run it again."
+            f"{listed(names, 3)} changed during the run, so nothing was stored. Rerun the command."
         )
 
 

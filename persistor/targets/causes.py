@@ -9,7 +9,7 @@ from persistor.results import Agreement, Cause
 
 
 class AdaptationKind(Enum):
-    """Each comment lists the `facts` that go with the kind."""
+    """A way to adapt a tensor. The comment on each member lists its `Adaptation.facts`."""
 
     PAIRED_BY_NAMES = auto()  # the port's name
     PAIRED_BY_SHAPE = auto()  # the port's name
@@ -36,7 +36,7 @@ class AdaptationKind(Enum):
 
 @dataclass(frozen=True)
 class Adaptation(Cause):
-    """One thing that was done so that the golden's tensors and the target's fit each other."""
+    """One step, such as a cast, that makes a golden's tensor and a target's tensor compatible."""
 
     kind: AdaptationKind
     facts: tuple[object, ...]
@@ -51,14 +51,14 @@ class TensorAdapted(Cause):
 
 @dataclass(frozen=True)
 class SimilarOutput(Cause):
-    """The golden's values are close to those of the target's output `port`, after a transpose."""
+    """A hint that the target's output `port` is close to the golden, perhaps once transposed."""
 
     port: str
     is_exact: bool
     axes: tuple[int, ...] | None
     """None if no transpose is needed."""
     keys: Mapping[str, object]
-    """The target's keys that would make this pairing."""
+    """The `names` or `layout` to add to the target in the manifest, to use this output."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class FailureWithHint(Cause):
 
 @dataclass(frozen=True)
 class NoFittingOutput(Cause):
-    """No output of the target can be paired with a golden output. Tensors are given as text."""
+    """No output of the target can be paired with a golden output. Both are described as text."""
 
     golden: str
     outputs: tuple[str, ...]
@@ -81,13 +81,13 @@ class AmbiguousPairing(Cause):
     are_inputs: bool
     candidates: Mapping[str, tuple[str, ...]]
     names: Mapping[str, str]
-    """The `names` that the values suggest, if any."""
+    """A value for the target's key `names`, guessed from the tensors' values. May be empty."""
     is_in_manifest: bool
 
 
 @dataclass(frozen=True)
 class OutputOverCases(Cause):
-    """How one output did in all the cases of an entry."""
+    """A summary of one output's results over all the cases of a manifest entry."""
 
     agreement: Agreement | None
     cases: int
@@ -98,15 +98,13 @@ class OutputOverCases(Cause):
 
 @dataclass(frozen=True)
 class OfOutput(Cause):
-    """Says which output `cause` is about."""
-
     name: str
     cause: Cause
 
 
 @dataclass(frozen=True)
 class CasesPassTogether(Cause):
-    """This case alone would fail, but the required share is reached over all the cases."""
+    """This case alone would fail, but enough samples agree when all cases are counted together."""
 
 
 @dataclass(frozen=True)
@@ -116,29 +114,29 @@ class CasesNotJudged(Cause):
 
 @dataclass(frozen=True)
 class OldGoldenFails(Cause):
-    """The golden's record cannot show if it is stale, and the entry's own model does not match."""
+    """The golden may be stale: its record is too old to tell, and the original model fails it."""
 
 
 @dataclass(frozen=True)
 class Reached(Cause):
-    """What an output reached: an agreement, or else the largest error."""
+    """How close an output came to its golden: an Agreement, or else the largest error."""
 
     figure: Agreement | float
 
 
 @dataclass(frozen=True)
 class TryCalibrate(Reached):
-    """An output fails by values, but reaches this agreement under another comparison."""
+    """An output fails `compare: values`. `figure` is its agreement under another comparison."""
 
 
 @dataclass(frozen=True)
 class Proposal:
-    """A tolerance that an output would pass, and the measured figure that it is based on."""
+    """A tolerance that an output would pass, and the measurement that it is based on."""
 
     keys: Mapping[str, OptionValue]
     figure: Cause
     is_needed: bool = True
-    """False if the output passes already. `keys` are then the ones that it has."""
+    """False if the output already passes. `keys` then holds its current tolerance."""
 
 
 @dataclass(frozen=True)
@@ -146,7 +144,7 @@ class Thresholds(Cause):
     proposals: Mapping[str, tuple[Proposal, ...]]
     """For each output, the best proposal and then the alternatives."""
     by_output: bool
-    """Whether they go under the target's `outputs`, and not under its `tolerance`."""
+    """True if the proposals belong under the target's key `outputs`, False for `tolerance`."""
 
 
 @dataclass(frozen=True)

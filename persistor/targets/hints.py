@@ -52,7 +52,7 @@ def explain_unpaired_outputs(pairing: Pairing, run: TargetRun) -> Cause:
 def explain_unpaired_inputs(
     pairing: Pairing, golden: GoldenTensors, session: Session, plan: TargetPlan
 ) -> Cause:
-    """Runs the target with each possible pairing. Raises TargetError if there is none."""
+    """Tries each pairing of inputs to suggest `names`. Raises TargetError if none is possible."""
     ports = {port.name: port for port in session.inputs or ()}
     for name in (name for name, fitting in pairing.undecided.items() if not fitting):
         raise TargetError(
@@ -99,7 +99,7 @@ def _choices(ports: Sequence[tuple[str, Sequence[str]]]) -> Iterator[dict[str, s
 
 
 def _distance(golden: np.ndarray, actual: np.ndarray) -> float:
-    """The norm of the error, divided by the norm of the golden."""
+    """Returns the norm of the error, divided by the norm of the golden."""
     if golden.shape != actual.shape:
         return math.inf
     if STRING in (golden.dtype, actual.dtype):
@@ -115,7 +115,7 @@ def _distance_to(name: str, port: Port, run: TargetRun) -> float:
 
 
 def _nearest_names(pairing: Pairing, run: TargetRun) -> dict[str, str]:
-    """Pairs the undecided outputs, the nearest first. It is empty unless all find a near port."""
+    """Suggests the closest target output for each unpaired golden output, or {} if any has none."""
     ranked = sorted(
         (_distance_to(name, port, run), name, port.name)
         for name, fitting in pairing.undecided.items()
@@ -132,7 +132,7 @@ def _nearest_names(pairing: Pairing, run: TargetRun) -> dict[str, str]:
 def _similar_output(
     name: str, run: TargetRun, paired: Port | None, most: float
 ) -> SimilarOutput | None:
-    """Finds the port and the order of axes that are nearest to a golden output, within `most`."""
+    """Finds the target output, perhaps transposed, closest to the golden `name` within `most`."""
     expected = run.golden.outputs[name]
     found = [
         (_distance(expected, values.transpose(axes)), axes != tuple(sorted(axes)), port.name, axes)
@@ -154,7 +154,7 @@ def _similar_output(
 
 
 def _axis_orders(given: tuple[int, ...], wanted: tuple[int, ...]) -> list[tuple[int, ...]]:
-    """Each order of the axes that turns the given shape into the wanted one."""
+    """Returns every permutation of axes that turns the shape `given` into `wanted`."""
     axes = range(len(given))
     orders = itertools.permutations(axes) if len(given) <= _MOST_AXES else [tuple(axes)]
     return [order for order in orders if tuple(given[axis] for axis in order) == wanted]

@@ -53,11 +53,11 @@ class TargetResults:
 
 @dataclass(frozen=True)
 class JudgedCase:
-    """One case, judged without regard to the others."""
+    """The results of one case, before they are combined with the other cases."""
 
     tensors: tuple[TensorResult, ...]
     shares: Mapping[str, Agreement | None]
-    """For each output, what this case adds to a share. None if the case must pass by itself."""
+    """Each output's counts to add up over all cases. None if the case must pass by itself."""
     probes: Mapping[str, OutputProbe]
     weaknesses: tuple[WeakGolden, ...]
     adaptations: Sequence[Cause]
@@ -66,8 +66,6 @@ class JudgedCase:
 
 
 class UnpairedError(TargetError):
-    """The golden's tensors cannot be paired with the target's."""
-
     def __init__(self, cause: Cause) -> None:
         super().__init__("the golden's tensors cannot be paired with the target's.")
         self.cause = cause
@@ -81,7 +79,7 @@ def judge_target(
     evidence: bool = False,
     proposes: bool = False,
 ) -> TargetResults:
-    """With `proposes`, the entry's result holds proposed thresholds, and the cases get none."""
+    """Runs `target` on all `cases`. With `proposes`, returns only proposed thresholds."""
     started, key = time.perf_counter(), ResultKey(cases[0].spec.entry, target=target.name)
     try:
         plan = make_plan(cases[0].spec, target, [case.record for case in cases], override)
@@ -150,7 +148,7 @@ def judge_case(
     evidence: bool = False,
     probes: bool = False,
 ) -> JudgedCase:
-    """Raises TargetError if a tolerance cannot be applied, or the tensors cannot be paired."""
+    """Runs and compares one case. Raises TargetError for a bad tolerance or unpaired tensors."""
     started, expected = time.perf_counter(), golden.outputs
     try:
         weaknesses = weak_goldens(expected, plan.tolerance_for, plan.may_be_weak)
@@ -216,7 +214,7 @@ def _share(
 
 
 def pool_cases(key: ResultKey, judged: Mapping[str, JudgedCase]) -> TargetResults:
-    """`judged` is by the fixtures' names. For an entry without cases, that is the entry's name."""
+    """Combines the cases in `judged`, which is keyed by fixture name, into the entry's result."""
     by_output: dict[str, dict[str, tuple[TensorResult, Agreement | None]]] = defaultdict(dict)
     for name, case in judged.items():
         for tensor in case.tensors:
@@ -238,7 +236,7 @@ def pool_cases(key: ResultKey, judged: Mapping[str, JudgedCase]) -> TargetResult
 def _pool_output(
     name: str, cases: Mapping[str, tuple[TensorResult, Agreement | None]]
 ) -> tuple[TensorResult, causes.OutputOverCases]:
-    """A case that adds nothing to the share, such as one with a wrong shape, must pass alone."""
+    """Combines one output's results over `cases`. A case without an Agreement must pass alone."""
     tensors = [tensor for tensor, _ in cases.values()]
     shares = [share for _, share in cases.values() if share]
     total = pooled(shares) if shares else None
@@ -261,7 +259,7 @@ def _pool_output(
 
 
 def _case_result(key: ResultKey, case: JudgedCase, reached: set[str]) -> Result:
-    """`reached` has the outputs whose share was reached. A case that differs there still passes."""
+    """Returns one case's result. Outputs in `reached` pass, since all cases together agree."""
     tensors = tuple(
         replace(tensor, passed=True)
         if tensor.name in reached and case.shares[tensor.name]
@@ -285,7 +283,7 @@ def _probes_by_output(cases: Iterable[JudgedCase]) -> dict[str, list[OutputProbe
 
 
 def _advice(tensors: Sequence[TensorResult], judged: Mapping[str, JudgedCase]) -> Iterator[Cause]:
-    """Points to `calibrate` for an output that fails by values, as every quantised one does."""
+    """Yields advice to run `calibrate`, for each output that fails `compare: values`."""
     probes = _probes_by_output(judged.values())
     for name in (t.name for t in tensors if not t.passed and len(probes[t.name]) == len(judged)):
         for agreement in thresholds.other_agreements(probes[name]).values():
@@ -293,6 +291,6 @@ def _advice(tensors: Sequence[TensorResult], judged: Mapping[str, JudgedCase]) -
 
 
 def _weak_in_every_case(cases: Sequence[JudgedCase]) -> list[WeakGolden]:
-    """One weak case, such as a photograph with nothing to detect, does not weaken the others."""
+    """Returns the weak-golden warnings for the outputs that are weak in every one of `cases`."""
     names = set.intersection(*({weak.output for weak in case.weaknesses} for case in cases))
     return [weak for weak in cases[0].weaknesses if weak.output in names]

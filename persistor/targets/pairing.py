@@ -30,14 +30,14 @@ Sizes = tuple[int, ...]
 @dataclass(frozen=True)
 class Pairing:
     pairs: Mapping[str, Port]
-    """The port for each golden tensor."""
+    """The target's input or output for each golden tensor, by the golden tensor's name."""
     by_shape: Collection[str] = ()
     """The golden tensors that were paired by shape, and not by name."""
     undecided: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    """The tensors that still need a partner, each with the partners that fit: several or none."""
+    """Maps each unpaired tensor to the names of its possible partners: several, or none."""
 
     def steps(self, name: str, plan: TargetPlan) -> list[Cause]:
-        """Says how a tensor got its partner, unless the two simply have the same name."""
+        """Returns a note on how the tensor `name` was paired, or [] if both names are equal."""
         if name in self.by_shape:
             return [AdaptationKind.PAIRED_BY_SHAPE.of(self.pairs[name].name)]
         is_renamed = plan.target_name(name) != name
@@ -45,7 +45,7 @@ class Pairing:
 
 
 def port_finder(ports: Sequence[Port]) -> Callable[[str], Port | None]:
-    """Makes a function that finds a port by any of its names. Own names win over aliases."""
+    """Returns a function that finds one of `ports` by its name or, failing that, by an alias."""
     aliased = {plain_name(alias): port for port in ports for alias in port.aliases}
     plain = {plain_name(port.name): port for port in ports}
     keys = {name.removeprefix(_SIGNATURE_PREFIX): port for name, port in plain.items()}
@@ -56,7 +56,7 @@ def port_finder(ports: Sequence[Port]) -> Callable[[str], Port | None]:
 def pair_by_name(
     tensors: Collection[str], ports: Sequence[Port], plan: TargetPlan, role: str
 ) -> dict[str, Port]:
-    """Pairs the tensors under `names` first, and then those that have a free port's name."""
+    """Pairs `tensors` with `ports`: first by the target's key `names`, then by equal names."""
     find, pairs = port_finder(ports), {}
     for tensor in (tensor for tensor in tensors if tensor in plan.names):
         if (port := find(name := plan.names[tensor])) is None:
@@ -77,9 +77,9 @@ def pair_by_name(
 def pair_by_shape(
     seekers: Sequence[Seeker], offers: Sequence[Offer], cost: Callable[[Seeker, Offer], int | None]
 ) -> tuple[dict[Seeker, Offer], dict[Seeker, list[Offer]]]:
-    """Returns the pairs that leave no choice, and the offers that fit each remaining seeker.
+    """Returns (the unambiguous pairs, the offers that fit each seeker that is still unpaired).
 
-    `cost` says how much adapting a pair needs, or None if it does not fit. Cheap pairs go first.
+    `cost` rates how much a pair must be adapted, or returns None if it cannot. Cheap pairs win.
     """
     costs = {
         (seeker, offer): found
@@ -127,10 +127,10 @@ class ChannelMove(Enum):
     def candidates(
         self, values: np.ndarray, has_images: bool, is_named: bool
     ) -> list["ChannelMove"]:
-        """The moves to try for one tensor of a target that uses this move, the likeliest first.
+        """Returns the channel moves to try for `values`, the most likely first.
 
-        Three axes are a batch of masks, without channels, if they hold integers or if the model
-        takes images. That guess is not made for a tensor that `layout` names.
+        A 3-D tensor is taken as a batch of masks without channels if it has integers or the model
+        takes images. `is_named` turns that guess off, for a tensor listed under the key `layout`.
         """
         if values.ndim < 3 or self is ChannelMove.NONE:
             return [ChannelMove.NONE]
@@ -140,13 +140,13 @@ class ChannelMove(Enum):
 
 @dataclass(frozen=True)
 class ShapeFit:
-    """How a golden tensor's shape is turned into a port's shape."""
+    """How to convert a golden tensor's shape to the shape that the target uses."""
 
     move: ChannelMove = ChannelMove.NONE
     batch: int | None = None
-    """The port's fixed batch size, if the golden has another."""
+    """The target's fixed batch size, if it differs from the golden's batch size."""
     reshaped: Sizes | None = None
-    """The port's shape, if it differs by axes of size 1."""
+    """The target's shape, if it differs from the golden's only by axes of size 1."""
 
     def steps(self) -> list[Cause]:
         if self.reshaped is not None:
@@ -201,7 +201,7 @@ def dtype_family(dtype: np.dtype) -> str:
 
 
 def pairing_cost(golden: np.dtype, port: Port, fit: ShapeFit | None) -> int | None:
-    """The cost for `pair_by_shape`: 1 for adapting the shape, plus 2 for another kind of dtype."""
+    """Returns 1 if the shape must change, plus 2 if the kind of dtype must. None if impossible."""
     if fit is None or (port.dtype is not None and (golden == STRING) != (port.dtype == STRING)):
         return None
     family = dtype_family(golden)

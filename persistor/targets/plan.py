@@ -25,7 +25,7 @@ _KERAS_ENDINGS = (".keras", ".h5", ".hdf5")
 
 
 class TargetError(ModelError):
-    """A mistake in a target or its keys, which no case of the entry could get past."""
+    """A mistake in a target or its manifest keys. It would make every case fail."""
 
     def __init__(self, message: str, place: str = "") -> None:
         super().__init__(message)
@@ -35,29 +35,29 @@ class TargetError(ModelError):
 
 @dataclass(frozen=True)
 class TargetPlan:
-    """A target's keys, with each tensor under the name that it has in the goldens."""
+    """A target's settings from the manifest, with tensor names resolved to those in the goldens."""
 
     target: TargetSpec
     entry: FixtureSpec
     names: Mapping[str, str]
     """The target's name for each tensor that is listed under `names`."""
     name_places: Mapping[str, str]
-    """The manifest's line for each of those."""
+    """The manifest line of each tensor that is listed under the key `names`."""
     entry_names: Mapping[str, str]
-    """The entry's name for each output, such as a signature's key."""
+    """Maps each output's name in the model to its name in the manifest entry."""
     inputs: Sequence[str]
     """The inputs, and the intermediates that `names` lists as inputs of the target."""
     dtypes: Mapping[str, str]
     tolerances: Mapping[str, Tolerance]
     """The tensors that are compared, each with its tolerance."""
     overrides: Mapping[str, ToleranceOverride]
-    """What the target's `outputs` sets for each of those."""
+    """For each compared tensor, the tolerance keys that are set under the target's `outputs`."""
     left_out: Sequence[str]
-    """The golden's outputs that the target's `outputs` does not list."""
+    """The golden outputs that are not compared, because the target's key `outputs` omits them."""
     may_be_weak: Collection[str]
     """The compared tensors that get no warning if a wrong model could match them."""
     layouts: Mapping[str, str]
-    """The layout of each tensor that `layout` names."""
+    """The layout of each tensor that is listed under the target's key `layout`."""
 
     def target_name(self, name: str) -> str:
         return self.names.get(name, name)
@@ -73,7 +73,7 @@ class TargetPlan:
 def make_plan(
     entry: FixtureSpec, target: TargetSpec, records: Sequence[Record], override: ToleranceOverride
 ) -> TargetPlan:
-    """`records` are those of the entry's cases. `override` comes from the command line."""
+    """Resolves a target's keys. `records` has one item per case, and `override` is the CLI's."""
     model_names = records[0].provenance.output_names
     inputs, predictions, intermediates = (
         list(dict.fromkeys(name for record in records for name in record.names(role)))
@@ -117,8 +117,8 @@ def _find(written: str, model_names: Mapping[str, str], known: Sequence[str], pl
     if found := find_name(name, known) or find_name(written, known):
         return found
     raise TargetError(
-        f"the golden has no '{written}' for this key.{did_you_mean(written, known)} "
-        f"It has {listed(dict.fromkeys(known))}. Write the golden's name before the colon.",
+        f"the golden has no '{written}' among its tensors.{did_you_mean(written, known)} "
+        f"Write one of these names before the colon: {listed(dict.fromkeys(known))}.",
         place,
     )
 
@@ -151,7 +151,7 @@ def open_target(plan: TargetPlan) -> Session:
 
 
 def _open_with_tensorflow(path: Path, plan: TargetPlan) -> AbstractContextManager["Model"]:
-    """Opens the file like an entry's model, with the entry's options."""
+    """Opens the model at `path` with TensorFlow, using the options of the target's entry."""
     # These modules load TensorFlow, which other targets do not need.
     from persistor.goldens.opening import open_spec
     from persistor.goldens.sources import Sources

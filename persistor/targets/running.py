@@ -32,11 +32,11 @@ _MASK_COST = 4
 
 @dataclass(frozen=True)
 class GoldenTensors:
-    """The tensors of one golden that a target is fed and compared with."""
+    """The tensors of one golden: those fed to a target, and those compared with its outputs."""
 
     inputs: Arrays
     intermediates: Arrays
-    """Those that the target takes as inputs, because it was converted without the first layers."""
+    """Inner tensors that the target takes as inputs, because it lacks the model's first layers."""
     outputs: Arrays
 
     @property
@@ -49,7 +49,7 @@ class GoldenTensors:
 
 
 def read_golden(folder: Path, plan: TargetPlan, session: Session) -> GoldenTensors:
-    """Reads only the tensors that are needed, and not the graph."""
+    """Reads the tensors that the target needs from the golden in `folder`, without the graph."""
     find_input = pairing.port_finder(session.inputs or ())
 
     def is_fed(name: str) -> bool:
@@ -72,7 +72,7 @@ def read_golden(folder: Path, plan: TargetPlan, session: Session) -> GoldenTenso
 
 
 def pair_inputs(golden: GoldenTensors, session: Session, plan: TargetPlan) -> Pairing:
-    """The result's `undecided` lists ports, each with the golden's inputs that would fit it."""
+    """Pairs the golden's inputs with the target's. `undecided` is keyed by the target's names."""
     feedable = golden.feedable
     if session.inputs is None:
         return Pairing({name: Port(plan.target_name(name)) for name in feedable})
@@ -80,7 +80,8 @@ def pair_inputs(golden: GoldenTensors, session: Session, plan: TargetPlan) -> Pa
     for name, port in named.items():
         if (first := fed_by.setdefault(port.name, name)) != name:
             raise TargetError(
-                f"'{first}' and '{name}' would both feed '{port.name}'. Name it only once.",
+                f"'{first}' and '{name}' would both feed '{port.name}'. In the target's key "
+                "`names`, give each of them a different input of the target.",
                 plan.target.place("names"),
             )
 
@@ -148,7 +149,10 @@ def run_target(
 def _in_input_dtype(
     name: str, values: np.ndarray, port: Port, steps: list[Cause], warnings: list[Cause]
 ) -> np.ndarray:
-    """Appends to `steps` and `warnings`. Raises InputError if a cast would change a value."""
+    """Casts or quantises `values` for `port`, and notes that in `steps` and `warnings`.
+
+    Raises InputError if a cast would change a value.
+    """
     dtype, quantisation = port.dtype, port.quantisation
     if dtype is None or values.dtype == dtype:
         if quantisation:
@@ -184,11 +188,14 @@ def _run_once(
 def _run_in_batches(
     feeds: Mapping[Port, np.ndarray], fits: Mapping[Port, ShapeFit], batch: int, session: Session
 ) -> Arrays:
-    """The last batch is filled up with copies of the last sample, whose results are dropped."""
+    """Runs `batch` samples at a time and joins the outputs. Pads with the last sample."""
     sizes = {(len(values), fits[port].batch) for port, values in feeds.items() if fits[port].batch}
     if len(sizes) > 1:
         shapes = ", ".join(f"{port} for {shape_text(v.shape)}" for port, v in feeds.items())
-        raise InputError(f"the target's inputs do not share one batch size: it takes {shapes}.")
+        raise InputError(
+            f"the target's inputs do not share one batch size: it takes {shapes}. "
+            "Convert the model with the same batch size for every input."
+        )
     [(count, _)] = sizes
 
     def is_split(port: Port) -> bool:
@@ -206,7 +213,7 @@ def _run_in_batches(
         if len(parts) < len(runs) or len({(part.shape, part.dtype) for part in parts}) > 1:
             raise ModelError(
                 f"the shape or dtype of '{name}' differs between the samples, which the target "
-                f"takes {batch} at a time. Make each sample a case of its own."
+                f"takes {batch} at a time. In the manifest, make each sample a case of its own."
             )
         join = np.concatenate if parts[0].shape[:1] == (batch,) else np.stack
         joined[name] = join(parts)[:count]
@@ -222,7 +229,7 @@ class TargetRun:
     arrays: Arrays
     """The outputs, unchanged and under the target's own names."""
     ports: Sequence[Port]
-    """Those outputs, with the shapes and dtypes that they had in this run."""
+    """A description of each of `arrays`, with the shape and dtype that it had in this run."""
     is_complete: bool
     """Whether the target returned every output that it declares."""
     input_move: ChannelMove
@@ -242,7 +249,7 @@ class TargetRun:
         return Pairing(pairs, forced, {n: tuple(p.name for p in fit) for n, fit in left.items()})
 
     def adapted(self, name: str, port: Port) -> tuple[np.ndarray, list[Cause]]:
-        """The port's values in the shape and dtype of the golden's output, as far as possible."""
+        """Returns (the output `port` adapted to the golden output `name`, the steps taken)."""
         expected, values = self.golden.outputs[name], self.arrays[port.name]
         steps: list[Cause] = []
         if (axis := self._class_axis(name, port)) is not None:
@@ -269,7 +276,7 @@ class TargetRun:
         return pairing.pairing_cost(self.golden.outputs[name].dtype, port, shape_fit)
 
     def _move(self, name: str) -> ChannelMove:
-        """Outputs follow the inputs' move, unless `layout` says otherwise."""
+        """Returns the channel move for an output: that of the inputs, unless `layout` is set."""
         layout = self.plan.layout_of(name)
         if layout == CHANNELS_FIRST:
             return ChannelMove.FIRST
@@ -284,7 +291,7 @@ class TargetRun:
         return pairing.fit_output(expected.shape, given, moves)
 
     def _gives_labels(self, name: str, port: Port) -> bool:
-        """Whether the golden has class scores under `iou`, and the port has a mask of labels."""
+        """Returns whether the golden has class scores under `iou`, but `port` has labels."""
         expected, values = self.golden.outputs[name], self.arrays[port.name]
         tolerance = self.plan.tolerance_for(name)
         return (
@@ -298,7 +305,7 @@ class TargetRun:
         )
 
     def _class_axis(self, name: str, port: Port) -> int | None:
-        """The port's class axis, if the golden has a mask of labels and the port has scores."""
+        """Returns the class axis if `port` has scores and the golden has labels, or else None."""
         expected, values = self.golden.outputs[name], self.arrays[port.name]
         is_mask = expected.ndim > 1 and expected.dtype.kind in "iu"
         may_be_scores = values.ndim > 2 and (is_float(values.dtype) or port.quantisation)
@@ -314,7 +321,7 @@ class TargetRun:
 def _in_golden_dtype(
     values: np.ndarray, port: Port, golden: np.dtype, steps: list[Cause]
 ) -> np.ndarray:
-    """Appends to `steps`. Values that the golden's dtype cannot hold keep theirs, and so fail."""
+    """Converts `values` to the dtype `golden` if that is safe, and notes that in `steps`."""
     if values.dtype == golden:
         return values
     if (quantisation := port.quantisation) and is_float(golden):

@@ -46,7 +46,7 @@ class OutputProbe:
     """The measurements of one output in one case, from which a threshold is proposed."""
 
     result: TensorResult
-    """The result under the tolerance that the output has now."""
+    """The result under the output's current tolerance."""
     others: Mapping[str, Agreement | None]
     """The agreement under each other comparison that may suit the output, the best suited first."""
     largest: float
@@ -87,7 +87,7 @@ def _suitable_comparisons(name: str, golden: np.ndarray) -> list[str]:
 
 
 def other_agreements(probes: Sequence[OutputProbe]) -> dict[str, Agreement]:
-    """One output's agreement over all cases, under each comparison that applied to every case."""
+    """Maps each alternative comparison that suits every case to its agreement over all cases."""
     found = {
         kind: [agreement for probe in probes if (agreement := probe.others.get(kind))]
         for kind in probes[0].others
@@ -98,7 +98,7 @@ def other_agreements(probes: Sequence[OutputProbe]) -> dict[str, Agreement]:
 def propose_thresholds(
     probes: Mapping[str, Sequence[OutputProbe]], plan: TargetPlan
 ) -> causes.Thresholds | causes.NoThreshold:
-    """`probes` has, for each output, the measurements of every case."""
+    """Proposes a tolerance for each output. `probes` holds each output's measurements by case."""
     proposals = {}
     for name, cases in probes.items():
         try:
@@ -148,7 +148,7 @@ def _has_finite_errors(cause: Cause | None) -> bool:
 def _by_other_comparisons(
     probes: Sequence[OutputProbe], tolerance: Tolerance
 ) -> Iterator[Proposal]:
-    """Raises if the best suited comparison agrees too little. Any other that does is left out."""
+    """Yields proposals that use another comparison. Raises if the best suited agrees too little."""
     for rank, (kind, agreement) in enumerate(other_agreements(probes).items()):
         keys = {**_comparison_keys(tolerance, kind), **({"k": 1} if kind == "top_k" else {})}
         if rank == 0 or agreement.reached >= _LEAST_AGREEMENT:
@@ -156,13 +156,13 @@ def _by_other_comparisons(
 
 
 def _comparison_keys(tolerance: Tolerance, kind: str) -> dict[str, OptionValue]:
-    """`compare` and the options that still apply, so that a proposal can replace the old keys."""
+    """Returns the manifest keys for `compare: kind`, with the options that still apply to it."""
     options = {k: v for k, v in tolerance.options if kind == tolerance.compare or k == "dtype"}
     return options if kind == "values" else {"compare": kind, **options}
 
 
 def _minimum_for(agreement: Agreement, keys: Mapping[str, OptionValue]) -> Proposal:
-    """Proposes a `min` that is a little below what was reached."""
+    """Proposes a value for the option `min` that is a little below the measured `agreement`."""
     if agreement.reached < _LEAST_AGREEMENT or not agreement.total:
         raise _TooFarError(Reached(agreement))
     if agreement.least is None:
@@ -195,7 +195,7 @@ class ConstantBaseline:
         }
 
     def add_case(self, golden: Arrays, probes: Mapping[str, OutputProbe]) -> None:
-        """An output also counts as `top_k` if its probe would propose that first."""
+        """Adds one case's outputs. An output counts as `top_k` if that would be proposed for it."""
         for name in (name for name in golden if name not in self._plan.may_be_weak):
             values, tolerance = golden[name], self._plan.tolerance_for(name)
             found = probes.get(name)

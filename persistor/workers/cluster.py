@@ -27,7 +27,7 @@ _starting = threading.Lock()
 
 
 class ClusterWorkers:
-    """Dask places each batch itself, so the slot that a batch is sent to makes no difference."""
+    """Runs batches on a Dask cluster. Dask chooses the worker, so `slot` is ignored."""
 
     def __init__(self, execution: Execution) -> None:
         dask = import_extra("distributed", "dask")
@@ -75,7 +75,7 @@ class ClusterWorkers:
             return ClusterFailed(describe(error))
 
     def watch(self) -> None:
-        """Follows the cluster's size, and gives up once it has had no worker for too long."""
+        """Updates `count` from the cluster. Fails all batches if it has no worker for too long."""
         try:
             threads = sum(self._client.nthreads().values())
         except Exception:
@@ -108,8 +108,6 @@ class ClusterWorkers:
 
 @dataclass(frozen=True)
 class _Message:
-    """A batch on its way to a Dask worker."""
-
     batch: Batch
     execution: Execution
     directory: Path

@@ -24,7 +24,7 @@ _WATCHED_MODULES = {
 
 
 class History:
-    """Tracks what entries have changed in this process. Only a worker is ever restarted."""
+    """Tracks the global state that models' code has changed, and restarts a worker if needed."""
 
     def __init__(self) -> None:
         self._is_worker = self._is_used = self._ran_code = self._ever_ran_code = False
@@ -43,7 +43,7 @@ class History:
 
     @contextlib.contextmanager
     def new_entry(self, runs_code: bool) -> Iterator[None]:
-        """Cleans up after the last entry. The new entry's code must run in the `with` block."""
+        """Cleans up after the previous manifest entry. Run the next entry's code in the block."""
         self._clean_up(runs_code)
         was_used, self._is_used, self._ran_code = self._is_used, True, runs_code
         try:

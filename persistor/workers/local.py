@@ -42,7 +42,7 @@ _LONGEST_TEMPORARY_PATH = 71
 class _Worker(multiprocessing.process.BaseProcess):
     @property
     def exitcode(self) -> int | None:
-        """Never 0, which pebble takes for a planned exit. It would wait for the task forever."""
+        """The exit code, with 0 replaced. After a 0, pebble would wait for the task forever."""
         return _EXIT_ZERO if super().exitcode == 0 else super().exitcode
 
     def terminate(self) -> None:
@@ -60,7 +60,7 @@ if sys.platform != "win32":
 
 
 class LocalWorkers:
-    """Each slot's process starts when the slot gets its first batch."""
+    """Runs batches in local processes. Each process starts when it gets its first batch."""
 
     def __init__(self, execution: Execution, directory: Path | None = None) -> None:
         self.count = execution.jobs
@@ -150,7 +150,7 @@ class _WorkerProcess:
         )
 
     def _clear_dead_workers(self) -> str:
-        """Removes their scratch folders. Returns what a `cmd:` runtime printed in one of them."""
+        """Deletes dead workers' scratch folders. Returns any `cmd:` runtime's stderr in them."""
         quoted = ""
         for folder in self._files.scratch_folders():
             if not psutil.pid_exists(int(folder.stem)):
@@ -160,7 +160,7 @@ class _WorkerProcess:
 
 
 class _ErrorOutput:
-    """Reads a worker's standard error from a pipe. It keeps only the end, however much comes."""
+    """Reads a worker's standard error from a pipe, and keeps only the last few kilobytes."""
 
     def __init__(self) -> None:
         self._reader, self.writer = multiprocessing.Pipe(duplex=False)
@@ -169,7 +169,7 @@ class _ErrorOutput:
         threading.Thread(target=self._follow, daemon=True).start()
 
     def last_line(self, pid: int) -> str:
-        """The last line that the worker with this process ID printed in its last task."""
+        """Returns the last line that the worker with this process ID printed in its last task."""
         self._read()
         _, start, rest = self._tail.rpartition(task_marker(pid))
         # A long output has pushed the marker out. A later marker belongs to the next worker.
@@ -198,12 +198,12 @@ class _ErrorOutput:
 
 
 def without_follow_ups(batch: Batch) -> Batch:
-    """The tasks as they are sent. `Task.then` stays in the command, and may not be picklable."""
+    """Returns the tasks without `Task.then`, which may not be picklable and is not sent."""
     return tuple(replace(task, then=None) for task in batch)
 
 
 def _process_context(execution: Execution) -> multiprocessing.context.BaseContext:
-    """Workers are forked from a server that has loaded TensorFlow, wherever that is possible."""
+    """Returns a context that forks workers with TensorFlow loaded, or else spawns them."""
     can_fork = (
         execution.loads_tensorflow
         and not execution.numerics.onednn  # The server has loaded TensorFlow without oneDNN.

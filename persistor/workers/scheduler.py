@@ -31,8 +31,6 @@ _WATCH_SECONDS = 2
 
 
 class Workers(Protocol):
-    """A set of worker processes, numbered from 0."""
-
     count: int
 
     def submit(self, slot: int, batch: Batch) -> Future[list[object]]: ...
@@ -40,10 +38,10 @@ class Workers(Protocol):
     def outcome(
         self, slot: int, batch: Batch, future: Future[list[object]]
     ) -> list[object] | Cause:
-        """The value of each task of a finished batch, or the reason why there are none."""
+        """Returns the value of each task in a finished batch, or why the batch failed."""
 
     def watch(self) -> None:
-        """Called every few seconds while no batch finishes."""
+        """Checks the workers' health. Called every few seconds while no batch finishes."""
 
     def close(self) -> None: ...
 
@@ -121,9 +119,9 @@ class _Scheduler:
             self._waiting_by_group[item[0].group] += 1
 
     def _send(self, workers: Workers) -> None:
-        """Gives each idle worker a batch, and a second one while there is plenty of work left.
+        """Sends each idle worker a batch, and queues a second batch if plenty of work is left.
 
-        The second batch saves the worker a wait. Near the end it could be stuck behind a slow one.
+        A queued batch saves the worker a wait, but near the end it may be stuck behind a slow one.
         """
         for depth in (0, 1):
             for number in range(workers.count):
@@ -136,7 +134,7 @@ class _Scheduler:
                     self._running[workers.submit(number, batch)] = number, batch
 
     def _take(self, slot: _Slot) -> Batch | None:
-        """Prefers the slot's own group, then a group that no worker has, then the largest."""
+        """Pops a batch: of the slot's group, else of an unclaimed group, else of the largest."""
         waiting = self._waiting_by_group
         taken = {other.group for other in self._slots.values()} - {None}
         group: str | None
@@ -177,7 +175,7 @@ class _Scheduler:
                 yield value
 
     def _add_first(self, steps: Iterable[Step]) -> Results:
-        """Queues follow-up tasks ahead of the others, so that what they hold is freed soon."""
+        """Queues follow-up tasks ahead of all others, so that their memory is freed soon."""
         batches = []
         for item in self._batched(steps):
             if isinstance(item, Result):

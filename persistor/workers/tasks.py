@@ -54,14 +54,12 @@ class Numerics:
 
 @dataclass(frozen=True)
 class Execution:
-    """Where and how tasks run."""
-
     jobs: int = 1
     timeout: float | None = None
     scheduler: str | None = None
     numerics: Numerics = field(default_factory=Numerics)
     loads_tensorflow: bool = True
-    """False for tasks that need none, whose workers then do not wait for it."""
+    """False if the tasks do not need TensorFlow, so that workers start without importing it."""
 
 
 @dataclass(frozen=True)
@@ -73,17 +71,17 @@ class Task(Generic[_Value]):
 
     key: ResultKey
     work: Callable[[], _Value]
-    """Usually a `functools.partial` of a module's function, since it must be pickled."""
+    """The function to call. It must be picklable, so it is usually a `functools.partial`."""
     place: str = ""
     """The line of the manifest that an error refers to."""
     group: str | None = None
-    """Tasks of one group stay on the same worker if they can, to share what it has opened."""
+    """Tasks of one group go to the same worker if possible, so that they share an open model."""
     is_quick: bool = False
     """Consecutive quick tasks of one group are sent together. They must be safe to repeat."""
     then: "Callable[[_Value | Result], Iterable[Step]] | None" = None
-    """Turns the value into results and further tasks, in the command's own process.
+    """Runs in the main process, and turns the value of `work` into results and further tasks.
 
-    Without it, the value must be the task's `Result`.
+    If this is None, `work` must return a `Result`.
     """
 
 
@@ -99,7 +97,7 @@ class RestartWorker(BaseException):
 
 
 def usable_cores() -> int:
-    """The cores that this process may use, a container's quota included."""
+    """Returns the number of CPU cores that this process may use, within a container's quota."""
     has_affinity = hasattr(os, "sched_getaffinity")
     cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
     for files in _QUOTA_FILES:

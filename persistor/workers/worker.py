@@ -24,12 +24,12 @@ _until_exit = contextlib.ExitStack()
 
 @dataclass(frozen=True)
 class WorkerFiles:
-    """A temporary folder that the command shares with a worker, and with its replacements."""
+    """A temporary folder that the main process shares with a worker, across its restarts."""
 
     folder: Path
 
     def restart_mark(self, pid: int | None) -> Path:
-        """The file by which a worker says that it exited on purpose, with its batch still to do."""
+        """Returns the file that a worker creates to ask for a restart and a rerun of its batch."""
         return self.folder / f"{pid}.restart"
 
     def scratch(self, pid: int | None) -> Path:
@@ -40,7 +40,7 @@ class WorkerFiles:
 
 
 def task_marker(pid: int) -> bytes:
-    """What a worker writes to standard error before each task, to set that task's output apart."""
+    """Returns the bytes that a worker writes to stderr to mark the start of each task."""
     return MARKER_START + b"%d\n" % pid
 
 
@@ -75,7 +75,7 @@ def _prepare_tensorflow(numerics: Numerics) -> None:
 
 
 def run_batch(batch: Batch, directory: Path, files: WorkerFiles) -> list[object]:
-    """The value of each task. `directory` is the command's, from which messages show paths."""
+    """Runs the tasks with `directory` as the working directory, and returns their values."""
     try:
         return [_run_task(task, directory) for task in batch]
     except RestartWorker:
@@ -105,7 +105,7 @@ def _run_task(task: Task[Any], directory: Path) -> object:
 
 
 def _guard_children() -> None:
-    """The guard also ends a worker that is stuck in native code when the command is killed."""
+    """Starts a guard process that kills this worker and its children if the main process dies."""
     parent = multiprocessing.parent_process()
     guard = Guard(also=parent.sentinel if parent else None)
     _until_exit.callback(guard.release)

@@ -26,7 +26,7 @@ _DEFAULT_MIN = 0.9999
 
 
 def _samples(values: np.ndarray, tolerance: Tolerance) -> np.ndarray:
-    """The tensor with each sample's values on the last axis."""
+    """Returns `values` rearranged so that each sample is one vector along the last axis."""
     if tolerance.option("axis") is None and values.ndim > 1:
         return values.reshape(len(values), math.prod(values.shape[1:]))
     return np.moveaxis(np.atleast_2d(values), _axis(values, tolerance), -1)
@@ -41,7 +41,7 @@ def _table(samples: np.ndarray) -> np.ndarray:
 
 
 def _directions(vectors: np.ndarray) -> np.ndarray:
-    """Unit vectors. They are scaled first, so that no square overflows or underflows."""
+    """Returns each row as a unit vector. Rows are scaled first to avoid overflow and underflow."""
     finite = np.nan_to_num(widen(vectors), nan=0.0, posinf=0.0, neginf=0.0)
     largest = np.abs(finite).max(axis=1, keepdims=True)
     scaled = finite / np.where(largest > 0, largest, 1.0)
@@ -87,7 +87,7 @@ def _check_golden(values: np.ndarray, tolerance: Tolerance) -> None:
     differences.require_axis(values, tolerance.setting("axis", -1))
     if _samples(values, tolerance).shape[-1] < 2:
         raise UnsuitableError(
-            "a sample has fewer than 2 values, so it has no direction. Name another `axis`"
+            "a sample of under 2 values has no direction. Set the option `axis` to a longer axis"
         )
 
 

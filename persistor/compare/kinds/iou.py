@@ -1,7 +1,7 @@
 """`compare: iou` requires the intersection over union of each mask or box to reach `min`.
 
-This module decides whether a tensor holds masks or boxes, and compares masks. A mask's figure is
-the mean IoU over the classes that either side has. `boxes.py` compares boxes.
+This module decides whether a tensor holds masks or boxes, and compares masks. A mask's score is
+the mean IoU over the classes in the golden or actual mask. `boxes.py` compares boxes.
 """
 
 import math
@@ -30,11 +30,11 @@ _LARGEST_DIRECT_LABEL = 1 << 16
 
 
 def _encoding(golden: np.ndarray, tolerance: Tolerance) -> MaskEncoding:
-    """The golden decides the encoding of both sides. Raises UnsuitableError if it is no mask."""
+    """Returns how to read the mask `golden`. Raises UnsuitableError if it is not a mask."""
     if golden.dtype != np.bool_:
         differences.require_real(golden)
     if golden.ndim == 0 or golden.size == 1:
-        raise UnsuitableError("it is a single value")
+        raise UnsuitableError("the output is a single value, not a mask or boxes")
     form = tolerance.setting("of", "") or _guess_form(golden, tolerance)
     if form != SCORES:
         return MaskEncoding(form, threshold=tolerance.setting("threshold", MaskEncoding.threshold))
@@ -42,7 +42,7 @@ def _encoding(golden: np.ndarray, tolerance: Tolerance) -> MaskEncoding:
     axis = tolerance.setting("axis", 0) if is_given else _guess_class_axis(golden)
     differences.require_axis(golden, axis)
     if golden.shape[axis] < 2:
-        raise UnsuitableError(f"axis {axis} holds fewer than 2 classes. Name the classes' `axis`")
+        raise UnsuitableError(f"axis {axis} has under 2 classes. Fix the tolerance's `axis`")
     return MaskEncoding(form, axis)
 
 
@@ -66,13 +66,13 @@ def _guess_form(golden: np.ndarray, tolerance: Tolerance) -> str:
     if is_share or is_whole:
         return PROBABILITIES if is_share else LABELS
     raise UnsuitableError(
-        "its values are neither labels nor probabilities. Give a `threshold` (0 for logits), "
-        "or the classes' `axis`"
+        "the output's values are neither labels nor probabilities. In its tolerance, set "
+        "`threshold` (0 for logits), or set `axis` to the class axis"
     )
 
 
 def _guess_class_axis(golden: np.ndarray) -> int:
-    """The classes are on the last axis, unless the shape looks like channels-first."""
+    """Returns -1, or 1 if the shape looks channels-first. Raises UnsuitableError if unclear."""
     if golden.ndim < 4:
         return -1
     first, middle, last = golden.shape[1], golden.shape[-2], golden.shape[-1]
@@ -80,11 +80,11 @@ def _guess_class_axis(golden: np.ndarray) -> int:
         return -1
     if middle == last:
         return 1
-    raise UnsuitableError("its classes may be on axis 1 or on the last. Name their `axis`")
+    raise UnsuitableError("the class axis is unclear. Set `axis: 1` or `axis: -1` in the tolerance")
 
 
 def _labels(values: np.ndarray, encoding: MaskEncoding) -> np.ndarray:
-    """Each pixel's class, as (mask, pixel)."""
+    """Returns the class of each pixel, in an array of shape (masks, pixels)."""
     if encoding.form == PROBABILITIES:
         return _by_mask(widen(values) > encoding.threshold)
     return _by_mask(values.argmax(encoding.axis) if encoding.form == SCORES else values)
@@ -103,7 +103,7 @@ def _by_mask(pixels: np.ndarray) -> np.ndarray:
 
 
 def _without_nan(mask: np.ndarray) -> np.ndarray:
-    """NaN does not equal itself, so it could not be counted as one label."""
+    """Replaces NaN with infinity, so that all NaN pixels count as one label."""
     return np.nan_to_num(widen(mask), nan=np.inf) if is_float(mask.dtype) else mask
 
 
@@ -123,7 +123,7 @@ def _class_numbers(golden: np.ndarray, actual: np.ndarray) -> tuple[np.ndarray, 
 
 
 def _class_ious(golden: np.ndarray, actual: np.ndarray) -> dict[float, float]:
-    """The IoU of each class that occurs in either of two flat masks."""
+    """Returns the IoU of each class that occurs in either of two flat masks."""
     labels, (expected, got) = _class_numbers(golden, actual)
     both = np.bincount(expected[expected == got], minlength=len(labels))
     either = sum(np.bincount(side, minlength=len(labels)) for side in (expected, got)) - both
@@ -173,13 +173,14 @@ def _check_options(tolerance: Tolerance) -> None:
     form = tolerance.option("of")
     for key, fitting in forms.items():
         if form and form not in fitting:
-            raise UsageError(f"`{key}` is for {fitting[0]}, but `of` is {form}. Remove one.")
+            raise UsageError(f"the option `{key}` cannot be used with `of: {form}`. Remove one.")
         if other := next((other for other in forms if forms[other] != fitting), None):
             raise UsageError(
-                f"`{key}` is for {fitting[0]}, and `{other}` for {forms[other][0]}. Remove one."
+                f"the option `{key}` is for {fitting[0]}, but the option `{other}` is for "
+                f"{forms[other][0]}. Remove one of them from the tolerance."
             )
     if ("scores" in forms) != ("above" in forms):
-        raise UsageError("`scores` and `above` go together, as in {scores: scores, above: 0.3}.")
+        raise UsageError("the options `scores` and `above` go together. Set both in the tolerance.")
 
 
 COMPARISON = Comparison(

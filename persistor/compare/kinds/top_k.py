@@ -31,7 +31,7 @@ def _k(tolerance: Tolerance) -> int:
 
 
 def _scores(values: np.ndarray, tolerance: Tolerance) -> np.ndarray:
-    """The tensor as (sample, class)."""
+    """Returns `values` reshaped to (samples, classes)."""
     axis = tolerance.setting("axis", -1)
     return np.moveaxis(values, axis, -1).reshape(-1, values.shape[axis])
 
@@ -53,7 +53,7 @@ def _kth_best(scores: np.ndarray, k: int) -> np.ndarray:
 
 
 def _chosen(scores: np.ndarray, k: int) -> np.ndarray:
-    """For each sample and class, whether the class is among the sample's best k."""
+    """Returns a (samples, classes) mask that is True for each sample's `k` highest scores."""
     last = _kth_best(scores, k)
     above, tied = scores > last, scores == last
     room = k - above.sum(axis=1, keepdims=True)
@@ -95,7 +95,7 @@ def _best(sample: np.ndarray, k: int) -> causes.BestClasses:
 
 
 def class_counts(values: np.ndarray, tolerance: Tolerance) -> Counter[tuple[int, ...]]:
-    """For each set of k best classes, the number of samples that have it."""
+    """Counts how many samples have each set of top-k classes."""
     counts: Counter[tuple[int, ...]] = Counter()
     k = _k(tolerance)
     for (block,) in row_blocks(_scores(values, tolerance)):
@@ -105,7 +105,7 @@ def class_counts(values: np.ndarray, tolerance: Tolerance) -> Counter[tuple[int,
 
 
 def _may_be_ids(values: np.ndarray, tolerance: Tolerance) -> bool:
-    """Quantised scores have 8 or 16 bits, so wider integers are more likely to be class ids."""
+    """Returns whether `values` look like class ids. Quantised scores have at most 16 bits."""
     return values.dtype.kind in "iu" and values.itemsize >= 4 and tolerance.option("axis") is None
 
 
@@ -115,12 +115,12 @@ def _check_golden(values: np.ndarray, tolerance: Tolerance) -> None:
     differences.require_axis(values, axis)
     if values.ndim == 1 and _may_be_ids(values, tolerance):
         raise UnsuitableError(
-            "it looks like class ids, not scores. Compare ids by values, with `mismatch`"
+            "the output looks like class ids, not scores. Set `compare: values` in its tolerance"
         )
     if k >= values.shape[axis]:
         raise UnsuitableError(
-            f"k is {k}, and axis {axis} holds {values.shape[axis]}, so any scores would have the "
-            "same classes. Lower k, or name the classes' `axis`"
+            f"k is {k}, and axis {axis} has size {values.shape[axis]}, so any scores would have "
+            "the same classes. In the tolerance, lower `k` or set `axis` to the class axis"
         )
 
 

@@ -52,7 +52,7 @@ class _Group:
 
 
 def _axes(tolerance: Tolerance, names: Sequence[str], golden: Arrays) -> dict[str, int]:
-    """The rows' axis, counted from the front, for each named tensor that has that axis."""
+    """Maps each of `names` to the non-negative axis of its rows. Omits tensors that lack it."""
     axis = tolerance.setting("axis", 0)
     companions = [golden[n] for given in tolerance.companions if (n := find_name(given, golden))]
     if companions and tolerance.option("axis") is None:
@@ -66,7 +66,7 @@ def _axes(tolerance: Tolerance, names: Sequence[str], golden: Arrays) -> dict[st
 
 
 def _groups(golden: Arrays, tolerance_for: ToleranceFor) -> list[_Group]:
-    """Many tensors may share one tolerance, so each joins only the companions that fit it."""
+    """Groups the `unordered` tensors with those outputs under `with` whose shapes fit."""
     leaders = {name: t for name in golden if (t := tolerance_for(name)).compare == "unordered"}
     named = {find_name(other, golden) for t in leaders.values() for other in t.companions}
     axes: dict[str, int] = {}
@@ -93,7 +93,7 @@ def _groups(golden: Arrays, tolerance_for: ToleranceFor) -> list[_Group]:
 
 @dataclass(frozen=True)
 class _RowTable:
-    """One tensor's rows, from all samples, as (row, column)."""
+    """The rows of one tensor from all samples. Both arrays have the shape (rows, columns)."""
 
     golden: np.ndarray
     actual: np.ndarray
@@ -104,7 +104,7 @@ class _RowTable:
         return not any(outside(golden, actual, self.tolerance).any() for golden, actual in blocks)
 
     def key_columns(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Some columns of both sides as real numbers, and how far a match can be from each."""
+        """Returns a few columns as floats: (golden, actual, largest distance of a match)."""
         step = max(self.golden.shape[1] // _KEY_COLUMNS, 1)
         golden, actual = self.golden[:, ::step], self.actual[:, ::step]
         if golden.dtype == STRING:
@@ -117,7 +117,7 @@ class _RowTable:
 
 
 def _best_order(tables: Sequence[_RowTable], samples: int, rows: int) -> np.ndarray:
-    """For each golden row, the number of the actual row of the same sample that goes with it."""
+    """Returns the index of the actual row that is paired with each golden row."""
     if all(table.passes_as_it_is() for table in tables):
         return np.arange(samples * rows)
     sample = np.repeat(np.arange(samples), rows)[:, np.newaxis]
@@ -145,7 +145,7 @@ def _best_order(tables: Sequence[_RowTable], samples: int, rows: int) -> np.ndar
 def _reordered(
     golden: Arrays, actual: Arrays, tolerance_for: ToleranceFor
 ) -> Iterator[tuple[Pair, int]]:
-    """Yields each unordered tensor with its actual rows in the golden's order, and its axis."""
+    """Yields (pair, row axis) for each unordered tensor, with actual rows in the golden's order."""
     pairs = {
         name: Pair(name, values, actual[name])
         for name, values in golden.items()
@@ -174,7 +174,7 @@ def _flat_rows(tensor: np.ndarray, axis: int) -> np.ndarray:
 
 
 def _without_padding(pair: Pair, count: Pair, axis: int) -> Pair:
-    """Blanks the rows that are padding on both sides. The count is compared like any output."""
+    """Returns `pair` with zeros in the rows that `count` marks as padding on both sides."""
     rows = pair.golden.shape[axis]
     is_real = counted_rows(count.golden, rows) | counted_rows(count.actual, rows)
 
@@ -210,7 +210,7 @@ def _check_outputs(tolerance: Tolerance, names: Sequence[str], outputs: Arrays) 
     if not axes and (tolerance.option("axis") is not None or tolerance.named_outputs):
         raise UsageError(
             f"axis is {tolerance.setting('axis', 0)}, but {shapes_text(names, outputs)}. "
-            "Set `axis` to the axis whose rows may be in any order."
+            "Set the tolerance's option `axis` to the axis whose rows may be in any order."
         )
     check_named_outputs(tolerance, axes, outputs)
 

@@ -12,7 +12,7 @@ from persistor.results import Agreement, TensorResult
 from persistor.tensors import STRING, is_inexact
 
 MEASURE = "values"
-"""The `measure` of an Agreement that counts the rows or places whose values pass."""
+"""The `Agreement.measure` for a count of rows or elements that are within tolerance."""
 
 
 def judge_values(pair: Pair, tolerance: Tolerance) -> TensorResult:
