@@ -23,7 +23,7 @@ from persistor.jobs.known_failures import (
 )
 from persistor.reports.sentences import sentence
 from persistor.results import Divergence, Result, Status, unsupported
-from persistor.runtimes.command_line import command_name
+from persistor.runtimes.redaction import runtime_name
 from tests.planted import importer, seeded, write_fixture
 from tests.workspace import write
 
@@ -266,7 +266,7 @@ def test_update_keeps_all_that_the_run_did_not_show_wrong(tmp_path):
 )
 def test_file_of_version_0_1_matches_and_an_update_removes_its_secret(tmp_path, line):
     command = "cmd:sh -c 'API_TOKEN=S3CRET python /home/me/serve.py'"
-    failure = result("x1", blamed=[WRONG_ADD, WRONG_DIV], runtime=command_name(command))
+    failure = result("x1", blamed=[WRONG_ADD, WRONG_DIV], runtime=runtime_name(command))
     path = tmp_path / "known.txt"
     path.write_text(f"{HEADER}\n{line.format(command)}\ngone [{command}] status=error\n")
     assert read_known_failures(path, SUITE).excuse(failure)
