@@ -39,7 +39,7 @@ class TestRun:
             fetches = {"sine": tf.sin(x, name="y")}
         made = quiet().run(graph, {x: X}, fetches.values())
         np.testing.assert_allclose(made.predictions["y"], np.sin(X), rtol=1e-6)
-        with pytest.raises(PersistorError, match="Give a mapping"):
+        with pytest.raises(PersistorError, match="Pass a dict"):
             quiet().run(graph, X, tolerance=0.1)
 
     def test_a_frozen_graph_is_stored_as_fed_and_as_returned(self):
@@ -275,7 +275,7 @@ class TestTheRestOfTheClass:
             "block____c.1.prediction_inbw.csv": "3\n",
             "block____d.0.prediction_inbw.csv": "4\n",
         }
-        with pytest.raises(PersistorError, match="Give one word"):
+        with pytest.raises(PersistorError, match="Pass one word"):
             tfp._save_input([1], "a", name="../up")
 
     @pytest.mark.parametrize("key", ["x", "import/x:0"])

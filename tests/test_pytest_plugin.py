@@ -66,7 +66,9 @@ def test_each_fixture_is_a_test_that_fails_alone():
     assert "golden 3.0, actual 2.0" in faults["test_importer[ops/triple]"]
     assert "y.prediction.csv was changed" in faults["test_importer[edited]"]
     assert "fixture.json is damaged" in faults["test_importer[broken]"]
-    assert faults["test_importer[known]"].startswith("Skipped: tests/known.txt:1 lists it")
+    assert faults["test_importer[known]"].startswith(
+        "Skipped: tests/known.txt:1 lists this fixture"
+    )
     assert faults["test_importer[mended]"].startswith("Failure: [XPASS(strict)]")
 
 
@@ -105,8 +107,8 @@ def test_a_test_that_has_no_fixtures_fails_and_stops_no_other():
     faults, _ = run()
     assert "empty holds no fixtures" in faults["test_empty[no fixtures]"]
     assert "Did you mean 'empty'?" in faults["test_typo[no fixtures]"]
-    assert "the marker takes a folder" in faults["test_bare[no fixtures]"]
-    assert "no folder of fixtures is named" in faults["test_unmarked"]
+    assert "the marker takes one folder" in faults["test_bare[no fixtures]"]
+    assert "does not name a folder of fixtures" in faults["test_unmarked"]
     assert faults["test_other"] == ""
 
 
@@ -219,7 +221,7 @@ def test_checks_that_could_mislead_fail():
         "test_gained": "c: the golden has no such tensor",
         "test_dtype": "dtype is int64",
         "test_nothing": "no outputs to check",
-        "test_twice": "a name= of its own",
+        "test_twice": "a different `name=`",
         "test_foreign": "holds files that persistor did not write",
         "test_weak": "all its values are NaN",
     }
@@ -356,6 +358,7 @@ def test_a_run_fails_if_every_pass_of_an_importer_is_folded():
     )
     done = subprocess.run([sys.executable, "-m", "pytest", "-n1"], capture_output=True, text=True)
     assert (done.returncode, "4 passed" in done.stdout) == (1, True), done.stdout
-    assert re.findall(r"ERROR (\S+): every pass was folded", done.stdout) == [
-        "test_it.py::test_all"
-    ]
+    assert re.findall(
+        r"ERROR (\S+): the importer computed nothing: every passing fixture was constant-folded",
+        done.stdout,
+    ) == ["test_it.py::test_all"]

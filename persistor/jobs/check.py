@@ -27,7 +27,6 @@ from persistor.jobs.options import JobOptions
 from persistor.manifest.loading import FailedEntry
 from persistor.manifest.spec import FixtureSpec
 from persistor.models.protocol import Model
-from persistor.reports.sentences import sentence
 from persistor.results import Result, ResultKey, Results, Status
 from persistor.tensors import Arrays
 from persistor.workers.scheduler import run_tasks
@@ -85,7 +84,7 @@ def _check_one(
         warnings = (
             *(found.sources.download.warnings if found.sources.download else ()),
             *map(StoredText, record.provenance.warnings),
-            *(w for w in computed.warnings if sentence(w) not in record.provenance.warnings),
+            *computed.warnings,
             *weak_goldens(old.fixture.predictions, tolerance_for, allowed),
         )
         result = Result(

@@ -1,6 +1,7 @@
 """What opening or running a model can report in a result. This module does not load TensorFlow."""
 
 from dataclasses import dataclass
+from enum import Enum, auto
 
 from persistor.results import Cause
 
@@ -39,3 +40,27 @@ class NoFingerprints(Cause):
     """`inspect` has no fingerprints to show, because the model cannot be frozen."""
 
     error: str
+
+
+class KerasEvent(Enum):
+    # These are warnings: the golden may not be what the user expects.
+    LAYER_IN_TRAINING_MODE = auto()
+    RANDOM_IN_INFERENCE = auto()
+    USES_BATCH_STATISTICS = auto()
+    ASSUMED_DIM_ORDERING = auto()
+    THEANO_PADDING_DIFFERS = auto()
+    # These are notes: they say what persistor did to run the model.
+    STATE_WAS_RESET = auto()
+    GOLDEN_FROM_FROZEN_GRAPH = auto()
+    TRANSLATED_FROM_KERAS_1 = auto()
+    THEANO_KERNELS_FLIPPED = auto()
+    GPU_LAYER_REPLACED = auto()
+
+
+@dataclass(frozen=True)
+class KerasRemark(Cause):
+    event: KerasEvent
+    names: tuple[str, ...] = ()
+    """The names of the layers, layer classes or nodes that this warning or note is about."""
+    substitute: str = ""
+    """The `dim_ordering` that persistor assumed, or the layer class that it substituted."""

@@ -5,7 +5,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 
 from persistor.reports.sentences import sentence
-from persistor.reports.wording import listed_faulty_ops, message, op_attributes, op_message
+from persistor.reports.wording import (
+    listed_faulty_ops,
+    message,
+    op_attributes,
+    op_message,
+    warning_texts,
+)
 from persistor.results import Divergence, Result, TensorResult
 
 
@@ -38,7 +44,7 @@ def _result(result: Result) -> dict[str, object]:
         "status": result.status,
         "message": message(result),
         "seconds": round(result.seconds, 4),
-        "warnings": list(map(sentence, result.warnings)),
+        "warnings": warning_texts(result),
         "tensors": list(map(_tensor, result.tensors)),
         **{key: value for key, value in optional.items() if value is not None},
     }

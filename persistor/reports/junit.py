@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
-from persistor.reports.sentences import sentence
 from persistor.reports.tables import printable
-from persistor.reports.wording import message, note_lines
+from persistor.reports.wording import message, note_lines, warning_texts
 from persistor.results import NothingLookedAt, Result, ResultKey, Status
 
 _TAGS_BY_TOTAL = {"failures": "failure", "errors": "error", "skipped": "skipped"}
@@ -42,7 +41,7 @@ def _test_case(result: Result, suite: str, strict: bool) -> Element:
     if verdict := _verdict(result, strict):
         tag, kind = verdict
         if kind == "warning":
-            warnings = (f"warning: {sentence(warning)}" for warning in result.warnings)
+            warnings = (f"warning: {warning}" for warning in warning_texts(result))
             text = "\n".join(filter(None, [*warnings, text]))
         headline = text.partition("\n")[0] or result.status.value
         if result.expected_failure:

@@ -80,8 +80,13 @@ def note_lines(result: Result) -> list[str]:
     return [
         *(f"repaired: {sentence(repair)}" for repair in result.repairs),
         *(f"adapted: {sentence(adaptation)}" for adaptation in result.adaptations),
-        *(f"warning: {sentence(warning)}" for warning in result.warnings),
+        *(f"warning: {text}" for text in warning_texts(result)),
     ]
+
+
+def warning_texts(result: Result) -> list[str]:
+    """Returns each warning once. A run can raise a warning that its golden has stored too."""
+    return list(dict.fromkeys(map(sentence, result.warnings)))
 
 
 def result_text(result: Result) -> str:

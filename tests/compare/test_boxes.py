@@ -135,7 +135,7 @@ def test_other_forms_of_a_box():
     with_class = np.float32([[0, 0, 2, 2, 1], [5, 5, 6, 6, 2]])
     assert judged("iou", with_class, with_class[::-1], of="boxes").passed
     assert not judged("iou", with_class, with_class + np.float32([0] * 4 + [1]), of="boxes").passed
-    with pytest.raises(UsageError, match="Say what they are with `of`"):
+    with pytest.raises(UsageError, match="Set the box format in the tolerance"):
         warned("iou", one.astype("f4"))
 
 

@@ -72,8 +72,8 @@ def test_mask_of_one_class_is_weak():
 @pytest.mark.parametrize(
     ("golden", "words"),
     [
-        (RANDOM.normal(size=(1, 6, 6, 1)), "Give a `threshold`"),
-        (RANDOM.normal(size=(1, 3, 6, 8)), "Name their `axis`"),
+        (RANDOM.normal(size=(1, 6, 6, 1)), "In its tolerance, set `threshold`"),
+        (RANDOM.normal(size=(1, 3, 6, 8)), "Set `axis: 1` or `axis: -1`"),
         (np.int32(3), "single value"),
     ],
 )

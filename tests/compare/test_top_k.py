@@ -60,7 +60,7 @@ def test_second_place_that_ties_does_not_excuse_a_missing_first():
 @pytest.mark.parametrize(
     ("golden", "keys", "words"),
     [
-        (np.eye(3), {"k": 3}, "k is 3, and axis -1 holds 3"),
+        (np.eye(3), {"k": 3}, "k is 3, and axis -1 has size 3"),
         (np.ones((4, 1)), {}, "any scores would have the same classes"),
         (np.eye(3), {"axis": 2}, "no axis 2"),
         (np.int64([3, 1, 2]), {}, "class ids"),

@@ -34,7 +34,7 @@ def reduced_ops(persistor, folder, fault):
     both = persistor("replay", "small", "--runtime", f"tensorflow,{importer(fault)}").results
     assert {r["runtime"]: r["status"] for r in both} == {
         "tensorflow": "passed",
-        importer(fault): "failed",
+        f"faulty_importer.py:{fault}": "failed",
     }
     return [node.op for node in nodes_of(Path("small")) if node.op not in ("Const", "Placeholder")]
 

@@ -89,7 +89,7 @@ def test_what_does_not_pass_is_reported_and_not_written(persistor):
         "no_graph": "skipped",
     }
     assert outcome["lacking"]["unsupported_ops"] == ["Digamma"]
-    assert "ONNX Runtime does not pass it" in outcome["wrong"]["message"]
+    assert "ONNX Runtime does not pass this test" in outcome["wrong"]["message"]
     assert "no `mismatch`" in outcome["wrong"]["message"]
     assert [path.name for path in Path("out").iterdir()] == ["a__right"]
 

@@ -36,7 +36,7 @@ def test_each_kind_of_change_is_described(tmp_path):
         "cast: float32 [4] is now int32 [4].",
         "gone: removed.",
         "new: added.",
-        "lost: its old values cannot be read.",
+        "lost: this tensor's old values cannot be read.",
         "x: 4 of 4 values differ, by up to 8 (2 relative).",
     }
     assert [tensor.name for tensor in tensors if tensor.passed] == ["same"]

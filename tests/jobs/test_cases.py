@@ -74,7 +74,7 @@ def test_a_new_file_touches_nothing_else_and_a_removed_one_is_pruned(persistor, 
 
     Path("in/new.npy").unlink()
     write("golden/e/new/notes.txt", "mine")
-    assert "no longer gives e/new" in persistor("generate").err
+    assert "no longer has the cases e/new" in persistor("generate").err
     assert "pruned" in persistor("generate", "--prune")["e/new"]["message"]
     assert tree("golden") == contents | {"e/new/notes.txt": b"mine"}
 

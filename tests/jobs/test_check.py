@@ -42,7 +42,7 @@ def test_one_changed_weight_fails_naming_the_tensor_and_the_cause(persistor):
     outcome = persistor("check")
     assert (outcome.status, outcome.statuses) == (1, {"dense": "failed"})
     assert "y: 1 of 12 values differ; worst at [1, 2]" in outcome.out
-    assert "Cause: the model changed (dense.pb); it touches y, and not z." in outcome.out
+    assert "Cause: the model changed (dense.pb); the change affects y, and not z." in outcome.out
     assert [tensor["passed"] for tensor in outcome["dense"]["tensors"]] == [False, True]
     assert tree("golden") == before
 
@@ -108,7 +108,7 @@ class TestDiff:
         persistor("generate")
         outcome = persistor("diff", "before/dense", "golden/dense")
         assert (outcome.status, outcome.statuses) == (1, {".": "failed"})
-        assert "it touches y, and not z" in outcome.out
+        assert "the change affects y, and not z" in outcome.out
         assert persistor("diff", "before", "golden", "--atol", "0.6").status == 0
 
     def test_what_only_one_side_has_fails(self, persistor):

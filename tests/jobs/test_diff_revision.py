@@ -204,6 +204,6 @@ def test_no_repository_and_no_git_are_named(persistor, monkeypatch, tmp_path):
     put("m")
     shutil.rmtree(".git")
     monkeypatch.setenv("GIT_CEILING_DIRECTORIES", str(tmp_path))
-    assert "lie in a git repository" in persistor("diff", "golden", "--rev", "HEAD").err
+    assert "be in a git repository" in persistor("diff", "golden", "--rev", "HEAD").err
     monkeypatch.setenv("PATH", str(tmp_path))
     assert "not on PATH" in persistor("diff", "golden", "--rev", "HEAD").err

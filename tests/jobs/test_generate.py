@@ -61,7 +61,7 @@ def test_a_changed_model_updates_and_names_the_outputs_it_touches(persistor, gen
     result = persistor("generate")["dense"]
     assert (result["status"], result["message"].splitlines()[0]) == (
         "updated",
-        "the model changed (dense.pb); it touches y, and not z; values moved in y.",
+        "the model changed (dense.pb); the change affects y, and not z; values moved in y.",
     )
 
 
@@ -190,7 +190,10 @@ def test_prune_makes_room_for_an_entry_that_moved_inside_its_old_folder(persisto
         ("model: dense.pbb", "dense.pbb does not exist. Did you mean 'dense.pb'?"),
         ("model: short.pb", "truncated"),
         ("model: pointer.pb", "Git LFS pointer"),
-        ("model: switch.pb", "'keep_prob' is a scalar, so it is a switch and is never guessed"),
+        (
+            "model: switch.pb",
+            "'keep_prob' is a scalar, which may be a switch, so it gets no random",
+        ),
         ("model: writes.pb, outputs: [y]", "WriteFile op, which writes files"),
         ("builder: b.py:fails", "b.py:2: ZeroDivisionError"),
         ("builder: b.py:fail", "Did you mean 'fails'?"),

@@ -85,7 +85,7 @@ def test_without_a_graph_a_golden_is_the_same_and_a_change_is_told_from_drift(pe
     export_two_heads(scale=2)
     result = persistor("check", "without")["without"]
     assert result["status"] == "failed"
-    assert "it touches y, and not z" in result["cause"]
+    assert "the change affects y, and not z" in result["cause"]
     assert "MatMul" in result["first_divergence"]["op"]
 
     # As if z had been computed by another TensorFlow, which the change to y cannot explain.

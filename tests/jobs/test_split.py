@@ -48,5 +48,7 @@ def test_ops_inside_a_loop_stand_alone_too(persistor):
 
 def test_a_tree_or_a_place_inside_a_fixture_is_refused(persistor):
     write_fixture(Path("tree/model"), tf.sin, x=X)
-    assert "Name one of those below it: model" in persistor("split", "tree", "-o", "out").err
+    assert (
+        "Pass one of the fixtures inside it: model" in persistor("split", "tree", "-o", "out").err
+    )
     assert persistor("split", "tree/model", "-o", "tree/model/ops").status == 2

@@ -92,7 +92,7 @@ def test_dtypes_and_a_model_narrow_the_suite(persistor):
     ("words", "message"),
     [
         ("Conv2d -o s", "Did you mean 'Conv2D'?"),
-        ("VarHandleOp -o s", "leaves out VarHandleOp. It holds"),
+        ("VarHandleOp -o s", "leaves out VarHandleOp. This op holds"),
         ("Sin --dtypes flaot32 -o s", "Did you mean 'float32'?"),
         ("Sin --dtypes bool -o s", "no case of Sin is in bool"),
         ("Sin", "with -o"),
@@ -121,7 +121,10 @@ def test_a_suite_is_an_entry_like_any_other(persistor):
 
 @pytest.mark.parametrize(
     ("entry", "message"),
-    [("suite: [Sinn]", "Did you mean 'Sin"), ("suite: Sin, seed: 3", "does not go with `suite`")],
+    [
+        ("suite: [Sinn]", "Did you mean 'Sin"),
+        ("suite: Sin, seed: 3", "cannot be used with `suite`"),
+    ],
 )
 def test_a_wrong_suite_entry_is_named_at_its_line(persistor, entry, message):
     manifest(f"name: ops, {entry}")

@@ -233,7 +233,7 @@ def test_a_share_is_of_all_the_cases_and_the_target_is_opened_once(run):
 def test_an_int8_file_without_a_threshold_hears_how_its_classes_agree(run):
     outcome = run("check --target *", "int8: {model: int8.tflite, outputs: [scores]}")
     assert whole(outcome)["int8"]["status"] == "failed"
-    assert "scores: top-1 agrees on 10 of 10 samples. If it is meant" in outcome.out
+    assert "scores: top-1 agrees on 10 of 10 samples. If the target is meant" in outcome.out
     assert "would pass with" not in outcome.out
 
 
@@ -251,7 +251,7 @@ def test_one_bad_target_costs_no_other_and_is_told_at_its_line(run):
         "{model: net.tflite, signature: c}": "has no signature 'c'",
         "{model: net.tflite, names: {scores: score}}": "Did you mean 'scores'?",
         "{runtime: 'own.py:raises'}": "own.py:28: KeyError: 'no server'",
-        "{runtime: 'own.py:crashes'}": "its worker crashed (SIGABRT)",
+        "{runtime: 'own.py:crashes'}": "the worker process crashed (SIGABRT)",
         "{runtime: 'cmd:./absent'}": "./absent does not exist",
     }
     targets = [f"t{number}: {target}" for number, target in enumerate(faults)]
@@ -307,7 +307,7 @@ def test_a_damaged_or_missing_golden_is_not_signed_off(run):
     assert outcome.status == 1
     assert "damaged: scores.prediction.csv was changed" in outcome["net/b"]["message"]
     assert "the golden is missing" in outcome["net/c"]["message"]
-    assert outcome["net"]["message"].startswith("2 of its cases could not be judged: b, c.")
+    assert outcome["net"]["message"].startswith("2 of the entry's cases could not be judged: b, c.")
     assert (outcome["net"]["status"], outcome["net/a"]["status"]) == ("error", "passed")
 
 
@@ -462,7 +462,7 @@ def test_a_file_can_stand_in_for_a_targets_own(run):
         ("check --model nett.onnx", "nett.onnx does not exist. Did you mean 'net.onnx'?"),
         ("check --model net.onnx --target *", "there are lite, onnx"),
         ("check --model net.onnx --no-targets", "Leave one out"),
-        ("calibrate --target lite --write", "Leave --write out"),
+        ("calibrate --target lite --write", "Run again without --write"),
         ("calibrate --rtol 1", "--rtol"),
     ],
 )

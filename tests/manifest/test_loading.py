@@ -112,7 +112,7 @@ def test_a_name_is_text_as_typed(name):
             "",
             "models.yaml:4: an entry needs exactly one of model, builder",
         ),
-        ("preprocess: deeplab", "shape: [1]", "`shape` does not go with `image`"),
+        ("preprocess: deeplab", "shape: [1]", "`shape` cannot be used with `image`"),
     ],
 )
 def test_a_fault_is_given_with_its_line_and_remedy(old, new, message):
@@ -285,5 +285,5 @@ def test_a_background_is_a_name_a_grey_level_or_a_colour(written, colour):
 
 @pytest.mark.parametrize("written", ["red", "256", "0.5", "[1, 2]", "[]", "true"])
 def test_a_wrong_background_is_refused(written):
-    with pytest.raises(ManifestError, match="background must be white, black"):
+    with pytest.raises(ManifestError, match="`background` must be white, black"):
         parse_preprocess(f"{{background: {written}}}")

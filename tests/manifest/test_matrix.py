@@ -38,7 +38,7 @@ def test_exclude_is_never_an_axis(name, kind):
     [
         ("{aa: SAME}", "no key 'aa'. Did you mean 'a'"),
         ("{a: SAMEE}", "never 'SAMEE'. Did you mean 'SAME'"),
-        ("{b: 1}", "leaves no combination"),
+        ("{b: 1}", "removes every combination"),
         ("SAME", "must be a mapping"),
     ],
 )

@@ -39,13 +39,16 @@ def test_a_target_knows_the_line_of_each_tensor():
         ("a: {model: m, names: [x]}", "names must be a mapping"),
         ("a: {model: m, names: {x: }}", "the name for 'x' must be text"),
         ("a: {model: m, names: {x: a, 'x:0': b}}", "'x:0' is already listed"),
-        ("a: {model: m, outputs: []}", "outputs is empty"),
+        ("a: {model: m, outputs: []}", "`outputs` is empty"),
         ("a: {model: m, tolerance: {atol: -1}}", "atol is -1"),
         ("a: {model: m, runtime: onnx}", "Did you mean 'onnxruntime'?"),
         ("a: {runtime: run.py}", "Write it as file.py:name"),
-        ("a: {runtime: 'cmd: '}", "runtime has no command"),
-        ("a: {runtime: 'cmd:run \"x'}", "cannot be split into words"),
-        ("a: {model: m, runtime: openvino, signature: s}", "`signature` is for a SavedModel"),
+        ("a: {runtime: 'cmd: '}", "`runtime` has no command"),
+        ("a: {runtime: 'cmd:run \"x'}", "cannot parse the command"),
+        (
+            "a: {model: m, runtime: openvino, signature: s}",
+            "`signature` applies only to a SavedModel",
+        ),
     ],
 )
 def test_a_wrong_target_is_refused_at_its_line(targets, fault):

@@ -51,7 +51,8 @@ def test_totals_and_suites_follow_the_runtimes():
 
 def test_a_failure_gives_its_cause_divergence_and_warnings():
     result = Result(
-        "conv", Status.FAILED, causes=(Raised("y differs.\nz differs."),), warnings=(Raised("weak"),),
+        "conv", Status.FAILED, (Raised("y differs.\nz differs."),),
+        warnings=(Raised("weak"), Raised("weak")),
         root_cause=Raised("numpy 1 is now 2"), faulty_ops=(Divergence("conv1", "Conv2D"),),
     )  # fmt: skip
     [case] = cases(read([result]))

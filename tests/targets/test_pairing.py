@@ -83,7 +83,7 @@ def test_the_only_tensors_that_fit_are_paired_and_that_is_said():
 def test_equal_names_are_paired_although_the_values_are_swapped():
     session = Computing([port()], lambda x: {"y:0": -x, "z:0": 2 * x})
     failures, said = judge({"x": A}, {"y": 2 * A, "z": -A}, session)
-    assert "Its values match the target's 'z:0'. If that is meant" in failures
+    assert "The golden's values match the target's 'z:0'. If that is intended" in failures
     assert "`names: {y: z:0}`" in failures
     assert not said
 
@@ -111,7 +111,7 @@ def test_ambiguous_inputs_get_the_names_that_make_them_pass():
 
 def test_values_that_match_nothing_suggest_nothing():
     session = Computing([port()], lambda x: {"p": x + 5, "q": x - 5})
-    assert "The values suggest nothing" in misfit({"x": A}, {"y": A, "z": -A}, session)
+    assert "Comparing the values did not settle" in misfit({"x": A}, {"y": A, "z": -A}, session)
 
 
 @pytest.mark.parametrize(
@@ -138,7 +138,7 @@ def test_an_output_that_the_target_lacks_must_be_left_out_in_so_many_words():
     assert "no output of the target is named or shaped like 'z'" in misfit(*golden, session)
     assert judge(*golden, session, "outputs: [y]") == (
         "",
-        "not compared, as the target's `outputs` omits them: z",
+        "these outputs are not compared, as the target's `outputs` list omits them: z",
     )
 
 
@@ -191,7 +191,7 @@ def test_a_channels_first_golden_feeds_a_channels_last_target():
 def test_a_transposed_output_fails_with_the_layout_that_makes_it_pass(images):
     session = Computing([port("x", images.shape)], lambda x: {"y": x.transpose(0, 3, 1, 2)})
     failures, _ = judge({"x": images}, {"y": images}, session)
-    assert "Its values match the target's 'y', transposed by [0, 2, 3, 1]" in failures
+    assert "The golden's values match the target's 'y', transposed by [0, 2, 3, 1]" in failures
     assert judge({"x": images}, {"y": images}, session, failures.split("`")[-2])[0] == ""
 
 

@@ -13,6 +13,7 @@ from typing import TypeGuard, cast
 
 from persistor.errors import ModelError
 from persistor.models import keras_internals
+from persistor.models.causes import KerasEvent, KerasRemark
 from persistor.models.keras.files import (
     KerasFile,
     KerasFormat,
@@ -37,7 +38,6 @@ from persistor.models.keras.stored_code import (
     replace_lambdas,
     undefined_name_advice,
 )
-from persistor.models.keras_causes import KerasEvent, KerasRemark
 from persistor.models.keras_internals import Config, CustomObjects, LiveModel, is_keras3
 from persistor.models.protocol import OpenOptions
 from persistor.results import Cause

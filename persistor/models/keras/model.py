@@ -21,13 +21,13 @@ from persistor.graphdef.tensorflow import (
     tf,
     unregister_function,
 )
+from persistor.models.causes import KerasEvent, KerasRemark
 from persistor.models.function import ConcreteFunction, freeze_function
 from persistor.models.graph import FileAccess
 from persistor.models.keras.files import named_variables
 from persistor.models.keras.libraries import check_usable, file_settings, library_of
 from persistor.models.keras.signature import state_variables
 from persistor.models.keras.tracing import KerasTrace, is_storable, trace
-from persistor.models.keras_causes import KerasEvent, KerasRemark
 from persistor.models.keras_internals import LiveModel, Nested
 from persistor.models.protocol import Computed, FrozenGraph, OpenOptions, OptionalInput
 from persistor.results import Cause

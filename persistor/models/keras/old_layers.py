@@ -15,7 +15,7 @@ from tf_keras import activations, backend, layers
 
 from persistor.graphdef.tensorflow import tf, without_autograph
 from persistor.models import keras_internals
-from persistor.models.keras_causes import KerasEvent, KerasRemark
+from persistor.models.causes import KerasEvent, KerasRemark
 from persistor.models.keras_internals import Config, CustomObjects, Json, Layer, LiveModel, Nested
 from persistor.results import Cause
 

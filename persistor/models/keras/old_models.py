@@ -15,6 +15,7 @@ import tf_keras
 from persistor.errors import ModelError
 from persistor.graphdef.editing import legal_name, legal_names
 from persistor.graphdef.tensorflow import tf
+from persistor.models.causes import KerasEvent, KerasRemark
 from persistor.models.keras.files import (
     layer_names,
     mappings,
@@ -28,7 +29,6 @@ from persistor.models.keras.old_layers import (
     translate_layer,
     weight_counts,
 )
-from persistor.models.keras_causes import KerasEvent, KerasRemark
 from persistor.models.keras_internals import (
     Config,
     CustomObjects,

@@ -1,6 +1,9 @@
+from persistor.downloads.cache import UnpinnedDownload
 from persistor.errors import listed
 from persistor.models.causes import (
     DropoutSwitchedOff,
+    KerasEvent,
+    KerasRemark,
     NoFingerprints,
     OtherCheckpointUsed,
     TrainingMode,
@@ -42,3 +45,37 @@ def _other_checkpoint_used(cause: OtherCheckpointUsed) -> str:
 @words
 def _no_fingerprints(cause: NoFingerprints) -> str:
     return f"there are no fingerprints, because the model cannot be frozen: {cause.error}"
+
+
+_KERAS_SENTENCES = {
+    KerasEvent.LAYER_IN_TRAINING_MODE: "layer '{names}' is hard-wired to training mode "
+    "(training=True), so the golden is not one of inference and may not repeat.",
+    KerasEvent.RANDOM_IN_INFERENCE: "the model draws random numbers even with training=False, as "
+    "if hard-wired to training mode ({names}), so the golden may not repeat.",
+    KerasEvent.USES_BATCH_STATISTICS: "layer '{names}' is hard-wired to training mode (mode 2): it "
+    "normalises by each batch's own statistics, so the golden depends on the batch.",
+    KerasEvent.ASSUMED_DIM_ORDERING: "Keras 1 did not store the dim_ordering of layer '{names}'; "
+    "'{substitute}' was assumed.",
+    KerasEvent.THEANO_PADDING_DIFFERS: "layer '{names}' was trained on Theano, whose `same` "
+    "padding for this kernel and stride differs from TensorFlow's: its output may be shifted by a "
+    "pixel.",
+    KerasEvent.STATE_WAS_RESET: "Stateful recurrent layers start from their reset state.",
+    KerasEvent.GOLDEN_FROM_FROZEN_GRAPH: "Keras cannot run this model on a CPU, so its repaired "
+    "frozen graph gave the golden.",
+    KerasEvent.TRANSLATED_FROM_KERAS_1: "The configuration and weights of Keras 1 were translated "
+    "for tf-keras.",
+    KerasEvent.THEANO_KERNELS_FLIPPED: "The weights come from Theano, so convolution kernels were "
+    "flipped.",
+    KerasEvent.GPU_LAYER_REPLACED: "{names} needs a GPU, so the equivalent {substitute} was run.",
+}
+
+
+@words
+def _keras_remark(cause: KerasRemark) -> str:
+    template = _KERAS_SENTENCES[cause.event]
+    return template.format(names=listed(cause.names, 3), substitute=cause.substitute)
+
+
+@words
+def _unpinned_download(cause: UnpinnedDownload) -> str:
+    return f"the download has no checksum. Add `sha256: {cause.sha256}` next to the entry's `url`."

@@ -119,13 +119,15 @@ def test_line_that_matches_nothing_gets_a_warning_with_its_number(tmp_path, line
 
 
 def test_wrong_status_unknown_op_and_limits_are_reported():
-    with pytest.raises(UsageError, match="known.txt:2: a known failure has no status 'wrong'"):
+    with pytest.raises(UsageError, match="known.txt:2: 'wrong' is not a valid status"):
         known("\nx1 status=wrong")
     [warning] = known("x1 op=Ad").unknown_op_warnings([result("x1")])
     assert "no fixture has such an op" in sentence(warning)
     with pytest.raises(UsageError, match="the limit is 2,000 globs and rules"):
         known("op=Add\n" * 2001)
-    with pytest.raises(UsageError, match="known.txt:1: a line may have up to 10,000"):
+    with pytest.raises(
+        UsageError, match="known.txt:1: this line is too long. A line may have up to 10,000"
+    ):
         known("x" * 10_001)
 
 

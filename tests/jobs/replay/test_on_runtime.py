@@ -28,7 +28,11 @@ def suite(root, *ops):
 def test_each_kind_of_fault_has_its_status_and_costs_one_fixture(persistor, tmp_path):
     root, picky = suite(tmp_path / "suite", "cos", "erf", "exp", "sin", "tan"), importer("picky")
     outcome = persistor("replay", root, "--runtime", picky, "--runtime", "tensorflow")
-    mine = {result["name"]: result for result in outcome.results if result["runtime"] == picky}
+    mine = {
+        result["name"]: result
+        for result in outcome.results
+        if result["runtime"] == "faulty_importer.py:picky"
+    }
     assert {name: result["status"] for name, result in mine.items()} == {
         "cos": "passed", "erf": "unsupported", "exp": "error", "sin": "failed", "tan": "error",
     }  # fmt: skip
@@ -49,7 +53,7 @@ def test_known_failures_pass_and_new_or_cured_ones_do_not(persistor, tmp_path):
     assert outcome.status == 0 and outcome["erf"]["expected_failure"]
     outcome = persistor("replay", root, "--expect", known)
     assert outcome.status == 1
-    assert "it passes now, but known.txt:1 lists it" in outcome.out
+    assert "this fixture passes now, but known.txt:1 lists it" in outcome.out
 
 
 def test_runtime_may_say_that_it_computed_nothing(tmp_path):

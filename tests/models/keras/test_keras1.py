@@ -8,7 +8,7 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 from persistor.errors import ModelError
-from persistor.models.keras_causes import KerasEvent, KerasRemark
+from persistor.models.causes import KerasEvent, KerasRemark
 from tests.keras_runs import assert_close, opened, predict, run_and_replay, sample
 
 
