@@ -31,7 +31,7 @@ _TAIL_BYTES, _LINES_QUOTED, _LINE_WIDTH = 8000, 12, 300
 class Guard:
     """Kills every process in `group` when `release` is called, or when this process ends.
 
-    It also does so when the pipe with the descriptor `also` closes. On Windows it does nothing.
+    The group is also killed when the pipe `also` closes. On Windows, a guard does nothing.
     """
 
     def __init__(self, also: int | None = None) -> None:
@@ -93,7 +93,7 @@ def _kill(process: psutil.Process) -> None:
 
 
 def ending(status: int) -> str:
-    """Describes an exit status, as in `exit status 3`. A negative one is a signal: `SIGSEGV`."""
+    """Describes an exit status, as in `exit status 3`. If negative, returns the signal's name."""
     try:
         return signal.Signals(-status).name
     except ValueError:
@@ -102,11 +102,9 @@ def ending(status: int) -> str:
 
 @dataclass(frozen=True)
 class Command:
-    """A program with its arguments."""
-
     words: tuple[str, ...]
     directory: Path | None = None
-    """The folder that it runs in. None means the working directory."""
+    """The folder that the command runs in. None means the current working directory."""
     replacements: tuple[tuple[str, str], ...] = field(default=(), repr=False)
     """Each secret or absolute path of the command line, and the text to show in its place."""
 
@@ -127,7 +125,7 @@ SCRATCH = _Scratch()
 
 
 def quoted_at_work(root: Path) -> str:
-    """Quotes the standard error of the command that a killed worker was waiting for."""
+    """Returns the last stderr lines that a killed worker's command left in the folder `root`."""
     logs = [log for log in root.glob(f"*{_LOG_ENDING}") if log.stat().st_size]
     return read_text(max(logs, key=lambda log: log.stat().st_mtime_ns)) if logs else ""
 
@@ -135,7 +133,7 @@ def quoted_at_work(root: Path) -> str:
 class ErrorTail:
     """Reads a command's standard error from a pipe, and keeps only the last few lines.
 
-    It also writes them to a small file, which `quoted_at_work` reads if this process is killed.
+    The lines also go to a small file, which `quoted_at_work` reads if this process is killed.
     """
 
     def __init__(self, command: Command) -> None:
@@ -147,7 +145,7 @@ class ErrorTail:
         threading.Thread(target=self._listen, args=(reading, descriptor), daemon=True).start()
 
     def take(self) -> str:
-        """Returns a quotation of what the command has written since the last call."""
+        """Returns the command's last stderr lines since the previous call, for an error message."""
         # When the marker comes out of the pipe, everything written before it has been read.
         os.write(self.pipe, self._marker)
         return self._quotations.get()
@@ -176,5 +174,5 @@ class ErrorTail:
         if len(data) >= _TAIL_BYTES and len(lines) > 1:
             del lines[0]  # It may start in the middle of a secret, which is then not recognised.
         quoted = [f"\n  {line.rstrip()[-_LINE_WIDTH:]}" for line in lines if line.strip()]
-        heading = "\nThe end of its standard error:" if quoted else ""
+        heading = "\nThe end of the command's standard error:" if quoted else ""
         return heading + "".join(quoted[-_LINES_QUOTED:])

@@ -1,4 +1,4 @@
-"""Facts about how a runtime computed its outputs. `reports.sentences.runtimes` words them."""
+"""Facts about how a runtime ran a model. Their text is in `reports.sentences.runtimes`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from persistor.results import Cause
 
 
 class NoteKind(Enum):
-    """What was adapted in order to run a model. A comment names the facts that a note needs."""
+    """The changes that may be made to run a model. Each comment lists the arguments of `of`."""
 
     COMPUTED_IN = auto()  # the graph's dtype, the dtype that the runtime uses instead
     OUTPUT_ROUNDED = auto()  # the output, the graph's dtype
@@ -34,7 +34,7 @@ class Narrowing(Cause):
     """A fixture fails only because the runtime computes in narrower dtypes."""
 
     dtypes: Mapping[str, str]
-    """The dtype that the runtime uses for each dtype of the graph."""
+    """Maps a dtype of the graph to the one that the runtime uses, such as int64 to int32."""
 
 
 @dataclass(frozen=True)
@@ -43,5 +43,5 @@ class InnerTensorMatched(Cause):
 
     inner: tuple[str, ...]
     unused: tuple[str, ...]
-    """The target's own inputs or outputs that were skipped as a result."""
+    """The target's inputs or outputs that were skipped, because inner tensors were used instead."""
     are_inputs: bool

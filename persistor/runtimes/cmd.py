@@ -1,4 +1,4 @@
-"""A program in any language as a runtime: `cmd:COMMAND`. Tensors are exchanged as files.
+"""Uses a program in any language as a runtime (`cmd:COMMAND`). Tensors are exchanged as files.
 
 Each request and each answer is one line of JSON, which docs/reference/protocol.md defines. A
 command starts on its first request and keeps running. It is started again if it fails to answer.
@@ -62,9 +62,8 @@ _running: dict[Command, "_CommandProcess"] = {}
 
 
 class CommandBackend(Backend):
-    """`timeout` limits each request. A worker needs none, because its whole task has a limit."""
-
     def __init__(self, command: Command, timeout: float | None = None) -> None:
+        # `timeout` is in seconds per request. Workers pass None, as each task has its own limit.
         self.command, self.timeout = command, timeout
 
     def open(self, file: ModelFile) -> Session:
@@ -121,7 +120,7 @@ class CommandSession(Session):
         }
 
     def _send(self, request: Mapping[str, object]) -> str:
-        """Raises unless the answer is `ok`. Returns a quotation of the command's standard error."""
+        """Sends `request`, and returns the end of the command's stderr. Raises unless it is ok."""
         answer, quotation = _ask(self._command, request, self._timeout)
         redact = self._command.redact
         if isinstance(answer, UnsupportedMessage):
@@ -157,7 +156,7 @@ def _read_tensor(file: Path, name: str, quotation: str) -> np.ndarray:
         with file.open("rb") as opened:
             values = np.lib.format.read_array(opened, allow_pickle=False)
             if opened.read(1):
-                raise ValueError("it has more values than its shape allows")
+                raise ValueError("the file has more values than the shape in its header allows")
         is_raw = values.dtype == _RAW_BFLOAT16
         return as_array(values.view(DTYPES["bfloat16"]) if is_raw else values, name)
     except InputError as error:
@@ -171,7 +170,7 @@ def _read_tensor(file: Path, name: str, quotation: str) -> np.ndarray:
 def _ask(
     command: Command, request: Mapping[str, object], timeout: float | None = None
 ) -> tuple[Message, str]:
-    """Returns the command's answer, and a quotation of its standard error for this request."""
+    """Sends `request`. Returns the answer, and the last lines that the command wrote to stderr."""
     if command in _running and not _running[command].is_ready():
         _stop(command)
     is_new = command not in _running
@@ -186,7 +185,7 @@ def _ask(
             raise
         if is_new:
             raise StartError(f"before it read its first request, {error}") from error
-    return _ask(command, request, timeout)  # It exited after its last answer, which is allowed.
+    return _ask(command, request, timeout)  # The command exited after its last answer: restart it.
 
 
 def _stop(command: Command) -> None:
@@ -219,7 +218,7 @@ class _CommandProcess:
         return self._lines.empty() and self._child.poll() is None
 
     def ask(self, request: Mapping[str, object], timeout: float | None) -> tuple[Message, str]:
-        with contextlib.suppress(OSError):  # If it has exited, `_next_line` reports how.
+        with contextlib.suppress(OSError):  # `_next_line` reports a command that has exited.
             self._requests.write(json.dumps(request).encode() + b"\n")
             self._requests.flush()
         line = self._next_line(timeout)
@@ -303,11 +302,12 @@ class _CommandProcess:
 
 def _not_an_answer(text: str, length: int, error: Exception) -> str:
     if length == _MAX_LINE_BYTES:
-        return f"the command printed a line of over {_MAX_LINE_BYTES >> 20} MiB: {text!r}..."
+        limit = f"{_MAX_LINE_BYTES >> 20} MiB"
+        return f"the command printed a line of over {limit}, the limit for an answer: {text!r}..."
     if isinstance(error, msgspec.ValidationError) and text.startswith("{"):
         return (
             f"the command's answer breaks the protocol ({error}): {text!r}. "
-            "An answer has the status ok, unsupported or error."
+            'Print a JSON object whose "status" is "ok", "unsupported" or "error".'
         )
     return (
         f"the command printed {text!r}, which is not an answer. Print one line of JSON to "

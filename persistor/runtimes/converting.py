@@ -84,20 +84,20 @@ def _is_static_shape(shape: NodeDef) -> bool:
 
 
 def original_op(name: str, graph: Graph) -> str | None:
-    """Returns the type of the TensorFlow op that a converter's node `name` was made from."""
+    """Returns the TensorFlow op type that the converted model's node `name` came from, or None."""
     ops = _computing_nodes(graph)
     origins = [node for node in ops if name.startswith(node.name) or len(ops) == 1]
     return max(origins, key=lambda node: len(node.name)).op if origins else None
 
 
 def ops_taking(graph: Graph, is_unsupported: Callable[[OpPort], bool]) -> list[str]:
-    """Returns the op types with an unsupported input, for a converter that does not name them."""
+    """Returns the type of each op that has an input for which `is_unsupported` is true."""
     nodes = _computing_nodes(graph)
     return [node.op for node in nodes if any(map(is_unsupported, graph.input_ports(node)))]
 
 
 def unsupported_dtype(graph: Graph, dtype: str, converter: str) -> UnsupportedError:
-    """Returns an error that names every op with an input or output of this dtype."""
+    """Returns the error for a `converter` that lacks `dtype`. It lists the ops that use `dtype`."""
     kind = tf.as_dtype(dtype).as_datatype_enum
     ops = [
         node.op

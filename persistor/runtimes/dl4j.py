@@ -45,7 +45,7 @@ class _Dl4j(CommandBackend):
 
 class _Dl4jSession(CommandSession):
     def run(self, feeds: Arrays) -> Arrays:
-        """Blames the graph for a crash only if it also crashes a new process.
+        """Runs the graph. If the Java process crashes, tries once more in a new process.
 
         Some kernels of ND4J write outside their arrays, which can cause a crash on a later graph.
         """

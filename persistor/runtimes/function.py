@@ -1,4 +1,4 @@
-"""A user's Python function `(model, inputs, outputs)` as a runtime.
+"""Uses a user's Python function `(model, inputs, outputs)` as a runtime.
 
 For `replay`, `model` is a GraphDef. For a target, it is the path of the model file, or None.
 """
@@ -18,9 +18,9 @@ from persistor.user_code import forget_user_code, user_fault
 
 
 def as_backend(importer: object, name: str = "the importer", file: Path | None = None) -> Backend:
-    """Wraps a function, an object with a method `run`, or a class of such objects.
+    """Returns a Backend for `importer`: a function, or an object or class with a method `run`.
 
-    If the importer's `file` is given, an exception in it becomes a ModelError that names the line.
+    With `file`, the importer's source file, its exceptions become ModelErrors with a line number.
     """
     if isinstance(importer, Backend):
         return importer
@@ -32,7 +32,7 @@ def as_backend(importer: object, name: str = "the importer", file: Path | None =
     if not callable(function):
         raise UsageError(
             f"runtime '{name}' is a {type(instance).__name__}. It must be a function "
-            "(model, inputs, outputs), or a class or object with such a method `run`."
+            "`f(model, inputs, outputs)`, or a class or object whose method `run` takes the same."
         )
     return FunctionBackend(function, getattr(instance, "reset", None), file)
 
@@ -42,8 +42,6 @@ def _located(error: BaseException, file: Path | None) -> str:
 
 
 class FunctionBackend(Backend):
-    """`run` is the user's function, and `reset` is the optional method of the same object."""
-
     def __init__(
         self, run: Callable[..., object], reset: Callable[[], object] | None, file: Path | None
     ) -> None:

@@ -25,18 +25,18 @@ if TYPE_CHECKING:
     from persistor.models.protocol import Model
 
 Explainer = Callable[[str, "Subgraph"], PersistorError | None]
-"""Turns a runtime's error text into a more precise error, such as the ops that it lacks."""
+"""A function that turns a runtime's error text into a more precise error, or returns None."""
 
 
 @dataclass(frozen=True)
 class Quantisation:
-    """How integers represent real numbers: `q` means `(q - zero_point) * scale`."""
+    """The parameters of a quantised tensor. The integer `q` means `(q - zero_point) * scale`."""
 
     scale: float
     zero_point: int
 
     def levels(self, values: np.ndarray) -> np.ndarray:
-        """Quantises as ONNX's QuantizeLinear does. Returns floats that are not clipped yet."""
+        """Quantises `values` like ONNX's QuantizeLinear, but does not clip or cast the result."""
         with np.errstate(all="ignore"):
             steps = np.rint(self._in_steps(values.astype(np.float32)))
         return np.asarray(np.nan_to_num(steps).astype(np.float64) + self.zero_point)
@@ -56,7 +56,7 @@ class Port:
     dtype: np.dtype | None = None
     shape: Shape | None = None
     aliases: tuple[str, ...] = ()
-    """Its other names, such as the tensor's name when `name` is a key of a signature."""
+    """Other names of the input or output, such as its tensor name if `name` is a signature key."""
     quantisation: Quantisation | None = None
     is_optional: bool = False
 
@@ -72,7 +72,7 @@ class ModelFile:
     path: Path | None = None
     inputs: Sequence[str] = ()
     outputs: Mapping[str, str] = field(default_factory=dict)
-    """The name of each wanted output, with the name of the dtype that it should have."""
+    """Maps each requested output to the name of its expected dtype, as in `{"y": "float32"}`."""
     signature: str | None = None
     default_signature: str | None = None
     """The signature to use if the file has several and `signature` is None."""
@@ -81,17 +81,17 @@ class ModelFile:
     content: object = None
     source: "Subgraph | None" = None
     input_names: Mapping[str, str] | None = None
-    """The file's name for each input of `source` that it takes. None means the same names."""
+    """Maps input names in `source` to those in the converted model. None if they are equal."""
     output_names: Mapping[str, str] | None = None
 
     # These four are for TensorFlow's files, in which every inner tensor also has a name.
     inner_inputs: bool = False
-    """Whether a name in `inputs` may match an inner tensor."""
+    """Whether a name in `inputs` may match a tensor inside the graph, not only a model input."""
     inner_outputs: bool = False
     explicit_names: Collection[str] = ()
-    """Names that the user wrote for this very file. They may always match an inner tensor."""
+    """Tensor names that the user chose for this file. They may match any tensor of the graph."""
     loader: "Callable[[], contextlib.AbstractContextManager[Model]] | None" = None
-    """Opens `path` with the caller's own options, such as custom Keras objects."""
+    """A function that opens `path` with the caller's options, such as custom Keras objects."""
 
     @classmethod
     def from_graph(
@@ -112,9 +112,9 @@ class ModelFile:
 
     @property
     def subgraph(self) -> "Subgraph":
-        """The graph that this file was converted from, for a runtime that opens nothing else."""
+        """Returns the graph that this model was converted from. Raises if there is none."""
         if self.source is None:
-            raise UnsupportedError(reason="this runtime runs a fixture's graph, but no target")
+            raise UnsupportedError(reason="this runtime is only for `replay`; no target can use it")
         return self.source
 
     def feeds(self, inputs: Arrays) -> Arrays:
@@ -134,29 +134,29 @@ class Session(ABC):
     """An opened model. Use it in a `with` statement."""
 
     inputs: Sequence[Port] | None = None
-    """None if the model does not declare its inputs, and takes whatever it is given."""
+    """The inputs that the model declares. None if it declares none, and accepts any inputs."""
     outputs: Sequence[Port] = ()
     """The outputs that the model declares. `run` may return others too."""
     narrowed: Mapping[str, str] = {}
-    """The dtype that the runtime computes in, for each dtype of the model that it lacks."""
+    """Maps each dtype that the runtime lacks to the one that it uses, such as int64 to int32."""
     notes: tuple[Cause, ...] = ()
-    """What was adapted in order to run the model."""
+    """Notes for the report on the changes that were needed to run the model, such as a cast."""
     warnings: tuple[Cause, ...] = ()
     repairs: tuple[Cause, ...] = ()
 
     @abstractmethod
     def run(self, feeds: Arrays) -> Arrays:
-        """Returns arrays by output name, which later runs do not overwrite.
+        """Runs the model, and returns its outputs by name. Later runs do not overwrite the arrays.
 
         A model with state starts from the state that its previous run left. The exception is a
         SavedModel: it runs as a frozen graph, which sets its variables at the start of every run.
         """
 
     def reset(self) -> None:  # noqa: B027 (most runtimes keep no state)
-        """Returns the model to the state that it had when it was opened."""
+        """Resets the model to the state that it had when it was opened."""
 
     def is_folded(self) -> bool:
-        """Returns whether the converter made constants of the outputs. Call it after `run`."""
+        """Returns whether the converter precomputed all outputs. Valid only after `run`."""
         return False
 
     def close(self) -> None:  # noqa: B027 (most runtimes hold nothing but memory)
@@ -193,13 +193,13 @@ class Session(ABC):
 
 
 class Backend(ABC):
-    """One runtime. Its methods and sessions raise UnsupportedError for what it does not support."""
+    """The base class of runtimes. A runtime raises UnsupportedError for a model it cannot run."""
 
     is_reference = False
     """True for TensorFlow itself, which made the goldens."""
 
     def convert(self, subgraph: "Subgraph") -> ModelFile:
-        """Converts a graph without changing it. By default the runtime reads the graph itself."""
+        """Returns `subgraph` in the runtime's format. By default, no conversion is needed."""
         return ModelFile.from_graph(subgraph)
 
     @abstractmethod
@@ -211,7 +211,7 @@ class Answer:
     """What a runtime computed for a graph."""
 
     arrays: Arrays
-    """The requested tensors that the runtime returned, by the graph's names."""
+    """The outputs that the runtime returned. The keys are their names in the TensorFlow graph."""
     is_folded: bool
     repairs: tuple[Cause, ...]
     notes: tuple[Cause, ...] = ()
@@ -219,12 +219,12 @@ class Answer:
 
 
 def run_once(backend: Backend, subgraph: "Subgraph") -> Answer:
-    """Converts a graph, and runs it on its own inputs."""
+    """Converts `subgraph` for `backend`, and runs it on `subgraph.inputs`."""
     return run_converted(backend, backend.convert(subgraph))
 
 
 def run_converted(backend: Backend, file: ModelFile) -> Answer:
-    """Runs the result of `backend.convert` on the inputs of the graph that it came from."""
+    """Runs `file`, a result of `backend.convert`, on the input arrays of its source graph."""
     with backend.open(file) as session:
         arrays = session.run(file.feeds(file.subgraph.inputs))
         if file.output_names is not None:
@@ -248,7 +248,7 @@ def cast_if_safe(values: np.ndarray, dtype: np.dtype) -> np.ndarray | None:
 
 
 def distinct_names(names: Sequence[str]) -> list[str]:
-    """Adds `#position` to each name that is empty or repeated, which some formats allow."""
+    """Makes empty or repeated names unique by adding their position: `a, a` becomes `a#0, a#1`."""
     return [
         name if name and names.count(name) == 1 else f"{name}#{position}"
         for position, name in enumerate(names)

@@ -1,4 +1,4 @@
-"""LiteRT (TensorFlow Lite) with its built-in ops. Only converting a graph loads TensorFlow."""
+"""Runs models on LiteRT (TensorFlow Lite). TensorFlow is loaded only to convert a graph."""
 
 import functools
 import re
@@ -122,14 +122,14 @@ class _LiteRtSession(Session):
 
     @functools.cached_property
     def _must_reload_to_reset(self) -> bool:
-        """`reset_all_variables` skips resource variables, and all subgraphs but the first."""
+        # `reset_all_variables` skips resource variables, and all subgraphs but the first.
         tensors = self._interpreter.get_tensor_details()
         has_resources = any(tensor["dtype"] is np.object_ for tensor in tensors)
         return has_resources or self._interpreter.num_subgraphs() > 1
 
     @functools.cached_property
     def _model(self) -> "FlatModel":
-        """The file's FlatBuffer, for facts that the interpreter does not report."""
+        """The parsed .tflite file. It has details that the interpreter does not report."""
         path = self._file.path
         return _parse(np.memmap(path, mode="r") if path else self._file.content)
 
@@ -175,7 +175,7 @@ class _LiteRtSession(Session):
         return self._read_outputs(self._subgraph_index)  # The model ran, and an output is empty.
 
     def _read_outputs(self, subgraph_index: int) -> Arrays:
-        """Makes empty outputs itself, because `get_tensor` raises for them."""
+        """Returns the outputs by name. It creates empty arrays itself, as `get_tensor` raises."""
         return {
             name: np.empty(details["shape"], _dtype(details))
             if 0 in details["shape"]
@@ -184,7 +184,7 @@ class _LiteRtSession(Session):
         }
 
     def _turn_delegate_off(self, error: str) -> None:
-        """XNNPACK accepts some ops of older files at first, and rejects them when it prepares."""
+        # XNNPACK accepts some ops of older files at first, and rejects them when it prepares.
         plain = self._litert.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
         self._load = functools.partial(self._load, experimental_op_resolver_type=plain)
         self._interpreter = self._load()
@@ -229,10 +229,10 @@ def _explain(text: str, subgraph: "Subgraph") -> PersistorError | None:
     if found := _NO_SUCH_DTYPE.search(text):
         return unsupported_dtype(graph, found[1], "LiteRT")
     if found := re.search(r"'tf\.(\w+)' (op is|that was explicitly marked) illegal", text):
-        return UnsupportedError(found[1], reason="LiteRT's converter rejects it")
+        return UnsupportedError(found[1], reason="LiteRT's converter rejects this op")
     if "IsPowerOfTwo(fft_length" in text:
         ops = [node.op for node in graph if "FFT" in node.op]
-        return UnsupportedError(*ops, reason="LiteRT takes only lengths that are powers of two")
+        return UnsupportedError(*ops, reason="LiteRT needs FFT lengths to be powers of two")
     if found := re.search(r'"(\w+):".*?(tfl\.\w+). op operand #\d+ must be .*but got (.*)', text):
         return UnsupportedError(found[1], reason=f"{found[2]} takes no {found[3]}")
     if found := re.search(r"'tf\.(\w+)' op (requires element_shape to be static)", text):

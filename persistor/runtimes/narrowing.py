@@ -21,9 +21,9 @@ def lossy_narrowing(
 ) -> Narrowing | None:
     """Returns the narrowed dtypes if they alone explain why the `failed` outputs are wrong.
 
-    They do if the runtime agrees with TensorFlow when TensorFlow's inputs and outputs are narrowed
-    too. The default tolerance applies if floats lost precision; otherwise they must agree exactly.
-    `failed` names the outputs as the fixture does.
+    TensorFlow runs again, with its inputs and outputs cast to the runtime's narrower dtypes. The
+    runtime must match that run: within the default tolerance if floats were narrowed, and
+    otherwise exactly. If it does not, the result is None. `failed` has the fixture's output names.
     """
     lossy = {wide: used for wide, used in answer.narrowed.items() if _loses_values(wide, used)}
     if not (lossy and failed):
@@ -47,7 +47,7 @@ def _loses_values(wide: str, used: str) -> bool:
 def _best_possible(
     ideal: np.ndarray, actual: np.ndarray | None, lossy: Mapping[str, str]
 ) -> np.ndarray:
-    """Narrows `ideal`. Where an integer overflows, no value is right, so it takes the runtime's."""
+    """Returns `ideal` rounded to the narrower dtype. Integers that overflow come from `actual`."""
     best = _narrowed(ideal, lossy)
     if is_inexact(ideal.dtype) or actual is None or not are_alike(ideal, actual):
         return best

@@ -36,7 +36,7 @@ _WORDS_OF_REJECTION = ("make_sure failure", "support", "must be const", "not imp
 
 
 def to_onnx(subgraph: Subgraph, tf2onnx: ModuleType) -> ModelFile:
-    """Raises UnsupportedError if tf2onnx lacks an op, and ModelError if it fails otherwise."""
+    """Converts to ONNX. Raises UnsupportedError if tf2onnx lacks an op, or else ModelError."""
     proto = with_input_ranks(subgraph)
     fed = {_with_index(name): name for name in subgraph.inputs}
     outputs = {name: _with_index(name) for name in subgraph.outputs}
@@ -58,7 +58,8 @@ def to_onnx(subgraph: Subgraph, tf2onnx: ModuleType) -> ModelFile:
             model = _convert(tf2onnx, proto, inputs, list(outputs.values()))
         except ModelError:
             raise ModelError(
-                "tf2onnx leaves out an output, such as a loop's limit or a loss's gradient."
+                "tf2onnx leaves out an output of the graph, so the graph cannot be tested. "
+                "This can happen with a loop's iteration limit or a loss's gradient."
             ) from error
     if not fed:
         del model.graph.input[:]
@@ -71,7 +72,7 @@ def _with_index(name: str) -> str:
 
 
 def _separate_loop_limits(proto: GraphDef) -> None:
-    """Gives a loop its own copy of its iteration limit, if the loop also reads that as data.
+    """Copies a While loop's iteration limit if the same tensor is also a loop variable.
 
     tf2onnx changes the dtype of a constant limit, which breaks the other use. An RNN's number of
     steps is used both ways, and is constant because `prepare` fixes the shapes of the inputs.
@@ -139,7 +140,7 @@ def _explain(error: Exception, graph: Graph) -> PersistorError:
 def _raise_logged(records: list[logging.LogRecord], graph: Graph) -> None:
     unsupported = (record for record in records if str(record.msg).endswith("is not supported"))
     if lacking := [_arguments(record)[1] for record in unsupported]:
-        raise UnsupportedError(*lacking, reason="tf2onnx has no conversion")
+        raise UnsupportedError(*lacking, reason="tf2onnx has no conversion to ONNX")
     for record in records:
         error = record.exc_info[1] if record.exc_info else None
         if error is not None and str(record.msg).startswith("Failed to convert node"):

@@ -1,4 +1,4 @@
-"""ONNX Runtime on the CPU. Only converting a graph, in `onnx_converter`, loads TensorFlow."""
+"""Runs models on ONNX Runtime, on the CPU. TensorFlow is loaded only to convert a graph."""
 
 import ctypes
 import functools
@@ -47,7 +47,7 @@ def import_onnx(module: str) -> ModuleType:
 
 class _OnnxRuntime(Backend):
     def convert(self, subgraph: "Subgraph") -> ModelFile:
-        """The result's `content` is an `onnx.ModelProto`."""
+        """Converts `subgraph` with tf2onnx. The result's `content` is an `onnx.ModelProto`."""
         from persistor.runtimes.onnx_converter import to_onnx
 
         return to_onnx(subgraph, import_onnx("tf2onnx"))
@@ -99,7 +99,7 @@ class _OnnxSession(Session):
         return not depends_on_inputs(steps, (port.name for port in self.inputs or ()))
 
     def _check_outputs_are_tensors(self, tensors: list[Port]) -> None:
-        """Stops a tensor from being paired by shape in place of a sequence or a ZipMap."""
+        # If a requested output is a sequence or a ZipMap, another could be paired with it by shape.
         outputs = self._session.get_outputs()
         others = [f"'{a.name}' ({a.type})" for a in outputs if not _TENSOR_TYPE.fullmatch(a.type)]
         named = {plain_name(port.name) for port in tensors}
@@ -107,7 +107,7 @@ class _OnnxSession(Session):
             raise ModelError(
                 f"the target has no tensor named {listed(unmatched)}, and persistor cannot compare "
                 f"its output {listed(others)}, which is not a tensor. Export the model with tensor "
-                "outputs (without ZipMap), or name the tensor to compare under `names`."
+                "outputs (without ZipMap), or choose another output with the target's key `names`."
             )
 
     def _feed(self, values: np.ndarray) -> "np.ndarray | OrtValue":
@@ -118,7 +118,7 @@ class _OnnxSession(Session):
 
     def _ort_value(self, values: np.ndarray) -> "OrtValue":
         if values.dtype == STRING:
-            raise UnsupportedError(reason="ONNX Runtime cannot take text and return bfloat16")
+            raise UnsupportedError(reason="ONNX Runtime cannot return bfloat16 for string inputs")
         dense, kind = np.asarray(values, order="C"), self._ort.OrtValue
         if is_bfloat16(values.dtype):
             return kind.ortvalue_from_numpy_with_onnx_type(dense.view(np.uint16), _ONNX_BFLOAT16)
@@ -151,7 +151,7 @@ def _reads(node: "NodeProto") -> Iterator[str]:
 
 
 def _quantisations(path: Path) -> Mapping[str, Quantisation]:
-    """Finds each quantised tensor's scale, which is in the node that writes or reads the tensor."""
+    """Returns the scale and zero point of each quantised tensor in an ONNX file, by tensor name."""
     onnx = import_onnx("onnx")
     graph = onnx.load(path, format="protobuf", load_external_data=False).graph
     constants = {tensor.name: tensor for tensor in graph.initializer}
@@ -184,8 +184,8 @@ def _explain(text: str, subgraph: "Subgraph") -> PersistorError | None:
         return UnsupportedError(op, reason=f"ONNX's {found[2]} takes no {found[1]}")
     if found := _NO_KERNEL.search(text):
         dtypes = ", ".join(sorted({values.dtype.name for values in subgraph.inputs.values()}))
-        fed = f" (fed: {dtypes})" if dtypes else ""
-        reason = f"ONNX Runtime has no {found[1]} for this dtype{fed}"
+        fed = f" (the graph's inputs are {dtypes})" if dtypes else ""
+        reason = f"ONNX Runtime has no {found[1]} kernel for this dtype{fed}"
         return UnsupportedError(original_op(found[2], graph) or found[1], reason=reason)
     if "Actual: (tensor(bfloat16)) , expected: (tensor(float16))" in text:
         return UnsupportedError("Placeholder", reason="tf2onnx turns bfloat16 into float16")

@@ -1,4 +1,4 @@
-"""OpenCV's dnn module on the CPU, which reads a graph with `readNetFromTensorflow`.
+"""Runs graphs on OpenCV's dnn module, which reads them with `readNetFromTensorflow`.
 
 OpenCV computes on blobs: float32 arrays with at least two axes, in which images are channels-first.
 The graph's dtypes, shapes and ops decide how a tensor becomes a blob and back. Its values never do.
@@ -51,11 +51,11 @@ _NO_LAYER = re.compile(r"Can't create layer \"[^\"]*\" of type \"(\w+)\"")
 _NODE = re.compile(r"Can't parse layer for node='(.*?)' of type='(\w+)'")
 _CLUTTER = re.compile(r"^OpenCV\(.*?error: \(.*?\)|^>|(?<=function ')[^'(]*::(\w+)\([^']*", re.M)
 _LIMITS = {
-    r"data type is not supported|type\(\) == CV_32F": "OpenCV takes no constant of this dtype here",
-    r"inp\.total\(\)|!field\.empty\(\)|total\(os\[i\]\)": "OpenCV takes no empty tensor",
+    r"data type is not supported|type\(\) == CV_32F": "OpenCV does not accept a constant's dtype",
+    r"inp\.total\(\)|!field\.empty\(\)|total\(os\[i\]\)": "OpenCV rejects empty tensors",
     r"outputBlobs\.empty\(\)": "OpenCV cannot run a graph without an input",
-    r"in function 'getConstBlob'": "OpenCV needs a constant operand here",
-    r"Input layer not found": "OpenCV takes no constant operand here",
+    r"in function 'getConstBlob'": "OpenCV needs one of this op's inputs to be a constant",
+    r"Input layer not found": "OpenCV does not accept a constant as this op's input",
     r"Requested blob .* not found": "OpenCV drops an input, such as the condition of a Switch",
 }
 
@@ -64,7 +64,7 @@ _LIMITS = {
 class _BlobOutput:
     layer: str
     shape: Shape | None
-    """The shape that TensorFlow infers."""
+    """The output's shape as TensorFlow infers it, or None if the rank is unknown."""
     is_image: bool
 
 
@@ -111,7 +111,7 @@ class _OpenCvSession(Session):
         return self.restore_dtypes(arrays, declared, self.narrowed)
 
     def _add_input(self, placeholder: NodeDef, values: np.ndarray) -> None:
-        """Edits the placeholder for OpenCV, and decides how its values become a blob."""
+        """Edits `placeholder` for OpenCV, and records whether to transpose or reshape `values`."""
         name, graph = placeholder.name, self._graph
         if reason := _why_unsupported(values):
             raise UnsupportedError(*_consumer_ops(name, graph), reason=reason)
@@ -148,7 +148,7 @@ class _OpenCvSession(Session):
         return np.ascontiguousarray(np.atleast_2d(values), np.float32)
 
     def _with_layout(self, blob: np.ndarray, output: _BlobOutput) -> np.ndarray:
-        """Transposes an image back. `output.is_image` decides if the shape fits both layouts."""
+        """Returns an OpenCV output in the graph's layout: channels-last, if the graph needs it."""
         wanted = tf.TensorShape(output.shape)  # type: ignore[arg-type]  # The stubs lack None.
         if blob.ndim not in _IMAGE_RANKS or wanted.rank not in (None, blob.ndim):
             return blob
@@ -162,7 +162,7 @@ class _OpenCvSession(Session):
     def _with_rank(self, blob: np.ndarray, shape: Shape | None) -> np.ndarray:
         """Removes the axes of size 1 that exist only because OpenCV has no scalars or vectors.
 
-        Any other difference in rank is OpenCV's mistake, so it stays.
+        Any other difference from the expected `shape` is OpenCV's bug, and is not corrected.
         """
         if shape is None or len(shape) >= blob.ndim:
             return blob
@@ -193,7 +193,7 @@ def _why_unsupported(values: np.ndarray) -> str | None:
         fits = narrow is not None and (
             is_float(values.dtype) or np.array_equal(narrow.astype(values.dtype), values)
         )
-    return None if fits else f"OpenCV holds {dtype} as float32, and a value does not fit"
+    return None if fits else f"OpenCV computes in float32, where this {dtype} input does not fit"
 
 
 def _consumer_ops(name: str, graph: Graph) -> list[str]:
@@ -204,7 +204,7 @@ def _consumer_ops(name: str, graph: Graph) -> list[str]:
 
 
 def _is_image(rank: int | None, is_first: bool | None, graph: Graph) -> bool:
-    """Returns whether OpenCV transposes a tensor. `is_first` comes from `_nearest_layout`."""
+    """Returns whether a tensor is a channels-last image, which OpenCV stores channels-first."""
     if is_first is None:
         return rank in (4, None) and any(node.op in _IMAGE_OPS for node in graph)
     return rank in (*_IMAGE_RANKS, None) and not is_first
@@ -251,7 +251,7 @@ def _nearest_layout(
 
 @contextlib.contextmanager
 def _errors() -> Iterator[None]:
-    """Explains OpenCV's exceptions. It captures the log, since only that names the failing node."""
+    """Turns OpenCV's exceptions into PersistorErrors, and finds the failing node in its log."""
     standard_error = os.dup(2)
     with tempfile.TemporaryFile() as log:
         os.dup2(log.fileno(), 2)

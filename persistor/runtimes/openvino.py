@@ -1,4 +1,4 @@
-"""OpenVINO on the CPU. It opens an IR or any other file that OpenVINO reads, without TensorFlow."""
+"""Runs models on OpenVINO, on the CPU. TensorFlow is loaded only to convert a graph."""
 
 import functools
 import os
@@ -51,7 +51,7 @@ _REJECTION = re.compile(
 
 
 def _import_openvino() -> ModuleType:
-    """Imports OpenVINO with its telemetry turned off. By default it reports its own import."""
+    """Imports OpenVINO with its telemetry turned off. By default, importing it sends data."""
     os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
     if "openvino" in sys.modules or "openvino_telemetry" in sys.modules:
         return import_extra("openvino", "openvino")
@@ -95,8 +95,8 @@ class _OpenVino(Backend):
         wanted = dict(zip(subgraph.outputs, ends, strict=True))
         if lost := [name for name, end in wanted.items() if end not in names]:
             raise ModelError(
-                f"OpenVINO's converter leaves out {listed(lost, 3)}, as it does with any output "
-                "that is only a constant."
+                f"OpenVINO's converter leaves out {listed(lost, 3)}, so the graph cannot be "
+                "tested. The converter drops every output that is a constant."
             )
         return ModelFile.from_graph(subgraph, model, inputs, {n: names[wanted[n]] for n in wanted})
 
@@ -150,7 +150,7 @@ class _OpenVinoSession(Session):
 
 
 def _output(values: np.ndarray, port: Port) -> np.ndarray:
-    """OpenVINO returns the bits of bfloat16 values in an array of float16."""
+    # OpenVINO returns the bits of bfloat16 values in an array of float16.
     is_disguised = port.dtype is not None and is_bfloat16(port.dtype)
     return as_array(values.view(DTYPES["bfloat16"]) if is_disguised else values, port.name)
 
@@ -177,7 +177,7 @@ def _explain(text: str, subgraph: "Subgraph") -> PersistorError | None:
 
     lacking = r"(?:No conversion rule found for operations|no translator found for operation\(s\))"
     if found := re.search(rf"{lacking}: (.*)", text):
-        return UnsupportedError(*found[1].split(", "), reason="OpenVINO has no conversion")
+        return UnsupportedError(*found[1].split(", "), reason="OpenVINO has no conversion rule")
     rejection = _REJECTION.search(text)
     failed = re.search(r"Conversion is failed for: (.*)", text)
     failed = failed or re.search(r"conversion is failed for (\w+) operation", text)  # In 2026.0.
@@ -185,7 +185,7 @@ def _explain(text: str, subgraph: "Subgraph") -> PersistorError | None:
         return UnsupportedError(*failed[1].split(", "), reason=one_line(rejection[0]))
     if found := re.search(r"name '(.*?)'.*doesn't support (\w+) precision", text, re.DOTALL):
         ops = filter(None, [original_op(found[1], subgraph.graph)])
-        return UnsupportedError(*ops, reason=f"OpenVINO has no {found[2]} kernel for it")
+        return UnsupportedError(*ops, reason=f"OpenVINO has no {found[2]} kernel for this op")
     if rejection and (node := re.search(r"\bname:? '?([^\s']+)", text)):
         ops = filter(None, [original_op(node[1], subgraph.graph)])
         return UnsupportedError(*ops, reason=f"OpenVINO says: {one_line(rejection[0])}")

@@ -2,7 +2,7 @@
 
 Some changes undo side effects of persistor's own freezing, so that no runtime is blamed for them.
 A stored graph keeps updates of variables, asks TensorFlow to lower its loops, and has a mutable
-table for each captured table. A graph that a converter freezes by itself has none of these.
+table for each captured table. A graph that a converter freezes has none of these side effects.
 """
 
 from collections.abc import Collection, Sequence
@@ -48,8 +48,8 @@ def prepare_for(
 def prepare(graph: Graph, inputs: Arrays, outputs: Sequence[str]) -> Subgraph:
     """Returns only the nodes that `outputs` need, with a fixed-shape Placeholder for each input.
 
-    It repairs the graph only where TensorFlow cannot import it, because converters import it too.
-    An op that only lacks a CPU kernel, such as a channels-first one, is for the runtime to handle.
+    The graph is repaired only if TensorFlow cannot import it, because converters use TensorFlow to
+    import graphs. An op that only lacks a CPU kernel, such as a channels-first one, is kept.
     """
     specs = [TensorSpec(name, values.dtype, values.shape) for name, values in inputs.items()]
     graph, names = cut(graph, specs, outputs)
@@ -74,7 +74,7 @@ def prepare(graph: Graph, inputs: Arrays, outputs: Sequence[str]) -> Subgraph:
 
 
 def lifted(subgraph: Subgraph) -> Subgraph:
-    """Turns constants that hold data into inputs, so that a converter cannot fold the graph."""
+    """Turns data constants into inputs, so that a converter cannot precompute the outputs."""
     graph, constants = lift_constants(subgraph.graph, subgraph.outputs)
     return replace(subgraph, graph=graph, inputs={**subgraph.inputs, **constants})
 
@@ -93,7 +93,7 @@ def with_unknown_dimensions(subgraph: Subgraph, stored: Graph) -> Subgraph:
 
 
 def _check_outputs_are_initialised(graph: Graph, fixture: FixtureData) -> None:
-    """Rejects a golden of uninitialised memory, which would sometimes pass by luck."""
+    """Raises if a stored output is uninitialised memory. Such a fixture would pass only by luck."""
     for node in graph:
         if node.op == "Empty" and is_random(node):
             values = fixture.predictions.get(node.name)
@@ -101,12 +101,12 @@ def _check_outputs_are_initialised(graph: Graph, fixture: FixtureData) -> None:
             if values is not None and values.size and not is_shape_only:
                 raise FixtureError(
                     f"'{node.name}' (Empty) returns uninitialised memory, so its values cannot be "
-                    "reproduced. Compare only its shape, with `compare: shape`."
+                    "reproduced. Set `compare: shape` in this output's tolerance."
                 )
 
 
 def _with_scalar_placeholders(graph: Graph) -> Graph:
-    """Raises the graph's version, because older versions read a scalar's shape as unknown."""
+    """Increases an old graph's version, under which a scalar's shape would count as unknown."""
     if graph.proto.versions.producer >= _FIRST_VERSION_WITH_SCALAR_PLACEHOLDERS:
         return graph
     newer = graph.copy()
@@ -169,7 +169,7 @@ def _without_idle_updates(graph: Graph, keep: Collection[str]) -> Graph:
 
 
 def _resources(graph: Graph, op: str) -> list[tuple[NodeDef, NodeDef, NodeDef]]:
-    """Returns the handle, storage and initialiser of each resource of type `op` that was frozen."""
+    """Returns the nodes (handle, storage, initialiser) of each variable or table of type `op`."""
     return [
         (node, graph.producer(node.input[0]), graph.producer(node.input[1]))
         for node in graph

@@ -26,22 +26,22 @@ class Program:
     dependencies: str
     """A description of what the installation downloads, for messages."""
     tools: Mapping[str, str]
-    """The tools that it needs in order to run, each with advice on how to install it."""
+    """Maps each tool that the program needs to run, such as `node`, to advice on installing it."""
     install_tools: Mapping[str, str]
-    """The further tools that only the installation needs."""
+    """Maps each tool needed only to install the program, such as `npm`, to advice on getting it."""
     install: Sequence[str]
-    """The command that installs it. It runs in `home`."""
+    """The command line that installs the program. It runs in the program's folder in the cache."""
     start: Callable[[Path], Sequence[str]]
-    """Returns the command that starts it, given `home`."""
+    """A function from the program's folder in the cache to the command line that starts it."""
 
     @property
     def folder(self) -> Path:
-        """The folder of its sources."""
+        """The folder with the program's source files, inside the persistor package."""
         return Path(__file__).parent / "shipped" / self.name
 
     @property
     def home(self) -> Path:
-        """Its folder in the cache. The name depends on the sources, so versions never mix."""
+        """The program's folder in the cache. Its name has a hash of the program's source files."""
         digest = hashlib.sha256()
         for name, content in self._sources().items():
             digest.update(f"{name.as_posix()} {len(content)} ".encode() + content)
@@ -51,7 +51,7 @@ class Program:
         return (self.home / _INSTALLED_MARK).is_file()
 
     def missing_tool(self) -> str | None:
-        """Returns a message if a tool that it needs to run or to be installed is missing."""
+        """Returns an error message if the program needs a tool that is not on the PATH."""
         needed = {**self.tools, **({} if self.is_installed() else self.install_tools)}
         for tool, remedy in needed.items():
             if shutil.which(tool) is None:
@@ -59,7 +59,7 @@ class Program:
         return None
 
     def require(self, *, fetch: bool = False) -> None:
-        """Raises UsageError if it cannot start. With `fetch`, it first installs the program."""
+        """Raises UsageError if the program cannot start. With `fetch`, installs it if needed."""
         if message := self.missing_tool():
             raise UsageError(message)
         if self.is_installed():

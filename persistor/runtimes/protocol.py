@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class Runtime(Protocol):
-    """An importer as a function. A class or an object with such a method `run` also works."""
+    """The type of an importer function. An object or class may offer it as its method `run`."""
 
     def __call__(
         self, graph: GraphDef, inputs: dict[str, np.ndarray], outputs: list[str], /
@@ -58,7 +58,7 @@ class Reply(dict[str, "ArrayLike"]):
 
 
 class UnsupportedError(PersistorError):
-    """The runtime does not support the op types in `ops`. `reason` may say in which cases."""
+    """The runtime does not support the op types in `ops`. `reason` is an optional explanation."""
 
     def __init__(self, *ops: str, reason: str = "") -> None:
         super().__init__(*ops)
@@ -72,7 +72,7 @@ class UnsupportedError(PersistorError):
 
 
 class StartError(ModelError):
-    """An importer cannot be loaded or started. This says nothing about any fixture or op."""
+    """An importer cannot be loaded or started. No fixture or op is to blame for this error."""
 
 
 class AnswerError(ModelError):

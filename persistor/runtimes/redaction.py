@@ -29,7 +29,7 @@ _RANDOM_TEXT = re.compile(
     r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|[^\W_]{32,}|(?=([a-z]*\d+[a-z]+\d))[^\W_]{16,}",
     re.IGNORECASE,
 )
-# These often take a password, key, token or user, but as often something harmless.
+# The value of these options may be a password, key, token or user name, or may be harmless.
 _AMBIGUOUS_OPTION = re.compile(r"-[pktuPKT]|--(user|login)")
 _HARMLESS_VALUE = re.compile(r"-.*|\d{1,4}|[^:]*\.[a-z]{1,4}")
 # Replacing a shorter value in a command's messages would garble unrelated words and numbers.
@@ -37,7 +37,7 @@ _SHORTEST_SECRET, _SHORTEST_VARIABLE = 4, 8
 
 
 def runtime_name(text: str) -> str:
-    """Returns the safe name of a runtime. A name that is already safe is returned unchanged."""
+    """Returns a `--runtime` value without its secrets and absolute paths, for use in reports."""
     lead, prefix, line = text.partition(PREFIX)
     if prefix:
         return lead + prefix + Redactor().line(line)
@@ -46,7 +46,7 @@ def runtime_name(text: str) -> str:
 
 
 def digest(text: str) -> str:
-    """Returns a mark that tells values apart, and is too short to reveal one."""
+    """Returns a hash such as `<3fa1>`. It tells texts apart, but is too short to reveal `text`."""
     return f"<{hashlib.sha256(text.encode(errors='replace')).hexdigest()[:4]}>"
 
 
@@ -55,7 +55,7 @@ def _is_secret_name(name: str) -> bool:
 
 
 class Redactor:
-    """Rewrites a command line, and collects in `replacements` what it took out."""
+    """Removes secrets and absolute paths from a command line, and lists them in `replacements`."""
 
     def __init__(self) -> None:
         # The user's shell has already put the value of `$API_TOKEN` into the command line.
@@ -127,7 +127,7 @@ class Redactor:
     def _digested(self, value: str) -> str:
         if _PLACEHOLDER.fullmatch(value):
             return value
-        mark = digest(self.word(value))  # So that it depends on no path and no known secret.
+        mark = digest(self.word(value))  # The digest must not depend on a path or a secret.
         self._replaced(value.rpartition(":")[2].rstrip(";"), mark)  # As in `user:password`.
         return self._replaced(value, mark)
 

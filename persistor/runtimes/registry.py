@@ -31,14 +31,14 @@ class _BuiltIn:
 
     extra: str = ""
     modules: tuple[str, ...] = ()
-    """The modules of the extra that running a file needs."""
+    """The Python modules that must be installed to run a model file on this runtime."""
     converter: tuple[str, ...] = ()
-    """The further modules that converting a graph needs."""
+    """The additional Python modules that must be installed to convert a graph for this runtime."""
     endings: tuple[str, ...] = ()
     start: bytes = b""
-    """A regular expression for the first bytes of its files."""
+    """A regular expression that matches the first bytes of this runtime's model files."""
     is_program: bool = False
-    """Whether it is a command that `--fetch` must install. Its module then defines `PROGRAM`."""
+    """Whether `--fetch` must install the runtime. If so, the runtime's module defines `PROGRAM`."""
 
 
 TENSORFLOW = "tensorflow"
@@ -67,12 +67,12 @@ _COMMAND_IN_LIST = re.compile(rf"(?:^|,)\s*(?={PREFIX})")
 
 @dataclass(frozen=True)
 class RuntimeSpec:
-    """Where a runtime is. None of its code has run yet, and it can be sent to a worker."""
+    """Tells a worker how to load a runtime. Creating a spec runs none of the runtime's code."""
 
     name: str
-    """The name for reports. It holds no secret and no absolute path."""
+    """The runtime's name in reports. It contains no secret and no absolute path."""
     attribute: str = ""
-    """A name in `file`, or else an entry point's `module:name`."""
+    """The importer's function or class in `file`. For an entry point, its `module:name`."""
     file: Path | None = None
     command: Command | None = field(default=None, repr=False)
     is_target: bool = False
@@ -94,7 +94,7 @@ def find_runtimes(arguments: Iterable[str]) -> list[RuntimeSpec]:
 
 
 def fetch_runtimes(arguments: Iterable[str]) -> None:
-    """Installs the dependencies of those runtimes that are commands shipped with persistor."""
+    """Installs `tfjs` and `dl4j` into the cache, if the `--runtime` arguments list them."""
     for name in _split(arguments):
         if name in _BUILT_IN and _BUILT_IN[name].is_program:
             shipped_program(name).require(fetch=True)
@@ -161,9 +161,9 @@ def runtime_for_file(path: Path) -> str:
 
 
 def check_model_file(path: Path, runtime: object, signature: str | None) -> None:
-    """Raises ModelError for the mistakes in a target that show without opening its model.
+    """Checks a target's model file without loading it. Raises ModelError if it cannot be used.
 
-    `runtime` is what the target names as its runtime, or None.
+    `runtime` is the value of the target's key `runtime`, or None if that key is not set.
     """
     name = runtime or runtime_for_file(path)
     if name == TENSORFLOW and path.with_name(f"{path.name}.index").exists():
@@ -171,15 +171,16 @@ def check_model_file(path: Path, runtime: object, signature: str | None) -> None
     check_exists(path, ModelError)
     if runtime is None and path.suffix.lower() in _UNSUPPORTED_ENDINGS:
         raise ModelError(
-            f"persistor cannot run {path.name} by itself. Give the target a `runtime` that can: "
-            f"file.py:function or '{PREFIX}COMMAND'."
+            f"no built-in runtime can run {path.name}. Give the target a `runtime` key in the "
+            f"manifest, with your own runtime as its value: file.py:function or '{PREFIX}COMMAND'."
         )
     if path.is_file():
         check_has_content(path, ModelError)
     if runtime is None and path.suffix == ".bin" and path.with_suffix(".xml").exists():
-        raise ModelError(f"{path.name} holds only weights. Name {shown(path.with_suffix('.xml'))}.")
+        xml = shown(path.with_suffix(".xml"))
+        raise ModelError(f"{path.name} holds only weights. Use {xml} as the target's model.")
     if signature and name not in (TENSORFLOW, "litert"):
-        raise SignatureError(f"{path.name} has no signatures. Leave `signature` out.")
+        raise SignatureError(f"{path.name} has no signatures. Remove the target's `signature` key.")
 
 
 def load_runtime(spec: RuntimeSpec) -> "Backend":
@@ -213,7 +214,7 @@ def parse_command(text: str, directory: Path | None = None) -> Command:
     except ValueError as error:
         raise UsageError(f"{subject}: {str(error).lower()}. Check its quotes.") from error
     if not words:
-        raise UsageError(f"{subject} names no command. Write 'cmd:node importer.js'.")
+        raise UsageError(f"{subject} names no command. Add one, as in 'cmd:node importer.js'.")
     if found := _SHELL_SYNTAX.search(_QUOTED.sub("-", line)):
         raise UsageError(
             f"{subject} has `{found[0].strip()}`, but no shell runs it. "
@@ -242,7 +243,7 @@ def _why_not_found(file: Path, is_path: bool) -> str:
 
 
 def _split(arguments: Iterable[str]) -> list[str]:
-    """Splits at commas, except inside a file's name or a command, which takes all the rest."""
+    """Splits `--runtime` values into runtimes at commas, but not inside a file name or command."""
     names = []
     for argument in arguments:
         others, *command = _COMMAND_IN_LIST.split(argument, maxsplit=1)

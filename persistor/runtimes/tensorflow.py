@@ -1,4 +1,4 @@
-"""TensorFlow itself. It runs a fixture's stored graph, or any model that an entry can name."""
+"""Uses TensorFlow as a runtime, for a fixture's stored graph or for a target's model file."""
 
 import contextlib
 from collections.abc import Callable, Iterable
@@ -28,7 +28,7 @@ class _TensorFlow(Backend):
 
 
 class _GraphSession(Session):
-    """Runs a graph, and also returns those of its intermediates that have a value."""
+    """Runs a graph. Returns its outputs, and those intermediates that TensorFlow can fetch."""
 
     def __init__(self, subgraph: Subgraph) -> None:
         self._graph = subgraph.graph
@@ -55,7 +55,7 @@ class _ModelSession(Session):
     """Runs a SavedModel, a Keras file, a checkpoint or a frozen graph.
 
     Every tensor of a graph has a name, so a wanted name can match an inner tensor by accident.
-    `ModelFile` says which names may do that, and such a match gets a warning.
+    The fields of `ModelFile` say which names may match an inner tensor. Such a match may warn.
     """
 
     def __init__(self, file: ModelFile) -> None:

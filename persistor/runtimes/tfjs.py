@@ -1,4 +1,4 @@
-"""TensorFlow.js on its JavaScript CPU backend, as the Node.js command in shipped/tfjs.
+"""Runs models on the CPU backend of TensorFlow.js, through the Node.js command in shipped/tfjs.
 
 It runs a fixture's graph directly. It also opens a graph model: the model.json that
 `tensorflowjs_converter` writes, with the weight files next to it.
@@ -18,13 +18,13 @@ from persistor.runtimes.programs import Program
 from persistor.tensors import DTYPES, dtype_name, plain_name, split_name
 
 _GET_NODE = (
-    "Install Node.js 18 or later with npm, as by `apt install nodejs npm` or `brew install node`."
+    "Install Node.js 18 or later and npm, as with `apt install nodejs npm` or `brew install node`."
 )
 _DTYPE_NAMES = {"float": "float32", "double": "float64", "half": "float16"}
 
 
 class _JsonObject(msgspec.Struct, rename="camel"):
-    """The base of the parts of a model.json that are read here."""
+    """The base class for JSON objects in a model.json file, whose keys are in camelCase."""
 
 
 class _JsonDimension(_JsonObject):
@@ -82,13 +82,13 @@ class _TensorFlowJs(CommandBackend):
 
 
 def _read_signature(path: Path) -> _JsonSignature:
-    """Reads the model's signature. Without one, uses its placeholders and its last nodes."""
+    """Returns a model.json's signature, or makes one from its placeholders and unread nodes."""
     try:
         model = msgspec.json.decode(read_text(path), type=_JsonModel, strict=False)
     except msgspec.DecodeError as error:
         raise ModelError(
             f"{path.name} is not a TensorFlow.js graph model ({error}). Convert the model with "
-            "`--output_format=tfjs_graph_model`, or give the target a `runtime` that can run it."
+            "`--output_format=tfjs_graph_model`, or set the target's key `runtime` to your own."
         ) from error
     nodes, signature = model.model_topology.node, model.signature or _JsonSignature()
     read = {split_name(edge.removeprefix("^"))[0] for node in nodes for edge in node.input}

@@ -1,4 +1,4 @@
-"""XLA on the CPU. The whole graph becomes one function that must compile, as with `jit_compile`."""
+"""Runs graphs on XLA, on the CPU. A whole graph compiles as one function, like `jit_compile`."""
 
 import functools
 import re
@@ -61,9 +61,10 @@ class _XlaSession(Session):
 
 
 def _as_one_call(subgraph: Subgraph, arguments: dict[str, str]) -> GraphDef:
-    """Moves the graph into a function, whose argument for each input is named in `arguments`.
+    """Returns a graph that calls `subgraph` as one function, which XLA must compile.
 
-    `tf.function` would add control edges, and would mix up the functions of different graphs.
+    `arguments` maps each input to the name of its function argument. `tf.function` is not used,
+    because it would add control edges, and would mix up the functions of different graphs.
     """
     graph, proto = subgraph.graph, subgraph.graph.copy()
     nodes = {node.name: copy_of(node) for node in graph}
@@ -100,7 +101,7 @@ def _explain(text: str, subgraph: Subgraph) -> PersistorError:
         computing = [op for op in lacking if op not in TRIVIAL_OPS and not op.startswith("_")]
         string = tf.string.as_datatype_enum
         ops = computing or ops_taking(graph, lambda port: port.type == string) or lacking
-        return UnsupportedError(*ops, reason="XLA has no kernel for it, or none for its dtypes")
+        return UnsupportedError(*ops, reason="XLA has no kernel for this op with these dtypes")
     nodes = {node.name: node for node in inline_calls(graph).all_nodes}
     node = next(filter(None, map(nodes.get, _NODE.findall(text))), None)
     message = _STACK_START.split(_STACK_LINE.sub("", text))[0]

@@ -11,16 +11,16 @@ _NOTES = {
         "'{0}' was not cast to {1}, because the runtime returned values that {1} cannot hold"
     ),
     NoteKind.FROM_IMPORTER: "{0}",
-    NoteKind.CHANNELS_MOVED: "OpenCV stores images channels-first, so they were transposed",
+    NoteKind.CHANNELS_MOVED: "images were transposed, because OpenCV stores them channels-first",
     NoteKind.RANK_RESTORED: (
         "OpenCV has no scalars or vectors, so axes of size 1 were removed from an output"
     ),
     NoteKind.WITHOUT_DELEGATE: (
         "the model ran on LiteRT's plain kernels, because the default delegate (XNNPACK) rejects "
-        "it. An app must also turn the delegate off. LiteRT says: {0}"
+        "the model. Your app must also turn that delegate off. LiteRT says: {0}"
     ),
     NoteKind.RAN_AGAIN_AFTER_CRASH: (
-        "ND4J crashed, possibly because of an earlier graph, and then answered in a new process"
+        "ND4J crashed, possibly because of an earlier graph, so this graph was run a second time"
     ),
 }
 
@@ -40,6 +40,6 @@ def _narrowing(cause: Narrowing) -> str:
 def _inner_tensor_matched(cause: InnerTensorMatched) -> str:
     verb = "fed" if cause.are_inputs else "compared"
     return (
-        f"{listed(cause.inner)} was found inside the target, whose own {listed(cause.unused)} is "
-        f"not {verb}. Say under `names` which tensor is meant."
+        f"{listed(cause.inner)} matched a tensor inside the target, whose own "
+        f"{listed(cause.unused)} is not {verb}. Choose the tensor with the target's key `names`."
     )
