@@ -62,9 +62,7 @@ class ClusterWorkers:
         remote.add_done_callback(lambda _: self._copy_outcome(future))
         return future
 
-    def outcome(
-        self, slot: int, batch: Batch, future: Future[list[object]]
-    ) -> list[object] | Cause:
+    def outcome(self, slot: int, future: Future[list[object]]) -> list[object] | Cause | None:
         try:
             return future.result()
         except Exception as error:
@@ -129,5 +127,8 @@ class _Message:
                 _thread_state.workers = LocalWorkers(execution, self.directory)
                 _thread_state.client = self.client
             workers: LocalWorkers = _thread_state.workers
-            future = workers.submit(0, self.batch)
-        return workers.outcome(0, self.batch, future)
+        while True:
+            with _starting:
+                future = workers.submit(0, self.batch)
+            if (values := workers.outcome(0, future)) is not None:
+                return values

@@ -29,7 +29,7 @@ from persistor.workers.worker import (
     task_marker,
 )
 
-_RESTARTS = 3
+_RESTARTS = 5
 _EXIT_ZERO = 256
 _LONGEST_QUOTE = 300
 _TAIL_BYTES = 8000
@@ -78,10 +78,8 @@ class LocalWorkers:
             self._closing.callback(self._slots[slot].close)
         return self._slots[slot].submit(batch)
 
-    def outcome(
-        self, slot: int, batch: Batch, future: Future[list[object]]
-    ) -> list[object] | Cause:
-        return self._slots[slot].outcome(batch, future)
+    def outcome(self, slot: int, future: Future[list[object]]) -> list[object] | Cause | None:
+        return self._slots[slot].outcome(future)
 
     def watch(self) -> None:
         """There is nothing to watch, since pebble replaces a worker that dies."""
@@ -100,6 +98,7 @@ class _WorkerProcess:
         self._files = WorkerFiles(Path(tempfile.mkdtemp(prefix="persistor-")))
         self._errors = _ErrorOutput()
         self._pool = self._start()
+        self._failed_starts = 0
 
     def submit(self, batch: Batch) -> Future[list[object]]:
         if not self._pool.active:
@@ -114,24 +113,24 @@ class _WorkerProcess:
             future.set_exception(BrokenProcessPool(error))
         return future
 
-    def outcome(self, batch: Batch, future: Future[list[object]]) -> list[object] | Cause:
-        restarts = 0
-        while restarts < _RESTARTS:
-            try:
-                return future.result()
-            except TimeoutError:
-                return TimedOut(self._execution.timeout or 0, self._clear_dead_workers())
-            except ProcessExpired as death:
-                self._clear_dead_workers()
-                mark = self._files.restart_mark(death.pid)
-                if not mark.exists():
-                    status = 0 if death.exitcode == _EXIT_ZERO else death.exitcode
-                    return Crashed(ending(status), self._errors.last_line(death.pid))
+    def outcome(self, future: Future[list[object]]) -> list[object] | Cause | None:
+        failed_starts, self._failed_starts = self._failed_starts, 0
+        try:
+            return future.result()
+        except TimeoutError:
+            return TimedOut(self._execution.timeout or 0, self._clear_dead_workers())
+        except ProcessExpired as death:
+            self._clear_dead_workers()
+            mark = self._files.restart_mark(death.pid)
+            if mark.exists():
                 mark.unlink()
-            except BrokenProcessPool:
-                restarts += 1  # An idle worker was killed, which no task is to blame for.
-            future = self.submit(batch)
-        return WorkersDoNotStart()
+                return None
+            status = 0 if death.exitcode == _EXIT_ZERO else death.exitcode
+            return Crashed(ending(status), self._errors.last_line(death.pid))
+        except BrokenProcessPool:
+            # An idle worker was killed, which no task is to blame for.
+            self._failed_starts = failed_starts + 1
+            return None if self._failed_starts <= _RESTARTS else WorkersDoNotStart()
 
     def stop(self) -> None:
         self._pool.stop()

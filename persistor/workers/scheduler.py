@@ -35,10 +35,11 @@ class Workers(Protocol):
 
     def submit(self, slot: int, batch: Batch) -> Future[list[object]]: ...
 
-    def outcome(
-        self, slot: int, batch: Batch, future: Future[list[object]]
-    ) -> list[object] | Cause:
-        """Returns the value of each task in a finished batch, or why the batch failed."""
+    def outcome(self, slot: int, future: Future[list[object]]) -> list[object] | Cause | None:
+        """Returns the value of each task in a finished batch, or why the batch failed.
+
+        None means that the worker was replaced, and the batch must be submitted again.
+        """
 
     def watch(self) -> None:
         """Checks the workers' health. Called every few seconds while no batch finishes."""
@@ -104,7 +105,7 @@ class _Scheduler:
                 yield from ((step,) if isinstance(step, Task) else step for step in neighbours)
 
     def _wants_more(self, workers: Workers) -> bool:
-        has_idle_worker = len(self._running) < workers.count
+        has_idle_worker = any(not self._slots[number].batches for number in range(workers.count))
         enough = _GROUP_LOOKAHEAD if has_idle_worker else _LOOKAHEAD * workers.count
         return not self._is_drained and len(self._waiting) < enough
 
@@ -158,8 +159,10 @@ class _Scheduler:
 
     def _finish(self, workers: Workers, future: Future[list[object]]) -> Results:
         number, batch = self._running.pop(future)
+        if (values := workers.outcome(number, future)) is None:
+            self._running[workers.submit(number, batch)] = number, batch
+            return
         self._slots[number].batches -= 1
-        values = workers.outcome(number, batch, future)
         if isinstance(values, Cause) and len(batch) > 1:
             # Which of the tasks crashed is not known, so each runs again alone.
             yield from self._add_first(replace(task, is_quick=False) for task in batch)

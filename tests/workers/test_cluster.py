@@ -60,7 +60,7 @@ def test_a_cluster_without_workers_is_given_up(persistor, dask, monkeypatch):
     manifest("name: 'fine/{n}', builder: b.py:fine, matrix: {n: [0, 1, 2, 3, 4, 5]}")
     outcome = persistor("generate", "--scheduler", dask[0])
     assert set(outcome.statuses.values()) == {"error"}
-    assert "Start `dask worker`" in outcome["fine/5"]["message"]
+    assert "Start one with `dask worker`" in outcome["fine/5"]["message"]
 
 
 def test_an_absent_scheduler_or_extra_is_a_wrong_call(persistor, monkeypatch):
@@ -82,8 +82,9 @@ def test_a_scheduler_that_dies_is_named_and_ends_the_run(persistor, dask, monkey
     address, start_worker = dask
     start_worker()
     manifest("name: slow, builder: b.py:waits_for_go", "name: fine, builder: b.py:fine")
-    [scheduler] = [child for child in psutil.Process().children() if "scheduler" in child.cmdline()]
+    file = str(Path("scheduler.json").absolute())
+    [scheduler] = [child for child in psutil.Process().children() if file in child.cmdline()]
     threading.Thread(target=lambda: waiting_worker() and scheduler.kill(), daemon=True).start()
     outcome = persistor("generate", "--scheduler", address)
     assert outcome.status == 1
-    assert f"its scheduler at {address} has gone" in outcome["slow"]["message"]
+    assert f"scheduler at {address} has stopped" in outcome["slow"]["message"]

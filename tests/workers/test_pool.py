@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 import signal
@@ -20,7 +21,10 @@ def builders(persistor):
 
 def start(*words):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen([*COMMAND, *words], start_new_session=True, **pipes)
+    # A shell's background job ignores Ctrl-C, and so would the command that the test starts.
+    heed_ctrl_c = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    command = [*COMMAND, *words]
+    return subprocess.Popen(command, start_new_session=True, preexec_fn=heed_ctrl_c, **pipes)
 
 
 @pytest.mark.parametrize("jobs", [1, 2])

@@ -61,8 +61,20 @@ def test_a_crash_among_quick_tasks_costs_only_the_task_that_crashed():
     assert all(isinstance(pid, int) for pid in found.values())
 
 
-def test_one_large_group_is_shared_between_the_workers():
-    assert len(set(workers_of((str(n), "model") for n in range(6)).values())) == 2
+def meets_another_worker(folder):
+    (folder / str(os.getpid())).touch()
+    for _ in range(600):
+        if len(list(folder.iterdir())) == 2:
+            return Result("met", Status.PASSED)
+        time.sleep(0.05)
+    raise TimeoutError
+
+
+@pytest.mark.parametrize("size", [3, 200])
+def test_one_group_is_shared_between_the_workers_from_its_first_task(tmp_path, size):
+    task = Task(ResultKey("met"), partial(meets_another_worker, tmp_path), group="model")
+    statuses = [result.status for result in run_tasks([task] * size, TWO)]
+    assert statuses == [Status.PASSED] * size
 
 
 def test_small_groups_each_stay_on_one_worker():
