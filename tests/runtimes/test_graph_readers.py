@@ -123,6 +123,10 @@ def test_no_adapter_turns_a_wrong_answer_into_the_golden(tmp_path, runtime, buil
     assert replayed(tmp_path, runtime, build, x=x).status == "failed"
 
 
+def test_tfjs_may_return_an_int64_that_no_attribute_declares_as_int32(tmp_path):
+    assert replayed(tmp_path, "tfjs", tf.where, x=np.array([True, False])).status == "passed"
+
+
 @pytest.mark.parametrize("runtime", ["tfjs", "xla"])
 def test_functions_with_constants_of_one_name_are_kept_apart(runtime):
     def branches(x):

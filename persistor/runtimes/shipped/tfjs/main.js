@@ -70,7 +70,7 @@ async function loadModelJson(file, inputs, outputs) {
   return { model: shipped.model, feeds, narrowed };
 }
 
-function loadGraphDef(file, inputs) {
+function loadGraphDef(file, inputs, outputs) {
   const { topology, nodes } = readGraph(file);
   const unknown = (node) => dtypesOf(node).filter((dtype) => !HELD_AS[dtype]);
   const [lacking] = nodes.flatMap(unknown);
@@ -85,7 +85,9 @@ function loadGraphDef(file, inputs) {
   const feeds = named(Object.entries(inputs).map(([name, place]) => [name, tensors.read(place)]));
   const model = new GraphModel({});
   model.loadWithWeightMap({ modelTopology: topology }, weights);
-  return { model, feeds, narrowed: narrowedOf(nodes.flatMap(dtypesOf)) };
+  // An op such as Where returns int64, although no attribute of the graph names that dtype.
+  const dtypes = [...nodes.flatMap(dtypesOf), ...outputs.map(({ dtype }) => dtype)];
+  return { model, feeds, narrowed: narrowedOf(dtypes) };
 }
 
 // Rejects ops that TensorFlow.js lacks, and records the running node, since its errors name none.
