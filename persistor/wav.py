@@ -7,6 +7,7 @@ a 24-bit file.
 
 import contextlib
 import os
+import re
 import struct
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -29,6 +30,9 @@ _SAMPLE_WIDTHS = {_PCM: range(1, 9), _FLOAT: (4, 8)}
 _PLACEHOLDER_SIZES = (0, 0x7FFF0000, 0x7FFFFFFF, 0x80000000, 2**32 - 1, 2**64 - 1)
 _SOX_PLACEHOLDER_SIZE = 0x7FFFF000  # sox rounds it down to whole frames.
 _MAX_CHUNKS = 1000
+# Programs append these chunks of metadata after the samples.
+_METADATA_CHUNK = re.compile(rb"LIST|id3 |ID3 |cue |smpl|acid|bext|iXML|_PMX|PEAK|JUNK")
+_BLOCK_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -44,21 +48,32 @@ class WavFile:
 
     def read(self, frames: int) -> NDArray[np.float64]:
         """Returns up to `frames` frames as [frame, channel], scaled to -1..1 as in DecodeWav."""
-        size = min(frames, self.frames) * self.channels * self.sample_bytes
-        data = np.fromfile(self.path, np.uint8, size, offset=self.data_offset)
-        samples = self._floats(data) if self.is_float else self._scaled_integers(data)
+        count = min(frames, self.frames) * self.channels
+        if self.is_float:
+            self._check_float_range()
+            samples = self._floats(0, count).astype(np.float64)
+        else:
+            data = np.fromfile(self.path, "u1", count * self.sample_bytes, offset=self.data_offset)
+            samples = self._scaled_integers(data)
         return samples.reshape(-1, self.channels)
 
-    def _floats(self, data: NDArray[np.uint8]) -> NDArray[np.float64]:
-        samples = data.view(f"{self.byte_order}f{self.sample_bytes}").astype(np.float64)
-        peak = np.abs(samples).max()
-        if not peak <= MAX_FLOAT_SAMPLE:
-            raise InputError(
-                f"{shown(self.path)} has a float sample of size {peak:g}, but a WAV's floats must "
-                "lie in -1..1. Scale the samples (divide 16-bit values by 32768), or save them as "
-                "a .npy file and use `file:` in the manifest."
-            )
-        return samples
+    def _floats(self, start: int, count: int) -> np.ndarray:
+        offset = self.data_offset + start * self.sample_bytes
+        return np.fromfile(
+            self.path, f"{self.byte_order}f{self.sample_bytes}", count, offset=offset
+        )
+
+    def _check_float_range(self) -> None:
+        # The whole file is checked, block by block, because a quiet start hides a wrong scale.
+        total, block = self.frames * self.channels, _BLOCK_BYTES // self.sample_bytes
+        for start in range(0, total, block):
+            peak = np.abs(self._floats(start, min(block, total - start))).max()
+            if not peak <= MAX_FLOAT_SAMPLE:
+                raise InputError(
+                    f"{shown(self.path)} has a float sample of size {peak:g}, but a WAV's floats "
+                    "must lie in -1..1. Scale the samples (divide 16-bit values by 32768), or save "
+                    "them as a .npy file and use `file:` in the manifest."
+                )
 
     def _scaled_integers(self, data: NDArray[np.uint8]) -> NDArray[np.float64]:
         if self.sample_bytes == 1:  # Only 8-bit samples are unsigned.
@@ -92,7 +107,8 @@ def check_same_rate(paths: Iterable[Path]) -> None:
         rates = " and ".join(f"{shown(path)} has {rate} Hz" for rate, path in examples.items())
         raise InputError(
             f"the WAV files have different sample rates: {rates}. Resample them to the rate that "
-            "the model expects."
+            "the model expects. If it takes several rates, list the files under `cases` in the "
+            "manifest, and set the option `rate` for every file."
         )
 
 
@@ -117,7 +133,7 @@ def _read_header(file: BinaryIO, path: Path) -> WavFile:
     if not (rate and is_consistent and sample_bytes in _SAMPLE_WIDTHS[encoding]):
         raise _unreadable(path, "its header has an invalid rate, channel count or sample size")
     offset = file.tell()
-    frames = _count_frames(path, offset, frame_bytes, data_size, riff_size)
+    frames = _count_frames(file, path, order, frame_bytes, data_size, riff_size)
     return WavFile(path, rate, channels, frames, sample_bytes, encoding == _FLOAT, order, offset)
 
 
@@ -133,13 +149,17 @@ def _chunks_before_data(file: BinaryIO, order: str, path: Path) -> tuple[dict[by
     raise _unreadable(path, f"its first {_MAX_CHUNKS:,} chunks hold no samples")
 
 
-def _count_frames(path: Path, offset: int, frame_bytes: int, size: int, riff_size: int) -> int:
+def _count_frames(
+    file: BinaryIO, path: Path, order: str, frame_bytes: int, size: int, riff_size: int
+) -> int:
     file_size = path.stat().st_size
-    available = file_size - offset
+    available = file_size - file.tell()
     sox_size = _SOX_PLACEHOLDER_SIZE - _SOX_PLACEHOLDER_SIZE % frame_bytes
     is_size_true = size <= available and riff_size + 8 == file_size
     if size in (*_PLACEHOLDER_SIZES, _SOX_PLACEHOLDER_SIZE, sox_size) and not is_size_true:
-        # The samples run to the end of the file, where an odd number of bytes is padded by one.
+        # The samples run to the metadata or the end. An odd number of bytes is padded by one.
+        file.seek(-min(available, _BLOCK_BYTES), os.SEEK_END)
+        available -= _trailing_metadata_size(file.read(), order)
         is_padded = available % 2 == 0 and available % frame_bytes == 1
         size = available - 1 if is_padded else available + -available % frame_bytes
     if available < size:
@@ -150,6 +170,16 @@ def _count_frames(path: Path, offset: int, frame_bytes: int, size: int, riff_siz
     if size < frame_bytes:
         raise InputError(f"{shown(path)} holds no samples. Record or copy it again.")
     return size // frame_bytes
+
+
+def _trailing_metadata_size(tail: bytes, order: str) -> int:
+    """Returns how many bytes at the end of `tail` are complete chunks of metadata."""
+    end = len(tail)
+    for name in reversed(list(_METADATA_CHUNK.finditer(tail, 0, end - 4))):
+        (size,) = struct.unpack_from(f"{order}I", tail, name.end())
+        if end - name.start() - 8 in (size, size + size % 2):
+            end = name.start()
+    return len(tail) - end
 
 
 def _unreadable(path: Path, reason: str) -> InputError:

@@ -10,7 +10,7 @@ import numpy as np
 
 from persistor.errors import InputError, did_you_mean, listed
 from persistor.files import check_exists, check_has_content, is_lfs_pointer, shown
-from persistor.inputs.fitting import fit, fits
+from persistor.inputs.fitting import check_shape, fit, fits
 from persistor.manifest.spec import AudioInput
 from persistor.tensors import (
     STRING,
@@ -40,10 +40,13 @@ def array_names(path: Path) -> list[str]:
     return []
 
 
-def read_array(path: Path, key: str | None = None, input_name: str = "") -> np.ndarray:
+def read_array(
+    path: Path, key: str | None = None, input_name: str = "", spec: TensorSpec | None = None
+) -> np.ndarray:
     """Returns a memory map of a .npy file, or the array `key` of an .npz file.
 
     Without `key`, it returns the file's only array, or else the array named `input_name`.
+    An array whose shape does not fit the model input `spec` is rejected before it is read.
     """
     check_has_content(path, InputError)
     with path.open("rb") as file:
@@ -59,13 +62,18 @@ def read_array(path: Path, key: str | None = None, input_name: str = "") -> np.n
     try:
         if magic == _NPY_MAGIC:
             mapped: np.ndarray = np.load(path, mmap_mode="r", allow_pickle=False)
+            if spec:
+                check_shape(mapped.shape, spec)
             return mapped
         with np.load(path, allow_pickle=False) as archive:
             key = _choose_key(path, archive.files, key, input_name)
             with archive.zip.open(f"{key}.npy") as member:
                 is_version_1 = np.lib.format.read_magic(member) == (1, 0)
                 header = f"read_array_header_{1 if is_version_1 else 2}_0"
-                check_tensor_size(key, getattr(np.lib.format, header)(member)[0])
+                shape = getattr(np.lib.format, header)(member)[0]
+            check_tensor_size(key, shape)
+            if spec:
+                check_shape(shape, spec)
             return np.asarray(archive[key])
     except InputError:
         raise
@@ -116,15 +124,21 @@ def audio_batch(source: AudioInput, spec: TensorSpec) -> np.ndarray:
     check_same_rate(paths)
     for wav in wavs:
         check_tensor_size(spec.name, (len(wavs), source.samples or wav.frames, wav.channels))
-    clips = [_read_clip(wav, source) for wav in wavs]
-    for path, clip in zip(paths, clips, strict=True):
-        if clip.shape != clips[0].shape:
+    # These arrays take no memory. They let a wrong shape be rejected before any sample is read.
+    blanks = [
+        np.broadcast_to(0, (source.samples or wav.frames, 1 if source.mono else wav.channels))
+        for wav in wavs
+    ]
+    for path, blank in zip(paths, blanks, strict=True):
+        if blank.shape != blanks[0].shape:
             raise InputError(
-                f"input '{spec.name}': {_describe_clip(path, clip)}, and "
-                f"{_describe_clip(paths[0], clips[0])}. A batch needs one size. In the manifest, "
+                f"input '{spec.name}': {_describe_clip(path, blank)}, and "
+                f"{_describe_clip(paths[0], blanks[0])}. A batch needs one size. In the manifest, "
                 "set `samples` to a common length, or use `each:` to make one fixture per file."
             )
-    return fit(_arrange_axes(np.stack(clips), spec, paths[0]), spec)
+    _arrange_axes(np.broadcast_to(0, (len(wavs), *blanks[0].shape)), spec, paths[0])
+    batch = np.stack([_read_clip(wav, source) for wav in wavs])
+    return fit(np.ascontiguousarray(_arrange_axes(batch, spec, paths[0])), spec)
 
 
 def _open_clip(path: Path, source: AudioInput) -> WavFile:
@@ -156,7 +170,7 @@ def _arrange_axes(batch: np.ndarray, spec: TensorSpec, path: Path) -> np.ndarray
         layouts += [batch[0]] if spec.shape != (None, None) else []
     for layout in layouts:
         if fits(layout.shape, spec):
-            return np.ascontiguousarray(layout)
+            return layout
     length = max((size or 0 for size in spec.shape or ()), default=0)
     remedies = ["In the manifest, `mono: true` averages the channels"] if channels > 1 else []
     if length > channels and length != batch.shape[1]:

@@ -47,7 +47,7 @@ def make_input(source: Input, spec: TensorSpec, seed: int, entry: str) -> np.nda
     if isinstance(source, FileInput):
         if spec.dtype == STRING and source.key is None and not holds_arrays(source.file.path):
             return file_bytes([source.file.path], spec)
-        array = read_array(source.file.path, source.key, spec.name)
+        array = read_array(source.file.path, source.key, spec.name, spec)
         check_tensor_size(spec.name, array.shape)
         if array.dtype == np.dtype("V2") and is_bfloat16(spec.dtype):
             array = array.view(spec.dtype)  # numpy.save stores bfloat16 as two raw bytes.

@@ -20,8 +20,12 @@ MAX_PIXELS = 250_000_000
 _MAX_INSPECTED_PIXELS = 2**22
 # Colours count as the same if no channel differs by more than this.
 _SIMILAR_LEVELS = 16
-# Dropping alpha may erase this much visible area for each unit of area that it keeps.
-_MAX_ERASED_RATIO = 0.25
+# Dropping alpha may erase this much visible area for each unit of area that it keeps: little beside
+# flat colours, and more beside the changing colours of a photograph, whose shadows are not ink.
+_MAX_ERASED_RATIO_FLAT, _MAX_ERASED_RATIO_PHOTO = 0.25, 2
+# It may erase this many strokes for each change of colour that it keeps. A photograph changes
+# colour at almost every pixel, so a few black hairs at the edge of a cut-out stay far below this.
+_MAX_ERASED_STROKES = 0.01
 
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -167,21 +171,54 @@ def _without_alpha(image: Image.Image, background: Colour | None, path: Path) ->
 def _erased_colour(rgba: Image.Image) -> np.ndarray | None:
     """Returns the colour of the shapes that dropping alpha would erase, or None if little is lost.
 
-    A transparent pixel still has an RGB colour. If most of them share one, dropping alpha makes it
-    the background, and visible shapes of that colour disappear, such as black ink on black.
+    A transparent pixel still has an RGB colour. Dropping alpha makes that the background, and
+    visible shapes of the same colour disappear, such as black ink on black.
     """
     step = 1 + math.isqrt(rgba.width * rgba.height // _MAX_INSPECTED_PIXELS)
-    pixels = np.asarray(rgba)[::step, ::step].reshape(-1, 4)
-    colours, opacity = pixels[:, :3], pixels[:, 3] / 255
-    if opacity.min() == opacity.max():
+    pixels = np.asarray(rgba)[::step, ::step]
+    if pixels[..., 3].min() == pixels[..., 3].max():
         return None
+    ink = _erased_strokes_colour(pixels)
+    return _erased_area_colour(pixels.reshape(-1, 4)) if ink is None else ink
+
+
+def _erased_strokes_colour(pixels: np.ndarray) -> np.ndarray | None:
+    """Finds lines and text that only alpha draws, also where the picture has other colours.
+
+    An erased stroke is a part of a row or column that goes from transparent to visible and back,
+    with no change in its RGB colour.
+    """
+    lowest, highest = int(pixels[..., 3].min()), int(pixels[..., 3].max())
+    inks, kept_changes = [], 0
+    for lines in (pixels, pixels.swapaxes(0, 1)):
+        colours, alpha = lines[..., :3], lines[..., 3]
+        is_new_colour = np.ones(alpha.shape, bool)
+        is_new_colour[:, 1:] = (colours[:, 1:] != colours[:, :-1]).any(axis=2)
+        is_visible = alpha > (lowest + highest) // 2
+        kept_changes += int((is_new_colour & is_visible)[:, 1:].sum())
+        # The faint pixels of a smoothed edge count as neither transparent nor visible.
+        counted = np.flatnonzero(is_visible | (alpha == lowest))
+        visible, colour_run = is_visible.ravel()[counted], np.cumsum(is_new_colour)[counted]
+        edges = np.flatnonzero(visible[1:] != visible[:-1])
+        before, after = edges[:-1], edges[1:] + 1
+        is_erased = ~visible[before] & (colour_run[before] == colour_run[after])
+        inks.append(colours[np.unravel_index(counted[before[is_erased]], alpha.shape)])
+    ink = np.concatenate(inks)
+    return ink.mean(axis=0) if len(ink) > _MAX_ERASED_STROKES * kept_changes else None
+
+
+def _erased_area_colour(pixels: np.ndarray) -> np.ndarray | None:
+    """Finds large visible areas that are close to the usual colour of the transparent pixels."""
+    colours, opacity = pixels[:, :3], pixels[:, 3] / 255
     is_hidden = opacity < (opacity.min() + opacity.max()) / 2
     hidden_colour = np.asarray(np.median(colours[is_hidden], axis=0))
     blends_in = np.abs(colours - hidden_colour).max(axis=1) <= _SIMILAR_LEVELS
     if blends_in[is_hidden].mean() < 0.5:
         return None
     erased = np.abs(opacity[blends_in] - np.median(opacity[blends_in])).sum()
-    return hidden_colour if erased > _MAX_ERASED_RATIO * opacity[~blends_in].sum() else None
+    is_changing = (colours != np.roll(colours, 1, axis=0)).any(axis=1)
+    allowed = opacity * np.where(is_changing, _MAX_ERASED_RATIO_PHOTO, _MAX_ERASED_RATIO_FLAT)
+    return hidden_colour if erased > allowed[~blends_in].sum() else None
 
 
 def _decode_jpeg_with_tensorflow(path: Path) -> Image.Image:

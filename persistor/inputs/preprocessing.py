@@ -13,7 +13,7 @@ from PIL import Image
 from persistor.errors import InputError
 from persistor.files import check_has_content, shown
 from persistor.inputs.data_files import file_bytes
-from persistor.inputs.fitting import fit
+from persistor.inputs.fitting import check_shape, fit
 from persistor.inputs.pictures import check_pixel_count, open_picture
 from persistor.manifest.spec import TF1_BILINEAR, Preprocess
 from persistor.tensors import STRING, TensorSpec, check_tensor_size, shape_text
@@ -47,6 +47,9 @@ def image_batch(paths: Sequence[Path], preprocess: Preprocess, spec: TensorSpec)
         if not images:
             check_tensor_size(spec.name, (len(paths), *_final_shape(photo.size, steps)))
         image = _apply_steps(photo, steps)
+        if not images:  # The first picture shows a wrong shape, before the others are read.
+            blank = np.broadcast_to(0, (len(paths), *image.shape))
+            check_shape(_arrange_axes(blank, steps, spec).shape, spec)
         images.append(image)
         if image.shape != images[0].shape:
             raise InputError(
@@ -54,14 +57,18 @@ def image_batch(paths: Sequence[Path], preprocess: Preprocess, spec: TensorSpec)
                 f"{shape_text(image.shape)} and {shown(paths[0])} {shape_text(images[0].shape)}. "
                 "A batch needs one size. Set `size` under `preprocess`, or feed each picture alone."
             )
-    batch = np.stack(images)
+    return fit(np.ascontiguousarray(_arrange_axes(np.stack(images), steps, spec)), spec)
+
+
+def _arrange_axes(batch: np.ndarray, steps: Preprocess, spec: TensorSpec) -> np.ndarray:
+    """Rearranges `batch` from [picture, height, width, channel] to the axes of the input `spec`."""
     if steps.layout == "channels_first":
-        batch = np.ascontiguousarray(batch.transpose(0, 3, 1, 2))
+        batch = batch.transpose(0, 3, 1, 2)
     if _lacks_channel_axis(spec):
         batch = batch[..., 0]
     if spec.shape is not None and len(spec.shape) == batch.ndim - 1 and len(batch) == 1:
         batch = batch[0]
-    return fit(batch, spec)
+    return batch
 
 
 def resolve_steps(preprocess: Preprocess, spec: TensorSpec) -> Preprocess:

@@ -82,9 +82,11 @@ class Entry:
         return self.shared.line
 
     def expand(self) -> list[FixtureSpec]:
-        """Returns a spec for each fixture. Raises an InputError if `each` finds unusable files."""
+        """Returns a spec for each fixture. Raises an InputError if a case's file is unusable."""
         cases = self.cases or self._cases_from_files()
-        return [self._case_spec(name, case) for name, case in cases.items()] or [self.shared]
+        specs = [self._case_spec(name, case) for name, case in cases.items()]
+        _check_sample_rates(specs)
+        return specs or [self.shared]
 
     def _case_spec(self, name: str, case: CaseInputs) -> FixtureSpec:
         shared, replaced = self.shared, set(map(plain_name, case.rules))
@@ -105,9 +107,6 @@ class Entry:
         for name, each in self.each.items():
             try:
                 rules[name] = {s: each.rule_for(f) for s, f in _by_stem(each.files()).items()}
-                clips = (rule for rule in rules[name].values() if isinstance(rule, AudioInput))
-                # With `rate`, a file of another rate is an error of its own case.
-                check_same_rate(clip.files[0].path for clip in clips if clip.rate is None)
             except InputError as error:
                 raise InputError(f"input '{name}': {error}") from error
         stems = sorted({stem for by_stem in rules.values() for stem in by_stem})
@@ -456,6 +455,24 @@ def _is_mapping_of_rules(node: YamlNode) -> bool:
     """Whether `node` maps names to mappings, so it lists several inputs and is not one input."""
     values = node.content.values() if isinstance(node.content, dict) else ()
     return bool(values) and all(isinstance(value.content, dict) for value in values)
+
+
+def _check_sample_rates(cases: Iterable[FixtureSpec]) -> None:
+    """Raises an InputError if one input's WAV files differ in rate, unless all of them set `rate`.
+
+    A model gets only the samples, so it would hear a file of another rate at the wrong speed.
+    """
+    by_input: dict[str, list[AudioInput]] = {}
+    for case in cases:
+        for name, rule in (case.inputs or {}).items():
+            if isinstance(rule, AudioInput):
+                by_input.setdefault(plain_name(name), []).append(rule)
+    for name, clips in by_input.items():
+        try:
+            if any(clip.rate is None for clip in clips):
+                check_same_rate(dict.fromkeys(clip.files[0].path for clip in clips))
+        except InputError as error:
+            raise InputError(f"input '{name}': {error}") from error
 
 
 def _by_stem(files: Iterable[FileRef]) -> dict[str, FileRef]:

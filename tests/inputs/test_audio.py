@@ -88,10 +88,14 @@ def test_several_files_are_a_batch_and_mono_averages(feed):
     np.testing.assert_array_equal(batch, [STEREO.mean(axis=1), MONO[:, 0]])
 
 
-def test_a_file_that_was_written_to_a_pipe_is_read_whole(feed):
-    content = bytearray(wav(STEREO))
+@pytest.mark.parametrize(("clip", "bits"), [(STEREO, 16), (MONO, 24), (STEREO, 32)])
+@pytest.mark.parametrize(
+    "metadata", [b"", chunk(b"LIST", b"INFO"), chunk(b"cue ", b"LIST") + chunk(b"id3 ", b"odd")]
+)
+def test_a_file_that_was_written_to_a_pipe_gives_exactly_its_samples(feed, clip, bits, metadata):
+    content = bytearray(wav(clip, bits) + metadata)
     content[4:8] = content[40:44] = b"\xff" * 4
-    np.testing.assert_array_equal(feed(content)[0], STEREO)
+    np.testing.assert_array_equal(feed(content)[0], clip)
 
 
 def as_rf64(content):
@@ -142,6 +146,30 @@ def test_only_the_wanted_samples_of_a_long_file_are_read(tmp_path, bits, tag):
         tracemalloc.stop()
     assert peak < 5 * 2**20
     np.testing.assert_array_equal(batch[0, :3], STEREO)
+
+
+@pytest.mark.parametrize("name", ["a.wav", "a.npy", "a.npz"])
+def test_a_wrong_shape_is_refused_before_the_values_are_read(tmp_path, name):
+    file, values = FileRef(tmp_path / name, name), np.zeros(2**22, "f4")
+    if name == "a.wav":
+        file.path.write_bytes(wav(values[:, np.newaxis], 32, tag=3))
+    else:
+        (np.save if name == "a.npy" else np.savez)(file.path, values)
+    source = AudioInput((file,)) if name == "a.wav" else FileInput(file)
+    tracemalloc.start()
+    try:
+        with pytest.raises(InputError, match=r"takes shape \[1, 1000\]"):
+            make_input(source, TensorSpec("x", np.dtype("f4"), (1, 1000)), 0, "e")
+        assert tracemalloc.get_traced_memory()[1] < 2**20
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_quiet_start_does_not_hide_floats_of_the_wrong_scale(feed):
+    samples = np.zeros((300_000, 2))
+    samples[-1, -1] = 20_000
+    with pytest.raises(InputError, match="sample of size 20000"):
+        feed(wav(samples, 32, tag=3), samples=100)
 
 
 def with_data_size(content, size):

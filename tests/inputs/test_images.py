@@ -175,6 +175,11 @@ def test_a_batch_past_the_limit_is_refused_before_a_second_image_is_opened(photo
         batch([photo] + [photo.with_name("absent.png")] * (count - 1), None, **steps)
 
 
+def test_a_batch_of_the_wrong_shape_is_refused_before_a_second_image_is_opened(photo):
+    with pytest.raises(InputError, match=r"was given \[2, 48, 80, 3\]"):
+        batch([photo, photo.with_name("absent.png")], (1, 48, 80, 3))
+
+
 def drawing(ink, hidden):
     image = Image.new("RGBA", (32, 32), (*hidden, 0))
     ImageDraw.Draw(image).ellipse((6, 6, 24, 24), outline=(*ink, 255), width=2)
@@ -191,6 +196,14 @@ def as_palette(image):
 BLACK, WHITE, RED = (0, 0, 0), (255, 255, 255), (200, 0, 0)
 WITH_RED_DOT = drawing(BLACK, BLACK)
 WITH_RED_DOT.paste((*RED, 255), (14, 14, 18, 18))
+ABOVE_RED_BAR = Image.new("RGBA", (200, 200))
+ABOVE_RED_BAR.paste(drawing(BLACK, BLACK))
+ABOVE_RED_BAR.paste((*RED, 255), (0, 50, 200, 200))
+EDGE_TO_EDGE = Image.new("RGBA", (32, 32))
+EDGE_TO_EDGE.paste((*BLACK, 255), (0, 0, 32, 8))
+EDGE_TO_EDGE.paste((*RED, 255), (0, 20, 32, 32))
+ON_BANDS = Image.fromarray(np.repeat(np.uint8([90, 0, 255]), [320, 384, 320]).reshape(32, 32))
+ON_BANDS.putalpha(drawing(BLACK, BLACK).getchannel("A"))
 
 
 @pytest.mark.parametrize(
@@ -202,8 +215,21 @@ WITH_RED_DOT.paste((*RED, 255), (14, 14, 18, 18))
         drawing(BLACK, BLACK).convert("LA"),
         as_palette(drawing(BLACK, BLACK)),
         WITH_RED_DOT,
+        ABOVE_RED_BAR,
+        EDGE_TO_EDGE,
+        ON_BANDS,
     ],
-    ids=["black", "white", "nearly black", "grey", "palette", "partly red"],
+    ids=[
+        "black",
+        "white",
+        "nearly black",
+        "grey",
+        "palette",
+        "partly red",
+        "mostly red",
+        "bars",
+        "bands",
+    ],
 )
 def test_a_drawing_that_needs_its_alpha_needs_a_background(tmp_path, image):
     image.save(path := tmp_path / "ink.png")
@@ -231,6 +257,19 @@ def test_a_picture_that_survives_without_alpha_keeps_its_colours(tmp_path, kind)
         drawing(RED, BLACK) if kind == "red ink" else Image.fromarray(np.dstack([colours, alpha]))
     )
     assert np.array_equal(reopened(image, tmp_path / "p.png"), np.asarray(image)[..., :3])
+
+
+@pytest.mark.parametrize("size", [32, 200])
+@pytest.mark.parametrize("kind", ["dark photograph", "red ink"])
+def test_a_cut_out_with_a_smooth_edge_keeps_its_colours(tmp_path, kind, size):
+    mask = Image.new("L", (800, 800))
+    ImageDraw.Draw(mask).ellipse((50, 50, 750, 750), outline=255, width=250)
+    alpha = np.asarray(mask.resize((size, size), BILINEAR))
+    coffee = Image.open(ROOT / "scripts/photos/coffee.png").convert("RGB").resize((size, size))
+    colours = RED if kind == "red ink" else np.clip(np.asarray(coffee, int) - 130, 0, 255)
+    colours = np.uint8(colours * (alpha[..., np.newaxis] > 0))
+    image = Image.fromarray(np.dstack([colours, alpha]))
+    assert np.array_equal(reopened(image, tmp_path / "p.png"), colours)
 
 
 def test_only_a_drawing_on_transparency_needs_a_background(photo, tmp_path):

@@ -157,6 +157,25 @@ def test_the_clips_of_one_each_must_have_one_sample_rate(expand, tmp_path):
     assert [spec.case for spec in expand("inputs: {x: {each: '../[ab].wav'}}")] == ["a", "b"]
 
 
+@pytest.mark.parametrize(
+    ("first", "second", "is_allowed"),
+    [("", "", False), (", rate: 16000", "", False), (", rate: 16000", ", rate: 8000", True)],
+)
+def test_cases_differ_in_sample_rate_only_if_all_say_so(
+    expand, tmp_path, first, second, is_allowed
+):
+    for rate in (16000, 8000):
+        wavfile.write(tmp_path / f"{rate}.wav", rate, np.zeros(8, np.int16))
+    members = expand(
+        f"inputs: {{x: {{audio: ../16000.wav{first}}}}}, "
+        f"cases: {{a: , b: {{'x:0': {{audio: ../8000.wav{second}}}}}}}"
+    )
+    if is_allowed:
+        assert [spec.case for spec in members] == ["a", "b"]
+    else:
+        assert re.search("input 'x'.*8000 Hz.*`rate`", str(members[0].error))
+
+
 PARTS = st.sampled_from(["*", "**", "a", "?", "[ab]*", "[!A-Z]*", "*.npy", ".h*"])
 
 
