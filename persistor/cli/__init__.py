@@ -55,6 +55,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (PersistorError, OSError, MemoryError, UnicodeEncodeError) as error:
         print(f"persistor: {describe(error)}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
+    except RuntimeError as error:
+        # Before Python 3.13, `Path.resolve` raises this in place of the OSError for a link loop.
+        if not isinstance(error.__context__, OSError):
+            raise
+        print(f"persistor: {describe(error.__context__)}", file=sys.stderr)
+        return 1
     finally:
         signal.signal(signal.SIGTERM, previous)
 

@@ -219,13 +219,15 @@ def _fetch_from(
 
 def _needs_decompressing(download: Download, file: Path, name: str, encoding: str) -> bool:
     """Whether the server compressed the file for the transfer, although it was asked not to."""
-    if encoding in ("br", "zstd", "compress"):
+    # The header may also list words that are no compression, such as `aws-chunked`.
+    compressions = re.findall(r"\b(?:gzip|deflate|br|zstd|compress)\b", encoding)
+    if compressions not in ([], ["gzip"], ["deflate"]):
         raise ModelError(
             f"{public_url(download.url)} was sent with the unsupported encoding '{encoding}'. "
             "Download the model yourself, and use its local path in place of the URL."
         )
-    if encoding not in ("gzip", "x-gzip") or not _first_bytes(file).startswith(_GZIP_MAGIC):
-        return encoding == "deflate"
+    if compressions != ["gzip"] or not _first_bytes(file).startswith(_GZIP_MAGIC):
+        return compressions == ["deflate"]
     # Some servers give the gzip encoding to a .tar.gz file that they send unchanged.
     if _has_checksum(download):
         return bool(_checksum_mismatch(download, _checksums(file)))

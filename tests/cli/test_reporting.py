@@ -55,6 +55,12 @@ def test_a_report_replaces_an_empty_file_or_an_earlier_report_of_its_kind(persis
     assert persistor("list", other, "report").status == 2
 
 
+def test_a_link_to_itself_gives_a_message(persistor):
+    Path("loop").symlink_to("loop")
+    outcome = persistor("diff", "loop", "--rev", "HEAD")
+    assert outcome.status != 0 and outcome.err.startswith("persistor: ")
+
+
 def test_two_reports_cannot_share_a_file(persistor):
     assert persistor("list", "--html", "report", "--junit", "report").status == 2
 

@@ -262,9 +262,10 @@ def encoded(body, encoding="gzip", **answer):
         encoded(gzip.compress(MODEL)),
         encoded(gzip.compress(MODEL[:99]) + gzip.compress(MODEL[99:]), "X-GZIP"),
         encoded(zlib.compress(MODEL), "deflate"),
+        encoded(gzip.compress(MODEL), "gzip, aws-chunked"),
         encoded(MODEL),
     ],
-    ids=["gzip", "two members", "deflate", "mislabelled"],
+    ids=["gzip", "two members", "deflate", "with another word", "mislabelled"],
 )
 def test_a_content_encoding_is_decoded(server, answer, md5):
     assert fetch(server, answer, md5=md5).path.read_bytes() == MODEL
