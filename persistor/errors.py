@@ -14,7 +14,7 @@ class PersistorError(Exception):
     """A problem with what persistor was given. The commands print it without a traceback."""
 
     place: str
-    """The line of the manifest that caused the error. It is set only if that is known."""
+    """The line of the manifest that caused the error, if known."""
 
 
 class UsageError(PersistorError):
@@ -30,7 +30,7 @@ class MissingExtraError(UsageError, ImportError):
 
 
 class TensorFlowImportError(UsageError, ImportError):
-    """TensorFlow cannot be imported. It stops the whole command, since every task would fail."""
+    """TensorFlow cannot be imported. This error stops the command, since every task would fail."""
 
 
 class ModelError(PersistorError):

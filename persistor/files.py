@@ -95,7 +95,7 @@ def file_stamp(path: Path) -> Stamp | None:
 
 
 def write_new(path: Path, chunks: Iterable[bytes], *, sync: bool = True) -> str:
-    """Writes a file that must not exist yet, and returns its SHA-256."""
+    """Writes a file that must not exist yet, and returns the SHA-256 of the content."""
     digest = hashlib.sha256()
 
     def hashed(chunk: bytes) -> bytes:
@@ -115,7 +115,7 @@ def _write(path: Path, chunks: Iterable[bytes], *, sync: bool = True) -> None:
 
 
 def write_atomically(path: Path, content: bytes | Iterable[bytes]) -> None:
-    """Replaces a file completely or not at all, and keeps its permissions and symlinks to it."""
+    """Replaces a file completely or not at all. Permissions stay, and symlinks keep working."""
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")

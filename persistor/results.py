@@ -40,7 +40,7 @@ class Raised(Cause):
 
     text: str
     kind: type[PersistorError] | None = None
-    """The class of the exception, if it is one of persistor's own."""
+    """The class of the exception, if persistor defines that class."""
 
     @classmethod
     def of(cls, error: BaseException) -> "Raised":

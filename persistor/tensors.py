@@ -138,7 +138,7 @@ def check_tensor_size(name: str, shape: Iterable[int]) -> None:
     count = math.prod(shape)
     if count > MAX_VALUES:
         raise InputError(
-            f"'{name}' would hold {count:,} values, and the limit is {MAX_VALUES:,}. "
+            f"the tensor '{name}' would hold {count:,} values, and the limit is {MAX_VALUES:,}. "
             "Use a smaller shape or batch."
         )
 
@@ -148,7 +148,10 @@ def as_array(value: object, name: str = "a tensor") -> np.ndarray:
     try:
         array = np.asarray(value)
     except (ValueError, TypeError, NotImplementedError) as error:
-        raise InputError(f"'{name}' is not a regular array: {error}") from error
+        raise InputError(
+            f"'{name}' is not a regular array. Give nested lists of equal length, or a NumPy "
+            f"array. NumPy says: {error}"
+        ) from error
     if array.dtype in _PLAIN_DTYPES:
         return array
     if array.dtype.kind in "OSUT":

@@ -111,7 +111,7 @@ class TestRun:
         with tf.Graph().as_default() as other:
             tf.cos(placeholder(), "y")
         for model, store_graph in (("golden/f/frozen_model.pb", False), (other, True)):
-            with pytest.raises(PersistorError, match="frozen_model.pb would be lost"):
+            with pytest.raises(PersistorError, match="would overwrite .*frozen_model.pb"):
                 tfp.run(model, X, ["y"], store_graph=store_graph)
         assert tree("golden") == before
 

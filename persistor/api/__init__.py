@@ -201,7 +201,7 @@ class TensorFlowPersistor:
     def _save_intermediate_nodes2(
         self, input_dict: Feeds, graph: "tf.Graph"
     ) -> dict[str, np.ndarray]:
-        """Runs `graph` and saves its intermediates. Returns the outputs, with keys like `y.0`."""
+        """Runs `graph` and saves the intermediates. Returns the outputs, with keys like `y.0`."""
         from persistor.api.script_graphs import trace
 
         traced = trace(graph, input_dict, self._output_tensors)
@@ -307,7 +307,7 @@ class TensorFlowPersistor:
         # Without tensors beside it, this file is the user's model and not part of a fixture.
         if graph.is_file() and not value_files(folder) and graph.read_bytes() != fixture.graph:
             raise OverwriteError(
-                f"{shown(graph)} would be lost. Move it, or choose another folder."
+                f"saving would overwrite {shown(graph)}. Move that file, or choose another folder."
             )
         photos = [v for v in fixture.inputs.values() if v.dtype == np.uint8 and v.ndim == 4]
         preview = draw_preview(photos[0], fixture.predictions) if photos else None
@@ -333,7 +333,7 @@ def _warn(subject: str, causes: Iterable[Cause], stacklevel: int) -> None:
 
 
 def _overrides(fixture: Fixture, arguments: Mapping[str, object]) -> dict[str, ToleranceOverride]:
-    """Returns a tolerance override per comparison, with only the `arguments` that it takes."""
+    """Returns a tolerance override per comparison, with the `arguments` of that comparison."""
     stored = {t.compare: t for t in (tolerance_of(fixture, n) for n in all_outputs(fixture))}
     stored = stored or {DEFAULT.compare: DEFAULT}
     if arguments.get("compare") is not None:
@@ -351,5 +351,7 @@ def _overrides(fixture: Fixture, arguments: Mapping[str, object]) -> dict[str, T
 
 def _tolerance(given: Mapping[str, object] | None) -> Tolerance:
     if not isinstance(given, Mapping | None):
-        raise UsageError(f'tolerance is {given!r}. Pass a dict, such as {{"atol": 1e-7}}.')
+        raise UsageError(
+            f'tolerance is {given!r}, which is not a dict. Pass a dict, such as {{"atol": 1e-7}}.'
+        )
     return ToleranceOverride.of(given or {}).over(Tolerance())

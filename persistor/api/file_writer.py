@@ -73,7 +73,8 @@ class FileWriter:
             stem = stem_for(name, role)
             if (owner := self._owners.setdefault((stem, role), name)) != name:
                 raise FixtureError(
-                    f"'{given}' and '{owner}' would share the file '{stem}'. Rename one."
+                    f"the tensors '{given}' and '{owner}' would share the file '{stem}'. Rename "
+                    "one."
                 )
             # A line without files was declared in advance, perhaps by an earlier script.
             if stem in dtypes and not any(self._files(stem, any_role) for any_role in Role):
@@ -177,7 +178,9 @@ def _takes_plain_digits(dtype: str) -> bool:
 
 
 def _does_not_fit(name: str, dtype: str) -> InputError:
-    return InputError(f"'{name}' is declared {dtype}, but has other values. Cast the array.")
+    return InputError(
+        f"the tensor '{name}' is declared {dtype}, but has other values. Cast the array to {dtype}."
+    )
 
 
 def _as_declared(name: str, array: np.ndarray, dtype: str) -> np.ndarray:

@@ -84,7 +84,10 @@ def _feeds(
     known = {*fed, *(plain_name(tensor.name) for op in nodes for tensor in op.outputs)}
     feeds = {name: values for key, values in given.items() if (name := find_name(key, known))}
     if missing := [tensor for tensor in fed if tensor not in feeds]:
-        raise InputError(f"no test data for {listed(missing)}. Add it with set_test_data.")
+        raise InputError(
+            f"no test data for {listed(missing)}. Pass a value for each of these inputs to "
+            "`set_test_data`."
+        )
     return feeds
 
 
@@ -210,7 +213,10 @@ def trace(graph: tf.Graph, data: Mapping[Any, ArrayLike], outputs: Sequence[obje
         found = {name: model.find_output(_meant(name, nodes) or name) for name in given_outputs}
         ends = [*found.values(), *(end for end in model.own_outputs() if not unfed([end]))]
         if missing := unfed(ends or model.own_outputs()):
-            raise InputError(f"no data for {listed(missing)}. Add it to `input_dict`.")
+            raise InputError(
+                f"no data for {listed(missing)}. Add a value for each of these inputs to "
+                "`input_dict`."
+            )
         inputs = {name: fit(given[key], model.find_input(name)) for name, key in keys.items()}
         computed = model.run(inputs, list(dict.fromkeys(ends)), ["*"])
     return TracedGraph(

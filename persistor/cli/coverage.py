@@ -29,7 +29,9 @@ def run(arguments: argparse.Namespace) -> int:
     )
     check_report_paths(options)
     if not (fixtures := fixtures_under(arguments.folder)):
-        raise UsageError(f"{shown(arguments.folder)} holds no fixtures. Name a folder that does.")
+        raise UsageError(
+            f"{shown(arguments.folder)} holds no fixtures. Pass a folder that contains fixtures."
+        )
     # These load TensorFlow, which a wrong call does not need.
     from persistor.graphdef.tensorflow import silenced_stderr
     from persistor.jobs.coverage import measure_coverage
@@ -40,7 +42,10 @@ def run(arguments: argparse.Namespace) -> int:
         )
     write_coverage(found, options)
     if not found.fixtures:
-        print("persistor: none of the fixtures could be read.", file=sys.stderr)
+        print(
+            "persistor: none of the fixtures could be read. Fix the errors in the report.",
+            file=sys.stderr,
+        )
         return 1
     is_complete = not found.unread and all(n == total for n, total in found.totals().values())
     return int(arguments.strict and not is_complete)

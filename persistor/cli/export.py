@@ -34,7 +34,9 @@ def run(arguments: argparse.Namespace) -> int:
     if not form.prepares_graph:
         options.reject_options(arguments, ["rtol", "atol", "dynamic"], _UNCHANGED_COPY)
         if not arguments.lift:
-            raise UsageError(f"--no-lift cannot be used here: {_UNCHANGED_COPY}.")
+            raise UsageError(
+                f"--no-lift cannot be used here: {_UNCHANGED_COPY}. Remove that option."
+            )
     fixtures, job_options = fixtures_under(arguments.folder), options.job_options(arguments)
     job = export(fixtures, form, arguments.output, job_options, arguments.overwrite)
     return report(job, list(fixtures), arguments)

@@ -30,7 +30,10 @@ def run(arguments: argparse.Namespace) -> int:
     if results:
         print(as_text([Table((), [(r.name, _state(r)) for r in results])]), file=reports.terminal)
     else:
-        print("persistor: the manifest has no entries.", file=sys.stderr)
+        print(
+            "persistor: the manifest has no entries. Add one with `persistor add MODEL`.",
+            file=sys.stderr,
+        )
     write_reports(results, reports)
     fine = {Status.UNCHANGED} if arguments.strict else set(Status) - {Status.ERROR}
     return int(not results or any(result.status not in fine for result in results))

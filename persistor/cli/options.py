@@ -130,7 +130,7 @@ def job_options(arguments: argparse.Namespace) -> JobOptions:
 def golden_store(arguments: argparse.Namespace) -> Store:
     root = (arguments.golden or arguments.manifest.parent / "golden").absolute()
     if root.exists() and not root.is_dir():
-        raise UsageError(f"{shown(root)} is a file. Name a folder with --golden.")
+        raise UsageError(f"{shown(root)} is a file. Pass a folder to --golden.")
     return Store(root)
 
 
@@ -154,7 +154,11 @@ def report(job: Results, names: Iterable[str], arguments: argparse.Namespace) ->
 
 def exit_status(results: Sequence[Result], arguments: argparse.Namespace) -> int:
     if all(result.status is Status.SKIPPED for result in results):
-        print("persistor: no fixture was looked at (all skipped, or none found).", file=sys.stderr)
+        print(
+            "persistor: no fixture was looked at (all skipped, or none found). Check the path, "
+            "and any names or filters that you passed.",
+            file=sys.stderr,
+        )
         return 1
     return int(any(result.is_bad(arguments.strict) for result in results))
 

@@ -76,7 +76,11 @@ def run(arguments: argparse.Namespace) -> int:
         most = None if arguments.verbose else _MOST_ROWS
         print(f"\n{runtimes_text(of_fixtures, reports.labels, most=most)}", file=reports.terminal)
     if outdated := sum(result.unexpected_pass for result in results):
-        print(f"persistor: {outdated:,} of the known failures passed.", file=sys.stderr)
+        print(
+            f"persistor: {outdated:,} of the known failures passed. Remove their lines from the "
+            "--expect file.",
+            file=sys.stderr,
+        )
     if update := job.update_file(of_fixtures):
         print(printable(_update_text(arguments.write_expect, update)), file=reports.terminal)
     return options.exit_status(results, arguments)
@@ -91,7 +95,9 @@ def _update_text(path: Path, update: FileUpdate) -> str:
     if update.rewritten:
         text += f" {update.rewritten:,} rewritten."
     if update.not_started:
-        text += f" {update.not_started:,} not listed, because the runtime does not start."
+        text += (
+            f" {update.not_started:,} not listed as failures, because the runtime does not start."
+        )
     return text
 
 

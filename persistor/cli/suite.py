@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.list:
         options.reject_options(arguments, _NOT_FOR_LIST, "--list runs no case")
     elif arguments.output is None:
-        raise UsageError("name a folder for the suite with -o, or see its cases with --list.")
+        raise UsageError("pass a folder for the suite with -o, or see its cases with --list.")
     dtypes = [word.strip() for given in arguments.dtypes or () for word in given.split(",")]
     patterns = tuple(arguments.names) or ("*",)
     entry = SuiteEntry(patterns, tuple(dtypes) or None, arguments.with_repairs)
@@ -45,7 +45,10 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.like:
         entry, lacking = cases_like(entry, arguments.like, trust=arguments.trust)
     if lacking:
-        warning = f"the suite has no cases for {listed(lacking, 30)}."
+        warning = (
+            f"the suite has no cases for {listed(lacking, 30)}. These ops of the model will not be "
+            "tested."
+        )
         print(f"persistor: warning: {warning}", file=sys.stderr)
     status = _list_cases(entry, arguments) if arguments.list else _write_cases(entry, arguments)
     return status or int(arguments.strict and bool(lacking))

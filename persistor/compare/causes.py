@@ -257,5 +257,5 @@ class TolerancesWritten(Cause):
     manifest: str
     entries: int
     refusals: tuple[str, ...]
-    """The manifest editor's message for each entry that it could not change."""
+    """A message for each manifest entry whose tolerances persistor could not write."""
     has_targets: bool

@@ -49,8 +49,8 @@ def check_named_outputs(tolerance: Tolerance, leaders: Mapping[str, int], output
         if not any(can_follow(outputs[other], outputs[n], axis) for n, axis in axes.items()):
             raise UsageError(
                 f"the option `with` names '{given}', which is {shape_text(outputs[other].shape)}, "
-                f"but {shapes_text(list(axes), outputs)}. They need the same sizes up to the row "
-                f"axis. If '{given}' is the number of rows, move it to the option `count`."
+                f"but {shapes_text(list(axes), outputs)}. These outputs need the same sizes up to "
+                f"the row axis. If '{given}' is the number of rows, move it to the option `count`."
             )
     if given := tolerance.setting("scores", ""):
         scores = outputs[_find("scores", given, outputs)]

@@ -204,7 +204,7 @@ class Comparison:
 
     judge: Callable[[Pair, Tolerance], TensorResult]
     options: Mapping[str, Callable[[object], OptionValue]] = field(default_factory=dict)
-    """Maps each option's name to a function that validates its value or raises ValueError."""
+    """Maps each option's name to a validator, which raises ValueError for a bad value."""
     reads_values: bool = True
     """False if only shapes and dtypes are compared."""
     is_by_value: bool = True
@@ -222,7 +222,7 @@ class Comparison:
     )
     """Takes all golden and actual tensors. Compares those that depend on each other's order."""
     followers: Callable[[Arrays, ToleranceFor], Mapping[str, Tolerance]] = lambda *_: {}
-    """Returns the tolerance that `judge_together` uses for an output, where it is not its own."""
+    """Returns the tolerance that `judge_together` uses in place of an output's own tolerance."""
     arrange: Callable[[Arrays, Arrays, ToleranceFor], Arrays] = lambda *_: {}
     """Returns the actual tensors whose rows `judge_together` reorders, in their new order."""
 

@@ -146,7 +146,8 @@ def check_tolerances(outputs: Arrays, tolerance_for: ToleranceFor) -> None:
             name = max(names, key=lambda name: outputs[name].size)
             raise UsageError(
                 f"`compare: {tolerance.compare}` does not suit the output '{name}' of shape "
-                f"{shape_text(outputs[name].shape)}: {why_unsuitable(outputs[name], tolerance)}."
+                f"{shape_text(outputs[name].shape)}: {why_unsuitable(outputs[name], tolerance)}. "
+                "Change this output's tolerance."
             )
         comparison(tolerance.compare).check_outputs(tolerance, names, outputs)
 

@@ -69,7 +69,7 @@ class CachedModel:
     """The file that was downloaded, which may be an archive."""
     checksums: dict[str, str]
     path: Path
-    """The model itself: `file`, or what was unpacked from it."""
+    """The path of the model: `file` itself, or the model unpacked from that archive."""
     member: str | None
 
     @property
@@ -128,7 +128,10 @@ def find_stored_model(folder: Path, fetch: bool) -> StoredModel:
         # Deeplearning4j's tf_model.txt files name a member even if the download is not an archive.
         return StoredModel(folder, _obtain(_read_pointer(folder / DOWNLOAD_FILE), fetch).path)
     if (graph := graph_file(folder)).name == GRAPH_FILE:
-        raise ModelUnavailableError(f"the fixture stores no {GRAPH_FILE}, so it has no graph.")
+        raise ModelUnavailableError(
+            f"the fixture stores no {GRAPH_FILE}, so it has no graph. Use `persistor check`, which "
+            "runs the model itself."
+        )
     if not graph.exists():
         raise FixtureError(
             f"the graph {shown(graph)} is missing. Several fixtures share that file, so copy their "
@@ -144,8 +147,8 @@ def _read_pointer(path: Path) -> Download:
         if len(member) < 2 and urlsplit(url).scheme in ("http", "https"):
             return Download(url, md5=md5.lower(), member=member[0] if member else None)
     raise ModelError(
-        f"{path.name} must hold an http(s) URL on line 1 and an MD5 checksum on line 2. "
-        "For an archive, line 3 can name the model file in it."
+        f"{path.name} must hold an http(s) URL on line 1 and an MD5 checksum on line 2. For an "
+        "archive, line 3 can give the path of the model inside the archive."
     )
 
 
@@ -218,7 +221,7 @@ def _fetch_from(
 
 
 def _needs_decompressing(download: Download, file: Path, name: str, encoding: str) -> bool:
-    """Whether the server compressed the file for the transfer, although it was asked not to."""
+    """Whether the server compressed the file for the transfer, although we asked it not to."""
     # The header may also list words that are no compression, such as `aws-chunked`.
     compressions = re.findall(r"\b(?:gzip|deflate|br|zstd|compress)\b", encoding)
     if compressions not in ([], ["gzip"], ["deflate"]):
@@ -254,7 +257,7 @@ def _check_content(
 
 
 def _is_web_page(file: Path, content_type: str = "") -> bool:
-    """Whether `file` is HTML or XML. Its bytes count first, since `content_type` is often wrong."""
+    """Whether `file` is HTML or XML. The bytes decide first, as `content_type` is often wrong."""
     start = _first_bytes(file)
     if start.startswith(_GZIP_MAGIC):
         with contextlib.suppress(zlib.error):

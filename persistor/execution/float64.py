@@ -233,7 +233,7 @@ TO_FLOAT64 = _retyping(
     complex128="complex128",
 )
 RETYPINGS = (TO_FLOAT64, _retyping(float16="float32", bfloat16="float32"), _retyping())
-"""Maps from old to wider dtypes, widest first. An op uses the first that it has a kernel for."""
+"""Maps from old to wider dtypes, widest first. Each op uses the first map with a kernel."""
 
 
 class WidenedGraph:

@@ -51,7 +51,7 @@ from persistor.tensors import Arrays, TensorSpec, is_inexact, plain_name
 
 MOST_GRAPH_BYTES = 512 * 2**20
 MOST_VALUES = 200_000_000
-"""Rounding is not checked for a graph whose ops compute more values than this in one run."""
+"""We skip the rounding check for a graph whose ops compute more values than this in one run."""
 _FEWEST_RUNS, _MOST_RUNS = 8, 32
 _MOST_RETYPINGS = 12
 
@@ -151,7 +151,7 @@ class RoundingVerdict:
     narrow_ops: NarrowOps = ()
     """The op types that could not run in float64, each with the dtype that it ran in."""
     not_judged: TooLargeForFloat64 | Float64Failed | None = None
-    """Why the graph could not be run in float64, if it could not."""
+    """The error that stopped the graph from running in float64, if there was one."""
 
     def causes(self, *, allow_rounding: bool, has_fault: bool) -> tuple[Cause, ...]:
         """Returns the causes to report. Set `has_fault` if a tensor fails for another reason."""

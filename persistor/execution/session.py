@@ -1,4 +1,4 @@
-"""Runs a graph in a TensorFlow Session with fixed settings, and repairs it if it fails."""
+"""Runs a graph in a TensorFlow Session with fixed settings, and repairs a graph that fails."""
 
 import re
 from collections.abc import Callable, Collection, Sequence
@@ -146,17 +146,19 @@ def _tensor(operation: Callable[[str], tf.Operation], name: str) -> tf.Tensor:
     try:
         tensor = operation(node).outputs[index]
     except (KeyError, IndexError) as error:
-        raise ModelError(f"the graph has no tensor '{name}'.") from error
+        raise ModelError(
+            f"the graph has no tensor '{name}'. Check the name with `persistor inspect`."
+        ) from error
     if numpy_dtype(tensor.dtype.base_dtype) is None:
         raise ModelError(
-            f"'{name}' is a {tensor.dtype.name}, which has no values to store. "
-            "Choose a tensor of numbers or strings."
+            f"the tensor '{name}' is a {tensor.dtype.name}, which has no values to store. Choose a "
+            "tensor of numbers or strings."
         )
     return tensor
 
 
 def error_text(error: BaseException) -> str:
-    """Returns TensorFlow's message, without the Python stack that a Session adds to it."""
+    """Returns TensorFlow's message, without the Python stack that a Session appends."""
     while isinstance(error, tf.errors.OpError) and isinstance(error.__context__, type(error)):
         error = error.__context__
     return str(getattr(error, "message", error))

@@ -23,7 +23,10 @@ class Destination:
 
     def put_file(self, content: bytes) -> Status:
         if self.path.is_dir():
-            raise FixtureError(f"{shown(self.path)} is a folder. Move it, or export elsewhere.")
+            raise FixtureError(
+                f"{shown(self.path)} is a folder, but the export needs to write a file there. Move "
+                "the folder, or export elsewhere."
+            )
         new = sealed({"": content})
         status = self._status({"": self.path.read_bytes()} if self.path.exists() else {}, new)
         if status is not Status.UNCHANGED:
@@ -38,7 +41,8 @@ class Destination:
         """
         if self.path.is_symlink() or self.path.is_file():
             raise FixtureError(
-                f"{shown(self.path)} is a file or a link. Move it, or export elsewhere."
+                f"{shown(self.path)} is a file or a link, but the export needs a folder there. "
+                "Move the file or link, or export elsewhere."
             )
         present = {path.relative_to(self.path).as_posix(): path for path in self.path.rglob("*")}
         old = {file: path.read_bytes() for file, path in present.items() if paths.fullmatch(file)}
@@ -69,6 +73,9 @@ def _inside(folder: Path, file: str) -> Path:
     path = folder / file
     for parent in Path(file).parents[:-1]:
         if (folder / parent).is_symlink():
-            raise FixtureError(f"the export's subfolder {parent} is a link. Remove that link.")
+            raise FixtureError(
+                f"the export's subfolder {parent} is a link, and persistor does not write through "
+                "links. Remove that link."
+            )
     path.parent.mkdir(parents=True, exist_ok=True)
     return path

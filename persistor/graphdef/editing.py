@@ -157,10 +157,14 @@ def _check_names(
         if not _LEGAL_NAME.fullmatch(name):
             raise ModelError(f"'{name}' is not a legal node name. Call it '{legal_name(name)}'.")
         if name in feeds and name in groups:
-            raise ModelError(f"'{name}' names both an input and an output. Rename one of them.")
+            raise ModelError(
+                f"'{name}' is the name of both an input and an output. Rename one of them."
+            )
     for tensor in (*feeds.values(), *(t for group in groups.values() for t in group.values())):
         if split_name(tensor)[0] not in graph.nodes:
-            raise ModelError(f"the graph has no tensor '{tensor}'.")
+            raise ModelError(
+                f"the graph has no tensor '{tensor}'. Check the name with `persistor inspect`."
+            )
 
 
 def _add_placeholders(proto: GraphDef, fed: Mapping[str, str]) -> None:
@@ -193,6 +197,10 @@ def _output_nodes(
         source = gap if edge == gap.name else graph.producer(edge)
         known, index = graph.output_types(source) or [], split_name(edge)[1]
         if index >= len(known):
-            raise ModelError(f"the graph has no tensor '{edge}' of known type.")
+            raise ModelError(
+                f"the graph has no tensor '{edge}' of known type: either the node has no such "
+                "output, or TensorFlow does not know the node's op. Check the number after the "
+                "colon, or choose another tensor."
+            )
         types.append(DataType(known[index].as_datatype_enum))
     return [*([gap] if gap.name in edges else []), identity_node(name, edges, types)]

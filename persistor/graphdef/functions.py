@@ -79,7 +79,7 @@ class FunctionLibrary:
             function.ret[result.name] = edges.get(edge, edge)
 
     def duplicate(self, name: str) -> FunctionDef:
-        """Adds a copy of the function `name` to the library under a new name, and returns it."""
+        """Adds a copy of the function `name` to the library under a new name. Returns the copy."""
         copy = self._library.function.add()
         copy.CopyFrom(self.functions[name])
         copy.signature.name = unique_name(name, self.functions)

@@ -86,8 +86,8 @@ def _reject_other_formats(path: Path, data: bytes) -> None:
     # A SavedModel starts with its schema version, 1, and then its meta graphs.
     if data.startswith((b"\x08\x01\x12", b"saved_model_schema_version")):
         raise ModelError(
-            f"{path.name} is a SavedModel's file, not a frozen graph. "
-            "Name the folder that holds saved_model.pb and variables/ instead."
+            f"{path.name} is a SavedModel's file, not a frozen graph. Use the folder that holds "
+            "saved_model.pb and variables/ as the model."
         )
     for magic, what in _OTHER_FORMATS.items():
         if data.startswith(magic):
@@ -105,7 +105,8 @@ def _parse_text(path: Path, data: bytes) -> GraphDef:
         proto = text_format.Parse(decode_text(data), GraphDef())
     except (text_format.ParseError, RecursionError) as error:
         raise ModelError(
-            f"{path.name} is truncated or not a GraphDef in text form: {str(error)[:300]}"
+            f"{path.name} is truncated or not a GraphDef in text form. Copy or export the file "
+            f"again. The parser says: {str(error)[:300]}"
         ) from error
     if not proto.node:
         raise ModelError(f"{path.name} holds no nodes. Export the graph again.")

@@ -75,8 +75,8 @@ def tensor_spec(graph: Graph, node: NodeDef, index: int = 0) -> TensorSpec:
     dtype = numpy_dtype(kinds[0]) if kinds else None
     if dtype is None:
         raise ModelError(
-            f"'{name}' ({node.op}) does not hold numbers or strings, so it cannot be fed. Choose a "
-            "later tensor as the input instead."
+            f"the tensor '{name}' ({node.op}) does not hold numbers or strings, so it cannot be "
+            "fed. Choose a later tensor as the input instead."
         )
     shape = _declared_shape(graph, node, index)
     return TensorSpec(name, dtype, shape, has_default=node.op == "PlaceholderWithDefault")

@@ -146,7 +146,7 @@ def _without_weights(node: NodeDef) -> NodeDef:
 
 
 def _become_call(node: NodeDef, values: KnownValues) -> None:
-    """Replaces an If, Case or While node, in place, with a call to the function it would run."""
+    """Replaces an If, Case or While node, in place, with a call to the selected function."""
     inputs = list(node.input)
     if node.op in LOOPS:
         function = node.attr["body"].func.name

@@ -126,7 +126,7 @@ def constant_shape(constant: NodeDef) -> tuple[int, ...]:
 
 
 def input_ports(node: NodeDef, functions: Functions | None = None) -> list[OpPort]:
-    """Returns a node's data inputs as its op declares them; an empty list for an unknown op."""
+    """Returns the data inputs that the node's op declares, or an empty list for an unknown op."""
     definition = op_definition(node.op, functions)
     return _ports(node, definition.input_arg, functions) if definition else []
 

@@ -88,5 +88,8 @@ def _stand_ins(nodes: Iterable[NodeDef]) -> Iterator[NodeDef]:
 
 def _values(node: NodeDef) -> np.ndarray:
     if (values := _BY_HASH.get(stand_in_hash(node.attr["value"].tensor))) is None:
-        raise ModelError(f"the constant '{node.name}' has no values, because its model was closed.")
+        raise ModelError(
+            f"the constant '{node.name}' has no values, because its model was closed. Open the "
+            "model again."
+        )
     return values

@@ -206,7 +206,7 @@ def import_for_running(graph: GraphDef) -> tuple[tf.Graph, Callable[[str], tf.Op
 
 
 def collection_serialiser(key: str) -> Callable[[object], Message] | None:
-    """Returns the function that serialises the items of a collection, if it has one."""
+    """Returns the function that serialises the items of a collection, if one is registered."""
     return ops.get_to_proto_function(key)
 
 
@@ -248,7 +248,7 @@ def is_variable_update(value: object) -> bool:
 
 
 def without_autograph(function: Function) -> Function:
-    """Turns AutoGraph off for `function` only. Unlike `do_not_convert`, it keeps the signature."""
+    """Turns AutoGraph off for `function` only. `do_not_convert` would lose the signature."""
     vars(function)["autograph_info__"] = None
     return function
 

@@ -96,9 +96,8 @@ def _chosen_signatures(inspected: InspectedModel) -> list[SignatureDef]:
     signatures, wanted = _signatures(inspected), inspected.options.signature
     if wanted is not None and wanted not in signatures:
         raise ModelError(
-            f"the model has no signature '{wanted}'."
-            f"{did_you_mean(wanted, signatures)} "
-            f"Its signatures: {listed(signatures, 30)}."
+            f"the model has no signature '{wanted}'.{did_you_mean(wanted, signatures)} The model's "
+            f"signatures: {listed(signatures, 30)}."
         )
     name = wanted or default_signature(inspected.path)
     return [signatures[name]] if name in signatures else list(signatures.values())
@@ -162,8 +161,8 @@ def _find(name: str, graph: Graph) -> str:
     types = graph.output_types(nodes[node])
     if index and types is not None and index >= len(types):
         raise ModelError(
-            f"the graph has no tensor '{name}': '{node}' has {len(types)} output(s), "
-            "counted from 0."
+            f"the graph has no tensor '{name}': '{node}' has {len(types)} output(s), counted from "
+            "0. Use a lower number after the colon."
         )
     return join_name(node, index)
 

@@ -124,7 +124,7 @@ def _read_golden(folder: Path, record: Record) -> FixtureData:
 def _check_same_outputs(outputs: Sequence[str], found: Assessment, record: Record) -> None:
     if set(stored := record.names(Role.PREDICTION)) != set(outputs):
         raise FixtureError(
-            f"the golden was made from other outputs ({listed(stored)}) than the entry names "
+            f"the golden was made from other outputs ({listed(stored)}) than the entry lists "
             f"({listed(outputs)}). {_REMEDY}"
         )
     if "intermediates" in found.changes.entry_keys:

@@ -86,5 +86,8 @@ def _arrays(given: object, sole_name: str) -> dict[str, np.ndarray]:
     named = given if isinstance(given, Mapping) else {sole_name: given}
     arrays = {plain_name(str(name)): as_array(value, str(name)) for name, value in named.items()}
     if len(arrays) < len(named):
-        raise InputError(f"two of {listed(map(repr, named))} name the same tensor. Rename one.")
+        raise InputError(
+            f"two of {listed(map(repr, named))} name the same tensor, but each output needs its "
+            "own key. Rename one."
+        )
     return arrays

@@ -117,7 +117,8 @@ def _check_destinations(paths: Mapping[str, Path], fixtures: Mapping[str, Path])
     for path in paths.values():
         if path.resolve() in sources:
             raise UsageError(
-                f"-o: {shown(path)} holds a fixture that is being exported. Name another folder."
+                f"-o: {shown(path)} holds a fixture that is being exported. Pass another folder to "
+                "-o."
             )
 
 
@@ -129,7 +130,10 @@ def _export_arrays(name: str, folder: Path, form: ExportFormat, destination: Des
         fixture = stored.load()
         check_undamaged("the fixture", stored.damage())
     if not fixture.predictions:
-        raise FixtureError(f"{shown(folder)} has no .prediction files, so it tests nothing.")
+        raise FixtureError(
+            f"{shown(folder)} has no .prediction files, so it tests nothing. Generate or copy the "
+            "fixture again."
+        )
     status = destination.put_file((npz_bytes if form.name == "npz" else hdf5_bytes)(fixture))
     warnings = (*stored.warnings(), *_dtype_warnings(stored, fixture))
     return Result(name, status, seconds=time.perf_counter() - started, warnings=warnings)
@@ -202,7 +206,7 @@ def _as_fixture(subgraph: "Subgraph", source: FixtureData, options: JobOptions) 
 def _tensorflow_warnings(
     subgraph: "Subgraph", fixture: FixtureData, stored: "Replayable"
 ) -> tuple[Cause, ...]:
-    """Runs the exported test on TensorFlow, and warns if it does not pass."""
+    """Runs the exported test on TensorFlow, and warns if the test fails."""
     from persistor.execution.subgraphs import run_on_tensorflow
 
     try:
@@ -216,7 +220,7 @@ def _tensorflow_warnings(
 def _export_onnx(
     name: str, model: StoredModel, form: ExportFormat, destination: Destination, options: JobOptions
 ) -> Result:
-    """Exports a fixture as an ONNX test, but only if ONNX Runtime and onnx's checker pass it."""
+    """Exports a fixture as an ONNX test, if ONNX Runtime and onnx's checker accept the test."""
     stored = _load(model, form, options)
     fixture, subgraph = stored.fixture, _prepare(stored, options)
     result = Result(name, Status.FAILED, warnings=stored.warnings, repairs=subgraph.repairs)
@@ -255,5 +259,8 @@ def _convert_and_run(
     try:
         onnx.checker.check_model(exported)
     except onnx.checker.ValidationError as error:
-        raise ModelError(f"onnx's checker rejects the model: {one_line(error)}.") from error
+        raise ModelError(
+            f"onnx's checker rejects the model: {one_line(error)}. Export this fixture in another "
+            "--format."
+        ) from error
     return files, answer

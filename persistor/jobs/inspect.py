@@ -20,7 +20,7 @@ def inspect_model(
 ) -> Inspection:
     """Inspects the model at `path`, in this process.
 
-    Each custom object is a tuple of its key in the model, a Python file, and its name in that file.
+    Each custom object is a tuple: (key in the model, Python file, name in that file).
     """
     from persistor import graphs
     from persistor.graphdef.tensorflow import silenced_stderr

@@ -34,20 +34,27 @@ def reduce(
     """Checks the arguments. Returns the only result's key, and a generator of that result."""
     spec, *others = resolve_runtimes(runtimes, options)
     if others:
-        raise UsageError("reduce takes one --runtime, since each runtime fails in its own way.")
+        raise UsageError(
+            "reduce takes one --runtime, since each runtime fails in its own way. Run the command "
+            "once for each runtime."
+        )
     if spec.name == TENSORFLOW:
-        raise UsageError("reduce compares a runtime with TensorFlow, so name another --runtime.")
+        raise UsageError(
+            "reduce compares a runtime with TensorFlow, so pass a --runtime other than TensorFlow."
+        )
     inside = fixtures_under(folder)
     if list(inside) != ["."]:
-        hint = f" Name one of the fixtures inside it: {listed(inside, 3)}." if inside else ""
+        hint = (
+            f" Pass one of the fixtures inside that folder: {listed(inside, 3)}." if inside else ""
+        )
         raise UsageError(f"{shown(folder)} is not a fixture's folder.{hint}")
     if out.resolve() == folder.resolve():
-        raise UsageError(f"-o {shown(out)} is the fixture itself. Name a new folder.")
+        raise UsageError(f"-o {shown(out)} is the fixture itself. Pass a new folder to -o.")
     check_output_folder(out.resolve().parent)
     if out.is_file():
-        raise UsageError(f"-o {shown(out)} is a file. Name a new folder.")
+        raise UsageError(f"-o {shown(out)} is a file. Pass a new folder to -o.")
     try:
-        check_owner(out, REDUCE, "Name a new folder with -o.")
+        check_owner(out, REDUCE, "Pass a new folder to -o.")
     except OverwriteError as error:
         raise UsageError(str(error)) from error
     key = ResultKey(shown(folder), spec.name)

@@ -73,7 +73,10 @@ def _split(name: str, model: StoredModel, store: Store, options: JobOptions) -> 
         written[node.op] += 1
     if not written:
         example = f" For '{left_out[0].node}': {left_out[0].error}" if left_out else ""
-        raise FixtureError(f"the graph has no op that TensorFlow can run alone.{example}")
+        raise FixtureError(
+            "the graph has no op that TensorFlow can run alone, so no fixture was "
+            f"written.{example}"
+        )
     summary = SplitInto(shown(store.root), written.total(), len(written))
     return Result(
         name, Status.CREATED, causes=(summary,), warnings=tuple(left_out), repairs=whole.repairs

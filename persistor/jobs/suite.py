@@ -106,7 +106,7 @@ class SuiteRun:
         return _SuiteIndex(code, dict.fromkeys(case.path for case in selected_cases(self._entry)))
 
     def _digest_to_index(self, spec: FixtureSpec, result: Result) -> str | None:
-        """Returns the hash of a case's fixture.json, or None if it must be checked again."""
+        """Returns the hash of a case's fixture.json, or None if the case needs a full check."""
         if result.status not in _UP_TO_DATE or result.warnings or result.repairs:
             return None
         with contextlib.suppress(OSError, KeyError, msgspec.DecodeError):
@@ -149,8 +149,8 @@ def cases_like(entry: SuiteEntry, model: Path, *, trust: bool) -> tuple[SuiteEnt
     known, others = known_ops(subgraph.graph.op_types(subgraph.outputs, subgraph.inputs))
     if not (paths := tuple(case.path for case in selected_cases(entry) if case.op in known)):
         raise UsageError(
-            f"none of the selected cases is for an op of {shown(model)}. "
-            f"Its ops with cases are {listed(known)}."
+            f"none of the selected cases is for an op of {shown(model)}. Select cases for one of "
+            f"the model's ops: {listed(known)}."
         )
     lacking = [op for op in others if any(fnmatch.fnmatchcase(op, p) for p in entry.patterns)]
     return replace(entry, patterns=paths), lacking

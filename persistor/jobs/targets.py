@@ -106,7 +106,7 @@ def _matching_names(names: Sequence[str], patterns: Sequence[str]) -> set[str]:
     for pattern in patterns:
         if not (found := [pattern] if pattern in names else fnmatch.filter(names, pattern)):
             known = f"The targets are {listed(dict.fromkeys(names))}."
-            remedy = known if names else "Add some under `targets` in a manifest entry."
+            remedy = known if names else "Add a target under `targets` in a manifest entry."
             raise UsageError(
                 f"'{pattern}' matches no target.{did_you_mean(pattern, names)} {remedy}"
             )

@@ -163,7 +163,12 @@ def _check_names(entries: Sequence[Entry | SuiteEntry], file: str) -> None:
     for entry in entries:
         if (first := by_name.setdefault(folded(entry.name), entry)) is not entry:
             is_matrix = first.line == entry.line and first.name == entry.name
-            remedy = "Put each {key} of the matrix in the name." if is_matrix else "Rename one."
+            remedy = (
+                "Put each {key} of the matrix in the name, so that every combination gets a "
+                "different name."
+                if is_matrix
+                else "Rename one."
+            )
             raise ManifestError(
                 f"{file}:{entry.line}: duplicate name '{entry.name}': line {first.line} has "
                 f"'{first.name}'. {remedy}"
@@ -199,11 +204,14 @@ class EntryMatrix:
         self._axes = {key: values.items() for key, values in axes.items()}
         for key, values in axes.items():
             if not values.items():
-                raise values.error(f"matrix: '{key}' has no values, so there would be no fixture.")
+                raise values.error(
+                    f"matrix: '{key}' has no values, so there would be no fixture. List a value, "
+                    "or remove the key."
+                )
         self._rules = [self._read_exclusion(exclusion) for exclusion in self._exclusions]
 
     def count(self) -> int:
-        """Counts the matrix's combinations. Above MAX_ENTRIES it ignores `exclude`, to be fast."""
+        """Counts the matrix's combinations. For speed, ignores `exclude` above MAX_ENTRIES."""
         size = math.prod(map(len, self._axes.values()))
         return sum(1 for _ in self._combinations()) if self._rules and size <= MAX_ENTRIES else size
 
@@ -268,7 +276,10 @@ def _fill(node: YamlNode, chosen: Mapping[str, YamlNode], as_text: bool = False)
         for value in node.content.values():
             key, new = _fill(value.key, chosen, as_text=True), _fill(value, chosen)
             if (name := str(key.content)) in filled:
-                raise key.error(f"the matrix makes the key '{name}' twice. Keep one.")
+                raise key.error(
+                    f"the matrix makes the key '{name}' twice, but keys must be unique. Rename or "
+                    "remove one."
+                )
             filled[name] = new if key is value.key else replace(new, key_node=key)
         return replace(node, content=filled)
     if "{" not in node.content:

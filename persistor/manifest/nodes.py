@@ -240,7 +240,10 @@ def parse_document(
         raise ManifestError(f"{label}:{line}: {error.reason}. Remove the character.") from error
     documents = [document for document in documents if not document.is_null()]
     if len(documents) > 1:
-        raise documents[1].error("a second YAML document starts here. Remove the `---` before it.")
+        raise documents[1].error(
+            "a second YAML document starts here. A manifest must be one document, so remove the "
+            "`---` line."
+        )
     return documents[0] if documents else YamlNode(file, 1, "")
 
 

@@ -141,7 +141,7 @@ class _HandleRemover:
     def _take_values(
         self, node: NodeDef, given: dict[int, str], nodes: list[NodeDef], taken: set[str]
     ) -> bool:
-        """Makes `node` take values, not handles. Returns False if it does more than read them."""
+        """Makes `node` take values, not handles. Returns False unless `node` only reads."""
         if node.op in ("IsVariableInitialized", "VarIsInitializedOp"):
             after = [f"^{source_node(edge)}" for edge in node.input]
             node.CopyFrom(constant_node(node.name, True, tf.bool.as_datatype_enum, after))
@@ -201,7 +201,7 @@ class _HandleRemover:
 
 
 def _read_from_value(node: NodeDef, kind: DataType, nodes: list[NodeDef], taken: set[str]) -> bool:
-    """Makes `node` read a value instead of a variable's handle. Returns False if its op cannot."""
+    """Makes `node` read a value instead of a variable's handle. Returns False if the op cannot."""
     if node.op == "ReadVariableOp":
         node.CopyFrom(make_node(node.name, "Identity", list(node.input), T=kind))
     elif node.op == "VariableShape":

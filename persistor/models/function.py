@@ -74,7 +74,10 @@ def open_function(function: object, options: OpenOptions) -> FunctionModel:
     if not results:
         raise ModelError("the function returns no tensor. Make it return at least one tensor.")
     if not all(isinstance(value, tf.Tensor | tf.TensorSpec) for _, value in results):
-        raise ModelError("the function returns a sparse or ragged tensor. Make it dense.")
+        raise ModelError(
+            "the function returns a sparse or ragged tensor, which a fixture cannot store. Return "
+            "a dense tensor instead."
+        )
     input_names = _by_legal_name(list(map(_argument_name, arguments)))
     output_names = _by_legal_name([key for key, _ in results], input_names)
     inputs = {name: tensor.name for name, tensor in zip(input_names, arguments, strict=True)}
@@ -168,7 +171,7 @@ def _writes(graph: Graph, node: NodeDef) -> bool:
 
 
 def _check_no_read_after_write(graph: Graph, outputs: Sequence[str]) -> None:
-    """Raises a ModelError if the outputs use a variable after it was changed."""
+    """Raises a ModelError if the outputs use a variable after the graph has changed it."""
     handles: dict[str, set[str]] = {}
     written: dict[str, dict[str, NodeDef]] = {}
     stale: dict[str, NodeDef | None] = {}
@@ -186,8 +189,9 @@ def _check_no_read_after_write(graph: Graph, outputs: Sequence[str]) -> None:
     for output in outputs:
         if (writer := stale[source_node(output)]) is not None:
             raise ModelError(
-                f"'{writer.name}' ({writer.op}) changes a variable that the outputs then use, "
-                "which a frozen graph cannot do. Make that state an input and an output instead."
+                f"the node '{writer.name}' ({writer.op}) changes a variable that the outputs then "
+                "use, which a frozen graph cannot do. Make that state an input and an output "
+                "instead."
             )
 
 

@@ -221,14 +221,14 @@ class GraphModel:
             hint = f" Did you mean '{scoped[0]}'?" if len(scoped) == 1 else did_you_mean(bare, own)
             hint = hint or did_you_mean(bare, self.graph.nodes)
             raise ModelError(
-                f"no tensor '{name}' in {self.label}.{hint} Its {kind}: {listed(own)}. To list "
-                f"them, run `persistor inspect {self.label}`."
+                f"no tensor '{name}' in {self.label}.{hint} The model's {kind}: {listed(own)}. Use "
+                f"one of these names, or find another with `persistor inspect {self.label}`."
             )
         types = self.graph.output_types(self.graph.nodes[node])
         if types is not None and index >= len(types):
             raise ModelError(
                 f"no tensor '{name}' in {self.label}: '{node}' ({self.graph.nodes[node].op}) has "
-                f"{len(types)} output(s), counted from 0."
+                f"{len(types)} output(s), counted from 0. Use a lower number after the colon."
             )
         return node, index
 
@@ -251,7 +251,7 @@ def _explain(message: str, graph: Graph, inputs: Arrays, outputs: Sequence[str],
 
 
 def _oversized_image(graph: Graph, inputs: Arrays, message: str) -> str | None:
-    """Returns advice if an image is larger than the size that the graph pads it to (DeepLab)."""
+    """Returns advice if an image exceeds the size to which the graph pads images (DeepLab)."""
     images = {name: array for name, array in inputs.items() if array.ndim == 4}
     if not images:
         return None

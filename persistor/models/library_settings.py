@@ -133,7 +133,7 @@ def watch_library_variables() -> Iterator[set[str]]:
 
 
 def tf_keras_folder(needed_for: str) -> Path:
-    """Returns the folder of the tf-keras package, or raises an error that says how to get it."""
+    """Returns the folder of the tf-keras package, or raises an error with the pip command."""
     spec = importlib.util.find_spec("tf_keras")
     if spec is None or spec.origin is None:
         from persistor.graphdef.tensorflow import tf

@@ -108,7 +108,10 @@ def _advice_for_folder(folder: Path) -> str:
         if child.suffix in MODEL_FILE_ENDINGS or is_saved_model(child) or any(child.glob("*.index"))
     ]
     if not found and (graph := graph_file(folder)).is_file():
-        return f" This folder is a fixture, not a model, so name its graph file: {shown(graph)}."
+        return (
+            " This folder is a fixture, not a model, so use the path of its graph file as the "
+            f"model: {shown(graph)}."
+        )
     if found:
-        return f" Name one of the models in it: {listed(found)}."
+        return f" Use the path of one of the models in that folder: {listed(found)}."
     return " The folder needs a saved_model.pb, or a checkpoint's .meta, .index and .data files."

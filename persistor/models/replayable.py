@@ -104,14 +104,14 @@ def _read(
                 through_double.add(name)
         elif tensor.is_recorded or tensor.role is not Role.INTERMEDIATE:
             raise FixtureError(
-                f"{shown(tensor.path)} is for '{tensor.names[0]}', which the graph does not "
-                "have. Rename or remove the file."
+                f"{shown(tensor.path)} is for the tensor '{tensor.names[0]}', which the graph does "
+                "not have. Rename or remove the file."
             )
     return arrays, frozenset(through_double)
 
 
 def _downloaded(path: Path, tensors: list[StoredTensor], options: OpenOptions) -> Graph:
-    """Opens a downloaded model, and freezes the part of it that the fixture's tensors need."""
+    """Opens a downloaded model, and freezes the subgraph that the fixture's tensors need."""
     options = replace(options, project_folders=())
     with contextlib.closing(open_model(path, options)) as model:
         fed = [model.find_input(t.names[0]).name for t in tensors if t.role is Role.INPUT]

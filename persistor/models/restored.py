@@ -140,7 +140,7 @@ class Checkpoint(RestoredModel):
 def open_graph(
     graph: Graph, label: str, options: OpenOptions, data: bytes | None = None
 ) -> GraphModel:
-    """Opens a frozen graph. `data` is the content of its file, if it has one."""
+    """Opens a frozen graph. `data` is the bytes of the graph's file, or None without a file."""
     if any(node.op.startswith(INITIALISERS) for node in graph.all_nodes):
         return _GraphWithTables(graph, label, options, data)
     return GraphModel(graph, label, options, data)

@@ -91,7 +91,9 @@ def feedable(graph: Graph, fed: Collection[str], outputs: Sequence[str]) -> Grap
     fed_nodes = {split_name(name)[0] for name in fed}
     plain = {plain_name(name) for name in fed}
     if missing := sorted(fed_nodes - graph.nodes.keys()):
-        raise ModelError(f"the graph has no tensor '{missing[0]}'.")
+        raise ModelError(
+            f"the graph has no tensor '{missing[0]}'. Check the name with `persistor inspect`."
+        )
     running = {node.name for node in graph.needed(outputs, plain)}
 
     def replacement(node: NodeDef) -> list[NodeDef]:
@@ -162,7 +164,8 @@ def _read_state(
         kind = "lookup table" if stateful[0].op in TABLES else "variable"
         raise ModelError(
             f"the {kind} '{stateful[0].name}' has no value: it was never initialised or restored. "
-            f"TensorFlow says: {error_text(error).splitlines()[0][:200]}"
+            "Run its initialiser, or restore it from a checkpoint. TensorFlow says: "
+            f"{error_text(error).splitlines()[0][:200]}"
         ) from error
 
     def array(value: object) -> np.ndarray:

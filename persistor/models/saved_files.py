@@ -199,7 +199,10 @@ def read_meta_graph(path: Path, tags: Collection[str] | None = None) -> MetaGrap
     prefix = checkpoint_prefix(path)
     if prefix is None:
         check_exists(path, ModelError)
-        raise ModelError(f"{shown(path)} is neither a SavedModel nor a checkpoint.")
+        raise ModelError(
+            f"{shown(path)} is neither a SavedModel nor a checkpoint. Use the path of a "
+            "SavedModel's folder, or of a checkpoint's .meta file."
+        )
     if tags is not None:
         raise ModelError(f"{prefix.name} is a checkpoint, without tags. Remove the option `tags`.")
     file = meta_file(prefix)
@@ -242,7 +245,7 @@ def local_initialisers(meta: MetaGraphDef) -> dict[str, str]:
 
 
 def saver_of(meta: MetaGraphDef) -> SaverDef:
-    """Returns the SaverDef that a graph was saved with; an empty one if it has none."""
+    """Returns the graph's SaverDef, or an empty SaverDef if the graph has none."""
     savers = _collection(meta, "savers").bytes_list.value
     if meta.saver_def.restore_op_name or not savers:
         return meta.saver_def
@@ -257,7 +260,10 @@ def _parse(file: Path, proto: _Proto) -> _Proto:
     kind = type(proto).__name__
     check_has_content(file, ModelError)
     if file.stat().st_size > MAX_GRAPH_BYTES:
-        raise ModelError(f"{shown(file)} is over 2 GiB, the most that a {kind} can hold.")
+        raise ModelError(
+            f"{shown(file)} is over 2 GiB, the most that a {kind} can hold. The file is damaged or "
+            "of another kind, so export the model again."
+        )
     data = file.read_bytes()
     try:
         return proto.FromString(data)
@@ -278,8 +284,8 @@ def _with_tags(
     by_tags = {frozenset(meta.meta_info_def.tags): meta for meta in metas if meta.graph_def.node}
     if not by_tags:
         raise ModelError(
-            f"{shown(file)} holds no SavedModel graph. If it is a frozen graph, name the file "
-            "itself as the model, not its folder. Otherwise, copy the file again."
+            f"{shown(file)} holds no SavedModel graph. If the file is a frozen graph, use the "
+            "file's own path as the model, not the folder's. Otherwise, copy the file again."
         )
     if tags is None and len(by_tags) == 1:
         return next(iter(by_tags.values()))

@@ -139,7 +139,10 @@ class SavedModel(RestoredModel):
             signatures = self._meta.signature_def
             for key in signature_names(self._meta):
                 if name in {*signatures[key].inputs, *signatures[key].outputs}:
-                    raise ModelError(f"{error} '{name}' is a key of `signature: {key}`.") from None
+                    raise ModelError(
+                        f"{error} '{name}' is a key of `signature: {key}`. To use that name, "
+                        "select this signature."
+                    ) from None
             raise
 
     def _node_name(self, tensor: str) -> str:
@@ -168,8 +171,8 @@ class SavedModel(RestoredModel):
     def _asset(self, name: str) -> Path:
         if Path(name).is_absolute() or ".." in Path(name).parts:
             raise ModelError(
-                f"{self.label} names an asset outside its folder: '{name}'. Export the model again "
-                "with its assets."
+                f"{self.label} refers to an asset outside its folder: '{name}'. persistor does not "
+                "read such files. Export the model again with its assets."
             )
         return self._folder / "assets" / name
 

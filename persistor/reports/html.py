@@ -141,8 +141,8 @@ def _tensor_table(tensors: Sequence[TensorResult]) -> Table:
     note = ""
     if len(shown) < len(tensors):
         note = (
-            f"{len(shown)} of {len(tensors):,} tensors are shown; {len(failed):,} failed. "
-            "The JSON report has them all."
+            f"{len(shown)} of {len(tensors):,} tensors are shown; {len(failed):,} failed. The JSON "
+            "report has every tensor."
         )
     rows = list(map(wording.tensor_row, shown))
     return Table(wording.TENSOR_HEADINGS, rows, note=note, style="tensors")
@@ -159,7 +159,7 @@ class _Line(NamedTuple):
 @dataclass(frozen=True)
 class _ScoreboardDetails:
     results: Mapping[_Line, Sequence[Result]]
-    """The results under each collapsible line. Passes with no remark are left out."""
+    """The results under each collapsible line. Omits passed tests that have no remark."""
     markup: Mapping[_Line, Sequence[Markup]]
     """For each collapsible line, the HTML of as many results as fit in the page's size limit."""
     anchors: Mapping[ResultKey, str]

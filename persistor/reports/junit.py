@@ -55,7 +55,7 @@ def _test_case(result: Result, suite: str, strict: bool) -> Element:
 
 
 def _verdict(result: Result, strict: bool) -> tuple[str, str] | None:
-    """Returns the XML tag (such as `failure`) and its `type` for a result, or None for a pass."""
+    """Returns the XML tag (such as `failure`) and `type` for `result`; None if the test passed."""
     if result.expected_failure:
         return "skipped", "expected failure"
     if result.status is Status.FAILED or result.unexpected_pass:

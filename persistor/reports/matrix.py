@@ -100,7 +100,7 @@ def count_cell(count: int, style: str) -> Span:
 
 
 def _outcome(result: Result) -> str:
-    """Returns the result's status, or `folded` for a pass in which the runtime computed nothing."""
+    """Returns the status, or `folded` if the test passed with outputs folded into constants."""
     return "folded" if result.status is Status.PASSED and result.folded else result.status.value
 
 

@@ -92,7 +92,7 @@ class Scoreboard:
 
 
 def scoreboard(results: Iterable[Result], labels: Mapping[str, Label]) -> Scoreboard:
-    """Counts passes and failures by op and runtime, for the fixtures named in `labels`."""
+    """Counts passed and failed tests by op and runtime, for the fixtures named in `labels`."""
     cells = {(r.name, r.runtime or ""): r for r in results if is_scored(r, labels)}
     runtimes = tuple(dict.fromkeys(runtime for _, runtime in cells))
     ops: dict[str, dict[str, CaseResults]] = defaultdict(dict)

@@ -35,7 +35,7 @@ class Span:
 
 
 Cell = str | Span | tuple[str | Span, ...]
-"""The content of a table cell. Wrap text from a user in `code`, so that Markdown escapes it."""
+"""The content of a table cell. Put a user's text in `code`, so that Markdown escapes it."""
 
 
 @dataclass(frozen=True)

@@ -130,7 +130,10 @@ def _without_pictures(result: Result) -> Result:
 def check_report_paths(options: ReportOptions) -> None:
     """Raises a UsageError if a report's path cannot be written, or would replace another file."""
     if options.json == options.markdown == STANDARD_OUTPUT:
-        raise UsageError("--json and --markdown cannot share standard output. Name a file for one.")
+        raise UsageError(
+            "--json and --markdown cannot share standard output. Pass a file path to one of these "
+            "options."
+        )
     taken: dict[Path, str] = {}
     for option, kind in _KINDS.items():
         path: Path | None = getattr(options, option)
@@ -142,7 +145,8 @@ def check_report_paths(options: ReportOptions) -> None:
             continue
         if other := taken.get(path.resolve()):
             raise UsageError(
-                f"--{option} and --{other} both name {shown(path)}. Use a different file for each."
+                f"--{option} and --{other} both name {shown(path)}, so one report would overwrite "
+                "the other. Use a different file for each."
             )
         taken[path.resolve()] = option
         if not _is_job_summary(path):

@@ -153,7 +153,7 @@ def suite_specs(entry: SuiteEntry) -> list[FixtureSpec]:
 
 
 def case_spec(case: OpCase, entry: SuiteEntry) -> FixtureSpec:
-    """Returns the fixture spec of `case`. Its folder is `OP/CASE`, below `entry.name` if any."""
+    """Returns the fixture spec of `case`. The folder is `OP/CASE`, below any `entry.name`."""
     folder = f"{entry.name}/{case.op}".lstrip("/")
     return FixtureSpec(
         f"{folder}/{case.name}",

@@ -81,7 +81,7 @@ def _write_node(
 
 
 def _as_list(array: np.ndarray) -> TensorProto:
-    """Encodes `array` without its trailing repeats, which TensorFlow fills in when it reads it."""
+    """Encodes `array` without its trailing repeats, which TensorFlow restores on loading."""
     flat = array.ravel()
     count = np.flatnonzero(flat != flat[-1]).max(initial=-1) + 2
     tensor: TensorProto = tf.make_tensor_proto(flat[:count], shape=array.shape)

@@ -114,7 +114,7 @@ class CasesNotJudged(Cause):
 
 @dataclass(frozen=True)
 class OldGoldenFails(Cause):
-    """The golden may be stale: its record is too old to tell, and the original model fails it."""
+    """The golden may be stale: fixture.json is too old to tell, and the model fails `check`."""
 
 
 @dataclass(frozen=True)

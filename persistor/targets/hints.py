@@ -56,9 +56,10 @@ def explain_unpaired_inputs(
     ports = {port.name: port for port in session.inputs or ()}
     for name in (name for name, fitting in pairing.undecided.items() if not fitting):
         raise TargetError(
-            f"the target takes {ports[name]}, and the golden has no other input of that name or "
-            f"shape. The golden's inputs: {listed(_as_text(*i) for i in golden.inputs.items())}. "
-            "Convert the model for those, or change the entry's inputs."
+            f"the target takes the input {ports[name]}, but the golden has no other input of that "
+            "name or shape. The golden's inputs: "
+            f"{listed(_as_text(*i) for i in golden.inputs.items())}. Convert the model for those "
+            "inputs, or change the entry's inputs."
         )
     tried: list[tuple[float, dict[str, str]]] = []
     for choice in itertools.islice(_choices(list(pairing.undecided.items())), _MOST_RUNS):

@@ -67,7 +67,10 @@ class JudgedCase:
 
 class UnpairedError(TargetError):
     def __init__(self, cause: Cause) -> None:
-        super().__init__("the golden's tensors cannot be paired with the target's.")
+        super().__init__(
+            "the golden's tensors cannot be paired with the target's. Pair the tensors under the "
+            "target's key `names` in the manifest."
+        )
         self.cause = cause
 
 

@@ -62,7 +62,8 @@ def pair_by_name(
         if (port := find(name := plan.names[tensor])) is None:
             hint = did_you_mean(name, (port.name for port in ports))
             raise TargetError(
-                f"the target has no {role} '{name}'.{hint} Its {role}s: {listed(map(str, ports))}.",
+                f"the target has no {role} '{name}'.{hint} Use one of the target's {role}s: "
+                f"{listed(map(str, ports))}.",
                 plan.name_places[tensor],
             )
         pairs[tensor] = port
@@ -79,7 +80,7 @@ def pair_by_shape(
 ) -> tuple[dict[Seeker, Offer], dict[Seeker, list[Offer]]]:
     """Returns (the unambiguous pairs, the offers that fit each seeker that is still unpaired).
 
-    `cost` rates how much a pair must be adapted, or returns None if it cannot. Cheap pairs win.
+    `cost` rates how much a pair must be adapted, with None for no fit. Cheap pairs win.
     """
     costs = {
         (seeker, offer): found

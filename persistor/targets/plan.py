@@ -124,7 +124,7 @@ def _find(written: str, model_names: Mapping[str, str], known: Sequence[str], pl
 
 
 def runtime_of(target: TargetSpec) -> RuntimeSpec:
-    """Finds the target's runtime without loading it. Raises UsageError if it is not available."""
+    """Finds the target's runtime, but does not load it. Raises UsageError for a missing runtime."""
     runtime = target.runtime
     given = (runtime.file.path, runtime.name) if isinstance(runtime, CodeRef) else runtime
     return target_spec(given, target.model.path if target.model else None, target.directory)

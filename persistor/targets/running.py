@@ -80,8 +80,9 @@ def pair_inputs(golden: GoldenTensors, session: Session, plan: TargetPlan) -> Pa
     for name, port in named.items():
         if (first := fed_by.setdefault(port.name, name)) != name:
             raise TargetError(
-                f"'{first}' and '{name}' would both feed '{port.name}'. In the target's key "
-                "`names`, give each of them a different input of the target.",
+                f"the golden's tensors '{first}' and '{name}' would both feed '{port.name}', "
+                "which takes only one. In the target's key `names`, give each tensor a different "
+                "input of the target.",
                 plan.target.place("names"),
             )
 

@@ -156,7 +156,7 @@ def _by_other_comparisons(
 
 
 def _comparison_keys(tolerance: Tolerance, kind: str) -> dict[str, OptionValue]:
-    """Returns the manifest keys for `compare: kind`, with the options that still apply to it."""
+    """Returns the manifest keys for `compare: kind`, with the options that `kind` accepts."""
     options = {k: v for k, v in tolerance.options if kind == tolerance.compare or k == "dtype"}
     return options if kind == "values" else {"compare": kind, **options}
 

@@ -73,7 +73,7 @@ class ClusterWorkers:
             return ClusterFailed(describe(error))
 
     def watch(self) -> None:
-        """Updates `count` from the cluster. Fails all batches if it has no worker for too long."""
+        """Updates `count` from the cluster. Fails all batches after too long with no worker."""
         try:
             threads = sum(self._client.nthreads().values())
         except Exception:

@@ -187,7 +187,7 @@ class _ErrorOutput:
                 pass
 
     def _read(self) -> bool:
-        """Reads what is in the pipe now. Returns False once every writer has closed it."""
+        """Reads what is in the pipe now. Returns False once every writer has closed the pipe."""
         with self._reading:
             if not self._reader.poll():
                 return True

@@ -142,4 +142,4 @@ def test_other_forms_of_a_box():
 def test_outputs_that_disagree_on_the_number_of_boxes_fail():
     golden = {"boxes": BOXES, "scores": np.float32([3, 2, 1])}
     found = failed("iou", golden, golden | {"boxes": BOXES[:2]}, with_="scores", mismatch=0.5)
-    assert "shape is [3], where [2] is needed" in found["scores"]
+    assert "shape is [3], but [2] is needed" in found["scores"]

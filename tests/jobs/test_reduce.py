@@ -49,7 +49,9 @@ def test_what_reduce_did_not_write_is_never_replaced(persistor, case, tmp_path, 
 
 def test_tree_of_fixtures_is_refused_with_their_names(persistor, case):
     outcome = persistor("reduce", ".", "--runtime", importer("picky"), "-o", "bug")
-    assert outcome.status == 2 and "Name one of the fixtures inside it: case" in outcome.err
+    assert (
+        outcome.status == 2 and "Pass one of the fixtures inside that folder: case" in outcome.err
+    )
 
 
 def test_reduce_runs_on_dask(persistor, case, cluster):

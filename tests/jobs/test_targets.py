@@ -433,7 +433,7 @@ def test_a_target_says_where_no_value_was_compared(run):
 
 def test_a_case_that_is_given_as_a_model_names_its_graph(run):
     [graph] = Path("golden/net").glob("*.pb")
-    assert f"name its graph file: {graph}." in run("check net/a --model golden/net/a").out
+    assert f"its graph file as the model: {graph}." in run("check net/a --model golden/net/a").out
 
 
 def test_a_file_is_checked_without_tensorflow_and_without_the_entrys_model(run):

@@ -80,7 +80,7 @@ def test_damaged_file_is_named(frozen, damage, message):
 
 def test_saved_models_own_file_points_to_its_folder(tmp_path):
     tf.saved_model.save(tf.Module(), str(tmp_path))
-    with pytest.raises(ModelError, match="a SavedModel's file.*Name the folder"):
+    with pytest.raises(ModelError, match="a SavedModel's file.*Use the folder"):
         open_model(tmp_path / "saved_model.pb")
 
 
@@ -92,7 +92,7 @@ def test_graph_with_variables_is_said_not_to_be_frozen():
 
 
 def test_folder_above_a_model_lists_it(frozen):
-    with pytest.raises(ModelError, match="Name one of the models in it: frozen.pb"):
+    with pytest.raises(ModelError, match="path of one of the models in that folder: frozen.pb"):
         open_model(frozen.parent)
 
 

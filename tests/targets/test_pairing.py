@@ -118,7 +118,7 @@ def test_values_that_match_nothing_suggest_nothing():
     ("keys", "fault"),
     [
         ("names: {y: outt}", "no output 'outt'. Did you mean 'out'?"),
-        ("names: {x: out}", "no input 'out'. Its inputs: 'x' (float32 [?, 4])"),
+        ("names: {x: out}", "no input 'out'. Use one of the target's inputs: 'x' (float32 [?, 4])"),
         ("names: {out: y}", "the golden has no 'out'"),
         ("outputs: [x]", "the golden has no 'x'"),
         ("layout: {q: channels_first}", "the golden has no 'q'"),

@@ -59,7 +59,7 @@ def test_a_stopped_run_leaves_no_worker_and_a_rerun_goes_on(persistor, number):
     wait_until(lambda: all(map(is_gone, children)), seconds=20)
     if number != signal.SIGKILL:
         assert command.returncode == 128 + number
-        assert errors == "persistor: interrupted. Run it again to go on from here.\n"
+        assert errors == "persistor: interrupted. Run the same command again to continue.\n"
         last = json.loads(Path("report.json").read_text())["results"][-1]
         assert (last["name"], last["status"]) == ("slow", "error")
     Path("go").touch()

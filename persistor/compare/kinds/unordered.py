@@ -52,7 +52,7 @@ class _Group:
 
 
 def _axes(tolerance: Tolerance, names: Sequence[str], golden: Arrays) -> dict[str, int]:
-    """Maps each of `names` to the non-negative axis of its rows. Omits tensors that lack it."""
+    """Maps each of `names` to its row axis, counted from 0. Omits tensors without that axis."""
     axis = tolerance.setting("axis", 0)
     companions = [golden[n] for given in tolerance.companions if (n := find_name(given, golden))]
     if companions and tolerance.option("axis") is None:

@@ -169,8 +169,8 @@ def _read_archive(path: Path, found: KerasFormat) -> KerasFile:
             for name in (_CONFIG_FILE, "metadata.json"):
                 if not (root / name).is_file():
                     raise ModelError(
-                        f"{path.name} has no {name}, so it is not a .keras model. "
-                        "If it is an archive with a model in it, unpack it."
+                        f"{path.name} has no {name} inside, so it is not a .keras model. If the "
+                        "file is an archive that contains a model, unpack the archive first."
                     )
             config = _parse(path, (root / _CONFIG_FILE).read_bytes())
             metadata = json.loads(decode_text((root / "metadata.json").read_bytes()))
@@ -268,7 +268,7 @@ def load_weights(model: LiveModel, path: Path, label: str) -> None:
             unset = [n for n, (w, _) in weights.items() if (w.numpy() == _NOT_LOADED).all()]
             if not unset:
                 return
-            problem = f"it has no values for {listed(unset)}."
+            problem = f"the file has no values for {listed(unset)}."
     for weight, values in weights.values():
         weight.assign(values)
     raise ModelError(

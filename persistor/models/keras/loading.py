@@ -108,8 +108,8 @@ def _custom_objects(
         if own is not None and own is not library:
             raise ModelError(
                 f"the custom object '{name}' is built on {own.__name__}, but {file.path.name} was "
-                f"written by Keras {file.generation}, which {library.__name__} loads. "
-                f"Derive it from {library.__name__}.layers.Layer."
+                f"written by Keras {file.generation}, which {library.__name__} loads. Derive the "
+                f"object's class from {library.__name__}.layers.Layer."
             )
     texts = (text for part in mappings(file.config) for text in part.values())
     registered = {text for text in texts if isinstance(text, str) and ">" in text}
@@ -200,8 +200,8 @@ def _loading_error(error: Exception, file: KerasFile) -> ModelError:
     if unknown := _UNKNOWN_OBJECT.search(str(error)):
         name = unknown[1].rpartition(">")[2]
         return ModelError(
-            f"{label} uses '{name}', which is not part of Keras. Say where it is defined, in the "
-            f"manifest entry: `custom_objects: {{{name}: file.py:{name}}}`."
+            f"{label} uses '{name}', which is not part of Keras. Say where '{name}' is defined, in "
+            f"the manifest entry: `custom_objects: {{{name}: file.py:{name}}}`."
         )
     if advice := undefined_name_advice(error):
         return ModelError(f"{label}: {advice}")

@@ -203,8 +203,8 @@ class KerasModel:
     def _storable(self, name: str) -> str:
         if not is_storable(tensor := self._trace.tensors[name]):
             raise ModelError(
-                f"'{name}' of {self.label} is a {type(tensor).__name__}, and a fixture holds dense "
-                "arrays. Choose another layer in the entry's `outputs`."
+                f"the output '{name}' of {self.label} is a {type(tensor).__name__}, but a fixture "
+                "holds dense arrays only. Choose another layer in the entry's `outputs`."
             )
         return name
 
@@ -214,7 +214,7 @@ class KerasModel:
             count = sum(split_name(known)[0] == layer for known in tensors)
             return ModelError(
                 f"no tensor '{name}' in {self.label}: layer '{layer}' has {count} output(s), "
-                "counted from 0."
+                "counted from 0. Use a lower number after the colon."
             )
         return ModelError(
             f"no layer '{name}' in {self.label}.{did_you_mean(name, tensors)} "
@@ -280,7 +280,7 @@ class KerasModel:
 
     @contextlib.contextmanager
     def _reset_state(self) -> Iterator[None]:
-        """Zeroes the state of stateful layers inside the `with` block, and then restores it."""
+        """Zeroes the state of stateful layers, and restores that state after the `with` block."""
         with contextlib.ExitStack() as undo:
             for state in self._states:
                 values = state.numpy()

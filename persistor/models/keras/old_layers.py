@@ -91,7 +91,7 @@ def weight_counts(kind: str, settings: Config) -> tuple[int, int]:
 def translate_layer(
     kind: str, old: Config, weights: Weights, context: TranslationContext
 ) -> tuple[Layer, Weights]:
-    """Returns the tf-keras layer for a Keras 1 layer, and the weights to set once it is built."""
+    """Returns the tf-keras layer for a Keras 1 layer, and the weights to set after building."""
     if kind in context.objects:
         own = {k: v for k, v in old.items() if k not in ("input_dtype", "batch_input_shape")}
         return context.objects[kind].from_config(own), weights
@@ -354,7 +354,7 @@ def flip_kernels(model: LiveModel) -> bool:
 
 
 def padding_warnings(model: LiveModel) -> list[Cause]:
-    """Returns a warning for each layer whose padding on Theano is not reproduced."""
+    """Returns a warning for each layer that TensorFlow pads differently than Theano did."""
     found: list[Cause] = []
     for layer in keras_internals.all_layers(model):
         if getattr(layer, "padding", None) != "same" or type(layer) in THEANO_LAYERS.values():

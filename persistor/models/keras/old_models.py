@@ -47,7 +47,7 @@ _WRAPPERS = ("TimeDistributed", "Bidirectional")
 def translate_keras1(
     config: Config, weights: Path | None, is_theano: bool, objects: CustomObjects, label: str
 ) -> tuple[LiveModel, list[Cause]]:
-    """Rebuilds a Keras 1 model in tf-keras, without flipping kernels. Returns it with warnings."""
+    """Returns a Keras 1 model rebuilt in tf-keras, and any warnings. Does not flip kernels."""
     if config["class_name"] not in _CONTAINERS:
         raise ModelError(
             f"{label} holds a Keras 1 {config['class_name']}, and only Sequential and Model are "
@@ -116,7 +116,7 @@ class _Keras1Builder:
         return f"{stem}_{self._counts[stem]}"
 
     def _input(self, layer: Config) -> KerasTensor:
-        """Returns a Keras Input for a model's first layer, with the name that Keras 1 gave it."""
+        """Returns a Keras Input for a model's first layer, with the input's name from Keras 1."""
         kind, settings = layer["class_name"], layer["config"]
         is_named = kind == "InputLayer"
         name = settings["name"] if is_named else self._numbered(f"{kind.lower()}_input")

@@ -125,7 +125,8 @@ def _check_imports(entry: Config, label: str, known: Container[str]) -> None:
         return
     if kind in _LOADS_OTHER_FILES:
         raise ModelError(
-            f"{label} has a {kind}, which loads code from elsewhere. If you trust it, {_TRUST}."
+            f"{label} has a {kind}, which loads code from elsewhere. If you trust the file, "
+            f"{_TRUST}."
         )
     if kind in ("TFOpLambda", "SlicingOpLambda") and isinstance(settings, dict):
         if not _is_tensor_op(str(settings.get("function"))):
@@ -136,8 +137,9 @@ def _check_imports(entry: Config, label: str, known: Container[str]) -> None:
     elif module and not _is_keras_own(str(module), name):
         raise ModelError(
             f"{label} uses '{name}' from the module '{module}', which is not part of Keras. Say "
-            f"where it is defined, in the manifest entry: `custom_objects: {{{name}: "
-            f"file.py:{name.rpartition('>')[2]}}}`. Or, to let Keras import that module, {_TRUST}."
+            f"where '{name}' is defined, in the manifest entry: `custom_objects: "
+            f"{{{name}: file.py:{name.rpartition('>')[2]}}}`. Or, to let Keras import that module, "
+            f"{_TRUST}."
         )
 
 
@@ -215,9 +217,10 @@ def undefined_name_advice(error: BaseException | None) -> str | None:
         if found := re.search(r"name '(\w+)' is not defined", str(error)):
             name = found[1]
             return (
-                f"a Lambda layer uses '{name}', which the file does not define. Name its source, "
-                f"`custom_objects: {{{name}: file.py:{name}}}`, or a function for that layer, "
-                "`custom_objects: {LAYER: file.py:function}`."
+                f"a Lambda layer uses '{name}', which the file does not define. In the manifest "
+                f"entry, say where '{name}' is defined, with `custom_objects: "
+                f"{{{name}: file.py:{name}}}`, or give a function for that layer, with "
+                f"`custom_objects: {{LAYER: file.py:function}}`."
             )
         error = error.__context__
     return None
@@ -265,7 +268,7 @@ def _decode(code: bytes) -> dict[int, _Instruction]:
 
 
 def _has_balanced_stack(instructions: dict[int, _Instruction]) -> bool:
-    """Returns whether all stack depths are consistent, as for bytecode of this Python version."""
+    """Returns whether every path to an instruction gives the same, valid stack depth."""
     depths: dict[int, int] = {}
     pending = [(0, 0)]
     while pending:

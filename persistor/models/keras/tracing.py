@@ -43,7 +43,7 @@ class LayerCall:
     finished: int = 0
     """The position of this call when all layer calls are sorted by the time they ended."""
     training_ops: list[tf.Operation] = field(default_factory=list)
-    """The ops that the call added to the graph, if it had training=True."""
+    """The ops that the call added to the graph, if the call had training=True."""
 
 
 @dataclass
@@ -59,7 +59,7 @@ class KerasTrace:
     aliases: dict[str, str]
     """Other names for tensors: dict keys, and layer names that TensorFlow does not allow."""
     calls: dict[str, LayerCall] = field(default_factory=dict)
-    """Maps the name of each layer output to the call that computed it."""
+    """Maps the name of each layer output to the call that computed that output."""
     outputs: list[str] = field(default_factory=list)
     output_keys: dict[str, str] = field(default_factory=dict)
     """Maps each key of the dict that the model returns, if it returns one, to an output's name."""

@@ -1,6 +1,6 @@
 """Sentences for failed tensors and weak goldens.
 
-The sentence for a tensor's cause does not start with the tensor's name. `tensor_line` adds it.
+The sentence for a tensor's cause does not start with the tensor's name. `tensor_line` adds that.
 """
 
 import math
@@ -22,7 +22,7 @@ _CLASSES_SHOWN = 10
 
 
 def tensor_line(tensor: TensorResult) -> str:
-    """Returns a line with the tensor's name and why it failed, or "" if there is nothing to say."""
+    """Returns the tensor's name and the reason for the failure, or "" if there is no reason."""
     if tensor.cause:
         return f"{tensor.name}: {sentence(tensor.cause)}"
     failed_on = None if tensor.passed else tensor.agreement
@@ -140,8 +140,8 @@ def _wrong_rows(cause: causes.WrongRows) -> str:
 @words
 def _compared_by_values(cause: causes.ComparedByValues) -> str:
     return (
-        f"{sentence(cause.values)} It was compared by values, because {cause.compare} does not "
-        f"suit it: {cause.error}."
+        f"{sentence(cause.values)} This output was compared by values, because {cause.compare} "
+        f"does not suit it: {cause.error}."
     )
 
 
@@ -184,7 +184,7 @@ def _low_mask_iou(cause: causes.LowMaskIou) -> str:
         detail = f"is worst in class {cause.worst_class[0]}, at {figure_text(cause.worst_class[1])}"
     text = f"{requirement_text(cause.agreement)}. Mask {cause.mask} {detail}."
     if cause.may_be_boxes:
-        hint = "If they are boxes, set `of: boxes` in this output's tolerance."
+        hint = "If the values are boxes, set `of: boxes` in this output's tolerance."
         return f"{text} The values were read as class labels. {hint}"
     if cause.encoding.form != "labels":
         return f"{text} The values were read as {_encoding_text(cause.encoding)}."
@@ -221,17 +221,27 @@ def _box_text(box: causes.Box) -> str:
 
 @words
 def _wrong_box_shape(cause: causes.WrongBoxShape) -> str:
-    return f"shape is {shape_text(cause.actual)}, where {shape_text(cause.needed)} is needed."
+    return (
+        f"shape is {shape_text(cause.actual)}, but {shape_text(cause.needed)} is needed to pair "
+        "this output with the boxes."
+    )
 
 
 @words
 def _impossible_count(cause: causes.ImpossibleCount) -> str:
-    return f"this output reports {cause.count:g} boxes in a sample; the limit is {cause.most:,}."
+    return (
+        f"this output reports {cause.count:g} boxes in a sample, which is not a valid count; the "
+        f"limit is {cause.most:,}."
+    )
 
 
 @words
 def _boxes_not_matched(cause: causes.BoxesNotMatched) -> str:
-    return f"not compared, because the boxes cannot be paired without '{cause.because_of}'."
+    return (
+        "not compared, because the boxes cannot be paired without the output "
+        f"'{cause.because_of}', which is missing or has the wrong shape or dtype. Fix that output "
+        "first."
+    )
 
 
 _WEAKNESSES = {
@@ -239,32 +249,53 @@ _WEAKNESSES = {
     WeaknessKind.ALL_NAN: "all its values are NaN. Check the inputs' range and the weights.",
     WeaknessKind.NEARLY_CONSTANT: "all its values are within tolerance of one constant, "
     "{constant}. Check the weights and the inputs, or tighten the tolerance.",
-    WeaknessKind.BELOW_ATOL: "{count:,} of its {total:,} values are below atol {limit:g}. "
-    "Lower atol (`persistor calibrate`), or store the logits too.",
-    WeaknessKind.INTEGER_SCORES: "top_k reads its integers as scores. If they are class ids, "
-    "compare them by values, with `mismatch`. If they are scores, name their `axis`.",
-    WeaknessKind.TIED_SCORES: "in {count:,} of its {total:,} samples, place {limit} ties with the "
-    "lowest score. Check the weights and the inputs, lower k, or store the logits.",
+    WeaknessKind.BELOW_ATOL: (
+        "{count:,} of its {total:,} values are below atol {limit:g}, so zeros would pass in their "
+        "place. Lower atol (`persistor calibrate`), or store the logits too."
+    ),
+    WeaknessKind.INTEGER_SCORES: (
+        "top_k reads its integers as scores. If they are class ids, compare them by values, with "
+        "`mismatch`. If they are scores, set the option `axis` to the axis of the classes."
+    ),
+    WeaknessKind.TIED_SCORES: (
+        "in {count:,} of its {total:,} samples, the score in place {limit} ties with the lowest "
+        "score, so a wrong class would pass. Check the weights and the inputs, lower the option "
+        "`k`, or store the logits."
+    ),
     WeaknessKind.SAME_CLASSES: "{count:,} of its {total:,} samples have {constant}, so a constant "
     "output would pass top_k. Use real inputs of several classes.",
-    WeaknessKind.CONSTANT_REACHES_COSINE: "an output that is {constant} throughout would reach a "
-    "cosine of {limit}. Check the weights and the inputs, raise min, or compare by values.",
-    WeaknessKind.ONE_CLASS_REACHES_IOU: "a mask of one class would reach a mean IoU of {limit}. "
-    "The values were read as {constant}. Choose inputs that show several classes, or raise min.",
-    WeaknessKind.FIRST_SAMPLE_PASSES: "its {total:,} samples are so alike that a constant output, "
-    "the first of them, would pass. Use real inputs that differ, or raise min.",
+    WeaknessKind.CONSTANT_REACHES_COSINE: (
+        "an output that is {constant} throughout would reach a cosine of {limit}, so a broken "
+        "model could pass. Check the weights and the inputs, raise the option `min`, or compare by "
+        "values."
+    ),
+    WeaknessKind.ONE_CLASS_REACHES_IOU: (
+        "a mask of one class would reach a mean IoU of {limit}, so a broken model could pass. "
+        "Choose inputs that show several classes, or raise the option `min`. To make the mask, the "
+        "output's values were read as {constant}."
+    ),
+    WeaknessKind.FIRST_SAMPLE_PASSES: (
+        "its {total:,} samples are so alike that a constant output, a copy of the first sample, "
+        "would pass. Use real inputs that differ, or raise the option `min`."
+    ),
     WeaknessKind.NO_BOXES: "it holds no box with an area. Choose inputs that show an object.",
 }
 _UNCALIBRATED = {
     Uncalibrated.SUITE: "a suite is not calibrated, because it has its own tolerances.",
     Uncalibrated.SOME_CASES: "this entry gets no tolerances, because not all its cases were "
     "calibrated. Fix those cases first.",
-    Uncalibrated.NO_SETTING_RAN: "the rounding noise cannot be measured, because the model runs "
-    "only with TensorFlow's default settings.",
-    Uncalibrated.UNBOUNDED_NOISE: "an output changes so much with TensorFlow's settings that no "
-    "rtol or atol can cover the change.",
-    Uncalibrated.TOO_MANY_CHANGES: "too many values change with TensorFlow's settings for any "
-    "tolerance to be useful.",
+    Uncalibrated.NO_SETTING_RAN: (
+        "the rounding noise cannot be measured, because the model runs only with TensorFlow's "
+        "default settings. Set the tolerance by hand."
+    ),
+    Uncalibrated.UNBOUNDED_NOISE: (
+        "an output changes so much with TensorFlow's settings that no rtol or atol can cover the "
+        "change. Choose another output, or set another `compare` in its tolerance."
+    ),
+    Uncalibrated.TOO_MANY_CHANGES: (
+        "too many values change with TensorFlow's settings for any tolerance to be useful. Choose "
+        "an earlier output, such as the logits."
+    ),
 }
 
 
@@ -302,7 +333,7 @@ def _noise_tolerances(cause: causes.NoiseTolerances) -> str:
 @words
 def _settings_not_measured(cause: causes.SettingsNotMeasured) -> str:
     errors = " ".join(map(sentence, cause.errors))
-    return f"the noise was not measured with {cause.settings}: {errors}"
+    return f"the noise was not measured with {cause.settings}, because that run failed: {errors}"
 
 
 @words

@@ -39,7 +39,7 @@ _SIZE_REMEDIES = {
 @words
 def _damaged(cause: causes.Damaged) -> str:
     files = listed(map(str, cause.files), 3)
-    return f"{cause.subject} is damaged: {files}. Restore it, or run `persistor generate`."
+    return f"{cause.subject} is damaged: {files}. Restore the files, or run `persistor generate`."
 
 
 @words
@@ -76,7 +76,10 @@ def _large_files(cause: causes.LargeFiles) -> str:
 
 @words
 def _export_name_taken(cause: causes.ExportNameTaken) -> str:
-    return f"'{cause.other}' is exported as {cause.path} too. Rename one of the two fixtures."
+    return (
+        f"the fixture '{cause.other}' is exported as {cause.path} too, so one export would "
+        "overwrite the other. Rename one of the two fixtures."
+    )
 
 
 @words
@@ -93,7 +96,10 @@ def _export_fails_on_onnx_runtime(cause: causes.ExportFailsOnOnnxRuntime) -> str
 
 @words
 def _op_not_split(cause: causes.OpNotSplit) -> str:
-    return f"'{cause.node}' ({cause.op}) gets no fixture, because it fails alone: {cause.error}"
+    return (
+        f"the node '{cause.node}' ({cause.op}) gets no fixture, because it fails alone: "
+        f"{cause.error}"
+    )
 
 
 @words

@@ -21,7 +21,10 @@ def _training_mode(cause: TrainingMode) -> str:
     }
     found = "; ".join(f"{sign} ({listed(nodes, 3)})" for sign, nodes in signs.items() if nodes)
     if cause.default_switches:
-        remedy = f"Feed it under `inputs`, as in `{cause.default_switches[0]}: {{value: false}}`."
+        remedy = (
+            f"Feed the switch under `inputs`, as in `{cause.default_switches[0]}: "
+            f"{{value: false}}`."
+        )
     elif cause.switches:
         remedy = f"Set these inputs to their values for inference: {listed(cause.switches)}."
     else:
@@ -38,7 +41,8 @@ def _dropout_switched_off(cause: DropoutSwitchedOff) -> str:
 def _other_checkpoint_used(cause: OtherCheckpointUsed) -> str:
     return (
         f"the `checkpoint` file names {cause.recorded}, which is not in the folder, so "
-        f"{cause.used} was used. To choose a checkpoint yourself, name its .meta file."
+        f"{cause.used} was used. To choose a checkpoint yourself, use the path of its .meta file "
+        "as the model."
     )
 
 

@@ -21,8 +21,11 @@ _ADAPTATIONS = {
     AdaptationKind.ALREADY_QUANTISED: "taken to be quantised already ({})",
     AdaptationKind.DEQUANTISED: "dequantised from {} ({})",
     AdaptationKind.CLIPPED: "clipped to {:.3g}..{:.3g}",
-    AdaptationKind.MUCH_CLIPPED: "over {3:.0%} of '{2}' lies outside {0:.3g}..{1:.3g}, the range "
-    "of the target's input. Check the preprocessing, and the data that it was quantised with.",
+    AdaptationKind.MUCH_CLIPPED: (
+        "over {3:.0%} of '{2}' lies outside {0:.3g}..{1:.3g}, the range of the target's input. "
+        "Those values are clipped. Check the preprocessing, and the data that the target was "
+        "quantised with."
+    ),
     AdaptationKind.SCORES_TO_MASK: "its scores become a mask, by the best class along axis {}",
     AdaptationKind.MASK_TO_SCORES: "its labels are compared with the golden's best classes",
     AdaptationKind.NOT_FED: "input '{}' is not fed, because the target has no input for it.",
@@ -63,8 +66,8 @@ def _failure_with_hint(cause: causes.FailureWithHint) -> str:
 @words
 def _no_fitting_output(cause: causes.NoFittingOutput) -> str:
     remedy = (
-        "In the manifest, pair this output with one of them under the target's `names`, or "
-        "list only the other outputs under the target's `outputs`."
+        "In the manifest, pair this output with one of those outputs under the target's `names`, "
+        "or list only the other outputs under the target's `outputs`."
     )
     return (
         f"no output of the target is named or shaped like {cause.golden}. The target's outputs: "
@@ -86,8 +89,8 @@ def _ambiguous_pairing(cause: causes.AmbiguousPairing) -> str:
         )
     where = "the target" if cause.is_in_manifest else "a target in the manifest"
     return (
-        f"{problem} The values suggest the pairing below. If it is right, add it to {where}:\n"
-        f"names: {flow(cause.names)}"
+        f"{problem} The values suggest the pairing below. If the pairing is right, add it to "
+        f"{where}:\nnames: {flow(cause.names)}"
     )
 
 
@@ -126,7 +129,10 @@ def _cases_pass_together(_: causes.CasesPassTogether) -> str:
 
 @words
 def _cases_not_judged(cause: causes.CasesNotJudged) -> str:
-    return f"{len(cause.names):,} of the entry's cases could not be judged: {listed(cause.names)}."
+    return (
+        f"{len(cause.names):,} of the entry's cases could not be judged: {listed(cause.names)}. "
+        "Fix the errors of those cases first."
+    )
 
 
 @words
@@ -170,4 +176,7 @@ def _proposal_lines(key: str, proposals: Sequence[causes.Proposal]) -> list[str]
 @words
 def _no_threshold(cause: causes.NoThreshold) -> str:
     reason = sentence(cause.reason).removesuffix(".")
-    return f"the target's outputs are too far from the goldens for any threshold.\n{reason}."
+    return (
+        "the target's outputs are too far from the goldens for any threshold. Check the conversion "
+        f"and the preprocessing.\n{reason}."
+    )

@@ -46,7 +46,10 @@ def _workers_do_not_start(_: WorkersDoNotStart) -> str:
 
 @words
 def _scheduler_lost(cause: SchedulerLost) -> str:
-    return f"the Dask scheduler at {cause.address} has stopped. Start it, and run this again."
+    return (
+        f"the Dask scheduler at {cause.address} has stopped. Start the scheduler, and run the "
+        "command again."
+    )
 
 
 @words
@@ -61,9 +64,12 @@ def _cluster_failed(cause: ClusterFailed) -> str:
 
 @words
 def _nothing_looked_at(_: NothingLookedAt) -> str:
-    return "no fixture was looked at: all were skipped, or none was found."
+    return (
+        "no fixture was looked at: all were skipped, or none was found. Check the path, and any "
+        "names or filters that you passed."
+    )
 
 
 @words
 def _unfinished(_: Unfinished) -> str:
-    return "the command was stopped before it finished this fixture."
+    return "the command was stopped before it finished this fixture. Run the command again."

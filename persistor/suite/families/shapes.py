@@ -61,7 +61,7 @@ def _measuring(op: str, reference: Reference, uniform: bool = False) -> Definiti
 
 
 def _among_fed_values(node: Operand, *shape: int) -> Node:
-    """Combines the constant `node` with a placeholder, so that a converter cannot precompute it."""
+    """Combines the constant `node` with a placeholder, so converters cannot fold `node`."""
     return Node("SelectV2", among(True, True, True, False, edges=())(*shape), node, data(*shape))
 
 

@@ -150,7 +150,7 @@ def test_a_custom_layer_of_the_other_library_is_named_as_such(tmp_path):
     import tf_keras
 
     path = saved(model_of(tf_keras, tf_keras.layers.ReLU()), tmp_path / "model.h5")
-    with pytest.raises(ModelError, match="Derive it from tf_keras.layers.Layer"):
+    with pytest.raises(ModelError, match="Derive the object's class from tf_keras.layers.Layer"):
         opened(path, custom_objects={"Mine": keras.layers.ReLU})
 
 
