@@ -207,3 +207,26 @@ def test_no_repository_and_no_git_are_named(persistor, monkeypatch, tmp_path):
     assert "be in a git repository" in persistor("diff", "golden", "--rev", "HEAD").err
     monkeypatch.setenv("PATH", str(tmp_path))
     assert "not on PATH" in persistor("diff", "golden", "--rev", "HEAD").err
+
+
+@pytest.mark.parametrize("folder", ["golden", "golden/m", "alias/m"])
+@pytest.mark.parametrize("is_still_a_link", [True, False])
+def test_a_committed_link_is_followed_as_it_was_at_the_revision(persistor, folder, is_still_a_link):
+    put("m", "v1"), put("m", "v2", y=Y + 1)
+    Path("golden").symlink_to("v1")
+    commit()
+    Path("alias").symlink_to("golden")
+    assert persistor("diff", folder, "--rev", "HEAD").status == 0
+    Path("golden").unlink()
+    Path("golden").symlink_to("v2") if is_still_a_link else shutil.copytree("v2", "golden")
+    [result] = persistor("diff", folder, "--rev", "HEAD").results
+    assert (result["status"], "y: 4 of 4 values differ" in result["message"]) == ("failed", True)
+
+
+def test_a_committed_link_out_of_the_repository_has_no_history(persistor, tmp_path_factory):
+    put("m", outside := tmp_path_factory.mktemp("outside"))
+    git("init", "-q", outside)
+    Path("golden").symlink_to(outside)
+    commit()
+    outcome = persistor("diff", "golden", "--rev", "HEAD")
+    assert (outcome.status, "leads out of the repository" in outcome.text) == (2, True)
