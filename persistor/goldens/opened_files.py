@@ -10,6 +10,7 @@ import functools
 import glob
 import importlib
 import os
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -39,6 +40,9 @@ _OWN_LISTERS = (
 _GO_BETWEENS = (__name__, "pathlib", "tensorflow.python.autograph", "tensorflow.python.lib.io")
 _FILE_OPS = {*READERS, "WriteFile", "SaveV2", "MergeV2Checkpoints"}
 _MOST_STRINGS, _LONGEST_PATH = 10_000, 1024
+_NOT_IN_A_PATH = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")
+# The parts of a command's argument that may be paths: quoted texts, and words between punctuation.
+_COMMAND_PARTS = (r"""(?<=['"])[^'"]+(?=['"])""", r"""[^\s;&|<>()=,'"`]+""")
 
 
 class OpenedFiles:
@@ -50,6 +54,8 @@ class OpenedFiles:
         # Both dicts map a file to its stamp at the moment when the code first used the file.
         self._read: dict[Path, Stamp | None] = {}
         self._named: dict[Path, Stamp | None] = {}
+        self._probed_folders: set[Path] = set()
+        self._made_folders: set[Path] = set()
         self.folders: set[Path] = set()
         """The folders that the code listed."""
 
@@ -76,7 +82,16 @@ class OpenedFiles:
         for index in [path for path in files if path.suffix == ".index"]:
             for shard in index.parent.glob(f"{glob.escape(index.stem)}.data-*"):
                 files.setdefault(shard, file_stamp(shard))
-        return {path: stamp for path, stamp in files.items() if not path.is_dir()}
+        files = {path: stamp for path, stamp in files.items() if not path.is_dir()}
+        # A folder needs no record if the code makes it, or if another record shows that it exists.
+        used = (*files, *self._products, *self.folders, *self._made_folders, self._project)
+        folders = self._probed_folders - {above for path in used for above in (path, *path.parents)}
+        return files | {f: file_stamp(f) for f in folders if f.parent not in self.folders}
+
+    def note_probed(self, value: object) -> None:
+        self.note_read(value)
+        paths = filter(self._is_in_project, self._users_paths(value))
+        self._probed_folders.update(filter(Path.is_dir, paths))
 
     def note_read(self, value: object) -> None:
         for path in self._users_paths(value):
@@ -89,6 +104,9 @@ class OpenedFiles:
 
     def note_written(self, value: object) -> None:
         self._products.update(self._users_paths(value))
+
+    def note_made_folder(self, value: object) -> None:
+        self._made_folders.update(self._users_paths(value))
 
     def note_listed(self, value: object) -> None:
         if not _is_called_by(_OWN_LISTERS):
@@ -157,7 +175,7 @@ def _strings(value: object) -> list[str]:
     if not isinstance(value, str | bytes | os.PathLike):
         return []
     text = os.fsdecode(value)
-    return [text] if 0 < len(text) < _LONGEST_PATH and text.isprintable() else []
+    return [text] if 0 < len(text) < _LONGEST_PATH and not _NOT_IN_A_PATH.search(text) else []
 
 
 Arguments = Sequence[Any]
@@ -196,23 +214,37 @@ def _opens_hdf5(files: OpenedFiles, arguments: Arguments) -> None:
 
 
 def _probes(files: OpenedFiles, arguments: Arguments) -> None:
-    """Notes a file whose existence the user's code tests, since the model may depend on that."""
+    """Notes a path whose existence the user's code tests, since the model may depend on that."""
     callers = (frame for frame in _frames() if not _module_of(frame).startswith(_GO_BETWEENS))
     if _is_users_frame(next(callers)):
-        files.note_read(arguments[:1])
+        files.note_probed(arguments[:1])
+
+
+def _starts_program(files: OpenedFiles, command: object, folder: object = None) -> None:
+    """Notes the files that a command names, also in a shell script, as seen from `folder`."""
+    texts = _strings(command)
+    texts += [part for text in texts for form in _COMMAND_PARTS for part in re.findall(form, text)]
+    base = Path(*_strings(folder))
+    for text in map(os.path.expanduser, texts):
+        with contextlib.suppress(OSError):  # A whole script may be too long for a path.
+            files.note_named(base / text)
+            if text.strip("*") and (matches := glob.glob(text, root_dir=base)):  # noqa: PTH207
+                files.note_named([base / match for match in matches])
+                files.note_pattern(base / text)
 
 
 _FILE_IO = "tensorflow.python.lib.io._pywrap_file_io"
 # What to note before each function runs, by its module and its name in that module.
 _WRAPPED: dict[str, dict[str, Note]] = {
-    "os.path": {"exists": _probes, "isfile": _probes},
-    "pathlib": {"Path.exists": _probes, "Path.is_file": _probes},
+    "os.path": dict.fromkeys(("exists", "lexists", "isfile", "isdir", "getsize"), _probes),
+    "pathlib": dict.fromkeys(("Path.exists", "Path.is_file", "Path.is_dir"), _probes),
     _FILE_IO: {
         "BufferedInputStream": _reads,
         "CopyFile": _names,
         "FileExists": _probes,
         "GetChildren": _lists,
         "GetMatchingFiles": _matches,
+        "IsDirectory": _probes,
         "WritableFile": lambda files, arguments: files.note_written(arguments[:1]),
     },
     "tensorflow.python.training.py_checkpoint_reader": {"CheckpointReader.__init__": _names},
@@ -317,9 +349,11 @@ _AUDITED: dict[str, Note] = {
     "exec": _executes,
     "os.listdir": _lists,
     "os.scandir": _lists,
+    "os.mkdir": lambda files, arguments: files.note_made_folder(arguments[0]),
     "os.rename": lambda files, arguments: files.note_written(arguments[1]),
     "sqlite3.connect": _names,
-    "subprocess.Popen": lambda files, arguments: files.note_named(arguments[1]),
+    "subprocess.Popen": lambda files, arguments: _starts_program(files, *arguments[1:3]),
+    "os.system": lambda files, arguments: _starts_program(files, arguments[0]),
 }
 
 

@@ -101,6 +101,19 @@ READERS = {
         database,
     ),
     "process": ("times(subprocess.check_output(['cat', 'p.txt']))", text("p.txt")),
+    "process_cwd": ("times(subprocess.check_output(['cat', 'c'], cwd='sub'))", text("sub/c")),
+    "shell": ("times(subprocess.check_output('cat <\"s h\"|cat', shell=True))", text("s h")),
+    "shell_glob": ("times(os.popen('cat parts/*.txt').read())", text("parts/a.txt")),
+    "odd_space": ("times(np.load('10.15\\u202fAM.npy'))", array("10.15\u202fAM.npy")),
+    "not_utf8": ("times(open(b'caf\\xe9').read())", text("caf\udce9")),
+    "new_folder": (
+        "times(3 if os.path.isdir('new') else 2)",
+        lambda value: value == 3 and Path("new").mkdir(),
+    ),
+    "removed_folder": (
+        "times(2 if Path('old').is_dir() else 3)",
+        lambda value: Path("old").mkdir() if value == 2 else Path("old").rmdir(),
+    ),
     "listdir": ("times(len(os.listdir('listed')))", files("listed")),
     "glob": ("times(len(glob.glob('globbed/*.txt')))", files("globbed")),
     "rglob": ("times(len(list(Path('deep').rglob('*.txt'))))", files("deep/down")),
@@ -205,11 +218,12 @@ def test_what_a_builder_writes_and_unrelated_files_leave_it_up_to_date(persistor
         log="(open('log.txt', 'a').write('x'), times(2))[1]",
         round_trip="(np.save('own.npy', 2), times(np.load('own.npy')))[1]",
         saves="times(restored(tf.train.Checkpoint(w=tf.Variable(2.0)).write('out/c')))",
+        folder="(os.path.isdir('logs'), Path('logs').mkdir(exist_ok=True), times(2))[2]",
         beside="times(sum(map(np.load, Path().rglob('part*.npy'))))",
     )
     array("part1.npy")(2), write(".git/HEAD", "")
     assert persistor("generate", "-j", 1).status == 0
-    assert [opened(name) for name in ("log", "round_trip", "saves")] == [[], [], []]
+    assert [opened(name) for name in ("log", "round_trip", "saves", "folder")] == [[]] * 4
     write("report.xml", ""), write(".git/index", ""), write("unused.py", ""), os.utime("part1.npy")
     assert stale(persistor) == set()
     array("part2.npy")(1)
