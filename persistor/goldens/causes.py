@@ -81,13 +81,14 @@ class RecordRewritten(Cause):
 
     has_new_tolerance: bool = False
     has_new_hashes: bool = False
-    lost_url_query: bool = False
+    lost_private_text: bool = False
 
 
 class Note(Enum):
     ACCEPTED = auto()
     NEEDS_ACCEPT = auto()
     PRUNED = auto()
+    NOT_PRUNED = auto()
     REPLACED_FOREIGN_FILES = auto()
     STORED_BEFORE_INTERRUPT = auto()
     SAME_VALUES = auto()

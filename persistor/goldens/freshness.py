@@ -134,13 +134,13 @@ def _needs_one_run(spec: FixtureSpec, sources: Sources, record: Record) -> bool:
     if record.owner != _EARLIER_RELEASE:
         return False
     if DOWNLOAD_FILE in record.files:  # It holds the URL too, so the graph must take its place.
-        return has_url_query(then)
+        return has_private_text(then)
     path = sources.model_path
     return bool(path and path.suffix in (".pb", ".pbtxt") and _has_file_reading_op(path))
 
 
-def has_url_query(provenance: Provenance) -> bool:
-    """Returns whether an earlier release stored a part of a URL that may be a secret."""
+def has_private_text(provenance: Provenance) -> bool:
+    """Returns whether an earlier release stored a possible secret in the recipe."""
     return upgraded_description(provenance.recipe or {}) != (provenance.recipe or {})
 
 
@@ -193,9 +193,9 @@ def golden_for_target(spec: FixtureSpec, finder: SourceFinder, store: Store) -> 
 class SharedFolder:
     """Keeps one manifest from changing the goldens of another manifest in the same folder.
 
-    A record names its manifest, and `Store` lets only that manifest write. That is not enough
-    for a record of an earlier release, which names none, or after a manifest was renamed. In
-    those cases, this class looks at the other manifests near the folder.
+    A record names its manifest, and `Store` lets only that manifest write. But a record of an
+    earlier release names none, a manifest may be renamed, and an entry may move to another
+    manifest. To allow writes in those cases, this class looks at the manifests near the folder.
     """
 
     def __init__(self, path: Path, manifest: Manifest, store: Store) -> None:
@@ -220,7 +220,7 @@ class SharedFolder:
         return store
 
     def unlisted(self, below: Path) -> Iterator[str]:
-        """Yields the names of goldens under `below` whose entries have left the manifest."""
+        """Yields the goldens under `below` that no manifest seems to list. See `may_prune`."""
         names = set(self._manifest.names)
         # A mistyped glob, or a disk that is not mounted, must not cost an entry all its cases.
         unknown = {entry.name for entry in self._manifest.failed}
@@ -232,27 +232,27 @@ class SharedFolder:
             # A copy under another name belongs to the user who made it.
             if record is None or (record.provenance.recipe or {}).get("name") != name:
                 continue
-            is_own = record.owner in (self._store.owner, _EARLIER_RELEASE)
-            if (is_own or self._was_renamed_from(record.owner)) and not self._other_that_lists(
-                name
-            ):
+            owner = record.owner
+            is_own = owner == self._store.owner
+            is_orphan = owner.command == "generate" and self._find(owner) in (None, self._path)
+            if (is_own or is_orphan) and not self._other_that_lists(name):
                 yield name
+
+    def may_prune(self, name: str) -> bool:
+        """Returns whether the unlisted golden `name` is surely this manifest's to remove."""
+        return self._store.overwrite or owner_of(self._store.root / name) == self._store.owner
 
     def _took_over_from(self, owner: Owner, spec: FixtureSpec) -> bool:
         """Returns whether `spec` moved here from the manifest `owner`, or `owner` was renamed."""
-        path = self._find(owner)
-        if path is None or path == self._path:
-            return self._was_renamed_from(owner)
-        return not self._lists(path, spec.name)
-
-    def _was_renamed_from(self, owner: Owner) -> bool:
-        path = self._find(owner)
-        return path == self._path or (path is None and owner in self._earlier_owners)
+        if (path := self._find(owner)) is None:
+            return owner in self._earlier_owners
+        return path == self._path or not self._lists(path, spec.name)
 
     def _find(self, owner: Owner) -> Path | None:
-        folders = (self._store.root.resolve() / "_").parents
-        paths = (folder / (owner.manifest or "") for folder in (*folders, self._path.parent.parent))
-        return next((path.resolve() for path in paths if path.is_file()), None)
+        """Returns the manifest that `manifest_owner` named `owner`, if that file still exists."""
+        name, root = owner.manifest or "", self._store.root.resolve()
+        folders = [root] if name.startswith("./") else [root.parent, self._path.parent.parent]
+        return next((path.resolve() for f in folders if (path := f / name).is_file()), None)
 
     @functools.cached_property
     def _earlier_owners(self) -> set[Owner]:
@@ -271,10 +271,13 @@ class SharedFolder:
 
     @functools.cached_property
     def _others(self) -> list[Path]:
-        """The other manifests beside this one, beside the goldens, or one folder further down."""
+        """The other manifests beside this one, beside the goldens, or a few folders below them."""
         above = self._store.root.resolve().parent
         paths = [*self._path.parent.glob("*.y*ml"), *above.glob("*.y*ml")]
-        paths += [path for path in above.glob("*/*.y*ml") if not (path.parent / "golden").is_dir()]
+        own = self._path.relative_to(above).parts[:-1] if above in self._path.parents else ()
+        for depth in {1, len(own) or 1}:
+            below = above.glob("*/" * depth + "*.y*ml")
+            paths += [path for path in below if not (path.parent / "golden").is_dir()]
         return sorted({path.resolve() for path in paths} - {self._path})
 
     def _lists(self, path: Path, name: str) -> bool:

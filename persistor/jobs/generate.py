@@ -35,7 +35,7 @@ from persistor.goldens.freshness import (
     SharedFolder,
     assess,
     could_not_start,
-    has_url_query,
+    has_private_text,
 )
 from persistor.goldens.sources import Digests, SourceFinder, Sources
 from persistor.jobs.options import JobOptions
@@ -103,8 +103,9 @@ class Generation:
     def _prune(self, name: str) -> Result:
         self._records_before[name] = self._record_stamp(name)
         try:
-            # `SharedFolder` chose the name. Its record may name this manifest's earlier path.
-            replace(self._store, overwrite=True).remove(name)
+            if self._shared and not self._shared.may_prune(name):
+                return ResultKey(name).result(Status.SKIPPED, Noted(Note.NOT_PRUNED))
+            self._store.remove(name)
         except (PersistorError, OSError) as error:
             return ResultKey(name).error(error)
         return ResultKey(name).result(Status.UPDATED, Noted(Note.PRUNED))
@@ -118,7 +119,7 @@ class Generation:
             sources = self._finder.find(spec)
             found = assess(spec, sources, self._store)
             is_current = found.freshness is Freshness.CURRENT and not self._permissions.force
-            if is_current and found.record and not has_url_query(found.record.provenance):
+            if is_current and found.record and not has_private_text(found.record.provenance):
                 return _unchanged(spec, sources, found.record)
             self._records_before[spec.name] = self._record_stamp(spec.name)
             store = self._shared.store_for(spec, found) if self._shared else self._store
@@ -223,7 +224,7 @@ class _Update:
         cause = RecordRewritten(
             has_new_tolerance=record.tensors != old.tensors,
             has_new_hashes=provenance.sources != old.provenance.sources,
-            lost_url_query=has_url_query(old.provenance),
+            lost_private_text=has_private_text(old.provenance),
         )
         return replace(result, status=Status.UPDATED, causes=(cause,))
 
@@ -244,13 +245,13 @@ class _Update:
     def _keep_verified(self, old: Golden, new: Golden) -> Result:
         """Keeps old values that a new run confirmed, and records the files the model read."""
         assert self.found.record is not None
-        if DOWNLOAD_FILE in self.found.record.files and has_url_query(old.provenance):
+        if DOWNLOAD_FILE in self.found.record.files and has_private_text(old.provenance):
             # That file holds the whole URL, so the graph takes its place.
             fixture = replace(
                 old.fixture, graph=new.fixture.graph, tolerances=new.fixture.tolerances
             )
             result = ResultKey(self.spec.name).result(
-                Status.UPDATED, RecordRewritten(lost_url_query=True)
+                Status.UPDATED, RecordRewritten(lost_private_text=True)
             )
             return self._put(replace(new, fixture=fixture), result)
         return self.keep_values(new.provenance.sources)

@@ -5,7 +5,10 @@ its stored description differs from the current one. A change to any `describe` 
 makes users' goldens stale, and a new option must be left out of the description when it is unset.
 """
 
+import functools
+import hashlib
 import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, field, replace
@@ -29,6 +32,13 @@ SPECIAL_VALUES = ("nan", "inf", "-inf", "zero", "-zero", "min", "max", "tiny")
 ALL_SPECIAL = ("all",)
 
 Description = dict[str, object]
+
+_URL = re.compile(r"\b(?!file:)\w+://\S+")
+_ABSOLUTE_FOLDER = re.compile(r"^(/|[A-Za-z]:[/\\]).+[/\\]|((?<=[\s=,;'\"])|\bfile://)/([^/\s]+/)+")
+_SECRET_NAME = re.compile(
+    r"(token|secret|passw(or)?d|credentials?|(api|access|secret).?key)$", re.I
+)
+_ENDS_IN_DIGEST = re.compile(r"<[0-9a-f]{8}>$")
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,7 +85,8 @@ class Builder:
     arguments: Mapping[str, object]
 
     def describe(self) -> Description:
-        return {"builder": self.code.describe(), "arguments": dict(sorted(self.arguments.items()))}
+        arguments = _public_argument(dict(sorted(self.arguments.items())))
+        return {"builder": self.code.describe(), "arguments": arguments}
 
 
 class GeneratedGraph(ABC):
@@ -322,11 +333,37 @@ class FixtureSpec:
 
 
 def upgraded_description(stored: Mapping[str, object]) -> Description:
-    """Returns the `recipe` of an old fixture.json with any secrets removed from the model's URL."""
+    """Returns the `recipe` of an old fixture.json without secrets in the model's URL or `args`."""
     model = stored.get("model")
     if isinstance(model, dict) and isinstance(url := model.get("url"), str):
         return {**stored, "model": model | {"url": public_url(url)}}
+    if isinstance(model, dict) and "arguments" in model:
+        return {**stored, "model": model | {"arguments": _public_argument(model["arguments"])}}
     return dict(stored)
+
+
+def _public_argument(value: object, name: object = "") -> object:
+    """Returns a builder's argument without secrets and absolute folders, for fixture.json.
+
+    A text that loses a part ends in a digest of the whole, so that any edit makes the golden stale.
+    """
+    if isinstance(value, dict):
+        return {_public_argument(key): _public_argument(item, key) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_public_argument(item, name) for item in value]
+    if not isinstance(value, str) or _ENDS_IN_DIGEST.search(value):
+        return value
+    public = _ABSOLUTE_FOLDER.sub("", _URL.sub(lambda url: public_url(url[0]), value))
+    if _SECRET_NAME.search(str(name)):
+        public = ""
+    return value if public == value else f"{public}<{_slow_digest(value)}>"
+
+
+@functools.cache
+def _slow_digest(secret: str) -> str:
+    """Returns a short hash that is slow to compute, which makes guessing `secret` expensive."""
+    data = secret.encode(errors="surrogatepass")
+    return hashlib.pbkdf2_hmac("sha256", data, b"persistor", 20_000, dklen=4).hex()
 
 
 def _without_none(values: Mapping[str, object]) -> Description:

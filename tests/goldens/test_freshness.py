@@ -142,7 +142,9 @@ class TestTwoManifests:
         Path("models.yaml").unlink()
         manifest("name: m, model: dense.pb, seed: 1", path="main.yaml")
         outcome = persistor("generate", "-m", "main.yaml", "--prune")
-        assert outcome.statuses == {"n": "updated", "m": "updated"}
+        assert outcome.statuses == {"n": "skipped", "m": "updated"}
+        outcome = persistor("generate", "-m", "main.yaml", "--prune", "--overwrite")
+        assert outcome.statuses == {"n": "updated", "m": "unchanged"}
         assert not Path("golden/n").exists()
 
     def test_an_entry_may_move_to_another_manifest(self, persistor):
@@ -158,5 +160,58 @@ def test_the_goldens_of_a_manifest_that_is_not_checked_out_stay(persistor):
     Path("models.yaml").unlink()
     before = tree("golden")
     manifest("name: m, model: other.pb", path="mine.yaml")
-    assert persistor("generate", "-m", "mine.yaml", "--prune").statuses == {"m": "error"}
+    outcome = persistor("generate", "-m", "mine.yaml", "--prune")
+    assert (outcome.statuses, tree("golden")) == ({"m": "error", "n": "skipped"}, before)
+
+
+@pytest.mark.parametrize("theirs", ["teams/b/models.yaml", "far/down/below/list.txt"])
+def test_prune_keeps_a_golden_that_names_no_manifest(persistor, tmp_path, theirs):
+    save_dense()
+    write(theirs, f"models: [{{name: m, model: {tmp_path}/dense.pb}}]")
+    write("teams/a/models.yaml", "models: []")
+    persistor("generate", "-m", theirs, "--golden", "golden")
+    as_an_earlier_release()
+    before = tree("golden")
+    persistor("generate", "-m", "teams/a/models.yaml", "--golden", "golden", "--prune")
+    assert RECORD.exists()
     assert tree("golden") == before
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_manifests_of_one_name_above_the_goldens_are_told_apart(persistor, order):
+    save_dense(), save_dense("other.pb", nudged())
+    write("sub/models.yaml", "models: [{name: m, model: ../dense.pb}]")
+    manifest("name: m, model: other.pb")
+    first, second = ["sub/models.yaml", "models.yaml"][::order]
+    persistor("generate", "-m", first, "--golden", "sub/golden")
+    before = tree("sub/golden")
+    assert persistor("generate", "-m", second, "--golden", "sub/golden").statuses == {"m": "error"}
+    write(second, "models: []")
+    persistor("generate", "-m", second, "--golden", "sub/golden", "--prune")
+    assert tree("sub/golden") == before
+
+
+def test_a_builders_private_arguments_are_not_stored_and_still_count(persistor):
+    write("b.py", BUILDER.replace("build()", "build(**_)"))
+    write("settings.py", "GAIN = 1"), write("w.txt", "2")
+    arguments = {
+        "device": "/gpu:0",
+        "files": ["/home/S3CRET/my data/w.npy", "--data=/home/S3CRET/w", "file:///S3CRET/w"],
+        "hub": {"hf_token": "S3CRET"},
+        "url": "https://me:S3CRET@example.invalid/w.npy?id=1&private_token=S3CRET",
+    }
+    entry = f"name: m, builder: b.py:build, args: {json.dumps(arguments)}"
+    manifest(entry)
+    assert persistor("generate").status == 0
+    clean, record = tree("golden"), json.loads(RECORD.read_text())
+    assert "S3CRET" not in RECORD.read_text()
+    stored = record["recipe"]["model"]["arguments"]
+    assert stored["device"] == "/gpu:0"
+    assert stored["url"].startswith("https://example.invalid/w.npy<")
+    stored |= arguments  # An earlier release stored them whole.
+    RECORD.write_text(json.dumps(record))
+    assert persistor("list").statuses == {"m": "unchanged"}
+    assert (persistor("generate").status, tree("golden")) == (0, clean)
+    for edit in (("id=1", "id=2"), ("my data", "other"), ('"S3CRET"', '"other"')):
+        manifest(entry.replace(*edit))
+        assert persistor("list", "--strict").status == 1

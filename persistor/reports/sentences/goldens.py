@@ -19,6 +19,10 @@ _NOTES = {
     Note.ACCEPTED: "accepted. The new values are stored, although they drifted:",
     Note.NEEDS_ACCEPT: "The golden is left as it was. To store the new values, pass --accept.",
     Note.PRUNED: "pruned, since the manifest no longer names this fixture.",
+    Note.NOT_PRUNED: (
+        "not pruned, since its fixture.json does not name this manifest as its owner. If no other "
+        "manifest needs this golden, remove it with `--prune --overwrite`."
+    ),
     Note.REPLACED_FOREIGN_FILES: "replaced a fixture that persistor had not written.",
     Note.STORED_BEFORE_INTERRUPT: "stored just before the run was interrupted.",
     Note.SAME_VALUES: "the values are the same.",
@@ -93,8 +97,8 @@ def _record_rewritten(cause: causes.RecordRewritten) -> str:
     parts = {
         "the tolerance changed": cause.has_new_tolerance,
         "the record now lists the files that the model reads": cause.has_new_hashes,
-        "the URL's query was removed from the record (if it was a secret, revoke it)": (
-            cause.lost_url_query
+        "private text was removed from the record (if it was a token or password, revoke it)": (
+            cause.lost_private_text
         ),
     }
     reasons = [part for part, holds in parts.items() if holds] or ["the record was updated"]
