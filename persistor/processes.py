@@ -21,6 +21,7 @@ from pathlib import Path
 import psutil
 
 from persistor.files import decode_text, read_text
+from persistor.urls import public_text
 
 # The pause gives the owner, which watches the same pipe, time to find its descendants.
 _GUARD_SCRIPT = "trap '' HUP INT TERM; (read _ <&2; sleep 1; kill -9 0) & read _; kill -9 0"
@@ -109,10 +110,10 @@ class Command:
     """Each secret or absolute path of the command line, and the text to show in its place."""
 
     def redact(self, text: str) -> str:
-        """Removes the command line's secrets and absolute paths from what the command printed."""
+        """Removes secrets and absolute paths from what the command printed."""
         for private, public in self.replacements:
             text = text.replace(private, public)
-        return text
+        return public_text(text)
 
 
 @dataclass

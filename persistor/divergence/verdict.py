@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -38,6 +38,7 @@ from persistor.execution.rounding import judge_rounding
 from persistor.execution.subgraphs import Subgraph
 from persistor.fixtures.fixture import all_outputs, compare_parts, tolerance_of
 from persistor.graphdef.effects import unrepeatable_ops
+from persistor.graphdef.nodes import TRIVIAL_OPS
 from persistor.graphdef.tensorflow import NodeDef
 from persistor.models.replayable import Replayable, load_replayable
 from persistor.results import Crashed, Raised, Result, ResultKey, Status, TensorResult, unsupported
@@ -184,15 +185,20 @@ def replay_here(
     return replay.search(result) if is_worth_a_search else result
 
 
-def answers_simplest_graph(backend: Backend) -> bool:
-    """Returns whether the runtime starts: it runs a trivial graph, or reports it unsupported."""
+def answers_simplest_graph(backend: Backend, fixture_ops: Collection[str] = ()) -> bool:
+    """Returns whether the runtime works at all: it gives values for a trivial graph.
+
+    A refusal counts too, but only if it names one of `fixture_ops` and no op of the trivial graph.
+    """
     for subgraph in simplest_graphs():
         with contextlib.suppress(Exception, SystemExit):
             try:
                 if run_once(backend, subgraph).arrays:
                     return True
-            except UnsupportedError:
-                return True
+            except UnsupportedError as error:
+                lacking = set(error.ops)
+                if lacking & set(fixture_ops) and not lacking & TRIVIAL_OPS:
+                    return True
     return False
 
 

@@ -156,23 +156,26 @@ class ReplayJob:
     def _with_start_checked(self, results: Results) -> Results:
         """Marks the failures of each runtime that cannot run even the simplest graph.
 
-        A runtime's failures are held back until it has answered once. If it never does, one more
-        task tries it on the simplest graphs. This catches what a search cannot: a hang, a crash
-        while loading, or an error whose text changes every time.
+        A runtime's failures are held back until it has given values once. If it never does, one
+        more task tries it on the simplest graphs. This catches what a search cannot: a hang, a
+        crash while loading, an error whose text changes every time, or a refusal of every graph.
         """
         untested = {spec.name: spec for spec in self.runtimes if spec.name != TENSORFLOW}
         held_back: dict[str, list[Result]] = defaultdict(list)
         with contextlib.closing(results):
             for result in results:
                 runtime = result.runtime or ""
-                if _has_answered(result):
+                if _gave_values(result):
                     untested.pop(runtime, None)
                     yield from held_back.pop(runtime, ())
                 if runtime in untested and result.status is not Status.SKIPPED:
                     held_back[runtime].append(result)
                 else:
                     yield result
-        tasks = [Task(ResultKey("", name), partial(_starts, untested[name])) for name in held_back]
+        tasks = [
+            Task(ResultKey("", name), partial(_starts, untested[name], _ops_of(failures)))
+            for name, failures in held_back.items()
+        ]
         for probe in list(run_tasks(tasks, self._options.execution)):
             failures = held_back[probe.runtime or ""]
             yield from failures if probe.status is Status.PASSED else map(_not_started, failures)
@@ -242,10 +245,13 @@ def _select_by_op(
     return {name: path for name, path in fixtures.items() if ops_of.get(name, wanted) & wanted}
 
 
-def _has_answered(result: Result) -> bool:
-    """Whether the runtime gave values, right or wrong, or said that it lacks an op."""
+def _gave_values(result: Result) -> bool:
     has_values = any(tensor.max_abs is not None for tensor in result.tensors)
-    return has_values or result.status in (Status.PASSED, Status.UNSUPPORTED)
+    return has_values or result.status is Status.PASSED
+
+
+def _ops_of(results: Iterable[Result]) -> set[str]:
+    return {op for result in results for op in result.ops}
 
 
 def _not_started(result: Result) -> Result:
@@ -350,10 +356,10 @@ def _after_search(verdict: Result, value: _Finished | Result) -> Iterator[Step]:
         yield replace(verdict, warnings=warnings, seconds=verdict.seconds + value.seconds)
 
 
-def _starts(spec: RuntimeSpec) -> Result:
+def _starts(spec: RuntimeSpec, ops: set[str]) -> Result:
     from persistor.divergence.verdict import answers_simplest_graph  # It loads TensorFlow.
 
-    status = Status.PASSED if answers_simplest_graph(load_runtime(spec)) else Status.ERROR
+    status = Status.PASSED if answers_simplest_graph(load_runtime(spec), ops) else Status.ERROR
     return ResultKey("", spec.name).result(status)
 
 

@@ -14,13 +14,14 @@ from persistor.runtimes.causes import NoteKind
 from persistor.runtimes.interface import Backend, ModelFile, Session
 from persistor.runtimes.protocol import AnswerError, Folded, Reply, StartError, UnsupportedError
 from persistor.tensors import Arrays, as_array, find_name
+from persistor.urls import public_text
 from persistor.user_code import forget_user_code, user_fault
 
 
 def as_backend(importer: object, name: str = "the importer", file: Path | None = None) -> Backend:
     """Returns a Backend for `importer`: a function, or an object or class with a method `run`.
 
-    With `file`, the importer's source file, its exceptions become ModelErrors with a line number.
+    The importer's exceptions become ModelErrors, with a line number in its source `file` if given.
     """
     if isinstance(importer, Backend):
         return importer
@@ -38,7 +39,7 @@ def as_backend(importer: object, name: str = "the importer", file: Path | None =
 
 
 def _located(error: BaseException, file: Path | None) -> str:
-    return user_fault(file, error) if file else describe(error)
+    return public_text(user_fault(file, error) if file else describe(error))
 
 
 class FunctionBackend(Backend):
@@ -69,7 +70,7 @@ class _FunctionSession(Session):
         self._is_folded = isinstance(returned, Folded)
         if isinstance(returned, Reply):
             self._is_folded, self.narrowed = returned.folded, returned.narrowed
-            self.add_notes(map(NoteKind.FROM_IMPORTER.of, returned.notes))
+            self.add_notes(NoteKind.FROM_IMPORTER.of(public_text(n)) for n in returned.notes)
         # A target's other outputs are kept, because they may be paired with the golden by shape.
         arrays = {
             name: as_array(values, name).copy()  # The function may reuse its buffers.
@@ -102,7 +103,8 @@ class _FunctionSession(Session):
             raise UnsupportedError(*ops, reason="" if str(error) in ops else str(error)) from error
         except ImportError as error:
             raise StartError(_located(error, file)) from error
+        except (PersistorError, MemoryError) as error:
+            error.args = tuple(public_text(a) if isinstance(a, str) else a for a in error.args)
+            raise
         except (Exception, SystemExit) as error:
-            if file is None or isinstance(error, PersistorError | MemoryError):
-                raise
-            raise ModelError(user_fault(file, error)) from error
+            raise ModelError(_located(error, file)) from error

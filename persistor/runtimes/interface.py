@@ -19,6 +19,7 @@ from persistor.results import Cause
 from persistor.runtimes.causes import NoteKind
 from persistor.runtimes.protocol import UnsupportedError
 from persistor.tensors import DTYPES, Arrays, Shape, dtype_name, is_inexact, shape_text, split_name
+from persistor.urls import public_text
 
 if TYPE_CHECKING:
     from persistor.execution.subgraphs import Subgraph
@@ -273,7 +274,7 @@ def one_line(message: object) -> str:
     text = re.sub(r"(Exception from|Check '.*?' failed at) \S+:\d+:?", "", str(message))
     text = re.sub(r"\S+\.(cc|cpp|h|hpp):\d+:?", "", text)
     text = re.sub(r"<unknown>:0: (note: .*|error: loc\(.*?\)+:)", "", text, flags=re.DOTALL)
-    return " ".join(text.split())[:400].rstrip(".")
+    return " ".join(public_text(text).split())[:400].rstrip(".")
 
 
 def depends_on_inputs(

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Protocol
 
 from persistor.errors import ModelError, PersistorError
+from persistor.urls import public_text
 
 if TYPE_CHECKING:
     import numpy as np
@@ -63,7 +64,7 @@ class UnsupportedError(PersistorError):
     def __init__(self, *ops: str, reason: str = "") -> None:
         super().__init__(*ops)
         self.ops = tuple(sorted(set(map(str, ops))))
-        self.reason = reason
+        self.reason = public_text(str(reason))
 
     def __str__(self) -> str:
         lacking = ", ".join(self.ops) or "this graph"

@@ -18,6 +18,7 @@ from persistor.files import check_exists, check_has_content, shown
 from persistor.processes import Command
 from persistor.runtimes.protocol import SignatureError, StartError
 from persistor.runtimes.redaction import PREFIX, Redactor, digest, runtime_name
+from persistor.urls import public_text
 from persistor.user_code import forget_user_code, load_object
 
 if TYPE_CHECKING:
@@ -199,7 +200,8 @@ def load_runtime(spec: RuntimeSpec) -> "Backend":
         file, attribute = spec.file, spec.attribute
         importer = load_object(file, attribute) if file else pkgutil.resolve_name(attribute)
     except (Exception, SystemExit) as error:
-        raise StartError(f"runtime '{spec.name}' does not load: {describe(error)}") from error
+        reason = public_text(describe(error))
+        raise StartError(f"runtime '{spec.name}' does not load: {reason}") from error
     return as_backend(importer, spec.name, spec.file)
 
 
@@ -228,8 +230,6 @@ def parse_command(text: str, directory: Path | None = None) -> Command:
         problem = _why_not_found(directory / program, is_path)
         raise UsageError(f"{subject}: {redactor.word(words[0])} {problem}.")
     executable = str(Path(executable).absolute())
-    for path in (executable, str(directory / "-")):
-        redactor.word(path)  # Tracebacks show the program's folder and the working directory.
     replacements = sorted(redactor.replacements.items(), key=lambda pair: -len(pair[0]))
     return Command((executable, *arguments), directory, tuple(replacements))
 

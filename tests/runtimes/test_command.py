@@ -146,12 +146,10 @@ def test_commas_and_quotes_belong_to_the_command():
     runtime = f"""{COMMANDED} --ops=Add,tensorflow "it's, quoted" ';' file.py:run"""
     assert len(find_runtimes([f"tensorflow, {runtime}"])) == 2
     [note] = echoed("tells", runtime=runtime).notes
-    assert json.loads(note.facts[0])[0] == [
-        "--ops=Add,tensorflow",
-        "it's, quoted",
-        ";",
-        "file.py:run",
-    ]
+    words = ["--ops=Add,tensorflow", "it's, quoted", ";", "file.py:run"]
+    command = find_runtimes([runtime])[0].command
+    assert list(command.words[-4:]) == words
+    assert json.loads(note.facts[0])[0] == list(map(command.redact, words))
 
 
 @pytest.mark.parametrize(

@@ -27,6 +27,11 @@ LINES_WITH_A_SECRET = [
     'env serve.py --env=ACME={} \'{{"secret": "{}"}}\'',
     "env serve.py https://me:{}@example.invalid/m --url=https://example.invalid/m?a=1&private={}",
     "env serve.py ghp_{}x4y5z6w7v8u9 https://example.invalid/hooks/{}x4y5z6w7v8u9",
+    "env serve.py --api-keys={} --tokens {} --pat {} --session {}",
+    "env serve.py --never-heard-of={} --nor-this {} {} -p{}",
+    "env serve.py eyJhbGciOi.{}.Sfl glpat-{} --db=user:{}@host/db {}:x",
+    "env serve.py postgres://u:{}/x@host/db https://example.invalid/x;jsessionid={}",
+    "env serve.py [/home/{}/x] -isystem/home/{}/x file:///home/{}/x",
 ]
 
 
@@ -81,6 +86,11 @@ def test_commands_of_one_run_that_differ_only_in_private_parts_stay_apart():
     [
         "cmd:python  -u tools/serve.py --opset 13 -t 4 'a b' --ops=A,B ../m/mobilenet_v2_1.0.pb",
         "cmd:sh -c 'cd lib && java -cp a.jar:b.jar MobileNetV2Importer 2>/dev/null'",
+        "cmd:node serve.js",
+        "cmd:python serve.py A",
+        "cmd:python3.12 -m acme.serve --backend wasm --dtype=float32",
+        "cmd:java -Xmx4g -cp a.jar org.acme.Importer",
+        "cmd:target/release/tf_importer2 serve",
         "litert",
     ],
 )
@@ -104,7 +114,8 @@ def test_a_usage_error_holds_no_secret(line):
 
 TALKATIVE = """
 import json, os, sys
-said = f"{os.environ['ACME']} {sys.argv} {sys.executable} {__file__}"
+said = f"{os.environ['ACME']} {sys.argv} {sys.executable} {__file__} {os.__file__}"
+said += " https://example.invalid/w?id=hunter2"
 print(said, file=sys.stderr)
 answers = {
     "error": {"status": "error", "message": said},
@@ -130,6 +141,32 @@ def test_what_a_command_prints_loses_its_secrets_and_paths(tmp_path, mode):
         except PersistorError as error:
             text = str(error)
     assert "serve.py" in text
-    assert [
-        p for p in (SECRET, tmp_path, Path(sys.executable).parent) if os.fspath(p) in text
-    ] == []
+    private = (SECRET, tmp_path, Path(sys.executable).parent, Path(os.__file__).parent)
+    assert [part for part in private if os.fspath(part) in text] == []
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "raise RuntimeError(said)",
+        "def run(*_): raise RuntimeError(said)",
+        "def run(*_): raise ImportError(said)",
+        "def run(*_): raise NotImplementedError(said)",
+        "def run(*_): raise UnsupportedError(reason=said)",
+        "def run(*_): raise ModelError(said)",
+        "def run(*_): return Reply({}, notes=said)",
+    ],
+)
+def test_what_a_python_importer_says_loses_its_secrets_and_paths(tmp_path, source):
+    (tmp_path / "mine.py").write_text(
+        "from persistor.errors import ModelError\n"
+        "from persistor.runtimes import Reply, UnsupportedError\n"
+        f"said = 'https://example.invalid/w?id={SECRET} {tmp_path}/cfg.json'\nrun = 0\n{source}"
+    )
+    try:
+        with load_runtime(find_runtime("mine.py:run")).open(ModelFile()) as session:
+            session.run({})
+            [text] = (note.facts[0] for note in session.notes)
+    except PersistorError as error:
+        text = str(error)
+    assert "https://example.invalid/w ./cfg.json" in text

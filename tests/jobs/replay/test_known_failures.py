@@ -363,6 +363,10 @@ BROKEN = {
     "crash": "import os\ndef run(*_): os._exit(3)",
     "varying error": "import random\ndef run(*_): raise OSError(random.sample('abcdefghij', 9))",
     "no outputs": "def run(*_): return {}",
+    "refuses everything": "def run(*_): raise NotImplementedError('libacme.so is missing')",
+    "lacks every op": "def run(graph, *_): raise NotImplementedError([n.op for n in graph.node])",
+    "lacks another op": "from persistor import runtimes\n"
+    "def run(*_): raise runtimes.UnsupportedError('Erf')",
     "hang": "import time\ndef run(*_): time.sleep(600)",
 }
 
@@ -384,6 +388,20 @@ def test_only_fixture_that_crashes_a_working_importer_is_written_down(persistor,
     write_fixture(tmp_path / "suite/tan", tf.tan, x=seeded(3))
     persistor("replay", "suite", "-j1", "--runtime", importer("picky"), "--write-expect", "k.txt")
     assert Path("k.txt").read_text().endswith(" op=Tan status=error\n")
+
+
+@pytest.mark.parametrize("on_other_graphs", ["return inputs", "raise UnsupportedError('Tan')"])
+def test_only_fixture_with_an_unsupported_op_is_written_down(persistor, tmp_path, on_other_graphs):
+    write_fixture(tmp_path / "suite/tan", tf.tan, x=seeded(3))
+    lines = [
+        "from persistor.runtimes import UnsupportedError",
+        "def run(graph, inputs, outputs):",
+        "    if any(node.op == 'Tan' for node in graph.node): raise UnsupportedError('Tan')",
+        f"    {on_other_graphs}",
+    ]
+    write("importer.py", "\n".join(lines))
+    persistor("replay", "suite", "-j1", "--runtime", "importer.py:run", "--write-expect", "k.txt")
+    assert Path("k.txt").read_text().endswith(" op=Tan status=unsupported\n")
 
 
 PYTEST_SUITE = """
