@@ -217,7 +217,7 @@ def test_checks_that_could_mislead_fail():
     assert faults.pop("test_loosened") == ""
     expected = {
         "test_tightened": "a: 1 of 1 values differ",
-        "test_lost": "b: missing",
+        "test_lost": "b: this tensor is missing",
         "test_gained": "c: the golden has no such tensor",
         "test_dtype": "dtype is int64",
         "test_nothing": "no outputs to check",

@@ -1,5 +1,6 @@
 """Marks a test as xfail if the known-failures file lists its failure."""
 
+import subprocess
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -7,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from persistor.divergence.causes import RuntimeDoesNotStart
+from persistor.divergence.causes import Remark, RuntimeDoesNotStart, SearchNote
 from persistor.downloads.cache import find_stored_model
 from persistor.errors import PersistorError, UsageError
 from persistor.jobs.known_failures import KnownFailures, did_not_start, read_known_failures
@@ -17,7 +18,16 @@ from persistor.runtimes.protocol import StartError, UnsupportedError
 from persistor.runtimes.redaction import runtime_name
 
 # A test that raises one of these never got as far as running the importer on its fixture.
-_START_ERRORS = (StartError, UsageError, ImportError, FileNotFoundError, SyntaxError)
+_START_ERRORS = (StartError, UsageError, ImportError, OSError, SyntaxError)
+# These OSErrors can also mean that the fixture crashed the importer's process, or made it hang.
+_RUN_ERRORS = (BrokenPipeError, ConnectionResetError, TimeoutError)
+_SHELL_CANNOT_START = (126, 127)
+
+
+def _is_start_error(error: BaseException | None) -> bool:
+    if isinstance(error, subprocess.CalledProcessError):
+        return error.returncode in _SHELL_CANNOT_START
+    return isinstance(error, _START_ERRORS) and not isinstance(error, _RUN_ERRORS)
 
 
 @dataclass
@@ -37,6 +47,9 @@ class Listing:
             return
         if self.replayed and self.replayed.is_bad() == (error is not None):
             result = replace(self.replayed, name=self.key.name, runtime=self.key.runtime)
+            cause = result.root_cause
+            if isinstance(cause, SearchNote) and cause.remark is Remark.EVERY_GRAPH_UNSUPPORTED:
+                result = replace(result, root_cause=RuntimeDoesNotStart())
             line = self.known.excuse(result)
         else:
             result = self._result_of(error, needs_ops=any(one.rule.names_ops for one in lines))
@@ -54,7 +67,7 @@ class Listing:
         if error is None:
             return self.key.result(Status.PASSED)
         result = self.key.result(Status.ERROR)
-        if isinstance(error, _START_ERRORS):
+        if _is_start_error(error) or _is_start_error(error.__cause__):
             return replace(result, root_cause=RuntimeDoesNotStart())
         if isinstance(error, UnsupportedError | NotImplementedError):
             ops = error.ops if isinstance(error, UnsupportedError) else ()

@@ -405,6 +405,7 @@ def test_only_fixture_with_an_unsupported_op_is_written_down(persistor, tmp_path
 
 
 PYTEST_SUITE = """
+    import ctypes, subprocess
     import pytest
     import importer
 
@@ -424,6 +425,21 @@ PYTEST_SUITE = """
     @marker
     def test_missing(persistor_fixture):
         import acme_is_not_installed
+
+    @marker
+    def test_missing_library(persistor_fixture):
+        ctypes.CDLL("libacme_is_not_installed.so")
+
+    @marker
+    def test_missing_in_a_shell(persistor_fixture):
+        subprocess.check_call("acme_is_not_installed", shell=True)
+
+    def refusing(graph, inputs, outputs):
+        raise NotImplementedError("the backend is not built")
+
+    @marker
+    def test_refusing(persistor_replay):
+        persistor_replay(refusing)
 """
 
 
@@ -446,4 +462,4 @@ def test_pytest_excuses_only_the_listed_op_and_no_importer_that_cannot_start(tmp
     out = subprocess.run(command, capture_output=True, text=True, timeout=600).stdout
     excused = {line.split()[1] for line in out.splitlines() if line.startswith("XFAIL")}
     assert excused == {f"test_it.py::test_replay[{name}]" for name in ("same", "old_same", "any")}
-    assert "12 failed, 3 xfailed" in out
+    assert "27 failed, 3 xfailed" in out

@@ -67,7 +67,7 @@ def test_runtime_may_say_that_it_computed_nothing(tmp_path):
     ("runtime", "status", "words"),
     [
         (faulty_importer.gives_a_list, "error", "must return a dict of arrays by name"),
-        (lambda graph, inputs, outputs: {}, "failed", "Sin: missing"),
+        (lambda graph, inputs, outputs: {}, "failed", "Sin: this tensor is missing"),
         (lambda g, inputs, o: {"Sin:0": np.sin(inputs["x"], dtype=float)}, "failed", "float64"),
     ],
 )
