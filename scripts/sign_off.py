@@ -103,7 +103,7 @@ def main() -> int:
         return 2
     folder, names = Path(sys.argv[1]), sys.argv[2:]
     if folder.exists() and any(folder.iterdir()):
-        print(f"{folder} is not empty. Name a new folder.", file=sys.stderr)
+        print(f"{folder} is not empty. Pass a new folder.", file=sys.stderr)
         return 2
     prepare(folder, Path(os.environ["PERSISTOR_TEST_DATA"]).resolve())
     command = [sys.executable, "-m", "persistor"]

@@ -90,7 +90,7 @@ class InputBinding:
         if not needed:
             raise ModelError(
                 f"'{self.output}' does not depend on the data, so it has no row for each sample. "
-                "Name a tensor that is computed from the model's input."
+                "Pass a tensor that is computed from the model's input."
             )
         return needed
 

@@ -203,7 +203,7 @@ def collect_rows(
                 raise ModelError(
                     f"'{binding.output}' has {chunks[0].shape[1]:,} values for the first sample "
                     f"and {rows.shape[1]:,} for sample {sum(map(len, chunks)):,}. Give samples of "
-                    "one size, or name a tensor after pooling."
+                    "one size, or choose a tensor after pooling."
                 )
             if not chunks and not run_warnings:
                 _check_batch_axis(binding, batch, rows)
@@ -247,7 +247,7 @@ def _run(binding: InputBinding, batch: Batch, size: int) -> tuple[np.ndarray, tu
     if values.shape[:1] != (size,):
         raise ModelError(
             f"'{binding.output}' has shape {shape_text(values.shape)} for a batch of {size}, so it "
-            "has no row for each sample. Name a tensor whose first axis is the batch."
+            "has no row for each sample. Pass a tensor whose first axis is the batch."
         )
     # The tensor may be the input itself, and a generator may reuse that buffer, so it is copied.
     return values[:count].reshape(count, -1).copy(), run.warnings

@@ -88,7 +88,7 @@ def local_path(path: str | os.PathLike[str]) -> Path:
 
 def check_logdir(logdir: Path) -> None:
     if logdir.exists() and not logdir.is_dir():
-        raise InputError(f"{shown(logdir)} is a file. Name a folder for the log directory.")
+        raise InputError(f"{shown(logdir)} is a file. Pass a folder for the log directory.")
     _read_config(logdir)
 
 

@@ -160,10 +160,10 @@ def image_files(folder: Path) -> list[Path]:
     """Returns the pictures at any depth, sorted by subfolder and name, without hidden files."""
     check_exists(folder, InputError)
     if not folder.is_dir():
-        raise InputError(f"{shown(folder)} is a file. Name a folder of images, or load the arrays.")
+        raise InputError(f"{shown(folder)} is a file. Pass a folder of images, or load the arrays.")
     files = list(_walk(folder, {folder.resolve()}))
     if not files:
-        raise InputError(f"{shown(folder)} holds no images. Name a folder of PNG or JPEG files.")
+        raise InputError(f"{shown(folder)} holds no images. Pass a folder of PNG or JPEG files.")
     return files
 
 

@@ -34,7 +34,7 @@ def record_model(
 ) -> Golden:
     """Runs a model to make a golden. By default, it gets random inputs and its own outputs."""
     if outputs is not None and not outputs:
-        raise UsageError("`outputs` is empty. Name an output, or pass None for the model's own.")
+        raise UsageError("`outputs` is empty. Pass an output, or pass None for the model's own.")
     if variables := sorted(library_variables().keys() - _NOTED_VARIABLES):
         warnings.warn(
             f"the environment sets {listed(variables)}, which may change the values. To get the "

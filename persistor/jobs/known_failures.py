@@ -365,7 +365,7 @@ def check_updatable(path: Path, expect: Path | None, fixtures: Collection[str]) 
             return
     raise UsageError(
         f"--write-expect: {shown(path)} does not look like a known-failures file, so it was not "
-        "changed. Name another file. If this file does list known failures, add this line to "
+        "changed. Pass another file. If this file does list known failures, add this line to "
         f"it:\n{_HEADER}"
     )
 

@@ -126,7 +126,7 @@ def find_runtime(text: str) -> RuntimeSpec:
     hint = did_you_mean({"onnx": "onnxruntime", "tflite": "litert"}.get(text, text), known)
     raise UsageError(
         f"there is no runtime '{runtime_name(text)}'.{hint} The runtimes are {listed(known, 20)}; "
-        "name one of your own as file.py:function or 'cmd:COMMAND'."
+        "pass one of your own as file.py:function or 'cmd:COMMAND'."
     )
 
 

@@ -11,6 +11,7 @@ from persistor.results import (
     Unfinished,
     WorkersDoNotStart,
 )
+from persistor.urls import public_text
 
 _USE_LESS_MEMORY = "Use a smaller batch, or fewer jobs (-j)."
 
@@ -25,7 +26,8 @@ def _crashed(cause: Crashed) -> str:
     if cause.ending == "SIGKILL":
         killed = "the worker process was killed (SIGKILL), most likely for running out of memory."
         return f"{killed} {_USE_LESS_MEMORY}"
-    output = f" The last line that it printed: {cause.last_output}" if cause.last_output else ""
+    last_line = public_text(cause.last_output)
+    output = f" The last line that it printed: {last_line}" if last_line else ""
     return f"the worker process crashed ({cause.ending}).{output}"
 
 
