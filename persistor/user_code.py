@@ -26,6 +26,8 @@ _LIBRARY_FOLDERS = tuple(
 )
 # The names in `sys.modules`, and `sys.path`, from before the first file was loaded.
 _before_loading: list[tuple[set[str], list[str]]] = []
+_LOADER: Any = importlib.machinery.SourceFileLoader
+_path_stats = _LOADER.path_stats
 
 
 def load_object(file: Path, name: str) -> Any:
@@ -66,6 +68,7 @@ def forget_user_code() -> bool:
             for name in names:
                 del sys.modules[name]
     sys.path[:] = search_path
+    _LOADER.path_stats = _path_stats
     return True
 
 
@@ -79,6 +82,16 @@ def _can_unload(package: str, modules: list[str]) -> bool:
     return bool(files) and not any(is_library_file(f) or f.endswith(compiled) for f in files)
 
 
+def _library_path_stats(loader: object, path: str) -> object:
+    """Makes `import` compile a user's module from its source, by hiding the file's time stamp.
+
+    Python trusts cached bytecode even after an edit, if the size and the second are the same.
+    """
+    if not is_library_file(path):
+        raise OSError
+    return _path_stats(loader, path)
+
+
 def _load_module(file: Path) -> types.ModuleType:
     check_exists(file, ModelError)
     file = file.resolve()
@@ -88,6 +101,7 @@ def _load_module(file: Path) -> types.ModuleType:
     if key not in sys.modules:
         if not _before_loading:
             _before_loading.append((set(sys.modules), list(sys.path)))
+            _LOADER.path_stats = _library_path_stats
         if str(file.parent) not in sys.path:
             sys.path.append(str(file.parent))  # The file may import the modules beside it.
         module = sys.modules[key] = types.ModuleType(key)

@@ -12,6 +12,7 @@ import importlib
 import os
 import re
 import sys
+import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -58,6 +59,9 @@ class OpenedFiles:
         self._made_folders: set[Path] = set()
         self.folders: set[Path] = set()
         """The folders that the code listed."""
+        self.patterns: set[Path] = set()
+        """The globs that the code searched for, with `*` and `**` as their only wildcards."""
+        self._process = os.getpid()
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -68,6 +72,10 @@ class OpenedFiles:
             yield
         finally:
             watcher.current = None
+            watcher.forked_reads.seek(0)
+            for path in watcher.forked_reads.readall().split(b"\0"):
+                self.note_read(path)
+            watcher.forked_reads.truncate(0)
 
     def files(self) -> dict[Path, Stamp | None]:
         """Maps each file that was read to its size and time stamp then, or to None if missing."""
@@ -84,7 +92,14 @@ class OpenedFiles:
                 files.setdefault(shard, file_stamp(shard))
         files = {path: stamp for path, stamp in files.items() if not path.is_dir()}
         # A folder needs no record if the code makes it, or if another record shows that it exists.
-        used = (*files, *self._products, *self.folders, *self._made_folders, self._project)
+        used = (
+            *files,
+            *self._products,
+            *self.folders,
+            *self.patterns,
+            *self._made_folders,
+            self._project,
+        )
         folders = self._probed_folders - {above for path in used for above in (path, *path.parents)}
         return files | {f: file_stamp(f) for f in folders if f.parent not in self.folders}
 
@@ -99,6 +114,8 @@ class OpenedFiles:
             # Libraries look for optional files of their own all over the machine.
             if is_new and (path.is_file() or (self._is_in_project(path) and not path.exists())):
                 self._read[path] = file_stamp(path)
+                if os.getpid() != self._process:
+                    _watcher().forked_reads.write(bytes(path) + b"\0")
                 importing = (frame for frame in _frames() if frame.f_code.co_name == "<module>")
                 _watcher().importers.update(map(_module_of, importing))
 
@@ -110,7 +127,15 @@ class OpenedFiles:
 
     def note_listed(self, value: object) -> None:
         if not _is_called_by(_OWN_LISTERS):
-            self.folders.update(set(filter(Path.is_dir, self._users_paths(value))) - self._products)
+            self.folders.update(filter(self._may_hold_data, self._users_paths(value)))
+
+    def note_scanned(self, value: object) -> None:
+        """Notes a listed folder, unless `note_pattern` has noted the glob that is listing it."""
+        is_glob = any(
+            _module_of(f) == "glob" or f.f_code.co_name == "_select_from" for f in _frames()
+        )
+        # When a recorded glob is hashed, its `**` follows no links.
+        self.note_listed([p for p in self._users_paths(value) if not is_glob or p.resolve() != p])
 
     def note_named(self, value: object) -> None:
         """Records the strings in `value` that native code may use as paths or checkpoint prefixes.
@@ -122,18 +147,28 @@ class OpenedFiles:
                 if path not in self._named and path not in self._products and not path.is_dir():
                     self._named[path] = file_stamp(path)
 
-    def note_pattern(self, value: object) -> None:
-        for pattern in _strings(value):
-            if glob.has_magic(pattern):
-                self.note_listed(glob.glob(str(Path(pattern).parent)))  # noqa: PTH207
+    def note_pattern(self, value: object, folder: object = None) -> None:
+        """Notes the globs in `value`, which are relative to `folder` or the working directory."""
+        for text in _strings(value):
+            for pattern in self._users_paths(Path(*_strings(folder), _with_only_stars(text))):
+                start = next(path for path in (pattern, *pattern.parents) if "*" not in str(path))
+                if start == pattern:
+                    self.note_probed(pattern)
+                elif pattern == start / "*":
+                    self.note_listed(start)
+                elif self._may_hold_data(start) and not _is_called_by(_OWN_LISTERS):
+                    self.patterns.add(pattern / "*" if pattern.name == "**" else pattern)
+
+    def _may_hold_data(self, folder: Path) -> bool:
+        may_appear = self._is_in_project(folder) and not folder.exists()
+        return (folder.is_dir() or may_appear) and folder not in self._products
 
     def _is_product(self, path: Path) -> bool:
         is_changed = path in self._named and self._named[path] != file_stamp(path)
         return is_changed or path in self._products
 
     def _users_paths(self, value: object) -> list[Path]:
-        paths = (Path(os.path.abspath(text)) for text in _strings(value))  # noqa: PTH100
-        return [path for path in paths if self._is_users(path)]
+        return list(filter(self._is_users, map(_absolute, _strings(value))))
 
     def _is_users(self, path: Path) -> bool:
         if is_library_file(f"{path}{os.sep}") or "__pycache__" in path.parts:
@@ -158,6 +193,20 @@ def restart_if_reads_are_cached() -> None:
     """
     if (_watcher().importers - {"__main__", "__mp_main__"}) & sys.modules.keys():
         raise RestartWorker
+
+
+def _absolute(text: str) -> Path:
+    """Returns a path without `..`. Links are kept, unless a `..` after them depends on them."""
+    path = Path(text.removeprefix("file://")).absolute()
+    if last := next((above for above in (path, *path.parents) if above.name == ".."), None):
+        return Path(os.path.realpath(last), path.relative_to(last))
+    return path
+
+
+def _with_only_stars(pattern: str) -> str:
+    """Widens a glob's `?` and `[0-9]` to `*`. An escaped character, such as `[[]`, is unescaped."""
+    parts = re.sub(r"\[([^!?/])\]", r"\1", pattern).split("/")
+    return "/".join(p if p == "**" else re.sub(r"([*?]|\[[^\]]+\])+", "*", p) for p in parts)
 
 
 def _strings(value: object) -> list[str]:
@@ -195,13 +244,13 @@ def _names_first(files: OpenedFiles, arguments: Arguments) -> None:
 
 
 def _lists(files: OpenedFiles, arguments: Arguments) -> None:
-    files.note_listed(arguments[0] or ".")
+    files.note_scanned(arguments[0] or ".")
 
 
 def _runs_op(files: OpenedFiles, arguments: Arguments) -> None:
     if arguments[1] in _FILE_OPS:
-        files.note_named(arguments[3:4])
-        files.note_pattern(arguments[3:4])
+        files.note_named(arguments[3:])
+        files.note_pattern(list(filter(glob.has_magic, _strings(arguments[3:4]))))
 
 
 def _matches(files: OpenedFiles, arguments: Arguments) -> None:
@@ -209,8 +258,11 @@ def _matches(files: OpenedFiles, arguments: Arguments) -> None:
 
 
 def _opens_hdf5(files: OpenedFiles, arguments: Arguments) -> None:
-    is_new = any(mode in ("w", "w-", "x") for mode in _strings(arguments[2:]))
-    (files.note_written if is_new else files.note_read)(arguments[1:2])
+    modes = set(_strings(arguments[2:]))
+    if modes.isdisjoint(("w", "w-", "x")):
+        files.note_read(arguments[1:2])
+    if not modes.isdisjoint(("w", "w-", "x", "a", "r+")):  # HDF5 then always touches the file.
+        files.note_written(arguments[1:2])
 
 
 def _probes(files: OpenedFiles, arguments: Arguments) -> None:
@@ -228,16 +280,23 @@ def _starts_program(files: OpenedFiles, command: object, folder: object = None) 
     for text in map(os.path.expanduser, texts):
         with contextlib.suppress(OSError):  # A whole script may be too long for a path.
             files.note_named(base / text)
-            if text.strip("*") and (matches := glob.glob(text, root_dir=base)):  # noqa: PTH207
+            is_glob = glob.has_magic(text) and text.strip("*")
+            if is_glob and (matches := glob.glob(text, root_dir=base)):  # noqa: PTH207
                 files.note_named([base / match for match in matches])
-                files.note_pattern(base / text)
+                files.note_pattern(text, base)
 
 
 _FILE_IO = "tensorflow.python.lib.io._pywrap_file_io"
 # What to note before each function runs, by its module and its name in that module.
 _WRAPPED: dict[str, dict[str, Note]] = {
     "os.path": dict.fromkeys(("exists", "lexists", "isfile", "isdir", "getsize"), _probes),
-    "pathlib": dict.fromkeys(("Path.exists", "Path.is_file", "Path.is_dir"), _probes),
+    "pathlib": {
+        **dict.fromkeys(("Path.exists", "Path.is_file", "Path.is_dir"), _probes),
+        "Path.glob": lambda files, arguments: files.note_pattern(arguments[1], arguments[0]),
+        "Path.rglob": lambda files, given: files.note_pattern(f"**/{given[1]}", given[0]),
+    },
+    "glob": {"iglob": lambda files, arguments: files.note_pattern(arguments[0], arguments[1:])},
+    "multiprocessing.reduction": {"ForkingPickler.dumps": _names_first},
     _FILE_IO: {
         "BufferedInputStream": _reads,
         "CopyFile": _names,
@@ -275,6 +334,8 @@ class _Watcher:
         """The temporary files and folders that watched code made, also for earlier entries."""
         self.importers: set[str] = set()
         """The modules that read one of the user's files as they were imported."""
+        self.forked_reads = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
+        """A forked process, such as a worker of a `Pool`, appends the paths that it reads here."""
         self._thread = threading.local()
         self._unwrapped = set(_WRAPPED)
         sys.addaudithook(self._audit)

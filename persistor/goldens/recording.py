@@ -81,8 +81,11 @@ def record_spec(spec: FixtureSpec, sources: Sources, root: Path, *, alone: bool)
     stamps = {path: file_stamp(path) for path in read} | files.files()
     # Code that searches the whole project also lists the goldens, which change with every run.
     is_own = root != project_folder(spec)
-    folders = [folder for folder in files.folders if not (is_own and folder.is_relative_to(root))]
-    labels = opened_labels(stamps, folders, project_folder(spec), sources)
+    folders, patterns = (
+        [path for path in paths if not (is_own and path.is_relative_to(root))]
+        for paths in (files.folders, files.patterns)
+    )
+    labels = opened_labels(stamps, folders, patterns, project_folder(spec), sources)
     if labels or runs_code(spec):
         sources = sources.with_group(OPENED, hash_labels(labels, project_folder(spec), root))
     provenance = replace(

@@ -46,6 +46,7 @@ _CHECKPOINT_PART = re.compile(r"\.(meta|index|data-\d+-of-\d+)$")
 # A .meta file beside a file with such an ending comes from Unity, not from a checkpoint.
 _WHOLE_MODELS = (".pb", ".pbtxt", ".h5", ".hdf5", ".keras", ".py")
 _MOST_TEXT_BYTES = 2**28
+_UNLISTED = re.compile(r"(^|/)(\.|__pycache__|site-packages/)")
 
 Digests = Mapping[str, Mapping[str, str]]
 """The digest of each file, by its group and its label."""
@@ -163,15 +164,19 @@ def hash_labels(labels: Iterable[str], project: Path, golden: Path) -> dict[str,
     hashed = {}
     for label in sorted(labels):
         path = project / Path(label).expanduser() if label.startswith("~/") else project / label
-        is_listing = path.name.startswith("*")
+        is_listing = "*" in label and not path.exists()
         hashed[label] = _hash_listing(path, golden) if is_listing else _hash_file(path)
     return hashed
 
 
 def opened_labels(
-    files: Mapping[Path, Stamp | None], folders: Iterable[Path], project: Path, named: Sources
+    files: Mapping[Path, Stamp | None],
+    folders: Iterable[Path],
+    patterns: Iterable[Path],
+    project: Path,
+    named: Sources,
 ) -> set[str]:
-    """Returns a label for each file that was read and each folder that was listed.
+    """Returns a label for each file that was read, each listed folder, and each glob.
 
     `files` gives each file's stamp when it was read. A listing's label is a glob, as in `data/*`.
     """
@@ -185,7 +190,7 @@ def opened_labels(
         has_code = folder == project or any(f.parent == folder and f.suffix == ".py" for f in model)
         endings = {path.suffix for path in paths if path.parent == folder and has_code} - {".py"}
         paths += [folder / f"*{ending}" for ending in endings or [""]]
-    return {_label(path, project) for path in paths}
+    return {_label(path, project) for path in (*paths, *patterns)}
 
 
 def _label(path: Path, project: Path) -> str:
@@ -218,8 +223,12 @@ def _hash_version(path: Path, stamp: Stamp | None) -> HashedFile:
 
 
 def _hash_listing(pattern: Path, golden: Path) -> HashedFile:
-    paths = sorted(pattern.parent.glob(pattern.name))
-    names = [p.name for p in paths if not p.name.startswith((".", "__pycache__")) and p != golden]
+    start = next(folder for folder in pattern.parents if "*" not in str(folder))
+    paths = sorted(start.glob(pattern.relative_to(start).as_posix().replace("[", "[[]")))
+    if not start.is_relative_to(golden):
+        paths = [path for path in paths if not path.is_relative_to(golden)]
+    found = (path.relative_to(start).as_posix() for path in paths)
+    names = [name for name in found if not _UNLISTED.search(name) or pattern.name.startswith(".")]
     return HashedFile(pattern, hashlib.sha256(os.fsencode("\n".join(names))).hexdigest())
 
 

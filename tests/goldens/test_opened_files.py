@@ -17,7 +17,7 @@ from persistor import load_fixture
 from tests.workspace import manifest, tree, write
 
 START = """
-import glob, os, sqlite3, subprocess, numpy as np, tensorflow as tf
+import glob, multiprocessing, os, sqlite3, subprocess, numpy as np, tensorflow as tf
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 def times(factor):
@@ -29,6 +29,13 @@ def first_record(path):
 def restored(prefix):
     tf.train.Checkpoint(w=(w := tf.Variable(0.0))).read(prefix)
     return w.numpy()
+def in_fork(path):
+    read, write = multiprocessing.Pipe()
+    multiprocessing.get_context("fork").Process(target=lambda: write.send(np.load(path))).start()
+    return read.recv() if read.poll(60) else None
+def first_id(path):
+    words = tf.lookup.TextFileInitializer(path, tf.string, -2, tf.int64, -1)
+    return tf.lookup.StaticHashTable(words, -1).lookup(tf.constant("a")).numpy()
 def in_session(path):
     with tf.Graph().as_default(), tf.compat.v1.Session() as session:
         name = tf.compat.v1.placeholder(tf.string, [])
@@ -45,8 +52,19 @@ def array(path):
     return lambda value: (Path(path).parent.mkdir(exist_ok=True), np.save(path, np.float32(value)))
 
 
-def hdf5(value):
-    with h5py.File("w.h5", "w") as file:
+def vocabulary(path):
+    return lambda line: write(path, "".join(f"{number}\n" for number in range(line)) + "a\n")
+
+
+def behind_link(value):
+    if not Path("link").is_symlink():
+        Path("real/inner").mkdir(parents=True)
+        Path("link").symlink_to("real/inner")
+    text("real/up")(value)
+
+
+def hdf5(value, path="w.h5"):
+    with h5py.File(path, "w") as file:
         file["w"] = value
 
 
@@ -113,6 +131,32 @@ READERS = {
     "removed_folder": (
         "times(2 if Path('old').is_dir() else 3)",
         lambda value: Path("old").mkdir() if value == 2 else Path("old").rmdir(),
+    ),
+    "table": ("times(first_id('words'))", vocabulary("words")),
+    "keras_lookup": (
+        "times(tf.keras.layers.StringLookup(vocabulary='voc')('a').numpy() - 1)",
+        vocabulary("voc"),
+    ),
+    "hdf5_append": (
+        "times(__import__('h5py').File('a.h5', 'a')['w'][()])",
+        lambda v: hdf5(v, "a.h5"),
+    ),
+    "fork": ("times(in_fork('fork.npy'))", array("fork.npy")),
+    "behind_link": ("times(open('link/../up').read())", behind_link),
+    "file_url": ("times(tf.io.gfile.GFile(f'file://{os.getcwd()}/u').read())", text("u")),
+    "size": ("times(os.path.getsize('size'))", lambda value: write("size", "x" * value)),
+    "missing_glob": (
+        "times(2 + len(glob.glob('extra/*.txt')))",
+        lambda value: files("extra")(value - 2),
+    ),
+    "missing_walk": ("times(2 + len(list(os.walk('more'))))", lambda v: files("more")(v - 2)),
+    "deep_glob": (
+        "times(len(tf.io.gfile.glob('sets/*/x')))",
+        lambda count: [write(f"sets/{number}/x", "") for number in range(count)],
+    ),
+    "project_glob": (
+        "times(len(list(Path().glob('w_?'))))",
+        lambda count: [write(f"w_{number}", "") for number in range(count)],
     ),
     "listdir": ("times(len(os.listdir('listed')))", files("listed")),
     "glob": ("times(len(glob.glob('globbed/*.txt')))", files("globbed")),
@@ -247,6 +291,15 @@ def test_a_file_that_changes_after_it_was_read_is_not_recorded_as_read(persistor
     write("w.txt", "2")
     assert "w.txt changed during the run" in persistor("generate")["m"]["message"]
     assert not Path("golden/m").exists()
+
+
+def test_a_module_is_compiled_from_its_source_whatever_bytecode_is_cached(persistor):
+    before = write("gain.py", "K = 2").stat()
+    py_compile.compile("gain.py", invalidation_mode=py_compile.PycInvalidationMode.TIMESTAMP)
+    os.utime(write("gain.py", "K = 7"), ns=(before.st_atime_ns, before.st_mtime_ns))
+    builders(m="times(__import__('gain').K)")
+    persistor("generate")
+    assert factor("m") == 7
 
 
 def test_a_stale_golden_signs_off_no_target(persistor):
