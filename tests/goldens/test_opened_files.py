@@ -96,7 +96,7 @@ def files(folder):
 READERS = {
     "numpy": ("times(np.load('w.npy'))", array("w.npy")),
     "memory_map": ("times(np.load('m.npy', mmap_mode='r+'))", array("m.npy")),
-    "outside": ("times(np.load('../shared/w.npy'))", array("../shared/w.npy")),
+    "outside": ("times(np.load('../common/w.npy'))", array("../common/w.npy")),
     "thread": ("times(ThreadPoolExecutor().submit(np.load, 't.npy').result())", array("t.npy")),
     "traced": ("traced(lambda: np.load('traced.npy'))", array("traced.npy")),
     "hdf5": ("times(__import__('h5py').File('w.h5')['w'][()])", hdf5),
@@ -206,7 +206,7 @@ def test_each_way_of_reading_makes_only_its_own_golden_stale(persistor):
         assert stale(persistor) == set(list(READERS)[:count])
     assert set(persistor("generate", "-j", 1).statuses.values()) == {"updated"}
     assert {name: factor(name) for name in READERS} == dict.fromkeys(READERS, 3)
-    assert (opened("numpy"), opened("outside")) == (["w.npy"], ["../shared/w.npy"])
+    assert (opened("numpy"), opened("outside")) == (["w.npy"], ["../common/w.npy"])
 
 
 def test_a_picture_that_opencv_reads_is_recorded(persistor):
