@@ -85,7 +85,7 @@ def test_another_comparison_keeps_dtype_but_not_a_share_of_values():
         ("compare: topk", "Did you mean 'top_k'"),
         ("dtype: int32", "same or any"),
         ("compare: iou, above: 0.3", "go together"),
-        ("compare: iou, of: labels, with: [z]", "`with` is for boxes"),
+        ("compare: iou, of: labels, with: [z]", "`with` cannot be used with `of: labels`"),
     ],
 )
 def test_wrong_option_is_refused_with_its_line(persistor, keys, words):

@@ -116,7 +116,7 @@ class TestDiff:
         persistor("generate", "--golden", "other")
         outcome = persistor("diff", "golden", "other")
         assert outcome.statuses == {"dense": "failed", "new": "failed"}
-        assert "z: missing" in outcome.out
+        assert "z: this tensor is missing" in outcome.out
         assert "weights: the golden has no such tensor" in outcome.out
 
     @pytest.mark.parametrize("keys", ["tolerance: {atol: 1000}", "allow_weak: true"])

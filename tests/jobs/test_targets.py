@@ -460,7 +460,7 @@ def test_a_file_can_stand_in_for_a_targets_own(run):
     [
         ("check --target light", "'light' matches no target. Did you mean 'lite'?"),
         ("check --model nett.onnx", "nett.onnx does not exist. Did you mean 'net.onnx'?"),
-        ("check --model net.onnx --target *", "there are lite, onnx"),
+        ("check --model net.onnx --target *", "matches lite, onnx"),
         ("check --model net.onnx --no-targets", "Leave one out"),
         ("calibrate --target lite --write", "Run again without --write"),
         ("calibrate --rtol 1", "--rtol"),

@@ -45,7 +45,7 @@ def test_wrong_name_gets_the_nearest(frozen, name, message):
 
 
 def test_missing_feed_is_named_and_a_default_is_not_missing(frozen):
-    with pytest.raises(ModelError, match=r"also need gain\. Give"):
+    with pytest.raises(ModelError, match=r"also need gain\. Add"):
         run_model(frozen, {"x": X})
     assert_close(run_model(frozen, {"x": X}, ["body/hidden"])[0].predictions["body/hidden"], X + 1)
 

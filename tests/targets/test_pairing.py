@@ -143,7 +143,7 @@ def test_an_output_that_the_target_lacks_must_be_left_out_in_so_many_words():
 
 
 def test_an_input_of_another_shape_does_not_fit():
-    with pytest.raises(TargetError, match=r"takes 'in' \(float32 \[1, 5\]\)"):
+    with pytest.raises(TargetError, match=r"takes the input 'in' \(float32 \[1, 5\]\)"):
         judge({"x": A}, {"y": A}, Computing([port("in", (1, 5))], None))
     with pytest.raises(InputError, match=r"takes 'x' \(float32 \[1, 5\]\).* is \[3, 4\]"):
         judge({"x": A}, {"y": A}, Computing([port("x", (1, 5))], None))
