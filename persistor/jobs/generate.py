@@ -115,6 +115,7 @@ class Generation:
             return ResultKey(spec.name).error(spec.error, spec.place)
         if spec.case:
             self._entries_with_cases.add(spec.entry)
+        is_generated = isinstance(spec.model, GeneratedGraph)
         try:
             sources = self._finder.find(spec)
             found = assess(spec, sources, self._store)
@@ -123,8 +124,9 @@ class Generation:
                 return _unchanged(spec, sources, found.record)
             self._records_before[spec.name] = self._record_stamp(spec.name)
             store = self._shared.store_for(spec, found) if self._shared else self._store
-            # This is checked now, so that no model is opened for nothing.
-            if found.freshness is not Freshness.CURRENT:
+            # The store checks this again. Checking now avoids opening a model for nothing.
+            is_quick = is_generated and found.freshness is Freshness.MISSING
+            if found.freshness is not Freshness.CURRENT and not is_quick:
                 store.check_writable(spec.name)
             update = _Update(spec, sources, found, store, self._options, self._permissions.accept)
             if found.freshness in _KEEPS_VALUES and not self._permissions.force:
@@ -132,13 +134,13 @@ class Generation:
         except (PersistorError, OSError) as error:
             return could_not_start(spec, error)
         task = Task(ResultKey(spec.name), update.run, spec.place(), spec.group)
-        if not isinstance(spec.model, GeneratedGraph):
+        if not is_generated:
             return task
         alone = replace(task, work=functools.partial(update.run, alone=True))
         # A crash may have been caused by a companion that ran in the same Session.
         return replace(
             task,
-            is_quick=found.freshness is Freshness.MISSING,
+            is_quick=is_quick,
             then=lambda result: [alone if result.find(Crashed) else result],
         )
 

@@ -137,7 +137,7 @@ class OpCase:
     def outputs(self) -> tuple[str, ...]:
         return tuple(self.tolerances)
 
-    @property
+    @functools.cached_property
     def tolerances(self) -> dict[str, Tolerance]:
         wires = [
             wire
@@ -146,7 +146,7 @@ class OpCase:
         ]
         return {wire.name: self.accuracy.tolerance(wire.dtype) for wire in wires}
 
-    @property
+    @functools.cached_property
     def edges(self) -> frozenset[Edge]:
         return frozenset([*self.declared_edges, *self._detected_edges()])
 
