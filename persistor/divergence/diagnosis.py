@@ -406,7 +406,7 @@ class _EveryOpSearch:
         return True
 
     def _narrowed(self, suspect: Culprit) -> list[Culprit]:
-        """Returns the faulty ops inside `suspect`, or a constant that it misreads, or `suspect`."""
+        """Narrows `suspect` to an inner op or a misread constant, if one is at fault."""
         inner = list(self._alone.failing_inside(suspect))
         # An unsupported op may also be one of a loop's own, or on a branch that is not taken.
         failure = self._trials.run(suspect.subgraph).failure

@@ -241,7 +241,7 @@ def _changed_labels(then: Digests, now: Digests, groups: list[str]) -> tuple[str
 
 
 def _is_weaker(then: Tolerance, now: Tolerance) -> bool:
-    """Returns whether `now` may pass values that `then` fails. Returns True if unsure."""
+    """Returns whether the tolerance `now` may accept values that `then` rejects. True if unsure."""
     if not then.reads_values:
         return now.any_dtype and not then.any_dtype
     if any(getattr(now, key) > getattr(then, key) for key in BOUNDS):

@@ -151,7 +151,7 @@ def judge_case(
     evidence: bool = False,
     probes: bool = False,
 ) -> JudgedCase:
-    """Runs and compares one case. Raises TargetError for a bad tolerance or unpaired tensors."""
+    """Runs and compares one case. Raises TargetError if the target or tolerance does not fit."""
     started, expected = time.perf_counter(), golden.outputs
     try:
         weaknesses = weak_goldens(expected, plan.tolerance_for, plan.may_be_weak)
@@ -294,6 +294,6 @@ def _advice(tensors: Sequence[TensorResult], judged: Mapping[str, JudgedCase]) -
 
 
 def _weak_in_every_case(cases: Sequence[JudgedCase]) -> list[WeakGolden]:
-    """Returns the weak-golden warnings for the outputs that are weak in every one of `cases`."""
+    """Returns a warning for each output that could hardly fail in any of the `cases`."""
     names = set.intersection(*({weak.output for weak in case.weaknesses} for case in cases))
     return [weak for weak in cases[0].weaknesses if weak.output in names]

@@ -291,7 +291,7 @@ def _owners(layer: Config) -> tuple[list[str], list[str]]:
 
 
 def update_keras2(config: Config) -> list[Cause]:
-    """Updates a Keras 2 configuration in place, and returns notes for the fixture's record."""
+    """Edits an old Keras 2 configuration so that tf-keras loads it. Returns what was changed."""
     replaced = set()
     layers = [
         part
