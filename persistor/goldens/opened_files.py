@@ -401,7 +401,9 @@ def _opens(files: OpenedFiles, arguments: Arguments) -> None:
 
 def _executes(files: OpenedFiles, arguments: Arguments) -> None:
     """Notes an imported module's source file, since Python may open only its cached bytecode."""
-    if (source := getattr(arguments[0], "co_filename", "")).endswith(".py"):
+    source = getattr(arguments[0], "co_filename", "")
+    # A library may pass `compile` a bare file name, which is not relative to our folder.
+    if source.endswith(".py") and Path(source).is_absolute():
         files.note_read(source)
 
 

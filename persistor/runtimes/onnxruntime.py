@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -130,7 +131,9 @@ def _from_ort_value(value: "OrtValue") -> np.ndarray | None:
         return None
     if "bfloat16" not in value.data_type():
         return np.array(value.numpy())
-    data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
+    data = ctypes.string_at(
+        value.data_ptr(), math.prod(value.shape()) * DTYPES["bfloat16"].itemsize
+    )
     return np.frombuffer(data, DTYPES["bfloat16"]).reshape(value.shape())
 
 
