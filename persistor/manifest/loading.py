@@ -225,7 +225,8 @@ class EntryMatrix:
         rest = {key: value for key, value in self.entry.mapping().items() if key != "matrix"}
         if count * sum(value.size for value in rest.values()) > _MAX_MATRIX_NODES:
             raise self.entry.error(
-                f"the entry expands to over {_MAX_MATRIX_NODES:,} values. Split its matrix."
+                f"the entry's `matrix` expands to over {_MAX_MATRIX_NODES:,} YAML values. "
+                "Split the entry into several."
             )
         name = rest.get("name", self.entry)
         for key in _PLACEHOLDER.findall(name.content) if isinstance(name.content, str) else ():

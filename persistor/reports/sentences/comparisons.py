@@ -130,8 +130,8 @@ def _wrong_rows(cause: causes.WrongRows) -> str:
         causes.RowOrder.CLOSEST: "The rows were put in the closest order.",
         causes.RowOrder.MATCHED_BOXES: "The index above counts only the boxes that were paired.",
         causes.RowOrder.SINGLE_ROW: (
-            f"Axis {cause.axis} holds one row, so no other order was tried. In the tolerance, "
-            "set `axis` to the axis of the rows."
+            f"Axis {cause.axis} has size 1, so there is nothing to reorder. In the tolerance, "
+            "set `axis` to the axis whose order may differ."
         ),
     }
     return f"{agreement_text(cause.agreement)}. {sentence(cause.values)} {notes[cause.order]}"
