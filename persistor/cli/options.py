@@ -68,15 +68,12 @@ def add_rounding_option(parser: argparse.ArgumentParser) -> None:
     )  # fmt: skip
 
 
-def add_worker_options(
-    parser: argparse.ArgumentParser, *, jobs: bool = True, cluster: bool = True
-) -> None:
+def add_worker_options(parser: argparse.ArgumentParser, *, jobs: bool = True) -> None:
     add = parser.add_argument_group("workers").add_argument
     if jobs:
         add("-j", "--jobs", type=_count, metavar="N", help="workers; default: the usable cores")
     add("--timeout", type=_seconds, metavar="SECONDS", help="for each fixture; default: none")
-    if cluster:
-        add("--scheduler", metavar="ADDRESS", help="run on this Dask cluster")
+    add("--scheduler", metavar="ADDRESS", help="run on this Dask cluster")
 
 
 def add_fetch_option(parser: argparse.ArgumentParser) -> None:
