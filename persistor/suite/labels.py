@@ -81,6 +81,8 @@ class Edge(Enum):
 
 
 LONG_AXIS, HIGH_RANK = 1000, 5
+KERNEL_BEHAVIOUR = "kernel_behaviour"
+"""The key that marks, in its recipe, a case whose result the op's documentation does not fix."""
 
 
 def edges_that_hold(conditions: Mapping[Edge, object]) -> tuple[Edge, ...]:
@@ -94,6 +96,8 @@ class Label:
     dtype: str
     edges: frozenset[str]
     """The `label` of each Edge that the case contains."""
+    is_kernel_behaviour: bool = False
+    """Whether the op's documentation contradicts the golden, or leaves the result open."""
 
     @property
     def path(self) -> str:
@@ -107,7 +111,10 @@ def labels_of(fixtures: Mapping[str, Path]) -> dict[str, Label]:
         with contextlib.suppress(FixtureError, OSError):
             record = read_record(folder)
             match record and record.provenance.recipe:
-                case {"model": {"suite": str(path), "dtype": str(dtype), "edges": list(edges)}}:
+                case {
+                    "model": {"suite": str(path), "dtype": str(dtype), "edges": [*edges], **rest}
+                }:
                     op, _, case = path.partition("/")
-                    labels[name] = Label(op, case, dtype, frozenset(map(str, edges)))
+                    is_marked = KERNEL_BEHAVIOUR in rest
+                    labels[name] = Label(op, case, dtype, frozenset(map(str, edges)), is_marked)
     return labels
