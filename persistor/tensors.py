@@ -19,6 +19,7 @@ Shape = tuple[int | None, ...]
 
 STRING = np.dtype(object)
 MAX_VALUES = 2**31 - 1
+MAX_RUNS = 100_000
 
 _IMPORT_PREFIXES = ("graph/", "import/")
 _NUMPY_DTYPES = {

@@ -84,6 +84,7 @@ class Fixture(FixtureData):
         overrides = _overrides(self, {**arguments, **options})
         if failed := failures(compare_to_fixture(self, actual, overrides)):
             text = sentence(failed[0])
+            text = f"run {self.run}: {text}" if self.run else text
             raise MismatchError(f"{shown(self.path)}: {text}" if self.path else text)
 
 
@@ -91,7 +92,7 @@ def load_fixture(path: PathLike) -> Fixture:
     """Reads the fixture in a folder. It does not need TensorFlow."""
     with open_stored(Path(path)) as stored:
         _warn(shown(stored.folder), stored.warnings(), stacklevel=3)
-        return Fixture(**vars(stored.load()))
+        return Fixture.copy_of(stored.load())
 
 
 def default_base_dir() -> str:
@@ -317,7 +318,7 @@ class TensorFlowPersistor:
         _warn(self.save_dir, java_warnings(fixture), stacklevel=4)
         if self.verbose:
             print(f"stored {shown(folder)}", *provenance.notes, *provenance.repairs, sep="\n  ")
-        return Fixture(**vars(replace(fixture, path=folder)))
+        return Fixture.copy_of(replace(fixture, path=folder))
 
 
 def _as_list(value: object) -> list[object]:

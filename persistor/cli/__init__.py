@@ -22,6 +22,7 @@ _COMMANDS = {
     "diff": "compare two fixtures, two folders of fixtures, or a folder with a git revision",
     "replay": "run each stored graph on its stored inputs, on TensorFlow or another runtime",
     "reduce": "cut a fixture that fails on a runtime down to the op at fault",
+    "fuzz": "make random graphs, and find the ones that a runtime gets wrong",
     "suite": "write a conformance suite for TensorFlow's ops",
     "coverage": "show which ops, dtypes, attributes and edge cases a folder of fixtures lacks",
     "split": "make a fixture for each distinct op of a model, fed with its real values",

@@ -23,7 +23,7 @@ from persistor.compare.tolerance import (
 )
 from persistor.errors import InputError, UsageError, did_you_mean, listed
 from persistor.files import shown
-from persistor.manifest.input_rules import EachInput, folded, read_input_rule
+from persistor.manifest.input_rules import EachInput, folded, read_input_rule, read_labels
 from persistor.manifest.nodes import Fields, YamlNode, choice
 from persistor.manifest.spec import (
     COMMAND_PREFIX,
@@ -36,19 +36,21 @@ from persistor.manifest.spec import (
     FileRef,
     FixtureSpec,
     Input,
+    RandomInput,
     TargetSpec,
 )
-from persistor.tensors import find_name, plain_name
+from persistor.tensors import MAX_RUNS, find_name, plain_name
 from persistor.wav import check_same_rate
 
-_DEFAULT_KEYS = ("seed", "tolerance", "intermediates", "store_graph", "storage")
+_DEFAULT_KEYS = ("seed", "tolerance", "intermediates", "store_graph", "storage", "runs")
 _ENTRY_KEYS = (
     *("name", "model", "builder", "args", "matrix", "depends", "inputs", "outputs", "compare"),
     *("signature", "tags", "weights", "custom_objects", "trust", *_DEFAULT_KEYS),
-    *("suite", "dtypes", "with_repairs", "allow_weak", "targets", "cases"),
+    *("suite", "dtypes", "with_repairs", "allow_weak", "targets", "cases", "state", "labels"),
 )
-_SUITE_KEYS = {"name", "suite", "dtypes", "with_repairs", "matrix", *_DEFAULT_KEYS} - {"seed"}
-_TARGET_KEYS = ("model", "names", "tolerance", "outputs", "layout", "runtime", "signature")
+_SUITE_KEYS = {"name", "suite", "dtypes", "with_repairs", "matrix", *_DEFAULT_KEYS}
+_SUITE_KEYS -= {"seed", "runs"}
+_TARGET_KEYS = ("model", "names", "tolerance", "outputs", "layout", "runtime", "signature", "state")
 _RUNTIME_OF_FORMAT = {"onnx": "onnxruntime", "tflite": "litert"}
 _LONGEST_FILE_NAME = 255
 # A folder that contains one of these files counts as a fixture.
@@ -85,6 +87,9 @@ class Entry:
         """Returns a spec for each fixture. Raises an InputError if a case's file is unusable."""
         cases = self.cases or self._cases_from_files()
         specs = [self._case_spec(name, case) for name, case in cases.items()]
+        if labels := self.shared.labels:
+            rows = (replace(labels, row=row, rows=len(specs)) for row in range(len(specs)))
+            specs = [replace(spec, labels=row) for spec, row in zip(specs, rows, strict=True)]
         _check_sample_rates(specs)
         return specs or [self.shared]
 
@@ -145,6 +150,7 @@ class Defaults:
     intermediates: tuple[str, ...] = ()
     store_graph: bool = True
     is_binary: bool = False
+    runs: int | None = None
 
     def overridden_by(self, fields: Fields) -> "Defaults":
         storage = fields.read("storage", choice(("text", "binary")))
@@ -154,6 +160,7 @@ class Defaults:
             fields.read("intermediates", _globs, self.intermediates),
             fields.read("store_graph", YamlNode.flag, self.store_graph),
             self.is_binary if storage is None else storage == "binary",
+            fields.read("runs", _runs) or self.runs,
         )
 
 
@@ -195,6 +202,10 @@ def read_entry(
         intermediates=own.intermediates,
         tolerance=tolerance,
         seed=own.seed,
+        # An input with `per_run` counts its own runs, so the number under `defaults` gives way.
+        runs=fields.read("runs", _runs) if _has_per_run(rules.values()) else own.runs,
+        state=fields.read("state", _read_state) or {},
+        labels=fields.read("labels", read_labels),
         signature=fields.read("signature", YamlNode.text),
         tags=fields.read("tags", YamlNode.texts),
         weights=fields.read("weights", YamlNode.path),
@@ -208,6 +219,7 @@ def read_entry(
         manifest=node.file,
         line=node.line,
         tensor_lines={tensor: value.key.line for tensor, value in (inputs | outputs).items()},
+        key_lines={key: value.key.line for key, value in fields.items()},
     )
     return Entry(shared, fields.read("cases", lambda n: _read_cases(n, bool(each))) or {}, each)
 
@@ -237,6 +249,25 @@ def _globs(node: YamlNode) -> tuple[str, ...]:
     if node.is_flag():
         return ("*",) if node.flag() else ()
     return node.texts()
+
+
+def _runs(node: YamlNode) -> int:
+    if (runs := node.whole_number(least=1)) > MAX_RUNS:
+        raise node.error(f"`runs` is {runs:,}, and the limit is {MAX_RUNS:,}. Ask for fewer runs.")
+    return runs
+
+
+def _has_per_run(rules: Iterable[Input | EachInput]) -> bool:
+    return any(not isinstance(rule, RandomInput) and rule.per_run for rule in rules)
+
+
+def _read_state(node: YamlNode) -> dict[str, str]:
+    if not isinstance(node.content, dict):
+        raise node.error(
+            "`state` must map each input to the output that feeds it in the next run, "
+            "as in `state: {h: h_next}`."
+        )
+    return {name: v.text(f"the output that feeds '{name}'") for name, v in _tensors(node).items()}
 
 
 def _custom_objects(node: YamlNode) -> dict[str, CodeRef]:
@@ -366,6 +397,14 @@ def _read_target(
         raise key.error(f"target '{name}' has no `model` key. Set it to the converted file.")
     if runtime not in (None, "litert", "tensorflow"):
         fields.forbid(["signature"], "applies only to a SavedModel or a .tflite file")
+    files = [file.path() for file in fields.read("model", YamlNode.items) or ()]
+    if "model" in fields and not files:
+        raise fields["model"].error("`model` is an empty list. Name the converted file.")
+    if len(files) > 1 and runtime in (None, *TARGET_RUNTIMES):
+        raise fields["model"].error(
+            f"target '{name}' has several files, so it needs a function that joins them. "
+            "Add `runtime: file.py:function` to the target."
+        )
     own = _tolerance_of(fields, inherited)
     outputs, names = fields.read("outputs", _outputs) or {}, fields.read("names", _tensors) or {}
     overrides = {}
@@ -375,18 +414,22 @@ def _read_target(
     layouts = fields["layout"].content if "layout" in fields else None
     places: dict[tuple[str, ...], str] = {(): key.place}
     places |= {(field_name,): value.key.place for field_name, value in fields.items()}
-    for field_name, tensors in {"outputs": outputs, "names": names, "layout": layouts}.items():
+    state = fields["state"].content if "state" in fields else None
+    by_field = {"outputs": outputs, "names": names, "layout": layouts, "state": state}
+    for field_name, tensors in by_field.items():
         if isinstance(tensors, dict):
             places |= {(field_name, tensor): value.key.place for tensor, value in tensors.items()}
     return TargetSpec(
         name,
-        model=fields.read("model", YamlNode.path),
+        model=files[0] if files else None,
         runtime=runtime,
         names={golden: value.text(f"the name for '{golden}'") for golden, value in names.items()},
         tolerance=own,
         outputs=overrides or None,
         layout=fields.read("layout", _read_layout),
         signature=fields.read("signature", YamlNode.text),
+        more_files=tuple(files[1:]),
+        state=fields.read("state", _read_state) or {},
         directory=node.file.path.parent,
         places=places,
     )

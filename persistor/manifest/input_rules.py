@@ -23,6 +23,7 @@ from persistor.manifest.spec import (
     FileRef,
     ImageInput,
     Input,
+    Labels,
     Preprocess,
     RandomInput,
     ValueInput,
@@ -41,6 +42,7 @@ _OPTIONS: dict[str, tuple[str, ...]] = {
 _FILE_KINDS = ("image", "audio", "file")
 _OPTIONS["each"] = tuple(option for kind in _FILE_KINDS for option in _OPTIONS[kind])
 _KEYS = list(dict.fromkeys(key for kind, options in _OPTIONS.items() for key in (kind, *options)))
+_PER_RUN = "per_run"
 _COLOURS = {"black": 0, "white": 255}
 _IMAGE_ENDINGS = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
 _SAME_FORMAT = {".jpg": ".jpeg", ".jpeg": ".jpg", ".tif": ".tiff", ".tiff": ".tif"}
@@ -57,17 +59,18 @@ class EachInput:
     template: ImageInput | AudioInput | None = None
     """The image or audio options to apply to every file. None if the manifest sets none."""
     key: str | None = None
+    per_run: bool = False
 
     def rule_for(self, file: FileRef) -> Input:
         """Returns the input that reads `file`. Without options, its extension decides the type."""
         if self.template:
-            return replace(self.template, files=(file,))
+            return replace(self.template, files=(file,), per_run=self.per_run)
         ending = file.path.suffix.lower()
         if self.key is None and ending in _IMAGE_ENDINGS:
             return ImageInput((file,), Preprocess())
         if self.key is None and ending == ".wav":
             return AudioInput((file,))
-        return FileInput(file, self.key)
+        return FileInput(file, self.key, self.per_run)
 
     def files(self) -> list[FileRef]:
         """Returns the matching files. Raises an InputError if a glob matches none, or too many."""
@@ -182,20 +185,43 @@ def read_input_rule(node: YamlNode) -> Input | EachInput:
             f"{what} must say where its values come from: "
             "{value: 1.0}, {random: uniform}, {file: batch.npy} or {image: photo.png}."
         )
-    fields = Fields(node, what, _KEYS)
+    fields = Fields(node, what, [*_KEYS, _PER_RUN])
     kind = fields.exactly_one(_OPTIONS)
     fields.forbid(set(_KEYS) - {kind, *_OPTIONS[kind]}, f"cannot be used with `{kind}`")
+    if kind == "random":
+        fields.forbid([_PER_RUN], "is not needed, since a random input is drawn anew for each run")
+        return _read_random(fields)
+    return replace(_read_data(fields, kind), per_run=fields.read(_PER_RUN, YamlNode.flag, False))
+
+
+def _read_data(
+    fields: Fields, kind: str
+) -> EachInput | ImageInput | AudioInput | FileInput | ValueInput:
     if kind == "each":
         return _read_each(fields)
     if kind == "image":
         return _read_image(fields, _files(fields[kind]))
     if kind == "audio":
         return _read_audio(fields, _files(fields[kind]))
-    if kind == "random":
-        return _read_random(fields)
+    return _read_array(fields, kind)
+
+
+def _read_array(fields: Fields, kind: str) -> FileInput | ValueInput:
     if kind == "file":
         return FileInput(fields[kind].path(), fields.read("key", YamlNode.text))
     return ValueInput(_tensor_value(fields[kind]))
+
+
+def read_labels(node: YamlNode) -> Labels:
+    if not isinstance(node.content, dict):
+        raise node.error(
+            "`labels` must say where the labels come from: {file: test.npz, key: y} or "
+            "{value: [3, 0, 7]}."
+        )
+    fields = Fields(node, "labels", ("file", "key", "value", "output"))
+    if (kind := fields.exactly_one(("file", "value"))) == "value":
+        fields.forbid(["key"], "cannot be used with `value`")
+    return Labels(_read_array(fields, kind), fields.read("output", YamlNode.text), node.key.place)
 
 
 def _files(node: YamlNode) -> tuple[FileRef, ...]:

@@ -10,7 +10,7 @@ import hashlib
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
@@ -103,6 +103,10 @@ class GeneratedGraph(ABC):
     @abstractmethod
     def inputs(self) -> Arrays: ...
 
+    def later_inputs(self) -> Sequence[Arrays]:
+        """Returns the inputs of each run after the first."""
+        return ()
+
     @abstractmethod
     def outputs(self) -> tuple[str, ...]: ...
 
@@ -141,6 +145,8 @@ class Preprocess:
 class ImageInput:
     files: tuple[FileRef, ...]
     preprocess: Preprocess
+    per_run: bool = False
+    """Whether each file is a run of its own, and not a sample in one batch."""
 
     def describe(self) -> Description:
         labels, steps = [file.label for file in self.files], self.preprocess
@@ -148,7 +154,8 @@ class ImageInput:
         if has_jpeg and steps.filter == TF1_BILINEAR and steps.decoder is None:
             # Version 0.1 used Pillow here. Naming the decoder makes those goldens stale.
             steps = replace(steps, decoder="tensorflow")
-        return {"image": labels, "preprocess": steps.describe()}
+        per_run = {"per_run": True} if self.per_run else {}
+        return {"image": labels, "preprocess": steps.describe(), **per_run}
 
 
 @dataclass(frozen=True, slots=True)
@@ -159,9 +166,11 @@ class AudioInput:
     samples: int | None = None
     """The length to which each clip is cut, or padded with silence."""
     mono: bool = False
+    per_run: bool = False
 
     def describe(self) -> Description:
         options = {"rate": self.rate, "samples": self.samples, "mono": self.mono or None}
+        options["per_run"] = self.per_run or None
         return {"audio": [file.label for file in self.files], **_without_none(options)}
 
 
@@ -184,21 +193,43 @@ class RandomInput:
 class FileInput:
     file: FileRef
     key: str | None = None
+    per_run: bool = False
+    """Whether the array's first axis counts the runs."""
 
     def describe(self) -> Description:
-        return _without_none({"file": self.file.label, "key": self.key})
+        keys = {"file": self.file.label, "key": self.key, "per_run": self.per_run or None}
+        return _without_none(keys)
 
 
 @dataclass(frozen=True, slots=True)
 class ValueInput:
     value: object
+    per_run: bool = False
 
     def describe(self) -> Description:
-        return {"value": self.value}
+        return {"value": self.value, **({"per_run": True} if self.per_run else {})}
 
 
 Input = ImageInput | AudioInput | RandomInput | FileInput | ValueInput
 """An *input rule*: it says where the values of one input tensor come from."""
+
+
+def is_per_run(rule: Input) -> bool:
+    return not isinstance(rule, RandomInput) and rule.per_run
+
+
+@dataclass(frozen=True, slots=True)
+class Labels:
+    """The true class of each sample of an entry. Goldens do not store labels."""
+
+    source: FileInput | ValueInput
+    output: str | None = None
+    """The output that predicts the labels, as the manifest names it. None if it is not named."""
+    place: str = field(default="", repr=False, compare=False)
+    row: int | None = None
+    """The position of this fixture among the entry's cases. None if the entry has no cases."""
+    rows: int = 1
+    """The number of the entry's cases, each of which has one row of the labels."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -216,10 +247,18 @@ class TargetSpec:
     layout: Mapping[str, str] | str | None = None
     """`channels_first` or `channels_last`, for all of the target's tensors or by tensor name."""
     signature: str | None = None
+    more_files: tuple[FileRef, ...] = ()
+    """The files after `model`, for a target that is several files which its runtime joins."""
+    state: Mapping[str, str] = field(default_factory=dict)
+    """Maps an input of the target to the output that feeds it in the next run."""
     directory: Path = field(default_factory=Path.cwd)
     """The working directory of a `cmd:` runtime."""
     places: Mapping[tuple[str, ...], str] = field(default_factory=dict, repr=False, compare=False)
     """The manifest's `file:line` for each key path, such as ("outputs", "y"), for errors."""
+
+    @property
+    def files(self) -> tuple[FileRef, ...]:
+        return (self.model, *self.more_files) if self.model else ()
 
     def place(self, *keys: str) -> str:
         """Returns `file:line` of the given keys, or of the nearest key above them that exists."""
@@ -241,6 +280,11 @@ class FixtureSpec:
     intermediates: tuple[str, ...] = ()
     tolerance: Tolerance = field(default_factory=Tolerance)
     seed: int = 0
+    runs: int | None = None
+    """The number of runs. If None, it follows from the inputs and from the model's state."""
+    state: Mapping[str, str] = field(default_factory=dict)
+    """Maps an input to the output that feeds it in the next run."""
+    labels: Labels | None = None
     signature: str | None = None
     tags: tuple[str, ...] | None = None
     weights: FileRef | None = None
@@ -262,6 +306,7 @@ class FixtureSpec:
     """The manifest that lists the fixture. None if a command, such as `suite`, asked for it."""
     line: int = field(default=1, repr=False, compare=False)
     tensor_lines: Mapping[str, int] = field(default_factory=dict, repr=False, compare=False)
+    key_lines: Mapping[str, int] = field(default_factory=dict, repr=False, compare=False)
 
     @property
     def entry(self) -> str:
@@ -271,13 +316,19 @@ class FixtureSpec:
     @property
     def input_keys(self) -> tuple[str, ...]:
         """The keys of `describe()` that the values of the inputs depend on."""
-        return ("model",) if isinstance(self.model, GeneratedGraph) else ("name", "seed", "inputs")
+        if isinstance(self.model, GeneratedGraph):
+            return ("model",)
+        return ("name", "seed", "inputs", "runs", "state")
 
     def place(self, tensor: str = "") -> str:
         """Returns `file:line` of the entry, or of one of the inputs or outputs that it lists."""
         if self.manifest is None:
             return "suite"
         return f"{self.manifest.label}:{self.tensor_lines.get(tensor, self.line)}"
+
+    def key_place(self, key: str) -> str:
+        """Returns `file:line` of one of the entry's keys, such as `state`, or else of the entry."""
+        return replace(self, line=self.key_lines.get(key, self.line)).place()
 
     def tolerances(self, model_names: Mapping[str, str]) -> ToleranceFor:
         """Returns a function that gives a tensor's tolerance, by the tensor's name in the model.
@@ -317,6 +368,8 @@ class FixtureSpec:
             "depends": [file.label for file in self.depends] or None,
             "seed": self.seed if self._uses_seed() else None,
             "inputs": None if self.inputs is None else dict(sorted(inputs.items())),
+            "runs": self.runs,
+            "state": {plain_name(k): plain_name(v) for k, v in sorted(self.state.items())} or None,
             "outputs": self.outputs and [plain_name(name) for name in self.outputs],
             "intermediates": self.intermediates or None,
             "store_graph": self.store_graph,

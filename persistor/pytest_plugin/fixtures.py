@@ -141,4 +141,4 @@ def _load(folder: Path) -> Fixture:
     # A published `dtypes` file may be wrong or missing, so TensorFlow reads them from the graph.
     from persistor.models.replayable import load_replayable
 
-    return Fixture(**vars(load_replayable(StoredModel(folder), trust=True).fixture))
+    return Fixture.copy_of(load_replayable(StoredModel(folder), trust=True).fixture)

@@ -12,6 +12,7 @@ NAMES = (
     *("codec", "small_graphs", "one_graph", "mixed", "replay", "intermediates", "up_to_date"),
     *("large_output", "many_entries", "embedding", "many_outputs", "changed_chain", "suite"),
     *("cases", "binary", "large_model", "target", "command", "start_up", "matching", "mismatch"),
+    *("default_golden", "runs", "layers", "fuzz"),
 )
 
 
