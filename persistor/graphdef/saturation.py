@@ -33,6 +33,7 @@ _MOVING = frozenset(
     | {"GatherV2", "GatherNd", "DepthToSpace", "SpaceToDepth", "BatchToSpaceND", "ResizeBilinear"}
     | {"ResizeNearestNeighbor", "ResizeBicubic", "ResizeArea", "ScaleAndTranslate", "Neg", "Log"}
     | {"Log1p", "Abs", "Sqrt", "Square", "Reciprocal", "LogicalNot", "OneHot", "Where", "AsString"}
+    | {"LookupTableFindV2"}
 )
 _JOINING = frozenset({"ConcatV2", "Concat", "Pack", "Split"})
 _ARITHMETIC = frozenset(
