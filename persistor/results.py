@@ -173,6 +173,10 @@ class TensorResult:
     """The tensor differs only where one side is NaN and the other is not."""
     agreement: Agreement | None = None
     change: Change | None = None
+    run: int | None = None
+    """The run that this result is for, counted from 0. None if the fixture has only one run."""
+    snr: float | None = None
+    """The signal-to-noise ratio in dB, if the tolerance has an `snr` bound."""
 
     @property
     def has_fault(self) -> bool:
@@ -198,6 +202,33 @@ class Divergence:
     """Whether this is the op at which the values first go wrong."""
     change: Cause | None = None
     """How the op differs from the one in the golden's graph, if `check` found that it changed."""
+    target_tensor: str | None = None
+    """The tensor of a target's file in which the error first appears."""
+
+
+@dataclass(frozen=True, slots=True)
+class Layer:
+    """A tensor of a target's file, compared with the same tensor of the source model.
+
+    Each error is a root mean square, as a fraction of the root mean square of the source's tensor.
+    """
+
+    node: str
+    """The main node among those that compute `source_tensor` from the layers before it."""
+    op: str
+    source_tensor: str
+    target_tensor: str
+    target_op: str
+    precision: str
+    """How the file stores the tensor, such as `float32` or `int8`."""
+    error: float
+    """The whole error at this tensor, including what earlier layers passed on."""
+    added_error: float
+    """The error that remains when the source's ops get the file's own inputs to this layer."""
+    explained_error: float
+    """The part of `added_error` that rounding to the file's precision would be expected to add."""
+    fault: Cause | None = None
+    """What is wrong with the layer. None if its precision explains the error that it adds."""
 
 
 def unsupported(op_types: Iterable[str]) -> tuple[Divergence, ...]:
@@ -247,6 +278,8 @@ class Result:
     """The ops at fault. One without a `node` is an op type that the runtime itself named."""
     searched_all_ops: bool = False
     """Whether the search went on past the first op at fault."""
+    layers: tuple[Layer, ...] = ()
+    """A target's inner tensors that were paired with the source model's, in the file's order."""
     folded: bool | None = None
     """Whether the runtime's converter made every output a constant, so that no op was tested."""
     ops: tuple[str, ...] = ()

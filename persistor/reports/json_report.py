@@ -1,6 +1,7 @@
 """Writes the JSON report. Keys may be added to version 1, but never removed or changed."""
 
 import json
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 
@@ -12,7 +13,7 @@ from persistor.reports.wording import (
     op_message,
     warning_texts,
 )
-from persistor.results import Divergence, Result, TensorResult
+from persistor.results import Divergence, Layer, Result, TensorResult
 
 
 def json_report(results: Iterable[Result]) -> Iterator[bytes]:
@@ -38,6 +39,7 @@ def _result(result: Result) -> dict[str, object]:
         **_failure_kinds(result),
         "first_divergence": first and _faulty_op(first),
         "divergences": list(map(_faulty_op, every)) if result.searched_all_ops else None,
+        "layers": list(map(_layer, result.layers)) or None,
     }
     return {
         "name": result.name,
@@ -60,6 +62,8 @@ def _tensor(tensor: TensorResult) -> dict[str, object]:
         **_failure_kinds(tensor),
         **({"agreement": asdict(tensor.agreement)} if tensor.agreement else {}),
         **({"change": tensor.change} if tensor.change else {}),
+        **({} if tensor.run is None else {"run": tensor.run}),
+        **({} if tensor.snr is None else {"snr": _finite(tensor.snr)}),
     }
 
 
@@ -78,4 +82,20 @@ def _faulty_op(op: Divergence) -> dict[str, object]:
         "status": op.status,
         "message": op_message(op),
         "confirmed": op.confirmed,
+        **({"target_tensor": op.target_tensor} if op.target_tensor else {}),
     }
+
+
+def _layer(layer: Layer) -> dict[str, object]:
+    return {
+        **asdict(layer),
+        "error": _finite(layer.error),
+        "added_error": _finite(layer.added_error),
+        "explained_error": _finite(layer.explained_error),
+        "fault": layer.fault and sentence(layer.fault),
+    }
+
+
+def _finite(number: float) -> float | None:
+    """Returns None for an infinity or NaN, which JSON cannot hold."""
+    return number if math.isfinite(number) else None

@@ -17,6 +17,7 @@ import numpy as np
 from persistor.errors import ModelError, PersistorError
 from persistor.results import Cause
 from persistor.runtimes.causes import NoteKind
+from persistor.runtimes.file_graph import FileGraph, Precision
 from persistor.runtimes.protocol import UnsupportedError
 from persistor.tensors import DTYPES, Arrays, Shape, dtype_name, is_inexact, shape_text, split_name
 from persistor.urls import public_text
@@ -60,6 +61,8 @@ class Port:
     """Other names of the input or output, such as its tensor name if `name` is a signature key."""
     quantisation: Quantisation | None = None
     is_optional: bool = False
+    index: int | None = None
+    """The position that an app uses for this input or output. None if it must use the name."""
 
     def __str__(self) -> str:
         dtype = "" if self.dtype is None else f"{dtype_name(self.dtype)} "
@@ -77,6 +80,8 @@ class ModelFile:
     signature: str | None = None
     default_signature: str | None = None
     """The signature to use if the file has several and `signature` is None."""
+    files: Mapping[str, Path] = field(default_factory=dict)
+    """The files of a model that has several, by the names that the manifest gives them."""
 
     # `Backend.convert` sets these four fields. Its result stays in memory and has no `path`.
     content: object = None
@@ -145,6 +150,16 @@ class Session(ABC):
     warnings: tuple[Cause, ...] = ()
     repairs: tuple[Cause, ...] = ()
 
+    @property
+    def has_inner_tensors(self) -> bool:
+        return self.file_graph() is not None
+
+    @property
+    def precision(self) -> Precision | None:
+        """The least precise format of the model's weights and tensors. None if it is not known."""
+        graph = self.file_graph()
+        return graph.precision() if graph else None
+
     @abstractmethod
     def run(self, feeds: Arrays) -> Arrays:
         """Runs the model, and returns its outputs by name. Later runs do not overwrite the arrays.
@@ -155,6 +170,10 @@ class Session(ABC):
 
     def reset(self) -> None:  # noqa: B027 (most runtimes keep no state)
         """Resets the model to the state that it had when it was opened."""
+
+    def file_graph(self) -> FileGraph | None:
+        """Returns the ops and inner tensors of the model file, if the runtime can show them."""
+        return None
 
     def is_folded(self) -> bool:
         """Returns whether the converter precomputed all outputs. Valid only after `run`."""

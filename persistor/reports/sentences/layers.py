@@ -1,0 +1,125 @@
+"""Sentences about the layer at fault in a converted model, and the table of its layers."""
+
+import math
+from collections.abc import Sequence
+
+from persistor.layers.causes import LayerComparison, Symptom, SymptomKind
+from persistor.reports.sentences import sentence, words
+from persistor.reports.tables import Cell, Span, Table, as_text, code
+from persistor.results import Layer
+
+_RECALIBRATE = "Quantise the model again, with calibration data that is prepared like these inputs."
+_RECONVERT = "Check that the file was converted from this version of the model."
+_SYMPTOMS = {
+    SymptomKind.NOT_FINITE: (
+        "The file has infinite or NaN values here, where the source's values reach {0:.3g}. If "
+        "the layer computes in float16, which overflows above 65,504, keep the layer in float32."
+    ),
+    SymptomKind.CLIPPED: (
+        "The file clips {0:.1%} of the values: it holds only {1:.3g} to {2:.3g}, and the source's "
+        "values span {3:.3g} to {4:.3g}. " + _RECALIBRATE
+    ),
+    SymptomKind.RANGE_UNUSED: (
+        "The quantised range is mostly unused: it spans {1:.3g} to {2:.3g}, and the values span "
+        "only {3:.3g} to {4:.3g}, which is {0:.1%} of that range. " + _RECALIBRATE
+    ),
+    SymptomKind.WRONG_SCALE: (
+        "The scale is wrong: the file's values are {0:.4g} times the source's. Check the scale of "
+        "this tensor and of the layer's weights."
+    ),
+    SymptomKind.OTHER_BIAS: (
+        "The layer has another bias: each channel is shifted by a constant. " + _RECONVERT
+    ),
+    SymptomKind.OTHER_CHANNEL_SCALES: (
+        "Each channel has a wrong scale of its own, as with other weights in a batch norm or wrong "
+        "per-channel scales. " + _RECONVERT
+    ),
+    SymptomKind.OTHER_ACTIVATION: (
+        "The weights are right, but the file applies another activation than the source's {0}. "
+        + _RECONVERT
+    ),
+    SymptomKind.MISSING_OP: "The source's {0} is missing from the file. " + _RECONVERT,
+    SymptomKind.EXTRA_OP: "The file applies {0}, which the source does not. " + _RECONVERT,
+    SymptomKind.OTHER_OP: "The file applies {1} where the source has {0}. " + _RECONVERT,
+    SymptomKind.FEW_BITS: (
+        "The layer's weights have too few bits: they use only {0} levels. Quantise this layer to "
+        "8 bits, or keep it in float."
+    ),
+    SymptomKind.OTHER_WEIGHTS: (
+        "The layer has other weights than the source, or other settings such as its padding. "
+        + _RECONVERT
+    ),
+    SymptomKind.OTHER_VALUES: (
+        "The file computes other values from the same inputs. Compare this op and its settings in "
+        "the two models."
+    ),
+}
+_HEADINGS = ("", "Source node", "Op", "Precision", "Error", "Added", "Explained", "Target tensor")
+# The terminal shows this many layers on each side of the layer at fault.
+_NEIGHBOURS = 3
+_LONGEST_NAME = 44
+
+
+@words
+def _symptom(symptom: Symptom) -> str:
+    return _SYMPTOMS[symptom.kind].format(*symptom.facts)
+
+
+@words
+def _comparison(found: LayerComparison) -> str:
+    if found.obstacle or not found.layers:
+        reason = sentence(found.obstacle) if found.obstacle else "no tensors could be paired."
+        return f"The layers could not be compared with the source's: {reason}"
+    layers, first = found.layers, found.fault
+    if first and first.fault:
+        centre = layers.index(first)
+        later = sum(layer.fault is not None for layer in layers) - 1
+        lines = [
+            f"The layer '{first.node}' adds an error of {percent(first.added_error)}, and its "
+            f"precision explains {percent(first.explained_error)}.",
+            sentence(first.fault),
+            *([f"Later layers that also add too much error: {later}."] if later else []),
+        ]
+    else:
+        centre = max(range(len(layers)), key=lambda place: layers[place].added_error)
+        lines = [
+            f"No layer is at fault. Of the {len(layers)} tensors that were paired with the "
+            f"source's, '{layers[centre].node}' adds the most error."
+        ]
+    start = max(0, centre - _NEIGHBOURS)
+    shown = layers if found.lists_all else layers[start : centre + _NEIGHBOURS + 1]
+    note = f"{len(shown)} of {len(layers)} layers; --layers lists all" * (len(shown) < len(layers))
+    return "\n".join([*lines, as_text([layer_table(shown, note)])])
+
+
+def layer_table(layers: Sequence[Layer], note: str = "") -> Table:
+    return Table(_HEADINGS, list(map(_row, layers)), note=note, style="layers")
+
+
+def _row(layer: Layer) -> list[Cell]:
+    style = "failed" if layer.fault else ""
+    return [
+        Span(">" if layer.fault else "", style=style),
+        _name(layer.node),
+        layer.op,
+        layer.precision,
+        percent(layer.error),
+        Span(percent(layer.added_error), style=style),
+        percent(layer.explained_error),
+        _name(layer.target_tensor),
+    ]
+
+
+def _name(name: str) -> Span:
+    """Shortens a long name to its end, which is the part that differs between layers."""
+    if len(name) <= _LONGEST_NAME:
+        return code(name)
+    return Span(f"...{name[3 - _LONGEST_NAME :]}", is_code=True, tooltip=name)
+
+
+def percent(fraction: float) -> str:
+    if not math.isfinite(fraction):
+        return "infinite"
+    if fraction < 1e-5:
+        return "<0.001%"
+    return f"{fraction:,.0%}" if fraction >= 0.1 else f"{100 * fraction:.2g}%"
