@@ -28,7 +28,7 @@ from persistor.fixtures.layout import GRAPH_FILE, PREVIEW_FILE, value_files
 from persistor.fixtures.ownership import USER, OverwriteError, owner_of
 from persistor.fixtures.preview import draw_preview
 from persistor.fixtures.record import PYTHON, Provenance
-from persistor.fixtures.store import Store, java_warnings
+from persistor.fixtures.store import Store
 from persistor.fixtures.stored import open_stored
 from persistor.models.protocol import open_options
 from persistor.reports.sentences import sentence
@@ -315,7 +315,6 @@ class TensorFlowPersistor:
         recover(Path(self.base_dir))
         extra_files = {PREVIEW_FILE: preview} if preview else {}
         self._writable_store().put(self._name(), fixture, provenance, extra_files)
-        _warn(self.save_dir, java_warnings(fixture), stacklevel=4)
         if self.verbose:
             print(f"stored {shown(folder)}", *provenance.notes, *provenance.repairs, sep="\n  ")
         return Fixture.copy_of(replace(fixture, path=folder))

@@ -50,7 +50,10 @@ _ENTRY_KEYS = (
 )
 _SUITE_KEYS = {"name", "suite", "dtypes", "with_repairs", "matrix", *_DEFAULT_KEYS}
 _SUITE_KEYS -= {"seed", "runs"}
-_TARGET_KEYS = ("model", "names", "tolerance", "outputs", "layout", "runtime", "signature", "state")
+_TARGET_KEYS = (
+    *("model", "names", "tolerance", "outputs", "layout", "runtime", "signature"),
+    *("state", "without"),
+)
 _RUNTIME_OF_FORMAT = {"onnx": "onnxruntime", "tflite": "litert"}
 _LONGEST_FILE_NAME = 255
 # A folder that contains one of these files counts as a fixture.
@@ -430,6 +433,7 @@ def _read_target(
         signature=fields.read("signature", YamlNode.text),
         more_files=tuple(files[1:]),
         state=fields.read("state", _read_state) or {},
+        without=fields.read("without", YamlNode.texts) or (),
         directory=node.file.path.parent,
         places=places,
     )

@@ -44,7 +44,7 @@ _OPTIONS["each"] = tuple(option for kind in _FILE_KINDS for option in _OPTIONS[k
 _KEYS = list(dict.fromkeys(key for kind, options in _OPTIONS.items() for key in (kind, *options)))
 _PER_RUN = "per_run"
 _COLOURS = {"black": 0, "white": 255}
-_IMAGE_ENDINGS = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
+IMAGE_ENDINGS = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
 _SAME_FORMAT = {".jpg": ".jpeg", ".jpeg": ".jpg", ".tif": ".tiff", ".tiff": ".tif"}
 _WINDOWS_FILES = ("thumbs.db", "desktop.ini")
 
@@ -66,7 +66,7 @@ class EachInput:
         if self.template:
             return replace(self.template, files=(file,), per_run=self.per_run)
         ending = file.path.suffix.lower()
-        if self.key is None and ending in _IMAGE_ENDINGS:
+        if self.key is None and ending in IMAGE_ENDINGS:
             return ImageInput((file,), Preprocess())
         if self.key is None and ending == ".wav":
             return AudioInput((file,))
@@ -284,7 +284,9 @@ def _read_preprocess(node: YamlNode) -> Preprocess:
 
 def _read_random(fields: Fields) -> RandomInput:
     distribution = choice(spec.DISTRIBUTIONS)(fields["random"])
-    if distribution == "normal":
+    if distribution == "ranges":
+        fields.forbid(set(_OPTIONS["random"]) - {"shape"}, "cannot be used with `ranges`")
+    elif distribution == "normal":
         fields.forbid(["low", "high"], "cannot be used with `normal` (use `mean` and `std`)")
     else:
         fields.forbid(["mean", "std"], f"cannot be used with `{distribution}` (use `low`, `high`)")

@@ -27,7 +27,7 @@ CHANNELS = ("rgb", "bgr", "grey")
 LAYOUTS = ("channels_last", "channels_first")
 TARGET_RUNTIMES = ("litert", "onnxruntime", "openvino", "tensorflow", "tfjs")
 COMMAND_PREFIX = "cmd:"
-DISTRIBUTIONS = ("uniform", "normal", "integers")
+DISTRIBUTIONS = ("uniform", "normal", "integers", "ranges")
 SPECIAL_VALUES = ("nan", "inf", "-inf", "zero", "-zero", "min", "max", "tiny")
 ALL_SPECIAL = ("all",)
 
@@ -251,6 +251,8 @@ class TargetSpec:
     """The files after `model`, for a target that is several files which its runtime joins."""
     state: Mapping[str, str] = field(default_factory=dict)
     """Maps an input of the target to the output that feeds it in the next run."""
+    without: tuple[str, ...] = ()
+    """The inputs of the golden that the target lacks on purpose."""
     directory: Path = field(default_factory=Path.cwd)
     """The working directory of a `cmd:` runtime."""
     places: Mapping[tuple[str, ...], str] = field(default_factory=dict, repr=False, compare=False)
@@ -297,7 +299,7 @@ class FixtureSpec:
     targets: tuple[TargetSpec, ...] = ()
     is_binary: bool = False
     format_warnings: bool = True
-    """Whether to warn about large files, and about values that Deeplearning4j cannot read."""
+    """Whether to warn about files that are too large for a git host."""
     case: str | None = None
     """The last part of `name`, if this fixture is one of the cases of an entry."""
     group: str | None = None
