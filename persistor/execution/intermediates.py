@@ -4,12 +4,13 @@ An *intermediate* is a tensor between the inputs and the outputs. In TensorFlow 
 tensor on a branch that was not taken is *dead*: it has no value, and fetching it fails the run.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
 from persistor.errors import ModelError, did_you_mean
 from persistor.execution.session import GraphRunner
+from persistor.graphdef.effects import random_nodes
 from persistor.graphdef.graph import Graph, NodeIndex, pre_order
 from persistor.graphdef.interface import numpy_dtype, value_outputs
 from persistor.graphdef.nodes import (
@@ -28,6 +29,8 @@ DEAD = "on a branch that was not taken"
 OVERWRITTEN = "overwritten in place later in the run"
 
 MOST_PLAIN_FETCHES = 1000
+# In a graph without these ops, every tensor has a value, and fetching it changes no result.
+_NEED_SEPARATE_RUN = ("Switch", "Enter", "TemporaryVariable")
 
 # Before resources had a type of their own, these ops gave a string that contains a counter.
 _STRING_HANDLES = frozenset(
@@ -71,25 +74,101 @@ def fetch_live(
 
     The fetch uses a new Session, so it cannot change the state that the predictions depend on.
     """
-    nodes = graph.needed(names, inputs)
-    looping = loop_nodes(nodes)
-    left_out = {name: IN_LOOP for name in names if split_name(name)[0] in looping}
-    left_out |= dict.fromkeys(filter(_overwritten(nodes, graph).__contains__, names), OVERWRITTEN)
-    wanted = [name for name in names if name not in left_out]
-    probes: dict[str, str] = {}
-    if any(node.op in ("Switch", "RefSwitch", "_SwitchN") for node in nodes):
-        graph, probes = _with_probes(graph, wanted)
-    fetches = [*(probes.get(name, name) for name in wanted), *(f"{p}:1" for p in probes.values())]
-    values = fetch_all(graph, inputs, fetches)
-    recorded = {}
-    for name in wanted:
-        if name not in probes:
-            recorded[name] = values[name]
-        elif values[f"{probes[name]}:1"] == 0:
-            recorded[name] = values[probes[name]]
-        else:
-            left_out[name] = DEAD
-    return recorded, left_out
+    recorder = _Recorder(graph, inputs, names)
+    with recorder.runner:
+        return recorder.run(inputs)
+
+
+class TensorRunner:
+    """Runs a graph any number of times, for its `outputs` and for the `inner` tensors.
+
+    One Session gives both kinds of tensor, unless fetching the inner ones could affect the outputs.
+    """
+
+    def __init__(
+        self, graph: Graph, fed: Collection[str], outputs: Sequence[str], inner: Sequence[str] = ()
+    ) -> None:
+        nodes = graph.needed([*outputs, *inner], fed) if inner else []
+        is_separate = len(inner) > MOST_PLAIN_FETCHES or any(
+            word in node.op for node in nodes for word in _NEED_SEPARATE_RUN
+        )
+        self._fetches = list(dict.fromkeys([*outputs, *(() if is_separate else inner)]))
+        self.runner = GraphRunner(graph, [*fed, *self._fetches])
+        self._recorder = None
+        if is_separate:
+            # In a random graph, the outputs must come from the same run as the inner tensors.
+            redrawn = outputs if random_nodes(graph, outputs, fed) else ()
+            self._recorder = _Recorder(graph, fed, list(dict.fromkeys([*inner, *redrawn])))
+
+    def run(self, inputs: Arrays) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+        """Returns two dicts by tensor name: the values, and why any inner tensor has none."""
+        before = self.runner.carried
+        values = self.runner.run(inputs, self._fetches)
+        if self._recorder is None:
+            return values, {}
+        self._recorder.runner.carried = before
+        inner, left_out = self._recorder.run(inputs)
+        return values | inner, left_out
+
+    def reset(self) -> None:
+        self.runner.reset()
+        if self._recorder:
+            self._recorder.runner.reset()
+
+    def close(self) -> None:
+        self.runner.close()
+        if self._recorder:
+            self._recorder.runner.close()
+
+
+class _Recorder:
+    """Fetches any number of tensors in one run, in linear time, even if some are dead."""
+
+    def __init__(self, graph: Graph, fed: Collection[str], names: Sequence[str]) -> None:
+        nodes = graph.needed(names, fed)
+        looping, overwritten = loop_nodes(nodes), _overwritten(nodes, graph)
+        self._left_out = {name: IN_LOOP for name in names if split_name(name)[0] in looping}
+        self._left_out |= {name: OVERWRITTEN for name in names if name in overwritten}
+        self._wanted = [name for name in names if name not in self._left_out]
+        probes: dict[str, str] = {}
+        if any(node.op in ("Switch", "RefSwitch", "_SwitchN") for node in nodes):
+            graph, probes = _with_probes(graph, self._wanted)
+        tensors = [*(probes.get(n, n) for n in self._wanted), *(f"{p}:1" for p in probes.values())]
+        # The time that a Session needs to prepare a run grows with the square of the number of
+        # fetches. So a long list of tensors goes into one op that hands them to Python.
+        kinds = _numeric_types(graph, tensors) if len(tensors) > MOST_PLAIN_FETCHES else {}
+        self._probes, self._fetches = probes, [name for name in tensors if name not in kinds]
+        self._received: dict[str, np.ndarray] = {}
+        if kinds:
+            receiver = self._receiver(unique_name("persistor_receiver", graph.nodes), kinds)
+            self._fetches.append(receiver.name)
+            graph = graph.with_nodes([*graph, receiver])
+        self.runner = GraphRunner(graph, {*fed, *tensors, *self._fetches})
+
+    def run(self, inputs: Arrays) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+        values = self.runner.run(inputs, self._fetches) if self._fetches else {}
+        values |= self._received
+        self._received.clear()
+        dead = {name: DEAD for name, probe in self._probes.items() if values[f"{probe}:1"] != 0}
+        recorded = {n: values[self._probes.get(n, n)] for n in self._wanted if n not in dead}
+        return recorded, self._left_out | dead
+
+    def _receiver(self, name: str, kinds: Mapping[str, DataType]) -> NodeDef:
+        received = self._received
+
+        def receive(*arrays: np.ndarray) -> bool:
+            # The arrays may share memory with tensors that the Session is about to free.
+            received.update(zip(kinds, map(np.array, arrays), strict=True))
+            return True
+
+        # TensorFlow keeps the callback registered for as long as this graph exists.
+        with tf.Graph().as_default() as self._holder:
+            tf.numpy_function(receive, [], tf.bool)
+        receiver: NodeDef = self._holder.as_graph_def().node[0]
+        receiver.name = name
+        receiver.input.extend(kinds)
+        receiver.attr["Tin"].list.type.extend(kinds.values())
+        return receiver
 
 
 def loop_nodes(nodes: Collection[NodeDef]) -> set[str]:
@@ -162,36 +241,6 @@ def _with_probes(graph: Graph, names: Sequence[str]) -> tuple[Graph, dict[str, s
         merge.attr["N"].i = 2
         merge.attr["T"].type = alive.attr["T"].type = kind
     return Graph(probed), probes
-
-
-def fetch_all(graph: Graph, inputs: Arrays, names: Sequence[str]) -> dict[str, np.ndarray]:
-    """Fetches the named tensors in one run of a new Session, in linear time.
-
-    The time that a Session needs to prepare a run grows with the square of the number of fetches.
-    So a long list of tensors goes into one op that hands them to Python.
-    """
-    kinds = _numeric_types(graph, names) if len(names) > MOST_PLAIN_FETCHES else {}
-    fetches = [name for name in names if name not in kinds]
-    values: dict[str, np.ndarray] = {}
-
-    def receive(*arrays: np.ndarray) -> bool:
-        # The arrays may share memory with tensors that the Session is about to free.
-        values.update(zip(kinds, map(np.array, arrays), strict=True))
-        return True
-
-    if kinds:
-        # TensorFlow keeps the callback registered for as long as `holder` exists.
-        with tf.Graph().as_default() as holder:
-            tf.numpy_function(receive, [], tf.bool)
-        fetches.append(unique_name("persistor_receiver", graph.nodes))
-        receiver = holder.as_graph_def().node[0]
-        receiver.name = fetches[-1]
-        receiver.input.extend(kinds)
-        receiver.attr["Tin"].list.type.extend(kinds.values())
-        graph = graph.with_nodes([*graph, receiver])
-    with GraphRunner(graph, {*inputs, *names, *fetches}) as runner:
-        values.update(runner.run(inputs, fetches) if fetches else {})
-    return {name: values[name] for name in names}
 
 
 def _numeric_types(graph: Graph, names: Sequence[str]) -> dict[str, DataType]:

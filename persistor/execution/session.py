@@ -11,9 +11,12 @@ from persistor.errors import ModelError
 from persistor.execution import NodeError
 from persistor.execution.repairs import repair
 from persistor.graphdef.causes import AppliedRepair
+from persistor.graphdef.effects import leaves_state
 from persistor.graphdef.graph import Graph
 from persistor.graphdef.interface import numpy_dtype
+from persistor.graphdef.nodes import make_node
 from persistor.graphdef.outlines import weights_to_placeholders
+from persistor.graphdef.state import initial_state, state_pairs
 from persistor.graphdef.tensorflow import (
     GRAPH_ERRORS,
     ConfigProto,
@@ -23,6 +26,8 @@ from persistor.graphdef.tensorflow import (
     uses_onednn,
 )
 from persistor.tensors import Arrays, as_array, check_tensor_size, split_name
+
+_FeedsAndFetches = tuple[list[tf.Tensor], list[tf.Tensor]]
 
 
 @dataclass
@@ -63,15 +68,20 @@ def pin_eager_execution() -> None:
 class GraphRunner:
     """Runs a graph in one Session. `keep` must name every tensor that will be fed or fetched.
 
-    If the graph needs repairs, `graph` becomes a repaired copy and `repairs` describes the changes.
-    The caller's graph is never changed.
+    If the graph has state (see `graphdef.state`), each run starts from the state that the last one
+    left. If the graph needs repairs, `graph` becomes a repaired copy and `repairs` describes the
+    changes. The caller's graph is never changed.
     """
 
     def __init__(self, graph: Graph, keep: Collection[str]) -> None:
         self.graph = graph
         self.repairs: list[AppliedRepair] = []
+        self.carried: Arrays = {}
+        """The state that the next run starts from. It is empty before the first run."""
         self._keep = keep
-        self._weights: Arrays = {}
+        self._state: dict[str, str] = {}
+        self._constants: dict[str, np.ndarray] = {}
+        self._tensors: dict[tuple[tuple[str, ...], tuple[str, ...]], _FeedsAndFetches] = {}
         self._session: tf.compat.v1.Session | None = None
 
     def run(self, inputs: Arrays, outputs: Sequence[str]) -> dict[str, np.ndarray]:
@@ -80,15 +90,19 @@ class GraphRunner:
             return self._run_with_repairs(inputs, outputs)
         except ModelError:
             if self.graph is not graph:  # The repairs did not help, so we do not keep them.
-                self.close()
+                self._close_session()
                 self.graph, self.repairs = graph, repairs
             raise
 
+    def reset(self) -> None:
+        """Makes the next run give the values that a new runner would."""
+        self.carried = {}
+        if any(leaves_state(self.graph, outputs, fed) for fed, outputs in self._tensors):
+            self._close_session()
+
     def close(self) -> None:
-        if self._session is not None:
-            self._session.close()
-            self._session, self._weights = None, {}
-            del self._operation  # This function keeps the imported graph in memory.
+        self.carried = {}
+        self._close_session()
 
     def __enter__(self) -> Self:
         return self
@@ -96,34 +110,61 @@ class GraphRunner:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _close_session(self) -> None:
+        if self._session is not None:
+            self._session.close()
+            self._session, self._constants, self._tensors = None, {}, {}
+            del self._operation  # This function keeps the imported graph in memory.
+
     def _run_with_repairs(self, inputs: Arrays, outputs: Sequence[str]) -> dict[str, np.ndarray]:
         while True:
             try:
                 return self._run_once(inputs, outputs)
             except GRAPH_ERRORS as error:
-                repaired = repair(self.graph, error_text(error), self._keep, inputs)
+                keep = [*self._keep, *self._state.values()]
+                repaired = repair(self.graph, error_text(error), keep, inputs)
                 if repaired is None:
                     raise self._explain(error) from error
-                self.close()
+                self._close_session()
                 self.graph = repaired.graph
                 if repaired.applied not in self.repairs:
                     self.repairs.append(repaired.applied)
 
+    def _open_session(self, fed: Collection[str]) -> tf.compat.v1.Session:
+        self._state = state_pairs(self.graph, self._keep, fed)
+        # The import writes default attributes into the GraphDef that it is given.
+        self._constants = weights_to_placeholders(proto := self.graph.copy())
+        if self._state:
+            starts = initial_state(self.graph)
+            self._constants |= {name: starts[name] for name in self._state}
+            for node in (node for node in proto.node if node.name in self._state):
+                # This placeholder has no shape, because a state may grow from run to run.
+                node.CopyFrom(make_node(node.name, "Placeholder", dtype=node.attr["dtype"].type))
+        imported, self._operation = import_for_running(proto)
+        del proto
+        return tf.compat.v1.Session(graph=imported, config=session_config())
+
     def _run_once(self, inputs: Arrays, outputs: Sequence[str]) -> dict[str, np.ndarray]:
         if self._session is None:
-            # The import writes default attributes into the GraphDef that it is given.
-            self._weights = weights_to_placeholders(proto := self.graph.copy())
-            imported, self._operation = import_for_running(proto)
-            del proto
-            self._session = tf.compat.v1.Session(graph=imported, config=session_config())
+            self._session = self._open_session(inputs)
+        carried = {name: self.carried[name] for name in self._state if name in self.carried}
+        fed = {**self._constants, **carried, **inputs}
+        names = (*outputs, *self._state.values())
+        if (key := (tuple(fed), names)) not in self._tensors:
+            self._tensors[key] = self._find_tensors(*key)
+        feeds, fetches = self._tensors[key]
+        results = self._session.run(fetches, dict(zip(feeds, fed.values(), strict=True)))
+        values = {name: as_array(value, name) for name, value in zip(names, results, strict=True)}
+        if self._state:
+            self.carried = {**self.carried, **{n: values[to] for n, to in self._state.items()}}
+        return {name: values[name] for name in outputs}
+
+    def _find_tensors(self, fed: Sequence[str], outputs: Sequence[str]) -> _FeedsAndFetches:
         fetches = [_tensor(self._operation, name) for name in outputs]
         for name, tensor in zip(outputs, fetches, strict=True):
             if tensor.shape.is_fully_defined():
                 check_tensor_size(name, (size or 0 for size in tensor.shape))
-        fed = {**self._weights, **inputs}
-        feeds = {_tensor(self._operation, name): values for name, values in fed.items()}
-        values = self._session.run(fetches, feeds)
-        return {name: as_array(value, name) for name, value in zip(outputs, values, strict=True)}
+        return [_tensor(self._operation, name) for name in fed], fetches
 
     def _explain(self, error: Exception) -> NodeError:
         text = error_text(error)

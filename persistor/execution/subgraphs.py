@@ -49,7 +49,7 @@ class Subgraph:
     intermediates: Sequence[str] = ()
     """Inner tensors to fetch besides the outputs. A runtime omits those that have no value."""
     stored_names: Mapping[str, str] = field(default_factory=dict)
-    """Maps each renamed output to its name in the fixture. We rename outputs that are fed."""
+    """Maps each renamed input or output to its name in the fixture."""
     repairs: tuple[AppliedRepair, ...] = ()
 
     @property

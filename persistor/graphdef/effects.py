@@ -23,6 +23,7 @@ from persistor.graphdef.nodes import (
     source_node,
 )
 from persistor.graphdef.tensorflow import FunctionDef, NodeDef, tf
+from persistor.graphdef.variables import WRITES, session_state
 from persistor.tensors import plain_name
 
 
@@ -60,9 +61,10 @@ UNTRUSTED_PREFIXES = {
     # These run a serialised graph, whose ops we cannot check.
     SideEffect.GIVEN_GRAPH: ("DatasetFromGraph", "TRTEngineOp", "InitializeTRTResource"),
 }
-# TensorFlow marks these ops as stateful, but they change nothing that a later run would see.
+# TensorFlow marks these ops as stateful, but they change nothing besides variables for a later run.
 _STATELESS_ACROSS_RUNS = (
-    *("VarHandleOp", "VariableShape", "VarIsInitializedOp", "ReadVariableOp", "ResourceGather"),
+    *(*WRITES, "TemporaryVariable", "DestroyTemporaryVariable"),
+    *("VarHandleOp", "Variable", "VarIsInitializedOp", "ReadVariableOp", "ResourceGather"),
     *("While", "If", "Case", "StatefulPartitionedCall", "Assert", "Print", "CheckNumerics"),
     *("TensorArray", "Stack", "HashTable", "MutableHashTable", "MutableDenseHashTable"),
     *("LookupTableFind", "LookupTableSize", "LookupTableImport", "InitializeTable", "ReadFile"),
@@ -159,11 +161,19 @@ def random_nodes(graph: Graph, outputs: Iterable[str], fed: Collection[str] = ()
     return [node for node in graph.executed(outputs, fed) if is_random(node)]
 
 
-def leaves_state(graph: Graph, outputs: Iterable[str], fed: Collection[str] = ()) -> bool:
+def lasting_ops(graph: Graph, outputs: Iterable[str], fed: Collection[str] = ()) -> list[NodeDef]:
+    """Returns the ops whose kernels may remember a run, such as random ops. Variables are left out."""
+    return [
+        node
+        for node in graph.executed(outputs, fed)
+        if is_random(node)
+        or (not node.op.startswith(_STATELESS_ACROSS_RUNS) and is_stateful(node.op))
+    ]
+
+
+def leaves_state(graph: Graph, outputs: Sequence[str], fed: Collection[str] = ()) -> bool:
     """Returns whether computing `outputs` may change the result of the Session's next run."""
-    nodes = graph.executed(outputs, fed)
-    ops = {node.op for node in nodes if not node.op.startswith(_STATELESS_ACROSS_RUNS)}
-    return any(map(is_stateful, ops)) or any(map(is_random, nodes))
+    return bool(lasting_ops(graph, outputs, fed) or session_state(graph, outputs, fed))
 
 
 def check_side_effects(graph: Graph, outputs: Iterable[str], fed: Collection[str] = ()) -> None:

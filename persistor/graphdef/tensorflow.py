@@ -11,7 +11,7 @@ import os
 import platform
 import sys
 import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import TypeAlias, TypeVar
 
 import numpy as np
@@ -260,23 +260,25 @@ def is_dispatched(function: object) -> bool:
 
 def with_variables_as_constants(
     function: object,
-    check: Callable[[GraphDef], None],
+    choose_kept: Callable[[GraphDef, Collection[str]], Collection[str]],
     leave_out: Callable[[np.ndarray], bool] = lambda _: False,
 ) -> tuple[GraphDef, dict[str, np.ndarray]]:
     """Returns the frozen graph of `function`, and the weights left out of it, by node name.
 
-    `check` sees the graph before freezing. A weight for which `leave_out` is true becomes zeros. We
-    avoid the public converter because it imports its result as a new function. That doubles the
-    time, and fails on any graph that updates a variable.
+    `choose_kept` gets the graph before freezing and the names of its captured values, and returns
+    the variables that must keep their handles. A weight for which `leave_out` is true becomes
+    zeros. The values of both kinds count as left out. We avoid the public converter because it
+    imports its result as a new function. That doubles the time, and fails on any graph that
+    updates a variable.
     """
     data = _UncopiedValues(func=function, lower_control_flow=False, aggressive_inlining=True)  # type: ignore[no-untyped-call]
-    check(data.graph_def)
     captured = data.tensor_data
+    kept = {name: captured.pop(name).numpy for name in choose_kept(data.graph_def, list(captured))}
     left_out = {name: item.numpy for name, item in captured.items() if leave_out(item.numpy)}
     for name, values in left_out.items():
         captured[name] = captured[name]._replace(numpy=_Zeros(values.shape, values.dtype))
     frozen, _ = convert_to_constants._replace_variables_by_constants(data)  # type: ignore[no-untyped-call]
-    return frozen, left_out
+    return frozen, left_out | kept
 
 
 class _UncopiedValues(_ConverterData):

@@ -7,7 +7,7 @@ from persistor.graphdef.graph import Graph, pre_order, reachable
 from persistor.graphdef.interface import PIPELINE_OPS, input_specs, likely_outputs, value_outputs
 from persistor.graphdef.nodes import data_inputs, source_node
 from persistor.graphdef.tensorflow import MetaGraphDef, NodeDef
-from persistor.models.freezing import VARIABLES
+from persistor.graphdef.variables import VARIABLES
 from persistor.models.saved_files import collected
 from persistor.tensors import plain_name
 

@@ -28,7 +28,6 @@ from persistor.graphdef.nodes import (
 from persistor.graphdef.tensorflow import DataType, GraphDef, NodeDef, tf
 from persistor.tensors import join_name
 
-VARIABLES = frozenset({"Variable", "VariableV2", "VarHandleOp"})
 _PASS_ON = {"Identity": 1, "Enter": 1, "Switch": 2}  # The values are the numbers of outputs.
 _BOOKKEEPING = ("_output_shapes", "_handle_dtypes", "_handle_shapes", "_read_only_resource_inputs")
 
@@ -164,7 +163,7 @@ class _HandleRemover:
         elif node.op in CALLS | BRANCHES | LOOPS:
             self._specialise(node, resources)
         else:
-            return _read_from_value(node, kinds.get(0, DataType(0)), nodes, taken)
+            return read_from_value(node, kinds.get(0, DataType(0)), nodes, taken)
         return True
 
     def _specialise(self, node: NodeDef, given: dict[int, str]) -> None:
@@ -200,7 +199,7 @@ class _HandleRemover:
                     self.written.update(filter(None, [handles.get(result), expected.get(index)]))
 
 
-def _read_from_value(node: NodeDef, kind: DataType, nodes: list[NodeDef], taken: set[str]) -> bool:
+def read_from_value(node: NodeDef, kind: DataType, nodes: list[NodeDef], taken: set[str]) -> bool:
     """Makes `node` read a value instead of a variable's handle. Returns False if the op cannot."""
     if node.op == "ReadVariableOp":
         node.CopyFrom(make_node(node.name, "Identity", list(node.input), T=kind))

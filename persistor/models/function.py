@@ -1,7 +1,7 @@
 """A model that is a `tf.function`, and the freezing of such a function.
 
-TensorFlow's own converter replaces the function's variables with constants, and drops updates to
-them. Keras models are frozen through this module too.
+TensorFlow's own converter replaces the variables that the function only reads with constants, and
+`carrying` handles those that it writes. Keras models are frozen through this module too.
 """
 
 import re
@@ -10,17 +10,18 @@ from typing import Any, TypeAlias
 
 from persistor.errors import ModelError, describe
 from persistor.graphdef.canonical import canonical
-from persistor.graphdef.editing import legal_names, with_public_names
+from persistor.graphdef.editing import legal_names, rename_nodes, with_public_names
 from persistor.graphdef.graph import Graph
 from persistor.graphdef.graph_files import check_weight_size
 from persistor.graphdef.nodes import (
+    constant_node,
     control_inputs,
-    data_inputs,
     make_node,
     op_definition,
     source_node,
 )
 from persistor.graphdef.outlines import Weights, is_weight
+from persistor.graphdef.state import NEXT_STATE, state_pairs
 from persistor.graphdef.tensorflow import (
     GRAPH_ERRORS,
     GraphDef,
@@ -28,16 +29,17 @@ from persistor.graphdef.tensorflow import (
     tf,
     with_variables_as_constants,
 )
-from persistor.models.freezing import embed_tables
+from persistor.graphdef.variables import WRITES, WrittenVariable, state_variables, written_variables
+from persistor.models.carrying import start_of, with_next_state, without_variables
+from persistor.models.freezing import Constant, embed_tables, embed_variables
 from persistor.models.graph import GraphModel
 from persistor.models.protocol import OpenOptions
-from persistor.tensors import TensorSpec, plain_name
+from persistor.tensors import Arrays, TensorSpec, plain_name
 
 ConcreteFunction: TypeAlias = Any
 """A traced function. TensorFlow's type stub for it lacks `inputs`, `outputs` and `graph`."""
 Names = Mapping[str, str]
 
-_WRITES = ("Assign", "ResourceScatter", "ResourceApply", "ResourceStridedSliceAssign", "Rng")
 _CALLS = ("While", "If", "Case", "StatefulPartitionedCall")
 _UNORDERED = ("Random", "TruncatedNormal", "Multinomial", "LookupTableFind", "LookupTableSize")
 
@@ -83,8 +85,7 @@ def open_function(function: object, options: OpenOptions) -> FunctionModel:
     inputs = {name: tensor.name for name, tensor in zip(input_names, arguments, strict=True)}
     outputs = {n: tensor.name for n, tensor in zip(output_names, concrete.outputs, strict=True)}
     weights = Weights() if options.outline else None
-    graph = with_public_names(freeze_function(concrete, weights), inputs, outputs)
-    graph = canonical(graph, list(outputs), inputs)
+    graph = freeze_function(concrete, inputs, outputs, weights)
     model = FunctionModel(graph, input_names, output_names, options)
     model.weights = weights
     return model
@@ -139,81 +140,88 @@ def _argument_name(tensor: tf.Tensor) -> str:
     return str(node.name)
 
 
-def freeze_function(function: ConcreteFunction, weights: Weights | None = None) -> Graph:
+def freeze_function(
+    function: ConcreteFunction, inputs: Names, outputs: Names, weights: Weights | None = None
+) -> Graph:
     """Returns the function's graph, with calls inlined and constants for variables and tables.
 
-    Inputs and outputs keep their tensor names. Updates to variables are left out, so the graph
-    computes what the next call of the function would. With `weights`, the result is an outline.
+    `inputs` and `outputs` map the names that the graph will have to the function's tensors. The
+    variables' present values are its initial state. With `weights`, the result is an outline.
     """
     if weights is None:
         variables = function.graph.variables
         check_weight_size(sum((v.shape.num_elements() or 0) * v.dtype.size for v in variables))
-    outputs = [plain_name(tensor.name) for tensor in function.outputs]
+    results = [plain_name(tensor.name) for tensor in function.outputs]
+    written: dict[str, WrittenVariable] = {}
+    state: list[str] = []
+
+    def find_written(proto: GraphDef, variables: Collection[str]) -> Collection[str]:
+        inlined = Graph(proto)
+        written.update(written_variables(inlined, inlined.needed(results), variables))
+        state.extend(state_variables(inlined, written, outputs.values()))
+        return written
+
     try:
         proto, left_out = with_variables_as_constants(
-            function,
-            lambda inlined: _check_no_read_after_write(Graph(inlined), outputs),
-            lambda values: weights is not None and is_weight(values),
+            function, find_written, lambda values: weights is not None and is_weight(values)
         )
     except GRAPH_ERRORS as error:
         raise ModelError(f"TensorFlow cannot freeze the model: {describe(error)[:600]}") from error
+    constant = weights.constant if weights else constant_node
     for node in proto.node:
-        if weights and node.name in left_out:
-            node.CopyFrom(weights.constant(node.name, left_out[node.name], node.attr["dtype"].type))
+        if node.name in left_out and node.name not in written:
+            node.CopyFrom(constant(node.name, left_out[node.name], node.attr["dtype"].type))
+    arguments = [tensor.op.name for tensor in function.inputs if tensor.dtype != tf.resource]
+    keep = [*results, *(name + NEXT_STATE for name in state)]
+    if written:
+        graph = _with_variables(proto, {name: left_out[name] for name in written}, constant)
+        graph = with_next_state(graph, (f"{name}/variable" for name in state), results)
+        proto = without_variables(graph, [*keep, *graph.nodes.keys() & arguments]).proto
     _drop_unneeded_control_inputs(proto)
     graph = _with_tables(proto, function)
-    inputs = [tensor.op.name for tensor in function.inputs if tensor.dtype != tf.resource]
-    return graph.with_nodes(graph.needed([*(n for n in inputs if n in graph.nodes), *outputs]))
+    graph = graph.with_nodes(graph.needed([*(n for n in arguments if n in graph.nodes), *keep]))
+    graph = with_public_names(graph, inputs, outputs)
+    pairs = state_pairs(graph)
+    return canonical(graph, list(outputs), [*inputs, *pairs, *pairs.values()])
 
 
-def _writes(graph: Graph, node: NodeDef) -> bool:
-    return any(inner.op.startswith(_WRITES) for inner in graph.with_function_bodies([node]))
-
-
-def _check_no_read_after_write(graph: Graph, outputs: Sequence[str]) -> None:
-    """Raises a ModelError if the outputs use a variable after the graph has changed it."""
-    handles: dict[str, set[str]] = {}
-    written: dict[str, dict[str, NodeDef]] = {}
-    stale: dict[str, NodeDef | None] = {}
-    for node in graph.needed(outputs):
-        data = [source_node(edge) for edge in data_inputs(node)]
-        used = set().union(*(handles.get(name, ()) for name in data))
-        is_handle = node.op == "Placeholder" and node.attr["dtype"].type == tf.resource
-        handles[node.name] = {node.name} if is_handle else used if node.op == "Identity" else set()
-        earlier = (written.get(source_node(edge), {}) for edge in node.input)
-        written[node.name] = {handle: by for writes in earlier for handle, by in writes.items()}
-        if used and _writes(graph, node):
-            written[node.name] |= dict.fromkeys(used, node)
-        writers = [*map(stale.get, data), *map(written[node.name].get, sorted(used))]
-        stale[node.name] = next((writer for writer in writers if writer is not None), None)
-    for output in outputs:
-        if (writer := stale[source_node(output)]) is not None:
-            raise ModelError(
-                f"the node '{writer.name}' ({writer.op}) changes a variable that the outputs then "
-                "use, which a frozen graph cannot do. Make that state an input and an output "
-                "instead."
-            )
+def _with_variables(proto: GraphDef, values: Arrays, constant: Constant) -> Graph:
+    """Replaces each captured handle `X` in `values` with `X/variable`, set from a Const `X`."""
+    handles = {name: f"{name}/variable" for name in values}
+    rename_nodes(proto.node, handles)
+    nodes = Graph(proto).nodes
+    for name, handle in handles.items():
+        kind = tf.as_dtype(values[name].dtype).as_datatype_enum
+        nodes[handle].CopyFrom(make_node(handle, "VarHandleOp", dtype=kind))
+        nodes[handle].attr["shape"].shape.unknown_rank = True
+    proto = embed_variables(Graph(proto), {handles[n]: values[n] for n in values}, constant).proto
+    rename_nodes(proto.node, {start_of(Graph(proto), handle): n for n, handle in handles.items()})
+    return Graph(proto)
 
 
 def _drop_unneeded_control_inputs(proto: GraphDef) -> None:
     """Removes, in place, the control inputs that tracing added to order the uses of variables.
 
-    Once the variables are constants, only ops with other side effects need an order.
+    Only the users of the variables that remain, and ops with other side effects, need an order.
     """
     graph = Graph(proto)
     if any(node.op in ("Switch", "Enter") for node in graph):
         return  # In TensorFlow 1 control flow, control inputs also tie a node to its branch.
+    variables = [node.name for node in graph if node.op == "VarHandleOp"]
+    users = written_variables(graph, list(graph), variables).values()
+    handles = {handle for variable in users for handle in variable.handles}
     effects: dict[str, list[str]] = {}
     for node in graph.needed([node.name for node in graph]):
         inherited = (e for edge in control_inputs(node) for e in effects[source_node(edge)])
         kept = list(dict.fromkeys(inherited))
         node.input[:] = [*(edge for edge in node.input if not edge.startswith("^")), *kept]
-        effects[node.name] = [f"^{node.name}"] if _has_effect(graph, node) else kept
+        has_effect = not handles.isdisjoint(node.input) or _has_effect(graph, node)
+        effects[node.name] = [f"^{node.name}"] if has_effect else kept
 
 
 def _has_effect(graph: Graph, node: NodeDef) -> bool:
     ops = {inner.op for inner in graph.with_function_bodies([node])}
-    if any(op.startswith(_WRITES) for op in ops):
+    if any(op.startswith(WRITES) for op in ops):
         return False
     definitions = (op_definition(op) for op in ops if not op.startswith((*_CALLS, *_UNORDERED)))
     return any(d is not None and d.is_stateful and d.name != "Placeholder" for d in definitions)

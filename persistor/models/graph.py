@@ -4,27 +4,26 @@ import glob
 import os
 import re
 from collections.abc import Collection, Hashable, Iterable, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from persistor.errors import ModelError, did_you_mean, listed
-from persistor.execution.intermediates import fetch_live, intermediate_names
-from persistor.execution.session import GraphRunner
+from persistor.execution.intermediates import TensorRunner, intermediate_names
 from persistor.files import shown
 from persistor.graphdef.causes import ReadsFiles
 from persistor.graphdef.effects import (
     TRUST_REMEDY,
+    SideEffect,
     check_side_effects,
     file_reads,
-    leaves_state,
-    random_nodes,
+    side_effect,
 )
 from persistor.graphdef.graph import Graph
 from persistor.graphdef.interface import input_specs, likely_outputs, tensor_spec
 from persistor.graphdef.known_values import KnownValues
 from persistor.graphdef.outlines import Weights
+from persistor.graphdef.state import state_pairs, without_next_state
+from persistor.graphdef.variables import VARIABLES, session_state
 from persistor.models.causes import TrainingMode
-from persistor.models.freezing import VARIABLES
 from persistor.models.protocol import Computed, FrozenGraph, OpenOptions
 from persistor.models.training_mode import switches, training_mode
 from persistor.results import Cause
@@ -104,7 +103,6 @@ class GraphModel:
     runs_frozen_graph = True
     built_to_train = False
     warnings: tuple[Cause, ...] = ()
-    has_changed_state = False
 
     def __init__(
         self, graph: Graph, label: str, options: OpenOptions, data: bytes | None = None
@@ -115,13 +113,15 @@ class GraphModel:
         self.weights = Weights() if options.outline else None
         self.file_access = FileAccess(options)
         self._data = data
-        self._whole: FrozenGraph | None = None
-        self._runners: dict[tuple[frozenset[str], tuple[str, ...]], GraphRunner] = {}
+        self.carried: Arrays = {}
+        self._whole: dict[tuple[str, ...], FrozenGraph] = {}
+        self._runners: dict[Hashable, tuple[TensorRunner, list[str]]] = {}
+        self._calls_python = False
         self._open_inputs: dict[Hashable, list[TensorSpec]] = {}
         self._modes: dict[Hashable, TrainingMode | None] = {}
 
     def own_outputs(self) -> list[str]:
-        return likely_outputs(self.graph)
+        return likely_outputs(without_next_state(self.graph))
 
     def find_input(self, name: str) -> TensorSpec:
         node, index = self._find(name, is_input=True)
@@ -132,70 +132,83 @@ class GraphModel:
 
     def open_inputs(self, outputs: Sequence[str], fed: Collection[str] = ()) -> list[TensorSpec]:
         if (key := (frozenset(fed), tuple(outputs))) not in self._open_inputs:
-            self._open_inputs[key] = input_specs(self.graph, outputs, fed)
+            self._open_inputs[key] = input_specs(self.graph, self._with_updates(outputs, fed), fed)
         return list(self._open_inputs[key])
 
     def run(
         self, inputs: Arrays, outputs: Sequence[str], intermediates: Sequence[str] = ()
     ) -> Computed:
-        runner = self._runner(inputs, outputs)
+        key = (frozenset(inputs), tuple(outputs), tuple(intermediates))
+        if key not in self._runners:
+            self._runners[key] = self._new_runner(inputs, outputs, intermediates)
+        tensors, inner = self._runners[key]
+        tensors.runner.carried = self.carried
         try:
-            predictions = runner.run(inputs, outputs)
+            values, left_out = tensors.run(inputs)
         except ModelError as error:
             graph = self.freeze(inputs, outputs).graph
             raise ModelError(_explain(str(error), graph, inputs, outputs, self.label)) from error
+        self.carried = tensors.runner.carried
         mode = self._training_mode(inputs, outputs)
         notes = (mode,) if mode else ()
-        computed = Computed(
-            predictions,
-            repairs=tuple(runner.repairs),
+        return Computed(
+            {name: values[name] for name in outputs},
+            {name: values[name] for name in inner if name not in left_out},
+            left_out,
+            repairs=tuple(tensors.runner.repairs),
             notes=notes,
             warnings=(*self.warnings, *self.file_access.warnings, *notes),
             files=self.file_access.files,
         )
-        if intermediates:
-            computed = self._with_intermediates(computed, inputs, outputs, intermediates)
-        return computed
+
+    def has_state(self, fed: Collection[str], outputs: Sequence[str]) -> bool:
+        frozen = self.freeze(fed, outputs)
+        return bool(frozen.state or session_state(frozen.graph, outputs, fed))
+
+    def reset(self) -> bool:
+        self.carried = {}
+        for tensors, _ in self._runners.values():
+            tensors.reset()
+        return not self._calls_python
 
     def freeze(self, fed: Collection[str], outputs: Sequence[str]) -> FrozenGraph:
-        if self._whole is None:
-            self._whole = FrozenGraph(self.graph, self._data or self.graph.to_bytes())
-        return self._whole
+        state = state_pairs(self.graph, outputs, fed)
+        if (key := tuple(state)) not in self._whole:
+            self._whole[key] = FrozenGraph(self.graph, self._data or self.graph.to_bytes(), state)
+        return self._whole[key]
 
     def close(self) -> None:
-        self._whole = None
+        self._whole, self.carried = {}, {}
         if self.weights:
             self.weights.release()
         while self._runners:
-            self._runners.popitem()[1].close()
+            tensors, _ = self._runners.popitem()[1]
+            tensors.close()
 
-    def _runner(self, fed: Collection[str], outputs: Sequence[str]) -> GraphRunner:
-        key = (frozenset(fed), tuple(outputs))
-        if key not in self._runners:
-            graph = self.freeze(fed, outputs).graph
-            if not self.options.trust:
-                check_side_effects(graph, outputs, fed)
-            self.file_access.check_graph(graph, outputs, fed)
-            if unfed := [s.name for s in self.open_inputs(outputs, fed) if not s.has_default]:
-                raise ModelError(
-                    f"the outputs of {self.label} also need {listed(unfed)}. Add each of these to "
-                    "the entry's `inputs`."
-                )
-            self.has_changed_state |= leaves_state(graph, outputs, fed)
-            self._runners[key] = GraphRunner(graph, [*fed, *outputs])
-        return self._runners[key]
+    def _with_updates(self, outputs: Sequence[str], fed: Collection[str]) -> list[str]:
+        """Returns `outputs`, and the nodes of `graph` that update the state behind them."""
+        return [*outputs, *state_pairs(self.graph, outputs, fed).values()]
 
-    def _with_intermediates(
-        self, computed: Computed, inputs: Arrays, outputs: Sequence[str], globs: Sequence[str]
-    ) -> Computed:
-        graph = self.freeze(inputs, outputs).graph
-        names = intermediate_names(graph, inputs, outputs, globs)
-        # In a random graph, the predictions must come from the same run as the intermediates.
-        redrawn = outputs if random_nodes(graph, outputs, inputs) else ()
-        values, left_out = fetch_live(graph, inputs, list(dict.fromkeys([*names, *redrawn])))
-        predictions = {**computed.predictions, **{n: values[n] for n in redrawn if n in values}}
-        recorded = {name: values[name] for name in names if name in values}
-        return replace(computed, predictions=predictions, intermediates=recorded, left_out=left_out)
+    def _new_runner(
+        self, fed: Collection[str], outputs: Sequence[str], globs: Sequence[str]
+    ) -> tuple[TensorRunner, list[str]]:
+        """Checks that the graph may run. Returns its runner, and the intermediates for `globs`."""
+        frozen = self.freeze(fed, outputs)
+        graph, fetched = frozen.graph, [*outputs, *frozen.state.values()]
+        if not self.options.trust:
+            check_side_effects(graph, fetched, fed)
+        self.file_access.check_graph(graph, fetched, fed)
+        if unfed := [s.name for s in self.open_inputs(outputs, fed) if not s.has_default]:
+            raise ModelError(
+                f"the outputs of {self.label} also need {listed(unfed)}. Add each of these to "
+                "the entry's `inputs`."
+            )
+        if self.options.trust:
+            self._calls_python |= SideEffect.PYTHON in map(
+                side_effect, graph.executed(fetched, fed)
+            )
+        inner = intermediate_names(graph, fed, outputs, globs) if globs else []
+        return TensorRunner(graph, fed, outputs, inner), inner
 
     def _training_mode(self, inputs: Arrays, outputs: Sequence[str]) -> TrainingMode | None:
         known = switches(inputs)

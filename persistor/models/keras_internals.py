@@ -56,6 +56,7 @@ _LEGACY_SEARCH_PATHS = {
 class Weight(Protocol):
     name: str
     shape: Sequence[int]
+    handle: object
 
     def numpy(self) -> np.ndarray: ...
 

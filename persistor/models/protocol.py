@@ -95,6 +95,8 @@ class FrozenGraph:
     """A self-contained GraphDef in which the fixture's tensor names are found."""
     data: bytes
     """The serialised graph, as it is written to frozen_model.pb."""
+    state: Mapping[str, str] = field(default_factory=dict)
+    """Maps each Const that holds an initial state to the output that feeds it in the next run."""
 
 
 class Model(Protocol):
@@ -108,8 +110,10 @@ class Model(Protocol):
     """The model's name in messages: its file name without a folder, or text like "the graph"."""
     runs_frozen_graph: bool
     """Whether `run` executes the frozen graph. If not, the caller must verify that graph."""
-    has_changed_state: bool
-    """Whether a run may have changed state that affects the next run, such as an RNG's state."""
+
+    @property
+    def carried(self) -> Arrays:
+        """The state that the next run starts from, by the names that the frozen graph is fed by."""
 
     def own_outputs(self) -> list[str]:
         """Returns the names of the outputs to use when the user names none."""
@@ -128,11 +132,24 @@ class Model(Protocol):
     ) -> Computed:
         """Runs the model in inference mode. The inputs must fit their specs.
 
-        Repeated calls are fast. `intermediates` are globs, and one that matches no tensor raises a
-        ModelError.
+        Each call starts from the state that the last one left, and repeated calls are fast.
+        `intermediates` are globs, and one that matches no tensor raises a ModelError.
+        """
+
+    def has_state(self, fed: Collection[str], outputs: Sequence[str]) -> bool:
+        """Returns whether `outputs` depend on a variable that earlier runs have changed."""
+
+    def reset(self) -> bool:
+        """Puts the model back into the state that it was opened in.
+
+        Returns False if a run may have changed something that is out of reach, such as a Python
+        object. The caller must then open the model again.
         """
 
     def freeze(self, fed: Collection[str], outputs: Sequence[str]) -> FrozenGraph:
-        """Returns a graph from `fed` to `outputs`, with the same bytes in every process."""
+        """Returns a graph from `fed` to `outputs`, with the same bytes in every process.
+
+        The graph starts from the state that the model was opened in.
+        """
 
     def close(self) -> None: ...

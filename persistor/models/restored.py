@@ -14,10 +14,13 @@ from persistor.graphdef.canonical import canonical
 from persistor.graphdef.functions import inline_calls
 from persistor.graphdef.graph import Graph
 from persistor.graphdef.nodes import source_node
+from persistor.graphdef.state import state_pairs
 from persistor.graphdef.tensorflow import NodeDef
+from persistor.graphdef.variables import VARIABLES, state_variables, written_variables
+from persistor.models.carrying import unreached_writers, with_next_state
 from persistor.models.causes import DropoutSwitchedOff, OtherCheckpointUsed
 from persistor.models.forward_pass import predictions
-from persistor.models.freezing import INITIALISERS, VARIABLES
+from persistor.models.freezing import INITIALISERS
 from persistor.models.graph import GraphModel
 from persistor.models.protocol import Computed, FrozenGraph, OpenOptions
 from persistor.models.restoring import (
@@ -72,14 +75,32 @@ class RestoredModel(GraphModel, ABC):
     ) -> tuple[FrozenGraph, tuple[Cause, ...]]:
         key = (frozenset(fed), frozenset(outputs))
         if key not in self._frozen:
-            graph = self._self_contained(fed, outputs)
+            variables, updates = self._state(outputs, fed)
+            graph = self._self_contained(fed, [*outputs, *updates])
             bypassed: list[str] = []
             if self.built_to_train:
                 graph, bypassed = switch_off_dropout(graph, fed)
-            graph = canonical(graph, outputs, fed)
+            graph = with_next_state(graph, variables, [*outputs, *updates])
+            state = state_pairs(graph)
+            graph = canonical(graph, outputs, [*fed, *state, *state.values()])
             notes = (DropoutSwitchedOff(tuple(bypassed)),) if bypassed else ()
-            self._frozen[key] = FrozenGraph(graph, graph.to_bytes()), notes
+            self._frozen[key] = FrozenGraph(graph, graph.to_bytes(), state), notes
         return self._frozen[key]
+
+    def _whole_call(self) -> list[str]:
+        """Returns the tensors that every call of the model computes, whichever the user wants."""
+        return []
+
+    def _state(self, outputs: Sequence[str], fed: Collection[str]) -> tuple[list[str], list[str]]:
+        """Returns the state variables behind `outputs`, and their updates that `outputs` omit."""
+        running = self.graph.needed([*outputs, *self._whole_call()], fed)
+        names = (node.name for node in running if node.op in VARIABLES)
+        written = written_variables(self.graph, running, names)
+        state = state_variables(self.graph, written, outputs, fed)
+        return list(state), unreached_writers(self.graph, state, outputs, fed)
+
+    def _with_updates(self, outputs: Sequence[str], fed: Collection[str]) -> list[str]:
+        return [*outputs, *self._state(outputs, fed)[1]]
 
     def _self_contained(self, fed: Collection[str], outputs: Sequence[str]) -> Graph:
         graph = feedable(self.graph, fed, outputs)

@@ -39,10 +39,10 @@ from persistor.graphdef.nodes import (
 )
 from persistor.graphdef.outlines import Weights
 from persistor.graphdef.tensorflow import GRAPH_ERRORS, GraphDef, MetaGraphDef, NodeDef, tf
+from persistor.graphdef.variables import VARIABLES
 from persistor.models.freezing import (
     INITIALISERS,
     TABLES,
-    VARIABLES,
     Contents,
     embed_tables,
     embed_variables,

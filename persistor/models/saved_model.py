@@ -10,8 +10,9 @@ from persistor.graphdef.graph import Graph
 from persistor.graphdef.interface import PLACEHOLDERS
 from persistor.graphdef.nodes import source_node
 from persistor.graphdef.tensorflow import MetaGraphDef, NodeDef, SignatureDef, TensorInfo
+from persistor.graphdef.variables import VARIABLES
 from persistor.models.forward_pass import predictions
-from persistor.models.freezing import VARIABLES, name_anonymous_tables
+from persistor.models.freezing import name_anonymous_tables
 from persistor.models.protocol import OpenOptions
 from persistor.models.restored import RestoredModel
 from persistor.models.restoring import (
@@ -128,6 +129,10 @@ class SavedModel(RestoredModel):
     @property
     def _prefix(self) -> Path:
         return self._folder / "variables" / "variables"
+
+    def _whole_call(self) -> list[str]:
+        # In TensorFlow 2 a signature is a function, which runs all its updates in each call.
+        return list(self._outputs.values()) if self._meta.HasField("object_graph_def") else []
 
     def _own_inputs(self) -> list[str]:
         return list(dict.fromkeys(self._inputs.values())) or super()._own_inputs()

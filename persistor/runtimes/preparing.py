@@ -1,7 +1,7 @@
 """Makes the graph that a runtime receives from a stored graph, with as few changes as possible.
 
 Some changes undo side effects of persistor's own freezing, so that no runtime is blamed for them.
-A stored graph keeps updates of variables, asks TensorFlow to lower its loops, and has a mutable
+A stored graph keeps the variables that it writes, asks TensorFlow to lower its loops, and has a mutable
 table for each captured table. A graph that a converter freezes has none of these side effects.
 """
 
@@ -15,17 +15,16 @@ from persistor.execution.subgraphs import Subgraph, has_unknown_size
 from persistor.fixtures.fixture import FixtureData, tolerance_of
 from persistor.graphdef.editing import cut
 from persistor.graphdef.effects import is_random
-from persistor.graphdef.graph import Graph, pre_order
+from persistor.graphdef.graph import Graph
 from persistor.graphdef.interface import PIPELINE_OPS, PLACEHOLDERS, tensor_spec
 from persistor.graphdef.lifting import lift_constants
-from persistor.graphdef.nodes import control_inputs, make_node, shape_proto, source_node
-from persistor.graphdef.tensorflow import GRAPH_ERRORS, NodeDef, tf
-from persistor.models.freezing import embed_variables
+from persistor.graphdef.nodes import shape_proto
+from persistor.graphdef.tensorflow import GRAPH_ERRORS, tf
+from persistor.models.carrying import handle_users, self_initialising, without_variables
 from persistor.runtimes.interface import Backend
 from persistor.tensors import Arrays, TensorSpec
 
 _FIRST_VERSION_WITH_SCALAR_PLACEHOLDERS = 22
-_UPDATES = ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp", "ResourceScatter")
 _TABLE_READS = ("LookupTableFindV2", "LookupTableSizeV2")
 
 
@@ -68,7 +67,7 @@ def prepare(graph: Graph, inputs: Arrays, outputs: Sequence[str]) -> Subgraph:
         _with_scalar_placeholders(graph),
         fed,
         list(tensors.values()),
-        stored_names={tensor: name for name, tensor in tensors.items() if tensor != name},
+        stored_names={own: name for name, own in names.items() if own != name},
         repairs=tuple(dict.fromkeys(repairs)),
     )
 
@@ -130,59 +129,7 @@ def _undo_freezing_side_effects(graph: Graph, keep: Collection[str]) -> Graph:
         # A converter's Grappler would lower loops to Switch and Merge, and lose their lists.
         if "_lower_using_switch_merge" in node.attr:
             node.attr["_lower_using_switch_merge"].b = False
-    for handle, storage, _ in _resources(graph, "MutableHashTableV2"):
-        if all(user.op in _TABLE_READS for user in _users(handle, graph)):
+    for handle, storage in self_initialising(graph, "MutableHashTableV2"):
+        if all(user.op in _TABLE_READS for user in handle_users(graph, handle)):
             storage.op = "HashTableV2"
-    return _without_idle_updates(graph, keep).prune(keep)
-
-
-def _without_idle_updates(graph: Graph, keep: Collection[str]) -> Graph:
-    """Makes a constant of each variable that is updated only after its last read.
-
-    The state of a stateful RNN is such a variable. This edits the nodes of `graph`.
-    """
-    kept = set(map(source_node, keep))
-    idle = []
-    for handle, storage, initialiser in _resources(graph, "VarHandleOp"):
-        users = _users(handle, graph)
-        updates = [user for user in users if user.op.startswith(_UPDATES)]
-        reads = {
-            user.name
-            for user in users
-            if not user.op.startswith(_UPDATES)
-            if user.op != "ReadVariableOp" or user.name in kept or graph.data_consumers(user.name)
-        }
-        is_assigned = initialiser.op == "AssignVariableOp"
-        start = graph.producer(initialiser.input[1]) if is_assigned else initialiser
-        follow_reads = (reads <= {node.name for node in graph.needed([u.name])} for u in updates)
-        if start.op == "Const" and updates and all(follow_reads):
-            idle.append((handle, storage, start, updates))
-    values = {}
-    for handle, storage, start, updates in idle:
-        for update in updates:
-            update.CopyFrom(make_node(update.name, "NoOp", control_inputs(update)))
-        name = handle.name
-        values[name] = tf.make_ndarray(start.attr["value"].tensor)
-        handle.CopyFrom(storage)
-        handle.name = name
-    return embed_variables(Graph(graph.proto).prune(keep), values) if values else graph
-
-
-def _resources(graph: Graph, op: str) -> list[tuple[NodeDef, NodeDef, NodeDef]]:
-    """Returns the nodes (handle, storage, initialiser) of each variable or table of type `op`."""
-    return [
-        (node, graph.producer(node.input[0]), graph.producer(node.input[1]))
-        for node in graph
-        if node.op == "Identity" and len(node.input) == 2
-        if node.input[0] == f"{node.name}/storage" and graph.producer(node.input[0]).op == op
-    ]
-
-
-def _users(handle: NodeDef, graph: Graph) -> list[NodeDef]:
-    """Returns the ops that take a resource's handle, directly or through Identity ops."""
-
-    def copies(name: str) -> list[str]:
-        return [node.name for node in graph.data_consumers(name) if node.op == "Identity"]
-
-    names = pre_order([handle.name], copies)
-    return [node for name in names for node in graph.data_consumers(name) if node.op != "Identity"]
+    return without_variables(graph, keep)

@@ -6,8 +6,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from persistor.errors import ModelError
-from persistor.execution.intermediates import fetch_live
-from persistor.execution.session import GraphRunner
+from persistor.execution.intermediates import TensorRunner
 from persistor.execution.subgraphs import Subgraph
 from persistor.models.protocol import Model, open_options
 from persistor.runtimes.causes import InnerTensorMatched
@@ -15,9 +14,6 @@ from persistor.runtimes.interface import Backend, ModelFile, Port, Session
 from persistor.tensors import Arrays, TensorSpec
 
 _Found = TypeVar("_Found")
-
-# In a graph without these ops, every tensor has a value, and fetching it changes no result.
-_NEED_SEPARATE_RUN = ("Switch", "Enter", "TemporaryVariable")
 
 
 class _TensorFlow(Backend):
@@ -31,24 +27,20 @@ class _GraphSession(Session):
     """Runs a graph. Returns its outputs, and those intermediates that TensorFlow can fetch."""
 
     def __init__(self, subgraph: Subgraph) -> None:
-        self._graph = subgraph.graph
-        is_separate = any(word in node.op for node in self._graph for word in _NEED_SEPARATE_RUN)
-        self._separate = list(subgraph.intermediates) if is_separate else []
-        self._together = [*subgraph.outputs, *(() if is_separate else subgraph.intermediates)]
-        self._runner = GraphRunner(self._graph, [*subgraph.inputs, *self._together])
+        self._tensors = TensorRunner(
+            subgraph.graph, subgraph.inputs, subgraph.outputs, subgraph.intermediates
+        )
 
     def run(self, feeds: Arrays) -> Arrays:
-        values = self._runner.run(feeds, self._together)
-        self.repairs = tuple(self._runner.repairs)
-        if self._separate:
-            values |= fetch_live(self._graph, feeds, self._separate)[0]
+        values, _ = self._tensors.run(feeds)
+        self.repairs = tuple(self._tensors.runner.repairs)
         return values
 
     def reset(self) -> None:
-        self._runner.close()  # Its next run opens a new TensorFlow session.
+        self._tensors.reset()
 
     def close(self) -> None:
-        self._runner.close()
+        self._tensors.close()
 
 
 class _ModelSession(Session):
@@ -73,7 +65,7 @@ class _ModelSession(Session):
         return computed.predictions
 
     def reset(self) -> None:
-        if self._model.has_changed_state:
+        if not self._model.reset():
             self._opened.close()
             self._model = self._opened.enter_context(self._load())
 

@@ -1,19 +1,19 @@
 """Implements the `Model` protocol for a Keras model: runs it, and freezes it into a graph."""
 
 import contextlib
-from collections.abc import Collection, Iterator, Sequence
+import functools
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from persistor.errors import ModelError, did_you_mean, listed
 from persistor.execution.session import GraphRunner, session_config
-from persistor.graphdef.canonical import canonical
-from persistor.graphdef.editing import with_public_names
-from persistor.graphdef.effects import READERS, check_side_effects, is_random, leaves_state
+from persistor.graphdef.effects import READERS, check_side_effects, is_random, lasting_ops
 from persistor.graphdef.graph import Graph
 from persistor.graphdef.interface import numpy_dtype
 from persistor.graphdef.outlines import Weights
+from persistor.graphdef.state import state_pairs
 from persistor.graphdef.tensorflow import (
     GRAPH_ERRORS,
     NodeDef,
@@ -26,7 +26,7 @@ from persistor.models.function import ConcreteFunction, freeze_function
 from persistor.models.graph import FileAccess
 from persistor.models.keras.files import named_variables
 from persistor.models.keras.libraries import check_usable, file_settings, library_of
-from persistor.models.keras.signature import state_variables
+from persistor.models.keras.live_state import LiveVariables, recurrent_states
 from persistor.models.keras.tracing import KerasTrace, is_storable, trace
 from persistor.models.keras_internals import LiveModel, Nested
 from persistor.models.protocol import Computed, FrozenGraph, OpenOptions, OptionalInput
@@ -43,6 +43,14 @@ class _PrunedModel:
     function: ConcreteFunction
     warnings: tuple[Cause, ...]
     reads_files: bool
+    prune: Callable[[], ConcreteFunction]
+    """Makes `function` again, with random ops that start from their seeds."""
+    lasting_ops: list[NodeDef]
+    state: Collection[str]
+    """The names of the variables that a run leaves for the next one."""
+    scratch: Collection[str]
+    """The names of the other variables that a run changes, such as random seeds."""
+    has_run: bool = False
     frozen: FrozenGraph | None = None
     runner: GraphRunner | None = None
     """The runner for the frozen graph. It is None unless Keras has failed to run `function`."""
@@ -52,7 +60,6 @@ class KerasModel:
     """A `Model` that runs a Keras model. Its tensors are named after its inputs and layers."""
 
     runs_frozen_graph = False
-    has_changed_state = False
 
     def __init__(
         self,
@@ -68,8 +75,10 @@ class KerasModel:
         check_usable(library)
         self.label = label
         self._model, self._library, self._options = model, library, options
-        self._states = state_variables(model)
-        self._notes = (*notes, KerasRemark(KerasEvent.STATE_WAS_RESET)) if self._states else notes
+        states = recurrent_states(model)
+        self._live = LiveVariables(states)
+        self._notes = (*notes, KerasRemark(KerasEvent.STATE_WAS_RESET)) if states else notes
+        self._last: _PrunedModel | None = None
         self._warnings = warnings
         self._is_file = is_file
         self._file_access = FileAccess(options)
@@ -181,10 +190,33 @@ class KerasModel:
             files=self._file_access.files,
         )
 
+    @property
+    def carried(self) -> Arrays:
+        if (part := self._last) is None:
+            return {}
+        return part.runner.carried if part.runner else self._live.values(self._frozen(part).state)
+
+    def has_state(self, fed: Collection[str], outputs: Sequence[str]) -> bool:
+        part = self._part(fed, outputs)
+        return bool(part.state and self._frozen(part).state)
+
+    def reset(self) -> bool:
+        self._live.reset()
+        self._last = None
+        used = [part for part in self._parts.values() if part.has_run]
+        for part in used:
+            if part.runner:
+                part.runner.reset()
+            elif part.lasting_ops:
+                part.function = part.prune()
+        return all(is_random(node) for part in used for node in part.lasting_ops)
+
     def freeze(self, fed: Collection[str], outputs: Sequence[str]) -> FrozenGraph:
         return self._frozen(self._part(fed, outputs))
 
     def close(self) -> None:
+        self._live.release()
+        self._last = None
         functions = [part.function for part in self._parts.values()]
         for part in self._parts.values():
             if part.runner is not None:
@@ -227,36 +259,42 @@ class KerasModel:
             wanted = sorted(set(outputs))
             traced = self._trace_for(fed, wanted)
             inputs = [name for name in traced.inputs if name in fed]
-            function = traced.function.prune(
-                [traced.inputs[name] for name in inputs], [traced.tensors[name] for name in wanted]
-            )
+            feeds = [traced.inputs[name] for name in inputs]
+            fetches = [*(traced.tensors[name] for name in wanted), *traced.updates(wanted)]
+            prune = functools.partial(traced.function.prune, feeds, fetches)
+            function = prune()
             graph = Graph(function.graph.as_graph_def())
             results = [tensor.name for tensor in function.outputs]
             if not self._options.trust:
                 check_side_effects(graph, results)
-            # An update of a variable runs even where no output waits for it.
-            self.has_changed_state |= leaves_state(graph, graph.nodes)
+            self._live.borrow(traced.function, traced.written)
+            state = traced.state(wanted)
             self._parts[key] = _PrunedModel(
                 inputs,
                 wanted,
                 function,
                 _training_warnings(traced, graph, wanted),
                 any(node.op in READERS for node in graph.all_nodes),
+                prune,
+                lasting_ops(graph, results),
+                state,
+                [name for name in traced.written if name in graph.nodes and name not in state],
             )
         return self._parts[key]
 
     def _compute(self, part: _PrunedModel, inputs: Arrays) -> dict[str, np.ndarray]:
         fed = {name: inputs[name] for name in part.inputs}
+        self._last, part.has_run = part, True
         if part.runner is None:
             dtypes = [tensor.dtype for tensor in part.function.inputs]
             with (
                 contextlib.suppress(*GRAPH_ERRORS),
-                self._reset_state(),
                 function_calls_with(session_config()),  # A caller's process may have Grappler on.
                 tf.device("/cpu:0"),
             ):
                 results = part.function(*map(tf.constant, fed.values(), dtypes))
-                named = zip(part.outputs, results, strict=True)
+                self._live.reset(part.scratch)  # The frozen graph does not carry these either.
+                named = zip(part.outputs, results, strict=False)
                 return {name: as_array(result.numpy(), name) for name, result in named}
         # The runner either repairs the graph or explains what is wrong with it.
         runner = part.runner or GraphRunner(self._frozen(part).graph, [*fed, *part.outputs])
@@ -270,23 +308,12 @@ class KerasModel:
 
     def _frozen(self, part: _PrunedModel) -> FrozenGraph:
         if part.frozen is None:
-            with self._reset_state():
-                graph = freeze_function(part.function, self._weights)
             inputs = dict(zip(part.inputs, (t.name for t in part.function.inputs), strict=False))
-            outputs = dict(zip(part.outputs, (t.name for t in part.function.outputs), strict=True))
-            graph = canonical(with_public_names(graph, inputs, outputs), part.outputs, part.inputs)
-            part.frozen = FrozenGraph(graph, graph.to_bytes())
+            outputs = dict(zip(part.outputs, (t.name for t in part.function.outputs), strict=False))
+            with self._live.as_opened():
+                graph = freeze_function(part.function, inputs, outputs, self._weights)
+            part.frozen = FrozenGraph(graph, graph.to_bytes(), state_pairs(graph))
         return part.frozen
-
-    @contextlib.contextmanager
-    def _reset_state(self) -> Iterator[None]:
-        """Zeroes the state of stateful layers, and restores that state after the `with` block."""
-        with contextlib.ExitStack() as undo:
-            for state in self._states:
-                values = state.numpy()
-                undo.callback(state.assign, values)
-                state.assign(np.zeros_like(values))
-            yield
 
 
 def _has_outputs(traced: KerasTrace, outputs: Sequence[str]) -> bool:

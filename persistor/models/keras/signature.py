@@ -19,7 +19,7 @@ from persistor.graphdef.tensorflow import tf
 from persistor.models import keras_internals
 from persistor.models.function import named_leaves
 from persistor.models.keras.libraries import structures
-from persistor.models.keras_internals import KerasTensor, LiveModel, Nested, Weight, is_keras3
+from persistor.models.keras_internals import KerasTensor, LiveModel, Nested, is_keras3
 from persistor.tensors import plain_name
 
 _MAX_DTYPE_GUESSES = 8
@@ -102,13 +102,6 @@ def _fitted(slot: InputSlot, array: object, has_dtype: bool) -> InputSlot:
         slot = replace(slot, dtype=tf.string if kind in "OSU" else tf.as_dtype(array.dtype))
     fits = slot.with_any_batch().shape.is_compatible_with(array.shape)
     return slot if fits else replace(slot, shape=tf.TensorShape(array.shape))
-
-
-def state_variables(model: LiveModel) -> list[Weight]:
-    """Returns the variables that stateful recurrent layers keep from one call to the next."""
-    layers = (one for one in keras_internals.all_layers(model) if getattr(one, "stateful", False))
-    states = tf.nest.flatten([list(getattr(layer, "states", None) or ()) for layer in layers])
-    return [state for state in states if hasattr(state, "assign")]
 
 
 def _declared(tensor: KerasTensor) -> InputSlot:

@@ -14,7 +14,7 @@ from types import ModuleType
 
 from persistor.errors import ModelError, listed
 from persistor.graphdef.editing import legal_name, legal_names
-from persistor.graphdef.graph import reachable
+from persistor.graphdef.graph import Graph, reachable
 from persistor.graphdef.interface import numpy_dtype
 from persistor.graphdef.tensorflow import (
     automatic_control_dependencies,
@@ -22,6 +22,7 @@ from persistor.graphdef.tensorflow import (
     tf,
     without_autograph,
 )
+from persistor.graphdef.variables import WrittenVariable, state_variables, written_variables
 from persistor.models import keras_internals
 from persistor.models.function import ConcreteFunction, named_leaves, named_results
 from persistor.models.keras.libraries import describe_keras_error, structures
@@ -75,15 +76,45 @@ class KerasTrace:
         found = join_name(found, index) if index else found
         return found if found in tensors else None
 
-    def upstream_ops(self, names: Iterable[str]) -> set[tf.Operation]:
+    @functools.cached_property
+    def _graph(self) -> Graph:
+        return Graph(self.function.graph.as_graph_def())
+
+    @functools.cached_property
+    def written(self) -> Mapping[str, WrittenVariable]:
+        """The variables that the model changes, by the name of the node that captures each."""
+        handles = [tensor.op.name for tensor in self.function.graph.internal_captures]
+        return written_variables(self._graph, list(self._graph), handles)
+
+    def state(self, names: Iterable[str]) -> Mapping[str, WrittenVariable]:
+        """Returns the variables through which one call affects the named tensors in later calls."""
+        return state_variables(self._graph, self.written, (self.tensors[n].name for n in names))
+
+    def updates(self, names: Iterable[str]) -> list[tf.Tensor]:
+        """Returns a tensor that waits for every update of the state behind the named tensors.
+
+        The list is empty if there is no such state. A layer's output does not wait for them.
+        """
+        if not (writers := self._writers(names)):
+            return []
+        with self.function.graph.as_default(), tf.control_dependencies(writers):
+            return [tf.identity(False, name="state_is_updated")]
+
+    def _writers(self, names: Iterable[str]) -> list[tf.Operation]:
+        nodes = (node for variable in self.state(names).values() for node in variable.writers)
+        return [self.function.graph.get_operation_by_name(node.name) for node in nodes]
+
+    def upstream_ops(
+        self, names: Iterable[str], also: Iterable[tf.Operation] = ()
+    ) -> set[tf.Operation]:
         return reachable(
-            (self.tensors[name].op for name in names),
+            [*(self.tensors[name].op for name in names), *also],
             lambda op: [*(tensor.op for tensor in op.inputs), *op.control_inputs],
         )
 
     def inputs_of(self, outputs: Iterable[str]) -> list[str]:
         if (key := frozenset(outputs)) not in self._inputs_of:
-            ops = self.upstream_ops(key)
+            ops = self.upstream_ops(key, self._writers(key))
             self._inputs_of[key] = [name for name, t in self.inputs.items() if t.op in ops]
         return list(self._inputs_of[key])
 
