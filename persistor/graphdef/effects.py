@@ -162,7 +162,7 @@ def random_nodes(graph: Graph, outputs: Iterable[str], fed: Collection[str] = ()
 
 
 def lasting_ops(graph: Graph, outputs: Iterable[str], fed: Collection[str] = ()) -> list[NodeDef]:
-    """Returns the ops whose kernels may remember a run, such as random ops. Variables are left out."""
+    """Returns the ops, other than variables, that may remember a run, such as random ops."""
     return [
         node
         for node in graph.executed(outputs, fed)
