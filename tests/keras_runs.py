@@ -31,6 +31,7 @@ def assert_close(actual, expected):
 
 def run_and_replay(model, inputs, outputs=None, intermediates=()):
     """What Keras computes, once the frozen graph has been found to give the same."""
+    model.reset()
     run = model.run(inputs, outputs or model.own_outputs(), intermediates)
     values = {**run.predictions, **run.intermediates}
     frozen = model.freeze(inputs, [*run.predictions, *run.intermediates])

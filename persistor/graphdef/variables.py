@@ -60,7 +60,8 @@ def written_variables(
             for argument in arguments[position : position + 1]:
                 if uses(inner, argument, (*callers, function)).writers:
                     return True
-        return node.op.startswith(WRITES) and not _TRAINING_UPDATE.search(node.name)
+        path = "/".join([*callers, node.name])
+        return node.op.startswith(WRITES) and not _TRAINING_UPDATE.search(path)
 
     def uses(index: NodeIndex, name: str, callers: tuple[str, ...]) -> WrittenVariable:
         def onward(handle: str) -> list[str]:

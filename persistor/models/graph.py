@@ -21,6 +21,7 @@ from persistor.graphdef.graph import Graph
 from persistor.graphdef.interface import input_specs, likely_outputs, tensor_spec
 from persistor.graphdef.known_values import KnownValues
 from persistor.graphdef.outlines import Weights
+from persistor.graphdef.saturation import End, find_ends
 from persistor.graphdef.state import state_pairs, without_next_state
 from persistor.graphdef.variables import VARIABLES, session_state
 from persistor.models.causes import TrainingMode
@@ -161,9 +162,16 @@ class GraphModel:
             files=self.file_access.files,
         )
 
+    def ends(self, fed: Collection[str], outputs: Sequence[str]) -> list[End] | None:
+        return find_ends(self.graph, {name: name for name in outputs}, fed)
+
     def has_state(self, fed: Collection[str], outputs: Sequence[str]) -> bool:
         frozen = self.freeze(fed, outputs)
         return bool(frozen.state or session_state(frozen.graph, outputs, fed))
+
+    @property
+    def has_changed_state(self) -> bool:
+        return not self.reset()
 
     def reset(self) -> bool:
         self.carried = {}
@@ -197,15 +205,13 @@ class GraphModel:
         graph, fetched = frozen.graph, [*outputs, *frozen.state.values()]
         if not self.options.trust:
             check_side_effects(graph, fetched, fed)
+        elif SideEffect.PYTHON in map(side_effect, graph.executed(fetched, fed)):
+            self._calls_python = True
         self.file_access.check_graph(graph, fetched, fed)
         if unfed := [s.name for s in self.open_inputs(outputs, fed) if not s.has_default]:
             raise ModelError(
                 f"the outputs of {self.label} also need {listed(unfed)}. Add each of these to "
                 "the entry's `inputs`."
-            )
-        if self.options.trust:
-            self._calls_python |= SideEffect.PYTHON in map(
-                side_effect, graph.executed(fetched, fed)
             )
         inner = intermediate_names(graph, fed, outputs, globs) if globs else []
         return TensorRunner(graph, fed, outputs, inner), inner

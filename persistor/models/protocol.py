@@ -14,6 +14,7 @@ from persistor.tensors import Arrays, TensorSpec
 
 if TYPE_CHECKING:
     from persistor.graphdef.graph import Graph
+    from persistor.graphdef.saturation import End
 
 
 class OptionalInput(TensorSpec):
@@ -134,6 +135,12 @@ class Model(Protocol):
 
         Each call starts from the state that the last one left, and repeated calls are fast.
         `intermediates` are globs, and one that matches no tensor raises a ModelError.
+        """
+
+    def ends(self, fed: Collection[str], outputs: Sequence[str]) -> "list[End] | None":
+        """Returns the saturating ops near `outputs`, or None if a function call hides them.
+
+        `run` and `freeze` accept each `End.tensor` as another output, beside `outputs`.
         """
 
     def has_state(self, fed: Collection[str], outputs: Sequence[str]) -> bool:

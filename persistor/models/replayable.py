@@ -4,7 +4,7 @@ The graph decides the names and dtypes of the tensors, because a fixture's files
 """
 
 import contextlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -29,6 +29,7 @@ from persistor.graphdef.effects import check_reads_no_files, check_side_effects
 from persistor.graphdef.graph import Graph
 from persistor.graphdef.graph_files import read_graph
 from persistor.graphdef.interface import numpy_dtype
+from persistor.graphdef.state import state_pairs
 from persistor.models.opening import open_model
 from persistor.models.protocol import OpenOptions, open_options
 from persistor.results import Cause
@@ -62,13 +63,16 @@ def load_replayable(
     with open_stored(folder) as opened:
         early = early if early and early.is_current else None
         stored = early.stored if early else opened
+        behind = stored.record.provenance.behind if stored.record else {}
         if model.download:
             options = recorded_options(folder, stored.record, trust)
-            graph = _downloaded(model.download, stored.tensors(), options)
+            graph = _downloaded(model.download, stored.tensors(), behind, options)
         else:
             graph = read_graph(stored.graph_file)[0]
         roles = tuple(Role) if intermediates else (Role.INPUT, Role.PREDICTION)
-        arrays, through_double = _read(stored.tensors(roles), graph, early)
+        # The graph lacks a tensor behind a saturating end if only a sample of it was stored.
+        tensors = (t for t in stored.tensors(roles) if t.names[0] not in behind or _find(t, graph))
+        arrays, through_double = _read(tensors, graph, early)
         fixture, damage = stored.with_values(arrays), stored.damage()
     if not fixture.predictions:
         raise FixtureError(
@@ -76,7 +80,8 @@ def load_replayable(
             "copy the fixture again."
         )
     if not trust:
-        fetched = [*fixture.predictions, *fixture.intermediates]
+        updates = [*fixture.state.values(), *state_pairs(graph).values()]
+        fetched = [*fixture.predictions, *fixture.intermediates, *updates]
         check_side_effects(graph, fetched, fixture.inputs)
         check_reads_no_files(graph, fetched, fixture.inputs)
     allowances = PublishedQuirks(stored.record is None, through_double)
@@ -110,13 +115,17 @@ def _read(
     return arrays, frozenset(through_double)
 
 
-def _downloaded(path: Path, tensors: list[StoredTensor], options: OpenOptions) -> Graph:
+def _downloaded(
+    path: Path, tensors: list[StoredTensor], behind: Collection[str], options: OpenOptions
+) -> Graph:
     """Opens a downloaded model, and freezes the subgraph that the fixture's tensors need."""
     options = replace(options, project_folders=())
     with contextlib.closing(open_model(path, options)) as model:
         fed = [model.find_input(t.names[0]).name for t in tensors if t.role is Role.INPUT]
         fetched = [t for t in tensors if t.role is Role.PREDICTION or t.is_recorded]
-        outputs = [model.find_output(t.names[0]) for t in fetched if t.role is not Role.INPUT]
+        names = [t.names[0] for t in fetched if t.role is not Role.INPUT]
+        outputs = [model.find_output(name) for name in names if name not in behind]
+        outputs += [end.tensor for end in model.ends(fed, outputs) or () if end.tensor in behind]
         return model.freeze(fed, list(dict.fromkeys(outputs))).graph
 
 

@@ -1,8 +1,8 @@
 """Makes the graph that a runtime receives from a stored graph, with as few changes as possible.
 
 Some changes undo side effects of persistor's own freezing, so that no runtime is blamed for them.
-A stored graph keeps the variables that it writes, asks TensorFlow to lower its loops, and has a mutable
-table for each captured table. A graph that a converter freezes has none of these side effects.
+A stored graph keeps the variables that it writes, asks TensorFlow to lower its loops, and has a
+mutable table for each captured table. A graph that a converter freezes has none of these.
 """
 
 from collections.abc import Collection, Sequence
@@ -19,6 +19,7 @@ from persistor.graphdef.graph import Graph
 from persistor.graphdef.interface import PIPELINE_OPS, PLACEHOLDERS, tensor_spec
 from persistor.graphdef.lifting import lift_constants
 from persistor.graphdef.nodes import shape_proto
+from persistor.graphdef.state import initial_state
 from persistor.graphdef.tensorflow import GRAPH_ERRORS, tf
 from persistor.models.carrying import handle_users, self_initialising, without_variables
 from persistor.runtimes.interface import Backend
@@ -33,13 +34,19 @@ def prepare_for(
 ) -> Subgraph:
     """Returns a fixture's graph in the form that `backend` receives.
 
-    TensorFlow receives the stored graph unchanged, and must also compute the intermediates.
+    TensorFlow receives the stored graph unchanged, and must also compute the intermediates. If the
+    fixture has several runs, its state is among the inputs and the outputs.
     """
+    inputs, outputs = fixture.inputs, list(fixture.predictions)
+    if fixture.later_runs:
+        starts = {n: v for n, v in initial_state(graph).items() if n in fixture.state}
+        inputs = {**starts, **inputs}
+        outputs = list(dict.fromkeys([*outputs, *fixture.state.values()]))
     if backend.is_reference:
         _check_outputs_are_initialised(graph, fixture)
-        others = [name for name in fixture.intermediates if name not in fixture.predictions]
-        return Subgraph(graph, fixture.inputs, list(fixture.predictions), intermediates=others)
-    subgraph = prepare(graph, fixture.inputs, list(fixture.predictions))
+        others = [name for name in fixture.intermediates if name not in outputs]
+        return Subgraph(graph, inputs, outputs, intermediates=others)
+    subgraph = prepare(graph, inputs, outputs)
     subgraph = lifted(subgraph) if lift else subgraph
     return with_unknown_dimensions(subgraph, graph) if dynamic else subgraph
 

@@ -113,34 +113,6 @@ def test_a_dense_table_is_sent_to_a_saved_model():
         opened(lambda keys: table.lookup(keys), tf.TensorSpec([None], tf.int64))
 
 
-def test_an_update_that_the_outputs_do_not_see_is_left_out():
-    calls = tf.Variable(5.0)
-
-    def function(x):
-        result = x * calls
-        calls.assign_add(1.0)
-        return result
-
-    model = opened(function, SPEC)
-    for _ in range(2):
-        np.testing.assert_array_equal(predict(model, x=X)["output"], 5 * X)
-
-
-@pytest.mark.parametrize("nested", [False, True])
-def test_an_update_that_the_outputs_see_is_refused(nested):
-    calls = tf.Variable(5.0)
-
-    def update():
-        calls.assign_add(1.0)
-
-    def function(x):
-        (tf.function(update) if nested else update)()
-        return x * calls
-
-    with pytest.raises(ModelError, match="changes a variable"):
-        opened(function, SPEC)
-
-
 def test_assertions_survive_freezing():
     def function(x):
         tf.debugging.assert_positive(x, message="must be positive")

@@ -25,7 +25,7 @@ def opened(source, **options):
 
 
 def assert_streams(model, steps, expected, output=None):
-    """The model gives `expected`, again after a reset, and so does its graph in stock TensorFlow."""
+    """The model gives `expected` after each reset, and so does its graph in a plain Session."""
     name = output or model.own_outputs()[0]
     assert [spec.name for spec in model.open_inputs([name])] == ["x"]
     for _ in range(2):

@@ -93,7 +93,7 @@ def test_lookup_tables_convert(tmp_path, runtime, is_saved):
     assert output_on(runtime, prepared(source, WORDS)).tolist() == [8, 101, 5]
 
 
-def test_update_that_reaches_the_output_stays(tmp_path):
+def test_update_that_reaches_the_output_becomes_a_plain_op(tmp_path):
     total = tf.Variable(1.0)
 
     def add(x):
@@ -104,5 +104,5 @@ def test_update_that_reaches_the_output_stays(tmp_path):
     subgraph = prepared(
         saved(tmp_path, add, tf.TensorSpec([], name="x"), total=total), np.array(5, "f4")
     )
-    assert "AssignAddVariableOp" in ops_of(subgraph.graph)
+    assert "VarHandleOp" not in ops_of(subgraph.graph)
     assert_close(run_plainly(subgraph.graph, subgraph.inputs, ["output_0"])["output_0"], 7)

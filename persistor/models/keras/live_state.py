@@ -33,7 +33,7 @@ class LiveVariables:
         self._give_back = contextlib.ExitStack()
 
     def borrow(self, function: ConcreteFunction, names: Collection[str]) -> None:
-        """Takes over the recurrent states, and the variables that `function` captures as `names`."""
+        """Takes over the recurrent states, and the captures of `function` in `names`."""
         by_handle = {id(variable.handle): variable for variable in function.graph.variables}
         for state in self._recurrent:
             self._start(state, is_zeroed=True)

@@ -13,6 +13,7 @@ from persistor.graphdef.effects import READERS, check_side_effects, is_random, l
 from persistor.graphdef.graph import Graph
 from persistor.graphdef.interface import numpy_dtype
 from persistor.graphdef.outlines import Weights
+from persistor.graphdef.saturation import End
 from persistor.graphdef.state import state_pairs
 from persistor.graphdef.tensorflow import (
     GRAPH_ERRORS,
@@ -103,6 +104,7 @@ class KerasModel:
         return self._traces[key]
 
     def _trace_for(self, fed: Collection[str], outputs: Sequence[str]) -> KerasTrace:
+        outputs = self._visible(outputs)
         unfed = [name for name in self._trace.inputs_of(outputs) if name not in fed]
         if missing := [name for name in unfed if not self._is_optional_for(name, outputs)]:
             raise ModelError(
@@ -115,6 +117,10 @@ class KerasModel:
                 "inputs."
             )
         return traced
+
+    def _visible(self, outputs: Sequence[str]) -> list[str]:
+        """Returns `outputs` without the tensors inside layers, which only one trace knows."""
+        return [n for n in outputs if not any(n in one.hidden for one in self._traces.values())]
 
     def _is_optional_for(self, name: str, outputs: Sequence[str]) -> bool:
         if name not in self._trace.placeholders.optional:
@@ -156,7 +162,7 @@ class KerasModel:
         return self._storable(found)
 
     def open_inputs(self, outputs: Sequence[str], fed: Collection[str] = ()) -> list[TensorSpec]:
-        specs = []
+        specs, outputs = [], self._visible(outputs)
         for name in (name for name in self._trace.inputs_of(outputs) if name not in fed):
             spec = self.find_input(name)
             if self._is_optional_for(name, outputs):
@@ -171,7 +177,7 @@ class KerasModel:
         key = (tuple(inputs), tuple(outputs), tuple(intermediates))
         if key not in self._selections:
             self._selections[key] = _select_intermediates(
-                self._trace_for(inputs, outputs), inputs, outputs, intermediates
+                self._trace_for(inputs, outputs), inputs, self._visible(outputs), intermediates
             )
         recorded, left_out = self._selections[key]
         part = self._part(inputs, [*outputs, *recorded])
@@ -196,9 +202,16 @@ class KerasModel:
             return {}
         return part.runner.carried if part.runner else self._live.values(self._frozen(part).state)
 
+    def ends(self, fed: Collection[str], outputs: Sequence[str]) -> list[End] | None:
+        return self._trace_for(fed, outputs).ends(outputs)
+
     def has_state(self, fed: Collection[str], outputs: Sequence[str]) -> bool:
         part = self._part(fed, outputs)
         return bool(part.state and self._frozen(part).state)
+
+    @property
+    def has_changed_state(self) -> bool:
+        return not self.reset()
 
     def reset(self) -> bool:
         self._live.reset()

@@ -19,6 +19,7 @@ from persistor.graphdef.tensorflow import tf
 from persistor.models import keras_internals
 from persistor.models.function import named_leaves
 from persistor.models.keras.libraries import structures
+from persistor.models.keras.live_state import recurrent_states
 from persistor.models.keras_internals import KerasTensor, LiveModel, Nested, is_keras3
 from persistor.tensors import plain_name
 
@@ -65,7 +66,7 @@ def signatures(
     else:
         arguments, is_batch_chosen = _first_call_arguments(model, library, label), False
         choices = list(_variants(arguments, batch, has_dtypes=not is_keras3(library)))
-    if is_batch_chosen or state_variables(model):
+    if is_batch_chosen or recurrent_states(model):
         return choices
     return [s for one in choices for s in (tree.map_structure(InputSlot.with_any_batch, one), one)]
 

@@ -8,14 +8,15 @@ import functools
 import threading
 import warnings
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from types import ModuleType
 
 from persistor.errors import ModelError, listed
 from persistor.graphdef.editing import legal_name, legal_names
 from persistor.graphdef.graph import Graph, reachable
 from persistor.graphdef.interface import numpy_dtype
+from persistor.graphdef.saturation import End, find_ends
 from persistor.graphdef.tensorflow import (
     automatic_control_dependencies,
     set_function_attribute,
@@ -29,7 +30,7 @@ from persistor.models.keras.libraries import describe_keras_error, structures
 from persistor.models.keras.signature import Placeholders, is_functional, signatures
 from persistor.models.keras.stored_code import undefined_name_advice
 from persistor.models.keras_internals import KERAS_PACKAGES, Layer, LiveModel, Nested
-from persistor.tensors import find_name, join_name, split_name
+from persistor.tensors import find_name, join_name, plain_name, split_name
 
 _PATCHING = threading.RLock()
 
@@ -64,6 +65,8 @@ class KerasTrace:
     outputs: list[str] = field(default_factory=list)
     output_keys: dict[str, str] = field(default_factory=dict)
     """Maps each key of the dict that the model returns, if it returns one, to an output's name."""
+    hidden: set[str] = field(default_factory=set)
+    """The names in `tensors` that `ends` gave to tensors inside layers."""
     _inputs_of: dict[frozenset[str], list[str]] = field(default_factory=dict)
 
     def find(self, name: str) -> str | None:
@@ -117,6 +120,20 @@ class KerasTrace:
             ops = self.upstream_ops(key, self._writers(key))
             self._inputs_of[key] = [name for name, t in self.inputs.items() if t.op in ops]
         return list(self._inputs_of[key])
+
+    def ends(self, outputs: Sequence[str]) -> list[End] | None:
+        """Returns the saturating ops near `outputs`, and names the tensors that feed those ops."""
+        tensors = {name: plain_name(self.tensors[name].name) for name in outputs}
+        ends = find_ends(self._graph, tensors, [tensor.op.name for tensor in self.inputs.values()])
+        return ends and [replace(end, tensor=self._name_for(end.tensor)) for end in ends]
+
+    def _name_for(self, edge: str) -> str:
+        tensor = self.function.graph.get_tensor_by_name("{}:{}".format(*split_name(edge)))
+        if known := [name for name, value in self.tensors.items() if value is tensor]:
+            return known[0]
+        (name,) = self.add_results([(edge, tensor)])
+        self.hidden.add(name)
+        return name
 
     def add_layers(
         self, found: list[tuple[str, list[LayerCall]]], keys: Mapping[str, Nested]

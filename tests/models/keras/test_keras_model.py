@@ -220,8 +220,9 @@ def test_a_stateful_layer_starts_reset_and_a_live_one_keeps_its_state(keras):
     model = opened(live)
     for _ in range(2):
         assert_close(predict(model, steps), from_reset)
-    np.testing.assert_array_equal(layer.states[0].numpy(), state)
     assert "reset state" in sentence(model.run({"x": steps}, model.own_outputs()).notes[0])
+    model.close()
+    np.testing.assert_array_equal(layer.states[0].numpy(), state)
 
 
 def test_an_illegal_layer_name_gets_a_legal_one():
