@@ -38,12 +38,12 @@ def nested(x):
     return tf.square(tf.cond(tf.reduce_sum(x, name="total") > 0, positive, negative), "square")
 
 
-def test_every_tensor_is_recorded_by_one_further_run(monkeypatch):
+def test_every_tensor_is_recorded_in_the_run_of_the_outputs(monkeypatch):
     runs = []
     original = v1.Session.run
     monkeypatch.setattr(v1.Session, "run", lambda *a, **k: runs.append(1) or original(*a, **k))
     run = recorded(graph_of(lambda x: tf.add(*tf.split(tf.exp(x, "e"), 2, name="halves"))))
-    assert len(runs) == 2
+    assert len(runs) == 1
     assert_close(run.intermediates["e"], np.exp(X))
     assert_close(run.intermediates["halves:1"], np.exp(X)[2:])
     assert "x" not in run.intermediates
