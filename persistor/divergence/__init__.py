@@ -17,17 +17,22 @@ from dataclasses import dataclass
 from persistor.compare.tolerance import NO_OVERRIDE, ToleranceOverride
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ReplayOptions:
     """Options for running a fixture on a runtime, comparing it, and searching for faulty ops."""
 
     tolerance: ToleranceOverride = NO_OVERRIDE
     evidence: bool = False
+    """Whether failed tensors get histograms and pictures."""
     trust: bool = False
     lift: bool = True
+    """Whether constant data is turned into inputs, so that a converter cannot precompute it."""
     dynamic: bool = False
+    """Whether unknown input dimensions stay unknown, instead of being fixed to the stored sizes."""
     allow_rounding: bool = False
+    """Whether a tensor outside its tolerance still passes if rounding explains the difference."""
     all_ops: bool = False
+    """Whether a search goes on past the first op at fault."""
     all_wrong_ops: bool = False
     """Whether to search all ops if the first faulty op does not explain every wrong value."""
     typed_ops: bool = False

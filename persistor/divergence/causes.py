@@ -32,6 +32,16 @@ class RuntimeDoesNotStart(Cause):
     """The runtime cannot be loaded or fails on every graph, so no op is at fault."""
 
 
+@dataclass(frozen=True)
+class FailedRun(Cause):
+    """In a fixture with several `runs`, the run with the number `run` is the first that fails."""
+
+    run: int
+    runs: int
+    is_right_alone: bool = False
+    """Whether the runtime gets that run right on a newly opened model."""
+
+
 class Remark(Enum):
     # Why the op that is named is only the one that gives the wrong output.
     SEARCH_UNFINISHED = auto()
@@ -61,6 +71,7 @@ class Remark(Enum):
     FAILURE_NOT_REPRODUCED = auto()
     EVERY_GRAPH_UNSUPPORTED = auto()
     UNSORTED_TOP_K = auto()
+    NO_RUN_CRASHES_ALONE = auto()
     # The golden is in doubt.
     TENSORFLOW_DIFFERS_TOO = auto()
     RUNTIME_AGREES_WITH_TENSORFLOW = auto()

@@ -1,5 +1,6 @@
 """The part of the pytest plugin that runs a test once for each fixture under a folder."""
 
+import functools
 import os
 import warnings
 from collections.abc import Callable
@@ -108,10 +109,11 @@ def _backend(importer: object, timeout: float | None, raised: list[Exception]) -
     if not isinstance(found, FunctionBackend):
         return found
 
-    def watched(*arguments: object) -> object:
+    @functools.wraps(found.run)  # The signature shows whether the function takes `run`.
+    def watched(*arguments: object, **keywords: object) -> object:
         __tracebackhide__ = True
         try:
-            return found.run(*arguments)
+            return found.run(*arguments, **keywords)
         except Exception as error:
             raised.append(error)
             raise
@@ -137,7 +139,7 @@ def _load(folder: Path) -> Fixture:
     with open_stored(folder) as stored:
         check_undamaged(shown(folder), stored.damage())
         if stored.record or not (folder / GRAPH_FILE).is_file():
-            return Fixture(**vars(stored.load()))
+            return Fixture.copy_of(stored.load())
     # A published `dtypes` file may be wrong or missing, so TensorFlow reads them from the graph.
     from persistor.models.replayable import load_replayable
 

@@ -15,7 +15,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import msgspec
@@ -73,15 +73,13 @@ class CommandBackend(Backend):
 class CommandSession(Session):
     def __init__(self, backend: CommandBackend, file: ModelFile) -> None:
         self._command, self._timeout, self._file = backend.command, backend.timeout, file
-        self._runs, self._is_folded = 0, False
+        self.runs_so_far, self._is_folded = 0, False
+        self._files = contextlib.ExitStack()
 
     def run(self, feeds: Arrays) -> Arrays:
         wanted = self._file.outputs
         # Each request has a new folder, so that an earlier output cannot be read by mistake.
-        with tempfile.TemporaryDirectory(
-            prefix="persistor-", dir=SCRATCH.root, ignore_cleanup_errors=True
-        ) as scratch:
-            folder = Path(scratch)
+        with _new_folder() as folder:
             files = {
                 name: folder / f"{number}.{'json' if wanted[name] == 'string' else 'npy'}"
                 for number, name in enumerate(wanted, len(feeds))
@@ -91,32 +89,39 @@ class CommandSession(Session):
                 problem = f"the command answered ok, but wrote no file for {listed(missing)}."
                 raise CommandError(problem + quotation)
             arrays = {name: _read_tensor(file, name, quotation) for name, file in files.items()}
-        self._runs += 1
+        self.runs_so_far += 1
         return self.restore_dtypes(arrays, wanted, {"bfloat16": "float32", **self.narrowed})
 
     def reset(self) -> None:
-        self._runs = 0
+        self.runs_so_far = 0
 
     def is_folded(self) -> bool:
         return self._is_folded
 
     def close(self) -> None:
+        self._files.close()
         if self._file.source is None:  # For `replay`, the process stays for the next graph.
             _stop(self._command)
+
+    @functools.cached_property
+    def _model(self) -> str | list[str] | None:
+        """The request's key `graph`. It is the same for every run of this session."""
+        if self._file.source:
+            file = self._files.enter_context(_new_folder()) / "graph.pb"
+            file.write_bytes(self._file.source.graph.to_bytes())
+            return str(file)
+        return self._file.path and str(self._file.path.absolute())
 
     def _write_request(
         self, folder: Path, feeds: Arrays, files: Mapping[str, Path]
     ) -> dict[str, object]:
-        model, dtypes = self._file.path, self._file.outputs
-        if self._file.source:
-            model = folder / "graph.pb"
-            model.write_bytes(self._file.source.graph.to_bytes())
+        dtypes = self._file.outputs
         inputs = {name: _write_tensor(folder / str(n), feeds[name]) for n, name in enumerate(feeds)}
         return {
-            "graph": model and str(model.absolute()),
+            "graph": self._model,
             "inputs": {name: str(file) for name, file in inputs.items()},
             "outputs": [{"name": n, "dtype": dtypes[n], "file": str(files[n])} for n in files],
-            "run": self._runs,
+            "run": self.runs_so_far,
         }
 
     def _send(self, request: Mapping[str, object]) -> str:
@@ -135,6 +140,14 @@ class CommandSession(Session):
         self.narrowed, self._is_folded = answer.narrowed, answer.folded
         self.add_notes(NoteKind.FROM_IMPORTER.of(redact(note)) for note in answer.notes)
         return quotation
+
+
+@contextlib.contextmanager
+def _new_folder() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(
+        prefix="persistor-", dir=SCRATCH.root, ignore_cleanup_errors=True
+    ) as folder:
+        yield Path(folder).absolute()
 
 
 def _write_tensor(stem: Path, values: np.ndarray) -> Path:

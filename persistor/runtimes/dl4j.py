@@ -45,13 +45,15 @@ class _Dl4j(CommandBackend):
 
 class _Dl4jSession(CommandSession):
     def run(self, feeds: Arrays) -> Arrays:
-        """Runs the graph. If the Java process crashes, tries once more in a new process.
+        """Runs the graph. If Java crashes in the first run, tries once more in a new process.
 
         Some kernels of ND4J write outside their arrays, which can cause a crash on a later graph.
         """
         try:
             return super().run(feeds)
         except CommandError:
+            if self.runs_so_far:
+                raise  # A new process would lack what the earlier runs left, and so hide the bug.
             self.add_notes([NoteKind.RAN_AGAIN_AFTER_CRASH.of()])
         return super().run(feeds)
 

@@ -1,10 +1,14 @@
 """Uses a user's Python function `(model, inputs, outputs)` as a runtime.
 
-For `replay`, `model` is a GraphDef. For a target, it is the path of the model file, or None.
+For `replay`, `model` is a GraphDef. For a target, it is the path of the model file, a list of paths
+if there are several files, or None. A function that has a parameter `run` gets the number of earlier
+runs of that model, so that it can keep the model loaded.
 """
 
+import inspect
 import re
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -47,21 +51,34 @@ class FunctionBackend(Backend):
         self, run: Callable[..., object], reset: Callable[[], object] | None, file: Path | None
     ) -> None:
         self.run, self.reset, self.file = run, reset, file
+        self.counts_runs = _has_parameter(run, "run")
 
     def open(self, file: ModelFile) -> Session:
         return _FunctionSession(self, file)
 
 
+def _has_parameter(function: Callable[..., object], name: str) -> bool:
+    try:
+        return name in inspect.signature(function).parameters
+    except (TypeError, ValueError):  # A compiled function may have no signature.
+        return False
+
+
 class _FunctionSession(Session):
     def __init__(self, importer: FunctionBackend, file: ModelFile) -> None:
         self._importer, self._file = importer, file
-        self._has_run = self._is_folded = False
+        self._runs, self._is_folded = 0, False
+        self._model: object = file.path
 
     def run(self, feeds: Arrays) -> Arrays:
-        file, self._has_run = self._file, True
-        model = file.source.graph.copy() if file.source else file.path
+        file, importer = self._file, self._importer
+        # A function that does not count runs reads the graph each time, and may have changed it.
+        if file.source and not (self._runs and importer.counts_runs):
+            self._model = file.source.graph.copy()
+        run = partial(importer.run, run=self._runs) if importer.counts_runs else importer.run
+        self._runs += 1
         copies = {name: np.array(values) for name, values in feeds.items()}
-        returned = self._call(self._importer.run, model, copies, list(file.outputs))
+        returned = self._call(run, self._model, copies, list(file.outputs))
         if not isinstance(returned, Mapping):
             raise AnswerError(
                 f"the runtime returned a {type(returned).__name__}. "
@@ -80,9 +97,9 @@ class _FunctionSession(Session):
         return self.restore_dtypes(arrays, file.outputs, self.narrowed)
 
     def reset(self) -> None:
-        if self._has_run and self._importer.reset:
+        if self._runs and self._importer.reset:
             self._call(self._importer.reset)
-        self._has_run = False
+        self._runs = 0
 
     def is_folded(self) -> bool:
         return self._is_folded

@@ -16,7 +16,6 @@ import numpy as np
 
 from persistor.errors import MissingExtraError, PersistorError, import_extra
 from persistor.execution import NodeError
-from persistor.execution.subgraphs import Subgraph
 from persistor.files import decode_text
 from persistor.graphdef.functions import inline_calls
 from persistor.graphdef.graph import Graph
@@ -82,7 +81,10 @@ class _OpenCvSession(Session):
         edited = Graph(self._graph.copy())
         for name, values in self._inputs.items():
             self._add_input(edited.nodes[name], values)
-        self._outputs = self._add_outputs(edited, file.subgraph)
+        self._layers = add_output_nodes(edited.proto, file.subgraph.outputs)
+        for node in edited.proto.node[-len(self._layers) :]:
+            node.op = _COPY
+        self._outputs: dict[tuple[Shape, ...], dict[str, _BlobOutput]] = {}
         self._cv2 = import_extra("cv2", "opencv")
         if not hasattr(self._cv2.dnn, "readNetFromTensorflow"):
             raise MissingExtraError(
@@ -95,7 +97,7 @@ class _OpenCvSession(Session):
             self._net = self._cv2.dnn.readNetFromTensorflow(content)
 
     def run(self, feeds: Arrays) -> Arrays:
-        outputs, declared = self._outputs, self._file.outputs
+        outputs, declared = self._outputs_for(feeds), self._file.outputs
         with _errors():
             for name, values in feeds.items():
                 blob = self._cv2.Mat(self._to_blob(name, values), wrap_channels=False)
@@ -127,13 +129,13 @@ class _OpenCvSession(Session):
         if values.ndim == 1 and _COLUMN_OPS.intersection(_consumer_ops(name, graph)):
             self._columns.add(name)
 
-    def _add_outputs(self, edited: Graph, subgraph: Subgraph) -> dict[str, _BlobOutput]:
-        layers = add_output_nodes(edited.proto, subgraph.outputs)
-        for node in edited.proto.node[-len(layers) :]:
-            node.op = _COPY
-        fed = {name: values.shape for name, values in subgraph.inputs.items()}
-        shapes, outputs = static_shapes(subgraph.graph, fed, subgraph.outputs), {}
-        for name, layer in zip(subgraph.outputs, layers, strict=True):
+    def _outputs_for(self, feeds: Arrays) -> dict[str, _BlobOutput]:
+        """Returns the shape and layout that each output should have for these inputs."""
+        subgraph, fed = self._file.subgraph, {name: values.shape for name, values in feeds.items()}
+        if outputs := self._outputs.setdefault(tuple(fed.values()), {}):
+            return outputs
+        shapes = static_shapes(subgraph.graph, fed, subgraph.outputs)
+        for name, layer in zip(subgraph.outputs, self._layers, strict=True):
             shape, is_first = shapes.get(name), _is_written_channels_first(name, self._graph)
             rank = None if shape is None else len(shape)
             outputs[name] = _BlobOutput(layer, shape, _is_image(rank, is_first, self._graph))

@@ -29,6 +29,9 @@ class Runtime(Protocol):
 
         `graph` has a Placeholder for each array in `inputs`, with the same name.
         All three arguments are copies, so the importer may change them.
+
+        The function may also have a parameter `run`, which gets the number of earlier runs. From 1
+        on, `graph` is the same object again, and the importer should reuse the model that it loaded.
         """
         ...
 

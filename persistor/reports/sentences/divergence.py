@@ -2,6 +2,7 @@ from persistor.divergence.causes import (
     AllPassesFolded,
     DiffersFromListed,
     Explanation,
+    FailedRun,
     FailureKind,
     ListedButPasses,
     OpChange,
@@ -63,6 +64,9 @@ _REMARKS = {
     Remark.EVERY_GRAPH_UNSUPPORTED: (
         "the runtime gives the same answer for a graph with a single Identity op, so no op is named"
     ),
+    Remark.NO_RUN_CRASHES_ALONE: (
+        "the runs that were tried alone do not crash, so the crash may need the earlier runs"
+    ),
     Remark.UNSORTED_TOP_K: (
         "{nodes} has sorted=False, so TensorFlow may give its values in any order. "
         "Set `compare: unordered` in the tolerance of its outputs"
@@ -107,6 +111,17 @@ def _run_failure(cause: RunFailure) -> str:
         FailureKind.INVALID_SUBGRAPH: "TensorFlow cannot run this part of the graph.",
         FailureKind.MISSING_OUTPUT: f"the runtime gives no value for {cause.text}.",
     }.get(cause.kind, cause.text)
+
+
+@words
+def _failed_run(cause: FailedRun) -> str:
+    text = f"Run {cause.run:,} is the first that fails (the runs are 0 to {cause.runs - 1:,})."
+    if cause.is_right_alone:
+        text += (
+            " That run is right alone, and wrong only after the earlier runs. Check what the "
+            "runtime keeps between runs, such as state, buffers and cached shapes."
+        )
+    return text
 
 
 @words

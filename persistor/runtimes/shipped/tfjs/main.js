@@ -46,48 +46,52 @@ function toTensor({ dtype, shape, values }, takers) {
 const narrowedOf = (dtypes) =>
   Object.fromEntries(dtypes.filter((d) => HELD_AS[d] && HELD_AS[d] !== d).map((d) => [d, HELD_AS[d]]));
 
-let shipped = {}; // The last model.json that was loaded. It serves all the cases of a target.
+// The last model that was loaded. It serves a fixture's later runs, and all the cases of a target.
+let loaded = {};
 
-async function loadModelJson(file, inputs, outputs) {
-  if (shipped.file !== file) {
-    const json = JSON.parse(fs.readFileSync(file, "utf8").replace(/^\uFEFF/, ""));
-    const shard = (name) => {
-      const place = path.join(path.dirname(file), name);
-      if (!fs.existsSync(place)) throw new Error(`the weight file ${name} is missing. Put it next to ${path.basename(file)}.`);
-      return fs.readFileSync(place);
-    };
-    const weights = async (groups) => [
-      groups.flatMap((group) => group.weights),
-      new Uint8Array(Buffer.concat(groups.flatMap((group) => group.paths.map(shard)))).buffer,
-    ];
-    const model = await loadGraphModel({ load: () => tf.io.getModelArtifactsForJSON(json, weights) });
-    Object.values(model.weights).flat().forEach(tf.keep);
-    shipped = { file, model };
-  }
-  const given = Object.entries(inputs).map(([name, place]) => [name, tensors.read(place)]);
-  const feeds = Object.fromEntries(given.map(([name, values]) => [name, toTensor(values, () => [])]));
-  const narrowed = narrowedOf([...given.map(([, values]) => values), ...outputs].map(({ dtype }) => dtype));
-  return { model: shipped.model, feeds, narrowed };
+async function loadModelJson(file) {
+  const json = JSON.parse(fs.readFileSync(file, "utf8").replace(/^\uFEFF/, ""));
+  const shard = (name) => {
+    const place = path.join(path.dirname(file), name);
+    if (!fs.existsSync(place)) throw new Error(`the weight file ${name} is missing. Put it next to ${path.basename(file)}.`);
+    return fs.readFileSync(place);
+  };
+  const weights = async (groups) => [
+    groups.flatMap((group) => group.weights),
+    new Uint8Array(Buffer.concat(groups.flatMap((group) => group.paths.map(shard)))).buffer,
+  ];
+  const model = await loadGraphModel({ load: () => tf.io.getModelArtifactsForJSON(json, weights) });
+  return { model, nodes: [] };
 }
 
-function loadGraphDef(file, inputs, outputs) {
+// Returns a function that finds the node `name` and the nodes that read it.
+const takersOf = (name, nodes) => () =>
+  nodes.filter((node) => [node.name, ...node.input].some((edge) => edge.split(":")[0] === name));
+const toTensors = (pairs, nodes) =>
+  Object.fromEntries(pairs.map(([name, values]) => [name, toTensor(values, takersOf(name, nodes))]));
+
+function loadGraphDef(file) {
   const { topology, nodes } = readGraph(file);
   const unknown = (node) => dtypesOf(node).filter((dtype) => !HELD_AS[dtype]);
   const [lacking] = nodes.flatMap(unknown);
   if (lacking) {
     throw new Unsupported(nodes.filter((node) => unknown(node).length), `TensorFlow.js has no ${lacking}`);
   }
-  const takers = (name) => () =>
-    nodes.filter((node) => [node.name, ...node.input].some((edge) => edge.split(":")[0] === name));
-  const named = (pairs) =>
-    Object.fromEntries(pairs.map(([name, values]) => [name, toTensor(values, takers(name))]));
-  const weights = named(nodes.filter(({ op }) => op === "Const").map((n) => [n.name, constant(n)]));
-  const feeds = named(Object.entries(inputs).map(([name, place]) => [name, tensors.read(place)]));
+  const constants = nodes.filter(({ op }) => op === "Const").map((node) => [node.name, constant(node)]);
   const model = new GraphModel({});
-  model.loadWithWeightMap({ modelTopology: topology }, weights);
-  // An op such as Where returns int64, although no attribute of the graph names that dtype.
-  const dtypes = [...nodes.flatMap(dtypesOf), ...outputs.map(({ dtype }) => dtype)];
-  return { model, feeds, narrowed: narrowedOf(dtypes) };
+  model.loadWithWeightMap({ modelTopology: topology }, toTensors(constants, nodes));
+  return { model, nodes };
+}
+
+async function load(file) {
+  if (loaded.file !== file) {
+    const old = loaded.model;
+    loaded = {};
+    old?.dispose();
+    loaded = { file, ...(await (/\.json$/i.test(file) ? loadModelJson : loadGraphDef)(file)) };
+    Object.values(loaded.model.weights).flat().forEach(tf.keep);
+  }
+  return loaded;
 }
 
 // Rejects ops that TensorFlow.js lacks, and records the running node, since its errors name none.
@@ -98,7 +102,7 @@ function watch(model, state) {
   if (lacking.length) throw new Unsupported(lacking);
   for (const node of nodes) {
     const category = (node.knownCategory ??= node.category);
-    Object.defineProperty(node, "category", { get: () => ((state.node = node), category) });
+    Object.defineProperty(node, "category", { configurable: true, get: () => ((state.node = node), category) });
   }
 }
 
@@ -112,8 +116,12 @@ async function execute(model, feeds, names) {
 }
 
 async function run({ graph, inputs, outputs }, state) {
-  const load = /\.json$/i.test(graph) ? loadModelJson : loadGraphDef;
-  const { model, feeds, narrowed } = await load(graph, inputs, outputs);
+  const { model, nodes } = await load(graph);
+  const given = Object.entries(inputs).map(([name, place]) => [name, tensors.read(place)]);
+  const feeds = toTensors(given, nodes);
+  // An op such as Where returns int64, although no attribute of the graph names that dtype.
+  const ends = [...given.map(([, values]) => values), ...outputs];
+  const narrowed = narrowedOf([...nodes.flatMap(dtypesOf), ...ends.map(({ dtype }) => dtype)]);
   watch(model, state);
   const results = [await execute(model, feeds, outputs.map(({ name }) => name))].flat();
   state.node = undefined;
@@ -129,7 +137,6 @@ async function run({ graph, inputs, outputs }, state) {
     const written = dtype === "float64" && result.dtype === "float32" ? dtype : result.dtype;
     tensors.write(file, { dtype: written, shape: result.shape, values });
   }
-  if (model !== shipped.model) model.dispose();
   return { status: "ok", narrowed };
 }
 

@@ -17,6 +17,7 @@ import java.util.TreeSet;
 import java.util.regex.Pattern;
 import kotlin.NotImplementedError;
 import org.apache.commons.lang3.exception.ExceptionUtils;
+import org.nd4j.autodiff.samediff.SameDiff;
 import org.nd4j.linalg.api.buffer.DataType;
 import org.nd4j.linalg.api.ndarray.INDArray;
 import org.nd4j.samediff.frameworkimport.tensorflow.importer.TensorflowFrameworkImporter;
@@ -36,6 +37,9 @@ public final class Importer {
       List.of(DataType.FLOAT, DataType.DOUBLE, DataType.INT32, DataType.INT64);
   private static final Pattern LACKING_TYPE = Pattern.compile("DT_(COMPLEX|Q).*");
   private static final Pattern FAILED_NODE = Pattern.compile("Op (?:\\S+ )?with name (\\S+)");
+  // These two are kept for the later runs of a fixture.
+  private static GraphDef graph;
+  private static SameDiff model;
 
   public static void main(String[] arguments) throws IOException {
     // ND4J prints whole graphs here, which would hide the error messages of its native code.
@@ -56,19 +60,22 @@ public final class Importer {
     }
   }
 
-  static Map<String, INDArray> run(GraphDef graph, Map<String, INDArray> inputs, List<String> outputs) {
+  static SameDiff load(GraphDef graph, Map<String, INDArray> inputs) {
     // The importer runs each op on example inputs as it reads it, and invents any missing example.
     // It throws for an empty example, and for examples of some other dtypes.
     var examples = new HashMap<>(inputs);
     examples.values().removeIf(array -> array.isEmpty() || !EXAMPLE_TYPES.contains(array.dataType()));
-    return ND4J.importFromGraph(graph, examples).output(inputs, outputs);
+    return ND4J.importFromGraph(graph, examples);
   }
 
   private static Map<String, Object> answer(JsonNode request) throws IOException {
-    var graph = GraphDef.parseFrom(Files.readAllBytes(path(request.get("graph"))));
-    var unsupported = unsupported(graph);
-    if (unsupported != null) {
-      return unsupported;
+    if (request.get("run").asInt() == 0 || model == null) {
+      model = null;
+      graph = GraphDef.parseFrom(Files.readAllBytes(path(request.get("graph"))));
+      var unsupported = unsupported(graph);
+      if (unsupported != null) {
+        return unsupported;
+      }
     }
     var inputs = new HashMap<String, INDArray>();
     for (NodeDef node : graph.getNodeList()) {
@@ -78,7 +85,10 @@ public final class Importer {
         inputs.put(node.getName(), isWidened ? array.castTo(DataType.BFLOAT16) : array);
       }
     }
-    var results = run(graph, inputs, request.get("outputs").findValuesAsText("name"));
+    if (model == null) {
+      model = load(graph, inputs);
+    }
+    var results = model.output(inputs, request.get("outputs").findValuesAsText("name"));
     for (JsonNode output : request.get("outputs")) {
       String name = output.get("name").asText();
       INDArray array = Objects.requireNonNull(results.get(name), "ND4J gave no array for " + name);

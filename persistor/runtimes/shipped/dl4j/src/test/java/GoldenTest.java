@@ -83,7 +83,7 @@ public class GoldenTest {
     var goldens = fixture.arrays("prediction");
     assertFalse("no predictions", goldens.isEmpty());
     var outputs = goldens.keySet().stream().map(TextFixture::tensorName).toList();
-    var results = Importer.run(graph, inputs, outputs);
+    var results = Importer.load(graph, inputs).output(inputs, outputs);
 
     JsonNode record = JSON.readTree(folder.resolve("fixture.json").toFile());
     var tolerances = new HashMap<String, JsonNode>();
