@@ -110,6 +110,8 @@ class CommandSession(Session):
             file = self._files.enter_context(_new_folder()) / "graph.pb"
             file.write_bytes(self._file.source.graph.to_bytes())
             return str(file)
+        if len(self._file.files) > 1:
+            return [str(path.absolute()) for path in self._file.files.values()]
         return self._file.path and str(self._file.path.absolute())
 
     def _write_request(

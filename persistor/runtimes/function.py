@@ -1,8 +1,8 @@
 """Uses a user's Python function `(model, inputs, outputs)` as a runtime.
 
 For `replay`, `model` is a GraphDef. For a target, it is the path of the model file, a list of paths
-if there are several files, or None. A function that has a parameter `run` gets the number of earlier
-runs of that model, so that it can keep the model loaded.
+if there are several files, or None. A function that has a parameter `run` gets the number of
+earlier runs of that model, so that it can keep the model loaded.
 """
 
 import inspect
@@ -68,7 +68,7 @@ class _FunctionSession(Session):
     def __init__(self, importer: FunctionBackend, file: ModelFile) -> None:
         self._importer, self._file = importer, file
         self._runs, self._is_folded = 0, False
-        self._model: object = file.path
+        self._model: object = list(file.files.values()) if len(file.files) > 1 else file.path
 
     def run(self, feeds: Arrays) -> Arrays:
         file, importer = self._file, self._importer

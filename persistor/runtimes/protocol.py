@@ -31,7 +31,7 @@ class Runtime(Protocol):
         All three arguments are copies, so the importer may change them.
 
         The function may also have a parameter `run`, which gets the number of earlier runs. From 1
-        on, `graph` is the same object again, and the importer should reuse the model that it loaded.
+        on, `graph` is the same object again, and the importer should reuse its loaded model.
         """
         ...
 

@@ -17,16 +17,22 @@ from persistor.fixtures.store import Store
 from persistor.processes import Command
 from persistor.reports.wording import message
 from persistor.results import ResultKey
-from persistor.runtimes.cmd import CommandBackend
+from persistor.runtimes.cmd import CommandBackend, stop_all
 from persistor.runtimes.function import as_backend
-from persistor.runtimes.registry import find_runtime, load_runtime, shipped_program
+from tests.runtimes import graphs
 
 KEY = ResultKey("case", "runtime")
 INPUTS = [
     np.float32([[1, -2, 3]]),
     np.float32([[4, 5, -6], [7, -8, 9]]),
-    np.float32([[-1, 2, -30]]),
+    np.float32([[-1, 2, 30]]),
 ]
+
+
+@pytest.fixture(autouse=True)
+def _no_command_stays():
+    yield
+    stop_all()
 
 
 def graph_of(build, **shapes):
@@ -40,9 +46,9 @@ def fixture_of(runs, graph, **more):
     return FixtureData(first.inputs, first.predictions, graph=graph, later_runs=later, **more)
 
 
-def relu_of_negative():
-    graph = graph_of(lambda x: tf.nn.relu(tf.negative(x, name="minus"), name="y"), x=[None, 3])
-    return fixture_of([Run({"x": x}, {"y": np.maximum(-x, 0)}) for x in INPUTS], graph)
+def square_of_abs():
+    graph = graph_of(lambda x: tf.square(tf.abs(x), name="y"), x=[None, 3])
+    return fixture_of([Run({"x": x}, {"y": x**2}) for x in INPUTS], graph)
 
 
 def running_sum():
@@ -57,8 +63,11 @@ def replayed(fixture, importer, tmp_path):
     return replay_here("case", Store(tmp_path).put("case", fixture, Provenance()), importer)
 
 
-def by_hand(graph, inputs, outputs, relu=lambda x: np.maximum(x, 0)):
-    nodes, kernels = {node.name: node for node in graph.node}, {"Neg": np.negative, "Relu": relu}
+def by_hand(graph, inputs, outputs, absolute=np.abs):
+    nodes, kernels = (
+        {node.name: node for node in graph.node},
+        {"Square": np.square, "Abs": absolute},
+    )
 
     def value(name):
         if name in inputs:
@@ -72,10 +81,8 @@ def by_hand(graph, inputs, outputs, relu=lambda x: np.maximum(x, 0)):
     "runtime", ["tensorflow", "xla", "onnxruntime", "openvino", "litert", "opencv", "tfjs", "dl4j"]
 )
 def test_runtime_takes_other_shapes_and_carries_state(runtime):
-    if runtime in ("tfjs", "dl4j") and not shipped_program(runtime).is_installed():
-        pytest.skip(f"{runtime} is not in the cache")
-    backend = load_runtime(find_runtime(runtime))
-    for fixture in (relu_of_negative(), running_sum()):
+    backend = graphs.backend(runtime)
+    for fixture in (square_of_abs(), running_sum()):
         result = judge(fixture, backend, KEY)
         assert result.status == "passed", message(result)
         last = fixture.later_runs[-1]
@@ -91,7 +98,7 @@ def test_function_gets_the_run_and_the_same_graph_again():
         calls.append((run, graph))
         return by_hand(graph, inputs, outputs)
 
-    assert judge(relu_of_negative(), as_backend(importer), KEY).status == "passed"
+    assert judge(square_of_abs(), as_backend(importer), KEY).status == "passed"
     assert [run for run, _ in calls] == [0, 1, 2]
     assert all(graph is calls[0][1] for _, graph in calls)
     assert calls[0][1].node[0].attr["shape"].shape.dim[0].size == -1
@@ -117,7 +124,7 @@ def test_run_that_is_right_alone_is_told_apart(tmp_path):
         shapes = tuple(values.shape for values in inputs.values())
         return kept.setdefault(shapes, by_hand(graph, inputs, outputs))
 
-    result = replayed(relu_of_negative(), caches_by_shape, tmp_path)
+    result = replayed(square_of_abs(), caches_by_shape, tmp_path)
     assert result.status == "failed"
     assert result.find(FailedRun) == FailedRun(2, 3, is_right_alone=True)
     assert [tensor.run for tensor in result.tensors] == [2]
@@ -127,11 +134,11 @@ def test_run_that_is_right_alone_is_told_apart(tmp_path):
 
 def test_op_is_named_for_a_later_run_that_also_fails_alone(tmp_path):
     def clips_at_twenty(graph, inputs, outputs):
-        return by_hand(graph, inputs, outputs, relu=lambda x: np.clip(x, 0, 20))
+        return by_hand(graph, inputs, outputs, absolute=lambda x: np.minimum(abs(x), 20))
 
-    result = replayed(relu_of_negative(), clips_at_twenty, tmp_path)
+    result = replayed(square_of_abs(), clips_at_twenty, tmp_path)
     assert result.find(FailedRun) == FailedRun(2, 3)
-    assert (result.first_faulty_op.op, result.first_faulty_op.confirmed) == ("Relu", True)
+    assert (result.first_faulty_op.op, result.first_faulty_op.confirmed) == ("Abs", True)
 
 
 def test_exception_after_a_change_of_shape_names_its_run(tmp_path):
@@ -140,13 +147,13 @@ def test_exception_after_a_change_of_shape_names_its_run(tmp_path):
             raise ValueError("the buffer is too small")
         return by_hand(graph, inputs, outputs)
 
-    result = replayed(relu_of_negative(), never_resizes, tmp_path)
+    result = replayed(square_of_abs(), never_resizes, tmp_path)
     assert result.status == "error"
     assert result.find(FailedRun) == FailedRun(1, 3, is_right_alone=True)
 
 
 def test_wrong_golden_of_a_later_run_is_not_blamed_on_the_runtime(tmp_path):
-    fixture = relu_of_negative()
+    fixture = square_of_abs()
     spoilt = replace(fixture.later_runs[0], predictions={"y": np.ones((2, 3), np.float32)})
     result = replayed(replace(fixture, later_runs=[spoilt]), by_hand, tmp_path)
     assert result.find(FailedRun) == FailedRun(1, 2)
@@ -161,11 +168,11 @@ def test_command_gets_one_graph_file_and_a_count_of_runs(tmp_path):
         "    assert os.path.getsize(request['graph'])\n"
         "    print(json.dumps(request), file=open(sys.argv[1], 'a'), flush=True)\n"
         "    x = np.load(request['inputs']['x'])\n"
-        "    np.save(request['outputs'][0]['file'], np.maximum(-x, 0))\n"
+        "    np.save(request['outputs'][0]['file'], x**2)\n"
         "    print(json.dumps({'status': 'ok'}), flush=True)\n"
     )
     backend = CommandBackend(Command((sys.executable, str(script), str(log))), timeout=60)
-    assert judge(relu_of_negative(), backend, KEY).status == "passed"
+    assert judge(square_of_abs(), backend, KEY).status == "passed"
     requests = list(map(json.loads, log.read_text().splitlines()))
     assert [request["run"] for request in requests] == [0, 1, 2]
     [graph] = {request["graph"] for request in requests}
