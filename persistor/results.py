@@ -288,6 +288,10 @@ class Result:
     """The graph's pairs of op type and dtype. Empty unless a known-failures file is in use."""
     expected_failure: bool = False
     """Whether the fixture failed in the way that the known-failures file (`--expect`) lists."""
+    outside_claims: tuple[str, ...] = ()
+    """The ops and dtypes of the fixture that the importer's file does not claim."""
+    is_kernel_behaviour: bool = False
+    """Whether the suite case tests what the op's documentation leaves open."""
     unexpected_pass: bool = False
     """The fixture passed, although `--expect` lists it as a failure."""
 
@@ -332,7 +336,7 @@ class Result:
 
     def is_bad(self, strict: bool = False) -> bool:
         """Whether this result makes the command exit with status 1."""
-        if self.expected_failure:
+        if self.expected_failure or self.outside_claims:
             return False
         if self.unexpected_pass or self.status in (Status.FAILED, Status.ERROR, Status.UNSUPPORTED):
             return True

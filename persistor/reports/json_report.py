@@ -36,6 +36,8 @@ def _result(result: Result) -> dict[str, object]:
         "unsupported_ops": result.unsupported_op_types or None,
         "expected_failure": result.expected_failure or None,
         "unexpected_pass": result.unexpected_pass or None,
+        "outside_claims": list(result.outside_claims) or None,
+        "kernel_behaviour": result.is_kernel_behaviour or None,
         **_failure_kinds(result),
         "first_divergence": first and _faulty_op(first),
         "divergences": list(map(_faulty_op, every)) if result.searched_all_ops else None,

@@ -17,6 +17,7 @@ class NoteKind(Enum):
     CHANNELS_MOVED = auto()
     RANK_RESTORED = auto()
     WITHOUT_DELEGATE = auto()  # LiteRT's error
+    REAL_FLOAT16 = auto()
     RAN_AGAIN_AFTER_CRASH = auto()
 
     def of(self, *facts: str) -> "RuntimeNote":

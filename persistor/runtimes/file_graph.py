@@ -117,6 +117,10 @@ class FileGraph(ABC):
         return ()
 
     @functools.cached_property
+    def producers(self) -> Mapping[str, FileOp]:
+        return {tensor: op for op in self.ops for tensor in op.outputs}
+
+    @functools.cached_property
     def computed(self) -> Mapping[str, FileOp]:
         """Maps each tensor that depends on the values of the inputs to its op, in order."""
         found: dict[str, FileOp] = {}

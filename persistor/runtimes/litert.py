@@ -3,7 +3,8 @@
 import functools
 import re
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, TypedDict
+from dataclasses import replace
+from typing import TYPE_CHECKING, TypedDict, cast
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from persistor.runtimes.interface import (
     native_errors,
     one_line,
 )
+from persistor.runtimes.litert_graph import LiteRtGraph
 from persistor.runtimes.protocol import SignatureError, UnsupportedError
 from persistor.tensors import STRING, Arrays, as_array
 
@@ -81,57 +83,62 @@ class _LiteRt(Backend):
 
 
 class _LiteRtSession(Session):
-    def __init__(self, file: ModelFile) -> None:
+    def __init__(self, file: ModelFile, **options: object) -> None:
         self._litert = import_extra("ai_edge_litert.interpreter", "litert")
         self._file, self._has_run = file, False
         model = {"model_path": str(file.path)} if file.path else {"model_content": file.content}
-        self._load = functools.partial(self._litert.Interpreter, num_threads=1, **model)
-        self._interpreter = self._load()
+        self._options = {"num_threads": 1, **model, **options}
+        self._load()
         self._signature = _choose_signature(list(self._interpreter.get_signature_list()), file)
-        self._fed, self._fetched = self._details()
-        self.inputs = [self._port(name, details) for name, details in self._fed.items()]
-        self.outputs = [self._port(name, details) for name, details in self._fetched.items()]
+        fed, fetched = self._details()
+        self._fed, self._fetched = (
+            {name: details["index"] for name, details in side.items()} for side in (fed, fetched)
+        )
+        main = self._model.Subgraphs(self._subgraph_index)
+        self.inputs = self._ports(fed, [*map(main.Inputs, range(main.InputsLength()))])
+        self.outputs = self._ports(fetched, [*map(main.Outputs, range(main.OutputsLength()))])
 
     def run(self, feeds: Arrays) -> Arrays:
-        self._has_run = True
-        with _errors("run", self._file):
-            try:
-                arrays = self._invoke(feeds)
-            except RuntimeError as error:
-                if _DELEGATE_ERROR not in str(error):
-                    raise
-                self._turn_delegate_off(str(error))
-                arrays = self._invoke(feeds)
-        return {name: as_array(values, name) for name, values in arrays.items()}
+        return self._fetch(feeds, self._fetched)
 
     def reset(self) -> None:
-        if not self._has_run:
+        if not (self._has_run and self._graph.has_state):
             return
         with _errors("reset", self._file):
-            if self._must_reload_to_reset:
-                self._interpreter = self._load()
+            if self._graph.must_reload_to_reset:
+                self._load()
             else:
                 self._interpreter.reset_all_variables()
         self._has_run = False
 
+    def file_graph(self) -> LiteRtGraph:
+        return self._graph
+
     def is_folded(self) -> bool:
-        main = self._model.Subgraphs(0)
-        operators = (main.Operators(number) for number in range(main.OperatorsLength()))
-        read = {op.Inputs(number) for op in operators for number in range(op.InputsLength())}
-        return read.isdisjoint(map(main.Inputs, range(main.InputsLength())))
+        read = {tensor for op in self._graph.ops for tensor in op.inputs}
+        return read.isdisjoint(self._graph.inputs.values())
 
     @functools.cached_property
-    def _must_reload_to_reset(self) -> bool:
-        # `reset_all_variables` skips resource variables, and all subgraphs but the first.
-        tensors = self._interpreter.get_tensor_details()
-        has_resources = any(tensor["dtype"] is np.object_ for tensor in tensors)
-        return has_resources or self._interpreter.num_subgraphs() > 1
+    def _content(self) -> bytes | np.ndarray:
+        path = self._file.path
+        return np.memmap(path, mode="r").view(np.ndarray) if path else cast(bytes, self._file.content)
 
     @functools.cached_property
     def _model(self) -> "FlatModel":
         """The parsed .tflite file. It has details that the interpreter does not report."""
-        path = self._file.path
-        return _parse(np.memmap(path, mode="r") if path else self._file.content)
+        return _parse(self._content)
+
+    @functools.cached_property
+    def _graph(self) -> LiteRtGraph:
+        # A delegate would hide the tensors between the ops that it takes over.
+        options = {**self._plain_kernels(), "experimental_preserve_all_tensors": True}
+        open_traced = functools.cache(functools.partial(_LiteRtSession, self._file, **options))
+
+        def fetch(feeds: Arrays, tensors: Mapping[str, int]) -> Arrays:
+            open_traced().reset()
+            return open_traced()._fetch(feeds, tensors)
+
+        return LiteRtGraph(self._content, self._subgraph_index, self._fed, self._fetched, fetch)
 
     @functools.cached_property
     def _subgraph_index(self) -> int:
@@ -139,13 +146,26 @@ class _LiteRtSession(Session):
         indices = {(s.SignatureKey() or b"").decode(): s.SubgraphIndex() for s in signatures}
         return int(indices.get(self._signature or "", 0))
 
+    def _load(self) -> None:
+        self._interpreter = self._litert.Interpreter(**self._options)
+        self._allocated: dict[str, tuple[int, ...]] | None = None
+
     def _details(self) -> tuple[Mapping[str, _TensorDetails], Mapping[str, _TensorDetails]]:
-        """Returns the current details of the inputs and of the outputs, by name."""
+        """Returns the details of the inputs and of the outputs, by name."""
         lite = self._interpreter
         if self._signature is None:
             return _by_name(lite.get_input_details()), _by_name(lite.get_output_details())
         runner = lite.get_signature_runner(self._signature)
         return runner.get_input_details(), runner.get_output_details()
+
+    def _ports(self, tensors: Mapping[str, _TensorDetails], order: list[int]) -> list[Port]:
+        """Returns a port for each of `tensors`, sorted by where `order` lists its tensor index."""
+        places = {name: order.index(details["index"]) for name, details in tensors.items()}
+        # An app can reach the tensors of any other subgraph only by their names.
+        return [
+            replace(self._port(name, tensors[name]), index=None if self._subgraph_index else place)
+            for name, place in sorted(places.items(), key=lambda item: item[1])
+        ]
 
     def _port(self, name: str, details: _TensorDetails) -> Port:
         dtype, (scale, zero_point) = _dtype(details), details["quantization"]
@@ -157,37 +177,59 @@ class _LiteRtSession(Session):
         steps = _LiteRtQuantisation(scale, zero_point) if scale and dtype.kind in "iu" else None
         return Port(name, dtype, shape if has_rank else None, (details["name"],), steps)
 
-    def _invoke(self, feeds: Arrays) -> Arrays:
-        lite = self._interpreter
-        if self._signature is None:
-            for name, values in feeds.items():
-                lite.resize_tensor_input(self._fed[name]["index"], np.array(values.shape, np.int32))
-            lite.allocate_tensors()
-            for name, values in feeds.items():
-                lite.set_tensor(self._fed[name]["index"], values)
-            lite.invoke()
-            return self._read_outputs(0)
+    def _fetch(self, feeds: Arrays, tensors: Mapping[str, int]) -> Arrays:
+        """Runs the model, and returns by name the tensors whose indices are in `tensors`."""
+        self._has_run = True
         try:
-            return dict(lite.get_signature_runner(self._signature)(**feeds))
-        except ValueError as error:
-            if _EMPTY_TENSOR_ERROR not in str(error):
-                raise
-        return self._read_outputs(self._subgraph_index)  # The model ran, and an output is empty.
+            self._invoke(feeds)
+            return {name: self._read(index) for name, index in tensors.items()}
+        except Exception as error:
+            if _DELEGATE_ERROR not in str(error):
+                # Entering this block for every run would take as long as a small model does.
+                with _errors("run", self._file):
+                    raise
+            self._turn_delegate_off(str(error))
+        return self._fetch(feeds, tensors)
 
-    def _read_outputs(self, subgraph_index: int) -> Arrays:
-        """Returns the outputs by name. It creates empty arrays itself, as `get_tensor` raises."""
-        return {
-            name: np.empty(details["shape"], _dtype(details))
-            if 0 in details["shape"]
-            else self._interpreter.get_tensor(details["index"], subgraph_index)
-            for name, details in self._details()[1].items()
-        }
+    def _invoke(self, feeds: Arrays) -> None:
+        lite, shapes = self._interpreter, {name: values.shape for name, values in feeds.items()}
+        if self._subgraph_index:  # Only a signature runner can run any other subgraph.
+            try:
+                lite.get_signature_runner(self._signature)(**feeds)
+            except ValueError as error:
+                if _EMPTY_TENSOR_ERROR not in str(error):  # The model ran, and an output is empty.
+                    raise
+            return
+        if shapes != self._allocated:
+            if unfed := self._fed.keys() - feeds.keys():
+                raise ValueError(f"no value was given for the input {listed(sorted(unfed))}")
+            self._allocated = None
+            for name, shape in shapes.items():
+                lite.resize_tensor_input(self._fed[name], shape)
+            lite.allocate_tensors()
+            self._allocated = shapes
+        for name, values in feeds.items():
+            lite.set_tensor(self._fed[name], values)
+        lite.invoke()
+
+    def _read(self, index: int) -> np.ndarray:
+        try:
+            return as_array(self._interpreter.get_tensor(index, self._subgraph_index))
+        except ValueError:  # `get_tensor` cannot return an empty tensor.
+            tensors = self._interpreter.get_tensor_details(self._subgraph_index)
+            [details] = (details for details in tensors if details["index"] == index)
+            if 0 not in details["shape"]:
+                raise
+            return np.empty(details["shape"], _dtype(details))
+
+    def _plain_kernels(self) -> dict[str, object]:
+        plain = self._litert.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+        return {"experimental_op_resolver_type": plain}
 
     def _turn_delegate_off(self, error: str) -> None:
         # XNNPACK accepts some ops of older files at first, and rejects them when it prepares.
-        plain = self._litert.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
-        self._load = functools.partial(self._load, experimental_op_resolver_type=plain)
-        self._interpreter = self._load()
+        self._options |= self._plain_kernels()
+        self._load()
         reason = error.partition("Node number")[0].strip() or error
         self.add_notes([NoteKind.WITHOUT_DELEGATE.of(reason)])
 

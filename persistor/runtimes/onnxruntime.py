@@ -5,7 +5,7 @@ import functools
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
@@ -14,28 +14,31 @@ from typing import TYPE_CHECKING, cast
 import numpy as np
 
 from persistor.errors import ModelError, PersistorError, import_extra, listed
+from persistor.runtimes.causes import NoteKind
 from persistor.runtimes.interface import (
     Backend,
     ModelFile,
     Port,
-    Quantisation,
     Session,
     depends_on_inputs,
     native_errors,
 )
+from persistor.runtimes.model_files import is_ort_format
 from persistor.runtimes.protocol import UnsupportedError
 from persistor.tensors import DTYPES, STRING, Arrays, as_array, is_bfloat16, plain_name
 
 if TYPE_CHECKING:
-    from onnx import ModelProto, NodeProto
-    from onnxruntime import NodeArg, OrtValue
+    from onnx import ModelProto
+    from onnxruntime import InferenceSession, NodeArg, OrtValue
 
     from persistor.execution.subgraphs import Subgraph
+    from persistor.runtimes.onnx_graph import OnnxGraph
 
 _TENSOR_TYPE = re.compile(r"(optional\()?tensor\((\w+)\)+")
 _DTYPE_NAMES = {"float": "float32", "double": "float64"}
 _QUANTISED = tuple(map(np.dtype, ("int8", "uint8", "int16", "uint16")))
 _ONNX_BFLOAT16 = 16
+_WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 _NO_KERNEL = re.compile(r"Could not find an implementation for (\w+)\(\d+\) node with name '(.*?)'")
 _WRONG_TYPE = re.compile(r"Type .tensor\((\w+)\). of .*?operator \((\w+)\) in node \((.*?)\)")
 
@@ -62,44 +65,78 @@ class _OnnxSession(Session):
     def __init__(self, file: ModelFile) -> None:
         self._file, self._ort = file, import_onnx("onnxruntime")
         self._ort.disable_telemetry_events()
+        self._graph: OnnxGraph | None = None
+        model = file.path or cast("ModelProto", file.content).SerializeToString()
+        self._session = session = self._load(model, optimises=True)
+        # An input with an initialiser has a default value, and `get_inputs` leaves it out.
+        defaults = map(_port, session.get_overridable_initializers())
+        self.inputs = [replace(_port(a), index=n) for n, a in enumerate(session.get_inputs())]
+        self.inputs += [replace(port, is_optional=True) for port in defaults]
+        self.outputs = _tensor_ports(session.get_outputs())
+        self._check_outputs_are_tensors(self.outputs)
+        if file.path and not is_ort_format(file.path):
+            self._read_file(file.path)
+
+    def run(self, feeds: Arrays) -> Arrays:
+        return self._run(self._session, self.outputs, feeds)
+
+    def file_graph(self) -> "OnnxGraph | None":
+        return self._graph
+
+    def is_folded(self) -> bool:
+        from persistor.runtimes.onnx_graph import reads
+
+        graph = cast("ModelProto", self._file.content).graph
+        steps = ((node.op_type != "Identity", reads(node), node.output) for node in graph.node)
+        return not depends_on_inputs(steps, (port.name for port in self.inputs or ()))
+
+    def _read_file(self, path: Path) -> None:
+        """Reads from the ONNX file what ONNX Runtime does not report."""
+        import_onnx("onnx")
+        from persistor.runtimes.onnx_graph import OnnxGraph
+
+        self._graph = graph = OnnxGraph(path, self._runner)
+        self.inputs, self.outputs = (
+            [
+                replace(port, quantisation=graph.quantisation(port.name))
+                if port.dtype in _QUANTISED
+                else port
+                for port in ports
+            ]
+            for ports in (self.inputs or (), self.outputs)
+        )
+        if graph.computes_in_float16:
+            self._session = self._load(graph.with_real_float16().SerializeToString())
+            self.add_notes([NoteKind.REAL_FLOAT16.of()])
+
+    def _load(self, model: Path | bytes, *, optimises: bool = False) -> "InferenceSession":
         options = self._ort.SessionOptions()
         options.intra_op_num_threads = options.inter_op_num_threads = 1
         options.log_severity_level = 4
-        model = file.path or cast("ModelProto", file.content).SerializeToString()
-        self._session = session = self._ort.InferenceSession(
-            model, options, ["CPUExecutionProvider"]
-        )
-        # An input with an initialiser has a default value, and `get_inputs` leaves it out.
-        defaults = map(_port, session.get_overridable_initializers())
-        inputs = [*map(_port, session.get_inputs())]
-        inputs += [replace(port, is_optional=True) for port in defaults]
-        outputs = [_port(a) for a in session.get_outputs() if _TENSOR_TYPE.fullmatch(a.type)]
-        self._check_outputs_are_tensors(outputs)
-        steps: Mapping[str, Quantisation] = {}
-        may_be_quantised = any(port.dtype in _QUANTISED for port in (*inputs, *outputs))
-        if may_be_quantised and file.path and file.path.suffix.lower() != ".ort":
-            steps = _quantisations(file.path)
-        self.inputs = [replace(port, quantisation=steps.get(port.name)) for port in inputs]
-        self.outputs = [replace(port, quantisation=steps.get(port.name)) for port in outputs]
+        if not optimises:
+            options.graph_optimization_level = self._ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        if self._file.path and isinstance(model, bytes):
+            options.add_session_config_entry(_WEIGHTS_FOLDER, str(self._file.path.parent))
+        return self._ort.InferenceSession(model, options, ["CPUExecutionProvider"])
 
-    def run(self, feeds: Arrays) -> Arrays:
-        names = [port.name for port in self.outputs]
+    def _runner(self, model: "ModelProto") -> Callable[[Arrays], Arrays]:
+        with _errors("open", self._file):
+            session = self._load(model.SerializeToString())
+        return functools.partial(self._run, session, _tensor_ports(session.get_outputs()))
+
+    def _run(self, session: "InferenceSession", outputs: Sequence[Port], feeds: Arrays) -> Arrays:
+        names = [port.name for port in outputs]
         with _errors("run", self._file):
             # ONNX Runtime cannot return bfloat16 as a NumPy array, only as its own OrtValue.
-            if any(port.dtype is not None and is_bfloat16(port.dtype) for port in self.outputs):
+            if any(port.dtype is not None and is_bfloat16(port.dtype) for port in outputs):
                 fed = {name: self._ort_value(values) for name, values in feeds.items()}
-                results = [*map(_from_ort_value, self._session.run_with_ort_values(names, fed))]
+                results = [*map(_from_ort_value, session.run_with_ort_values(names, fed))]
             else:
-                results = self._session.run(names, {n: self._feed(v) for n, v in feeds.items()})
+                results = session.run(names, {n: self._feed(v) for n, v in feeds.items()})
         pairs = zip(names, results, strict=True)
         return {name: as_array(values, name) for name, values in pairs if values is not None}
 
-    def is_folded(self) -> bool:
-        graph = cast("ModelProto", self._file.content).graph
-        steps = ((node.op_type != "Identity", _reads(node), node.output) for node in graph.node)
-        return not depends_on_inputs(steps, (port.name for port in self.inputs or ()))
-
-    def _check_outputs_are_tensors(self, tensors: list[Port]) -> None:
+    def _check_outputs_are_tensors(self, tensors: Sequence[Port]) -> None:
         # If a requested output is a sequence or a ZipMap, another could be paired with it by shape.
         outputs = self._session.get_outputs()
         others = [f"'{a.name}' ({a.type})" for a in outputs if not _TENSOR_TYPE.fullmatch(a.type)]
@@ -145,37 +182,10 @@ def _port(argument: "NodeArg") -> Port:
     return Port(argument.name, dtype, shape or None, is_optional=argument.type[:8] == "optional")
 
 
-def _reads(node: "NodeProto") -> Iterator[str]:
-    """Yields the tensors that a node reads, including those read by its branches or loop body."""
-    yield from node.input
-    for attribute in node.attribute:
-        for inner in attribute.g.node:
-            yield from _reads(inner)
-
-
-def _quantisations(path: Path) -> Mapping[str, Quantisation]:
-    """Returns the scale and zero point of each quantised tensor in an ONNX file, by tensor name."""
-    onnx = import_onnx("onnx")
-    graph = onnx.load(path, format="protobuf", load_external_data=False).graph
-    constants = {tensor.name: tensor for tensor in graph.initializer}
-    constants |= {n.output[0]: n.attribute[0].t for n in graph.node if n.op_type == "Constant"}
-    found = {}
-    for node in graph.node:
-        if node.op_type not in ("QuantizeLinear", "DequantizeLinear"):
-            continue
-        steps = [constants.get(name) for name in node.input[1:] if name]
-        if all(step is not None and step.data_type and np.prod(step.dims) == 1 for step in steps):
-            scale, *zero = (onnx.numpy_helper.to_array(s, str(path.parent)).item() for s in steps)
-            integers = node.output[0] if node.op_type == "QuantizeLinear" else node.input[0]
-            found[integers] = Quantisation(scale, sum(zero))
-    moves = [node for node in graph.node if node.op_type in ("Identity", "Transpose", "Reshape")]
-    for node in moves:
-        if node.input[0] in found:
-            found.setdefault(node.output[0], found[node.input[0]])
-    for node in reversed(moves):
-        if node.output[0] in found:
-            found.setdefault(node.input[0], found[node.output[0]])
-    return found
+def _tensor_ports(outputs: Sequence["NodeArg"]) -> list[Port]:
+    """Returns a port for each of `outputs` that is a tensor, and not a sequence or a map."""
+    tensors = ((n, a) for n, a in enumerate(outputs) if _TENSOR_TYPE.fullmatch(a.type))
+    return [replace(_port(argument), index=index) for index, argument in tensors]
 
 
 def _explain(text: str, subgraph: "Subgraph") -> PersistorError | None:

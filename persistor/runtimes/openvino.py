@@ -5,7 +5,7 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, cast
@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, cast
 import numpy as np
 
 from persistor.errors import ModelError, PersistorError, import_extra, listed
+from persistor.runtimes.causes import NoteKind
 from persistor.runtimes.interface import (
     Backend,
     ModelFile,
@@ -23,11 +24,12 @@ from persistor.runtimes.interface import (
     native_errors,
     one_line,
 )
+from persistor.runtimes.openvino_graph import OpenVinoGraph, with_float16_overflow
 from persistor.runtimes.protocol import UnsupportedError
 from persistor.tensors import DTYPES, STRING, Arrays, as_array, is_bfloat16
 
 if TYPE_CHECKING:
-    from openvino import Model, Output, Tensor
+    from openvino import CompiledModel, InferRequest, Model, Output, Tensor
 
     from persistor.execution.subgraphs import Subgraph
 
@@ -108,25 +110,28 @@ class _OpenVino(Backend):
 class _OpenVinoSession(Session):
     def __init__(self, file: ModelFile) -> None:
         self._file, self._ov = file, _import_openvino()
-        core = self._ov.Core()
-        model = core.read_model(file.path) if file.path else cast("Model", file.content)
+        self._core = self._ov.Core()
+        model = self._core.read_model(file.path) if file.path else cast("Model", file.content)
         self.inputs, self.outputs = _ports(model.inputs, "input"), _ports(model.outputs, "output")
         self._positions = {port.name: position for position, port in enumerate(self.inputs)}
-        self._compiled = core.compile_model(model, "CPU", _SETTINGS)
+        self._model, self._compiled = model, self._compile(model)
         self._request = self._compiled.create_infer_request()
+        self._has_state = bool(self._request.query_state())
 
     def run(self, feeds: Arrays) -> Arrays:
-        with _errors("run", self._file):
-            fed = {self._positions[name]: self._feed(values) for name, values in feeds.items()}
-            results = self._request.infer(fed, share_inputs=False)
+        results = self._infer(self._request, feeds)
         arrays = {port.name: _output(results[n], port) for n, port in enumerate(self.outputs)}
         dtypes = {values.dtype.name for values in (*feeds.values(), *arrays.values())}
         self.narrowed = {wide: used for wide, used in _NARROWED.items() if wide in dtypes}
         return arrays
 
     def reset(self) -> None:
-        with _errors("reset", self._file):
-            self._request.reset_state()
+        if self._has_state:
+            with _errors("reset", self._file):
+                self._request.reset_state()
+
+    def file_graph(self) -> OpenVinoGraph:
+        return self._graph
 
     def is_folded(self) -> bool:
         nodes = self._compiled.get_runtime_model().get_ordered_ops()
@@ -140,6 +145,32 @@ class _OpenVinoSession(Session):
             for node in nodes
         )
         return not depends_on_inputs(steps, (name for name in kinds if kinds[name] == "Input"))
+
+    @functools.cached_property
+    def _graph(self) -> OpenVinoGraph:
+        return OpenVinoGraph(self._model, self.inputs or (), self.outputs, self._runner)
+
+    def _compile(self, model: "Model") -> "CompiledModel":
+        if self._file.path and (edited := with_float16_overflow(model)) is not model:
+            model = edited
+            self.add_notes([NoteKind.REAL_FLOAT16.of()])
+        return self._core.compile_model(model, "CPU", _SETTINGS)
+
+    def _runner(self, model: "Model") -> Callable[[Arrays], Sequence[np.ndarray]]:
+        with _errors("open", self._file):
+            request = self._compile(model).create_infer_request()
+
+        def run(feeds: Arrays) -> Sequence[np.ndarray]:
+            request.reset_state()
+            return self._infer(request, feeds)
+
+        return run
+
+    def _infer(self, request: "InferRequest", feeds: Arrays) -> Sequence[np.ndarray]:
+        with _errors("run", self._file):
+            fed = {self._positions[name]: self._feed(values) for name, values in feeds.items()}
+            results = request.infer(fed, share_inputs=False)
+        return [results[position] for position in range(len(results))]
 
     def _feed(self, values: np.ndarray) -> "np.ndarray | Tensor":
         if is_bfloat16(values.dtype):  # OpenVINO would cast an array to float16 and use those bits.
@@ -168,7 +199,7 @@ def _ports(tensors: Sequence["Output"], role: str) -> list[Port]:
             own = _OWN_DTYPES.get(element.get_type_name())
             dtype = DTYPES[own] if own else element.to_dtype()
         aliases = tuple(alias for alias in names if alias != name)
-        ports.append(Port(name if names else role + name, dtype, shape, aliases))
+        ports.append(Port(name if names else role + name, dtype, shape, aliases, index=len(ports)))
     return ports
 
 

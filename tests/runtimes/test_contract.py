@@ -8,7 +8,7 @@ from persistor.runtimes import UnsupportedError
 from persistor.runtimes.cmd import stop_all
 from persistor.runtimes.interface import ModelFile, run_once
 from persistor.runtimes.protocol import SignatureError
-from persistor.runtimes.registry import check_model_file
+from persistor.runtimes.model_files import check_model_file
 from persistor.tensors import DTYPES, as_array
 from tests.runtimes.graphs import backend, opened, subgraph_of, write_ir, write_tflite
 

@@ -19,6 +19,10 @@ _NOTES = {
         "the model ran on LiteRT's plain kernels, because the default delegate (XNNPACK) rejects "
         "the model. Your app must also turn that delegate off. LiteRT says: {0}"
     ),
+    NoteKind.REAL_FLOAT16: (
+        "float16 tensors overflow above 65,504, as on a GPU. The runtime's CPU would have hidden "
+        "an overflow by computing in float32"
+    ),
     NoteKind.RAN_AGAIN_AFTER_CRASH: (
         "ND4J crashed, possibly because of an earlier graph, so this graph was run a second time"
     ),
