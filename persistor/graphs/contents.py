@@ -12,6 +12,7 @@ from persistor.errors import ModelError
 from persistor.graphdef.graph import Graph
 from persistor.graphdef.nodes import attribute, shape_of, source_node, unique_name
 from persistor.graphdef.tensorflow import CollectionDef, MetaGraphDef, TensorShapeProto, tf
+from persistor.graphdef.variables import VARIABLES
 from persistor.graphs.inspected import (
     InspectedModel,
     ListsVariables,
@@ -22,7 +23,6 @@ from persistor.graphs.inspected import (
     items_of,
     name_in,
 )
-from persistor.models.freezing import VARIABLES
 from persistor.models.saved_files import asset_files, collected, collected_variables
 from persistor.tensors import plain_name
 

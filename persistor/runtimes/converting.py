@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 
 from persistor.errors import ModelError
 from persistor.execution.session import GraphRunner
-from persistor.execution.subgraphs import Subgraph
+from persistor.execution.subgraphs import Subgraph, has_unknown_size
 from persistor.graphdef.functions import LOOPS
 from persistor.graphdef.graph import Graph
+from persistor.graphdef.interface import tensor_spec
 from persistor.graphdef.nodes import TRIVIAL_OPS, OpPort, constant_node, data_inputs, unique_name
 from persistor.graphdef.tensorflow import GraphDef, NodeDef, tf
 from persistor.runtimes.protocol import UnsupportedError
@@ -55,7 +56,8 @@ def fix_list_shapes(proto: GraphDef, inputs: Arrays) -> None:
         if node.op == "TensorListStack" and (start := _list_creator(node.input[0], graph))
         if not _is_static_shape(graph.producer(start.input[0]))
     }
-    if not lists:
+    declared = (tensor_spec(graph, graph.producer(name)).shape for name in inputs)
+    if not lists or any(map(has_unknown_size, declared)):  # A later run may have other sizes.
         return
     try:
         with GraphRunner(graph, [*inputs, *lists]) as runner:

@@ -164,8 +164,7 @@ class Session(ABC):
     def run(self, feeds: Arrays) -> Arrays:
         """Runs the model, and returns its outputs by name. Later runs do not overwrite the arrays.
 
-        A model with state starts from the state that its previous run left. The exception is a
-        SavedModel: it runs as a frozen graph, which sets its variables at the start of every run.
+        A model with state starts from the state that its previous run left.
         """
 
     def reset(self) -> None:  # noqa: B027 (most runtimes keep no state)

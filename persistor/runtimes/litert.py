@@ -121,7 +121,9 @@ class _LiteRtSession(Session):
     @functools.cached_property
     def _content(self) -> bytes | np.ndarray:
         path = self._file.path
-        return np.memmap(path, mode="r").view(np.ndarray) if path else cast(bytes, self._file.content)
+        return (
+            np.memmap(path, mode="r").view(np.ndarray) if path else cast(bytes, self._file.content)
+        )
 
     @functools.cached_property
     def _model(self) -> "FlatModel":

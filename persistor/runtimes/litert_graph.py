@@ -103,7 +103,9 @@ class LiteRtGraph(FileGraph):
         """The names of the resource variables, if an op assigns to any after it is initialised."""
         parts = self._model.subgraphs
         ops = [(n, op) for n, part in enumerate(parts) for op in part.operators or ()]
-        once = {op.builtinOptions.initSubgraphIndex for _, op in ops if self._type(op) == "CALL_ONCE"}
+        once = {
+            op.builtinOptions.initSubgraphIndex for _, op in ops if self._type(op) == "CALL_ONCE"
+        }
         if not any(self._type(op) == "ASSIGN_VARIABLE" for n, op in ops if n not in once):
             return []
         handles = (op.builtinOptions for _, op in ops if self._type(op) == "VAR_HANDLE")

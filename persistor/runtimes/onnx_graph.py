@@ -64,7 +64,9 @@ class OnnxGraph(FileGraph):
         if steps.zero_point is not None:
             dtype = steps.zero_point.dtype
         else:
-            dtype = onnx.helper.tensor_dtype_to_np_dtype(declared.elem_type or onnx.TensorProto.UINT8)
+            dtype = onnx.helper.tensor_dtype_to_np_dtype(
+                declared.elem_type or onnx.TensorProto.UINT8
+            )
         rank = len(declared.shape.dim)
         if dtype not in _LEVEL_TYPES or (steps.scale.size > 1 and not rank):
             return None
@@ -132,11 +134,13 @@ class OnnxGraph(FileGraph):
     @functools.cached_property
     def _types(self) -> dict[str, onnx.TypeProto.Tensor]:
         graph = self._inferred.graph
-        return {t.name: t.type.tensor_type for t in (*graph.input, *graph.value_info, *graph.output)}
+        return {
+            t.name: t.type.tensor_type for t in (*graph.input, *graph.value_info, *graph.output)
+        }
 
     @functools.cached_property
     def _steps(self) -> dict[str, _Steps]:
-        """The quantisation of each tensor. If its writer and reader disagree, the reader's counts."""
+        """Each tensor's quantisation. If its writer and reader disagree, the reader's counts."""
         found: dict[str, _Steps] = {}
         for node in self._model.graph.node:
             axis = next((a.i for a in node.attribute if a.name == "axis"), None)

@@ -7,8 +7,8 @@ import tensorflow as tf
 from persistor.runtimes import UnsupportedError
 from persistor.runtimes.cmd import stop_all
 from persistor.runtimes.interface import ModelFile, run_once
-from persistor.runtimes.protocol import SignatureError
 from persistor.runtimes.model_files import check_model_file
+from persistor.runtimes.protocol import SignatureError
 from persistor.tensors import DTYPES, as_array
 from tests.runtimes.graphs import backend, opened, subgraph_of, write_ir, write_tflite
 
@@ -150,10 +150,11 @@ def test_state_is_carried_until_a_reset(runtime, two_signatures, tmp_path):
             np.testing.assert_array_equal([run(session, file, X) for _ in "ab"], [X, 2 * X])
 
 
-def test_every_run_of_a_saved_model_starts_from_its_saved_variables(two_signatures):
+def test_a_saved_model_carries_its_variables_until_reset(two_signatures):
     path = two_signatures["tensorflow"]
     with opened(path, signature="sum", inputs=["x"], outputs={"y": "float32"}) as session:
         [x], [y] = session.inputs, session.outputs
         for _ in range(2):
-            np.testing.assert_array_equal([session.run({x.name: X})[y.name] for _ in "ab"], [X, X])
+            sums = [session.run({x.name: X})[y.name] for _ in "ab"]
+            np.testing.assert_array_equal(sums, [X, 2 * X])
             session.reset()
