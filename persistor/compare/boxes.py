@@ -6,17 +6,26 @@ the order of those pairs. A box is *required* if it needs a partner, which is ev
 tolerance has `scores` and `above`. A box that is not required may still be another box's partner.
 """
 
+import functools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from persistor.compare import causes, companions, differences, matching
-from persistor.compare.differences import magnitude, outside, reaches, widen
+from persistor.compare.differences import absolute_error, allowed_errors, reaches, widen
 from persistor.compare.kinds.values import judge_rows
 from persistor.compare.tolerance import Pair, Tolerance, ToleranceFor, UnsuitableError
-from persistor.compare.verdicts import failed, judge_one, why_unsuitable, worst_by_name, wrong_dtype
-from persistor.results import Cause, TensorResult
+from persistor.compare.verdicts import (
+    failed,
+    judge_one,
+    why_unsuitable,
+    with_bounds,
+    worst_by_name,
+    wrong_dtype,
+)
+from persistor.results import Agreement, Cause, TensorResult
 from persistor.tensors import Arrays, find_name, is_float
 
 FORMS = CORNERS, CORNER_AND_SIZE, CENTRE_AND_SIZE = ("boxes", "xywh", "cxcywh")
@@ -26,6 +35,8 @@ MOST_BOXES = 30_000
 
 # Boxes with this IoU are taken to be the same box, without looking for a better partner.
 _SAME_BOX = 0.999
+# Noise can drop a box or two that are near the score threshold, but not all of this many.
+_FEWEST_BOXES_OF_GROSS_SAMPLE = 3
 
 
 def holds_boxes(golden: np.ndarray, tolerance: Tolerance) -> bool:
@@ -65,8 +76,11 @@ def check_outputs(tolerance: Tolerance, names: Sequence[str], outputs: Arrays) -
     companions.check_named_outputs(tolerance, leaders, outputs)
 
 
-def weakness(golden: np.ndarray, tolerance: Tolerance) -> causes.Weakness | None:
-    has_boxes = _has_area(_corners(_rows(golden), tolerance)).any()
+def weakness(name: str, outputs: Arrays, tolerance: Tolerance) -> causes.Weakness | None:
+    if not holds_boxes(outputs[name], tolerance):
+        return None
+    golden = _Detections(_detector(name, outputs, lambda _: tolerance), outputs)
+    has_boxes = (golden.has_area & golden.required).any()
     return None if has_boxes else causes.Weakness(causes.WeaknessKind.NO_BOXES)
 
 
@@ -121,6 +135,10 @@ class _Detector:
     followers: dict[str, Tolerance]
     scores: str | None
     count: str | None
+    is_box_per_sample: bool
+    """Whether boxes of shape [N, 4] belong to N pictures, because the inputs have N samples."""
+    are_bounds_for_boxes: bool
+    """False if `rtol` and `atol` are for the scores, as extra columns or as other outputs."""
 
     @property
     def names(self) -> list[str]:
@@ -160,24 +178,42 @@ def _detector(name: str, golden: Arrays, tolerance_for: ToleranceFor) -> _Detect
         if golden[other].shape == boxes.shape[:-1] and tolerance_for(other) == tolerance
     ]
     following = {
-        other: _follower_tolerance(golden[other].shape[axis + 1 :], tolerance_for(other))
+        other: _follower_tolerance(golden[other], axis, tolerance_for(other))
         for other in (*listed, scores)
         if other and other != name and boxes.ndim > 1
         if companions.can_follow(golden[other], boxes, axis)
     }
     if count and not companions.can_count(golden[count], boxes, axis):
         count = None
+    batch = tolerance.context.batch if tolerance.context else 0
     return _Detector(
-        name, tolerance, axis, following, scores if scores in following else None, count
+        name,
+        tolerance,
+        axis,
+        following,
+        scores if scores in following else None,
+        count,
+        is_box_per_sample=boxes.ndim == 2 and len(boxes) == batch and not count,
+        are_bounds_for_boxes=boxes.shape[-1] == 4
+        and all(tolerance_for(other) != tolerance for other in following),
     )
 
 
-def _follower_tolerance(row_shape: tuple[int, ...], tolerance: Tolerance) -> Tolerance:
+def _follower_tolerance(values: np.ndarray, axis: int, tolerance: Tolerance) -> Tolerance:
     """Returns the tolerance for an output that describes boxes: by value unless it is a mask."""
     is_for_boxes = bool(tolerance.named_outputs) or tolerance.option("of") in FORMS
-    if tolerance.compare == "iou" and (len(row_shape) < 2 or is_for_boxes):
-        return tolerance.by_values()
+    if tolerance.compare == "iou" and (values.ndim - axis < 3 or is_for_boxes):
+        tolerance = tolerance.by_values()
+    if tolerance.snr is not None and tolerance.is_by_value and _are_ids(values):
+        return replace(tolerance, rtol=0.0, atol=0.0, snr=None, bounds_join=False)
     return tolerance
+
+
+def _are_ids(values: np.ndarray) -> bool:
+    """Returns whether `values` are classes. Quantised scores have at most 16 bits."""
+    if not is_float(values.dtype):
+        return values.dtype.kind in "iu" and values.itemsize >= 4
+    return bool((values == np.round(values)).all() and values.any())
 
 
 def judge_detectors(
@@ -185,17 +221,42 @@ def judge_detectors(
 ) -> dict[str, TensorResult]:
     results: list[TensorResult] = []
     for detector in _detectors(golden, tolerance_for):
-        unusable = {
-            name: cause
-            for name in detector.names
-            if (cause := _why_unusable(name, detector, golden, actual, tolerance_for(name)))
-        }
-        if unusable:
+        if unusable := _unusable(detector, golden, actual, tolerance_for):
             skipped = causes.BoxesNotMatched(next(iter(unusable)))
             results += [failed(n, golden[n], unusable.get(n, skipped)) for n in detector.names]
         else:
             results += _judge(detector, golden, actual)
     return {result.name: result for result in worst_by_name(results)}
+
+
+def paired_rows(golden: Arrays, actual: Arrays, tolerance_for: ToleranceFor) -> Iterator[Pair]:
+    """Yields each detector's boxes and followers, with one row for each pair of boxes."""
+    for detector in _detectors(golden, tolerance_for):
+        if not _unusable(detector, golden, actual, tolerance_for):
+            matcher = _BoxMatcher.of(detector, golden, actual)
+            for pair in matcher.paired(matcher.pair()):
+                shape = (len(pair.golden), math.prod(pair.golden.shape[1:]))
+                yield Pair(pair.name, pair.golden.reshape(shape), pair.actual.reshape(shape))
+
+
+def box_ious(golden: Arrays, actual: Arrays, tolerance_for: ToleranceFor) -> dict[str, np.ndarray]:
+    """Returns the IoU of every box of each detector. A missing or extra box has 0."""
+    return {
+        detector.boxes: matcher.figures(matcher.pair())
+        for detector in _detectors(golden, tolerance_for)
+        if not _unusable(detector, golden, actual, tolerance_for)
+        for matcher in [_BoxMatcher.of(detector, golden, actual)]
+    }
+
+
+def _unusable(
+    detector: _Detector, golden: Arrays, actual: Arrays, tolerance_for: ToleranceFor
+) -> dict[str, Cause]:
+    return {
+        name: cause
+        for name in detector.names
+        if (cause := _why_unusable(name, detector, golden, actual, tolerance_for(name)))
+    }
 
 
 def _why_unusable(
@@ -206,7 +267,8 @@ def _why_unusable(
         return causes.MissingTensor()
     shape, axis = list(golden[name].shape), detector.axis
     boxes = actual.get(detector.boxes, golden[detector.boxes])
-    if name != detector.count and boxes.ndim == golden[detector.boxes].ndim > 1:
+    has_any_rows = name != detector.count and not detector.is_box_per_sample
+    if has_any_rows and boxes.ndim == golden[detector.boxes].ndim > 1:
         shape[axis] = boxes.shape[axis]
         if shape[axis] > MOST_BOXES:
             return causes.ImpossibleCount(shape[axis], MOST_BOXES)
@@ -225,7 +287,9 @@ class _Detections:
         if detector.count:
             is_real = companions.counted_rows(outputs[detector.count], self.row_count)
         self.samples, self.rows = np.nonzero(is_real)
-        self.boxes = rows[is_real]
+        if detector.is_box_per_sample:
+            self.samples, self.sample_count, self.rows = self.rows, self.row_count, self.samples
+        self.detector, self.boxes = detector, rows[is_real]
         self.corners = _corners(self.boxes, detector.tolerance)
         self.has_area = _has_area(self.corners)
         self.followers = {
@@ -238,6 +302,15 @@ class _Detections:
             scores = widen(companions.as_rows(outputs[detector.scores], detector.axis))[is_real]
             self.required = ~(scores <= detector.tolerance.setting("above", -np.inf)).all(axis=-1)
 
+    @functools.cached_property
+    def allowed(self) -> dict[str, np.ndarray]:
+        """The largest error of each value, for the boxes and for followers compared by value."""
+        found = {self.detector.boxes: allowed_errors(self.boxes, self.detector.tolerance)}
+        for name, tolerance in self.detector.followers.items():
+            if tolerance.is_by_value and tolerance.reads_values:
+                found[name] = allowed_errors(self.followers[name], tolerance)
+        return found
+
     def points(self) -> np.ndarray:
         return np.column_stack([self.samples, self.corners])
 
@@ -247,9 +320,23 @@ class _Detections:
             sizes = np.tile(np.abs(self.corners[:, 2:] - self.corners[:, :2]), 2)
             by_iou = sizes * (1 / np.float64(least_iou) - 1 + 1e-6)
             # A golden box without an area matches by value. A corner may add two values' errors.
-            largest = magnitude(self.boxes[:, :4]).max(axis=1, keepdims=True)
-            by_value = 3 * tolerance.allowance(largest) / np.maximum(1 - tolerance.rtol, 0)
+            largest = self.allowed[self.detector.boxes][:, :4].max(axis=1, keepdims=True)
+            by_value = 3 * largest / np.maximum(1 - tolerance.fixed_bounds()[0], 0)
+            if tolerance.snr is not None and not tolerance.has_bounds:
+                by_value = np.where(self.has_area[:, np.newaxis], 0.0, by_value)
         return np.column_stack([0 * self.samples, np.maximum(by_iou, by_value)])
+
+    def by_sample(self, boxes: np.ndarray) -> np.ndarray:
+        """Counts how many of `boxes`, which are indices or a mask, each sample has."""
+        return np.bincount(self.samples[boxes], minlength=self.sample_count)
+
+    def has_nan(self) -> np.ndarray:
+        """Returns for each sample whether a box or a follower has NaN or an infinity."""
+        is_broken = np.zeros(len(self.boxes), bool)
+        for values in (self.boxes, *self.followers.values()):
+            if is_float(values.dtype):
+                is_broken |= ~np.isfinite(values).all(axis=tuple(range(1, values.ndim)))
+        return self.by_sample(is_broken) > 0
 
     def describe(self, number: int) -> causes.Box:
         index = (int(self.samples[number]), int(self.rows[number]))
@@ -262,6 +349,31 @@ class _BoxMatcher:
     detector: _Detector
     golden: _Detections
     actual: _Detections
+
+    @classmethod
+    def of(cls, detector: _Detector, golden: Arrays, actual: Arrays) -> "_BoxMatcher":
+        return cls(detector, _Detections(detector, golden), _Detections(detector, actual))
+
+    def paired(self, pairs: matching.Matching) -> Iterator[Pair]:
+        """Yields the boxes that have a partner, and then each follower's values for those boxes."""
+        rows = np.flatnonzero(pairs.of_left != matching.UNPAIRED)
+        partners = pairs.of_left[rows]
+        yield Pair(self.detector.boxes, self.golden.boxes[rows], self.actual.boxes[partners])
+        for name, values in self.golden.followers.items():
+            yield Pair(name, values[rows], self.actual.followers[name][partners])
+
+    def unmatched(self, pairs: matching.Matching) -> np.ndarray:
+        """Counts each sample's required boxes without a partner."""
+        missing, _ = pairs.unpaired(self.golden.required)
+        extra, _ = pairs.flipped().unpaired(self.actual.required)
+        # A box that has moved far is both missing and extra, and counts as one failure.
+        return np.maximum(self.golden.by_sample(missing), self.actual.by_sample(extra))
+
+    def figures(self, pairs: matching.Matching) -> np.ndarray:
+        """Returns the IoU of each pair, followed by a 0 for each box without a partner."""
+        rows = np.flatnonzero(pairs.of_left != matching.UNPAIRED)
+        zeros = np.zeros(self.unmatched(pairs).sum())
+        return np.concatenate([self.ious(rows, pairs.of_left[rows]), zeros])
 
     def pair(self) -> matching.Matching:
         """Pairs as many required boxes as possible with a box that passes.
@@ -309,53 +421,45 @@ class _BoxMatcher:
         has_area = self.golden.has_area[golden]
         if self.golden.boxes.shape[1] > 4 or not has_area.all():
             pair = self.golden.boxes[golden], self.actual.boxes[actual]
-            wrong = outside(*pair, self.detector.tolerance)
+            wrong = absolute_error(*pair) > self.golden.allowed[self.detector.boxes][golden]
             ious = np.where(has_area, ious * ~wrong[:, 4:].any(axis=1), ~wrong.any(axis=1))
         return np.where(self.golden.samples[golden] == self.actual.samples[actual], ious, 0.0)
 
     def _followers_pass(self, golden: np.ndarray, actual: np.ndarray) -> np.ndarray:
         passes = np.ones(len(golden), bool)
-        for name, tolerance in self.detector.followers.items():
-            if tolerance.is_by_value and tolerance.reads_values:
-                pair = self.golden.followers[name][golden], self.actual.followers[name][actual]
-                wrong = outside(*pair, tolerance)
-                passes &= ~wrong.any(axis=tuple(range(1, wrong.ndim)))
+        for name in self.detector.followers.keys() & self.golden.allowed.keys():
+            pair = self.golden.followers[name][golden], self.actual.followers[name][actual]
+            wrong = absolute_error(*pair) > self.golden.allowed[name][golden]
+            passes &= ~wrong.any(axis=tuple(range(1, wrong.ndim)))
         return passes
 
 
-def _judge(detector: _Detector, golden_outputs: Arrays, outputs: Arrays) -> list[TensorResult]:
-    golden, actual = _Detections(detector, golden_outputs), _Detections(detector, outputs)
-    if not golden.sample_count:
+def _judge(detector: _Detector, golden: Arrays, actual: Arrays) -> list[TensorResult]:
+    matcher = _BoxMatcher.of(detector, golden, actual)
+    if not matcher.golden.sample_count:
         return [TensorResult(name, passed=True) for name in detector.names]
-    matcher = _BoxMatcher(detector, golden, actual)
     pairs = matcher.pair()
-    rows = np.flatnonzero(pairs.of_left != matching.UNPAIRED)
-    results = [_judge_boxes(matcher, pairs, rows)]
-    for name, tolerance in detector.followers.items():
-        pair = Pair(name, golden.followers[name][rows], actual.followers[name][pairs.of_left[rows]])
+    boxes, *described = matcher.paired(pairs)
+    result = _judge_boxes(matcher, pairs)
+    if detector.are_bounds_for_boxes:
+        result = with_bounds(result, boxes, detector.tolerance)
+    results = [result]
+    for pair, tolerance in zip(described, detector.followers.values(), strict=True):
         if tolerance.is_by_value and tolerance.reads_values:
             results.append(judge_rows(pair, tolerance, 0, causes.RowOrder.MATCHED_BOXES))
         else:
             results.append(replace(judge_one(pair, tolerance), max_abs=None, max_rel=None))
     if count := detector.count:
-        pair = Pair(count, golden_outputs[count], outputs[count])
-        results.append(_judge_count(pair, actual.row_count))
+        results.append(_judge_count(Pair(count, golden[count], actual[count]), matcher, pairs))
     return results
 
 
-def _judge_boxes(matcher: _BoxMatcher, pairs: matching.Matching, rows: np.ndarray) -> TensorResult:
-    """Returns the result for the box tensor. `rows` indexes the golden boxes with a partner."""
+def _judge_boxes(matcher: _BoxMatcher, pairs: matching.Matching) -> TensorResult:
     golden, actual, tolerance = matcher.golden, matcher.actual, matcher.detector.tolerance
     missing, _ = pairs.unpaired(golden.required)
     extra, _ = pairs.flipped().unpaired(actual.required)
-    partners = pairs.of_left[rows]
-    ious = matcher.ious(rows, partners)
-    # A box that has moved far is both missing and extra, and counts as one failure.
-    unmatched = np.maximum(
-        np.bincount(golden.samples[missing], minlength=golden.sample_count),
-        np.bincount(actual.samples[extra], minlength=golden.sample_count),
-    )
-    figures = np.concatenate([ious, np.zeros(unmatched.sum())])
+    rows, figures = np.flatnonzero(pairs.of_left != matching.UNPAIRED), matcher.figures(pairs)
+    partners, ious = pairs.of_left[rows], figures[: len(rows)]
     threshold = tolerance.setting("min", DEFAULT_MIN)
     agreement = differences.threshold_agreement("IoU", "boxes", figures, threshold, tolerance)
     cause = None
@@ -373,13 +477,37 @@ def _judge_boxes(matcher: _BoxMatcher, pairs: matching.Matching, rows: np.ndarra
         )
     wrong = agreement.total - agreement.agreeing
     name = matcher.detector.boxes
-    return TensorResult(name, cause is None, mismatched=wrong, cause=cause, agreement=agreement)
+    result = TensorResult(name, cause is None, mismatched=wrong, cause=cause, agreement=agreement)
+    return differences.unexcused(result, _gross(matcher, rows) if tolerance.mismatch else None)
 
 
-def _judge_count(pair: Pair, rows: int) -> TensorResult:
-    """Fails only an impossible box count. A wrong count shows as missing or extra boxes."""
-    got = widen(pair.actual)
-    impossible = got[~np.isin(got, np.arange(rows + 1)) & (got != widen(pair.golden))]
+def _gross(matcher: _BoxMatcher, paired: np.ndarray) -> causes.GrossSample | None:
+    """Finds a sample with new NaN, or one whose several boxes are all without a partner."""
+    golden, actual = matcher.golden, matcher.actual
+    if (broken := np.flatnonzero(actual.has_nan() > golden.has_nan())).size:
+        return causes.GrossSample(int(broken[0]), is_finite=False)
+    required = np.maximum(*(side.by_sample(side.required) for side in (golden, actual)))
+    is_lost = (required >= _FEWEST_BOXES_OF_GROSS_SAMPLE) & (golden.by_sample(paired) == 0)
+    return causes.GrossSample(int(is_lost.argmax())) if is_lost.any() else None
+
+
+def _judge_count(pair: Pair, matcher: _BoxMatcher, pairs: matching.Matching) -> TensorResult:
+    """A count may differ only by boxes that need no partner, or that `mismatch` excuses."""
+    expected, got, rows = (
+        widen(pair.golden).ravel(),
+        widen(pair.actual).ravel(),
+        matcher.actual.row_count,
+    )
+    impossible = got[~np.isin(got, np.arange(rows + 1)) & (got != expected)]
     if impossible.size:
         return failed(pair.name, pair.golden, causes.ImpossibleCount(float(impossible[0]), rows))
-    return TensorResult(pair.name, passed=True)
+    wrong = np.minimum(np.abs(got - expected), matcher.unmatched(pairs)).astype(int)
+    total, needed = int(np.maximum(got, expected).sum()), 1 - matcher.detector.tolerance.mismatch
+    agreement = Agreement("the count", "boxes", total - int(wrong.sum()), total, needed)
+    cause = None
+    if not agreement.is_enough:
+        first = int(np.flatnonzero(wrong)[0])
+        cause = causes.WrongCount(first, int(expected[first]), int(got[first]))
+    return TensorResult(
+        pair.name, cause is None, mismatched=int(wrong.sum()), cause=cause, agreement=agreement
+    )

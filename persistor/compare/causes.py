@@ -93,6 +93,46 @@ class ComparedByValues(Cause):
 
 
 @dataclass(frozen=True)
+class OutsideBounds(Cause):
+    """The comparison `compare` has an `rtol` or `atol` beside it, which some values exceed."""
+
+    values: WrongValues
+    compare: str
+
+
+@dataclass(frozen=True)
+class GrossSample(Cause):
+    """One sample is so wrong that no share excuses it."""
+
+    sample: int
+    is_finite: bool = True
+    """False if the sample has NaN or an infinity on only one side."""
+    failure: Cause | None = None
+    """Why the tensor fails even with its share, if it does."""
+
+
+@dataclass(frozen=True)
+class LowSnr(Cause):
+    db: float
+    needed: float
+    samples: int
+    over_samples: bool
+    """False if each sample was measured against its own mean."""
+    worst_sample: int
+    axis: int
+    columns: tuple[int, ...]
+    """The columns along `axis` that were judged apart and failed. Empty for the whole output."""
+
+
+@dataclass(frozen=True)
+class WrongDecisions(Cause):
+    agreement: Agreement
+    threshold: float
+    examples: tuple[tuple[Index, float, float], ...]
+    """For the first wrong samples: the index, the golden score and the actual score."""
+
+
+@dataclass(frozen=True)
 class BestClasses:
     """The k classes with the highest scores in one sample."""
 
@@ -177,6 +217,20 @@ class ImpossibleCount(Cause):
 
 
 @dataclass(frozen=True)
+class WrongCount(Cause):
+    """A detector reports another number of boxes than the golden, first in `sample`."""
+
+    sample: int
+    golden: int
+    actual: int
+
+
+@dataclass(frozen=True)
+class NoBoxCompared(Cause):
+    """No sample on either side has a box that needs a partner."""
+
+
+@dataclass(frozen=True)
 class BoxesNotMatched(Cause):
     """This output was not compared, because another output of the same detector is unusable."""
 
@@ -191,6 +245,7 @@ class WeaknessKind(Enum):
     INTEGER_SCORES = auto()
     TIED_SCORES = auto()
     SAME_CLASSES = auto()
+    SAME_DECISIONS = auto()
     CONSTANT_REACHES_COSINE = auto()
     ONE_CLASS_REACHES_IOU = auto()
     FIRST_SAMPLE_PASSES = auto()
@@ -206,7 +261,7 @@ class Weakness:
     """The number of values or samples that are weak, out of `total`."""
     total: int = 0
     limit: float = 0
-    """The tolerance's atol, k or min."""
+    """The tolerance's atol, k, min or threshold."""
     constant: object = None
     """The constant output that would pass, or the encoding of a mask."""
 

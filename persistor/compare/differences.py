@@ -1,4 +1,4 @@
-"""Measures how two arrays of one shape differ. `_excess` states the rule for a value to pass."""
+"""Measures how two arrays of one shape differ."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -6,6 +6,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from persistor.compare.allowance import Allowance, allowance_for
+from persistor.compare.causes import GrossSample
+from persistor.compare.sizes import measure_columns
 from persistor.compare.tolerance import EXACT, Pair, Tolerance, UnsuitableError
 from persistor.results import Agreement, Cause, TensorResult
 from persistor.tensors import STRING, dtype_name, is_float, is_inexact
@@ -14,23 +17,27 @@ from persistor.tensors import STRING, dtype_name, is_float, is_inexact
 BLOCK = 1 << 18
 # A cosine or an IoU that is exactly `min` may be computed as slightly less.
 FIGURE_ROUNDING = 1e-12
+# An error this many times the golden's largest value is no noise.
+_FAR_OUT_OF_RANGE = 10
 
 
-@np.errstate(all="ignore")
 def outside(golden: np.ndarray, actual: np.ndarray, tolerance: Tolerance) -> np.ndarray:
-    """Returns a mask of the values that are outside `tolerance`. The arrays are broadcast."""
-    bounds = bounds_for(golden.dtype, tolerance)
-    return _excess(absolute_error(golden, actual), magnitude(golden), bounds) > 0
+    """Returns a mask of the values that are outside `tolerance`. The arrays have one shape."""
+    return beyond(golden, actual, allowance_for(golden, tolerance))
 
 
-def _excess(error: np.ndarray, size: np.ndarray, tolerance: Tolerance) -> np.ndarray:
-    """Returns how far each error exceeds its allowance. A value passes if the result is <= 0."""
-    return np.where(error < np.inf, error - tolerance.allowance(size), np.inf)
+def beyond(golden: np.ndarray, actual: np.ndarray, allowance: Allowance) -> np.ndarray:
+    mask = np.zeros(golden.size, bool)
+    for number, (expected, got) in enumerate(blocks(golden, actual)):
+        error, size = _error_and_size(expected, got)
+        allowed = allowance.part(golden.shape, number * BLOCK, size.size).at(size)
+        mask[number * BLOCK : (number + 1) * BLOCK] = error > allowed
+    return mask.reshape(golden.shape)
 
 
-def bounds_for(dtype: np.dtype, tolerance: Tolerance) -> Tolerance:
-    """Returns `tolerance` for float and complex dtypes, and the exact tolerance for others."""
-    return tolerance if is_inexact(dtype) else EXACT
+def allowed_errors(golden: np.ndarray, tolerance: Tolerance) -> np.ndarray:
+    """Returns the largest error that passes for each value of `golden`. It is always finite."""
+    return allowance_for(golden, tolerance).at(magnitude(golden))
 
 
 def absolute_error(golden: np.ndarray, actual: np.ndarray) -> np.ndarray:
@@ -105,18 +112,20 @@ class Differences:
 @np.errstate(all="ignore")
 def measure(golden: np.ndarray, actual: np.ndarray, tolerance: Tolerance) -> Differences:
     found = Differences()
-    tolerance = bounds_for(golden.dtype, tolerance)
+    whole: Allowance | None = None
     for number, (expected, got) in enumerate(blocks(golden, actual)):
         if expected.dtype == got.dtype != STRING and expected.tobytes() == got.tobytes():
             continue
         error, size = _error_and_size(expected, got)
-        excess, finite = _excess(error, size, tolerance), np.isfinite(error)
+        whole = whole or allowance_for(golden, tolerance)
+        allowance = whole.part(golden.shape, number * BLOCK, size.size)
+        excess, finite = error - allowance.at(size), np.isfinite(error)
         found.max_abs = _largest(error, finite, found.max_abs)
         found.max_rel = _largest(error / size, finite & (size > 0), found.max_rel)
         if not (wrong := excess > 0).any():
             continue
-        found.rtol_needed = _largest((error - tolerance.atol) / size, wrong, found.rtol_needed)
-        found.atol_needed = _largest(error - tolerance.rtol * size, wrong, found.atol_needed)
+        found.rtol_needed = _largest(allowance.rtol + excess / size, wrong, found.rtol_needed)
+        found.atol_needed = _largest(error - allowance.rtol * size, wrong, found.atol_needed)
         found.mismatched += int(np.count_nonzero(wrong))
         if is_inexact(expected.dtype):
             was_nan, is_nan = np.isnan(widen(expected)), np.isnan(widen(got))
@@ -128,6 +137,7 @@ def measure(golden: np.ndarray, actual: np.ndarray, tolerance: Tolerance) -> Dif
     return found
 
 
+@np.errstate(all="ignore")
 def _error_and_size(golden: np.ndarray, actual: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Returns (`absolute_error`, `magnitude`), with a fast path for finite floats."""
     if is_float(golden.dtype) and is_float(actual.dtype):
@@ -199,10 +209,28 @@ def pooled(agreements: Iterable[Agreement]) -> Agreement:
     )
 
 
-def agreement_result(pair: Pair, agreement: Agreement, cause: Cause | None) -> TensorResult:
+@np.errstate(all="ignore")
+def first_broken_sample(
+    golden: np.ndarray, actual: np.ndarray, rows: np.ndarray
+) -> GrossSample | None:
+    """Looks at `rows` of two tables for NaN on one side, or for a float far out of range."""
+    if not rows.size or not is_inexact(golden.dtype):
+        return None
+    limit = _FAR_OUT_OF_RANGE * float(measure_columns(golden)[None][0]) or math.inf
+    step = max(1, BLOCK // golden.shape[1])
+    for part in (rows[start : start + step] for start in range(0, len(rows), step)):
+        errors = absolute_error(golden[part], actual[part]).max(axis=1)
+        if (broken := np.flatnonzero(errors >= limit)).size:
+            return GrossSample(int(part[broken[0]]), bool(np.isfinite(errors[broken[0]])))
+    return None
+
+
+def agreement_result(
+    pair: Pair, agreement: Agreement, cause: Cause | None, gross: GrossSample | None = None
+) -> TensorResult:
     """Returns the result for `pair`, with `agreement` and the largest errors for the report."""
     found = measure(pair.golden, pair.actual, EXACT)
-    return TensorResult(
+    result = TensorResult(
         pair.name,
         agreement.is_enough,
         max_abs=found.max_abs,
@@ -211,3 +239,11 @@ def agreement_result(pair: Pair, agreement: Agreement, cause: Cause | None) -> T
         cause=cause,
         agreement=agreement,
     )
+    return unexcused(result, gross if agreement.needed < 1 else None)
+
+
+def unexcused(result: TensorResult, gross: GrossSample | None) -> TensorResult:
+    """Fails `result` if there is a `gross` sample, whatever share of the samples may fail."""
+    if gross is None:
+        return result
+    return replace(result, passed=False, cause=replace(gross, failure=result.cause))

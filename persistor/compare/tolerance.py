@@ -9,7 +9,7 @@ import importlib
 import math
 import numbers
 import pkgutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import SupportsFloat, TypeAlias, TypeVar, cast
 
@@ -17,18 +17,20 @@ import numpy as np
 
 from persistor.compare import kinds
 from persistor.compare.causes import Weakness
+from persistor.compare.sizes import OutputRuns, RunContext
 from persistor.errors import UsageError, did_you_mean
 from persistor.results import TensorResult
-from persistor.tensors import Arrays, plain_name
+from persistor.tensors import Arrays, is_inexact, plain_name
 
-BOUNDS = ("rtol", "atol", "mismatch")
+DEFAULT_RTOL, DEFAULT_ATOL = 1e-4, 1e-5
+BOUNDS = ("rtol", "atol", "mismatch", "snr", "accuracy_drop")
 COMMON_KEYS = (*BOUNDS, "compare")
 _KEYS_NAMING_AN_OUTPUT = ("scores", "count")
+_JOIN_KEY = "bounds_join"
 
 OptionValue: TypeAlias = bool | int | float | str | tuple[str, ...]
 Options = tuple[tuple[str, OptionValue], ...]
 Setting = TypeVar("Setting", int, float, str)
-Size = TypeVar("Size", float, np.ndarray)
 Value = TypeVar("Value")
 
 
@@ -37,31 +39,56 @@ class Tolerance:
     """How one output is compared with its golden.
 
     `compare` names the comparison, and `options` holds that comparison's own keys and `dtype`.
-    `mismatch` is the share of values (or of samples, masks or boxes) that may fail.
+    `mismatch` is the share of values (or of samples, masks or boxes) that may fail. A bound that
+    is None was not written. `allowance.py` says what `rtol` and `atol` then mean.
     """
 
-    rtol: float = 1e-4
-    atol: float = 1e-5
+    rtol: float | None = None
+    atol: float | None = None
     mismatch: float = 0.0
     compare: str = "values"
     options: Options = ()
+    snr: float | None = None
+    """The lowest signal-to-noise ratio that passes, in dB."""
+    accuracy_drop: float | None = None
+    """How much lower a target's accuracy on the entry's labels may be than the source's."""
+    bounds_join: bool = False
+    """Whether `rtol` and `atol` were written beside `snr` or a comparison such as `top_k`, and so
+    apply too. Inherited ones are used only where the comparison does not suit an output."""
+    context: RunContext | None = field(default=None, compare=False, repr=False)
+    """Set by `fit_to_runs`, and never stored."""
 
     def __post_init__(self) -> None:
         for key in BOUNDS:
             value = getattr(self, key)
-            if not math.isfinite(value) or value < 0:
+            if value is not None and (not math.isfinite(value) or value < 0):
                 raise UsageError(f"{key} is {value}. It must be a finite number, 0 or more.")
         if self.mismatch >= 1:
             raise UsageError(
                 f"mismatch is {self.mismatch:g}, which lets every value differ. "
                 "It must be a fraction below 1: write 0.01 for 1%."
             )
+        if self.accuracy_drop is not None and self.accuracy_drop >= 1:
+            raise UsageError(
+                f"accuracy_drop is {self.accuracy_drop:g}, which allows any accuracy. "
+                "It must be a fraction below 1: write 0.01 for one percentage point."
+            )
         _check_comparison_name(self.compare)
 
-    def allowance(self, size: Size) -> Size:
-        """Returns the largest error that passes for a golden float of absolute value `size`."""
-        allowed: Size = self.atol + self.rtol * size
-        return allowed
+    @property
+    def has_bounds(self) -> bool:
+        """Whether `rtol` or `atol` was written."""
+        return self.rtol is not None or self.atol is not None
+
+    def fixed_bounds(self, golden: np.ndarray | None = None) -> tuple[float, float]:
+        """Returns (rtol, atol) for tools that need two numbers. Given `golden`, an unwritten atol
+        follows its largest value."""
+        atol = DEFAULT_ATOL
+        if golden is not None and is_inexact(golden.dtype):
+            atol *= float(OutputRuns([golden]).size(0).with_headroom.max())
+            atol = atol if self.rtol is None else min(atol, DEFAULT_ATOL)
+        rtol = DEFAULT_RTOL if self.rtol is None else self.rtol
+        return rtol, atol if self.atol is None else self.atol
 
     @property
     def reads_values(self) -> bool:
@@ -119,13 +146,82 @@ class Tolerance:
 
         return replace(self, options=tuple((k, renamed(k, v)) for k, v in self.options))
 
+    def is_weaker_than(self, old: "Tolerance") -> bool:
+        """Returns whether this tolerance may accept values that `old` rejects. True if unsure."""
+        if not old.reads_values or (self.any_dtype and not old.any_dtype):
+            return self.any_dtype and not old.any_dtype
+        limits = [(*t.fixed_bounds(), t.mismatch, t.accuracy_drop or 0.0) for t in (self, old)]
+        is_dropped = self.accuracy_drop is None and old.accuracy_drop is not None
+        if is_dropped or any(now > then for now, then in zip(*limits, strict=True)):
+            return True
+        if self.compare == "values" and self.snr is None:  # No comparison is stricter.
+            return False
+        if (old._bounds_values and not self._bounds_values) or (self.snr or 0) < (old.snr or 0):
+            return True
+        then, now = dict(old.options), dict(self.options)
+        if "min" in then and "min" in now and self.setting("min", 0.0) >= old.setting("min", 0.0):
+            del then["min"], now["min"]
+        if not self.any_dtype:
+            then.pop("dtype", None)
+        return (old.compare, then) != (self.compare, now)
+
+    @property
+    def _bounds_values(self) -> bool:
+        return self.bounds_join or (self.is_by_value and self.snr is None)
+
     def as_keys(self) -> dict[str, OptionValue]:
-        """Returns this tolerance as a dict, as it is written in a manifest or fixture.json."""
-        return {key: getattr(self, key) for key in COMMON_KEYS} | dict(self.options)
+        """Returns this tolerance as a dict, as it is written in fixture.json."""
+        keys = {key: v for key in COMMON_KEYS if (v := getattr(self, key)) is not None}
+        return keys | dict(self.options) | ({_JOIN_KEY: True} if self.bounds_join else {})
+
+    @classmethod
+    def from_keys(cls, keys: Mapping[str, object]) -> "Tolerance":
+        """Reverses `as_keys`. Keys that only a newer persistor knows are ignored."""
+        known = (*COMMON_KEYS, *comparison(str(keys.get("compare", DEFAULT.compare))).options)
+        found = ToleranceOverride.of({key: keys[key] for key in known if key in keys}).over(DEFAULT)
+        return replace(found, bounds_join=found.has_bounds and bool(keys.get(_JOIN_KEY)))
+
+    @property
+    def needs_format_3(self) -> bool:
+        """Whether a reader of format 2 would give this tolerance another meaning."""
+        is_new = self.bounds_join or self.snr is not None or self.accuracy_drop is not None
+        return is_new or (self.reads_values and None in (self.rtol, self.atol))
 
 
 ToleranceFor = Callable[[str], Tolerance]
 """Returns the tolerance for a tensor's name."""
+
+
+def fit_to_runs(
+    tolerance_for: ToleranceFor,
+    goldens: Sequence[Arrays],
+    inputs: Arrays | None = None,
+    behind: Mapping[str, str] | None = None,
+) -> list[ToleranceFor]:
+    """Returns the tolerances for each of `goldens`, which are the runs or cases of one model.
+
+    These tolerances know each output's size over all the runs, and the batch size of `inputs`.
+    `behind` maps an output to the tensor in `goldens` that feeds its saturating end.
+    """
+    batches = {len(values) for values in (inputs or {}).values() if values.ndim}
+    batch = batches.pop() if len(batches) == 1 else 0
+    unfitted = functools.cache(tolerance_for)
+
+    @functools.cache
+    def runs_of(name: str) -> tuple[OutputRuns, dict[int, int]]:
+        having = [run for run, golden in enumerate(goldens) if name in golden]
+        places = {run: place for place, run in enumerate(having)}
+        return OutputRuns([goldens[run][name] for run in having]), places
+
+    @functools.lru_cache(maxsize=256)
+    def fitted(run: int, name: str) -> Tolerance:
+        runs, places = runs_of(name)
+        if run not in places:
+            return unfitted(name)
+        logits = goldens[run].get(behind[name]) if behind and name in behind else None
+        return replace(unfitted(name), context=RunContext(runs, places[run], logits, batch))
+
+    return [functools.partial(fitted, run) for run in range(len(goldens))]
 
 
 @dataclass(frozen=True, slots=True)
@@ -137,6 +233,8 @@ class ToleranceOverride:
     mismatch: float | None = None
     compare: str | None = None
     options: Options = ()
+    snr: float | None = None
+    accuracy_drop: float | None = None
 
     @classmethod
     def of(cls, keys: Mapping[str, object], base: Tolerance | None = None) -> "ToleranceOverride":
@@ -149,10 +247,10 @@ class ToleranceOverride:
                 hint = owners_hint(key) or did_you_mean(key, [*COMMON_KEYS, *readers])
                 raise UsageError(f"tolerance has no key '{key}'.{hint}")
             options.append((key, _read(key, keys[key], readers[key])))
-        rtol, atol, mismatch = (
+        rtol, atol, mismatch, snr, accuracy_drop = (
             None if keys.get(key) is None else _read(key, keys[key], _read_bound) for key in BOUNDS
         )
-        return cls(rtol, atol, mismatch, named, tuple(options))
+        return cls(rtol, atol, mismatch, named, tuple(options), snr, accuracy_drop)
 
     @classmethod
     def of_arguments(
@@ -172,7 +270,11 @@ class ToleranceOverride:
             return base
         options = dict(base.options)
         common = {key: v for key in COMMON_KEYS if (v := getattr(self, key)) is not None}
-        if self.compare is not None and self.compare != base.compare:
+        is_switched = self.compare is not None and self.compare != base.compare
+        if self.snr is not None and not base.bounds_join:
+            # An snr replaces the inherited bounds on each value, which a noisy file cannot meet.
+            base = replace(base, rtol=None, atol=None)
+        if self.compare is not None and is_switched:
             options = {"dtype": "any"} if base.any_dtype else {}
             if not (base.is_by_value and comparison(self.compare).is_by_value):
                 # A share of values must not become a share of samples, or the reverse.
@@ -182,7 +284,12 @@ class ToleranceOverride:
             del options["dtype"]
         tolerance = replace(base, options=tuple(sorted(options.items())), **common)
         comparison(tolerance.compare).check_options(tolerance)
-        return tolerance
+        if tolerance.is_by_value:
+            joins = tolerance.snr is not None and tolerance.has_bounds
+        else:
+            is_written = self.rtol is not None or self.atol is not None
+            joins = is_written or (base.bounds_join and not is_switched)
+        return replace(tolerance, bounds_join=joins)
 
 
 @dataclass(frozen=True, slots=True)
@@ -217,12 +324,16 @@ class Comparison:
     """Takes (tolerance, its outputs' names, all outputs). Raises UsageError if they do not fit."""
     weakness: Callable[[np.ndarray, Tolerance], Weakness | None] = lambda golden, tolerance: None
     """Returns why a wrong model could match a golden, or None. Unused if `is_by_value`."""
+    weakness_among: Callable[[str, Arrays, Tolerance], Weakness | None] = lambda *_: None
+    """Like `weakness`, for an output that depends on others. Takes its name and all outputs."""
     judge_together: Callable[[Arrays, Arrays, ToleranceFor], Mapping[str, TensorResult]] = (
         lambda *_: {}
     )
     """Takes all golden and actual tensors. Compares those that depend on each other's order."""
     followers: Callable[[Arrays, ToleranceFor], Mapping[str, Tolerance]] = lambda *_: {}
     """Returns the tolerance that `judge_together` uses in place of an output's own tolerance."""
+    pairs: Callable[[Arrays, Arrays, ToleranceFor], Iterable[Pair]] = lambda *_: ()
+    """Returns the tensors that `judge_together` compares, with only their paired rows, in order."""
     arrange: Callable[[Arrays, Arrays, ToleranceFor], Arrays] = lambda *_: {}
     """Returns the actual tensors whose rows `judge_together` reorders, in their new order."""
 
@@ -322,5 +433,7 @@ def round_up(value: float) -> float:
 
 
 DEFAULT = Tolerance()
+FIXED = Tolerance(DEFAULT_RTOL, DEFAULT_ATOL)
+"""The tolerance of published fixtures, which have no fixture.json."""
 EXACT = Tolerance(rtol=0.0, atol=0.0)
 NO_OVERRIDE = ToleranceOverride()

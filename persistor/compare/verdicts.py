@@ -1,18 +1,18 @@
-"""Compares actual tensors with golden ones, and finds goldens that are too weak to be a test.
+"""Compares actual tensors with golden ones.
 
 Every command, `assert_matches` and the pytest plugin compare through this module.
 """
 
-from collections import defaultdict
-from collections.abc import Container, Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
 
 from persistor.compare import causes
-from persistor.compare.causes import Weakness, WeaknessKind
-from persistor.compare.differences import blocks, widen
-from persistor.compare.kinds.values import judge_values
+from persistor.compare.differences import is_real
+from persistor.compare.kinds.values import MEASURE, judge_values
+from persistor.compare.snr import SnrMeter
 from persistor.compare.tolerance import (
     Comparison,
     Pair,
@@ -22,13 +22,94 @@ from persistor.compare.tolerance import (
     comparison,
 )
 from persistor.errors import UsageError
-from persistor.results import Cause, TensorResult
-from persistor.tensors import STRING, Arrays, dtype_name, is_inexact, shape_text
+from persistor.results import Agreement, Cause, TensorResult
+from persistor.tensors import STRING, Arrays, dtype_name, shape_text
 
-# A golden is weak if these shares of its values are below atol. Exact zeros are normal after a
-# ReLU, so they count only towards the second, higher limit.
-_MOST_TINY, _MOST_TINY_OR_ZERO = 0.5, 0.9
-_VALUES_SAMPLED = 4096
+# These causes say only that too small a share agreed, which other cases can make up for.
+_SHORT_OF_A_SHARE = (
+    *(causes.WrongValues, causes.WrongRows, causes.WrongClasses, causes.WrongDecisions),
+    *(causes.LowCosine, causes.LowMaskIou, causes.WrongBoxes, causes.WrongCount),
+)
+
+
+class Pool:
+    """Collects what is judged over all cases and runs: `snr`, and whether any box was compared."""
+
+    def __init__(self) -> None:
+        self.meters: dict[str, SnrMeter] = defaultdict(SnrMeter)
+        self._bounds: dict[str, float] = {}
+        self._boxes: Counter[str] = Counter()
+        self._is_exact: dict[str, bool] = {}
+
+    def add(
+        self,
+        results: Iterable[TensorResult],
+        golden: Arrays,
+        actual: Arrays,
+        tolerance_for: ToleranceFor,
+    ) -> None:
+        """Adds the tensors of one case or run that `results` are about."""
+        names = []
+        for result in results:
+            name, agreement = result.name, result.agreement
+            if agreement and (agreement.measure, agreement.unit) == ("IoU", "boxes"):
+                self._boxes[name] += agreement.total
+                self._is_exact[name] = self._is_exact.get(name, True) and (
+                    bool(agreement.total) or _passes_by_value(name, golden, actual, tolerance_for)
+                )
+            names += [name] if tolerance_for(name).snr is not None else []
+        for pair, tolerance in _signals(names, golden, actual, tolerance_for) if names else ():
+            self._bounds[pair.name] = tolerance.snr or 0.0
+            self.meters[pair.name].add(pair.golden, pair.actual)
+
+    def results(self) -> tuple[TensorResult, ...]:
+        """Returns a result for each output with `snr`, and a failure for "0 of 0 boxes"."""
+        empty = (n for n, count in self._boxes.items() if not count and not self._is_exact[n])
+        return worst_by_name(
+            [
+                *(TensorResult(name, False, cause=causes.NoBoxCompared()) for name in empty),
+                *(_snr_result(name, self.meters[name], db) for name, db in self._bounds.items()),
+            ]
+        )
+
+
+def _passes_by_value(
+    name: str, golden: Arrays, actual: Arrays, tolerance_for: ToleranceFor
+) -> bool:
+    """Returns whether boxes, none of which is required, are empty or have the golden's values."""
+    own = replace(tolerance_for(name).by_values(), snr=None)
+    is_empty = not (golden[name].any() or actual[name].any())
+    return is_empty or judge_one(Pair(name, golden[name], actual[name]), own).passed
+
+
+def _signals(
+    names: Iterable[str], golden: Arrays, actual: Arrays, tolerance_for: ToleranceFor
+) -> Iterator[tuple[Pair, Tolerance]]:
+    """Yields the tensors that `snr` applies to, with samples on the first axis and paired rows."""
+    tolerances = effective_tolerances(golden, tolerance_for)
+    kinds = _comparisons(golden, tolerance_for)
+    paired = {p.name: p for kind in kinds for p in kind.pairs(golden, actual, tolerance_for)}
+    for name in (name for name in names if name in actual):
+        pair, tolerance = paired.get(name, Pair(name, golden[name], actual[name])), tolerances[name]
+        expected, got = pair.golden, pair.actual
+        is_signal = is_real(expected.dtype) or expected.dtype.kind == "c"
+        is_usable = expected.shape == got.shape and not wrong_dtype(expected, got, tolerance)
+        if tolerance.snr is not None and tolerance.reads_values and is_signal and is_usable:
+            if tolerance.context and expected.shape == (tolerance.context.batch,):
+                pair = Pair(name, expected[:, np.newaxis], got[:, np.newaxis])
+            yield pair, tolerance
+
+
+def _snr_result(name: str, meter: SnrMeter, needed: float) -> TensorResult:
+    snr = meter.measure()
+    cause: Cause | None = None
+    if not snr.is_finite or snr.highest_bound < needed <= snr.db:
+        cause = causes.GrossSample(snr.worst_sample, snr.is_finite)
+    elif snr.db < needed:
+        cause = causes.LowSnr(
+            snr.db, needed, snr.samples, snr.over_samples, snr.worst_sample, snr.axis, snr.columns
+        )
+    return TensorResult(name, cause is None, cause=cause, snr=snr.db)
 
 
 def compare_tensor(
@@ -38,14 +119,21 @@ def compare_tensor(
 
 
 def compare_all(
-    golden: Arrays, actual: Arrays, tolerance_for: ToleranceFor
+    golden: Arrays, actual: Arrays, tolerance_for: ToleranceFor, pool: Pool | None = None
 ) -> tuple[TensorResult, ...]:
-    """Returns a result for each golden tensor. A tensor that is not in `actual` fails."""
-    return compare_some(golden, golden, actual, tolerance_for)
+    """Returns a result for each golden tensor. A tensor that is not in `actual` fails.
+
+    For one of several cases or runs, pass their `pool`, and add `pool.results()` at the end.
+    """
+    return compare_some(golden, golden, actual, tolerance_for, pool)
 
 
 def compare_some(
-    names: Iterable[str], golden: Arrays, actual: Arrays, tolerance_for: ToleranceFor
+    names: Iterable[str],
+    golden: Arrays,
+    actual: Arrays,
+    tolerance_for: ToleranceFor,
+    pool: Pool | None = None,
 ) -> tuple[TensorResult, ...]:
     """Like `compare_all`, but only for `names`. Other tensors may help to pair up rows."""
     grouped = (
@@ -60,7 +148,23 @@ def compare_some(
             return failed(name, golden[name], causes.MissingTensor())
         return judge_one(Pair(name, golden[name], actual[name]), tolerance_for(name))
 
-    return tuple(together.get(name) or judge(name) for name in names)
+    results = tuple(together.get(name) or judge(name) for name in names)
+    if pool:
+        pool.add(results, golden, actual, tolerance_for)
+        return results
+    (own := Pool()).add(results, golden, actual, tolerance_for)
+    return with_pooled(results, own)
+
+
+def with_pooled(results: Iterable[TensorResult], pool: Pool) -> tuple[TensorResult, ...]:
+    """Returns `results` with the figures and the failures of `pool` added."""
+    pooled = {result.name: result for result in pool.results()}
+
+    def joined(result: TensorResult, other: TensorResult) -> TensorResult:
+        cause = other.cause if result.passed else result.cause
+        return replace(result, passed=result.passed and other.passed, cause=cause, snr=other.snr)
+
+    return tuple(joined(r, pooled[r.name]) if r.name in pooled else r for r in results)
 
 
 def judge_one(pair: Pair, tolerance: Tolerance) -> TensorResult:
@@ -71,12 +175,35 @@ def judge_one(pair: Pair, tolerance: Tolerance) -> TensorResult:
     if golden.shape != actual.shape:
         return failed(pair.name, golden, causes.WrongShape(actual.shape, golden.shape))
     if not (error := why_unsuitable(golden, tolerance)):
-        return comparison(tolerance.compare).judge(pair, tolerance)
+        return with_bounds(comparison(tolerance.compare).judge(pair, tolerance), pair, tolerance)
     result = judge_values(pair, tolerance.by_values())
     if not isinstance(result.cause, causes.WrongValues):
         return result
     values = replace(result.cause, passes_with=None)
     return replace(result, cause=causes.ComparedByValues(values, tolerance.compare, str(error)))
+
+
+def with_bounds(result: TensorResult, pair: Pair, tolerance: Tolerance) -> TensorResult:
+    """Fails `result` if `pair` exceeds an rtol or atol that is written beside its comparison."""
+    if tolerance.is_by_value or not tolerance.bounds_join:
+        return result
+    cause = judge_values(pair, replace(tolerance, mismatch=0.0)).cause
+    if not isinstance(cause, causes.WrongValues):
+        return result
+    return replace(result, passed=False, cause=causes.OutsideBounds(cause, tolerance.compare))
+
+
+def share_of(result: TensorResult, golden: np.ndarray, tolerance: Tolerance) -> Agreement | None:
+    """Returns the counts of one case, to add up over all cases. None if it must pass by itself."""
+    if result.cause and not isinstance(result.cause, _SHORT_OF_A_SHARE):
+        return None
+    if result.agreement and result.agreement.measure != MEASURE:
+        return result.agreement
+    is_measured = tolerance.reads_values and tolerance.is_by_value
+    if not (tolerance.mismatch and is_measured):
+        return None
+    agreeing, needed = golden.size - result.mismatched, 1 - tolerance.mismatch
+    return Agreement(MEASURE, "places", agreeing, golden.size, needed)
 
 
 def failed(name: str, golden: np.ndarray, cause: Cause) -> TensorResult:
@@ -128,7 +255,7 @@ def _comparisons(golden: Arrays, tolerance_for: ToleranceFor) -> list[Comparison
     return [comparison(kind) for kind in dict.fromkeys(tolerance_for(n).compare for n in golden)]
 
 
-def _effective_tolerances(outputs: Arrays, tolerance_for: ToleranceFor) -> dict[str, Tolerance]:
+def effective_tolerances(outputs: Arrays, tolerance_for: ToleranceFor) -> dict[str, Tolerance]:
     """Returns the tolerance used for each output. Scores of `iou` boxes are compared by value."""
     tolerances = {name: tolerance_for(name) for name in outputs}
     for kind in _comparisons(outputs, tolerance_for):
@@ -139,7 +266,7 @@ def _effective_tolerances(outputs: Arrays, tolerance_for: ToleranceFor) -> dict[
 def check_tolerances(outputs: Arrays, tolerance_for: ToleranceFor) -> None:
     """Raises UsageError if a tolerance suits none of the outputs that it is set for."""
     users = defaultdict(list)
-    for name, tolerance in _effective_tolerances(outputs, tolerance_for).items():
+    for name, tolerance in effective_tolerances(outputs, tolerance_for).items():
         users[tolerance].append(name)
     for tolerance, names in users.items():
         if all(why_unsuitable(outputs[name], tolerance) for name in names):
@@ -150,64 +277,3 @@ def check_tolerances(outputs: Arrays, tolerance_for: ToleranceFor) -> None:
                 "Change this output's tolerance."
             )
         comparison(tolerance.compare).check_outputs(tolerance, names, outputs)
-
-
-def weak_goldens(
-    predictions: Arrays, tolerance_for: ToleranceFor, allowed: Container[str] = ()
-) -> tuple[causes.WeakGolden, ...]:
-    """Returns a warning for each output that a wrong model could match, unless in `allowed`.
-
-    Raises UsageError if a tolerance does not suit its outputs.
-    """
-    check_tolerances(predictions, tolerance_for)
-    tolerances = _effective_tolerances(predictions, tolerance_for)
-    return tuple(
-        causes.WeakGolden(name, weakness)
-        for name, values in predictions.items()
-        if name not in allowed and (weakness := _weakness(values, tolerances[name]))
-    )
-
-
-def _weakness(values: np.ndarray, tolerance: Tolerance) -> Weakness | None:
-    if not tolerance.reads_values:
-        return None
-    if values.size == 0:
-        return Weakness(WeaknessKind.NO_VALUES)
-    if not tolerance.is_by_value:
-        if not why_unsuitable(values, tolerance):
-            return comparison(tolerance.compare).weakness(values, tolerance)
-        tolerance = tolerance.by_values()
-    return (_float_weakness if is_inexact(values.dtype) else _exact_weakness)(values, tolerance)
-
-
-def _float_weakness(values: np.ndarray, tolerance: Tolerance) -> Weakness | None:
-    nan = tiny = zero = 0
-    low, high = np.full(2, np.inf), np.full(2, -np.inf)
-    for (block,) in blocks(values):
-        wide = widen(block)
-        nan += int(np.isnan(wide).sum())
-        tiny += int((np.abs(wide) < tolerance.atol).sum())
-        zero += int((wide == 0).sum()) if tolerance.atol else 0
-        low = np.minimum(low, [wide.real.min(), wide.imag.min()])
-        high = np.maximum(high, [wide.real.max(), wide.imag.max()])
-    if nan == values.size:
-        return Weakness(WeaknessKind.ALL_NAN)
-    with np.errstate(all="ignore"):
-        middle = (low + high) / 2
-        allowance = tolerance.allowance(np.hypot(*middle))
-        is_flat = np.all(low == high) or np.hypot(*(high - low)) / 2 <= allowance < np.inf
-    if values.size > 1 and is_flat:
-        return Weakness(WeaknessKind.NEARLY_CONSTANT, constant=float(middle[0]))
-    if tiny - zero > _MOST_TINY * values.size or tiny > _MOST_TINY_OR_ZERO * values.size:
-        return Weakness(WeaknessKind.BELOW_ATOL, tiny, values.size, tolerance.atol)
-    return None
-
-
-def _exact_weakness(values: np.ndarray, tolerance: Tolerance) -> Weakness | None:
-    flat = values.reshape(-1)
-    candidates, counts = np.unique(flat[:: -(-flat.size // _VALUES_SAMPLED)], return_counts=True)
-    commonest = candidates[[np.argmax(counts)]]
-    others = sum(np.count_nonzero(block != commonest) for (block,) in blocks(flat))
-    if flat.size == 1 or others / flat.size > tolerance.mismatch:
-        return None
-    return Weakness(WeaknessKind.NEARLY_CONSTANT, constant=commonest[0])

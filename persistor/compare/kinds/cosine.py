@@ -10,7 +10,7 @@ import math
 import numpy as np
 
 from persistor.compare import differences
-from persistor.compare.causes import LowCosine, Weakness, WeaknessKind
+from persistor.compare.causes import GrossSample, LowCosine, Weakness, WeaknessKind
 from persistor.compare.differences import absolute_error, reaches, row_blocks, widen
 from persistor.compare.tolerance import (
     Comparison,
@@ -79,7 +79,11 @@ def _judge(pair: Pair, tolerance: Tolerance) -> TensorResult:
             golden_is_zero=not widen(golden[worst]).any(),
             actual_is_zero=not widen(actual[worst]).any(),
         )
-    return differences.agreement_result(pair, agreement, cause)
+    gross = None
+    if cosines.size and cosines.min() < threshold / 2:
+        worst = int(np.argmin(cosines))
+        gross = GrossSample(worst, not _differs_in_finiteness(golden[worst], actual[worst]).any())
+    return differences.agreement_result(pair, agreement, cause, gross)
 
 
 def _check_golden(values: np.ndarray, tolerance: Tolerance) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from persistor.compare import boxes, differences
 from persistor.compare import tolerance as options
 from persistor.compare.boxes import DEFAULT_MIN
-from persistor.compare.causes import LowMaskIou, MaskEncoding, Weakness, WeaknessKind
+from persistor.compare.causes import GrossSample, LowMaskIou, MaskEncoding, Weakness, WeaknessKind
 from persistor.compare.differences import blocks, widen
 from persistor.compare.tolerance import Comparison, Pair, Tolerance, UnsuitableError
 from persistor.errors import UsageError
@@ -27,6 +27,8 @@ _FORMS_OF_KEYS: dict[str, tuple[str, ...]] = {
 # Quantised probabilities add up to 1 only roughly.
 _SUM_ERROR = 0.02
 _LARGEST_DIRECT_LABEL = 1 << 16
+# Noise can erase a small object from a mask, but not one that covers this share of the pixels.
+_LARGE_OBJECT = 0.1
 
 
 def _encoding(golden: np.ndarray, tolerance: Tolerance) -> MaskEncoding:
@@ -148,12 +150,23 @@ def _judge_masks(pair: Pair, tolerance: Tolerance) -> TensorResult:
         has_four_columns = pair.golden.shape[-1] == 4 and pair.golden.dtype != np.bool_
         may_be_boxes = encoding.form == LABELS and has_four_columns
         cause = LowMaskIou(agreement, worst, worst_class, encoding, may_be_boxes)
-    return differences.agreement_result(pair, agreement, cause)
+    gross = (
+        GrossSample(mask, not nans_differ[mask])
+        for mask in np.flatnonzero(~differences.reaches(ious, threshold)).tolist()
+        if nans_differ[mask] or _is_lost(golden[mask], actual[mask])
+    )
+    return differences.agreement_result(pair, agreement, cause, next(gross, None))
+
+
+def _is_lost(golden: np.ndarray, actual: np.ndarray) -> bool:
+    """Returns whether most pixels of a mask are wrong, or a large object has vanished."""
+    wrong = np.mean(_without_nan(golden) != _without_nan(actual))
+    return bool(wrong > (_LARGE_OBJECT if (actual == actual[0]).all() else 0.5))
 
 
 def _weakness(values: np.ndarray, tolerance: Tolerance) -> Weakness | None:
     if boxes.holds_boxes(values, tolerance):
-        return boxes.weakness(values, tolerance)
+        return None
     encoding, threshold = _encoding(values, tolerance), tolerance.setting("min", DEFAULT_MIN)
     masks = map(_without_nan, _labels(values, encoding))
     counts = (np.unique(mask, return_counts=True)[1] for mask in masks)
@@ -200,6 +213,8 @@ COMPARISON = Comparison(
     check_golden=_check_golden,
     check_outputs=boxes.check_outputs,
     weakness=_weakness,
+    weakness_among=boxes.weakness,
+    pairs=boxes.paired_rows,
     judge_together=boxes.judge_detectors,
     followers=boxes.followers,
 )

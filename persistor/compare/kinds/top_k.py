@@ -81,7 +81,11 @@ def _judge(pair: Pair, tolerance: Tolerance) -> TensorResult:
             for i in np.flatnonzero(~agrees)[: causes.MOST_EXAMPLES].tolist()
         )
         cause = causes.WrongClasses(agreement, tuple(examples))
-    return differences.agreement_result(pair, agreement, cause)
+    wrong = np.flatnonzero(~agrees)
+    gross = differences.first_broken_sample(golden, actual, wrong)
+    if not gross and (blank := wrong[_all_equal(actual[wrong])]).size:
+        gross = causes.GrossSample(int(blank[0]))
+    return differences.agreement_result(pair, agreement, cause, gross)
 
 
 def _best(sample: np.ndarray, k: int) -> causes.BestClasses:

@@ -22,7 +22,7 @@ from persistor.compare.companions import (
     named_output,
     shapes_text,
 )
-from persistor.compare.differences import bounds_for, magnitude, outside, row_blocks, widen
+from persistor.compare.differences import absolute_error, allowed_errors, row_blocks, widen
 from persistor.compare.kinds.values import judge_rows, judge_values
 from persistor.compare.tolerance import (
     Comparison,
@@ -40,6 +40,8 @@ from persistor.tensors import STRING, Arrays, find_name
 
 # About this many columns of each tensor are used to look up rows. All columns are compared.
 _KEY_COLUMNS = 8
+# Under `snr` alone, the distance of every pair of a sample's rows is needed.
+_MOST_ROWS_UNDER_SNR = 2048
 
 
 @dataclass
@@ -93,15 +95,16 @@ def _groups(golden: Arrays, tolerance_for: ToleranceFor) -> list[_Group]:
 
 @dataclass(frozen=True)
 class _RowTable:
-    """The rows of one tensor from all samples. Both arrays have the shape (rows, columns)."""
+    """The rows of one tensor from all samples. The arrays have the shape (rows, columns)."""
 
     golden: np.ndarray
     actual: np.ndarray
-    tolerance: Tolerance
+    allowed: np.ndarray
+    """The largest error that passes for each golden value."""
 
     def passes_as_it_is(self) -> bool:
-        blocks = row_blocks(self.golden, self.actual)
-        return not any(outside(golden, actual, self.tolerance).any() for golden, actual in blocks)
+        blocks = row_blocks(self.golden, self.actual, self.allowed)
+        return all((absolute_error(g, a) <= allowed).all() for g, a, allowed in blocks)
 
     def key_columns(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Returns a few columns as floats: (golden, actual, largest distance of a match)."""
@@ -112,7 +115,7 @@ class _RowTable:
             golden, actual = numbers.reshape(2, *golden.shape)
         with np.errstate(over="ignore"):
             # Doubled, so that rounding cannot put a match just out of reach.
-            reach = 2 * bounds_for(golden.dtype, self.tolerance).allowance(magnitude(golden))
+            reach = 2 * self.allowed[:, ::step]
         return widen(golden).real, widen(actual).real, reach
 
 
@@ -126,7 +129,7 @@ def _best_order(tables: Sequence[_RowTable], samples: int, rows: int) -> np.ndar
         is_match = golden_rows // rows == actual_rows // rows
         for table in tables:
             pair = table.golden.take(golden_rows, axis=0), table.actual.take(actual_rows, axis=0)
-            is_match &= ~outside(*pair, table.tolerance).any(axis=1)
+            is_match &= (absolute_error(*pair) <= table.allowed[golden_rows]).all(axis=1)
         return np.asarray(is_match)
 
     columns = zip((sample, sample, 0 * sample), *(t.key_columns() for t in tables), strict=True)
@@ -140,6 +143,31 @@ def _best_order(tables: Sequence[_RowTable], samples: int, rows: int) -> np.ndar
     left, right = pairs.unpaired()
     pairs.add(left[np.lexsort(golden[left].T[::-1])], right[np.lexsort(actual[right].T[::-1])])
     return pairs.of_left
+
+
+@np.errstate(all="ignore")
+def _closest_order(tables: Sequence[_RowTable], samples: int, rows: int) -> np.ndarray:
+    """Like `_best_order`, but finds the smallest squared error, which is what `snr` measures."""
+    from scipy.optimize import linear_sum_assignment  # It is slow to import.
+
+    if rows > _MOST_ROWS_UNDER_SNR:
+        raise UsageError(
+            f"a sample has {rows:,} unordered rows, and `snr` alone can pair at most "
+            f"{_MOST_ROWS_UNDER_SNR:,}. Add an `atol` to the output's tolerance."
+        )
+    order = np.arange(samples * rows)
+    for part in order.reshape(samples, rows):
+        costs = np.zeros((rows, rows))
+        for table in tables:
+            columns = zip(table.golden[part].T, table.actual[part].T, table.allowed.T, strict=True)
+            for golden, actual, allowed in columns:
+                spread = np.nanstd(widen(golden)) if golden.dtype != STRING else 0.0
+                errors = absolute_error(*np.broadcast_arrays(golden[:, np.newaxis], actual))
+                # Each column counts in its own unit. One that must be equal outweighs the others.
+                unit = spread if spread > 0 and allowed.any() else 1e-3
+                costs += np.minimum(errors / unit, 1e6) ** 2
+        part[:] = part[linear_sum_assignment(costs)[1]]
+    return order
 
 
 def _reordered(
@@ -157,12 +185,18 @@ def _reordered(
         if group.count:
             members = [_without_padding(m, pairs[group.count], group.axis) for m in members]
         *samples, rows = members[0].golden.shape[: group.axis + 1]
+        by_value = [(m, t) for m in members if (t := tolerance_for(m.name)).is_by_value]
         tables = [
-            _RowTable(_flat_rows(m.golden, group.axis), _flat_rows(m.actual, group.axis), tolerance)
-            for m in members
-            if (tolerance := tolerance_for(m.name)).is_by_value
+            _RowTable(
+                *(
+                    _flat_rows(v, group.axis)
+                    for v in (m.golden, m.actual, allowed_errors(m.golden, t))
+                )
+            )
+            for m, t in by_value
         ]
-        order = _best_order(tables, math.prod(samples), rows)
+        by_snr = any(t.snr is not None and not t.has_bounds for _, t in by_value)
+        order = (_closest_order if by_snr else _best_order)(tables, math.prod(samples), rows)
         for pair in members:
             moved = _flat_rows(pair.actual, group.axis).take(order, axis=0)
             yield replace(pair, actual=moved.reshape(pair.actual.shape)), group.axis
@@ -220,5 +254,6 @@ COMPARISON = Comparison(
     options={"axis": read_axis, "with": read_names, "count": read_name},
     check_outputs=_check_outputs,
     judge_together=_judge_together,
+    pairs=lambda *outputs: (pair for pair, _ in _reordered(*outputs)),
     arrange=_arrange,
 )

@@ -146,6 +146,50 @@ def _compared_by_values(cause: causes.ComparedByValues) -> str:
 
 
 @words
+def _outside_bounds(cause: causes.OutsideBounds) -> str:
+    return (
+        f"{sentence(cause.values)} The tolerance has an rtol or an atol beside "
+        f"`compare: {cause.compare}`, so every value must be within those bounds too."
+    )
+
+
+@words
+def _gross_sample(cause: causes.GrossSample) -> str:
+    fault = "is grossly wrong" if cause.is_finite else "has NaN or an infinity on only one side"
+    text = f"ample {cause.sample:,} {fault}, and the other samples cannot make up for that."
+    return f"{sentence(cause.failure)} S{text}" if cause.failure else f"s{text}"
+
+
+@words
+def _low_snr(cause: causes.LowSnr) -> str:
+    where = ""
+    if cause.columns:
+        shown = ", ".join(map(str, cause.columns[:_CLASSES_SHOWN]))
+        more = ", ..." if len(cause.columns) > _CLASSES_SHOWN else ""
+        word = "column" if len(cause.columns) == 1 else "columns"
+        where = f" in {word} {shown}{more}" + ("" if cause.axis == -1 else f" of axis {cause.axis}")
+    text = (
+        f"the signal-to-noise ratio{where} is {math.floor(cause.db * 10) / 10:g} dB, and the "
+        f"tolerance needs {cause.needed:g} dB."
+    )
+    if cause.samples > 1:
+        text += f" Of the {cause.samples:,} samples, sample {cause.worst_sample:,} is the worst."
+    if cause.over_samples and cause.db <= 0:
+        text += " A constant answer would do as well."
+    return text
+
+
+@words
+def _wrong_decisions(cause: causes.WrongDecisions) -> str:
+    texts = (f"{_index_text(i)} (golden {g:.4g}, actual {a:.4g})" for i, g, a in cause.examples)
+    wrong = cause.agreement.total - cause.agreement.agreeing
+    return (
+        f"{requirement_text(cause.agreement)}. The score is on the other side of "
+        f"{cause.threshold:g} at {_examples(texts, wrong)}."
+    )
+
+
+@words
 def _wrong_classes(cause: causes.WrongClasses) -> str:
     texts = (
         f"{_index_text(index)} (golden {_classes_text(golden)}, actual {_classes_text(actual)})"
@@ -236,6 +280,22 @@ def _impossible_count(cause: causes.ImpossibleCount) -> str:
 
 
 @words
+def _wrong_count(cause: causes.WrongCount) -> str:
+    return (
+        f"the number of boxes in sample {cause.sample:,} is {cause.actual:,}, and the golden's is "
+        f"{cause.golden:,}."
+    )
+
+
+@words
+def _no_box_compared(_: causes.NoBoxCompared) -> str:
+    return (
+        "no box was compared, because no sample has a box that needs a partner. Choose inputs "
+        "that show an object, or lower the tolerance's option `above`."
+    )
+
+
+@words
 def _boxes_not_matched(cause: causes.BoxesNotMatched) -> str:
     return (
         "not compared, because the boxes cannot be paired without the output "
@@ -251,7 +311,7 @@ _WEAKNESSES = {
     "{constant}. Check the weights and the inputs, or tighten the tolerance.",
     WeaknessKind.BELOW_ATOL: (
         "{count:,} of its {total:,} values are below atol {limit:g}, so zeros would pass in their "
-        "place. Lower atol (`persistor calibrate`), or store the logits too."
+        "place. Lower atol, or remove it from the tolerance to get the default."
     ),
     WeaknessKind.INTEGER_SCORES: (
         "top_k reads its integers as scores. If they are class ids, compare them by values, with "
@@ -264,6 +324,8 @@ _WEAKNESSES = {
     ),
     WeaknessKind.SAME_CLASSES: "{count:,} of its {total:,} samples have {constant}, so a constant "
     "output would pass top_k. Use real inputs of several classes.",
+    WeaknessKind.SAME_DECISIONS: "{count:,} of its {total:,} samples say {constant} at the "
+    "threshold {limit:g}, so a constant output would pass. Use real inputs of both kinds.",
     WeaknessKind.CONSTANT_REACHES_COSINE: (
         "an output that is {constant} throughout would reach a cosine of {limit}, so a broken "
         "model could pass. Check the weights and the inputs, raise the option `min`, or compare by "
@@ -278,7 +340,8 @@ _WEAKNESSES = {
         "its {total:,} samples are so alike that a constant output, a copy of the first sample, "
         "would pass. Use real inputs that differ, or raise the option `min`."
     ),
-    WeaknessKind.NO_BOXES: "it holds no box with an area. Choose inputs that show an object.",
+    WeaknessKind.NO_BOXES: "it holds no box with an area that must be found. Choose inputs that show "
+    "an object, or lower the option `above`.",
 }
 _UNCALIBRATED = {
     Uncalibrated.SUITE: "a suite is not calibrated, because it has its own tolerances.",
