@@ -109,7 +109,7 @@ def _simplified(atol: np.ndarray) -> float | np.ndarray:
 
 @np.errstate(all="ignore")
 def _is_softmax(golden: np.ndarray) -> bool:
-    """Returns whether `golden` holds probabilities that add up to 1 along its last or first axis."""
+    """Returns whether `golden` holds probabilities that add up to 1 on its last axis or axis 1."""
     if golden.dtype.kind == "c" or not golden.size or not 0 <= golden.min() <= golden.max() <= 1:
         return False
     slack = max(1e-5, 4 * float(float_limits(golden.dtype).eps))

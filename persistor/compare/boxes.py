@@ -193,7 +193,7 @@ def _detector(name: str, golden: Arrays, tolerance_for: ToleranceFor) -> _Detect
         following,
         scores if scores in following else None,
         count,
-        is_box_per_sample=boxes.ndim == 2 and len(boxes) == batch and not count,
+        is_box_per_sample=boxes.ndim == 2 and 1 < len(boxes) == batch and not count,
         are_bounds_for_boxes=boxes.shape[-1] == 4
         and all(tolerance_for(other) != tolerance for other in following),
     )
@@ -205,7 +205,7 @@ def _follower_tolerance(values: np.ndarray, axis: int, tolerance: Tolerance) -> 
     if tolerance.compare == "iou" and (values.ndim - axis < 3 or is_for_boxes):
         tolerance = tolerance.by_values()
     if tolerance.snr is not None and tolerance.is_by_value and _are_ids(values):
-        return replace(tolerance, rtol=0.0, atol=0.0, snr=None, bounds_join=False)
+        return replace(tolerance, rtol=0.0, atol=0.0, snr=None, scale=None, bounds_join=False)
     return tolerance
 
 

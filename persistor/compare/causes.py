@@ -125,6 +125,13 @@ class LowSnr(Cause):
 
 
 @dataclass(frozen=True)
+class WrongScale(Cause):
+    change: float
+    """0.1 means that the actual magnitudes are 10% larger than the golden's."""
+    allowed: float
+
+
+@dataclass(frozen=True)
 class WrongDecisions(Cause):
     agreement: Agreement
     threshold: float

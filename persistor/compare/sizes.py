@@ -8,10 +8,12 @@ are of about the same order. A price and a probability in one tensor are in two 
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+
+from persistor.tensors import Arrays
 
 MOST_COLUMNS = 1024
 """A longer axis holds positions, such as pixels or audio samples, and is not split into units."""
@@ -173,3 +175,26 @@ class RunContext:
             own.shape == golden.shape
             and np.array_equal(own, golden, equal_nan=own.dtype.kind == "f")
         )
+
+
+class GoldenRuns:
+    """The golden outputs of all the runs or cases of one model."""
+
+    def __init__(
+        self, goldens: Sequence[Arrays], inputs: Arrays, behind: Mapping[str, str]
+    ) -> None:
+        batches = {len(values) for values in inputs.values() if values.ndim}
+        self._batch = batches.pop() if len(batches) == 1 else 0
+        self._goldens, self._behind = goldens, behind
+        self._outputs: dict[str, tuple[OutputRuns, dict[int, int]]] = {}
+
+    def context(self, run: int, name: str) -> RunContext | None:
+        """Returns None if that run has no tensor `name`."""
+        if name not in (golden := self._goldens[run]):
+            return None
+        if name not in self._outputs:
+            having = [number for number, other in enumerate(self._goldens) if name in other]
+            places = {number: place for place, number in enumerate(having)}
+            self._outputs[name] = OutputRuns([self._goldens[n][name] for n in having]), places
+        runs, places = self._outputs[name]
+        return RunContext(runs, places[run], golden.get(self._behind.get(name, "")), self._batch)

@@ -48,6 +48,8 @@ class Snr:
     samples: int
     over_samples: bool
     """False if each sample was measured against its own mean."""
+    scale: float
+    """The sum of the actual magnitudes over that of the golden ones, minus 1."""
     spread: np.ndarray
     error: np.ndarray
     """Both are (samples, units). Unit 0 is the whole output. Very many samples share rows."""
@@ -118,7 +120,8 @@ class SnrMeter:
         self._figures = self._samples = 0
         self._mean: np.ndarray | None = None
         self._has_one_shape = True
-        self._scale = 0.0
+        self._divisor = 0.0
+        self._magnitudes = np.zeros(2)
 
     def add(self, golden: np.ndarray, actual: np.ndarray) -> None:
         """Adds samples along the first axis. A scalar or a vector is one sample."""
@@ -139,13 +142,14 @@ class SnrMeter:
         other._flush()
         if other._mean is None:
             return
-        self._scale = self._scale or other._scale
+        self._divisor = self._divisor or other._divisor
+        self._magnitudes += other._magnitudes
         self._has_one_shape &= other._has_one_shape
         _, moved = self._move_mean(other._mean, other._samples, other._samples)
         for tables in other._tables:
             copies = {axis: table.copy() for axis, table in tables.items()}
             for axis, table in copies.items():
-                table[:_NONZERO] *= (other._scale / self._scale) ** 2
+                table[:_NONZERO] *= (other._divisor / self._divisor) ** 2
                 table[_SPREAD] += table[_SAMPLES] * moved.get(axis, 0.0)
             self._keep(copies)
 
@@ -164,10 +168,11 @@ class SnrMeter:
                 units.append((axis or 0, tuple(columns.tolist())))
                 parts.append(table[:, :, columns].sum(axis=2))
         found = np.stack(parts, axis=2)
-        counts = whole[_SAMPLES, :, 0]
+        counts, (golden, actual) = whole[_SAMPLES, :, 0], self._magnitudes
         return Snr(
             self._samples,
             over_samples,
+            float(actual / golden - 1) if golden else 0.0,
             found[spread],
             found[_ERROR],
             tuple(units),
@@ -181,9 +186,9 @@ class SnrMeter:
             return
         sides, self._waiting = zip(*self._waiting, strict=True), []
         golden, actual = (np.concatenate(side) if len(side) > 1 else side[0] for side in sides)
-        if not self._scale:  # The squares of float64 values could overflow, or become 0.
+        if not self._divisor:  # The squares of float64 values could overflow, or become 0.
             largest = float(measure_columns(golden)[None][0]) if golden.itemsize >= 8 else 1.0
-            self._scale = 1.0 if not largest or 1e-50 < largest < 1e50 else largest
+            self._divisor = 1.0 if not largest or 1e-50 < largest < 1e50 else largest
         axes = column_axes(golden.shape)
         mean = golden[0] if len(golden) == 1 else _mean_sample(golden)
         centre, moved = self._move_mean(mean, len(golden), 0)
@@ -207,7 +212,7 @@ class SnrMeter:
         self._mean = _finite(old) + step * (count / self._samples)
         weight = (before * count**2 + centred * before**2) / self._samples**2 / count
         axes = column_axes((1, *mean.shape))
-        squares = as_columns(np.abs(step[None] / self._scale) ** 2 * weight, axes).sum(axis=2)
+        squares = as_columns(np.abs(step[None] / self._divisor) ** 2 * weight, axes).sum(axis=2)
         return self._mean, _along_axes(squares, axes)
 
     def _sums(self, golden: np.ndarray, actual: np.ndarray, centre: np.ndarray) -> np.ndarray:
@@ -220,13 +225,14 @@ class SnrMeter:
         for part in column_blocks(golden.shape):
             values = _finite(golden[part])
             sizes = np.abs(values)
+            self._magnitudes += sizes.sum(), np.abs(_finite(actual[part])).sum()
             rows = (
-                (absolute_error(golden[part], actual[part]) / self._scale) ** 2,
-                (np.abs(values - _finite(centre[:, :, part[2]])) / self._scale) ** 2,
-                (sizes / self._scale) ** 2,
+                (absolute_error(golden[part], actual[part]) / self._divisor) ** 2,
+                (np.abs(values - _finite(centre[:, :, part[2]])) / self._divisor) ** 2,
+                (sizes / self._divisor) ** 2,
                 sizes > 0,
                 (sizes > 1) | (sizes != values),
-                values / self._scale,
+                values / self._divisor,
             )
             for number, row in enumerate(rows):
                 sums[number, part[0]] += row.sum(axis=2)

@@ -17,16 +17,15 @@ import numpy as np
 
 from persistor.compare import kinds
 from persistor.compare.causes import Weakness
-from persistor.compare.sizes import OutputRuns, RunContext
+from persistor.compare.sizes import GoldenRuns, OutputRuns, RunContext
 from persistor.errors import UsageError, did_you_mean
 from persistor.results import TensorResult
 from persistor.tensors import Arrays, is_inexact, plain_name
 
 DEFAULT_RTOL, DEFAULT_ATOL = 1e-4, 1e-5
-BOUNDS = ("rtol", "atol", "mismatch", "snr", "accuracy_drop")
+BOUNDS = ("rtol", "atol", "mismatch", "snr", "scale", "accuracy_drop")
 COMMON_KEYS = (*BOUNDS, "compare")
 _KEYS_NAMING_AN_OUTPUT = ("scores", "count")
-_JOIN_KEY = "bounds_join"
 
 OptionValue: TypeAlias = bool | int | float | str | tuple[str, ...]
 Options = tuple[tuple[str, OptionValue], ...]
@@ -50,13 +49,15 @@ class Tolerance:
     options: Options = ()
     snr: float | None = None
     """The lowest signal-to-noise ratio that passes, in dB."""
+    scale: float | None = None
+    """Beside `snr`: the share by which the values may be larger or smaller on average."""
     accuracy_drop: float | None = None
     """How much lower a target's accuracy on the entry's labels may be than the source's."""
     bounds_join: bool = False
     """Whether `rtol` and `atol` were written beside `snr` or a comparison such as `top_k`, and so
     apply too. Inherited ones are used only where the comparison does not suit an output."""
     context: RunContext | None = field(default=None, compare=False, repr=False)
-    """Set by `fit_to_runs`, and never stored."""
+    """What the rest of the fixture says about the output. It is never stored."""
 
     def __post_init__(self) -> None:
         for key in BOUNDS:
@@ -73,6 +74,8 @@ class Tolerance:
                 f"accuracy_drop is {self.accuracy_drop:g}, which allows any accuracy. "
                 "It must be a fraction below 1: write 0.01 for one percentage point."
             )
+        if self.scale is not None and self.snr is None:
+            raise UsageError("scale is allowed only beside snr. Add `snr` to the tolerance.")
         _check_comparison_name(self.compare)
 
     @property
@@ -156,6 +159,8 @@ class Tolerance:
             return True
         if self.compare == "values" and self.snr is None:  # No comparison is stricter.
             return False
+        if old.scale is not None and (self.scale is None or self.scale > old.scale):
+            return True
         if (old._bounds_values and not self._bounds_values) or (self.snr or 0) < (old.snr or 0):
             return True
         then, now = dict(old.options), dict(self.options)
@@ -170,22 +175,33 @@ class Tolerance:
         return self.bounds_join or (self.is_by_value and self.snr is None)
 
     def as_keys(self) -> dict[str, OptionValue]:
-        """Returns this tolerance as a dict, as it is written in fixture.json."""
+        """Returns this tolerance as a dict, as it is written in a manifest."""
         keys = {key: v for key in COMMON_KEYS if (v := getattr(self, key)) is not None}
-        return keys | dict(self.options) | ({_JOIN_KEY: True} if self.bounds_join else {})
+        return keys | dict(self.options)
+
+    def as_stored(self) -> dict[str, OptionValue]:
+        """Returns this tolerance for fixture.json, whose readers rely on an rtol and an atol."""
+        keys = FIXED.as_keys() | self.as_keys()
+        if unwritten := tuple(key for key in ("rtol", "atol") if getattr(self, key) is None):
+            keys["default"] = unwritten
+        return keys | {"bounds_join": True} if self.bounds_join else keys
 
     @classmethod
-    def from_keys(cls, keys: Mapping[str, object]) -> "Tolerance":
-        """Reverses `as_keys`. Keys that only a newer persistor knows are ignored."""
+    def from_stored(cls, keys: Mapping[str, object]) -> "Tolerance":
+        """Reverses `as_stored`. Keys that only a newer persistor knows are ignored."""
         known = (*COMMON_KEYS, *comparison(str(keys.get("compare", DEFAULT.compare))).options)
-        found = ToleranceOverride.of({key: keys[key] for key in known if key in keys}).over(DEFAULT)
-        return replace(found, bounds_join=found.has_bounds and bool(keys.get(_JOIN_KEY)))
+        unwritten = _read("default", keys.get("default", ()), read_names)
+        written = {key: keys[key] for key in known if key in keys and key not in unwritten}
+        found = ToleranceOverride.of(written).over(DEFAULT)
+        return replace(found, bounds_join=found.has_bounds and bool(keys.get("bounds_join")))
 
     @property
     def needs_format_3(self) -> bool:
-        """Whether a reader of format 2 would give this tolerance another meaning."""
-        is_new = self.bounds_join or self.snr is not None or self.accuracy_drop is not None
-        return is_new or (self.reads_values and None in (self.rtol, self.atol))
+        """Whether a reader of format 2 would drop one of this tolerance's bounds."""
+        return self.bounds_join or self.snr is not None or self.accuracy_drop is not None
+
+    def fitted(self, context: RunContext | None) -> "Tolerance":
+        return replace(self, context=context) if context else self
 
 
 ToleranceFor = Callable[[str], Tolerance]
@@ -203,25 +219,12 @@ def fit_to_runs(
     These tolerances know each output's size over all the runs, and the batch size of `inputs`.
     `behind` maps an output to the tensor in `goldens` that feeds its saturating end.
     """
-    batches = {len(values) for values in (inputs or {}).values() if values.ndim}
-    batch = batches.pop() if len(batches) == 1 else 0
-    unfitted = functools.cache(tolerance_for)
+    runs, unfitted = GoldenRuns(goldens, inputs or {}, behind or {}), functools.cache(tolerance_for)
 
-    @functools.cache
-    def runs_of(name: str) -> tuple[OutputRuns, dict[int, int]]:
-        having = [run for run, golden in enumerate(goldens) if name in golden]
-        places = {run: place for place, run in enumerate(having)}
-        return OutputRuns([goldens[run][name] for run in having]), places
-
-    @functools.lru_cache(maxsize=256)
     def fitted(run: int, name: str) -> Tolerance:
-        runs, places = runs_of(name)
-        if run not in places:
-            return unfitted(name)
-        logits = goldens[run].get(behind[name]) if behind and name in behind else None
-        return replace(unfitted(name), context=RunContext(runs, places[run], logits, batch))
+        return unfitted(name).fitted(runs.context(run, name))
 
-    return [functools.partial(fitted, run) for run in range(len(goldens))]
+    return [functools.cache(functools.partial(fitted, run)) for run in range(len(goldens))]
 
 
 @dataclass(frozen=True, slots=True)
@@ -234,6 +237,7 @@ class ToleranceOverride:
     compare: str | None = None
     options: Options = ()
     snr: float | None = None
+    scale: float | None = None
     accuracy_drop: float | None = None
 
     @classmethod
@@ -247,10 +251,10 @@ class ToleranceOverride:
                 hint = owners_hint(key) or did_you_mean(key, [*COMMON_KEYS, *readers])
                 raise UsageError(f"tolerance has no key '{key}'.{hint}")
             options.append((key, _read(key, keys[key], readers[key])))
-        rtol, atol, mismatch, snr, accuracy_drop = (
+        rtol, atol, mismatch, snr, scale, accuracy_drop = (
             None if keys.get(key) is None else _read(key, keys[key], _read_bound) for key in BOUNDS
         )
-        return cls(rtol, atol, mismatch, named, tuple(options), snr, accuracy_drop)
+        return cls(rtol, atol, mismatch, named, tuple(options), snr, scale, accuracy_drop)
 
     @classmethod
     def of_arguments(

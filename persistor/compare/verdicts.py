@@ -37,7 +37,7 @@ class Pool:
 
     def __init__(self) -> None:
         self.meters: dict[str, SnrMeter] = defaultdict(SnrMeter)
-        self._bounds: dict[str, float] = {}
+        self._tolerances: dict[str, Tolerance] = {}
         self._boxes: Counter[str] = Counter()
         self._is_exact: dict[str, bool] = {}
 
@@ -59,7 +59,7 @@ class Pool:
                 )
             names += [name] if tolerance_for(name).snr is not None else []
         for pair, tolerance in _signals(names, golden, actual, tolerance_for) if names else ():
-            self._bounds[pair.name] = tolerance.snr or 0.0
+            self._tolerances[pair.name] = tolerance
             self.meters[pair.name].add(pair.golden, pair.actual)
 
     def results(self) -> tuple[TensorResult, ...]:
@@ -68,7 +68,7 @@ class Pool:
         return worst_by_name(
             [
                 *(TensorResult(name, False, cause=causes.NoBoxCompared()) for name in empty),
-                *(_snr_result(name, self.meters[name], db) for name, db in self._bounds.items()),
+                *(_snr_result(n, self.meters[n], t) for n, t in self._tolerances.items()),
             ]
         )
 
@@ -77,7 +77,7 @@ def _passes_by_value(
     name: str, golden: Arrays, actual: Arrays, tolerance_for: ToleranceFor
 ) -> bool:
     """Returns whether boxes, none of which is required, are empty or have the golden's values."""
-    own = replace(tolerance_for(name).by_values(), snr=None)
+    own = replace(tolerance_for(name).by_values(), snr=None, scale=None)
     is_empty = not (golden[name].any() or actual[name].any())
     return is_empty or judge_one(Pair(name, golden[name], actual[name]), own).passed
 
@@ -100,8 +100,8 @@ def _signals(
             yield pair, tolerance
 
 
-def _snr_result(name: str, meter: SnrMeter, needed: float) -> TensorResult:
-    snr = meter.measure()
+def _snr_result(name: str, meter: SnrMeter, tolerance: Tolerance) -> TensorResult:
+    snr, needed = meter.measure(), tolerance.snr or 0.0
     cause: Cause | None = None
     if not snr.is_finite or snr.highest_bound < needed <= snr.db:
         cause = causes.GrossSample(snr.worst_sample, snr.is_finite)
@@ -109,6 +109,8 @@ def _snr_result(name: str, meter: SnrMeter, needed: float) -> TensorResult:
         cause = causes.LowSnr(
             snr.db, needed, snr.samples, snr.over_samples, snr.worst_sample, snr.axis, snr.columns
         )
+    elif tolerance.scale is not None and abs(snr.scale) > tolerance.scale:
+        cause = causes.WrongScale(snr.scale, tolerance.scale)
     return TensorResult(name, cause is None, cause=cause, snr=snr.db)
 
 

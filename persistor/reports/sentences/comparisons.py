@@ -180,6 +180,14 @@ def _low_snr(cause: causes.LowSnr) -> str:
 
 
 @words
+def _wrong_scale(cause: causes.WrongScale) -> str:
+    return (
+        f"the values are {abs(cause.change):.1%} {'larger' if cause.change > 0 else 'smaller'} "
+        f"than the golden's on average, and the tolerance's `scale` allows {cause.allowed:.1%}."
+    )
+
+
+@words
 def _wrong_decisions(cause: causes.WrongDecisions) -> str:
     texts = (f"{_index_text(i)} (golden {g:.4g}, actual {a:.4g})" for i, g, a in cause.examples)
     wrong = cause.agreement.total - cause.agreement.agreeing
@@ -340,8 +348,8 @@ _WEAKNESSES = {
         "its {total:,} samples are so alike that a constant output, a copy of the first sample, "
         "would pass. Use real inputs that differ, or raise the option `min`."
     ),
-    WeaknessKind.NO_BOXES: "it holds no box with an area that must be found. Choose inputs that show "
-    "an object, or lower the option `above`.",
+    WeaknessKind.NO_BOXES: "it holds no box with an area that must be found. Choose inputs that "
+    "show an object, or lower the option `above`.",
 }
 _UNCALIBRATED = {
     Uncalibrated.SUITE: "a suite is not calibrated, because it has its own tolerances.",
