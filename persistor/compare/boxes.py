@@ -367,7 +367,7 @@ class _BoxMatcher:
         missing, _ = pairs.unpaired(self.golden.required)
         extra, _ = pairs.flipped().unpaired(self.actual.required)
         # A box that has moved far is both missing and extra, and counts as one failure.
-        return np.maximum(self.golden.by_sample(missing), self.actual.by_sample(extra))
+        return np.asarray(np.maximum(self.golden.by_sample(missing), self.actual.by_sample(extra)))
 
     def figures(self, pairs: matching.Matching) -> np.ndarray:
         """Returns the IoU of each pair, followed by a 0 for each box without a partner."""
