@@ -10,6 +10,8 @@ from persistor.execution.subgraphs import Subgraph
 from persistor.graphdef.functions import FunctionBody, FunctionLibrary, inline_calls
 from persistor.graphdef.nodes import TRIVIAL_OPS, copy_of, make_node
 from persistor.graphdef.tensorflow import GraphDef, tf
+from persistor.graphdef.variables import RESOURCE
+from persistor.models.carrying import self_initialising
 from persistor.runtimes.converting import ops_taking
 from persistor.runtimes.interface import Backend, ModelFile, Session, native_errors, one_line
 from persistor.runtimes.protocol import UnsupportedError
@@ -71,8 +73,11 @@ def _as_one_call(subgraph: Subgraph, arguments: dict[str, str]) -> GraphDef:
     del proto.node[:]
     signature = proto.library.function.add().signature
     signature.name = _CALL
+    # XLA can use a variable that is passed in, but cannot create one.
+    storages = [storage.name for _, storage in self_initialising(graph, "VarHandleOp")]
+    arguments = arguments | {name: f"persistor_variable_{n}" for n, name in enumerate(storages)}
     for name, argument in arguments.items():
-        kind = nodes[name].attr["dtype"].type
+        kind = RESOURCE if name in storages else nodes[name].attr["dtype"].type
         signature.input_arg.add(name=argument, type=kind)
         proto.node.append(nodes[name])
         proto.node[-1].name = argument

@@ -9,9 +9,11 @@ import tensorflow as tf
 
 from persistor.execution.session import GraphRunner
 from persistor.graphdef.fingerprint import fingerprint_tensors
-from persistor.graphdef.state import initial_state
+from persistor.graphdef.state import guess_state, initial_state
 from persistor.models.opening import open_model
 from persistor.models.protocol import open_options
+from persistor.runtimes import tensorflow, xla
+from persistor.runtimes.interface import ModelFile
 from persistor.runtimes.preparing import prepare
 from tests.keras_runs import assert_close, sample, seeded
 from tests.saved_models import control_flow, ops_of, run_plainly, save_checkpoint, v1
@@ -306,3 +308,63 @@ def test_a_model_that_calls_python_cannot_be_reset():
         assert model.reset()
         model.run({"x": ROWS[0]}, ["output"])
         assert not model.reset()
+
+
+def test_a_tensorflow_1_saved_model_carries_its_variable(tmp_path):
+    with tf.Graph().as_default(), v1.Session() as session:
+        x = v1.placeholder(tf.float32, [2, 3], "x")
+        total = v1.get_variable("total", initializer=tf.ones([2, 3]), use_resource=False)
+        y = total.assign_add(x) * 2
+        session.run(total.initializer)
+        v1.saved_model.simple_save(session, str(tmp_path / "model"), {"x": x}, {"y": y})
+        expected = [session.run(y, {x: row}) for row in ROWS]
+    with opened(tmp_path / "model") as model:
+        assert_streams(model, ROWS, expected)
+
+
+def test_a_keras_target_carries_its_state_until_a_reset(tmp_path):
+    import keras
+
+    layer = keras.layers.SimpleRNN(2, stateful=True, name="y")
+    live = seeded(keras.Sequential([keras.Input(batch_shape=(2, 3, 2), name="x"), layer]))
+    live.save(path := tmp_path / "model.keras")
+    expected = [live(x).numpy() for x in STEPS]
+    with tensorflow.BACKEND.open(
+        ModelFile(path, inputs=["x"], outputs={"y": "float32"})
+    ) as session:
+        for _ in range(2):
+            assert_close(np.stack([session.run({"x": x})["y"] for x in STEPS]), expected)
+            session.reset()
+
+
+@pytest.mark.parametrize("method", ["two_delays", "in_a_loop"])
+def test_xla_takes_and_gives_the_state(tmp_path, method):
+    eager = getattr(Streams(), method)
+    with opened(source_of(method, "saved model", tmp_path)) as model:
+        frozen = model.freeze(["x"], ["output_0"])
+    state = initial_state(frozen.graph)
+    subgraph = prepare(frozen.graph, {**state, "x": ROWS[0]}, ["output_0", *frozen.state.values()])
+    with xla.BACKEND.open(xla.BACKEND.convert(subgraph)) as session:
+        for x in ROWS:
+            values = session.run({**state, "x": x})
+            assert_close(values["output_0"], eager(tf.constant(x)).numpy())
+            state = {start: values[end] for start, end in frozen.state.items()}
+
+
+@pytest.mark.parametrize(
+    ("name", "output", "is_pair"),
+    [
+        ("h", "h_next", True),
+        ("state_in", "state_out", True),
+        ("state", "stateN", True),
+        ("c0", "cn", True),
+        ("prev_samples", "new_samples", True),
+        ("input_state_1", "output_state_1", True),
+        ("input_state_1", "output_state_2", False),
+        ("image_in", "image_out", False),
+        ("input", "output", False),
+    ],
+)
+def test_state_is_guessed_from_names_and_shapes(name, output, is_pair):
+    assert guess_state({name: ROWS[0]}, {output: ROWS[1]}) == ({name: output} if is_pair else {})
+    assert guess_state({name: ROWS[0]}, {output: STEPS[0]}) == {}
