@@ -27,6 +27,7 @@ from persistor.graphdef.tensorflow import (
 )
 from persistor.tensors import Arrays, as_array, check_tensor_size, split_name
 
+_FedAndOutputs = tuple[tuple[str, ...], tuple[str, ...]]
 _FeedsAndFetches = tuple[list[tf.Tensor], list[tf.Tensor]]
 
 
@@ -81,7 +82,8 @@ class GraphRunner:
         self._keep = keep
         self._state: dict[str, str] = {}
         self._constants: dict[str, np.ndarray] = {}
-        self._tensors: dict[tuple[tuple[str, ...], tuple[str, ...]], _FeedsAndFetches] = {}
+        self._tensors: dict[_FedAndOutputs, _FeedsAndFetches] = {}
+        self._leave_no_state: set[_FedAndOutputs] = set()
         self._session: tf.compat.v1.Session | None = None
 
     def run(self, inputs: Arrays, outputs: Sequence[str]) -> dict[str, np.ndarray]:
@@ -97,8 +99,11 @@ class GraphRunner:
     def reset(self) -> None:
         """Makes the next run give the values that a new runner would."""
         self.carried = {}
-        if any(leaves_state(self.graph, outputs, fed) for fed, outputs in self._tensors):
-            self._close_session()
+        for fed, outputs in self._tensors.keys() - self._leave_no_state:
+            if leaves_state(self.graph, outputs, fed):
+                self._close_session()
+            else:
+                self._leave_no_state.add((fed, outputs))
 
     def close(self) -> None:
         self.carried = {}
