@@ -13,6 +13,7 @@ class SymptomKind(Enum):
     CLIPPED = auto()  # the share of clipped values, the file's two limits, the source's two
     RANGE_UNUSED = auto()  # the share that is used, the file's two limits, the source's two
     WRONG_SCALE = auto()  # the factor
+    STALE_SCALE = auto()  # the factor
     OTHER_BIAS = auto()
     OTHER_CHANNEL_SCALES = auto()
     OTHER_ACTIVATION = auto()  # the source's op

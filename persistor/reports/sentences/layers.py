@@ -27,6 +27,10 @@ _SYMPTOMS = {
         "The scale is wrong: the file's values are {0:.4g} times the source's. Check the scale of "
         "this tensor and of the layer's weights."
     ),
+    SymptomKind.STALE_SCALE: (
+        "The scale is wrong: it is {0:.4g} times the scale that the next layer's bias was "
+        "quantised for. Quantise the model again."
+    ),
     SymptomKind.OTHER_BIAS: (
         "The layer has another bias: each channel is shifted by a constant. " + _RECONVERT
     ),

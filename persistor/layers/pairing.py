@@ -1,0 +1,322 @@
+"""Pairs the tensors of a converted file with those of its source, by their values alone.
+
+The search takes the file's tensors in order. It feeds the source with the file's values at the
+pairs found so far, and runs the next few ops of the source. A *match* is a source tensor that then
+equals the file's tensor within rounding. No earlier fault can spoil a match.
+
+A tensor without a match is either wrong or has no counterpart, like a convolution before its folded
+bias. The tensors that follow tell which. If they match once the tensor is fed to the source at some
+place, then it belongs at that place and is wrong. If they match without it, it is left unpaired.
+"""
+
+import functools
+import heapq
+import itertools
+import math
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from persistor.errors import ModelError
+from persistor.layers import op_kinds
+from persistor.layers.pairs import Errors, Pair, Recomputed, Sample, total
+from persistor.layers.source import SourceModel
+from persistor.layers.target import TargetModel
+
+Partners = Mapping[str, Pair]
+"""The pair of each paired tensor of the file, by that tensor's name."""
+
+# The number of source tensors of the right size that are tried as a tensor's match.
+_MOST_CANDIDATES = 48
+# The number of places that are tried for a tensor that has no match.
+_MOST_PLACES = 12
+# How many of the file's following tensors may decide about a tensor that has no match.
+_MOST_FOLLOWERS = 16
+# After this many tensors that could not be placed, the file is too unlike its source for the
+# costly trial of places to be worth its time.
+_MOST_FAILED_TRIALS = 4
+# A relative error this small leaves no room for a fault in the tensors before it.
+_NEGLIGIBLE = 1e-3
+# If the next layer is wrong too, only a tensor's likeness to the source's can place it.
+_LEAST_CORRELATION = 0.7
+# Beyond this rank there are too many transpositions to try them all.
+_MOST_PERMUTED_AXES = 5
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    pair: Pair
+    errors: Errors
+    distance: int
+    """How far the number of products on the source's side is from the number in the file."""
+
+    @property
+    def error(self) -> float:
+        return self.errors.relative(self.errors.error)
+
+
+def find_pairs(
+    source: SourceModel, target: TargetModel, samples: Sequence[Sample], outputs: Mapping[str, str]
+) -> list[Pair]:
+    """Returns the pairs in the file's order. `outputs` maps file outputs to source outputs."""
+    return _Search(source, target, samples, outputs).run()
+
+
+class _Search:
+    def __init__(
+        self,
+        source: SourceModel,
+        target: TargetModel,
+        samples: Sequence[Sample],
+        outputs: Mapping[str, str],
+    ) -> None:
+        self._source, self._target, self._samples = source, target, samples
+        self._places = {name: place for place, name in enumerate(target.tensors)}
+        self._names = [n for n in target.tensors if all(n in s.file.arrays for s in samples)]
+        self._outputs = {n: s for n, s in outputs.items() if n in self._names and self._fit(n, s)}
+        self._pairs: list[Pair] = []
+        self._partners: dict[str, Pair] = {}
+        self._by_source: dict[str, Pair] = {}
+        self._failed_trials = 0
+        self._recomputed = functools.lru_cache(maxsize=2)(self._start_from)
+
+    def run(self) -> list[Pair]:
+        for name in self._names:
+            match = self._match(name, self._partners)
+            for pair in [match.pair] if match else self._place(name):
+                self._pairs.append(pair)
+                self._partners[pair.tensor.name] = self._by_source[pair.source] = pair
+        return [*self._pairs, *self._missing_ends()]
+
+    def _match(self, name: str, partners: Partners) -> _Candidate | None:
+        tried: list[_Candidate] = []
+        for _, equally_near in itertools.groupby(self._candidates(name, partners), _distance):
+            tried += equally_near
+            if matches := [candidate for candidate in tried if candidate.errors.is_explained]:
+                best = min(matches, key=lambda match: match.errors.error)
+                # A range that starts at 0 acts like a ReLU, so a quantised tensor also matches the
+                # input of an activation. If the activation's result is closer, it is the partner.
+                later = (
+                    c for c in tried if best.pair.source in self._source.parents[c.pair.source]
+                )
+                is_beaten = any(c.errors.error < best.errors.error / 4 for c in later)
+                return None if is_beaten else best
+        return None
+
+    def _place(self, name: str) -> list[Pair]:
+        """Returns the pairs to add for a tensor without a match. There may be none."""
+        followers = self._followers(name)
+        unpaired = self._follow(followers, self._partners)
+        if min(unpaired, default=math.inf) < _NEGLIGIBLE:
+            return []
+        own = sorted(self._candidates(name, self._partners), key=lambda c: (c.distance, c.error))
+        if any(map(math.isfinite, unpaired)):
+            # The followers may match only because they pass on little of this tensor's error.
+            trials = [min(own, key=lambda candidate: candidate.error).pair] if own else []
+        elif self._failed_trials < _MOST_FAILED_TRIALS:
+            trials = [*self._skipped_ops(name), *(c.pair for c in own[:_MOST_PLACES])]
+        else:
+            trials = []
+        if best := self._best_trial(name, trials, followers, unpaired):
+            match = best.tensor.name != name and self._match(name, self._with(best))
+            return [best, match.pair] if match else [best]
+        if name in self._outputs:
+            return self._at_output(name, self._partners)
+        if any(map(math.isfinite, unpaired)) or self._awaits_bias(name):
+            return []
+        self._failed_trials += 1
+        return self._by_likeness(name, own)
+
+    def _best_trial(
+        self, name: str, trials: Sequence[Pair], followers: Sequence[str], unpaired: Sequence[float]
+    ) -> Pair | None:
+        """Returns the trial pair with which `name` and its followers match best, if any helps."""
+        best, errors = None, [math.inf, *unpaired]
+        for trial in trials:
+            is_own = trial.tensor.name == name
+            found = self._follow(
+                followers if is_own else [name, *followers], self._with(trial), trial
+            )
+            found = [math.inf, *found] if is_own else found
+            if _is_better(found, errors):
+                best, errors = trial, found
+        return best
+
+    def _follow(
+        self, names: Sequence[str], partners: Partners, trial: Pair | None = None
+    ) -> list[float]:
+        """Pairs `names` on trial. Returns the error of each, which is infinite if it has no match.
+
+        A tensor that only copies `trial` would match anywhere, so it counts as having no match.
+        """
+        errors, partners = [], ChainMap({}, dict(partners))
+        origin, products = self._source.origin, 0
+        for name in names:
+            match = self._match(name, partners)
+            is_copy = bool(match and trial) and origin(match.pair.source) == origin(trial.source)
+            if match and name in self._outputs:
+                is_copy = is_copy and origin(self._outputs[name]) != origin(match.pair.source)
+            errors.append(match.errors.relative(match.errors.within_range) if match else math.inf)
+            errors[-1] = math.inf if is_copy else errors[-1]
+            products += op_kinds.is_product(self._target.tensors[name].op)
+            if match:
+                partners[name] = match.pair
+            # An activation would match at many places. A product matches at only one.
+            is_settled = math.isfinite(errors[-1]) and (
+                products or errors[-1] < _NEGLIGIBLE and not trial
+            )
+            if is_settled or (trial and products > 2):
+                break
+        return errors
+
+    def _followers(self, name: str) -> list[str]:
+        """Returns the first few tensors of the file that are computed from `name`, in order."""
+        found: list[str] = []
+        pending, seen = [(self._places[name], name)], {name}
+        while pending and len(found) <= _MOST_FOLLOWERS:
+            found.append(heapq.heappop(pending)[1])
+            for child in set(self._target.children[found[-1]]) - seen:
+                seen.add(child)
+                heapq.heappush(pending, (self._places[child], child))
+        return [follower for follower in found[1:] if follower in self._names]
+
+    def _skipped_ops(self, name: str) -> Iterator[Pair]:
+        """Yields trial pairs that move an input of `name` past source ops that the file may lack."""
+        source, size = self._source, self._size
+        for parent in self._inputs_of(name, self._partners)[1].values():
+            near = itertools.takewhile(lambda item: not item[1], source.after([parent.source]))
+            for later, _ in itertools.islice(near, 1, _MOST_PLACES):
+                if size(later) == size(parent.source) and source.origin(later) == later:
+                    yield self._moved(parent, later)
+
+    def _moved(self, pair: Pair, later: str) -> Pair:
+        """Returns `pair` with its file tensor unchanged, but paired with a later source tensor."""
+        given = self._given(later, {pair.source: pair})
+        return replace(pair, source=later, given=given, chain=(pair.tensor.name,))
+
+    def _missing_ends(self) -> Iterator[Pair]:
+        """Yields a pair for each output of the file that stops short of the source's output."""
+        origin = self._source.origin
+        for name, output in self._outputs.items():
+            pair = self._partners.get(name)
+            if pair and origin(pair.source) != origin(output):
+                if any(later == output for later, _ in self._source.after([pair.source])):
+                    yield self._moved(pair, origin(output))
+
+    def _at_output(self, name: str, partners: Partners) -> list[Pair]:
+        found = self._compare(name, self._outputs[name], *self._inputs_of(name, partners))
+        return [min(found, key=lambda item: item[1].error)[0]] if found else []
+
+    def _awaits_bias(self, name: str) -> bool:
+        readers = [self._target.tensors[child] for child in self._target.children[name]]
+        return (
+            len(readers) == 1 and op_kinds.is_addition(readers[0].op) and bool(readers[0].weights)
+        )
+
+    def _by_likeness(self, name: str, candidates: Sequence[_Candidate]) -> list[Pair]:
+        """Pairs a layer with weights with the nearby source tensor that it correlates with best."""
+        chain, inputs = self._inputs_of(name, self._partners)
+        if not any(self._target.tensors[link].weights for link in chain):
+            return []
+        recomputed, sample = self._recomputed(frozenset(inputs.values()))[0], self._samples[0]
+
+        def correlation(pair: Pair) -> float:
+            both = pair.in_file(sample).ravel(), recomputed(pair.source, pair.given).ravel()
+            with np.errstate(all="ignore"):
+                return float(np.nan_to_num(np.corrcoef(*both)[0, 1])) if both[0].size > 2 else 0.0
+
+        near = (c.pair for c in candidates if not c.distance and math.isfinite(c.error))
+        best = max(near, key=correlation, default=None)
+        return [best] if best and correlation(best) >= _LEAST_CORRELATION else []
+
+    def _candidates(self, name: str, partners: Partners) -> Iterator[_Candidate]:
+        """Compares the file's tensor `name` with each nearby source tensor of its size."""
+        chain, inputs = self._inputs_of(name, partners)
+        products = sum(op_kinds.is_product(self._target.tensors[link].op) for link in chain)
+        hides_ops = any(op_kinds.is_opaque(self._target.tensors[link].op) for link in chain)
+        starts = [max(inputs, key=self._source.place)] if inputs else self._source.inputs
+        near = itertools.takewhile(
+            lambda item: hides_ops or item[1] <= products + 1, self._source.after(starts)
+        )
+        free = ((s, far) for s, far in near if s in inputs or s not in self._by_source)
+        fitting = ((tensor, far) for tensor, far in free if self._fit(name, tensor))
+        for tensor, far in itertools.islice(fitting, _MOST_CANDIDATES):
+            for pair, errors in self._compare(name, tensor, chain, inputs):
+                yield _Candidate(pair, errors, abs(far - products))
+
+    def _compare(
+        self, name: str, tensor: str, chain: tuple[str, ...], inputs: Mapping[str, Pair]
+    ) -> list[tuple[Pair, Errors]]:
+        """Compares the file's `name` with the source's `tensor`, in each order of axes that fits."""
+        given, samples = self._given(tensor, inputs), self._samples
+        try:
+            expected = [run(tensor, given) for run in self._recomputed(frozenset(inputs.values()))]
+        except ModelError:  # The file's values may be invalid here, as an index out of range is.
+            return []
+        variances = [self._target.rounding_variance(chain, sample.file) for sample in samples]
+        layouts = _layouts(samples[0].file.arrays[name].shape, samples[0].shapes[tensor])
+        pairs = (Pair(self._target.tensors[name], tensor, axes, given, chain) for axes in layouts)
+        return [
+            (pair, total(map(functools.partial(Errors.of, pair), samples, expected, variances)))
+            for pair in pairs
+        ]
+
+    def _inputs_of(self, name: str, partners: Partners) -> tuple[tuple[str, ...], dict[str, Pair]]:
+        """Returns the unpaired tensors up to `name`, and the pairs they read by source tensor."""
+        chain = self._target.unpaired_before(name, partners)
+        read = (parent for link in chain for parent in self._target.tensors[link].parents)
+        return tuple(chain), {partners[n].source: partners[n] for n in read if n in partners}
+
+    def _given(self, tensor: str, inputs: Mapping[str, Pair]) -> dict[str, Pair]:
+        """Returns the pairs that the source's `tensor` is computed from. `inputs` come first."""
+        if tensor in inputs:
+            return {tensor: inputs[tensor]}
+        fed, pairs = self._samples[0].inputs, ChainMap(dict(inputs), self._by_source)
+        steps = [] if tensor in fed else self._source.steps(tensor, ChainMap(pairs, dict(fed)))
+        read = (name for step in steps for name in self._source.reads(step))
+        return {name: pairs[name] for name in read if name in pairs}
+
+    def _start_from(self, _: frozenset[Pair]) -> list[Recomputed]:
+        return [Recomputed(self._source, sample) for sample in self._samples]
+
+    def _with(self, trial: Pair) -> Partners:
+        return {**self._partners, trial.tensor.name: trial}
+
+    def _size(self, tensor: str) -> list[int]:
+        return [math.prod(sample.shapes[tensor]) for sample in self._samples]
+
+    def _fit(self, name: str, tensor: str) -> bool:
+        sizes = [sample.file.arrays[name].size for sample in self._samples]
+        return tensor in self._source.dtypes and sizes == self._size(tensor)
+
+
+def _distance(candidate: _Candidate) -> int:
+    return candidate.distance
+
+
+def _is_better(errors: Sequence[float], others: Sequence[float]) -> bool:
+    """Returns whether, at the first place where the two differ clearly, `errors` is the smaller."""
+    for error, other in itertools.zip_longest(errors, others, fillvalue=math.inf):
+        if max(error, other) > max(2 * min(error, other), _NEGLIGIBLE / 100):
+            return error < other
+    return False
+
+
+def _layouts(shape: tuple[int, ...], wanted: tuple[int, ...]) -> list[tuple[int, ...]]:
+    """Returns the transpositions that may turn an array of `shape` into one of `wanted` shape."""
+    same = tuple(range(len(shape)))
+    channels_last = (*same[:1], *same[2:], *same[1:2])
+    others = itertools.permutations(same) if len(shape) <= _MOST_PERMUTED_AXES else ()
+    long = [size for size in wanted if size != 1]
+    fitting = [
+        axes
+        for axes in (same, channels_last, *others)
+        if [shape[axis] for axis in axes if shape[axis] != 1] == long
+    ]
+    # Transpositions that move only axes of size 1 give the same order of values.
+    distinct: dict[tuple[int, ...], tuple[int, ...]] = {}
+    for axes in (*fitting, same) if fitting else (same, channels_last):
+        distinct.setdefault(tuple(axis for axis in axes if shape[axis] != 1), axes)
+    return list(distinct.values())
