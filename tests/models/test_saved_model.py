@@ -120,10 +120,12 @@ def test_text_form_is_read(copy):
     check_tagger(copy)
 
 
-def test_signature_that_writes_a_variable_gives_the_same_every_time(tagger):
+def test_signature_that_writes_a_variable_carries_it_until_a_reset(tagger):
     model = open_model(tagger, OpenOptions(signature="count"))
     for _ in range(2):
-        assert model.run({"step": np.int32(2)}, ["calls"]).predictions["calls"] == 7
+        runs = [model.run({"step": np.int32(2)}, ["calls"]) for _ in range(2)]
+        assert [run.predictions["calls"] for run in runs] == [7, 9]
+        model.reset()
 
 
 def test_wrong_names_list_the_right_ones(tagger):
