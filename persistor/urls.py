@@ -6,6 +6,8 @@ import re
 from pathlib import Path
 
 HIDDEN = "<hidden>"
+SECRETS: set[str] = set()
+"""The values that the user has marked as secret, with the key `env` of an importer's file."""
 _SECRET_NAME = re.compile(
     r"(token|secret|passw(or)?d|passphrase|pwd|cred(ential)?|auth(orization)?|bearer|key|jwt"
     r"|licen[cs]e|cookie|session(id)?|(?<![a-z])(pass|pat|pin|pw|sig))s?(?![a-z])"
@@ -38,6 +40,8 @@ def is_secret_name(name: str) -> bool:
 
 def without_secret_variables(text: str) -> str:
     """Hides the value of each environment variable with a name like `API_TOKEN` in `text`."""
+    for value in sorted(SECRETS, key=len, reverse=True):
+        text = text.replace(value, HIDDEN)
     for name, value in os.environ.items():
         is_found = len(value) >= _SHORTEST_VARIABLE and value in text
         if is_found and value[0] != "/" and is_secret_name(name):

@@ -68,11 +68,13 @@ def add_rounding_option(parser: argparse.ArgumentParser) -> None:
     )  # fmt: skip
 
 
-def add_worker_options(parser: argparse.ArgumentParser, *, jobs: bool = True) -> None:
+def add_worker_options(
+    parser: argparse.ArgumentParser, *, jobs: bool = True, timeout: str = "none"
+) -> None:
     add = parser.add_argument_group("workers").add_argument
     if jobs:
-        add("-j", "--jobs", type=_count, metavar="N", help="workers; default: the usable cores")
-    add("--timeout", type=_seconds, metavar="SECONDS", help="for each fixture; default: none")
+        add("-j", "--jobs", type=count, metavar="N", help="workers; default: the usable cores")
+    add("--timeout", type=seconds, metavar="SECONDS", help=f"for each fixture; default: {timeout}")
     add("--scheduler", metavar="ADDRESS", help="run on this Dask cluster")
 
 
@@ -113,7 +115,7 @@ def job_options(arguments: argparse.Namespace) -> JobOptions:
     given = vars(arguments).get
     return JobOptions(
         Execution(given("jobs") or usable_cores(), given("timeout"), given("scheduler")),
-        ToleranceOverride(given("rtol"), given("atol")),
+        tolerance=ToleranceOverride(given("rtol"), given("atol")),
         fetch=given("fetch", False),
         evidence=given("html") is not None,
         trust=given("trust", False),
@@ -170,13 +172,13 @@ def _not_negative(text: str) -> float:
     return value
 
 
-def _seconds(text: str) -> float:
+def seconds(text: str) -> float:
     if (value := _not_negative(text)) == 0:
         raise argparse.ArgumentTypeError("the number of seconds must be above 0")
     return value
 
 
-def _count(text: str) -> int:
+def count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"'{text}' is not a whole number, 1 or more")
     return int(text)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
-from persistor.compare import ToleranceFor, compare_all
+from persistor.compare import Pool, ToleranceFor, compare_all, with_pooled
 from persistor.compare.causes import failures
 from persistor.compare.verdicts import rearranged
 from persistor.divergence import ReplayOptions
@@ -47,6 +47,7 @@ from persistor.graphdef.nodes import TRIVIAL_OPS
 from persistor.graphdef.tensorflow import GraphDef, NodeDef
 from persistor.models.replayable import Replayable, load_replayable
 from persistor.results import Crashed, Raised, Result, ResultKey, Status, TensorResult, unsupported
+from persistor.runtimes.debugging import DEBUGGING
 from persistor.runtimes.function import as_backend
 from persistor.runtimes.interface import Backend
 from persistor.runtimes.narrowing import lossy_narrowing
@@ -166,23 +167,24 @@ class Replay:
         yield from run_in_order(backend, backend.convert(self.subgraph), runs, self._state)
 
     def _run_all(self, key: ResultKey) -> tuple[Result, Answer | None]:
-        """Goes through the runs up to the first with a fault. Also returns that run's answer."""
+        """Goes through the runs up to the first with a fault. Also returns the last answer."""
         start = replace(
             with_ops(key.result(Status.ERROR), self.subgraph, typed=self.options.typed_ops),
             warnings=self.stored.warnings,
             repairs=self.subgraph.repairs,
         )
         count, results = 1 + len(self.stored.fixture.later_runs), list[Result]()
+        pool, answer = Pool() if count > 1 else None, None
         with contextlib.closing(self._answers(self.backend)) as answers:
             while len(results) < count and not (results and _is_final(results[-1])):
                 try:
                     answer = next(answers)
                 except (Exception, SystemExit) as error:
-                    answer = None
+                    DEBUGGING.show(error)
                     results.append(self._failed_to_run(start, error))
                 else:
-                    results.append(self._compared(start, answer, len(results)))
-        return _summary(results, count) if count > 1 else results[0], answer
+                    results.append(self._compared(start, answer, len(results), pool))
+        return _summary(results, count, pool) if pool else results[0], answer
 
     def _diagnosed(self, result: Result, trials: Trials) -> Result:
         wanted = {"all_ops": self.options.all_ops, "all_wrong_ops": self.options.all_wrong_ops}
@@ -223,10 +225,10 @@ class Replay:
         blamed = blame_without_search(result, self.subgraph, is_certain=True)
         return replace(blamed, causes=causes)
 
-    def _compared(self, result: Result, answer: Answer, number: int) -> Result:
+    def _compared(self, result: Result, answer: Answer, number: int, pool: Pool | None) -> Result:
         """Compares `answer` with the golden of the run `number`."""
         stored, options, is_reference = self.stored, self.options, self.backend.is_reference
-        run = stored.fixture.later_runs[number - 1] if number else stored.fixture
+        run = stored.fixture.runs[number] if pool else stored.fixture
         actual, parts = self.subgraph.by_stored_name(answer.arrays), [run.predictions]
         if is_reference:
             parts.append(stored.allowances.comparable(run.intermediates, actual))
@@ -234,7 +236,7 @@ class Replay:
         result = replace(
             result,
             status=Status.FAILED,
-            tensors=compare_parts(stored.fixture, pairs, options.tolerance, options.evidence),
+            tensors=compare_parts(run, pairs, options.tolerance, options.evidence, pool=pool),
             repairs=(*result.repairs, *answer.repairs),
             adaptations=answer.notes,
         )
@@ -320,11 +322,15 @@ def _is_final(result: Result) -> bool:
     return result.has_fault or result.status in (Status.ERROR, Status.UNSUPPORTED)
 
 
-def _summary(results: Sequence[Result], count: int) -> Result:
+def _summary(results: Sequence[Result], count: int, pool: Pool) -> Result:
     """Returns one result for a fixture with `count` runs, from the runs that were compared."""
     failed = [number for number, result in enumerate(results) if result.is_bad()]
     if not failed:
-        return next((result for result in results if result.rounding), results[-1])
+        result = next((result for result in results if result.rounding), results[-1])
+        tensors = with_pooled(result.tensors, pool)
+        if causes := failures(tensors):  # A bound such as `snr` is judged over all the runs.
+            result = replace(result, status=Status.FAILED, causes=causes, folded=None)
+        return replace(result, tensors=tensors)
     number = failed[-1] if _is_final(results[-1]) else failed[0]
     result = results[number]
     if not (number or result.tensors):

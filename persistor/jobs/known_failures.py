@@ -1,4 +1,4 @@
-"""The known-failures file: reading it, matching results against it, and updating it.
+"""The known-failures file: reading it, and matching results against it.
 
 Each line of the file holds one *rule*. A rule that names a single fixture is that fixture's *own
 line*. A rule with a glob, or with no name, is a *pattern*. A line *applies* to a result if it is
@@ -9,25 +9,25 @@ import contextlib
 import difflib
 import json
 import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from persistor.atomic import locked
-from persistor.divergence.causes import (
+from persistor.divergence.causes import RuntimeDoesNotStart
+from persistor.divergence.expectations import (
     DiffersFromListed,
     ListedButPasses,
-    RuntimeDoesNotStart,
+    ListedForOtherRuntime,
     UnmatchedLine,
 )
 from persistor.errors import UsageError, describe
-from persistor.files import check_exists, decode_text, encode_like, shown, write_atomically
-from persistor.fixtures.ownership import check_output_file
-from persistor.results import Divergence, Result, ResultKey, Results, Status
+from persistor.files import check_exists, decode_text, shown
+from persistor.jobs.fixture_names import NamedFixtures, Selection, normalised
+from persistor.results import Divergence, Result, Results, Status
 from persistor.runtimes.redaction import runtime_name
+from persistor.runtimes.spec import RuntimeSpec, meant_by
 from persistor.tensors import DTYPES
 
 MAX_BYTES = 16 * 2**20
@@ -37,11 +37,10 @@ FAILURES = (Status.FAILED, Status.ERROR, Status.UNSUPPORTED)
 NO_OP = "none"
 """In a known-failures line, `op=none` matches a failure with no op at fault, such as a timeout."""
 
-_HEADER = "# Known failures, kept up to date by `persistor replay --write-expect`."
 _MOST_HINTS = 10
 _DTYPES = (*DTYPES, "qint8", "qint16", "qint32", "quint8", "quint16")
 _GLOB = re.compile(r"[*?[]")
-_NEWLINE = re.compile(r"\r\n?|\n")
+NEWLINE = re.compile(r"\r\n?|\n")
 _STRING = r'"(?:[^"\\]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*+"'
 _FIELD = r"(op|dtype|status)=([^\s,]++(?:,\s*+[^\s,=]++)*+)"
 _GAP = r"(?:^|(?<!\s)\s++)"
@@ -119,6 +118,8 @@ class FailureLine:
     number: int
     rule: FailureRule
     fixtures: frozenset[str]
+    has_others: bool
+    """Whether the name may also match fixtures outside the folder that is replayed."""
     is_pattern: bool
     runtimes: tuple[str, ...]
     """The line's runtime names with secrets and absolute paths removed, as results show them."""
@@ -161,21 +162,33 @@ class FailureLine:
         return self.commented_ops if is_noted else ()
 
 
+@dataclass(frozen=True)
+class Scope:
+    """The fixtures and runtimes of a run, to which the names in a file may refer."""
+
+    fixtures: NamedFixtures
+    runtimes: Sequence[RuntimeSpec] = ()
+
+
 class KnownFailures:
     """A parsed known-failures file, whose names are matched against a folder of fixtures."""
 
-    def __init__(self, text: str = "", file: str = "", fixtures: Collection[str] = ()) -> None:
-        self._all = frozenset(fixtures)
-        self._by_normal_name = {_normalised(name): name for name in fixtures}
+    def __init__(self, text: str, file: str, scope: Scope) -> None:
+        self._fixtures = scope.fixtures
         self._own: dict[str, list[FailureLine]] = defaultdict(list)
         self.lines: list[FailureLine] = []
         self.patterns: list[FailureLine] = []
         self.warnings: list[UnmatchedLine] = []
         """A warning for each line that names a fixture or a dtype that does not exist."""
-        for number, written in enumerate(_NEWLINE.split(text), 1):
+        lines = [
+            self._read_line(line, f"{file}:{number}", number)
+            for number, written in enumerate(NEWLINE.split(text), 1)
             # Files that were joined with `cat` keep their byte order marks.
-            if (line := written.lstrip("\ufeff").strip()) and not line.startswith("#"):
-                self._add(self._read_line(line, f"{file}:{number}", number))
+            if (line := written.lstrip("\ufeff").strip()) and not line.startswith("#")
+        ]
+        meant = meant_by({name for line in lines for name in line.runtimes}, scope.runtimes)
+        for one in lines:
+            self._add(replace(one, runtimes=tuple(meant.get(name, name) for name in one.runtimes)))
         self.names_ops = any(line.rule.names_ops for line in self.lines)
 
     def own_lines(self, result: Result) -> list[FailureLine]:
@@ -225,7 +238,8 @@ class KnownFailures:
             for line in self.patterns_for(result):
                 passes[line].append(result.status is Status.PASSED)
         names = {result.name for result in results}
-        return [line for line, passed in passes.items() if all(passed) and line.fixtures <= names]
+        all_ran = [line for line in passes if line.fixtures <= names and not line.has_others]
+        return [line for line in all_ran if all(passes[line])]
 
     def unknown_op_warnings(self, results: Sequence[Result]) -> list[UnmatchedLine]:
         """Returns a warning for each line whose `op=` and `dtype=` match no op in its fixtures."""
@@ -234,12 +248,24 @@ class KnownFailures:
             by_name[result.name].append(result)
         warnings = []
         for line in self.lines:
-            if not line.rule.names_ops or NO_OP in line.rule.ops:
+            if not line.rule.names_ops or NO_OP in line.rule.ops or line.has_others:
                 continue
             met = [r for name in line.fixtures for r in by_name[name] if line.is_for(r.runtime)]
             were_read = line.fixtures == {r.name for r in met} and any(r.typed_ops for r in met)
             if were_read and not any(map(line.finds_its_op_in, met)):
                 warnings.append(UnmatchedLine(line.place, "op", ",".join(line.rule.ops)))
+        return warnings
+
+    def other_runtime_warnings(self, results: Sequence[Result]) -> list[ListedForOtherRuntime]:
+        """Warns of each runtime that has no line, but fails where the file lists another one."""
+        ran = {result.runtime for result in results}
+        listed = {name for line in self.lines for name in line.runtimes}
+        others = [line for line in self.lines if line.runtimes and ran.isdisjoint(line.runtimes)]
+        warnings = []
+        for runtime in sorted(filter(None, ran - listed)):
+            failed = {r.name for r in results if r.runtime == runtime and r.is_bad()}
+            if line := next((one for one in others if not failed.isdisjoint(one.fixtures)), None):
+                warnings.append(ListedForOtherRuntime(line.place, runtime, line.runtimes[0]))
         return warnings
 
     def _read_line(self, text: str, place: str, number: int) -> FailureLine:
@@ -248,8 +274,8 @@ class KnownFailures:
                 f"{place}: this line is too long. A line may have up to {MAX_LINE_LENGTH:,} "
                 "characters."
             )
-        if (old := _OLD_LINE.fullmatch(text)) and (name := self._find(old[1])):
-            rule = _own_rule(name, old[2], old[3], comment=old[4] or "")
+        if (old := _OLD_LINE.fullmatch(text)) and self._fixtures.called(old[1]).names:
+            rule = own_rule(old[1], old[2], old[3], comment=old[4] or "")
         else:
             rule = parse_rule(text)
         for word in rule.statuses:
@@ -258,25 +284,20 @@ class KnownFailures:
                     f"{place}: '{word[:200]}' is not a valid status. After `status=`, write "
                     "failed, error or unsupported."
                 )
-        fixtures, is_pattern = self._select(rule)
+        selection, is_pattern = self._select(rule)
         noted = None if rule.names_ops else _OLD_ENDING.search(text)
         commented_ops = _split_at_commas(noted[1]) if noted else ()
         runtimes = tuple(map(runtime_name, rule.runtimes))
-        return FailureLine(place, number, rule, fixtures, is_pattern, runtimes, commented_ops)
+        return FailureLine(place, number, rule, *selection, is_pattern, runtimes, commented_ops)
 
-    def _find(self, name: str) -> str | None:
-        return name if name in self._all else self._by_normal_name.get(_normalised(name))
-
-    def _select(self, rule: FailureRule) -> tuple[frozenset[str], bool]:
+    def _select(self, rule: FailureRule) -> tuple[Selection, bool]:
         """Returns the fixtures that a rule matches, and whether its name is a glob or empty."""
         if not (rule.name or rule.is_quoted):
-            return self._all, True
-        if name := self._find(rule.name):
-            return frozenset([name]), False
-        if rule.is_quoted or not _GLOB.search(rule.name):
-            return frozenset(), False
-        glob, names = _normalised(rule.name), self._by_normal_name
-        return frozenset(names[normal] for normal in names if fnmatchcase(normal, glob)), True
+            return self._fixtures.matching("*"), True
+        selection = self._fixtures.called(rule.name)
+        if selection.names or rule.is_quoted or not _GLOB.search(rule.name):
+            return selection, False
+        return self._fixtures.matching(rule.name), True
 
     def _add(self, line: FailureLine) -> None:
         self.lines.append(line)
@@ -290,8 +311,8 @@ class KnownFailures:
                 f"{line.place}: the limit is {MAX_PATTERNS:,} globs and rules in a "
                 "known-failures file. Merge some of these lines."
             )
-        if not line.fixtures:
-            name = _normalised(line.rule.name)
+        if not (line.fixtures or line.has_others):
+            name = normalised(line.rule.name)
             nearest = self._nearest_name(name) if len(self.warnings) < _MOST_HINTS else ""
             self.warnings.append(UnmatchedLine(line.place, "fixture", name, nearest))
         for glob in line.rule.dtypes:
@@ -301,16 +322,19 @@ class KnownFailures:
                 )
 
     def _nearest_name(self, name: str) -> str:
-        for other in self._by_normal_name:
+        for other in map(normalised, self._fixtures):
             if other.startswith(f"{name}/"):
                 return f"{name}/*"
             if other.startswith((f"{name} #", f"{name} [")):
                 return json.dumps(other)
-        return _nearest(name, self._by_normal_name)
+        return _nearest(name, self._fixtures)
 
 
-def read_known_failures(path: Path, fixtures: Collection[str]) -> KnownFailures:
-    return KnownFailures(_read(path), shown(path), fixtures)
+def read_known_failures(path: Path | None, scope: Scope) -> KnownFailures:
+    """Reads the file at `path`. Without a path, no failure is known."""
+    return (
+        KnownFailures(read_file(path), shown(path), scope) if path else KnownFailures("", "", scope)
+    )
 
 
 def did_not_start(result: Result) -> bool:
@@ -331,7 +355,9 @@ def with_known_failures(job: Results, known: KnownFailures) -> Results:
         for result in job:
             seen.append(replace(result, tensors=(), causes=()))
             patterns = known.patterns_for(result)
-            if result.status is not Status.PASSED:
+            if result.outside_claims:
+                yield result
+            elif result.status is not Status.PASSED:
                 needed.update(patterns)
                 yield _marked_failure(result, known)
             elif own := known.own_lines(result):
@@ -346,123 +372,7 @@ def with_known_failures(job: Results, known: KnownFailures) -> Results:
         yield _unexpected_pass(result, line) if line else result
 
 
-def check_updatable(path: Path, expect: Path | None, fixtures: Collection[str]) -> None:
-    """Raises unless `--write-expect` may write `path`: it is new, empty or a known-failures file.
-
-    A file counts as one if it has the header. A file written by hand counts if `--expect` names it
-    too and at least half of its lines match a fixture.
-    """
-    if path == Path("-") or (path.exists() and not path.is_file()):
-        raise UsageError(f"--write-expect: {shown(path)} is not a file. Pass a file's path.")
-    check_output_file(path, None, "--write-expect")
-    text = _read(path) if path.exists() else ""
-    if not text.strip():
-        return
-    has_header = _HEADER in map(str.strip, _NEWLINE.split(text))
-    if has_header or (expect is not None and path.samefile(expect)):
-        lines = KnownFailures(text, shown(path), fixtures).lines
-        if has_header or 2 * sum(bool(line.fixtures) for line in lines) >= len(lines):
-            return
-    raise UsageError(
-        f"--write-expect: {shown(path)} does not look like a known-failures file, so it was not "
-        "changed. Pass another file. If this file does list known failures, add this line to "
-        f"it:\n{_HEADER}"
-    )
-
-
-@dataclass(frozen=True)
-class FileUpdate:
-    """The numbers of lines that `--write-expect` changed."""
-
-    added: int
-    removed: int
-    rewritten: int
-    """The number of lines that were kept but edited, to narrow their ops or to remove secrets."""
-    not_started: int
-    """The number of failures that were not listed, because their runtime does not start."""
-
-
-def update_known_failures(
-    path: Path, results: Sequence[Result], fixtures: Collection[str]
-) -> FileUpdate:
-    """Removes the lines that this run shows to be wrong, and adds the failures that are missing."""
-    path.resolve().parent.mkdir(parents=True, exist_ok=True)
-    # Another run may be updating the file. A lock on the folder leaves no lock file behind.
-    with locked(path.resolve().parent, exclusive=True):
-        old = _read(path) if path.exists() else ""
-        lines, update = _updated(old if old.strip() else _HEADER, shown(path), results, fixtures)
-        newline = next(iter(_NEWLINE.findall(old)), "\n")
-        is_first_write = not old.strip() and not update.not_started
-        if is_first_write or update.added or update.removed or update.rewritten:
-            text = "".join(line + newline for line in lines)
-            write_atomically(path, encode_like(text, path.read_bytes() if old else b""))
-    return update
-
-
-def _updated(
-    text: str, file: str, results: Sequence[Result], fixtures: Collection[str]
-) -> tuple[list[str], FileUpdate]:
-    """Returns the known-failures file's new lines after this run, and counts of the changes."""
-    known = KnownFailures(text, file, fixtures)
-    outdated: dict[FailureLine, set[str | None]] = defaultdict(set)  # With the runtimes to drop.
-    for line in known.outdated(results):
-        outdated[line] = {result.runtime for result in results if line.applies_to(result)}
-    comments: dict[ResultKey, str] = {}
-    rewritten: dict[int, list[FailureRule]] = {}
-    failures = [r for r in results if r.status in FAILURES and not did_not_start(r)]
-    for result in [*failures, *(r for r in results if r.status is Status.PASSED)]:
-        excuse = known.excuse(result)
-        for line in known.own_lines(result):
-            comment = "" if line.old_ops(result) else line.rule.comment
-            if not excuse:
-                outdated[line].add(result.runtime)
-                comments[result.key] = comment
-            elif line.has_written_form and line is excuse and not line.rule.ops:
-                rewritten[line.number] = _rules_for(result, comment)
-            elif (
-                line.has_written_form
-                and (ops := _ops_still_at_fault(line, result)) != line.rule.ops
-            ):
-                rule = replace(line.rule, ops=ops, runtimes=line.runtimes)
-                rewritten[line.number] = [rule] if ops else []
-    for line in known.lines:
-        if line in outdated or line.runtimes != line.rule.runtimes:
-            runtimes = tuple(name for name in line.runtimes if name not in outdated.get(line, ()))
-            rules = [replace(line.rule, runtimes=runtimes)] if runtimes else []
-            rewritten.setdefault(line.number, rules)
-    kept = [
-        new
-        for number, old in enumerate(_NEWLINE.split(text.rstrip("\r\n")), 1)
-        for new in (map(format_rule, rewritten[number]) if number in rewritten else [old])
-    ]
-    left = KnownFailures("\n".join(kept), file, fixtures)
-    missing = [result for result in failures if not left.excuse(result)]
-    added = [format_rule(rule) for r in missing for rule in _rules_for(r, comments.get(r.key, ""))]
-    counts = len(added), len(outdated), len(rewritten) - len(outdated)
-    return [*kept, *added], FileUpdate(*counts, not_started=sum(map(did_not_start, results)))
-
-
-def _ops_still_at_fault(line: FailureLine, result: Result) -> tuple[str, ...]:
-    """Returns the line's ops that still fail. A fixed op left on the line could hide a new bug."""
-    if not (result.status is Status.FAILED or result.searched_all_ops):
-        return line.rule.ops  # The runtime stopped at one op, so nothing is known of the others.
-    names = [op.op for op in result.faulty_ops if line.rule.allows_status(op.status)] or [NO_OP]
-    return tuple(glob for glob in line.rule.ops if any(fnmatchcase(name, glob) for name in names))
-
-
-def _rules_for(result: Result, comment: str) -> list[FailureRule]:
-    """Returns rules that match exactly this failure: one for each status among its ops at fault."""
-    ops: dict[Status, dict[str, None]] = defaultdict(dict)
-    for fault in result.faulty_ops:
-        # A runtime may give any text as an op's name. In a glob, `?` stands for one character.
-        ops[fault.status][re.sub(r"[^\w.:>-]", "?", fault.op, flags=re.ASCII) or "*"] = None
-    return [
-        _own_rule(result.name, result.runtime or "", status, tuple(names), comment)
-        for status, names in (ops or {result.status: {NO_OP: None}}).items()
-    ]
-
-
-def _own_rule(
+def own_rule(
     name: str, runtime: str, status: str, ops: tuple[str, ...] = (), comment: str = ""
 ) -> FailureRule:
     """Returns a rule for one fixture, and quotes a name that could be misread, such as `a*`."""
@@ -512,7 +422,7 @@ def _unexpected_pass(result: Result, line: FailureLine) -> Result:
     return replace(result, causes=(*result.causes, cause), unexpected_pass=True)
 
 
-def _read(path: Path) -> str:
+def read_file(path: Path) -> str:
     check_exists(path, UsageError)
     try:
         with path.open("rb") as file:
@@ -538,10 +448,3 @@ def _matches(word: str, globs: Sequence[str]) -> bool:
 
 def _split_at_commas(text: str) -> tuple[str, ...]:
     return tuple(word.strip() for word in text.split(","))
-
-
-def _normalised(name: str) -> str:
-    """Normalises a fixture's name or path, so that `./a/b/` and `a/b` are equal on any system."""
-    # Under an ASCII locale, a folder's name arrives as escaped UTF-8 bytes.
-    name = name.encode(errors="surrogateescape").decode(errors="surrogateescape")
-    return unicodedata.normalize("NFC", name).replace("\\", "/").rstrip("/").removeprefix("./")

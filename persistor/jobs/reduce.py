@@ -14,17 +14,12 @@ from persistor.fixtures.ownership import OverwriteError, check_output_folder, ch
 from persistor.fixtures.record import REDUCE, Provenance
 from persistor.fixtures.store import Store
 from persistor.jobs.options import JobOptions
-from persistor.jobs.replay import (
-    FixtureOnRuntime,
-    journal_files,
-    replay_options,
-    resolve_runtimes,
-    resumable_task,
-    unavailable,
-)
+from persistor.jobs.replay import resolve_runtimes, unavailable
+from persistor.jobs.replay_tasks import FixtureOnRuntime, journal_files, resumable_task
 from persistor.reports.sentences import sentence
 from persistor.results import Result, ResultKey, Results, Status
-from persistor.runtimes.registry import TENSORFLOW, RuntimeSpec
+from persistor.runtimes.model_files import TENSORFLOW
+from persistor.runtimes.spec import RuntimeSpec
 from persistor.workers.scheduler import run_tasks
 
 
@@ -69,7 +64,7 @@ def _run(
     except (PersistorError, OSError) as error:
         yield unavailable(key, error)
         return
-    work = partial(_reduce, FixtureOnRuntime(key, model, spec, replay_options(options)), out)
+    work = partial(_reduce, FixtureOnRuntime(key, model, spec, options), out)
     with journal_files() as journals:
         task = resumable_task(key, work, next(journals), lambda result: [result])
         yield from run_tasks([task], replace(options.execution, jobs=1))

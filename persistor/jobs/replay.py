@@ -1,59 +1,44 @@
-"""`persistor replay`: runs each stored graph on its stored inputs, on one or more runtimes.
-
-Each pair of a fixture and a runtime is one task. If it fails, a second task searches for the op at
-fault, so that a crash or a timeout in the search cannot lose the verdict.
-"""
+"""`persistor replay`: runs each stored graph on its stored inputs, on one or more runtimes."""
 
 import contextlib
-import itertools
-import tempfile
-import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from fnmatch import fnmatchcase
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from urllib.parse import quote
 
-from persistor.divergence import ReplayOptions
-from persistor.divergence.causes import AllPassesFolded, RuntimeDoesNotStart, SearchStopped
-from persistor.downloads.cache import ModelUnavailableError, StoredModel, find_stored_model
+from persistor.divergence.expectations import AllPassesFolded, NothingClaimed
+from persistor.downloads.cache import ModelUnavailableError, find_stored_model
 from persistor.errors import PersistorError, UsageError, did_you_mean
 from persistor.files import shown
-from persistor.fixtures.early import EarlyRead, ReadAhead
-from persistor.fixtures.layout import fixtures_under
-from persistor.jobs.known_failures import (
-    FileUpdate,
-    KnownFailures,
-    check_updatable,
-    read_known_failures,
-    update_known_failures,
-    with_known_failures,
-)
+from persistor.fixtures.early import ReadAhead
+from persistor.jobs.baseline import Baseline
+from persistor.jobs.fixture_names import NamedFixtures
+from persistor.jobs.known_failures import Scope, read_known_failures, with_known_failures
+from persistor.jobs.known_failures_update import FileUpdate, check_updatable, update_known_failures
 from persistor.jobs.options import JobOptions
-from persistor.manifest.loading import covers
-from persistor.results import Cause, Crashed, Raised, Result, ResultKey, Results, Status
-from persistor.runtimes.protocol import StartError
-from persistor.runtimes.registry import (
-    TENSORFLOW,
-    RuntimeSpec,
-    fetch_runtimes,
-    find_runtimes,
-    load_runtime,
+from persistor.jobs.replay_tasks import (
+    FixtureOnRuntime,
+    debugging_task,
+    journal_files,
+    not_started,
+    replay_task,
+    try_simplest_graph,
+    with_stored_ops,
 )
-from persistor.suite.labels import labels_of
+from persistor.results import Cause, Raised, Result, ResultKey, Results, Status
+from persistor.runtimes.model_files import TENSORFLOW
+from persistor.runtimes.registry import fetch_runtimes, find_runtimes
+from persistor.runtimes.spec import RuntimeSpec
+from persistor.suite.labels import Label, labels_of
+from persistor.workers.inline import run_here
 from persistor.workers.scheduler import run_tasks
 from persistor.workers.tasks import Step, Task
 
-if TYPE_CHECKING:
-    from persistor.divergence.verdict import Replay
-
-_Value = TypeVar("_Value")
-
 WHOLE_RUN = "all fixtures"
 """The name used in place of a fixture's name, in a result about a whole run on one runtime."""
-_MOST_CRASHES_IN_A_SEARCH = 100
 _MOST_IN_A_BATCH = 16
 # Each worker gets at least this many batches, so that a few slow fixtures are still shared out.
 _FEWEST_BATCHES = 16
@@ -72,76 +57,97 @@ class ReplayJob:
         ops: Sequence[str] = (),
         expect: Path | None = None,
         write_expect: Path | None = None,
+        baseline: Path | None = None,
     ) -> None:
         self.runtimes = resolve_runtimes(runtimes or [TENSORFLOW], options)
-        self._is_on_tensorflow = [spec.name for spec in self.runtimes] == [TENSORFLOW]
-        if self._is_on_tensorflow and (options.all_ops or options.dynamic or not options.lift):
+        self.is_on_tensorflow = [spec.name for spec in self.runtimes] == [TENSORFLOW]
+        if self.is_on_tensorflow and (options.all_ops or options.dynamic or not options.lift):
             raise UsageError(
                 "--all-ops, --dynamic and --no-lift need a --runtime other than tensorflow, "
                 "because TensorFlow runs each graph as it is stored."
             )
-        self._all = fixtures_under(folder)
+        self._scope = Scope(NamedFixtures.under(folder), self.runtimes)
         self._options, self._expect, self._write_expect = options, expect, write_expect
-        self._known = read_known_failures(expect, self._all) if expect else KnownFailures()
+        self._known = read_known_failures(expect, self._scope)
         if write_expect:
-            check_updatable(write_expect, expect, self._all)
-        self.fixtures = _select_by_op(select_by_name(self._all, only), ops, options)
+            check_updatable(write_expect, expect, self._scope)
+        self.fixtures = _select_by_op(self._scope.fixtures.select(only), ops, options)
         self.keys = [ResultKey(name, spec.name) for name in self.fixtures for spec in self.runtimes]
+        self._baseline = Baseline(baseline, self._scope, self.keys) if baseline else None
 
-    def run(self, warn: Callable[[Cause], None], *, strict: bool) -> Results:
+    @cached_property
+    def labels(self) -> dict[str, Label]:
+        """The op, dtype and edge cases of each selected fixture that is from the op suite."""
+        return labels_of(self.fixtures)
+
+    def run(
+        self, warn: Callable[[Cause], None], *, strict: bool, debug_folder: Path | None = None
+    ) -> Results:
         """Yields a result for each fixture and runtime, then any errors about the whole run.
 
-        `warn` is called for each line of the known-failures file that matches nothing.
+        `warn` is called for each line of the known-failures file that matches nothing. With a
+        `debug_folder`, everything runs in this process, and the requests are kept in that folder.
         """
         has_file = bool(self._expect or self._write_expect)
-        options = replace(
-            replay_options(self._options),
-            typed_ops=has_file,
-            all_wrong_ops=self._known.names_ops or bool(self._write_expect),
-        )
+        all_wrong_ops = self._known.names_ops or bool(self._write_expect)
+        options = replace(self._options, typed_ops=has_file, all_wrong_ops=all_wrong_ops)
         for warning in self._known.warnings:
             warn(warning)
-        results = self._replay_all(options)
+        results = self._debug(debug_folder) if debug_folder else self._replay_all(options)
+        if (has_file or self._baseline) and not debug_folder:
+            results = self._with_start_checked(results)
         if has_file:
-            results = with_known_failures(self._with_start_checked(results), self._known)
+            results = with_known_failures(results, self._known)
         seen = []
         with contextlib.closing(results):
-            for result in results:
+            for result in map(self._marked, results):
                 seen.append(replace(result, tensors=(), causes=()))
                 yield result
-        unknown_ops = self._known.unknown_op_warnings(seen)
-        for warning in unknown_ops:
-            warn(warning)
-        if self._expect and strict and (unmatched := [*self._known.warnings, *unknown_ops]):
+        late = [*self._known.unknown_op_warnings(seen), *self._known.other_runtime_warnings(seen)]
+        for cause in late:
+            warn(cause)
+        if self._expect and strict and (unmatched := [*self._known.warnings, *late]):
             yield ResultKey(shown(self._expect)).result(Status.ERROR, *unmatched)
-        yield from _only_folded(seen)
+        yield from _nothing_tested(seen)
 
     def update_file(self, results: Sequence[Result]) -> FileUpdate | None:
         """Writes this run's failures to the `--write-expect` file, if that option was given."""
         if self._write_expect is None:
             return None
-        return update_known_failures(self._write_expect, results, self._all)
+        return update_known_failures(self._write_expect, results, self._scope)
 
-    def _replay_all(self, options: ReplayOptions) -> Results:
-        execution = self._options.execution
+    def _marked(self, result: Result) -> Result:
+        # Labels are slow to read, and TensorFlow has no documented behaviour to fall short of.
+        label = None if self.is_on_tensorflow else self.labels.get(result.name)
+        if label and label.is_kernel_behaviour:
+            result = replace(result, is_kernel_behaviour=True)
+        return self._baseline.compared(result) if self._baseline else result
+
+    def _cases(self, name: str, options: JobOptions) -> Iterator[FixtureOnRuntime | Result]:
+        """Yields a fixture on each runtime, or the results that say why it cannot be read."""
+        try:
+            model = find_stored_model(self.fixtures[name], options.fetch)
+        except (PersistorError, OSError) as error:
+            yield from (unavailable(ResultKey(name, spec.name), error) for spec in self.runtimes)
+        else:
+            for spec in self.runtimes:
+                yield FixtureOnRuntime(ResultKey(name, spec.name), model, spec, options)
+
+    def _replay_all(self, options: JobOptions) -> Results:
+        execution = options.execution
         # Batches and reading ahead help only on TensorFlow. Elsewhere conversion takes the time.
-        is_quick = self._is_on_tensorflow and not execution.scheduler
+        is_quick = self.is_on_tensorflow and not execution.scheduler
         size = min(_MOST_IN_A_BATCH, len(self.fixtures) // (execution.jobs * _FEWEST_BATCHES))
         ahead = ReadAhead(self.fixtures.values() if is_quick else ())
 
         def steps(journals: Iterator[Path]) -> Iterator[Step]:
             for number, (name, folder) in enumerate(self.fixtures.items()):
                 group = str(number // size) if is_quick and size > 1 else None
-                try:
-                    model = find_stored_model(folder, self._options.fetch)
-                except (PersistorError, OSError) as error:
-                    yield from (unavailable(ResultKey(name, s.name), error) for s in self.runtimes)
-                    continue
-                for spec in self.runtimes:
-                    case = FixtureOnRuntime(ResultKey(name, spec.name), model, spec, options)
-                    work = partial(_verdict, case, ahead.take(folder))
-                    then = partial(_after_verdict, case, journals)
-                    yield Task(case.key, work, group=group, is_quick=bool(group), then=then)
+                for case in self._cases(name, options):
+                    if isinstance(case, Result):
+                        yield case
+                    else:
+                        yield replay_task(case, journals, ahead.take(folder), group)
 
         with (
             contextlib.closing(ahead),
@@ -152,6 +158,16 @@ class ReplayJob:
                 if result.seconds:  # A worker has finished a task, so no core is idle any more.
                     ahead.close()
                 yield result
+
+    def _debug(self, folder: Path) -> Results:
+        def step(case: FixtureOnRuntime | Result) -> Task[Result] | Result:
+            if isinstance(case, Result):
+                return case
+            runtime = quote(case.runtime.name, safe="")[:100] if len(self.runtimes) > 1 else ""
+            return debugging_task(case, folder / case.key.name / runtime)
+
+        cases = (case for name in self.fixtures for case in self._cases(name, self._options))
+        return run_here(map(step, cases), self._options.execution)
 
     def _with_start_checked(self, results: Results) -> Results:
         """Marks the failures of each runtime that cannot run even the simplest graph.
@@ -173,12 +189,14 @@ class ReplayJob:
                 else:
                     yield result
         tasks = [
-            Task(ResultKey("", name), partial(_starts, untested[name], _ops_of(failures)))
+            Task(
+                ResultKey("", name), partial(try_simplest_graph, untested[name], _ops_of(failures))
+            )
             for name, failures in held_back.items()
         ]
         for probe in list(run_tasks(tasks, self._options.execution)):
             failures = held_back[probe.runtime or ""]
-            yield from failures if probe.status is Status.PASSED else map(_not_started, failures)
+            yield from failures if probe.status is Status.PASSED else map(not_started, failures)
 
 
 def resolve_runtimes(names: Sequence[str], options: JobOptions) -> list[RuntimeSpec]:
@@ -187,34 +205,10 @@ def resolve_runtimes(names: Sequence[str], options: JobOptions) -> list[RuntimeS
     return find_runtimes(names)
 
 
-def replay_options(options: JobOptions) -> ReplayOptions:
-    return ReplayOptions(
-        tolerance=options.tolerance,
-        evidence=options.evidence,
-        trust=options.trust,
-        lift=options.lift,
-        dynamic=options.dynamic,
-        allow_rounding=options.allow_rounding,
-        all_ops=options.all_ops,
-    )
-
-
 def unavailable(key: ResultKey, error: BaseException) -> Result:
     """Returns the skipped or error result for a fixture whose model cannot be found."""
     status = Status.SKIPPED if isinstance(error, ModelUnavailableError) else Status.ERROR
     return key.result(status, Raised.of(error))
-
-
-def select_by_name(fixtures: Mapping[str, Path], patterns: Sequence[str]) -> dict[str, Path]:
-    """Returns the fixtures that match a name, folder or glob. Raises if a pattern matches none."""
-    chosen = set() if patterns else set(fixtures)
-    for pattern in (pattern.removeprefix("./") for pattern in patterns):
-        found = [pattern] if pattern in fixtures else [n for n in fixtures if covers(pattern, n)]
-        if not found:
-            hint = did_you_mean(pattern, fixtures) or " Names are relative to the folder given."
-            raise UsageError(f"--only: '{pattern}' matches no fixture.{hint}")
-        chosen.update(found)
-    return {name: folder for name, folder in fixtures.items() if name in chosen}
 
 
 def _select_by_op(
@@ -254,122 +248,12 @@ def _ops_of(results: Iterable[Result]) -> set[str]:
     return {op for result in results for op in result.ops}
 
 
-def _not_started(result: Result) -> Result:
-    return replace(result, root_cause=RuntimeDoesNotStart(), faulty_ops=(), ops=())
-
-
-def _only_folded(results: Iterable[Result]) -> Iterator[Result]:
-    """Yields an error for each runtime that passed only by returning precomputed constants."""
-    passes = Counter((r.runtime, r.folded) for r in results if r.status is Status.PASSED)
+def _nothing_tested(results: Sequence[Result]) -> Iterator[Result]:
+    """Yields an error for each runtime that claims no fixture, or that only returned constants."""
+    claimed = [result for result in results if not result.outside_claims]
+    for runtime in {result.runtime for result in results} - {result.runtime for result in claimed}:
+        yield ResultKey(WHOLE_RUN, runtime).result(Status.ERROR, NothingClaimed())
+    passes = Counter((r.runtime, r.folded) for r in claimed if r.status is Status.PASSED)
     for (runtime, is_folded), count in passes.items():
         if runtime and is_folded and (runtime, False) not in passes:
             yield ResultKey(WHOLE_RUN, runtime).result(Status.ERROR, AllPassesFolded(count))
-
-
-@contextlib.contextmanager
-def journal_files() -> Iterator[Iterator[Path]]:
-    """Provides an iterator of temporary paths, where searches for a faulty op save progress."""
-    with tempfile.TemporaryDirectory(prefix="persistor-") as folder:
-        yield (Path(folder, str(number)) for number in itertools.count())
-
-
-def resumable_task(
-    key: ResultKey,
-    work: Callable[[Path], _Value],
-    journal: Path,
-    then: Callable[[_Value | Result], Iterable[Step]],
-    crashes_left: int = _MOST_CRASHES_IN_A_SEARCH,
-) -> Task[_Value]:
-    """Returns a task that runs `work` again after a crash, as long as the file `journal` grew."""
-
-    def size() -> int:
-        return journal.stat().st_size if journal.exists() else 0
-
-    def resume(size_before: int, value: _Value | Result) -> Iterable[Step]:
-        has_crashed = isinstance(value, Result) and value.find(Crashed)
-        if has_crashed and crashes_left and size() > size_before:
-            return [resumable_task(key, work, journal, then, crashes_left - 1)]
-        return then(value)
-
-    return Task(key, partial(work, journal), then=partial(resume, size()))
-
-
-@dataclass(frozen=True)
-class FixtureOnRuntime:
-    key: ResultKey
-    model: StoredModel
-    runtime: RuntimeSpec
-    options: ReplayOptions
-
-    def open(self, early: EarlyRead | None = None, *, for_search: bool = False) -> "Replay":
-        # These load TensorFlow, which only a worker should do.
-        from persistor.divergence.verdict import Replay
-        from persistor.models.replayable import load_replayable
-
-        backend = load_runtime(self.runtime)
-        intermediates = backend.is_reference or for_search
-        stored = load_replayable(
-            self.model, trust=self.options.trust, intermediates=intermediates, early=early
-        )
-        return Replay(stored, backend, self.options, is_built_in=self.runtime.is_built_in)
-
-
-@dataclass(frozen=True)
-class _Finished:
-    """The return value of a replay task that ran to its end, whether or not the fixture passed."""
-
-    result: Result
-    needs_search: bool = False
-
-
-def _verdict(case: FixtureOnRuntime, early: EarlyRead | None) -> _Finished:
-    started = time.perf_counter()
-    result, needs_search = case.open(early).verdict(case.key)
-    return _Finished(replace(result, seconds=time.perf_counter() - started), needs_search)
-
-
-def _after_verdict(
-    case: FixtureOnRuntime, journals: Iterator[Path], value: _Finished | Result
-) -> Iterator[Step]:
-    if isinstance(value, Result):
-        raised, has_crashed = value.find(Raised), bool(value.find(Crashed))
-        result = _not_started(value) if raised and raised.is_a(StartError) else value
-        value = _Finished(result, needs_search=has_crashed and case.runtime.name != TENSORFLOW)
-    if value.needs_search:
-        work, then = partial(_search, case, value.result), partial(_after_search, value.result)
-        yield resumable_task(case.key, work, next(journals), then)
-    else:
-        yield value.result
-
-
-def _search(case: FixtureOnRuntime, verdict: Result, journal: Path) -> _Finished:
-    started = time.perf_counter()
-    result = case.open(for_search=True).search(verdict, journal)
-    return _Finished(replace(result, seconds=verdict.seconds + time.perf_counter() - started))
-
-
-def _after_search(verdict: Result, value: _Finished | Result) -> Iterator[Step]:
-    if isinstance(value, _Finished):
-        yield value.result
-    else:
-        warnings = (*verdict.warnings, SearchStopped(value.causes))
-        yield replace(verdict, warnings=warnings, seconds=verdict.seconds + value.seconds)
-
-
-def _starts(spec: RuntimeSpec, ops: set[str]) -> Result:
-    from persistor.divergence.verdict import answers_simplest_graph  # It loads TensorFlow.
-
-    status = Status.PASSED if answers_simplest_graph(load_runtime(spec), ops) else Status.ERROR
-    return ResultKey("", spec.name).result(status)
-
-
-def with_stored_ops(result: Result, model: StoredModel, trust: bool) -> Result:
-    """Adds the ops of a fixture's graph to a result, without running the graph."""
-    # These load TensorFlow.
-    from persistor.divergence.verdict import with_ops
-    from persistor.execution.subgraphs import Subgraph
-    from persistor.models.replayable import load_replayable
-
-    stored = load_replayable(model, trust=trust, intermediates=False)
-    whole = Subgraph(stored.graph, stored.fixture.inputs, list(stored.fixture.predictions))
-    return with_ops(result, whole, typed=True)

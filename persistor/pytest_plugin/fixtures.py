@@ -4,16 +4,19 @@ import functools
 import os
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from persistor.api import Fixture
 from persistor.downloads.cache import ModelUnavailableError, StoredModel, find_stored_model
-from persistor.errors import PersistorError, UsageError, describe
+from persistor.errors import PersistorError, UsageError, describe, listed
 from persistor.files import check_exists, shown
-from persistor.fixtures.layout import GRAPH_FILE, find_fixtures
+from persistor.fixtures.layout import GRAPH_FILE
 from persistor.fixtures.stored import check_undamaged, open_stored
+from persistor.jobs.fixture_names import NamedFixtures
+from persistor.jobs.replay_tasks import outside_claims
 from persistor.pytest_plugin.known_failures import Listing, listings
 from persistor.reports.sentences import sentence
 from persistor.reports.wording import message
@@ -21,9 +24,12 @@ from persistor.results import Status
 from persistor.runtimes.cmd import CommandBackend
 from persistor.runtimes.function import FunctionBackend, as_backend
 from persistor.runtimes.interface import Backend
-from persistor.runtimes.registry import find_runtime, load_runtime
+from persistor.runtimes.redaction import runtime_name
+from persistor.runtimes.registry import find_runtime, is_importer_file, load_runtime
+from persistor.runtimes.spec import RuntimeSpec
 
 _ARGUMENT = "persistor_fixture"
+_DEFAULT_RUNTIME = RuntimeSpec("pytest")
 _USAGE = 'Write @pytest.mark.persistor_fixtures("golden") on a test that takes persistor_fixture.'
 
 
@@ -32,11 +38,7 @@ def parametrize(metafunc: pytest.Metafunc, marker: pytest.Mark) -> None:
     if _ARGUMENT not in metafunc.fixturenames:
         return
     try:
-        parameters = [
-            pytest.param(found, id=found.folder.resolve().name if name == "." else name)
-            for found in _find(metafunc.definition.path.parent, marker)
-            if (name := found.key.name)
-        ]
+        parameters = _find(metafunc.definition.path.parent, marker)
     except (PersistorError, OSError) as error:
         parameters = [pytest.param(describe(error), id="no fixtures")]
     metafunc.parametrize(_ARGUMENT, parameters, indirect=True)
@@ -71,14 +73,19 @@ def replay(
 
     assert fixture.path is not None
     name, raised = shown(fixture.path), list[Exception]()
-    backend = _backend(importer, timeout, raised)
+    spec = find_runtime(os.fspath(importer)) if isinstance(importer, str | Path) else None
     try:
-        download = find_stored_model(fixture.path, fetch=False).download
+        model = find_stored_model(fixture.path, fetch=False)
     except ModelUnavailableError as error:
         pytest.skip(f"{name}: {error}")
+    if spec and spec.claims.are_limited and (outside := outside_claims(model, spec.claims, trust)):
+        pytest.skip(f"{name}: {spec.name} does not claim {listed(outside)}.")
+    if spec and spec.plain_name and isinstance(listing, Listing):
+        listing.runtime = spec if listing.runtime == _DEFAULT_RUNTIME else listing.runtime
+    backend = _backend(load_runtime(spec) if spec else importer, timeout, raised)
     options = {"lift": lift, "trust": trust, "dynamic": dynamic, "all_ops": all_ops}
     options["all_wrong_ops"] = isinstance(listing, Listing) and listing.known.names_ops
-    result = replay_here(name, fixture.path, backend, download, **options)
+    result = replay_here(name, fixture.path, backend, model.download, **options)
     if isinstance(listing, Listing):
         listing.replayed = result
     if result.status is Status.ERROR and raised:
@@ -99,11 +106,9 @@ def replay(
 
 def _backend(importer: object, timeout: float | None, raised: list[Exception]) -> Backend:
     """Returns the backend that runs `importer`. A Python function's exceptions go into `raised`."""
-    found = as_backend(
-        load_runtime(find_runtime(importer)) if isinstance(importer, str) else importer
-    )
+    found = as_backend(importer)
     if isinstance(found, CommandBackend):
-        return CommandBackend(found.command, timeout)
+        return replace(found, timeout=timeout)
     if timeout is not None:
         raise UsageError("`timeout=` works only with a `cmd:` runtime. Remove the argument.")
     if not isinstance(found, FunctionBackend):
@@ -118,21 +123,26 @@ def _backend(importer: object, timeout: float | None, raised: list[Exception]) -
             raised.append(error)
             raise
 
-    return FunctionBackend(watched, found.reset, found.file)
+    return replace(found, run=watched)
 
 
-def _find(home: Path, marker: pytest.Mark) -> list[Listing]:
+def _find(home: Path, marker: pytest.Mark) -> list[object]:
+    """Returns a pytest parameter for each fixture under the marker's folder."""
     arguments = dict(zip(["folder"], marker.args, strict=False)) | dict(marker.kwargs)
-    runtime = str(arguments.pop("runtime", "pytest"))
+    runtime = str(arguments.pop("runtime", _DEFAULT_RUNTIME.name))
     are_paths = all(isinstance(path, str | os.PathLike) for path in arguments.values())
     if len(marker.args) > 1 or set(arguments) - {"expect"} != {"folder"} or not are_paths:
         raise UsageError(f"the marker takes one folder and an optional `expect=FILE`. {_USAGE}")
     root = home / arguments["folder"]
     check_exists(root, UsageError)
-    folders = {folder.relative_to(root).as_posix(): folder for folder in find_fixtures(root)}
-    if not folders:
+    if not (root.is_dir() and (fixtures := NamedFixtures.under(root))):
         raise UsageError(f"{shown(root)} holds no fixtures. Make some with `persistor generate`.")
-    return listings(folders, home / arguments["expect"] if "expect" in arguments else None, runtime)
+    is_file = is_importer_file(runtime)
+    spec = find_runtime(str(home / runtime)) if is_file else RuntimeSpec(runtime_name(runtime))
+    found = listings(fixtures, home / arguments["expect"] if "expect" in arguments else None, spec)
+    paths = (fixtures.path_from_root(one.name) for one in found)
+    ids = (root.resolve().name if path == "." else path for path in paths)
+    return [pytest.param(one, id=path) for one, path in zip(found, ids, strict=True)]
 
 
 def _load(folder: Path) -> Fixture:

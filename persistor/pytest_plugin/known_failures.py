@@ -1,8 +1,9 @@
 """Marks a test as xfail if the known-failures file lists its failure."""
 
+import functools
 import subprocess
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,11 +12,12 @@ import pytest
 from persistor.divergence.causes import Remark, RuntimeDoesNotStart, SearchNote
 from persistor.downloads.cache import find_stored_model
 from persistor.errors import PersistorError, UsageError
-from persistor.jobs.known_failures import KnownFailures, did_not_start, read_known_failures
+from persistor.jobs.fixture_names import NamedFixtures
+from persistor.jobs.known_failures import KnownFailures, Scope, did_not_start, read_known_failures
 from persistor.reports.sentences import sentence
 from persistor.results import Result, ResultKey, Status, unsupported
 from persistor.runtimes.protocol import StartError, UnsupportedError
-from persistor.runtimes.redaction import runtime_name
+from persistor.runtimes.spec import RuntimeSpec
 
 # A test that raises one of these never got as far as running the importer on its fixture.
 _START_ERRORS = (StartError, UsageError, ImportError, OSError, SyntaxError)
@@ -35,10 +37,20 @@ class Listing:
     """One test's fixture folder, together with the rules of the known-failures file."""
 
     folder: Path
-    key: ResultKey
-    known: KnownFailures
+    name: str
+    runtime: RuntimeSpec
+    """The runtime whose lines apply. Only its names are used."""
+    read: Callable[[RuntimeSpec], KnownFailures]
     replayed: Result | None = None
     """The result of `persistor_replay`, if the test called it."""
+
+    @property
+    def key(self) -> ResultKey:
+        return ResultKey(self.name, self.runtime.name)
+
+    @property
+    def known(self) -> KnownFailures:
+        return self.read(self.runtime)
 
     def settle(self, item: pytest.Item, error: BaseException | None) -> None:
         """Marks a finished test as a strict xfail if a known-failures line applies to it."""
@@ -76,7 +88,7 @@ class Listing:
             result = replace(result, status=Status.FAILED)
         if not needs_ops:
             return result
-        from persistor.jobs.replay import with_stored_ops  # Calling it loads TensorFlow.
+        from persistor.jobs.replay_tasks import with_stored_ops
 
         try:
             return with_stored_ops(result, find_stored_model(self.folder, fetch=False), trust=True)
@@ -97,10 +109,9 @@ class Listing:
         return ""
 
 
-def listings(folders: Mapping[str, Path], expect: Path | None, runtime: str) -> list[Listing]:
-    """Returns a Listing per folder. Warns about lines in the file `expect` that match nothing."""
-    known = read_known_failures(expect, folders) if expect else KnownFailures()
-    for warning in known.warnings:
+def listings(fixtures: NamedFixtures, expect: Path | None, runtime: RuntimeSpec) -> list[Listing]:
+    """Returns a Listing per fixture. Warns about lines in the file `expect` that match nothing."""
+    read = functools.cache(lambda spec: read_known_failures(expect, Scope(fixtures, [spec])))
+    for warning in read(runtime).warnings:
         warnings.warn(sentence(warning), pytest.PytestWarning, stacklevel=1)
-    name = runtime_name(runtime)
-    return [Listing(path, ResultKey(fixture, name), known) for fixture, path in folders.items()]
+    return [Listing(folder, name, runtime, read) for name, folder in fixtures.items()]

@@ -17,9 +17,10 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from persistor.errors import listed
+from persistor.reports.wording import Outcome
 from persistor.suite.labels import COMPLEX, EVERY, FLOATS, INTEGERS, SIGNED, UNSIGNED, Edge, Label
 
-_FAMILIES = {
+FAMILIES = {
     "integer": INTEGERS,
     "signed integer": SIGNED,
     "unsigned integer": UNSIGNED,
@@ -43,6 +44,8 @@ _EDGE_PHRASES = {
 }
 # Each part of a condition is stated only if it covers at least this many more failures.
 _DTYPE_COST, _EDGE_COST, _NAME_COST, _LACK_COST = 0.5, 1.0, 1.1, 1.5
+# The first two are counted apart. A run then goes through the other stages in this order.
+_STAGES = (Outcome.UNCLAIMED, Outcome.KERNEL, Outcome.SKIPPED, Outcome.UNSUPPORTED, Outcome.ERROR)
 _FEWEST_CASES = 2
 _LONGEST_PHRASE = 4
 _CASES_NAMED = 6
@@ -85,7 +88,7 @@ class Condition:
         return sum(trait.cost for trait in self.traits) + (_DTYPE_COST if self.dtypes else 0)
 
     def __str__(self) -> str:
-        family = next((name for name, of in _FAMILIES.items() if of == self.dtypes), None)
+        family = next((name for name, of in FAMILIES.items() if of == self.dtypes), None)
         kinds = family or " and ".join(
             filter(None, [", ".join(self.dtypes[:-1]), *self.dtypes[-1:]])
         )
@@ -103,12 +106,17 @@ class FailureGroup:
     """What the failing cases have in common. If None, `text` lists the cases by name."""
 
 
+def untried(outcome: Outcome) -> tuple[Outcome, ...]:
+    """Returns the outcomes of cases that stopped too early to tell whether they have `outcome`."""
+    return _STAGES[: _STAGES.index(outcome)] if outcome in _STAGES else _STAGES
+
+
 def grouped(
-    failing: Mapping[str, Label], others: Collection[Label], untried: Collection[Label] = ()
+    failing: Mapping[str, Label], others: Collection[Label], unknown: Collection[Label] = ()
 ) -> list[FailureGroup]:
     """Groups the `failing` cases by conditions that none of the `others` meets.
 
-    If an `untried` case also meets a condition, the group's text ends in "of those that ran".
+    If an `unknown` case also meets a condition, the group's text ends in "of those that ran".
     """
     names = list(failing)
     left = (1 << len(names)) - 1
@@ -116,7 +124,7 @@ def grouped(
     groups = []
     while cases := _best(candidates, left):
         condition = candidates[cases]
-        text = f"{condition}{', of those that ran' if any(map(condition.covers, untried)) else ''}"
+        text = f"{condition}{', of those that ran' if any(map(condition.covers, unknown)) else ''}"
         groups.append(FailureGroup(text, _members(names, cases), condition))
         left &= ~cases
     if rest := _members(names, left):
@@ -156,7 +164,7 @@ def _dtypes_to_state(clean: Sequence[str], present: Collection[str]) -> tuple[st
     if len(clean) == len(present):
         return ()
     if len(clean) > 2:
-        for family in sorted(_FAMILIES.values(), key=len):
+        for family in sorted(FAMILIES.values(), key=len):
             if set(family).intersection(present) == set(clean):
                 return family
     return tuple(sorted(clean, key=dtype_order))

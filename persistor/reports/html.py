@@ -4,7 +4,7 @@ import base64
 import functools
 import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import resources
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from typing import NamedTuple
 import jinja2
 from markupsafe import Markup
 
-from persistor.reports import scoreboard, wording
+from persistor.reports import scoreboard, summary, wording
 from persistor.reports.conditions import dtype_order
 from persistor.reports.matrix import matrix
 from persistor.reports.scoreboard import CaseResults, Scoreboard
@@ -24,8 +24,8 @@ from persistor.suite.labels import Label
 
 _EXPECTED = "expected"
 _WORST_FIRST = (
-    *("failed", "nan", "order", "rounding", "error", "unsupported", "skipped", _EXPECTED),
-    *("folded", "updated", "created", "passed", "unchanged"),
+    *("failed", "nan", "order", "rounding", "error", "unsupported", "kernel", "skipped"),
+    *(_EXPECTED, "folded", "updated", "created", "passed", "unchanged", "unclaimed"),
 )
 _FAILURES, _NOTEWORTHY, _ROUTINE = _SECTIONS = ("Failures", "Worth a look", "All is well")
 _SCOREBOARD_HEADINGS = {
@@ -47,7 +47,11 @@ def as_html(title: str, blocks: Sequence[Block]) -> bytes:
 
 
 def html_report(
-    results: Sequence[Result], *, strict: bool = False, labels: Mapping[str, Label] | None = None
+    results: Sequence[Result],
+    *,
+    strict: bool = False,
+    labels: Mapping[str, Label] | None = None,
+    claiming: Collection[str] = (),
 ) -> bytes:
     """Returns the HTML page. Fixtures named in `labels` are op tests, and get a table by op."""
     labels = labels or {}
@@ -64,6 +68,8 @@ def html_report(
         summary=wording.counts_text(results) + (" (strict)" if strict else ""),
         counts={badge: counts[badge] for badge in _WORST_FIRST if counts[badge]},
         warned=sum(bool(result.warnings) for result in results),
+        conformance=summary.conformance(results, labels, claiming),
+        changes=list(summary.baseline_tables(results, None)),
         board=board,
         details=_scoreboard_details(board),
         labels=labels,
@@ -168,7 +174,7 @@ class _ScoreboardDetails:
     findings: Mapping[_Line, scoreboard.ScoreboardFinding]
 
     def sections(self) -> dict[str, list[_Line]]:
-        lines = sorted(self.results)
+        lines = list(dict.fromkeys([*self.findings, *sorted(self.results)]))  # The worst first.
         by_outcome = {key: [x for x in lines if x.outcome == key] for key in _SCOREBOARD_HEADINGS}
         return {outcome: own for outcome, own in by_outcome.items() if own}
 
@@ -184,7 +190,8 @@ def _scoreboard_details(board: Scoreboard) -> _ScoreboardDetails:
     results = defaultdict(list)
     for op, cases in board.ops.items():
         for result in (result for row in cases.values() for result in row if result):
-            if result.status is not Status.PASSED or result.rounding or _has_remark(result):
+            is_notable = result.status is not Status.PASSED or result.rounding
+            if (is_notable or _has_remark(result)) and not result.outside_claims:
                 results[_Line(outcome_of(result), op, result.runtime or "")].append(result)
     queue = [
         ((rank > 0, list(scoreboard.OUTCOMES).index(line.outcome), rank), line, alike)

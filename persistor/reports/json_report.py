@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 
+from persistor.divergence.expectations import SinceBaseline
 from persistor.reports.sentences import sentence
 from persistor.reports.wording import (
     listed_faulty_ops,
@@ -38,6 +39,7 @@ def _result(result: Result) -> dict[str, object]:
         "unexpected_pass": result.unexpected_pass or None,
         "outside_claims": list(result.outside_claims) or None,
         "kernel_behaviour": result.is_kernel_behaviour or None,
+        "baseline": (since := result.find(SinceBaseline)) and since.trend,
         **_failure_kinds(result),
         "first_divergence": first and _faulty_op(first),
         "divergences": list(map(_faulty_op, every)) if result.searched_all_ops else None,

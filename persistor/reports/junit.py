@@ -44,7 +44,7 @@ def _test_case(result: Result, suite: str, strict: bool) -> Element:
             warnings = (f"warning: {warning}" for warning in warning_texts(result))
             text = "\n".join(filter(None, [*warnings, text]))
         headline = text.partition("\n")[0] or result.status.value
-        if result.expected_failure:
+        if result.expected_failure or result.outside_claims:
             headline = f"{kind}: {headline}"
         SubElement(case, tag, type=kind, message=printable(headline)).text = printable(text)
     elif text or result.status is not Status.PASSED:
@@ -58,6 +58,8 @@ def _verdict(result: Result, strict: bool) -> tuple[str, str] | None:
     """Returns the XML tag (such as `failure`) and `type` for `result`; None if the test passed."""
     if result.expected_failure:
         return "skipped", "expected failure"
+    if result.outside_claims and result.status is not Status.PASSED:
+        return "skipped", "outside claims"
     if result.status is Status.FAILED or result.unexpected_pass:
         return "failure", "failed"
     if result.is_bad():

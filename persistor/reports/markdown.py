@@ -1,8 +1,11 @@
 """The summary for a pull request or a CI job's page. The worst results come first."""
 
+import operator
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 
+from persistor.reports.scoreboard import scoreboard
+from persistor.reports.summary import baseline_tables, conformance, worst_first
 from persistor.reports.tables import (
     Cell,
     Span,
@@ -10,6 +13,8 @@ from persistor.reports.tables import (
     code,
     fitting,
     left_out,
+    markdown_blocks,
+    markdown_cell,
     markdown_code_block,
     markdown_document,
     markdown_table,
@@ -25,33 +30,55 @@ from persistor.reports.wording import (
     subject,
     tensor_row,
 )
-from persistor.results import Change, Result, Status, TensorResult
+from persistor.results import Change, Result, TensorResult
+from persistor.suite.labels import Label
 
 # In bytes. Together they stay below the 65,536 characters of a comment on GitHub.
 _ROOM_FOR_TOTALS, _ROOM_FOR_RESULTS = 4_000, 10_000
 _ROOM_FOR_TENSORS, _ROOM_FOR_MESSAGES = 18_000, 26_000
+# A scoreboard takes this share of the room of the results, tensors and messages.
+_SHARE_OF_A_SCOREBOARD = 0.6
+_ROWS_OF_A_SCOREBOARD = 24
 _TENSORS_FOR_A_RESULT = 10
 _MOST_ROUTINE_ROWS = 20
 _MOST_OPEN_MESSAGES = 10
 
 
-def markdown_report(results: Sequence[Result], command: str = "", *, strict: bool = False) -> bytes:
-    ordered = sorted(results, key=lambda result: _urgency(result, strict))
-    headline = failure_headline(results, strict)
+def markdown_report(
+    results: Sequence[Result],
+    command: str = "",
+    *,
+    strict: bool = False,
+    labels: Mapping[str, Label] | None = None,
+    claiming: Collection[str] = (),
+) -> bytes:
+    """Returns the summary. `labels` has the suite's cases, `claiming` the runtimes with claims."""
+    labels = labels or {}
+    ordered, headline = (
+        worst_first(results, labels, strict=strict),
+        failure_headline(results, strict),
+    )
+    board = [
+        *baseline_tables(results, _ROWS_OF_A_SCOREBOARD),
+        *scoreboard(results, labels).failure_tables(_ROWS_OF_A_SCOREBOARD),
+    ]
+    rooms = _ROOM_FOR_RESULTS, _ROOM_FOR_TENSORS, _ROOM_FOR_MESSAGES
+    for_board = [int(room * _SHARE_OF_A_SCOREBOARD) if board else 0 for room in rooms]
+    for_results, for_tensors, for_messages = map(operator.sub, rooms, for_board)
     parts = [
         f"### {f'persistor {command}'.strip()}: {counts_text(results)}",
+        *(
+            f"**{markdown_cell(code(runtime))} {passes}.** {apart}".rstrip()
+            for runtime, (passes, apart) in conformance(results, labels, claiming).items()
+        ),
         f"**{headline}.**" if headline else "",
         markdown_table(_totals(results), _ROOM_FOR_TOTALS),
-        markdown_table(_results(ordered, strict), _ROOM_FOR_RESULTS),
-        markdown_table(_tensors(ordered), _ROOM_FOR_TENSORS),
-        _messages(ordered, strict),
+        *markdown_blocks(board, sum(for_board)),
+        markdown_table(_results(ordered, strict), for_results),
+        markdown_table(_tensors(ordered), for_tensors),
+        _messages(ordered, strict, for_messages),
     ]
     return markdown_document(parts)
-
-
-def _urgency(result: Result, strict: bool) -> tuple[bool, ...]:
-    is_updated = result.status is Status.UPDATED
-    return not result.is_bad(strict), not is_updated, not is_noteworthy(result)
 
 
 def _ran_on(result: Result) -> tuple[str | Span, ...]:
@@ -87,7 +114,11 @@ def _tensors(results: Sequence[Result]) -> Table:
     rows: list[list[Cell]] = []
     hidden = 0
     for result in results:
-        tensors = [] if result.expected_failure else list(filter(_is_worth_a_row, result.tensors))
+        tensors = (
+            []
+            if result.expected_failure or result.outside_claims
+            else list(filter(_is_worth_a_row, result.tensors))
+        )
         shown = sorted(tensors, key=lambda tensor: tensor.passed)[:_TENSORS_FOR_A_RESULT]
         name = (code(result.name), " ", *on) if (on := _ran_on(result)) else code(result.name)
         rows += ([name, *tensor_row(tensor)] for tensor in shown)
@@ -101,7 +132,7 @@ def _is_worth_a_row(tensor: TensorResult) -> bool:
     return not tensor.passed or tensor.agreement is not None
 
 
-def _messages(results: Sequence[Result], strict: bool) -> str:
+def _messages(results: Sequence[Result], strict: bool, room: int) -> str:
     texts = [
         (result, text)
         for result in filter(is_noteworthy, results)
@@ -110,7 +141,7 @@ def _messages(results: Sequence[Result], strict: bool) -> str:
     if not texts:
         return ""
     blocks = (markdown_code_block(f"{r.status} {subject(r)}\n{text}") for r, text in texts)
-    shown = fitting(blocks, _ROOM_FOR_MESSAGES)
+    shown = fitting(blocks, room)
     body = "\n\n".join(filter(None, [*shown, left_out(len(texts) - len(shown), "messages")]))
     is_open = len(texts) <= _MOST_OPEN_MESSAGES and any(r.is_bad(strict) for r, _ in texts)
     start = "<details open>" if is_open else "<details>"

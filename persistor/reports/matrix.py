@@ -36,7 +36,7 @@ class Matrix:
         rows = [
             Row(
                 [code(name), *(_result_cell(result, anchors) for result in row)],
-                failures=sum(result.status in _WORST_LAST for result in row if result),
+                failures=_failures([Counter([_outcome(result)]) for result in row if result]),
                 all_passed=all(result and _outcome(result) == "passed" for result in row),
             )
             for name, row in self.by_fixture.items()
@@ -47,7 +47,7 @@ class Matrix:
         rows = [
             Row(
                 [code(op), *map(_counts_cell, row)],
-                failures=sum(counts[status] for counts in row for status in _WORST_LAST),
+                failures=_failures(row),
                 all_passed=all(set(counts) - {_UNTESTED} == {"passed"} for counts in row),
             )
             for op, row in self.by_op.items()
@@ -59,7 +59,7 @@ class Matrix:
 class Row:
     cells: Sequence[Cell]
     all_passed: bool
-    failures: int = 0
+    failures: tuple[int, ...] = ()
 
 
 def matrix(results: Iterable[Result]) -> Matrix:
@@ -88,11 +88,16 @@ def runtime_table(
     If there are more than `most` rows, those that passed on every runtime are left out.
     """
     is_short = most is None or len(rows) <= most
-    worst_first = sorted(rows, key=lambda row: -row.failures)
+    worst_first = sorted(rows, key=lambda row: row.failures, reverse=True)
     shown = [row.cells for row in worst_first if is_short or not row.all_passed]
     hidden = len(rows) - len(shown)
     note = f"{hidden:,} more passed on every runtime; -v lists them" if hidden else ""
     return Table((subject, *map(code, runtimes)), shown, note=note, style="matrix")
+
+
+def _failures(row: Sequence[Counter[str]]) -> tuple[int, ...]:
+    """Returns a row's numbers of wrong values, errors and unsupported fixtures, in that order."""
+    return tuple(sum(counts[status] for counts in row) for status in reversed(_WORST_LAST))
 
 
 def count_cell(count: int, style: str) -> Span:

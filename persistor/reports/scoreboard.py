@@ -4,13 +4,16 @@ A case has an *outcome* on each runtime. An op has a *verdict* on each runtime, 
 outcome of its cases. A *finding* is the cases of one op that failed in one way on one runtime.
 """
 
+import textwrap
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 
-from persistor.reports.conditions import FailureGroup, grouped
-from persistor.reports.matrix import Row, count_cell, matrix, runtime_table
-from persistor.reports.tables import Cell, Table, as_text, code
+from persistor.errors import listed
+from persistor.reports.conditions import FailureGroup, grouped, untried
+from persistor.reports.matrix import Row, count_cell, runtime_table
+from persistor.reports.shared_failures import SharedFailure, shared_failures
+from persistor.reports.tables import Cell, Span, Table, code
 from persistor.reports.wording import Outcome, outcome_of
 from persistor.results import Result
 from persistor.suite.labels import Label
@@ -22,18 +25,21 @@ OUTCOMES: Mapping[str, str] = {
     Outcome.ROUNDING: "rounding",
     Outcome.ERROR: "error",
     Outcome.UNSUPPORTED: "unsupported",
+    Outcome.KERNEL: "kernel behaviour",
     Outcome.SKIPPED: "skipped",
     Outcome.PASSED: "passed",
     Outcome.FOLDED: "folded",
+    Outcome.UNCLAIMED: "outside claims",
 }
 """The outcomes of a case, from worst to best, with the words that are shown for them."""
-FAILURES: Mapping[str, str] = {
+FAILURES: Mapping[Outcome, str] = {
     Outcome.FAILED: "Wrong values",
     Outcome.NAN_ONLY: "Differences in NaN handling alone",
     Outcome.ORDER_ONLY: "Differences in an order that TensorFlow leaves open",
     Outcome.ROUNDING: "Differences that rounding explains",
     Outcome.ERROR: "Errors",
     Outcome.UNSUPPORTED: "Unsupported",
+    Outcome.KERNEL: "Differences where only TensorFlow's kernel decides",
 }
 """The outcomes that count as failures, each with its heading in a report."""
 _PARTLY_UNSUPPORTED = "partial"
@@ -48,12 +54,25 @@ VERDICTS: Mapping[str, str] = {
     Outcome.UNSUPPORTED: "unsupported",
     Outcome.SKIPPED: "skipped",
     Outcome.FOLDED: "folded",
+    Outcome.KERNEL: "kernel behaviour",
+    Outcome.UNCLAIMED: "outside claims",
 }
 """Maps an op's overall result on a runtime to the words that a report shows."""
 
-# A run goes through these stages in order, so a case that stopped at one never reached the next.
-_STOPPED_EARLY = (Outcome.SKIPPED, Outcome.UNSUPPORTED, Outcome.ERROR)
-_FINDINGS_SHOWN = 100
+# How much one case counts towards its op's rank. Unsupported cases only break a tie.
+_WEIGHTS: Mapping[str, float] = {
+    Outcome.FAILED: 1.0,
+    Outcome.ERROR: 0.5,
+    Outcome.NAN_ONLY: 0.1,
+    Outcome.ORDER_ONLY: 0.05,
+    Outcome.ROUNDING: 0.05,
+}
+# A share counts this many more cases, so that 12 failures of 12 rank above 1 of 1.
+_EXTRA_CASES = 2
+_APART = (Outcome.KERNEL, Outcome.UNCLAIMED)
+# These outcomes get a third of the rows, so that wrong values and errors stand out.
+_LESSER = (Outcome.NAN_ONLY, Outcome.ORDER_ONLY, Outcome.ROUNDING, Outcome.UNSUPPORTED, *_APART)
+_OPS_IN_A_ROW, _WIDEST_TEXT = 3, 80
 
 CaseResults = tuple[Result | None, ...]
 """One test case's result on each runtime, or None where the case did not run."""
@@ -61,10 +80,12 @@ CaseResults = tuple[Result | None, ...]
 
 @dataclass(frozen=True)
 class ScoreboardFinding:
-    outcome: str
+    outcome: Outcome
     op: str
     runtime: str
     count: int
+    total: int
+    """The number of the op's cases within the runtime's claims."""
     groups: tuple[FailureGroup, ...]
 
     @property
@@ -82,13 +103,63 @@ class Scoreboard:
     ops: Mapping[str, Mapping[str, CaseResults]]
     """Maps an op type to the results of its test cases by fixture name. The worst op is first."""
     findings: tuple[ScoreboardFinding, ...]
-    """The failures, grouped by outcome, op and runtime. Wrong values come first."""
+    """The failures by outcome, op and runtime. Wrong values and the worst ops come first."""
+    shared: tuple[SharedFailure, ...]
 
     def totals_tables(self) -> list[Table]:
         return [
             totals_table("cases", self.case_totals, OUTCOMES),
             totals_table("ops, by their worst case", self.op_totals, VERDICTS),
         ]
+
+    def op_table(self, most: int | None) -> Table:
+        rows = []
+        for op, cases in self.ops.items():
+            counts = outcome_counts(cases.values())
+            all_passed = all(own and verdict(own) == Outcome.PASSED for own in counts)
+            rows.append(Row([code(op), *map(_worst_outcome_text, counts)], all_passed))
+        return runtime_table("op", self.runtimes, rows, most).shortened(most)
+
+    def failure_tables(self, most: int | None) -> Iterator[Table]:
+        """Yields a table of ops for each outcome, and what they share, with up to `most` rows."""
+
+        def brief(text: str) -> str:
+            return textwrap.shorten(text, _WIDEST_TEXT, placeholder=" ...") if most else text
+
+        for outcome, heading in FAILURES.items():
+            limit = most // 3 if most and outcome in _LESSER else most
+            rows: list[list[Cell]] = [
+                [
+                    code(f.op),
+                    *self._on(f.runtime),
+                    f"{f.count:,} of {f.total:,}",
+                    code(brief(f.text)),
+                ]
+                for f in self.findings
+                if f.outcome == outcome
+            ]
+            if rows:
+                yield Table((), rows, f"{heading}:").shortened(limit)
+            if (shared := self.shared_table([outcome])).rows:
+                title = f"{heading}, by what several ops share:"
+                yield replace(shared, headings=(), title=title).shortened(limit)
+
+    def shared_table(self, outcomes: Collection[Outcome] = tuple(FAILURES)) -> Table:
+        rows: list[list[Cell]] = [
+            [
+                Span(f"{one.count:,} {OUTCOMES[one.outcome]}", style=one.outcome),
+                *self._on(one.runtime),
+                Span(listed(one.ops, _OPS_IN_A_ROW), is_code=True, tooltip=", ".join(one.ops)),
+                code(": ".join(filter(None, [one.condition, one.symptom]))),
+            ]
+            for one in self.shared
+            if one.outcome in outcomes
+        ]
+        runtime = ["Runtime"] if len(self.runtimes) > 1 else []
+        return Table(("Cases", *runtime, "Ops", "What they share"), rows, style="causes")
+
+    def _on(self, runtime: str) -> list[Cell]:
+        return [code(runtime)] if len(self.runtimes) > 1 else []
 
 
 def scoreboard(results: Iterable[Result], labels: Mapping[str, Label]) -> Scoreboard:
@@ -98,22 +169,42 @@ def scoreboard(results: Iterable[Result], labels: Mapping[str, Label]) -> Scoreb
     ops: dict[str, dict[str, CaseResults]] = defaultdict(dict)
     for name in dict.fromkeys(name for name, _ in cells):
         ops[labels[name].op][name] = tuple(cells.get((name, runtime)) for runtime in runtimes)
-    case_totals: dict[str, Counter[str]] = {runtime: Counter() for runtime in runtimes}
-    op_totals: dict[str, Counter[str]] = {runtime: Counter() for runtime in runtimes}
-    findings: list[ScoreboardFinding] = []
-    rank = {}
-    for op in sorted(ops):
-        counts = outcome_counts(ops[op].values())
-        rank[op] = [-sum(outcome in own for own in counts) for outcome in FAILURES]
-        for column, (runtime, own) in enumerate(zip(runtimes, counts, strict=True)):
-            if own:
-                case_totals[runtime].update(own)
-                op_totals[runtime][verdict(own)] += 1
-                ran = [result for row in ops[op].values() if (result := row[column])]
-                findings += _findings(op, runtime, ran, labels)
-    findings.sort(key=lambda finding: list(FAILURES).index(finding.outcome))
-    worst_first = {op: ops[op] for op in sorted(rank, key=rank.__getitem__)}
-    return Scoreboard(runtimes, case_totals, op_totals, worst_first, tuple(findings))
+    counts = {op: outcome_counts(cases.values()) for op, cases in ops.items()}
+    case_totals, op_totals, findings, shared = {}, {}, list[ScoreboardFinding](), []
+    for column, runtime in enumerate(runtimes):
+        own = [(result, labels[name]) for (name, on), result in cells.items() if on == runtime]
+        case_totals[runtime] = Counter[str](_counted_as(result) for result, _ in own)
+        op_totals[runtime] = Counter(verdict(row[column]) for row in counts.values() if row[column])
+        by_outcome = defaultdict(list)
+        for result, label in own:
+            by_outcome[outcome_of(result)].append((result, label))
+        findings += _findings(runtime, own)
+        shared += [one for key in FAILURES for one in shared_failures(runtime, by_outcome, key)]
+    order = list(FAILURES)
+    findings.sort(key=lambda f: (order.index(f.outcome), -f.count / (f.total + _EXTRA_CASES), f.op))
+    shared.sort(key=lambda one: (order.index(one.outcome), -one.count))
+    ranked = {op: ops[op] for op in sorted(ops, key=lambda op: (severity(counts[op]), op))}
+    return Scoreboard(runtimes, case_totals, op_totals, ranked, tuple(findings), tuple(shared))
+
+
+def severity(counts: Iterable[Mapping[str, int]]) -> tuple[float, float]:
+    """Returns a key that sorts the worst op first, from the op's outcomes on each runtime."""
+    broken = lacking = 0.0
+    for own in counts:
+        total = _claimed(own) + _EXTRA_CASES
+        broken += sum(weight * own.get(key, 0) for key, weight in _WEIGHTS.items()) / total
+        lacking += own.get(Outcome.UNSUPPORTED, 0) / total
+    return -broken, -lacking
+
+
+def _claimed(counts: Mapping[str, int]) -> int:
+    return sum(counts.values()) - counts.get(Outcome.UNCLAIMED, 0)
+
+
+def _counted_as(result: Result) -> Outcome:
+    """Returns the column of the totals. A case about a kernel is apart, even if it passes."""
+    is_apart = result.is_kernel_behaviour and not result.outside_claims
+    return Outcome.KERNEL if is_apart else outcome_of(result)
 
 
 def is_scored(result: Result, labels: Mapping[str, Label]) -> bool:
@@ -129,31 +220,29 @@ def outcome_counts(cases: Iterable[CaseResults]) -> list[dict[str, int]]:
 def verdict(counts: Mapping[str, int]) -> str:
     """Returns an op's overall result: the worst outcome in `counts`, or `partial`.
 
-    `partial` means that some of the op's cases pass and the others are unsupported.
+    `partial` means that some of the op's cases pass and the others are unsupported. Cases
+    that are counted apart matter only if the op has no others.
     """
-    worst = next(outcome for outcome in OUTCOMES if outcome in counts)
+    present = [outcome for outcome in OUTCOMES if outcome in counts]
+    worst = next((outcome for outcome in present if outcome not in _APART), present[0])
     is_partial = worst == Outcome.UNSUPPORTED and Outcome.PASSED in counts
     return _PARTLY_UNSUPPORTED if is_partial else worst
 
 
-def _findings(
-    op: str, runtime: str, results: Sequence[Result], labels: Mapping[str, Label]
-) -> Iterator[ScoreboardFinding]:
-    by_outcome: dict[Outcome, dict[str, Label]] = defaultdict(dict)
-    for result in results:
-        by_outcome[outcome_of(result)][result.name] = labels[result.name]
-
-    def cases(outcomes: Iterable[Outcome]) -> list[Label]:
-        return [label for key in sorted(outcomes) for label in by_outcome.get(key, {}).values()]
-
-    for outcome, failing in by_outcome.items():
-        if outcome in FAILURES:
+def _findings(runtime: str, results: Iterable[tuple[Result, Label]]) -> Iterator[ScoreboardFinding]:
+    ops: dict[str, dict[Outcome, dict[str, Label]]] = defaultdict(lambda: defaultdict(dict))
+    for result, label in results:
+        if not result.outside_claims:
+            ops[label.op][outcome_of(result)][result.name] = label
+    for op, by_outcome in ops.items():
+        cases = [(key, label) for key, own in by_outcome.items() for label in own.values()]
+        for outcome in by_outcome.keys() & FAILURES.keys():
             # A case that stopped at an earlier stage is no evidence for or against a condition.
-            stage = _STOPPED_EARLY.index(outcome) if outcome in _STOPPED_EARLY else None
-            untried = _STOPPED_EARLY[:stage]
-            others = by_outcome.keys() - {*untried, outcome}
-            groups = grouped(failing, cases(others), cases(untried))
-            yield ScoreboardFinding(outcome, op, runtime, len(failing), tuple(groups))
+            early = untried(outcome)
+            others = [label for key, label in cases if key != outcome and key not in early]
+            unknown = [label for key, label in cases if key in early]
+            groups = tuple(grouped(failing := by_outcome[outcome], others, unknown))
+            yield ScoreboardFinding(outcome, op, runtime, len(failing), len(cases), groups)
 
 
 def totals_table(title: str, totals: Mapping[str, Counter[str]], words: Mapping[str, str]) -> Table:
@@ -171,47 +260,9 @@ def totals_table(title: str, totals: Mapping[str, Counter[str]], words: Mapping[
     return Table((title, "all", *(words[key] for key in keys)), rows, style="matrix totals")
 
 
-def runtimes_text(
-    results: Sequence[Result], labels: Mapping[str, Label], *, most: int | None = None
-) -> str:
-    """Returns terminal tables that compare the runtimes. Fixtures in `labels` are grouped by op.
-
-    A table with more than `most` rows is shortened.
-    """
-    tables = []
-    if (others := matrix(r for r in results if not is_scored(r, labels))).runtimes:
-        tables += [others.fixture_table(most, {}), others.op_table(most), others.totals_table()]
-    if (board := scoreboard(results, labels)).ops:
-        findings = _finding_tables(board, None if most is None else _FINDINGS_SHOWN)
-        tables += [_op_table(board, most), *findings, *board.totals_tables()]
-    return as_text(tables)
-
-
-def _op_table(board: Scoreboard, most: int | None) -> Table:
-    rows = []
-    for op, cases in board.ops.items():
-        counts = outcome_counts(cases.values())
-        all_passed = all(own and verdict(own) == Outcome.PASSED for own in counts)
-        rows.append(Row([code(op), *map(_worst_outcome_text, counts)], all_passed))
-    return runtime_table("op", board.runtimes, rows, most)
-
-
 def _worst_outcome_text(counts: Mapping[str, int]) -> str:
     """Returns how many cases have the worst outcome in `counts`, such as `3/37 wrong`."""
     if not counts:
         return "-"
     worst = next(iter(counts))
     return f"{counts[worst]:,}/{sum(counts.values()):,} {OUTCOMES[worst]}"
-
-
-def _finding_tables(board: Scoreboard, most: int | None) -> Iterator[Table]:
-    for outcome, heading in FAILURES.items():
-        rows: list[list[Cell]] = [
-            [code(finding.op), code(finding.runtime), f"{finding.count:,}", code(finding.text)]
-            for finding in board.findings
-            if finding.outcome == outcome
-        ]
-        if rows:
-            hidden = len(rows) - len(rows[:most])
-            note = f"{hidden:,} more; -v lists them" if hidden else ""
-            yield Table((), rows[:most], f"{heading}:", note)

@@ -6,7 +6,8 @@ as a page. Every renderer escapes its text, since names come from other people's
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 # Control characters, lone surrogates, non-characters, and marks that reverse the text's direction.
 _UNPRINTABLE = re.compile(
@@ -46,6 +47,13 @@ class Table:
     note: str = ""
     """A sentence below the table, such as how many rows were left out."""
     style: str = ""
+
+    def shortened(self, most: int | None) -> Self:
+        """Returns the table with only its first `most` rows, and a note about the others."""
+        if most is None or len(self.rows) <= most:
+            return self
+        note = f"{len(self.rows) - most:,} more; -v lists them"
+        return replace(self, rows=self.rows[:most], note=note)
 
 
 @dataclass(frozen=True)
@@ -100,7 +108,13 @@ def _one_line(text: str) -> str:
 
 def as_markdown(heading: Cell, blocks: Sequence[Block]) -> bytes:
     """Returns Markdown that fits in a GitHub comment. Long tables and paragraphs are shortened."""
-    parts, room = [f"### {markdown_cell(heading)}"], _MARKDOWN_ROOM
+    title = f"### {markdown_cell(heading)}"
+    return markdown_document([title, *markdown_blocks(blocks, _MARKDOWN_ROOM)])
+
+
+def markdown_blocks(blocks: Sequence[Block], room: int) -> list[str]:
+    """Formats blocks with their titles, shortened so that together they fit in `room` bytes."""
+    parts = []
     for position, block in enumerate(blocks):
         share = room // (len(blocks) - position)
         if isinstance(block, Table):
@@ -109,7 +123,7 @@ def as_markdown(heading: Cell, blocks: Sequence[Block]) -> bytes:
             body = markdown_code_block(block.text, most_lines=share // _LONGEST_LINE)
         room -= len(body.encode())
         parts += [f"**{block.title}**" if block.title and body else "", body]
-    return markdown_document(parts)
+    return parts
 
 
 def markdown_document(parts: Iterable[str]) -> bytes:

@@ -18,6 +18,12 @@ _CHANGES = {
     Change.SHAPE: "other shape",
     Change.DTYPE: "other dtype",
 }
+_OUTCOME_WORDS = {
+    "nan": "NaN only",
+    "order": "order only",
+    "kernel": "kernel behaviour",
+    "unclaimed": "outside claims",
+}
 _FAULTS = {Status.FAILED: "wrong", Status.ERROR: "raises", Status.UNSUPPORTED: "unsupported"}
 
 
@@ -30,16 +36,27 @@ class Outcome(StrEnum):
     ROUNDING = "rounding"
     ERROR = "error"
     UNSUPPORTED = "unsupported"
+    KERNEL = "kernel"
+    """A failed case in which TensorFlow's kernel decides what the op's documentation does not."""
     SKIPPED = "skipped"
     UPDATED = "updated"
     CREATED = "created"
     PASSED = "passed"
     FOLDED = "folded"
     UNCHANGED = "unchanged"
+    UNCLAIMED = "unclaimed"
 
 
 def outcome_of(result: Result) -> Outcome:
-    """Returns the result's detailed status, ignoring any known-failures file."""
+    """Returns the result's detailed status, or else the reason why the result is counted apart."""
+    if result.outside_claims:
+        return Outcome.UNCLAIMED
+    is_excepted = result.is_kernel_behaviour and result.status is Status.FAILED
+    return Outcome.KERNEL if is_excepted else plain_outcome(result)
+
+
+def plain_outcome(result: Result) -> Outcome:
+    """Returns the result's detailed status, ignoring claims and any known-failures file."""
     if result.status is Status.FAILED:
         return failure_kind(result)
     is_folded = result.status is Status.PASSED and result.folded
@@ -55,7 +72,7 @@ def failure_kind(found: Result | TensorResult) -> Outcome:
 
 
 def outcome_text(outcome: str) -> str:
-    return {"nan": "NaN only", "order": "order only"}.get(outcome, outcome)
+    return _OUTCOME_WORDS.get(outcome, outcome)
 
 
 def explanation(result: Result) -> str:
@@ -78,6 +95,7 @@ def message(result: Result) -> str:
 
 def note_lines(result: Result) -> list[str]:
     return [
+        *([f"not claimed: {listed(result.outside_claims)}"] if result.outside_claims else []),
         *(f"repaired: {sentence(repair)}" for repair in result.repairs),
         *(f"adapted: {sentence(adaptation)}" for adaptation in result.adaptations),
         *(f"warning: {text}" for text in warning_texts(result)),
@@ -98,7 +116,7 @@ def result_text(result: Result) -> str:
 
 def is_noteworthy(result: Result) -> bool:
     """Whether the result is shown without `--verbose`."""
-    if result.expected_failure:
+    if result.expected_failure or result.outside_claims:
         return False
     is_routine = result.status in (Status.PASSED, Status.UNCHANGED) and not result.is_bad()
     return not is_routine or bool(result.warnings or result.causes)
@@ -117,6 +135,8 @@ def qualifiers(result: Result) -> list[str]:
         "rounding": result.rounding,
         "order only": result.open_order,
         "NaN only": result.nan_only,
+        "kernel behaviour": result.is_kernel_behaviour,
+        "outside claims": result.outside_claims,
         "expected": result.expected_failure,
         "unexpected": result.unexpected_pass,
     }

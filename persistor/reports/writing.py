@@ -5,7 +5,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TextIO
@@ -18,6 +18,7 @@ from persistor.fixtures.ownership import FileKind, check_output_file, is_stream,
 from persistor.reports.json_report import json_report
 from persistor.reports.junit import junit_report
 from persistor.reports.markdown import markdown_report
+from persistor.reports.summary import worst_results_text
 from persistor.reports.wording import counts_text, is_noteworthy, result_text
 from persistor.results import Crashed, Result, ResultKey, Results, Status, Unfinished
 from persistor.suite.labels import Label
@@ -50,6 +51,10 @@ class ReportOptions:
     """Whether to omit the terminal line for each created fixture, as `persistor suite` does."""
     labels: Mapping[str, Label] = field(default_factory=dict)
     """Maps the name of each `persistor suite` fixture to its op, dtype and edge cases."""
+    claiming: Collection[str] = ()
+    """The names of the runtimes whose file says which ops or dtypes they support."""
+    holds_back: bool = False
+    """Whether the terminal shows only the worst results, at the end, as a long replay does."""
     markdown: Path | None = None
     command: str = ""
     """The command's name, for the heading of the Markdown report."""
@@ -100,12 +105,16 @@ def follow(
         write_reports(_in_order(done.values(), keys), options)
         raise
     results = _in_order(done.values(), keys)
+    if options.holds_back and (text := worst_results_text(results, options.labels, options.strict)):
+        print(text, file=out)
     print(f"{counts_text(results)} in {time.perf_counter() - started:.1f} s", file=out)
     write_reports(results, options)
     return results
 
 
 def _is_shown(result: Result, options: ReportOptions) -> bool:
+    if options.holds_back:
+        return False
     if options.creating_is_routine and result.status is Status.CREATED:
         return options.verbose or bool(result.warnings)
     return options.verbose or is_noteworthy(result)
@@ -161,10 +170,18 @@ def write_reports(results: Sequence[Result], options: ReportOptions) -> None:
     if options.html:
         from persistor.reports.html import html_report  # Jinja is slow to import.
 
-        page = html_report(results, strict=options.strict, labels=options.labels)
+        page = html_report(
+            results, strict=options.strict, labels=options.labels, claiming=options.claiming
+        )
         write_report(options.html, [page])
     if options.markdown:
-        summary = markdown_report(results, options.command, strict=options.strict)
+        summary = markdown_report(
+            results,
+            options.command,
+            strict=options.strict,
+            labels=options.labels,
+            claiming=options.claiming,
+        )
         write_report(options.markdown, [summary])
 
 

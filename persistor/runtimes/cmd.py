@@ -16,6 +16,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
@@ -27,9 +28,10 @@ from persistor.files import decode_text
 from persistor.fixtures.encodings import BASE64
 from persistor.processes import SCRATCH, Command, ErrorTail, Guard, ending, kill_descendants
 from persistor.runtimes.causes import NoteKind
+from persistor.runtimes.debugging import DEBUGGING
 from persistor.runtimes.interface import Backend, ModelFile, Session
 from persistor.runtimes.protocol import CommandError, StartError, UnsupportedError
-from persistor.tensors import DTYPES, STRING, Arrays, as_array, is_bfloat16
+from persistor.tensors import DTYPES, STRING, Arrays, as_array, dtype_name, is_bfloat16
 
 _LONGEST_MESSAGE = 2000
 _RAW_BFLOAT16 = np.dtype("V2")  # `np.save` writes bfloat16 as two raw bytes.
@@ -61,10 +63,12 @@ _DECODER: msgspec.json.Decoder[Message] = msgspec.json.Decoder(Message)
 _running: dict[Command, "_CommandProcess"] = {}
 
 
+@dataclass(frozen=True)
 class CommandBackend(Backend):
-    def __init__(self, command: Command, timeout: float | None = None) -> None:
-        # `timeout` is in seconds per request. Workers pass None, as each task has its own limit.
-        self.command, self.timeout = command, timeout
+    command: Command
+    timeout: float | None = None
+    """In seconds for each request. Workers pass None, since each task has its own limit."""
+    narrowed: Mapping[str, str] = field(default_factory=dict)
 
     def open(self, file: ModelFile) -> Session:
         return CommandSession(self, file)
@@ -73,23 +77,21 @@ class CommandBackend(Backend):
 class CommandSession(Session):
     def __init__(self, backend: CommandBackend, file: ModelFile) -> None:
         self._command, self._timeout, self._file = backend.command, backend.timeout, file
-        self.runs_so_far, self._is_folded = 0, False
+        self.runs_so_far, self._is_folded, self._declared = 0, False, backend.narrowed
         self._files = contextlib.ExitStack()
 
     def run(self, feeds: Arrays) -> Arrays:
         wanted = self._file.outputs
         # Each request has a new folder, so that an earlier output cannot be read by mistake.
         with _new_folder() as folder:
-            files = {
-                name: folder / f"{number}.{'json' if wanted[name] == 'string' else 'npy'}"
-                for number, name in enumerate(wanted, len(feeds))
-            }
-            quotation = self._send(self._write_request(folder, feeds, files))
+            request, files = _write_request(folder, self._model, feeds, wanted, self.runs_so_far)
+            quotation = self._send(request)
             if missing := [name for name, file in files.items() if not file.is_file()]:
                 problem = f"the command answered ok, but wrote no file for {listed(missing)}."
                 raise CommandError(problem + quotation)
             arrays = {name: _read_tensor(file, name, quotation) for name, file in files.items()}
         self.runs_so_far += 1
+        self.narrowed = {**narrowed_here(self._declared, feeds, wanted), **self.narrowed}
         return self.restore_dtypes(arrays, wanted, {"bfloat16": "float32", **self.narrowed})
 
     def reset(self) -> None:
@@ -107,24 +109,10 @@ class CommandSession(Session):
     def _model(self) -> str | list[str] | None:
         """The request's key `graph`. It is the same for every run of this session."""
         if self._file.source:
-            file = self._files.enter_context(_new_folder()) / "graph.pb"
-            file.write_bytes(self._file.source.graph.to_bytes())
-            return str(file)
+            return _write_graph(self._files.enter_context(_new_folder()), self._file)
         if len(self._file.files) > 1:
             return [str(path.absolute()) for path in self._file.files.values()]
-        return self._file.path and str(self._file.path.absolute())
-
-    def _write_request(
-        self, folder: Path, feeds: Arrays, files: Mapping[str, Path]
-    ) -> dict[str, object]:
-        dtypes = self._file.outputs
-        inputs = {name: _write_tensor(folder / str(n), feeds[name]) for n, name in enumerate(feeds)}
-        return {
-            "graph": self._model,
-            "inputs": {name: str(file) for name, file in inputs.items()},
-            "outputs": [{"name": n, "dtype": dtypes[n], "file": str(files[n])} for n in files],
-            "run": self.runs_so_far,
-        }
+        return str(self._file.path.absolute()) if self._file.path else None
 
     def _send(self, request: Mapping[str, object]) -> str:
         """Sends `request`, and returns the end of the command's stderr. Raises unless it is ok."""
@@ -144,12 +132,60 @@ class CommandSession(Session):
         return quotation
 
 
+def narrowed_here(
+    declared: Mapping[str, str], feeds: Arrays, outputs: Mapping[str, str]
+) -> dict[str, str]:
+    """Returns those of an importer's narrowed dtypes that a model's inputs or outputs have."""
+    used = {*outputs.values(), *(dtype_name(values.dtype) for values in feeds.values())}
+    return {wide: narrow for wide, narrow in declared.items() if wide in used}
+
+
+def keep_request(file: ModelFile, feeds: Arrays, run: int) -> None:
+    """Writes the files that a command would get, so that `--debug` has them for a function too."""
+    with _new_folder() as folder:
+        _write_request(folder, _write_graph(folder, file), feeds, file.outputs, run)
+
+
+def _new_folder() -> contextlib.AbstractContextManager[Path]:
+    if DEBUGGING.folder:
+        DEBUGGING.folder.mkdir(parents=True, exist_ok=True)
+        return contextlib.nullcontext(DEBUGGING.folder)
+    return _temporary_folder()
+
+
 @contextlib.contextmanager
-def _new_folder() -> Iterator[Path]:
+def _temporary_folder() -> Iterator[Path]:
     with tempfile.TemporaryDirectory(
         prefix="persistor-", dir=SCRATCH.root, ignore_cleanup_errors=True
     ) as folder:
         yield Path(folder).absolute()
+
+
+def _write_graph(folder: Path, file: ModelFile) -> str:
+    (path := folder / "graph.pb").write_bytes(file.subgraph.graph.to_bytes())
+    return str(path)
+
+
+def _write_request(
+    folder: Path, model: object, feeds: Arrays, dtypes: Mapping[str, str], run: int
+) -> tuple[dict[str, object], dict[str, Path]]:
+    """Writes the inputs to `folder`. Returns the request, and the file to read for each output."""
+    if DEBUGGING.folder:
+        (folder := folder / f"run{run}").mkdir(exist_ok=True)
+    inputs = {name: _write_tensor(folder / str(n), feeds[name]) for n, name in enumerate(feeds)}
+    files = {
+        name: folder / f"{number}.{'json' if dtypes[name] == 'string' else 'npy'}"
+        for number, name in enumerate(dtypes, len(feeds))
+    }
+    request = {
+        "graph": model,
+        "inputs": {name: str(file) for name, file in inputs.items()},
+        "outputs": [{"name": n, "dtype": dtypes[n], "file": str(files[n])} for n in files],
+        "run": run,
+    }
+    if DEBUGGING.folder:
+        (folder / "request.json").write_text(json.dumps(request) + "\n", encoding="utf-8")
+    return request, files
 
 
 def _write_tensor(stem: Path, values: np.ndarray) -> Path:
@@ -277,7 +313,7 @@ class _CommandProcess:
                 env=variables,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
-                stderr=self._errors.pipe,
+                stderr=None if DEBUGGING.folder else self._errors.pipe,
                 process_group=guard.group,
             )
         except OSError as error:

@@ -8,6 +8,7 @@ earlier runs of that model, so that it can keep the model loaded.
 import inspect
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -15,14 +16,23 @@ import numpy as np
 
 from persistor.errors import ModelError, PersistorError, UsageError, describe, listed
 from persistor.runtimes.causes import NoteKind
+from persistor.runtimes.cmd import keep_request, narrowed_here
+from persistor.runtimes.debugging import DEBUGGING
 from persistor.runtimes.interface import Backend, ModelFile, Session
 from persistor.runtimes.protocol import AnswerError, Folded, Reply, StartError, UnsupportedError
 from persistor.tensors import Arrays, as_array, find_name
 from persistor.urls import public_text
 from persistor.user_code import forget_user_code, user_fault
 
+_MOST_CAUSES = 3
 
-def as_backend(importer: object, name: str = "the importer", file: Path | None = None) -> Backend:
+
+def as_backend(
+    importer: object,
+    name: str = "the importer",
+    file: Path | None = None,
+    narrowed: Mapping[str, str] | None = None,
+) -> Backend:
     """Returns a Backend for `importer`: a function, or an object or class with a method `run`.
 
     The importer's exceptions become ModelErrors, with a line number in its source `file` if given.
@@ -39,19 +49,31 @@ def as_backend(importer: object, name: str = "the importer", file: Path | None =
             f"runtime '{name}' is a {type(instance).__name__}. It must be a function "
             "`f(model, inputs, outputs)`, or a class or object whose method `run` takes the same."
         )
-    return FunctionBackend(function, getattr(instance, "reset", None), file)
+    return FunctionBackend(function, getattr(instance, "reset", None), file, narrowed or {})
 
 
 def _located(error: BaseException, file: Path | None) -> str:
-    return public_text(user_fault(file, error) if file else describe(error))
+    text = user_fault(file, error) if file else describe(error)
+    return public_text(with_causes(text, error))
 
 
+def with_causes(text: str, error: BaseException) -> str:
+    """Adds the exceptions that led to `error` to its message, `text`, unless it quotes them."""
+    for _ in range(_MOST_CAUSES):
+        cause = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+        if cause is None:
+            break
+        if describe(error := cause) not in text:
+            text = f"{text.rstrip('.')}. Caused by {describe(cause)}".lstrip(". ")
+    return text
+
+
+@dataclass(frozen=True)
 class FunctionBackend(Backend):
-    def __init__(
-        self, run: Callable[..., object], reset: Callable[[], object] | None, file: Path | None
-    ) -> None:
-        self.run, self.reset, self.file = run, reset, file
-        self.counts_runs = _has_parameter(run, "run")
+    run: Callable[..., object]
+    reset: Callable[[], object] | None
+    file: Path | None
+    narrowed: Mapping[str, str]
 
     def open(self, file: ModelFile) -> Session:
         return _FunctionSession(self, file)
@@ -68,14 +90,17 @@ class _FunctionSession(Session):
     def __init__(self, importer: FunctionBackend, file: ModelFile) -> None:
         self._importer, self._file = importer, file
         self._runs, self._is_folded = 0, False
+        self._counts_runs = _has_parameter(importer.run, "run")
         self._model: object = list(file.files.values()) if len(file.files) > 1 else file.path
 
     def run(self, feeds: Arrays) -> Arrays:
         file, importer = self._file, self._importer
         # A function that does not count runs reads the graph each time, and may have changed it.
-        if file.source and not (self._runs and importer.counts_runs):
+        if file.source and not (self._runs and self._counts_runs):
             self._model = file.source.graph.copy()
-        run = partial(importer.run, run=self._runs) if importer.counts_runs else importer.run
+        run = partial(importer.run, run=self._runs) if self._counts_runs else importer.run
+        if DEBUGGING.folder and file.source:
+            keep_request(file, feeds, self._runs)
         self._runs += 1
         copies = {name: np.array(values) for name, values in feeds.items()}
         returned = self._call(run, self._model, copies, list(file.outputs))
@@ -85,8 +110,9 @@ class _FunctionSession(Session):
                 f"It must return a dict of arrays by name, for {listed(file.outputs)}."
             )
         self._is_folded = isinstance(returned, Folded)
+        self.narrowed = narrowed_here(importer.narrowed, feeds, file.outputs)
         if isinstance(returned, Reply):
-            self._is_folded, self.narrowed = returned.folded, returned.narrowed
+            self._is_folded, self.narrowed = returned.folded, {**self.narrowed, **returned.narrowed}
             self.add_notes(NoteKind.FROM_IMPORTER.of(public_text(n)) for n in returned.notes)
         # A target's other outputs are kept, because they may be paired with the golden by shape.
         arrays = {
@@ -117,7 +143,11 @@ class _FunctionSession(Session):
             graph = self._file.source.graph if self._file.source else None
             ops = {node.op for node in graph.all_nodes} if graph else set()
             ops &= set(re.findall(r"\w+", str(error)))
-            raise UnsupportedError(*ops, reason="" if str(error) in ops else str(error)) from error
+            reason = with_causes("" if str(error) in ops else str(error), error)
+            raise UnsupportedError(*ops, reason=reason) from error
+        except UnsupportedError as error:
+            error.reason = public_text(with_causes(error.reason, error))
+            raise
         except ImportError as error:
             raise StartError(_located(error, file)) from error
         except (PersistorError, MemoryError) as error:

@@ -225,34 +225,6 @@ class Backend(ABC):
     def open(self, file: ModelFile) -> Session: ...
 
 
-@dataclass(frozen=True)
-class Answer:
-    """What a runtime computed for a graph."""
-
-    arrays: Arrays
-    """The outputs that the runtime returned. The keys are their names in the TensorFlow graph."""
-    is_folded: bool
-    repairs: tuple[Cause, ...]
-    notes: tuple[Cause, ...] = ()
-    narrowed: Mapping[str, str] = field(default_factory=dict)
-
-
-def run_once(backend: Backend, subgraph: "Subgraph") -> Answer:
-    """Converts `subgraph` for `backend`, and runs it on `subgraph.inputs`."""
-    return run_converted(backend, backend.convert(subgraph))
-
-
-def run_converted(backend: Backend, file: ModelFile) -> Answer:
-    """Runs `file`, a result of `backend.convert`, on the input arrays of its source graph."""
-    with backend.open(file) as session:
-        arrays = session.run(file.feeds(file.subgraph.inputs))
-        if file.output_names is not None:
-            arrays = {name: arrays[own] for name, own in file.output_names.items()}
-        narrowed = (NoteKind.COMPUTED_IN.of(*pair) for pair in session.narrowed.items())
-        notes = (*narrowed, *session.notes)
-        return Answer(arrays, session.is_folded(), session.repairs, notes, session.narrowed)
-
-
 def cast_if_safe(values: np.ndarray, dtype: np.dtype) -> np.ndarray | None:
     """Casts numbers, or returns None if that would change a value by more than float rounding.
 

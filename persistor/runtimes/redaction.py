@@ -44,6 +44,12 @@ def runtime_name(text: str) -> str:
     return f"{Redactor().path(file)}:{attribute}" if file.startswith("/") else text
 
 
+def plainest_spelling(name: str) -> str:
+    """Returns one text for two spellings of a runtime, as in `python3 ./x` and `python x`."""
+    name = re.sub(r"(?<![\w.-])(?:(python)3|(node)js)(?![\w./-])", r"\1\2", " ".join(name.split()))
+    return re.sub(r"(^|[\s:])\./", r"\1", name)
+
+
 def digest(text: str) -> str:
     """Returns a hash such as `<3fa1>`. It tells texts apart, but is too short to reveal `text`."""
     return f"<{hashlib.sha256(text.encode(errors='replace')).hexdigest()[:4]}>"

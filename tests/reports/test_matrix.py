@@ -1,5 +1,5 @@
 from persistor.reports.matrix import matrix
-from persistor.reports.scoreboard import runtimes_text
+from persistor.reports.tables import as_text
 from persistor.results import Divergence, Result, Status, unsupported
 
 NET = ("Conv2D", "LRN")
@@ -24,7 +24,8 @@ def test_folded_pass_is_counted_apart():
 
 
 def test_long_matrix_leaves_out_only_rows_that_all_passed():
-    whole, short = (runtimes_text(RESULTS, {}, most=most) for most in (None, 2))
+    board = matrix(RESULTS)
+    whole, short = (as_text([board.fixture_table(most, {})]) for most in (None, 2))
     assert "net      failed: LRN  unsupported: Conv2D\nconv     folded       error\n" in short
     assert "\nsin " in whole and "\nsin " not in short
     assert "(1 more passed on every runtime" in short

@@ -1,7 +1,8 @@
 from dataclasses import replace
 
 from persistor.reports.html import html_report
-from persistor.reports.scoreboard import runtimes_text, scoreboard
+from persistor.reports.scoreboard import scoreboard
+from persistor.reports.summary import terminal_scoreboard
 from persistor.results import Raised, Result, Status, TensorResult
 from persistor.suite.labels import Label
 
@@ -69,11 +70,13 @@ def test_known_failures_do_not_change_the_score():
 
 def test_the_terminal_shows_ops_and_conditions_and_no_row_for_a_case():
     model = Result("model", Status.ERROR, runtime="hasty")
-    text = runtimes_text([*RESULTS, model], LABELS, most=2)
+    text = terminal_scoreboard([*RESULTS, model], LABELS)
     lines = [" ".join(line.split()) for line in text.splitlines()]
     assert {"model error", "FloorDiv 2/9 wrong 9/9 passed"} <= set(lines)
-    assert lines[lines.index("Wrong values:") + 1].endswith("2 every int32 case with mixed signs")
-    assert "int32_all_signs" not in text and "Abs" not in text
+    assert lines[lines.index("Wrong values:") + 1].endswith(
+        "2 of 9 every int32 case with mixed signs"
+    )
+    assert "int32_all_signs" not in text
 
 
 def test_an_op_opens_into_dtypes_and_cases_without_javascript(show):

@@ -1,10 +1,7 @@
 from persistor.divergence.causes import (
-    AllPassesFolded,
-    DiffersFromListed,
     Explanation,
     FailedRun,
     FailureKind,
-    ListedButPasses,
     OpChange,
     Reduced,
     Remark,
@@ -14,7 +11,6 @@ from persistor.divergence.causes import (
     RuntimeDoesNotStart,
     SearchNote,
     SearchStopped,
-    UnmatchedLine,
 )
 from persistor.errors import listed
 from persistor.reports.sentences import sentence, words
@@ -166,39 +162,4 @@ def _reduced(cause: Reduced) -> str:
     return (
         f"{cause.folder} holds {cause.nodes} of the graph's {cause.nodes_before:,} nodes, with "
         f"TensorFlow's values. On {cause.runtime} it fails{how}."
-    )
-
-
-@words
-def _listed_but_passes(cause: ListedButPasses) -> str:
-    if cause.is_pattern:
-        return f"every fixture that matches {cause.place} now passes. Remove that line."
-    return (
-        f"this fixture passes now, but {cause.place} lists it as a known failure. Remove that line."
-    )
-
-
-@words
-def _differs_from_listed(cause: DiffersFromListed) -> str:
-    if cause.statuses:
-        return f"{cause.place} expects {' or '.join(cause.statuses)}, not {cause.status}."
-    parts = {"op": cause.ops, "dtype": cause.dtypes}
-    listed_for = " ".join(f"{key}={','.join(globs)}" for key, globs in parts.items() if globs)
-    return f"This is a new failure: {cause.place} lists the fixture only for {listed_for}."
-
-
-@words
-def _unmatched_line(cause: UnmatchedLine) -> str:
-    if cause.part == "op":
-        return f"{cause.place}: no fixture has such an op. Check that line's `op=` and `dtype=`."
-    hint = f" Did you mean '{cause.nearest}'?" if cause.nearest else ""
-    return f"{cause.place}: there is no {cause.part} '{cause.word[:200]}'.{hint}"
-
-
-@words
-def _all_passes_folded(cause: AllPassesFolded) -> str:
-    return (
-        f"every pass ({cause.passes:,}) was folded: the runtime returned constants and computed "
-        "nothing, so this run tests nothing. Add fixtures whose outputs depend on the values of "
-        "their inputs, and do not pass --no-lift."
     )

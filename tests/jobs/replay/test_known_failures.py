@@ -12,15 +12,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from persistor.errors import UsageError
+from persistor.jobs.fixture_names import NamedFixtures
 from persistor.jobs.known_failures import (
     FailureRule,
     KnownFailures,
-    check_updatable,
+    Scope,
     parse_rule,
     read_known_failures,
-    update_known_failures,
     with_known_failures,
 )
+from persistor.jobs.known_failures_update import check_updatable, update_known_failures
 from persistor.reports.sentences import sentence
 from persistor.results import Divergence, Result, Status, unsupported
 from persistor.runtimes.redaction import runtime_name
@@ -35,8 +36,12 @@ WRONG_ADD = ("Add", "int32", "failed")
 LACKING_ADD = ("Add", "int32", "unsupported")
 
 
+def scope(names):
+    return Scope(NamedFixtures({name: Path(name) for name in names}))
+
+
 def known(text):
-    return KnownFailures(text, "known.txt", SUITE)
+    return KnownFailures(text, "known.txt", scope(SUITE))
 
 
 def result(name, status="failed", blamed=(), lacking=(), confirmed=True, runtime="litert"):
@@ -56,7 +61,7 @@ def marked(text, *results):
 
 def listed(tmp_path, content):
     (tmp_path / "known.txt").write_bytes(content)
-    lines = read_known_failures(tmp_path / "known.txt", NAMES)
+    lines = read_known_failures(tmp_path / "known.txt", scope(NAMES))
     return list(map(sentence, lines.warnings)), {
         (name, runtime)
         for name in NAMES
@@ -184,8 +189,8 @@ FAILURES = {
 
 @pytest.mark.parametrize("written", FAILURES)
 def test_written_lines_excuse_that_failure_and_no_other(tmp_path, written):
-    update_known_failures(tmp_path / "known.txt", [FAILURES[written]], SUITE)
-    lines = read_known_failures(tmp_path / "known.txt", SUITE)
+    update_known_failures(tmp_path / "known.txt", [FAILURES[written]], scope(SUITE))
+    lines = read_known_failures(tmp_path / "known.txt", scope(SUITE))
     assert [name for name, failure in FAILURES.items() if lines.excuse(failure)] == [written]
     assert not lines.unknown_op_warnings([FAILURES[written]])
 
@@ -236,8 +241,8 @@ AWKWARD = st.lists(st.sampled_from(PARTS), min_size=1, max_size=5).map("".join)
 def test_written_file_covers_the_failures_and_no_more(tmp_path_factory, names, runtime):
     path = tmp_path_factory.mktemp("written") / "known.txt"
     results = [Result(name, Status.ERROR, runtime=runtime) for name in names]
-    update_known_failures(path, results[1:], names)
-    lines = read_known_failures(path, names)
+    update_known_failures(path, results[1:], scope(names))
+    lines = read_known_failures(path, scope(names))
     assert [bool(lines.excuse(r)) for r in results] == [False, *[True] * len(names[1:])]
     assert not lines.warnings and not lines.excuse(replace(results[1], status=Status.FAILED))
 
@@ -254,7 +259,7 @@ def test_update_keeps_all_that_the_run_did_not_show_wrong(tmp_path):
         result("ops/div", blamed=[WRONG_DIV]), result("x1", blamed=[WRONG_ADD]),
         result("any*", "unsupported", lacking=["Add"]),
     ]  # fmt: skip
-    update = update_known_failures(path, results, SUITE)
+    update = update_known_failures(path, results, scope(SUITE))
     assert (update.added, update.removed) == (2, 3)
     assert path.read_bytes().decode("utf-16").split("\r\n") == [
         "# Mine.", "gone", "ops/add [openvino]  # slow", "op=Div", "x[1]",
@@ -271,11 +276,11 @@ def test_file_of_version_0_1_matches_and_an_update_removes_its_secret(tmp_path, 
     failure = result("x1", blamed=[WRONG_ADD, WRONG_DIV], runtime=runtime_name(command))
     path = tmp_path / "known.txt"
     path.write_text(f"{HEADER}\n{line.format(command)}\ngone [{command}] status=error\n")
-    assert read_known_failures(path, SUITE).excuse(failure)
-    update = update_known_failures(path, [failure], SUITE)
+    assert read_known_failures(path, scope(SUITE)).excuse(failure)
+    update = update_known_failures(path, [failure], scope(SUITE))
     assert (update.added, update.removed, update.rewritten) == (0, 0, 2)
     assert "S3CRET" not in path.read_text() and "/home/me" not in path.read_text()
-    lines = read_known_failures(path, SUITE)
+    lines = read_known_failures(path, scope(SUITE))
     assert lines.excuse(failure).rule.ops == ("Add", "Div") and len(lines.lines) == 2
 
 
@@ -290,9 +295,9 @@ def test_file_of_version_0_1_matches_and_an_update_removes_its_secret(tmp_path, 
 )
 def test_update_narrows_a_line_as_far_as_the_run_shows(tmp_path, line, failure, after):
     (path := tmp_path / "known.txt").write_text(f"x1 {line}\n")
-    update_known_failures(path, [failure], SUITE)
+    update_known_failures(path, [failure], scope(SUITE))
     [written] = path.read_text().splitlines()
-    assert after in written and read_known_failures(path, SUITE).excuse(failure)
+    assert after in written and read_known_failures(path, scope(SUITE)).excuse(failure)
 
 
 def test_updates_at_the_same_time_lose_no_line_and_leave_no_other_file(tmp_path):
@@ -300,8 +305,12 @@ def test_updates_at_the_same_time_lose_no_line_and_leave_no_other_file(tmp_path)
     path.write_text("".join(f"x1 [old{number}]\n" for number in range(300)))
     failures = [result("x1", runtime=f"new{number}") for number in range(8)]
     with ThreadPoolExecutor(len(failures)) as pool:
-        list(pool.map(lambda one: update_known_failures(path, [one], SUITE), failures, timeout=120))
-    assert all(map(read_known_failures(path, SUITE).excuse, failures))
+        list(
+            pool.map(
+                lambda one: update_known_failures(path, [one], scope(SUITE)), failures, timeout=120
+            )
+        )
+    assert all(map(read_known_failures(path, scope(SUITE)).excuse, failures))
     assert list(tmp_path.iterdir()) == [path]
 
 
@@ -312,7 +321,7 @@ def test_updates_at_the_same_time_lose_no_line_and_leave_no_other_file(tmp_path)
 def test_file_of_another_kind_is_never_updated(tmp_path, content, is_also_read):
     (path := tmp_path / "other").write_bytes(content)
     with pytest.raises(UsageError):
-        check_updatable(path, path if is_also_read else None, SUITE)
+        check_updatable(path, path if is_also_read else None, scope(SUITE))
 
 
 def test_rerun_with_the_written_file_exits_0_and_no_other_file_is_replaced(persistor, tmp_path):

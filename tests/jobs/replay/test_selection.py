@@ -5,10 +5,10 @@ import pytest
 import tensorflow as tf
 
 from persistor.errors import UsageError
-from persistor.jobs.replay import select_by_name
+from persistor.jobs.fixture_names import NamedFixtures
 from tests.workspace import manifest, placeholder, save_dense, save_graph, write
 
-NAMES = dict.fromkeys(["ops/add", "ops/add_n", "nets/add", "x[1]", "x1"], Path())
+NAMES = NamedFixtures({n: Path(n) for n in ["ops/add", "ops/add_n", "nets/add", "x[1]", "x1"]})
 
 
 @pytest.mark.parametrize(
@@ -20,12 +20,12 @@ NAMES = dict.fromkeys(["ops/add", "ops/add_n", "nets/add", "x[1]", "x1"], Path()
     ],
 )
 def test_only_takes_names_folders_and_globs(patterns, chosen):
-    assert list(select_by_name(NAMES, patterns)) == chosen
+    assert list(NAMES.select(patterns)) == chosen
 
 
 def test_only_refuses_what_matches_nothing():
     with pytest.raises(UsageError, match="'ops/ad' matches no fixture. Did you mean 'ops/add'"):
-        select_by_name(NAMES, ["x1", "ops/ad"])
+        NAMES.select(["x1", "ops/ad"])
 
 
 def test_op_selects_by_what_the_predictions_need(persistor):
