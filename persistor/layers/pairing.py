@@ -34,6 +34,8 @@ _MOST_CANDIDATES = 48
 _MOST_PLACES = 12
 # How many of the file's following tensors may decide about a tensor that has no match.
 _MOST_FOLLOWERS = 16
+# A match among the first few of them makes it likely that the tensor has no counterpart.
+_NEAR_FOLLOWERS = 6
 # After this many tensors that could not be placed, the file is too unlike its source for the
 # costly trial of places to be worth its time.
 _MOST_FAILED_TRIALS = 4
@@ -112,13 +114,11 @@ class _Search:
         if min(unpaired, default=math.inf) < _NEGLIGIBLE:
             return []
         own = sorted(self._candidates(name, self._partners), key=lambda c: (c.distance, c.error))
-        if any(map(math.isfinite, unpaired)):
+        if any(map(math.isfinite, unpaired[:_NEAR_FOLLOWERS])):
             # The followers may match only because they pass on little of this tensor's error.
-            trials = [min(own, key=lambda candidate: candidate.error).pair] if own else []
-        elif self._failed_trials < _MOST_FAILED_TRIALS:
-            trials = [*self._skipped_ops(name), *(c.pair for c in own[:_MOST_PLACES])]
-        else:
-            trials = []
+            own = sorted(own, key=lambda candidate: candidate.error)[:1]
+        trials = [*self._skipped_ops(name), *(c.pair for c in own[:_MOST_PLACES])]
+        trials = trials if self._failed_trials < _MOST_FAILED_TRIALS else []
         if best := self._best_trial(name, trials, followers, unpaired):
             match = best.tensor.name != name and self._match(name, self._with(best))
             return [best, match.pair] if match else [best]

@@ -192,7 +192,10 @@ class TargetModel:
 
 def mean_square(values: np.ndarray) -> float:
     flat = values.ravel()
-    return float(np.einsum("i,i->", flat, flat, dtype=np.float64)) / max(flat.size, 1)
+    # Summing in float32 is several times faster, but squares can overflow or underflow in it.
+    if not 1e-30 < (squares := float(np.einsum("i,i->", flat, flat))) < np.inf:
+        squares = float(np.einsum("i,i->", flat, flat, dtype=np.float64))
+    return squares / max(flat.size, 1)
 
 
 def _file_tensors(graph: FileGraph) -> dict[str, FileTensor]:

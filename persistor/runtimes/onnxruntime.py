@@ -29,7 +29,7 @@ from persistor.tensors import DTYPES, STRING, Arrays, as_array, is_bfloat16, pla
 
 if TYPE_CHECKING:
     from onnx import ModelProto
-    from onnxruntime import InferenceSession, NodeArg, OrtValue
+    from onnxruntime import InferenceSession, NodeArg, OrtValue, SessionOptions
 
     from persistor.execution.subgraphs import Subgraph
     from persistor.runtimes.onnx_graph import OnnxGraph
@@ -67,7 +67,7 @@ class _OnnxSession(Session):
         self._ort.disable_telemetry_events()
         self._graph: OnnxGraph | None = None
         model = file.path or cast("ModelProto", file.content).SerializeToString()
-        self._session = session = self._load(model, optimises=True)
+        self._session = session = self._load(model)
         # An input with an initialiser has a default value, and `get_inputs` leaves it out.
         defaults = map(_port, session.get_overridable_initializers())
         self.inputs = [replace(_port(a), index=n) for n, a in enumerate(session.get_inputs())]
@@ -106,22 +106,32 @@ class _OnnxSession(Session):
             for ports in (self.inputs or (), self.outputs)
         )
         if graph.computes_in_float16:
-            self._session = self._load(graph.with_real_float16().SerializeToString())
+            self._session = self._load_edited(graph.with_real_float16())
             self.add_notes([NoteKind.REAL_FLOAT16.of()])
 
-    def _load(self, model: Path | bytes, *, optimises: bool = False) -> "InferenceSession":
-        options = self._ort.SessionOptions()
+    def _load(
+        self, model: Path | bytes, options: "SessionOptions | None" = None
+    ) -> "InferenceSession":
+        options = options or self._ort.SessionOptions()
         options.intra_op_num_threads = options.inter_op_num_threads = 1
         options.log_severity_level = 4
-        if not optimises:
-            options.graph_optimization_level = self._ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        if self._file.path and isinstance(model, bytes):
-            options.add_session_config_entry(_WEIGHTS_FOLDER, str(self._file.path.parent))
         return self._ort.InferenceSession(model, options, ["CPUExecutionProvider"])
+
+    def _load_edited(self, model: "ModelProto") -> "InferenceSession":
+        """Opens an edited copy of the file, so that it computes what the file says on any CPU."""
+        options, levels = self._ort.SessionOptions(), self._ort.GraphOptimizationLevel
+        is_half = self._graph and self._graph.computes_in_float16
+        options.graph_optimization_level = (
+            levels.ORT_DISABLE_ALL if is_half else levels.ORT_ENABLE_EXTENDED
+        )
+        options.add_session_config_entry(_WEIGHTS_FOLDER, str(cast(Path, self._file.path).parent))
+        # By default, 8-bit products saturate on an x86 CPU that lacks the VNNI instructions.
+        options.add_session_config_entry("session.x64quantprecision", "1")
+        return self._load(model.SerializeToString(), options)
 
     def _runner(self, model: "ModelProto") -> Callable[[Arrays], Arrays]:
         with _errors("open", self._file):
-            session = self._load(model.SerializeToString())
+            session = self._load_edited(model)
         return functools.partial(self._run, session, _tensor_ports(session.get_outputs()))
 
     def _run(self, session: "InferenceSession", outputs: Sequence[Port], feeds: Arrays) -> Arrays:
