@@ -8,19 +8,23 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from persistor.compare.sizes import OutputRuns, RunContext, Size, measure_columns
+from persistor.compare.sizes import OutputRuns, RunContext, Size, largest_magnitude
 from persistor.compare.tolerance import DEFAULT_ATOL, DEFAULT_RTOL, Tolerance
 from persistor.tensors import STRING, float_limits, is_inexact
 
 # The default allows this share of a value's size. `python -m scripts.false_alarms` measures how far
 # right runtimes stay below it, and how far a kernel that is 1% too large goes above it.
-_SHARE_OF_SIZE = 1e-5
+_SHARE_OF_SIZE = 2e-5
+# State carries each run's rounding errors into the later runs. The share therefore grows by itself
+# in every few runs, up to a limit at which a kernel that is 1% too large still fails.
+_RUNS_PER_GROWTH, _MOST_GROWTH = 4, 32
 # A float16 or bfloat16 output is rounded after each op, and may be this many steps away.
 _STEPS = 2
 # The relative error of a rare class is the absolute error of its logit, which may be large.
 _SHARE_OF_RARE_CLASS = 0.05
 # Some kernels stop computing an exponential somewhere below this, and return 0 or a constant.
 _SMALLEST_PROBABILITY = 1e-30
+_MOST_LOGIT_ERROR, _SIGMOID_ERROR = 0.02, 1e-6
 _UNBOUNDED = float(np.finfo(np.float64).max)
 
 
@@ -82,25 +86,28 @@ def _default_allowance(golden: np.ndarray, context: RunContext) -> Allowance:
     steps = _STEPS * float(limits.eps) if limits.bits <= 16 else 0.0
     # Kernels may flush the subnormal numbers of float32 to 0. Those of float16 are computed.
     smallest = _STEPS * float(limits.smallest_subnormal)
-    smallest += float(min(limits.tiny, np.finfo(np.float32).tiny))
-    rtol, from_logits = max(DEFAULT_RTOL, steps), None
-    if context.logits is not None and is_inexact(context.logits.dtype):
-        from_logits = max(_SHARE_OF_SIZE, steps) * float(measure_columns(context.logits)[None][0])
-    if _is_softmax(golden):
-        if from_logits is None:
-            from_logits = _SHARE_OF_SIZE * -math.log(max(float(golden.min()), 1e-40))
-        # Huge logits must not let zeros pass for the winning class.
-        rtol += min(from_logits, _SHARE_OF_RARE_CLASS)
-        return Allowance(rtol, max(_SHARE_OF_SIZE, steps), max(_SMALLEST_PROBABILITY, smallest))
+    smallest += min(float(limits.tiny), float(np.finfo(np.float32).tiny))
+    share = _SHARE_OF_SIZE * min(
+        1 + context.has_state * context.run / _RUNS_PER_GROWTH, _MOST_GROWTH
+    )
+    rtol, logits, logit_error = max(DEFAULT_RTOL, steps), context.logits, None
+    if logits is not None and is_inexact(logits.dtype):
+        # The limit keeps huge logits, such as those of masked tokens, from excusing a real fault.
+        logit_error = min(max(share, steps) * largest_magnitude(logits), _MOST_LOGIT_ERROR)
+    is_probability = golden.dtype.kind != "c" and _is_from_0_to_1(golden)
+    if is_probability and _adds_up_to_1(golden):
+        if logit_error is None:  # The logits span at least this range.
+            logit_error = share * -math.log(max(float(golden.min()), _SMALLEST_PROBABILITY))
+        least = max(_SMALLEST_PROBABILITY, smallest)
+        return Allowance(rtol + logit_error, max(share, steps), least)
     size = context.runs.size(context.run)
-    atol = np.maximum(_SHARE_OF_SIZE * size.with_headroom, steps * size.largest) + smallest
-    if from_logits is not None:
-        from_logits = min(from_logits, _SHARE_OF_RARE_CLASS * max(float(size.largest.max()), 1))
-        if golden.dtype.kind != "c" and golden.size and 0 <= golden.min() <= golden.max() <= 1:
-            # ONNX Runtime computes a sigmoid as 0.5 plus a term, so its error is absolute.
-            return Allowance(rtol + from_logits, _simplified(np.maximum(atol, _SHARE_OF_SIZE)))
-        atol = np.maximum(atol, from_logits)
-    return Allowance(rtol, _simplified(atol))
+    atol = np.maximum(share * size.with_headroom, steps * size.largest) + smallest
+    if logit_error is None:
+        return Allowance(rtol, _simplified(atol))
+    if is_probability:
+        # ONNX Runtime computes a sigmoid as 0.5 plus a term, so even a tiny one is off by 1e-7.
+        return Allowance(rtol + logit_error, _simplified(np.maximum(atol, _SIGMOID_ERROR)))
+    return Allowance(rtol, _simplified(np.maximum(atol, logit_error)))
 
 
 def _simplified(atol: np.ndarray) -> float | np.ndarray:
@@ -108,10 +115,12 @@ def _simplified(atol: np.ndarray) -> float | np.ndarray:
 
 
 @np.errstate(all="ignore")
-def _is_softmax(golden: np.ndarray) -> bool:
-    """Returns whether `golden` holds probabilities that add up to 1 on its last axis or axis 1."""
-    if golden.dtype.kind == "c" or not golden.size or not 0 <= golden.min() <= golden.max() <= 1:
-        return False
+def _is_from_0_to_1(golden: np.ndarray) -> bool:
+    return bool(golden.size and 0 <= golden.min() <= golden.max() <= 1)
+
+
+def _adds_up_to_1(golden: np.ndarray) -> bool:
+    """Returns whether `golden` adds up to 1 along its last axis or axis 1, as a softmax does."""
     slack = max(1e-5, 4 * float(float_limits(golden.dtype).eps))
     return any(
         golden.shape[axis] > 1 and np.abs(golden.sum(axis, np.float32) - 1).max() < slack

@@ -8,8 +8,8 @@ import numpy as np
 
 from persistor.compare.allowance import Allowance, allowance_for
 from persistor.compare.causes import GrossSample
-from persistor.compare.sizes import measure_columns
-from persistor.compare.tolerance import EXACT, Pair, Tolerance, UnsuitableError
+from persistor.compare.sizes import largest_magnitude
+from persistor.compare.tolerance import DEFAULT_RTOL, EXACT, Pair, Tolerance, UnsuitableError
 from persistor.results import Agreement, Cause, TensorResult
 from persistor.tensors import STRING, dtype_name, is_float, is_inexact
 
@@ -113,15 +113,19 @@ class Differences:
 def measure(golden: np.ndarray, actual: np.ndarray, tolerance: Tolerance) -> Differences:
     found = Differences()
     whole: Allowance | None = None
+    is_default = is_inexact(golden.dtype) and not tolerance.has_bounds
     for number, (expected, got) in enumerate(blocks(golden, actual)):
         if expected.dtype == got.dtype != STRING and expected.tobytes() == got.tobytes():
             continue
         error, size = _error_and_size(expected, got)
-        whole = whole or allowance_for(golden, tolerance)
-        allowance = whole.part(golden.shape, number * BLOCK, size.size)
-        excess, finite = error - allowance.at(size), np.isfinite(error)
+        finite = np.isfinite(error)
         found.max_abs = _largest(error, finite, found.max_abs)
         found.max_rel = _largest(error / size, finite & (size > 0), found.max_rel)
+        if is_default and (error <= DEFAULT_RTOL * size).all():
+            continue  # This saves measuring the output's size.
+        whole = whole or allowance_for(golden, tolerance)
+        allowance = whole.part(golden.shape, number * BLOCK, size.size)
+        excess = error - allowance.at(size)
         if not (wrong := excess > 0).any():
             continue
         found.rtol_needed = _largest(allowance.rtol + excess / size, wrong, found.rtol_needed)
@@ -216,7 +220,7 @@ def first_broken_sample(
     """Looks at `rows` of two tables for NaN on one side, or for a float far out of range."""
     if not rows.size or not is_inexact(golden.dtype):
         return None
-    limit = _FAR_OUT_OF_RANGE * float(measure_columns(golden)[None][0]) or math.inf
+    limit = _FAR_OUT_OF_RANGE * largest_magnitude(golden) or math.inf
     step = max(1, BLOCK // golden.shape[1])
     for part in (rows[start : start + step] for start in range(0, len(rows), step)):
         errors = absolute_error(golden[part], actual[part]).max(axis=1)

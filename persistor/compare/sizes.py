@@ -20,10 +20,10 @@ MOST_COLUMNS = 1024
 
 # Of the columns of one unit, about one in this many is split off by chance.
 _ODDS = 1e4
-_LEAST_GAP = 4
+_LEAST_GAP, _LIKE_RANGE = 4, 10
 # A small unit may be the difference of larger terms, so its size counts as this many times larger.
 # The second factor is for a unit of one value, which is near 0 by chance much more often.
-_HEADROOM, _HEADROOM_OF_ONE = 10, 300
+_HEADROOM, _HEADROOM_OF_ONE = 5, 150
 # Zeros say nothing about their size. This limit keeps a zero beside a price from accepting 1.
 _LARGEST_SIZE_OF_ZEROS = 100
 
@@ -88,33 +88,41 @@ class OutputRuns:
                 g.ndim == first.ndim and g.shape[axis] == first.shape[axis] for g in self.goldens
             )
         ]
-        measured = [measure_columns(golden, axes) for golden in self.goldens]
-        runs = np.array([columns[None] for columns in measured])
+        measured = [_measure_columns(golden, axes) for golden in self.goldens]
         by_axis = {}
         for axis in axes:
-            columns = np.array([columns[axis] for columns in measured])
-            sizes = _unit_sizes(columns[:, 0].max(axis=0), columns[:, 1].sum(axis=0))
+            highs, lows, counts = np.stack([columns[axis] for columns in measured], axis=1)
+            high, low = highs.max(axis=0), lows.max(axis=0)
+            # If samples hardly differ, a column that cancels is small in all of them. It still
+            # varies as much as the large columns do, which a column in a smaller unit does not.
+            ranges, counts = high / 2 + low / 2, counts.sum(axis=0)
+            counts = np.where(ranges >= ranges.max() / _LIKE_RANGE, np.minimum(counts, 1), counts)
+            sizes = _unit_sizes(np.maximum(high, low), counts)
             if np.ptp(sizes, axis=1).any():
                 by_axis[axis] = sizes
-        return _unit_sizes(runs[:, 0], runs[:, 1]), by_axis
+        runs = np.array([columns[None] for columns in measured])
+        return _unit_sizes(runs[:, :2].max(axis=1, initial=0.0), runs[:, 2]), by_axis
 
 
-def measure_columns(values: np.ndarray, axes: Sequence[int] = ()) -> dict[int | None, np.ndarray]:
-    """Returns [largest magnitude, number of nonzero values] along each axis, and of all (None).
+def largest_magnitude(values: np.ndarray) -> float:
+    return float(_measure_columns(values, ())[None][:2].max(initial=0.0))
 
-    NaN and infinities count as 0.
-    """
+
+def _measure_columns(values: np.ndarray, axes: Sequence[int]) -> dict[int | None, np.ndarray]:
+    """Returns [maximum, negated minimum, number of nonzero values] along each of `axes`, and under
+    None for the whole tensor. NaN and infinities count as 0."""
     table = as_columns(values, axes)
-    found = np.zeros((2, table.shape[1], table.shape[3]))
+    found = np.zeros((3, table.shape[1], table.shape[3]))
+    found[:2] = -np.inf if table.size else 0.0
     for part in column_blocks(table.shape):
         with np.errstate(all="ignore"):
-            block = np.abs(table[part])
-            block = np.where(np.isfinite(block), block, 0).astype(np.float64)
-        found[0] = np.maximum(found[0], block.max(axis=(0, 2), initial=0.0))
-        found[1] += np.count_nonzero(block, axis=(0, 2))
-    others: dict[int | None, int | None] = {None: None, 1: 1, -1: 0}
+            block = (np.abs(table[part]) if table.dtype.kind == "c" else table[part]).astype(float)
+        block[~np.isfinite(block)] = 0
+        found[:2] = np.maximum(found[:2], [block.max(axis=(0, 2)), -block.min(axis=(0, 2))])
+        found[2] += (block != 0).sum(axis=(0, 2))
+    others: dict[int | None, tuple[int, ...]] = {None: (1, 2), 1: (2,), -1: (1,)}
     return {
-        axis: np.array([found[0].max(axis=others[axis]), found[1].sum(axis=others[axis])])
+        axis: np.concatenate([found[:2].max(axis=others[axis]), found[2:].sum(axis=others[axis])])
         for axis in (None, *axes)
     }
 
@@ -167,6 +175,7 @@ class RunContext:
     """The tensor that feeds the output's last op, if that op saturates as a softmax does."""
     batch: int = 0
     """The size of the first axis that all inputs share, or 0."""
+    has_state: bool = False
 
     def is_about(self, golden: np.ndarray) -> bool:
         """Returns False for another tensor that inherited this output's tolerance."""
@@ -181,11 +190,11 @@ class GoldenRuns:
     """The golden outputs of all the runs or cases of one model."""
 
     def __init__(
-        self, goldens: Sequence[Arrays], inputs: Arrays, behind: Mapping[str, str]
+        self, goldens: Sequence[Arrays], inputs: Arrays, behind: Mapping[str, str], has_state: bool
     ) -> None:
         batches = {len(values) for values in inputs.values() if values.ndim}
         self._batch = batches.pop() if len(batches) == 1 else 0
-        self._goldens, self._behind = goldens, behind
+        self._goldens, self._behind, self._has_state = goldens, behind, has_state
         self._outputs: dict[str, tuple[OutputRuns, dict[int, int]]] = {}
 
     def context(self, run: int, name: str) -> RunContext | None:
@@ -197,4 +206,5 @@ class GoldenRuns:
             places = {number: place for place, number in enumerate(having)}
             self._outputs[name] = OutputRuns([self._goldens[n][name] for n in having]), places
         runs, places = self._outputs[name]
-        return RunContext(runs, places[run], golden.get(self._behind.get(name, "")), self._batch)
+        logits = golden.get(self._behind.get(name, ""))
+        return RunContext(runs, places[run], logits, self._batch, self._has_state)

@@ -21,7 +21,7 @@ from persistor.compare.sizes import (
     as_columns,
     column_axes,
     column_blocks,
-    measure_columns,
+    largest_magnitude,
     split_into_units,
 )
 
@@ -36,6 +36,8 @@ _LOST_DB = 3.0
 _BELOW_BOUND_DB, _BELOW_OTHERS_DB = (13.0, 25.0), (20.0, 30.0)
 # Beyond this many numbers in the tables, neighbouring samples share a row.
 _MOST_FIGURES = 1 << 22
+# Along a longer axis, only each column's totals are kept, and all samples get an equal part.
+_MOST_COLUMNS_BY_SAMPLE = 64
 
 # The first axis of a table. The others are the samples and the columns.
 _ERROR, _SPREAD, _OWN_SPREAD, _NONZERO, _OUTSIDE_0_TO_1, _SAMPLES = range(6)
@@ -57,8 +59,8 @@ class Snr:
     """The axis and the columns of each unit. Unit 0 lists no columns."""
     are_probabilities: np.ndarray
     """For each unit, whether all its golden values are from 0 to 1."""
-    first_samples: np.ndarray
-    """The number of the first sample in each row."""
+    counts: np.ndarray
+    """The number of samples in each row."""
 
     @property
     def db(self) -> float:
@@ -88,7 +90,7 @@ class Snr:
         """The number of the grossly wrong sample, or else of the one with the largest error."""
         bounds, unit = self._bounds_by_sample().min(axis=1), self._by_unit.argmin()
         row = bounds.argmin() if bounds.min() < self.db else self.error[:, unit].argmax()
-        return int(self.first_samples[row])
+        return int(self.counts[:row].sum())
 
     @property
     def _by_unit(self) -> np.ndarray:
@@ -96,7 +98,7 @@ class Snr:
 
     def _bounds_by_sample(self) -> np.ndarray:
         """Returns the highest bound at which each sample of each unit is not grossly wrong."""
-        typical = self.spread.sum(axis=0) / max(len(self.spread), 1)
+        typical = np.outer(self.counts, self.spread.sum(axis=0)) / max(self.samples, 1)
         ratios = _decibels(np.maximum(self.spread, typical), self.error)
         is_lost, kind = ratios < _LOST_DB, self.are_probabilities.astype(int)
         others = np.where(is_lost, MOST_DB, ratios).min(axis=0, initial=MOST_DB)
@@ -132,9 +134,13 @@ class SnrMeter:
             self._flush()
         # Small tensors are measured together, which is much faster. A runtime may reuse its array.
         is_small = golden.size < BLOCK // 16
-        self._waiting.append((pair[0].copy(), pair[1].copy()) if is_small else pair)
+        if is_small:
+            self._waiting.append((pair[0].copy(), pair[1].copy()))
         if not is_small or len(self._waiting) * golden.size >= BLOCK:
             self._flush()
+        step = max(1, BLOCK // pair[0][0].size)
+        for start in range(0, 0 if is_small else len(pair[0]), step):
+            self._measure(*(side[start : start + step] for side in pair))
 
     def merge(self, other: "SnrMeter") -> None:
         """Adds the samples of `other`, as if they had been added here."""
@@ -162,13 +168,14 @@ class SnrMeter:
         over_samples = bool(self._has_one_shape and differ)
         spread = _SPREAD if over_samples else _OWN_SPREAD
         units: list[tuple[int, tuple[int, ...]]] = [(-1, ())]
-        parts = [whole[:, :, 0]]
+        parts, counts = [whole[:, :, 0]], whole[_SAMPLES, :, 0]
         for axis, table in tables.items():
             for columns in _units(table.sum(axis=1), spread):
                 units.append((axis or 0, tuple(columns.tolist())))
-                parts.append(table[:, :, columns].sum(axis=2))
+                part = table[:, :, columns].sum(axis=2)
+                parts.append(part * counts / self._samples if part.shape[1] == 1 else part)
         found = np.stack(parts, axis=2)
-        counts, (golden, actual) = whole[_SAMPLES, :, 0], self._magnitudes
+        golden, actual = self._magnitudes
         return Snr(
             self._samples,
             over_samples,
@@ -177,20 +184,21 @@ class SnrMeter:
             found[_ERROR],
             tuple(units),
             ~found[_OUTSIDE_0_TO_1].any(axis=0),
-            np.cumsum(counts) - counts,
+            counts,
         )
 
-    @np.errstate(all="ignore")
     def _flush(self) -> None:
-        if not self._waiting:
-            return
-        sides, self._waiting = zip(*self._waiting, strict=True), []
-        golden, actual = (np.concatenate(side) if len(side) > 1 else side[0] for side in sides)
+        if waiting := self._waiting:
+            self._waiting = []
+            self._measure(*map(np.concatenate, zip(*waiting, strict=True)))
+
+    @np.errstate(all="ignore")
+    def _measure(self, golden: np.ndarray, actual: np.ndarray) -> None:
         if not self._divisor:  # The squares of float64 values could overflow, or become 0.
-            largest = float(measure_columns(golden)[None][0]) if golden.itemsize >= 8 else 1.0
+            largest = largest_magnitude(golden) if golden.itemsize >= 8 else 1.0
             self._divisor = 1.0 if not largest or 1e-50 < largest < 1e50 else largest
         axes = column_axes(golden.shape)
-        mean = golden[0] if len(golden) == 1 else _mean_sample(golden)
+        mean = golden[0] if len(golden) == 1 else (_finite(golden) / len(golden)).sum(axis=0)
         centre, moved = self._move_mean(mean, len(golden), 0)
         sums = self._sums(*(as_columns(side, axes) for side in (golden, actual, centre[None])))
         tables = _tables(sums, golden[0].size, axes)
@@ -239,14 +247,21 @@ class SnrMeter:
         return sums
 
     def _keep(self, tables: _Tables) -> None:
+        tables = {axis: _totals_if_wide(table) for axis, table in tables.items()}
         self._tables.append(tables)
         self._figures += sum(table.size for table in tables.values())
-        while self._figures > _MOST_FIGURES:
-            halved = {
-                axis: np.add.reduceat(table, np.arange(0, table.shape[1], 2), axis=1)
-                for axis, table in _joined(self._tables).items()
-            }
-            self._tables, self._figures = [halved], sum(table.size for table in halved.values())
+        if self._figures > _MOST_FIGURES:
+            tables = _joined(self._tables)
+            # The rows that are left hold about equally many samples each.
+            ends = np.cumsum(tables[None][_SAMPLES, :, 0])
+            rows = np.unique((ends - 1) * (len(ends) // 2) // ends[-1], return_index=True)[1]
+            for axis, table in tables.items():
+                tables[axis] = np.add.reduceat(table, rows, axis=1) if table.shape[1] > 1 else table
+            self._tables, self._figures = [tables], sum(table.size for table in tables.values())
+
+
+def _totals_if_wide(table: np.ndarray) -> np.ndarray:
+    return table.sum(axis=1, keepdims=True) if table.shape[2] > _MOST_COLUMNS_BY_SAMPLE else table
 
 
 def _layout(pair: Iterable[np.ndarray]) -> list[tuple[np.dtype, tuple[int, ...]]]:
@@ -256,12 +271,6 @@ def _layout(pair: Iterable[np.ndarray]) -> list[tuple[np.dtype, tuple[int, ...]]
 def _finite(values: np.ndarray) -> np.ndarray:
     wide = widen(values)
     return wide if (is_finite := np.isfinite(wide)).all() else np.where(is_finite, wide, 0)
-
-
-def _mean_sample(golden: np.ndarray) -> np.ndarray:
-    step = max(1, BLOCK // golden[0].size)
-    blocks = (_finite(golden[start : start + step]) for start in range(0, len(golden), step))
-    return np.asarray(sum((block / len(golden)).sum(axis=0) for block in blocks))
 
 
 def _along_axes(sums: np.ndarray, axes: Iterable[int]) -> _Tables:
@@ -288,7 +297,7 @@ def _tables(sums: np.ndarray, sample_size: int, axes: Iterable[int]) -> _Tables:
 def _joined(parts: list[_Tables]) -> _Tables:
     """Concatenates the samples. An axis is dropped if its size is not the same in all samples."""
     return {
-        axis: np.concatenate([part[axis] for part in parts], axis=1)
+        axis: _totals_if_wide(np.concatenate([part[axis] for part in parts], axis=1))
         for axis, first in parts[0].items()
         if all(axis in part and part[axis].shape[2] == first.shape[2] for part in parts)
     }

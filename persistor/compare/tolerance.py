@@ -213,13 +213,15 @@ def fit_to_runs(
     goldens: Sequence[Arrays],
     inputs: Arrays | None = None,
     behind: Mapping[str, str] | None = None,
+    has_state: bool = False,
 ) -> list[ToleranceFor]:
     """Returns the tolerances for each of `goldens`, which are the runs or cases of one model.
 
     These tolerances know each output's size over all the runs, and the batch size of `inputs`.
     `behind` maps an output to the tensor in `goldens` that feeds its saturating end.
     """
-    runs, unfitted = GoldenRuns(goldens, inputs or {}, behind or {}), functools.cache(tolerance_for)
+    runs = GoldenRuns(goldens, inputs or {}, behind or {}, has_state)
+    unfitted = functools.cache(tolerance_for)
 
     def fitted(run: int, name: str) -> Tolerance:
         return unfitted(name).fitted(runs.context(run, name))

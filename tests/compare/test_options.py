@@ -81,7 +81,7 @@ def test_another_comparison_keeps_dtype_but_not_a_share_of_values():
         ("compare: cosine, min: 0", "above 0"),
         ("compare: cosine, min: .nan", "must be a number"),
         ("compare: cosine, k: 2", "belongs to compare: top_k"),
-        ("min: 0.9", "belongs to compare: cosine or iou or top_k"),
+        ("min: 0.9", "belongs to compare: cosine or decisions or iou or top_k"),
         ("compare: topk", "Did you mean 'top_k'"),
         ("dtype: int32", "same or any"),
         ("compare: iou, above: 0.3", "go together"),

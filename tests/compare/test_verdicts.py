@@ -2,7 +2,7 @@ import re
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
@@ -36,8 +36,12 @@ def test_floats_fail_exactly_where_numpy_finds_them_apart(data, rtol, atol):
     assert (found.mismatched, found.passed) == (np.count_nonzero(~close), bool(close.all()))
 
 
-@given(hnp.arrays("f4", 6, elements=FINITE), hnp.arrays("f4", 6, elements=FINITE))
-def test_each_tolerance_that_the_message_offers_passes(golden, actual):
+@given(
+    hnp.arrays("f4", 6, elements=FINITE), hnp.arrays("f4", 6, elements=st.floats(-1, 1, width=32))
+)
+def test_each_tolerance_that_the_message_offers_passes(golden, noise):
+    assume(np.abs(golden).max() > 1e-20)
+    actual = golden * (1 + noise / 100)
     found = verdict(golden, actual)
     offers = re.findall(r"(rtol|atol) (\S+?)(?= or |\.$)", tensor_line(found))
     assert bool(offers) != found.passed
@@ -54,12 +58,26 @@ def test_integers_never_pass_on_rtol_or_atol(dtype, data):
 
 
 def test_the_message_names_count_place_values_and_remedy():
-    found = verdict([[1, 2], [3, 4]], [[1, 2.01], [3.5, 4]], dtype="f4")
+    found = verdict([[1, 2], [3, 4]], [[1, 2.01], [3.03125, 4]], dtype="f4")
     assert tensor_line(found) == (
-        "t: 2 of 4 values differ; worst at [1, 0]: golden 3.0, actual 3.5. "
-        "It would pass with atol 0.5 or rtol 0.17."
+        "t: 2 of 4 values differ; worst at [1, 0]: golden 3.0, actual 3.03125. "
+        "It would pass with atol 0.031 or rtol 0.011."
     )
-    assert (found.max_abs, found.max_rel) == (0.5, pytest.approx(1 / 6))
+    assert (found.max_abs, found.max_rel) == (1 / 32, pytest.approx(1 / 96))
+
+
+@pytest.mark.parametrize(
+    ("golden", "actual"),
+    [
+        ([1.0, 2.0], [1.5, 2.0]),
+        ([[3e5, 0.2], [4e5, 0.9]], [[3e5, 0.8], [4e5, 0.1]]),
+        ([1, 2, 3, 4], [1, 2, 0, 0]),
+    ],
+)
+def test_no_wider_tolerance_is_advised_for_broken_values(golden, actual):
+    found = verdict(golden, actual)
+    assert not found.passed
+    assert "pass" not in tensor_line(found)
 
 
 def test_the_worst_place_is_found_across_blocks():

@@ -10,8 +10,8 @@ import numpy as np
 
 from persistor.compare import boxes, differences
 from persistor.compare import tolerance as options
-from persistor.compare.boxes import DEFAULT_MIN
 from persistor.compare.causes import GrossSample, LowMaskIou, MaskEncoding, Weakness, WeaknessKind
+from persistor.compare.detections import DEFAULT_MIN, FORMS
 from persistor.compare.differences import blocks, widen
 from persistor.compare.tolerance import Comparison, Pair, Tolerance, UnsuitableError
 from persistor.errors import UsageError
@@ -22,7 +22,7 @@ _MASK_FORMS = LABELS, PROBABILITIES, SCORES = ("labels", "probabilities", "score
 _FORMS_OF_KEYS: dict[str, tuple[str, ...]] = {
     "axis": (SCORES,),
     "threshold": (PROBABILITIES,),
-    **dict.fromkeys(boxes.KEYS, boxes.FORMS),
+    **dict.fromkeys(boxes.KEYS, FORMS),
 }
 # Quantised probabilities add up to 1 only roughly.
 _SUM_ERROR = 0.02
@@ -200,7 +200,7 @@ COMPARISON = Comparison(
     _judge_masks,
     options={
         "min": options.read_min,
-        "of": options.one_of(*_MASK_FORMS, *boxes.FORMS),
+        "of": options.one_of(*_MASK_FORMS, *FORMS),
         "axis": options.read_axis,
         "threshold": options.read_number,
         "with": options.read_names,
