@@ -9,7 +9,7 @@ from persistor.compare.allowance import allowance_for
 from persistor.compare.causes import WeakGolden, Weakness, WeaknessKind
 from persistor.compare.differences import blocks, pooled, widen
 from persistor.compare.kinds.top_k import class_counts
-from persistor.compare.tolerance import Tolerance, ToleranceFor, comparison
+from persistor.compare.tolerance import EXACT, Tolerance, ToleranceFor, comparison
 from persistor.compare.verdicts import (
     check_tolerances,
     compare_tensor,
@@ -50,27 +50,20 @@ def _weakness(name: str, outputs: Arrays, tolerance: Tolerance) -> Weakness | No
         return None
     if values.size == 0:
         return Weakness(WeaknessKind.NO_VALUES)
+    if is_inexact(values.dtype) and all((block != block).all() for (block,) in blocks(values)):
+        return Weakness(WeaknessKind.ALL_NAN)
     if not tolerance.is_by_value and not why_unsuitable(values, tolerance):
         kind = comparison(tolerance.compare)
-        found = kind.weakness_among(name, outputs, tolerance) or kind.weakness(values, tolerance)
-        is_empty = found and found.kind is WeaknessKind.NO_BOXES
-        if is_empty or (found and tolerance.snr is None and not tolerance.bounds_join):
+        if found := kind.weakness_among(name, outputs, tolerance):
             return found
         if tolerance.snr is None and not tolerance.bounds_join:
-            return _all_nan(values)
+            return kind.weakness(values, tolerance)
     tolerance = tolerance.by_values()
     return (_float_weakness if is_inexact(values.dtype) else _exact_weakness)(values, tolerance)
 
 
-def _all_nan(values: np.ndarray) -> Weakness | None:
-    is_nan = all((block != block).all() for (block,) in blocks(values))
-    return Weakness(WeaknessKind.ALL_NAN) if is_nan else None
-
-
 @np.errstate(all="ignore")
 def _float_weakness(values: np.ndarray, tolerance: Tolerance) -> Weakness | None:
-    if found := _all_nan(values):
-        return found
     tiny = zero = 0
     low, high = np.full(2, np.inf), np.full(2, -np.inf)
     for (block,) in blocks(values):
@@ -142,8 +135,9 @@ class ConstantAnswers:
         if first.shape[1:] != samples.shape[1:]:
             return False
         self._sample_counts[name] += len(samples)
-        is_plain = tolerance.snr is None and not tolerance.bounds_join
-        if is_plain and tolerance.compare == "top_k" and not why_unsuitable(values, tolerance):
+        if tolerance.snr is not None:  # A constant answer gets 0 dB, unless all samples are equal.
+            tolerance = EXACT
+        if not tolerance.bounds_join and tolerance.compare == "top_k" and not why_unsuitable(values, tolerance):
             self._classes[name].update(class_counts(values, tolerance))
             return True
         result = compare_tensor(name, samples, np.broadcast_to(first, samples.shape), tolerance)

@@ -112,7 +112,9 @@ def test_one_sample_is_measured_against_the_mean_of_each_channel():
 def test_samples_of_different_shapes_are_pooled():
     short, long = (Y[np.newaxis, :n] for n in (50, 200))
     found = measured((short, short + NOISE[:50] / 5), (long, long))
-    assert (found.samples, found.over_samples, round(found.db)) == (2, False, 21)
+    spread = sum(((part - part.mean(axis=1)) ** 2).sum() for part in (short, long))
+    assert (found.samples, found.over_samples) == (2, False)
+    assert found.db == pytest.approx(10 * np.log10(spread / ((NOISE[:50] / 5) ** 2).sum()), 1e-4)
 
 
 @pytest.mark.parametrize("axis", [1, 2])

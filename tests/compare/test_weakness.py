@@ -64,7 +64,7 @@ SCORES = [[[0.9 - n / 50, 0.1 + n / 50]] for n in range(8)]
         ([[np.nan, np.nan]] * 2, {}, "all its values are NaN"),
         ([[np.nan, np.nan]], {"compare": "top_k"}, "all its values are NaN"),
         ([[0.5, 0.5]] * 2, {"snr": 20}, "one constant, 0.5"),
-        ([NOISE * 1e-7], {"atol": 1e-5}, "below atol"),
+        ([NOISE * 1e-7], {"atol": 1e-5}, "within tolerance of one constant"),
         (SCORES, {"compare": "top_k"}, "8 of its 8 samples have class 0"),
         (SCORES, {"compare": "decisions", "min": 0.9}, "a copy of the first sample"),
         (SCORES, {"atol": 0.3}, "a copy of the first sample"),
