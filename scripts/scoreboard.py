@@ -7,24 +7,21 @@ row for every report in FOLDER, so runtimes can be replayed one at a time.
 """
 
 import itertools
-import json
 import subprocess
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import quote
 
-import msgspec
-
+from persistor.jobs.baseline import read_report
 from persistor.jobs.replay import WHOLE_RUN
-from persistor.reports.scoreboard import OUTCOMES, totals_table, verdict
+from persistor.reports.scoreboard import OUTCOMES, counted_as, totals_table, verdict
 from persistor.reports.tables import Table, markdown_table
 from persistor.reports.wording import outcome_of
 from persistor.results import Result
 
 _TIMEOUT_SECONDS = 90
-_KEYS = ("name", "status", "tensors", "runtime", "folded", "unexpected_pass")
 
 
 def replay(folder: Path, runtimes: Sequence[str], options: Sequence[str]) -> None:
@@ -43,20 +40,13 @@ def _persistor(*words: object, allowed: Sequence[int]) -> None:
         sys.exit(status)
 
 
-def read_report(path: Path) -> Iterator[Result]:
-    for entry in json.loads(path.read_bytes())["results"]:
-        if entry["name"] != WHOLE_RUN:
-            yield msgspec.convert({key: entry[key] for key in _KEYS if key in entry}, Result)
-
-
 def table(results: Sequence[Result]) -> str:
     by_op: dict[str, dict[str, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
-    for result in results:
+    cases: dict[str, Counter[str]] = defaultdict(Counter)
+    for result in (result for result in results if result.name != WHOLE_RUN):
         op = result.name.partition("/")[0]
         by_op[result.runtime or "tensorflow"][op][outcome_of(result)] += 1
-    cases: Mapping[str, Counter[str]] = {
-        runtime: sum(ops.values(), Counter()) for runtime, ops in by_op.items()
-    }
+        cases[result.runtime or "tensorflow"][counted_as(result)] += 1
     totals = totals_table("runtime", cases, OUTCOMES)
     verdicts = [Counter(map(verdict, ops.values())) for ops in by_op.values()]
     rows = [

@@ -51,6 +51,15 @@ class NothingClaimed(Cause):
 
 
 @dataclass(frozen=True)
+class MisspeltClaim(Cause):
+    """An importer claims the op `written`, which no fixture has. It does not claim `nearest`."""
+
+    runtime: str
+    written: str
+    nearest: str
+
+
+@dataclass(frozen=True)
 class ListedForOtherRuntime(Cause):
     """The known-failures file has no line for `runtime`, but lists its failures for `other`."""
 

@@ -35,6 +35,8 @@ class _ResultJson(msgspec.Struct):
     rounding: bool = False
     open_order: bool = False
     nan_only: bool = False
+    kernel_behaviour: bool = False
+    outside_claims: tuple[str, ...] = ()
 
 
 class _ReportJson(msgspec.Struct):
@@ -42,7 +44,7 @@ class _ReportJson(msgspec.Struct):
 
 
 def read_report(path: Path) -> list[Result]:
-    """Reads the outcomes in a JSON report. Each result has only what `plain_outcome` needs."""
+    """Reads the outcomes in a JSON report. Each result has only what `outcome_of` needs."""
     check_exists(path, UsageError)
     try:
         if path.stat().st_size > MAX_BYTES:
@@ -59,10 +61,18 @@ def read_report(path: Path) -> list[Result]:
 
 
 def _result(entry: _ResultJson) -> Result:
-    kinds = {"rounding": entry.rounding, "open_order": entry.open_order}
-    tensors = (TensorResult("", False, nan_only=entry.nan_only, **kinds),)  # type: ignore[arg-type]
-    runtime = entry.runtime and runtime_name(entry.runtime)
-    return Result(entry.name, entry.status, runtime=runtime, tensors=tensors, folded=entry.folded)
+    tensor = TensorResult(
+        "", False, rounding=entry.rounding, open_order=entry.open_order, nan_only=entry.nan_only
+    )
+    return Result(
+        entry.name,
+        entry.status,
+        runtime=entry.runtime and runtime_name(entry.runtime),
+        tensors=(tensor,),
+        folded=entry.folded,
+        outside_claims=entry.outside_claims,
+        is_kernel_behaviour=entry.kernel_behaviour,
+    )
 
 
 class Baseline:
@@ -73,6 +83,7 @@ class Baseline:
         meant = meant_by(names, scope.runtimes)
         if len(names) == len(scope.runtimes) == 1:  # They may be two builds of one importer.
             meant = dict.fromkeys(names, scope.runtimes[0].name)
+        old.sort(key=lambda result: result.name in scope.fixtures)  # An exact name wins.
         self._before = {
             ResultKey(name, meant.get(result.runtime, result.runtime)): plain_outcome(result)
             for result in old

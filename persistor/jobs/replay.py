@@ -1,6 +1,9 @@
 """`persistor replay`: runs each stored graph on its stored inputs, on one or more runtimes."""
 
 import contextlib
+import difflib
+import json
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -9,7 +12,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from urllib.parse import quote
 
-from persistor.divergence.expectations import AllPassesFolded, NothingClaimed
+from persistor.divergence.expectations import AllPassesFolded, MisspeltClaim, NothingClaimed
 from persistor.downloads.cache import ModelUnavailableError, find_stored_model
 from persistor.errors import PersistorError, UsageError, did_you_mean
 from persistor.files import shown
@@ -104,7 +107,7 @@ class ReplayJob:
                 seen.append(replace(result, tensors=(), causes=()))
                 yield result
         late = [*self._known.unknown_op_warnings(seen), *self._known.other_runtime_warnings(seen)]
-        for cause in late:
+        for cause in [*late, *(c for spec in self.runtimes for c in _misspelt_claims(spec, seen))]:
             warn(cause)
         if self._expect and strict and (unmatched := [*self._known.warnings, *late]):
             yield ResultKey(shown(self._expect)).result(Status.ERROR, *unmatched)
@@ -246,6 +249,23 @@ def _gave_values(result: Result) -> bool:
 
 def _ops_of(results: Iterable[Result]) -> set[str]:
     return {op for result in results for op in result.ops}
+
+
+def _misspelt_claims(spec: RuntimeSpec, results: Sequence[Result]) -> Iterator[MisspeltClaim]:
+    """Yields the claims that look like typos, since a typo would excuse every failure of its op."""
+    if spec.claims.ops is None:
+        return
+    from persistor.suite.wiring import SNAPSHOT  # It is slow to import.
+
+    unclaimed = {op.lower(): op for op in _ops_of(results) - spec.claims.ops}
+    real = {*_ops_of(results), *json.loads(SNAPSHOT.read_bytes())}
+    for op in sorted(spec.claims.ops - real):
+        # A name with other digits or another word is a different op, like Conv3D or ReluGrad.
+        digits = re.findall(r"\d", op)
+        alike = [n for n in unclaimed if n[0] == op[0].lower() and abs(len(n) - len(op)) < 2]
+        alike = [name for name in alike if re.findall(r"\d", name) == digits]
+        for nearest in difflib.get_close_matches(op.lower(), alike, n=1, cutoff=0.8):
+            yield MisspeltClaim(spec.name, op, unclaimed[nearest])
 
 
 def _nothing_tested(results: Sequence[Result]) -> Iterator[Result]:

@@ -20,7 +20,9 @@ from persistor.downloads.cache import StoredModel
 from persistor.fixtures.early import EarlyRead
 from persistor.fixtures.fixture import FixtureData
 from persistor.results import Crashed, Raised, Result, ResultKey, Status, TimedOut
+from persistor.runtimes.cmd import CommandBackend, keep_requests
 from persistor.runtimes.debugging import DEBUGGING
+from persistor.runtimes.interface import ModelFile
 from persistor.runtimes.model_files import TENSORFLOW
 from persistor.runtimes.protocol import StartError
 from persistor.runtimes.registry import load_runtime
@@ -129,6 +131,10 @@ def _debug(case: FixtureOnRuntime, folder: Path) -> Result:
     # There is no search, whose many requests would bury the one that the user wants to look at.
     with DEBUGGING.into(folder):
         replay = case.open()
+        if not isinstance(replay.backend, CommandBackend):
+            runs = map(replay.alone, range(len(replay.stored.fixture.runs)))
+            file = ModelFile.from_graph(replay.subgraph)
+            keep_requests(file, (run.subgraph.inputs for run in runs))
         return with_outside_claims(replay.judge(case.key), _outside(case, replay))
 
 

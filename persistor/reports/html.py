@@ -69,7 +69,7 @@ def html_report(
         counts={badge: counts[badge] for badge in _WORST_FIRST if counts[badge]},
         warned=sum(bool(result.warnings) for result in results),
         conformance=summary.conformance(results, labels, claiming),
-        changes=list(summary.baseline_tables(results, None)),
+        changes=list(summary.baseline_tables(results)),
         board=board,
         details=_scoreboard_details(board),
         labels=labels,

@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from persistor.reports.scoreboard import scoreboard
 from persistor.reports.summary import baseline_tables, conformance, worst_first
 from persistor.reports.tables import (
+    SEE_JSON,
     Cell,
     Span,
     Table,
@@ -59,8 +60,8 @@ def markdown_report(
         failure_headline(results, strict),
     )
     board = [
-        *baseline_tables(results, _ROWS_OF_A_SCOREBOARD),
-        *scoreboard(results, labels).failure_tables(_ROWS_OF_A_SCOREBOARD),
+        *baseline_tables(results),
+        *scoreboard(results, labels).failure_tables(_ROWS_OF_A_SCOREBOARD, SEE_JSON),
     ]
     rooms = _ROOM_FOR_RESULTS, _ROOM_FOR_TENSORS, _ROOM_FOR_MESSAGES
     for_board = [int(room * _SHARE_OF_A_SCOREBOARD) if board else 0 for room in rooms]

@@ -13,7 +13,7 @@ from persistor.errors import listed
 from persistor.reports.conditions import FailureGroup, grouped, untried
 from persistor.reports.matrix import Row, count_cell, runtime_table
 from persistor.reports.shared_failures import SharedFailure, shared_failures
-from persistor.reports.tables import Cell, Span, Table, code
+from persistor.reports.tables import SEE_VERBOSE, Cell, Span, Table, code
 from persistor.reports.wording import Outcome, outcome_of
 from persistor.results import Result
 from persistor.suite.labels import Label
@@ -120,29 +120,28 @@ class Scoreboard:
             rows.append(Row([code(op), *map(_worst_outcome_text, counts)], all_passed))
         return runtime_table("op", self.runtimes, rows, most).shortened(most)
 
-    def failure_tables(self, most: int | None) -> Iterator[Table]:
+    def failure_tables(self, most: int | None, remedy: str = SEE_VERBOSE) -> Iterator[Table]:
         """Yields a table of ops for each outcome, and what they share, with up to `most` rows."""
 
-        def brief(text: str) -> str:
-            return textwrap.shorten(text, _WIDEST_TEXT, placeholder=" ...") if most else text
-
-        for outcome, heading in FAILURES.items():
-            limit = most // 3 if most and outcome in _LESSER else most
-            rows: list[list[Cell]] = [
-                [
-                    code(f.op),
-                    *self._on(f.runtime),
-                    f"{f.count:,} of {f.total:,}",
-                    code(brief(f.text)),
-                ]
-                for f in self.findings
-                if f.outcome == outcome
+        def row(found: ScoreboardFinding) -> list[Cell]:
+            text = (
+                textwrap.shorten(found.text, _WIDEST_TEXT, placeholder=" ...")
+                if most
+                else found.text
+            )
+            return [
+                code(found.op),
+                *self._on(found.runtime),
+                f"{found.count:,} of {found.total:,}",
+                code(text),
             ]
-            if rows:
-                yield Table((), rows, f"{heading}:").shortened(limit)
-            if (shared := self.shared_table([outcome])).rows:
-                title = f"{heading}, by what several ops share:"
-                yield replace(shared, headings=(), title=title).shortened(limit)
+
+        for outcome, title in FAILURES.items():
+            rows = [row(found) for found in self.findings if found.outcome == outcome]
+            by_op = Table(("Op", *self._on(), "Cases", "Which cases"), rows, f"{title}:")
+            shared = replace(self.shared_table([outcome]), title=f"{title}, by what ops share:")
+            limit = most // 3 if most and outcome in _LESSER else most
+            yield from (table.shortened(limit, remedy) for table in (by_op, shared) if table.rows)
 
     def shared_table(self, outcomes: Collection[Outcome] = tuple(FAILURES)) -> Table:
         rows: list[list[Cell]] = [
@@ -155,11 +154,11 @@ class Scoreboard:
             for one in self.shared
             if one.outcome in outcomes
         ]
-        runtime = ["Runtime"] if len(self.runtimes) > 1 else []
-        return Table(("Cases", *runtime, "Ops", "What they share"), rows, style="causes")
+        return Table(("Cases", *self._on(), "Ops", "What they share"), rows, style="causes")
 
-    def _on(self, runtime: str) -> list[Cell]:
-        return [code(runtime)] if len(self.runtimes) > 1 else []
+    def _on(self, runtime: str = "") -> list[str | Span]:
+        """Returns the cell or heading of the runtime's column. A single runtime needs none."""
+        return [code(runtime) if runtime else "Runtime"] if len(self.runtimes) > 1 else []
 
 
 def scoreboard(results: Iterable[Result], labels: Mapping[str, Label]) -> Scoreboard:
@@ -173,7 +172,7 @@ def scoreboard(results: Iterable[Result], labels: Mapping[str, Label]) -> Scoreb
     case_totals, op_totals, findings, shared = {}, {}, list[ScoreboardFinding](), []
     for column, runtime in enumerate(runtimes):
         own = [(result, labels[name]) for (name, on), result in cells.items() if on == runtime]
-        case_totals[runtime] = Counter[str](_counted_as(result) for result, _ in own)
+        case_totals[runtime] = Counter[str](counted_as(result) for result, _ in own)
         op_totals[runtime] = Counter(verdict(row[column]) for row in counts.values() if row[column])
         by_outcome = defaultdict(list)
         for result, label in own:
@@ -191,17 +190,17 @@ def severity(counts: Iterable[Mapping[str, int]]) -> tuple[float, float]:
     """Returns a key that sorts the worst op first, from the op's outcomes on each runtime."""
     broken = lacking = 0.0
     for own in counts:
-        total = _claimed(own) + _EXTRA_CASES
+        total = claimed(own) + _EXTRA_CASES
         broken += sum(weight * own.get(key, 0) for key, weight in _WEIGHTS.items()) / total
         lacking += own.get(Outcome.UNSUPPORTED, 0) / total
     return -broken, -lacking
 
 
-def _claimed(counts: Mapping[str, int]) -> int:
+def claimed(counts: Mapping[str, int]) -> int:
     return sum(counts.values()) - counts.get(Outcome.UNCLAIMED, 0)
 
 
-def _counted_as(result: Result) -> Outcome:
+def counted_as(result: Result) -> Outcome:
     """Returns the column of the totals. A case about a kernel is apart, even if it passes."""
     is_apart = result.is_kernel_behaviour and not result.outside_claims
     return Outcome.KERNEL if is_apart else outcome_of(result)
@@ -217,14 +216,18 @@ def outcome_counts(cases: Iterable[CaseResults]) -> list[dict[str, int]]:
     return [{key: counts[key] for key in OUTCOMES if key in counts} for counts in columns]
 
 
+def worst_outcome(counts: Mapping[str, int]) -> str:
+    """Returns the worst outcome. Cases that are counted apart matter only if there is no other."""
+    present = [outcome for outcome in OUTCOMES if outcome in counts]
+    return next((outcome for outcome in present if outcome not in _APART), present[0])
+
+
 def verdict(counts: Mapping[str, int]) -> str:
     """Returns an op's overall result: the worst outcome in `counts`, or `partial`.
 
-    `partial` means that some of the op's cases pass and the others are unsupported. Cases
-    that are counted apart matter only if the op has no others.
+    `partial` means that some of the op's cases pass and the others are unsupported.
     """
-    present = [outcome for outcome in OUTCOMES if outcome in counts]
-    worst = next((outcome for outcome in present if outcome not in _APART), present[0])
+    worst = worst_outcome(counts)
     is_partial = worst == Outcome.UNSUPPORTED and Outcome.PASSED in counts
     return _PARTLY_UNSUPPORTED if is_partial else worst
 
@@ -264,5 +267,5 @@ def _worst_outcome_text(counts: Mapping[str, int]) -> str:
     """Returns how many cases have the worst outcome in `counts`, such as `3/37 wrong`."""
     if not counts:
         return "-"
-    worst = next(iter(counts))
-    return f"{counts[worst]:,}/{sum(counts.values()):,} {OUTCOMES[worst]}"
+    worst = worst_outcome(counts)
+    return f"{counts[worst]:,}/{claimed(counts) or counts[worst]:,} {OUTCOMES[worst]}"

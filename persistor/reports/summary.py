@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from persistor.divergence.expectations import SinceBaseline, Trend
 from persistor.errors import listed
@@ -89,9 +90,10 @@ def _counted_apart(outside: Sequence[Result], kernel: Sequence[Result]) -> Itera
         )
 
 
-def baseline_tables(results: Sequence[Result], most: int | None) -> Iterator[Table]:
+def baseline_tables(results: Sequence[Result]) -> Iterator[Table]:
     """Yields a table each for the regressions, the new fixtures that fail, and the fixes."""
     titles = {Trend.REGRESSED: "Regressed", Trend.NEW: "New and failing", Trend.FIXED: "Fixed"}
+    headings = ("Cases", "Change", "Runtime", "Fixtures")
     for trend, title in titles.items():
         alike = defaultdict(list)
         for result in results:
@@ -104,7 +106,7 @@ def baseline_tables(results: Sequence[Result], most: int | None) -> Iterator[Tab
         ]
         if rows:
             total = sum(map(len, alike.values()))
-            yield Table((), rows, f"{title} since the baseline: {total:,}").shortened(most)
+            yield Table(headings, rows, f"{title} since the baseline: {total:,}")
 
 
 def baseline_text(results: Sequence[Result]) -> str:
@@ -143,8 +145,9 @@ def terminal_scoreboard(
         blocks += [others.op_table(rows).shortened(most), others.totals_table()]
     if (board := scoreboard(results, labels)).ops:
         blocks += [board.op_table(rows)] if len(board.runtimes) > 1 else []
-        blocks += [*board.failure_tables(most), *board.totals_tables()]
-    blocks += baseline_tables(results, most)
+        blocks += [replace(table, headings=()) for table in board.failure_tables(most)]
+        blocks += board.totals_tables()
+    blocks += [replace(table, headings=()).shortened(rows) for table in baseline_tables(results)]
     for runtime, (headline, apart) in conformance(results, labels, claiming).items():
         blocks.append(Paragraph(f"{runtime} {headline}.\n{apart}".rstrip()))
     return as_text(blocks)

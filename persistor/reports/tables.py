@@ -18,6 +18,7 @@ _WIDEST_COLUMN = 56
 _LONGEST_NAME, _LONGEST_LINE, _MOST_LINES = 120, 400, 15
 # In bytes. A comment on GitHub may have 65,536 characters.
 _MARKDOWN_ROOM = 58_000
+SEE_VERBOSE, SEE_JSON = "-v lists them", "`--json` has them all"
 
 
 @dataclass(frozen=True)
@@ -48,11 +49,11 @@ class Table:
     """A sentence below the table, such as how many rows were left out."""
     style: str = ""
 
-    def shortened(self, most: int | None) -> Self:
+    def shortened(self, most: int | None, remedy: str = SEE_VERBOSE) -> Self:
         """Returns the table with only its first `most` rows, and a note about the others."""
         if most is None or len(self.rows) <= most:
             return self
-        note = f"{len(self.rows) - most:,} more; -v lists them"
+        note = f"{len(self.rows) - most:,} more; {remedy}"
         return replace(self, rows=self.rows[:most], note=note)
 
 
@@ -173,7 +174,7 @@ def fitting(parts: Iterable[str], room: int) -> list[str]:
 
 
 def left_out(count: int, what: str) -> str:
-    return f"{count:,} more {what} are left out; `--json` has them all." if count else ""
+    return f"{count:,} more {what} are left out; {SEE_JSON}." if count else ""
 
 
 def _code_span(text: str) -> str:

@@ -161,7 +161,8 @@ def failure_headline(results: Sequence[Result], strict: bool) -> str | None:
     if all(result.status is Status.SKIPPED for result in results):
         return "No fixture was looked at"
     bad = sum(result.is_bad(strict) for result in results)
-    return f"{bad:,} of {len(results):,} did not pass" if bad else None
+    claimed = sum(not result.outside_claims for result in results)
+    return f"{bad:,} of {claimed:,} did not pass" if bad else None
 
 
 def tensor_row(tensor: TensorResult) -> list[str | Span]:

@@ -15,7 +15,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -140,10 +140,12 @@ def narrowed_here(
     return {wide: narrow for wide, narrow in declared.items() if wide in used}
 
 
-def keep_request(file: ModelFile, feeds: Arrays, run: int) -> None:
-    """Writes the files that a command would get, so that `--debug` has them for a function too."""
+def keep_requests(file: ModelFile, runs: Iterable[Arrays]) -> None:
+    """Writes the files that a command would get, so that `--debug` has them for any runtime."""
     with _new_folder() as folder:
-        _write_request(folder, _write_graph(folder, file), feeds, file.outputs, run)
+        graph = _write_graph(folder, file)
+        for run, feeds in enumerate(runs):
+            _write_request(folder, graph, feeds, file.outputs, run)
 
 
 def _new_folder() -> contextlib.AbstractContextManager[Path]:

@@ -16,8 +16,7 @@ import numpy as np
 
 from persistor.errors import ModelError, PersistorError, UsageError, describe, listed
 from persistor.runtimes.causes import NoteKind
-from persistor.runtimes.cmd import keep_request, narrowed_here
-from persistor.runtimes.debugging import DEBUGGING
+from persistor.runtimes.cmd import narrowed_here
 from persistor.runtimes.interface import Backend, ModelFile, Session
 from persistor.runtimes.protocol import AnswerError, Folded, Reply, StartError, UnsupportedError
 from persistor.tensors import Arrays, as_array, find_name
@@ -99,8 +98,6 @@ class _FunctionSession(Session):
         if file.source and not (self._runs and self._counts_runs):
             self._model = file.source.graph.copy()
         run = partial(importer.run, run=self._runs) if self._counts_runs else importer.run
-        if DEBUGGING.folder and file.source:
-            keep_request(file, feeds, self._runs)
         self._runs += 1
         copies = {name: np.array(values) for name, values in feeds.items()}
         returned = self._call(run, self._model, copies, list(file.outputs))

@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -68,7 +69,8 @@ def _read(path: Path) -> str:
 
 
 def _name(node: YamlNode) -> str:
-    if (name := node.text()) == TENSORFLOW or not _NAME.fullmatch(name):
+    name = unicodedata.normalize("NFC", node.text())
+    if name == TENSORFLOW or not _NAME.fullmatch(name):
         raise node.error(
             f"the importer cannot be called '{name[:80]}'. Choose a name other than {TENSORFLOW}, "
             "of up to 80 letters, digits, spaces, dots and hyphens."

@@ -5,6 +5,7 @@ from persistor.divergence.expectations import (
     DiffersFromListed,
     ListedButPasses,
     ListedForOtherRuntime,
+    MisspeltClaim,
     NothingClaimed,
     SinceBaseline,
     Trend,
@@ -53,6 +54,14 @@ def _nothing_claimed(_: NothingClaimed) -> str:
     return (
         "no fixture is within the importer's claims, so this run tests nothing. Check the keys "
         "`ops` and `dtypes` in the importer's file."
+    )
+
+
+@words
+def _misspelt_claim(cause: MisspeltClaim) -> str:
+    return (
+        f"{cause.runtime} claims the op '{cause.written}', which no fixture has. Did you mean "
+        f"'{cause.nearest}'? If so, correct it under `ops` in the importer's file."
     )
 
 

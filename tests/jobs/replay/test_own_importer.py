@@ -77,7 +77,9 @@ def test_only_fixtures_within_the_claims_decide(persistor):
 
 def test_run_with_nothing_claimed_fails(persistor):
     fixtures("sin")
-    run = persistor(*describe("ops: [Cos]"))
+    run = persistor(*describe("ops: [Cos, Sinn]"))
+    assert "claims the op 'Sinn', which no fixture has. Did you mean 'Sin'?" in run.err
+    assert "'Cos'" not in run.err
     assert run.status == 1 and "no fixture is within the importer's claims" in run.out
 
 
