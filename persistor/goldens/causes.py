@@ -17,6 +17,8 @@ class Freshness(Enum):
     STALE = auto()
     UNVERIFIED = auto()
     """An earlier release wrote the record, and did not hash every file that the model reads."""
+    EARLIER_RELEASE = auto()
+    """An earlier release stored one run, and nothing behind the outputs."""
     OTHER_TOLERANCE = auto()
     CURRENT = auto()
 
@@ -82,6 +84,41 @@ class RecordRewritten(Cause):
     has_new_tolerance: bool = False
     has_new_hashes: bool = False
     lost_private_text: bool = False
+
+
+@dataclass(frozen=True)
+class Strengthened(Cause):
+    """A golden of an earlier release got more runs, or the tensors behind its outputs."""
+
+    runs: int
+    behind: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class RunsChanged(Cause):
+    """Two versions of a golden differ in their number of runs, or in their default ranges."""
+
+    old: int
+    new: int
+    compared: int
+    """How many runs, from the first on, could be compared."""
+
+
+@dataclass(frozen=True)
+class FirstChangedRun(Cause):
+    run: int
+    runs: int
+    range: str
+    """The name of the run's default range. It is empty if the entry gives the inputs."""
+
+
+@dataclass(frozen=True)
+class FeedsAnEnd(Cause):
+    """The failed `tensor` is no output. It feeds an op of type `op` that leads to `output`."""
+
+    tensor: str
+    output: str
+    op: str
 
 
 class Note(Enum):
@@ -172,6 +209,8 @@ class TensorChange(Cause):
     max_abs: float = 0.0
     max_rel: float = 0.0
     is_finite: bool = True
+    run: int | None = None
+    """The run that these figures are from, if the golden has several."""
 
 
 @dataclass(frozen=True)

@@ -3,19 +3,23 @@
 `generate`, `check`, `diff` and the pytest plugin all use `GoldenDiff` for this.
 """
 
-import contextlib
 import functools
-import hashlib
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from persistor.compare import Tolerance, ToleranceOverride, compare_tensor, worst_by_name
+from persistor.compare import Pool, Tolerance, ToleranceFor, ToleranceOverride, failures, fit_to_runs, worst_by_name
+from persistor.compare.causes import MOST_EXAMPLES
+from persistor.fixtures.fixture import Run, tolerance_of
+from persistor.goldens.behind import aligned, looks_behind, pair_up, with_behind, with_ties_forgiven
+from persistor.goldens.causes import FeedsAnEnd, FirstChangedRun, RunsChanged
+from persistor.inputs.ranges import FIRST_RANGE
 from persistor.compare.differences import measure
 from persistor.compare.tolerance import BOUNDS, EXACT, NO_OVERRIDE
 from persistor.errors import FixtureError
@@ -87,22 +91,93 @@ class GoldenDiff:
 
     @functools.cached_property
     def tensors(self) -> tuple[TensorResult, ...]:
-        """A result for each tensor in the old or new golden. A tensor missing from either fails."""
-        old, new = self.old.fixture, self.new.fixture
-        tolerances = old if self.uses_old_tolerances else new
-        # `check` passes the stored inputs as the new ones too, and they may be large.
-        inputs = {name: v for name, v in old.inputs.items() if v is not new.inputs.get(name)}
-        outputs = {**new.predictions, **new.intermediates}
-        parts = [(old.predictions, new.predictions), (old.intermediates, outputs)]
-        found = [
-            *compare_parts(tolerances, parts, self.override, self.evidence),
-            *compare_inputs(tolerances, inputs, new.inputs, self.override, self.evidence),
+        """A result for each tensor in the old or new golden. A tensor missing from either fails.
+
+        It is the result of the first run in which the tensor failed, or else of its worst run.
+        """
+        worst: dict[str, TensorResult] = {}
+        for result in itertools.chain.from_iterable(self.by_run):
+            known = worst.get(result.name)
+            if known is None or (known.passed and _badness(result) > _badness(known)):
+                worst[result.name] = result
+        return tuple(worst.values())
+
+    @functools.cached_property
+    def by_run(self) -> list[tuple[TensorResult, ...]]:
+        """The results for each item of `runs`. Those that concern all runs are with the first."""
+        found: list[tuple[TensorResult, ...]] = []
+        pool, wants_evidence = Pool(), self.evidence
+        for number in range(len(self.runs)):
+            results = self._compare_run(number, pool, wants_evidence)
+            wants_evidence &= all(result.passed for result in results)
+            if self.old.fixture.later_runs:
+                results = tuple(replace(result, run=number) for result in results)
+            found.append(results)
+        if not found:
+            return found
+        then, now = map(_arrays, self.runs[0])
+        lost = self.old.unreadable.items()
+        general = [TensorResult(name, False, cause=Unreadable(error)) for name, error in lost]
+        general += [TensorResult(n, False, cause=NotInGolden()) for n in now if n not in then]
+        return [worst_by_name([*found[0], *pool.results(), *general]), *found[1:]]
+
+    @functools.cached_property
+    def runs(self) -> list[tuple[Run, Run]]:
+        """The old and the new version of each run that both goldens have.
+
+        Of the tensors behind the outputs, they hold those that are compared, by their old names.
+        """
+        old, new = ([side.fixture, *side.fixture.later_runs] for side in (self.old, self.new))
+        now = self.new.provenance.ranges
+        then = self.old.provenance.ranges or (now and (FIRST_RANGE,))
+        runs = []
+        for number, pair in enumerate(zip(old, new, strict=False)):
+            if then and now and then[number % len(then)] != now[number % len(now)]:
+                break
+            runs.append(self._with_behind_paired(*pair))
+        return runs
+
+    @functools.cached_property
+    def behind(self) -> dict[str, str]:
+        """Maps the old name of each compared tensor behind an output to its new name."""
+        then, now = self.old.provenance.behind, self.new.provenance.behind
+        pairs = pair_up(then, self.old.fixture.intermediates, now, self.new.fixture.intermediates)
+        return {n: to for n, to in pairs.items() if looks_behind(self._written(then[n].output))}
+
+    @functools.cached_property
+    def tolerances(self) -> list[ToleranceFor]:
+        """The tolerances for each item of `runs`."""
+        behind, old = self.old.provenance.behind, self.old.fixture
+        stored = zip([old, *old.later_runs], self.runs, strict=False)
+        goldens = [{**all_outputs(whole), **all_outputs(run)} for whole, (run, _) in stored]
+        logits = {end.output: name for name, end in behind.items()}
+        return fit_to_runs(with_behind(self._written, behind), goldens, old.inputs, logits)
+
+    def run_changes(self) -> list[RunsChanged]:
+        """Returns a cause if one golden has runs that the other lacks, or else []."""
+        old, new = (1 + len(side.fixture.later_runs) for side in (self.old, self.new))
+        return [] if old == new == len(self.runs) else [RunsChanged(old, new, len(self.runs))]
+
+    @property
+    def is_upgrade(self) -> bool:
+        """Whether the old golden is from a release that had no runs, and the new one is not."""
+        is_older = self.old.provenance.ranges is None and self.new.provenance.ranges is not None
+        return is_older and not self.old.fixture.later_runs and bool(self.runs)
+
+    def failure_causes(self, tensors: Iterable[TensorResult]) -> tuple[Cause, ...]:
+        """Returns the causes that describe the failed `tensors`, and say where they are."""
+        failed = sorted((t for t in tensors if not t.passed), key=lambda t: t.run or 0)
+        ends, ranges = self.old.provenance.behind, self.old.provenance.ranges
+        causes: list[Cause] = [*failures(failed)]
+        causes += [
+            FeedsAnEnd(t.name, ends[t.name].output, ends[t.name].op)
+            for t in failed[:MOST_EXAMPLES]
+            if t.name in self.behind
         ]
-        for name, error in self.old.unreadable.items():
-            found.append(TensorResult(name, False, cause=Unreadable(error)))
-        added = (name for name in self._arrays[1] if name not in self._arrays[0])
-        found += [TensorResult(name, False, cause=NotInGolden()) for name in added]
-        return worst_by_name(found)
+        if failed and (run := failed[0].run) is not None:
+            count = 1 + len(self.old.fixture.later_runs)
+            causes.append(FirstChangedRun(run, count, ranges[run % len(ranges)] if ranges else ""))
+        return tuple(causes)
 
     @property
     def failures(self) -> tuple[TensorResult, ...]:
@@ -113,13 +188,13 @@ class GoldenDiff:
         """The failed tensors that exist in both the old and the new golden."""
         old, new = self.old.fixture, self.new.fixture
         removed = old.predictions.keys() - new.predictions.keys()
-        stored = {*self._arrays[0], *self.old.unreadable} - removed
-        return tuple(t for t in self.failures if t.name in stored and t.name in self._arrays[1])
+        stored, made = {*_arrays(old), *self.old.unreadable} - removed, {*_arrays(new), *self.behind}
+        return tuple(t for t in self.failures if t.name in stored and t.name in made)
 
     @property
     def outputs_and_failures(self) -> tuple[TensorResult, ...]:
         """The results for all outputs, and for any other tensors that failed."""
-        outputs = all_outputs(self.old.fixture)
+        outputs = all_outputs(self.old.fixture).keys() - self.behind
         return tuple(t for t in self.tensors if t.name in outputs or not t.passed)
 
     @functools.cached_property
@@ -128,11 +203,15 @@ class GoldenDiff:
         then, now = self.old.provenance, self.new.provenance
         shared = [name for name in now.fingerprints if name in then.fingerprints]
         touched = [name for name in shared if then.fingerprints[name] != now.fingerprints[name]]
+        state = set(self.new.fixture.state.values())
+        outputs = [name for name in shared if name in self.new.fixture.predictions]
+        # Through the state, a change reaches every output of the later runs.
+        touched = [name for name in outputs if name in touched or state.intersection(touched)]
         libraries = environment_changes(then.environment, now.environment)
         return replace(
             source_changes(then, now) if then.recipe and now.recipe else Changes(),
             touched=tuple(touched),
-            untouched=tuple(name for name in shared if name not in touched),
+            untouched=tuple(name for name in outputs if name not in touched),
             environment=tuple(libraries) if then.environment and now.environment else (),
         )
 
@@ -156,10 +235,10 @@ class GoldenDiff:
     def tolerance_changes(self) -> list[ToleranceChanged]:
         names = defaultdict(list)
         for name, then in self.old.fixture.tolerances.items():
-            if name in self._arrays[1]:
+            if name in all_outputs(self.new.fixture) and name not in self.old.provenance.behind:
                 names[then, self.new.fixture.tolerances.get(name, Tolerance())].append(name)
         return [
-            ToleranceChanged(tuple(tensors), then, now, _is_weaker(then, now))
+            ToleranceChanged(tuple(tensors), then, now, now.is_weaker_than(then))
             for (then, now), tensors in names.items()
             if then != now
         ]
@@ -171,31 +250,41 @@ class GoldenDiff:
         added = tuple(glob for glob in now.get("allow_weak", ()) if glob not in before)
         return [WeakOutputsAllowed(added)] if then and added and "*" not in before else []
 
-    def drift(self, spec: FixtureSpec, sources: Sources) -> tuple[TensorResult, ...]:
-        """Returns the tensors that moved although the user changed nothing that explains it.
+    def _written(self, name: str) -> Tolerance:
+        side = self.old if self.uses_old_tolerances else self.new
+        return tolerance_of(side.fixture, name, self.override)
 
-        `sources` are today's versions of the files that the old golden was made from.
-        """
-        edit = _Edit(self, spec, sources)
-        return tuple(
-            tensor
-            for tensor in self.moved
-            if not (
-                edit.explains_input(tensor.name)
-                if tensor.name in self.new.fixture.inputs
-                else edit.explains_output(tensor.name)
-            )
-        )
+    def _with_behind_paired(self, old: Run, new: Run) -> tuple[Run, Run]:
+        ends, new_ends = self.old.provenance.behind, self.new.provenance.behind
+        then = {n: values for n, values in old.intermediates.items() if n not in ends}
+        now = {n: values for n, values in new.intermediates.items() if n not in new_ends}
+        for name, new_name in self.behind.items():
+            golden, actual = old.intermediates[name], new.intermediates[new_name]
+            then[name], now[name] = aligned(golden, actual, ends[name].axis)
+        return Run(old.inputs, old.predictions, then), Run(new.inputs, new.predictions, now)
 
-    @functools.cached_property
-    def _arrays(self) -> list[dict[str, np.ndarray]]:
-        """Two dicts of all tensors by name: the old golden's, and then the new golden's."""
-        return [
-            {**side.fixture.inputs, **all_outputs(side.fixture)} for side in (self.old, self.new)
-        ]
+    def _compare_run(self, number: int, pool: Pool, evidence: bool) -> tuple[TensorResult, ...]:
+        (old, new), tolerance_for = self.runs[number], self.tolerances[number]
+        fixture = (self.old if self.uses_old_tolerances else self.new).fixture
+        outputs = {**new.predictions, **new.intermediates}
+        parts = [(old.predictions, new.predictions), (old.intermediates, outputs)]
+        found = compare_parts(fixture, parts, NO_OVERRIDE, evidence, tolerance_for, pool=pool)
+        ends = self.old.provenance.behind
+        by_default = {n: ends[n] for n in self.behind if tolerance_for(ends[n].output) == Tolerance()}
+        found = with_ties_forgiven(found, by_default, old.predictions)
+        # `check` passes the stored inputs as the new ones too, and they may be large. A state input
+        # of a later run is an output, and has been compared.
+        inputs = {
+            name: values
+            for name, values in old.inputs.items()
+            if values is not new.inputs.get(name) and not (number and name in fixture.state)
+        }
+        if inputs:
+            found += compare_inputs(fixture, inputs, new.inputs, self.override, evidence)
+        return worst_by_name(found)
 
     def _measure(self, result: TensorResult) -> TensorChange:
-        old, new = (arrays.get(result.name) for arrays in self._arrays)
+        old, new = (_arrays(run).get(result.name) for run in self.runs[result.run or 0])
         if old is None or new is None:
             is_unknown = result.name in self.old.unreadable
             change = Change.REMOVED if new is None else Change.ADDED
@@ -218,7 +307,16 @@ class GoldenDiff:
             max_abs=(found.max_abs or 0.0) if has_size else 0.0,
             max_rel=found.max_rel or 0.0,
             is_finite=not math.isinf(found.worst_excess),
+            run=result.run,
         )
+
+
+def _arrays(run: Run) -> dict[str, np.ndarray]:
+    return {**run.inputs, **all_outputs(run)}
+
+
+def _badness(result: TensorResult) -> tuple[bool, float]:
+    return not result.passed, result.max_abs or 0.0
 
 
 def source_changes(then: Provenance, now: Provenance) -> Changes:
@@ -238,137 +336,3 @@ def source_changes(then: Provenance, now: Provenance) -> Changes:
 def _changed_labels(then: Digests, now: Digests, groups: list[str]) -> tuple[str, ...]:
     old, new = ({k: v for g in groups for k, v in side.get(g, {}).items()} for side in (then, now))
     return tuple(label for label in {**old, **new} if old.get(label) != new.get(label))
-
-
-def _is_weaker(then: Tolerance, now: Tolerance) -> bool:
-    """Returns whether the tolerance `now` may accept values that `then` rejects. True if unsure."""
-    if not then.reads_values:
-        return now.any_dtype and not then.any_dtype
-    if any(getattr(now, key) > getattr(then, key) for key in BOUNDS):
-        return True
-    old, new = dict(then.options), dict(now.options)
-    if now.compare == "values":  # No comparison is stricter.
-        return now.any_dtype and not then.any_dtype
-    if "min" in old and "min" in new and now.setting("min", 0.0) >= then.setting("min", 0.0):
-        del old["min"], new["min"]
-    if not now.any_dtype:
-        old.pop("dtype", None)
-    return (then.compare, old) != (now.compare, new)
-
-
-class _Edit:
-    """What the user changed on purpose since a golden was made.
-
-    An output must keep its values if its inputs were not edited, and either its fingerprint or
-    the model's files are the same.
-    """
-
-    def __init__(self, diff: GoldenDiff, spec: FixtureSpec, sources: Sources) -> None:
-        self._old, self._new, self._spec = diff.old, diff.new, spec
-        then = diff.old.provenance
-        self._changes = source_changes(then, replace(diff.new.provenance, sources=sources.digests))
-        self._has_same_libraries = not diff.changes.environment
-        self._edited_model, self._edited_inputs = (
-            {label for label in labels if sources.is_edited(label, then.sources)}
-            for labels in (self._changes.model_files, self._changes.input_files)
-        )
-        lost = diff.old.unreadable.keys() - all_outputs(diff.new.fixture).keys()
-        self._old_inputs = {*diff.old.fixture.inputs, *lost}
-
-    def explains_input(self, name: str) -> bool:
-        old, values = self._old.fixture.inputs.get(name), self._new.fixture.inputs[name]
-        if name not in self._old_inputs or (old is not None and old.shape != values.shape):
-            return True
-        if old is not None and compare_tensor(name, old, values, EXACT).passed:
-            return False
-        then, now = (_rule(side.provenance.recipe or {}, name) for side in (self._old, self._new))
-        return (
-            self._changes.has_no_entry
-            or (isinstance(self._spec.model, GeneratedGraph) and self._has_changed("model"))
-            or (old is not None and old.dtype != values.dtype)
-            or repr(then) != repr(now)
-            or ((now is None or "random" in now) and self._has_changed("seed", "name"))
-            or self._reads_edited_file(now)
-        )
-
-    def explains_output(self, name: str) -> bool:
-        fingerprint, needed = self._new.fingerprint(name)
-        inputs, stored = self._new.fixture.inputs, self._old.provenance.fingerprints
-        fed = [tensor for tensor in needed if tensor in inputs]
-        # An input that is no longer fed has gone back to its default value.
-        dropped = [tensor for tensor in needed if tensor in self._old_inputs - inputs.keys()]
-        if dropped or any(map(self.explains_input, fed)):
-            return True
-        is_rewired = stored.get(name, fingerprint) != fingerprint
-        keys = [key for key in MODEL_KEYS if key != "seed" or isinstance(self._spec.model, Builder)]
-        if not (self._edited_model or self._has_changed(*keys)):
-            return is_rewired and self._old_inputs != inputs.keys()
-        if is_rewired or name not in stored:
-            return True
-        # A fingerprint cannot tell a - b from b - a, or see files and code that the graph uses.
-        opened = self._old.provenance.sources.get(OPENED, {})
-        has_edited_data = any(f in opened and not f.endswith(".py") for f in self._edited_model)
-        is_blind = len(fed) > 1 or bool(self._spec.depends) or self._spec.trust or has_edited_data
-        return is_blind and self._has_same_libraries
-
-    def _has_changed(self, *keys: str) -> bool:
-        return self._changes.has_no_entry or any(key in self._changes.entry_keys for key in keys)
-
-    def _reads_edited_file(self, rule: Mapping[str, Any] | None) -> bool:
-        if rule is None or "value" in rule:
-            return False
-        named = {*rule.get("image", ()), *rule.get("audio", ()), rule.get("file")} - {None}
-        # A label ends in primes if two absolute paths have the same file name.
-        return any(not named or label.rstrip("'") in named for label in self._edited_inputs)
-
-
-def _rule(entry: Mapping[str, Any], name: str) -> Mapping[str, Any] | None:
-    """Returns the rule that makes the input `name`, or all of the rules if none has that name."""
-    rules: dict[str, dict[str, Any]] | None = entry.get("inputs")
-    if rules is None:
-        return None
-    if written := next((key for key in rules if find_name(key, [name])), None):
-        return rules[written]
-    return {"random" if any("random" in rule for rule in rules.values()) else "unknown": rules}
-
-
-def salvage(folder: Path, record: Record | None, new: FixtureData, *, restores: bool) -> Golden:
-    """Reads as much as possible of a stored golden, which may be damaged.
-
-    With `restores`, a tensor of `new` replaces a damaged file if it has the recorded hash.
-    """
-    arrays: dict[Role, dict[str, np.ndarray]] = {role: {} for role in Role}
-    unreadable = {}
-    for tensor in _stored_tensors(folder, record):
-        fresh = arrays_of(new, tensor.role)
-        name = next((name for name in tensor.names if name in fresh), tensor.names[0])
-        values = fresh.get(name)
-        try:
-            if values is None or not (
-                restores and record and _is_recorded(folder, record, tensor, values)
-            ):
-                values = tensor.read(None if values is None else values.dtype)
-            arrays[tensor.role][name] = values
-        except (FixtureError, OSError) as error:
-            unreadable[name] = str(error)
-    fixture = FixtureData(arrays[Role.INPUT], arrays[Role.PREDICTION], arrays[Role.INTERMEDIATE])
-    return Golden(fixture, record.provenance if record else Provenance(), unreadable=unreadable)
-
-
-def _stored_tensors(folder: Path, record: Record | None) -> Iterator[StoredTensor]:
-    with contextlib.suppress(FixtureError):  # The folder holds no tensors.
-        yield from StoredFixture(folder, record).tensors()
-
-
-def _is_recorded(folder: Path, record: Record, tensor: StoredTensor, values: np.ndarray) -> bool:
-    if tensor.dtype != values.dtype:
-        return False
-    stem = stem_of(tensor.path.relative_to(folder).as_posix())
-    is_binary = "storage" in (record.provenance.recipe or {})
-    for file, chunks in encode_tensor(stem, tensor.role, values, is_binary).items():
-        digest = hashlib.sha256()
-        for chunk in chunks:
-            digest.update(chunk)
-        if digest.hexdigest() != record.files.get(file):
-            return False
-    return True

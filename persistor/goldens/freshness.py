@@ -34,7 +34,7 @@ from persistor.goldens.sources import (
     runs_code,
 )
 from persistor.manifest.loading import Manifest, read_manifest, read_manifest_text
-from persistor.manifest.spec import Download, FixtureSpec, ImageInput, upgraded_description
+from persistor.manifest.spec import Download, FixtureSpec, GeneratedGraph, ImageInput, upgraded_description
 from persistor.results import Cause, Raised, Result, ResultKey, Status
 
 _EARLIER_RELEASE = Owner("generate")
@@ -79,7 +79,9 @@ def assess(spec: FixtureSpec, sources: Sources, store: Store) -> Assessment:
     sources = _with_recorded_files(spec, sources, record.provenance, store)
     changes = source_changes(record.provenance, Provenance(spec.describe(), sources.digests))
     tolerance_for = spec.tolerances(record.provenance.output_names)
-    pairs = [(t.tolerance, tolerance_for(t.name)) for t in record.tensors if t.tolerance]
+    # The tolerance of a tensor behind an output follows from that output's tolerance.
+    tensors = [tensor for tensor in record.tensors if tensor.name not in record.provenance.behind]
+    pairs = [(t.tolerance, tolerance_for(t.name)) for t in tensors if t.tolerance]
     changed = [(then, now) for then, now in pairs if then != now]
     # Under `compare: shape`, the values were never tested for randomness.
     if any(then.reads_values != now.reads_values for then, now in changed):
@@ -90,6 +92,8 @@ def assess(spec: FixtureSpec, sources: Sources, store: Store) -> Assessment:
         return Assessment(Freshness.STALE, sources, record, replace(changes, damage=tuple(damage)))
     if _needs_one_run(spec, sources, record):
         return Assessment(Freshness.UNVERIFIED, sources, record)
+    if record.provenance.ranges is None and not isinstance(spec.model, GeneratedGraph):
+        return Assessment(Freshness.EARLIER_RELEASE, sources, record)
     return Assessment(Freshness.OTHER_TOLERANCE if changed else Freshness.CURRENT, sources, record)
 
 
@@ -211,7 +215,7 @@ class SharedFolder:
         if record.owner != _EARLIER_RELEASE:
             return replace(store, overwrite=not other and self._took_over_from(record.owner, spec))
         # If the entry and its tolerances are the same, both manifests want the same golden.
-        differs = found.changes.entry_keys or found.freshness is Freshness.OTHER_TOLERANCE
+        differs = found.changes.entry_keys or _has_other_bounds(spec, record)
         if other and (differs or (found.changes.is_stale and other.parent != self._path.parent)):
             raise OverwriteError(
                 f"{shown(other)} also has an entry '{spec.name}', and the stored golden may be "
@@ -283,6 +287,17 @@ class SharedFolder:
     def _lists(self, path: Path, name: str) -> bool:
         entries = self._entries_of(path)
         return any(part in entries for part in (name, *map(str, PurePosixPath(name).parents)))
+
+
+def _has_other_bounds(spec: FixtureSpec, record: Record) -> bool:
+    """Returns whether the entry's tolerances differ from those that an earlier release stored."""
+    tolerance_for = spec.tolerances(record.provenance.output_names)
+    pairs = ((t.tolerance, tolerance_for(t.name)) for t in record.tensors if t.tolerance)
+    # That release wrote its default rtol and atol into the record.
+    return any(
+        then != replace(now, rtol=now.fixed_bounds()[0], atol=now.fixed_bounds()[1])
+        for then, now in pairs
+    )
 
 
 def _entries_of(path: Path) -> set[str]:

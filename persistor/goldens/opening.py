@@ -1,4 +1,4 @@
-"""Opens the model that a spec names, and makes its inputs. This runs in a worker.
+"""Opens the model that a spec names. This runs in a worker.
 
 The cases of one entry share the open model, and what was found out about its graph.
 """
@@ -12,9 +12,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from persistor.compare import ToleranceFor, compare_all
+from persistor.compare import ToleranceFor, compare_all, fit_to_runs
 from persistor.errors import InputError, ModelError, PersistorError, listed
 from persistor.execution.session import GraphRunner
+from persistor.fixtures.fixture import Run, all_outputs
+from persistor.goldens.feeds import errors_at, feeds_of, state_names
 from persistor.goldens.opened_files import OpenedFiles, restart_if_reads_are_cached
 from persistor.goldens.sources import MODEL, REACHED, Sources, project_folder, runs_code
 from persistor.graphdef.effects import leaves_state, random_nodes
@@ -22,6 +24,7 @@ from persistor.graphdef.fingerprint import Fingerprint, fingerprint_tensors
 from persistor.graphdef.graph import Graph
 from persistor.graphdef.interface import check_output_sizes as refuse_huge_outputs
 from persistor.graphdef.outlines import external_weight_bytes
+from persistor.graphdef.state import state_pairs
 from persistor.graphdef.tensorflow import GraphDef
 from persistor.inputs.making import make_input
 from persistor.manifest.spec import Builder, FixtureSpec, GeneratedGraph, RandomInput
@@ -34,6 +37,8 @@ from persistor.user_code import load_object, user_fault
 from persistor.workers.leftovers import HISTORY
 
 _SEED_RANGE = 2**31
+# A state that the frozen graph carries wrongly shows within the first few runs.
+_RUNS_VERIFIED = 16
 
 
 @dataclass(frozen=True)
@@ -53,7 +58,7 @@ class GraphAnalysis:
         self._facts: dict[Hashable, _GraphFacts] = {}
         self._runners: dict[Hashable, GraphRunner] = {}
         self._bounded: set[Hashable] = set()
-        self._verified: dict[Hashable, tuple[Cause, ...]] = {}
+        self._verified: set[Hashable] = set()
 
     @classmethod
     def of(cls, frozen: FrozenGraph) -> "GraphAnalysis":
@@ -74,34 +79,35 @@ class GraphAnalysis:
             self._bounded.add(key)
 
     def verify(
-        self, inputs: Arrays, golden: Arrays, tolerance_for: ToleranceFor
+        self, runs: Sequence[Run], names: Sequence[str], tolerance_for: ToleranceFor
     ) -> tuple[Cause, ...]:
-        """Raises ModelError unless the frozen graph reproduces `golden`. Returns the repairs made.
+        """Raises ModelError unless the frozen graph reproduces the tensors `names` in `runs`.
 
-        Without branches and loops, inputs of the same shapes run the same ops. Such a graph is
-        therefore verified only once for each set of shapes.
+        Returns the repairs made. Without branches, loops and state, inputs of the same shapes run
+        the same ops. Such a graph is therefore verified only once for each set of shapes.
         """
-        if (key := _by_shapes(inputs, list(golden))) in self._verified:
-            return self._verified[key]
-        runner = self._runner(inputs, list(golden))
-        results = compare_all(golden, runner.run(inputs, list(golden)), tolerance_for)
-        if failed := [result for result in results if not result.passed]:
-            sizes = (f"'{r.name}' ({r.mismatched:,} values differ)" for r in failed)
-            raise ModelError(
-                f"the frozen graph does not give what the model itself computed for "
-                f"{listed(sizes, 3)}. Loosen the entry's tolerance, or set `store_graph: false`."
-            )
-        if not self.graph.functions and all(node.op != "Switch" for node in self.graph):
-            self._verified[key] = tuple(runner.repairs)
+        fed, graph = runs[0].inputs, self.graph
+        is_plain = not (graph.functions or state_pairs(graph) or any(n.op == "Switch" for n in graph))
+        if (key := (frozenset(fed), tuple(names))) not in self._runners:
+            self._runners[key] = GraphRunner(graph, [*fed, *names])
+        runner = self._runners[key]
+        runner.reset()
+        goldens = [{n: v for n, v in all_outputs(run).items() if n in names} for run in runs]
+        tolerances = fit_to_runs(tolerance_for, goldens, fed)
+        for run, golden, tolerance in zip(runs[:_RUNS_VERIFIED], goldens, tolerances, strict=False):
+            if (shapes := _by_shapes(run.inputs, names)) in self._verified:
+                continue
+            results = compare_all(golden, runner.run(run.inputs, names), tolerance)
+            if failed := [result for result in results if not result.passed]:
+                sizes = (f"'{r.name}' ({r.mismatched:,} values differ)" for r in failed)
+                raise ModelError(
+                    f"the frozen graph does not give what the model itself computed for "
+                    f"{listed(sizes, 3)}. Loosen the entry's tolerance, or set "
+                    "`store_graph: false`."
+                )
+            if is_plain:
+                self._verified.add(shapes)
         return tuple(runner.repairs)
-
-    def _runner(self, fed: Collection[str], outputs: Sequence[str]) -> GraphRunner:
-        """Returns a runner whose next run gives the same values as a new Session would."""
-        key = (frozenset(fed), tuple(outputs))
-        runner = self._runners.get(key) or GraphRunner(self.graph, [*fed, *outputs])
-        if key not in self._runners and not leaves_state(self.graph, outputs, fed):
-            self._runners[key] = runner
-        return runner
 
 
 def _by_shapes(inputs: Arrays, outputs: Sequence[str]) -> Hashable:
@@ -148,7 +154,7 @@ class _ModelCache:
             yield opened
         finally:
             # A case's values must not depend on the cases that ran before it.
-            if opened.model.has_changed_state:
+            if not opened.model.reset():
                 self._release()
 
     def _release(self) -> None:
@@ -240,17 +246,19 @@ def _seed(seed: int) -> None:
 
 
 def output_names(spec: FixtureSpec, model: Model) -> dict[str, str]:
-    """Maps each output's name in the manifest to its name in the model."""
-    if spec.outputs is None:
-        return {name: name for name in own_outputs(model)}
-    names: dict[str, str] = {}
-    for written in spec.outputs:
-        with _errors_at(written, spec):
+    """Maps each output's name in the manifest to its name in the model.
+
+    An output that feeds an input under `state` is included, even if `outputs` does not list it.
+    """
+    names = {name: name for name in own_outputs(model)} if spec.outputs is None else {}
+    for written in spec.outputs or ():
+        with errors_at(spec.place(written)):
             name = model.find_output(written)
             if name in names.values():
                 raise ModelError(f"`outputs` lists '{name}' again, as '{written}'. Remove one.")
             names[plain_name(written)] = name
-    return names
+    unlisted = (name for name in state_names(spec, model).values() if name not in names.values())
+    return names | {name: name for name in unlisted}
 
 
 def own_outputs(model: Model) -> list[str]:
@@ -261,58 +269,5 @@ def own_outputs(model: Model) -> list[str]:
     return names
 
 
-def make_inputs(spec: FixtureSpec, model: Model, outputs: Sequence[str]) -> dict[str, np.ndarray]:
-    if isinstance(spec.model, GeneratedGraph):
-        return dict(spec.model.inputs())
-    if spec.inputs is None:
-        return random_inputs(model, outputs, spec.seed, spec.name)
-    inputs = {}
-    for written, rule in spec.inputs.items():
-        with _errors_at(written, spec):
-            tensor = model.find_input(written)
-            if tensor.name in inputs:
-                raise InputError(
-                    f"`inputs` lists '{tensor.name}' again, as '{written}'. Remove one."
-                )
-            inputs[tensor.name] = make_input(rule, tensor, spec.seed, spec.name)
-    check_all_fed(model, outputs, inputs)
-    return dict(sorted(inputs.items()))
-
-
-def random_inputs(
-    model: Model, outputs: Sequence[str], seed: int, entry: str
-) -> dict[str, np.ndarray]:
-    """Returns random inputs, for a manifest entry that has no key `inputs`."""
-    tensors = sorted(filter(_is_drawn, model.open_inputs(outputs)), key=lambda tensor: tensor.name)
-    for tensor in tensors:
-        if tensor.shape == ():
-            example = "false" if tensor.dtype == np.bool_ else "1"
-            raise InputError(
-                f"input '{tensor.name}' is a scalar, which may be a switch, so it gets no random "
-                f"value. List every input in `inputs`, with `{tensor.name}: {{value: {example}}}`."
-            )
-    return {tensor.name: make_input(RandomInput(), tensor, seed, entry) for tensor in tensors}
-
-
-def check_all_fed(model: Model, outputs: Sequence[str], fed: Collection[str]) -> None:
-    """Raises an InputError if the outputs need an input that is not fed and has no default."""
-    if missing := [t for t in model.open_inputs(outputs, fed) if not t.has_default]:
-        names = (f"'{t.name}' ({dtype_name(t.dtype)} {shape_text(t.shape)})" for t in missing)
-        raise InputError(
-            f"missing feed: the outputs of {model.label} need {', '.join(names)}. "
-            "Add a value for each of these tensors to `inputs`."
-        )
-
-
-def _is_drawn(tensor: TensorSpec) -> bool:
-    return not tensor.has_default or (isinstance(tensor, OptionalInput) and tensor.shape != ())
-
-
-@contextlib.contextmanager
-def _errors_at(tensor: str, spec: FixtureSpec) -> Iterator[None]:
-    """Adds the manifest line of `tensor` to any PersistorError that is raised in the block."""
-    try:
-        yield
-    except PersistorError as error:
-        error.place = spec.place(tensor)
-        raise
+def make_inputs(spec: FixtureSpec, model: Model, outputs: Sequence[str]) -> Arrays:
+    return feeds_of(spec, model, outputs).first

@@ -2,8 +2,8 @@
 
 import functools
 import time
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from persistor.compare import ToleranceFor, compare_all, weak_goldens
@@ -13,7 +13,13 @@ from persistor.execution.intermediates import record_intermediates
 from persistor.execution.session import GraphRunner, current_settings
 from persistor.execution.subgraphs import Subgraph, run_side_by_side
 from persistor.files import file_stamp
-from persistor.fixtures.fixture import FixtureData
+from persistor.fixtures.fixture import FixtureData, Run, all_outputs
+from persistor.goldens.behind import with_behind
+from persistor.goldens.feeds import Feeds, feeds_of
+from persistor.goldens.planning import record_runs
+from persistor.goldens.playing import Player
+from persistor.goldens.weakness import check_not_all_nan, weak_outputs
+from persistor.graphdef.state import initial_state
 from persistor.fixtures.record import Provenance, current_environment
 from persistor.fixtures.store import case_clashes
 from persistor.goldens.causes import DependsOnNoInput, NamesDifferOnlyInCase, SeededRandomOutput
@@ -46,11 +52,26 @@ class RandomOutputError(ModelError):
     """An output has other values on every run."""
 
 
-def record_spec(spec: FixtureSpec, sources: Sources, root: Path, *, alone: bool) -> Golden:
+@dataclass(frozen=True)
+class Contents:
+    """What a golden stores besides its inputs, and how that is compared."""
+
+    outputs: Sequence[str]
+    tolerance_for: ToleranceFor
+    intermediates: Sequence[str] = ()
+    """Globs of the inner tensors to store."""
+    allowed_weak: Collection[str] = ()
+    is_plain: bool = False
+    """If True, nothing behind the outputs is stored, and an output may be all NaN."""
+
+
+def record_spec(
+    spec: FixtureSpec, sources: Sources, root: Path, earlier: Provenance | None, *, alone: bool
+) -> Golden:
     """Runs the model of `spec`, and returns the golden with the data for its fixture.json.
 
-    `root` is the folder of the goldens. Graphs of the op suite share a Session with related
-    graphs, unless `alone` is set.
+    `root` is the folder of the goldens. `earlier` is from a stored golden that is not stale. Graphs
+    of the op suite share a Session with related graphs, unless `alone` is set.
     """
     if isinstance(spec.model, GeneratedGraph):
         return _record_generated(spec, spec.model, sources, alone=alone)
@@ -58,19 +79,10 @@ def record_spec(spec: FixtureSpec, sources: Sources, root: Path, *, alone: bool)
         model, files = opened.model, opened.files
         with opened.watching():
             names = output_names(spec, model)
-            outputs = list(names.values())
-            model.open_inputs(outputs)  # This may trace the user's code, which may read files.
-        inputs = make_inputs(spec, model, outputs)
+            model.open_inputs(list(names.values()))  # This may trace the user's code.
+        feeds = feeds_of(spec, model, list(names.values()))
         with opened.watching():
-            made, read = _run(
-                model,
-                inputs,
-                outputs,
-                spec.intermediates,
-                spec.tolerances(names),
-                spec.allowed_weak(outputs, names),
-                opened.analyse,
-            )
+            made, read = _record(model, feeds, _contents(spec, names), opened.analyse, earlier)
         images = {
             tensor.name: resolve_steps(rule.preprocess, tensor).describe()
             for written, rule in (spec.inputs or {}).items()
@@ -108,6 +120,16 @@ def _fingerprinter(fixture: FixtureData) -> Callable[[str], tuple[str, Collectio
     return fingerprint
 
 
+def record_entry(spec: FixtureSpec, model: Model) -> Golden:
+    """Like `record_spec`, for a model that is open already. It does not record the entry's files."""
+    names = output_names(spec, model)
+    return record(model, feeds_of(spec, model, list(names.values())), _contents(spec, names))
+
+
+def record(model: Model, feeds: Feeds, contents: Contents) -> Golden:
+    return _record(model, feeds, contents, functools.cache(GraphAnalysis.of), None)[0]
+
+
 def make_golden(
     model: Model,
     inputs: Arrays,
@@ -115,65 +137,89 @@ def make_golden(
     intermediates: Sequence[str],
     tolerance_for: ToleranceFor,
 ) -> Golden:
-    """Runs an open `model` and returns a golden, which records no manifest entry or files."""
-    return _run(model, inputs, outputs, intermediates, tolerance_for, (), GraphAnalysis.of)[0]
+    return record(model, Feeds(inputs, runs=1), Contents(outputs, tolerance_for, intermediates))
 
 
-def _run(
+def _contents(spec: FixtureSpec, names: Mapping[str, str]) -> Contents:
+    outputs = list(names.values())
+    allowed = spec.allowed_weak(outputs, names)
+    return Contents(outputs, spec.tolerances(names), spec.intermediates, allowed)
+
+
+def _record(
     model: Model,
-    inputs: Arrays,
-    outputs: Sequence[str],
-    intermediates: Sequence[str],
-    tolerance_for: ToleranceFor,
-    allowed_weak: Collection[str],
+    feeds: Feeds,
+    contents: Contents,
     analyse: Callable[[FrozenGraph], GraphAnalysis],
+    earlier: Provenance | None,
 ) -> tuple[Golden, Sequence[Path]]:
     """Returns the golden, and the files that the graph's own ops read."""
-    analyse(model.freeze(inputs, outputs)).check_output_sizes(inputs, outputs)
-    computed = model.run(inputs, outputs, intermediates)
-    names = list({**computed.predictions, **computed.intermediates})
-    frozen = model.freeze(inputs, outputs if model.runs_frozen_graph else names)
-    analysis = analyse(frozen)
-    facts, repairs = analysis.facts(inputs, outputs), computed.repairs
+    outputs, fed = contents.outputs, feeds.first
+    compared = [name for name in outputs if contents.tolerance_for(name).reads_values]
+    saturating = () if contents.is_plain else compared
+    player = Player(model, feeds, outputs, contents.intermediates, saturating)
+    analysis = analyse(model.freeze(fed, player.fetched))
+    analysis.check_output_sizes(fed, outputs)
+    runs, ranges = record_runs(player, analysis.graph, compared, earlier)
+    computed, behind = player.first, player.behind
+    tolerance_for = with_behind(contents.tolerance_for, behind)
+    # Only here do the layers that Keras gives as intermediates get names in the frozen graph.
+    layers = () if model.runs_frozen_graph else computed.intermediates
+    frozen = model.freeze(fed, list(dict.fromkeys([*player.fetched, *layers])))
+    analysis, state = analyse(frozen), {**feeds.state, **frozen.state}
+    facts = analysis.facts(fed, [*outputs, *frozen.state.values()])
     if facts.is_random:
-        computed = _check_repeatable(computed, frozen.graph, inputs, tolerance_for)
+        computed = _check_repeatable(player, frozen.graph, runs[0].inputs, contents.tolerance_for)
+        behind = {n: b for n, b in behind.items() if player.sources[n].tensor not in computed.left_out}
+    kept = {*computed.intermediates, *behind}
+    first, *later = (
+        replace(run, intermediates={n: v for n, v in run.intermediates.items() if n in kept})
+        for run in runs
+    )
+    repairs = computed.repairs
     # An outline is never stored, so it does not need to be verified.
     if not model.runs_frozen_graph and not facts.is_outline:
-        values = {**computed.predictions, **computed.intermediates}
-        repairs = (*repairs, *analysis.verify(inputs, values, tolerance_for))
-    tolerances = {name: tolerance_for(name) for name in names}
+        names = list({**computed.predictions, **computed.intermediates})
+        repairs = (*repairs, *analysis.verify([first, *later], names, tolerance_for))
+    tolerances = {name: tolerance_for(name) for name in all_outputs(first)}
     fixture = FixtureData(
-        inputs, computed.predictions, computed.intermediates, frozen.data, None, tolerances
+        **vars(first), graph=frozen.data, tolerances=tolerances, later_runs=later, state=state
     )
-    strong = [name for name in computed.predictions if name not in allowed_weak]
-    constant = (name for name in strong if not facts.fingerprints[name].inputs)
+    weak = weak_outputs(fixture, behind, tolerance_for, contents.allowed_weak)
+    if not contents.is_plain:
+        check_not_all_nan(weak, "list the output under `allow_weak`")
+    strong = [name for name in outputs if name not in contents.allowed_weak]
+    is_fed_by_state = any(facts.fingerprints[name].inputs for name in frozen.state.values())
+    constant = (n for n in strong if not (facts.fingerprints[n].inputs or is_fed_by_state))
     clashes = tuple(case_clashes(fixture))
     warnings = (
         *computed.warnings,
-        *(DependsOnNoInput(name) for name in constant if tolerance_for(name).reads_values),
-        *narrow_id_warnings(frozen.graph, inputs, strong),
+        *(DependsOnNoInput(name) for name in constant if name in compared),
+        *narrow_id_warnings(frozen.graph, [run.inputs for run in runs], strong),
         *([NamesDifferOnlyInCase(clashes)] if clashes else []),
     )
+    order = [tensor.name for tensor in model.open_inputs(outputs) if tensor.name in fed]
     provenance = Provenance(
-        fingerprints={name: facts.fingerprints[name].digest for name in outputs},
+        fingerprints={name: found.digest for name, found in facts.fingerprints.items()},
         environment=current_environment(current_settings()),
         left_out=dict(computed.left_out),
+        behind=behind,
+        input_order=tuple(order) if len(order) == len(fed) > 1 else (),
+        ranges=ranges,
     )
-    weak = weak_goldens(computed.predictions, tolerance_for, allowed_weak)
-    golden = Golden(
-        fixture, provenance, warnings, weak, tuple(dict.fromkeys(repairs)), computed.notes
-    )
-    return golden, computed.files
+    repairs = tuple(dict.fromkeys(repairs))
+    return Golden(fixture, provenance, warnings, weak, repairs, computed.notes), computed.files
 
 
 def _check_repeatable(
-    computed: Computed, graph: Graph, inputs: Arrays, tolerance_for: ToleranceFor
+    player: Player, graph: Graph, first_inputs: Arrays, tolerance_for: ToleranceFor
 ) -> Computed:
-    """Runs `graph` repeatedly, and returns `computed` without its random intermediates.
+    """Runs `graph` repeatedly, and returns `player.first` without its random intermediates.
 
     Raises RandomOutputError if an output is random. Seeded random ops only cause a warning.
     """
-    names = list({**computed.predictions, **computed.intermediates})
+    computed, inputs = player.first, {**initial_state(graph), **first_inputs}
+    names = list(dict.fromkeys([*player.fetched, *computed.intermediates]))
 
     def differing(one: Arrays, other: Arrays) -> set[str]:
         results = compare_all(
@@ -200,7 +246,7 @@ def _check_repeatable(
             "op, or set `compare: shape` on the manifest entry."
         )
     warnings = (SeededRandomOutput(n, random_ops(n)) for n in computed.predictions if n in seeded)
-    left_out = {name: "random on every run" for name in computed.intermediates if name in random}
+    left_out = {name: "random on every run" for name in names if name in random}
     return replace(
         computed,
         intermediates={n: v for n, v in computed.intermediates.items() if n not in left_out},
@@ -214,24 +260,28 @@ def _record_generated(
 ) -> Golden:
     """Computes the golden of a generated graph, without the checks that a user's model needs."""
     together = {} if alone else _computed_together(source.companions())
-    subgraph, predictions = together.get(source) or (_subgraph(source), None)
-    graph, inputs, outputs = subgraph.graph, subgraph.inputs, subgraph.outputs
+    subgraphs, predictions = together.get(source) or (_subgraphs(source), None)
+    graph, inputs, outputs = subgraphs[0].graph, subgraphs[0].inputs, subgraphs[0].outputs
     repairs: Sequence[Cause] = ()
     if predictions is None:
         with GraphRunner(graph, [*inputs, *outputs]) as runner:
-            predictions, repairs = runner.run(inputs, outputs), runner.repairs
+            predictions = [runner.run(subgraph.inputs, outputs) for subgraph in subgraphs]
+            repairs = runner.repairs
     globs = spec.intermediates
     intermediates, left_out = (
         record_intermediates(graph, inputs, outputs, globs) if globs else ({}, {})
     )
     tolerance_for = spec.tolerances({})
-    tolerances = {name: tolerance_for(name) for name in (*predictions, *intermediates)}
+    tolerances = {name: tolerance_for(name) for name in (*outputs, *intermediates)}
     environment = current_environment(current_settings())
-    fixture = FixtureData(inputs, predictions, intermediates, graph.to_bytes(), None, tolerances)
+    later = [Run(part.inputs, values) for part, values in zip(subgraphs, predictions, strict=True)]
+    fixture = FixtureData(
+        inputs, predictions[0], intermediates, graph.to_bytes(), None, tolerances, later[1:]
+    )
     return Golden(
         fixture,
         Provenance(spec.describe(), sources.digests, environment=environment, left_out=left_out),
-        weaknesses=weak_goldens(predictions, tolerance_for, spec.allowed_weak(predictions, {})),
+        weaknesses=weak_outputs(fixture, {}, tolerance_for, spec.allowed_weak(outputs, {})),
         repairs=tuple(repairs),
         fingerprint=_fingerprinter(fixture),
     )
@@ -240,11 +290,19 @@ def _record_generated(
 @functools.lru_cache(maxsize=2)
 def _computed_together(
     sources: tuple[GeneratedGraph, ...],
-) -> dict[GeneratedGraph, tuple[Subgraph, Arrays | None]]:
-    subgraphs = {source: _subgraph(source) for source in sources}
-    values = run_side_by_side(subgraphs)
-    return {source: (subgraph, values.get(source)) for source, subgraph in subgraphs.items()}
+) -> dict[GeneratedGraph, tuple[list[Subgraph], list[Arrays] | None]]:
+    """Returns the runs of each graph, with their outputs if the graph can share a Session."""
+    runs = {source: _subgraphs(source) for source in sources}
+    # A graph that can share a Session has no state, so its runs can be side by side too.
+    values = run_side_by_side({(s, k): run for s in sources for k, run in enumerate(runs[s])})
+    return {
+        s: (runs[s], [values[s, k] for k in range(len(runs[s]))] if (s, 0) in values else None)
+        for s in sources
+    }
 
 
-def _subgraph(source: GeneratedGraph) -> Subgraph:
-    return Subgraph(Graph(GraphDef.FromString(source.graph())), source.inputs(), source.outputs())
+def _subgraphs(source: GeneratedGraph) -> list[Subgraph]:
+    """Returns the graph once for each run, with that run's inputs."""
+    graph, first = Graph(GraphDef.FromString(source.graph())), source.inputs()
+    runs = [first, *({**first, **later} for later in source.later_inputs())]
+    return [Subgraph(graph, inputs, source.outputs()) for inputs in runs]

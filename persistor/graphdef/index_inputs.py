@@ -87,16 +87,19 @@ def lookups(graph: Graph, fed: Shapes, outputs: Sequence[str]) -> dict[str, list
     return dict(found)
 
 
-def narrow_id_warnings(graph: Graph, inputs: Arrays, outputs: Sequence[str]) -> list[NarrowIds]:
-    """Returns a warning for each input whose ids select only a small part of an embedding table."""
-    fed = {name: values.shape for name, values in inputs.items()}
+def narrow_id_warnings(
+    graph: Graph, runs: Sequence[Arrays], outputs: Sequence[str]
+) -> list[NarrowIds]:
+    """Returns a warning for each input whose ids, over all `runs`, select little of a table."""
+    fed = {name: values.shape for name, values in runs[0].items()}
     warnings = []
     for name, found in sorted(lookups(graph, fed, outputs).items()):
         ids = max((lookup.ids for lookup in found if lookup.is_table), key=len, default=range(0))
-        if len(ids) <= _MOST_ROWS_UNJUDGED or inputs[name].dtype == np.bool_:
+        if len(ids) <= _MOST_ROWS_UNJUDGED or runs[0][name].dtype == np.bool_:
             continue
+        given = np.concatenate([inputs[name].ravel() for inputs in runs])
         with np.errstate(invalid="ignore"):
-            rows = (inputs[name].astype(np.int64).ravel() - ids.start) % len(ids)
+            rows = (given.astype(np.int64) - ids.start) % len(ids)
         bands = np.unique(np.floor(rows / len(ids) * _BANDS))
         is_confined = rows.size >= _FEWEST_IDS_JUDGED and bands.size <= _MOST_CONFINED_BANDS
         if is_confined or (rows.size and rows.max() <= 1):

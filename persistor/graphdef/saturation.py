@@ -63,15 +63,18 @@ def find_ends(
     Returns None if a function call hides part of the graph. `inline_calls` removes such calls.
     """
     live = value_dependents(index, map(source_node, fed))
+    values = KnownValues(index, {}, use_defaults=True)
+    # The inputs and outputs are compared already.
+    taken = {values.origin(tensor) for tensor in (*fed, *outputs.values())}
     ends: list[End] = []
     for output, tensor in outputs.items():
-        found: dict[str, End] = {}
+        limit = len(ends) + _MOST_ENDS_OF_AN_OUTPUT
         for node, edge in _walk(index, tensor, live, fed):
             if node.op in CALLS:
                 return None
-            if index.origin(edge).name not in fed and len(found) < _MOST_ENDS_OF_AN_OUTPUT:
-                found.setdefault(edge, End(output, node.op, edge, _shift_axis(index, node)))
-        ends += found.values()
+            if (origin := values.origin(edge)) not in taken and len(ends) < limit:
+                taken.add(origin)
+                ends.append(End(output, node.op, edge, _shift_axis(values, node)))
     return ends
 
 
@@ -124,8 +127,8 @@ def _is_float(node: NodeDef, key: str) -> bool:
     return key not in node.attr or bool(tf.as_dtype(node.attr[key].type).is_floating)
 
 
-def _shift_axis(index: NodeIndex, node: NodeDef) -> int | None:
+def _shift_axis(values: KnownValues, node: NodeDef) -> int | None:
     if node.op not in _ON_GIVEN_AXIS:
         return -1 if node.op in _ON_LAST_AXIS else None
-    axis = KnownValues(index, {}, use_defaults=True).number(node.input[1])
+    axis = values.number(node.input[1])
     return None if axis is None else int(axis)

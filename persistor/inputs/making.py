@@ -3,13 +3,14 @@
 import hashlib
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from decimal import Decimal, InvalidOperation
 
 import numpy as np
 
 from persistor.errors import InputError
 from persistor.inputs.data_files import audio_batch, file_bytes, holds_arrays, read_array
-from persistor.inputs.fitting import check_shape, exact_integer, fit
+from persistor.inputs.fitting import check_shape, exact_integer, fit, fits
 from persistor.inputs.preprocessing import image_batch
 from persistor.manifest.input_rules import EachInput
 from persistor.manifest.nodes import TRUTH
@@ -20,8 +21,10 @@ from persistor.manifest.spec import (
     ImageInput,
     Input,
     RandomInput,
+    ValueInput,
 )
 from persistor.tensors import (
+    MAX_RUNS,
     STRING,
     TensorSpec,
     check_tensor_size,
@@ -35,15 +38,15 @@ from persistor.tensors import (
 _SPECIAL_SPACING = 4
 
 
-def make_input(source: Input, spec: TensorSpec, seed: int, entry: str) -> np.ndarray:
-    """Returns the array for the model input `spec`. Random values depend on `seed` and `entry`."""
+def make_input(source: Input, spec: TensorSpec, seed: int, entry: str, run: int = 0) -> np.ndarray:
+    """Returns the array for the model input `spec`. Only random values use the other arguments."""
     assert not isinstance(source, EachInput), "`each` is expanded into cases before this"
     if isinstance(source, AudioInput):
         return audio_batch(source, spec)
     if isinstance(source, ImageInput):
         return image_batch([file.path for file in source.files], source.preprocess, spec)
     if isinstance(source, RandomInput):
-        return _random_array(source, spec, seed, entry)
+        return _random_array(source, spec, [seed, entry, spec.name, *([run] if run else [])])
     if isinstance(source, FileInput):
         if spec.dtype == STRING and source.key is None and not holds_arrays(source.file.path):
             return file_bytes([source.file.path], spec)
@@ -53,6 +56,46 @@ def make_input(source: Input, spec: TensorSpec, seed: int, entry: str) -> np.nda
             array = array.view(spec.dtype)  # numpy.save stores bfloat16 as two raw bytes.
         return fit(np.array(array), spec)
     return fit(_parsed_value(source.value, spec), spec)
+
+
+def make_per_run(
+    source: ImageInput | AudioInput | FileInput | ValueInput, spec: TensorSpec
+) -> list[np.ndarray]:
+    """Returns one array for each run, for an input with the option `per_run`."""
+    if isinstance(source, ImageInput | AudioInput):
+        return [make_input(replace(source, files=(f,)), spec, 0, "") for f in source.files]
+    if isinstance(source, ValueInput):
+        items = source.value if isinstance(source.value, list) else []
+        _check_run_count(len(items), spec)
+        # Each item is converted alone, because the shapes may differ from run to run.
+        rows = [make_input(ValueInput(item), replace(spec, shape=None), 0, "") for item in items]
+    else:
+        if spec.dtype == STRING and not holds_arrays(source.file.path):
+            _check_run_count(0, spec)
+        array = make_input(source, replace(spec, shape=None), 0, "")
+        _check_run_count(len(array) if array.ndim else 0, spec)
+        rows = [array[run, ...] for run in range(len(array))]
+    return [_fit_row(row, run, spec) for run, row in enumerate(rows)]
+
+
+def _check_run_count(count: int, spec: TensorSpec) -> None:
+    if not 0 < count <= MAX_RUNS:
+        raise InputError(
+            f"input '{spec.name}' has the option `per_run`, and its data has {count:,} rows. Give "
+            f"an array whose first axis has one row for each run, from 1 to {MAX_RUNS:,}."
+        )
+
+
+def _fit_row(row: np.ndarray, run: int, spec: TensorSpec) -> np.ndarray:
+    """Returns the array for one run. A row without the batch dimension becomes a batch of 1."""
+    for array in (row, row[np.newaxis]):
+        if fits(array.shape, spec):
+            return array
+    raise InputError(
+        f"input '{spec.name}' takes shape {shape_text(spec.shape)}, and run {run} would get "
+        f"{shape_text(row.shape)}. With the option `per_run`, the first axis of the data counts "
+        "the runs, and the other axes must fit the input."
+    )
 
 
 def _parsed_value(value: object, spec: TensorSpec) -> object:
@@ -78,8 +121,8 @@ def _parsed_value(value: object, spec: TensorSpec) -> object:
         ) from error
 
 
-def _random_array(source: RandomInput, spec: TensorSpec, seed: int, entry: str) -> np.ndarray:
-    """Draws values that depend only on the seed, the entry's name and the input's name."""
+def _random_array(source: RandomInput, spec: TensorSpec, seeds: list[int | str]) -> np.ndarray:
+    """Draws values that depend only on `seeds`, and so are the same on every machine."""
     if spec.dtype == STRING:
         raise InputError(
             f"input '{spec.name}' takes text, which cannot be random. Set `value` in the manifest."
@@ -87,7 +130,7 @@ def _random_array(source: RandomInput, spec: TensorSpec, seed: int, entry: str) 
     shape = _model_shape(spec) if source.shape is None else source.shape
     check_tensor_size(spec.name, shape)
     check_shape(shape, spec)
-    key = hashlib.sha256(json.dumps([seed, entry, spec.name]).encode()).digest()
+    key = hashlib.sha256(json.dumps(seeds).encode()).digest()
     generator = np.random.Generator(np.random.PCG64(int.from_bytes(key)))
     if source.distribution == "integers" or not is_inexact(spec.dtype):
         values = _integers(generator, source, spec, shape)

@@ -4,12 +4,13 @@ import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from persistor.compare import Tolerance, ToleranceFor, compare_all, failures, weak_goldens
 from persistor.compare.tolerance import EXACT
 from persistor.errors import FixtureError, PersistorError, listed
 from persistor.fixtures.causes import Damaged
-from persistor.fixtures.fixture import FixtureData, all_outputs, arrays_of
+from persistor.fixtures.fixture import FixtureData, Run, all_outputs
 from persistor.fixtures.layout import Role
 from persistor.fixtures.record import Provenance, Record, current_environment
 from persistor.fixtures.store import Store
@@ -23,6 +24,8 @@ from persistor.goldens.causes import (
 from persistor.goldens.diff import MODEL_KEYS, Golden, GoldenDiff
 from persistor.goldens.freshness import Assessment, assess, could_not_start
 from persistor.goldens.sources import SourceFinder
+from persistor.goldens.behind import with_behind
+from persistor.goldens.weakness import weak_outputs
 from persistor.jobs.options import JobOptions
 from persistor.manifest.loading import FailedEntry
 from persistor.manifest.spec import FixtureSpec
@@ -32,9 +35,11 @@ from persistor.tensors import Arrays
 from persistor.workers.scheduler import run_tasks
 from persistor.workers.tasks import Step, Task
 
+if TYPE_CHECKING:
+    from persistor.goldens.feeds import Feeds
+    from persistor.goldens.playing import Player
+
 _REMEDY = "Run `persistor generate`."
-# Looking for rounding needs the weights in float64, and a graph holds at most 2 GiB.
-_MOST_BYTES_TO_DIAGNOSE, _MOST_BYTES_ON_REQUEST = 2**29, 2**30
 
 
 def check(specs: Iterable[FixtureSpec | FailedEntry], store: Store, options: JobOptions) -> Results:
@@ -61,8 +66,10 @@ def _check_one(
 ) -> Result:
     """Runs one model on its stored inputs in a worker, and compares the outputs with the golden."""
     from persistor.goldens.opening import open_spec, output_names
+    from persistor.goldens.playing import Player
+    from persistor.jobs.check_diagnosis import diagnose
 
-    old = Golden(_read_golden(folder, record), record.provenance)
+    old, behind = Golden(_read_golden(folder), record.provenance), record.provenance.behind
     with open_spec(spec, found.sources) as model:
         names = output_names(spec, model)
         outputs, listed_tolerance = list(names.values()), spec.tolerances(names)
@@ -71,54 +78,50 @@ def _check_one(
             return options.tolerance.over(listed_tolerance(name))
 
         _check_same_outputs(outputs, found, record)
-        inputs = _stored_inputs(spec, found, old.fixture, model, outputs)
-        computed = model.run(inputs, outputs, spec.intermediates)
-        stored = all_outputs(old.fixture)
-        intermediates = {n: v for n, v in computed.intermediates.items() if n in stored}
-        tolerances = {name: tolerance_for(name) for name in stored}
-        new = FixtureData(
-            old.fixture.inputs, computed.predictions, intermediates, tolerances=tolerances
-        )
-        diff = GoldenDiff(old, Golden(new), evidence=options.evidence)
+        feeds = _stored_feeds(spec, found, old, model, outputs)
+        # The outputs are all searched again, since two of them may share a tensor behind them.
+        saturating = [name for name in outputs if behind and listed_tolerance(name).reads_values]
+        player = Player(model, feeds, outputs, spec.intermediates, saturating)
+        new = _played_again(player, old.fixture, tolerance_for)
+        diff = GoldenDiff(old, new, evidence=options.evidence)
         allowed = spec.allowed_weak(old.fixture.predictions, names)
         warnings = (
             *(found.sources.download.warnings if found.sources.download else ()),
             *map(StoredText, record.provenance.warnings),
-            *computed.warnings,
-            *weak_goldens(old.fixture.predictions, tolerance_for, allowed),
+            *player.first.warnings,
+            *weak_outputs(old.fixture, behind, with_behind(tolerance_for, behind), allowed),
         )
         result = Result(
             spec.name,
             Status.FAILED if diff.failures else Status.PASSED,
-            causes=failures(diff.failures),
+            causes=diff.failure_causes(diff.failures),
             warnings=warnings,
             tensors=diff.outputs_and_failures,
-            repairs=computed.repairs,
+            repairs=player.first.repairs,
         )
         if diff.failures and not found.changes.damage:
-            result = _diagnose(result, model, inputs, diff, tolerance_for, options.allow_rounding)
+            result = diagnose(result, player, diff, allow_rounding=options.allow_rounding)
         if result.status is Status.FAILED or found.freshness is Freshness.STALE:
-            now = replace(_provenance(model, inputs, outputs), recipe=spec.describe())
-            now = replace(now, sources=found.sources.digests)
-            result = _explain(result, GoldenDiff(old, Golden(new, now)))
+            now = replace(_provenance(player), recipe=spec.describe(), sources=found.sources.digests)
+            result = _explain(result, GoldenDiff(old, Golden(new.fixture, now)))
     if not found.changes.damage:
         return result
     status = Status.FAILED if result.status is Status.FAILED else Status.ERROR
-    causes = (*failures(diff.failures), Damaged(found.changes.damage, "the golden"))
+    causes = (*diff.failure_causes(diff.failures), Damaged(found.changes.damage, "the golden"))
     return replace(result, status=status, causes=causes)
 
 
-def _read_golden(folder: Path, record: Record) -> FixtureData:
+def _read_golden(folder: Path) -> FixtureData:
     """Reads the tensors that fixture.json lists, and ignores any others in the folder."""
     try:
         with open_stored(folder) as stored:
-            found = stored.load()
+            arrays = {
+                role: {t.names[0]: t.read() for t in stored.tensors([role]) if t.is_recorded}
+                for role in Role
+            }
+            return stored.with_values(arrays)
     except FixtureError as error:
         raise FixtureError(f"{error} Restore it, or run `persistor generate`.") from error
-    inputs, predictions, intermediates = (
-        {name: arrays_of(found, role)[name] for name in record.names(role)} for role in Role
-    )
-    return replace(found, inputs=inputs, predictions=predictions, intermediates=intermediates)
 
 
 def _check_same_outputs(outputs: Sequence[str], found: Assessment, record: Record) -> None:
@@ -131,65 +134,74 @@ def _check_same_outputs(outputs: Sequence[str], found: Assessment, record: Recor
         raise FixtureError(f"the golden was made with other intermediates. {_REMEDY}")
 
 
-def _stored_inputs(
-    spec: FixtureSpec, found: Assessment, golden: FixtureData, model: Model, outputs: Sequence[str]
-) -> Arrays:
+def _stored_feeds(
+    spec: FixtureSpec, found: Assessment, golden: Golden, model: Model, outputs: Sequence[str]
+) -> "Feeds":
     """Returns the golden's inputs. Raises if the manifest entry now produces different inputs."""
-    from persistor.goldens.opening import check_all_fed, make_inputs
+    from persistor.goldens.feeds import Feeds, check_all_fed, feeds_of
     from persistor.inputs.fitting import fit
 
-    changes = found.changes
+    changes, stored = found.changes, golden.fixture
+    if keys := [key for key in ("runs", "state") if key in changes.entry_keys]:
+        raise FixtureError(f"the golden was made with another value of `{keys[0]}`. {_REMEDY}")
     if changes.has_no_entry or changes.input_files or {*changes.entry_keys} & {*spec.input_keys}:
-        made = make_inputs(spec, model, outputs)
-        other = [t.name for t in compare_all(golden.inputs, made, lambda _: EXACT) if not t.passed]
-        if other := other + [name for name in made if name not in golden.inputs]:
+        if other := _other_inputs(feeds_of(spec, model, outputs), golden):
             raise FixtureError(
                 "the golden was made from other inputs than the entry now gives "
                 f"({listed(other)}). {_REMEDY}"
             )
-    inputs = {name: fit(values, model.find_input(name)) for name, values in golden.inputs.items()}
-    check_all_fed(model, outputs, inputs)
-    return inputs
+    runs: list[Run] = [stored, *stored.later_runs]
+    per_run = {
+        name: [fit(run.inputs[name], tensor) for run in runs]
+        for name, tensor in zip(stored.inputs, map(model.find_input, stored.inputs), strict=True)
+    }
+    check_all_fed(model, outputs, per_run)
+    # The rest of the stored state is inside the model, which carries it by itself.
+    state = {name: output for name, output in stored.state.items() if name in per_run}
+    first = {name: values[0] for name, values in per_run.items()}
+    return Feeds(first, per_run, state=state, runs=len(runs), place=spec.key_place)
 
 
-def _diagnose(
-    result: Result,
-    model: Model,
-    inputs: Arrays,
-    diff: GoldenDiff,
-    tolerance_for: ToleranceFor,
-    allow_rounding: bool,
-) -> Result:
-    """Finds out whether rounding explains a failure, and otherwise which op is at fault."""
-    from persistor.divergence.changed_model import model_divergence
-    from persistor.divergence.verdict import with_harmless_marked
-    from persistor.execution.subgraphs import Subgraph
-    from persistor.graphdef.outlines import external_weight_bytes, with_weights
+def _other_inputs(feeds: "Feeds", golden: Golden) -> list[str]:
+    """Returns the inputs for which `feeds` gives other values than the golden has."""
+    runs: list[Run] = [golden.fixture, *golden.fixture.later_runs]
+    ranged, ranges = [tensor.name for tensor in feeds.ranged], golden.provenance.ranges
+    if feeds.runs not in (None, len(runs)) or (ranges is not None and bool(ranges) != bool(ranged)):
+        return list(feeds.per_run) or ranged or list(feeds.first)
+    other = list(feeds.first.keys() - runs[0].inputs.keys())
+    for number, run in enumerate(runs):
+        # Only the model can tell what these inputs get after the first run.
+        unknown = {*ranged, *feeds.state} if number else ()
+        stored = {name: values for name, values in run.inputs.items() if name not in unknown}
+        results = compare_all(stored, feeds.of_run(number, {}), lambda _: EXACT)
+        other += [result.name for result in results if not result.passed]
+    return list(dict.fromkeys(other))
 
-    golden = diff.old.fixture
-    expected, actual = all_outputs(golden), all_outputs(diff.new.fixture)
-    both = [name for name in expected if name in actual]
-    fetched = list(golden.predictions) if model.runs_frozen_graph else both
-    outline = model.freeze(inputs, fetched).graph
-    size = external_weight_bytes(outline)
-    if size > (_MOST_BYTES_ON_REQUEST if allow_rounding else _MOST_BYTES_TO_DIAGNOSE):
-        return replace(result, causes=(*result.causes, TooLargeToDiagnose(size)))
-    graph = with_weights(outline)
-    subgraph = Subgraph(graph, inputs, both)
-    result = with_harmless_marked(
-        result, subgraph, expected, actual, tolerance_for, allow_rounding=allow_rounding
+
+def _played_again(player: "Player", golden: FixtureData, tolerance_for: ToleranceFor) -> Golden:
+    """Runs the model on the inputs of `golden`, and keeps the tensors that can be compared."""
+    stored, feeds = all_outputs(golden), player.feeds
+    played = player.play(feeds.of_run(number, {}) for number in range(1 + len(golden.later_runs)))
+    first, *later = (
+        Run(
+            old.inputs,
+            run.predictions,
+            {n: v for n, v in run.intermediates.items() if n in stored or n in player.behind},
+        )
+        for old, run in zip([golden, *golden.later_runs], played, strict=True)
     )
-    if not result.has_fault:
-        return result
-    op = model_divergence(replace(golden, inputs=inputs), graph, tolerance_for)
-    return replace(result, faulty_ops=(replace(op, is_first=True),) if op else ())
+    tolerances = {name: tolerance_for(name) for name in stored}
+    fixture = FixtureData(**vars(first), tolerances=tolerances, later_runs=later, state=golden.state)
+    return Golden(fixture, Provenance(behind=player.behind))
 
 
-def _provenance(model: Model, inputs: Arrays, outputs: Sequence[str]) -> Provenance:
+def _provenance(player: "Player") -> Provenance:
     from persistor.execution.session import current_settings
     from persistor.graphdef.fingerprint import fingerprint_tensors
 
-    prints = fingerprint_tensors(model.freeze(inputs, outputs).graph, outputs, inputs)
+    fed = player.feeds.first
+    frozen = player.model.freeze(fed, player.fetched)
+    prints = fingerprint_tensors(frozen.graph, [*player.outputs, *frozen.state.values()], fed)
     return Provenance(
         fingerprints={name: fingerprint.digest for name, fingerprint in prints.items()},
         environment=current_environment(current_settings()),

@@ -20,8 +20,11 @@ from persistor.fixtures.store import Store
 from persistor.fixtures.stored import StoredFixture, open_stored
 from persistor.goldens.causes import GoldenCreated, InputsDiffer
 from persistor.goldens.diff import Golden, GoldenDiff
+from persistor.goldens.weakness import check_not_all_nan
 from persistor.results import Raised, Result, ResultKey, Status
 from persistor.tensors import as_array, plain_name
+
+_NAN_PERMISSION = "assert that in the test itself"
 
 
 def check_arrays(store: Store, name: str, fixture: FixtureData, *, update: bool) -> Result:
@@ -40,12 +43,14 @@ def check_arrays(store: Store, name: str, fixture: FixtureData, *, update: bool)
             result = _compare(key, stored, record.provenance, new) if record else None
     except DamagedRecordError as error:
         record, result = None, key.result(Status.FAILED, Raised.of(error))
+    weak = weak_goldens(fixture.predictions, fixture.tolerances.__getitem__)
     if result is None:
+        check_not_all_nan(weak, _NAN_PERMISSION)
         store.put(name, fixture, new.provenance)
-        weak = weak_goldens(fixture.predictions, fixture.tolerances.__getitem__)
         return key.result(Status.CREATED, GoldenCreated(key.name), *weak)
     tolerances = {t.name: t.tolerance for t in record.tensors if t.tolerance} if record else {}
     if update and (result.status is Status.FAILED or tolerances != fixture.tolerances):
+        check_not_all_nan(weak, _NAN_PERMISSION)
         store.put(name, fixture, new.provenance)
         return key.result(Status.UPDATED)
     return result
@@ -64,6 +69,7 @@ def _compare(key: ResultKey, stored: StoredFixture, then: Provenance, new: Golde
     causes = [
         *failures([t for t in diff.failures if t.name in tolerances]),
         *([InputsDiffer(inputs)] if inputs else []),
+        *diff.run_changes(),  # The arrays are one run, so they cannot confirm a golden of several.
         *([Damaged(tuple(damage), "the golden")] if (damage := stored.damage()) else []),
     ]
     result = key.result(Status.FAILED if causes else Status.PASSED, *causes)

@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from persistor.compare import failures
 from persistor.errors import FixtureError, PersistorError, describe
 from persistor.files import shown
 from persistor.fixtures.causes import Damaged
@@ -70,19 +69,22 @@ def _compare(
     weakenings += found.newly_allowed_weak()
     if revision and first.record and not second.record:
         weakenings.append(Noted(Note.RECORD_REMOVED))
-    status = Status.FAILED if found.failures or weakenings else Status.PASSED
+    runs = found.run_changes()
+    # The runs that `generate` adds to a golden of an earlier release are no change of its values.
+    has_changed = found.failures or weakenings or (runs and not found.is_upgrade)
+    status = Status.FAILED if has_changed else Status.PASSED
     if damage and not found.failures:
         status = Status.ERROR
     if revision:
         stricter = [change for change in tolerances if not change.is_weaker]
         tensors, causes = found.movement, (*found.movement_summary(), *stricter)
     else:
-        tensors, causes = found.tensors, failures(found.failures)
+        tensors, causes = found.tensors, found.failure_causes(found.failures)
     changes = found.changes if found.changes and (found.failures or revision) else None
     return Result(
         key.name,
         status,
-        causes=(*causes, *weakenings, *damage) or ((Noted(Note.SAME_VALUES),) if changes else ()),
+        causes=(*causes, *runs, *weakenings, *damage) or ((Noted(Note.SAME_VALUES),) if changes else ()),
         root_cause=changes,
         warnings=tuple(dict.fromkeys([*first.warnings(), *second.warnings()])),
         tensors=tensors,

@@ -11,14 +11,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from persistor.atomic import reading, recover
-from persistor.compare import failures, weak_goldens
 from persistor.errors import PersistorError
 from persistor.files import Stamp, file_stamp
 from persistor.fixtures.causes import EnvironmentChange
 from persistor.fixtures.layout import DOWNLOAD_FILE, PREVIEW_FILE, RECORD_FILE, Role
 from persistor.fixtures.preview import draw_preview
 from persistor.fixtures.record import Provenance, Record, environment_changes, salvaged_versions
-from persistor.fixtures.store import StorageForm, Store, java_warnings, shared_graphs, size_warnings
+from persistor.fixtures.store import StorageForm, Store, shared_graphs, size_warnings
 from persistor.fixtures.stored import StoredFixture, open_stored
 from persistor.goldens.causes import (
     Drift,
@@ -28,8 +27,13 @@ from persistor.goldens.causes import (
     Recomputed,
     RecordRewritten,
     StoredText,
+    Strengthened,
 )
-from persistor.goldens.diff import Golden, GoldenDiff, salvage
+from persistor.goldens.behind import with_behind
+from persistor.goldens.diff import Golden, GoldenDiff
+from persistor.goldens.drift import drifted
+from persistor.goldens.salvage import salvage
+from persistor.goldens.weakness import weak_outputs
 from persistor.goldens.freshness import (
     Assessment,
     SharedFolder,
@@ -180,7 +184,9 @@ class _Update:
         from persistor.goldens.recording import record_spec  # It loads TensorFlow.
 
         key, freshness = ResultKey(self.spec.name), self.found.freshness
-        new = record_spec(self.spec, self.sources, self.store.root.resolve(), alone=alone)
+        record = None if freshness is Freshness.STALE else self.found.record
+        root, earlier = self.store.root.resolve(), record.provenance if record else None
+        new = record_spec(self.spec, self.sources, root, earlier, alone=alone)
         if freshness is Freshness.MISSING:
             return self._put(new, key.result(Status.CREATED))
         diff = self._diff(new, restores=False)
@@ -194,6 +200,8 @@ class _Update:
             result = self._compare_fresh(diff)
         if result.status is Status.UNCHANGED:
             return replace(self._keep_verified(diff.old, new), tensors=result.tensors)
+        if freshness is not Freshness.FOREIGN and not result.find(Strengthened):
+            result = replace(result, causes=(*result.causes, *diff.run_changes()))
         if result.status is Status.FAILED:
             if not self.accepts_drift:
                 return replace(result, causes=(*result.causes, Noted(Note.NEEDS_ACCEPT)))
@@ -210,14 +218,16 @@ class _Update:
             old = salvage(self._folder, self.found.record, new.fixture, restores=restores)
         return GoldenDiff(old, new, evidence=self.options.evidence)
 
-    def keep_values(self, digests: Digests | None = None) -> Result:
-        """Rewrites only fixture.json, with the current tolerances and any new file `digests`."""
+    def keep_values(self, made: Provenance | None = None) -> Result:
+        """Rewrites only fixture.json, with the current tolerances and what a new run has `made`."""
         old = self.found.record
         assert old is not None
         recipe = upgraded_description(old.provenance.recipe or {})
-        provenance = replace(
-            old.provenance, recipe=recipe, sources=digests or old.provenance.sources
-        )
+        provenance = replace(old.provenance, recipe=recipe)
+        if made:
+            provenance = replace(
+                provenance, sources=made.sources, ranges=made.ranges, input_order=made.input_order
+            )
         record = self._with_tolerances(replace(old, provenance=provenance))
         result = _unchanged(self.spec, self.sources, record)
         if record == old and self.found.freshness is not Freshness.UNVERIFIED:
@@ -232,15 +242,18 @@ class _Update:
 
     def _with_tolerances(self, record: Record) -> Record:
         spec, names = self.spec, record.provenance.output_names
-        tolerance_for = spec.tolerances(names)
+        behind = record.provenance.behind
+        tolerance_for = with_behind(spec.tolerances(names), behind)
         tensors = tuple(
             replace(tensor, tolerance=tensor.tolerance and tolerance_for(tensor.name))
             for tensor in record.tensors
         )
         if tensors == record.tensors:
             return record
-        outputs = StoredFixture(self._folder, record).load([Role.PREDICTION]).predictions
-        weak = weak_goldens(outputs, tolerance_for, spec.allowed_weak(outputs, names))
+        roles = [Role.PREDICTION, *([Role.INTERMEDIATE] if behind else [])]
+        stored = StoredFixture(self._folder, record).load(roles)
+        allowed = spec.allowed_weak(stored.predictions, names)
+        weak = weak_outputs(stored, behind, tolerance_for, allowed)
         provenance = replace(record.provenance, weaknesses=tuple(map(sentence, weak)))
         return replace(record, provenance=provenance, tensors=tensors)
 
@@ -256,38 +269,45 @@ class _Update:
                 Status.UPDATED, RecordRewritten(lost_private_text=True)
             )
             return self._put(replace(new, fixture=fixture), result)
-        return self.keep_values(new.provenance.sources)
+        return self.keep_values(new.provenance)
 
     def _compare_fresh(self, diff: GoldenDiff) -> Result:
         """Compares new values with an up-to-date golden. Any difference beyond tolerance fails."""
         key = ResultKey(self.spec.name)
+        old, new = diff.old.provenance, diff.new.provenance
+        added = Strengthened(1 + len(diff.new.fixture.later_runs), tuple(new.behind))
+        is_stronger = diff.is_upgrade and (added.runs > 1 or bool(added.behind))
         # --rtol and --atol apply only where a pass leaves both the values and the hashes alone.
-        if diff.old.provenance.sources == diff.new.provenance.sources:
+        if old.sources == new.sources and not is_stronger:
             diff = replace(diff, override=self.options.tolerance)
-        if not diff.failures:
-            return replace(key.result(Status.UNCHANGED), tensors=diff.outputs_and_failures)
-        result = key.result(Status.FAILED, *failures(diff.failures))
-        return replace(result, tensors=diff.outputs_and_failures, root_cause=Drift(diff.changes))
+        if diff.failures or (diff.run_changes() and not is_stronger):
+            result = key.result(Status.FAILED, *diff.failure_causes(diff.failures))
+            return replace(result, tensors=diff.outputs_and_failures, root_cause=Drift(diff.changes))
+        if is_stronger:
+            secrets = [RecordRewritten(lost_private_text=True)] if has_private_text(old) else []
+            return key.result(Status.UPDATED, added, *secrets)
+        return replace(key.result(Status.UNCHANGED), tensors=diff.outputs_and_failures)
 
     def _compare_stale(self, diff: GoldenDiff) -> Result:
         """Compares new values with a stale golden. Only differences caused by an edit may pass."""
         key, changes = ResultKey(self.spec.name), self.found.changes
         if self.found.record is None:  # Nothing is known about the change, so it explains nothing.
-            drifted = diff.moved
+            moved = diff.moved
             environment = _salvaged_changes(self._folder, diff.new.provenance)
         else:
-            drifted = diff.drift(self.spec, self.found.sources)
+            moved = drifted(diff, self.spec, self.found.sources)
             environment = diff.changes.environment
-        if drifted:
-            result = key.result(Status.FAILED, *failures(drifted))
+        if moved:
+            result = key.result(Status.FAILED, *diff.failure_causes(moved))
             cause = Drift(replace(changes, environment=environment))
-            return replace(result, tensors=drifted, root_cause=cause)
+            return replace(result, tensors=moved, root_cause=cause)
         if changes.model_files:
             changes = replace(
                 changes, touched=diff.changes.touched, untouched=diff.changes.untouched
             )
-        moved = tuple(t.name for t in diff.moved if t.name in diff.new.fixture.predictions)
-        return key.result(Status.UPDATED, Recomputed(changes, moved))
+        shown = {*diff.new.fixture.predictions, *diff.behind}
+        names = tuple(tensor.name for tensor in diff.moved if tensor.name in shown)
+        return key.result(Status.UPDATED, Recomputed(changes, names))
 
     def _put(self, new: Golden, result: Result) -> Result:
         spec, folder = self.spec, self._folder
@@ -299,7 +319,6 @@ class _Update:
         self.store.put(spec.name, fixture, new.worded(sentence), extra_files, form)
         warnings = [*_download_warnings(self.sources), *new.warnings, *new.weaknesses]
         if spec.format_warnings:
-            warnings += java_warnings(fixture) if spec.store_graph and not spec.is_binary else ()
             warnings += _size_warnings(folder, graphs_before)
         causes = (*result.causes, *new.notes)
         return replace(result, causes=causes, warnings=tuple(warnings), repairs=new.repairs)

@@ -34,6 +34,9 @@ _STATES = {
     Freshness.UNVERIFIED: (
         "from an earlier release: `persistor generate` runs the model once, to update the record"
     ),
+    Freshness.EARLIER_RELEASE: (
+        "from an earlier release: `persistor generate` runs the model once, to add what is new"
+    ),
     Freshness.OTHER_TOLERANCE: "stale: the tolerance changed",
     Freshness.CURRENT: "up to date",
 }
@@ -103,6 +106,42 @@ def _record_rewritten(cause: causes.RecordRewritten) -> str:
     }
     reasons = [part for part, holds in parts.items() if holds] or ["the record was updated"]
     return "; ".join([*reasons, "the values stay."])
+
+
+@words
+def _strengthened(cause: causes.Strengthened) -> str:
+    added = [f"{cause.runs - 1:,} more runs"] if cause.runs > 1 else []
+    added += [f"the tensors behind the outputs ({listed(cause.behind, 3)})"] if cause.behind else []
+    return (
+        f"the golden was from an earlier release, and still matches the model. Added "
+        f"{' and '.join(added)}."
+    )
+
+
+@words
+def _runs_changed(cause: causes.RunsChanged) -> str:
+    parts = [f"The number of runs was {cause.old:,}, and is now {cause.new:,}."]
+    if cause.old == cause.new:
+        parts = []
+    if cause.compared < min(cause.old, cause.new):
+        parts.append(f"From run {cause.compared} on, the default inputs have other ranges.")
+    last = cause.compared - 1
+    compared = {0: "No run was", 1: "Only run 0 was"}.get(cause.compared)
+    return " ".join([*parts, f"{compared or f'Only runs 0 to {last} were'} compared."])
+
+
+@words
+def _first_changed_run(cause: causes.FirstChangedRun) -> str:
+    inputs = f" Its default inputs have the range '{cause.range}'." if cause.range else ""
+    return f"Of {cause.runs:,} runs, the first that differs is run {cause.run}.{inputs}"
+
+
+@words
+def _feeds_an_end(cause: causes.FeedsAnEnd) -> str:
+    return (
+        f"'{cause.tensor}' is compared because it feeds the {cause.op} op of the output "
+        f"'{cause.output}', and that op can hide a change."
+    )
 
 
 @words
@@ -199,6 +238,7 @@ def _tensor_change(cause: causes.TensorChange) -> str:
         # An output may be the same although its copy among the intermediates is not.
         return sentence(cause.failure)
     text = f"{cause.differing:,} of {cause.total:,} values differ"
+    text += "" if cause.run is None else f" in run {cause.run}"
     if cause.max_abs:
         relative = f" ({cause.max_rel:.3g} relative)" if 0 < cause.max_rel < math.inf else ""
         text += f", by up to {cause.max_abs:.3g}{relative}"

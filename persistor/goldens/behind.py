@@ -1,0 +1,142 @@
+"""Stores and compares the tensors *behind* an output: those that feed its softmax or the like.
+
+`graphdef.saturation` finds these tensors. This module does not load TensorFlow.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from persistor.compare import Tolerance, ToleranceFor
+from persistor.compare.differences import absolute_error
+from persistor.compare.tolerance import FIXED
+from persistor.fixtures.record import Behind
+from persistor.results import TensorResult
+from persistor.tensors import Arrays
+
+# Of a larger tensor, such as the logits of a mask, a golden keeps an evenly spread sample.
+_MOST_VALUES, _FEWEST_ROWS = 2**14, 16
+# Libraries hide a class from a softmax by adding anything from -10,000 to minus infinity.
+_MASKED_BELOW = -5000
+_DECISIONS = frozenset(
+    {"ArgMax", "ArgMin", "TopK", "TopKV2", "Greater", "GreaterEqual", "Less", "LessEqual"}
+    | {"Round", "Rint", "Floor", "Ceil", "Sign", "Bucketize", "Cast"}
+)
+# Rounding to 256 levels changes about 1 value in 4,000 if the float32 values move in their last bits.
+_MOST_FLIPPED = 1e-3
+_NOT_COMPARED = Tolerance(compare="shape")
+
+
+def is_large(values: np.ndarray) -> bool:
+    return values.size > _MOST_VALUES
+
+
+def sampled(values: np.ndarray, axis: int | None) -> np.ndarray:
+    """Returns a sample of `values`. Given an `axis`, each row of the sample lies along it."""
+    if axis is None or values.size == 0:
+        return values.reshape(-1)[:: _step(values.size, _MOST_VALUES)].copy()
+    table = np.moveaxis(values, axis, -1).reshape(-1, values.shape[axis])
+    rows = table[:: _step(len(table), max(_MOST_VALUES // table.shape[1], _FEWEST_ROWS))]
+    return rows[:, :: _step(table.shape[1], _MOST_VALUES // len(rows))].copy()
+
+
+def _step(count: int, most: int) -> int:
+    """Returns a step that takes at most `most` of `count` items, from every channel and column."""
+    step = max(-(-count // most), 1)
+    while math.gcd(step, count) > 1 and count:
+        step += 1
+    return step
+
+
+def looks_behind(tolerance: Tolerance) -> bool:
+    """Returns whether the tensors behind an output with this tolerance are compared.
+
+    A user who loosened a tolerance allows the output to move, and so allows its logits to move.
+    """
+    return not tolerance.is_weaker_than(FIXED) or tolerance == Tolerance()
+
+
+def with_behind(tolerance_for: ToleranceFor, behind: Mapping[str, Behind]) -> ToleranceFor:
+    """Extends `tolerance_for` to the tensors in `behind`, which get the default or no comparison."""
+
+    def extended(name: str) -> Tolerance:
+        if name not in behind:
+            return tolerance_for(name)
+        return Tolerance() if looks_behind(tolerance_for(behind[name].output)) else _NOT_COMPARED
+
+    return extended
+
+
+def pair_up(
+    then: Mapping[str, Behind], golden: Arrays, now: Mapping[str, Behind], actual: Arrays
+) -> dict[str, str]:
+    """Maps the name of each tensor in `then` to the name of the same tensor in `now`.
+
+    An output whose ends have other op types or sizes than before gets no pairs. Ends of one type
+    and size are paired by their values, since another export may list them in another order.
+    """
+    old, new = _by_output(then, golden), _by_output(now, actual)
+    pairs: dict[str, str] = {}
+    for output, kinds in old.items():
+        if sorted(kinds.values()) != sorted(new[output].values()):
+            continue
+        for name, kind in kinds.items():
+            free = [n for n in new[output] if new[output][n] == kind and n not in pairs.values()]
+            errors = {n: _distance(golden[name], actual[n], then[name].axis) for n in free}
+            pairs[name] = min(errors, key=errors.__getitem__)
+    return pairs
+
+
+def _by_output(
+    behind: Mapping[str, Behind], arrays: Arrays
+) -> defaultdict[str, dict[str, tuple[str, int, str]]]:
+    found: defaultdict[str, dict[str, tuple[str, int, str]]] = defaultdict(dict)
+    for name in (name for name in behind if name in arrays):
+        found[behind[name].output][name] = behind[name].op, arrays[name].size, arrays[name].dtype.name
+    return found
+
+
+def _distance(golden: np.ndarray, actual: np.ndarray, axis: int | None) -> float:
+    return float(absolute_error(*aligned(golden, actual, axis)).sum())
+
+
+@np.errstate(all="ignore")
+def aligned(
+    golden: np.ndarray, actual: np.ndarray, axis: int | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns both arrays without the differences that cannot reach the output.
+
+    These are the shape, and for logits along `axis` also a common shift and the value of a mask.
+    """
+    if golden.size != actual.size:
+        return golden, actual
+    actual = actual.reshape(golden.shape)
+    if axis is None or golden.ndim == 0:
+        return golden, actual
+    is_masked = (golden < _MASKED_BELOW) & (actual < _MASKED_BELOW)
+    golden, actual = (np.where(is_masked, np.zeros_like(v), v) for v in (golden, actual))
+    difference = actual.astype(np.float64) - golden.astype(np.float64)
+    counts = ~is_masked & np.isfinite(difference)
+    total = np.sum(difference, axis, where=counts, keepdims=True)
+    shift = total / np.maximum(np.sum(counts, axis, keepdims=True), 1)
+    return golden, np.where(counts, actual - shift, actual).astype(actual.dtype)
+
+
+def with_ties_forgiven(
+    found: Iterable[TensorResult], behind: Mapping[str, Behind], golden: Arrays
+) -> tuple[TensorResult, ...]:
+    """Lets an argmax or a threshold differ in a few values, if only rounding moved what feeds it.
+
+    `behind` has the compared tensors behind those outputs that have the default tolerance.
+    """
+    results = {result.name: result for result in found}
+    for output in {end.output for end in behind.values() if end.op in _DECISIONS}:
+        result = results.get(output)
+        ends = [results[name] for name in behind.keys() & results if behind[name].output == output]
+        is_rounding = all(end.passed for end in ends) and any(end.max_abs for end in ends)
+        if result and is_rounding and result.mismatched <= _MOST_FLIPPED * golden[output].size:
+            results[output] = replace(result, passed=True, cause=None, evidence=None)
+    return tuple(results.values())
