@@ -95,7 +95,11 @@ def _by_output(
 ) -> defaultdict[str, dict[str, tuple[str, int, str]]]:
     found: defaultdict[str, dict[str, tuple[str, int, str]]] = defaultdict(dict)
     for name in (name for name in behind if name in arrays):
-        found[behind[name].output][name] = behind[name].op, arrays[name].size, arrays[name].dtype.name
+        found[behind[name].output][name] = (
+            behind[name].op,
+            arrays[name].size,
+            arrays[name].dtype.name,
+        )
     return found
 
 

@@ -9,44 +9,48 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from persistor.compare import Pool, Tolerance, ToleranceFor, ToleranceOverride, failures, fit_to_runs, worst_by_name
+from persistor.compare import (
+    Pool,
+    Tolerance,
+    ToleranceFor,
+    ToleranceOverride,
+    failures,
+    fit_to_runs,
+    worst_by_name,
+)
 from persistor.compare.causes import MOST_EXAMPLES
-from persistor.fixtures.fixture import Run, tolerance_of
-from persistor.goldens.behind import aligned, looks_behind, pair_up, with_behind, with_ties_forgiven
-from persistor.goldens.causes import FeedsAnEnd, FirstChangedRun, RunsChanged
-from persistor.inputs.ranges import FIRST_RANGE
 from persistor.compare.differences import measure
-from persistor.compare.tolerance import BOUNDS, EXACT, NO_OVERRIDE
-from persistor.errors import FixtureError
+from persistor.compare.tolerance import EXACT, NO_OVERRIDE
 from persistor.fixtures.fixture import (
     FixtureData,
+    Run,
     all_outputs,
-    arrays_of,
     compare_inputs,
     compare_parts,
+    tolerance_of,
 )
-from persistor.fixtures.layout import Role, stem_of
-from persistor.fixtures.record import Provenance, Record, environment_changes
-from persistor.fixtures.store import encode_tensor
-from persistor.fixtures.stored import StoredFixture, StoredTensor
+from persistor.fixtures.record import Provenance, environment_changes
+from persistor.goldens.behind import aligned, looks_behind, pair_up, with_behind, with_ties_forgiven
 from persistor.goldens.causes import (
     Changes,
+    FeedsAnEnd,
+    FirstChangedRun,
     NotInGolden,
+    RunsChanged,
     TensorChange,
     TensorsChanged,
     ToleranceChanged,
     Unreadable,
     WeakOutputsAllowed,
 )
-from persistor.goldens.sources import INPUTS, MODEL, OPENED, REACHED, Digests, Sources
-from persistor.manifest.spec import Builder, FixtureSpec, GeneratedGraph, upgraded_description
+from persistor.goldens.sources import INPUTS, MODEL, OPENED, REACHED, Digests
+from persistor.inputs.ranges import FIRST_RANGE
+from persistor.manifest.spec import upgraded_description
 from persistor.results import Cause, Change, TensorResult
-from persistor.tensors import STRING, dtype_name, find_name
+from persistor.tensors import STRING, dtype_name
 
 MODEL_KEYS = ("model", "signature", "tags", "weights", "custom_objects", "seed")
 """The keys of an entry that decide which model it runs."""
@@ -165,8 +169,10 @@ class GoldenDiff:
         return is_older and not self.old.fixture.later_runs and bool(self.runs)
 
     def failure_causes(self, tensors: Iterable[TensorResult]) -> tuple[Cause, ...]:
-        """Returns the causes that describe the failed `tensors`, and say where they are."""
-        failed = sorted((t for t in tensors if not t.passed), key=lambda t: t.run or 0)
+        """Returns the causes that describe the first run in which any of `tensors` failed."""
+        failed = [tensor for tensor in tensors if not tensor.passed]
+        run = min((tensor.run for tensor in failed if tensor.run is not None), default=None)
+        failed = [tensor for tensor in failed if tensor.run in (run, None)]
         ends, ranges = self.old.provenance.behind, self.old.provenance.ranges
         causes: list[Cause] = [*failures(failed)]
         causes += [
@@ -174,7 +180,7 @@ class GoldenDiff:
             for t in failed[:MOST_EXAMPLES]
             if t.name in self.behind
         ]
-        if failed and (run := failed[0].run) is not None:
+        if run is not None:
             count = 1 + len(self.old.fixture.later_runs)
             causes.append(FirstChangedRun(run, count, ranges[run % len(ranges)] if ranges else ""))
         return tuple(causes)
@@ -188,7 +194,10 @@ class GoldenDiff:
         """The failed tensors that exist in both the old and the new golden."""
         old, new = self.old.fixture, self.new.fixture
         removed = old.predictions.keys() - new.predictions.keys()
-        stored, made = {*_arrays(old), *self.old.unreadable} - removed, {*_arrays(new), *self.behind}
+        stored, made = (
+            {*_arrays(old), *self.old.unreadable} - removed,
+            {*_arrays(new), *self.behind},
+        )
         return tuple(t for t in self.failures if t.name in stored and t.name in made)
 
     @property
@@ -270,7 +279,9 @@ class GoldenDiff:
         parts = [(old.predictions, new.predictions), (old.intermediates, outputs)]
         found = compare_parts(fixture, parts, NO_OVERRIDE, evidence, tolerance_for, pool=pool)
         ends = self.old.provenance.behind
-        by_default = {n: ends[n] for n in self.behind if tolerance_for(ends[n].output) == Tolerance()}
+        by_default = {
+            n: ends[n] for n in self.behind if tolerance_for(ends[n].output) == Tolerance()
+        }
         found = with_ties_forgiven(found, by_default, old.predictions)
         # `check` passes the stored inputs as the new ones too, and they may be large. A state input
         # of a later run is an output, and has been compared.

@@ -34,7 +34,13 @@ from persistor.goldens.sources import (
     runs_code,
 )
 from persistor.manifest.loading import Manifest, read_manifest, read_manifest_text
-from persistor.manifest.spec import Download, FixtureSpec, GeneratedGraph, ImageInput, upgraded_description
+from persistor.manifest.spec import (
+    Download,
+    FixtureSpec,
+    GeneratedGraph,
+    ImageInput,
+    upgraded_description,
+)
 from persistor.results import Cause, Raised, Result, ResultKey, Status
 
 _EARLIER_RELEASE = Owner("generate")

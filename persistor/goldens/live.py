@@ -62,7 +62,9 @@ def record_model(
         if inputs is None:
             feeds = default_feeds(model, names, name, pairs)
         else:
-            feeds = feeds_from_arrays([_fit(model, names, pairs, arrays) for arrays in given], pairs)
+            feeds = feeds_from_arrays(
+                [_fit(model, names, pairs, arrays) for arrays in given], pairs
+            )
         runs = len(given) if is_per_run else 1 if is_plain else runs
         feeds = completed(replace(feeds, state=pairs, runs=runs), model, names)
         contents = Contents(

@@ -13,26 +13,25 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from persistor.compare import ToleranceFor, compare_all, fit_to_runs
-from persistor.errors import InputError, ModelError, PersistorError, listed
+from persistor.errors import ModelError, PersistorError, listed
 from persistor.execution.session import GraphRunner
 from persistor.fixtures.fixture import Run, all_outputs
 from persistor.goldens.feeds import errors_at, feeds_of, state_names
 from persistor.goldens.opened_files import OpenedFiles, restart_if_reads_are_cached
 from persistor.goldens.sources import MODEL, REACHED, Sources, project_folder, runs_code
-from persistor.graphdef.effects import leaves_state, random_nodes
+from persistor.graphdef.effects import random_nodes
 from persistor.graphdef.fingerprint import Fingerprint, fingerprint_tensors
 from persistor.graphdef.graph import Graph
 from persistor.graphdef.interface import check_output_sizes as refuse_huge_outputs
 from persistor.graphdef.outlines import external_weight_bytes
 from persistor.graphdef.state import state_pairs
 from persistor.graphdef.tensorflow import GraphDef
-from persistor.inputs.making import make_input
-from persistor.manifest.spec import Builder, FixtureSpec, GeneratedGraph, RandomInput
+from persistor.manifest.spec import Builder, FixtureSpec, GeneratedGraph
 from persistor.models.graph import GraphModel
 from persistor.models.opening import open_model
-from persistor.models.protocol import Computed, FrozenGraph, Model, OptionalInput, open_options
+from persistor.models.protocol import Computed, FrozenGraph, Model, open_options
 from persistor.results import Cause
-from persistor.tensors import Arrays, TensorSpec, dtype_name, plain_name, shape_text
+from persistor.tensors import Arrays, plain_name
 from persistor.user_code import load_object, user_fault
 from persistor.workers.leftovers import HISTORY
 
@@ -87,7 +86,9 @@ class GraphAnalysis:
         the same ops. Such a graph is therefore verified only once for each set of shapes.
         """
         fed, graph = runs[0].inputs, self.graph
-        is_plain = not (graph.functions or state_pairs(graph) or any(n.op == "Switch" for n in graph))
+        is_plain = not (
+            graph.functions or state_pairs(graph) or any(n.op == "Switch" for n in graph)
+        )
         if (key := (frozenset(fed), tuple(names))) not in self._runners:
             self._runners[key] = GraphRunner(graph, [*fed, *names])
         runner = self._runners[key]

@@ -55,7 +55,9 @@ class Player:
             computed, hidden = self._compute(fed, number)
             if number == 0:
                 self._note_first(computed, hidden)
-            kept = {n: v for n, v in computed.intermediates.items() if n in self.first.intermediates}
+            kept = {
+                n: v for n, v in computed.intermediates.items() if n in self.first.intermediates
+            }
             for name, end in self.sources.items():
                 values = hidden[end.tensor]
                 kept[name] = values if name == end.tensor else sampled(values, end.axis)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from persistor.compare import ToleranceFor, compare_all, weak_goldens
+from persistor.compare import ToleranceFor, compare_all
 from persistor.compare.tolerance import EXACT
 from persistor.errors import ModelError, listed
 from persistor.execution.intermediates import record_intermediates
@@ -14,17 +14,15 @@ from persistor.execution.session import GraphRunner, current_settings
 from persistor.execution.subgraphs import Subgraph, run_side_by_side
 from persistor.files import file_stamp
 from persistor.fixtures.fixture import FixtureData, Run, all_outputs
-from persistor.goldens.behind import with_behind
-from persistor.goldens.feeds import Feeds, feeds_of
-from persistor.goldens.planning import record_runs
-from persistor.goldens.playing import Player
-from persistor.goldens.weakness import check_not_all_nan, weak_outputs
-from persistor.graphdef.state import initial_state
 from persistor.fixtures.record import Provenance, current_environment
 from persistor.fixtures.store import case_clashes
+from persistor.goldens.behind import with_behind
 from persistor.goldens.causes import DependsOnNoInput, NamesDifferOnlyInCase, SeededRandomOutput
 from persistor.goldens.diff import Golden
-from persistor.goldens.opening import GraphAnalysis, make_inputs, open_watched, output_names
+from persistor.goldens.feeds import Feeds, feeds_of
+from persistor.goldens.opening import GraphAnalysis, open_watched, output_names
+from persistor.goldens.planning import record_runs
+from persistor.goldens.playing import Player
 from persistor.goldens.sources import (
     OPENED,
     Sources,
@@ -33,10 +31,12 @@ from persistor.goldens.sources import (
     project_folder,
     runs_code,
 )
+from persistor.goldens.weakness import check_not_all_nan, weak_outputs
 from persistor.graphdef.effects import random_nodes
 from persistor.graphdef.fingerprint import fingerprint_tensors
 from persistor.graphdef.graph import Graph
 from persistor.graphdef.index_inputs import narrow_id_warnings
+from persistor.graphdef.state import initial_state
 from persistor.graphdef.tensorflow import GraphDef
 from persistor.inputs.preprocessing import resolve_steps
 from persistor.manifest.spec import FixtureSpec, GeneratedGraph, ImageInput
@@ -170,7 +170,9 @@ def _record(
     facts = analysis.facts(fed, [*outputs, *frozen.state.values()])
     if facts.is_random:
         computed = _check_repeatable(player, frozen.graph, runs[0].inputs, contents.tolerance_for)
-        behind = {n: b for n, b in behind.items() if player.sources[n].tensor not in computed.left_out}
+        behind = {
+            n: b for n, b in behind.items() if player.sources[n].tensor not in computed.left_out
+        }
     kept = {*computed.intermediates, *behind}
     first, *later = (
         replace(run, intermediates={n: v for n, v in run.intermediates.items() if n in kept})

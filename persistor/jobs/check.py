@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from persistor.compare import Tolerance, ToleranceFor, compare_all, failures, weak_goldens
+from persistor.compare import Tolerance, ToleranceFor, compare_all
 from persistor.compare.tolerance import EXACT
 from persistor.errors import FixtureError, PersistorError, listed
 from persistor.fixtures.causes import Damaged
@@ -15,23 +15,21 @@ from persistor.fixtures.layout import Role
 from persistor.fixtures.record import Provenance, Record, current_environment
 from persistor.fixtures.store import Store
 from persistor.fixtures.stored import open_stored
+from persistor.goldens.behind import with_behind
 from persistor.goldens.causes import (
     Freshness,
     StillWithinTolerance,
     StoredText,
-    TooLargeToDiagnose,
 )
 from persistor.goldens.diff import MODEL_KEYS, Golden, GoldenDiff
 from persistor.goldens.freshness import Assessment, assess, could_not_start
 from persistor.goldens.sources import SourceFinder
-from persistor.goldens.behind import with_behind
 from persistor.goldens.weakness import weak_outputs
 from persistor.jobs.options import JobOptions
 from persistor.manifest.loading import FailedEntry
 from persistor.manifest.spec import FixtureSpec
 from persistor.models.protocol import Model
 from persistor.results import Result, ResultKey, Results, Status
-from persistor.tensors import Arrays
 from persistor.workers.scheduler import run_tasks
 from persistor.workers.tasks import Step, Task
 
@@ -102,7 +100,9 @@ def _check_one(
         if diff.failures and not found.changes.damage:
             result = diagnose(result, player, diff, allow_rounding=options.allow_rounding)
         if result.status is Status.FAILED or found.freshness is Freshness.STALE:
-            now = replace(_provenance(player), recipe=spec.describe(), sources=found.sources.digests)
+            now = replace(
+                _provenance(player), recipe=spec.describe(), sources=found.sources.digests
+            )
             result = _explain(result, GoldenDiff(old, Golden(new.fixture, now)))
     if not found.changes.damage:
         return result
@@ -191,7 +191,9 @@ def _played_again(player: "Player", golden: FixtureData, tolerance_for: Toleranc
         for old, run in zip([golden, *golden.later_runs], played, strict=True)
     )
     tolerances = {name: tolerance_for(name) for name in stored}
-    fixture = FixtureData(**vars(first), tolerances=tolerances, later_runs=later, state=golden.state)
+    fixture = FixtureData(
+        **vars(first), tolerances=tolerances, later_runs=later, state=golden.state
+    )
     return Golden(fixture, Provenance(behind=player.behind))
 
 

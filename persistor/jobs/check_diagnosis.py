@@ -45,14 +45,15 @@ def diagnose(result: Result, player: Player, diff: GoldenDiff, *, allow_rounding
     graph = with_weights(outline)
     failed = [run for run, found in enumerate(diff.by_run) if not all(t.passed for t in found)]
     failed = failed if allow_rounding else failed[:_MOST_RUNS_JUDGED]
-    for run, inputs in enumerate(itertools.islice(_inputs(graph, diff), failed[-1] + 1)):
+    verdicts = []
+    for run, inputs in zip(range(failed[-1] + 1), _inputs(graph, diff), strict=False):
         if run in failed:
             judged = _with_rounding_marked(result, graph, inputs, diff, run, allow_rounding)
-            if judged.has_fault or judged.status is Status.FAILED and allow_rounding:
-                op = _changed_op(graph, player, diff, run) if judged.has_fault else None
+            if judged.has_fault:
+                op = _changed_op(graph, player, diff, run)
                 return replace(judged, faulty_ops=(replace(op, is_first=True),) if op else ())
-            verdict = judged if run == failed[0] else verdict
-    return verdict
+            verdicts.append(judged)
+    return next((judged for judged in verdicts if judged.status is Status.FAILED), verdicts[0])
 
 
 def _inputs(graph: Graph, diff: GoldenDiff) -> Iterator[Arrays]:
@@ -71,8 +72,8 @@ def _with_rounding_marked(
     """Returns `result` with the tensors and causes of one run."""
     old, new = map(all_outputs, diff.runs[run])
     # The graph has a tensor behind an output under its new name, and a sample not at all.
-    both = [n for n in old if n in new and source_node(diff.behind.get(n, n)) in graph.nodes]
-    both = [name for name in both if diff.behind.get(name, name) == name]
+    absent = {n for n, now in diff.behind.items() if now != n or source_node(n) not in graph.nodes}
+    both = [name for name in old if name in new and name not in absent]
     shown = {tensor.name for tensor in result.tensors}
     tensors = tuple(tensor for tensor in diff.by_run[run] if tensor.name in shown)
     judged = with_harmless_marked(

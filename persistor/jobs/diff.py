@@ -84,7 +84,8 @@ def _compare(
     return Result(
         key.name,
         status,
-        causes=(*causes, *runs, *weakenings, *damage) or ((Noted(Note.SAME_VALUES),) if changes else ()),
+        causes=(*causes, *runs, *weakenings, *damage)
+        or ((Noted(Note.SAME_VALUES),) if changes else ()),
         root_cause=changes,
         warnings=tuple(dict.fromkeys([*first.warnings(), *second.warnings()])),
         tensors=tensors,

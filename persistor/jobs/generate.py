@@ -19,6 +19,7 @@ from persistor.fixtures.preview import draw_preview
 from persistor.fixtures.record import Provenance, Record, environment_changes, salvaged_versions
 from persistor.fixtures.store import StorageForm, Store, shared_graphs, size_warnings
 from persistor.fixtures.stored import StoredFixture, open_stored
+from persistor.goldens.behind import with_behind
 from persistor.goldens.causes import (
     Drift,
     Freshness,
@@ -29,11 +30,8 @@ from persistor.goldens.causes import (
     StoredText,
     Strengthened,
 )
-from persistor.goldens.behind import with_behind
 from persistor.goldens.diff import Golden, GoldenDiff
 from persistor.goldens.drift import drifted
-from persistor.goldens.salvage import salvage
-from persistor.goldens.weakness import weak_outputs
 from persistor.goldens.freshness import (
     Assessment,
     SharedFolder,
@@ -41,7 +39,9 @@ from persistor.goldens.freshness import (
     could_not_start,
     has_private_text,
 )
-from persistor.goldens.sources import Digests, SourceFinder, Sources
+from persistor.goldens.salvage import salvage
+from persistor.goldens.sources import SourceFinder, Sources
+from persistor.goldens.weakness import weak_outputs
 from persistor.jobs.options import JobOptions
 from persistor.manifest.loading import FailedEntry
 from persistor.manifest.spec import FixtureSpec, GeneratedGraph, upgraded_description
@@ -282,7 +282,9 @@ class _Update:
             diff = replace(diff, override=self.options.tolerance)
         if diff.failures or (diff.run_changes() and not is_stronger):
             result = key.result(Status.FAILED, *diff.failure_causes(diff.failures))
-            return replace(result, tensors=diff.outputs_and_failures, root_cause=Drift(diff.changes))
+            return replace(
+                result, tensors=diff.outputs_and_failures, root_cause=Drift(diff.changes)
+            )
         if is_stronger:
             secrets = [RecordRewritten(lost_private_text=True)] if has_private_text(old) else []
             return key.result(Status.UPDATED, added, *secrets)
