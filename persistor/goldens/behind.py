@@ -25,7 +25,7 @@ _DECISIONS = frozenset(
     {"ArgMax", "ArgMin", "TopK", "TopKV2", "Greater", "GreaterEqual", "Less", "LessEqual"}
     | {"Round", "Rint", "Floor", "Ceil", "Sign", "Bucketize", "Cast"}
 )
-# Rounding to 256 levels changes about 1 value in 4,000 if the float32 values move in their last bits.
+# Rounding to 256 levels changes about 1 value in 4,000 if floats move in their last bits.
 _MOST_FLIPPED = 1e-3
 _NOT_COMPARED = Tolerance(compare="shape")
 
@@ -60,7 +60,7 @@ def looks_behind(tolerance: Tolerance) -> bool:
 
 
 def with_behind(tolerance_for: ToleranceFor, behind: Mapping[str, Behind]) -> ToleranceFor:
-    """Extends `tolerance_for` to the tensors in `behind`, which get the default or no comparison."""
+    """Extends `tolerance_for` to the tensors in `behind`, with the default or no comparison."""
 
     def extended(name: str) -> Tolerance:
         if name not in behind:

@@ -19,6 +19,7 @@ from persistor.compare import (
     ToleranceOverride,
     failures,
     fit_to_runs,
+    with_pooled,
     worst_by_name,
 )
 from persistor.compare.causes import MOST_EXAMPLES
@@ -123,7 +124,7 @@ class GoldenDiff:
         lost = self.old.unreadable.items()
         general = [TensorResult(name, False, cause=Unreadable(error)) for name, error in lost]
         general += [TensorResult(n, False, cause=NotInGolden()) for n in now if n not in then]
-        return [worst_by_name([*found[0], *pool.results(), *general]), *found[1:]]
+        return [worst_by_name([*with_pooled(found[0], pool), *general]), *found[1:]]
 
     @functools.cached_property
     def runs(self) -> list[tuple[Run, Run]]:
@@ -154,7 +155,7 @@ class GoldenDiff:
         behind, old = self.old.provenance.behind, self.old.fixture
         stored = zip([old, *old.later_runs], self.runs, strict=False)
         goldens = [{**all_outputs(whole), **all_outputs(run)} for whole, (run, _) in stored]
-        logits = {end.output: name for name, end in behind.items()}
+        logits = self.old.provenance.logits
         return fit_to_runs(with_behind(self._written, behind), goldens, old.inputs, logits)
 
     def run_changes(self) -> list[RunsChanged]:

@@ -79,8 +79,9 @@ def feeds_from_arrays(runs: Sequence[Arrays], state: Collection[str] = ()) -> Fe
     for number, inputs in enumerate(runs[1:], start=1):
         if inputs.keys() != names:
             raise InputError(
-                f"run {number} has the inputs {listed(inputs)}, and it needs {listed(sorted(names))}. "
-                "Give the same inputs in every run, and a state input only in the first."
+                f"run {number} has the inputs {listed(inputs)}, and it needs "
+                f"{listed(sorted(names))}. Give the same inputs in every run, and a state input "
+                "only in the first."
             )
     per_run = {name: [inputs[name] for inputs in runs] for name in names if len(runs) > 1}
     return Feeds(first, per_run, runs=len(runs))

@@ -121,7 +121,7 @@ def _fingerprinter(fixture: FixtureData) -> Callable[[str], tuple[str, Collectio
 
 
 def record_entry(spec: FixtureSpec, model: Model) -> Golden:
-    """Like `record_spec`, for a model that is open already. It does not record the entry's files."""
+    """Like `record_spec`, for an open model. The golden does not list the entry's files."""
     names = output_names(spec, model)
     return record(model, feeds_of(spec, model, list(names.values())), _contents(spec, names))
 
@@ -209,7 +209,7 @@ def _record(
         input_order=tuple(order) if len(order) == len(fed) > 1 else (),
         ranges=ranges,
     )
-    repairs = tuple(dict.fromkeys(repairs))
+    fixture, repairs = replace(fixture, behind=provenance.logits), tuple(dict.fromkeys(repairs))
     return Golden(fixture, provenance, warnings, weak, repairs, computed.notes), computed.files
 
 

@@ -144,12 +144,14 @@ def _stored_feeds(
     changes, stored = found.changes, golden.fixture
     if keys := [key for key in ("runs", "state") if key in changes.entry_keys]:
         raise FixtureError(f"the golden was made with another value of `{keys[0]}`. {_REMEDY}")
-    if changes.has_no_entry or changes.input_files or {*changes.entry_keys} & {*spec.input_keys}:
-        if other := _other_inputs(feeds_of(spec, model, outputs), golden):
-            raise FixtureError(
-                "the golden was made from other inputs than the entry now gives "
-                f"({listed(other)}). {_REMEDY}"
-            )
+    edits = (
+        changes.has_no_entry or changes.input_files or {*changes.entry_keys} & {*spec.input_keys}
+    )
+    if edits and (other := _other_inputs(feeds_of(spec, model, outputs), golden)):
+        raise FixtureError(
+            f"the golden was made from other inputs than the entry now gives ({listed(other)}). "
+            f"{_REMEDY}"
+        )
     runs: list[Run] = [stored, *stored.later_runs]
     per_run = {
         name: [fit(run.inputs[name], tensor) for run in runs]

@@ -5,7 +5,8 @@ from persistor.compare import Tolerance, ToleranceOverride
 from persistor.fixtures.fixture import FixtureData
 from persistor.fixtures.record import PYTHON, Provenance, read_record
 from persistor.fixtures.store import Store
-from persistor.goldens.diff import Golden, GoldenDiff, salvage
+from persistor.goldens.diff import Golden, GoldenDiff
+from persistor.goldens.salvage import salvage
 from persistor.reports.sentences import sentence
 
 Y = np.float32([1, 2, 3, 4])
