@@ -59,7 +59,7 @@ def test_added_removed_and_changed_fixtures_are_told_apart(persistor):
         "same": ("passed", ""),
         "added": ("failed", "added since HEAD."),
         "removed": ("failed", "removed since HEAD."),
-        "loosened": ("failed", "The tolerance of y was loosened: rtol 0.0001 is now 0.5."),
+        "loosened": ("failed", "The tolerance of y was loosened: rtol unset is now 0.5."),
         "moved": ("failed", "y: 1 of 4 values differ, by up to 0.5 (0.125 relative).\nz: added."),
     }
     changes = {t["name"]: (t["change"], t["max_abs"]) for t in outcome["moved"]["tensors"]}
