@@ -169,10 +169,6 @@ class GraphModel:
         frozen = self.freeze(fed, outputs)
         return bool(frozen.state or session_state(frozen.graph, outputs, fed))
 
-    @property
-    def has_changed_state(self) -> bool:
-        return not self.reset()
-
     def reset(self) -> bool:
         self.carried = {}
         for tensors, _ in self._runners.values():

@@ -209,10 +209,6 @@ class KerasModel:
         part = self._part(fed, outputs)
         return bool(part.state and self._frozen(part).state)
 
-    @property
-    def has_changed_state(self) -> bool:
-        return not self.reset()
-
     def reset(self) -> bool:
         self._live.reset()
         self._last = None
