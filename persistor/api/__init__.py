@@ -47,7 +47,7 @@ _DL4J_EXAMPLES = "src/main/resources/tf_graphs/examples"
 
 
 class ComparisonOptions(TypedDict, total=False):
-    """Keyword arguments that only some comparisons take, such as `k` for `top_k`."""
+    """Keyword arguments for the less common keys of a tolerance, such as `k` for `top_k`."""
 
     above: float | None
     axis: int | None
@@ -56,7 +56,9 @@ class ComparisonOptions(TypedDict, total=False):
     k: int | None
     min: float | None
     of: str | None
+    scale: float | None
     scores: str | None
+    snr: float | None
     threshold: float | None
     with_: str | Sequence[str] | None
 

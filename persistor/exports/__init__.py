@@ -5,10 +5,14 @@ A `Destination` writes an export whole or not at all, and by default never over 
 
 import re
 import shutil
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+
 from persistor.atomic import replacing
+from persistor.compare import Tolerance
 from persistor.errors import FixtureError
 from persistor.files import shown, write_atomically, write_new
 from persistor.fixtures.ownership import Files, check_export, has_intact_seal, sealed
@@ -67,6 +71,16 @@ class Destination:
         if not self.overwrite:
             check_export(self.path, old)
         return Status.UPDATED
+
+
+def portable_tolerance(tolerance: Tolerance, goldens: Iterable[np.ndarray]) -> Tolerance:
+    """Returns `tolerance` with an rtol and an atol that suit each of `goldens`.
+
+    Other test suites need the two numbers, where persistor's default follows the values' size.
+    """
+    bounds = [tolerance.fixed_bounds(values) for values in goldens]
+    rtol, atol = map(max, zip(*bounds, strict=True))
+    return replace(tolerance, rtol=rtol, atol=atol)
 
 
 def _inside(folder: Path, file: str) -> Path:

@@ -10,7 +10,10 @@ from urllib.parse import quote
 import h5py
 import numpy as np
 
-from persistor.fixtures.fixture import FixtureData, all_outputs, tolerance_of
+from persistor.exports import portable_tolerance
+from persistor.fixtures.encodings import RunShapes, join_runs
+from persistor.fixtures.fixture import FixtureData, all_outputs, arrays_of, tolerance_of
+from persistor.fixtures.layout import Role
 from persistor.fixtures.ownership import BLANK_SEAL
 from persistor.tensors import STRING, Arrays, dtype_name, is_bfloat16
 
@@ -21,14 +24,22 @@ _UNIX, _READABLE_FILE = 3, 0o100644 << 16
 def npz_bytes(fixture: FixtureData) -> bytes:
     """Returns the fixture's arrays as an .npz file that `np.load` reads without pickle."""
     arrays, descriptions = {}, {}
-    for group in ("inputs", "predictions", "intermediates"):
-        tensors = getattr(fixture, group)
+
+    def add(key: str, role: Role, name: str, values: np.ndarray) -> dict[str, object]:
+        arrays[key], descriptions[key] = _storable(values), _description(name, values)
+        if role is not Role.INPUT:
+            tolerance = portable_tolerance(tolerance_of(fixture, name), [values])
+            descriptions[key]["tolerance"] = tolerance.as_keys()
+        return descriptions[key]
+
+    for role in Role:
+        tensors = arrays_of(fixture, role)
         for name, key in _archive_keys(tensors).items():
-            description = _description(name, tensors[name])
-            if group != "inputs":
-                description["tolerance"] = tolerance_of(fixture, name).as_keys()
-            descriptions[f"{group}/{key}"] = description
-            arrays[f"{group}/{key}"] = _storable(tensors[name])
+            add(f"{role}s/{key}", role, name, tensors[name])
+            if fixture.later_runs:
+                values, shapes = _later_values(fixture, role, name)
+                description = add(f"later_runs/{role}s/{key}", role, name, values)
+                description |= {"shapes": shapes} if shapes else {}
     arrays["metadata"] = np.array(json.dumps(descriptions, sort_keys=True))
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
@@ -40,6 +51,13 @@ def npz_bytes(fixture: FixtureData) -> bytes:
             with archive.open(member, "w", force_zip64=True) as file:
                 np.lib.format.write_array(file, arrays[key], allow_pickle=False)
     return buffer.getvalue()
+
+
+def _later_values(
+    fixture: FixtureData, role: Role, name: str
+) -> tuple[np.ndarray, RunShapes | None]:
+    later = [arrays_of(run, role).get(name) for run in fixture.later_runs]
+    return join_runs(name, arrays_of(fixture, role)[name], later)
 
 
 def _description(name: str, array: np.ndarray) -> dict[str, object]:
@@ -72,6 +90,13 @@ def hdf5_bytes(fixture: FixtureData) -> bytes:
         _fill(file.create_group("outputs"), fixture.predictions, outputs)
         _fill(file.create_group("predictions"), fixture.predictions, outputs)
         _fill(file.create_group("activations"), activations, flat)
+        if fixture.later_runs:
+            for role, keys in ((Role.INPUT, inputs), (Role.PREDICTION, outputs)):
+                later = {name: _later_values(fixture, role, name) for name in keys}
+                group = file.create_group(f"later_runs/{role}s")
+                _fill(group, {name: values for name, (values, _) in later.items()}, keys)
+                for name in (name for name in keys if later[name][1]):
+                    group[keys[name]].attrs["shapes"] = json.dumps(later[name][1])
     return buffer.getvalue()
 
 

@@ -17,23 +17,24 @@ from persistor.atomic import recover
 from persistor.compare import Tolerance, failures
 from persistor.downloads.cache import ModelUnavailableError, StoredModel, find_stored_model
 from persistor.errors import FixtureError, ModelError, PersistorError, UsageError
-from persistor.exports import Destination, folders
+from persistor.exports import Destination, folders, portable_tolerance
 from persistor.files import shown
 from persistor.fixtures import causes
-from persistor.fixtures.fixture import FixtureData, arrays_of, compare_parts, tolerance_of
+from persistor.fixtures.fixture import FixtureData, Run, arrays_of, compare_parts, tolerance_of
 from persistor.fixtures.layout import Role
 from persistor.fixtures.ownership import Files, check_output_folder
 from persistor.fixtures.record import Provenance, read_record
-from persistor.fixtures.store import java_warnings
 from persistor.fixtures.stored import StoredFixture, check_undamaged, open_stored
 from persistor.jobs.options import JobOptions
 from persistor.reports.sentences import sentence
 from persistor.results import Cause, Raised, Result, ResultKey, Results, Status, unsupported
-from persistor.runtimes.interface import Answer, one_line, run_converted
+from persistor.runtimes.interface import one_line
 from persistor.runtimes.onnxruntime import BACKEND as ONNX_RUNTIME
 from persistor.runtimes.onnxruntime import import_onnx
 from persistor.runtimes.protocol import UnsupportedError
 from persistor.runtimes.registry import find_runtime
+from persistor.runtimes.running import Answer, run_in_order
+from persistor.tensors import Arrays
 from persistor.workers.scheduler import run_tasks
 from persistor.workers.tasks import Step, Task
 
@@ -157,12 +158,55 @@ def _load(model: StoredModel, form: ExportFormat, options: JobOptions) -> "Repla
     return stored
 
 
-def _prepare(stored: "Replayable", options: JobOptions) -> "Subgraph":
+def _prepare(stored: "Replayable", options: JobOptions) -> tuple["Subgraph", FixtureData]:
+    """Returns the graph that a runtime gets, and the fixture under that graph's names.
+
+    A model's state becomes ordinary inputs, so that a test suite can do each run by itself.
+    """
     from persistor.runtimes.preparing import lifted, prepare, with_unknown_dimensions
 
-    subgraph = prepare(stored.graph, stored.fixture.inputs, list(stored.fixture.predictions))
+    source, inputs = stored.fixture, _inputs_with_state(stored)
+    subgraph = prepare(stored.graph, inputs[0], list(source.predictions))
     subgraph = lifted(subgraph) if options.lift else subgraph
-    return with_unknown_dimensions(subgraph, stored.graph) if options.dynamic else subgraph
+    shapes_vary = any(run[name].shape != inputs[0][name].shape for run in inputs for name in run)
+    if options.dynamic or shapes_vary:
+        subgraph = with_unknown_dimensions(subgraph, stored.graph)
+    names = subgraph.by_stored_name({name: name for name in (*subgraph.inputs, *subgraph.outputs)})
+    first, *later = (
+        Run(
+            {**subgraph.inputs, **{names[n]: values for n, values in fed.items() if n in names}},
+            {names[name]: values for name, values in run.predictions.items()},
+        )
+        for fed, run in zip(inputs, source.runs, strict=True)
+    )
+    tolerances = {
+        names[name]: tolerance_of(source, name, options.tolerance).with_output_names(names)
+        for name in source.predictions
+    }
+    return subgraph, FixtureData(
+        first.inputs,
+        first.predictions,
+        graph=subgraph.graph.to_bytes(),
+        tolerances={name: replace(own, context=None) for name, own in tolerances.items()},
+        later_runs=later,
+    )
+
+
+def _inputs_with_state(stored: "Replayable") -> list[Arrays]:
+    """Returns each run's inputs, with the inner state that TensorFlow has before that run."""
+    from persistor.execution.session import GraphRunner
+    from persistor.graphdef.state import initial_state
+
+    fixture, outputs = stored.fixture, list(stored.fixture.predictions)
+    starts = initial_state(stored.graph) if fixture.later_runs else {}
+    if not (starts := {name: values for name, values in starts.items() if name in fixture.state}):
+        return [run.inputs for run in fixture.runs]
+    inputs: list[Arrays] = []
+    with GraphRunner(stored.graph, [*fixture.inputs, *outputs]) as runner:
+        for run in fixture.runs:
+            inputs.append({**starts, **runner.carried, **run.inputs})
+            runner.run(run.inputs, outputs)
+    return inputs
 
 
 def _export_graph(
@@ -171,8 +215,7 @@ def _export_graph(
     stored = _load(model, form, options)
     result = Result(name, Status.CREATED, warnings=stored.warnings)
     if form.prepares_graph:
-        subgraph = _prepare(stored, options)
-        fixture = _as_fixture(subgraph, stored.fixture, options)
+        subgraph, fixture = _prepare(stored, options)
         warnings = (*result.warnings, *_tensorflow_warnings(subgraph, fixture, stored))
         result = replace(result, repairs=subgraph.repairs, warnings=warnings)
         provenance = Provenance(repairs=tuple(map(sentence, subgraph.repairs)))
@@ -186,35 +229,26 @@ def _export_graph(
         status = destination.put_folder(folders.graph_files(fixture, lifted), folders.GRAPH_PATHS)
         return replace(result, status=status)
     status = destination.put_folder(folders.dl4j_files(fixture, provenance), folders.DL4J_PATHS)
-    return replace(result, status=status, warnings=(*result.warnings, *java_warnings(fixture)))
-
-
-def _as_fixture(subgraph: "Subgraph", source: FixtureData, options: JobOptions) -> FixtureData:
-    """Returns a fixture of `subgraph`, with `source`'s predictions and tolerances renamed."""
-    names = subgraph.by_stored_name({name: name for name in subgraph.outputs})
-    return FixtureData(
-        subgraph.inputs,
-        {names[name]: values for name, values in source.predictions.items()},
-        graph=subgraph.graph.to_bytes(),
-        tolerances={
-            new_name: tolerance_of(source, name, options.tolerance).with_output_names(names)
-            for name, new_name in names.items()
-        },
-    )
+    warnings = (*result.warnings, *folders.java_warnings(fixture))
+    return replace(result, status=status, warnings=warnings)
 
 
 def _tensorflow_warnings(
     subgraph: "Subgraph", fixture: FixtureData, stored: "Replayable"
 ) -> tuple[Cause, ...]:
-    """Runs the exported test on TensorFlow, and warns if the test fails."""
-    from persistor.execution.subgraphs import run_on_tensorflow
+    """Runs the exported test on TensorFlow, and warns of the first run that fails."""
+    from persistor.execution.session import GraphRunner
 
-    try:
-        actual = stored.allowances.as_stored(fixture.predictions, run_on_tensorflow(subgraph))
-    except ModelError as error:
-        return (causes.ExportFailsOnTensorFlow(Raised.of(error)),)
-    tensors = compare_parts(fixture, [(fixture.predictions, actual)])
-    return tuple(map(causes.ExportFailsOnTensorFlow, failures(tensors)))
+    with GraphRunner(subgraph.graph, [*subgraph.inputs, *subgraph.outputs]) as runner:
+        for run in fixture.runs:
+            try:
+                arrays = runner.run(run.inputs, subgraph.outputs)
+            except ModelError as error:
+                return (causes.ExportFailsOnTensorFlow(Raised.of(error)),)
+            actual = stored.allowances.as_stored(run.predictions, arrays)
+            if failed := failures(compare_parts(run, [(run.predictions, actual)])):
+                return tuple(map(causes.ExportFailsOnTensorFlow, failed))
+    return ()
 
 
 def _export_onnx(
@@ -222,40 +256,49 @@ def _export_onnx(
 ) -> Result:
     """Exports a fixture as an ONNX test, if ONNX Runtime and onnx's checker accept the test."""
     stored = _load(model, form, options)
-    fixture, subgraph = stored.fixture, _prepare(stored, options)
+    subgraph, fixture = _prepare(stored, options)
     result = Result(name, Status.FAILED, warnings=stored.warnings, repairs=subgraph.repairs)
-    own = {n: tolerance_of(fixture, n, options.tolerance) for n in fixture.predictions}
+    own = {
+        output: portable_tolerance(tolerance, (run.predictions[output] for run in fixture.runs))
+        for output, tolerance in fixture.tolerances.items()
+    }
     # An ONNX test has only one rtol and one atol, and always compares every value.
-    plain = {output: Tolerance(t.rtol, t.atol) for output, t in own.items()}
-    widest = Tolerance(max(t.rtol for t in own.values()), max(t.atol for t in own.values()))
+    plain = {output: Tolerance(tolerance.rtol, tolerance.atol) for output, tolerance in own.items()}
+    widest = Tolerance(*map(max, zip(*(t.fixed_bounds() for t in own.values()), strict=True)))
     try:
-        files, answer = _convert_and_run(subgraph, fixture, widest)
+        files, answers = _convert_and_run(subgraph, fixture, widest)
     except UnsupportedError as error:
         cause, ops = Raised.of(error), unsupported(error.ops)
         return replace(result, status=Status.UNSUPPORTED, causes=(cause,), faulty_ops=ops)
-    parts = [(fixture.predictions, subgraph.by_stored_name(answer.arrays))]
-    tensors = compare_parts(
-        fixture, parts, evidence=options.evidence, tolerance_for=plain.__getitem__
-    )
-    result = replace(result, tensors=tensors, folded=answer.is_folded)
-    if failed := failures(tensors):
-        return replace(result, causes=(causes.ExportFailsOnOnnxRuntime(failed[0], plain != own),))
+    for run, answer in zip(fixture.runs, answers, strict=True):
+        parts = [(run.predictions, answer.arrays)]
+        tensors = compare_parts(
+            run, parts, evidence=options.evidence, tolerance_for=plain.__getitem__
+        )
+        result = replace(result, tensors=tensors, folded=answer.is_folded)
+        if failed := failures(tensors):
+            failure = causes.ExportFailsOnOnnxRuntime(failed[0], plain != own, run.run)
+            return replace(result, causes=(failure,))
     status = destination.put_folder(files, folders.ONNX_PATHS, volatile=folders.ONNX_MODEL_FILE)
-    constant = [causes.FixtureWarning(causes.Caveat.CONSTANT_OUTPUTS)] if answer.is_folded else []
+    constant = [causes.FixtureWarning(causes.Caveat.CONSTANT_OUTPUTS)] if result.folded else []
     return replace(result, status=status, warnings=(*result.warnings, *constant))
 
 
 def _convert_and_run(
     subgraph: "Subgraph", fixture: FixtureData, tolerance: Tolerance
-) -> tuple[Files, Answer]:
+) -> tuple[Files, list[Answer]]:
     """Converts `subgraph` to ONNX. Returns the ONNX test's files, and ONNX Runtime's outputs."""
     onnx, file = import_onnx("onnx"), ONNX_RUNTIME.convert(subgraph)
-    names = subgraph.by_stored_name(file.output_names or {})
-    golden = {names[output]: values for output, values in fixture.predictions.items()}
-    source, feeds = subgraph.graph.to_bytes(), file.feeds(subgraph.inputs)
-    files = folders.onnx_files(cast("ModelProto", file.content), source, feeds, golden, tolerance)
+    names = file.output_names or {}
+    runs = [
+        Run(file.feeds(run.inputs), {names[n]: values for n, values in run.predictions.items()})
+        for run in fixture.runs
+    ]
+    model = cast("ModelProto", file.content)
+    files = folders.onnx_files(model, subgraph.graph.to_bytes(), runs, tolerance)
     exported = onnx.load_from_string(files[folders.ONNX_MODEL_FILE])
-    answer = run_converted(ONNX_RUNTIME, replace(file, content=exported))
+    inputs = (run.inputs for run in fixture.runs)
+    answers = list(run_in_order(ONNX_RUNTIME, replace(file, content=exported), inputs, {}))
     try:
         onnx.checker.check_model(exported)
     except onnx.checker.ValidationError as error:
@@ -263,4 +306,4 @@ def _convert_and_run(
             f"onnx's checker rejects the model: {one_line(error)}. Export this fixture in another "
             "--format."
         ) from error
-    return files, answer
+    return files, answers

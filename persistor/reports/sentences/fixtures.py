@@ -91,7 +91,8 @@ def _export_fails_on_tensorflow(cause: causes.ExportFailsOnTensorFlow) -> str:
 def _export_fails_on_onnx_runtime(cause: causes.ExportFailsOnOnnxRuntime) -> str:
     hint = "\nONNX's tests compare every value: they have no `mismatch` or `compare` option."
     details = sentence(cause.failure) + (hint if cause.is_stricter else "")
-    return f"not exported, because ONNX Runtime does not pass this test.\n{details}"
+    part = f"run {cause.run} of this test" if cause.run else "this test"
+    return f"not exported, because ONNX Runtime does not pass {part}.\n{details}"
 
 
 @words
