@@ -140,6 +140,9 @@ class TensorFlowPersistor:
         inputs: object = None,
         outputs: str | Sequence[str] | None = None,
         *,
+        runs: int | None = None,
+        state: Mapping[str, str] | None = None,
+        allow_weak: bool = False,
         intermediates: bool | str | Sequence[str] = False,
         tolerance: Mapping[str, object] | None = None,
         store_graph: bool = True,
@@ -151,7 +154,8 @@ class TensorFlowPersistor:
     ) -> Fixture:
         """Runs a model, given as a path or as an object, and writes or replaces the fixture.
 
-        `inputs` are arrays by name, or one array. The other arguments are as in a manifest.
+        `inputs` are arrays by name, one array, or a list with the arrays by name of each run. The
+        other arguments are as in a manifest.
         """
         from persistor.goldens.live import record_model  # It loads TensorFlow.
 
@@ -168,7 +172,16 @@ class TensorFlowPersistor:
         globs = ["*"] if intermediates is True else list(map(str, _as_list(intermediates)))
         names = None if outputs is None else _as_list(outputs)
         golden = record_model(
-            model, options, inputs, names, globs, _tolerance(tolerance), self._name()
+            model,
+            options,
+            inputs,
+            names,
+            globs,
+            _tolerance(tolerance),
+            self._name(),
+            runs=runs,
+            state=state,
+            allow_weak=allow_weak,
         )
         _warn(self.save_dir, (*golden.warnings, *golden.weaknesses), stacklevel=3)
         fixture = golden.fixture if store_graph else replace(golden.fixture, graph=None)

@@ -69,10 +69,10 @@ def record_session(
     inputs = {n: values for n, values in inputs.items() if n.partition(":")[0] in graph.nodes}
     arguments = (graph.proto, OpenOptions(trust=True), inputs, names, intermediates)
     try:
-        return record_model(*arguments, Tolerance(), name)
+        return record_model(*arguments, Tolerance(), name, is_plain=True)
     except RandomOutputError:
         # These scripts make fixtures of random ops on purpose, and must keep running.
-        golden = record_model(*arguments, Tolerance(compare="shape"), name)
+        golden = record_model(*arguments, Tolerance(compare="shape"), name, is_plain=True)
         return replace(golden, notes=(*golden.notes, FixtureWarning(Caveat.ONLY_SHAPES_COMPARED)))
 
 

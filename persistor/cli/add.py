@@ -14,6 +14,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("model", type=_local_path, metavar="MODEL", help="the model's file or folder")
     add_manifest_option(parser)
     add("--name", help="the entry's name; default: the model's name")
+    add(
+        "--inputs",
+        type=_local_path,
+        metavar="PATH",
+        help="real data to feed: an .npz, an .npy, or a folder of pictures or WAV files",
+    )
     add("--signature", help="the signature of a SavedModel")
     add("--tags", type=tag_list, help='the tags of a SavedModel, separated by commas; "" for none')
     add("--weights", type=_local_path, metavar="FILE", help="the weights for a Keras architecture")
@@ -49,7 +55,9 @@ def run(arguments: argparse.Namespace) -> int:
     }
     given = {key: value for key, value in options.items() if value is not None}
     with silenced_stderr():
-        text = add_entry(manifest, arguments.model, arguments.name, given)
+        text = add_entry(manifest, arguments.model, arguments.name, given, arguments.inputs)
     print(f"Added to {shown(manifest)}:\n\n{textwrap.indent(text, '    ')}\n")
     print("Check the entry: any shape or value that the model does not specify is a guess.")
+    if "range: [0, 255]" in text:
+        print("Pictures are fed as 0 to 255. If the model was trained otherwise, change `range`.")
     return 0

@@ -67,11 +67,12 @@ class _Sizes:
 class InputGuesser:
     """Guesses a model's inputs. Append each failure to `errors`, to guide the next guess."""
 
-    def __init__(self, model: Model, outputs: Sequence[str]) -> None:
+    def __init__(self, model: Model, outputs: Sequence[str], batch: int | None = None) -> None:
         self.errors: list[Exception] = []
         every = model.open_inputs(outputs)
         self._specs = [spec for spec in every if not spec.has_default]
         self._graph = graph = model.freeze([spec.name for spec in self._specs], outputs).graph
+        self._batch = batch
         self._switches: Rules = {
             name: {"value": value.item()}
             for name, value in inference_switches(graph, every, outputs).items()
@@ -110,6 +111,8 @@ class InputGuesser:
                     sizes[position + 1 : position + 1] = new[:2]
 
     def _batch_sizes(self, clues: _Clues) -> list[int]:
+        if self._batch:
+            return [self._batch]
         # An input with an unknown batch size must still agree with one that has a fixed size.
         fixed = [s.shape[0] for s in self._specs if s.shape and len(s.shape) > 1 and s.shape[0]]
         if clues.composites:
@@ -180,4 +183,4 @@ def _number_rule(spec: TensorSpec, sizes: _Sizes) -> Rule:
     shape = sizes.shape_of(spec)
     if len(shape) == 1 and spec.dtype.kind in "iu" and re.search(_LENGTH_NAMES, spec.name, re.I):
         return {"value": [sizes.other] * shape[0]}  # A random length of 0 would compute nothing.
-    return {"random": "uniform" if is_inexact(spec.dtype) else "integers", "shape": shape}
+    return {"random": "ranges", "shape": shape}

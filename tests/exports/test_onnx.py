@@ -101,11 +101,12 @@ def test_a_users_files_in_an_export_are_kept(persistor):
     notes.write_text("mine")
     store_graph("rectify", lambda x: tf.nn.relu6(x, "y"), {"y": np.maximum(X, 0)})
     assert export(persistor).statuses == {"rectify": "updated"}
+    atol = passing_cases()["rectify"].atol
     limits.write_text('{"atol": 1}')
     assert export(persistor).statuses == {"rectify": "error"}
     assert passing_cases()["rectify"].atol == 1
     assert export(persistor, "--overwrite").statuses == {"rectify": "updated"}
-    assert (passing_cases()["rectify"].atol, notes.read_text()) == (1e-5, "mine")
+    assert (passing_cases()["rectify"].atol, notes.read_text()) == (atol, "mine")
 
 
 def test_onnxs_own_runner_takes_tests_exported_with_the_prefix(persistor, monkeypatch):

@@ -129,7 +129,12 @@ def test_a_partition_is_known_by_its_use_whatever_its_name(persistor, kind):
     make = getattr(tf.RaggedTensor, f"from_{kind}")
 
     def build():
-        ragged = make(placeholder((None, 2), name="a"), placeholder([None], "int64", "b"))
+        values, partition = placeholder((None, 2), name="a"), placeholder([None], "int64", "b")
+        ragged = make(values, partition)
+        # An assertion leaves a Shape op unused, which would count as an output that never changes.
+        shapes = [op for op in values.graph.get_operations() if op.type == "Shape"]
+        with tf.control_dependencies(shapes):
+            ragged = ragged.with_values(tf.identity(ragged.values))
         tf.identity(ragged.to_tensor(), "y")
 
     save_graph("m.pb", build)
