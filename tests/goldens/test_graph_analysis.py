@@ -4,13 +4,15 @@ import tensorflow as tf
 
 from persistor.compare import Tolerance
 from persistor.errors import ModelError
+from persistor.fixtures.fixture import Run
 from persistor.goldens.opening import GraphAnalysis
 from persistor.graphdef.graph import Graph
 from tests.workspace import placeholder
 
 
 def verify(analysis, x, y):
-    return analysis.verify({"x": np.float32(x)}, {"y": np.float32(y)}, lambda _: Tolerance())
+    run = Run({"x": np.float32(x)}, {"y": np.float32(y)})
+    return analysis.verify([run], ["y"], lambda _: Tolerance())
 
 
 def analysis_of(compute):

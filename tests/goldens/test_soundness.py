@@ -69,16 +69,23 @@ def test_outputs_that_could_hardly_fail_get_warnings(persistor):
         x = placeholder((2, 50))
         tf.sin(x, name="sound")
         tf.add(x * 1e-9, 0.5, name="flat")
-        tf.sqrt(-1 - x, name="nan")
         tf.multiply(x, [1e-7] * 40 + [1.0] * 10, name="tiny")
         tf.cos(tf.range(9.0), name="unfed")
 
     save_graph("m.pb", build)
-    manifest("name: m, model: m.pb")
+    manifest("name: m, model: m.pb, inputs: {x: {random: uniform}}")
     outcome = persistor("generate")
     warned = sorted(warning.split("'")[1] for warning in outcome["m"]["warnings"])
-    assert (outcome.status, warned) == (0, ["flat", "nan", "tiny", "unfed"])
+    assert (outcome.status, warned) == (0, ["flat", "unfed"])
     assert persistor("check", "--strict").status == 1
+
+
+def test_an_output_that_is_all_nan_is_an_error_unless_it_is_allowed(persistor):
+    save_graph("m.pb", lambda: tf.sqrt(-1 - tf.square(placeholder()), name="y"))
+    manifest("name: m, model: m.pb", "name: meant, model: m.pb, allow_weak: [y]")
+    outcome = persistor("generate", "-j", 1)
+    assert outcome.statuses == {"m": "error", "meant": "created"}
+    assert "every value of the output 'y' is NaN" in outcome["m"]["message"]
 
 
 def test_a_coin_that_falls_the_same_way_twice_is_still_found_out(persistor):
