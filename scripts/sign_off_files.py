@@ -1,0 +1,206 @@
+"""Makes the trained models, real samples, right files and spoilt files that sign_off.py measures.
+
+Each model is a frozen graph from `x` to `y`. A spoilt file is an int8 conversion of that graph
+after one mistake.
+"""
+
+import io
+import subprocess
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import keras
+import numpy as np
+import skimage.data
+import tensorflow as tf
+import tf_keras
+from scipy.io import wavfile
+from scipy.signal import resample_poly
+from sklearn.datasets import load_digits
+from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
+
+GraphDef = tf.compat.v1.GraphDef
+Step = Callable[[tf.Tensor], tf.Tensor]
+
+RIGHT_FILES, SAMPLE_SETS, SAMPLES, TYPICAL = 4, 5, 20, 100
+TOTAL = SAMPLE_SETS * SAMPLES + RIGHT_FILES * TYPICAL
+RATE = 16_000
+PHOTOGRAPHS = ("astronaut", "chelsea", "coffee", "rocket", "immunohistochemistry", "cat")
+WORDS = ("yes", "no", "up", "down", "left", "right", "on", "off", "stop", "go")
+VOICES = ("en-us", "en-gb", "en-gb-scotland", "en-us+f3", "en-gb+f2", "en-us+m3", "en-029")
+
+
+@dataclass(frozen=True)
+class Source:
+    graph: GraphDef
+    samples: np.ndarray
+    """The goldens' samples come first. The others are the converter's representative data."""
+    other_checkpoint: GraphDef | None = None
+
+    def typical(self, number: int) -> np.ndarray:
+        return self.samples[SAMPLE_SETS * SAMPLES + number * TYPICAL :][:TYPICAL]
+
+
+def frozen(function: Step, shape: tuple[int | None, ...]) -> GraphDef:
+    traced = tf.function(lambda x: tf.identity(function(x), "y"), autograph=False)
+    concrete = traced.get_concrete_function(tf.TensorSpec(shape, name="x"))
+    graph = convert_variables_to_constants_v2(concrete).graph.as_graph_def()
+    return tf.compat.v1.graph_util.extract_sub_graph(graph, ["y"])
+
+
+def imported(graph: GraphDef, start: str = "x", end: str = "y") -> Step:
+    return lambda x: tf.import_graph_def(graph, {start: x}, [f"{end}:0"], name="net")[0]
+
+
+def crops(random: np.random.Generator, side: int) -> np.ndarray:
+    """Returns squares of several sizes from scikit-image's photographs, with values 0..255."""
+    photographs, squares = [getattr(skimage.data, name)() for name in PHOTOGRAPHS], []
+    for number in random.integers(len(photographs), size=TOTAL):
+        photograph, size = photographs[number], random.integers(side, 280)
+        top, left = (random.integers(length - size) for length in photograph.shape[:2])
+        square = photograph[top : top + size, left : left + size]
+        squares.append(tf.image.resize(square, (side, side), antialias=True))
+    return np.stack(squares)
+
+
+def speech(text: str, voice: str = VOICES[0], speed: int = 160, pitch: int = 50) -> np.ndarray:
+    """Returns `text` as espeak-ng speaks it, at 16 kHz and with values -1..1."""
+    words = ["espeak-ng", "--stdout", "-v", voice, "-s", str(speed), "-p", str(pitch), text]
+    rate, sound = wavfile.read(
+        io.BytesIO(subprocess.run(words, capture_output=True, check=True).stdout)
+    )
+    return np.float32(resample_poly(sound / 2**15, RATE, rate))
+
+
+def digits(_: Path, random: np.random.Generator) -> Source:
+    model = keras.saving.load_model(Path(__file__).parent / "models/digits.keras")
+    images = random.permutation(load_digits().images)[:TOTAL, ..., None] / 16
+    return Source(frozen(model, (None, 8, 8, 1)), np.float32(images))
+
+
+def resnet(data: Path, random: np.random.Generator) -> Source:
+    model = tf_keras.models.load_model(data / "shipped-models/pretrainedResnet.h5", compile=False)
+    return Source(frozen(model, (None, 32, 32, 3)), crops(random, 32))
+
+
+def emotions(data: Path, random: np.random.Generator) -> Source:
+    files = ("shipped-models/mini_xception_later_epoch.hdf5", "trained-models/mini_xception.hdf5")
+    later, earlier = (
+        frozen(tf_keras.models.load_model(data / file, compile=False), (None, 64, 64, 1))
+        for file in files
+    )
+    # There are 100 faces, so the converter sees them mirrored, at several levels of contrast.
+    faces = tf.image.resize(skimage.data.lfw_subset()[:100, ..., None], (64, 64), "bicubic")
+    faces = random.permutation(np.clip(faces, 0, 1) * 2 - 1)
+    mirrored = faces[random.integers(100, size=TOTAL - 100), :, ::-1]
+    mirrored *= random.uniform(0.8, 1, (len(mirrored), 1, 1, 1))
+    return Source(later, np.concatenate([faces, mirrored]), earlier)
+
+
+def upscaler(data: Path, random: np.random.Generator) -> Source:
+    graph = GraphDef.FromString((data / "trained-models/FSRCNN_x2.pb").read_bytes())
+    brightness = tf.image.rgb_to_grayscale(crops(random, 32) / 255).numpy()
+    network = imported(graph, "IteratorGetNext", "NHWC_output")
+    return Source(frozen(network, (None, 32, 32, 1)), brightness)
+
+
+def keywords(data: Path, random: np.random.Generator) -> Source:
+    graph = GraphDef.FromString((data / "shipped-models/DS_CNN_S.pb").read_bytes())
+    features = []
+    for _ in range(TOTAL):
+        word = speech(
+            random.choice(WORDS), random.choice(VOICES), *random.integers((110, 25), (190, 75))
+        )
+        clip = np.pad(word, (random.integers(5000), RATE))[:RATE] * random.uniform(0.1, 0.8)
+        clip = np.float32(clip + random.normal(0, random.uniform(0.001, 0.01), RATE))[:, None]
+        spectrogram = tf.raw_ops.AudioSpectrogram(
+            input=clip, window_size=640, stride=320, magnitude_squared=True
+        )
+        mfcc = tf.raw_ops.Mfcc(spectrogram=spectrogram, sample_rate=RATE, dct_coefficient_count=10)
+        features.append(mfcc[0, ..., None])
+    network = imported(graph, "Reshape_1", "labels_softmax")
+    return Source(frozen(network, (None, 49, 10, 1)), np.stack(features))
+
+
+MODELS = {model.__name__: model for model in (digits, resnet, emotions, upscaler, keywords)}
+
+
+def with_op(graph: GraphDef, ops: dict[str, str]) -> GraphDef:
+    """Returns a copy of `graph` in which each op type in `ops` is replaced."""
+    copy = GraphDef.FromString(graph.SerializeToString())
+    for node in copy.node:
+        node.op = ops.get(node.op, node.op)
+    return copy
+
+
+def with_coarse_kernel(graph: GraphDef, bits: int) -> GraphDef:
+    """Returns a copy of `graph` in which the middle one of the kernels is rounded to `bits`."""
+    copy = with_op(graph, {})
+    constants = [node.attr["value"].tensor for node in copy.node if node.op == "Const"]
+    kernels = [c for c in constants if sum(d.size > 1 for d in c.tensor_shape.dim) > 1]
+    kernel = tf.make_ndarray(tensor := kernels[len(kernels) // 2])
+    step = np.abs(kernel).max() / (2 ** (bits - 1) - 1)
+    tensor.CopyFrom(tf.make_tensor_proto(np.round(kernel / step) * step))
+    return copy
+
+
+def mistakes(source: Source) -> Iterator[tuple[str, Step]]:
+    """Yields the model with each mistake that applies to it. Some may change nothing."""
+    graph, right = source.graph, imported(source.graph)
+    outputs = evaluate(right, source.typical(0))
+    yield "3_bit_layer", imported(with_coarse_kernel(graph, 3))
+    yield "4_bit_layer", imported(with_coarse_kernel(graph, 4))
+    yield "times_1.1", lambda x: right(x) * 1.1
+    yield "times_2", lambda x: right(x) * 2
+    yield "constant", lambda x: right(x) * 1e-6 + outputs.mean(0)
+    yield "wrong_range", lambda x: right(x * 2 - 1 if source.samples.max() < 1.5 else x / 255)
+    yield "max_pooling", imported(with_op(graph, {"AvgPool": "MaxPool", "Mean": "Max"}))
+    yield "relu6", imported(with_op(graph, {"Relu": "Relu6"}))
+    if source.samples.shape[-1] == 3:
+        yield "bgr", lambda x: right(x[..., ::-1])
+    if source.other_checkpoint:
+        yield "other_checkpoint", imported(source.other_checkpoint)
+    if any(node.op == "Softmax" for node in graph.node):
+        order, commonest = np.arange(outputs.shape[1]), np.argsort(outputs.mean(0))[-2:]
+        order[commonest] = commonest[::-1]
+        yield "classes_swapped", lambda x: tf.gather(right(x), order, axis=1)
+        yield "no_softmax", imported(with_op(graph, {"Softmax": "Identity"}))
+        yield "sigmoid", imported(with_op(graph, {"Softmax": "Sigmoid"}))
+        yield "two_softmaxes", lambda x: tf.nn.softmax(right(x))
+
+
+def evaluate(model: Step, samples: np.ndarray) -> np.ndarray:
+    return tf.function(model, autograph=False)(tf.constant(samples)).numpy()
+
+
+def convert(model: Step, typical: np.ndarray, file: Path) -> None:
+    with tf.Graph().as_default() as graph:
+        x = tf.compat.v1.placeholder(tf.float32, (1, *typical.shape[1:]), "x")
+        y = tf.identity(model(x), "y")
+    converter = tf.compat.v1.lite.TFLiteConverter(graph.as_graph_def(), [x], [y])
+    converter.optimizations = [tf.lite.Optimize.DEFAULT]
+    converter.representative_dataset = lambda: ([sample[None]] for sample in np.float32(typical))
+    converter.inference_input_type = converter.inference_output_type = tf.int8
+    file.write_bytes(converter.convert())
+
+
+def make(name: str, data: Path, folder: Path) -> None:
+    """Writes right_N.tflite, spoilt_KIND.tflite, samples_N.npy and, last of all, source.pb."""
+    folder.mkdir(parents=True, exist_ok=True)
+    random = np.random.default_rng(0)
+    source = MODELS[name](data, random)
+    right, typical = imported(source.graph), source.typical(0)
+    for number in range(SAMPLE_SETS):
+        np.save(folder / f"samples_{number}.npy", source.samples[number * SAMPLES :][:SAMPLES])
+    for number in range(RIGHT_FILES):
+        convert(right, source.typical(number), folder / f"right_{number}.tflite")
+    noise = random.uniform(typical.min(), typical.max(), typical.shape)
+    for kind, wrong in {"noise": noise, "halved": typical / 2, "fourfold": typical * 4}.items():
+        convert(right, wrong, folder / f"spoilt_calibrated_on_{kind}.tflite")
+    outputs = evaluate(right, typical)
+    for kind, model in mistakes(source):
+        # A ReLU6 whose input stays below 6, for example, is the same model and no mistake.
+        if not np.allclose(evaluate(model, typical), outputs, atol=1e-4):
+            convert(model, typical, folder / f"spoilt_{kind}.tflite")
+    (folder / "source.pb").write_bytes(source.graph.SerializeToString())
