@@ -1,123 +1,113 @@
-"""Signs off published conversions of two trained models, and copies of them with a planted bug.
+"""Measures how often `calibrate` and `check` sign off a spoilt int8 file, or refuse a right one.
 
-    PERSISTOR_TEST_DATA=/path/to/data python -m scripts.sign_off FOLDER [resnet] [deeplab]
+    PERSISTOR_TEST_DATA=/path/to/data python -m scripts.sign_off FOLDER [MODEL...] [--sets N]
 
-It prints a row for each target. It exits 1 unless the faulty copies fail and all others pass.
+It needs the program espeak-ng. FOLDER keeps the converted files for the next run.
+
+A spoilt file counts as signed off if `calibrate` proposes a threshold that the file then passes,
+or if it passes the threshold of the first right file. A right file counts as refused if
+`calibrate` refuses it, or if it fails the threshold of the first right file.
 """
 
+import argparse
 import json
 import os
-import shutil
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
 
-import numpy as np
-import skimage.data
-from ai_edge_litert import schema_py_generated as schema
-from PIL import Image
+import yaml
 
-PHOTOGRAPHS = (
-    *("astronaut.png", "brick.png", "camera.png", "cell.png", "chelsea.png", "clock_motion.png"),
-    *("coffee.png", "coins.png", "grass.png", "gravel.png", "horse.png", "hubble_deep_field.jpg"),
-    *("ihc.png", "moon.png", "motorcycle_left.png", "motorcycle_right.png", "page.png"),
-    *("retina.jpg", "rocket.jpg", "text.png"),
-)
-# This DeepLab was trained on portraits, so these are crops of the two photographs of a person.
-PORTRAITS = {
-    "astronaut": ("astronaut.png", (0, 0, 512, 512)),
-    "astronaut_bust": ("astronaut.png", (40, 0, 420, 380)),
-    "astronaut_face": ("astronaut.png", (100, 0, 350, 250)),
-    "camera": ("camera.png", (0, 0, 512, 512)),
-    "camera_bust": ("camera.png", (60, 30, 360, 330)),
-}
-# The thresholds are those that `calibrate` proposes for the two quantised files.
-MANIFEST = """
-models:
-  - name: resnet
-    model: {shipped}/pretrainedResnet.h5
-    store_graph: false
-    inputs:
-      input_1: {{each: photos/*, preprocess: resize_only}}
-    targets:
-      float: {shipped}/pretrainedResnet.tflite
-      int8: {{model: {shipped}/pretrainedResnet_quant.tflite, tolerance: &top {{compare: top_k, min: 0.7}}}}
-      faulty_float: faulty/pretrainedResnet.tflite
-      faulty_int8: {{model: faulty/pretrainedResnet_quant.tflite, tolerance: *top}}
-  - name: deeplab
-    model: {data}/trained-models/deeplab_dm05_513.pb
-    store_graph: false
-    storage: binary
-    inputs:
-      ImageTensor: {{each: portraits/*, preprocess: resize_only, size: 513}}
-    outputs: [SemanticPredictions]
-    intermediates: [MobilenetV2/MobilenetV2/input]
-    targets:
-      float: {{model: {shipped}/deeplab_aiseg513_dm05_float.tflite, tolerance: &iou {{compare: iou, min: 0.86}}}}
-      uint8: {{model: {shipped}/deeplab_aiseg_quant513.tflite, tolerance: *iou}}
-      nchw_pb:
-        model: {shipped}/deeplab_nchw.pb
-        names: {{MobilenetV2/MobilenetV2/input: MobilenetV2/MobilenetV2/input}}
-        tolerance: *iou
-      nchw_onnx: {{model: {shipped}/deeplab_nchw.onnx, tolerance: *iou}}
-      faulty_float: {{model: faulty/deeplab_aiseg513_dm05_float.tflite, tolerance: *iou}}
-"""  # noqa: E501
-FAULTY = (
-    *("pretrainedResnet.tflite", "pretrainedResnet_quant.tflite"),
-    "deeplab_aiseg513_dm05_float.tflite",
-)
+MODELS = ("digits", "resnet", "emotions", "upscaler", "keywords")
+FIRST, DEFAULT = "right_0", "default"
+MOST_SIGNED_OFF = 1 / 25
+
+Targets = dict[str, dict[str, object]]
 
 
-def with_transposed_kernels(model: bytes) -> bytes:
-    """Swaps the rows and columns of each 3 x 3 kernel, as a converter with a layout bug would."""
-    data = bytearray(model)
-    root = schema.Model.GetRootAs(data)
-    graph = root.Subgraphs(0)
-    for tensor in map(graph.Tensors, range(graph.TensorsLength())):
-        buffer = root.Buffers(tensor.Buffer())
-        shape = [tensor.Shape(axis) for axis in range(tensor.ShapeLength())]
-        if buffer.DataLength() and len(shape) == 4 and shape[1:3] == [3, 3]:
-            kernel = buffer.DataAsNumpy().reshape(*shape[:3], -1)  # A view of `data`.
-            kernel[...] = np.swapaxes(kernel, 1, 2).copy()
-    return bytes(data)
+def persistor(
+    folder: Path, entries: dict[str, Targets], *words: str
+) -> dict[tuple[str, str], dict]:
+    """Runs a command on `entries`, which are sets of samples. Returns the targets' results."""
+    models = [
+        {"name": name, "model": "source.pb", "storage": "binary", "store_graph": False}
+        | ({} if name == DEFAULT else {"inputs": {"x": {"file": f"{name}.npy"}}})
+        | ({"targets": targets} if targets else {})
+        for name, targets in entries.items()
+    ]
+    (folder / "models.yaml").write_text(json.dumps({"models": models}, indent=1))
+    report = folder / f"{words[0]}.json"
+    report.unlink(missing_ok=True)
+    command = [sys.executable, "-m", "persistor", *words, "-j", "1", "--json", report.name]
+    subprocess.run(command, cwd=folder, check=False, stdout=subprocess.DEVNULL)
+    results = json.loads(report.read_text())["results"]
+    if errors := [result["message"] for result in results if result["status"] == "error"]:
+        raise RuntimeError(f"`{' '.join(words)}` in {folder}: {errors[0]}")
+    return {(result["name"], result.get("target", "")): result for result in results}
 
 
-def prepare(folder: Path, data: Path) -> None:
-    shipped, images = data / "shipped-models", Path(skimage.data.data_dir)
-    for name in ("photos", "portraits", "faulty"):
-        (folder / name).mkdir(parents=True, exist_ok=True)
-    for name in PHOTOGRAPHS:
-        shutil.copyfile(images / name, folder / "photos" / name)
-    for name, (source, box) in PORTRAITS.items():
-        Image.open(images / source).crop(box).save(folder / "portraits" / f"{name}.png")
-    for name in FAULTY:
-        (folder / "faulty" / name).write_bytes(
-            with_transposed_kernels((shipped / name).read_bytes())
-        )
-    (folder / "models.yaml").write_text(MANIFEST.format(data=data, shipped=shipped))
+def measure(folder: Path, sets: int) -> dict[str, dict[str, bool]]:
+    """Returns, for each question, whether the wrong verdict was given for each file and set."""
+    files: Targets = {file.stem: {"model": file.name} for file in sorted(folder.glob("*.tflite"))}
+    entries = dict.fromkeys([DEFAULT, *(f"samples_{number}" for number in range(sets))], files)
+    persistor(folder, entries, "generate")
+    proposed = {
+        key: yaml.safe_load(result["message"]) or {}
+        for key, result in persistor(folder, entries, "calibrate", "--target", "*").items()
+        if result["status"] == "passed"
+    }
+    # Without a proposal for the first right file, the others meet the default tolerance.
+    checked = {
+        entry: {name: keys | proposed.get((entry, FIRST), {}) for name, keys in files.items()}
+        | {f"{n}.own": k | proposed[entry, n] for n, k in files.items() if (entry, n) in proposed}
+        for entry in entries
+    }
+    results = persistor(folder, checked, "check", "--target", "*", "--no-layers")
+    passed = {key for key, result in results.items() if result["status"] == "passed"}
+    wrong: dict[str, dict[str, bool]] = defaultdict(dict)
+    for entry in entries:
+        for name in files:
+            own, first = (entry, f"{name}.own") in passed, (entry, name) in passed
+            label = f"{folder.name}/{name} on {entry}"
+            if name.startswith("spoilt") and entry == DEFAULT:
+                wrong["spoilt, signed off on the default input"][label] = own or first
+            elif name.startswith("spoilt"):
+                wrong["spoilt, signed off under its own threshold"][label] = own
+                wrong["spoilt, signed off under the right file's threshold"][label] = first
+                wrong["spoilt, signed off in either way"][label] = own or first
+            elif entry != DEFAULT:
+                wrong["right, refused by calibrate"][label] = not own
+                if name != FIRST:
+                    wrong["right, fails the first right file's threshold"][label] = not first
+    return wrong
 
 
 def main() -> int:
-    if len(sys.argv) < 2 or "PERSISTOR_TEST_DATA" not in os.environ:
-        print(__doc__, file=sys.stderr)
-        return 2
-    folder, names = Path(sys.argv[1]), sys.argv[2:]
-    if folder.exists() and any(folder.iterdir()):
-        print(f"{folder} is not empty. Pass a new folder.", file=sys.stderr)
-        return 2
-    prepare(folder, Path(os.environ["PERSISTOR_TEST_DATA"]).resolve())
-    command = [sys.executable, "-m", "persistor"]
-    subprocess.run([*command, "generate", *names, "-j", "1"], cwd=folder, check=True)
-    words = ["check", *names, "-j", "1", "--target", "*", "--json", "results.json"]
-    subprocess.run([*command, *words], cwd=folder, check=False, stdout=subprocess.DEVNULL)
-    results = json.loads((folder / "results.json").read_text())["results"]
-    is_as_expected = True
-    for result in (result for result in results if "/" not in result["name"]):
-        figure = result["message"].partition("\n")[0].partition(" It differs")[0]
-        print(f"| {result['name']} | {result['target']} | {result['status']} | {figure} |")
-        expected = "failed" if result["target"].startswith("faulty") else "passed"
-        is_as_expected &= result["status"] == expected
-    return int(not is_as_expected)
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("models", nargs="*", metavar="MODEL", help=", ".join(MODELS))
+    parser.add_argument(
+        "--sets", type=int, default=1, choices=range(1, 6), help="sets of 20 samples"
+    )
+    arguments = parser.parse_args()
+    if "PERSISTOR_TEST_DATA" not in os.environ or not set(arguments.models) <= set(MODELS):
+        parser.error(f"set PERSISTOR_TEST_DATA, and choose models from {', '.join(MODELS)}")
+    wrong: dict[str, dict[str, bool]] = defaultdict(dict)
+    for model in arguments.models or MODELS:
+        if not (arguments.folder / model / "source.pb").exists():
+            from scripts.sign_off_files import make  # This loads TensorFlow.
+
+            make(model, Path(os.environ["PERSISTOR_TEST_DATA"]), arguments.folder / model)
+        for question, verdicts in measure(arguments.folder / model, arguments.sets).items():
+            wrong[question] |= verdicts
+    is_met = True
+    for question, verdicts in sorted(wrong.items()):
+        labels = [label for label, is_wrong in verdicts.items() if is_wrong]
+        print(f"{question}: {len(labels)} of {len(verdicts)}", *labels, sep="\n    ")
+        is_strict = question.startswith("right") or DEFAULT in question
+        is_met &= len(labels) <= (0 if is_strict else MOST_SIGNED_OFF * len(verdicts))
+    return int(not is_met)
 
 
 if __name__ == "__main__":

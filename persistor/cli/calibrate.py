@@ -18,7 +18,8 @@ from persistor.reports.writing import follow
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_selection(parser)
-    parser.add_argument("--write", action="store_true", help="put the tolerances in the manifest")
+    summary = "put the tolerances, and the targets' thresholds, in the manifest"
+    parser.add_argument("--write", action="store_true", help=summary)
     add_target_options(parser)
     add_fetch_option(parser)
     add_worker_options(parser)

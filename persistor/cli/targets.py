@@ -11,7 +11,9 @@ def add_target_options(parser: argparse.ArgumentParser) -> None:
     summary = "run only this converted model, for one entry; with --target, use that target's keys"
     add("--model", type=Path, metavar="FILE", help=summary)
     add("--no-targets", action="store_true", help="run only the entries' original models")
+    summary = "show each layer's error for a target that passes too; --no-layers never looks"
+    add("--layers", action=argparse.BooleanOptionalAction, help=summary)
 
 
 def target_choice(arguments: argparse.Namespace) -> TargetChoice:
-    return TargetChoice(arguments.target, arguments.model, arguments.no_targets)
+    return TargetChoice(arguments.target, arguments.model, arguments.no_targets, arguments.layers)

@@ -4,12 +4,13 @@ An output's *noise* is how far it moves when only TensorFlow's settings change: 
 Grappler and the CPU's instruction set. The *baseline* is the output under the default settings.
 """
 
+import contextlib
 import pickle
 import platform
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -23,15 +24,17 @@ from persistor.compare.differences import magnitude
 from persistor.compare.tolerance import EXACT, Tolerance, ToleranceOverride, round_up
 from persistor.errors import PersistorError, UsageError
 from persistor.files import shown
+from persistor.fixtures.fixture import FixtureData
 from persistor.fixtures.store import Store
 from persistor.goldens.freshness import could_not_start
 from persistor.goldens.sources import SourceFinder, Sources
 from persistor.jobs.options import JobOptions
 from persistor.jobs.targets import TargetChoice, run_targets, select_targets
-from persistor.manifest.editing import Calibrated, write_tolerances
+from persistor.manifest.editing import Calibrated, widest, write_threshold, write_tolerances
 from persistor.manifest.loading import Manifest, read_manifest
 from persistor.manifest.spec import FixtureSpec
 from persistor.results import Cause, Result, ResultKey, Results, Status, TensorResult
+from persistor.targets.causes import Thresholds, Written
 from persistor.tensors import Arrays, float_limits, is_float, is_inexact
 from persistor.workers.scheduler import run_tasks
 from persistor.workers.tasks import Numerics, Task
@@ -76,11 +79,10 @@ class Calibration:
     ) -> None:
         everything = read_manifest(path)
         own = everything.select(names)
-        if writes and choice.skips_own_models:
+        if writes and choice.model and not choice.patterns:
             raise UsageError(
-                "--write does not write a target's threshold, because only you can decide how "
-                "much error is acceptable. Run again without --write, and paste the proposed "
-                "threshold into the manifest."
+                "--write needs a target to write the threshold under. List the file under the "
+                "entry's key `targets`, and pass --target NAME."
             )
         self._targets = select_targets(own, choice, fetch=options.fetch)
         if writes:
@@ -89,7 +91,9 @@ class Calibration:
             own = Manifest([member for member in everything.members if member.line in lines])
         self._own = Manifest([]) if choice.skips_own_models else own
         self._path, self._store, self._options = path, store, options
+        self._layers = choice.layers
         self._found: dict[str, dict[str, Calibrated]] = {}
+        self._thresholds: dict[tuple[str, str], Mapping[str, object]] = {}
 
     @property
     def keys(self) -> list[ResultKey]:
@@ -104,12 +108,25 @@ class Calibration:
             yield ResultKey(failed.name).error(failed.error, failed.place)
         with tempfile.TemporaryDirectory(prefix="persistor-") as scratch:
             yield from self._calibrate_models(Path(scratch))
-        yield from run_targets(self._targets, self._store, self._options, proposes=True)
+        options, layers = self._options, self._layers
+        results = run_targets(self._targets, self._store, options, proposes=True, layers=layers)
+        with contextlib.closing(results):
+            for result in results:
+                found = result.find(Thresholds)
+                if found and found.keys and result.target and result.status is Status.PASSED:
+                    self._thresholds[result.name, result.target] = found.keys
+                yield result
 
-    def write(self) -> causes.TolerancesWritten:
-        count, refusals = write_tolerances(self._path, self._found)
-        has_targets = bool(self._targets)
-        return causes.TolerancesWritten(shown(self._path), count, tuple(refusals), has_targets)
+    def write(self) -> Written:
+        entries, refusals = write_tolerances(self._path, self._found)
+        targets = 0
+        for (entry, target), keys in self._thresholds.items():
+            try:
+                write_threshold(self._path, entry, target, keys)
+                targets += 1
+            except PersistorError as error:
+                refusals.append(str(error))
+        return Written(shown(self._path), entries, targets, tuple(refusals))
 
     def _calibrate_models(self, scratch: Path) -> Results:
         finder, execution, fixtures = SourceFinder(self._options.fetch), self._options.execution, []
@@ -143,19 +160,12 @@ class Calibration:
         measured = [case for case in cases if case is not None]
         if len(measured) < len(cases):
             return ResultKey(entry).result(Status.SKIPPED, NotCalibrated(Uncalibrated.SOME_CASES))
-        widest = {n: _widest([case[n].tolerance for case in measured]) for n in measured[0]}
-        self._found[entry] = {n: replace(measured[0][n], tolerance=t) for n, t in widest.items()}
-        keys = {name: tolerance.given() for name, tolerance in widest.items()}
+        self._found[entry] = {
+            name: widest([case[name] for case in measured]) for name in measured[0]
+        }
+        keys = {name: found.keys for name, found in self._found[entry].items()}
         measured_over_cases = causes.NoiseTolerances(MARGIN, len(cases), keys, noise={})
         return ResultKey(entry).result(Status.PASSED, measured_over_cases)
-
-
-def _widest(tolerances: Sequence[ToleranceOverride]) -> ToleranceOverride:
-    bounds = zip(*((t.rtol, t.atol, t.mismatch) for t in tolerances), strict=True)
-    rtol, atol, mismatch = (
-        max((b for b in each if b is not None), default=None) for each in bounds
-    )
-    return ToleranceOverride(rtol, atol, mismatch)
 
 
 @dataclass(frozen=True)
@@ -169,34 +179,65 @@ class _NoisyOutput:
 
 
 @dataclass(frozen=True)
-class _Outputs:
-    values: Arrays
+class _Baseline:
+    fixture: FixtureData
     seconds: float
-    noisy: Mapping[str, _NoisyOutput] = field(default_factory=dict)
+    noisy: Mapping[str, _NoisyOutput]
 
 
-def _compute(spec: FixtureSpec, sources: Sources, *, is_baseline: bool) -> _Outputs:
-    """Runs the model in a worker. The baseline run also finds the outputs that need a tolerance."""
-    from persistor.goldens.opening import make_inputs, open_spec, output_names
-    from persistor.goldens.recording import make_golden
+def _record_baseline(spec: FixtureSpec, sources: Sources) -> _Baseline:
+    """Makes the golden in a worker, and finds the outputs that need a tolerance."""
+    from persistor.goldens.opening import open_spec, output_names
+    from persistor.goldens.recording import record_entry
 
     started = time.perf_counter()
     with open_spec(spec, sources) as model:
         names = output_names(spec, model)
         outputs, tolerance_for = list(names.values()), spec.tolerances(names)
-        inputs = make_inputs(spec, model, outputs)
-        if not is_baseline:
-            return _Outputs(model.run(inputs, outputs).predictions, time.perf_counter() - started)
-        values = make_golden(model, inputs, outputs, (), tolerance_for).fixture.predictions
-        graph = model.freeze(inputs, outputs).graph
+        fixture = replace(record_entry(spec, model).fixture, graph=None)
+        graph = model.freeze(fixture.inputs, outputs).graph
     noisy = {}
     for written, name in zip(spec.outputs or names, outputs, strict=True):
-        # A share of classes, a cosine or an IoU is chosen for the task, and not for rounding.
-        if (tolerance := tolerance_for(name)).reads_values and tolerance.is_by_value:
-            types = (graph.output_types(node) or () for node in graph.executed([name], inputs))
-            has_floats = any(dtype.is_floating for of_node in types for dtype in of_node)
-            noisy[name] = _NoisyOutput(written, tolerance, has_floats)
-    return _Outputs(values, time.perf_counter() - started, noisy)
+        # An SNR, a share of classes or an IoU is chosen for the task, and not for rounding.
+        if (own := tolerance_for(name)).reads_values and own.is_by_value and own.snr is None:
+            nodes = graph.executed([name], fixture.inputs)
+            has_floats = any(
+                t.is_floating for node in nodes for t in graph.output_types(node) or ()
+            )
+            noisy[name] = _NoisyOutput(written, own, has_floats)
+    return _Baseline(fixture, time.perf_counter() - started, noisy)
+
+
+def _rerun(
+    spec: FixtureSpec, sources: Sources, inputs: Sequence[Arrays], state: Mapping[str, str]
+) -> tuple[list[Arrays], float]:
+    """Returns the outputs of each run under the worker's settings, and the seconds taken."""
+    from persistor.goldens.feeds import Feeds
+    from persistor.goldens.opening import open_spec, output_names
+    from persistor.goldens.playing import Player
+
+    started = time.perf_counter()
+    with open_spec(spec, sources) as model:
+        outputs = list(output_names(spec, model).values())
+        runs = Player(model, Feeds(inputs[0], state=state), outputs, (), ()).play(inputs)
+        return [run.predictions for run in runs], time.perf_counter() - started
+
+
+def _over_runs(name: str, runs: Iterable[Arrays]) -> np.ndarray:
+    arrays = [run[name] for run in runs]
+    return arrays[0] if len(arrays) == 1 else np.concatenate([values.ravel() for values in arrays])
+
+
+def _default_covers(name: str, fixture: FixtureData, trial: Sequence[Arrays]) -> bool:
+    """Returns whether the default tolerance passes MARGIN times the noise of `trial`."""
+    for run, outputs in zip(fixture.runs, trial, strict=True):
+        golden, noisy = run.predictions[name], outputs[name]
+        if is_inexact(golden.dtype) and golden.shape == noisy.shape:
+            with np.errstate(all="ignore"):
+                noisy = np.where(golden == noisy, golden, golden + MARGIN * (noisy - golden))
+        if not compare_tensor(name, golden, noisy, run.fitted(name, Tolerance())).passed:
+            return False
+    return True
 
 
 @dataclass
@@ -212,35 +253,39 @@ class _NoiseMeter:
     trials: list[dict[str, TensorResult]] = field(default_factory=list)
     warnings: list[Cause] = field(default_factory=list)
     seconds: float = 0.0
+    too_noisy: set[str] = field(default_factory=set)
+    """The outputs whose noise the default tolerance does not cover."""
 
-    def baseline_task(self) -> Task[_Outputs]:
-        def save(value: _Outputs | Result) -> Iterator[Result]:
+    def baseline_task(self) -> Task[_Baseline]:
+        def save(value: _Baseline | Result) -> Iterator[Result]:
             if isinstance(value, Result):
                 yield value
             else:
                 self.file.write_bytes(pickle.dumps(value))
 
-        return replace(self._task(is_baseline=True), then=save)
+        spec, work = self.spec, partial(_record_baseline, self.spec, self.sources)
+        return Task(ResultKey(spec.name), work, spec.place(), spec.group, then=save)
 
-    def trial_task(self, numerics: Numerics) -> Task[_Outputs]:
-        def compare(value: _Outputs | Result) -> tuple[()]:
-            self.seconds += value.seconds
+    def trial_task(self, numerics: Numerics) -> Task[tuple[list[Arrays], float]]:
+        def compare(value: tuple[list[Arrays], float] | Result) -> tuple[()]:
             if isinstance(value, Result):
                 self.warnings.append(causes.SettingsNotMeasured(str(numerics), value.causes))
                 return ()
-            baseline = self._baseline()
-            pairs = ((name, baseline.values[name], value.values[name]) for name in baseline.noisy)
-            self.trials.append({pair[0]: compare_tensor(*pair, EXACT) for pair in pairs})
+            (trial, seconds), baseline = value, self._baseline()
+            sides = [run.predictions for run in baseline.fixture.runs], trial
+            pairs = {name: [_over_runs(name, side) for side in sides] for name in baseline.noisy}
+            self.trials.append({n: compare_tensor(n, g, a, EXACT) for n, (g, a) in pairs.items()})
+            self.too_noisy |= {n for n in pairs if not _default_covers(n, baseline.fixture, trial)}
+            self.seconds += seconds
             return ()
 
-        return replace(self._task(is_baseline=False), then=compare)
+        spec, fixture = self.spec, self._baseline().fixture
+        state = {fed: given for fed, given in fixture.state.items() if fed in fixture.inputs}
+        work = partial(_rerun, spec, self.sources, [run.inputs for run in fixture.runs], state)
+        return Task(ResultKey(spec.name), work, spec.place(), spec.group, then=compare)
 
-    def _task(self, *, is_baseline: bool) -> Task[_Outputs]:
-        work = partial(_compute, self.spec, self.sources, is_baseline=is_baseline)
-        return Task(ResultKey(self.spec.name), work, self.spec.place(), self.spec.group)
-
-    def _baseline(self) -> _Outputs:
-        baseline: _Outputs = pickle.loads(self.file.read_bytes())
+    def _baseline(self) -> _Baseline:
+        baseline: _Baseline = pickle.loads(self.file.read_bytes())
         return baseline
 
     def conclude(self) -> tuple[Result, dict[str, Calibrated]]:
@@ -257,7 +302,8 @@ class _NoiseMeter:
             return result(Status.ERROR, NotCalibrated(Uncalibrated.NO_SETTING_RAN)), {}
         tolerances, noises = {}, {}
         for name, output in baseline.noisy.items():
-            values, trials = baseline.values[name], [trial[name] for trial in self.trials]
+            values = _over_runs(name, (run.predictions for run in baseline.fixture.runs))
+            trials = [trial[name] for trial in self.trials]
             if bad := next(filter(_is_unbounded, trials), None):
                 return result(Status.FAILED, NotCalibrated(Uncalibrated.UNBOUNDED_NOISE, bad)), {}
             worst = max(trials, key=lambda trial: trial.mismatched)
@@ -269,8 +315,10 @@ class _NoiseMeter:
                 return result(
                     Status.FAILED, NotCalibrated(Uncalibrated.TOO_MANY_CHANGES, worst)
                 ), {}
-            tolerances[output.written] = Calibrated(tolerance, values.dtype)
-        keys = {name: found.tolerance.given() for name, found in tolerances.items()}
+            is_written = output.tolerance.has_bounds or output.tolerance.mismatch
+            is_needed = bool(is_written or tolerance.mismatch or name in self.too_noisy)
+            tolerances[output.written] = Calibrated(tolerance, values.dtype, is_needed)
+        keys = {name: found.keys for name, found in tolerances.items()}
         measured = causes.NoiseTolerances(MARGIN, len(self.trials), keys, noises)
         # The tolerances of cases are shown once, in their entry's result.
         passed = result(Status.PASSED) if self.spec.case else result(Status.PASSED, measured)

@@ -1,9 +1,10 @@
 """Selects targets and runs them on their entries' goldens, for `check` and `calibrate`.
 
-TensorFlow is loaded only for a target that is itself a TensorFlow model.
+TensorFlow is loaded only to compare layers, and for a target that is itself a TensorFlow model.
 """
 
 import fnmatch
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -18,6 +19,7 @@ from persistor.goldens.freshness import TargetGolden, golden_for_target
 from persistor.goldens.sources import SourceFinder
 from persistor.jobs.check import check
 from persistor.jobs.options import JobOptions
+from persistor.layers.causes import LayerComparison
 from persistor.manifest.loading import FailedEntry, Manifest
 from persistor.manifest.spec import TARGET_RUNTIMES, FileRef, FixtureSpec, TargetSpec
 from persistor.results import Cause, Raised, Result, ResultKey, Results, Status
@@ -27,20 +29,21 @@ from persistor.runtimes.registry import (
     fetch_runtimes,
     runtime_for_file,
 )
-from persistor.targets.causes import CasesNotJudged, OldGoldenFails
-from persistor.targets.judging import StoredCase, TargetResults, judge_target
-from persistor.targets.plan import runtime_of
+from persistor.targets import causes
+from persistor.targets.judging import Request, TargetResults, compare_target_layers, judge_target
+from persistor.targets.plan import StoredCase, runtime_of
 from persistor.workers.scheduler import run_tasks
 from persistor.workers.tasks import Step, Task
 
 
 @dataclass(frozen=True)
 class TargetChoice:
-    """The command line's `--target`, `--model` and `--no-targets`."""
+    """The command line's `--target`, `--model`, `--no-targets` and `--layers`."""
 
     patterns: Sequence[str] = ()
     model: Path | None = None
     skips_targets: bool = False
+    layers: bool | None = None
 
     @property
     def skips_own_models(self) -> bool:
@@ -122,7 +125,7 @@ def _target_for_file(path: Path, chosen: Sequence[TargetSpec]) -> TargetSpec:
         names = listed(target.name for target in chosen)
         raise UsageError(f"--model is for one target, but --target matches {names}. Select one.")
     file = FileRef(path.absolute(), shown(path))
-    return replace(chosen[0], model=file) if chosen else TargetSpec(file.label, file)
+    return replace(chosen[0], model=file, more_files=()) if chosen else TargetSpec(file.label, file)
 
 
 def _built_in_runtime(target: TargetSpec) -> str | None:
@@ -152,7 +155,7 @@ def check_with_targets(
 
     def job() -> Results:
         yield from check([*own.failed, *own.specs], store, options)
-        yield from run_targets(targets, store, options)
+        yield from run_targets(targets, store, options, layers=choice.layers)
 
     by_entry: dict[str, list[ResultKey]] = defaultdict(list)
     for member in own.members:
@@ -170,18 +173,23 @@ def run_targets(
     options: JobOptions,
     *,
     proposes: bool = False,
+    layers: bool | None = None,
 ) -> Results:
     """Runs each target on its goldens. With `proposes`, the results suggest thresholds instead."""
     specs = {spec.name: spec for item in targets for spec in item.specs}
     goldens = _find_goldens(list(specs.values()), store, options)
+    request = Request(options.tolerance, options.evidence, proposes, layers)
+    # The first round adds the tasks that compare layers, which the second round then runs.
+    later: list[Step] = []
     for loads_tensorflow in (False, True):
         steps = (
             step
             for item in targets
             if (_built_in_runtime(item.target) == TENSORFLOW) == loads_tensorflow
-            for step in _steps(item, goldens, store, options, proposes=proposes)
+            for step in _steps(item, goldens, store, request, later)
         )
-        yield from run_tasks(steps, replace(options.execution, loads_tensorflow=loads_tensorflow))
+        execution = replace(options.execution, loads_tensorflow=loads_tensorflow)
+        yield from run_tasks(itertools.chain(list(later), steps), execution)
 
 
 def _find_goldens(
@@ -203,7 +211,7 @@ def _find_goldens(
     # can show whether such a golden is stale. --rtol and --atol must not loosen that check.
     for result in check(unverified, store, replace(options, tolerance=NO_OVERRIDE)):
         if result.status is not Status.PASSED:
-            goldens[result.name] = OldGoldenFails()
+            goldens[result.name] = causes.OldGoldenFails()
     return goldens
 
 
@@ -211,16 +219,15 @@ def _steps(
     item: SelectedTarget,
     goldens: Mapping[str, TargetGolden | Cause],
     store: Store,
-    options: JobOptions,
-    *,
-    proposes: bool,
+    request: Request,
+    later: list[Step],
 ) -> Iterator[Step]:
     target = item.target
     try:
         if item.error:
             raise item.error
-        if target.model:
-            check_model_file(target.model.path, target.runtime, target.signature)
+        for file in target.files:
+            check_model_file(file.path, target.runtime, target.signature)
     except (PersistorError, OSError) as error:
         yield item.key.error(error, target.place("model"))
         return
@@ -233,22 +240,47 @@ def _steps(
         else:
             cases.append(StoredCase(spec, store.folder(spec.name), golden.record))
             warnings += [warning for warning in golden.warnings if warning not in warnings]
-    finish = partial(_results, errors=errors, warnings=warnings)
-    if not cases:
+
+    def finish(found: TargetResults | Result) -> Iterator[Result]:
+        found = TargetResults(found) if isinstance(found, Result) else found
+        *results, entry = _results(found, errors, warnings)
+        yield from results
+        if found.layer_outputs is None or entry.status is Status.ERROR:
+            yield entry
+            return
+        failed = {result.name for result in results if result.status is Status.FAILED}
+        failed_first = sorted(cases, key=lambda case: case.spec.name not in failed)
+        work = partial(compare_target_layers, target, failed_first, found.layer_outputs)
+        then = partial(_with_layers, entry, is_asked=bool(request.layers))
+        later.append(Task(item.key, work, target.place(), item.entry, then=then))
+
+    if cases:
+        work = partial(judge_target, target, cases, request)
+        yield Task(item.key, work, target.place(), then=finish)
+    else:
         yield from finish(item.key.result(Status.ERROR))
-        return
-    work = partial(
-        judge_target, target, cases, options.tolerance, evidence=options.evidence, proposes=proposes
-    )
-    yield Task(item.key, work, target.place(), then=finish)
+
+
+def _with_layers(entry: Result, found: LayerComparison | Result, *, is_asked: bool) -> list[Result]:
+    """Adds the comparison of layers to `entry`. A faulty layer withdraws a proposed threshold."""
+    if isinstance(found, Result):
+        found = LayerComparison(obstacle=found.causes[0])
+    found = replace(found, lists_all=is_asked)
+    if proposed := entry.find(causes.Thresholds):
+        if not (found.fault and proposed.keys):
+            # The message must stay YAML, so the table becomes a comment in it.
+            shown = found.added_to(entry)
+            table = shown.causes[-1] if is_asked or found.obstacle else None
+            return [replace(shown, causes=(replace(proposed, layers=table),))]
+        entry = replace(entry, status=Status.FAILED, causes=(causes.NoThreshold(is_broken=True),))
+    kept = (c for c in entry.causes if not (found.fault and isinstance(c, causes.TryCalibrate)))
+    return [found.added_to(replace(entry, causes=tuple(kept)))]
 
 
 def _results(
-    found: TargetResults | Result, errors: Sequence[Result], warnings: Sequence[Cause]
+    found: TargetResults, errors: Sequence[Result], warnings: Sequence[Cause]
 ) -> Iterator[Result]:
     """Yields a target's result for each case, and then its result over all the cases."""
-    if isinstance(found, Result):
-        found = TargetResults(found)
     entry = replace(found.entry, warnings=(*warnings, *found.entry.warnings))
     cases = [*found.cases, *errors]
     errors = [case for case in cases if case.status is Status.ERROR]
@@ -258,6 +290,6 @@ def _results(
         return
     yield from cases
     if errors:
-        not_judged = CasesNotJudged(tuple(sorted(e.name.rpartition("/")[2] for e in errors)))
+        not_judged = causes.CasesNotJudged(tuple(sorted(e.name.rpartition("/")[2] for e in errors)))
         entry = replace(entry, status=Status.ERROR, causes=(not_judged, *entry.causes))
     yield entry

@@ -1,7 +1,7 @@
 """Edits a manifest's text in place, so that its comments, layout and encoding are kept.
 
-`add` appends an entry, and `calibrate --write` sets the tolerances under `outputs`. YAML has two
-styles, and an edit follows the one that it finds: *flow* uses brackets, and *block* indentation.
+`add` appends an entry, and `calibrate --write` sets tolerances and targets' thresholds. YAML has
+two styles, and an edit follows the one that it finds: *flow* uses brackets, *block* indentation.
 """
 
 import json
@@ -9,6 +9,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from persistor.files import encode_like, shown, write_atomically
 from persistor.manifest.entries import Entry, SuiteEntry
 from persistor.manifest.loading import EntryMatrix, entry_nodes, parse_entries, read_manifest_text
 from persistor.manifest.nodes import YamlNode, parse_document, parse_value
+from persistor.manifest.spec import TargetSpec
 from persistor.tensors import is_inexact
 
 _NEEDS_NO_QUOTES = re.compile(r"[A-Za-z_][\w./-]*(:\d+)?", re.ASCII)
@@ -30,6 +32,24 @@ _NEWLINE = re.compile(r"\r\n|\n|\r")
 class Calibrated:
     tolerance: ToleranceOverride
     dtype: np.dtype[np.generic]
+    is_needed: bool = True
+    """False if the output has the default tolerance, and that covers its noise."""
+
+    @property
+    def keys(self) -> Mapping[str, Any]:
+        return self.tolerance.given() if self.is_needed else {}
+
+
+def widest(parts: Sequence[Calibrated]) -> Calibrated:
+    """Returns the tolerance of one output that suits all its cases, or members of a matrix."""
+    bounds = zip(
+        *((p.tolerance.rtol, p.tolerance.atol, p.tolerance.mismatch) for p in parts), strict=True
+    )
+    rtol, atol, mismatch = (
+        max((b for b in each if b is not None), default=None) for each in bounds
+    )
+    is_needed = any(part.is_needed for part in parts)
+    return Calibrated(ToleranceOverride(rtol, atol, mismatch), parts[0].dtype, is_needed)
 
 
 Calibrations = Mapping[str, Mapping[str, Calibrated]]
@@ -109,7 +129,7 @@ def _write_tolerances(path: Path, found: Calibrations) -> tuple[int, list[str]]:
         positions = slice(end - EntryMatrix(node).count(), end)
         members = [entry for entry in expected[positions] if isinstance(entry, Entry)]
         end = positions.start
-        if not any(found.get(member.name) for member in members):
+        if not any(c.is_needed for m in members for c in found.get(m.name, {}).values()):
             continue
         if reason := _why_no_common_tolerance(members, found):
             refusals.insert(0, f"{node.place}: not written, because {reason}. Split the matrix.")
@@ -130,6 +150,53 @@ def _write_tolerances(path: Path, found: Calibrations) -> tuple[int, list[str]]:
     return count, refusals
 
 
+def write_threshold(path: Path, entry: str, target: str, keys: Mapping[str, object]) -> None:
+    """Sets `keys`, which are `tolerance` and `outputs`, under one target in the manifest.
+
+    Raises PersistorError, and writes nothing, if the edit would also change something else.
+    """
+    with locked(path.parent, exclusive=True):
+        text = read_manifest_text(path)
+        try:
+            edited = text
+            for key, value in keys.items():
+                edited = _with_threshold(edited, path, entry, target, key, value)
+            (old, others), (new, kept) = (
+                _split_off(t, path, entry, target) for t in (text, edited)
+            )
+        except (ManifestError, LookupError):
+            others, kept = "", "unreadable"
+        if others != kept or replace(new, tolerance=old.tolerance, outputs=old.outputs) != old:
+            raise PersistorError(
+                f"{shown(path)}: the threshold of {entry} [{target}] was not written, because "
+                "that target is shared through a matrix or a YAML anchor. Paste it by hand."
+            )
+        _save(path, edited)
+
+
+def _with_threshold(text: str, path: Path, entry: str, target: str, key: str, value: object) -> str:
+    nodes = entry_nodes(parse_document(text, shown(path)))
+    by_position = [node for node in nodes for _ in range(EntryMatrix(node).count())]
+    by_name = dict(
+        zip((found.name for found in parse_entries(text, path)), by_position, strict=True)
+    )
+    node = by_name[entry].mapping()["targets"].mapping()[target]
+    start, end = node.span
+    if isinstance(node.content, dict):
+        return _with_key(text, node, key, value)
+    return f"{text[:start]}{flow({'model': node.content, key: value})}{text[end:]}"
+
+
+def _split_off(text: str, path: Path, entry: str, target: str) -> tuple[TargetSpec, str]:
+    """Returns one target of the manifest `text`, and the `repr` of everything else in it."""
+    entries = parse_entries(text, path)
+    own = {found.name: found for found in entries if isinstance(found, Entry)}[entry]
+    targets = {found.name: found for found in own.shared.targets}
+    chosen = targets.pop(target)
+    rest = replace(own, shared=replace(own.shared, targets=tuple(targets.values())))
+    return chosen, repr([rest if found is own else found for found in entries])
+
+
 def _why_no_common_tolerance(members: Sequence[Entry], found: Calibrations) -> str | None:
     """Returns why the entries of one `matrix` cannot share tolerances, or None if they can."""
     if not all(found.get(member.name) for member in members):
@@ -148,16 +215,8 @@ def _widest_tolerances(
 ) -> dict[str, ToleranceOverride]:
     outputs = dict(members[0].shared.outputs or {})
     for name in found[members[0].name]:
-        measured = [found[member.name][name].tolerance for member in members]
-        old = outputs.get(name, NO_OVERRIDE)
-        outputs[name] = replace(
-            old,
-            rtol=max((t.rtol for t in measured if t.rtol is not None), default=old.rtol),
-            atol=max((t.atol for t in measured if t.atol is not None), default=old.atol),
-            mismatch=max(
-                (t.mismatch for t in measured if t.mismatch is not None), default=old.mismatch
-            ),
-        )
+        measured = widest([found[member.name][name] for member in members])
+        outputs[name] = replace(outputs.get(name, NO_OVERRIDE), **measured.keys)
     return outputs
 
 

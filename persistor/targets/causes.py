@@ -26,6 +26,7 @@ class AdaptationKind(Enum):
     SCORES_TO_MASK = auto()  # the classes' axis
     MASK_TO_SCORES = auto()
     NOT_FED = auto()  # the input's name
+    STATE = auto()  # the input's name, the output's name
     BATCHES = auto()  # the batch size
     LEFT_OUT = auto()  # the outputs' names
     SHAPE_ONLY = auto()  # the outputs' names
@@ -47,6 +48,51 @@ class TensorAdapted(Cause):
     name: str
     is_input: bool
     steps: tuple[Cause, ...]
+
+
+@dataclass(frozen=True)
+class OtherOrder(Cause):
+    """An app that finds the target's inputs or outputs by index gets another order."""
+
+    role: str
+    indices: tuple[tuple[str, int, int], ...]
+    """Each tensor's name, with its index in the source and its index in the target."""
+
+
+class FaultKind(Enum):
+    """A reason to distrust a target or its goldens. Each comment lists the `Fault.facts`."""
+
+    NOT_FINITE = auto()  # the number of such values, the number of all values
+    CONSTANT = auto()
+    SCALED = auto()  # the factor
+    OFFSET = auto()  # the offset
+    SCALED_AND_OFFSET = auto()  # the factor, the offset
+    SHIFTED = auto()  # the share of the error that all samples have in common
+    CONJUGATED = auto()
+    MISSING_END = auto()  # the function's name
+    EXTRA_END = auto()  # the function's name
+    WRONG_SUM = auto()  # the typical sum
+    COLUMNS_MOVED = auto()  # the columns
+    TOO_NOISY = auto()  # the SNR, the least SNR, the precision
+    TOO_DIFFERENT = auto()  # the share that agrees, what is counted
+    LESS_ACCURATE = auto()  # the source's accuracy, the target's
+    INPUTS_EXCHANGED = auto()  # the two inputs
+    RED_AND_BLUE = auto()  # the input
+    OTHER_RANGE = auto()  # the input, the golden's range, the target's range
+    OTHER_RANGE_AND_COLOURS = auto()  # the same
+    RANDOM_INPUTS = auto()
+    TOO_FEW_SAMPLES = auto()  # the number of different samples, the least number
+    UNEVEN_SAMPLES = auto()  # the number of samples
+    ALIKE_SAMPLES = auto()  # the spread, as a share of the size of the values
+
+    def of(self, *facts: object) -> "Fault":
+        return Fault(self, facts)
+
+
+@dataclass(frozen=True)
+class Fault(Cause):
+    kind: FaultKind
+    facts: tuple[object, ...]
 
 
 @dataclass(frozen=True)
@@ -94,6 +140,58 @@ class OutputOverCases(Cause):
     passed: int
     largest_error: float | None
     differing: tuple[str, ...]
+    snr: float | None = None
+    least_snr: float | None = None
+
+
+@dataclass(frozen=True)
+class FirstRunThatDiffers(Cause):
+    run: int
+    runs: int
+    has_state: bool
+
+
+@dataclass(frozen=True)
+class NoisyCase(Cause):
+    """An output fails `snr` over all cases, and its error in this case is above the bound."""
+
+
+@dataclass(frozen=True)
+class CannotFail(Cause):
+    weakness: Cause
+
+
+@dataclass(frozen=True)
+class Score:
+    """How many of `total` labelled samples the source and the target get right."""
+
+    source: int
+    target: int
+    total: int
+
+    @property
+    def drop(self) -> float:
+        return (self.source - self.target) / self.total
+
+    @property
+    def target_share(self) -> float:
+        return self.target / self.total
+
+
+@dataclass(frozen=True)
+class Accuracy(Cause):
+    output: str
+    overall: Score
+    worst_class: int
+    """The class that loses the most accuracy. Among equals, the one that the target does worst."""
+    worst: Score
+    changed: int
+    """The number of samples that only one of the two models gets right."""
+    allowed_drop: float | None
+
+    @property
+    def passed(self) -> bool:
+        return self.allowed_drop is None or self.overall.drop <= self.allowed_drop
 
 
 @dataclass(frozen=True)
@@ -118,35 +216,43 @@ class OldGoldenFails(Cause):
 
 
 @dataclass(frozen=True)
-class Reached(Cause):
-    """How close an output came to its golden: an Agreement, or else the largest error."""
+class TryCalibrate(Cause):
+    """A target without a threshold fails, and its errors look like noise of this SNR."""
 
-    figure: Agreement | float
-
-
-@dataclass(frozen=True)
-class TryCalibrate(Reached):
-    """An output fails `compare: values`. `figure` is its agreement under another comparison."""
+    output: str
+    snr: float
 
 
 @dataclass(frozen=True)
 class Proposal:
-    """A tolerance that an output would pass, and the measurement that it is based on."""
+    """A tolerance that an output would pass, and the measurements that it is based on."""
 
     keys: Mapping[str, OptionValue]
-    figure: Cause
-    is_needed: bool = True
-    """False if the output already passes. `keys` then holds its current tolerance."""
+    snr: float | None = None
+    agreement: Agreement | None = None
 
 
 @dataclass(frozen=True)
 class Thresholds(Cause):
-    proposals: Mapping[str, tuple[Proposal, ...]]
-    """For each output, the best proposal and then the alternatives."""
-    by_output: bool
-    """True if the proposals belong under the target's key `outputs`, False for `tolerance`."""
+    proposals: Mapping[str, Proposal]
+    keys: Mapping[str, object]
+    """The keys to set under the target: `tolerance`, `outputs` or both. Empty if none is needed."""
+    accuracy: Accuracy | None = None
+    layers: Cause | None = None
 
 
 @dataclass(frozen=True)
 class NoThreshold(Cause):
-    reason: OfOutput
+    is_broken: bool
+    """True if the target is at fault, and False if the goldens cannot tell."""
+    reasons: tuple[Cause, ...] = ()
+
+
+@dataclass(frozen=True)
+class Written(Cause):
+    """What `calibrate --write` put into the manifest."""
+
+    manifest: str
+    entries: int
+    targets: int
+    refusals: tuple[str, ...]

@@ -1,4 +1,4 @@
-"""Looks at the values to suggest `names` or `layout`, when pairing is ambiguous or an output fails.
+"""Finds faults in a target's interface, by trying other ways to feed the target and to read it.
 
 Hints never change a result's status.
 """
@@ -6,46 +6,139 @@ Hints never change a result's status.
 import contextlib
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from persistor.compare.differences import widen
 from persistor.errors import PersistorError, listed
 from persistor.results import Cause
 from persistor.runtimes.interface import Port, Session
-from persistor.targets.causes import AmbiguousPairing, NoFittingOutput, SimilarOutput
-from persistor.targets.pairing import Pairing
-from persistor.targets.plan import TargetError, TargetPlan
-from persistor.targets.running import (
+from persistor.targets.causes import AmbiguousPairing, FaultKind, NoFittingOutput, SimilarOutput
+from persistor.targets.faults import LEAST_SNR, explains, snr_of
+from persistor.targets.feeding import pair_inputs, run_target
+from persistor.targets.outputs import TargetRun
+from persistor.targets.pairing import ChannelMove, Pairing, other_layout
+from persistor.targets.plan import (
     CHANNELS_FIRST,
     CHANNELS_LAST,
     GoldenTensors,
-    TargetRun,
-    run_target,
+    TargetError,
+    TargetPlan,
 )
-from persistor.tensors import STRING
+from persistor.tensors import Arrays, is_float
 
-# The largest relative distances that a float conversion and a quantised one are expected to have.
-_MATCH, _NEAR = 1e-3, 0.25
-# Another output is suggested only if it is this many times nearer than the paired one.
-_TIMES_NEARER = 4
+_SNR_OF_A_MATCH = 60
 _MOST_RUNS = 120
 _MOST_AXES = 5
+_IMAGENET_MEAN, _IMAGENET_STD = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])
+# The usual ways to preprocess a picture, narrowest first, as the values of black and of white.
+_RANGES: dict[str, tuple[float | np.ndarray, float | np.ndarray]] = {
+    "0..1": (0, 1),
+    "-1..1": (-1, 1),
+    "ImageNet's mean and std": (
+        -_IMAGENET_MEAN / _IMAGENET_STD,
+        (1 - _IMAGENET_MEAN) / _IMAGENET_STD,
+    ),
+    "0..255": (0, 255),
+    "-128..127": (-128, 127),
+}
+
+_Change = Callable[[Arrays], Arrays]
+
+
+def input_fault(
+    cases: Sequence[Sequence[GoldenTensors]], session: Session, plan: TargetPlan
+) -> Cause | None:
+    """Returns how the inputs of `cases` must change for the target to give the golden outputs."""
+    inputs = pair_inputs(cases[0][0], session, plan)
+
+    def snr_with(change: _Change) -> float:
+        pairs: dict[str, list[tuple[np.ndarray, np.ndarray]]] = {}
+        with contextlib.suppress(PersistorError):  # The target may well reject a changed input.
+            for runs in cases:
+                fed = [replace(r, inputs=change(r.feedable), intermediates={}) for r in runs]
+                for run in run_target(fed, inputs, session, plan):
+                    for name, port in run.pair_outputs().pairs.items():
+                        pair = run.golden.outputs[name], run.adapted(name, port)[0]
+                        if pair[0].shape == pair[1].shape and plan.tolerance_for(name).reads_values:
+                            pairs.setdefault(name, []).append(pair)
+        return min(map(snr_of, pairs.values()), default=-math.inf)
+
+    if (before := snr_with(lambda arrays: arrays)) > _SNR_OF_A_MATCH:
+        return None
+    first = {name: cases[0][0].feedable[name] for name in inputs.pairs if name not in plan.state}
+    changes = itertools.islice(_input_changes(first), _MOST_RUNS)
+    tried = [(snr_with(change), fault) for fault, change in changes]
+    after, fault = max(tried, key=lambda item: item[0], default=(-math.inf, None))
+    return fault if explains(before, after) else None
+
+
+def _input_changes(inputs: Arrays) -> Iterator[tuple[Cause, _Change]]:
+    """Yields each common mistake in an interface, with the change of inputs that undoes it."""
+
+    def changing(name: str, *steps: Callable[[np.ndarray], np.ndarray]) -> _Change:
+        def change(arrays: Arrays) -> Arrays:
+            values = move.apply(arrays[name])
+            for step in steps:
+                values = step(values)
+            return {**arrays, name: move.undo(values).astype(arrays[name].dtype)}
+
+        is_first = inputs[name].ndim > 3 and other_layout(inputs[name]) is ChannelMove.LAST
+        move = ChannelMove.LAST if is_first else ChannelMove.NONE
+        return change
+
+    def exchanging(one: str, other: str) -> _Change:
+        return lambda arrays: {**arrays, one: arrays[other], other: arrays[one]}
+
+    for (one, values), (other, others) in itertools.combinations(inputs.items(), 2):
+        if (values.shape, values.dtype) == (others.shape, others.dtype):
+            yield FaultKind.INPUTS_EXCHANGED.of(one, other), exchanging(one, other)
+    for name, values in inputs.items():
+        is_colour = values.ndim > 2 and 3 in (values.shape[1], values.shape[-1])
+        if is_colour:
+            yield FaultKind.RED_AND_BLUE.of(name), changing(name, _reverse_colours)
+        for old, new, rescale in _other_ranges(values, is_colour):
+            yield FaultKind.OTHER_RANGE.of(name, old, new), changing(name, rescale)
+            if is_colour:
+                both = changing(name, rescale, _reverse_colours)
+                yield FaultKind.OTHER_RANGE_AND_COLOURS.of(name, old, new), both
+
+
+def _reverse_colours(values: np.ndarray) -> np.ndarray:
+    return values[..., ::-1]
+
+
+def _other_ranges(
+    values: np.ndarray, is_colour: bool
+) -> Iterator[tuple[str, str, Callable[[np.ndarray], np.ndarray]]]:
+    """Yields (the usual range that `values` are in, another range, the map from one to other)."""
+
+    def rescaling(old: str, new: str) -> Callable[[np.ndarray], np.ndarray]:
+        (low, high), (new_low, new_high) = _RANGES[old], _RANGES[new]
+        return lambda values: (values - low) / (high - low) * (new_high - new_low) + new_low
+
+    if not (is_float(values.dtype) and values.size):
+        return
+    has_colours_last = is_colour and values.shape[-1] == 3 != values.shape[1]
+    ranges = {
+        name: ends for name, ends in _RANGES.items() if has_colours_last or not np.ndim(ends[0])
+    }
+    for old, (low, high) in ranges.items():
+        if np.min(low) - 0.01 <= values.min() and values.max() <= np.max(high) + 0.01:
+            yield from ((old, new, rescaling(old, new)) for new in ranges if new != old)
+            return
 
 
 def hint_for_failure(name: str, paired: Port, run: TargetRun) -> SimilarOutput | None:
-    return _similar_output(
-        name, run, paired, min(_distance_to(name, paired, run) / _TIMES_NEARER, _NEAR)
-    )
+    return _similar_output(name, run, paired, _snr_to(name, paired, run))
 
 
 def explain_unpaired_outputs(pairing: Pairing, run: TargetRun) -> Cause:
     for name in (name for name, fitting in pairing.undecided.items() if not fitting):
         golden = _as_text(name, run.golden.outputs[name])
-        return NoFittingOutput(
-            golden, tuple(map(str, run.ports)), _similar_output(name, run, None, _NEAR)
-        )
+        hint = _similar_output(name, run, None, -math.inf)
+        return NoFittingOutput(golden, tuple(map(str, run.ports)), hint)
     return _ambiguity(pairing, _nearest_names(pairing, run), run.plan, are_inputs=False)
 
 
@@ -59,21 +152,22 @@ def explain_unpaired_inputs(
             f"the target takes the input {ports[name]}, but the golden has no other input of that "
             "name or shape. The golden's inputs: "
             f"{listed(_as_text(*i) for i in golden.inputs.items())}. Convert the model for those "
-            "inputs, or change the entry's inputs."
+            "inputs, or change the entry's inputs. If the target's input is state, list that input "
+            "under the target's key `state`."
         )
     tried: list[tuple[float, dict[str, str]]] = []
     for choice in itertools.islice(_choices(list(pairing.undecided.items())), _MOST_RUNS):
         inputs = Pairing({**pairing.pairs, **{name: ports[port] for name, port in choice.items()}})
         with contextlib.suppress(PersistorError):  # The target may well reject a wrong input.
-            run = run_target(golden, inputs, session, plan)
-            furthest = max(
-                min((_distance_to(name, port, run) for port in run.ports), default=math.inf)
+            [run] = run_target([golden], inputs, session, plan)
+            worst = min(
+                max((_snr_to(name, port, run) for port in run.ports), default=-math.inf)
                 for name in golden.outputs
             )
-            tried.append((furthest, choice | _nearest_names(run.pair_outputs(), run)))
-    tried.sort(key=lambda item: item[0])
-    best, second = [*(distance for distance, _ in tried), math.inf, math.inf][:2]
-    names = tried[0][1] if best <= _NEAR and best < second else {}
+            tried.append((worst, choice | _nearest_names(run.pair_outputs(), run)))
+    tried.sort(key=lambda item: -item[0])
+    best, second = [*(snr for snr, _ in tried), -math.inf, -math.inf][:2]
+    names = tried[0][1] if best >= LEAST_SNR and best > second else {}
     return _ambiguity(pairing, names, plan, are_inputs=True)
 
 
@@ -99,59 +193,47 @@ def _choices(ports: Sequence[tuple[str, Sequence[str]]]) -> Iterator[dict[str, s
             yield {name: port, **choice}
 
 
-def _distance(golden: np.ndarray, actual: np.ndarray) -> float:
-    """Returns the norm of the error, divided by the norm of the golden."""
-    if golden.shape != actual.shape:
-        return math.inf
-    if STRING in (golden.dtype, actual.dtype):
-        return float(np.mean(golden != actual)) if golden.size else 0.0
-    with np.errstate(all="ignore"):
-        expected, got = (np.nan_to_num(widen(v), posinf=0, neginf=0) for v in (golden, actual))
-        error = float(np.linalg.norm(np.ravel(got - expected)))
-        return error and error / (float(np.linalg.norm(np.ravel(expected))) or math.ulp(0))
-
-
-def _distance_to(name: str, port: Port, run: TargetRun) -> float:
-    return _distance(run.golden.outputs[name], run.adapted(name, port)[0])
+def _snr_to(name: str, port: Port, run: TargetRun) -> float:
+    return snr_of([(run.golden.outputs[name], run.adapted(name, port)[0])])
 
 
 def _nearest_names(pairing: Pairing, run: TargetRun) -> dict[str, str]:
     """Suggests the closest target output for each unpaired golden output, or {} if any has none."""
     ranked = sorted(
-        (_distance_to(name, port, run), name, port.name)
+        (-_snr_to(name, port, run), name, port.name)
         for name, fitting in pairing.undecided.items()
         for port in run.ports
         if port.name in fitting
     )
     names: dict[str, str] = {}
-    for distance, name, port in ranked:
-        if distance <= _NEAR and name not in names and port not in names.values():
+    for noise, name, port in ranked:
+        if -noise >= LEAST_SNR and name not in names and port not in names.values():
             names[name] = port
     return {n: names[n] for n in pairing.undecided} if len(names) == len(pairing.undecided) else {}
 
 
 def _similar_output(
-    name: str, run: TargetRun, paired: Port | None, most: float
+    name: str, run: TargetRun, paired: Port | None, before: float
 ) -> SimilarOutput | None:
-    """Finds the target output, perhaps transposed, closest to the golden `name` within `most`."""
+    """Finds the target output, perhaps transposed, that is far nearer to the golden `name`."""
     expected = run.golden.outputs[name]
     found = [
-        (_distance(expected, values.transpose(axes)), axes != tuple(sorted(axes)), port.name, axes)
+        (snr_of([(expected, values.transpose(axes))]), axes == tuple(sorted(axes)), port.name, axes)
         for port in run.ports
         for values in [run.adapted(name, port)[0]]
         for axes in _axis_orders(values.shape, expected.shape)
         if port != paired or axes != tuple(sorted(axes))
     ]
-    if not found or not min(found)[0] < most or np.all(expected == expected.flat[:1]):
+    if not found or not explains(before, max(found)[0]) or np.all(expected == expected.flat[:1]):
         return None
-    distance, is_transposed, port_name, axes = min(found)
+    snr, is_in_order, port_name, axes = max(found)
     keys: dict[str, object] = {}
     if paired is not None and port_name != paired.name:
         keys["names"] = {name: port_name}
-    if is_transposed and (layout := _layout_for(axes)):
+    if not is_in_order and (layout := _layout_for(axes)):
         # If all sides are equal the shape cannot show the move, so `layout` must name the tensor.
         keys["layout"] = {name: layout} if len(set(expected.shape[1:])) == 1 else layout
-    return SimilarOutput(port_name, distance <= _MATCH, axes if is_transposed else None, keys)
+    return SimilarOutput(port_name, snr > _SNR_OF_A_MATCH, None if is_in_order else axes, keys)
 
 
 def _axis_orders(given: tuple[int, ...], wanted: tuple[int, ...]) -> list[tuple[int, ...]]:

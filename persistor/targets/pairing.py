@@ -15,12 +15,13 @@ import numpy as np
 from persistor.errors import did_you_mean, listed
 from persistor.results import Cause
 from persistor.runtimes.interface import Port
-from persistor.targets.causes import AdaptationKind
+from persistor.targets.causes import AdaptationKind, OtherOrder
 from persistor.targets.plan import TargetError, TargetPlan
 from persistor.tensors import STRING, Shape, find_name, is_float, plain_name
 
 # A file that was converted from a SavedModel and has no signatures puts this before each key.
 _SIGNATURE_PREFIX = "serving_default_"
+_MOST_COLOURS = 4
 
 Seeker = TypeVar("Seeker")
 Offer = TypeVar("Offer")
@@ -42,6 +43,16 @@ class Pairing:
             return [AdaptationKind.PAIRED_BY_SHAPE.of(self.pairs[name].name)]
         is_renamed = plan.target_name(name) != name
         return [AdaptationKind.PAIRED_BY_NAMES.of(self.pairs[name].name)] if is_renamed else []
+
+    def other_order(self, names: Sequence[str], role: str) -> list[Cause]:
+        """Returns a note if the ports' indices do not follow `names`, the source's own order."""
+        found = [
+            (name, position, index)
+            for position, name in enumerate(names)
+            if name in self.pairs and (index := self.pairs[name].index) is not None
+        ]
+        indices = [index for _, _, index in found]
+        return [] if indices == sorted(indices) else [OtherOrder(role, tuple(found))]
 
 
 def port_finder(ports: Sequence[Port]) -> Callable[[str], Port | None]:
@@ -73,6 +84,24 @@ def pair_by_name(
         if port and port not in taken:
             pairs[tensor] = port
     return pairs
+
+
+def without_misfits(
+    named: Mapping[str, Port],
+    ports: Sequence[Port],
+    cost: Callable[[str, Port], int | None],
+    plan: TargetPlan,
+) -> dict[str, Port]:
+    """Drops each pair of equal names whose shapes cannot fit, if another of `ports` fits.
+
+    An export that numbers its tensors from 0, and not from 1, shifts all their names. It then has a
+    port that no name claims. Without such a port the names were exchanged, which must fail.
+    """
+    misfits = {n: p for n, p in named.items() if n not in plan.names and cost(n, p) is None}
+    unclaimed = [port for port in ports if port not in named.values()]
+    others = [*unclaimed, *misfits.values()] if unclaimed else []
+    dropped = [name for name in misfits if any(cost(name, port) is not None for port in others)]
+    return {name: port for name, port in named.items() if name not in dropped}
 
 
 def pair_by_shape(
@@ -137,6 +166,14 @@ class ChannelMove(Enum):
             return [ChannelMove.NONE]
         has_channels = is_named or values.ndim > 3 or (is_float(values.dtype) and not has_images)
         return [self, ChannelMove.NONE] if has_channels else [ChannelMove.NONE, self]
+
+
+def other_layout(values: np.ndarray) -> ChannelMove:
+    """Returns the move to the layout that `values` are not in. The other move jumbles the axes."""
+    first, second, last = values.shape[1], values.shape[2], values.shape[-1]
+    is_square = values.ndim > 3 and first != second == last
+    is_first = is_square or (first != second and first <= _MOST_COLOURS and first < last)
+    return ChannelMove.LAST if is_first else ChannelMove.FIRST
 
 
 @dataclass(frozen=True)

@@ -1,25 +1,31 @@
-"""Resolves a target's keys against the tensors in its entry's goldens, and opens the target."""
+"""Resolves a target's keys against its entry's goldens, reads the goldens, and opens the target."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
+import numpy as np
+
 from persistor.compare.tolerance import NO_OVERRIDE, Tolerance, ToleranceOverride
 from persistor.errors import ModelError, did_you_mean, listed
+from persistor.fixtures.fixture import Run, all_outputs
 from persistor.fixtures.layout import Role
 from persistor.fixtures.record import Record
+from persistor.fixtures.stored import open_stored
 from persistor.manifest.spec import CodeRef, FileRef, FixtureSpec, TargetSpec
 from persistor.runtimes.interface import ModelFile, Session
 from persistor.runtimes.protocol import SignatureError
 from persistor.runtimes.registry import RuntimeSpec, load_runtime, target_spec
-from persistor.tensors import find_name, plain_name
+from persistor.tensors import Arrays, find_name, plain_name
 
 if TYPE_CHECKING:
     from persistor.models.protocol import Model
 
 Value = TypeVar("Value")
+
+CHANNELS_FIRST, CHANNELS_LAST = "channels_first", "channels_last"
 
 _KERAS_ENDINGS = (".keras", ".h5", ".hdf5")
 
@@ -58,12 +64,31 @@ class TargetPlan:
     """The compared tensors that get no warning if a wrong model could match them."""
     layouts: Mapping[str, str]
     """The layout of each tensor that is listed under the target's key `layout`."""
+    state: Mapping[str, str]
+    """Maps each golden input that is state to the golden tensor that feeds it in the next run."""
+    has_state: bool
+    """Whether a run depends on the runs before it, through `state` or through variables."""
+    without: Collection[str]
+    """The golden inputs that the target lacks on purpose."""
+    source_inputs: Sequence[str]
+    """The golden's inputs, in the order that the model has them."""
+    source_outputs: Sequence[str]
+    behind: Mapping[str, str]
+    """Maps an output to the golden's intermediate that feeds its saturating end."""
+
+    @property
+    def tolerance_place(self) -> str:
+        return self.target.place("outputs" if self.target.outputs else "tolerance")
 
     def target_name(self, name: str) -> str:
         return self.names.get(name, name)
 
     def tolerance_for(self, name: str) -> Tolerance:
         return self.tolerances[name]
+
+    def find_output(self, written: str, place: str) -> str:
+        model_names = {written: name for name, written in self.entry_names.items()}
+        return _find(written, model_names, list(self.tolerances), place)
 
     def layout_of(self, name: str) -> str | None:
         layout = self.target.layout
@@ -95,6 +120,12 @@ def make_plan(
         own = target.tolerance.over(own) if own.reads_values else own
         return override.over(compared[name].over(own)).with_output_names(model_names)
 
+    if entry.labels is None and any(tolerance(n).accuracy_drop is not None for n in compared):
+        raise TargetError(
+            "the tolerance has `accuracy_drop`, but the entry has no `labels`. Add the true class "
+            "of each sample to the entry, as in `labels: {file: test.npz, key: y}`.",
+            target.place("tolerance"),
+        )
     outputs, layouts = {*compared, *predictions}, target.layout
     return TargetPlan(
         target,
@@ -109,6 +140,12 @@ def make_plan(
         [name for name in predictions if name not in compared],
         entry.allowed_weak(predictions, model_names) | (compared.keys() - predictions),
         resolved("layout", layouts if isinstance(layouts, Mapping) else {}, everything),
+        {fed: given for fed, given in records[0].state.items() if fed in inputs},
+        bool(target.state) or any(record.state for record in records),
+        resolved("without", dict.fromkeys(target.without), inputs).keys(),
+        records[0].provenance.input_order or inputs,
+        predictions,
+        records[0].provenance.logits,
     )
 
 
@@ -118,9 +155,65 @@ def _find(written: str, model_names: Mapping[str, str], known: Sequence[str], pl
         return found
     raise TargetError(
         f"the golden has no '{written}' among its tensors.{did_you_mean(written, known)} "
-        f"Write one of these names before the colon: {listed(dict.fromkeys(known))}.",
+        f"Write one of these names: {listed(dict.fromkeys(known))}.",
         place,
     )
+
+
+@dataclass(frozen=True)
+class StoredCase:
+    """A golden that is complete and up to date."""
+
+    spec: FixtureSpec
+    folder: Path
+    record: Record
+
+
+@dataclass(frozen=True)
+class GoldenTensors:
+    """The tensors of one run: those fed to a target, and those compared with its outputs."""
+
+    inputs: Arrays
+    intermediates: Arrays
+    """Inner tensors that the target takes as inputs, because it lacks the model's first layers."""
+    outputs: Arrays
+    behind: Arrays = field(default_factory=dict)
+    """What feeds the outputs' saturating ends. It is not compared, but sizes their tolerances."""
+
+    @property
+    def feedable(self) -> Arrays:
+        return {**self.inputs, **self.intermediates}
+
+    @property
+    def has_images(self) -> bool:
+        return any(values.ndim > 3 for values in self.feedable.values())
+
+
+def read_golden(
+    folder: Path, plan: TargetPlan, is_fed: Callable[[str], bool]
+) -> list[GoldenTensors]:
+    """Reads each run of the golden in `folder`. `is_fed` selects the intermediates to feed."""
+    first: dict[Role, dict[str, np.ndarray]] = {role: {} for role in Role}
+    behind = set(plan.behind.values())
+    with open_stored(folder) as stored:
+        for tensor in (tensor for tensor in stored.tensors() if tensor.is_recorded):
+            name, role = tensor.names[0], tensor.role
+            is_needed = role is Role.INTERMEDIATE and (name in behind or is_fed(name))
+            if role is Role.INPUT or name in plan.tolerances or is_needed:
+                first[role][name] = tensor.read()
+        runs = [Run(*first.values()), *stored.later_runs(first)]
+    others = {*plan.tolerances, *first[Role.INPUT]}
+    fed = [name for name in first[Role.INTERMEDIATE] if name not in others and is_fed(name)]
+    return [
+        GoldenTensors(
+            run.inputs,
+            {name: run.intermediates[name] for name in fed},
+            {name: values for name, values in all_outputs(run).items() if name in plan.tolerances},
+            {name: values for name, values in run.intermediates.items() if name in behind},
+        )
+        for run in runs
+        if all(name in run.intermediates for name in fed)
+    ]
 
 
 def runtime_of(target: TargetSpec) -> RuntimeSpec:
@@ -138,6 +231,7 @@ def open_target(plan: TargetPlan) -> Session:
         [plan.target_name(name) for name in plan.inputs],
         {plan.target_name(name): plan.dtypes[name] for name in plan.tolerances},
         signature=target.signature,
+        files={file.label: file.path for file in target.files} if target.more_files else {},
         default_signature=entry.signature,
         inner_inputs=entry.inputs is not None,
         inner_outputs=entry.outputs is not None or target.outputs is not None,

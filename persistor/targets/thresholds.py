@@ -1,238 +1,309 @@
-"""Proposes tolerances that a target would pass, and warns if a constant output would pass too."""
+"""Proposes a threshold for a target, or says why no threshold should be set.
 
+A threshold is fitted to the file that it is shown, so a broken file would get one that it passes.
+`calibrate` therefore first asks whether the goldens can tell, and whether the file is only noisy.
+"""
+
+import bisect
 import math
-import re
-from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from persistor.compare import compare_tensor
-from persistor.compare.causes import (
-    ComparedByValues,
-    WeakGolden,
-    Weakness,
-    WeaknessKind,
-    WrongRows,
-    WrongValues,
-)
-from persistor.compare.differences import magnitude, pooled
-from persistor.compare.kinds import values as by_values
-from persistor.compare.kinds.top_k import class_counts
-from persistor.compare.tolerance import OptionValue, Tolerance, ToleranceOverride, round_up
-from persistor.compare.verdicts import why_unsuitable
+from persistor.compare import Tolerance, ToleranceOverride, failures
+from persistor.compare.differences import widen
+from persistor.compare.snr import Snr
+from persistor.compare.tolerance import NO_OVERRIDE, round_up
+from persistor.manifest.spec import RandomInput, ValueInput
 from persistor.results import Agreement, Cause, TensorResult
-from persistor.targets import causes
-from persistor.targets.causes import Proposal, Reached
-from persistor.targets.plan import TargetPlan
-from persistor.tensors import Arrays, is_float
+from persistor.runtimes.file_graph import Precision
+from persistor.runtimes.interface import Session
+from persistor.targets import margins
+from persistor.targets.causes import (
+    Accuracy,
+    FaultKind,
+    NoThreshold,
+    OfOutput,
+    Proposal,
+    Thresholds,
+)
+from persistor.targets.diagnosis import LEAST_SNRS, aligned, faults_of
+from persistor.targets.faults import joined
+from persistor.targets.measures import Keys, measures, score_output
+from persistor.targets.plan import StoredCase, TargetPlan, make_plan
+from persistor.targets.running import PairedRun
+from persistor.targets.tally import Tally
 
-# These margins allow for another CPU. Larger ones would hide a real bug among quantisation errors.
-_ERROR_MARGIN, _LOSS_MARGIN = 2, 1.25
-_LEAST_LOSS = 1e-6
-_SAMPLES_TO_SPARE_ONE = 10
-# Shares of the largest value. The error of float16 is below the first, and that of int8 above it.
-_SMALL_ERROR, _MODERATE_ERROR = 0.002, 0.1
-_LEAST_AGREEMENT = 0.5
-_SMALLEST_IMAGE_SIDE = 8
-_NAMED_AS_SCORES = re.compile("logit|prob|score|softmax|class|pred", re.IGNORECASE)
-# With fewer samples than this, they may well be alike by chance.
-_FEWEST_SAMPLES = 5
+Cases = Sequence[tuple[StoredCase, Sequence[PairedRun]]]
+
+_QUANTISED = (Precision.INT16, Precision.INT8_WEIGHTS, Precision.INT8)
+# A runtime that does not tell its precision is taken to be quantised if its SNR is below this.
+_FINE_SNR = 40.0
+# A picture or a sound has enough values to show the noise. A few scores do not.
+_LARGE_SAMPLE, _FEWEST_LARGE_SAMPLES, _FEWEST_SAMPLES = 256, 3, 8
+_ALIKE_SPREAD, _ALIKE_SNR = 0.1, 15.0
+# A constant answer reaches 0 dB.
+_LOWEST_BOUND = 3.0
+# An `snr` above this already fails a file whose scale is 3% off.
+_SNR_THAT_BOUNDS_SCALE, _WIDEST_SCALE_BOUND = 30.0, 0.2
+_LEAST_SHARE, _LEAST_SHARE_OF_FLOATS, _MOST_ACCURACY_DROP = 0.7, 0.95, 0.05
+# The values of `min` to try for an IoU or a cosine. Each allows about twice the loss of the next.
+_MINIMUMS = (0.5, 0.7, 0.8, 0.9, 0.95, 0.98, 0.99, 0.995, 0.998, 0.999, 0.9999)
+# Nine in ten masks or boxes set `min`, so that a few bad ones do not lower it for all.
+_TYPICAL_SHARE = 0.9
+_SCORES_THAT_COUNT = (0.3, 0.5)
+_BY_THRESHOLD = ("iou", "cosine")
+
+
+def propose(cases: Cases, session: Session, plan: TargetPlan) -> Thresholds | NoThreshold:
+    return _Calibration(cases, session, plan).propose()
 
 
 @dataclass(frozen=True)
-class OutputProbe:
-    """The measurements of one output in one case, from which a threshold is proposed."""
+class _Calibration:
+    cases: Cases
+    session: Session
+    plan: TargetPlan
 
-    result: TensorResult
-    """The result under the output's current tolerance."""
-    others: Mapping[str, Agreement | None]
-    """The agreement under each other comparison that may suit the output, the best suited first."""
-    largest: float
-    size: int
-    is_float: bool
+    @property
+    def runs(self) -> list[PairedRun]:
+        return [run for _, runs in self.cases for run in runs]
 
+    def propose(self) -> Thresholds | NoThreshold:
+        precision, current = self.session.precision, self._judge(self.plan)
+        keys = self._with_scores(measures(self.runs, self.plan))
+        trial = self._try(keys, _MINIMUMS[0])
+        outputs = trial.outputs()
+        noisy = self._noisy(current.outputs(), outputs, precision)
+        if not noisy:
+            if weaknesses := current.weaknesses()[0]:
+                return NoThreshold(False, tuple(weaknesses))
+            figures = {name: Proposal({}, tensor.snr) for name, tensor in outputs.items()}
+            return Thresholds(figures, {}, trial.accuracy())
+        doubts = tuple(self._doubts({name: outputs[name] for name in noisy}, precision))
+        if doubts and precision in _QUANTISED:
+            return NoThreshold(False, doubts)
+        if faults := tuple(self._faults(keys, trial, noisy, precision)):
+            return NoThreshold(True, faults)
+        is_coarse = any((outputs[name].snr or 0) < _FINE_SNR for name in noisy)
+        if doubts and precision is None and is_coarse:
+            return NoThreshold(False, doubts)
+        return self._fit(keys, trial, noisy)
 
-class _TooFarError(Exception):
-    def __init__(self, figure: Cause) -> None:
-        self.figure = figure
+    def _golden(self, name: str) -> np.ndarray:
+        return joined([run.golden[name] for run in self.runs if name in run.golden])
 
+    def _judge(self, plan: TargetPlan) -> Tally:
+        tally = Tally(plan)
+        for case, runs in self.cases:
+            tally.add(case.spec, runs)
+        return tally
 
-def probe(
-    result: TensorResult, golden: np.ndarray, actual: np.ndarray, tolerance: Tolerance
-) -> OutputProbe:
-    def agreement(kind: str) -> Agreement | None:
-        other = ToleranceOverride(compare=kind).over(tolerance)
-        return compare_tensor(result.name, golden, actual, other).agreement
+    def _plan_with(self, keys: Mapping[str, Keys]) -> TargetPlan:
+        """Returns the plan of a target that has `keys` under `outputs`, and no `tolerance`."""
+        overrides = {
+            name: ToleranceOverride.of(own, self.plan.tolerance_for(name))
+            for name, own in keys.items()
+        }
+        target = replace(self.plan.target, tolerance=NO_OVERRIDE, outputs=overrides)
+        records = [case.record for case, _ in self.cases]
+        return make_plan(self.plan.entry, target, records, NO_OVERRIDE)
 
-    kinds = _suitable_comparisons(result.name, golden) if tolerance.compare == "values" else []
-    floats = is_float(golden.dtype)
-    largest = float(magnitude(golden).max(initial=0.0)) if floats else 0.0
-    return OutputProbe(result, {k: agreement(k) for k in kinds}, largest, golden.size, floats)
+    def _try(self, keys: Mapping[str, Keys], least: float) -> Tally:
+        """Counts what agrees under `keys`. `least` is the `min` of each IoU and cosine."""
 
+        def counting(own: Keys) -> Keys:
+            if own.get("compare") in _BY_THRESHOLD:
+                return own | {"min": least, "mismatch": 0.0}
+            is_by_value = own.get("compare", "values") in ("values", "unordered")
+            if is_by_value:
+                return own if "snr" in own else own | {"mismatch": 1e-12}
+            return own if own["compare"] == "shape" else own | {"min": 1.0}
 
-def _suitable_comparisons(name: str, golden: np.ndarray) -> list[str]:
-    is_image = sum(side >= _SMALLEST_IMAGE_SIDE for side in golden.shape[1:]) >= 2
-    if not is_float(golden.dtype):
-        return ["iou"] if is_image and golden.dtype.kind in "biu" else []
-    if golden.ndim == 0:
+        return self._judge(self._plan_with({name: counting(own) for name, own in keys.items()}))
+
+    def _with_scores(self, keys: dict[str, Keys]) -> dict[str, Keys]:
+        """Leaves out the boxes with low scores, if those are what a detector disagrees on."""
+        for name in [name for name, own in keys.items() if "with" in own and "above" not in own]:
+            if keys[name]["compare"] != "iou" or not (
+                scores := score_output(keys[name], self.runs, name)
+            ):
+                continue
+            for above in _SCORES_THAT_COUNT:
+                found = self._try(keys, _MINIMUMS[0]).outputs()[name].agreement
+                counted = sum(int((run.golden[scores] > above).sum()) for run in self.runs)
+                if found and found.share < _TYPICAL_SHARE and counted >= _FEWEST_SAMPLES:
+                    keys[name] |= {"scores": scores, "above": above}
+        return keys
+
+    def _noisy(
+        self,
+        current: Mapping[str, TensorResult],
+        trial: Mapping[str, TensorResult],
+        precision: Precision | None,
+    ) -> list[str]:
+        """Returns the outputs that need a threshold. Passing a loose tolerance proves nothing."""
+
+        def is_close(name: str) -> bool:
+            if (snr := trial[name].snr) is None:
+                return trial[name].passed and not trial[name].mismatched
+            is_default = self.plan.tolerance_for(name) == Tolerance()
+            return is_default or snr >= LEAST_SNRS[Precision.FLOAT32]
+
+        read = [name for name in trial if self.plan.tolerance_for(name).reads_values]
+        noisy = [name for name in read if not (current[name].passed and is_close(name))]
+        if noisy or precision in _QUANTISED:
+            # Classes that agree in this conversion need not all agree in the next.
+            classes = (name for name in read if trial[name].snr is None)
+            varied = [name for name in classes if len(np.unique(self._golden(name))) > 1]
+            return [name for name in read if name in noisy or name in varied]
         return []
-    with np.errstate(all="ignore"):
-        sums_to_one = np.allclose(golden.astype(np.float64).sum(axis=-1), 1, atol=0.01)
-    by_class = "iou" if is_image and golden.ndim > 3 else "top_k"
-    if sums_to_one or _NAMED_AS_SCORES.search(name):
-        return [by_class, "cosine"]
-    return ["cosine", by_class] if golden.ndim == 2 or by_class == "iou" else ["cosine"]
+
+    def _doubts(
+        self, outputs: Mapping[str, TensorResult], precision: Precision | None
+    ) -> Iterator[Cause]:
+        """Yields the reasons why these goldens cannot tell a noisy file from a broken one."""
+        rules = [case.spec.inputs for case, _ in self.cases]
+        kinds = {type(rule) for inputs in rules for rule in (inputs or {}).values()}
+        is_drawn = precision is not None and kinds - {ValueInput} == {RandomInput}
+        if (
+            is_drawn
+            or any(case.record.provenance.ranges for case, _ in self.cases)
+            or None in rules
+        ):
+            yield FaultKind.RANDOM_INPUTS.of()
+            return
+        samples = [sample for run in self.runs for sample in _samples(run)]
+        values = max(sum(run.golden[name].size for run in self.runs) for name in outputs)
+        has_boxes = any(t.agreement and t.agreement.unit == "boxes" for t in outputs.values())
+        is_large = has_boxes or values >= _LARGE_SAMPLE * len(samples)
+        least = _FEWEST_LARGE_SAMPLES if is_large else _FEWEST_SAMPLES
+        if len(set(samples)) < least:
+            yield FaultKind.TOO_FEW_SAMPLES.of(len(set(samples)), least)
+            return
+        for name, tensor in outputs.items():
+            if tensor.snr is not None and tensor.snr < _ALIKE_SNR and not has_boxes:
+                golden = widen(self._golden(name))
+                spread = np.linalg.norm(golden - golden.mean(0)) / (np.linalg.norm(golden) or 1)
+                if spread < _ALIKE_SPREAD and precision:
+                    yield OfOutput(name, FaultKind.ALIKE_SAMPLES.of(float(spread)))
+
+    def _faults(
+        self,
+        keys: Mapping[str, Keys],
+        trial: Tally,
+        noisy: Sequence[str],
+        precision: Precision | None,
+    ) -> Iterator[Cause]:
+        """Yields the reasons to call the target broken."""
+        outputs, plan = trial.outputs(), self._plan_with(keys)
+        snrs = {name: snr for name in noisy if (snr := outputs[name].snr) is not None}
+        yield from faults_of([runs for _, runs in self.cases], snrs, self.session, plan)
+        least = _LEAST_SHARE_OF_FLOATS if precision is Precision.FLOAT32 else _LEAST_SHARE
+        for name in noisy:
+            found = outputs[name].agreement
+            is_only_measure = found and (name not in snrs or found.unit == "boxes")
+            if found and is_only_measure and found.share < least:
+                yield OfOutput(name, FaultKind.TOO_DIFFERENT.of(found.share, found.unit))
+        if accuracy := trial.accuracy():
+            score = accuracy.overall
+            if score.drop - margins.accuracy_margin(accuracy) > _MOST_ACCURACY_DROP:
+                yield FaultKind.LESS_ACCURATE.of(score.source / score.total, score.target_share)
+        yield from failures(trial.unexcused())
+
+    def _fit(
+        self, keys: Mapping[str, Keys], trial: Tally, noisy: Sequence[str]
+    ) -> Thresholds | NoThreshold:
+        outputs, accuracy = trial.outputs(), trial.accuracy()
+        proposals = {name: Proposal(self._written(name), outputs[name].snr) for name in keys}
+        counts = {own.get("count") for own in keys.values()}  # The boxes' tolerance covers them.
+        for name in noisy:
+            own, agreement = dict(keys[name]), None if name in counts else outputs[name].agreement
+            if own.pop("snr", None) is not None and name in trial.pool.meters:
+                measured = trial.pool.meters[name].measure()
+                if (bounds := self._signal_bounds(name, measured, keys)) is None:
+                    uneven = FaultKind.UNEVEN_SAMPLES.of(measured.samples)
+                    return NoThreshold(False, (OfOutput(name, uneven),))
+                own = bounds | own
+            if agreement and own.get("compare") in _BY_THRESHOLD:
+                own["min"], agreement = self._typical_minimum(name, keys, agreement)
+            if agreement and ("snr" not in own or own.get("compare", "values") != "values"):
+                own |= _share_bound(agreement, own)
+            proposals[name] = Proposal(own, outputs[name].snr, agreement)
+        if accuracy:
+            found = proposals[accuracy.output]
+            proposals[accuracy.output] = replace(found, keys={**found.keys, **_drop(accuracy)})
+        final = self._judge(self._plan_with({n: dict(p.keys) for n, p in proposals.items()}))
+        if weaknesses := final.weaknesses()[0]:
+            return NoThreshold(False, tuple(weaknesses))
+        if failed := failures(final.outputs().values()):
+            return NoThreshold(True, failed)
+        return Thresholds(proposals, self._target_keys(proposals), accuracy)
+
+    def _written(self, name: str) -> Keys:
+        """Returns the keys that the target has now for an output that needs no new ones."""
+        return self.plan.target.tolerance.given() | self.plan.overrides[name].given()
+
+    def _signal_bounds(self, name: str, measured: Snr, keys: Mapping[str, Keys]) -> Keys | None:
+        """Returns `snr`, with `scale` where that adds something. None if no bound means much."""
+        pair = aligned(name, self.runs, self._plan_with(keys))
+        is_probability = keys[name].get("compare") in ("top_k", "decisions")
+        has_probabilities = pair and is_probability and 0 <= pair[0].min() <= pair[0].max() <= 1
+        snr = margins.snr_bound(measured, pair[0] if pair and has_probabilities else None)
+        if snr < _LOWEST_BOUND:
+            return None
+        bounds: Keys = {"snr": int(snr) if snr.is_integer() else snr}
+        if pair and snr < _SNR_THAT_BOUNDS_SCALE:
+            scale = margins.scale_bound(*map(widen, pair))
+            bounds |= {"scale": scale} if scale < _WIDEST_SCALE_BOUND else {}
+        return bounds
+
+    def _typical_minimum(
+        self, name: str, keys: Mapping[str, Keys], loosest: Agreement
+    ) -> tuple[float, Agreement]:
+        """Returns a `min` one step below what most samples reach, and the agreement under it."""
+
+        def agreement(least: float) -> Agreement:
+            return self._try(keys, least).outputs()[name].agreement or loosest
+
+        def is_too_high(least: float) -> bool:
+            return agreement(least).agreeing < _TYPICAL_SHARE * loosest.agreeing
+
+        reached = bisect.bisect_left(_MINIMUMS, True, key=is_too_high) - 1
+        least = _MINIMUMS[max(reached - 1, 0)]
+        return least, agreement(least)
+
+    def _target_keys(self, proposals: Mapping[str, Proposal]) -> dict[str, object]:
+        target = self.plan.target
+        if len(proposals) == 1 and target.outputs is None:
+            return {"tolerance": next(iter(proposals.values())).keys}
+        # Every output is listed, because `outputs` also says which are compared at all.
+        outputs = {"outputs": {name: proposal.keys for name, proposal in proposals.items()}}
+        return {**({} if target.tolerance == NO_OVERRIDE else {"tolerance": {}}), **outputs}
 
 
-def other_agreements(probes: Sequence[OutputProbe]) -> dict[str, Agreement]:
-    """Maps each alternative comparison that suits every case to its agreement over all cases."""
-    found = {
-        kind: [agreement for probe in probes if (agreement := probe.others.get(kind))]
-        for kind in probes[0].others
-    }
-    return {kind: pooled(cases) for kind, cases in found.items() if len(cases) == len(probes)}
-
-
-def propose_thresholds(
-    probes: Mapping[str, Sequence[OutputProbe]], plan: TargetPlan
-) -> causes.Thresholds | causes.NoThreshold:
-    """Proposes a tolerance for each output. `probes` holds each output's measurements by case."""
-    proposals = {}
-    for name, cases in probes.items():
-        try:
-            found = _propose(cases, plan.tolerance_for(name))
-        except _TooFarError as error:
-            return causes.NoThreshold(causes.OfOutput(name, error.figure))
-        if not found[0].is_needed:
-            found = [Proposal(plan.overrides[name].given(), found[0].figure, is_needed=False)]
-        proposals[name] = tuple(found)
-    return causes.Thresholds(proposals, len(proposals) > 1 or plan.target.outputs is not None)
-
-
-def _propose(probes: Sequence[OutputProbe], tolerance: Tolerance) -> list[Proposal]:
-    results = [probe.result for probe in probes]
-    for result in results:
-        if result.cause and result.max_abs is None and not result.agreement:
-            raise _TooFarError(result.cause)  # No threshold helps a wrong shape, dtype or text.
-    own = [r.agreement for r in results if r.agreement and r.agreement.measure != by_values.MEASURE]
-    if own:
-        return [_minimum_for(pooled(own), _comparison_keys(tolerance, tolerance.compare))]
-    error = max(result.max_abs or 0.0 for result in results)
-    if all(result.passed for result in results):
-        return [Proposal({}, Reached(error), is_needed=False)]
-    keys = _comparison_keys(tolerance, tolerance.compare) if tolerance.is_by_value else {}
-    by_atol = Proposal({**keys, "atol": round_up(_ERROR_MARGIN * error)}, Reached(error))
-    largest = max(probe.largest for probe in probes)
-    is_finite = all(_has_finite_errors(result.cause) for result in results)
-    atol_will_do = probes[0].is_float and is_finite and error <= _MODERATE_ERROR * largest
-    if atol_will_do and error <= _SMALL_ERROR * largest:
-        return [by_atol]
-    if found := [*_by_other_comparisons(probes, tolerance), *([by_atol] if atol_will_do else ())]:
-        return found
-    wrong, size = sum(r.mismatched for r in results), sum(probe.size for probe in probes)
-    agreement = Agreement(by_values.MEASURE, "places", size - wrong, size, needed=1.0)
-    if agreement.share < _LEAST_AGREEMENT:
-        raise _TooFarError(Reached(agreement))
+def _samples(run: PairedRun) -> list[int]:
+    """Returns a hash of the inputs of each sample in `run`."""
+    inputs = [values for values in run.run.golden.feedable.values() if values.ndim]
+    sizes = {values.shape[:1] for values in (*inputs, *run.golden.values()) if values.ndim}
+    count = sizes.pop()[0] if len(sizes) == 1 else 1
+    rows = [values.reshape(count, -1) for values in inputs if values.size]
     return [
-        Proposal({**keys, "mismatch": round_up(_LOSS_MARGIN * wrong / size)}, Reached(agreement))
+        hash(tuple(tuple(row[n]) if row.dtype == object else row[n].tobytes() for row in rows))
+        for n in range(count)
     ]
 
 
-def _has_finite_errors(cause: Cause | None) -> bool:
-    inner = cause.values if isinstance(cause, WrongRows | ComparedByValues) else cause
-    return not isinstance(inner, WrongValues) or inner.is_finite
+def _share_bound(agreement: Agreement, keys: Keys) -> Keys:
+    total = max(agreement.total, 1)
+    share = margins.most_failures(agreement.total - agreement.agreeing, total) / total
+    if keys.get("compare") not in ("top_k", "decisions"):
+        return {"mismatch": float(f"{round_up(share * (1 - 1e-6)):.2g}")}
+    digits = 10 ** max(2, len(str(total)) - 1)
+    return {"min": math.floor((1 - share) * digits + 1e-6) / digits}
 
 
-def _by_other_comparisons(
-    probes: Sequence[OutputProbe], tolerance: Tolerance
-) -> Iterator[Proposal]:
-    """Yields proposals that use another comparison. Raises if the best suited agrees too little."""
-    for rank, (kind, agreement) in enumerate(other_agreements(probes).items()):
-        keys = {**_comparison_keys(tolerance, kind), **({"k": 1} if kind == "top_k" else {})}
-        if rank == 0 or agreement.reached >= _LEAST_AGREEMENT:
-            yield _minimum_for(agreement, keys)
-
-
-def _comparison_keys(tolerance: Tolerance, kind: str) -> dict[str, OptionValue]:
-    """Returns the manifest keys for `compare: kind`, with the options that `kind` accepts."""
-    options = {k: v for k, v in tolerance.options if kind == tolerance.compare or k == "dtype"}
-    return options if kind == "values" else {"compare": kind, **options}
-
-
-def _minimum_for(agreement: Agreement, keys: Mapping[str, OptionValue]) -> Proposal:
-    """Proposes a value for the option `min` that is a little below the measured `agreement`."""
-    if agreement.reached < _LEAST_AGREEMENT or not agreement.total:
-        raise _TooFarError(Reached(agreement))
-    if agreement.least is None:
-        spared = agreement.agreeing - (agreement.total >= _SAMPLES_TO_SPARE_ONE)
-        digits = max(2, len(str(agreement.total)))
-        least = math.floor(spared / agreement.total * 10**digits + 1e-6) / 10**digits
-    else:
-        least = round(1 - round_up(max(_LOSS_MARGIN * (1 - agreement.least), _LEAST_LOSS)), 12)
-    return Proposal({**keys, "min": least}, Reached(agreement))
-
-
-class ConstantBaseline:
-    """Finds outputs whose samples are so alike that a constant output would pass.
-
-    Under `top_k`, the constant is the most common classes. Under `cosine` and `iou`, it is the
-    golden of the first sample.
-    """
-
-    def __init__(self, plan: TargetPlan) -> None:
-        self._plan = plan
-        self._classes: dict[str, Counter[tuple[int, ...]]] = defaultdict(Counter)
-        self._first_samples: dict[str, np.ndarray] = {}
-        self._sample_counts: Counter[str] = Counter()
-        # An output is removed from here once the first sample has failed on it.
-        self._agreements: dict[str, list[Agreement]] = {
-            name: []
-            for name, tolerance in sorted(plan.tolerances.items())
-            if tolerance.compare in ("cosine", "iou") and not tolerance.named_outputs
-            if name not in plan.may_be_weak
-        }
-
-    def add_case(self, golden: Arrays, probes: Mapping[str, OutputProbe]) -> None:
-        """Adds one case's outputs. An output counts as `top_k` if that would be proposed for it."""
-        for name in (name for name in golden if name not in self._plan.may_be_weak):
-            values, tolerance = golden[name], self._plan.tolerance_for(name)
-            found = probes.get(name)
-            if found and not found.result.passed and next(iter(found.others), None) == "top_k":
-                tolerance = ToleranceOverride(compare="top_k").over(tolerance)
-            if tolerance.compare == "top_k" and not why_unsuitable(values, tolerance):
-                self._classes[name].update(class_counts(values, tolerance))
-            if name in self._agreements:
-                self._compare_with_first_sample(name, values, tolerance)
-
-    def _compare_with_first_sample(
-        self, name: str, values: np.ndarray, tolerance: Tolerance
-    ) -> None:
-        agreement = None
-        if values.ndim > 1 and values.size:
-            first = self._first_samples.setdefault(name, np.array(values[0]))
-            if first.shape == values.shape[1:]:
-                constant = np.broadcast_to(first, values.shape)
-                agreement = compare_tensor(name, values, constant, tolerance).agreement
-        if agreement is None or (agreement.needed == 1 and not agreement.is_enough):
-            del self._agreements[name]
-        else:
-            self._agreements[name].append(agreement)
-            self._sample_counts[name] += len(values)
-
-    def alike_samples(self) -> Iterator[WeakGolden]:
-        for name, agreements in self._agreements.items():
-            total = self._sample_counts[name]
-            if total >= _FEWEST_SAMPLES and pooled(agreements).is_enough:
-                yield WeakGolden(name, Weakness(WeaknessKind.FIRST_SAMPLE_PASSES, total=total))
-
-    def same_classes(self) -> Iterator[WeakGolden]:
-        for name, counts in self._classes.items():
-            tolerance, total = self._plan.tolerance_for(name), counts.total()
-            is_top_k = tolerance.compare == "top_k"
-            needed = tolerance.setting("min", 1.0 - tolerance.mismatch) if is_top_k else 1.0
-            for classes, count in counts.most_common(1):
-                if total >= _FEWEST_SAMPLES and count / total >= needed:
-                    weakness = Weakness(WeaknessKind.SAME_CLASSES, count, total, constant=classes)
-                    yield WeakGolden(name, weakness)
+def _drop(accuracy: Accuracy) -> Keys:
+    allowed = max(accuracy.overall.drop, 0) + margins.accuracy_margin(accuracy)
+    return {"accuracy_drop": min(round_up(allowed), 0.5)}

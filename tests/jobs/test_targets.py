@@ -14,6 +14,8 @@ import numpy as np
 import onnx
 import pytest
 import tensorflow as tf
+import yaml
+from ai_edge_litert.interpreter import Interpreter
 from junitparser import JUnitXml
 from onnx import TensorProto, helper, numpy_helper
 
@@ -198,7 +200,9 @@ def test_every_kind_of_target_passes_and_says_what_was_adapted(run, persistor, m
     assert outcome.status == 0, outcome.text
     assert len(outcome.results) == 5 + 10 * 6
     said = {name: "\n".join(r.get("adaptations", ())) for name, r in whole(outcome).items()}
-    assert said["lite"] == said["saved"] == said["frozen"] == said["function"] == ""
+    assert said["saved"] == said["frozen"] == said["function"] == ""
+    shapes = [port["shape"] for port in Interpreter("net.tflite").get_output_details()]
+    assert ("'scores' has index 0 (source: 1)" in said["lite"]) == (len(shapes[0]) == 2)
     assert "quantised to int8" in said["int8"] and "dequantised from int8" in said["int8"]
     assert "quantised to uint8 (scale 0.00392157, zero point 0)" in said["bytes"]
     for name in ("onnx", "vino", "<b>"):
@@ -230,10 +234,10 @@ def test_a_share_is_of_all_the_cases_and_the_target_is_opened_once(run):
     assert Path("opened.txt").read_text().count("opened") == 2
 
 
-def test_an_int8_file_without_a_threshold_hears_how_its_classes_agree(run):
+def test_an_int8_file_without_a_threshold_hears_that_its_errors_are_noise(run):
     outcome = run("check --target *", "int8: {model: int8.tflite, outputs: [scores]}")
     assert whole(outcome)["int8"]["status"] == "failed"
-    assert "scores: top-1 agrees on 10 of 10 samples. If the target is meant" in outcome.out
+    assert "dB, and the errors look like noise. If the target is meant" in outcome.out
     assert "would pass with" not in outcome.out
 
 
@@ -402,24 +406,24 @@ def test_an_absent_file_does_not_hide_that_another_changed(run, persistor, absen
     assert f"the golden is stale: {change} ({changed})" in result["message"]
 
 
-def test_a_threshold_that_a_constant_would_reach_gets_a_warning(run):
+def test_a_threshold_that_a_constant_would_reach_is_an_error(run):
     count = np.bincount((IMAGES @ KERNEL[0, 0]).mean((2, 3)).argmax(-1).ravel()).max()
     target = "{{runtime: 'own.py:right', outputs: {{scores: {{compare: top_k, min: {}}}}}}}"
     targets = [f"low: {target.format(count / 10)}", f"high: {target.format(count / 10 + 0.01)}"]
     found = whole(run("check --target *", *targets))
-    assert f"{count} of its 10 samples have class" in found["low"]["warnings"][0]
-    assert found["high"]["warnings"] == []
+    assert f"{count} of its 10 samples have class" in found["low"]["message"]
+    assert (found["low"]["status"], found["high"]["status"]) == ("error", "passed")
 
 
-def test_samples_that_are_all_alike_by_cosine_get_a_warning(run):
+def test_samples_that_are_all_alike_by_cosine_are_an_error(run):
     scores = (IMAGES @ KERNEL[0, 0]).mean((2, 3)).reshape(10, 4)
     directions = scores / np.linalg.norm(scores, axis=1, keepdims=True)
     least = (directions @ directions[0]).min()
     target = "{{runtime: 'own.py:right', outputs: {{scores: {{compare: cosine, min: {}}}}}}}"
     targets = [f"low: {target.format(least - 0.001)}", f"high: {target.format(least + 0.001)}"]
     found = whole(run("check --target *", *targets))
-    assert "its 10 samples are so alike that a constant" in found["low"]["warnings"][0]
-    assert found["high"]["warnings"] == []
+    assert "its 10 samples are so alike that a constant" in found["low"]["message"]
+    assert (found["low"]["status"], found["high"]["status"]) == ("error", "passed")
 
 
 def test_a_target_says_where_no_value_was_compared(run):
@@ -462,7 +466,7 @@ def test_a_file_can_stand_in_for_a_targets_own(run):
         ("check --model nett.onnx", "nett.onnx does not exist. Did you mean 'net.onnx'?"),
         ("check --model net.onnx --target *", "matches lite, onnx"),
         ("check --model net.onnx --no-targets", "Leave one out"),
-        ("calibrate --target lite --write", "Run again without --write"),
+        ("calibrate --model net.onnx --write", "--write needs a target"),
         ("calibrate --rtol 1", "--rtol"),
     ],
 )
@@ -482,32 +486,29 @@ def test_a_missing_extra_gets_the_install_command(run, monkeypatch):
     assert run("check net/a --no-targets", "lite: net.tflite").statuses == {"net/a": "passed"}
 
 
-def test_what_calibrate_proposes_passes_once_pasted(run):
-    kinds = ("right", "nearly", "WrongTwice", "negated")
-    targets = [f"{kind}: {{runtime: 'own.py:{kind}'}}" for kind in kinds]
-    found = whole(run("calibrate --target *", *targets))
-    assert found["right"]["message"].startswith("# It passes as it is.")
-    assert "scores: {atol: " in found["nearly"]["message"]
-    assert found["WrongTwice"]["message"].splitlines()[2] == (
-        "  scores: {compare: top_k, k: 1, min: 0.7}  # top-1 agrees on 8 of 10 samples"
+def test_calibrate_writes_a_threshold_that_passes_but_none_for_a_broken_file(run, persistor):
+    targets = [f"{kind}: {{runtime: 'own.py:{kind}'}}" for kind in ("right", "nearly", "negated")]
+    outcome = run(
+        "calibrate --target * --write", *targets, "int8: {model: int8.tflite, outputs: [scores]}"
     )
-    assert found["negated"]["status"] == "failed"
-    pasted = [
-        line
-        for kind in kinds[:3]
-        for keys in [[f"runtime: own.py:{kind}", *found[kind]["message"].splitlines()]]
-        for line in [f"{kind}:", *(f"  {key}" for key in keys)]
-    ]
-    assert run("check --target *", *pasted).status == 0
+    found = whole(outcome)
+    assert outcome.status == 1
+    assert "the thresholds of 2 targets" in outcome.out
+    assert found["right"]["message"].startswith("# It passes as it is.")
+    assert "features: the scale is wrong. The values are -1 times" in found["negated"]["message"]
+    written = yaml.safe_load(Path("models.yaml").read_text())["models"][0]["targets"]
+    assert written["int8"] == {"model": "int8.tflite"} | yaml.safe_load(found["int8"]["message"])
+    assert written["int8"]["outputs"]["scores"]["snr"] > 20
+    checked = whole(persistor("check", "--target", "*", "-j", 1))
+    assert [name for name, result in checked.items() if result["status"] != "passed"] == ["negated"]
 
 
-def test_calibrate_writes_one_tolerance_for_all_of_an_entrys_cases(run, monkeypatch):
+def test_calibrate_writes_no_tolerance_where_the_default_covers_all_cases(run, monkeypatch):
     monkeypatch.setattr(calibrate, "trial_settings", lambda: [Numerics(optimise=True)])
     outcome = run("calibrate net/a --write", "lite: net.tflite")
     assert outcome.status == 0, outcome.text
     assert "in the noisiest of 5 cases" in outcome.out
-    assert "scores: {rtol: 0.0, atol: " in Path("models.yaml").read_text()
-    assert "thresholds were not written" in outcome.out
+    assert "outputs: [features, scores]" in Path("models.yaml").read_text()
 
 
 def test_a_tensorflow_js_graph_model_is_a_target(persistor):

@@ -8,7 +8,13 @@ from hypothesis import strategies as st
 
 from persistor import PersistorError
 from persistor.compare import Tolerance, ToleranceOverride
-from persistor.manifest.editing import Calibrated, flow, with_entry, write_tolerances
+from persistor.manifest.editing import (
+    Calibrated,
+    flow,
+    with_entry,
+    write_threshold,
+    write_tolerances,
+)
 from persistor.manifest.loading import parse_specs, read_manifest
 from persistor.manifest.nodes import parse_value
 
@@ -91,3 +97,36 @@ def test_an_edit_that_would_change_another_entry_is_not_saved(tmp_path):
     with pytest.raises(PersistorError, match="nothing was written"):
         write_tolerances(tmp_path / "m.yaml", {"a": calibrated(1e-6)})
     assert (tmp_path / "m.yaml").read_text() == text
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        "a.tflite  # kept",
+        "{model: a.tflite, tolerance: {atol: 1}}  # kept",
+        "\n        model: 'a.tflite'  # kept\n        tolerance:\n          atol: 1",
+    ],
+)
+def test_a_threshold_is_written_under_its_target_alone(tmp_path, target):
+    path = tmp_path / "models.yaml"
+    path.write_text(
+        f"models:\n  - name: m\n    model: m.pb\n    targets:\n      a: {target}\n      b: b.onnx\n"
+    )
+    write_threshold(path, "m", "a", {"tolerance": {"snr": 15}})
+    a, b = parse_specs(path.read_text(), path)[0].targets
+    assert (a.model.label, a.tolerance.given(), b.tolerance.given()) == (
+        "a.tflite",
+        {"snr": 15},
+        {},
+    )
+    assert "# kept" in path.read_text()
+
+
+def test_a_threshold_is_not_written_under_a_target_that_is_shared(tmp_path):
+    path = tmp_path / "models.yaml"
+    text = "models:\n- {name: m, model: m.pb, targets: {a: &both {model: a.onnx}, b: *both}}\n"
+    path.write_text(text)
+    for name in "ab":
+        with pytest.raises(PersistorError, match="Paste it by hand"):
+            write_threshold(path, "m", name, {"tolerance": {"snr": 15}})
+    assert path.read_text() == text

@@ -1,5 +1,6 @@
 """Pairing and adapting, on sessions that are one line of NumPy behind declared ports."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,9 +17,9 @@ from persistor.reports.sentences import sentence
 from persistor.reports.sentences.comparisons import failure_text
 from persistor.results import ResultKey, Status
 from persistor.runtimes.interface import Port, Quantisation, Session
-from persistor.targets.judging import UnpairedError, judge_case, pool_cases
-from persistor.targets.plan import TargetError, make_plan
-from persistor.targets.running import GoldenTensors
+from persistor.targets.plan import GoldenTensors, TargetError, make_plan
+from persistor.targets.running import UnpairedError, run_case
+from persistor.targets.tally import Tally
 
 F32 = np.dtype(np.float32)
 A, B = np.random.default_rng(0).random((2, 3, 4), F32)
@@ -55,8 +56,10 @@ def judge(inputs, outputs, session, keys=""):
     """The failures' messages, and the adaptations."""
     plan = plan_for(inputs, outputs, keys)
     golden = GoldenTensors(inputs, {}, {name: outputs[name] for name in plan.tolerances})
-    case = judge_case(golden, session, plan)
-    return failure_text(case.tensors), "\n".join(map(sentence, [*case.adaptations, *case.warnings]))
+    [run], tally = run_case([golden], session, plan), Tally(plan)
+    tally.add(plan.entry, [run])
+    said = "\n".join(map(sentence, [*run.adaptations, *run.run.warnings]))
+    return failure_text(tally.outputs().values()), said
 
 
 def misfit(*arguments):
@@ -149,9 +152,37 @@ def test_an_input_of_another_shape_does_not_fit():
         judge({"x": A}, {"y": A}, Computing([port("x", (1, 5))], None))
 
 
-def test_an_input_that_the_target_ignores_gets_a_warning():
-    said = judge({"x": A, "mask": B}, {"y": A}, Computing([port()], lambda x: {"y": x}))[1]
-    assert said == "input 'mask' is not fed, because the target has no input for it."
+def test_an_input_that_the_target_lacks_is_an_error_unless_it_is_meant_or_a_switch():
+    session, outputs = Computing([port()], lambda x: {"y": x}), {"y": A}
+    assert "has no input for mask" in misfit({"x": A, "mask": B}, outputs, session)
+    assert judge({"x": A, "mask": B}, outputs, session, "without: [mask]") == (
+        "",
+        "input 'mask' is not fed, because the target has no input for it.",
+    )
+    assert not judge({"x": A, "training": np.array(False)}, outputs, session)[0]
+
+
+def test_axes_that_are_neither_channels_first_nor_last_do_not_fit():
+    session = Computing([port("x", (2, 6, 3, 5))], lambda x: {"y": x.mean((1, 2, 3))})
+    with pytest.raises(InputError, match=r"\[2, 6, 3, 5\]"):
+        judge({"x": IMAGES}, {"y": IMAGES.mean((1, 2, 3))}, session)
+
+
+def test_equal_names_do_not_pair_renumbered_outputs_but_exchanged_names_fail():
+    outputs = {"output_1": A, "output_2": A[:, :2]}
+    renumbered = Computing([port()], lambda x: {"output_0": x, "output_1": x[:, :2]})
+    assert not judge({"x": A}, outputs, renumbered)[0]
+    exchanged = Computing([port()], lambda x: {"output_2": x, "output_1": x[:, :2]})
+    assert "`names: {output_1: output_2}`" in judge({"x": A}, outputs, exchanged)[0]
+
+
+def test_another_order_by_index_is_told():
+    inputs, outputs = [port("b", index=0), port("a", index=1)], [Port("y", index=0)]
+    said = judge(
+        {"a": A, "b": B}, {"y": A - B}, Computing(inputs, lambda b, a: {"y": a - b}, outputs)
+    )
+    assert said[1].startswith("the target's inputs are in another order than the source's")
+    assert said[1].endswith("'a' has index 1 (source: 0), 'b' has index 0 (source: 1)")
 
 
 @given(count=st.integers(1, 7), batch=st.integers(1, 4))
@@ -248,7 +279,9 @@ def test_a_tolerance_that_cannot_fail_or_cannot_apply_is_told():
     golden = GoldenTensors({"x": A}, {}, {"y": A})
     loose = plan_for({"x": A}, {"y": A}, "tolerance: {atol: 5}")
     session = Computing([port()], lambda x: {"y": x})
-    assert "'y' could hardly fail" in sentence(*judge_case(golden, session, loose).weaknesses)
+    tally = Tally(loose)
+    tally.add(loose.entry, run_case([golden], session, loose))
+    assert "'y' could hardly fail" in sentence(*tally.weaknesses()[0])
     assert "k is 9" in misfit({"x": A}, {"y": A}, session, "tolerance: {compare: top_k, k: 9}")
 
 
@@ -258,12 +291,13 @@ def test_a_tolerance_that_cannot_fail_or_cannot_apply_is_told():
     ids=["enough", "too few", "another shape"],
 )
 def test_mismatch_is_a_share_of_all_cases_but_no_share_outweighs_a_shape(answers, passed):
-    golden, cases = GoldenTensors({"x": A}, {}, {"y": np.array([1])}), {}
+    golden = GoldenTensors({"x": A}, {}, {"y": np.array([1])})
     plan = plan_for(golden.inputs, golden.outputs, "tolerance: {mismatch: 0.25}")
+    tally = Tally(plan)
     for number, ids in enumerate(answers):
         session = Computing([port()], lambda _, y=ids: {"y": np.array(y)})
-        cases[f"net/{number}"] = judge_case(golden, session, plan)
-    assert (pool_cases(ResultKey("net"), cases).entry.status is Status.PASSED) == passed
+        tally.add(replace(plan.entry, name=f"net/{number}"), run_case([golden], session, plan))
+    assert (tally.results(ResultKey("net"))[0].status is Status.PASSED) == passed
 
 
 def test_a_float_that_overflows_the_goldens_dtype_does_not_become_its_infinity():
@@ -303,7 +337,7 @@ def test_an_optional_input_is_fed_only_by_name():
 
     three = np.array(3, F32)
     assert judge({"x": A, "gain": three}, {"y": 3 * A}, Scaling()) == ("", "")
-    assert "'other' is not fed" in judge({"x": A, "other": three}, {"y": A}, Scaling())[1]
+    assert "has no input for other" in misfit({"x": A, "other": three}, {"y": A}, Scaling())
 
 
 def test_state_is_reset_between_the_batches_of_one_case():
