@@ -23,12 +23,8 @@ from persistor.layers.causes import LayerComparison
 from persistor.manifest.loading import FailedEntry, Manifest
 from persistor.manifest.spec import TARGET_RUNTIMES, FileRef, FixtureSpec, TargetSpec
 from persistor.results import Cause, Raised, Result, ResultKey, Results, Status
-from persistor.runtimes.registry import (
-    TENSORFLOW,
-    check_model_file,
-    fetch_runtimes,
-    runtime_for_file,
-)
+from persistor.runtimes.model_files import TENSORFLOW, check_model_file, runtime_for_file
+from persistor.runtimes.registry import fetch_runtimes
 from persistor.targets import causes
 from persistor.targets.judging import Request, TargetResults, compare_target_layers, judge_target
 from persistor.targets.plan import StoredCase, runtime_of

@@ -96,7 +96,13 @@ class Tally:
         except UsageError as error:
             raise TargetError(str(error), plan.tolerance_place) from error
         goldens = [{**run.run.golden.behind, **run.golden} for run in runs]
-        fitted = fit_to_runs(plan.tolerance_for, goldens, runs[0].run.golden.inputs, plan.behind)
+        fitted = fit_to_runs(
+            plan.tolerance_for,
+            goldens,
+            runs[0].run.golden.inputs,
+            plan.behind,
+            has_state=plan.has_state,
+        )
         by_output: dict[str, list[_Judged]] = {}
         has_failed = False
         for number, (run, tolerance_for) in enumerate(zip(runs, fitted, strict=True)):
