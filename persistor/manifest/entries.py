@@ -36,8 +36,8 @@ from persistor.manifest.spec import (
     FileRef,
     FixtureSpec,
     Input,
-    RandomInput,
     TargetSpec,
+    is_per_run,
 )
 from persistor.tensors import MAX_RUNS, find_name, plain_name
 from persistor.wav import check_same_rate
@@ -77,6 +77,8 @@ class Entry:
     """The settings that all the entry's fixtures share. Without cases, this is the only fixture."""
     cases: Mapping[str, CaseInputs] = field(default_factory=dict)
     each: Mapping[str, EachInput] = field(default_factory=dict)
+    default_runs: int | None = None
+    """The number of runs for a fixture without a `per_run` input, which counts its own runs."""
 
     @property
     def name(self) -> str:
@@ -94,7 +96,12 @@ class Entry:
             rows = (replace(labels, row=row, rows=len(specs)) for row in range(len(specs)))
             specs = [replace(spec, labels=row) for spec, row in zip(specs, rows, strict=True)]
         _check_sample_rates(specs)
-        return specs or [self.shared]
+        return list(map(self._with_default_runs, specs or [self.shared]))
+
+    def _with_default_runs(self, spec: FixtureSpec) -> FixtureSpec:
+        if self.default_runs is None or any(map(is_per_run, (spec.inputs or {}).values())):
+            return spec
+        return replace(spec, runs=self.default_runs)
 
     def _case_spec(self, name: str, case: CaseInputs) -> FixtureSpec:
         shared, replaced = self.shared, set(map(plain_name, case.rules))
@@ -205,8 +212,7 @@ def read_entry(
         intermediates=own.intermediates,
         tolerance=tolerance,
         seed=own.seed,
-        # An input with `per_run` counts its own runs, so the number under `defaults` gives way.
-        runs=fields.read("runs", _runs) if _has_per_run(rules.values()) else own.runs,
+        runs=fields.read("runs", _runs),
         state=fields.read("state", _read_state) or {},
         labels=fields.read("labels", read_labels),
         signature=fields.read("signature", YamlNode.text),
@@ -224,7 +230,8 @@ def read_entry(
         tensor_lines={tensor: value.key.line for tensor, value in (inputs | outputs).items()},
         key_lines={key: value.key.line for key, value in fields.items()},
     )
-    return Entry(shared, fields.read("cases", lambda n: _read_cases(n, bool(each))) or {}, each)
+    cases = fields.read("cases", lambda n: _read_cases(n, bool(each))) or {}
+    return Entry(shared, cases, each, own.runs)
 
 
 def _read_suite(fields: Fields, name: str, defaults: Defaults) -> SuiteEntry:
@@ -258,10 +265,6 @@ def _runs(node: YamlNode) -> int:
     if (runs := node.whole_number(least=1)) > MAX_RUNS:
         raise node.error(f"`runs` is {runs:,}, and the limit is {MAX_RUNS:,}. Ask for fewer runs.")
     return runs
-
-
-def _has_per_run(rules: Iterable[Input | EachInput]) -> bool:
-    return any(not isinstance(rule, RandomInput) and rule.per_run for rule in rules)
 
 
 def _read_state(node: YamlNode) -> dict[str, str]:

@@ -20,6 +20,7 @@ from persistor.files import decode_text
 from persistor.models.library_settings import changed_environment, default_libraries
 from persistor.processes import ending, kill_descendants, quoted_at_work
 from persistor.results import Cause, Crashed, TimedOut, WorkersDoNotStart
+from persistor.urls import without_secret_variables
 from persistor.workers.tasks import Batch, Execution, Numerics
 from persistor.workers.worker import (
     MARKER_START,
@@ -176,7 +177,7 @@ class _ErrorOutput:
         lines = [line.strip() for line in decode_text(output).splitlines()]
         # Lines that start with these characters belong to a native stack trace.
         messages = [line for line in lines if line and not line.startswith(("@", "*"))]
-        return messages[-1][:_LONGEST_QUOTE] if messages else ""
+        return without_secret_variables(messages[-1])[:_LONGEST_QUOTE] if messages else ""
 
     def close(self) -> None:
         self.writer.close()

@@ -4,9 +4,12 @@ import re
 import shlex
 import shutil
 
+import numpy as np
 import pytest
+import tensorflow as tf
 
-from tests.workspace import ROOT, write
+from persistor import load_fixture
+from tests.workspace import ROOT, placeholder, save_graph, write
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
@@ -39,6 +42,21 @@ def test_manifest_examples_generate(checkout, persistor):
     assert list(persistor("generate", "--golden", "new").statuses.values()) == ["created"] * 6
     write("models.yaml", download)
     assert persistor("generate", "--golden", "new").statuses == {"ssd": "skipped"}
+
+
+def test_the_runs_example_carries_its_state(checkout, persistor):
+    save_graph(
+        "cell.pb", lambda: tf.add(placeholder([1, 2]), placeholder([1, 2], name="h"), "h_next")
+    )
+    np.save("frames.npy", frames := np.float32([[1, 2], [3, 4], [5, 6]]))
+    [text] = blocks("docs/reference/runs.md", "yaml")
+    write("models.yaml", text)
+    assert persistor("generate", "--golden", "new", "--strict").status == 0
+    classifier, stream, noise = (
+        load_fixture(f"new/{name}").runs for name in ("classifier", "stream", "noise")
+    )
+    assert [run.predictions["h_next"][0].tolist() for run in stream] == frames.cumsum(0).tolist()
+    assert 4 <= len(classifier) <= 16 and len(noise) == 100
 
 
 def test_command_examples_succeed(checkout, persistor):
