@@ -117,12 +117,14 @@ class Change(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Evidence:
-    """The histogram and pictures that the HTML report shows for a failed tensor."""
+    """What the HTML report draws for a tensor. One that passed has only `points`."""
 
     histogram: tuple[tuple[str, int], ...] = ()
     """Labelled ranges of the absolute error, each with its count of values."""
     pictures: tuple[tuple[str, bytes], ...] = ()
     """Captions with PNG files: expected, actual and difference."""
+    points: tuple[tuple[float, float], ...] = ()
+    """Some finite pairs of a golden and an actual value, including those that differ most."""
 
 
 @dataclass(frozen=True, slots=True)

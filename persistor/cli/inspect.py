@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "model",
         nargs="?",
         metavar="MODEL",
-        help="a frozen graph, a SavedModel, a checkpoint or a Keras file",
+        help="a TensorFlow or Keras model, or a .tflite, .onnx or OpenVINO .xml file",
     )
     parser.add_argument(
         "--json",
@@ -25,7 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="print JSON instead of text; with FILE, print text and write the JSON there",
     )
-    parser.add_argument("--signature", help="a SavedModel's signature; default: serving_default")
+    parser.add_argument(
+        "--signature", help="the signature of a SavedModel or .tflite; default: serving_default"
+    )
     parser.add_argument(
         "--tags",
         type=tag_list,

@@ -1,4 +1,4 @@
-"""Draws histograms and pictures that show how a failed tensor differs from its golden."""
+"""Makes the points, histograms and pictures that show how a tensor differs from its golden."""
 
 import colorsys
 import io
@@ -13,7 +13,8 @@ from persistor.compare.differences import absolute_error, blocks, widen
 from persistor.results import Evidence, TensorResult
 from persistor.tensors import STRING, Arrays, is_float
 
-_TENSORS_WITH_EVIDENCE = 4
+_TENSORS_WITH_PICTURES, _TENSORS_WITH_POINTS = 4, 12
+_MOST_POINTS, _WORST_POINTS = 400, 20
 _LOWEST_DECADE, _HIGHEST_DECADE = -9, 3
 _SMALLEST_SIDE, _PICTURE_SIDE = 8, 192
 _GOLDEN_ANGLE = 0.618034
@@ -27,18 +28,51 @@ PALETTE = np.array(
 def add_evidence(
     tensors: Iterable[TensorResult], golden: Arrays, actual: Arrays
 ) -> tuple[TensorResult, ...]:
-    """Returns `tensors`, with a histogram and pictures added to the first few that failed."""
+    """Returns `tensors` with points to plot. The first few that failed also get pictures."""
     results = list(tensors)
     comparable = [
         (position, golden[tensor.name], actual[tensor.name])
         for position, tensor in enumerate(results)
-        if not tensor.passed and tensor.max_abs is not None and tensor.name in actual
-        if not _follows_boxes(tensor)
+        if tensor.max_abs is not None and tensor.name in golden and tensor.name in actual
+        if golden[tensor.name].shape == actual[tensor.name].shape and not _follows_boxes(tensor)
     ]
-    for position, expected, got in comparable[:_TENSORS_WITH_EVIDENCE]:
-        evidence = Evidence(_histogram(expected, got), _pictures(expected, got))
+    comparable.sort(key=lambda item: results[item[0]].passed)
+    for rank, (position, expected, got) in enumerate(comparable[:_TENSORS_WITH_POINTS]):
+        evidence = Evidence(points=_points(expected, got))
+        if rank < _TENSORS_WITH_PICTURES and not results[position].passed:
+            evidence = Evidence(
+                _histogram(expected, got), _pictures(expected, got), evidence.points
+            )
         results[position] = replace(results[position], evidence=evidence)
     return tuple(results)
+
+
+def pooled_evidence(tensors: Iterable[TensorResult]) -> Evidence | None:
+    """Returns the points of one output over all its cases or runs, if any of them has points."""
+    points = [point for tensor in tensors if tensor.evidence for point in tensor.evidence.points]
+    return Evidence(points=_points(*np.array(points).T)) if points else None
+
+
+def _points(golden: np.ndarray, actual: np.ndarray) -> tuple[tuple[float, float], ...]:
+    """Chooses pairs of values at random, and adds those that differ most. Complex gives two."""
+    if STRING in (golden.dtype, actual.dtype):
+        return ()
+    random, chosen = np.random.default_rng(0), [np.empty((0, 2))]
+    for block in blocks(golden, actual):
+        pairs = np.stack([widen(side).ravel() for side in block], axis=1)
+        pairs = np.concatenate([pairs.real, pairs.imag]) if pairs.dtype.kind == "c" else pairs
+        # The plot could not compute the width of a range that ends near the largest float64.
+        pairs = pairs[(np.abs(pairs) < 1e300).all(axis=1)].astype(np.float64)
+        chosen.append(_thinned(pairs, random))
+    return tuple(map(tuple, _thinned(np.concatenate(chosen), random).tolist()))
+
+
+def _thinned(pairs: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    if len(pairs) <= _MOST_POINTS:
+        return pairs
+    worst = np.argpartition(np.abs(pairs[:, 0] - pairs[:, 1]), -_WORST_POINTS)[-_WORST_POINTS:]
+    others = random.choice(len(pairs), _MOST_POINTS - _WORST_POINTS, replace=False)
+    return pairs[np.union1d(worst, others)]
 
 
 def _follows_boxes(tensor: TensorResult) -> bool:

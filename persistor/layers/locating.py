@@ -189,9 +189,9 @@ class _Comparison:
     def _judge(self, meters: Sequence[_Meter], probes: Sequence[Sample]) -> tuple[Layer, ...]:
         calibrated = [meter for meter in meters if self._has_own_range(meter.pair)]
         least_used = _LEAST_USED
-        if len(calibrated) > 2 and len(calibrated[0].added) >= _FEWEST_FOR_MOST:
-            if statistics.median(meter.used for meter in calibrated) < _LEAST_USED_BY_MOST:
-                least_used = _LEAST_USED_BY_MOST
+        can_tell = len(calibrated) > 2 and len(calibrated[0].added) >= _FEWEST_FOR_MOST
+        if can_tell and statistics.median(m.used for m in calibrated) < _LEAST_USED_BY_MOST:
+            least_used = _LEAST_USED_BY_MOST
         rows: dict[Pair, Layer] = {}
         for meter in meters:
             pair, errors = meter.pair, total(meter.added)

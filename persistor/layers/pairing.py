@@ -165,7 +165,7 @@ class _Search:
                 partners[name] = match.pair
             # An activation would match at many places. A product matches at only one.
             is_settled = math.isfinite(errors[-1]) and (
-                products or errors[-1] < _NEGLIGIBLE and not trial
+                products or (errors[-1] < _NEGLIGIBLE and not trial)
             )
             if is_settled or (trial and products > 2):
                 break
@@ -183,7 +183,7 @@ class _Search:
         return [follower for follower in found[1:] if follower in self._names]
 
     def _skipped_ops(self, name: str) -> Iterator[Pair]:
-        """Yields trial pairs that move an input of `name` past source ops that the file may lack."""
+        """Yields trial pairs that move an input of `name` past ops that the file may lack."""
         source, size = self._source, self._size
         for parent in self._inputs_of(name, self._partners)[1].values():
             near = itertools.takewhile(lambda item: not item[1], source.after([parent.source]))
@@ -201,9 +201,10 @@ class _Search:
         origin = self._source.origin
         for name, output in self._outputs.items():
             pair = self._partners.get(name)
-            if pair and origin(pair.source) != origin(output):
-                if any(later == output for later, _ in self._source.after([pair.source])):
-                    yield self._moved(pair, origin(output))
+            if pair is None or origin(pair.source) == origin(output):
+                continue
+            if any(later == output for later, _ in self._source.after([pair.source])):
+                yield self._moved(pair, origin(output))
 
     def _at_output(self, name: str, partners: Partners) -> list[Pair]:
         found = self._compare(name, self._outputs[name], *self._inputs_of(name, partners))
@@ -249,7 +250,7 @@ class _Search:
     def _compare(
         self, name: str, tensor: str, chain: tuple[str, ...], inputs: Mapping[str, Pair]
     ) -> list[tuple[Pair, Errors]]:
-        """Compares the file's `name` with the source's `tensor`, in each order of axes that fits."""
+        """Compares the file's `name` with the source's `tensor`, in each likely order of axes."""
         given, samples = self._given(tensor, inputs), self._samples
         try:
             expected = [run(tensor, given) for run in self._recomputed(frozenset(inputs.values()))]

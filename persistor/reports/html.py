@@ -5,18 +5,20 @@ import functools
 import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import resources
 from typing import NamedTuple
 
 import jinja2
 from markupsafe import Markup
 
-from persistor.reports import scoreboard, summary, wording
+from persistor.layers.causes import LayerComparison
+from persistor.reports import plots, scoreboard, summary, wording
 from persistor.reports.conditions import dtype_order
 from persistor.reports.matrix import matrix
 from persistor.reports.scoreboard import CaseResults, Scoreboard
 from persistor.reports.sentences import sentence
+from persistor.reports.sentences.layers import comparison_verdict, layer_table
 from persistor.reports.tables import Block, Cell, Span, Table, code, printable, spans
 from persistor.reports.wording import Outcome, outcome_of
 from persistor.results import Result, ResultKey, Status, TensorResult
@@ -138,6 +140,16 @@ def _shareable_causes(result: Result) -> Iterator[str]:
         yield f"{wording.divergence_term(first).lower()} at an op of type {first.op}{runtime}"
     for op in result.unsupported_op_types:
         yield f"{op} is unsupported{runtime}"
+
+
+def _explanation(result: Result) -> str:
+    """Returns the text of the result's causes, except the layers, which have their own section."""
+    causes = tuple(cause for cause in result.causes if not isinstance(cause, LayerComparison))
+    return wording.explanation(replace(result, causes=causes))
+
+
+def _layer_verdict(result: Result) -> str:
+    return comparison_verdict(found) if (found := result.find(LayerComparison)) else ""
 
 
 def _tensor_table(tensors: Sequence[TensorResult]) -> Table:
@@ -262,6 +274,11 @@ def _environment() -> jinja2.Environment:
         spans=spans,
         badge=_badge,
         filter_words=_filter_words,
+        explanation=_explanation,
+        layer_verdict=_layer_verdict,
+        layer_table=layer_table,
+        layer_plot=plots.layer_plot,
+        scatter_plot=plots.scatter_plot,
         tensor_table=_tensor_table,
         by_dtype=_by_dtype,
     )

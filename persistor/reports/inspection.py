@@ -2,7 +2,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import starmap
-from typing import TypedDict
+from typing import TypedDict, cast
 
 from persistor.errors import listed
 from persistor.fixtures.ownership import FileKind
@@ -58,12 +58,69 @@ class Inspection(TypedDict):
     warnings: Sequence[str]
 
 
-def inspection_json(report: Inspection) -> str:
+class PortJson(TypedDict):
+    index: int | None
+    name: str
+    aliases: Sequence[str]
+    dtype: str | None
+    shape: tuple[int | None, ...] | None
+    quantisation: Mapping[str, float] | None
+    has_default: bool
+
+
+class FileInspection(TypedDict):
+    """The result of `persistor inspect` for a converted file, in the form that `--json` writes."""
+
+    version: int
+    model: str
+    kind: str
+    inputs: Sequence[PortJson]
+    outputs: Sequence[PortJson]
+    signatures: Sequence[str]
+    precision: str | None
+    state: Sequence[str]
+    possible_state: Mapping[str, list[str]]
+    op_counts: Mapping[str, int]
+
+
+def inspection_json(report: Inspection | FileInspection) -> str:
     return json.dumps(report, indent=2)
 
 
-def inspection_text(report: Inspection) -> str:
+def inspection_text(report: Inspection | FileInspection) -> str:
+    if "precision" in report:
+        return as_text(_file_blocks(cast(FileInspection, report)))
     return as_text(_blocks(report))
+
+
+def _file_blocks(report: FileInspection) -> Iterator[Block]:
+    counts, signatures = report["op_counts"], report["signatures"]
+    facts = [report["kind"], report["precision"], counts and f"{sum(counts.values()):,} ops"]
+    yield Paragraph(f"{report['model']}: {', '.join(map(str, filter(None, facts)))}")
+    marks = (
+        name + " (shown here)" * (name == signatures[0] != signatures[-1]) for name in signatures
+    )
+    yield from _table("Signatures", ([name] for name in marks))
+    yield from _table("Inputs, by index", map(_port_row, report["inputs"]), always=True)
+    yield from _table("Outputs, by index", map(_port_row, report["outputs"]), always=True)
+    yield from _table(
+        "State kept between runs", ([n] for n in report["state"]), always=bool(counts)
+    )
+    title = "Inputs that could be state, with the outputs of the same shape"
+    yield from _table(title, _listing(report["possible_state"]))
+    yield from _table("Ops", ([op, f"{count:,}"] for op, count in counts.items()))
+
+
+def _port_row(port: PortJson) -> list[str]:
+    steps = port["quantisation"]
+    remarks = [
+        f"scale {steps['scale']:.8g}, zero point {steps['zero_point']}" if steps else "",
+        "has a default" if port["has_default"] else "",
+        f"also named {listed(port['aliases'], 3)}" if port["aliases"] else "",
+    ]
+    index = "-" if port["index"] is None else str(port["index"])
+    shape = shape_text(port["shape"])
+    return [index, port["name"], port["dtype"] or "?", shape, "; ".join(filter(None, remarks))]
 
 
 def _blocks(report: Inspection) -> Iterator[Block]:

@@ -80,6 +80,8 @@ class ModelFile:
     signature: str | None = None
     default_signature: str | None = None
     """The signature to use if the file has several and `signature` is None."""
+    is_inspected: bool = False
+    """Whether the model is opened only to describe it. Any of its signatures will then do."""
     files: Mapping[str, Path] = field(default_factory=dict)
     """The files of a model that has several, by the names that the manifest gives them."""
 
@@ -143,6 +145,8 @@ class Session(ABC):
     """The inputs that the model declares. None if it declares none, and accepts any inputs."""
     outputs: Sequence[Port] = ()
     """The outputs that the model declares. `run` may return others too."""
+    signatures: Sequence[str] = ()
+    """The names of the model's signatures, starting with the one that the session runs."""
     narrowed: Mapping[str, str] = {}
     """Maps each dtype that the runtime lacks to the one that it uses, such as int64 to int32."""
     notes: tuple[Cause, ...] = ()

@@ -89,7 +89,9 @@ class _LiteRtSession(Session):
         model = {"model_path": str(file.path)} if file.path else {"model_content": file.content}
         self._options = {"num_threads": 1, **model, **options}
         self._load()
-        self._signature = _choose_signature(list(self._interpreter.get_signature_list()), file)
+        keys = list(self._interpreter.get_signature_list())
+        self._signature = _choose_signature(keys, file)
+        self.signatures = sorted(keys, key=lambda key: key != self._signature)
         fed, fetched = self._details()
         self._fed, self._fetched = (
             {name: details["index"] for name, details in side.items()} for side in (fed, fetched)
@@ -253,9 +255,12 @@ def _choose_signature(keys: Sequence[str], file: ModelFile) -> str | None:
         return next(iter(keys), None)
     chosen = file.signature or file.default_signature or _DEFAULT_SIGNATURE
     if chosen not in keys:
+        if file.is_inspected and file.signature is None:
+            return keys[0]
+        setting = "--signature" if file.is_inspected else "the target's `signature`"
         raise SignatureError(
             f"{file.path.name if file.path else 'the model'} has no signature '{chosen}'."
-            f"{did_you_mean(chosen, keys)} Set the target's `signature` to one of: {listed(keys)}."
+            f"{did_you_mean(chosen, keys)} Set {setting} to one of: {listed(keys)}."
         )
     return chosen
 

@@ -101,7 +101,7 @@ def _check_folder(folder: Path) -> None:
     runtimes = {file: runtime_for_file(file) for file in files if file.is_file()}
     if found := [f"{shown(f)} ({format_name(r)})" for f, r in runtimes.items() if r in _FORMATS]:
         raise ModelError(
-            f"{shown(folder)} is a folder. Use the path of a model file in it: {listed(found)}."
+            f"{shown(folder)} is a folder. Use the path of a model file in it: {listed(found, 4)}."
         )
 
 

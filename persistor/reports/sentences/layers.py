@@ -71,39 +71,50 @@ def _symptom(symptom: Symptom) -> str:
 
 @words
 def _comparison(found: LayerComparison) -> str:
-    if found.obstacle or not found.layers:
-        reason = sentence(found.obstacle) if found.obstacle else "no tensors could be paired."
-        return f"The layers could not be compared with the source's: {reason}"
-    layers, first = found.layers, found.fault
-    if first and first.fault:
-        centre = layers.index(first)
-        later = sum(layer.fault is not None for layer in layers) - 1
-        lines = [
-            f"The layer '{first.node}' adds an error of {percent(first.added_error)}, and its "
-            f"precision explains {percent(first.explained_error)}.",
-            sentence(first.fault),
-            *([f"Later layers that also add too much error: {later}."] if later else []),
-        ]
-    else:
-        centre = max(range(len(layers)), key=lambda place: layers[place].added_error)
-        lines = [
-            f"No layer is at fault. Of the {len(layers)} tensors that were paired with the "
-            f"source's, '{layers[centre].node}' adds the most error."
-        ]
+    if not (layers := found.layers):
+        return comparison_verdict(found)
+    centre = layers.index(found.fault or _noisiest(layers))
     start = max(0, centre - _NEIGHBOURS)
     shown = layers if found.lists_all else layers[start : centre + _NEIGHBOURS + 1]
     note = f"{len(shown)} of {len(layers)} layers; --layers lists all" * (len(shown) < len(layers))
-    return "\n".join([*lines, as_text([layer_table(shown, note)])])
+    table = layer_table(shown, 1 if found.lists_all else start + 1, note)
+    return f"{comparison_verdict(found)}\n{as_text([table])}"
 
 
-def layer_table(layers: Sequence[Layer], note: str = "") -> Table:
-    return Table(_HEADINGS, list(map(_row, layers)), note=note, style="layers")
+def comparison_verdict(found: LayerComparison) -> str:
+    """Returns the text about the layer at fault, without the table of layers."""
+    if found.obstacle or not found.layers:
+        reason = sentence(found.obstacle) if found.obstacle else "no tensors could be paired."
+        return f"The layers could not be compared with the source's: {reason}"
+    if (first := found.fault) is None or first.fault is None:
+        return (
+            f"No layer is blamed. Of the {len(found.layers)} that were paired with the source's, "
+            f"'{_noisiest(found.layers).node}' adds the most error."
+        )
+    later = sum(layer.fault is not None for layer in found.layers) - 1
+    lines = [
+        f"The layer '{first.node}' adds an error of {percent(first.added_error)}, and its "
+        f"precision explains {percent(first.explained_error)}.",
+        sentence(first.fault),
+        f"Later layers that also add too much error: {later}." if later else "",
+    ]
+    return "\n".join(filter(None, lines))
 
 
-def _row(layer: Layer) -> list[Cell]:
+def _noisiest(layers: Sequence[Layer]) -> Layer:
+    return max(layers, key=lambda layer: layer.added_error)
+
+
+def layer_table(layers: Sequence[Layer], first: int = 1, note: str = "") -> Table:
+    """Returns a table with a row for each of `layers`, numbered from `first`."""
+    rows = [_row(number, layer) for number, layer in enumerate(layers, first)]
+    return Table(_HEADINGS, rows, note=note, style="layers")
+
+
+def _row(number: int, layer: Layer) -> list[Cell]:
     style = "failed" if layer.fault else ""
     return [
-        Span(">" if layer.fault else "", style=style),
+        Span(f"{number}{' >' if layer.fault else ''}", style=style),
         _name(layer.node),
         layer.op,
         layer.precision,
