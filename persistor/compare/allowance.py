@@ -10,7 +10,7 @@ import numpy as np
 
 from persistor.compare.sizes import OutputRuns, RunContext, Size, largest_magnitude
 from persistor.compare.tolerance import DEFAULT_ATOL, DEFAULT_RTOL, Tolerance
-from persistor.tensors import STRING, float_limits, is_inexact
+from persistor.tensors import STRING, float_limits, is_float, is_inexact
 
 # The default allows this share of a value's size. `python -m scripts.false_alarms` measures how far
 # right runtimes stay below it, and how far a kernel that is 1% too large goes above it.
@@ -24,7 +24,10 @@ _STEPS = 2
 _SHARE_OF_RARE_CLASS = 0.05
 # Some kernels stop computing an exponential somewhere below this, and return 0 or a constant.
 _SMALLEST_PROBABILITY = 1e-30
-_MOST_LOGIT_ERROR, _SIGMOID_ERROR = 0.02, 1e-6
+# Huge logits, such as those of masked tokens, must not excuse a real fault.
+_MOST_LOGIT_ERROR = 0.02
+# ONNX Runtime computes a sigmoid as 0.5 plus a term, so even a tiny one is off by 1e-7.
+_SIGMOID_ERROR = 1e-6
 _UNBOUNDED = float(np.finfo(np.float64).max)
 
 
@@ -91,8 +94,7 @@ def _default_allowance(golden: np.ndarray, context: RunContext) -> Allowance:
         1 + context.has_state * context.run / _RUNS_PER_GROWTH, _MOST_GROWTH
     )
     rtol, logits, logit_error = max(DEFAULT_RTOL, steps), context.logits, None
-    if logits is not None and is_inexact(logits.dtype):
-        # The limit keeps huge logits, such as those of masked tokens, from excusing a real fault.
+    if logits is not None and logits.size and is_float(logits.dtype):
         logit_error = min(max(share, steps) * largest_magnitude(logits), _MOST_LOGIT_ERROR)
     is_probability = golden.dtype.kind != "c" and _is_from_0_to_1(golden)
     if is_probability and _adds_up_to_1(golden):
@@ -102,12 +104,14 @@ def _default_allowance(golden: np.ndarray, context: RunContext) -> Allowance:
         return Allowance(rtol + logit_error, max(share, steps), least)
     size = context.runs.size(context.run)
     atol = np.maximum(share * size.with_headroom, steps * size.largest) + smallest
-    if logit_error is None:
+    if logits is None or logit_error is None:
         return Allowance(rtol, _simplified(atol))
+    # The output may be a sigmoid times a small factor, which then scales the sigmoid's error too.
+    top_sigmoid = math.exp(max(-80.0, min(float(logits.max()), 0.0)))
+    atol = np.maximum(atol, _SIGMOID_ERROR * min(largest_magnitude(golden) / top_sigmoid, 1.0))
     if is_probability:
-        # ONNX Runtime computes a sigmoid as 0.5 plus a term, so even a tiny one is off by 1e-7.
-        return Allowance(rtol + logit_error, _simplified(np.maximum(atol, _SIGMOID_ERROR)))
-    return Allowance(rtol, _simplified(np.maximum(atol, logit_error)))
+        return Allowance(rtol + logit_error, _simplified(atol))
+    return Allowance(rtol, _simplified(np.maximum(atol, logit_error * size.largest)))
 
 
 def _simplified(atol: np.ndarray) -> float | np.ndarray:

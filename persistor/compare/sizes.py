@@ -172,7 +172,7 @@ class RunContext:
     runs: OutputRuns
     run: int
     logits: np.ndarray | None = None
-    """The tensor that feeds the output's last op, if that op saturates as a softmax does."""
+    """The tensor that feeds the softmax, sigmoid or tanh at the output's end, if there is one."""
     batch: int = 0
     """The size of the first axis that all inputs share, or 0."""
     has_state: bool = False

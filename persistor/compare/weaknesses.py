@@ -137,7 +137,11 @@ class ConstantAnswers:
         self._sample_counts[name] += len(samples)
         if tolerance.snr is not None:  # A constant answer gets 0 dB, unless all samples are equal.
             tolerance = EXACT
-        if not tolerance.bounds_join and tolerance.compare == "top_k" and not why_unsuitable(values, tolerance):
+        if (
+            not tolerance.bounds_join
+            and tolerance.compare == "top_k"
+            and not why_unsuitable(values, tolerance)
+        ):
             self._classes[name].update(class_counts(values, tolerance))
             return True
         result = compare_tensor(name, samples, np.broadcast_to(first, samples.shape), tolerance)

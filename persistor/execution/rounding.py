@@ -19,7 +19,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from persistor.compare import Tolerance, ToleranceFor
-from persistor.compare.differences import absolute_error, blocks, magnitude, outside, widen
+from persistor.compare.differences import absolute_error, magnitude, outside, widen
 from persistor.compare.verdicts import are_alike
 from persistor.errors import ModelError, PersistorError
 from persistor.execution.float64 import (
@@ -242,15 +242,15 @@ class _FailedTensor:
     ) -> None:
         self.name, self._shape, self._size = name, golden.shape, golden.size
         self._spare = tolerance.mismatch * golden.size
-        self._places = np.concatenate([outside(g, a, tolerance) for g, a in blocks(golden, actual)])
+        self._places = outside(golden, actual, tolerance).reshape(-1)
         self._exact = self._failing(reference.exact[name])
-        golden, actual = self._failing(golden), self._failing(actual)
-        self._actual = actual
         # The golden must be near the exact value too, unless TensorFlow still computes the golden.
         current = reference.in_own_dtypes[name]
-        has_moved = np.ones(golden.shape, bool)
-        if (current.dtype, current.shape) == (golden.dtype, self._shape):
-            has_moved = outside(golden, self._failing(current), tolerance)
+        has_moved = np.ones(self._exact.shape, bool)
+        if are_alike(golden, current):
+            has_moved = self._failing(outside(golden, current, tolerance))
+        golden, actual = self._failing(golden), self._failing(actual)
+        self._actual = actual
         golden = np.where(has_moved, golden, actual)
         self._errors = np.maximum(self._error(golden), self._error(actual))
         self._is_nan = np.isnan(widen(golden)) | np.isnan(widen(actual))

@@ -2,7 +2,7 @@ import itertools
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from persistor import Fixture
@@ -49,6 +49,7 @@ def test_passes_exactly_where_some_order_does(pairs, least):
 @given(st.data(), st.sampled_from([0.4, 0.6]))
 def test_every_confident_box_needs_a_partner_of_its_own(data, least):
     sides = [data.draw(st.lists(st.tuples(CELLS, st.booleans()), max_size=3)) for _ in range(2)]
+    assume(any(is_sure for side in sides for _, is_sure in side))
     golden, actual = (side + [None] * (6 - len(side)) for side in sides)
 
     def is_fine(one, other):

@@ -100,6 +100,12 @@ def test_a_saturating_end_may_have_the_error_of_its_logits():
     assert runs_pass(goldens, [actual]) == [False]
 
 
+def test_a_saturated_sigmoid_may_be_zero_but_a_scaled_one_may_not():
+    saturated, scaled = {"y": expit(Y / 9 - 20), "z": Y / 9 - 20}, {"y": expit(Y) * 1e-7, "z": Y}
+    assert runs_pass([saturated], [0 * Y], behind={"y": "z"}) == [True]
+    assert runs_pass([scaled], [0 * Y], behind={"y": "z"}) == [False]
+
+
 @pytest.mark.parametrize(
     ("dtype", "right", "wrong"),
     [
