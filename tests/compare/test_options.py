@@ -117,6 +117,20 @@ def test_manifest_stores_them_and_the_json_has_the_figure(persistor, tmp_path):
     assert (figures["y"]["agreeing"], figures["y"]["total"], figures["z"]["least"]) == (same, 20, 1)
 
 
+def test_check_and_replay_judge_snr_over_the_runs(persistor, tmp_path):
+    save_dense()
+    inputs = "{x: {random: normal, shape: [1, 4]}}"
+    manifest(f"name: m, model: dense.pb, runs: 8, inputs: {inputs}, tolerance: {{snr: 30}}")
+    assert persistor("generate").status == 0
+    assert json.loads((tmp_path / "golden/m/fixture.json").read_text())["format"] == 3
+    for factor, status in ((1.005, "passed"), (1.2, "failed")):
+        save_dense(weights=WEIGHTS * np.float32(factor))
+        result = persistor("check")["m"]
+        assert result["status"] == status
+    assert "Of the 8 samples" in result["message"]
+    assert persistor("replay", "golden").status == 0
+
+
 def test_assert_matches_takes_mismatch_and_refuses_a_stranger():
     fixture = Fixture({}, {"mask": np.arange(100)})
     actual = {"mask": np.int32([5, *range(1, 100)])}
@@ -136,6 +150,9 @@ def test_golden_check_takes_them(tmp_path):
     check(np.eye(5)[[0, 1, 2, 3, 0]], mismatch=0.08)
     with pytest.raises(MismatchError, match="top-1 agrees on 3 of 5"):
         check(np.eye(5)[[0, 1, 2, 0, 0]], compare="top_k", min=0.8)
+    check(np.eye(5) * 1.01, snr=30)
+    with pytest.raises(MismatchError, match="needs 50 dB"):
+        check(np.eye(5) * 1.01, snr=50)
 
 
 def test_outputs_under_with_may_be_named_as_the_entry_lists_them():

@@ -6,6 +6,7 @@ import pytest
 import tensorflow as tf
 
 from persistor.compare import Tolerance, compare_tensor
+from persistor.compare.tolerance import FIXED
 from persistor.execution.rounding import judge_rounding
 from persistor.execution.subgraphs import Subgraph, run_on_tensorflow
 from persistor.graphdef.graph import Graph
@@ -147,7 +148,7 @@ WRONG = {
 @pytest.mark.parametrize("name", WRONG)
 def test_fault_is_not_rounding(name):
     build, wrong_way, *inputs = WRONG[name]
-    verdict = judged(subgraph_of(build, *inputs), wrong_way(*inputs), Tolerance())
+    verdict = judged(subgraph_of(build, *inputs), wrong_way(*inputs), FIXED)
     assert (verdict.explained, verdict.not_judged) == (set(), None)
 
 
@@ -155,7 +156,7 @@ def test_fault_is_not_rounding(name):
 def test_small_value_is_not_hidden_by_large_ones(dtype):
     x = np.array([9, 8, -5, 7], dtype)
     actual = np.exp(wide(x)) * [1, 1, 1.02, 1]
-    assert not judged(subgraph_of(tf.exp, x), actual, Tolerance()).explained
+    assert not judged(subgraph_of(tf.exp, x), actual, FIXED).explained
 
 
 @pytest.mark.parametrize(("rows", "wrong"), [(8, np.s_[:]), (2, np.s_[0, 0])])
@@ -163,7 +164,7 @@ def test_float16_product_that_is_off_to_one_side_is_not_taken_for_float16_sums(r
     a, b = normal(rows, 2048, dtype=HALF), normal(2048, rows, seed=1, dtype=HALF)
     actual = wide(a) @ wide(b)
     actual[wrong] *= 1.02
-    assert not judged(subgraph_of(tf.matmul, a, b), actual, Tolerance()).explained
+    assert not judged(subgraph_of(tf.matmul, a, b), actual, FIXED).explained
 
 
 def test_golden_that_is_wrong_is_not_excused_by_a_right_answer():

@@ -29,14 +29,16 @@ RUNTIMES = """
 @pytest.fixture
 def sigmoid(persistor):
     write("r.py", RUNTIMES)
-    return write_fixture(Path("sigmoid"), tf.sigmoid, x=np.float16(seeded(200) * 4))
+    folder = write_fixture(Path("sigmoid"), tf.sigmoid, x=np.float16(seeded(200) * 4))
+    (folder / "fixture.json").unlink()  # This gives the fixed tolerance, which float16 exceeds.
+    return folder
 
 
 def test_rounding_fails_without_a_divergence_unless_it_is_allowed(persistor, sigmoid):
     words = ("replay", sigmoid, "--runtime", "r.py:once", "--junit", "r.xml", "--html", "r.html")
     for flags, status, code in (((), "failed", 1), (("--allow-rounding",), "passed", 0)):
         outcome = persistor(*words, *flags)
-        result = outcome["."]
+        result = outcome["sigmoid"]
         assert (result["status"], outcome.status) == (status, code)
         assert result["rounding"] and result["tensors"][0]["rounding"]
         assert "first_divergence" not in result and "(1 rounding)" in outcome.out
@@ -45,7 +47,9 @@ def test_rounding_fails_without_a_divergence_unless_it_is_allowed(persistor, sig
 
 
 def test_one_wrong_value_is_not_allowed(persistor, sigmoid):
-    result = persistor("replay", sigmoid, "--runtime", "r.py:one_off", "--allow-rounding")["."]
+    result = persistor("replay", sigmoid, "--runtime", "r.py:one_off", "--allow-rounding")[
+        "sigmoid"
+    ]
     assert (result["status"], result["first_divergence"]["op"]) == ("failed", "Sigmoid")
     assert "rounding" not in result
 
