@@ -6,7 +6,7 @@ no TensorFlow models, and 4.57 cannot load safetensors into them.
     pip install transformers==4.48.3
     python -m scripts.guard_distilbert FOLDER [FACTOR]
 
-The change multiplies one feed-forward kernel by FACTOR, which is 1.1 by default.
+The change multiplies one feed-forward kernel by FACTOR, which is 1.01 by default.
 """
 
 import importlib
@@ -55,7 +55,7 @@ def persistor(command: str, folder: Path) -> dict[str, str]:
     }
 
 
-def main(folder: Path, factor: float = 1.1) -> int:
+def main(folder: Path, factor: float = 1.01) -> int:
     os.environ["TF_ENABLE_ONEDNN_OPTS"] = "0"  # As in persistor's workers.
     transformers = importlib.import_module("transformers")
     model = transformers.TFDistilBertForSequenceClassification.from_pretrained(MODEL)
