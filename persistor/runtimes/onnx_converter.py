@@ -31,7 +31,7 @@ from persistor.tensors import DTYPES, TensorSpec, split_name
 if TYPE_CHECKING:
     from onnx import ModelProto
 
-_OPSET = 18
+OPSET = 18
 _WORDS_OF_REJECTION = ("make_sure failure", "support", "must be const", "not implemented")
 
 
@@ -43,7 +43,7 @@ def to_onnx(subgraph: Subgraph, tf2onnx: ModuleType) -> ModelFile:
     unused = unique_name("persistor_unused", subgraph.graph.nodes)
     if not fed:  # tf2onnx needs at least one input.
         proto.node.append(placeholder_node(unused, TensorSpec(unused, DTYPES["float32"], ())))
-    _separate_loop_limits(proto)
+    separate_loop_limits(proto)
     inputs = list(fed) or [_with_index(unused)]
     try:
         model = _convert(tf2onnx, proto, inputs, list(outputs.values()))
@@ -71,7 +71,7 @@ def _with_index(name: str) -> str:
     return "{}:{}".format(*split_name(name))
 
 
-def _separate_loop_limits(proto: GraphDef) -> None:
+def separate_loop_limits(proto: GraphDef) -> None:
     """Copies a While loop's iteration limit if the same tensor is also a loop variable.
 
     tf2onnx changes the dtype of a constant limit, which breaks the other use. An RNN's number of
@@ -104,7 +104,7 @@ def _convert(
 def _run_tf2onnx(
     tf2onnx: ModuleType, proto: GraphDef, inputs: list[str], outputs: list[str]
 ) -> "ModelProto":
-    options = {"input_names": inputs, "output_names": outputs, "opset": _OPSET}
+    options = {"input_names": inputs, "output_names": outputs, "opset": OPSET}
     if not (tables := take_out_contents(proto)):
         # By default tf2onnx copies the graph before each optimiser, to recover if that one raises.
         # The copies take half of its time, so the first attempt goes without them.

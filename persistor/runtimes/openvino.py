@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 
 # By default OpenVINO computes in bfloat16 if the CPU can, and quantises activations and attention
 # caches to 8 bits. A verdict would then depend on the CPU, and not only on the file.
-_SETTINGS = {
+SETTINGS = {
     "INFERENCE_PRECISION_HINT": "f32",
     "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
     "KV_CACHE_PRECISION": "f32",
@@ -154,7 +154,7 @@ class _OpenVinoSession(Session):
         if self._file.path and (edited := with_float16_overflow(model)) is not model:
             model = edited
             self.add_notes([NoteKind.REAL_FLOAT16.of()])
-        return self._core.compile_model(model, "CPU", _SETTINGS)
+        return self._core.compile_model(model, "CPU", SETTINGS)
 
     def _runner(self, model: "Model") -> Callable[[Arrays], Sequence[np.ndarray]]:
         with _errors("open", self._file):
