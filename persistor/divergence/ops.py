@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import itertools
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -214,10 +215,10 @@ class SingleOp:
     """A hash of the op type, the attributes and the inputs' dtypes and shapes."""
 
 
-def distinct_ops(whole: Subgraph) -> Iterator[SingleOp]:
-    """Yields the ops of `whole`, skipping repeats of the same type, attributes and input shapes."""
+def distinct_ops(runs: Sequence[Subgraph]) -> Iterator[SingleOp]:
+    """Yields the ops of `runs`, skipping repeats of the same type, attributes and input shapes."""
     seen = set()
-    for node, subgraph in _each_op_alone(whole):
+    for node, subgraph in itertools.chain.from_iterable(map(_each_op_alone, runs)):
         inputs = _input_kinds(node, subgraph)
         settings = [
             (key, node.attr[key].SerializeToString(deterministic=True))

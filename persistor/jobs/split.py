@@ -22,13 +22,14 @@ from persistor.fixtures.stored import check_undamaged
 from persistor.jobs.options import JobOptions
 from persistor.results import Raised, Result, ResultKey, Results, Status
 from persistor.suite.cases import FUNCTION
-from persistor.tensors import dtype_name
+from persistor.tensors import Shape, dtype_name
 from persistor.workers.scheduler import run_tasks
 from persistor.workers.tasks import Step, Task
 
 if TYPE_CHECKING:
     from persistor.divergence.ops import SingleOp
     from persistor.execution.subgraphs import Subgraph
+    from persistor.models.replayable import Replayable
 
 _DIGEST_DIGITS = 8
 
@@ -52,16 +53,15 @@ def _split(name: str, model: StoredModel, store: Store, options: JobOptions) -> 
     from persistor.divergence.ops import distinct_ops
     from persistor.execution.session import current_settings
     from persistor.models.replayable import load_replayable
-    from persistor.runtimes.preparing import prepare
 
     source = load_replayable(model, trust=options.trust, intermediates=False)
     check_undamaged("the fixture", source.damage)
-    whole = prepare(source.graph, source.fixture.inputs, list(source.fixture.predictions))
+    runs = _distinct_runs(source)
     recover(store.root)
     environment = current_environment(current_settings())
     written: Counter[str] = Counter()
     left_out = []
-    for single in distinct_ops(whole):
+    for single in distinct_ops(runs):
         node = single.node
         try:
             fixture = _fixture(single.subgraph, options.tolerance)
@@ -79,8 +79,26 @@ def _split(name: str, model: StoredModel, store: Store, options: JobOptions) -> 
         )
     summary = SplitInto(shown(store.root), written.total(), len(written))
     return Result(
-        name, Status.CREATED, causes=(summary,), warnings=tuple(left_out), repairs=whole.repairs
+        name, Status.CREATED, causes=(summary,), warnings=tuple(left_out), repairs=runs[0].repairs
     )
+
+
+def _distinct_runs(source: "Replayable") -> list["Subgraph"]:
+    """Returns the graph with the inputs of one run, once for each set of input shapes."""
+    from persistor.divergence import ReplayOptions
+    from persistor.divergence.verdict import Replay
+    from persistor.runtimes.preparing import prepare
+    from persistor.runtimes.tensorflow import BACKEND
+
+    fixture, by_shapes = source.fixture, dict[tuple[Shape, ...], "Subgraph"]()
+    replay = Replay(source, BACKEND, ReplayOptions(), is_built_in=True)
+    first, *later = range(len(fixture.runs))
+    # The state before the first run is often zeros, on which a wrong op may look right.
+    for number in [*later, first] if fixture.state else [first, *later]:
+        run = replay.alone(number).subgraph
+        if (shapes := tuple(values.shape for values in run.inputs.values())) not in by_shapes:
+            by_shapes[shapes] = prepare(run.graph, run.inputs, run.outputs)
+    return list(by_shapes.values())
 
 
 def _name(single: "SingleOp") -> str:
@@ -108,4 +126,4 @@ def _fixture(subgraph: "Subgraph", override: ToleranceOverride) -> FixtureData:
 def _tolerance(dtype: np.dtype) -> Tolerance:
     """Returns the default tolerance, or a wider one for a 16-bit float."""
     own, default = FUNCTION.tolerance(dtype_name(dtype)), Tolerance()
-    return own if own.rtol > default.rtol else default
+    return own if own.fixed_bounds()[0] > default.fixed_bounds()[0] else default
