@@ -147,7 +147,7 @@ def _follower_tolerance(values: np.ndarray, axis: int, tolerance: Tolerance) -> 
     if tolerance.compare == "iou" and (values.ndim - axis < 3 or is_for_boxes):
         tolerance = tolerance.by_values()
     if tolerance.snr is not None and tolerance.is_by_value and _are_ids(values):
-        return replace(tolerance, rtol=0.0, atol=0.0, snr=None, scale=None, bounds_join=False)
+        return replace(tolerance.without_snr(), rtol=0.0, atol=0.0)
     return tolerance
 
 
@@ -179,16 +179,6 @@ def paired_rows(golden: Arrays, actual: Arrays, tolerance_for: ToleranceFor) -> 
             for pair in matcher.paired(matcher.pair()):
                 shape = (len(pair.golden), math.prod(pair.golden.shape[1:]))
                 yield Pair(pair.name, pair.golden.reshape(shape), pair.actual.reshape(shape))
-
-
-def box_ious(golden: Arrays, actual: Arrays, tolerance_for: ToleranceFor) -> dict[str, np.ndarray]:
-    """Returns the IoU of every box of each detector. A missing or extra box has 0."""
-    return {
-        detector.boxes: matcher.figures(matcher.pair())
-        for detector in _detectors(golden, tolerance_for)
-        if not _unusable(detector, golden, actual, tolerance_for)
-        for matcher in [BoxMatcher.of(detector, golden, actual)]
-    }
 
 
 def _unusable(

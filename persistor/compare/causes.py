@@ -132,6 +132,12 @@ class WrongScale(Cause):
 
 
 @dataclass(frozen=True)
+class LargeLogError(Cause):
+    error: float
+    allowed: float
+
+
+@dataclass(frozen=True)
 class WrongDecisions(Cause):
     agreement: Agreement
     threshold: float
@@ -312,12 +318,3 @@ class Uncalibrated(Enum):
 class NotCalibrated(Cause):
     reason: Uncalibrated
     tensor: TensorResult | None = None
-
-
-@dataclass(frozen=True)
-class TolerancesWritten(Cause):
-    manifest: str
-    entries: int
-    refusals: tuple[str, ...]
-    """A message for each manifest entry whose tolerances persistor could not write."""
-    has_targets: bool

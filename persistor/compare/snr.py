@@ -34,6 +34,9 @@ _LOST_DB = 3.0
 # that is not lost. The second number of each pair is for probabilities, because a right quantised
 # classifier gets most samples almost exactly right, and changes its mind on a few.
 _BELOW_BOUND_DB, _BELOW_OTHERS_DB = (13.0, 25.0), (20.0, 30.0)
+# This is added to a probability before its logarithm is taken. It is a few steps of int8, so that
+# a rare class that is rounded to 0 counts little.
+_LOG_OFFSET = 0.02
 # Beyond this many numbers in the tables, neighbouring samples share a row.
 _MOST_FIGURES = 1 << 22
 # Along a longer axis, only each column's totals are kept, and all samples get an equal part.
@@ -52,6 +55,8 @@ class Snr:
     """False if each sample was measured against its own mean."""
     scale: float
     """The sum of the actual magnitudes over that of the golden ones, minus 1."""
+    log_error: float
+    """The mean of `log_errors`."""
     spread: np.ndarray
     error: np.ndarray
     """Both are (samples, units). Unit 0 is the whole output. Very many samples share rows."""
@@ -113,6 +118,16 @@ def _decibels(spread: np.ndarray, error: np.ndarray) -> np.ndarray:
     return np.where(error == 0, MOST_DB, ratios)
 
 
+def log_errors(golden: np.ndarray, actual: np.ndarray) -> np.ndarray:
+    """Returns how far each probability is from its golden, on a logarithmic scale.
+
+    A classifier's squared error comes from its few uncertain samples, and so varies widely between
+    right conversions. This error is spread over many more values.
+    """
+    expected, got = (np.maximum(_finite(side).real, 0) + _LOG_OFFSET for side in (golden, actual))
+    return np.asarray(np.abs(np.log(got / expected)))
+
+
 class SnrMeter:
     """Adds up one output's spread and error. It keeps one sample's mean, and small tables."""
 
@@ -123,7 +138,8 @@ class SnrMeter:
         self._mean: np.ndarray | None = None
         self._has_one_shape = True
         self._divisor = 0.0
-        self._magnitudes = np.zeros(2)
+        self._totals = np.zeros(4)
+        """The golden magnitudes, the actual magnitudes, the log errors, and their number."""
 
     def add(self, golden: np.ndarray, actual: np.ndarray) -> None:
         """Adds samples along the first axis. A scalar or a vector is one sample."""
@@ -142,23 +158,6 @@ class SnrMeter:
         for start in range(0, 0 if is_small else len(pair[0]), step):
             self._measure(*(side[start : start + step] for side in pair))
 
-    def merge(self, other: "SnrMeter") -> None:
-        """Adds the samples of `other`, as if they had been added here."""
-        self._flush()
-        other._flush()
-        if other._mean is None:
-            return
-        self._divisor = self._divisor or other._divisor
-        self._magnitudes += other._magnitudes
-        self._has_one_shape &= other._has_one_shape
-        _, moved = self._move_mean(other._mean, other._samples, other._samples)
-        for tables in other._tables:
-            copies = {axis: table.copy() for axis, table in tables.items()}
-            for axis, table in copies.items():
-                table[:_NONZERO] *= (other._divisor / self._divisor) ** 2
-                table[_SPREAD] += table[_SAMPLES] * moved.get(axis, 0.0)
-            self._keep(copies)
-
     def measure(self) -> Snr:
         self._flush()
         tables = _joined(self._tables) if self._tables else {None: np.zeros((_SAMPLES + 1, 1, 1))}
@@ -175,11 +174,12 @@ class SnrMeter:
                 part = table[:, :, columns].sum(axis=2)
                 parts.append(part * counts / self._samples if part.shape[1] == 1 else part)
         found = np.stack(parts, axis=2)
-        golden, actual = self._magnitudes
+        golden, actual, log_error, size = self._totals
         return Snr(
             self._samples,
             over_samples,
             float(actual / golden - 1) if golden else 0.0,
+            float(log_error / max(size, 1)),
             found[spread],
             found[_ERROR],
             tuple(units),
@@ -199,17 +199,19 @@ class SnrMeter:
             self._divisor = 1.0 if not largest or 1e-50 < largest < 1e50 else largest
         axes = column_axes(golden.shape)
         mean = golden[0] if len(golden) == 1 else (_finite(golden) / len(golden)).sum(axis=0)
-        centre, moved = self._move_mean(mean, len(golden), 0)
+        centre, moved = self._move_mean(mean, len(golden))
         sums = self._sums(*(as_columns(side, axes) for side in (golden, actual, centre[None])))
         tables = _tables(sums, golden[0].size, axes)
         for axis, table in tables.items():
             table[_SPREAD] += moved.get(axis, 0.0)
         self._keep(tables)
 
-    def _move_mean(self, mean: np.ndarray, count: int, centred: int) -> tuple[np.ndarray, _Tables]:
-        """Includes `count` samples with this `mean`. Returns the new mean, and the spread that its
-        move adds for each of those samples. `centred` is `count` if their spread is about `mean`,
-        and 0 if it will be measured about the new mean."""
+    def _move_mean(self, mean: np.ndarray, count: int) -> tuple[np.ndarray, _Tables]:
+        """Includes `count` samples with this `mean`, and returns the mean of all samples.
+
+        The earlier samples' spread grows when the mean moves. The second result is that growth,
+        divided among the new samples.
+        """
         old, before = self._mean, self._samples
         self._samples += count
         self._has_one_shape &= old is None or old.shape == mean.shape
@@ -218,7 +220,7 @@ class SnrMeter:
             return mean, {}
         step = _finite(mean) - _finite(old)
         self._mean = _finite(old) + step * (count / self._samples)
-        weight = (before * count**2 + centred * before**2) / self._samples**2 / count
+        weight = before * count / self._samples**2
         axes = column_axes((1, *mean.shape))
         squares = as_columns(np.abs(step[None] / self._divisor) ** 2 * weight, axes).sum(axis=2)
         return self._mean, _along_axes(squares, axes)
@@ -233,7 +235,8 @@ class SnrMeter:
         for part in column_blocks(golden.shape):
             values = _finite(golden[part])
             sizes = np.abs(values)
-            self._magnitudes += sizes.sum(), np.abs(_finite(actual[part])).sum()
+            got = _finite(actual[part])
+            self._totals += sizes.sum(), np.abs(got).sum(), log_errors(values, got).sum(), got.size
             rows = (
                 (absolute_error(golden[part], actual[part]) / self._divisor) ** 2,
                 (np.abs(values - _finite(centre[:, :, part[2]])) / self._divisor) ** 2,

@@ -23,8 +23,9 @@ from persistor.results import TensorResult
 from persistor.tensors import Arrays, is_inexact, plain_name
 
 DEFAULT_RTOL, DEFAULT_ATOL = 1e-4, 1e-5
-BOUNDS = ("rtol", "atol", "mismatch", "snr", "scale", "accuracy_drop")
+BOUNDS = ("rtol", "atol", "mismatch", "snr", "scale", "log_error", "accuracy_drop")
 COMMON_KEYS = (*BOUNDS, "compare")
+_BOUNDS_BESIDE_SNR = ("scale", "log_error")
 _KEYS_NAMING_AN_OUTPUT = ("scores", "count")
 
 OptionValue: TypeAlias = bool | int | float | str | tuple[str, ...]
@@ -51,6 +52,8 @@ class Tolerance:
     """The lowest signal-to-noise ratio that passes, in dB."""
     scale: float | None = None
     """Beside `snr`: the share by which the values may be larger or smaller on average."""
+    log_error: float | None = None
+    """Beside `snr`, for probabilities: the largest mean of `snr.log_errors`."""
     accuracy_drop: float | None = None
     """How much lower a target's accuracy on the entry's labels may be than the source's."""
     bounds_join: bool = False
@@ -74,8 +77,9 @@ class Tolerance:
                 f"accuracy_drop is {self.accuracy_drop:g}, which allows any accuracy. "
                 "It must be a fraction below 1: write 0.01 for one percentage point."
             )
-        if self.scale is not None and self.snr is None:
-            raise UsageError("scale is allowed only beside snr. Add `snr` to the tolerance.")
+        for key in _BOUNDS_BESIDE_SNR:
+            if getattr(self, key) is not None and self.snr is None:
+                raise UsageError(f"{key} is allowed only beside snr. Add `snr` to the tolerance.")
         _check_comparison_name(self.compare)
 
     @property
@@ -107,6 +111,9 @@ class Tolerance:
 
     def by_values(self) -> "Tolerance":
         return ToleranceOverride(compare="values").over(self)
+
+    def without_snr(self) -> "Tolerance":
+        return replace(self, snr=None, scale=None, log_error=None, bounds_join=False)
 
     def option(self, key: str) -> OptionValue | None:
         return dict(self.options).get(key)
@@ -153,13 +160,12 @@ class Tolerance:
         """Returns whether this tolerance may accept values that `old` rejects. True if unsure."""
         if not old.reads_values or (self.any_dtype and not old.any_dtype):
             return self.any_dtype and not old.any_dtype
-        limits = [(*t.fixed_bounds(), t.mismatch, t.accuracy_drop or 0.0) for t in (self, old)]
-        is_dropped = self.accuracy_drop is None and old.accuracy_drop is not None
-        if is_dropped or any(now > then for now, then in zip(*limits, strict=True)):
+        limits = zip(*((*t.fixed_bounds(), t.mismatch) for t in (self, old)), strict=True)
+        if any(now > then for now, then in limits) or self._has_wider("accuracy_drop", old):
             return True
         if self.compare == "values" and self.snr is None:  # No comparison is stricter.
             return False
-        if old.scale is not None and (self.scale is None or self.scale > old.scale):
+        if any(self._has_wider(key, old) for key in _BOUNDS_BESIDE_SNR):
             return True
         if (old._bounds_values and not self._bounds_values) or (self.snr or 0) < (old.snr or 0):
             return True
@@ -169,6 +175,10 @@ class Tolerance:
         if not self.any_dtype:
             then.pop("dtype", None)
         return (old.compare, then) != (self.compare, now)
+
+    def _has_wider(self, key: str, old: "Tolerance") -> bool:
+        now, then = getattr(self, key), getattr(old, key)
+        return then is not None and (now is None or bool(now > then))
 
     @property
     def _bounds_values(self) -> bool:
@@ -240,6 +250,7 @@ class ToleranceOverride:
     options: Options = ()
     snr: float | None = None
     scale: float | None = None
+    log_error: float | None = None
     accuracy_drop: float | None = None
 
     @classmethod
@@ -253,10 +264,9 @@ class ToleranceOverride:
                 hint = owners_hint(key) or did_you_mean(key, [*COMMON_KEYS, *readers])
                 raise UsageError(f"tolerance has no key '{key}'.{hint}")
             options.append((key, _read(key, keys[key], readers[key])))
-        rtol, atol, mismatch, snr, scale, accuracy_drop = (
-            None if keys.get(key) is None else _read(key, keys[key], _read_bound) for key in BOUNDS
-        )
-        return cls(rtol, atol, mismatch, named, tuple(options), snr, scale, accuracy_drop)
+        given = (key for key in BOUNDS if keys.get(key) is not None)
+        bounds = {key: _read(key, keys[key], _read_bound) for key in given}
+        return cls(compare=named, options=tuple(options), **bounds)
 
     @classmethod
     def of_arguments(

@@ -77,7 +77,7 @@ def _passes_by_value(
     name: str, golden: Arrays, actual: Arrays, tolerance_for: ToleranceFor
 ) -> bool:
     """Returns whether boxes, none of which is required, are empty or have the golden's values."""
-    own = replace(tolerance_for(name).by_values(), snr=None, scale=None)
+    own = tolerance_for(name).by_values().without_snr()
     is_empty = not (golden[name].any() or actual[name].any())
     return is_empty or judge_one(Pair(name, golden[name], actual[name]), own).passed
 
@@ -111,6 +111,8 @@ def _snr_result(name: str, meter: SnrMeter, tolerance: Tolerance) -> TensorResul
         )
     elif tolerance.scale is not None and abs(snr.scale) > tolerance.scale:
         cause = causes.WrongScale(snr.scale, tolerance.scale)
+    elif tolerance.log_error is not None and snr.log_error > tolerance.log_error:
+        cause = causes.LargeLogError(snr.log_error, tolerance.log_error)
     return TensorResult(name, cause is None, cause=cause, snr=snr.db)
 
 

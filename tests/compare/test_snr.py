@@ -32,17 +32,14 @@ def measured(*pairs):
     st.lists(st.integers(0, 30), max_size=4).map(sorted),
     st.sampled_from([(1,), (5,), (3, 4), (70,), (1500,)]),
     st.sampled_from(["f4", "f8", "c8", "i2"]),
-    st.booleans(),
 )
-def test_the_ratio_is_the_same_however_the_samples_are_split(cuts, shape, dtype, merges):
+def test_the_ratio_is_the_same_however_the_samples_are_split(cuts, shape, dtype):
     random = np.random.default_rng(1)
     golden = 100 * random.normal(size=(30, *shape)) + 1000 * random.normal(size=shape)
     actual = (golden + 5 * random.normal(size=golden.shape)).astype(dtype)
     golden, meter = golden.astype(dtype), SnrMeter()
     for part in zip(np.split(golden, cuts), np.split(actual, cuts), strict=True):
-        (other := SnrMeter() if merges else meter).add(*part)
-        if merges:
-            meter.merge(other)
+        meter.add(*part)
     found = meter.measure()
     assert (found.samples, found.over_samples) == (30, True)
     assert found.db == pytest.approx(by_hand(golden, actual))
@@ -89,6 +86,12 @@ def test_scale_fails_a_gain_that_the_ratio_allows():
     assert "10.0% larger" in said("values", Y, Y * 1.1, snr=15, scale=0.03)
     with pytest.raises(UsageError, match="only beside snr"):
         tolerance_of("values", scale=0.03)
+
+
+def test_log_error_fails_probabilities_that_the_ratio_allows():
+    golden, actual = np.array([[1.0, 0.0], [0.0, 1.0]]), np.array([[1.0, 0.02], [-0.01, 1.0]])
+    assert judged("values", golden, actual, snr=30, log_error=0.18).passed
+    assert "mean log error of 0.173" in said("values", golden, actual, snr=30, log_error=0.17)
 
 
 def test_integers_are_signals_but_text_and_booleans_stay_exact():

@@ -188,6 +188,14 @@ def _wrong_scale(cause: causes.WrongScale) -> str:
 
 
 @words
+def _large_log_error(cause: causes.LargeLogError) -> str:
+    return (
+        f"the probabilities differ from the golden's by a mean log error of {cause.error:.3g}, and "
+        f"the tolerance's `log_error` allows {cause.allowed:g}."
+    )
+
+
+@words
 def _wrong_decisions(cause: causes.WrongDecisions) -> str:
     texts = (f"{_index_text(i)} (golden {g:.4g}, actual {a:.4g})" for i, g, a in cause.examples)
     wrong = cause.agreement.total - cause.agreement.agreeing
@@ -397,6 +405,8 @@ def _noise_tolerances(cause: causes.NoiseTolerances) -> str:
             floats = f"{noise.max_abs:.2g} absolute, {noise.max_rel:.2g} relative"
             seen = f"{noise.mismatched:,} values changed" if "mismatch" in keys else floats
             comment = f"  # noise: {seen}"
+        if not keys:
+            comment += f"{';' if comment else '  #'} the default tolerance already covers the noise"
         lines.append(f"{flow(name)}: {flow(keys)}{comment}")
     return "\n".join(lines)
 
@@ -410,10 +420,3 @@ def _settings_not_measured(cause: causes.SettingsNotMeasured) -> str:
 @words
 def _not_calibrated(cause: causes.NotCalibrated) -> str:
     return _UNCALIBRATED[cause.reason] + (f"\n{tensor_line(cause.tensor)}" if cause.tensor else "")
-
-
-@words
-def _tolerances_written(cause: causes.TolerancesWritten) -> str:
-    written = f"Wrote the tolerances of {cause.entries:,} fixtures to {cause.manifest}."
-    targets = "The targets' thresholds were not written. Paste those you accept into the manifest."
-    return "\n".join([*cause.refusals, written, *([targets] if cause.has_targets else ())])
