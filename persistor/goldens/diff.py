@@ -22,7 +22,7 @@ from persistor.compare import (
     with_pooled,
     worst_by_name,
 )
-from persistor.compare.causes import MOST_EXAMPLES
+from persistor.compare.causes import MOST_EXAMPLES, WrongValues
 from persistor.compare.differences import measure
 from persistor.compare.tolerance import EXACT, NO_OVERRIDE
 from persistor.fixtures.fixture import (
@@ -156,7 +156,8 @@ class GoldenDiff:
         stored = zip([old, *old.later_runs], self.runs, strict=False)
         goldens = [{**all_outputs(whole), **all_outputs(run)} for whole, (run, _) in stored]
         logits = self.old.provenance.logits
-        return fit_to_runs(with_behind(self._written, behind), goldens, old.inputs, logits)
+        tolerance_for, has_state = with_behind(self._written, behind), bool(self.new.fixture.state)
+        return fit_to_runs(tolerance_for, goldens, old.inputs, logits, has_state=has_state)
 
     def run_changes(self) -> list[RunsChanged]:
         """Returns a cause if one golden has runs that the other lacks, or else []."""
@@ -280,6 +281,7 @@ class GoldenDiff:
         parts = [(old.predictions, new.predictions), (old.intermediates, outputs)]
         found = compare_parts(fixture, parts, NO_OVERRIDE, evidence, tolerance_for, pool=pool)
         ends = self.old.provenance.behind
+        found = tuple(_without_advice(t) if t.name in self.behind else t for t in found)
         by_default = {
             n: ends[n] for n in self.behind if tolerance_for(ends[n].output) == Tolerance()
         }
@@ -325,6 +327,13 @@ class GoldenDiff:
 
 def _arrays(run: Run) -> dict[str, np.ndarray]:
     return {**run.inputs, **all_outputs(run)}
+
+
+def _without_advice(result: TensorResult) -> TensorResult:
+    """Drops the hint at a wider tolerance, which no user can set for a tensor behind an output."""
+    if not isinstance(result.cause, WrongValues):
+        return result
+    return replace(result, cause=replace(result.cause, passes_with=None))
 
 
 def _badness(result: TensorResult) -> tuple[bool, float]:

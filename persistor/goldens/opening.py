@@ -16,7 +16,7 @@ from persistor.compare import ToleranceFor, compare_all, fit_to_runs
 from persistor.errors import ModelError, PersistorError, listed
 from persistor.execution.session import GraphRunner
 from persistor.fixtures.fixture import Run, all_outputs
-from persistor.goldens.feeds import errors_at, feeds_of, state_names
+from persistor.goldens.feeds import errors_at, state_names
 from persistor.goldens.opened_files import OpenedFiles, restart_if_reads_are_cached
 from persistor.goldens.sources import MODEL, REACHED, Sources, project_folder, runs_code
 from persistor.graphdef.effects import random_nodes
@@ -94,7 +94,7 @@ class GraphAnalysis:
         runner = self._runners[key]
         runner.reset()
         goldens = [{n: v for n, v in all_outputs(run).items() if n in names} for run in runs]
-        tolerances = fit_to_runs(tolerance_for, goldens, fed)
+        tolerances = fit_to_runs(tolerance_for, goldens, fed, has_state=bool(state_pairs(graph)))
         for run, golden, tolerance in zip(runs[:_RUNS_VERIFIED], goldens, tolerances, strict=False):
             if (shapes := _by_shapes(run.inputs, names)) in self._verified:
                 continue
@@ -268,7 +268,3 @@ def own_outputs(model: Model) -> list[str]:
             f"{model.label} does not mark any tensor as its output. List one in `outputs`."
         )
     return names
-
-
-def make_inputs(spec: FixtureSpec, model: Model, outputs: Sequence[str]) -> Arrays:
-    return feeds_of(spec, model, outputs).first

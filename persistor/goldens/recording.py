@@ -130,16 +130,6 @@ def record(model: Model, feeds: Feeds, contents: Contents) -> Golden:
     return _record(model, feeds, contents, functools.cache(GraphAnalysis.of), None)[0]
 
 
-def make_golden(
-    model: Model,
-    inputs: Arrays,
-    outputs: Sequence[str],
-    intermediates: Sequence[str],
-    tolerance_for: ToleranceFor,
-) -> Golden:
-    return record(model, Feeds(inputs, runs=1), Contents(outputs, tolerance_for, intermediates))
-
-
 def _contents(spec: FixtureSpec, names: Mapping[str, str]) -> Contents:
     outputs = list(names.values())
     allowed = spec.allowed_weak(outputs, names)
