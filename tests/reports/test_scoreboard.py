@@ -70,9 +70,9 @@ def test_known_failures_do_not_change_the_score():
 
 def test_the_terminal_shows_ops_and_conditions_and_no_row_for_a_case():
     model = Result("model", Status.ERROR, runtime="hasty")
-    text = terminal_scoreboard([*RESULTS, model], LABELS)
+    text = terminal_scoreboard([*RESULTS, model, replace(model, runtime="right")], LABELS)
     lines = [" ".join(line.split()) for line in text.splitlines()]
-    assert {"model error", "FloorDiv 2/9 wrong 9/9 passed"} <= set(lines)
+    assert {"model error error", "FloorDiv 2/9 wrong 9/9 passed"} <= set(lines)
     assert lines[lines.index("Wrong values:") + 1].endswith(
         "2 of 9 every int32 case with mixed signs"
     )

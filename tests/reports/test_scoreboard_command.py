@@ -14,5 +14,5 @@ def test_a_suites_replay_says_what_its_failures_share(persistor):
     runtimes = ("--runtime", "tensorflow,truncating.py:run")
     replayed = persistor("replay", "suite", *runtimes, "-j", "1", "--html", "page.html")
     assert replayed.status == 1
-    assert "2 of 2  every int32 case\n" in replayed.out
+    assert "2 of 3  every int32 case\n" in replayed.out
     assert "every int32 case<" in Path("page.html").read_text(encoding="utf-8")
