@@ -154,7 +154,7 @@ class Scoreboard:
             for one in self.shared
             if one.outcome in outcomes
         ]
-        return Table(("Cases", *self._on(), "Ops", "What they share"), rows, style="causes")
+        return Table(("Cases", *self._on(), "Ops", "What they share"), rows)
 
     def _on(self, runtime: str = "") -> list[str | Span]:
         """Returns the cell or heading of the runtime's column. A single runtime needs none."""
