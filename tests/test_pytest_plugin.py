@@ -223,7 +223,7 @@ def test_checks_that_could_mislead_fail():
         "test_nothing": "no outputs to check",
         "test_twice": "a different `name=`",
         "test_foreign": "holds files that persistor did not write",
-        "test_weak": "all its values are NaN",
+        "test_weak": "every value of the output 'output' is NaN",
     }
     assert {name: text for name, text in faults.items() if expected[name] not in text} == {}
 

@@ -86,7 +86,7 @@ def follow(
             tqdm(total=len(keys), unit=" fixtures", leave=False, disable=None) as progress,
         ):
             for result in job:
-                with_pictures += any(t.evidence and t.evidence.pictures for t in result.tensors)
+                with_pictures += _has_pictures(result)
                 keeps_pictures = with_pictures <= _RESULTS_WITH_PICTURES
                 done[result.key] = result if keeps_pictures else _without_pictures(result)
                 if _is_shown(result, options):
@@ -128,9 +128,15 @@ def _in_order(results: Iterable[Result], keys: Sequence[ResultKey]) -> list[Resu
     )
 
 
+def _has_pictures(result: Result) -> bool:
+    return any(t.evidence and (t.evidence.pictures or t.evidence.points) for t in result.tensors)
+
+
 def _without_pictures(result: Result) -> Result:
     tensors = (
-        replace(tensor, evidence=tensor.evidence and replace(tensor.evidence, pictures=()))
+        replace(
+            tensor, evidence=tensor.evidence and replace(tensor.evidence, pictures=(), points=())
+        )
         for tensor in result.tensors
     )
     return replace(result, tensors=tuple(tensors))

@@ -72,9 +72,9 @@ def test_every_published_fixture_fails_once_a_stored_value_is_altered(persistor,
 )
 def test_an_altered_intermediate_or_last_digit_fails(persistor, published, fixture, file, value):
     shutil.copytree(published / "graphs" / fixture, "f", copy_function=shutil.copyfile)
-    assert persistor("replay", "f").statuses == {".": "passed"}
+    assert persistor("replay", "f").statuses == {"f": "passed"}
     set_line(Path("f", file), 0, value)
-    assert persistor("replay", "f").statuses == {".": "failed"}
+    assert persistor("replay", "f").statuses == {"f": "failed"}
 
 
 def test_the_graph_overrules_a_wrong_dtypes_file_and_settles_a_dotted_name(persistor):
@@ -88,7 +88,7 @@ def test_the_graph_overrules_a_wrong_dtypes_file_and_settles_a_dotted_name(persi
     }
     for name, text in files.items():
         write(Path("f", name), text)
-    assert persistor("replay", "f").statuses == {".": "passed"}
+    assert persistor("replay", "f").statuses == {"f": "passed"}
 
 
 def test_replay_uses_the_stored_tolerance_and_skips_what_has_no_graph(persistor):
