@@ -8,6 +8,7 @@ from persistor.results import Cause
 
 class FailureKind(Enum):
     CRASH = auto()
+    HANG = auto()
     INVALID_SUBGRAPH = auto()
     """TensorFlow cannot run the subgraph, so the runtime was not asked to."""
     UNSUPPORTED = auto()
@@ -140,6 +141,8 @@ class OpChange(Cause):
 
 @dataclass(frozen=True)
 class Reduced(Cause):
+    """A bug report was written to `folder`."""
+
     folder: str
     nodes: int
     nodes_before: int
@@ -147,3 +150,9 @@ class Reduced(Cause):
     failure: RunFailure | None
     """None if the runtime gives wrong values."""
     is_rounding: bool
+    ops: tuple[str, ...]
+    """The op types of the reduced graph, in the order in which they run."""
+    is_right_alone: bool
+    """Whether the graph has several ops, and the runtime gets each of them right by itself."""
+    runs: int
+    mismatch: Cause | None

@@ -5,7 +5,8 @@ import hashlib
 import math
 import pickle
 import re
-from collections.abc import Callable, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from persistor.compare.verdicts import are_alike, rearranged
 from persistor.divergence.causes import FailureKind, RunFailure
 from persistor.errors import InputError, ModelError, describe, listed
 from persistor.execution.rounding import judge_rounding
+from persistor.execution.session import GraphRunner
 from persistor.execution.subgraphs import Subgraph, run_on_tensorflow
 from persistor.graphdef.nodes import attribute, source_node
 from persistor.graphdef.tensorflow import NodeDef
@@ -25,7 +27,7 @@ from persistor.results import Cause
 from persistor.runtimes.interface import Backend
 from persistor.runtimes.narrowing import lossy_narrowing
 from persistor.runtimes.protocol import UnsupportedError
-from persistor.runtimes.running import Answer, run_once
+from persistor.runtimes.running import Answer, run_in_order
 from persistor.tensors import STRING, Arrays, dtype_name
 
 _LONGEST_MESSAGE = 500
@@ -34,6 +36,31 @@ _PATTERN_LENGTH = 80
 _NAMES_AND_NUMBERS = re.compile(r"( ?('[^']*'|\S*[\d/]\S*))+")
 _EXACT = ToleranceOverride(rtol=0.0, atol=0.0)
 _TOP_K = ("TopK", "TopKV2")
+
+
+@dataclass(frozen=True)
+class Example(Subgraph):
+    """A subgraph that may run several times in one opened model."""
+
+    later: Sequence[Arrays] = ()
+    """The inputs of each run after the first."""
+
+    @classmethod
+    def of(cls, subgraph: Subgraph) -> "Example":
+        if isinstance(subgraph, Example):
+            return subgraph
+        return cls(subgraph.graph, subgraph.inputs, subgraph.outputs)
+
+    @property
+    def runs(self) -> list[Arrays]:
+        return [self.inputs, *self.later]
+
+    def with_runs(self, runs: Sequence[Arrays]) -> "Example":
+        return replace(self, inputs=runs[0], later=runs[1:])
+
+    def on_tensorflow(self) -> list[Arrays]:
+        with GraphRunner(self.graph, [*self.inputs, *self.outputs]) as runner:
+            return [runner.run(inputs, self.outputs) for inputs in self.runs]
 
 
 @dataclass(frozen=True)
@@ -52,10 +79,15 @@ class Trial:
     """Maps each output that has correct values but a wrong dtype to that dtype."""
     mismatch: Cause | None = None
     """How the first output with wrong values differs."""
+    run: int = 0
+    """The number of the run that the other fields describe. After a crash it is not known."""
 
     @property
     def beyond_rounding(self) -> list[str]:
         return [name for name in self.wrong if name not in self.rounded]
+
+
+_UNFINISHED = Trial(RunFailure(FailureKind.CRASH))
 
 
 class Trials:
@@ -63,7 +95,8 @@ class Trials:
 
     A subgraph may crash the whole process. So each trial is first written to the `journal` file as
     a crash, and again with its real outcome when it ends. A search that starts again with the same
-    journal then gets past the subgraph that crashed.
+    journal then gets past the subgraph that crashed. If the search ran out of time instead, the
+    caller appends the time to the journal before it starts the search again.
     """
 
     def __init__(
@@ -73,10 +106,12 @@ class Trials:
         self._backend, self._journal = backend, journal
         self._trials: dict[str, Trial] = {}
         self._latest_answer: dict[str, Answer] = {}
+        self._started = time.time()
         if journal and journal.exists():
-            with journal.open("rb") as file:
-                while file.peek():
-                    self._trials.update(pickle.load(file))
+            self._read(journal)
+
+    def has_run(self, subgraph: Subgraph) -> bool:
+        return f"{_key(subgraph)} False" in self._trials
 
     def reuse(self, subgraph: Subgraph, answer: Answer) -> None:
         """Caches the runtime's `answer` for `subgraph`, so that the next trial need not run it."""
@@ -85,7 +120,7 @@ class Trials:
     def run(self, subgraph: Subgraph, *, exact: bool = False) -> Trial:
         """Compares the runtime with TensorFlow on `subgraph`. `exact` sets rtol and atol to 0."""
         key = _key(subgraph)
-        return self._cached(f"{key} {exact}", lambda: self._run(subgraph, key, exact))
+        return self._cached(f"{key} {exact}", lambda: self._run(Example.of(subgraph), key, exact))
 
     def finish_on_tensorflow(self, start: Subgraph, whole: Subgraph) -> Trial:
         """Runs `start` on the runtime and the rest of `whole` on TensorFlow, then compares."""
@@ -114,7 +149,7 @@ class Trials:
 
     def _cached(self, key: str, attempt: Callable[[], Trial]) -> Trial:
         if key not in self._trials:
-            self._record(key, Trial(RunFailure(FailureKind.CRASH)))
+            self._record(key, _UNFINISHED)
             self._record(key, attempt())
         return self._trials[key]
 
@@ -123,15 +158,38 @@ class Trials:
         if self._journal:
             # A worker on another machine lacks the folder, so it cannot resume after a crash.
             with contextlib.suppress(OSError), self._journal.open("ab") as file:
-                pickle.dump({key: trial}, file)
+                # A trial that takes longer than all the earlier work is to blame for a timeout.
+                pickle.dump((key, trial, 2 * time.time() - self._started), file)
 
-    def _run(self, subgraph: Subgraph, key: str, exact: bool) -> Trial:
+    def _read(self, journal: Path) -> None:
+        key, too_late = "", math.inf
+        with journal.open("rb") as file:
+            while file.peek():
+                if not isinstance(entry := pickle.load(file), float):
+                    key, self._trials[key], too_late = entry
+                elif self._trials.get(key) == _UNFINISHED and entry > too_late:
+                    self._trials[key] = Trial(RunFailure(FailureKind.HANG))
+                elif self._trials.get(key) == _UNFINISHED:
+                    del self._trials[key]
+
+    def _run(self, example: Example, key: str, exact: bool) -> Trial:
+        """Returns the trial of the first run with a fault, or else of the first that rounds."""
         try:
-            expected = run_on_tensorflow(subgraph)
+            goldens = example.on_tensorflow()
         except ModelError:
             return Trial(RunFailure(FailureKind.INVALID_SUBGRAPH))
-        if isinstance(answer := self._answer(subgraph, key), RunFailure):
-            return Trial(answer)
+        worst = Trial()
+        for number, answer in enumerate(self._answers(example, key)):
+            if isinstance(answer, RunFailure):
+                return Trial(answer, run=number)
+            run = replace(example, inputs=example.runs[number])
+            trial = replace(self._judged(run, goldens[number], answer, exact), run=number)
+            if trial.beyond_rounding:
+                return trial
+            worst = trial if trial.wrong and not worst.wrong else worst
+        return worst
+
+    def _judged(self, subgraph: Subgraph, expected: Arrays, answer: Answer, exact: bool) -> Trial:
         usual = with_open_order(subgraph, self.tolerance_for)
         tolerance_for = (lambda name: _EXACT.over(usual(name))) if exact else usual
         trial = _compared(subgraph, expected, answer.arrays, tolerance_for)
@@ -151,20 +209,27 @@ class Trials:
         return self.compare(whole, actual)
 
     def _answer(self, subgraph: Subgraph, key: str) -> Answer | RunFailure:
-        if key in self._latest_answer:
-            return self._latest_answer[key]
+        return next(self._answers(Example.of(subgraph), key))
+
+    def _answers(self, example: Example, key: str) -> Iterator[Answer | RunFailure]:
+        """Yields the runtime's answer for each run. A failure is the last item."""
+        if key in self._latest_answer and not example.later:
+            yield self._latest_answer[key]
+            return
         try:
-            answer = run_once(self._backend, subgraph)
+            file = self._backend.convert(example)
+            for answer in run_in_order(self._backend, file, example.runs, {}):
+                if missing := [name for name in example.outputs if name not in answer.arrays]:
+                    yield RunFailure(FailureKind.MISSING_OUTPUT, text=listed(missing))
+                    return
+                self._latest_answer = {key: answer}
+                yield answer
         except UnsupportedError as error:
-            return RunFailure(FailureKind.UNSUPPORTED, error.ops, text=str(error))
+            yield RunFailure(FailureKind.UNSUPPORTED, error.ops, text=str(error))
         except (Exception, SystemExit) as error:
             first_line = describe(error).partition("\n")[0][:_LONGEST_MESSAGE]
             pattern = _NAMES_AND_NUMBERS.sub(" ...", first_line)[:_PATTERN_LENGTH].strip()
-            return RunFailure(FailureKind.EXCEPTION, error_pattern=pattern, text=first_line)
-        if missing := [name for name in subgraph.outputs if name not in answer.arrays]:
-            return RunFailure(FailureKind.MISSING_OUTPUT, text=listed(missing))
-        self._latest_answer = {key: answer}
-        return answer
+            yield RunFailure(FailureKind.EXCEPTION, error_pattern=pattern, text=first_line)
 
 
 @dataclass(frozen=True)
@@ -289,7 +354,8 @@ def _relative_error(expected: np.ndarray, actual: np.ndarray) -> float:
 
 def _key(subgraph: Subgraph) -> str:
     digest = hashlib.sha256(subgraph.graph.to_bytes() + repr(list(subgraph.outputs)).encode())
-    for values in subgraph.inputs.values():
+    for values in (values for run in Example.of(subgraph).runs for values in run.values()):
         is_text = values.dtype == STRING
+        digest.update(repr(values.shape).encode())
         digest.update(repr(values.tolist()).encode() if is_text else values.tobytes())
     return digest.hexdigest()

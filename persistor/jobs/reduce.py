@@ -1,11 +1,11 @@
-"""`persistor reduce`: cuts a fixture that fails on a runtime down to the op at fault."""
+"""`persistor reduce`: turns a fixture that fails on a runtime into a small bug report."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from persistor.divergence.causes import Reduced, combined
+from persistor.divergence.causes import combined
 from persistor.downloads.cache import find_stored_model
 from persistor.errors import PersistorError, UsageError, listed
 from persistor.files import shown
@@ -66,31 +66,33 @@ def _run(
         return
     work = partial(_reduce, FixtureOnRuntime(key, model, spec, options), out)
     with journal_files() as journals:
-        task = resumable_task(key, work, next(journals), lambda result: [result])
+        task = resumable_task(
+            key, work, next(journals), lambda result: [result], after_timeout=True
+        )
         yield from run_tasks([task], replace(options.execution, jobs=1))
 
 
 def _reduce(case: FixtureOnRuntime, out: Path, journal: Path) -> Result:
     # These load TensorFlow, which only a worker should do.
+    from persistor.divergence.bug_report import write_report
     from persistor.divergence.reduction import reduce_fixture
     from persistor.execution.session import current_settings
     from persistor.fixtures.record import current_environment
 
-    replay = case.open()
-    small = reduce_fixture(replay, case.key, journal)
-    op, bug = small.divergence, "bug" if small.culprit.confirmed else "suspected bug"
+    small = reduce_fixture(case.open(), case.key, journal, names_op=True)
+    op, place = small.divergence, ""
+    if op:
+        place = f" at '{op.node}' ({op.op})" if op.confirmed else f", perhaps at {op.op}"
     provenance = Provenance(
         environment=current_environment(current_settings()),
-        notes=(f"Made by `persistor reduce` to show a runtime's {bug} at '{op.node}' ({op.op}).",),
+        notes=(f"Made by `persistor reduce` to show a runtime's bug{place}.",),
         warnings=tuple(map(sentence, small.warnings)),
     )
-    Store(out.parent, REDUCE).put(out.name, small.fixture, provenance)
-    counts = small.node_count, len(replay.stored.graph.nodes)
-    reduced = Reduced(shown(out), *counts, case.runtime.name, small.failure, bool(small.rounded))
+    reduced = write_report(Store(out.parent, REDUCE), out.name, small, case.runtime, provenance)
     return replace(
         case.key.result(Status.CREATED, reduced),
         warnings=small.warnings,
         tensors=small.rounded,
-        root_cause=combined(*small.culprit.notes),
-        faulty_ops=() if small.rounded else (op,),
+        root_cause=combined(*small.notes),
+        faulty_ops=(op,) if op and not small.rounded else (),
     )

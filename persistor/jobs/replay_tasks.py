@@ -6,6 +6,7 @@ so that a crash or a timeout in the search cannot lose the verdict.
 
 import contextlib
 import itertools
+import pickle
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -57,17 +58,19 @@ def resumable_task(
 ) -> Task[_Value]:
     """Returns a task that runs `work` again after a crash, as long as the file `journal` grew.
 
-    With `after_timeout`, a timeout counts as a crash.
+    With `after_timeout`, `work` also runs again after a timeout.
     """
 
     def size() -> int:
         return journal.stat().st_size if journal.exists() else 0
 
     def resume(size_before: int, value: _Value | Result) -> Iterable[Step]:
-        has_crashed = isinstance(value, Result) and (
-            value.find(Crashed) or (after_timeout and value.find(TimedOut))
-        )
-        if has_crashed and crashes_left and size() > size_before:
+        has_crashed = isinstance(value, Result) and value.find(Crashed)
+        is_late = isinstance(value, Result) and after_timeout and value.find(TimedOut)
+        if (has_crashed or is_late) and crashes_left and size() > size_before:
+            if is_late:
+                with journal.open("ab") as file:  # `Trials` then tells a hang from a crash.
+                    pickle.dump(time.time(), file)
             return [
                 resumable_task(
                     key, work, journal, then, crashes_left - 1, after_timeout=after_timeout

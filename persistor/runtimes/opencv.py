@@ -16,6 +16,7 @@ import numpy as np
 
 from persistor.errors import MissingExtraError, PersistorError, import_extra
 from persistor.execution import NodeError
+from persistor.execution.subgraphs import Subgraph
 from persistor.files import decode_text
 from persistor.graphdef.functions import inline_calls
 from persistor.graphdef.graph import Graph
@@ -67,6 +68,29 @@ class _BlobOutput:
     is_image: bool
 
 
+class BlobPlan:
+    """Says how the inputs and outputs of a graph become blobs and back."""
+
+    def __init__(self, subgraph: Subgraph) -> None:
+        self.graph = graph = inline_calls(subgraph.graph)
+        self.images: set[str] = set()  # The inputs that must be transposed to channels-first.
+        self.columns: set[str] = set()  # The input vectors that must become columns.
+        # OpenCV reads the attribute `data_format` on any node. Without it, it guesses the layout.
+        self.layouts: dict[str, bytes] = {}
+        for name, values in subgraph.inputs.items():
+            is_first = _is_read_channels_first(name, graph)
+            if _is_image(values.ndim, is_first, graph):
+                self.images.add(name)
+            has_layout = is_first or name in self.images
+            if has_layout and (layout := _LAYOUTS.get((values.ndim, bool(is_first)))):
+                self.layouts[name] = layout
+            if values.ndim == 1 and _COLUMN_OPS.intersection(_consumer_ops(name, graph)):
+                self.columns.add(name)
+
+    def gives_image(self, output: str, rank: int | None) -> bool:
+        return _is_image(rank, _is_written_channels_first(output, self.graph), self.graph)
+
+
 class _OpenCv(Backend):
     def open(self, file: ModelFile) -> Session:
         return _OpenCvSession(file)
@@ -75,12 +99,15 @@ class _OpenCv(Backend):
 class _OpenCvSession(Session):
     def __init__(self, file: ModelFile) -> None:
         self._file, self._inputs = file, file.subgraph.inputs
-        self._graph = inline_calls(file.subgraph.graph)
-        self._images: set[str] = set()  # The inputs that must be transposed to channels-first.
-        self._columns: set[str] = set()  # The input vectors that must become columns.
-        edited = Graph(self._graph.copy())
+        self._plan = plan = BlobPlan(file.subgraph)
+        edited = Graph(plan.graph.copy())
         for name, values in self._inputs.items():
-            self._add_input(edited.nodes[name], values)
+            if reason := _why_unsupported(values):
+                raise UnsupportedError(*_consumer_ops(name, plan.graph), reason=reason)
+            # OpenCV would mistake a bool input for Keras's training switch, and drop it.
+            edited.nodes[name].attr["dtype"].type = tf.float32.as_datatype_enum
+        for name, layout in plan.layouts.items():
+            edited.nodes[name].attr["data_format"].s = layout
         self._layers = add_output_nodes(edited.proto, file.subgraph.outputs)
         for node in edited.proto.node[-len(self._layers) :]:
             node.op = _COPY
@@ -112,23 +139,6 @@ class _OpenCvSession(Session):
         self.narrowed = {name: "float32" for name in others if _is_real(DTYPES[name])}
         return self.restore_dtypes(arrays, declared, self.narrowed)
 
-    def _add_input(self, placeholder: NodeDef, values: np.ndarray) -> None:
-        """Edits `placeholder` for OpenCV, and records whether to transpose or reshape `values`."""
-        name, graph = placeholder.name, self._graph
-        if reason := _why_unsupported(values):
-            raise UnsupportedError(*_consumer_ops(name, graph), reason=reason)
-        # OpenCV would mistake a bool input for Keras's training switch, and drop it.
-        placeholder.attr["dtype"].type = tf.float32.as_datatype_enum
-        is_first = _is_read_channels_first(name, graph)
-        if _is_image(values.ndim, is_first, graph):
-            self._images.add(name)
-        has_layout = is_first or name in self._images
-        if has_layout and (layout := _LAYOUTS.get((values.ndim, bool(is_first)))):
-            # OpenCV reads this attribute on any node. Without it, it guesses the layout.
-            placeholder.attr["data_format"].s = layout
-        if values.ndim == 1 and _COLUMN_OPS.intersection(_consumer_ops(name, graph)):
-            self._columns.add(name)
-
     def _outputs_for(self, feeds: Arrays) -> dict[str, _BlobOutput]:
         """Returns the shape and layout that each output should have for these inputs."""
         subgraph, fed = self._file.subgraph, {name: values.shape for name, values in feeds.items()}
@@ -136,16 +146,15 @@ class _OpenCvSession(Session):
             return outputs
         shapes = static_shapes(subgraph.graph, fed, subgraph.outputs)
         for name, layer in zip(subgraph.outputs, self._layers, strict=True):
-            shape, is_first = shapes.get(name), _is_written_channels_first(name, self._graph)
-            rank = None if shape is None else len(shape)
-            outputs[name] = _BlobOutput(layer, shape, _is_image(rank, is_first, self._graph))
+            rank = None if (shape := shapes.get(name)) is None else len(shape)
+            outputs[name] = _BlobOutput(layer, shape, self._plan.gives_image(name, rank))
         return outputs
 
     def _to_blob(self, name: str, values: np.ndarray) -> np.ndarray:
-        if name in self._images:
+        if name in self._plan.images:
             self.add_notes([NoteKind.CHANNELS_MOVED.of()])
             values = np.moveaxis(values, -1, 1)
-        elif name in self._columns:
+        elif name in self._plan.columns:
             values = values.reshape(-1, 1)
         return np.ascontiguousarray(np.atleast_2d(values), np.float32)
 

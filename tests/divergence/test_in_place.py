@@ -186,7 +186,7 @@ def test_fault_with_unknown_dimensions_is_named_and_reduced(persistor, tmp_path)
     assert persistor("replay", folder, "--runtime", runtime).status == 0
     run = persistor("reduce", folder, "--runtime", runtime, "--dynamic", "-o", "small")
     assert "First divergence: 'flat'" in run.out and "replay it with --dynamic" in run.out
-    result = persistor("replay", "small", "--runtime", runtime, "--dynamic")["."]
+    result = persistor("replay", "small", "--runtime", runtime, "--dynamic").results[0]
     assert (result["status"], result["first_divergence"]["op"]) == ("error", "Reshape")
 
 

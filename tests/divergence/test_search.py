@@ -22,7 +22,7 @@ def nodes_of(folder):
 
 
 def divergence(persistor, folder, fault, *options):
-    result = persistor("replay", folder, "--runtime", importer(fault), *options)["."]
+    result = persistor("replay", folder, "--runtime", importer(fault), *options).results[0]
     assert result["status"] == "failed", result["message"]
     return result
 
@@ -104,7 +104,7 @@ def test_error_beside_the_huge_values_of_a_mask_is_not_taken_for_rounding(persis
 
 
 def test_wrong_shape_is_blamed_and_not_the_op_that_raises_on_it(persistor, deep):
-    result = persistor("replay", deep, "--runtime", importer("ignores_padding"))["."]
+    result = persistor("replay", deep, "--runtime", importer("ignores_padding")).results[0]
     assert (result["status"], result["first_divergence"]["node"]) == ("error", "block7/conv")
     assert reduced_ops(persistor, deep, "ignores_padding") == ["Conv2D"]
 
@@ -167,8 +167,8 @@ def test_golden_that_tensorflow_misses_too_is_not_blamed_on_the_runtime(persisto
     np.savetxt(folder / "y.prediction.csv", [1, 2, 3])
     result = divergence(persistor, folder, "sound")
     assert "does not give the golden either, and the runtime agrees" in result["cause"]
-    itself = persistor("replay", folder, "--runtime", "tensorflow")["."]
-    assert persistor("replay", folder)["."] | {"seconds": 0} == itself | {"seconds": 0}
+    itself = persistor("replay", folder, "--runtime", "tensorflow").results[0]
+    assert persistor("replay", folder).results[0] | {"seconds": 0} == itself | {"seconds": 0}
     assert itself["first_divergence"]["node"] == "y" and "only the one" in itself["cause"]
     outcome = persistor("reduce", folder, "--runtime", importer("sound"), "-o", "small")
     assert outcome.status == 1 and "agrees with TensorFlow" in outcome.text

@@ -104,6 +104,7 @@ def _explanation(cause: Explanation) -> str:
 def _run_failure(cause: RunFailure) -> str:
     return {
         FailureKind.CRASH: "the runtime crashes its process.",
+        FailureKind.HANG: "the runtime does not finish in time.",
         FailureKind.INVALID_SUBGRAPH: "TensorFlow cannot run this part of the graph.",
         FailureKind.MISSING_OUTPUT: f"the runtime gives no value for {cause.text}.",
     }.get(cause.kind, cause.text)
@@ -159,7 +160,13 @@ def _reduced(cause: Reduced) -> str:
     how = ", but only by rounding" if cause.is_rounding else ""
     if cause.failure:
         how = f" in the same way ({sentence(cause.failure).rstrip('.')})"
-    return (
-        f"{cause.folder} holds {cause.nodes} of the graph's {cause.nodes_before:,} nodes, with "
-        f"TensorFlow's values. On {cause.runtime} it fails{how}."
-    )
+    sentences = [
+        f"{cause.folder} holds {cause.nodes} of the graph's {cause.nodes_before:,} nodes "
+        f"({listed(cause.ops, 8) if cause.ops else 'no op'}), with TensorFlow's values.",
+        f"On {cause.runtime} it fails{how}.",
+        sentence(cause.mismatch) if cause.mismatch else "",
+        "The bug needs several ops: each is right alone." if cause.is_right_alone else "",
+        f"The fixture keeps {cause.runs:,} runs of one opened model." if cause.runs > 1 else "",
+        "To see the bug without persistor, run reproduce.py in that folder.",
+    ]
+    return " ".join(filter(None, sentences))
