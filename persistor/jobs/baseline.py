@@ -75,7 +75,7 @@ def _result(entry: _ResultJson) -> Result:
     )
 
 
-class Baseline:
+class BaselineReport:
     def __init__(self, path: Path, scope: Scope, keys: Sequence[ResultKey]) -> None:
         """Reads the report at `path`. Raises if one of the runtimes has no result to compare."""
         old = [result for result in read_report(path) if plain_outcome(result) in _SEVERITY]

@@ -17,7 +17,7 @@ from persistor.downloads.cache import ModelUnavailableError, find_stored_model
 from persistor.errors import PersistorError, UsageError, did_you_mean
 from persistor.files import shown
 from persistor.fixtures.early import ReadAhead
-from persistor.jobs.baseline import Baseline
+from persistor.jobs.baseline import BaselineReport
 from persistor.jobs.fixture_names import NamedFixtures
 from persistor.jobs.known_failures import Scope, read_known_failures, with_known_failures
 from persistor.jobs.known_failures_update import FileUpdate, check_updatable, update_known_failures
@@ -76,7 +76,7 @@ class ReplayJob:
             check_updatable(write_expect, expect, self._scope)
         self.fixtures = _select_by_op(self._scope.fixtures.select(only), ops, options)
         self.keys = [ResultKey(name, spec.name) for name in self.fixtures for spec in self.runtimes]
-        self._baseline = Baseline(baseline, self._scope, self.keys) if baseline else None
+        self._baseline = BaselineReport(baseline, self._scope, self.keys) if baseline else None
 
     @cached_property
     def labels(self) -> dict[str, Label]:

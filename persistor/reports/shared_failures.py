@@ -44,7 +44,7 @@ class SharedFailure:
 
 
 @dataclass(frozen=True, eq=False)
-class _Case:
+class _SuiteCase:
     op: str
     conditions: frozenset[str]
     symptom: str = ""
@@ -54,10 +54,12 @@ def shared_failures(
     runtime: str, results: Mapping[Outcome, Sequence[tuple[Result, Label]]], outcome: Outcome
 ) -> Iterator[SharedFailure]:
     """Yields the groups among a runtime's failures with one `outcome`."""
-    failing = [_Case(x.op, _conditions(x), _symptom(r, x)) for r, x in results.get(outcome, ())]
+    failing = [
+        _SuiteCase(x.op, _conditions(x), _symptom(r, x)) for r, x in results.get(outcome, ())
+    ]
     ops = {case.op for case in failing}
     others = [
-        _Case(label.op, _conditions(label))
+        _SuiteCase(label.op, _conditions(label))
         for key in results.keys() - {outcome, *untried(outcome)}
         for _, label in results[key]
         if label.op in ops
@@ -77,8 +79,10 @@ def shared_failures(
 
 
 def _groups(
-    failing: set[_Case], by_condition: Mapping[str, set[_Case]], by_symptom: Iterable[set[_Case]]
-) -> Iterator[tuple[set[_Case], str]]:
+    failing: set[_SuiteCase],
+    by_condition: Mapping[str, set[_SuiteCase]],
+    by_symptom: Iterable[set[_SuiteCase]],
+) -> Iterator[tuple[set[_SuiteCase], str]]:
     """Yields groups that do not overlap, each with the text of its conditions, largest first."""
     candidates = [cases & failing for cases in (*by_condition.values(), *by_symptom)]
     while candidates := list(filter(_is_shared, candidates)):
@@ -90,11 +94,13 @@ def _groups(
         candidates = [others - cases for others in candidates]
 
 
-def _is_shared(cases: set[_Case]) -> bool:
+def _is_shared(cases: set[_SuiteCase]) -> bool:
     return len(cases) >= _FEWEST_CASES and len({case.op for case in cases}) >= _FEWEST_OPS
 
 
-def _explained(failing: Collection[_Case], others: Sequence[_Case]) -> dict[str, set[_Case]]:
+def _explained(
+    failing: Collection[_SuiteCase], others: Sequence[_SuiteCase]
+) -> dict[str, set[_SuiteCase]]:
     """Maps each condition, the rarest first, to its failures in the ops that it explains."""
     every = [*failing, *others]
     failures, cases = (Counter(case.op for case in part) for part in (failing, every))
@@ -103,7 +109,7 @@ def _explained(failing: Collection[_Case], others: Sequence[_Case]) -> dict[str,
     for case in failing:
         for text in case.conditions:
             failures_meeting[case.op, text].add(case)
-    found: dict[str, set[_Case]] = defaultdict(set)
+    found: dict[str, set[_SuiteCase]] = defaultdict(set)
     for (op, text), own in failures_meeting.items():
         rest = cases[op] - meeting[op, text]
         fails_with = len(own) >= _FAIL_WITH * meeting[op, text]

@@ -5,6 +5,7 @@ import os
 import re
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -79,15 +80,15 @@ def follow(
     check_report_paths(options)
     out, started = options.terminal, time.perf_counter()
     done: dict[ResultKey, Result] = {}
-    with_pictures = 0
+    with_pictures: Counter[bool] = Counter()  # Passes must not use up the room of failures.
     try:
         with (
             contextlib.closing(job),
             tqdm(total=len(keys), unit=" fixtures", leave=False, disable=None) as progress,
         ):
             for result in job:
-                with_pictures += _has_pictures(result)
-                keeps_pictures = with_pictures <= _RESULTS_WITH_PICTURES
+                with_pictures[result.is_bad()] += _has_pictures(result)
+                keeps_pictures = with_pictures[result.is_bad()] <= _RESULTS_WITH_PICTURES
                 done[result.key] = result if keeps_pictures else _without_pictures(result)
                 if _is_shown(result, options):
                     progress.write(result_text(result), out)

@@ -63,7 +63,7 @@ _DECODER: msgspec.json.Decoder[Message] = msgspec.json.Decoder(Message)
 _running: dict[Command, "_CommandProcess"] = {}
 
 
-@dataclass(frozen=True)
+@dataclass
 class CommandBackend(Backend):
     command: Command
     timeout: float | None = None
