@@ -4,8 +4,8 @@ Each model is a frozen graph from `x` to `y`. A spoilt file is an int8 conversio
 after one mistake.
 """
 
-import io
 import subprocess
+import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -66,10 +66,10 @@ def crops(random: np.random.Generator, side: int) -> np.ndarray:
 
 def speech(text: str, voice: str = VOICES[0], speed: int = 160, pitch: int = 50) -> np.ndarray:
     """Returns `text` as espeak-ng speaks it, at 16 kHz and with values -1..1."""
-    words = ["espeak-ng", "--stdout", "-v", voice, "-s", str(speed), "-p", str(pitch), text]
-    rate, sound = wavfile.read(
-        io.BytesIO(subprocess.run(words, capture_output=True, check=True).stdout)
-    )
+    with tempfile.NamedTemporaryFile(suffix=".wav") as file:
+        options = ["-v", voice, "-s", str(speed), "-p", str(pitch), "-w", file.name]
+        subprocess.run(["espeak-ng", *options, text], check=True)
+        rate, sound = wavfile.read(file.name)
     return np.float32(resample_poly(sound / 2**15, RATE, rate))
 
 
