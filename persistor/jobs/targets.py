@@ -262,12 +262,13 @@ def _with_layers(entry: Result, found: LayerComparison | Result, *, is_asked: bo
     if isinstance(found, Result):
         found = LayerComparison(obstacle=found.causes[0])
     found = replace(found, lists_all=is_asked)
-    if proposed := entry.find(causes.Thresholds):
-        if not (found.fault and proposed.keys):
-            # The message must stay YAML, so the table becomes a comment in it.
-            shown = found.added_to(entry)
-            table = shown.causes[-1] if is_asked or found.obstacle else None
-            return [replace(shown, causes=(replace(proposed, layers=table),))]
+    proposed, refused = entry.find(causes.Thresholds), entry.find(causes.NoThreshold)
+    if proposed and not (found.fault and proposed.keys):
+        # The message must stay YAML, so the table becomes a comment in it.
+        shown = found.added_to(entry)
+        table = shown.causes[-1] if is_asked or found.obstacle else None
+        return [replace(shown, causes=(replace(proposed, layers=table),))]
+    if found.fault and (proposed or (refused and refused.is_broken is None)):
         entry = replace(entry, status=Status.FAILED, causes=(causes.NoThreshold(is_broken=True),))
     kept = (c for c in entry.causes if not (found.fault and isinstance(c, causes.TryCalibrate)))
     return [found.added_to(replace(entry, causes=tuple(kept)))]

@@ -142,6 +142,8 @@ class OutputOverCases(Cause):
     differing: tuple[str, ...]
     snr: float | None = None
     least_snr: float | None = None
+    unexcused: int = 0
+    """The number of cases that fail in a way which no share excuses."""
 
 
 @dataclass(frozen=True)
@@ -243,8 +245,8 @@ class Thresholds(Cause):
 
 @dataclass(frozen=True)
 class NoThreshold(Cause):
-    is_broken: bool
-    """True if the target is at fault, and False if the goldens cannot tell."""
+    is_broken: bool | None
+    """False if the goldens cannot tell. None if their outputs cannot, but the layers may."""
     reasons: tuple[Cause, ...] = ()
 
 

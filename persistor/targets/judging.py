@@ -154,7 +154,7 @@ class _Judge:
     def _layer_outputs(self, entry: Result) -> Mapping[str, str] | None:
         proposed, refused = entry.find(causes.Thresholds), entry.find(causes.NoThreshold)
         if refused:
-            may_find_fault = refused.is_broken
+            may_find_fault = refused.is_broken is not False
         else:
             may_find_fault = bool(proposed.keys) if proposed else entry.status is Status.FAILED
         is_wanted = may_find_fault if self.request.layers is None else self.request.layers

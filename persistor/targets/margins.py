@@ -9,7 +9,7 @@ import math
 
 import numpy as np
 
-from persistor.compare.snr import Snr
+from persistor.compare.snr import Snr, log_errors
 from persistor.compare.tolerance import round_up
 from persistor.targets.causes import Accuracy
 from persistor.targets.faults import PROBABILITY_STEP
@@ -23,6 +23,7 @@ _MOST_LUCK = 4.0
 _FLOAT_SNR, _FLOAT_MARGIN, _HIGHEST_BOUND = 60.0, 10.0, 100.0
 _STANDARD_DEVIATIONS = 2.5
 _LEAST_SCALE_MARGIN = 0.02
+_LEAST_LOG_ERROR_FACTOR = 1.15
 
 
 def snr_bound(measured: Snr, probabilities: np.ndarray | None) -> float:
@@ -62,6 +63,16 @@ def scale_bound(golden: np.ndarray, actual: np.ndarray) -> float:
     standard_error = np.linalg.norm(got - ratio * expected) / expected.sum()
     margin = _LEAST_SCALE_MARGIN + _STANDARD_DEVIATIONS * math.sqrt(2) * standard_error
     return round_up(float(abs(ratio - 1) + margin))
+
+
+def log_error_bound(golden: np.ndarray, actual: np.ndarray) -> float:
+    """Returns a bound on the error of the probabilities' logarithms.
+
+    Every likely class of every sample adds to this error, so it needs less margin than the SNR.
+    """
+    errors = log_errors(golden, actual).reshape(len(golden), -1).mean(1)
+    factor = _LEAST_LOG_ERROR_FACTOR + 2 * _relative_standard_error(errors)
+    return round_up(float(errors.mean() * factor))
 
 
 def most_failures(failures: int, total: int) -> int:

@@ -20,7 +20,7 @@ from persistor.compare import (
 )
 from persistor.compare.causes import MOST_EXAMPLES, WeaknessKind, WrongValues
 from persistor.compare.differences import absolute_error, pooled
-from persistor.compare.evidence import add_evidence
+from persistor.compare.evidence import add_evidence, pooled_evidence
 from persistor.compare.kinds import values as by_values
 from persistor.compare.tolerance import FIXED, Tolerance
 from persistor.errors import UsageError
@@ -31,8 +31,8 @@ from persistor.targets.accuracy import AccuracyMeter
 from persistor.targets.plan import TargetError, TargetPlan
 from persistor.targets.running import PairedRun
 
-# Pictures make results large, and the HTML report shows no more than this many.
-_CASES_WITH_EVIDENCE = 100
+# Plots and pictures make results large. This many passing and this many failing runs get them.
+_RUNS_WITH_EVIDENCE = 100
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,8 @@ def _together(parts: Sequence[_Judged]) -> _Judged:
     alone = [part.tensor for part in parts if not (part.share or part.tensor.passed)]
     total = pooled(shares) if shares else None
     first = next(iter([*alone, *(tensor for tensor in tensors if not tensor.passed)]), tensors[0])
+    points = pooled_evidence(tensors)
+    evidence = points and replace(first.evidence or points, points=points.points)
     tensor = replace(
         first,
         passed=not alone and (total is None or total.is_enough),
@@ -65,6 +67,7 @@ def _together(parts: Sequence[_Judged]) -> _Judged:
         max_rel=max((t.max_rel for t in tensors if t.max_rel is not None), default=None),
         mismatched=sum(tensor.mismatched for tensor in tensors),
         agreement=total or first.agreement,
+        evidence=evidence,
     )
     noise = tuple(value for part in parts for value in part.noise)
     return _Judged(tensor, None if alone else total, noise)
@@ -83,7 +86,7 @@ class Tally:
     def __init__(self, plan: TargetPlan, *, evidence: bool = False) -> None:
         self.pool = Pool()
         self._plan, self._cases = plan, dict[str, _Case]()
-        self._evidence_left = _CASES_WITH_EVIDENCE if evidence else 0
+        self._evidence_left = dict.fromkeys((False, True), _RUNS_WITH_EVIDENCE if evidence else 0)
         self._constants = ConstantAnswers(plan.tolerance_for, plan.may_be_weak)
         self._accuracy = AccuracyMeter(plan, plan.entry.labels) if plan.entry.labels else None
 
@@ -107,8 +110,12 @@ class Tally:
         has_failed = False
         for number, (run, tolerance_for) in enumerate(zip(runs, fitted, strict=True)):
             tensors = compare_all(run.golden, run.actual, tolerance_for, self.pool)
-            if not has_failed and (has_failed := not all(tensor.passed for tensor in tensors)):
-                tensors = self._explained(tensors, run)
+            fails = not all(tensor.passed for tensor in tensors)
+            if self._evidence_left[fails] and not (fails and has_failed):
+                self._evidence_left[fails] -= 1
+                tensors = add_evidence(tensors, run.golden, run.actual)
+            if fails and not has_failed:
+                tensors, has_failed = _with_hints(tensors, run), True
             for tensor in tensors:
                 golden, tolerance = run.golden[tensor.name], tolerance_for(tensor.name)
                 noise = () if tolerance.snr is None else (_noise(golden, run.actual[tensor.name]),)
@@ -122,22 +129,6 @@ class Tally:
             self._accuracy.add(spec, [(run.golden, run.actual) for run in runs])
         outputs = {name: _together(parts) for name, parts in by_output.items()}
         self._cases[spec.name] = _Case(outputs, len(runs), seconds)
-
-    def _explained(
-        self, tensors: Sequence[TensorResult], run: PairedRun
-    ) -> tuple[TensorResult, ...]:
-        """Adds pictures, and a hint where another of the target's outputs matches the golden."""
-        if self._evidence_left:
-            self._evidence_left -= 1
-            tensors = add_evidence(tensors, run.golden, run.actual)
-        explained = {tensor.name: _without_advice(tensor, None) for tensor in tensors}
-        # Each hint looks through all the outputs, so only the failures that reports show get one.
-        for tensor in [tensor for tensor in explained.values() if tensor.cause][:MOST_EXAMPLES]:
-            hint = hints.hint_for_failure(tensor.name, run.ports[tensor.name], run.run)
-            if hint and tensor.cause:
-                hinted = causes.FailureWithHint(tensor.cause, hint)
-                explained[tensor.name] = replace(tensor, cause=hinted)
-        return tuple(explained.values())
 
     def accuracy(self) -> causes.Accuracy | None:
         return self._accuracy.result() if self._accuracy else None
@@ -199,7 +190,12 @@ class Tally:
             tensors = [t if t.passed else replace(t, run=runs[t.name]) for t in outputs.values()]
         else:
             tensors = [
-                replace(t, cause=None if t.passed else summaries[t.name], evidence=None, run=None)
+                replace(
+                    t,
+                    cause=None if t.passed else summaries[t.name],
+                    evidence=pooled_evidence([t]),
+                    run=None,
+                )
                 for t in outputs.values()
             ]
         is_right = len(passed) == len(outputs) and (accuracy is None or accuracy.passed)
@@ -234,6 +230,7 @@ class Tally:
             tuple(differing),
             tensor.snr,
             self._plan.tolerance_for(tensor.name).snr,
+            sum(not (part.share or part.passed) for part in cases.values()),
         )
 
     def _case_result(
@@ -253,6 +250,19 @@ class Tally:
                 Status.PASSED, *found, *([causes.CasesPassTogether()] if found else ())
             )
         return replace(result, tensors=tensors, seconds=case.seconds)
+
+
+def _with_hints(tensors: Sequence[TensorResult], run: PairedRun) -> tuple[TensorResult, ...]:
+    """Adds a hint to each failure where another of the target's outputs matches the golden."""
+    explained = {tensor.name: _without_advice(tensor, None) for tensor in tensors}
+    # Each hint looks through all the outputs, so only the failures that reports show get one.
+    for tensor in [tensor for tensor in explained.values() if tensor.cause][:MOST_EXAMPLES]:
+        hint = hints.hint_for_failure(tensor.name, run.ports[tensor.name], run.run)
+        if hint and tensor.cause:
+            explained[tensor.name] = replace(
+                tensor, cause=causes.FailureWithHint(tensor.cause, hint)
+            )
+    return tuple(explained.values())
 
 
 def _failing_where_noisy(case: _Case, limits: Mapping[str, float]) -> Iterator[TensorResult]:

@@ -29,7 +29,7 @@ from persistor.targets.causes import (
     Thresholds,
 )
 from persistor.targets.diagnosis import LEAST_SNRS, aligned, faults_of
-from persistor.targets.faults import joined
+from persistor.targets.faults import is_distribution, joined
 from persistor.targets.measures import Keys, measures, score_output
 from persistor.targets.plan import StoredCase, TargetPlan, make_plan
 from persistor.targets.running import PairedRun
@@ -40,6 +40,7 @@ Cases = Sequence[tuple[StoredCase, Sequence[PairedRun]]]
 _QUANTISED = (Precision.INT16, Precision.INT8_WEIGHTS, Precision.INT8)
 # A runtime that does not tell its precision is taken to be quantised if its SNR is below this.
 _FINE_SNR = 40.0
+_FLOAT_SNR = LEAST_SNRS[Precision.FLOAT32]
 # A picture or a sound has enough values to show the noise. A few scores do not.
 _LARGE_SAMPLE, _FEWEST_LARGE_SAMPLES, _FEWEST_SAMPLES = 256, 3, 8
 _ALIKE_SPREAD, _ALIKE_SNR = 0.1, 15.0
@@ -149,7 +150,7 @@ class _Calibration:
             if (snr := trial[name].snr) is None:
                 return trial[name].passed and not trial[name].mismatched
             is_default = self.plan.tolerance_for(name) == Tolerance()
-            return is_default or snr >= LEAST_SNRS[Precision.FLOAT32]
+            return is_default or snr >= _FLOAT_SNR
 
         read = [name for name in trial if self.plan.tolerance_for(name).reads_values]
         noisy = [name for name in read if not (current[name].passed and is_close(name))]
@@ -224,7 +225,7 @@ class _Calibration:
                 measured = trial.pool.meters[name].measure()
                 if (bounds := self._signal_bounds(name, measured, keys)) is None:
                     uneven = FaultKind.UNEVEN_SAMPLES.of(measured.samples)
-                    return NoThreshold(False, (OfOutput(name, uneven),))
+                    return NoThreshold(None, (OfOutput(name, uneven),))
                 own = bounds | own
             if agreement and own.get("compare") in _BY_THRESHOLD:
                 own["min"], agreement = self._typical_minimum(name, keys, agreement)
@@ -246,7 +247,7 @@ class _Calibration:
         return self.plan.target.tolerance.given() | self.plan.overrides[name].given()
 
     def _signal_bounds(self, name: str, measured: Snr, keys: Mapping[str, Keys]) -> Keys | None:
-        """Returns `snr`, with `scale` where that adds something. None if no bound means much."""
+        """Returns `snr`, with `scale` and `log_error` where they help. None if `snr` is too low."""
         pair = aligned(name, self.runs, self._plan_with(keys))
         is_probability = keys[name].get("compare") in ("top_k", "decisions")
         has_probabilities = pair and is_probability and 0 <= pair[0].min() <= pair[0].max() <= 1
@@ -257,6 +258,8 @@ class _Calibration:
         if pair and snr < _SNR_THAT_BOUNDS_SCALE:
             scale = margins.scale_bound(*map(widen, pair))
             bounds |= {"scale": scale} if scale < _WIDEST_SCALE_BOUND else {}
+        if pair and is_probability and is_distribution(pair[0]) and measured.db < _FLOAT_SNR:
+            bounds["log_error"] = margins.log_error_bound(*map(widen, pair))
         return bounds
 
     def _typical_minimum(

@@ -59,14 +59,18 @@ def _many_samples(scratch: Path) -> list[Row]:
     run([sys.executable, "-c", CONVERT, "small", str(SIDE), str(SAMPLES)], scratch)
     rules = {"batch": "file: small.npy", "cases": "each: small_cases"}
     keys = "model: small, storage: binary, store_graph: false, tolerance: {snr: 60}"
-    write_manifest(scratch, [f"name: {n}, {keys}, inputs: {{x: {{{r}}}}}" for n, r in rules.items()])
+    write_manifest(
+        scratch, [f"name: {n}, {keys}, inputs: {{x: {{{r}}}}}" for n, r in rules.items()]
+    )
     run([*PERSISTOR, "generate"], scratch)
     batch, cases, loop = seconds(
         lambda: run([*PERSISTOR, "check", "batch", "--model", "small.tflite"], scratch),
         lambda: run([*PERSISTOR, "check", "cases", "--model", "small.tflite"], scratch),
         lambda: run([sys.executable, "-c", PLAIN_LOOP], scratch),
     )
-    work = f"{SAMPLES:,} samples of a MobileNetV2 .tflite at {SIDE} pixels, {{}}, against a plain loop"
+    work = (
+        f"{SAMPLES:,} samples of a MobileNetV2 .tflite at {SIDE} pixels, {{}}, against a plain loop"
+    )
     return [
         at_most(work.format("in one golden"), batch, loop, MOST),
         at_most(work.format("each a case"), cases, loop, MOST),

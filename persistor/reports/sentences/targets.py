@@ -185,6 +185,8 @@ def _output_over_cases(cause: causes.OutputOverCases) -> str:
         error = cause.largest_error
         largest = "" if error is None else f"; the largest error is {error:.2g}"
         figures.append(f"within tolerance{count}{largest}")
+    if cause.unexcused and (cause.agreement or cause.least_snr is not None):
+        figures.append(f"{cause.unexcused:,} of {cause.cases:,} cases fail whatever the others do")
     if cause.differing and cause.cases > 1:
         figures.append(f"it differs in {listed(cause.differing, _CASES_NAMED)}")
     first, *others = figures
