@@ -81,6 +81,7 @@ class StillWithinTolerance(Cause):
 class RecordRewritten(Cause):
     """Only fixture.json was rewritten. The stored tensors did not change."""
 
+    was_from_earlier_release: bool = False
     has_new_tolerance: bool = False
     has_new_hashes: bool = False
     lost_private_text: bool = False

@@ -234,6 +234,7 @@ class _Update:
             return result
         self.store.put_record(self.spec.name, record, replaces=old)
         cause = RecordRewritten(
+            was_from_earlier_release=provenance.ranges != old.provenance.ranges,
             has_new_tolerance=record.tensors != old.tensors,
             has_new_hashes=provenance.sources != old.provenance.sources,
             lost_private_text=has_private_text(old.provenance),

@@ -98,6 +98,7 @@ def _still_within_tolerance(cause: causes.StillWithinTolerance) -> str:
 @words
 def _record_rewritten(cause: causes.RecordRewritten) -> str:
     parts = {
+        "the record was from an earlier release": cause.was_from_earlier_release,
         "the tolerance changed": cause.has_new_tolerance,
         "the record now lists the files that the model reads": cause.has_new_hashes,
         "private text was removed from the record (if it was a token or password, revoke it)": (
