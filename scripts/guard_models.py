@@ -38,10 +38,10 @@ SETTINGS = {
 class Editable(Protocol):
     """A model whose parts are listed in the order of their use."""
 
-    kernels: Sequence[Any]
-    biases: Sequence[Any]
-    norms: Sequence[Any]
-    relus: Sequence[Any]
+    kernels: list[Any]
+    biases: list[Any]
+    norms: list[Any]
+    relus: list[Any]
 
     def edit(self, weight: Any, change: Callable[[np.ndarray], np.ndarray]) -> None: ...
     def halve_epsilon(self, norm: Any) -> None: ...
@@ -158,7 +158,7 @@ def _middle(parts: Sequence[Any]) -> Any:
 
 
 def _first_raised(values: np.ndarray) -> np.ndarray:
-    return values + 0.01 * (np.arange(values.size) == 0)
+    return np.where(np.arange(values.size) == 0, values + 0.01, values)
 
 
 def _first_two_swapped(values: np.ndarray) -> np.ndarray:
@@ -190,7 +190,7 @@ def persistor(*words: str) -> int:
 
 def status_under(numerics: Numerics) -> Status:
     """Checks the model here. The command has no options for these settings."""
-    specs = load_specs(Path("models.yaml")).members
+    specs = load_specs(Path("models.yaml")).specs
     [result] = check(
         specs, Store(Path("golden").absolute()), JobOptions(Execution(numerics=numerics))
     )
@@ -239,7 +239,8 @@ def try_model(subject: Subject) -> tuple[dict[str, bool], dict[str, bool]]:
 
 def main(folder: Path, names: Sequence[str]) -> int:
     known = subjects(Path(os.environ["PERSISTOR_TEST_DATA"]).absolute())
-    changes, variants = [], []
+    changes: list[bool] = []
+    variants: list[bool] = []
     for name in names or known:
         (folder / name).mkdir(parents=True)
         with contextlib.chdir(folder / name):

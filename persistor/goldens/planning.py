@@ -1,17 +1,16 @@
 """Decides how many runs a golden has, and which default ranges they use. This runs in a worker."""
 
+import functools
 import itertools
-import math
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from persistor.compare import Tolerance
 from persistor.errors import InputError, ModelError
 from persistor.fixtures.fixture import FixtureData, Run, all_outputs
 from persistor.fixtures.record import Provenance
 from persistor.goldens.diff import Golden, GoldenDiff
-from persistor.goldens.feeds import errors_at
+from persistor.goldens.feeds import Feeds, errors_at
 from persistor.goldens.playing import Player
 from persistor.graphdef.effects import is_random, lasting_ops
 from persistor.graphdef.graph import Graph
@@ -21,7 +20,6 @@ from persistor.manifest.spec import RandomInput
 from persistor.tensors import Arrays, is_inexact
 
 _Rules = Mapping[str, RandomInput]
-_Trial = list[Run] | ModelError | InputError
 
 _RUNS_IF_LARGE, _RUNS_IF_SMALL, _RUNS_FOR_MORE_SAMPLES = 4, 8, 16
 _MOST_SMALL_VALUES, _FEW_OUTPUT_VALUES = 2**14, 4
@@ -40,46 +38,50 @@ def record_runs(
     """
     feeds = player.feeds
     has_state = bool(feeds.state) or player.model.has_state(feeds.first, player.fetched)
-    ranges: Mapping[str, _Rules] = {}
-    if feeds.ranged:
-        ranges = _RangeSearch(player, graph, compared, has_state).choose(earlier)
-    cycle = itertools.cycle(list(ranges.values()) or [{}])
-    played = player.play(itertools.starmap(feeds.of_run, enumerate(cycle)))
-    first = next(played)
-    changing = (first.inputs[name] for name in (*feeds.per_run, *feeds.drawn, *feeds.state))
-    size = sum(values.nbytes for values in (*changing, *all_outputs(first).values()))
+    wants_several = has_state or bool(feeds.ranged and compared)
+    # The search tries the model many times, so no op may remember a run in spite of a reset.
+    if feeds.ranged and all(map(is_random, lasting_ops(graph, player.outputs, feeds.first))):
+        search = _RangeSearch(player, graph, compared, has_state)
+        return search.record(_run_count(feeds, search.sample, has_state, wants_several), earlier)
+    played = player.play(feeds.of_run(run, {}) for run in itertools.count())
+    count = _run_count(feeds, first := next(played), has_state, wants_several)
+    return [first, *itertools.islice(played, count - 1)], (FIRST_RANGE,) if feeds.ranged else ()
+
+
+def _run_count(feeds: Feeds, sample: Run, has_state: bool, wants_several: bool) -> int:
+    """Returns the number of runs. Raises if so many runs like `sample` take too many bytes."""
+    changing = (sample.inputs[name] for name in (*feeds.per_run, *feeds.drawn, *feeds.state))
+    size = sum(values.nbytes for values in (*changing, *all_outputs(sample).values()))
     most = 1 + _MOST_BYTES_OF_LATER_RUNS // max(size, 1)
-    wants_several = has_state or bool(ranges and compared)
-    count = feeds.runs or min(_default_count(first, has_state) if wants_several else 1, most)
-    if count > most:
+    if feeds.runs and feeds.runs > most:
         with errors_at(feeds.place("runs")):
             raise InputError(
-                f"{count:,} runs of {size:,} bytes each would exceed the limit of "
+                f"{feeds.runs:,} runs of {size:,} bytes each would exceed the limit of "
                 f"{_MOST_BYTES_OF_LATER_RUNS // 2**30} GiB for one golden. Use at most {most:,} "
                 "runs, or store fewer or smaller tensors."
             )
-    return [first, *itertools.islice(played, count - 1)], tuple(ranges)[:count]
-
-
-def _default_count(first: Run, has_state: bool) -> int:
-    inputs, outputs = (sum(v.size for v in p.values()) for p in (first.inputs, first.predictions))
+    if feeds.runs or not wants_several:
+        return feeds.runs or 1
+    inputs, outputs = (sum(v.size for v in p.values()) for p in (sample.inputs, sample.predictions))
     if inputs + outputs > _MOST_SMALL_VALUES:
-        return _RUNS_IF_LARGE
-    return _RUNS_FOR_MORE_SAMPLES if has_state or outputs < _FEW_OUTPUT_VALUES else _RUNS_IF_SMALL
+        return min(_RUNS_IF_LARGE, most)
+    needs_samples = has_state or outputs < _FEW_OUTPUT_VALUES
+    return min(_RUNS_FOR_MORE_SAMPLES if needs_samples else _RUNS_IF_SMALL, most)
 
 
 class _RangeSearch:
-    """Tries the default ranges on a model, and leaves out those that make a bad golden.
+    """Records runs on the default ranges in turn, and leaves out each range that is bad.
 
     A range is bad if the model refuses it, gives NaN or infinity, or amplifies rounding so much
-    that a right model on another CPU would fail.
+    that a right model on another CPU would fail. The *base* is the first range that runs with the
+    fewest such values. Their count need not be 0, since masked logits are always infinite.
     """
 
     def __init__(
         self, player: Player, graph: Graph, compared: Sequence[str], has_state: bool
     ) -> None:
         self._player, self._feeds = player, player.feeds
-        self._graph, self._compared, self._has_state = graph, compared, has_state
+        self._compared, self._has_state = compared, has_state
         shapes = {name: values.shape for name, values in self._feeds.first.items()}
         ids = {
             name: range(max(use.ids.start for use in uses), min(use.ids.stop for use in uses))
@@ -90,80 +92,101 @@ class _RangeSearch:
             name: {t.name: rule_in_range(name, t, shapes[t.name], ids) for t in self._feeds.ranged}
             for name in RANGES
         }
-        self._last: tuple[Sequence[_Rules], _Trial] = (), []
+        self._base, self.sample = self._find_base()
+        self._allowed = _not_finite(self.sample)
 
-    def choose(self, earlier: Provenance | None) -> dict[str, _Rules]:
-        """Returns the rules of the ranges to use, by name. Run k uses item k, and starts over."""
-        lasting = lasting_ops(self._graph, self._player.outputs, self._feeds.first)
-        if not all(map(is_random, lasting)):  # A trial could leave state that no reset clears.
-            return {FIRST_RANGE: self._rules[FIRST_RANGE]}
-        base, allowed, first = self._best_range()
-        wanted = self._feeds.runs or _default_count(first, self._has_state)
-        required = [base] if earlier is None else earlier.ranges or [FIRST_RANGE]
-        kept: dict[str, _Rules] = {}
-        for name in required if earlier and earlier.ranges else RANGES:
-            if len(kept) == wanted or name not in RANGES:
-                break
-            rules = self._usable(name, list(kept.values()), self._rules[base], allowed)
-            if name in required or (rules and self._is_steady([*kept.values(), rules])):
-                kept[name] = rules or self._rules[name]
-        return kept
+    def record(self, count: int, earlier: Provenance | None) -> tuple[list[Run], tuple[str, ...]]:
+        required: Sequence[str] = () if earlier is None else earlier.ranges or [FIRST_RANGE]
+        names = [name for name in RANGES if name in required or not (earlier and earlier.ranges)]
+        rules_of = functools.cache(self._rules_for)
+        while True:
+            usable = (name for name in names if name in required or rules_of(name))
+            cycle = list(itertools.islice(usable, count))
+            if not cycle:
+                required = cycle = [self._base]
+            used = list(itertools.islice(itertools.cycle(cycle), count))
+            # With state, a run may also go wrong because of the runs before it.
+            suspects = itertools.accumulate(
+                (None if name in required else name for name in used),
+                lambda before, own: own or (before if self._has_state else None),
+            )
+            rules = [rules_of(name) or self._rules[name] for name in used]
+            if isinstance(found := self._try(rules, list(suspects)), list):
+                return found, tuple(cycle)
+            names.remove(found)
 
-    def _best_range(self) -> tuple[str, float, Run]:
-        """Returns the first range with the fewest values that are not finite, their count, and a
-        run in that range. Some models always give a few, such as masked logits."""
-        counts = {}
+    def _try(self, rules: Sequence[_Rules], suspects: Sequence[str | None]) -> list[Run] | str:
+        """Returns one run for each of `rules`, or else the range in `suspects` of a bad run."""
+        runs: list[Run] = []
+        try:
+            for run in self._player.play(itertools.starmap(self._feeds.of_run, enumerate(rules))):
+                if (suspect := suspects[len(runs)]) and _not_finite(run) > self._allowed:
+                    return suspect
+                runs.append(run)
+        except (ModelError, InputError):
+            if suspect := suspects[len(runs)]:
+                return suspect
+            raise
+        # The first range stays, since a model may amplify rounding in every range.
+        optional = [None if name == suspects[0] else name for name in suspects]
+        unsteady = self._unsteady(runs[:_RUNS_FOR_MORE_SAMPLES], rules) if any(optional) else []
+        return next(filter(None, (optional[run] for run in unsteady)), runs)
+
+    def _find_base(self) -> tuple[str, Run]:
+        found: dict[str, Run] = {}
+        errors = []
         for name, rules in self._rules.items():
-            counts[name] = self._bad_values([rules])
-            if not counts[name]:
+            try:
+                found[name] = self._run_alone(rules)
+            except (ModelError, InputError) as error:
+                errors.append(error)
+                continue
+            if not _not_finite(found[name]):
                 break
-        best = min(counts, key=counts.__getitem__)
-        if isinstance(trial := self._trial([self._rules[best]]), Exception):
-            raise trial
-        return best, counts[best], trial[0]
+        if not found:
+            raise errors[0]
+        return min(found.items(), key=lambda item: _not_finite(item[1]))
 
-    def _usable(
-        self, name: str, kept: Sequence[_Rules], base: _Rules, allowed: float
-    ) -> _Rules | None:
-        """Returns the rules of the range `name`. An input that cannot take it keeps `base`."""
-        wanted, rules = self._rules[name], base
-        if self._bad_values([*kept, wanted]) <= allowed:
+    def _rules_for(self, name: str) -> _Rules | None:
+        """Returns the rules of the range `name`. An input that cannot take it keeps the base's.
+
+        Returns None if there are several inputs, and the model takes none of them in this range.
+        """
+        wanted, base = self._rules[name], self._rules[self._base]
+        if len(wanted) == 1 or wanted == base or self._accepts(wanted):
             return wanted
-        for tensor in wanted if len(wanted) > 1 else ():
-            tried = {**rules, tensor: wanted[tensor]}
-            if self._bad_values([*kept, tried]) <= allowed:
+        rules = base
+        for tensor, rule in wanted.items():
+            if self._accepts(tried := {**rules, tensor: rule}):
                 rules = tried
         return None if rules == base else rules
 
-    def _bad_values(self, cycle: Sequence[_Rules]) -> float:
-        """Returns the largest count of NaN and infinite outputs in a run; infinity if refused."""
-        if isinstance(trial := self._trial(cycle), Exception):
-            return math.inf
-        return max(
-            sum(
-                np.count_nonzero(~np.isfinite(values))
-                for values in run.predictions.values()
-                if is_inexact(values.dtype)
-            )
-            for run in trial
-        )
+    def _accepts(self, rules: _Rules) -> bool:
+        try:
+            return _not_finite(self._run_alone(rules)) <= self._allowed
+        except (ModelError, InputError):
+            return False
 
-    def _is_steady(self, cycle: Sequence[_Rules]) -> bool:
-        """Returns whether the runs would pass `check` after a tiny change to their float inputs."""
-        trial = self._trial(cycle)
-        assert not isinstance(trial, Exception), "the range is usable"
+    def _run_alone(self, rules: _Rules) -> Run:
+        return next(self._player.play([self._feeds.of_run(0, rules)]))
+
+    def _unsteady(self, runs: Sequence[Run], rules: Sequence[_Rules]) -> list[int]:
+        """Returns the runs that would fail `check` after a tiny change to their float inputs."""
         floats = [
             name
-            for name, rule in cycle[-1].items()
-            if rule.distribution != "integers" and is_inexact(trial[0].inputs[name].dtype)
+            for name in rules[0]
+            if is_inexact(runs[0].inputs[name].dtype)
+            and all(run[name].distribution != "integers" for run in rules)
         ]
         if not floats:
-            return True
-        nudged = self._play(_nudged(run.inputs, floats) for run in trial)
-        if isinstance(nudged, Exception):
-            return False
-        old, new = map(self._golden, (trial, nudged))
-        return not GoldenDiff(old, new).failures
+            return []
+        old = self._golden(runs)
+        try:
+            new = self._golden(list(self._player.play(_nudged(r.inputs, floats) for r in runs)))
+        except ModelError:  # The model checks its inputs, and one was just inside its limits.
+            return []
+        by_run = GoldenDiff(old, new).by_run
+        return [run for run, results in enumerate(by_run) if not all(t.passed for t in results)]
 
     def _golden(self, runs: Sequence[Run]) -> Golden:
         behind = self._player.behind
@@ -175,25 +198,12 @@ class _RangeSearch:
             )
             for run in runs
         )
-        tolerances = dict.fromkeys(self._compared, Tolerance())
-        fixture = FixtureData(**vars(first), tolerances=tolerances, later_runs=later)
-        return Golden(fixture, Provenance(behind=behind))
+        return Golden(FixtureData(**vars(first), later_runs=later), Provenance(behind=behind))
 
-    def _trial(self, cycle: Sequence[_Rules]) -> _Trial:
-        """Returns the runs that show how the last item of `cycle` does, or the model's error."""
-        numbers: Iterable[int] = [len(cycle) - 1]
-        if self._has_state:  # Earlier runs matter, and so does what this run does to later ones.
-            numbers = range(2 * len(cycle))
-        if cycle != self._last[0]:
-            inputs = (self._feeds.of_run(k, cycle[k % len(cycle)]) for k in numbers)
-            self._last = cycle, self._play(inputs)
-        return self._last[1]
 
-    def _play(self, inputs: Iterable[Arrays]) -> _Trial:
-        try:
-            return list(self._player.play(inputs))
-        except (ModelError, InputError) as error:
-            return error
+def _not_finite(run: Run) -> int:
+    floats = (values for values in run.predictions.values() if is_inexact(values.dtype))
+    return sum(int(np.count_nonzero(~np.isfinite(values))) for values in floats)
 
 
 def _nudged(inputs: Arrays, names: Iterable[str]) -> Arrays:

@@ -88,6 +88,13 @@ def test_a_range_that_gives_nan_or_is_refused_is_left_out_even_if_it_is_the_firs
     assert persistor("generate", "--force").statuses == {"m": "unchanged"}
 
 
+def test_a_range_that_is_finite_only_by_chance_is_left_out(persistor):
+    save(tf.math.log, [(1, 1)])
+    manifest("name: m, model: m.pb, runs: 100")
+    assert persistor("generate").status == 0
+    assert column().min() > 0 and column().max() > 100
+
+
 def test_an_input_that_must_be_positive_does_not_hold_back_another(persistor):
     save(lambda x, v: x * tf.math.rsqrt(v), [(1, 8)], [(1, 8), "float32", "v"])
     manifest("name: m, model: m.pb")
