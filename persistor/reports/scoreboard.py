@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from persistor.errors import listed
 from persistor.reports.conditions import FailureGroup, grouped, untried
 from persistor.reports.matrix import Row, count_cell, runtime_table
-from persistor.reports.shared_failures import SharedFailure, shared_failures
+from persistor.reports.shared_failures import SharedFailure, other_ops_at_fault, shared_failures
 from persistor.reports.tables import SEE_VERBOSE, Cell, Span, Table, code
 from persistor.reports.wording import Outcome, outcome_of
 from persistor.results import Result
@@ -87,10 +87,13 @@ class ScoreboardFinding:
     total: int
     """The number of the op's cases within the runtime's claims."""
     groups: tuple[FailureGroup, ...]
+    caused_by: tuple[str, ...] = ()
+    """The ops at fault, if each of these cases fails at another op than the one that it tests."""
 
     @property
     def text(self) -> str:
-        return "; ".join(group.text for group in self.groups)
+        cause = f"caused by {listed(self.caused_by, _OPS_IN_A_ROW)}: " if self.caused_by else ""
+        return cause + "; ".join(group.text for group in self.groups)
 
 
 @dataclass(frozen=True)
@@ -234,8 +237,10 @@ def verdict(counts: Mapping[str, int]) -> str:
 
 def _findings(runtime: str, results: Iterable[tuple[Result, Label]]) -> Iterator[ScoreboardFinding]:
     ops: dict[str, dict[Outcome, dict[str, Label]]] = defaultdict(lambda: defaultdict(dict))
+    at_fault = {}
     for result, label in results:
         if not result.outside_claims:
+            at_fault[result.name] = other_ops_at_fault(result, label)
             ops[label.op][outcome_of(result)][result.name] = label
     for op, by_outcome in ops.items():
         cases = [(key, label) for key, own in by_outcome.items() for label in own.values()]
@@ -245,7 +250,11 @@ def _findings(runtime: str, results: Iterable[tuple[Result, Label]]) -> Iterator
             others = [label for key, label in cases if key != outcome and key not in early]
             unknown = [label for key, label in cases if key in early]
             groups = tuple(grouped(failing := by_outcome[outcome], others, unknown))
-            yield ScoreboardFinding(outcome, op, runtime, len(failing), len(cases), groups)
+            blamed = [at_fault[name] for name in failing]
+            caused_by = tuple(sorted(set[str]().union(*blamed))) if all(blamed) else ()
+            yield ScoreboardFinding(
+                outcome, op, runtime, len(failing), len(cases), groups, caused_by
+            )
 
 
 def totals_table(title: str, totals: Mapping[str, Counter[str]], words: Mapping[str, str]) -> Table:

@@ -2,7 +2,7 @@
 
 Terms:
 - A *symptom* is a failure's message without the names and numbers that vary from case to case.
-  Values that merely differ have no symptom.
+  Values that merely differ have no symptom, unless another op than the tested one is at fault.
 - A *condition* is a dtype, a family of dtypes, or a kind of edge case.
 - A condition *explains* an op if most of the op's cases that meet it fail, and few others do.
 
@@ -125,7 +125,15 @@ def _conditions(label: Label) -> frozenset[str]:
     return frozenset([label.dtype, *families, *(str(Trait(edge)) for edge in label.edges)])
 
 
+def other_ops_at_fault(result: Result, label: Label) -> frozenset[str]:
+    """Returns the op types at fault in a case with several ops, unless the tested op is one."""
+    ops = frozenset(op.op for op in result.faulty_ops if op.confirmed) - {"Placeholder"}
+    return frozenset() if label.op in ops else ops
+
+
 def _symptom(result: Result, label: Label) -> str:
+    if others := other_ops_at_fault(result, label):
+        return f"caused by {', '.join(sorted(others))}"
     wrong = next((tensor for tensor in result.tensors if not tensor.passed), None)
     if wrong and wrong.max_abs is not None:
         return ""

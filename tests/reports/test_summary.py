@@ -6,7 +6,7 @@ from persistor.reports.html import html_report
 from persistor.reports.markdown import markdown_report
 from persistor.reports.scoreboard import scoreboard
 from persistor.reports.summary import conformance, terminal_scoreboard, worst_results_text
-from persistor.results import Raised, Result, Status, TensorResult
+from persistor.results import Divergence, Raised, Result, Status, TensorResult
 from persistor.suite.labels import Label
 
 CASES = {"values": (), "long": ("long",), "empty": ("empty",), "scalar": ("scalar",)}
@@ -73,6 +73,14 @@ def test_failures_are_grouped_across_ops_by_dtype_edge_and_symptom():
         (6, "with an empty tensor", ""),
         (24, "", "no memory for ... bytes in ..."),
     }
+
+
+def test_failures_at_a_helper_op_are_grouped_and_name_that_op():
+    names = ["Once1/float32_long", "Once2/int32_scalar", "Once3/int64_values"]
+    blamed = {"tensors": (TensorResult("y", False, 1.0),), "faulty_ops": (Divergence("n", "Neg"),)}
+    board = scoreboard([Result(n, Status.FAILED, runtime="acme", **blamed) for n in names], LABELS)
+    assert [(one.count, one.symptom) for one in board.shared] == [(3, "caused by Neg")]
+    assert board.findings[0].text == "caused by Neg: float32_long"
 
 
 def test_unrelated_failures_are_not_grouped():
