@@ -2,7 +2,7 @@
 
 `growth` adds the `patterns` to a `builder`, `steps` draws each op's operands and attributes, and
 `evaluation` computes the op in NumPy to decide whether it stays. This module turns the finished
-graph into nodes, inputs and tolerances. Only `RandomGraph.graph` loads TensorFlow.
+graph into nodes, inputs and tolerances. TensorFlow is loaded only to write the GraphDef.
 """
 
 import math
@@ -12,11 +12,12 @@ import numpy as np
 
 from persistor.compare import Tolerance
 from persistor.errors import UsageError, listed
+from persistor.fixtures.fixture import FixtureData, Run
 from persistor.suite.random_graphs.builder import Builder, Dice
 from persistor.suite.random_graphs.evaluation import ROUNDING, Call, Input, Tensor
 from persistor.suite.random_graphs.growth import Grower
 from persistor.suite.random_graphs.steps import STEPS
-from persistor.suite.values import Values
+from persistor.suite.values import Values, const
 from persistor.suite.wiring import Node, Operand, WiredNode, Wiring
 from persistor.tensors import Arrays
 
@@ -24,6 +25,7 @@ OPS = frozenset(STEPS)
 DTYPES = ("float32", "float64", "float16", "int32", "int64", "bool")
 USUAL_DTYPES = ("float32", "int32", "bool")
 _TRIES = 30
+_READ_ONLY_SHAPES = ("Shape", "ZerosLike", "OnesLike")
 
 
 class RandomGraph:
@@ -33,11 +35,12 @@ class RandomGraph:
         self._builder, self._removed = builder, removed
         self._nodes: dict[Call, Node] = {}
         self._sources: dict[Tensor, Values] = {}
-        outputs = self._outputs()
+        self._settings: dict[str, Values] = {}
+        outputs = self._choose_outputs()
         self.wiring = Wiring([self._operand(tensor) for tensor in outputs], "int32")
         self._tensors = {values: tensor for tensor, values in self._sources.items()}
-        wires = zip(self.wiring.results, outputs, strict=True)
-        self.tolerances = {wire.name: _tolerance(tensor) for wire, tensor in wires}
+        self._outputs = dict(zip((wire.name for wire in self.wiring.results), outputs, strict=True))
+        self.tolerances = {name: _tolerance(tensor) for name, tensor in self._outputs.items()}
         """The tolerance of each output, by its name."""
         fed = [node for node in self.wiring.nodes if node.op == "Placeholder"]
         self.runs: tuple[Arrays, ...] = tuple(
@@ -54,6 +57,20 @@ class RandomGraph:
 
         return graph_def(self.wiring, self._array).SerializeToString(deterministic=True)
 
+    def fixture(self) -> FixtureData:
+        """Returns the graph with its runs. The outputs are NumPy's, and not yet TensorFlow's."""
+        first, *later = (
+            Run(inputs, {name: t.runs[run].astype(t.dtype) for name, t in self._outputs.items()})
+            for run, inputs in enumerate(self.runs)
+        )
+        return FixtureData(
+            first.inputs,
+            first.predictions,
+            graph=self.graph(),
+            tolerances=self.tolerances,
+            later_runs=later,
+        )
+
     def arrays(self) -> list[np.ndarray]:
         """Returns the values of all constants, and of the inputs of every run."""
         constants = [self._array(node) for node in self.wiring.nodes if node.op == "Const"]
@@ -62,25 +79,21 @@ class RandomGraph:
     def without(self, names: Collection[str]) -> "RandomGraph":
         """Returns this graph without the named nodes. Their operands become outputs."""
         calls = [call for call, node in self._nodes.items() if self.wiring.node(node).name in names]
-        return RandomGraph(self._builder, [*self._removed, *calls])
+        return RandomGraph(self._builder, {*self._removed, *calls})
 
-    def _outputs(self) -> list[Tensor]:
+    def _choose_outputs(self) -> list[Tensor]:
         """Returns the exported tensors, and enough others that every op's values are compared."""
         outputs: list[Tensor] = []
         read: set[Tensor] = set()
         for call in reversed(self._builder.calls):
             if call in self._removed:
                 continue
-            results = [result for result in call.results if result.is_live and result.is_data]
-            exported = [result for result in results if result in self._builder.exported]
-            # Converters must also handle an op of which only some outputs are used.
-            chosen = exported if read.intersection(call.results) else results[:3]
+            chosen = [result for result in call.results if result.is_live and result.is_data][:3]
+            # If one output of a Split is read, the others stay unused, which converters must handle.
+            if is_read := not read.isdisjoint(call.results):
+                chosen = [result for result in chosen if result in self._builder.exported]
             outputs += reversed(chosen)
-            if (chosen or read.intersection(call.results)) and call.op not in (
-                "Shape",
-                "ZerosLike",
-                "OnesLike",
-            ):
+            if (chosen or is_read) and call.op not in _READ_ONLY_SHAPES:
                 read.update(call.tensors)
         return outputs[::-1]
 
@@ -88,18 +101,12 @@ class RandomGraph:
         if isinstance(given, tuple):
             return tuple(map(self._operand, given))
         if not isinstance(given, Tensor):
-            return given
+            literal = const(given, "int32")
+            is_shared = self._builder.shares_settings
+            return self._settings.setdefault(repr(given), literal) if is_shared else literal
         if (call := given.call) is None or call in self._removed:
             if given not in self._sources:
-                unknown = tuple(axis for axis, size in enumerate(given.shape) if size is None)
-                is_fed = given.is_live and (
-                    given.is_data
-                    or not np.array_equal(given.runs[0], given.runs[-1])
-                    or call is None
-                )
-                self._sources[given] = Values(
-                    given.shapes[0], lambda *_: given.runs[0], (), given.dtype, is_fed, unknown
-                )
+                self._sources[given] = _source(given)
             return self._sources[given]
         if call not in self._nodes:
             self._nodes[call] = Node(call.op, *map(self._operand, call.operands), **call.attributes)
@@ -110,6 +117,16 @@ class RandomGraph:
         if tensor := self._tensors.get(node.values):
             return tensor.runs[run].astype(tensor.dtype, order="C")
         return node.values.array("", node.outputs[0].dtype)
+
+
+def _source(tensor: Tensor) -> Values:
+    """Returns a placeholder or a constant for `tensor`. A shape that never changes is a constant."""
+    first, last = tensor.runs[0], tensor.runs[-1]
+    is_fed = tensor.is_live and (
+        tensor.is_data or not tensor.call or not np.array_equal(first, last)
+    )
+    unknown = tuple(axis for axis, size in enumerate(tensor.shape) if size is None)
+    return Values(first.shape, lambda *_: first, (), tensor.dtype, is_fed, unknown)
 
 
 def random_graph(

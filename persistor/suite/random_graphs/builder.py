@@ -82,6 +82,8 @@ class Builder:
         """The tensors that are outputs of the graph even if another op reads them."""
         self._constants: dict[tuple[object, ...], Tensor] = {}
         self._usual_size = dice.pick((2, 3, 3, 4, 4, 5, 6))
+        self.shares_settings = dice.chance(0.5)
+        """Whether ops with equal axes, shapes or paddings read them from one constant."""
         self.run_count = 2 if dice.chance(0.35) else 1
         varying = dice.pick(((), (), (0,), (0,), (0,), (1,), (1, 2), (0, 1, 2)))
         self._growth = {axis: dice.pick((-1, 1, 2)) for axis in varying}
@@ -125,10 +127,10 @@ class Builder:
             raise Rejected
         key = self.dice.fraction()
         runs = (_sample(f"{key}/{run}", shape, dtype, sampler) for run, shape in enumerate(shapes))
-        return Tensor(tuple(runs), dtype, is_live=True)
+        return Tensor(list(runs), dtype, is_live=True)
 
     def exactly(self, values: object, dtype: str) -> Tensor:
-        return Tensor((_rounded(values, dtype),) * self.run_count, dtype, is_live=False)
+        return Tensor([np.asarray(values).astype(dtype)] * self.run_count, dtype, is_live=False)
 
     def constant(self, shape: Sequence[int], dtype: str, sampler: Sampler = nonzero) -> Tensor:
         """Returns a constant. The same draw of the dice gives the same tensor, to be shared."""
@@ -145,7 +147,7 @@ class Builder:
                 self._constants[key] = self.exactly(
                     _sample(str(draw), key[1], dtype, sampler), dtype
                 )
-            elif like[-1].shape == key[1] and draw > 0.05:
+            elif like[-1].shapes[0] == key[1] and draw > 0.05:
                 self._constants[key] = like[-1]
             else:  # A converter that merges equal constants must also compare their shapes.
                 self._constants[key] = self.exactly(like[-1].runs[0].reshape(shape), dtype)
@@ -216,14 +218,14 @@ class Builder:
     ) -> Input:
         """Returns an operand that equals `shapes[run]` in each run.
 
-        It is a constant, or is computed from the shape of `x`. With `may_infer`, one size may be -1.
+        It is a constant, or is computed from the shape of `x`. `may_infer` allows one -1.
         """
         wanted: list[Shape | None] = list(zip(*shapes, strict=True))
         varying = [axis for axis, sizes in enumerate(wanted) if len(set(sizes or ())) > 1]
         computed = set(varying)
         can_compute = all(op in self.ops for op in ("Shape", "StridedSlice", "Pack"))
         if wanted and self.dice.chance(0.15) and can_compute:
-            if list(x.shapes) == list(map(tuple, shapes)):
+            if x.shapes == list(map(tuple, shapes)):
                 return self.apply(Call("Shape", x))
             computed.add(0)
         if may_infer and wanted and self.dice.chance(0.85 if varying else 0.4):
@@ -249,12 +251,4 @@ class Builder:
 
 
 def _sample(key: str, shape: Shape, dtype: str, sampler: Sampler) -> np.ndarray:
-    return _widened((small if dtype == "bool" else sampler)(*shape).array(key, dtype))
-
-
-def _rounded(values: object, dtype: str) -> np.ndarray:
-    return _widened(np.asarray(values).astype(dtype))
-
-
-def _widened(values: np.ndarray) -> np.ndarray:
-    return values.astype({"f": np.float64, "i": np.int64, "b": np.bool_}[values.dtype.kind])
+    return (small if dtype == "bool" else sampler)(*shape).array(key, dtype)

@@ -14,7 +14,7 @@ from __future__ import annotations
 import functools
 import inspect
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -38,7 +38,7 @@ from persistor.suite.families import (
     unary,
 )
 from persistor.suite.random_graphs.kernels import KERNELS
-from persistor.suite.wiring import Attribute, signature
+from persistor.suite.wiring import Attribute, Attributes, signature
 
 _FAMILIES = (
     *(arithmetic, casts, convolutions, images, indexing, joining, logic, matrices),
@@ -51,53 +51,56 @@ ROUNDING = {"float16": 1e-3, "float32": 1e-6, "float64": 1e-12}
 _MOST_ERROR = {"float16": 0.0513, "float32": 0.00213, "float64": 0.00213}
 MOST_VALUES = 6000
 _MOST_AXES = 5
+# Integers stay small enough for a float16 to hold them exactly.
 _LARGEST_FLOAT, _LARGEST_INTEGER = 313.7, 2000
 _LEAST_DEVIATION, _LEAST_DEVIATION_OF_PEAK = 0.0213, 0.0713
 _NEARLY_ZERO = 0.00713
 _LEAST_DISTANCE_FROM_STEP = 1.13e-4
+_WIDEST = {"f": np.float64, "i": np.int64, "b": np.bool_}
 
-_PRODUCTS = frozenset(
-    {"MatMul", "BatchMatMul", "BatchMatMulV2", "Einsum", "Conv2D", "Conv3D"}
-    | {"Conv2DBackpropInput", "DepthwiseConv2dNative"}
+
+def _ops(names: str) -> frozenset[str]:
+    return frozenset(names.split())
+
+
+_DESCRIBING = _ops("Shape ZerosLike OnesLike Fill Range")
+_REARRANGING = _ops("Transpose Reshape ExpandDims Squeeze Identity ReverseV2")
+_SUMS = _ops("Add AddV2 AddN BiasAdd Sub")
+_PRODUCTS = _ops("MatMul BatchMatMul BatchMatMulV2 Einsum") | _ops(
+    "Conv2D Conv3D Conv2DBackpropInput DepthwiseConv2dNative"
 )
-_WITH_STEPS = frozenset(
-    {"Floor", "Ceil", "Round", "Rint", "Sign", "Greater", "GreaterEqual", "Less", "LessEqual"}
-)
+# These change equally whether an operand moves up or down.
+_LINEAR = _ops("Mul Mean Sum Cumsum AvgPool ResizeBilinear FusedBatchNorm FusedBatchNormV3")
+_WITH_STEPS = _ops("Floor Ceil Round Rint Sign Greater GreaterEqual Less LessEqual")
 # Moving all inputs of these ops the same way does not show how much they can amplify an error.
 _GAINS = {"Softmax": 1.0, "LogSoftmax": 2.0, "LRN": 2.0}
-_DESCRIBING = frozenset({"Shape", "ZerosLike", "OnesLike", "Fill", "Range"})
 
 
-class Rejected(Exception):  # noqa: N818
+class Rejected(Exception):
     """The op does not fit its operands, or would make a poor test. The caller draws another."""
 
 
-@dataclass(eq=False)
 class Tensor:
-    runs: tuple[np.ndarray, ...]
-    dtype: str
-    is_live: bool
-    """Whether the tensor depends on an input of the graph."""
-    error: float = 0.0
-    call: Call | None = None
-    """The op that computes the tensor. None for a placeholder or a constant."""
-    is_data: bool = True
-    """False for a tensor such as a shape, which is too plain to be an output of the graph."""
-
-    def __post_init__(self) -> None:
-        self.shapes = tuple(values.shape for values in self.runs)
-        self.rank, self.is_float = self.runs[0].ndim, self.dtype in ROUNDING
-
-    @functools.cached_property
-    def shape(self) -> tuple[int | None, ...]:
+    def __init__(
+        self, runs: Sequence[np.ndarray], dtype: str, *, is_live: bool, call: Call | None = None
+    ) -> None:
+        self.runs = [values.astype(_WIDEST[values.dtype.kind], copy=False) for values in runs]
+        self.dtype, self.is_float, self.rank = dtype, dtype in ROUNDING, runs[0].ndim
+        self.shapes = [values.shape for values in runs]
+        sizes = zip(self.shapes[0], self.shapes[-1], strict=True)
+        self.shape = [first if first == last else None for first, last in sizes]
         """The size of each axis, or None where the size differs between runs."""
-        return tuple(
-            a if a == b else None for a, b in zip(self.shapes[0], self.shapes[-1], strict=True)
-        )
+        self.is_live = is_live
+        """Whether the tensor depends on an input of the graph."""
+        self.is_data = True
+        """False for a tensor such as a shape, which is too plain to be an output of the graph."""
+        self.call = call
+        """The op that computes the tensor. None for a placeholder or a constant."""
+        self.error = 0.0
 
     @functools.cached_property
     def peak(self) -> float:
-        return max(float(np.abs(values).max()) for values in self.runs)
+        return max([float(np.abs(values).max()) for values in self.runs])
 
     def size(self, axis: int) -> int:
         """Returns the size of `axis`. Raises Rejected if that size differs between runs."""
@@ -109,8 +112,7 @@ class Tensor:
         return min(shape[axis] for shape in self.shapes)
 
 
-Literal = int | Sequence[int] | list[list[int]]
-Input = Tensor | Literal | tuple["Tensor | int", ...]
+Input = Tensor | int | list[int] | list[list[int]] | tuple[Tensor | int, ...]
 """An input of a Call. A number or a list is an int32 constant, and a tuple is a list of tensors."""
 
 
@@ -119,144 +121,122 @@ class Call:
 
     def __init__(self, op: str, /, *operands: Input, **attributes: Attribute) -> None:
         self.op, self.operands, self.attributes = op, operands, attributes
-        self.tensors = [item for item in _flat(operands) if isinstance(item, Tensor)]
+        groups = [given if isinstance(given, tuple) else (given,) for given in operands]
+        self.tensors = [item for group in groups for item in group if isinstance(item, Tensor)]
         self.results: list[Tensor] = []
 
+    def compute(self, run: int, changed: Mapping[Tensor, np.ndarray]) -> list[np.ndarray]:
+        """Runs the op's reference. `changed` gives other values to some of its operands."""
 
-def _flat(operands: Sequence[Input]) -> Iterator[Input]:
-    for operand in operands:
-        yield from operand if isinstance(operand, tuple) else [operand]
+        def values(operand: Input) -> np.ndarray | list[object]:
+            if isinstance(operand, Tensor):
+                return changed.get(operand, operand.runs[run])
+            return list(map(values, operand)) if isinstance(operand, tuple) else np.array(operand)
+
+        op = _known(self.op)
+        attributes = {name: self.attributes.get(name, usual) for name, usual in op.defaults.items()}
+        found = op.reference(*map(values, self.operands), **attributes)
+        is_list = isinstance(found, tuple) and self.op != "Shape"
+        return list(map(np.asarray, found if is_list else [found]))  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)
-class _Op:
+class _KnownOp:
     reference: Reference
-    parameters: tuple[str, ...]
+    defaults: Attributes
+    """The attributes that `reference` takes, with their default values."""
     accuracy: Accuracy
 
 
 @functools.cache
-def _op(name: str) -> _Op:
+def _known(op: str) -> _KnownOp:
     """Returns what the catalogue knows about an op."""
-    found = next(d for family in _FAMILIES for d in family.OPS if d.first and name in d.ops)
-    reference = KERNELS.get(name) or found.reference
-    assert reference is not None, f"{name} has no reference"
+    found = next(d for family in _FAMILIES for d in family.OPS if d.first and op in d.ops)
+    reference, registered = KERNELS.get(op) or found.reference, signature(op)
+    assert reference is not None, f"{op} has no reference"
     named = inspect.signature(reference).parameters if inspect.isfunction(reference) else ()
-    return _Op(
-        reference, tuple(n for n in named if n in signature(name).attributes), found.accuracy
-    )
+    defaults = {
+        name: registered.defaults.get(name) for name in registered.attributes if name in named
+    }
+    return _KnownOp(reference, defaults, found.accuracy)
 
 
 def evaluate(call: Call, run_count: int) -> list[Tensor]:
-    """Returns the outputs of `call`, or raises Rejected. Call it under `np.errstate("raise")`."""
-    sources = call.tensors
-    is_data = call.op not in _DESCRIBING and any(t.is_data for t in sources)
-    is_data |= call.op == "Cast" and sources[0].runs[0].size > 1 and sources[0].rank > 1
+    """Returns the outputs of `call`, or raises Rejected. NumPy must be set to raise on errors."""
+    is_live = any(tensor.is_live for tensor in call.tensors)
+    is_data = call.op not in _DESCRIBING and any(tensor.is_data for tensor in call.tensors)
     try:
-        runs = [_compute(call, run) for run in range(run_count)]
-        is_live = any(tensor.is_live for tensor in sources)
+        runs = [call.compute(run, {}) for run in range(run_count)]
+        if any(v.ndim > _MOST_AXES or not 0 < v.size <= MOST_VALUES for run in runs for v in run):
+            raise Rejected
         results = [
-            Tensor(values, _dtype(call, values[0]), is_live, call=call, is_data=is_data)
+            Tensor(values, _dtype(call, values[0].dtype.kind), is_live=is_live, call=call)
             for values in zip(*runs, strict=True)
         ]
-        if any(
-            t.rank > _MOST_AXES or not 0 < v.size <= MOST_VALUES for t in results for v in t.runs
-        ):
-            raise Rejected
-        deviations = [_deviation(result) if is_data else math.inf for result in results]
         error = _error(call, results[0])
     except (ValueError, IndexError, FloatingPointError, ZeroDivisionError) as reason:
         raise Rejected from reason
-    for result, deviation in zip(results, deviations, strict=True):
-        if result.is_float:
-            result.error = error
-            if not error <= _MOST_ERROR[result.dtype] * deviation:
-                raise Rejected
+    for result in results:
+        result.is_data, result.error = is_data, error * result.is_float
+        if is_data and call.op not in _REARRANGING:
+            _check_varied(result)
     return results
 
 
-def _compute(
-    call: Call, run: int, changed: dict[Tensor, np.ndarray] | None = None
-) -> list[np.ndarray]:
-    """Runs the op's reference. `changed` gives other values to some of its operands."""
-
-    def values(operand: Input) -> np.ndarray | list[object]:
-        if isinstance(operand, Tensor):
-            return changed[operand] if changed and operand in changed else operand.runs[run]
-        return list(map(values, operand)) if isinstance(operand, tuple) else np.array(operand)
-
-    op, defaults = _op(call.op), signature(call.op).defaults
-    attributes = {
-        n: call.attributes[n] if n in call.attributes else defaults[n] for n in op.parameters
-    }
-    found = op.reference(*map(values, call.operands), **attributes)
-    has_several = isinstance(found, tuple) and call.op != "Shape"
-    arrays = map(np.asarray, found if has_several else [found])  # type: ignore[arg-type]
-    return [array.astype(_WIDEST[array.dtype.kind], copy=False) for array in arrays]
-
-
-_WIDEST = {"f": np.float64, "i": np.int64, "b": np.bool_}
-
-
-def _dtype(call: Call, values: np.ndarray) -> str:
-    if values.dtype == bool:
-        return "bool"
+def _dtype(call: Call, kind: str) -> str:
+    """Returns the dtype of an output whose NumPy values are of this `kind`."""
     if given := call.attributes.get("DstT") or call.attributes.get("output_type"):
         return str(given)
-    is_float = values.dtype.kind == "f"
-    fitting = (t.dtype for t in call.tensors if t.is_float == is_float and t.dtype != "bool")
-    return (
-        "int32"
-        if call.op == "Shape" or (call.op == "TopKV2" and not is_float)
-        else next(fitting, "int32")
-    )
+    if kind == "b":
+        return "bool"
+    operands = () if call.op in ("Shape", "TopKV2") and kind == "i" else call.tensors
+    return next((tensor.dtype for tensor in operands if tensor.dtype[0] == kind), "int32")
 
 
-def _deviation(tensor: Tensor) -> float:
-    """Returns the standard deviation of a tensor. Raises Rejected if it is too large or too plain."""
+def _check_varied(tensor: Tensor) -> None:
+    """Raises Rejected if the values are large, nearly constant, mostly 0, or close to their error."""
     if not tensor.peak <= (_LARGEST_FLOAT if tensor.is_float else _LARGEST_INTEGER):
         raise Rejected
-    least = math.inf
+    least = max(_LEAST_DEVIATION, _LEAST_DEVIATION_OF_PEAK * tensor.peak)
+    if tensor.is_float:
+        least = max(least, tensor.error / _MOST_ERROR[tensor.dtype])
     for values in tensor.runs:
-        flat = values.ravel()
-        if tensor.is_float and np.count_nonzero(np.abs(flat) > _NEARLY_ZERO) < flat.size // 7:
+        flat, count = values.astype(float, copy=False).ravel(), values.size
+        if count == 1:
+            is_plain = tensor.is_float and abs(flat[0]) < least
+        else:
+            is_plain = flat.dot(flat) / count - (flat.sum() / count) ** 2 < least**2
+        if is_plain or np.count_nonzero(np.abs(flat) > _NEARLY_ZERO) < count // 7:
             raise Rejected
-        centred = (
-            flat - flat.sum() / flat.size if flat.size > 1 else flat + (not tensor.is_float) / 2
-        )
-        least = min(least, math.sqrt(centred @ centred / flat.size))
-    if least < max(_LEAST_DEVIATION, _LEAST_DEVIATION_OF_PEAK * tensor.peak):
-        raise Rejected
-    return least
 
 
 def _error(call: Call, result: Tensor) -> float:
-    """Returns the error of the op's float outputs. Raises Rejected if it is near a tie or a step."""
-    op, accuracy = call.op, _op(call.op).accuracy
-    floats = list(dict.fromkeys(tensor for tensor in call.tensors if tensor.is_float))
-    inherited = max((tensor.error for tensor in floats), default=0.0)
-    margin = 2 * inherited + _LEAST_DISTANCE_FROM_STEP
+    """Returns the error of the op's float outputs. Raises Rejected near a tie or a step."""
+    op, accuracy = call.op, _known(call.op).accuracy
+    floats = [tensor for tensor in call.tensors if tensor.is_float]
+    inherited = max([tensor.error for tensor in floats], default=0.0)
+    margin = 4 * inherited + _LEAST_DISTANCE_FROM_STEP
     if op in ("ArgMax", "ArgMin", "TopKV2"):
         _check_no_ties(call, margin)
     elif op in _WITH_STEPS or (op == "Cast" and not result.is_float):
-        if any(_change(call, result, tensor, 2 * margin) for tensor in floats[:1]):
+        if floats and _change(call, result, floats[0], margin):
             raise Rejected
         return 0.0
-    if not result.is_float or op in _DESCRIBING:
-        return inherited if op == "Fill" else 0.0
-    unit = ROUNDING[result.dtype]
-    if op == "Cast":
-        return inherited + unit * result.peak * bool(floats)
-    if not accuracy.units:
+    if not (result.is_float and floats) or op in _DESCRIBING:
+        return 0.0
+    if not accuracy.units and op != "Cast":
         return inherited
+    unit = ROUNDING[result.dtype]
+    if op in _SUMS or op == "Cast":
+        return sum(tensor.error + unit * tensor.peak for tensor in floats)
     rounding = unit * accuracy.units * (result.peak + min(accuracy.scale, 1))
     if op in _PRODUCTS:
-        return rounding + _product_error(call, result, unit)
+        return rounding + _product_error(call, result, floats)
     if op in _GAINS:
         return rounding + _GAINS[op] * (inherited + unit * floats[0].peak)
     # Rounding the operands once more covers a sum in another order, and ill conditioning. A single
     # constant is left alone, since a power of a negative number needs a whole exponent.
-    moved = (t for t in floats if t.error or t.is_live or t.runs[0].size > 1)
+    moved = [t for t in dict.fromkeys(floats) if t.error or t.is_live or t.runs[0].size > 1]
     return rounding + sum(_change(call, result, t, t.error + unit * t.peak / 2) for t in moved)
 
 
@@ -265,8 +245,8 @@ def _change(call: Call, result: Tensor, operand: Tensor, step: float) -> float:
     largest = 0.0
     for run, (before, after) in enumerate(zip(operand.runs, result.runs, strict=True)):
         shift = np.where(before < -step / 7, -step, step) if call.op == "Prod" else step
-        for moved in (before + shift, before - shift):
-            other = _compute(call, run, {operand: np.asarray(moved)})[0]
+        for direction in (1,) if call.op in _LINEAR else (1, -1):
+            other = call.compute(run, {operand: np.asarray(before + direction * shift)})[0]
             change = float(np.abs(np.subtract(other, after, dtype=float)).max())
             if not change < math.inf:
                 raise Rejected
@@ -274,13 +254,12 @@ def _change(call: Call, result: Tensor, operand: Tensor, step: float) -> float:
     return largest
 
 
-def _product_error(call: Call, result: Tensor, unit: float) -> float:
+def _product_error(call: Call, result: Tensor, factors: Sequence[Tensor]) -> float:
     """Returns the error of a sum of products, whose terms' errors partly cancel each other."""
-    factors = [tensor for tensor in call.tensors if tensor.is_float]
-    squares = _compute(call, 0, {tensor: tensor.runs[0] ** 2 for tensor in factors})[0]
-    scale = max(math.sqrt(squares.max()), result.peak / 2)
-    typical = (math.sqrt(np.vdot(t.runs[0], t.runs[0]) / t.runs[0].size) for t in factors)
-    return scale * sum(unit + t.error / size for t, size in zip(factors, typical, strict=True))
+    squares = {tensor: tensor.runs[0] ** 2 for tensor in factors}
+    scale = max(math.sqrt(call.compute(0, squares)[0].max()), result.peak / 2)
+    shares = (tensor.error / math.sqrt(squares[tensor].mean()) for tensor in factors)
+    return scale * (2 * ROUNDING[result.dtype] + sum(shares))
 
 
 def _check_no_ties(call: Call, margin: float) -> None:
@@ -289,5 +268,5 @@ def _check_no_ties(call: Call, margin: float) -> None:
     axis, places = (-1, setting) if call.op == "TopKV2" else (setting, 1)
     for values in x.runs:
         ranked = np.sort((values if call.op == "ArgMin" else -values).swapaxes(axis, -1))
-        if (np.diff(ranked[..., : places + 1]) < 2 * margin).any():
+        if (np.diff(ranked[..., : places + 1]) < margin).any():
             raise Rejected

@@ -28,7 +28,7 @@ _COMMUTATIVE = ("Add", "AddV2", "Mul", "Maximum", "Minimum")
 _NUMBERS = {"slope": (0.1, 0.2, 0.3, 0.3, 1.5, 2, -0.5), "epsilon": (1e-5, 1e-3, 0.01, 0.1, 0.5)}
 _CONSTANTS = ("c", "channel", "positive", "scalar", *_NUMBERS)
 _RANKS = {1: 1, 2: 3, 3: 3, 4: 6, 5: 1}
-_TRIES_FOR_AN_OP, _TRIES_FOR_A_GRAPH = 4, 60
+_TRIES_FOR_AN_OP, _TRIES_FOR_A_TWIN, _TRIES_FOR_A_GRAPH = 4, 24, 60
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,14 +63,15 @@ def _parse(text: str) -> _Pattern:
     is_specific = any(
         isinstance(call, ast.BinOp) or _name(call) in ("Maximum", "Minimum") for call in calls
     )
-    parts = (*calls, *leaves) if is_specific else ()
+    numbers = [leaf for leaf in leaves if isinstance(leaf, ast.Constant)]
+    parts = (*calls, *leaves, *numbers, *numbers, *numbers) if is_specific else ()
     return _Pattern(tree, parts, tuple(map(_name, ops)), tuple(map(_name, first)))
 
 
 @functools.cache
 def _members(group: str, ops: frozenset[str]) -> list[str]:
     """Returns those of `ops` that the name of a group or an op stands for."""
-    members = [op for op in GROUPS.get(group, group).split() if op in ops]
+    members = [op for op in GROUPS.get(group, [group]) if op in ops]
     return members or (sorted(ops) if group == "any" else [])
 
 
@@ -102,7 +103,7 @@ def _inputs_for(
 
 
 def _suits(pattern: _Pattern, ops: frozenset[str], dtype: str, rank: int) -> bool:
-    """Returns whether `x` may have this dtype and rank. An op that needs an image decides the rank."""
+    """Returns whether `x` may have this dtype and rank."""
     reshapes = {"ExpandDims", "Reshape"} & {*pattern.first}
     images = [g for g in pattern.groups if all(STEPS[op].ranks == [4] for op in _members(g, ops))]
     if images and rank != (3 if "ExpandDims" in reshapes else 4):
@@ -143,7 +144,7 @@ class Grower:
                     self._share(dice.pick(graph.calls[start:-1]).results[0])
 
     def _start(self, pattern: _Pattern) -> Tensor:
-        """Returns the tensor `x` for a pattern: the newest tensor, an earlier one or a new input."""
+        """Returns the `x` for a pattern: the newest tensor, an earlier one or a new input."""
         graph, dice = self._graph, self._dice
         kinds = _inputs_for(pattern, self._ops, graph.dtypes)
         usable = [t for t in graph.live if (t.rank, t.dtype) in kinds and t.runs[0].size > 3]
@@ -241,12 +242,14 @@ class Grower:
         first = _call_of(earlier)
         recipe, op = self._recipes[first], op or first.op
         given = given or recipe.given
-        for _ in range(4 * _TRIES_FOR_AN_OP if changes and recipe.dice else 0):
+        for left in reversed(range(_TRIES_FOR_A_TWIN if changes and recipe.dice else 0)):
             script = list(recipe.dice)
             script[self._dice.below(len(script))] = self._dice.fraction()
             with contextlib.suppress(Rejected):
                 call = self._draw(op, given, recipe.attributes, script)
-                if _count_differences(first, call, given) == 1:
+                # Converters that merge equal ops overlook an attribute more often than an operand.
+                is_wanted = call.attributes != first.attributes or not call.attributes or left < 8
+                if is_wanted and _count_differences(first, call, given) == 1:
                     return self._graph.apply(call)
         return self._graph.apply(self._draw(op, given, recipe.attributes, recipe.dice))
 
@@ -269,7 +272,7 @@ class Grower:
 
     def _channels(self, beside: Tensor) -> Sequence[int | None]:
         """Returns the size of the last axis. A reduced tensor counts as having that of `x`."""
-        return (self._names["x"] if beside.shape[-1:] == (1,) else beside).shape[-1:]
+        return (self._names["x"] if beside.shape[-1:] == [1] else beside).shape[-1:]
 
     def _number(self, number: float, beside: Tensor, is_changed: bool) -> Tensor:
         if not is_changed:
@@ -295,9 +298,7 @@ def _call_of(tensor: Tensor) -> Call:
 
 
 def _group_of(op: str) -> str:
-    return next(
-        (group for group, ops in GROUPS.items() if op in ops.split() and group != "any"), op
-    )
+    return next((group for group, ops in GROUPS.items() if op in ops and group != "any"), op)
 
 
 def _count_differences(one: Call, other: Call, given: Sequence[Tensor]) -> int:

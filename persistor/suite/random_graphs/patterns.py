@@ -2,29 +2,34 @@
 
 - `Relu(x)` is that op, and `activation(x)` is any op of that group in `GROUPS`. The op's step draws
   its missing operands and its attributes. A keyword sets an attribute.
-- `x` is a tensor of the graph, and `y` and `z` are other tensors of its shape.
-- `c` is a constant that broadcasts with the operand beside it, `channel` is a constant vector for
-  its last axis, and `positive` is a positive `c`. `scalar`, `slope` and `epsilon` are single numbers.
-  `table` is a constant with a shape of its own. A digit after a name gives a second such constant.
+- `x` is a tensor of the graph, `y` and `z` are other tensors of its shape, and `table` is a
+  constant of its shape.
+- `c` is a constant that broadcasts with the operand beside it, `positive` is a positive `c`, and
+  `channel` is a vector for the last axis. `scalar`, `slope` and `epsilon` are single numbers.
+  A `2` after a name gives a second such constant.
 - `again(t, u)` applies the op of `t`, with the same weights and attributes, to `u`.
 - `twin(t)` applies the op of `t` to the same operands, with one attribute or setting changed.
 - `sibling(t)` is another output of the op of `t`.
 """
 
-GROUPS = {
+# Each group lists similar ops or earlier groups, repeated by how often they should be drawn. A near
+# miss replaces an op with another from the first group that has it.
+_GROUPS = {
     "add": "AddV2 AddV2 AddV2 Add",
     "affine": "AddV2 Add Sub Sub Mul Mul Mul RealDiv",
     "extreme": "Maximum Minimum",
-    "arithmetic": "AddV2 AddV2 Add Sub Sub Sub Mul Mul Mul RealDiv Maximum Minimum SquaredDifference",
+    "arithmetic": "affine AddV2 Sub extreme SquaredDifference",
     "compare": "Greater Greater GreaterEqual Less LessEqual",
     "equality": "Equal NotEqual",
     "logic": "LogicalAnd LogicalOr",
     "divide": "FloorDiv FloorMod",
     "select": "Select Select SelectV2",
     "clamp": "Relu Relu Relu Relu6 Relu6 LeakyRelu ClipByValue",
+    "squash": "Sigmoid Tanh Erf",
     "activation": "Relu Relu Relu Relu6 Relu6 LeakyRelu LeakyRelu Elu Sigmoid Sigmoid Tanh",
-    "root": "Sqrt Sqrt Rsqrt Rsqrt Log Reciprocal Pow",
+    "root": "Sqrt Sqrt Rsqrt Rsqrt Log Reciprocal",
     "function": "Neg Neg Abs Abs Square Exp Sin Cos Softplus Tanh Sigmoid Relu Identity",
+    "bounded": "Acos Asin Atanh Log1p Tan",
     "rounding": "Floor Ceil Round Sign",
     "softmax": "Softmax Softmax LogSoftmax",
     "reduce": "Sum Sum Mean Mean Mean Max Max Min Prod",
@@ -33,9 +38,9 @@ GROUPS = {
     "pad": "Pad Pad Pad Pad PadV2 PadV2 MirrorPad",
     "pool": "MaxPool AvgPool",
     "resize": "ResizeBilinear ResizeNearestNeighbor",
-    "conv": "Conv2D Conv2D Conv2D Conv2D DepthwiseConv2dNative DepthwiseConv2dNative Conv2DBackpropInput",
+    "conv": "Conv2D " * 5 + "DepthwiseConv2dNative DepthwiseConv2dNative Conv2DBackpropInput",
     "batch_matmul": "BatchMatMulV2 BatchMatMulV2 BatchMatMul",
-    "matmul": "MatMul MatMul MatMul BatchMatMulV2 BatchMatMulV2 BatchMatMul",
+    "matmul": "MatMul MatMul MatMul batch_matmul",
     "norm": "FusedBatchNormV3 FusedBatchNormV3 FusedBatchNorm",
     "reshape": "Reshape Reshape Reshape ExpandDims Squeeze",
     "cut": "Slice Slice StridedSlice StridedSlice StridedSlice GatherV2",
@@ -44,19 +49,26 @@ GROUPS = {
     "repeat": "Tile Tile BroadcastTo",
     "blocks": "DepthToSpace SpaceToDepth SpaceToBatchND BatchToSpaceND",
     "filled": "ZerosLike OnesLike Fill Fill",
-    "bounded": "Acos Asin Atanh Log1p Tan",
-}
-"""Similar ops, each repeated by how often it should be drawn. A near miss uses the first group."""
-
-for _name, _parts in {
-    "layer": "conv conv matmul matmul",
+    "layer": "conv conv conv matmul",
     "window": "conv pool pool pool pool",
-    "move": "Transpose Transpose Transpose Transpose Transpose ReverseV2 reshape cut split join pad repeat",
-    "along_axis": "reduce softmax index cut split join join pad repeat reshape ReverseV2 Cumsum TopKV2 BiasAdd",
-    "any": "arithmetic activation function move along_axis layer pool norm resize blocks rounding Cast Pow AddN",
-}.items():
-    GROUPS[_name] = " ".join(GROUPS.get(part, part) for part in _parts.split())
+    "move": "Transpose " * 5 + "ReverseV2 reshape cut split join pad repeat",
+    "along_axis": "reduce reduce softmax index index cut split split join join pad repeat reshape "
+    "ReverseV2 Cumsum TopKV2 BiasAdd",
+    "with_attributes": "window matmul norm resize resize reduce Cumsum Cumsum MirrorPad LRN Pack",
+    "any": "arithmetic activation function move along_axis layer pool norm resize blocks rounding "
+    "Cast Pow AddN",
+}
 
+
+def _ops_of(name: str) -> list[str]:
+    parts = _GROUPS.get(name)
+    return [op for part in parts.split() for op in _ops_of(part)] if parts else [name]
+
+
+GROUPS = {name: _ops_of(name) for name in _GROUPS}
+
+_CENTRED = "(d := x - (m := Mean(x, keep_dims=True)))"
+_VARIANCE = "again(m := Mean(x, keep_dims=True), SquaredDifference(x, m))"
 # Each pattern follows the number that says how often it is drawn.
 PATTERNS = (
     # Any one or two ops. Each op is also drawn alone, now and then.
@@ -93,7 +105,7 @@ PATTERNS = (
     (2, "Squeeze(any(ExpandDims(x)))"),
     (1, "Squeeze(ExpandDims(x))"),
     (1, "ExpandDims(Squeeze(reduce(x, keep_dims=True)))"),
-    (1, "Squeeze(Transpose(reduce(x, keep_dims=True)))"),
+    (2, "Transpose(Squeeze(Transpose(reduce(x, keep_dims=True))))"),
     (2, "reshape(reduce(x))"),
     (2, "Reshape(any(Reshape(x)))"),
     (3, "cut(cut(x))"),
@@ -132,8 +144,10 @@ PATTERNS = (
     (1, "pool(pool(x))"),
     (2, "pool(affine(x, c))"),
     (1, "affine(pool(activation(x)), c)"),
-    (2, "scalar * matmul(x) + scalar2 * c"),
+    (3, "scalar * MatMul(x) + scalar2 * c"),
     (2, "affine(matmul(x))"),
+    (4, "affine(MatMul(x), c)"),
+    (2, "affine(activation(BiasAdd(MatMul(x))), c)"),
     (3, "matmul(Transpose(x))"),
     (2, "matmul(x, Transpose(y))"),
     (2, "Transpose(matmul(x))"),
@@ -153,7 +167,9 @@ PATTERNS = (
     (2, "arithmetic(t := layer(x), activation(t))"),
     (2, "activation(layer(x)), activation(layer(x))"),
     (2, "window(t := pad(x)), any(t)"),
-    (9, "(t := any(x)), twin(t)"),
+    (4, "(t := any(x)), twin(t)"),
+    (12, "(t := with_attributes(x)), twin(t)"),
+    (3, "Transpose(t := along_axis(Transpose(x))), again(t, y)"),
     (4, "arithmetic(t := along_axis(x), twin(t))"),
     (1, "(t := LeakyRelu(x)) - twin(t)"),
     (3, "any(t := any(x)), any(again(t, x))"),
@@ -188,6 +204,7 @@ PATTERNS = (
     (1, "c / root(Square(x) + positive)"),
     (1, "root(Square(x))"),
     (1, "Pow(Pow(x))"),
+    (1, "root(Pow(x))"),
     (1, "Log(Exp(x) + 1)"),
     (1, "Log(Softmax(x))"),
     (1, "bounded(Tanh(x) * 0.9)"),
@@ -198,15 +215,9 @@ PATTERNS = (
     (2, "arithmetic(x, filled(x))"),
     (1, "arithmetic(x, Cast(Range(x)))"),
     # Layers that are written out by hand, which converters turn back into one op.
-    (
-        5,
-        "(d := x - (m := Mean(x, keep_dims=True))) * Rsqrt(again(m, Square(d)) + epsilon) * channel + channel2",
-    ),
-    (2, "(d := x - (m := Mean(x, keep_dims=True))) / Sqrt(again(m, d * d) + epsilon)"),
-    (
-        4,
-        "x * (s := Rsqrt(again(m := Mean(x, keep_dims=True), SquaredDifference(x, m)) + epsilon) * channel) + (channel2 - m * s)",
-    ),
+    (5, f"{_CENTRED} * Rsqrt(again(m, Square(d)) + epsilon) * channel + channel2"),
+    (2, f"{_CENTRED} / Sqrt(again(m, d * d) + epsilon)"),
+    (4, f"x * (s := Rsqrt({_VARIANCE} + epsilon) * channel) + (channel2 - m * s)"),
     (2, "x * Rsqrt(Mean(Square(x), keep_dims=True) + epsilon)"),
     (3, "x * Rsqrt(Maximum(Sum(Square(x), keep_dims=True), epsilon))"),
     (1, "x / Sqrt(Sum(x * x, keep_dims=True))"),
