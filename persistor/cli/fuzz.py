@@ -16,7 +16,7 @@ from persistor.jobs.replay import resolve_runtimes
 from persistor.reports.wording import result_text
 from persistor.reports.writing import check_report_paths, follow, write_reports
 from persistor.results import Result, ResultKey
-from persistor.runtimes.registry import TENSORFLOW
+from persistor.runtimes.model_files import TENSORFLOW
 from persistor.runtimes.spec import RuntimeSpec
 from persistor.suite.random_graphs import OPS, USUAL_DTYPES
 
@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--overwrite", action="store_true", help="replace folders that `fuzz` did not write")
     add(
         "--runtime", action="append", metavar="R",
-        help="run the graphs on this runtime, and write a reduced fixture for each distinct failure",
+        help="run the graphs on this runtime, and write only a reduced fixture for each failure",
     )  # fmt: skip
     add("--seconds", type=options.seconds, help="with --runtime, stop after this time")
     options.add_fetch_option(parser)

@@ -19,12 +19,12 @@ from typing import TYPE_CHECKING
 
 from persistor.atomic import recover
 from persistor.divergence.causes import FailureKind, RunFailure, RuntimeDoesNotStart
-from persistor.errors import ModelError, UsageError, did_you_mean, listed
+from persistor.errors import FixtureError, ModelError, UsageError, did_you_mean, listed
 from persistor.fixtures.fixture import FixtureData, Run
 from persistor.fixtures.record import Provenance, current_environment
 from persistor.fixtures.store import Store
 from persistor.jobs.options import JobOptions
-from persistor.jobs.replay import journal_files, resumable_task
+from persistor.jobs.replay_tasks import journal_files, resumable_task
 from persistor.reports.wording import explanation
 from persistor.results import Raised, Result, ResultKey, Results, Status
 from persistor.runtimes.protocol import StartError
@@ -101,23 +101,28 @@ def choose_series(
 
 
 def write_graphs(series: GraphSeries, count: int, store: Store, options: JobOptions) -> Results:
+    """Computes the fixtures in workers, and meanwhile stores them from this process."""
+
+    def put(name: str, value: tuple[FixtureData, Provenance] | Result) -> list[Result]:
+        if isinstance(value, Result):
+            return [value]
+        try:
+            store.put(name, *value)
+        except FixtureError as error:
+            return [ResultKey(name).error(error)]
+        return [Result(name, Status.CREATED)]
+
+    def task(number: int) -> Step:
+        name, batch = series.name(number), str(number // _GRAPHS_IN_A_BATCH)
+        work, then = partial(_compute, series, number), partial(put, name)
+        return Task(ResultKey(name), work, group=batch, is_quick=True, then=then)
+
     recover(store.root)
-    tasks = (
-        Task(
-            ResultKey(series.name(number)),
-            partial(_write_graph, series, number, store),
-            group=str(number // _GRAPHS_IN_A_BATCH),
-            is_quick=True,
-        )
-        for number in range(count)
-    )
-    return run_tasks(tasks, options.execution)
+    return run_tasks(map(task, range(count)), options.execution)
 
 
-def _write_graph(series: GraphSeries, number: int, store: Store) -> Result:
-    fixture = _with_tensorflows_outputs(series.graph(number).fixture())
-    store.put(series.name(number), fixture, series.provenance(number))
-    return Result(series.name(number), Status.CREATED)
+def _compute(series: GraphSeries, number: int) -> tuple[FixtureData, Provenance]:
+    return _with_tensorflows_outputs(series.graph(number).fixture()), series.provenance(number)
 
 
 def _with_tensorflows_outputs(fixture: FixtureData) -> FixtureData:
@@ -306,7 +311,9 @@ class Fuzzing:
         """Runs the ops of each suspect alone, and reduces the graph unless some of them fail."""
         if not (isinstance(found, _Judged) and found.suspects):
             then = partial(self._after_reducing, attempt, failure)
-            yield resumable_task(attempt.key, attempt.reduce, next(self._journals), then)
+            yield resumable_task(
+                attempt.key, attempt.reduce, next(self._journals), then, after_timeout=True
+            )
             return
         first, *others = found.suspects
 

@@ -89,7 +89,7 @@ class RandomGraph:
             if call in self._removed:
                 continue
             chosen = [result for result in call.results if result.is_live and result.is_data][:3]
-            # If one output of a Split is read, the others stay unused, which converters must handle.
+            # If one output of a Split is read, the others stay unused, as in real models.
             if is_read := not read.isdisjoint(call.results):
                 chosen = [result for result in chosen if result in self._builder.exported]
             outputs += reversed(chosen)
@@ -120,7 +120,7 @@ class RandomGraph:
 
 
 def _source(tensor: Tensor) -> Values:
-    """Returns a placeholder or a constant for `tensor`. A shape that never changes is a constant."""
+    """Returns a placeholder or a constant for `tensor`. A fixed shape is a constant."""
     first, last = tensor.runs[0], tensor.runs[-1]
     is_fed = tensor.is_live and (
         tensor.is_data or not tensor.call or not np.array_equal(first, last)

@@ -93,6 +93,8 @@ class Builder:
         if call.op not in self.ops or len(self.calls) == MOST_OPS:
             raise Rejected
         call.results = evaluate(call, self.run_count)
+        if any(result.is_data and result.dtype not in self.dtypes for result in call.results):
+            raise Rejected
         self.calls.append(call)
         self.live += [result for result in call.results if result.is_live and result.is_data]
         return self.dice.pick(call.results) if call.op != "TopKV2" else call.results[0]

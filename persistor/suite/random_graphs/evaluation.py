@@ -194,7 +194,7 @@ def _dtype(call: Call, kind: str) -> str:
 
 
 def _check_varied(tensor: Tensor) -> None:
-    """Raises Rejected if the values are large, nearly constant, mostly 0, or close to their error."""
+    """Raises Rejected if the values are large, nearly constant, mostly 0 or too inexact."""
     if not tensor.peak <= (_LARGEST_FLOAT if tensor.is_float else _LARGEST_INTEGER):
         raise Rejected
     least = max(_LEAST_DEVIATION, _LEAST_DEVIATION_OF_PEAK * tensor.peak)

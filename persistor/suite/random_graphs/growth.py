@@ -84,7 +84,7 @@ def _fitting(group: str, ops: frozenset[str], dtype: str, rank: int) -> list[str
 def _patterns(ops: frozenset[str]) -> tuple[list[_Pattern], list[float]]:
     """Returns the patterns that can be made of `ops`, with the running total of their weights."""
     parsed = [(weight, _parse(text)) for weight, text in PATTERNS]
-    parsed += [(0.25, _parse(f"{op}(x)")) for op in sorted(ops)]
+    parsed += [(32 / len(ops), _parse(f"{op}(x)")) for op in sorted(ops)]
     usable = [(w, p) for w, p in parsed if all(_members(group, ops) for group in p.groups)]
     return [pattern for _, pattern in usable], list(itertools.accumulate(w for w, _ in usable))
 

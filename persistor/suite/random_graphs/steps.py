@@ -160,8 +160,6 @@ def _index_of_extreme(graph: Builder, op: str, x: Tensor) -> Call:
 
 @_step("TopKV2")
 def _top_k(graph: Builder, op: str, x: Tensor) -> Call:
-    if "int32" not in graph.dtypes:
-        raise Rejected
     return Call(op, x, 1 + graph.dice.below(min(x.least_size(-1), 4)))
 
 
@@ -330,7 +328,9 @@ def _range(graph: Builder, op: str, x: Tensor) -> Call:
 @_step("ReverseV2", kinds="fi")
 def _reverse(graph: Builder, op: str, x: Tensor) -> Call:
     first, *others = graph.dice.shuffled(range(x.rank))
-    return Call(op, x, graph.dice.pick(([first], [first - x.rank], [first, *others[:1]])))
+    return Call(
+        op, x, graph.dice.pick(([first], [first], [first], [first - x.rank], [first, *others[:1]]))
+    )
 
 
 def _indices(graph: Builder, shape: Shape, limit: int) -> Tensor:
@@ -451,13 +451,10 @@ def _convolution(graph: Builder, op: str, x: Tensor) -> Call:
         _spatial(graph, x, (1, 1, 1, 2)),
     )
     dilations = _spatial(graph, x, (1, 1, 1, 1, 1, 1, 2, 3) if op == "Conv2D" else (1,))
-    filters = dice.pick((channels, graph.size()))
+    # There are no grouped convolutions, since Grappler fuses them into an op that cannot run.
+    filters, terms = dice.pick((channels, graph.size())), math.prod(kernel) * channels
     if op == "DepthwiseConv2dNative":
         strides, filters, terms = strides[:1] * 2, dice.pick((1, 1, 2)), math.prod(kernel)
-    else:
-        if dice.chance(0.05) and op == "Conv2D" and channels % 2 == filters % 2 == 0:
-            channels //= 2
-        terms = math.prod(kernel) * channels
     return Call(
         op,
         x,
