@@ -8,21 +8,22 @@ from pathlib import Path
 from tqdm import tqdm
 
 from persistor.cli import options
-from persistor.errors import UsageError, listed
+from persistor.errors import PersistorError, UsageError, listed
 from persistor.fixtures.record import FUZZ
 from persistor.fixtures.store import output_store
-from persistor.jobs.fuzz import Fuzzing, choose_series, write_graphs
+from persistor.jobs.fuzz import choose_series, write_graphs
+from persistor.jobs.fuzz_runtime import Fuzzing
 from persistor.jobs.replay import resolve_runtimes
 from persistor.reports.wording import result_text
 from persistor.reports.writing import check_report_paths, follow, write_reports
-from persistor.results import Result, ResultKey
+from persistor.results import Result, ResultKey, Status, Unfinished
 from persistor.runtimes.model_files import TENSORFLOW
 from persistor.runtimes.spec import RuntimeSpec
 from persistor.suite.random_graphs import OPS, USUAL_DTYPES
 
-_USUAL_COUNT, _MOST_GRAPHS = 1000, 1_000_000
+_USUAL_COUNT, _MOST_GRAPHS = 1000, 100_000
 # Converters take under a second for a random graph, and a Java runtime about ten to start.
-_USUAL_TIMEOUT = 60.0
+_USUAL_TIMEOUT = 30.0
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -59,29 +60,28 @@ def run(arguments: argparse.Namespace) -> int:
         results = follow(write_graphs(series, len(keys), store, job_options), keys, reports)
         return options.exit_status(results, arguments)
     execution = replace(job_options.execution, timeout=arguments.timeout or _USUAL_TIMEOUT)
-    job = Fuzzing(series, runtime, store, replace(job_options, execution=execution))
-    return options.exit_status(_follow_fuzzing(job, count, arguments), arguments)
-
-
-def _follow_fuzzing(job: Fuzzing, count: int | None, arguments: argparse.Namespace) -> list[Result]:
-    """Shows each finding at once, and reports on the run even if it is interrupted."""
-    check_report_paths(reports := options.report_options(arguments))
+    reports = options.report_options(arguments)
+    check_report_paths(reports)
     results: list[Result] = []
-    try:
-        with (
-            tqdm(total=count, unit=" graphs", leave=False, disable=None) as progress,
-            contextlib.closing(job.run(count, arguments.seconds, progress.update)) as findings,
-        ):
-            for finding in findings:
-                results.append(finding)
-                progress.write(result_text(finding), reports.terminal)
-                progress.set_postfix(findings=len(results))
-                reports.terminal.flush()
-    finally:
-        results.append(job.summary())
-        print(result_text(results[-1]), file=reports.terminal)
-        write_reports(results, reports)
-    return results
+    with tqdm(total=count, unit=" graphs", leave=False, disable=None) as progress:
+        job = Fuzzing(
+            series, runtime, store, replace(job_options, execution=execution), progress.update
+        )
+        try:
+            with contextlib.closing(job.run(count, arguments.seconds)) as findings:
+                for finding in findings:
+                    results.append(finding)
+                    progress.set_postfix(findings=len(results))
+                    progress.write(result_text(finding), reports.terminal)
+                    reports.terminal.flush()
+        except (KeyboardInterrupt, PersistorError):
+            # The reports of a stopped run must not look like those of a clean one.
+            write_reports([*results, job.summary().key.result(Status.ERROR, Unfinished())], reports)
+            raise
+    results.append(job.summary())
+    print(result_text(results[-1]), file=reports.terminal)
+    write_reports(results, reports)
+    return options.exit_status(results, arguments)
 
 
 def _words(lists: Sequence[str] | None) -> list[str]:

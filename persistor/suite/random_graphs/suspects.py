@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 _DEPTH = 3
 _SOURCES = ("Const", "Placeholder")
+# A reduction puts this op where any op would do, so only the facts that any op has are kept.
+_STAND_IN, _ANY = "Abs", ("is computed", "is shared")
 # Importers treat these ops like their older versions, so a bug in one is a bug in the other.
 _ALIASES = {"AddV2": "Add", "BatchMatMulV2": "BatchMatMul", "FusedBatchNormV3": "FusedBatchNorm"}
 
@@ -34,7 +36,7 @@ Outline = tuple[tuple[str, ...], ...]
 
 def structure_of(facts: Facts) -> Facts:
     """Returns the facts that say which ops there are, and how they are connected."""
-    return frozenset(fact for fact in facts if fact.subject in ("op", "also read by"))
+    return frozenset(fact for fact in facts if fact.subject in ("op", "also read by", *_ANY))
 
 
 @dataclass
@@ -71,8 +73,14 @@ class GraphFacts:
         self._known: dict[str, dict[Fact, str]] = {}
 
     def of_last_op(self) -> Facts:
-        """Returns the facts of the op that has the most ops before and beside it."""
-        return max(map(frozenset, map(self._of, self.ops)), key=lambda f: len(structure_of(f)))
+        """Returns the facts of the op in a reduced graph that has the most ops around it."""
+        real = [node for node in self.ops if node.op != _STAND_IN] or self.ops
+        names = {node.name for node in real}
+        found = (
+            frozenset(f for f, name in self._of(node).items() if name in names or f.subject in _ANY)
+            for node in real
+        )
+        return max(found, key=lambda facts: len(structure_of(facts)))
 
     def shared_by(self, op: str) -> Facts:
         """Returns the facts that all ops of this type share, without regard to their neighbours."""
@@ -119,7 +127,9 @@ class GraphFacts:
             for other in self.graph.data_consumers(source.name) if depth else ():
                 if other.name != node.name:
                     yield Fact(further, "also read by", other.op), other.name
+                    yield Fact(further, "is shared"), other.name
             if depth and source.op not in _SOURCES:
                 own += [Fact(further, "is an output")] * (edge in self.fixture.predictions)
+                yield Fact(further, "is computed"), source.name
                 yield from self._facts(source, further, depth - 1)
         yield from ((fact, node.name) for fact in own)
