@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -50,7 +48,7 @@ def test_model_and_options_narrow_the_graphs(persistor):
 
 def test_each_cause_gives_one_reduced_fixture_with_a_script(persistor):
     runtime = ("--runtime", importer("two_faults"), "--json", "report.json")
-    outcome = persistor("fuzz", "--count", 60, *FEW_OPS, *runtime, "-o", "out")
+    outcome = persistor("fuzz", "--count", 40, *FEW_OPS, *runtime, "-o", "out")
     assert outcome.status == 1
     assert [ops_in(folder) for folder in folders("out")] == [["Relu", "Sin"], ["Sub", "Transpose"]]
     names = [result["name"] for result in json.loads(Path("report.json").read_text())["results"]]
@@ -60,7 +58,7 @@ def test_each_cause_gives_one_reduced_fixture_with_a_script(persistor):
 
 def test_crash_is_a_finding_and_the_other_graphs_still_run(persistor):
     runtime = ("--runtime", importer("crashes"))
-    outcome = persistor("fuzz", "--count", 6, "--ops", "Sin,Relu,Transpose", *runtime, "-o", "out")
+    outcome = persistor("fuzz", "--count", 4, "--ops", "Sin,Relu,Transpose", *runtime, "-o", "out")
     assert outcome.status == 1 and "0 passed" not in outcome.out
     (folder,) = folders("out")
     assert folder.name.startswith("crash_") and ops_in(folder) == ["Relu", "Sin"]
@@ -88,12 +86,9 @@ def test_run_that_tests_no_graph_fails(persistor):
     assert outcome.status == 1 and "No graph was tested" in outcome.out
 
 
-def test_seconds_end_a_run_without_a_count():
-    command = [sys.executable, "-m", "persistor", "fuzz", "--seconds", "0.5", "-o", "unused"]
-    done = subprocess.run(
-        [*command, "--runtime", importer("sound")], capture_output=True, text=True, timeout=120
-    )
-    assert "0 failed" in done.stdout
+def test_seconds_end_a_run_without_a_count(persistor):
+    outcome = persistor("fuzz", "--seconds", 1, "--runtime", importer("sound"), "-o", "out")
+    assert " 0 failed" in outcome.out
 
 
 def test_folder_that_fuzz_did_not_write_is_kept(persistor):

@@ -66,7 +66,7 @@ def test_outputs_have_only_the_chosen_dtypes(dtypes):
 
 def test_seed_gives_the_same_graphs_on_every_machine(graphs):
     # The op suite stores some of these graphs, so a released seed must never change.
-    assert digest(graphs) == "DIGEST"
+    assert digest(graphs) == "0662dc60f3de4193"
 
 
 def test_last_bits_of_the_values_decide_nothing(graphs, monkeypatch):
