@@ -13,6 +13,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -42,12 +43,14 @@ class Subject:
 
     def inputs(self) -> list[np.ndarray]:
         random = np.random.default_rng(0)
-        return [
-            (draw(self.shape) * factor).astype(np.float32)
-            for _ in range(self.goldens)
-            for factors in ((1, 1), (255, 32))
-            for draw, factor in zip((random.random, random.standard_normal), factors, strict=True)
-        ]
+        drawn = []
+        for _ in range(self.goldens):
+            for top, deviation in ((1, 1), (255, 32)):
+                drawn += [
+                    random.uniform(0, top, self.shape),
+                    random.normal(0, deviation, self.shape),
+                ]
+        return [values.astype(np.float32) for values in drawn]
 
 
 _SUBJECTS = {
@@ -89,9 +92,9 @@ def _graph(subject: Subject) -> Any:
     """Returns the GraphDef from the subject's input to its outputs."""
     import tensorflow as tf
     import tf_keras
-    from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
-    from tensorflow.python.tools.strip_unused_lib import strip_unused
 
+    freezing = import_module("tensorflow.python.framework.convert_to_constants")
+    strip_unused = import_module("tensorflow.python.tools.strip_unused_lib").strip_unused
     path = Path(os.environ["PERSISTOR_TEST_DATA"], subject.file)
     if path.suffix == ".pb":
         graph = tf.compat.v1.GraphDef.FromString(path.read_bytes())
@@ -99,7 +102,7 @@ def _graph(subject: Subject) -> Any:
         model = tf_keras.models.load_model(path, compile=False)
         traced = tf.function(lambda x: model(x, training=False), autograph=False)
         function = traced.get_concrete_function(tf.TensorSpec(subject.shape, name="x"))
-        graph = convert_variables_to_constants_v2(function).graph.as_graph_def()
+        graph = freezing.convert_variables_to_constants_v2(function).graph.as_graph_def()
     graph = strip_unused(graph, [subject.input], list(subject.outputs), tf.float32.as_datatype_enum)
     fed = next(node for node in graph.node if node.name == subject.input)
     fed.attr["shape"].shape.CopyFrom(tf.TensorShape(subject.shape).as_proto())

@@ -96,7 +96,7 @@ class OutputRuns:
             # If samples hardly differ, a column that cancels is small in all of them. It still
             # varies as much as the large columns do, which a column in a smaller unit does not.
             ranges, counts = high / 2 + low / 2, counts.sum(axis=0)
-            counts = np.where(ranges >= ranges.max() / _LIKE_RANGE, np.minimum(counts, 1), counts)
+            counts[ranges >= ranges.max() / _LIKE_RANGE] = 1
             sizes = _unit_sizes(np.maximum(high, low), counts)
             if np.ptp(sizes, axis=1).any():
                 by_axis[axis] = sizes

@@ -158,6 +158,7 @@ class SnrMeter:
         for start in range(0, 0 if is_small else len(pair[0]), step):
             self._measure(*(side[start : start + step] for side in pair))
 
+    @np.errstate(over="ignore")
     def measure(self) -> Snr:
         self._flush()
         tables = _joined(self._tables) if self._tables else {None: np.zeros((_SAMPLES + 1, 1, 1))}

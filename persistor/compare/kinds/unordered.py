@@ -156,12 +156,12 @@ def _closest_order(tables: Sequence[_RowTable], samples: int, rows: int) -> np.n
             f"{_MOST_ROWS_UNDER_SNR:,}. Add an `atol` to the output's tolerance."
         )
     order = np.arange(samples * rows)
-    for part in order.reshape(samples, rows):
+    for part in order.reshape(samples, rows) if rows > 1 else ():
         costs = np.zeros((rows, rows))
         for table in tables:
             columns = zip(table.golden[part].T, table.actual[part].T, table.allowed.T, strict=True)
             for golden, actual, allowed in columns:
-                spread = np.nanstd(widen(golden)) if golden.dtype != STRING else 0.0
+                spread = np.nan_to_num(widen(golden)).std() if golden.dtype != STRING else 0.0
                 errors = absolute_error(*np.broadcast_arrays(golden[:, np.newaxis], actual))
                 # Each column counts in its own unit. One that must be equal outweighs the others.
                 unit = spread if spread > 0 and allowed.any() else 1e-3
