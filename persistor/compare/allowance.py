@@ -91,7 +91,7 @@ def _default_allowance(golden: np.ndarray, context: RunContext) -> Allowance:
     smallest = _STEPS * float(limits.smallest_subnormal)
     smallest += min(float(limits.tiny), float(np.finfo(np.float32).tiny))
     share = _SHARE_OF_SIZE * min(
-        1 + context.has_state * context.run / _RUNS_PER_GROWTH, _MOST_GROWTH
+        1 + context.runs.has_state * context.run / _RUNS_PER_GROWTH, _MOST_GROWTH
     )
     rtol, logits, logit_error = max(DEFAULT_RTOL, steps), context.logits, None
     if logits is not None and logits.size and is_float(logits.dtype):

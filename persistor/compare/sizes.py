@@ -64,8 +64,8 @@ class Size:
 class OutputRuns:
     """One output's golden in each run or case. It is measured only when a value differs."""
 
-    def __init__(self, goldens: Sequence[np.ndarray]) -> None:
-        self.goldens = goldens
+    def __init__(self, goldens: Sequence[np.ndarray], has_state: bool = False) -> None:
+        self.goldens, self.has_state = goldens, has_state
 
     def size(self, run: int) -> Size:
         golden, by_run, by_axis = self.goldens[run], *self._sizes
@@ -101,7 +101,16 @@ class OutputRuns:
             if np.ptp(sizes, axis=1).any():
                 by_axis[axis] = sizes
         runs = np.array([columns[None] for columns in measured])
-        return _unit_sizes(runs[:, :2].max(axis=1, initial=0.0), runs[:, 2]), by_axis
+        return self._run_sizes(runs[:, :2].max(axis=1, initial=0.0), runs[:, 2]), by_axis
+
+    @np.errstate(all="ignore")
+    def _run_sizes(self, largest: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """Runs on growing ranges of inputs form one unit, so each is also held to its own size."""
+        # State carries the terms of the earlier runs.
+        own = np.maximum.accumulate(largest) if self.has_state else largest
+        most = own * np.maximum(2, (_ODDS * len(own)) ** (1 / counts))
+        most = np.where(counts > 0, np.maximum(most, np.minimum(own * _HEADROOM, 1)), np.inf)
+        return np.asarray(np.minimum(_unit_sizes(largest, counts), most))
 
 
 def largest_magnitude(values: np.ndarray) -> float:
@@ -175,7 +184,6 @@ class RunContext:
     """The tensor that feeds the softmax, sigmoid or tanh at the output's end, if there is one."""
     batch: int = 0
     """The size of the first axis that all inputs share, or 0."""
-    has_state: bool = False
 
     def is_about(self, golden: np.ndarray) -> bool:
         """Returns False for another tensor that inherited this output's tolerance."""
@@ -204,7 +212,8 @@ class GoldenRuns:
         if name not in self._outputs:
             having = [number for number, other in enumerate(self._goldens) if name in other]
             places = {number: place for place, number in enumerate(having)}
-            self._outputs[name] = OutputRuns([self._goldens[n][name] for n in having]), places
+            goldens = [self._goldens[number][name] for number in having]
+            self._outputs[name] = OutputRuns(goldens, self._has_state), places
         runs, places = self._outputs[name]
         logits = golden.get(self._behind.get(name, ""))
-        return RunContext(runs, places[run], logits, self._batch, self._has_state)
+        return RunContext(runs, places[run], logits, self._batch)

@@ -71,8 +71,9 @@ def test_a_single_value_near_zero_is_judged_by_the_other_runs():
 
 
 def test_a_run_on_large_inputs_does_not_excuse_a_run_on_small_ones():
-    goldens = [{"y": Y[:1]}, {"y": Y[1:2] * 1e4}]
-    assert runs_pass(goldens, [g["y"] + np.float32(0.02) for g in goldens]) == [False, True]
+    goldens = [{"y": Y[:2] * 3**power} for power in range(8)]
+    found = runs_pass(goldens, [g["y"] + np.float32(0.005) for g in goldens])
+    assert (found[0], found[-1]) == (False, True)
 
 
 def test_state_widens_only_the_later_runs():

@@ -164,7 +164,7 @@ def _closest_order(tables: Sequence[_RowTable], samples: int, rows: int) -> np.n
                 spread = np.nan_to_num(widen(golden)).std() if golden.dtype != STRING else 0.0
                 errors = absolute_error(*np.broadcast_arrays(golden[:, np.newaxis], actual))
                 # Each column counts in its own unit. One that must be equal outweighs the others.
-                unit = spread if spread > 0 and allowed.any() else 1e-3
+                unit = spread if 0 < spread < np.inf and allowed.any() else 1e-3
                 costs += np.minimum(errors / unit, 1e6) ** 2
         part[:] = part[linear_sum_assignment(costs)[1]]
     return order
