@@ -70,8 +70,11 @@ def load_replayable(
         else:
             graph = read_graph(stored.graph_file)[0]
         roles = tuple(Role) if intermediates else (Role.INPUT, Role.PREDICTION)
+        # The default tolerance of a softmax or sigmoid depends on the size of its logits.
+        logits = stored.record.provenance.logits.values() if stored.record else ()
+        wanted = (t for t in stored.tensors() if t.role in roles or t.names[0] in logits)
         # The graph lacks a tensor behind a saturating end if only a sample of it was stored.
-        tensors = (t for t in stored.tensors(roles) if t.names[0] not in behind or _find(t, graph))
+        tensors = (t for t in wanted if t.names[0] not in behind or _find(t, graph))
         arrays, through_double = _read(tensors, graph, early)
         fixture, damage = stored.with_values(arrays), stored.damage()
     if not fixture.predictions:
