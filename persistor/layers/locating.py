@@ -18,7 +18,7 @@ from persistor.layers.causes import LayerComparison, Symptom, SymptomKind
 from persistor.layers.pairing import find_pairs
 from persistor.layers.pairs import Errors, Pair, Recomputed, Sample, squared_error, total
 from persistor.layers.source import SourceModel, source_graph
-from persistor.layers.symptoms import diagnose, layer_tensors
+from persistor.layers.symptoms import RELU6_TOP, diagnose, hidden_weights_fault, layer_tensors
 from persistor.layers.target import TargetModel, mean_square
 from persistor.manifest.spec import FixtureSpec
 from persistor.results import Layer, Raised
@@ -36,9 +36,9 @@ _MOST_PAIRING_SAMPLES, _MOST_PAIRING_VALUES = 8, 2**20
 _CLIPPING_ERROR, _CLIPPED_SAMPLES = 0.03, 1 / 3
 # Values that use less than this share of their range have lost about 4 of their bits.
 _LEAST_USED = 1 / 12
-# If most layers use less than this share, the calibration data had a much wider range. That can
-# be told only from several samples.
-_LEAST_USED_BY_MOST, _FEWEST_FOR_MOST = 0.27, 8
+# If the input uses less than the first share of its range, and most layers less than the second,
+# then the calibration data had a much wider range. That can be told only from several samples.
+_LEAST_USED_BY_INPUT, _LEAST_USED_BY_MOST, _FEWEST_FOR_MOST = 0.3, 0.5, 8
 # The part of a range that is unused does no harm while the rounding error stays below this.
 _HARMLESS_ROUNDING = 0.005
 
@@ -103,6 +103,12 @@ class _Meter:
         """The share of the quantised range that the values span. Every range includes zero."""
         low, high = self.limits
         return (max(self.high, 0) - min(self.low, 0)) / ((high - low) or math.inf)
+
+    @property
+    def is_cut_at_six(self) -> bool:
+        """Whether the file's range is that of a ReLU6, which the source's values exceed."""
+        low, high = self.limits
+        return low == 0 and math.isclose(high, RELU6_TOP, rel_tol=1e-5) and self.high > 1.01 * high
 
     @property
     def is_clipped(self) -> bool:
@@ -188,10 +194,7 @@ class _Comparison:
 
     def _judge(self, meters: Sequence[_Meter], probes: Sequence[Sample]) -> tuple[Layer, ...]:
         calibrated = [meter for meter in meters if self._has_own_range(meter.pair)]
-        least_used = _LEAST_USED
-        can_tell = len(calibrated) > 2 and len(calibrated[0].added) >= _FEWEST_FOR_MOST
-        if can_tell and statistics.median(m.used for m in calibrated) < _LEAST_USED_BY_MOST:
-            least_used = _LEAST_USED_BY_MOST
+        least_used = _least_used(calibrated)
         rows: dict[Pair, Layer] = {}
         for meter in meters:
             pair, errors = meter.pair, total(meter.added)
@@ -200,11 +203,16 @@ class _Comparison:
             symptom, blamed, rounding = None, None, errors.rounding
             if not errors.is_explained:
                 symptom, blamed = diagnose(pair, self._source, self._target, probes)
+            elif meter.is_cut_at_six:
+                blamed = self._source.origin(pair.source)
+                symptom = SymptomKind.OTHER_ACTIVATION.of(self._source.op(blamed))
             elif meter.is_clipped:
                 symptom = SymptomKind.CLIPPED.of(meter.clipped / meter.size, *facts)
             elif meter in calibrated and 0 < meter.used < least_used and is_coarse:
                 symptom = SymptomKind.RANGE_UNUSED.of(meter.used, *facts)
                 rounding *= meter.used**2
+            else:
+                symptom = hidden_weights_fault(pair, self._source, self._target)
             node = blamed or self._main_tensor(pair)
             rows[pair] = Layer(
                 source_node(node),
@@ -246,6 +254,15 @@ class _Comparison:
             if found := [name for name in steps if is_main(self._source.op(name))]:
                 return found[0]
         return steps[0]
+
+
+def _least_used(calibrated: Sequence[_Meter]) -> float:
+    """Returns the share of its range below which a tensor of this file is at fault."""
+    if len(calibrated) < 3 or len(calibrated[0].added) < _FEWEST_FOR_MOST:
+        return _LEAST_USED
+    used = [meter.used for meter in calibrated]
+    is_too_wide = used[0] < _LEAST_USED_BY_INPUT and statistics.median(used) < _LEAST_USED_BY_MOST
+    return _LEAST_USED_BY_INPUT if is_too_wide else _LEAST_USED
 
 
 def _stale_scales(pair: Pair) -> Iterator[tuple[Pair, Symptom]]:

@@ -76,7 +76,8 @@ class _Search:
     ) -> None:
         self._source, self._target, self._samples = source, target, samples
         self._places = {name: place for place, name in enumerate(target.tensors)}
-        self._names = [n for n in target.tensors if all(n in s.file.arrays for s in samples)]
+        real = (name for name, tensor in target.tensors.items() if not tensor.is_unscaled)
+        self._names = dict.fromkeys(n for n in real if all(n in s.file.arrays for s in samples))
         self._outputs = {n: s for n, s in outputs.items() if n in self._names and self._fit(n, s)}
         self._pairs: list[Pair] = []
         self._partners: dict[str, Pair] = {}
@@ -160,7 +161,7 @@ class _Search:
                 is_copy = is_copy and origin(self._outputs[name]) != origin(match.pair.source)
             errors.append(match.errors.relative(match.errors.within_range) if match else math.inf)
             errors[-1] = math.inf if is_copy else errors[-1]
-            products += op_kinds.is_product(self._target.tensors[name].op)
+            products += self._ends_product(name)
             if match:
                 partners[name] = match.pair
             # An activation would match at many places. A product matches at only one.
@@ -171,16 +172,23 @@ class _Search:
                 break
         return errors
 
+    def _ends_product(self, name: str) -> bool:
+        """Returns whether `name` is the real-valued result of a convolution or matrix product."""
+        tensors = self._target.tensors
+        is_rescaled = any(tensors[parent].is_unscaled for parent in tensors[name].parents)
+        return is_rescaled or op_kinds.is_product(tensors[name].op)
+
     def _followers(self, name: str) -> list[str]:
         """Returns the first few tensors of the file that are computed from `name`, in order."""
         found: list[str] = []
         pending, seen = [(self._places[name], name)], {name}
         while pending and len(found) <= _MOST_FOLLOWERS:
-            found.append(heapq.heappop(pending)[1])
-            for child in set(self._target.children[found[-1]]) - seen:
+            nearest = heapq.heappop(pending)[1]
+            found += [nearest] if nearest in self._names else []
+            for child in set(self._target.children[nearest]) - seen:
                 seen.add(child)
                 heapq.heappush(pending, (self._places[child], child))
-        return [follower for follower in found[1:] if follower in self._names]
+        return found[1:]
 
     def _skipped_ops(self, name: str) -> Iterator[Pair]:
         """Yields trial pairs that move an input of `name` past ops that the file may lack."""

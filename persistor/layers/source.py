@@ -11,6 +11,7 @@ import numpy as np
 from persistor.errors import PersistorError
 from persistor.execution.intermediates import loop_nodes
 from persistor.execution.session import GraphRunner
+from persistor.execution.subgraphs import Subgraph, run_on_tensorflow
 from persistor.fixtures.stored import graph_file
 from persistor.goldens.opening import open_spec, output_names
 from persistor.goldens.sources import SourceFinder
@@ -28,6 +29,8 @@ from persistor.manifest.spec import FixtureSpec
 from persistor.tensors import Arrays, TensorSpec, is_float, plain_name, split_name
 
 Shapes = Mapping[str, tuple[int, ...]]
+
+_OPS_WITH_KERNEL = ("Conv2D", "Conv3D", "DepthwiseConv2dNative", "MatMul", "BatchMatMulV2")
 
 
 @contextlib.contextmanager
@@ -137,6 +140,16 @@ class SourceModel:
         runner.reset()
         feeds = {placeholder: known[name] for name, placeholder in placeholders.items()}
         return runner.run(feeds, [tensor])[tensor]
+
+    def kernel(self, tensor: str) -> np.ndarray | None:
+        """Returns the weights of the convolution or matrix product `tensor`, if it has any."""
+        node = self.graph.producer(tensor)
+        if node.op not in _OPS_WITH_KERNEL or len(self.parents[tensor]) != 1:
+            return None
+        name = plain_name(node.input[1])
+        if not self.dtypes.keys().isdisjoint(self.graph.upstream([name])):
+            return None
+        return run_on_tensorflow(Subgraph(self.graph.prune([name]), {}, [name]))[name]
 
     def run(self, inputs: Arrays, tensors: Iterable[str]) -> tuple[Arrays, Shapes]:
         """Runs the whole model. Returns the values of `tensors`, and the shapes of all tensors."""

@@ -5,20 +5,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from persistor.layers import op_kinds
+from persistor.layers import kernels, op_kinds
 from persistor.layers.causes import Symptom, SymptomKind
 from persistor.layers.pairs import MOST_EXCESS, Pair, Recomputed, Sample
 from persistor.layers.source import SourceModel
 from persistor.layers.target import TargetModel, mean_square
-from persistor.runtimes.file_graph import Weights
 
 # An explanation must account for all but this share of the squared error, or leave only rounding.
 _MOST_UNEXPLAINED = 0.03
 # With fewer values than these, a curve or a line for each channel would fit by chance.
 _FEWEST_FOR_CURVE, _FEWEST_FOR_LINE = 64, 5
-# Weights of up to 5 bits count as too coarse, if there are enough of them to tell.
-_MOST_COARSE_LEVELS, _FEWEST_WEIGHTS = 33, 64
-_RELU6_TOP = 6.0
+RELU6_TOP = 6.0
 
 
 @dataclass(frozen=True)
@@ -97,7 +94,7 @@ def _clipping(values: _Values) -> Symptom | None:
     actual, expected = values.actual, values.expected
     low, high = float(actual.min()), float(actual.max())
     is_outside = (expected < low) | (expected > high)
-    is_activation = np.isclose(high, _RELU6_TOP, rtol=0.02) or not (expected > high).any()
+    is_activation = np.isclose(high, RELU6_TOP, rtol=0.02) or not (expected > high).any()
     remainder = actual - np.clip(expected, low, high)
     if is_activation or low == high or not values.is_explained_by(remainder, actual - expected):
         return None
@@ -160,19 +157,19 @@ def _by_ops(pair: Pair, source_ops: Sequence[str], target: TargetModel) -> Sympt
     weights = [tensor.weights[0] for tensor in tensors if tensor.weights]
     if not weights:
         return SymptomKind.OTHER_VALUES.of()
-    levels = _levels_used(max(weights, key=lambda found: found.values.size))
-    return SymptomKind.FEW_BITS.of(levels) if levels else SymptomKind.OTHER_WEIGHTS.of()
+    return kernels.weights_symptom(max(weights, key=lambda found: found.values.size))
 
 
-def _levels_used(weights: Weights) -> int | None:
-    """Returns the number of different values in `weights`, or in each channel, if it is small."""
-    values = np.atleast_2d(weights.values)
-    if weights.scale is not None and weights.scale.ndim in (0, values.ndim):
-        values = np.rint(values / np.where(weights.scale, weights.scale, 1))
-    groupings = (values.reshape(1, -1), values.reshape(len(values), -1))
-    for groups in (*groupings, values.reshape(-1, values.shape[-1]).T):
-        count = int((np.diff(np.sort(groups), axis=1) != 0).sum(axis=1).max()) + 1
-        is_telling = groups.shape[1] >= max(_FEWEST_WEIGHTS, 4 * count)
-        if is_telling and 1 < count <= _MOST_COARSE_LEVELS:
-            return count
-    return None
+def hidden_weights_fault(pair: Pair, source: SourceModel, target: TargetModel) -> Symptom | None:
+    """Finds wrong weights in a quantised layer whose result is within rounding of the source's."""
+    steps = [name for name in layer_tensors(pair, source) if "Pad" not in source.op(name)]
+    products = [t for name in pair.chain if op_kinds.is_product((t := target.tensors[name]).op)]
+    # Any op before the product, or a second product, may have been folded into the weights.
+    is_plain = [op_kinds.is_product(source.op(name)) for name in steps].count(True) == 1
+    if not is_plain or len(products) != 1 or not products[0].weights:
+        return None
+    weights = products[0].weights[0]
+    if weights.scale is None or (kernel := source.kernel(steps[0])) is None:
+        return None
+    is_wrong = kernels.differs(weights, kernel, float(target.weight_variance(weights).mean()))
+    return kernels.weights_symptom(weights) if is_wrong else None

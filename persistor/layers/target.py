@@ -26,6 +26,7 @@ _MOST_PASSED_ON = 0.1
 # Rounding to a step adds an error that is uniform within the step, whose variance is step² / 12.
 _UNIFORM = 1 / 12
 _INT8_TOP = 127
+_DYNAMIC_QUANTISING = "DynamicQuantizeLinear"
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +39,8 @@ class FileTensor:
     is_float16: bool = False
     weights: tuple[Weights, ...] = ()
     """The op's constants, the largest first."""
+    is_unscaled: bool = False
+    """Whether this is a part of ONNX's dynamic quantisation, whose scale is applied later."""
 
     @property
     def precision(self) -> str:
@@ -54,8 +57,6 @@ class FileValues:
     """The real values of the file's tensors for one sample."""
 
     arrays: Arrays
-    raw_bytes: Collection[str]
-    """The 8-bit tensors whose scale is only computed as the model runs."""
     rounding: dict[str, float] = field(default_factory=dict)
     """A cache of `TargetModel._own_variance`."""
 
@@ -74,7 +75,7 @@ class TargetModel:
         products = (t for t in self.tensors.values() if op_kinds.is_product(t.op) and t.weights)
         # One layer with fewer bits than the others is a fault. A file of 4-bit layers is a choice.
         self._usual_bits = min(8, statistics.median([t.weights[0].bits for t in products] or [8]))
-        self._weight_variance = functools.cache(self._rounding_of_weights)
+        self.weight_variance = functools.cache(self._rounding_of_weights)
 
     def run(self, calls: Sequence[Arrays]) -> FileValues:
         """Runs the file once for each of `calls`, and joins the tensors along their first axis."""
@@ -85,19 +86,17 @@ class TargetModel:
             | dict(self._graph.run(feeds, inner))
             for feeds in calls
         ]
-        arrays, raw_bytes = {}, set()
+        arrays = {}
         for name in runs[0]:
             parts, levels = [np.atleast_1d(run[name]) for run in runs], self.tensors[name].levels
             is_number = is_float(parts[0].dtype) or parts[0].dtype.kind in "iu"
             if not is_number or not parts[0].size or len({part.shape for part in parts}) > 1:
                 continue
             values = np.concatenate(parts) if parts[1:] else parts[0]
-            if not levels and values.itemsize == 1 and values.size > 1:
-                raw_bytes.add(name)
             arrays[name] = (levels.real(values) if levels else values).astype(
                 np.float32, copy=False
             )
-        return FileValues(arrays, raw_bytes)
+        return FileValues(arrays)
 
     def unpaired_before(self, name: str, paired: Collection[str]) -> list[str]:
         """Returns `name` and its ancestors back to the `paired` tensors, ending with `name`."""
@@ -136,24 +135,24 @@ class TargetModel:
         variance += _FLOAT32_INPUT_ERROR**2 * max(alike, default=0.0)
         if tensor.levels:
             variance += mean_square(tensor.levels.step) * _UNIFORM
-        elif tensor.name in values.raw_bytes and inputs:
+        elif tensor.op == _DYNAMIC_QUANTISING and result.size > 1:
             variance += _UNIFORM
         multiplies = op_kinds.is_product(tensor.op) or op_kinds.is_scaling(tensor.op)
         for position, weights in enumerate(tensor.weights):
             if position == 0 and multiplies and inputs:
                 variance += self._product_variance(tensor, max(inputs, key=np.size), values)
             else:
-                variance += float(self._weight_variance(weights).mean())
+                variance += float(self.weight_variance(weights).mean())
         return variance
 
     def _product_variance(self, tensor: FileTensor, read: np.ndarray, values: FileValues) -> float:
         """Estimates what rounded weights add to an op that multiplies `read` by those weights."""
         weights, result = tensor.weights[0], values.arrays[tensor.name]
-        if is_raw := any(parent in values.raw_bytes for parent in tensor.parents):
+        if is_raw := tensor.is_unscaled:
             read = read - read.mean()  # Its zero point is not known.
         # ONNX and OpenVINO have a convolution's channels first. LiteRT's op names are upper case.
         axis = 1 if "Conv" in tensor.op else -1
-        channels, variance = result.shape[axis], self._weight_variance(weights).ravel()
+        channels, variance = result.shape[axis], self.weight_variance(weights).ravel()
         is_product = op_kinds.is_product(tensor.op)
         terms = max(1.0, weights.values.size / channels) if is_product else 1.0
         is_depthwise = read.shape[axis] == channels == variance.size and (
@@ -204,7 +203,10 @@ def _file_tensors(graph: FileGraph) -> dict[str, FileTensor]:
         parents = tuple(dict.fromkeys(read for read in op.inputs if read in tensors))
         weights = sorted(graph.weights_of(op), key=lambda weights: -weights.values.size)
         own = () if op_kinds.is_quantising(op.type) else tuple(weights)
-        tensors[name] = FileTensor(name, op.type, parents, weights=own)
+        is_unscaled = op.type in (_DYNAMIC_QUANTISING, "ConvInteger", "MatMulInteger") or (
+            len(parents) == 1 and tensors[parents[0]].is_unscaled
+        )
+        tensors[name] = FileTensor(name, op.type, parents, weights=own, is_unscaled=is_unscaled)
     return {
         name: replace(tensor, levels=graph.levels(name), is_float16=graph.is_float16(name))
         for name, tensor in tensors.items()

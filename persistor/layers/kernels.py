@@ -1,0 +1,62 @@
+"""Compares the weights of a quantised layer with those of the source.
+
+In an 8-bit file, the rounding of a layer's result can hide a small fault in its weights.
+"""
+
+import itertools
+
+import numpy as np
+
+from persistor.layers.causes import Symptom, SymptomKind
+from persistor.layers.target import mean_square
+from persistor.runtimes.file_graph import Weights
+
+# Rounding to the nearest level adds a variance of 1, in these units. A converter that may round
+# either way, to lower the layer's error, adds up to 4.
+_MOST_VARIANCE = 5
+# Weights that differ by more than this fraction, although the layer's result is right, must be in
+# an order that we do not know.
+_MOST_DIFFERENCE = 0.35
+# Weights of up to 5 bits count as too coarse, if there are enough of them to tell.
+_MOST_COARSE_LEVELS, _FEWEST_WEIGHTS = 33, 64
+
+
+def differs(weights: Weights, kernel: np.ndarray, variance: float) -> bool:
+    """Returns whether `weights` differ from the source's `kernel` by more than rounding.
+
+    `variance` is what rounding adds to each weight. The axes may be in any order, and each channel
+    may have its own factor, which a folded batch norm gives it.
+    """
+    stored, kernel = np.squeeze(weights.values), np.squeeze(kernel).astype(np.float32)
+    orders = map(kernel.transpose, itertools.permutations(range(kernel.ndim)))
+    remainders = [
+        _remainder(np.moveaxis(stored, axis, 0), np.moveaxis(ordered, axis, 0))
+        for ordered in orders
+        if ordered.shape == stored.shape and stored.ndim > 1
+        for axis in (0, -1)
+    ]
+    most = _MOST_DIFFERENCE**2 * mean_square(stored)
+    return _MOST_VARIANCE * variance < min(remainders, default=0.0) < most
+
+
+def _remainder(stored: np.ndarray, kernel: np.ndarray) -> float:
+    """Returns the mean squared difference, after each row of `kernel` gets its best factor."""
+    stored, kernel = (side.reshape(len(side), -1) for side in (stored, kernel))
+    powers = np.einsum("ij,ij->i", kernel, kernel)
+    factors = np.einsum("ij,ij->i", stored, kernel) / np.where(powers, powers, 1)
+    return mean_square(stored - factors[:, np.newaxis] * kernel)
+
+
+def weights_symptom(weights: Weights) -> Symptom:
+    """Says what is wrong with `weights`, which are known to differ from the source's."""
+    values = np.atleast_2d(weights.values)
+    if weights.scale is not None and weights.scale.ndim in (0, values.ndim):
+        values = np.rint(values / np.where(weights.scale, weights.scale, 1))
+    # A folded batch norm gives each channel its own levels. The channels come first or last.
+    groupings = (values.reshape(1, -1), values.reshape(len(values), -1))
+    for groups in (*groupings, values.reshape(-1, values.shape[-1]).T):
+        count = int((np.diff(np.sort(groups), axis=1) != 0).sum(axis=1).max()) + 1
+        is_telling = groups.shape[1] >= max(_FEWEST_WEIGHTS, 4 * count)
+        if is_telling and 1 < count <= _MOST_COARSE_LEVELS:
+            return SymptomKind.FEW_BITS.of(count)
+    return SymptomKind.OTHER_WEIGHTS.of()
