@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from persistor.fixtures.fixture import FixtureData
+from persistor.fixtures.fixture import FixtureData, Run
 from persistor.fixtures.record import Provenance
 from persistor.fixtures.store import Store
 from tests import faulty_importer
@@ -21,7 +21,7 @@ def seeded(*shape, seed=0):
     return np.random.default_rng(seed).uniform(-1, 1, shape).astype(np.float32)
 
 
-def write_fixture(folder, build, *, any_batch=False, **inputs):
+def make_fixture(build, *, any_batch=False, later=(), **inputs):
     """`build` gets a placeholder for each input, and gives a tensor or a list of them."""
     with tf.Graph().as_default() as graph:
         fed = [
@@ -29,10 +29,17 @@ def write_fixture(folder, build, *, any_batch=False, **inputs):
             for name, v in inputs.items()
         ]
         outputs = [tensor.name.removesuffix(":0") for tensor in tf.nest.flatten(build(*fed))]
-    data = graph.as_graph_def().SerializeToString()
-    values = faulty_importer.sound(graph.as_graph_def(), inputs, outputs)
-    fixture = FixtureData(inputs, {name: np.asarray(v) for name, v in values.items()}, graph=data)
-    return Store(folder.parent).put(folder.name, fixture, Provenance())
+
+    def run(feeds):
+        values = faulty_importer.sound(graph.as_graph_def(), feeds, outputs)
+        return Run(feeds, {name: np.asarray(v) for name, v in values.items()})
+
+    data, runs = graph.as_graph_def().SerializeToString(), [*map(run, later)]
+    return FixtureData(inputs, run(inputs).predictions, graph=data, later_runs=runs)
+
+
+def write_fixture(folder, build, **keywords):
+    return Store(folder.parent).put(folder.name, make_fixture(build, **keywords), Provenance())
 
 
 def deep_network(x):

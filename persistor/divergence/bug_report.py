@@ -217,6 +217,10 @@ def _command(command: Command, folder: Path) -> dict[str, object]:
     """Returns the template's fields for a user's command, or none if the command is private."""
     here = command.directory or Path.cwd()
     program, *arguments = command.words
+    reads_here = any(
+        os.path.lexists(here / word) for word in arguments if not Path(word).is_absolute()
+    )
+    here = here if reads_here or _relative(here, folder) else folder
     is_on_path = shutil.which(Path(program).name) == program
     words = [Path(program).name if is_on_path else program, *arguments]
     words = [(_relative(Path(w), here) or w) if Path(w).is_absolute() else w for w in words]

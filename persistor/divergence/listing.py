@@ -3,7 +3,7 @@
 import inspect
 import keyword
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from persistor.graphdef.nodes import (
     shape_of,
     unique_name,
 )
-from persistor.graphdef.tensorflow import AttrValue, NodeDef, TensorShapeProto, tf
+from persistor.graphdef.tensorflow import AttrValue, NodeDef, OpDef, TensorShapeProto, tf
 from persistor.tensors import DTYPES, STRING, dtype_name, is_bfloat16, shape_text, split_name
 
 _MOST_VALUES_INLINE = 150
@@ -49,7 +49,11 @@ def plain_names(graph: Graph) -> dict[str, str]:
             word = word if len(word) > 1 else "constant"
         else:
             word = re.sub(r"V\d$", "", node.op) if op_definition(node.op) else "call"
-        word = re.sub(r"(?<=[a-z])(?=[A-Z])|[^A-Za-z0-9]", "_", word).lower().strip("_")
+        word = (
+            re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=.)(?=[A-Z][a-z])|[^A-Za-z0-9]", "_", word)
+            .lower()
+            .strip("_")
+        )
         names[node.name] = unique_name(word if word[:1].isalpha() else "node", taken)
         taken.add(names[node.name])
     return names
@@ -144,21 +148,20 @@ class PythonWriter:
             raise _NotWritableError
         if node.op == "Const":
             return self._constant(node)
-        parameters, arguments = inspect.signature(function).parameters, {}
+        parameters, arguments = _parameters(definition, function), {}
         edges = iter([_tensor(edge, graph, variables) for edge in node.input])
         labels = [port.label.partition(":")[0] for port in graph.input_ports(node)]
         for argument in definition.input_arg:
             items = ", ".join(next(edges) for _ in range(labels.count(argument.name)))
             is_list = argument.number_attr or argument.type_list_attr
             arguments[argument.name] = f"[{items}]" if is_list else items
-        for declared in definition.attr:  # TensorFlow infers those that are not parameters.
+        for declared in definition.attr:
             value = node.attr[declared.name]
             is_default = declared.HasField("default_value") and value == declared.default_value
             if declared.name in parameters and not is_default:
                 arguments[declared.name] = _attribute(value)
-        if not arguments.keys() <= parameters.keys():
-            raise _NotWritableError
-        written = (f"{key}={text}" for key, text in {**arguments, "name": repr(node.name)}.items())
+        written = [f"{parameters[key]}={text}" for key, text in arguments.items()]
+        written.append(f"name={node.name!r}")
         return f"tf.raw_ops.{node.op}({', '.join(written)})"
 
     def _constant(self, node: NodeDef) -> str:
@@ -168,6 +171,19 @@ class PythonWriter:
         if dtype in ("string", "bfloat16") or not values.size:
             return f"tf.constant({self.array(values)}, tf.{dtype}, name={node.name!r})"
         return f"tf.constant({self._values(values)}, tf.{dtype}, name={node.name!r})"
+
+
+def _parameters(definition: OpDef, function: Callable[..., object]) -> dict[str, str]:
+    """Maps an op's inputs and attributes to the parameters of its `function` in `tf.raw_ops`."""
+    inputs = definition.input_arg
+    inferred = {name for i in inputs for name in (i.type_attr, i.number_attr, i.type_list_attr)}
+    own = [part.name for part in (*inputs, *definition.attr) if part.name not in inferred]
+    parameters = [name for name in inspect.signature(function).parameters if name != "name"]
+    # Some have another name in Python, such as `axis` for `reduction_indices`.
+    old, new = [n for n in own if n not in parameters], [n for n in parameters if n not in own]
+    if len(old) != len(new):
+        raise _NotWritableError
+    return {name: name for name in own} | dict(zip(old, new, strict=True))
 
 
 def _tensor(edge: str, graph: Graph, variables: dict[str, str]) -> str:

@@ -86,7 +86,8 @@ class Shrinker:
 
     def drop_runs(self) -> None:
         runs, failed = self.best.runs, self.trial.run
-        if failed and not self.attempt(self.best.with_runs([runs[failed]])):
+        is_enough = failed and self.attempt(self.best.with_runs([runs[failed]]))
+        if failed and runs[failed + 1 :] and not is_enough:
             self.attempt(self.best.with_runs(runs[: failed + 1]))
 
         def drop(numbers: Collection[int]) -> bool:

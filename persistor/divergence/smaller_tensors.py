@@ -160,7 +160,8 @@ class _SizeSearch:
             if len(equal := [size for size in equal if not size.is_in_setting]) > 1:
                 self._minimise(equal)
         for place in dict.fromkeys(size[:2] for size in self._sources.sizes):
-            for size in [size for size in self._sources.too_large() if size[:2] == place]:
+            # Runs may differ in this size. If one must be larger, the smaller must shrink first.
+            for size in sorted(size for size in self._sources.too_large() if size[:2] == place):
                 self._minimise([size])
 
     def drop_axes(self) -> None:
@@ -169,7 +170,7 @@ class _SizeSearch:
             sources = self._sources
             data = [a[0] for name, a in sources.arrays.items() if name not in sources.settings]
             shape = max((values.shape for values in data), key=len, default=())
-            axes = (axis for axis, size in enumerate(shape) if size == 1 and len(shape) > 1)
+            axes = (axis for axis, size in enumerate(shape) if size == 1 and len(shape) > 2)
             candidates = (sources.without_axis(axis, len(shape)) for axis in axes)
             if not any(map(self._accept, filter(self._is_valid, candidates))):
                 return

@@ -1,4 +1,7 @@
-import numpy as np
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import tensorflow as tf
 
@@ -14,21 +17,27 @@ def case(tmp_path):
     return write_fixture(tmp_path / "case", build, x=seeded(1, 4, 4, 1))
 
 
-def test_op_is_fed_its_real_values_and_an_earlier_reduction_is_replaced(persistor, case):
+def test_op_gets_simple_values_and_an_earlier_reduction_is_replaced(persistor, case):
     assert persistor("reduce", case, "--runtime", importer("picky"), "-o", "bug").status == 0
-    assert list(load_fixture("bug").predictions) == ["sine"]
+    assert list(load_fixture("bug").predictions) == ["sin"]
     outcome = persistor("reduce", case, "--runtime", importer("lacks_pool"), "-o", "bug")
     assert outcome.status == 0 and "no support for AvgPool" in outcome.out
+    assert "First divergence: 'AvgPool2D'" in outcome.out
     small = load_fixture("bug")
-    assert list(small.predictions) == ["AvgPool2D"]
-    np.testing.assert_allclose(small.inputs["sine"], np.sin(np.abs(seeded(1, 4, 4, 1))), 1e-6)
+    assert (small.inputs["x"].ravel().tolist(), small.predictions["avg_pool"].item()) == (
+        [1, 2, 3, 4],
+        2.5,
+    )
+    assert "avg_pool = AvgPool(x, " in Path("bug/graph.txt").read_text()
 
 
 def test_crash_is_reduced_to_its_op(persistor, tmp_path):
     folder = write_fixture(tmp_path / "case", lambda x: tf.tan(tf.cos(x)), x=seeded(3))
     assert persistor("reduce", folder, "--runtime", importer("picky"), "-o", "bug").status == 0
     bug = load_fixture("bug")
-    assert (list(bug.inputs), list(bug.predictions)) == (["Cos"], ["Tan"])
+    assert (list(bug.inputs), list(bug.predictions)) == (["x"], ["tan"])
+    done = subprocess.run([sys.executable, "bug/reproduce.py"], capture_output=True, timeout=300)
+    assert done.returncode == 1 and b"the runtime crashed" in done.stderr
 
 
 def test_fixture_that_passes_is_not_reduced(persistor, case, tmp_path):
@@ -57,4 +66,4 @@ def test_tree_of_fixtures_is_refused_with_their_names(persistor, case):
 def test_reduce_runs_on_dask(persistor, case, cluster):
     words = ("--runtime", importer("picky"), "-o", "bug", "--scheduler", cluster)
     assert persistor("reduce", case, *words).status == 0
-    assert list(load_fixture("bug").predictions) == ["sine"]
+    assert list(load_fixture("bug").predictions) == ["sin"]

@@ -36,6 +36,16 @@ def test_each_distinct_op_gets_a_fixture_with_the_values_that_it_met(persistor):
     assert "files that persistor did not write" in persistor("split", "model", "-o", "out").out
 
 
+def test_later_run_adds_a_fixture_only_if_its_shapes_are_new(persistor):
+    later = [{"x": X + 1}, {"x": seeded(5, 3)}]
+    write_fixture(Path("model"), tf.sin, any_batch=True, later=later, x=X)
+    assert persistor("split", "model", "-o", "out").status == 0
+    assert sorted(path.name[:11] for path in Path("out/Sin").iterdir()) == [
+        "float32_2x3",
+        "float32_5x3",
+    ]
+
+
 def test_ops_inside_a_loop_stand_alone_too(persistor):
     def build(x):
         return tf.while_loop(lambda i, _: i < 3, lambda i, y: (i + 1, tf.cos(y)), [0, x])[1]
