@@ -7,6 +7,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from persistor.tensors import Arrays
 _MOST_VALUES, _FEWEST_ROWS = 2**14, 16
 # Libraries hide a class from a softmax by adding anything from -10,000 to minus infinity.
 _MASKED_BELOW = -5000
+_SMOOTH = frozenset({"Softmax", "LogSoftmax", "Sigmoid", "Tanh"})
 _DECISIONS = frozenset(
     {"ArgMax", "ArgMin", "TopK", "TopKV2", "Greater", "GreaterEqual", "Less", "LessEqual"}
     | {"Round", "Rint", "Floor", "Ceil", "Sign", "Bucketize", "Cast"}
@@ -75,32 +77,37 @@ def pair_up(
 ) -> dict[str, str]:
     """Maps the name of each tensor in `then` to the name of the same tensor in `now`.
 
-    An output whose ends have other op types or sizes than before gets no pairs. Ends of one type
-    and size are paired by their values, since another export may list them in another order.
+    Ends of one op type and size are paired by their values, since another export may list them in
+    another order. If an output has gained or lost an end, a decision or a clip may now be fed by
+    another tensor, so only the ends in `_SMOOTH` are paired.
     """
-    old, new = _by_output(then, golden), _by_output(now, actual)
+    old, new = _by_kind(then, golden), _by_kind(now, actual)
+    changed = {kind for kind in (*old, *new) if len(old[kind]) != len(new[kind])}
+    rebuilt = {kind.output for kind in changed}
     pairs: dict[str, str] = {}
-    for output, kinds in old.items():
-        if sorted(kinds.values()) != sorted(new[output].values()):
+    for kind, names in old.items():
+        if kind in changed or (kind.output in rebuilt and kind.op not in _SMOOTH):
             continue
-        for name, kind in kinds.items():
-            free = [n for n in new[output] if new[output][n] == kind and n not in pairs.values()]
-            errors = {n: _distance(golden[name], actual[n], then[name].axis) for n in free}
+        for name in names:
+            errors = {n: _distance(golden[name], actual[n], then[name].axis) for n in new[kind]}
             pairs[name] = min(errors, key=errors.__getitem__)
+            new[kind].remove(pairs[name])
     return pairs
 
 
-def _by_output(
-    behind: Mapping[str, Behind], arrays: Arrays
-) -> defaultdict[str, dict[str, tuple[str, int, str]]]:
-    found: defaultdict[str, dict[str, tuple[str, int, str]]] = defaultdict(dict)
-    for name in (name for name in behind if name in arrays):
-        found[behind[name].output][name] = (
-            behind[name].op,
-            arrays[name].size,
-            arrays[name].dtype.name,
-        )
-    return found
+class _Kind(NamedTuple):
+    output: str
+    op: str
+    size: int
+    dtype: np.dtype
+
+
+def _by_kind(behind: Mapping[str, Behind], arrays: Arrays) -> defaultdict[_Kind, list[str]]:
+    names = defaultdict(list)
+    for name, end in behind.items():
+        if name in arrays:
+            names[_Kind(end.output, end.op, arrays[name].size, arrays[name].dtype)].append(name)
+    return names
 
 
 def _distance(golden: np.ndarray, actual: np.ndarray, axis: int | None) -> float:

@@ -93,6 +93,7 @@ class GoldenDiff:
     evidence: bool = False
     """Whether a failed tensor gets a histogram and pictures."""
     uses_old_tolerances: bool = False
+    _pool: Pool = field(default_factory=Pool, init=False, repr=False)
 
     @functools.cached_property
     def tensors(self) -> tuple[TensorResult, ...]:
@@ -105,15 +106,19 @@ class GoldenDiff:
             known = worst.get(result.name)
             if known is None or (known.passed and _badness(result) > _badness(known)):
                 worst[result.name] = result
-        return tuple(worst.values())
+        # A bound such as `snr` is judged over all runs, so no single run fails it.
+        return tuple(
+            replace(result, run=None) if worst[result.name].passed and not result.passed else result
+            for result in with_pooled(worst.values(), self._pool)
+        )
 
     @functools.cached_property
     def by_run(self) -> list[tuple[TensorResult, ...]]:
-        """The results for each item of `runs`. Those that concern all runs are with the first."""
+        """The results for each item of `runs`. A lost or added tensor fails in the first."""
         found: list[tuple[TensorResult, ...]] = []
-        pool, wants_evidence = Pool(), self.evidence
+        wants_evidence = self.evidence
         for number in range(len(self.runs)):
-            results = self._compare_run(number, pool, wants_evidence)
+            results = self._compare_run(number, wants_evidence)
             wants_evidence &= all(result.passed for result in results)
             if self.old.fixture.later_runs:
                 results = tuple(replace(result, run=number) for result in results)
@@ -124,7 +129,7 @@ class GoldenDiff:
         lost = self.old.unreadable.items()
         general = [TensorResult(name, False, cause=Unreadable(error)) for name, error in lost]
         general += [TensorResult(n, False, cause=NotInGolden()) for n in now if n not in then]
-        return [worst_by_name([*with_pooled(found[0], pool), *general]), *found[1:]]
+        return [worst_by_name([*found[0], *general]), *found[1:]]
 
     @functools.cached_property
     def runs(self) -> list[tuple[Run, Run]]:
@@ -196,10 +201,8 @@ class GoldenDiff:
         """The failed tensors that exist in both the old and the new golden."""
         old, new = self.old.fixture, self.new.fixture
         removed = old.predictions.keys() - new.predictions.keys()
-        stored, made = (
-            {*_arrays(old), *self.old.unreadable} - removed,
-            {*_arrays(new), *self.behind},
-        )
+        stored = {*_arrays(old), *self.old.unreadable} - removed
+        made = {*_arrays(new), *self.behind}
         return tuple(t for t in self.failures if t.name in stored and t.name in made)
 
     @property
@@ -274,12 +277,12 @@ class GoldenDiff:
             then[name], now[name] = aligned(golden, actual, ends[name].axis)
         return Run(old.inputs, old.predictions, then), Run(new.inputs, new.predictions, now)
 
-    def _compare_run(self, number: int, pool: Pool, evidence: bool) -> tuple[TensorResult, ...]:
+    def _compare_run(self, number: int, evidence: bool) -> tuple[TensorResult, ...]:
         (old, new), tolerance_for = self.runs[number], self.tolerances[number]
         fixture = (self.old if self.uses_old_tolerances else self.new).fixture
         outputs = {**new.predictions, **new.intermediates}
         parts = [(old.predictions, new.predictions), (old.intermediates, outputs)]
-        found = compare_parts(fixture, parts, NO_OVERRIDE, evidence, tolerance_for, pool=pool)
+        found = compare_parts(fixture, parts, NO_OVERRIDE, evidence, tolerance_for, self._pool)
         ends = self.old.provenance.behind
         found = tuple(_without_advice(t) if t.name in self.behind else t for t in found)
         by_default = {

@@ -34,7 +34,7 @@ class Player:
         self._globs = intermediates
         self._inlined: GraphRunner | None = None
         ends = model.ends(feeds.first, saturating) if saturating else []
-        self.fetched = [*outputs, *(end.tensor for end in ends or ())]
+        self.fetched = list(dict.fromkeys([*outputs, *(end.tensor for end in ends or ())]))
         """The tensors that the model itself is asked for."""
         self._ends = self._ends_inside_functions(saturating) if ends is None else ends
         self.first = Computed({})
@@ -43,6 +43,7 @@ class Player:
         """The intermediates of the last `play` that feed an end."""
         self.sources: dict[str, End] = {}
         """The end that each tensor in `behind` was taken from."""
+        self._sampled: set[str] = set()
 
     def play(self, inputs: Iterable[Arrays]) -> Iterator[Run]:
         """Resets the model, and yields a run for each item of `inputs`."""
@@ -60,7 +61,7 @@ class Player:
             }
             for name, end in self.sources.items():
                 values = hidden[end.tensor]
-                kept[name] = values if name == end.tensor else sampled(values, end.axis)
+                kept[name] = sampled(values, end.axis) if name in self._sampled else values
             state = self._next_state(computed.predictions)
             yield Run(fed, computed.predictions, kept)
 
@@ -88,11 +89,17 @@ class Player:
         return replace(computed, predictions=predictions), hidden
 
     def _note_first(self, computed: Computed, hidden: Arrays) -> None:
-        self.first, self.behind, self.sources = computed, {}, {}
-        for end in (end for end in self._ends if end.tensor not in computed.intermediates):
-            name, axis = end.tensor, end.axis
+        self.first, self.behind, self.sources, self._sampled = computed, {}, {}, set()
+        for number, end in enumerate(self._ends):
+            if end.tensor in computed.intermediates:
+                continue
+            # Each output gets a copy of its own, because each has its own tolerance.
+            name, axis, stem = end.tensor, end.axis, end.tensor.replace(":", "_")
             if is_large(hidden[name]):
-                name, axis = f"{name.replace(':', '_')}/sample", None if axis is None else -1
+                name, axis = f"{stem}/sample_{number}", None if axis is None else -1
+                self._sampled.add(name)
+            elif name in self.behind or name in self.outputs:
+                name = f"{stem}/copy_{number}"
             self.behind[name], self.sources[name] = Behind(end.output, end.op, axis), end
 
     def _next_state(self, predictions: Arrays) -> Arrays:

@@ -64,11 +64,10 @@ def find_ends(
     """
     live = value_dependents(index, map(source_node, fed))
     values = KnownValues(index, {}, use_defaults=True)
-    # The inputs and outputs are compared already.
-    taken = {values.origin(tensor) for tensor in (*fed, *outputs.values())}
     ends: list[End] = []
     for output, tensor in outputs.items():
         limit = len(ends) + _MOST_ENDS_OF_AN_OUTPUT
+        taken = set(map(values.origin, fed))  # A golden has its inputs already.
         for node, edge in _walk(index, tensor, live, fed):
             if node.op in CALLS:
                 return None

@@ -77,8 +77,7 @@ def _check_one(
 
         _check_same_outputs(outputs, found, record)
         feeds = _stored_feeds(spec, found, old, model, outputs)
-        # The outputs are all searched again, since two of them may share a tensor behind them.
-        saturating = [name for name in outputs if behind and listed_tolerance(name).reads_values]
+        saturating = [name for name in outputs if name in record.provenance.logits]
         player = Player(model, feeds, outputs, spec.intermediates, saturating)
         new = _played_again(player, old.fixture, tolerance_for)
         diff = GoldenDiff(old, new, evidence=options.evidence)

@@ -36,6 +36,9 @@ _MOST_RUNS_JUDGED = 16
 def diagnose(result: Result, player: Player, diff: GoldenDiff, *, allow_rounding: bool) -> Result:
     """Returns the failed `result` with rounding marked, or with the op at fault in the first run
     that rounding does not explain. `player` has computed the new side of `diff`."""
+    failed = [run for run, found in enumerate(diff.by_run) if not all(t.passed for t in found)]
+    if not failed:  # Only a bound over all the runs failed.
+        return result
     layers = () if player.model.runs_frozen_graph else player.first.intermediates
     fetched = list(dict.fromkeys([*player.fetched, *layers]))
     outline = player.model.freeze(player.feeds.first, fetched).graph
@@ -43,7 +46,6 @@ def diagnose(result: Result, player: Player, diff: GoldenDiff, *, allow_rounding
     if size > (_MOST_BYTES_ON_REQUEST if allow_rounding else _MOST_BYTES_TO_DIAGNOSE):
         return replace(result, causes=(*result.causes, TooLargeToDiagnose(size)))
     graph = with_weights(outline)
-    failed = [run for run, found in enumerate(diff.by_run) if not all(t.passed for t in found)]
     failed = failed if allow_rounding else failed[:_MOST_RUNS_JUDGED]
     verdicts = []
     for run, inputs in zip(range(failed[-1] + 1), _inputs(graph, diff), strict=False):

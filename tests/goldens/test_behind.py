@@ -60,6 +60,27 @@ def test_a_model_that_lost_its_softmax_is_judged_on_its_outputs(persistor):
     assert persistor("check").status == 1
 
 
+def test_outputs_that_share_their_logits_are_each_looked_behind(persistor):
+    def save_heads(gain):
+        def build():
+            logits = tf.add(tf.matmul(placeholder(), WEIGHTS * gain), [100, 0, 0], name="logits")
+            tf.nn.softmax(logits, name="scores")
+            tf.argmax(logits, 1, name="classes")
+
+        save_graph("m.pb", build)
+
+    save_heads(1)
+    outputs = "{logits: {atol: 9}, scores: {atol: 0.1}, classes: }"
+    manifest(
+        f"name: m, model: m.pb, inputs: {{x: {{random: normal, shape: [8, 4]}}}}, outputs: {outputs}"
+    )
+    outcome = persistor("generate")
+    assert not any("classes" in warning for warning in outcome["m"]["warnings"])
+    assert persistor("replay", "golden").status == 0
+    save_heads(1.01)
+    assert "feeds the ArgMax op of the output 'classes'" in persistor("check").out
+
+
 def test_a_loosened_tolerance_lets_the_logits_move(persistor):
     save(saturated)
     manifest(f"name: m, model: m.pb, {ONE_INPUT}, tolerance: {{atol: 0.01}}")

@@ -48,8 +48,10 @@ def test_an_activation_before_the_last_layer_is_no_end():
     assert find_ends(graph, {"y": "y"}, ["x"]) == []
 
 
-def test_logits_that_are_an_output_are_not_kept_twice():
-    assert find_ends(graph_of(tf.nn.softmax), {"y": "y", "logits": "logits"}, ["x"]) == []
+def test_an_input_is_not_kept_again():
+    with tf.Graph().as_default() as graph:
+        tf.nn.softmax(tf.identity(placeholder()), name="y")
+    assert find_ends(Graph(graph.as_graph_def()), {"y": "y"}, ["x"]) == []
 
 
 def test_a_function_hides_its_ends_until_it_is_inlined():
