@@ -68,12 +68,13 @@ class FaultKind(Enum):
     OFFSET = auto()  # the offset
     SCALED_AND_OFFSET = auto()  # the factor, the offset
     SHIFTED = auto()  # the share of the error that all samples have in common
+    LOST_SAMPLE = auto()  # the sample's number
     CONJUGATED = auto()
     MISSING_END = auto()  # the function's name
     EXTRA_END = auto()  # the function's name
     WRONG_SUM = auto()  # the typical sum
     COLUMNS_MOVED = auto()  # the columns
-    TOO_NOISY = auto()  # the SNR, the least SNR, the precision
+    TOO_NOISY = auto()  # the SNR, the least SNR
     TOO_DIFFERENT = auto()  # the share that agrees, what is counted
     LESS_ACCURATE = auto()  # the source's accuracy, the target's
     INPUTS_EXCHANGED = auto()  # the two inputs

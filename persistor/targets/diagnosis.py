@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from persistor.compare import boxes
 from persistor.results import Cause
 from persistor.runtimes.file_graph import Precision
 from persistor.runtimes.interface import Session
@@ -12,7 +13,7 @@ from persistor.targets.causes import FaultKind, OfOutput
 from persistor.targets.faults import LEAST_SNR, find_fault, joined
 from persistor.targets.plan import GoldenTensors, TargetPlan
 from persistor.targets.running import PairedRun
-from persistor.tensors import Arrays
+from persistor.tensors import STRING, Arrays
 
 LEAST_SNRS: Mapping[Precision | None, float] = {
     Precision.FLOAT32: 60.0,
@@ -25,27 +26,33 @@ LEAST_SNRS: Mapping[Precision | None, float] = {
 _HARMLESS_SNR = 40.0
 # Each guess about the inputs runs the target again, on about this many samples.
 _SAMPLES_TRIED = 16
+# A wrong guess about the inputs could put this many classes right by luck.
+_LUCKY_CLASSES = 4
 
 
 def faults_of(
     cases: Sequence[Sequence[PairedRun]],
-    snrs: Mapping[str, float],
+    snrs: Mapping[str, float | None],
     session: Session,
     plan: TargetPlan,
 ) -> Iterator[Cause]:
-    """Yields what is wrong with the outputs in `snrs`. Yields nothing if they are only noisy."""
-    runs, precision = [run for runs in cases for run in runs], session.precision
-    least = LEAST_SNRS[precision]
-    suspects = [name for name, snr in snrs.items() if snr < max(least, _HARMLESS_SNR)]
-    if suspects and (fault := hints.input_fault(_first_samples(cases), session, plan)):
+    """Yields what is wrong with the outputs in `snrs`. Yields nothing if they are only noisy.
+
+    An output that is not a signal, such as a mask, has the SNR None.
+    """
+    runs, least = [run for runs in cases for run in runs], LEAST_SNRS[session.precision]
+    signals = {n: s for n, s in snrs.items() if s is not None and s < max(least, _HARMLESS_SNR)}
+    others = (aligned(name, runs, plan) for name, snr in snrs.items() if snr is None)
+    differs = any(not pair or np.sum(pair[0] != pair[1]) > _LUCKY_CLASSES for pair in others)
+    if (signals or differs) and (fault := hints.input_fault(_first_samples(cases), session, plan)):
         yield fault
         return
-    for name in suspects:
+    for name, snr in signals.items():
         pair = aligned(name, runs, plan)
         if found := pair and find_fault(*pair):
             yield OfOutput(name, found)
-        elif snrs[name] < least:
-            yield OfOutput(name, FaultKind.TOO_NOISY.of(snrs[name], least, precision))
+        elif snr < least:
+            yield OfOutput(name, FaultKind.TOO_NOISY.of(snr, least))
 
 
 def aligned(
@@ -53,20 +60,17 @@ def aligned(
 ) -> tuple[np.ndarray, np.ndarray] | None:
     """Returns the golden and actual values of all `runs`, unless their rows may be reordered."""
     own = plan.tolerance_for(name)
-    has_boxes = (
-        own.compare == "iou" and runs[0].golden[name].ndim < 4 and not own.option("threshold")
-    )
-    is_named = any(name in other.named_outputs for other in plan.tolerances.values())
     pairs = [(run.golden[name], run.actual[name]) for run in runs if name in run.golden]
     if (
-        has_boxes
-        or is_named
-        or own.compare == "unordered"
-        or any(g.shape != a.shape for g, a in pairs)
+        own.compare == "unordered"
+        or any(name in other.named_outputs for other in plan.tolerances.values())
+        or any(golden.shape != actual.shape for golden, actual in pairs)
+        or not any(golden.size for golden, _ in pairs)
+        or (own.compare == "iou" and boxes.holds_boxes(pairs[0][0], own))
     ):
         return None
     golden, actual = (joined(side) for side in zip(*pairs, strict=True))
-    return (golden, actual) if golden.size and object not in (golden.dtype, actual.dtype) else None
+    return None if STRING in (golden.dtype, actual.dtype) else (golden, actual)
 
 
 def _first_samples(cases: Sequence[Sequence[PairedRun]]) -> list[list[GoldenTensors]]:

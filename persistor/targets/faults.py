@@ -82,7 +82,8 @@ def find_fault(golden: np.ndarray, actual: np.ndarray) -> Fault | None:
     after, fault = max(tried, key=lambda item: item[0], default=(-math.inf, None))
     if explains(before, after):
         return fault
-    return _wrong_scale(golden, actual) or _wrong_sum(golden, actual) or _shift(golden, actual)
+    tests = (_lost_sample, _wrong_scale, _wrong_sum, _shift)
+    return next(filter(None, (test(golden, actual) for test in tests)), None)
 
 
 def _is_constant(samples: np.ndarray) -> bool:
@@ -131,6 +132,14 @@ def _line_fault(factor: float, offset: float, golden: np.ndarray) -> Fault:
     if by_factor < abs(offset) / 10:
         return FaultKind.OFFSET.of(offset)
     return FaultKind.SCALED_AND_OFFSET.of(factor, offset)
+
+
+def _lost_sample(golden: np.ndarray, actual: np.ndarray) -> Fault | None:
+    (meter := SnrMeter()).add(golden, actual)
+    found = meter.measure()
+    return (
+        FaultKind.LOST_SAMPLE.of(found.worst_sample) if found.highest_bound < 0 < found.db else None
+    )
 
 
 def _wrong_scale(golden: np.ndarray, actual: np.ndarray) -> Fault | None:

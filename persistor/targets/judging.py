@@ -14,6 +14,7 @@ from persistor.runtimes.protocol import StartError, UnsupportedError
 from persistor.targets import causes, diagnosis, thresholds
 from persistor.targets.faults import snr_of
 from persistor.targets.feeding import first_calls, pair_inputs
+from persistor.targets.measures import is_signal
 from persistor.targets.plan import (
     GoldenTensors,
     StoredCase,
@@ -24,7 +25,7 @@ from persistor.targets.plan import (
 )
 from persistor.targets.running import PairedRun, UnpairedError, read_runs, run_case
 from persistor.targets.tally import Tally
-from persistor.tensors import Arrays, is_inexact
+from persistor.tensors import Arrays
 
 # `check` keeps cases to explain a failure until they hold this many values.
 _MOST_VALUES_KEPT = 2**22
@@ -139,17 +140,16 @@ class _Judge:
     def _explain(self, entry: Result) -> list[Cause]:
         """Returns the faults that the failed outputs show, or else advice to run `calibrate`."""
         cases, plan = [runs for _, runs in self.kept], self.plan
-        runs, snrs = [run for runs in cases for run in runs], {}
+        runs, snrs = [run for runs in cases for run in runs], dict[str, float | None]()
         for tensor in (tensor for tensor in entry.tensors if not tensor.passed):
             pair = diagnosis.aligned(tensor.name, runs, plan)
-            if pair and is_inexact(pair[0].dtype):
-                snrs[tensor.name] = snr_of([pair])
-        faults = list(diagnosis.faults_of(cases, snrs, self.session, plan))
-        has_threshold = any(own.snr is not None for own in plan.tolerances.values())
-        if faults or has_threshold or not snrs:
+            snrs[tensor.name] = snr_of([pair]) if pair and is_signal(*pair) else None
+        faults = list(diagnosis.faults_of(cases, snrs, self.session, plan)) if snrs else []
+        signals = [(snr, name) for name, snr in snrs.items() if snr is not None]
+        if faults or not signals or any(own.snr is not None for own in plan.tolerances.values()):
             return faults
-        worst = min(snrs, key=snrs.__getitem__)
-        return [causes.TryCalibrate(worst, snrs[worst])]
+        snr, name = min(signals)
+        return [causes.TryCalibrate(name, snr)]
 
     def _layer_outputs(self, entry: Result) -> Mapping[str, str] | None:
         proposed, refused = entry.find(causes.Thresholds), entry.find(causes.NoThreshold)

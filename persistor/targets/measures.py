@@ -35,11 +35,11 @@ def measures(runs: Sequence[PairedRun], plan: TargetPlan) -> dict[str, Keys]:
             keys = _by_values(golden if golden.ndim == first.ndim else first)
         else:
             keys = {"compare": tolerance.compare, **dict(tolerance.options)}
-        is_signal = tolerance.reads_values and _is_signal(golden, actual)
-        if is_signal and not is_inexact(golden.dtype) and tolerance.compare == "values":
+        has_snr = tolerance.reads_values and is_signal(golden, actual)
+        if has_snr and not is_inexact(golden.dtype) and tolerance.compare == "values":
             keys = {}
         has_other_dtype = golden.dtype != actual.dtype and _is_whole(golden) and _is_whole(actual)
-        found[name] = keys | ({"snr": 0} if is_signal else {})
+        found[name] = keys | ({"snr": 0} if has_snr else {})
         found[name] |= {"dtype": "any"} if has_other_dtype or tolerance.any_dtype else {}
     taken = {other for name in found for other in plan.tolerance_for(name).named_outputs}
     # The scores of four boxes look like one box, so the tensor with the most axes comes first.
@@ -80,7 +80,7 @@ def _is_whole(values: np.ndarray) -> bool:
     return is_real(values.dtype) and bool(np.all(widen(values) == widen(values).round()))
 
 
-def _is_signal(golden: np.ndarray, actual: np.ndarray) -> bool:
+def is_signal(golden: np.ndarray, actual: np.ndarray) -> bool:
     """Returns whether a near value is nearly right, as for pixels. For classes it is wrong."""
     if not _is_whole(golden):
         return is_inexact(golden.dtype)

@@ -22,6 +22,7 @@ from persistor.runtimes.interface import Session
 from persistor.targets import margins
 from persistor.targets.causes import (
     Accuracy,
+    FailureWithHint,
     FaultKind,
     NoThreshold,
     OfOutput,
@@ -69,7 +70,9 @@ class _Calibration:
 
     @property
     def runs(self) -> list[PairedRun]:
-        return [run for _, runs in self.cases for run in runs]
+        """The runs that have every output. An intermediate in a branch may be absent from some."""
+        names = self.cases[0][1][0].golden.keys()
+        return [run for _, runs in self.cases for run in runs if run.golden.keys() >= names]
 
     def propose(self) -> Thresholds | NoThreshold:
         precision, current = self.session.precision, self._judge(self.plan)
@@ -86,14 +89,20 @@ class _Calibration:
         if doubts and precision in _QUANTISED:
             return NoThreshold(False, doubts)
         if faults := tuple(self._faults(keys, trial, noisy, precision)):
-            return NoThreshold(True, faults)
+            failed = (tensor for tensor in current.outputs().values() if not tensor.passed)
+            hints = (
+                OfOutput(t.name, t.cause.hint)
+                for t in failed
+                if isinstance(t.cause, FailureWithHint)
+            )
+            return NoThreshold(True, (*faults, *hints))
         is_coarse = any((outputs[name].snr or 0) < _FINE_SNR for name in noisy)
         if doubts and precision is None and is_coarse:
             return NoThreshold(False, doubts)
         return self._fit(keys, trial, noisy)
 
     def _golden(self, name: str) -> np.ndarray:
-        return joined([run.golden[name] for run in self.runs if name in run.golden])
+        return joined([run.golden[name] for run in self.runs])
 
     def _judge(self, plan: TargetPlan) -> Tally:
         tally = Tally(plan)
@@ -199,12 +208,12 @@ class _Calibration:
     ) -> Iterator[Cause]:
         """Yields the reasons to call the target broken."""
         outputs, plan = trial.outputs(), self._plan_with(keys)
-        snrs = {name: snr for name in noisy if (snr := outputs[name].snr) is not None}
+        snrs = {name: outputs[name].snr for name in noisy}
         yield from faults_of([runs for _, runs in self.cases], snrs, self.session, plan)
         least = _LEAST_SHARE_OF_FLOATS if precision is Precision.FLOAT32 else _LEAST_SHARE
         for name in noisy:
             found = outputs[name].agreement
-            is_only_measure = found and (name not in snrs or found.unit == "boxes")
+            is_only_measure = found and (snrs[name] is None or found.unit == "boxes")
             if found and is_only_measure and found.share < least:
                 yield OfOutput(name, FaultKind.TOO_DIFFERENT.of(found.share, found.unit))
         if accuracy := trial.accuracy():

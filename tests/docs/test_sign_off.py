@@ -14,7 +14,7 @@ from tests.workspace import ROOT, WEIGHTS, manifest, save_dense
 def test_the_guide_works_as_written(persistor, monkeypatch):
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     shutil.copy(ROOT / "scripts/models/digits.keras", ".")
-    test_guides.test_the_page_works_as_written(persistor, "guides/sign-off-a-conversion.md", 6)
+    test_guides.test_the_page_works_as_written(persistor, "guides/sign-off-a-conversion.md", 8)
 
 
 def test_the_references_examples_work(persistor):

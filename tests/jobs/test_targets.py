@@ -493,7 +493,7 @@ def test_calibrate_writes_a_threshold_that_passes_but_none_for_a_broken_file(run
     )
     found = whole(outcome)
     assert outcome.status == 1
-    assert "the thresholds of 2 targets" in outcome.out
+    assert "Wrote 2 thresholds to models.yaml." in outcome.out
     assert found["right"]["message"].startswith("# It passes as it is.")
     assert "features: the scale is wrong. The values are -1 times" in found["negated"]["message"]
     written = yaml.safe_load(Path("models.yaml").read_text())["models"][0]["targets"]

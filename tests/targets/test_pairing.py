@@ -86,7 +86,7 @@ def test_the_only_tensors_that_fit_are_paired_and_that_is_said():
 def test_equal_names_are_paired_although_the_values_are_swapped():
     session = Computing([port()], lambda x: {"y:0": -x, "z:0": 2 * x})
     failures, said = judge({"x": A}, {"y": 2 * A, "z": -A}, session)
-    assert "The golden's values match the target's 'z:0'. If that is intended" in failures
+    assert "The golden's values match the target's 'z:0', so outputs may be exchanged" in failures
     assert "`names: {y: z:0}`" in failures
     assert not said
 

@@ -174,6 +174,25 @@ def test_exchanged_inputs_are_named():
     assert "The inputs 'a' and 'b' are exchanged" in sentence(refusal)
 
 
+def test_exchanged_outputs_are_named():
+    refusal = Entry(lambda x: {"y": x, "z": -x}).calibrate(Noisy(lambda x: {"z": x, "y": -x}))
+    assert "the target's 'z', so outputs may be exchanged" in sentence(refusal)
+
+
+def test_swapped_colours_are_found_from_a_mask_alone():
+    entry = Entry(lambda x: {"y": x.argmax(-1)})
+    refusal = entry.calibrate(Noisy(lambda x: {"y": x[..., ::-1].argmax(-1)}, noise=0.001))
+    assert "Red and blue are swapped" in sentence(refusal)
+
+
+def test_one_wrong_sample_among_right_ones_is_not_noise():
+    def wrong(x):
+        return {"y": logits(x) * (np.arange(len(x)) != 7)[:, None]}
+
+    refusal = Entry(lambda x: {"y": logits(x)}).calibrate(Noisy(wrong, noise=0.001))
+    assert "sample 7 is far more wrong" in sentence(refusal)
+
+
 def test_a_small_column_is_not_hidden_by_a_large_one():
     def model(sign):
         return lambda x: {

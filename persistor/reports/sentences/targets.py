@@ -45,6 +45,7 @@ _FAULTS = {
         "the scale is wrong. The values are {:.3g} times the golden's, plus {:.3g}."
     ),
     FaultKind.SHIFTED: "the error is systematic, not noise: {:.0%} of it is common to all samples.",
+    FaultKind.LOST_SAMPLE: "sample {:,} is far more wrong than the others, which noise cannot do.",
     FaultKind.CONJUGATED: "the imaginary parts have the wrong sign.",
     FaultKind.MISSING_END: "a {0} is missing. The {0} of the target's values matches the golden.",
     FaultKind.EXTRA_END: (
@@ -130,7 +131,8 @@ def _similar_output(cause: causes.SimilarOutput) -> str:
     how = f", transposed by {list(cause.axes)}" if cause.axes else ""
     keys = " and ".join(f"`{key}: {flow(value)}`" for key, value in cause.keys.items())
     remedy = f" If that is intended, add {keys} to the target in the manifest." if keys else ""
-    return f"The golden's values {verb} the target's '{cause.port}'{how}.{remedy}"
+    swapped = ", so outputs may be exchanged" if "names" in cause.keys else ""
+    return f"The golden's values {verb} the target's '{cause.port}'{how}{swapped}.{remedy}"
 
 
 @words
@@ -303,6 +305,9 @@ def _no_threshold(cause: causes.NoThreshold) -> str:
 
 @words
 def _written(cause: causes.Written) -> str:
-    targets = f" and the thresholds of {cause.targets:,} targets" if cause.targets else ""
-    written = f"Wrote the tolerances of {cause.entries:,} fixtures{targets} to {cause.manifest}."
+    counts = f"the tolerances of {cause.entries:,} fixtures"
+    if cause.targets:
+        thresholds = f"{cause.targets:,} threshold{'s' if cause.targets > 1 else ''}"
+        counts = f"{counts} and {thresholds}" if cause.entries else thresholds
+    written = f"Wrote {counts} to {cause.manifest}."
     return "\n".join([*cause.refusals, written])
