@@ -80,10 +80,7 @@ def _first_samples(cases: Sequence[Sequence[PairedRun]]) -> list[list[GoldenTens
     for runs in cases:
         chosen.append([])
         for run in runs:
-            golden = run.run.golden
-            tensors = [*golden.feedable.values(), *golden.outputs.values()]
-            sizes = {len(values) for values in tensors if values.ndim}
-            size = sizes.pop() if len(sizes) == 1 else 1
+            golden, size = run.run.golden, run.run.golden.batch_size
             if size > _SAMPLES_TRIED:
                 parts = map(_first_rows, (golden.inputs, golden.intermediates, golden.outputs))
                 golden = GoldenTensors(*parts)

@@ -22,25 +22,15 @@ Keys = dict[str, OptionValue]
 _SMALLEST_IMAGE_SIDE = 8
 # Pixels and sound take at least this many values. Fewer values are taken to be classes.
 _FEWEST_LEVELS = 32
+_MOST_ROWS_SORTED_BY_CHANCE = 8
 
 
 def measures(runs: Sequence[PairedRun], plan: TargetPlan) -> dict[str, Keys]:
     """Returns the keys that choose each output's comparison, with `snr: 0` if it is a signal."""
     goldens = {name: joined([run.golden[name] for run in runs]) for name in runs[0].golden}
-    found = {}
-    for name, golden in goldens.items():
-        tolerance, first = plan.tolerance_for(name), runs[0].golden[name]
-        actual = joined([run.actual[name] for run in runs])
-        if tolerance.compare == "values" or why_unsuitable(first, tolerance):
-            keys = _by_values(golden if golden.ndim == first.ndim else first)
-        else:
-            keys = {"compare": tolerance.compare, **dict(tolerance.options)}
-        has_snr = tolerance.reads_values and is_signal(golden, actual)
-        if has_snr and not is_inexact(golden.dtype) and tolerance.compare == "values":
-            keys = {}
-        has_other_dtype = golden.dtype != actual.dtype and _is_whole(golden) and _is_whole(actual)
-        found[name] = keys | ({"snr": 0} if has_snr else {})
-        found[name] |= {"dtype": "any"} if has_other_dtype or tolerance.any_dtype else {}
+    found = {
+        name: _own_keys(name, runs, goldens[name], plan.tolerance_for(name)) for name in goldens
+    }
     taken = {other for name in found for other in plan.tolerance_for(name).named_outputs}
     # The scores of four boxes look like one box, so the tensor with the most axes comes first.
     for name in sorted(found, key=lambda name: -goldens[name].ndim):
@@ -49,6 +39,7 @@ def measures(runs: Sequence[PairedRun], plan: TargetPlan) -> dict[str, Keys]:
             own |= found[name] if plan.tolerance_for(name).compare == "iou" else {}
             found[name] = own = {**own, "snr": 0}
             taken |= set(Tolerance(options=tuple(own.items())).named_outputs)
+    # A detector's scores and classes are compared by value, in the order of the paired boxes.
     for name in taken & found.keys():
         is_mask = found[name].get("compare") == "iou" and goldens[name].ndim > 3
         if not is_mask and plan.tolerance_for(name).reads_values:
@@ -57,6 +48,19 @@ def measures(runs: Sequence[PairedRun], plan: TargetPlan) -> dict[str, Keys]:
         if plan.tolerance_for(name).compare != "values":
             keys.setdefault("compare", "values")
     return found
+
+
+def _own_keys(name: str, runs: Sequence[PairedRun], golden: np.ndarray, written: Tolerance) -> Keys:
+    """Returns the keys for one output by itself. A comparison that the user wrote is kept."""
+    first, actual = runs[0].golden[name], joined([run.actual[name] for run in runs])
+    has_snr = written.reads_values and is_signal(golden, actual)
+    keys: Keys = {"snr": 0} if has_snr else {}
+    if written.compare != "values" and not why_unsuitable(first, written):
+        keys |= {"compare": written.compare, **dict(written.options)}
+    elif is_inexact(golden.dtype) or not has_snr:
+        keys |= _by_values(golden if golden.ndim == first.ndim else first)
+    has_other_dtype = golden.dtype != actual.dtype and _is_whole(golden) and _is_whole(actual)
+    return keys | ({"dtype": "any"} if has_other_dtype or written.any_dtype else {})
 
 
 def _by_values(golden: np.ndarray) -> Keys:
@@ -118,7 +122,9 @@ def _are_filtered(name: str, runs: Sequence[PairedRun]) -> bool:
         return True
     steps = joined([np.diff(golden[..., 4:], axis=-2) for golden in goldens])
     steps = steps.reshape(-1, steps.shape[-1])
-    return len(steps) > _SMALLEST_IMAGE_SIDE and bool(((steps <= 0).all(0) & steps.any(0)).any())
+    return len(steps) > _MOST_ROWS_SORTED_BY_CHANCE and bool(
+        ((steps <= 0).all(0) & steps.any(0)).any()
+    )
 
 
 def _detector_keys(name: str, runs: Sequence[PairedRun], goldens: Mapping[str, np.ndarray]) -> Keys:

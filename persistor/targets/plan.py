@@ -185,6 +185,13 @@ class GoldenTensors:
         return {**self.inputs, **self.intermediates}
 
     @property
+    def batch_size(self) -> int:
+        """The size of the first axis if all inputs and outputs agree on it, and otherwise 1."""
+        tensors = (*self.feedable.values(), *self.outputs.values())
+        sizes = {len(values) for values in tensors if values.ndim}
+        return sizes.pop() if len(sizes) == 1 else 1
+
+    @property
     def has_images(self) -> bool:
         return any(values.ndim > 3 for values in self.feedable.values())
 

@@ -44,12 +44,15 @@ _FINE_SNR = 40.0
 _FLOAT_SNR = LEAST_SNRS[Precision.FLOAT32]
 # A picture or a sound has enough values to show the noise. A few scores do not.
 _LARGE_SAMPLE, _FEWEST_LARGE_SAMPLES, _FEWEST_SAMPLES = 256, 3, 8
+# A low SNR is blamed on the goldens if their spread is under this share of their values.
 _ALIKE_SPREAD, _ALIKE_SNR = 0.1, 15.0
 # A constant answer reaches 0 dB.
 _LOWEST_BOUND = 3.0
 # An `snr` above this already fails a file whose scale is 3% off.
 _SNR_THAT_BOUNDS_SCALE, _WIDEST_SCALE_BOUND = 30.0, 0.2
-_LEAST_SHARE, _LEAST_SHARE_OF_FLOATS, _MOST_ACCURACY_DROP = 0.7, 0.95, 0.05
+# The share of classes, masks or boxes that must agree. For a float file, it is also their IoU.
+_LEAST_SHARE, _LEAST_FOR_FLOATS = 0.7, 0.95
+_MOST_ACCURACY_DROP = 0.05
 # The values of `min` to try for an IoU or a cosine. Each allows about twice the loss of the next.
 _MINIMUMS = (0.5, 0.7, 0.8, 0.9, 0.95, 0.98, 0.99, 0.995, 0.998, 0.999, 0.9999)
 # Nine in ten masks or boxes set `min`, so that a few bad ones do not lower it for all.
@@ -86,16 +89,11 @@ class _Calibration:
             figures = {name: Proposal({}, tensor.snr) for name, tensor in outputs.items()}
             return Thresholds(figures, {}, trial.accuracy())
         doubts = tuple(self._doubts({name: outputs[name] for name in noisy}, precision))
+        # A fault in a float file shows on any sample. One in a quantised file hides in the noise.
         if doubts and precision in _QUANTISED:
             return NoThreshold(False, doubts)
         if faults := tuple(self._faults(keys, trial, noisy, precision)):
-            failed = (tensor for tensor in current.outputs().values() if not tensor.passed)
-            hints = (
-                OfOutput(t.name, t.cause.hint)
-                for t in failed
-                if isinstance(t.cause, FailureWithHint)
-            )
-            return NoThreshold(True, (*faults, *hints))
+            return NoThreshold(True, (*faults, *_hints(current)))
         is_coarse = any((outputs[name].snr or 0) < _FINE_SNR for name in noisy)
         if doubts and precision is None and is_coarse:
             return NoThreshold(False, doubts)
@@ -128,6 +126,7 @@ class _Calibration:
                 return own | {"min": least, "mismatch": 0.0}
             is_by_value = own.get("compare", "values") in ("values", "unordered")
             if is_by_value:
+                # Values are counted only if some share of them may differ.
                 return own if "snr" in own else own | {"mismatch": 1e-12}
             return own if own["compare"] == "shape" else own | {"min": 1.0}
 
@@ -136,9 +135,8 @@ class _Calibration:
     def _with_scores(self, keys: dict[str, Keys]) -> dict[str, Keys]:
         """Leaves out the boxes with low scores, if those are what a detector disagrees on."""
         for name in [name for name, own in keys.items() if "with" in own and "above" not in own]:
-            if keys[name]["compare"] != "iou" or not (
-                scores := score_output(keys[name], self.runs, name)
-            ):
+            scores = score_output(keys[name], self.runs, name)
+            if not scores or keys[name]["compare"] != "iou":
                 continue
             for above in _SCORES_THAT_COUNT:
                 found = self._try(keys, _MINIMUMS[0]).outputs()[name].agreement
@@ -177,11 +175,8 @@ class _Calibration:
         rules = [case.spec.inputs for case, _ in self.cases]
         kinds = {type(rule) for inputs in rules for rule in (inputs or {}).values()}
         is_drawn = precision is not None and kinds - {ValueInput} == {RandomInput}
-        if (
-            is_drawn
-            or any(case.record.provenance.ranges for case, _ in self.cases)
-            or None in rules
-        ):
+        is_default = None in rules or any(case.record.provenance.ranges for case, _ in self.cases)
+        if is_drawn or is_default:
             yield FaultKind.RANDOM_INPUTS.of()
             return
         samples = [sample for run in self.runs for sample in _samples(run)]
@@ -210,7 +205,9 @@ class _Calibration:
         outputs, plan = trial.outputs(), self._plan_with(keys)
         snrs = {name: outputs[name].snr for name in noisy}
         yield from faults_of([runs for _, runs in self.cases], snrs, self.session, plan)
-        least = _LEAST_SHARE_OF_FLOATS if precision is Precision.FLOAT32 else _LEAST_SHARE
+        least = _LEAST_SHARE
+        if precision is Precision.FLOAT32:
+            least, outputs = _LEAST_FOR_FLOATS, self._try(keys, _LEAST_FOR_FLOATS).outputs()
         for name in noisy:
             found = outputs[name].agreement
             is_only_measure = found and (snrs[name] is None or found.unit == "boxes")
@@ -295,12 +292,16 @@ class _Calibration:
         return {**({} if target.tolerance == NO_OVERRIDE else {"tolerance": {}}), **outputs}
 
 
+def _hints(tally: Tally) -> Iterator[Cause]:
+    for name, tensor in tally.outputs().items():
+        if not tensor.passed and isinstance(tensor.cause, FailureWithHint):
+            yield OfOutput(name, tensor.cause.hint)
+
+
 def _samples(run: PairedRun) -> list[int]:
     """Returns a hash of the inputs of each sample in `run`."""
-    inputs = [values for values in run.run.golden.feedable.values() if values.ndim]
-    sizes = {values.shape[:1] for values in (*inputs, *run.golden.values()) if values.ndim}
-    count = sizes.pop()[0] if len(sizes) == 1 else 1
-    rows = [values.reshape(count, -1) for values in inputs if values.size]
+    inputs, count = run.run.golden.feedable.values(), run.run.golden.batch_size
+    rows = [values.reshape(count, -1) for values in inputs if values.ndim and values.size]
     return [
         hash(tuple(tuple(row[n]) if row.dtype == object else row[n].tobytes() for row in rows))
         for n in range(count)
