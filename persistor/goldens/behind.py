@@ -58,7 +58,7 @@ def looks_behind(tolerance: Tolerance) -> bool:
 
     A user who loosened a tolerance allows the output to move, and so allows its logits to move.
     """
-    return not tolerance.is_weaker_than(FIXED) or tolerance == Tolerance()
+    return not tolerance.is_weaker_than(FIXED)
 
 
 def with_behind(tolerance_for: ToleranceFor, behind: Mapping[str, Behind]) -> ToleranceFor:

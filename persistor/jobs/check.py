@@ -77,7 +77,7 @@ def _check_one(
 
         _check_same_outputs(outputs, found, record)
         feeds = _stored_feeds(spec, found, old, model, outputs)
-        saturating = [name for name in outputs if name in record.provenance.logits]
+        saturating = list(dict.fromkeys(end.output for end in behind.values()))
         player = Player(model, feeds, outputs, spec.intermediates, saturating)
         new = _played_again(player, old.fixture, tolerance_for)
         diff = GoldenDiff(old, new, evidence=options.evidence)

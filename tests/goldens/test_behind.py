@@ -71,9 +71,8 @@ def test_outputs_that_share_their_logits_are_each_looked_behind(persistor):
 
     save_heads(1)
     outputs = "{logits: {atol: 9}, scores: {atol: 0.1}, classes: }"
-    manifest(
-        f"name: m, model: m.pb, inputs: {{x: {{random: normal, shape: [8, 4]}}}}, outputs: {outputs}"
-    )
+    inputs = "{x: {random: normal, shape: [8, 4]}}"
+    manifest(f"name: m, model: m.pb, inputs: {inputs}, outputs: {outputs}")
     outcome = persistor("generate")
     assert not any("classes" in warning for warning in outcome["m"]["warnings"])
     assert persistor("replay", "golden").status == 0
