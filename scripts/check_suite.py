@@ -3,7 +3,7 @@
     python -m scripts.check_suite [OP or GLOB...]
 
 Every case must run, give the same result with Grappler and with oneDNN on, be able to fail, and
-agree with its reference unless it is listed as a disagreement.
+agree with its reference. The exceptions are listed below, each with its reason.
 """
 
 import fnmatch
@@ -14,6 +14,7 @@ import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 
@@ -38,20 +39,52 @@ DISAGREEMENTS = {
 }
 """The cases in which NumPy or SciPy gives another result than TensorFlow, with the reason."""
 
-Runs = dict[str, Arrays | str]
-"""Each case's outputs, or why it gave none."""
+_CASES_BY_BUG = {
+    "oneDNN folds a Pad into a convolution, and loses the padding of the batch or the channels.": (
+        "Conv2D/float32_pad_batch_then_valid Conv2D/float32_pad_batch_then_valid_dilated "
+        "Conv2D/float32_pad_channels_then_valid Conv2D/float32_pad_channels_then_valid_dilated"
+    ),
+    "With oneDNN, Grappler fuses a node that is an output, and then cannot find that output.": (
+        "Conv2D/float32_bias_leaky_relu_bias_add_is_output "
+        "Conv3D/float32_pad_bias_leaky_relu_bias_add_is_output "
+        "Conv3D/float32_pad_bias_relu_pad_is_output Maximum/float32_leaky_relu_mul_is_output "
+        "Softplus/float32_mish_softplus_is_output Softplus/float32_mish_tanh_is_output"
+    ),
+    "Grappler gives wrong values for a channels-first batch norm after a convolution.": (
+        "FusedBatchNormV3/float32_channels_first_after_convolution"
+    ),
+    "Grappler adds a column to a bias, and BiasAdd then rejects it.": (
+        "MatMul/float32_biased_then_add_column"
+    ),
+    "Grappler gives wrong values for two transposes around an op that does nothing.": (
+        "Max/float32_no_axes_shared_constants Transpose/float32_identity_between_transposes"
+    ),
+}
+TENSORFLOW_BUGS = {path: bug for bug, paths in _CASES_BY_BUG.items() for path in paths.split()}
+"""The cases that TensorFlow 2.22 itself fails when oneDNN or Grappler is on, each with its bug."""
+
+Runs = dict[str, list[Arrays] | str]
+"""Each case's outputs in each of its runs, or why it gave none."""
 
 
 def run(case: OpCase, grappler: bool = False) -> Arrays:
+    return run_all(case, grappler)[0]
+
+
+def run_all(case: OpCase, grappler: bool = False) -> list[Arrays]:
+    """Returns the outputs of each run of `case`."""
+    return _run_graph(case, case.graph(), [case.inputs(), *case.later_inputs()], grappler)
+
+
+def _run_graph(case: OpCase, data: bytes, runs: list[Arrays], grappler: bool) -> list[Arrays]:
     from persistor.execution.session import SETTINGS, GraphRunner
     from persistor.graphdef.graph import Graph
     from persistor.graphdef.tensorflow import GraphDef
 
-    inputs, graph = case.inputs(), Graph(GraphDef.FromString(case.graph()))
     before, SETTINGS.optimise = SETTINGS.optimise, grappler
     try:
-        with GraphRunner(graph, [*inputs, *case.outputs]) as runner:
-            outputs = runner.run(inputs, case.outputs)
+        with GraphRunner(Graph(GraphDef.FromString(data)), [*runs[0], *case.outputs]) as runner:
+            outputs = [runner.run(inputs, case.outputs) for inputs in runs]
     finally:
         SETTINGS.optimise = before
     if runner.repairs and not case.needs_repair:
@@ -106,11 +139,38 @@ def faults(case: OpCase, golden: Arrays) -> Iterator[str]:
         yield "it is listed as a disagreement, but agrees with its reference"
 
 
-def _run_all(ops: Sequence[str], grappler: bool) -> Runs:
+def rounding_faults(case: OpCase, goldens: list[Arrays]) -> Iterator[str]:
+    """Yields a fault if float32's rounding uses over a third of the tolerance of `case`.
+
+    It finds that out by running the graph in float64, where TensorFlow has the kernels for it.
+    """
+    from persistor.suite.graph_def import graph_def
+
+    if case.dtype != "float32" or not case.accuracy.units or case.wiring.functions:
+        return
+    wide, constants = replace(case, dtype="float64").wiring, case.inputs("Const")
+    dtypes = {node.name: node.outputs[0].dtype for node in wide.nodes if node.values}
+    graph = graph_def(wide, lambda node: constants[node.name].astype(DTYPES[dtypes[node.name]]))
+    runs: list[Arrays] = [
+        {name: array.astype(DTYPES[dtypes[name]]) for name, array in inputs.items()}
+        for inputs in (case.inputs(), *case.later_inputs())
+    ]
+    try:
+        precise = _run_graph(case, graph.SerializeToString(), runs, grappler=False)
+    except PersistorError:
+        return
+    strict = replace(case, accuracy=replace(case.accuracy, units=case.accuracy.units / 3))
+    for golden, outputs in zip(goldens, precise, strict=True):
+        rounded = {name: array.astype(golden[name].dtype) for name, array in outputs.items()}
+        if differs := difference(strict, golden, rounded):
+            yield f"float64 gives a result too far away: {differs}"
+
+
+def _run_ops(ops: Sequence[str], grappler: bool) -> Runs:
     runs: Runs = {}
     for case in (case for op in ops for case in cases_of(op, with_repairs=True)):
         try:
-            runs[case.path] = run(case, grappler)
+            runs[case.path] = run_all(case, grappler)
         except PersistorError as error:
             runs[case.path] = str(error)
     return runs
@@ -119,7 +179,7 @@ def _run_all(ops: Sequence[str], grappler: bool) -> Runs:
 def _in_new_process(ops: Sequence[str], optimised: bool, onednn: bool) -> Runs:
     os.environ["TF_ENABLE_ONEDNN_OPTS"] = "1" if onednn else "0"  # It is read once, on import.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_run_all, ops, optimised).result()
+        return pool.submit(_run_ops, ops, optimised).result()
 
 
 def main(patterns: Sequence[str]) -> int:
@@ -143,11 +203,23 @@ def _judge(case: OpCase, goldens: Runs, others: dict[str, Runs]) -> Iterator[str
     if isinstance(golden, str):
         yield golden
         return
-    yield from faults(case, golden)
-    for setting, runs in others.items():
-        actual = runs[case.path]
-        if differs := actual if isinstance(actual, str) else difference(case, golden, actual):
-            yield f"with {setting}: {differs}"
+    yield from faults(case, golden[0])
+    found = [
+        f"with {setting}: {differs}"
+        for setting, runs in others.items()
+        if (differs := _first_difference(case, golden, runs[case.path]))
+    ]
+    if case.path not in TENSORFLOW_BUGS:
+        yield from found
+    elif not found:
+        yield "it is listed as a bug of TensorFlow, but passes in every setting"
+
+
+def _first_difference(case: OpCase, goldens: list[Arrays], runs: list[Arrays] | str) -> str:
+    if isinstance(runs, str):
+        return runs
+    found = (difference(case, *pair) for pair in zip(goldens, runs, strict=True))
+    return next(filter(None, found), "")
 
 
 if __name__ == "__main__":

@@ -56,7 +56,9 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _list_cases(entry: SuiteEntry, arguments: argparse.Namespace) -> int:
     left_out = {} if arguments.names or arguments.like or arguments.dtypes else LEFT_OUT
-    write_catalogue(list(case_labels(entry)), left_out, options.report_options(arguments))
+    reports = options.report_options(arguments)
+    labels = case_labels(entry, with_edges=bool(reports.json or reports.html))
+    write_catalogue(list(labels), left_out, reports)
     return 0
 
 

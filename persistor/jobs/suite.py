@@ -29,7 +29,7 @@ from persistor.manifest.entries import SuiteEntry
 from persistor.manifest.spec import FixtureSpec
 from persistor.results import Result, Results, Status
 from persistor.suite.catalogue import case_spec, find_case, known_ops, selected_cases
-from persistor.suite.labels import Label
+from persistor.suite.labels import Label, is_kernel_behaviour
 
 _UP_TO_DATE = (Status.CREATED, Status.UPDATED, Status.UNCHANGED)
 
@@ -156,6 +156,8 @@ def cases_like(entry: SuiteEntry, model: Path, *, trust: bool) -> tuple[SuiteEnt
     return replace(entry, patterns=paths), lacking
 
 
-def case_labels(entry: SuiteEntry) -> Iterator[Label]:
+def case_labels(entry: SuiteEntry, *, with_edges: bool) -> Iterator[Label]:
+    """Yields the label of each selected case. Finding the edges takes half of the time."""
     for case in selected_cases(entry):
-        yield Label(case.op, case.name, case.dtype, frozenset(edge.label for edge in case.edges))
+        edges = frozenset(edge.label for edge in (case.edges if with_edges else ()))
+        yield Label(case.op, case.name, case.dtype, edges, is_kernel_behaviour(case.path))

@@ -11,7 +11,7 @@ from persistor.reports.writing import (
     check_report_paths,
     write_report,
 )
-from persistor.suite.labels import Label
+from persistor.suite.labels import KERNEL_BEHAVIOUR, Label
 
 
 def write_catalogue(
@@ -25,6 +25,7 @@ def write_catalogue(
     if options.json:
         listing = [
             {"name": case.path, "op": case.op, "dtype": case.dtype, "edges": sorted(case.edges)}
+            | {KERNEL_BEHAVIOUR: case.is_kernel_behaviour}
             for case in cases
         ]
         document = {"version": 1, "cases": listing, "left_out": left_out}

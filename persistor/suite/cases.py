@@ -5,9 +5,10 @@ or SciPy function that `scripts/check_suite.py` compares with TensorFlow's resul
 """
 
 import functools
+import math
 import pkgutil
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypedDict, Unpack
 
 import numpy as np
@@ -15,6 +16,7 @@ from numpy.typing import ArrayLike
 
 from persistor.compare import Tolerance
 from persistor.suite.labels import HIGH_RANK, LONG_AXIS, Edge, edges_that_hold
+from persistor.suite.values import Values
 from persistor.suite.wiring import Node, Operand, Output, WiredNode, Wiring, signature
 
 # One unit of relative error for each dtype. For the 16-bit floats it is two rounding steps, because
@@ -40,6 +42,7 @@ class Accuracy:
     """The `atol`, as a multiple of the `rtol`."""
     computed_in_float32: bool = False
     shape_only: bool = False
+    is_sum: bool = False
 
     def tolerance(self, dtype: str) -> Tolerance:
         if self.shape_only:
@@ -49,6 +52,10 @@ class Accuracy:
             unit = max(unit, _UNITS["float32"])
         rtol = unit * self.units
         return Tolerance(rtol=float(f"{rtol:.2g}"), atol=float(f"{rtol * self.scale:.2g}"))
+
+    def for_sums_longer_by(self, factor: float) -> "Accuracy":
+        """Returns the accuracy for sums with `factor` times as many terms, in any order."""
+        return replace(self, scale=self.scale * math.sqrt(max(factor, 1))) if self.is_sum else self
 
 
 EXACT = Accuracy(0)
@@ -63,7 +70,7 @@ SHAPE_ONLY = Accuracy(0, shape_only=True)
 
 def summed(scale: float) -> Accuracy:
     """Returns the accuracy of a sum in any order, whose partial sums are about `scale` in size."""
-    return Accuracy(2, scale)
+    return Accuracy(2, scale, is_sum=True)
 
 
 Reference = Callable[..., ArrayLike]
@@ -118,12 +125,14 @@ class OpCase:
     results: tuple[Operand, ...] = field(repr=False, compare=False)
     """The graph's outputs. A Node here means all outputs of that node."""
     accuracy: Accuracy = field(repr=False)
-    declared_edges: tuple[Edge, ...] = field(repr=False)
-    reference: Reference | None = field(repr=False, compare=False)
-    unordered: Unordered | None = field(repr=False)
-    declared_uniform: bool = field(repr=False)
-    needs_repair: bool = field(repr=False)
+    declared_edges: tuple[Edge, ...] = field(default=(), repr=False)
+    reference: Reference | None = field(default=None, repr=False, compare=False)
+    unordered: Unordered | None = field(default=None, repr=False)
+    declared_uniform: bool = field(default=False, repr=False)
+    needs_repair: bool = field(default=False, repr=False)
     """Whether the graph needs a rewrite before a CPU can run it, as channels-first pooling does."""
+    later_runs: tuple[Callable[[Values], Values], ...] = field(default=(), repr=False)
+    """For each run after the first, a function that gives a placeholder's values in that run."""
 
     @property
     def path(self) -> str:
@@ -159,6 +168,13 @@ class OpCase:
         """Returns the values of the placeholders, or with `op="Const"` those of the constants."""
         return {node.name: self._array(node) for node in self.wiring.nodes if node.op == op}
 
+    def later_inputs(self) -> list[dict[str, np.ndarray]]:
+        fed = [node for node in self.wiring.nodes if node.op == "Placeholder"]
+        return [
+            {node.name: self._array(node, run) for node in fed}
+            for run in range(1, len(self.later_runs) + 1)
+        ]
+
     def graph(self) -> bytes:
         """Returns the serialised GraphDef. This loads TensorFlow."""
         from persistor.suite.graph_def import graph_def
@@ -167,12 +183,16 @@ class OpCase:
         return graph.SerializeToString(deterministic=True)
 
     def arrays(self) -> list[np.ndarray]:
-        """Returns the values of all placeholders and constants, also inside graph functions."""
-        return [self._array(node) for node in self.wiring.all_nodes() if node.values]
+        """Returns the values of all constants, also inside graph functions, and of all inputs."""
+        first = [self._array(node) for node in self.wiring.all_nodes() if node.values]
+        return [*first, *(array for run in self.later_inputs() for array in run.values())]
 
-    def _array(self, node: WiredNode) -> np.ndarray:
+    def _array(self, node: WiredNode, run: int = 0) -> np.ndarray:
         assert node.values is not None
-        return node.values.array(f"{self.path}/{node.name}", node.outputs[0].dtype)
+        values, key = node.values, f"{self.path}/{node.name}"
+        if run:
+            values, key = self.later_runs[run - 1](values), f"{key}/{run}"
+        return values.array(key, node.outputs[0].dtype)
 
     def _detected_edges(self) -> Iterator[Edge]:
         nodes = self.wiring.nodes

@@ -11,13 +11,18 @@ import pkgutil
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 from persistor.compare import Tolerance, ToleranceOverride
 from persistor.errors import UsageError, did_you_mean, listed
 from persistor.manifest.entries import SuiteEntry
 from persistor.manifest.spec import Description, FixtureSpec, GeneratedGraph
 from persistor.suite import families
-from persistor.suite.cases import OpCase, Unordered
+from persistor.suite.cases import EXACT, OpCase, Unordered
 from persistor.suite.definitions import Definition, expand
+from persistor.suite.derived import derived_cases
+from persistor.suite.labels import KERNEL_BEHAVIOUR, RANDOM_GRAPHS, Edge, is_kernel_behaviour
+from persistor.suite.random_graphs import RandomGraph, random_graph
 from persistor.suite.wiring import Wiring
 from persistor.tensors import DTYPES, STRING, Arrays
 
@@ -63,6 +68,11 @@ _OPS_BY_REASON = {
 LEFT_OUT = {op: reason for reason, ops in _OPS_BY_REASON.items() for op in ops.split()}
 """The ops that some importer supports but the suite does not test, each with the reason."""
 
+# A larger Session saves little more time, and slows down a user who asks for one case.
+_BATCH = 64
+# Few users will give this seed to `persistor fuzz`, so their graphs add to the suite's.
+_RANDOM_SEED, _RANDOM_COUNT = 1_000_003, 400
+
 
 @functools.cache
 def definitions() -> dict[str, list[tuple[str, Definition]]]:
@@ -85,15 +95,42 @@ def family_of(op: str) -> str:
 
 def cases_of(op: str, with_repairs: bool = False) -> tuple[OpCase, ...]:
     """Returns the op's cases. `with_repairs` adds those that a CPU runs only after a rewrite."""
-    if op not in definitions():
+    if op not in definitions() and op != RANDOM_GRAPHS:
         raise UsageError(f"the suite has no op '{op}'.{did_you_mean(op, definitions())}")
-    cases = (case for _, definition in definitions()[op] for case in expand(definition, op))
-    return tuple(case for case in cases if with_repairs or not case.needs_repair)
+    return tuple(c for c in _cases_by_name(op).values() if with_repairs or not c.needs_repair)
+
+
+def written_cases(op: str) -> list[OpCase]:
+    """Returns the cases that the families define for `op`, without the derived ones."""
+    return [case for _, definition in definitions()[op] for case in expand(definition, op)]
 
 
 def all_cases(with_repairs: bool = False) -> Iterator[OpCase]:
-    for op in op_names():
+    for op in (*op_names(), RANDOM_GRAPHS):
         yield from cases_of(op, with_repairs)
+
+
+class RandomCase(OpCase):
+    """One of the suite's random graphs. Its name ends in its number, and it is drawn on demand."""
+
+    @functools.cached_property
+    def _drawn(self) -> RandomGraph:
+        return random_graph(_RANDOM_SEED, int(self.name.rpartition("_")[2]))
+
+    @functools.cached_property
+    def wiring(self) -> Wiring:
+        return self._drawn.wiring
+
+    @functools.cached_property
+    def tolerances(self) -> dict[str, Tolerance]:
+        return self._drawn.tolerances
+
+    @functools.cached_property
+    def edges(self) -> frozenset[Edge]:
+        return frozenset([Edge.CHAIN])
+
+    def later_inputs(self) -> list[dict[str, np.ndarray]]:
+        return list(map(dict, self._drawn.runs[1:]))
 
 
 @dataclass(frozen=True)
@@ -114,7 +151,9 @@ class CatalogueGraph(GeneratedGraph):
     def _description(self) -> Description:
         case = self._case
         edges = sorted(edge.label for edge in case.edges)
-        return {"suite": case.path, "dtype": case.dtype, "edges": edges, "digest": _digest(case)}
+        mark = {KERNEL_BEHAVIOUR: True} if is_kernel_behaviour(case.path) else {}
+        found = {"suite": case.path, "dtype": case.dtype, "edges": edges, "digest": _digest(case)}
+        return {**found, **mark}
 
     def graph(self) -> bytes:
         return self._case.graph()
@@ -122,11 +161,14 @@ class CatalogueGraph(GeneratedGraph):
     def inputs(self) -> Arrays:
         return dict(sorted(self._case.inputs().items()))
 
+    def later_inputs(self) -> list[Arrays]:
+        return [dict(sorted(inputs.items())) for inputs in self._case.later_inputs()]
+
     def outputs(self) -> tuple[str, ...]:
         return self._case.outputs
 
     def companions(self) -> tuple[GeneratedGraph, ...]:
-        return _plain_cases(self.op)
+        return _batches(self.op).get(self.name, ())
 
 
 def selected_cases(entry: SuiteEntry) -> list[OpCase]:
@@ -185,7 +227,7 @@ def known_ops(ops: Collection[str]) -> tuple[list[str], list[str]]:
 def _matching(pattern: str, with_repairs: bool) -> list[OpCase]:
     """Returns the cases that match `OP` or `OP/CASE`. Either part may be a glob."""
     op_glob, _, case_glob = pattern.rstrip("/").partition("/")
-    ops = [op for op in op_names() if fnmatch.fnmatchcase(op, op_glob)]
+    ops = [op for op in (*op_names(), RANDOM_GRAPHS) if fnmatch.fnmatchcase(op, op_glob)]
     if not ops and op_glob in LEFT_OUT:
         raise UsageError(f"the suite leaves out {op_glob}. {LEFT_OUT[op_glob]}")
     cases = [case for op in ops for case in _cases_by_name(op).values()]
@@ -200,13 +242,20 @@ def _matching(pattern: str, with_repairs: bool) -> list[OpCase]:
 
 @functools.cache
 def _cases_by_name(op: str) -> dict[str, OpCase]:
-    return {case.name: case for case in cases_of(op, with_repairs=True)}
+    if op == RANDOM_GRAPHS:
+        names = (f"float32_{number:03}" for number in range(_RANDOM_COUNT))
+        # Among the many outputs of such a graph, one may well be constant.
+        return {n: RandomCase(op, n, "float32", (), EXACT, declared_uniform=True) for n in names}
+    written = written_cases(op)
+    return {case.name: case for case in (*written, *derived_cases(family_of(op), written))}
 
 
 @functools.cache
-def _plain_cases(op: str) -> tuple[GeneratedGraph, ...]:
-    cases = _cases_by_name(op).values()
-    return tuple(CatalogueGraph(op, case.name) for case in cases if not case.needs_repair)
+def _batches(op: str) -> dict[str, tuple[GeneratedGraph, ...]]:
+    """Maps the name of each case to the cases that share a Session with it."""
+    graphs = [CatalogueGraph(op, case.name) for case in cases_of(op)]
+    batches = [tuple(graphs[start:][:_BATCH]) for start in range(0, len(graphs), _BATCH)]
+    return {graph.name: batch for batch in batches for graph in batch}
 
 
 def _overrides(case: OpCase, entry: ToleranceOverride) -> dict[str, ToleranceOverride]:

@@ -5,7 +5,7 @@ The first variation runs in every dtype that has a CPU kernel. Each of the other
 op's usual dtype, unless it names more. This keeps the number of cases small.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TypedDict, Unpack
 
@@ -34,7 +34,7 @@ from persistor.suite.values import (
     full_range,
     not_finite,
 )
-from persistor.suite.wiring import Attribute, Node, Operand, OpSignature, signature
+from persistor.suite.wiring import Attribute, Node, Operand, OpSignature, flat, signature
 
 _OTHER_INDEX_TYPE = {"int32": "int64", "int64": "int32"}
 
@@ -151,8 +151,8 @@ def expand(definition: Definition, op: str) -> Iterator[OpCase]:
     usual = definition.usual or dtypes[:1]
     variations = list(definition.others)
     if first := definition.first:
-        derived = [] if first.graph else _derived(first, registered, definition.moves_data)
-        variations = [replace(first, on=first.on or dtypes), *derived, *variations]
+        standard = [] if first.graph else _standard(first, registered, definition.moves_data)
+        variations = [replace(first, on=first.on or dtypes), *standard, *variations]
     for variation in variations:
         for dtype in variation.on or usual:
             if dtype in dtypes:
@@ -161,7 +161,7 @@ def expand(definition: Definition, op: str) -> Iterator[OpCase]:
 
 def _op_case(definition: Definition, op: str, variation: Variation, dtype: str) -> OpCase:
     results = variation.graph or _results(definition, op, variation, dtype)
-    has_nodes = any(isinstance(operand, Node) for operand in _flat(variation.operands))
+    has_nodes = any(isinstance(operand, Node) for operand in flat(variation.operands))
     is_alone = not (variation.graph or variation.then or has_nodes)
     return OpCase(
         op=op,
@@ -193,10 +193,10 @@ def _results(
     return (node,)
 
 
-def _derived(first: Variation, op: OpSignature, moves_data: bool) -> Iterator[Variation]:
+def _standard(first: Variation, op: OpSignature, moves_data: bool) -> Iterator[Variation]:
     """Yields the standard tests of an op, such as unknown sizes, by changing its `first` test."""
     base = replace(first, on=first.on and first.on[:1])
-    operands = _flat(first.operands)
+    operands = flat(first.operands)
     if any(_with_unknown_sizes(operand) is not operand for operand in operands):
         yield _changed(base, "unknown_sizes", _with_unknown_sizes)
     if any(_as_fed(operand) is not operand for operand in operands):
@@ -211,10 +211,6 @@ def _derived(first: Variation, op: OpSignature, moves_data: bool) -> Iterator[Va
     if moves_data:
         yield _changed(replace(base, on=FLOAT32), "not_finite", _drawn_from(not_finite))
         yield _changed(replace(base, on=("int32", "int64")), "full_range", _drawn_from(full_range))
-
-
-def _flat(operands: Sequence[Operand]) -> list[Operand]:
-    return [item for given in operands for item in (given if isinstance(given, tuple) else [given])]
 
 
 def _changed(base: Variation, name: str, change: Callable[[Operand], Operand]) -> Variation:

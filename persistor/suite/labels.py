@@ -5,10 +5,14 @@ The families choose their dtypes from the named groups below.
 """
 
 import contextlib
+import fnmatch
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
+
+import numpy as np
 
 from persistor.errors import FixtureError
 from persistor.fixtures.record import read_record
@@ -75,14 +79,70 @@ class Edge(Enum):
     UNUSED_OUTPUT = "unused output"
     UNKNOWN_SIZE = "unknown dimensions"
     FED_OPERAND = "fed operand"
+    COMPUTED_OPERAND = "computed operand"
+    CONSTANT_OPERANDS = "only constant operands"
+    PLAIN_VALUE = "operand or attribute of 0 or 1"
+    SIZE_OF_ONE = "size of 1"
+    WIDE = "sizes of 16 or more"
+    SHARED = "shared tensor"
+    INNER_OUTPUT = "inner tensor as output"
+    LIKE_OPS = "two like ops"
+    LAYOUT = "change of layout"
+    NEAR_MISS = "near miss of a fusion"
+    SECOND_RUN = "second run"
+    OTHER_SIZES = "run with other sizes"
 
     def __init__(self, label: str) -> None:
         self.label = label
 
 
 LONG_AXIS, HIGH_RANK = 1000, 5
+RANDOM_GRAPHS = "Fuzzed"
+"""The name that the suite's random graphs have in place of an op's name."""
 KERNEL_BEHAVIOUR = "kernel_behaviour"
 """The key that marks, in its recipe, a case whose result the op's documentation does not fix."""
+
+_WRAPPING_CASTS = (
+    f"{old}_wraps_to_{new}" for old in INTEGERS for new in INTEGERS if not np.can_cast(old, new)
+)
+# Each line has globs of ops and globs of their cases. A comment says what the documentation lacks.
+_KERNEL_BEHAVIOUR = (
+    # Which of two equal scores wins, and on which side of a threshold an equal value falls.
+    ("NonMaxSuppression*", "*_equal_scores *_at_threshold *_zero_threshold *_without_area"),
+    # How NaN compares: the formulas in the documentation give other results than the kernels.
+    ("InTopK* Maximum Minimum Relu Relu6 Sign ClipByValue", "*_not_finite *_open_above"),
+    # The remainder of an infinity, or of a division by zero.
+    ("*Mod FloorDiv TruncateDiv", "*_not_finite *_by_zero"),
+    # What an integer overflow gives, and how wide a sum of integers is.
+    ("Add AddV2 Sub Mul Sum Mean", "*_wraps_around *_sum_overflows"),
+    ("Cast", " ".join(_WRAPPING_CASTS)),
+    # The mean or the extreme of no values, and the value of an item that was never written.
+    ("Mean Max Min", "*_empty_axis"),
+    ("TensorList* TensorArray*", "*_unset *_are_zero *_with_gaps"),
+    # Which way a half rounds.
+    ("ResizeNearestNeighbor CropAndResize FakeQuant*", "*_exact_halves* *_half_steps *_at_a_half"),
+    # The documentation forbids these operands, but the kernels accept them.
+    ("SparseToDense", "*_unsorted"),
+    ("Transpose", "*_negative_axes"),
+    ("FusedBatchNorm*", "*_training_ignores_moving_statistics"),
+    ("Equal NotEqual", "*_incompatible_shapes"),
+)
+
+
+def is_kernel_behaviour(path: str) -> bool:
+    """Whether the documentation of the op contradicts the case `OP/CASE`, or leaves it open."""
+    op, _, name = path.partition("/")
+    return any(fnmatch.fnmatchcase(name, glob) for glob in _kernel_behaviour_of(op))
+
+
+@functools.cache
+def _kernel_behaviour_of(op: str) -> list[str]:
+    return [
+        glob
+        for ops, cases in _KERNEL_BEHAVIOUR
+        if any(fnmatch.fnmatchcase(op, op_glob) for op_glob in ops.split())
+        for glob in cases.split()
+    ]
 
 
 def edges_that_hold(conditions: Mapping[Edge, object]) -> tuple[Edge, ...]:

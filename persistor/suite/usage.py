@@ -21,7 +21,7 @@ from persistor.graphdef.graph import Graph
 from persistor.graphdef.interface import value_outputs
 from persistor.graphdef.nodes import TRIVIAL_OPS, data_inputs, op_definition, source_node
 from persistor.graphdef.tensorflow import GraphDef, NodeDef, tf
-from persistor.suite.catalogue import cases_of, definitions
+from persistor.suite.catalogue import definitions, written_cases
 from persistor.suite.coverage import Traits
 from persistor.suite.labels import HIGH_RANK, LONG_AXIS, Edge, edges_that_hold
 from persistor.suite.wiring import signature
@@ -213,9 +213,9 @@ class Tally:
         self._add(list(uses_in(graph, [*fed, *nodes], subgraph.outputs, values)))
 
     def add_catalogue(self, ops: Iterable[str]) -> None:
-        """Counts the suite's tests of `ops`. An edge case must be both declared and observed."""
+        """Counts the written cases of `ops`. An edge case must be both declared and observed."""
         for op in ops:
-            for case in cases_of(op):
+            for case in (case for case in written_cases(op) if not case.needs_repair):
                 graph = Graph(GraphDef.FromString(case.graph()))
                 uses = uses_in(graph, list(graph), case.outputs, case.inputs())
                 meant = {edge.label for edge in case.edges}

@@ -51,6 +51,10 @@ class Values:
     """True for a placeholder, and false for a constant."""
     unknown_axes: tuple[int, ...] = ()
     is_listed: bool = False
+    literal: Written | None = None
+    """The values as the case wrote them. None if they are drawn at random."""
+    name: str = ""
+    """The name in the graph. The default is the name of the first op input that reads them."""
 
     def array(self, key: str, dtype: str) -> np.ndarray:
         drawn = self.draw(Bits(key), self.shape, dtype)
@@ -78,7 +82,7 @@ def fed(literal: Written, dtype: str | None = None) -> Values:
     items = np.array(literal, dtype=object)
     floats = [item for item in items.ravel() if isinstance(item, float)]
     found = {Edge.NAN: any(map(math.isnan, floats)), Edge.INFINITY: any(map(math.isinf, floats))}
-    return Values(items.shape, lambda *_: literal, edges_that_hold(found), dtype)
+    return Values(items.shape, lambda *_: literal, edges_that_hold(found), dtype, literal=literal)
 
 
 def const(values: Values | Written, dtype: str | None = None) -> Values:

@@ -64,6 +64,7 @@ class Window:
             Edge.PADDING: self.padding != "VALID",
             Edge.STRIDE: bool(self.stride),
             Edge.DILATION: bool(self.dilation),
+            Edge.WIDE: self.name.startswith("layer_"),
             Edge.KERNEL_SHAPE: len(set(self.kernel)) > 1 or self.kernel[0] % 2 == 0,
         }
         return edges_that_hold(found)
@@ -128,6 +129,50 @@ EXPLICIT = (
     Window("explicit_padding", (4, 5), (3, 3), (1, 2, 0, 1)),
     Window("explicit_padding_stride_2", (5, 6), (3, 3), (2, 0, 1, 2), (2, 2)),
 )
+FAR_STRIDES = (
+    Window("same_stride_3", (11, 13), (3, 3), "SAME", (3, 3)),
+    Window("same_stride_4", (14, 17), (5, 5), "SAME", (4, 4)),
+    Window("valid_stride_4", (19, 16), (7, 7), "VALID", (4, 4)),
+    Window("same_stride_2_even_image", (12, 14), (3, 3), "SAME", (2, 2)),
+    Window("same_stride_2_kernel_4", (12, 11), (4, 4), "SAME", (2, 2)),
+    Window("same_one_row", (1, 21), (1, 5), "SAME", (2, 2)),
+    Window("same_one_column", (18, 1), (3, 3), "SAME"),
+    Window("same_one_pixel", (1, 1), (3, 3), "SAME"),
+)
+FAR_DILATIONS = (
+    Window("same_dilation_3", (11, 12), (3, 3), "SAME", dilation=(3, 3)),
+    Window("same_dilation_4", (13, 14), (3, 3), "SAME", dilation=(4, 4)),
+    Window("valid_dilation_5", (13, 14), (3, 2), "VALID", dilation=(5, 5)),
+    Window("same_dilation_6_kernel_5", (14, 13), (5, 5), "SAME", dilation=(6, 6)),
+    Window("same_dilation_beyond_image", (7, 14), (3, 3), "SAME", dilation=(12, 12)),
+    Window("same_dilated_columns", (6, 13), (3, 3), "SAME", dilation=(1, 4)),
+    Window("same_dilated_rows", (13, 6), (3, 3), "SAME", dilation=(4, 1)),
+    Window("same_dilated_one_row", (1, 37), (1, 3), "SAME", dilation=(1, 8)),
+    Window("pointwise_dilated", (5, 6), (1, 1), "SAME", dilation=(3, 3)),
+    Window("same_stride_2_dilation_4", (13, 14), (3, 3), "SAME", (2, 2), (4, 4)),
+)
+# Runtimes have kernels of their own for common layers, and split large ones into tiles.
+LAYERS = (
+    (Window("layer_3x3_odd_channels", (19, 21), (3, 3), "SAME"), 17, 19),
+    (Window("layer_3x3_valid", (26, 26), (3, 3), "VALID"), 16, 16),
+    (Window("layer_3x3_64_channels", (13, 12), (3, 3), "SAME"), 64, 64),
+    (Window("layer_3x3_stride_2", (24, 23), (3, 3), "SAME", (2, 2)), 12, 24),
+    (Window("layer_3x3_valid_stride_2", (17, 35), (3, 3), "VALID", (2, 2)), 8, 5),
+    (Window("layer_2x2_stride_2", (16, 34), (2, 2), "VALID", (2, 2)), 9, 4),
+    (Window("layer_5x5", (14, 17), (5, 5), "SAME"), 8, 12),
+    (Window("layer_1x7", (12, 17), (1, 7), "SAME"), 20, 6),
+    (Window("layer_7x7_stride_2", (40, 37), (7, 7), "SAME", (2, 2)), 3, 16),
+    (Window("layer_11x11_stride_4", (39, 43), (11, 11), "VALID", (4, 4)), 3, 8),
+    (Window("layer_whole_image", (14, 14), (14, 14), "VALID"), 33, 2),
+    (Window("layer_pointwise", (15, 13), (1, 1), "SAME"), 35, 67),
+    (Window("layer_pointwise_stride_2", (15, 14), (1, 1), "VALID", (2, 2)), 32, 16),
+    (Window("layer_pointwise_1031_channels", (2, 3), (1, 1), "VALID"), 1031, 5),
+    (Window("layer_3x3_260_channels", (4, 3), (3, 3), "SAME"), 260, 9),
+    (Window("layer_3x3_stride_2_128_channels", (8, 7), (3, 3), "SAME", (2, 2)), 128, 8),
+    (Window("layer_large_image", (203, 211), (3, 3), "SAME"), 1, 1),
+)
+"""Windows of the sizes that real layers have, each with its numbers of channels and filters."""
+VOLUME_LAYER = Window("layer_3x3x3", (5, 11, 12), (3, 3, 3), "SAME", (1, 2, 2))
 VOLUMES = (
     Window("same_stride_2", (4, 3, 5), (3, 2, 3), "SAME", (2, 2, 2)),
     Window("same_even_kernel", (2, 3, 4), (2, 2, 2), "SAME"),

@@ -7,6 +7,7 @@ op registry that `python -m scripts.snapshot_ops` writes.
 
 from __future__ import annotations
 
+import copy
 import functools
 import json
 import re
@@ -31,11 +32,18 @@ class Node:
         self.operands = operands
         self.after: tuple[Node, ...] = ()
         self.attributes = attributes
+        self.name = _snake_case(op)
 
     def waiting_for(self, *earlier: Node) -> Node:
         """Returns a copy of this node with control dependencies on `earlier`."""
-        node = Node(self.op, *self.operands, **self.attributes)
+        node = copy.copy(self)
         node.after = earlier
+        return node
+
+    def named(self, name: str) -> Node:
+        """Returns a copy of this node that has `name` in the graph, unless it is an output."""
+        node = copy.copy(self)
+        node.name = name
         return node
 
     def output(self, index: int) -> Output:
@@ -77,6 +85,10 @@ Operand = Values | Node | Output | Argument | BackEdge | Written | tuple["Operan
 Attribute = bool | int | float | str | Function | Sequence["Attribute"] | None
 """An attribute's value. A dtype is a string. A shape is a list, or None for an unknown rank."""
 Attributes = dict[str, Attribute]
+
+
+def flat(operands: Sequence[Operand]) -> list[Operand]:
+    return [item for given in operands for item in (given if isinstance(given, tuple) else [given])]
 
 
 SNAPSHOT = Path(__file__).with_name("registry.json")
@@ -186,8 +198,8 @@ class Wiring:
         self.nodes: list[WiredNode] = []
         self.functions: dict[str, Wiring] = {}
         self.arguments = [Wire(given.name, 0, given.dtype or dtype) for given in arguments]
-        self._wires: dict[object, Wire] = dict(zip(arguments, self.arguments, strict=True))
-        self._made: dict[Node, WiredNode] = {}
+        self.wires: dict[object, Wire] = dict(zip(arguments, self.arguments, strict=True))
+        self.wired: dict[Node, WiredNode] = {}
         self._names = {argument.name for argument in arguments}
         self._back_edges: list[tuple[WiredNode, BackEdge]] = []
         roots = (result.node if isinstance(result, Output) else result for result in results)
@@ -204,10 +216,10 @@ class Wiring:
             yield from body.all_nodes()
 
     def node(self, node: Node) -> WiredNode:
-        if node not in self._made:
-            self._made[node] = self._wire_node(node)
-            self.nodes.append(self._made[node])
-        return self._made[node]
+        if node not in self.wired:
+            self.wired[node] = self._wire_node(node)
+            self.nodes.append(self.wired[node])
+        return self.wired[node]
 
     def _new_name(self, wanted: str) -> str:
         name, number = wanted, 0
@@ -221,8 +233,8 @@ class Wiring:
         if isinstance(operand, Node | Output | Argument):
             return self._wire(operand, self.dtype, "").dtype
         if isinstance(operand, Values):
-            if operand in self._wires:
-                return self._wires[operand].dtype
+            if operand in self.wires:
+                return self.wires[operand].dtype
             return self.dtype if operand.dtype == OF_CASE else operand.dtype
         return None
 
@@ -232,18 +244,18 @@ class Wiring:
         if isinstance(operand, Output):
             return self.node(operand.node).outputs[operand.index]
         if isinstance(operand, Argument):
-            return self._wires[operand]
+            return self.wires[operand]
         assert not isinstance(operand, BackEdge | tuple), (
             "these are valid only as a node's operands"
         )
         if not isinstance(operand, Values):
             operand = const(operand)
-        if operand not in self._wires:
-            name = self._root_names.get(operand) or self._new_name(name)
-            self._wires[operand] = self._wire_values(
+        if operand not in self.wires:
+            name = self._root_names.get(operand) or self._new_name(operand.name or name)
+            self.wires[operand] = self._wire_values(
                 operand, self._own_dtype(operand) or dtype, name
             )
-        return self._wires[operand]
+        return self.wires[operand]
 
     def _wire_values(self, values: Values, dtype: str, name: str) -> Wire:
         wire = Wire(name, 0, dtype, "output:0")
@@ -267,7 +279,7 @@ class Wiring:
             if not isinstance(operand, BackEdge)
         ]
         after = tuple(self.node(earlier).name for earlier in node.after)
-        name = self._root_names.get(node) or self._new_name(_snake_case(node.op))
+        name = self._root_names.get(node) or self._new_name(node.name)
         places = [
             (dtype, f"{port.name}:{place}")
             for port in op.outputs
@@ -311,5 +323,6 @@ def _dtypes(port: SignaturePort, attributes: Attributes) -> list[str]:
     return [str(dtype)] * port.length(attributes)
 
 
+@functools.cache
 def _snake_case(op: str) -> str:
     return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", op).lower().lstrip("_")

@@ -16,6 +16,7 @@ from persistor.jobs.generate import Generation, Permissions
 from persistor.jobs.options import JobOptions
 from persistor.manifest.entries import SuiteEntry
 from persistor.suite.catalogue import CatalogueGraph, suite_specs
+from persistor.suite.labels import labels_of
 from tests.workspace import manifest, plain_session, run_python, save_dense, set_line, tree
 
 CASE = "FloorDiv/int32_all_signs"
@@ -206,3 +207,22 @@ def test_a_suite_in_a_projects_own_folder_leaves_its_gitattributes_alone(persist
     Path(".gitattributes").write_text("*.sh text eol=lf\n")
     assert persistor("suite", CASE, "-o", ".").status == 0
     assert Path(".gitattributes").read_text() == "*.sh text eol=lf\n"
+
+
+def test_later_runs_and_random_graphs_are_stored_and_replay_clean(persistor):
+    cases = ("Sum/float32_second_run_other_sizes", "Fuzzed/float32_00[0-2]")
+    assert persistor("suite", *cases, "-o", "s", "--strict").status == 0
+    runs = load_fixture(f"s/{cases[0]}").runs
+    assert len({run.inputs["input"].shape for run in runs}) == 3
+    for run in runs:
+        run.assert_matches({"output": run.inputs["input"].sum(axis=1)})
+    assert list(persistor("replay", "s", "--strict").statuses.values()) == ["passed"] * 4
+
+
+def test_a_fixture_says_whether_it_tests_only_the_kernels_behaviour(persistor):
+    cases = ("Mean/int32_sum_overflows", "Mean/int32_truncates")
+    persistor("suite", *cases, "-o", "s")
+    labels = labels_of({name: Path("s", name) for name in cases})
+    assert [label.is_kernel_behaviour for label in labels.values()] == [True, False]
+    listing = json.loads(persistor("suite", *cases, "--list", "--json", "-").out)["cases"]
+    assert {case["name"] for case in listing if case["kernel_behaviour"]} == {cases[0]}

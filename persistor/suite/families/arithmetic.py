@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from persistor.suite.cases import EXACT, FUNCTION, RELATIVE, Accuracy, scipy, summed
+from persistor.suite.cases import EXACT, FUNCTION, RELATIVE, ROUNDED, Accuracy, scipy, summed
 from persistor.suite.definitions import (
     NEIGHBOURS,
     NOT_FINITE,
@@ -11,6 +11,7 @@ from persistor.suite.definitions import (
     binary,
     case,
     define,
+    extend,
 )
 from persistor.suite.labels import (
     COMMON,
@@ -125,8 +126,29 @@ _zero_second = case(
 _above_one = between(1.5, 5)
 _at_zero = case("zero_and_far", positive(3), fed([0.0, 1.0, 60.0]), edge=Edge.ZERO)
 _nan_second = case("nan", positive(3), nan_in_first(positive)(3))
+# Runtimes have a kernel of their own for each of these ways to broadcast against an image.
+_BROADCASTS = {
+    "one_value": (1, 1, 1, 1),
+    "batch": (2, 1, 1, 1),
+    "channels": (17,),
+    "batch_and_channels": (2, 1, 1, 17),
+    "pixels": (2, 3, 5, 1),
+    "rows": (3, 1, 1),
+    "columns": (5, 1),
+    "higher_rank": (1, 1, 1, 1, 1),
+}
+_AGAINST_IMAGE = [
+    case(f"{name}_{form}", *operands, edge=(Edge.BROADCAST, Edge.WIDE))
+    for name, shape in _BROADCASTS.items()
+    for form, operands in {
+        "right": (nonzero(2, 3, 5, 17), nonzero(*shape)),
+        "left": (nonzero(*shape), nonzero(2, 3, 5, 17)),
+        "constant_left": (const(nonzero(*shape)), nonzero(2, 3, 5, 17)),
+    }.items()
+]
 
 OPS = [
+    extend(("AddV2", "Sub", "Mul", "RealDiv", "Maximum"), *_AGAINST_IMAGE, accuracy=ROUNDED),
     binary(
         ("Add", "AddV2"),
         small,

@@ -1,6 +1,6 @@
 """Branches, loops and calls: ops such as If and While, and TensorFlow 1's Switch and Merge."""
 
-from collections.abc import Callable
+from dataclasses import replace
 from typing import TypedDict, Unpack
 
 from persistor.suite.cases import ROUNDED, summed
@@ -162,17 +162,33 @@ def _while(op: str) -> Definition:
     )
 
 
-def _switched(
-    condition: bool, x: Values, if_false: str = "Identity", if_true: str = "Identity"
-) -> Node:
-    switch = Node("Switch", x, fed(condition))
-    return Node("Merge", (Node(if_false, switch.output(0)), Node(if_true, switch.output(1))))
+def _with_index(condition: bool) -> Node:
+    """Builds a Switch and a Merge by hand, since `tf.cond` never returns the Merge's index."""
+    switch = Node("Switch", data(2, 3), fed(condition))
+    return Node("Merge", (Node("Neg", switch.output(0)), Node("Abs", switch.output(1))))
+
+
+def _cond(condition: bool, if_false: tuple[str, Values], if_true: tuple[str, Values]) -> Node:
+    """Builds a TensorFlow 1 `tf.cond`. A branch is an op, or "" for none, and its operand."""
+    flag = Node("Identity", replace(fed(condition, "bool"), name="pred")).named("cond/pred_id")
+
+    def branch(side: int, op: str, x: Values) -> Operand:
+        if not op:
+            return Node("Switch", x, flag).named(f"cond/Switch_{2 - side}").output(side)
+        switch = Node("Switch", x, flag).named(f"cond/{op}/Switch")
+        return Node(op, switch.output(side)).named(f"cond/{op}")
+
+    merge = Node("Merge", (branch(0, *if_false), branch(1, *if_true)))
+    return Node("Identity", merge.named("cond/Merge"))
 
 
 def _chosen(condition: bool) -> Node:
-    flag = fed(condition)
-    sides = (Node("Switch", data(2, 3), flag).output(side) for side in (0, 1))
-    return Node("Merge", tuple(sides))
+    return _cond(condition, ("", data(2, 3)), ("", data(2, 3)))
+
+
+def _logarithm_not_taken() -> Node:
+    x = data(2, 3)
+    return _cond(False, ("Neg", x), ("Log", x))
 
 
 def _third_of_three() -> Node:
@@ -184,39 +200,49 @@ def _third_of_three() -> Node:
 
 
 def _frame(
-    steps: int, x: Values, step: Callable[[Operand, Operand], Node], **attributes: Attribute
-) -> tuple[Node, Node]:
-    """Builds a TensorFlow 1 `tf.while_loop`, whose body is `step(value, loop constant)`."""
+    steps: int, x: Values, *, subtracts: bool = True, scope: str = "while", **attributes: Attribute
+) -> tuple[Node, ...]:
+    """Builds a TensorFlow 1 `tf.while_loop`, whose body keeps `x` or computes `y - (x + x)`.
 
-    def entered(operand: Operand, is_constant: bool = False) -> Node:
-        named: Attributes = {"frame_name": "loop"} | attributes
-        return Node("Enter", operand, is_constant=is_constant, **named)
+    The nodes have the names that TensorFlow gives them, since importers find a loop by its scope.
+    """
+
+    def scoped(name: str, op: str, *operands: Operand, **others: Attribute) -> Node:
+        return Node(op, *operands, **others).named(f"{scope}/{name}")
+
+    def entered(name: str, operand: Operand, is_constant: bool = True) -> Node:
+        frame: Attributes = {"frame_name": f"{scope}/while_context", "is_constant": is_constant}
+        return scoped(name, "Enter", operand, **frame, **attributes)
+
+    def for_both(op: str, count: tuple[Operand, ...], value: tuple[Operand, ...]) -> list[Node]:
+        return [scoped(op, op, *count), scoped(f"{op}_1", op, *value)]
 
     back_edges = BackEdge(), BackEdge()
-    starts = entered(const(0, "int32")), entered(x)
-    merges = [Node("Merge", pair) for pair in zip(starts, back_edges, strict=True)]
-    goes_on = Node("LoopCond", Node("Less", merges[0], entered(fed(steps, "int32"), True)))
-    count, value = (Node("Switch", merge, goes_on) for merge in merges)
-    inside = _passed(count.output(1), value.output(1))
-    next_count = Node("AddV2", inside[0], entered(const(1, "int32"), True))
-    back_edges[0].source = Node("NextIteration", next_count)
-    back_edges[1].source = Node("NextIteration", step(inside[1], entered(small(*x.shape), True)))
-    return Node("Exit", value.output(0)), Node("Exit", count.output(0))
-
-
-def _subtracted_from(value: Operand, constant: Operand) -> Node:
-    return Node("Sub", constant, Node("AddV2", value, value))
+    starts = entered("Enter", const(0, "int32"), False), entered("Enter_1", x, False)
+    merges = for_both("Merge", ((starts[0], back_edges[0]),), ((starts[1], back_edges[1]),))
+    is_below = scoped("Less", "Less", merges[0], entered("Less/Enter", fed(steps, "int32")))
+    goes_on = scoped("LoopCond", "LoopCond", is_below)
+    switches = for_both("Switch", (merges[0], goes_on), (merges[1], goes_on))
+    count, value = for_both("Identity", *((switch.output(1),) for switch in switches))
+    next_count = scoped("add", "AddV2", count, entered("add/Enter", const(1, "int32")))
+    next_value = scoped("Identity_2", "Identity", value)
+    if subtracts:
+        doubled = scoped("add_1", "AddV2", value, value)
+        next_value = scoped("sub", "Sub", entered("sub/Enter", small(*x.shape)), doubled)
+    back_edges[0].source, back_edges[1].source = for_both(
+        "NextIteration", (next_count,), (next_value,)
+    )
+    return _passed(*reversed(for_both("Exit", (switches[0],), (switches[1],))))
 
 
 _FRAMES = (
-    chain("three_steps", *_frame(3, small(2, 3), _subtracted_from), on=COMMON),
-    chain("never_runs", *_frame(0, small(2, 3), _subtracted_from), edge=Edge.ZERO),
+    chain("three_steps", *_frame(3, small(2, 3)), on=COMMON),
+    chain("never_runs", *_frame(0, small(2, 3)), edge=Edge.ZERO),
     chain(
-        "one_step_at_a_time",
-        *_frame(2, small(2, 3), _subtracted_from, parallel_iterations=1, frame_name="outer/loop"),
+        "one_step_at_a_time", *_frame(2, small(2, 3), scope="outer/while", parallel_iterations=1)
     ),
 )
-_CARRIED = chain("carried", *_frame(2, data(2, 3), lambda value, _: Node("Identity", value)))
+_CARRIED = chain("carried", *_frame(2, data(2, 3), subtracts=False))
 
 OPS = [
     _branch("If"),
@@ -244,11 +270,11 @@ OPS = [
     ),
     define(
         ("Switch", "Merge"),
-        chain("true", _chosen(True).output(0)),
-        chain("false", _chosen(False).output(0), on=COMMON),
-        chain("true_with_index", _switched(True, data(2, 3), "Neg", "Abs")),
-        chain("false_with_index", _switched(False, data(2, 3), "Neg", "Abs")),
-        chain("nan_not_taken", _switched(False, data(2, 3), "Neg", "Log").output(0), edge=Edge.NAN),
+        chain("true", _chosen(True)),
+        chain("false", _chosen(False), on=COMMON),
+        chain("true_with_index", _with_index(True)),
+        chain("false_with_index", _with_index(False)),
+        chain("nan_not_taken", _logarithm_not_taken(), edge=Edge.NAN),
     ),
     extend("Merge", chain("three_inputs", _third_of_three())),
     define(("Enter", "Exit", "NextIteration"), _CARRIED, *_FRAMES, accuracy=summed(8)),

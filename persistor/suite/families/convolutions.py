@@ -1,12 +1,17 @@
 """Convolutions and their transposes."""
 
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
 from persistor.suite.cases import Accuracy, summed
-from persistor.suite.definitions import Variation, case, define, needing_repair
+from persistor.suite.definitions import Variation, case, define, extend, needing_repair
 from persistor.suite.labels import WIDE_INTEGERS, Edge
 from persistor.suite.values import (
     INF,
     NAN,
     Sampler,
+    Values,
     between,
     const,
     data,
@@ -22,12 +27,17 @@ from persistor.suite.windows import (
     DILATED_VOLUME,
     EQUAL_STRIDES,
     EXPLICIT,
+    FAR_DILATIONS,
+    FAR_STRIDES,
+    LAYERS,
     STRIDED_AND_DILATED,
     UNEQUAL_STRIDES,
+    VOLUME_LAYER,
     VOLUMES,
     Placement,
     Window,
 )
+from persistor.suite.wiring import Node, Operand
 
 _SUM = summed(4)
 _PLANES = (*EQUAL_STRIDES, *UNEQUAL_STRIDES, *EXPLICIT)
@@ -99,7 +109,79 @@ def _patches(window: Window) -> Variation:
     )
 
 
+def _layers(op: str, window: Window, channels: int, filters: int) -> Iterator[Variation]:
+    """Yields a large convolution alone, on a batch with fed weights, and with a bias and ReLU."""
+    is_depthwise, is_transposed = op.startswith("Depthwise"), "Backprop" in op
+    weights = unit(*window.kernel, channels, 1 if is_depthwise else filters)
+    terms = math.prod(window.kernel) * (
+        1 if is_depthwise else filters if is_transposed else channels
+    )
+    bias = const(small(channels if is_depthwise or is_transposed else filters))
+
+    def layer(suffix: str, batch: int, weights: Values) -> Variation:
+        image = (batch, *window.image, channels)
+        operands: tuple[Operand, ...] = (small(*image), weights)
+        if is_transposed:
+            operands = (list(image), weights, small(batch, *window.output, filters))
+        # Winograd's algorithm, which runtimes use at these sizes, rounds more than a plain sum.
+        accuracy = summed(4 * math.sqrt(terms))
+        name = window.name + suffix
+        return case(
+            name, *operands, dilations=window.dilations, accuracy=accuracy, **window.options
+        )
+
+    yield layer("", 1, const(weights))
+    if (
+        window.kernel in ((1, 1), (3, 3))
+        and math.prod(window.image) * max(channels, filters) < 9000
+    ):
+        yield layer("_batch_fed_weights", 2, weights)
+        fused = layer("_bias_relu", 1, const(weights))
+        yield replace(fused, then=lambda y: Node("Relu", Node("BiasAdd", y, bias)))
+
+
+def _atrous(op: str, window: Window) -> Variation:
+    """Returns a dilated convolution as `tf.nn.convolution` writes it, which converters rewrite."""
+    blocks, paddings, crops = window.dilations[1:3], [], []
+    for size, kernel, block in zip(window.image, window.kernel, blocks, strict=True):
+        reach = (kernel - 1) * block if window.padding == "SAME" else 0
+        paddings.append([reach // 2, reach - reach // 2 + -(size + reach) % block])
+        crops.append([0, -(size + reach) % block])
+    spread = Node("SpaceToBatchND", small(1, *window.image, 2), blocks, paddings)
+    return case(
+        f"space_to_batch_{window.name}",
+        spread,
+        const(unit(*window.kernel, 2, 2)),
+        **_VALID,
+        then=lambda y: Node("BatchToSpaceND", y, blocks, crops),
+        edge=window.edges,
+    )
+
+
+_DILATED_LAYER = (replace(FAR_DILATIONS[1], name="layer_3x3_dilation_4", image=(19, 21)), 16, 12)
+_UNSTRIDED_DILATIONS = [window for window in (*DILATED, *FAR_DILATIONS) if not window.stride]
+_WIDER = [
+    extend("Conv2D", *map(_forward, (*FAR_STRIDES, *FAR_DILATIONS)), accuracy=summed(8)),
+    extend("Conv2D", *_layers("Conv2D", *_DILATED_LAYER)),
+    extend("DepthwiseConv2dNative", *(_forward(w, 2, 2) for w in FAR_STRIDES), accuracy=summed(8)),
+    extend("Conv2DBackpropInput", *map(_transposed, FAR_STRIDES), accuracy=summed(8)),
+    extend("ExtractImagePatches", *map(_patches, (*FAR_STRIDES[:2], *FAR_DILATIONS[:3]))),
+    extend(
+        "Dilation2D", *map(_dilation, (*FAR_STRIDES[:2], *FAR_DILATIONS[:3])), accuracy=summed(1)
+    ),
+    *(
+        extend(op, *(variation for layer in LAYERS for variation in _layers(op, *layer)))
+        for op in ("Conv2D", "DepthwiseConv2dNative", "Conv2DBackpropInput")
+    ),
+    *(extend(op, *_layers(op, VOLUME_LAYER, 9, 17)) for op in ("Conv3D", "Conv3DBackpropInputV2")),
+    *(
+        extend(op, *(_atrous(op, window) for window in _UNSTRIDED_DILATIONS), accuracy=summed(8))
+        for op in ("Conv2D", "DepthwiseConv2dNative")
+    ),
+]
+
 OPS = [
+    *_WIDER,
     define(
         "Conv2D",
         *map(_forward, (*_PLANES, *DILATED, *STRIDED_AND_DILATED)),

@@ -36,6 +36,7 @@ _SIZES = {
     "to_one_pixel": ((3, 5), [1, 1]),
     "from_one_row": ((1, 3), [3, 4]),
 }
+_LARGE_SIZES = (((12, 17), [48, 34]), ((12, 17), [34, 49]), ((21, 12), [16, 32]))
 _pixels = between(0, 1, integers=(0, 120))
 _beyond_int32 = Sampler(between(2**40, 2**41).draw, (Edge.LARGE,))
 _INTERPOLATED = Accuracy(2, scale=3, computed_in_float32=True)
@@ -70,6 +71,13 @@ def _resize(
         case("large_same_size", _beyond_int32(1, 2, 3, 1), [2, 3], on=INT64),
         case("top_half", between(128, 255)(1, 2, 3, 1), [3, 4], on=("uint8",), edge=Edge.LARGE),
         *others,
+        # At these sizes, no nearest pixel depends on how the scale is rounded.
+        *(
+            case(f"large{suffix}", values(1, *image, 5), size, edge=Edge.WIDE, **attributes)
+            for (suffix, attributes), (image, size) in zip(
+                list(_GRIDS.items())[:grids], _LARGE_SIZES, strict=False
+            )
+        ),
         accuracy=accuracy,
     )
 

@@ -184,6 +184,7 @@ OPS = [
             -1,
             batch_dims=1,
         ),
+        case("many_indices", const(data(300, 17)), between(0, 299)(2, 67), 0, edge=Edge.WIDE),
         moves_data=True,
         dtypes=EVERY,
         reference=_gather,

@@ -1,12 +1,15 @@
 """Matrix products, factorisations and diagonals."""
 
+import math
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import TypedDict, Unpack
 
 import numpy as np
 
 from persistor.suite.cases import Accuracy, summed
-from persistor.suite.definitions import Definition, Variation, case, define
-from persistor.suite.labels import COMMON, COMPLEX, FLOATS, REAL, SIGNED, WIDE_INTEGERS, Edge
+from persistor.suite.definitions import Definition, Variation, case, define, extend
+from persistor.suite.labels import COMMON, COMPLEX, FLOATS, INT32, REAL, SIGNED, WIDE_INTEGERS, Edge
 from persistor.suite.values import (
     INF,
     NAN,
@@ -161,7 +164,48 @@ def _aligned(variations: tuple[Variation, ...]) -> list[Variation]:
     return [case(f"band_{align.lower()}", *band.operands, align=align) for align in _ALIGNMENTS]
 
 
+# Rows, inner size and columns, at which runtimes switch to tiles or to a kernel for vectors.
+_LARGE_PRODUCTS = (
+    (1, 1031, 5),
+    (5, 1031, 1),
+    (1, 67, 131),
+    (64, 64, 64),
+    (131, 3, 67),
+    (9, 260, 33),
+)
+
+
+def _large_products(flags: tuple[str, str], *batches: tuple[int, ...]) -> Iterator[Variation]:
+    """Yields each large product with fed, constant and transposed operands."""
+    for rows, inner, columns in _LARGE_PRODUCTS:
+        left, right = (*batches[0], rows, inner), (*batches[1], inner, columns)
+        forms: dict[str, tuple[Operand, Operand]] = {
+            "fed": (unit(*left), unit(*right)),
+            "constant": (unit(*left), const(unit(*right))),
+            flags[0]: (unit(*left[:-2], inner, rows), unit(*right)),
+            flags[1]: (unit(*left), unit(*right[:-2], columns, inner)),
+        }
+        for form, operands in forms.items():
+            name = "_by_".join("x".join(map(str, shape)) for shape in (left, right))
+            sized = case(
+                f"{name}_{form}", *operands, edge=Edge.WIDE, accuracy=summed(math.sqrt(inner))
+            )
+            yield replace(sized, attributes={form: True} if form in flags else {})
+
+
 OPS = [
+    # Beyond 65,536, a count of rows or of matrices no longer fits 16 bits.
+    extend("MatMul", case("very_long", unit(66001, 1), const([[2, -3]]), on=INT32)),
+    extend("BatchMatMulV2", case("very_long", unit(66001, 1, 1), small(66001, 1, 1), on=INT32)),
+    extend(
+        "BatchMatMulV2",
+        case("fewer_batch_axes_right", small(2, 3, 2, 4), unit(3, 4, 2), edge=Edge.BROADCAST),
+        case("fewer_batch_axes_left", small(3, 2, 4), unit(2, 3, 4, 2), edge=Edge.BROADCAST),
+        accuracy=_PRODUCT,
+    ),
+    extend("MatMul", *_large_products(("transpose_a", "transpose_b"), (), ())),
+    extend("BatchMatMulV2", *_large_products(("adj_x", "adj_y"), (2,), (2,))),
+    extend("BatchMatMulV2", *list(_large_products(("adj_x", "adj_y"), (2,), (1,)))[::3]),
     define(
         "MatMul",
         case("values", small(3, 4), unit(4, 5)),

@@ -101,6 +101,7 @@ OPS = [
             then=lambda y: Node("TopKV2", Node("Neg", y), 2),
         ),
         case("twice", data(2, 9), 5, then=lambda y: Node("TopKV2", y.output(0), 2)),
+        case("hundreds", data(2, 1031), 300),
         reference=_top_k,
     ),
     define(

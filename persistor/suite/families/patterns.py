@@ -190,7 +190,44 @@ def _every_other(x: Operand) -> Node:
 _wide = between(-7, 7)
 _SCALES_OF_BOTH_SIGNS = [1.5, -0.5]
 
+_x, _image, _ROW = data(4, 4), data(2, 3, 3, 4), [1.5, -2.0, 0.5, 3.0]
+_exponentials = Node("Exp", _x)
+_is_above = Node("Cast", Node("Greater", _x, 0.75), DstT="float32")
+# More chains that converters turn into one op. Each is listed under its last op.
+_FUSED = {
+    "softmax": Node("RealDiv", _exponentials, Node("Sum", _exponentials, -1, keep_dims=True)),
+    "by_square_root": Node("RealDiv", _x, Node("Sqrt", positive(4, 4))),
+    "sigmoid": Node("RealDiv", 1.0, Node("AddV2", 1.0, Node("Exp", Node("Neg", _x)))),
+    "of_softmax": Node("Log", Node("Softmax", _x)),
+    "softplus": Node("Log", Node("AddV2", _exponentials, 1.0)),
+    "thresholded_relu": Node("Mul", _x, _is_above),
+    "leaky_relu": Node("SelectV2", Node("Greater", _x, 0.0), _x, Node("Mul", _x, 0.25)),
+    "scaled_product_and_bias": Node(
+        "AddV2", Node("Mul", 0.5, Node("MatMul", _x, const(unit(4, 4)))), Node("Mul", 2.0, small(4))
+    ),
+    "of_squared_difference": Node("Sqrt", Node("Sum", Node("Square", Node("Sub", _x, _ROW)), 1)),
+    "one_axis_after_another": Node("Mean", Node("Mean", _image, 1), 1),
+    "after_max": Node("Sum", Node("Max", _image, [1], keep_dims=True), [2]),
+    "equal_constants_of_two_shapes": Node("Sub", Node("Mul", _x, _ROW), [[n] for n in _ROW]),
+}
+# Chains of ops that only move values, and that nearly undo each other.
+_MOVED = {
+    "after_expand_dims": Node("Squeeze", Node("ExpandDims", data(3, 1, 4), 0), squeeze_dims=[2]),
+    "after_squeeze": Node("ExpandDims", Node("Squeeze", data(3, 1, 4), squeeze_dims=[1]), 2),
+    "after_reshape": Node("Transpose", Node("Reshape", _image, [2, 9, 4]), [0, 2, 1]),
+    "after_concat": Node("Slice", Node("ConcatV2", (_x, data(4, 3)), 1), [0, 2], [4, 4]),
+    "after_pad": Node("Slice", Node("Pad", _x, [[1, 1], [2, 0]]), [1, 1], [4, 4]),
+    "after_pack": Node("Unpack", Node("Pack", (data(2, 2), data(2, 2)), axis=1), num=2),
+    "after_tile": Node("Reshape", Node("Tile", data(2, 1, 3), [1, 2, 1]), [2, 6]),
+    "after_negative_axes": Node(
+        "Transpose", Node("Transpose", _image, [0, -1, 1, 2]), [0, -2, 1, -1]
+    ),
+    "after_pad_with_another_value": Node("PadV2", Node("Pad", _image, _BORDER), _BORDER, 1.5),
+}
+
 OPS = [
+    *(extend(last.op, chain(name, last), accuracy=summed(4)) for name, last in _FUSED.items()),
+    *(extend(last.op, chain(name, last)) for name, last in _MOVED.items()),
     extend("Conv2D", *_convolution_chains("Conv2D"), accuracy=summed(12)),
     extend(
         "DepthwiseConv2dNative", *_convolution_chains("DepthwiseConv2dNative"), accuracy=summed(12)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import TypedDict, Unpack
 
 from persistor.suite.cases import SHAPE_ONLY, summed
-from persistor.suite.definitions import Variation, case, chain, define, needing_repair
+from persistor.suite.definitions import Variation, case, chain, define, extend, needing_repair
 from persistor.suite.labels import COMMON, FLOATS, WIDE_INTEGERS, Dtypes
 from persistor.suite.values import (
     INF,
@@ -20,7 +20,10 @@ from persistor.suite.values import (
 from persistor.suite.windows import (
     EQUAL_STRIDES,
     EXPLICIT,
+    FAR_STRIDES,
+    LAYERS,
     UNEQUAL_STRIDES,
+    VOLUME_LAYER,
     VOLUMES,
     Padding,
     Window,
@@ -53,9 +56,10 @@ def _pool(
     values: Sampler = data,
     name: str = "",
     batch: int = 1,
+    channels: int = 2,
     **options: Unpack[_PoolOptions],
 ) -> Variation:
-    image = values(batch, *window.image, 2)
+    image = values(batch, *window.image, channels)
     return case(name or window.name, image, ksize=window.sizes, **window.options, **options)
 
 
@@ -105,7 +109,13 @@ def _unpooled_channels_first() -> Iterator[Variation]:
     return needing_repair(chain("channels_first", Node("MaxPoolGrad", *operands, **attributes)))
 
 
+_WIDER = (*map(_pool, FAR_STRIDES), *(_pool(window, channels=n) for window, n, _ in LAYERS))
+
 OPS = [
+    extend("MaxPool", *_WIDER),
+    extend("AvgPool", *_WIDER, accuracy=summed(2)),
+    extend("MaxPool3D", _pool(VOLUME_LAYER, channels=9)),
+    extend("AvgPool3D", _pool(VOLUME_LAYER, channels=9), accuracy=summed(1)),
     define(
         "MaxPool",
         *map(_pool, (*_PLANES, *EXPLICIT)),

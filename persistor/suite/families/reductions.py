@@ -14,7 +14,7 @@ from persistor.suite.cases import (
     summed,
     truncated_mean,
 )
-from persistor.suite.definitions import Definition, Variation, case, define
+from persistor.suite.definitions import Definition, Variation, case, define, extend
 from persistor.suite.labels import (
     COMMON,
     COMPLEX,
@@ -33,6 +33,7 @@ from persistor.suite.values import (
     NAN,
     Sampler,
     among,
+    arranged,
     between,
     data,
     either_sign,
@@ -204,6 +205,9 @@ def _scan(
 
 
 OPS = [
+    # Beyond 65,536 values, an index or a count no longer fits 16 bits.
+    extend(("Sum", "Max", "Min"), case("very_long", between(-99999, 99999)(2, 66001), 1, on=INT32)),
+    extend("ArgMax", case("very_long", arranged(between(0, 99999), np.sort)(70001), 0, on=INT32)),
     reduction(
         "Sum",
         small,
