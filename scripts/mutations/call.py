@@ -22,6 +22,16 @@ Outputs = np.ndarray | list[np.ndarray]
 
 
 @dataclass(frozen=True)
+class Use:
+    """How the graph makes and uses one operand of a node."""
+
+    name: str
+    op: str
+    readers: int
+    is_output: bool
+
+
+@dataclass(frozen=True)
 class Call:
     """`call[0]` is an operand and `call["axis"]` an attribute."""
 
@@ -33,6 +43,11 @@ class Call:
     """The node that gave each operand; None for a placeholder or a constant."""
     functions: Mapping[str, Callable[..., list[np.ndarray]]] = field(default_factory=dict)
     needs_repair: bool = False
+    uses: Sequence[Use] = ()
+    before: Sequence["Call"] = ()
+    """The nodes that this run computed earlier."""
+    previous: "Call | None" = None
+    """The same node in the previous run."""
 
     @overload
     def __getitem__(self, key: int) -> np.ndarray: ...
@@ -86,7 +101,7 @@ class Call:
     def _outputs_of_session(self) -> list[np.ndarray]:
         """Runs this node in a graph, which is needed for a repair or for a removed op."""
         node = Node(self.op, *map(_as_constant, self.operands), **self.attributes)
-        alone = OpCase(self.op, "", self["T"], (node,), EXACT, (), None, None, False, True)
+        alone = OpCase(self.op, "", self["T"], (node,), EXACT, needs_repair=True)
         return list(run(alone).values())
 
     def _length(self, count: str, dtype: str) -> int:

@@ -2,7 +2,17 @@
 
 from persistor.suite.catalogue import op_names
 
-from . import arithmetic, chains, generic, movement, reductions, reported, structures, windows
+from . import (
+    arithmetic,
+    chains,
+    generic,
+    movement,
+    reductions,
+    reported,
+    reported_by_class,
+    structures,
+    windows,
+)
 from .mutant import Mutant
 
 
@@ -16,4 +26,5 @@ def mutants_by_kind() -> dict[str, list[Mutant]]:
         kind: [mutant for op in op_names() for mutant in make(op)]
         for kind, make in generic.KINDS.items()
     }
-    return {"reported": reported.MUTANTS, "specific": specific_mutants(), **made}
+    later = {f"reported, {kind}": mutants for kind, mutants in reported_by_class.KINDS.items()}
+    return {"reported": reported.MUTANTS, **later, "specific": specific_mutants(), **made}

@@ -6,7 +6,8 @@ mutant must match it first.
 """
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
@@ -22,9 +23,9 @@ from persistor.suite.cases import OpCase
 from persistor.suite.catalogue import cases_of, op_names
 from persistor.suite.wiring import WiredNode, Wiring
 from persistor.tensors import Arrays
-from scripts.check_suite import difference, run
+from scripts.check_suite import difference, run_all
 
-from .call import Call
+from .call import Call, Use
 from .mutant import Edit, Mutant
 
 _CRASHES = (tf.errors.OpError, PersistorError, ValueError, IndexError, TypeError, ArithmeticError)
@@ -67,18 +68,21 @@ class Trial:
         return not any(part in op for op in self.ops for part in _NEEDS_SESSION)
 
     @functools.cached_property
-    def golden(self) -> Arrays:
-        golden: Arrays = run(self.case)
-        if self.runs_eagerly and (fault := difference(self.case, golden, self._interpret(None))):
+    def goldens(self) -> list[Arrays]:
+        goldens = run_all(self.case)
+        if self.runs_eagerly and (fault := self._difference(goldens, self._interpret(None))):
             raise RuntimeError(f"{self.case.path} fails without a mutant: {fault}")
-        return golden
+        return goldens
+
+    def _difference(self, goldens: list[Arrays], runs: list[Arrays]) -> str:
+        return "".join(difference(self.case, *pair) for pair in zip(goldens, runs, strict=True))
 
     def fits(self, mutant: Mutant) -> bool:
         has_form = mutant.edit or (mutant.kernel and self.runs_eagerly)
         return bool(has_form) and (not mutant.dtypes or self.case.dtype in mutant.dtypes)
 
     def verdict(self, mutant: Mutant) -> Verdict:
-        golden = self.golden
+        goldens = self.goldens
         try:
             with np.errstate(all="ignore"):
                 if mutant.edit and not (mutant.kernel and self.runs_eagerly):
@@ -87,25 +91,31 @@ class Trial:
                     actual = self._interpret(mutant)
         except _CRASHES:
             return Verdict.RAISED
-        return Verdict.CAUGHT if difference(self.case, golden, actual) else Verdict.SURVIVED
+        return Verdict.CAUGHT if self._difference(goldens, actual) else Verdict.SURVIVED
 
-    def _run_edited(self, op: str, edit: Edit) -> Arrays:
+    def _run_edited(self, op: str, edit: Edit) -> list[Arrays]:
         graph = tf.compat.v1.GraphDef.FromString(self.case.graph())
         for node in graph.node:
             if node.op == op:
                 edit(node)
-        inputs = self.case.inputs()
-        with GraphRunner(Graph(graph), [*inputs, *self.case.outputs]) as runner:
-            return runner.run(inputs, self.case.outputs)
+        runs = [self.case.inputs(), *self.case.later_inputs()]
+        with GraphRunner(Graph(graph), [*runs[0], *self.case.outputs]) as runner:
+            return [runner.run(inputs, self.case.outputs) for inputs in runs]
 
-    def _interpret(self, mutant: Mutant | None) -> Arrays:
-        values = self._evaluate(self.case.wiring, mutant, ())
-        return {name: values[name] for name in self.case.outputs}
+    def _interpret(self, mutant: Mutant | None) -> list[Arrays]:
+        latest: dict[str, Call] = {}
+        runs = [
+            self._evaluate(self.case.wiring, mutant, inputs, latest)
+            for inputs in ({}, *self.case.later_inputs())
+        ]
+        return [{name: values[name] for name in self.case.outputs} for values in runs]
 
     def _evaluate(
-        self, wiring: Wiring, mutant: Mutant | None, arguments: Sequence[np.ndarray]
+        self, wiring: Wiring, mutant: Mutant | None, given: Arrays, latest: dict[str, Call]
     ) -> Arrays:
-        values = {wire.name: given for wire, given in zip(wiring.arguments, arguments, strict=True)}
+        """Returns every tensor of one run. `latest` keeps each node's call for the next run."""
+        values, ops = dict(given), {node.name: node.op for node in wiring.nodes}
+        readers = Counter(wire.name for node in wiring.nodes for wire in node.inputs)
         functions = {
             name: functools.partial(self._call_function, body, mutant)
             for name, body in wiring.functions.items()
@@ -113,12 +123,23 @@ class Trial:
         calls: dict[str, Call] = {}
         for node in wiring.nodes:
             if node.values is not None:
-                values[node.name] = self._array(node)
+                values.setdefault(node.name, self._array(node))
                 continue
             operands = [values[wire.name] for wire in node.inputs]
             sources = [calls.get(wire.node) for wire in node.inputs]
-            call = calls[node.name] = Call(
-                node.op, operands, node.attributes, sources, functions, self.case.needs_repair
+            uses = [
+                Use(
+                    wire.name,
+                    ops.get(wire.node, ""),
+                    readers[wire.name],
+                    wire.name in self.case.outputs,
+                )
+                for wire in node.inputs
+            ]
+            history = (uses, list(calls.values()), latest.get(node.name))
+            needs_repair = self.case.needs_repair
+            call = calls[node.name] = latest[node.name] = Call(
+                node.op, operands, node.attributes, sources, functions, needs_repair, *history
             )
             if mutant and mutant.kernel and mutant.op == node.op:
                 outputs = _typed(mutant.kernel(call), node)
@@ -130,7 +151,8 @@ class Trial:
     def _call_function(
         self, body: Wiring, mutant: Mutant | None, *arguments: np.ndarray
     ) -> list[np.ndarray]:
-        values = self._evaluate(body, mutant, arguments)
+        given = {wire.name: array for wire, array in zip(body.arguments, arguments, strict=True)}
+        values = self._evaluate(body, mutant, given, {})
         return [values[wire.name] for wire in body.results]
 
     def _array(self, node: WiredNode) -> np.ndarray:

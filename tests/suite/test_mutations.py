@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from persistor.suite.catalogue import cases_of, family_of, op_names
-from scripts.mutations import generic, reported
+from scripts.mutations import generic, reported, reported_by_class
 from scripts.mutations.call import Call
 from scripts.mutations.equivalents import reason_to_set_apart
 from scripts.mutations.kinds import specific_mutants
@@ -26,6 +26,12 @@ def missed(mutants):
 
 def test_every_reported_bug_is_caught():
     assert missed(reported.MUTANTS) == []
+
+
+@pytest.mark.parametrize("report", ["tfjs 7012", "tf2onnx 854", "tf2onnx 172", "tensorflow 22377"])
+def test_bugs_that_need_a_size_several_ops_or_a_second_run_are_caught(report):
+    mutants = [mutant for kind in reported_by_class.KINDS.values() for mutant in kind]
+    assert missed([mutant for mutant in mutants if report in mutant.mistake]) == []
 
 
 def test_every_public_report_has_a_mutant(test_data):
