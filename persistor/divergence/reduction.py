@@ -1,7 +1,6 @@
 """Cuts a fixture that fails on a runtime down to a small example that fails in the same way."""
 
 import math
-from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -15,9 +14,9 @@ from persistor.divergence.smaller_tensors import shrink_tensors
 from persistor.divergence.trials import Example, Trial, Trials, with_open_order
 from persistor.divergence.verdict import Replay
 from persistor.errors import FixtureError
-from persistor.execution.subgraphs import SOURCES, has_unknown_size
+from persistor.execution.subgraphs import has_unknown_size
 from persistor.fixtures.fixture import FixtureData, Run
-from persistor.graphdef.nodes import attribute, data_inputs, shape_of
+from persistor.graphdef.nodes import attribute, shape_of
 from persistor.results import Divergence, ResultKey, Status, TensorResult
 from persistor.tensors import is_inexact
 
@@ -48,15 +47,6 @@ class Reduction:
         """None if the runtime gives wrong values."""
         return self.trial.failure
 
-    @property
-    def cause_key(self) -> Hashable:
-        """A value that is equal for two reductions which probably show the same bug."""
-        graph, wiring = self.example.graph, set()
-        for node in self.example.ops:
-            before = {graph.producer(edge).op for edge in data_inputs(node)}.difference(SOURCES)
-            wiring.add((*sorted(before), node.op))
-        return self.failure, tuple(sorted(wiring)), bool(self.example.later)
-
 
 def reduce_fixture(
     replay: Replay,
@@ -70,7 +60,7 @@ def reduce_fixture(
     """Returns a small example that fails like `replay`. Raises FixtureError if nothing fails.
 
     After `deadline`, a value of `time.time()`, the best example so far is returned. `ops_only`
-    keeps the tensors as they are, which is enough for `cause_key`. `names_op` first searches for
+    keeps the tensors as they are, which is enough to tell bugs apart. `names_op` first searches for
     the op at fault, as `replay` does, which takes more conversions.
     """
     whole = _whole(replay)

@@ -67,12 +67,10 @@ class Shrinker:
         With `keeps_error`, a wrong shape must stay a wrong shape, and a large error large.
         `is_required` runs the candidate even after the limits on time and effort.
         """
-        is_late = time.time() > self._deadline and not self._trials.has_run(candidate)
-        if (is_late or self.is_exhausted) and not is_required:
+        if not self._fails(candidate, is_required):
             return False
         trial = self._trials.run(candidate)
-        self._outcomes[trial.failure.kind if trial.failure else None] += 1
-        if not self._symptom.shows_in(trial) or (keeps_error and not self._is_as_wrong(trial)):
+        if keeps_error and not self._is_as_wrong(trial):
             return False
         if (hazards := _hazards(candidate)) and not hazards <= _hazards(self.best):
             return False
@@ -114,9 +112,14 @@ class Shrinker:
 
         Two examples of one bug then have the same ops.
         """
-        for name in _op_names(self.best) if len(_op_names(self.best)) > 1 else ():
-            if self._attempt_any(_stand_ins(self.best, name)):
-                self.drop_ops()
+        for name in _op_names(self.best):
+            for candidate in _stand_ins(self.best, name):
+                # If Neg passes in that place, the candidate only shows a bug of Abs.
+                other = copy_of(candidate.graph.nodes[name])
+                other.op = "Neg"
+                if self._fails(with_replaced(candidate, [other])) and self.attempt(candidate):
+                    self.drop_ops()
+                    break
 
     def fix_shapes(self) -> None:
         """Gives each input the shape of its values, where all the runs have one shape."""
@@ -145,6 +148,14 @@ class Shrinker:
             if trial.failure or self._symptom.wrong_in(trial) or trial.beyond_rounding:
                 return False
         return True
+
+    def _fails(self, candidate: Example, is_required: bool = False) -> bool:
+        is_late = time.time() > self._deadline and not self._trials.has_run(candidate)
+        if (is_late or self.is_exhausted) and not is_required:
+            return False
+        trial = self._trials.run(candidate)
+        self._outcomes[trial.failure.kind if trial.failure else None] += 1
+        return self._symptom.shows_in(trial)
 
     def _attempt_any(self, candidates: Iterable[Example]) -> bool:
         return not self.is_exhausted and any(map(self.attempt, candidates))

@@ -158,11 +158,11 @@ class _SizeSearch:
         for value in dict.fromkeys(size.value for size in axes):
             equal = [s for s in self._sources.too_large() if s.value == value]
             if len(equal := [size for size in equal if not size.is_in_setting]) > 1:
-                self._minimise(equal)
+                self._minimise(equal, 2)
         for place in dict.fromkeys(size[:2] for size in self._sources.sizes):
             # Runs may differ in this size. If one must be larger, the smaller must shrink first.
             for size in sorted(size for size in self._sources.too_large() if size[:2] == place):
-                self._minimise([size])
+                self._minimise([size], 1)
 
     def drop_axes(self) -> None:
         self._sources = _Sources(self._shrinker.best)
@@ -175,9 +175,9 @@ class _SizeSearch:
             if not any(map(self._accept, filter(self._is_valid, candidates))):
                 return
 
-    def _minimise(self, sizes: Sequence[_Size]) -> None:
-        """Tries 1, 2, 4 and so on for equal `sizes`, and then bisects for the smallest value."""
-        too_small, value, new = 0, sizes[0].value, 1
+    def _minimise(self, sizes: Sequence[_Size], least: int) -> None:
+        """Doubles the equal `sizes` from `least` until the bug shows, and then bisects."""
+        too_small, value, new = least - 1, sizes[0].value, least
         while too_small < new < value:
             if self._attempt({size._replace(value=value): new for size in sizes}):
                 value = new

@@ -119,13 +119,14 @@ def test_only_the_runs_that_the_failure_needs_are_kept():
     assert len(reduced(doubling("Sin"), fixture).fixture.runs) == 1
 
 
-def test_graphs_with_one_cause_get_one_key():
+def test_op_that_any_other_could_replace_becomes_abs():
     importer = doubling("Sin", lambda node, graph: producer(node, graph).op != "Placeholder")
     builds = (lambda x: tf.sin(tf.exp(x)), lambda x: -tf.sin(x @ seeded(3, 5)))
     fixtures = [make_fixture(build, x=seeded(2, 3)) for build in builds]
-    keys = {reduced(importer, fixture, ops_only=True).cause_key for fixture in fixtures}
-    assert len(keys) == 1
-    assert reduced(doubling("Sin"), fixtures[0], ops_only=True).cause_key not in keys
+    for fixture in fixtures:
+        assert ops(reduced(importer, fixture, ops_only=True)) == ["Abs", "Sin"]
+    both = planted(lambda node, graph: node.op in ("Sin", "Abs") and scale(node, graph, 2.0))
+    assert ops(reduced(both, fixtures[0], ops_only=True)) == ["Sin"]
 
 
 def test_after_the_deadline_the_example_stays_as_it_is():
