@@ -31,9 +31,16 @@ from persistor.results import Crashed, Raised, Result, ResultKey, Results, Statu
 from persistor.runtimes.protocol import StartError
 from persistor.runtimes.registry import load_runtime
 from persistor.runtimes.spec import RuntimeSpec
-from persistor.suite.fuzz_causes import FuzzSummary, NotReduced
+from persistor.suite.fuzz_causes import FuzzSummary, NotReduced, TimeIsUp
 from persistor.suite.random_graphs import RandomGraph
-from persistor.suite.random_graphs.suspects import Facts, GraphFacts, Outline, Suspect, structure_of
+from persistor.suite.random_graphs.suspects import (
+    STAND_IN,
+    Facts,
+    GraphFacts,
+    Outline,
+    Suspect,
+    structure_of,
+)
 from persistor.workers.scheduler import run_tasks
 from persistor.workers.tasks import Step, Task
 
@@ -79,7 +86,9 @@ class _Finding:
         message = self.failure.error_pattern if self.failure else ""
         digest = hashlib.sha256(repr((runtime, message, self.outline)).encode()).hexdigest()
         kind = self.failure.kind.name.lower() if self.failure else "wrong"
-        return "_".join([kind, *self.ops[:5], digest[:6]])
+        return "_".join(
+            [kind, *[op for op in self.ops if op != STAND_IN or len(self.ops) == 1][:5], digest[:6]]
+        )
 
 
 @dataclass(frozen=True)
@@ -251,13 +260,18 @@ class Fuzzing:
     ) -> Iterator[Step]:
         def after(alone: Result) -> Iterator[Step]:
             assert isinstance(suspects, list)
-            if alone.status is not failure.status:
+            # A wrong shape may make a later op raise, so the two need not fail in the same way.
+            if alone.status not in (failure.status, Status.FAILED):
                 yield from self._try_suspects(attempt, failure, suspects[1:])
                 return
             for suspect in self._suspects.values():
                 suspect.failures += suspect.facts == suspects[0]
 
-        if isinstance(suspects, list) and suspects:
+        if time.time() > self._deadline + _SECONDS_TO_FINISH:
+            yield from self._after_reporting(
+                attempt, failure, attempt.key.result(Status.ERROR, TimeIsUp())
+            )
+        elif isinstance(suspects, list) and suspects:
             yield Task(attempt.key, partial(attempt.judge_alone, suspects[0]), then=after)
         else:
             journal = next(self._journals)
@@ -270,7 +284,7 @@ class Fuzzing:
         # A refusal comes here only if it names no op. It is then reduced to learn what to avoid.
         is_refusal = failure.status is Status.UNSUPPORTED
         if isinstance(found, Result):
-            yield from () if is_refusal else self._after_reporting(attempt, failure, found)
+            yield from self._after_reporting(attempt, failure, found)
             return
         self._learn(found.facts, is_refusal=is_refusal)
         if not (is_refusal or any(map(found.has_cause_of, self._findings))):
@@ -293,7 +307,7 @@ class Fuzzing:
         if report.status is not Status.ERROR:
             self._stored += 1
             yield report
-        elif self._stored_whole < _MOST_STORED_WHOLE:
+        elif failure.status is not Status.UNSUPPORTED and self._stored_whole < _MOST_STORED_WHOLE:
             self._stored_whole += 1
             work = partial(attempt.report_whole, self._store, _run_failure(failure))
             yield Task(attempt.key, work, then=after)

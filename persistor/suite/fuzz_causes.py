@@ -22,3 +22,8 @@ class NotReduced(Cause):
     """A failing graph was stored whole, because its reduction stopped for these `reasons`."""
 
     reasons: tuple[Cause, ...]
+
+
+@dataclass(frozen=True)
+class TimeIsUp(Cause):
+    """The time that `--seconds` allows had passed."""

@@ -1,6 +1,6 @@
 from persistor.errors import listed
 from persistor.reports.sentences import sentence, words
-from persistor.suite.fuzz_causes import FuzzSummary, NotReduced
+from persistor.suite.fuzz_causes import FuzzSummary, NotReduced, TimeIsUp
 
 
 @words
@@ -26,3 +26,8 @@ def _summary(cause: FuzzSummary) -> str:
 def _not_reduced(cause: NotReduced) -> str:
     reasons = " ".join(map(sentence, cause.reasons))
     return f"the whole graph is stored, because it could not be reduced: {reasons}"
+
+
+@words
+def _time_is_up(_: TimeIsUp) -> str:
+    return "the time of --seconds was up. Run `persistor reduce` on this fixture."

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 _DEPTH = 3
 _SOURCES = ("Const", "Placeholder")
 # A reduction puts this op where any op would do, so only the facts that any op has are kept.
-_STAND_IN, _ANY = "Abs", ("is computed", "is shared")
+STAND_IN, _ANY = "Abs", ("is computed", "is shared")
 # Importers treat these ops like their older versions, so a bug in one is a bug in the other.
 _ALIASES = {"AddV2": "Add", "BatchMatMulV2": "BatchMatMul", "FusedBatchNormV3": "FusedBatchNorm"}
 
@@ -74,7 +74,7 @@ class GraphFacts:
 
     def of_last_op(self) -> Facts:
         """Returns the facts of the op in a reduced graph that has the most ops around it."""
-        real = [node for node in self.ops if node.op != _STAND_IN] or self.ops
+        real = [node for node in self.ops if node.op != STAND_IN] or self.ops
         names = {node.name for node in real}
         found = (
             frozenset(f for f, name in self._of(node).items() if name in names or f.subject in _ANY)
