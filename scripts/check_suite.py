@@ -84,7 +84,7 @@ def _run_graph(case: OpCase, data: bytes, runs: list[Arrays], grappler: bool) ->
     before, SETTINGS.optimise = SETTINGS.optimise, grappler
     try:
         with GraphRunner(Graph(GraphDef.FromString(data)), [*runs[0], *case.outputs]) as runner:
-            outputs = [runner.run(inputs, case.outputs) for inputs in runs]
+            outputs: list[Arrays] = [runner.run(inputs, case.outputs) for inputs in runs]
     finally:
         SETTINGS.optimise = before
     if runner.repairs and not case.needs_repair:

@@ -39,6 +39,7 @@ _MOST_USED = (
     "StridedSlice GatherV2 Tile Pad MirrorPad ResizeBilinear ResizeNearestNeighbor SpaceToBatchND "
     "BatchToSpaceND Einsum SelectV2"
 )
+# These shares keep the suite under 15,000 cases.
 _SHARE_OF_BASES, _SHARE_OF_CHAIN_CHANGES = 0.09, 0.03
 
 # These families have graphs that keep something between nodes, and so perhaps between runs.

@@ -235,7 +235,8 @@ def second_run(case: OpCase, *, changes_integers: bool = True) -> Iterator[OpCas
     fed_values = [v for v in case.wiring.wires if isinstance(v, Values) and v.is_fed]
     one_by_one = (functools.partial(_only, v, change) for v in fed_values if v.literal is not None)
     declared = (*case.declared_edges, Edge.SECOND_RUN)
-    for later in (change, *one_by_one, lambda values: values):
+    choices: tuple[Callable[[Values], Values], ...] = (change, *one_by_one, lambda values: values)
+    for later in choices:
         yield replace(case, declared_edges=declared, later_runs=(later,))
 
 

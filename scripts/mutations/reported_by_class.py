@@ -76,7 +76,7 @@ def _bias_unscaled(bias: Call, product: Call) -> Outputs:
 
 def _scale_before_relu(relu: Call, product: Call) -> Outputs:
     if _source(relu, "Conv2D", "BiasAdd") and product.uses[1].op == "Const":
-        return np.maximum(relu[0] * product[1], 0)
+        return np.asarray(np.maximum(relu[0] * product[1], 0))
     return product.run()
 
 

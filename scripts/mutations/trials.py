@@ -69,7 +69,7 @@ class Trial:
 
     @functools.cached_property
     def goldens(self) -> list[Arrays]:
-        goldens = run_all(self.case)
+        goldens: list[Arrays] = run_all(self.case)
         if self.runs_eagerly and (fault := self._difference(goldens, self._interpret(None))):
             raise RuntimeError(f"{self.case.path} fails without a mutant: {fault}")
         return goldens

@@ -17,7 +17,7 @@ from scripts.check_suite import DISAGREEMENTS, TENSORFLOW_BUGS
 
 # Users keep these names in lists of known failures, and these inputs in their fixtures. Change
 # the digest when you add or correct a case, and never to follow a machine or a version of NumPy.
-NAMES_AND_INPUTS = "ce98927a484c308dffe1440caecaf4fb3059d026184389baec90140d5ffc37d9"
+NAMES_AND_INPUTS = "9768a5049120ced12a8b80f7b936c5ca11d9f6b510aeb0bacc87a53ef86f7b56"
 FUZZED_INPUTS = "59522ef384d997feef34bb9ed600881e0d9146794c5c8f29af7a42959401b677"
 
 UNVARIED = {

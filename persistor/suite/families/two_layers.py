@@ -143,6 +143,8 @@ def _pairs(name: str, anchor: _Layer, shape: tuple[int, ...]) -> Iterator[Variat
         Node("Mul", anchor(x), const(nonzero(4))),
         edge=(Edge.NEAR_MISS, Edge.LIKE_OPS),
     )
+    readers = (Node("Mul", y, const(nonzero(4))), Node("Relu", y), Node("AddV2", y, x))
+    yield chain(f"{name}_read_three_times", *readers, edge=(Edge.NEAR_MISS, Edge.SHARED))
     yield pair(f"{name}_add_itself", Node("AddV2", y, y))
     yield pair(f"{name}_joined_to_its_relu", Node("ConcatV2", (Node("Relu", y), y), -1))
     yield pair(f"{name}_joined_then_relu", Node("Relu", Node("ConcatV2", (y, anchor(x), x), 1)))
