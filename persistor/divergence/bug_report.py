@@ -6,6 +6,7 @@ runtime's own API, what the runtime's module does to convert and run a graph.
 """
 
 import io
+import math
 import os
 import re
 import shlex
@@ -16,6 +17,7 @@ from pathlib import Path
 import jinja2
 import numpy as np
 
+from persistor.compare.differences import magnitude
 from persistor.divergence.causes import FailureKind, Reduced
 from persistor.divergence.diagnosis import computing_ops
 from persistor.divergence.listing import PythonWriter, listing
@@ -33,13 +35,14 @@ from persistor.runtimes.converting import fix_list_shapes, with_input_ranks
 from persistor.runtimes.programs import Program
 from persistor.runtimes.redaction import Redactor
 from persistor.runtimes.spec import RuntimeSpec
-from persistor.tensors import STRING, is_bfloat16, split_name
+from persistor.tensors import STRING, is_bfloat16, is_inexact, split_name
 
 SCRIPT_FILE, LISTING_FILE = "reproduce.py", "graph.txt"
 
 _EDITED_GRAPH_FILE, _VALUES_FILE = "converter_input.pb", "values.npz"
 # The script's time limit, which includes the start of TensorFlow on a slow machine.
 _SECONDS = {FailureKind.HANG: 60, FailureKind.CRASH: 600}
+_ROUNDING = 1e-5
 _SYMPTOMS = {
     None: "gives a wrong output for",
     FailureKind.CRASH: "crashes on",
@@ -63,7 +66,11 @@ def write_report(
 ) -> Reduced:
     """Writes the folder `name` in `store`, and returns its description for the terminal."""
     example, folder = reduction.example, store.folder(name)
-    files = _script_files(reduction, runtime, folder.resolve())
+    files, argument = _script_files(reduction, runtime, folder), ""
+    if runtime.command and not _command(runtime.command, folder):
+        argument = "command"
+    if runtime.file and not _relative(runtime.file, folder):
+        argument = "file"
     files[LISTING_FILE] = listing(example.graph).encode()
     store.put(name, reduction.fixture, provenance, files)
     return Reduced(
@@ -77,6 +84,7 @@ def write_report(
         reduction.is_right_alone,
         len(example.runs),
         reduction.trial.mismatch,
+        argument,
     )
 
 
@@ -126,6 +134,11 @@ def _comparison(reduction: Reduction) -> dict[str, object]:
     fixture, graph = reduction.fixture, reduction.example.graph
     outputs = [pair for run in fixture.runs for pair in run.predictions.items()]
     bounds = [fixture.tolerances[name].fixed_bounds(values) for name, values in outputs]
+    # A fixed runtime may still round more than the fixture allows, as when it lacks float64.
+    errors = [math.inf] if reduction.failure else reduction.trial.errors.values()
+    share = min(_ROUNDING, min(errors, default=0.0) / 10)
+    sizes = (magnitude(values) for _, values in outputs if is_inexact(values.dtype))
+    bounds += [(share, share * float(size.max(initial=0))) for size in sizes]
     comparisons = {tolerance.compare for tolerance in fixture.tolerances.values()}
     dtypes = {v.dtype for v in (*fixture.inputs.values(), *fixture.predictions.values())}
 

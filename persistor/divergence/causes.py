@@ -156,3 +156,5 @@ class Reduced(Cause):
     """Whether the graph has several ops, and the runtime gets each of them right by itself."""
     runs: int
     mismatch: Cause | None
+    argument: str
+    """`file` or `command` if the script cannot name the importer, and must be given it."""

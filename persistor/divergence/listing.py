@@ -177,7 +177,7 @@ def _parameters(definition: OpDef, function: Callable[..., object]) -> dict[str,
     """Maps an op's inputs and attributes to the parameters of its `function` in `tf.raw_ops`."""
     inputs = definition.input_arg
     inferred = {name for i in inputs for name in (i.type_attr, i.number_attr, i.type_list_attr)}
-    own = [part.name for part in (*inputs, *definition.attr) if part.name not in inferred]
+    own = [i.name for i in inputs] + [a.name for a in definition.attr if a.name not in inferred]
     parameters = [name for name in inspect.signature(function).parameters if name != "name"]
     # Some have another name in Python, such as `axis` for `reduction_indices`.
     old, new = [n for n in own if n not in parameters], [n for n in parameters if n not in own]

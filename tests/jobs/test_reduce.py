@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 from persistor import load_fixture
-from tests.planted import importer, seeded, write_fixture
+from tests.planted import IMPORTERS, importer, seeded, write_fixture
 
 
 @pytest.fixture
@@ -36,7 +36,8 @@ def test_crash_is_reduced_to_its_op(persistor, tmp_path):
     assert persistor("reduce", folder, "--runtime", importer("picky"), "-o", "bug").status == 0
     bug = load_fixture("bug")
     assert (list(bug.inputs), list(bug.predictions)) == (["x"], ["tan"])
-    done = subprocess.run([sys.executable, "bug/reproduce.py"], capture_output=True, timeout=300)
+    words = [sys.executable, "bug/reproduce.py", IMPORTERS]
+    done = subprocess.run(words, capture_output=True, timeout=300)
     assert done.returncode == 1 and b"the runtime crashed" in done.stderr
 
 

@@ -168,5 +168,8 @@ def _reduced(cause: Reduced) -> str:
         "The bug needs several ops: each is right alone." if cause.is_right_alone else "",
         f"The fixture keeps {cause.runs:,} runs of one opened model." if cause.runs > 1 else "",
         "To see the bug without persistor, run reproduce.py in that folder.",
+        f"Pass the importer's {cause.argument} to the script, since a report omits private text."
+        if cause.argument
+        else "",
     ]
     return " ".join(filter(None, sentences))
