@@ -74,7 +74,7 @@ class TargetPlan:
     """The golden's inputs, in the order that the model has them."""
     source_outputs: Sequence[str]
     behind: Mapping[str, str]
-    """Maps an output to the golden's intermediate that feeds its saturating end."""
+    """Maps an output to the golden's intermediate that feeds its saturating end, if needed."""
 
     @property
     def tolerance_place(self) -> str:
@@ -145,7 +145,11 @@ def make_plan(
         resolved("without", dict.fromkeys(target.without), inputs).keys(),
         records[0].provenance.input_order or inputs,
         predictions,
-        records[0].provenance.logits,
+        {
+            output: logits
+            for output, logits in records[0].provenance.logits.items()
+            if output in compared and tolerance(output).snr is None
+        },
     )
 
 

@@ -6,6 +6,7 @@ from persistor.targets import causes
 from persistor.targets.causes import AdaptationKind, FaultKind
 
 _CASES_NAMED = 20
+_RUNS_TO_SHOW_LOST_STATE = 2
 _ADAPTATIONS = {
     AdaptationKind.PAIRED_BY_NAMES: "paired with '{}'",
     AdaptationKind.PAIRED_BY_SHAPE: "paired with '{}', the only one that fits",
@@ -202,7 +203,7 @@ def _snr_text(snr: float) -> str:
 @words
 def _first_run_that_differs(cause: causes.FirstRunThatDiffers) -> str:
     text = f"Run {cause.run:,} is the first of the {cause.runs:,} runs that differs."
-    if not (cause.has_state and cause.run):
+    if not (cause.has_state and 0 < cause.run <= _RUNS_TO_SHOW_LOST_STATE):
         return text
     return (
         f"{text} Run 0 is right, so the target may have lost the model's state. If the target has "
