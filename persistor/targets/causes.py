@@ -81,6 +81,7 @@ class FaultKind(Enum):
     RED_AND_BLUE = auto()  # the input
     OTHER_RANGE = auto()  # the input, the golden's range, the target's range
     OTHER_RANGE_AND_COLOURS = auto()  # the same
+    CLIPPED_INPUT = auto()  # the input, the lowest and the highest value that the target can hold
     RANDOM_INPUTS = auto()
     TOO_FEW_SAMPLES = auto()  # the number of different samples, the least number
     UNEVEN_SAMPLES = auto()  # the number of samples

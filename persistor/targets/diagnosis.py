@@ -1,24 +1,27 @@
 """Explains why a target's outputs are far from the goldens, from a sample of its runs."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from persistor.compare import boxes
+from persistor.manifest.spec import RandomInput, ValueInput
 from persistor.results import Cause
 from persistor.runtimes.file_graph import Precision
 from persistor.runtimes.interface import Session
 from persistor.targets import hints
-from persistor.targets.causes import FaultKind, OfOutput
+from persistor.targets.causes import Adaptation, AdaptationKind, FaultKind, OfOutput, TensorAdapted
 from persistor.targets.faults import LEAST_SNR, find_fault, joined
-from persistor.targets.plan import GoldenTensors, TargetPlan
+from persistor.targets.plan import GoldenTensors, StoredCase, TargetPlan
 from persistor.targets.running import PairedRun
 from persistor.tensors import STRING, Arrays
 
+QUANTISED = (Precision.INT16, Precision.INT8_WEIGHTS, Precision.INT8)
 LEAST_SNRS: Mapping[Precision | None, float] = {
     Precision.FLOAT32: 60.0,
     Precision.FLOAT16: 30.0,
-    **dict.fromkeys((Precision.INT16, Precision.INT8_WEIGHTS, Precision.INT8, None), LEAST_SNR),
+    **dict.fromkeys((*QUANTISED, None), LEAST_SNR),
 }
 """The lowest SNR in dB that rounding explains, for each precision of a file."""
 
@@ -47,12 +50,36 @@ def faults_of(
     if (signals or differs) and (fault := hints.input_fault(_first_samples(cases), session, plan)):
         yield fault
         return
+    kinds = set()
     for name, snr in signals.items():
         pair = aligned(name, runs, plan)
-        if found := pair and find_fault(*pair):
+        found = pair and find_fault(*pair)
+        if not found and snr < least:
+            found = FaultKind.TOO_NOISY.of(math.floor(snr * 10) / 10, least)
+        if found:
+            kinds.add(found.kind)
             yield OfOutput(name, found)
-        elif snr < least:
-            yield OfOutput(name, FaultKind.TOO_NOISY.of(snr, least))
+    if kinds & {FaultKind.TOO_NOISY, FaultKind.LOST_SAMPLE}:
+        yield from dict.fromkeys(_clipped_inputs(runs))
+
+
+def _clipped_inputs(runs: Sequence[PairedRun]) -> Iterator[Cause]:
+    for note in (note for run in runs for note in run.adaptations):
+        if isinstance(note, TensorAdapted):
+            for step in note.steps:
+                if isinstance(step, Adaptation) and step.kind is AdaptationKind.CLIPPED:
+                    yield FaultKind.CLIPPED_INPUT.of(note.name, *step.facts)
+
+
+def has_random_inputs(case: StoredCase, precision: Precision | None) -> bool:
+    """Returns whether the inputs of `case` were drawn, and so cannot judge a quantised file.
+
+    A rule that the user wrote is trusted if the runtime does not tell its precision.
+    """
+    if case.spec.inputs is None or case.record.provenance.ranges:
+        return True
+    kinds = {type(rule) for rule in case.spec.inputs.values()} - {ValueInput}
+    return precision is not None and kinds == {RandomInput}
 
 
 def aligned(

@@ -139,7 +139,11 @@ class _Judge:
 
     def _explain(self, entry: Result) -> list[Cause]:
         """Returns the faults that the failed outputs show, or else advice to run `calibrate`."""
-        cases, plan = [runs for _, runs in self.kept], self.plan
+        precision, plan = self.session.precision, self.plan
+        is_random = all(diagnosis.has_random_inputs(case, precision) for case, _ in self.kept)
+        if is_random and precision in diagnosis.QUANTISED:
+            return [causes.FaultKind.RANDOM_INPUTS.of()]
+        cases = [runs for _, runs in self.kept]
         runs, snrs = [run for runs in cases for run in runs], dict[str, float | None]()
         for tensor in (tensor for tensor in entry.tensors if not tensor.passed):
             pair = diagnosis.aligned(tensor.name, runs, plan)

@@ -15,7 +15,6 @@ from persistor.compare import Tolerance, ToleranceOverride, failures
 from persistor.compare.differences import widen
 from persistor.compare.snr import Snr
 from persistor.compare.tolerance import NO_OVERRIDE, round_up
-from persistor.manifest.spec import RandomInput, ValueInput
 from persistor.results import Agreement, Cause, TensorResult
 from persistor.runtimes.file_graph import Precision
 from persistor.runtimes.interface import Session
@@ -29,7 +28,7 @@ from persistor.targets.causes import (
     Proposal,
     Thresholds,
 )
-from persistor.targets.diagnosis import LEAST_SNRS, aligned, faults_of
+from persistor.targets.diagnosis import LEAST_SNRS, QUANTISED, aligned, faults_of, has_random_inputs
 from persistor.targets.faults import is_distribution, joined
 from persistor.targets.measures import Keys, measures, score_output
 from persistor.targets.plan import StoredCase, TargetPlan, make_plan
@@ -38,7 +37,6 @@ from persistor.targets.tally import Tally
 
 Cases = Sequence[tuple[StoredCase, Sequence[PairedRun]]]
 
-_QUANTISED = (Precision.INT16, Precision.INT8_WEIGHTS, Precision.INT8)
 # A runtime that does not tell its precision is taken to be quantised if its SNR is below this.
 _FINE_SNR = 40.0
 _FLOAT_SNR = LEAST_SNRS[Precision.FLOAT32]
@@ -90,7 +88,7 @@ class _Calibration:
             return Thresholds(figures, {}, trial.accuracy())
         doubts = tuple(self._doubts({name: outputs[name] for name in noisy}, precision))
         # A fault in a float file shows on any sample. One in a quantised file hides in the noise.
-        if doubts and precision in _QUANTISED:
+        if doubts and precision in QUANTISED:
             return NoThreshold(False, doubts)
         if faults := tuple(self._faults(keys, trial, noisy, precision)):
             return NoThreshold(True, (*faults, *_hints(current)))
@@ -161,7 +159,7 @@ class _Calibration:
 
         read = [name for name in trial if self.plan.tolerance_for(name).reads_values]
         noisy = [name for name in read if not (current[name].passed and is_close(name))]
-        if noisy or precision in _QUANTISED:
+        if noisy or precision in QUANTISED:
             # Classes that agree in this conversion need not all agree in the next.
             classes = (name for name in read if trial[name].snr is None)
             varied = [name for name in classes if len(np.unique(self._golden(name))) > 1]
@@ -172,11 +170,7 @@ class _Calibration:
         self, outputs: Mapping[str, TensorResult], precision: Precision | None
     ) -> Iterator[Cause]:
         """Yields the reasons why these goldens cannot tell a noisy file from a broken one."""
-        rules = [case.spec.inputs for case, _ in self.cases]
-        kinds = {type(rule) for inputs in rules for rule in (inputs or {}).values()}
-        is_drawn = precision is not None and kinds - {ValueInput} == {RandomInput}
-        is_default = None in rules or any(case.record.provenance.ranges for case, _ in self.cases)
-        if is_drawn or is_default:
+        if all(has_random_inputs(case, precision) for case, _ in self.cases):
             yield FaultKind.RANDOM_INPUTS.of()
             return
         samples = [sample for run in self.runs for sample in _samples(run)]

@@ -239,6 +239,17 @@ def test_an_int8_file_without_a_threshold_hears_that_its_errors_are_noise(run):
     assert whole(outcome)["int8"]["status"] == "failed"
     assert "dB, and the errors look like noise. If the target is meant" in outcome.out
     assert "would pass with" not in outcome.out
+    assert whole(outcome)["int8"]["layers"]
+    assert "first_divergence" not in whole(outcome)["int8"]
+
+
+def test_random_inputs_are_blamed_when_a_quantised_file_fails(run, persistor):
+    manifest("name: drawn, model: net.pb, outputs: [scores], targets: {t: int8.tflite}")
+    assert persistor("generate", "-j", 1).status == 0
+    for command in ("check", "calibrate"):
+        result = persistor(command, "--target", "t", "--no-layers", "-j", 1)["drawn"]
+        assert result["status"] == "failed"
+        assert result["message"].splitlines()[-1].startswith("The goldens' inputs are random")
 
 
 def test_one_bad_target_costs_no_other_and_is_told_at_its_line(run):

@@ -16,7 +16,7 @@ from persistor.reports.sentences import sentence
 from persistor.reports.wording import message
 from persistor.results import ResultKey, Status
 from persistor.runtimes.file_graph import Precision
-from persistor.runtimes.interface import Session
+from persistor.runtimes.interface import Port, Quantisation, Session
 from persistor.targets.causes import NoThreshold
 from persistor.targets.plan import GoldenTensors, StoredCase, TargetError, make_plan
 from persistor.targets.running import run_case
@@ -191,6 +191,16 @@ def test_one_wrong_sample_among_right_ones_is_not_noise():
 
     refusal = Entry(lambda x: {"y": logits(x)}).calibrate(Noisy(wrong, noise=0.001))
     assert "sample 7 is far more wrong" in sentence(refusal)
+
+
+def test_a_clipped_input_is_named_beside_the_sample_that_it_spoils():
+    class Quantised(Noisy):
+        inputs = (Port("x", np.dtype(np.uint8), None, quantisation=Quantisation(1 / 255, 0)),)
+
+    pictures = PICTURES * np.float32(1 + 4 * (np.arange(40) == 7))[:, None, None, None]
+    target = Quantised(lambda levels: {"y": logits(levels / 255)}, noise=0)
+    refusal = sentence(Entry(lambda x: {"y": logits(x)}, pictures).calibrate(target))
+    assert "the input 'x' lie outside 0..1, so the target clips them" in refusal
 
 
 def test_a_small_column_is_not_hidden_by_a_large_one():

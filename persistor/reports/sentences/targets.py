@@ -80,6 +80,10 @@ _FAULTS = {
         "when '{}' is rescaled from {} to {} and its channels are reversed (RGB and BGR). Convert "
         "the model with the source's preprocessing."
     ),
+    FaultKind.CLIPPED_INPUT: (
+        "Some values of the input '{}' lie outside {:.3g}..{:.3g}, so the target clips them. "
+        "Quantise the model again, with calibration data that covers those values."
+    ),
     FaultKind.RANDOM_INPUTS: (
         "The goldens' inputs are random, and a quantised model is accurate only on real data. "
         + _USE_REAL_SAMPLES
