@@ -28,11 +28,15 @@ from persistor.graphdef.editing import rename_nodes, renamed_edge, rewire
 from persistor.graphdef.graph import Graph
 from persistor.graphdef.nodes import (
     TRIVIAL_OPS,
+    attribute,
+    constant_node,
     constant_shape,
     copy_of,
     data_inputs,
     make_node,
     op_definition,
+    shape_of,
+    shape_proto,
     source_node,
     unique_name,
 )
@@ -46,6 +50,7 @@ _MOST_CANDIDATES = 400
 _MOST_FAILURES = {FailureKind.CRASH: 30, FailureKind.HANG: 10}
 _FEW_ENOUGH_NODES = 5
 _STAND_IN = "Abs"
+_CHANNELS_LAST = {b"NHWC": 4, b"NDHWC": 5}
 # A simpler example must still be plainly wrong: by this share of its largest value, or else by
 # half as much as before.
 _PLAIN_ERROR = 0.01
@@ -108,7 +113,7 @@ class Shrinker:
             self.drop_runs()
 
     def use_stand_ins(self) -> None:
-        """Replaces each op by Abs if the bug needs only some op in that place.
+        """Replaces each op by Abs if the bug needs only some op in that place, or by Transpose.
 
         Two examples of one bug then have the same ops.
         """
@@ -120,6 +125,8 @@ class Shrinker:
                 if self._fails(with_replaced(candidate, [other])) and self.attempt(candidate):
                     self.drop_ops()
                     break
+            if len(self.best.ops) > 1 and name in self.best.graph.nodes:
+                self._attempt_any(_transposes(self.best, name))
 
     def fix_shapes(self) -> None:
         """Gives each input the shape of its values, where all the runs have one shape."""
@@ -293,15 +300,52 @@ def _stand_ins(example: Example, name: str) -> Iterator[Example]:
         if _dtype(graph, edge) == dtype and graph.producer(edge).op != "Const":
             stand_in = make_node(name, _STAND_IN, [edge], T=dtype.as_datatype_enum)
             yield _pruned(with_replaced(example, [stand_in]))
-    if name not in example.outputs and name in (cut := _without(example, [name])).inputs:
-        source = copy_of(cut.graph.nodes[name])
-        source.name = unique_name(f"{name}_input", cut.graph.nodes)
-        stand_in = make_node(name, _STAND_IN, [source.name], T=dtype.as_datatype_enum)
-        runs = [{**run, source.name: run[name]} for run in cut.runs]
-        runs = [{key: values for key, values in run.items() if key != name} for run in runs]
-        yield _pruned(
-            replace(with_replaced(cut, [source, stand_in]), outputs=example.outputs).with_runs(runs)
-        )
+    if name not in example.outputs:
+        source = unique_name(f"{name}_input", graph.nodes)
+        stand_in = make_node(name, _STAND_IN, [source], T=dtype.as_datatype_enum)
+        yield from _from_new_input(example, [stand_in], None)
+
+
+def _transposes(example: Example, name: str) -> Iterator[Example]:
+    """Yields a copy in which an image op is replaced by a Transpose that converters put around it.
+
+    That is the Transpose before the op if the op gives an output, and else the one after the op.
+    """
+    graph, node = example.graph, example.graph.nodes[name]
+    rank = _CHANNELS_LAST.get(attribute(node, "data_format").s, 0)
+    if not rank or "strides" not in node.attr or _used_outputs(example, name) != [name]:
+        return
+    first, last = [0, rank - 1, *range(1, rank - 1)], [0, *range(2, rank), 1]
+    is_output, index = name in example.outputs, tf.int32.as_datatype_enum
+    perm = constant_node(unique_name("perm", graph.nodes), first if is_output else last, index)
+    source = node.input[0] if is_output else unique_name(f"{name}_input", graph.nodes)
+    types = {"T": node.attr["T"].type, "Tperm": index}
+    nodes = [make_node(name, "Transpose", [source, perm.name], **types), perm]
+    if is_output:
+        yield _pruned(with_replaced(example, nodes))
+    else:
+        yield from _from_new_input(example, nodes, first)
+
+
+def _from_new_input(
+    example: Example, nodes: Sequence[NodeDef], order: Sequence[int] | None
+) -> Iterator[Example]:
+    """Yields a copy in which `nodes[0]` replaces an op, and reads that op's values as an input.
+
+    `order` transposes those values.
+    """
+    name, source = nodes[0].name, nodes[0].input[0]
+    if name not in (cut := _without(example, [name])).inputs:
+        return
+    placeholder = copy_of(cut.graph.nodes[name])
+    placeholder.name = source
+    if order and (shape := shape_of(placeholder.attr["shape"].shape)):
+        placeholder.attr["shape"].shape.CopyFrom(shape_proto(tuple(shape[n] for n in order)))
+    runs = [dict(run) for run in cut.runs]
+    for run in runs:
+        run[source] = run.pop(name).transpose(order).copy() if order else run.pop(name)
+    replaced = with_replaced(cut, [placeholder, *nodes])
+    yield _pruned(replace(replaced, outputs=example.outputs).with_runs(runs))
 
 
 def _merges(example: Example) -> Iterator[Example]:

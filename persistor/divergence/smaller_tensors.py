@@ -8,6 +8,7 @@ are changed together in several ways, until TensorFlow accepts the graph.
 
 import functools
 import itertools
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -24,6 +25,7 @@ from persistor.tensors import as_array, is_float
 
 _AXES = {"axis", "axes", "dim", "dimension", "reduction_indices", "split_dim", "concat_dim"}
 _INDICES = {"indices", "segment_ids", "targets", "labels", "box_ind"}
+_WRITES = re.compile("Scatter|Sparse|Stitch")
 _LONGEST_SETTING = 16
 # A tensor of one value shows little, and converters treat it in special ways with their own bugs.
 _FEW_ENOUGH_VALUES = 4
@@ -110,7 +112,9 @@ class _Sources:
             sizes = [changes.get(_Size(name, *p, False), p[1]) for p in enumerate(values.shape)]
             kept = (slice(-size, None) if keeps_end else slice(size) for size in sizes)
             values = np.array(values[(*kept, ...)])
-            if self.labels[name] & _INDICES and values.size:
+            # TensorFlow leaves open what happens if two indices write to one place.
+            writes = any(_WRITES.search(op.op) for op in self._example.graph.consumers(name))
+            if self.labels[name] & _INDICES and values.size and not writes:
                 # An index probably points into the shortest axis that is long enough for it.
                 fits = (s for s in changes if s.tensor != name and s.value > values.max())
                 if axis := min(fits, key=lambda size: size.value, default=None):
@@ -128,7 +132,7 @@ class _Sources:
                 return values.squeeze(own) if own >= 0 and values.shape[own] == 1 else values
             if self.labels[name] & {*_AXES, "perm"}:
                 axes = values % rank
-                axes = axes[axes != axis] if axes.ndim else axes
+                axes = axes[axes != axis] if axes.size > 1 else axes  # No axes is a special case.
                 return np.asarray(axes - (axes > axis), values.dtype)
             return np.delete(values, axis, 0) if values.shape[:1] == (rank,) else values
 
@@ -165,7 +169,10 @@ class _SizeSearch:
                 self._minimise([size], 1)
 
     def drop_axes(self) -> None:
-        self._sources = _Sources(self._shrinker.best)
+        best = self._shrinker.best
+        if any(key.endswith("_mask") and op.attr[key].i for op in best.ops for key in op.attr):
+            return  # The bits of a StridedSlice's masks would point at the wrong axes.
+        self._sources = _Sources(best)
         while True:
             sources = self._sources
             data = [a[0] for name, a in sources.arrays.items() if name not in sources.settings]

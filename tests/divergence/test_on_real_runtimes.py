@@ -3,9 +3,11 @@
 import pytest
 import tensorflow as tf
 
-from persistor.divergence.verdict import replay_here
+from persistor.divergence.reduction import reduce_fixture
+from persistor.divergence.verdict import Replay, replay_here
+from persistor.results import ResultKey
 from persistor.runtimes.registry import find_runtime, load_runtime
-from tests.planted import seeded, write_fixture
+from tests.planted import make_fixture, seeded, write_fixture
 
 
 def replayed(folder, runtime, **options):
@@ -24,6 +26,13 @@ def test_opencv_is_wrong_at_the_softmax_and_not_at_the_concat_before_it(tmp_path
     result = replayed(folder, "opencv", all_ops=True)
     assert [(d.op, d.confirmed) for d in result.faulty_ops] == [("Softmax", True)]
     assert result.first_faulty_op == result.faulty_ops[0]
+
+
+def test_transpose_that_openvino_puts_after_a_convolution_stands_in_for_it():
+    fixture = make_fixture(lambda x: tf.tile(convolved(x), [1, 2, 1, 1]), x=seeded(1, 4, 4, 3))
+    replay = Replay.of(fixture, load_runtime(find_runtime("openvino")))
+    small = reduce_fixture(replay, ResultKey("case", "openvino"), ops_only=True)
+    assert sorted(node.op for node in small.example.ops) == ["Tile", "Transpose"]
 
 
 @pytest.mark.parametrize("runtime", ["onnxruntime", "openvino", "litert"])

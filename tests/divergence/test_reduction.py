@@ -68,6 +68,11 @@ def test_constants_shrink_with_the_input(op, build, shape):
     assert max(values.size for values in (*arrays, *small.fixture.inputs.values())) <= 6
 
 
+def test_masks_of_a_slice_keep_their_axes():
+    fixture = make_fixture(lambda x: x[:, :, 0, 1:], x=seeded(1, 1, 3, 4))
+    assert reduced(doubling("StridedSlice"), fixture).fixture.inputs["x"].ndim == 4
+
+
 def test_size_that_the_bug_needs_is_kept():
     def wrong_tail(graph, inputs, outputs):
         arrays = sound(graph, inputs, outputs)
