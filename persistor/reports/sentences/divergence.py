@@ -161,8 +161,9 @@ def _reduced(cause: Reduced) -> str:
     if cause.failure:
         how = f" in the same way ({sentence(cause.failure).rstrip('.')})"
     sentences = [
-        f"{cause.folder} holds {cause.nodes} of the graph's {cause.nodes_before:,} nodes "
-        f"({listed(cause.ops, 8) if cause.ops else 'no op'}), with TensorFlow's values.",
+        f"{cause.folder} holds {cause.nodes} of the graph's {cause.nodes_before:,} nodes, with "
+        "TensorFlow's values.",
+        f"Its ops: {listed(cause.ops, 8)}." if cause.ops else "",
         f"On {cause.runtime} it fails{how}.",
         sentence(cause.mismatch) if cause.mismatch else "",
         "The bug needs several ops: each is right alone." if cause.is_right_alone else "",
