@@ -56,7 +56,7 @@ class _StoredSpec(msgspec.Struct):
     def matches(self, spec: FixtureSpec) -> bool:
         tolerance_for = spec.tolerances({})
         stored = {t["name"]: t["tolerance"] for t in self.tensors if t["tolerance"]}
-        wanted = {name: tolerance_for(name).as_keys() for name in stored}
+        wanted = {name: tolerance_for(name).as_stored() for name in stored}
         # They are compared as JSON, in which a tuple and a list are the same.
         return self.recipe == spec.describe() and json.dumps(stored) == json.dumps(wanted)
 
@@ -126,7 +126,7 @@ class SuiteRun:
             return False
 
     def _read(self, name: str, file: str) -> bytes:
-        # For 60,000 small files, making a Path and a buffer costs more than reading them.
+        # For 100,000 small files, making a Path and a buffer costs more than reading them.
         with open(f"{self._root}/{name}/{file}", "rb", buffering=0) as opened:  # noqa: PTH123
             return opened.readall()
 
