@@ -126,7 +126,7 @@ class SuiteRun:
             return False
 
     def _read(self, name: str, file: str) -> bytes:
-        # For 100,000 small files, making a Path and a buffer costs more than reading them.
+        # For 125,000 small files, making a Path and a buffer costs more than reading them.
         with open(f"{self._root}/{name}/{file}", "rb", buffering=0) as opened:  # noqa: PTH123
             return opened.readall()
 
