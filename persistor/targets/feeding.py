@@ -22,6 +22,8 @@ from persistor.tensors import STRING, Arrays, TensorSpec, dtype_name, shape_text
 
 # It is normal for a few input values to lie outside the range that the converter saw.
 _MOST_CLIPPED = 0.1
+# One call on more input values than this may need gigabytes, so it is split into small batches.
+_MOST_VALUES_AT_ONCE, _SMALL_BATCH = 2**21, 8
 
 
 def pair_inputs(golden: GoldenTensors, session: Session, plan: TargetPlan) -> Pairing:
@@ -146,6 +148,31 @@ def _adapt_inputs(golden: GoldenTensors, inputs: Pairing, plan: TargetPlan) -> _
     return feeds
 
 
+def _split_if_large(feeds: _Feeds, count: int, session: Session) -> None:
+    """Makes `feeds` run in small batches, if the target treats its `count` samples separately.
+
+    The first axis may also be time. So two overlapping batches must agree where they overlap.
+    """
+    batched = {port: values for port, values in feeds.arrays.items() if values.ndim}
+    is_free = all(port.shape and port.shape[0] is None for port in batched)
+    is_large = sum(values.size for values in batched.values()) > _MOST_VALUES_AT_ONCE
+    if not (is_free and is_large and count > 4 * _SMALL_BATCH):
+        return
+
+    def run_from(start: int) -> Arrays:
+        session.reset()
+        rows = {port: values[start:][:_SMALL_BATCH].copy() for port, values in batched.items()}
+        return session.run({port.name: v for port, v in (feeds.arrays | rows).items()})
+
+    half = _SMALL_BATCH // 2
+    one, other = run_from(0), run_from(half)
+    if all(
+        values.shape[:1] == (_SMALL_BATCH,) and np.array_equal(values[half:], other[name][:half])
+        for name, values in one.items()
+    ):
+        feeds.fits |= {port: replace(feeds.fits[port], batch=_SMALL_BATCH) for port in batched}
+
+
 def _in_input_dtype(
     name: str, values: np.ndarray, port: Port, steps: list[Cause], warnings: list[Cause]
 ) -> np.ndarray:
@@ -253,6 +280,8 @@ def run_target(
     own_state = {output.name for port, output in state.items() if port not in inputs.pairs.values()}
     for stream in [runs] if plan.has_state else [[run] for run in runs]:
         feeds = [_adapt_inputs(run, inputs, plan) for run in stream]
+        if not plan.has_state:
+            _split_if_large(feeds[0], stream[0].batch_size, session)
         if len({fed.batching() for fed in feeds}) > 1:
             raise InputError(
                 "the runs have different batch sizes, so a target with a fixed batch size cannot "

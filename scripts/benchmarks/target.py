@@ -59,13 +59,14 @@ def _many_samples(scratch: Path) -> list[Row]:
     run([sys.executable, "-c", CONVERT, "small", str(SIDE), str(SAMPLES)], scratch)
     rules = {"batch": "file: small.npy", "cases": "each: small_cases"}
     keys = "model: small, storage: binary, store_graph: false, tolerance: {snr: 60}"
-    write_manifest(
-        scratch, [f"name: {n}, {keys}, inputs: {{x: {{{r}}}}}" for n, r in rules.items()]
-    )
-    run([*PERSISTOR, "generate"], scratch)
+    for name, rule in rules.items():
+        entry = f"name: {name}, {keys}, inputs: {{x: {{{rule}}}}}"
+        (scratch / f"{name}.yaml").write_text(f"models: [{{{entry}}}]")
+        run([*PERSISTOR, "generate", "-m", f"{name}.yaml"], scratch)
+    check = [*PERSISTOR, "check", "--model", "small.tflite", "-m"]
     batch, cases, loop = seconds(
-        lambda: run([*PERSISTOR, "check", "batch", "--model", "small.tflite"], scratch),
-        lambda: run([*PERSISTOR, "check", "cases", "--model", "small.tflite"], scratch),
+        lambda: run([*check, "batch.yaml"], scratch),
+        lambda: run([*check, "cases.yaml"], scratch),
         lambda: run([sys.executable, "-c", PLAIN_LOOP], scratch),
     )
     work = (

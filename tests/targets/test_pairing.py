@@ -197,6 +197,14 @@ def test_any_batch_runs_through_any_fixed_batch(count, batch):
     assert ("fixed batch" in said) == (count != batch)
 
 
+@pytest.mark.parametrize(("function", "largest"), [(np.negative, 8), (lambda x: x.cumsum(0), 42)])
+def test_a_large_batch_is_split_only_if_its_samples_are_independent(function, largest):
+    x = np.random.default_rng(0).random((42, 2**16), F32)
+    session = Computing([port("x", (None, 2**16))], lambda x: {"y": function(x[:, :4])})
+    assert judge({"x": x}, {"y": function(x[:, :4])}, session) == ("", "")
+    assert max(len(feeds["x"]) for feeds in session.fed) == largest
+
+
 def test_a_target_without_a_batch_axis_takes_one_sample_at_a_time():
     session = Computing([port("x", (4,))], lambda x: {"y": x[:2], "top": x.max()})
     assert judge({"x": A}, {"y": A[:, :2], "top": A.max(1)}, session)[0] == ""
