@@ -42,6 +42,8 @@ def differs(weights: Weights, kernel: np.ndarray, variance: float) -> bool:
 def _remainder(stored: np.ndarray, kernel: np.ndarray) -> float:
     """Returns the mean squared difference, after each row of `kernel` gets its best factor."""
     stored, kernel = (side.reshape(len(side), -1) for side in (stored, kernel))
+    # Without its mean, a row does not depend on a zero point that the file keeps elsewhere.
+    stored, kernel = (side - side.mean(axis=1, keepdims=True) for side in (stored, kernel))
     powers = np.einsum("ij,ij->i", kernel, kernel)
     factors = np.einsum("ij,ij->i", stored, kernel) / np.where(powers, powers, 1)
     return mean_square(stored - factors[:, np.newaxis] * kernel)

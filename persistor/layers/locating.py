@@ -81,6 +81,7 @@ class _Meter:
     low: float = math.inf
     high: float = -math.inf
     clipped: int = 0
+    clipped_samples: int = 0
     size: int = 0
 
     def add(self, sample: Sample, expected: np.ndarray, own: np.ndarray, variance: float) -> None:
@@ -89,9 +90,16 @@ class _Meter:
         self.whole += Errors(mean_square(np.nan_to_num(own)) * own.size, squared_error(actual, own))
         self.size += expected.size
         if self.pair.tensor.levels and expected.shape == actual.shape:
-            self.low = min(self.low, float(expected.min()))
-            self.high = max(self.high, float(expected.max()))
-            self.clipped += np.count_nonzero(self.pair.limited(expected, sample) != expected)
+            self.low = min(self.low, float(expected.min()), float(own.min()))
+            self.high = max(self.high, float(expected.max()), float(own.max()))
+            # Clipping that only an earlier layer's error causes is no fault of this range.
+            if self.added[-1].error > self.added[-1].within_range:
+                self.clipped += np.count_nonzero(self.pair.limited(own, sample) != own)
+                self.clipped_samples += all(self._is_clipped(v, sample) for v in (expected, own))
+
+    def _is_clipped(self, values: np.ndarray, sample: Sample) -> bool:
+        lost = values - self.pair.limited(values, sample)
+        return mean_square(lost) > _CLIPPING_ERROR**2 * mean_square(values)
 
     @property
     def limits(self) -> tuple[float, float]:
@@ -112,12 +120,7 @@ class _Meter:
 
     @property
     def is_clipped(self) -> bool:
-        errors = (errors.relative(errors.error - errors.within_range) for errors in self._clipping)
-        return sum(error > _CLIPPING_ERROR for error in errors) > _CLIPPED_SAMPLES * len(self.added)
-
-    @property
-    def _clipping(self) -> list[Errors]:
-        return [errors for errors in self.added if errors.error > errors.within_range]
+        return self.clipped_samples > _CLIPPED_SAMPLES * len(self.added)
 
 
 class _Comparison:
@@ -137,8 +140,8 @@ class _Comparison:
         probes = self._pairing_samples(inputs)
         meters = self._measure(inputs, probes)
         first = next((meter for meter in meters if not total(meter.added).is_explained), None)
-        if first and total(first.added[: len(probes)]).is_explained:
-            # The first samples hide this difference, so they may also have misled the pairing.
+        if first and first.added[0].is_explained:
+            # The first sample hides this difference, so it may also have misled the pairing.
             excess = [errors.within_range - errors.rounding for errors in first.added]
             inputs.insert(0, inputs.pop(int(np.argmax(excess))))
             probes = self._pairing_samples(inputs)

@@ -13,8 +13,10 @@ def _named(pattern: str) -> Callable[[str], bool]:
 is_product = _named("conv(?!ert)|matmul|gemm|fullyconnected|einsum")
 """Convolutions and matrix products, which sum many weighted inputs."""
 is_scaling = _named("^(qlinear)?(mul|multiply|div|divide|prelu|batchnormalization)$")
-is_addition = _named("^(qlinear)?add$")
+is_addition = _named("^(qlinear)?(add|sub|subtract)$")
+keeps_scale = _named("relu|clip|concat|pad|pool|mean$|^(de|fake)?quantize|^cast|^convert")
 is_pooling = _named("pool|mean$|^(reduce)?(max|sum)$")
+is_activation = _named("elu|softmax|softplus|sigmoid|tanh|clip|minimum|maximum")
 is_maximum = _named("max")
 is_quantising = _named("^(de|fake)?quantize(linear)?$")
 has_fixed_range = _named("softmax|sigmoid|logistic|tanh|l2norm")

@@ -28,19 +28,25 @@ from persistor.layers.target import TargetModel
 Partners = Mapping[str, Pair]
 """The pair of each paired tensor of the file, by that tensor's name."""
 
-# The number of source tensors of the right size that are tried as a tensor's match.
-_MOST_CANDIDATES = 48
+# The number of source tensors and orders of axes that are tried as a tensor's match.
+_MOST_CANDIDATES, _CANDIDATES_AFTER_MATCH = 96, 6
+# No other candidate can do better than one with this relative error.
+_EXACT = 1e-5
+# A tensor is compared on as many samples as give it this many values.
+_ENOUGH_VALUES = 128
 # The number of places that are tried for a tensor that has no match.
 _MOST_PLACES = 12
 # How many of the file's following tensors may decide about a tensor that has no match.
 _MOST_FOLLOWERS = 16
-# A match among the first few of them makes it likely that the tensor has no counterpart.
-_NEAR_FOLLOWERS = 6
 # After this many tensors that could not be placed, the file is too unlike its source for the
 # costly trial of places to be worth its time.
 _MOST_FAILED_TRIALS = 4
+# Past this many comparisons, only matches are paired. That bounds the time for any two models.
+_MOST_COMPARISONS, _COMPARISONS_PER_TENSOR = 10_000, 100
 # A relative error this small leaves no room for a fault in the tensors before it.
 _NEGLIGIBLE = 1e-3
+# A tensor that loses more than this to rounding, or to clipping, would match almost anything.
+_MOSTLY_NOISE, _MOSTLY_CLIPPED = 0.3, 0.9
 # If the next layer is wrong too, only a tensor's likeness to the source's can place it.
 _LEAST_CORRELATION = 0.7
 # Beyond this rank there are too many transpositions to try them all.
@@ -57,6 +63,12 @@ class _Candidate:
     @property
     def error(self) -> float:
         return self.errors.relative(self.errors.error)
+
+    @property
+    def is_match(self) -> bool:
+        errors = self.errors
+        is_vague = errors.relative(errors.rounding) > _MOSTLY_NOISE or self.error > _MOSTLY_CLIPPED
+        return errors.is_explained and not (is_vague and errors.error)
 
 
 def find_pairs(
@@ -75,7 +87,7 @@ class _Search:
         outputs: Mapping[str, str],
     ) -> None:
         self._source, self._target, self._samples = source, target, samples
-        self._places = {name: place for place, name in enumerate(target.tensors)}
+        self._order = {name: place for place, name in enumerate(target.tensors)}
         real = (name for name, tensor in target.tensors.items() if not tensor.is_unscaled)
         self._names = dict.fromkeys(n for n in real if all(n in s.file.arrays for s in samples))
         self._outputs = {n: s for n, s in outputs.items() if n in self._names and self._fit(n, s)}
@@ -83,6 +95,7 @@ class _Search:
         self._partners: dict[str, Pair] = {}
         self._by_source: dict[str, Pair] = {}
         self._failed_trials = 0
+        self._comparisons_left = _MOST_COMPARISONS + _COMPARISONS_PER_TENSOR * len(self._names)
         self._recomputed = functools.lru_cache(maxsize=2)(self._start_from)
 
     def run(self) -> list[Pair]:
@@ -94,32 +107,37 @@ class _Search:
         return [*self._pairs, *self._missing_ends()]
 
     def _match(self, name: str, partners: Partners) -> _Candidate | None:
-        tried: list[_Candidate] = []
-        for _, equally_near in itertools.groupby(self._candidates(name, partners), _distance):
-            tried += equally_near
-            if matches := [candidate for candidate in tried if candidate.errors.is_explained]:
-                best = min(matches, key=lambda match: match.errors.error)
+        best = None
+        # Several ops in a row may all be within rounding, so the search goes a little further.
+        remaining, candidates = _MOST_CANDIDATES, self._candidates(name, partners)
+        while remaining and (found := next(candidates, None)):
+            remaining -= 1
+            if found.is_match and (best is None or found.error < best.error):
+                best, remaining = found, 0 if found.error < _EXACT else _CANDIDATES_AFTER_MATCH
+            elif best and found.error < best.error / 2 and self._activates(found.pair, best.pair):
                 # A range that starts at 0 acts like a ReLU, so a quantised tensor also matches the
-                # input of an activation. If the activation's result is closer, it is the partner.
-                later = (
-                    c for c in tried if best.pair.source in self._source.parents[c.pair.source]
-                )
-                is_beaten = any(c.errors.error < best.errors.error / 4 for c in later)
-                return None if is_beaten else best
-        return None
+                # input of an activation. The activation's result is its real partner.
+                return None
+        return best
+
+    def _activates(self, pair: Pair, earlier: Pair) -> bool:
+        is_next = self._source.parents[pair.source] == [earlier.source]
+        return is_next and op_kinds.is_activation(self._source.op(pair.source))
 
     def _place(self, name: str) -> list[Pair]:
         """Returns the pairs to add for a tensor without a match. There may be none."""
-        followers = self._followers(name)
+        followers = self._followers(name) if self._comparisons_left > 0 else []
         unpaired = self._follow(followers, self._partners)
         if min(unpaired, default=math.inf) < _NEGLIGIBLE:
             return []
-        own = sorted(self._candidates(name, self._partners), key=lambda c: (c.distance, c.error))
-        if any(map(math.isfinite, unpaired[:_NEAR_FOLLOWERS])):
-            # The followers may match only because they pass on little of this tensor's error.
-            own = sorted(own, key=lambda candidate: candidate.error)[:1]
-        trials = [*self._skipped_ops(name), *(c.pair for c in own[:_MOST_PLACES])]
-        trials = trials if self._failed_trials < _MOST_FAILED_TRIALS else []
+        own = list(itertools.islice(self._candidates(name, self._partners), _MOST_CANDIDATES))
+        trials = []
+        if self._failed_trials < _MOST_FAILED_TRIALS and self._comparisons_left > 0:
+            places = self._places_for(own)
+            if self._awaits_bias(name) and any(map(math.isfinite, unpaired[:1])):
+                # The tensor most likely has no counterpart, so only its likeliest place is tried.
+                places = sorted(own, key=lambda candidate: candidate.error)[:1]
+            trials = [*self._skipped_ops(name), *(candidate.pair for candidate in places)]
         if best := self._best_trial(name, trials, followers, unpaired):
             match = best.tensor.name != name and self._match(name, self._with(best))
             return [best, match.pair] if match else [best]
@@ -128,7 +146,19 @@ class _Search:
         if any(map(math.isfinite, unpaired)) or self._awaits_bias(name):
             return []
         self._failed_trials += 1
-        return self._by_likeness(name, own)
+        return self._by_likeness(name, own) if followers else []
+
+    def _places_for(self, candidates: Sequence[_Candidate]) -> list[_Candidate]:
+        """Returns the candidates that are worth a trial, the likeliest first."""
+        places = []
+        for tensor, group in itertools.groupby(candidates, lambda found: found.pair.source):
+            if self._source.origin(tensor) == tensor:
+                # If the values are all wrong, the errors cannot tell the order of the axes.
+                layouts = list(group)
+                closest = min(layouts, key=lambda found: found.error)
+                places.append([closest] if closest.error < _MOSTLY_NOISE else layouts[:2])
+        nearest = sorted(places, key=lambda layouts: layouts[0].distance)[:_MOST_PLACES]
+        return sorted(itertools.chain(*nearest), key=lambda found: (found.distance, found.error))
 
     def _best_trial(
         self, name: str, trials: Sequence[Pair], followers: Sequence[str], unpaired: Sequence[float]
@@ -148,19 +178,17 @@ class _Search:
     def _follow(
         self, names: Sequence[str], partners: Partners, trial: Pair | None = None
     ) -> list[float]:
-        """Pairs `names` on trial. Returns the error of each, which is infinite if it has no match.
-
-        A tensor that only copies `trial` would match anywhere, so it counts as having no match.
-        """
+        """Pairs `names` on trial. Returns each one's error, which is infinite without a match."""
         errors, partners = [], ChainMap({}, dict(partners))
-        origin, products = self._source.origin, 0
+        products = 0
         for name in names:
             match = self._match(name, partners)
-            is_copy = bool(match and trial) and origin(match.pair.source) == origin(trial.source)
-            if match and name in self._outputs:
-                is_copy = is_copy and origin(self._outputs[name]) != origin(match.pair.source)
-            errors.append(match.errors.relative(match.errors.within_range) if match else math.inf)
-            errors[-1] = math.inf if is_copy else errors[-1]
+            is_telling = match and not (trial and self._only_copies(match.pair, trial))
+            errors.append(
+                match.errors.relative(match.errors.within_range)
+                if match and is_telling
+                else math.inf
+            )
             products += self._ends_product(name)
             if match:
                 partners[name] = match.pair
@@ -172,6 +200,12 @@ class _Search:
                 break
         return errors
 
+    def _only_copies(self, pair: Pair, trial: Pair) -> bool:
+        """Returns whether `pair` would match at any place of `trial`, because it is only a copy."""
+        origin, output = self._source.origin, self._outputs.get(pair.tensor.name)
+        is_at_its_output = output is not None and origin(output) == origin(trial.source)
+        return origin(pair.source) == origin(trial.source) and not is_at_its_output
+
     def _ends_product(self, name: str) -> bool:
         """Returns whether `name` is the real-valued result of a convolution or matrix product."""
         tensors = self._target.tensors
@@ -181,13 +215,13 @@ class _Search:
     def _followers(self, name: str) -> list[str]:
         """Returns the first few tensors of the file that are computed from `name`, in order."""
         found: list[str] = []
-        pending, seen = [(self._places[name], name)], {name}
+        pending, seen = [(self._order[name], name)], {name}
         while pending and len(found) <= _MOST_FOLLOWERS:
             nearest = heapq.heappop(pending)[1]
             found += [nearest] if nearest in self._names else []
             for child in set(self._target.children[nearest]) - seen:
                 seen.add(child)
-                heapq.heappush(pending, (self._places[child], child))
+                heapq.heappush(pending, (self._order[child], child))
         return found[1:]
 
     def _skipped_ops(self, name: str) -> Iterator[Pair]:
@@ -251,7 +285,7 @@ class _Search:
         )
         free = ((s, far) for s, far in near if s in inputs or s not in self._by_source)
         fitting = ((tensor, far) for tensor, far in free if self._fit(name, tensor))
-        for tensor, far in itertools.islice(fitting, _MOST_CANDIDATES):
+        for tensor, far in fitting:
             for pair, errors in self._compare(name, tensor, chain, inputs):
                 yield _Candidate(pair, errors, abs(far - products))
 
@@ -259,9 +293,12 @@ class _Search:
         self, name: str, tensor: str, chain: tuple[str, ...], inputs: Mapping[str, Pair]
     ) -> list[tuple[Pair, Errors]]:
         """Compares the file's `name` with the source's `tensor`, in each likely order of axes."""
-        given, samples = self._given(tensor, inputs), self._samples
+        given, size = self._given(tensor, inputs), self._size(tensor)[0]
+        samples = self._samples[: math.ceil(_ENOUGH_VALUES / size)]
+        runs = self._recomputed(frozenset(inputs.values()))[: len(samples)]
+        self._comparisons_left -= 1
         try:
-            expected = [run(tensor, given) for run in self._recomputed(frozenset(inputs.values()))]
+            expected = [run(tensor, given) for run in runs]
         except ModelError:  # The file's values may be invalid here, as an index out of range is.
             return []
         variances = [self._target.rounding_variance(chain, sample.file) for sample in samples]
@@ -299,10 +336,6 @@ class _Search:
     def _fit(self, name: str, tensor: str) -> bool:
         sizes = [sample.file.arrays[name].size for sample in self._samples]
         return tensor in self._source.dtypes and sizes == self._size(tensor)
-
-
-def _distance(candidate: _Candidate) -> int:
-    return candidate.distance
 
 
 def _is_better(errors: Sequence[float], others: Sequence[float]) -> bool:

@@ -1,6 +1,7 @@
 """Runs the source model one op at a time, so that any tensor can be given other values."""
 
 import contextlib
+import hashlib
 import heapq
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -24,6 +25,7 @@ from persistor.graphdef.interface import numpy_dtype, tensor_spec, value_outputs
 from persistor.graphdef.lifting import SHAPE_OPS, value_dependents
 from persistor.graphdef.nodes import data_inputs, make_node, source_node, unique_scope
 from persistor.graphdef.state import without_next_state
+from persistor.graphdef.tensorflow import NodeDef
 from persistor.layers import op_kinds
 from persistor.manifest.spec import FixtureSpec
 from persistor.tensors import Arrays, TensorSpec, is_float, plain_name, split_name
@@ -67,7 +69,7 @@ class SourceModel:
     """
 
     def __init__(self, graph: Graph, inputs: Arrays, outputs: Sequence[str]) -> None:
-        self.graph = graph = inline_calls(without_next_state(graph))
+        self.graph = graph = _without_repeats(inline_calls(without_next_state(graph)), inputs)
         fed = {name: values.dtype for name, values in inputs.items()}
         self.dtypes = fed | _inner_dtypes(graph, inputs, outputs)
         """The dtype of each tensor, in an order in which the tensors can be computed."""
@@ -181,6 +183,28 @@ class SourceModel:
             return [edges[split_name(name)[1]]] if node.op == "IdentityN" else edges
 
         return [name for name in pre_order(read(tensor), read) if name in self.dtypes]
+
+
+def _without_repeats(graph: Graph, fed: Collection[str]) -> Graph:
+    """Returns `graph` with each repeated computation done only once, as in a converted file."""
+    edited, firsts, same = Graph(graph.copy()), dict[bytes, str](), dict[str, str]()
+    kept = {*map(source_node, fed), *loop_nodes(edited.proto.node)}
+    for node in edited.ordered():
+        node.input[:] = [edge if edge[0] == "^" else same.get(edge, edge) for edge in node.input]
+        if node.name in kept or edited.is_stateful(node.op) or node.op.startswith("Placeholder"):
+            continue
+        # The Identity after a Switch is the anchor of its branch, so it must stay.
+        is_copy = node.op in ("Identity", "StopGradient") and len(node.input) == 1
+        if is_copy and not graph.producer(node.input[0]).op.endswith(
+            ("Switch", "Variable", "VariableV2")
+        ):
+            same[node.name] = node.input[0]
+            continue
+        # A digest is kept, because the value of a constant can be large.
+        unnamed = NodeDef(op=node.op, input=node.input, attr=dict(node.attr))
+        key = hashlib.sha256(unnamed.SerializeToString(deterministic=True)).digest()
+        same[node.name] = firsts.setdefault(key, node.name)
+    return Graph(edited.proto)
 
 
 def _inner_dtypes(

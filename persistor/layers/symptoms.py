@@ -78,15 +78,10 @@ def diagnose(
         inputs = [run(earlier[position], pair.given) for run in runs]
         is_alike = all(a.shape == b.shape for a, b in zip(inputs, expected, strict=True))
         if is_alike and _is_function_of(rows(inputs), values):
-            if position == len(earlier) - 1 and not _ends_in_activation(steps, source):
+            if position == len(earlier) - 1 and not op_kinds.is_activation(source.op(steps[-1])):
                 return SymptomKind.EXTRA_OP.of("an activation"), None
             return SymptomKind.OTHER_ACTIVATION.of(source.op(steps[-1])), steps[-1]
     return _by_ops(pair, [source.op(name) for name in steps], target), None
-
-
-def _ends_in_activation(steps: Sequence[str], source: SourceModel) -> bool:
-    op = source.op(steps[-1])
-    return "lu" in op.lower() or op_kinds.has_fixed_range(op)
 
 
 def _clipping(values: _Values) -> Symptom | None:

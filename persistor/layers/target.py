@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from persistor.graphdef.graph import post_order
+from persistor.graphdef.graph import post_order, reachable
 from persistor.layers import op_kinds
 from persistor.runtimes.file_graph import FileGraph, Levels, Precision, Weights
 from persistor.tensors import Arrays, is_float
@@ -115,14 +115,14 @@ class TargetModel:
         for tensor in (self.tensors[name] for name in chain if name in arrays):
             if tensor.name not in values.rounding:
                 values.rounding[tensor.name] = self._own_variance(tensor, values)
-            passed_on = 0.0
-            for parent in (parent for parent in tensor.parents if parent in variances):
-                power = mean_square(arrays[tensor.name])
-                gain = power / (float(arrays[parent].var()) or np.inf)
-                is_scaled = op_kinds.is_product(tensor.op) or op_kinds.is_scaling(tensor.op)
-                gain = gain if is_scaled else max(gain, 1.0)
-                passed_on += min(variances[parent] * gain, _MOST_PASSED_ON**2 * power)
-            variances[tensor.name] = values.rounding[tensor.name] + passed_on
+            result = arrays[tensor.name]
+            passed_on = sum(
+                variances[parent] * _gain(tensor.op, arrays[parent], result)
+                for parent in tensor.parents
+                if parent in variances
+            )
+            most = _MOST_PASSED_ON**2 * mean_square(result) if passed_on else 0.0
+            variances[tensor.name] = values.rounding[tensor.name] + min(passed_on, most)
         return float(np.nan_to_num(variances[chain[-1]], posinf=0.0))
 
     def _own_variance(self, tensor: FileTensor, values: FileValues) -> float:
@@ -131,8 +131,8 @@ class TargetModel:
         relative = _FLOAT16_ERROR if tensor.is_float16 else _FLOAT32_ERROR
         relative = _OPAQUE_ERROR if op_kinds.is_opaque(tensor.op) else relative
         variance = relative**2 * mean_square(result)
-        alike = (mean_square(read) for read in inputs if read.size == result.size)
-        variance += _FLOAT32_INPUT_ERROR**2 * max(alike, default=0.0)
+        if not op_kinds.is_scaling(tensor.op):
+            variance += _FLOAT32_INPUT_ERROR**2 * max(map(mean_square, inputs), default=0.0)
         if tensor.levels:
             variance += mean_square(tensor.levels.step) * _UNIFORM
         elif tensor.op == _DYNAMIC_QUANTISING and result.size > 1:
@@ -149,7 +149,8 @@ class TargetModel:
         """Estimates what rounded weights add to an op that multiplies `read` by those weights."""
         weights, result = tensor.weights[0], values.arrays[tensor.name]
         if is_raw := tensor.is_unscaled:
-            read = read - read.mean()  # Its zero point is not known.
+            scalars = (values.arrays[name] for name in tensor.parents if name in values.arrays)
+            read = read - next((zero_point for zero_point in scalars if zero_point.size == 1), 0)
         # ONNX and OpenVINO have a convolution's channels first. LiteRT's op names are upper case.
         axis = 1 if "Conv" in tensor.op else -1
         channels, variance = result.shape[axis], self.weight_variance(weights).ravel()
@@ -189,6 +190,14 @@ class TargetModel:
         return np.asarray(np.square(step, dtype=np.float64) * _UNIFORM)
 
 
+def _gain(op: str, read: np.ndarray, result: np.ndarray) -> float:
+    """Estimates by how much `op` multiplies the variance of an error in its input `read`."""
+    if op_kinds.is_addition(op) or op_kinds.is_copy(op) or op_kinds.keeps_scale(op):
+        return 1.0
+    spread = float(result.var()) if result.size > 1 else mean_square(result)
+    return spread / (float(read.var()) or np.inf)
+
+
 def mean_square(values: np.ndarray) -> float:
     flat = values.ravel()
     # Summing in float32 is several times faster, but squares can overflow or underflow in it.
@@ -199,7 +208,10 @@ def mean_square(values: np.ndarray) -> float:
 
 def _file_tensors(graph: FileGraph) -> dict[str, FileTensor]:
     tensors = {name: FileTensor(name, "input") for name in graph.inputs.values()}
-    for name, op in graph.computed.items():
+    used = reachable(
+        graph.outputs.values(), lambda n: graph.computed[n].inputs if n in graph.computed else ()
+    )
+    for name, op in ((name, op) for name, op in graph.computed.items() if name in used):
         parents = tuple(dict.fromkeys(read for read in op.inputs if read in tensors))
         weights = sorted(graph.weights_of(op), key=lambda weights: -weights.values.size)
         own = () if op_kinds.is_quantising(op.type) else tuple(weights)

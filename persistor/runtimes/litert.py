@@ -1,5 +1,6 @@
 """Runs models on LiteRT (TensorFlow Lite). TensorFlow is loaded only to convert a graph."""
 
+import contextlib
 import functools
 import re
 from collections.abc import Mapping, Sequence
@@ -101,7 +102,17 @@ class _LiteRtSession(Session):
         self.outputs = self._ports(fetched, [*map(main.Outputs, range(main.OutputsLength()))])
 
     def run(self, feeds: Arrays) -> Arrays:
-        return self._fetch(feeds, self._fetched)
+        self._has_run = True
+        try:
+            self._invoke(feeds)
+            return {name: self._read(index) for name, index in self._fetched.items()}
+        except Exception as error:
+            if _DELEGATE_ERROR not in str(error):
+                # Entering this block for every run would take as long as a small model does.
+                with _errors("run", self._file):
+                    raise
+            self._turn_delegate_off(str(error))
+        return self.run(feeds)
 
     def reset(self) -> None:
         if not (self._has_run and self._graph.has_state):
@@ -140,7 +151,8 @@ class _LiteRtSession(Session):
 
         def fetch(feeds: Arrays, tensors: Mapping[str, int]) -> Arrays:
             open_traced().reset()
-            return open_traced()._fetch(feeds, tensors)
+            open_traced().run(feeds)
+            return open_traced()._read_kept(tensors)
 
         return LiteRtGraph(self._content, self._subgraph_index, self._fed, self._fetched, fetch)
 
@@ -181,19 +193,13 @@ class _LiteRtSession(Session):
         steps = _LiteRtQuantisation(scale, zero_point) if scale and dtype.kind in "iu" else None
         return Port(name, dtype, shape if has_rank else None, (details["name"],), steps)
 
-    def _fetch(self, feeds: Arrays, tensors: Mapping[str, int]) -> Arrays:
-        """Runs the model, and returns by name the tensors whose indices are in `tensors`."""
-        self._has_run = True
-        try:
-            self._invoke(feeds)
-            return {name: self._read(index) for name, index in tensors.items()}
-        except Exception as error:
-            if _DELEGATE_ERROR not in str(error):
-                # Entering this block for every run would take as long as a small model does.
-                with _errors("run", self._file):
-                    raise
-            self._turn_delegate_off(str(error))
-        return self._fetch(feeds, tensors)
+    def _read_kept(self, tensors: Mapping[str, int]) -> Arrays:
+        """Returns by name the tensors with these indices, except any that the last run skipped."""
+        kept = {}
+        for name, index in tensors.items():
+            with contextlib.suppress(ValueError):
+                kept[name] = self._interpreter.get_tensor(index, self._subgraph_index)
+        return kept
 
     def _invoke(self, feeds: Arrays) -> None:
         lite, shapes = self._interpreter, {name: values.shape for name, values in feeds.items()}

@@ -1,5 +1,6 @@
 """Runs models on ONNX Runtime, on the CPU. TensorFlow is loaded only to convert a graph."""
 
+import contextlib
 import ctypes
 import functools
 import math
@@ -39,6 +40,7 @@ _DTYPE_NAMES = {"float": "float32", "double": "float64"}
 _QUANTISED = tuple(map(np.dtype, ("int8", "uint8", "int16", "uint16")))
 _ONNX_BFLOAT16 = 16
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
+_INTEGER_PRODUCT = re.compile(r"^QLinear(Conv|MatMul)|^QGemm|Integer|^DynamicQuantize(?!Linear)")
 _NO_KERNEL = re.compile(r"Could not find an implementation for (\w+)\(\d+\) node with name '(.*?)'")
 _WRONG_TYPE = re.compile(r"Type .tensor\((\w+)\). of .*?operator \((\w+)\) in node \((.*?)\)")
 
@@ -120,13 +122,15 @@ class _OnnxSession(Session):
     def _load_edited(self, model: "ModelProto") -> "InferenceSession":
         """Opens an edited copy of the file, so that it computes what the file says on any CPU."""
         options, levels = self._ort.SessionOptions(), self._ort.GraphOptimizationLevel
-        is_half = self._graph and self._graph.computes_in_float16
-        options.graph_optimization_level = (
-            levels.ORT_DISABLE_ALL if is_half else levels.ORT_ENABLE_EXTENDED
-        )
         options.add_session_config_entry(_WEIGHTS_FOLDER, str(cast(Path, self._file.path).parent))
-        # By default, 8-bit products saturate on an x86 CPU that lacks the VNNI instructions.
-        options.add_session_config_entry("session.x64quantprecision", "1")
+        is_half = self._graph and self._graph.computes_in_float16
+        if not is_half and any(_INTEGER_PRODUCT.search(node.op_type) for node in model.graph.node):
+            # By default, 8-bit products saturate on an x86 CPU that lacks the VNNI instructions.
+            options.add_session_config_entry("session.x64quantprecision", "1")
+            options.graph_optimization_level = levels.ORT_ENABLE_EXTENDED
+            with contextlib.suppress(Exception):  # That setting fails if ops share their weights.
+                return self._load(model.SerializeToString(), options)
+        options.graph_optimization_level = levels.ORT_DISABLE_ALL
         return self._load(model.SerializeToString(), options)
 
     def _runner(self, model: "ModelProto") -> Callable[[Arrays], Arrays]:

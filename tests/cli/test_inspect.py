@@ -1,12 +1,19 @@
 import argparse
+import gzip
 import json
+import shutil
+import zipfile
 
+import numpy as np
 import pytest
+from ai_edge_litert.interpreter import Interpreter
 
 from persistor.cli import inspect
 from persistor.errors import ModelError, UsageError
 from persistor.graphdef.tensorflow import tf
 from tests.repairing import graph_from
+from tests.runtimes.graphs import write_tflite
+from tests.workspace import run_python, write
 
 
 def run(*words):
@@ -77,3 +84,70 @@ def test_checkpoint_without_weights_is_shown_with_a_warning(tmp_path, capfd):
     assert (report["outputs"], report["parameters"]["total"]) == (["y"], 3)
     assert report["fingerprints"] == {}
     assert "model.index is missing" in report["warnings"][0]
+
+
+def test_a_tflite_is_described_by_index_without_tensorflow(tmp_path):
+    def heads(x):
+        return {f"head{n}": x[:, : n + 1] * 2 for n in range(4)}
+
+    path = write_tflite(
+        tmp_path / "m.tflite",
+        tf.Module(),
+        {"serve": tf.function(heads, input_signature=[tf.TensorSpec([1, 6], name="x")])},
+        optimizations=[tf.lite.Optimize.DEFAULT],
+        representative_dataset=lambda: [[np.float32([[0, 1, 2, 3, 4, 51]])]],
+        inference_input_type=tf.int8,
+    )
+    code = f"""if True:
+        import sys, persistor.cli
+        persistor.cli.main(["inspect", {str(path)!r}, "--json", {str(tmp_path / "m.json")!r}])
+        print("tensorflow" in sys.modules)
+    """
+    text = run_python(code).stdout
+    assert "0  x  int8  [1, 6]  scale 0.2, zero point -128" in text and text.endswith("False\n")
+    report = json.loads((tmp_path / "m.json").read_text())
+    by_index = [int(o["shape"][1]) for o in Interpreter(str(path)).get_output_details()]
+    expected = [(index, f"head{width - 1}") for index, width in enumerate(by_index)]
+    assert [(port["index"], port["name"]) for port in report["outputs"]] == expected
+    assert (report["kind"], report["precision"], report["state"]) == ("LiteRT model", "int8", [])
+    with pytest.raises(UsageError, match="--tags does not apply"):
+        run(path, "--tags", "serve")
+
+
+def test_the_state_and_the_signatures_of_a_tflite_are_listed(tmp_path, capfd):
+    module = tf.Module()
+    module.total = tf.Variable([0.0], name="total")
+    functions = {"add": module.total.assign_add, "read": lambda x: module.total + x}
+    signatures = {
+        key: tf.function(lambda x, f=f: {"y": f(x)}).get_concrete_function(tf.TensorSpec([1]))
+        for key, f in functions.items()
+    }
+    path = write_tflite(tmp_path / "m.tflite", module, signatures)
+    capfd.readouterr()
+    run(path)
+    text = capfd.readouterr().out
+    assert "Signatures\n  add (shown here)\n  read\n" in text
+    assert "State kept between runs\n  total\n" in text
+
+
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [
+        ("zipped.onnx", "is a zip archive. Unpack it .* inside: inner/m.onnx"),
+        ("m.tflite.gz", "is compressed with gzip"),
+        ("m.tar", "is a tar archive"),
+        ("web", r"is a folder. .*model.json \(TensorFlow.js model\)"),
+        ("cut.tflite", "LiteRT cannot open cut.tflite"),
+        ("cut.onnx", "ONNX Runtime cannot open cut.onnx"),
+    ],
+)
+def test_an_archive_a_folder_or_a_damaged_file_is_named_for_what_it_is(tmp_path, name, said):
+    with zipfile.ZipFile(tmp_path / "zipped.onnx", "w") as archive:
+        archive.writestr("inner/m.onnx", "")
+    (tmp_path / "m.tflite.gz").write_bytes(gzip.compress(b"...."))
+    write(tmp_path / "web/model.json", "{}")
+    shutil.make_archive(tmp_path / "m", "tar", tmp_path / "web")
+    for cut in ("cut.tflite", "cut.onnx"):
+        write(tmp_path / cut, "0000" + "TFL3" * cut.endswith("tflite"))
+    with pytest.raises(ModelError, match=said):
+        run(tmp_path / name)

@@ -7,11 +7,15 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from persistor.compare import Tolerance, compare_all
+from persistor.compare.evidence import add_evidence
 from persistor.fixtures.record import Provenance
+from persistor.layers.causes import LayerComparison, SymptomKind
 from persistor.reports.html import html_report
 from persistor.results import (
     Divergence,
     Evidence,
+    Layer,
     Raised,
     Result,
     Status,
@@ -144,3 +148,24 @@ def test_thousands_of_tensors_are_cut_short_and_counted():
     page = html_report([Result("a", Status.FAILED, tensors=tensors)])
     assert b"t4000" in page
     assert b"25 of 5,000 tensors are shown; 1,000 failed." in page
+
+
+def test_layers_and_outputs_are_plotted_where_their_values_lie(show):
+    def layer(node, added, fault=None):
+        return Layer(node, "Conv2D", node, node, "CONV_2D", "int8", 0.5, added, 0.01, fault)
+
+    rows = layer("<b>a", 0.01), layer("b", np.inf, SymptomKind.OTHER_WEIGHTS.of()), layer("c", 0)
+    golden = {"halved": np.linspace(0, 1, 5000), "same": np.float32([1, np.nan, 3])}
+    actual = {**golden, "halved": golden["halved"] / 2}
+    tensors = add_evidence(compare_all(golden, actual, lambda _: Tolerance()), golden, actual)
+    page = show([LayerComparison(rows).added_to(Result("m", Status.FAILED, tensors=tensors))])
+
+    usual, faulty, exact = (dot.bounding_box()["y"] for dot in page.locator("circle").all())
+    assert faulty < usual < exact
+    assert page.locator("circle.failed").text_content().startswith("2. b adds infinite")
+    assert page.locator(".layers tbody td:nth-child(2)").all_inner_texts() == ["<b>a", "b", "c"]
+    halved, same = (
+        dots.evaluate("path => path.getBBox().height / path.getBBox().width")
+        for dots in page.locator(".dots").all()
+    )
+    assert (halved, same) == pytest.approx((0.5, 1), abs=0.03)

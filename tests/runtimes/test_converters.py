@@ -97,7 +97,7 @@ def test_telemetry_is_off(tmp_path):
 
 def test_a_limit_of_the_runtime_is_unsupported_and_not_an_error(persistor):
     fixture = ROOT / "golden/ops/reverse/bfloat16"
-    result = persistor("replay", fixture, "--runtime", "onnxruntime")["."]
+    result = persistor("replay", fixture, "--runtime", "onnxruntime").results[0]
     assert (result["status"], result["unsupported_ops"]) == ("unsupported", ["Placeholder"])
 
 

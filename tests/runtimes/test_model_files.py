@@ -216,3 +216,44 @@ def test_a_broken_tensorflow_js_model_gets_its_remedy(tmp_path):
     path.write_text('{"format": "layers-model", "modelTopology": {"model_config": {}}}')
     with pytest.raises(ModelError, match="--output_format=tfjs_graph_model"):
         opened(path)
+
+
+def test_float16_overflows_in_an_openvino_file(tmp_path):
+    from openvino import opset13 as op
+
+    half = op.convert(x := op.parameter([-1, 4], np.float32), "f16")
+    root = op.convert(op.sqrt(op.multiply(half, half)), "f32")
+    with opened(write_ir(tmp_path / "m.xml", x, root)) as session:
+        assert session.precision == "float16"
+        y = session.run({"x": np.float32([[0, 3, -255, 400]])})["y"]
+    np.testing.assert_allclose(y, [[0, 3, 255, np.inf]], rtol=1e-3)
+
+
+def test_a_float16_onnx_file_finds_its_weights_in_another_file(tmp_path):
+    nodes = [("Mul", ["x", "w"], "big", {}), ("Div", ["big", "w"], "y", {})]
+    ends = ([tensor(name, TensorProto.FLOAT16)] for name in "xy")
+    path = write_onnx(tmp_path / "m.onnx", nodes, *ends, w=np.full((1, 4), 2**14, "f2"))
+    onnx.save(onnx.load(path), path, save_as_external_data=True, size_threshold=0)
+    with opened(path) as session:
+        assert session.run({"x": X.astype("f2")})["y"].tolist() == [[0.5, 1.5, 3, np.inf]]
+
+
+@pytest.mark.parametrize("name", ["m.onnx", "m.xml"])
+def test_an_inner_tensor_has_a_range_for_each_channel(tmp_path, name):
+    scales = np.float32([0.5, 1, 2, 0.01])
+    if name == "m.onnx":
+        nodes = [("QuantizeLinear", ["x", "s", "z"], "q", {})]
+        nodes += [("DequantizeLinear", ["q", "s", "z"], "y", {})]
+        ends = [tensor("x")], [tensor("y")]
+        write_onnx(tmp_path / name, nodes, *ends, s=scales, z=np.zeros(4, "u1"))
+    else:
+        from openvino import opset13 as op
+
+        x, ends = op.parameter([-1, 4], np.float32), [0 * scales[None], 255 * scales[None]]
+        write_ir(tmp_path / name, x, op.fake_quantize(x, *map(op.constant, ends * 2), 256))
+    with opened(tmp_path / name) as session:
+        graph, inner = session.file_graph(), next(iter(session.file_graph().computed))
+        levels, values = graph.levels(inner), graph.run({"x": X + 0.1}, [inner])[inner]
+        assert session.precision == "int8"
+    np.testing.assert_allclose(levels.step, [scales])
+    np.testing.assert_allclose(levels.real(values), [[0.5, 2, 4, 2.55]], rtol=1e-6)

@@ -102,7 +102,8 @@ def comparison_verdict(found: LayerComparison) -> str:
 
 
 def _noisiest(layers: Sequence[Layer]) -> Layer:
-    return max(layers, key=lambda layer: layer.added_error)
+    # A tensor that is nearly zero, such as the mean of centred values, is all rounding.
+    return max(layers, key=lambda layer: layer.added_error * (layer.explained_error < 1))
 
 
 def layer_table(layers: Sequence[Layer], first: int = 1, note: str = "") -> Table:
