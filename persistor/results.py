@@ -228,7 +228,7 @@ class Layer:
     added_error: float
     """The error that remains when the source's ops get the file's own inputs to this layer."""
     explained_error: float
-    """The part of `added_error` that rounding to the file's precision would be expected to add."""
+    """The error that the file's precision is expected to add, including a few clipped outliers."""
     fault: Cause | None = None
     """What is wrong with the layer. None if its precision explains the error that it adds."""
 

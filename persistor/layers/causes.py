@@ -14,6 +14,7 @@ class SymptomKind(Enum):
     RANGE_UNUSED = auto()  # the share that is used, the file's two limits, the source's two
     WRONG_SCALE = auto()  # the factor
     STALE_SCALE = auto()  # the factor
+    INPUT_RANGE = auto()  # the factor and the offset that the file applies to the input
     OTHER_BIAS = auto()
     OTHER_CHANNEL_SCALES = auto()
     OTHER_ACTIVATION = auto()  # the source's op

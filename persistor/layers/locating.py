@@ -216,6 +216,7 @@ class _Comparison:
                 rounding *= meter.used**2
             else:
                 symptom = hidden_weights_fault(pair, self._source, self._target)
+                rounding += max(errors.error - errors.within_range, 0)  # A few clipped outliers.
             node = blamed or self._main_tensor(pair)
             rows[pair] = Layer(
                 source_node(node),

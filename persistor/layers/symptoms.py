@@ -69,7 +69,8 @@ def diagnose(
         return SymptomKind.NOT_FINITE.of(largest) if is_new else SymptomKind.OTHER_VALUES.of(), None
     if steps and any(given.tensor is pair.tensor for given in pair.given.values()):
         return SymptomKind.MISSING_OP.of(source.op(steps[-1])), steps[-1]
-    if symptom := _clipping(values) or _linear_fault(values):
+    is_input = source.origin(pair.source) in source.inputs
+    if symptom := _clipping(values) or (_input_range if is_input else _linear_fault)(values):
         return symptom, None
     if not steps:
         return SymptomKind.EXTRA_OP.of(pair.tensor.op), None
@@ -95,6 +96,16 @@ def _clipping(values: _Values) -> Symptom | None:
         return None
     needed = float(expected.min()), float(expected.max())
     return SymptomKind.CLIPPED.of(float(is_outside.mean()), low, high, *needed)
+
+
+def _input_range(values: _Values) -> Symptom | None:
+    actual, expected = (side.astype(np.float64) for side in (values.actual, values.expected))
+    factor = float(_slope(expected - expected.mean(), actual - actual.mean()))
+    offset = float(actual.mean() - factor * expected.mean())
+    if not values.is_explained_by(actual - factor * expected - offset, actual - expected):
+        return None
+    is_noise = offset**2 < MOST_EXCESS * values.variance
+    return SymptomKind.INPUT_RANGE.of(factor, 0.0 if is_noise else offset)
 
 
 def _linear_fault(values: _Values) -> Symptom | None:

@@ -1,6 +1,7 @@
 """Reads the ops, quantisation and weights of an ONNX file."""
 
 import functools
+import graphlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -45,7 +46,7 @@ class OnnxGraph(FileGraph):
     def __init__(self, path: Path, load: Callable[[onnx.ModelProto], Run]) -> None:
         self._path, self._load = path, load
         self._model = onnx.load(path, format="protobuf", load_external_data=False)
-        graph = self._model.graph
+        _sort_nodes(graph := self._model.graph)
         self._constants = {tensor.name: tensor for tensor in graph.initializer}
         constants = (node for node in graph.node if node.op_type == "Constant")
         self._constants |= {node.output[0]: node.attribute[0].t for node in constants}
@@ -103,7 +104,8 @@ class OnnxGraph(FileGraph):
             added = (name for name in tensors if name not in self.outputs)
             model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in added)
             self._runs = {key: self._load(model)}
-        return self._runs[key](feeds)
+        found = self._runs[key](feeds)
+        return {name: found[name] for name in tensors if name in found}
 
     @property
     def computes_in_float16(self) -> bool:
@@ -206,6 +208,19 @@ def _store_float16(graph: onnx.GraphProto) -> None:
                 node.output[position], stored = f"{name}/persistor/0", f"{name}/persistor/1"
                 nodes.append(onnx.helper.make_node("Identity", [node.output[position]], [stored]))
                 nodes.append(onnx.helper.make_node("Identity", [stored], [name]))
+    _set_nodes(graph, nodes)
+
+
+def _sort_nodes(graph: onnx.GraphProto) -> None:
+    """Puts each node after those that it reads. ONNX Runtime's own float16 converter does not."""
+    writers = {name: n for n, node in enumerate(graph.node) for name in node.output if name}
+    earlier = [{writers[name] for name in reads(node) if name in writers} for node in graph.node]
+    if any(other > n for n, others in enumerate(earlier) for other in others):
+        order = graphlib.TopologicalSorter(dict(enumerate(earlier))).static_order()
+        _set_nodes(graph, [graph.node[n] for n in order])
+
+
+def _set_nodes(graph: onnx.GraphProto, nodes: Sequence[onnx.NodeProto]) -> None:
     edited = onnx.GraphProto(node=nodes)
     graph.ClearField("node")
     graph.MergeFrom(edited)

@@ -117,11 +117,9 @@ def test_a_tflite_is_described_by_index_without_tensorflow(tmp_path):
 def test_the_state_and_the_signatures_of_a_tflite_are_listed(tmp_path, capfd):
     module = tf.Module()
     module.total = tf.Variable([0.0], name="total")
-    functions = {"add": module.total.assign_add, "read": lambda x: module.total + x}
-    signatures = {
-        key: tf.function(lambda x, f=f: {"y": f(x)}).get_concrete_function(tf.TensorSpec([1]))
-        for key, f in functions.items()
-    }
+    functions = {"add": lambda x: module.total.assign_add(x), "read": lambda x: module.total + x}
+    spec = tf.TensorSpec([1], name="x")
+    signatures = {key: tf.function(f).get_concrete_function(spec) for key, f in functions.items()}
     path = write_tflite(tmp_path / "m.tflite", module, signatures)
     capfd.readouterr()
     run(path)

@@ -21,19 +21,30 @@ WEIGHTS = {
     for name, shape in SHAPES.items()
 }
 BIAS, VARIANCE = np.float32(RANDOM.normal(0, 0.3, 8)), np.float32(RANDOM.uniform(0.5, 2, 8))
+MEANS = {"first": 0.1, "left": 0.2, "right": -0.1}
 STRICT = "tolerance: {rtol: 0, atol: 0}"
 
 
-def net(x, activation=tf.nn.relu, pool=tf.reduce_mean, end=tf.nn.softmax, bias=BIAS, **kernels):
+def net(
+    x,
+    activation=tf.nn.relu,
+    pool=tf.reduce_mean,
+    end=tf.nn.softmax,
+    bias=BIAS,
+    start=tf.identity,
+    **kernels,
+):
     """Has a batch norm to fold, and two branches of one shape. The options change `right`."""
     kernels = WEIGHTS | kernels
 
     def layer(name, inputs, activation=tf.nn.relu, bias=BIAS):
         with tf.name_scope(name):
             sums = tf.nn.bias_add(tf.nn.conv2d(inputs, kernels[name], 1, "SAME"), bias)
-            return activation(tf.nn.batch_normalization(sums, 0.1, VARIANCE, BIAS, None, 1e-3))
+            return activation(
+                tf.nn.batch_normalization(sums, MEANS[name], VARIANCE, BIAS, None, 1e-3)
+            )
 
-    first = layer("first", x * 2 - 1)
+    first = layer("first", start(x))
     joined = layer("left", first) + layer("right", first, activation, bias)
     logits = tf.matmul(pool(joined, [1, 2], name="pool"), kernels["head"], name="head")
     return tf.identity(end(logits), "y")
@@ -95,6 +106,7 @@ def test_each_kind_of_fault_in_a_float_file_is_located_and_described(persistor):
         "leaky": ({"activation": tf.nn.leaky_relu}, "right/Relu", "another activation"),
         "linear": ({"activation": tf.identity}, "right/Relu", "Relu is missing"),
         "pooled": ({"pool": tf.reduce_max}, "pool", "REDUCE_MAX where the source has Mean"),
+        "centred": ({"start": lambda x: x * 2 - 1}, "x", "input by 2 and adds -1"),
         "logits": ({"end": tf.identity}, "Softmax", "Softmax is missing"),
     }
     expected = {convert(f"{n}.tflite", **edit): seen for n, (edit, *seen) in faults.items()}
@@ -196,7 +208,7 @@ def test_a_float16_overflow_is_located_although_only_a_late_sample_has_it(persis
     nodes = [("Cast", ["x"], "h", {"to": TensorProto.FLOAT16}), ("Mul", ["h", "h"], "s", {})]
     nodes += [("Sqrt", ["s"], "r", {}), ("Cast", ["r"], "y", {"to": TensorProto.FLOAT})]
     ends = ([helper.make_tensor_value_info(name, TensorProto.FLOAT, ["n", 4])] for name in "xy")
-    write_onnx(Path("half.onnx"), nodes, *ends)
+    write_onnx(Path("half.onnx"), nodes[::-1], *ends)  # Some converters leave the nodes unsorted.
     target = "targets: {half: {model: half.onnx, tolerance: {rtol: 0.01}}}"
     manifest(f"name: m, model: m.pb, inputs: {{x: {{file: x.npy}}}}, {target}")
     assert persistor("generate").status == 0

@@ -31,6 +31,10 @@ _SYMPTOMS = {
         "The scale is wrong: it is {0:.4g} times the scale that the next layer's bias was "
         "quantised for. Quantise the model again."
     ),
+    SymptomKind.INPUT_RANGE: (
+        "The file expects another input range: it multiplies the input by {0:.4g} and adds "
+        "{1:.4g}, which the source does not. Convert the model without that step."
+    ),
     SymptomKind.OTHER_BIAS: (
         "The layer has another bias: each channel is shifted by a constant. " + _RECONVERT
     ),
@@ -91,10 +95,16 @@ def comparison_verdict(found: LayerComparison) -> str:
             f"No layer is blamed. Of the {len(found.layers)} that were paired with the source's, "
             f"'{_noisiest(found.layers).node}' adds the most error."
         )
+    kind = "input" if first.op.startswith("Placeholder") else "layer"
     later = sum(layer.fault is not None for layer in found.layers) - 1
+    errors = (
+        f"adds an error of {percent(first.added_error)}, and its precision explains "
+        f"{percent(first.explained_error)}"
+    )
+    if first.added_error < 2 * first.explained_error:
+        errors = "differs from the source's, although rounding hides that in its result"
     lines = [
-        f"The layer '{first.node}' adds an error of {percent(first.added_error)}, and its "
-        f"precision explains {percent(first.explained_error)}.",
+        f"The {kind} '{first.node}' {errors}.",
         sentence(first.fault),
         f"Later layers that also add too much error: {later}." if later else "",
     ]
