@@ -132,6 +132,8 @@ class FrozenFile:
 class Subject:
     file: str
     open: Callable[[], Editable]
+    runs_on_onednn: bool = True
+    """False if that takes too long: one run of DeepLab on oneDNN can take a minute."""
 
 
 def subjects(data: Path) -> dict[str, Subject]:
@@ -148,7 +150,9 @@ def subjects(data: Path) -> dict[str, Subject]:
         "crnn": spotter("CRNN_S.pb"),
         "fsrcnn": Subject("m.pb", lambda: FrozenFile(trained / "FSRCNN_x2.pb", "NHWC_output")),
         "deeplab": Subject(
-            "m.pb", lambda: FrozenFile(trained / "deeplab_dm05_513.pb", "SemanticPredictions")
+            "m.pb",
+            lambda: FrozenFile(trained / "deeplab_dm05_513.pb", "SemanticPredictions"),
+            False,
         ),
     }
 
@@ -219,7 +223,11 @@ def try_model(subject: Subject) -> tuple[dict[str, bool], dict[str, bool]]:
     path = Path(subject.file)
     subject.open().save(path)
     assert persistor("add", subject.file, "--name", "m") == persistor("generate") == 0
-    right = {name: status_under(numerics) is Status.PASSED for name, numerics in SETTINGS.items()}
+    right = {
+        name: status_under(numerics) is Status.PASSED
+        for name, numerics in SETTINGS.items()
+        if subject.runs_on_onednn or not numerics.onednn
+    }
     for name, content in conversions():
         Path(name).write_bytes(content)
         right[name] = persistor("check", "m", "--model", name) == 0

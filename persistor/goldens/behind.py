@@ -15,6 +15,7 @@ from persistor.compare import Tolerance, ToleranceFor
 from persistor.compare.differences import absolute_error
 from persistor.compare.tolerance import FIXED
 from persistor.fixtures.record import Behind
+from persistor.graphdef import DECISIONS
 from persistor.results import TensorResult
 from persistor.tensors import Arrays
 
@@ -23,10 +24,6 @@ _MOST_VALUES, _FEWEST_ROWS = 2**14, 16
 # Libraries hide a class from a softmax by adding anything from -10,000 to minus infinity.
 _MASKED_BELOW = -5000
 _SMOOTH = frozenset({"Softmax", "LogSoftmax", "Sigmoid", "Tanh"})
-_DECISIONS = frozenset(
-    {"ArgMax", "ArgMin", "TopK", "TopKV2", "Greater", "GreaterEqual", "Less", "LessEqual"}
-    | {"Round", "Rint", "Floor", "Ceil", "Sign", "Bucketize", "Cast"}
-)
 # Rounding to 256 levels changes about 1 value in 4,000 if floats move in their last bits.
 _MOST_FLIPPED = 1e-3
 _NOT_COMPARED = Tolerance(compare="shape")
@@ -144,7 +141,7 @@ def with_ties_forgiven(
     `behind` has the compared tensors behind those outputs that have the default tolerance.
     """
     results = {result.name: result for result in found}
-    for output in {end.output for end in behind.values() if end.op in _DECISIONS}:
+    for output in {end.output for end in behind.values() if end.op in DECISIONS}:
         result = results.get(output)
         ends = [results[name] for name in behind.keys() & results if behind[name].output == output]
         is_rounding = all(end.passed for end in ends) and any(end.max_abs for end in ends)

@@ -7,6 +7,7 @@ argmax. The search starts at an output and uses only op types, so names do not m
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
+from persistor.graphdef import DECISIONS
 from persistor.graphdef.functions import CALLS
 from persistor.graphdef.graph import NodeIndex
 from persistor.graphdef.known_values import KnownValues
@@ -68,9 +69,12 @@ def find_ends(
     for output, tensor in outputs.items():
         limit = len(ends) + _MOST_ENDS_OF_AN_OUTPUT
         taken = set(map(values.origin, fed))  # A golden has its inputs already.
-        for node, edge in _walk(index, tensor, live, fed):
-            if node.op in CALLS:
-                return None
+        found = list(_walk(index, tensor, live, fed))
+        if any(node.op in CALLS for node, _ in found):
+            return None
+        # A tensor after a decision jumps as the output does, so only what feeds the decision helps.
+        jumping = index.downstream(node.name for node, _ in found if node.op in DECISIONS)
+        for node, edge in (pair for pair in found if pair[0].name not in jumping):
             if (origin := values.origin(edge)) not in taken and len(ends) < limit:
                 taken.add(origin)
                 ends.append(End(output, node.op, edge, _shift_axis(values, node)))

@@ -70,8 +70,10 @@ def _compare(
     if revision and first.record and not second.record:
         weakenings.append(Noted(Note.RECORD_REMOVED))
     runs = found.run_changes()
-    # The runs that `generate` adds to a golden of an earlier release are no change of its values.
-    has_changed = found.failures or weakenings or (runs and not found.is_upgrade)
+    # The runs that `generate` adds to a golden of an earlier release are no change, unless they
+    # are from another model or other inputs.
+    has_other_runs = bool(runs) and (found.changes.is_stale or not found.is_upgrade)
+    has_changed = found.failures or weakenings or has_other_runs
     status = Status.FAILED if has_changed else Status.PASSED
     if damage and not found.failures:
         status = Status.ERROR
@@ -80,7 +82,9 @@ def _compare(
         tensors, causes = found.movement, (*found.movement_summary(), *stricter)
     else:
         tensors, causes = found.tensors, found.failure_causes(found.failures)
-    changes = found.changes if found.changes and (found.failures or revision) else None
+    changes = (
+        found.changes if found.changes and (found.failures or has_other_runs or revision) else None
+    )
     return Result(
         key.name,
         status,

@@ -43,6 +43,11 @@ def test_an_argmax_of_a_softmax_leads_to_the_logits_and_knows_the_axes():
     assert [(end.op, end.axis) for end in ends] == [("ArgMax", 1), ("Softmax", -1)]
 
 
+def test_a_tensor_after_a_decision_is_not_kept():
+    graph = graph_of(lambda z: tf.cast(tf.cast(tf.argmax(z, 1), "float32"), "int32"))
+    assert [end.tensor for end in find_ends(graph, {"y": "y"}, ["x"])] == ["logits"]
+
+
 def test_an_activation_before_the_last_layer_is_no_end():
     graph = graph_of(lambda z: tf.matmul(tf.tanh(z), WEIGHTS.T))
     assert find_ends(graph, {"y": "y"}, ["x"]) == []

@@ -237,6 +237,14 @@ def test_generate_strengthens_a_golden_of_an_earlier_release_once(persistor, ear
     assert persistor("diff", "before", "golden").status == 0
 
 
+def test_diff_shows_a_model_that_changed_together_with_the_upgrade(persistor, earlier_golden):
+    shutil.copytree("golden", "before")
+    save(lambda x: tf.nn.softmax(tf.matmul(tf.minimum(x, 6), WEIGHTS)), ())
+    assert persistor("generate").status == 0
+    outcome = persistor("diff", "before", "golden")
+    assert (outcome.status, "the model changed (m.pb)" in outcome.out) == (1, True)
+
+
 def test_strengthening_a_golden_does_not_hide_a_value_that_moved(persistor, earlier_golden):
     old = load_fixture("golden/m")
     record = json.loads(Path("golden/m/fixture.json").read_text())
