@@ -196,7 +196,7 @@ def make(model: str, data: Path, folder: Path) -> None:
             # ONNX Runtime's quantiser drops this model's Relu ops, so even its right file is wrong.
             if model == "upscaler" and "qoperator" in file:
                 continue
-            convert(graph, np.float32(source.typical(data)), folder / file)
+            convert(graph, source.typical(data).astype(np.float32), folder / file)
             truth[file] = members
 
     add("right", source.graph, [*USUAL_FORMATS, *OTHER_FORMATS], [])

@@ -12,6 +12,7 @@ class SymptomKind(Enum):
     NOT_FINITE = auto()  # the largest absolute value in the source
     CLIPPED = auto()  # the share of clipped values, the file's two limits, the source's two
     RANGE_UNUSED = auto()  # the share that is used, the file's two limits, the source's two
+    TOO_COARSE = auto()  # the precision
     WRONG_SCALE = auto()  # the factor
     STALE_SCALE = auto()  # the factor
     INPUT_RANGE = auto()  # the factor and the offset that the file applies to the input

@@ -41,6 +41,8 @@ _LEAST_USED = 1 / 12
 _LEAST_USED_BY_INPUT, _LEAST_USED_BY_MOST, _FEWEST_FOR_MOST = 0.3, 0.5, 8
 # The part of a range that is unused does no harm while the rounding error stays below this.
 _HARMLESS_ROUNDING = 0.005
+# A layer that adds more than this error is at fault, even if its precision explains the error.
+_MOST_ROUNDING = 0.5
 
 
 def compare_layers(
@@ -94,7 +96,7 @@ class _Meter:
             self.high = max(self.high, float(expected.max()), float(own.max()))
             # Clipping that only an earlier layer's error causes is no fault of this range.
             if self.added[-1].error > self.added[-1].within_range:
-                self.clipped += np.count_nonzero(self.pair.limited(own, sample) != own)
+                self.clipped += int(np.count_nonzero(self.pair.limited(own, sample) != own))
                 self.clipped_samples += all(self._is_clipped(v, sample) for v in (expected, own))
 
     def _is_clipped(self, values: np.ndarray, sample: Sample) -> bool:
@@ -214,6 +216,8 @@ class _Comparison:
             elif meter in calibrated and 0 < meter.used < least_used and is_coarse:
                 symptom = SymptomKind.RANGE_UNUSED.of(meter.used, *facts)
                 rounding *= meter.used**2
+            elif self._drowns_values(pair, errors):
+                symptom = SymptomKind.TOO_COARSE.of(pair.tensor.precision)
             else:
                 symptom = hidden_weights_fault(pair, self._source, self._target)
                 rounding += max(errors.error - errors.within_range, 0)  # A few clipped outliers.
@@ -234,6 +238,11 @@ class _Comparison:
                 for parent, stale in _stale_scales(pair):
                     rows[parent] = replace(rows[parent], fault=rows[parent].fault or stale)
         return tuple(row for pair, row in rows.items() if row.fault or self._is_layer(pair, row))
+
+    def _drowns_values(self, pair: Pair, errors: Errors) -> bool:
+        # The probability of a rare class may rightly be rounded to zero.
+        is_probability = op_kinds.has_fixed_range(self._source.op(self._main_tensor(pair)))
+        return errors.relative(errors.within_range) > _MOST_ROUNDING and not is_probability
 
     def _has_own_range(self, pair: Pair) -> bool:
         """Returns whether the tensor's quantised range was chosen for its own values."""

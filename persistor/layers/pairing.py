@@ -158,7 +158,9 @@ class _Search:
                 closest = min(layouts, key=lambda found: found.error)
                 places.append([closest] if closest.error < _MOSTLY_NOISE else layouts[:2])
         nearest = sorted(places, key=lambda layouts: layouts[0].distance)[:_MOST_PLACES]
-        return sorted(itertools.chain(*nearest), key=lambda found: (found.distance, found.error))
+        # The result of a ReLU also fits before the ReLU, so a later place comes first.
+        place = self._source.place
+        return sorted(itertools.chain(*nearest), key=lambda c: (c.distance, -place(c.pair.source)))
 
     def _best_trial(
         self, name: str, trials: Sequence[Pair], followers: Sequence[str], unpaired: Sequence[float]
@@ -320,7 +322,7 @@ class _Search:
         if tensor in inputs:
             return {tensor: inputs[tensor]}
         fed, pairs = self._samples[0].inputs, ChainMap(dict(inputs), self._by_source)
-        steps = [] if tensor in fed else self._source.steps(tensor, ChainMap(pairs, dict(fed)))
+        steps = [] if tensor in fed else self._source.steps(tensor, {*pairs, *fed})
         read = (name for step in steps for name in self._source.reads(step))
         return {name: pairs[name] for name in read if name in pairs}
 

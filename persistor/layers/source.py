@@ -238,4 +238,4 @@ def _is_number(dtype: np.dtype) -> bool:
 
 def _data_type(graph: Graph, tensor: str) -> int:
     kinds = graph.output_types(graph.producer(tensor)) or []
-    return kinds[split_name(tensor)[1]].as_datatype_enum
+    return int(kinds[split_name(tensor)[1]].as_datatype_enum)

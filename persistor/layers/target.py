@@ -229,8 +229,8 @@ def _merge_quantising(tensors: Mapping[str, FileTensor], graph: FileGraph) -> di
     """Joins each op with the ops that quantise and dequantise its result, into one tensor."""
     readers = defaultdict(list)
     for tensor in tensors.values():
-        for parent in tensor.parents:
-            readers[parent].append(tensor.name)
+        for read in tensor.parents:
+            readers[read].append(tensor.name)
     ends = {*graph.inputs.values(), *graph.outputs.values()}
     merged = dict(tensors)
     for name, tensor in tensors.items():

@@ -189,7 +189,7 @@ def _output(values: np.ndarray, port: Port) -> np.ndarray:
 def _ports(tensors: Sequence["Output"], role: str) -> list[Port]:
     all_names = [sorted(tensor.get_names(), key=lambda n: (len(n), n)) for tensor in tensors]
     shortest = distinct_names([names[0] if names else "" for names in all_names])
-    ports = []
+    ports: list[Port] = []
     for tensor, name, names in zip(tensors, shortest, all_names, strict=True):
         sizes, element, shape = tensor.get_partial_shape(), tensor.get_element_type(), None
         if sizes.rank.is_static:

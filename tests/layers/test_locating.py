@@ -21,7 +21,6 @@ WEIGHTS = {
     for name, shape in SHAPES.items()
 }
 BIAS, VARIANCE = np.float32(RANDOM.normal(0, 0.3, 8)), np.float32(RANDOM.uniform(0.5, 2, 8))
-MEANS = {"first": 0.1, "left": 0.2, "right": -0.1}
 STRICT = "tolerance: {rtol: 0, atol: 0}"
 
 
@@ -37,15 +36,13 @@ def net(
     """Has a batch norm to fold, and two branches of one shape. The options change `right`."""
     kernels = WEIGHTS | kernels
 
-    def layer(name, inputs, activation=tf.nn.relu, bias=BIAS):
+    def layer(name, inputs, bias, activation=tf.nn.relu):
         with tf.name_scope(name):
             sums = tf.nn.bias_add(tf.nn.conv2d(inputs, kernels[name], 1, "SAME"), bias)
-            return activation(
-                tf.nn.batch_normalization(sums, MEANS[name], VARIANCE, BIAS, None, 1e-3)
-            )
+            return activation(tf.nn.batch_normalization(sums, 0.1, VARIANCE, BIAS, None, 1e-3))
 
-    first = layer("first", start(x))
-    joined = layer("left", first) + layer("right", first, activation, bias)
+    first = layer("first", start(x), -BIAS)
+    joined = layer("left", first, BIAS / 2) + layer("right", first, bias, activation)
     logits = tf.matmul(pool(joined, [1, 2], name="pool"), kernels["head"], name="head")
     return tf.identity(end(logits), "y")
 

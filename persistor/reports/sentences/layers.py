@@ -23,6 +23,10 @@ _SYMPTOMS = {
         "The quantised range is mostly unused: it spans {1:.3g} to {2:.3g}, and the values span "
         "only {3:.3g} to {4:.3g}, which is {0:.1%} of that range. " + _RECALIBRATE
     ),
+    SymptomKind.TOO_COARSE: (
+        "Rounding to {0} destroys the values here, as when the channels have very different "
+        "sizes. Keep this layer in float, or normalise the inputs before they reach the model."
+    ),
     SymptomKind.WRONG_SCALE: (
         "The scale is wrong: the file's values are {0:.4g} times the source's. Check the scale of "
         "this tensor and of the layer's weights."
@@ -101,8 +105,8 @@ def comparison_verdict(found: LayerComparison) -> str:
         f"adds an error of {percent(first.added_error)}, and its precision explains "
         f"{percent(first.explained_error)}"
     )
-    if first.added_error < 2 * first.explained_error:
-        errors = "differs from the source's, although rounding hides that in its result"
+    if first.added_error < 2 * first.explained_error:  # The symptom gives the reason for blame.
+        errors = f"is at fault, and adds an error of {percent(first.added_error)}"
     lines = [
         f"The {kind} '{first.node}' {errors}.",
         sentence(first.fault),
