@@ -17,7 +17,7 @@ from persistor.tensors import STRING, float_limits, is_float, is_inexact
 _SHARE_OF_SIZE = 2e-5
 # Beside that atol, a small rtol is enough. A kernel of DistilBERT that is 1% too large moves the
 # logits by only 5e-5 of their value. Probabilities and state magnify rounding, and need more.
-_PLAIN_RTOL = 1e-5
+LEAST_DEFAULT_RTOL = 1e-5
 # State carries each run's rounding errors into the later runs. The share therefore grows by itself
 # in every few runs, up to a limit at which a kernel that is 1% too large still fails.
 _RUNS_PER_GROWTH, _MOST_GROWTH = 4, 32
@@ -109,7 +109,7 @@ def _default_allowance(golden: np.ndarray, context: RunContext) -> Allowance:
     atol = np.maximum(share * size.with_headroom, steps * size.largest) + smallest
     if logits is None or logit_error is None:
         is_plain = not (is_probability or context.runs.has_state)
-        return Allowance(max(_PLAIN_RTOL, steps) if is_plain else rtol, _simplified(atol))
+        return Allowance(max(LEAST_DEFAULT_RTOL, steps) if is_plain else rtol, _simplified(atol))
     # The output may be a sigmoid times a small factor, which then scales the sigmoid's error too.
     top_sigmoid = math.exp(max(-80.0, min(float(logits.max()), 0.0)))
     atol = np.maximum(atol, _SIGMOID_ERROR * min(largest_magnitude(golden) / top_sigmoid, 1.0))

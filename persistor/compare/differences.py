@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from persistor.compare.allowance import Allowance, allowance_for
+from persistor.compare.allowance import LEAST_DEFAULT_RTOL, Allowance, allowance_for
 from persistor.compare.causes import GrossSample
 from persistor.compare.sizes import largest_magnitude
-from persistor.compare.tolerance import DEFAULT_RTOL, EXACT, Pair, Tolerance, UnsuitableError
+from persistor.compare.tolerance import EXACT, Pair, Tolerance, UnsuitableError
 from persistor.results import Agreement, Cause, TensorResult
 from persistor.tensors import STRING, dtype_name, is_float, is_inexact
 
@@ -121,7 +121,7 @@ def measure(golden: np.ndarray, actual: np.ndarray, tolerance: Tolerance) -> Dif
         finite = np.isfinite(error)
         found.max_abs = _largest(error, finite, found.max_abs)
         found.max_rel = _largest(error / size, finite & (size > 0), found.max_rel)
-        if is_default and (error <= DEFAULT_RTOL * size).all():
+        if is_default and (error <= LEAST_DEFAULT_RTOL * size).all():
             continue  # This saves measuring the output's size.
         whole = whole or allowance_for(golden, tolerance)
         allowance = whole.part(golden.shape, number * BLOCK, size.size)

@@ -195,3 +195,9 @@ def test_a_dropped_or_wider_bound_is_weaker(old, new):
     then, now = (ToleranceOverride.of(keys).over(Tolerance()) for keys in (old, new))
     assert now.is_weaker_than(then)
     assert not then.is_weaker_than(now)
+
+
+def test_logits_that_move_by_a_twenty_thousandth_fail():
+    golden = np.float32([[-4.28, 4.64], [4.78, -3.84]])
+    assert not passes(golden, golden * np.float32(1 + 5e-5))
+    assert passes(golden, golden * np.float32(1 + 5e-6))
