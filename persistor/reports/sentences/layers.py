@@ -69,7 +69,7 @@ _SYMPTOMS = {
 _HEADINGS = ("", "Source node", "Op", "Precision", "Error", "Added", "Explained", "Target tensor")
 # The terminal shows this many layers on each side of the layer at fault.
 _NEIGHBOURS = 3
-_LONGEST_NAME = 44
+_LONGEST_NAME = 40
 
 
 @words
@@ -141,10 +141,11 @@ def _row(number: int, layer: Layer) -> list[Cell]:
 
 
 def _name(name: str) -> Span:
-    """Shortens a long name to its end, which is the part that differs between layers."""
-    if len(name) <= _LONGEST_NAME:
-        return code(name)
-    return Span(f"...{name[3 - _LONGEST_NAME :]}", is_code=True, tooltip=name)
+    """Shortens a long name to its end. LiteRT joins the names of fused ops with semicolons."""
+    first, joint, _ = name.partition(";")
+    short = first if len(first) <= _LONGEST_NAME else f"...{first[3 - _LONGEST_NAME :]}"
+    short += ";..." if joint else ""
+    return code(name) if short == name else Span(short, is_code=True, tooltip=name)
 
 
 def percent(fraction: float) -> str:
