@@ -9,6 +9,7 @@ from persistor.errors import PersistorError
 from persistor.layers.causes import LayerComparison
 from persistor.manifest.spec import TargetSpec
 from persistor.results import Cause, Result, ResultKey, Status, unsupported
+from persistor.runtimes.file_graph import Precision
 from persistor.runtimes.interface import Session
 from persistor.runtimes.protocol import StartError, UnsupportedError
 from persistor.targets import causes, diagnosis, thresholds
@@ -129,6 +130,9 @@ class _Judge:
     def _conclude(self, tally: Tally) -> tuple[Result, list[Result]]:
         entry, cases = tally.results(self.key)
         errors, warnings = tally.weaknesses()
+        if entry.status is Status.PASSED and self._is_out_of_range():
+            error = self.key.result(Status.ERROR, causes.FaultKind.RANDOM_INPUTS.of())
+            return replace(error, place=self.plan.entry.place()), []
         if entry.status is Status.FAILED:
             found = (*entry.causes, *self._explain(entry))
             return replace(entry, causes=found, warnings=(*errors, *warnings)), cases
@@ -136,6 +140,11 @@ class _Judge:
             error = self.key.result(Status.ERROR, *map(causes.CannotFail, errors))
             return replace(error, place=self.plan.tolerance_place), []
         return replace(entry, warnings=tuple(warnings)), cases
+
+    def _is_out_of_range(self) -> bool:
+        """Returns whether the inputs span the default ranges, which quantised tensors clip."""
+        has_ranges = any(case.record.provenance.ranges for case, _ in self.kept)
+        return has_ranges and self.session.precision in (Precision.INT8, Precision.INT16)
 
     def _explain(self, entry: Result) -> list[Cause]:
         """Returns the faults that the failed outputs show, or else advice to run `calibrate`."""
@@ -159,8 +168,10 @@ class _Judge:
         proposed, refused = entry.find(causes.Thresholds), entry.find(causes.NoThreshold)
         if refused:
             may_find_fault = refused.is_broken is not False
+        elif proposed:
+            may_find_fault = bool(proposed.keys)
         else:
-            may_find_fault = bool(proposed.keys) if proposed else entry.status is Status.FAILED
+            may_find_fault = entry.status is Status.FAILED and not self._is_out_of_range()
         is_wanted = may_find_fault if self.request.layers is None else self.request.layers
         if not (is_wanted and self.session.has_inner_tensors):
             return None

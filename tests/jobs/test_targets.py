@@ -243,13 +243,16 @@ def test_an_int8_file_without_a_threshold_hears_that_its_errors_are_noise(run):
     assert "first_divergence" not in whole(outcome)["int8"]
 
 
-def test_random_inputs_are_blamed_when_a_quantised_file_fails(run, persistor):
-    manifest("name: drawn, model: net.pb, outputs: [scores], targets: {t: int8.tflite}")
+@pytest.mark.parametrize("tolerance", ["{}", "{compare: cosine, min: 0.01, mismatch: 0.9}"])
+def test_default_inputs_neither_pass_nor_blame_a_quantised_file(run, persistor, tolerance):
+    target = f"{{model: int8.tflite, tolerance: {tolerance}}}"
+    manifest(f"name: drawn, model: net.pb, outputs: [scores], targets: {{t: {target}}}")
     assert persistor("generate", "-j", 1).status == 0
     for command in ("check", "calibrate"):
-        result = persistor(command, "--target", "t", "--no-layers", "-j", 1)["drawn"]
-        assert result["status"] == "failed"
-        assert result["message"].splitlines()[-1].startswith("The goldens' inputs are random")
+        outcome = persistor(command, "--target", "t", "-j", 1)
+        assert outcome.status == 1
+        assert "The goldens' inputs are random" in outcome["drawn"]["message"]
+        assert "first_divergence" not in outcome["drawn"]
 
 
 def test_one_bad_target_costs_no_other_and_is_told_at_its_line(run):
