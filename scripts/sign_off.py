@@ -28,7 +28,7 @@ Targets = dict[str, dict[str, object]]
 
 def persistor(
     folder: Path, entries: dict[str, Targets], *words: str
-) -> dict[tuple[str, str], dict]:
+) -> dict[tuple[str, str], dict[str, str]]:
     """Runs a command on `entries`, which are sets of samples. Returns the targets' results."""
     models = [
         {"name": name, "model": "source.pb", "storage": "binary", "store_graph": False}

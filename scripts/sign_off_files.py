@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import keras
 import numpy as np
@@ -18,9 +19,9 @@ import tf_keras
 from scipy.io import wavfile
 from scipy.signal import resample_poly
 from sklearn.datasets import load_digits
-from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
+from tensorflow.core.framework.graph_pb2 import GraphDef as GraphDef
+from tensorflow.python.framework import convert_to_constants
 
-GraphDef = tf.compat.v1.GraphDef
 Step = Callable[[tf.Tensor], tf.Tensor]
 
 RIGHT_FILES, SAMPLE_SETS, SAMPLES, TYPICAL = 4, 5, 20, 100
@@ -45,8 +46,11 @@ class Source:
 def frozen(function: Step, shape: tuple[int | None, ...]) -> GraphDef:
     traced = tf.function(lambda x: tf.identity(function(x), "y"), autograph=False)
     concrete = traced.get_concrete_function(tf.TensorSpec(shape, name="x"))
-    graph = convert_variables_to_constants_v2(concrete).graph.as_graph_def()
-    return tf.compat.v1.graph_util.extract_sub_graph(graph, ["y"])
+    freeze: Callable[..., Any] = convert_to_constants.convert_variables_to_constants_v2
+    graph: GraphDef = tf.compat.v1.graph_util.extract_sub_graph(
+        freeze(concrete).graph.as_graph_def(), ["y"]
+    )
+    return graph
 
 
 def imported(graph: GraphDef, start: str = "x", end: str = "y") -> Step:
@@ -70,13 +74,13 @@ def speech(text: str, voice: str = VOICES[0], speed: int = 160, pitch: int = 50)
         options = ["-v", voice, "-s", str(speed), "-p", str(pitch), "-w", file.name]
         subprocess.run(["espeak-ng", *options, text], check=True)
         rate, sound = wavfile.read(file.name)
-    return np.float32(resample_poly(sound / 2**15, RATE, rate))
+    return np.asarray(resample_poly(sound / 2**15, RATE, rate), np.float32)
 
 
 def digits(_: Path, random: np.random.Generator) -> Source:
     model = keras.saving.load_model(Path(__file__).parent / "models/digits.keras")
     images = random.permutation(load_digits().images)[:TOTAL, ..., None] / 16
-    return Source(frozen(model, (None, 8, 8, 1)), np.float32(images))
+    return Source(frozen(model, (None, 8, 8, 1)), images.astype(np.float32))
 
 
 def resnet(data: Path, random: np.random.Generator) -> Source:
@@ -112,10 +116,10 @@ def keywords(data: Path, random: np.random.Generator) -> Source:
         word = speech(
             random.choice(WORDS), random.choice(VOICES), *random.integers((110, 25), (190, 75))
         )
-        clip = np.pad(word, (random.integers(5000), RATE))[:RATE] * random.uniform(0.1, 0.8)
-        clip = np.float32(clip + random.normal(0, random.uniform(0.001, 0.01), RATE))[:, None]
+        clip = np.pad(word, (int(random.integers(5000)), RATE))[:RATE] * random.uniform(0.1, 0.8)
+        clip = (clip + random.normal(0, random.uniform(0.001, 0.01), RATE)).astype(np.float32)
         spectrogram = tf.raw_ops.AudioSpectrogram(
-            input=clip, window_size=640, stride=320, magnitude_squared=True
+            input=clip[:, None], window_size=640, stride=320, magnitude_squared=True
         )
         mfcc = tf.raw_ops.Mfcc(spectrogram=spectrogram, sample_rate=RATE, dct_coefficient_count=10)
         features.append(mfcc[0, ..., None])
@@ -158,7 +162,7 @@ def mistakes(source: Source) -> Iterator[tuple[str, Step]]:
     yield "max_pooling", imported(with_op(graph, {"AvgPool": "MaxPool", "Mean": "Max"}))
     yield "relu6", imported(with_op(graph, {"Relu": "Relu6"}))
     if source.samples.shape[-1] == 3:
-        yield "bgr", lambda x: right(x[..., ::-1])
+        yield "bgr", lambda x: right(x[:, :, :, ::-1])
     if source.other_checkpoint:
         yield "other_checkpoint", imported(source.other_checkpoint)
     if any(node.op == "Softmax" for node in graph.node):
@@ -171,7 +175,7 @@ def mistakes(source: Source) -> Iterator[tuple[str, Step]]:
 
 
 def evaluate(model: Step, samples: np.ndarray) -> np.ndarray:
-    return tf.function(model, autograph=False)(tf.constant(samples)).numpy()
+    return np.asarray(tf.function(model, autograph=False)(tf.constant(samples)))
 
 
 def convert(model: Step, typical: np.ndarray, file: Path) -> None:
@@ -180,7 +184,7 @@ def convert(model: Step, typical: np.ndarray, file: Path) -> None:
         y = tf.identity(model(x), "y")
     converter = tf.compat.v1.lite.TFLiteConverter(graph.as_graph_def(), [x], [y])
     converter.optimizations = [tf.lite.Optimize.DEFAULT]
-    converter.representative_dataset = lambda: ([sample[None]] for sample in np.float32(typical))
+    converter.representative_dataset = lambda: ([row[None]] for row in typical.astype(np.float32))
     converter.inference_input_type = converter.inference_output_type = tf.int8
     file.write_bytes(converter.convert())
 
