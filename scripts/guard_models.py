@@ -208,8 +208,11 @@ def conversions() -> Iterator[tuple[str, bytes]]:
     fixture = load_fixture("golden/m")
     inputs, outputs = list(fixture.inputs), list(fixture.predictions)
     shapes = {name: list(values.shape) for name, values in fixture.inputs.items()}
-    graph_file = "golden/m/frozen_model.pb"
-    graph = GraphDef.FromString(Path(graph_file).read_bytes())
+    graph = GraphDef.FromString(Path("golden/m/frozen_model.pb").read_bytes())
+    for node in (node for node in graph.node if node.name in shapes):
+        node.attr["shape"].shape.CopyFrom(tf.TensorShape(shapes[node.name]).as_proto())
+        node.attr.pop("_output_shapes", None)
+    Path(graph_file := "sized.pb").write_bytes(graph.SerializeToString())
     tensors = ([f"{name}:0" for name in names] for names in (inputs, outputs))
     onnx_model, _ = tf2onnx.convert.from_graph_def(graph, None, *tensors, opset=17)
     yield "m.onnx", onnx_model.SerializeToString()
