@@ -35,6 +35,7 @@ def test_a_calibrated_tolerance_holds_on_an_unseen_setting_and_catches_real_faul
           - name: net  # A comment that must stay.
             builder: builders/mobilenet.py:classifier
             outputs: [logits, probabilities]
+            tolerance: {atol: 1}  # The default would cover the noise, and so would be kept.
           - name: exact
             builder: builders/ops.py:reverse
             args: {dtype: float32}
