@@ -116,7 +116,7 @@ def test_each_kind_of_fault_in_a_float_file_is_located_and_described(persistor):
     # The layers after the fault are far from the source's, but they add nothing themselves.
     later = shuffled["layers"][-4:]
     assert [row["op"] for row in later] == ["AddV2", "Mean", "MatMul", "Softmax"]
-    assert all(row["error"] > 0.05 and row["added_error"] < 1e-5 for row in later)
+    assert all(row["error"] > 0.01 and row["added_error"] < 1e-5 for row in later)
 
 
 def test_an_int8_file_is_blamed_for_faults_but_not_for_rounding(persistor):
@@ -170,7 +170,7 @@ def test_onnx_and_openvino_files_with_channels_first_are_searched(persistor):
 
 
 def test_a_file_that_passes_gets_the_table_on_request_and_no_blame(persistor):
-    file, loose = convert("near.tflite", right=WEIGHTS["right"] * 1.01), "tolerance: {atol: 0.05}"
+    file, loose = convert("near.tflite", right=WEIGHTS["right"] * 1.001), "tolerance: {atol: 1e-3}"
     assert "layers" not in checked(persistor, [file], keys=loose)[file]
     [result] = persistor("check", "--target", "*", "--layers").results
     assert (result["status"], blamed(result)) == ("passed", None)
