@@ -105,13 +105,11 @@ class _RangeSearch:
             if not cycle:
                 required = cycle = [self._base]
             used = list(itertools.islice(itertools.cycle(cycle), count))
-            # With state, a run may also go wrong because of the runs before it.
-            suspects = itertools.accumulate(
-                (None if name in required else name for name in used),
-                lambda before, own: own or (before if self._has_state else None),
-            )
+            suspects: list[str | None] = [None if name in required else name for name in used]
+            if self._has_state:  # A run may then go wrong because of the runs before it.
+                suspects = list(itertools.accumulate(suspects, lambda before, own: own or before))
             rules = [rules_of(name) or self._rules[name] for name in used]
-            if isinstance(found := self._try(rules, list(suspects)), list):
+            if isinstance(found := self._try(rules, suspects), list):
                 return found, tuple(cycle)
             names.remove(found)
 
