@@ -106,8 +106,9 @@ class _RangeSearch:
                 required = cycle = [self._base]
             used = list(itertools.islice(itertools.cycle(cycle), count))
             suspects: list[str | None] = [None if name in required else name for name in used]
-            if self._has_state:  # A run may then go wrong because of the runs before it.
-                suspects = list(itertools.accumulate(suspects, lambda before, own: own or before))
+            # With state, a run may also go wrong because of the runs before it.
+            for run in range(1, count) if self._has_state else ():
+                suspects[run] = suspects[run] or suspects[run - 1]
             rules = [rules_of(name) or self._rules[name] for name in used]
             if isinstance(found := self._try(rules, suspects), list):
                 return found, tuple(cycle)
