@@ -10,6 +10,7 @@ import numpy as np
 
 Bug = Callable[[], tuple[np.ndarray, np.ndarray]]
 
+_REPORTS = Path(__file__).parents[2] / "build/found-bugs"
 _SETTINGS = {
     "TF_CPP_MIN_LOG_LEVEL": "3",
     "TF_ENABLE_ONEDNN_OPTS": "0",
@@ -55,6 +56,8 @@ def show(runtime: str, name: str, bug: Bug) -> bool:
 
 def main(choices: Sequence[str]) -> int:
     os.environ.update(_SETTINGS)
+    from scripts.found_bugs._reports import GRAPHS, show_report  # It needs those settings.
+
     shown = []
     for choice in choices or runtimes():
         runtime, _, only = choice.partition(".")
@@ -65,9 +68,14 @@ def main(choices: Sequence[str]) -> int:
         except ImportError as error:
             print(f"{runtime} is skipped: {error}")
             continue
-        if only and only not in bugs:
-            sys.exit(f"{runtime} has no '{only}'. It has {', '.join(bugs)}.")
-        shown += [show(runtime, name, bugs[name]) for name in ([only] if only else bugs)]
+        names = [*bugs, *GRAPHS.get(runtime, ())]
+        if only and only not in names:
+            sys.exit(f"{runtime} has no '{only}'. It has {', '.join(names)}.")
+        for name in [only] if only else names:
+            if name in bugs:
+                shown.append(show(runtime, name, bugs[name]))
+            else:
+                shown.append(show_report(runtime, name, _REPORTS))
     print(f"{sum(shown)} of {len(shown)} differ from TensorFlow.")
     return 0 if shown and all(shown) else 1
 
