@@ -11,6 +11,7 @@ from persistor.results import Result, Status, TensorResult
 from persistor.suite.catalogue import cases_of
 from scripts import scoreboard
 from scripts.found_bugs.__main__ import differ, runtimes
+from scripts.found_bugs._reports import GRAPHS, fixture_of
 from tests.workspace import ROOT
 
 PAGE = (ROOT / "docs/found-bugs.md").read_text(encoding="utf-8")
@@ -24,6 +25,12 @@ def test_each_row_has_a_function_that_does_without_persistor():
         assert not re.search(r"^\s*(from|import) persistor", source, re.MULTILINE)
         functions += [n.name for n in ast.parse(source).body if isinstance(n, ast.FunctionDef)]
     assert len(ROWS) >= 20 and not Counter(row[0] for row in ROWS) - Counter(functions)
+
+
+def test_each_bug_of_several_ops_has_a_graph_that_tensorflow_runs():
+    listed = re.findall(r"`(\w+)\.(\w+)`[,:]", PAGE)
+    assert sorted(listed) == sorted((r, name) for r, graphs in GRAPHS.items() for name in graphs)
+    assert len(listed) >= 20 and all(fixture_of(*bug).predictions for bug in listed)
 
 
 def test_each_row_names_a_case_of_the_suite():

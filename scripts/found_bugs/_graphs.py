@@ -16,10 +16,8 @@ Shape = list[int | None]
 raw: Any = tf.raw_ops
 
 
-def _conv(x: Any, weights: Any, stride: int = 1, **options: object) -> Any:
-    return raw.Conv2D(
-        input=x, filter=weights, strides=[1, stride, stride, 1], padding="VALID", **options
-    )
+def _conv(x: Any, weights: Any, stride: int = 1) -> Any:
+    return raw.Conv2D(input=x, filter=weights, strides=[1, stride, stride, 1], padding="VALID")
 
 
 def _dilated(x: Any, layer: Callable[[Any], Any], rate: int = 2, padding: int = 0) -> Any:
@@ -30,6 +28,16 @@ def _dilated(x: Any, layer: Callable[[Any], Any], rate: int = 2, padding: int = 
 
 def _strided_dilated(x: Any) -> Any:
     return _dilated(x, lambda blocks: _conv(blocks, counting(3, 3, 1, 1), stride=2), 3, 3)
+
+
+def _dilated_with_inner_output(x: Any) -> Any:
+    y = _dilated(x, lambda blocks: _conv(blocks, counting(1, 1, 2, 2)))
+    return y.op.inputs[0], y
+
+
+def _transposed_conv_with_bias(x: Any) -> Any:
+    y = tf.nn.conv2d_transpose(x, counting(1, 1, 3, 1), [tf.shape(x)[0], 2, 2, 3], 2, "VALID")
+    return tf.nn.bias_add(y, counting(3))
 
 
 def _pool(x: Any) -> Any:
@@ -98,6 +106,9 @@ GRAPHS: dict[str, dict[str, tuple[Callable[..., Any], *tuple[Shape, ...]]]] = {
             lambda x: tf.nn.bias_add(_conv(x, counting(1, 1, 2, 2)), counting(2), "NCHW"),
             [1, 2, 2, 2],
         ),
+        "threshold_reversed": (lambda x: x * tf.cast(tf.greater(0.125, x), tf.float32), [2, 2]),
+        "shared_dilated": (_dilated_with_inner_output, [1, 2, 2, 2]),
+        "transposed_conv_bias": (_transposed_conv_with_bias, [None, 1, 1, 1]),
         "two_biases": (
             lambda x: tf.nn.bias_add(
                 tf.nn.bias_add(_conv(x, counting(1, 1, 2, 2)), counting(2)), counting(2) + 2
@@ -116,7 +127,18 @@ GRAPHS: dict[str, dict[str, tuple[Callable[..., Any], *tuple[Shape, ...]]]] = {
         "log_softmax": (lambda x: tf.nn.log_softmax(tf.transpose(x)), [2, 2]),
         "strided_dilated": (_strided_dilated, [1, 6, 6, 1]),
         "shared_sum": (_sum_into_conv_and_pack, *[[1, 1, 2, 2]] * 3),
+        "transpose_blocks": (
+            lambda x: tf.space_to_batch(tf.transpose(x, [1, 2, 0, 3]), [3, 1], [[3, 4], [3, 3]]),
+            [1, 1, 2, 2],
+        ),
         "layer_norm": (_layer_norm, [2]),
+        "expand_then_reduce": (
+            lambda x: tf.reduce_max(tf.expand_dims(x, 1), [-4], keepdims=True),
+            [None, None, None],
+        ),
+    },
+    "dl4j": {
+        "matmul_memory": (lambda x, y: raw.BatchMatMul(x=y, y=-tf.abs(x)), [2, 2], [2, 2]),
     },
     "opencv": {
         "pad_channels": (

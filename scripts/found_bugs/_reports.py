@@ -18,6 +18,7 @@ from persistor.fixtures.store import Store
 from persistor.jobs.fuzz import with_tensorflows_outputs
 from persistor.reports.sentences import sentence
 from persistor.results import ResultKey
+from persistor.runtimes import dl4j
 from persistor.runtimes.registry import find_runtime, load_runtime
 from scripts.found_bugs._graphs import GRAPHS, Shape
 
@@ -32,7 +33,7 @@ def _values(shape: Shape, unknown_size: int) -> np.ndarray:
     return (2 * np.sin(np.arange(1, math.prod(sizes) + 1) * 3)).astype(np.float32).reshape(sizes)
 
 
-def _fixture(runtime: str, name: str) -> FixtureData:
+def fixture_of(runtime: str, name: str) -> FixtureData:
     model, *shapes = GRAPHS[runtime][name]
     named = {f"x{number}": shape for number, shape in enumerate(shapes)}
     with tf.Graph().as_default() as graph:
@@ -47,13 +48,15 @@ def _fixture(runtime: str, name: str) -> FixtureData:
 def show_report(runtime: str, name: str, folder: Path) -> bool:
     """Returns whether each op is right alone, and reproduce.py still shows the bug."""
     spec, label = find_runtime(runtime), f"{runtime}.{name}"
-    replay = Replay.of(_fixture(runtime, name), load_runtime(spec))
+    replay = Replay.of(fixture_of(runtime, name), load_runtime(spec))
     try:
         reduction = reduce_fixture(replay, ResultKey(name, runtime))
     except FixtureError as error:
         print(f"{label} (NO LONGER DIFFERS): {error}")
         return False
     reduced = write_report(Store(folder, REDUCE), label, reduction, spec, Provenance())
+    if runtime == "dl4j" and not (built := folder / label / "dl4j/target").exists():
+        built.symlink_to(dl4j.PROGRAM.home / "target")  # Otherwise Maven would build it again.
     command = [sys.executable, "-c", _WITHOUT_PERSISTOR]
     script = subprocess.run(command, cwd=folder / label, capture_output=True, text=True)
     print(f"{label}\n  {sentence(reduced)}\n  reproduce.py exits {script.returncode}.", flush=True)

@@ -25,10 +25,6 @@ def add_n() -> Pair:
     return _both(lambda *x: tf.add_n(x), floats(np.inf), floats(1), floats(2))
 
 
-def is_inf() -> Pair:
-    return _both(tf.math.is_inf, floats(np.inf))
-
-
 def log_nan() -> Pair:
     return _both(tf.math.log, floats(np.nan, np.inf))
 

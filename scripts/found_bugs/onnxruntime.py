@@ -20,10 +20,6 @@ def floor_div() -> Pair:
     return _both(tf.math.floordiv, ints(-7), ints(2))
 
 
-def floor_mod() -> Pair:
-    return _both(tf.math.floormod, ints(-7), ints(2))
-
-
 def greater() -> Pair:
     return _both(tf.greater, ints(2**24 + 1), ints(2**24))
 
@@ -58,10 +54,6 @@ def ctc_blank_index() -> Pair:
 
 def dynamic_stitch() -> Pair:
     return _both(lambda i, x: tf.dynamic_stitch([i], [x]), ints(0, 1, 1), floats(5, 6, 7))
-
-
-def band_part() -> Pair:
-    return _both(lambda x: tf.linalg.band_part(x, 0, 0), floats([1, np.inf], [3, 4]))
 
 
 def set_diag() -> Pair:
