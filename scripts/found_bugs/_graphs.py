@@ -36,7 +36,8 @@ def _dilated_with_inner_output(x: Any) -> Any:
 
 
 def _transposed_conv_with_bias(x: Any) -> Any:
-    y = tf.nn.conv2d_transpose(x, counting(1, 1, 3, 1), [tf.shape(x)[0], 2, 2, 3], 2, "VALID")
+    sizes = tf.shape(x) * [1, 2, 2, 3]
+    y = tf.nn.conv2d_transpose(x, counting(1, 1, 3, 1), sizes, 2, "VALID")
     return tf.nn.bias_add(y, counting(3))
 
 
@@ -58,9 +59,8 @@ def _layer_norm(x: Any) -> Any:
 
 
 def _reshape_between_transposes(x: Any) -> Any:
-    sizes = tf.shape(x)
-    rows = tf.reshape(tf.transpose(x, [0, 1, 3, 2]), [sizes[0], sizes[1], 3, -1])
-    return tf.transpose(rows, [0, 1, 3, 2])
+    y = tf.reshape(tf.transpose(x, [1, 2, 0]), [2, 2, -1])
+    return tf.transpose(tf.transpose(y, [2, 0, 1]), [0, 2, 1])
 
 
 def _sum_into_conv_and_pack(x: Any, y: Any, z: Any) -> Any:
@@ -95,7 +95,13 @@ GRAPHS: dict[str, dict[str, tuple[Callable[..., Any], *tuple[Shape, ...]]]] = {
             ),
             [1, 2, 2, 1],
         ),
-        "transposed_reshape": (_reshape_between_transposes, [None, None, None, 3]),
+        "transposed_reshape": (_reshape_between_transposes, [None, 2, 2]),
+        "transposed_conv_bias": (
+            lambda x: (
+                tf.nn.conv2d_transpose(x, counting(2, 2, 2, 1), [2, 2, 2, 2], 2) + counting(1)
+            ),
+            [2, 1, 1, 1],
+        ),
     },
     "onnxruntime": {
         "pool_square": (lambda x: tf.square(_pool(x)), [1, 1, 2, 2]),
@@ -108,7 +114,7 @@ GRAPHS: dict[str, dict[str, tuple[Callable[..., Any], *tuple[Shape, ...]]]] = {
         ),
         "threshold_reversed": (lambda x: x * tf.cast(tf.greater(0.125, x), tf.float32), [2, 2]),
         "shared_dilated": (_dilated_with_inner_output, [1, 2, 2, 2]),
-        "transposed_conv_bias": (_transposed_conv_with_bias, [None, 1, 1, 1]),
+        "transposed_conv_bias": (_transposed_conv_with_bias, [None, None, None, 1]),
         "two_biases": (
             lambda x: tf.nn.bias_add(
                 tf.nn.bias_add(_conv(x, counting(1, 1, 2, 2)), counting(2)), counting(2) + 2
