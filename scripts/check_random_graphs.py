@@ -2,8 +2,8 @@
 
     python -m scripts.check_random_graphs [COUNT [SEED]]
 
-The expected values are NumPy's. A graph that fails is run again with fewer optimisations. If it then
-passes, TensorFlow disagrees with itself, so the difference is TensorFlow's own bug.
+The expected values are NumPy's. A graph that fails is run again with fewer optimisations. If it
+then passes, TensorFlow disagrees with itself, so the difference is TensorFlow's own bug.
 """
 
 import multiprocessing

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import time
 from pathlib import Path
 
 from persistor.runtimes import UnsupportedError
@@ -26,12 +25,6 @@ def two_faults(graph, inputs, outputs):
 def crashes(graph, inputs, outputs):
     if _pairs(graph, "Sin", "Relu"):
         os.kill(os.getpid(), signal.SIGSEGV)
-    return sound(graph, inputs, outputs)
-
-
-def hangs(graph, inputs, outputs):
-    if _pairs(graph, "Sin", "Relu"):
-        time.sleep(600)
     return sound(graph, inputs, outputs)
 
 

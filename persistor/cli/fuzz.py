@@ -57,8 +57,8 @@ def run(arguments: argparse.Namespace) -> int:
     if runtime is None:
         keys = [ResultKey(series.name(number)) for number in range(count or 0)]
         reports = replace(options.report_options(arguments), creating_is_routine=True)
-        results = follow(write_graphs(series, len(keys), store, job_options), keys, reports)
-        return options.exit_status(results, arguments)
+        written = follow(write_graphs(series, len(keys), store, job_options), keys, reports)
+        return options.exit_status(written, arguments)
     execution = replace(job_options.execution, timeout=arguments.timeout or _USUAL_TIMEOUT)
     reports = options.report_options(arguments)
     check_report_paths(reports)

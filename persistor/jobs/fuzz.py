@@ -59,7 +59,7 @@ def choose_series(
         )
     ops = frozenset(op for op in OPS if any(fnmatch.fnmatchcase(op, g) for g in globs or ["*"]))
     claims = runtime.claims if runtime else None
-    for allowed in (model_ops, claims and claims.ops):
+    for allowed in (model_ops, claims.ops if claims else None):
         ops = ops if allowed is None else ops.intersection(allowed)
     if claims and claims.dtypes is not None and not dtypes:
         usual = [dtype for dtype in USUAL_DTYPES if dtype in claims.dtypes]

@@ -1,19 +1,17 @@
-import os
 import pickle
 from pathlib import Path
 
 from benchmarks.timing import PERSISTOR, Row, at_most, run, seconds, stock
-from persistor.suite.random_graphs import OPS, random_graph
+from persistor.suite.random_graphs import random_graph
 
-WRITTEN = int(os.environ.get("FUZZ_GRAPHS", 2000))
-FUZZED = WRITTEN // 4
+WRITTEN, FUZZED = 2000, 150
 # XLA supports every op and is right on these graphs, so no time goes to reduction.
 RUNTIME = "xla"
 
 
 def measure(scratch: Path) -> list[Row]:
     # The baselines are handed their graphs and inputs, and neither compare nor store anything.
-    graphs = [random_graph(0, number, OPS) for number in range(WRITTEN)]
+    graphs = [random_graph(0, number) for number in range(WRITTEN)]
     cases = [(graph.graph(), graph.runs, list(graph.tolerances)) for graph in graphs]
     (scratch / "written.pickle").write_bytes(pickle.dumps(cases))
     (scratch / "fuzzed.pickle").write_bytes(pickle.dumps(cases[:FUZZED]))

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
-from stock import session_on
+from stock import session_on  # type: ignore[import-not-found]  # It lies beside this script.
 
 
 def _cases(file: str) -> Any:
@@ -23,13 +23,16 @@ def on_tensorflow(file: str) -> None:
                 session.run(fetches, feeds)
 
 
+def _compiled(graph: Any, fetches: list[str]) -> Any:
+    def model(feeds: Any) -> Any:
+        return tf.import_graph_def(graph, feeds, fetches)
+
+    return tf.function(model, jit_compile=True, autograph=False)
+
+
 def on_xla(file: str) -> None:
     for graph, runs, fetches in _cases(file):
-
-        def model(feeds: Any, graph: Any = graph, fetches: Any = fetches) -> Any:
-            return tf.import_graph_def(graph, feeds, fetches)
-
-        compiled = tf.function(model, jit_compile=True, autograph=False)
+        compiled = _compiled(graph, fetches)
         for feeds in runs:
             compiled(feeds)
 

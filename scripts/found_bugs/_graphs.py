@@ -5,14 +5,14 @@ the first run, and 3 in a second run.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from scripts.found_bugs._tracing import counting
 
-Shape = list[int | None]
+Shape = Sequence[int | None]
 raw: Any = tf.raw_ops
 
 

@@ -30,7 +30,8 @@ _WITHOUT_PERSISTOR = (
 
 def _values(shape: Shape, unknown_size: int) -> np.ndarray:
     sizes = [size or unknown_size for size in shape]
-    return (2 * np.sin(np.arange(1, math.prod(sizes) + 1) * 3)).astype(np.float32).reshape(sizes)
+    values = 2 * np.sin(np.arange(1, math.prod(sizes) + 1) * 3)
+    return np.asarray(values, np.float32).reshape(sizes)
 
 
 def fixture_of(runtime: str, name: str) -> FixtureData:

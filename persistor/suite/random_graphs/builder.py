@@ -182,7 +182,7 @@ class Builder:
         axis = dice.below(x.rank)
         along_one_axis = [size if n == axis else 1 for n, size in enumerate(known)]
         enlarging = [self._usual_size if size == 1 else 1 for size in x.shape]
-        forms = (
+        forms: tuple[list[int], ...] = (
             *([], [], [], known[-1:], known[-1:], known[-1:], known, known[axis:], known[1:]),
             *(along_one_axis, along_one_axis, along_one_axis[axis:], [1] * (axis + 1)),
             [size if dice.chance(0.5) else 1 for size in known],

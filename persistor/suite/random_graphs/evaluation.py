@@ -84,9 +84,9 @@ class Tensor:
     def __init__(
         self, runs: Sequence[np.ndarray], dtype: str, *, is_live: bool, call: Call | None = None
     ) -> None:
-        self.runs = [values.astype(_WIDEST[values.dtype.kind], copy=False) for values in runs]
+        self.runs: list[np.ndarray] = [v.astype(_WIDEST[v.dtype.kind], copy=False) for v in runs]
         self.dtype, self.is_float, self.rank = dtype, dtype in ROUNDING, runs[0].ndim
-        self.shapes = [values.shape for values in runs]
+        self.shapes: list[tuple[int, ...]] = [values.shape for values in runs]
         sizes = zip(self.shapes[0], self.shapes[-1], strict=True)
         self.shape = [first if first == last else None for first, last in sizes]
         """The size of each axis, or None where the size differs between runs."""

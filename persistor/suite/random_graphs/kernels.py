@@ -35,7 +35,7 @@ def _windows(
     reach = [(size - 1) * rate + 1 for size, rate in zip(kernel, rates, strict=True)]
     if padding == "SAME":
         x = _padded(x, list(map(_same_padding, x.shape[1:-1], reach, steps)), fill)
-    view = sliding_window_view(x, reach, tuple(range(1, x.ndim - 1)))  # type: ignore[call-overload]
+    view = sliding_window_view(x, reach, tuple(range(1, x.ndim - 1)))
     return np.asarray(view[tuple(slice(None, None, n) for n in (1, *steps, 1, *rates))])
 
 

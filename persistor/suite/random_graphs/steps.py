@@ -148,7 +148,8 @@ def _reduction(graph: Builder, op: str, x: Tensor) -> Call:
     dice = graph.dice
     several = [axis - x.rank * dice.chance(0.2) for axis in dice.shuffled(range(x.rank))]
     one, spatial = _axis(graph, x.rank), list(range(1, x.rank - 1)) or [0]
-    forms = ([-1], [x.rank - 1], -1, one, [one], [one], spatial, spatial, several[:2], several[:3])
+    forms: list[int | list[int]] = [[-1], [x.rank - 1], -1, one, [one], [one]]
+    forms += [spatial, spatial, several[:2], several[:3]]
     return Call(op, x, dice.pick(forms), keep_dims=dice.chance(0.5))
 
 
@@ -211,7 +212,7 @@ def _expand_dims(graph: Builder, op: str, x: Tensor) -> Call:
 def _squeeze(graph: Builder, op: str, x: Tensor) -> Call:
     dice = graph.dice
     ones = [axis - x.rank * dice.chance(0.3) for axis, size in enumerate(x.shape) if size == 1]
-    implicit = [[]] if None not in x.shape else []
+    implicit: list[list[int]] = [[]] if None not in x.shape else []
     return Call(op, x, squeeze_dims=dice.pick([*[[dice.pick(ones)]] * 3, ones, *implicit]))
 
 
