@@ -19,7 +19,7 @@ from persistor.execution import NodeError
 from persistor.execution.subgraphs import Subgraph
 from persistor.files import decode_text
 from persistor.graphdef.functions import inline_calls
-from persistor.graphdef.graph import Graph
+from persistor.graphdef.graph import Graph, reachable
 from persistor.graphdef.interface import static_shapes
 from persistor.graphdef.nodes import attribute, data_inputs
 from persistor.graphdef.tensorflow import NodeDef, tf
@@ -79,7 +79,7 @@ class BlobPlan:
         self.layouts: dict[str, bytes] = {}
         for name, values in subgraph.inputs.items():
             is_first = _is_read_channels_first(name, graph)
-            if _is_image(values.ndim, is_first, graph):
+            if _is_image(name, values.ndim, is_first, graph):
                 self.images.add(name)
             has_layout = is_first or name in self.images
             if has_layout and (layout := _LAYOUTS.get((values.ndim, bool(is_first)))):
@@ -88,7 +88,7 @@ class BlobPlan:
                 self.columns.add(name)
 
     def gives_image(self, output: str, rank: int | None) -> bool:
-        return _is_image(rank, _is_written_channels_first(output, self.graph), self.graph)
+        return _is_image(output, rank, _is_written_channels_first(output, self.graph), self.graph)
 
 
 class _OpenCv(Backend):
@@ -214,10 +214,18 @@ def _consumer_ops(name: str, graph: Graph) -> list[str]:
     return [op for ops in behind for op in ops] or [node.op for node in consumers]
 
 
-def _is_image(rank: int | None, is_first: bool | None, graph: Graph) -> bool:
+def _is_image(tensor: str, rank: int | None, is_first: bool | None, graph: Graph) -> bool:
     """Returns whether a tensor is a channels-last image, which OpenCV stores channels-first."""
+
+    def neighbours(name: str) -> list[str]:
+        node = graph.nodes[name]
+        around = [*graph.data_consumers(name), *map(graph.producer, data_inputs(node))]
+        return [other.name for other in around if other.op != "Const"]
+
     if is_first is None:
-        return rank in (4, None) and any(node.op in _IMAGE_OPS for node in graph)
+        # An op in a separate part of the graph must not change this tensor's layout.
+        connected = reachable([graph.producer(tensor).name], neighbours)
+        return rank in (4, None) and any(graph.nodes[name].op in _IMAGE_OPS for name in connected)
     return rank in (*_IMAGE_RANKS, None) and not is_first
 
 
