@@ -1,7 +1,6 @@
 # The tolerances under `outputs` come from `persistor calibrate --write`.
 defaults:
   seed: 0
-  tolerance: {rtol: 1e-4, atol: 1e-5}
 
 models:
   # Seeded weights: the real networks' ops and interfaces, but classes that mean nothing.
@@ -45,20 +44,17 @@ models:
     builder: scripts/builders/ops.py:conv2d
     depends: [scripts/builders/seeded.py]
     matrix: {padding: [SAME, VALID], stride: [1, 2]}
-    outputs:
-      output: {rtol: 0.0, atol: 3e-6}
+    outputs: [output]
 
   - name: ops/{kind}_pool/{padding}
     builder: scripts/builders/ops.py:pool
     matrix: {kind: [max, average], padding: [SAME, VALID]}
-    outputs:
-      output: {rtol: 0.0, atol: 1.2e-6}
+    outputs: [output]
 
   - name: ops/resize/{method}
     builder: scripts/builders/ops.py:resize
     matrix: {method: [nearest, bilinear, bicubic]}
-    outputs:
-      output: {rtol: 1.2e-6, atol: 1.2e-6}
+    outputs: [output]
 
   # It only moves values, so every dtype must come out exactly.
   - name: ops/reverse/{dtype}
@@ -72,7 +68,11 @@ models:
       - Conv2D/float32_same_*stride_2
       - FloorDiv/int32_all_signs
       - Round/float32_halves
-      - StridedSlice/float32_negative_stride*
+      - StridedSlice/float32_negative_stride
+      - StridedSlice/float32_negative_stride_begin_mask
+      - StridedSlice/float32_negative_stride_end_mask
+      - StridedSlice/float32_negative_stride_to_minus_one
+      - StridedSlice/float32_negative_stride_whole_axis
       - TopKV2/float32_unsorted
 
   # Published, trained models. They are skipped until `persistor generate --fetch` downloads them.
@@ -108,8 +108,7 @@ models:
     inputs:
       input: {image: scripts/photos/chelsea.png, preprocess: inception, size: 128}
     outputs:
-      # Most of its 1,001 probabilities are far below the default atol.
-      MobilenetV1/Predictions/Reshape_1: {rtol: 1e-3, atol: 1e-12}
+      - MobilenetV1/Predictions/Reshape_1
 
   - name: ssd_mobilenet_v1_coco_2018_01_28
     model:
