@@ -9,6 +9,7 @@ from tests.workspace import ROOT, tree
 
 FORMAT_1 = ROOT / "tests/releases/format1"
 FORMAT_2 = ROOT / "tests/releases/format2"
+FORMAT_3 = ROOT / "tests/releases/format3"
 
 
 def test_a_format_1_fixture_opens_whole():
@@ -41,7 +42,19 @@ def test_format_2_fixtures_open_whole():
     assert binary.graph == clip.graph == graph.read_bytes()
 
 
-@pytest.mark.parametrize("sample", [FORMAT_1, FORMAT_2], ids=lambda sample: sample.name)
+def test_format_3_fixtures_open_whole():
+    stream, sizes = (load_fixture(FORMAT_3 / "golden" / name) for name in ("stream", "sizes"))
+    totals = np.float32([[[1, 2]], [[11, 22]], [[111, 322]]])
+    for run, total in zip(stream.runs, totals, strict=True):
+        run.assert_matches({"h_next": total})
+    assert stream.state == {"h": "h_next"} and stream.runs[2].inputs["h"].tolist() == [[11, 22]]
+    with pytest.raises(AssertionError, match="dB"):
+        stream.runs[2].assert_matches({"h_next": totals[1]})
+    assert [run.predictions["sign"].tolist() for run in sizes.runs] == [[-1, 1], [1, -1, -1]]
+    assert sizes.runs[1].intermediates["negated"].tolist() == [3, -4, -5]
+
+
+@pytest.mark.parametrize("sample", [FORMAT_1, FORMAT_2, FORMAT_3], ids=lambda sample: sample.name)
 @pytest.mark.parametrize(
     "words", [["generate"], ["generate", "--force"], ["check"], ["replay", "golden"]]
 )
