@@ -102,6 +102,12 @@ def _from_arrays(path: Path, specs: Sequence[TensorSpec], label: str) -> Samples
     keys = array_names(path)
     arrays = {key: read_array(path, key) for key in keys} if keys else {"": read_array(path)}
     pairs = {spec: key for spec in specs for key in arrays if plain_name(key) == spec.name}
+    if misfit := next((s for s, key in pairs.items() if not _suits(arrays[key], s)), None):
+        raise InputError(
+            f"--inputs: the array '{pairs[misfit]}' of {shown(path)} does not fit the input of "
+            f"that name. {_arrays_text(arrays)} {_inputs_text(specs)} Reshape the data, and save "
+            "it again."
+        )
     unnamed = [spec for spec in specs if spec not in pairs and spec.shape != ()]
     for spec in unnamed:
         free = [key for key in arrays if key not in pairs.values() and _suits(arrays[key], spec)]
@@ -142,7 +148,7 @@ def _suits(array: np.ndarray, spec: TensorSpec) -> bool:
     if (array.dtype.kind in "SU") != (spec.dtype == STRING):
         return False
     shapes = (array.shape, array.shape[1:], (1, *array.shape[1:]))
-    return array.ndim > 0 and any(fits(shape, spec) for shape in shapes)
+    return any(fits(shape, spec) for shape in shapes)
 
 
 def _labels_key(arrays: Mapping[str, np.ndarray], count: int) -> str | None:

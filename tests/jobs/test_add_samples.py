@@ -64,7 +64,7 @@ def test_clips_in_subfolders_are_cut_to_the_length_that_the_model_takes(persisto
     [
         ({"a": DATA[:, :3]}, "no array of d.npz fits an input. The file has a [5, 3]"),
         ({"a": DATA, "b": DATA}, "cannot tell which array"),
-        ({"x": DATA[:, :3]}, "takes shape [?, 4]"),
+        ({"x": DATA[:, :3]}, "the array 'x' of d.npz does not fit"),
     ],
 )
 def test_data_that_does_not_fit_adds_nothing(persistor, arrays, fault):
