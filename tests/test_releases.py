@@ -10,6 +10,7 @@ from tests.workspace import ROOT, tree
 FORMAT_1 = ROOT / "tests/releases/format1"
 FORMAT_2 = ROOT / "tests/releases/format2"
 FORMAT_3 = ROOT / "tests/releases/format3"
+SAMPLES = [FORMAT_1, FORMAT_2, FORMAT_3]
 
 
 def test_a_format_1_fixture_opens_whole():
@@ -54,13 +55,25 @@ def test_format_3_fixtures_open_whole():
     assert sizes.runs[1].intermediates["negated"].tolist() == [3, -4, -5]
 
 
-@pytest.mark.parametrize("sample", [FORMAT_1, FORMAT_2, FORMAT_3], ids=lambda sample: sample.name)
-@pytest.mark.parametrize(
-    "words", [["generate"], ["generate", "--force"], ["check"], ["replay", "golden"]]
-)
-def test_a_released_manifest_and_its_goldens_stay_up_to_date(persistor, sample, words):
+@pytest.mark.parametrize("sample", SAMPLES, ids=lambda sample: sample.name)
+@pytest.mark.parametrize("words", [["check"], ["replay", "golden"]])
+def test_released_goldens_pass_as_they_are(persistor, sample, words):
     shutil.copytree(sample, ".", dirs_exist_ok=True)
     statuses = persistor(*words, "--strict").statuses
-    assert len(statuses) == len(list(sample.rglob("fixture.json")))
-    assert set(statuses.values()) <= {"unchanged", "passed"}
+    assert list(statuses.values()) == ["passed"] * len(list(sample.rglob("fixture.json")))
     assert tree("golden") == tree(sample / "golden")
+
+
+@pytest.mark.parametrize("sample", SAMPLES, ids=lambda sample: sample.name)
+def test_generate_updates_an_older_record_once_and_keeps_every_other_file(persistor, sample):
+    def values(folder):
+        return {n: data for n, data in tree(folder).items() if not str(n).endswith("fixture.json")}
+
+    shutil.copytree(sample, ".", dirs_exist_ok=True)
+    statuses = set(persistor("generate", "--strict").statuses.values())
+    assert statuses == {"unchanged" if sample == FORMAT_3 else "updated"}
+    assert values(sample / "golden").items() <= values("golden").items()
+    upgraded = tree("golden")
+    for words in (["generate"], ["generate", "--force"]):
+        assert set(persistor(*words, "--strict").statuses.values()) == {"unchanged"}
+    assert tree("golden") == upgraded

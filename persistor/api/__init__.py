@@ -54,6 +54,7 @@ class ComparisonOptions(TypedDict, total=False):
     count: str | None
     dtype: Literal["same", "any"] | None
     k: int | None
+    log_error: float | None
     min: float | None
     of: str | None
     scale: float | None
