@@ -104,7 +104,7 @@ def fusion(node, graph):
 @planted
 def slight(node, graph):
     if node.op == "Abs":
-        scale(node, graph, 1.00003)
+        scale(node, graph, 1.00002)
 
 
 @planted
