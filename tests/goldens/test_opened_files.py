@@ -305,7 +305,7 @@ def test_a_module_is_compiled_from_its_source_whatever_bytecode_is_cached(persis
 def test_a_stale_golden_signs_off_no_target(persistor):
     builders(m="times(np.load('w.npy'))")
     write("t.py", "def run(model, inputs, outputs): return {'output': inputs['x'] * 2}")
-    manifest(f"name: m, builder: b.py:b_m, {ONES}, targets: {{t: {{runtime: 't.py:run'}}}}")
+    manifest("name: m, builder: b.py:b_m, targets: {t: {runtime: 't.py:run'}}")
     array("w.npy")(2)
     persistor("generate")
     assert persistor("check", "--target", "t").status == 0

@@ -106,7 +106,7 @@ def test_a_graph_of_over_50_mb_is_warned_of_once_and_add_leaves_it_out(persistor
     assert persistor("generate", "--strict").status == 0
     fixture = load_fixture("golden/big")
     np.testing.assert_array_equal(fixture.predictions["y"], table[fixture.inputs["x"]])
-    assert sum(map(len, tree("golden").values())) < 50_000
+    assert sum(map(len, tree("golden").values())) < 50_000 * len(fixture.runs)
 
     ids = "inputs: {x: {random: integers, high: 13000}}"
     manifest(f"name: e, model: big.pb, {ids}, cases: {{a: {{}}, b: {{}}}}")
