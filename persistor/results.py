@@ -209,7 +209,7 @@ class Divergence:
 
 
 @dataclass(frozen=True, slots=True)
-class Layer:
+class LayerRow:
     """A tensor of a target's file, compared with the same tensor of the source model.
 
     Each error is a root mean square, as a fraction of the root mean square of the source's tensor.
@@ -280,7 +280,7 @@ class Result:
     """The ops at fault. One without a `node` is an op type that the runtime itself named."""
     searched_all_ops: bool = False
     """Whether the search went on past the first op at fault."""
-    layers: tuple[Layer, ...] = ()
+    layers: tuple[LayerRow, ...] = ()
     """A target's inner tensors that were paired with the source model's, in the file's order."""
     folded: bool | None = None
     """Whether the runtime's converter made every output a constant, so that no op was tested."""

@@ -38,7 +38,7 @@ _ENDINGS = ("csv", "shape", "npy", "json")
 
 
 @dataclass(frozen=True, eq=False)
-class _Tensor:
+class _SavedTensor:
     stem: str
     role: Role
     array: np.ndarray
@@ -86,7 +86,7 @@ class FileWriter:
             elif not dtypes.get(stem, "").startswith("float"):
                 # Scripts pass np.random.rand for a float32 placeholder, and rely on the default.
                 dtypes.pop(stem, None)
-            tensors.append(_Tensor(stem, role, array))
+            tensors.append(_SavedTensor(stem, role, array))
         self._write(tensors, dtypes)
 
     def declare(self, dtypes: Mapping[str, object]) -> None:
@@ -98,7 +98,7 @@ class FileWriter:
                 path = self._folder / tensor_file(stem, role, "csv")
                 if _takes_plain_digits(dtype) and path.is_file():
                     try:
-                        rewritten.append(_Tensor(stem, role, TEXT.read(path, DTYPES[dtype])))
+                        rewritten.append(_SavedTensor(stem, role, TEXT.read(path, DTYPES[dtype])))
                     except FixtureError as error:
                         raise _does_not_fit(stem, dtype) from error
         self._declared.update(stems)
@@ -108,7 +108,7 @@ class FileWriter:
         paths = (self._folder / tensor_file(stem, role, ending) for ending in _ENDINGS)
         return {path for path in paths if path.is_file()}
 
-    def _write(self, tensors: Sequence[_Tensor], dtypes: Mapping[str, str]) -> None:
+    def _write(self, tensors: Sequence[_SavedTensor], dtypes: Mapping[str, str]) -> None:
         written = {}
         for tensor in tensors:
             files = encode_tensor(tensor.stem, tensor.role, tensor.array)
@@ -122,7 +122,7 @@ class FileWriter:
         self._amend_record(written, dtypes)
 
     def _amend_record(
-        self, written: Mapping[_Tensor, list[str]], dtypes: Mapping[str, str]
+        self, written: Mapping[_SavedTensor, list[str]], dtypes: Mapping[str, str]
     ) -> None:
         """Adds the `written` tensors to fixture.json, if the folder has a readable one."""
         try:

@@ -33,7 +33,7 @@ _FEW_ENOUGH_VALUES = 4
 _MOST_CHECKS_FOR_A_CHANGE, _MOST_CHECKS = 40, 1500
 
 
-class _Size(NamedTuple):
+class _AxisSize(NamedTuple):
     tensor: str
     position: int
     """The axis of the tensor, or the position of the number in a setting."""
@@ -41,10 +41,10 @@ class _Size(NamedTuple):
     is_in_setting: bool
 
 
-_Changes = Mapping[_Size, int]
+_Changes = Mapping[_AxisSize, int]
 
 
-class _Sources:
+class _Operands:
     """The inputs and constants of an example. An input has one array for each run."""
 
     def __init__(self, example: Example) -> None:
@@ -68,18 +68,18 @@ class _Sources:
         }
 
     @functools.cached_property
-    def sizes(self) -> list[_Size]:
+    def sizes(self) -> list[_AxisSize]:
         """Every size above 1, the largest first."""
         found = set()
         for name, arrays in self.arrays.items():
             is_setting = name in self.settings
             for values in () if self.labels[name] & {*_AXES, "perm"} else arrays:
                 numbers = values.ravel().tolist() if is_setting else values.shape
-                found |= {_Size(name, *pair, is_setting) for pair in enumerate(numbers)}
+                found |= {_AxisSize(name, *pair, is_setting) for pair in enumerate(numbers)}
         return sorted((size for size in found if size.value > 1), key=lambda s: (-s.value, s))
 
-    def too_large(self) -> list[_Size]:
-        def is_large(size: _Size) -> bool:
+    def too_large(self) -> list[_AxisSize]:
+        def is_large(size: _AxisSize) -> bool:
             largest = max(values.size for values in self.arrays[size.tensor])
             return (size.value if size.is_in_setting else largest) > _FEW_ENOUGH_VALUES
 
@@ -107,9 +107,9 @@ class _Sources:
         def resize(name: str, values: np.ndarray) -> np.ndarray:
             if name in self.settings:
                 numbers = enumerate(values.ravel().tolist())
-                changed = [changes.get(_Size(name, *pair, True), pair[1]) for pair in numbers]
+                changed = [changes.get(_AxisSize(name, *pair, True), pair[1]) for pair in numbers]
                 return np.array(changed, values.dtype).reshape(values.shape)
-            sizes = [changes.get(_Size(name, *p, False), p[1]) for p in enumerate(values.shape)]
+            sizes = [changes.get(_AxisSize(name, *p, False), p[1]) for p in enumerate(values.shape)]
             kept = (slice(-size, None) if keeps_end else slice(size) for size in sizes)
             values = np.array(values[(*kept, ...)])
             # TensorFlow leaves open what happens if two indices write to one place.
@@ -152,11 +152,11 @@ def shrink_tensors(shrinker: Shrinker) -> None:
 class _SizeSearch:
     def __init__(self, shrinker: Shrinker) -> None:
         self._shrinker, self._checks_left, self._keeps_end = shrinker, _MOST_CHECKS, False
-        self._sources = _Sources(shrinker.best)
+        self._sources = _Operands(shrinker.best)
 
     def shrink(self, *, keeps_end: bool) -> None:
         """Shrinks all sizes at once, then the sizes that are equal, and then each by itself."""
-        self._sources, self._keeps_end = _Sources(self._shrinker.best), keeps_end
+        self._sources, self._keeps_end = _Operands(self._shrinker.best), keeps_end
         axes = [size for size in self._sources.too_large() if not size.is_in_setting]
         any(self._attempt({s: most for s in axes if s.value > most}) for most in (2, 3, 4))
         for value in dict.fromkeys(size.value for size in axes):
@@ -172,7 +172,7 @@ class _SizeSearch:
         best = self._shrinker.best
         if any(key.endswith("_mask") and op.attr[key].i for op in best.ops for key in op.attr):
             return  # The bits of a StridedSlice's masks would point at the wrong axes.
-        self._sources = _Sources(best)
+        self._sources = _Operands(best)
         while True:
             sources = self._sources
             data = [a[0] for name, a in sources.arrays.items() if name not in sources.settings]
@@ -182,7 +182,7 @@ class _SizeSearch:
             if not any(map(self._accept, filter(self._is_valid, candidates))):
                 return
 
-    def _minimise(self, sizes: Sequence[_Size], least: int) -> None:
+    def _minimise(self, sizes: Sequence[_AxisSize], least: int) -> None:
         """Doubles the equal `sizes` from `least` until the bug shows, and then bisects."""
         too_small, value, new = least - 1, sizes[0].value, least
         while too_small < new < value:
@@ -205,7 +205,7 @@ class _SizeSearch:
 
     def _accept(self, candidate: Example) -> bool:
         if is_accepted := self._shrinker.attempt(candidate, keeps_error=True):
-            self._sources = _Sources(candidate)
+            self._sources = _Operands(candidate)
         return is_accepted
 
     def _is_valid(self, candidate: Example) -> bool:
@@ -216,7 +216,7 @@ class _SizeSearch:
             return False
 
 
-def _ways_to_fit(changes: _Changes, sizes: Sequence[_Size]) -> Iterator[_Changes]:
+def _ways_to_fit(changes: _Changes, sizes: Sequence[_AxisSize]) -> Iterator[_Changes]:
     """Yields `changes`, alone and then with more and more changes to the other `sizes`."""
     steps = {size.value: new for size, new in changes.items()}
     others = [size for size in sizes if size not in changes]
@@ -243,7 +243,7 @@ def _ways_to_fit(changes: _Changes, sizes: Sequence[_Size]) -> Iterator[_Changes
 
 def _simplify_values(shrinker: Shrinker) -> bool:
     """Replaces values by short numbers. Returns False if the bug needs some of its own values."""
-    sources = _Sources(shrinker.best)
+    sources = _Operands(shrinker.best)
     names = [
         name
         for name, (values, *_) in sources.arrays.items()
@@ -263,7 +263,7 @@ def _simplify_values(shrinker: Shrinker) -> bool:
             with np.errstate(all="ignore"):
                 return np.asarray(simplify(values, next(starts))).astype(values.dtype)
 
-        return shrinker.attempt(_Sources(shrinker.best).edited(edit), keeps_error=True)
+        return shrinker.attempt(_Operands(shrinker.best).edited(edit), keeps_error=True)
 
     if not names or any(attempt(names, counting) for counting in countings):
         return True

@@ -146,12 +146,12 @@ class Fingerprint:
     """The sorted names of the inputs that the tensor depends on."""
 
 
-class _Step(NamedTuple):
+class _Hashed(NamedTuple):
     """A node or an input of the graph, reduced to the facts that a fingerprint covers."""
 
     own_hash: bytes
     sources: Sequence[tuple[str, str]] = ()
-    """The source of each data input, as a pair: the key of a `_Step`, and its output's name."""
+    """The source of each data input, as a pair: the key of a `_Hashed`, and its output's name."""
     controls: Sequence[str] = ()
     is_input: bool = False
     closes_loop: bool = False
@@ -174,23 +174,23 @@ def fingerprint_tensors(
             return f"{name}:{index}", "0"  # This key is unique, as no node name has a colon.
         return name, str(index)
 
-    def step(key: str) -> _Step:
+    def step(key: str) -> _Hashed:
         if key in nodes:
             return _node_step(nodes[key], source, functions)
         name, index = split_name(key)
         types = graph.output_types(nodes[name]) or []
         kind = types[index].name if index < len(types) else ""
-        return _Step(hashed(b"fed", kind.encode()), is_input=True)
+        return _Hashed(hashed(b"fed", kind.encode()), is_input=True)
 
     walker = _Walker(step)
-    return {name: walker.fingerprint(_Step(b"", [source(name)])) for name in names}
+    return {name: walker.fingerprint(_Hashed(b"", [source(name)])) for name in names}
 
 
 def _node_step(
     node: NodeDef, source: Callable[[str], tuple[str, str]], functions: "_FunctionHashes"
-) -> _Step:
+) -> _Hashed:
     edges = list(node.input)
-    return _Step(
+    return _Hashed(
         node_hash(node, functions.of),
         [source(edge) for edge in edges if not edge.startswith("^")],
         list(dict.fromkeys(source(edge[1:])[0] for edge in edges if edge.startswith("^"))),
@@ -202,12 +202,12 @@ def _node_step(
 class _Walker:
     """Computes fingerprints of tensors in one graph or function, and caches each node's hash."""
 
-    def __init__(self, make_step: Callable[[str], _Step]) -> None:
+    def __init__(self, make_step: Callable[[str], _Hashed]) -> None:
         self._make_step = make_step
-        self._steps: dict[str, _Step] = {}
+        self._steps: dict[str, _Hashed] = {}
         self._ancestries: dict[str, bytes] = {}
 
-    def fingerprint(self, root: _Step) -> Fingerprint:
+    def fingerprint(self, root: _Hashed) -> Fingerprint:
         digest = hashlib.sha256()
         numbers: dict[str, int] = {}
         steps = [root]
@@ -238,7 +238,7 @@ class _Walker:
         digest.update(_order_of_similar_inputs((steps[n].own_hash, n) for _, n in inputs))
         return Fingerprint(digest.hexdigest(), tuple(name for name, _ in inputs))
 
-    def _step(self, key: str) -> _Step:
+    def _step(self, key: str) -> _Hashed:
         if key not in self._steps:
             self._steps[key] = self._make_step(key)
         return self._steps[key]
@@ -312,12 +312,12 @@ class _FunctionHashes:
                 return name, f"{positions}:{index}"
             return name, output
 
-        def step(key: str) -> _Step:
+        def step(key: str) -> _Hashed:
             if key in nodes:
                 return _node_step(nodes[key], source, self)
-            return _Step(hashed(b"argument", arguments.get(key, "missing").encode()))
+            return _Hashed(hashed(b"argument", arguments.get(key, "missing").encode()))
 
         results = [source(function.ret.get(arg.name, "")) for arg in signature.output_arg]
         effects = [n for n in nodes if is_stateful(nodes[n].op)]
         controls = list(dict.fromkeys([*effects, *sorted(function.control_ret.values())]))
-        return _Walker(step).fingerprint(_Step(b"", results, controls)).digest.encode()
+        return _Walker(step).fingerprint(_Hashed(b"", results, controls)).digest.encode()

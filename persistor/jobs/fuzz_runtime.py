@@ -36,7 +36,7 @@ from persistor.suite.random_graphs import RandomGraph
 from persistor.suite.random_graphs.suspects import (
     STAND_IN,
     Facts,
-    GraphFacts,
+    GraphTraits,
     Outline,
     Suspect,
     structure_of,
@@ -55,7 +55,7 @@ _SECONDS_TO_FINISH = 20
 
 
 @dataclass(frozen=True)
-class _Judged:
+class _JudgedGraph:
     result: Result
     suspects: Sequence[Facts] = ()
     """The facts of the ops that the runtime refused, or else of the suspects in the graph."""
@@ -106,15 +106,15 @@ class _Attempt:
     def key(self) -> ResultKey:
         return ResultKey(self.series.name(self.number), self.runtime.name)
 
-    def judge(self, watched: Collection[Facts]) -> _Judged:
+    def judge(self, watched: Collection[Facts]) -> _JudgedGraph:
         """Runs the graph, unless the time is up."""
         if time.time() > self.deadline:
-            return _Judged(self.key.result(Status.SKIPPED))
+            return _JudgedGraph(self.key.result(Status.SKIPPED))
         _, facts = self._prepare()
         if (result := self._judge(facts)).status is Status.UNSUPPORTED:
             refused = map(facts.shared_by, result.unsupported_op_types)
-            return _Judged(result, list(filter(None, refused)))
-        return _Judged(result, list(filter(facts.matches, watched)))
+            return _JudgedGraph(result, list(filter(None, refused)))
+        return _JudgedGraph(result, list(filter(facts.matches, watched)))
 
     def find(self, suspects: Collection[Facts]) -> list[Facts]:
         return list(filter(self._prepare()[1].matches, suspects))
@@ -123,11 +123,11 @@ class _Attempt:
         """Runs only those ops of the graph that the suspect is about."""
         graph, facts = self._prepare()
         others = {node.name for node in facts.ops} - facts.nodes_of(suspect)
-        return self._judge(GraphFacts(graph.without(others).fixture()))
+        return self._judge(GraphTraits(graph.without(others).fixture()))
 
     def reduce_ops(self, journal: Path) -> _Finding:
         reduction = self._reduce(journal, ops_only=True)
-        facts = GraphFacts(reduction.fixture)
+        facts = GraphTraits(reduction.fixture)
         return _Finding(reduction.failure, facts.outline(), facts.of_last_op())
 
     def report(self, store: Store, name: str, journal: Path) -> Result:
@@ -138,15 +138,15 @@ class _Attempt:
 
         return self._write(store, self.key.name, unreduced(self._on_tensorflow(), failure))
 
-    def _prepare(self) -> tuple[RandomGraph, GraphFacts]:
+    def _prepare(self) -> tuple[RandomGraph, GraphTraits]:
         graph = self.series.graph(self.number)
         while True:
-            facts = GraphFacts(graph.fixture())
+            facts = GraphTraits(graph.fixture())
             if not (names := [name for suspect in self.avoided for name in facts.matches(suspect)]):
                 return graph, facts
             graph = graph.without(names)
 
-    def _replay(self, facts: GraphFacts) -> "Replay":
+    def _replay(self, facts: GraphTraits) -> "Replay":
         from persistor.divergence.verdict import Replay  # It loads TensorFlow.
 
         backend = load_runtime(self.runtime)
@@ -154,9 +154,9 @@ class _Attempt:
 
     def _on_tensorflow(self) -> "Replay":
         """Returns a replay with TensorFlow's outputs. To judge a graph, NumPy's are enough."""
-        return self._replay(GraphFacts(with_tensorflows_outputs(self._prepare()[1].fixture)))
+        return self._replay(GraphTraits(with_tensorflows_outputs(self._prepare()[1].fixture)))
 
-    def _judge(self, facts: GraphFacts) -> Result:
+    def _judge(self, facts: GraphTraits) -> Result:
         if not facts.fixture.predictions:  # Every op was avoided.
             return self.key.result(Status.SKIPPED)
         result = self._replay(facts).judge(self.key)
@@ -233,8 +233,8 @@ class Fuzzing:
         work = partial(attempt.judge, self._facts(avoided=False))
         return Task(attempt.key, work, then=partial(self._after_judging, attempt))
 
-    def _after_judging(self, attempt: _Attempt, value: _Judged | Result) -> Iterator[Step]:
-        judged = value if isinstance(value, _Judged) else _Judged(value)
+    def _after_judging(self, attempt: _Attempt, value: _JudgedGraph | Result) -> Iterator[Step]:
+        judged = value if isinstance(value, _JudgedGraph) else _JudgedGraph(value)
         result, raised = judged.result, judged.result.find(Raised)
         if result.root_cause == RuntimeDoesNotStart() or (raised and raised.is_a(StartError)):
             raise ModelError(f"{self._runtime.name} cannot run any graph: {explanation(result)}")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
-from persistor.results import Cause, Divergence, Layer, Result, Status
+from persistor.results import Cause, Divergence, LayerRow, Result, Status
 
 
 class SymptomKind(Enum):
@@ -26,12 +26,12 @@ class SymptomKind(Enum):
     OTHER_WEIGHTS = auto()
     OTHER_VALUES = auto()
 
-    def of(self, *facts: float | str) -> "Symptom":
-        return Symptom(self, facts)
+    def of(self, *facts: float | str) -> "LayerSymptom":
+        return LayerSymptom(self, facts)
 
 
 @dataclass(frozen=True)
-class Symptom(Cause):
+class LayerSymptom(Cause):
     kind: SymptomKind
     facts: tuple[float | str, ...]
 
@@ -40,14 +40,14 @@ class Symptom(Cause):
 class LayerComparison(Cause):
     """The result of comparing a target's inner tensors with those of its source model."""
 
-    layers: tuple[Layer, ...] = ()
+    layers: tuple[LayerRow, ...] = ()
     obstacle: Cause | None = None
     """Why the layers could not be compared. `layers` is then empty."""
     lists_all: bool = False
     """Whether the text lists every layer, and not only those near the worst one."""
 
     @property
-    def fault(self) -> Layer | None:
+    def fault(self) -> LayerRow | None:
         """The first layer that adds more error than its precision explains, if there is one."""
         return next((layer for layer in self.layers if layer.fault), None)
 

@@ -7,9 +7,9 @@ import itertools
 
 import numpy as np
 
-from persistor.layers.causes import Symptom, SymptomKind
+from persistor.layers.causes import LayerSymptom, SymptomKind
 from persistor.layers.target import mean_square
-from persistor.runtimes.file_graph import Weights
+from persistor.runtimes.file_graph import FileWeights
 
 # Rounding to the nearest level adds a variance of 1, in these units. A converter that may round
 # either way, to lower the layer's error, adds up to 4.
@@ -21,7 +21,7 @@ _MOST_DIFFERENCE = 0.35
 _MOST_COARSE_LEVELS, _FEWEST_WEIGHTS = 33, 64
 
 
-def differs(weights: Weights, kernel: np.ndarray, variance: float) -> bool:
+def differs(weights: FileWeights, kernel: np.ndarray, variance: float) -> bool:
     """Returns whether `weights` differ from the source's `kernel` by more than rounding.
 
     `variance` is what rounding adds to each weight. The axes may be in any order, and each channel
@@ -49,7 +49,7 @@ def _remainder(stored: np.ndarray, kernel: np.ndarray) -> float:
     return mean_square(stored - factors[:, np.newaxis] * kernel)
 
 
-def weights_symptom(weights: Weights) -> Symptom:
+def weights_symptom(weights: FileWeights) -> LayerSymptom:
     """Says what is wrong with `weights`, which are known to differ from the source's."""
     values = np.atleast_2d(weights.values)
     if weights.scale is not None and weights.scale.ndim in (0, values.ndim):

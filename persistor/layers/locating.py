@@ -14,14 +14,14 @@ from persistor.errors import ModelError, PersistorError
 from persistor.graphdef.interface import likely_outputs
 from persistor.graphdef.nodes import source_node
 from persistor.layers import op_kinds
-from persistor.layers.causes import LayerComparison, Symptom, SymptomKind
+from persistor.layers.causes import LayerComparison, LayerSymptom, SymptomKind
 from persistor.layers.pairing import find_pairs
-from persistor.layers.pairs import Errors, Pair, Recomputed, Sample, squared_error, total
+from persistor.layers.pairs import Errors, Sample, SourceValues, TensorPair, squared_error, total
 from persistor.layers.source import SourceModel, source_graph
 from persistor.layers.symptoms import RELU6_TOP, diagnose, hidden_weights_fault, layer_tensors
 from persistor.layers.target import TargetModel, mean_square
 from persistor.manifest.spec import FixtureSpec
-from persistor.results import Layer, Raised
+from persistor.results import LayerRow, Raised
 from persistor.runtimes.interface import Session
 from persistor.tensors import Arrays
 
@@ -65,7 +65,7 @@ def compare_layers(
         with source_graph(spec, folder, list(first), list(outputs)) as graph:
             ends = list(outputs) or likely_outputs(graph)
             with contextlib.closing(SourceModel(graph, first, ends)) as source:
-                comparison = _Comparison(source, TargetModel(file), feeds_for, outputs)
+                comparison = _LayerSearch(source, TargetModel(file), feeds_for, outputs)
                 return LayerComparison(comparison.layers(itertools.chain([first], batches)))
     except PersistorError as error:
         return LayerComparison(obstacle=Raised.of(error))
@@ -75,7 +75,7 @@ def compare_layers(
 class _Meter:
     """What has been measured of one pair so far. Its size does not depend on the tensor's."""
 
-    pair: Pair
+    pair: TensorPair
     added: list[Errors] = field(default_factory=list)
     """For each sample, the errors when the source's ops get the file's own inputs."""
     whole: Errors = field(default_factory=Errors)
@@ -125,7 +125,7 @@ class _Meter:
         return self.clipped_samples > _CLIPPED_SAMPLES * len(self.added)
 
 
-class _Comparison:
+class _LayerSearch:
     def __init__(
         self,
         source: SourceModel,
@@ -136,7 +136,7 @@ class _Comparison:
         self._source, self._target, self._feeds_for = source, target, feeds_for
         self._outputs = {target.outputs[port]: name for name, port in outputs.items()}
 
-    def layers(self, batches: Iterable[Arrays]) -> tuple[Layer, ...]:
+    def layers(self, batches: Iterable[Arrays]) -> tuple[LayerRow, ...]:
         rows = itertools.chain.from_iterable(map(self._split, batches))
         inputs = list(itertools.islice(rows, _MOST_SAMPLES))
         probes = self._pairing_samples(inputs)
@@ -188,7 +188,7 @@ class _Comparison:
             for meter, pair in zip(meters, pairs, strict=True):
                 try:
                     if pair.fits(sample):
-                        expected = Recomputed(self._source, sample)(pair.source, pair.given)
+                        expected = SourceValues(self._source, sample)(pair.source, pair.given)
                         variance = self._target.rounding_variance(pair.chain, sample.file)
                         meter.add(sample, expected, own[pair.source].astype(np.float32), variance)
                         continue
@@ -197,10 +197,10 @@ class _Comparison:
                 meter.added.append(Errors())
         return meters
 
-    def _judge(self, meters: Sequence[_Meter], probes: Sequence[Sample]) -> tuple[Layer, ...]:
+    def _judge(self, meters: Sequence[_Meter], probes: Sequence[Sample]) -> tuple[LayerRow, ...]:
         calibrated = [meter for meter in meters if self._has_own_range(meter.pair)]
         least_used = _least_used(calibrated)
-        rows: dict[Pair, Layer] = {}
+        rows: dict[TensorPair, LayerRow] = {}
         for meter in meters:
             pair, errors = meter.pair, total(meter.added)
             facts = (*meter.limits, meter.low, meter.high)
@@ -222,7 +222,7 @@ class _Comparison:
                 symptom = hidden_weights_fault(pair, self._source, self._target)
                 rounding += max(errors.error - errors.within_range, 0)  # A few clipped outliers.
             node = blamed or self._main_tensor(pair)
-            rows[pair] = Layer(
+            rows[pair] = LayerRow(
                 source_node(node),
                 self._source.op(node),
                 pair.source,
@@ -239,12 +239,12 @@ class _Comparison:
                     rows[parent] = replace(rows[parent], fault=rows[parent].fault or stale)
         return tuple(row for pair, row in rows.items() if row.fault or self._is_layer(pair, row))
 
-    def _drowns_values(self, pair: Pair, errors: Errors) -> bool:
+    def _drowns_values(self, pair: TensorPair, errors: Errors) -> bool:
         # The probability of a rare class may rightly be rounded to zero.
         is_probability = op_kinds.has_fixed_range(self._source.op(self._main_tensor(pair)))
         return errors.relative(errors.within_range) > _MOST_ROUNDING and not is_probability
 
-    def _has_own_range(self, pair: Pair) -> bool:
+    def _has_own_range(self, pair: TensorPair) -> bool:
         """Returns whether the tensor's quantised range was chosen for its own values."""
         tensor, levels = pair.tensor, pair.tensor.levels
         if levels is None or op_kinds.has_fixed_range(tensor.op):
@@ -252,12 +252,12 @@ class _Comparison:
         earlier = (self._target.tensors[parent].levels for parent in tensor.parents)
         return not any(other and np.array_equal(other.step, levels.step) for other in earlier)
 
-    def _is_layer(self, pair: Pair, row: Layer) -> bool:
+    def _is_layer(self, pair: TensorPair, row: LayerRow) -> bool:
         """Returns False for a tensor that only copies an earlier one, such as a transposition."""
         is_input = not pair.tensor.parents
         return is_input or bool(layer_tensors(pair, self._source)) or row.added_error > 1e-6
 
-    def _main_tensor(self, pair: Pair) -> str:
+    def _main_tensor(self, pair: TensorPair) -> str:
         """Returns the source tensor whose node a user would call this pair's layer."""
         while not (steps := layer_tensors(pair, self._source)):
             if not pair.given:
@@ -278,7 +278,7 @@ def _least_used(calibrated: Sequence[_Meter]) -> float:
     return _LEAST_USED_BY_INPUT if is_too_wide else _LEAST_USED
 
 
-def _stale_scales(pair: Pair) -> Iterator[tuple[Pair, Symptom]]:
+def _stale_scales(pair: TensorPair) -> Iterator[tuple[TensorPair, LayerSymptom]]:
     """Yields the input of a quantised layer, if its scale is not the one that the bias assumes.
 
     The runtime takes the bias's scale to be the input's scale times the weights' scale. So a wrong

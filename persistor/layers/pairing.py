@@ -21,11 +21,11 @@ import numpy as np
 
 from persistor.errors import ModelError
 from persistor.layers import op_kinds
-from persistor.layers.pairs import Errors, Pair, Recomputed, Sample, total
+from persistor.layers.pairs import Errors, Sample, SourceValues, TensorPair, total
 from persistor.layers.source import SourceModel
 from persistor.layers.target import TargetModel
 
-Partners = Mapping[str, Pair]
+Partners = Mapping[str, TensorPair]
 """The pair of each paired tensor of the file, by that tensor's name."""
 
 # The number of source tensors and orders of axes that are tried as a tensor's match.
@@ -55,7 +55,7 @@ _MOST_PERMUTED_AXES = 5
 
 @dataclass(frozen=True)
 class _Candidate:
-    pair: Pair
+    pair: TensorPair
     errors: Errors
     distance: int
     """How far the number of products on the source's side is from the number in the file."""
@@ -73,7 +73,7 @@ class _Candidate:
 
 def find_pairs(
     source: SourceModel, target: TargetModel, samples: Sequence[Sample], outputs: Mapping[str, str]
-) -> list[Pair]:
+) -> list[TensorPair]:
     """Returns the pairs in the file's order. `outputs` maps file outputs to source outputs."""
     return _Search(source, target, samples, outputs).run()
 
@@ -91,14 +91,14 @@ class _Search:
         real = (name for name, tensor in target.tensors.items() if not tensor.is_unscaled)
         self._names = dict.fromkeys(n for n in real if all(n in s.file.arrays for s in samples))
         self._outputs = {n: s for n, s in outputs.items() if n in self._names and self._fit(n, s)}
-        self._pairs: list[Pair] = []
-        self._partners: dict[str, Pair] = {}
-        self._by_source: dict[str, Pair] = {}
+        self._pairs: list[TensorPair] = []
+        self._partners: dict[str, TensorPair] = {}
+        self._by_source: dict[str, TensorPair] = {}
         self._failed_trials = 0
         self._comparisons_left = _MOST_COMPARISONS + _COMPARISONS_PER_TENSOR * len(self._names)
         self._recomputed = functools.lru_cache(maxsize=2)(self._start_from)
 
-    def run(self) -> list[Pair]:
+    def run(self) -> list[TensorPair]:
         for name in self._names:
             match = self._match(name, self._partners)
             for pair in [match.pair] if match else self._place(name):
@@ -120,11 +120,11 @@ class _Search:
                 return None
         return best
 
-    def _activates(self, pair: Pair, earlier: Pair) -> bool:
+    def _activates(self, pair: TensorPair, earlier: TensorPair) -> bool:
         is_next = self._source.parents[pair.source] == [earlier.source]
         return is_next and op_kinds.is_activation(self._source.op(pair.source))
 
-    def _place(self, name: str) -> list[Pair]:
+    def _place(self, name: str) -> list[TensorPair]:
         """Returns the pairs to add for a tensor without a match. There may be none."""
         followers = self._followers(name) if self._comparisons_left > 0 else []
         unpaired = self._follow(followers, self._partners)
@@ -163,8 +163,12 @@ class _Search:
         return sorted(itertools.chain(*nearest), key=lambda c: (c.distance, -place(c.pair.source)))
 
     def _best_trial(
-        self, name: str, trials: Sequence[Pair], followers: Sequence[str], unpaired: Sequence[float]
-    ) -> Pair | None:
+        self,
+        name: str,
+        trials: Sequence[TensorPair],
+        followers: Sequence[str],
+        unpaired: Sequence[float],
+    ) -> TensorPair | None:
         """Returns the trial pair with which `name` and its followers match best, if any helps."""
         best, errors = None, [math.inf, *unpaired]
         for trial in trials:
@@ -178,7 +182,7 @@ class _Search:
         return best
 
     def _follow(
-        self, names: Sequence[str], partners: Partners, trial: Pair | None = None
+        self, names: Sequence[str], partners: Partners, trial: TensorPair | None = None
     ) -> list[float]:
         """Pairs `names` on trial. Returns each one's error, which is infinite without a match."""
         errors, partners = [], ChainMap({}, dict(partners))
@@ -202,7 +206,7 @@ class _Search:
                 break
         return errors
 
-    def _only_copies(self, pair: Pair, trial: Pair) -> bool:
+    def _only_copies(self, pair: TensorPair, trial: TensorPair) -> bool:
         """Returns whether `pair` would match at any place of `trial`, because it is only a copy."""
         origin, output = self._source.origin, self._outputs.get(pair.tensor.name)
         is_at_its_output = output is not None and origin(output) == origin(trial.source)
@@ -226,7 +230,7 @@ class _Search:
                 heapq.heappush(pending, (self._order[child], child))
         return found[1:]
 
-    def _skipped_ops(self, name: str) -> Iterator[Pair]:
+    def _skipped_ops(self, name: str) -> Iterator[TensorPair]:
         """Yields trial pairs that move an input of `name` past ops that the file may lack."""
         source, size = self._source, self._size
         for parent in self._inputs_of(name, self._partners)[1].values():
@@ -235,12 +239,12 @@ class _Search:
                 if size(later) == size(parent.source) and source.origin(later) == later:
                     yield self._moved(parent, later)
 
-    def _moved(self, pair: Pair, later: str) -> Pair:
+    def _moved(self, pair: TensorPair, later: str) -> TensorPair:
         """Returns `pair` with its file tensor unchanged, but paired with a later source tensor."""
         given = self._given(later, {pair.source: pair})
         return replace(pair, source=later, given=given, chain=(pair.tensor.name,))
 
-    def _missing_ends(self) -> Iterator[Pair]:
+    def _missing_ends(self) -> Iterator[TensorPair]:
         """Yields a pair for each output of the file that stops short of the source's output."""
         origin = self._source.origin
         for name, output in self._outputs.items():
@@ -250,7 +254,7 @@ class _Search:
             if any(later == output for later, _ in self._source.after([pair.source])):
                 yield self._moved(pair, origin(output))
 
-    def _at_output(self, name: str, partners: Partners) -> list[Pair]:
+    def _at_output(self, name: str, partners: Partners) -> list[TensorPair]:
         found = self._compare(name, self._outputs[name], *self._inputs_of(name, partners))
         return [min(found, key=lambda item: item[1].error)[0]] if found else []
 
@@ -260,14 +264,14 @@ class _Search:
             len(readers) == 1 and op_kinds.is_addition(readers[0].op) and bool(readers[0].weights)
         )
 
-    def _by_likeness(self, name: str, candidates: Sequence[_Candidate]) -> list[Pair]:
+    def _by_likeness(self, name: str, candidates: Sequence[_Candidate]) -> list[TensorPair]:
         """Pairs a layer with weights with the nearby source tensor that it correlates with best."""
         chain, inputs = self._inputs_of(name, self._partners)
         if not any(self._target.tensors[link].weights for link in chain):
             return []
         recomputed, sample = self._recomputed(frozenset(inputs.values()))[0], self._samples[0]
 
-        def correlation(pair: Pair) -> float:
+        def correlation(pair: TensorPair) -> float:
             both = pair.in_file(sample).ravel(), recomputed(pair.source, pair.given).ravel()
             with np.errstate(all="ignore"):
                 return float(np.nan_to_num(np.corrcoef(*both)[0, 1])) if both[0].size > 2 else 0.0
@@ -292,8 +296,8 @@ class _Search:
                 yield _Candidate(pair, errors, abs(far - products))
 
     def _compare(
-        self, name: str, tensor: str, chain: tuple[str, ...], inputs: Mapping[str, Pair]
-    ) -> list[tuple[Pair, Errors]]:
+        self, name: str, tensor: str, chain: tuple[str, ...], inputs: Mapping[str, TensorPair]
+    ) -> list[tuple[TensorPair, Errors]]:
         """Compares the file's `name` with the source's `tensor`, in each likely order of axes."""
         given, size = self._given(tensor, inputs), self._size(tensor)[0]
         samples = self._samples[: math.ceil(_ENOUGH_VALUES / size)]
@@ -305,19 +309,23 @@ class _Search:
             return []
         variances = [self._target.rounding_variance(chain, sample.file) for sample in samples]
         layouts = _layouts(samples[0].file.arrays[name].shape, samples[0].shapes[tensor])
-        pairs = (Pair(self._target.tensors[name], tensor, axes, given, chain) for axes in layouts)
+        pairs = (
+            TensorPair(self._target.tensors[name], tensor, axes, given, chain) for axes in layouts
+        )
         return [
             (pair, total(map(functools.partial(Errors.of, pair), samples, expected, variances)))
             for pair in pairs
         ]
 
-    def _inputs_of(self, name: str, partners: Partners) -> tuple[tuple[str, ...], dict[str, Pair]]:
+    def _inputs_of(
+        self, name: str, partners: Partners
+    ) -> tuple[tuple[str, ...], dict[str, TensorPair]]:
         """Returns the unpaired tensors up to `name`, and the pairs they read by source tensor."""
         chain = self._target.unpaired_before(name, partners)
         read = (parent for link in chain for parent in self._target.tensors[link].parents)
         return tuple(chain), {partners[n].source: partners[n] for n in read if n in partners}
 
-    def _given(self, tensor: str, inputs: Mapping[str, Pair]) -> dict[str, Pair]:
+    def _given(self, tensor: str, inputs: Mapping[str, TensorPair]) -> dict[str, TensorPair]:
         """Returns the pairs that the source's `tensor` is computed from. `inputs` come first."""
         if tensor in inputs:
             return {tensor: inputs[tensor]}
@@ -326,10 +334,10 @@ class _Search:
         read = (name for step in steps for name in self._source.reads(step))
         return {name: pairs[name] for name in read if name in pairs}
 
-    def _start_from(self, _: frozenset[Pair]) -> list[Recomputed]:
-        return [Recomputed(self._source, sample) for sample in self._samples]
+    def _start_from(self, _: frozenset[TensorPair]) -> list[SourceValues]:
+        return [SourceValues(self._source, sample) for sample in self._samples]
 
-    def _with(self, trial: Pair) -> Partners:
+    def _with(self, trial: TensorPair) -> Partners:
         return {**self._partners, trial.tensor.name: trial}
 
     def _size(self, tensor: str) -> list[int]:

@@ -26,14 +26,14 @@ class Sample:
 
 
 @dataclass(frozen=True, eq=False)
-class Pair:
+class TensorPair:
     """The claim that a tensor of the file holds the same values as a tensor of the source."""
 
     tensor: FileTensor
     source: str
     axes: tuple[int, ...]
     """The transposition that puts the file's values in the source's order."""
-    given: Mapping[str, "Pair"]
+    given: Mapping[str, "TensorPair"]
     """The earlier pairs whose values in the file are fed to the source, by source tensor."""
     chain: tuple[str, ...]
     """The file's tensors that are computed from `given`, ending with `tensor`."""
@@ -65,7 +65,7 @@ class Pair:
         return np.asarray(np.clip(values, *(self.arranged(end, sample) for end in ends)))
 
 
-class Recomputed:
+class SourceValues:
     """The source's tensors for one sample, computed from the file's values at some pairs."""
 
     def __init__(self, source: SourceModel, sample: Sample) -> None:
@@ -73,7 +73,7 @@ class Recomputed:
         self._known: dict[str, np.ndarray] = dict(sample.inputs)
         self._fed: set[str] = set()
 
-    def __call__(self, tensor: str, given: Mapping[str, Pair]) -> np.ndarray:
+    def __call__(self, tensor: str, given: Mapping[str, TensorPair]) -> np.ndarray:
         """Returns `tensor` as float32. Calls must agree on the pairs that they share in `given`."""
         source, known = self._source, self._known
         for name in given.keys() - self._fed:
@@ -99,7 +99,9 @@ class Errors:
     """What rounding is expected to add."""
 
     @classmethod
-    def of(cls, pair: Pair, sample: Sample, expected: np.ndarray, variance: float) -> "Errors":
+    def of(
+        cls, pair: TensorPair, sample: Sample, expected: np.ndarray, variance: float
+    ) -> "Errors":
         actual, size = pair.in_file(sample), expected.size
         if expected.shape != actual.shape:
             return cls(error=math.inf, within_range=math.inf)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from persistor.layers import kernels, op_kinds
-from persistor.layers.causes import Symptom, SymptomKind
-from persistor.layers.pairs import MOST_EXCESS, Pair, Recomputed, Sample
+from persistor.layers.causes import LayerSymptom, SymptomKind
+from persistor.layers.pairs import MOST_EXCESS, Sample, SourceValues, TensorPair
 from persistor.layers.source import SourceModel
 from persistor.layers.target import TargetModel, mean_square
 
@@ -19,7 +19,7 @@ RELU6_TOP = 6.0
 
 
 @dataclass(frozen=True)
-class _Values:
+class _PairValues:
     """A pair's values in all samples, with a row for each place and a column for each channel."""
 
     actual: np.ndarray
@@ -32,7 +32,7 @@ class _Values:
         return mean_square(remainder) <= allowed
 
 
-def layer_tensors(pair: Pair, source: SourceModel) -> list[str]:
+def layer_tensors(pair: TensorPair, source: SourceModel) -> list[str]:
     """Returns the source's tensors from the pair's inputs to the pair, in order, without copies."""
     if pair.source in pair.given or pair.source in source.inputs:
         return []
@@ -41,18 +41,18 @@ def layer_tensors(pair: Pair, source: SourceModel) -> list[str]:
 
 
 def diagnose(
-    pair: Pair, source: SourceModel, target: TargetModel, samples: Sequence[Sample]
-) -> tuple[Symptom, str | None]:
+    pair: TensorPair, source: SourceModel, target: TargetModel, samples: Sequence[Sample]
+) -> tuple[LayerSymptom, str | None]:
     """Returns the layer's symptom, and the source tensor to blame if that is not the main one."""
     shape = samples[0].shapes[pair.source]
     samples = [sample for sample in samples if sample.shapes[pair.source][-1:] == shape[-1:]]
-    runs = [Recomputed(source, sample) for sample in samples]
+    runs = [SourceValues(source, sample) for sample in samples]
 
     def rows(arrays: Sequence[np.ndarray]) -> np.ndarray:
         return np.concatenate([part.reshape(-1, *shape[-1:] or [1]) for part in arrays])
 
     expected = [run(pair.source, pair.given) for run in runs]
-    values = _Values(
+    values = _PairValues(
         rows([pair.in_file(sample) for sample in samples]),
         rows(list(map(pair.limited, expected, samples))),
         float(np.mean([target.rounding_variance(pair.chain, sample.file) for sample in samples])),
@@ -85,7 +85,7 @@ def diagnose(
     return _by_ops(pair, [source.op(name) for name in steps], target), None
 
 
-def _clipping(values: _Values) -> Symptom | None:
+def _clipping(values: _PairValues) -> LayerSymptom | None:
     """Finds clipping by an op such as Clip. Limits of 0 and 6 are an activation's."""
     actual, expected = values.actual, values.expected
     low, high = float(actual.min()), float(actual.max())
@@ -98,7 +98,7 @@ def _clipping(values: _Values) -> Symptom | None:
     return SymptomKind.CLIPPED.of(float(is_outside.mean()), low, high, *needed)
 
 
-def _input_range(values: _Values) -> Symptom | None:
+def _input_range(values: _PairValues) -> LayerSymptom | None:
     actual, expected = (side.astype(np.float64) for side in (values.actual, values.expected))
     factor = float(_slope(expected - expected.mean(), actual - actual.mean()))
     offset = float(actual.mean() - factor * expected.mean())
@@ -108,7 +108,7 @@ def _input_range(values: _Values) -> Symptom | None:
     return SymptomKind.INPUT_RANGE.of(factor, 0.0 if is_noise else offset)
 
 
-def _linear_fault(values: _Values) -> Symptom | None:
+def _linear_fault(values: _PairValues) -> LayerSymptom | None:
     """Finds a wrong scale or bias, among the values that no activation or range has cut off."""
     actual, expected = values.actual, values.expected
     is_free = np.ones(actual.shape, bool)
@@ -144,7 +144,7 @@ def _slope(x: np.ndarray, y: np.ndarray, axis: int | None = None) -> np.ndarray:
     return np.asarray((x * y).sum(axis) / np.maximum((x * x).sum(axis), np.finfo(float).tiny))
 
 
-def _is_function_of(inputs: np.ndarray, values: _Values) -> bool:
+def _is_function_of(inputs: np.ndarray, values: _PairValues) -> bool:
     """Returns whether the file's values lie on one curve over `inputs`."""
     if inputs.size < _FEWEST_FOR_CURVE or np.ptp(values.actual) == 0:
         return False
@@ -154,7 +154,7 @@ def _is_function_of(inputs: np.ndarray, values: _Values) -> bool:
     return values.is_explained_by(roughness, values.actual - values.expected)
 
 
-def _by_ops(pair: Pair, source_ops: Sequence[str], target: TargetModel) -> Symptom:
+def _by_ops(pair: TensorPair, source_ops: Sequence[str], target: TargetModel) -> LayerSymptom:
     tensors = [target.tensors[name] for name in pair.chain]
     for own in filter(op_kinds.is_pooling, source_ops):
         for other in filter(op_kinds.is_pooling, (tensor.op for tensor in tensors)):
@@ -166,7 +166,9 @@ def _by_ops(pair: Pair, source_ops: Sequence[str], target: TargetModel) -> Sympt
     return kernels.weights_symptom(max(weights, key=lambda found: found.values.size))
 
 
-def hidden_weights_fault(pair: Pair, source: SourceModel, target: TargetModel) -> Symptom | None:
+def hidden_weights_fault(
+    pair: TensorPair, source: SourceModel, target: TargetModel
+) -> LayerSymptom | None:
     """Finds wrong weights in a quantised layer whose result is within rounding of the source's."""
     steps = [name for name in layer_tensors(pair, source) if "Pad" not in source.op(name)]
     products = [t for name in pair.chain if op_kinds.is_product((t := target.tensors[name]).op)]

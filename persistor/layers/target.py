@@ -10,7 +10,7 @@ import numpy as np
 
 from persistor.graphdef.graph import post_order, reachable
 from persistor.layers import op_kinds
-from persistor.runtimes.file_graph import FileGraph, Levels, Precision, Weights
+from persistor.runtimes.file_graph import FileGraph, FileWeights, Levels, Precision
 from persistor.tensors import Arrays, is_float
 
 # Two float32 programs differ by about 1e-7 for each op. Folding a batch norm, or approximating a
@@ -37,7 +37,7 @@ class FileTensor:
     """The inner tensors that the op reads."""
     levels: Levels | None = None
     is_float16: bool = False
-    weights: tuple[Weights, ...] = ()
+    weights: tuple[FileWeights, ...] = ()
     """The op's constants, the largest first."""
     is_unscaled: bool = False
     """Whether this is a part of ONNX's dynamic quantisation, whose scale is applied later."""
@@ -171,7 +171,7 @@ class TargetModel:
             found += terms * mean_square(weights.values) * step**2 * _UNIFORM
         return found
 
-    def _rounding_of_weights(self, weights: Weights) -> np.ndarray:
+    def _rounding_of_weights(self, weights: FileWeights) -> np.ndarray:
         """Returns the variance that storing `weights` adds to them, for each of their scales."""
         values, scale = weights.values, weights.scale
         if scale is None:

@@ -14,7 +14,7 @@ from persistor.reports.wording import (
     op_message,
     warning_texts,
 )
-from persistor.results import Divergence, Layer, Result, TensorResult
+from persistor.results import Divergence, LayerRow, Result, TensorResult
 
 
 def json_report(results: Iterable[Result]) -> Iterator[bytes]:
@@ -90,7 +90,7 @@ def _faulty_op(op: Divergence) -> dict[str, object]:
     }
 
 
-def _layer(layer: Layer) -> dict[str, object]:
+def _layer(layer: LayerRow) -> dict[str, object]:
     return {
         **asdict(layer),
         "error": _finite(layer.error),

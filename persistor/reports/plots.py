@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from persistor.reports.sentences.layers import percent
-from persistor.results import Layer
+from persistor.results import LayerRow
 
 Point = tuple[float, float]
 
@@ -58,7 +58,7 @@ def scatter_plot(points: Sequence[Point]) -> Plot:
     )
 
 
-def layer_plot(layers: Sequence[Layer]) -> Plot:
+def layer_plot(layers: Sequence[LayerRow]) -> Plot:
     """Plots the errors of each layer in order, on a logarithmic scale."""
     whole, added, explained = (
         [_decade(getattr(layer, name)) for layer in layers]

@@ -66,7 +66,7 @@ class Levels:
 
 
 @dataclass(frozen=True, eq=False)
-class Weights:
+class FileWeights:
     """A constant of the file, as the real values that it stands for."""
 
     values: np.ndarray
@@ -79,10 +79,10 @@ class Weights:
     def of(cls, stored: np.ndarray) -> Self:
         return cls(stored, 4 if stored.dtype.name.endswith("int4") else 8 * stored.itemsize)
 
-    def scaled(self, scale: np.ndarray, zero_point: np.ndarray) -> "Weights":
+    def scaled(self, scale: np.ndarray, zero_point: np.ndarray) -> "FileWeights":
         """Returns the real values of these quantised integers."""
         real = (self.values.astype(np.float32) - zero_point.astype(np.float32)) * scale
-        return Weights(real, self.bits, scale)
+        return FileWeights(real, self.bits, scale)
 
 
 class FileGraph(ABC):
@@ -102,7 +102,7 @@ class FileGraph(ABC):
     def is_float16(self, tensor: str) -> bool: ...
 
     @abstractmethod
-    def weights(self, tensor: str) -> Weights | None:
+    def weights(self, tensor: str) -> FileWeights | None:
         """Returns the values of a constant `tensor`. Returns None for any other tensor."""
 
     @abstractmethod
@@ -131,7 +131,7 @@ class FileGraph(ABC):
                 live.update(op.outputs)
         return found
 
-    def weights_of(self, op: FileOp) -> list[Weights]:
+    def weights_of(self, op: FileOp) -> list[FileWeights]:
         """Returns the real-valued constants that `op` reads, without shapes, axes and indices."""
         found = (self.weights(name) for name in op.inputs if name not in self.computed)
         return [w for w in found if w and w.values.size and w.values.dtype.kind == "f"]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from persistor.errors import import_extra
-from persistor.runtimes.file_graph import FileGraph, FileOp, Levels, Weights, along
+from persistor.runtimes.file_graph import FileGraph, FileOp, FileWeights, Levels, along
 from persistor.runtimes.interface import distinct_names
 from persistor.tensors import Arrays
 
@@ -58,7 +58,7 @@ class LiteRtGraph(FileGraph):
     def is_float16(self, tensor: str) -> bool:
         return self._dtype(tensor) == "float16"
 
-    def weights(self, tensor: str) -> Weights | None:
+    def weights(self, tensor: str) -> FileWeights | None:
         if (op := self.producers.get(tensor)) and op.type in _COPIES_WEIGHTS:
             return self.weights(op.inputs[0])
         details, dtype = self._tensors[tensor], self._dtype(tensor)
@@ -71,11 +71,11 @@ class LiteRtGraph(FileGraph):
         shape = _items(details.shape)
         if dtype == "int4":
             pairs = np.stack([data << 4, data], axis=-1).view(np.int8) >> 4
-            stored = Weights(pairs.ravel()[: int(np.prod(shape))].reshape(shape), 4)
+            stored = FileWeights(pairs.ravel()[: int(np.prod(shape))].reshape(shape), 4)
         elif details.sparsity:
-            return Weights.of(data.view(dtype).astype(np.float16 if dtype == "int8" else dtype))
+            return FileWeights.of(data.view(dtype).astype(np.float16 if dtype == "int8" else dtype))
         else:
-            stored = Weights.of(data.view(dtype).reshape(shape))
+            stored = FileWeights.of(data.view(dtype).reshape(shape))
         return stored.scaled(*steps) if (steps := self._quantisation(tensor)) else stored
 
     def run(self, feeds: Arrays, tensors: Sequence[str]) -> Arrays:

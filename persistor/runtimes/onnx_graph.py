@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
-from persistor.runtimes.file_graph import FileGraph, FileOp, Levels, Weights, along
+from persistor.runtimes.file_graph import FileGraph, FileOp, FileWeights, Levels, along
 from persistor.runtimes.interface import Quantisation
 from persistor.tensors import Arrays
 
@@ -82,21 +82,21 @@ class OnnxGraph(FileGraph):
     def is_float16(self, tensor: str) -> bool:
         return tensor in self._types and self._types[tensor].elem_type == onnx.TensorProto.FLOAT16
 
-    def weights(self, tensor: str) -> Weights | None:
+    def weights(self, tensor: str) -> FileWeights | None:
         if (op := self.producers.get(tensor)) and op.type in _COPIES_WEIGHTS:
             found, steps = self.weights(op.inputs[0]), self._steps.get(tensor)
             if found and steps and op.type == "QuantizeLinear":
-                bits = 8 if steps.zero_point is None else Weights.of(steps.zero_point).bits
+                bits = 8 if steps.zero_point is None else FileWeights.of(steps.zero_point).bits
                 return replace(found, bits=bits, scale=steps.shaped(found.values.ndim)[0])
             return found
         if (stored := self._constant(tensor)) is None:
             return None
         if (steps := self._steps.get(tensor)) and steps.scale.ndim < 2:
-            return Weights.of(stored).scaled(*steps.shaped(stored.ndim))
+            return FileWeights.of(stored).scaled(*steps.shaped(stored.ndim))
         if stored.ndim > 1 and stored.itemsize == 1 and stored.dtype.kind != "b":
             # An op such as MatMulInteger leaves the scale to a later op, and so do blocks.
-            return Weights.of(stored).scaled(np.ones(()), stored.astype(np.float32).mean())
-        return Weights.of(stored)
+            return FileWeights.of(stored).scaled(np.ones(()), stored.astype(np.float32).mean())
+        return FileWeights.of(stored)
 
     def run(self, feeds: Arrays, tensors: Sequence[str]) -> Arrays:
         if (key := tuple(tensors)) not in self._runs:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from persistor.runtimes.file_graph import FileGraph, FileOp, Levels, Weights
+from persistor.runtimes.file_graph import FileGraph, FileOp, FileWeights, Levels
 from persistor.runtimes.interface import Port, distinct_names
 from persistor.tensors import Arrays, join_name
 
@@ -60,7 +60,7 @@ class OpenVinoGraph(FileGraph):
     def is_float16(self, tensor: str) -> bool:
         return _is_float16(self._tensors[tensor])
 
-    def weights(self, tensor: str) -> Weights | None:
+    def weights(self, tensor: str) -> FileWeights | None:
         if (op := self.producers.get(tensor)) is None:
             return _constant(self._tensors[tensor].get_node())
         if not op.inputs or tensor in self.computed or not (found := self.weights(op.inputs[0])):
@@ -71,13 +71,13 @@ class OpenVinoGraph(FileGraph):
         if op.type in ("Reshape", "Transpose", "Squeeze", "Unsqueeze"):
             return found
         if levels := self.levels(tensor):
-            return Weights(found.values, math.ceil(math.log2(levels.count)), levels.step)
+            return FileWeights(found.values, math.ceil(math.log2(levels.count)), levels.step)
         # Quantised weights are stored as Convert, then Subtract of the zero point, then Multiply.
         if op.type in ("Subtract", "Multiply") and (other := self.weights(op.inputs[1])):
             if op.type == "Subtract":
                 return replace(found, values=found.values - other.values)
             scale = other.values if found.bits <= 8 else None
-            return Weights(found.values * other.values, found.bits, scale)
+            return FileWeights(found.values * other.values, found.bits, scale)
         return None
 
     def run(self, feeds: Arrays, tensors: Sequence[str]) -> Arrays:
@@ -128,10 +128,10 @@ def _is_number(tensor: "Output") -> bool:
     return tensor.get_element_type().get_type_name() not in ("string", "dynamic", "bf16")
 
 
-def _constant(node: "Node") -> Weights | None:
+def _constant(node: "Node") -> FileWeights | None:
     if node.get_type_name() != "Constant" or not _is_number(node.output(0)):
         return None
     bits = node.get_element_type().bitwidth
     if bits < 8:  # The array that OpenVINO shares holds several values in each byte.
-        return Weights(np.reshape(node.get_vector(), list(node.shape)), bits)
-    return Weights(np.asarray(node.get_data()), bits)
+        return FileWeights(np.reshape(node.get_vector(), list(node.shape)), bits)
+    return FileWeights(np.asarray(node.get_data()), bits)

@@ -9,7 +9,7 @@ import numpy as np
 from persistor.errors import InputError, PersistorError, listed
 from persistor.inputs.data_files import read_array
 from persistor.manifest.spec import FileInput, FixtureSpec, Labels, ValueInput
-from persistor.targets.causes import Accuracy, Score
+from persistor.targets.causes import LabelAccuracy, Score
 from persistor.targets.plan import TargetError, TargetPlan
 from persistor.tensors import Arrays, is_float, shape_text
 
@@ -36,7 +36,7 @@ class AccuracyMeter:
         except (PersistorError, OSError) as error:
             raise TargetError(f"labels: {error}", self._place) from error
 
-    def result(self) -> Accuracy | None:
+    def result(self) -> LabelAccuracy | None:
         scores = {
             label: Score(self._source[label], self._target[label], count)
             for label, count in sorted(self._samples.items())
@@ -46,7 +46,7 @@ class AccuracyMeter:
         overall = Score(self._source.total(), self._target.total(), self._samples.total())
         worst = max(scores, key=lambda label: (scores[label].drop, -scores[label].target_share))
         limit = self._plan.tolerance_for(self._output).accuracy_drop
-        return Accuracy(self._output, overall, worst, scores[worst], self._changed, limit)
+        return LabelAccuracy(self._output, overall, worst, scores[worst], self._changed, limit)
 
     def _labels_of(self, spec: FixtureSpec) -> np.ndarray:
         assert spec.labels is not None

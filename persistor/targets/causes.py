@@ -183,7 +183,7 @@ class Score:
 
 
 @dataclass(frozen=True)
-class Accuracy(Cause):
+class LabelAccuracy(Cause):
     output: str
     overall: Score
     worst_class: int
@@ -241,7 +241,7 @@ class Thresholds(Cause):
     proposals: Mapping[str, Proposal]
     keys: Mapping[str, object]
     """The keys to set under the target: `tolerance`, `outputs` or both. Empty if none is needed."""
-    accuracy: Accuracy | None = None
+    accuracy: LabelAccuracy | None = None
     layers: Cause | None = None
 
 

@@ -86,7 +86,7 @@ def _input_fit(name: str, golden: GoldenTensors, port: Port, plan: TargetPlan) -
 
 
 @dataclass
-class _Feeds:
+class _TargetFeeds:
     """The inputs of one run, in the target's layouts and dtypes but in the golden's batch size."""
 
     arrays: dict[Port, np.ndarray] = field(default_factory=dict)
@@ -124,8 +124,8 @@ class _Feeds:
             yield batch
 
 
-def _adapt_inputs(golden: GoldenTensors, inputs: Pairing, plan: TargetPlan) -> _Feeds:
-    feeds, feedable = _Feeds(), golden.feedable
+def _adapt_inputs(golden: GoldenTensors, inputs: Pairing, plan: TargetPlan) -> _TargetFeeds:
+    feeds, feedable = _TargetFeeds(), golden.feedable
     for name, port in inputs.pairs.items():
         if (values := feedable.get(name)) is None:
             continue  # A later run need not store its state.
@@ -148,7 +148,7 @@ def _adapt_inputs(golden: GoldenTensors, inputs: Pairing, plan: TargetPlan) -> _
     return feeds
 
 
-def _split_if_large(feeds: _Feeds, count: int, session: Session) -> None:
+def _split_if_large(feeds: _TargetFeeds, count: int, session: Session) -> None:
     """Makes `feeds` run in small batches, if the target treats its `count` samples separately.
 
     The first axis may also be time. So two overlapping batches must agree where they overlap.

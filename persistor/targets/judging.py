@@ -25,7 +25,7 @@ from persistor.targets.plan import (
     open_target,
 )
 from persistor.targets.running import PairedRun, UnpairedError, read_runs, run_case
-from persistor.targets.tally import Tally
+from persistor.targets.tally import TargetTally
 from persistor.tensors import Arrays
 
 # `check` keeps cases to explain a failure until they hold this many values.
@@ -83,7 +83,7 @@ class _Judge:
 
     def judge(self, cases: Sequence[StoredCase]) -> TargetResults:
         session, request = self.session, self.request
-        tally = Tally(self.plan, evidence=request.evidence)
+        tally = TargetTally(self.plan, evidence=request.evidence)
         for case, runs, seconds in self._run(cases):
             if not request.proposes:
                 tally.add(case.spec, runs, seconds)
@@ -127,7 +127,7 @@ class _Judge:
         is_refused = isinstance(found, causes.NoThreshold)
         return self.key.result(Status.FAILED if is_refused else Status.PASSED, found)
 
-    def _conclude(self, tally: Tally) -> tuple[Result, list[Result]]:
+    def _conclude(self, tally: TargetTally) -> tuple[Result, list[Result]]:
         entry, cases = tally.results(self.key)
         errors, warnings = tally.weaknesses()
         if entry.status is Status.PASSED and self._is_out_of_range():

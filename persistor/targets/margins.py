@@ -11,7 +11,7 @@ import numpy as np
 
 from persistor.compare.snr import Snr, log_errors
 from persistor.compare.tolerance import round_up
-from persistor.targets.causes import Accuracy
+from persistor.targets.causes import LabelAccuracy
 from persistor.targets.faults import PROBABILITY_STEP
 
 # Other calibration data gives other ranges, which change the noise by up to this many dB.
@@ -82,6 +82,6 @@ def most_failures(failures: int, total: int) -> int:
     return min(failures + min(spare, math.ceil(total / 4)), total - 1)
 
 
-def accuracy_margin(accuracy: Accuracy) -> float:
+def accuracy_margin(accuracy: LabelAccuracy) -> float:
     """Returns by how much the drop in accuracy may differ between two conversions."""
     return _STANDARD_DEVIATIONS * math.sqrt(2 * accuracy.changed + 1) / accuracy.overall.total

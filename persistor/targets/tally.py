@@ -80,7 +80,7 @@ class _Case:
     seconds: float
 
 
-class Tally:
+class TargetTally:
     """Judges the cases of one entry under the tolerances of `plan`. It keeps no arrays."""
 
     def __init__(self, plan: TargetPlan, *, evidence: bool = False) -> None:
@@ -130,7 +130,7 @@ class Tally:
         outputs = {name: _together(parts) for name, parts in by_output.items()}
         self._cases[spec.name] = _Case(outputs, len(runs), seconds)
 
-    def accuracy(self) -> causes.Accuracy | None:
+    def accuracy(self) -> causes.LabelAccuracy | None:
         return self._accuracy.result() if self._accuracy else None
 
     def weaknesses(self) -> tuple[list[Cause], list[Cause]]:

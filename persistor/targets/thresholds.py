@@ -20,9 +20,9 @@ from persistor.runtimes.file_graph import Precision
 from persistor.runtimes.interface import Session
 from persistor.targets import margins
 from persistor.targets.causes import (
-    Accuracy,
     FailureWithHint,
     FaultKind,
+    LabelAccuracy,
     NoThreshold,
     OfOutput,
     Proposal,
@@ -33,7 +33,7 @@ from persistor.targets.faults import is_distribution, joined
 from persistor.targets.measures import Keys, measures, score_output
 from persistor.targets.plan import StoredCase, TargetPlan, make_plan
 from persistor.targets.running import PairedRun
-from persistor.targets.tally import Tally
+from persistor.targets.tally import TargetTally
 
 Cases = Sequence[tuple[StoredCase, Sequence[PairedRun]]]
 
@@ -60,11 +60,11 @@ _BY_THRESHOLD = ("iou", "cosine")
 
 
 def propose(cases: Cases, session: Session, plan: TargetPlan) -> Thresholds | NoThreshold:
-    return _Calibration(cases, session, plan).propose()
+    return _TargetCalibration(cases, session, plan).propose()
 
 
 @dataclass(frozen=True)
-class _Calibration:
+class _TargetCalibration:
     cases: Cases
     session: Session
     plan: TargetPlan
@@ -100,8 +100,8 @@ class _Calibration:
     def _golden(self, name: str) -> np.ndarray:
         return joined([run.golden[name] for run in self.runs])
 
-    def _judge(self, plan: TargetPlan) -> Tally:
-        tally = Tally(plan)
+    def _judge(self, plan: TargetPlan) -> TargetTally:
+        tally = TargetTally(plan)
         for case, runs in self.cases:
             tally.add(case.spec, runs)
         return tally
@@ -116,7 +116,7 @@ class _Calibration:
         records = [case.record for case, _ in self.cases]
         return make_plan(self.plan.entry, target, records, NO_OVERRIDE)
 
-    def _try(self, keys: Mapping[str, Keys], least: float) -> Tally:
+    def _try(self, keys: Mapping[str, Keys], least: float) -> TargetTally:
         """Counts what agrees under `keys`. `least` is the `min` of each IoU and cosine."""
 
         def counting(own: Keys) -> Keys:
@@ -191,7 +191,7 @@ class _Calibration:
     def _faults(
         self,
         keys: Mapping[str, Keys],
-        trial: Tally,
+        trial: TargetTally,
         noisy: Sequence[str],
         precision: Precision | None,
     ) -> Iterator[Cause]:
@@ -214,7 +214,7 @@ class _Calibration:
         yield from failures(trial.unexcused())
 
     def _fit(
-        self, keys: Mapping[str, Keys], trial: Tally, noisy: Sequence[str]
+        self, keys: Mapping[str, Keys], trial: TargetTally, noisy: Sequence[str]
     ) -> Thresholds | NoThreshold:
         outputs, accuracy = trial.outputs(), trial.accuracy()
         proposals = {name: Proposal(self._written(name), outputs[name].snr) for name in keys}
@@ -286,7 +286,7 @@ class _Calibration:
         return {**({} if target.tolerance == NO_OVERRIDE else {"tolerance": {}}), **outputs}
 
 
-def _hints(tally: Tally) -> Iterator[Cause]:
+def _hints(tally: TargetTally) -> Iterator[Cause]:
     for name, tensor in tally.outputs().items():
         if not tensor.passed and isinstance(tensor.cause, FailureWithHint):
             yield OfOutput(name, tensor.cause.hint)
@@ -311,6 +311,6 @@ def _share_bound(agreement: Agreement, keys: Keys) -> Keys:
     return {"min": math.floor((1 - share) * digits + 1e-6) / digits}
 
 
-def _drop(accuracy: Accuracy) -> Keys:
+def _drop(accuracy: LabelAccuracy) -> Keys:
     allowed = max(accuracy.overall.drop, 0) + margins.accuracy_margin(accuracy)
     return {"accuracy_drop": min(round_up(allowed), 0.5)}

@@ -15,7 +15,7 @@ from persistor.reports.html import html_report
 from persistor.results import (
     Divergence,
     Evidence,
-    Layer,
+    LayerRow,
     Raised,
     Result,
     Status,
@@ -152,7 +152,7 @@ def test_thousands_of_tensors_are_cut_short_and_counted():
 
 def test_layers_and_outputs_are_plotted_where_their_values_lie(show):
     def layer(node, added, fault=None):
-        return Layer(node, "Conv2D", node, node, "CONV_2D", "int8", 0.5, added, 0.01, fault)
+        return LayerRow(node, "Conv2D", node, node, "CONV_2D", "int8", 0.5, added, 0.01, fault)
 
     rows = layer("<b>a", 0.01), layer("b", np.inf, SymptomKind.OTHER_WEIGHTS.of()), layer("c", 0)
     golden = {"halved": np.linspace(0, 1, 5000), "same": np.float32([1, np.nan, 3])}

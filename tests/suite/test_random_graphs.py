@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from persistor.errors import UsageError
 from persistor.suite.random_graphs import OPS, evaluation, random_graph
-from persistor.suite.random_graphs.suspects import GraphFacts
+from persistor.suite.random_graphs.suspects import GraphTraits
 
 SOURCES = ("Const", "Placeholder")
 
@@ -126,7 +126,7 @@ def test_graph_without_some_ops_is_fed_their_values(graphs):
 
 
 def test_facts_of_an_op_find_that_op_and_those_before_it():
-    facts = GraphFacts(random_graph(0, 0, ["Transpose", "Tile"]).fixture())
+    facts = GraphTraits(random_graph(0, 0, ["Transpose", "Tile"]).fixture())
     suspect = facts.of_last_op()
     assert 0 < len(facts.matches(suspect)) < len(facts.nodes_of(suspect))
-    assert not GraphFacts(random_graph(0, 0, ["Abs", "Sin"]).fixture()).matches(suspect)
+    assert not GraphTraits(random_graph(0, 0, ["Abs", "Sin"]).fixture()).matches(suspect)

@@ -19,7 +19,7 @@ from persistor.results import ResultKey, Status
 from persistor.runtimes.interface import Port, Quantisation, Session
 from persistor.targets.plan import GoldenTensors, TargetError, make_plan
 from persistor.targets.running import UnpairedError, run_case
-from persistor.targets.tally import Tally
+from persistor.targets.tally import TargetTally
 
 F32 = np.dtype(np.float32)
 A, B = np.random.default_rng(0).random((2, 3, 4), F32)
@@ -56,7 +56,7 @@ def judge(inputs, outputs, session, keys=""):
     """The failures' messages, and the adaptations."""
     plan = plan_for(inputs, outputs, keys)
     golden = GoldenTensors(inputs, {}, {name: outputs[name] for name in plan.tolerances})
-    [run], tally = run_case([golden], session, plan), Tally(plan)
+    [run], tally = run_case([golden], session, plan), TargetTally(plan)
     tally.add(plan.entry, [run])
     said = "\n".join(map(sentence, [*run.adaptations, *run.run.warnings]))
     return failure_text(tally.outputs().values()), said
@@ -287,7 +287,7 @@ def test_a_tolerance_that_cannot_fail_or_cannot_apply_is_told():
     golden = GoldenTensors({"x": A}, {}, {"y": A})
     loose = plan_for({"x": A}, {"y": A}, "tolerance: {atol: 5}")
     session = Computing([port()], lambda x: {"y": x})
-    tally = Tally(loose)
+    tally = TargetTally(loose)
     tally.add(loose.entry, run_case([golden], session, loose))
     assert "'y' could hardly fail" in sentence(*tally.weaknesses()[0])
     assert "k is 9" in misfit({"x": A}, {"y": A}, session, "tolerance: {compare: top_k, k: 9}")
@@ -301,7 +301,7 @@ def test_a_tolerance_that_cannot_fail_or_cannot_apply_is_told():
 def test_mismatch_is_a_share_of_all_cases_but_no_share_outweighs_a_shape(answers, passed):
     golden = GoldenTensors({"x": A}, {}, {"y": np.array([1])})
     plan = plan_for(golden.inputs, golden.outputs, "tolerance: {mismatch: 0.25}")
-    tally = Tally(plan)
+    tally = TargetTally(plan)
     for number, ids in enumerate(answers):
         session = Computing([port()], lambda _, y=ids: {"y": np.array(y)})
         tally.add(replace(plan.entry, name=f"net/{number}"), run_case([golden], session, plan))

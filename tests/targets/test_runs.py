@@ -10,7 +10,7 @@ from persistor.results import ResultKey, Status
 from persistor.runtimes.interface import Port, Quantisation, Session
 from persistor.targets.plan import GoldenTensors, TargetError
 from persistor.targets.running import run_case
-from persistor.targets.tally import Tally
+from persistor.targets.tally import TargetTally
 from tests.targets.test_pairing import F32, Computing, plan_for, port
 
 STEPS = np.random.default_rng(0).integers(1, 9, (5, 3, 4)).astype(F32)
@@ -37,7 +37,7 @@ class Summing(Session):
 def result(runs, session, keys="", has_state=True):
     plan = plan_for(runs[0].inputs, runs[0].outputs, keys)
     plan = replace(plan, has_state=has_state, state={"h": "h_next"} if runs is EXPLICIT else {})
-    tally = Tally(plan)
+    tally = TargetTally(plan)
     tally.add(plan.entry, run_case(runs, session, plan))
     return tally.results(ResultKey("net"))[0]
 

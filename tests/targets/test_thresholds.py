@@ -20,7 +20,7 @@ from persistor.runtimes.interface import Port, Quantisation, Session
 from persistor.targets.causes import NoThreshold
 from persistor.targets.plan import GoldenTensors, StoredCase, TargetError, make_plan
 from persistor.targets.running import run_case
-from persistor.targets.tally import Tally
+from persistor.targets.tally import TargetTally
 from persistor.targets.thresholds import propose
 
 RANDOM = np.random.default_rng(0)
@@ -104,7 +104,7 @@ class Entry:
 
     def check(self, session, pasted=""):
         case, runs, plan = self._run(session, pasted)
-        tally = Tally(plan)
+        tally = TargetTally(plan)
         tally.add(case.spec, runs)
         return tally.results(ResultKey("net"))[0]
 

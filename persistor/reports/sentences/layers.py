@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 
-from persistor.layers.causes import LayerComparison, Symptom, SymptomKind
+from persistor.layers.causes import LayerComparison, LayerSymptom, SymptomKind
 from persistor.reports.sentences import sentence, words
 from persistor.reports.tables import Cell, Span, Table, as_text, code
-from persistor.results import Layer
+from persistor.results import LayerRow
 
 _RECALIBRATE = "Quantise the model again, with calibration data that is prepared like these inputs."
 _RECONVERT = "Check that the file was converted from this version of the model."
@@ -73,7 +73,7 @@ _LONGEST_NAME = 40
 
 
 @words
-def _symptom(symptom: Symptom) -> str:
+def _symptom(symptom: LayerSymptom) -> str:
     return _SYMPTOMS[symptom.kind].format(*symptom.facts)
 
 
@@ -115,18 +115,18 @@ def comparison_verdict(found: LayerComparison) -> str:
     return "\n".join(filter(None, lines))
 
 
-def _noisiest(layers: Sequence[Layer]) -> Layer:
+def _noisiest(layers: Sequence[LayerRow]) -> LayerRow:
     # A tensor that is nearly zero, such as the mean of centred values, is all rounding.
     return max(layers, key=lambda layer: layer.added_error * (layer.explained_error < 1))
 
 
-def layer_table(layers: Sequence[Layer], first: int = 1, note: str = "") -> Table:
+def layer_table(layers: Sequence[LayerRow], first: int = 1, note: str = "") -> Table:
     """Returns a table with a row for each of `layers`, numbered from `first`."""
     rows = [_row(number, layer) for number, layer in enumerate(layers, first)]
     return Table(_HEADINGS, rows, note=note, style="layers")
 
 
-def _row(number: int, layer: Layer) -> list[Cell]:
+def _row(number: int, layer: LayerRow) -> list[Cell]:
     style = "failed" if layer.fault else ""
     return [
         Span(f"{number}{' >' if layer.fault else ''}", style=style),

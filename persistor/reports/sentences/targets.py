@@ -228,7 +228,7 @@ def _cannot_fail(cause: causes.CannotFail) -> str:
 
 
 @words
-def _accuracy(cause: causes.Accuracy) -> str:
+def _accuracy(cause: causes.LabelAccuracy) -> str:
     def shares(score: causes.Score) -> str:
         return (
             f"{score.source / score.total:.1%} in the source and {score.target_share:.1%} in the "

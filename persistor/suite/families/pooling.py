@@ -37,13 +37,13 @@ _HALVING = Window("halving", (4, 6), (2, 2), "VALID", (2, 2))
 _PADDED = EQUAL_STRIDES[0]
 
 
-class _Pool(Padding):
+class _PoolingOp(Padding):
     ksize: list[int]
     strides: list[int]
 
 
-_PAIRS: _Pool = {"ksize": [1, 1, 2, 1], "strides": [1, 1, 2, 1], "padding": "VALID"}
-_PAIRS_IN_VOLUME: _Pool = _PAIRS | {"ksize": [1, 1, 1, 2, 1], "strides": [1, 1, 1, 2, 1]}
+_PAIRS: _PoolingOp = {"ksize": [1, 1, 2, 1], "strides": [1, 1, 2, 1], "padding": "VALID"}
+_PAIRS_IN_VOLUME: _PoolingOp = _PAIRS | {"ksize": [1, 1, 1, 2, 1], "strides": [1, 1, 1, 2, 1]}
 
 
 class _PoolOptions(TypedDict, total=False):
@@ -88,7 +88,7 @@ def _pool_with_operands(
 
 def _unpooled(window: Window) -> Variation:
     image = data(1, *window.image, 2)
-    attributes: _Pool = {
+    attributes: _PoolingOp = {
         "ksize": window.sizes,
         "strides": window.strides,
         **window.padding_attributes,

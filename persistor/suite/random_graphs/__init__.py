@@ -13,7 +13,7 @@ import numpy as np
 from persistor.compare import Tolerance
 from persistor.errors import UsageError, listed
 from persistor.fixtures.fixture import FixtureData, Run
-from persistor.suite.random_graphs.builder import Builder, Dice
+from persistor.suite.random_graphs.builder import Dice, GraphBuilder
 from persistor.suite.random_graphs.evaluation import ROUNDING, Call, Input, Tensor
 from persistor.suite.random_graphs.growth import Grower
 from persistor.suite.random_graphs.steps import STEPS
@@ -31,7 +31,7 @@ _READ_ONLY_SHAPES = ("Shape", "ZerosLike", "OnesLike")
 class RandomGraph:
     """A finished graph. The ops in `removed` are left out, and their values are fed instead."""
 
-    def __init__(self, builder: Builder, removed: Collection[Call] = ()) -> None:
+    def __init__(self, builder: GraphBuilder, removed: Collection[Call] = ()) -> None:
         self._builder, self._removed = builder, removed
         self._nodes: dict[Call, Node] = {}
         self._sources: dict[Tensor, Values] = {}
@@ -136,7 +136,7 @@ def random_graph(
     allowed, dtypes = OPS.intersection(ops), tuple(dtype for dtype in DTYPES if dtype in dtypes)
     dice = Dice(f"{seed}/{number}")
     for _ in range(_TRIES if allowed and dtypes else 0):
-        builder = Builder(dice, allowed, dtypes)
+        builder = GraphBuilder(dice, allowed, dtypes)
         with np.errstate(all="raise", under="ignore"):
             Grower(builder, allowed).grow()
         if (graph := RandomGraph(builder)).op_count >= 2:

@@ -70,7 +70,7 @@ class Dice:
         return sorted(items, key=lambda _: self.fraction())
 
 
-class Builder:
+class GraphBuilder:
     """A graph that may use only `ops` and `dtypes`. Its `calls` are in the order of execution."""
 
     def __init__(self, dice: Dice, ops: Collection[str], dtypes: Dtypes) -> None:

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from persistor.suite.labels import Dtypes
-from persistor.suite.random_graphs.builder import MOST_OPS, Builder
+from persistor.suite.random_graphs.builder import MOST_OPS, GraphBuilder
 from persistor.suite.random_graphs.evaluation import Call, Rejected, Tensor
 from persistor.suite.random_graphs.patterns import GROUPS, PATTERNS
 from persistor.suite.random_graphs.steps import STEPS, accepts
@@ -122,7 +122,7 @@ class _Recipe:
 
 
 class Grower:
-    def __init__(self, graph: Builder, ops: frozenset[str]) -> None:
+    def __init__(self, graph: GraphBuilder, ops: frozenset[str]) -> None:
         self._graph, self._dice, self._ops = graph, graph.dice, ops
         self._recipes: dict[Call, _Recipe] = {}
         self._names: dict[str, Tensor] = {}

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from persistor.suite.random_graphs.builder import Builder, Shape
+from persistor.suite.random_graphs.builder import GraphBuilder, Shape
 from persistor.suite.random_graphs.evaluation import Call, Rejected, Tensor
 from persistor.suite.values import Sampler, between, positive, small
 from persistor.suite.wiring import Attributes, signature
@@ -46,7 +46,7 @@ def _step(ops: str, ranks: Sequence[int] = _WITH_AXES, kinds: str = "f") -> Call
     return register
 
 
-def _axis(graph: Builder, rank: int) -> int:
+def _axis(graph: GraphBuilder, rank: int) -> int:
     return graph.dice.below(rank) - rank * graph.dice.chance(0.3)
 
 
@@ -68,17 +68,17 @@ def _earlier(x: Tensor, *ops: str) -> Call | None:
 @_step("Identity StopGradient", _ANY_RANK, "fib")
 @_step("Shape", kinds="fib")
 @_step("LogicalNot", _ANY_RANK, "b")
-def _unary(graph: Builder, op: str, x: Tensor) -> Call:
+def _unary(graph: GraphBuilder, op: str, x: Tensor) -> Call:
     return Call(op, x)
 
 
 @_step("LeakyRelu", _ANY_RANK)
-def _leaky_relu(graph: Builder, op: str, x: Tensor) -> Call:
+def _leaky_relu(graph: GraphBuilder, op: str, x: Tensor) -> Call:
     return Call(op, x, alpha=graph.dice.pick((0.01, 0.1, 0.2, 0.2, 0.5, 1.5, -0.5)))
 
 
 @_step("Cast", _ANY_RANK, "fib")
-def _cast(graph: Builder, op: str, x: Tensor) -> Call:
+def _cast(graph: GraphBuilder, op: str, x: Tensor) -> Call:
     others = [dtype for dtype in graph.dtypes if dtype != x.dtype]
     usual = [dtype for dtype in others if dtype[0] == ("i" if x.is_float else "f")]
     return Call(op, x, DstT=graph.dice.pick([*usual, *usual, *others]))
@@ -88,7 +88,7 @@ def _cast(graph: Builder, op: str, x: Tensor) -> Call:
 @_step("RealDiv Div DivNoNan SquaredDifference Atan2", _ANY_RANK)
 @_step("Equal NotEqual FloorDiv FloorMod", _ANY_RANK, "i")
 @_step("LogicalAnd LogicalOr", _ANY_RANK, "b")
-def _binary(graph: Builder, op: str, x: Tensor, y: Tensor | None = None) -> Call:
+def _binary(graph: GraphBuilder, op: str, x: Tensor, y: Tensor | None = None) -> Call:
     if y:
         return Call(op, x, y)
     y = graph.partner(x)
@@ -96,12 +96,12 @@ def _binary(graph: Builder, op: str, x: Tensor, y: Tensor | None = None) -> Call
 
 
 @_step("Pow", _ANY_RANK)
-def _power(graph: Builder, op: str, x: Tensor, y: Tensor | None = None) -> Call:
+def _power(graph: GraphBuilder, op: str, x: Tensor, y: Tensor | None = None) -> Call:
     number = graph.exactly(graph.dice.pick((2, 2, 3, 1, 0.5, -0.5, -1, 1.5)), x.dtype)
     return Call(op, number, x) if not y and graph.dice.chance(0.2) else Call(op, x, y or number)
 
 
-def _operands(graph: Builder, x: Tensor, given: Sequence[Tensor]) -> tuple[Tensor, ...]:
+def _operands(graph: GraphBuilder, x: Tensor, given: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """Returns two or three operands with the shape of `x`, unless `given` has the others."""
     dice, operands = graph.dice, [x, *given]
     for _ in range(0 if given else dice.pick((1, 1, 2))):
@@ -112,27 +112,27 @@ def _operands(graph: Builder, x: Tensor, given: Sequence[Tensor]) -> tuple[Tenso
 
 
 @_step("AddN", _ANY_RANK, "fi")
-def _add_n(graph: Builder, op: str, x: Tensor, *others: Tensor) -> Call:
+def _add_n(graph: GraphBuilder, op: str, x: Tensor, *others: Tensor) -> Call:
     if any(other.shapes != x.shapes for other in others):
         raise Rejected
     return Call(op, _operands(graph, x, others))
 
 
 @_step("BiasAdd", _MATRICES)
-def _bias_add(graph: Builder, op: str, x: Tensor) -> Call:
+def _bias_add(graph: GraphBuilder, op: str, x: Tensor) -> Call:
     is_first = graph.dice.chance(0.08) and x.rank == 4
     bias = graph.weights([x.size(1 if is_first else -1)], x.dtype)
     return Call(op, x, bias, data_format="NCHW" if is_first else "NHWC")
 
 
 @_step("ClipByValue", _ANY_RANK)
-def _clip(graph: Builder, op: str, x: Tensor) -> Call:
+def _clip(graph: GraphBuilder, op: str, x: Tensor) -> Call:
     bounds = graph.dice.pick((0, 0, -1, -0.5)), graph.dice.pick((6, 1, 0.5, 2.5))
     return Call(op, x, *(graph.exactly(bound, x.dtype) for bound in bounds))
 
 
 @_step("Select SelectV2", kinds="b")
-def _select(graph: Builder, op: str, condition: Tensor, *branches: Tensor) -> Call:
+def _select(graph: GraphBuilder, op: str, condition: Tensor, *branches: Tensor) -> Call:
     if not branches:
         x = graph.fed(condition.shapes, graph.dtypes[0])
         branches = tuple(graph.dice.shuffled([x, graph.partner(x)]))
@@ -144,7 +144,7 @@ def _select(graph: Builder, op: str, condition: Tensor, *branches: Tensor) -> Ca
 @_step("Sum Max Min", kinds="fi")
 @_step("Mean Prod")
 @_step("All Any", kinds="b")
-def _reduction(graph: Builder, op: str, x: Tensor) -> Call:
+def _reduction(graph: GraphBuilder, op: str, x: Tensor) -> Call:
     dice = graph.dice
     several = [axis - x.rank * dice.chance(0.2) for axis in dice.shuffled(range(x.rank))]
     one, spatial = _axis(graph, x.rank), list(range(1, x.rank - 1)) or [0]
@@ -154,24 +154,24 @@ def _reduction(graph: Builder, op: str, x: Tensor) -> Call:
 
 
 @_step("ArgMax ArgMin")
-def _index_of_extreme(graph: Builder, op: str, x: Tensor) -> Call:
+def _index_of_extreme(graph: GraphBuilder, op: str, x: Tensor) -> Call:
     dtype = graph.dice.pick([dtype for dtype in graph.dtypes if dtype[0] == "i"])
     return Call(op, x, _axis(graph, x.rank), output_type=dtype)
 
 
 @_step("TopKV2")
-def _top_k(graph: Builder, op: str, x: Tensor) -> Call:
+def _top_k(graph: GraphBuilder, op: str, x: Tensor) -> Call:
     return Call(op, x, 1 + graph.dice.below(min(x.least_size(-1), 4)))
 
 
 @_step("Cumsum", kinds="fi")
-def _cumulative(graph: Builder, op: str, x: Tensor) -> Call:
+def _cumulative(graph: GraphBuilder, op: str, x: Tensor) -> Call:
     dice = graph.dice
     return Call(op, x, _axis(graph, x.rank), exclusive=dice.chance(0.3), reverse=dice.chance(0.3))
 
 
 @_step("Transpose", _MATRICES, "fib")
-def _transpose(graph: Builder, op: str, x: Tensor) -> Call:
+def _transpose(graph: GraphBuilder, op: str, x: Tensor) -> Call:
     dice, axes = graph.dice, list(range(x.rank))
     layouts = ([0, axes[-1], *axes[1:-1]], [0, *axes[2:], 1]) if x.rank > 2 else ()
     orders = [*layouts, *layouts, [*axes[:-2], *axes[:-3:-1]], *[dice.shuffled(axes)] * 3]
@@ -181,7 +181,7 @@ def _transpose(graph: Builder, op: str, x: Tensor) -> Call:
 
 
 @_step("Reshape", _ANY_RANK, "fib")
-def _reshape(graph: Builder, op: str, x: Tensor) -> Call:
+def _reshape(graph: GraphBuilder, op: str, x: Tensor) -> Call:
     dice = graph.dice
     axis, order = dice.below(x.rank), dice.shuffled(range(x.rank))
     factor = dice.pick([n for n in (2, 3, 4) if x.rank and (x.shape[axis] or 1) % n == 0] or [1])
@@ -204,12 +204,12 @@ def _reshape(graph: Builder, op: str, x: Tensor) -> Call:
 
 
 @_step("ExpandDims", range(5), "fib")
-def _expand_dims(graph: Builder, op: str, x: Tensor) -> Call:
+def _expand_dims(graph: GraphBuilder, op: str, x: Tensor) -> Call:
     return Call(op, x, _axis(graph, x.rank + 1))
 
 
 @_step("Squeeze", kinds="fib")
-def _squeeze(graph: Builder, op: str, x: Tensor) -> Call:
+def _squeeze(graph: GraphBuilder, op: str, x: Tensor) -> Call:
     dice = graph.dice
     ones = [axis - x.rank * dice.chance(0.3) for axis, size in enumerate(x.shape) if size == 1]
     implicit: list[list[int]] = [[]] if None not in x.shape else []
@@ -218,7 +218,7 @@ def _squeeze(graph: Builder, op: str, x: Tensor) -> Call:
 
 @_step("ConcatV2", kinds="fib")
 @_step("Pack", range(5), "fi")
-def _join(graph: Builder, op: str, x: Tensor, *others: Tensor) -> Call:
+def _join(graph: GraphBuilder, op: str, x: Tensor, *others: Tensor) -> Call:
     dice = graph.dice
     axis = _axis(graph, x.rank + (op == "Pack"))
     if not others and x.call and x.call.op in ("Split", "SplitV", "Unpack") and dice.chance(0.7):
@@ -235,7 +235,7 @@ def _join(graph: Builder, op: str, x: Tensor, *others: Tensor) -> Call:
 
 
 @_step("Split SplitV Unpack", kinds="fi")
-def _split(graph: Builder, op: str, x: Tensor) -> Call:
+def _split(graph: GraphBuilder, op: str, x: Tensor) -> Call:
     dice = graph.dice
     size = x.size(axis := _axis(graph, x.rank))
     if op == "Unpack":
@@ -250,7 +250,7 @@ def _split(graph: Builder, op: str, x: Tensor) -> Call:
 
 
 @_step("Slice", kinds="fi")
-def _slice(graph: Builder, op: str, x: Tensor) -> Call:
+def _slice(graph: GraphBuilder, op: str, x: Tensor) -> Call:
     dice, begin, sizes = graph.dice, [], []
     for axis in range(x.rank):
         least, is_cut = x.least_size(axis), dice.chance(0.5)
@@ -261,7 +261,7 @@ def _slice(graph: Builder, op: str, x: Tensor) -> Call:
 
 
 @_step("StridedSlice", kinds="fi")
-def _strided_slice(graph: Builder, op: str, x: Tensor) -> Call:
+def _strided_slice(graph: GraphBuilder, op: str, x: Tensor) -> Call:
     dice = graph.dice
     rows: list[tuple[int, int, int, str]] = []
     skipped = dice.below(x.rank) if dice.chance(0.15) else 0
@@ -285,7 +285,7 @@ def _strided_slice(graph: Builder, op: str, x: Tensor) -> Call:
 
 
 @_step("Pad PadV2 MirrorPad", range(1, 5), "fi")
-def _pad(graph: Builder, op: str, x: Tensor) -> Call:
+def _pad(graph: GraphBuilder, op: str, x: Tensor) -> Call:
     dice = graph.dice
     is_spatial, is_even = dice.chance(0.75) and x.rank > 2, dice.chance(0.4)
     mode, usual = dice.pick(("REFLECT", "SYMMETRIC")), dice.pick((1, 1, 2))
@@ -301,13 +301,13 @@ def _pad(graph: Builder, op: str, x: Tensor) -> Call:
 
 
 @_step("Tile", kinds="fib")
-def _tile(graph: Builder, op: str, x: Tensor) -> Call:
+def _tile(graph: GraphBuilder, op: str, x: Tensor) -> Call:
     repeated = graph.dice.below(x.rank), graph.dice.below(2 * x.rank)
     return Call(op, x, [1 + repeated.count(axis) for axis in range(x.rank)])
 
 
 @_step("BroadcastTo", kinds="fi")
-def _broadcast_to(graph: Builder, op: str, x: Tensor) -> Call:
+def _broadcast_to(graph: GraphBuilder, op: str, x: Tensor) -> Call:
     size, leading = graph.size(), [2] * (1 not in x.shape or graph.dice.chance(0.3))
     shapes = [
         [*leading, *(size if known == 1 else n for n, known in zip(s, x.shape, strict=True))]
@@ -317,24 +317,24 @@ def _broadcast_to(graph: Builder, op: str, x: Tensor) -> Call:
 
 
 @_step("Fill", kinds="fi")
-def _fill(graph: Builder, op: str, x: Tensor) -> Call:
+def _fill(graph: GraphBuilder, op: str, x: Tensor) -> Call:
     return Call(op, graph.sizes(x, x.shapes), graph.scalar(x.dtype))
 
 
 @_step("Range", kinds="fi")
-def _range(graph: Builder, op: str, x: Tensor) -> Call:
+def _range(graph: GraphBuilder, op: str, x: Tensor) -> Call:
     return Call(op, 0, graph.measured(x, tuple(shape[-1] for shape in x.shapes)), 1)
 
 
 @_step("ReverseV2", kinds="fi")
-def _reverse(graph: Builder, op: str, x: Tensor) -> Call:
+def _reverse(graph: GraphBuilder, op: str, x: Tensor) -> Call:
     first, *others = graph.dice.shuffled(range(x.rank))
     return Call(
         op, x, graph.dice.pick(([first], [first], [first], [first - x.rank], [first, *others[:1]]))
     )
 
 
-def _indices(graph: Builder, shape: Shape, limit: int) -> Tensor:
+def _indices(graph: GraphBuilder, shape: Shape, limit: int) -> Tensor:
     sampler = between(0, limit - 1)
     if "int32" in graph.dtypes and graph.dice.chance(0.25):
         indices = graph.fed([shape] * graph.run_count, "int32", sampler)
@@ -345,20 +345,20 @@ def _indices(graph: Builder, shape: Shape, limit: int) -> Tensor:
 
 
 @_step("GatherV2", kinds="fi")
-def _gather(graph: Builder, op: str, x: Tensor) -> Call:
+def _gather(graph: GraphBuilder, op: str, x: Tensor) -> Call:
     size = x.least_size(axis := _axis(graph, x.rank))
     shape = graph.dice.pick(((), (1,), (2,), (size,), (size,), (2, 2)))
     return Call(op, x, _indices(graph, shape, size), axis)
 
 
 @_step("GatherNd", _MATRICES, "fi")
-def _gather_nd(graph: Builder, op: str, x: Tensor) -> Call:
+def _gather_nd(graph: GraphBuilder, op: str, x: Tensor) -> Call:
     depth = graph.dice.pick((1, 2))
     return Call(op, x, _indices(graph, (3, depth), min(map(x.least_size, range(depth)))))
 
 
 @_step("OneHot", range(4), "i")
-def _one_hot(graph: Builder, op: str, x: Tensor) -> Call:
+def _one_hot(graph: GraphBuilder, op: str, x: Tensor) -> Call:
     if min(values.min() for values in x.runs) < 0 or x.peak > 16:
         raise Rejected
     values = graph.dice.pick(((1, 0), (1, 0), (0, 1), (2, -1)))
@@ -367,17 +367,17 @@ def _one_hot(graph: Builder, op: str, x: Tensor) -> Call:
 
 
 @_step("MatrixBandPart", _MATRICES)
-def _band(graph: Builder, op: str, x: Tensor) -> Call:
+def _band(graph: GraphBuilder, op: str, x: Tensor) -> Call:
     return Call(op, x, *graph.dice.pick(((-1, 0), (0, -1), (1, 1))))
 
 
 @_step("DepthToSpace SpaceToDepth", [4])
-def _move_blocks(graph: Builder, op: str, x: Tensor) -> Call:
+def _move_blocks(graph: GraphBuilder, op: str, x: Tensor) -> Call:
     return Call(op, x, block_size=3 if x.shape[1] == x.shape[2] == 3 and x.size(3) % 4 else 2)
 
 
 @_step("SpaceToBatchND", [4])
-def _space_to_batch(graph: Builder, op: str, x: Tensor) -> Call:
+def _space_to_batch(graph: GraphBuilder, op: str, x: Tensor) -> Call:
     block = graph.dice.pick(([2, 2], [2, 2], [2, 2], [3, 3], [2, 1], [2, 3]))
     is_padded = graph.dice.chance(0.7)
     paddings = [[n * is_padded, n * is_padded + -x.size(a) % n] for a, n in enumerate(block, 1)]
@@ -385,7 +385,7 @@ def _space_to_batch(graph: Builder, op: str, x: Tensor) -> Call:
 
 
 @_step("BatchToSpaceND", [4])
-def _batch_to_space(graph: Builder, op: str, x: Tensor) -> Call:
+def _batch_to_space(graph: GraphBuilder, op: str, x: Tensor) -> Call:
     dice = graph.dice
     block, crops = dice.pick(([2, 2], [2, 1], [1, 3])), [[dice.below(2), dice.below(2)], [0, 1]]
     if earlier := _earlier(x, "SpaceToBatchND"):
@@ -402,7 +402,7 @@ def _balanced(terms: int) -> Sampler:
 
 @_step("MatMul", [2])
 @_step("BatchMatMul BatchMatMulV2", range(3, 5))
-def _matmul(graph: Builder, op: str, x: Tensor, y: Tensor | None = None) -> Call:
+def _matmul(graph: GraphBuilder, op: str, x: Tensor, y: Tensor | None = None) -> Call:
     dice = graph.dice
     flip_x, flip_y, is_second = dice.chance(0.15), dice.chance(0.3), dice.chance(0.2)
     if y is None:
@@ -427,7 +427,7 @@ def _matmul(graph: Builder, op: str, x: Tensor, y: Tensor | None = None) -> Call
 
 
 @_step("Einsum", range(2, 5))
-def _einsum(graph: Builder, op: str, x: Tensor) -> Call:
+def _einsum(graph: GraphBuilder, op: str, x: Tensor) -> Call:
     dice, left = graph.dice, "abcd"[: x.rank]
     summed, *kept = dice.shuffled(left)
     right = dice.shuffled([summed, "z", *kept[: dice.below(2)]])
@@ -437,7 +437,7 @@ def _einsum(graph: Builder, op: str, x: Tensor) -> Call:
     return Call(op, (x, weights), equation=f"{left},{''.join(right)}->{result}")
 
 
-def _spatial(graph: Builder, x: Tensor, choices: Sequence[int]) -> list[int]:
+def _spatial(graph: GraphBuilder, x: Tensor, choices: Sequence[int]) -> list[int]:
     """Draws a number for each axis of a window. They are usually equal."""
     numbers = [graph.dice.pick(choices) for _ in range(x.rank - 2)]
     return numbers[:1] * len(numbers) if graph.dice.chance(0.75) else numbers
@@ -445,7 +445,7 @@ def _spatial(graph: Builder, x: Tensor, choices: Sequence[int]) -> list[int]:
 
 @_step("Conv2D DepthwiseConv2dNative", [4])
 @_step("Conv3D", [5])
-def _convolution(graph: Builder, op: str, x: Tensor) -> Call:
+def _convolution(graph: GraphBuilder, op: str, x: Tensor) -> Call:
     dice, channels = graph.dice, x.size(-1)
     kernel, strides = (
         _spatial(graph, x, (1, 1, 1, 2, 2, 3, 3, 3, 3, 5)),
@@ -467,7 +467,7 @@ def _convolution(graph: Builder, op: str, x: Tensor) -> Call:
 
 
 @_step("Conv2DBackpropInput", [4])
-def _transposed_convolution(graph: Builder, op: str, x: Tensor) -> Call:
+def _transposed_convolution(graph: GraphBuilder, op: str, x: Tensor) -> Call:
     kernel, strides = _spatial(graph, x, (1, 2, 3, 3, 4)), _spatial(graph, x, (1, 2, 2))
     padding, filters = graph.dice.pick(("SAME", "VALID")), graph.size()
     extra = [max(k - s, 0) * (padding == "VALID") for k, s in zip(kernel, strides, strict=True)]
@@ -481,7 +481,7 @@ def _transposed_convolution(graph: Builder, op: str, x: Tensor) -> Call:
 
 @_step("MaxPool AvgPool", [4])
 @_step("MaxPool3D AvgPool3D", [5])
-def _pool(graph: Builder, op: str, x: Tensor) -> Call:
+def _pool(graph: GraphBuilder, op: str, x: Tensor) -> Call:
     kernel, strides = _spatial(graph, x, (2, 2, 3, 3, 1)), _spatial(graph, x, (1, 2))
     if graph.dice.chance(0.08):
         kernel = [min(x.least_size(axis), 8) for axis in range(1, x.rank - 1)]
@@ -490,7 +490,7 @@ def _pool(graph: Builder, op: str, x: Tensor) -> Call:
 
 
 @_step("FusedBatchNorm FusedBatchNormV3", [4])
-def _batch_norm(graph: Builder, op: str, x: Tensor) -> Call:
+def _batch_norm(graph: GraphBuilder, op: str, x: Tensor) -> Call:
     layout = "NCHW" if graph.dice.chance(0.08) else "NHWC"
     shape = graph.dice.pick([[x.size(layout.index("C"))]] * (x.dtype == "float32"))
     scale, samplers = graph.weights(shape, x.dtype), (small, small, positive)
@@ -501,7 +501,7 @@ def _batch_norm(graph: Builder, op: str, x: Tensor) -> Call:
 
 
 @_step("LRN", [4])
-def _local_response(graph: Builder, op: str, x: Tensor) -> Call:
+def _local_response(graph: GraphBuilder, op: str, x: Tensor) -> Call:
     pick = graph.dice.pick
     radius, beta = pick((1, 2)), pick((0.5, 0.75))
     return Call(
@@ -510,7 +510,7 @@ def _local_response(graph: Builder, op: str, x: Tensor) -> Call:
 
 
 @_step("ResizeBilinear ResizeNearestNeighbor", [4])
-def _resize(graph: Builder, op: str, x: Tensor) -> Call:
+def _resize(graph: GraphBuilder, op: str, x: Tensor) -> Call:
     if op == "ResizeBilinear" and x.dtype != "float32":
         raise Rejected  # Its result is always float32.
     halves, grid = _spatial(graph, x, (4, 4, 4, 6, 3, 1)), graph.dice.below(3)

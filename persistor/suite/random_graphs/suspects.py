@@ -60,7 +60,7 @@ class Suspect:
         return self.failures > 2 * self.passes + (0 if self.is_refusal else 2)
 
 
-class GraphFacts:
+class GraphTraits:
     """The facts of each op in a fixture's graph."""
 
     def __init__(self, fixture: FixtureData) -> None:
