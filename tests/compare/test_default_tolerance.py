@@ -201,3 +201,10 @@ def test_logits_that_move_by_a_twenty_thousandth_fail():
     golden = np.float32([[-4.28, 4.64], [4.78, -3.84]])
     assert not passes(golden, golden * np.float32(1 + 5e-5))
     assert passes(golden, golden * np.float32(1 + 5e-6))
+
+
+def test_an_error_within_the_old_rtol_is_advised_that_rtol_and_not_an_atol_of_0():
+    fixture = Fixture({}, {"y": (golden := np.float32([[-4.5, 4.5]]))})
+    with pytest.raises(AssertionError, match=r"would pass with rtol 0\.0001\.$"):
+        fixture.assert_matches({"y": golden * np.float32(1.00007)})
+    fixture.assert_matches({"y": golden * np.float32(1.00007)}, rtol=1e-4)

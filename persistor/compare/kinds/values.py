@@ -120,6 +120,8 @@ def _passing_settings(
     # Writing one bound changes what the other, unwritten one means, so each is measured anew.
     rtol = tolerance.fixed_bounds()[0]
     atol = measure(golden, pair.actual, replace(tolerance, rtol=rtol, atol=0.0)).atol_needed
+    if not atol:
+        return (("rtol", rtol),)
     settings = [("atol", round_up(atol))]
     rtol = round_up(measure(golden, pair.actual, replace(tolerance, rtol=rtol)).rtol_needed)
     return tuple(settings + ([("rtol", rtol)] if 0 < rtol <= _MOST_ADVISED_SHARE else []))
