@@ -38,7 +38,7 @@ def run(command, persistor):
 
 @pytest.mark.parametrize(
     ("page", "count"),
-    [("guides/test-an-importer.md", 9), ("reference/pytest.md", 4), ("reference/suite.md", 4)],
+    [("guides/test-an-importer.md", 8), ("reference/pytest.md", 4), ("reference/suite.md", 4)],
 )
 def test_the_page_works_as_written(persistor, page, count):
     if "js" in dict(blocks(page)) and not shutil.which("node"):
