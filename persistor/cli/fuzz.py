@@ -11,8 +11,7 @@ from persistor.cli import options
 from persistor.errors import PersistorError, UsageError, listed
 from persistor.fixtures.record import FUZZ
 from persistor.fixtures.store import output_store
-from persistor.jobs.fuzz import choose_series, write_graphs
-from persistor.jobs.fuzz_runtime import Fuzzing
+from persistor.jobs.fuzz import Fuzzing, choose_series, write_graphs
 from persistor.jobs.replay import resolve_runtimes
 from persistor.reports.wording import result_text
 from persistor.reports.writing import check_report_paths, follow, write_reports

@@ -1,7 +1,7 @@
-"""What a replay, a search or a reduction has to report, as data. Loads no TensorFlow."""
+"""What a replay, a search, a reduction or fuzzing has to report, as data. Loads no TensorFlow."""
 
 from dataclasses import dataclass, field
-from enum import Enum, auto
+from enum import Enum, StrEnum, auto
 
 from persistor.results import Cause
 
@@ -158,3 +158,103 @@ class Reduced(Cause):
     mismatch: Cause | None
     argument: str
     """`file` or `command` if the script cannot name the importer, and must be given it."""
+
+
+@dataclass(frozen=True)
+class ListedButPasses(Cause):
+    """A fixture passes although a line of the known-failures file lists it."""
+
+    place: str
+    is_pattern: bool
+
+
+@dataclass(frozen=True)
+class DiffersFromListed(Cause):
+    """A line of the known-failures file lists the fixture, but for a different failure."""
+
+    place: str
+    status: str
+    statuses: tuple[str, ...]
+    """The statuses that the known-failures line allows. Set only if `status` is not one of them."""
+    ops: tuple[str, ...]
+    dtypes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class UnmatchedLine(Cause):
+    """A line of the known-failures file names a fixture, an op or a dtype that does not exist."""
+
+    place: str
+    part: str
+    """`fixture`, `op` or `dtype`."""
+    word: str
+    nearest: str = ""
+    """The closest existing name, written as the known-failures file needs it."""
+
+
+@dataclass(frozen=True)
+class AllPassesFolded(Cause):
+    """In every fixture that passed, the runtime's converter had precomputed the outputs."""
+
+    passes: int
+
+
+@dataclass(frozen=True)
+class NothingClaimed(Cause):
+    """Every fixture is outside the claims in the importer's file."""
+
+
+@dataclass(frozen=True)
+class MisspeltClaim(Cause):
+    """An importer claims the op `written`, which no fixture has. It does not claim `nearest`."""
+
+    runtime: str
+    written: str
+    nearest: str
+
+
+@dataclass(frozen=True)
+class ListedForOtherRuntime(Cause):
+    """The known-failures file has no line for `runtime`, but lists its failures for `other`."""
+
+    place: str
+    runtime: str
+    other: str
+
+
+class Trend(StrEnum):
+    FIXED = "fixed"
+    REGRESSED = "regressed"
+    NEW = "new"
+    """The fixture fails, and the baseline has no result for it."""
+
+
+@dataclass(frozen=True)
+class SinceBaseline(Cause):
+    trend: Trend
+    before: str = ""
+    """The outcome in the baseline, such as `passed` or `rounding`."""
+
+
+@dataclass(frozen=True)
+class FuzzSummary(Cause):
+    """How many graphs a runtime passed, failed and refused, and how many fixtures were stored."""
+
+    passed: int
+    failed: int
+    unsupported: int
+    findings: int
+    refused_ops: tuple[str, ...]
+    seconds: float
+
+
+@dataclass(frozen=True)
+class NotReduced(Cause):
+    """A failing graph was stored whole, because its reduction stopped for these `reasons`."""
+
+    reasons: tuple[Cause, ...]
+
+
+@dataclass(frozen=True)
+class TimeIsUp(Cause):
+    """The time that `--seconds` allows had passed."""

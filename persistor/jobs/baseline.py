@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from persistor.divergence.expectations import SinceBaseline, Trend
+from persistor.divergence.causes import SinceBaseline, Trend
 from persistor.errors import UsageError, describe, listed
 from persistor.files import check_exists, read_text, shown
 from persistor.jobs.known_failures import Scope, did_not_start

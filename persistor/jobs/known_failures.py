@@ -15,11 +15,11 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from persistor.divergence.causes import RuntimeDoesNotStart
-from persistor.divergence.expectations import (
+from persistor.divergence.causes import (
     DiffersFromListed,
     ListedButPasses,
     ListedForOtherRuntime,
+    RuntimeDoesNotStart,
     UnmatchedLine,
 )
 from persistor.errors import UsageError, describe

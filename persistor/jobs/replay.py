@@ -12,7 +12,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from urllib.parse import quote
 
-from persistor.divergence.expectations import AllPassesFolded, MisspeltClaim, NothingClaimed
+from persistor.divergence.causes import AllPassesFolded, MisspeltClaim, NothingClaimed
 from persistor.downloads.cache import ModelUnavailableError, find_stored_model
 from persistor.errors import PersistorError, UsageError, did_you_mean
 from persistor.files import shown

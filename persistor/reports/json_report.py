@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 
-from persistor.divergence.expectations import SinceBaseline
+from persistor.divergence.causes import SinceBaseline
 from persistor.reports.sentences import sentence
 from persistor.reports.wording import (
     listed_faulty_ops,

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from persistor.divergence.expectations import SinceBaseline, Trend
+from persistor.divergence.causes import SinceBaseline, Trend
 from persistor.errors import listed
 from persistor.reports.conditions import dtype_order
 from persistor.reports.matrix import matrix

@@ -46,10 +46,11 @@ _SHARE_OF_BASES, _SHARE_OF_CHAIN_CHANGES = 0.09, 0.03
 _WITH_STATE = ("containers", "control_flow", "stateful")
 _ELEMENTWISE = ("unary", "arithmetic", "logic")
 # Other values or sizes would be invalid for these ops, or too close to a step, without any error.
-_FRAGILE_FAMILIES = ("detection", "quantisation", "recurrent", "signals", "sparse", "strings")
+_FRAGILE_FAMILIES = ("detection", "recurrent", "signals", "sparse", "strings")
 _FRAGILE_OPS = (
     "*Inverse *Determinant *Solve Cholesky Lu Svd *Stitch ImageProjective* CropAndResize Draw* "
-    "Fused*D Igamma* Zeta Polygamma Betainc Bitcast *SetOperation Histogram* *Bound"
+    "Fused*D Igamma* Zeta Polygamma Betainc Bitcast *SetOperation Histogram* *Bound "
+    "FakeQuant* QuantizeAnd* Dequantize"
 )
 # A change could expose memory that these ops never write.
 _PARTLY_UNINITIALISED = "Empty BlockLSTM*"

@@ -1,6 +1,6 @@
 """Sentences about known failures, a baseline, and an importer's claims."""
 
-from persistor.divergence.expectations import (
+from persistor.divergence.causes import (
     AllPassesFolded,
     DiffersFromListed,
     ListedButPasses,

@@ -1,6 +1,6 @@
+from persistor.divergence.causes import FuzzSummary, NotReduced, TimeIsUp
 from persistor.errors import listed
 from persistor.reports.sentences import sentence, words
-from persistor.suite.fuzz_causes import FuzzSummary, NotReduced, TimeIsUp
 
 
 @words
