@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from persistor.errors import PersistorError, describe, did_you_mean
+from persistor.errors import PersistorError, UsageError, describe, did_you_mean
 
 if TYPE_CHECKING:
     from bs4.dammit import UnicodeDammit
@@ -21,7 +21,24 @@ def read_text(path: Path) -> str:
     return decode_text(path.read_bytes())
 
 
-def decode_text(data: bytes, errors: str = "strict") -> str:
+def read_named_text(path: Path, most_bytes: int) -> str:
+    """Reads a text file that an option names. Raises a UsageError if that is impossible."""
+    check_exists(path, UsageError)
+    try:
+        with path.open("rb") as file:
+            data = file.read(most_bytes + 1)
+    except OSError as error:
+        raise UsageError(f"cannot read {describe(error)}") from error
+    if len(data) > most_bytes:
+        raise UsageError(f"{shown(path)} is over {most_bytes >> 20:,} MiB, which is the limit.")
+    if "\0" in (text := decode_text(data)):
+        raise UsageError(
+            f"{shown(path)} is binary, or UTF-16 without a byte order mark. Save it as UTF-8."
+        )
+    return text
+
+
+def decode_text(data: bytes) -> str:
     """Decodes UTF-8, Windows-1252, or any Unicode encoding that has a byte order mark."""
     return _decoded(data).unicode_markup or ""
 

@@ -21,9 +21,9 @@ import numpy as np
 from persistor import cli, load_fixture
 from persistor.fixtures.store import Store
 from persistor.graphdef.tensorflow import GraphDef, NodeDef, tf
+from persistor.jobs import JobOptions
 from persistor.jobs.check import check
-from persistor.jobs.manifests import load_specs
-from persistor.jobs.options import JobOptions
+from persistor.jobs.listing import load_specs
 from persistor.results import Status
 from persistor.workers.tasks import Execution, Numerics
 

@@ -14,8 +14,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import quote
 
-from persistor.jobs.baseline import read_report
-from persistor.jobs.replay import WHOLE_RUN
+from persistor.jobs.replay import WHOLE_RUN, read_report
 from persistor.reports.scoreboard import OUTCOMES, counted_as, totals_table, verdict
 from persistor.reports.tables import Table, markdown_table
 from persistor.reports.wording import outcome_of

@@ -158,7 +158,7 @@ class TensorFlowPersistor:
         `inputs` are arrays by name, one array, or a list with the arrays by name of each run. The
         other arguments are as in a manifest.
         """
-        from persistor.goldens.live import record_model  # It loads TensorFlow.
+        from persistor.goldens.recording import record_model  # It loads TensorFlow.
 
         self._writable_store()
         options = open_options(

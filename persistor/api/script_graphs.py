@@ -17,8 +17,7 @@ from persistor.files import write_atomically
 from persistor.fixtures.causes import Caveat, FixtureWarning
 from persistor.fixtures.fixture import FixtureData
 from persistor.goldens.diff import Golden
-from persistor.goldens.live import record_model, tensor_name
-from persistor.goldens.recording import RandomOutputError
+from persistor.goldens.recording import RandomOutputError, record_model, tensor_name
 from persistor.graphdef.graph import Graph
 from persistor.graphdef.graph_files import read_graph
 from persistor.graphdef.interface import PLACEHOLDERS

@@ -1,5 +1,6 @@
 import argparse
 
+from persistor.cli.check import add_target_options, target_choice
 from persistor.cli.options import (
     add_fetch_option,
     add_report_options,
@@ -10,7 +11,6 @@ from persistor.cli.options import (
     job_options,
     report_options,
 )
-from persistor.cli.targets import add_target_options, target_choice
 from persistor.jobs.calibrate import Calibration
 from persistor.reports.sentences import sentence
 from persistor.reports.writing import follow

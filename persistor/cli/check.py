@@ -1,4 +1,5 @@
 import argparse
+from pathlib import Path
 
 from persistor.cli.options import (
     add_fetch_option,
@@ -13,9 +14,8 @@ from persistor.cli.options import (
     reject_options,
     report_options,
 )
-from persistor.cli.targets import add_target_options, target_choice
-from persistor.jobs.manifests import load_specs
-from persistor.jobs.targets import check_with_targets
+from persistor.jobs.listing import load_specs
+from persistor.jobs.targets import TargetChoice, check_with_targets
 from persistor.reports.writing import follow
 
 
@@ -37,3 +37,18 @@ def run(arguments: argparse.Namespace) -> int:
     job, keys = check_with_targets(chosen, choice, golden_store(arguments), job_options(arguments))
     results = follow(job, keys, report_options(arguments))
     return exit_status(results, arguments)
+
+
+def add_target_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("targets").add_argument
+    summary = "run only the targets with this name or glob ('*' for all), not the original models"
+    add("--target", action="append", default=[], metavar="NAME", help=summary)
+    summary = "run only this converted model, for one entry; with --target, use that target's keys"
+    add("--model", type=Path, metavar="FILE", help=summary)
+    add("--no-targets", action="store_true", help="run only the entries' original models")
+    summary = "show each layer's error for a target that passes too; --no-layers never looks"
+    add("--layers", action=argparse.BooleanOptionalAction, help=summary)
+
+
+def target_choice(arguments: argparse.Namespace) -> TargetChoice:
+    return TargetChoice(arguments.target, arguments.model, arguments.no_targets, arguments.layers)

@@ -6,7 +6,7 @@ from persistor.cli.options import add_fetch_option
 from persistor.errors import UsageError
 from persistor.files import shown
 from persistor.fixtures.layout import fixtures_under
-from persistor.reports.coverage import write_coverage
+from persistor.reports.suite import write_coverage
 from persistor.reports.writing import ReportOptions, check_report_paths
 
 

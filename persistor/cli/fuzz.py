@@ -102,7 +102,7 @@ def _runtime(arguments: argparse.Namespace) -> RuntimeSpec | None:
 def _model_ops(arguments: argparse.Namespace) -> Sequence[str] | None:
     if arguments.like is None:
         return None
-    from persistor.jobs.model_graphs import graph_of_model  # It loads TensorFlow.
+    from persistor.jobs.coverage import graph_of_model  # It loads TensorFlow.
 
     model = graph_of_model(arguments.like, trust=arguments.trust)
     ops = model.graph.op_types(model.outputs, model.inputs)

@@ -18,7 +18,7 @@ from persistor.errors import listed
 from persistor.fixtures.ownership import manifest_owner
 from persistor.goldens.freshness import SharedFolder
 from persistor.jobs.generate import Generation, Permissions
-from persistor.jobs.manifests import load_specs
+from persistor.jobs.listing import load_specs
 from persistor.manifest.loading import covers
 from persistor.reports.writing import follow
 from persistor.results import ResultKey

@@ -9,8 +9,7 @@ from persistor.cli.options import (
     report_options,
 )
 from persistor.goldens.causes import State
-from persistor.jobs.listing import list_entries
-from persistor.jobs.manifests import load_specs
+from persistor.jobs.listing import list_entries, load_specs
 from persistor.reports.tables import Table, as_text
 from persistor.reports.wording import message
 from persistor.reports.writing import check_report_paths, write_reports

@@ -9,7 +9,7 @@ from persistor.compare import ToleranceOverride
 from persistor.errors import UsageError
 from persistor.files import shown
 from persistor.fixtures.store import Store
-from persistor.jobs.options import JobOptions
+from persistor.jobs import JobOptions
 from persistor.reports.writing import ReportOptions, follow
 from persistor.results import Result, ResultKey, Results, Status
 from persistor.workers.tasks import Execution, usable_cores

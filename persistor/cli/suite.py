@@ -10,7 +10,7 @@ from persistor.fixtures.record import SUITE
 from persistor.fixtures.store import output_store
 from persistor.jobs.suite import SuiteRun, case_labels, cases_like
 from persistor.manifest.entries import SuiteEntry
-from persistor.reports.catalogue import write_catalogue
+from persistor.reports.suite import write_catalogue
 from persistor.reports.writing import follow
 from persistor.results import ResultKey
 from persistor.suite.catalogue import LEFT_OUT

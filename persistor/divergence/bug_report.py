@@ -31,7 +31,7 @@ from persistor.graphdef.graph import Graph
 from persistor.graphdef.nodes import unique_scope
 from persistor.processes import Command
 from persistor.runtimes import dl4j, onnx_converter, opencv, openvino, tfjs
-from persistor.runtimes.converting import fix_list_shapes, with_input_ranks
+from persistor.runtimes.preparing import fix_list_shapes, with_input_ranks
 from persistor.runtimes.programs import Program
 from persistor.runtimes.redaction import Redactor
 from persistor.runtimes.spec import RuntimeSpec

@@ -23,8 +23,7 @@ from persistor.errors import PersistorError
 from persistor.execution.intermediates import record_intermediates
 from persistor.fixtures.fixture import FixtureData, all_outputs
 from persistor.graphdef.effects import check_reads_no_files, check_side_effects
-from persistor.graphdef.graph import Graph
-from persistor.graphdef.lifting import value_dependents
+from persistor.graphdef.graph import Graph, value_dependents
 from persistor.graphdef.nodes import data_inputs, source_node
 from persistor.graphdef.tensorflow import GraphDef, NodeDef
 from persistor.results import Divergence

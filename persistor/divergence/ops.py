@@ -12,9 +12,9 @@ from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
 
 from persistor.errors import ModelError
 from persistor.execution.subgraphs import GraphCutter, Subgraph, run_on_tensorflow, source_for
+from persistor.graphdef.editing import data_positions, lift_constants
 from persistor.graphdef.graph import Graph, NodeIndex
 from persistor.graphdef.interface import numpy_dtype, value_outputs
-from persistor.graphdef.lifting import data_positions, lift_constants
 from persistor.graphdef.nodes import (
     TRIVIAL_OPS,
     attribute,

@@ -19,7 +19,7 @@ from persistor.divergence.shrinking import Shrinker, with_replaced
 from persistor.divergence.trials import Example
 from persistor.errors import PersistorError
 from persistor.execution.subgraphs import source_for
-from persistor.graphdef.lifting import data_positions
+from persistor.graphdef.editing import data_positions
 from persistor.graphdef.nodes import attribute, constant_values, data_inputs, shape_of, shape_proto
 from persistor.tensors import as_array, is_float
 

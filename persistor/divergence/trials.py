@@ -24,10 +24,9 @@ from persistor.execution.subgraphs import Subgraph, run_on_tensorflow
 from persistor.graphdef.nodes import attribute, source_node
 from persistor.graphdef.tensorflow import NodeDef
 from persistor.results import Cause
-from persistor.runtimes.interface import Backend
+from persistor.runtimes import UnsupportedError
+from persistor.runtimes.interface import Answer, Backend, run_in_order
 from persistor.runtimes.narrowing import lossy_narrowing
-from persistor.runtimes.protocol import UnsupportedError
-from persistor.runtimes.running import Answer, run_in_order
 from persistor.tensors import STRING, Arrays, dtype_name
 
 _LONGEST_MESSAGE = 500

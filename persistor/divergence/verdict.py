@@ -47,13 +47,12 @@ from persistor.graphdef.nodes import TRIVIAL_OPS
 from persistor.graphdef.tensorflow import GraphDef, NodeDef
 from persistor.models.replayable import Replayable, load_replayable
 from persistor.results import Crashed, Raised, Result, ResultKey, Status, TensorResult, unsupported
-from persistor.runtimes.debugging import DEBUGGING
+from persistor.runtimes import AnswerError, StartError, UnsupportedError
+from persistor.runtimes.cmd import DEBUGGING
 from persistor.runtimes.function import as_backend
-from persistor.runtimes.interface import Backend
+from persistor.runtimes.interface import Answer, Backend, run_in_order, run_once
 from persistor.runtimes.narrowing import lossy_narrowing
 from persistor.runtimes.preparing import prepare_for
-from persistor.runtimes.protocol import AnswerError, StartError, UnsupportedError
-from persistor.runtimes.running import Answer, run_in_order, run_once
 from persistor.runtimes.tensorflow import BACKEND as TENSORFLOW
 from persistor.tensors import Arrays
 

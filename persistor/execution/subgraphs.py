@@ -15,9 +15,8 @@ from persistor.execution.intermediates import fetch_live, loop_nodes
 from persistor.execution.session import GraphRunner
 from persistor.graphdef.causes import AppliedRepair
 from persistor.graphdef.editing import rename_nodes
-from persistor.graphdef.graph import Graph
+from persistor.graphdef.graph import SHAPE_OPS, Graph, value_dependents
 from persistor.graphdef.interface import static_shapes, value_outputs
-from persistor.graphdef.lifting import SHAPE_OPS, value_dependents
 from persistor.graphdef.nodes import (
     attribute,
     constant_node,

@@ -1,14 +1,23 @@
-"""Runs a model, and checks that the outcome is fit to be a golden. This runs in a worker."""
+"""Runs a model, and checks that the outcome is fit to be a golden.
 
+`record_spec` does so for a manifest entry, in a worker. `record_model` does so for a path or an
+object, in the caller's own process.
+"""
+
+import contextlib
 import functools
 import time
+import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import cast
 
-from persistor.compare import ToleranceFor, compare_all
+import numpy as np
+
+from persistor.compare import Tolerance, ToleranceFor, compare_all
 from persistor.compare.tolerance import EXACT
-from persistor.errors import ModelError, listed
+from persistor.errors import InputError, ModelError, UsageError, listed
 from persistor.execution.intermediates import record_intermediates
 from persistor.execution.session import GraphRunner, current_settings
 from persistor.execution.subgraphs import Subgraph, run_side_by_side
@@ -19,10 +28,16 @@ from persistor.fixtures.store import case_clashes
 from persistor.goldens.behind import with_behind
 from persistor.goldens.causes import DependsOnNoInput, NamesDifferOnlyInCase, SeededRandomOutput
 from persistor.goldens.diff import Golden
-from persistor.goldens.feeds import Feeds, feeds_of
-from persistor.goldens.opening import GraphAnalysis, open_watched, output_names
-from persistor.goldens.planning import record_runs
-from persistor.goldens.playing import Player
+from persistor.goldens.feeds import (
+    Feeds,
+    completed,
+    default_feeds,
+    feeds_from_arrays,
+    feeds_of,
+    find_state,
+)
+from persistor.goldens.opening import GraphAnalysis, open_watched, output_names, own_outputs
+from persistor.goldens.runs import Player, record_runs
 from persistor.goldens.sources import (
     OPENED,
     Sources,
@@ -37,15 +52,21 @@ from persistor.graphdef.fingerprint import fingerprint_tensors
 from persistor.graphdef.graph import Graph
 from persistor.graphdef.index_inputs import narrow_id_warnings
 from persistor.graphdef.state import initial_state
-from persistor.graphdef.tensorflow import GraphDef
+from persistor.graphdef.tensorflow import GraphDef, is_variable_update, tf
+from persistor.inputs.fitting import fit
 from persistor.inputs.preprocessing import resolve_steps
 from persistor.manifest.spec import FixtureSpec, GeneratedGraph, ImageInput
-from persistor.models.protocol import Computed, FrozenGraph, Model
+from persistor.models.library_settings import library_variables
+from persistor.models.opening import open_model
+from persistor.models.protocol import Computed, FrozenGraph, Model, OpenOptions
 from persistor.results import Cause
-from persistor.tensors import STRING, Arrays
+from persistor.tensors import MAX_RUNS, STRING, Arrays, plain_name
 
 # A random flip often falls the same way twice, so a random output is run this many more times.
 _MORE_TRIES, _MORE_TRIES_SECONDS = 20, 1.0
+
+# These variables need no warning: fixture.json records oneDNN, and the others only choose a Keras.
+_NOTED_VARIABLES = {"TF_ENABLE_ONEDNN_OPTS", "KERAS_BACKEND", "TF_USE_LEGACY_KERAS"}
 
 
 class RandomOutputError(ModelError):
@@ -298,3 +319,93 @@ def _subgraphs(source: GeneratedGraph) -> list[Subgraph]:
     graph, first = Graph(GraphDef.FromString(source.graph())), source.inputs()
     runs = [first, *({**first, **later} for later in source.later_inputs())]
     return [Subgraph(graph, inputs, source.outputs()) for inputs in runs]
+
+
+def record_model(
+    source: object,
+    options: OpenOptions,
+    inputs: object,
+    outputs: Sequence[object] | None,
+    intermediates: Sequence[str],
+    tolerance: Tolerance,
+    name: str,
+    *,
+    runs: int | None = None,
+    state: Mapping[str, str] | None = None,
+    allow_weak: bool = False,
+    is_plain: bool = False,
+) -> Golden:
+    """Runs a model to make a golden. By default, it gets random inputs and its own outputs.
+
+    `inputs` may be a list of dicts, one for each run. With `is_plain` the golden has one run and
+    only the tensors that were asked for, whatever their values.
+    """
+    if outputs is not None and not outputs:
+        raise UsageError("`outputs` is empty. Pass an output, or pass None for the model's own.")
+    if variables := sorted(library_variables().keys() - _NOTED_VARIABLES):
+        warnings.warn(
+            f"the environment sets {listed(variables)}, which may change the values. To get the "
+            "same values as `persistor generate`, unset such variables before Python starts.",
+            stacklevel=3,
+        )
+    is_per_run = isinstance(inputs, list | tuple) and any(isinstance(i, Mapping) for i in inputs)
+    given = list(cast(Sequence[object], inputs)) if is_per_run else [inputs]
+    _check_run_count(runs, len(given) if is_per_run else None)
+    with contextlib.closing(open_model(source, replace(options, batch=given[0]))) as model:
+        found = [model.find_output(str(getattr(o, "name", o))) for o in outputs or ()]
+        pairs = find_state(model, state or {})
+        names = list(dict.fromkeys([*(found or own_outputs(model)), *pairs.values()]))
+        if inputs is None:
+            feeds = default_feeds(model, names, name, pairs)
+        else:
+            feeds = feeds_from_arrays(
+                [_fit(model, names, pairs, arrays) for arrays in given], pairs
+            )
+        runs = len(given) if is_per_run else 1 if is_plain else runs
+        feeds = completed(replace(feeds, state=pairs, runs=runs), model, names)
+        contents = Contents(
+            names,
+            lambda _: tolerance,
+            intermediates,
+            allowed_weak=names if allow_weak else (),
+            is_plain=is_plain,
+        )
+        return record(model, feeds, contents)
+
+
+def _check_run_count(runs: object, given: int | None) -> None:
+    count = given if runs is None else runs
+    if count is not None and (type(count) is not int or not 1 <= count <= MAX_RUNS):
+        raise UsageError(f"`runs` is {count!r}. It must be a whole number from 1 to {MAX_RUNS:,}.")
+    if given not in (None, count):
+        raise UsageError(
+            f"`inputs` has values for {given:,} runs, and `runs` is {runs}. Leave out `runs`."
+        )
+
+
+def tensor_name(tensor: object) -> str:
+    if isinstance(tensor, tf.Variable) and is_variable_update(tensor):
+        tensor = tensor.graph.as_graph_element(tensor)  # It means the value after the update.
+    name = getattr(tensor, "name", tensor)
+    if not isinstance(name, str):
+        raise UsageError(
+            f"a {type(tensor).__name__} is not one tensor of a graph. Pass dense tensors or names."
+        )
+    return plain_name(name)
+
+
+def _fit(
+    model: Model, outputs: Sequence[str], state: Collection[str], inputs: object
+) -> dict[str, np.ndarray]:
+    if not isinstance(inputs, Mapping):
+        needed = [spec.name for spec in model.open_inputs(outputs, state) if not spec.has_default]
+        if len(needed) != 1:
+            raise InputError(f"pass `inputs` as a dict of arrays, with the keys {listed(needed)}.")
+        inputs = {needed[0]: inputs}
+    arrays = {}
+    for given, values in inputs.items():
+        spec = model.find_input(tensor_name(given))
+        if spec.name in arrays:
+            raise InputError(f"`inputs` lists '{spec.name}' again, as '{given}'. Remove one.")
+        arrays[spec.name] = fit(values, spec)
+    return arrays

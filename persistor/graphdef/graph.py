@@ -41,6 +41,7 @@ Vertex = TypeVar("Vertex", bound=Hashable)
 
 # Any other node that is fed still runs if another node has a control input from it.
 _REPLACED_WHEN_FED = ("Placeholder", "PlaceholderV2")
+SHAPE_OPS = frozenset({"Shape", "ShapeN", "Size", "Rank", "TensorArraySizeV3", "TensorListLength"})
 
 
 class NodeIndex:
@@ -319,3 +320,12 @@ def post_order(
             untried.pop()
             if path:
                 yield path.pop()
+
+
+def value_dependents(index: NodeIndex, fed: Iterable[str]) -> set[str]:
+    """Returns `fed`, and the nodes that depend on the values (not just the shapes) of `fed`."""
+
+    def dependents(name: str) -> list[str]:
+        return [node.name for node in index.data_consumers(name) if node.op not in SHAPE_OPS]
+
+    return reachable(fed, dependents)

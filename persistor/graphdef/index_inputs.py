@@ -12,10 +12,9 @@ import numpy as np
 
 from persistor.graphdef.causes import NarrowIds
 from persistor.graphdef.functions import inline_calls
-from persistor.graphdef.graph import Graph
+from persistor.graphdef.graph import Graph, value_dependents
 from persistor.graphdef.interface import Shapes, static_shapes
 from persistor.graphdef.known_values import KnownValues, taken_path
-from persistor.graphdef.lifting import value_dependents
 from persistor.graphdef.nodes import attribute, constant_shape, data_inputs, source_node
 from persistor.graphdef.tensorflow import NodeDef, tf
 from persistor.tensors import Arrays, Shape, split_name

@@ -9,9 +9,8 @@ from dataclasses import dataclass
 
 from persistor.graphdef import DECISIONS
 from persistor.graphdef.functions import CALLS
-from persistor.graphdef.graph import NodeIndex
+from persistor.graphdef.graph import NodeIndex, value_dependents
 from persistor.graphdef.known_values import KnownValues
-from persistor.graphdef.lifting import value_dependents
 from persistor.graphdef.nodes import data_inputs, source_node
 from persistor.graphdef.tensorflow import NodeDef, tf
 from persistor.tensors import split_name

@@ -5,3 +5,14 @@ rest to workers as `Task` values. A function that runs in a worker imports the m
 TensorFlow only when it is called. `add`, `coverage`, `embed`, `inspect` and `suite --like` load
 TensorFlow in the command's own process.
 """
+
+from dataclasses import dataclass, field
+
+from persistor.divergence import ReplayOptions
+from persistor.workers.tasks import Execution
+
+
+@dataclass(frozen=True)
+class JobOptions(ReplayOptions):
+    execution: Execution = field(default_factory=Execution)
+    fetch: bool = False

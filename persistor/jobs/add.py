@@ -18,8 +18,7 @@ from persistor.goldens.recording import RandomOutputError, record_entry
 from persistor.goldens.sources import SourceFinder
 from persistor.graphdef.outlines import external_weight_bytes
 from persistor.graphdef.state import guess_state
-from persistor.jobs.add_inputs import InputGuesser, Rule, Rules
-from persistor.jobs.add_samples import Samples, read_samples
+from persistor.jobs.add_inputs import InputGuesser, Rule, Rules, Samples, read_samples
 from persistor.manifest.editing import append_entry, block, with_entry
 from persistor.manifest.entries import Entry, name_problem
 from persistor.manifest.input_rules import folded

@@ -28,7 +28,7 @@ from persistor.fixtures.fixture import FixtureData
 from persistor.fixtures.store import Store
 from persistor.goldens.freshness import could_not_start
 from persistor.goldens.sources import SourceFinder, Sources
-from persistor.jobs.options import JobOptions
+from persistor.jobs import JobOptions
 from persistor.jobs.targets import TargetChoice, run_targets, select_targets
 from persistor.manifest.editing import Calibrated, widest, write_threshold, write_tolerances
 from persistor.manifest.loading import Manifest, read_manifest
@@ -214,7 +214,7 @@ def _rerun(
     """Returns the outputs of each run under the worker's settings, and the seconds taken."""
     from persistor.goldens.feeds import Feeds
     from persistor.goldens.opening import open_spec, output_names
-    from persistor.goldens.playing import Player
+    from persistor.goldens.runs import Player
 
     started = time.perf_counter()
     with open_spec(spec, sources) as model:

@@ -25,7 +25,7 @@ from persistor.goldens.diff import MODEL_KEYS, Golden, GoldenDiff
 from persistor.goldens.freshness import Assessment, assess, could_not_start
 from persistor.goldens.sources import SourceFinder
 from persistor.goldens.weakness import weak_outputs
-from persistor.jobs.options import JobOptions
+from persistor.jobs import JobOptions
 from persistor.manifest.loading import FailedEntry
 from persistor.manifest.spec import FixtureSpec
 from persistor.models.protocol import Model
@@ -35,7 +35,7 @@ from persistor.workers.tasks import Step, Task
 
 if TYPE_CHECKING:
     from persistor.goldens.feeds import Feeds
-    from persistor.goldens.playing import Player
+    from persistor.goldens.runs import Player
 
 _REMEDY = "Run `persistor generate`."
 
@@ -64,7 +64,7 @@ def _check_one(
 ) -> Result:
     """Runs one model on its stored inputs in a worker, and compares the outputs with the golden."""
     from persistor.goldens.opening import open_spec, output_names
-    from persistor.goldens.playing import Player
+    from persistor.goldens.runs import Player
     from persistor.jobs.check_diagnosis import diagnose
 
     old, behind = Golden(_read_golden(folder), record.provenance), record.provenance.behind

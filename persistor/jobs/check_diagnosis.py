@@ -17,7 +17,7 @@ from persistor.execution.subgraphs import Subgraph
 from persistor.fixtures.fixture import FixtureData, all_outputs
 from persistor.goldens.causes import TooLargeToDiagnose
 from persistor.goldens.diff import GoldenDiff
-from persistor.goldens.playing import Player
+from persistor.goldens.runs import Player
 from persistor.graphdef.effects import check_reads_no_files, check_side_effects
 from persistor.graphdef.graph import Graph
 from persistor.graphdef.nodes import source_node

@@ -1,5 +1,9 @@
-"""`persistor coverage`: compares a folder of fixtures with the suite or a model."""
+"""`persistor coverage`: compares a folder of fixtures with the suite or a model.
 
+`graph_of_model` loads the model that `--like` names, here and for `suite` and `fuzz`.
+"""
+
+import contextlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -7,13 +11,20 @@ from persistor.downloads.cache import find_stored_model
 from persistor.errors import PersistorError
 from persistor.execution.subgraphs import Subgraph
 from persistor.files import shown
+from persistor.fixtures.layout import DOWNLOAD_FILE, GRAPH_FILE
+from persistor.fixtures.stored import graph_file
+from persistor.goldens.opening import own_outputs
 from persistor.graphdef.nodes import TRIVIAL_OPS
-from persistor.jobs.model_graphs import graph_of_model
+from persistor.graphdef.tensorflow import silenced_stderr
+from persistor.models.opening import open_model
+from persistor.models.protocol import open_options
 from persistor.models.replayable import load_replayable
 from persistor.results import Raised
 from persistor.suite.catalogue import known_ops, op_names
 from persistor.suite.coverage import Coverage, OpCoverage, Traits
 from persistor.suite.usage import Tally
+
+_MODEL_FILES = (GRAPH_FILE, DOWNLOAD_FILE)
 
 
 def measure_coverage(
@@ -62,3 +73,18 @@ def _model_traits(model: Path, trust: bool) -> tuple[dict[str, Traits], list[str
     for op, traits in wanted.items():
         traits.aspects["edges"] = catalogued.get(op, Traits()).aspects["edges"]
     return wanted, others
+
+
+def graph_of_model(path: Path, *, trust: bool) -> Subgraph:
+    """Returns the graph and its outputs. The inputs have values only if `path` is a fixture."""
+    if graph_file(path) != path / GRAPH_FILE or any((path / f).is_file() for f in _MODEL_FILES):
+        stored = find_stored_model(path, fetch=False)
+        found = load_replayable(stored, trust=trust, intermediates=False)
+        return Subgraph(found.graph, found.fixture.inputs, list(found.fixture.predictions))
+    with (
+        silenced_stderr(),
+        contextlib.closing(open_model(path, open_options(trust=trust))) as model,
+    ):
+        outputs = own_outputs(model)
+        fed = [spec.name for spec in model.open_inputs(outputs) if not spec.has_default]
+        return Subgraph(model.freeze(fed, outputs).graph, {}, outputs)

@@ -16,7 +16,7 @@ from persistor.fixtures.revisions import Revision
 from persistor.fixtures.stored import StoredFixture, open_stored
 from persistor.goldens.causes import Note, Noted, OnlyOneSide
 from persistor.goldens.diff import Golden, GoldenDiff
-from persistor.jobs.options import JobOptions
+from persistor.jobs import JobOptions
 from persistor.results import Cause, Result, ResultKey, Results, Status
 
 

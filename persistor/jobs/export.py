@@ -25,15 +25,14 @@ from persistor.fixtures.layout import Role
 from persistor.fixtures.ownership import Files, check_output_folder
 from persistor.fixtures.record import Provenance, read_record
 from persistor.fixtures.stored import StoredFixture, check_undamaged, open_stored
-from persistor.jobs.options import JobOptions
+from persistor.jobs import JobOptions
 from persistor.reports.sentences import sentence
 from persistor.results import Cause, Raised, Result, ResultKey, Results, Status, unsupported
-from persistor.runtimes.interface import one_line
+from persistor.runtimes import UnsupportedError
+from persistor.runtimes.interface import Answer, one_line, run_in_order
 from persistor.runtimes.onnxruntime import BACKEND as ONNX_RUNTIME
 from persistor.runtimes.onnxruntime import import_onnx
-from persistor.runtimes.protocol import UnsupportedError
 from persistor.runtimes.registry import find_runtime
-from persistor.runtimes.running import Answer, run_in_order
 from persistor.tensors import Arrays
 from persistor.workers.scheduler import run_tasks
 from persistor.workers.tasks import Step, Task

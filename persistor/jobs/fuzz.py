@@ -34,11 +34,11 @@ from persistor.errors import FixtureError, ModelError, UsageError, did_you_mean,
 from persistor.fixtures.fixture import FixtureData, Run
 from persistor.fixtures.record import Provenance, current_environment
 from persistor.fixtures.store import Store
-from persistor.jobs.options import JobOptions
+from persistor.jobs import JobOptions
 from persistor.jobs.replay_tasks import journal_files, resumable_task
 from persistor.reports.wording import explanation
 from persistor.results import Crashed, Raised, Result, ResultKey, Results, Status, TimedOut
-from persistor.runtimes.protocol import StartError
+from persistor.runtimes import StartError
 from persistor.runtimes.registry import load_runtime
 from persistor.runtimes.spec import RuntimeSpec
 from persistor.suite.random_graphs import DTYPES, OPS, USUAL_DTYPES, RandomGraph, random_graph

@@ -42,7 +42,7 @@ from persistor.goldens.freshness import (
 from persistor.goldens.salvage import salvage
 from persistor.goldens.sources import SourceFinder, Sources
 from persistor.goldens.weakness import weak_outputs
-from persistor.jobs.options import JobOptions
+from persistor.jobs import JobOptions
 from persistor.manifest.loading import FailedEntry
 from persistor.manifest.spec import FixtureSpec, GeneratedGraph, upgraded_description
 from persistor.reports.sentences import sentence

@@ -22,8 +22,8 @@ from persistor.divergence.causes import (
     RuntimeDoesNotStart,
     UnmatchedLine,
 )
-from persistor.errors import UsageError, describe
-from persistor.files import check_exists, decode_text, shown
+from persistor.errors import UsageError
+from persistor.files import read_named_text, shown
 from persistor.jobs.fixture_names import NamedFixtures, Selection, normalised
 from persistor.results import Divergence, Result, Results, Status
 from persistor.runtimes.redaction import runtime_name
@@ -332,9 +332,9 @@ class KnownFailures:
 
 def read_known_failures(path: Path | None, scope: Scope) -> KnownFailures:
     """Reads the file at `path`. Without a path, no failure is known."""
-    return (
-        KnownFailures(read_file(path), shown(path), scope) if path else KnownFailures("", "", scope)
-    )
+    if path is None:
+        return KnownFailures("", "", scope)
+    return KnownFailures(read_named_text(path, MAX_BYTES), shown(path), scope)
 
 
 def did_not_start(result: Result) -> bool:
@@ -420,22 +420,6 @@ def _marked_failure(result: Result, known: KnownFailures) -> Result:
 def _unexpected_pass(result: Result, line: FailureLine) -> Result:
     cause = ListedButPasses(line.place, line.is_pattern)
     return replace(result, causes=(*result.causes, cause), unexpected_pass=True)
-
-
-def read_file(path: Path) -> str:
-    check_exists(path, UsageError)
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise UsageError(f"cannot read the known failures: {describe(error)}") from error
-    if len(data) > MAX_BYTES:
-        raise UsageError(f"{shown(path)}: the limit for known failures is {MAX_BYTES >> 20} MiB.")
-    if "\0" in (text := decode_text(data)):
-        raise UsageError(
-            f"{shown(path)} is binary, or UTF-16 without a byte order mark. Save it as UTF-8."
-        )
-    return text
 
 
 def _nearest(word: str, known: Iterable[str]) -> str:

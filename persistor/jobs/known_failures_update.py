@@ -9,10 +9,11 @@ from pathlib import Path
 
 from persistor.atomic import locked
 from persistor.errors import UsageError
-from persistor.files import encode_like, shown, write_atomically
+from persistor.files import encode_like, read_named_text, shown, write_atomically
 from persistor.fixtures.ownership import check_output_file
 from persistor.jobs.known_failures import (
     FAILURES,
+    MAX_BYTES,
     NEWLINE,
     NO_OP,
     FailureLine,
@@ -22,7 +23,6 @@ from persistor.jobs.known_failures import (
     did_not_start,
     format_rule,
     own_rule,
-    read_file,
 )
 from persistor.results import Result, ResultKey, Status
 
@@ -38,15 +38,14 @@ def check_updatable(path: Path, expect: Path | None, scope: Scope) -> None:
     if path == Path("-") or (path.exists() and not path.is_file()):
         raise UsageError(f"--write-expect: {shown(path)} is not a file. Pass a file's path.")
     check_output_file(path, None, "--write-expect")
-    text = read_file(path) if path.exists() else ""
+    text = read_named_text(path, MAX_BYTES) if path.exists() else ""
     if not text.strip():
         return
     has_header = _HEADER in map(str.strip, NEWLINE.split(text))
     if has_header or (expect is not None and path.samefile(expect)):
         lines = KnownFailures(text, shown(path), scope).lines
-        if has_header or 2 * sum(bool(line.fixtures) or line.has_others for line in lines) >= len(
-            lines
-        ):
+        matching = sum(bool(line.fixtures) or line.has_others for line in lines)
+        if has_header or 2 * matching >= len(lines):
             return
     raise UsageError(
         f"--write-expect: {shown(path)} does not look like a known-failures file, so it was not "
@@ -72,7 +71,7 @@ def update_known_failures(path: Path, results: Sequence[Result], scope: Scope) -
     path.resolve().parent.mkdir(parents=True, exist_ok=True)
     # Another run may be updating the file. A lock on the folder leaves no lock file behind.
     with locked(path.resolve().parent, exclusive=True):
-        old = read_file(path) if path.exists() else ""
+        old = read_named_text(path, MAX_BYTES) if path.exists() else ""
         lines, update = _updated(old if old.strip() else _HEADER, shown(path), results, scope)
         newline = next(iter(NEWLINE.findall(old)), "\n")
         is_first_write = not old.strip() and not update.not_started

@@ -13,7 +13,7 @@ from persistor.fixtures.layout import fixtures_under
 from persistor.fixtures.ownership import OverwriteError, check_output_folder, check_owner
 from persistor.fixtures.record import REDUCE, Provenance
 from persistor.fixtures.store import Store
-from persistor.jobs.options import JobOptions
+from persistor.jobs import JobOptions
 from persistor.jobs.replay import resolve_runtimes, unavailable
 from persistor.jobs.replay_tasks import FixtureOnRuntime, journal_files, resumable_task
 from persistor.reports.sentences import sentence

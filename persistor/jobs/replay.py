@@ -12,16 +12,28 @@ from functools import cached_property, partial
 from pathlib import Path
 from urllib.parse import quote
 
-from persistor.divergence.causes import AllPassesFolded, MisspeltClaim, NothingClaimed
+import msgspec
+
+from persistor.divergence.causes import (
+    AllPassesFolded,
+    MisspeltClaim,
+    NothingClaimed,
+    SinceBaseline,
+    Trend,
+)
 from persistor.downloads.cache import ModelUnavailableError, find_stored_model
-from persistor.errors import PersistorError, UsageError, did_you_mean
-from persistor.files import shown
+from persistor.errors import PersistorError, UsageError, did_you_mean, listed
+from persistor.files import read_named_text, shown
 from persistor.fixtures.early import ReadAhead
-from persistor.jobs.baseline import BaselineReport
+from persistor.jobs import JobOptions
 from persistor.jobs.fixture_names import NamedFixtures
-from persistor.jobs.known_failures import Scope, read_known_failures, with_known_failures
+from persistor.jobs.known_failures import (
+    Scope,
+    did_not_start,
+    read_known_failures,
+    with_known_failures,
+)
 from persistor.jobs.known_failures_update import FileUpdate, check_updatable, update_known_failures
-from persistor.jobs.options import JobOptions
 from persistor.jobs.replay_tasks import (
     FixtureOnRuntime,
     debugging_task,
@@ -31,13 +43,14 @@ from persistor.jobs.replay_tasks import (
     try_simplest_graph,
     with_stored_ops,
 )
-from persistor.results import Cause, Raised, Result, ResultKey, Results, Status
+from persistor.reports.wording import Outcome, plain_outcome
+from persistor.results import Cause, Raised, Result, ResultKey, Results, Status, TensorResult
 from persistor.runtimes.model_files import TENSORFLOW
+from persistor.runtimes.redaction import runtime_name
 from persistor.runtimes.registry import fetch_runtimes, find_runtimes
-from persistor.runtimes.spec import RuntimeSpec
+from persistor.runtimes.spec import RuntimeSpec, meant_by
 from persistor.suite.labels import Label, labels_of
-from persistor.workers.inline import run_here
-from persistor.workers.scheduler import run_tasks
+from persistor.workers.scheduler import run_here, run_tasks
 from persistor.workers.tasks import Step, Task
 
 WHOLE_RUN = "all fixtures"
@@ -45,6 +58,17 @@ WHOLE_RUN = "all fixtures"
 _MOST_IN_A_BATCH = 16
 # Each worker gets at least this many batches, so that a few slow fixtures are still shared out.
 _FEWEST_BATCHES = 16
+
+MAX_REPORT_BYTES = 2**30
+
+# A result has regressed if its outcome moved up this scale. Silently wrong values are the worst.
+_SEVERITY = {
+    **dict.fromkeys([Outcome.PASSED, Outcome.FOLDED], 0),
+    **dict.fromkeys([Outcome.ROUNDING, Outcome.ORDER_ONLY, Outcome.NAN_ONLY], 1),
+    Outcome.UNSUPPORTED: 1,
+    Outcome.ERROR: 2,
+    Outcome.FAILED: 3,
+}
 
 
 class ReplayJob:
@@ -277,3 +301,87 @@ def _nothing_tested(results: Sequence[Result]) -> Iterator[Result]:
     for (runtime, is_folded), count in passes.items():
         if runtime and is_folded and (runtime, False) not in passes:
             yield ResultKey(WHOLE_RUN, runtime).result(Status.ERROR, AllPassesFolded(count))
+
+
+class _ResultJson(msgspec.Struct):
+    name: str
+    status: Status
+    runtime: str | None = None
+    folded: bool | None = None
+    rounding: bool = False
+    open_order: bool = False
+    nan_only: bool = False
+    kernel_behaviour: bool = False
+    outside_claims: tuple[str, ...] = ()
+
+
+class _ReportJson(msgspec.Struct):
+    results: list[_ResultJson]
+
+
+def read_report(path: Path) -> list[Result]:
+    """Reads the outcomes in a JSON report. Each result has only what `outcome_of` needs."""
+    try:
+        report = msgspec.json.decode(read_named_text(path, MAX_REPORT_BYTES), type=_ReportJson)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise UsageError(
+            f"{shown(path)} is not a JSON report ({error}). Pass a file that "
+            "`persistor replay --json` wrote."
+        ) from error
+    return list(map(_result, report.results))
+
+
+def _result(entry: _ResultJson) -> Result:
+    tensor = TensorResult(
+        "", False, rounding=entry.rounding, open_order=entry.open_order, nan_only=entry.nan_only
+    )
+    return Result(
+        entry.name,
+        entry.status,
+        runtime=entry.runtime and runtime_name(entry.runtime),
+        tensors=(tensor,),
+        folded=entry.folded,
+        outside_claims=entry.outside_claims,
+        is_kernel_behaviour=entry.kernel_behaviour,
+    )
+
+
+class BaselineReport:
+    """`--baseline`: compares each result with the one in an earlier JSON report."""
+
+    def __init__(self, path: Path, scope: Scope, keys: Sequence[ResultKey]) -> None:
+        """Reads the report at `path`. Raises if one of the runtimes has no result to compare."""
+        old = [result for result in read_report(path) if plain_outcome(result) in _SEVERITY]
+        names = {result.runtime for result in old if result.runtime}
+        meant = meant_by(names, scope.runtimes)
+        if len(names) == len(scope.runtimes) == 1:  # They may be two builds of one importer.
+            meant = dict.fromkeys(names, scope.runtimes[0].name)
+        old.sort(key=lambda result: result.name in scope.fixtures)  # An exact name wins.
+        self._before = {
+            ResultKey(name, meant.get(result.runtime, result.runtime)): plain_outcome(result)
+            for result in old
+            if result.runtime
+            for name in scope.fixtures.called(result.name).names
+        }
+        compared = {key.runtime for key in keys if key in self._before}
+        if lacking := [key.runtime for key in keys if key.runtime not in compared]:
+            raise UsageError(
+                f"--baseline: {shown(path)} has no result for these fixtures on {lacking[0]}. Its "
+                f"runtimes: {listed(sorted(names), 4)}. Pass a report of the same fixtures and "
+                "runtimes."
+            )
+
+    def compared(self, result: Result) -> Result:
+        """Notes a change since the baseline. A failure that is no regression becomes expected."""
+        before, now = self._before.get(result.key), _SEVERITY.get(plain_outcome(result))
+        if now is None or result.outside_claims or did_not_start(result):
+            return result
+        if before is None:
+            trend = Trend.NEW if now else None
+        elif now > _SEVERITY[before]:
+            trend = Trend.REGRESSED
+        else:
+            trend = Trend.FIXED if _SEVERITY[before] and not now else None
+        since = (SinceBaseline(trend, before or ""),) if trend else ()
+        is_expected = bool(now) and trend is not Trend.REGRESSED
+        return replace(result, causes=(*result.causes, *since), expected_failure=is_expected)

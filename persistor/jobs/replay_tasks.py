@@ -21,11 +21,10 @@ from persistor.downloads.cache import StoredModel
 from persistor.fixtures.early import EarlyRead
 from persistor.fixtures.fixture import FixtureData
 from persistor.results import Crashed, Raised, Result, ResultKey, Status, TimedOut
-from persistor.runtimes.cmd import CommandBackend, keep_requests
-from persistor.runtimes.debugging import DEBUGGING
+from persistor.runtimes import StartError
+from persistor.runtimes.cmd import DEBUGGING, CommandBackend, keep_requests
 from persistor.runtimes.interface import ModelFile
 from persistor.runtimes.model_files import TENSORFLOW
-from persistor.runtimes.protocol import StartError
 from persistor.runtimes.registry import load_runtime
 from persistor.runtimes.spec import Claims, RuntimeSpec
 from persistor.tensors import dtype_name

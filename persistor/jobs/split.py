@@ -19,7 +19,7 @@ from persistor.fixtures.layout import check_is_fixture
 from persistor.fixtures.record import SPLIT, Provenance, current_environment
 from persistor.fixtures.store import Store, output_store
 from persistor.fixtures.stored import check_undamaged
-from persistor.jobs.options import JobOptions
+from persistor.jobs import JobOptions
 from persistor.results import Raised, Result, ResultKey, Results, Status
 from persistor.suite.cases import FUNCTION
 from persistor.tensors import Shape, dtype_name

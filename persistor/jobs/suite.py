@@ -23,8 +23,8 @@ from persistor.errors import UsageError, listed
 from persistor.files import shown, write_atomically
 from persistor.fixtures.layout import RECORD_FILE
 from persistor.fixtures.store import Store
+from persistor.jobs import JobOptions
 from persistor.jobs.generate import Generation, Permissions
-from persistor.jobs.options import JobOptions
 from persistor.manifest.entries import SuiteEntry
 from persistor.manifest.spec import FixtureSpec
 from persistor.results import Result, Results, Status
@@ -143,7 +143,7 @@ def _sha256(data: bytes) -> str:
 
 def cases_like(entry: SuiteEntry, model: Path, *, trust: bool) -> tuple[SuiteEntry, list[str]]:
     """Returns `entry` limited to a model's ops, and the model's ops that have no suite cases."""
-    from persistor.jobs.model_graphs import graph_of_model  # It loads TensorFlow.
+    from persistor.jobs.coverage import graph_of_model  # It loads TensorFlow.
 
     subgraph = graph_of_model(model, trust=trust)
     known, others = known_ops(subgraph.graph.op_types(subgraph.outputs, subgraph.inputs))

@@ -17,8 +17,8 @@ from persistor.files import check_exists, shown
 from persistor.fixtures.store import Store
 from persistor.goldens.freshness import TargetGolden, golden_for_target
 from persistor.goldens.sources import SourceFinder
+from persistor.jobs import JobOptions
 from persistor.jobs.check import check
-from persistor.jobs.options import JobOptions
 from persistor.layers.causes import LayerComparison
 from persistor.manifest.loading import FailedEntry, Manifest
 from persistor.manifest.spec import TARGET_RUNTIMES, FileRef, FixtureSpec, TargetSpec

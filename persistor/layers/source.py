@@ -19,10 +19,9 @@ from persistor.goldens.sources import SourceFinder
 from persistor.graphdef.editing import cut
 from persistor.graphdef.effects import check_reads_no_files, check_side_effects
 from persistor.graphdef.functions import inline_calls
-from persistor.graphdef.graph import Graph, post_order, pre_order
+from persistor.graphdef.graph import SHAPE_OPS, Graph, post_order, pre_order, value_dependents
 from persistor.graphdef.graph_files import read_graph
 from persistor.graphdef.interface import numpy_dtype, tensor_spec, value_outputs
-from persistor.graphdef.lifting import SHAPE_OPS, value_dependents
 from persistor.graphdef.nodes import data_inputs, make_node, source_node, unique_scope
 from persistor.graphdef.state import without_next_state
 from persistor.graphdef.tensorflow import NodeDef

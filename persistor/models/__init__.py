@@ -8,6 +8,5 @@
 - `keras`: a Keras model.
 
 `restoring` reads the values of variables and tables, and `freezing` puts them into the graph.
-`carrying` turns the variables that a run changes into inputs and outputs of that graph.
 `library_settings` keeps a user's global settings from changing what a model computes.
 """

@@ -1,7 +1,7 @@
 """A model that is a `tf.function`, and the freezing of such a function.
 
 TensorFlow's own converter replaces the variables that the function only reads with constants, and
-`carrying` handles those that it writes. Keras models are frozen through this module too.
+`freezing` handles those that it writes. Keras models are frozen through this module too.
 """
 
 import re
@@ -30,8 +30,14 @@ from persistor.graphdef.tensorflow import (
     with_variables_as_constants,
 )
 from persistor.graphdef.variables import WRITES, WrittenVariable, state_variables, written_variables
-from persistor.models.carrying import start_of, with_next_state, without_variables
-from persistor.models.freezing import Constant, embed_tables, embed_variables
+from persistor.models.freezing import (
+    Constant,
+    embed_tables,
+    embed_variables,
+    start_of,
+    with_next_state,
+    without_variables,
+)
 from persistor.models.graph import GraphModel
 from persistor.models.protocol import OpenOptions
 from persistor.tensors import Arrays, TensorSpec, plain_name

@@ -17,10 +17,9 @@ from persistor.graphdef.nodes import source_node
 from persistor.graphdef.state import state_pairs
 from persistor.graphdef.tensorflow import NodeDef
 from persistor.graphdef.variables import VARIABLES, state_variables, written_variables
-from persistor.models.carrying import unreached_writers, with_next_state
 from persistor.models.causes import DropoutSwitchedOff, OtherCheckpointUsed
 from persistor.models.forward_pass import predictions
-from persistor.models.freezing import INITIALISERS
+from persistor.models.freezing import INITIALISERS, unreached_writers, with_next_state
 from persistor.models.graph import GraphModel
 from persistor.models.protocol import Computed, FrozenGraph, OpenOptions
 from persistor.models.restoring import (

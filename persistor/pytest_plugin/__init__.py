@@ -84,7 +84,7 @@ def persistor_replay(
 def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, pluggy.Result[object], None]:
     outcome = yield
     if pyfuncitem.get_closest_marker("persistor_fixtures"):
-        from persistor.pytest_plugin.known_failures import Listing
+        from persistor.pytest_plugin.fixtures import Listing
 
         if isinstance(listing := _listing(pyfuncitem), Listing):
             listing.settle(pyfuncitem, outcome.excinfo[1] if outcome.excinfo else None)

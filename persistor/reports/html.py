@@ -1,10 +1,14 @@
-"""The HTML report: one file that loads nothing else. The markup is in `templates/`."""
+"""The HTML report: one file that loads nothing else. The markup is in `templates/`.
+
+The plots are laid out here, and `templates/plots.html` draws them as inline SVG.
+"""
 
 import base64
 import functools
 import hashlib
+import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib import resources
 from typing import NamedTuple
@@ -13,16 +17,25 @@ import jinja2
 from markupsafe import Markup
 
 from persistor.layers.causes import LayerComparison
-from persistor.reports import plots, scoreboard, summary, wording
+from persistor.reports import scoreboard, summary, wording
 from persistor.reports.conditions import dtype_order
 from persistor.reports.matrix import matrix
 from persistor.reports.scoreboard import CaseResults, Scoreboard
 from persistor.reports.sentences import sentence
-from persistor.reports.sentences.layers import comparison_verdict, layer_table
+from persistor.reports.sentences.layers import comparison_verdict, layer_table, percent
 from persistor.reports.tables import Block, Cell, Span, Table, code, printable, spans
 from persistor.reports.wording import Outcome, outcome_of
-from persistor.results import Result, ResultKey, Status, TensorResult
+from persistor.results import LayerRow, Result, ResultKey, Status, TensorResult
 from persistor.suite.labels import Label
+
+Point = tuple[float, float]
+
+# The room around the plotted area, for the labels of the axes.
+_LEFT, _RIGHT, _TOP, _BOTTOM = 52, 14, 8, 22
+_SCATTER_SIZE, _LAYERS_SIZE = (258, 222), (880, 230)
+# The plot of layers shows relative errors between these powers of ten.
+_LOWEST_DECADE, _HIGHEST_DECADE = -7, 2
+_MOST_TICKS = 5
 
 _EXPECTED = "expected"
 _WORST_FIRST = (
@@ -42,6 +55,106 @@ _FAILED_TENSORS_SHOWN, _PASSED_TENSORS_SHOWN = 20, 5
 # In characters. The details of a suite's results get the room that its table of ops leaves.
 _PAGE_SIZE, _TABLE_SIZE_PER_RESULT, _LEAST_ROOM = 9_000_000, 110, 2_000_000
 _TOO_LITTLE_TO_FILL = 40_000
+
+
+@dataclass(frozen=True)
+class Marker:
+    at: Point
+    style: str
+    tooltip: str
+
+
+@dataclass(frozen=True)
+class Plot:
+    """A plot in the coordinates of its picture, where y grows downwards."""
+
+    size: tuple[int, int]
+    x_ticks: Sequence[tuple[float, str]]
+    y_ticks: Sequence[tuple[float, str]]
+    paths: Sequence[tuple[str, str]]
+    """The CSS class and the SVG path data of each line or cloud of points."""
+    markers: Sequence[Marker] = ()
+
+    @property
+    def area(self) -> tuple[int, int, int, int]:
+        """The left, top, right and bottom edges of the plotted area."""
+        return _LEFT, _TOP, self.size[0] - _RIGHT, self.size[1] - _BOTTOM
+
+
+def scatter_plot(points: Sequence[Point]) -> Plot:
+    """Plots each (golden, actual) pair. Equal values lie on the diagonal."""
+    values = [value for point in points for value in point]
+    low, high = min(values), max(values)
+    margin = (high / 25 - low / 25) or abs(high) / 25 or 1
+    ticks = _round_numbers(low - margin, high + margin)
+    x, y = _scales(_SCATTER_SIZE, (low - margin, high + margin), (low - margin, high + margin))
+    dots = dict.fromkeys(f"M{x(golden):.0f} {y(actual):.0f}h0" for golden, actual in points)
+    diagonal = _line((x(end), y(end)) for end in (low - margin, high + margin))
+    return Plot(
+        _SCATTER_SIZE,
+        [(x(tick), f"{tick:.4g}") for tick in ticks],
+        [(y(tick), f"{tick:.4g}") for tick in ticks],
+        [("expected", diagonal), ("dots", "".join(dots))],
+    )
+
+
+def layer_plot(layers: Sequence[LayerRow]) -> Plot:
+    """Plots the errors of each layer in order, on a logarithmic scale."""
+    whole, added, explained = (
+        [_decade(getattr(layer, name)) for layer in layers]
+        for name in ("error", "added_error", "explained_error")
+    )
+    low = math.floor(min(*whole, *added, *explained))
+    high = max(math.ceil(max(*whole, *added, *explained)), low + 1)
+    x, y = _scales(_LAYERS_SIZE, (0.5, len(layers) + 0.5), (low - 0.2, high + 0.1))
+    numbers = range(1, len(layers) + 1)
+    markers = [
+        Marker(
+            (x(number), y(height)),
+            "failed" if layer.fault else "passed",
+            f"{number}. {layer.node} adds {percent(layer.added_error)}, and its precision "
+            f"explains {percent(layer.explained_error)}",
+        )
+        for number, layer, height in zip(numbers, layers, added, strict=True)
+    ]
+    return Plot(
+        _LAYERS_SIZE,
+        [(x(number), str(number)) for number in numbers[:: -(-len(layers) // 20)]],
+        [(y(power), f"{100 * 10.0**power:g}%") for power in range(low, high + 1)],
+        [
+            (style, _line(zip(map(x, numbers), map(y, heights), strict=True)))
+            for style, heights in (("expected", explained), ("whole", whole))
+        ],
+        markers,
+    )
+
+
+def _decade(error: float) -> float:
+    return min(math.log10(max(error, 10.0**_LOWEST_DECADE)), _HIGHEST_DECADE)
+
+
+def _scales(
+    size: tuple[int, int], across: Point, up: Point
+) -> tuple[Callable[[float], float], Callable[[float], float]]:
+    """Returns the functions that turn an x value and a y value into coordinates of the picture."""
+
+    def scale(values: Point, start: int, end: int) -> Callable[[float], float]:
+        low, high = values
+        return lambda value: round(start + (value - low) / (high - low) * (end - start), 1)
+
+    return scale(across, _LEFT, size[0] - _RIGHT), scale(up, size[1] - _BOTTOM, _TOP)
+
+
+def _round_numbers(low: float, high: float) -> list[float]:
+    """Returns a few evenly spaced round numbers between `low` and `high`."""
+    least = (high - low) / _MOST_TICKS
+    unit = 10.0 ** math.floor(math.log10(least))
+    step = next(unit * factor for factor in (1, 2, 5, 10, 20) if unit * factor >= least)
+    return [count * step for count in range(math.ceil(low / step), math.floor(high / step) + 1)]
+
+
+def _line(points: Iterable[Point]) -> str:
+    return "M" + "L".join(f"{x} {y}" for x, y in points)
 
 
 def as_html(title: str, blocks: Sequence[Block]) -> bytes:
@@ -277,8 +390,8 @@ def _environment() -> jinja2.Environment:
         explanation=_explanation,
         layer_verdict=_layer_verdict,
         layer_table=layer_table,
-        layer_plot=plots.layer_plot,
-        scatter_plot=plots.scatter_plot,
+        layer_plot=layer_plot,
+        scatter_plot=scatter_plot,
         tensor_table=_tensor_table,
         by_dtype=_by_dtype,
     )

@@ -15,6 +15,7 @@ import sys
 import tempfile
 import threading
 import time
+import traceback
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -27,10 +28,9 @@ from persistor.execution import NodeError
 from persistor.files import decode_text
 from persistor.fixtures.encodings import BASE64
 from persistor.processes import SCRATCH, Command, ErrorTail, Guard, ending, kill_descendants
+from persistor.runtimes import CommandError, StartError, UnsupportedError
 from persistor.runtimes.causes import NoteKind
-from persistor.runtimes.debugging import DEBUGGING
 from persistor.runtimes.interface import Backend, ModelFile, Session
-from persistor.runtimes.protocol import CommandError, StartError, UnsupportedError
 from persistor.tensors import DTYPES, STRING, Arrays, as_array, dtype_name, is_bfloat16
 
 _LONGEST_MESSAGE = 2000
@@ -39,6 +39,34 @@ _MAX_LINE_BYTES = 2**20
 _MAX_UNREQUESTED_LINES = 8
 _POLL_SECONDS = 0.1
 _SECONDS_TO_EXIT = 1
+
+
+@dataclass
+class _Debugging:
+    """The state of `replay --debug`, under which an importer's output and files are not hidden."""
+
+    folder: Path | None = None
+    """Where the files of the current fixture's requests are kept. None without `--debug`."""
+
+    @contextlib.contextmanager
+    def into(self, folder: Path) -> Iterator[None]:
+        """Keeps the requests of the `with` block in `folder`, and shows what the block raises."""
+        self.folder = folder
+        try:
+            yield
+        except Exception as error:
+            self.show(error)
+            raise
+        finally:
+            self.folder = None
+
+    def show(self, error: BaseException) -> None:
+        """Prints the traceback of `error` and of its causes, if `--debug` was given."""
+        if self.folder:
+            traceback.print_exception(error, file=sys.stderr)
+
+
+DEBUGGING = _Debugging()
 
 
 class OkMessage(msgspec.Struct, tag_field="status", tag="ok"):

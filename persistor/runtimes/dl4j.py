@@ -4,11 +4,11 @@ import os
 import platform
 from pathlib import Path
 
+from persistor.runtimes import CommandError
 from persistor.runtimes.causes import NoteKind
 from persistor.runtimes.cmd import CommandBackend, CommandSession
 from persistor.runtimes.interface import ModelFile, Session
 from persistor.runtimes.programs import Program
-from persistor.runtimes.protocol import CommandError
 from persistor.tensors import Arrays
 
 _GET_JDK = "Install a JDK, version 17 or later, as with `apt install default-jdk-headless`."

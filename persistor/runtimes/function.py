@@ -15,10 +15,10 @@ from pathlib import Path
 import numpy as np
 
 from persistor.errors import ModelError, PersistorError, UsageError, describe, listed
+from persistor.runtimes import AnswerError, Folded, Reply, StartError, UnsupportedError
 from persistor.runtimes.causes import NoteKind
 from persistor.runtimes.cmd import narrowed_here
 from persistor.runtimes.interface import Backend, ModelFile, Session
-from persistor.runtimes.protocol import AnswerError, Folded, Reply, StartError, UnsupportedError
 from persistor.tensors import Arrays, as_array, find_name
 from persistor.urls import public_text
 from persistor.user_code import forget_user_code, user_fault

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import psutil
 
-from persistor.errors import ManifestError, UsageError, describe
-from persistor.files import check_exists, decode_text, shown
+from persistor.errors import ManifestError, UsageError
+from persistor.files import read_named_text, shown
 from persistor.manifest.nodes import Fields, YamlNode, choice, parse_document
 from persistor.runtimes.model_files import TENSORFLOW
 from persistor.runtimes.redaction import PREFIX, runtime_name
@@ -30,7 +30,7 @@ _WORD = re.compile(r"""[^\s,;"'\ufeff\x1a]+""")
 
 def read_importer(path: Path) -> RuntimeSpec:
     """Reads an importer's file. Raises UsageError, with the line, if the file has a mistake."""
-    root = parse_document(_read(path), shown(path), path)
+    root = parse_document(read_named_text(path, MAX_BYTES), shown(path), path)
     fields = Fields(root, "an importer's file", _KEYS)
     if "name" not in fields:
         raise root.error("the importer has no name. Add one, as in `name: acme`.")
@@ -50,22 +50,6 @@ def read_importer(path: Path) -> RuntimeSpec:
             fields.read("narrowed", _narrowed, {}),
         ),
     )
-
-
-def _read(path: Path) -> str:
-    check_exists(path, UsageError)
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise UsageError(f"cannot read {describe(error)}") from error
-    if len(data) > MAX_BYTES:
-        raise UsageError(f"{shown(path)} is over {MAX_BYTES >> 20} MiB, which is the limit.")
-    if "\0" in (text := decode_text(data).rstrip("\0")):
-        raise UsageError(
-            f"{shown(path)} is binary, or UTF-16 without a byte order mark. Save it as UTF-8."
-        )
-    return text
 
 
 def _name(node: YamlNode) -> str:
@@ -123,7 +107,7 @@ def _ops(node: YamlNode) -> frozenset[str]:
 def _words_in_file(node: YamlNode) -> Iterator[YamlNode]:
     file = node.path()
     try:
-        text = _read(file.path)
+        text = read_named_text(file.path, MAX_BYTES)
     except UsageError as error:
         hint = "`ops` takes a text file, or a list such as [Add, Conv2D]."
         raise ManifestError(f"{node.place}: {error} {hint}") from error

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, TypedDict, cast
 import numpy as np
 
 from persistor.errors import PersistorError, did_you_mean, import_extra, listed
+from persistor.runtimes import SignatureError, UnsupportedError
 from persistor.runtimes.causes import NoteKind
 from persistor.runtimes.interface import (
     Backend,
@@ -22,7 +23,6 @@ from persistor.runtimes.interface import (
     one_line,
 )
 from persistor.runtimes.litert_graph import LiteRtGraph
-from persistor.runtimes.protocol import SignatureError, UnsupportedError
 from persistor.tensors import STRING, Arrays, as_array
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ class _LiteRtQuantisation(Quantisation):
 class _LiteRt(Backend):
     def convert(self, subgraph: "Subgraph") -> ModelFile:
         from persistor.graphdef.tensorflow import tf
-        from persistor.runtimes.converting import (
+        from persistor.runtimes.preparing import (
             add_output_nodes,
             fix_list_shapes,
             with_input_ranks,
@@ -272,7 +272,7 @@ def _choose_signature(keys: Sequence[str], file: ModelFile) -> str | None:
 
 
 def _explain(text: str, subgraph: "Subgraph") -> PersistorError | None:
-    from persistor.runtimes.converting import ops_taking, unsupported_dtype
+    from persistor.runtimes.preparing import ops_taking, unsupported_dtype
 
     graph = subgraph.graph
     if lacking := re.findall(r"'tf\.(\w+)' op is neither a custom op nor a flex op", text):

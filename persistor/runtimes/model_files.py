@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from persistor.errors import ModelError, listed
 from persistor.files import check_exists, check_has_content, shown
-from persistor.runtimes.protocol import SignatureError
+from persistor.runtimes import SignatureError
 from persistor.runtimes.redaction import PREFIX
 
 TENSORFLOW = "tensorflow"

@@ -10,7 +10,7 @@ from persistor.compare.verdicts import are_alike
 from persistor.errors import ModelError
 from persistor.execution.subgraphs import Subgraph, run_on_tensorflow
 from persistor.runtimes.causes import Narrowing
-from persistor.runtimes.running import Answer
+from persistor.runtimes.interface import Answer
 from persistor.tensors import DTYPES, dtype_name, is_inexact
 
 _EXACT = Tolerance(rtol=0.0, atol=0.0)

@@ -17,15 +17,15 @@ from persistor.graphdef.nodes import make_node, placeholder_node, unique_name
 from persistor.graphdef.tensorflow import GraphDef, tf
 from persistor.models.freezing import take_out_contents
 from persistor.models.library_settings import changed_environment
-from persistor.runtimes.converting import (
+from persistor.runtimes import UnsupportedError
+from persistor.runtimes.interface import ModelFile, one_line
+from persistor.runtimes.preparing import (
     add_output_nodes,
     ops_taking,
     original_op,
     unsupported_dtype,
     with_input_ranks,
 )
-from persistor.runtimes.interface import ModelFile, one_line
-from persistor.runtimes.protocol import UnsupportedError
 from persistor.tensors import DTYPES, TensorSpec, split_name
 
 if TYPE_CHECKING:

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, cast
 import numpy as np
 
 from persistor.errors import ModelError, PersistorError, import_extra, listed
+from persistor.runtimes import UnsupportedError
 from persistor.runtimes.causes import NoteKind
 from persistor.runtimes.interface import (
     Backend,
@@ -25,7 +26,6 @@ from persistor.runtimes.interface import (
     native_errors,
 )
 from persistor.runtimes.model_files import is_ort_format
-from persistor.runtimes.protocol import UnsupportedError
 from persistor.tensors import DTYPES, STRING, Arrays, as_array, is_bfloat16, plain_name
 
 if TYPE_CHECKING:
@@ -203,7 +203,7 @@ def _tensor_ports(outputs: Sequence["NodeArg"]) -> list[Port]:
 
 
 def _explain(text: str, subgraph: "Subgraph") -> PersistorError | None:
-    from persistor.runtimes.converting import original_op, unsupported_dtype
+    from persistor.runtimes.preparing import original_op, unsupported_dtype
 
     graph = subgraph.graph
     if found := _WRONG_TYPE.search(text):

@@ -23,10 +23,10 @@ from persistor.graphdef.graph import Graph, reachable
 from persistor.graphdef.interface import static_shapes
 from persistor.graphdef.nodes import attribute, data_inputs
 from persistor.graphdef.tensorflow import NodeDef, tf
+from persistor.runtimes import UnsupportedError
 from persistor.runtimes.causes import NoteKind
-from persistor.runtimes.converting import add_output_nodes
 from persistor.runtimes.interface import Backend, ModelFile, Session, cast_if_safe, one_line
-from persistor.runtimes.protocol import UnsupportedError
+from persistor.runtimes.preparing import add_output_nodes
 from persistor.tensors import DTYPES, Arrays, Shape, dtype_name, is_float
 
 # OpenCV's name for a layer that copies. It would remove an Identity, and lose the output's name.

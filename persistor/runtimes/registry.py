@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 from persistor.errors import UsageError, describe, did_you_mean, listed, missing_extra
+from persistor.runtimes import StartError
 from persistor.runtimes.model_files import TENSORFLOW, runtime_for_file
-from persistor.runtimes.protocol import StartError
 from persistor.runtimes.redaction import PREFIX, digest, runtime_name
 from persistor.runtimes.spec import RuntimeSpec, check_defines, parse_command
 from persistor.urls import SECRETS, public_text

@@ -11,10 +11,10 @@ from persistor.graphdef.functions import FunctionBody, FunctionLibrary, inline_c
 from persistor.graphdef.nodes import TRIVIAL_OPS, copy_of, make_node
 from persistor.graphdef.tensorflow import GraphDef, tf
 from persistor.graphdef.variables import RESOURCE
-from persistor.models.carrying import self_initialising
-from persistor.runtimes.converting import ops_taking
+from persistor.models.freezing import self_initialising
+from persistor.runtimes import UnsupportedError
 from persistor.runtimes.interface import Backend, ModelFile, Session, native_errors, one_line
-from persistor.runtimes.protocol import UnsupportedError
+from persistor.runtimes.preparing import ops_taking
 from persistor.tensors import Arrays, as_array, split_name
 
 _CALL = "persistor_compiled"

@@ -9,9 +9,9 @@ from persistor.errors import PersistorError
 from persistor.layers.causes import LayerComparison
 from persistor.manifest.spec import TargetSpec
 from persistor.results import Cause, Result, ResultKey, Status, unsupported
+from persistor.runtimes import StartError, UnsupportedError
 from persistor.runtimes.file_graph import Precision
 from persistor.runtimes.interface import Session
-from persistor.runtimes.protocol import StartError, UnsupportedError
 from persistor.targets import causes, diagnosis, thresholds
 from persistor.targets.faults import snr_of
 from persistor.targets.feeding import first_calls, pair_inputs

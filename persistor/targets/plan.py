@@ -15,8 +15,8 @@ from persistor.fixtures.layout import Role
 from persistor.fixtures.record import Record
 from persistor.fixtures.stored import open_stored
 from persistor.manifest.spec import CodeRef, FileRef, FixtureSpec, TargetSpec
+from persistor.runtimes import SignatureError
 from persistor.runtimes.interface import ModelFile, Session
-from persistor.runtimes.protocol import SignatureError
 from persistor.runtimes.registry import load_runtime, target_spec
 from persistor.runtimes.spec import RuntimeSpec
 from persistor.tensors import Arrays, find_name, plain_name

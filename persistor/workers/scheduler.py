@@ -11,6 +11,8 @@ however many there are. A crash or a timeout costs only the task that caused it.
 
 import contextlib
 import itertools
+import sys
+import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -18,6 +20,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from persistor.errors import TensorFlowImportError
+from persistor.models.library_settings import changed_environment
 from persistor.results import Cause, Raised, Result, Results, Status, TimedOut
 from persistor.workers.tasks import Batch, Execution, Step, Task
 
@@ -210,3 +213,22 @@ def _stop_without_tensorflow(value: object) -> None:
     raised = value.find(Raised) if isinstance(value, Result) else None
     if raised and raised.is_a(TensorFlowImportError):
         raise TensorFlowImportError(raised.text)
+
+
+def run_here(steps: Iterable[Task[Result] | Result], execution: Execution) -> Results:
+    """Runs the steps in the command's own process, so that a user can stop in a debugger.
+
+    There is no timeout, and a crash ends the command.
+    """
+    with changed_environment(execution.numerics.variables()):
+        yield from (step if isinstance(step, Result) else _run_now(step) for step in steps)
+
+
+def _run_now(task: Task[Result]) -> Result:
+    started = time.perf_counter()
+    try:
+        with contextlib.redirect_stdout(sys.stderr):  # A report may be using standard output.
+            result = task.work()
+    except Exception as error:
+        result = task.key.error(error, task.place)
+    return replace(result, seconds=time.perf_counter() - started)

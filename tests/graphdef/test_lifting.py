@@ -1,8 +1,8 @@
 import numpy as np
 import tensorflow as tf
 
+from persistor.graphdef.editing import lift_constants
 from persistor.graphdef.graph import Graph
-from persistor.graphdef.lifting import lift_constants
 from tests.faulty_importer import sound
 from tests.planted import seeded
 

@@ -5,10 +5,10 @@ import pytest
 
 from persistor.compare import Tolerance
 from persistor.fixtures.store import Store
+from persistor.jobs import JobOptions
 from persistor.jobs.calibrate import trial_settings
 from persistor.jobs.check import check
-from persistor.jobs.manifests import load_specs
-from persistor.jobs.options import JobOptions
+from persistor.jobs.listing import load_specs
 from persistor.results import Status
 from persistor.workers.tasks import Execution, Numerics
 from tests.workspace import ROOT, write

@@ -11,9 +11,8 @@ import pytest
 from persistor import load_fixture
 from persistor.fixtures.record import SUITE
 from persistor.fixtures.store import Store
-from persistor.jobs import suite
+from persistor.jobs import JobOptions, suite
 from persistor.jobs.generate import Generation, Permissions
-from persistor.jobs.options import JobOptions
 from persistor.manifest.entries import SuiteEntry
 from persistor.suite.catalogue import CatalogueGraph, suite_specs
 from persistor.suite.labels import labels_of

@@ -16,12 +16,11 @@ import pytest
 import tensorflow as tf
 
 from persistor.errors import ModelError, UsageError
+from persistor.runtimes import CommandError, StartError
 from persistor.runtimes.causes import NoteKind
 from persistor.runtimes.cmd import CommandBackend, stop_all
-from persistor.runtimes.interface import ModelFile
-from persistor.runtimes.protocol import CommandError, StartError
+from persistor.runtimes.interface import Answer, ModelFile
 from persistor.runtimes.registry import find_runtimes
-from persistor.runtimes.running import Answer
 from persistor.runtimes.spec import parse_command
 from persistor.tensors import as_array, dtype_name
 from tests.faults import is_gone, wait_until

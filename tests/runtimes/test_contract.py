@@ -4,12 +4,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from persistor.runtimes import UnsupportedError
+from persistor.runtimes import SignatureError, UnsupportedError
 from persistor.runtimes.cmd import stop_all
-from persistor.runtimes.interface import ModelFile
+from persistor.runtimes.interface import ModelFile, run_once
 from persistor.runtimes.model_files import check_model_file
-from persistor.runtimes.protocol import SignatureError
-from persistor.runtimes.running import run_once
 from persistor.tensors import DTYPES, as_array
 from tests.runtimes.graphs import backend, opened, subgraph_of, write_ir, write_tflite
 

@@ -18,14 +18,12 @@ from persistor.execution import NodeError
 from persistor.fixtures.encodings import BASE64
 from persistor.graphdef.graph import Graph
 from persistor.processes import Command
-from persistor.runtimes import UnsupportedError
+from persistor.runtimes import CommandError, UnsupportedError
 from persistor.runtimes.causes import NoteKind
 from persistor.runtimes.cmd import CommandSession, stop_all
 from persistor.runtimes.dl4j import BACKEND, PROGRAM
-from persistor.runtimes.interface import ModelFile
+from persistor.runtimes.interface import ModelFile, run_once
 from persistor.runtimes.preparing import prepare
-from persistor.runtimes.protocol import CommandError
-from persistor.runtimes.running import run_once
 from persistor.tensors import STRING, is_bfloat16
 from tests.planted import write_fixture
 from tests.runtimes.graphs import subgraph_of

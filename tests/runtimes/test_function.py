@@ -7,12 +7,11 @@ import pytest
 import tensorflow as tf
 
 from persistor.errors import ModelError
-from persistor.runtimes import Reply
+from persistor.runtimes import Reply, StartError
 from persistor.runtimes.causes import NoteKind
 from persistor.runtimes.function import as_backend
-from persistor.runtimes.protocol import StartError
+from persistor.runtimes.interface import run_once
 from persistor.runtimes.registry import find_runtime, load_runtime
-from persistor.runtimes.running import run_once
 from tests.planted import write_fixture
 from tests.runtimes.graphs import subgraph_of
 from tests.workspace import write

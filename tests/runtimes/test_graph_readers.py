@@ -13,9 +13,9 @@ from persistor.execution import NodeError
 from persistor.reports.wording import message
 from persistor.runtimes.causes import Narrowing, NoteKind
 from persistor.runtimes.cmd import stop_all
+from persistor.runtimes.interface import Answer, run_once
 from persistor.runtimes.narrowing import lossy_narrowing
 from persistor.runtimes.registry import shipped_program
-from persistor.runtimes.running import Answer, run_once
 from persistor.tensors import as_array
 from tests.planted import seeded, write_fixture
 from tests.runtimes.graphs import backend, subgraph_of

@@ -11,9 +11,8 @@ from google.protobuf.json_format import MessageToDict
 from onnx import TensorProto
 
 from persistor.errors import ModelError
-from persistor.runtimes import UnsupportedError
+from persistor.runtimes import SignatureError, UnsupportedError
 from persistor.runtimes.interface import ModelFile
-from persistor.runtimes.protocol import SignatureError
 from tests.planted import seeded
 from tests.runtimes.graphs import backend, opened, write_ir, write_onnx, write_tflite
 from tests.shipped import installed

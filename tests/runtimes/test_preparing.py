@@ -6,9 +6,9 @@ import pytest
 import tensorflow as tf
 import tf_keras
 
+from persistor.runtimes.interface import run_once
 from persistor.runtimes.preparing import prepare
 from persistor.runtimes.registry import find_runtime, load_runtime
-from persistor.runtimes.running import run_once
 from tests.planted import seeded
 from tests.saved_models import assert_close, ops_of, run_model, run_plainly
 

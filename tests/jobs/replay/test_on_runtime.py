@@ -8,8 +8,7 @@ import tensorflow as tf
 from junitparser import JUnitXml
 
 from persistor.divergence.verdict import replay_here
-from persistor.jobs import replay
-from persistor.jobs.options import JobOptions
+from persistor.jobs import JobOptions, replay
 from persistor.models import replayable
 from persistor.reports.wording import explanation
 from persistor.runtimes import preparing
