@@ -2,7 +2,7 @@
 
 A variable is *state* if a run changes it, and the outputs of the next run depend on that change. A
 step counter that no output reads is not state. Neither is the seed of a random generator, or a
-variable that each run overwrites before it reads it.
+variable that each run overwrites before it reads it. A mutable lookup table counts as a variable.
 """
 
 import functools
@@ -26,6 +26,7 @@ WRITES = (
     "ResourceCountUpTo",
 )
 """The starts of the names of the ops that change a variable."""
+_CHANGES = (*WRITES, "LookupTableInsert", "LookupTableRemove")
 _OVERWRITES = ("Assign", "AssignVariableOp")
 _SEED_PORTS = ("seed", "key", "counter", "resource")
 # A batch norm updates its statistics only on the branch for training.
@@ -44,7 +45,7 @@ def written_variables(
     graph: Graph, running: Sequence[NodeDef], names: Iterable[str]
 ) -> dict[str, WrittenVariable]:
     """Returns those of the variables in `names` that the `running` nodes of `graph` change."""
-    if not any(node.op.startswith(WRITES) for node in graph.with_function_bodies(running)):
+    if not any(node.op.startswith(_CHANGES) for node in graph.with_function_bodies(running)):
         return {}
     library = FunctionLibrary(graph.proto)
 
@@ -61,7 +62,7 @@ def written_variables(
                 if uses(inner, argument, (*callers, function)).writers:
                     return True
         path = "/".join([*callers, node.name])
-        return node.op.startswith(WRITES) and not _TRAINING_UPDATE.search(path)
+        return node.op.startswith(_CHANGES) and not _TRAINING_UPDATE.search(path)
 
     def uses(index: NodeIndex, name: str, callers: tuple[str, ...]) -> WrittenVariable:
         def onward(handle: str) -> list[str]:

@@ -31,7 +31,7 @@ from persistor.graphdef.nodes import (
 )
 from persistor.graphdef.state import NEXT_STATE
 from persistor.graphdef.tensorflow import DataType, GraphDef, NodeDef, tf
-from persistor.graphdef.variables import WrittenVariable
+from persistor.graphdef.variables import WrittenVariable, written_variables
 from persistor.tensors import join_name
 
 _PASS_ON = {"Identity": 1, "Enter": 1, "Switch": 2}  # The values are the numbers of outputs.
@@ -261,10 +261,11 @@ def embed_tables(graph: Graph, contents: Mapping[str, Contents]) -> Graph:
     if not contents:
         return graph
     taken = {node.name for node in graph}
+    written = written_variables(graph, list(graph), contents)
     nodes = []
     for node in graph:
         if node.name in contents:
-            nodes += _self_filling(node, contents[node.name], taken)
+            nodes += _self_filling(node, contents[node.name], taken, node.name in written)
         elif node.op.startswith("InitializeTable") and data_inputs(node)[0] in contents:
             nodes.append(make_node(node.name, "NoOp", control_inputs(node)))
         else:
@@ -294,14 +295,16 @@ def _version(table: NodeDef) -> str:
 def _constant(name: str, value: np.ndarray, kind: int, hide_shape: bool) -> list[NodeDef]:
     if not hide_shape:
         return [constant_node(name, value, kind)]
-    # A dense table's kernel needs a matrix of keys, but shape inference rejects one. We hide the
-    # shape by storing the tensor as a serialised string.
+    # A dense table's kernel needs a matrix of keys, but shape inference rejects one. A table that
+    # is state grows from run to run. So we hide the shape, by storing a serialised string.
     packed = tf.make_tensor_proto(value, tf.as_dtype(kind)).SerializeToString()
     source = constant_node(f"{name}/packed", packed, tf.string.as_datatype_enum)
     return [source, make_node(name, "ParseTensor", [source.name], out_type=kind)]
 
 
-def _self_filling(table: NodeDef, contents: Contents, taken: set[str]) -> list[NodeDef]:
+def _self_filling(
+    table: NodeDef, contents: Contents, taken: set[str], is_written: bool
+) -> list[NodeDef]:
     storage, keys_name, values_name, fill = (
         unique_name(f"{table.name}/{part}", taken) for part in ("storage", "keys", "values", "fill")
     )
@@ -318,8 +321,8 @@ def _self_filling(table: NodeDef, contents: Contents, taken: set[str]) -> list[N
     handle, kind = ("Identity", tf.resource) if _version(table) else ("RefIdentity", tf.string)
     return [
         holder,
-        *_constant(keys_name, keys, key_kind, is_dense),
-        *_constant(values_name, values, value_kind, is_dense),
+        *_constant(keys_name, keys, key_kind, is_dense or is_written),
+        *_constant(values_name, values, value_kind, is_dense or is_written),
         make_node(fill, op, [storage, keys_name, values_name], Tin=key_kind, Tout=value_kind),
         make_node(table.name, handle, [storage, f"^{fill}"], T=kind.as_datatype_enum),
     ]
@@ -336,6 +339,9 @@ def with_next_state(graph: Graph, variables: Iterable[str], after: Sequence[str]
     waits = [f"^{name}" for name in dict.fromkeys(map(source_node, after))]
     reads = []
     for variable in variables:
+        if graph.producer(graph.nodes[variable].input[0]).op in TABLES:
+            reads += _next_contents(graph, graph.nodes[variable], waits)
+            continue
         start = graph.nodes[start_of(graph, variable)]
         name, kind, edges = start.name + NEXT_STATE, start.attr["dtype"].type, [variable, *waits]
         if graph.nodes[variable].op == "Assign":
@@ -343,6 +349,17 @@ def with_next_state(graph: Graph, variables: Iterable[str], after: Sequence[str]
         else:
             reads.append(make_node(name, "ReadVariableOp", edges, dtype=kind))
     return graph.with_nodes([*graph, *reads]) if reads else graph
+
+
+def _next_contents(graph: Graph, handle: NodeDef, waits: Sequence[str]) -> list[NodeDef]:
+    """Returns the nodes that give a table's keys and values, serialised as in `_constant`."""
+    storage, fill = map(graph.producer, handle.input)
+    nodes = [export := export_node(unique_name(f"{handle.name}/export", graph.nodes), storage)]
+    export.input[:] = [handle.name, *waits]
+    for index, parse in enumerate(map(graph.producer, fill.input[1:])):
+        name, edge = parse.input[0] + NEXT_STATE, join_name(export.name, index)
+        nodes.append(make_node(name, "SerializeTensor", [edge], T=parse.attr["out_type"].type))
+    return nodes
 
 
 def unreached_writers(

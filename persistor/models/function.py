@@ -184,7 +184,10 @@ def freeze_function(
         graph = with_next_state(graph, (f"{name}/variable" for name in state), results)
         proto = without_variables(graph, [*keep, *graph.nodes.keys() & arguments]).proto
     _drop_unneeded_control_inputs(proto)
-    graph = _with_tables(proto, function)
+    graph = Graph(proto)
+    tables = state_variables(graph, _written(graph, "Placeholder"), outputs.values())
+    graph = with_next_state(_with_tables(proto, function), tables, results)
+    keep += state_pairs(graph).values()
     graph = graph.with_nodes(graph.needed([*(n for n in arguments if n in graph.nodes), *keep]))
     graph = with_public_names(graph, inputs, outputs)
     pairs = state_pairs(graph)
@@ -205,16 +208,20 @@ def _with_variables(proto: GraphDef, values: Arrays, constant: Constant) -> Grap
     return Graph(proto)
 
 
+def _written(graph: Graph, *ops: str) -> dict[str, WrittenVariable]:
+    """Returns the resources of these op types that `graph` changes. A table is a Placeholder."""
+    return written_variables(graph, list(graph), (node.name for node in graph if node.op in ops))
+
+
 def _drop_unneeded_control_inputs(proto: GraphDef) -> None:
     """Removes, in place, the control inputs that tracing added to order the uses of variables.
 
-    Only the users of the variables that remain, and ops with other side effects, need an order.
+    Only the users of written variables and tables, and ops with other side effects, need an order.
     """
     graph = Graph(proto)
     if any(node.op in ("Switch", "Enter") for node in graph):
         return  # In TensorFlow 1 control flow, control inputs also tie a node to its branch.
-    variables = [node.name for node in graph if node.op == "VarHandleOp"]
-    users = written_variables(graph, list(graph), variables).values()
+    users = _written(graph, "VarHandleOp", "Placeholder").values()
     handles = {handle for variable in users for handle in variable.handles}
     effects: dict[str, list[str]] = {}
     for node in graph.needed([node.name for node in graph]):

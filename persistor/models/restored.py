@@ -93,7 +93,7 @@ class RestoredModel(GraphModel, ABC):
     def _state(self, outputs: Sequence[str], fed: Collection[str]) -> tuple[list[str], list[str]]:
         """Returns the state variables behind `outputs`, and their updates that `outputs` omit."""
         running = self.graph.needed([*outputs, *self._whole_call()], fed)
-        names = (node.name for node in running if node.op in VARIABLES)
+        names = (node.name for node in stateful_nodes(running))
         written = written_variables(self.graph, running, names)
         state = state_variables(self.graph, written, outputs, fed)
         return list(state), unreached_writers(self.graph, state, outputs, fed)

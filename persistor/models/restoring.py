@@ -82,8 +82,8 @@ def embed_state(graph: Graph, state: GraphState, weights: Weights | None = None)
     return _portable(embed_tables(graph, state.tables))
 
 
-def stateful_nodes(graph: Graph) -> list[NodeDef]:
-    return [node for node in graph if node.op in VARIABLES or node.op in TABLES]
+def stateful_nodes(nodes: Iterable[NodeDef]) -> list[NodeDef]:
+    return [node for node in nodes if node.op in VARIABLES or node.op in TABLES]
 
 
 def feedable(graph: Graph, fed: Collection[str], outputs: Sequence[str]) -> Graph:

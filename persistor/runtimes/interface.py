@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from persistor.errors import ModelError, PersistorError
+from persistor.errors import ModelError, PersistorError, listed
 from persistor.results import Cause
 from persistor.runtimes import UnsupportedError
 from persistor.runtimes.causes import NoteKind
@@ -332,4 +332,9 @@ def run_in_order(
             narrowed = (NoteKind.COMPUTED_IN.of(*pair) for pair in session.narrowed.items())
             notes = (*narrowed, *session.notes)
             yield Answer(arrays, is_folded, session.repairs, notes, session.narrowed)
+            if lacking := sorted(set(state.values()) - arrays.keys()):
+                raise ModelError(
+                    f"the runtime did not return {listed(lacking)}, which is the state for the "
+                    "next run. Return every output that is asked for."
+                )
             carried = {name: arrays[output] for name, output in state.items()}

@@ -268,6 +268,34 @@ def test_batch_statistics_that_only_training_updates_are_no_state(tmp_path, flow
         assert not model.has_state(["x"], ["y"])
 
 
+@pytest.mark.parametrize("kind", ["scalars", "vectors", "dense", "function"])
+def test_a_model_carries_the_table_that_it_fills(tmp_path, kind):
+    module, tables = tf.Module(), tf.lookup.experimental
+    default = [0.0, 1.0] if kind == "vectors" else 0.0
+    if kind == "dense":
+        module.table = tables.DenseHashTable(tf.int64, tf.float32, default, -1, -2, 4)
+    else:
+        module.table = tables.MutableHashTable(tf.int64, tf.float32, default)
+
+    @tf.function(input_signature=[tf.TensorSpec([3], tf.int64, "x")])
+    def count(x):
+        seen = module.table.lookup(tf.abs(tf.abs(x)))  # It is ready later than the insert.
+        module.table.insert(x, tf.fill([3, *np.shape(default)], tf.cast(x[0], tf.float32)))
+        module.table.remove(x[:1] - 1)
+        return {"y": seen}
+
+    tf.saved_model.save(module, tmp_path, count)
+    steps = [np.int64(keys) for keys in ([1, 2, 3], [2, 4, 5], [1, 2, 5], [9, 5, 2])]
+    with opened(count if kind == "function" else tmp_path) as model:
+        expected = [count(x)["y"].numpy() for x in steps]
+        assert [y.reshape(3, -1)[:, 0].tolist() for y in expected[:3]] == [
+            [0, 0, 0],
+            [1, 0, 0],
+            [0, 2, 2],
+        ]
+        assert_streams(model, steps, expected)
+
+
 def test_a_stored_graph_is_a_model_with_state_again(tmp_path):
     eager = Streams().two_delays
     with opened(source_of("two_delays", "saved model", tmp_path)) as model:
