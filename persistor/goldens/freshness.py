@@ -57,6 +57,12 @@ class Assessment:
     record: Record | None = None
     changes: Changes = field(default_factory=Changes)
 
+    @property
+    def earlier(self) -> Provenance | None:
+        """How the golden was made, unless it is stale. A new run keeps its default ranges."""
+        is_usable = self.freshness is not Freshness.STALE
+        return self.record.provenance if self.record and is_usable else None
+
     def stored_record(self, folder: Path) -> Record:
         """Returns the record, or raises a FixtureError that says why there is none."""
         if self.record:

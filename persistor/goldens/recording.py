@@ -141,14 +141,17 @@ def _fingerprinter(fixture: FixtureData) -> Callable[[str], tuple[str, Collectio
     return fingerprint
 
 
-def record_entry(spec: FixtureSpec, model: Model) -> Golden:
+def record_entry(spec: FixtureSpec, model: Model, earlier: Provenance | None = None) -> Golden:
     """Like `record_spec`, for an open model. The golden does not list the entry's files."""
     names = output_names(spec, model)
-    return record(model, feeds_of(spec, model, list(names.values())), _contents(spec, names))
+    feeds = feeds_of(spec, model, list(names.values()))
+    return record(model, feeds, _contents(spec, names), earlier)
 
 
-def record(model: Model, feeds: Feeds, contents: Contents) -> Golden:
-    return _record(model, feeds, contents, functools.cache(GraphAnalysis.of), None)[0]
+def record(
+    model: Model, feeds: Feeds, contents: Contents, earlier: Provenance | None = None
+) -> Golden:
+    return _record(model, feeds, contents, functools.cache(GraphAnalysis.of), earlier)[0]
 
 
 def _contents(spec: FixtureSpec, names: Mapping[str, str]) -> Contents:
@@ -166,8 +169,8 @@ def _record(
 ) -> tuple[Golden, Sequence[Path]]:
     """Returns the golden, and the files that the graph's own ops read."""
     outputs, fed = contents.outputs, feeds.first
-    compared = [name for name in outputs if contents.tolerance_for(name).reads_values]
-    saturating = () if contents.is_plain else compared
+    compared = {name: own for name in outputs if (own := contents.tolerance_for(name)).reads_values}
+    saturating = () if contents.is_plain else list(compared)
     player = Player(model, feeds, outputs, contents.intermediates, saturating)
     analysis = analyse(model.freeze(fed, player.fetched))
     analysis.check_output_sizes(fed, outputs)

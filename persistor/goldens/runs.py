@@ -11,6 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from persistor.compare.tolerance import EXACT, Tolerance
 from persistor.errors import InputError, ModelError
 from persistor.execution.session import GraphRunner
 from persistor.fixtures.fixture import FixtureData, Run, all_outputs
@@ -140,12 +141,12 @@ class Player:
 
 
 def record_runs(
-    player: Player, graph: Graph, compared: Sequence[str], earlier: Provenance | None
+    player: Player, graph: Graph, compared: Mapping[str, Tolerance], earlier: Provenance | None
 ) -> tuple[list[Run], tuple[str, ...]]:
     """Computes every run of a golden. Returns the runs, and the names of their default ranges.
 
-    `compared` lists the outputs whose values count. `earlier` is the provenance of a golden of the
-    same entry and model, whose ranges are then kept.
+    `compared` has the tolerance of each output whose values count. `earlier` is the provenance of
+    a golden of the same entry and model, whose ranges are then kept.
     """
     feeds = player.feeds
     has_state = bool(feeds.state) or player.model.has_state(feeds.first, player.fetched)
@@ -184,12 +185,13 @@ class _RangeSearch:
     """Records runs on the default ranges in turn, and leaves out each range that is bad.
 
     A range is bad if the model refuses it, gives NaN or infinity, or amplifies rounding so much
-    that a right model on another CPU would fail. The *base* is the first range that runs with the
-    fewest such values. Their count need not be 0, since masked logits are always infinite.
+    that a right model on another CPU would fail, under the default tolerance or the entry's own.
+    The *base* is the first range that runs with the fewest values that are NaN or infinite. Their
+    count need not be 0, since masked logits are always infinite.
     """
 
     def __init__(
-        self, player: Player, graph: Graph, compared: Sequence[str], has_state: bool
+        self, player: Player, graph: Graph, compared: Mapping[str, Tolerance], has_state: bool
     ) -> None:
         self._player, self._feeds = player, player.feeds
         self._compared, self._has_state = compared, has_state
@@ -295,8 +297,17 @@ class _RangeSearch:
             new = self._golden(list(self._player.play(_nudged(r.inputs, floats) for r in runs)))
         except ModelError:  # The model checks its inputs, and one was just inside its limits.
             return []
-        by_run = GoldenDiff(old, new).by_run
-        return [run for run, results in enumerate(by_run) if not all(t.passed for t in results)]
+        diffs = [GoldenDiff(old, new)]
+        # An atol may fit only small values. Whoever asks for exact values stays on one machine.
+        if written := {
+            name: Tolerance(own.rtol, own.atol, own.mismatch)
+            for name, own in self._compared.items()
+            if own.is_by_value and own.has_bounds and own.fixed_bounds() != EXACT.fixed_bounds()
+        }:
+            fixture = replace(new.fixture, tolerances=written)
+            diffs.append(GoldenDiff(old, replace(new, fixture=fixture)))
+        results = (t for diff in diffs for run in diff.by_run for t in run)
+        return sorted({tensor.run or 0 for tensor in results if not tensor.passed})
 
     def _golden(self, runs: Sequence[Run]) -> Golden:
         behind = self._player.behind

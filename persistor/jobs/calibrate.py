@@ -25,8 +25,9 @@ from persistor.compare.tolerance import EXACT, Tolerance, ToleranceOverride, rou
 from persistor.errors import PersistorError, UsageError
 from persistor.files import shown
 from persistor.fixtures.fixture import FixtureData
+from persistor.fixtures.record import Provenance
 from persistor.fixtures.store import Store
-from persistor.goldens.freshness import could_not_start
+from persistor.goldens.freshness import assess, could_not_start
 from persistor.goldens.sources import SourceFinder, Sources
 from persistor.jobs import JobOptions
 from persistor.jobs.targets import TargetChoice, run_targets, select_targets
@@ -132,7 +133,8 @@ class Calibration:
         finder, execution, fixtures = SourceFinder(self._options.fetch), self._options.execution, []
         for number, spec in enumerate(self._own.specs):
             try:
-                fixtures.append(_NoiseMeter(spec, finder.find(spec), scratch / str(number)))
+                earlier = assess(spec, sources := finder.find(spec), self._store).earlier
+                fixtures.append(_NoiseMeter(spec, sources, earlier, scratch / str(number)))
             except (PersistorError, OSError) as error:
                 yield could_not_start(spec, error)
         yield from run_tasks((fixture.baseline_task() for fixture in fixtures), execution)
@@ -185,7 +187,7 @@ class _Baseline:
     noisy: Mapping[str, _NoisyOutput]
 
 
-def _record_baseline(spec: FixtureSpec, sources: Sources) -> _Baseline:
+def _record_baseline(spec: FixtureSpec, sources: Sources, earlier: Provenance | None) -> _Baseline:
     """Makes the golden in a worker, and finds the outputs that need a tolerance."""
     from persistor.goldens.opening import open_spec, output_names
     from persistor.goldens.recording import record_entry
@@ -194,7 +196,7 @@ def _record_baseline(spec: FixtureSpec, sources: Sources) -> _Baseline:
     with open_spec(spec, sources) as model:
         names = output_names(spec, model)
         outputs, tolerance_for = list(names.values()), spec.tolerances(names)
-        fixture = replace(record_entry(spec, model).fixture, graph=None)
+        fixture = replace(record_entry(spec, model, earlier).fixture, graph=None)
         graph = model.freeze(fixture.inputs, outputs).graph
     noisy = {}
     for written, name in zip(spec.outputs or names, outputs, strict=True):
@@ -249,6 +251,7 @@ class _NoiseMeter:
 
     spec: FixtureSpec
     sources: Sources
+    earlier: Provenance | None
     file: Path
     trials: list[dict[str, TensorResult]] = field(default_factory=list)
     warnings: list[Cause] = field(default_factory=list)
@@ -263,7 +266,7 @@ class _NoiseMeter:
             else:
                 self.file.write_bytes(pickle.dumps(value))
 
-        spec, work = self.spec, partial(_record_baseline, self.spec, self.sources)
+        spec, work = self.spec, partial(_record_baseline, self.spec, self.sources, self.earlier)
         return Task(ResultKey(spec.name), work, spec.place(), spec.group, then=save)
 
     def trial_task(self, numerics: Numerics) -> Task[tuple[list[Arrays], float]]:

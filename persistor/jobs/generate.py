@@ -184,8 +184,7 @@ class _Update:
         from persistor.goldens.recording import record_spec  # It loads TensorFlow.
 
         key, freshness = ResultKey(self.spec.name), self.found.freshness
-        record = None if freshness is Freshness.STALE else self.found.record
-        root, earlier = self.store.root.resolve(), record.provenance if record else None
+        root, earlier = self.store.root.resolve(), self.found.earlier
         new = record_spec(self.spec, self.sources, root, earlier, alone=alone)
         if freshness is Freshness.MISSING:
             return self._put(new, key.result(Status.CREATED))

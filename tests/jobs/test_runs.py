@@ -5,14 +5,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tensorflow as tf
+import yaml
 
 from persistor import load_fixture
 from persistor.compare import Tolerance
 from persistor.fixtures.fixture import FixtureData, Run
 from persistor.fixtures.record import Provenance
 from persistor.fixtures.store import Store
+from persistor.jobs import calibrate
 from persistor.jobs.check_arrays import check_arrays, fixture_of
 from persistor.results import Status
+from persistor.workers.tasks import Numerics
 from tests.workspace import WEIGHTS, manifest, placeholder, save_graph, tree, write
 
 CELL = "name: m, model: m.pb, state: {h: h_next}"
@@ -107,6 +110,28 @@ def test_a_range_in_which_the_model_amplifies_rounding_is_left_out(persistor):
     manifest("name: m, model: m.pb")
     assert persistor("generate").status == 0
     assert 1 < np.abs(column()).max() < 100
+
+
+def test_a_range_that_a_written_atol_does_not_fit_is_left_out(persistor, monkeypatch):
+    weights = np.random.default_rng(0).standard_normal((64, 64), np.float32) / 8
+    save(lambda x: tf.matmul(x, weights), [(1, 64)])
+    manifest(
+        "name: m, model: m.pb, tolerance: {rtol: 0, atol: 1e-5}",
+        "name: exact, model: m.pb, tolerance: {rtol: 0, atol: 0}",
+    )
+    assert persistor("generate").status == 0
+    assert column().min() < 0 and np.abs(column()).max() < 30
+    assert np.abs(column(fixture="exact")).max() > 1000
+    # The same product, added up in another order.
+    save(lambda x: tf.matmul(x[:, ::-1], weights[::-1]), [(1, 64)])
+    assert persistor("check", "m").status == 0
+    # `calibrate` measures on the ranges that the golden has, whatever the tolerance is now.
+    assert persistor("generate", "m").status == 0
+    monkeypatch.setattr(calibrate, "trial_settings", lambda: [Numerics(optimise=True)])
+    manifest("name: m, model: m.pb, tolerance: {rtol: 0, atol: 1}")
+    assert persistor("calibrate", "--write").status == 0
+    [entry] = yaml.safe_load(Path("models.yaml").read_text())["models"]
+    assert float(entry["outputs"]["y"]["atol"]) < 1e-4
 
 
 def test_default_ids_follow_their_table_and_a_mask_stays_a_mask(persistor):
