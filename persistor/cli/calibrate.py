@@ -1,29 +1,20 @@
 import argparse
 
+from persistor.cli import options
 from persistor.cli.check import add_target_options, target_choice
-from persistor.cli.options import (
-    add_fetch_option,
-    add_report_options,
-    add_selection,
-    add_worker_options,
-    exit_status,
-    golden_store,
-    job_options,
-    report_options,
-)
 from persistor.jobs.calibrate import Calibration
 from persistor.reports.sentences import sentence
 from persistor.reports.writing import follow
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_selection(parser)
+    options.add_selection(parser)
     summary = "put the tolerances, and the targets' thresholds, in the manifest"
     parser.add_argument("--write", action="store_true", help=summary)
     add_target_options(parser)
-    add_fetch_option(parser)
-    add_worker_options(parser)
-    add_report_options(parser)
+    options.add_fetch_option(parser)
+    options.add_worker_options(parser)
+    options.add_report_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -31,12 +22,12 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.manifest,
         arguments.names,
         target_choice(arguments),
-        golden_store(arguments),
-        job_options(arguments),
+        options.golden_store(arguments),
+        options.job_options(arguments),
         writes=arguments.write,
     )
-    reports = report_options(arguments)
-    status = exit_status(follow(job.run(), job.keys, reports), arguments)
+    reports = options.report_options(arguments)
+    status = options.exit_status(follow(job.run(), job.keys, reports), arguments)
     if not arguments.write:
         return status
     written = job.write()

@@ -1,42 +1,34 @@
 import argparse
 from pathlib import Path
 
-from persistor.cli.options import (
-    add_fetch_option,
-    add_report_options,
-    add_rounding_option,
-    add_selection,
-    add_tolerance_options,
-    add_worker_options,
-    exit_status,
-    golden_store,
-    job_options,
-    reject_options,
-    report_options,
-)
+from persistor.cli import options
 from persistor.jobs.listing import load_specs
 from persistor.jobs.targets import TargetChoice, check_with_targets
 from persistor.reports.writing import follow
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_selection(parser)
+    options.add_selection(parser)
     add_target_options(parser)
-    add_rounding_option(parser)
-    add_fetch_option(parser)
-    add_tolerance_options(parser)
-    add_worker_options(parser)
-    add_report_options(parser)
+    options.add_rounding_option(parser)
+    options.add_fetch_option(parser)
+    options.add_tolerance_options(parser)
+    options.add_worker_options(parser)
+    options.add_report_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     chosen = load_specs(arguments.manifest).select(arguments.names)
     choice = target_choice(arguments)
     if choice.skips_own_models:
-        reject_options(arguments, ["allow_rounding"], "this option does not apply to targets")
-    job, keys = check_with_targets(chosen, choice, golden_store(arguments), job_options(arguments))
-    results = follow(job, keys, report_options(arguments))
-    return exit_status(results, arguments)
+        options.reject_options(
+            arguments, ["allow_rounding"], "this option does not apply to targets"
+        )
+    job, keys = check_with_targets(
+        chosen, choice, options.golden_store(arguments), options.job_options(arguments)
+    )
+    results = follow(job, keys, options.report_options(arguments))
+    return options.exit_status(results, arguments)
 
 
 def add_target_options(parser: argparse.ArgumentParser) -> None:

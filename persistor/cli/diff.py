@@ -2,13 +2,7 @@ import argparse
 from collections.abc import Mapping
 from pathlib import Path
 
-from persistor.cli.options import (
-    add_report_options,
-    add_tolerance_options,
-    exit_status,
-    job_options,
-    report_options,
-)
+from persistor.cli import options
 from persistor.errors import UsageError
 from persistor.fixtures.causes import Damaged
 from persistor.fixtures.layout import fixtures_under
@@ -25,8 +19,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--rev", metavar="REV", help="compare A with its version at this git revision")
     summary = "exit 0 if fixtures differ, and 1 only if one is damaged or cannot be read"
     add("--allow-changes", action="store_true", help=summary)
-    add_tolerance_options(parser)
-    add_report_options(parser)
+    options.add_tolerance_options(parser)
+    options.add_report_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -47,9 +41,9 @@ def _report(
     revision: Revision | None,
     arguments: argparse.Namespace,
 ) -> int:
-    job, keys = diff(old, new, job_options(arguments), revision), sorted({*old, *new})
-    results = follow(job, list(map(ResultKey, keys)), report_options(arguments))
+    job, keys = diff(old, new, options.job_options(arguments), revision), sorted({*old, *new})
+    results = follow(job, list(map(ResultKey, keys)), options.report_options(arguments))
     if arguments.allow_changes and results:
         has_warning = arguments.strict and any(result.warnings for result in results)
         return int(has_warning or any(r.status is Status.ERROR or r.find(Damaged) for r in results))
-    return exit_status(results, arguments)
+    return options.exit_status(results, arguments)

@@ -2,7 +2,6 @@ import argparse
 from pathlib import Path
 
 from persistor.cli import options
-from persistor.cli.options import report
 from persistor.errors import UsageError
 from persistor.fixtures.layout import fixtures_under
 from persistor.jobs.export import FORMATS, ExportFormat, export
@@ -39,4 +38,4 @@ def run(arguments: argparse.Namespace) -> int:
             )
     fixtures, job_options = fixtures_under(arguments.folder), options.job_options(arguments)
     job = export(fixtures, form, arguments.output, job_options, arguments.overwrite)
-    return report(job, list(fixtures), arguments)
+    return options.report(job, list(fixtures), arguments)

@@ -1,13 +1,7 @@
 import argparse
 import sys
 
-from persistor.cli.options import (
-    add_fetch_option,
-    add_report_options,
-    add_selection,
-    golden_store,
-    report_options,
-)
+from persistor.cli import options
 from persistor.goldens.causes import State
 from persistor.jobs.listing import list_entries, load_specs
 from persistor.reports.tables import Table, as_text
@@ -17,15 +11,15 @@ from persistor.results import Result, Status
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_selection(parser)
-    add_fetch_option(parser)
-    add_report_options(parser, verbose=False)
+    options.add_selection(parser)
+    options.add_fetch_option(parser)
+    options.add_report_options(parser, verbose=False)
 
 
 def run(arguments: argparse.Namespace) -> int:
     chosen = load_specs(arguments.manifest).select(arguments.names)
-    check_report_paths(reports := report_options(arguments))
-    results = list(list_entries(chosen, golden_store(arguments), arguments.fetch))
+    check_report_paths(reports := options.report_options(arguments))
+    results = list(list_entries(chosen, options.golden_store(arguments), arguments.fetch))
     if results:
         print(as_text([Table((), [(r.name, _state(r)) for r in results])]), file=reports.terminal)
     else:

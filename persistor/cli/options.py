@@ -10,8 +10,9 @@ from persistor.errors import UsageError
 from persistor.files import shown
 from persistor.fixtures.store import Store
 from persistor.jobs import JobOptions
+from persistor.reports.sentences import sentence
 from persistor.reports.writing import ReportOptions, follow
-from persistor.results import Result, ResultKey, Results, Status
+from persistor.results import NothingLookedAt, Result, ResultKey, Results, Status
 from persistor.workers.tasks import Execution, usable_cores
 
 
@@ -153,11 +154,7 @@ def report(job: Results, names: Iterable[str], arguments: argparse.Namespace) ->
 
 def exit_status(results: Sequence[Result], arguments: argparse.Namespace) -> int:
     if all(result.status is Status.SKIPPED for result in results):
-        print(
-            "persistor: no fixture was looked at (all skipped, or none found). Check the path, "
-            "and any names or filters that you passed.",
-            file=sys.stderr,
-        )
+        print(f"persistor: {sentence(NothingLookedAt())}", file=sys.stderr)
         return 1
     return int(any(result.is_bad(arguments.strict) for result in results))
 

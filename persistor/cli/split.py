@@ -2,7 +2,6 @@ import argparse
 from pathlib import Path
 
 from persistor.cli import options
-from persistor.cli.options import report
 from persistor.files import shown
 from persistor.jobs.split import split
 
@@ -22,4 +21,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     job_options = options.job_options(arguments)
     job = split(arguments.folder, arguments.output, job_options, arguments.overwrite)
-    return report(job, [shown(arguments.folder)], arguments)
+    return options.report(job, [shown(arguments.folder)], arguments)

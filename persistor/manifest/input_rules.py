@@ -168,11 +168,6 @@ def _no_match_hint(pattern: Path) -> str:
     return did_you_mean(folder.name, siblings) or " A glob starts at the manifest's folder."
 
 
-def parse_input(text: str) -> Input | EachInput:
-    """Parses one input given as YAML text outside a manifest, such as `{random: uniform}`."""
-    return read_input_rule(parse_document(text, "input", key="x"))
-
-
 def parse_preprocess(text: str) -> Preprocess:
     """Parses image preprocessing given as YAML text: a preset's name, or a mapping of steps."""
     return _read_preprocess(parse_document(text, "preprocess", key="preprocess"))

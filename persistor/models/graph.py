@@ -114,7 +114,7 @@ class GraphModel:
         self.weights = Weights() if options.outline else None
         self.file_access = FileAccess(options)
         self._data = data
-        self.carried: Arrays = {}
+        self._carried: Arrays = {}
         self._whole: dict[tuple[str, ...], FrozenGraph] = {}
         self._runners: dict[Hashable, tuple[TensorRunner, list[str]]] = {}
         self._calls_python = False
@@ -143,13 +143,13 @@ class GraphModel:
         if key not in self._runners:
             self._runners[key] = self._new_runner(inputs, outputs, intermediates)
         tensors, inner = self._runners[key]
-        tensors.runner.carried = self.carried
+        tensors.runner.carried = self._carried
         try:
             values, left_out = tensors.run(inputs)
         except ModelError as error:
             graph = self.freeze(inputs, outputs).graph
             raise ModelError(_explain(str(error), graph, inputs, outputs, self.label)) from error
-        self.carried = tensors.runner.carried
+        self._carried = tensors.runner.carried
         mode = self._training_mode(inputs, outputs)
         notes = (mode,) if mode else ()
         return Computed(
@@ -170,7 +170,7 @@ class GraphModel:
         return bool(frozen.state or session_state(frozen.graph, outputs, fed))
 
     def reset(self) -> bool:
-        self.carried = {}
+        self._carried = {}
         for tensors, _ in self._runners.values():
             tensors.reset()
         return not self._calls_python
@@ -182,7 +182,7 @@ class GraphModel:
         return self._whole[key]
 
     def close(self) -> None:
-        self._whole, self.carried = {}, {}
+        self._whole, self._carried = {}, {}
         if self.weights:
             self.weights.release()
         while self._runners:

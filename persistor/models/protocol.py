@@ -112,10 +112,6 @@ class Model(Protocol):
     runs_frozen_graph: bool
     """Whether `run` executes the frozen graph. If not, the caller must verify that graph."""
 
-    @property
-    def carried(self) -> Arrays:
-        """The state that the next run starts from, by the names that the frozen graph is fed by."""
-
     def own_outputs(self) -> list[str]:
         """Returns the names of the outputs to use when the user names none."""
 

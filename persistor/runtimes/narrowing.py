@@ -6,14 +6,13 @@ from dataclasses import replace
 import numpy as np
 
 from persistor.compare import Tolerance, compare_all
+from persistor.compare.tolerance import EXACT
 from persistor.compare.verdicts import are_alike
 from persistor.errors import ModelError
 from persistor.execution.subgraphs import Subgraph, run_on_tensorflow
 from persistor.runtimes.causes import Narrowing
 from persistor.runtimes.interface import Answer
 from persistor.tensors import DTYPES, dtype_name, is_inexact
-
-_EXACT = Tolerance(rtol=0.0, atol=0.0)
 
 
 def lossy_narrowing(
@@ -33,7 +32,7 @@ def lossy_narrowing(
         ideal = subgraph.by_stored_name(run_on_tensorflow(replace(subgraph, inputs=inputs)))
     except ModelError:
         return None
-    tolerance = Tolerance() if any(is_inexact(DTYPES[wide]) for wide in lossy) else _EXACT
+    tolerance = Tolerance() if any(is_inexact(DTYPES[wide]) for wide in lossy) else EXACT
     actual = subgraph.by_stored_name(answer.arrays)
     best = {name: _best_possible(ideal[name], actual.get(name), lossy) for name in failed}
     verdicts = compare_all(best, actual, lambda _: tolerance)

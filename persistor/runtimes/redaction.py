@@ -32,7 +32,7 @@ _SAFE_ARGUMENT = re.compile(rf"{_SAFE_VALUE.pattern}|{_CLASS}|([a-z._-]{{1,12}}/
 _SAFE_PROGRAM = re.compile(r"[\w.+/ -]*")
 _NAME_AND_VALUE = re.compile(r"(-{0,2}[A-Za-z_][\w.-]{0,40})(=|: ?)(?!//)(.+)", re.DOTALL)
 _ABSOLUTE_PATH = re.compile(r"(^-[A-Za-z]+|^|[:,;=<>|&(\[{@'\"])(/(?!dev/|/)[^:,;<>|&)\]}'\"]+)")
-_SHORTEST_SECRET = 4  # Replacing a shorter value in messages would garble unrelated words.
+SHORTEST_SECRET = 4  # Replacing a shorter value in messages would garble unrelated words.
 
 
 def runtime_name(text: str) -> str:
@@ -113,6 +113,6 @@ class Redactor:
         parts = re.split(r"""^-\w|[\s"',;:&}=@?/]+""", private)
         secrets = (part for part in parts if public == HIDDEN or not _SAFE_VALUE.fullmatch(part))
         for text in (private, *secrets):
-            if len(text) >= _SHORTEST_SECRET:
+            if len(text) >= SHORTEST_SECRET:
                 self.replacements.setdefault(text, public)
         return public

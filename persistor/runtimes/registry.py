@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, cast
 from persistor.errors import UsageError, describe, did_you_mean, listed, missing_extra
 from persistor.runtimes import StartError
 from persistor.runtimes.model_files import TENSORFLOW, runtime_for_file
-from persistor.runtimes.redaction import PREFIX, digest, runtime_name
+from persistor.runtimes.redaction import PREFIX, SHORTEST_SECRET, digest, runtime_name
 from persistor.runtimes.spec import RuntimeSpec, check_defines, parse_command
 from persistor.urls import SECRETS, public_text
 from persistor.user_code import forget_user_code, load_object
@@ -47,7 +47,6 @@ _BUILT_IN = {
     "tfjs": _BuiltIn(is_program=True),
     "dl4j": _BuiltIn(is_program=True),
 }
-_SHORTEST_SECRET = 4  # Hiding a shorter value in messages would garble unrelated words and numbers.
 _ENTRY_POINTS = "persistor.runtimes"
 _COMMAND_IN_LIST = re.compile(rf"(?:^|,)\s*(?={PREFIX})")
 
@@ -152,7 +151,7 @@ def load_runtime(spec: RuntimeSpec) -> "Backend":
 
 
 def _hide_values(spec: RuntimeSpec) -> None:
-    SECRETS.update(value for _, value in spec.environment if len(value) >= _SHORTEST_SECRET)
+    SECRETS.update(value for _, value in spec.environment if len(value) >= SHORTEST_SECRET)
 
 
 def _split(arguments: Iterable[str]) -> list[str]:

@@ -4,7 +4,8 @@ import pytest
 from persistor.errors import InputError
 from persistor.inputs.fitting import fit
 from persistor.inputs.making import make_input
-from persistor.manifest.input_rules import parse_input
+from persistor.manifest.input_rules import read_input_rule
+from persistor.manifest.nodes import parse_document
 from persistor.manifest.spec import FileInput, FileRef, RandomInput, ValueInput
 from persistor.tensors import DTYPES, TensorSpec
 from tests.workspace import run_python
@@ -131,7 +132,7 @@ def test_a_range_that_overflows_is_refused_and_not_drawn_as_infinities():
 
 
 def typed(text, dtype):
-    source = parse_input(f"value: {text}")
+    source = read_input_rule(parse_document(f"value: {text}", "input", key="x"))
     return made(source, spec(dtype)).tolist()
 
 

@@ -3,12 +3,13 @@ import pytest
 
 from persistor.errors import PersistorError
 from persistor.inputs.making import make_input
-from persistor.manifest.input_rules import parse_input
+from persistor.manifest.input_rules import read_input_rule
+from persistor.manifest.nodes import parse_document
 from persistor.tensors import DTYPES, TensorSpec
 
 
 def drawn(keys, dtype="float32", shape=(5, 8)):
-    rule = parse_input(f"{{random: uniform, {keys}}}")
+    rule = read_input_rule(parse_document(f"{{random: uniform, {keys}}}", "input", key="x"))
     return make_input(rule, TensorSpec("x", DTYPES[dtype], shape), 0, "entry")
 
 

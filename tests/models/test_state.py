@@ -34,7 +34,6 @@ def assert_streams(model, steps, expected, output=None):
         for x, y in zip(steps, expected, strict=True):
             assert_close(model.run({"x": x}, [name]).predictions[name], y)
         frozen = model.freeze(["x"], [name])
-        assert model.carried.keys() == frozen.state.keys()
         assert model.reset()
     assert model.has_state(["x"], [name])
     state = {}

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,12 +27,64 @@ from persistor.models.function import ConcreteFunction, freeze_function
 from persistor.models.graph import FileAccess
 from persistor.models.keras.files import named_variables
 from persistor.models.keras.libraries import check_usable, file_settings, library_of
-from persistor.models.keras.live_state import LiveVariables, recurrent_states
+from persistor.models.keras.signature import recurrent_states
 from persistor.models.keras.tracing import KerasTrace, is_storable, trace
-from persistor.models.keras_internals import LiveModel, Nested
+from persistor.models.keras_internals import LiveModel, Nested, Weight
 from persistor.models.protocol import Computed, FrozenGraph, OpenOptions, OptionalInput
 from persistor.results import Cause
 from persistor.tensors import Arrays, TensorSpec, as_array, matching, split_name
+
+
+class _LiveVariables:
+    """Borrows a model's changing variables from its owner, who gets their values back on `release`.
+
+    The `recurrent` states start from zeros, as after Keras's `reset_state`. Any other variable
+    starts from the value that it had. A variable's name is that of its node in a traced function.
+    """
+
+    def __init__(self, recurrent: Sequence[Weight]) -> None:
+        self._recurrent = recurrent
+        self._named: dict[str, Weight] = {}
+        self._starts: dict[int, tuple[Weight, np.ndarray]] = {}
+        self._give_back = contextlib.ExitStack()
+
+    def borrow(self, function: ConcreteFunction, names: Collection[str]) -> None:
+        """Takes over the recurrent states, and the captures of `function` in `names`."""
+        by_handle = {id(variable.handle): variable for variable in function.graph.variables}
+        for state in self._recurrent:
+            self._start(state, is_zeroed=True)
+        for handle, placeholder in function.graph.captures:
+            if placeholder.op.name in names and id(handle) in by_handle:
+                self._named[placeholder.op.name] = by_handle[id(handle)]
+                self._start(by_handle[id(handle)], is_zeroed=False)
+
+    def _start(self, variable: Weight, *, is_zeroed: bool) -> None:
+        if id(variable.handle) not in self._starts:
+            values = variable.numpy()
+            self._give_back.callback(variable.assign, values)
+            start = np.zeros_like(values) if is_zeroed else values
+            self._starts[id(variable.handle)] = variable, start
+            variable.assign(start)
+
+    def reset(self, names: Iterable[str] | None = None) -> None:
+        """Sets the named variables, or else all of them, to the values that they start from."""
+        named = (id(self._named[name].handle) for name in names or () if name in self._named)
+        for key in self._starts if names is None else named:
+            variable, start = self._starts[key]
+            variable.assign(start)
+
+    @contextlib.contextmanager
+    def as_opened(self) -> Iterator[None]:
+        """Resets the variables inside the `with` block only."""
+        with contextlib.ExitStack() as undo:
+            for variable, _ in self._starts.values():
+                undo.callback(variable.assign, variable.numpy())
+            self.reset()
+            yield
+
+    def release(self) -> None:
+        self._give_back.close()
+        self._named, self._starts = {}, {}
 
 
 @dataclass
@@ -77,9 +129,8 @@ class KerasModel:
         self.label = label
         self._model, self._library, self._options = model, library, options
         states = recurrent_states(model)
-        self._live = LiveVariables(states)
+        self._live = _LiveVariables(states)
         self._notes = (*notes, KerasRemark(KerasEvent.STATE_WAS_RESET)) if states else notes
-        self._last: _PrunedModel | None = None
         self._warnings = warnings
         self._is_file = is_file
         self._file_access = FileAccess(options)
@@ -196,12 +247,6 @@ class KerasModel:
             files=self._file_access.files,
         )
 
-    @property
-    def carried(self) -> Arrays:
-        if (part := self._last) is None:
-            return {}
-        return part.runner.carried if part.runner else self._live.values(self._frozen(part).state)
-
     def ends(self, fed: Collection[str], outputs: Sequence[str]) -> list[End] | None:
         return self._trace_for(fed, outputs).ends(outputs)
 
@@ -211,7 +256,6 @@ class KerasModel:
 
     def reset(self) -> bool:
         self._live.reset()
-        self._last = None
         used = [part for part in self._parts.values() if part.has_run]
         for part in used:
             if part.runner:
@@ -225,7 +269,6 @@ class KerasModel:
 
     def close(self) -> None:
         self._live.release()
-        self._last = None
         functions = [part.function for part in self._parts.values()]
         for part in self._parts.values():
             if part.runner is not None:
@@ -293,7 +336,7 @@ class KerasModel:
 
     def _compute(self, part: _PrunedModel, inputs: Arrays) -> dict[str, np.ndarray]:
         fed = {name: inputs[name] for name in part.inputs}
-        self._last, part.has_run = part, True
+        part.has_run = True
         if part.runner is None:
             dtypes = [tensor.dtype for tensor in part.function.inputs]
             with (

@@ -19,8 +19,14 @@ from persistor.graphdef.tensorflow import tf
 from persistor.models import keras_internals
 from persistor.models.function import named_leaves
 from persistor.models.keras.libraries import structures
-from persistor.models.keras.live_state import recurrent_states
-from persistor.models.keras_internals import KerasTensor, LiveModel, Nested, is_keras3
+from persistor.models.keras_internals import (
+    KerasTensor,
+    LiveModel,
+    Nested,
+    Weight,
+    all_layers,
+    is_keras3,
+)
 from persistor.tensors import plain_name
 
 _MAX_DTYPE_GUESSES = 8
@@ -201,3 +207,10 @@ def _ragged(padded: tf.Tensor, lengths: tf.Tensor | None, spec: Any) -> tf.Ragge
         inner = from_tensor(rows.values, ragged_rank=spec.ragged_rank - 1, row_splits_dtype=dtype)
         rows = rows.with_values(inner)
     return cast(tf.RaggedTensor, rows)
+
+
+def recurrent_states(model: LiveModel) -> list[Weight]:
+    """Returns the variables that stateful recurrent layers keep from one call to the next."""
+    layers = (one for one in all_layers(model) if getattr(one, "stateful", False))
+    states = tf.nest.flatten([list(getattr(layer, "states", None) or ()) for layer in layers])
+    return [state for state in states if hasattr(state, "assign")]
