@@ -1,6 +1,7 @@
 """Cuts a fixture that fails on a runtime down to a small example that fails in the same way."""
 
 import math
+import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -67,10 +68,16 @@ def reduce_fixture(
     whole.on_tensorflow()  # Every step needs TensorFlow's values, so raise its error first.
     trials = Trials(replay.backend, _tolerances(replay, Trial()), journal)
     trial = trials.run(whole)
-    if trial.failure and not trial.failure.unsupported_ops and fails_on_every_graph(whole, trials):
+    is_in_time, failure = time.time() < deadline, trial.failure
+    if (
+        is_in_time
+        and failure
+        and not failure.unsupported_ops
+        and fails_on_every_graph(whole, trials)
+    ):
         raise FixtureError(
             f"{key.runtime} fails in the same way on a graph with a single Identity op, so there "
-            f"is nothing to reduce. Check the runtime's setup. {trial.failure.text}".rstrip()
+            f"is nothing to reduce. Check the runtime's setup. {failure.text}".rstrip()
         )
     rounded = () if trial.failure else _check_wrong_values(replay, key, trial)
     trials.tolerance_for = _tolerances(replay, trial)
@@ -88,7 +95,7 @@ def reduce_fixture(
         shrink_tensors(shrinker)
         shrinker.drop_ops()  # An op such as Reshape may have become needless.
         shrinker.merge_inputs()
-    warnings = _feed_constants(shrinker)
+    warnings = [] if shrinker.is_resumed_late else _feed_constants(shrinker)
     if not ops_only:
         shrinker.rename()
     fixture = _as_fixture(shrinker.best, trials.tolerance_for)

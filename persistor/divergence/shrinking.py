@@ -63,6 +63,8 @@ class Shrinker:
         self.best, self.trial = example, trials.run(example)
         self._trials, self._deadline, self._symptom = trials, deadline, Symptom.of(self.trial)
         self._outcomes: Counter[FailureKind | None] = Counter()
+        self.is_resumed_late = time.time() > deadline
+        """If true, only trials that have already run count: each new one might hang again."""
 
     def attempt(
         self, candidate: Example, *, keeps_error: bool = False, is_required: bool = False
@@ -70,7 +72,8 @@ class Shrinker:
         """Makes `candidate` the best example if it fails in the same way. Returns whether it does.
 
         With `keeps_error`, a wrong shape must stay a wrong shape, and a large error large.
-        `is_required` runs the candidate even after the limits on time and effort.
+        `is_required` runs the candidate even after the limits on time and effort, unless the
+        shrinker `is_resumed_late`.
         """
         if not self._fails(candidate, is_required):
             return False
@@ -149,6 +152,8 @@ class Shrinker:
 
     def is_right_alone(self) -> bool:
         """Returns whether the runtime gets each op right if that op is the whole graph."""
+        if self.is_resumed_late:
+            return False
         for name in _op_names(self.best):
             alone = _cut(self.best, lambda cutter: cutter.isolated([cutter.nodes[name]]))  # noqa: B023
             trial = self._trials.run(alone)
@@ -158,7 +163,7 @@ class Shrinker:
 
     def _fails(self, candidate: Example, is_required: bool = False) -> bool:
         is_late = time.time() > self._deadline and not self._trials.has_run(candidate)
-        if (is_late or self.is_exhausted) and not is_required:
+        if (is_late and self.is_resumed_late) if is_required else (is_late or self.is_exhausted):
             return False
         trial = self._trials.run(candidate)
         self._outcomes[trial.failure.kind if trial.failure else None] += 1

@@ -134,6 +134,17 @@ def test_op_that_any_other_could_replace_becomes_abs():
     assert ops(reduced(both, fixtures[0], ops_only=True)) == ["Sin"]
 
 
+def test_after_the_deadline_a_failing_runtime_is_not_run_again():
+    graphs = []
+
+    def importer(graph, inputs, outputs):
+        graphs.append(graph)
+        raise RuntimeError("this could have been a hang")
+
+    reduced(importer, make_fixture(transposed_and_tiled, x=seeded(3, 4, 5)), deadline=0)
+    assert len(graphs) == 1
+
+
 def test_after_the_deadline_the_example_stays_as_it_is():
     fixture = make_fixture(transposed_and_tiled, x=seeded(6, 7, 8))
     assert len(ops(reduced(doubling("Tile"), fixture, deadline=0))) == 7
