@@ -8,6 +8,7 @@ from persistor.fixtures.causes import Damaged
 from persistor.fixtures.layout import fixtures_under
 from persistor.fixtures.revisions import Revision, checked_out
 from persistor.jobs.diff import diff
+from persistor.jobs.fixture_names import name_of_one
 from persistor.reports.writing import follow
 from persistor.results import ResultKey, Status
 
@@ -41,6 +42,8 @@ def _report(
     revision: Revision | None,
     arguments: argparse.Namespace,
 ) -> int:
+    own = name_of_one(arguments.first)
+    old, new = ({own if name == "." else name: side[name] for name in side} for side in (old, new))
     job, keys = diff(old, new, options.job_options(arguments), revision), sorted({*old, *new})
     results = follow(job, list(map(ResultKey, keys)), options.report_options(arguments))
     if arguments.allow_changes and results:

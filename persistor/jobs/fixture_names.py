@@ -140,6 +140,12 @@ def normalised(name: str) -> str:
     return unicodedata.normalize("NFC", name).replace("\\", "/").rstrip("/").removeprefix("./")
 
 
+def name_of_one(folder: Path) -> str:
+    """Returns the name of the fixture in `folder`, for a command that was given only that one."""
+    path = Path(os.path.normpath(folder.absolute()))
+    return _recorded_name(path) or path.name
+
+
 class _ModelJson(msgspec.Struct):
     suite: str = ""
 

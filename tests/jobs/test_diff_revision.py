@@ -138,7 +138,7 @@ def test_folder_below_the_root_from_anywhere(persistor, monkeypatch):
     monkeypatch.setenv("GIT_DIR", str(Path(".git").absolute()))  # As in a hook.
     monkeypatch.chdir("a [1]/gölden2")
     assert persistor("diff", "../gölden", "--rev", "HEAD").statuses == {"m": "passed"}
-    assert persistor("diff", "../gölden/m", "--rev", "HEAD~1").statuses == {".": "failed"}
+    assert persistor("diff", "../gölden/m", "--rev", "HEAD~1").statuses == {"m": "failed"}
     shutil.rmtree("../gölden")
     assert persistor("diff", "../gölden", "--rev", "HEAD")["m"]["message"] == "removed since HEAD."
 
@@ -147,7 +147,7 @@ def test_one_binary_case_finds_the_graph_that_it_shares(persistor):
     form = StorageForm(binary=True, shares_graph=True)
     put("entry/cat", form=form)
     commit()
-    assert persistor("diff", "golden/entry/cat", "--rev", "HEAD").statuses == {".": "passed"}
+    assert persistor("diff", "golden/entry/cat", "--rev", "HEAD").statuses == {"cat": "passed"}
     put("entry/cat", form=form, y=Y * np.nan)
     assert "NaN" in persistor("diff", "golden", "--rev", "HEAD")["entry/cat"]["message"]
 
