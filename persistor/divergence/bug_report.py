@@ -29,6 +29,7 @@ from persistor.fixtures.store import Store
 from persistor.graphdef.functions import inline_calls
 from persistor.graphdef.graph import Graph
 from persistor.graphdef.nodes import unique_scope
+from persistor.models.freezing import take_out_contents
 from persistor.processes import Command
 from persistor.runtimes import dl4j, onnx_converter, opencv, openvino, tfjs
 from persistor.runtimes.preparing import fix_list_shapes, with_input_ranks
@@ -92,6 +93,8 @@ def _script_files(reduction: Reduction, runtime: RuntimeSpec, folder: Path) -> d
     """Returns the script, and the files that it reads, by their paths in the report's folder."""
     example, writer = reduction.example, PythonWriter()
     template, fields, files = _runner(reduction, runtime, folder)
+    if template == "onnxruntime":
+        fields |= _table_fields(example.graph, writer)
     graph = _as_converted(reduction, template)
     statements, is_edited = writer.statements(graph), graph.proto != example.graph.proto
     runs = [
@@ -196,6 +199,14 @@ def _runner(
         and any(len(graph.output_ports(graph.producer(n))) > 1 for n in reduction.example.outputs),
     }
     return runtime.name, fields, {}
+
+
+def _table_fields(graph: Graph, writer: PythonWriter) -> dict[str, object]:
+    """Returns the contents of the graph's static tables, and the nodes that fill those tables."""
+    tables = take_out_contents(emptied := graph.copy())
+    items = (f"{name!r}: ({', '.join(map(writer.array, pair))})" for name, pair in tables.items())
+    fillers = [node.name for node in emptied.node if node.op != graph.nodes[node.name].op]
+    return {"tables": tables and "{" + ", ".join(items) + "}", "table_fillers": repr(fillers)}
 
 
 def _blob_fields(reduction: Reduction) -> dict[str, object]:

@@ -129,6 +129,35 @@ def test_script_passes_where_the_runtime_is_right(run_script, runtime):
     assert status == 0 and "Run 1" in output, output
 
 
+def added_to_a_variable(x):
+    storage = tf.raw_ops.VarHandleOp(dtype=tf.float32, shape=[3], shared_name="v")
+    with tf.control_dependencies([tf.raw_ops.AssignVariableOp(resource=storage, value=seeded(3))]):
+        handle = tf.identity(storage)
+    with tf.control_dependencies([tf.raw_ops.AssignAddVariableOp(resource=handle, value=x)]):
+        return tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.float32)
+
+
+def looked_up(x):
+    table = tf.raw_ops.HashTableV2(key_dtype=tf.string, value_dtype=tf.int64)
+    keys, values = [b"a", b"b"], np.int64([30, 50])
+    with tf.control_dependencies(
+        [tf.raw_ops.LookupTableImportV2(table_handle=table, keys=keys, values=values)]
+    ):
+        return tf.raw_ops.LookupTableFindV2(table_handle=table, keys=x, default_value=np.int64(-1))
+
+
+@pytest.mark.parametrize(
+    ("runtime", "build", "x"),
+    [
+        ("onnxruntime", looked_up, np.array([b"b", b"c", b"a"], object)),
+        ("xla", added_to_a_variable, seeded(3)),
+    ],
+)
+def test_script_has_the_workarounds_of_the_runtime(run_script, runtime, build, x):
+    status, output = run_script(report(runtime, make_fixture(build, x=x), is_reduced=False))
+    assert status == 0, output
+
+
 @pytest.mark.parametrize("runtime", ["mine.py:run", f"cmd:{sys.executable} mine.py"])
 def test_script_fails_until_the_importer_is_fixed(run_script, runtime):
     write("mine.py", IMPORTER)
