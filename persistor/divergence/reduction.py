@@ -68,13 +68,8 @@ def reduce_fixture(
     whole.on_tensorflow()  # Every step needs TensorFlow's values, so raise its error first.
     trials = Trials(replay.backend, _tolerances(replay, Trial()), journal)
     trial = trials.run(whole)
-    is_in_time, failure = time.time() < deadline, trial.failure
-    if (
-        is_in_time
-        and failure
-        and not failure.unsupported_ops
-        and fails_on_every_graph(whole, trials)
-    ):
+    failure = trial.failure if time.time() < deadline else None  # Another trial might hang.
+    if failure and not failure.unsupported_ops and fails_on_every_graph(whole, trials):
         raise FixtureError(
             f"{key.runtime} fails in the same way on a graph with a single Identity op, so there "
             f"is nothing to reduce. Check the runtime's setup. {failure.text}".rstrip()
