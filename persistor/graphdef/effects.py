@@ -63,7 +63,7 @@ UNTRUSTED_PREFIXES = {
 }
 # TensorFlow marks these ops as stateful, but they change nothing besides variables for a later run.
 _STATELESS_ACROSS_RUNS = (
-    *(*WRITES, "TemporaryVariable", "DestroyTemporaryVariable"),
+    *(*WRITES, "TemporaryVariable", "DestroyTemporaryVariable", "LookupTableExport"),
     *("VarHandleOp", "Variable", "VarIsInitializedOp", "ReadVariableOp", "ResourceGather"),
     *("While", "If", "Case", "StatefulPartitionedCall", "Assert", "Print", "CheckNumerics"),
     *("TensorArray", "Stack", "HashTable", "MutableHashTable", "MutableDenseHashTable"),

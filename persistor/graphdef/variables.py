@@ -23,10 +23,10 @@ WRITES = (
     *(f"Scatter{kind}" for kind in ("Add", "Sub", "Mul", "Div", "Min", "Max", "Update")),
     *(f"ScatterNd{kind}" for kind in ("Add", "Sub", "Min", "Max", "Update")),
     *("ResourceScatter", "ResourceApply", "ResourceSparseApply", "ResourceStridedSliceAssign"),
-    "ResourceCountUpTo",
+    *("ResourceCountUpTo", "LookupTableInsert", "LookupTableRemove"),
 )
 """The starts of the names of the ops that change a variable."""
-_CHANGES = (*WRITES, "LookupTableInsert", "LookupTableRemove")
+_MUTABLE_TABLES = ("MutableHashTable", "MutableDenseHashTable")
 _OVERWRITES = ("Assign", "AssignVariableOp")
 _SEED_PORTS = ("seed", "key", "counter", "resource")
 # A batch norm updates its statistics only on the branch for training.
@@ -45,7 +45,7 @@ def written_variables(
     graph: Graph, running: Sequence[NodeDef], names: Iterable[str]
 ) -> dict[str, WrittenVariable]:
     """Returns those of the variables in `names` that the `running` nodes of `graph` change."""
-    if not any(node.op.startswith(_CHANGES) for node in graph.with_function_bodies(running)):
+    if not any(node.op.startswith(WRITES) for node in graph.with_function_bodies(running)):
         return {}
     library = FunctionLibrary(graph.proto)
 
@@ -62,7 +62,7 @@ def written_variables(
                 if uses(inner, argument, (*callers, function)).writers:
                     return True
         path = "/".join([*callers, node.name])
-        return node.op.startswith(_CHANGES) and not _TRAINING_UPDATE.search(path)
+        return node.op.startswith(WRITES) and not _TRAINING_UPDATE.search(path)
 
     def uses(index: NodeIndex, name: str, callers: tuple[str, ...]) -> WrittenVariable:
         def onward(handle: str) -> list[str]:
@@ -151,5 +151,6 @@ def _value_inputs(node: NodeDef, output: int) -> list[str]:
 def session_state(graph: Graph, outputs: Iterable[str], fed: Collection[str] = ()) -> list[str]:
     """Returns the state variables that a Session of `graph` itself keeps between runs."""
     running = graph.needed(outputs := list(outputs), fed)
-    written = written_variables(graph, running, (n.name for n in running if n.op in VARIABLES))
+    names = (n.name for n in running if n.op in VARIABLES or n.op.startswith(_MUTABLE_TABLES))
+    written = written_variables(graph, running, names)
     return list(state_variables(graph, written, outputs, fed))

@@ -248,7 +248,7 @@ def _with_tables(proto: GraphDef, function: ConcreteFunction) -> Graph:
         node = graph.nodes.get(placeholder.op.name)
         if node is None or node.op != "Placeholder" or not graph.consumers(node.name):
             continue
-        keys, values = _table_content(node.name, handle)
+        keys, values = table_content(node.name, handle)
         types = {"key_dtype": keys.dtype, "value_dtype": values.dtype}
         op = "MutableHashTableV2" if values.shape.rank == 1 else "MutableHashTableOfTensorsV2"
         node.CopyFrom(make_node(node.name, op, **{k: t.as_datatype_enum for k, t in types.items()}))
@@ -258,7 +258,7 @@ def _with_tables(proto: GraphDef, function: ConcreteFunction) -> Graph:
     return embed_tables(Graph(proto), contents)
 
 
-def _table_content(name: str, handle: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+def table_content(name: str, handle: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     key_type, value_type = _table_types(name, handle)
     try:
         keys, values = tf.raw_ops.LookupTableExportV2(

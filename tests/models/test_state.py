@@ -295,6 +295,38 @@ def test_a_model_carries_the_table_that_it_fills(tmp_path, kind):
         assert_streams(model, steps, expected)
 
 
+def test_a_keras_layer_carries_its_table_and_its_owner_gets_the_table_back():
+    keras = importlib.import_module("keras")
+    table, key = tf.lookup.experimental.MutableHashTable(tf.int64, tf.float32, 0.0), np.int64([1])
+
+    class Counting(keras.layers.Layer):
+        def call(self, x):
+            table.insert(key, (seen := table.lookup(key)) + 1)
+            return x + tf.reshape(seen, [1])
+
+    x = keras.Input((3,), name="x")
+    live = keras.Model(x, Counting()(x))
+    table.insert(key, [5.0])
+    with opened(live) as model:
+        assert_streams(model, ROWS, [row + 5 + number for number, row in enumerate(ROWS)])
+        model.run({"x": ROWS[0]}, model.own_outputs())
+    assert table.lookup(key) == 5
+
+
+def test_a_frozen_graph_keeps_its_own_table_until_a_reset():
+    with tf.Graph().as_default() as graph:
+        table = tf.lookup.experimental.MutableHashTable(tf.int64, tf.float32, 0.0, checkpoint=False)
+        seen = table.lookup(x := v1.placeholder(tf.int64, [1], "x"))
+        with tf.control_dependencies([table.insert(x, seen + 1)]):
+            tf.identity(seen, "y")
+    with opened(graph.as_graph_def()) as model:
+        assert model.has_state(["x"], ["y"])
+        for _ in range(2):
+            runs = (model.run({"x": np.int64([7])}, ["y"]) for _ in range(3))
+            assert [run.predictions["y"].item() for run in runs] == [0, 1, 2]
+            model.reset()
+
+
 def test_a_stored_graph_is_a_model_with_state_again(tmp_path):
     eager = Streams().two_delays
     with opened(source_of("two_delays", "saved model", tmp_path)) as model:

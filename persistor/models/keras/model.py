@@ -23,7 +23,7 @@ from persistor.graphdef.tensorflow import (
     unregister_function,
 )
 from persistor.models.causes import KerasEvent, KerasRemark
-from persistor.models.function import ConcreteFunction, freeze_function
+from persistor.models.function import ConcreteFunction, freeze_function, table_content
 from persistor.models.graph import FileAccess
 from persistor.models.keras.files import named_variables
 from persistor.models.keras.libraries import check_usable, file_settings, library_of
@@ -34,57 +34,69 @@ from persistor.models.protocol import Computed, FrozenGraph, OpenOptions, Option
 from persistor.results import Cause
 from persistor.tensors import Arrays, TensorSpec, as_array, matching, split_name
 
+_Restore = Callable[[], object]
+"""Puts back the values that a variable or a table had when they were saved."""
+
 
 class _LiveVariables:
     """Borrows a model's changing variables from its owner, who gets their values back on `release`.
 
-    The `recurrent` states start from zeros, as after Keras's `reset_state`. Any other variable
-    starts from the value that it had. A variable's name is that of its node in a traced function.
+    The `recurrent` states start from zeros, as after Keras's `reset_state`. Any other variable, or
+    lookup table, starts from the value that it had. Its name is that of its node in a trace.
     """
 
     def __init__(self, recurrent: Sequence[Weight]) -> None:
         self._recurrent = recurrent
-        self._named: dict[str, Weight] = {}
-        self._starts: dict[int, tuple[Weight, np.ndarray]] = {}
+        self._named: dict[str, int] = {}
+        self._savers: dict[int, Callable[[], _Restore]] = {}
+        self._restarts: dict[int, _Restore] = {}
         self._give_back = contextlib.ExitStack()
 
     def borrow(self, function: ConcreteFunction, names: Collection[str]) -> None:
         """Takes over the recurrent states, and the captures of `function` in `names`."""
-        by_handle = {id(variable.handle): variable for variable in function.graph.variables}
-        for state in self._recurrent:
-            self._start(state, is_zeroed=True)
+        for state in (state for state in self._recurrent if id(state.handle) not in self._savers):
+            self._take(id(state.handle), functools.partial(_saved_variable, state))
+            state.assign(np.zeros_like(state.numpy()))
+            self._restarts[id(state.handle)] = _saved_variable(state)
+        variables = {id(variable.handle): variable for variable in function.graph.variables}
         for handle, placeholder in function.graph.captures:
-            if placeholder.op.name in names and id(handle) in by_handle:
-                self._named[placeholder.op.name] = by_handle[id(handle)]
-                self._start(by_handle[id(handle)], is_zeroed=False)
+            if (name := placeholder.op.name) in names:
+                key = self._named[name] = id(handle)
+                if key in variables:
+                    self._take(key, functools.partial(_saved_variable, variables[key]))
+                else:
+                    self._take(key, functools.partial(_saved_table, name, handle))
 
-    def _start(self, variable: Weight, *, is_zeroed: bool) -> None:
-        if id(variable.handle) not in self._starts:
-            values = variable.numpy()
-            self._give_back.callback(variable.assign, values)
-            start = np.zeros_like(values) if is_zeroed else values
-            self._starts[id(variable.handle)] = variable, start
-            variable.assign(start)
+    def _take(self, key: int, save: Callable[[], _Restore]) -> None:
+        if key not in self._savers:
+            self._restarts[key], self._savers[key] = self._give_back.callback(save()), save
 
     def reset(self, names: Iterable[str] | None = None) -> None:
         """Sets the named variables, or else all of them, to the values that they start from."""
-        named = (id(self._named[name].handle) for name in names or () if name in self._named)
-        for key in self._starts if names is None else named:
-            variable, start = self._starts[key]
-            variable.assign(start)
+        for key in self._restarts if names is None else map(self._named.__getitem__, names):
+            self._restarts[key]()
 
     @contextlib.contextmanager
     def as_opened(self) -> Iterator[None]:
         """Resets the variables inside the `with` block only."""
         with contextlib.ExitStack() as undo:
-            for variable, _ in self._starts.values():
-                undo.callback(variable.assign, variable.numpy())
+            for save in self._savers.values():
+                undo.callback(save())
             self.reset()
             yield
 
     def release(self) -> None:
         self._give_back.close()
-        self._named, self._starts = {}, {}
+        self._named, self._savers, self._restarts = {}, {}, {}
+
+
+def _saved_variable(variable: Weight) -> _Restore:
+    return functools.partial(variable.assign, variable.numpy())
+
+
+def _saved_table(name: str, handle: tf.Tensor) -> _Restore:
+    keys, values = table_content(name, handle)
+    return lambda: tf.raw_ops.LookupTableImportV2(table_handle=handle, keys=keys, values=values)
 
 
 @dataclass
