@@ -224,6 +224,22 @@ WRONG = {
 }
 
 
+def test_a_record_whose_keys_disagree_is_damaged(persistor):
+    save(lambda x: tf.nn.softmax(tf.matmul(x, WEIGHTS)), ())
+    manifest("name: m, model: m.pb")
+    assert persistor("generate").status == 0
+    text = (path := Path("golden/m/fixture.json")).read_text()
+    for old, new in (
+        ('"runs": 16,', ""),
+        ('"axis": -1', '"axis": 9'),
+        ('"output": "y"', '"output": "z"'),
+    ):
+        path.write_text(text.replace(old, new))
+        for words in (["check"], ["diff", "golden", "golden"]):
+            outcome = persistor(*words)
+            assert (outcome.status, "fixture.json is damaged" in outcome.out) == (1, True)
+
+
 def test_a_wrong_runs_state_or_per_run_gets_an_error_with_its_line(persistor):
     def build():
         y = tf.add(placeholder((None, 2)), placeholder((None, 2), name="h"), name="h_next")

@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 
 from persistor.divergence.causes import FailedRun
-from persistor.divergence.verdict import judge, replay_here
+from persistor.divergence.verdict import Replay, judge, replay_here
 from persistor.fixtures.fixture import FixtureData, Run
 from persistor.fixtures.record import Provenance
 from persistor.fixtures.store import Store
@@ -113,6 +113,18 @@ def test_runtime_gets_back_its_own_state():
 
     assert judge(running_sum(), as_backend(slightly_off), KEY).status == "passed"
     assert np.array_equal(fed[1], np.nextafter(INPUTS[0][0], np.float32(100)))
+
+
+def test_runtime_that_leaves_out_its_state_is_told_so(tmp_path):
+    def build(x, h):
+        tf.negative(tf.add(x, h, name="sum"), name="y")
+
+    runs = [Run(run.inputs, {"y": -run.predictions["sum"]}) for run in running_sum().runs]
+    fixture = fixture_of(runs, graph_of(build, x=[3], h=[3]), state={"h": "sum"})
+    backend = as_backend(lambda _, inputs, __: {"y": -(inputs["x"] + inputs["h"])})
+    assert "did not return sum, which is the state" in message(
+        Replay.of(fixture, backend).judge(KEY)
+    )
 
 
 def test_run_that_is_right_alone_is_told_apart(tmp_path):
