@@ -19,7 +19,11 @@ from pathlib import Path
 
 import yaml
 
-MODELS = ("digits", "resnet", "emotions", "upscaler", "keywords")
+# The rules of `calibrate` were developed on the first group.
+MODELS = (
+    *("digits", "resnet", "emotions", "upscaler", "keywords"),
+    *("faces", "landmarks", "denoiser", "edges", "rotations", "tumours"),
+)
 FIRST, DEFAULT = "right_0", "default"
 MOST_SIGNED_OFF = 1 / 25
 
@@ -63,8 +67,14 @@ def measure(folder: Path, sets: int) -> dict[str, dict[str, bool]]:
         | {f"{n}.own": k | proposed[entry, n] for n, k in files.items() if (entry, n) in proposed}
         for entry in entries
     }
-    results = persistor(folder, checked, "check", "--target", "*", "--no-layers")
-    passed = {key for key, result in results.items() if result["status"] == "passed"}
+    # The first round spares the search for a faulty layer in the files whose outputs fail.
+    for options in (["--no-layers"], []):
+        results = persistor(folder, checked, "check", "--target", "*", *options)
+        passed = {key for key, result in results.items() if result["status"] == "passed"}
+        checked = {
+            entry: {name: keys for name, keys in targets.items() if (entry, name) in passed}
+            for entry, targets in checked.items()
+        }
     wrong: dict[str, dict[str, bool]] = defaultdict(dict)
     for entry in entries:
         for name in files:

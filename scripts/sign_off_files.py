@@ -14,12 +14,14 @@ from typing import Any
 import keras
 import numpy as np
 import skimage.data
+import skimage.feature
 import tensorflow as tf
 import tf_keras
 from scipy.io import wavfile
 from scipy.signal import resample_poly
-from sklearn.datasets import load_digits
+from sklearn.datasets import load_breast_cancer, load_digits
 from tensorflow.core.framework.graph_pb2 import GraphDef as GraphDef
+from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.python.framework import convert_to_constants
 
 Step = Callable[[tf.Tensor], tf.Tensor]
@@ -127,7 +129,94 @@ def keywords(data: Path, random: np.random.Generator) -> Source:
     return Source(frozen(network, (None, 49, 10, 1)), np.stack(features))
 
 
-MODELS = {model.__name__: model for model in (digits, resnet, emotions, upscaler, keywords)}
+def _mtcnn(data: Path, part: str, end: str) -> Step:
+    """Returns one of the face detector's networks, cut out of the condition that it runs under."""
+    graph = GraphDef.FromString((data / "shipped-models/mtcnn.pb").read_bytes())
+    switched = {node.name: node.input[0] for node in graph.node if node.op == "Switch"}
+    for node in graph.node:
+        edges = [edge for edge in node.input if not edge.startswith("^")]
+        node.input[:] = [switched.get(edge.partition(":")[0], edge) for edge in edges]
+        if node.name == f"{part}/cond/CropAndResize":
+            node.CopyFrom(NodeDef(name="x", op="Placeholder", attr={"dtype": node.attr["T"]}))
+        node.input[:] = [
+            "x" if edge == f"{part}/cond/CropAndResize" else edge for edge in node.input
+        ]
+    end = f"{part}/cond/{end}"
+    return imported(tf.compat.v1.graph_util.extract_sub_graph(graph, [end]), "x", end)
+
+
+def _face_crops(random: np.random.Generator, side: int, count: int) -> np.ndarray:
+    """Returns parts of the first `count` LFW pictures, from -1 to 1. The first 100 are faces."""
+    pictures = np.repeat(skimage.data.lfw_subset()[:count, ..., None], 3, -1)
+    corners = random.uniform(0, 0.1, (TOTAL, 4)) * (1, 1, -1, -1) + (0, 0, 1, 1)
+    chosen = random.integers(count, size=TOTAL)
+    parts = tf.image.crop_and_resize(pictures, corners, chosen, (side, side)).numpy()
+    return np.asarray(parts * 2 - 1, np.float32)
+
+
+def faces(data: Path, random: np.random.Generator) -> Source:
+    graph = frozen(_mtcnn(data, "rnet", "prob1"), (None, 24, 24, 3))
+    return Source(graph, _face_crops(random, 24, 200))
+
+
+def landmarks(data: Path, random: np.random.Generator) -> Source:
+    graph = frozen(_mtcnn(data, "onet", "Flatten_2/flatten/Reshape"), (None, 48, 48, 3))
+    return Source(graph, _face_crops(random, 48, 100))
+
+
+def _trained(layers: list[keras.Layer], loss: str, x: np.ndarray, y: np.ndarray) -> Source:
+    """Trains on the converter's data. The other checkpoint is from half way through."""
+    model, graphs = keras.Sequential([keras.Input(x.shape[1:]), *layers]), []
+    model.compile(keras.optimizers.Adam(0.003), loss)
+    for _ in range(2):
+        model.fit(x[SAMPLE_SETS * SAMPLES :], y[SAMPLE_SETS * SAMPLES :], epochs=15, verbose=0)
+        graphs.append(frozen(model, (None, *x.shape[1:])))
+    return Source(graphs[1], x[:TOTAL].astype(np.float32), graphs[0])
+
+
+def _convolutions(*widths: int, strides: int = 1) -> list[keras.Layer]:
+    return [keras.layers.Conv2D(n, 3, strides, "same", activation="relu") for n in widths]
+
+
+def denoiser(_: Path, random: np.random.Generator) -> Source:
+    clean = random.permutation(load_digits().images)[..., None] / 16
+    layers = [*_convolutions(16, 16, 16), keras.layers.Conv2D(1, 3, padding="same")]
+    return _trained(layers, "mse", clean + random.normal(0, 0.2, clean.shape), clean)
+
+
+def edges(_: Path, random: np.random.Generator) -> Source:
+    pictures = crops(random, 32) / 255
+    masks = np.stack([skimage.feature.canny(picture.mean(-1)) for picture in pictures])
+    layers = [*_convolutions(8, 16, 16), keras.layers.Conv2D(1, 1, activation="sigmoid")]
+    return _trained(layers, "binary_crossentropy", pictures, np.float32(masks[..., None]))
+
+
+def rotations(_: Path, random: np.random.Generator) -> Source:
+    turns = random.integers(4, size=TOTAL)
+    pictures = np.stack(list(map(np.rot90, _face_crops(random, 24, 200), turns)))
+    end = [keras.layers.GlobalAveragePooling2D(), keras.layers.Dense(4, "softmax")]
+    layers = [*_convolutions(16, 32, 32, strides=2), *end]
+    return _trained(layers, "sparse_categorical_crossentropy", pictures, turns)
+
+
+def tumours(_: Path, random: np.random.Generator) -> Source:
+    features, labels = load_breast_cancer(return_X_y=True)
+    order, standard = (
+        random.permutation(len(labels)),
+        (features - features.mean(0)) / features.std(0),
+    )
+    layers = [*(keras.layers.Dense(n, "relu") for n in (32, 16)), keras.layers.Dense(1, "sigmoid")]
+    return _trained(layers, "binary_crossentropy", standard[order], labels[order])
+
+
+MODELS = {
+    model.__name__: model
+    for group in (
+        (digits, resnet, emotions, upscaler, keywords),
+        (faces, landmarks, denoiser, edges, rotations, tumours),
+    )
+    for model in group
+}
 
 
 def with_op(graph: GraphDef, ops: dict[str, str]) -> GraphDef:
@@ -193,6 +282,7 @@ def make(name: str, data: Path, folder: Path) -> None:
     """Writes right_N.tflite, spoilt_KIND.tflite, samples_N.npy and, last of all, source.pb."""
     folder.mkdir(parents=True, exist_ok=True)
     random = np.random.default_rng(0)
+    keras.utils.set_random_seed(0)
     source = MODELS[name](data, random)
     right, typical = imported(source.graph), source.typical(0)
     for number in range(SAMPLE_SETS):

@@ -222,6 +222,7 @@ def _record(
         behind=behind,
         input_order=tuple(order) if len(order) == len(fed) > 1 else (),
         ranges=ranges,
+        ops=frozen.graph.op_types(outputs, fed),
     )
     fixture, repairs = replace(fixture, behind=provenance.logits), tuple(dict.fromkeys(repairs))
     return Golden(fixture, provenance, warnings, weak, repairs, computed.notes), computed.files

@@ -225,7 +225,11 @@ class _Update:
         provenance = replace(old.provenance, recipe=recipe)
         if made:
             provenance = replace(
-                provenance, sources=made.sources, ranges=made.ranges, input_order=made.input_order
+                provenance,
+                sources=made.sources,
+                ranges=made.ranges,
+                input_order=made.input_order,
+                ops=made.ops,
             )
         record = self._with_tolerances(replace(old, provenance=provenance))
         result = _unchanged(self.spec, self.sources, record)

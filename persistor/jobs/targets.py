@@ -247,7 +247,7 @@ def _steps(
         failed = {result.name for result in results if result.status is Status.FAILED}
         failed_first = sorted(cases, key=lambda case: case.spec.name not in failed)
         work = partial(compare_target_layers, target, failed_first, found.layer_outputs)
-        then = partial(_with_layers, entry, is_asked=bool(request.layers))
+        then = partial(_with_layers, entry, found.suspicion, is_asked=bool(request.layers))
         later.append(Task(item.key, work, target.place(), item.entry, then=then))
 
     if cases:
@@ -257,12 +257,29 @@ def _steps(
         yield from finish(item.key.result(Status.ERROR))
 
 
-def _with_layers(entry: Result, found: LayerComparison | Result, *, is_asked: bool) -> list[Result]:
-    """Adds the comparison of layers to `entry`. A faulty layer withdraws a proposed threshold."""
+def _with_layers(
+    entry: Result,
+    suspicion: causes.Fault | None,
+    found: LayerComparison | Result,
+    *,
+    is_asked: bool,
+) -> list[Result]:
+    """Adds the comparison of layers to `entry`.
+
+    A faulty layer withdraws a proposed threshold, and fails a file that passed under `suspicion`.
+    """
     if isinstance(found, Result):
         found = LayerComparison(obstacle=found.causes[0])
     found = replace(found, lists_all=is_asked)
     proposed, refused = entry.find(causes.Thresholds), entry.find(causes.NoThreshold)
+    if suspicion and not found.layers:
+        unsettled = replace(entry, status=Status.ERROR, causes=(causes.Unsettled(suspicion),))
+        return [found.added_to(unsettled)]
+    if suspicion and not proposed:
+        if found.fault:
+            entry = replace(entry, status=Status.FAILED, causes=(causes.FaultWithinThreshold(),))
+        elif not is_asked:
+            return [entry]
     if proposed and not (found.fault and proposed.keys):
         # The message must stay YAML, so the table becomes a comment in it.
         shown = found.added_to(entry)

@@ -4,7 +4,7 @@ The two models share no tensor names. `pairing` walks through the file, and pair
 tensors with a tensor of the source by their values. The source's ops always get the file's own
 values, so each pair shows the error of one layer, whatever went wrong before that layer.
 
-`source` and `target` run the two models. `rounding` estimates the error that the file's precision
-explains, `locating` measures each layer against that estimate, and `symptoms` says what is wrong.
-Of these modules, only `causes` may be imported without loading TensorFlow.
+`source` and `target` run the two models, and `target` estimates the error that the file's precision
+explains. `locating` measures each layer against that estimate, and `symptoms` says what is wrong.
+Only `causes`, `op_kinds` and `ranges` can be imported without loading TensorFlow.
 """

@@ -17,8 +17,6 @@ _MOST_VARIANCE = 5
 # Weights that differ by more than this fraction, although the layer's result is right, must be in
 # an order that we do not know.
 _MOST_DIFFERENCE = 0.35
-# Weights of up to 5 bits count as too coarse, if there are enough of them to tell.
-_MOST_COARSE_LEVELS, _FEWEST_WEIGHTS = 33, 64
 
 
 def differs(weights: FileWeights, kernel: np.ndarray, variance: float) -> bool:
@@ -51,14 +49,5 @@ def _remainder(stored: np.ndarray, kernel: np.ndarray) -> float:
 
 def weights_symptom(weights: FileWeights) -> LayerSymptom:
     """Says what is wrong with `weights`, which are known to differ from the source's."""
-    values = np.atleast_2d(weights.values)
-    if weights.scale is not None and weights.scale.ndim in (0, values.ndim):
-        values = np.rint(values / np.where(weights.scale, weights.scale, 1))
-    # A folded batch norm gives each channel its own levels. The channels come first or last.
-    groupings = (values.reshape(1, -1), values.reshape(len(values), -1))
-    for groups in (*groupings, values.reshape(-1, values.shape[-1]).T):
-        count = int((np.diff(np.sort(groups), axis=1) != 0).sum(axis=1).max()) + 1
-        is_telling = groups.shape[1] >= max(_FEWEST_WEIGHTS, 4 * count)
-        if is_telling and 1 < count <= _MOST_COARSE_LEVELS:
-            return SymptomKind.FEW_BITS.of(count)
-    return SymptomKind.OTHER_WEIGHTS.of()
+    count = weights.few_levels()
+    return SymptomKind.FEW_BITS.of(count) if count else SymptomKind.OTHER_WEIGHTS.of()

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import math
-import statistics
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,12 +12,12 @@ import numpy as np
 from persistor.errors import ModelError, PersistorError
 from persistor.graphdef.interface import likely_outputs
 from persistor.graphdef.nodes import source_node
-from persistor.layers import op_kinds
+from persistor.layers import op_kinds, ranges
 from persistor.layers.causes import LayerComparison, LayerSymptom, SymptomKind
 from persistor.layers.pairing import find_pairs
 from persistor.layers.pairs import Errors, Sample, SourceValues, TensorPair, squared_error, total
 from persistor.layers.source import SourceModel, source_graph
-from persistor.layers.symptoms import RELU6_TOP, diagnose, hidden_weights_fault, layer_tensors
+from persistor.layers.symptoms import diagnose, hidden_weights_fault, layer_tensors
 from persistor.layers.target import TargetModel, mean_square
 from persistor.manifest.spec import FixtureSpec
 from persistor.results import LayerRow, Raised
@@ -36,9 +35,6 @@ _MOST_PAIRING_SAMPLES, _MOST_PAIRING_VALUES = 8, 2**20
 _CLIPPING_ERROR, _CLIPPED_SAMPLES = 0.03, 1 / 3
 # Values that use less than this share of their range have lost about 4 of their bits.
 _LEAST_USED = 1 / 12
-# If the input uses less than the first share of its range, and most layers less than the second,
-# then the calibration data had a much wider range. That can be told only from several samples.
-_LEAST_USED_BY_INPUT, _LEAST_USED_BY_MOST, _FEWEST_FOR_MOST = 0.3, 0.5, 8
 # The part of a range that is unused does no harm while the rounding error stays below this.
 _HARMLESS_ROUNDING = 0.005
 # A layer that adds more than this error is at fault, even if its precision explains the error.
@@ -106,19 +102,16 @@ class _Meter:
     @property
     def limits(self) -> tuple[float, float]:
         levels = self.pair.tensor.levels
-        return (float(levels.low.min()), float(levels.high.max())) if levels else (0.0, 0.0)
+        return levels.limits if levels else (0.0, 0.0)
 
     @property
     def used(self) -> float:
-        """The share of the quantised range that the values span. Every range includes zero."""
-        low, high = self.limits
-        return (max(self.high, 0) - min(self.low, 0)) / ((high - low) or math.inf)
+        return ranges.used_share(self.limits, self.low, self.high)
 
     @property
     def is_cut_at_six(self) -> bool:
         """Whether the file's range is that of a ReLU6, which the source's values exceed."""
-        low, high = self.limits
-        return low == 0 and math.isclose(high, RELU6_TOP, rel_tol=1e-5) and self.high > 1.01 * high
+        return ranges.is_relu6(*self.limits) and self.high > 1.01 * ranges.RELU6_TOP
 
     @property
     def is_clipped(self) -> bool:
@@ -199,7 +192,9 @@ class _LayerSearch:
 
     def _judge(self, meters: Sequence[_Meter], probes: Sequence[Sample]) -> tuple[LayerRow, ...]:
         calibrated = [meter for meter in meters if self._has_own_range(meter.pair)]
-        least_used = _least_used(calibrated)
+        samples = len(meters[0].added) if meters else 0
+        are_too_wide = ranges.are_too_wide([meter.used for meter in calibrated], samples)
+        least_used = ranges.LEAST_USED_BY_INPUT if are_too_wide else _LEAST_USED
         rows: dict[TensorPair, LayerRow] = {}
         for meter in meters:
             pair, errors = meter.pair, total(meter.added)
@@ -267,15 +262,6 @@ class _LayerSearch:
             if found := [name for name in steps if is_main(self._source.op(name))]:
                 return found[0]
         return steps[0]
-
-
-def _least_used(calibrated: Sequence[_Meter]) -> float:
-    """Returns the share of its range below which a tensor of this file is at fault."""
-    if len(calibrated) < 3 or len(calibrated[0].added) < _FEWEST_FOR_MOST:
-        return _LEAST_USED
-    used = [meter.used for meter in calibrated]
-    is_too_wide = used[0] < _LEAST_USED_BY_INPUT and statistics.median(used) < _LEAST_USED_BY_MOST
-    return _LEAST_USED_BY_INPUT if is_too_wide else _LEAST_USED
 
 
 def _stale_scales(pair: TensorPair) -> Iterator[tuple[TensorPair, LayerSymptom]]:

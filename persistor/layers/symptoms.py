@@ -8,6 +8,7 @@ import numpy as np
 from persistor.layers import kernels, op_kinds
 from persistor.layers.causes import LayerSymptom, SymptomKind
 from persistor.layers.pairs import MOST_EXCESS, Sample, SourceValues, TensorPair
+from persistor.layers.ranges import RELU6_TOP
 from persistor.layers.source import SourceModel
 from persistor.layers.target import TargetModel, mean_square
 
@@ -15,7 +16,6 @@ from persistor.layers.target import TargetModel, mean_square
 _MOST_UNEXPLAINED = 0.03
 # With fewer values than these, a curve or a line for each channel would fit by chance.
 _FEWEST_FOR_CURVE, _FEWEST_FOR_LINE = 64, 5
-RELU6_TOP = 6.0
 
 
 @dataclass(frozen=True)

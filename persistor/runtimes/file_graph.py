@@ -17,6 +17,10 @@ from persistor.tensors import Arrays
 # These ops read only the shape of their input. Each format has its own spelling.
 _SHAPE_OPS = frozenset({"shape", "shapeof", "size", "rank"})
 _INT8_LEVELS = 256
+# Weights of up to 5 bits count as coarse, if there are enough of them to tell.
+_MOST_COARSE_LEVELS, _FEWEST_WEIGHTS = 33, 64
+# A sample of a large layer shows its levels.
+_CHANNELS_COUNTED, _WEIGHTS_COUNTED = 32, 2**14
 
 
 class Precision(StrEnum):
@@ -54,6 +58,11 @@ class Levels:
         return cls(next(ends), next(ends), limits.max - limits.min + 1)
 
     @property
+    def limits(self) -> tuple[float, float]:
+        """The lowest and the highest value of any channel."""
+        return float(self.low.min()), float(self.high.max())
+
+    @property
     def step(self) -> np.ndarray:
         return np.asarray((self.high - self.low) / (self.count - 1))
 
@@ -83,6 +92,22 @@ class FileWeights:
         """Returns the real values of these quantised integers."""
         real = (self.values.astype(np.float32) - zero_point.astype(np.float32)) * scale
         return FileWeights(real, self.bits, scale)
+
+    def few_levels(self) -> int | None:
+        """Returns the number of different values, if 5 bits could hold the weights."""
+        values = np.atleast_2d(self.values)
+        if self.scale is not None and self.scale.ndim in (0, values.ndim):
+            values = np.rint(values / np.where(self.scale, self.scale, 1))
+        # A folded batch norm gives each channel its own levels. The channels come first or last.
+        groupings = (values.reshape(1, -1), values.reshape(len(values), -1))
+        counts = []
+        for groups in (*groupings, values.reshape(-1, values.shape[-1]).T):
+            some = groups[:: max(1, len(groups) // _CHANNELS_COUNTED), :_WEIGHTS_COUNTED]
+            count = int((np.diff(np.sort(some), axis=1) != 0).sum(axis=1).max()) + 1
+            is_telling = some.shape[1] >= max(_FEWEST_WEIGHTS, 4 * count)
+            if is_telling and 1 < count <= _MOST_COARSE_LEVELS:
+                counts.append(count)
+        return min(counts, default=None)
 
 
 class FileGraph(ABC):

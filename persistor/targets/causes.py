@@ -82,6 +82,10 @@ class FaultKind(Enum):
     OTHER_RANGE = auto()  # the input, the golden's range, the target's range
     OTHER_RANGE_AND_COLOURS = auto()  # the same
     CLIPPED_INPUT = auto()  # the input, the lowest and the highest value that the target can hold
+    CALIBRATED_ON_NOISE = auto()  # the share of the ranges that noise uses, and the samples
+    RANGES_UNUSED = auto()
+    CUT_AT_SIX = auto()  # the tensor
+    COARSE_WEIGHTS = auto()  # the layer's tensor, the number of levels
     RANDOM_INPUTS = auto()
     TOO_FEW_SAMPLES = auto()  # the number of different samples, the least number
     UNEVEN_SAMPLES = auto()  # the number of samples
@@ -217,6 +221,18 @@ class CasesNotJudged(Cause):
 @dataclass(frozen=True)
 class OldGoldenFails(Cause):
     """The golden may be stale: fixture.json is too old to tell, and the model fails `check`."""
+
+
+@dataclass(frozen=True)
+class Unsettled(Cause):
+    """The outputs pass, and the layers that would confirm or clear `suspicion` are out of reach."""
+
+    suspicion: Fault
+
+
+@dataclass(frozen=True)
+class FaultWithinThreshold(Cause):
+    """The outputs meet their threshold, but the file has a fault inside."""
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from persistor.targets.causes import Adaptation, AdaptationKind, FaultKind, OfOu
 from persistor.targets.faults import LEAST_SNR, find_fault, joined
 from persistor.targets.plan import GoldenTensors, StoredCase, TargetPlan
 from persistor.targets.running import PairedRun
-from persistor.tensors import STRING, Arrays
+from persistor.tensors import STRING
 
 QUANTISED = (Precision.INT16, Precision.INT8_WEIGHTS, Precision.INT8)
 LEAST_SNRS: Mapping[Precision | None, float] = {
@@ -108,14 +108,7 @@ def _first_samples(cases: Sequence[Sequence[PairedRun]]) -> list[list[GoldenTens
         chosen.append([])
         for run in runs:
             golden, size = run.run.golden, run.run.golden.batch_size
-            if size > _SAMPLES_TRIED:
-                parts = map(_first_rows, (golden.inputs, golden.intermediates, golden.outputs))
-                golden = GoldenTensors(*parts)
-            chosen[-1].append(golden)
+            chosen[-1].append(golden.rows(0, _SAMPLES_TRIED) if size > _SAMPLES_TRIED else golden)
             if (count := count + size) >= _SAMPLES_TRIED:
                 return chosen
     return chosen
-
-
-def _first_rows(arrays: Arrays) -> Arrays:
-    return {name: v[:_SAMPLES_TRIED] if v.ndim else v for name, v in arrays.items()}

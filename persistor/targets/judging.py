@@ -12,7 +12,7 @@ from persistor.results import Cause, Result, ResultKey, Status, unsupported
 from persistor.runtimes import StartError, UnsupportedError
 from persistor.runtimes.file_graph import Precision
 from persistor.runtimes.interface import Session
-from persistor.targets import causes, diagnosis, thresholds
+from persistor.targets import causes, diagnosis, quantisation, thresholds
 from persistor.targets.faults import snr_of
 from persistor.targets.feeding import first_calls, pair_inputs
 from persistor.targets.measures import is_signal
@@ -50,6 +50,8 @@ class TargetResults:
     cases: Sequence[Result] = ()
     layer_outputs: Mapping[str, str] | None = None
     """The target's name for each output, if its layers are to be compared next."""
+    suspicion: causes.Fault | None = None
+    """Why the layers must have no fault, although the outputs pass."""
 
 
 def judge_target(
@@ -90,13 +92,28 @@ class _Judge:
         if not self.kept:
             return TargetResults(self.key.result(Status.ERROR), self.errors)
         entry, results = (self._propose(), []) if request.proposes else self._conclude(tally)
+        signs = self._look_inside(entry)
+        if signs.fault:
+            entry = _with_fault(entry, signs.fault)
         entry = replace(
             entry,
             warnings=(*dict.fromkeys([*session.warnings, *self.warnings]), *entry.warnings),
             adaptations=tuple(dict.fromkeys([*session.notes, *self.adaptations])),
             repairs=session.repairs,
         )
-        return TargetResults(entry, [*results, *self.errors], self._layer_outputs(entry))
+        suspicion = signs.suspicion if entry.status is Status.PASSED else None
+        layer_outputs = self._layer_outputs(entry, suspicion)
+        return TargetResults(entry, [*results, *self.errors], layer_outputs, suspicion)
+
+    def _look_inside(self, entry: Result) -> quantisation.Signs:
+        """Looks for the mistakes that an `snr` bound, written or proposed, leaves room for."""
+        has_snr = any(own.snr is not None for own in self.plan.tolerances.values())
+        is_wanted = (has_snr or self.request.proposes) and self.request.layers is not False
+        is_random = all(diagnosis.has_random_inputs(case, Precision.INT8) for case, _ in self.kept)
+        if not is_wanted or is_random or entry.status is Status.ERROR:
+            return quantisation.Signs()
+        goldens = (run.run.golden for _, runs in self.kept for run in runs)
+        return quantisation.look_inside(goldens, self.session, self.plan)
 
     def _run(
         self, cases: Sequence[StoredCase]
@@ -164,9 +181,11 @@ class _Judge:
         snr, name = min(signals)
         return [causes.TryCalibrate(name, snr)]
 
-    def _layer_outputs(self, entry: Result) -> Mapping[str, str] | None:
+    def _layer_outputs(self, entry: Result, suspicion: Cause | None) -> Mapping[str, str] | None:
         proposed, refused = entry.find(causes.Thresholds), entry.find(causes.NoThreshold)
-        if refused:
+        if suspicion:
+            may_find_fault = True
+        elif refused:
             may_find_fault = refused.is_broken is not False
         elif proposed:
             may_find_fault = bool(proposed.keys)
@@ -178,6 +197,17 @@ class _Judge:
         runs = self.kept[0][1][:1]
         ports = runs[0].ports.items()
         return {name: port.name for name, port in ports if diagnosis.aligned(name, runs, self.plan)}
+
+
+def _with_fault(entry: Result, fault: Cause) -> Result:
+    """Returns `entry` as a failure that names `fault`. A proposed threshold is withdrawn."""
+    found: tuple[Cause, ...] = (*entry.causes, fault)
+    if (refused := entry.find(causes.NoThreshold)) or entry.find(causes.Thresholds):
+        reasons = refused.reasons if refused and refused.is_broken else ()
+        found = (causes.NoThreshold(True, (*reasons, fault)),)
+    elif entry.status is Status.PASSED:
+        found = (causes.FaultWithinThreshold(), fault)
+    return replace(entry, status=Status.FAILED, causes=found)
 
 
 def compare_target_layers(

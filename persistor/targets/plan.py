@@ -74,6 +74,8 @@ class TargetPlan:
     source_inputs: Sequence[str]
     """The golden's inputs, in the order that the model has them."""
     source_outputs: Sequence[str]
+    source_ops: Sequence[str]
+    """The types of the model's ops. Empty if the golden does not say."""
     behind: Mapping[str, str]
     """Maps an output to the golden's intermediate that feeds its saturating end, if needed."""
 
@@ -146,6 +148,7 @@ def make_plan(
         resolved("without", dict.fromkeys(target.without), inputs).keys(),
         records[0].provenance.input_order or inputs,
         predictions,
+        records[0].provenance.ops,
         {
             output: logits
             for output, logits in records[0].provenance.logits.items()
@@ -199,6 +202,13 @@ class GoldenTensors:
     @property
     def has_images(self) -> bool:
         return any(values.ndim > 3 for values in self.feedable.values())
+
+    def rows(self, start: int, stop: int) -> "GoldenTensors":
+        """Returns a part of the batch."""
+        sides = (self.inputs, self.intermediates, self.outputs)
+        return GoldenTensors(
+            *({name: v[start:stop] if v.ndim else v for name, v in side.items()} for side in sides)
+        )
 
 
 def read_golden(

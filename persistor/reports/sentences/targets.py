@@ -84,6 +84,13 @@ _FAULTS = {
         "Some values of the input '{}' lie outside {:.3g}..{:.3g}, so the target clips them. "
         "Quantise the model again, with calibration data that covers those values."
     ),
+    FaultKind.CALIBRATED_ON_NOISE: (
+        "The file was calibrated on random noise: uniform noise fills {:.0%} of its quantised "
+        "ranges, and these samples only {:.0%}. Quantise the model again, with real data."
+    ),
+    FaultKind.RANGES_UNUSED: "the quantised ranges are mostly unused",
+    FaultKind.CUT_AT_SIX: "'{}' is cut off at 6, as by a ReLU6",
+    FaultKind.COARSE_WEIGHTS: "the weights of '{}' use only {} levels",
     FaultKind.RANDOM_INPUTS: (
         "The goldens' inputs are random, and a quantised model is accurate only on real data. "
         + _USE_REAL_SAMPLES
@@ -296,6 +303,19 @@ def _proposal_line(key: str, proposal: causes.Proposal) -> str:
 def _figures(proposal: causes.Proposal) -> str:
     snr = [] if proposal.snr is None else [_snr_text(proposal.snr)]
     return "; ".join([*snr, *([agreement_text(proposal.agreement)] if proposal.agreement else [])])
+
+
+@words
+def _unsettled(cause: causes.Unsettled) -> str:
+    return (
+        f"The outputs are close enough, but {sentence(cause.suspicion)}. Only the source's layers "
+        "can show whether that is a fault. To judge the outputs alone, pass --no-layers."
+    )
+
+
+@words
+def _fault_within_threshold(_: causes.FaultWithinThreshold) -> str:
+    return "The outputs meet their threshold, but the file has a fault that these samples hide."
 
 
 @words
