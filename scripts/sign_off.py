@@ -75,6 +75,8 @@ def measure(folder: Path, sets: int) -> dict[str, dict[str, bool]]:
             entry: {name: keys for name, keys in targets.items() if (entry, name) in passed}
             for entry, targets in checked.items()
         }
+        if not passed:
+            break
     wrong: dict[str, dict[str, bool]] = defaultdict(dict)
     for entry in entries:
         for name in files:

@@ -81,9 +81,8 @@ def select_targets(
         error = failed[name].error if name in failed else None
         return SelectedTarget(name, target, entries.get(name, ()), error)
 
-    owners: dict[str, FixtureSpec | FailedEntry] = {n: s[0] for n, s in entries.items()} | {
-        **failed
-    }
+    owners: dict[str, FixtureSpec | FailedEntry] = {n: s[0] for n, s in entries.items()}
+    owners |= failed
     found = [selected(name, target) for name, owner in owners.items() for target in owner.targets]
     if choice.patterns:
         names = _matching_names([item.target.name for item in found], choice.patterns)

@@ -3,17 +3,53 @@
 import functools
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
 
 import numpy as np
 
 from persistor.errors import InputError, PersistorError, listed
 from persistor.inputs.data_files import read_array
-from persistor.manifest.spec import FileInput, FixtureSpec, Labels, ValueInput
+from persistor.manifest.spec import FileInput, FixtureSpec, Labels, ValueInput, is_per_run
 from persistor.targets.causes import LabelAccuracy, Score
 from persistor.targets.plan import TargetError, TargetPlan
 from persistor.tensors import Arrays, is_float, shape_text
 
 _NO_CLASS = -1
+
+
+class _Reading(Enum):
+    """How one number for each sample names a class. The first that suits every golden applies."""
+
+    PROBABILITY = auto()
+    CLASS = auto()
+    LOGIT = auto()
+
+    def suits(self, golden: np.ndarray) -> bool:
+        if not is_float(golden.dtype):
+            return self is _Reading.CLASS
+        if self is _Reading.PROBABILITY:
+            return bool(golden.min() >= 0 and golden.max() <= 1)
+        return self is _Reading.LOGIT or bool(np.all((golden == golden.round()) & (golden >= 0)))
+
+    def classes(self, values: np.ndarray, count: int) -> np.ndarray:
+        """Returns the class that `values` give each of `count` samples. NaN gives no class."""
+        rows = values.reshape(count, -1).astype(np.float64)
+        classes = rows[:, 0]
+        if rows.shape[1] > 1:
+            classes = rows.argmax(1)
+        elif self is not _Reading.CLASS:
+            classes = classes > (0.5 if self is _Reading.PROBABILITY else 0.0)
+        return np.where(np.isnan(rows).any(1), _NO_CLASS, classes)
+
+
+@dataclass
+class _Hits:
+    """The samples of each class that the source and the target get right."""
+
+    source: Counter[int] = field(default_factory=Counter)
+    target: Counter[int] = field(default_factory=Counter)
+    changed: int = 0
 
 
 class AccuracyMeter:
@@ -22,31 +58,38 @@ class AccuracyMeter:
     def __init__(self, plan: TargetPlan, labels: Labels) -> None:
         self._plan, self._place = plan, labels.place
         self._output = labels.output and plan.find_output(labels.output, labels.place)
-        self._samples, self._source, self._target = (Counter[int]() for _ in range(3))
-        self._changed = 0
+        self._samples = Counter[int]()
+        self._hits = {reading: _Hits() for reading in _Reading}
         self._read = functools.cache(_read_file)
 
     def add(self, spec: FixtureSpec, runs: Sequence[tuple[Arrays, Arrays]]) -> None:
         """Adds one case. `runs` has the golden outputs and the target's outputs of each run."""
         try:
             labels = self._labels_of(spec)
-            is_per_run = len(runs) > 1 and labels.shape[:1] == (len(runs),)
+            has_own_inputs = any(map(is_per_run, (spec.inputs or {}).values()))
+            has_own_row = has_own_inputs and len(runs) > 1 and labels.shape[:1] == (len(runs),)
             for number, (golden, actual) in enumerate(runs):
-                self._add_run(golden, actual, labels[number] if is_per_run else labels)
+                self._add_run(golden, actual, labels[number] if has_own_row else labels)
         except (PersistorError, OSError) as error:
             raise TargetError(f"labels: {error}", self._place) from error
 
-    def result(self) -> LabelAccuracy | None:
+    def result(self) -> LabelAccuracy:
+        """Raises TargetError if no sample was counted, since `accuracy_drop` could not fail."""
+        if not (self._samples and self._output):
+            raise TargetError(
+                "labels: no sample has a label, since -1 stands for none. Number the classes "
+                "from 0.",
+                self._place,
+            )
+        hits = next(iter(self._hits.values()))
         scores = {
-            label: Score(self._source[label], self._target[label], count)
+            label: Score(hits.source[label], hits.target[label], count)
             for label, count in sorted(self._samples.items())
         }
-        if not (scores and self._output):
-            return None
-        overall = Score(self._source.total(), self._target.total(), self._samples.total())
+        overall = Score(hits.source.total(), hits.target.total(), self._samples.total())
         worst = max(scores, key=lambda label: (scores[label].drop, -scores[label].target_share))
         limit = self._plan.tolerance_for(self._output).accuracy_drop
-        return LabelAccuracy(self._output, overall, worst, scores[worst], self._changed, limit)
+        return LabelAccuracy(self._output, overall, worst, scores[worst], hits.changed, limit)
 
     def _labels_of(self, spec: FixtureSpec) -> np.ndarray:
         assert spec.labels is not None
@@ -85,15 +128,16 @@ class AccuracyMeter:
                 "Number the classes from 0, and write -1 for a sample that has no label."
             )
         labels = labels.ravel()
-        source, target = (
-            (_classes(values, expected, labels.size) == labels) & (labels >= 0)
-            for values in (expected, actual[name])
-        )
-        self._changed += int(np.count_nonzero(source != target))
-        sides = ((self._samples, labels >= 0), (self._source, source), (self._target, target))
-        for counter, chosen in sides:
-            classes, counts = np.unique(labels[chosen], return_counts=True)
-            counter.update(dict(zip(classes.tolist(), counts.tolist(), strict=True)))
+        self._samples += _counted(labels[labels >= 0])
+        self._hits = {key: hits for key, hits in self._hits.items() if key.suits(expected)}
+        for reading, hits in self._hits.items():
+            source = (reading.classes(expected, labels.size) == labels) & (labels >= 0)
+            target = np.zeros_like(source)
+            if actual[name].shape == expected.shape:
+                target = (reading.classes(actual[name], labels.size) == labels) & (labels >= 0)
+            hits.source += _counted(labels[source])
+            hits.target += _counted(labels[target])
+            hits.changed += int(np.count_nonzero(source != target))
 
     def _only_output(self, golden: Arrays, labels: np.ndarray) -> str:
         fitting = [name for name, values in golden.items() if _fits(values, labels)] or [*golden]
@@ -104,6 +148,11 @@ class AccuracyMeter:
                 "Add the key `output` under `labels`, with the name of one of them."
             )
         return names[0]
+
+
+def _counted(labels: np.ndarray) -> Counter[int]:
+    classes, counts = np.unique(labels, return_counts=True)
+    return Counter(dict(zip(classes.tolist(), counts.tolist(), strict=True)))
 
 
 def _read_file(source: FileInput) -> np.ndarray:
@@ -133,18 +182,3 @@ def _fits(output: np.ndarray, labels: np.ndarray) -> bool:
     is_number = is_float(output.dtype) or output.dtype.kind in "biu"
     sizes = (labels.size, labels.size * (output.shape or (1,))[-1])
     return is_number and labels.size > 0 and output.size in sizes
-
-
-def _classes(values: np.ndarray, golden: np.ndarray, count: int) -> np.ndarray:
-    """Returns the class that `values` give each of `count` samples. NaN gives no class."""
-    if values.shape != golden.shape:
-        return np.full(count, _NO_CLASS)
-    rows = values.reshape(count, -1).astype(np.float64)
-    if rows.shape[1] > 1:
-        classes = rows.argmax(1)
-    elif is_float(golden.dtype) and not (golden.max() > 1 and np.all(golden == golden.round())):
-        is_probability = golden.min() >= 0 and golden.max() <= 1
-        classes = rows[:, 0] > (0.5 if is_probability else 0.0)
-    else:
-        classes = rows[:, 0]
-    return np.where(np.isnan(rows).any(1), _NO_CLASS, classes)

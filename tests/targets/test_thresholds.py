@@ -17,7 +17,8 @@ from persistor.reports.wording import message
 from persistor.results import ResultKey, Status
 from persistor.runtimes.file_graph import Precision
 from persistor.runtimes.interface import Port, Quantisation, Session
-from persistor.targets.causes import NoThreshold
+from persistor.targets.accuracy import AccuracyMeter
+from persistor.targets.causes import NoThreshold, Score
 from persistor.targets.plan import GoldenTensors, StoredCase, TargetError, make_plan
 from persistor.targets.running import run_case
 from persistor.targets.tally import TargetTally
@@ -294,11 +295,24 @@ def test_labels_give_both_accuracies_and_accuracy_drop_bounds_them():
     assert entry.calibrate(Noisy(classifier)).keys["tolerance"]["accuracy_drop"] < 0.2
 
 
+def test_a_small_logit_is_not_taken_for_a_probability_in_a_case_of_its_own():
+    text = "models: [{name: net, model: m, labels: {value: 1}, targets: {t: t}}]"
+    [spec] = parse_specs(text, Path("models.yaml"))
+    record = Record(
+        Provenance(), [TensorRecord(Role.PREDICTION, "y", "", "float32", (1,), None)], {}
+    )
+    meter = AccuracyMeter(make_plan(spec, spec.targets[0], [record], NO_OVERRIDE), spec.labels)
+    for logit in (0.2, 3.5, -1.5):
+        meter.add(spec, [({"y": np.float32([logit])}, {"y": np.float32([-logit])})])
+    assert meter.result().overall == Score(source=2, target=1, total=3)
+
+
 @pytest.mark.parametrize(
     ("entry", "fault"),
     [
         (labelled([1, 2]), r"the labels \[2\] do not fit"),
         (labelled([6] * 40), "has only 6 classes"),
+        (labelled([-1] * 40), "no sample has a label"),
         (labelled([0.5] * 40), "whole numbers"),
         (labelled(["cat"] * 40), "whole numbers"),
         (Entry(classifier), "the entry has no `labels`"),
