@@ -14,7 +14,7 @@ import json
 import os
 import re
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -111,7 +111,8 @@ class SourceFinder:
 
     def __init__(self, fetch: bool) -> None:
         self._run = uuid.uuid4().hex
-        self._referred = functools.cache(_referred_files)
+        # The cases of an entry share these files.
+        self._entry_files = functools.cache(_entry_files)
         self._obtain = functools.cache(functools.partial(obtain, fetch=fetch))
 
     def find(self, spec: FixtureSpec) -> Sources:
@@ -124,17 +125,9 @@ class SourceFinder:
         main = model.code.file if isinstance(model, Builder) else model
         weights = [spec.weights] if spec.weights else []
         code = [code.file for code in spec.custom_objects.values()]
-        named = [part for file in (main, *weights, *code) for part in _model_files(file)]
-        reached = [_beside(file, path) for file in named for path in self._referred(file.path)]
-        folders = [folder for folder in spec.depends if folder.path.is_dir()]
-        parts = (_below(main, main.path / name) for name in _MODEL_FOLDERS)
-        for folder in [*folders, *(part for part in parts if part.path.is_dir())]:
-            reached += [_below(folder, path) for path in _linked_files(folder.path)]
-        named += [part for file in spec.depends for part in _all_files(file, ModelError)]
+        named, reached = self._entry_files(main, (*weights, *code), tuple(spec.depends))
         files = {MODEL: _hash_all(named), INPUTS: _hash_inputs(spec)}
-        paths = {file.path for file in named}
-        reached = [file for file in reached if file.path not in paths]
-        if reached or folders:  # It is stored even if empty, so that a link added later shows.
+        if reached is not None:
             files[REACHED] = _hash_all(reached)
         path = None if isinstance(model, Builder) else model.path
         return Sources(path, files, download, self._run)
@@ -204,6 +197,25 @@ def _label(path: Path, project: Path) -> str:
     return Path(os.path.relpath(path, project)).as_posix()
 
 
+def _entry_files(
+    main: FileRef, others: Sequence[FileRef], depends: Sequence[FileRef]
+) -> tuple[list[FileRef], list[FileRef] | None]:
+    """Returns the files that an entry names, and those that they refer or link to.
+
+    The second list may be empty, so that a link that is added to a folder later shows.
+    """
+    named = [part for file in (main, *others) for part in _model_files(file)]
+    reached = [_beside(file, path) for file in named for path in _referred_files(file.path)]
+    folders = [folder for folder in depends if folder.path.is_dir()]
+    parts = (_below(main, main.path / name) for name in _MODEL_FOLDERS)
+    for folder in [*folders, *(part for part in parts if part.path.is_dir())]:
+        reached += [_below(folder, path) for path in _linked_files(folder.path)]
+    named += [part for file in depends for part in _all_files(file, ModelError)]
+    paths = {file.path for file in named}
+    reached = [file for file in reached if file.path not in paths]
+    return named, reached if reached or folders else None
+
+
 def _check_none_changed(changed: Iterable[Path]) -> None:
     if names := [shown(path) for path in changed]:
         raise ModelError(
@@ -242,7 +254,7 @@ def _hash_inputs(spec: FixtureSpec) -> dict[str, HashedFile]:
     return _hash_all([part for file in files for part in _all_files(file, InputError)])
 
 
-def _hash_all(files: list[FileRef]) -> dict[str, HashedFile]:
+def _hash_all(files: Sequence[FileRef]) -> dict[str, HashedFile]:
     hashed: dict[str, HashedFile] = {}
     for file in dict.fromkeys(files):
         label = file.label
