@@ -160,7 +160,18 @@ def faces(data: Path, random: np.random.Generator) -> Source:
 
 
 def landmarks(data: Path, random: np.random.Generator) -> Source:
+    """The PReLUs are written as sums here. The converter gives the inputs of a Select the range of
+    its result, which spoils this model: it clips away most negative values."""
     graph = frozen(_mtcnn(data, "onet", "Flatten_2/flatten/Reshape"), (None, 48, 48, 3))
+    nodes = {node.name: node for node in graph.node}
+    for select in [node for node in graph.node if node.op == "Select"]:
+        x, product = select.input[1], nodes[select.input[2]]
+        steps = {"up": ("Relu", x), "flipped": ("Neg", x), "down": ("Relu", f"{x}_flipped")}
+        for name, (op, read) in steps.items():
+            graph.node.add(name=f"{x}_{name}", op=op, input=[read], attr={"T": select.attr["T"]})
+        product.input[:] = [f"{x}_down" if edge == x else edge for edge in product.input]
+        select.op, select.input[:] = "Sub", [f"{x}_up", product.name]
+    graph = tf.compat.v1.graph_util.extract_sub_graph(graph, ["y"])
     return Source(graph, _face_crops(random, 48, 100))
 
 

@@ -245,7 +245,8 @@ def _steps(
             return
         failed = {result.name for result in results if result.status is Status.FAILED}
         failed_first = sorted(cases, key=lambda case: case.spec.name not in failed)
-        work = partial(compare_target_layers, target, failed_first, found.layer_outputs)
+        has_failed = entry.status is Status.FAILED
+        work = partial(compare_target_layers, target, failed_first, found.layer_outputs, has_failed)
         then = partial(_with_layers, entry, found.suspicion, is_asked=bool(request.layers))
         later.append(Task(item.key, work, target.place(), item.entry, then=then))
 

@@ -39,6 +39,10 @@ _LEAST_USED = 1 / 12
 _HARMLESS_ROUNDING = 0.005
 # A layer that adds more than this error is at fault, even if its precision explains the error.
 _MOST_ROUNDING = 0.5
+# Ranges that fit badly are harmless if together they cause at most this share of the outputs'
+# squared error, or this error. If they cause more, only a layer below the last share is harmless.
+_HARMLESS_SHARE, _HARMLESS_ERROR, _NO_SHARE = 1 / 3, 0.01, 0.05
+_RANGE_SYMPTOMS = (SymptomKind.CLIPPED, SymptomKind.RANGE_UNUSED, SymptomKind.TOO_COARSE)
 
 
 def compare_layers(
@@ -48,6 +52,8 @@ def compare_layers(
     samples: Iterable[Arrays],
     feeds_for: FeedsFor,
     outputs: Mapping[str, str],
+    *,
+    has_failed: bool,
 ) -> LayerComparison:
     """Compares the inner tensors of the target in `session` with those of the model of `spec`.
 
@@ -62,7 +68,8 @@ def compare_layers(
             ends = list(outputs) or likely_outputs(graph)
             with contextlib.closing(SourceModel(graph, first, ends)) as source:
                 comparison = _LayerSearch(source, TargetModel(file), feeds_for, outputs)
-                return LayerComparison(comparison.layers(itertools.chain([first], batches)))
+                inputs = itertools.chain([first], batches)
+                return LayerComparison(comparison.layers(inputs, has_failed=has_failed))
     except PersistorError as error:
         return LayerComparison(obstacle=Raised.of(error))
 
@@ -129,9 +136,9 @@ class _LayerSearch:
         self._source, self._target, self._feeds_for = source, target, feeds_for
         self._outputs = {target.outputs[port]: name for name, port in outputs.items()}
 
-    def layers(self, batches: Iterable[Arrays]) -> tuple[LayerRow, ...]:
-        rows = itertools.chain.from_iterable(map(self._split, batches))
-        inputs = list(itertools.islice(rows, _MOST_SAMPLES))
+    def layers(self, batches: Iterable[Arrays], *, has_failed: bool) -> tuple[LayerRow, ...]:
+        parts = itertools.chain.from_iterable(map(self._split, batches))
+        inputs = list(itertools.islice(parts, _MOST_SAMPLES))
         probes = self._pairing_samples(inputs)
         meters = self._measure(inputs, probes)
         first = next((meter for meter in meters if not total(meter.added).is_explained), None)
@@ -141,7 +148,13 @@ class _LayerSearch:
             inputs.insert(0, inputs.pop(int(np.argmax(excess))))
             probes = self._pairing_samples(inputs)
             meters = self._measure(inputs, probes)
-        return self._judge([meter for meter in meters if meter.size], probes)
+        meters = [meter for meter in meters if meter.size]
+        rows = self._judge(meters, probes)
+        harmless = self._harmless_ranges(rows, meters, inputs)
+        # If nothing else explains a failure, even a fault with little effect is worth naming.
+        if not has_failed or any(row.fault for pair, row in rows.items() if pair not in harmless):
+            rows |= {pair: replace(rows[pair], fault=None) for pair in harmless}
+        return tuple(row for pair, row in rows.items() if row.fault or self._is_layer(pair, row))
 
     def _split(self, batch: Arrays) -> Iterator[Arrays]:
         """Cuts a batch into the smallest parts that both models can take."""
@@ -190,11 +203,10 @@ class _LayerSearch:
                 meter.added.append(Errors())
         return meters
 
-    def _judge(self, meters: Sequence[_Meter], probes: Sequence[Sample]) -> tuple[LayerRow, ...]:
-        calibrated = [meter for meter in meters if self._has_own_range(meter.pair)]
-        samples = len(meters[0].added) if meters else 0
-        are_too_wide = ranges.are_too_wide([meter.used for meter in calibrated], samples)
-        least_used = ranges.LEAST_USED_BY_INPUT if are_too_wide else _LEAST_USED
+    def _judge(
+        self, meters: Sequence[_Meter], probes: Sequence[Sample]
+    ) -> dict[TensorPair, LayerRow]:
+        least_used = ranges.LEAST_USED_BY_INPUT if self._are_too_wide(meters) else _LEAST_USED
         rows: dict[TensorPair, LayerRow] = {}
         for meter in meters:
             pair, errors = meter.pair, total(meter.added)
@@ -208,7 +220,7 @@ class _LayerSearch:
                 symptom = SymptomKind.OTHER_ACTIVATION.of(self._source.op(blamed))
             elif meter.is_clipped:
                 symptom = SymptomKind.CLIPPED.of(meter.clipped / meter.size, *facts)
-            elif meter in calibrated and 0 < meter.used < least_used and is_coarse:
+            elif self._has_own_range(pair) and 0 < meter.used < least_used and is_coarse:
                 symptom = SymptomKind.RANGE_UNUSED.of(meter.used, *facts)
                 rounding *= meter.used**2
             elif self._drowns_values(pair, errors):
@@ -232,7 +244,52 @@ class _LayerSearch:
             if symptom and symptom.kind is SymptomKind.OTHER_BIAS:
                 for parent, stale in _stale_scales(pair):
                     rows[parent] = replace(rows[parent], fault=rows[parent].fault or stale)
-        return tuple(row for pair, row in rows.items() if row.fault or self._is_layer(pair, row))
+        return rows
+
+    def _are_too_wide(self, meters: Sequence[_Meter]) -> bool:
+        used = [meter.used for meter in meters if self._has_own_range(meter.pair)]
+        return bool(used) and ranges.are_too_wide(used, len(meters[0].added))
+
+    def _harmless_ranges(
+        self,
+        rows: Mapping[TensorPair, LayerRow],
+        meters: Sequence[_Meter],
+        inputs: Sequence[Arrays],
+    ) -> list[TensorPair]:
+        """Returns the layers whose range fits badly, but whose error hardly reaches the outputs.
+
+        A right file may clip values that the next ReLU or pooling would drop anyway.
+        """
+        read = {given for meter in meters for given in meter.pair.given.values()}
+        ends = [meter for meter in meters if meter.pair not in read]
+        errors = np.array([end.whole.error for end in ends])
+        tiny = _HARMLESS_ERROR**2 * np.array([end.whole.signal for end in ends])
+        effects: dict[TensorPair, np.ndarray] = {}
+        for meter in () if self._are_too_wide(meters) else meters:
+            fault = rows[meter.pair].fault
+            is_range = isinstance(fault, LayerSymptom) and fault.kind in _RANGE_SYMPTOMS
+            if is_range and total(meter.added).is_explained:
+                effects[meter.pair] = self._effects(meter.pair, ends, inputs)
+                if not np.all(sum(effects.values()) <= np.maximum(_HARMLESS_SHARE * errors, tiny)):
+                    return [p for p, own in effects.items() if all(own <= _NO_SHARE * errors)]
+            elif fault:
+                break
+        return list(effects)
+
+    def _effects(
+        self, pair: TensorPair, ends: Sequence[_Meter], inputs: Sequence[Arrays]
+    ) -> np.ndarray:
+        """Returns the squared error that this layer alone causes at each of `ends`."""
+        effects = np.zeros(len(ends))
+        for sample in (self._sample(fed)[0] for fed in inputs):
+            if pair.fits(sample):
+                before, after = (SourceValues(self._source, sample) for _ in range(2))
+                for number, end in enumerate(meter.pair.source for meter in ends):
+                    own = before(end, pair.given)
+                    changed = after(end, {**pair.given, pair.source: pair})
+                    is_alike = changed.shape == own.shape
+                    effects[number] += squared_error(changed, own) if is_alike else math.inf
+        return effects
 
     def _drowns_values(self, pair: TensorPair, errors: Errors) -> bool:
         # The probability of a rare class may rightly be rounded to zero.

@@ -21,6 +21,7 @@ _INT8_LEVELS = 256
 _MOST_COARSE_LEVELS, _FEWEST_WEIGHTS = 33, 64
 # A sample of a large layer shows its levels.
 _CHANNELS_COUNTED, _WEIGHTS_COUNTED = 32, 2**14
+_ALIKE_SCALES = 4
 
 
 class Precision(StrEnum):
@@ -95,11 +96,15 @@ class FileWeights:
 
     def few_levels(self) -> int | None:
         """Returns the number of different values, if 5 bits could hold the weights."""
-        values = np.atleast_2d(self.values)
+        whole = values = np.atleast_2d(self.values)
         if self.scale is not None and self.scale.ndim in (0, values.ndim):
-            values = np.rint(values / np.where(self.scale, self.scale, 1))
+            steps = np.abs(np.where(self.scale, self.scale, 1))
+            # Levels that the channels share stay visible if their scales are alike.
+            are_alike = steps.max() < _ALIKE_SCALES * steps.min()
+            whole = np.rint(values / (steps.max() if are_alike else steps))
+            values = np.rint(values / steps)
         # A folded batch norm gives each channel its own levels. The channels come first or last.
-        groupings = (values.reshape(1, -1), values.reshape(len(values), -1))
+        groupings = (whole.reshape(1, -1), values.reshape(len(values), -1))
         counts = []
         for groups in (*groupings, values.reshape(-1, values.shape[-1]).T):
             some = groups[:: max(1, len(groups) // _CHANNELS_COUNTED), :_WEIGHTS_COUNTED]

@@ -211,7 +211,7 @@ def _with_fault(entry: Result, fault: Cause) -> Result:
 
 
 def compare_target_layers(
-    target: TargetSpec, cases: Sequence[StoredCase], outputs: Mapping[str, str]
+    target: TargetSpec, cases: Sequence[StoredCase], outputs: Mapping[str, str], has_failed: bool
 ) -> LayerComparison:
     """Compares the target's inner tensors with its source's, on the first samples of `cases`."""
     from persistor.layers.locating import compare_layers  # This loads TensorFlow.
@@ -230,5 +230,11 @@ def compare_target_layers(
             return first_calls(GoldenTensors(arrays, {}, {}), inputs, session, plan)
 
         return compare_layers(
-            cases[0].spec, cases[0].folder, session, samples(), feeds_for, outputs
+            cases[0].spec,
+            cases[0].folder,
+            session,
+            samples(),
+            feeds_for,
+            outputs,
+            has_failed=has_failed,
         )

@@ -6,7 +6,7 @@ A threshold is fitted to the file that it is shown, so a broken file would get o
 
 import bisect
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -91,6 +91,8 @@ class _TargetCalibration:
         if doubts and precision in QUANTISED:
             return NoThreshold(False, doubts)
         if faults := tuple(self._faults(keys, trial, noisy, precision)):
+            if precision in QUANTISED and (alike := tuple(self._alike_samples(outputs, noisy))):
+                return NoThreshold(None, alike)
             return NoThreshold(True, (*faults, *_hints(current)))
         is_coarse = any((outputs[name].snr or 0) < _FINE_SNR for name in noisy)
         if doubts and precision is None and is_coarse:
@@ -175,17 +177,20 @@ class _TargetCalibration:
             return
         samples = [sample for run in self.runs for sample in _samples(run)]
         values = max(sum(run.golden[name].size for run in self.runs) for name in outputs)
-        has_boxes = any(t.agreement and t.agreement.unit == "boxes" for t in outputs.values())
-        is_large = has_boxes or values >= _LARGE_SAMPLE * len(samples)
+        is_large = _has_boxes(outputs.values()) or values >= _LARGE_SAMPLE * len(samples)
         least = _FEWEST_LARGE_SAMPLES if is_large else _FEWEST_SAMPLES
         if len(set(samples)) < least:
             yield FaultKind.TOO_FEW_SAMPLES.of(len(set(samples)), least)
-            return
-        for name, tensor in outputs.items():
-            if tensor.snr is not None and tensor.snr < _ALIKE_SNR and not has_boxes:
+
+    def _alike_samples(
+        self, outputs: Mapping[str, TensorResult], noisy: Sequence[str]
+    ) -> Iterator[Cause]:
+        """Yields the outputs whose SNR may be low only because their samples hardly differ."""
+        for name in () if _has_boxes(outputs[name] for name in noisy) else noisy:
+            if (snr := outputs[name].snr) is not None and snr < _ALIKE_SNR:
                 golden = widen(self._golden(name))
                 spread = np.linalg.norm(golden - golden.mean(0)) / (np.linalg.norm(golden) or 1)
-                if spread < _ALIKE_SPREAD and precision:
+                if spread < _ALIKE_SPREAD:
                     yield OfOutput(name, FaultKind.ALIKE_SAMPLES.of(float(spread)))
 
     def _faults(
@@ -284,6 +289,10 @@ class _TargetCalibration:
         # Every output is listed, because `outputs` also says which are compared at all.
         outputs = {"outputs": {name: proposal.keys for name, proposal in proposals.items()}}
         return {**({} if target.tolerance == NO_OVERRIDE else {"tolerance": {}}), **outputs}
+
+
+def _has_boxes(outputs: Iterable[TensorResult]) -> bool:
+    return any(tensor.agreement and tensor.agreement.unit == "boxes" for tensor in outputs)
 
 
 def _hints(tally: TargetTally) -> Iterator[Cause]:
