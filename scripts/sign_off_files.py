@@ -199,7 +199,7 @@ def edges(_: Path, random: np.random.Generator) -> Source:
     pictures = crops(random, 32) / 255
     masks = np.stack([skimage.feature.canny(picture.mean(-1)) for picture in pictures])
     layers = [*_convolutions(8, 16, 16), keras.layers.Conv2D(1, 1, activation="sigmoid")]
-    return _trained(layers, "binary_crossentropy", pictures, np.float32(masks[..., None]))
+    return _trained(layers, "binary_crossentropy", pictures, masks[..., None].astype("f"))
 
 
 def rotations(_: Path, random: np.random.Generator) -> Source:

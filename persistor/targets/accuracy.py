@@ -35,7 +35,7 @@ class _Reading(Enum):
     def classes(self, values: np.ndarray, count: int) -> np.ndarray:
         """Returns the class that `values` give each of `count` samples. NaN gives no class."""
         rows = values.reshape(count, -1).astype(np.float64)
-        classes = rows[:, 0]
+        classes: np.ndarray = rows[:, 0]
         if rows.shape[1] > 1:
             classes = rows.argmax(1)
         elif self is not _Reading.CLASS:

@@ -95,3 +95,15 @@ def test_a_right_file_passes_without_tensorflow(persistor, activation):
     done = subprocess.run(words, capture_output=True, env=environment, timeout=300)
     assert [result["status"] for result in json.loads(done.stdout)["results"]] == ["passed"]
     assert not Path("imported").exists()
+
+
+@pytest.mark.parametrize(("slope", "status"), [(0.002, "passed"), (0.1, "failed")])
+def test_clipping_counts_only_if_it_reaches_the_outputs(persistor, slope, status):
+    # The converter gives the inputs of a Select the range of its result, so it clips `x`.
+    def prelu(x):
+        return tf.where(x > 0, x, x * np.linspace(slope, 2 * slope, 8, dtype="f"))
+
+    generate(persistor, [convert("net.tflite", activation=prelu)], activation=prelu)
+    [result] = by_target(persistor, "calibrate").values()
+    assert result["status"] == status
+    assert ("The file clips" in result["message"]) == (status == "failed")
