@@ -292,6 +292,7 @@ class _CommandProcess:
         assert self._child.stdin and self._child.stdout
         self._requests, self._answers = self._child.stdin, self._child.stdout
         self._lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self._is_killed = threading.Event()
         threading.Thread(target=self._listen, daemon=True).start()
 
     def is_ready(self) -> bool:
@@ -328,6 +329,7 @@ class _CommandProcess:
             kill_descendants(self._child.pid)
             self._child.kill()
         self._child.wait()
+        self._is_killed.set()
         with contextlib.suppress(OSError):
             self._requests.close()
         with contextlib.suppress(OSError):
@@ -357,7 +359,9 @@ class _CommandProcess:
                     self._lines.put(line)
                 if self._lines.qsize() > _MAX_UNREQUESTED_LINES:
                     break
-        self._lines.put(b"")
+            self._lines.put(b"")
+            # Closing the pipe now would add a "broken pipe" to the command's own standard error.
+            self._is_killed.wait()
 
     def _next_line(self, timeout: float | None) -> bytes:
         started, has_exited = time.monotonic(), False
