@@ -60,4 +60,6 @@ def run(arguments: argparse.Namespace) -> int:
     print("Check the entry: any shape or value that the model does not specify is a guess.")
     if "range: [0, 255]" in text:
         print("Pictures are fed as 0 to 255. If the model was trained otherwise, change `range`.")
+    if "samples: " in text:
+        print("Each clip is cut or padded to `samples`. To stream a long one, use `per_run`.")
     return 0

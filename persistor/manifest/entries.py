@@ -4,10 +4,11 @@ An *entry* is one such item, after the values of its `matrix` have been filled i
 `cases` or `each` asks for several fixtures of one model, which are called its *cases*.
 """
 
+import os
 import re
 import shlex
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from urllib.parse import urlsplit
 
@@ -525,23 +526,33 @@ def _check_sample_rates(cases: Iterable[FixtureSpec]) -> None:
             raise InputError(f"input '{name}': {error}") from error
 
 
-def _by_stem(files: Iterable[FileRef]) -> dict[str, FileRef]:
-    """Returns the files by name without extension. Each must be a unique, valid folder name."""
-    seen: dict[str, FileRef] = {}
-    for file in files:
-        if problem := _case_name_problem(file.path.stem):
+def _by_stem(files: Sequence[FileRef]) -> dict[str, FileRef]:
+    """Returns the files by the name of their case, which must be a unique, valid folder name.
+
+    That is the file's name without extension. If several folders use one name, as the classes of a
+    data set do, every name starts with its folders: `cat/1.png` is `cat_1`.
+    """
+    stems = [file.path.stem for file in files]
+    if len({*map(folded, stems)}) < len({(f.path.parent, folded(f.path.stem)) for f in files}):
+        paths = [file.path.absolute() for file in files]
+        root = os.path.commonpath([path.parent for path in paths])
+        stems = ["_".join([*path.parent.relative_to(root).parts, path.stem]) for path in paths]
+    seen: dict[str, tuple[str, FileRef]] = {}
+    for stem, file in zip(stems, files, strict=True):
+        if problem := _case_name_problem(stem):
             raise InputError(
                 f"the file {shown(file.path)!r} gives its name to a case, but that name {problem}. "
                 "Rename the file."
             )
-        if (other := seen.setdefault(folded(file.path.stem), file)) is not file:
-            where = "" if other.path.stem == file.path.stem else " on macOS and Windows"
+        taken, other = seen.setdefault(folded(stem), (stem, file))
+        if other is not file:
+            where = "" if taken == stem else " on macOS and Windows"
             raise InputError(
                 f"{shown(other.path)} and {shown(file.path)} have the same stem, "
-                f"so both would be the case '{other.path.stem}'{where}. Rename one."
+                f"so both would be the case '{taken}'{where}. Rename one."
             )
     # macOS may store an accented letter as two characters, where git and other systems use one.
-    return {unicodedata.normalize("NFC", file.path.stem): file for file in seen.values()}
+    return {unicodedata.normalize("NFC", stem): file for stem, file in seen.values()}
 
 
 def name_problem(name: str) -> str | None:

@@ -54,6 +54,15 @@ def test_inputs_are_paired_by_stem_and_options_reach_each(expand):
     }
 
 
+def test_files_of_one_name_in_several_folders_are_named_after_their_folders(expand, tmp_path):
+    for file in ("cat/1.npy", "cat/2.npy", "dog/small/1.npy"):
+        (path := tmp_path / "in" / file).parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+    specs = expand(f"inputs: {{x: {{each: '{tmp_path}/in/**/*.npy'}}}}")
+    assert [spec.case for spec in specs] == ["cat_1", "cat_2", "dog_small_1"]
+    assert specs[2].inputs["x"].file.path == path
+
+
 def test_a_record_holds_no_absolute_path_and_one_spelling_of_an_accent(expand, tmp_path):
     Path(tmp_path, "cafe\u0301.npy").touch()
     [spec] = expand(f"inputs: {{x: {{each: '{tmp_path}/*.npy'}}}}")
