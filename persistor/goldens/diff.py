@@ -24,7 +24,7 @@ from persistor.compare import (
 )
 from persistor.compare.causes import MOST_EXAMPLES, WrongValues
 from persistor.compare.differences import measure
-from persistor.compare.tolerance import EXACT, NO_OVERRIDE
+from persistor.compare.tolerance import EXACT, NO_OVERRIDE, round_up
 from persistor.fixtures.fixture import (
     FixtureData,
     Run,
@@ -129,7 +129,7 @@ class GoldenDiff:
         lost = self.old.unreadable.items()
         general = [TensorResult(name, False, cause=Unreadable(error)) for name, error in lost]
         general += [TensorResult(n, False, cause=NotInGolden()) for n in now if n not in then]
-        return [worst_by_name([*found[0], *general]), *found[1:]]
+        return _with_common_advice([worst_by_name([*found[0], *general]), *found[1:]])
 
     @functools.cached_property
     def runs(self) -> list[tuple[Run, Run]]:
@@ -337,6 +337,33 @@ def _without_advice(result: TensorResult) -> TensorResult:
     if not isinstance(result.cause, WrongValues):
         return result
     return replace(result, cause=replace(result.cause, passes_with=None))
+
+
+def _with_common_advice(runs: list[tuple[TensorResult, ...]]) -> list[tuple[TensorResult, ...]]:
+    """Widens each hint at a tolerance until it passes every run, or else drops it."""
+    failed = {result.name for run in runs for result in run if not result.passed}
+    common: dict[str, dict[str, float]] = {}
+    for result in (result for run in runs for result in run if result.name in failed):
+        own = _passing_settings(result)
+        known = common.get(result.name, own)
+        common[result.name] = {key: max(own[key], known[key]) for key in own if key in known}
+
+    def advised(result: TensorResult) -> TensorResult:
+        if not (isinstance(result.cause, WrongValues) and result.cause.passes_with):
+            return result
+        settings = tuple(common.get(result.name, {}).items()) or None
+        return replace(result, cause=replace(result.cause, passes_with=settings))
+
+    return [tuple(map(advised, run)) for run in runs] if failed else runs
+
+
+def _passing_settings(result: TensorResult) -> dict[str, float]:
+    """Returns the settings of which each alone makes the result of one run pass."""
+    if result.passed:
+        # A written bound replaces the default one, which may be wider for this run.
+        errors = {"atol": result.max_abs, "rtol": result.max_rel, "mismatch": 0.0}
+        return {key: round_up(error) if error else 0.0 for key, error in errors.items()}
+    return dict(result.cause.passes_with or ()) if isinstance(result.cause, WrongValues) else {}
 
 
 def _badness(result: TensorResult) -> tuple[bool, float]:

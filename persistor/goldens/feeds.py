@@ -123,6 +123,11 @@ def find_state(model: Model, written: Mapping[str, str]) -> dict[str, str]:
                 f"`state` feeds '{name}' from itself, so the state would never change. Name the "
                 "output that holds the next state."
             )
+        if any(tensor.name == state[name] for tensor in model.open_inputs([name])):
+            raise InputError(
+                f"`state` has this pair in the wrong order, since '{given}' is computed from the "
+                f"input '{output}'. Write `{output}: {given}`."
+            )
     return state
 
 

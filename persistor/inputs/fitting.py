@@ -44,7 +44,11 @@ def fit(value: object, spec: TensorSpec) -> np.ndarray:
 def check_shape(shape: tuple[int, ...], spec: TensorSpec) -> None:
     if fits(shape, spec):
         return
-    hint = " Add the batch dimension." if fits((1, *shape), spec) else ""
+    hint = ""
+    if fits((1, *shape), spec):
+        hint = " Add the batch dimension."
+    elif shape and (fits(shape[1:], spec) or fits((1, *shape[1:]), spec)):
+        hint = " To feed a file one row at a time, set the option `per_run: true` in the manifest."
     raise InputError(
         f"input '{spec.name}' takes shape {shape_text(spec.shape)}, "
         f"and was given {shape_text(shape)}.{hint}"

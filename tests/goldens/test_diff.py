@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from persistor.compare import Tolerance, ToleranceOverride
-from persistor.fixtures.fixture import FixtureData
+from persistor.fixtures.fixture import FixtureData, Run
 from persistor.fixtures.record import PYTHON, Provenance, read_record
 from persistor.fixtures.store import Store
 from persistor.goldens.diff import Golden, GoldenDiff
@@ -72,3 +72,18 @@ def test_a_tolerance_is_weaker_in_one_direction_only(strict, loose):
     old, new = (Golden(fixture({"y": Y}, **keys)) for keys in (strict, loose))
     assert [change.is_weaker for change in GoldenDiff(old, new).tolerance_changes()] == [True]
     assert [change.is_weaker for change in GoldenDiff(new, old).tolerance_changes()] == [False]
+
+
+def test_the_advised_tolerance_passes_every_run():
+    def golden(*runs):
+        first, *later = ({"y": np.float32(values)} for values in runs)
+        return Golden(FixtureData({}, first, later_runs=[Run({}, run) for run in later]))
+
+    # The second run fails by more than the first. The third passes, with the largest error.
+    old = golden(Y, Y, [0.5, 3000, 2000, 1000])
+    new = golden(Y + 1e-3, Y + 4e-3, [0.51, 3000, 2000, 1000])
+    [failure] = GoldenDiff(old, new).failures
+    assert failure.run == 0
+    assert [key for key, _ in failure.cause.passes_with] == ["atol", "rtol"]
+    for key, value in failure.cause.passes_with:
+        assert not GoldenDiff(old, new, ToleranceOverride.of({key: value})).failures

@@ -212,6 +212,8 @@ WRONG = {
     "state: {hh: h_next}": "Did you mean 'h'?",
     "state: {h: h_nxt}": "Did you mean 'h_next'?",
     "state: {h: h}": "from itself",
+    "state: {h_next: h}": "Write `h: h_next`",
+    "inputs: {x: {value: [[[1, 2]], [[3, 4]]]}}": "set the option `per_run: true`",
     "state: {h: count}": "so it cannot feed the input 'h'",
     "inputs: {x: {value: [[1, 2]], per_run: true}, h: {value: [[1, 2], [3, 4]], per_run: true}}": (
         "'x' has 1, 'h' has 2"
