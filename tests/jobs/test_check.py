@@ -107,7 +107,7 @@ class TestDiff:
         save_dense(weights=nudged())
         persistor("generate")
         outcome = persistor("diff", "before/dense", "golden/dense")
-        assert (outcome.status, outcome.statuses) == (1, {".": "failed"})
+        assert (outcome.status, outcome.statuses) == (1, {"dense": "failed"})
         assert "the change affects y, and not z" in outcome.out
         assert persistor("diff", "before", "golden", "--atol", "0.6").status == 0
 
