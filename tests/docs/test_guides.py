@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from tests.doc_blocks import blocks, save_if_a_file
+from tests.doc_blocks import DOCS, blocks, save_if_a_file
 
 
 def steps(session):
@@ -43,6 +43,7 @@ def run(command, persistor):
 def test_the_page_works_as_written(persistor, page, count):
     if "js" in dict(blocks(page)) and not shutil.which("node"):
         pytest.skip("Node.js is not installed")
+    shutil.copy(DOCS / "examples/importer.js", ".")
     commands = []
     for language, text in blocks(page):
         if language != "console":
