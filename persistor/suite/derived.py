@@ -40,7 +40,7 @@ _MOST_USED = (
     "BatchToSpaceND Einsum SelectV2"
 )
 # These shares keep the suite under 15,000 cases.
-_SHARE_OF_BASES, _SHARE_OF_CHAIN_CHANGES = 0.09, 0.03
+_SHARE_OF_BASES, _SHARE_OF_CHAIN_CHANGES = 0.12, 0.03
 
 # These families have graphs that keep something between nodes, and so perhaps between runs.
 _WITH_STATE = ("containers", "control_flow", "stateful")

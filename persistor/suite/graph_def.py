@@ -1,5 +1,6 @@
 """Writes a case's nodes as a GraphDef. It loads TensorFlow."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -130,5 +131,6 @@ def _items(value: Attribute) -> Sequence[Attribute]:
     return value
 
 
+@functools.cache
 def _enum(dtype: str) -> int:
     return int(tf.as_dtype(dtype).as_datatype_enum)

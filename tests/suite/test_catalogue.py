@@ -13,12 +13,12 @@ from persistor.suite.catalogue import LEFT_OUT, all_cases, cases_of, op_names, w
 from persistor.suite.labels import RANDOM_GRAPHS, Edge, is_kernel_behaviour
 from persistor.suite.wiring import signature
 from persistor.tensors import dtype_name
-from scripts.check_suite import DISAGREEMENTS, TENSORFLOW_BUGS
+from scripts.check_suite import DISAGREEMENTS
 
 # Users keep these names in lists of known failures, and these inputs in their fixtures. Change
 # the digest when you add or correct a case, and never to follow a machine or a version of NumPy.
-NAMES_AND_INPUTS = "9768a5049120ced12a8b80f7b936c5ca11d9f6b510aeb0bacc87a53ef86f7b56"
-FUZZED_INPUTS = "59522ef384d997feef34bb9ed600881e0d9146794c5c8f29af7a42959401b677"
+NAMES_AND_INPUTS = "7a6712a76ab3ab790fb2a08197f3b37105ff2bf696990748d1fa7be13fccda16"
+FUZZED_INPUTS = "36c83413504c80c232261ee4a40da765f0dd944dc6795233450e545f3a4ffa77"
 
 UNVARIED = {
     "They only tell XLA that a product belongs to a gradient.": "grad_a grad_b grad_x grad_y",
@@ -186,7 +186,6 @@ def test_an_unknown_op_gets_a_suggestion():
 
 def test_disagreements_name_cases_that_have_a_reference():
     assert all(named(path).reference for path in DISAGREEMENTS)
-    assert all(map(named, TENSORFLOW_BUGS))
 
 
 @pytest.mark.parametrize(

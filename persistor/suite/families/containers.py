@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from persistor.suite.cases import summed
-from persistor.suite.definitions import Definition, Variation, case, chain, define
+from persistor.suite.definitions import Definition, Variation, case, chain, define, extend
 from persistor.suite.labels import COMMON, FLOAT32, REAL, WIDE_INTEGERS, Dtypes, Edge
 from persistor.suite.values import (
     Sampler,
@@ -35,6 +35,12 @@ def _reserved(count: int) -> Node:
 
 def _set(handle: Operand, index: int, **attributes: Attribute) -> Node:
     return Node("TensorListSetItem", handle, fed(index), data(3), **attributes)
+
+
+def _set_twice() -> tuple[Node, ...]:
+    """Writes to one list twice. Neither write may change the list that the other one reads."""
+    rows = _list()
+    return _stacked(_set(rows, 1)), _stacked(_set(rows, 2)), _stacked(rows)
 
 
 def _pushed(handle: Operand) -> Node:
@@ -139,6 +145,7 @@ def _closed() -> Node:
 
 
 OPS = [
+    extend("TensorListSetItem", chain("shared_list", *_set_twice(), edge=Edge.SHARED)),
     _on_lists(
         "TensorListFromTensor",
         chain("stacked", _stacked(_list())),

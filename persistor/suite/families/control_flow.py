@@ -14,7 +14,7 @@ from persistor.suite.definitions import (
     extend,
 )
 from persistor.suite.labels import COMMON, INT32, INT64, SIGNED, WIDE_FLOATS, Edge
-from persistor.suite.values import NAN, Values, const, data, fed, small
+from persistor.suite.values import NAN, Values, const, data, fed, small, unit
 from persistor.suite.wiring import (
     Argument,
     Attribute,
@@ -71,6 +71,61 @@ def _loop(
     body = Function(name, _STATE, (Node("AddV2", _count, 1), *_passed(_limit, next_a, next_b)))
     state = (const(0, "int32"), fed(steps, "int32"), *(start or (small(2, 3), small(2, 3))))
     return case(name, state, cond=_BELOW_LIMIT, body=body, **options)
+
+
+def _inner_loop(op: str, name: str, steps: Operand, a: Operand, b: Operand) -> Node:
+    following = (Node("AddV2", _count, 1), *_passed(_limit, _b), Node("Sub", _a, _b))
+    state = (const(0, "int32"), steps, a, b)
+    return Node(op, state, cond=_BELOW_LIMIT, body=Function(name, _STATE, following))
+
+
+def _branches_among_ops(op: str) -> list[Variation]:
+    x, y = small(3, 3), small(3, 3)
+    is_larger = Node("Greater", Node("Max", x, [0, 1]), Node("Min", y, [0, 1]))
+    moved, flag = Node("Transpose", x, [1, 0]), fed(True, "bool")
+    moved_back = Function("moved_back", (_a, _b), (Node("Sub", Node("Transpose", _a, [1, 0]), _b),))
+    steps = _inner_loop("StatelessWhile", "step", const(3, "int32"), _a, _b)
+    looping = Function("looping", (_a, _b), (steps.output(3),))
+    return [
+        case("computed_condition", is_larger, (x, y), **_ARITHMETIC),
+        case("same_tensor_twice", flag, (x, x), then_branch=moved_back, else_branch=_PRODUCT),
+        case(
+            "after_transpose",
+            flag,
+            (moved, y),
+            then_branch=moved_back,
+            else_branch=_PRODUCT,
+            then=lambda result: (result, Node("Transpose", moved, [1, 0])),
+        ),
+        case("holds_a_loop", flag, (x, y), then_branch=looping, else_branch=_PRODUCT),
+        chain(
+            "beside_one_with_swapped_branches",
+            Node(op, flag, (x, y), **_ARITHMETIC),
+            Node(op, flag, (x, y), then_branch=_PRODUCT, else_branch=_DIFFERENCE),
+            edge=Edge.LIKE_OPS,
+        ),
+    ]
+
+
+def _loops_among_ops(op: str) -> list[Variation]:
+    x, y, steps = small(3, 3), small(3, 3), fed(3, "int32")
+    first, inner = _inner_loop(op, "step", steps, x, y), _inner_loop(op, "step", _count, _a, _b)
+    layer = Node("Tanh", Node("BiasAdd", Node("MatMul", _a, const(unit(3, 3))), const(small(3))))
+    moved, counted = Node("Transpose", _a, [1, 0]), Node("Cast", _count, DstT="float32")
+    return [
+        _loop("nested", 4, inner.output(3), _a),
+        _loop("same_tensor_twice", 3, Node("Sub", _b, moved), Node("Neg", _a), (x, x)),
+        _loop("constant_start", 3, Node("Sub", _a, _b), _b, (const(x), y)),
+        _loop("dense_layer", 3, Node("AddV2", layer, _b), _b, (x, y)),
+        _loop("reads_its_counter", 3, Node("AddV2", moved, counted), moved, (x, y)),
+        chain("two_in_a_row", _inner_loop(op, "again", steps, first.output(3), x).output(3)),
+        chain(
+            "two_with_one_body",
+            first.output(3),
+            _inner_loop(op, "step", fed(2, "int32"), x, y).output(3),
+            edge=Edge.LIKE_OPS,
+        ),
+    ]
 
 
 def _branch(op: str) -> Definition:
@@ -200,7 +255,7 @@ def _third_of_three() -> Node:
 
 
 def _frame(
-    steps: int, x: Values, *, subtracts: bool = True, scope: str = "while", **attributes: Attribute
+    steps: int, x: Operand, *, subtracts: bool = True, scope: str = "while", **attributes: Attribute
 ) -> tuple[Node, ...]:
     """Builds a TensorFlow 1 `tf.while_loop`, whose body keeps `x` or computes `y - (x + x)`.
 
@@ -228,7 +283,7 @@ def _frame(
     next_value = scoped("Identity_2", "Identity", value)
     if subtracts:
         doubled = scoped("add_1", "AddV2", value, value)
-        next_value = scoped("sub", "Sub", entered("sub/Enter", small(*x.shape)), doubled)
+        next_value = scoped("sub", "Sub", entered("sub/Enter", small(2, 3)), doubled)
     back_edges[0].source, back_edges[1].source = for_both(
         "NextIteration", (next_count,), (next_value,)
     )
@@ -242,6 +297,7 @@ _FRAMES = (
         "one_step_at_a_time", *_frame(2, small(2, 3), scope="outer/while", parallel_iterations=1)
     ),
 )
+_TWO_FRAMES = chain("two_in_a_row", *_frame(3, _frame(2, small(2, 3))[0], scope="while_1"))
 _CARRIED = chain("carried", *_frame(2, data(2, 3), subtracts=False))
 
 OPS = [
@@ -249,6 +305,19 @@ OPS = [
     _branch("StatelessIf"),
     _while("While"),
     _while("StatelessWhile"),
+    *(extend(op, *_branches_among_ops(op), accuracy=summed(8)) for op in ("If", "StatelessIf")),
+    *(extend(op, *_loops_among_ops(op), accuracy=summed(8)) for op in ("While", "StatelessWhile")),
+    *(
+        extend(
+            op,
+            chain(
+                "called_twice",
+                Node(op, (small(2, 3), Node(op, (small(2, 3), small(3)), f=_PRODUCT)), f=_PRODUCT),
+            ),
+            accuracy=ROUNDED,
+        )
+        for op in ("PartitionedCall", "StatefulPartitionedCall")
+    ),
     define(
         ("PartitionedCall", "StatefulPartitionedCall"),
         case("two_results", (data(2, 3), data(4)), f=_SWAPPED, on=COMMON),
@@ -278,5 +347,5 @@ OPS = [
     ),
     extend("Merge", chain("three_inputs", _third_of_three())),
     define(("Enter", "Exit", "NextIteration"), _CARRIED, *_FRAMES, accuracy=summed(8)),
-    define("LoopCond", *_FRAMES, accuracy=summed(8), dtypes=COMMON),
+    define("LoopCond", *_FRAMES, _TWO_FRAMES, accuracy=summed(8), dtypes=COMMON),
 ]

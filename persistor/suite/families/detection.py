@@ -24,6 +24,9 @@ _FLIPPED = [
 ]
 _HALF_COVERED = [[0.0, 0.0, 1.0, 2.0], [0.0, 0.0, 1.0, 1.0], [0.0, 0.0, 1.0, 1.5]]
 _WITHOUT_AREA = [[0.0, 0.0, 1.0, 1.0], [0.5, 0.5, 0.5, 0.5], [0.5, 0.25, 0.5, 0.75]]
+# A row of 130 boxes. Each overlaps its neighbours by 0.6, and the boxes beyond those by a third.
+_ROW = [[0.0, place / 4, 1.0, 1 + place / 4] for place in range(130)]
+_ROW_SCORES = [(1 + place * 37 % 131) / 256 for place in range(130)]
 # Each test's boxes, scores, max_output_size, IoU threshold and edge cases, by name.
 _SCENES: dict[str, tuple[Values, Values, int, float, tuple[Edge, ...]]] = {
     "clusters": (fed(_BOXES), fed(_SCORES), 6, 0.5, ()),
@@ -42,6 +45,7 @@ _SCENES: dict[str, tuple[Values, Values, int, float, tuple[Edge, ...]]] = {
     "overlap_at_threshold": (fed(_HALF_COVERED), fed([0.75, 0.5, 0.25]), 3, 0.5, (Edge.THRESHOLD,)),
     "close_scores": (fed(_BOXES), fed([0.5 + score / 2**16 for score in _SCORES]), 6, 0.5, ()),
     "boxes_without_area": (fed(_WITHOUT_AREA), fed([0.25, 0.5, 0.75]), 3, 0.5, (Edge.ZERO,)),
+    "many_boxes": (fed(_ROW), fed(_ROW_SCORES), 100, 0.5, (Edge.WIDE,)),
     "limit_of_zero": (fed(_BOXES), fed(_SCORES), 0, 0.5, (Edge.EMPTY,)),
     "no_boxes": (data(0, 4), data(0), 3, 0.5, ()),
 }

@@ -35,6 +35,7 @@ _SIZES = {
     "up_and_down": ((3, 7), [4, 5]),
     "to_one_pixel": ((3, 5), [1, 1]),
     "from_one_row": ((1, 3), [3, 4]),
+    "to_one_row": ((3, 3), [1, 4]),
 }
 _LARGE_SIZES = (((12, 17), [48, 34]), ((12, 17), [34, 49]), ((21, 12), [16, 32]))
 _pixels = between(0, 1, integers=(0, 120))

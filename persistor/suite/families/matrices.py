@@ -193,6 +193,17 @@ def _large_products(flags: tuple[str, str], *batches: tuple[int, ...]) -> Iterat
             yield replace(sized, attributes={form: True} if form in flags else {})
 
 
+def _dense_layer(rows: int, inner: int, columns: int) -> Variation:
+    return case(
+        f"{rows}x{inner}_by_{inner}x{columns}_bias_relu",
+        unit(rows, inner),
+        const(unit(inner, columns)),
+        then=lambda y: Node("Relu", Node("BiasAdd", y, const(small(columns)))),
+        edge=Edge.WIDE,
+        accuracy=summed(math.sqrt(inner)),
+    )
+
+
 OPS = [
     # Beyond 65,536, a count of rows or of matrices no longer fits 16 bits.
     extend("MatMul", case("very_long", unit(66001, 1), const([[2, -3]]), on=INT32)),
@@ -204,6 +215,7 @@ OPS = [
         accuracy=_PRODUCT,
     ),
     extend("MatMul", *_large_products(("transpose_a", "transpose_b"), (), ())),
+    extend("MatMul", *(_dense_layer(*sizes) for sizes in (*_LARGE_PRODUCTS, (129, 130, 131)))),
     extend("BatchMatMulV2", *_large_products(("adj_x", "adj_y"), (2,), (2,))),
     extend("BatchMatMulV2", *list(_large_products(("adj_x", "adj_y"), (2,), (1,)))[::3]),
     define(

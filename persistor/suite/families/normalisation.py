@@ -52,6 +52,7 @@ def _softmax(op: str, function: str, accuracy: Accuracy) -> Definition:
         case("rank_5", data(2, 1, 2, 3, 4)),
         case("one_class", data(3, 1), uniform=True),
         case("long", data(2, 1031), accuracy=RELATIVE),
+        case("very_long", data(1, 8209), accuracy=Accuracy(8)),
         case(
             "rows_far_apart",
             fed(_SHIFTED_ROWS),

@@ -14,6 +14,7 @@ from persistor.suite.values import (
     data,
     fed,
     nonzero,
+    off_steps,
     positive,
     small,
     unit,
@@ -224,8 +225,80 @@ _MOVED = {
     ),
     "after_pad_with_another_value": Node("PadV2", Node("Pad", _image, _BORDER), _BORDER, 1.5),
 }
+_column, _negated = data(4, 1), Node("Neg", _x)
+# Algebra whose result is plain, which random graphs therefore leave out. A converter that
+# simplifies it must keep the shape, and must not simplify its near misses.
+_PLAIN = {
+    "of_itself": Node("Sub", _negated, _negated),
+    "by_itself": Node("RealDiv", _exponentials, _exponentials),
+    "by_zeros_that_broadcast": Node("Mul", _column, [0.0] * 4),
+    "by_zeros_like_that_broadcast": Node("Mul", Node("ZerosLike", _column), _x),
+    "to_the_zeros_that_broadcast": Node("Pow", _column, [0.0] * 4),
+    "below_the_earlier_maximum": Node("Minimum", Node("Maximum", _x, 1.0), -1.0),
+    "above_the_earlier_minimum": Node("Maximum", Node("Minimum", _x, -1.0), 1.0),
+    "after_negative_minimum": Node("Relu", Node("Minimum", _x, -0.5)),
+}
+
+
+def _through(dtype: str, values: Operand) -> Node:
+    return Node("Cast", Node("Cast", values, DstT=dtype), DstT="float32")
+
+
+def _dequantised(*shape: int) -> Node:
+    """Returns weights that are stored as bytes, as a converter's own quantisation leaves them."""
+    stored = Node("Cast", const(data(*shape), "int8"), DstT="float32")
+    return Node("Mul", stored, const(between(0.005, 0.01)(shape[-1])))
+
+
+def _in_training(x: Operand) -> Output:
+    weights = (const(nonzero(4)), const(small(4)), const(small(0)), const(small(0)))
+    return Node("FusedBatchNormV3", x, *weights, U="float32", epsilon=0.125).output(0)
+
+
+_halves = Node("Cast", const(unit(3, 3, 2, 4), "float16"), DstT="float32")
+_steps = off_steps(3, 7)
+_shared_filter = const(unit(3, 3, 2, 4))
 
 OPS = [
+    *(
+        extend(last.op, chain(name, last), accuracy=ROUNDED, uniform=True)
+        for name, last in _PLAIN.items()
+    ),
+    extend(
+        "Cast",
+        *(
+            chain(f"through_{dtype}", _through(dtype, Node("Abs", off_steps(3, 7))))
+            for dtype in ("uint8", "int8", "int64")
+        ),
+        chain(
+            "beside_a_cast_to_bool",
+            Node("Cast", _steps, DstT="int32"),
+            Node("Cast", _steps, DstT="bool"),
+            uniform=True,
+            edge=Edge.LIKE_OPS,
+        ),
+    ),
+    extend(
+        "Conv2D",
+        chain("float16_weights", _biased(Node("Conv2D", small(1, 4, 5, 2), _halves, **_SAME))),
+        chain(
+            "int8_weights",
+            _biased(Node("Conv2D", small(1, 4, 5, 2), _dequantised(3, 3, 2, 4), **_SAME)),
+        ),
+        chain("batch_norm_in_training", _in_training(_convolved())),
+        chain(
+            "weights_also_multiplied",
+            _normalised(Node("Conv2D", small(1, 4, 5, 2), _shared_filter, **_SAME)),
+            Node("Mul", _shared_filter, small(4)),
+            edge=Edge.SHARED,
+        ),
+        accuracy=summed(12),
+    ),
+    extend(
+        "MatMul",
+        chain("int8_weights", _biased(Node("MatMul", small(3, 5), _dequantised(5, 4)))),
+        accuracy=summed(4),
+    ),
     *(extend(last.op, chain(name, last), accuracy=summed(4)) for name, last in _FUSED.items()),
     *(extend(last.op, chain(name, last)) for name, last in _MOVED.items()),
     extend("Conv2D", *_convolution_chains("Conv2D"), accuracy=summed(12)),

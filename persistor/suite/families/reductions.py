@@ -282,6 +282,14 @@ OPS = [
         LARGE_INTEGERS,
         case("long", between(0, 9)(70001), 0, on=INT32),
         case("long", fraction(4099), 0, accuracy=Accuracy(4)),
+        case(
+            "long_backwards",
+            fraction(2, 1031),
+            1,
+            reverse=True,
+            exclusive=True,
+            accuracy=Accuracy(4),
+        ),
         case("very_long", among(0, 0, 1, edges=())(300007), 0, accuracy=EXACT),
         case(
             "exclusive_after_large", fed([1.0, 2.0, 1e20, 3.0]), 0, exclusive=True, edge=Edge.LARGE

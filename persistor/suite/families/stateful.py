@@ -63,7 +63,16 @@ def _moments(mean: float, mean_square: float) -> Variation:
     return case("moments", fed([40000]), **_SEEDS, then=are_near, accuracy=EXACT, uniform=True)
 
 
+def _twice(op: str) -> Definition:
+    """Checks that two like ops give different values, so that a converter must not merge them."""
+    sizes = fed([1000], "int32")
+    first, second = (Node(op, sizes, seed=7, seed2=seed) for seed in (11, 12))
+    distance = Node("Mean", Node("Abs", Node("Sub", first, second)), 0)
+    return extend(op, chain("two_differ", Node("Greater", distance, 0.1), uniform=True))
+
+
 _RANDOM_OPS = [
+    *map(_twice, ("RandomUniform", "RandomStandardNormal")),
     _random("RandomUniform", others=(_in_range(0.0, 1.0), _moments(1 / 2, 1 / 3))),
     _random("RandomStandardNormal", others=(_moments(0, 1),)),
     _random("TruncatedNormal", others=(_in_range(-2.0, 2.001), _moments(0, 0.774))),

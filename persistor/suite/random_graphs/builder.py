@@ -10,7 +10,6 @@ import numpy as np
 
 from persistor.suite.labels import Dtypes
 from persistor.suite.random_graphs.evaluation import (
-    MOST_VALUES,
     Call,
     Input,
     Rejected,
@@ -21,11 +20,17 @@ from persistor.suite.values import Sampler, between, data, fraction, nonzero, po
 
 _Item = TypeVar("_Item")
 Shape = tuple[int, ...]
+Setting = list[int] | list[list[int]]
 
 MOST_OPS = 30
 # These are at and just beyond the widths of vector registers and of tiles.
 _WIDE_SIZES = (8, 9, 12, 16, 17, 24, 31, 32, 33, 64, 65, 129, 257)
-_MOST_INPUT_VALUES = 1500
+# A *large* graph has few ops, on sizes at which runtimes switch to their kernels for real layers.
+_SHARE_OF_LARGE_GRAPHS = 0.08
+_LAYER_SIZES = (8, 12, 16, 16, 17, 19, 24, 32, 32, 33, 35, 48, 64, 67)
+_LONG_SIZES = (1, 1, 128, 130, 257, 515, 1031, 2053, 4099)
+# The most values of an input and of any other tensor, in an ordinary graph and in a large one.
+_MOST_VALUES, _MOST_VALUES_IF_LARGE = (1500, 6000), (17_000, 25_000)
 # Some inputs reach beyond 6 to tell Relu6 from Relu, and some suit Log, Asin or Acosh.
 _FLOAT_INPUTS = (
     *[small] * 6,
@@ -81,18 +86,20 @@ class GraphBuilder:
         self.exported: list[Tensor] = []
         """The tensors that are outputs of the graph even if another op reads them."""
         self._constants: dict[tuple[object, ...], Tensor] = {}
-        self._usual_size = dice.pick((2, 3, 3, 4, 4, 5, 6))
+        self.is_large = dice.chance(_SHARE_OF_LARGE_GRAPHS)
+        self._usual_size = dice.pick(_LAYER_SIZES if self.is_large else (2, 3, 3, 4, 4, 5, 6))
+        self._most_fed, self._most = _MOST_VALUES_IF_LARGE if self.is_large else _MOST_VALUES
         self.shares_settings = dice.chance(0.5)
         """Whether ops with equal axes, shapes or paddings read them from one constant."""
         self.run_count = 2 if dice.chance(0.35) else 1
-        varying = dice.pick(((), (), (0,), (0,), (0,), (1,), (1, 2), (0, 1, 2)))
+        varying = dice.pick(((), (), (0,), (0,), (0,), (1,), (1, 2), (1, 2), (0, 1, 2), (0, -1)))
         self._growth = {axis: dice.pick((-1, 1, 2)) for axis in varying}
 
     def apply(self, call: Call) -> Tensor:
         """Adds `call` to the graph and returns one of its outputs, or raises Rejected."""
         if call.op not in self.ops or len(self.calls) == MOST_OPS:
             raise Rejected
-        call.results = evaluate(call, self.run_count)
+        call.results = evaluate(call, self.run_count, self._most)
         if any(result.is_data and result.dtype not in self.dtypes for result in call.results):
             raise Rejected
         self.calls.append(call)
@@ -101,6 +108,8 @@ class GraphBuilder:
 
     def size(self) -> int:
         """Draws the size of an axis. Most sizes are equal, so that a wrong axis still fits."""
+        if self.is_large:
+            return self.dice.pick((*[self._usual_size] * 8, *_LAYER_SIZES))
         if self.dice.chance(0.05):
             return self.dice.pick(_WIDE_SIZES)
         return self.dice.pick((*[self._usual_size] * 14, 1, 1, 2, 3, 4, 5, 6, 7))
@@ -108,24 +117,27 @@ class GraphBuilder:
     def new_shape(self, rank: int) -> Shape:
         dice = self.dice
         shape = [self.size() for _ in range(rank)]
-        if rank > 2 and dice.chance(0.5):
+        if self.is_large and rank < 4:
+            shape[rank > 2 :] = (dice.pick((n, dice.pick(_LONG_SIZES))) for n in shape[rank > 2 :])
+        if rank > 2 and dice.chance(0.9 if self.is_large else 0.5):
             shape[0] = dice.pick((1, 1, 2))
         if rank == 4 and dice.chance(0.25):
             shape[1:3] = [dice.pick((6, 7, 8, 8, 11, 12, 17))] * 2
-        while math.prod(shape) > _MOST_INPUT_VALUES:
-            shape[dice.below(rank)] = dice.pick((1, 2))
+        while math.prod(shape) > self._most_fed:
+            axis = dice.below(rank)
+            shape[axis] = (shape[axis] + 1) // 2 if self.is_large else dice.pick((1, 2))
         return tuple(shape)
 
     def new_input(self, rank: int, dtype: str) -> Tensor:
         first = self.new_shape(rank)
-        growth = (self._growth.get(axis, 0) if axis < rank - 1 else 0 for axis in range(rank))
+        growth = (self._growth.get(axis, 0) for axis in (*range(rank - 1), -1))
         later = tuple(size + more or 2 for size, more in zip(first, growth, strict=True))
         sampler = self.dice.pick(_FLOAT_INPUTS) if "float" in dtype else small
         return self.fed([first, later][: self.run_count], dtype, sampler)
 
     def fed(self, shapes: Sequence[Shape], dtype: str, sampler: Sampler = small) -> Tensor:
         """Returns a new placeholder with one shape for each run."""
-        if max(map(math.prod, shapes)) > MOST_VALUES:
+        if max(map(math.prod, shapes)) > self._most:
             raise Rejected
         key = self.dice.fraction()
         runs = (_sample(f"{key}/{run}", shape, dtype, sampler) for run, shape in enumerate(shapes))
@@ -136,7 +148,7 @@ class GraphBuilder:
 
     def constant(self, shape: Sequence[int], dtype: str, sampler: Sampler = nonzero) -> Tensor:
         """Returns a constant. The same draw of the dice gives the same tensor, to be shared."""
-        if math.prod(shape) > MOST_VALUES:
+        if math.prod(shape) > self._most:
             raise Rejected
         key = (draw := self.dice.fraction(), tuple(shape), dtype, sampler)
         if key not in self._constants:
@@ -157,21 +169,43 @@ class GraphBuilder:
 
     def weights(self, shape: Sequence[int], dtype: str, sampler: Sampler = nonzero) -> Tensor:
         """Returns an operand that is usually constant, but may be fed or need constant folding."""
-        match self.dice.below(32):
+        match self.dice.below(48):
             case 0 | 1:
                 return self.fed([tuple(shape)] * self.run_count, dtype, sampler)
-            case 2 if "Identity" in self.ops:
+            case 2 | 3 | 4 if "Identity" in self.ops:
                 return self.apply(Call("Identity", self.constant(shape, dtype, sampler)))
-            case 3 if "Reshape" in self.ops:
+            case 5 if "Reshape" in self.ops:
                 flat = self.constant([math.prod(shape)], dtype, sampler)
                 return self.apply(Call("Reshape", flat, list(shape)))
-            case 4 if "Transpose" in self.ops and len(shape) > 1:
+            case 6 if "Transpose" in self.ops and len(shape) > 1:
                 order = self.dice.shuffled(range(len(shape)))
                 moved = self.constant(
                     [shape[order.index(n)] for n in range(len(shape))], dtype, sampler
                 )
                 return self.apply(Call("Transpose", moved, order))
+            case 7 if "Mul" in self.ops and "float" in dtype:
+                factor = self.constant(shape[-1:], dtype, between(0.5, 1.5))
+                return self.apply(Call("Mul", self.constant(shape, dtype, sampler), factor))
+            case 8 if "Split" in self.ops and shape:
+                both = self.constant([*shape[:-1], 2 * shape[-1]], dtype, sampler)
+                return self.apply(Call("Split", len(shape) - 1, both, num_split=2))
         return self.constant(shape, dtype, sampler)
+
+    def setting(self, *runs: Setting, later: Setting | None = None) -> Input:
+        """Returns an operand such as paddings, given for all runs or for each.
+
+        If it is the same in each run, it is nearly always a constant. If it is fed all the same, a
+        second run gets `later`.
+        """
+        if runs[0] == runs[-1]:
+            if not (self.dice.chance(0.03) and "int32" in self.dtypes):
+                return runs[0]
+            runs = (runs[0], later or runs[0])[: self.run_count]
+        elif "int32" not in self.dtypes:
+            raise Rejected
+        tensor = Tensor(list(map(np.array, runs)), "int32", is_live=True)
+        tensor.is_data = False
+        return tensor
 
     def scalar(self, dtype: str) -> Tensor:
         return self.exactly(self.dice.pick(_SCALARS), dtype)
@@ -226,12 +260,19 @@ class GraphBuilder:
         varying = [axis for axis, sizes in enumerate(wanted) if len(set(sizes or ())) > 1]
         computed = set(varying)
         can_compute = all(op in self.ops for op in ("Shape", "StridedSlice", "Pack"))
-        if wanted and self.dice.chance(0.15) and can_compute:
-            if x.shapes == list(map(tuple, shapes)):
-                return self.apply(Call("Shape", x))
+        if wanted and self.dice.chance(0.2) and can_compute:
+            if like := [t for t in (x, *self.live) if t.shapes == list(map(tuple, shapes))]:
+                return self._shape_of(self.dice.pick(like))
             computed.add(0)
         if may_infer and wanted and self.dice.chance(0.85 if varying else 0.4):
             wanted[varying[-1] if varying else self.dice.below(len(wanted))] = None
+        own = zip(wanted, zip(*x.shapes, strict=True), strict=False)
+        kept = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], own)))
+        if computed and max(computed) < kept < len(wanted) and self.dice.chance(0.4):
+            start = self.apply(Call("StridedSlice", self._shape_of(x), [0], [kept], [1]))
+            rest = self.exactly([sizes[0] if sizes else -1 for sizes in wanted[kept:]], "int32")
+            rest.is_data = False
+            return self.apply(Call("ConcatV2", (start, rest), 0))
         items = tuple(
             -1 if sizes is None else self.measured(x, sizes) if axis in computed else sizes[0]
             for axis, sizes in enumerate(wanted)
@@ -240,16 +281,32 @@ class GraphBuilder:
         return numbers if len(numbers) == len(items) else self.apply(Call("Pack", items, axis=0))
 
     def measured(self, x: Tensor, sizes: Shape) -> Tensor:
-        """Returns a scalar that equals `sizes[run]` in each run, computed from an axis of `x`."""
-        for factor, axis in itertools.product((1, 2, 3), range(x.rank)):
-            if tuple(factor * shape[axis] for shape in x.shapes) == sizes:
-                earlier = [c.results[0] for c in self.calls if c.op == "Shape" and c.tensors == [x]]
-                shape = earlier[0] if earlier else self.apply(Call("Shape", x))
-                size = self.apply(
-                    Call("StridedSlice", shape, [axis], [axis + 1], [1], shrink_axis_mask=1)
-                )
-                return size if factor == 1 else self.apply(Call("Mul", size, factor))
+        """Returns a scalar that equals `sizes[run]` in each run, computed from a tensor's shape.
+
+        That tensor is usually `x`. A converter must not assume so, nor which axis is read.
+        """
+        dice = self.dice
+        sources = [*dice.shuffled(self.live[-4:] if dice.chance(0.3) else []), x]
+        for factor, source in itertools.product((1, 2, 3), sources):
+            for axis in dice.shuffled(range(source.rank)):
+                if tuple(factor * shape[axis] for shape in source.shapes) == sizes:
+                    size = self._size_of(source, axis - source.rank * dice.chance(0.2))
+                    return size if factor == 1 else self.apply(Call("Mul", size, factor))
+        for start, end in itertools.combinations(range(x.rank + 1), 2):
+            if tuple(math.prod(shape[start:end]) for shape in x.shapes) == sizes:
+                part = self.apply(Call("StridedSlice", self._shape_of(x), [start], [end], [1]))
+                return self.apply(Call("Prod", part, [0]))
         raise Rejected
+
+    def _size_of(self, x: Tensor, axis: int) -> Tensor:
+        shape = self._shape_of(x)
+        if self.dice.chance(0.15) and "GatherV2" in self.ops:
+            return self.apply(Call("GatherV2", shape, axis % x.rank, 0))
+        return self.apply(Call("StridedSlice", shape, [axis], [axis + 1], [1], shrink_axis_mask=1))
+
+    def _shape_of(self, x: Tensor) -> Tensor:
+        earlier = [c.results[0] for c in self.calls if c.op == "Shape" and c.tensors == [x]]
+        return earlier[0] if earlier else self.apply(Call("Shape", x))
 
 
 def _sample(key: str, shape: Shape, dtype: str, sampler: Sampler) -> np.ndarray:

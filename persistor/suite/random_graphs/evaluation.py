@@ -48,8 +48,7 @@ ROUNDING = {"float16": 1e-3, "float32": 1e-6, "float64": 1e-12}
 """The error that one arithmetic op may add, as a share of its largest value."""
 # The largest error that a tensor may have, as a share of the standard deviation of its values.
 _MOST_ERROR = {"float16": 0.0513, "float32": 0.00213, "float64": 0.00213}
-MOST_VALUES = 6000
-_MOST_AXES = 5
+_MOST_AXES = 6
 # Integers stay small enough for a float16 to hold them exactly.
 _LARGEST_FLOAT, _LARGEST_INTEGER = 313.7, 2000
 _LEAST_DEVIATION, _LEAST_DEVIATION_OF_PEAK = 0.0213, 0.0713
@@ -160,13 +159,13 @@ def _known(op: str) -> _KnownOp:
     return _KnownOp(reference, defaults, found.accuracy)
 
 
-def evaluate(call: Call, run_count: int) -> list[Tensor]:
+def evaluate(call: Call, run_count: int, most_values: int) -> list[Tensor]:
     """Returns the outputs of `call`, or raises Rejected. NumPy must be set to raise on errors."""
     is_live = any(tensor.is_live for tensor in call.tensors)
     is_data = call.op not in _DESCRIBING and any(tensor.is_data for tensor in call.tensors)
     try:
         runs = [call.compute(run, {}) for run in range(run_count)]
-        if any(v.ndim > _MOST_AXES or not 0 < v.size <= MOST_VALUES for run in runs for v in run):
+        if any(v.ndim > _MOST_AXES or not 0 < v.size <= most_values for run in runs for v in run):
             raise Rejected
         results = [
             Tensor(values, _dtype(call, values[0].dtype.kind), is_live=is_live, call=call)
@@ -256,9 +255,13 @@ def _change(call: Call, result: Tensor, operand: Tensor, step: float) -> float:
 def _product_error(call: Call, result: Tensor, factors: Sequence[Tensor]) -> float:
     """Returns the error of a sum of products, whose terms' errors partly cancel each other."""
     squares = {tensor: tensor.runs[0] ** 2 for tensor in factors}
-    scale = max(math.sqrt(call.compute(0, squares)[0].max()), result.peak / 2)
+    sums = call.compute(0, squares)[0]
+    scale = max(math.sqrt(sums.max()), result.peak / 2)
+    terms = sums.mean() / math.prod(squares[tensor].mean() for tensor in factors)
+    # For long sums, runtimes use Winograd's or Strassen's algorithm, and those round more.
+    roundings = min(max(terms / 16, 2), 32)
     shares = (tensor.error / math.sqrt(squares[tensor].mean()) for tensor in factors)
-    return scale * (2 * ROUNDING[result.dtype] + sum(shares))
+    return float(scale * (roundings * ROUNDING[result.dtype] + sum(shares)))
 
 
 def _check_no_ties(call: Call, margin: float) -> None:
@@ -290,25 +293,41 @@ def _padded(x: np.ndarray, spatial: Sequence[Sizes], fill: float = 0) -> np.ndar
 
 
 def _windows(
-    x: np.ndarray, kernel: Sizes, strides: Sizes, dilations: Sizes, padding: str, fill: float
+    x: np.ndarray,
+    kernel: Sizes,
+    strides: Sizes,
+    dilations: Sizes,
+    padding: str | Sizes,
+    fill: float,
 ) -> np.ndarray:
-    """Returns every window of `x`, with the axes (batch, *places, channels, *kernel)."""
+    """Returns every window of `x`, with the axes (batch, *places, channels, *kernel).
+
+    `padding` is SAME, VALID, or an op's `explicit_paddings`.
+    """
     steps, rates = strides[1:-1], dilations[1:-1]
     reach = [(size - 1) * rate + 1 for size, rate in zip(kernel, rates, strict=True)]
     if padding == "SAME":
         x = _padded(x, list(map(_same_padding, x.shape[1:-1], reach, steps)), fill)
+    elif padding != "VALID":
+        x = _padded(x, np.reshape(padding, (-1, 2))[1:-1].tolist(), fill)
     view = sliding_window_view(x, reach, tuple(range(1, x.ndim - 1)))
     return np.asarray(view[tuple(slice(None, None, n) for n in (1, *steps, 1, *rates))])
 
 
 def _convolution(
-    x: np.ndarray, weights: np.ndarray, strides: Sizes, dilations: Sizes, padding: str
+    x: np.ndarray,
+    weights: np.ndarray,
+    strides: Sizes,
+    dilations: Sizes,
+    padding: str,
+    explicit_paddings: Sizes = (),
 ) -> np.ndarray:
-    windows = _windows(x, weights.shape[:-2], strides, dilations, padding, 0)
+    windows = _windows(x, weights.shape[:-2], strides, dilations, explicit_paddings or padding, 0)
     groups = x.shape[-1] // weights.shape[-2]
-    rows = windows.reshape(*windows.shape[: x.ndim - 1], groups, 1, -1)
+    places = windows.shape[: x.ndim - 1]
+    rows = windows.reshape(math.prod(places), groups, -1).swapaxes(0, 1)
     columns = np.moveaxis(weights, -2, 0).reshape(rows.shape[-1], groups, -1).swapaxes(0, 1)
-    return np.asarray(rows @ columns).reshape(*rows.shape[:-3], -1)
+    return np.asarray(rows @ columns).swapaxes(0, 1).reshape(*places, -1)
 
 
 def _depthwise(
@@ -331,8 +350,10 @@ def _transposed_convolution(
     return result[:, top : top + sizes[1], left : left + sizes[2]]
 
 
-def _max_pool(x: np.ndarray, ksize: Sizes, strides: Sizes, padding: str) -> np.ndarray:
-    windows = _windows(x, ksize[1:-1], strides, [1] * x.ndim, padding, -np.inf)
+def _max_pool(
+    x: np.ndarray, ksize: Sizes, strides: Sizes, padding: str, explicit_paddings: Sizes = ()
+) -> np.ndarray:
+    windows = _windows(x, ksize[1:-1], strides, [1] * x.ndim, explicit_paddings or padding, -np.inf)
     return np.asarray(windows.max(tuple(range(x.ndim, windows.ndim))))
 
 

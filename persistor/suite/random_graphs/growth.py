@@ -2,6 +2,9 @@
 
 A *near miss* is a pattern with one part changed: an op, a number, an operand, the order of two
 operands or an attribute. A converter that still recognises the pattern computes the wrong values.
+
+Any pattern may also get what real models put around it: an Identity between two of its ops, a
+second reader of an inner tensor, or a *copy* beside it, which shares its input or its weights.
 """
 
 import ast
@@ -17,8 +20,8 @@ import numpy as np
 
 from persistor.suite.labels import Dtypes
 from persistor.suite.random_graphs.builder import MOST_OPS, GraphBuilder
-from persistor.suite.random_graphs.evaluation import Call, Rejected, Tensor
-from persistor.suite.random_graphs.patterns import GROUPS, PATTERNS
+from persistor.suite.random_graphs.evaluation import Call, Input, Rejected, Tensor
+from persistor.suite.random_graphs.patterns import GROUPS, LARGE_PATTERNS, PATTERNS
 from persistor.suite.random_graphs.steps import STEPS, accepts
 from persistor.suite.values import positive
 from persistor.suite.wiring import Attributes
@@ -28,6 +31,7 @@ _COMMUTATIVE = ("Add", "AddV2", "Mul", "Maximum", "Minimum")
 _NUMBERS = {"slope": (0.1, 0.2, 0.3, 0.3, 1.5, 2, -0.5), "epsilon": (1e-5, 1e-3, 0.01, 0.1, 0.5)}
 _CONSTANTS = ("c", "channel", "positive", "scalar", *_NUMBERS)
 _RANKS = {1: 1, 2: 3, 3: 3, 4: 6, 5: 1}
+_MOST_LARGE_OPS = 10
 _TRIES_FOR_AN_OP, _TRIES_FOR_A_TWIN, _TRIES_FOR_A_GRAPH = 4, 24, 60
 
 
@@ -81,9 +85,9 @@ def _fitting(group: str, ops: frozenset[str], dtype: str, rank: int) -> list[str
 
 
 @functools.cache
-def _patterns(ops: frozenset[str]) -> tuple[list[_Pattern], list[float]]:
+def _patterns(ops: frozenset[str], is_large: bool) -> tuple[list[_Pattern], list[float]]:
     """Returns the patterns that can be made of `ops`, with the running total of their weights."""
-    parsed = [(weight, _parse(text)) for weight, text in PATTERNS]
+    parsed = [(weight, _parse(text)) for weight, text in (LARGE_PATTERNS if is_large else PATTERNS)]
     parsed += [(32 / len(ops), _parse(f"{op}(x)")) for op in sorted(ops)]
     usable = [(w, p) for w, p in parsed if all(_members(group, ops) for group in p.groups)]
     return [pattern for _, pattern in usable], list(itertools.accumulate(w for w, _ in usable))
@@ -104,10 +108,10 @@ def _inputs_for(
 
 def _suits(pattern: _Pattern, ops: frozenset[str], dtype: str, rank: int) -> bool:
     """Returns whether `x` may have this dtype and rank."""
-    reshapes = {"ExpandDims", "Reshape"} & {*pattern.first}
-    images = [g for g in pattern.groups if all(STEPS[op].ranks == [4] for op in _members(g, ops))]
-    if images and rank != (3 if "ExpandDims" in reshapes else 4):
-        return False
+    for group, needed_rank in itertools.product(pattern.groups, (4, 5)):
+        is_needed = all(STEPS[op].ranks == [needed_rank] for op in _members(group, ops))
+        if is_needed and rank != needed_rank - ("ExpandDims" in pattern.first):
+            return False
     needed = pattern.first if dtype[0] == "f" or "Cast" in pattern.first else pattern.groups
     return all(_fitting(group, ops, dtype, rank) for group in needed)
 
@@ -130,17 +134,22 @@ class Grower:
 
     def grow(self) -> None:
         graph, dice = self._graph, self._dice
-        patterns, totals = _patterns(self._ops)
-        wanted = 2 + max(dice.below(MOST_OPS - 4), dice.below(MOST_OPS - 4) * dice.chance(0.7))
+        patterns, totals = _patterns(self._ops, graph.is_large)
+        most = _MOST_LARGE_OPS if graph.is_large else MOST_OPS - 3
+        wanted = 2 + max(dice.below(most), dice.below(most) * dice.chance(0.9))
         for _ in range(_TRIES_FOR_A_GRAPH):
             if (start := len(graph.calls)) >= wanted:
                 break
             pattern = patterns[bisect.bisect(totals, dice.fraction() * totals[-1])]
+            if start + len(pattern.groups) > MOST_OPS:
+                continue
             self._changed = dice.pick(pattern.parts) if pattern.parts and dice.chance(0.6) else None
             with contextlib.suppress(Rejected):  # The ops before a rejected one stay in the graph.
                 self._names = {"x": self._start(pattern)}
-                self._evaluate(pattern.tree)
-                if dice.chance(0.25):
+                last = self._evaluate(pattern.tree)
+                if dice.chance(0.15):
+                    self._branch(graph.calls[start:], last)
+                if dice.chance(0.3):
                     self._share(dice.pick(graph.calls[start:-1]).results[0])
 
     def _start(self, pattern: _Pattern) -> Tensor:
@@ -155,10 +164,49 @@ class Grower:
 
     def _share(self, inner: Tensor) -> None:
         """Makes a tensor inside a pattern an output, or gives it a second consumer."""
-        if self._dice.chance(0.6):
+        if self._dice.chance(0.45):
             self._graph.exported.append(inner)
+        elif self._dice.chance(0.25):
+            readers = [call for call in self._graph.calls if inner in call.tensors]
+            self._copy(readers[:1], self._other_weights(readers[:1]))
         elif inner.is_data:
-            self._apply(self._dice.pick(("function", "arithmetic")), [inner], {})
+            self._apply(self._dice.pick(("function", "arithmetic", "any")), [inner], {})
+
+    def _branch(self, calls: Sequence[Call], last: Tensor) -> None:
+        """Copies a pattern, for another input or with other weights, and may join the two."""
+        x, dice = self._names["x"], self._dice
+        changes = {x: self._graph.same_shape(x)} if dice.chance(0.5) else self._other_weights(calls)
+        if (other := self._copy(calls, changes).get(last)) and dice.chance(0.5):
+            joined = self._apply(dice.pick(("join", "add")), [last, other], {})
+            if dice.chance(0.5):
+                self._apply("follower", [joined], {})
+
+    def _copy(self, calls: Sequence[Call], changes: dict[Tensor, Tensor]) -> dict[Tensor, Tensor]:
+        """Adds those `calls` again that `changes` affect. Returns the copy of each tensor."""
+        copies = dict(changes)
+
+        def copied(operand: Input) -> Input:
+            if isinstance(operand, tuple):
+                return tuple(copies.get(t, t) if isinstance(t, Tensor) else t for t in operand)
+            return copies.get(operand, operand) if isinstance(operand, Tensor) else operand
+
+        for call in calls:
+            if not copies.keys().isdisjoint(call.tensors):
+                self._graph.apply(
+                    copy := Call(call.op, *map(copied, call.operands), **call.attributes)
+                )
+                copies.update(zip(call.results, copy.results, strict=True))
+        return copies
+
+    def _other_weights(self, calls: Sequence[Call]) -> dict[Tensor, Tensor]:
+        """Maps the constants of `calls` to others. Some differ only in their last value."""
+        others = {}
+        for old in (tensor for call in calls for tensor in call.tensors):
+            if old.is_float and not (old.is_live or old.call):
+                values = np.roll(old.runs[0], self._dice.chance(0.7))
+                values.flat[-1] *= 1.5
+                others[old] = self._graph.exactly(values, old.dtype)
+        return others
 
     def _evaluate(self, node: ast.expr, beside: Tensor | None = None) -> Tensor:
         """Adds the ops of an expression. A constant takes its dtype and shape from `beside`."""
@@ -192,6 +240,14 @@ class Grower:
         attributes = {keyword.arg: ast.literal_eval(keyword.value) for keyword in keywords}
         if name == "sibling":
             return dice.pick([t for t in _call_of(given[0]).results if t is not given[0]])
+        if name == "weights":
+            return dice.pick([t for t in _call_of(given[0]).tensors if not t.is_live])
+        if name == "like":
+            calls = [_call_of(given[0])]
+            return self._copy(calls, self._other_weights(calls)).get(given[0], given[0])
+        if name == "twin" and dice.chance(0.2):
+            op = dice.pick(_members(_group_of(_call_of(given[0]).op), self._ops))
+            return self._repeat(given[0], (), op, changes=op == _call_of(given[0]).op)
         if name == "twin":
             return self._repeat(given[0], (), None, changes=True)
         if name == "again":
@@ -205,6 +261,8 @@ class Grower:
                 attributes = {}
             else:
                 name = "affine" if name == "add" else _group_of(name)
+        if dice.chance(0.02) and given[0].call and "Identity" in self._ops:
+            given[0] = self._graph.apply(Call("Identity", given[0]))
         return self._apply(name, given, attributes)
 
     def _apply(self, group: str, given: Sequence[Tensor], attributes: Attributes) -> Tensor:
@@ -222,7 +280,7 @@ class Grower:
         self, op: str, given: Sequence[Tensor], attributes: Attributes, script: Sequence[float] = ()
     ) -> Call:
         dice, start = self._dice, len(self._dice.drawn)
-        data = given[1:] if op.startswith("Select") else given
+        data = given[1:] if op.startswith(("Select", "Gather")) else given
         if not accepts(op, given[0].dtype, given[0].rank) or len({t.dtype for t in data}) > 1:
             raise Rejected
         dice.script = list(script)
@@ -231,7 +289,8 @@ class Grower:
         finally:
             dice.script = []
         # A transposed convolution's output size depends on its padding.
-        call.attributes |= attributes if op != "Conv2DBackpropInput" else {}
+        if op != "Conv2DBackpropInput" and call.attributes.get("padding") != "EXPLICIT":
+            call.attributes |= attributes
         self._recipes[call] = _Recipe(given, dice.drawn[start:], attributes)
         return call
 

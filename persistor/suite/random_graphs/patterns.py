@@ -8,8 +8,10 @@
   `channel` is a vector for the last axis. `scalar`, `slope` and `epsilon` are single numbers.
   A `2` after a name gives a second such constant.
 - `again(t, u)` applies the op of `t`, with the same weights and attributes, to `u`.
-- `twin(t)` applies the op of `t` to the same operands, with one attribute or setting changed.
-- `sibling(t)` is another output of the op of `t`.
+- `twin(t)` applies the op of `t` to the same operands, with one attribute or setting changed, or
+  else applies a similar op.
+- `like(t)` applies the op of `t` to the same input, with other weights.
+- `sibling(t)` is another output of the op of `t`, and `weights(t)` is its constant operand.
 """
 
 # Each group lists similar ops or earlier groups, repeated by how often they should be drawn. A near
@@ -22,7 +24,7 @@ _GROUPS = {
     "compare": "Greater Greater GreaterEqual Less LessEqual",
     "equality": "Equal NotEqual",
     "logic": "LogicalAnd LogicalOr",
-    "divide": "FloorDiv FloorMod",
+    "divide": "FloorDiv FloorDiv FloorMod FloorMod Div TruncateDiv",
     "select": "Select Select SelectV2",
     "clamp": "Relu Relu Relu Relu6 Relu6 LeakyRelu",
     "squash": "Sigmoid Tanh Erf",
@@ -50,6 +52,8 @@ _GROUPS = {
     "blocks": "DepthToSpace SpaceToDepth SpaceToBatchND BatchToSpaceND",
     "filled": "ZerosLike OnesLike Fill Fill",
     "layer": "conv conv conv matmul",
+    "volume": "Conv3D Conv3D MaxPool3D AvgPool3D",
+    "follower": "BiasAdd BiasAdd BiasAdd norm affine clamp",
     "window": "conv pool pool pool pool",
     "move": "Transpose " * 5 + "ReverseV2 reshape cut split join pad repeat",
     "along_axis": "reduce reduce softmax index index cut split split join join pad repeat reshape "
@@ -119,6 +123,8 @@ PATTERNS = (
     (2, "cut(layer(x))"),
     (1, "cut(arithmetic(x))"),
     (2, "arithmetic(repeat(x))"),
+    (1, "cut(repeat(x))"),
+    (1, "Reshape(Tile(ExpandDims(x)))"),
     (2, "reduce(reduce(x))"),
     (2, "reduce(move(x))"),
     (1, "reduce(arithmetic(x))"),
@@ -159,6 +165,24 @@ PATTERNS = (
     (1, "DepthToSpace(Conv2D(x))"),
     (1, "x * Sigmoid(Conv2D(Mean(x, keep_dims=True)))"),
     (1, "batch_matmul(Softmax(batch_matmul(x, y) * scalar), z)"),
+    (5, "follower(follower(layer(x)))"),
+    (5, "follower(move(layer(x)))"),
+    (2, "follower(follower(reshape(layer(x))))"),
+    (3, "follower(norm(conv(pad(x))))"),
+    (3, "layer(move(x))"),
+    (2, "layer(join(x))"),
+    (2, "window(pad(pad(x)))"),
+    (2, "window(clamp(x))"),
+    (3, "follower(volume(pad(x)))"),
+    (1, "along_axis(volume(x))"),
+    (2, "matmul(Squeeze(reduce(window(x), keep_dims=True)))"),
+    (2, "matmul(Transpose(x), Transpose(y))"),
+    (3, "clamp(follower(BatchToSpaceND(conv(SpaceToBatchND(x), padding='VALID'))))"),
+    (2, "BatchToSpaceND(window(SpaceToBatchND(x), padding='VALID'))"),
+    (1, "BatchToSpaceND(conv(SpaceToBatchND(pad(x)), padding='VALID'))"),
+    (2, "activation(BiasAdd(Squeeze(Conv2D(ExpandDims(x)))))"),
+    (3, "clamp(x + BiasAdd(Conv2D(x, padding='SAME')))"),
+    (2, "arithmetic(BiasAdd(conv(x)))"),
     # Shared weights and tensors, and repeated subexpressions.
     (4, "affine(t := layer(x), channel), again(t, y)"),
     (2, "norm(t := conv(x)), norm(again(t, y))"),
@@ -166,6 +190,14 @@ PATTERNS = (
     (2, "clamp(t := BiasAdd(layer(x))), arithmetic(t)"),
     (2, "arithmetic(t := layer(x), activation(t))"),
     (2, "activation(layer(x)), activation(layer(x))"),
+    (3, "follower(join(t := conv(x), like(t)))"),
+    (2, "follower(t := layer(x)), follower(like(t)), follower(like(t))"),
+    (2, "follower(t := layer(x)), follower(t)"),
+    (2, "arithmetic(any(weights(t := layer(x)))), follower(t)"),
+    (1, "Conv2DBackpropInput(activation(t := Conv2D(x)), weights(t))"),
+    (1, "MatMul(activation(t := MatMul(x)), Transpose(weights(t)))"),
+    (1, "MatMul(activation(t := MatMul(x)), weights(t))"),
+    (1, "Identity(x), any(x)"),
     (2, "window(t := pad(x)), any(t)"),
     (4, "(t := any(x)), twin(t)"),
     (12, "(t := with_attributes(x)), twin(t)"),
@@ -187,6 +219,8 @@ PATTERNS = (
     # Algebra with constants, and ops that are computed from constants alone.
     (8, "affine(affine(x, c), c2)"),
     (3, "affine(c, affine(c2, x))"),
+    (3, "affine(affine(c, x), c2)"),
+    (2, "affine(c, affine(x, c2))"),
     (2, "affine(affine(x, c), affine(x, c2))"),
     (1, "affine(affine(x, c), affine(y, c))"),
     (2, "arithmetic(function(x), function(y))"),
@@ -206,6 +240,7 @@ PATTERNS = (
     (1, "c / root(Square(x) + positive)"),
     (1, "root(Square(x))"),
     (1, "Pow(Pow(x))"),
+    (1, "Pow(function(x))"),
     (1, "root(Pow(x))"),
     (1, "Log(Exp(x) + 1)"),
     (1, "Log(Softmax(x))"),
@@ -214,6 +249,8 @@ PATTERNS = (
     (7, "arithmetic(any(table))"),
     (3, "arithmetic(move(any(table)))"),
     (1, "arithmetic(Cast(Cast(table)))"),
+    (1, "arithmetic(reduce(GatherV2(table)))"),
+    (1, "function(TensorScatterAdd(table))"),
     (2, "arithmetic(x, filled(x))"),
     (1, "arithmetic(x, Cast(Range(x)))"),
     # Layers that are written out by hand, which converters turn back into one op.
@@ -247,6 +284,9 @@ PATTERNS = (
     (2, "Cast(arithmetic(Cast(x)))"),
     (1, "Cast(move(Cast(x)))"),
     (1, "Cast(divide(Cast(x)))"),
+    (2, "divide(arithmetic(Cast(x), c), c2)"),
+    (1, "GatherV2(y, index(x))"),
+    (0.5, "GatherV2(y, sibling(TopKV2(x)))"),
     (1, "rounding(affine(x, c))"),
     (2, "select(compare(x, y), x, y)"),
     (1, "select(LogicalNot(compare(x)), y, function(x))"),
@@ -256,4 +296,29 @@ PATTERNS = (
     (1, "Cast(equality(Cast(x)))"),
     (1, "quantifier(move(compare(x)))"),
     (1, "arithmetic(OneHot(index(x)))"),
+)
+# A large graph is mostly real layers, for which runtimes have fused and tiled kernels.
+LARGE_PATTERNS = (
+    (14, "any(x)"),
+    (12, "along_axis(x)"),
+    (6, "reduce(x)"),
+    (6, "arithmetic(x)"),
+    (5, "Transpose(x)"),
+    (3, "move(move(x))"),
+    (8, "activation(BiasAdd(conv(x)))"),
+    (8, "activation(BiasAdd(matmul(x)))"),
+    (4, "follower(layer(x))"),
+    (3, "clamp(norm(conv(x)))"),
+    (3, "clamp(x + BiasAdd(Conv2D(x, padding='SAME')))"),
+    (2, "Conv2D(clamp(BiasAdd(DepthwiseConv2dNative(x))))"),
+    (4, "window(pad(x))"),
+    (4, "along_axis(window(x))"),
+    (3, "pool(x)"),
+    (2, "resize(x)"),
+    (2, "Mean(conv(x))"),
+    (2, "join(t := conv(x), like(t))"),
+    (2, "BatchToSpaceND(conv(SpaceToBatchND(x), padding='VALID'))"),
+    (2, "matmul(x, y)"),
+    (1, "batch_matmul(Softmax(batch_matmul(x, y) * scalar), z)"),
+    (2, f"{_CENTRED} * Rsqrt(again(m, Square(d)) + epsilon) * channel + channel2"),
 )

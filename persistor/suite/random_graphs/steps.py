@@ -84,9 +84,10 @@ def _cast(graph: GraphBuilder, op: str, x: Tensor) -> Call:
     return Call(op, x, DstT=graph.dice.pick([*usual, *usual, *others]))
 
 
-@_step("Add AddV2 Sub Mul Maximum Minimum Greater GreaterEqual Less LessEqual", _ANY_RANK, "fi")
-@_step("RealDiv Div DivNoNan SquaredDifference Atan2", _ANY_RANK)
-@_step("Equal NotEqual FloorDiv FloorMod", _ANY_RANK, "i")
+@_step("Add AddV2 Sub Mul Div Maximum Minimum", _ANY_RANK, "fi")
+@_step("Greater GreaterEqual Less LessEqual", _ANY_RANK, "fi")
+@_step("RealDiv DivNoNan SquaredDifference Atan2", _ANY_RANK)
+@_step("Equal NotEqual FloorDiv FloorMod TruncateDiv", _ANY_RANK, "i")
 @_step("LogicalAnd LogicalOr", _ANY_RANK, "b")
 def _binary(graph: GraphBuilder, op: str, x: Tensor, y: Tensor | None = None) -> Call:
     if y:
@@ -97,7 +98,9 @@ def _binary(graph: GraphBuilder, op: str, x: Tensor, y: Tensor | None = None) ->
 
 @_step("Pow", _ANY_RANK)
 def _power(graph: GraphBuilder, op: str, x: Tensor, y: Tensor | None = None) -> Call:
-    number = graph.exactly(graph.dice.pick((2, 2, 3, 1, 0.5, -0.5, -1, 1.5)), x.dtype)
+    number = graph.exactly(
+        graph.dice.pick((2, 2, 2, 3, 4, 1, 0.5, 0.5, -0.5, -1, -2, 1.5)), x.dtype
+    )
     return Call(op, number, x) if not y and graph.dice.chance(0.2) else Call(op, x, y or number)
 
 
@@ -170,7 +173,7 @@ def _cumulative(graph: GraphBuilder, op: str, x: Tensor) -> Call:
     return Call(op, x, _axis(graph, x.rank), exclusive=dice.chance(0.3), reverse=dice.chance(0.3))
 
 
-@_step("Transpose", _MATRICES, "fib")
+@_step("Transpose", range(2, 7), "fib")
 def _transpose(graph: GraphBuilder, op: str, x: Tensor) -> Call:
     dice, axes = graph.dice, list(range(x.rank))
     layouts = ([0, axes[-1], *axes[1:-1]], [0, *axes[2:], 1]) if x.rank > 2 else ()
@@ -180,7 +183,7 @@ def _transpose(graph: GraphBuilder, op: str, x: Tensor) -> Call:
     return Call(op, x, dice.pick([order for order in orders if order != axes]))
 
 
-@_step("Reshape", _ANY_RANK, "fib")
+@_step("Reshape", range(7), "fib")
 def _reshape(graph: GraphBuilder, op: str, x: Tensor) -> Call:
     dice = graph.dice
     axis, order = dice.below(x.rank), dice.shuffled(range(x.rank))
@@ -194,6 +197,11 @@ def _reshape(graph: GraphBuilder, op: str, x: Tensor) -> Call:
         lambda s: tuple(s[n] for n in order),
         lambda s: tuple(s[n] for n in range(x.rank) if x.shape[n] != 1),
     ]
+    # These two move blocks of pixels, with a Transpose between them.
+    if x.rank == 4 and not any((size or 1) % 2 for size in x.shape[1:3]):
+        forms.append(lambda s: (s[0], s[1] // 2, 2, s[2] // 2, 2, s[3]))
+    if x.rank > 4:
+        forms += [lambda s: (s[0], s[1] * s[2], s[3] * s[4], *s[5:])] * 2
     shapes = list(map(dice.pick(forms), x.shapes))
     if (earlier := _earlier(x, op)) and dice.chance(0.6):
         leading = [shape[:-1] for shape in earlier.tensors[0].shapes]
@@ -257,7 +265,7 @@ def _slice(graph: GraphBuilder, op: str, x: Tensor) -> Call:
         begin.append(dice.below((least + 1) // 2 + (least == 2)) * is_cut)
         count = max(least - begin[-1] - dice.below(2) * is_cut, 1)
         sizes.append(dice.pick((-1, count, count) if x.shape[axis] or is_cut else (-1,)))
-    return Call(op, x, begin, sizes)
+    return Call(op, x, graph.setting(begin, later=[0] * x.rank), sizes)
 
 
 @_step("StridedSlice", kinds="fi")
@@ -273,6 +281,7 @@ def _strided_slice(graph: GraphBuilder, op: str, x: Tensor) -> Call:
             *[(0, 0, 1, "begin end")] * 6,
             *((start, 0, 1, "end"), (0, -1, 1, "begin"), (start, size, 1, ""), (1, -1, 1, "")),
             *((start - size, size - start, 1, ""), (0, 0, 2, "begin end"), (start, size, 2, "")),
+            *((start, 0, 3, "end"), (size - 1, start - 1 - size, -2, ""), (-2, 0, -1, "end")),
             *((0, 0, -1, "begin end"), *[(place, place + 1, 1, "shrink_axis")] * 2),
         )
         rows += [(0, 0, 1, "new_axis")] * dice.chance(0.04)
@@ -284,17 +293,18 @@ def _strided_slice(graph: GraphBuilder, op: str, x: Tensor) -> Call:
     return Call(op, x, [r[0] for r in rows], [r[1] for r in rows], [r[2] for r in rows], **masks)
 
 
-@_step("Pad PadV2 MirrorPad", range(1, 5), "fi")
+@_step("Pad PadV2 MirrorPad", kinds="fi")
 def _pad(graph: GraphBuilder, op: str, x: Tensor) -> Call:
     dice = graph.dice
     is_spatial, is_even = dice.chance(0.75) and x.rank > 2, dice.chance(0.4)
-    mode, usual = dice.pick(("REFLECT", "SYMMETRIC")), dice.pick((1, 1, 2))
-    paddings = []
+    mode, usual = dice.pick(("REFLECT", "SYMMETRIC")), dice.pick((1, 1, 1, 2, 3))
+    pairs = []
     for axis in range(x.rank):
         is_padded = 0 < axis < x.rank - 1 if is_spatial else dice.chance(0.6)
-        most = x.least_size(axis) - (mode == "REFLECT") if op == "MirrorPad" else 2
+        most = x.least_size(axis) - (mode == "REFLECT") if op == "MirrorPad" else 3
         pair = (usual, usual) if is_even else (dice.below(3), dice.below(3))
-        paddings.append([min(count, most) * is_padded for count in pair])
+        pairs.append([min(count, most) * is_padded for count in pair])
+    paddings = graph.setting(pairs, later=[pair[::-1] for pair in pairs])
     if op == "PadV2":
         return Call(op, x, paddings, graph.scalar(x.dtype))
     return Call(op, x, paddings, mode=mode) if op == "MirrorPad" else Call(op, x, paddings)
@@ -303,7 +313,8 @@ def _pad(graph: GraphBuilder, op: str, x: Tensor) -> Call:
 @_step("Tile", kinds="fib")
 def _tile(graph: GraphBuilder, op: str, x: Tensor) -> Call:
     repeated = graph.dice.below(x.rank), graph.dice.below(2 * x.rank)
-    return Call(op, x, [1 + repeated.count(axis) for axis in range(x.rank)])
+    multiples = [1 + repeated.count(axis) for axis in range(x.rank)]
+    return Call(op, x, graph.setting(multiples, later=multiples[::-1]))
 
 
 @_step("BroadcastTo", kinds="fi")
@@ -345,9 +356,14 @@ def _indices(graph: GraphBuilder, shape: Shape, limit: int) -> Tensor:
 
 
 @_step("GatherV2", kinds="fi")
-def _gather(graph: GraphBuilder, op: str, x: Tensor) -> Call:
+def _gather(graph: GraphBuilder, op: str, x: Tensor, indices: Tensor | None = None) -> Call:
+    if indices:
+        if indices.dtype[0] != "i" or min(values.min() for values in indices.runs) < 0:
+            raise Rejected
+        axes = [axis for axis in range(x.rank) if x.least_size(axis) > indices.peak]
+        return Call(op, x, indices, graph.dice.pick(axes))
     size = x.least_size(axis := _axis(graph, x.rank))
-    shape = graph.dice.pick(((), (1,), (2,), (size,), (size,), (2, 2)))
+    shape = graph.dice.pick(((), (1,), (2,), (size,), (size,), (2, 2), (2, graph.size())))
     return Call(op, x, _indices(graph, shape, size), axis)
 
 
@@ -355,6 +371,12 @@ def _gather(graph: GraphBuilder, op: str, x: Tensor) -> Call:
 def _gather_nd(graph: GraphBuilder, op: str, x: Tensor) -> Call:
     depth = graph.dice.pick((1, 2))
     return Call(op, x, _indices(graph, (3, depth), min(map(x.least_size, range(depth)))))
+
+
+@_step("TensorScatterAdd TensorScatterMax")
+def _scatter(graph: GraphBuilder, op: str, x: Tensor) -> Call:
+    updates = graph.fed([(3, *shape[1:]) for shape in x.shapes], x.dtype)
+    return Call(op, x, _indices(graph, (3, 1), x.least_size(0)), updates)
 
 
 @_step("OneHot", range(4), "i")
@@ -373,15 +395,20 @@ def _band(graph: GraphBuilder, op: str, x: Tensor) -> Call:
 
 @_step("DepthToSpace SpaceToDepth", [4])
 def _move_blocks(graph: GraphBuilder, op: str, x: Tensor) -> Call:
-    return Call(op, x, block_size=3 if x.shape[1] == x.shape[2] == 3 and x.size(3) % 4 else 2)
+    axes, power = ((3,), 2) if op == "DepthToSpace" else ((1, 2), 1)
+    fitting = [n for n in (2, 3, 4) if not any(s[a] % n**power for s in x.shapes for a in axes)]
+    return Call(op, x, block_size=graph.dice.pick(fitting))
 
 
 @_step("SpaceToBatchND", [4])
 def _space_to_batch(graph: GraphBuilder, op: str, x: Tensor) -> Call:
     block = graph.dice.pick(([2, 2], [2, 2], [2, 2], [3, 3], [2, 1], [2, 3]))
     is_padded = graph.dice.chance(0.7)
-    paddings = [[n * is_padded, n * is_padded + -x.size(a) % n] for a, n in enumerate(block, 1)]
-    return Call(op, x, block, paddings)
+    paddings = (
+        [[n * is_padded, n * is_padded + -shape[axis] % n] for axis, n in enumerate(block, 1)]
+        for shape in x.shapes
+    )
+    return Call(op, x, block, graph.setting(*paddings))
 
 
 @_step("BatchToSpaceND", [4])
@@ -389,8 +416,11 @@ def _batch_to_space(graph: GraphBuilder, op: str, x: Tensor) -> Call:
     dice = graph.dice
     block, crops = dice.pick(([2, 2], [2, 1], [1, 3])), [[dice.below(2), dice.below(2)], [0, 1]]
     if earlier := _earlier(x, "SpaceToBatchND"):
-        block, paddings = (np.array(operand).tolist() for operand in earlier.operands[1:])
-        crops = dice.pick([crops, *[[[0, after - before] for before, after in paddings]] * 4])
+        block, paddings = np.array(earlier.operands[1]).tolist(), earlier.operands[2]
+        runs = paddings.runs if isinstance(paddings, Tensor) else [np.array(paddings)]
+        if dice.chance(0.8):
+            added = ([[0, abs(after - before)] for before, after in run.tolist()] for run in runs)
+            return Call(op, x, block, graph.setting(*added))
     return Call(op, x, block, crops)
 
 
@@ -443,17 +473,31 @@ def _spatial(graph: GraphBuilder, x: Tensor, choices: Sequence[int]) -> list[int
     return numbers[:1] * len(numbers) if graph.dice.chance(0.75) else numbers
 
 
+def _padding(graph: GraphBuilder, op: str, kernel: Sequence[int]) -> Attributes:
+    dice, padding = graph.dice, graph.dice.pick(("SAME", "VALID"))
+    # With oneDNN, TensorFlow aborts on a depthwise convolution with explicit padding and a bias.
+    if op not in ("Conv2D", "MaxPool"):
+        return {"padding": padding}
+    if not dice.chance(0.06):
+        return {"padding": padding, "explicit_paddings": []}
+    # A pool's window must reach into the image.
+    counts = [dice.below(size if "Pool" in op else 3) for size in kernel for _ in range(2)]
+    return {"padding": "EXPLICIT", "explicit_paddings": [0, 0, *counts, 0, 0]}
+
+
 @_step("Conv2D DepthwiseConv2dNative", [4])
 @_step("Conv3D", [5])
 def _convolution(graph: GraphBuilder, op: str, x: Tensor) -> Call:
     dice, channels = graph.dice, x.size(-1)
     kernel, strides = (
-        _spatial(graph, x, (1, 1, 1, 2, 2, 3, 3, 3, 3, 5)),
-        _spatial(graph, x, (1, 1, 1, 2)),
+        _spatial(graph, x, (1, 1, 1, 2, 2, 3, 3, 3, 3, 5) + (3, 3, 7, 13) * graph.is_large),
+        _spatial(graph, x, (1, 1, 1, 2) * 4 + (3,)),
     )
     dilations = _spatial(graph, x, (1, 1, 1, 1, 1, 1, 2, 3) if op == "Conv2D" else (1,))
-    # There are no grouped convolutions, since Grappler fuses them into an op that cannot run.
-    filters, terms = dice.pick((channels, graph.size())), math.prod(kernel) * channels
+    filters, groups = dice.pick((channels, graph.size())), dice.pick((2, 3, 4, channels))
+    if dice.chance(0.08) and op == "Conv2D" and channels % groups == 0:
+        channels, filters = channels // groups, groups * math.ceil(filters / groups)
+    terms = math.prod(kernel) * channels
     if op == "DepthwiseConv2dNative":
         strides, filters, terms = strides[:1] * 2, dice.pick((1, 1, 2)), math.prod(kernel)
     return Call(
@@ -462,31 +506,44 @@ def _convolution(graph: GraphBuilder, op: str, x: Tensor) -> Call:
         graph.weights([*kernel, channels, filters], x.dtype, _balanced(terms)),
         strides=[1, *strides, 1],
         dilations=[1, *dilations, 1] if max(strides) == 1 else [1] * x.rank,
-        padding=dice.pick(("SAME", "VALID")),
+        **_padding(graph, op, kernel),
     )
 
 
 @_step("Conv2DBackpropInput", [4])
-def _transposed_convolution(graph: GraphBuilder, op: str, x: Tensor) -> Call:
+def _transposed_convolution(
+    graph: GraphBuilder, op: str, x: Tensor, weights: Tensor | None = None
+) -> Call:
     kernel, strides = _spatial(graph, x, (1, 2, 3, 3, 4)), _spatial(graph, x, (1, 2, 2))
     padding, filters = graph.dice.pick(("SAME", "VALID")), graph.size()
-    extra = [max(k - s, 0) * (padding == "VALID") for k, s in zip(kernel, strides, strict=True)]
+    if weights:
+        *kernel, filters, _ = weights.shapes[0]
+    # Several output sizes fit one input size, if there is a stride.
+    spare = graph.dice.chance(0.3)
+    extra = [
+        k - s + spare * (s - 1) if padding == "VALID" else -spare * (s - 1)
+        for k, s in zip(kernel, strides, strict=True)
+    ]
     shapes = [
         [batch, height * strides[0] + extra[0], width * strides[1] + extra[1], filters]
         for batch, height, width, _ in x.shapes
     ]
-    weights = graph.weights([*kernel, filters, x.size(3)], x.dtype, _balanced(2 * x.size(3)))
+    depth = x.size(3)
+    weights = weights or graph.weights([*kernel, filters, depth], x.dtype, _balanced(2 * depth))
     return Call(op, graph.sizes(x, shapes), weights, x, strides=[1, *strides, 1], padding=padding)
 
 
 @_step("MaxPool AvgPool", [4])
 @_step("MaxPool3D AvgPool3D", [5])
 def _pool(graph: GraphBuilder, op: str, x: Tensor) -> Call:
-    kernel, strides = _spatial(graph, x, (2, 2, 3, 3, 1)), _spatial(graph, x, (1, 2))
+    kernel, strides = (
+        _spatial(graph, x, (2, 2, 3, 3, 1) + (5, 9) * graph.is_large),
+        _spatial(graph, x, (1, 2)),
+    )
     if graph.dice.chance(0.08):
-        kernel = [min(x.least_size(axis), 8) for axis in range(1, x.rank - 1)]
-    padding = graph.dice.pick(("SAME", "VALID"))
-    return Call(op, x, ksize=[1, *kernel, 1], strides=[1, *strides, 1], padding=padding)
+        kernel = [x.least_size(axis) for axis in range(1, x.rank - 1)]
+    strides, padding = kernel if graph.dice.chance(0.15) else strides, _padding(graph, op, kernel)
+    return Call(op, x, ksize=[1, *kernel, 1], strides=[1, *strides, 1], **padding)
 
 
 @_step("FusedBatchNorm FusedBatchNormV3", [4])
@@ -503,7 +560,7 @@ def _batch_norm(graph: GraphBuilder, op: str, x: Tensor) -> Call:
 @_step("LRN", [4])
 def _local_response(graph: GraphBuilder, op: str, x: Tensor) -> Call:
     pick = graph.dice.pick
-    radius, beta = pick((1, 2)), pick((0.5, 0.75))
+    radius, beta = pick((1, 2, 2, 4, 5)), pick((0.5, 0.75, 1.0))
     return Call(
         op, x, depth_radius=radius, bias=pick((1.0, 2.0)), alpha=pick((0.1, 0.5)), beta=beta
     )
@@ -513,7 +570,7 @@ def _local_response(graph: GraphBuilder, op: str, x: Tensor) -> Call:
 def _resize(graph: GraphBuilder, op: str, x: Tensor) -> Call:
     if op == "ResizeBilinear" and x.dtype != "float32":
         raise Rejected  # Its result is always float32.
-    halves, grid = _spatial(graph, x, (4, 4, 4, 6, 3, 1)), graph.dice.below(3)
+    halves, grid = _spatial(graph, x, (4, 4, 4, 4, 6, 8, 3, 2, 1, 0)), graph.dice.below(3)
     sizes = [[max(s[1 + n] * halves[n] // 2, 1) for n in (0, 1)] for s in x.shapes]
     if len(set(x.shapes)) > 1 and graph.dice.chance(0.5):
         sizes = sizes[:1] * len(sizes)
