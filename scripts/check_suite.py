@@ -1,32 +1,40 @@
 """Checks the whole op catalogue against TensorFlow, NumPy and SciPy.
 
-    python -m scripts.check_suite [OP or GLOB...]
+    python -m scripts.check_suite [OP or GLOB...] [-j WORKERS]
 
 Every case must run, give the same result with Grappler and with oneDNN on, be able to fail, and
-agree with its reference. The exceptions are listed below, each with its reason.
+agree with its reference. The exceptions are the disagreements below, and the failures that a bug in
+`scripts.tensorflow_bugs` explains.
 """
 
+import argparse
+import copy
 import fnmatch
 import inspect
-import multiprocessing
-import os
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from persistor.compare import compare_all, weak_goldens
 from persistor.errors import PersistorError
+from persistor.fixtures.fixture import FixtureData, Run
 from persistor.manifest.entries import SuiteEntry
 from persistor.reports.sentences import sentence
 from persistor.reports.sentences.comparisons import failure_text
+from persistor.reports.wording import explanation
+from persistor.results import Result, ResultKey
 from persistor.suite.cases import OpCase
-from persistor.suite.catalogue import case_spec, cases_of, op_names
+from persistor.suite.catalogue import case_spec, cases_of, find_case, op_names
+from persistor.suite.labels import RANDOM_GRAPHS
 from persistor.suite.wiring import signature
 from persistor.tensors import DTYPES, Arrays, is_inexact
+from persistor.workers.scheduler import run_tasks
+from persistor.workers.tasks import Execution, Step, Task, usable_cores
+from scripts.check_random_graphs import MakeFixture, optimised, unexplained
 
 _SHAPES = "NumPy raises an error, where incompatible_shape_error=false asks for one boolean."
 
@@ -38,33 +46,6 @@ DISAGREEMENTS = {
     "NotEqual/float32_incompatible_shapes": _SHAPES,
 }
 """The cases in which NumPy or SciPy gives another result than TensorFlow, with the reason."""
-
-_CASES_BY_BUG = {
-    "oneDNN folds a Pad into a convolution, and loses the padding of the batch or the channels.": (
-        "Conv2D/float32_pad_batch_then_valid Conv2D/float32_pad_batch_then_valid_dilated "
-        "Conv2D/float32_pad_channels_then_valid Conv2D/float32_pad_channels_then_valid_dilated"
-    ),
-    "With oneDNN, Grappler fuses a node that is an output, and then cannot find that output.": (
-        "Conv2D/float32_bias_leaky_relu_bias_add_is_output "
-        "Conv3D/float32_pad_bias_leaky_relu_bias_add_is_output "
-        "Conv3D/float32_pad_bias_relu_pad_is_output Maximum/float32_leaky_relu_mul_is_output "
-        "Softplus/float32_mish_softplus_is_output Softplus/float32_mish_tanh_is_output"
-    ),
-    "Grappler gives wrong values for a channels-first batch norm after a convolution.": (
-        "FusedBatchNormV3/float32_channels_first_after_convolution"
-    ),
-    "Grappler adds a column to a bias, and BiasAdd then rejects it.": (
-        "MatMul/float32_biased_then_add_column"
-    ),
-    "Grappler gives wrong values for two transposes around an op that does nothing.": (
-        "Max/float32_no_axes_shared_constants Transpose/float32_identity_between_transposes"
-    ),
-}
-TENSORFLOW_BUGS = {path: bug for bug, paths in _CASES_BY_BUG.items() for path in paths.split()}
-"""The cases that TensorFlow 2.22 itself fails when oneDNN or Grappler is on, each with its bug."""
-
-Runs = dict[str, list[Arrays] | str]
-"""Each case's outputs in each of its runs, or why it gave none."""
 
 
 def run(case: OpCase, grappler: bool = False) -> Arrays:
@@ -166,61 +147,63 @@ def rounding_faults(case: OpCase, goldens: list[Arrays]) -> Iterator[str]:
             yield f"float64 gives a result too far away: {differs}"
 
 
-def _run_ops(ops: Sequence[str], grappler: bool) -> Runs:
-    runs: Runs = {}
-    for case in (case for op in ops for case in cases_of(op, with_repairs=True)):
-        try:
-            runs[case.path] = run_all(case, grappler)
-        except PersistorError as error:
-            runs[case.path] = str(error)
-    return runs
+def _fixture_of(path: str) -> tuple[FixtureData, list[str]]:
+    """Returns a case with its goldens, and what is wrong with it."""
+    case = find_case(path)
+    goldens, tolerance_for = run_all(case), case_spec(case, SuiteEntry()).tolerances({})
+    first, *later = map(Run, (case.inputs(), *case.later_inputs()), goldens)
+    fixture = FixtureData(
+        first.inputs,
+        first.predictions,
+        graph=case.graph(),
+        tolerances={name: tolerance_for(name) for name in case.outputs},
+        later_runs=later,
+    )
+    return fixture, list(faults(case, goldens[0]))
 
 
-def _in_new_process(ops: Sequence[str], optimised: bool, onednn: bool) -> Runs:
-    os.environ["TF_ENABLE_ONEDNN_OPTS"] = "1" if onednn else "0"  # It is read once, on import.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_run_ops, ops, optimised).result()
+def _with_repairs(graph: bytes, runs: Sequence[Arrays], outputs: Sequence[str]) -> list[Arrays]:
+    """Runs a graph as `replay` does, under the worker's settings."""
+    from persistor.execution.session import GraphRunner
+    from persistor.graphdef.graph import Graph
+    from persistor.graphdef.tensorflow import GraphDef
+
+    with GraphRunner(Graph(GraphDef.FromString(graph)), [*runs[0], *outputs]) as runner:
+        return [runner.run(inputs, outputs) for inputs in runs]
 
 
-def main(patterns: Sequence[str]) -> int:
-    ops = [op for op in op_names() if any(fnmatch.fnmatchcase(op, p) for p in patterns or ["*"])]
-    goldens = _in_new_process(ops, optimised=False, onednn=False)
-    others = {
-        "Grappler": _in_new_process(ops, optimised=True, onednn=False),
-        "oneDNN": _in_new_process(ops, optimised=False, onednn=True),
-        "oneDNN and Grappler": _in_new_process(ops, optimised=True, onednn=True),
-    }
-    cases = [case for op in ops for case in cases_of(op, with_repairs=True)]
-    found = [f"{case.path}: {fault}" for case in cases for fault in _judge(case, goldens, others)]
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("ops", nargs="*", default=["*"], help="op names or globs")
+    parser.add_argument("-j", type=int, default=usable_cores(), metavar="WORKERS")
+    options = parser.parse_args()
+    ops = (*op_names(), RANDOM_GRAPHS)
+    chosen = [op for op in ops if any(fnmatch.fnmatchcase(op, glob) for glob in options.ops)]
+    cases = [case for op in chosen for case in cases_of(op, with_repairs=True)]
+    fixtures: dict[str, MakeFixture] = {}
+    found: list[str] = []
+
+    def keep(path: str, value: tuple[FixtureData, list[str]] | Result) -> list[Result]:
+        if isinstance(value, Result):
+            found.append(f"{path}: {explanation(value)}")
+        else:
+            fixtures[path] = partial(copy.copy, value[0])
+            found.extend(f"{path}: {fault}" for fault in value[1])
+        return []
+
+    def task(case: OpCase) -> Step:
+        work, then = partial(_fixture_of, case.path), partial(keep, case.path)
+        return Task(ResultKey(case.path), work, group=case.op, is_quick=True, then=then)
+
+    list(run_tasks(map(task, cases), Execution(options.j)))
+    for onednn, grappler in ((False, True), (True, False), (True, True)):
+        execution = optimised(options.j, onednn=onednn, grappler=grappler)
+        found += unexplained(fixtures, execution, _with_repairs)
     with_reference = sum(case.reference is not None for case in cases)
     print(*found, sep="\n")
     print(f"{len(cases):,} cases, {with_reference:,} with a reference: {len(found):,} faults.")
-    return 1 if found else 0
-
-
-def _judge(case: OpCase, goldens: Runs, others: dict[str, Runs]) -> Iterator[str]:
-    golden = goldens[case.path]
-    if isinstance(golden, str):
-        yield golden
-        return
-    yield from faults(case, golden[0])
-    found = [
-        f"with {setting}: {differs}"
-        for setting, runs in others.items()
-        if (differs := _first_difference(case, golden, runs[case.path]))
-    ]
-    if case.path not in TENSORFLOW_BUGS:
-        yield from found
-    elif not found:
-        yield "it is listed as a bug of TensorFlow, but passes in every setting"
-
-
-def _first_difference(case: OpCase, goldens: list[Arrays], runs: list[Arrays] | str) -> str:
-    if isinstance(runs, str):
-        return runs
-    found = (difference(case, *pair) for pair in zip(goldens, runs, strict=True))
-    return next(filter(None, found), "")
+    return 1 if found or not cases else 0
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main())
