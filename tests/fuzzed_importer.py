@@ -22,6 +22,12 @@ def two_faults(graph, inputs, outputs):
     return sound(graph, inputs, outputs)
 
 
+def loses_clamps(graph, inputs, outputs):
+    for node in (*_pairs(graph, "Sin", "Relu"), *_pairs(graph, "Sin", "Relu6")):
+        node.op = "Elu"
+    return sound(graph, inputs, outputs)
+
+
 def crashes(graph, inputs, outputs):
     if _pairs(graph, "Sin", "Relu"):
         os.kill(os.getpid(), signal.SIGSEGV)

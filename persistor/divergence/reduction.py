@@ -57,12 +57,14 @@ def reduce_fixture(
     deadline: float = math.inf,
     ops_only: bool = False,
     names_op: bool = False,
+    prefers_shape: bool = False,
 ) -> Reduction:
     """Returns a small example that fails like `replay`. Raises FixtureError if nothing fails.
 
     After `deadline`, a value of `time.time()`, the best example so far is returned. `ops_only`
     keeps the tensors as they are, which is enough to tell bugs apart. `names_op` first searches for
-    the op at fault, as `replay` does, which takes more conversions.
+    the op at fault, as `replay` does, which takes more conversions. `prefers_shape` replaces an
+    exception with the wrong shape that causes it.
     """
     whole = _whole(replay)
     whole.on_tensorflow()  # Every step needs TensorFlow's values, so raise its error first.
@@ -81,6 +83,8 @@ def reduce_fixture(
     if names_op and not shrinker.best.later and (culprit := _culprit(shrinker.best, trials)):
         shrinker = Shrinker(Example.of(culprit.subgraph), trials, deadline)
     shrinker.drop_ops()
+    if prefers_shape:
+        shrinker.prefer_wrong_shape()
     names = {node.name for node in shrinker.best.graph.all_nodes}
     culprit = culprit if culprit and culprit.node.name in names else None
     if ops_only:

@@ -115,6 +115,20 @@ class Shrinker:
                 pass
             self.drop_runs()
 
+    def prefer_wrong_shape(self) -> None:
+        """If the last op raises because its operand has a wrong shape, keeps only that fault.
+
+        Otherwise one bug would have another example for each op that can follow it.
+        """
+        if not (failure := self.trial.failure) or failure.kind is not FailureKind.EXCEPTION:
+            return
+        earlier = _without(self.best, _op_names(self.best)[-1:])
+        if earlier.outputs and not self._is_late(earlier):
+            trial = self._trials.run(earlier)
+            if math.inf in trial.errors.values():
+                self.best, self.trial, self._symptom = earlier, trial, Symptom.of(trial)
+                self.drop_ops()
+
     def use_stand_ins(self) -> None:
         """Replaces each op by Abs if the bug needs only some op in that place, or by Transpose.
 
@@ -161,8 +175,11 @@ class Shrinker:
                 return False
         return True
 
+    def _is_late(self, candidate: Example) -> bool:
+        return time.time() > self._deadline and not self._trials.has_run(candidate)
+
     def _fails(self, candidate: Example, is_required: bool = False) -> bool:
-        is_late = time.time() > self._deadline and not self._trials.has_run(candidate)
+        is_late = self._is_late(candidate)
         if (is_late and self.is_resumed_late) if is_required else (is_late or self.is_exhausted):
             return False
         trial = self._trials.run(candidate)

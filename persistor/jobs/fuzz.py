@@ -48,6 +48,7 @@ from persistor.suite.random_graphs.suspects import (
     GraphTraits,
     Outline,
     Suspect,
+    are_alike,
     structure_of,
 )
 from persistor.workers.scheduler import run_tasks
@@ -185,7 +186,9 @@ class _Finding:
             return False
         # An equal message already says much, so one op in common is enough.
         has_message = self.failure is not None and self.failure.kind is FailureKind.EXCEPTION
-        return self.outline == other.outline or (has_message and bool({*self.ops} & {*other.ops}))
+        return are_alike(self.outline, other.outline) or (
+            has_message and bool({*self.ops} & {*other.ops})
+        )
 
     def name(self, runtime: str) -> str:
         """Returns a folder name such as `wrong_Transpose_Tile_5f0c2a`."""
@@ -272,7 +275,9 @@ class _Attempt:
         from persistor.divergence.reduction import reduce_fixture  # It loads TensorFlow.
 
         replay, end = self._on_tensorflow(), self.deadline + _SECONDS_TO_FINISH
-        return reduce_fixture(replay, self.key, journal, deadline=end, ops_only=ops_only)
+        return reduce_fixture(
+            replay, self.key, journal, deadline=end, ops_only=ops_only, prefers_shape=True
+        )
 
     def _write(self, store: Store, name: str, reduction: "Reduction") -> Result:
         from persistor.divergence.bug_report import write_report  # It loads TensorFlow.

@@ -134,6 +134,18 @@ def test_op_that_any_other_could_replace_becomes_abs():
     assert ops(reduced(both, fixtures[0], ops_only=True)) == ["Sin"]
 
 
+def test_exception_can_give_way_to_the_wrong_shape_that_causes_it():
+    def as_identity(node, _):
+        if node.op == "Squeeze":
+            node.op = "Identity"
+            del node.attr["squeeze_dims"]
+
+    fixture = make_fixture(lambda x: tf.transpose(tf.squeeze(x)), x=seeded(2, 1, 3))
+    assert reduced(planted(as_identity), fixture).failure.kind is FailureKind.EXCEPTION
+    small = reduced(planted(as_identity), fixture, prefers_shape=True)
+    assert (ops(small), small.failure) == (["Squeeze"], None)
+
+
 def test_after_the_deadline_a_failing_runtime_is_not_run_again():
     graphs = []
 

@@ -56,6 +56,12 @@ def test_each_cause_gives_one_reduced_fixture_with_a_script(persistor):
     assert all((folder / "reproduce.py").is_file() for folder in folders("out"))
 
 
+def test_one_rewrite_of_two_like_ops_is_one_finding(persistor):
+    runtime = ("--runtime", importer("loses_clamps"))
+    persistor("fuzz", "--count", 12, "--ops", "Sin,Relu,Relu6", *runtime, "-o", "out")
+    assert len(folders("out")) == 1
+
+
 def test_crash_is_a_finding_and_the_other_graphs_still_run(persistor):
     runtime = ("--runtime", importer("crashes"))
     outcome = persistor("fuzz", "--count", 4, "--ops", "Sin,Relu,Transpose", *runtime, "-o", "out")

@@ -20,6 +20,12 @@ _SOURCES = ("Const", "Placeholder")
 STAND_IN, _ANY = "Abs", ("is computed", "is shared")
 # Importers treat these ops like their older versions, so a bug in one is a bug in the other.
 _ALIASES = {"AddV2": "Add", "BatchMatMulV2": "BatchMatMul", "FusedBatchNormV3": "FusedBatchNorm"}
+# Converters rewrite the ops of each group with one rule, but each op has a kernel of its own.
+_REWRITTEN_ALIKE = (
+    *("Conv2D DepthwiseConv2dNative", "MaxPool AvgPool", "Relu Relu6", "Maximum Minimum"),
+    *("Max Min", "ArgMax ArgMin", "Split SplitV", "Greater GreaterEqual", "Less LessEqual"),
+)
+_GROUP_OF = {op: group for group in _REWRITTEN_ALIKE for op in group.split()}
 
 
 class Fact(NamedTuple):
@@ -31,7 +37,18 @@ class Fact(NamedTuple):
 
 Facts = frozenset[Fact]
 Outline = tuple[tuple[str, ...], ...]
-"""Each op type of a graph, after the op types that it reads. Equal outlines count as one cause."""
+"""Each op type of a graph, after the op types that it reads."""
+
+
+def are_alike(one: Outline, other: Outline) -> bool:
+    """Whether failures with these outlines count as one cause."""
+
+    def grouped(outline: Outline) -> set[tuple[frozenset[str], str]]:
+        rows = ([_GROUP_OF.get(op, op) for op in row] for row in outline)
+        return {(frozenset(before), op) for *before, op in rows}
+
+    has_several_ops = len(one) > 1 and len(other) > 1
+    return grouped(one) == grouped(other) if has_several_ops else one == other
 
 
 def structure_of(facts: Facts) -> Facts:
