@@ -115,7 +115,8 @@ class RandomCase(OpCase):
 
     @functools.cached_property
     def _drawn(self) -> RandomGraph:
-        return random_graph(_RANDOM_SEED, int(self.name.rpartition("_")[2]))
+        # The families have large cases of their own, and these would take 18 MB more.
+        return random_graph(_RANDOM_SEED, int(self.name.rpartition("_")[2]), may_be_large=False)
 
     @functools.cached_property
     def wiring(self) -> Wiring:

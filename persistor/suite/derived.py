@@ -41,6 +41,8 @@ _MOST_USED = (
 )
 # These shares keep the suite under 15,000 cases.
 _SHARE_OF_BASES, _SHARE_OF_CHAIN_CHANGES = 0.12, 0.03
+# Converters go wrong most often when they move a Transpose through an op.
+_SHARE_OF_BASES_BY_RULE = {"between_transposes": 0.4}
 
 # These families have graphs that keep something between nodes, and so perhaps between runs.
 _WITH_STATE = ("containers", "control_flow", "stateful")
@@ -113,8 +115,9 @@ def candidates(family: str, written: Sequence[OpCase]) -> Candidates:
         found[f"{dtype}_{name}"] = itertools.chain.from_iterable(
             map(rule, alone[:_MOST_BASES_TRIED])
         )
+        share = _SHARE_OF_BASES_BY_RULE.get(name, _SHARE_OF_BASES)
         for base in alone[1:] if _matches(op, _MOST_USED) else ():
-            if _is_picked(f"{base.case.path}_{name}", _SHARE_OF_BASES):
+            if _is_picked(f"{base.case.path}_{name}", share):
                 found[f"{base.case.name}_{name}"] = rule(base)
     # The chains of the other ops hide unspecified values, or make operands that must agree.
     if not (is_fragile or op.endswith("Grad")):
@@ -184,6 +187,7 @@ _FOR_OPS_WITH_AXES: dict[str, Rule] = {
     **{f"size_of_one_{place}": operands.with_size(place, 1) for place in range(3)},
     "high_rank": operands.high_rank,
     "many_operands": operands.many_operands,
+    "large_settings": operands.large_settings,
     "batch_fed_weights": then(operands.batched, operands.fed_weights),
     "second_run_fed_operands": then(operands.fed_operands, lambda b: operands.second_run(b.case)),
     "second_run_computed_operands": then(operands.computed_operands, operands.other_sizes),

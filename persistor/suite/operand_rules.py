@@ -16,6 +16,7 @@ from persistor.suite.wiring import Node, Operand, flat
 # This limit on one operand keeps the suite small on disk.
 _MOST_VALUES = 5000
 _IMAGE_RANK = 4
+_COUNTS = ("paddings", "multiples", "shift", "depth", "size", "crop_size", "num_segments")
 Sizes = Mapping[int, int]
 """Maps old sizes to new ones. Sizes that were equal stay equal, so the operands still fit."""
 
@@ -136,6 +137,18 @@ def with_operand(port: str, value: int, *, is_scalar: bool) -> Rule:
             yield replace(case, declared_uniform=True)
 
     return rule
+
+
+def large_settings(base: Base) -> Iterator[OpCase]:
+    """Yields `base` with much larger paddings, multiples, shifts or the like."""
+    for factor in (17, 9):
+        larger = {
+            values: rewritten(values, np.where(literal == literal.max(), literal * factor, literal))
+            for name, values in base.ports.items()
+            if name in _COUNTS and (literal := integers(values)) is not None and literal.max() > 0
+        }
+        if larger:
+            yield base.derive(larger, Edge.WIDE)
 
 
 def with_attribute(name: str, value: float) -> Rule:

@@ -167,6 +167,8 @@ LAYERS = (
     (Window("layer_pointwise", (15, 13), (1, 1), "SAME"), 35, 67),
     (Window("layer_pointwise_stride_2", (15, 14), (1, 1), "VALID", (2, 2)), 32, 16),
     (Window("layer_pointwise_1031_channels", (2, 3), (1, 1), "VALID"), 1031, 5),
+    (Window("layer_pointwise_260_filters", (3, 3), (1, 1), "VALID"), 9, 260),
+    (Window("layer_5x5_stride_2", (14, 19), (5, 5), "SAME", (2, 2)), 6, 4),
     (Window("layer_3x3_260_channels", (4, 3), (3, 3), "SAME"), 260, 9),
     (Window("layer_3x3_stride_2_128_channels", (8, 7), (3, 3), "SAME", (2, 2)), 128, 8),
     (Window("layer_large_image", (203, 211), (3, 3), "SAME"), 1, 1),

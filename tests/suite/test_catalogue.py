@@ -17,8 +17,8 @@ from scripts.check_suite import DISAGREEMENTS
 
 # Users keep these names in lists of known failures, and these inputs in their fixtures. Change
 # the digest when you add or correct a case, and never to follow a machine or a version of NumPy.
-NAMES_AND_INPUTS = "7a6712a76ab3ab790fb2a08197f3b37105ff2bf696990748d1fa7be13fccda16"
-FUZZED_INPUTS = "36c83413504c80c232261ee4a40da765f0dd944dc6795233450e545f3a4ffa77"
+NAMES_AND_INPUTS = "11ecd7bd8a4fe14a1974e67d26572c74fbbbf079ccb1235faa7d020ca197507a"
+FUZZED_INPUTS = "b34c32aab505e3bf52dae01994ba2bff5d5289dfe22c35328970957b6308eb9a"
 
 UNVARIED = {
     "They only tell XLA that a product belongs to a gradient.": "grad_a grad_b grad_x grad_y",

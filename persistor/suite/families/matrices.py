@@ -212,6 +212,18 @@ OPS = [
         "BatchMatMulV2",
         case("fewer_batch_axes_right", small(2, 3, 2, 4), unit(3, 4, 2), edge=Edge.BROADCAST),
         case("fewer_batch_axes_left", small(3, 2, 4), unit(2, 3, 4, 2), edge=Edge.BROADCAST),
+        *(
+            case(
+                f"{side}_batch_of_one_{flag}",
+                small(left, 3, 3),
+                unit(right, 3, 3),
+                edge=Edge.BROADCAST,
+                adj_x=flag == "adj_x",
+                adj_y=flag == "adj_y",
+            )
+            for side, left, right in (("left", 1, 2), ("right", 2, 1))
+            for flag in ("adj_x", "adj_y")
+        ),
         accuracy=_PRODUCT,
     ),
     extend("MatMul", *_large_products(("transpose_a", "transpose_b"), (), ())),

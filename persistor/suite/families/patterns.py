@@ -158,6 +158,29 @@ def _attention() -> Node:
     return Node("BatchMatMulV2", Node("Softmax", masked), small(2, 5, 2))
 
 
+def _attention_with_heads() -> Node:
+    def heads(order: list[int]) -> Node:
+        return Node("Transpose", Node("Reshape", small(2, 3, 9), [2, 3, 3, 3]), order)
+
+    scores = Node("BatchMatMulV2", heads([0, 2, 1, 3]), heads([0, 2, 3, 1]))
+    mixed = Node("BatchMatMulV2", Node("Softmax", Node("Mul", scores, 0.5)), heads([0, 2, 1, 3]))
+    return Node("Reshape", Node("Transpose", mixed, [0, 2, 1, 3]), [2, 3, 9])
+
+
+def _dilated_along_time() -> Node:
+    """Returns a dilated one-dimensional convolution, as `tf.nn.convolution` writes it."""
+    steps = Node("ExpandDims", Node("SpaceToBatchND", small(2, 7, 2), [2], [[2, 3]]), -3)
+    convolved = Node("Conv2D", steps, const(small(1, 3, 2, 4)), **_VALID)
+    squeezed = Node("Squeeze", convolved, squeeze_dims=[-3])
+    return _biased(Node("BatchToSpaceND", squeezed, [2], [[0, 1]]))
+
+
+def _tied_embedding() -> Node:
+    table = const(unit(4, 4))
+    rows = Node("GatherV2", table, fed([2, 0, 3], "int32"), 0)
+    return Node("MatMul", Node("Tanh", rows), table, transpose_b=True)
+
+
 def _prelu(x: Values) -> Node:
     return Node(
         "AddV2",
@@ -198,6 +221,7 @@ _is_above = Node("Cast", Node("Greater", _x, 0.75), DstT="float32")
 _FUSED = {
     "softmax": Node("RealDiv", _exponentials, Node("Sum", _exponentials, -1, keep_dims=True)),
     "by_square_root": Node("RealDiv", _x, Node("Sqrt", positive(4, 4))),
+    "one_by_square_root": Node("RealDiv", 1.0, Node("Sqrt", positive(4, 4))),
     "sigmoid": Node("RealDiv", 1.0, Node("AddV2", 1.0, Node("Exp", Node("Neg", _x)))),
     "of_softmax": Node("Log", Node("Softmax", _x)),
     "softplus": Node("Log", Node("AddV2", _exponentials, 1.0)),
@@ -218,6 +242,7 @@ _MOVED = {
     "after_reshape": Node("Transpose", Node("Reshape", _image, [2, 9, 4]), [0, 2, 1]),
     "after_concat": Node("Slice", Node("ConcatV2", (_x, data(4, 3)), 1), [0, 2], [4, 4]),
     "after_pad": Node("Slice", Node("Pad", _x, [[1, 1], [2, 0]]), [1, 1], [4, 4]),
+    "after_empty_slice": Node("ConcatV2", (_x, Node("Slice", _x, [0, 4], [4, 0]), data(4, 3)), 1),
     "after_pack": Node("Unpack", Node("Pack", (data(2, 2), data(2, 2)), axis=1), num=2),
     "after_tile": Node("Reshape", Node("Tile", data(2, 1, 3), [1, 2, 1]), [2, 6]),
     "after_negative_axes": Node(
@@ -285,6 +310,7 @@ OPS = [
             "int8_weights",
             _biased(Node("Conv2D", small(1, 4, 5, 2), _dequantised(3, 3, 2, 4), **_SAME)),
         ),
+        chain("dilated_along_time", _dilated_along_time(), edge=Edge.DILATION),
         chain("batch_norm_in_training", _in_training(_convolved())),
         chain(
             "weights_also_multiplied",
@@ -297,6 +323,7 @@ OPS = [
     extend(
         "MatMul",
         chain("int8_weights", _biased(Node("MatMul", small(3, 5), _dequantised(5, 4)))),
+        chain("tied_embedding", _tied_embedding(), edge=Edge.SHARED),
         accuracy=summed(4),
     ),
     *(extend(last.op, chain(name, last), accuracy=summed(4)) for name, last in _FUSED.items()),
@@ -332,6 +359,7 @@ OPS = [
     extend(
         "BatchMatMulV2",
         chain("attention", _attention()),
+        chain("attention_with_heads", _attention_with_heads()),
         chain(
             "after_transpose",
             Node("BatchMatMulV2", Node("Transpose", small(3, 3, 3), [1, 0, 2]), small(3, 3, 2)),

@@ -105,6 +105,7 @@ _CONCATENATIONS: dict[str, tuple[tuple[Values, ...], int]] = {
     "same_operand_twice": ((data(2, 3),) * 2 + (data(2, 1),), 1),
     "twelve": (tuple(data(2, 1) for _ in range(12)), 1),
     "rank_6": ((data(2, 1, 2, 1, 2, 2), data(2, 1, 2, 2, 2, 2)), 3),
+    "nine_lengths": (tuple(data(2, n) for n in (1, 3, 2, 5, 1, 4, 2, 7, 3)), 1),
     "one_is_empty": ((data(2, 3), data(2, 0), data(2, 1)), 1),
     "all_empty": ((data(0, 3), data(0, 2)), 1),
 }
@@ -215,6 +216,7 @@ OPS = [
         case("rank_5", -3, data(2, 1, 4, 2, 3), num_split=2),
         case("middle_only", 1, data(2, 6), num_split=3, then=lambda y: y.output(1)),
         case("empty", 1, data(0, 4), num_split=2),
+        case("many_parts", 1, data(2, 66), num_split=33, edge=Edge.WIDE),
         moves_data=True,
         reference=lambda axis, x, num_split: tuple(np.split(x, num_split, int(axis))),
     ),
@@ -241,6 +243,7 @@ OPS = [
         case("other_sizes_of_one", data(1, 2, 1, 3), num=2, axis=1),
         case("last_only", data(3, 4), num=3, then=lambda y: y.output(2)),
         case("empty", data(2, 0), num=2),
+        case("many_parts", data(2, 33, 2), num=33, axis=1, edge=Edge.WIDE),
         moves_data=True,
         reference=lambda x, axis: tuple(np.moveaxis(x, axis, 0)),
     ),

@@ -136,6 +136,14 @@ def _pairs(name: str, anchor: _Layer, shape: tuple[int, ...]) -> Iterator[Variat
             Node(op, y, small(*shape[:1], *[1] * (len(shape) - 2), 4)),
         )
     y = anchor(x)
+    # A constant may have the layer's full rank, or even a higher one.
+    for kind, sizes in (
+        ("full_rank", (1,) * (len(shape) - 1)),
+        ("higher_rank", (2,) + (1,) * (len(shape) - 1)),
+    ):
+        for verb, op in (("add", "AddV2"), ("multiply", "Mul")):
+            yield pair(f"{name}_{verb}_{kind}_channels", Node(op, y, const(nonzero(*sizes, 4))))
+    yield pair(f"{name}_add_another_then_relu", Node("Relu", Node("AddV2", y, anchor(x))))
     yield pair(f"{name}_joined_to_constant", Node("ConcatV2", (y, const(x)), 1))
     yield chain(
         f"{name}_beside_another",
@@ -159,6 +167,26 @@ def _elementwise_pairs() -> Iterator[Definition]:
         assert isinstance(result, Node)
         pair = chain(f"{first}_then_{second}", result, edge=Edge.NEAR_MISS)
         yield extend(result.op, pair, accuracy=summed(8))
+
+
+def _between_transposes() -> Iterator[Definition]:
+    """Yields each op with a constant of each shape, which must be transposed to fit."""
+    shapes = {
+        "channels": (4,),
+        "column": (4, 1),
+        "plane": (4, 4),
+        "planes": (4, 1, 4),
+        "full": _CUBE,
+    }
+    ops = ("AddV2", "Sub", "Mul", "RealDiv", "Maximum", "SquaredDifference")
+    for op, (name, shape), side in itertools.product(ops, shapes.items(), ("left", "right")):
+        moved = Node("Transpose", nonzero(*_CUBE), [0, 2, 3, 1])
+        result = Node(
+            "Transpose", _with_constant(op, shape, is_left=side == "left")(moved), [0, 3, 1, 2]
+        )
+        edges = (Edge.NEAR_MISS, Edge.LAYOUT)
+        pair = chain(f"{name}_{side}_between_transposes", result, edge=edges)
+        yield extend(op, pair, accuracy=summed(4))
 
 
 def _padded_windows(op: str) -> Iterator[Variation]:
@@ -205,6 +233,7 @@ _OF_ANCHORS = [
 
 OPS = [
     *_elementwise_pairs(),
+    *_between_transposes(),
     *(
         extend(op, *_padded_windows(op), accuracy=summed(8))
         for op in ("Conv2D", "DepthwiseConv2dNative", "MaxPool", "AvgPool")

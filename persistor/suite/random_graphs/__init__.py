@@ -130,13 +130,18 @@ def _source(tensor: Tensor) -> Values:
 
 
 def random_graph(
-    seed: int, number: int, ops: Collection[str] = OPS, dtypes: Sequence[str] = USUAL_DTYPES
+    seed: int,
+    number: int,
+    ops: Collection[str] = OPS,
+    dtypes: Sequence[str] = USUAL_DTYPES,
+    *,
+    may_be_large: bool = True,
 ) -> RandomGraph:
     """Returns the graph with this number. It depends on the arguments alone."""
     allowed, dtypes = OPS.intersection(ops), tuple(dtype for dtype in DTYPES if dtype in dtypes)
     dice = Dice(f"{seed}/{number}")
     for _ in range(_TRIES if allowed and dtypes else 0):
-        builder = GraphBuilder(dice, allowed, dtypes)
+        builder = GraphBuilder(dice, allowed, dtypes, may_be_large)
         with np.errstate(all="raise", under="ignore"):
             Grower(builder, allowed).grow()
         if (graph := RandomGraph(builder)).op_count >= 2:

@@ -78,7 +78,9 @@ class Dice:
 class GraphBuilder:
     """A graph that may use only `ops` and `dtypes`. Its `calls` are in the order of execution."""
 
-    def __init__(self, dice: Dice, ops: Collection[str], dtypes: Dtypes) -> None:
+    def __init__(
+        self, dice: Dice, ops: Collection[str], dtypes: Dtypes, may_be_large: bool
+    ) -> None:
         self.dice, self.ops, self.dtypes = dice, ops, dtypes
         self.calls: list[Call] = []
         self.live: list[Tensor] = []
@@ -86,7 +88,7 @@ class GraphBuilder:
         self.exported: list[Tensor] = []
         """The tensors that are outputs of the graph even if another op reads them."""
         self._constants: dict[tuple[object, ...], Tensor] = {}
-        self.is_large = dice.chance(_SHARE_OF_LARGE_GRAPHS)
+        self.is_large = dice.chance(_SHARE_OF_LARGE_GRAPHS) and may_be_large
         self._usual_size = dice.pick(_LAYER_SIZES if self.is_large else (2, 3, 3, 4, 4, 5, 6))
         self._most_fed, self._most = _MOST_VALUES_IF_LARGE if self.is_large else _MOST_VALUES
         self.shares_settings = dice.chance(0.5)
