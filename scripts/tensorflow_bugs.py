@@ -129,13 +129,9 @@ def _has_row(at: Place) -> bool:
     return any(at[t].shape == (1, at[at.tensor].shape[1]) for t in at.op.inputs)
 
 
-def _is_slope_after_long_fusion(at: Place) -> bool:
-    paths = (
-        (("Conv3D",), ("Pad",)),
-        (("BiasAdd", *_SUMS), ("Conv3D",), ("Pad",)),
-        (_SUMS, ("BiasAdd", *_SUMS), _CONVOLUTIONS),
-    )
-    return any(at.follows(("LeakyRelu",), *path) for path in paths)
+def _is_slope_after_padded_volume(at: Place) -> bool:
+    biases: tuple[list[Collection[str]], ...] = ([], [("BiasAdd", *_SUMS)])
+    return any(at.follows(("LeakyRelu",), *bias, ("Conv3D",), ("Pad",)) for bias in biases)
 
 
 def _reads_later_output(at: Place) -> bool:
@@ -162,17 +158,29 @@ BUGS = {
         lambda: np.maximum(X[1:] * 0.5, X[1:]),
         _reads_later_output,
     ),
-    "lost_slope": Bug(
-        "A LeakyRelu loses its slope, if it is fused with a convolution and a sum or a Pad.",
-        lambda x: tf.nn.leaky_relu(bias_add(_conv(x), B) + tf.sin(x), 0.5),
-        lambda: np.maximum(y := X @ W + B + np.sin(X), 0.5 * y),
-        _is_slope_after_long_fusion,
+    "slope_after_sum": Bug(
+        "Grappler fuses a convolution, a bias, a sum and a LeakyRelu, and loses the slope.",
+        lambda x: tf.nn.leaky_relu(bias_add(_conv(y := tf.reshape(-x, X.shape)), B) + y, 0.5),
+        lambda: np.maximum(y := -X @ W + B - X, 0.5 * y),
+        lambda at: at.follows(("LeakyRelu",), _SUMS, ("BiasAdd", *_SUMS), _CONVOLUTIONS),
+    ),
+    "slope_after_pad": Bug(
+        "Grappler fuses a Pad, a Conv3D and a LeakyRelu, and loses the slope.",
+        lambda x: tf.nn.leaky_relu(
+            tf.nn.conv3d(tf.pad(x, _IN_FRONT), W[None, None, None], [1] * 5, "VALID"), 0.5
+        ),
+        lambda: np.maximum(y := np.pad(X[None], _IN_FRONT) @ W, 0.5 * y),
+        _is_slope_after_padded_volume,
+        x=X[None],
     ),
     "squeezed_channels": Bug(
         "Grappler moves a bias into a convolution, although a Squeeze has removed the channels.",
-        lambda x: bias_add(tf.squeeze(_conv(x, W[:, :1]), [3]), B),
+        lambda x: bias_add(tf.squeeze(_conv(x, W[:, :1]), [-1]), B),
         lambda: X @ W[:, 0] + B,
-        lambda at: at.follows(("BiasAdd",), ("Squeeze",), _CONVOLUTIONS),
+        lambda at: (
+            at.follows(("BiasAdd",), ("Squeeze",), _CONVOLUTIONS)
+            and at[at.before.inputs[0]].shape[-1] == 1
+        ),
     ),
     "channels_first": Bug(
         "Grappler fuses a channels-first bias or batch norm into a channels-last convolution.",
