@@ -56,7 +56,8 @@ def show(runtime: str, name: str, bug: Bug) -> bool:
 
 def main(choices: Sequence[str]) -> int:
     os.environ.update(_SETTINGS)
-    from scripts.found_bugs._reports import GRAPHS, show_report  # It needs those settings.
+    # It loads TensorFlow, which needs those settings.
+    from scripts.found_bugs._reports import GRAPHS, show_report, why_missing
 
     shown = []
     for choice in choices or runtimes():
@@ -74,6 +75,8 @@ def main(choices: Sequence[str]) -> int:
         for name in [only] if only else names:
             if name in bugs:
                 shown.append(show(runtime, name, bugs[name]))
+            elif reason := why_missing(runtime):
+                print(f"{runtime}.{name} is skipped: {reason}")
             else:
                 shown.append(show_report(runtime, name, _REPORTS))
     print(f"{sum(shown)} of {len(shown)} differ from TensorFlow.")

@@ -11,7 +11,7 @@ import tensorflow as tf
 from persistor.divergence.bug_report import write_report
 from persistor.divergence.reduction import reduce_fixture
 from persistor.divergence.verdict import Replay
-from persistor.errors import FixtureError
+from persistor.errors import FixtureError, PersistorError
 from persistor.fixtures.fixture import FixtureData, Run
 from persistor.fixtures.record import REDUCE, Provenance
 from persistor.fixtures.store import Store
@@ -44,6 +44,14 @@ def fixture_of(runtime: str, name: str) -> FixtureData:
     later = [Run(second, outputs)] if any(None in shape for shape in shapes) else []
     content = graph.as_graph_def().SerializeToString()
     return with_tensorflows_outputs(FixtureData(first, outputs, graph=content, later_runs=later))
+
+
+def why_missing(runtime: str) -> str | None:
+    try:
+        find_runtime(runtime)
+    except PersistorError as error:
+        return str(error)
+    return None
 
 
 def show_report(runtime: str, name: str, folder: Path) -> bool:
