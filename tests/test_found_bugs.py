@@ -15,7 +15,7 @@ from scripts.found_bugs._reports import GRAPHS, fixture_of
 from tests.workspace import ROOT
 
 PAGE = (ROOT / "docs/found-bugs.md").read_text(encoding="utf-8")
-ROWS = re.findall(r"^\| `(\w+)` \| `(\w+)/(\w+)`", PAGE, re.MULTILINE)
+ROWS = re.findall(r"^- `(\w+)` \(`(\w+)/(\w+)`\)", PAGE, re.MULTILINE)
 
 
 def test_each_row_has_a_function_that_does_without_persistor():
