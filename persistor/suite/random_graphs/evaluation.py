@@ -228,6 +228,8 @@ def _error(call: Call, result: Tensor) -> float:
     if op in _SUMS or op == "Cast":
         return sum(tensor.error + unit * tensor.peak for tensor in floats)
     rounding = unit * accuracy.units * (result.peak + min(accuracy.scale, 1))
+    if op == "ResizeBilinear":  # A pixel's place is rounded too, and by more on a longer side.
+        rounding += unit * floats[0].peak * max(max(shape[1:3]) for shape in floats[0].shapes) / 4
     if op in _PRODUCTS:
         return rounding + _product_error(call, result, floats)
     if op in _GAINS:
