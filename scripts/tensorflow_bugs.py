@@ -29,7 +29,7 @@ W, B = np.array([[1, 2], [-3, 0.5]], np.float32), np.array([1, -2], np.float32)
 _IN_FRONT = [[0, 0], [1, 0], [0, 0], [0, 0], [0, 0]]
 _CONVOLUTIONS = ("Conv2D", "Conv3D", "DepthwiseConv2dNative")
 _NORMS = ("FusedBatchNorm", "FusedBatchNormV3")
-_SUMS = ("Add", "AddV2")
+_SUMS, _SCALINGS = ("Add", "AddV2"), ("Mul", "RealDiv")
 
 
 def _conv(x: Any, weights: np.ndarray = W) -> Any:
@@ -89,10 +89,11 @@ class Bug:
 
 def _is_fused_output(at: Place) -> bool:
     pairs = (
-        (("Maximum",), ("Mul", "RealDiv")),
+        (("Maximum",), _SCALINGS),
         (("Mul",), ("Sigmoid", "Tanh")),
         (("Tanh",), ("Softplus",)),
         (("LeakyRelu",), ("BiasAdd", *_SUMS, *_NORMS)),
+        (("Relu", "Relu6", "Elu"), _SUMS, ("BiasAdd",), _CONVOLUTIONS),
         (("Conv3D",), ("Pad",)),
     )
     is_output = any(np.array_equal(at.values[name], at[at.tensor]) for name in at.outputs)
@@ -100,7 +101,7 @@ def _is_fused_output(at: Place) -> bool:
 
 
 def _is_steep_slope(at: Place) -> bool:
-    if not at.follows(("Maximum",), ("Mul", "RealDiv")):
+    if not at.follows(("Maximum",), _SCALINGS):
         return False
     return all(np.abs(at[at.tensor]).max() >= np.abs(at[other]).max() for other in at.op.inputs)
 
@@ -135,7 +136,7 @@ def _is_slope_after_padded_volume(at: Place) -> bool:
 
 
 def _reads_later_output(at: Place) -> bool:
-    is_scaled = at.follows(("Maximum",), ("Mul", "RealDiv"))
+    is_scaled = at.follows(("Maximum",), _SCALINGS)
     return is_scaled and any(tensor.value_index for tensor in at.op.inputs)
 
 
@@ -157,6 +158,12 @@ BUGS = {
         lambda x: tf.maximum((part := tf.split(x, 2)[1]) * 0.5, part),
         lambda: np.maximum(X[1:] * 0.5, X[1:]),
         _reads_later_output,
+    ),
+    "pool_of_part": Bug(
+        "Grappler swaps a Relu with a MaxPool, and pools the first output of the op before them.",
+        lambda x: -tf.nn.max_pool2d(tf.nn.relu(tf.split(x, 2)[1]), 2, 1, "VALID"),
+        lambda: -np.maximum(X[1:], 0).max((1, 2), keepdims=True),
+        lambda at: at.op.type == "MaxPool" and any(t.value_index for t in at.tensor.op.inputs),
     ),
     "slope_after_sum": Bug(
         "Grappler fuses a convolution, a bias, a sum and a LeakyRelu, and loses the slope.",
@@ -247,7 +254,7 @@ BUGS = {
         "Grappler aborts the process while it moves two factors into a convolution's filter.",
         lambda x: (-x * 2, tf.multiply([[[[3.0]]]], tf.multiply(B, _conv(-x / [[[[1.0]]]])))),
         lambda: (-X * 2, 3 * B * (-X @ W)),
-        lambda at: at.follows(("Mul",), ("Mul",), _CONVOLUTIONS) and _has_constant(at.op),
+        lambda at: at.follows(_SCALINGS, _SCALINGS, _CONVOLUTIONS) and _has_constant(at.op),
     ),
 }
 
