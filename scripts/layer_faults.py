@@ -33,13 +33,12 @@ def named_layers(folder: Path, files: list[str]) -> dict[str, str | None]:
         command = [sys.executable, "-m", "persistor", *words, "-j", "1"]
         subprocess.run(command, cwd=folder, check=words == ["generate"], capture_output=True)
     results = json.loads((folder / "results.json").read_text())["results"]
-    if unsearched := [
-        r["target"] for r in results if r["status"] != "passed" and "layers" not in r
-    ]:
-        raise RuntimeError(
-            f"the layers of {unsearched} were not compared: see {folder}/results.json"
-        )
-    return {r["target"]: r.get("first_divergence", {}).get("node") for r in results}
+    return {
+        r["target"]: r.get("first_divergence", {}).get("node")
+        if "layers" in r or r["status"] == "passed"
+        else "nothing, as the layers were not compared"
+        for r in results
+    }
 
 
 def main() -> int:

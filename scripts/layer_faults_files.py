@@ -193,8 +193,8 @@ def make(model: str, data: Path, folder: Path) -> None:
         name: str, graph: GraphDef, formats: list[str], members: list[str], data: int = 0
     ) -> None:
         for file in (f"{name}.{kind}" for kind in formats):
-            # ONNX Runtime's quantiser drops this model's Relu ops, so even its right file is wrong.
-            if model == "upscaler" and "qoperator" in file:
+            # ONNX Runtime's quantiser drops these models' Relu ops, so no such file is right.
+            if model in ("upscaler", "landmarks") and "qoperator" in file:
                 continue
             convert(graph, source.typical(data).astype(np.float32), folder / file)
             truth[file] = members

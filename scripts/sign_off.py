@@ -11,11 +11,13 @@ or if it passes the threshold of the first right file. A right file counts as re
 
 import argparse
 import json
+import math
 import os
 import subprocess
 import sys
 from collections import defaultdict
 from pathlib import Path
+from typing import TypedDict
 
 import yaml
 
@@ -30,9 +32,15 @@ MOST_SIGNED_OFF = 1 / 25
 Targets = dict[str, dict[str, object]]
 
 
+class Outcome(TypedDict):
+    status: str
+    message: str
+    tensors: list[dict[str, float]]
+
+
 def persistor(
     folder: Path, entries: dict[str, Targets], *words: str
-) -> dict[tuple[str, str], dict[str, str]]:
+) -> dict[tuple[str, str], Outcome]:
     """Runs a command on `entries`, which are sets of samples. Returns the targets' results."""
     models = [
         {"name": name, "model": "source.pb", "storage": "binary", "store_graph": False}
@@ -67,6 +75,7 @@ def measure(folder: Path, sets: int) -> dict[str, dict[str, bool]]:
         | {f"{n}.own": k | proposed[entry, n] for n, k in files.items() if (entry, n) in proposed}
         for entry in entries
     }
+    snrs: dict[tuple[str, str], float] = {}
     # The first round spares the search for a faulty layer in the files whose outputs fail.
     for options in (["--no-layers"], []):
         results = persistor(folder, checked, "check", "--target", "*", *options)
@@ -75,10 +84,16 @@ def measure(folder: Path, sets: int) -> dict[str, dict[str, bool]]:
             entry: {name: keys for name, keys in targets.items() if (entry, name) in passed}
             for entry, targets in checked.items()
         }
+        snrs |= {
+            (entry, name.removesuffix(".own")): results[entry, name]["tensors"][0]["snr"]
+            for entry, name in passed
+        }
         if not passed:
             break
     wrong: dict[str, dict[str, bool]] = defaultdict(dict)
     for entry in entries:
+        rights = (snrs.get((entry, name), math.inf) for name in files if name.startswith("right"))
+        least = min(rights)
         for name in files:
             own, first = (entry, f"{name}.own") in passed, (entry, name) in passed
             label = f"{folder.name}/{name} on {entry}"
@@ -88,6 +103,9 @@ def measure(folder: Path, sets: int) -> dict[str, dict[str, bool]]:
                 wrong["spoilt, signed off under its own threshold"][label] = own
                 wrong["spoilt, signed off under the right file's threshold"][label] = first
                 wrong["spoilt, signed off in either way"][label] = own or first
+                # A mistake can be harmless: noise may happen to give the right ranges.
+                is_noisier = (own or first) and snrs[entry, name] < least
+                wrong["spoilt, signed off, and noisier than every right file"][label] = is_noisier
             elif entry != DEFAULT:
                 wrong["right, refused by calibrate"][label] = not own
                 if name != FIRST:

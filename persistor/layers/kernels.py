@@ -10,6 +10,7 @@ import numpy as np
 from persistor.layers.causes import LayerSymptom, SymptomKind
 from persistor.layers.target import mean_square
 from persistor.runtimes.file_graph import FileWeights
+from persistor.tensors import Arrays
 
 # Rounding to the nearest level adds a variance of 1, in these units. A converter that may round
 # either way, to lower the layer's error, adds up to 4.
@@ -19,22 +20,24 @@ _MOST_VARIANCE = 5
 _MOST_DIFFERENCE = 0.35
 
 
-def differs(weights: FileWeights, kernel: np.ndarray, variance: float) -> bool:
-    """Returns whether `weights` differ from the source's `kernel` by more than rounding.
+def changed(weights: FileWeights, kernels: Arrays, variance: float) -> str | None:
+    """Returns the nearest of the source's `kernels`, if rounding does not explain the difference.
 
     `variance` is what rounding adds to each weight. The axes may be in any order, and each channel
     may have its own factor, which a folded batch norm gives it.
     """
-    stored, kernel = np.squeeze(weights.values), np.squeeze(kernel).astype(np.float32)
-    orders = map(kernel.transpose, itertools.permutations(range(kernel.ndim)))
+    stored = np.squeeze(weights.values)
     remainders = [
-        _remainder(np.moveaxis(stored, axis, 0), np.moveaxis(ordered, axis, 0))
-        for ordered in orders
-        if ordered.shape == stored.shape and stored.ndim > 1
+        (_remainder(np.moveaxis(stored, axis, 0), np.moveaxis(ordered, axis, 0)), name)
+        for name, values in kernels.items()
+        if (kernel := np.squeeze(values).astype(np.float32)).ndim > 1
+        for ordered in map(kernel.transpose, itertools.permutations(range(kernel.ndim)))
+        if ordered.shape == stored.shape
         for axis in (0, -1)
     ]
+    remainder, name = min(remainders, default=(0.0, None))
     most = _MOST_DIFFERENCE**2 * mean_square(stored)
-    return _MOST_VARIANCE * variance < min(remainders, default=0.0) < most
+    return name if _MOST_VARIANCE * variance < remainder < most else None
 
 
 def _remainder(stored: np.ndarray, kernel: np.ndarray) -> float:

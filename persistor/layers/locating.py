@@ -226,7 +226,7 @@ class _LayerSearch:
             elif self._drowns_values(pair, errors):
                 symptom = SymptomKind.TOO_COARSE.of(pair.tensor.precision)
             else:
-                symptom = hidden_weights_fault(pair, self._source, self._target)
+                symptom, blamed = hidden_weights_fault(pair, self._source, self._target)
                 rounding += max(errors.error - errors.within_range, 0)  # A few clipped outliers.
             node = blamed or self._main_tensor(pair)
             rows[pair] = LayerRow(
@@ -264,11 +264,12 @@ class _LayerSearch:
         ends = [meter for meter in meters if meter.pair not in read]
         errors = np.array([end.whole.error for end in ends])
         tiny = _HARMLESS_ERROR**2 * np.array([end.whole.signal for end in ends])
+        stale = {parent for meter in meters for parent, _ in _stale_scales(meter.pair)}
         effects: dict[TensorPair, np.ndarray] = {}
         for meter in () if self._are_too_wide(meters) else meters:
             fault = rows[meter.pair].fault
             is_range = isinstance(fault, LayerSymptom) and fault.kind in _RANGE_SYMPTOMS
-            if is_range and total(meter.added).is_explained:
+            if is_range and total(meter.added).is_explained and meter.pair not in stale:
                 effects[meter.pair] = self._effects(meter.pair, ends, inputs)
                 if not np.all(sum(effects.values()) <= np.maximum(_HARMLESS_SHARE * errors, tiny)):
                     return [p for p, own in effects.items() if all(own <= _NO_SHARE * errors)]

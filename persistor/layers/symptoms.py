@@ -168,16 +168,30 @@ def _by_ops(pair: TensorPair, source_ops: Sequence[str], target: TargetModel) ->
 
 def hidden_weights_fault(
     pair: TensorPair, source: SourceModel, target: TargetModel
-) -> LayerSymptom | None:
-    """Finds wrong weights in a quantised layer whose result is within rounding of the source's."""
-    steps = [name for name in layer_tensors(pair, source) if "Pad" not in source.op(name)]
-    products = [t for name in pair.chain if op_kinds.is_product((t := target.tensors[name]).op)]
-    # Any op before the product, or a second product, may have been folded into the weights.
-    is_plain = [op_kinds.is_product(source.op(name)) for name in steps].count(True) == 1
-    if not is_plain or len(products) != 1 or not products[0].weights:
-        return None
-    weights = products[0].weights[0]
-    if weights.scale is None or (kernel := source.kernel(steps[0])) is None:
-        return None
-    is_wrong = kernels.differs(weights, kernel, float(target.weight_variance(weights).mean()))
-    return kernels.weights_symptom(weights) if is_wrong else None
+) -> tuple[LayerSymptom | None, str | None]:
+    """Finds wrong weights in quantised layers whose result is within rounding of the source's.
+
+    Returns the symptom, and the source tensor to blame.
+    """
+    steps = layer_tensors(pair, source)
+
+    def has_own_weights(name: str) -> bool:
+        """Returns False if the op before this product may have been folded into its weights."""
+        [parent] = source.parents[name]
+        while (parent := source.origin(parent)) in steps and "Pad" in source.op(parent):
+            parent = source.parents[parent][0]
+        op = source.op(parent)
+        return parent not in steps or op_kinds.is_activation(op) or op_kinds.is_pooling(op)
+
+    known = {
+        name: kernel
+        for name in steps
+        if (kernel := source.kernel(name)) is not None and has_own_weights(name)
+    }
+    for tensor in (target.tensors[name] for name in pair.chain):
+        if op_kinds.is_product(tensor.op) and tensor.weights:
+            weights = tensor.weights[0]
+            variance = float(target.weight_variance(weights).mean())
+            if weights.scale is not None and (name := kernels.changed(weights, known, variance)):
+                return kernels.weights_symptom(weights), name
+    return None, None
