@@ -194,8 +194,8 @@ def _gain(op: str, read: np.ndarray, result: np.ndarray) -> float:
     """Estimates by how much `op` multiplies the variance of an error in its input `read`."""
     if op_kinds.is_addition(op) or op_kinds.is_copy(op) or op_kinds.keeps_scale(op):
         return 1.0
-    spread = float(result.var()) if result.size > 1 else mean_square(result)
-    return spread / (float(read.var()) or np.inf)
+    before, after = (float(v.var()) if v.size > 1 else mean_square(v) for v in (read, result))
+    return after / (before or np.inf)
 
 
 def mean_square(values: np.ndarray) -> float:

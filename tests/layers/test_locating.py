@@ -169,6 +169,24 @@ def test_onnx_and_openvino_files_with_channels_first_are_searched(persistor):
     assert_blames(checked(persistor, expected), expected)
 
 
+def test_a_single_output_is_not_blamed_for_its_dynamic_quantisation(persistor):
+    from onnxruntime import quantization
+
+    kernel = WEIGHTS["head"][:, :1]
+    save_graph("net.pb", lambda: tf.matmul(placeholder((None, 8)), kernel, name="y"))
+    ends = [
+        helper.make_tensor_value_info(n, TensorProto.FLOAT, [None, size])
+        for n, size in (("x", 8), ("y", 1))
+    ]
+    write_onnx("float.onnx", [("MatMul", ["x", "w"], "y", {})], ends[:1], ends[1:], w=kernel)
+    quantization.quantize_dynamic("float.onnx", "dynamic.onnx")
+    np.save("x.npy", PICTURES[:20, 0, :, 0])
+    manifest("name: net, model: net.pb, inputs: {x: {file: x.npy}}, targets: {t: dynamic.onnx}")
+    assert persistor("generate").status == 0
+    [result] = persistor("calibrate", "--target", "t").results
+    assert result["status"] == "passed" and "snr" in result["message"]
+
+
 def test_a_file_that_passes_gets_the_table_on_request_and_no_blame(persistor):
     file, loose = convert("near.tflite", right=WEIGHTS["right"] * 1.001), "tolerance: {atol: 1e-3}"
     assert "layers" not in checked(persistor, [file], keys=loose)[file]
