@@ -24,10 +24,10 @@ from persistor.execution.intermediates import record_intermediates
 from persistor.fixtures.fixture import FixtureData, all_outputs
 from persistor.graphdef.effects import check_reads_no_files, check_side_effects
 from persistor.graphdef.graph import Graph, value_dependents
-from persistor.graphdef.nodes import data_inputs, source_node
+from persistor.graphdef.nodes import constant_values, data_inputs, source_node
 from persistor.graphdef.tensorflow import GraphDef, NodeDef
 from persistor.results import Divergence
-from persistor.tensors import STRING, Arrays
+from persistor.tensors import STRING, Arrays, as_array
 
 
 def model_divergence(
@@ -188,7 +188,10 @@ def _old_model(golden: FixtureData) -> tuple[Graph | None, Arrays]:
 
 def _computed(graph: Graph, inputs: Arrays, outputs: Sequence[str]) -> Arrays:
     fed = {name: values for name, values in inputs.items() if source_node(name) in graph.nodes}
-    return record_intermediates(graph, fed, outputs)[0]
+    values, left_out = record_intermediates(graph, fed, outputs)
+    # No tensor inside a TensorFlow 1 loop can be fetched, but a constant's values are known.
+    nodes = map(graph.producer, left_out)
+    return values | {n.name: as_array(constant_values(n), n.name) for n in nodes if n.op == "Const"}
 
 
 def _same(old: np.ndarray | None, new: np.ndarray) -> bool:

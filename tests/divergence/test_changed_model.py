@@ -1,3 +1,4 @@
+import functools
 from dataclasses import replace
 
 import keras
@@ -12,6 +13,7 @@ from persistor.graphdef.graph import Graph
 from persistor.reports.sentences import sentence
 from tests.faulty_importer import sound
 from tests.planted import seeded
+from tests.saved_models import control_flow
 
 INPUTS = {"x": seeded(2, 4)}
 
@@ -45,6 +47,27 @@ def blame(golden, graph):
 def test_changed_weight_leads_to_the_op_and_the_constant(stored):
     found = blame(golden_of(network(), **stored), network(nudge=0.1))
     assert found == ("layer2/product", "the constant 'layer2/weights'")
+
+
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_changed_weight_of_a_tensorflow_1_loop_leads_to_the_op_inside(is_inside):
+    def looping(nudge):
+        with tf.Graph().as_default() as graph, control_flow(1):
+            weights = functools.partial(tf.constant, seeded(4, 4, seed=1) + nudge, name="weights")
+            outer = weights()
+
+            def body(count, h):
+                h = tf.tanh(tf.matmul(h, seeded(4, 4), name="first") * 0.5)
+                return count + 1, tf.matmul(h, weights() if is_inside else outer, name="second")
+
+            x = tf.compat.v1.placeholder(tf.float32, [2, 4], "x")
+            tf.sin(tf.compat.v1.while_loop(lambda count, _: count < 3, body, [0, x])[1], name="y")
+        assert "Enter" in {op.type for op in graph.get_operations()}
+        return graph.as_graph_def()
+
+    constant = "while/weights" if is_inside else "weights"
+    found = blame(golden_of(looping(0.0)), looping(0.1))
+    assert found == ("while/second", f"the constant '{constant}'")
 
 
 def test_slight_change_is_blamed_and_not_what_amplifies_it():
