@@ -20,7 +20,7 @@ from persistor.layers.source import SourceModel, source_graph
 from persistor.layers.symptoms import diagnose, hidden_weights_fault, layer_tensors
 from persistor.layers.target import TargetModel, mean_square
 from persistor.manifest.spec import FixtureSpec
-from persistor.results import LayerRow, Raised
+from persistor.results import Cause, LayerRow, Raised
 from persistor.runtimes.interface import Session
 from persistor.tensors import Arrays
 
@@ -42,7 +42,6 @@ _MOST_ROUNDING = 0.5
 # Ranges that fit badly are harmless if together they cause at most this share of the outputs'
 # squared error, or this error. If they cause more, only a layer below the last share is harmless.
 _HARMLESS_SHARE, _HARMLESS_ERROR, _NO_SHARE = 1 / 3, 0.01, 0.05
-_RANGE_SYMPTOMS = (SymptomKind.CLIPPED, SymptomKind.RANGE_UNUSED, SymptomKind.TOO_COARSE)
 
 
 def compare_layers(
@@ -268,14 +267,23 @@ class _LayerSearch:
         effects: dict[TensorPair, np.ndarray] = {}
         for meter in () if self._are_too_wide(meters) else meters:
             fault = rows[meter.pair].fault
-            is_range = isinstance(fault, LayerSymptom) and fault.kind in _RANGE_SYMPTOMS
-            if is_range and total(meter.added).is_explained and meter.pair not in stale:
+            if self._may_be_harmless(meter, fault) and meter.pair not in stale:
                 effects[meter.pair] = self._effects(meter.pair, ends, inputs)
                 if not np.all(sum(effects.values()) <= np.maximum(_HARMLESS_SHARE * errors, tiny)):
                     return [p for p, own in effects.items() if all(own <= _NO_SHARE * errors)]
             elif fault:
                 break
         return list(effects)
+
+    def _may_be_harmless(self, meter: _Meter, fault: Cause | None) -> bool:
+        if not (isinstance(fault, LayerSymptom) and total(meter.added).is_explained):
+            return False
+        if fault.kind is not SymptomKind.CLIPPED:
+            return fault.kind in (SymptomKind.RANGE_UNUSED, SymptomKind.TOO_COARSE)
+        # A tensor's own range clips often only if the calibration data was unlike the samples.
+        # Some ops, such as Select, force the range of their result on their inputs.
+        readers = (self._target.tensors[n] for n in self._target.children[meter.pair.tensor.name])
+        return any(reader.levels and reader.levels.limits == meter.limits for reader in readers)
 
     def _effects(
         self, pair: TensorPair, ends: Sequence[_Meter], inputs: Sequence[Arrays]
