@@ -174,6 +174,10 @@ class KnownFailures:
     """A parsed known-failures file, whose names are matched against a folder of fixtures."""
 
     def __init__(self, text: str, file: str, scope: Scope) -> None:
+        if text.startswith("{") and '"results":' in text:
+            raise UsageError(
+                f"{file} is a JSON report, not a list of known failures. Pass it to --baseline."
+            )
         self._fixtures = scope.fixtures
         self._own: dict[str, list[FailureLine]] = defaultdict(list)
         self.lines: list[FailureLine] = []

@@ -17,7 +17,7 @@ from persistor.reports.writing import (
     write_report,
 )
 from persistor.suite.coverage import ASPECTS, Coverage, OpCoverage
-from persistor.suite.labels import KERNEL_BEHAVIOUR, Label
+from persistor.suite.labels import KERNEL_BEHAVIOUR, RANDOM_GRAPHS, Label
 
 _TITLES = {
     "ops": "ops",
@@ -35,7 +35,7 @@ def write_catalogue(
     """Prints the name of each suite case on its own line, and writes the requested reports."""
     check_report_paths(options)
     by_op = Counter(case.op for case in cases)
-    counts = f"{len(cases):,} cases of {len(by_op):,} ops"
+    counts = f"{len(cases):,} cases of {len(by_op.keys() - {RANDOM_GRAPHS}):,} ops"
     table = Table(("Op", "Cases"), [(code(op), f"{count:,}") for op, count in by_op.items()])
     if options.json:
         listing = [

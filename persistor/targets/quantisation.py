@@ -17,7 +17,7 @@ from persistor.runtimes.interface import Session
 from persistor.targets.causes import Fault, FaultKind
 from persistor.targets.feeding import first_calls, pair_inputs
 from persistor.targets.plan import GoldenTensors, TargetPlan
-from persistor.tensors import Arrays
+from persistor.tensors import Arrays, is_float
 
 _MOST_SAMPLES = 20
 # Calibration on noise leaves ranges that new noise fills, and rarely exceeds. Noise that is fed to
@@ -114,7 +114,9 @@ def _measure(
     inner = [name for name in tensors if name in graph.computed]
     ends: dict[str, list[np.ndarray]] = {name: [] for name in tensors}
     for feeds in calls:
-        arrays = {graph.inputs[port]: values for port, values in feeds.items()}
+        arrays = {
+            graph.inputs[port]: values for port, values in feeds.items() if port in graph.inputs
+        }
         for name, values in (arrays | dict(graph.run(feeds, inner))).items():
             if name in tensors and values.size:
                 ends[name].append(np.array([values.min(), values.max()]))
@@ -134,16 +136,19 @@ def _calibrated_on_noise(
     """Finds ranges that fit uniform noise, and that the real samples leave partly unused."""
     # The first range is the input's, and that of a ReLU6 is the same for any calibration data.
     inner = [name for name, use in list(real.items())[1:] if not ranges.is_relu6(*use.limits)]
-    if len(inner) < ranges.FEWEST_TENSORS or len(calls) < ranges.FEWEST_SAMPLES:
+    are_enough = len(inner) >= ranges.FEWEST_TENSORS and len(calls) >= ranges.FEWEST_SAMPLES
+    if not are_enough or len(calls[0]) != 1:
         return None
-    [(port, fed), *others] = calls[0].items()
+    [(port, fed)] = calls[0].items()
     by_samples = statistics.mean(real[name].used for name in inner)
-    if others or fed.size < _FEWEST_INPUT_VALUES or by_samples >= _LEAST_BESIDE_NOISE:
+    if fed.size < _FEWEST_INPUT_VALUES or by_samples >= _LEAST_BESIDE_NOISE:
         return None
     random = np.random.default_rng(0)
     low, high = next(iter(real.values())).limits
     if fed.dtype in (np.int8, np.uint8):
         low, high = np.iinfo(fed.dtype).min, np.iinfo(fed.dtype).max + 1
+    elif not is_float(fed.dtype):
+        return None  # Ids have no range of their own.
     noise = [{port: random.uniform(low, high, fed.shape).astype(fed.dtype)} for _ in calls]
     uses = _measure(graph, {n: levels for n in inner if (levels := graph.levels(n))}, noise)
     by_noise = statistics.mean(use.used for use in uses.values())

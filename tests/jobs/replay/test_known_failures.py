@@ -126,6 +126,8 @@ def test_line_that_matches_nothing_gets_a_warning_with_its_number(tmp_path, line
 def test_wrong_status_unknown_op_and_limits_are_reported():
     with pytest.raises(UsageError, match="known.txt:2: 'wrong' is not a valid status"):
         known("\nx1 status=wrong")
+    with pytest.raises(UsageError, match="known.txt is a JSON report.*--baseline"):
+        known('{\n  "results": []\n}')
     [warning] = known("x1 op=Ad").unknown_op_warnings([result("x1")])
     assert "no fixture has such an op" in sentence(warning)
     with pytest.raises(UsageError, match="the limit is 2,000 globs and rules"):
