@@ -135,15 +135,18 @@ def _headline(reduction: Reduction, runtime: RuntimeSpec) -> str:
 def _comparison(reduction: Reduction) -> dict[str, object]:
     """Returns the template's fields that describe the outputs, and how to compare them."""
     fixture, graph = reduction.fixture, reduction.example.graph
-    outputs = [pair for run in fixture.runs for pair in run.predictions.items()]
-    bounds = [fixture.tolerances[name].fixed_bounds(values) for name, values in outputs]
     # A fixed runtime may still round more than the fixture allows, as when it lacks float64.
     errors = [math.inf] if reduction.failure else reduction.trial.errors.values()
     share = min(_ROUNDING, min(errors, default=0.0) / 10)
-    sizes = (magnitude(values) for _, values in outputs if is_inexact(values.dtype))
-    bounds += [(share, share * float(size.max(initial=0))) for size in sizes]
     comparisons = {tolerance.compare for tolerance in fixture.tolerances.values()}
     dtypes = {v.dtype for v in (*fixture.inputs.values(), *fixture.predictions.values())}
+
+    def tolerance(name: str) -> tuple[float, ...]:
+        runs = [run.predictions[name] for run in fixture.runs]
+        bounds = [fixture.tolerances[name].fixed_bounds(values) for values in runs]
+        sizes = (magnitude(values) for values in runs if is_inexact(values.dtype))
+        bounds += [(share, share * float(size.max(initial=0))) for size in sizes]
+        return tuple(float(f"{max(side):.3g}") for side in zip(*bounds, strict=True))
 
     def declared(name: str) -> str:
         types = graph.output_types(graph.producer(name)) or []
@@ -151,8 +154,7 @@ def _comparison(reduction: Reduction) -> dict[str, object]:
 
     return {
         "outputs": "{" + ", ".join(map(declared, fixture.predictions)) + "}",
-        "rtol": f"{max(rtol for rtol, _ in bounds):.3g}",
-        "atol": f"{max(atol for _, atol in bounds):.3g}",
+        "tolerances": repr({name: tolerance(name) for name in fixture.predictions}),
         "checks_dtype": bool(reduction.trial.wrong_dtypes),
         "is_unordered": "unordered" in comparisons,
         "is_shape_only": comparisons == {"shape"},

@@ -170,6 +170,12 @@ def test_script_fails_until_the_importer_is_fixed(run_script, runtime):
     assert str(Path.cwd()) not in text_in(folder) and sys.executable not in text_in(folder)
 
 
+def test_a_large_output_does_not_hide_a_wrong_small_one(run_script):
+    write("mine.py", IMPORTER.replace("else x for", "else x * np.float32(1e6) for"))
+    fixture = make_fixture(lambda x: [x * 1e6, tf.negative(x)], x=seeded(3, 4))
+    assert run_script(report("mine.py:run", fixture, is_reduced=False))[0] == 1
+
+
 def test_secrets_stay_out_of_the_report(run_script, monkeypatch):
     monkeypatch.setenv("ACME_LICENCE", "licence-value")
     write("mine.py", IMPORTER)
