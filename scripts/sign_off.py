@@ -21,7 +21,7 @@ from typing import TypedDict
 
 import yaml
 
-# The rules of `calibrate` were developed on the first group.
+# The rules of `calibrate` were developed on the first five.
 MODELS = (
     *("digits", "resnet", "emotions", "upscaler", "keywords"),
     *("faces", "landmarks", "denoiser", "edges", "rotations", "tumours"),
