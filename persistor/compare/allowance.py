@@ -15,6 +15,9 @@ from persistor.tensors import STRING, float_limits, is_float, is_inexact
 # The default allows this share of a value's size. `python -m scripts.false_alarms` measures how far
 # right runtimes stay below it, and how far a kernel that is 1% too large goes above it.
 _SHARE_OF_SIZE = 2e-5
+# A large output comes from a deep model more often, and shows a real change in many places. On a
+# CPU without FMA, the logits of a trained DeepLab move by 2.1e-5 of their size.
+_MANY_VALUES, _SHARE_IF_MANY = 2**12, 5e-5
 # Beside that atol, a small rtol is enough. A kernel of DistilBERT that is 1% too large moves the
 # logits by only 5e-5 of their value. Probabilities and state magnify rounding, and need more.
 LEAST_DEFAULT_RTOL = 1e-5
@@ -93,9 +96,8 @@ def _default_allowance(golden: np.ndarray, context: RunContext) -> Allowance:
     # Kernels may flush the subnormal numbers of float32 to 0. Those of float16 are computed.
     smallest = _STEPS * float(limits.smallest_subnormal)
     smallest += min(float(limits.tiny), float(np.finfo(np.float32).tiny))
-    share = _SHARE_OF_SIZE * min(
-        1 + context.runs.has_state * context.run / _RUNS_PER_GROWTH, _MOST_GROWTH
-    )
+    share = _SHARE_IF_MANY if golden.size > _MANY_VALUES else _SHARE_OF_SIZE
+    share *= min(1 + context.runs.has_state * context.run / _RUNS_PER_GROWTH, _MOST_GROWTH)
     rtol, logits, logit_error = max(DEFAULT_RTOL, steps), context.logits, None
     if logits is not None and logits.size and is_float(logits.dtype):
         logit_error = min(max(share, steps) * largest_magnitude(logits), _MOST_LOGIT_ERROR)

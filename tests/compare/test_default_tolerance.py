@@ -208,3 +208,10 @@ def test_an_error_within_the_old_rtol_is_advised_that_rtol_and_not_an_atol_of_0(
     with pytest.raises(AssertionError, match=r"would pass with rtol 0\.0001\.$"):
         fixture.assert_matches({"y": golden * np.float32(1.00007)})
     fixture.assert_matches({"y": golden * np.float32(1.00007)}, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("error", "passes"), [(3e-5, True), (1e-4, False)])
+def test_a_large_output_may_have_the_rounding_of_a_deep_model(error, passes):
+    golden = np.linspace(-4, 4, 8000, dtype=np.float32)
+    [result] = compare_all({"y": golden}, {"y": golden + 4 * error}, lambda _: Tolerance())
+    assert result.passed == passes
