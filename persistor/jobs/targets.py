@@ -26,7 +26,13 @@ from persistor.results import Cause, Raised, Result, ResultKey, Results, Status
 from persistor.runtimes.model_files import TENSORFLOW, check_model_file, runtime_for_file
 from persistor.runtimes.registry import fetch_runtimes
 from persistor.targets import causes
-from persistor.targets.judging import Request, TargetResults, compare_target_layers, judge_target
+from persistor.targets.judging import (
+    Request,
+    TargetResults,
+    as_broken,
+    compare_target_layers,
+    judge_target,
+)
 from persistor.targets.plan import StoredCase, runtime_of
 from persistor.workers.scheduler import run_tasks
 from persistor.workers.tasks import Step, Task
@@ -275,18 +281,15 @@ def _with_layers(
     if suspicion and not found.layers:
         unsettled = replace(entry, status=Status.ERROR, causes=(causes.Unsettled(suspicion),))
         return [found.added_to(unsettled)]
-    if suspicion and not proposed:
-        if found.fault:
-            entry = replace(entry, status=Status.FAILED, causes=(causes.FaultWithinThreshold(),))
-        elif not is_asked:
-            return [entry]
+    if suspicion and not (proposed or found.fault or is_asked):
+        return [entry]
     if proposed and not (found.fault and proposed.keys):
         # The message must stay YAML, so the table becomes a comment in it.
         shown = found.added_to(entry)
         table = shown.causes[-1] if is_asked or found.obstacle else None
         return [replace(shown, causes=(replace(proposed, layers=table),))]
-    if found.fault and (proposed or (refused and refused.is_broken is None)):
-        entry = replace(entry, status=Status.FAILED, causes=(causes.NoThreshold(is_broken=True),))
+    if found.fault and (suspicion or proposed or (refused and refused.is_broken is None)):
+        entry = as_broken(entry)
     kept = (c for c in entry.causes if not (found.fault and isinstance(c, causes.TryCalibrate)))
     return [found.added_to(replace(entry, causes=tuple(kept)))]
 

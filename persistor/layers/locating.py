@@ -306,12 +306,9 @@ class _LayerSearch:
         return errors.relative(errors.within_range) > _MOST_ROUNDING and not is_probability
 
     def _has_own_range(self, pair: TensorPair) -> bool:
-        """Returns whether the tensor's quantised range was chosen for its own values."""
-        tensor, levels = pair.tensor, pair.tensor.levels
-        if levels is None or op_kinds.has_fixed_range(tensor.op):
-            return False
+        tensor = pair.tensor
         earlier = (self._target.tensors[parent].levels for parent in tensor.parents)
-        return not any(other and np.array_equal(other.step, levels.step) for other in earlier)
+        return tensor.levels is not None and ranges.is_calibrated(tensor.levels, tensor.op, earlier)
 
     def _is_layer(self, pair: TensorPair, row: LayerRow) -> bool:
         """Returns False for a tensor that only copies an earlier one, such as a transposition."""

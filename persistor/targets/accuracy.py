@@ -130,6 +130,8 @@ class AccuracyMeter:
         labels = labels.ravel()
         self._samples += _counted(labels[labels >= 0])
         self._hits = {key: hits for key, hits in self._hits.items() if key.suits(expected)}
+        if expected.size > labels.size:  # Scores for each class are read alike by every reading.
+            self._hits = dict([self._hits.popitem()])
         for reading, hits in self._hits.items():
             source = (reading.classes(expected, labels.size) == labels) & (labels >= 0)
             target = np.zeros_like(source)

@@ -94,7 +94,7 @@ class _Judge:
         entry, results = (self._propose(), []) if request.proposes else self._conclude(tally)
         signs = self._look_inside(entry)
         if signs.fault:
-            entry = _with_fault(entry, signs.fault)
+            entry = as_broken(entry, signs.fault)
         entry = replace(
             entry,
             warnings=(*dict.fromkeys([*session.warnings, *self.warnings]), *entry.warnings),
@@ -199,14 +199,14 @@ class _Judge:
         return {name: port.name for name, port in ports if diagnosis.aligned(name, runs, self.plan)}
 
 
-def _with_fault(entry: Result, fault: Cause) -> Result:
-    """Returns `entry` as a failure that names `fault`. A proposed threshold is withdrawn."""
-    found: tuple[Cause, ...] = (*entry.causes, fault)
+def as_broken(entry: Result, *faults: Cause) -> Result:
+    """Returns `entry` as a failure that names `faults`. A proposed threshold is withdrawn."""
+    found: tuple[Cause, ...] = (*entry.causes, *faults)
     if (refused := entry.find(causes.NoThreshold)) or entry.find(causes.Thresholds):
         reasons = refused.reasons if refused and refused.is_broken else ()
-        found = (causes.NoThreshold(True, (*reasons, fault)),)
+        found = (causes.NoThreshold(True, (*reasons, *faults)),)
     elif entry.status is Status.PASSED:
-        found = (causes.FaultWithinThreshold(), fault)
+        found = (causes.FaultWithinThreshold(), *faults)
     return replace(entry, status=Status.FAILED, causes=found)
 
 

@@ -78,10 +78,9 @@ def _own_ranges(graph: FileGraph) -> dict[str, Levels]:
     found: dict[str, Levels] = {}
     for name in (*graph.inputs.values(), *graph.computed):
         op, levels = graph.computed.get(name), graph.levels(name)
-        if levels is None or levels.low.size > 1 or (op and op_kinds.has_fixed_range(op.type)):
+        if levels is None or levels.low.size > 1:
             continue
-        earlier = filter(None, map(graph.levels, op.inputs if op else ()))
-        if not any(np.array_equal(other.step, levels.step) for other in earlier):
+        if op is None or ranges.is_calibrated(levels, op.type, map(graph.levels, op.inputs)):
             found[name] = levels
     return found
 
